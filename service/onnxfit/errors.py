@@ -1,0 +1,72 @@
+"""Every failure that a user is told about. The API turns one into a problem document, the worker into a job's error."""
+
+from collections.abc import Iterable
+
+
+class OnnxfitError(Exception):
+    """`code` is stable, for programs. `detail` names the thing at fault and what to do about it."""
+
+    status = 500
+    code = "internal_error"
+
+    def __init__(self, detail: str, code: str | None = None) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        if code:
+            self.code = code
+
+
+class InvalidInput(OnnxfitError):
+    status = 422
+    code = "invalid_input"
+
+
+class InvalidModel(InvalidInput):
+    code = "invalid_model"
+
+
+class InvalidDataset(InvalidInput):
+    code = "invalid_dataset"
+
+
+class InvalidSpec(InvalidInput):
+    code = "invalid_spec"
+
+
+class NotFound(OnnxfitError):
+    status = 404
+    code = "not_found"
+
+
+class Conflict(OnnxfitError):
+    status = 409
+    code = "conflict"
+
+
+class TooLarge(OnnxfitError):
+    status = 413
+    code = "too_large"
+
+
+class Unavailable(OnnxfitError):
+    status = 503
+    code = "unavailable"
+
+
+class TrainingFailed(OnnxfitError):
+    """A job cannot go on, and another attempt would end the same way."""
+
+    code = "training_failed"
+
+
+def listed(names: Iterable[object], most: int = 10) -> str:
+    """Quote names for a message, cutting a long list short."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest if quoted else "none"
+
+
+def first_line(error: BaseException, most: int = 400) -> str:
+    """The gist of a library's error, which may run to pages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:most] if lines else type(error).__name__

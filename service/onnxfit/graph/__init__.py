@@ -1,0 +1,1 @@
+"""ONNX files: load, check, find the weights and write them back. No torch."""

@@ -1,0 +1,86 @@
+"""What passes between the service and the tasks in its child processes. Tasks see files, never the store."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from onnxfit.records import DatasetDescription, Evaluation, ModelDescription, Notice, Progress
+from onnxfit.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model as it is stored and downloaded: one ONNX file, or above 2 GB a zip of it and its data file."""
+
+    path: Path
+    description: ModelDescription
+    zipped: bool
+
+
+@dataclass(frozen=True)
+class DatasetFile:
+    """An upload converted to typed columns."""
+
+    path: Path
+    description: DatasetDescription
+
+
+@dataclass(frozen=True)
+class CheckedSpec:
+    """A spec that fits its model and data, with all filled in that can be known before training."""
+
+    spec: JobSpec
+    warnings: list[Notice]
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One attempt at a job."""
+
+    spec: JobSpec
+    files: dict[str, Path]  # by each id of `spec.references()`; a job's file is its last checkpoint
+    checkpoint: Path | None  # this job's own, from an earlier attempt
+    device: str  # the worker's: "auto", "cpu" or "cuda:N"
+    threads: int
+    checkpoint_seconds: float
+    cache_dir: Path
+
+
+@dataclass(frozen=True)
+class CurvePoints:
+    """Further points of one curve, in step order. Values need not be finite."""
+
+    name: str
+    per: Literal["epoch", "step"]
+    epoch: list[int]
+    step: list[int]
+    value: list[float]
+
+
+@dataclass(frozen=True)
+class Report:
+    """News from a running job. None means unchanged."""
+
+    progress: Progress | None = None
+    rows_trained: int | None = None
+    curves: list[CurvePoints] = field(default_factory=list)
+    checkpoint: Path | None = None  # the state at `progress.step`; the receiver takes the file over
+    spec: JobSpec | None = None
+    device: str | None = None
+    warnings: list[Notice] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Retrained:
+    model: ModelFile
+    evaluation: Evaluation
+
+
+class Channel(Protocol):
+    """A running job's line to its supervisor."""
+
+    def send(self, report: Report) -> None: ...
+
+    def stop_requested(self) -> bool:
+        """Whether to report a checkpoint and return."""

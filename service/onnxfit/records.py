@@ -1,0 +1,103 @@
+"""What is known about a model, a dataset and a job: made by the tasks, kept by the store, shown by the API."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Notice(BaseModel):
+    """A warning, a problem or an error."""
+
+    code: str = Field(description="Stable, for programs.", examples=["not_validated"])
+    detail: str = Field(description="Names the thing at fault, and what to do about it.")
+
+
+class TensorInfo(BaseModel):
+    """An input or output of a model."""
+
+    name: str = Field(examples=["X"])
+    dtype: str = Field(description="NumPy's name for the type, or `str`, `sequence` or `map`.", examples=["float32"])
+    shape: list[int | str | None] | None = Field(
+        description="A free dimension is a string or null. Null as a whole where the file declares no shape.",
+        examples=[["batch", 10]],
+    )
+
+
+class WeightInfo(TensorInfo):
+    """A stored tensor that training may change."""
+
+    trainable: bool = Field(description="Whether a job trains it unless told otherwise.")
+    aliases: list[str] = Field(description="The nodes that use it, with slashes as dots. Patterns match these too.")
+    reason: str | None = Field(default=None, description="Why it is not trainable.")
+
+
+class ModelDescription(BaseModel):
+    opsets: dict[str, int] = Field(description="Version by domain.", examples=[{"ai.onnx": 17}])
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    weights: list[WeightInfo]
+    trainable: bool = Field(description="False if a job on this model would be refused.")
+    problems: list[Notice] = Field(description="Every reason why the model cannot be trained.")
+
+
+class ColumnInfo(BaseModel):
+    name: str = Field(examples=["target"])
+    dtype: str = Field(description="NumPy's name for the type, or `str`.", examples=["float32"])
+    shape: list[int | None] = Field(description="The shape of one row.", examples=[[10]])
+    missing: int = Field(description="How many rows lack a value.")
+
+
+class DatasetDescription(BaseModel):
+    rows: int
+    columns: list[ColumnInfo]
+    warnings: list[Notice]
+
+
+class Progress(BaseModel):
+    epoch: int = Field(default=0, description="The epoch under way, from 1; 0 until the job starts.")
+    epochs: int = 0
+    step: int = Field(default=0, description="Updates made so far.")
+    steps: int = 0
+    samples_per_second: float | None = None
+    eta_seconds: float | None = None
+    compiled: bool = Field(default=False, description="Whether the compiled step is in use.")
+    loss: float | None = Field(default=None, description="The mean training loss of the latest steps.")
+
+
+class Rank(BaseModel):
+    """One process of a job."""
+
+    rank: int
+    host: str
+    device: str
+    rows: int = Field(description="Rows that it has trained on.")
+
+
+class Scores(BaseModel):
+    """The loss, weighted as in the curves and without penalties, and each metric under its name."""
+
+    model_config = ConfigDict(extra="allow", json_schema_extra={"examples": [{"loss": 0.31, "accuracy": 0.92}]})
+    __pydantic_extra__: dict[str, float | None] = Field(init=False)
+
+    loss: float | None
+
+
+class ClassScores(BaseModel):
+    """How the retrained model does on one class."""
+
+    name: str | int
+    rows: int
+    precision: float | None
+    recall: float | None
+    f1: float | None
+
+
+class Evaluation(BaseModel):
+    """What onnxruntime measured on the uploaded file and on the retrained one."""
+
+    before: Scores | None
+    after: Scores
+    measured_on: Literal["validation", "train"]
+    improved: bool = Field(description="Whether the loss fell.")
+    trained_weights: list[str]
+    per_class: list[ClassScores] | None = Field(default=None, description="For a classifier.")
