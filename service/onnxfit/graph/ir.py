@@ -1,0 +1,111 @@
+"""A model as onnxfit reads it: functions inlined, every name unique, and all stored numbers in one table.
+
+This view is only ever read from. What goes back to the user is their own file, written through `Program.stored`.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from onnx import AttributeProto, NodeProto, helper
+
+from onnxfit.graph.stored import Stored
+
+ML = "ai.onnx.ml"
+MICROSOFT = "com.microsoft"
+
+
+@dataclass(eq=False)
+class Node:
+    op_type: str
+    inputs: list[str]  # "" stands for one that is left out
+    outputs: list[str]
+    opset: int
+    domain: str = ""
+    name: str = ""
+    attributes: dict[str, Any] = field(default_factory=dict)  # numbers, text, lists, arrays and `Graph`s
+    attribute_protos: list[AttributeProto] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        """The operator's name, with its domain unless that is the default one."""
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    @property
+    def label(self) -> str:
+        """How a message names this node."""
+        if self.name:
+            return f"node {self.name!r} ({self.kind})"
+        return f"the {self.kind} node that makes {next(filter(None, self.outputs), '')!r}"
+
+    @cached_property
+    def subgraphs(self) -> dict[str, "Graph"]:
+        return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
+
+    @cached_property
+    def reads(self) -> list[str]:
+        """Its inputs, and what its subgraphs take from the graphs around them."""
+        names = [*self.inputs, *(name for graph in self.subgraphs.values() for name in graph.captured())]
+        return [name for name in dict.fromkeys(names) if name]
+
+    def to_proto(self) -> NodeProto:
+        proto = helper.make_node(self.op_type, self.inputs, self.outputs, self.name, domain=self.domain)
+        proto.attribute.extend(self.attribute_protos)
+        return proto
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[Node]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of subgraphs included."""
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs.values():
+                yield from graph.walk()
+
+    def captured(self) -> list[str]:
+        """The names that it reads but does not define: stored tensors, and values of outer graphs."""
+        defined = {*self.inputs, *(name for node in self.nodes for name in node.outputs)}
+        read = [*(name for node in self.nodes for name in node.reads), *self.outputs]
+        return [name for name in dict.fromkeys(read) if name not in defined]
+
+    def pruned(self, outputs: Iterable[str]) -> "Graph":
+        """The part that computes `outputs`, with only the inputs that it needs."""
+        outputs = list(outputs)
+        needed, kept = set(outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.reads)
+                kept.append(node)
+        return Graph([name for name in self.inputs if name in needed], outputs, kept[::-1])
+
+
+@dataclass(eq=False)
+class Program:
+    graph: Graph
+    stored: dict[str, Stored]  # initializers, Constant nodes and weight attributes, of every scope
+
+    def pruned(self, outputs: Iterable[str]) -> "Program":
+        graph = self.graph.pruned(outputs)
+        return Program(graph, {name: self.stored[name] for name in graph.captured()})
+
+    def extended(self, nodes: list[Node]) -> "Program":
+        return Program(replace(self.graph, nodes=[*self.graph.nodes, *nodes]), self.stored)
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.graph.walk() for name in node.outputs if name}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[tuple[Node, int]]]:
+        """For each value, the nodes that take it, and as which input."""
+        found: dict[str, list[tuple[Node, int]]] = {}
+        for node in self.graph.walk():
+            for position, name in enumerate(node.inputs):
+                found.setdefault(name, []).append((node, position))
+        return found

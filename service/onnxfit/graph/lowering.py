@@ -1,0 +1,191 @@
+"""Builds a `Program` from an ONNX model."""
+
+from collections import ChainMap
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
+
+from onnxfit.errors import InvalidModel
+from onnxfit.graph.ir import ML, Graph, Node, Program
+from onnxfit.graph.stored import Stored, StoredFloats, StoredLiteral, StoredTensor, densified
+
+MOST_NODES = 1_000_000  # after inlining, which can multiply them
+DEEPEST_NESTING = 64
+
+# Attributes that hold weights. Each becomes a further input of its node, in this order.
+WEIGHT_ATTRIBUTES = {
+    (ML, "LinearRegressor"): ("coefficients", "intercepts"),
+    (ML, "LinearClassifier"): ("coefficients", "intercepts"),
+}
+_LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_ints": np.int64}
+
+
+def lower(model: ModelProto, folder: Path | None = None) -> Program:
+    """`folder` holds the model's external data. Values of the main graph keep their names."""
+    return _Lowering(model, folder).program()
+
+
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+@dataclass(frozen=True)
+class _Scope:
+    names: ChainMap[str, str]  # from the file's names to the program's
+    opsets: dict[str, int]
+    arguments: dict[str, AttributeProto]  # of the function call that is being inlined
+    prefix: str = ""
+    depth: int = 0
+
+
+class _Lowering:
+    def __init__(self, model: ModelProto, folder: Path | None) -> None:
+        self.model, self.folder = model, folder
+        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self.stored: dict[str, Stored] = {}
+        # A function's body is inlined once for each call, but the file stores its tensors once.
+        self.names_by_place: dict[int, tuple[object, str]] = {}
+        graph = model.graph
+        self.taken = {value.name for value in (*graph.input, *graph.initializer)}
+        self.taken |= {sparse.values.name for sparse in graph.sparse_initializer}
+        self.taken |= {name for node in graph.node for name in node.output}
+        self.node_count = 0
+
+    def program(self) -> Program:
+        scope = _Scope(ChainMap({"": ""}), opsets_of(self.model.opset_import), {})
+        return Program(self._graph(self.model.graph, scope), self.stored)
+
+    def _graph(self, proto: GraphProto, scope: _Scope) -> Graph:
+        for tensor in proto.initializer:
+            self._store(tensor.name, tensor, StoredTensor(tensor, self.folder), scope)
+        for sparse in proto.sparse_initializer:
+            self._store(sparse.values.name, sparse, densified(sparse, self.folder), scope)
+        defined = scope.names.maps[0]
+        inputs = [self._define(value.name, scope) for value in proto.input if value.name not in defined]
+        nodes = self._nodes(proto.node, scope)
+        return Graph(inputs, [self._find(value.name, scope) for value in proto.output], nodes)
+
+    def _nodes(self, protos: Iterable[NodeProto], scope: _Scope) -> list[Node]:
+        if scope.depth > DEEPEST_NESTING:
+            raise InvalidModel(f"Subgraphs and functions nest more than {DEEPEST_NESTING} deep.")
+        nodes: list[Node] = []
+        for proto in protos:
+            self.node_count += 1
+            if self.node_count > MOST_NODES:
+                raise InvalidModel(f"With its functions inlined, the model has more than {MOST_NODES:,} nodes.")
+            domain, attributes = _domain(proto.domain), self._attributes(proto, scope)
+            if function := self.functions.get((domain, proto.op_type, proto.overload)):
+                nodes += self._inline(proto, function, attributes, scope)
+            elif (domain, proto.op_type) == ("", "Constant"):
+                self._constant(proto, attributes, scope)
+            else:
+                nodes.append(self._node(proto, attributes, scope))
+        return nodes
+
+    def _node(self, proto: NodeProto, attributes: dict[str, AttributeProto], scope: _Scope) -> Node:
+        domain, name = _domain(proto.domain), proto.name and scope.prefix + proto.name
+        inputs = [self._find(each, scope) for each in proto.input]
+        for key in WEIGHT_ATTRIBUTES.get((domain, proto.op_type), ()):
+            held = attributes.pop(key, None)
+            wanted = f"{name or proto.op_type}.{key}"
+            inputs.append(self._store_once(wanted, held, StoredFloats(held)) if held else "")
+        values = {key: self._value(attribute, scope) for key, attribute in attributes.items()}
+        outputs = [self._define(each, scope) for each in proto.output]
+        protos = [_renamed(attribute, key) for key, attribute in attributes.items()]
+        return Node(proto.op_type, inputs, outputs, scope.opsets.get(domain, 1), domain, name, values, protos)
+
+    def _inline(
+        self, call: NodeProto, function: FunctionProto, attributes: dict[str, AttributeProto], scope: _Scope
+    ) -> list[Node]:
+        names = dict.fromkeys(["", *function.input], "")
+        names.update(zip(function.input, (self._find(each, scope) for each in call.input), strict=False))
+        inner = _Scope(
+            ChainMap(names),
+            scope.opsets | opsets_of(function.opset_import),
+            {default.name: default for default in function.attribute_proto} | attributes,
+            f"{scope.prefix}{call.name or function.name}/",
+            scope.depth + 1,
+        )
+        nodes = self._nodes(function.node, inner)
+        for result, output in zip(function.output, call.output, strict=False):
+            if output:
+                nodes.append(Node("Identity", [self._find(result, inner)], [self._define(output, scope)], opset=16))
+        return nodes
+
+    def _constant(self, proto: NodeProto, attributes: dict[str, AttributeProto], scope: _Scope) -> None:
+        if len(attributes) != 1 or len(proto.output) != 1:
+            raise InvalidModel(f"The Constant node {proto.name!r} must have exactly one value and one output.")
+        ((form, attribute),) = attributes.items()
+        stored: Stored
+        if form == "value":
+            stored = StoredTensor(attribute.t, self.folder)
+        elif form == "value_floats":
+            stored = StoredFloats(attribute)
+        elif form == "sparse_value":
+            stored = densified(attribute.sparse_tensor, self.folder)
+        else:
+            stored = StoredLiteral(np.array(self._value(attribute, scope), _LITERAL_TYPES.get(form, object)))
+        self._store(proto.output[0], attribute, stored, scope)
+
+    def _attributes(self, proto: NodeProto, scope: _Scope) -> dict[str, AttributeProto]:
+        found = {a.name: scope.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in proto.attribute}
+        return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+    def _value(self, attribute: AttributeProto, scope: _Scope) -> Any:
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                return self._graph(attribute.g, replace(scope, names=scope.names.new_child(), depth=scope.depth + 1))
+            case AttributeProto.TENSOR:
+                return StoredTensor(attribute.t, self.folder).read()
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+        return helper.get_attribute_value(attribute)
+
+    def _store(self, name: str, place: object, stored: Stored, scope: _Scope) -> None:
+        if scope.depth:
+            scope.names[name] = self._store_once(scope.prefix + name, place, stored)
+        else:
+            self.stored[self._define(name, scope)] = stored
+
+    def _store_once(self, wanted: str, place: object, stored: Stored) -> str:
+        if id(place) not in self.names_by_place:
+            name = self._unique(wanted)
+            self.stored[name] = stored
+            self.names_by_place[id(place)] = (place, name)  # holding `place` keeps its id its own
+        return self.names_by_place[id(place)][1]
+
+    def _define(self, name: str, scope: _Scope) -> str:
+        if name:
+            scope.names[name] = self._unique(scope.prefix + name) if scope.depth else name
+        return scope.names[name]
+
+    def _unique(self, wanted: str) -> str:
+        name = wanted
+        while name in self.taken:
+            name = f"{wanted}#{len(self.taken)}" if name == wanted else f"{name}#"
+        self.taken.add(name)
+        return name
+
+    def _find(self, name: str, scope: _Scope) -> str:
+        if name not in scope.names:
+            raise InvalidModel(f"The value {name!r} is read before any node makes it.")
+        return scope.names[name]
+
+
+def _renamed(attribute: AttributeProto, name: str) -> AttributeProto:
+    if attribute.name == name:
+        return attribute
+    copy = AttributeProto()
+    copy.CopyFrom(attribute)
+    copy.name = name
+    return copy

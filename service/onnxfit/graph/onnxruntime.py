@@ -1,0 +1,57 @@
+"""onnxruntime sessions, for a whole model or for one node."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, ValueInfoProto, helper
+
+from onnxfit.graph.ir import Node
+
+_IR_VERSION = 10  # has every type that a node may be given, and every supported onnxruntime loads it
+
+
+def open_session(model: Path | bytes, threads: int = 1) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    # The file is judged as it is written. Fusions approximate, and with prepacking they copy every weight.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    source = model if isinstance(model, bytes) else str(model)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+class NodeRunner:
+    """Runs one node. Its session is made on the first call, when the types of the inputs are known."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.session: onnxruntime.InferenceSession | None = None
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        feeds = {name: value for name, value in zip(self.node.inputs, inputs, strict=True) if name}
+        self.session = self.session or self._open(feeds)
+        found = iter(self.session.run(None, {name: _fed(value) for name, value in feeds.items()}))
+        return [next(found) if name else None for name in self.node.outputs]
+
+    def _open(self, feeds: dict[str, Any]) -> onnxruntime.InferenceSession:
+        node = self.node
+        inputs = [_declared(name, value) for name, value in feeds.items()]
+        outputs = [ValueInfoProto(name=name) for name in node.outputs if name]
+        opsets = [helper.make_opsetid(*entry) for entry in ({"": 17} | {node.domain: node.opset}).items()]
+        graph = helper.make_graph([node.to_proto()], "node", inputs, outputs)
+        return open_session(helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION).SerializeToString())
+
+
+def _declared(name: str, value: Any) -> ValueInfoProto:
+    if isinstance(value, list):
+        kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else TensorProto.FLOAT
+        return helper.make_tensor_sequence_value_info(name, kind, None)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+
+
+def _fed(value: Any) -> Any:
+    return value if isinstance(value, list) else np.asarray(value, order="C")

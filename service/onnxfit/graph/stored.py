@@ -1,0 +1,111 @@
+"""The numbers that a file stores, each read and written in the place and the form that the file gave it."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
+
+Array = NDArray[Any]
+FLOAT_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+_FLOAT_DTYPES = tuple(helper.tensor_dtype_to_np_dtype(kind) for kind in FLOAT_TYPES)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype in _FLOAT_DTYPES
+
+
+def is_half(dtype: np.dtype[Any]) -> bool:
+    return is_float(dtype) and dtype.itemsize == 2
+
+
+class Stored(ABC):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    writable = True
+
+    @abstractmethod
+    def read(self) -> Array:
+        """The values. The array may be read-only."""
+
+    def write(self, values: Array) -> None:
+        """Replace the values, rounding them to the stored type."""
+        assert self.writable and values.shape == self.shape
+        self._write(np.asarray(values, self.dtype, order="C"))
+
+    def _write(self, values: Array) -> None:
+        raise NotImplementedError
+
+
+class StoredTensor(Stored):
+    """An initializer, or the tensor in an attribute."""
+
+    def __init__(self, proto: TensorProto, folder: Path | None) -> None:
+        self.proto, self.folder = proto, folder
+        self.dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
+        self.shape = tuple(proto.dims)
+
+    def read(self) -> Array:
+        if self.proto.data_location != TensorProto.EXTERNAL:
+            return numpy_helper.to_array(self.proto)
+        path, offset, length = self._place()
+        if is_float(self.dtype):
+            return np.fromfile(path, self.dtype, length // self.dtype.itemsize, offset=offset).reshape(self.shape)
+        raw = np.fromfile(path, np.uint8, length, offset=offset).tobytes()  # 4-bit types are packed
+        return numpy_helper.to_array(TensorProto(data_type=self.proto.data_type, dims=self.shape, raw_data=raw))
+
+    def _write(self, values: Array) -> None:
+        proto, flat = self.proto, values.reshape(-1)
+        if proto.data_location == TensorProto.EXTERNAL:
+            path, offset, _ = self._place()
+            with path.open("r+b") as file:
+                file.seek(offset)
+                file.write(flat.view(np.uint8).data)
+        elif proto.HasField("raw_data"):
+            proto.raw_data = flat.tobytes()
+        else:
+            field = getattr(proto, helper.tensor_dtype_to_field(proto.data_type))
+            field[:] = (flat.view(np.uint16) if is_half(self.dtype) else flat).tolist()
+
+    def _place(self) -> tuple[Path, int, int]:
+        assert self.folder is not None
+        entries = {entry.key: entry.value for entry in self.proto.external_data}
+        return self.folder / entries["location"], int(entries["offset"]), int(entries["length"])
+
+
+class StoredFloats(Stored):
+    """A list of floats in an attribute, as the linear models of `ai.onnx.ml` hold their coefficients."""
+
+    def __init__(self, attribute: AttributeProto) -> None:
+        self.attribute = attribute
+        self.dtype, self.shape = np.dtype(np.float32), (len(attribute.floats),)
+
+    def read(self) -> Array:
+        return np.array(self.attribute.floats, np.float32)
+
+    def _write(self, values: Array) -> None:
+        self.attribute.floats[:] = values.tolist()
+
+
+class StoredLiteral(Stored):
+    """A value in a form that never holds a weight."""
+
+    writable = False
+
+    def __init__(self, values: Array) -> None:
+        self.values, self.dtype, self.shape = values, values.dtype, values.shape
+
+    def read(self) -> Array:
+        return self.values
+
+
+def densified(sparse: SparseTensorProto, folder: Path | None) -> StoredLiteral:
+    values, indices = (StoredTensor(part, folder).read() for part in (sparse.values, sparse.indices))
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    if indices.ndim == 1:
+        dense.reshape(-1)[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return StoredLiteral(dense)

@@ -1,0 +1,153 @@
+"""Runs a graph's nodes in order, keeping shape arithmetic on the host."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+import onnxfit.runtime.ops  # noqa: F401  (fills the registry)
+from onnxfit.errors import first_line
+from onnxfit.graph.ir import Graph, Node
+from onnxfit.graph.onnxruntime import NodeRunner
+from onnxfit.graph.stored import is_half
+from onnxfit.runtime.registry import Kernel, find
+from onnxfit.runtime.values import CPU, Known, Unsupported, Value, to_numpy, untraced, value_of
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision")
+
+
+class NodeFailed(Exception):
+    """Names the node in which a forward pass stopped. The cause is chained."""
+
+    def __init__(self, node: Node, cause: Exception) -> None:
+        reason = f"onnxfit does not support {cause}" if isinstance(cause, Unsupported) else first_line(cause)
+        super().__init__(f"{node.label}: {reason}")
+        self.node = node
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device = CPU
+    widen_halves: bool = False  # compute in single precision where the file says half
+    onnxruntime_helps: bool = False  # with nodes that the runtime lacks and that need no gradient
+    inference_nodes: frozenset[Node] = frozenset()  # these never run in training mode
+
+
+@dataclass
+class Frame:
+    """One forward pass. Names are unique in a program, so subgraphs share it."""
+
+    values: dict[str, Value]
+    training: bool = False
+    watch: Callable[[Node, Sequence[Value]], None] | None = None
+    draws: list[Node] = field(default_factory=list)  # the nodes that may have drawn random numbers
+
+
+class Interpreter:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph = graph
+        self.calls = [_Call(node, options) for node in graph.nodes]
+        last_user = {name: call for call in self.calls for name in (*call.node.reads, *call.node.outputs)}
+        for name in {name for node in graph.nodes for name in node.outputs} - {"", *graph.outputs}:
+            last_user[name].releases.append(name)
+
+    def run(self, frame: Frame, *inputs: Value) -> list[Value]:
+        values = frame.values
+        values.update(zip(self.graph.inputs, inputs, strict=True))
+        for call in self.calls:
+            node = call.node
+            try:
+                results = call(frame, [values[name] if name else None for name in node.inputs])
+            except (NodeFailed, MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                raise NodeFailed(node, error) from error
+            values.update(zip(node.outputs, results, strict=False))
+            if frame.watch:
+                frame.watch(node, results)
+            for name in call.releases:
+                values.pop(name, None)
+        return [values[name] for name in self.graph.outputs]
+
+
+class _Call:
+    """One node, with the kernel that computes it."""
+
+    def __init__(self, node: Node, options: Options) -> None:
+        self.node, self.options = node, options
+        self.releases: list[str] = []
+        self.bodies = {name: Interpreter(graph, options) for name, graph in node.subgraphs.items()}
+        self.wanted = max((position + 1 for position, name in enumerate(node.outputs) if name), default=0)
+        self.may_train = node not in options.inference_nodes
+        self.remembered: tuple[list[Value], Sequence[Value]] | None = None
+        self.helper: NodeRunner | None = None
+        self.kernel: Kernel | None = None
+        self.refusal, self.random = "", False
+        try:
+            operator = find(node)
+            self.kernel, self.random = operator.fit(_widened(node) if options.widen_halves else node), operator.random
+        except Unsupported as refusal:
+            self.refusal = str(refusal)
+
+    def __call__(self, frame: Frame, inputs: list[Value]) -> Sequence[Value]:
+        if self.random:
+            frame.draws.append(self.node)
+        if self.random or self.bodies or not all(value is None or type(value) is Known for value in inputs):
+            return self._compute(frame, inputs, self.options.device)
+        if not (self.remembered and all(map(is_, inputs, self.remembered[0]))):
+            with untraced():
+                results = self._compute(frame, inputs, CPU)
+            self.remembered = inputs, [Known(each) if isinstance(each, Tensor | list) else each for each in results]
+        return self.remembered[1]
+
+    def _compute(self, frame: Frame, inputs: list[Value], device: torch.device) -> Sequence[Value]:
+        if kernel := self.kernel:
+            keywords: dict[str, Any] = {name: partial(body.run, frame) for name, body in self.bodies.items()}
+            if "training" in kernel.context:
+                keywords["training"] = frame.training and self.may_train
+            if "device" in kernel.context:
+                keywords["device"] = device
+            try:
+                arguments = [read(value, device) for read, value in zip(kernel.readers, inputs, strict=False)]
+                results = kernel.function(*arguments, **keywords)
+                results = results if isinstance(results, tuple) else (results,)
+                if len(results) < self.wanted:
+                    raise Unsupported(f"the output {self.node.outputs[len(results)]!r}")
+                return results
+            except Unsupported as refusal:
+                self.refusal = str(refusal)
+        return self._ask_onnxruntime(inputs, device)
+
+    def _ask_onnxruntime(self, inputs: list[Value], device: torch.device) -> Sequence[Value]:
+        tensors = [each for value in inputs for each in (value if isinstance(value, list) else [value])]
+        if not self.options.onnxruntime_helps or self.bodies:
+            raise Unsupported(self.refusal)
+        if any(isinstance(each, Tensor) and each.requires_grad for each in tensors):
+            raise Unsupported(f"{self.refusal}, and a trained weight needs a gradient through it")
+        self.helper = self.helper or NodeRunner(self.node)
+        arrays = self.helper.run([to_numpy(value) for value in inputs])
+        return [self._from_onnxruntime(array, device) for array in arrays]
+
+    def _from_onnxruntime(self, found: Any, device: torch.device) -> Any:
+        if isinstance(found, list):
+            return [self._from_onnxruntime(each, device) for each in found]
+        if not isinstance(found, np.ndarray):
+            return found
+        value = value_of(found.astype(np.float32) if self.options.widen_halves and is_half(found.dtype) else found)
+        return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _widened(node: Node) -> Node:
+    changes: dict[str, Any] = {}
+    for name, value in node.attributes.items():
+        if name in _TYPE_ATTRIBUTES and value in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+            changes[name] = TensorProto.FLOAT
+        elif isinstance(value, np.ndarray) and is_half(value.dtype):
+            changes[name] = value.astype(np.float32)
+    return replace(node, attributes=node.attributes | changes) if changes else node

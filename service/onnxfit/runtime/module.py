@@ -1,0 +1,61 @@
+"""An ONNX graph as a `torch.nn.Module`."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from onnxfit.graph.ir import Node, Program
+from onnxfit.runtime.interpreter import Frame, Interpreter, Options
+from onnxfit.runtime.values import Known, Value, to_device, value_of, widened
+
+
+class OnnxModule(nn.Module):
+    """Each of `trained` is one parameter, and each of `buffers` one buffer. Other stored tensors are constants.
+
+    It starts in inference mode. In training mode, Dropout is active and BatchNormalization updates its buffers.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        trained: Collection[str] = (),
+        buffers: Collection[str] = (),
+        options: Options = Options(),  # noqa: B008  (frozen)
+    ) -> None:
+        super().__init__()
+        self.options = options
+        self.input_names, self.output_names = program.graph.inputs, program.graph.outputs
+        self.interpreter = Interpreter(program.graph, options)
+        self.draws_random_numbers = False  # known after a forward pass
+        self.constants: dict[str, Value] = {}
+        self.weights: dict[str, Tensor] = {}  # parameters and buffers, by ONNX name
+        for name, stored in program.stored.items():
+            value = self._adapted(value_of(stored.read()))
+            key = f"weight_{len(self.weights)}"  # torch forbids dots in names
+            if not isinstance(value, Tensor):
+                self.constants[name] = value
+            elif name in trained:
+                self.weights[name] = parameter = nn.Parameter(value.to(options.device))
+                self.register_parameter(key, parameter)
+            elif name in buffers:
+                self.weights[name] = value.to(options.device)
+                self.register_buffer(key, self.weights[name])
+            else:
+                self.constants[name] = Known(value)
+        self.eval()
+
+    def forward(
+        self,
+        inputs: Mapping[str, Value],
+        weights: Mapping[str, Tensor] | None = None,
+        watch: Callable[[Node, Sequence[Value]], None] | None = None,
+    ) -> dict[str, Tensor]:
+        """`weights` stand in for the module's own. `watch` is shown each node's results."""
+        frame = Frame({**self.constants, **self.weights, **(weights or {})}, self.training, watch)
+        outputs = self.interpreter.run(frame, *(self._adapted(inputs[name]) for name in self.input_names))
+        self.draws_random_numbers |= bool(frame.draws)
+        device = self.options.device
+        return {name: to_device(value, device) for name, value in zip(self.output_names, outputs, strict=True)}
+
+    def _adapted(self, value: Value) -> Value:
+        return widened(value) if self.options.widen_halves and isinstance(value, Tensor) else value

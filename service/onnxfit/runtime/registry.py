@@ -1,0 +1,137 @@
+"""The one table of operators, and the convention that they follow.
+
+An operator is a plain function. The node's inputs arrive by position (None where one is left out), and its attributes
+by keyword, with the standard's defaults in the signature. It returns a tensor, a list (one ONNX sequence), or a tuple
+(several outputs). It never changes its inputs.
+
+- An input annotated `Ints`, `Floats` or `Number` arrives as Python values. Shapes and axes come this way.
+- An input annotated `Raw` arrives as the interpreter holds it, perhaps `Known`, and may be returned so.
+- A graph attribute arrives as a `Subgraph`, a tensor attribute as a NumPy array.
+- The keywords `n_outputs`, `training` and `device` are filled in for an operator that declares them.
+
+A node with an attribute or an input that the signature lacks is refused before anything runs.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Literal, Protocol, TypeVar, get_args
+
+import onnx
+import torch
+
+from onnxfit.errors import listed
+from onnxfit.graph.ir import Node
+from onnxfit.runtime.values import Unsupported, Value, to_device, to_python
+
+Reader = Callable[[Value, torch.device], Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+Source = Literal["onnxfit", "onnx2torch", "plugin"]
+
+
+def _flat(value: Value, _: torch.device) -> Any:
+    found = to_python(value)
+    return found if found is None or isinstance(found, list) else [found]
+
+
+def _single(value: Value, _: torch.device) -> Any:
+    found = to_python(value)
+    while isinstance(found, list):
+        found = found[0] if found else None
+    return found
+
+
+def _unchanged(value: Value, _: torch.device) -> Value:
+    return value
+
+
+Ints = Annotated[list[int], _flat]
+Floats = Annotated[list[float], _flat]
+Number = Annotated[Any, _single]  # the one element of a tensor; None if it has none
+Raw = Annotated[Any, _unchanged]
+_READERS = (_flat, _single, _unchanged)
+_CONTEXT = frozenset({"n_outputs", "training", "device"})
+
+
+class Subgraph(Protocol):
+    """The body of a control-flow node. It takes and gives raw values, and sees those of the graphs around it."""
+
+    def __call__(self, *inputs: Value) -> list[Value]: ...
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An operator, fitted to one node."""
+
+    function: Callable[..., Any]
+    readers: list[Reader]  # one for each input of the node
+    context: frozenset[str] = frozenset()  # which of `training` and `device` it takes
+
+
+@dataclass(frozen=True)
+class Operator:
+    domain: str
+    name: str
+    since: int
+    fit: Callable[[Node], Kernel]  # raises `Unsupported`
+    source: Source = "onnxfit"
+    random: bool = False
+
+
+_OPERATORS: dict[tuple[str, str], dict[int, Operator]] = {}
+
+
+def register(entry: Operator) -> None:
+    _OPERATORS.setdefault((entry.domain, entry.name), {})[entry.since] = entry
+
+
+def operator(name: str, *, since: int = 1, domain: str = "", random: bool = False) -> Callable[[Function], Function]:
+    """Register a function as `name`, from opset `since` up to the next one registered."""
+
+    def add(function: Function) -> Function:
+        register(Operator(domain, name, since, partial(_fit, function, inspect.signature(function)), random=random))
+        return function
+
+    return add
+
+
+def operators() -> list[Operator]:
+    return [versions[since] for _, versions in sorted(_OPERATORS.items()) for since in sorted(versions)]
+
+
+def find(node: Node) -> Operator:
+    """The newest version of the node's operator that is not above its opset."""
+    versions = _OPERATORS.get((node.domain, node.op_type), {})
+    usable = [since for since in versions if since <= node.opset]
+    if not usable:
+        raise Unsupported(f"opset {node.opset} of this operator" if versions else "this operator")
+    if not node.domain and node.opset > onnx.defs.onnx_opset_version():
+        raise Unsupported(f"opset {node.opset}, which is newer than the installed onnx package")
+    return versions[max(usable)]
+
+
+def _fit(function: Callable[..., Any], signature: inspect.Signature, node: Node) -> Kernel:
+    parameters = list(signature.parameters.values())
+    keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    if unknown := node.attributes.keys() - (keywords - _CONTEXT):
+        raise Unsupported(f"the attribute {listed(sorted(unknown))}")
+    positional = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    if positional and positional[-1].kind is inspect.Parameter.VAR_POSITIONAL:
+        positional += positional[-1:] * len(node.inputs)
+    if any(node.inputs[len(positional) :]):
+        raise Unsupported(f"more than {len(positional)} inputs")
+    bound = {name: value for name, value in node.attributes.items() if name not in node.subgraphs}
+    if "n_outputs" in keywords:
+        bound["n_outputs"] = len(node.outputs)
+    readers = [_reader(each.annotation) for each in positional[: len(node.inputs)]]
+    return Kernel(partial(function, **bound), readers, frozenset(keywords & {"training", "device"}))
+
+
+def _reader(annotation: Any) -> Reader:
+    for part in get_args(annotation):
+        if any(part is reader for reader in _READERS):
+            return part
+        if (inner := _reader(part)) is not to_device:  # as in `Ints | None`
+            return inner
+    return to_device

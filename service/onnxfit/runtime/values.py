@@ -1,0 +1,135 @@
+"""The values that flow through a graph, and their conversions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor
+
+from onnxfit.graph.stored import Array
+
+DTYPES = {
+    TensorProto.FLOAT16: torch.float16,
+    TensorProto.BFLOAT16: torch.bfloat16,
+    TensorProto.FLOAT: torch.float32,
+    TensorProto.DOUBLE: torch.float64,
+    TensorProto.INT8: torch.int8,
+    TensorProto.INT16: torch.int16,
+    TensorProto.INT32: torch.int32,
+    TensorProto.INT64: torch.int64,
+    TensorProto.UINT8: torch.uint8,
+    TensorProto.BOOL: torch.bool,
+}
+_BFLOAT16 = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
+_NUMPY_DTYPES = {helper.tensor_dtype_to_np_dtype(kind) for kind in DTYPES}
+
+
+class Unsupported(Exception):
+    """A form of an operator that the runtime refuses, rather than give a wrong number. The text says which form."""
+
+
+class Known:
+    """A value on the host that no batch or weight has touched: a constant, a shape, or arithmetic on those.
+
+    It can be read without waiting for the device, and is a plain constant in a traced step. Arrays of types that torch
+    lacks (text, 4-bit integers) are held this way too; only onnxruntime computes on them.
+    """
+
+    __slots__ = ("_placed", "_python", "value")
+
+    def __init__(self, value: "Tensor | Array | list[Tensor]") -> None:
+        self.value = value
+        self._python: Any = None
+        self._placed: dict[torch.device, Any] = {}
+
+    def python(self) -> Any:
+        if self._python is None:
+            with untraced():
+                self._python = to_python(self.on(CPU))
+        return self._python
+
+    def on(self, device: torch.device) -> Any:
+        if device not in self._placed:
+            if isinstance(self.value, np.ndarray):
+                raise Unsupported(f"values of type {'str' if self.value.dtype == object else self.value.dtype}")
+            with untraced():
+                value = self.value
+                self._placed[device] = (
+                    [each.to(device) for each in value] if isinstance(value, list) else value.to(device)
+                )
+        return self._placed[device]
+
+
+Value = Tensor | Known | list[Tensor] | None  # a list is a sequence; None is an input left out, or an empty optional
+CPU = torch.device("cpu")
+
+
+class untraced:
+    """Within this, torch computes real values even while a step is being traced, and nothing is recorded."""
+
+    def __enter__(self) -> None:
+        self._guards = (
+            torch.utils._python_dispatch._disable_current_modes(),
+            torch._C._DisableFuncTorch(),
+            torch._C._DisableAutocast(),
+        )
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def to_device(value: Value, device: torch.device) -> Any:
+    """A tensor, a list of them, or None."""
+    return value.on(device) if isinstance(value, Known) else value
+
+
+def to_python(value: Value) -> Any:
+    """A number or nested lists. Unless the value is `Known`, this waits for the device and cannot be traced."""
+    if isinstance(value, Known):
+        return value.python()
+    if isinstance(value, list):
+        return [each.tolist() for each in value]
+    return None if value is None else value.tolist()
+
+
+def torch_dtype(kind: int) -> torch.dtype:
+    """torch's type for a member of `TensorProto.DataType`."""
+    if kind not in DTYPES:
+        raise Unsupported(f"the type {TensorProto.DataType.Name(kind)}")
+    return DTYPES[kind]
+
+
+def from_numpy(array: Array) -> Tensor:
+    """Shares the array's memory where it can."""
+    if array.dtype not in _NUMPY_DTYPES:
+        raise Unsupported(f"values of type {array.dtype}")
+    array = np.require(array, requirements=["C", "W"])
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def value_of(array: Array) -> Tensor | Known:
+    """A tensor where torch has the array's type."""
+    return from_numpy(array) if array.dtype in _NUMPY_DTYPES else Known(array)
+
+
+def to_numpy(value: "Value | Array") -> Any:
+    """An array, a list of them, or None."""
+    if isinstance(value, Known):
+        return to_numpy(value.value)
+    if isinstance(value, list):
+        return [to_numpy(each) for each in value]
+    if not isinstance(value, Tensor):
+        return value
+    tensor = value.detach().cpu()
+    return tensor.view(torch.int16).numpy().view(_BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Half precision as single; any other type as it is."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
