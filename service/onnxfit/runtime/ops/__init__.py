@@ -1,1 +1,14 @@
 """The operators, one module for each family. Importing this package registers them all."""
+
+from onnxfit.runtime import adapter
+from onnxfit.runtime.ops import (  # noqa: F401
+    casts,
+    gathering,
+    layout,
+    linear_algebra,
+    reductions,
+    shapes,
+)
+
+adapter.register_trusted_converters()
+adapter.load_plugins()  # last, so that a plugin's operator replaces any other

@@ -1,0 +1,128 @@
+"""Fills the registry from onnx2torch's converters: a list of its own, and those that users add."""
+
+import logging
+from collections.abc import Callable, Collection
+from functools import partial
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import torch
+from onnx import ValueInfoProto, helper
+from onnx2torch.node_converters.registry import _CONVERTER_REGISTRY, get_converter
+from onnx2torch.onnx_graph import OnnxGraph
+
+from onnxfit.errors import first_line, listed
+from onnxfit.graph.ir import Node
+from onnxfit.runtime.registry import Kernel, Operator, register
+from onnxfit.runtime.values import Unsupported, to_device
+
+PLUGIN_GROUP = "onnxfit.operators"
+Converter = Callable[..., Any]
+
+# The converters that give the standard's results, trace, and take over no weights, under the opset from which each
+# applies. Later opsets only added types, unless the operator is listed again.
+_TRUSTED = {
+    1: ("LogSoftmax", "MatMul", "Not", "Softmax", "Softplus", "Softsign"),
+    6: (
+        *("Abs", "Ceil", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Sqrt"),
+        *("Elu", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"),
+    ),
+    7: (
+        *("Add", "Div", "Mul", "Sub"),
+        *("Acos", "Asin", "Atan", "Cos", "Sin", "Tan"),
+        *("And", "Equal", "Greater", "Less", "Or", "Xor"),
+    ),
+    9: ("Sign", "Where"),
+    11: ("Round",),
+    12: ("Celu", "GreaterOrEqual", "LessOrEqual"),
+    13: ("Erf", "IsNaN", "LogSoftmax", "Softmax"),
+    14: ("HardSwish",),
+}
+# What those converters read. They would ignore any other attribute.
+_ATTRIBUTES = {
+    "Celu": ("alpha",),
+    "Elu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "LeakyRelu": ("alpha",),
+    "LogSoftmax": ("axis",),
+    "Softmax": ("axis",),
+}
+
+log = logging.getLogger(__name__)
+
+
+def register_trusted_converters() -> None:
+    for since, names in _TRUSTED.items():
+        for name in names:
+            fit = partial(_fit_trusted, get_converter(name, since), _ATTRIBUTES.get(name, ()))
+            register(Operator("", name, since, fit, source="onnx2torch"))
+
+
+def load_plugins() -> None:
+    """Register the converters that installed packages add with onnx2torch's `add_converter`.
+
+    Each applies from its version until the operator next changes, in place of onnxfit's own.
+    """
+    for entry in sorted(entry_points(group=PLUGIN_GROUP), key=lambda entry: entry.name):
+        try:
+            added = _converters_added_by(entry)
+        except Exception:
+            log.exception("Skipped the operator plugin %r, which failed to import.", entry.name)
+            continue
+        for (domain, name, since), converter in added.items():
+            register(Operator(domain, name, since, partial(_fit_plugin, converter), source="plugin"))
+
+
+def _converters_added_by(entry: EntryPoint) -> dict[tuple[str, str, int], Converter]:
+    # `add_converter` refuses to replace a converter, so onnx2torch's own are set aside during the import.
+    present = dict(_CONVERTER_REGISTRY)
+    _CONVERTER_REGISTRY.clear()
+    try:
+        entry.load()
+        return dict(_CONVERTER_REGISTRY)
+    finally:
+        _CONVERTER_REGISTRY.update(present)
+
+
+def _fit_trusted(converter: Converter, attributes: Collection[str], node: Node) -> Kernel:
+    if unknown := node.attributes.keys() - set(attributes):
+        raise Unsupported(f"the attribute {listed(sorted(unknown))}")
+    module, _ = _convert(converter, node)
+    return Kernel(module.forward, [to_device] * len(node.inputs))
+
+
+def _fit_plugin(converter: Converter, node: Node) -> Kernel:
+    if node.subgraphs:
+        raise Unsupported("a plugin's converter for a node with a subgraph")
+    module, mapping = _convert(converter, node)
+    if dropped := [name for name in node.inputs if name and name not in mapping.inputs]:
+        raise Unsupported(f"a plugin's converter that drops the input {listed(dropped)}, which could not be trained")
+    if foreign := [name for name in mapping.inputs if name and name not in node.inputs]:
+        raise Unsupported(f"a plugin's converter that reads {listed(foreign)}, which the node does not take")
+    if list(mapping.outputs) != node.outputs[: len(mapping.outputs)]:
+        raise Unsupported("a plugin's converter that renames or reorders the node's outputs")
+    positions = [node.inputs.index(name) if name else None for name in mapping.inputs]
+    module.requires_grad_(False)  # only what the file stores can be written back
+
+    def run(*inputs: Any, training: bool, device: torch.device) -> Any:
+        module.to(device).train(training)
+        results = module(*(None if position is None else inputs[position] for position in positions))
+        return tuple(results) if len(node.outputs) > 1 and isinstance(results, list) else results
+
+    return Kernel(run, [to_device] * len(node.inputs), frozenset({"training", "device"}))
+
+
+def _convert(converter: Converter, node: Node) -> Any:
+    """The converter sees a graph of this one node, with no initializers, so it cannot take over a weight."""
+    proto = node.to_proto()
+    stated = {attribute.name for attribute in proto.attribute}
+    # A node that was made in code has its attributes as values only.
+    proto.attribute.extend(helper.make_attribute(*each) for each in node.attributes.items() if each[0] not in stated)
+    inputs = [ValueInfoProto(name=name) for name in node.inputs if name]
+    outputs = [ValueInfoProto(name=name) for name in node.outputs if name]
+    graph = OnnxGraph(helper.make_graph([proto], "node", inputs, outputs))
+    (wrapped,) = graph.nodes.values()
+    try:
+        return converter(wrapped, graph)
+    except Exception as error:
+        raise Unsupported(f"this node, whose converter raised {type(error).__name__}: {first_line(error)}") from error
