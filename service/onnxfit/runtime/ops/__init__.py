@@ -2,11 +2,27 @@
 
 from onnxfit.runtime import adapter
 from onnxfit.runtime.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    batch_normalisation,
     casts,
+    convolution,
+    creation,
+    cumulative,
+    dropout,
     gathering,
     layout,
     linear_algebra,
+    logic,
+    normalisation,
+    padding,
+    pooling,
+    ranking,
     reductions,
+    regions,
+    resize,
+    sampling,
+    scattering,
     shapes,
 )
 

@@ -18,26 +18,32 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    a = a.t() if transA else a
+    """From opset 29, `a` may have any rank."""
+    a = a.mT if transA and a.dim() > 1 else a
     b = b.t() if transB else b
-    if not a.is_floating_point():
-        return _integer_gemm(a, b, c, alpha, beta)
-    if c is not None:
+    if c is not None and a.dim() == 2 and a.is_floating_point():
         return torch.addmm(c, a, b, beta=beta, alpha=alpha)
-    product = torch.mm(a, b)
-    return product if alpha == 1 else product * alpha
-
-
-def _integer_gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
-    """torch would round the factors to integers before using them."""
-    result = _scaled(torch.mm(a, b), alpha)
-    if c is not None:
+    result = _scaled(a @ b, alpha)
+    if c is not None and beta:
         result = result + _scaled(c, beta)
-    return result.to(a.dtype)
+    return result if a.is_floating_point() else result.to(a.dtype)
 
 
-def _scaled(integers: Tensor, factor: float) -> Tensor:
-    return integers if factor == 1 else integers.double() * factor
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return x
+    return x * factor if x.is_floating_point() else x.double() * factor
+
+
+@operator("GroupedMatMul", since=29)
+def grouped_matmul(
+    x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *, transB: int = 0
+) -> Tensor:
+    """Every row meets every group, so that no shape depends on the data and no weight is copied for each row."""
+    products = torch.einsum("mk,gnk->mgn" if transB else "mk,gkn->mgn", x, weights)
+    if bias is not None:
+        products = products + bias
+    return products.gather(1, groups.long().unsqueeze(2).expand(-1, -1, products.shape[2]))
 
 
 @operator("Einsum", since=12)

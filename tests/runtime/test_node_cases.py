@@ -1,0 +1,30 @@
+from fnmatch import fnmatchcase
+
+import pytest
+
+from onnxfit.runtime.values import Unsupported
+from tests.runtime.node_cases import node_cases
+
+# Cases that are refused although their operators are registered and their types supported, as patterns under a reason.
+REFUSED = {}
+# Cases whose expected values cannot be held against any runtime. They are not run.
+NOT_COMPARABLE = {}
+
+
+def is_listed(case, reasons):
+    return any(fnmatchcase(case.name, pattern) for patterns in reasons.values() for pattern in patterns)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in node_cases() if not is_listed(case, NOT_COMPARABLE)], ids=lambda case: case.name
+)
+def test_case_gives_the_expected_result_or_is_refused_for_a_known_reason(case):
+    if is_listed(case, REFUSED):
+        with pytest.raises(Unsupported):
+            case.check()
+        return
+    try:
+        case.check()
+    except Unsupported:
+        if case.is_covered():
+            raise
