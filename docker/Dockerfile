@@ -1,0 +1,48 @@
+# Two images, each of which runs the API, a worker or both. From the top of the checkout:
+#
+#     docker build --file docker/Dockerfile --target cpu --tag onnxfit:cpu .
+#     docker build --file docker/Dockerfile --target cuda --tag onnxfit:cuda .
+
+FROM python:3.11-slim-bookworm AS slim
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+
+
+FROM slim AS wheel
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY alembic alembic
+COPY service service
+RUN pip wheel --no-deps --wheel-dir /wheels .
+
+
+FROM slim AS base
+# The training step is compiled when a job runs, so the compiler stays in the image.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+# A new volume takes the owner of the folder that it is mounted on.
+RUN useradd --uid 10001 --create-home onnxfit \
+    && install --directory --owner onnxfit --group onnxfit --mode 700 /data /cache
+COPY --chmod=755 docker/healthcheck.py /usr/local/bin/onnxfit-healthcheck
+ENV ONNXFIT_DATA_DIR=/data ONNXFIT_CACHE_DIR=/cache
+WORKDIR /home/onnxfit
+EXPOSE 8000
+ENTRYPOINT ["onnxfit"]
+CMD ["serve", "--host", "0.0.0.0"]
+
+
+# In both images torch has a layer of its own, so that a change to onnxfit does not download it again.
+
+FROM base AS cuda
+# PyPI's torch for Linux brings its CUDA libraries, and the host's container toolkit mounts the driver.
+ARG TORCH_INDEX_URL=https://pypi.org/simple
+RUN pip install --index-url "$TORCH_INDEX_URL" torch torchvision
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres]"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
+
+
+FROM base AS cpu
+RUN pip install --index-url https://download.pytorch.org/whl/cpu torch torchvision
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres]"
+USER 10001
