@@ -59,6 +59,13 @@ class TrainingFailed(OnnxfitError):
     code = "training_failed"
 
 
+class TaskDied(OnnxfitError):
+    """A child process crashed, or was ended for passing a limit. As a rule the input is to blame."""
+
+    status = 422
+    code = "crashed"
+
+
 def listed(names: Iterable[object], most: int = 10) -> str:
     """Quote names for a message, cutting a long list short."""
     quoted = [repr(name) for name in names]

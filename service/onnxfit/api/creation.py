@@ -1,0 +1,64 @@
+"""Creates a resource with all its files in one transaction, and at most once for an `Idempotency-Key`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+from starlette.concurrency import run_in_threadpool
+
+from onnxfit.api.context import Context
+from onnxfit.api.uploads import Upload
+from onnxfit.store import idempotency
+from onnxfit.store.idempotency import KeyedRequest
+from onnxfit.store.storage import Content
+
+Resource = TypeVar("Resource", bound=BaseModel)
+Stored = dict[Path, Content]
+
+
+@dataclass(frozen=True)
+class Creation(Generic[Resource]):
+    service: Context
+    kind: type[Resource]
+    upload: Upload
+    key: str | None
+    name: str | None = None  # from the query, and so part of what a key stands for
+
+    async def earlier_answer(self) -> Resource | None:
+        """Ask before the slow work. `commit` asks again, which settles a race."""
+
+        def read() -> Resource | None:
+            with self.service.database.read() as tx:
+                return self._first_answer(tx)
+
+        return await run_in_threadpool(read) if self.key else None
+
+    async def commit(self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource]) -> Resource:
+        """Move `files` into the storage, then write the rows that name them."""
+        return await run_in_threadpool(self._commit, files, insert)
+
+    def _commit(self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource]) -> Resource:
+        hashed = {part.path: part.content for part in self.upload.parts}
+        with ExitStack() as stack:
+            stored = {file: stack.enter_context(self.service.files.adding(file, hashed.get(file))) for file in files}
+            tx = stack.enter_context(self.service.database.write())
+            if answer := self._first_answer(tx):
+                return answer
+            answer = insert(tx, stored)
+            if request := self._keyed_request():
+                idempotency.remember(tx, request, answer)
+            return answer
+
+    def _first_answer(self, tx: sa.Connection) -> Resource | None:
+        request = self._keyed_request()
+        answer = idempotency.first_answer(tx, request) if request else None
+        return self.kind.model_validate(answer) if answer else None
+
+    def _keyed_request(self) -> KeyedRequest | None:
+        if self.key is None:
+            return None
+        return KeyedRequest(self.kind.__name__, self.key, f"{self.upload.fingerprint()} {self.name or ''}")

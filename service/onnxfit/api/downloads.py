@@ -1,0 +1,90 @@
+"""Answers that are too large to build in memory: model files and curves."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from fastapi.responses import FileResponse, StreamingResponse
+from pydantic import BaseModel, Field
+from pydantic_core import to_json
+from starlette.types import Message, Receive, Scope, Send
+
+from onnxfit.api.context import Context
+from onnxfit.api.problems import problem
+from onnxfit.store.curves import Points
+from onnxfit.store.resources import Model
+
+_POINTS_AT_ONCE = 50_000
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+MODEL_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "The ONNX file, weights included. Above 2 GB, a zip of the model and its data file.",
+        "content": {"application/octet-stream": _BINARY, "application/zip": _BINARY},
+    }
+}
+
+
+class Curve(BaseModel):
+    """Three lists of equal length, in step order."""
+
+    epoch: list[int]
+    step: list[int]
+    value: list[float | None] = Field(description="Null where it was not finite.")
+
+
+class Curves(BaseModel):
+    curves: dict[str, Curve] = Field(
+        description="By name: `train/loss`, `train/loss/<name>`, `train/penalty/l1`, `train/penalty/l2`, "
+        "`validation/loss`, `validation/<metric>` and `learning_rate`, where the job has them.",
+        examples=[{"train/loss": {"epoch": [1, 2], "step": [100, 200], "value": [3.1, 0.9]}}],
+    )
+
+
+def model_download(service: Context, model: Model) -> FileResponse:
+    stem = re.sub(r"[^\w .-]", "_", model.name.removesuffix(".onnx")).lstrip(".") or "model"
+    return _FileDownload(
+        service.files.path(model.sha256),
+        media_type="application/zip" if model.zipped else "application/octet-stream",
+        filename=f"{stem}.zip" if model.zipped else f"{stem}.onnx",
+        headers={"ETag": f'"{model.sha256}"'},
+        stat_result=service.files.path(model.sha256).stat(),
+    )
+
+
+def curves_download(curves: dict[str, Points]) -> StreamingResponse:
+    """The JSON of `Curves`."""
+    many = sum(map(len, curves.values())) > _POINTS_AT_ONCE
+    pieces = _curves_json(curves)
+    return StreamingResponse(pieces if many else [b"".join(pieces)], media_type="application/json")
+
+
+def _curves_json(curves: dict[str, Points]) -> Iterator[bytes]:
+    yield b'{"curves":{'
+    for index, (name, points) in enumerate(curves.items()):
+        yield (b"," if index else b"") + to_json(name)
+        for column, opening in (("epoch", b':{"epoch":['), ("step", b'],"step":['), ("value", b'],"value":[')):
+            yield opening
+            for start in range(0, len(points), _POINTS_AT_ONCE):
+                numbers = to_json(points[column][start : start + _POINTS_AT_ONCE].tolist(), inf_nan_mode="null")
+                yield (b"," if start else b"") + numbers[1:-1]
+        yield b"]}"
+    yield b"}}"
+
+
+class _FileDownload(FileResponse):
+    """Starlette refuses a bad `Range` in plain text, past the error handlers. This sends a problem instead."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refused = False
+
+        async def send_or_refuse(message: Message) -> None:
+            nonlocal refused
+            if message["type"] == "http.response.start" and message["status"] >= 400:
+                refused, size = True, self.headers["content-length"]
+                detail = f"The Range header does not fit this file of {size} bytes."
+                refusal = problem(message["status"], "invalid_range", detail, {"Content-Range": f"bytes */{size}"})
+                await refusal(scope, receive, send)
+            elif not refused:
+                await send(message)
+
+        await super().__call__(scope, receive, send_or_refuse)

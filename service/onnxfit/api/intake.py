@@ -1,0 +1,55 @@
+"""Has uploaded models and datasets read in child processes, ready to be stored."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from onnxfit.api.context import Context
+from onnxfit.api.creation import Stored
+from onnxfit.api.uploads import Field, Part
+from onnxfit.errors import InvalidInput
+from onnxfit.messages import DatasetFile, ModelFile
+from onnxfit.store import datasets, models
+from onnxfit.store.resources import Dataset, Model
+from onnxfit.store.storage import Content
+
+EXTERNAL_DATA = Field("external_data", "The model's data files, each under the name that the model uses.", repeats=True)
+
+
+@dataclass(frozen=True)
+class NewModel:
+    id: str
+    name: str
+    file: ModelFile
+
+    def insert(self, tx: sa.Connection, stored: Stored) -> Model:
+        return models.add(tx, self.id, self.name, self.file, stored[self.file.path])
+
+
+@dataclass(frozen=True)
+class NewDataset:
+    id: str
+    name: str
+    file: DatasetFile
+    uploaded: Content
+
+    def insert(self, tx: sa.Connection, stored: Stored) -> Dataset:
+        converted = stored[self.file.path]
+        return datasets.add(tx, self.id, self.name, self.file.description, uploaded=self.uploaded, converted=converted)
+
+
+async def inspect_model(
+    service: Context, folder: Path, id: str, name: str, part: Part, data_parts: list[Part]
+) -> NewModel:
+    external_data: dict[str, Path] = {}
+    for data in data_parts:
+        if data.filename in external_data:
+            raise InvalidInput(f"Two external_data parts have the file name {data.filename!r}. Send each file once.")
+        external_data[data.filename] = data.path
+    file = await service.run_task("inspect_model", folder, file=part.path, external_data=external_data)
+    return NewModel(id, name, file)
+
+
+async def read_dataset(service: Context, folder: Path, id: str, name: str, part: Part) -> NewDataset:
+    return NewDataset(id, name, await service.run_task("read_dataset", folder, file=part.path, name=name), part.content)

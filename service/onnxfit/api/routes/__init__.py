@@ -1,0 +1,1 @@
+"""One router for each resource. A route's docstring is its description in the OpenAPI schema."""

@@ -1,0 +1,50 @@
+from fastapi import APIRouter, Request
+
+from onnxfit.api import intake, uploads
+from onnxfit.api.context import RequestFolder, Service
+from onnxfit.api.creation import Creation
+from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
+from onnxfit.store import datasets
+from onnxfit.store.resources import Dataset, Page
+from onnxfit.store.rows import new_id
+
+router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
+
+FILE = uploads.Field("file", "The data: an `.npz` file, in which each array is a column.")
+FIELDS = [FILE]
+
+
+@router.post("", status_code=201, openapi_extra=uploads.documented(FIELDS))
+async def upload_dataset(
+    request: Request, service: Service, folder: RequestFolder, name: Name = None, key: IdempotencyKey = None
+) -> Dataset:
+    """Store a dataset, sent as multipart, or as the raw body with `name`."""
+    upload = await uploads.receive(request, folder, FIELDS, service.settings.max_upload_size, "dataset")
+    creation = Creation(service, Dataset, upload, key, name)
+    if answer := await creation.earlier_answer():
+        return answer
+    part = upload.required(FILE)
+    dataset = await intake.read_dataset(service, folder, new_id("data"), name or part.filename, part)
+    return await creation.commit([dataset.file.path], dataset.insert)
+
+
+@router.get("")
+def list_datasets(service: Service, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT) -> Page[Dataset]:
+    """Datasets, newest first."""
+    with service.database.read() as tx:
+        return datasets.page(tx, cursor, limit)
+
+
+@router.get("/{id}")
+def get_dataset(service: Service, id: Id) -> Dataset:
+    """A dataset's size and columns."""
+    with service.database.read() as tx:
+        return datasets.get(tx, id)
+
+
+@router.delete("/{id}", status_code=204)
+def delete_dataset(service: Service, id: Id) -> None:
+    """Delete a dataset and free its file. 409 while an unfinished job needs it."""
+    with service.database.write() as tx:
+        datasets.delete(tx, id)
+    service.files.collect()

@@ -1,0 +1,25 @@
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from onnxfit.api.context import Service
+
+router = APIRouter(tags=["health"])
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+@router.get("/healthz")
+async def check_alive() -> Health:
+    """Whether the process answers."""
+    return Health(status="ok")
+
+
+@router.get("/readyz")
+def check_ready(service: Service) -> Health:
+    """Whether the database and the storage can be used. If not, a 5xx says which."""
+    service.store.check()
+    return Health(status="ok")

@@ -1,0 +1,93 @@
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+
+from onnxfit.api import submission, uploads
+from onnxfit.api.context import RequestFolder, Service
+from onnxfit.api.downloads import MODEL_RESPONSES, Curves, curves_download, model_download
+from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit
+from onnxfit.api.waiting import job_once_ended
+from onnxfit.errors import Conflict, NotFound
+from onnxfit.store import curves, jobs, models
+from onnxfit.store.resources import Job, Page, Status
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+_JSON_SPEC = {"application/json": {"schema": {"$ref": "#/components/schemas/JobSpec"}}}
+
+
+@router.post("", status_code=202, openapi_extra=uploads.documented(submission.FIELDS, _JSON_SPEC))
+async def submit_job(
+    request: Request, response: Response, service: Service, folder: RequestFolder, key: IdempotencyKey = None
+) -> Job:
+    """Queue a retraining: a JSON spec, or multipart with the files themselves.
+
+    The spec is checked against the model and the data first. A refused request stores nothing.
+    """
+    upload = await uploads.receive(request, folder, submission.FIELDS, service.settings.max_upload_size)
+    job = await submission.submit(service, folder, upload, key)
+    response.headers["Location"] = f"{router.prefix}/{job.id}"
+    return job
+
+
+@router.get("")
+def list_jobs(
+    service: Service,
+    status: Annotated[Status | None, Query(description="Only jobs in this state.")] = None,
+    cursor: Cursor = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[Job]:
+    """Jobs, newest first."""
+    with service.database.read() as tx:
+        return jobs.page(tx, cursor, limit, status)
+
+
+@router.get("/{id}")
+async def get_job(
+    service: Service,
+    id: Id,
+    wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the job to end.")] = 0,
+) -> Job:
+    """A job's state, progress and result. With `wait`, answers as soon as it has ended."""
+    return await job_once_ended(service, id, wait)
+
+
+@router.get("/{id}/curves", response_model=Curves)
+def get_curves(
+    service: Service,
+    id: Id,
+    per: Annotated[Literal["epoch", "step"], Query(description="A point for each epoch or for each step.")] = "epoch",
+    after_step: Annotated[int | None, Query(ge=0, lt=2**63, description="Only points after this step.")] = None,
+    format: Annotated[Literal["json"], Query(description="Only JSON so far.")] = "json",
+) -> Response:
+    """The job's losses, metrics and learning rate so far. An epoch's loss is the mean over its rows."""
+    with service.database.read() as tx:
+        return curves_download(curves.read(tx, jobs.get(tx, id).id, per, after_step))
+
+
+@router.get("/{id}/model", response_class=Response, responses=MODEL_RESPONSES)
+def download_retrained_model(service: Service, id: Id) -> Response:
+    """The retrained model's file. 409 until there is one."""
+    with service.database.read() as tx:
+        job = jobs.get(tx, id)
+        if job.result is None:
+            raise Conflict(f"Job {id} has no retrained model: its status is {job.status!r}.", "no_model")
+        try:
+            return model_download(service, models.get(tx, job.result.model_id))
+        except NotFound:
+            raise NotFound(f"The model of job {id}, {job.result.model_id}, has been deleted.") from None
+
+
+@router.post("/{id}/cancel")
+def cancel_job(service: Service, id: Id) -> Job:
+    """Stop a job. A running one stops at its next step and keeps a checkpoint, so wait for it to end."""
+    with service.database.write() as tx:
+        return jobs.cancel(tx, id)
+
+
+@router.delete("/{id}", status_code=204)
+def delete_job(service: Service, id: Id) -> None:
+    """Delete an ended job with its curves and checkpoint. Its retrained model stays."""
+    with service.database.write() as tx:
+        jobs.delete(tx, id)
+    service.files.collect()

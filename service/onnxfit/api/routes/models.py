@@ -1,0 +1,62 @@
+from fastapi import APIRouter, Request, Response
+
+from onnxfit.api import intake, uploads
+from onnxfit.api.context import RequestFolder, Service
+from onnxfit.api.creation import Creation
+from onnxfit.api.downloads import MODEL_RESPONSES, model_download
+from onnxfit.api.intake import EXTERNAL_DATA
+from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
+from onnxfit.store import models
+from onnxfit.store.resources import Model, Page
+from onnxfit.store.rows import new_id
+
+router = APIRouter(prefix="/v1/models", tags=["models"])
+
+FILE = uploads.Field("file", "The ONNX file.")
+FIELDS = [FILE, EXTERNAL_DATA]
+
+
+@router.post("", status_code=201, openapi_extra=uploads.documented(FIELDS))
+async def upload_model(
+    request: Request, service: Service, folder: RequestFolder, name: Name = None, key: IdempotencyKey = None
+) -> Model:
+    """Store a model, sent as multipart or as the raw body.
+
+    A valid model that cannot be trained is stored too, with `trainable: false` and every reason in `problems`.
+    """
+    upload = await uploads.receive(request, folder, FIELDS, service.settings.max_upload_size, "model.onnx")
+    creation = Creation(service, Model, upload, key, name)
+    if answer := await creation.earlier_answer():
+        return answer
+    part, data = upload.required(FILE), upload.all(EXTERNAL_DATA)
+    model = await intake.inspect_model(service, folder, new_id("model"), name or part.filename, part, data)
+    return await creation.commit([model.file.path], model.insert)
+
+
+@router.get("")
+def list_models(service: Service, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT) -> Page[Model]:
+    """Uploaded and retrained models, newest first."""
+    with service.database.read() as tx:
+        return models.page(tx, cursor, limit)
+
+
+@router.get("/{id}")
+def get_model(service: Service, id: Id) -> Model:
+    """A model's inputs, outputs and weights, and whether it can be trained."""
+    with service.database.read() as tx:
+        return models.get(tx, id)
+
+
+@router.get("/{id}/file", response_class=Response, responses=MODEL_RESPONSES)
+def download_model(service: Service, id: Id) -> Response:
+    """The model's file. Takes a `Range` header."""
+    with service.database.read() as tx:
+        return model_download(service, models.get(tx, id))
+
+
+@router.delete("/{id}", status_code=204)
+def delete_model(service: Service, id: Id) -> None:
+    """Delete a model and free its file. 409 while an unfinished job needs it."""
+    with service.database.write() as tx:
+        models.delete(tx, id)
+    service.files.collect()

@@ -1,0 +1,15 @@
+from fastapi import APIRouter
+
+from onnxfit.api.context import Service
+from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Limit
+from onnxfit.store import workers
+from onnxfit.store.resources import Page, Worker
+
+router = APIRouter(prefix="/v1/workers", tags=["workers"])
+
+
+@router.get("")
+def list_workers(service: Service, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT) -> Page[Worker]:
+    """The live workers with their devices, newest first."""
+    with service.database.read() as tx:
+        return workers.page(tx, cursor, limit)

@@ -1,0 +1,5 @@
+"""Child processes. Users' files are parsed and trained only here, so that no input can take the service down."""
+
+from onnxfit.children.child import Child, Limits, Returned, forkserver, run_task
+
+__all__ = ["Child", "Limits", "Returned", "forkserver", "run_task"]

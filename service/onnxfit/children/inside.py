@@ -1,0 +1,116 @@
+"""What runs inside a child process, around its task."""
+
+import fcntl
+import importlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from onnxfit import errors
+from onnxfit.errors import OnnxfitError, TaskDied, first_line
+from onnxfit.messages import Report
+
+
+@dataclass(frozen=True)
+class Started:
+    """The child has its own process group, and takes SIGTERM as a request to stop."""
+
+    not_preloaded: list[str]
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Raised:
+    kind: type[OnnxfitError]
+    detail: str
+    code: str
+    traceback: str | None = None
+
+
+class PipeChannel:
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._stop_requested = False
+
+    def send(self, report: Report) -> None:
+        if report.checkpoint:
+            # The supervisor gets to the file later, when the task may have used its name again.
+            report = replace(report, checkpoint=report.checkpoint.rename(report.checkpoint.with_name(uuid4().hex)))
+        self._pipe.send(report)
+
+    def stop_requested(self) -> bool:
+        return self._stop_requested
+
+    def request_stop(self) -> None:
+        self._stop_requested = True
+
+
+def main(
+    task: str, arguments: dict[str, Any], reports: bool, preloads: list[str], pipe: Connection, lifeline: Connection
+) -> None:
+    os.setpgid(0, 0)
+    _die_with_parent(lifeline)
+    _keep_from_subprocesses(pipe)
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # short of memory, Linux kills this and not the service
+    channel = PipeChannel(pipe)
+    signal.signal(signal.SIGTERM, lambda *_: channel.request_stop())
+    pipe.send(Started([name for name in preloads if name not in sys.modules]))
+
+    outcome = _outcome_of(task, arguments | {"channel": channel} if reports else arguments)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pipe.send(outcome)
+    lifeline.poll(None)  # the parent ends the whole group, and finds subprocesses more easily while this one lives
+
+
+def _outcome_of(task: str, arguments: dict[str, Any]) -> Returned | Raised:
+    try:
+        return Returned(importlib.import_module(task).run(**arguments))
+    except OnnxfitError as error:
+        # Unpickling a class imports its module, and the parent must not import the tasks' modules.
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        return Raised(kind, error.detail, error.code)
+    except MemoryError as error:
+        return Raised(TaskDied, f"The process ran out of memory: {first_line(error)}", "out_of_memory")
+    except Exception as error:
+        detail = f"onnxfit failed unexpectedly ({type(error).__name__}: {first_line(error)}). Its log has the details."
+        return Raised(OnnxfitError, detail, OnnxfitError.code, traceback.format_exc())
+
+
+def _die_with_parent(lifeline: Connection) -> None:
+    """Kill this process group once the other end of `lifeline`, to which nothing is ever written, closes."""
+    if sys.platform == "linux":
+        # The kernel does it, so it works even while native code holds the interpreter's lock.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        lifeline.poll(None)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def _keep_from_subprocesses(pipe: Connection) -> None:
+    """The parent learns of a crash by the end of `pipe`, so no other process may hold it open."""
+
+    def after_fork() -> None:
+        pipe.close()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    os.set_inheritable(pipe.fileno(), False)
+    os.register_at_fork(after_in_child=after_fork)
