@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onnxfit.graph.stored import Array
 
-DTYPES = {
+DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT16: torch.float16,
     TensorProto.BFLOAT16: torch.bfloat16,
     TensorProto.FLOAT: torch.float32,
