@@ -4,6 +4,7 @@ import os
 import pickle
 import warnings
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -78,6 +79,10 @@ class Case:
         except (Unsupported, NodeFailed, AssertionError):
             return False
         return True
+
+
+def is_listed(name, patterns_by_reason):
+    return any(fnmatchcase(name, pattern) for patterns in patterns_by_reason.values() for pattern in patterns)
 
 
 def arrays_in(value):

@@ -1,9 +1,7 @@
-from fnmatch import fnmatchcase
-
 import pytest
 
 from onnxfit.runtime.values import Unsupported
-from tests.runtime.node_cases import node_cases
+from tests.runtime.node_cases import is_listed, node_cases
 
 # Cases that are refused although their operators are registered and their types supported, as patterns under a reason.
 REFUSED = {}
@@ -11,15 +9,11 @@ REFUSED = {}
 NOT_COMPARABLE = {}
 
 
-def is_listed(case, reasons):
-    return any(fnmatchcase(case.name, pattern) for patterns in reasons.values() for pattern in patterns)
-
-
 @pytest.mark.parametrize(
-    "case", [case for case in node_cases() if not is_listed(case, NOT_COMPARABLE)], ids=lambda case: case.name
+    "case", [case for case in node_cases() if not is_listed(case.name, NOT_COMPARABLE)], ids=lambda case: case.name
 )
 def test_case_gives_the_expected_result_or_is_refused_for_a_known_reason(case):
-    if is_listed(case, REFUSED):
+    if is_listed(case.name, REFUSED):
         with pytest.raises(Unsupported):
             case.check()
         return

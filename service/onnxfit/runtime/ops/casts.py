@@ -1,5 +1,7 @@
 """Changes of type."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,7 +34,7 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 
 
 def _dtype_of(value: Raw) -> torch.dtype:
-    held = value.value if isinstance(value, Known) else value
+    held: Any = value.value if isinstance(value, Known) else value
     if isinstance(held, np.ndarray):
         raise Unsupported(f"values of type {held.dtype}")
     return held.dtype

@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ def size_of(x: Raw) -> Known:
 
 
 def _dimensions(x: Raw) -> tuple[int, ...]:
-    held = x.value if isinstance(x, Known) else x
+    held: Any = x.value if isinstance(x, Known) else x
     return tuple(map(int, held.shape))
 
 
