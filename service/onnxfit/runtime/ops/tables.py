@@ -1,0 +1,31 @@
+"""Index and weight tables: worked out with NumPy, and copied to the device only once.
+
+A copy on every call would wait for the device, and could not be captured in a CUDA graph.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnxfit.graph.stored import Array
+from onnxfit.runtime.values import untraced
+
+
+def table(array: Array, like: Tensor) -> Tensor:
+    """The array on the device of `like`. Floating-point numbers take its type too."""
+    dtype = like.dtype if array.dtype.kind == "f" else None
+    return _placed(array.tobytes(), array.dtype.str, array.shape, like.device, dtype)
+
+
+def along(array: Array, axis: int, like: Tensor) -> Tensor:
+    """A table with an entry for each position on one axis of `like`, shaped to broadcast against it."""
+    return table(array.reshape(-1, *[1] * (like.ndim - axis - 1)), like)
+
+
+@lru_cache(maxsize=4096)
+def _placed(data: bytes, kind: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype | None) -> Tensor:
+    # Whichever mode the first caller is in, later ones need an ordinary tensor.
+    with torch.inference_mode(False), untraced():
+        return torch.tensor(np.frombuffer(data, kind).reshape(shape), dtype=dtype, device=device)
