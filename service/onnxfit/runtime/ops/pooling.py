@@ -13,7 +13,7 @@ from torch import Tensor
 from onnxfit.runtime.ops.tables import along
 from onnxfit.runtime.ops.windows import SAME, Window, padded, sliding, spatial_rank
 from onnxfit.runtime.registry import Ints, operator
-from onnxfit.runtime.values import widened
+from onnxfit.runtime.values import Unsupported, widened
 
 _MAX_POOL: dict[int, Callable[..., Any]] = {1: F.max_pool1d, 2: F.max_pool2d, 3: F.max_pool3d}
 _AVERAGE_POOL: dict[int, Callable[..., Tensor]] = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
@@ -33,7 +33,8 @@ def max_pool(
     n_outputs: int = 1,
 ) -> Tensor | tuple[Tensor, Tensor]:
     pool = _MAX_POOL[spatial_rank(x)]
-    windows = _pool_windows(sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), auto_pad)
+    windows = sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = [_as_in_onnxruntime(each, auto_pad) for each in windows]
     source = x if x.is_floating_point() else x.float()  # the 8-bit integers, which not every device pools
     rounds_up = _torch_ceil_mode(windows)
     if rounds_up is None:
@@ -50,16 +51,14 @@ def max_pool(
     return y.to(x.dtype), _flat_indices(places, x.shape, margins, column_major=bool(storage_order))
 
 
-def _pool_windows(windows: list[Window], auto_pad: str) -> list[Window]:
-    """For SAME, onnxruntime pads a pool as if it had no dilation, and crops where the windows leave elements over."""
-    if auto_pad not in SAME:
-        return windows
-    repadded = []
-    for window in windows:
+def _as_in_onnxruntime(window: Window, auto_pad: str) -> Window:
+    """onnxruntime's pools depart from the standard in two corners."""
+    if auto_pad in SAME:  # it pads as if there were no dilation, and crops where the windows leave elements over
         total = window.kernel - 1 - (window.length - 1) % window.stride
         before = math.trunc((total if auto_pad == "SAME_UPPER" else total + 1) / 2)
-        repadded.append(replace(window, before=before, after=total - before))
-    return repadded
+        window = replace(window, before=before, after=total - before)
+    # A window that overshoots the whole padded axis by less than a stride still takes one place.
+    return replace(window, ceil_mode=True) if window.count < 1 else window
 
 
 def _torch_ceil_mode(windows: list[Window]) -> bool | None:
@@ -101,7 +100,11 @@ def average_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     rank = spatial_rank(x)
-    windows = _pool_windows(sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), auto_pad)
+    windows = sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = [_as_in_onnxruntime(each, auto_pad) for each in windows]
+    if count_include_pad and not ceil_mode and any(each.ceil_mode for each in windows):
+        # The standard gives it no output, and onnxruntime's kernels disagree on the divisor.
+        raise Unsupported("count_include_pad with a window larger than the padded input")
     rounds_up = _torch_ceil_mode(windows)
     plain = all(each.dilation == 1 and each.kernel <= each.length for each in windows)
     same_divisors = not count_include_pad or all(each.before == each.after for each in windows)
@@ -132,7 +135,8 @@ def lp_pool(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    windows = _pool_windows(sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), auto_pad)
+    windows = sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = [_as_in_onnxruntime(each, auto_pad) for each in windows]
     sums = _window_sums(widened(x).abs() ** p, windows)
     empty = sums == 0  # where the root's slope is infinite
     return (sums.masked_fill(empty, 1) ** (1 / p)).masked_fill(empty, 0).to(x.dtype)

@@ -70,7 +70,7 @@ def sliding(
     if not pads or auto_pad == "VALID":
         pads = [0] * (2 * rank)
     axes = zip(lengths, kernel, strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:], strict=True)
-    windows = [Window(*axis, bool(ceil_mode)) for axis in axes]
+    windows = [replace(Window(*axis), ceil_mode=bool(ceil_mode)) for axis in axes]
     return [_padded_to_same(window, auto_pad) for window in windows] if auto_pad in SAME else windows
 
 
