@@ -1,0 +1,33 @@
+import os
+from uuid import uuid4
+
+import pytest
+import sqlalchemy as sa
+
+pytest.register_assert_rewrite("tests.service")
+
+from tests.service import Service  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    """One `onnxfit serve` with one worker, shared by all tests. Leave no job of yours running on it."""
+    with Service(tmp_path_factory.mktemp("service")) as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "sqlite":
+        yield f"sqlite:///{tmp_path / 'test.db'}"
+        return
+    if not (given := os.environ.get("ONNXFIT_TEST_POSTGRES_URL")):
+        pytest.skip(
+            "PostgreSQL is not tested: set ONNXFIT_TEST_POSTGRES_URL to a server where tests may make databases"
+        )
+    url, name = sa.make_url(given).set(drivername="postgresql+psycopg"), f"onnxfit_test_{uuid4().hex}"
+    with sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool).connect() as server:
+        server.exec_driver_sql(f"CREATE DATABASE {name} TEMPLATE template0 ENCODING 'UTF8'")
+        yield url.set(database=name).render_as_string(hide_password=False)
+        server.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
