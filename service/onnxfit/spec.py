@@ -2,18 +2,27 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, field_validator, model_validator
 
 Count = Annotated[int, Field(ge=1, le=2**53, strict=True)]
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-LossKind = Literal["mse", "cross_entropy", "output"]
+Columns = str | Annotated[list[str], Field(min_length=1)]
+Classes = Annotated[list[StrictInt | str], Field(min_length=2)]
+LossKind = Literal["mse", "cross_entropy", "binary_cross_entropy", "output"]
 OutputKind = Literal["values", "logits", "probabilities", "log_probabilities"]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Constant(Section):
+    """An input that is the same for every batch."""
+
+    value: JsonValue
+    """A number, a truth value or a text, which fills the input's shape; or nested lists of them."""
 
 
 class Loss(Section):
@@ -23,8 +32,10 @@ class Loss(Section):
     """`output` takes a graph output as the loss itself. Default: chosen from the graph and the target."""
     output: str | None = None
     """The graph output to judge. Default: the only one that fits."""
-    target: str | None = None
-    """The column to compare it with. Default: the job's `target`."""
+    target: Columns | None = None
+    """The column to compare it with, or several side by side. Default: the job's `target`."""
+    classes: Classes | None = None
+    """Default: the job's `classes`, for the job's `target`."""
     name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """Names its curve, `train/loss/<name>`. Default: the output's name."""
     weight: NonNegative = 1.0
@@ -102,7 +113,6 @@ class Validation(Section):
 # Fields of the interface that take only their default so far. Any other value is refused, never ignored.
 _NOT_BUILT: dict[str, Any] = {
     "preprocess": {},
-    "classes": None,
     "sample_weight": None,
     "missing": "error",
     "groups": [],
@@ -137,13 +147,15 @@ class JobSpec(Section):
     dataset_id: str
     name: Annotated[str, Field(max_length=200)] | None = None
     """For people to recognise the job by."""
-    inputs: dict[str, str | list[str]] = {}
-    """The column or columns for each model input. Default: columns named like the inputs; a single input takes all
-    other columns."""
+    inputs: dict[str, Columns | Constant] = {}
+    """For an input's name or a pattern: a column, a list of columns or a constant. Default: columns named like the
+    inputs; a single input takes all other columns."""
     ignore: list[str] = []
     """Columns that are no input, such as an id."""
-    target: str | None = None
-    """The column to predict. Default: the one called target, label, y or class."""
+    classes: Classes | None = None
+    """The labels, in the order of the model's output. Default: the model's own list."""
+    target: Columns | None = None
+    """The column or columns to predict. Default: the one called target, label, y or class."""
     losses: Annotated[list[Loss], Field(min_length=1)] = [Loss()]
     """Their weighted sum is minimised."""
     optimizer: Optimizer = Adam()
@@ -153,6 +165,8 @@ class JobSpec(Section):
     """Shell-style patterns over the weights' names and aliases. One that matches nothing is an error."""
     freeze: list[str] = []
     """Patterns for weights to leave as they are, even if `train` matches them."""
+    batch_norm: Literal["update", "fixed"] = "update"
+    """`update`: a BatchNorm layer's statistics follow the data while its weights train. `fixed`: none of them change."""
     init: Literal["keep", "glorot", "normal"] = "keep"
     """To train from scratch: `glorot` (with zero biases) or `normal` (all from N(0, 1))."""
     epochs: Count = 10

@@ -15,6 +15,12 @@ from onnxfit.graph.stored import Stored
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
 
+# Attributes that hold weights. Each becomes a further input of its node, in this order.
+WEIGHT_ATTRIBUTES = {
+    (ML, "LinearRegressor"): ("coefficients", "intercepts"),
+    (ML, "LinearClassifier"): ("coefficients", "intercepts"),
+}
+
 
 @dataclass(eq=False)
 class Node:
@@ -50,7 +56,9 @@ class Node:
         return [name for name in dict.fromkeys(names) if name]
 
     def to_proto(self) -> NodeProto:
-        proto = helper.make_node(self.op_type, self.inputs, self.outputs, self.name, domain=self.domain)
+        lifted = len(WEIGHT_ATTRIBUTES.get((self.domain, self.op_type), ()))
+        inputs = self.inputs[: len(self.inputs) - lifted]
+        proto = helper.make_node(self.op_type, inputs, self.outputs, self.name, domain=self.domain)
         proto.attribute.extend(self.attribute_protos)
         return proto
 

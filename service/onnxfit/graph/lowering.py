@@ -1,7 +1,7 @@
 """Builds a `Program` from an ONNX model."""
 
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,13 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
 
 from onnxfit.errors import InvalidModel
-from onnxfit.graph.ir import ML, Graph, Node, Program
+from onnxfit.graph.ir import WEIGHT_ATTRIBUTES, Graph, Node, Program
+from onnxfit.graph.protos import in_order
 from onnxfit.graph.stored import Stored, StoredFloats, StoredLiteral, StoredTensor, densified
 
 MOST_NODES = 1_000_000  # after inlining, which can multiply them
 DEEPEST_NESTING = 64
 
-# Attributes that hold weights. Each becomes a further input of its node, in this order.
-WEIGHT_ATTRIBUTES = {
-    (ML, "LinearRegressor"): ("coefficients", "intercepts"),
-    (ML, "LinearClassifier"): ("coefficients", "intercepts"),
-}
 _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
@@ -73,11 +69,11 @@ class _Lowering:
         nodes = self._nodes(proto.node, scope)
         return Graph(inputs, [self._find(value.name, scope) for value in proto.output], nodes)
 
-    def _nodes(self, protos: Iterable[NodeProto], scope: _Scope) -> list[Node]:
+    def _nodes(self, protos: Sequence[NodeProto], scope: _Scope) -> list[Node]:
         if scope.depth > DEEPEST_NESTING:
             raise InvalidModel(f"Subgraphs and functions nest more than {DEEPEST_NESTING} deep.")
         nodes: list[Node] = []
-        for proto in protos:
+        for proto in in_order(protos):
             self.node_count += 1
             if self.node_count > MOST_NODES:
                 raise InvalidModel(f"With its functions inlined, the model has more than {MOST_NODES:,} nodes.")
@@ -93,13 +89,13 @@ class _Lowering:
     def _node(self, proto: NodeProto, attributes: dict[str, AttributeProto], scope: _Scope) -> Node:
         domain, name = _domain(proto.domain), proto.name and scope.prefix + proto.name
         inputs = [self._find(each, scope) for each in proto.input]
+        protos = [_renamed(attribute, key) for key, attribute in attributes.items()]
         for key in WEIGHT_ATTRIBUTES.get((domain, proto.op_type), ()):
             held = attributes.pop(key, None)
             wanted = f"{name or proto.op_type}.{key}"
             inputs.append(self._store_once(wanted, held, StoredFloats(held)) if held else "")
         values = {key: self._value(attribute, scope) for key, attribute in attributes.items()}
         outputs = [self._define(each, scope) for each in proto.output]
-        protos = [_renamed(attribute, key) for key, attribute in attributes.items()]
         return Node(proto.op_type, inputs, outputs, scope.opsets.get(domain, 1), domain, name, values, protos)
 
     def _inline(

@@ -1,7 +1,7 @@
 """Runs a graph's nodes in order, keeping shape arithmetic on the host."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import is_
 from typing import Any
@@ -19,6 +19,7 @@ from onnxfit.graph.stored import is_half
 from onnxfit.runtime.registry import Kernel, find
 from onnxfit.runtime.values import CPU, Known, Unsupported, Value, to_numpy, untraced, value_of
 
+Watch = Callable[[Node, Sequence[Value]], Mapping[str, Value]]  # sees a node's results, and may replace some
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision")
 
 
@@ -45,14 +46,14 @@ class Frame:
 
     values: dict[str, Value]
     training: bool = False
-    watch: Callable[[Node, Sequence[Value]], None] | None = None
-    draws: list[Node] = field(default_factory=list)  # the nodes that may have drawn random numbers
+    watch: Watch | None = None
 
 
 class Interpreter:
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph = graph
-        self.calls = [_Call(node, options) for node in graph.nodes]
+        self.used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
+        self.calls = [_Call(node, self.used, options) for node in graph.nodes]
         last_user = {name: call for call in self.calls for name in (*call.node.reads, *call.node.outputs)}
         for name in {name for node in graph.nodes for name in node.outputs} - {"", *graph.outputs}:
             last_user[name].releases.append(name)
@@ -70,7 +71,7 @@ class Interpreter:
                 raise NodeFailed(node, error) from error
             values.update(zip(node.outputs, results, strict=False))
             if frame.watch:
-                frame.watch(node, results)
+                values.update(frame.watch(node, results))
             for name in call.releases:
                 values.pop(name, None)
         return [values[name] for name in self.graph.outputs]
@@ -79,11 +80,11 @@ class Interpreter:
 class _Call:
     """One node, with the kernel that computes it."""
 
-    def __init__(self, node: Node, options: Options) -> None:
+    def __init__(self, node: Node, used: set[str], options: Options) -> None:
         self.node, self.options = node, options
         self.releases: list[str] = []
         self.bodies = {name: Interpreter(graph, options) for name, graph in node.subgraphs.items()}
-        self.wanted = max((position + 1 for position, name in enumerate(node.outputs) if name), default=0)
+        self.wanted = max((position + 1 for position, name in enumerate(node.outputs) if name in used), default=0)
         self.may_train = node not in options.inference_nodes
         self.remembered: tuple[list[Value], Sequence[Value]] | None = None
         self.helper: NodeRunner | None = None
@@ -91,13 +92,13 @@ class _Call:
         self.refusal, self.random = "", False
         try:
             operator = find(node)
+            if operator.source == "onnxfit":
+                node = replace(node, outputs=[name if name in used else "" for name in node.outputs])
             self.kernel, self.random = operator.fit(_widened(node) if options.widen_halves else node), operator.random
         except Unsupported as refusal:
             self.refusal = str(refusal)
 
     def __call__(self, frame: Frame, inputs: list[Value]) -> Sequence[Value]:
-        if self.random:
-            frame.draws.append(self.node)
         if self.random or self.bodies or not all(value is None or type(value) is Known for value in inputs):
             return self._compute(frame, inputs, self.options.device)
         if not (self.remembered and all(map(is_, inputs, self.remembered[0]))):

@@ -1,11 +1,12 @@
 """An ONNX graph as a `torch.nn.Module`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
 
-from onnxfit.graph.ir import Node, Program
-from onnxfit.runtime.interpreter import Frame, Interpreter, Options
+from onnxfit.graph.ir import Program
+from onnxfit.runtime.interpreter import Frame, Interpreter, Options, Watch
+from onnxfit.runtime.registry import is_random
 from onnxfit.runtime.values import Known, Value, to_device, value_of, widened
 
 
@@ -26,7 +27,8 @@ class OnnxModule(nn.Module):
         self.options = options
         self.input_names, self.output_names = program.graph.inputs, program.graph.outputs
         self.interpreter = Interpreter(program.graph, options)
-        self.draws_random_numbers = False  # known after a forward pass
+        self.used_values = self.interpreter.used
+        self.draws_random_numbers = any(map(is_random, program.graph.walk()))
         self.constants: dict[str, Value] = {}
         self.weights: dict[str, Tensor] = {}  # parameters and buffers, by ONNX name
         for name, stored in program.stored.items():
@@ -48,12 +50,11 @@ class OnnxModule(nn.Module):
         self,
         inputs: Mapping[str, Value],
         weights: Mapping[str, Tensor] | None = None,
-        watch: Callable[[Node, Sequence[Value]], None] | None = None,
+        watch: Watch | None = None,
     ) -> dict[str, Tensor]:
-        """`weights` stand in for the module's own. `watch` is shown each node's results."""
+        """`weights` stand in for the module's own."""
         frame = Frame({**self.constants, **self.weights, **(weights or {})}, self.training, watch)
         outputs = self.interpreter.run(frame, *(self._adapted(inputs[name]) for name in self.input_names))
-        self.draws_random_numbers |= bool(frame.draws)
         device = self.options.device
         return {name: to_device(value, device) for name, value in zip(self.output_names, outputs, strict=True)}
 

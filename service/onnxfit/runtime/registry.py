@@ -7,7 +7,8 @@ by keyword, with the standard's defaults in the signature. It returns a tensor, 
 - An input annotated `Ints`, `Floats` or `Number` arrives as Python values. Shapes and axes come this way.
 - An input annotated `Raw` arrives as the interpreter holds it, perhaps `Known`, and may be returned so.
 - A graph attribute arrives as a `Subgraph`, a tensor attribute as a NumPy array.
-- The keywords `n_outputs`, `training` and `device` are filled in for an operator that declares them.
+- These keywords are filled in for an operator that declares them: `n_outputs`; `used`, which says for each output
+  whether anything reads it (one that nothing reads may be None); `training`; and `device`.
 
 A node with an attribute or an input that the signature lacks is refused before anything runs.
 """
@@ -51,7 +52,7 @@ Floats = Annotated[list[float], _flat]
 Number = Annotated[Any, _single]  # the one element of a tensor; None if it has none
 Raw = Annotated[Any, _unchanged]
 _READERS = (_flat, _single, _unchanged)
-_CONTEXT = frozenset({"n_outputs", "training", "device"})
+_CONTEXT = frozenset({"n_outputs", "used", "training", "device"})
 
 
 class Subgraph(Protocol):
@@ -111,6 +112,14 @@ def find(node: Node) -> Operator:
     return versions[max(usable)]
 
 
+def is_random(node: Node) -> bool:
+    return any(each.random for each in _OPERATORS.get((node.domain, node.op_type), {}).values())
+
+
+def draws_in_inference(node: Node) -> bool:
+    return is_random(node) and "Dropout" not in node.op_type
+
+
 def _fit(function: Callable[..., Any], signature: inspect.Signature, node: Node) -> Kernel:
     parameters = list(signature.parameters.values())
     keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
@@ -124,6 +133,8 @@ def _fit(function: Callable[..., Any], signature: inspect.Signature, node: Node)
     bound = {name: value for name, value in node.attributes.items() if name not in node.subgraphs}
     if "n_outputs" in keywords:
         bound["n_outputs"] = len(node.outputs)
+    if "used" in keywords:
+        bound["used"] = [bool(name) for name in node.outputs]
     readers = [_reader(each.annotation) for each in positional[: len(node.inputs)]]
     return Kernel(partial(function, **bound), readers, frozenset(keywords & {"training", "device"}))
 

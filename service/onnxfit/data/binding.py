@@ -1,0 +1,223 @@
+"""Binds a dataset's columns to a model's inputs."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from onnxfit.data.casts import check_cast, numpy_dtype
+from onnxfit.data.columns import Dataset
+from onnxfit.data.feeds import Binding, ColumnFeed, ConstantFeed, PositionFeed, RowFeed
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.records import TensorInfo
+from onnxfit.spec import Constant
+
+Source = str | list[str] | Constant
+Shape = Sequence[int | str | None]
+_CACHE = re.compile(r"past_key_values[._]|past_(key_|value_)?\d")
+_FEEDABLE = re.compile(r"str|bool|u?int(8|16|32|64)|b?float16|float(32|64)")
+
+
+def find_column(dataset: Dataset, name: str, field: str) -> str:
+    """The column that a spec's `field` means by `name`."""
+    if found := column_like(dataset, name):
+        return found
+    raise InvalidSpec(
+        f"`{field}` names the column {name!r}, which the dataset lacks. It has {listed(dataset.columns, 30)}.",
+        "unknown_column",
+    )
+
+
+def column_like(dataset: Dataset, name: str) -> str | None:
+    """The column called `name`, or the only one that differs from it just in letter case or surrounding spaces."""
+    if name in dataset.columns:
+        return name
+    alike = [column for column in dataset.columns if column.strip().casefold() == name.strip().casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def choose_sources(
+    inputs: list[TensorInfo],
+    needed: list[str],
+    given: Mapping[str, Source],
+    recorded: Mapping[str, list[str]],
+    dataset: Dataset,
+    reserved: Collection[str],
+) -> dict[str, Source]:
+    """What feeds each `needed` input, if anything. `reserved` columns, such as the target, feed one only by name."""
+    sources = _expand_patterns([each.name for each in inputs], given)
+    for name, source in sources.items():
+        if not isinstance(source, Constant):
+            found = [find_column(dataset, each, "inputs") for each in ([source] if isinstance(source, str) else source)]
+            sources[name] = found[0] if len(found) == 1 else found
+    for name in [name for name in needed if name not in sources]:
+        earlier = [str(each) for each in recorded.get(name, ())]
+        present = [column for each in earlier if (column := column_like(dataset, each))]
+        if earlier and len(present) == len(earlier):
+            sources[name] = present[0] if len(present) == 1 else present
+        elif column := column_like(dataset, name):
+            sources[name] = column
+        elif present:
+            raise InvalidSpec(
+                f"The model was last trained with the columns {listed(earlier, 30)} as its input {name!r}, and the "
+                f"dataset lacks {listed(each for each in earlier if not column_like(dataset, each))}. Add them, or "
+                "say in `inputs` which columns to use.",
+                "unknown_column",
+            )
+    unbound = [name for name in needed if name not in sources and not _is_automatic(name)]
+    used = {column for source in sources.values() for column in columns_of(source)}
+    rest = [column for column in dataset.columns if column not in used and column not in reserved]
+    if len(unbound) == 1 and rest and used <= set(reserved):
+        sources[unbound[0]] = rest[0] if len(rest) == 1 else rest
+    return sources
+
+
+def bind(
+    inputs: list[TensorInfo], sources: Mapping[str, Source], dataset: Dataset, imputed: Collection[str] = ()
+) -> Binding:
+    """Inputs with no source are left out, but for a decoder's cache and positions. `imputed` ones may take NaN."""
+    rows: dict[str, RowFeed] = {}
+    axes: dict[str, int | None] = {}
+    batch_dims = []
+    for info in inputs:
+        if info.name in sources and not _FEEDABLE.fullmatch(info.dtype):
+            raise InvalidSpec(f"The input {info.name!r} has the type {info.dtype}, which no column can feed.")
+        if columns := columns_of(sources.get(info.name)):
+            rows[info.name], axis = _column_feed(info, columns, dataset, info.name in imputed)
+            if axis != 0:
+                axes[info.name] = axis
+            if info.shape and axis is not None:
+                batch_dims.append(info.shape[axis])
+    fixed = {size for size in batch_dims if isinstance(size, int)} | ({1} if axes else set())
+    if len(fixed) > 1:
+        raise InvalidSpec(
+            f"The inputs {listed(rows)} do not agree on a batch size: {sorted(fixed)}. Give those that have no rows "
+            'as constants in `inputs`, such as {"value": 0}.',
+            "shape_mismatch",
+        )
+    batch_names = {size for size in batch_dims if isinstance(size, str)}
+    constants = {}
+    for info in inputs:
+        source = sources.get(info.name)
+        if isinstance(source, Constant):
+            constants[info.name] = _constant_feed(info, source, batch_names)
+        elif source is None and _CACHE.match(info.name) and (empty := _empty_cache(info, batch_names)):
+            constants[info.name] = empty
+        elif source is None and info.name == "position_ids":
+            if tokens := rows.get("attention_mask") or rows.get("input_ids"):
+                rows[info.name] = PositionFeed(tokens, "attention_mask" in rows, numpy_dtype(info.dtype))
+    return Binding(rows, constants, axes, min(fixed, default=None))
+
+
+def _is_automatic(name: str) -> bool:
+    return name == "position_ids" or bool(_CACHE.match(name))
+
+
+def columns_of(source: Source | None) -> list[str]:
+    return [source] if isinstance(source, str) else source if isinstance(source, list) else []
+
+
+def _expand_patterns(names: list[str], given: Mapping[str, Source]) -> dict[str, Source]:
+    sources = {name: given[name] for name in names if name in given}
+    for pattern, source in given.items():
+        matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+        if not matches:
+            raise InvalidSpec(
+                f"`inputs` names {pattern!r}, but the model's inputs are {listed(names)}.", "unknown_input"
+            )
+        sources = dict.fromkeys(matches, source) | sources
+    return sources
+
+
+def _column_feed(
+    info: TensorInfo, columns: list[str], dataset: Dataset, imputed: bool
+) -> tuple[ColumnFeed, int | None]:
+    shapes = [dataset.columns[name].shape[1:] for name in columns]
+    given = shapes[0] if len(columns) == 1 else (sum(map(math.prod, shapes)),)
+    fitted = (given, 0) if info.shape is None else _fit(given, info.shape)
+    if fitted is None:
+        what = f"column {columns[0]!r} has" if len(columns) == 1 else f"columns {listed(columns, 30)} together have"
+        raise InvalidSpec(
+            f"The input {info.name!r} has the shape {info.shape}, batch included, but {what} rows of shape "
+            f"{list(given)}. Choose its columns with `inputs`, or leave some out with `ignore`.",
+            "shape_mismatch",
+        )
+    dtype = numpy_dtype(info.dtype)
+    for name in columns:
+        check_cast(name, dataset.columns[name], dtype, f"the input {info.name!r}", imputed and dtype.kind == "f")
+    return ColumnFeed(tuple(columns), dtype, fitted[0]), fitted[1]
+
+
+def _fit(row: tuple[int, ...], declared: Shape) -> tuple[tuple[int, ...], int | None] | None:
+    """The shape to give a row, and the input's axis that the rows go along."""
+    if declared and _agrees(row, declared[1:]):
+        return row, 0
+    for axis in range(1, len(declared)):  # sequence first, as recurrent layers have it
+        may_be_batch = declared[axis] == 1 or not isinstance(declared[axis], int)
+        if may_be_batch and _agrees(row, [*declared[:axis], *declared[axis + 1 :]]):
+            return row, axis
+    if declared and (shape := _reshaped(row, declared[1:])) is not None:
+        return shape, 0
+    return (row, None) if all(isinstance(size, int) for size in declared) and _agrees(row, declared) else None
+
+
+def _agrees(row: Sequence[int], declared: Shape) -> bool:
+    if len(row) != len(declared):
+        return False
+    return all(size == wanted or not isinstance(wanted, int) for size, wanted in zip(row, declared, strict=True))
+
+
+def _reshaped(row: tuple[int, ...], declared: Shape) -> tuple[int, ...] | None:
+    """Axes of size 1 may come and go, and a row may be flattened or unflattened. Anything else could mix up axes."""
+    have, want = [size for size in row if size != 1], [size for size in declared if size != 1]
+    if _agrees(have, want):
+        sizes = iter(have)
+        return tuple(1 if size == 1 else next(sizes) for size in declared)
+    if not have and not any(isinstance(size, int) for size in want):
+        return (1,) * len(declared)
+    known = tuple(size for size in declared if isinstance(size, int))
+    if len(known) == len(declared) and math.prod(known) == math.prod(row) and 1 in (len(have), len(want)):
+        return known
+    return None
+
+
+def _constant_feed(info: TensorInfo, constant: Constant, batch_names: set[str]) -> ConstantFeed:
+    dtype, fault = numpy_dtype(info.dtype), f"The constant for the input {info.name!r}"
+    try:
+        given = np.array(constant.value)
+        value = given.astype(dtype)
+        fits = given.dtype.kind in ("U" if dtype.kind == "O" else "biuf")
+        fits = fits and bool(np.isfinite(value).all() if dtype.kind in "fV" else (value == given).all())
+    except (ValueError, TypeError, OverflowError):
+        fits = False
+    if not fits:
+        raise InvalidSpec(f"{fault} does not fit its type, {info.dtype}.", "type_mismatch")
+    if info.shape is None:
+        return ConstantFeed(value, value.shape)
+    own = (None,) * (len(info.shape) - value.ndim) + value.shape
+    shape = [size if isinstance(size, int) else its for size, its in zip(info.shape, own, strict=False)]
+    for axis, size in enumerate(info.shape):
+        if size in batch_names and shape[axis] == 1:
+            shape[axis] = None
+    free = [size for size, fixed in zip(info.shape, shape, strict=True) if fixed is None and size not in batch_names]
+    matches = all(its in (None, 1, size) for size, its in zip(shape, own, strict=False))
+    if value.ndim > len(shape) or not matches or (free and shape.count(None) > 1):
+        raise InvalidSpec(
+            f"{fault} has the shape {list(value.shape)}, which does not settle the input's shape, {info.shape}. "
+            "Give it as nested lists.",
+            "shape_mismatch",
+        )
+    return ConstantFeed(value, tuple(shape))
+
+
+def _empty_cache(info: TensorInfo, batch_names: set[str]) -> ConstantFeed | None:
+    """A cache of no tokens: the free axis that is not the batch has size 0."""
+    declared = info.shape or []
+    free = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
+    if not free or not _FEEDABLE.fullmatch(info.dtype):
+        return None
+    batch = next((axis for axis in free if declared[axis] in batch_names), free[0] if len(free) > 1 else None)
+    shape = [size if isinstance(size, int) else None if axis == batch else 0 for axis, size in enumerate(declared)]
+    return ConstantFeed(np.zeros((), numpy_dtype(info.dtype)), tuple(shape))

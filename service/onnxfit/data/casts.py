@@ -1,0 +1,42 @@
+"""Checks that a column's values survive the cast to the type that a model takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onnxfit.data.columns import Array, blocks
+from onnxfit.errors import InvalidSpec
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The type that `TensorInfo.dtype` names. onnxruntime takes text as objects."""
+    return np.dtype(object if name == "str" else name)
+
+
+def refuse_first(column: str, values: Array, is_bad: Callable[[Array], Array], why: str, code: str) -> None:
+    """Refuse the first value that `is_bad` marks, by its row."""
+    for start, block in blocks(values):
+        if (bad := is_bad(block)).any():
+            place = tuple(np.argwhere(bad)[0])
+            raise InvalidSpec(f"Column {column!r}, row {start + place[0] + 1}: {block[place].item()!r} {why}.", code)
+
+
+def check_cast(column: str, values: Array, dtype: np.dtype[Any], taker: str, allow_missing: bool = False) -> None:
+    """`taker` names what the column feeds. Rounding a float is no loss; overflow, or dropping a fraction, is."""
+    is_text = values.dtype.kind == "U"
+    if is_text != (dtype.kind == "O") and not (dtype.kind == "O" and values.dtype.kind in "iu"):
+        held, wanted = ("text", dtype.name) if is_text else (values.dtype.name, "text")
+        raise InvalidSpec(f"Column {column!r} holds {held}, but {taker} takes {wanted}.", "type_mismatch")
+    if dtype.kind == "O":
+        return
+    if values.dtype.kind == "f" and not allow_missing:
+        refuse_first(column, values, np.isnan, "is a missing value. Fill it in, or drop the row", "missing_values")
+
+    def is_lost(block: Array) -> Array:
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = block.astype(dtype)
+            return cast != block if dtype.kind in "biu" else np.isinf(cast)
+
+    if values.dtype.kind == "f" or not np.can_cast(values.dtype, dtype):
+        refuse_first(column, values, is_lost, f"does not fit {taker}, which takes finite {dtype.name}", "lossy_cast")

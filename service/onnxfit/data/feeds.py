@@ -1,0 +1,93 @@
+"""Where each input of a model gets its values from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from onnxfit.data.columns import Array, Dataset
+
+
+class RowFeed(Protocol):
+    def take(self, dataset: Dataset, rows: Array) -> Array:
+        """A fresh array, with one entry for each of `rows`."""
+
+
+@dataclass(frozen=True)
+class ColumnFeed:
+    """One column, or several side by side."""
+
+    columns: tuple[str, ...]
+    dtype: np.dtype[Any]
+    row_shape: tuple[int, ...]
+
+    def take(self, dataset: Dataset, rows: Array) -> Array:
+        parts = [self._cast(dataset.columns[name].take(rows, axis=0)) for name in self.columns]
+        joined = parts[0] if len(parts) == 1 else np.hstack([part.reshape(len(rows), -1) for part in parts])
+        return joined.reshape(len(rows), *self.row_shape)
+
+    def _cast(self, values: Array) -> Array:
+        return (values.astype(str) if self.dtype.kind == "O" else values).astype(self.dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class LabelFeed:
+    """A column of labels, as each one's position in `classes`. Labels that are not among them stay as they are."""
+
+    column: str
+    classes: tuple[Any, ...]
+    dtype: np.dtype[Any]
+    row_shape: tuple[int, ...]
+
+    def take(self, dataset: Dataset, rows: Array) -> Array:
+        labels, classes = dataset.columns[self.column].take(rows, axis=0), np.array(self.classes)
+        order = np.argsort(classes)
+        positions = order[np.searchsorted(classes, labels, sorter=order).clip(max=len(classes) - 1)]
+        if labels.dtype.kind != "U":
+            positions = np.where(classes[positions] == labels, positions, labels)
+        return positions.astype(self.dtype).reshape(len(rows), *self.row_shape)
+
+
+@dataclass(frozen=True)
+class PositionFeed:
+    """A decoder's `position_ids`: each token's place among those that the mask keeps."""
+
+    tokens: RowFeed
+    is_mask: bool  # otherwise `tokens` only gives the length
+    dtype: np.dtype[Any]
+
+    def take(self, dataset: Dataset, rows: Array) -> Array:
+        found = self.tokens.take(dataset, rows)
+        kept = found != 0 if self.is_mask else np.ones(found.shape[:2], bool)
+        return np.maximum(kept.cumsum(axis=-1) - 1, 0).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class ConstantFeed:
+    """The same value for every batch, repeated along the axes that `shape` leaves as None."""
+
+    value: Array
+    shape: tuple[int | None, ...]
+
+    def for_rows(self, count: int) -> Array:
+        return np.broadcast_to(self.value, [count if size is None else size for size in self.shape]).copy()
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Feeds for a model's inputs, by input name."""
+
+    rows: Mapping[str, RowFeed]
+    constants: Mapping[str, ConstantFeed]
+    # Rows lie along axis 0 of most inputs. These have them elsewhere, or (None) take a single row with no such axis.
+    row_axes: Mapping[str, int | None]
+    fixed_rows: int | None  # how many rows the graph takes at a time, if it cannot take any number
+
+    def only(self, names: list[str]) -> "Binding":
+        rows = {name: feed for name, feed in self.rows.items() if name in names}
+        constants = {name: feed for name, feed in self.constants.items() if name in names}
+        return Binding(rows, constants, self.row_axes, self.fixed_rows)
+
+    def columns(self) -> dict[str, list[str]]:
+        return {name: list(feed.columns) for name, feed in self.rows.items() if isinstance(feed, ColumnFeed)}

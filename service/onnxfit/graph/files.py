@@ -1,0 +1,118 @@
+"""Stored models: opening one, and writing it back with new numbers.
+
+A stored model is one ONNX file with its weights inside. Protobuf ends at 2 GB, so a larger one is a zip of
+`model.onnx` and `model.onnx.data`.
+"""
+
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import BinaryIO
+
+from onnx import ModelProto, TensorProto
+
+from onnxfit.graph.ir import Program
+from onnxfit.graph.lowering import lower
+from onnxfit.graph.protos import switch_off_training
+from onnxfit.graph.stored import Array
+
+MODEL_NAME, DATA_NAME = "model.onnx", "model.onnx.data"
+LARGEST_PROTO = 2**31 - 2**20  # leaves room for the metadata that retraining adds
+SMALL_TENSOR = 16_384  # bytes; shape inference can read only tensors that stay inside the model
+_ALIGNMENT = 4096
+
+
+@dataclass
+class OnnxFile:
+    """A model in a folder of its own, which holds its data file if it has one."""
+
+    proto: ModelProto
+    folder: Path
+    zipped: bool = False
+
+    @cached_property
+    def program(self) -> Program:
+        return lower(self.proto, self.folder)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value for entry in self.proto.metadata_props}
+
+    def save(self) -> Path:
+        """Write it in the stored form."""
+        path = self.folder / MODEL_NAME
+        path.write_bytes(self.proto.SerializeToString(deterministic=True))
+        if not self.zipped:
+            return path
+        with zipfile.ZipFile(self.folder / "model.zip", "w") as archive:
+            for name in (MODEL_NAME, DATA_NAME):
+                # A fresh ZipInfo has a fixed date, so equal models give equal bytes.
+                with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+                    member.writelines(chunks(self.folder / name))
+        return self.folder / "model.zip"
+
+
+def is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def new_folder(scratch: Path) -> Path:
+    return Path(mkdtemp(dir=scratch))
+
+
+def open_whole(path: Path, scratch: Path) -> OnnxFile:
+    """The model exactly as it is stored."""
+    folder = new_folder(scratch)
+    if not is_zip(path):
+        return OnnxFile(ModelProto.FromString(path.read_bytes()), folder)
+    with zipfile.ZipFile(path) as archive:
+        archive.extract(DATA_NAME, folder)
+        return OnnxFile(ModelProto.FromString(archive.read(MODEL_NAME)), folder, zipped=True)
+
+
+def open_model(path: Path, scratch: Path) -> OnnxFile:
+    """The model to compute with. Its large initializers stay on disk, so holding or copying it costs little memory."""
+    model = open_whole(path, scratch)
+    switch_off_training(model.proto)
+    with (model.folder / DATA_NAME).open("ab") as data:
+        for tensor in model.proto.graph.initializer:
+            if len(raw := tensor.raw_data) > SMALL_TENSOR:
+                move_out(tensor, [raw], data)
+    # Protobuf frees a cleared field only with the whole message.
+    return OnnxFile(ModelProto.FromString(model.proto.SerializeToString()), model.folder, model.zipped)
+
+
+def write_back(path: Path, weights: Mapping[str, Array], metadata: Mapping[str, str], scratch: Path) -> Path:
+    """A copy of the stored model with these weights and these further metadata entries. Nothing else changes."""
+    model = open_whole(path, scratch)
+    for name, values in weights.items():
+        model.program.stored[name].write(values)
+    entries = {entry.key: entry for entry in model.proto.metadata_props}
+    for key, value in metadata.items():
+        (entries.get(key) or model.proto.metadata_props.add(key=key)).value = value
+    return model.save()
+
+
+def move_out(tensor: TensorProto, content: Iterable[bytes], data: BinaryIO) -> None:
+    """Append a tensor's bytes to the data file, and point the tensor at them."""
+    data.write(bytes(-data.tell() % _ALIGNMENT))
+    offset = data.tell()
+    data.writelines(content)
+    tensor.ClearField("raw_data")
+    del tensor.external_data[:]
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", DATA_NAME), ("offset", offset), ("length", data.tell() - offset)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def chunks(path: Path, offset: int = 0, length: int | None = None) -> Iterable[bytes]:
+    left = path.stat().st_size - offset if length is None else length
+    with path.open("rb") as file:
+        file.seek(offset)
+        while left and (chunk := file.read(min(left, 2**24))):
+            left -= len(chunk)
+            yield chunk

@@ -1,0 +1,66 @@
+"""Where a gradient can travel in a graph."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.stored import FLOAT_TYPES
+
+# Their results are not numbers that vary smoothly with any input.
+NO_GRADIENT = frozenset(
+    {
+        *("Shape", "Size", "ConstantOfShape", "EyeLike", "Range", "SequenceLength", "OptionalHasElement"),
+        *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Not", "And", "Or", "Xor"),
+        *("ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression", "Floor", "Ceil", "Round", "Sign"),
+        *("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial"),
+        *("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear", "BitCast"),
+        *("Binarizer", "OneHotEncoder", "LabelEncoder", "CategoryMapper"),
+    }
+)
+
+
+def differentiated(program: Program, outputs: Iterable[str], opaque: Collection[Node] = ()) -> set[str]:
+    """Every value that a gradient of `outputs` may reach. None passes through the `opaque` nodes."""
+    owners = {name: node for node in program.graph.walk() for body in node.subgraphs.values() for name in body.inputs}
+    reached: set[str] = set()
+    pending = list(outputs)
+    while pending:
+        name = pending.pop()
+        if not name or name in reached:
+            continue
+        reached.add(name)
+        if owner := owners.get(name):  # a loop's state comes from the node's inputs, then from the body
+            pending += [*owner.inputs, *(result for body in owner.subgraphs.values() for result in body.outputs)]
+        elif (node := program.producers.get(name)) and node not in opaque:
+            pending += _sources(node, name)
+    return reached
+
+
+def downstream(program: Program, sources: Iterable[str]) -> set[str]:
+    """`sources`, and every value whose numbers (not only its shape) may depend on them."""
+    found = set(sources)
+
+    def visit(nodes: list[Node]) -> None:
+        for node in nodes:
+            fed = node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.reads)
+            for body in node.subgraphs.values():
+                found.update(body.inputs if fed else ())
+                visit(body.nodes)
+            if fed:
+                found.update(filter(None, node.outputs))
+
+    visit(program.graph.nodes)
+    return found
+
+
+def _sources(node: Node, output: str) -> Iterator[str]:
+    position = node.outputs.index(output)
+    if node.op_type in NO_GRADIENT or (node.op_type == "Cast" and node.attributes.get("to") not in FLOAT_TYPES):
+        return
+    if (node.op_type, position) in (("TopK", 1), ("MaxPool", 1), ("Dropout", 1), ("LinearClassifier", 0)):
+        return
+    if node.op_type == "If":
+        yield from (name for body in node.subgraphs.values() for name in body.outputs[position : position + 1])
+    elif node.subgraphs:
+        yield from (*node.inputs, *(name for body in node.subgraphs.values() for name in body.outputs))
+    else:
+        yield from node.inputs[:1] if node.op_type == "CastLike" else node.inputs

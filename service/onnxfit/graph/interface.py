@@ -1,0 +1,88 @@
+"""What a model takes and gives, and which classes it knows."""
+
+import ast
+import json
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, helper
+
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.ir import ML, Program
+from onnxfit.records import TensorInfo
+
+INPUTS_KEY, CLASSES_KEY = "onnxfit.inputs", "onnxfit.classes"  # metadata of a retrained file
+Label = str | int
+
+
+def inputs_of(model: OnnxFile) -> list[TensorInfo]:
+    """Without the initializers, which old files list as inputs too."""
+    return [_info(value) for value in model.proto.graph.input if value.name in model.program.graph.inputs]
+
+
+def outputs_of(model: OnnxFile) -> list[TensorInfo]:
+    return [_info(value) for value in model.proto.graph.output]
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "str" if dtype.kind in "OUS" else dtype.name
+
+
+def recorded(model: OnnxFile, key: str) -> dict[str, list[Any]]:
+    """One of the metadata entries that retraining leaves: lists, by the name of an input or output."""
+    try:
+        found = json.loads(model.metadata.get(key, "{}"))
+    except (ValueError, RecursionError):
+        return {}
+    return {name: each for name, each in found.items() if _are_labels(each)} if isinstance(found, dict) else {}
+
+
+def classes_of(model: OnnxFile, output: str) -> list[Label] | None:
+    """The model's own class list, in the order of `output`."""
+    return recorded(model, CLASSES_KEY).get(output) or _in_graph(model.program, output) or _in_metadata(model)
+
+
+def _in_graph(program: Program, output: str) -> list[Label] | None:
+    upstream = program.graph.pruned([output]).nodes
+    scores = {name for node in upstream for name in node.outputs}
+    for node in reversed(program.graph.nodes):
+        if node.domain != ML:
+            continue
+        if node.op_type == "ArrayFeatureExtractor" and node.inputs[0] in program.stored:
+            picker = program.producers.get(node.inputs[1])
+            if picker and picker.op_type == "ArgMax" and picker.inputs[0] in scores:
+                labels = program.stored[node.inputs[0]].read().reshape(-1).tolist()
+                return labels if _are_labels(labels) else None
+        if node.op_type in ("ZipMap", "LinearClassifier") and scores.intersection(node.outputs):
+            for name, labels in node.attributes.items():
+                if name.startswith("classlabels_") and labels:
+                    return list(labels)
+    return None
+
+
+def _in_metadata(model: OnnxFile) -> list[Label] | None:
+    for key in ("names", "classes", "labels", "class_names", "id2label"):
+        try:
+            found = ast.literal_eval(model.metadata.get(key, ""))  # Ultralytics writes a Python dict
+            if isinstance(found, dict):
+                found = [found[index] for index in sorted(found, key=int)]
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if _are_labels(found):
+            return found
+    return None
+
+
+def _are_labels(found: object) -> bool:
+    return isinstance(found, list) and bool(found) and all(isinstance(each, str | int) for each in found)
+
+
+def _info(value: ValueInfoProto) -> TensorInfo:
+    kind = value.type.WhichOneof("value") or "unknown"
+    tensor = value.type.tensor_type
+    if kind != "tensor_type":
+        return TensorInfo(name=value.name, dtype=kind.removesuffix("_type"), shape=None)
+    known = tensor.elem_type != TensorProto.UNDEFINED and tensor.elem_type in TensorProto.DataType.values()
+    dtype = dtype_name(helper.tensor_dtype_to_np_dtype(tensor.elem_type)) if known else "unknown"
+    shape = [dim.dim_value if dim.dim_value > 0 else dim.dim_param or None for dim in tensor.shape.dim]
+    return TensorInfo(name=value.name, dtype=dtype, shape=shape if tensor.HasField("shape") else None)

@@ -1,0 +1,69 @@
+"""What a stored tensor is to the operator that takes it."""
+
+from enum import Enum, auto
+
+from onnxfit.graph.ir import Node
+
+
+class Role(Enum):
+    MATRIX = auto()  # of a product, a convolution or a lookup
+    BIAS = auto()
+    SCALE = auto()  # of a normalisation or an activation
+    STATISTIC = auto()  # a running mean or variance
+    SETTING = auto()  # never a weight
+    UNCLEAR = auto()  # arithmetic, where weights and constants look alike
+
+
+M, B, S, X, U = Role.MATRIX, Role.BIAS, Role.SCALE, Role.SETTING, Role.UNCLEAR
+
+# By input position; positions past the end are settings. Operators that are not listed are `UNCLEAR` throughout.
+_ROLES: dict[str, tuple[Role, ...]] = {
+    **dict.fromkeys(("MatMul", "FusedMatMul", "TransposeMatMul"), (M, M)),
+    **dict.fromkeys(("Gemm", "FusedGemm"), (M, M, B)),
+    **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv", "NhwcConv"), (U, M, B, U)),
+    **dict.fromkeys(("LinearRegressor", "LinearClassifier"), (U, M, B)),
+    **dict.fromkeys(("Gather", "GatherND", "GatherElements"), (M,)),
+    **dict.fromkeys(("RNN", "GRU"), (U, M, M, B, X, U)),
+    **dict.fromkeys(("InstanceNormalization", "LayerNormalization", "GroupNormalization"), (U, S, B)),
+    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization", "PRelu"), (U, S)),
+    **dict.fromkeys(("BiasGelu", "FastGelu", "BiasSplitGelu"), (U, B)),
+    **dict.fromkeys(("Clip", "Pow", "Pad", "Dropout", "Resize", "Upsample", "RotaryEmbedding", "RoiAlign"), (U,)),
+    **dict.fromkeys(("CastLike", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), (U,)),
+    **dict.fromkeys(("STFT", "QuantizeLinear"), (U,)),
+    **dict.fromkeys(("Range", "OneHot", "NonMaxSuppression", "DequantizeLinear", "QLinearConv", "QLinearMatMul"), ()),
+    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "If"), ()),
+    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QGemm", "QAttention"), ()),
+    "Einsum": (M,) * 8,
+    "DeformConv": (U, M, U, B, U),
+    "LSTM": (U, M, M, B, X, U, U, S),
+    "BatchNormalization": (U, S, B, Role.STATISTIC, Role.STATISTIC),
+    "Attention": (U, U, U, U),
+    "com.microsoft.Attention": (U, M, B, X, X, U),
+    "MultiHeadAttention": (U, U, U, B, X, U),
+    "GroupQueryAttention": (U, U, U),
+    "GroupNorm": (U, S, B),
+    "SkipLayerNormalization": (U, U, S, B, B),
+    "SkipSimplifiedLayerNormalization": (U, U, S, B),
+    "EmbedLayerNormalization": (X, X, M, M, M, S, B),
+}
+
+# A tensor that goes in at one of these positions comes out rearranged or retyped, and is still the same weight.
+_CARRIERS = frozenset(
+    {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
+    | {"Slice", "Split", "Pad", "Neg"}
+)
+QUANTISED = frozenset(
+    {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul"}
+    | {"MatMulIntegerToFloat", "MatMulNBits", "MatMulBnb4", "QGemm", "QAttention", "DynamicQuantizeLSTM"}
+)
+
+
+def role_of(node: Node, position: int) -> Role:
+    roles = _ROLES.get(node.kind, _ROLES.get(node.op_type))
+    if roles is None:
+        return Role.UNCLEAR
+    return roles[position] if position < len(roles) else Role.SETTING
+
+
+def carries(node: Node, position: int) -> bool:
+    return position == 0 and node.op_type in _CARRIERS

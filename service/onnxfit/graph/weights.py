@@ -1,0 +1,234 @@
+"""Tells weights from the other numbers in a file, by how the graph uses them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from onnxfit.graph.flow import downstream
+from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.roles import Role, carries, role_of
+from onnxfit.graph.stored import Array, Stored, is_float
+
+_MASKING = 1e4  # masks add numbers at least this large; weights are far smaller
+_LAYERS = (Role.MATRIX, Role.BIAS, Role.SCALE)
+
+
+@dataclass(frozen=True)
+class Use:
+    node: Node
+    position: int
+    role: Role
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored tensor that a gradient could change."""
+
+    name: str
+    stored: Stored
+    role: Role
+    uses: list[Use]
+    aliases: list[str]
+    fixed_because: str | None  # a guess that it is a constant after all, which a spec may overrule
+
+
+def find_weights(program: Program) -> dict[str, Weight]:
+    return _Survey(program).weights()
+
+
+def statistics_of(program: Program, node: Node) -> list[str]:
+    """The stored mean and variance of a BatchNormalization node. Empty if they are computed, or shared with others."""
+    names = []
+    for name in node.inputs[3:5]:
+        while (maker := program.producers.get(name)) and maker.op_type == "Identity":
+            name = maker.inputs[0]
+        names.append(name)
+    survey = _Survey(program)
+    own = all(name in program.stored and program.stored[name].writable for name in names) and all(
+        use.role is Role.STATISTIC and use.position == position
+        for position, name in enumerate(names, start=3)
+        for use in survey.uses(name)[0]
+    )
+    # One layer may be called twice, but an exporter may also merge equal tensors of different layers.
+    layers = {tuple(use.node.inputs[1:5]) for name in names for use in survey.uses(name)[0]} if own else ()
+    return names if len(layers) == 1 else []
+
+
+class _Survey:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.from_layers: set[str] = set()
+
+    @cached_property
+    def from_inputs(self) -> set[str]:
+        return downstream(self.program, self.program.graph.inputs)
+
+    def weights(self) -> dict[str, Weight]:
+        found = {
+            name: self.uses(name)
+            for name, stored in self.program.stored.items()
+            if stored.writable and is_float(stored.dtype) and all(stored.shape)
+        }
+        found = {
+            name: (uses, passed)
+            for name, (uses, passed) in found.items()
+            if uses and not any(use.role in (Role.SETTING, Role.STATISTIC) for use in uses)
+        }
+        layers = {name for name, (uses, _) in found.items() if any(use.role in _LAYERS for use in uses)}
+        self.from_layers = downstream(self.program, layers) if layers else self.from_inputs
+        weights = {}
+        for name, (uses, passed) in found.items():
+            stored, role = self.program.stored[name], self._role(uses)
+            nodes = [*passed, *(use.node for use in uses)]
+            aliases = list(dict.fromkeys(node.name.strip("/").replace("/", ".") for node in nodes if node.name))
+            weights[name] = Weight(name, stored, role, uses, aliases, self._doubt(stored, role, uses))
+        return weights
+
+    def uses(self, name: str) -> tuple[list[Use], list[Node]]:
+        """Where the tensor ends up, and the nodes that only hand it on."""
+        uses, passed, pending, seen = [], [], [name], {name}
+        while pending:
+            value = pending.pop()
+            for node, position in self.program.consumers.get(value, ()):
+                onward = self._onward(node, position)
+                if onward is None:
+                    uses.append(Use(node, position, role_of(node, position)))
+                elif onward:
+                    passed.append(node)
+                    pending += [each for each in onward if each not in seen]
+                    seen.update(onward)
+            uses += [Use(node, -1, Role.UNCLEAR) for node in self._returned_by.get(value, ())]
+        return uses, passed
+
+    @cached_property
+    def _returned_by(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = {}
+        for node in self.program.graph.walk():
+            for name in (name for body in node.subgraphs.values() for name in body.outputs):
+                found.setdefault(name, []).append(node)
+        return found
+
+    def _onward(self, node: Node, position: int) -> list[str] | None:
+        """The values that are still this tensor after the node, or None if the node puts it to use."""
+        if node.op_type in ("Shape", "Size") or (node.op_type, position) == ("CastLike", 1):
+            return []
+        if carries(node, position):
+            return [name for name in node.outputs if name]
+        if node.op_type == "Concat" and all(self._is_stored(name) for name in node.inputs):
+            return node.outputs
+        if node.op_type == "Loop" and position >= 2 and (body := node.subgraphs.get("body")):
+            # A loop state that the body returns untouched is a way of passing a weight in.
+            result = body.outputs[position - 1]
+            while (maker := self.program.producers.get(result)) and maker.op_type == "Identity":
+                result = maker.inputs[0]
+            return [result] if result == body.inputs[position] else None
+        return None
+
+    def _is_stored(self, name: str) -> bool:
+        while (maker := self.program.producers.get(name)) and carries(maker, 0):
+            name = maker.inputs[0]
+        return name in self.program.stored
+
+    def _role(self, uses: list[Use]) -> Role:
+        for role in _LAYERS:
+            if any(use.role is role for use in uses):
+                return role
+        adds = [use for use in uses if use.node.op_type == "Add"]
+        if any(self._is_product(use.node.inputs[1 - use.position]) for use in adds):
+            return Role.BIAS
+        return Role.UNCLEAR
+
+    def _is_product(self, name: str) -> bool:
+        """Whether the value comes straight from a layer with a stored matrix."""
+        while (maker := self.program.producers.get(name)) and carries(maker, 0):
+            name = maker.inputs[0]
+        if maker is None or maker.op_type.startswith("Gather"):
+            return False
+        return any(role_of(maker, at) is Role.MATRIX and self._is_stored(each) for at, each in enumerate(maker.inputs))
+
+    def _doubt(self, stored: Stored, role: Role, uses: list[Use]) -> str | None:
+        if not stored.shape:
+            return "it is a single number"
+        if role is Role.MATRIX:
+            return self._doubt_about_matrix(stored, uses)
+        values = stored.read().astype(np.float64)
+        if _is_mask(values):
+            return "it looks like a mask"
+        if all(self._is_group_norm_filler(use) for use in uses) and np.isin(values, (0, 1)).all():
+            return "it is the fixed part of a group normalisation"
+        if role is Role.UNCLEAR:
+            return self._doubt_about_operand(values, uses)
+        return "it looks like a table of sines and cosines" if _is_sinusoid(values) else None
+
+    def _doubt_about_matrix(self, stored: Stored, uses: list[Use]) -> str | None:
+        if all(self._feeds_a_sine(use.node) for use in uses) and _is_progression(stored):
+            return "it looks like the frequencies of a position encoding"
+        if all(use.node.op_type.startswith("Gather") for use in uses):
+            corner = stored.read().reshape(stored.shape[0], -1)[:4096].astype(np.float64)
+            if _is_mask(corner) or _is_sinusoid(corner) or _is_grid(corner):
+                return "it looks like a fixed table"
+        return None
+
+    def _doubt_about_operand(self, values: Array, uses: list[Use]) -> str | None:
+        operators = {use.node.op_type for use in uses}
+        others = {name for use in uses for at, name in enumerate(use.node.inputs) if at != use.position}
+        if _is_sinusoid(values):
+            return "it looks like a table of sines and cosines"
+        if _is_grid(values):
+            return "it looks like a mask or a grid"
+        if operators <= {"Mul", "Div"} and all(self._feeds_a_sine(use.node) for use in uses):
+            return "it looks like the frequencies of a position encoding"
+        if operators <= {"Add", "Sub", "Mul", "Div"} and others & self.from_inputs and not others & self.from_layers:
+            return "it scales the model's input"
+        if all((use.node.op_type, use.position) in (("Sub", 1), ("Div", 1)) or self._is_variance(use) for use in uses):
+            return "it looks like a mean or a deviation"
+        if values.size == 1:
+            return "it is a single number"
+        if (values == values.flat[0]).all() and not operators & {"Add", "Mul", "Sum", "Concat"}:
+            return "it is a constant fill"
+        return None
+
+    def _takers(self, node: Node) -> list[Node]:
+        return [taker for name in node.outputs if name for taker, _ in self.program.consumers.get(name, ())]
+
+    def _is_variance(self, use: Use) -> bool:
+        roots = [use.node] if use.node.op_type != "Add" else self._takers(use.node)
+        return bool(roots) and all(node.op_type == "Sqrt" for node in roots)
+
+    def _feeds_a_sine(self, node: Node, depth: int = 4) -> bool:
+        return any(
+            taker.op_type in ("Sin", "Cos")
+            or (depth and (carries(taker, 0) or taker.op_type == "Concat") and self._feeds_a_sine(taker, depth - 1))
+            for taker in self._takers(node)
+        )
+
+    def _is_group_norm_filler(self, use: Use) -> bool:
+        maker = self.program.producers.get(use.node.inputs[0]) if use.node.inputs else None
+        return use.node.op_type == "InstanceNormalization" and maker is not None and maker.op_type == "Reshape"
+
+
+def _is_mask(values: Array) -> bool:
+    """Zeros and hugely negative numbers, or anything that is not finite."""
+    return not np.isfinite(values).all() or bool(values.min() <= -_MASKING and len(np.unique(values)) <= 3)
+
+
+def _is_grid(values: Array) -> bool:
+    """Whole and half numbers, not all alike: training does not leave those."""
+    return bool((values * 2 == np.round(values * 2)).all() and values.min() != values.max())
+
+
+def _is_sinusoid(values: Array) -> bool:
+    """Position 0 holds sin 0 and cos 0; the other positions hold other numbers up to 1."""
+    table = values.squeeze()
+    if table.ndim < 2 or np.abs(table).max() > 1.001 or (table == table.flat[0]).all():
+        return False
+    first = table.reshape(-1, table.shape[-1])[0]
+    # A learned table may have a row of zeros for padding. In a table of sines, the next row holds sin 1.
+    has_sine_of_one = np.isclose(table.reshape(-1, table.shape[-1])[1], np.sin(1), atol=1e-3).any()
+    return bool(np.isin(first, (0, 1)).all() and (first.any() or has_sine_of_one))
+
+
+def _is_progression(stored: Stored) -> bool:
+    values = stored.read().astype(np.float64).squeeze()
+    return bool(values.ndim == 1 and (values > 0).all() and (np.diff(values) < 0).all())

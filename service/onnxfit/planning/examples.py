@@ -1,0 +1,51 @@
+"""Rows of a dataset, with all that turns them into batches for the model and its losses."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from onnxfit.data.columns import Array, Dataset
+from onnxfit.data.feeds import Binding, RowFeed
+from onnxfit.planning.terms import Term
+
+Values = TypeVar("Values")
+
+
+@dataclass(frozen=True)
+class Batch(Generic[Values]):
+    rows: int
+    inputs: dict[str, Values]
+    targets: list[Values | None]  # one for each loss
+
+
+@dataclass(frozen=True)
+class Examples:
+    dataset: Dataset
+    rows: Array
+    binding: Binding
+    terms: list[Term]
+
+    @cached_property
+    def feeds(self) -> list[RowFeed]:
+        return [*self.binding.rows.values(), *(term.target for term in self.terms if term.target)]
+
+    def take(self, rows: Array) -> list[Array]:
+        """A flat list, as a compiled step takes it. `batch` says which array is which."""
+        return [feed.take(self.dataset, rows) for feed in self.feeds]
+
+    def batch(self, flat: Sequence[Any]) -> Batch[Any]:
+        rest = iter(flat)
+        inputs = {name: next(rest) for name in self.binding.rows}
+        return Batch(len(flat[0]), inputs, [next(rest) if term.target else None for term in self.terms])
+
+    def in_order(self, size: int) -> Iterator[list[Array]]:
+        for start in range(0, len(self.rows), size):
+            yield self.take(self.rows[start : start + size])
+
+    def sample(self, most: int, seed: int) -> "Examples":
+        if len(self.rows) <= most:
+            return self
+        return replace(self, rows=np.sort(np.random.default_rng([seed, 2]).choice(self.rows, most, replace=False)))

@@ -1,0 +1,155 @@
+"""Fits a spec's inputs and losses to one dataset."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnxfit.data.binding import Source, bind, choose_sources, column_like, columns_of, find_column
+from onnxfit.data.columns import Dataset
+from onnxfit.data.feeds import Binding
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.flow import downstream
+from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
+from onnxfit.graph.scores import Reading
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.outputs import choose_term
+from onnxfit.planning.probing import probe
+from onnxfit.planning.survey import Survey
+from onnxfit.planning.terms import Term
+from onnxfit.runtime.judging import judge_for
+from onnxfit.spec import Columns, JobSpec, Loss
+
+_TARGET_NAMES = ("target", "label", "y", "class", "labels", "targets")
+
+
+def fit(spec: JobSpec, survey: Survey, dataset: Dataset) -> tuple[JobSpec, Examples]:
+    """The spec with its inputs, target, classes and losses filled in, and all of the dataset's rows."""
+    model = survey.model
+    target = _found(dataset, spec.target, "target") or _default_target(dataset)
+    losses = [_with_target(loss, spec, target, dataset) for loss in spec.losses]
+    reserved = {name for loss in losses for name in columns_of(loss.target)} | set(columns_of(target))
+    reserved |= {find_column(dataset, name, "ignore") for name in spec.ignore}
+    wanted = _candidates(losses, survey)
+    needed = survey.program.graph.pruned(map(survey.tensor_behind, wanted)).inputs
+    inputs = inputs_of(model)
+    sources = choose_sources(inputs, needed, spec.inputs, recorded(model, INPUTS_KEY), dataset, reserved)
+    binding = bind([each for each in inputs if each.name in needed], sources, dataset, _imputed(survey))
+    names = _computable(wanted, losses, survey, binding, dataset)
+    outputs = probe(judge_for(model, [Reading(name) for name in names]), names, binding, dataset)
+
+    fed = {column for columns in binding.columns().values() for column in columns}
+    has_own_loss = any(output.row_shape is None or "loss" in output.name.lower() for output in outputs)
+    terms = []
+    for loss, given in zip(losses, spec.losses, strict=True):
+        graph_takes_the_label = has_own_loss and set(columns_of(loss.target)) <= fed
+        if loss.kind is None and loss.output is None and not (given.target or spec.target) and graph_takes_the_label:
+            loss = loss.model_copy(update={"kind": "output", "target": None})
+        if loss.target is None and loss.kind != "output":
+            raise InvalidSpec(
+                f"No column is called {listed(_TARGET_NAMES[:4])}. Say which to predict with `target`. The dataset "
+                f"has {listed(dataset.columns, 30)}.",
+                "unknown_column",
+            )
+        terms.append(choose_term(loss, outputs, model, dataset))
+    terms = _named_apart(terms, spec.losses)
+
+    read = survey.program.graph.pruned(survey.tensor_behind(term.reading.output) for term in terms).inputs
+    binding = binding.only(read)
+    if any(term.needs_single_rows for term in terms):
+        binding = replace(binding, fixed_rows=1)
+    if not binding.rows:
+        raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
+    return _filled_in(spec, sources, read, terms), Examples(dataset, np.arange(dataset.rows), binding, terms)
+
+
+def _found(dataset: Dataset, columns: Columns | None, field: str) -> Columns | None:
+    found = [find_column(dataset, name, field) for name in columns_of(columns)]
+    return found[0] if len(found) == 1 else found or None
+
+
+def _default_target(dataset: Dataset) -> str | None:
+    return next((column for name in _TARGET_NAMES if (column := column_like(dataset, name))), None)
+
+
+def _with_target(loss: Loss, spec: JobSpec, target: Columns | None, dataset: Dataset) -> Loss:
+    if loss.kind == "output":
+        if loss.target is not None:
+            raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
+        return loss
+    own = _found(dataset, loss.target, "losses.target")
+    if own is None and len(spec.losses) > 1 and loss.output is not None:
+        own = column_like(dataset, loss.output)
+    shares_the_target = own is None or own == target or len(spec.losses) == 1
+    classes = loss.classes or (spec.classes if shares_the_target else None)
+    return loss.model_copy(update={"target": own or target, "classes": classes})
+
+
+def _candidates(losses: list[Loss], survey: Survey) -> list[str]:
+    """The outputs that the losses name, and if one names none, all that could be meant."""
+    outputs = survey.program.graph.outputs
+    named = [loss.output for loss in losses if loss.output is not None]
+    for name in named:
+        if name not in outputs:
+            raise InvalidSpec(f"The model has no output {name!r}. It has {listed(outputs)}.", "unknown_output")
+        if survey.unknown_nodes(name):
+            raise InvalidSpec(" ".join(each.detail for each in survey.blockers([name])[:10]), "unsupported_operator")
+    if len(named) == len(losses):
+        return list(dict.fromkeys(named))
+    likely = [name for name in survey.trainable_outputs if not name.startswith("present")]  # a decoder's new cache
+    return list(dict.fromkeys([*named, *(likely or survey.trainable_outputs)]))
+
+
+def _computable(wanted: list[str], losses: list[Loss], survey: Survey, binding: Binding, dataset: Dataset) -> list[str]:
+    """The outputs whose inputs are all bound."""
+    bound = {*binding.rows, *binding.constants}
+    lacks = {
+        name: [each for each in survey.program.graph.pruned([survey.tensor_behind(name)]).inputs if each not in bound]
+        for name in wanted
+    }
+    names = [name for name in wanted if not lacks[name]]
+    blocking = [loss.output for loss in losses if loss.output and lacks[loss.output]] if names else wanted
+    if blocking:
+        raise InvalidSpec(
+            f"Nothing feeds the model's input {listed(min((lacks[name] for name in blocking), key=len))}. The dataset "
+            f"has {listed(dataset.columns, 30)}. In `inputs`, give each a column, or a constant such as "
+            '{"value": 0}.',
+            "unbound_input",
+        )
+    return names
+
+
+def _imputed(survey: Survey) -> list[str]:
+    """The inputs whose missing values the graph fills in itself."""
+    program = survey.program
+    fillers = [node for node in program.graph.nodes if node.op_type in ("Imputer", "IsNaN")]
+    if not fillers:
+        return []
+    after_weights = downstream(program, survey.learned)
+    return program.graph.pruned(node.inputs[0] for node in fillers if node.inputs[0] not in after_weights).inputs
+
+
+def _named_apart(terms: list[Term], given: list[Loss]) -> list[Term]:
+    names = [term.name for term in terms]
+    terms = [
+        replace(term, spec=term.spec.model_copy(update={"name": f"{term.name[:150]}_{term.spec.kind}"}))
+        if loss.name is None and names.count(term.name) > 1
+        else term
+        for term, loss in zip(terms, given, strict=True)
+    ]
+    if len({term.name for term in terms}) < len(terms):
+        raise InvalidSpec(f"The losses are called {listed(term.name for term in terms)}. Give each its own `name`.")
+    return terms
+
+
+def _filled_in(spec: JobSpec, sources: dict[str, Source], read: list[str], terms: list[Term]) -> JobSpec:
+    first = next((term.spec for term in terms if term.spec.target is not None), terms[0].spec)
+    if spec.classes and not any(term.spec.classes == spec.classes for term in terms):
+        raise InvalidSpec("`classes` is given, but no loss takes class labels from the job's `target`.")
+    return spec.model_copy(
+        update={
+            "inputs": {name: source for name, source in sources.items() if name in read},
+            "target": first.target,
+            "classes": first.classes,
+            "losses": [term.spec for term in terms],
+        }
+    )

@@ -1,0 +1,83 @@
+"""Matches a column of labels to a model's classes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxfit.data.casts import check_cast, refuse_first
+from onnxfit.data.columns import Array, blocks
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.interface import Label
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Classes:
+    names: list[Label] | None  # in the order of the output, where they are more than 0, 1, 2, …
+    in_column: tuple[Any, ...] | None  # as the column spells them; None if it holds their positions
+    guessed: bool = False
+
+
+def distinct(values: Array, most: int | None = None) -> Array:
+    """Sorted. Stops early once there are more than `most`."""
+    found = np.unique(values[:1])
+    for _, block in blocks(values):
+        found = np.union1d(found, block)
+        if most is not None and len(found) > most:
+            break
+    return found
+
+
+def match_classes(
+    column: str, values: Array, count: int, given: list[Label] | None, own: list[Label] | None
+) -> Classes:
+    """`given` is the spec's list, and `own` the model's."""
+    if given and (len(given) != count or len(set(map(str, given))) != count):
+        raise InvalidSpec(f"`classes` must name {count} different classes, as the model's output has that many.")
+    names = given or (own if own and len(own) == count else None)
+    if values.dtype.kind == "U":
+        return _match_text(column, values, count, names)
+    check_cast(column, values, np.dtype(np.int64), "a class label")
+    present = [int(label) for label in distinct(values) if label != IGNORED]
+    if not present:
+        raise InvalidSpec(f"Every label in the column {column!r} is {IGNORED}, which is ignored.")
+    numbers = _as_numbers(names)
+    if numbers and (set(present) <= set(numbers) or not isinstance((names or [0])[0], str)):
+        _refuse_unknown(column, values, [*numbers, IGNORED], f"is not among the model's classes, {listed(numbers)}")
+        return Classes(names, None if numbers == list(range(count)) else tuple(numbers))
+    if not names and len(present) == count and present != list(range(count)):
+        return Classes(list(present), tuple(present), guessed=True)
+    why = f"is not a class of this model, whose output has the classes 0 to {count - 1}. `classes` can name others"
+    _refuse_unknown(column, values, [*range(count), IGNORED], why)
+    return Classes(names, None)
+
+
+def _match_text(column: str, values: Array, count: int, names: list[Label] | None) -> Classes:
+    if names:
+        spelled = [str(name) for name in names]
+        why = f"is not among the model's classes, {listed(names)}. `classes` can name them anew"
+        _refuse_unknown(column, values, spelled, why)
+        return Classes(names, tuple(spelled))
+    present = distinct(values).tolist()
+    if len(present) != count:
+        raise InvalidSpec(
+            f"The column {column!r} has {len(present)} classes ({listed(present)}), but the model's output has "
+            f"{count} and the model does not name them. List all {count} in `classes`, in the output's order.",
+            "unknown_class",
+        )
+    if set(present) == {str(position) for position in range(count)}:
+        return Classes(None, tuple(sorted(present, key=int)))
+    return Classes(present, tuple(present), guessed=True)
+
+
+def _as_numbers(names: list[Label] | None) -> list[int] | None:
+    try:
+        return [int(name) for name in names or ()]
+    except ValueError:
+        return None
+
+
+def _refuse_unknown(column: str, values: Array, known: list[Any], why: str) -> None:
+    refuse_first(column, values, lambda block: ~np.isin(block, known), why, "unknown_class")

@@ -1,0 +1,119 @@
+"""Says which of a model's weights can train, or why none can."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from onnxfit.errors import listed
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.flow import differentiated, downstream
+from onnxfit.graph.interface import inputs_of, outputs_of
+from onnxfit.graph.ir import Node
+from onnxfit.graph.lowering import opsets_of
+from onnxfit.graph.roles import QUANTISED, Role
+from onnxfit.graph.scores import Reading, nodes_for
+from onnxfit.graph.stored import StoredTensor
+from onnxfit.graph.weights import find_weights
+from onnxfit.records import ModelDescription, Notice, WeightInfo
+from onnxfit.runtime.support import onnxruntime_knows, unsupported_nodes
+
+_TREES = frozenset({"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"})
+_MOST_PROBLEMS = 200
+
+
+class Survey:
+    def __init__(self, model: OnnxFile) -> None:
+        self.model, self.program = model, model.program
+        self.weights = find_weights(self.program)
+        self.learned = {name for name, weight in self.weights.items() if not weight.fixed_because}
+        self.unsupported = unsupported_nodes(self.program)
+
+    def reached(self, outputs: Iterable[str]) -> set[str]:
+        """The weights that a loss on these outputs has a gradient for."""
+        return differentiated(self.program, map(self.tensor_behind, outputs), self.unsupported) & self.weights.keys()
+
+    def tensor_behind(self, output: str) -> str:
+        """The output itself, or the tensor that a ZipMap makes it from."""
+        return (nodes_for(self.program, Reading(output)) or [])[-1].inputs[0]
+
+    def unknown_nodes(self, output: str) -> list[Node]:
+        """The nodes that this output needs and that nothing here can run."""
+        needed = self.program.graph.pruned([self.tensor_behind(output)]).walk()
+        return [node for node in needed if node in self.unsupported and not onnxruntime_knows(node)]
+
+    @cached_property
+    def trainable_outputs(self) -> list[str]:
+        return [name for name in self.program.graph.outputs if self._is_trainable(name)]
+
+    def describe(self) -> ModelDescription:
+        reached = self.reached(self.trainable_outputs)
+        weights = []
+        for name, weight in self.weights.items():
+            stored = weight.stored
+            if not stored.shape and not (isinstance(stored, StoredTensor) and stored.proto.name == name):
+                continue  # exporters write hundreds of single numbers as Constant nodes
+            reason = weight.fixed_because or (None if name in reached else "no output has a usable gradient for it")
+            shape: list[int | str | None] = list(stored.shape)
+            weights.append(
+                WeightInfo(
+                    name=name,
+                    dtype=stored.dtype.name,
+                    shape=shape,
+                    trainable=reason is None,
+                    aliases=weight.aliases,
+                    reason=reason,
+                )
+            )
+        return ModelDescription(
+            opsets={key or "ai.onnx": version for key, version in opsets_of(self.model.proto.opset_import).items()},
+            inputs=inputs_of(self.model),
+            outputs=outputs_of(self.model),
+            weights=weights,
+            trainable=bool(self.trainable_outputs),
+            problems=[] if self.trainable_outputs else self._problems(),
+        )
+
+    def blockers(self, outputs: Iterable[str]) -> list[Notice]:
+        """Every node that keeps these outputs from being computed, or keeps a gradient from a weight."""
+        needed = list(self.program.graph.pruned(map(self.tensor_behind, outputs)).walk())
+        fed = downstream(self.program, self.learned)
+        found = []
+        for node in needed:
+            if node.op_type in _TREES:
+                advice = "is a tree ensemble, which has no weights that a gradient can reach. Fit the trees again"
+                found.append(Notice(code="tree_ensemble", detail=f"The {_name(node)} {advice}."))
+            elif node.op_type in QUANTISED and not self.program.stored.keys().isdisjoint(node.inputs[:4]):
+                advice = (
+                    "works on quantised weights, which cannot be trained. Retrain the float model, then quantise it"
+                )
+                found.append(Notice(code="quantised", detail=f"The {_name(node)} {advice}."))
+            elif node in self.unsupported and (not fed.isdisjoint(node.reads) or not onnxruntime_knows(node)):
+                advice = "Export the model without it, or install a converter for it"
+                detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}. {advice}."
+                found.append(Notice(code="unsupported_operator", detail=detail))
+        return found
+
+    def _is_trainable(self, output: str) -> bool:
+        reached = self.reached([output]) & self.learned
+        if not reached or self.unknown_nodes(output):
+            return False
+        # Where the matrices are out of reach, moving the biases that are left would only look like retraining.
+        return any(self.weights[name].role is Role.MATRIX for name in reached) or not self.blockers([output])
+
+    def _problems(self) -> list[Notice]:
+        problems = self.blockers(self.program.graph.outputs)
+        if len(problems) > _MOST_PROBLEMS:
+            rest = f"{len(problems) - _MOST_PROBLEMS} more nodes have such problems."
+            return [*problems[:_MOST_PROBLEMS], Notice(code="more_problems", detail=rest)]
+        if problems:
+            return problems
+        if self.learned:
+            detail = (
+                f"No output has a gradient for the weights {listed(sorted(self.learned))}: each output passes through "
+                "a step such as ArgMax, a comparison or a cast to integers. Export the scores as an output too."
+            )
+            return [Notice(code="no_gradient", detail=detail)]
+        return [Notice(code="no_weights", detail="The model stores no floating-point weights to train.")]
+
+
+def _name(node: Node) -> str:
+    return node.label.removeprefix("the ")

@@ -1,0 +1,101 @@
+"""Runs a graph on any number of rows, even if its file takes only a fixed number at a time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from onnxfit.data.feeds import Binding
+from onnxfit.graph.judge import Judge
+from onnxfit.graph.stored import Array, is_half
+from onnxfit.runtime.interpreter import NodeFailed
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import Known, Value, untraced, value_of
+
+
+class BatchedModule(nn.Module):
+    """Where the batch size is fixed, each output gains a first axis, with an entry for each group of that size.
+
+    The groups run side by side under `torch.func.vmap`, which keeps the graph's own meaning at batched speed.
+    """
+
+    def __init__(self, module: OnnxModule, binding: Binding) -> None:
+        super().__init__()
+        self.module, self.binding = module, binding
+        self.one_by_one: str | None = None  # why the groups cannot run side by side
+        self._constants: dict[int, dict[str, Value]] = {}
+        self.eval()
+
+    def forward(
+        self, inputs: Mapping[str, Tensor | Array], rows: int, weights: Mapping[str, Any] | None = None
+    ) -> dict[str, Tensor]:
+        size = self.binding.fixed_rows
+        constants = self.constants(size or rows)
+
+        def run(group: Mapping[str, Any]) -> dict[str, Tensor]:
+            return self.module(as_values(arranged(group, self.binding)) | constants, weights)
+
+        if size is None:
+            return run(inputs)
+        groups = {name: _grouped(values, size) for name, values in inputs.items()}
+        if not all(isinstance(values, Tensor) for values in groups.values()):
+            self.one_by_one = "the model takes text"
+        if not self.one_by_one:
+            try:
+                return torch.func.vmap(run, randomness="different")(groups)
+            except NodeFailed as failure:
+                if torch.utils._python_dispatch.is_in_torch_dispatch_mode():  # a failure to trace, not to map
+                    raise
+                self.one_by_one = f"{failure.node.label} cannot take several at once"
+        results = [run({name: values[at] for name, values in groups.items()}) for at in range(-(-rows // size))]
+        return {name: torch.stack([result[name] for result in results]) for name in results[0]}
+
+    def constants(self, rows: int) -> dict[str, Value]:
+        if rows not in self._constants:
+            arrays = {name: feed.for_rows(rows) for name, feed in self.binding.constants.items()}
+            with untraced():
+                found = {name: value_of(a.astype(np.float32) if is_half(a.dtype) else a) for name, a in arrays.items()}
+            self._constants[rows] = {name: Known(v) if isinstance(v, Tensor) else v for name, v in found.items()}
+        return self._constants[rows]
+
+
+def judge_rows(judge: Judge, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
+    """What `BatchedModule` computes, by the judge."""
+    size = binding.fixed_rows
+    if size is None:
+        return judge.run(feeds_for(inputs, binding, rows))
+    groups = {name: _grouped(values, size) for name, values in inputs.items()}
+    results = [
+        judge.run(feeds_for({name: values[at] for name, values in groups.items()}, binding, size))
+        for at in range(-(-rows // size))
+    ]
+    return {name: np.stack([result[name] for result in results]) for name in results[0]}
+
+
+def feeds_for(group: Mapping[str, Array], binding: Binding, rows: int) -> dict[str, Array]:
+    """All that the graph takes for one call."""
+    constants = {name: feed.for_rows(rows) for name, feed in binding.constants.items()}
+    return {name: np.asarray(values, order="C") for name, values in arranged(group, binding).items()} | constants
+
+
+def arranged(group: Mapping[str, Any], binding: Binding) -> dict[str, Any]:
+    """Each input with its rows along the axis where the graph has them. That axis has size 1 unless it is the first."""
+    placed = dict(group)
+    for name, axis in binding.row_axes.items():
+        if name in group:
+            shape = tuple(group[name].shape[1:])
+            placed[name] = group[name].reshape(shape if axis is None else (*shape[:axis], 1, *shape[axis:]))
+    return placed
+
+
+def as_values(inputs: Mapping[str, Tensor | Array]) -> dict[str, Value]:
+    return {name: value_of(each) if isinstance(each, np.ndarray) else each for name, each in inputs.items()}
+
+
+def _grouped(values: Any, size: int) -> Any:
+    """The last group is filled up with earlier rows, whose results are then dropped."""
+    if len(values) % size:
+        values = values[[at % len(values) for at in range(len(values) + -len(values) % size)]]
+    return values.reshape(len(values) // size, size, *values.shape[1:])

@@ -1,0 +1,20 @@
+"""Checks and describes an uploaded model."""
+
+from pathlib import Path
+
+from onnxfit.errors import InvalidModel, first_line
+from onnxfit.graph.files import open_model
+from onnxfit.graph.upload import accept_upload, check
+from onnxfit.messages import ModelFile
+from onnxfit.planning.survey import Survey
+
+
+def run(file: Path, external_data: dict[str, Path], scratch: Path) -> ModelFile:
+    path = accept_upload(file, external_data, scratch)
+    model = open_model(path, scratch)
+    check(model)
+    try:
+        description = Survey(model).describe()
+    except (ValueError, KeyError, IndexError, TypeError) as error:  # the checker stops at an operator it does not know
+        raise InvalidModel(f"The file is not a valid ONNX model: {first_line(error)}") from error
+    return ModelFile(path, description, model.zipped)

@@ -1,0 +1,128 @@
+"""One attempt at a job: check the module, train it, write the file, and check that."""
+
+import math
+import os
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from onnxfit.errors import TrainingFailed, listed
+from onnxfit.graph.files import OnnxFile, open_model, write_back
+from onnxfit.graph.judge import JudgeFailed
+from onnxfit.messages import Assignment, Channel, ModelFile, Report, Retrained
+from onnxfit.planning.plan import Plan, make_plan
+from onnxfit.planning.survey import Survey
+from onnxfit.records import Evaluation, Notice, Scores
+from onnxfit.runtime.interpreter import NodeFailed
+from onnxfit.runtime.judging import judge_for
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.tasks.reporting import Reporter
+from onnxfit.training import checkpoint
+from onnxfit.training.engine import Engine
+from onnxfit.training.evaluation import Measured, by_judge, evaluate
+from onnxfit.training.initialisation import initialise
+from onnxfit.training.loop import Trainer, divergence
+from onnxfit.training.network import build_module, rounded_weights
+from onnxfit.training.step import Step
+from onnxfit.training.verification import verify
+
+_MOST_TRAINING_ROWS_MEASURED = 10_000
+
+
+def run(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | None:
+    """None if it stopped on request."""
+    try:
+        return _retrain(assignment, channel, scratch)
+    except NodeFailed as failure:
+        raise TrainingFailed(f"The model failed on this data, at {failure}.", "model_fails") from failure
+    except JudgeFailed as failure:
+        raise TrainingFailed(f"The model failed on this data in onnxruntime: {failure}", "model_fails") from failure
+    except torch.OutOfMemoryError as error:
+        advice = f"Try a `batch_size` of {max(1, assignment.spec.batch_size // 2)}"
+        raise TrainingFailed(f"The device ran out of memory. {advice}.", "out_of_memory") from error
+
+
+def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | None:
+    device = _set_up_torch(assignment)
+    channel.send(Report(device=str(device)))
+    plan = make_plan(assignment.spec, assignment.files, scratch)
+    module = build_module(plan, device)
+    before = _check_and_measure(plan, module, plan.model, "the uploaded model", channel)
+    if not _train(plan, module, assignment, channel, scratch):
+        return None
+
+    weights = rounded_weights(plan, module)
+    if broken := [name for name, values in weights.items() if not np.isfinite(values).all()]:
+        raise divergence(f"The weights {listed(broken)} grew past what the file's type can hold")
+    path = write_back(assignment.files[plan.spec.model_id], weights, plan.metadata(), scratch)
+    retrained = open_model(path, scratch)
+    after = _check_and_measure(plan, module, retrained, "the retrained model", channel)
+    if not math.isfinite(after.scores["loss"]):
+        raise divergence("The retrained model's loss is not finite")
+    if after.scores["loss"] > before.scores["loss"]:
+        detail = f"The loss rose from {before.scores['loss']:.4g} to {after.scores['loss']:.4g}. Try a lower rate."
+        channel.send(Report(warnings=[Notice(code="got_worse", detail=detail)]))
+    evaluation = Evaluation(
+        before=_scores(before),
+        after=_scores(after),
+        measured_on="validation" if plan.validation else "train",
+        improved=not after.scores["loss"] >= before.scores["loss"],
+        trained_weights=plan.trained,
+        per_class=after.per_class,
+    )
+    return Retrained(ModelFile(path, Survey(retrained).describe(), retrained.zipped), evaluation)
+
+
+def _set_up_torch(assignment: Assignment) -> torch.device:
+    """Full single precision, and the same bytes from every run."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.set_num_threads(assignment.threads)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.allow_tf32 = False
+    wanted, own = assignment.spec.device, assignment.device
+    name = wanted if own == "auto" or wanted not in ("auto", "cuda") else own
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    device = torch.device("cuda:0" if name in ("auto", "cuda") else name)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _train(plan: Plan, module: OnnxModule, assignment: Assignment, channel: Channel, scratch: Path) -> bool:
+    """The optimizer's state lives only as long as this call."""
+    with closing(Engine(plan, Step(plan, module), assignment.cache_dir, scratch)) as engine:
+        trainer = Trainer(plan, engine)
+        if assignment.checkpoint:
+            checkpoint.restore(trainer, assignment.checkpoint)
+        else:
+            initialise(plan, module)
+        reporter = Reporter(trainer, channel, assignment.checkpoint_seconds, scratch)
+        try:
+            finished = trainer.train([reporter], channel.stop_requested)
+        except Exception:
+            reporter.report()
+            raise
+        reporter.report(with_checkpoint=True)
+        if finished:
+            choices = {"compile": "on" if engine.compiled else "off", "device": module.options.device.type}
+            made = {field: choice for field, choice in choices.items() if getattr(plan.spec, field) == "auto"}
+            channel.send(Report(spec=plan.spec.model_copy(update=made)))
+    return finished
+
+
+def _check_and_measure(plan: Plan, module: OnnxModule, model: OnnxFile, what: str, channel: Channel) -> Measured:
+    judge = judge_for(model, plan.readings)
+    if judge.warning:
+        channel.send(Report(warnings=[judge.warning]))
+    verify(plan, module, model, judge, what)
+    examples = plan.validation or plan.train.sample(_MOST_TRAINING_ROWS_MEASURED, plan.spec.seed)
+    return evaluate(plan, by_judge(judge, examples), examples)
+
+
+def _scores(measured: Measured) -> Scores:
+    return Scores.model_validate(
+        {name: each if math.isfinite(each) else None for name, each in measured.scores.items()}
+    )

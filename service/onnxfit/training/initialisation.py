@@ -1,0 +1,44 @@
+"""Fresh weights, to train from scratch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from onnxfit.graph.roles import Role
+from onnxfit.graph.scores import is_mirrored
+from onnxfit.graph.weights import Weight
+from onnxfit.planning.plan import Plan
+from onnxfit.runtime.module import OnnxModule
+
+
+@torch.no_grad()
+def initialise(plan: Plan, module: OnnxModule) -> None:
+    if plan.spec.init == "keep":
+        return
+    generator = torch.Generator().manual_seed(plan.spec.seed)
+    for name in plan.trained:
+        weight = plan.weights[name]
+        values = torch.empty(weight.stored.shape)
+        values = (
+            values.normal_(generator=generator) if plan.spec.init == "normal" else _glorot(weight, values, generator)
+        )
+        if is_mirrored(plan.model.program, weight.uses[0].node):
+            values.view(2, -1)[0] = -values.view(2, -1)[1]
+        module.weights[name].copy_(values)
+
+
+def _glorot(weight: Weight, values: Tensor, generator: torch.Generator) -> Tensor:
+    operators = {use.node.op_type for use in weight.uses}
+    if weight.role is not Role.MATRIX:
+        if operators == {"PRelu"}:
+            return values.fill_(0.25)
+        multiplies = (weight.role is Role.SCALE and "LSTM" not in operators) or operators <= {"Mul", "Div"}
+        return values.fill_(1 if multiplies else 0)
+    shape = (1, 1, *values.shape)
+    if values.ndim > 2 and any("Conv" in name for name in operators):
+        fans = (values.shape[0] + values.shape[1]) * math.prod(values.shape[2:])
+    else:
+        fans = shape[-2] + shape[-1]
+    bound = math.sqrt(6 / fans)
+    return values.uniform_(-bound, bound, generator=generator)

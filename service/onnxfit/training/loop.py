@@ -1,0 +1,96 @@
+"""The training loop."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnxfit.errors import TrainingFailed
+from onnxfit.graph.stored import Array
+from onnxfit.planning.plan import Plan
+from onnxfit.training.engine import Engine
+from onnxfit.training.evaluation import evaluate_module
+from onnxfit.training.listeners import EpochDone, Listener, StepsDone
+from onnxfit.training.schedules import rate_factors
+from onnxfit.training.tally import Tally
+
+# Steps are taken in runs, so that gathering rows and telling listeners cost little even beside a very fast step.
+_RUN_SECONDS, _RUN_BYTES, _RUN_STEPS = 0.05, 2**22, 2048
+
+
+class Trainer:
+    def __init__(self, plan: Plan, engine: Engine) -> None:
+        self.plan, self.engine, self.step = plan, engine, engine.step
+        self.steps_done = 0
+        self.rows_trained = 0
+        self.tally = Tally(self.step.curves.width)  # of the epoch under way
+        self._run_length = 1
+        batch_bytes = engine.batch_size * sum(each.nbytes for each in plan.train.take(plan.train.rows[:1]))
+        self._longest_run = int(np.clip(_RUN_BYTES // max(batch_bytes, 1), 1, _RUN_STEPS))
+
+    @property
+    def epoch(self) -> int:
+        """That of the latest step."""
+        return -(-self.steps_done // self.plan.steps_per_epoch)
+
+    def train(self, listeners: Sequence[Listener], should_stop: Callable[[], bool]) -> bool:
+        """Go on from `steps_done`. False if it was stopped before the end."""
+        per_epoch, steps = self.plan.steps_per_epoch, self.plan.steps
+        self.engine.prepare(should_stop)
+        while self.steps_done < steps:
+            epoch = self.steps_done // per_epoch + 1
+            order, end = self._order(epoch), min(epoch * per_epoch, steps)
+            while self.steps_done < end:
+                if should_stop():
+                    return False
+                event = self._take_steps(epoch, order, end)
+                for listener in listeners:
+                    listener.on_steps(event)
+                diverged = not all(np.isfinite(values[-1]) for values in event.values.values())
+                if diverged or self.steps_done == end:
+                    summary = self._end_epoch(epoch, float(event.values["learning_rate"][-1]), validate=not diverged)
+                    for listener in listeners:
+                        listener.on_epoch(summary)
+                if diverged:
+                    raise divergence(f"The loss stopped being finite at step {self.steps_done}, in epoch {epoch}")
+                for listener in listeners:
+                    listener.on_pause()
+        return True
+
+    def _order(self, epoch: int) -> Array:
+        rows, spec = self.plan.train.rows, self.plan.spec
+        return np.random.default_rng([spec.seed, 0, epoch]).permutation(rows) if spec.shuffle else rows
+
+    def _take_steps(self, epoch: int, order: Array, end: int) -> StepsDone:
+        started, size = time.perf_counter(), self.engine.batch_size
+        left = order[self.steps_done % self.plan.steps_per_epoch * size :]
+        count = max(1, min(self._run_length, end - self.steps_done, len(left) // size))  # a short batch runs alone
+        rows = left[: count * size].reshape(count, -1)
+        steps = np.arange(self.steps_done, self.steps_done + count)
+        rates = np.stack([group.rate * rate_factors(group.schedule, epoch, steps) for group in self.step.groups], 1)
+        measures = self.engine.run(rows, steps, rates)
+        finite = np.isfinite(measures).all(axis=(1, 2))
+        if not finite.all():
+            count = int(finite.argmin()) + 1
+        self.tally.add(measures[:count])
+        self.steps_done += count
+        self.rows_trained += rows[:count].size
+        if count == self._run_length or time.perf_counter() - started > _RUN_SECONDS:
+            fitting = int(count * _RUN_SECONDS / (time.perf_counter() - started))
+            self._run_length = max(1, min(fitting, self._longest_run))
+        values = self.step.curves.named(measures[:count, 0]) | {"learning_rate": rates[:count, 0]}
+        return StepsDone(epoch, steps[:count] + 1, rows[:count].size, values)
+
+    def _end_epoch(self, epoch: int, rate: float, validate: bool) -> EpochDone:
+        plan = self.plan
+        values = {name: float(value) for name, value in self.step.curves.named(self.tally.means()).items()}
+        self.tally = Tally(self.step.curves.width)
+        if validate and plan.validation and plan.spec.validation:
+            if epoch % plan.spec.validation.every_epochs == 0 or self.steps_done == plan.steps:
+                scores = evaluate_module(plan, self.step.module, plan.validation).scores
+                values |= {f"validation/{name}": value for name, value in scores.items()}
+        return EpochDone(epoch, self.steps_done, values | {"learning_rate": rate})
+
+
+def divergence(what: str) -> TrainingFailed:
+    return TrainingFailed(f"{what}. Lower `optimizer.learning_rate`, or scale the inputs and the target.", "diverged")

@@ -1,0 +1,43 @@
+"""The torch side of a plan: its module, and batches as tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxfit.graph.stored import Array
+from onnxfit.planning.plan import Plan
+from onnxfit.runtime.interpreter import Options
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import from_numpy, to_numpy
+
+
+def build_module(plan: Plan, device: torch.device) -> OnnxModule:
+    """Frozen weights are buffers and not constants, so that a compiled step takes them as arguments."""
+    frozen = [name for name, weight in plan.weights.items() if not weight.fixed_because]
+    layers = {node for node in plan.program.graph.walk() if node.op_type == "BatchNormalization"}
+    options = Options(
+        device, widen_halves=True, onnxruntime_helps=True, inference_nodes=frozenset(layers - plan.statistics.keys())
+    )
+    return OnnxModule(plan.program, set(plan.trained), {*frozen, *plan.changing}, options)
+
+
+def on_device(arrays: list[Array], device: torch.device) -> list[Any]:
+    """Tensors. Text, and the wider unsigned types, stay arrays."""
+    return [each if _stays(each) else from_numpy(each).to(device) for each in arrays]
+
+
+def rounded_weights(plan: Plan, module: OnnxModule) -> dict[str, Array]:
+    """The changing tensors in the file's own types. The module is left holding exactly these numbers."""
+    with np.errstate(over="ignore"), torch.no_grad():
+        found = {
+            name: to_numpy(module.weights[name]).astype(plan.program.stored[name].dtype, copy=False)
+            for name in plan.changing
+        }
+        for name, values in found.items():
+            module.weights[name].copy_(from_numpy(values))
+    return found
+
+
+def _stays(array: Array) -> bool:
+    return array.dtype.kind == "O" or (array.dtype.kind == "u" and array.dtype.itemsize > 1)
