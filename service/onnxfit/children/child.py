@@ -24,6 +24,7 @@ from onnxfit.settings import Settings
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.25
+_START_SECONDS = 60  # from the fork, which comes after the forkserver's imports
 _context = multiprocessing.get_context("forkserver")
 _preloads: list[str] = []
 # Starting a process polls all the others, and two threads that poll one process lose its exit code.
@@ -76,8 +77,10 @@ class Child:
         try:
             with their_pipe, their_lifeline, _processes_lock:
                 self._process.start()
-            not_preloaded = self._pipe.recv().not_preloaded
             self._handle = psutil.Process(self._process.pid)
+            if not self._pipe.poll(_START_SECONDS):
+                self._handle.kill()
+            not_preloaded = self._pipe.recv().not_preloaded
         except (OSError, EOFError, psutil.Error) as error:
             self._pipe.close()
             self._lifeline.close()
