@@ -16,6 +16,14 @@ def service(tmp_path_factory):
         yield running
 
 
+@pytest.fixture
+def bench(tmp_path, tmp_path_factory):
+    """Jobs in the test's own process."""
+    from tests.jobs import Bench  # it imports torch, which most tests of the service do without
+
+    return Bench(tmp_path, tmp_path_factory.getbasetemp() / "compiled")
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def database_url(request, tmp_path):
     """An empty database of each kind."""

@@ -1,5 +1,7 @@
 """Small models and data for tests."""
 
+from itertools import pairwise
+
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
@@ -28,7 +30,7 @@ def model_of(nodes, inputs, outputs, stored=None, opset=17, domains=None, **opti
 def mlp(sizes=(10, 10, 10, 1), ending=None, dtype=np.float32, seed=0):
     """From `X` to `output`, with weights `W0`, `b0`, `W1`, … `ending` is an operator to finish with."""
     nodes, stored, last = [], {}, "X"
-    for layer, shape in enumerate(zip(sizes, sizes[1:], strict=False)):
+    for layer, shape in enumerate(pairwise(sizes)):
         stored[f"W{layer}"] = random([seed, layer, 0], *shape, dtype=dtype)
         stored[f"b{layer}"] = random([seed, layer, 1], shape[1], dtype=dtype)
         if layer:

@@ -166,7 +166,7 @@ class JobSpec(Section):
     freeze: list[str] = []
     """Patterns for weights to leave as they are, even if `train` matches them."""
     batch_norm: Literal["update", "fixed"] = "update"
-    """`update`: a BatchNorm layer's statistics follow the data while its weights train. `fixed`: none of them change."""
+    """`update`: a BatchNorm layer's statistics follow the data while its weights train. `fixed`: none change."""
     init: Literal["keep", "glorot", "normal"] = "keep"
     """To train from scratch: `glorot` (with zero biases) or `normal` (all from N(0, 1))."""
     epochs: Count = 10
@@ -201,5 +201,5 @@ class JobSpec(Section):
 
     def references(self) -> list[str]:
         """The ids of all that the job reads. None of it may be deleted while the job is unfinished."""
-        ids = [self.model_id, self.dataset_id, self.validation and self.validation.dataset_id]
+        ids = [self.model_id, self.dataset_id, self.validation.dataset_id if self.validation else None]
         return list(dict.fromkeys(each for each in ids if each is not None))

@@ -99,15 +99,15 @@ def bind(
         )
     batch_names = {size for size in batch_dims if isinstance(size, str)}
     constants = {}
+    tokens = rows.get("attention_mask") or rows.get("input_ids")
     for info in inputs:
         source = sources.get(info.name)
         if isinstance(source, Constant):
             constants[info.name] = _constant_feed(info, source, batch_names)
         elif source is None and _CACHE.match(info.name) and (empty := _empty_cache(info, batch_names)):
             constants[info.name] = empty
-        elif source is None and info.name == "position_ids":
-            if tokens := rows.get("attention_mask") or rows.get("input_ids"):
-                rows[info.name] = PositionFeed(tokens, "attention_mask" in rows, numpy_dtype(info.dtype))
+        elif source is None and info.name == "position_ids" and tokens:
+            rows[info.name] = PositionFeed(tokens, "attention_mask" in rows, numpy_dtype(info.dtype))
     return Binding(rows, constants, axes, min(fixed, default=None))
 
 

@@ -96,7 +96,7 @@ def blocks(values: Array) -> Iterator[tuple[int, Array]]:
 def missing_rows(values: Array) -> Array:
     if values.dtype.kind != "f":
         return np.zeros(len(values), bool)
-    return np.isnan(values).reshape(len(values), -1).any(axis=1)
+    return np.asarray(np.isnan(values).reshape(len(values), -1).any(axis=1))
 
 
 def _write_member(file: IO[bytes], name: str, size: int, *parts: Iterable[bytes]) -> None:

@@ -32,7 +32,7 @@ class Stored(ABC):
 
     def write(self, values: Array) -> None:
         """Replace the values, rounding them to the stored type."""
-        assert self.writable and values.shape == self.shape
+        assert values.shape == self.shape
         self._write(np.asarray(values, self.dtype, order="C"))
 
     def _write(self, values: Array) -> None:

@@ -109,8 +109,9 @@ def _computable(wanted: list[str], losses: list[Loss], survey: Survey, binding: 
     names = [name for name in wanted if not lacks[name]]
     blocking = [loss.output for loss in losses if loss.output and lacks[loss.output]] if names else wanted
     if blocking:
+        fewest = min((lacks[name] for name in blocking), key=len)
         raise InvalidSpec(
-            f"Nothing feeds the model's input {listed(min((lacks[name] for name in blocking), key=len))}. The dataset "
+            f"Nothing feeds the model's input {listed(fewest)}. The dataset "
             f"has {listed(dataset.columns, 30)}. In `inputs`, give each a column, or a constant such as "
             '{"value": 0}.',
             "unbound_input",

@@ -1,7 +1,6 @@
 """One attempt at a job: check the module, train it, write the file, and check that."""
 
 import math
-import os
 from contextlib import closing
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from onnxfit.tasks.reporting import Reporter
 from onnxfit.training import checkpoint
 from onnxfit.training.engine import Engine
 from onnxfit.training.evaluation import Measured, by_judge, evaluate
+from onnxfit.training.hardware import choose_device, make_repeatable, useful_threads
 from onnxfit.training.initialisation import initialise
 from onnxfit.training.loop import Trainer, divergence
 from onnxfit.training.network import build_module, rounded_weights
@@ -45,10 +45,13 @@ def run(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | 
 
 
 def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | None:
-    device = _set_up_torch(assignment)
+    make_repeatable()
+    torch.set_num_threads(1)
+    device = choose_device(assignment.spec.device, assignment.device)
     channel.send(Report(device=str(device)))
     plan = make_plan(assignment.spec, assignment.files, scratch)
     module = build_module(plan, device)
+    torch.set_num_threads(useful_threads(plan, module, assignment.threads))
     before = _check_and_measure(plan, module, plan.model, "the uploaded model", channel)
     if not _train(plan, module, assignment, channel, scratch):
         return None
@@ -73,22 +76,6 @@ def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrain
         per_class=after.per_class,
     )
     return Retrained(ModelFile(path, Survey(retrained).describe(), retrained.zipped), evaluation)
-
-
-def _set_up_torch(assignment: Assignment) -> torch.device:
-    """Full single precision, and the same bytes from every run."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.set_num_threads(assignment.threads)
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.allow_tf32 = False
-    wanted, own = assignment.spec.device, assignment.device
-    name = wanted if own == "auto" or wanted not in ("auto", "cuda") else own
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    device = torch.device("cuda:0" if name in ("auto", "cuda") else name)
-    torch.cuda.set_device(device)
-    return device
 
 
 def _train(plan: Plan, module: OnnxModule, assignment: Assignment, channel: Channel, scratch: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A trainer's whole state, as one safetensors file. Random draws follow from the seed and the step, so they need none."""
+"""A trainer's whole state, as one safetensors file. Random draws follow from the seed and the step."""
 
 import json
 from pathlib import Path

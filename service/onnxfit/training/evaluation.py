@@ -71,4 +71,6 @@ def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.dev
         tally.add(np.array(pairs).T[None])
     found = metrics.scores() if metrics else {}
     scores = {"loss": float(Curves(terms, []).named(tally.means())["train/loss"])}
-    return Measured(scores | {name: found[name] for name in plan.spec.metrics or ()}, metrics and metrics.per_class())
+    return Measured(
+        scores | {name: found[name] for name in plan.spec.metrics or ()}, metrics.per_class() if metrics else None
+    )

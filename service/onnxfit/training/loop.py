@@ -85,10 +85,10 @@ class Trainer:
         plan = self.plan
         values = {name: float(value) for name, value in self.step.curves.named(self.tally.means()).items()}
         self.tally = Tally(self.step.curves.width)
-        if validate and plan.validation and plan.spec.validation:
-            if epoch % plan.spec.validation.every_epochs == 0 or self.steps_done == plan.steps:
-                scores = evaluate_module(plan, self.step.module, plan.validation).scores
-                values |= {f"validation/{name}": value for name, value in scores.items()}
+        every = plan.spec.validation.every_epochs if plan.spec.validation else 1
+        if validate and plan.validation and (epoch % every == 0 or self.steps_done == plan.steps):
+            scores = evaluate_module(plan, self.step.module, plan.validation).scores
+            values |= {f"validation/{name}": value for name, value in scores.items()}
         return EpochDone(epoch, self.steps_done, values | {"learning_rate": rate})
 
 

@@ -7,9 +7,10 @@ import torch
 
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime.batches import as_values, feeds_for
 from onnxfit.runtime.interpreter import Options
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.values import from_numpy, to_numpy
+from onnxfit.runtime.values import Value, from_numpy, to_numpy
 
 
 def build_module(plan: Plan, device: torch.device) -> OnnxModule:
@@ -25,6 +26,13 @@ def build_module(plan: Plan, device: torch.device) -> OnnxModule:
 def on_device(arrays: list[Array], device: torch.device) -> list[Any]:
     """Tensors. Text, and the wider unsigned types, stay arrays."""
     return [each if _stays(each) else from_numpy(each).to(device) for each in arrays]
+
+
+def one_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[dict[str, Array], dict[str, Value]]:
+    """All inputs for one call of the graph on the first training rows: for the judge, and for the module."""
+    examples = plan.train
+    feeds = feeds_for(examples.batch(examples.take(np.resize(examples.rows, rows))).inputs, examples.binding, rows)
+    return feeds, as_values(dict(zip(feeds, on_device(list(feeds.values()), module.options.device), strict=True)))
 
 
 def rounded_weights(plan: Plan, module: OnnxModule) -> dict[str, Array]:

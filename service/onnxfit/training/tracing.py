@@ -55,7 +55,8 @@ def trace(step: Step, flat_batch: Sequence[Any], factors: Tensor) -> Trace:
     def whole(*flat: Tensor) -> tuple[Tensor]:
         return (step.whole(flat[: len(state)], flat[len(state) : -1], flat[-1]),)
 
-    rewrites = {aten.mm.default: _small_product, aten.addmm.default: _small_linear} if step.device.type == "cpu" else {}
+    on_cpu: dict[Any, Any] = {aten.mm.default: _small_product, aten.addmm.default: _small_linear}
+    rewrites = on_cpu if step.device.type == "cpu" else {}
     arguments = [*state, *flat_batch, factors]
     try:
         graph = make_fx(whole, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
@@ -71,7 +72,8 @@ def trace(step: Step, flat_batch: Sequence[Any], factors: Tensor) -> Trace:
 
 def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
     """Make stored tensors arguments, so that models that differ only in them share their compiled code."""
-    graph, constants = module.graph, []
+    graph = module.graph
+    constants: list[Tensor] = []
     first = next(iter(graph.nodes))
     for node in graph.find_nodes(op="get_attr"):
         with graph.inserting_before(first):

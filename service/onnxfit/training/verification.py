@@ -13,13 +13,12 @@ from onnxfit.graph.judge import Judge
 from onnxfit.graph.roles import QUANTISED
 from onnxfit.graph.stored import Array, is_half
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.batches import as_values, feeds_for
 from onnxfit.runtime.judging import judge_for
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import draws_in_inference
 from onnxfit.runtime.values import Known, Value, to_numpy
 from onnxfit.training.evaluation import by_judge, by_module
-from onnxfit.training.network import on_device
+from onnxfit.training.network import on_device, one_call
 
 _MOST_ROWS = 16
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 2e-2  # of the output's scale
@@ -74,8 +73,7 @@ def _gaps_by_value(plan: Plan, module: OnnxModule, model: OnnxFile) -> dict[str,
     binding, graph = plan.train.binding, plan.program.graph
     in_file = {name for node in model.proto.graph.node for name in node.output}
     names = [name for node in graph.nodes for name in node.outputs if name in in_file and name in module.used_values]
-    rows = np.resize(plan.train.rows, binding.fixed_rows or min(plan.spec.batch_size, _MOST_ROWS))
-    feeds = feeds_for(plan.train.batch(plan.train.take(rows)).inputs, binding, len(rows))
+    feeds, inputs = one_call(plan, module, binding.fixed_rows or min(plan.spec.batch_size, _MOST_ROWS))
     theirs = judge_for(model, [*names, *plan.readings]).run(feeds)
     gaps = {}
 
@@ -88,6 +86,5 @@ def _gaps_by_value(plan: Plan, module: OnnxModule, model: OnnxFile) -> dict[str,
                 gaps[name] = (node, _gap(to_numpy(value), theirs[name]))
         return {}
 
-    inputs = dict(zip(feeds, on_device(list(feeds.values()), module.options.device), strict=True))
-    module.eval()(as_values(inputs), watch=watch)
+    module.eval()(inputs, watch=watch)
     return gaps

@@ -1,0 +1,68 @@
+"""Runs a job through onnxfit's own tasks, in this process: batching, curves and checkpoints included."""
+
+import platform
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+
+import numpy as np
+
+from onnxfit.messages import Assignment
+from onnxfit.spec import JobSpec
+from onnxfit.tasks import inspect_model, read_dataset, train
+
+
+@dataclass
+class Run:
+    """Takes the job's reports."""
+
+    started: float
+    waiting_seconds: float = 0.0  # until the first step is done
+    training_seconds: float = 0.0  # from then to the last, scaled up to all steps
+    last_loss: float = float("nan")
+    compiled: bool = False
+    first_step: int = 0
+    spec: JobSpec | None = None
+    result: object = None
+
+    def send(self, report):
+        self.spec = report.spec or self.spec
+        if not report.progress:
+            return
+        elapsed, step = time.perf_counter() - self.started, report.progress.step
+        if not self.first_step:
+            self.waiting_seconds, self.first_step = elapsed, step
+        elif step > self.first_step:
+            self.training_seconds = (elapsed - self.waiting_seconds) * step / (step - self.first_step)
+        self.compiled = report.progress.compiled
+        for curve in report.curves:
+            if (curve.name, curve.per) == ("train/loss", "epoch"):
+                self.last_loss = curve.value[-1]
+
+    def stop_requested(self):
+        return False
+
+
+def run_job(model, data, folder, threads=1, **spec):
+    """`model` is a ModelProto or a path, and `data` a dict of arrays. Compiled code is kept under `folder`."""
+    scratch = Path(mkdtemp(dir=folder))
+    if not isinstance(model, Path):
+        (scratch / "model.onnx").write_bytes(model.SerializeToString())
+        model = scratch / "model.onnx"
+    np.savez(scratch / "data.npz", **data)
+    files = {
+        "model": inspect_model.run(model, {path.name: path for path in model.parent.glob("*.data")}, scratch).path,
+        "data": read_dataset.run(scratch / "data.npz", "data.npz", scratch).path,
+    }
+    job = JobSpec.model_validate({"model_id": "model", "dataset_id": "data", **spec})
+    run = Run(time.perf_counter())
+    run.result = train.run(Assignment(job, files, None, "cpu", threads, 600, folder / "cache"), run, scratch).evaluation
+    return run
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
+    return name + (" with AVX-512" if any("avx512f" in line for line in lines) else "")

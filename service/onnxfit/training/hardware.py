@@ -1,0 +1,48 @@
+"""Sets torch up for a job: its device, its threads, and repeatable arithmetic."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from onnxfit.graph.ir import Node
+from onnxfit.planning.plan import Plan
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import Value
+from onnxfit.training.network import one_call
+
+_NUMBERS_WORTH_THREADS = 2**19
+
+
+def choose_device(wanted: str, own: str) -> torch.device:
+    """`wanted` is the spec's, and `own` the worker's. A worker takes only jobs that it can run."""
+    name = wanted if own == "auto" or wanted not in ("auto", "cuda") else own
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    device = torch.device("cuda:0" if name in ("auto", "cuda") else name)
+    torch.cuda.set_device(device)
+    return device
+
+
+def make_repeatable() -> None:
+    """Full single precision, and the same bytes from every run."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.allow_tf32 = False
+
+
+@torch.no_grad()
+def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
+    """A small step is quickest on one thread. Sizes decide and not timing, since the count changes the rounding."""
+    sizes: list[int] = []
+
+    def watch(_: Node, results: Sequence[Value]) -> Mapping[str, Value]:
+        sizes.extend(each.numel() for each in results if isinstance(each, Tensor))
+        return {}
+
+    rows = plan.train.binding.fixed_rows or 2
+    module.eval()(one_call(plan, module, rows)[1], watch=watch)
+    batch = sum(sizes) * min(plan.spec.batch_size, len(plan.train.rows)) / rows
+    return available if batch + sum(each.numel() for each in module.weights.values()) > _NUMBERS_WORTH_THREADS else 1

@@ -1,0 +1,138 @@
+"""Runs the tasks in this process, as the service would in its children. Much quicker, and a failure shows its cause."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import mkdtemp
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+from onnxfit.messages import Assignment
+from onnxfit.spec import JobSpec
+from onnxfit.tasks import check_spec, inspect_model, read_dataset, train
+from tests.service import as_bytes
+
+
+@dataclass
+class Job:
+    """Takes a running job's reports, and holds what it left."""
+
+    spec: JobSpec
+    warnings: dict
+    stop_at: int | None = None
+    curves: dict = field(default_factory=dict)
+    step_curves: dict = field(default_factory=dict)
+    progress: object = None
+    checkpoint: Path | None = None
+    result: object = None
+    path: Path | None = None
+
+    def send(self, report):
+        self.progress = report.progress or self.progress
+        self.checkpoint = report.checkpoint or self.checkpoint
+        self.spec = report.spec or self.spec
+        self.warnings |= {notice.code: notice.detail for notice in report.warnings}
+        for points in report.curves:
+            curves = self.curves if points.per == "epoch" else self.step_curves
+            curves.setdefault(points.name, []).extend(points.value)
+
+    def stop_requested(self):
+        return self.stop_at is not None and self.progress is not None and self.progress.step >= self.stop_at
+
+    @property
+    def model(self):
+        return onnx.load(self.path, format="protobuf")
+
+
+class Bench:
+    """A folder of uploads, and jobs on them. Jobs are eager unless told otherwise."""
+
+    def __init__(self, folder, cache_dir):
+        self.folder, self.files = folder, {}
+        self.cache_dir = Path(os.environ.get("ONNXFIT_CACHE_DIR") or cache_dir)
+        self.job = None  # the latest, even if it failed
+
+    def scratch(self):
+        return Path(mkdtemp(dir=self.folder))
+
+    def inspect(self, model, external_data=None):
+        """`model` is a ModelProto, bytes, or a path whose `.data` files lie beside it."""
+        if isinstance(model, Path) and external_data is None:
+            external_data = {path.name: path for path in model.parent.glob("*.data")}
+        return inspect_model.run(self._file(model), external_data or {}, self.scratch())
+
+    def read(self, data):
+        return read_dataset.run(self._file(data), "data.npz", self.scratch())
+
+    def model_id(self, model):
+        return self._keep("model", self.inspect(model).path)
+
+    def dataset_id(self, data):
+        return self._keep("data", self.read(data).path)
+
+    def job_id(self, job):
+        return self._keep("job", job.checkpoint)
+
+    def check(self, model, data, **spec):
+        ids = {"model_id": self.model_id(model), "dataset_id": self.dataset_id(data)}
+        return check_spec.run(JobSpec.model_validate(ids | {"compile": "off"} | spec), self.files, self.scratch())
+
+    def train(self, model, data, stop_at=None, **spec):
+        checked = self.check(model, data, **spec)
+        warnings = {notice.code: notice.detail for notice in checked.warnings}
+        return self.attempt(Job(checked.spec, warnings, stop_at))
+
+    def attempt(self, job):
+        """Goes on from the job's checkpoint, if it has one."""
+        self.job, threads = job, torch.get_num_threads()
+        seconds = 600 if job.stop_at is None else 0  # a report after every few steps lets it stop in time
+        assignment = Assignment(job.spec, self.files, job.checkpoint, "auto", 1, seconds, self.cache_dir)
+        try:
+            retrained = train.run(assignment, job, self.scratch())
+        finally:
+            torch.set_num_threads(threads)
+            torch.use_deterministic_algorithms(False)
+        if retrained:
+            job.result, job.path = retrained.evaluation, retrained.model.path
+        return job
+
+    def _file(self, content):
+        if isinstance(content, Path):
+            return content
+        path = self.scratch() / "upload"
+        path.write_bytes(as_bytes(content))
+        return path
+
+    def _keep(self, prefix, path):
+        self.files[key := f"{prefix}_{len(self.files)}"] = path
+        return key
+
+
+def predict(model, data, output=None):
+    """One output of `model`, by onnxruntime alone."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    feeds = {each.name: np.asarray(data[each.name]) for each in session.get_inputs()}
+    feeds = {name: each.astype(object) if each.dtype.kind == "U" else each for name, each in feeds.items()}
+    return session.run([output] if output else None, feeds)[0]
+
+
+def without_numbers(model):
+    """Everything that retraining must leave alone."""
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    kept = [entry for entry in copy.metadata_props if not entry.key.startswith("onnxfit.")]
+    del copy.metadata_props[:]
+    copy.metadata_props.extend(kept)
+    pending = [copy]
+    while pending:
+        message = pending.pop()
+        for described, held in message.ListFields():
+            if described.name in ("raw_data", "float_data", "double_data", "int32_data", "floats"):
+                message.ClearField(described.name)
+            elif described.message_type:
+                pending += held if described.is_repeated else [held]
+    return copy
