@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+INSTALLED_SLOW := .venv/.installed-slow
 BENCHMARKS := $(sort $(filter-out benchmarks/_%,$(wildcard benchmarks/*.py)))
 
 .DEFAULT_GOAL := help
@@ -22,7 +23,7 @@ serve: install ## Run the service on http://127.0.0.1:8000
 test: install ## Run the tests
 	$(BIN)/pytest
 
-test-slow: install ## Run the slow tests
+test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they download two models from huggingface.co
 	$(BIN)/pytest -m slow
 
 lint: install ## Check style, types and the direction of imports
@@ -31,12 +32,16 @@ lint: install ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install ## Run the benchmarks
+bench: $(INSTALLED_SLOW) ## Run the benchmarks
 	@for script in $(BENCHMARKS); do echo "$$script"; $(BIN)/python "$$script" || exit; done
 
 # One pip call resolves everything, so that torchvision (which onnx2torch imports) matches torch.
 $(INSTALLED): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --editable '.[test]'
+	@touch $@
+
+$(INSTALLED_SLOW): $(INSTALLED)
+	$(BIN)/python -m pip install --editable '.[slow]'
 	@touch $@
 
 # pip marks a usable environment: where Debian's python3-venv is missing, a half-made .venv has a python but no pip.
