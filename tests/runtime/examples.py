@@ -15,6 +15,7 @@ from onnxfit.runtime.interpreter import Options
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import find, operators
 from onnxfit.runtime.values import CPU, Known, to_device
+from tests.runtime.control_forms import CONTROL_EXAMPLES
 from tests.runtime.node_cases import arrays_in, as_value, is_listed, node_cases
 from tests.runtime.one_node import Constant, floats, one_node
 
@@ -25,6 +26,7 @@ UNSUITABLE = {
 }
 # Results of `one_node`, for operators or forms that the standard's cases leave out.
 FURTHER_EXAMPLES = [
+    *CONTROL_EXAMPLES,
     one_node("Cast", [floats(5)], opset=13, to=TensorProto.DOUBLE),
     one_node("CastLike", [floats(5), floats(1, dtype=np.float64)], opset=15),
     one_node("Mish", [floats(9)], opset=18),

@@ -11,9 +11,11 @@ from tests.runtime.examples import examples_of, registered_kinds
 from tests.runtime.node_cases import is_listed
 
 NOT_DIFFERENTIABLE = {
+    "it takes no tensor": {"SequenceEmpty"},
     "its results are integers or Booleans": {
         *("And", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual", "Not", "Or", "Xor"),
         *("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"),
+        *("OptionalHasElement", "SequenceLength"),
         *("ArgMax", "ArgMin", "NonZero", "Shape", "Size"),
     },
     "its results do not vary smoothly with any input": {"BitCast", "ConstantOfShape", "EyeLike", "Hardmax"},

@@ -6,6 +6,7 @@ from onnxfit.runtime.ops import (  # noqa: F401
     arithmetic,
     batch_normalisation,
     casts,
+    control_flow,
     convolution,
     creation,
     cumulative,
@@ -18,11 +19,13 @@ from onnxfit.runtime.ops import (  # noqa: F401
     padding,
     pooling,
     ranking,
+    recurrent,
     reductions,
     regions,
     resize,
     sampling,
     scattering,
+    sequences,
     shapes,
 )
 

@@ -1,0 +1,81 @@
+"""Sequences, which are lists of tensors, and optionals, which are their element or None."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxfit.runtime.registry import Ints, Number, Raw, operator
+from onnxfit.runtime.values import Known, Value, untraced
+
+
+@operator("SequenceEmpty", since=11)
+def sequence_empty(*, dtype: int | None = None) -> list[Tensor]:
+    return []
+
+
+@operator("SequenceConstruct", since=11)
+def sequence_construct(*tensors: Tensor) -> list[Tensor]:
+    return list(tensors)
+
+
+@operator("SequenceLength", since=11)
+def sequence_length(sequence: list[Tensor]) -> Known:
+    return _known(len(sequence))
+
+
+@operator("SequenceAt", since=11)
+def sequence_at(sequence: list[Tensor], position: Number) -> Tensor:
+    return sequence[position]
+
+
+@operator("SequenceInsert", since=11)
+def sequence_insert(sequence: list[Tensor], tensor: Tensor, position: Number = None) -> list[Tensor]:
+    position = len(sequence) if position is None else position
+    if abs(position) > len(sequence):
+        raise IndexError(f"position {position} is out of range for a sequence of {len(sequence)}")
+    return [*sequence[:position], tensor, *sequence[position:]]
+
+
+@operator("SequenceErase", since=11)
+def sequence_erase(sequence: list[Tensor], position: Number = None) -> list[Tensor]:
+    remaining = list(sequence)
+    del remaining[-1 if position is None else position]
+    return remaining
+
+
+@operator("SplitToSequence", since=11)
+def split_to_sequence(x: Tensor, split: Ints | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Tensor]:
+    """A scalar `split` is the size of every part, and a vector has each part's own. Either overrides `keepdims`."""
+    if split is None:
+        return [each.unsqueeze(axis) if keepdims else each for each in x.unbind(axis)]
+    if len(split) != 1 or split == [0]:
+        return list(x.split(split, axis))
+    return list(x.split(split[0], axis)) if x.shape[axis] else []
+
+
+@operator("ConcatFromSequence", since=11)
+def concat_from_sequence(sequence: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
+    return torch.stack(sequence, axis) if new_axis else torch.cat(sequence, axis)
+
+
+@operator("Optional", since=15)
+def optional(element: Raw = None, *, type: Any = None) -> Value:
+    return element
+
+
+@operator("OptionalHasElement", since=15)
+def optional_has_element(element: Raw = None) -> Known:
+    return _known(element is not None)
+
+
+@operator("OptionalGetElement", since=15)
+def optional_get_element(element: Raw) -> Value:
+    if element is None:
+        raise ValueError("the optional is empty")
+    return element
+
+
+def _known(number: int) -> Known:
+    with untraced():
+        return Known(torch.tensor(number))
