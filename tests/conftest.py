@@ -24,6 +24,19 @@ def bench(tmp_path, tmp_path_factory):
     return Bench(tmp_path, tmp_path_factory.getbasetemp() / "compiled")
 
 
+@pytest.fixture(params=["eager", "traced", pytest.param("compiled", marks=pytest.mark.slow)])
+def mode(request, monkeypatch):
+    """The `compile` field for each way to run a step.
+
+    `traced` runs the very graph that would be compiled, in torch's interpreter, since compiling takes many seconds.
+    """
+    if request.param == "traced":
+        monkeypatch.setattr(
+            "onnxfit.training.compiler.Compilation.load", lambda self: lambda flat: list(self.trace.graph(*flat))
+        )
+    return "off" if request.param == "eager" else "on"
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def database_url(request, tmp_path):
     """An empty database of each kind."""

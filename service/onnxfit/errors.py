@@ -53,6 +53,12 @@ class Unavailable(OnnxfitError):
     code = "unavailable"
 
 
+class StorageFull(Unavailable):
+    status = 507
+    code = "storage_full"
+    advice = "The storage is full. Delete models, datasets or jobs, or add space."
+
+
 class TrainingFailed(OnnxfitError):
     """A job cannot go on, and another attempt would end the same way."""
 

@@ -37,7 +37,7 @@ class ModelDescription(BaseModel):
     outputs: list[TensorInfo]
     weights: list[WeightInfo]
     trainable: bool = Field(description="False if a job on this model would be refused.")
-    problems: list[Notice] = Field(description="Every reason why the model cannot be trained.")
+    problems: list[Notice] = Field(description="Every reason why the model, or a part of it, cannot be trained.")
 
 
 class ColumnInfo(BaseModel):

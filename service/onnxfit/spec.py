@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictInt, field_validator, model_validator
 
 Count = Annotated[int, Field(ge=1, le=2**53, strict=True)]
-NonNegative = Annotated[float, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Columns = str | Annotated[list[str], Field(min_length=1)]
 Classes = Annotated[list[StrictInt | str], Field(min_length=2)]
@@ -40,6 +39,8 @@ class Loss(Section):
     """Names its curve, `train/loss/<name>`. Default: the output's name."""
     weight: NonNegative = 1.0
     """Its factor in the sum of the losses."""
+    class_axis: Annotated[int, Field(ge=-16, le=16)] | None = None
+    """For `cross_entropy`: the output's axis that holds the classes. Default: the one that the target lacks."""
     reduction: Literal["mean", "sum"] = "mean"
     """Over all elements of a batch; for `cross_entropy`, over its labels."""
     output_kind: Literal["auto"] | OutputKind = "auto"
@@ -82,6 +83,12 @@ class Schedule(Section):
     kind: Literal["constant", "inverse_scaling"] = "constant"
     """`inverse_scaling`: epoch e, from 1, uses `learning_rate / e ** power`."""
     power: NonNegative = 0.25
+
+    @model_validator(mode="after")
+    def _power_needs_its_kind(self) -> Self:
+        if self.kind == "constant" and self.power != 0.25:
+            raise ValueError("power needs the kind inverse_scaling")
+        return self
 
 
 class Penalty(Section):

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from onnxfit.errors import InvalidInput, OnnxfitError, Unavailable, first_line
+from onnxfit.errors import InvalidInput, OnnxfitError, StorageFull, Unavailable, first_line
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ async def _database_down(_: Request, error: sa.exc.SQLAlchemyError) -> Response:
 async def _storage_down(_: Request, error: OSError) -> Response:
     log.error("The storage failed", exc_info=error)
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return problem(507, "storage_full", "The storage is full. Delete models, datasets or jobs, or add space.")
+        return problem(StorageFull.status, StorageFull.code, StorageFull.advice)
     return problem(Unavailable.status, Unavailable.code, f"The storage is not available: {error.strerror}.")
 
 

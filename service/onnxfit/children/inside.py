@@ -1,5 +1,6 @@
 """What runs inside a child process, around its task."""
 
+import errno
 import fcntl
 import importlib
 import os
@@ -15,7 +16,7 @@ from typing import Any
 from uuid import uuid4
 
 from onnxfit import errors
-from onnxfit.errors import OnnxfitError, TaskDied, first_line
+from onnxfit.errors import OnnxfitError, StorageFull, TaskDied, first_line
 from onnxfit.messages import Report
 
 
@@ -86,6 +87,8 @@ def _outcome_of(task: str, arguments: dict[str, Any]) -> Returned | Raised:
     except MemoryError as error:
         return Raised(TaskDied, f"The process ran out of memory: {first_line(error)}", "out_of_memory")
     except Exception as error:
+        if os.strerror(errno.ENOSPC) in str(error):  # by its text, since libraries wrap the OSError in their own
+            return Raised(StorageFull, StorageFull.advice, StorageFull.code)
         detail = f"onnxfit failed unexpectedly ({type(error).__name__}: {first_line(error)}). Its log has the details."
         return Raised(OnnxfitError, detail, OnnxfitError.code, traceback.format_exc())
 

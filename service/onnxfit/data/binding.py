@@ -17,6 +17,7 @@ from onnxfit.spec import Constant
 Source = str | list[str] | Constant
 Shape = Sequence[int | str | None]
 _CACHE = re.compile(r"past_key_values[._]|past_(key_|value_)?\d")
+_BATCH_NAME = re.compile(r"N|[bB]|.*[bB]atch.*")
 _FEEDABLE = re.compile(r"str|bool|u?int(8|16|32|64)|b?float16|float(32|64)")
 
 
@@ -44,40 +45,67 @@ def choose_sources(
     given: Mapping[str, Source],
     recorded: Mapping[str, list[str]],
     dataset: Dataset,
-    reserved: Collection[str],
+    targets: Collection[str],
+    ignored: Collection[str],
 ) -> dict[str, Source]:
-    """What feeds each `needed` input, if anything. `reserved` columns, such as the target, feed one only by name."""
+    """What feeds each `needed` input, if anything. A target column feeds an input only by its name."""
     sources = _expand_patterns([each.name for each in inputs], given)
     for name, source in sources.items():
         if not isinstance(source, Constant):
-            found = [find_column(dataset, each, "inputs") for each in ([source] if isinstance(source, str) else source)]
-            sources[name] = found[0] if len(found) == 1 else found
-    for name in [name for name in needed if name not in sources]:
-        earlier = [str(each) for each in recorded.get(name, ())]
-        present = [column for each in earlier if (column := column_like(dataset, each))]
-        if earlier and len(present) == len(earlier):
-            sources[name] = present[0] if len(present) == 1 else present
-        elif column := column_like(dataset, name):
-            sources[name] = column
-        elif present:
-            raise InvalidSpec(
-                f"The model was last trained with the columns {listed(earlier, 30)} as its input {name!r}, and the "
-                f"dataset lacks {listed(each for each in earlier if not column_like(dataset, each))}. Add them, or "
-                "say in `inputs` which columns to use.",
-                "unknown_column",
-            )
+            sources[name] = _one_or_list([find_column(dataset, each, "inputs") for each in columns_of(source)])
+            if both := set(ignored).intersection(columns_of(sources[name])):
+                raise InvalidSpec(f"The column {listed(both)} is in both `inputs` and `ignore`.")
+    usable = Dataset({name: values for name, values in dataset.columns.items() if name not in ignored})
+    open_inputs = [each for each in inputs if each.name in needed and each.name not in sources]
+    for info in open_inputs:
+        if source := _by_name(info.name, [str(each) for each in recorded.get(info.name, ())], usable, targets):
+            sources[info.name] = source
+    # A table may happen to have a column called like the input, as one of many.
+    if len(needed) == 1 == len(open_inputs) and (shape := open_inputs[0].shape) and needed[0] not in recorded:
+        named = columns_of(sources.get(needed[0]))
+        if named and usable.columns[named[0]].ndim == 1 and not _fit((), shape, None):
+            del sources[needed[0]]
     unbound = [name for name in needed if name not in sources and not _is_automatic(name)]
     used = {column for source in sources.values() for column in columns_of(source)}
-    rest = [column for column in dataset.columns if column not in used and column not in reserved]
-    if len(unbound) == 1 and rest and used <= set(reserved):
-        sources[unbound[0]] = rest[0] if len(rest) == 1 else rest
+    rest = [column for column in usable.columns if column not in used and column not in targets]
+    if len(unbound) == 1 and rest and used <= set(targets):
+        sources[unbound[0]] = _one_or_list(rest)
     return sources
 
 
+def _by_name(name: str, recorded: list[str], dataset: Dataset, targets: Collection[str]) -> Source | None:
+    """The columns that fed this input when the model was last trained, or else the one called like it."""
+    found = {each: column_like(dataset, each) for each in recorded}
+    if len(recorded) > 1:
+        found = {each: None if column in targets else column for each, column in found.items()}
+    present = [column for column in found.values() if column]
+    if recorded and len(present) == len(found):
+        return _one_or_list([found[each] or each for each in recorded])
+    if present and name not in dataset.columns:
+        raise InvalidSpec(
+            f"The model was last trained with the columns {listed(recorded, 30)} as its input {name!r}, but the "
+            f"dataset lacks {listed(each for each in found if not found[each])}, or the spec makes it a target or "
+            "ignores it. Say in `inputs` which columns to use.",
+            "unknown_column",
+        )
+    return column_like(dataset, name)
+
+
+def _one_or_list(columns: list[str]) -> str | list[str]:
+    return columns[0] if len(columns) == 1 else columns
+
+
 def bind(
-    inputs: list[TensorInfo], sources: Mapping[str, Source], dataset: Dataset, imputed: Collection[str] = ()
+    inputs: list[TensorInfo],
+    sources: Mapping[str, Source],
+    dataset: Dataset,
+    imputed: Collection[str] = (),
+    sequence_first: Collection[str] = (),
 ) -> Binding:
-    """Inputs with no source are left out, but for a decoder's cache and positions. `imputed` ones may take NaN."""
+    """Inputs with no source are left out, but for a decoder's cache and positions.
+
+    `imputed` ones may take NaN. `sequence_first` ones have their rows along axis 1.
+    """
     rows: dict[str, RowFeed] = {}
     axes: dict[str, int | None] = {}
     batch_dims = []
@@ -85,7 +113,8 @@ def bind(
         if info.name in sources and not _FEEDABLE.fullmatch(info.dtype):
             raise InvalidSpec(f"The input {info.name!r} has the type {info.dtype}, which no column can feed.")
         if columns := columns_of(sources.get(info.name)):
-            rows[info.name], axis = _column_feed(info, columns, dataset, info.name in imputed)
+            shown = 1 if info.name in sequence_first else _named_batch_axis(info.shape or [])
+            rows[info.name], axis = _column_feed(info, columns, dataset, info.name in imputed, shown)
             if axis != 0:
                 axes[info.name] = axis
             if info.shape and axis is not None:
@@ -132,11 +161,11 @@ def _expand_patterns(names: list[str], given: Mapping[str, Source]) -> dict[str,
 
 
 def _column_feed(
-    info: TensorInfo, columns: list[str], dataset: Dataset, imputed: bool
+    info: TensorInfo, columns: list[str], dataset: Dataset, imputed: bool, row_axis: int | None
 ) -> tuple[ColumnFeed, int | None]:
     shapes = [dataset.columns[name].shape[1:] for name in columns]
     given = shapes[0] if len(columns) == 1 else (sum(map(math.prod, shapes)),)
-    fitted = (given, 0) if info.shape is None else _fit(given, info.shape)
+    fitted = (given, 0) if info.shape is None else _fit(given, info.shape, row_axis)
     if fitted is None:
         what = f"column {columns[0]!r} has" if len(columns) == 1 else f"columns {listed(columns, 30)} together have"
         raise InvalidSpec(
@@ -150,17 +179,22 @@ def _column_feed(
     return ColumnFeed(tuple(columns), dtype, fitted[0]), fitted[1]
 
 
-def _fit(row: tuple[int, ...], declared: Shape) -> tuple[tuple[int, ...], int | None] | None:
-    """The shape to give a row, and the input's axis that the rows go along."""
-    if declared and _agrees(row, declared[1:]):
-        return row, 0
-    for axis in range(1, len(declared)):  # sequence first, as recurrent layers have it
-        may_be_batch = declared[axis] == 1 or not isinstance(declared[axis], int)
-        if may_be_batch and _agrees(row, [*declared[:axis], *declared[axis + 1 :]]):
-            return row, axis
-    if declared and (shape := _reshaped(row, declared[1:])) is not None:
-        return shape, 0
-    return (row, None) if all(isinstance(size, int) for size in declared) and _agrees(row, declared) else None
+def _named_batch_axis(declared: Shape) -> int | None:
+    return next((axis for axis, size in enumerate(declared) if _BATCH_NAME.fullmatch(str(size))), None)
+
+
+def _fit(row: tuple[int, ...], declared: Shape, row_axis: int | None) -> tuple[tuple[int, ...], int | None] | None:
+    """The shape to give a row, and the input's axis that the rows go along: `row_axis`, if the model shows it."""
+    axis = row_axis or 0
+    if axis and len(declared) > axis and declared[axis] not in (1, None) and isinstance(declared[axis], int):
+        return None  # only one row at a time can be laid along another axis
+    if declared and (shape := _reshaped(row, [*declared[:axis], *declared[axis + 1 :]])) is not None:
+        return shape, axis
+    if not all(isinstance(size, int) for size in declared):
+        return None
+    if len(declared) > 1 and declared[1] == 1 and _agrees(row, [declared[0], *declared[2:]]):
+        return row, 1  # sequence first, exported for one row
+    return (row, None) if _agrees(row, declared) else None
 
 
 def _agrees(row: Sequence[int], declared: Shape) -> bool:
@@ -171,6 +205,8 @@ def _agrees(row: Sequence[int], declared: Shape) -> bool:
 
 def _reshaped(row: tuple[int, ...], declared: Shape) -> tuple[int, ...] | None:
     """Axes of size 1 may come and go, and a row may be flattened or unflattened. Anything else could mix up axes."""
+    if _agrees(row, declared):
+        return row
     have, want = [size for size in row if size != 1], [size for size in declared if size != 1]
     if _agrees(have, want):
         sizes = iter(have)

@@ -86,6 +86,8 @@ def _check_rows(columns: list[ColumnSource]) -> None:
         raise InvalidDataset("The .npz file holds no arrays.")
     first, seen = columns[0], set()
     for column in columns:
+        if not column.name:
+            raise InvalidDataset("An array in the file has no name.")
         if column.name in seen:
             raise InvalidDataset(f"The file holds two arrays called {column.name!r}.")
         seen.add(column.name)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.roles import QUANTISED
 from onnxfit.graph.stored import FLOAT_TYPES
 
 # Their results are not numbers that vary smoothly with any input.
@@ -12,7 +13,7 @@ NO_GRADIENT = frozenset(
         *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Not", "And", "Or", "Xor"),
         *("ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression", "Floor", "Ceil", "Round", "Sign"),
         *("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial"),
-        *("QuantizeLinear", "DynamicQuantizeLinear", "DequantizeLinear", "BitCast"),
+        *("QuantizeLinear", "DynamicQuantizeLinear", "BitCast", *QUANTISED),
         *("Binarizer", "OneHotEncoder", "LabelEncoder", "CategoryMapper"),
     }
 )

@@ -12,6 +12,7 @@ from onnxfit.graph.ir import ML, Program
 from onnxfit.records import TensorInfo
 
 INPUTS_KEY, CLASSES_KEY = "onnxfit.inputs", "onnxfit.classes"  # metadata of a retrained file
+_KEEPING_LEADING_AXES = ("Identity", "Cast", "Gather", "MatMul", "Add", "Sub", "Mul", "Div", "Relu", "Tanh", "Dropout")
 Label = str | int
 
 
@@ -22,6 +23,21 @@ def inputs_of(model: OnnxFile) -> list[TensorInfo]:
 
 def outputs_of(model: OnnxFile) -> list[TensorInfo]:
     return [_info(value) for value in model.proto.graph.output]
+
+
+def sequence_first_inputs(program: Program) -> set[str]:
+    """The inputs that reach a recurrent node with their first two axes in place. That takes time, then rows."""
+    found = set()
+    for node in program.graph.nodes:
+        if node.op_type in ("LSTM", "GRU", "RNN") and not node.attributes.get("layout"):
+            name = node.inputs[0]
+            while (maker := program.producers.get(name)) and maker.op_type in _KEEPING_LEADING_AXES:
+                fed = [each for each in maker.inputs if each and each not in program.stored]
+                if len(fed) != 1 or (maker.op_type == "Gather" and fed != maker.inputs[1:]):
+                    break
+                name = fed[0]
+            found.add(name)
+    return found.intersection(program.graph.inputs)
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

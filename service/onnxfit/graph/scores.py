@@ -50,8 +50,11 @@ def final_activation(program: Program, output: str) -> Activation | None:
         return "bounded"
     if node.op_type == "Log" and final_activation(program, node.inputs[0]) == "softmax":
         return "log_softmax"
-    if node.op_type in ("Concat", "Normalizer", "Div") and nodes_for(program, Reading(output, "log_probabilities")):
+    normalises = node.op_type in ("Normalizer", "Div") or _Builder(program, "").are_complements(node)
+    if normalises and nodes_for(program, Reading(output, "log_probabilities")):
         return "softmax"  # scikit-learn's ways to make probabilities that sum to 1
+    if node.op_type == "Concat" and nodes_for(program, Reading(output, "logits")):
+        return "sigmoid"
     return _ACTIVATIONS.get(node.attributes.get("post_transform", node.op_type))
 
 
@@ -100,6 +103,9 @@ class _Builder:
             return self._raw_scores(node)
         if node.op_type == "Sub" and self._is_one(node.inputs[0]):
             return (inner := self.logits(node.inputs[1])) and self._add("Neg", [inner])
+        if node.op_type == "Concat":
+            parts = [part for each in node.inputs if (part := self.logits(each))]
+            return self._repeat(node, parts) if len(parts) == len(node.inputs) else None
         if _passes_on(node):
             return (inner := self.logits(node.inputs[0])) and self._repeat(node, [inner, *node.inputs[1:]])
         return None
@@ -117,7 +123,7 @@ class _Builder:
             return self.logarithm(node.inputs[0]) if node.attributes.get("norm", "L1") == "L1" else None
         if _passes_on(node):
             return (inner := self.logarithm(node.inputs[0])) and self._repeat(node, [inner, *node.inputs[1:]])
-        if node.op_type == "Concat" and self._are_complements(node.inputs):
+        if self.are_complements(node):
             parts = [part for each in node.inputs if (part := self.logarithm(each))]
             return self._repeat(node, parts) if len(parts) == 2 else None
         logits = self.logits(name)
@@ -140,7 +146,9 @@ class _Builder:
         stored = self.program.stored.get(name)
         return stored is not None and np.prod(stored.shape) == 1 and stored.read().item() == 1
 
-    def _are_complements(self, names: list[str]) -> bool:
+    def are_complements(self, node: Node) -> bool:
+        """Whether it joins a probability and one minus that."""
+        names = node.inputs if node.op_type == "Concat" else []
         makers = [self.program.producers.get(name) for name in names]
         return len(names) == 2 and any(
             maker is not None and maker.op_type == "Sub" and self._is_one(maker.inputs[0]) and maker.inputs[1] in names

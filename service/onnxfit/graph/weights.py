@@ -1,16 +1,17 @@
 """Tells weights from the other numbers in a file, by how the graph uses them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from onnxfit.graph.flow import downstream
 from onnxfit.graph.ir import Node, Program
-from onnxfit.graph.roles import Role, carries, role_of
+from onnxfit.graph.roles import QUANTISED, Role, carries, role_of
 from onnxfit.graph.stored import Array, Stored, is_float
 
 _MASKING = 1e4  # masks add numbers at least this large; weights are far smaller
+SHARED = "the file stores it once for both a weight and a setting or statistic"
 _LAYERS = (Role.MATRIX, Role.BIAS, Role.SCALE)
 
 
@@ -70,19 +71,25 @@ class _Survey:
             for name, stored in self.program.stored.items()
             if stored.writable and is_float(stored.dtype) and all(stored.shape)
         }
-        found = {
-            name: (uses, passed)
-            for name, (uses, passed) in found.items()
-            if uses and not any(use.role in (Role.SETTING, Role.STATISTIC) for use in uses)
-        }
         layers = {name for name, (uses, _) in found.items() if any(use.role in _LAYERS for use in uses)}
-        self.from_layers = downstream(self.program, layers) if layers else self.from_inputs
+        quantised = [name for node in self.program.graph.walk() if node.op_type in QUANTISED for name in node.outputs]
+        self.from_layers = downstream(self.program, [*layers, *quantised]) or self.from_inputs
         weights = {}
         for name, (uses, passed) in found.items():
+            shared = any(use.role in (Role.SETTING, Role.STATISTIC) for use in uses)
+            if not uses or (shared and name not in layers):
+                continue
             stored, role = self.program.stored[name], self._role(uses)
             nodes = [*passed, *(use.node for use in uses)]
             aliases = list(dict.fromkeys(node.name.strip("/").replace("/", ".") for node in nodes if node.name))
-            weights[name] = Weight(name, stored, role, uses, aliases, self._doubt(stored, role, uses))
+            weights[name] = Weight(
+                name, stored, role, uses, aliases, SHARED if shared else self._doubt(stored, role, uses)
+            )
+        if not layers and not quantised and all(weight.fixed_because for weight in weights.values()):
+            # With no layer anywhere, a model such as `a * x + b` has nothing else that could be its weights.
+            return {
+                name: replace(each, fixed_because=None) if each.stored.shape else each for name, each in weights.items()
+            }
         return weights
 
     def uses(self, name: str) -> tuple[list[Use], list[Node]]:
@@ -126,7 +133,9 @@ class _Survey:
         return None
 
     def _is_stored(self, name: str) -> bool:
-        while (maker := self.program.producers.get(name)) and carries(maker, 0):
+        while (maker := self.program.producers.get(name)) and (
+            carries(maker, 0) or maker.op_type == "DequantizeLinear"
+        ):
             name = maker.inputs[0]
         return name in self.program.stored
 

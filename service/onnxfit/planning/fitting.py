@@ -9,7 +9,7 @@ from onnxfit.data.columns import Dataset
 from onnxfit.data.feeds import Binding
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.flow import downstream
-from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
+from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded, sequence_first_inputs
 from onnxfit.graph.scores import Reading
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.outputs import choose_term
@@ -27,13 +27,14 @@ def fit(spec: JobSpec, survey: Survey, dataset: Dataset) -> tuple[JobSpec, Examp
     model = survey.model
     target = _found(dataset, spec.target, "target") or _default_target(dataset)
     losses = [_with_target(loss, spec, target, dataset) for loss in spec.losses]
-    reserved = {name for loss in losses for name in columns_of(loss.target)} | set(columns_of(target))
-    reserved |= {find_column(dataset, name, "ignore") for name in spec.ignore}
+    targets = {name for loss in losses for name in columns_of(loss.target)} | set(columns_of(target))
+    ignored = {find_column(dataset, name, "ignore") for name in spec.ignore}
     wanted = _candidates(losses, survey)
     needed = survey.program.graph.pruned(map(survey.tensor_behind, wanted)).inputs
     inputs = inputs_of(model)
-    sources = choose_sources(inputs, needed, spec.inputs, recorded(model, INPUTS_KEY), dataset, reserved)
-    binding = bind([each for each in inputs if each.name in needed], sources, dataset, _imputed(survey))
+    sources = choose_sources(inputs, needed, spec.inputs, recorded(model, INPUTS_KEY), dataset, targets, ignored)
+    used = [each for each in inputs if each.name in needed]
+    binding = bind(used, sources, dataset, _imputed(survey), sequence_first_inputs(survey.program))
     names = _computable(wanted, losses, survey, binding, dataset)
     outputs = probe(judge_for(model, [Reading(name) for name in names]), names, binding, dataset)
 
@@ -77,7 +78,7 @@ def _with_target(loss: Loss, spec: JobSpec, target: Columns | None, dataset: Dat
             raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
         return loss
     own = _found(dataset, loss.target, "losses.target")
-    if own is None and len(spec.losses) > 1 and loss.output is not None:
+    if own is None and len(spec.losses) > 1 and loss.output is not None and not spec.target:
         own = column_like(dataset, loss.output)
     shares_the_target = own is None or own == target or len(spec.losses) == 1
     classes = loss.classes or (spec.classes if shares_the_target else None)
@@ -132,7 +133,7 @@ def _imputed(survey: Survey) -> list[str]:
 def _named_apart(terms: list[Term], given: list[Loss]) -> list[Term]:
     names = [term.name for term in terms]
     terms = [
-        replace(term, spec=term.spec.model_copy(update={"name": f"{term.name[:150]}_{term.spec.kind}"}))
+        term.choosing(name=f"{term.name[:150]}_{term.spec.kind}")
         if loss.name is None and names.count(term.name) > 1
         else term
         for term, loss in zip(terms, given, strict=True)
@@ -144,6 +145,8 @@ def _named_apart(terms: list[Term], given: list[Loss]) -> list[Term]:
 
 def _filled_in(spec: JobSpec, sources: dict[str, Source], read: list[str], terms: list[Term]) -> JobSpec:
     first = next((term.spec for term in terms if term.spec.target is not None), terms[0].spec)
+    if spec.target and first.target is None:
+        raise InvalidSpec("`target` is given, but an `output` loss takes none. Bind the graph's label with `inputs`.")
     if spec.classes and not any(term.spec.classes == spec.classes for term in terms):
         raise InvalidSpec("`classes` is given, but no loss takes class labels from the job's `target`.")
     return spec.model_copy(

@@ -61,6 +61,8 @@ def _match_text(column: str, values: Array, count: int, names: list[Label] | Non
         _refuse_unknown(column, values, spelled, why)
         return Classes(names, tuple(spelled))
     present = distinct(values).tolist()
+    if any(label.encode(errors="ignore").decode() != label for label in present):
+        raise InvalidSpec(f"The column {column!r} has a label that is not valid Unicode text.")
     if len(present) != count:
         raise InvalidSpec(
             f"The column {column!r} has {len(present)} classes ({listed(present)}), but the model's output has "

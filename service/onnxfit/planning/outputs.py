@@ -6,8 +6,9 @@ from onnxfit.data.columns import Dataset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.planning.labels import IGNORED, distinct
+from onnxfit.planning.pairing import Pairing
 from onnxfit.planning.probing import Output
-from onnxfit.planning.terms import Term, Wiring
+from onnxfit.planning.terms import Term, wire
 from onnxfit.spec import Loss
 
 _PREDICTION = re.compile(r"logit|prob|score|predict", re.IGNORECASE)
@@ -24,7 +25,7 @@ def choose_term(loss: Loss, outputs: list[Output], model: OnnxFile, dataset: Dat
     terms, refusals = [], []
     for output in outputs:
         try:
-            terms.append(Wiring(loss, output, model, dataset).term())
+            terms.append(wire(loss, Pairing(output, loss.target, model, dataset)))
         except InvalidSpec as refusal:
             refusals.append(refusal)
     if not terms:
@@ -46,8 +47,8 @@ def _rank(term: Term, dataset: Dataset) -> tuple[bool, ...]:
     """Signs that this is the output that was meant, the strongest first."""
     output, target = term.reading.output, term.spec.target
     has_every_class = False
-    if term.classes and isinstance(target, str):
+    if term.class_axis is not None and not term.soft_labels and isinstance(target, str):
         present = [label for label in distinct(dataset.columns[target]).tolist() if label != IGNORED]
-        has_every_class = len(present) == (term.class_count or 2)
+        has_every_class = len(present) == term.class_count
     gives_probabilities = term.spec.output_kind in ("probabilities", "log_probabilities")
     return output == target, has_every_class, gives_probabilities, bool(_PREDICTION.search(output))

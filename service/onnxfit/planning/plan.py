@@ -12,7 +12,7 @@ from onnxfit.graph.files import OnnxFile, open_model
 from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, recorded
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.scores import Reading, nodes_for
-from onnxfit.graph.weights import Weight, statistics_of
+from onnxfit.graph.weights import SHARED, Weight, statistics_of
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.fitting import fit
 from onnxfit.planning.selection import select
@@ -79,9 +79,9 @@ def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     added = [node for reading in readings for node in nodes_for(model.program, reading) or ()]
     program = model.program.extended(added).pruned(reading.name for reading in readings)
     statistics = {} if spec.batch_norm == "fixed" else _statistics(model.program, program, survey, trained)
-    warnings += _warnings(examples, validation)
     spec = _with_defaults(spec, examples)
-    return Plan(spec, model, program, survey.weights, trained, statistics, train, validation, warnings)
+    plan = Plan(spec, model, program, survey.weights, trained, statistics, train, validation, warnings)
+    return replace(plan, warnings=[*warnings, *_warnings(plan)])
 
 
 def _within_reach(selected: list[str], survey: Survey, examples: Examples) -> tuple[list[str], list[Notice]]:
@@ -92,6 +92,12 @@ def _within_reach(selected: list[str], survey: Survey, examples: Examples) -> tu
         return trained, []
     unreached = listed((name for name in selected if name not in reached), 50)
     blockers = "".join(f" {each.detail}" for each in survey.blockers(outputs)[:3])
+    if cut_off := sorted(survey.cut_off(outputs).intersection(selected)):
+        raise InvalidSpec(
+            f"No gradient can reach the weights {listed(cut_off, 50)}.{blockers} To train only the others, "
+            "`freeze` these.",
+            "unsupported_operator",
+        )
     if not trained:
         raise InvalidSpec(f"The loss on {listed(outputs)} has no gradient for {unreached}.{blockers}", "no_gradient")
     detail = f"The loss has no gradient for these weights, so they stay as they are: {unreached}.{blockers}"
@@ -132,16 +138,24 @@ def _statistics(whole: Program, needed: Program, survey: Survey, trained: list[s
     return {node: names for node in layers if (names := statistics_of(whole, node))}
 
 
-def _warnings(examples: Examples, validation: Examples | None) -> list[Notice]:
-    warnings = []
-    for term in examples.terms:
-        if term.classes and term.classes.guessed:
-            detail = (
-                f"The model does not name its classes, so they were taken in sorted order: "
-                f"{listed(term.classes.names or ())}. If its output has another order, give that in `classes`."
-            )
-            warnings.append(Notice(code="classes_guessed", detail=detail))
-    if validation is None:
+def _warnings(plan: Plan) -> list[Notice]:
+    examples = plan.train
+    warnings = [warning for term in examples.terms for warning in term.warnings]
+    size, whole_batch = examples.binding.fixed_rows or 1, any(term.row_shape is None for term in examples.terms)
+    if (whole_batch or plan.statistics) and (plan.spec.batch_size % size or len(examples.rows) % size):
+        detail = (
+            f"The model takes exactly {size} rows at a time, so a short group is filled up with repeated rows. "
+            f"They count in its own loss and in batch statistics. Make `batch_size` and the rows multiples of {size}."
+        )
+        warnings.append(Notice(code="rows_repeated", detail=detail))
+    if shared := [
+        name for name, weight in plan.weights.items() if weight.fixed_because == SHARED and name not in plan.trained
+    ]:
+        detail = (
+            f"These weights stay as they are, since {SHARED}: {listed(shared)}. Export with different values in each."
+        )
+        warnings.append(Notice(code="weights_shared", detail=detail))
+    if plan.validation is None:
         detail = "The result is measured on rows that were trained on. Set `validation` to see how it does on others."
         warnings.append(Notice(code="not_validated", detail=detail))
     return warnings

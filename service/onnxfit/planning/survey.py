@@ -31,6 +31,13 @@ class Survey:
         """The weights that a loss on these outputs has a gradient for."""
         return differentiated(self.program, map(self.tensor_behind, outputs), self.unsupported) & self.weights.keys()
 
+    def cut_off(self, outputs: Iterable[str]) -> set[str]:
+        """The weights that would have a gradient, but for an operator that the runtime lacks."""
+        outputs = list(outputs)
+        return differentiated(self.program, map(self.tensor_behind, outputs)) & self.weights.keys() - self.reached(
+            outputs
+        )
+
     def tensor_behind(self, output: str) -> str:
         """The output itself, or the tensor that a ZipMap makes it from."""
         return (nodes_for(self.program, Reading(output)) or [])[-1].inputs[0]
@@ -46,6 +53,7 @@ class Survey:
 
     def describe(self) -> ModelDescription:
         reached = self.reached(self.trainable_outputs)
+        cut_off = self.cut_off(self.trainable_outputs) & self.learned
         weights = []
         for name, weight in self.weights.items():
             stored = weight.stored
@@ -69,7 +77,7 @@ class Survey:
             outputs=outputs_of(self.model),
             weights=weights,
             trainable=bool(self.trainable_outputs),
-            problems=[] if self.trainable_outputs else self._problems(),
+            problems=self._problems() if cut_off or not self.trainable_outputs else [],
         )
 
     def blockers(self, outputs: Iterable[str]) -> list[Notice]:
@@ -112,7 +120,8 @@ class Survey:
                 "a step such as ArgMax, a comparison or a cast to integers. Export the scores as an output too."
             )
             return [Notice(code="no_gradient", detail=detail)]
-        return [Notice(code="no_weights", detail="The model stores no floating-point weights to train.")]
+        constants = f" Its tensors {listed(self.weights)} are taken for constants." if self.weights else ""
+        return [Notice(code="no_weights", detail=f"The model stores no floating-point weights to train.{constants}")]
 
 
 def _name(node: Node) -> str:

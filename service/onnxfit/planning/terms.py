@@ -1,38 +1,33 @@
-"""Wires one loss to an output of the model and a target in the data, choosing what the spec leaves open."""
+"""Wires one loss to an output of the model and a target in the data."""
 
-import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from onnxfit.data.binding import columns_of
-from onnxfit.data.casts import check_cast, refuse_first
-from onnxfit.data.columns import Array, Dataset, blocks
+from onnxfit.data.casts import refuse_first
 from onnxfit.data.feeds import ColumnFeed, LabelFeed, RowFeed
-from onnxfit.errors import InvalidSpec
-from onnxfit.graph.files import OnnxFile
+from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import classes_of
-from onnxfit.graph.scores import Form, Reading, final_activation, nodes_for
-from onnxfit.planning.labels import Classes, distinct, match_classes
-from onnxfit.planning.probing import Output
-from onnxfit.spec import Loss, LossKind, OutputKind
-
-Holds = Literal["values", "logits", "probabilities", "log_probabilities"]
-_SPATIAL = ("Conv", "ConvTranspose", "Resize")
+from onnxfit.graph.scores import Form, Reading, nodes_for
+from onnxfit.planning import guesses
+from onnxfit.planning.labels import match_classes
+from onnxfit.planning.pairing import Pairing, sums_to_one
+from onnxfit.records import Notice
+from onnxfit.spec import Loss, OutputKind
 
 
 @dataclass(frozen=True)
 class Term:
     spec: Loss  # with every choice filled in
     reading: Reading
-    holds: Holds  # what the reading gives
     row_shape: tuple[int, ...] | None  # how the loss views each row of it
     needs_single_rows: bool
+    holds: OutputKind = "values"  # what the reading gives
     target: RowFeed | None = None
-    class_axis: int | None = None  # within a row
+    class_axis: int | None = None  # within `row_shape`
     soft_labels: bool = False  # the target has a probability for each class
-    classes: Classes | None = None
+    warnings: tuple[Notice, ...] = ()
 
     @property
     def name(self) -> str:
@@ -43,178 +38,106 @@ class Term:
     def class_count(self) -> int | None:
         return None if self.class_axis is None or self.row_shape is None else self.row_shape[self.class_axis]
 
+    def choosing(self, warning: Notice | None = None, **fields: Any) -> "Term":
+        """With these fields of its spec filled in."""
+        warnings = (*self.warnings, warning) if warning else self.warnings
+        return replace(self, spec=self.spec.model_copy(update=fields), warnings=warnings)
 
-class Wiring:
-    """One output against one target. `term()` raises `InvalidSpec` if they do not go together."""
 
-    def __init__(self, loss: Loss, output: Output, model: OnnxFile, dataset: Dataset) -> None:
-        self.loss, self.output, self.model, self.dataset = loss, output, model, dataset
-        self.activation = final_activation(model.program, output.name)
-        self.columns = columns_of(loss.target)
-        shapes = [dataset.columns[name].shape[1:] for name in self.columns]
-        self.given_shape = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
-        # Axes of size 1 say nothing about how the two line up.
-        self.target_shape = tuple(size for size in self.given_shape if size != 1)
-        self.shape = tuple(size for size in output.row_shape or () if size != 1)
-        self.float = np.dtype(np.float64 if output.dtype == np.float64 else np.float32)
+def wire(loss: Loss, pair: Pairing) -> Term:
+    """Raises `InvalidSpec` if the loss, the output and the target do not go together."""
+    output = pair.output
+    if output.row_shape is None and pair.columns:
+        raise pair.mismatch("it is one number for the whole batch")
+    kind, warning = (loss.kind, None) if loss.kind else guesses.loss_kind(pair)
+    term = Term(loss, Reading(output.name), pair.shape, output.needs_single_rows)
+    term = term.choosing(warning, kind=kind, output=output.name, name=loss.name or output.name[:200])
+    if kind == "cross_entropy":
+        return _cross_entropy(term, pair)
+    _refuse_fields(term, "class_axis")
+    if kind != "output" and not pair.lines_up:
+        raise pair.mismatch(f"`{kind}` needs the same shape in both")
+    if kind == "binary_cross_entropy":
+        return _binary_cross_entropy(term, pair)
+    _refuse_fields(term, "classes")
+    term = term.choosing(output_kind="values" if loss.output_kind == "auto" else loss.output_kind)
+    return replace(term, row_shape=output.row_shape) if kind == "output" else replace(term, target=pair.numbers)
 
-    def term(self) -> Term:
-        kind = self.loss.kind or self._likely_kind()
-        if kind == "output":
-            return self._term(kind, "values", self.output.row_shape)
-        if self.output.row_shape is None:
-            raise self._mismatch("it is one number for the whole batch")
-        if kind == "cross_entropy":
-            return self._cross_entropy()
-        if not self._lines_up():
-            raise self._mismatch(f"`{kind}` needs the same shape in both")
-        if kind == "binary_cross_entropy":
-            return self._binary_cross_entropy()
-        return self._term(kind, "values", self.shape, target=self._numbers())
 
-    @property
-    def _values(self) -> Array:
-        return self.dataset.columns[self.columns[0]]
+def _refuse_fields(term: Term, *fields: str) -> None:
+    if given := [field for field in fields if getattr(term.spec, field) is not None]:
+        raise InvalidSpec(f"The loss on {term.spec.output!r} is `{term.spec.kind}`, which takes no `{given[0]}`.")
 
-    def _likely_kind(self) -> LossKind:
-        if not self.columns:
-            return "output"
-        if not self._lines_up():
-            return "cross_entropy"
-        if self._values.dtype.kind == "U":
-            return "binary_cross_entropy"
-        low = min(block.min() for name in self.columns for _, block in blocks(self.dataset.columns[name]))
-        high = max(block.max() for name in self.columns for _, block in blocks(self.dataset.columns[name]))
-        if not (low >= 0 and high <= 1):
-            return "mse"
-        if self.activation in ("softmax", "log_softmax") and self.shape:
-            return (
-                "cross_entropy" if self._sums_to_one(self._numbers().take(self.dataset, self._first_rows())) else "mse"
-            )
-        if self.activation in ("sigmoid", "bounded"):
-            return "binary_cross_entropy"
-        is_binary = all(np.isin(distinct(self.dataset.columns[name], 2), (0, 1)).all() for name in self.columns)
-        if not is_binary or low == high or self._is_a_regressor():
-            return "mse"
-        one_hot = len(self.shape) == 1 and self._sums_to_one(self._numbers().take(self.dataset, self._first_rows()))
-        return "cross_entropy" if one_hot else "binary_cross_entropy"
 
-    def _is_a_regressor(self) -> bool:
-        return self.model.proto.producer_name == "skl2onnx"  # its classifiers always end in probabilities
+def _cross_entropy(term: Term, pair: Pairing) -> Term:
+    shape, soft = pair.shape, pair.lines_up
+    if not shape:
+        raise pair.mismatch("a single score needs `binary_cross_entropy`")
+    axes = [axis for axis in range(len(shape)) if soft or shape[:axis] + shape[axis + 1 :] == pair.target_shape]
+    if not axes or (len(pair.columns) > 1 and not soft):
+        raise pair.mismatch("the target must have the output's shape, or for labels, that shape less one axis")
+    if soft:
+        term = replace(term, target=_probabilities(pair), soft_labels=True)
+        if not (axes := [axis for axis in axes if sums_to_one(pair.target_sample(), axis)]):
+            raise pair.mismatch("a target of the output's shape must sum to 1 over the classes, in every row")
+    # The spec counts the output's axes as they are, batch included; a term leaves out those of size 1.
+    places = [place for place, size in enumerate(pair.output.row_shape or (), start=1) if size != 1]
+    if (given := term.spec.class_axis) is not None:
+        axes = [axis for axis in axes if places[axis] == given % (len(pair.output.row_shape or ()) + 1)]
+        if not axes:
+            raise pair.mismatch(f"its classes cannot lie along the `class_axis` {given}")
+    axis, warning = guesses.class_axis(pair, axes)
+    term = replace(term.choosing(warning, class_axis=places[axis]), class_axis=axis)
+    if not soft:
+        term = _with_labels(term, pair, shape[axis], np.dtype(np.int64), pair.target_shape)
+    elif term.spec.classes and len(term.spec.classes) != shape[axis]:
+        raise InvalidSpec(f"`classes` must name {shape[axis]} classes, as the model's output has that many.")
+    return _reading_scores(term, pair, "log_probabilities")
 
-    def _first_rows(self) -> Array:
-        return np.arange(min(self.dataset.rows, max(1, 2**20 // math.prod(self.shape))))
 
-    def _sums_to_one(self, rows: Array, axis: int | None = None) -> bool:
-        axes = range(1, rows.ndim) if axis is None else [axis + 1]
-        return bool((rows >= 0).all()) and any(np.allclose(rows.sum(each), 1, atol=5e-3) for each in axes)
+def _binary_cross_entropy(term: Term, pair: Pairing) -> Term:
+    values = [] if pair.is_text else pair.two_values or []
+    other_labels = len(values) == 2 and (values[0] < 0 or values[1] > 1)
+    if len(pair.columns) == 1 and (pair.is_text or term.spec.classes or other_labels):
+        term = _with_labels(term, pair, 2, pair.float, pair.shape)
+    else:
+        term = replace(term, target=_probabilities(pair))
+    return _reading_scores(term, pair, "logits")
 
-    def _lines_up(self) -> bool:
-        flattened = 1 in (len(self.shape), len(self.target_shape))
-        return self.shape == self.target_shape or (flattened and math.prod(self.shape) == math.prod(self.target_shape))
 
-    def _numbers(self) -> ColumnFeed:
-        for name in self.columns:
-            check_cast(name, self.dataset.columns[name], self.float, "the loss")
-        return ColumnFeed(tuple(self.columns), self.float, self.shape)
+def _probabilities(pair: Pairing) -> ColumnFeed:
+    why = "is outside 0 to 1, so it is no probability. To predict such numbers, set the loss's `kind` to `mse`"
+    for name in pair.numbers.columns:
+        refuse_first(name, pair.dataset.columns[name], lambda block: (block < 0) | (block > 1), why, "bad_target")
+    return pair.numbers
 
-    def _probabilities(self) -> ColumnFeed:
-        feed = self._numbers()
-        for name in self.columns:
-            why = "is outside 0 to 1, so it is no probability"
-            refuse_first(name, self.dataset.columns[name], lambda block: (block < 0) | (block > 1), why, "bad_target")
-        return feed
 
-    def _classes(self, count: int) -> Classes:
-        own = classes_of(self.model, self.output.name)
-        return match_classes(self.columns[0], self._values, count, self.loss.classes, own)
+def _with_labels(term: Term, pair: Pairing, count: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Term:
+    column, own = pair.columns[0], classes_of(pair.model, pair.output.name)
+    classes = match_classes(column, pair.values, count, term.spec.classes, own)
+    feed: RowFeed = ColumnFeed((column,), dtype, shape)
+    if classes.in_column is not None:
+        feed = LabelFeed(column, classes.in_column, dtype, shape)
+    detail = (
+        f"The model does not name its classes, so they were taken in sorted order: {listed(classes.names or ())}. If "
+        "its output has another order, give that in `classes`."
+    )
+    warning = Notice(code="classes_guessed", detail=detail) if classes.guessed else None
+    return replace(term.choosing(warning, classes=classes.names), target=feed)
 
-    def _cross_entropy(self) -> Term:
-        if not self.shape:
-            raise self._mismatch("a single score needs `binary_cross_entropy`")
-        soft = self._lines_up()
-        axes = [axis for axis in range(len(self.shape)) if soft or self._without(axis) == self.target_shape]
-        if not axes or (len(self.columns) > 1 and not soft):
-            raise self._mismatch("the target must have the output's shape, or for labels, that shape less one axis")
-        target: RowFeed
-        classes = None
-        if soft:
-            target = self._probabilities()
-            sample = target.take(self.dataset, self._first_rows())
-            if not (axes := [axis for axis in axes if self._sums_to_one(sample, axis)]):
-                raise self._mismatch("a target of the output's shape must sum to 1 over the classes")
-        axis = self._class_axis(axes)
-        if not soft:
-            classes, index = self._classes(self.shape[axis]), np.dtype(np.int64)
-            target = self._labels(classes, index, self.target_shape)
-        kind = self._output_kind(axis)
-        return self._term("cross_entropy", kind, self.shape, target, axis, soft, classes, "log_probabilities")
 
-    def _binary_cross_entropy(self) -> Term:
-        target: RowFeed
-        classes = None
-        if len(self.columns) == 1 and (self._values.dtype.kind == "U" or self.loss.classes):
-            classes = self._classes(2)
-            target = self._labels(classes, self.float, self.shape)
-        else:
-            target = self._probabilities()
-        kind = self._output_kind(None)
-        return self._term("binary_cross_entropy", kind, self.shape, target, classes=classes, before="logits")
-
-    def _labels(self, classes: Classes, dtype: np.dtype, shape: tuple[int, ...]) -> RowFeed:
-        if classes.in_column is None:
-            return ColumnFeed(tuple(self.columns), dtype, shape)
-        return LabelFeed(self.columns[0], classes.in_column, dtype, shape)
-
-    def _without(self, axis: int) -> tuple[int, ...]:
-        return self.shape[:axis] + self.shape[axis + 1 :]
-
-    def _class_axis(self, possible: list[int]) -> int:
-        """Where sizes alone cannot tell: the axis that sums to 1, else a convolution's channels, else the last."""
-        if normalised := [axis for axis in possible if self._sums_to_one(self._sample(), axis)]:
-            return normalised[-1]
-        program, name = self.model.program, self.output.name
-        while (node := program.producers.get(name)) and node.op_type in ("Identity", "Add", "Cast", "LogSoftmax"):
-            name = node.inputs[0]
-        return possible[0] if node and node.op_type in _SPATIAL else possible[-1]
-
-    def _sample(self) -> Array:
-        return self.output.sample.astype(np.float64).reshape(-1, *self.shape)
-
-    def _output_kind(self, class_axis: int | None) -> OutputKind:
-        if self.loss.output_kind != "auto":
-            return self.loss.output_kind
-        if self.activation == "log_softmax":
-            return "log_probabilities"
-        if self.activation or (class_axis is not None and self._sums_to_one(self._sample(), class_axis)):
-            return "probabilities"
-        return "logits"
-
-    def _term(
-        self,
-        kind: LossKind,
-        output_kind: OutputKind,
-        row_shape: tuple[int, ...] | None,
-        target: RowFeed | None = None,
-        class_axis: int | None = None,
-        soft_labels: bool = False,
-        classes: Classes | None = None,
-        before: Form = "values",
-    ) -> Term:
-        """`before` is the form to take probabilities in, if the graph shows how they were made."""
-        name = self.output.name
-        reading, holds = Reading(name), output_kind
-        if output_kind == "probabilities" and nodes_for(self.model.program, Reading(name, before)):
-            reading, holds = Reading(name, before), before
-        chosen = {"kind": kind, "output": name, "output_kind": output_kind, "classes": classes and classes.names}
-        spec = self.loss.model_copy(update=chosen | {"name": self.loss.name or name[:200]})
-        single = self.output.needs_single_rows
-        return Term(spec, reading, holds, row_shape, single, target, class_axis, soft_labels, classes)
-
-    def _mismatch(self, why: str) -> InvalidSpec:
-        shape = "" if self.output.row_shape is None else f", with rows of shape {list(self.output.row_shape)},"
-        return InvalidSpec(
-            f"The output {self.output.name!r}{shape} does not fit the target {self.loss.target!r}, with rows of "
-            f"shape {list(self.given_shape)}: {why}.",
-            "shape_mismatch",
+def _reading_scores(term: Term, pair: Pairing, before: Form) -> Term:
+    """`before` is the form to take probabilities in, if the graph shows how they were made."""
+    name, sample, kind = pair.output.name, pair.output_sample(), term.spec.output_kind
+    if kind == "auto":
+        kind = guesses.output_kind(pair, term.class_axis)
+    low, high = {"probabilities": (0, 1), "log_probabilities": (-np.inf, 0)}.get(kind, (-np.inf, np.inf))
+    if kind == "values" or sample.min() < low - 1e-3 or sample.max() > high + 1e-3:
+        raise InvalidSpec(
+            f"The `output_kind` {kind!r} does not suit `{term.spec.kind}` on the output {name!r}, which holds numbers "
+            f"from {sample.min():.3g} to {sample.max():.3g}. Leave it out to have it chosen."
         )
+    term = replace(term.choosing(output_kind=kind), holds=kind)
+    if kind == "probabilities" and nodes_for(pair.model.program, Reading(name, before)):
+        return replace(term, reading=Reading(name, before), holds=before)
+    return term

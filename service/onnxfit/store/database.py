@@ -99,7 +99,9 @@ def _engine_for(text: str) -> sa.Engine:
 
 
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
-    url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "10", **url.query})
+    # A process that freezes inside a transaction would keep its rows locked, and its job out of every worker's reach.
+    limits = {"connect_timeout": "10", "options": "-c idle_in_transaction_session_timeout=30s"}
+    url = url.set(drivername="postgresql+psycopg", query={**limits, **url.query})
     try:
         return sa.create_engine(url, pool_pre_ping=True, **_POOL)
     except ImportError:

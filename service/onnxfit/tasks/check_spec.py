@@ -20,7 +20,12 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> CheckedSpec:
     # Some forms of an operator show that they are unsupported only when they run.
     batch = plan.train.batch(on_device(next(plan.train.in_order(2)), CPU))
     try:
-        BatchedModule(build_module(plan, CPU), plan.train.binding)(batch.inputs, batch.rows)
+        outputs = BatchedModule(build_module(plan, CPU), plan.train.binding)(batch.inputs, batch.rows)
     except NodeFailed as failure:
         raise InvalidSpec(f"The model cannot be trained. At {failure}.", "unsupported_operator") from failure
+    if spec.init == "keep" and any(output.isnan().any() for output in outputs.values()):
+        raise InvalidSpec(
+            "The model gives NaN for the first rows of this data, before any training. Check its weights and inputs.",
+            "model_fails",
+        )
     return CheckedSpec(plan.spec, plan.warnings, plan.progress())

@@ -26,6 +26,9 @@ def initialise(plan: Plan, module: OnnxModule) -> None:
         if is_mirrored(plan.model.program, weight.uses[0].node):
             values.view(2, -1)[0] = -values.view(2, -1)[1]
         module.weights[name].copy_(values)
+    for mean, variance in plan.statistics.values():
+        module.weights[mean].zero_()
+        module.weights[variance].fill_(1)
 
 
 def _glorot(weight: Weight, values: Tensor, generator: torch.Generator) -> Tensor:

@@ -15,7 +15,7 @@ def as_rows(term: Term, output: Tensor, rows: int) -> Tensor:
     """The output with one entry for each row. Rows that only filled up a fixed batch are dropped."""
     output = widened(output)
     if term.row_shape is None:
-        return output.mean().expand(rows)
+        return (output.sum() / rows if term.spec.reduction == "sum" else output.mean()).expand(rows)
     return output.reshape(-1, *term.row_shape)[:rows]
 
 

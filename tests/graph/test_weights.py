@@ -1,0 +1,66 @@
+"""Weights are told from constants by how they are used."""
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.models import model_of, node, random
+
+POSITIONS = np.arange(4)[:, None] / 100 ** (np.arange(2) / 2)
+CONSTANTS = {
+    "mask": ("Add", np.triu(np.full((4, 4), -1e9), 1)),
+    "infinite mask": ("Add", np.triu(np.full((4, 4), -np.inf), 1)),
+    "keep mask": ("Mul", np.tril(np.ones((4, 4)))),
+    "anchors": ("Add", np.arange(16).reshape(4, 4) + 0.5),
+    "sines": ("Add", np.hstack([np.sin(POSITIONS), np.cos(POSITIONS)])),
+    "scalar": ("Mul", np.array(0.37)),
+    "factor": ("Mul", np.array([0.37])),
+    "deviation": ("Div", 1 + random(0, 4) ** 2),
+}
+WEIGHTS = {
+    "position table": ("Add", random(0, 4, 4)),
+    "layer scale": ("Mul", random(0, 4)),
+    "fresh gain": ("Mul", np.ones(4)),
+    "fresh bias": ("Add", np.zeros(4)),
+    "slope": ("PRelu", np.array([0.25])),
+}
+
+
+def around_a_layer(operator, values, first=False):
+    layer = [node("MatMul", ["a", "W"], ["product"]), node("Tanh", ["product"], ["b"])]
+    ends = [node(operator, ["X", "held"], ["a"]), node("Identity", ["b"], ["Y"])]
+    if not first:
+        ends = [node("Identity", ["X"], ["a"]), node(operator, ["b", "held"], ["Y"])]
+    stored = {"W": random(1, 4, 4), "held": values.astype(np.float32)}
+    return model_of([ends[0], *layer, ends[1]], {"X": ["N", 4, 4]}, {"Y": ["N", 4, 4]}, stored)
+
+
+def guess(bench, model):
+    return next(weight for weight in bench.inspect(model).description.weights if weight.name == "held")
+
+
+@pytest.mark.parametrize("kind", CONSTANTS)
+def test_a_constant_is_shown_as_fixed_with_the_reason(bench, kind):
+    held = guess(bench, around_a_layer(*CONSTANTS[kind]))
+
+    assert not held.trainable
+    assert held.reason
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_a_weight_in_plain_arithmetic_is_trainable(bench, kind):
+    assert guess(bench, around_a_layer(*WEIGHTS[kind])).trainable
+
+
+@pytest.mark.parametrize("operator", ["Sub", "Mul"])
+def test_scaling_of_the_input_is_fixed(bench, operator):
+    assert not guess(bench, around_a_layer(operator, random(0, 4), first=True)).trainable
+
+
+def test_train_overrules_a_guess_only_when_it_aims_at_it(bench):
+    model, data = around_a_layer(*CONSTANTS["sines"]), {"X": random(0, 8, 4, 4), "target": random(1, 8, 4, 4)}
+
+    assert bench.train(model, data, train=["*"]).result.trained_weights == ["W"]
+    job = bench.train(model, data, train=["*", "hel?"])
+    assert job.result.trained_weights == ["W", "held"]
+    assert not np.array_equal(models.initializers(job.model)["held"], models.initializers(model)["held"])
