@@ -16,6 +16,8 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import find, operators
 from onnxfit.runtime.values import CPU, Known, to_device
 from tests.runtime.control_forms import CONTROL_EXAMPLES
+from tests.runtime.fused_forms import FUSED_FORMS
+from tests.runtime.ml_forms import ML_FORMS
 from tests.runtime.node_cases import arrays_in, as_value, is_listed, node_cases
 from tests.runtime.one_node import Constant, floats, one_node
 
@@ -26,9 +28,17 @@ UNSUITABLE = {
 }
 # Results of `one_node`, for operators or forms that the standard's cases leave out.
 FURTHER_EXAMPLES = [
+    *FUSED_FORMS,
+    *ML_FORMS,
     *CONTROL_EXAMPLES,
     one_node("Cast", [floats(5)], opset=13, to=TensorProto.DOUBLE),
     one_node("CastLike", [floats(5), floats(1, dtype=np.float64)], opset=15),
+    one_node("RandomNormal", [], opset=7, shape=[3]),
+    one_node("RandomUniform", [], opset=7, shape=[3]),
+    one_node("RandomNormalLike", [floats(3)], opset=7),
+    one_node("RandomUniformLike", [floats(3)], opset=7),
+    one_node("Bernoulli", [np.float32([0.2, 0.7])], opset=15),
+    one_node("Multinomial", [floats(2, 3)], opset=7),
     one_node("Mish", [floats(9)], opset=18),
     one_node("IsInf", [np.float32([1, np.inf])], opset=10),
     one_node("IsNaN", [floats(3)], opset=13),

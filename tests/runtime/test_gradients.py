@@ -10,7 +10,15 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from tests.runtime.examples import examples_of, registered_kinds
 from tests.runtime.node_cases import is_listed
 
+RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 NOT_DIFFERENTIABLE = {
+    "its results are drawn at random": RANDOM,
+    "it takes only sizes and settings": {"BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"},
+    "it rounds, or takes integers": {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear"},
+    "it encodes categories": {"ai.onnx.ml.Binarizer", "ai.onnx.ml.LabelEncoder", "ai.onnx.ml.OneHotEncoder"},
+    "its results are never double, so test_ml_operators checks it in single precision": {
+        *("ai.onnx.ml.FeatureVectorizer", "ai.onnx.ml.Normalizer", "ai.onnx.ml.Scaler"),
+    },
     "it takes no tensor": {"SequenceEmpty"},
     "its results are integers or Booleans": {
         *("And", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual", "Not", "Or", "Xor"),
@@ -21,6 +29,7 @@ NOT_DIFFERENTIABLE = {
     "its results do not vary smoothly with any input": {"BitCast", "ConstantOfShape", "EyeLike", "Hardmax"},
 }
 NOT_TRACEABLE = {
+    "two runs cannot be compared, so test_random_numbers.py traces and maps it": RANDOM,
     "the shape of its result depends on the data": {"Compress", "NonZero", "Range", "Unique"},
 }
 # Single forms, as patterns for the names of examples.
