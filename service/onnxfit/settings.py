@@ -26,6 +26,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     max_upload_size: Size = ByteSize(32 * 2**30)
+    max_predict_size: Size = ByteSize(64 * 2**20)
     task_processes: PositiveInt = 4
     task_seconds: PositiveFloat = 600
     task_memory: Size = Field(default_factory=_most_of_the_memory)

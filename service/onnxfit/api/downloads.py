@@ -1,8 +1,9 @@
-"""Answers that are too large to build in memory: model files and curves."""
+"""Answers that are too large to build in memory: model files, curves, and what tasks write."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from fastapi.responses import FileResponse, StreamingResponse
 from pydantic import BaseModel, Field
@@ -15,6 +16,9 @@ from onnxfit.store.curves import Points
 from onnxfit.store.resources import Model
 
 _POINTS_AT_ONCE = 50_000
+_BYTES_AT_ONCE = 2**20
+# What tasks write holds names from users' files, and a browser must never run it.
+_INERT = {"Content-Security-Policy": "default-src 'none'; script-src 'none'", "X-Content-Type-Options": "nosniff"}
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 MODEL_RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {
@@ -49,6 +53,18 @@ def model_download(service: Context, model: Model) -> FileResponse:
         headers={"ETag": f'"{model.sha256}"'},
         stat_result=service.files.path(model.sha256).stat(),
     )
+
+
+def task_download(path: Path, media_type: str) -> StreamingResponse:
+    """A file in the request's folder. It is opened now, since that folder goes before the answer is sent."""
+    headers = _INERT | {"Content-Length": str(path.stat().st_size)}
+    return StreamingResponse(_blocks(path.open("rb")), headers=headers, media_type=media_type)
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while block := file.read(_BYTES_AT_ONCE):
+            yield block
 
 
 def curves_download(curves: dict[str, Points]) -> StreamingResponse:

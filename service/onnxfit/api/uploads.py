@@ -78,6 +78,14 @@ async def receive(request: Request, folder: Path, fields: list[Field], max_bytes
         raise InvalidInput(f"The multipart body is malformed: {first_line(error)}") from None
 
 
+async def receive_raw(request: Request, folder: Path, max_bytes: int, setting: str) -> Path:
+    """Take the body as it is, whatever its type. `setting` is the variable that sets `max_bytes`."""
+    path = folder / uuid4().hex
+    with path.open("xb") as file:
+        await _pour(request, file.write, max_bytes, setting)
+    return path
+
+
 def documented(fields: list[Field], raw: dict[str, Any] | None = None) -> dict[str, Any]:
     """The OpenAPI of a route that calls `receive`. `raw` describes the body that is not multipart."""
     binary = {"type": "string", "format": "binary"}
@@ -93,13 +101,15 @@ def documented(fields: list[Field], raw: dict[str, Any] | None = None) -> dict[s
     return {"requestBody": {"required": True, "content": raw | {"multipart/form-data": multipart}}}
 
 
-async def _pour(request: Request, write: Callable[[bytes], object], max_bytes: int) -> None:
-    async for block in _blocks(request, max_bytes):
+async def _pour(
+    request: Request, write: Callable[[bytes], object], max_bytes: int, setting: str = "ONNXFIT_MAX_UPLOAD_SIZE"
+) -> None:
+    async for block in _blocks(request, max_bytes, setting):
         await run_in_threadpool(write, block)
 
 
-async def _blocks(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
-    too_large = TooLarge(f"The request is larger than the limit of {max_bytes:,} bytes (ONNXFIT_MAX_UPLOAD_SIZE).")
+async def _blocks(request: Request, max_bytes: int, setting: str) -> AsyncIterator[bytes]:
+    too_large = TooLarge(f"The request is larger than the limit of {max_bytes:,} bytes ({setting}).")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     received, block = 0, bytearray()

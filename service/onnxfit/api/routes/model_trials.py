@@ -1,0 +1,94 @@
+"""Looking at a stored model, and trying it."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.concurrency import run_in_threadpool
+
+from onnxfit.api import uploads
+from onnxfit.api.context import Context, RequestFolder, Service
+from onnxfit.api.downloads import task_download
+from onnxfit.api.parameters import Id
+from onnxfit.errors import OnnxfitError
+from onnxfit.store import models
+
+router = APIRouter(prefix="/v1/models", tags=["models"])
+
+GraphFormat = Annotated[
+    Literal["text", "dot", "svg"], Query(description="A listing to read, Graphviz's language, or a drawing.")
+]
+_MEDIA_TYPES = {"text": "text/plain", "dot": "text/vnd.graphviz", "svg": "image/svg+xml"}
+_GRAPH_EXAMPLES = {
+    "text": "graph linear:\n  inputs:\n    X: float32[N, 2]\n  outputs:\n    y: float32[N, 1]\n  stored:\n"
+    "    W: float32[2, 1]\n  nodes:\n    y: float32[N, 1] = MatMul(X, W)\n",
+    "dot": 'digraph "linear" {\n  n0 [label="X\\nfloat32[N, 2]"]\n  n1 [label="MatMul\\nW: float32[2, 1]"]\n'
+    '  n2 [label="y\\nfloat32[N, 1]"]\n  n0 -> n1\n  n1 -> n2\n}\n',
+    "svg": '<svg xmlns="http://www.w3.org/2000/svg" width="160" height="230">…</svg>',
+}
+_GRAPH_RESPONSE = {
+    "description": "The graph, in the format that was asked for.",
+    "content": {
+        _MEDIA_TYPES[format]: {"schema": {"type": "string"}, "example": example}
+        for format, example in _GRAPH_EXAMPLES.items()
+    },
+}
+
+
+class PredictionRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    inputs: dict[str, Any] = Field(
+        description="By name, a list of rows: nested lists of numbers, booleans or text. Null stands for NaN.",
+        examples=[{"X": [[5.1, 3.5, 1.4, 0.2], [6.7, 3.0, 5.2, 2.3]]}],
+    )
+
+
+class Prediction(BaseModel):
+    outputs: dict[str, Any] = Field(
+        description="By name. Tensors and sequences are lists, maps are objects. What is not finite is null.",
+        examples=[{"label": ["setosa", "virginica"], "probabilities": [[0.98, 0.02, 0.0], [0.0, 0.08, 0.92]]}],
+    )
+
+
+_PREDICTION_BODY = {
+    "required": True,
+    "content": {"application/json": {"schema": PredictionRequest.model_json_schema()}},
+}
+
+
+@router.get("/{id}/graph", response_class=Response, responses={200: _GRAPH_RESPONSE})
+async def get_model_graph(service: Service, folder: RequestFolder, id: Id, format: GraphFormat = "text") -> Response:
+    """The model's graph with its subgraphs and functions, and with inferred shapes, but without the weights' values.
+
+    SVG is refused past 10,000 boxes. Text and DOT have no limit.
+    """
+    return task_download(await _run_on_model(service, "draw_model", folder, id, format=format), _MEDIA_TYPES[format])
+
+
+@router.post("/{id}/predict", response_model=Prediction, openapi_extra={"requestBody": _PREDICTION_BODY})
+async def predict(request: Request, service: Service, folder: RequestFolder, id: Id) -> Response:
+    """Run the model in onnxruntime, to try it. Each request loads the model anew.
+
+    A model with a fixed batch size takes any number of rows. A decoder's `past_key_values.*` and `position_ids` may be
+    left out. `ONNXFIT_MAX_PREDICT_SIZE` limits the request (413) and the answer (422).
+    """
+    most = int(service.settings.max_predict_size)
+    body = await uploads.receive_raw(request, folder, most, "ONNXFIT_MAX_PREDICT_SIZE")
+    answer = await _run_on_model(service, "predict", folder, id, request=body, max_bytes=most)
+    return task_download(answer, "application/json")
+
+
+async def _run_on_model(service: Context, task: str, folder: Path, id: str, **arguments: Any) -> Path:
+    file = await run_in_threadpool(_file_of, service, id)
+    try:
+        return await service.run_task(task, folder, file=file, **arguments)
+    except OnnxfitError:
+        await run_in_threadpool(_file_of, service, id)  # if the model was deleted meanwhile, that is the cause
+        raise
+
+
+def _file_of(service: Context, id: str) -> Path:
+    with service.database.read() as tx:
+        return service.files.path(models.get(tx, id).sha256)

@@ -1,0 +1,100 @@
+"""Reads a model's inputs from JSON: nested lists, cast to the types that the model takes."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from onnxfit.data.columns import Array
+from onnxfit.errors import InvalidInput, first_line, listed
+from onnxfit.records import TensorInfo
+
+_MOST_AXES = 32
+_NUMBER_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
+_FORM = 'Send {"inputs": {name: rows}}, with nested lists for rows.'
+
+
+def read_inputs(text: bytes, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
+    """Those that the request gives, in the model's order. Text comes as a `U` array, like a dataset's column."""
+    try:
+        body = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"The body is not valid JSON: {first_line(error)}. {_FORM}", "invalid_json") from None
+    if not isinstance(body, dict) or not isinstance(body.get("inputs"), dict):
+        raise InvalidInput(f"The body has no object `inputs`. {_FORM}")
+    if unknown := [key[:100] for key in body if key != "inputs"]:
+        raise InvalidInput(f"This route has no field {listed(unknown)}. {_FORM}")
+    given, names = body["inputs"], [info.name for info in inputs]
+    if unknown := [name[:100] for name in given if name not in names]:
+        raise InvalidInput(f"The model has no input {listed(unknown)}. It takes {listed(names)}.", "unknown_input")
+    return {info.name: _array(info, given[info.name]) for info in inputs if info.name in given}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key[:100] for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"the key {repeated[0]!r} appears twice")
+    return dict(pairs)
+
+
+def _array(info: TensorInfo, nested: Any) -> Array:
+    if info.dtype != "str" and info.dtype not in _NUMBER_TYPES:
+        raise InvalidInput(
+            f"The input {info.name!r} has the type {info.dtype}, which lists cannot feed.", "type_mismatch"
+        )
+    values, shape = _flattened(info.name, nested)
+
+    def require(holds: Callable[[Any], bool], code: str) -> None:
+        if not all(map(holds, values)):
+            at = next(at for at, value in enumerate(values) if not holds(value))
+            found = json.dumps(values[at])[:60] + _place(at, shape)
+            raise InvalidInput(f"The input {info.name!r} takes {info.dtype}, but has {found}.", code)
+
+    if info.dtype == "str":
+        require(lambda value: type(value) in (str, int), "type_mismatch")
+        require(lambda value: _survives_as_text(str(value)), "lossy_cast")
+        return np.array(values, str).reshape(shape)
+    dtype = np.dtype(info.dtype)
+    require(lambda value: not isinstance(value, str | dict), "type_mismatch")
+    if dtype.kind == "f":
+        # The bound is where rounding turns to infinity. Null stands for NaN, which some models fill in.
+        largest = np.finfo(dtype).max
+        bound = int(largest) + int(largest - np.nextafter(largest, 0)) // 2
+        require(lambda value: value is None or not abs(value) >= bound, "lossy_cast")
+    else:
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        require(lambda value: value is not None and low <= value <= high and value == int(value), "lossy_cast")
+    return np.array(values, dtype).reshape(shape)
+
+
+def _survives_as_text(text: str) -> bool:
+    """NumPy drops trailing NULs, and UTF-8 has no lone surrogates."""
+    return "\0" not in text and text.encode(errors="replace").decode() == text
+
+
+def _flattened(name: str, nested: Any) -> tuple[list[Any], list[int]]:
+    values: list[Any] = [nested]
+    shape: list[int] = []
+    while list in set(map(type, values)):
+        lengths = [len(value) if isinstance(value, list) else None for value in values]
+        if len(set(lengths)) > 1:
+            at = next(at for at, length in enumerate(lengths) if length != lengths[0])
+            first, other = ("a single value" if n is None else f"a list of {n}" for n in (lengths[0], lengths[at]))
+            raise InvalidInput(
+                f"The input {name!r} is ragged: it has {first}{_place(0, shape)}, but {other}{_place(at, shape)}. "
+                "Pad its lists to one length.",
+                "shape_mismatch",
+            )
+        if len(shape) == _MOST_AXES:
+            raise InvalidInput(f"The input {name!r} is nested more than {_MOST_AXES} lists deep.", "shape_mismatch")
+        shape.append(len(values[0]))
+        values = list(chain.from_iterable(values))
+    if shape == [0]:
+        raise InvalidInput(f"The input {name!r} has no rows. Send at least one.", "shape_mismatch")
+    return values, shape
+
+
+def _place(at: int, shape: list[int]) -> str:
+    return " at " + "".join(f"[{index}]" for index in np.unravel_index(at, shape)) if shape else ""

@@ -1,0 +1,63 @@
+"""Writes a model's outputs as JSON, piece by piece, up to a limit."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_json
+
+from onnxfit.errors import InvalidInput
+
+_VALUES_AT_ONCE = 2**16
+
+
+class AnswerTooLarge(InvalidInput):
+    code = "answer_too_large"
+
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(
+            f"The answer would be larger than the limit of {max_bytes:,} bytes (ONNXFIT_MAX_PREDICT_SIZE). "
+            "Send fewer rows, or shorter ones."
+        )
+
+
+def write_outputs(path: Path, outputs: Mapping[str, Any], max_bytes: int) -> None:
+    with path.open("wb") as file:
+        for piece in _pieces({"outputs": dict(outputs)}):
+            if file.tell() + len(piece) > max_bytes:
+                raise AnswerTooLarge(max_bytes)
+            file.write(piece)
+
+
+def least_bytes(value: Any) -> int:
+    """What the JSON of one output takes at the very least."""
+    if isinstance(value, list):
+        return sum(map(least_bytes, value))
+    return len(value) if isinstance(value, dict) else int(np.size(value))
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    if isinstance(value, dict):
+        yield b"{"
+        for index, (key, item) in enumerate(value.items()):
+            yield (b"," if index else b"") + to_json(str(key)) + b":"
+            yield from _pieces(item)
+        yield b"}"
+    elif isinstance(value, list) or (isinstance(value, np.ndarray) and value.size > _VALUES_AT_ONCE):
+        yield b"["
+        yield from _items(value)
+        yield b"]"
+    else:
+        yield _json(value)
+
+
+def _items(values: Any) -> Iterator[bytes]:
+    together = _VALUES_AT_ONCE // values[:1].size if isinstance(values, np.ndarray) else 0
+    for start in range(0, len(values), together or 1):
+        yield b"," if start else b""
+        yield from [_json(values[start : start + together])[1:-1]] if together else _pieces(values[start])
+
+
+def _json(value: Any) -> bytes:
+    return to_json(value.tolist() if isinstance(value, np.ndarray | np.generic) else value, inf_nan_mode="null")
