@@ -12,8 +12,8 @@ def parsed(graph, opset=18, **initializers):
     return model
 
 
-def on_a_sequence(call, result="seq(float)", **constants):
-    model = parsed(f"sequence (seq(float) s) => ({result} y) {{ y = {call} }}", **constants)
+def on_a_sequence(call, result="seq(float[])", **constants):
+    model = parsed(f"sequence (seq(float[2, 3]) s) => ({result} y) {{ y = {call} }}", **constants)
     return model, {"s": [floats(2, 3, seed=seed) for seed in range(3)]}
 
 
@@ -36,6 +36,6 @@ CONTROL_EXAMPLES = [
     on_a_sequence("SequenceInsert(s, t, at)", t=floats(4), at=np.array(-1)),
     on_a_sequence("SequenceLength(s)", "int64"),
     (parsed("empty () => (seq(float) y) { y = SequenceEmpty() }"), {}),
-    (parsed("pair (float[3] x) => (seq(float) y) { y = SequenceConstruct(x, x) }"), {"x": floats(3)}),
+    (parsed("pair (float[3] x) => (seq(float[3]) y) { y = SequenceConstruct(x, x) }"), {"x": floats(3)}),
     (parsed("optional (float[3] x) => (optional(float[3]) y) { y = Optional(x) }"), {"x": floats(3)}),
 ]

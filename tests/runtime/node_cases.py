@@ -61,6 +61,11 @@ class Case:
             return False
         return self.types <= SUPPORTED_TYPES
 
+    def counts(self):
+        """Whether it has a float output and only NumPy's common types."""
+        has_float_output = any(each.dtype.kind == "f" for each in arrays_in(self.outputs))
+        return has_float_output and self.types <= SUPPORTED_TYPES - {BFLOAT16}
+
     def check(self):
         """Raises `Unsupported` if the case is refused, and `AssertionError` if it gives a wrong result."""
         try:
@@ -129,13 +134,8 @@ def _as_arrays(value):
 
 
 def count_float_passes():
-    """How many cases pass, and out of how many, among those with a float output and only NumPy's common types."""
-    eligible = [
-        case
-        for case in node_cases()
-        if case.types <= SUPPORTED_TYPES - {BFLOAT16}
-        and any(each.dtype.kind == "f" for each in arrays_in(case.outputs))
-    ]
+    """How many cases pass, and out of how many that count."""
+    eligible = [case for case in node_cases() if case.counts()]
     return sum(case.passes() for case in eligible), len(eligible)
 
 

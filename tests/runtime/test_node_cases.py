@@ -1,12 +1,18 @@
 import pytest
 
 from onnxfit.runtime.values import Unsupported
-from tests.runtime.node_cases import is_listed, node_cases
+from tests.runtime.node_cases import count_float_passes, is_listed, node_cases
 
-# Cases that are refused although their operators are registered and their types supported, as patterns under a reason.
-REFUSED = {}
+# Cases that are refused, as patterns under a reason. One needs a place here if its operators are registered and its
+# types supported, or if it counts towards the share that must pass.
+REFUSED = {
+    "an optimizer's update is no part of a model": ["adagrad*", "adam*", "*momentum*"],
+    "no gradient passes through it, so it is left to onnxruntime": ["ai_onnx_ml_tree_ensemble_*", "tfidfvectorizer_*"],
+    "it only unpacks quantised weights, which cannot be trained": ["dequantizepacked_*"],
+}
 # Cases whose expected values cannot be held against any runtime. They are not run.
 NOT_COMPARABLE = {
+    "it expects the numbers that NumPy's generator draws": ["bernoulli*"],
     "it expects the mask that NumPy's generator draws": [
         "training_dropout",
         "training_dropout_default*",
@@ -30,5 +36,10 @@ def test_case_gives_the_expected_result_or_is_refused_for_a_known_reason(case):
     try:
         case.check()
     except Unsupported:
-        if case.is_covered():
+        if case.is_covered() or case.counts():
             raise
+
+
+def test_at_least_nine_in_ten_cases_with_a_float_output_pass():
+    passed, eligible = count_float_passes()
+    assert passed >= 0.9 * eligible

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.runtime.registry import Ints, Number, Raw, operator
-from onnxfit.runtime.values import Known, Value, untraced
+from onnxfit.runtime.values import Known, Unsupported, Value, untraced
 
 
 @operator("SequenceEmpty", since=11)
@@ -46,8 +46,10 @@ def sequence_erase(sequence: list[Tensor], position: Number = None) -> list[Tens
 
 @operator("SplitToSequence", since=11)
 def split_to_sequence(x: Tensor, split: Ints | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Tensor]:
-    """A scalar `split` is the size of every part, and a vector has each part's own. Either overrides `keepdims`."""
-    if split is None:
+    """A scalar `split` is the size of every part, and a vector has each part's own."""
+    if split == [1] and not keepdims and x.shape[axis] == 1:
+        raise Unsupported("keepdims=0 with a split of 1 on an axis of size 1")  # a scalar drops the axis, a vector not
+    if split is None or split == [1]:  # against the standard, onnxruntime heeds `keepdims` with a scalar 1
         return [each.unsqueeze(axis) if keepdims else each for each in x.unbind(axis)]
     if len(split) != 1 or split == [0]:
         return list(x.split(split, axis))
