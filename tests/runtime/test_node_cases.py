@@ -1,14 +1,16 @@
 import pytest
 
 from onnxfit.runtime.values import Unsupported
-from tests.runtime.node_cases import count_float_passes, is_listed, node_cases
+from tests.runtime.node_cases import is_listed, node_cases
 
+PACKED_IN_WORDS = ["3bit", "empty", "empty_rows", "rows_5bit", "ternary"]
 # Cases that are refused, as patterns under a reason. One needs a place here if its operators are registered and its
 # types supported, or if it counts towards the share that must pass.
 REFUSED = {
     "an optimizer's update is no part of a model": ["adagrad*", "adam*", "*momentum*"],
     "no gradient passes through it, so it is left to onnxruntime": ["ai_onnx_ml_tree_ensemble_*", "tfidfvectorizer_*"],
     "it only unpacks quantised weights, which cannot be trained": ["dequantizepacked_*"],
+    "it computes in uint32, which torch has no arithmetic for": [f"pack_{form}_expanded" for form in PACKED_IN_WORDS],
 }
 # Cases whose expected values cannot be held against any runtime. They are not run.
 NOT_COMPARABLE = {
@@ -41,5 +43,7 @@ def test_case_gives_the_expected_result_or_is_refused_for_a_known_reason(case):
 
 
 def test_at_least_nine_in_ten_cases_with_a_float_output_pass():
-    passed, eligible = count_float_passes()
-    assert passed >= 0.9 * eligible
+    """The test above holds every one of them that is in neither list to pass."""
+    names = [case.name for case in node_cases() if case.counts()]
+    listed = [name for name in names if is_listed(name, REFUSED | NOT_COMPARABLE)]
+    assert len(listed) <= 0.1 * len(names)
