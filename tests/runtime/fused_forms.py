@@ -103,4 +103,25 @@ def layer_forms():
     yield fused("TransposeMatMul", floats(2, 3, 5), x, transA=1)
 
 
-FUSED_FORMS = [*attention_forms(), *grouped_query_forms(), *rotary_forms(), *normalisation_forms(), *layer_forms()]
+def forerunner_forms():
+    yield fused("GatherND", floats(3, 4), np.int32([[2], [0]]))
+    yield fused("Trilu", floats(3, 4), Constant(np.int64(1)), upper=0)
+    for mode in ("bilinear", "bicubic"):
+        yield fused("GridSample", floats(1, 2, 4, 4), floats(1, 3, 3, 2), mode=mode)
+    for past, activation in [(None, "none"), (floats(2, 3, 4), "silu")]:
+        node = {"activation": activation, "dilation": 2, "ndim": 1, "n_outputs": 2}
+        yield fused("CausalConvWithState", floats(2, 3, 5), floats(3, 1, 3), floats(3), past, **node)
+    for heads, decays in product((1, 2, 4), (2, 8)):
+        gates = -abs(floats(2, 3, decays)), abs(floats(2, 3, 2)) / 4
+        inputs = [floats(2, 3, 4 * heads), floats(2, 3, 8, seed=1), floats(2, 3, 6), floats(2, 2, 4, 3), *gates]
+        yield fused("LinearAttention", *inputs, q_num_heads=heads, kv_num_heads=2, n_outputs=2)
+
+
+FUSED_FORMS = [
+    *attention_forms(),
+    *grouped_query_forms(),
+    *rotary_forms(),
+    *normalisation_forms(),
+    *layer_forms(),
+    *forerunner_forms(),
+]
