@@ -2,6 +2,10 @@
 
 import numpy as np
 import pytest
+from skl2onnx import to_onnx
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 
 from tests import models
 from tests.models import model_of, node, random
@@ -13,6 +17,9 @@ CONSTANTS = {
     "keep mask": ("Mul", np.tril(np.ones((4, 4)))),
     "anchors": ("Add", np.arange(16).reshape(4, 4) + 0.5),
     "sines": ("Add", np.hstack([np.sin(POSITIONS), np.cos(POSITIONS)])),
+    "priors": ("Add", np.tile((np.arange(2) + 0.5) / 7, (4, 2)).T),
+    "variances": ("Mul", np.array([0.1, 0.1, 0.2, 0.2])),
+    "filter bank": ("MatMul", np.triu(np.tril(np.abs(random(0, 4, 4)), 1))),
     "scalar": ("Mul", np.array(0.37)),
     "factor": ("Mul", np.array([0.37])),
     "deviation": ("Div", 1 + random(0, 4) ** 2),
@@ -22,6 +29,8 @@ WEIGHTS = {
     "layer scale": ("Mul", random(0, 4)),
     "fresh gain": ("Mul", np.ones(4)),
     "fresh bias": ("Add", np.zeros(4)),
+    "table once in half precision": ("Add", np.tile(random(0, 2, dtype=np.float16), (4, 2))),
+    "fresh matrix": ("MatMul", np.eye(4)),
     "slope": ("PRelu", np.array([0.25])),
 }
 
@@ -64,3 +73,24 @@ def test_train_overrules_a_guess_only_when_it_aims_at_it(bench):
     job = bench.train(model, data, train=["*", "hel?"])
     assert job.result.trained_weights == ["W", "held"]
     assert not np.array_equal(models.initializers(job.model)["held"], models.initializers(model)["held"])
+
+
+def test_principal_components_in_front_of_a_model_are_fixed(bench):
+    data = models.classification()
+    model = to_onnx(make_pipeline(PCA(3), LogisticRegression()).fit(data["X"], data["target"]), data["X"][:1])
+
+    assert bench.train(model, data).result.trained_weights == [
+        "LinearClassifier.coefficients",
+        "LinearClassifier.intercepts",
+    ]
+
+
+@pytest.mark.parametrize("init", ["keep", "normal"])
+def test_a_token_stored_once_for_each_row_of_a_fixed_batch_stays_one_token(bench, init):
+    nodes = [node("Concat", ["token", "X"], ["both"], axis=1), node("MatMul", ["both", "W"], ["Y"])]
+    stored = {"token": np.tile(random(0, 1, 2), (4, 1)), "W": random(1, 12, 1)}
+    job = bench.train(model_of(nodes, {"X": [4, 10]}, {"Y": [4, 1]}, stored), models.regression(), init=init)
+
+    token = models.initializers(job.model)["token"]
+    assert (token == token[0]).all()
+    assert (token != stored["token"]).all()

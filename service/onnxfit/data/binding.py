@@ -58,8 +58,8 @@ def choose_sources(
     usable = Dataset({name: values for name, values in dataset.columns.items() if name not in ignored})
     open_inputs = [each for each in inputs if each.name in needed and each.name not in sources]
     for info in open_inputs:
-        if source := _by_name(info.name, [str(each) for each in recorded.get(info.name, ())], usable, targets):
-            sources[info.name] = source
+        if columns := _by_name(info.name, [str(each) for each in recorded.get(info.name, ())], usable, targets):
+            sources[info.name] = columns
     # A table may happen to have a column called like the input, as one of many.
     if len(needed) == 1 == len(open_inputs) and (shape := open_inputs[0].shape) and needed[0] not in recorded:
         named = columns_of(sources.get(needed[0]))

@@ -5,13 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
+from onnxfit.graph import tables
 from onnxfit.graph.flow import downstream
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.roles import QUANTISED, Role, carries, role_of
 from onnxfit.graph.stored import Array, Stored, is_float
 
-_MASKING = 1e4  # masks add numbers at least this large; weights are far smaller
 SHARED = "the file stores it once for both a weight and a setting or statistic"
+_WAVES = ("Sin", "Cos")
 _LAYERS = (Role.MATRIX, Role.BIAS, Role.SCALE)
 
 
@@ -60,6 +61,7 @@ class _Survey:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.from_layers: set[str] = set()
+        self.matrices = 0
 
     @cached_property
     def from_inputs(self) -> set[str]:
@@ -72,6 +74,7 @@ class _Survey:
             if stored.writable and is_float(stored.dtype) and all(stored.shape)
         }
         layers = {name for name, (uses, _) in found.items() if any(use.role in _LAYERS for use in uses)}
+        self.matrices = sum(any(use.role is Role.MATRIX for use in uses) for uses, _ in found.values())
         quantised = [name for node in self.program.graph.walk() if node.op_type in QUANTISED for name in node.outputs]
         self.from_layers = downstream(self.program, [*layers, *quantised]) or self.from_inputs
         weights = {}
@@ -83,7 +86,7 @@ class _Survey:
             nodes = [*passed, *(use.node for use in uses)]
             aliases = list(dict.fromkeys(node.name.strip("/").replace("/", ".") for node in nodes if node.name))
             weights[name] = Weight(
-                name, stored, role, uses, aliases, SHARED if shared else self._doubt(stored, role, uses)
+                name, stored, role, uses, aliases, self._doubt(stored, role, uses) or (SHARED if shared else None)
             )
         if not layers and not quantised and all(weight.fixed_because for weight in weights.values()):
             # With no layer anywhere, a model such as `a * x + b` has nothing else that could be its weights.
@@ -162,31 +165,38 @@ class _Survey:
         if role is Role.MATRIX:
             return self._doubt_about_matrix(stored, uses)
         values = stored.read().astype(np.float64)
-        if _is_mask(values):
+        if tables.is_mask(values):
             return "it looks like a mask"
         if all(self._is_group_norm_filler(use) for use in uses) and np.isin(values, (0, 1)).all():
             return "it is the fixed part of a group normalisation"
         if role is Role.UNCLEAR:
             return self._doubt_about_operand(values, uses)
-        return "it looks like a table of sines and cosines" if _is_sinusoid(values) else None
+        return "it looks like a table of sines and cosines" if tables.is_sinusoid(values) else None
 
     def _doubt_about_matrix(self, stored: Stored, uses: list[Use]) -> str | None:
-        if all(self._feeds_a_sine(use.node) for use in uses) and _is_progression(stored):
+        corner = stored.read()[:4096].astype(np.float64)
+        if all(self._feeds(use.node, _WAVES) for use in uses) and tables.is_falling(corner):
             return "it looks like the frequencies of a position encoding"
         if all(use.node.op_type.startswith("Gather") for use in uses):
-            corner = stored.read().reshape(stored.shape[0], -1)[:4096].astype(np.float64)
-            if _is_mask(corner) or _is_sinusoid(corner) or _is_grid(corner):
-                return "it looks like a fixed table"
-        return None
+            fixed = tables.is_mask(corner) or tables.is_sinusoid(corner) or (corner == corner.round()).all()
+            return "it looks like a fixed table" if fixed and not tables.is_uniform(corner) else None
+        if self.matrices == 1 or any(use.node.op_type != "MatMul" for use in uses):
+            return None
+        if tables.is_filter_bank(corner):
+            return "it looks like a filter bank or an adjacency matrix"
+        source = self.program.producers.get(uses[0].node.inputs[0])
+        centred = source and source.op_type == "Sub" and source.outputs[0] not in self.from_layers
+        return "it looks like principal components" if centred and tables.is_projection(corner) else None
 
     def _doubt_about_operand(self, values: Array, uses: list[Use]) -> str | None:
         operators = {use.node.op_type for use in uses}
         others = {name for use in uses for at, name in enumerate(use.node.inputs) if at != use.position}
-        if _is_sinusoid(values):
+        if tables.is_sinusoid(values):
             return "it looks like a table of sines and cosines"
-        if _is_grid(values):
+        biases_attention = all(self._feeds(use.node, ("Softmax",)) for use in uses) and values.squeeze().ndim > 1
+        if tables.is_round(values) or (not values.any() if biases_attention else tables.is_grid(values)):
             return "it looks like a mask or a grid"
-        if operators <= {"Mul", "Div"} and all(self._feeds_a_sine(use.node) for use in uses):
+        if operators <= {"Mul", "Div"} and all(self._feeds(use.node, _WAVES) for use in uses):
             return "it looks like the frequencies of a position encoding"
         if operators <= {"Add", "Sub", "Mul", "Div"} and others & self.from_inputs and not others & self.from_layers:
             return "it scales the model's input"
@@ -194,7 +204,7 @@ class _Survey:
             return "it looks like a mean or a deviation"
         if values.size == 1:
             return "it is a single number"
-        if (values == values.flat[0]).all() and not operators & {"Add", "Mul", "Sum", "Concat"}:
+        if tables.is_uniform(values) and not operators & {"Add", "Mul", "Sum", "Concat"}:
             return "it is a constant fill"
         return None
 
@@ -205,39 +215,14 @@ class _Survey:
         roots = [use.node] if use.node.op_type != "Add" else self._takers(use.node)
         return bool(roots) and all(node.op_type == "Sqrt" for node in roots)
 
-    def _feeds_a_sine(self, node: Node, depth: int = 4) -> bool:
-        return any(
-            taker.op_type in ("Sin", "Cos")
-            or (depth and (carries(taker, 0) or taker.op_type == "Concat") and self._feeds_a_sine(taker, depth - 1))
-            for taker in self._takers(node)
-        )
+    def _feeds(self, node: Node, operators: tuple[str, ...], depth: int = 4) -> bool:
+        """Whether its result reaches one of the operators with no layer in between."""
+        for taker in self._takers(node):
+            passes = carries(taker, 0) or taker.op_type in ("Concat", "Add")
+            if taker.op_type in operators or (depth and passes and self._feeds(taker, operators, depth - 1)):
+                return True
+        return False
 
     def _is_group_norm_filler(self, use: Use) -> bool:
         maker = self.program.producers.get(use.node.inputs[0]) if use.node.inputs else None
         return use.node.op_type == "InstanceNormalization" and maker is not None and maker.op_type == "Reshape"
-
-
-def _is_mask(values: Array) -> bool:
-    """Zeros and hugely negative numbers, or anything that is not finite."""
-    return not np.isfinite(values).all() or bool(values.min() <= -_MASKING and len(np.unique(values)) <= 3)
-
-
-def _is_grid(values: Array) -> bool:
-    """Whole and half numbers, not all alike: training does not leave those."""
-    return bool((values * 2 == np.round(values * 2)).all() and values.min() != values.max())
-
-
-def _is_sinusoid(values: Array) -> bool:
-    """Position 0 holds sin 0 and cos 0; the other positions hold other numbers up to 1."""
-    table = values.squeeze()
-    if table.ndim < 2 or np.abs(table).max() > 1.001 or (table == table.flat[0]).all():
-        return False
-    first = table.reshape(-1, table.shape[-1])[0]
-    # A learned table may have a row of zeros for padding. In a table of sines, the next row holds sin 1.
-    has_sine_of_one = np.isclose(table.reshape(-1, table.shape[-1])[1], np.sin(1), atol=1e-3).any()
-    return bool(np.isin(first, (0, 1)).all() and (first.any() or has_sine_of_one))
-
-
-def _is_progression(stored: Stored) -> bool:
-    values = stored.read().astype(np.float64).squeeze()
-    return bool(values.ndim == 1 and (values > 0).all() and (np.diff(values) < 0).all())

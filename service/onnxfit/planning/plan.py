@@ -13,6 +13,7 @@ from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, recorded
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.scores import Reading, nodes_for
 from onnxfit.graph.weights import SHARED, Weight, statistics_of
+from onnxfit.planning.copies import copied_weights, tie_copies
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.fitting import fit
 from onnxfit.planning.selection import select
@@ -78,6 +79,8 @@ def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     readings = list(dict.fromkeys(term.reading for term in examples.terms))
     added = [node for reading in readings for node in nodes_for(model.program, reading) or ()]
     program = model.program.extended(added).pruned(reading.name for reading in readings)
+    copied = copied_weights((survey.weights[name] for name in trained), examples.binding.fixed_rows)
+    program = tie_copies(program, copied)
     statistics = {} if spec.batch_norm == "fixed" else _statistics(model.program, program, survey, trained)
     spec = _with_defaults(spec, examples)
     plan = Plan(spec, model, program, survey.weights, trained, statistics, train, validation, warnings)

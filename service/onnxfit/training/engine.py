@@ -16,8 +16,9 @@ from onnxfit.training.network import on_device
 from onnxfit.training.step import Step
 from onnxfit.training.tracing import NotCompilable, trace
 
-# What `auto` expects to pay, in seconds: a fixed part, and a part for each node of the graph.
-_TRACING, _COMPILING = (0.1, 0.01), (12.0, 0.15)
+# What `auto` expects to pay, in seconds: a fixed part, and a part for each node of the model, or of its trace.
+_TRACING, _COMPILING = (0.1, 0.01), (14.0, 0.04)
+_UNROLLED = ("LSTM", "GRU", "RNN")  # a trace has every time step, where the eager step has one fused kernel
 
 
 class Engine:
@@ -30,6 +31,7 @@ class Engine:
         self._arguments: list[Tensor] = []
         self._eager_seconds = float("inf")  # for one step, at best
         self._eager_runs = 0
+        self._recurrent = any(node.op_type in _UNROLLED for node in plan.program.graph.walk())
         self._nodes = sum(1 for _ in plan.program.graph.walk())
 
     @property
@@ -87,12 +89,16 @@ class Engine:
         generator.manual_seed(int(np.random.SeedSequence([self.plan.spec.seed, 3, step]).generate_state(1)[0]))
 
     def _consider_compiling(self, steps_left: int) -> None:
-        if self.why_eager or self._eager_runs < 2:  # the first run pays for warming up
+        if (
+            self._compiled or self.why_eager or self._recurrent or self._eager_runs < 2
+        ):  # the first run pays for warming up
             return
         left = self._eager_seconds * steps_left
-        tracing, compiling = (fixed + each * self._nodes for fixed, each in (_TRACING, _COMPILING))
-        if self._compilation or left > 10 * tracing:
+        if self._compilation:
+            compiling = _COMPILING[0] + _COMPILING[1] * len(self._compilation.trace.graph.graph.nodes)
             self._advance(may_compile=left > 2 * compiling, patience=0)
+        elif left > 10 * (_TRACING[0] + _TRACING[1] * self._nodes):
+            self._advance(may_compile=False, patience=0)
 
     def _advance(self, may_compile: bool, patience: float) -> None:
         """Take the next stride towards a compiled step: trace, look in the cache, start the compiler, look again."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from onnxfit.graph.roles import Role
 from onnxfit.graph.scores import is_mirrored
 from onnxfit.graph.weights import Weight
+from onnxfit.planning.copies import copied_weights
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 
@@ -25,6 +26,8 @@ def initialise(plan: Plan, module: OnnxModule) -> None:
         )
         if is_mirrored(plan.model.program, weight.uses[0].node):
             values.view(2, -1)[0] = -values.view(2, -1)[1]
+        if copied_weights([weight], plan.train.binding.fixed_rows):
+            values = values[:1].expand_as(values)
         module.weights[name].copy_(values)
     for mean, variance in plan.statistics.values():
         module.weights[mean].zero_()

@@ -11,7 +11,7 @@ from torch import Tensor
 from onnxfit.runtime.values import Unsupported
 
 State = tuple[Tensor, ...]  # the hidden state, then an LSTM's cell state
-_KERNELS: Any = torch._VF  # type: ignore[attr-defined]
+_KERNELS: Any = torch._VF
 
 # Each function, with the defaults of its alpha and beta. None stands where the standard and onnxruntime agree on none.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float | None, ...]]] = {
