@@ -90,6 +90,7 @@ class ClassScores(BaseModel):
     precision: float | None
     recall: float | None
     f1: float | None
+    auc: float | None = None
 
 
 class Evaluation(BaseModel):
@@ -100,4 +101,5 @@ class Evaluation(BaseModel):
     measured_on: Literal["validation", "train"]
     improved: bool = Field(description="Whether the loss fell.")
     trained_weights: list[str]
+    best_epoch: int | None = Field(default=None, description="With early stopping, the epoch whose weights these are.")
     per_class: list[ClassScores] | None = Field(default=None, description="For a classifier.")

@@ -25,7 +25,7 @@ MODEL = Field("model", "The ONNX file, unless the spec has a `model_id`.")
 DATASET = Field("dataset", "The data file, unless the spec has a `dataset_id`.")
 FIELDS = [SPEC, MODEL, EXTERNAL_DATA, DATASET]
 
-_PREFIXES = {"model_id": "model_", "dataset_id": "data_"}
+_PREFIXES = {"model_id": "model_", "dataset_id": "data_", "resume_from": "job_"}
 _MOST_PROBLEMS_NAMED = 20
 
 

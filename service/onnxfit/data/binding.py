@@ -48,7 +48,7 @@ def choose_sources(
     targets: Collection[str],
     ignored: Collection[str],
 ) -> dict[str, Source]:
-    """What feeds each `needed` input, if anything. A target column feeds an input only by its name."""
+    """What feeds each `needed` input, if anything. `targets`, weights and the like feed one only by its name."""
     sources = _expand_patterns([each.name for each in inputs], given)
     for name, source in sources.items():
         if not isinstance(source, Constant):

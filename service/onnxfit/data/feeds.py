@@ -64,6 +64,24 @@ class PositionFeed:
 
 
 @dataclass(frozen=True)
+class NextTokenFeed:
+    """At each position, the token that follows. `ignored` where there is none, or where either one is padding."""
+
+    tokens: RowFeed
+    mask: RowFeed | None
+    ignored: int
+
+    def take(self, dataset: Dataset, rows: Array) -> Array:
+        tokens = self.tokens.take(dataset, rows)
+        labels = np.full_like(tokens, self.ignored)
+        labels[:, :-1] = tokens[:, 1:]
+        if self.mask:
+            padding = self.mask.take(dataset, rows) == 0
+            labels[:, :-1][padding[:, :-1] | padding[:, 1:]] = self.ignored
+        return labels
+
+
+@dataclass(frozen=True)
 class ConstantFeed:
     """The same value for every batch, repeated along the axes that `shape` leaves as None."""
 

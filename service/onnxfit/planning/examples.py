@@ -19,6 +19,7 @@ class Batch(Generic[Values]):
     rows: int
     inputs: dict[str, Values]
     targets: list[Values | None]  # one for each loss
+    weights: Values | None  # one for each row
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,11 @@ class Examples:
     rows: Array
     binding: Binding
     terms: list[Term]
+    weights: RowFeed | None = None
 
     @cached_property
     def feeds(self) -> list[RowFeed]:
-        return [*self.binding.rows.values(), *(term.target for term in self.terms if term.target)]
+        return [*self.binding.rows.values(), *filter(None, [*(term.target for term in self.terms), self.weights])]
 
     def take(self, rows: Array) -> list[Array]:
         """A flat list, as a compiled step takes it. `batch` says which array is which."""
@@ -39,7 +41,16 @@ class Examples:
     def batch(self, flat: Sequence[Any]) -> Batch[Any]:
         rest = iter(flat)
         inputs = {name: next(rest) for name in self.binding.rows}
-        return Batch(len(flat[0]), inputs, [next(rest) if term.target else None for term in self.terms])
+        targets = [next(rest) if term.target else None for term in self.terms]
+        return Batch(len(flat[0]), inputs, targets, next(rest, None))
+
+    def counting(self, flat: list[Array]) -> Array:
+        """For each row, whether it has any weight in any loss."""
+        batch = self.batch(flat)
+        counts = np.zeros(batch.rows, bool)
+        for term, target in zip(self.terms, batch.targets, strict=True):
+            counts |= True if target is None else term.counts(target)
+        return counts if batch.weights is None else counts & (batch.weights > 0)
 
     def in_order(self, size: int) -> Iterator[list[Array]]:
         for start in range(0, len(self.rows), size):

@@ -1,33 +1,42 @@
 """Fits a spec's inputs and losses to one dataset."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from onnxfit.data.binding import Source, bind, choose_sources, column_like, columns_of, find_column
 from onnxfit.data.columns import Dataset
-from onnxfit.data.feeds import Binding
+from onnxfit.data.feeds import Binding, ColumnFeed
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.flow import downstream
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded, sequence_first_inputs
 from onnxfit.graph.scores import Reading
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.outputs import choose_term
+from onnxfit.planning.pairing import Tokens
 from onnxfit.planning.probing import probe
 from onnxfit.planning.survey import Survey
 from onnxfit.planning.terms import Term
+from onnxfit.planning.weighting import sample_weights
 from onnxfit.runtime.judging import judge_for
 from onnxfit.spec import Columns, JobSpec, Loss
 
 _TARGET_NAMES = ("target", "label", "y", "class", "labels", "targets")
 
 
-def fit(spec: JobSpec, survey: Survey, dataset: Dataset) -> tuple[JobSpec, Examples]:
+def fit(
+    spec: JobSpec, survey: Survey, dataset: Dataset, loss_graphs: Mapping[str, OnnxFile]
+) -> tuple[JobSpec, Examples]:
     """The spec with its inputs, target, classes and losses filled in, and all of the dataset's rows."""
     model = survey.model
     target = _found(dataset, spec.target, "target") or _default_target(dataset)
     losses = [_with_target(loss, spec, target, dataset) for loss in spec.losses]
     targets = {name for loss in losses for name in columns_of(loss.target)} | set(columns_of(target))
+    weights = find_column(dataset, spec.sample_weight, "sample_weight") if spec.sample_weight is not None else None
+    splitting = [spec.validation.group_by, spec.validation.order_by] if spec.validation else []
+    targets |= {find_column(dataset, name, "validation") for name in (weights, *splitting) if name is not None}
     ignored = {find_column(dataset, name, "ignore") for name in spec.ignore}
     wanted = _candidates(losses, survey)
     needed = survey.program.graph.pruned(map(survey.tensor_behind, wanted)).inputs
@@ -40,18 +49,20 @@ def fit(spec: JobSpec, survey: Survey, dataset: Dataset) -> tuple[JobSpec, Examp
 
     fed = {column for columns in binding.columns().values() for column in columns}
     has_own_loss = any(output.row_shape is None or "loss" in output.name.lower() for output in outputs)
-    terms = []
+    tokens, terms = _tokens(binding, dataset), []
     for loss, given in zip(losses, spec.losses, strict=True):
         graph_takes_the_label = has_own_loss and set(columns_of(loss.target)) <= fed
         if loss.kind is None and loss.output is None and not (given.target or spec.target) and graph_takes_the_label:
             loss = loss.model_copy(update={"kind": "output", "target": None})
+        elif loss.target is None and tokens and (loss.kind == "next_token" or _is_decoder(loss, binding)):
+            loss = loss.model_copy(update={"kind": "next_token", "target": tokens.ids})
         if loss.target is None and loss.kind != "output":
             raise InvalidSpec(
                 f"No column is called {listed(_TARGET_NAMES[:4])}. Say which to predict with `target`. The dataset "
                 f"has {listed(dataset.columns, 30)}.",
                 "unknown_column",
             )
-        terms.append(choose_term(loss, outputs, model, dataset))
+        terms.append(choose_term(loss, outputs, model, dataset, tokens, loss_graphs.get(loss.model_id or "")))
     terms = _named_apart(terms, spec.losses)
 
     read = survey.program.graph.pruned(survey.tensor_behind(term.reading.output) for term in terms).inputs
@@ -60,7 +71,27 @@ def fit(spec: JobSpec, survey: Survey, dataset: Dataset) -> tuple[JobSpec, Examp
         binding = replace(binding, fixed_rows=1)
     if not binding.rows:
         raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
-    return _filled_in(spec, sources, read, terms), Examples(dataset, np.arange(dataset.rows), binding, terms)
+    examples = Examples(dataset, np.arange(dataset.rows), binding, terms, sample_weights(weights, dataset, terms))
+    return _filled_in(spec, sources, read, terms), examples
+
+
+def _tokens(binding: Binding, dataset: Dataset) -> Tokens | None:
+    """The input `input_ids`, or the only one that takes a row of integers."""
+    feeds = {
+        name: feed for name, feed in binding.rows.items() if isinstance(feed, ColumnFeed) and len(feed.columns) == 1
+    }
+    masks = [name for name in feeds if "mask" in name.lower()]
+    rows = [name for name, feed in feeds.items() if feed.dtype.kind == "i" and len(feed.row_shape) == 1]
+    ids = ["input_ids"] if "input_ids" in rows else [name for name in rows if name not in (*masks, "position_ids")]
+    if len(ids) != 1:
+        return None
+    mask = feeds[masks[0]].columns[0] if masks else column_like(dataset, "attention_mask")
+    return Tokens(feeds[ids[0]].columns[0], mask)
+
+
+def _is_decoder(loss: Loss, binding: Binding) -> bool:
+    """An encoder would see the next token, so that loss is chosen unasked only for a model with a decoder's cache."""
+    return loss.kind is None and any(name.startswith("past") for name in binding.constants)
 
 
 def _found(dataset: Dataset, columns: Columns | None, field: str) -> Columns | None:
@@ -81,7 +112,8 @@ def _with_target(loss: Loss, spec: JobSpec, target: Columns | None, dataset: Dat
     if own is None and len(spec.losses) > 1 and loss.output is not None and not spec.target:
         own = column_like(dataset, loss.output)
     shares_the_target = own is None or own == target or len(spec.losses) == 1
-    classes = loss.classes or (spec.classes if shares_the_target else None)
+    takes_classes = loss.kind in (None, "cross_entropy", "binary_cross_entropy")
+    classes = loss.classes or (spec.classes if shares_the_target and takes_classes else None)
     return loss.model_copy(update={"target": own or target, "classes": classes})
 
 

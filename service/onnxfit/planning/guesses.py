@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from onnxfit.graph.ir import Node
+from onnxfit.planning.labels import IGNORED
 from onnxfit.planning.pairing import Pairing, sums_to_one
 from onnxfit.records import Notice
 from onnxfit.spec import LossKind, OutputKind
@@ -16,6 +17,8 @@ _NO_LOGITS = ("Relu", "Tanh", "Softplus", "Exp", "Clip", "LinearRegressor")
 def loss_kind(pair: Pairing) -> tuple[LossKind, Notice | None]:
     if not pair.columns:
         return "output", None
+    if _repeats_the_tokens(pair):
+        return "next_token", None
     if not pair.lines_up or (pair.activation in ("softmax", "log_softmax") and pair.shape):
         return "cross_entropy", None
     if pair.is_text:
@@ -59,6 +62,14 @@ def output_kind(pair: Pairing, axis: int | None) -> OutputKind:
     if pair.activation or (axis is not None and sums_to_one(pair.output_sample(), axis)):
         return "probabilities"
     return "logits"
+
+
+def _repeats_the_tokens(pair: Pairing) -> bool:
+    """Predicting the very token that was given would be no task, so such a target means the next one."""
+    if not pair.tokens or len(pair.shape) != 2 or pair.lines_up or pair.is_text:
+        return False
+    ids, labels = pair.dataset.columns[pair.tokens.ids][:256], pair.values[:256]
+    return ids.shape == labels.shape and bool(((ids == labels) | (labels == IGNORED)).all())
 
 
 def _makers(pair: Pairing) -> Iterator[Node]:

@@ -6,7 +6,7 @@ from onnxfit.data.columns import Dataset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.planning.labels import IGNORED, distinct
-from onnxfit.planning.pairing import Pairing
+from onnxfit.planning.pairing import Pairing, Tokens
 from onnxfit.planning.probing import Output
 from onnxfit.planning.terms import Term, wire
 from onnxfit.spec import Loss
@@ -14,7 +14,9 @@ from onnxfit.spec import Loss
 _PREDICTION = re.compile(r"logit|prob|score|predict", re.IGNORECASE)
 
 
-def choose_term(loss: Loss, outputs: list[Output], model: OnnxFile, dataset: Dataset) -> Term:
+def choose_term(
+    loss: Loss, outputs: list[Output], model: OnnxFile, dataset: Dataset, tokens: Tokens | None, graph: OnnxFile | None
+) -> Term:
     if loss.output is not None:
         outputs = [output for output in outputs if output.name == loss.output]
     elif loss.target is None:
@@ -25,7 +27,7 @@ def choose_term(loss: Loss, outputs: list[Output], model: OnnxFile, dataset: Dat
     terms, refusals = [], []
     for output in outputs:
         try:
-            terms.append(wire(loss, Pairing(output, loss.target, model, dataset)))
+            terms.append(wire(loss, Pairing(output, loss.target, model, dataset, tokens), graph))
         except InvalidSpec as refusal:
             refusals.append(refusal)
     if not terms:

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,18 @@ from onnxfit.planning.probing import Output
 from onnxfit.spec import Columns
 
 
+class Tokens(NamedTuple):
+    """The columns that feed a language model."""
+
+    ids: str
+    mask: str | None
+
+
 class Pairing:
-    def __init__(self, output: Output, target: Columns | None, model: OnnxFile, dataset: Dataset) -> None:
+    def __init__(
+        self, output: Output, target: Columns | None, model: OnnxFile, dataset: Dataset, tokens: Tokens | None
+    ) -> None:
+        self.tokens = tokens
         self.output, self.target, self.model, self.dataset = output, target, model, dataset
         self.activation = final_activation(model.program, output.name)
         self.columns = columns_of(target)

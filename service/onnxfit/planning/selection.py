@@ -31,6 +31,4 @@ def select(weights: Mapping[str, Weight], train: list[str], freeze: list[str]) -
         chosen.update([name for name in found if name == pattern or not weights[name].fixed_because] or found)
     for pattern in freeze:
         chosen.difference_update(matching(weights, pattern, "freeze"))
-    if not chosen:
-        raise InvalidSpec("`freeze` covers every weight that `train` picks, so nothing would be trained.")
     return [name for name in weights if name in chosen]

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.casts import refuse_first
-from onnxfit.data.feeds import ColumnFeed, LabelFeed, RowFeed
+from onnxfit.data.columns import Array
+from onnxfit.data.feeds import ColumnFeed, LabelFeed, NextTokenFeed, RowFeed
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import classes_of
 from onnxfit.graph.scores import Form, Reading, nodes_for
 from onnxfit.planning import guesses
-from onnxfit.planning.labels import match_classes
+from onnxfit.planning.labels import IGNORED, match_classes
+from onnxfit.planning.loss_graphs import LossGraph, fit_loss_graph
 from onnxfit.planning.pairing import Pairing, sums_to_one
 from onnxfit.records import Notice
 from onnxfit.spec import Loss, OutputKind
@@ -27,6 +30,7 @@ class Term:
     target: RowFeed | None = None
     class_axis: int | None = None  # within `row_shape`
     soft_labels: bool = False  # the target has a probability for each class
+    graph: LossGraph | None = None  # of an `onnx` loss
     warnings: tuple[Notice, ...] = ()
 
     @property
@@ -38,35 +42,81 @@ class Term:
     def class_count(self) -> int | None:
         return None if self.class_axis is None or self.row_shape is None else self.row_shape[self.class_axis]
 
+    @property
+    def classifies(self) -> bool:
+        return self.class_axis is not None or self.spec.kind == "binary_cross_entropy"
+
+    @property
+    def labels_rows(self) -> bool:
+        """Whether each row is of one class."""
+        return self.classifies and len(self.row_shape or ()) == (self.class_axis is not None)
+
+    @property
+    def is_per_row(self) -> bool:
+        """False for a loss that a graph has already summed up over the batch."""
+        return self.row_shape is not None and (self.graph is None or self.graph.is_per_row)
+
+    def labels(self, target: Array) -> Array:
+        """The class that each entry of a classifier's target stands for."""
+        if self.class_axis is None:
+            return (target >= 0.5).astype(np.int64)
+        return target.argmax(self.class_axis + 1) if self.soft_labels else target
+
+    def counts(self, target: Array) -> Array | bool:
+        """For each row, whether it has a label that is neither ignored nor of weight 0."""
+        if self.class_axis is None or self.soft_labels:
+            return True
+        kept = target != IGNORED
+        if isinstance(self.spec.class_weights, list):
+            kept &= np.array(self.spec.class_weights)[target.clip(0)] > 0
+        return np.asarray(kept.reshape(len(kept), -1).any(axis=1))
+
     def choosing(self, warning: Notice | None = None, **fields: Any) -> "Term":
         """With these fields of its spec filled in."""
         warnings = (*self.warnings, warning) if warning else self.warnings
         return replace(self, spec=self.spec.model_copy(update=fields), warnings=warnings)
 
 
-def wire(loss: Loss, pair: Pairing) -> Term:
-    """Raises `InvalidSpec` if the loss, the output and the target do not go together."""
+def wire(loss: Loss, pair: Pairing, graph: OnnxFile | None = None) -> Term:
+    """Raises `InvalidSpec` if the loss, the output and the target do not go together. `graph` is an `onnx` loss's."""
     output = pair.output
     if output.row_shape is None and pair.columns:
         raise pair.mismatch("it is one number for the whole batch")
     kind, warning = (loss.kind, None) if loss.kind else guesses.loss_kind(pair)
     term = Term(loss, Reading(output.name), pair.shape, output.needs_single_rows)
     term = term.choosing(warning, kind=kind, output=output.name, name=loss.name or output.name[:200])
+    if field := term.spec.foreign_field():
+        raise InvalidSpec(f"The loss chosen for the output {output.name!r} is `{kind}`, which takes no `{field}`.")
     if kind == "cross_entropy":
         return _cross_entropy(term, pair)
-    _refuse_fields(term, "class_axis")
-    if kind != "output" and not pair.lines_up:
+    if kind == "next_token":
+        return _next_token(term, pair)
+    if kind not in ("output", "onnx") and not pair.lines_up:
         raise pair.mismatch(f"`{kind}` needs the same shape in both")
     if kind == "binary_cross_entropy":
         return _binary_cross_entropy(term, pair)
-    _refuse_fields(term, "classes")
+    if kind == "cosine" and not pair.shape:
+        raise pair.mismatch("`cosine` compares vectors, not single numbers")
     term = term.choosing(output_kind="values" if loss.output_kind == "auto" else loss.output_kind)
-    return replace(term, row_shape=output.row_shape) if kind == "output" else replace(term, target=pair.numbers)
+    if graph:
+        fitted, target = fit_loss_graph(graph, pair)
+        return replace(term, row_shape=output.row_shape, graph=fitted, target=target)
+    if kind == "output":
+        return replace(term, row_shape=output.row_shape)
+    return replace(term.choosing(delta=loss.delta or 1.0) if kind == "huber" else term, target=pair.numbers)
 
 
-def _refuse_fields(term: Term, *fields: str) -> None:
-    if given := [field for field in fields if getattr(term.spec, field) is not None]:
-        raise InvalidSpec(f"The loss on {term.spec.output!r} is `{term.spec.kind}`, which takes no `{given[0]}`.")
+def _next_token(term: Term, pair: Pairing) -> Term:
+    if len(pair.shape) != 2 or len(pair.target_shape) != 1 or pair.is_text:
+        raise pair.mismatch("`next_token` needs a row of token ids, and scores for each of its positions")
+    term = _cross_entropy(term, pair)
+    assert term.target is not None
+    mask = None
+    if pair.tokens and pair.tokens.mask:
+        if pair.dataset.columns[pair.tokens.mask][0].size != pair.target_shape[0]:
+            raise pair.mismatch(f"the mask {pair.tokens.mask!r} has another length")
+        mask = ColumnFeed((pair.tokens.mask,), np.dtype(np.int64), pair.target_shape)
+    return replace(term, target=NextTokenFeed(term.target, mask, IGNORED))
 
 
 def _cross_entropy(term: Term, pair: Pairing) -> Term:
@@ -88,7 +138,10 @@ def _cross_entropy(term: Term, pair: Pairing) -> Term:
             raise pair.mismatch(f"its classes cannot lie along the `class_axis` {given}")
     axis, warning = guesses.class_axis(pair, axes)
     term = replace(term.choosing(warning, class_axis=places[axis]), class_axis=axis)
-    if not soft:
+    if term.spec.kind == "next_token":  # token ids are positions in the vocabulary, whichever of them occur
+        match_classes(pair.columns[0], pair.values, shape[axis], None, list(range(shape[axis])))
+        term = replace(term, target=ColumnFeed(tuple(pair.columns), np.dtype(np.int64), pair.target_shape))
+    elif not soft:
         term = _with_labels(term, pair, shape[axis], np.dtype(np.int64), pair.target_shape)
     elif term.spec.classes and len(term.spec.classes) != shape[axis]:
         raise InvalidSpec(f"`classes` must name {shape[axis]} classes, as the model's output has that many.")

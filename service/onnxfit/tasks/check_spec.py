@@ -6,26 +6,35 @@ import torch
 
 from onnxfit.errors import InvalidSpec
 from onnxfit.messages import CheckedSpec
-from onnxfit.planning.plan import make_plan
-from onnxfit.runtime.batches import BatchedModule
+from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU
 from onnxfit.spec import JobSpec
+from onnxfit.training import checkpoint
+from onnxfit.training.engine import Engine
+from onnxfit.training.loop import Trainer
 from onnxfit.training.network import build_module, on_device
+from onnxfit.training.objective import Objective
+from onnxfit.training.step import Step
 
 
 def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> CheckedSpec:
     torch.set_num_threads(1)
     plan = make_plan(spec, files, scratch)
+    module = build_module(plan, CPU)
     # Some forms of an operator show that they are unsupported only when they run.
-    batch = plan.train.batch(on_device(next(plan.train.in_order(2)), CPU))
+    objective, batch = Objective(plan, module), on_device(next(plan.train.in_order(2)), CPU)
     try:
-        outputs = BatchedModule(build_module(plan, CPU), plan.train.binding)(batch.inputs, batch.rows)
+        losses = objective.values(batch, None, objective.counts(batch))
     except NodeFailed as failure:
         raise InvalidSpec(f"The model cannot be trained. At {failure}.", "unsupported_operator") from failure
-    if spec.init == "keep" and any(output.isnan().any() for output in outputs.values()):
+    if spec.init == "keep" and any(loss.isnan() for loss in losses):
         raise InvalidSpec(
-            "The model gives NaN for the first rows of this data, before any training. Check its weights and inputs.",
+            "The loss is NaN on the first rows of this data, before any training. Check the model's weights, its "
+            "inputs and the job's `precision`.",
             "model_fails",
         )
+    if spec.resume_from:
+        trainer = Trainer(plan, Engine(plan, Step(plan, module), scratch, scratch))
+        checkpoint.resume(trainer, checkpoint.origin_of(files[spec.model_id]), files[spec.resume_from])
     return CheckedSpec(plan.spec, plan.warnings, plan.progress())

@@ -16,7 +16,10 @@ _MOST_TIME_SAVING = 0.2  # a large model waits longer between checkpoints, rathe
 
 
 class Reporter(Listener):
-    def __init__(self, trainer: Trainer, channel: Channel, checkpoint_seconds: float, scratch: Path) -> None:
+    def __init__(
+        self, trainer: Trainer, channel: Channel, checkpoint_seconds: float, origin: str, scratch: Path
+    ) -> None:
+        self.origin = origin
         self.trainer, self.channel, self.scratch = trainer, channel, scratch
         self.checkpoint_seconds = checkpoint_seconds
         self._curves: dict[tuple[str, str], CurvePoints] = {}
@@ -28,7 +31,8 @@ class Reporter(Listener):
         self._last_seen: tuple[float, int, int] | None = None  # the time, the steps and the rows
 
     def on_steps(self, event: StepsDone) -> None:
-        steps = event.steps.tolist()
+        if not (steps := event.steps.tolist()):
+            return
         for name, values in event.values.items():
             self._add(name, "step", [event.epoch] * len(steps), steps, values.tolist())
         loss = float(event.values["train/loss"].mean())
@@ -53,7 +57,7 @@ class Reporter(Listener):
         self._measure_speed()
         if with_checkpoint:
             self._saves += 1
-            checkpoint.save(trainer, path := self.scratch / f"checkpoint-{self._saves}.safetensors")
+            checkpoint.save(trainer, self.origin, path := self.scratch / f"checkpoint-{self._saves}.safetensors")
         curves, self._curves = list(self._curves.values()), {}
         self.channel.send(Report(progress.model_copy(), trainer.rows_trained, curves, path, warnings=self._warnings()))
         self._next_report = time.monotonic() + _REPORT_SECONDS
@@ -77,7 +81,7 @@ class Reporter(Listener):
         self._last_seen = seen
 
     def _warnings(self) -> list[Notice]:
-        why_eager, one_by_one = self.trainer.engine.why_eager, self.trainer.step.network.one_by_one
+        why_eager, one_by_one = self.trainer.engine.why_eager, self.trainer.step.objective.network.one_by_one
         details = {
             "not_compiled": why_eager and f"The step runs eagerly: {why_eager}.",
             "not_batched": one_by_one and f"The model's batch size is fixed and {one_by_one}, so training is slow.",

@@ -11,24 +11,25 @@ from onnxfit.errors import TrainingFailed, listed
 from onnxfit.graph.files import OnnxFile, open_model, write_back
 from onnxfit.graph.judge import JudgeFailed
 from onnxfit.messages import Assignment, Channel, ModelFile, Report, Retrained
-from onnxfit.planning.plan import Plan, make_plan
+from onnxfit.planning.groups import with_groups
+from onnxfit.planning.plan import Plan
+from onnxfit.planning.planner import make_plan
 from onnxfit.planning.survey import Survey
 from onnxfit.records import Evaluation, Notice, Scores
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.judging import judge_for
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.tasks.reporting import Reporter
-from onnxfit.training import checkpoint
+from onnxfit.training import checkpoint, requirements
 from onnxfit.training.engine import Engine
 from onnxfit.training.evaluation import Measured, by_judge, evaluate
 from onnxfit.training.hardware import choose_device, make_repeatable, useful_threads
 from onnxfit.training.initialisation import initialise
 from onnxfit.training.loop import Trainer, divergence
-from onnxfit.training.network import build_module, rounded_weights
+from onnxfit.training.network import build_module, trained_values
+from onnxfit.training.rate_search import choose_rates
 from onnxfit.training.step import Step
-from onnxfit.training.verification import verify
-
-_MOST_TRAINING_ROWS_MEASURED = 10_000
+from onnxfit.training.verification import verify, verify_loss_graphs
 
 
 def run(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | None:
@@ -52,14 +53,16 @@ def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrain
     plan = make_plan(assignment.spec, assignment.files, scratch)
     module = build_module(plan, device)
     torch.set_num_threads(useful_threads(plan, module, assignment.threads))
+    verify_loss_graphs(plan)
     before = _check_and_measure(plan, module, plan.model, "the uploaded model", channel)
-    if not _train(plan, module, assignment, channel, scratch):
+    finished, best_epoch = _train(plan, module, assignment, channel, scratch)
+    if not finished:
         return None
 
-    weights = rounded_weights(plan, module)
+    weights = trained_values(plan, module)
     if broken := [name for name, values in weights.items() if not np.isfinite(values).all()]:
         raise divergence(f"The weights {listed(broken)} grew past what the file's type can hold")
-    path = write_back(assignment.files[plan.spec.model_id], weights, plan.metadata(), scratch)
+    path = write_back(plan.source, weights, plan.metadata(), scratch)
     retrained = open_model(path, scratch)
     after = _check_and_measure(plan, module, retrained, "the retrained model", channel)
     if not math.isfinite(after.scores["loss"]):
@@ -67,37 +70,52 @@ def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrain
     if after.scores["loss"] > before.scores["loss"]:
         detail = f"The loss rose from {before.scores['loss']:.4g} to {after.scores['loss']:.4g}. Try a lower rate."
         channel.send(Report(warnings=[Notice(code="got_worse", detail=detail)]))
+    requirements.check(plan.spec.require, before.scores, after.scores)
     evaluation = Evaluation(
         before=_scores(before),
         after=_scores(after),
         measured_on="validation" if plan.validation else "train",
         improved=not after.scores["loss"] >= before.scores["loss"],
-        trained_weights=plan.trained,
-        per_class=after.per_class,
+        trained_weights=plan.trained_in_file,
+        best_epoch=best_epoch,
+        per_class=after.classifier.per_class() if after.classifier else None,
     )
     return Retrained(ModelFile(path, Survey(retrained).describe(), retrained.zipped), evaluation)
 
 
-def _train(plan: Plan, module: OnnxModule, assignment: Assignment, channel: Channel, scratch: Path) -> bool:
-    """The optimizer's state lives only as long as this call."""
+def _train(
+    plan: Plan, module: OnnxModule, assignment: Assignment, channel: Channel, scratch: Path
+) -> tuple[bool, int | None]:
+    """Whether it got to the end, and early stopping's best epoch. The optimizer's state lives only during this call."""
+    origin, should_stop = checkpoint.origin_of(assignment.files[plan.spec.model_id]), channel.stop_requested
     with closing(Engine(plan, Step(plan, module), assignment.cache_dir, scratch)) as engine:
         trainer = Trainer(plan, engine)
         if assignment.checkpoint:
             checkpoint.restore(trainer, assignment.checkpoint)
+        elif plan.spec.resume_from:
+            checkpoint.resume(trainer, origin, assignment.files[plan.spec.resume_from])
         else:
             initialise(plan, module)
-        reporter = Reporter(trainer, channel, assignment.checkpoint_seconds, scratch)
+        engine.prepare(should_stop)
+        if any(group.rate is None for group in engine.step.groups):
+            choose_rates(plan, engine, should_stop)
+        spec = with_groups(plan.spec, [group.with_its_rate() for group in engine.step.groups])
+        channel.send(Report(spec=spec))
+        reporter = Reporter(trainer, channel, assignment.checkpoint_seconds, origin, scratch)
         try:
-            finished = trainer.train([reporter], channel.stop_requested)
+            finished = trainer.train([reporter], should_stop)
         except Exception:
             reporter.report()
             raise
         reporter.report(with_checkpoint=True)
-        if finished:
-            choices = {"compile": "on" if engine.compiled else "off", "device": module.options.device.type}
-            made = {field: choice for field, choice in choices.items() if getattr(plan.spec, field) == "auto"}
-            channel.send(Report(spec=plan.spec.model_copy(update=made)))
-    return finished
+        if not finished:
+            return False, None
+        choices = {"compile": "on" if engine.compiled else "off", "device": module.options.device.type}
+        made = {field: choice for field, choice in choices.items() if getattr(spec, field) == "auto"}
+        channel.send(Report(spec=spec.model_copy(update=made)))
+    if trainer.stopper:
+        trainer.stopper.restore_best()
+    return True, trainer.stopper.standing.best_epoch if trainer.stopper else None
 
 
 def _check_and_measure(plan: Plan, module: OnnxModule, model: OnnxFile, what: str, channel: Channel) -> Measured:
@@ -105,7 +123,7 @@ def _check_and_measure(plan: Plan, module: OnnxModule, model: OnnxFile, what: st
     if judge.warning:
         channel.send(Report(warnings=[judge.warning]))
     verify(plan, module, model, judge, what)
-    examples = plan.validation or plan.train.sample(_MOST_TRAINING_ROWS_MEASURED, plan.spec.seed)
+    examples = plan.measured
     return evaluate(plan, by_judge(judge, examples), examples)
 
 

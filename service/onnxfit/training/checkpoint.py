@@ -1,7 +1,12 @@
 """A trainer's whole state, as one safetensors file. Random draws follow from the seed and the step."""
 
+import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,47 +14,128 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from onnxfit.errors import TrainingFailed, first_line
+from onnxfit.errors import InvalidSpec, TrainingFailed, first_line, listed
+from onnxfit.planning.plan import Plan
+from onnxfit.training.early_stopping import Standing
 from onnxfit.training.loop import Trainer
+from onnxfit.training.schedules import PlateauState
 
 FORMAT_VERSION = 1
 
 
-def save(trainer: Trainer, path: Path) -> None:
+def origin_of(model: Path) -> str:
+    """What tells the model that a checkpoint was trained from."""
+    with model.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def save(trainer: Trainer, origin: str, path: Path) -> None:
+    step, stopper = trainer.step, trainer.stopper
     position = {
         "version": FORMAT_VERSION,
+        "origin": origin,
+        "optimizers": _optimizers(trainer.plan),
+        "rates": {name: group.rate for group in step.groups for name in group.weights},
         "steps_done": trainer.steps_done,
+        "steps_per_epoch": trainer.plan.length.steps_per_epoch,
         "rows_trained": trainer.rows_trained,
-        "updates": trainer.step.updates,
+        "updates": step.updates,
         "epoch_sums": trainer.tally.sums.tolist(),
+        "plateaus": [asdict(group.scheduler.plateau) for group in step.groups],
+        "early_stopping": asdict(stopper.standing) if stopper else None,
         "threads": torch.get_num_threads(),
     }
-    tensors = {name: tensor.detach().cpu() for name, tensor in _tensors(trainer).items()}
+    tensors = {name: tensor.detach().cpu() for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items()}
     save_file(tensors, path, {"onnxfit": json.dumps(position)})
 
 
 @torch.no_grad()
 def restore(trainer: Trainer, path: Path) -> None:
+    """Go on with the same job, exactly where it was."""
+    with _opened(path) as (file, position):
+        for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items():
+            tensor.copy_(file.get_tensor(name))
+    trainer.steps_done, trainer.rows_trained = position["steps_done"], position["rows_trained"]
+    trainer.tally.sums = np.array(position["epoch_sums"])
+    for group, plateau in zip(trainer.step.groups, position["plateaus"], strict=True):
+        group.scheduler.plateau = PlateauState(**plateau)
+    if trainer.stopper:
+        trainer.stopper.standing = Standing(**position["early_stopping"])
+    _take_over(trainer, position)
+    torch.set_num_threads(position["threads"])  # the count changes how sums are rounded
+
+
+@torch.no_grad()
+def resume(trainer: Trainer, origin: str, path: Path) -> None:
+    """Go on from another job, with its weights and its optimizer's state. Raises `InvalidSpec` if they do not fit."""
+    plan, tensors = trainer.plan, _learned(trainer)
+    with _opened(path) as (file, position):
+        if position["origin"] != origin:
+            raise InvalidSpec(
+                "`resume_from` names a job on another model. Give that job's own `model_id`; or, to start from its "
+                "result with a fresh optimizer, leave `resume_from` out."
+            )
+        ours, theirs, stored = _optimizers(plan), position["optimizers"], set(file.keys())
+        differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+        differing = differing or [
+            name.partition("/")[2]
+            for name, tensor in tensors.items()
+            if not name.startswith("step/")
+            and (name not in stored or file.get_slice(name).get_shape() != list(tensor.shape))
+        ]
+        if differing:
+            raise InvalidSpec(
+                "`resume_from` needs the same weights to train, each with the same kind of optimizer and of state. "
+                f"That differs for {listed(dict.fromkeys(differing))}."
+            )
+        if any(name.startswith("weight/") and name not in tensors for name in stored):
+            raise InvalidSpec("`resume_from` needs the same `batch_norm`, since that job changed the statistics.")
+        for name, tensor in tensors.items():
+            tensor.copy_(file.get_tensor(name) if name in stored else position["updates"])
+    done, per_epoch = position["steps_done"], position["steps_per_epoch"]
+    if per_epoch != plan.length.steps_per_epoch:  # other data or batches, so only whole epochs carry over
+        done = done // per_epoch * plan.length.steps_per_epoch
+    if done >= plan.length.steps:
+        epochs = position["steps_done"] / per_epoch
+        raise InvalidSpec(
+            f"The job in `resume_from` has trained {epochs:g} epochs. `epochs` and `max_steps` are totals."
+        )
+    trainer.steps_done = done
+    _take_over(trainer, position)
+
+
+def _take_over(trainer: Trainer, position: dict[str, Any]) -> None:
+    trainer.step.updates = position["updates"]
+    for group in trainer.step.groups:
+        group.rate = position["rates"][group.plan.weights[0]] if group.rate is None else group.rate
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with safe_open(path, "pt") as file:
             position = json.loads(file.metadata()["onnxfit"])
             if position["version"] > FORMAT_VERSION:
-                raise TrainingFailed(
-                    "A newer onnxfit wrote this job's checkpoint. Upgrade the worker.", "bad_checkpoint"
-                )
-            for name, tensor in _tensors(trainer).items():
-                tensor.copy_(file.get_tensor(name))
+                raise TrainingFailed("A newer onnxfit wrote the checkpoint. Upgrade this one.", "bad_checkpoint")
+            yield file, position
     except SafetensorError as error:
-        raise TrainingFailed(f"The job's checkpoint cannot be read: {first_line(error)}", "bad_checkpoint") from error
-    trainer.steps_done, trainer.rows_trained = position["steps_done"], position["rows_trained"]
-    trainer.step.updates = position["updates"]
-    trainer.tally.sums = np.array(position["epoch_sums"])
-    torch.set_num_threads(position["threads"])  # the count changes how sums are rounded
+        raise TrainingFailed(f"The checkpoint cannot be read: {first_line(error)}", "bad_checkpoint") from error
 
 
-def _tensors(trainer: Trainer) -> dict[str, Tensor]:
+def _optimizers(plan: Plan) -> dict[str, str]:
+    return {name: group.optimizer.kind for group in plan.groups for name in group.weights}
+
+
+def _learned(trainer: Trainer) -> dict[str, Tensor]:
+    """What another job may go on from."""
     tensors = {f"weight/{name}": trainer.step.module.weights[name] for name in trainer.plan.changing}
     for group in trainer.step.groups:
         tensors |= {f"{slot}/{name}": each for name, slots in group.slots.items() for slot, each in slots.items()}
         tensors |= {f"step/{name}": count for name, count in group.step_counts.items()}
     return tensors
+
+
+def _bookkeeping(trainer: Trainer) -> dict[str, Tensor]:
+    scale, stopper = trainer.step.loss_scale, trainer.stopper
+    best = {f"best/{name}": each for name, each in stopper.best_weights.items()} if stopper else {}
+    return best if scale is None else best | {"loss_scale": scale}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,14 @@ _TRACING, _COMPILING = (0.1, 0.01), (12.0, 0.15)
 class Engine:
     def __init__(self, plan: Plan, step: Step, cache_dir: Path, scratch: Path) -> None:
         self.plan, self.step, self.cache_dir, self.scratch = plan, step, cache_dir, scratch
-        self.batch_size = min(plan.spec.batch_size, len(plan.train.rows))
+        self.batch_size = plan.length.rows_per_step
         self.why_eager: str | None = None  # set once compiling has been tried, and given up
         self._compiled: Compiled | None = None
         self._compilation: Compilation | None = None
         self._arguments: list[Tensor] = []
         self._eager_seconds = float("inf")  # for one step, at best
         self._eager_runs = 0
-        self._nodes = sum(1 for _ in plan.program.graph.walk())
+        self._nodes = plan.spec.accumulation * sum(1 for _ in plan.program.graph.walk())
 
     @property
     def compiled(self) -> bool:
@@ -46,19 +47,30 @@ class Engine:
             self._compilation.stop()
         self._compiled, self._arguments = None, []
 
+    def batch(self, rows: Array) -> list[Any]:
+        """These rows as a step takes them, with the module set to training."""
+        self.step.objective.network.train()
+        return on_device(self.plan.train.take(rows), self.step.device)
+
     def run(self, rows: Array, steps: Array, rates: Array) -> Array:
-        """One step on each line of `rows`. Returns the measures, as [steps, 2, width]."""
-        count, size = rows.shape
-        columns = on_device(self.plan.train.take(rows.reshape(-1)), self.step.device)
-        batches = list(zip(*(column.reshape(count, size, *column.shape[1:]) for column in columns), strict=True))
-        self.step.network.train()
-        if self._compiled and size == self.batch_size:
-            measures = self._run_compiled(self._compiled, batches, steps, rates)
-        else:
-            measures = self._run_eagerly(batches, steps, rates)
+        """One step on each line of `rows`. Returns the measures, as [steps, 2, width].
+
+        A batch in which nothing counts is skipped, and its measures are zeros.
+        """
+        size, arrays = rows.shape[1], self.plan.train.take(rows.reshape(-1))
+        taken = self.plan.train.counting(arrays).reshape(rows.shape).any(axis=1)
+        columns = [each.reshape(*rows.shape, *each.shape[1:]) for each in on_device(arrays, self.step.device)]
+        batches = list(compress(zip(*columns, strict=True), taken.tolist()))
+        measures = np.zeros((len(rows), 2 * self.step.curves.width))
+        if not self.step.module.training:
+            self.step.objective.network.train()
+        if batches and self._compiled and size == self.batch_size:
+            measures[taken] = self._run_compiled(self._compiled, batches, steps[taken], rates[taken])
+        elif batches:
+            measures[taken] = self._run_eagerly(batches, steps[taken], rates[taken])
             if self.plan.spec.compile == "auto" and size == self.batch_size:
-                self._consider_compiling(self.plan.steps - int(steps[-1]) - 1)
-        return measures.reshape(count, 2, -1)
+                self._consider_compiling(self.plan.length.steps - int(steps[-1]) - 1)
+        return measures.reshape(len(rows), 2, -1)
 
     def _run_compiled(self, compiled: Compiled, batches: list[tuple[Any, ...]], steps: Array, rates: Array) -> Array:
         lasting, draws, measures = self._arguments, self.step.module.draws_random_numbers, []
@@ -109,6 +121,5 @@ class Engine:
             self.why_eager = str(reason)
 
     def _example(self) -> tuple[Sequence[Any], Tensor]:
-        self.step.network.train()
-        batch = on_device(self.plan.train.take(self.plan.train.rows[: self.batch_size]), self.step.device)
+        batch = self.batch(self.plan.train.rows[: self.batch_size])
         return batch, self.step.factors(np.ones((1, len(self.step.groups))))[0]

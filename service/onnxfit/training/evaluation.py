@@ -11,12 +11,11 @@ from onnxfit.graph.judge import Judge
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
-from onnxfit.records import ClassScores
 from onnxfit.runtime.batches import BatchedModule, judge_rows
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, from_numpy
-from onnxfit.training import losses
-from onnxfit.training.metrics import Classification
+from onnxfit.training.losses import LossFunction
+from onnxfit.training.metrics import Classification, Regression
 from onnxfit.training.network import on_device
 from onnxfit.training.tally import Curves, Tally
 
@@ -26,7 +25,7 @@ Predict = Callable[[list[Array]], Mapping[str, Tensor]]
 @dataclass(frozen=True)
 class Measured:
     scores: dict[str, float]  # the loss, and each metric
-    per_class: list[ClassScores] | None
+    classifier: Classification | None  # of the first loss that has classes
 
 
 def by_module(module: OnnxModule, examples: Examples) -> Predict:
@@ -53,24 +52,33 @@ def evaluate_module(plan: Plan, module: OnnxModule, examples: Examples) -> Measu
     return evaluate(plan, by_module(module, examples), examples, module.options.device)
 
 
+@torch.no_grad()
 def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.device = CPU) -> Measured:
     """In batches of the job's size, since a summed loss, or one inside the graph, depends on it."""
-    terms, tally = examples.terms, Tally(len(examples.terms))
-    classifier = next((term for term in terms if str(term.spec.kind).endswith("cross_entropy")), None)
-    metrics = Classification(classifier) if classifier else None
-    for arrays in examples.in_order(plan.spec.batch_size):
-        outputs, batch, pairs = predict(arrays), examples.batch(on_device(arrays, device)), []
-        for term, target in zip(terms, batch.targets, strict=True):
-            output = losses.as_rows(term, outputs[term.reading.name], batch.rows)
-            counted = losses.count(term, target, batch.rows)
-            pairs.append(
-                list(map(float, losses.reduced(term, losses.total(term, output, target), counted, batch.rows)))
-            )
-            if metrics and term is classifier and target is not None:
-                metrics.add(output, target)
-        tally.add(np.array(pairs).T[None])
-    found = metrics.scores() if metrics else {}
-    scores = {"loss": float(Curves(terms, []).named(tally.means())["train/loss"])}
-    return Measured(
-        scores | {name: found[name] for name in plan.spec.metrics or ()}, metrics.per_class() if metrics else None
-    )
+    losses = [LossFunction(term, device) for term in examples.terms]
+    tally = Tally(len(losses))
+    gatherers: dict[int, Classification | Regression] = {}
+    for at, loss in enumerate(losses):
+        metrics = {each.metric for each in plan.reported.values() if each.term == at} - {"loss"}
+        if loss.term.classifies or metrics:
+            gatherers[at] = Classification(loss, metrics) if loss.term.classifies else Regression()
+    # A step's loss is summed over all its batches, so it is the steps that a mean of sums is taken over.
+    for arrays in examples.in_order(plan.spec.batch_size * plan.spec.accumulation):
+        sums = np.zeros((2, len(losses)))
+        for start in range(0, len(arrays[0]), plan.spec.batch_size):
+            part = [array[start : start + plan.spec.batch_size] for array in arrays]
+            outputs, batch = predict(part), examples.batch(on_device(part, device))
+            for at, (loss, target) in enumerate(zip(losses, batch.targets, strict=True)):
+                output = loss.as_rows(outputs[loss.term.reading.name], batch.rows)
+                sums[0, at] += float(loss.total(output, target, batch.weights))
+                sums[1, at] += float(loss.count(target, batch.weights, batch.rows))
+                if at in gatherers and target is not None:
+                    gatherers[at].add(output, target)
+        sums[0] = [float(loss.reduced(*torch.from_numpy(pair))) for loss, pair in zip(losses, sums.T, strict=True)]
+        tally.add(sums[None])
+    means = tally.means()
+    scores = {"loss": float(Curves(examples.terms, []).named(means)["train/loss"])}
+    for name, each in plan.reported.items():
+        scores[name] = float(means[each.term]) if each.metric == "loss" else gatherers[each.term].score(each.metric)
+    classifier = next((each for each in gatherers.values() if isinstance(each, Classification)), None)
+    return Measured(scores, classifier)

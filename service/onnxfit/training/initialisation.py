@@ -10,6 +10,15 @@ from onnxfit.graph.scores import is_mirrored
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import from_numpy
+
+
+@torch.no_grad()
+def start_over(plan: Plan, module: OnnxModule) -> None:
+    """Put the job's first weights back. They are read again, since a copy would double the memory that they take."""
+    for name in plan.changing:
+        module.weights[name].copy_(from_numpy(plan.program.stored[name].read()))
+    initialise(plan, module)
 
 
 @torch.no_grad()

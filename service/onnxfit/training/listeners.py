@@ -10,8 +10,7 @@ class StepsDone:
     """One or more steps of an epoch. Fast steps are told of together, each with its own values."""
 
     epoch: int
-    steps: Array  # their numbers, from 1
-    rows: int  # in all of them
+    steps: Array  # their numbers, from 1; without those that were skipped, so perhaps none
     values: dict[str, Array]  # by curve, an entry for each step
 
 

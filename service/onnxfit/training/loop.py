@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
+from onnxfit.training.early_stopping import EarlyStopper
 from onnxfit.training.engine import Engine
 from onnxfit.training.evaluation import evaluate_module
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
-from onnxfit.training.schedules import rate_factors
 from onnxfit.training.tally import Tally
 
 # Steps are taken in runs, so that gathering rows and telling listeners cost little even beside a very fast step.
@@ -24,6 +25,8 @@ class Trainer:
         self.steps_done = 0
         self.rows_trained = 0
         self.tally = Tally(self.step.curves.width)  # of the epoch under way
+        changing = {name: self.step.module.weights[name] for name in plan.changing}
+        self.stopper = plan.spec.early_stopping and EarlyStopper(plan.spec.early_stopping, changing)
         self._run_length = 1
         batch_bytes = engine.batch_size * sum(each.nbytes for each in plan.train.take(plan.train.rows[:1]))
         self._longest_run = int(np.clip(_RUN_BYTES // max(batch_bytes, 1), 1, _RUN_STEPS))
@@ -31,13 +34,12 @@ class Trainer:
     @property
     def epoch(self) -> int:
         """That of the latest step."""
-        return -(-self.steps_done // self.plan.steps_per_epoch)
+        return -(-self.steps_done // self.plan.length.steps_per_epoch)
 
     def train(self, listeners: Sequence[Listener], should_stop: Callable[[], bool]) -> bool:
         """Go on from `steps_done`. False if it was stopped before the end."""
-        per_epoch, steps = self.plan.steps_per_epoch, self.plan.steps
-        self.engine.prepare(should_stop)
-        while self.steps_done < steps:
+        per_epoch, steps = self.plan.length.steps_per_epoch, self.plan.length.steps
+        while self.steps_done < steps and not (self.stopper and self.stopper.has_given_up):
             epoch = self.steps_done // per_epoch + 1
             order, end = self._order(epoch), min(epoch * per_epoch, steps)
             while self.steps_done < end:
@@ -46,9 +48,9 @@ class Trainer:
                 event = self._take_steps(epoch, order, end)
                 for listener in listeners:
                     listener.on_steps(event)
-                diverged = not all(np.isfinite(values[-1]) for values in event.values.values())
+                diverged = not all(np.isfinite(values).all() for values in event.values.values())
                 if diverged or self.steps_done == end:
-                    summary = self._end_epoch(epoch, float(event.values["learning_rate"][-1]), validate=not diverged)
+                    summary = self._end_epoch(epoch, validate=not diverged)
                     for listener in listeners:
                         listener.on_epoch(summary)
                 if diverged:
@@ -63,11 +65,11 @@ class Trainer:
 
     def _take_steps(self, epoch: int, order: Array, end: int) -> StepsDone:
         started, size = time.perf_counter(), self.engine.batch_size
-        left = order[self.steps_done % self.plan.steps_per_epoch * size :]
+        left = order[self.steps_done % self.plan.length.steps_per_epoch * size :]
         count = max(1, min(self._run_length, end - self.steps_done, len(left) // size))  # a short batch runs alone
         rows = left[: count * size].reshape(count, -1)
         steps = np.arange(self.steps_done, self.steps_done + count)
-        rates = np.stack([group.rate * rate_factors(group.schedule, epoch, steps) for group in self.step.groups], 1)
+        rates = self._rates(epoch, steps)
         measures = self.engine.run(rows, steps, rates)
         finite = np.isfinite(measures).all(axis=(1, 2))
         if not finite.all():
@@ -78,18 +80,36 @@ class Trainer:
         if count == self._run_length or time.perf_counter() - started > _RUN_SECONDS:
             fitting = int(count * _RUN_SECONDS / (time.perf_counter() - started))
             self._run_length = max(1, min(fitting, self._longest_run))
-        values = self.step.curves.named(measures[:count, 0]) | {"learning_rate": rates[:count, 0]}
-        return StepsDone(epoch, steps[:count] + 1, rows[:count].size, values)
+        taken = np.flatnonzero(measures[:count, 1].any(axis=1))
+        values = self.step.curves.named(measures[taken, 0]) | self._rate_curves(rates[taken].T)
+        return StepsDone(epoch, steps[taken] + 1, values)
 
-    def _end_epoch(self, epoch: int, rate: float, validate: bool) -> EpochDone:
+    def _rates(self, epoch: int, steps: Array) -> Array:
+        """As [steps, groups]."""
+        return np.stack([group.rate * group.scheduler.factors(epoch, steps) for group in self.step.groups], axis=1)
+
+    def _rate_curves(self, by_group: Array) -> dict[str, Any]:
+        places = [group.place for group in self.plan.groups]
+        own = {
+            f"learning_rate/{place}": rates for place, rates in zip(places, by_group, strict=True) if place is not None
+        }
+        return {"learning_rate": by_group[0], **own}
+
+    def _end_epoch(self, epoch: int, validate: bool) -> EpochDone:
         plan = self.plan
-        values = {name: float(value) for name, value in self.step.curves.named(self.tally.means()).items()}
+        values = self.step.curves.named(self.tally.means())
+        values |= self._rate_curves(self._rates(epoch, np.array([self.steps_done - 1]))[0])
         self.tally = Tally(self.step.curves.width)
         every = plan.spec.validation.every_epochs if plan.spec.validation else 1
-        if validate and plan.validation and (epoch % every == 0 or self.steps_done == plan.steps):
+        if validate and plan.validation and (epoch % every == 0 or self.steps_done == plan.length.steps):
             scores = evaluate_module(plan, self.step.module, plan.validation).scores
-            values |= {f"validation/{name}": value for name, value in scores.items()}
-        return EpochDone(epoch, self.steps_done, values | {"learning_rate": rate})
+            values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
+            if self.stopper:
+                self.stopper.observe(epoch, scores)
+        if (watched := values.get("validation/loss" if plan.validation else "train/loss")) is not None:
+            for group in self.step.groups:
+                group.scheduler.observe(float(watched))
+        return EpochDone(epoch, self.steps_done, {name: float(value) for name, value in values.items()})
 
 
 def divergence(what: str) -> TrainingFailed:

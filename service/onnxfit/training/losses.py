@@ -1,4 +1,4 @@
-"""The losses. Each is a sum over a batch and a count to divide it by, so that batches of any size add up exactly."""
+"""The losses. Each is a sum over rows and a count to divide it by, so that batches of any size add up exactly."""
 
 import math
 
@@ -8,59 +8,127 @@ from torch import Tensor
 
 from onnxfit.planning.labels import IGNORED
 from onnxfit.planning.terms import Term
+from onnxfit.runtime.interpreter import Options
+from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import widened
 
-
-def as_rows(term: Term, output: Tensor, rows: int) -> Tensor:
-    """The output with one entry for each row. Rows that only filled up a fixed batch are dropped."""
-    output = widened(output)
-    if term.row_shape is None:
-        return (output.sum() / rows if term.spec.reduction == "sum" else output.mean()).expand(rows)
-    return output.reshape(-1, *term.row_shape)[:rows]
+Count = Tensor | int
 
 
-def logits_of(term: Term, output: Tensor) -> Tensor:
-    """Scores that softmax or sigmoid turns into the output's probabilities, with any class axis last."""
-    limits = torch.finfo(output.dtype)
-    if term.class_axis is not None:
-        scores = output.clamp_min(limits.tiny).log() if term.holds == "probabilities" else output
-        return scores.movedim(term.class_axis + 1, -1)
-    if term.holds in ("probabilities", "log_probabilities"):
-        return torch.logit(output if term.holds == "probabilities" else output.exp(), limits.eps)
-    return output
+class LossFunction:
+    def __init__(self, term: Term, device: torch.device) -> None:
+        self.term, self.spec = term, term.spec
+        weights = self.spec.class_weights
+        self.class_weights = torch.tensor(weights, dtype=torch.float64, device=device) if weights else None
+        self.graph = term.graph and OnnxModule(term.graph.program, options=Options(device, widen_halves=True))
 
+    def as_rows(self, output: Tensor, rows: int) -> Tensor:
+        """The output with one entry for each row. Rows that only filled up a fixed batch are dropped."""
+        output = widened(output)
+        if self.term.row_shape is None:
+            return self._shared_out(output, rows)
+        return output.reshape(-1, *self.term.row_shape)[:rows]
 
-def total(term: Term, output: Tensor, target: Tensor | None) -> Tensor:
-    """The sum over the batch. `output` comes from `as_rows`."""
-    return _elements(term, output, target).sum()
-
-
-def count(term: Term, target: Tensor | None, rows: int) -> Tensor | int:
-    """How many elements, or labels that are not ignored, the sum is over."""
-    if term.class_axis is not None and not term.soft_labels:
-        assert target is not None
-        return (target != IGNORED).sum()
-    return rows * math.prod(term.row_shape or ()) // (term.class_count or 1)
-
-
-def reduced(term: Term, summed: Tensor, counted: Tensor | int, rows: int) -> tuple[Tensor, Tensor | int]:
-    """A batch's loss, and how much that batch counts in a mean over batches."""
-    if term.spec.reduction == "sum":
-        return summed, rows
-    return summed / (counted if isinstance(counted, int) else torch.where(counted > 0, counted, 1)), counted
-
-
-def _elements(term: Term, output: Tensor, target: Tensor | None) -> Tensor:
-    if target is None:
+    def logits(self, output: Tensor) -> Tensor:
+        """Scores that softmax or sigmoid turns into the output's probabilities, with any class axis last."""
+        holds, limits = self.term.holds, torch.finfo(output.dtype)
+        if self.term.class_axis is not None:
+            scores = output.clamp_min(limits.tiny).log() if holds == "probabilities" else output
+            return scores.movedim(self.term.class_axis + 1, -1)
+        if holds in ("probabilities", "log_probabilities"):
+            return torch.logit(output if holds == "probabilities" else output.exp(), limits.eps)
         return output
-    if term.spec.kind == "mse":
-        return F.mse_loss(output, target.to(output.dtype), reduction="none")
-    logits = logits_of(term, output)
-    if term.class_axis is None:
-        return F.binary_cross_entropy_with_logits(logits, target.to(logits.dtype), reduction="none")
-    if term.soft_labels:
-        labels = target.movedim(term.class_axis + 1, -1).flatten(end_dim=-2).to(logits.dtype)
-    else:
-        labels = target.flatten()
-    found = F.cross_entropy(logits.flatten(end_dim=-2), labels, ignore_index=IGNORED, reduction="none")
-    return found.reshape(logits.shape[:-1])
+
+    def total(self, output: Tensor, target: Tensor | None, weights: Tensor | None) -> Tensor:
+        """The sum over the batch. `output` comes from `as_rows`."""
+        return _weighted_sum(self._elements(output, target), weights)
+
+    def count(self, target: Tensor | None, weights: Tensor | None, rows: int) -> Count:
+        """What a mean divides by: the elements or labels, each as much as it weighs. It needs no forward pass."""
+        term = self.term
+        if self.spec.reduction == "sum":
+            return rows
+        if term.class_axis is not None and not term.soft_labels:
+            assert target is not None
+            kept = (target != IGNORED).double()
+            return _weighted_sum(
+                kept if self.class_weights is None else kept * self.class_weights[target.clamp_min(0)], weights
+            )
+        if self.class_weights is not None and term.class_axis is None:
+            assert target is not None
+            return _weighted_sum(self._binary_weights(target.double()), weights)
+        return (rows if weights is None else weights.sum()) * self._elements_per_row()
+
+    def reduced(self, total: Tensor, count: Count) -> Tensor:
+        if self.spec.reduction == "sum":
+            return total
+        return total / (torch.where(count > 0, count, 1).to(total.dtype) if isinstance(count, Tensor) else count)
+
+    def _elements_per_row(self) -> int:
+        shape = self.term.row_shape or ()
+        if self.graph:
+            return 1
+        return math.prod(shape[:-1] if self.spec.kind == "cosine" else shape) // (self.term.class_count or 1)
+
+    def _shared_out(self, loss: Tensor, rows: int) -> Tensor:
+        """A whole batch's loss, as equal parts for its rows."""
+        return (loss.sum() / rows if self.spec.reduction == "sum" else loss.mean()).expand(rows)
+
+    def _elements(self, output: Tensor, target: Tensor | None) -> Tensor:
+        """The losses, with the rows along the first axis."""
+        if target is None:
+            return output
+        if self.graph:
+            return self._by_graph(output, target)
+        if self.term.class_axis is not None:
+            return self._cross_entropy(self.logits(output), target)
+        target = target.to(output.dtype)
+        match self.spec.kind:
+            case "mse":
+                return F.mse_loss(output, target, reduction="none")
+            case "mae":
+                return (output - target).abs()
+            case "huber":
+                return F.huber_loss(output, target, reduction="none", delta=self.spec.delta or 1.0)
+            case "cosine":
+                return 1 - F.cosine_similarity(output, target, dim=-1)
+        smoothing = self.spec.label_smoothing
+        smoothed = target * (1 - smoothing) + smoothing / 2 if smoothing else target
+        found = F.binary_cross_entropy_with_logits(self.logits(output), smoothed, reduction="none")
+        return found if self.class_weights is None else found * self._binary_weights(target)
+
+    def _binary_weights(self, target: Tensor) -> Tensor:
+        assert self.class_weights is not None
+        negative, positive = self.class_weights.to(target.dtype)
+        return negative + (positive - negative) * target
+
+    def _cross_entropy(self, logits: Tensor, target: Tensor) -> Tensor:
+        if self.term.soft_labels:
+            assert self.term.class_axis is not None
+            labels = target.movedim(self.term.class_axis + 1, -1).flatten(end_dim=-2).to(logits.dtype)
+        else:
+            labels = target.flatten()
+        weights = None if self.class_weights is None else self.class_weights.to(logits.dtype)
+        smoothing = self.spec.label_smoothing or 0.0
+        scores = logits.flatten(end_dim=-2)
+        found = F.cross_entropy(
+            scores, labels, weights, ignore_index=IGNORED, reduction="none", label_smoothing=smoothing
+        )
+        return found.reshape(logits.shape[:-1])
+
+    def _by_graph(self, output: Tensor, target: Tensor) -> Tensor:
+        graph, module = self.term.graph, self.graph
+        assert graph is not None
+        assert module is not None
+        dtype = torch.float64 if graph.output_dtype.itemsize == 8 else torch.float32
+        (loss,) = module({graph.output_input: output.to(dtype), graph.target_input: target}).values()
+        if not graph.is_per_row:
+            return self._shared_out(loss, len(output))
+        loss = loss.reshape(len(output), -1)
+        return loss.sum(1) if self.spec.reduction == "sum" else loss.mean(1)
+
+
+def _weighted_sum(elements: Tensor, weights: Tensor | None) -> Tensor:
+    if weights is None:
+        return elements.sum()
+    return (elements.reshape(len(weights), -1).sum(1) * weights.to(elements.dtype)).sum()

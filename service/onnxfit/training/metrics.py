@@ -1,53 +1,137 @@
-"""Measures of a model's quality other than its loss, gathered batch by batch."""
+"""Measures of a model's quality other than its loss, gathered batch by batch. Every row counts alike in them."""
 
 import math
+from collections.abc import Collection
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from onnxfit.graph.stored import Array
 from onnxfit.planning.labels import IGNORED
-from onnxfit.planning.terms import Term
+from onnxfit.planning.metrics import top_k
 from onnxfit.records import ClassScores
-from onnxfit.training.losses import logits_of
+from onnxfit.training.losses import LossFunction
 
 _MOST_CLASSES_LISTED = 1000
 
 
-class Classification:
-    """For each class: how often it was the truth, the prediction, and both."""
-
-    def __init__(self, term: Term) -> None:
-        self.term = term
-        self.counts = torch.zeros(3, term.class_count or 2, dtype=torch.float64)
+class Regression:
+    def __init__(self) -> None:
+        self.rows = 0
+        self.origin: Tensor | None = None  # sums are taken around the first target, or a large mean would swamp them
+        self.sums: Tensor | float = 0.0
 
     def add(self, output: Tensor, target: Tensor) -> None:
-        logits, axis = logits_of(self.term, output), self.term.class_axis
-        if axis is None:
-            predicted, true = (logits > 0).long(), (target >= 0.5).long()
-        else:
-            predicted, true = logits.argmax(-1), target.argmax(axis + 1) if self.term.soft_labels else target
-        kept = true != IGNORED
-        predicted, true = predicted[kept].cpu(), true[kept].cpu()
-        for row, labels in zip(self.counts, (true, predicted, true[predicted == true]), strict=True):
-            row += labels.bincount(minlength=len(row))
+        output, target = (each.reshape(len(each), -1).double() for each in (output, target))
+        self.origin = target[0].clone() if self.origin is None else self.origin
+        error, offset = output - target, target - self.origin
+        self.sums += torch.stack([each.sum(0) for each in (error.abs(), error.square(), offset, offset.square())])
+        self.rows += len(target)
 
-    def scores(self) -> dict[str, float]:
-        true, _, right = self.counts.sum(dim=1).tolist()
-        return {"accuracy": right / true if true else math.nan}
+    def score(self, metric: str) -> float:
+        absolute, square, offset, square_offset = torch.as_tensor(self.sums) / self.rows
+        if metric == "r2":  # the mean over the outputs whose target varies
+            variance = square_offset - offset.square()
+            return float((1 - square / variance)[variance > 0].mean())
+        return float(absolute.mean() if metric == "mae" else square.mean().sqrt())
+
+
+class Classification:
+    """A single yes-or-no output has two classes. With several, each is a class that rows are in or not."""
+
+    def __init__(self, loss: LossFunction, metrics: Collection[str]) -> None:
+        self.loss, self.term, self.metrics = loss, loss.term, metrics
+        shape = self.term.row_shape or ()
+        self.multi_label = self.term.class_axis is None and len(shape) == 1
+        classes = shape[0] if self.multi_label else self.term.class_count or 2
+        self.counts = np.zeros((3, classes), np.int64)  # how often each was the truth, the prediction, and both
+        self.sums = dict.fromkeys([*metrics, "accuracy"], 0.0)
+        self.entries = 0
+        self.ranked: list[tuple[Array, Array]] = []  # scores and truths, for AUC
+
+    def add(self, output: Tensor, target: Tensor) -> None:
+        logits, labels = self.loss.logits(output), self.term.labels(target.cpu().numpy())
+        if self.multi_label:
+            self._add_many_labels(logits.cpu().numpy(), labels == 1)
+            return
+        if self.term.class_axis is None:
+            logits = torch.stack([torch.zeros_like(logits), logits], dim=-1)
+        kept = labels.reshape(-1) != IGNORED
+        logits, labels = logits.flatten(end_dim=-2), labels.reshape(-1)[kept]
+        self._add_one_label(logits if kept.all() else logits[torch.from_numpy(kept)], labels)
+
+    def _add_one_label(self, logits: Tensor, labels: Array) -> None:
+        predicted, places = logits.argmax(1).cpu().numpy(), torch.as_tensor(labels, device=logits.device)[:, None]
+        for row, each in zip(self.counts, (labels, predicted, labels[predicted == labels]), strict=True):
+            row += np.bincount(each, minlength=len(row))
+        self.entries += len(labels)
+        self.sums["accuracy"] += np.count_nonzero(predicted == labels)
+        for metric in self.metrics:
+            if k := top_k(metric):
+                self.sums[metric] += int((logits.topk(min(k, logits.shape[1])).indices == places).sum())
+        if "perplexity" in self.metrics:
+            self.sums["perplexity"] += float((logits.logsumexp(1, keepdim=True) - logits.gather(1, places)).sum())
+        if "auc" in self.metrics:
+            scores = logits.double().log_softmax(1).cpu().numpy()
+            self.ranked.append((scores, labels[:, None] == np.arange(scores.shape[1])))
+
+    def _add_many_labels(self, logits: Array, true: Array) -> None:
+        predicted = logits > 0
+        self.counts += np.stack([true, predicted, true & predicted]).sum(axis=1)
+        self.entries += true.size
+        self.sums["accuracy"] += np.count_nonzero(predicted == true)
+        if "auc" in self.metrics:
+            self.ranked.append((logits, true))
+
+    def score(self, metric: str) -> float:
+        """`f1` and `auc` are means over the classes for which they are defined."""
+        if metric in ("f1", "auc"):
+            each = self._f1() if metric == "f1" else self._auc()
+            return math.nan if np.isnan(each).all() else float(np.nanmean(each))
+        mean = self.sums[metric] / self.entries if self.entries else math.nan
+        return math.exp(min(mean, 700)) if metric == "perplexity" else float(mean)
 
     def per_class(self) -> list[ClassScores] | None:
-        count = self.counts.shape[1]
-        if count > _MOST_CLASSES_LISTED:
+        true, predicted, right = self.counts
+        if len(true) > _MOST_CLASSES_LISTED:
             return None
+        columns = {
+            "precision": _share(right, predicted),
+            "recall": _share(right, true),
+            "f1": self._f1(),
+            "auc": self._auc(),
+        }
+        names = (not self.multi_label and self.term.spec.classes) or range(len(true))
+        if self.multi_label and isinstance(self.term.spec.target, list) and len(self.term.spec.target) == len(true):
+            names = list(self.term.spec.target)
         return [
-            ClassScores(
-                name=name,
-                rows=int(true),
-                precision=right / predicted if predicted else None,
-                recall=right / true if true else None,
-                f1=2 * right / (true + predicted) if true + predicted else None,
+            ClassScores.model_validate(
+                {"name": name, "rows": true[at]}
+                | {key: None if np.isnan(each[at]) else each[at] for key, each in columns.items()}
             )
-            for name, (true, predicted, right) in zip(
-                self.term.spec.classes or range(count), self.counts.T.tolist(), strict=True
-            )
+            for at, name in enumerate(names)
         ]
+
+    def _f1(self) -> Array:
+        true, predicted, right = self.counts
+        return _share(2 * right, true + predicted)
+
+    def _auc(self) -> Array:
+        if not self.ranked:
+            return np.full(self.counts.shape[1], np.nan)
+        scores, true = (np.concatenate(part) for part in zip(*self.ranked, strict=True))
+        return np.array([_area_under_curve(*each) for each in zip(scores.T, true.T, strict=True)])
+
+
+def _share(part: Array, whole: Array) -> Array:
+    return np.where(whole > 0, part / np.maximum(whole, 1), np.nan)
+
+
+def _area_under_curve(scores: Array, positive: Array) -> float:
+    """The chance that a positive row scores above a negative one, with a tie counted as half."""
+    if positive.all() or not positive.any():
+        return math.nan
+    negatives = np.sort(scores[~positive])
+    below = sum(np.searchsorted(negatives, scores[positive], side).sum() for side in ("left", "right"))  # type: ignore[call-overload]
+    return float(below / (2 * len(negatives) * positive.sum()))

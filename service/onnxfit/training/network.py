@@ -35,15 +35,19 @@ def one_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[dict[str, Array
     return feeds, as_values(dict(zip(feeds, on_device(list(feeds.values()), module.options.device), strict=True)))
 
 
-def rounded_weights(plan: Plan, module: OnnxModule) -> dict[str, Array]:
-    """The changing tensors in the file's own types. The module is left holding exactly these numbers."""
-    with np.errstate(over="ignore"), torch.no_grad():
-        found = {
-            name: to_numpy(module.weights[name]).astype(plan.program.stored[name].dtype, copy=False)
-            for name in plan.changing
-        }
+@torch.no_grad()
+def trained_values(plan: Plan, module: OnnxModule) -> dict[str, Array]:
+    """What goes into the file, in the file's own types. The module is left computing with exactly these numbers."""
+    stored, tensors = plan.model.program.stored, {name: to_numpy(each) for name, each in module.weights.items()}
+    with np.errstate(over="ignore", invalid="ignore"):
+        found = {name: tensors[name].astype(stored[name].dtype, copy=False) for name in plan.changing if name in stored}
         for name, values in found.items():
             module.weights[name].copy_(from_numpy(values))
+        for adapter in plan.adapters:
+            base = module.weights[adapter.part("base")]
+            base.copy_(from_numpy(adapter.merged(tensors).astype(stored[adapter.matrix].dtype, copy=False)))
+            module.weights[adapter.part("up")].zero_()
+            found[adapter.matrix] = to_numpy(base).astype(stored[adapter.matrix].dtype, copy=False)
     return found
 
 

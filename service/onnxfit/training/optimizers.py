@@ -1,24 +1,27 @@
-"""Each optimizer in two forms that share their state: `torch.optim`'s, and a pure function that can be traced.
+"""Each optimizer in two forms that share their state: `torch.optim`'s, and a pure function.
 
-`torch.optim` reads tensors on the host, or calls one opaque kernel, so it cannot be fused into a compiled step. Tests
-hold each function equal to it.
+`torch.optim` reads tensors on the host, or calls one opaque kernel, so it cannot be fused into a compiled step, and
+most of it refuses sparse gradients. The functions serve there, and tests hold them equal to it.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from onnxfit import spec
 
-Options = TypeVar("Options", bound=spec.Sgd | spec.Adam)
+Options = TypeVar("Options", bound=spec.Sgd | spec.Adam | spec.AdamW | spec.RmsProp | spec.Adagrad)
 State = dict[str, Tensor]
+_OURS = {"kind", "learning_rate", "sparse", "update_slots"}  # the options that torch does not take
 
 
 class Rule(ABC, Generic[Options]):
-    counts_steps = True  # whether torch keeps a `step` beside the slots
+    torch_class: ClassVar[Any]
+    fused: ClassVar[bool] = False
+    counts_steps: ClassVar[bool] = True  # whether torch keeps a `step` beside the slots
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -27,11 +30,17 @@ class Rule(ABC, Generic[Options]):
     def slots(self) -> dict[str, float]:
         """The state that it keeps for each weight, under torch's names, with the value that each starts from."""
 
-    @abstractmethod
-    def torch_optimizer(self, weights: list[Tensor]) -> torch.optim.Optimizer: ...
+    def torch_optimizer(self, weights: list[Tensor]) -> torch.optim.Optimizer | None:
+        """None if torch has no such optimizer."""
+        return self.torch_class(
+            weights, **self.options.model_dump(exclude=_OURS), **({"fused": True} if self.fused else {})
+        )
+
+    def torch_settings(self, rate: float, step: int) -> dict[str, float]:
+        return {"lr": rate}
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
-        """The numbers that change from step to step, from arrays of rates and of step numbers (from 1)."""
+        """The numbers that change from step to step, from arrays or tensors of rates and of step numbers (from 1)."""
         return [rate]
 
     @abstractmethod
@@ -40,39 +49,46 @@ class Rule(ABC, Generic[Options]):
     ) -> tuple[Tensor, State]:
         """The new weight and the new slots."""
 
+    def for_rows(self) -> "Rule[Options]":
+        """The rule for the touched rows of a sparse table."""
+        return self
+
     def _decayed(self, gradient: Tensor, weight: Tensor) -> Tensor:
         return gradient + self.options.weight_decay * weight if self.options.weight_decay else gradient
 
 
 class Sgd(Rule[spec.Sgd]):
+    torch_class = torch.optim.SGD
     counts_steps = False
 
     def slots(self) -> dict[str, float]:
         return {"momentum_buffer": 0.0} if self.options.momentum else {}
 
-    def torch_optimizer(self, weights: list[Tensor]) -> torch.optim.Optimizer:
-        return torch.optim.SGD(weights, **self.options.model_dump(include={"momentum", "nesterov", "weight_decay"}))
+    def torch_settings(self, rate: float, step: int) -> dict[str, float]:
+        # torch starts the buffer from the first gradient, undamped. Here it exists from the start, as zeros.
+        return {"lr": rate, "dampening": self.options.dampening * (step > 1)}
+
+    def factors(self, rate: Any, step: Any) -> list[Any]:
+        return [rate, 1 - self.options.dampening * (step - 1).clip(0, 1)] if self.options.dampening else [rate]
 
     def update(
         self, weight: Tensor, gradient: Tensor, state: Mapping[str, Tensor], factors: Sequence[Tensor]
     ) -> tuple[Tensor, State]:
-        (rate,) = factors
+        rate, *undamped = factors
         gradient, momentum = self._decayed(gradient, weight), self.options.momentum
         if not momentum:
             return weight - rate * gradient, {}
-        velocity = momentum * state["momentum_buffer"] + gradient
+        velocity = momentum * state["momentum_buffer"] + (undamped[0] * gradient if undamped else gradient)
         direction = gradient + momentum * velocity if self.options.nesterov else velocity
         return weight - rate * direction, {"momentum_buffer": velocity}
 
 
-class Adam(Rule[spec.Adam]):
-    def slots(self) -> dict[str, float]:
-        return {"exp_avg": 0.0, "exp_avg_sq": 0.0}
+class Adam(Rule[spec.Adam | spec.AdamW]):
+    torch_class: ClassVar[Any] = torch.optim.Adam
+    fused = True
 
-    def torch_optimizer(self, weights: list[Tensor]) -> torch.optim.Optimizer:
-        return torch.optim.Adam(
-            weights, fused=True, **self.options.model_dump(include={"betas", "eps", "weight_decay"})
-        )
+    def slots(self) -> dict[str, float]:
+        return dict.fromkeys(["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.options.amsgrad else [])], 0.0)
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
         first, second = self.options.betas
@@ -81,13 +97,95 @@ class Adam(Rule[spec.Adam]):
     def update(
         self, weight: Tensor, gradient: Tensor, state: Mapping[str, Tensor], factors: Sequence[Tensor]
     ) -> tuple[Tensor, State]:
-        (first, second), (step_size, correction) = self.options.betas, factors
-        gradient = self._decayed(gradient, weight)
+        return self._moved(weight, self._decayed(gradient, weight), state, *factors)
+
+    def for_rows(self) -> "Adam":
+        return SparseAdam(self.options)
+
+    def _moved(
+        self, weight: Tensor, gradient: Tensor, state: Mapping[str, Tensor], step_size: Tensor, correction: Tensor
+    ) -> tuple[Tensor, State]:
+        first, second = self.options.betas
         mean = first * state["exp_avg"] + (1 - first) * gradient
         square = second * state["exp_avg_sq"] + (1 - second) * gradient * gradient
-        moved = weight - step_size * mean / (square.sqrt() * correction + self.options.eps)
-        return moved, {"exp_avg": mean, "exp_avg_sq": square}
+        slots = {"exp_avg": mean, "exp_avg_sq": square}
+        if self.options.amsgrad:
+            square = slots["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
+        return weight - step_size * mean / self._divisor(square.sqrt(), correction), slots
+
+    def _divisor(self, root: Tensor, correction: Tensor) -> Tensor:
+        return root * correction + self.options.eps
+
+
+class SparseAdam(Adam):
+    """`torch.optim.SparseAdam` adds its epsilon before the correction."""
+
+    def update(
+        self, weight: Tensor, gradient: Tensor, state: Mapping[str, Tensor], factors: Sequence[Tensor]
+    ) -> tuple[Tensor, State]:
+        return self._moved(weight, gradient, state, *factors[:2])
+
+    def _divisor(self, root: Tensor, correction: Tensor) -> Tensor:
+        return (root + self.options.eps) * correction
+
+
+class AdamW(Adam):
+    torch_class = torch.optim.AdamW
+
+    def factors(self, rate: Any, step: Any) -> list[Any]:
+        return [*super().factors(rate, step), 1 - rate * self.options.weight_decay]
+
+    def update(
+        self, weight: Tensor, gradient: Tensor, state: Mapping[str, Tensor], factors: Sequence[Tensor]
+    ) -> tuple[Tensor, State]:
+        step_size, correction, kept = factors
+        return self._moved(weight * kept, gradient, state, step_size, correction)
+
+
+class RmsProp(Rule[spec.RmsProp]):
+    torch_class = torch.optim.RMSprop
+
+    def slots(self) -> dict[str, float]:
+        wanted = {"square_avg": True, "grad_avg": self.options.centered, "momentum_buffer": self.options.momentum}
+        return {slot: 0.0 for slot, is_wanted in wanted.items() if is_wanted}
+
+    def update(
+        self, weight: Tensor, gradient: Tensor, state: Mapping[str, Tensor], factors: Sequence[Tensor]
+    ) -> tuple[Tensor, State]:
+        (rate,), options, gradient = factors, self.options, self._decayed(gradient, weight)
+        square = options.alpha * state["square_avg"] + (1 - options.alpha) * gradient * gradient
+        slots = {"square_avg": square}
+        if options.centered:
+            mean = slots["grad_avg"] = options.alpha * state["grad_avg"] + (1 - options.alpha) * gradient
+            square = square - mean * mean
+        direction = gradient / (square.sqrt() + options.eps)
+        if options.momentum:
+            direction = slots["momentum_buffer"] = options.momentum * state["momentum_buffer"] + direction
+        return weight - rate * direction, slots
+
+
+class Adagrad(Rule[spec.Adagrad]):
+    torch_class = torch.optim.Adagrad
+
+    def slots(self) -> dict[str, float]:
+        return {"sum": self.options.initial_accumulator_value}
+
+    def torch_optimizer(self, weights: list[Tensor]) -> torch.optim.Optimizer | None:
+        return super().torch_optimizer(weights) if self.options.update_slots else None
+
+    def factors(self, rate: Any, step: Any) -> list[Any]:
+        return [rate / (1 + (step - 1) * self.options.lr_decay)]
+
+    def update(
+        self, weight: Tensor, gradient: Tensor, state: Mapping[str, Tensor], factors: Sequence[Tensor]
+    ) -> tuple[Tensor, State]:
+        (rate,), gradient = factors, self._decayed(gradient, weight)
+        total = state["sum"] + gradient * gradient if self.options.update_slots else state["sum"]
+        return weight - rate * gradient / (total.sqrt() + self.options.eps), {"sum": total}
+
+
+_RULES: dict[str, type[Rule[Any]]] = {"sgd": Sgd, "adam": Adam, "adamw": AdamW, "rmsprop": RmsProp, "adagrad": Adagrad}
 
 
 def rule_for(options: spec.Optimizer) -> Rule[Any]:
-    return Sgd(options) if isinstance(options, spec.Sgd) else Adam(options)
+    return _RULES[options.kind](options)

@@ -1,5 +1,6 @@
 """One training step: gradients, then the update. It runs eagerly, or as one function to trace and compile."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,56 +10,63 @@ from torch import Tensor
 
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.training import losses
+from onnxfit.runtime.sparse import SparseTable
+from onnxfit.training.gradients import Gradients, LossScale, Rows, clip, numbers
 from onnxfit.training.groups import Group
+from onnxfit.training.losses import Count
+from onnxfit.training.objective import Objective, total
 from onnxfit.training.tally import Curves
 
 
 class Step:
     def __init__(self, plan: Plan, module: OnnxModule) -> None:
-        spec = plan.spec
-        assert spec.schedule is not None
-        self.examples, self.module, self.device = plan.train, module, module.options.device
-        self.network = BatchedModule(module, plan.train.binding)
-        weights = {name: module.weights[name] for name in plan.trained}
-        self.groups = [Group(weights, spec.optimizer, spec.schedule, spec.penalty)]
+        self.spec, self.module, self.device = plan.spec, module, module.options.device
+        self.objective = Objective(plan, module)
+        self.groups = [Group(group, module.weights, plan.length.steps) for group in plan.groups]
+        self.sparse = [name for group in plan.groups for name in group.sparse]
+        self.dense = [name for name in plan.trained if name not in self.sparse]
         penalties = [name for name in ("l1", "l2") if any(getattr(group.penalty, name) for group in self.groups)]
         self.curves = Curves(plan.train.terms, penalties)
+        self.loss_scale = LossScale.first_state(self.device) if plan.spec.precision == "fp16" else None
         self.updates = 0
 
     def state(self) -> list[Tensor]:
         """Every tensor that lasts from step to step, in the order that `whole` takes them."""
         slots = [slot for group in self.groups for each in group.slots.values() for slot in each.values()]
-        return [*(weight.detach() for weight in self.module.weights.values()), *slots]
+        scale = [] if self.loss_scale is None else [self.loss_scale]
+        return [*(weight.detach() for weight in self.module.weights.values()), *scale, *slots]
+
+    def forget(self) -> None:
+        """Set all but the weights back to the state before the first step."""
+        self.updates = 0
+        for group in self.groups:
+            group.forget()
+        if self.loss_scale is not None:
+            self.loss_scale.copy_(LossScale.first_state(self.device))
 
     def eager(self, flat_batch: Sequence[Any], rates: Sequence[float]) -> Tensor:
         """Returns the measures, as `Curves` lays them out."""
-        objective, measures = self.objective(flat_batch, self.module.weights)
-        if objective.requires_grad:  # a branch with no weights may have been taken
-            objective.backward()
-        for group, rate in zip(self.groups, rates, strict=True):
-            group.step(rate)
+        gradients, finite, measures = self._gradients(flat_batch, self.module.weights, self.loss_scale)
+        if finite is not None and not finite:
+            self.count_updates(1)  # as `whole` does, which cannot tell the host
+            return measures
         self.updates += 1
+        for group, rate in zip(self.groups, rates, strict=True):
+            group.step(gradients, rate, self.updates)
         return measures
 
     def whole(self, state: Sequence[Tensor], flat_batch: Sequence[Tensor], factors: Tensor) -> Tensor:
         """What `eager` does, touching nothing but its arguments. It updates `state` in place."""
-        rest = iter(state)
+        rest, each_factor = iter(state), iter(factors.unbind())
         weights = {name: next(rest) for name in self.module.weights}
-        leaves = {name: weights[name].detach().requires_grad_() for group in self.groups for name in group.weights}
-        objective, measures = self.objective(flat_batch, weights | leaves)
-        found = torch.autograd.grad(objective, list(leaves.values()), allow_unused=True)
-        gradients, numbers = dict(zip(leaves, found, strict=True)), iter(factors.unbind())
+        leaves = {name: weights[name].detach().requires_grad_() for name in self.dense}
+        scale = None if self.loss_scale is None else next(rest)
+        gradients, finite, measures = self._gradients(flat_batch, weights | leaves, scale)
         for group in self.groups:
-            own = [next(numbers) for _ in group.rule.factors(1.0, 1)]
-            for name in group.weights:
-                slots = {slot: next(rest) for slot in group.slots[name]}
-                new_weight, new_slots = group.updated(weights[name], gradients[name], slots, own)
-                weights[name].copy_(new_weight)
-                for slot, values in new_slots.items():
-                    slots[slot].copy_(values)
+            own = [next(each_factor) for _ in range(group.factor_count)]
+            for name, slots in group.slots.items():
+                group.apply(weights[name], gradients.get(name), {slot: next(rest) for slot in slots}, own, finite)
         return measures
 
     def factors(self, rates: Array) -> Tensor:
@@ -68,33 +76,79 @@ class Step:
         return torch.from_numpy(np.stack(columns, axis=1)).to(self.device)
 
     def count_updates(self, made: int) -> None:
-        """Tell `torch.optim` of updates that `whole` made, so that it can take the next one."""
+        """Tell `torch.optim` of updates that it did not make, so that it can take the next one."""
         self.updates += made
         if counts := [count for group in self.groups for count in group.step_counts.values()]:
             torch._foreach_add_(counts, made)
 
-    def objective(self, flat_batch: Sequence[Any], weights: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """What is minimised, and the measures."""
-        batch = self.examples.batch(flat_batch)
-        outputs = self.network(batch.inputs, batch.rows, weights)
-        parts, pairs = [], []
-        for term, target in zip(self.examples.terms, batch.targets, strict=True):
-            summed = losses.total(term, losses.as_rows(term, outputs[term.reading.name], batch.rows), target)
-            value, share = losses.reduced(term, summed, losses.count(term, target, batch.rows), batch.rows)
-            parts.append(value if term.spec.weight == 1 else term.spec.weight * value)
-            pairs.append((value, share))
-        penalties = [group.penalties(weights) for group in self.groups]
-        for name in self.curves.penalties:
-            parts.append(_sum([each[name] for each in penalties if name in each]))
-            pairs.append((parts[-1], batch.rows))
-        numbers = [self._as_measure(pair[side]) for side in (0, 1) for pair in pairs]
-        return _sum(parts), torch.stack(numbers)
+    def gradient_size(self, flat_batch: Sequence[Any], names: Sequence[str]) -> float:
+        """The root mean square of these weights' gradients."""
+        gradients, _, _ = self._gradients(flat_batch, self.module.weights, None)
+        found = [numbers(gradients[name]) for name in names if name in gradients]
+        return math.sqrt(
+            sum(float(each.double().square().sum()) for each in found) / max(sum(map(torch.numel, found)), 1)
+        )
 
-    def _as_measure(self, number: Tensor | int) -> Tensor:
+    def _gradients(
+        self, flat_batch: Sequence[Any], weights: Mapping[str, Tensor], scale_state: Tensor | None
+    ) -> tuple[Gradients, Tensor | None, Tensor]:
+        """The gradients as the update takes them; in fp16, whether they are finite; and the measures."""
+        scale = None if scale_state is None else LossScale(scale_state)
+        rows, size = len(flat_batch[0]), self.spec.batch_size
+        counts, penalties = self.objective.counts(flat_batch), self._penalties(weights)
+        sums = _Sums()
+        shares = []
+        for start in range(0, rows, size):
+            part = flat_batch if rows <= size else [column[start : start + size] for column in flat_batch]
+            tables = {name: SparseTable(weights[name]) for name in self.sparse}
+            values = self.objective.values(part, {**weights, **tables}, counts)
+            minimised = total([self.objective.weighted(values), *(() if start else penalties)])
+            sums.add(
+                scale.scaled(minimised) if scale else minimised, {name: weights[name] for name in self.dense}, tables
+            )
+            shares.append(values)
+        gradients = sums.gradients()
+        finite = scale.unscale(gradients) if scale else None
+        clip(gradients, self.spec.clip_value, self.spec.clip_norm)
+        losses = [total(list(each)) for each in zip(*shares, strict=True)]
+        measures = [*losses, *penalties, *counts, *[rows] * len(penalties)]
+        return gradients, finite, torch.stack([self._as_measure(each) for each in measures])
+
+    def _penalties(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
+        by_group = [group.penalties(weights) for group in self.groups] if self.curves.penalties else []
+        return [total([each[name] for each in by_group if name in each]) for name in self.curves.penalties]
+
+    def _as_measure(self, number: Count) -> Tensor:
         if isinstance(number, Tensor):
             return number.detach().double()
         return torch.full((), number, dtype=torch.float64, device=self.device)
 
 
-def _sum(parts: list[Tensor]) -> Tensor:
-    return sum(parts[1:], parts[0])
+class _Sums:
+    """Gradients, added up over the batches of one step."""
+
+    def __init__(self) -> None:
+        self.dense: dict[str, Tensor] = {}
+        self.rows: dict[str, list[tuple[Tensor, Tensor]]] = {}
+
+    def add(self, loss: Tensor, dense: dict[str, Tensor], tables: dict[str, SparseTable]) -> None:
+        if not loss.requires_grad:  # a branch with no weights was taken
+            return
+        looked_up = [
+            (name, *each) for name, table in tables.items() for each in zip(table.indices, table.rows, strict=True)
+        ]
+        found = torch.autograd.grad(loss, [*dense.values(), *(rows for *_, rows in looked_up)], allow_unused=True)
+        for name, gradient in zip(dense, found, strict=False):
+            if gradient is not None:
+                self.dense[name] = self.dense[name] + gradient if name in self.dense else gradient
+        for (name, indices, _), gradient in zip(looked_up, found[len(dense) :], strict=True):
+            if gradient is not None:
+                self.rows.setdefault(name, []).append((indices, gradient))
+
+    def gradients(self) -> Gradients:
+        """It hands them over, and keeps none."""
+        found: Gradients = dict(self.dense)
+        for name, parts in self.rows.items():
+            found[name] = Rows.summed(*(torch.cat(each) for each in zip(*parts, strict=True)))
+        self.dense, self.rows = {}, {}
+        return found

@@ -13,6 +13,7 @@ from onnxfit.graph.judge import Judge
 from onnxfit.graph.roles import QUANTISED
 from onnxfit.graph.stored import Array, is_half
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime.batches import as_values
 from onnxfit.runtime.judging import judge_for
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import draws_in_inference
@@ -47,6 +48,20 @@ def verify(plan: Plan, module: OnnxModule, model: OnnxFile, judge: Judge, what: 
     )
 
 
+@torch.no_grad()
+def verify_loss_graphs(plan: Plan) -> None:
+    """Fail the job unless each custom loss gives what onnxruntime gave for its example."""
+    for graph in filter(None, (term.graph for term in plan.train.terms)):
+        inputs = as_values({name: graph.example[name] for name in graph.program.graph.inputs})
+        ((name, found),) = OnnxModule(graph.program)(inputs).items()
+        if _gap(to_numpy(found), graph.example[name]) > (
+            _COARSE_TOLERANCE if is_half(graph.output_dtype) else _TOLERANCE
+        ):
+            raise TrainingFailed(
+                "onnxfit and onnxruntime disagree on the graph of the custom loss.", "onnxruntime_mismatch"
+            )
+
+
 def _tolerance(plan: Plan) -> float:
     halves = any(is_half(stored.dtype) for stored in plan.program.stored.values())
     rounds = any(node.op_type in QUANTISED for node in plan.program.graph.walk())
@@ -72,6 +87,7 @@ def _gaps_by_value(plan: Plan, module: OnnxModule, model: OnnxFile) -> dict[str,
     """For each value of the main graph, in order. Where a node draws random numbers, both go on with the judge's."""
     binding, graph = plan.train.binding, plan.program.graph
     in_file = {name for node in model.proto.graph.node for name in node.output}
+    in_file -= model.program.stored.keys()
     names = [name for node in graph.nodes for name in node.outputs if name in in_file and name in module.used_values]
     feeds, inputs = one_call(plan, module, binding.fixed_rows or min(plan.spec.batch_size, _MOST_ROWS))
     theirs = judge_for(model, [*names, *plan.readings]).run(feeds)

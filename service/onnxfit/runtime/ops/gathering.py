@@ -6,11 +6,14 @@ from torch import Tensor
 
 from onnxfit.runtime.ops.axes import along, from_front, wrapped
 from onnxfit.runtime.registry import Raw, operator
+from onnxfit.runtime.sparse import SparseTable
 from onnxfit.runtime.values import Known, to_device
 
 
 @operator("Gather")
-def gather(x: Tensor, indices: Raw, *, axis: int = 0) -> Tensor:
+def gather(x: Tensor | SparseTable, indices: Raw, *, axis: int = 0) -> Tensor:
+    if isinstance(x, SparseTable):
+        return x.look_up(wrapped(to_device(indices, x.table.device), len(x.table)))
     axis = from_front(axis, x.dim())
     if isinstance(indices, Known) and isinstance(indices.python(), int):
         return x.select(axis, indices.python())

@@ -1,0 +1,87 @@
+"""Low-rank updates: each matrix picked becomes `matrix + scale * up @ down` in the working copy of the graph."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.roles import Role
+from onnxfit.graph.stored import Array, Stored, StoredLiteral
+from onnxfit.graph.weights import Weight
+from onnxfit.planning.selection import matching
+from onnxfit.spec import Lora
+
+
+@dataclass(frozen=True)
+class Adapter:
+    matrix: str
+    scale: float
+
+    def part(self, what: str) -> str:
+        return f"{self.matrix}::lora_{what}"
+
+    @property
+    def factors(self) -> list[str]:
+        return [self.part("up"), self.part("down")]
+
+    def merged(self, tensors: Mapping[str, Array]) -> Array:
+        """The trained matrix, from the module's tensors."""
+        base, up, down = (tensors[self.part(what)] for what in ("base", "up", "down"))
+        return base + ((self.scale * up) @ down).reshape(base.shape).astype(base.dtype)
+
+
+def pick_matrices(lora: Lora, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
+    picked: set[str] = set()
+    for pattern in lora.match:
+        found = matching(weights, pattern, "lora.match")
+        matrices = [name for name in found if _is_matrix(weights[name])]
+        if not matrices:
+            raise InvalidSpec(f"The pattern {pattern!r} in `lora.match` matches {listed(found)}, but no matrix.")
+        picked.update(matrices)
+    picked.difference_update(name for pattern in freeze for name in matching(weights, pattern, "freeze"))
+    return [name for name in weights if name in picked]
+
+
+def adapt(
+    program: Program, weights: Mapping[str, Weight], matrices: list[str], lora: Lora, seed: int
+) -> tuple[Program, dict[str, Weight], list[Adapter]]:
+    """The factors are weights that answer to their matrix's names. `up` starts at 0, so the model starts unchanged."""
+    stored: dict[str, Stored] = dict(program.stored)
+    found, random = dict(weights), np.random.default_rng([seed, 4])
+    adapters = {name: Adapter(name, lora.alpha / lora.rank) for name in matrices}
+    for name, adapter in adapters.items():
+        base = stored[adapter.part("base")] = stored.pop(name)
+        dtype, columns = np.promote_types(base.dtype, np.float32), math.prod(base.shape[1:])
+        values = {
+            "up": np.zeros((base.shape[0], lora.rank), dtype),
+            "down": (random.uniform(-1, 1, (lora.rank, columns)) / math.sqrt(columns)).astype(dtype),
+            "scale": np.array(adapter.scale, dtype),
+            "shape": np.array(base.shape),
+        }
+        stored |= {adapter.part(what): StoredLiteral(each) for what, each in values.items()}
+        weight = found.pop(name)
+        for part in (adapter.part("base"), *adapter.factors):
+            found[part] = replace(weight, name=part, stored=stored[part], aliases=[name, *weight.aliases])
+    # Each sum is made just before its first use, so that autograd can free its gradient soon after making it.
+    nodes, waiting = [], dict(adapters)
+    for node in program.graph.nodes:
+        nodes += [added for name in node.reads if name in waiting for added in _sum(waiting.pop(name))]
+        nodes.append(node)
+    return Program(replace(program.graph, nodes=nodes), stored), found, list(adapters.values())
+
+
+def _is_matrix(weight: Weight) -> bool:
+    return weight.role is Role.MATRIX and len(weight.stored.shape) > 1 and not weight.fixed_because
+
+
+def _sum(adapter: Adapter) -> list[Node]:
+    part = adapter.part
+    return [
+        Node("Mul", [part("up"), part("scale")], [part("scaled")], 14),
+        Node("MatMul", [part("scaled"), part("down")], [part("product")], 14),
+        Node("Reshape", [part("product"), part("shape")], [part("update")], 14),
+        Node("Add", [part("base"), part("update")], [adapter.matrix], 14),
+    ]

@@ -1,0 +1,74 @@
+"""Which metrics a job reports, and on which loss each is measured."""
+
+import math
+from dataclasses import dataclass
+
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.planning.terms import Term
+from onnxfit.spec import JobSpec
+
+_MOST_SCORES_RANKED = 2**25  # AUC sorts them all, so they must fit in memory
+_LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity")
+
+
+@dataclass(frozen=True)
+class Reported:
+    """A metric of one loss."""
+
+    metric: str
+    term: int  # its place among the losses
+
+
+def gain(name: str, before: float, after: float) -> float:
+    """Positive if the score called `name` got better."""
+    return before - after if name.partition("/")[0] in _LOWER_IS_BETTER else after - before
+
+
+def choose_metrics(spec: JobSpec, terms: list[Term], rows: int) -> tuple[list[str], dict[str, Reported]]:
+    """The spec's `metrics`, and all scores by name.
+
+    A metric's bare name is for the first loss that it fits. With several losses, each also has `<metric>/<its name>`.
+    """
+    watched = [each.metric for each in (*spec.require, spec.early_stopping) if each]
+    chosen = spec.metrics if spec.metrics is not None else [name for term in terms for name in _usual(term, rows)]
+    chosen = list(dict.fromkeys([*chosen, *(name.partition("/")[0] for name in watched)]))
+    reported = {}
+    for metric in chosen if "loss" in chosen else [*chosen, "loss"]:
+        fitting = [at for at, term in enumerate(terms) if metric == "loss" or _fits(metric, term, rows)]
+        if not fitting:
+            usual = listed(dict.fromkeys(["loss", *(name for term in terms for name in _usual(term, rows))]))
+            raise InvalidSpec(f"The metric {metric!r} does not fit this job's loss and data. These do: {usual}.")
+        if metric != "loss":
+            reported[metric] = Reported(metric, fitting[0])
+        if len(terms) > 1:
+            reported |= {f"{metric}/{terms[at].name}": Reported(metric, at) for at in fitting}
+    if unknown := set(watched) - {"loss", *reported}:
+        raise InvalidSpec(f"The job has no metric {listed(sorted(unknown))}. It has {listed(['loss', *reported])}.")
+    return [name for name in chosen if name != "loss"], reported
+
+
+def top_k(metric: str) -> int | None:
+    k = metric.removeprefix("top_").removesuffix("_accuracy")
+    return int(k) if k.isdecimal() and metric == f"top_{int(k)}_accuracy" else None
+
+
+def _usual(term: Term, rows: int) -> list[str]:
+    if term.spec.kind == "next_token":
+        names = ["accuracy", "perplexity"]
+    elif term.classifies:
+        names = ["accuracy", *(["top_5_accuracy"] if (term.class_count or 0) > 5 else []), "f1", "auc"]
+        names += ["perplexity"] if len(term.row_shape or ()) == 2 else []
+    else:
+        names = ["mae", "rmse", "r2"] if term.spec.kind in ("mse", "mae", "huber") else []
+    return [name for name in names if _fits(name, term, rows)]
+
+
+def _fits(metric: str, term: Term, rows: int) -> bool:
+    if metric in ("mae", "rmse", "r2"):
+        same_shape = getattr(term.target, "row_shape", None) == term.row_shape
+        return term.target is not None and same_shape and not term.classifies
+    if metric == "auc":
+        return term.classifies and rows * math.prod(term.row_shape or ()) <= _MOST_SCORES_RANKED
+    if metric in ("accuracy", "f1"):
+        return term.classifies
+    return term.class_axis is not None and (metric == "perplexity" or top_k(metric) is not None)

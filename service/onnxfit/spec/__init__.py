@@ -1,0 +1,33 @@
+"""The job spec: one definition for the API, the command line and the trainer."""
+
+from onnxfit.spec.base import Classes, Columns
+from onnxfit.spec.fine_tuning import Lora
+from onnxfit.spec.job import Constant, JobSpec
+from onnxfit.spec.losses import Loss, LossKind, OutputKind
+from onnxfit.spec.optimizers import Adagrad, Adam, AdamW, Group, Optimizer, Penalty, RmsProp, Sgd
+from onnxfit.spec.quality import EarlyStopping, Requirement, Validation
+from onnxfit.spec.schedules import Plateau, Schedule
+
+__all__ = [
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Classes",
+    "Columns",
+    "Constant",
+    "EarlyStopping",
+    "Group",
+    "JobSpec",
+    "Lora",
+    "Loss",
+    "LossKind",
+    "Optimizer",
+    "OutputKind",
+    "Penalty",
+    "Plateau",
+    "Requirement",
+    "RmsProp",
+    "Schedule",
+    "Sgd",
+    "Validation",
+]

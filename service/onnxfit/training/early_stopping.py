@@ -1,0 +1,51 @@
+"""Keeps the best epoch's weights, and says when to stop waiting for a better one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from onnxfit.planning.metrics import gain
+from onnxfit.spec import EarlyStopping
+
+
+@dataclass
+class Standing:
+    best: float | None = None
+    best_epoch: int | None = None
+    to_beat: float | None = None  # the score that last renewed the patience
+    misses: int = 0
+
+
+class EarlyStopper:
+    def __init__(self, spec: EarlyStopping, weights: Mapping[str, Tensor]) -> None:
+        self.spec, self.weights = spec, weights
+        self.standing = Standing()
+        self.best_weights = {name: torch.zeros_like(weight, device="cpu") for name, weight in weights.items()}
+
+    @property
+    def has_given_up(self) -> bool:
+        return self.standing.misses >= self.spec.patience
+
+    @torch.no_grad()
+    def observe(self, epoch: int, scores: Mapping[str, float]) -> None:
+        standing, score = self.standing, scores[self.spec.metric]
+        if self._beats(score, standing.best, 0):
+            standing.best, standing.best_epoch = score, epoch
+            for name, weight in self.weights.items():
+                self.best_weights[name].copy_(weight)
+        if self._beats(score, standing.to_beat, self.spec.min_delta):
+            standing.to_beat, standing.misses = score, 0
+        else:
+            standing.misses += 1
+
+    @torch.no_grad()
+    def restore_best(self) -> None:
+        if self.standing.best is not None:
+            for name, weight in self.weights.items():
+                weight.copy_(self.best_weights[name])
+
+    def _beats(self, score: float, other: float | None, margin: float) -> bool:
+        return math.isfinite(score) and (other is None or gain(self.spec.metric, other, score) > margin)

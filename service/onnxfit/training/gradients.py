@@ -1,0 +1,77 @@
+"""Gradients between the backward pass and the update: dense, or as the touched rows of a table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A sparse gradient. Its shapes do not depend on how many indices repeat, so it can be compiled."""
+
+    indices: Tensor
+    values: Tensor  # with the sum for an index at one of its places, and zeros at the others
+    places: Tensor  # for each entry, where its index's sum is
+
+    @classmethod
+    def summed(cls, indices: Tensor, values: Tensor) -> "Rows":
+        places = torch.searchsorted(indices.sort().values, indices)
+        return cls(indices, torch.zeros_like(values).index_add(0, places, values), places)
+
+    def for_each_index(self) -> Tensor:
+        return self.values.index_select(0, self.places)
+
+
+Gradients = dict[str, Tensor | Rows]
+
+
+def numbers(gradient: Tensor | Rows) -> Tensor:
+    return gradient.values if isinstance(gradient, Rows) else gradient
+
+
+def change(gradients: Gradients, function: Callable[[Tensor], Tensor]) -> None:
+    """One at a time, so that the old and the new never both fill memory."""
+    for name, gradient in gradients.items():
+        changed = function(numbers(gradient))
+        gradients[name] = Rows(gradient.indices, changed, gradient.places) if isinstance(gradient, Rows) else changed
+
+
+def clip(gradients: Gradients, value: float | None, norm: float | None) -> None:
+    """As `torch.nn.utils.clip_grad_value_` and then `clip_grad_norm_`, which take no sparse gradients."""
+    if value is not None:
+        change(gradients, lambda each: each.clamp(-value, value))
+    if norm is not None and gradients:
+        total = torch.stack([torch.linalg.vector_norm(numbers(each)) for each in gradients.values()]).norm()
+        factor = (norm / (total + 1e-6)).clamp(max=1)
+        change(gradients, lambda each: each * factor)
+
+
+class LossScale:
+    """Small gradients vanish in fp16, so the loss is scaled up for the backward pass.
+
+    A step whose gradients overflow changes no weight, and halves the scale. A long run of good steps doubles it.
+    """
+
+    _FIRST, _GOOD_STEPS_TO_GROW = 2.0**12, 1000
+
+    def __init__(self, state: Tensor) -> None:
+        self.state = state  # the scale, and the good steps since it changed
+
+    @classmethod
+    def first_state(cls, device: torch.device) -> Tensor:
+        return torch.tensor([cls._FIRST, 0], device=device)
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss * self.state[0].clone()
+
+    def unscale(self, gradients: Gradients) -> Tensor:
+        """Whether all are finite."""
+        scale, good = self.state.clone()
+        change(gradients, lambda each: each / scale)
+        finite = torch.stack([scale > 0, *(numbers(each).isfinite().all() for each in gradients.values())]).all()
+        grows = good + 1 >= self._GOOD_STEPS_TO_GROW
+        scale = torch.where(finite, torch.where(grows, (scale * 2).clamp(max=2.0**24), scale), scale / 2)
+        self.state.copy_(torch.stack([scale, torch.where(finite & ~grows, good + 1, 0)]))
+        return finite

@@ -1,0 +1,26 @@
+"""Holds a result against what the spec requires of it."""
+
+from collections.abc import Iterator, Mapping
+
+from onnxfit.errors import TrainingFailed
+from onnxfit.planning.metrics import gain
+from onnxfit.spec import Requirement
+
+
+def check(requirements: list[Requirement], before: Mapping[str, float] | None, after: Mapping[str, float]) -> None:
+    """A score that is not a number meets nothing."""
+    if misses := [miss for each in requirements for miss in _misses(each, before, after[each.metric])]:
+        raise TrainingFailed(f"{' '.join(misses)} No model is returned.", "requirement_not_met")
+
+
+def _misses(wanted: Requirement, before: Mapping[str, float] | None, after: float) -> Iterator[str]:
+    name = wanted.metric
+    if wanted.min_gain is not None:
+        assert before is not None
+        if not (gained := gain(name, before[name], after)) >= wanted.min_gain:
+            change = f"went from {before[name]:.6g} to {after:.6g}"
+            yield f"{name!r} {change}: a gain of {gained:.4g}, where {wanted.min_gain:g} is required."
+    if wanted.at_least is not None and not after >= wanted.at_least:
+        yield f"{name!r} is {after:.6g}, where at least {wanted.at_least:g} is required."
+    if wanted.at_most is not None and not after <= wanted.at_most:
+        yield f"{name!r} is {after:.6g}, where at most {wanted.at_most:g} is required."
