@@ -11,6 +11,15 @@ from onnxfit.graph.weights import Weight
 from onnxfit.planning.copies import copied_weights
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import from_numpy
+
+
+@torch.no_grad()
+def start_over(plan: Plan, module: OnnxModule) -> None:
+    """Put the job's first weights back. They are read again, since a copy would double the memory that they take."""
+    for name in plan.changing:
+        module.weights[name].copy_(from_numpy(plan.program.stored[name].read()))
+    initialise(plan, module)
 
 
 @torch.no_grad()
