@@ -70,6 +70,11 @@ def test_a_fault_in_the_validation_dataset_says_so(bench):
         ({"replicas": 2}, "replicas is not supported yet"),
         ({"optimizer": {"kind": "sgd", "nesterov": True}}, "needs a momentum"),
         ({"optimizer": {"kind": "adam", "momentum": 0.9}}, "momentum"),
+        ({"early_stopping": {}}, "needs validation"),
+        ({"optimizer": {"kind": "adamw", "sparse": True}}, "cannot apply weight_decay"),
+        ({"losses": [{"kind": "mse", "label_smoothing": 0.1}]}, "mse takes no label_smoothing"),
+        ({"schedule": {"kind": "constant", "power": 2}}, "power"),
+        ({"validation": {"fraction": 0.1, "group_by": "a", "order_by": "b"}}, "only one of"),
         ({"validation": {}}, "either fraction or dataset_id"),
     ],
 )

@@ -1,0 +1,61 @@
+"""A learning rate of `auto`."""
+
+import numpy as np
+import pytest
+
+from onnxfit.training.engine import Engine
+from tests import models
+from tests.jobs import predict
+from tests.models import node
+
+
+def test_trials_leave_no_trace_so_the_reported_spec_gives_the_same_bytes(bench, mode):
+    model, data = models.mlp(), models.regression(320)
+    model.graph.node[0].input[0] = "dropped"
+    model.graph.node.insert(0, node("Dropout", ["X"], ["dropped"]))
+    job = bench.train(model, data, init="glorot", epochs=20, compile=mode)
+
+    assert job.spec.schedule.kind == "cosine"
+    again = bench.train(model, data, **job.spec.model_dump(mode="json", exclude={"model_id", "dataset_id"}))
+    assert (again.path.read_bytes(), again.curves) == (job.path.read_bytes(), job.curves)
+
+
+@pytest.mark.parametrize(("rows", "epochs"), [(20, 10), (100, 10), (640, 10), (640, 50)])
+def test_trials_take_at_most_a_fifth_of_the_job(bench, monkeypatch, rows, epochs):
+    steps, run = [], Engine.run
+    monkeypatch.setattr(Engine, "run", lambda self, rows, *rest: steps.append(len(rows)) or run(self, rows, *rest))
+    job = bench.train(models.mlp(), models.regression(rows), epochs=epochs)
+
+    assert job.progress.steps <= sum(steps) <= 1.2 * job.progress.steps
+    assert job.result.improved
+
+
+@pytest.mark.parametrize("kind", ["sgd", "adam", "adamw", "rmsprop", "adagrad"])
+@pytest.mark.parametrize("scale", [0.01, 1, 300])
+def test_the_rate_suits_the_optimizer_and_the_scale_of_the_inputs(bench, kind, scale):
+    model, data = models.mlp((10, 1)), models.regression(640)
+    job = bench.train(model, data | {"X": data["X"] * scale}, optimizer={"kind": kind}, epochs=20)
+
+    # On tiny inputs, plain descent can only learn the bias: a rate that moved the matrix would blow that up.
+    assert job.result.after.loss < job.result.before.loss * (1 if scale < 1 else 0.05)
+
+
+def test_a_wide_model_that_already_fits_is_not_ruined(bench):
+    model, data = models.mlp((200, 300, 300, 1)), models.regression(640, features=200)
+    for tensor in model.graph.initializer:
+        tensor.raw_data = (np.frombuffer(tensor.raw_data, np.float32) * 0.15).tobytes()
+    data["target"] = predict(model, data) + 0.1
+    job = bench.train(model, data, validation={"fraction": 0.2})
+
+    assert job.spec.optimizer.learning_rate < 1e-3
+    assert job.result.after.loss < job.result.before.loss / 2
+
+
+def test_a_group_with_its_own_rate_keeps_it(bench):
+    groups = [{"match": ["W0"], "optimizer": {"kind": "sgd", "learning_rate": 0}}]
+    model = models.mlp()
+    job = bench.train(model, models.regression(320), groups=groups)
+
+    assert (job.spec.groups[0].optimizer.learning_rate, job.spec.groups[0].schedule.kind) == (0, "constant")
+    assert job.spec.optimizer.learning_rate > 0
+    assert job.model.graph.initializer[0] == model.graph.initializer[0]
