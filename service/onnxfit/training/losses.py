@@ -124,12 +124,12 @@ class LossFunction:
         dtype = torch.float64 if graph.output_dtype.itemsize == 8 else torch.float32
         (loss,) = module({graph.output_input: output.to(dtype), graph.target_input: target}).values()
         if not graph.is_per_row:
-            return self._shared_out(loss, len(output))
-        loss = loss.reshape(len(output), -1)
+            return self._shared_out(loss, output.shape[0])
+        loss = loss.reshape(output.shape[0], -1)
         return loss.sum(1) if self.spec.reduction == "sum" else loss.mean(1)
 
 
 def _weighted_sum(elements: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return elements.sum()
-    return (elements.reshape(len(weights), -1).sum(1) * weights.to(elements.dtype)).sum()
+    return (elements.reshape(weights.shape[0], -1).sum(1) * weights.to(elements.dtype)).sum()
