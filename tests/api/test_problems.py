@@ -56,7 +56,7 @@ def test_oversized_spec_is_refused(service):
         ("GET", "/v1/jobs?cursor=abc", 422, "cursor"),
         ("GET", "/v1/jobs/job_none?wait=61", 422, "wait"),
         ("GET", "/v1/jobs/job_none?wait=nan", 422, "wait"),
-        ("GET", "/v1/jobs/job_none/curves?format=csv", 422, "format"),
+        ("GET", "/v1/jobs/job_none/curves?format=png", 422, "format"),
         ("GET", "/v1/jobs/job_none/curves?after_step=" + "9" * 30, 422, "after_step"),
     ],
 )

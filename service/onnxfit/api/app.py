@@ -21,7 +21,7 @@ Or send all of it to `POST /v1/jobs` in one multipart request. Every error is `a
 
 
 def create_app(store: Store, settings: Settings, stopping: threading.Event) -> FastAPI:
-    """Once `stopping` is set, requests that wait for a job are answered, so that they do not delay a shutdown."""
+    """Once `stopping` is set, waiting requests are answered and event streams end, so as not to delay a shutdown."""
     app = FastAPI(
         title="onnxfit",
         version=version("onnxfit"),

@@ -5,25 +5,36 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fastapi.responses import FileResponse, StreamingResponse
+from fastapi.responses import FileResponse, Response, StreamingResponse
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
 from onnxfit.api.context import Context
+from onnxfit.api.curve_plot import curves_svg
+from onnxfit.api.curve_table import curves_csv
 from onnxfit.api.problems import problem
 from onnxfit.store.curves import Points
 from onnxfit.store.resources import Model
 
 _POINTS_AT_ONCE = 50_000
 _BYTES_AT_ONCE = 2**20
-# What tasks write holds names from users' files, and a browser must never run it.
+# Plots and what tasks write hold names from users, and a browser must never run them.
 _INERT = {"Content-Security-Policy": "default-src 'none'; script-src 'none'", "X-Content-Type-Options": "nosniff"}
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 MODEL_RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "The ONNX file, weights included. Above 2 GB, a zip of the model and its data file.",
         "content": {"application/octet-stream": _BINARY, "application/zip": _BINARY},
+    }
+}
+CURVES_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "The curves, in the format that was asked for.",
+        "content": {
+            "text/csv": {"schema": {"type": "string"}, "example": "epoch,step,train/loss\r\n1,100,3.1\r\n"},
+            "image/svg+xml": {"schema": {"type": "string"}},
+        },
     }
 }
 
@@ -72,6 +83,15 @@ def curves_download(curves: dict[str, Points]) -> StreamingResponse:
     many = sum(map(len, curves.values())) > _POINTS_AT_ONCE
     pieces = _curves_json(curves)
     return StreamingResponse(pieces if many else [b"".join(pieces)], media_type="application/json")
+
+
+def curves_csv_download(job_id: str, curves: dict[str, Points], per: str) -> StreamingResponse:
+    headers = _INERT | {"Content-Disposition": f'attachment; filename="{job_id}-per-{per}.csv"'}
+    return StreamingResponse(curves_csv(curves), headers=headers, media_type="text/csv")
+
+
+def curves_svg_download(title: str, curves: dict[str, Points], per: str) -> Response:
+    return Response(curves_svg(title, curves, per), headers=_INERT, media_type="image/svg+xml")
 
 
 def _curves_json(curves: dict[str, Points]) -> Iterator[bytes]:

@@ -1,1 +1,1 @@
-"""Pictures of boxes and edges, as DOT and as SVG. It knows nothing of ONNX or torch, and needs no Graphviz."""
+"""Boxes and edges as DOT and SVG, and curves as SVG. It knows nothing of ONNX or torch, and needs no Graphviz."""

@@ -1,10 +1,18 @@
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 
-from onnxfit.api import submission, uploads
+from onnxfit.api import events, submission, uploads
 from onnxfit.api.context import RequestFolder, Service
-from onnxfit.api.downloads import MODEL_RESPONSES, Curves, curves_download, model_download
+from onnxfit.api.downloads import (
+    CURVES_RESPONSES,
+    MODEL_RESPONSES,
+    Curves,
+    curves_csv_download,
+    curves_download,
+    curves_svg_download,
+    model_download,
+)
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit
 from onnxfit.api.waiting import job_once_ended
 from onnxfit.errors import Conflict, NotFound
@@ -52,17 +60,49 @@ async def get_job(
     return await job_once_ended(service, id, wait)
 
 
-@router.get("/{id}/curves", response_model=Curves)
+@router.get("/{id}/curves", response_model=Curves, responses=CURVES_RESPONSES)
 def get_curves(
     service: Service,
     id: Id,
     per: Annotated[Literal["epoch", "step"], Query(description="A point for each epoch or for each step.")] = "epoch",
     after_step: Annotated[int | None, Query(ge=0, lt=2**63, description="Only points after this step.")] = None,
-    format: Annotated[Literal["json"], Query(description="Only JSON so far.")] = "json",
+    format: Annotated[Literal["json", "csv", "svg"], Query(description="Lists, a table or a plot.")] = "json",
 ) -> Response:
-    """The job's losses, metrics and learning rate so far. An epoch's loss is the mean over its rows."""
+    """The job's losses, metrics and learning rate so far. An epoch's loss is the mean over its rows.
+
+    CSV has a row for each epoch or step and a column for each curve. SVG plots the losses on a log axis, with metrics
+    and the learning rate in panels of their own.
+    """
     with service.database.read() as tx:
-        return curves_download(curves.read(tx, jobs.get(tx, id).id, per, after_step))
+        job, found = jobs.get(tx, id), curves.read(tx, id, per, after_step)
+        if (format, per) == ("svg", "step"):
+            found = curves.read(tx, id, "epoch", after_step) | found  # validation has points only where epochs end
+    match format:
+        case "json":
+            return curves_download(found)
+        case "csv":
+            return curves_csv_download(job.id, found, per)
+        case "svg":
+            return curves_svg_download(job.spec.name or job.id, found, per)
+
+
+@router.get("/{id}/events", response_class=Response, responses=events.RESPONSES)
+async def follow_job(
+    service: Service,
+    id: Id,
+    last_id: Annotated[
+        str,
+        Header(alias="Last-Event-ID", pattern=r"^[0-9]{0,26}$", description="Go on after the event with this id."),
+    ] = "",
+) -> Response:
+    """Server-sent events, each with its `epoch` and `step`. A job that has ended replays its epochs.
+
+    - `epoch`: each epoch once and in order, with its curves' `values`.
+    - `status`: the job's `status` and `attempt`, on connecting and when they change.
+    - `progress`: the job's latest `progress`, at most four times a second.
+    - `end`: the ended `job`. The stream then closes. If it closes without this, reconnect with `Last-Event-ID`.
+    """
+    return await events.event_stream(service, id, int(last_id or 0))
 
 
 @router.get("/{id}/model", response_class=Response, responses=MODEL_RESPONSES)
