@@ -54,9 +54,9 @@ def adapt(
     adapters = {name: Adapter(name, lora.alpha / lora.rank) for name in matrices}
     for name, adapter in adapters.items():
         base = stored[adapter.part("base")] = stored.pop(name)
-        dtype, columns = np.promote_types(base.dtype, np.float32), math.prod(base.shape[1:])
+        dtype, (rows, columns) = np.promote_types(base.dtype, np.float32), _as_matrix(weights[name])
         values = {
-            "up": np.zeros((base.shape[0], lora.rank), dtype),
+            "up": np.zeros((rows, lora.rank), dtype),
             "down": (random.uniform(-1, 1, (lora.rank, columns)) / math.sqrt(columns)).astype(dtype),
             "scale": np.array(adapter.scale, dtype),
             "shape": np.array(base.shape),
@@ -75,6 +75,13 @@ def adapt(
 
 def _is_matrix(weight: Weight) -> bool:
     return weight.role is Role.MATRIX and len(weight.stored.shape) > 1 and not weight.fixed_because
+
+
+def _as_matrix(weight: Weight) -> tuple[int, int]:
+    """A convolution has a row for each filter. Others, such as a recurrent layer's directions, are stacked matrices."""
+    shape = weight.stored.shape
+    split = 1 if any("Conv" in use.node.op_type for use in weight.uses) else -1
+    return math.prod(shape[:split]), math.prod(shape[split:])
 
 
 def _sum(adapter: Adapter) -> list[Node]:

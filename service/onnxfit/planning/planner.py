@@ -17,6 +17,7 @@ from onnxfit.planning.copies import copied_weights, tie_copies
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.fitting import fit
 from onnxfit.planning.groups import plan_groups, with_groups
+from onnxfit.planning.head import starting_model
 from onnxfit.planning.metrics import choose_metrics
 from onnxfit.planning.plan import MOST_TRAINING_ROWS_MEASURED, Length, Plan
 from onnxfit.planning.selection import select
@@ -30,11 +31,14 @@ _LONGEST_WARMUP = 100
 
 def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     """Raises `InvalidSpec` for whatever does not fit. Planning the resulting spec again gives the same plan."""
-    source = files[spec.model_id]
-    model = open_model(source, scratch)
+    start = starting_model(spec, files, scratch)
+    spec, source, model = start.spec, start.source, start.model
     survey = Survey(model)
     matrices = lora.pick_matrices(spec.lora, survey.weights, spec.freeze) if spec.lora else []
-    selected = [name for name in select(survey.weights, spec.train or [], spec.freeze) if name not in matrices]
+    matrices = [name for name in matrices if name not in start.head_weights]
+    picked = select(survey.weights, spec.train or [], spec.freeze)
+    selected = [name for name in picked if name not in (*matrices, *start.head_weights)]
+    selected += start.head_to_train(survey.weights)
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
     spec, train, validation = _examples(spec, survey, files, scratch)

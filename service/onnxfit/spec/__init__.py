@@ -1,7 +1,7 @@
 """The job spec: one definition for the API, the command line and the trainer."""
 
 from onnxfit.spec.base import Classes, Columns
-from onnxfit.spec.fine_tuning import Lora
+from onnxfit.spec.fine_tuning import Head, Lora, Pooling
 from onnxfit.spec.job import Constant, JobSpec
 from onnxfit.spec.losses import Loss, LossKind, OutputKind
 from onnxfit.spec.optimizers import Adagrad, Adam, AdamW, Group, Optimizer, Penalty, RmsProp, Sgd
@@ -17,6 +17,7 @@ __all__ = [
     "Constant",
     "EarlyStopping",
     "Group",
+    "Head",
     "JobSpec",
     "Lora",
     "Loss",
@@ -25,6 +26,7 @@ __all__ = [
     "OutputKind",
     "Penalty",
     "Plateau",
+    "Pooling",
     "Requirement",
     "RmsProp",
     "Schedule",

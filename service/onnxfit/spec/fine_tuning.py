@@ -1,10 +1,35 @@
 """The spec of ways to adapt a pretrained model."""
 
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from onnxfit.spec.base import Patterns, Positive, Section
+from onnxfit.spec.base import Classes, Patterns, Positive, Section
+
+Pooling = Literal["mean", "first", "global_average", "none"]
+
+
+class Head(Section):
+    """A new last layer for the target's classes. Its weights are called `head.*`."""
+
+    kind: Literal["replace", "add"] | None = None
+    """`replace` the output's last layer, or `add` a layer on top of it, as a new output `logits`. Default: `replace`
+    where the output comes from a layer and lines up with the target."""
+    output: str | None = None
+    """The output to work on. Default: the one that fits."""
+    classes: Classes | Annotated[int, Field(ge=2, le=1_000_000, strict=True)] | None = None
+    """The labels in order, or their number. Default: the job's `classes`, else the target's labels, sorted."""
+    pooling: Pooling | None = None
+    """For `add`: the `mean` of the tokens that the attention mask keeps, the `first` token, the `global_average` of a
+    feature map with its channels first, or `none`. Default: by the output's layout."""
+
+    @model_validator(mode="after")
+    def _only_an_added_head_pools(self) -> Self:
+        if self.pooling and self.kind == "replace":
+            raise ValueError("a head that replaces the last layer takes no pooling")
+        if self.pooling:
+            self.kind = "add"
+        return self
 
 
 class Lora(Section):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from onnxfit.spec.base import Classes, Columns, Count, Positive, Section, with_kind
-from onnxfit.spec.fine_tuning import Lora
+from onnxfit.spec.fine_tuning import Head, Lora
 from onnxfit.spec.losses import Loss
 from onnxfit.spec.optimizers import Adam, Group, Optimizer, Penalty
 from onnxfit.spec.quality import EarlyStopping, Metric, Requirement, Validation
@@ -20,7 +20,7 @@ class Constant(Section):
 
 
 # Fields of the interface that take only their default so far. Any other value is refused, never ignored.
-_NOT_BUILT: dict[str, Any] = {"preprocess": {}, "missing": "error", "head": None, "replicas": 1}
+_NOT_BUILT: dict[str, Any] = {"preprocess": {}, "missing": "error", "replicas": 1}
 
 
 class JobSpec(Section):
@@ -77,6 +77,7 @@ class JobSpec(Section):
     """`update`: a BatchNorm layer's statistics follow the data while its weights train. `fixed`: none change."""
     init: Literal["keep", "glorot", "normal"] = "keep"
     """To train from scratch: `glorot` (with zero biases) or `normal` (all from N(0, 1))."""
+    head: Head | None = None
     lora: Lora | None = None
     epochs: Count = 10
     max_steps: Count | None = None
@@ -124,6 +125,8 @@ class JobSpec(Section):
             raise ValueError("early_stopping needs validation, to have something to watch")
         if self.lora and self.init != "keep":
             raise ValueError("lora adapts the weights that the model has, so init must be keep")
+        if self.head and any(each.min_gain is not None for each in self.require):
+            raise ValueError("a new head has no score before training to gain on, so require takes at_least or at_most")
         if self.train is None:
             self.train = [] if self.lora else ["*"]
         return self

@@ -36,5 +36,5 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> CheckedSpec:
         )
     if spec.resume_from:
         trainer = Trainer(plan, Engine(plan, Step(plan, module), scratch, scratch))
-        checkpoint.resume(trainer, checkpoint.origin_of(files[spec.model_id]), files[spec.resume_from])
+        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from])
     return CheckedSpec(plan.spec, plan.warnings, plan.progress())

@@ -54,7 +54,8 @@ def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrain
     module = build_module(plan, device)
     torch.set_num_threads(useful_threads(plan, module, assignment.threads))
     verify_loss_graphs(plan)
-    before = _check_and_measure(plan, module, plan.model, "the uploaded model", channel)
+    what = "the model with its new head" if plan.spec.head else "the uploaded model"
+    before = _check_and_measure(plan, module, plan.model, what, channel)
     finished, best_epoch = _train(plan, module, assignment, channel, scratch)
     if not finished:
         return None
@@ -67,12 +68,12 @@ def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrain
     after = _check_and_measure(plan, module, retrained, "the retrained model", channel)
     if not math.isfinite(after.scores["loss"]):
         raise divergence("The retrained model's loss is not finite")
-    if after.scores["loss"] > before.scores["loss"]:
+    if not plan.spec.head and after.scores["loss"] > before.scores["loss"]:
         detail = f"The loss rose from {before.scores['loss']:.4g} to {after.scores['loss']:.4g}. Try a lower rate."
         channel.send(Report(warnings=[Notice(code="got_worse", detail=detail)]))
     requirements.check(plan.spec.require, before.scores, after.scores)
     evaluation = Evaluation(
-        before=_scores(before),
+        before=None if plan.spec.head else _scores(before),
         after=_scores(after),
         measured_on="validation" if plan.validation else "train",
         improved=not after.scores["loss"] >= before.scores["loss"],
@@ -87,7 +88,7 @@ def _train(
     plan: Plan, module: OnnxModule, assignment: Assignment, channel: Channel, scratch: Path
 ) -> tuple[bool, int | None]:
     """Whether it got to the end, and early stopping's best epoch. The optimizer's state lives only during this call."""
-    origin, should_stop = checkpoint.origin_of(assignment.files[plan.spec.model_id]), channel.stop_requested
+    origin, should_stop = checkpoint.origin_of(plan.source), channel.stop_requested
     with closing(Engine(plan, Step(plan, module), assignment.cache_dir, scratch)) as engine:
         trainer = Trainer(plan, engine)
         if assignment.checkpoint:

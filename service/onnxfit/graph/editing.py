@@ -1,0 +1,93 @@
+"""Small edits to a model's main graph."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from onnxfit.graph.lowering import opsets_of
+from onnxfit.graph.protos import all_nodes, in_order, reads
+from onnxfit.graph.stored import Array
+
+
+class Editor:
+    def __init__(self, proto: ModelProto) -> None:
+        self.proto, self.graph = proto, proto.graph
+
+    @property
+    def opset(self) -> int:
+        return opsets_of(self.proto.opset_import)[""]
+
+    def maker(self, value: str) -> NodeProto:
+        return next(node for node in self.graph.node if value in node.output)
+
+    def unused(self, wanted: str) -> str:
+        """A name that no value and no node has."""
+        taken = {value.name for value in (*self.graph.input, *self.graph.initializer)}
+        taken |= {name for node in all_nodes(self.proto) for name in (node.name, *node.output)}
+        name, number = wanted, 1
+        while name in taken:
+            name = f"{wanted}_{(number := number + 1)}"
+        return name
+
+    def store(self, wanted: str, values: Array) -> str:
+        tensor = numpy_helper.from_array(values, self.unused(wanted))
+        self.graph.initializer.append(tensor)
+        if self.proto.ir_version < 4:  # where every initializer must be an input too
+            self.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, values.shape))
+        return tensor.name
+
+    def add(self, op_type: str, inputs: list[str], output: str = "", **attributes: Any) -> str:
+        name = self.unused(f"head/{op_type}")
+        output = output or self.unused(f"{name}_output")
+        self.graph.node.append(helper.make_node(op_type, inputs, [output], name, **attributes))
+        return output
+
+    def turn(self, node: NodeProto, op_type: str, inputs: list[str], **attributes: Any) -> None:
+        """Make the node another standard operator, with the same name and outputs."""
+        old = list(node.input)
+        node.CopyFrom(helper.make_node(op_type, inputs, list(node.output), node.name, **attributes))
+        self.drop_if_unread(old)
+
+    def store_as_input(self, node: NodeProto, position: int, wanted: str, values: Array) -> str:
+        """Give the node a tensor of its own. The one that it had stays only if something else reads it."""
+        old, node.input[position] = node.input[position], ""
+        self.drop_if_unread([old])
+        node.input[position] = self.store(wanted, values)
+        return node.input[position]
+
+    def drop_if_unread(self, values: Iterable[str]) -> None:
+        """Remove these values if nothing needs them, and then what only they needed."""
+        graph = self.graph
+        needed = {value.name for value in graph.output}.union(*map(reads, graph.node))
+        unread = set(values) - needed - {""}
+        _remove(graph.input, unread.intersection(tensor.name for tensor in graph.initializer))
+        _remove(graph.initializer, unread)
+        self.forget_shapes(unread)
+        sources: set[str] = set()
+        for position in reversed(range(len(graph.node))):
+            if unread.intersection(made := graph.node[position].output) and needed.isdisjoint(made):
+                sources |= reads(graph.node[position])
+                del graph.node[position]
+        if sources:
+            self.drop_if_unread(sources)
+
+    def forget_shapes(self, values: Collection[str]) -> None:
+        _remove(self.graph.value_info, values)
+
+    def sort(self) -> None:
+        nodes = in_order(self.graph.node)
+        del self.graph.node[:]
+        self.graph.node.extend(nodes)
+
+
+def set_attributes(node: NodeProto, **values: Any) -> None:
+    """None removes one."""
+    _remove(node.attribute, values)
+    node.attribute.extend(helper.make_attribute(name, each) for name, each in values.items() if each is not None)
+
+
+def _remove(entries: Any, names: Collection[str]) -> None:
+    for position in reversed(range(len(entries))):
+        if entries[position].name in names:
+            del entries[position]

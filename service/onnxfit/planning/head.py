@@ -1,0 +1,207 @@
+"""Gives the model a new head. The job then goes on from the edited file, as if that had been uploaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import inliner
+
+from onnxfit.data.binding import bind, choose_sources, column_like, columns_of, find_column
+from onnxfit.data.columns import Dataset, open_dataset
+from onnxfit.errors import InvalidSpec, first_line, listed
+from onnxfit.graph.added_head import add_head, attention_mask
+from onnxfit.graph.class_lists import record_classes, renew_exporters_lists
+from onnxfit.graph.editing import Editor
+from onnxfit.graph.files import OnnxFile, open_model, open_whole
+from onnxfit.graph.interface import INPUTS_KEY, Label, classes_of, inputs_of, recorded, sequence_first_inputs
+from onnxfit.graph.judge import JudgeFailed
+from onnxfit.graph.last_layer import find_last_layer
+from onnxfit.graph.replaced_head import Replacement
+from onnxfit.graph.weights import Weight
+from onnxfit.planning.fitting import _default_target
+from onnxfit.planning.head_classes import Target, choose_classes
+from onnxfit.planning.head_site import Adding, Replacing, Sample, choose_site
+from onnxfit.planning.selection import matching
+from onnxfit.runtime.batches import feeds_for
+from onnxfit.spec import Head, JobSpec, Loss
+
+
+@dataclass(frozen=True)
+class Start:
+    """The model that training starts from."""
+
+    spec: JobSpec
+    source: Path
+    model: OnnxFile
+    head_weights: list[str]
+
+    def head_to_train(self, weights: Mapping[str, Weight]) -> list[str]:
+        """Only a pattern that starts with `head` freezes the head, so that `*` freezes all the rest."""
+        patterns = [pattern for pattern in self.spec.freeze if pattern.startswith("head")]
+        frozen = {name for pattern in patterns for name in matching(weights, pattern, "freeze")}
+        return [name for name in self.head_weights if name not in frozen]
+
+
+def starting_model(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Start:
+    source = files[spec.model_id]
+    if spec.head is None:
+        return Start(spec, source, open_model(source, scratch), [])
+    try:
+        return _with_head(spec, spec.head, source, open_dataset(files[spec.dataset_id]), scratch)
+    except JudgeFailed as failure:
+        raise InvalidSpec(f"The model does not run on the first rows of this data: {failure}", "model_fails") from None
+
+
+def _with_head(spec: JobSpec, head: Head, source: Path, dataset: Dataset, scratch: Path) -> Start:
+    model = open_model(source, scratch)
+    if head.kind != "add" and _ends_in_a_function(model):
+        whole = open_whole(source, scratch)
+        source = OnnxFile(inliner.inline_local_functions(whole.proto), whole.folder, whole.zipped).save()
+        model = open_model(source, scratch)
+    loss = _loss_of_head(spec, head, model)
+    target, outputs = _target(spec, loss, dataset), _outputs(head, loss, model)
+    sample, outputs = _sample(spec, model, outputs, target)
+    site = choose_site(head, model, outputs, sample, target)
+    classes = choose_classes(target, site.positions, _given_classes(spec, head, loss))
+
+    whole = open_whole(source, scratch)
+    output, weights = _edit(whole, model, site, classes, spec.seed)
+    path = whole.save()
+    edited = open_model(path, scratch)
+    _check(edited, model, sample)
+    if loss.output and output != loss.output and not (isinstance(site, Replacing) and loss.output in site.tail.axes):
+        raise InvalidSpec(f"The new head's output is {output!r}, but no loss is taken on it. Name that in `losses`.")
+
+    chosen = Head(
+        kind="add" if isinstance(site, Adding) else "replace",
+        output=site.output,
+        pooling=site.pooling if isinstance(site, Adding) else None,
+        classes=classes,
+    )
+    wired = loss.model_copy(update={"output": loss.output or output})
+    losses = [wired if each is loss else each for each in spec.losses]
+    return Start(spec.model_copy(update={"head": chosen, "losses": losses}), path, edited, weights)
+
+
+def _edit(
+    whole: OnnxFile, model: OnnxFile, site: Replacing | Adding, classes: list[Label], seed: int
+) -> tuple[str, list[str]]:
+    """The output that has the head's scores, and the head's weights."""
+    editor = Editor(whole.proto)
+    if isinstance(site, Adding):
+        output, weights = add_head(editor, site.output, site.features, site.pooling, site.mask, len(classes), seed)
+        record_classes(whole, [output], classes)
+        return output, weights
+    outputs = [name for name in model.program.graph.outputs if name in site.tail.axes]
+    known = next(filter(None, (classes_of(model, name) for name in (site.output, *outputs))), None)
+    weights = Replacement(model, editor, site.layer, site.tail, site.shapes, known, classes, seed).apply()
+    record_classes(whole, outputs, classes)
+    renew_exporters_lists(whole, site.shapes[site.layer.scores][site.layer.axis], classes)
+    return site.output, weights
+
+
+def _ends_in_a_function(model: OnnxFile) -> bool:
+    """Whether a last layer, or a step after it, lies where the main graph cannot be edited."""
+    program, calls = model.program, {(function.domain, function.name) for function in model.proto.functions}
+    called = {name for node in model.proto.graph.node if (node.domain, node.op_type) in calls for name in node.output}
+    for output in program.graph.outputs if called else ():
+        if layer := find_last_layer(program, output):
+            nodes = program.graph.pruned([output]).nodes
+            if any(called.intersection(node.outputs) for node in nodes[nodes.index(layer.node) :]):
+                return True
+    return False
+
+
+def _loss_of_head(spec: JobSpec, head: Head, model: OnnxFile) -> Loss:
+    old = model.program.graph.outputs
+
+    def rank(loss: Loss) -> tuple[bool, ...]:
+        is_new = loss.output is not None and loss.output not in old
+        return is_new, head.kind != "add" and loss.output == head.output, loss.output is None
+
+    return max(spec.losses, key=rank)
+
+
+def _target(spec: JobSpec, loss: Loss, dataset: Dataset) -> Target:
+    own = column_like(dataset, loss.output) if loss.output and len(spec.losses) > 1 else None
+    if not (names := columns_of(loss.target or spec.target or own or _default_target(dataset))):
+        raise InvalidSpec(
+            f"A head needs labels. Name their column in `target`. The dataset has {listed(dataset.columns, 30)}.",
+            "unknown_column",
+        )
+    return Target(dataset, [find_column(dataset, name, "target") for name in names])
+
+
+def _outputs(head: Head, loss: Loss, model: OnnxFile) -> list[str]:
+    outputs = model.program.graph.outputs
+    if head.output is not None and head.output not in outputs:
+        detail = f"`head.output` names {head.output!r}, but the model's outputs are {listed(outputs)}."
+        raise InvalidSpec(detail, "unknown_output")
+    if (named := head.output or loss.output) and named in outputs:
+        return [named]
+    return [name for name in outputs if not name.startswith("present")] or outputs  # a decoder's new cache
+
+
+def _given_classes(spec: JobSpec, head: Head, loss: Loss) -> list[Label] | int | None:
+    shares_the_target = len(spec.losses) == 1 or loss.target in (None, spec.target)
+    others = loss.classes or (spec.classes if shares_the_target else None)
+    if others and head.classes not in (None, others, len(others)):
+        raise InvalidSpec("`head.classes` and `classes` differ. Give only one of them.")
+    return others or head.classes
+
+
+def _sample(spec: JobSpec, model: OnnxFile, outputs: list[str], target: Target) -> tuple[Sample, list[str]]:
+    """The first rows as the model takes them, and those of the outputs that need no other input."""
+    graph, dataset, inputs = model.program.graph, target.dataset, inputs_of(model)
+    needed = graph.pruned(outputs).inputs
+    if (mask := attention_mask(graph.inputs)) and mask not in needed:
+        needed = [*needed, mask]
+    others = [spec.sample_weight, spec.target or _default_target(dataset), *(loss.target for loss in spec.losses)]
+    others += [spec.validation.group_by, spec.validation.order_by] if spec.validation else []
+    apart = {*target.columns, *(column_like(dataset, name) or name for each in others for name in columns_of(each))}
+    ignored = {find_column(dataset, name, "ignore") for name in spec.ignore}
+    sources = choose_sources(inputs, needed, spec.inputs, recorded(model, INPUTS_KEY), dataset, apart, ignored)
+    used = [each for each in inputs if each.name in needed]
+    binding = bind(used, sources, dataset, needed, sequence_first_inputs(model.program))
+    bound = {*binding.rows, *binding.constants}
+    if not (outputs := [name for name in outputs if bound.issuperset(graph.pruned([name]).inputs)]):
+        raise InvalidSpec(
+            f"Nothing feeds the model's input {listed(name for name in needed if name not in bound)}. The dataset has "
+            f"{listed(dataset.columns, 30)}. In `inputs`, give each a column or a constant.",
+            "unbound_input",
+        )
+
+    def first(count: int) -> Sample:
+        taken = {name: feed.take(dataset, np.arange(count) % dataset.rows) for name, feed in binding.rows.items()}
+        return Sample(feeds_for(taken, binding, count), count)
+
+    sample = first(binding.fixed_rows or 2)
+    try:
+        sample.run(model, outputs)
+    except JudgeFailed:  # a batch size of 1 may be baked into a Reshape
+        sample = first(binding.fixed_rows or 1)
+    return sample, outputs
+
+
+def _check(edited: OnnxFile, model: OnnxFile, sample: Sample) -> None:
+    graph = edited.program.graph
+    try:
+        sample.run(edited, [name for name in graph.outputs if set(graph.pruned([name]).inputs) <= sample.feeds.keys()])
+        fault = _checkers_fault(edited)
+        fault = None if fault and _checkers_fault(model) else fault  # the checker rejects some files that work
+    except JudgeFailed as failure:
+        fault = str(failure)
+    if fault:
+        raise InvalidSpec(f"The rest of the graph does not fit a new head: {fault}", "head_unsupported")
+
+
+def _checkers_fault(model: OnnxFile) -> str | None:
+    path = model.folder / "checked.onnx"  # beside the data file
+    path.write_bytes(model.proto.SerializeToString())
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as fault:
+        return first_line(fault)
+    return None
