@@ -1,0 +1,104 @@
+"""What a job computes, as files."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from fastapi import Path as InPath
+from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
+
+from onnxfit.api.context import Context, RequestFolder, Service
+from onnxfit.api.downloads import task_download
+from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, Limit
+from onnxfit.errors import Conflict, NotFound, OnnxfitError, listed
+from onnxfit.spec import JobSpec
+from onnxfit.store import inputs, jobs, workers
+from onnxfit.store.resources import Page
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+_ONNX, _TEXT, _DOT = "application/octet-stream", "text/plain", "text/vnd.graphviz"
+_GRAPHS = {
+    "loss.onnx": (_ONNX, "The model with its loss, from the model's inputs and the target columns to `loss`."),
+    "gradient.onnx": (_ONNX, "The loss, and `<name>_grad` for each trained weight and each float input."),
+    "penalty.onnx": (_ONNX, "The penalty on the trained weights, with its gradient."),
+    "update.onnx": (_ONNX, "One optimizer update, from weights, gradients, state and rate to weights and state."),
+    "step.txt": (_TEXT, "The whole training step, as traced."),
+    "step.optimized.txt": (_TEXT, "The step as the compiler left it: its kernels, and the code that calls them."),
+    "step.dot": (_DOT, "The traced step as a picture, in Graphviz's language."),
+}
+_GRAPH_RESPONSE: dict[str, Any] = {
+    "description": "The file, of the `media_type` that the list gives.",
+    "content": {
+        _ONNX: {"schema": {"type": "string", "format": "binary"}},
+        _TEXT: {"schema": {"type": "string"}},
+        _DOT: {"schema": {"type": "string"}},
+    },
+}
+GraphName = Annotated[
+    str, InPath(description="As in the job's list of graphs.", json_schema_extra={"enum": [*_GRAPHS]})
+]
+
+
+class JobGraph(BaseModel):
+    """A file that shows what a job computes."""
+
+    name: str = Field(examples=["gradient.onnx"])
+    description: str
+    media_type: str = Field(examples=[_ONNX])
+    url: str = Field(examples=["/v1/jobs/job_4a9e1f6c27d0b853/graphs/gradient.onnx"])
+
+
+@router.get("/{id}/graphs")
+def list_job_graphs(service: Service, id: Id, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT) -> Page[JobGraph]:
+    """The graphs that can be asked for, in a fixed order. Whether one can be made shows only once it is."""
+    with service.database.read() as tx:
+        jobs.get(tx, id)
+    graphs = [
+        JobGraph(name=name, description=description, media_type=media_type, url=f"{router.prefix}/{id}/graphs/{name}")
+        for name, (media_type, description) in _GRAPHS.items()
+    ]
+    start = int(cursor or 0)
+    end = start + limit
+    return Page(items=graphs[start:end], next_cursor=str(end) if end < len(graphs) else None)
+
+
+@router.get("/{id}/graphs/{name}", response_class=Response, responses={200: _GRAPH_RESPONSE})
+async def get_job_graph(service: Service, folder: RequestFolder, id: Id, name: GraphName) -> Response:
+    """One graph, made now from the job's spec, model and data. The job may be in any state.
+
+    An ONNX graph is checked in onnxruntime against torch before it is sent. Where a graph cannot be made, a 422
+    (`not_exportable`) says why. 409 (`input_deleted`) if something that the job read has been deleted.
+    """
+    if name not in _GRAPHS:
+        raise NotFound(f"A job has no graph {name[:100]!r}. It has {listed(_GRAPHS)}.")
+    spec, files = await run_in_threadpool(_inputs_of, service, id)
+    threads, cache_dir = await run_in_threadpool(_threads_of_a_job, service), service.settings.cache_folder
+    try:
+        path = await service.run_task(
+            "export_graph", folder, name=name, spec=spec, files=files, threads=threads, cache_dir=cache_dir
+        )
+    except OnnxfitError:
+        await run_in_threadpool(_inputs_of, service, id)  # if something was deleted meanwhile, that is the cause
+        raise
+    return task_download(path, _GRAPHS[name][0])
+
+
+def _inputs_of(service: Context, job_id: str) -> tuple[JobSpec, dict[str, Path]]:
+    files = {}
+    with service.database.read() as tx:
+        spec = jobs.get(tx, job_id).spec
+        for id in spec.references():
+            try:
+                files[id] = service.files.path(inputs.hash_of(tx, id))
+            except NotFound:
+                detail = f"The graphs of job {job_id} are made from {id}, which has been deleted."
+                raise Conflict(detail, "input_deleted") from None
+    return spec, files
+
+
+def _threads_of_a_job(service: Context) -> int:
+    with service.database.read() as tx:
+        live = workers.page(tx, None, 1).items
+    return live[0].threads if live else service.settings.threads or 1

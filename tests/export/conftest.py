@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from onnxfit.tasks import export_graph
+
+
+@pytest.fixture
+def export(bench):
+    """One graph's content, for a spec that `bench` has checked."""
+
+    def make(spec, name):
+        threads = torch.get_num_threads()
+        try:
+            return export_graph.run(name, spec, bench.files, 1, bench.cache_dir, bench.scratch()).read_bytes()
+        finally:
+            torch.set_num_threads(threads)
+            torch.use_deterministic_algorithms(False)
+
+    return make
