@@ -1,6 +1,7 @@
 """What the examples share: a running service, and one job's way through its HTTP API."""
 
 import io
+import json
 import os
 import socket
 import subprocess
@@ -40,18 +41,58 @@ def retrain(
     client: httpx.Client, model: bytes, columns: Mapping[str, np.ndarray], **spec: Any
 ) -> tuple[dict[str, Any], bytes]:
     """Train an ONNX file on named arrays, with a progress bar. Returns the finished job and the retrained file."""
-    dataset = io.BytesIO()
-    np.savez(dataset, **columns)
-    model_id = _call(client, "POST", "/v1/models", files={"file": ("model.onnx", model)}).json()["id"]
-    dataset_id = _call(client, "POST", "/v1/datasets", files={"file": ("data.npz", dataset.getvalue())}).json()["id"]
-    job_id = _call(client, "POST", "/v1/jobs", json={"model_id": model_id, "dataset_id": dataset_id, **spec}).json()[
-        "id"
-    ]
+    return finish(client, submit(client, upload_model(client, model)["id"], upload_dataset(client, columns), **spec))
 
+
+def upload_model(client: httpx.Client, model: bytes) -> dict[str, Any]:
+    """Returns the service's description of it, with its id."""
+    return _call(client, "POST", "/v1/models", files={"file": ("model.onnx", model)}).json()
+
+
+def upload_dataset(client: httpx.Client, columns: Mapping[str, np.ndarray]) -> str:
+    np.savez(dataset := io.BytesIO(), **columns)
+    return _call(client, "POST", "/v1/datasets", files={"file": ("data.npz", dataset.getvalue())}).json()["id"]
+
+
+def submit(client: httpx.Client, model_id: str, dataset_id: str, **spec: Any) -> str:
+    return _call(client, "POST", "/v1/jobs", json={"model_id": model_id, "dataset_id": dataset_id, **spec}).json()["id"]
+
+
+def finish(client: httpx.Client, job_id: str) -> tuple[dict[str, Any], bytes]:
+    """Wait for a job, with a progress bar. Returns the finished job and the retrained file."""
     job = _watch(client, job_id)
+    return job, retrained_file(client, job)
+
+
+def retrained_file(client: httpx.Client, job: dict[str, Any]) -> bytes:
+    """That of an ended job. If there is none, the error says why."""
     if job["status"] != "succeeded":
-        raise ServiceError(job["error"]["detail"] if job["error"] else f"{job_id} was {job['status']}.")
-    return job, _call(client, "GET", f"/v1/jobs/{job_id}/model").content
+        raise ServiceError(job["error"]["detail"] if job["error"] else f"{job['id']} was {job['status']}.")
+    return fetch(client, job, "model").content
+
+
+def fetch(client: httpx.Client, job: dict[str, Any], path: str) -> httpx.Response:
+    """Something of a job's, such as `curves` or `graphs/step.txt`."""
+    return _call(client, "GET", f"/v1/jobs/{job['id']}/{path}")
+
+
+def epoch_losses(client: httpx.Client, job: dict[str, Any]) -> list[float]:
+    return fetch(client, job, "curves").json()["curves"]["train/loss"]["value"]
+
+
+def events(client: httpx.Client, job_id: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name and the data of each of a job's server-sent events, up to `end`."""
+    fields: dict[str, str] = {}
+    with suppress(httpx.TransportError), client.stream("GET", f"/v1/jobs/{job_id}/events") as response:
+        for line in response.iter_lines():
+            if line:
+                name, _, value = line.partition(": ")
+                fields[name] = value
+            elif "data" in fields:
+                yield fields["event"], json.loads(fields.pop("data"))
+                if fields["event"] == "end":
+                    return
+    raise ServiceError(f"The events of {job_id} broke off before it had ended.")
 
 
 def _call(client: httpx.Client, method: str, path: str, **options: Any) -> httpx.Response:
