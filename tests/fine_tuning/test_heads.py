@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from skl2onnx import to_onnx
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
+from sklearn.tree import DecisionTreeClassifier
 
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph import files
@@ -132,6 +133,13 @@ def test_scikit_learn_gives_the_new_labels(bench, estimator, old, new, options):
         chances = np.array([[row[label] for label in new] for row in chances])
     assert labels.tolist() == [new[place] for place in chances.argmax(1)]
     np.testing.assert_allclose(chances.sum(1), 1, atol=1e-5)
+
+
+def test_a_classifier_with_no_last_layer_is_not_taken_for_an_encoder(bench):
+    data = labelled(6)
+    model = to_onnx(DecisionTreeClassifier().fit(*data.values()), data["X"][:1], options={"zipmap": False})
+    with pytest.raises(InvalidSpec, match="cannot be replaced"):
+        bench.check(model, data, head={})
 
 
 def encoder(opset=17, dtype=np.float32):

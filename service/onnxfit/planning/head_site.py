@@ -87,7 +87,8 @@ def choose_site(head: Head, model: OnnxFile, outputs: list[str], sample: Sample,
     features = [name for name in features if name in _ENCODER_OUTPUTS] or features
     if not features:
         raise InvalidSpec(
-            f"No output among {listed(outputs)} has a row of floats for each row of data, so none can take a head.",
+            f"No output among {listed(outputs)} comes from a last layer that can be replaced, or is a tensor with a "
+            "row of floats for each row of data, so none can take a head.",
             "head_unsupported",
         )
     if len(features) > 1:
@@ -104,7 +105,8 @@ def choose_site(head: Head, model: OnnxFile, outputs: list[str], sample: Sample,
 
 
 def _holds_scores(model: OnnxFile, output: str) -> bool:
-    return bool(final_activation(model.program, output) or classes_of(model, output))
+    classifies = any(node.op_type.endswith("Classifier") for node in model.program.graph.pruned([output]).nodes)
+    return classifies or bool(final_activation(model.program, output) or classes_of(model, output))
 
 
 def _ambiguous(outputs: list[str]) -> InvalidSpec:
