@@ -2,7 +2,7 @@
 
 import platform
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -23,6 +23,7 @@ class Run:
     last_loss: float = float("nan")
     compiled: bool = False
     first_step: int = 0
+    rows_per_second: list[float] = field(default_factory=list)  # as each report gave it
     spec: JobSpec | None = None
     result: object = None
 
@@ -35,6 +36,8 @@ class Run:
             self.waiting_seconds, self.first_step = elapsed, step
         elif step > self.first_step:
             self.training_seconds = (elapsed - self.waiting_seconds) * step / (step - self.first_step)
+        if report.progress.samples_per_second and not report.checkpoint:
+            self.rows_per_second.append(report.progress.samples_per_second)
         self.compiled = report.progress.compiled
         for curve in report.curves:
             if (curve.name, curve.per) == ("train/loss", "epoch"):

@@ -21,9 +21,10 @@ from onnxfit.training.groups import Group
 from onnxfit.training.initialisation import start_over
 from onnxfit.training.schedules import Scheduler
 
-RUNG = math.sqrt(10)
+_RUNG = math.sqrt(10)
 _TRIALS, _SHORTEST_TRIAL, _LONGEST_TRIAL = 5, 3, 200
 _FORWARD_COST = 1 / 3  # of a step
+_NARROW, _LONG_RUN_RUNGS = 200, 0.35
 _FALL = 3  # rungs to go down after a trial that diverged
 # Against Adam's rate. SGD's also depends on the size of the gradients, which is measured.
 _RELATIVE_RATE = {"adam": 1.0, "adamw": 1.0, "rmsprop": 0.3, "adagrad": 10.0, "sgd": 1.0}
@@ -40,6 +41,11 @@ def choose_rates(plan: Plan, engine: Engine, should_stop: Callable[[], bool]) ->
     search = _Search(plan, engine, should_stop)
     rung = search.best_rung()
     search.reset()
+    # A trial must settle within a few steps, so it favours less than a whole job can take. That margin is kept where
+    # too much would do harm: in a wide model, which is likely pretrained, and under SGD, which would blow up.
+    bounded = not any(isinstance(group.optimizer, Sgd) for group in plan.groups)
+    if bounded and _width(plan, list(plan.weights)) < _NARROW:
+        rung += _LONG_RUN_RUNGS
     if not should_stop():
         for group, rate in zip(engine.step.groups, search.rates(rung), strict=True):
             group.rate = float(f"{rate:.2g}") if group.rate is None else group.rate
@@ -61,7 +67,7 @@ class _Search:
 
     def rates(self, rung: float) -> list[float]:
         groups = zip(self.engine.step.groups, self.first_rates, strict=True)
-        return [first * RUNG**rung if group.rate is None else group.rate for group, first in groups]
+        return [first * _RUNG**rung if group.rate is None else group.rate for group, first in groups]
 
     def reset(self) -> None:
         start_over(self.plan, self.engine.step.module)
@@ -101,16 +107,21 @@ class _Search:
         return loss if math.isfinite(loss) else math.inf
 
     def _first_rate(self, group: Group) -> float:
-        """Wide layers add up many small changes, so they need smaller ones. Tables are read a row at a time."""
-        weights = [self.plan.weights[name] for name in group.weights]
-        layers = [w for w in weights if w.role is Role.MATRIX and any(use.node.op_type != "Gather" for use in w.uses)]
-        sizes = np.array([math.prod(weight.stored.shape) for weight in layers] or [100], np.float64)
-        rate = 0.15 / math.sqrt(np.average(sizes, weights=sizes)) * _RELATIVE_RATE[group.plan.optimizer.kind]
+        """Wide layers add up many small changes, so they need smaller ones."""
+        rate = 0.15 / _width(self.plan, group.plan.weights) * _RELATIVE_RATE[group.plan.optimizer.kind]
         if isinstance(group.plan.optimizer, Sgd) and group.rate is None:
             self.budget -= 1
             size = self.engine.step.gradient_size(self.engine.batch(self.batches[0]), group.plan.weights)
             rate *= (1 - group.plan.optimizer.momentum) / size if 0 < size < math.inf else 1
         return rate
+
+
+def _width(plan: Plan, names: list[str]) -> float:
+    """The side of a typical matrix among these weights. Tables do not count, as they are read a row at a time."""
+    matrices = [plan.weights[name] for name in names if plan.weights[name].role is Role.MATRIX]
+    layers = [each for each in matrices if any(use.node.op_type != "Gather" for use in each.uses)]
+    sizes = np.array([math.prod(each.stored.shape) for each in layers] or [100], np.float64)
+    return math.sqrt(np.average(sizes, weights=sizes))
 
 
 def _vertex(below: float, best: float, above: float) -> float:
