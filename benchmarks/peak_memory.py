@@ -1,7 +1,8 @@
 """Peak resident memory of a whole onnxfit job, against training the same network in plain torch.
 
 Each runs in a fresh process, with Adam, on the same batches and one thread. The job includes the upload's checks, both
-comparisons with onnxruntime, a checkpoint and the written file. Needs the `slow` extra. Arguments name the models.
+comparisons with onnxruntime, a checkpoint and the written file. MiniLM is also trained with LoRA. Needs the `slow`
+extra. Arguments name the models.
 """
 
 import os
@@ -11,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 NAMES, STEPS, RATE = ("all-MiniLM-L6-v2", "ResNet-18", "distilgpt2"), 3, 1e-5
+LORA_MATRICES = {"all-MiniLM-L6-v2": ["*.query.MatMul", "*.value.MatMul"]}
 
 
 def export(model, data, folder):
@@ -30,18 +32,22 @@ def plain_torch(model, data, folder):
         optimizer.step()
 
 
-def whole_job(model, data, folder):
+def whole_job(model, data, folder, **more):
     from _harness import run_job
 
     losses, optimizer = [{"kind": model.loss, "output": model.output}], {"kind": "adam", "learning_rate": RATE}
-    spec = {"epochs": 1, "batch_size": model.batch, "shuffle": False, "compile": "off"}
+    spec = {"epochs": 1, "batch_size": model.batch, "shuffle": False, "compile": "off", **more}
     assert run_job(folder / "model.onnx", data, folder, losses=losses, optimizer=optimizer, **spec).result
+
+
+def lora_job(model, data, folder):
+    whole_job(model, data, folder, lora={"match": LORA_MATRICES[model.name]})
 
 
 def run_part(part, name, folder):
     from _real_models import MODELS
 
-    model, parts = MODELS[name], {each.__name__: each for each in (export, plain_torch, whole_job)}
+    model, parts = MODELS[name], {each.__name__: each for each in (export, plain_torch, whole_job, lora_job)}
     parts[part](model, model.data(STEPS * model.batch, model.size), Path(folder))
 
 
@@ -61,7 +67,10 @@ def main(names):
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             _, peer, own = (peak_mib(part, name, folder) for part in (export, plain_torch, whole_job))
+            adapted = peak_mib(lora_job, name, folder) if name in LORA_MATRICES else None
         print(f"{name:18} plain torch {peer:5.0f} MiB, onnxfit {own:5.0f} MiB: {own / peer:.2f}x", flush=True)
+        if adapted:
+            print(f"{name:18} with LoRA {adapted:5.0f} MiB: {adapted / own:.2f}x of full training", flush=True)
 
 
 if __name__ == "__main__":
