@@ -72,6 +72,7 @@ def test_targets_and_sample_weights_come_as_their_columns_hold_them(bench, expor
     assert_gradients(export(spec, "gradient.onnx"), model, data, loss)
 
 
+@pytest.mark.slow
 def test_a_custom_loss_is_part_of_the_graph(bench, export):
     nodes = [node("Sub", ["output", "target"], ["gap"]), node("Mul", ["gap", "gap"], ["loss"])]
     custom = models.model_of(nodes, {"output": ["N", 3], "target": ["N", 3]}, {"loss": ["N", 3]})
@@ -81,7 +82,7 @@ def test_a_custom_loss_is_part_of_the_graph(bench, export):
     assert_gradients(export(spec, "gradient.onnx"), model, data, plain_torch.mse)
 
 
-@pytest.mark.parametrize("rows", ["N", 1, 4])
+@pytest.mark.parametrize("rows", ["N", 1, pytest.param(4, marks=pytest.mark.slow)])
 def test_neither_a_shape_node_nor_a_fixed_batch_fixes_the_batch_size(bench, export, rows):
     nodes = [
         node("Shape", ["X"], ["shape"]),

@@ -46,3 +46,4 @@ def test_the_optimized_step_is_the_compilers_source(bench, export):
 
     assert "cpp_fused" in source
     assert "run_impl" in source
+    assert str(bench.cache_dir) not in source

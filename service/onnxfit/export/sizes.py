@@ -40,6 +40,8 @@ def compute_with_sizes(node: Node, inputs: list[Value], compute: Compute) -> Seq
     first = inputs[0] if inputs else None
     if node.kind == "Shape" and isinstance(first, Tensor):
         return [_held(list(first.shape)[node.attributes.get("start", 0) : node.attributes.get("end")])]
+    if node.kind == "Size" and isinstance(first, Tensor):
+        return [_held(first.numel())]
     if node.kind == "Shape" and isinstance(first, Sizes):
         return compute([_held(np.zeros(first.entries.shape, int))])
     if not any(isinstance(each, Sizes) for each in inputs) or any(isinstance(each, Tensor | list) for each in inputs):

@@ -1,5 +1,6 @@
 """The whole training step: as traced, as the compiler left it, and as a picture."""
 
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -15,6 +16,8 @@ from onnxfit.training.compiler import Compilation
 from onnxfit.training.network import on_device
 from onnxfit.training.step import Step
 from onnxfit.training.tracing import NotCompilable, Trace, trace
+
+_BUILD_NOTES = re.compile(r"^//.*/inductor/.*\n?", re.MULTILINE)  # they hold paths of this machine
 
 
 class TracedStep:
@@ -52,7 +55,8 @@ class TracedStep:
             sources = sorted(name for name in package.namelist() if name.endswith(".cpp"))
             titles = ("".join(PurePosixPath(name).suffixes).lstrip(".") for name in sources)
             parts = zip(titles, map(package.read, sources), strict=True)
-            return "\n".join(f"// ==== {title} ====\n{code.decode(errors='replace')}" for title, code in parts)
+            source = "\n".join(f"// ==== {title} ====\n{code.decode(errors='replace')}" for title, code in parts)
+        return _BUILD_NOTES.sub("", source)
 
     def dot(self) -> str:
         boxes = {node: self._box(node) for node in self.trace.graph.graph.nodes}
