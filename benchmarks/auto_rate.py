@@ -63,9 +63,8 @@ def main():
             chosen = f"auto {auto.spec.optimizer.learning_rate:<7g} {loss:<9.3g}"
             print(f"{case:30} {chosen} grid {best:<6g} {grid[best]:<9.3g} {ratios[-1]:.3g}x", flush=True)
     low, median, high = np.percentile(ratios, [25, 50, 75])
-    print(
-        f"auto's final loss over the grid's best, on {len(ratios)} cases: median {median:.2f} (quartiles {low:.2f} and {high:.3g})"
-    )
+    spread = f"median {median:.2f} (quartiles {low:.2f} and {high:.3g})"
+    print(f"auto's final loss over the grid's best, on {len(ratios)} cases: {spread}")
 
 
 if __name__ == "__main__":

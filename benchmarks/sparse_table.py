@@ -1,7 +1,7 @@
 """Adagrad on an embedding table: what a step costs at 1,000,000 rows against 10,000, through onnxfit's real trainer.
 
-The two sizes take turns, on one thread. Saving the last checkpoint takes longer for the larger table, and is no step, so
-a step's time is the median over the job's own reports of its speed.
+The two sizes take turns, on one thread. Saving the last checkpoint is no step, and takes longer for the larger
+table, so a step's time is the median over the job's own reports of its speed.
 """
 
 import statistics

@@ -31,7 +31,7 @@ def fit(
 ) -> tuple[JobSpec, Examples]:
     """The spec with its inputs, target, classes and losses filled in, and all of the dataset's rows."""
     model = survey.model
-    target = _found(dataset, spec.target, "target") or _default_target(dataset)
+    target = _found(dataset, spec.target, "target") or default_target(dataset)
     losses = [_with_target(loss, spec, target, dataset) for loss in spec.losses]
     targets = {name for loss in losses for name in columns_of(loss.target)} | set(columns_of(target))
     weights = find_column(dataset, spec.sample_weight, "sample_weight") if spec.sample_weight is not None else None
@@ -99,7 +99,7 @@ def _found(dataset: Dataset, columns: Columns | None, field: str) -> Columns | N
     return found[0] if len(found) == 1 else found or None
 
 
-def _default_target(dataset: Dataset) -> str | None:
+def default_target(dataset: Dataset) -> str | None:
     return next((column for name in _TARGET_NAMES if (column := column_like(dataset, name))), None)
 
 

@@ -20,7 +20,7 @@ from onnxfit.graph.judge import JudgeFailed
 from onnxfit.graph.last_layer import find_last_layer
 from onnxfit.graph.replaced_head import Replacement
 from onnxfit.graph.weights import Weight
-from onnxfit.planning.fitting import _default_target
+from onnxfit.planning.fitting import default_target
 from onnxfit.planning.head_classes import Target, choose_classes
 from onnxfit.planning.head_site import Adding, Replacing, Sample, choose_site
 from onnxfit.planning.selection import matching
@@ -126,7 +126,7 @@ def _loss_of_head(spec: JobSpec, head: Head, model: OnnxFile) -> Loss:
 
 def _target(spec: JobSpec, loss: Loss, dataset: Dataset) -> Target:
     own = column_like(dataset, loss.output) if loss.output and len(spec.losses) > 1 else None
-    if not (names := columns_of(loss.target or spec.target or own or _default_target(dataset))):
+    if not (names := columns_of(loss.target or spec.target or own or default_target(dataset))):
         raise InvalidSpec(
             f"A head needs labels. Name their column in `target`. The dataset has {listed(dataset.columns, 30)}.",
             "unknown_column",
@@ -158,7 +158,7 @@ def _sample(spec: JobSpec, model: OnnxFile, outputs: list[str], target: Target) 
     needed = graph.pruned(outputs).inputs
     if (mask := attention_mask(graph.inputs)) and mask not in needed:
         needed = [*needed, mask]
-    others = [spec.sample_weight, spec.target or _default_target(dataset), *(loss.target for loss in spec.losses)]
+    others = [spec.sample_weight, spec.target or default_target(dataset), *(loss.target for loss in spec.losses)]
     others += [spec.validation.group_by, spec.validation.order_by] if spec.validation else []
     apart = {*target.columns, *(column_like(dataset, name) or name for each in others for name in columns_of(each))}
     ignored = {find_column(dataset, name, "ignore") for name in spec.ignore}

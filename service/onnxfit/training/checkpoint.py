@@ -72,8 +72,8 @@ def resume(trainer: Trainer, origin: str, path: Path) -> None:
     with _opened(path) as (file, position):
         if position["origin"] != origin:
             raise InvalidSpec(
-                "`resume_from` names a job on another model. Give that job's own `model_id`; or, to start from its "
-                "result with a fresh optimizer, leave `resume_from` out."
+                "`resume_from` names a job on another model, or with another `head` or seed for it. Give that job's "
+                "own; or, to start from its result with a fresh optimizer, leave `resume_from` out."
             )
         ours, theirs, stored = _optimizers(plan), position["optimizers"], set(file.keys())
         differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]

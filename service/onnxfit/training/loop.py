@@ -26,7 +26,7 @@ class Trainer:
         self.rows_trained = 0
         self.tally = Tally(self.step.curves.width)  # of the epoch under way
         changing = {name: self.step.module.weights[name] for name in plan.changing}
-        self.stopper = plan.spec.early_stopping and EarlyStopper(plan.spec.early_stopping, changing)
+        self.stopper = EarlyStopper(plan.spec.early_stopping, changing) if plan.spec.early_stopping else None
         self._run_length = 1
         batch_bytes = engine.batch_size * sum(each.nbytes for each in plan.train.take(plan.train.rows[:1]))
         self._longest_run = int(np.clip(_RUN_BYTES // max(batch_bytes, 1), 1, _RUN_STEPS))
