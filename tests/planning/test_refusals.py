@@ -37,7 +37,7 @@ def with_cell(column, value):
         (DATA | {"X": DATA["X"][:, :7]}, {}, r"'X' has the shape \['N', 10\].*\[7\]"),
         (DATA | {"target": DATA["X"][:, :2]}, {}, r"rows of shape \[1\].*rows of shape \[2\]"),
         (DATA | {"X": DATA["X"].astype(str)}, {}, "'X' holds text"),
-        (with_cell("X", np.nan), {}, "'X', row 5: nan is a missing value"),
+        (with_cell("X", np.nan), {}, "'X', row 5: a value is missing"),
         (with_cell("X", 1e300), {}, "'X', row 5: 1e.300 does not fit"),
         (with_cell("target", np.inf), {}, "'target', row 5: inf"),
     ],

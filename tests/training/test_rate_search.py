@@ -23,7 +23,7 @@ def test_trials_leave_no_trace_so_the_reported_spec_gives_the_same_bytes(bench, 
 @pytest.mark.parametrize(("rows", "epochs"), [(20, 10), (100, 10), (640, 10), (640, 50)])
 def test_trials_take_at_most_a_fifth_of_the_job(bench, monkeypatch, rows, epochs):
     steps, run = [], Engine.run
-    monkeypatch.setattr(Engine, "run", lambda self, rows, *rest: steps.append(len(rows)) or run(self, rows, *rest))
+    monkeypatch.setattr(Engine, "run", lambda self, *given: steps.append(len(given[1])) or run(self, *given))
     job = bench.train(models.mlp(), models.regression(rows), epochs=epochs)
 
     assert job.progress.steps <= sum(steps) <= 1.2 * job.progress.steps

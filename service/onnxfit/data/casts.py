@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.columns import Array, blocks
+from onnxfit.data.lazy import Column, LazyColumn, Picked, TextColumn, row_number
 from onnxfit.errors import InvalidSpec
 
 
@@ -14,24 +15,37 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(object if name == "str" else name)
 
 
-def refuse_first(column: str, values: Array, is_bad: Callable[[Array], Array], why: str, code: str) -> None:
+def refuse_first(column: str, values: Column, is_bad: Callable[[Array], Array], why: str, code: str) -> None:
     """Refuse the first value that `is_bad` marks, by its row."""
     for start, block in blocks(values):
         if (bad := is_bad(block)).any():
             place = tuple(np.argwhere(bad)[0])
-            raise InvalidSpec(f"Column {column!r}, row {start + place[0] + 1}: {block[place].item()!r} {why}.", code)
+            raise InvalidSpec(
+                f"Column {column!r}, row {row_number(values, start + place[0])}: {block[place].item()!r} {why}.", code
+            )
 
 
-def check_cast(column: str, values: Array, dtype: np.dtype[Any], taker: str, allow_missing: bool = False) -> None:
+def check_cast(column: str, values: Column, dtype: np.dtype[Any], taker: str, allow_missing: bool = False) -> None:
     """`taker` names what the column feeds. Rounding a float is no loss; overflow, or dropping a fraction, is."""
-    is_text = values.dtype.kind == "U"
+    if isinstance(values, LazyColumn) and values.is_checked:
+        return
+    if values.dtype.kind == "O":
+        raise InvalidSpec(
+            f"Column {column!r} holds image files, which {taker} cannot take as they are.", "type_mismatch"
+        )
+    is_text, whole = values.dtype.kind == "U", values.source if isinstance(values, Picked) else values
+    if dtype.kind != "O" and isinstance(whole, TextColumn) and (row := whole.facts.get("odd_cell")) is not None:
+        detail = (
+            f"Column {column!r}, row {row + 1}: {str(whole[row])[:100]!r} is not a number, and {taker} takes numbers."
+        )
+        raise InvalidSpec(detail, "type_mismatch")
     if is_text != (dtype.kind == "O") and not (dtype.kind == "O" and values.dtype.kind in "iu"):
         held, wanted = ("text", dtype.name) if is_text else (values.dtype.name, "text")
         raise InvalidSpec(f"Column {column!r} holds {held}, but {taker} takes {wanted}.", "type_mismatch")
     if dtype.kind == "O":
         return
     if values.dtype.kind == "f" and not allow_missing:
-        refuse_first(column, values, np.isnan, "is a missing value. Fill it in, or drop the row", "missing_values")
+        refuse_first(column, values, np.isnan, "is a missing value", "missing_values")
 
     def is_lost(block: Array) -> Array:
         with np.errstate(invalid="ignore", over="ignore"):

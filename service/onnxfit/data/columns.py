@@ -1,66 +1,92 @@
 """A stored dataset: typed columns in one file, mapped into memory and never read whole.
 
-The file is a plain tar of `manifest.json` and one `.npy` for each column. Tar aligns its members, so they can be mapped
-where they lie.
+The file is a plain tar of `manifest.json` and one `.npy` for each column. For text and images that holds offsets into a
+`.bytes` member. Tar aligns its members, so they can be mapped where they lie.
 """
 
 import io
 import json
 import math
 import tarfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
+from onnxfit.data.lazy import Array, Column, ImageFiles, LazyColumn, Picked, TextColumn, blocks, missing_rows
 from onnxfit.errors import InvalidDataset
 from onnxfit.records import ColumnInfo
 
-Array = NDArray[Any]
+__all__ = ["Array", "ColumnSource", "Dataset", "RaggedSource", "blocks", "open_dataset", "write_dataset"]
+
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
-_BLOCK_BYTES = 2**24
+_RAGGED = {"text": TextColumn, "image": ImageFiles}
+Bytes = bytes | memoryview
 
 
 @dataclass(frozen=True)
 class ColumnSource:
-    """A column on its way to disk. `content` yields its bytes in C order."""
+    """A column on its way to disk. `content` yields its bytes in C order. A missing number is NaN."""
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    content: Iterable[bytes]
+    content: Iterable[Bytes]
+
+
+@dataclass(frozen=True)
+class RaggedSource:
+    """Text or image files on their way to disk, as `lazy.Ragged` describes them."""
+
+    name: str
+    kind: Literal["text", "image"]
+    offsets: Array  # int64, from 0, and one more than there are rows
+    content: Iterable[Bytes]
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    columns: dict[str, Array]
+    columns: dict[str, Column]
 
     @property
     def rows(self) -> int:
         return len(next(iter(self.columns.values())))
 
+    def only(self, rows: Array) -> "Dataset":
+        return Dataset({name: Picked(column, rows) for name, column in self.columns.items()})
+
+    def varied(self, seed: int, epoch: int) -> "Dataset":
+        lazy = {name: each.varied(seed, epoch) for name, each in self.columns.items() if isinstance(each, LazyColumn)}
+        return Dataset(self.columns | lazy)
+
     def describe(self) -> list[ColumnInfo]:
-        return [
-            ColumnInfo(
-                name=name,
-                dtype="str" if values.dtype.kind == "U" else values.dtype.name,
-                shape=list(values.shape[1:]),
-                missing=sum(int(missing_rows(block).sum()) for _, block in blocks(values)),
-            )
-            for name, values in self.columns.items()
-        ]
+        described = []
+        for name, column in self.columns.items():
+            dtype, shape = "str" if column.dtype.kind == "U" else column.dtype.name, list[int | None](column.shape[1:])
+            if isinstance(column, ImageFiles):
+                dtype, shape = "image", column.facts["shape"]
+            described.append(ColumnInfo(name=name, dtype=dtype, shape=shape, missing=int(missing_rows(column).sum())))
+        return described
 
 
-def write_dataset(path: Path, columns: list[ColumnSource]) -> None:
-    manifest = json.dumps({"version": FORMAT_VERSION, "columns": [column.name for column in columns]}).encode()
+def write_dataset(path: Path, columns: Sequence[ColumnSource | RaggedSource]) -> None:
+    entries = [
+        {"name": each.name, **({"kind": each.kind, "facts": each.facts} if isinstance(each, RaggedSource) else {})}
+        for each in columns
+    ]
+    manifest = json.dumps({"version": FORMAT_VERSION, "columns": entries}).encode()
     with path.open("wb") as file:
         _write_member(file, _MANIFEST, len(manifest), [manifest])
         for position, column in enumerate(columns):
+            if isinstance(column, RaggedSource):
+                _write_member(file, f"{position}.bytes", int(column.offsets[-1]), column.content)
+                offsets = np.ascontiguousarray(column.offsets, np.int64)
+                column = ColumnSource(column.name, offsets.dtype, offsets.shape, [offsets.data])
             header = io.BytesIO()
             fields = {"descr": npy.dtype_to_descr(column.dtype), "fortran_order": False, "shape": column.shape}
             npy.write_array_header_1_0(header, fields)
@@ -77,29 +103,19 @@ def open_dataset(path: Path) -> Dataset:
         manifest = json.loads(file.read(members[_MANIFEST].size))
         if manifest["version"] > FORMAT_VERSION:
             raise InvalidDataset("A newer onnxfit stored this dataset. Upgrade, or upload it again.")
-        columns = {}
-        for position, name in enumerate(manifest["columns"]):
+        columns: dict[str, Column] = {}
+        for position, entry in enumerate(manifest["columns"]):
             file.seek(members[f"{position}.npy"].offset_data)
             npy.read_magic(file)
             shape, _, dtype = npy.read_array_header_1_0(file)
-            columns[name] = np.ndarray(shape, dtype, content, file.tell())
+            columns[entry["name"]] = array = np.ndarray(shape, dtype, content, file.tell())
+            if member := members.get(f"{position}.bytes"):
+                rows = np.ndarray(member.size, np.uint8, content, member.offset_data)
+                columns[entry["name"]] = _RAGGED[entry["kind"]](array, rows, entry["facts"])
     return Dataset(columns)
 
 
-def blocks(values: Array) -> Iterator[tuple[int, Array]]:
-    """A column in pieces of bounded size, each with the index of its first row."""
-    step = max(1, _BLOCK_BYTES // max(1, values[:1].nbytes))
-    for start in range(0, len(values), step):
-        yield start, values[start : start + step]
-
-
-def missing_rows(values: Array) -> Array:
-    if values.dtype.kind != "f":
-        return np.zeros(len(values), bool)
-    return np.asarray(np.isnan(values).reshape(len(values), -1).any(axis=1))
-
-
-def _write_member(file: IO[bytes], name: str, size: int, *parts: Iterable[bytes]) -> None:
+def _write_member(file: IO[bytes], name: str, size: int, *parts: Iterable[Bytes]) -> None:
     member = tarfile.TarInfo(name)
     member.size = size
     file.write(member.tobuf(tarfile.GNU_FORMAT))

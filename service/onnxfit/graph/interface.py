@@ -9,9 +9,11 @@ from onnx import TensorProto, ValueInfoProto, helper
 
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import ML, Program
+from onnxfit.graph.roles import Role, role_of
 from onnxfit.records import TensorInfo
 
 INPUTS_KEY, CLASSES_KEY = "onnxfit.inputs", "onnxfit.classes"  # metadata of a retrained file
+PREPROCESS_KEY = "onnxfit.preprocess"
 _KEEPING_LEADING_AXES = ("Identity", "Cast", "Gather", "MatMul", "Add", "Sub", "Mul", "Div", "Relu", "Tanh", "Dropout")
 Label = str | int
 
@@ -38,6 +40,18 @@ def sequence_first_inputs(program: Program) -> set[str]:
                 name = fed[0]
             found.add(name)
     return found.intersection(program.graph.inputs)
+
+
+def imputed_inputs(program: Program) -> list[str]:
+    """The inputs whose missing values the graph fills in itself, before any layer."""
+    fillers = [
+        node
+        for node in program.graph.nodes
+        if node.op_type in ("Imputer", "IsNaN") or "" in node.attributes.get("keys_strings", ())
+    ]
+    parts = (program.graph.pruned(node.inputs[:1]) for node in fillers)
+    before_layers = (part for part in parts if not any(Role.MATRIX is role_of(node, 1) for node in part.nodes))
+    return [name for part in before_layers for name in part.inputs]
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

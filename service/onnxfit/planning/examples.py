@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxfit.data.columns import Array, Dataset
 from onnxfit.data.feeds import Binding, RowFeed
+from onnxfit.data.lazy import LazyColumn
 from onnxfit.planning.terms import Term
 
 Values = TypeVar("Values")
@@ -52,9 +53,25 @@ class Examples:
             counts |= True if target is None else term.counts(target)
         return counts if batch.weights is None else counts & (batch.weights > 0)
 
+    def in_epoch(self, seed: int, epoch: int) -> "Examples":
+        """With this epoch's flips and crops."""
+        return replace(self, dataset=self.dataset.varied(seed, epoch)) if self._lazy else self
+
+    def expect(self, rows: Array) -> None:
+        """Let columns that are slow to take start on these rows."""
+        for column in self._lazy:
+            column.expect(rows)
+
+    @cached_property
+    def _lazy(self) -> list[LazyColumn]:
+        fed = (self.dataset.columns[name] for names in self.binding.columns().values() for name in names)
+        return [column for column in fed if isinstance(column, LazyColumn)]
+
     def in_order(self, size: int) -> Iterator[list[Array]]:
         for start in range(0, len(self.rows), size):
-            yield self.take(self.rows[start : start + size])
+            batch = self.take(self.rows[start : start + size])
+            self.expect(self.rows[start + size : start + 2 * size])
+            yield batch
 
     def sample(self, most: int, seed: int) -> "Examples":
         if len(self.rows) <= most:

@@ -5,25 +5,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfit.data.binding import Source, bind, choose_sources, column_like, columns_of, find_column
+from onnxfit.data.binding import Source, bind, column_like, columns_of, find_column
 from onnxfit.data.columns import Dataset
 from onnxfit.data.feeds import Binding, ColumnFeed
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.flow import downstream
-from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded, sequence_first_inputs
+from onnxfit.graph.interface import imputed_inputs, inputs_of, sequence_first_inputs
 from onnxfit.graph.scores import Reading
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.outputs import choose_term
 from onnxfit.planning.pairing import Tokens
 from onnxfit.planning.probing import probe
+from onnxfit.planning.sources import TARGET_NAMES, job_target, sources_of, target_of
 from onnxfit.planning.survey import Survey
 from onnxfit.planning.terms import Term
 from onnxfit.planning.weighting import sample_weights
 from onnxfit.runtime.judging import judge_for
-from onnxfit.spec import Columns, JobSpec, Loss
-
-_TARGET_NAMES = ("target", "label", "y", "class", "labels", "targets")
+from onnxfit.spec import JobSpec, Loss
 
 
 def fit(
@@ -31,19 +29,13 @@ def fit(
 ) -> tuple[JobSpec, Examples]:
     """The spec with its inputs, target, classes and losses filled in, and all of the dataset's rows."""
     model = survey.model
-    target = _found(dataset, spec.target, "target") or default_target(dataset)
-    losses = [_with_target(loss, spec, target, dataset) for loss in spec.losses]
-    targets = {name for loss in losses for name in columns_of(loss.target)} | set(columns_of(target))
+    losses = [_with_target(loss, spec, dataset) for loss in spec.losses]
     weights = find_column(dataset, spec.sample_weight, "sample_weight") if spec.sample_weight is not None else None
-    splitting = [spec.validation.group_by, spec.validation.order_by] if spec.validation else []
-    targets |= {find_column(dataset, name, "validation") for name in (weights, *splitting) if name is not None}
-    ignored = {find_column(dataset, name, "ignore") for name in spec.ignore}
     wanted = _candidates(losses, survey)
     needed = survey.program.graph.pruned(map(survey.tensor_behind, wanted)).inputs
-    inputs = inputs_of(model)
-    sources = choose_sources(inputs, needed, spec.inputs, recorded(model, INPUTS_KEY), dataset, targets, ignored)
-    used = [each for each in inputs if each.name in needed]
-    binding = bind(used, sources, dataset, _imputed(survey), sequence_first_inputs(survey.program))
+    sources = sources_of(spec, model, dataset, needed)
+    used = [each for each in inputs_of(model) if each.name in needed]
+    binding = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
     names = _computable(wanted, losses, survey, binding, dataset)
     outputs = probe(judge_for(model, [Reading(name) for name in names]), names, binding, dataset)
 
@@ -58,7 +50,7 @@ def fit(
             loss = loss.model_copy(update={"kind": "next_token", "target": tokens.ids})
         if loss.target is None and loss.kind != "output":
             raise InvalidSpec(
-                f"No column is called {listed(_TARGET_NAMES[:4])}. Say which to predict with `target`. The dataset "
+                f"No column is called {listed(TARGET_NAMES[:4])}. Say which to predict with `target`. The dataset "
                 f"has {listed(dataset.columns, 30)}.",
                 "unknown_column",
             )
@@ -94,27 +86,16 @@ def _is_decoder(loss: Loss, binding: Binding) -> bool:
     return loss.kind is None and any(name.startswith("past") for name in binding.constants)
 
 
-def _found(dataset: Dataset, columns: Columns | None, field: str) -> Columns | None:
-    found = [find_column(dataset, name, field) for name in columns_of(columns)]
-    return found[0] if len(found) == 1 else found or None
-
-
-def default_target(dataset: Dataset) -> str | None:
-    return next((column for name in _TARGET_NAMES if (column := column_like(dataset, name))), None)
-
-
-def _with_target(loss: Loss, spec: JobSpec, target: Columns | None, dataset: Dataset) -> Loss:
+def _with_target(loss: Loss, spec: JobSpec, dataset: Dataset) -> Loss:
     if loss.kind == "output":
         if loss.target is not None:
             raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
         return loss
-    own = _found(dataset, loss.target, "losses.target")
-    if own is None and len(spec.losses) > 1 and loss.output is not None and not spec.target:
-        own = column_like(dataset, loss.output)
-    shares_the_target = own is None or own == target or len(spec.losses) == 1
+    target = target_of(loss, spec, dataset)
+    shares_the_target = target == job_target(spec, dataset) or len(spec.losses) == 1
     takes_classes = loss.kind in (None, "cross_entropy", "binary_cross_entropy")
     classes = loss.classes or (spec.classes if shares_the_target and takes_classes else None)
-    return loss.model_copy(update={"target": own or target, "classes": classes})
+    return loss.model_copy(update={"target": target, "classes": classes})
 
 
 def _candidates(losses: list[Loss], survey: Survey) -> list[str]:
@@ -150,16 +131,6 @@ def _computable(wanted: list[str], losses: list[Loss], survey: Survey, binding: 
             "unbound_input",
         )
     return names
-
-
-def _imputed(survey: Survey) -> list[str]:
-    """The inputs whose missing values the graph fills in itself."""
-    program = survey.program
-    fillers = [node for node in program.graph.nodes if node.op_type in ("Imputer", "IsNaN")]
-    if not fillers:
-        return []
-    after_weights = downstream(program, survey.learned)
-    return program.graph.pruned(node.inputs[0] for node in fillers if node.inputs[0] not in after_weights).inputs
 
 
 def _named_apart(terms: list[Term], given: list[Loss]) -> list[Term]:

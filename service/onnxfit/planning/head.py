@@ -8,22 +8,22 @@ import numpy as np
 import onnx
 from onnx import inliner
 
-from onnxfit.data.binding import bind, choose_sources, column_like, columns_of, find_column
-from onnxfit.data.columns import Dataset, open_dataset
+from onnxfit.data.binding import bind, columns_of
+from onnxfit.data.columns import Dataset
 from onnxfit.errors import InvalidSpec, first_line, listed
 from onnxfit.graph.added_head import add_head, attention_mask
 from onnxfit.graph.class_lists import record_classes, renew_exporters_lists
 from onnxfit.graph.editing import Editor
 from onnxfit.graph.files import OnnxFile, open_model, open_whole
-from onnxfit.graph.interface import INPUTS_KEY, Label, classes_of, inputs_of, recorded, sequence_first_inputs
+from onnxfit.graph.interface import Label, classes_of, inputs_of, sequence_first_inputs
 from onnxfit.graph.judge import JudgeFailed
 from onnxfit.graph.last_layer import find_last_layer
 from onnxfit.graph.replaced_head import Replacement
 from onnxfit.graph.weights import Weight
-from onnxfit.planning.fitting import default_target
 from onnxfit.planning.head_classes import Target, choose_classes
 from onnxfit.planning.head_site import Adding, Replacing, Sample, choose_site
 from onnxfit.planning.selection import matching
+from onnxfit.planning.sources import sources_of, target_of
 from onnxfit.runtime.batches import feeds_for
 from onnxfit.spec import Head, JobSpec, Loss
 
@@ -44,18 +44,16 @@ class Start:
         return [name for name in self.head_weights if name not in frozen]
 
 
-def starting_model(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Start:
-    source = files[spec.model_id]
+def starting_model(spec: JobSpec, source: Path, model: OnnxFile, dataset: Dataset, scratch: Path) -> Start:
     if spec.head is None:
-        return Start(spec, source, open_model(source, scratch), [])
+        return Start(spec, source, model, [])
     try:
-        return _with_head(spec, spec.head, source, open_dataset(files[spec.dataset_id]), scratch)
+        return _with_head(spec, spec.head, source, model, dataset, scratch)
     except JudgeFailed as failure:
         raise InvalidSpec(f"The model does not run on the first rows of this data: {failure}", "model_fails") from None
 
 
-def _with_head(spec: JobSpec, head: Head, source: Path, dataset: Dataset, scratch: Path) -> Start:
-    model = open_model(source, scratch)
+def _with_head(spec: JobSpec, head: Head, source: Path, model: OnnxFile, dataset: Dataset, scratch: Path) -> Start:
     if head.kind != "add" and _ends_in_a_function(model):
         whole = open_whole(source, scratch)
         source = OnnxFile(inliner.inline_local_functions(whole.proto), whole.folder, whole.zipped).save()
@@ -125,13 +123,12 @@ def _loss_of_head(spec: JobSpec, head: Head, model: OnnxFile) -> Loss:
 
 
 def _target(spec: JobSpec, loss: Loss, dataset: Dataset) -> Target:
-    own = column_like(dataset, loss.output) if loss.output and len(spec.losses) > 1 else None
-    if not (names := columns_of(loss.target or spec.target or own or default_target(dataset))):
+    if not (names := columns_of(target_of(loss, spec, dataset))):
         raise InvalidSpec(
             f"A head needs labels. Name their column in `target`. The dataset has {listed(dataset.columns, 30)}.",
             "unknown_column",
         )
-    return Target(dataset, [find_column(dataset, name, "target") for name in names])
+    return Target(dataset, names)
 
 
 def _outputs(head: Head, loss: Loss, model: OnnxFile) -> list[str]:
@@ -158,11 +155,7 @@ def _sample(spec: JobSpec, model: OnnxFile, outputs: list[str], target: Target) 
     needed = graph.pruned(outputs).inputs
     if (mask := attention_mask(graph.inputs)) and mask not in needed:
         needed = [*needed, mask]
-    others = [spec.sample_weight, spec.target or default_target(dataset), *(loss.target for loss in spec.losses)]
-    others += [spec.validation.group_by, spec.validation.order_by] if spec.validation else []
-    apart = {*target.columns, *(column_like(dataset, name) or name for each in others for name in columns_of(each))}
-    ignored = {find_column(dataset, name, "ignore") for name in spec.ignore}
-    sources = choose_sources(inputs, needed, spec.inputs, recorded(model, INPUTS_KEY), dataset, apart, ignored)
+    sources = sources_of(spec, model, dataset, needed)
     used = [each for each in inputs if each.name in needed]
     binding = bind(used, sources, dataset, needed, sequence_first_inputs(model.program))
     bound = {*binding.rows, *binding.constants}

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxfit.data.casts import check_cast, refuse_first
 from onnxfit.data.columns import Array, blocks
+from onnxfit.data.lazy import Column
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
 
@@ -20,7 +21,7 @@ class Classes:
     guessed: bool = False
 
 
-def distinct(values: Array, most: int | None = None) -> Array:
+def distinct(values: Column, most: int | None = None) -> Array:
     """Sorted. Stops early once there are more than `most`."""
     found = np.unique(values[:1])
     for _, block in blocks(values):
@@ -31,7 +32,7 @@ def distinct(values: Array, most: int | None = None) -> Array:
 
 
 def match_classes(
-    column: str, values: Array, count: int, given: list[Label] | None, own: list[Label] | None
+    column: str, values: Column, count: int, given: list[Label] | None, own: list[Label] | None
 ) -> Classes:
     """`given` is the spec's list, and `own` the model's."""
     if given and (len(given) != count or len(set(map(str, given))) != count):
@@ -54,7 +55,7 @@ def match_classes(
     return Classes(names, None)
 
 
-def _match_text(column: str, values: Array, count: int, names: list[Label] | None) -> Classes:
+def _match_text(column: str, values: Column, count: int, names: list[Label] | None) -> Classes:
     if names:
         spelled = [str(name) for name in names]
         why = f"is not among the model's classes, {listed(names)}. `classes` can name them anew"
@@ -81,5 +82,5 @@ def _as_numbers(names: list[Label] | None) -> list[int] | None:
         return None
 
 
-def _refuse_unknown(column: str, values: Array, known: list[Any], why: str) -> None:
+def _refuse_unknown(column: str, values: Column, known: list[Any], why: str) -> None:
     refuse_first(column, values, lambda block: ~np.isin(block, known), why, "unknown_class")

@@ -10,6 +10,7 @@ from onnxfit.data.binding import columns_of
 from onnxfit.data.casts import check_cast
 from onnxfit.data.columns import Array, Dataset
 from onnxfit.data.feeds import ColumnFeed
+from onnxfit.data.lazy import Column
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.scores import final_activation
@@ -41,7 +42,7 @@ class Pairing:
         self.float = np.dtype(np.float64 if output.dtype == np.float64 else np.float32)
 
     @property
-    def values(self) -> Array:
+    def values(self) -> Column:
         return self.dataset.columns[self.columns[0]]
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, recorded
+from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, PREPROCESS_KEY, recorded
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.scores import Reading
 from onnxfit.graph.weights import Weight
@@ -88,8 +88,9 @@ class Plan:
         """What the retrained file records, for inference and for the next retraining."""
         classes = {term.reading.output: term.spec.classes for term in self.train.terms if term.spec.classes}
         entries: dict[str, Mapping[str, object]] = {INPUTS_KEY: self.train.binding.columns(), CLASSES_KEY: classes}
-        return {
-            key: json.dumps({**recorded(self.model, key), **entry}, ensure_ascii=False)
-            for key, entry in entries.items()
-            if entry
-        }
+        entries = {key: {**recorded(self.model, key), **entry} for key, entry in entries.items() if entry}
+        if self.spec.preprocess:
+            entries[PREPROCESS_KEY] = {
+                name: each.model_dump(mode="json") for name, each in self.spec.preprocess.items()
+            }
+        return {key: json.dumps(entry, ensure_ascii=False) for key, entry in entries.items()}

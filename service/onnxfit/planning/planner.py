@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxfit.data.columns import open_dataset
+from onnxfit.data.columns import Dataset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import open_model
 from onnxfit.graph.ir import Node, Program
@@ -20,6 +20,7 @@ from onnxfit.planning.groups import plan_groups, with_groups
 from onnxfit.planning.head import starting_model
 from onnxfit.planning.metrics import choose_metrics
 from onnxfit.planning.plan import MOST_TRAINING_ROWS_MEASURED, Length, Plan
+from onnxfit.planning.preparation import prepare
 from onnxfit.planning.selection import select
 from onnxfit.planning.splitting import split
 from onnxfit.planning.survey import Survey
@@ -31,7 +32,9 @@ _LONGEST_WARMUP = 100
 
 def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     """Raises `InvalidSpec` for whatever does not fit. Planning the resulting spec again gives the same plan."""
-    start = starting_model(spec, files, scratch)
+    uploaded = open_model(files[spec.model_id], scratch)
+    data = prepare(spec, spec.dataset_id, uploaded, files, scratch)
+    start = starting_model(data.spec, files[spec.model_id], uploaded, data.dataset, scratch)
     spec, source, model = start.spec, start.source, start.model
     survey = Survey(model)
     matrices = lora.pick_matrices(spec.lora, survey.weights, spec.freeze) if spec.lora else []
@@ -41,7 +44,7 @@ def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     selected += start.head_to_train(survey.weights)
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
-    spec, train, validation = _examples(spec, survey, files, scratch)
+    spec, train, validation, noted = _examples(spec, survey, data.dataset, files, scratch)
     reached, warnings = _within_reach([*selected, *matrices], survey, train)
     trained = [name for name in reached if name not in matrices]
 
@@ -67,16 +70,16 @@ def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     plan = Plan(
         spec, source, model, program, weights, groups, adapters, statistics, train, validation, length, reported, []
     )
-    return replace(plan, warnings=[*warnings, *_warnings(plan, files)])
+    return replace(plan, warnings=[*data.warnings, *noted, *warnings, *_warnings(plan, files)])
 
 
 def _examples(
-    spec: JobSpec, survey: Survey, files: Mapping[str, Path], scratch: Path
-) -> tuple[JobSpec, Examples, Examples | None]:
-    """The spec with its inputs and losses filled in, the training rows, and the validation rows."""
+    spec: JobSpec, survey: Survey, dataset: Dataset, files: Mapping[str, Path], scratch: Path
+) -> tuple[JobSpec, Examples, Examples | None, tuple[Notice, ...]]:
+    """The spec with its inputs and losses filled in, the training rows, the validation rows, and warnings on those."""
     graphs = {loss.model_id: open_model(files[loss.model_id], scratch) for loss in spec.losses if loss.model_id}
-    spec, train = fit(spec, survey, open_dataset(files[spec.dataset_id]), graphs)
-    validation = None
+    spec, train = fit(spec, survey, dataset, graphs)
+    validation, warnings = None, tuple[Notice, ...]()
     if spec.validation and spec.validation.fraction:
         train, validation = split(train, spec.validation, spec.seed)
     train = weighting.with_class_weights(train)
@@ -85,14 +88,16 @@ def _examples(
         validation = replace(validation, terms=train.terms)
     elif spec.validation and spec.validation.dataset_id:
         try:
-            dataset = open_dataset(files[spec.validation.dataset_id])
-            _, validation = fit(spec.model_copy(update={"ignore": []}), survey, dataset, graphs)
+            other = prepare(
+                spec.model_copy(update={"ignore": []}), spec.validation.dataset_id, survey.model, files, scratch
+            )
+            (_, validation), warnings = fit(other.spec, survey, other.dataset, graphs), other.warnings
         except InvalidSpec as refusal:
             raise InvalidSpec(f"In the validation dataset: {refusal.detail}", refusal.code) from None
     weighting.check_some_row_counts(train, "training")
     if validation:
         weighting.check_some_row_counts(validation, "validation")
-    return spec, train, validation
+    return spec, train, validation, warnings
 
 
 def _within_reach(selected: list[str], survey: Survey, examples: Examples) -> tuple[list[str], list[Notice]]:

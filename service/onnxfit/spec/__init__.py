@@ -2,11 +2,13 @@
 
 from onnxfit.spec.base import Classes, Columns
 from onnxfit.spec.fine_tuning import Head, Lora, Pooling
-from onnxfit.spec.job import Constant, JobSpec
+from onnxfit.spec.images import Image
+from onnxfit.spec.job import Constant, JobSpec, Preprocess
 from onnxfit.spec.losses import Loss, LossKind, OutputKind
 from onnxfit.spec.optimizers import Adagrad, Adam, AdamW, Group, Optimizer, Penalty, RmsProp, Sgd
 from onnxfit.spec.quality import EarlyStopping, Requirement, Validation
 from onnxfit.spec.schedules import Plateau, Schedule
+from onnxfit.spec.text import Text
 
 __all__ = [
     "Adagrad",
@@ -18,6 +20,7 @@ __all__ = [
     "EarlyStopping",
     "Group",
     "Head",
+    "Image",
     "JobSpec",
     "Lora",
     "Loss",
@@ -27,9 +30,11 @@ __all__ = [
     "Penalty",
     "Plateau",
     "Pooling",
+    "Preprocess",
     "Requirement",
     "RmsProp",
     "Schedule",
     "Sgd",
+    "Text",
     "Validation",
 ]

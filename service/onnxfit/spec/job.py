@@ -6,10 +6,14 @@ from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from onnxfit.spec.base import Classes, Columns, Count, Positive, Section, with_kind
 from onnxfit.spec.fine_tuning import Head, Lora
+from onnxfit.spec.images import Image
 from onnxfit.spec.losses import Loss
 from onnxfit.spec.optimizers import Adam, Group, Optimizer, Penalty
 from onnxfit.spec.quality import EarlyStopping, Metric, Requirement, Validation
 from onnxfit.spec.schedules import Schedule
+from onnxfit.spec.text import Text
+
+Preprocess = Annotated[Text | Image, Field(discriminator="kind")]
 
 
 class Constant(Section):
@@ -20,7 +24,7 @@ class Constant(Section):
 
 
 # Fields of the interface that take only their default so far. Any other value is refused, never ignored.
-_NOT_BUILT: dict[str, Any] = {"preprocess": {}, "missing": "error", "replicas": 1}
+_NOT_BUILT: dict[str, Any] = {"replicas": 1}
 
 
 class JobSpec(Section):
@@ -49,6 +53,10 @@ class JobSpec(Section):
     inputs; a single input takes all other columns."""
     ignore: list[str] = []
     """Columns that are no input, such as an id."""
+    preprocess: dict[str, Preprocess] = {}
+    """By column: how its text or images become the model's inputs. Default: as the model was last trained."""
+    missing: Literal["error", "drop"] = "error"
+    """Whether rows that lack a value in a column in use are refused or left out."""
     classes: Classes | None = None
     """The labels, in the order of the model's output. Default: the model's own list."""
     target: Columns | None = None

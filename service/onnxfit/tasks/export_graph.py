@@ -31,7 +31,7 @@ def run(name: str, spec: JobSpec, files: Mapping[str, Path], threads: int, cache
     step = Step(plan, build_module(plan, CPU))
     if plan.spec.resume_from:
         trainer = Trainer(plan, Engine(plan, step, cache_dir, scratch))
-        checkpoint.resume(trainer, checkpoint.origin_of(files[spec.model_id]), files[plan.spec.resume_from])
+        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[plan.spec.resume_from])
     else:
         initialise(plan, step.module)
     path = scratch / "graph"

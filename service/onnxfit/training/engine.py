@@ -54,16 +54,16 @@ class Engine:
         self.step.objective.network.train()
         return on_device(self.plan.train.take(rows), self.step.device)
 
-    def run(self, rows: Array, steps: Array, rates: Array) -> Array:
-        """One step on each line of `rows`. Returns the measures, as [steps, 2, width].
+    def run(self, arrays: list[Array], steps: Array, rates: Array) -> Array:
+        """One step on each equal part of `arrays`. Returns the measures, as [steps, 2, width].
 
         A batch in which nothing counts is skipped, and its measures are zeros.
         """
-        size, arrays = rows.shape[1], self.plan.train.take(rows.reshape(-1))
-        taken = np.asarray(self.plan.train.counting(arrays).reshape(rows.shape).any(axis=1))
-        columns = [each.reshape(*rows.shape, *each.shape[1:]) for each in on_device(arrays, self.step.device)]
+        count, size = len(steps), len(arrays[0]) // len(steps)
+        taken = np.asarray(self.plan.train.counting(arrays).reshape(count, size).any(axis=1))
+        columns = [each.reshape(count, size, *each.shape[1:]) for each in on_device(arrays, self.step.device)]
         batches = list(compress(zip(*columns, strict=True), taken.tolist()))
-        measures = np.zeros((len(rows), 2 * self.step.curves.width))
+        measures = np.zeros((count, 2 * self.step.curves.width))
         if not self.step.module.training:
             self.step.objective.network.train()
         if batches and self._compiled and size == self.batch_size:
@@ -72,7 +72,7 @@ class Engine:
             measures[taken] = self._run_eagerly(batches, steps[taken], rates[taken])
             if self.plan.spec.compile == "auto" and size == self.batch_size:
                 self._consider_compiling(self.plan.length.steps - int(steps[-1]) - 1)
-        return measures.reshape(len(rows), 2, -1)
+        return measures.reshape(count, 2, -1)
 
     def _run_compiled(self, compiled: Compiled, batches: list[tuple[Any, ...]], steps: Array, rates: Array) -> Array:
         lasting, draws, measures = self._arguments, self.step.module.draws_random_numbers, []

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
+from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.training.early_stopping import EarlyStopper
 from onnxfit.training.engine import Engine
@@ -42,10 +43,11 @@ class Trainer:
         while self.steps_done < steps and not (self.stopper and self.stopper.has_given_up):
             epoch = self.steps_done // per_epoch + 1
             order, end = self._order(epoch), min(epoch * per_epoch, steps)
+            examples = self.plan.train.in_epoch(self.plan.spec.seed, epoch)
             while self.steps_done < end:
                 if should_stop():
                     return False
-                event = self._take_steps(epoch, order, end)
+                event = self._take_steps(examples, epoch, order, end)
                 for listener in listeners:
                     listener.on_steps(event)
                 diverged = not all(np.isfinite(values).all() for values in event.values.values())
@@ -63,14 +65,16 @@ class Trainer:
         rows, spec = self.plan.train.rows, self.plan.spec
         return np.random.default_rng([spec.seed, 0, epoch]).permutation(rows) if spec.shuffle else rows
 
-    def _take_steps(self, epoch: int, order: Array, end: int) -> StepsDone:
+    def _take_steps(self, examples: Examples, epoch: int, order: Array, end: int) -> StepsDone:
         started, size = time.perf_counter(), self.engine.batch_size
         left = order[self.steps_done % self.plan.length.steps_per_epoch * size :]
         count = max(1, min(self._run_length, end - self.steps_done, len(left) // size))  # a short batch runs alone
         rows = left[: count * size].reshape(count, -1)
         steps = np.arange(self.steps_done, self.steps_done + count)
         rates = self._rates(epoch, steps)
-        measures = self.engine.run(rows, steps, rates)
+        arrays = examples.take(rows.reshape(-1))
+        examples.expect(left[rows.size : 2 * rows.size])
+        measures = self.engine.run(arrays, steps, rates)
         finite = np.isfinite(measures).all(axis=(1, 2))
         if not finite.all():
             count = int(finite.argmin()) + 1

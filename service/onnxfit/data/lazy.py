@@ -1,0 +1,146 @@
+"""Columns that are no plain array. Each makes an array for the rows asked of it, and otherwise acts like one."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+_BLOCK_BYTES = 2**24
+
+
+class LazyColumn(ABC):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    is_checked = False  # it was made for the input that it feeds, so its values need no scan
+
+    @abstractmethod
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        """A fresh array. `axis` is always 0, and is there to match NumPy."""
+
+    def missing(self) -> Array:
+        """For each row, whether it lacks a value."""
+        return np.zeros(len(self), bool)
+
+    def varied(self, seed: int, epoch: int) -> "LazyColumn":
+        """The column as this epoch of training sees it. A row's variation follows from these and its index alone."""
+        return self
+
+    def expect(self, rows: Array) -> None:  # noqa: B027  (most columns have nothing to prepare)
+        """These rows will be taken next, so slow work on them may start in the background."""
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: int | slice | Array) -> Any:
+        if isinstance(key, slice):
+            return self.take(np.arange(*key.indices(len(self))))
+        return self.take(np.array([key]))[0] if isinstance(key, int) else self.take(key)
+
+
+Column = Array | LazyColumn
+
+
+class Ragged(LazyColumn):
+    """Rows of bytes. Row i is `content[offsets[i] : offsets[i + 1]]`, and an empty one is missing."""
+
+    def __init__(self, offsets: Array, content: Array, facts: dict[str, Any]) -> None:
+        self.offsets, self.content, self.facts = offsets, content, facts
+        self.shape = (len(offsets) - 1,)
+
+    def missing(self) -> Array:
+        return np.asarray(self.offsets[1:] == self.offsets[:-1])
+
+
+class TextColumn(Ragged):
+    """UTF-8. Where most cells were numbers, `facts["odd_cell"]` has the index of the first that was not."""
+
+    dtype = np.dtype("U1")
+
+    def texts(self, rows: Array) -> list[str]:
+        whole = pa.LargeStringArray.from_buffers(len(self), pa.py_buffer(self.offsets), pa.py_buffer(self.content))
+        return whole.take(rows).to_pylist()
+
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        return np.array(self.texts(rows), str)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return 4 * int(np.diff(self.offsets).max(initial=1))
+
+
+class ImageFiles(Ragged):
+    """Image files as they were uploaded. `facts["shape"]` is [height, width, channels], with None where they differ."""
+
+    dtype = np.dtype(object)
+
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        """Each row's bytes."""
+        return np.array([self.content[self.offsets[row] : self.offsets[row + 1]].tobytes() for row in rows], object)
+
+
+class Picked(LazyColumn):
+    """Some rows of another column."""
+
+    def __init__(self, source: Column, rows: Array) -> None:
+        self.source, self.rows = source, rows
+        self.dtype, self.shape = source.dtype, (len(rows), *source.shape[1:])
+        self.is_checked = isinstance(source, LazyColumn) and source.is_checked
+
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        return self.source.take(self.rows[rows], axis=0)
+
+    def missing(self) -> Array:
+        return missing_rows(self.source)[self.rows]
+
+    def varied(self, seed: int, epoch: int) -> LazyColumn:
+        return Picked(self.source.varied(seed, epoch), self.rows) if isinstance(self.source, LazyColumn) else self
+
+    def expect(self, rows: Array) -> None:
+        if isinstance(self.source, LazyColumn):
+            self.source.expect(self.rows[rows])
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.source)
+
+
+def row_bytes(column: Column) -> int:
+    return max(1, column.row_bytes if isinstance(column, LazyColumn) else column[:1].nbytes)
+
+
+def blocks(column: Column) -> Iterator[tuple[int, Array]]:
+    """A column in pieces of bounded size, each with the index of its first row."""
+    step = max(1, _BLOCK_BYTES // row_bytes(column))
+    for start in range(0, len(column), step):
+        yield start, column[start : start + step]
+
+
+def missing_rows(column: Column) -> Array:
+    if isinstance(column, LazyColumn):
+        return column.missing()
+    if column.dtype.kind != "f":
+        return np.zeros(len(column), bool)
+    return np.concatenate([np.isnan(block).reshape(len(block), -1).any(axis=1) for _, block in blocks(column)])
+
+
+def row_number(column: Column, index: int) -> int:
+    """How a message counts this row: from 1, in the dataset as it was uploaded."""
+    return int(column.rows[index] if isinstance(column, Picked) else index) + 1

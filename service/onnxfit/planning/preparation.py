@@ -1,0 +1,54 @@
+"""Opens a job's dataset, with its text and images made into model inputs and its gaps dealt with."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from onnxfit.data.binding import column_like, columns_of
+from onnxfit.data.columns import open_dataset
+from onnxfit.data.lazy import missing_rows
+from onnxfit.errors import InvalidSpec
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import imputed_inputs
+from onnxfit.planning import images, texts
+from onnxfit.planning.prepared import Prepared
+from onnxfit.planning.sources import columns_apart, sources_of
+from onnxfit.records import Notice
+from onnxfit.spec import JobSpec, Text
+
+
+def prepare(spec: JobSpec, dataset_id: str, model: OnnxFile, files: Mapping[str, Path], scratch: Path) -> Prepared:
+    stored = open_dataset(files[dataset_id])
+    prepared = images.decode(texts.tokenise(Prepared(spec, stored), model, files, scratch), model)
+    spec, dataset, imputed = prepared.spec, prepared.dataset, imputed_inputs(model.program)
+    sources = sources_of(spec, model, dataset, model.program.graph.inputs)
+    in_use = {column for name, source in sources.items() if name not in imputed for column in columns_of(source)}
+    in_use |= columns_apart(spec, dataset) | spec.preprocess.keys()
+    in_use |= {
+        column_like(stored, each.pair) or ""
+        for each in spec.preprocess.values()
+        if isinstance(each, Text) and each.pair
+    }
+    lacking, counts = np.zeros(dataset.rows, bool), {}
+    for name, column in (dataset.columns | stored.columns).items():
+        if name in in_use and (gaps := missing_rows(column)).any():
+            lacking |= gaps
+            counts[name] = int(gaps.sum())
+            if spec.missing == "error":
+                raise InvalidSpec(
+                    f"Column {name!r}, row {gaps.argmax() + 1}: a value is missing, as in {counts[name]} rows in all. "
+                    'Fill them in, or leave those rows out with "missing": "drop".',
+                    "missing_values",
+                )
+    if not counts:
+        return prepared
+    where = ", ".join(f"{count} in {name!r}" for name, count in list(counts.items())[:10])
+    if lacking.all():
+        raise InvalidSpec(f"Every row lacks a value ({where}), so none is left to train on.", "missing_values")
+    which = "" if dataset_id == spec.dataset_id else " of the validation dataset"
+    dropped = Notice(
+        code="rows_dropped", detail=f"{lacking.sum()} of {dataset.rows} rows{which} lack a value: {where}."
+    )
+    return replace(prepared, dataset=dataset.only(np.flatnonzero(~lacking)), warnings=(*prepared.warnings, dropped))

@@ -1,0 +1,44 @@
+"""Which of a dataset's columns a spec means as inputs, and which as targets."""
+
+from onnxfit.data.binding import Source, choose_sources, column_like, columns_of, find_column
+from onnxfit.data.columns import Dataset
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
+from onnxfit.spec import Columns, JobSpec, Loss
+
+TARGET_NAMES = ("target", "label", "y", "class", "labels", "targets")
+
+
+def job_target(spec: JobSpec, dataset: Dataset) -> Columns | None:
+    usual = (column for name in TARGET_NAMES if (column := column_like(dataset, name)) and column not in spec.ignore)
+    return _found(dataset, spec.target, "target") or next(usual, None)
+
+
+def target_of(loss: Loss, spec: JobSpec, dataset: Dataset) -> Columns | None:
+    own = _found(dataset, loss.target, "losses.target")
+    if own is None and len(spec.losses) > 1 and loss.output is not None and not spec.target:
+        own = column_like(dataset, loss.output)
+    return own or job_target(spec, dataset)
+
+
+def columns_apart(spec: JobSpec, dataset: Dataset) -> set[str]:
+    """The targets, and the columns that weight or split the rows."""
+    named = {"sample_weight": spec.sample_weight}
+    if spec.validation:
+        named |= {"validation.group_by": spec.validation.group_by, "validation.order_by": spec.validation.order_by}
+    targets = [job_target(spec, dataset), *(target_of(loss, spec, dataset) for loss in spec.losses)]
+    return {
+        *(column for target in targets for column in columns_of(target)),
+        *(find_column(dataset, name, field) for field, name in named.items() if name is not None),
+    }
+
+
+def sources_of(spec: JobSpec, model: OnnxFile, dataset: Dataset, needed: list[str]) -> dict[str, Source]:
+    ignored = {find_column(dataset, name, "ignore") for name in spec.ignore}
+    earlier, apart = recorded(model, INPUTS_KEY), columns_apart(spec, dataset)
+    return choose_sources(inputs_of(model), needed, spec.inputs, earlier, dataset, apart, ignored)
+
+
+def _found(dataset: Dataset, columns: Columns | None, field: str) -> Columns | None:
+    found = [find_column(dataset, name, field) for name in columns_of(columns)]
+    return found[0] if len(found) == 1 else found or None

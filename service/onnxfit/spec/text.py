@@ -1,0 +1,17 @@
+"""The spec of how a column of text becomes a model's tokens."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from onnxfit.spec.base import Section
+
+
+class Text(Section):
+    """Tokenise the column with the model's `tokenizer.json`."""
+
+    kind: Literal["text"]
+    pair: str | None = None
+    """A second column, joined to the first in one sequence."""
+    max_length: Annotated[int, Field(ge=1, le=2**20, strict=True)] | None = None
+    """Longer rows are cut. It overrides the tokenizer's own padding and truncation."""
