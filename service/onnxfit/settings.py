@@ -9,6 +9,7 @@ from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 Size = Annotated[ByteSize, Field(gt=0)]
+DEFAULT_MAX_UNPACKED_SIZE = 64 * 2**30
 
 
 def _most_of_the_memory() -> ByteSize:
@@ -26,6 +27,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     max_upload_size: Size = ByteSize(32 * 2**30)
+    max_unpacked_size: Size = ByteSize(DEFAULT_MAX_UNPACKED_SIZE)
     max_predict_size: Size = ByteSize(64 * 2**20)
     task_processes: PositiveInt = 4
     task_seconds: PositiveFloat = 600

@@ -1,5 +1,6 @@
 """Creates a resource with all its files in one transaction, and at most once for an `Idempotency-Key`."""
 
+import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from starlette.concurrency import run_in_threadpool
 
 from onnxfit.api.context import Context
 from onnxfit.api.uploads import Upload
+from onnxfit.spec.tables import TableOptions
 from onnxfit.store import idempotency
 from onnxfit.store.idempotency import KeyedRequest
 from onnxfit.store.storage import Content
@@ -27,6 +29,7 @@ class Creation(Generic[Resource]):
     upload: Upload
     key: str | None
     name: str | None = None  # from the query, and so part of what a key stands for
+    options: TableOptions | None = None  # likewise
 
     async def earlier_answer(self) -> Resource | None:
         """Ask before the slow work. `commit` asks again, which settles a race."""
@@ -61,4 +64,5 @@ class Creation(Generic[Resource]):
     def _keyed_request(self) -> KeyedRequest | None:
         if self.key is None:
             return None
-        return KeyedRequest(self.kind.__name__, self.key, f"{self.upload.fingerprint()} {self.name or ''}")
+        options = json.dumps(self.options.given) if self.options and self.options.given else ""
+        return KeyedRequest(self.kind.__name__, self.key, f"{self.upload.fingerprint()}{options} {self.name or ''}")

@@ -10,6 +10,7 @@ from onnxfit.api.creation import Stored
 from onnxfit.api.uploads import Field, Part
 from onnxfit.errors import InvalidInput
 from onnxfit.messages import DatasetFile, ModelFile
+from onnxfit.spec.tables import TableOptions
 from onnxfit.store import datasets, models
 from onnxfit.store.resources import Dataset, Model
 from onnxfit.store.storage import Content
@@ -51,5 +52,11 @@ async def inspect_model(
     return NewModel(id, name, file)
 
 
-async def read_dataset(service: Context, folder: Path, id: str, name: str, part: Part) -> NewDataset:
-    return NewDataset(id, name, await service.run_task("read_dataset", folder, file=part.path, name=name), part.content)
+async def read_dataset(
+    service: Context, folder: Path, id: str, name: str, part: Part, options: TableOptions
+) -> NewDataset:
+    most_bytes = int(service.settings.max_unpacked_size)
+    file = await service.run_task(
+        "read_dataset", folder, file=part.path, name=name, options=options, most_bytes=most_bytes
+    )
+    return NewDataset(id, name, file, part.content)

@@ -38,7 +38,9 @@ def check_text(field: str, text: str) -> None:
 
 async def check_url(request: Request) -> None:
     """A misspelt query key is refused, never ignored. So routes declare theirs directly, not in dependencies."""
-    known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
+    known: list[str] = []
+    for parameter in request.scope["route"].dependant.query_params:
+        known += getattr(parameter.field_info.annotation, "model_fields", [parameter.alias])  # a model has many keys
     for key in request.query_params:
         if key not in known:
             raise InvalidInput(f"This route has no query key {key[:100]!r}. It takes {listed(known)}.")

@@ -14,6 +14,7 @@ from onnxfit.api.uploads import Field, Upload
 from onnxfit.errors import InvalidInput, InvalidModel, InvalidSpec, NotFound, OnnxfitError
 from onnxfit.records import ModelDescription
 from onnxfit.spec import JobSpec
+from onnxfit.spec.tables import TableOptions
 from onnxfit.store import inputs, jobs, models
 from onnxfit.store.resources import Job
 from onnxfit.store.rows import new_id
@@ -29,12 +30,14 @@ _PREFIXES = {"model_id": "model_", "dataset_id": "data_", "resume_from": "job_"}
 _MOST_PROBLEMS_NAMED = 20
 
 
-async def submit(service: Context, folder: Path, upload: Upload, key: str | None) -> Job:
-    creation = Creation(service, Job, upload, key)
+async def submit(service: Context, folder: Path, upload: Upload, key: str | None, options: TableOptions) -> Job:
+    if not upload.optional(DATASET):
+        options.allow_only("a request without the part 'dataset'")
+    creation = Creation(service, Job, upload, key, options=options)
     if answer := await creation.earlier_answer():
         return answer
     spec = await run_in_threadpool(_spec_of, upload)
-    brought = await _read_files(service, folder, upload, spec)
+    brought = await _read_files(service, folder, upload, spec, options)
     files = await run_in_threadpool(_input_files, service, spec, brought)
     try:
         checked = await service.run_task("check_spec", folder, spec=spec, files=files)
@@ -65,7 +68,9 @@ def _spec_of(upload: Upload) -> JobSpec:
     return JobSpec.model_validate(ids)
 
 
-async def _read_files(service: Context, folder: Path, upload: Upload, spec: JobSpec) -> list[NewModel | NewDataset]:
+async def _read_files(
+    service: Context, folder: Path, upload: Upload, spec: JobSpec, options: TableOptions
+) -> list[NewModel | NewDataset]:
     brought: list[NewModel | NewDataset] = []
     if part := upload.optional(MODEL):
         data = upload.all(EXTERNAL_DATA)
@@ -73,7 +78,7 @@ async def _read_files(service: Context, folder: Path, upload: Upload, spec: JobS
         _refuse_untrainable(model.name, model.file.description)
         brought.append(model)
     if part := upload.optional(DATASET):
-        brought.append(await intake.read_dataset(service, folder, spec.dataset_id, part.filename, part))
+        brought.append(await intake.read_dataset(service, folder, spec.dataset_id, part.filename, part, options))
     return brought
 
 

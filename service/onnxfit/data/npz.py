@@ -13,22 +13,21 @@ import numpy as np
 from numpy.lib import format as npy
 
 from onnxfit.data.columns import ColumnSource, blocks, write_dataset
-from onnxfit.errors import InvalidDataset, TooLarge, first_line
+from onnxfit.data.unpacking import check_unpacked_size
+from onnxfit.errors import InvalidDataset, first_line
 
 _CHUNK_BYTES = 2**24
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 _BAD_HEADER = (ValueError, SyntaxError, TypeError, tokenize.TokenError)
 
 
-def convert_npz(source: Path, target: Path) -> None:
+def convert_npz(source: Path, target: Path, most_bytes: int) -> None:
     try:
         with zipfile.ZipFile(source) as archive:
             members = [each for each in archive.infolist() if not each.is_dir() and "__MACOSX" not in each.filename]
             columns = [_column(archive, member, target.parent) for member in members]
             _check_rows(columns)
-            unpacked, free = sum(member.file_size for member in members), shutil.disk_usage(target.parent).free
-            if unpacked > free / 2:
-                raise TooLarge(f"The arrays unpack to {unpacked:,} bytes, which is more than half of the free disk.")
+            check_unpacked_size(sum(member.file_size for member in members), most_bytes, "The .npz file")
             write_dataset(target, columns)
     except _DAMAGE as error:
         raise InvalidDataset(f"The .npz file is damaged or cut short: {first_line(error)}.") from None

@@ -1,24 +1,63 @@
 """Converts an uploaded dataset to typed columns."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.npz import convert_npz
+from onnxfit.data.tables import convert_table, is_table
 from onnxfit.errors import InvalidDataset
 from onnxfit.graph.files import is_zip
 from onnxfit.messages import DatasetFile
-from onnxfit.records import DatasetDescription
+from onnxfit.records import DatasetDescription, Notice
+from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
+from onnxfit.spec.tables import TableOptions
 
 
-def run(file: Path, name: str, scratch: Path) -> DatasetFile:
+@dataclass(frozen=True)
+class Conversion:
+    source: Path
+    name: str
+    target: Path
+    options: TableOptions
+    most_bytes: int
+
+
+def _table(each: Conversion) -> list[Notice]:
+    return convert_table(each.source, each.name, each.target, each.options, each.most_bytes)
+
+
+def _npz(each: Conversion) -> list[Notice]:
+    each.options.allow_only("an .npz file")
+    convert_npz(each.source, each.target, each.most_bytes)
+    return []
+
+
+# The first test that holds picks the converter. Any text passes for a table, so formats with a signature go before it.
+_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Conversion], list[Notice]]]] = [
+    (is_table, _table),
+    (is_zip, _npz),
+]
+
+
+def run(
+    file: Path,
+    name: str,
+    scratch: Path,
+    options: TableOptions | None = None,
+    most_bytes: int = DEFAULT_MAX_UNPACKED_SIZE,
+) -> DatasetFile:
     if not file.stat().st_size:
         raise InvalidDataset(f"The dataset {name!r} is empty.")
-    if not is_zip(file):
+    convert = next((convert for test, convert in _FORMATS if test(file)), None)
+    if not convert:
         raise InvalidDataset(
-            f"The dataset {name!r} is not an .npz file. Save it with `numpy.savez`, one array for each column.",
+            f"The dataset {name!r} is in no format that onnxfit reads. Send a table (CSV, TSV, Parquet, Excel or "
+            "JSON), arrays (such as .npz), or an archive of images.",
             "unsupported_format",
         )
     path = scratch / "columns.tar"
-    convert_npz(file, path)
+    warnings = convert(Conversion(file, name, path, options or TableOptions(), most_bytes))
     dataset = open_dataset(path)
-    return DatasetFile(path, DatasetDescription(rows=dataset.rows, columns=dataset.describe(), warnings=[]))
+    return DatasetFile(path, DatasetDescription(rows=dataset.rows, columns=dataset.describe(), warnings=warnings))

@@ -1,30 +1,42 @@
-from fastapi import APIRouter, Request
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
 
 from onnxfit.api import intake, uploads
 from onnxfit.api.context import RequestFolder, Service
 from onnxfit.api.creation import Creation
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
+from onnxfit.spec.tables import TableOptions
 from onnxfit.store import datasets
 from onnxfit.store.resources import Dataset, Page
 from onnxfit.store.rows import new_id
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 
-FILE = uploads.Field("file", "The data: an `.npz` file, in which each array is a column.")
+FILE = uploads.Field("file", "The data: a table, arrays, or an archive of images.")
 FIELDS = [FILE]
+
+
+class UploadQuery(TableOptions):
+    name: Name = None
 
 
 @router.post("", status_code=201, openapi_extra=uploads.documented(FIELDS))
 async def upload_dataset(
-    request: Request, service: Service, folder: RequestFolder, name: Name = None, key: IdempotencyKey = None
+    request: Request,
+    service: Service,
+    folder: RequestFolder,
+    query: Annotated[UploadQuery, Query()],
+    key: IdempotencyKey = None,
 ) -> Dataset:
     """Store a dataset, sent as multipart, or as the raw body with `name`."""
     upload = await uploads.receive(request, folder, FIELDS, service.settings.max_upload_size, "dataset")
-    creation = Creation(service, Dataset, upload, key, name)
+    name, options = query.name, TableOptions.model_validate(query.given)
+    creation = Creation(service, Dataset, upload, key, name, options)
     if answer := await creation.earlier_answer():
         return answer
     part = upload.required(FILE)
-    dataset = await intake.read_dataset(service, folder, new_id("data"), name or part.filename, part)
+    dataset = await intake.read_dataset(service, folder, new_id("data"), name or part.filename, part, options)
     return await creation.commit([dataset.file.path], dataset.insert)
 
 

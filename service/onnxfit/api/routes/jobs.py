@@ -16,6 +16,7 @@ from onnxfit.api.downloads import (
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit
 from onnxfit.api.waiting import job_once_ended
 from onnxfit.errors import Conflict, NotFound
+from onnxfit.spec.tables import TableOptions
 from onnxfit.store import curves, jobs, models
 from onnxfit.store.resources import Job, Page, Status
 
@@ -26,14 +27,19 @@ _JSON_SPEC = {"application/json": {"schema": {"$ref": "#/components/schemas/JobS
 
 @router.post("", status_code=202, openapi_extra=uploads.documented(submission.FIELDS, _JSON_SPEC))
 async def submit_job(
-    request: Request, response: Response, service: Service, folder: RequestFolder, key: IdempotencyKey = None
+    request: Request,
+    response: Response,
+    service: Service,
+    folder: RequestFolder,
+    options: Annotated[TableOptions, Query()],
+    key: IdempotencyKey = None,
 ) -> Job:
     """Queue a retraining: a JSON spec, or multipart with the files themselves.
 
     The spec is checked against the model and the data first. A refused request stores nothing.
     """
     upload = await uploads.receive(request, folder, submission.FIELDS, service.settings.max_upload_size)
-    job = await submission.submit(service, folder, upload, key)
+    job = await submission.submit(service, folder, upload, key, options)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return job
 
