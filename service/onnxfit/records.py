@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 
 class Notice(BaseModel):
@@ -51,6 +51,20 @@ class DatasetDescription(BaseModel):
     rows: int
     columns: list[ColumnInfo]
     warnings: list[Notice]
+
+
+class ColumnPreview(ColumnInfo):
+    min: int | float | None = Field(default=None, description="Of a column of numbers.")
+    max: int | float | None = None
+    distinct: list[str] | None = Field(default=None, description="The values of a text column with up to 100 of them.")
+
+
+class Preview(BaseModel):
+    columns: list[ColumnPreview]
+    rows: list[dict[str, JsonValue]] = Field(
+        description="By column. Null is a missing value. A row is cut to its first 64 values, or 500 letters.",
+        examples=[[{"X": [5.1, 3.5], "target": "setosa"}]],
+    )
 
 
 class Progress(BaseModel):

@@ -44,6 +44,7 @@ def test_the_loss_follows_from_the_graph_and_the_target(bench, width, ending, ta
     ("width", "ending", "target", "loss", "words"),
     [
         (1, "Sigmoid", LABELS, {}, "row 3: 2 is outside 0 to 1"),
+        (1, "Sigmoid", np.where(BITS, 1, -100), {}, "only `cross_entropy` can"),
         (3, "Softmax", np.eye(4)[np.arange(30) % 4, :3], {}, "must sum to 1"),
         (3, None, LABELS, {"output_kind": "probabilities"}, "does not suit"),
         (3, "Softmax", LABELS, {"output_kind": "values"}, "does not suit"),

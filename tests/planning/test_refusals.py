@@ -70,6 +70,8 @@ def test_a_fault_in_the_validation_dataset_says_so(bench):
         ({"replicas": 2}, "replicas is not supported yet"),
         ({"optimizer": {"kind": "sgd", "nesterov": True}}, "needs a momentum"),
         ({"optimizer": {"kind": "adam", "momentum": 0.9}}, "momentum"),
+        ({"require": [{"metric": "top_0_accuracy"}]}, "require.0.metric"),
+        ({"losses": [{"weight": 0}]}, "weight of 0"),
         ({"early_stopping": {}}, "needs validation"),
         ({"optimizer": {"kind": "adamw", "sparse": True}}, "cannot apply weight_decay"),
         ({"losses": [{"kind": "mse", "label_smoothing": 0.1}]}, "mse takes no label_smoothing"),

@@ -164,3 +164,34 @@ def test_a_resume_that_cannot_work_is_refused_at_submission(bench, model, spec, 
 
     with pytest.raises(InvalidSpec, match=words):
         bench.check(model, DATA, resume_from=first, **spec)
+
+
+def test_a_resume_that_would_change_what_the_weights_mean_is_refused(bench):
+    model, data = models.mlp((3, 2)), models.classification(features=3, classes=2)
+    table = dict(zip("abc", data["X"].T, strict=True)) | {"target": np.array(["no", "yes"])[data["target"]]}
+    spec = {"classes": ["yes", "no"], "validation": {"fraction": 0.3}, **ADAM}
+    spec["resume_from"] = bench.job_id(bench.train(model, table, epochs=1, **spec))
+
+    assert bench.train(model, table, **spec).result.improved
+    for change, words in [
+        ({"inputs": {"X": ["c", "b", "a"]}}, "fed 'X' with 'a', 'b', 'c'"),
+        ({"classes": None}, "had the classes 'yes', 'no'"),
+        ({"seed": 1}, "trained on rows that this `validation` would hold out"),
+    ]:
+        with pytest.raises(InvalidSpec, match=words):
+            bench.check(model, table, **spec | change)
+
+
+def test_a_validation_dataset_never_gets_classes_of_its_own(bench):
+    data = models.classification()
+    other = bench.dataset_id(data | {"target": data["target"] + 1})
+
+    with pytest.raises(InvalidSpec, match="validation dataset: its labels are 1, 2, 3"):
+        bench.check(models.mlp((10, 3)), data, validation={"dataset_id": other})
+
+
+def test_a_watched_metric_that_the_rows_cannot_define_is_refused(bench):
+    data = DATA | {"target": np.arange(100) < 2}
+
+    with pytest.raises(InvalidSpec, match="'auc' is not defined"):
+        bench.check(models.mlp(ending="Sigmoid"), data, validation={"fraction": 0.05}, early_stopping={"metric": "auc"})

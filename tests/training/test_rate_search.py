@@ -59,3 +59,13 @@ def test_a_group_with_its_own_rate_keeps_it(bench):
     assert (job.spec.groups[0].optimizer.learning_rate, job.spec.groups[0].schedule.kind) == (0, "constant")
     assert job.spec.optimizer.learning_rate > 0
     assert job.model.graph.initializer[0] == model.graph.initializer[0]
+
+
+@pytest.mark.parametrize("spec", [{"lora": {"match": ["W0"]}}, {"precision": "fp16"}, {"groups": [{"match": ["*"]}]}])
+def test_the_reported_spec_has_no_auto_left_and_repeats_the_run(bench, spec):
+    model, data = models.mlp(), models.regression(320)
+    job = bench.train(model, data, epochs=3, **spec)
+    reported = job.spec.model_dump(mode="json", exclude={"model_id", "dataset_id"})
+
+    assert "auto" not in str(reported)
+    assert bench.train(model, data, **reported).model == job.model

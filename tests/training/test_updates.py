@@ -140,12 +140,21 @@ def test_mixed_precision_comes_near_full_precision(bench, mode, precision, toler
 
 
 def test_an_fp16_step_that_overflows_changes_nothing_and_lowers_the_scale(bench, mode):
-    data = DATA | {"target": 300 * DATA["target"]}
-    spec = {"optimizer": {"kind": "sgd", "learning_rate": 1e-4}, "precision": "fp16", "compile": mode}
-    job = bench.train(MODEL, data, batch_size=100, epochs=12, shuffle=False, **spec)
+    data = DATA | {"target": DATA["target"] * np.repeat([[1], [3000]], 50, axis=0)}
+    spec = {"optimizer": {"kind": "sgd", "learning_rate": 1e-5}, "precision": "fp16", "compile": mode}
+    job = bench.train(MODEL, data, batch_size=50, epochs=16, shuffle=False, **spec)
 
-    first, second, *_, last = job.curves["train/loss"]
-    assert first == second > last
+    first, second, *_, last = job.step_curves["train/loss"][1::2]
+    assert first == pytest.approx(second, rel=1e-6)
+    assert last < 0.9999 * first
+
+
+def test_fp16_starts_from_a_scale_that_suits_the_loss(bench):
+    data = DATA | {"target": 3e5 * DATA["target"]}
+    spec = {"optimizer": {"learning_rate": 0.01}, "max_steps": 2, "shuffle": False}
+    wanted = models.initializers(bench.train(MODEL, data, **spec).model)
+
+    plain_torch.assert_same(bench.train(MODEL, data, precision="fp16", **spec), {"W2": wanted["W2"]}, tolerance=1e-3)
 
 
 def looked_up(index=np.int64, dtype=np.float32, batch="N"):
@@ -154,16 +163,14 @@ def looked_up(index=np.int64, dtype=np.float32, batch="N"):
     nodes = [node("Gather", ["table", name], [f"{name}_rows"]) for name in "ab"]
     nodes.append(node("Add", ["a_rows", "b_rows"], ["Y"]))
     inputs, outputs = [value(name, [batch], kinds[0]) for name in "ab"], [value("Y", [batch, 4], kinds[1])]
-    ids = np.random.default_rng(0).integers(-5, 20, size=(2, 70)).astype(index)
+    ids = np.random.default_rng(0).integers(0, 20, size=(2, 70)).astype(index)
     data = {"a": ids[0], "b": ids[1], "target": random(1, 70, 4, dtype=dtype)}
     return model_of(nodes, inputs, outputs, {"table": random(0, 50, 4, dtype=dtype)}), data
 
 
 def table_loss(sparse):
     def loss(w, batch):
-        return F.mse_loss(
-            sum(F.embedding(batch[name] % 50, w["table"], sparse=sparse) for name in "ab"), batch["target"]
-        )
+        return F.mse_loss(sum(F.embedding(batch[name], w["table"], sparse=sparse) for name in "ab"), batch["target"])
 
     return loss
 

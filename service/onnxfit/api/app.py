@@ -8,7 +8,7 @@ from fastapi import Depends, FastAPI
 from onnxfit.api import problems
 from onnxfit.api.context import Context
 from onnxfit.api.parameters import check_url
-from onnxfit.api.routes import datasets, health, job_graphs, jobs, model_trials, models, workers
+from onnxfit.api.routes import dataset_previews, datasets, health, job_graphs, jobs, model_trials, models, workers
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 
@@ -33,7 +33,7 @@ def create_app(store: Store, settings: Settings, stopping: threading.Event) -> F
         redoc_url=None,
     )
     app.state.context = Context(store, settings, stopping)
-    for module in (models, model_trials, datasets, jobs, job_graphs, workers, health):
+    for module in (models, model_trials, datasets, dataset_previews, jobs, job_graphs, workers, health):
         app.include_router(module.router)
     problems.install(app)
     return app

@@ -26,7 +26,7 @@ def convert_npz(source: Path, target: Path, most_bytes: int) -> None:
         with zipfile.ZipFile(source) as archive:
             members = [each for each in archive.infolist() if not each.is_dir() and "__MACOSX" not in each.filename]
             columns = [_column(archive, member, target.parent) for member in members]
-            _check_rows(columns)
+            check_rows(columns)
             check_unpacked_size(sum(member.file_size for member in members), most_bytes, "The .npz file")
             write_dataset(target, columns)
     except _DAMAGE as error:
@@ -42,6 +42,22 @@ def _column(archive: zipfile.ZipFile, member: zipfile.ZipInfo, scratch: Path) ->
         except _BAD_HEADER:
             raise InvalidDataset(f"The zip's member {member.filename!r} is not a NumPy array.") from None
         start = file.tell()
+    stored = stored_dtype(name, dtype, shape)
+    if min(shape) < 0 or member.file_size - start != math.prod(shape) * dtype.itemsize:
+        raise InvalidDataset(f"The array {name!r} does not hold as many values as its shape {list(shape)} says.")
+
+    def content() -> Iterator[bytes]:
+        with archive.open(member) as file:
+            file.read(start)
+            yield from converted(
+                _transposed(file, dtype, shape, scratch) if fortran_order else _pieces(file, dtype), stored
+            )
+
+    return ColumnSource(name, stored, shape, content())
+
+
+def stored_dtype(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.dtype[Any]:
+    """The type of the column that such an array becomes. Refuses one that cannot be a column."""
     if dtype.hasobject:
         raise InvalidDataset(
             f"The array {name!r} holds Python objects, which only a pickle can store. Give it a type before saving, "
@@ -51,19 +67,13 @@ def _column(archive: zipfile.ZipFile, member: zipfile.ZipInfo, scratch: Path) ->
         raise InvalidDataset(f"The array {name!r} has the type {dtype}. Use numbers, truth values or text.")
     if not shape:
         raise InvalidDataset(f"The array {name!r} is a single value, but a column has one entry for each row.")
-    if min(shape) < 0 or member.file_size - start != math.prod(shape) * dtype.itemsize:
-        raise InvalidDataset(f"The array {name!r} does not hold as many values as its shape {list(shape)} says.")
-    stored = np.dtype(f"U{dtype.itemsize}") if dtype.kind == "S" else dtype.newbyteorder("=")
+    return np.dtype(f"U{dtype.itemsize}") if dtype.kind == "S" else dtype.newbyteorder("=")
 
-    def content() -> Iterator[bytes]:
-        with archive.open(member) as file:
-            file.read(start)
-            pieces = _transposed(file, dtype, shape, scratch) if fortran_order else _pieces(file, dtype)
-            for piece in pieces:
-                text = np.strings.decode(piece, "utf-8", "replace") if dtype.kind == "S" else piece
-                yield text.astype(stored, copy=False).tobytes()
 
-    return ColumnSource(name, stored, shape, content())
+def converted(pieces: Iterator[Any], stored: np.dtype[Any]) -> Iterator[bytes]:
+    for piece in pieces:
+        text = np.strings.decode(piece, "utf-8", "replace") if piece.dtype.kind == "S" else piece
+        yield text.astype(stored, copy=False).tobytes()
 
 
 def _pieces(file: IO[bytes], dtype: np.dtype[Any]) -> Iterator[Any]:
@@ -80,9 +90,9 @@ def _transposed(file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...], s
     path.unlink()
 
 
-def _check_rows(columns: list[ColumnSource]) -> None:
+def check_rows(columns: list[ColumnSource]) -> None:
     if not columns:
-        raise InvalidDataset("The .npz file holds no arrays.")
+        raise InvalidDataset("The file holds no arrays.")
     first, seen = columns[0], set()
     for column in columns:
         if not column.name:

@@ -98,7 +98,7 @@ class StoredLiteral(Stored):
         self.values, self.dtype, self.shape = values, values.dtype, values.shape
 
     def read(self) -> Array:
-        return self.values
+        return self.values.copy()
 
 
 def densified(sparse: SparseTensorProto, folder: Path | None) -> StoredLiteral:

@@ -38,8 +38,8 @@ def is_sinusoid(values: Array) -> bool:
     if table.ndim < 2 or np.abs(table).max() > 1.001 or is_uniform(table):
         return False
     first, second = table.reshape(-1, table.shape[-1])[:2]
-    # A learned table may have a row of zeros for padding. In a table of sines, the next row holds sin 1.
-    return bool(np.isin(first, (0, 1)).all() and (first.any() or np.isclose(second, np.sin(1), atol=1e-3).any()))
+    has_position_one = np.isclose(second[:, None], [np.sin(1), np.cos(1)], atol=1e-3).any()
+    return bool(np.isin(first, (0, 1)).all() and has_position_one)
 
 
 def is_falling(values: Array) -> bool:

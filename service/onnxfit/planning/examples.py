@@ -10,6 +10,7 @@ import numpy as np
 from onnxfit.data.columns import Array, Dataset
 from onnxfit.data.feeds import Binding, RowFeed
 from onnxfit.data.lazy import LazyColumn
+from onnxfit.planning.padding import Padding
 from onnxfit.planning.terms import Term
 
 Values = TypeVar("Values")
@@ -30,6 +31,7 @@ class Examples:
     binding: Binding
     terms: list[Term]
     weights: RowFeed | None = None
+    padding: Padding | None = None  # if batches may be cut to their longest row
 
     @cached_property
     def feeds(self) -> list[RowFeed]:
@@ -52,6 +54,9 @@ class Examples:
         for term, target in zip(self.terms, batch.targets, strict=True):
             counts |= True if target is None else term.counts(target)
         return counts if batch.weights is None else counts & (batch.weights > 0)
+
+    def unpadded(self, flat: list[Array]) -> list[Array]:
+        return self.padding.cut(flat, self.padding.lengths(flat).max()) if self.padding else flat
 
     def in_epoch(self, seed: int, epoch: int) -> "Examples":
         """With this epoch's flips and crops."""

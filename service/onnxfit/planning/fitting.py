@@ -13,7 +13,9 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import imputed_inputs, inputs_of, sequence_first_inputs
 from onnxfit.graph.scores import Reading
 from onnxfit.planning.examples import Examples
+from onnxfit.planning.lookups import check_indices
 from onnxfit.planning.outputs import choose_term
+from onnxfit.planning.padding import needless_padding
 from onnxfit.planning.pairing import Tokens
 from onnxfit.planning.probing import probe
 from onnxfit.planning.sources import TARGET_NAMES, job_target, sources_of, target_of
@@ -37,7 +39,8 @@ def fit(
     used = [each for each in inputs_of(model) if each.name in needed]
     binding = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
     names = _computable(wanted, losses, survey, binding, dataset)
-    outputs = probe(judge_for(model, [Reading(name) for name in names]), names, binding, dataset)
+    judge = judge_for(model, [Reading(name) for name in names])
+    outputs = probe(judge, names, binding, dataset)
 
     fed = {column for columns in binding.columns().values() for column in columns}
     has_own_loss = any(output.row_shape is None or "loss" in output.name.lower() for output in outputs)
@@ -58,13 +61,18 @@ def fit(
     terms = _named_apart(terms, spec.losses)
 
     read = survey.program.graph.pruned(survey.tensor_behind(term.reading.output) for term in terms).inputs
-    binding = binding.only(read)
+    probed, binding = binding, binding.only(read)
     if any(term.needs_single_rows for term in terms):
         binding = replace(binding, fixed_rows=1)
     if not binding.rows:
         raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
-    examples = Examples(dataset, np.arange(dataset.rows), binding, terms, sample_weights(weights, dataset, terms))
-    return _filled_in(spec, sources, read, terms), examples
+    same_inputs = list(probed.rows) == list(binding.rows) and probed.fixed_rows == binding.fixed_rows
+    padding = needless_padding(judge, [term.reading.output for term in terms], probed, dataset) if same_inputs else None
+    examples = Examples(
+        dataset, np.arange(dataset.rows), binding, terms, sample_weights(weights, dataset, terms), padding
+    )
+    check_indices(survey, examples)
+    return _filled_in(spec, dataset, sources, read, terms), examples
 
 
 def _tokens(binding: Binding, dataset: Dataset) -> Tokens | None:
@@ -146,8 +154,13 @@ def _named_apart(terms: list[Term], given: list[Loss]) -> list[Term]:
     return terms
 
 
-def _filled_in(spec: JobSpec, sources: dict[str, Source], read: list[str], terms: list[Term]) -> JobSpec:
+def _filled_in(
+    spec: JobSpec, dataset: Dataset, sources: dict[str, Source], read: list[str], terms: list[Term]
+) -> JobSpec:
     first = next((term.spec for term in terms if term.spec.target is not None), terms[0].spec)
+    meant = [job_target(spec, dataset)] if spec.target else []
+    if meant and first.target is not None and not any(term.spec.target in meant for term in terms):
+        raise InvalidSpec("`target` is given, but every loss has a target of its own.")
     if spec.target and first.target is None:
         raise InvalidSpec("`target` is given, but an `output` loss takes none. Bind the graph's label with `inputs`.")
     if spec.classes and not any(term.spec.classes == spec.classes for term in terms):

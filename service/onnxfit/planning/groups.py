@@ -44,6 +44,8 @@ def plan_groups(
             raise InvalidSpec(
                 f"`sparse` updates leave most rows of {listed(tables)} alone, so they cannot apply a `penalty`."
             )
+        if place is not None and own.optimizer and optimizer.sparse and not tables:
+            raise InvalidSpec(f"`groups[{place}]` is `sparse`, but has no table that the graph only looks rows up in.")
         wanted = _changes_no_result(optimizer, penalty) if optimizer.sparse is None else optimizer.sparse
         sparse = tables if wanted else []
         return GroupPlan(place, names, sparse, optimizer.model_copy(update={"sparse": bool(sparse)}), schedule, penalty)
@@ -60,9 +62,9 @@ def with_groups(spec: JobSpec, groups: list[GroupPlan]) -> JobSpec:
     own = list(spec.groups)
     for group in groups:
         settings = {"optimizer": group.optimizer, "schedule": group.schedule, "penalty": group.penalty}
-        if group.place is None:
+        if group is groups[0]:  # if that is not the job's own, every group has all its settings, and these are unused
             spec = spec.model_copy(update=settings)
-        else:
+        if group.place is not None:
             own[group.place] = own[group.place].model_copy(update=settings)
     return spec.model_copy(update={"groups": own})
 

@@ -82,7 +82,7 @@ def _labels(target: Target) -> list[Label]:
 
 
 def _indicated(target: Target) -> list[Label]:
-    columns = [target.dataset.columns[name] for name in target.columns]
+    columns = [target.dataset.columns[name][:] for name in target.columns]
     if any(each.dtype.kind == "U" or each.min() < 0 or each.max() > 1 for each in columns):
         raise InvalidSpec(
             f"The target {listed(target.columns)} has {target.shape[0]} values in a row, so for a head each must be "

@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.planning.examples import Examples
 from onnxfit.planning.terms import Term
 from onnxfit.spec import JobSpec
 
@@ -47,6 +50,23 @@ def choose_metrics(spec: JobSpec, terms: list[Term], rows: int) -> tuple[list[st
     return [name for name in chosen if name != "loss"], reported
 
 
+def check_watched(spec: JobSpec, reported: dict[str, Reported], examples: Examples) -> None:
+    """A score that decides something must be defined on the rows that it is measured on."""
+    for name in (each.metric for each in (*spec.require, spec.early_stopping) if each):
+        if name in reported and reported[name].metric in ("auc", "r2"):
+            term = examples.terms[reported[name].term]
+            assert term.target is not None
+            first = term.target.take(examples.dataset, examples.rows[:1])
+            parts = np.array_split(examples.rows, 1 + len(examples.rows) * first.size // 2**22)
+            if (first == first.flat[0]).all() and all(
+                (term.target.take(examples.dataset, rows) == first).all() for rows in parts
+            ):
+                raise InvalidSpec(
+                    f"{name!r} is not defined: the {len(examples.rows)} rows that it is measured on all have the same "
+                    "target. Validate on more rows, or watch another metric."
+                )
+
+
 def top_k(metric: str) -> int | None:
     k = metric.removeprefix("top_").removesuffix("_accuracy")
     return int(k) if k.isdecimal() and metric == f"top_{int(k)}_accuracy" else None
@@ -71,4 +91,6 @@ def _fits(metric: str, term: Term, rows: int) -> bool:
         return term.classifies and rows * math.prod(term.row_shape or ()) <= _MOST_SCORES_RANKED
     if metric in ("accuracy", "f1"):
         return term.classifies
-    return term.class_axis is not None and (metric == "perplexity" or top_k(metric) is not None)
+    return term.class_axis is not None and (
+        (metric == "perplexity" and not term.soft_labels) or top_k(metric) is not None
+    )

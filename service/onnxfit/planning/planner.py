@@ -18,7 +18,7 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.fitting import fit
 from onnxfit.planning.groups import plan_groups, with_groups
 from onnxfit.planning.head import starting_model
-from onnxfit.planning.metrics import choose_metrics
+from onnxfit.planning.metrics import check_watched, choose_metrics
 from onnxfit.planning.plan import MOST_TRAINING_ROWS_MEASURED, Length, Plan
 from onnxfit.planning.preparation import prepare
 from onnxfit.planning.selection import select
@@ -70,6 +70,7 @@ def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     plan = Plan(
         spec, source, model, program, weights, groups, adapters, statistics, train, validation, length, reported, []
     )
+    check_watched(spec, reported, plan.measured)
     return replace(plan, warnings=[*data.warnings, *noted, *warnings, *_warnings(plan, files)])
 
 
@@ -92,6 +93,11 @@ def _examples(
                 spec.model_copy(update={"ignore": []}), spec.validation.dataset_id, survey.model, files, scratch
             )
             (_, validation), warnings = fit(other.spec, survey, other.dataset, graphs), other.warnings
+            for term, own in zip(train.terms, validation.terms, strict=True):
+                if own.spec.classes != term.spec.classes:
+                    raise InvalidSpec(
+                        f"its labels are {listed(own.spec.classes or ())}, unlike training's.", "unknown_class"
+                    )
         except InvalidSpec as refusal:
             raise InvalidSpec(f"In the validation dataset: {refusal.detail}", refusal.code) from None
     weighting.check_some_row_counts(train, "training")

@@ -9,9 +9,10 @@ import numpy as np
 from onnxfit.data.binding import column_like, columns_of
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.lazy import missing_rows
+from onnxfit.data.parts import with_parts
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import imputed_inputs
+from onnxfit.graph.interface import INPUTS_KEY, imputed_inputs, recorded
 from onnxfit.planning import images, texts
 from onnxfit.planning.prepared import Prepared
 from onnxfit.planning.sources import columns_apart, sources_of
@@ -20,7 +21,9 @@ from onnxfit.spec import JobSpec, Text
 
 
 def prepare(spec: JobSpec, dataset_id: str, model: OnnxFile, files: Mapping[str, Path], scratch: Path) -> Prepared:
-    stored = open_dataset(files[dataset_id])
+    named = [spec.target, spec.sample_weight, *spec.inputs.values(), *(loss.target for loss in spec.losses)]
+    named += [[str(each) for each in columns] for columns in recorded(model, INPUTS_KEY).values()]
+    stored = with_parts(open_dataset(files[dataset_id]), (column for each in named for column in columns_of(each)))
     prepared = images.decode(texts.tokenise(Prepared(spec, stored), model, files, scratch), model)
     spec, dataset, imputed = prepared.spec, prepared.dataset, imputed_inputs(model.program)
     sources = sources_of(spec, model, dataset, model.program.graph.inputs)

@@ -151,6 +151,9 @@ def _cross_entropy(term: Term, pair: Pairing) -> Term:
 def _binary_cross_entropy(term: Term, pair: Pairing) -> Term:
     values = [] if pair.is_text else pair.two_values or []
     other_labels = len(values) == 2 and (values[0] < 0 or values[1] > 1)
+    if not pair.is_text:
+        why = "marks a label to ignore, which only `cross_entropy` can do"
+        refuse_first(pair.columns[0], pair.values, lambda block: block == IGNORED, why, "bad_target")
     if len(pair.columns) == 1 and (pair.is_text or term.spec.classes or other_labels):
         term = _with_labels(term, pair, 2, pair.float, pair.shape)
     else:

@@ -121,11 +121,24 @@ class JobSpec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _auto_rate_goes_with_cosine(cls, given: Any) -> Any:
-        optimizer = given.get("optimizer", {}) if isinstance(given, dict) else None
-        if isinstance(optimizer, dict) and optimizer.get("learning_rate", "auto") == "auto" and "schedule" in given:
-            return given | {"schedule": with_kind(given["schedule"], "cosine")}
-        return given
+    def _kinds_that_are_left_out(cls, given: Any) -> Any:
+        """A group's optimizer is of the job's kind, and a schedule for a rate of `auto` is cosine."""
+        if not isinstance(given, dict) or not isinstance(optimizer := given.get("optimizer", {}), dict):
+            return given
+
+        def completed(part: Any) -> Any:
+            if not isinstance(part, dict):
+                return part
+            own = with_kind(part.get("optimizer") or optimizer, optimizer.get("kind", "adam"))
+            is_auto = isinstance(own, dict) and own.get("learning_rate", "auto") == "auto"
+            filled = {
+                "optimizer": own,
+                "schedule": with_kind(part.get("schedule"), "cosine" if is_auto else "constant"),
+            }
+            return part | {name: section for name, section in filled.items() if part.get(name)}
+
+        groups = given.get("groups")
+        return completed(given) | ({"groups": list(map(completed, groups))} if isinstance(groups, list) else {})
 
     @model_validator(mode="after")
     def _sections_go_together(self) -> Self:
@@ -135,6 +148,8 @@ class JobSpec(Section):
             raise ValueError("lora adapts the weights that the model has, so init must be keep")
         if self.head and any(each.min_gain is not None for each in self.require):
             raise ValueError("a new head has no score before training to gain on, so require takes at_least or at_most")
+        if not any(loss.weight for loss in self.losses):
+            raise ValueError("every loss has a weight of 0, so nothing would be learned")
         if self.train is None:
             self.train = [] if self.lora else ["*"]
         return self

@@ -6,7 +6,9 @@ from pydantic import Field, model_validator
 
 from onnxfit.spec.base import Count, NonNegative, Section
 
-Metric = Annotated[str, Field(pattern=r"^(accuracy|top_[1-9]\d{0,5}_accuracy|f1|auc|mae|rmse|r2|perplexity)$")]
+_METRICS = r"accuracy|top_[1-9]\d{0,5}_accuracy|f1|auc|mae|rmse|r2|perplexity"
+Metric = Annotated[str, Field(pattern=f"^({_METRICS})$")]
+Score = Annotated[str, Field(pattern=f"^(loss|{_METRICS})(/.+)?$")]  # perhaps of one loss among several
 
 
 class Validation(Section):
@@ -37,7 +39,7 @@ class EarlyStopping(Section):
 
     patience: Count = 5
     """How many validations in a row may fail to improve."""
-    metric: str = "loss"
+    metric: Score = "loss"
     min_delta: NonNegative = 0.0
     """A smaller improvement does not renew the patience."""
 
@@ -45,7 +47,7 @@ class EarlyStopping(Section):
 class Requirement(Section):
     """What the result must achieve. A miss fails the job with `requirement_not_met`, and no model is returned."""
 
-    metric: str = "loss"
+    metric: Score = "loss"
     min_gain: float | None = None
     """How much better than before: a fall in a loss or an error, a rise in any other metric. Default: 0, unless a
     bound is given."""

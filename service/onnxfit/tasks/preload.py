@@ -9,4 +9,4 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 import torch._dynamo  # `torch.optim` and tracing import these on first use
 import torch._inductor.config  # noqa: F401
 
-from onnxfit.tasks import check_spec, devices, draw_model, inspect_model, predict, read_dataset, train  # noqa: F401
+from onnxfit.tasks import check_spec, devices, draw_model, inspect_model, predict, preview_dataset, read_dataset, train  # noqa: F401

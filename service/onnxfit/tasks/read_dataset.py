@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxfit.data.arrays import convert_npy, convert_safetensors, is_npy, is_safetensors
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.npz import convert_npz
 from onnxfit.data.tables import convert_table, is_table
@@ -34,8 +35,22 @@ def _npz(each: Conversion) -> list[Notice]:
     return []
 
 
+def _npy(each: Conversion) -> list[Notice]:
+    each.options.allow_only("an .npy file")
+    convert_npy(each.source, each.name, each.target)
+    return []
+
+
+def _safetensors(each: Conversion) -> list[Notice]:
+    each.options.allow_only("a safetensors file")
+    convert_safetensors(each.source, each.target)
+    return []
+
+
 # The first test that holds picks the converter. Any text passes for a table, so formats with a signature go before it.
 _FORMATS: list[tuple[Callable[[Path], bool], Callable[[Conversion], list[Notice]]]] = [
+    (is_npy, _npy),
+    (is_safetensors, _safetensors),
     (is_table, _table),
     (is_zip, _npz),
 ]

@@ -56,6 +56,12 @@ def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrain
     verify_loss_graphs(plan)
     what = "the model with its new head" if plan.spec.head else "the uploaded model"
     before = _check_and_measure(plan, module, plan.model, what, channel)
+    if before.far_off and plan.spec.init == "keep" and not plan.spec.head:
+        detail = (
+            f"Before training, the model does far worse on {listed(before.far_off)} than a constant guess would. Its "
+            "inputs may need the scaling or the column order that it was trained with, or the target other units."
+        )
+        channel.send(Report(warnings=[Notice(code="inputs_may_need_scaling", detail=detail)]))
     finished, best_epoch = _train(plan, module, assignment, channel, scratch)
     if not finished:
         return None
@@ -97,6 +103,8 @@ def _train(
             checkpoint.resume(trainer, origin, assignment.files[plan.spec.resume_from])
         else:
             initialise(plan, module)
+        if not assignment.checkpoint:
+            engine.step.calibrate(engine.batch(plan.train.rows[: engine.batch_size]))
         engine.prepare(should_stop)
         if any(group.rate is None for group in engine.step.groups):
             choose_rates(plan, engine, should_stop)

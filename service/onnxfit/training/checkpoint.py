@@ -35,6 +35,7 @@ def save(trainer: Trainer, origin: str, path: Path) -> None:
         "version": FORMAT_VERSION,
         "origin": origin,
         "optimizers": _optimizers(trainer.plan),
+        "meaning": _meaning(trainer.plan),
         "rates": {name: group.rate for group in step.groups for name in group.weights},
         "steps_done": trainer.steps_done,
         "steps_per_epoch": trainer.plan.length.steps_per_epoch,
@@ -75,6 +76,7 @@ def resume(trainer: Trainer, origin: str, path: Path) -> None:
                 "`resume_from` names a job on another model, or with another `head` or seed for it. Give that job's "
                 "own; or, to start from its result with a fresh optimizer, leave `resume_from` out."
             )
+        _check_meaning(plan, position["meaning"])
         ours, theirs, stored = _optimizers(plan), position["optimizers"], set(file.keys())
         differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
         differing = differing or [
@@ -120,6 +122,41 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
             yield file, position
     except SafetensorError as error:
         raise TrainingFailed(f"The checkpoint cannot be read: {first_line(error)}", "bad_checkpoint") from error
+
+
+def _meaning(plan: Plan) -> dict[str, Any]:
+    """What the weights were trained to mean, and on which rows."""
+    train = plan.train
+    first_rows = [each.tolist() if each.dtype == object else each.tobytes() for each in train.take(np.arange(1))]
+    return {
+        "columns": train.binding.columns(),
+        "classes": {term.reading.output: term.spec.classes for term in train.terms},
+        "lora": {adapter.matrix: adapter.scale for adapter in plan.adapters},
+        "dataset": hashlib.sha256(repr((train.dataset.rows, first_rows)).encode()).hexdigest(),
+        "rows": hashlib.sha256(train.rows.tobytes()).hexdigest(),
+    }
+
+
+def _check_meaning(plan: Plan, earlier: dict[str, Any]) -> None:
+    now = _meaning(plan)
+    for name, columns in now["columns"].items():
+        if columns != (before := earlier["columns"].get(name, columns)) and set(columns) & set(before):
+            raise InvalidSpec(
+                f"The job in `resume_from` fed {name!r} with {listed(before, 30)}. Give those in `inputs`."
+            )
+    for output, classes in now["classes"].items():
+        if classes and classes != (before := earlier["classes"].get(output) or classes):
+            raise InvalidSpec(
+                f"The job in `resume_from` had the classes {listed(before, 30)}. Give those in `classes`."
+            )
+    if now["lora"] != earlier["lora"]:
+        raise InvalidSpec("`resume_from` needs the same `lora` as that job.")
+    holds_out = plan.spec.validation and plan.spec.validation.fraction
+    if holds_out and now["dataset"] == earlier["dataset"] and now["rows"] != earlier["rows"]:
+        raise InvalidSpec(
+            "The job in `resume_from` trained on rows that this `validation` would hold out. Give the same "
+            "`validation` and `seed`, or a validation dataset."
+        )
 
 
 def _optimizers(plan: Plan) -> dict[str, str]:

@@ -32,7 +32,8 @@ class Engine:
         self._arguments: list[Tensor] = []
         self._eager_seconds = float("inf")  # for one step, at best
         self._eager_runs = 0
-        self._recurrent = any(node.op_type in _UNROLLED for node in plan.program.graph.walk())
+        recurrent = any(node.op_type in _UNROLLED for node in plan.program.graph.walk())
+        self._eager_is_better = recurrent or bool(plan.train.padding)  # a compiled step computes all the padding
         self._nodes = plan.spec.accumulation * sum(1 for _ in plan.program.graph.walk())
 
     @property
@@ -69,6 +70,9 @@ class Engine:
         if batches and self._compiled and size == self.batch_size:
             measures[taken] = self._run_compiled(self._compiled, batches, steps[taken], rates[taken])
         elif batches:
+            if padding := self.plan.train.padding:
+                lengths = padding.lengths(arrays).reshape(count, size).max(axis=1)[taken].tolist()
+                batches = [tuple(padding.cut(*each)) for each in zip(batches, lengths, strict=True)]
             measures[taken] = self._run_eagerly(batches, steps[taken], rates[taken])
             if self.plan.spec.compile == "auto" and size == self.batch_size:
                 self._consider_compiling(self.plan.length.steps - int(steps[-1]) - 1)
@@ -102,7 +106,7 @@ class Engine:
 
     def _consider_compiling(self, steps_left: int) -> None:
         if (
-            self._compiled or self.why_eager or self._recurrent or self._eager_runs < 2
+            self._compiled or self.why_eager or self._eager_is_better or self._eager_runs < 2
         ):  # the first run pays for warming up
             return
         left = self._eager_seconds * steps_left

@@ -26,6 +26,7 @@ Predict = Callable[[list[Array]], Mapping[str, Tensor]]
 class Measured:
     scores: dict[str, float]  # the loss, and each metric
     classifier: Classification | None  # of the first loss that has classes
+    far_off: list[str]  # the losses on which the model does far worse than a constant guess
 
 
 def by_module(module: OnnxModule, examples: Examples) -> Predict:
@@ -60,14 +61,14 @@ def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.dev
     gatherers: dict[int, Classification | Regression] = {}
     for at, loss in enumerate(losses):
         metrics = {each.metric for each in plan.reported.values() if each.term == at} - {"loss"}
-        if loss.term.classifies or metrics:
+        if loss.term.classifies or metrics or loss.spec.kind in ("mse", "mae", "huber"):
             gatherers[at] = Classification(loss, metrics) if loss.term.classifies else Regression()
     # A step's loss is summed over all its batches, so it is the steps that a mean of sums is taken over.
     for arrays in examples.in_order(plan.spec.batch_size * plan.spec.accumulation):
         sums = np.zeros((2, len(losses)))
         for start in range(0, len(arrays[0]), plan.spec.batch_size):
             part = [array[start : start + plan.spec.batch_size] for array in arrays]
-            outputs, batch = predict(part), examples.batch(on_device(part, device))
+            outputs, batch = predict(examples.unpadded(part)), examples.batch(on_device(part, device))
             for at, (loss, target) in enumerate(zip(losses, batch.targets, strict=True)):
                 output = loss.as_rows(outputs[loss.term.reading.name], batch.rows)
                 sums[0, at] += float(loss.total(output, target, batch.weights))
@@ -81,4 +82,5 @@ def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.dev
     for name, each in plan.reported.items():
         scores[name] = float(means[each.term]) if each.metric == "loss" else gatherers[each.term].score(each.metric)
     classifier = next((each for each in gatherers.values() if isinstance(each, Classification)), None)
-    return Measured(scores, classifier)
+    far_off = [losses[at].term.name for at, each in gatherers.items() if each.is_far_off()]
+    return Measured(scores, classifier, far_off)

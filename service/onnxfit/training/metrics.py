@@ -14,6 +14,7 @@ from onnxfit.records import ClassScores
 from onnxfit.training.losses import LossFunction
 
 _MOST_CLASSES_LISTED = 1000
+_FAR_OFF = 5  # times the error of a constant guess
 
 
 class Regression:
@@ -36,6 +37,9 @@ class Regression:
             return float((1 - square / variance)[variance > 0].mean())
         return float(absolute.mean() if metric == "mae" else square.mean().sqrt())
 
+    def is_far_off(self) -> bool:
+        return self.score("r2") < -(_FAR_OFF**2)
+
 
 class Classification:
     """A single yes-or-no output has two classes. With several, each is a class that rows are in or not."""
@@ -46,7 +50,7 @@ class Classification:
         self.multi_label = self.term.class_axis is None and len(shape) == 1
         classes = shape[0] if self.multi_label else self.term.class_count or 2
         self.counts = np.zeros((3, classes), np.int64)  # how often each was the truth, the prediction, and both
-        self.sums = dict.fromkeys([*metrics, "accuracy"], 0.0)
+        self.sums = dict.fromkeys([*metrics, "accuracy", "perplexity"], 0.0)
         self.entries = 0
         self.ranked: list[tuple[Array, Array]] = []  # scores and truths, for AUC
 
@@ -70,8 +74,7 @@ class Classification:
         for metric in self.metrics:
             if k := top_k(metric):
                 self.sums[metric] += int((logits.topk(min(k, logits.shape[1])).indices == places).sum())
-        if "perplexity" in self.metrics:
-            self.sums["perplexity"] += float((logits.logsumexp(1, keepdim=True) - logits.gather(1, places)).sum())
+        self.sums["perplexity"] += float((logits.logsumexp(1, keepdim=True) - logits.gather(1, places)).sum())
         if "auc" in self.metrics:
             scores = logits.double().log_softmax(1).cpu().numpy()
             self.ranked.append((scores, labels[:, None] == np.arange(scores.shape[1])))
@@ -80,6 +83,7 @@ class Classification:
         predicted = logits > 0
         self.counts += np.stack([true, predicted, true & predicted]).sum(axis=1)
         self.entries += true.size
+        self.sums["perplexity"] += float(np.logaddexp(0, np.where(true, -logits, logits)).sum())
         self.sums["accuracy"] += np.count_nonzero(predicted == true)
         if "auc" in self.metrics:
             self.ranked.append((logits, true))
@@ -91,6 +95,9 @@ class Classification:
             return math.nan if np.isnan(each).all() else float(np.nanmean(each))
         mean = self.sums[metric] / self.entries if self.entries else math.nan
         return math.exp(min(mean, 700)) if metric == "perplexity" else float(mean)
+
+    def is_far_off(self) -> bool:
+        return self.sums["perplexity"] > _FAR_OFF * math.log(self.term.class_count or 2) * self.entries
 
     def per_class(self) -> list[ClassScores] | None:
         true, predicted, right = self.counts

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
@@ -17,6 +18,8 @@ from onnxfit.training.groups import Group
 from onnxfit.training.losses import Count
 from onnxfit.training.objective import Objective, total
 from onnxfit.training.tally import Curves
+
+_MOST_HALVINGS = 50
 
 
 class Step:
@@ -29,7 +32,19 @@ class Step:
         penalties = [name for name in ("l1", "l2") if any(getattr(group.penalty, name) for group in self.groups)]
         self.curves = Curves(plan.train.terms, penalties)
         self.loss_scale = LossScale.first_state(self.device) if plan.spec.precision == "fp16" else None
+        self._first_scale = None if self.loss_scale is None else self.loss_scale.clone()
         self.updates = 0
+
+    def calibrate(self, flat_batch: Sequence[Any]) -> None:
+        """In fp16, lower the loss scale until this batch's gradients are finite, or the first steps would be lost."""
+        if self.loss_scale is None or self._first_scale is None:
+            return
+        self.objective.network.eval()
+        for _ in range(_MOST_HALVINGS):
+            if self._gradients(flat_batch, self.module.weights, self.loss_scale)[1]:
+                self._first_scale.copy_(self.loss_scale)
+                return
+        raise TrainingFailed("The model's gradients overflow in fp16 at any scale. Use bf16 or fp32.", "diverged")
 
     def state(self) -> list[Tensor]:
         """Every tensor that lasts from step to step, in the order that `whole` takes them."""
@@ -42,8 +57,8 @@ class Step:
         self.updates = 0
         for group in self.groups:
             group.forget()
-        if self.loss_scale is not None:
-            self.loss_scale.copy_(LossScale.first_state(self.device))
+        if self.loss_scale is not None and self._first_scale is not None:
+            self.loss_scale.copy_(self._first_scale)
 
     def eager(self, flat_batch: Sequence[Any], rates: Sequence[float]) -> Tensor:
         """Returns the measures, as `Curves` lays them out."""

@@ -1,0 +1,41 @@
+"""A part of a column's rows as a column of its own: `data[-1]` is each row's last value, and `data[:-1]` the rest."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from onnxfit.data.columns import Dataset
+from onnxfit.data.lazy import Array, LazyColumn, blocks
+from onnxfit.errors import InvalidSpec
+
+_PART = re.compile(r"(?P<column>.+)\[(?:(?P<index>-?\d{1,9})|(?P<start>-?\d{1,9})?:(?P<stop>-?\d{1,9})?)\]")
+
+
+class _Part(LazyColumn):
+    def __init__(self, source: Array, key: int | slice) -> None:
+        self.view = source[:, key]
+        self.dtype, self.shape = source.dtype, self.view.shape
+
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        return self.view[rows]  # NumPy's `take` would first copy the whole view
+
+    def missing(self) -> Array:
+        if self.dtype.kind != "f":
+            return super().missing()
+        return np.concatenate([np.isnan(block).reshape(len(block), -1).any(axis=1) for _, block in blocks(self)])
+
+
+def with_parts(dataset: Dataset, names: Iterable[str]) -> Dataset:
+    """The dataset with a column for each of `names` that means a part."""
+    columns = dict(dataset.columns)
+    for name in names:
+        found = _PART.fullmatch(name)
+        if name in columns or not found or not isinstance(source := columns.get(found["column"]), np.ndarray):
+            continue
+        index, start, stop = (None if found[part] is None else int(found[part]) for part in ("index", "start", "stop"))
+        width = source.shape[1] if source.ndim > 1 else 0
+        if not (range(width)[start:stop] if index is None else -width <= index < width):
+            raise InvalidSpec(f"{name!r} picks nothing from rows of shape {list(source.shape[1:])}.", "unknown_column")
+        columns[name] = _Part(source, slice(start, stop) if index is None else index)
+    return Dataset(columns)

@@ -1,0 +1,54 @@
+"""A dataset's first rows as they were understood, and each column's range."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from onnxfit.data.columns import Dataset
+from onnxfit.data.lazy import Column, ImageFiles, blocks
+from onnxfit.records import ColumnPreview, Preview
+
+_MOST_VALUES, _MOST_LETTERS, _MOST_DISTINCT = 64, 500, 100
+
+
+def preview(dataset: Dataset, rows: int) -> Preview:
+    count = min(rows, dataset.rows)
+    columns = [
+        ColumnPreview(**info.model_dump(), **_range(column))
+        for info, column in zip(dataset.describe(), dataset.columns.values(), strict=True)
+    ]
+    first = [{name: _cell(column, row) for name, column in dataset.columns.items()} for row in range(count)]
+    return Preview(columns=columns, rows=first)
+
+
+def _range(column: Column) -> dict[str, Any]:
+    if isinstance(column, ImageFiles) or not column.size:
+        return {}
+    if column.dtype.kind == "U":
+        distinct: set[str] = set()
+        for _, block in blocks(column):
+            distinct.update(np.unique(block).tolist())
+            if len(distinct := distinct - {""}) > _MOST_DISTINCT:
+                return {}
+        return {"distinct": [_plain(text) for text in sorted(distinct)]}
+    finite = (block[np.isfinite(block)] for _, block in blocks(column))
+    ends = [end.item() for block in finite if block.size for end in (block.min(), block.max())]
+    return {"min": min(ends, default=None), "max": max(ends, default=None)}
+
+
+def _cell(column: Column, row: int) -> Any:
+    """A row too long to read is flattened and cut."""
+    if isinstance(column, ImageFiles):
+        size = int(column.offsets[row + 1] - column.offsets[row])
+        return f"image of {size:,} bytes" if size else None
+    values = np.asarray(column[row])
+    return _plain((values if values.size <= _MOST_VALUES else values.reshape(-1)[:_MOST_VALUES]).tolist())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    if isinstance(value, str):
+        return value[:_MOST_LETTERS].encode(errors="replace").decode() or None
+    return value if math.isfinite(value) else None
