@@ -7,6 +7,8 @@ from typing import Literal, Protocol
 from onnxfit.records import DatasetDescription, Evaluation, ModelDescription, Notice, Progress
 from onnxfit.spec import JobSpec
 
+TOKENIZER = "tokenizer"  # among a job's files, the key of its model's `tokenizer.json`
+
 
 @dataclass(frozen=True)
 class ModelFile:
@@ -39,7 +41,7 @@ class Assignment:
     """One attempt at a job."""
 
     spec: JobSpec
-    files: dict[str, Path]  # by each id of `spec.references()`; a job's file is its last checkpoint
+    files: dict[str, Path]  # by `TOKENIZER` and each id of `spec.references()`; a job's file is its last checkpoint
     checkpoint: Path | None  # this job's own, from an earlier attempt
     device: str  # the worker's: "auto", "cpu" or "cuda:N"
     threads: int

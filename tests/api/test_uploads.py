@@ -83,6 +83,7 @@ def test_name_stays_text(service):
     ("sent", "named"),
     [
         ({"files": {"file": ("m.onnx", MODEL), "tokenizer": ("tokenizer.json", b"{}")}}, "'tokenizer'"),
+        ({"files": {"file": ("m.onnx", MODEL), "labels": ("labels.txt", b"a")}}, "'labels'"),
         ({"files": {"external_data": ("w.data", b"")}}, "'file' is missing"),
         ({"files": [("file", ("m.onnx", MODEL))] * 2}, "more than once"),
         ({"files": [("file", ("m.onnx", MODEL)), *[("external_data", ("w.data", b""))] * 2]}, "'w.data'"),

@@ -28,6 +28,9 @@ MODEL_RESPONSES: dict[int | str, dict[str, Any]] = {
         "content": {"application/octet-stream": _BINARY, "application/zip": _BINARY},
     }
 }
+TOKENIZER_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {"description": "The `tokenizer.json`.", "content": {"application/json": {"schema": {"type": "object"}}}}
+}
 CURVES_RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "The curves, in the format that was asked for.",
@@ -63,6 +66,13 @@ def model_download(service: Context, model: Model) -> FileResponse:
         filename=f"{stem}.zip" if model.zipped else f"{stem}.onnx",
         headers={"ETag": f'"{model.sha256}"'},
         stat_result=service.files.path(model.sha256).stat(),
+    )
+
+
+def tokenizer_download(service: Context, sha256: str) -> FileResponse:
+    path, headers = service.files.path(sha256), _INERT | {"ETag": f'"{sha256}"'}
+    return _FileDownload(
+        path, media_type="application/json", filename="tokenizer.json", headers=headers, stat_result=path.stat()
     )
 
 

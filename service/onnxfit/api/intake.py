@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from onnxfit.api.context import Context
 from onnxfit.api.creation import Stored
-from onnxfit.api.uploads import Field, Part
+from onnxfit.api.uploads import Field, Part, Upload
 from onnxfit.errors import InvalidInput
 from onnxfit.messages import DatasetFile, ModelFile
 from onnxfit.spec.tables import TableOptions
@@ -16,6 +16,7 @@ from onnxfit.store.resources import Dataset, Model
 from onnxfit.store.storage import Content
 
 EXTERNAL_DATA = Field("external_data", "The model's data files, each under the name that the model uses.", repeats=True)
+TOKENIZER_PART = Field("tokenizer", "The model's `tokenizer.json`, to train it on text. Retrained models inherit it.")
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,15 @@ class NewModel:
     id: str
     name: str
     file: ModelFile
+    tokenizer: Path | None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.file.path, self.tokenizer] if self.tokenizer else [self.file.path]
 
     def insert(self, tx: sa.Connection, stored: Stored) -> Model:
-        return models.add(tx, self.id, self.name, self.file, stored[self.file.path])
+        tokenizer = stored[self.tokenizer].sha256 if self.tokenizer else None
+        return models.add(tx, self.id, self.name, self.file, stored[self.file.path], tokenizer_sha256=tokenizer)
 
 
 @dataclass(frozen=True)
@@ -35,21 +42,26 @@ class NewDataset:
     file: DatasetFile
     uploaded: Content
 
+    @property
+    def paths(self) -> list[Path]:
+        return [self.file.path]
+
     def insert(self, tx: sa.Connection, stored: Stored) -> Dataset:
         converted = stored[self.file.path]
         return datasets.add(tx, self.id, self.name, self.file.description, uploaded=self.uploaded, converted=converted)
 
 
-async def inspect_model(
-    service: Context, folder: Path, id: str, name: str, part: Part, data_parts: list[Part]
-) -> NewModel:
+async def inspect_model(service: Context, folder: Path, id: str, name: str, part: Part, upload: Upload) -> NewModel:
+    """`part` is the ONNX file. The files that go with it are taken from `upload`."""
     external_data: dict[str, Path] = {}
-    for data in data_parts:
+    for data in upload.all(EXTERNAL_DATA):
         if data.filename in external_data:
             raise InvalidInput(f"Two external_data parts have the file name {data.filename!r}. Send each file once.")
         external_data[data.filename] = data.path
+    if tokenizer := upload.optional(TOKENIZER_PART):
+        await service.run_task("inspect_tokenizer", folder, file=tokenizer.path)
     file = await service.run_task("inspect_model", folder, file=part.path, external_data=external_data)
-    return NewModel(id, name, file)
+    return NewModel(id, name, file, tokenizer.path if tokenizer else None)
 
 
 async def read_dataset(

@@ -8,10 +8,11 @@ from starlette.concurrency import run_in_threadpool
 from onnxfit.api import intake
 from onnxfit.api.context import Context
 from onnxfit.api.creation import Creation, Stored
-from onnxfit.api.intake import EXTERNAL_DATA, NewDataset, NewModel
+from onnxfit.api.intake import EXTERNAL_DATA, TOKENIZER_PART, NewDataset, NewModel
 from onnxfit.api.spec_text import MAX_SPEC_BYTES, read_spec, texts_in
 from onnxfit.api.uploads import Field, Upload
 from onnxfit.errors import InvalidInput, InvalidModel, InvalidSpec, NotFound, OnnxfitError
+from onnxfit.messages import TOKENIZER
 from onnxfit.records import ModelDescription
 from onnxfit.spec import JobSpec
 from onnxfit.spec.tables import TableOptions
@@ -24,7 +25,7 @@ SPEC = Field(
 )
 MODEL = Field("model", "The ONNX file, unless the spec has a `model_id`.")
 DATASET = Field("dataset", "The data file, unless the spec has a `dataset_id`.")
-FIELDS = [SPEC, MODEL, EXTERNAL_DATA, DATASET]
+FIELDS = [SPEC, MODEL, EXTERNAL_DATA, TOKENIZER_PART, DATASET]
 
 _PREFIXES = {"model_id": "model_", "dataset_id": "data_", "resume_from": "job_"}
 _MOST_PROBLEMS_NAMED = 20
@@ -50,15 +51,15 @@ async def submit(service: Context, folder: Path, upload: Upload, key: str | None
             each.insert(tx, stored)
         return jobs.submit(tx, checked)
 
-    return await creation.commit([each.file.path for each in brought], insert)
+    return await creation.commit([path for each in brought for path in each.paths], insert)
 
 
 def _spec_of(upload: Upload) -> JobSpec:
     ids = {}
     if upload.optional(MODEL):
         ids["model_id"] = new_id("model")
-    elif upload.all(EXTERNAL_DATA):
-        raise InvalidInput("The part 'external_data' needs the part 'model' beside it.")
+    elif strays := upload.all(EXTERNAL_DATA) or upload.all(TOKENIZER_PART):
+        raise InvalidInput(f"The part {strays[0].field!r} needs the part 'model' beside it.")
     if upload.optional(DATASET):
         ids["dataset_id"] = new_id("data")
     if part := upload.optional(SPEC):
@@ -73,8 +74,7 @@ async def _read_files(
 ) -> list[NewModel | NewDataset]:
     brought: list[NewModel | NewDataset] = []
     if part := upload.optional(MODEL):
-        data = upload.all(EXTERNAL_DATA)
-        model = await intake.inspect_model(service, folder, spec.model_id, part.filename, part, data)
+        model = await intake.inspect_model(service, folder, spec.model_id, part.filename, part, upload)
         _refuse_untrainable(model.name, model.file.description)
         brought.append(model)
     if part := upload.optional(DATASET):
@@ -89,6 +89,9 @@ def _input_files(service: Context, spec: JobSpec, brought: list[NewModel | NewDa
     for field, id in fields:
         if not id.startswith(prefix := _PREFIXES.get(field.rpartition(".")[2], "")):
             raise InvalidSpec(f"{field}: {id[:100]!r} is not such an id; those begin with {prefix!r}.")
+    for each in brought:
+        if isinstance(each, NewModel) and each.tokenizer:
+            files[TOKENIZER] = each.tokenizer
     with service.database.read() as tx:
         for id in stored:
             try:
@@ -98,6 +101,7 @@ def _input_files(service: Context, spec: JobSpec, brought: list[NewModel | NewDa
                 raise InvalidSpec(f"{field}: {error.detail}", error.code) from None
         if spec.model_id in stored:
             _refuse_untrainable(spec.model_id, models.get(tx, spec.model_id))
+            files |= inputs.tokenizer_of(tx, service.files, spec.model_id)
     return files
 
 

@@ -14,12 +14,13 @@ from onnxfit.graph.stored import Array
 
 _FEATURES_FIRST = ("Conv", "ConvTranspose", "FusedConv", "MaxPool", "AveragePool", "GlobalAveragePool")
 _FEATURES_LAST = ("MatMul", "Gemm", "FusedMatMul", "Gather", "LSTM", "GRU", "RNN")
+_MASK_NAMES = ("mask", "input_mask", "input_mask:0", "serving_default_input_mask:0")
 _AXES_ARE_AN_INPUT_SINCE = {"ReduceSum": 13, "ReduceMean": 18}
 
 
 def attention_mask(inputs: Iterable[str]) -> str | None:
     """The input that is 1 for a real token. A padding mask is the other way round, so it does not count."""
-    return next((name for name in inputs if "attention_mask" in name.lower() or name in ("mask", "input_mask")), None)
+    return next((name for name in inputs if "attention_mask" in name.lower() or name in _MASK_NAMES), None)
 
 
 def feature_axis(program: Program, name: str) -> int | None:

@@ -14,4 +14,5 @@ class Text(Section):
     pair: str | None = None
     """A second column, joined to the first in one sequence."""
     max_length: Annotated[int, Field(ge=1, le=2**20, strict=True)] | None = None
-    """Longer rows are cut. It overrides the tokenizer's own padding and truncation."""
+    """Longer rows are cut. It overrides the tokenizer's own padding and truncation. Default: the model's fixed length,
+    else the tokenizer's truncation, else as many tokens as the model has positions."""

@@ -17,6 +17,7 @@ from onnxfit.store.tables import file_references as references
 
 FILE = "file"
 CHECKPOINT = "checkpoint"
+TOKENIZER = "tokenizer"
 _HOLD_SECONDS = 24 * 3600  # matters only if the holder dies
 _RELEASED = {"owner": None, "name": None, "expires_at": 0}
 
@@ -63,7 +64,12 @@ class Files:
 def attach(tx: sa.Connection, owner: str, name: str, content: Content) -> None:
     """Make `content`, which is being added, the owner's file of that name, in place of any earlier one."""
     tx.execute(sa.update(references).where(references.c.owner == owner, references.c.name == name).values(_RELEASED))
-    tx.execute(sa.insert(references).values(owner=owner, name=name, sha256=content.sha256))
+    refer(tx, owner, name, content.sha256)
+
+
+def refer(tx: sa.Connection, owner: str, name: str, sha256: str) -> None:
+    """Give a new owner a file that is being added, or whose other owner outlasts this transaction."""
+    tx.execute(sa.insert(references).values(owner=owner, name=name, sha256=sha256))
 
 
 def release(tx: sa.Connection, owner: str) -> None:

@@ -1,8 +1,11 @@
 """What jobs read: models, datasets and other jobs' checkpoints. None of it goes while an unfinished job needs it."""
 
+from pathlib import Path
+
 import sqlalchemy as sa
 
 from onnxfit.errors import Conflict, NotFound, listed
+from onnxfit.messages import TOKENIZER
 from onnxfit.store import files, tables
 from onnxfit.store.database import lock
 from onnxfit.store.resources import UNFINISHED
@@ -24,6 +27,12 @@ def hash_of(tx: sa.Connection, id: str) -> str:
     if sha256 is None:
         raise Conflict(f"{id} has no checkpoint to go on from.", "no_checkpoint")
     return sha256
+
+
+def tokenizer_of(tx: sa.Connection, stored: files.Files, model_id: str) -> dict[str, Path]:
+    """What a model's tokenizer adds to a job's files: nothing, if it has none."""
+    sha256 = files.hash_of(tx, model_id, files.TOKENIZER)
+    return {TOKENIZER: stored.path(sha256)} if sha256 else {}
 
 
 def reserve(tx: sa.Connection, job_id: str, ids: list[str]) -> None:

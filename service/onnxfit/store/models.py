@@ -12,7 +12,13 @@ from onnxfit.store.tables import models
 
 
 def add(
-    tx: sa.Connection, id: str, name: str, file: ModelFile, content: Content, parent_id: str | None = None
+    tx: sa.Connection,
+    id: str,
+    name: str,
+    file: ModelFile,
+    content: Content,
+    parent_id: str | None = None,
+    tokenizer_sha256: str | None = None,
 ) -> Model:
     tx.execute(
         sa.insert(models).values(
@@ -21,12 +27,14 @@ def add(
             name=name,
             sha256=content.sha256,
             size_bytes=content.size_bytes,
-            description=file.description,
+            description=file.description.model_dump() | {"tokenizer_sha256": tokenizer_sha256},
             zipped=file.zipped,
             parent_id=parent_id,
         )
     )
     files.attach(tx, id, files.FILE, content)
+    if tokenizer_sha256:
+        files.refer(tx, id, files.TOKENIZER, tokenizer_sha256)
     return get(tx, id)
 
 

@@ -28,6 +28,7 @@ class _ModelHead(BaseModel):
     zipped: bool = Field(description="Whether the download is a zip of the model and its data file, as above 2 GB.")
     created_at: datetime
     parent_id: str | None = Field(description="The model that this one was retrained from.")
+    tokenizer_sha256: str | None = Field(None, description="Of its `tokenizer.json`, if it has one.")
 
 
 class Model(ModelDescription, _ModelHead):

@@ -83,6 +83,7 @@ class Supervisor:
         with self._database.read() as tx:
             spec = jobs.get(tx, self._lease.job_id).spec
             paths = {id: self._files.path(inputs.hash_of(tx, id)) for id in spec.references()}
+            paths |= inputs.tokenizer_of(tx, self._files, spec.model_id)
             checkpoint = files.hash_of(tx, self._lease.job_id, files.CHECKPOINT)
         return Assignment(
             spec=spec,
@@ -109,7 +110,7 @@ class Supervisor:
             queue.succeed(tx, self._lease, Result(**retrained.evaluation.model_dump(), model_id=model_id))
             parent = models.get(tx, jobs.get(tx, self._lease.job_id).spec.model_id)
             name = parent.name.removesuffix(".onnx").removesuffix("-retrained") + "-retrained.onnx"
-            models.add(tx, model_id, name, retrained.model, content, parent.id)
+            models.add(tx, model_id, name, retrained.model, content, parent.id, parent.tokenizer_sha256)
         log.info("%s: succeeded", self._lease.job_id)
 
     def _hand_back(self) -> None:

@@ -95,6 +95,7 @@ def _inputs_of(service: Context, job_id: str) -> tuple[JobSpec, dict[str, Path]]
             except NotFound:
                 detail = f"The graphs of job {job_id} are made from {id}, which has been deleted."
                 raise Conflict(detail, "input_deleted") from None
+        files |= inputs.tokenizer_of(tx, service.files, spec.model_id)
     return spec, files
 
 

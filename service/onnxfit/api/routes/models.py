@@ -3,9 +3,10 @@ from fastapi import APIRouter, Request, Response
 from onnxfit.api import intake, uploads
 from onnxfit.api.context import RequestFolder, Service
 from onnxfit.api.creation import Creation
-from onnxfit.api.downloads import MODEL_RESPONSES, model_download
-from onnxfit.api.intake import EXTERNAL_DATA
+from onnxfit.api.downloads import MODEL_RESPONSES, TOKENIZER_RESPONSES, model_download, tokenizer_download
+from onnxfit.api.intake import EXTERNAL_DATA, TOKENIZER_PART
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
+from onnxfit.errors import NotFound
 from onnxfit.store import models
 from onnxfit.store.resources import Model, Page
 from onnxfit.store.rows import new_id
@@ -13,7 +14,7 @@ from onnxfit.store.rows import new_id
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
 FILE = uploads.Field("file", "The ONNX file.")
-FIELDS = [FILE, EXTERNAL_DATA]
+FIELDS = [FILE, EXTERNAL_DATA, TOKENIZER_PART]
 
 
 @router.post("", status_code=201, openapi_extra=uploads.documented(FIELDS))
@@ -28,9 +29,9 @@ async def upload_model(
     creation = Creation(service, Model, upload, key, name)
     if answer := await creation.earlier_answer():
         return answer
-    part, data = upload.required(FILE), upload.all(EXTERNAL_DATA)
-    model = await intake.inspect_model(service, folder, new_id("model"), name or part.filename, part, data)
-    return await creation.commit([model.file.path], model.insert)
+    part = upload.required(FILE)
+    model = await intake.inspect_model(service, folder, new_id("model"), name or part.filename, part, upload)
+    return await creation.commit(model.paths, model.insert)
 
 
 @router.get("")
@@ -52,6 +53,15 @@ def download_model(service: Service, id: Id) -> Response:
     """The model's file. Takes a `Range` header."""
     with service.database.read() as tx:
         return model_download(service, models.get(tx, id))
+
+
+@router.get("/{id}/tokenizer", response_class=Response, responses=TOKENIZER_RESPONSES)
+def download_tokenizer(service: Service, id: Id) -> Response:
+    """The `tokenizer.json` that the model was uploaded with, or has inherited. 404 if it has none."""
+    with service.database.read() as tx:
+        if sha256 := models.get(tx, id).tokenizer_sha256:
+            return tokenizer_download(service, sha256)
+    raise NotFound(f"The model {id} has no tokenizer. One is uploaded with a model, as the part 'tokenizer'.")
 
 
 @router.delete("/{id}", status_code=204)

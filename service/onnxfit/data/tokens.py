@@ -1,0 +1,123 @@
+"""Runs a `tokenizer.json` over columns of text. The tokens lie on disk without padding, and get it as they are read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxfit.data.lazy import Array, Column, LazyColumn, TextColumn, missing_rows, row_bytes
+from onnxfit.errors import InvalidInput, InvalidSpec, first_line
+
+_MOST_CHUNK_ROWS, _CHUNK_BYTES = 2048, 2**24
+# A tokenizer with no pad token, such as GPT-2's, is by custom padded with its end token.
+_PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|endoftext|>", "</s>")
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Row i has the tokens `ids[offsets[i] : offsets[i + 1]]`, and their `types` likewise."""
+
+    offsets: Array
+    ids: Array
+    types: Array
+    cut_rows: int
+    longest_uncut: int
+    tokenless: Array  # for each row, whether it has text but no token
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
+
+class TokenColumn(LazyColumn):
+    """One number for each token, padded on the right to `width`. With no `values`, the mask."""
+
+    def __init__(self, sequences: Sequences, values: Array | None, pad: int, width: int, dtype: np.dtype[Any]) -> None:
+        self.sequences, self.values, self.pad = sequences, values, pad
+        self.dtype, self.shape = dtype, (len(sequences.offsets) - 1, width)
+
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        offsets = self.sequences.offsets
+        places = offsets[:-1][rows, None] + np.arange(self.shape[1])
+        real = places < offsets[1:][rows, None]
+        taken = np.full(real.shape, self.pad, self.dtype)
+        taken[real] = 1 if self.values is None else self.values[places[real]]
+        return taken
+
+    def missing(self) -> Array:
+        return self.sequences.tokenless if self.values is self.sequences.ids else super().missing()
+
+
+class Tokenizer:
+    def __init__(self, path: Path) -> None:
+        try:
+            import tokenizers
+        except ImportError:
+            detail = "A tokenizer needs a package that this service lacks: pip install 'onnxfit[text]'"
+            raise InvalidInput(detail, "missing_package") from None
+        try:
+            self._library = library = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise InvalidInput(
+                f"The part 'tokenizer' is no tokenizer.json of the `tokenizers` library ({first_line(error)}). Files "
+                "such as vocab.txt and tokenizer_config.json will not do.",
+                "invalid_tokenizer",
+            ) from None
+        truncation, self.vocabulary = library.truncation or {}, library.get_vocab_size(with_added_tokens=False)
+        self.max_length: int | None = truncation.get("max_length")
+        self._cut_side = truncation.get("direction", "right")
+        usual = (id for token in _PAD_TOKENS if (id := library.token_to_id(token)) is not None)
+        padding = library.padding or {"pad_id": next(usual, 0), "pad_type_id": 0}
+        self.pad_id: int = padding["pad_id"]
+        self.pad_type: int = padding["pad_type_id"]
+        library.no_padding()
+        if isinstance(library.model, tokenizers.models.BPE):
+            library.model.dropout = None  # it would give other tokens on every attempt
+
+    def shortest(self, pair: bool) -> int:
+        """The length that holds the special tokens, and one token of each text."""
+        return self._library.num_special_tokens_to_add(pair) + 1 + pair
+
+    def encode(self, columns: Sequence[Column], max_length: int | None, folder: Path) -> Sequences:
+        """`columns` is one column of text, or a pair."""
+        offsets, cut_rows, longest, done = np.zeros(len(columns[0]) + 1, np.int64), 0, 0, 0
+        with (folder / "ids").open("wb") as ids, (folder / "types").open("wb") as types:
+            for texts in _chunks(columns):
+                encodings = self._encode(texts, None)
+                longest = max(longest, *map(len, encodings))
+                # Only the uncut encoding shows for certain that a row is too long.
+                if long := [row for row, each in enumerate(encodings) if max_length and len(each) > max_length]:
+                    cut_rows += len(long)
+                    for row, cut in zip(long, self._encode([texts[row] for row in long], max_length), strict=True):
+                        encodings[row] = cut
+                ids.write(np.array([id for each in encodings for id in each.ids], np.uint32).data)
+                types.write(np.array([kind for each in encodings for kind in each.type_ids], np.uint32).data)
+                offsets[done + 1 : done + 1 + len(texts)] = offsets[done] + np.cumsum([len(each) for each in encodings])
+                done += len(texts)
+        if not offsets[-1]:
+            raise InvalidSpec("The tokenizer finds no token in any row of the text.", "missing_values")
+        tokenless = (np.diff(offsets) == 0) & ~missing_rows(columns[0])
+        all_ids, all_types = (np.memmap(folder / name, np.uint32, "r") for name in ("ids", "types"))
+        return Sequences(offsets, all_ids, all_types, cut_rows, longest, tokenless)
+
+    def _encode(self, texts: list[Any], max_length: int | None) -> list[Any]:
+        if max_length:
+            self._library.enable_truncation(max_length, direction=self._cut_side)
+        else:
+            self._library.no_truncation()
+        try:
+            return self._library.encode_batch_fast(texts)
+        except Exception as error:
+            raise InvalidSpec(
+                f"The model's tokenizer fails on this text: {first_line(error)}", "tokenizer_fails"
+            ) from None
+
+
+def _chunks(columns: Sequence[Column]) -> Iterator[list[str] | list[tuple[str, ...]]]:
+    count, step = len(columns[0]), min(_MOST_CHUNK_ROWS, 1 + _CHUNK_BYTES // sum(map(row_bytes, columns)))
+    for start in range(0, count, step):
+        rows = np.arange(start, min(start + step, count))
+        texts = [each.texts(rows) if isinstance(each, TextColumn) else each[rows].ravel().tolist() for each in columns]
+        yield texts[0] if len(texts) == 1 else list(zip(*texts, strict=True))

@@ -1,0 +1,96 @@
+"""How many tokens a model knows, and how long a sequence it takes, as far as its stored tables show."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.stored import is_float
+
+_REARRANGING = (
+    "Identity",
+    "Cast",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Expand",
+    "Tile",
+    "Slice",
+)
+_RETYPING = ("Identity", "Cast", "DequantizeLinear")
+_FUSED = "EmbedLayerNormalization"  # takes ids and types, then the tables of words, positions and types
+
+
+def table_rows(program: Program, input_name: str) -> int | None:
+    """The size of the smallest table that this input's values are looked up in."""
+    return min((rows for index, rows in _lookups(program) if _origin(program, index) == input_name), default=None)
+
+
+def longest_sequence(program: Program) -> int | None:
+    """What the table of positions allows. None without one, as with rotary or relative positions."""
+    limits = [
+        rows - first for index, rows in _lookups(program) if (first := _first_position(program, index)) is not None
+    ]
+    fused = [_rows(program, node.inputs[3]) for node in program.graph.walk() if node.op_type == _FUSED]
+    sliced = [_sliced_positions(program, node) for node in program.graph.walk() if node.op_type == "Slice"]
+    return min(filter(None, [*limits, *fused, *sliced]), default=None)
+
+
+def _lookups(program: Program) -> Iterator[tuple[str, int]]:
+    """Each lookup's indices, and how many rows its table has."""
+    for node in program.graph.walk():
+        pairs = []
+        if node.op_type == "Gather" and not node.attributes.get("axis"):
+            pairs = [(node.inputs[1], node.inputs[0])]
+        elif node.op_type == _FUSED:
+            pairs = [(node.inputs[0], node.inputs[2]), (node.inputs[1], node.inputs[4])]
+        yield from ((index, rows) for index, table in pairs if (rows := _rows(program, table)))
+
+
+def _rows(program: Program, table: str) -> int | None:
+    stored = program.stored.get(_origin(program, table, _RETYPING))
+    return stored.shape[0] if stored and len(stored.shape) == 2 else None
+
+
+def _origin(program: Program, name: str, through: tuple[str, ...] = _REARRANGING) -> str:
+    while (node := program.producers.get(name)) and node.op_type in through:
+        name = node.inputs[0]
+    return name
+
+
+def _number(program: Program, name: str) -> int | None:
+    stored = program.stored.get(_origin(program, name, ("Identity", "Cast", "Unsqueeze")))
+    return int(stored.read().item()) if stored and stored.dtype.kind == "i" and np.prod(stored.shape) == 1 else None
+
+
+def _first_position(program: Program, name: str) -> int | None:
+    """Where these indices start, if they count along the sequence. RoBERTa's and BART's start at 2."""
+    name = _origin(program, name)
+    if stored := program.stored.get(name):
+        values = stored.read().ravel()
+        return int(values[0]) if stored.dtype.kind == "i" and len(values) > 1 and (np.diff(values) == 1).all() else None
+    if (node := program.producers.get(name)) is None:
+        return 0 if name == "position_ids" else None
+    if node.op_type == "Range":
+        return _number(program, node.inputs[0]) or 0
+    if node.op_type == "CumSum":
+        return 0 if node.attributes.get("exclusive") else 1
+    if node.op_type in ("Add", "Sub", "Mul") and (first := _first_position(program, node.inputs[0])) is not None:
+        shift = _number(program, node.inputs[1])
+        if node.op_type == "Mul":  # by the mask
+            return first if shift is None else None
+        return None if shift is None else first + (shift if node.op_type == "Add" else -shift)
+    return None
+
+
+def _sliced_positions(program: Program, node: Node) -> int | None:
+    """The rows of a table whose start, as long as the input, is added to the tokens' vectors."""
+    table = program.stored.get(node.inputs[0])
+    if not table or not is_float(table.dtype) or len(table.shape) < 2 or len(node.inputs) < 4:
+        return None
+    is_added = any(user.op_type == "Add" for user, _ in program.consumers.get(node.outputs[0], ()))
+    follows_input = program.graph.pruned(node.inputs[2:3]).inputs and _number(program, node.inputs[1]) == 0
+    axis = _number(program, node.inputs[3])
+    return table.shape[axis] if is_added and follows_input and axis is not None else None
