@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnxfit.data.arrays import convert_npy, convert_safetensors, is_npy, is_safetensors
 from onnxfit.data.columns import open_dataset
+from onnxfit.data.images.upload import convert_images, is_image_archive
 from onnxfit.data.npz import convert_npz
 from onnxfit.data.tables import convert_table, is_table
 from onnxfit.errors import InvalidDataset
@@ -29,6 +30,10 @@ def _table(each: Conversion) -> list[Notice]:
     return convert_table(each.source, each.name, each.target, each.options, each.most_bytes)
 
 
+def _images(each: Conversion) -> list[Notice]:
+    return convert_images(each.source, each.target, each.options, each.most_bytes)
+
+
 def _npz(each: Conversion) -> list[Notice]:
     each.options.allow_only("an .npz file")
     convert_npz(each.source, each.target, each.most_bytes)
@@ -49,6 +54,7 @@ def _safetensors(each: Conversion) -> list[Notice]:
 
 # The first test that holds picks the converter. Any text passes for a table, so formats with a signature go before it.
 _FORMATS: list[tuple[Callable[[Path], bool], Callable[[Conversion], list[Notice]]]] = [
+    (is_image_archive, _images),
     (is_npy, _npy),
     (is_safetensors, _safetensors),
     (is_table, _table),

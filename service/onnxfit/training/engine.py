@@ -13,6 +13,7 @@ from torch import Tensor
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.training.compiler import Compilation, Compiled
+from onnxfit.training.groups import NewRows
 from onnxfit.training.network import on_device
 from onnxfit.training.step import Step
 from onnxfit.training.tracing import NotCompilable, trace
@@ -30,6 +31,7 @@ class Engine:
         self._compiled: Compiled | None = None
         self._compilation: Compilation | None = None
         self._arguments: list[Tensor] = []
+        self._tables: list[Tensor] = []
         self._eager_seconds = float("inf")  # for one step, at best
         self._eager_runs = 0
         recurrent = any(node.op_type in _UNROLLED for node in plan.program.graph.walk())
@@ -48,7 +50,7 @@ class Engine:
     def close(self) -> None:
         if self._compilation:
             self._compilation.stop()
-        self._compiled, self._arguments = None, []
+        self._compiled, self._arguments, self._tables = None, [], []
 
     def batch(self, rows: Array) -> list[Any]:
         """These rows as a step takes them, with the module set to training."""
@@ -83,7 +85,10 @@ class Engine:
         for number, batch, factors in zip(steps.tolist(), batches, self.step.factors(rates).unbind(), strict=True):
             if draws:
                 self._seed(number)
-            measures += compiled([*lasting, *batch, factors])
+            results = compiled([*lasting, *batch, factors])
+            measures.append(results[0])
+            for at, table in enumerate(self._tables):
+                NewRows(table, results[1 + 2 * at], results[2 + 2 * at]).write()
         self.step.count_updates(len(batches))
         return torch.stack(measures).cpu().numpy()
 
@@ -122,7 +127,8 @@ class Engine:
             if self._compilation is None:
                 self._compilation = Compilation(trace(self.step, *self._example()), self.cache_dir, self.scratch)
                 self._compiled = self._compilation.load()
-                self._arguments = [*self._compilation.trace.constants, *self.step.state()]
+                state, traced = self.step.state(), self._compilation.trace
+                self._arguments, self._tables = [*traced.constants, *state], [state[at] for at in traced.tables]
             if self._compilation.process:
                 self._compiled = self._compilation.wait(patience)
             elif may_compile and not self._compiled:

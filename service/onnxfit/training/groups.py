@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,17 @@ from onnxfit.planning.groups import GroupPlan
 from onnxfit.training.gradients import Gradients, Rows
 from onnxfit.training.optimizers import State, rule_for
 from onnxfit.training.schedules import Scheduler
+
+
+class NewRows(NamedTuple):
+    """Rows still to be written. A compiled step hands them out, as it would copy the whole table to write them."""
+
+    table: Tensor
+    indices: Tensor
+    rows: Tensor
+
+    def write(self) -> None:
+        self.table.index_put_((self.indices,), self.rows)
 
 
 class Group:
@@ -64,7 +76,8 @@ class Group:
                 weight.grad = gradient.contiguous() if isinstance(gradient, Tensor) else None
             else:
                 numbers = torch.from_numpy(np.array(self.rule.factors(np.float64(rate), np.float64(step))))
-                self.apply(weight, gradients.pop(name, None), self.slots[name], numbers.unbind())
+                for new in self.apply(weight, gradients.pop(name, None), self.slots[name], numbers.unbind()):
+                    new.write()
         if self.optimizer:
             self.optimizer.param_groups[0].update(self.rule.torch_settings(rate, step))
             self.optimizer.step()
@@ -88,8 +101,8 @@ class Group:
         slots: State,
         factors: Sequence[Tensor],
         wanted: Tensor | None = None,
-    ) -> None:
-        """Update a weight and its slots in place, unless `wanted` holds False."""
+    ) -> list[NewRows]:
+        """Update a weight and its slots in place, unless `wanted` holds False. A sparse table's rows are returned."""
         if isinstance(gradient, Rows):
             # Repeated indices compute the same new row, so it does not matter which of them is written last.
             before = weight.index_select(0, gradient.indices)
@@ -99,12 +112,14 @@ class Group:
         else:
             before, state = weight, slots
             after, new_state = self.updated(weight, gradient, slots, factors)
+        left = []
         for stored, old, new in [(weight, before, after), *((slots[key], state[key], new_state[key]) for key in slots)]:
             new = new if wanted is None else torch.where(wanted, new, old)
             if isinstance(gradient, Rows):
-                stored.index_put_((gradient.indices,), new)
+                left.append(NewRows(stored, gradient.indices, new))
             else:
                 stored.copy_(new)
+        return left
 
     @property
     def _decays(self) -> bool:

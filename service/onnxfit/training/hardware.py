@@ -45,4 +45,6 @@ def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
     rows = plan.train.binding.fixed_rows or 2
     module.eval()(one_call(plan, module, rows)[1], watch=watch)
     batch = sum(sizes) * min(plan.spec.batch_size, len(plan.train.rows)) / rows
-    return available if batch + sum(each.numel() for each in module.weights.values()) > _NUMBERS_WORTH_THREADS else 1
+    sparse = {name for group in plan.groups for name in group.sparse}
+    weights = sum(each.numel() for name, each in module.weights.items() if name not in sparse)
+    return available if batch + weights > _NUMBERS_WORTH_THREADS else 1

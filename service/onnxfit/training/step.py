@@ -14,7 +14,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.sparse import SparseTable
 from onnxfit.training.gradients import Gradients, LossScale, Rows, clip, numbers
-from onnxfit.training.groups import Group
+from onnxfit.training.groups import Group, NewRows
 from onnxfit.training.losses import Count
 from onnxfit.training.objective import Objective, total
 from onnxfit.training.tally import Curves
@@ -71,18 +71,23 @@ class Step:
             group.step(gradients, rate, self.updates)
         return measures
 
-    def whole(self, state: Sequence[Tensor], flat_batch: Sequence[Tensor], factors: Tensor) -> Tensor:
-        """What `eager` does, touching nothing but its arguments. It updates `state` in place."""
+    def whole(
+        self, state: Sequence[Tensor], flat_batch: Sequence[Tensor], factors: Tensor
+    ) -> tuple[Tensor, list[NewRows]]:
+        """What `eager` does, touching nothing but its arguments. It updates `state` in place, but for sparse tables."""
         rest, each_factor = iter(state), iter(factors.unbind())
         weights = {name: next(rest) for name in self.module.weights}
         leaves = {name: weights[name].detach().requires_grad_() for name in self.dense}
         scale = None if self.loss_scale is None else next(rest)
         gradients, finite, measures = self._gradients(flat_batch, weights | leaves, scale)
+        left = []
         for group in self.groups:
             own = [next(each_factor) for _ in range(group.factor_count)]
             for name, slots in group.slots.items():
-                group.apply(weights[name], gradients.get(name), {slot: next(rest) for slot in slots}, own, finite)
-        return measures
+                left += group.apply(
+                    weights[name], gradients.get(name), {slot: next(rest) for slot in slots}, own, finite
+                )
+        return measures, left
 
     def factors(self, rates: Array) -> Tensor:
         """For the next steps, from their rates by group: one row each, as `whole` takes it."""

@@ -37,6 +37,7 @@ class Trace:
     graph: fx.GraphModule
     constants: list[Tensor]
     signatures: list[Signature]
+    tables: list[int]  # after the measures come indices and new rows for each of these places in the state
 
     @cached_property
     def key(self) -> str:
@@ -52,8 +53,12 @@ def trace(step: Step, flat_batch: Sequence[Any], factors: Tensor) -> Trace:
         raise NotCompilable("the model takes text, or a type that torch lacks")
     state = step.state()
 
-    def whole(*flat: Tensor) -> tuple[Tensor]:
-        return (step.whole(flat[: len(state)], flat[len(state) : -1], flat[-1]),)
+    tables: list[int] = []
+
+    def whole(*flat: Tensor) -> tuple[Tensor, ...]:
+        measures, left = step.whole(flat[: len(state)], flat[len(state) : -1], flat[-1])
+        tables[:] = [next(at for at, each in enumerate(flat) if each is new.table) for new in left]
+        return measures, *(each for new in left for each in (new.indices, new.rows))
 
     on_cpu: dict[Any, Any] = {aten.mm.default: _small_product, aten.addmm.default: _small_linear}
     rewrites = on_cpu if step.device.type == "cpu" else {}
@@ -67,7 +72,7 @@ def trace(step: Step, flat_batch: Sequence[Any], factors: Tensor) -> Trace:
     graph.graph.eliminate_dead_code()
     constants = _lift_constants(graph)
     signatures = [Signature(tuple(each.shape), each.dtype, each.device) for each in (*constants, *arguments)]
-    return Trace(graph, constants, signatures)
+    return Trace(graph, constants, signatures, tables)
 
 
 def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
