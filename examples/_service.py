@@ -44,14 +44,21 @@ def retrain(
     return finish(client, submit(client, upload_model(client, model)["id"], upload_dataset(client, columns), **spec))
 
 
-def upload_model(client: httpx.Client, model: bytes) -> dict[str, Any]:
+def upload_model(client: httpx.Client, model: bytes, tokenizer: bytes | None = None) -> dict[str, Any]:
     """Returns the service's description of it, with its id."""
-    return _call(client, "POST", "/v1/models", files={"file": ("model.onnx", model)}).json()
+    parts = {"file": ("model.onnx", model)} | ({"tokenizer": ("tokenizer.json", tokenizer)} if tokenizer else {})
+    return _call(client, "POST", "/v1/models", files=parts).json()
 
 
 def upload_dataset(client: httpx.Client, columns: Mapping[str, np.ndarray]) -> str:
     np.savez(dataset := io.BytesIO(), **columns)
     return _call(client, "POST", "/v1/datasets", files={"file": ("data.npz", dataset.getvalue())}).json()["id"]
+
+
+def upload_dataset_file(client: httpx.Client, path: Path) -> dict[str, Any]:
+    """Returns the service's description of it, with its id."""
+    with path.open("rb") as file:
+        return _call(client, "POST", "/v1/datasets", files={"file": (path.name, file)}).json()
 
 
 def submit(client: httpx.Client, model_id: str, dataset_id: str, **spec: Any) -> str:

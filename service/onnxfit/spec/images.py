@@ -1,11 +1,41 @@
 """The spec of how a column of image files becomes a model's input."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from onnxfit.spec.base import Section
+from pydantic import Field
+
+from onnxfit.spec.base import Positive, Section
+
+Side = Annotated[int, Field(ge=1, le=8192, strict=True)]
+Size = Annotated[list[Side], Field(min_length=2, max_length=2)]
+Offset = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
 class Image(Section):
-    """Decode the column's files for the model."""
+    """Decode the column's files: resize, crop, then `(pixel * scale - mean) / std`, with pixels from 0 to 255."""
 
     kind: Literal["image"]
+    preset: Literal["imagenet"] | None = None
+    """Defaults for the other fields. `imagenet` is torchvision's usual evaluation transform."""
+    resize: Side | Size | None = None
+    """The length of the shorter side, or [height, width]. Default: the size of `crop`."""
+    crop: Side | Size | None = None
+    """The side or the [height, width] of the central part that the model gets. Default: the model's size."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = None
+    """Pillow's filter for `resize`. Default: `bilinear`."""
+    channels: Literal["rgb", "bgr", "grey", "rgba"] | None = None
+    """Default: `grey`, `rgb` or `rgba`, by the model's number of channels."""
+    layout: Literal["nchw", "nhwc"] | None = None
+    """Channels first or last. Needed only where the model's shape does not show it."""
+    transparency: Literal["white", "black", "ignore"] | None = None
+    """What shows through transparent pixels. `ignore` keeps the colours stored in them. Default: `white`."""
+    scale: Positive | None = None
+    """The factor on pixels from 0 to 255. It is never guessed."""
+    mean: Offset | Annotated[list[Offset], Field(min_length=1, max_length=4)] | None = None
+    """Subtracted after `scale`: one number, or one for each channel in the order of `channels`. Default: 0."""
+    std: Positive | Annotated[list[Positive], Field(min_length=1, max_length=4)] | None = None
+    """Divided by last, and given like `mean`. Default: 1."""
+    flip: Literal["horizontal", "vertical", "both"] | None = None
+    """In training only: mirror half of the images."""
+    random_crop: bool = False
+    """In training only: take the crop from a random place."""

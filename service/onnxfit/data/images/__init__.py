@@ -1,0 +1,1 @@
+"""Images: from an uploaded archive to stored files, and from those to arrays."""

@@ -1,0 +1,145 @@
+"""The files of a zip or tar, checked and readable in any order. Nothing is written under a name from the archive."""
+
+import gzip
+import lzma
+import re
+import shutil
+import stat
+import tarfile
+import tempfile
+import threading
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from onnxfit.data.unpacking import check_unpacked_size
+from onnxfit.errors import InvalidDataset, TooLarge, first_line
+
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeError)
+_UNSUPPORTED = (NotImplementedError, RuntimeError)  # a zip's compression method, or its encryption
+_LITTER = ("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin")
+_LARGEST_READ = 2**30
+_LONGEST_PADDING = 2**24
+_UTF8_FLAG = 0x800
+
+
+@dataclass(frozen=True)
+class Member:
+    path: str
+    size: int
+    open: Callable[[], IO[bytes]]
+
+
+class Archive:
+    """`members` are the regular files by path, without what operating systems leave in folders."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.members: dict[str, Member] = {}
+        self.most_bytes, self._unpacked = most_bytes, 0
+        self._lock = threading.Lock()  # the members share one file
+
+    def read(self, path: str, most: int | None = None) -> bytes:
+        member = self.members[path]
+        size = member.size if most is None else min(most, member.size)
+        if size > _LARGEST_READ:
+            raise TooLarge(f"The file {path!r} has {size:,} bytes. One in an archive may have {_LARGEST_READ:,}.")
+        try:
+            with self._lock, member.open() as file:
+                content = file.read(size)
+        except (*_DAMAGE, *_UNSUPPORTED) as error:
+            raise InvalidDataset(f"The file {path!r} cannot be unpacked: {first_line(error)}.") from None
+        if len(content) != size:
+            raise InvalidDataset(f"The file {path!r} is shorter than the archive says.")
+        return content
+
+    def admit(self, name: str, size: int, is_folder: bool, is_file: bool) -> str | None:
+        """Check an entry before its content is read. Gives its path, unless it is to be skipped."""
+        path = clean_path(name)
+        if re.match(r"[/\\]|[A-Za-z]:[/\\]", name) or ".." in path.split("/"):
+            raise InvalidDataset(f"The archive's entry {name!r} names a path outside the archive.", "unsafe_archive")
+        if not (is_folder or is_file):
+            raise InvalidDataset(
+                f"The archive's entry {name!r} is a link or a special file. Pack the file itself, as `tar -h "
+                "--hard-dereference` does.",
+                "unsafe_archive",
+            )
+        self._unpacked += max(size, tarfile.BLOCKSIZE)  # so that empty entries cannot go on for ever
+        check_unpacked_size(self._unpacked, self.most_bytes, "The archive")
+        if is_folder or is_litter(path):
+            return None
+        if path in self.members:
+            raise InvalidDataset(f"The archive holds two files called {path!r}.")
+        return path
+
+
+def clean_path(name: str) -> str:
+    """One spelling for a path, whichever system wrote it."""
+    parts = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
+    return "/".join(part for part in parts if part not in ("", "."))
+
+
+def is_litter(path: str) -> bool:
+    return any(part.startswith(".") or part.casefold() in _LITTER for part in path.split("/"))
+
+
+def is_tar(path: Path) -> bool:
+    with suppress(*_DAMAGE), _unzipped(path) as file:
+        return file.read(tarfile.BLOCKSIZE)[257:265] in (tarfile.POSIX_MAGIC, tarfile.GNU_MAGIC)
+    return False
+
+
+@contextmanager
+def open_archive(source: Path, scratch: Path, most_bytes: int) -> Iterator[Archive]:
+    archive = Archive(most_bytes)
+    with ExitStack() as stack:
+        try:
+            if is_tar(source):
+                _list_tar(archive, source, stack.enter_context(tempfile.NamedTemporaryFile(dir=scratch)))
+            else:
+                _list_zip(archive, stack.enter_context(zipfile.ZipFile(source)))
+        except (*_DAMAGE, NotImplementedError) as error:
+            raise InvalidDataset(f"The archive is damaged or cut short: {first_line(error)}.") from None
+        yield archive
+
+
+def _list_zip(archive: Archive, packed: zipfile.ZipFile) -> None:
+    for entry in packed.infolist():
+        name = entry.filename
+        if not entry.flag_bits & _UTF8_FLAG:
+            with suppress(UnicodeError):  # macOS and Info-ZIP write UTF-8 without saying so
+                name = name.encode("cp437").decode()
+        is_file = stat.S_IFMT(entry.external_attr >> 16) in (0, stat.S_IFREG)
+        if path := archive.admit(name, entry.file_size, name.endswith(("/", "\\")), is_file):
+            archive.members[path] = Member(path, entry.file_size, partial(packed.open, entry))
+
+
+def _list_tar(archive: Archive, source: Path, spool: IO[bytes]) -> None:
+    """A gzipped tar reads only from front to back, so its files are copied end to end into `spool`."""
+    with _unzipped(source) as file, tarfile.open(fileobj=file, mode="r:", encoding="utf-8", errors="replace") as packed:
+        for entry in packed:
+            path = archive.admit(entry.name, entry.size, entry.isdir(), entry.isfile())
+            if path and (content := packed.extractfile(entry)):
+                archive.members[path] = Member(path, entry.size, partial(_open_at, Path(spool.name), spool.tell()))
+                shutil.copyfileobj(content, spool)
+        # tarfile takes a missing or spoilt header for the end. A true end is followed by zeros alone.
+        if not (rest := file.read(_LONGEST_PADDING)) or rest.strip(b"\0"):
+            raise tarfile.ReadError("it does not end as a tar does")
+    spool.flush()
+
+
+def _open_at(path: Path, offset: int) -> IO[bytes]:
+    file = path.open("rb")
+    file.seek(offset)
+    return file
+
+
+def _unzipped(path: Path) -> IO[bytes] | gzip.GzipFile:
+    with path.open("rb") as file:
+        is_gzip = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if is_gzip else path.open("rb")

@@ -1,0 +1,63 @@
+"""A column that decodes image files as they are asked for, and ahead of that where it is told to."""
+
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from onnxfit.data.images.transform import Transform
+from onnxfit.data.lazy import Array, ImageFiles, LazyColumn
+
+MOST_THREADS = 4
+MOST_BYTES_AHEAD = 2**28
+_AUGMENTATION_STREAM = 0x696D67  # keeps these draws apart from others that follow from the job's seed
+
+
+@cache
+def _pool(process_id: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1), "decode")
+
+
+class DecodedImages(LazyColumn):
+    """A row's values depend on neither the thread that decodes it nor the rows that are taken with it."""
+
+    is_checked = True
+
+    def __init__(
+        self, files: ImageFiles, transform: Transform, dtype: np.dtype[Any], variation: tuple[int, int] | None = None
+    ) -> None:
+        self.files, self.transform, self.variation = files, transform, variation
+        self.dtype, self.shape = dtype, (len(files), *transform.shape)
+        self._ahead: dict[tuple[int, int], Future[Array]] = {}  # by process and row
+
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        taken, process = np.empty((len(rows), *self.shape[1:]), self.dtype), os.getpid()
+        # From the back, so that this thread decodes what the pool has not come to, instead of waiting.
+        for place, row in reversed(list(enumerate(rows.tolist()))):
+            started = self._ahead.pop((process, row), None)
+            taken[place] = started.result() if started and not started.cancel() else self._decode(row)
+        return taken
+
+    def expect(self, rows: Array) -> None:
+        earlier, process = self._ahead, os.getpid()
+        wanted = dict.fromkeys(rows[: max(1, MOST_BYTES_AHEAD // self.row_bytes)].tolist())
+        self._ahead = {
+            (process, row): earlier.pop((process, row), None) or _pool(process).submit(self._decode, row)
+            for row in wanted
+        }
+        for (owner, _), unwanted in earlier.items():
+            if owner == process:
+                unwanted.cancel()
+
+    def missing(self) -> Array:
+        return self.files.missing()
+
+    def varied(self, seed: int, epoch: int) -> LazyColumn:
+        return DecodedImages(self.files, self.transform, self.dtype, (seed, epoch)) if self.transform.varies else self
+
+    def _decode(self, row: int) -> Array:
+        chance = np.random.default_rng([_AUGMENTATION_STREAM, row, *self.variation]) if self.variation else None
+        return self.transform.apply(self.files[row], self.dtype, chance)

@@ -1,0 +1,60 @@
+"""Opens one image file."""
+
+import io
+import re
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from onnxfit.errors import InvalidDataset, first_line
+
+MOST_PIXELS = 80_000_000
+SIGNATURE_BYTES = 12
+# Pillow knows many more, some of which it hands to other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# With those that cannot be read, so that they are refused rather than left out.
+_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif|jp2|jxl)\Z", re.IGNORECASE)
+_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP", re.DOTALL)
+_GREY_MODES = ("1", "L", "LA", "F")
+
+
+def has_image_suffix(name: str) -> bool:
+    return bool(_SUFFIX.search(name))
+
+
+def without_image_suffix(name: str) -> str:
+    return _SUFFIX.sub("", name)
+
+
+def has_image_signature(start: bytes) -> bool:
+    return bool(_SIGNATURE.match(start))
+
+
+def open_upright(content: bytes) -> Image.Image:
+    """The first frame, turned as its EXIF data says. 16-bit grey comes as floats from 0 to 255."""
+    image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    if image.width * image.height > MOST_PIXELS:
+        raise Image.DecompressionBombError
+    is_deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
+    if image.mode in ("I", "F") and not is_deep:
+        raise ValueError("its pixels are signed or have 32 bits, so their range is unknown")
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    if is_deep:  # Pillow's own conversion would cut off all above 255
+        return Image.fromarray(np.asarray(image, np.float32) / 257)
+    return image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "LAB") else image
+
+
+def checked_shape(name: str, content: bytes) -> tuple[int, int, int]:
+    """Height, width and channels. It decodes the whole file, so that none fails in the middle of training."""
+    try:
+        image = open_upright(content)
+    except Image.DecompressionBombError:
+        detail = f"The image {name!r} has more than {MOST_PIXELS:,} pixels. Scale it down, or leave it out."
+    except UnidentifiedImageError:
+        detail = f"The image {name!r} is broken, or in none of the formats {', '.join(_FORMATS)}."
+    except Exception as error:  # Pillow's decoders raise all sorts
+        detail = f"The image {name!r} cannot be read: {first_line(error)}."
+    else:
+        return image.height, image.width, (1 if image.mode in _GREY_MODES else 3) + image.has_transparency_data
+    raise InvalidDataset(detail, "bad_image")
