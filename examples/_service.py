@@ -61,11 +61,6 @@ def upload_dataset_file(client: httpx.Client, path: Path) -> dict[str, Any]:
         return _call(client, "POST", "/v1/datasets", files={"file": (path.name, file)}).json()
 
 
-def upload_table(client: httpx.Client, name: str, content: bytes) -> dict[str, Any]:
-    """A file as it was saved. Returns the service's description of it, with its id and columns."""
-    return _call(client, "POST", "/v1/datasets", files={"file": (name, content)}).json()
-
-
 def submit(client: httpx.Client, model_id: str, dataset_id: str, **spec: Any) -> str:
     return _call(client, "POST", "/v1/jobs", json={"model_id": model_id, "dataset_id": dataset_id, **spec}).json()["id"]
 

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from _service import ServiceError, finish, service, submit, upload_model, upload_table
+from _service import ServiceError, finish, service, submit, upload_dataset_file, upload_model
 from huggingface_hub import hf_hub_download
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
@@ -16,9 +16,9 @@ def published(name: str) -> bytes:
 
 
 def main(options: argparse.Namespace) -> None:
-    table, encoder, tokenizer = options.table.read_bytes(), published("onnx/model.onnx"), published("tokenizer.json")
+    encoder, tokenizer = published("onnx/model.onnx"), published("tokenizer.json")
     with service() as client:
-        dataset = upload_table(client, options.table.name, table)
+        dataset = upload_dataset_file(client, options.table)
         print(f"{dataset['rows']:,} rows, with the columns {[column['name'] for column in dataset['columns']]}")
         model, start = upload_model(client, encoder, tokenizer), time.monotonic()
         job_id = submit(
