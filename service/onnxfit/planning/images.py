@@ -18,7 +18,7 @@ from onnxfit.planning.image_settings import Settling, inherit
 from onnxfit.planning.prepared import Prepared, recorded_preprocess
 from onnxfit.planning.sources import columns_apart, sources_of, target_of
 from onnxfit.records import TensorInfo
-from onnxfit.spec import Image, JobSpec
+from onnxfit.spec import Image, JobSpec, Preprocess
 
 
 def decode(given: Prepared, model: OnnxFile) -> Prepared:
@@ -32,7 +32,9 @@ def decode(given: Prepared, model: OnnxFile) -> Prepared:
     if not (files := {name: each for name, each in files.items() if name not in ignored}):
         return given
     takers = _takers(spec, model, dataset, list(files))
-    preprocess = {name: each for name, each in spec.preprocess.items() if not isinstance(each, Image)}
+    preprocess: dict[str, Preprocess] = {
+        name: each for name, each in spec.preprocess.items() if not isinstance(each, Image)
+    }
     columns = dict(dataset.columns)
     for name, column in files.items():
         if info := takers.get(name):

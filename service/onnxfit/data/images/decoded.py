@@ -44,10 +44,10 @@ class DecodedImages(LazyColumn):
     def expect(self, rows: Array) -> None:
         earlier, process = self._ahead, os.getpid()
         wanted = dict.fromkeys(rows[: max(1, MOST_BYTES_AHEAD // self.row_bytes)].tolist())
-        self._ahead = {
-            (process, row): earlier.pop((process, row), None) or _pool(process).submit(self._decode, row)
-            for row in wanted
-        }
+        self._ahead = {}
+        for row in wanted:
+            started = earlier.pop((process, row), None)
+            self._ahead[process, row] = started or _pool(process).submit(self._decode, row)
         for (owner, _), unwanted in earlier.items():
             if owner == process:
                 unwanted.cancel()
