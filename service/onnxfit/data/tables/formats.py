@@ -1,20 +1,32 @@
 """Tells the formats of tables apart by their content."""
 
+import gzip
+import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import numpy as np
-import pyarrow as pa
-from pyarrow import csv
-
-from onnxfit.data.columns import ColumnSource, RaggedSource, write_dataset
+from onnxfit.data.tables.delimited import convert_delimited
+from onnxfit.data.tables.json_records import convert_json, is_json
+from onnxfit.data.tables.parquet import PARQUET, convert_parquet
+from onnxfit.data.tables.text_file import GZIP, GZIP_DAMAGE, HEAD_BYTES, as_utf8, gunzip, head_of, is_text
+from onnxfit.data.tables.workbook import convert_workbook, is_workbook
+from onnxfit.errors import InvalidDataset
 from onnxfit.records import Notice
 from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
 from onnxfit.spec.tables import TableOptions
 
+_DOCUMENT = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml|<!doctype|<html|<table|%PDF|PK\x03\x04)", re.IGNORECASE)
+
 
 def is_table(source: Path) -> bool:
-    with source.open("rb") as file:
-        return not file.read(4).startswith(b"PK")
+    head = head_of(source)
+    if head.startswith(GZIP):
+        try:
+            with gzip.open(source) as file:
+                head = file.read(HEAD_BYTES)
+        except GZIP_DAMAGE:
+            return True  # reading it names the damage
+    return _is_parquet(head) or is_workbook(source) or (is_text(head) and not _DOCUMENT.match(head))
 
 
 def convert_table(
@@ -25,14 +37,19 @@ def convert_table(
     most_bytes: int = DEFAULT_MAX_UNPACKED_SIZE,
 ) -> list[Notice]:
     """Write the table in `source` as a stored dataset. Temporary files go beside `target`."""
-    table = csv.read_csv(source)
-    columns: list[ColumnSource | RaggedSource] = []
-    for title, cells in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
-            values = cells.to_numpy()
-            columns.append(ColumnSource(title, values.dtype, values.shape, [values.tobytes()]))
-        else:
-            texts = [text.encode() for text in cells.cast(pa.string()).fill_null("").to_pylist()]
-            columns.append(RaggedSource(title, "text", np.cumsum([0, *map(len, texts)]), texts))
-    write_dataset(target, columns)
-    return []
+    options = options or TableOptions()
+    with TemporaryDirectory(dir=target.parent) as temporary:
+        if head_of(source).startswith(GZIP):
+            source = gunzip(source, Path(temporary), most_bytes)
+        if _is_parquet(head := head_of(source)):
+            return convert_parquet(source, target, options, most_bytes)
+        if is_workbook(source):
+            return convert_workbook(source, target, options, most_bytes)
+        if not is_text(head):
+            raise InvalidDataset(f"{name!r} is not a table in CSV, TSV, Parquet, Excel or JSON.", "unsupported_format")
+        text, notices = as_utf8(source, Path(temporary), options.encoding)
+        return notices + (convert_json if is_json(text) else convert_delimited)(text, target, options)
+
+
+def _is_parquet(head: bytes) -> bool:
+    return head.startswith(PARQUET) and not is_text(head)  # a header may begin with PAR1 too

@@ -1,0 +1,171 @@
+"""Gives each column of a table of text cells its type, with all rows in mind, and writes the dataset.
+
+Each block is stored by its own likeliest reading. Only a column whose blocks disagree is read a second time.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from onnxfit.data.columns import Array, write_dataset
+from onnxfit.data.tables.cells import EITHER_MARK, TEXT, TRUTH, CellReader, Tally
+from onnxfit.data.tables.spellings import MARKS, are_truth_values
+from onnxfit.data.tables.store import ColumnStore
+from onnxfit.data.tables.threads import map_ahead
+from onnxfit.errors import InvalidDataset, listed
+from onnxfit.records import Notice
+from onnxfit.spec.tables import TableOptions
+
+Block = list[pa.Array | Array]  # some rows of each column: strings to be read, or finished values
+_INDEX_NAME = re.compile(r"|Unnamed: 0(\.\d+)?")
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.IGNORECASE)
+_MOST_ODD_CELLS_NAMED = 10
+
+
+@dataclass(frozen=True)
+class CellTable:
+    names: list[str]  # as the header has them, so some may be empty
+    blocks: Callable[[], Iterator[Block]]  # may be called twice
+    place: Callable[[int], str]  # where a row of data is in the file, such as "line 7"
+    has_header: bool = True
+    points_are_usual: bool = True  # whether 1.234 has decimals if nothing speaks against it
+
+
+@dataclass
+class _Column:
+    position: int
+    name: str
+    tally: Tally = field(default_factory=Tally)
+    stored_as: set[str] = field(default_factory=set)
+    reading: str = EITHER_MARK
+
+    @property
+    def is_stale(self) -> bool:
+        return bool(self.stored_as - ({self.reading, EITHER_MARK} if self.reading in MARKS else {self.reading}))
+
+
+def write_cells(table: CellTable, target: Path, options: TableOptions) -> list[Notice]:
+    reader = CellReader(options.decimal, options.missing_values)
+    columns = [_Column(position, " ".join(name.split())) for position, name in enumerate(table.names)]
+    with ColumnStore(target.parent) as store:
+        notices = _read_once(table, columns, reader, store)
+        notices += _choose_readings(table, columns, reader.marks)
+        columns = [column for column in columns if column.name or column.tally.filled]
+        if table.has_header:
+            notices += _drop_index(columns)
+        notices += _name(columns, table.has_header)
+        _read_again(table, [column for column in columns if column.is_stale], reader, store)
+        texts = [column for column in columns if column.reading == TEXT]
+        odd = {column.name: cell for column in texts if (cell := column.tally.odd_cell(reader.marks))}
+        rows = {name: row for name, (row, _) in odd.items()}
+        write_dataset(target, [store.source(each.position, each.name, rows.get(each.name)) for each in columns])
+    return notices + odd_cell_notices(odd)
+
+
+def odd_cell_notices(cells: dict[str, tuple[int, str]]) -> list[Notice]:
+    return [
+        Notice(
+            code="odd_cell",
+            detail=f"Column {name!r} is mostly numbers, but was read as text: row {row + 1} holds {cell[:100]!r}.",
+        )
+        for name, (row, cell) in list(cells.items())[:_MOST_ODD_CELLS_NAMED]
+    ]
+
+
+def check_names(names: Sequence[str]) -> None:
+    if not names:
+        raise InvalidDataset("The table has no columns that hold values.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InvalidDataset(f"The table has more than one column called {listed(repeated)}. Give each its own name.")
+
+
+def _read_once(table: CellTable, columns: list[_Column], reader: CellReader, store: ColumnStore) -> list[Notice]:
+    def survey(block: Block) -> tuple[Block, list[tuple[Tally, str, Array | pa.Array]]]:
+        return block, [
+            (Tally(len(cells), len(cells)), EITHER_MARK, cells)
+            if isinstance(cells, np.ndarray)
+            else reader.survey(cells)
+            for cells in block
+        ]
+
+    last = None
+    for block, surveyed in map_ahead(survey, (block for block in table.blocks() if block and len(block[0]))):
+        last = block[0]
+        for column, (tally, reading, values) in zip(columns, surveyed, strict=True):
+            column.tally.extend(tally)
+            column.stored_as.add(reading)
+            store.add(column.position, values)
+    if last is None:
+        raise InvalidDataset("The table has no rows of data.")
+    if isinstance(last, pa.Array) and _TOTAL.fullmatch(cell := (last[-1].as_py() or "").strip()):
+        rows = columns[0].tally.rows - 1
+        detail = f"The last row begins with {cell!r}. If it is no data, upload the table with max_rows={rows}."
+        return [Notice(code="total_row", detail=detail)]
+    return []
+
+
+def _choose_readings(table: CellTable, columns: list[_Column], allowed: tuple[str, ...]) -> list[Notice]:
+    """A column that could have either decimal mark follows the columns that can have only one."""
+    proven = {marks[0]: column for column in columns if len(marks := column.tally.marks(allowed)) == 1}
+    for column in columns:
+        marks, doubt = column.tally.marks(allowed), column.tally.doubt
+        if not marks:
+            column.reading = TRUTH if are_truth_values(column.tally.words) else TEXT
+        elif len(marks) == 1 or not doubt:
+            column.reading = marks[0]
+        elif len(proven) == 1:
+            column.reading = next(iter(proven))
+        elif not proven and table.points_are_usual and "." in doubt[1]:
+            column.reading = "."
+        else:
+            raise InvalidDataset(
+                f"{table.place(doubt[0]).capitalize()}, column {column.name or column.position + 1!r}: {doubt[1]!r} "
+                "may have decimals or a thousands separator, and no other cell tells which. Upload the table with "
+                "decimal=point or decimal=comma.",
+                "ambiguous_table",
+            )
+    if len(proven) < 2:
+        return []
+    detail = f"Column {proven['.'].name!r} was read with a decimal point, but {proven[','].name!r} with a comma."
+    return [Notice(code="mixed_decimal_marks", detail=f"{detail} The upload option `decimal` allows only one.")]
+
+
+def _drop_index(columns: list[_Column]) -> list[Notice]:
+    """pandas and R save row numbers in a first column that has no name."""
+    notices = []
+    while len(columns) > 1 and _INDEX_NAME.fullmatch(columns[0].name) and columns[0].stored_as == {EITHER_MARK}:
+        del columns[0]
+        detail = "The first column has no name and holds whole numbers, so it was left out as row numbers."
+        notices = [Notice(code="index_dropped", detail=f"{detail} Name it to keep it.")]
+    return notices
+
+
+def _name(columns: list[_Column], has_header: bool) -> list[Notice]:
+    given = []
+    for number, column in enumerate(columns, 1):
+        if not column.name:
+            column.name = f"column_{number}"
+            given.append(column.name)
+    check_names([column.name for column in columns])
+    if not given or not has_header:
+        return []
+    return [Notice(code="unnamed_columns", detail=f"The header has no name for what is now {listed(given)}.")]
+
+
+def _read_again(table: CellTable, columns: list[_Column], reader: CellReader, store: ColumnStore) -> None:
+    if not columns:
+        return
+
+    def read(block: Block) -> Block:
+        return [reader.read(block[column.position], column.reading) for column in columns]
+
+    for column in columns:
+        store.forget(column.position)
+    for block in map_ahead(read, (block for block in table.blocks() if len(block[0]))):
+        for column, values in zip(columns, block, strict=True):
+            store.add(column.position, values)

@@ -1,0 +1,158 @@
+"""Turns a block of one column's cells into values, and tallies the readings that the cells allow."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from onnxfit.data.columns import Array
+from onnxfit.data.tables import spellings
+from onnxfit.data.tables.spellings import MARKS
+from onnxfit.data.tables.store import string_buffers
+
+# A reading is a decimal mark, or one of these.
+EITHER_MARK, TRUTH, TEXT = "either mark", "truth", "text"
+
+_GLANCE = 8  # cells that tell whether Arrow's own conversion is worth a try; a failed one is slow
+_PLAIN = re.compile(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
+_STARTS_A_NUMBER = np.isin(np.arange(256), list(f"0123456789+-.,iI{spellings.MINUS}".encode()))
+
+
+@dataclass
+class Tally:
+    """What some rows of a column hold. Rows count from 0."""
+
+    rows: int = 0
+    filled: int = 0
+    numbers: dict[str, int] = field(default_factory=lambda: dict.fromkeys(MARKS, 0))  # by decimal mark
+    misfits: dict[str, tuple[int, str]] = field(default_factory=dict)  # the first cell that is none, likewise
+    doubt: tuple[int, str] | None = None  # the first cell whose value depends on the mark
+    words: set[str] = field(default_factory=set)  # in lower case, and complete only while all are truth values
+
+    def extend(self, later: "Tally") -> None:
+        for mark, (row, cell) in later.misfits.items():
+            self.misfits.setdefault(mark, (self.rows + row, cell))
+        if later.doubt and not self.doubt:
+            self.doubt = (self.rows + later.doubt[0], later.doubt[1])
+        if self.words <= spellings.TRUTH_WORDS:
+            self.words |= later.words
+        self.numbers = {mark: count + later.numbers[mark] for mark, count in self.numbers.items()}
+        self.rows += later.rows
+        self.filled += later.filled
+
+    def marks(self, allowed: tuple[str, ...] = MARKS) -> list[str]:
+        """The decimal marks with which every cell is a number."""
+        return [mark for mark in allowed if mark not in self.misfits]
+
+    def odd_cell(self, allowed: tuple[str, ...] = MARKS) -> tuple[int, str] | None:
+        """Where most cells are numbers, the first that is not."""
+        mark = max(allowed, key=self.numbers.__getitem__)
+        return self.misfits.get(mark) if 2 * self.numbers[mark] > self.filled else None
+
+
+class CellReader:
+    def __init__(self, decimal: str | None = None, missing_values: str | None = None) -> None:
+        self.marks = (decimal,) if decimal else MARKS
+        among_words = among_numbers = ["", *(each.strip() for each in (missing_values or "").split(","))]
+        if missing_values is None:
+            among_words = ["", *spellings.MISSING]
+            among_numbers = [*among_words, *spellings.MISSING_AMONG_NUMBERS]
+        self._gaps_in_text, self._gaps = pa.array(among_words), pa.array(among_numbers)
+        self._gap_set = set(among_numbers)
+        self._has_numeric_gaps = any(map(spellings.is_number, among_numbers))
+
+    def survey(self, cells: pa.Array) -> tuple[Tally, str, Array | pa.Array]:
+        """The tally, the likeliest reading of this block alone, and the values by that reading."""
+        if not self._has_numeric_gaps and (plain := self._plain(cells)):
+            return plain
+        trimmed = pc.utf8_trim_whitespace(cells)
+        filled = _without(trimmed, self._gaps)
+        if plain := self._plain(filled):
+            return plain
+        tally = _tally(filled)
+        if marks := tally.marks(self.marks):
+            reading = EITHER_MARK if len(tally.marks()) == 2 and not tally.doubt else marks[0]
+            return tally, reading, _numbers(filled, marks[0])
+        if tally.words <= spellings.TRUTH_WORDS:
+            return tally, TRUTH, _truth_values(filled)
+        has_gaps = filled.null_count > 0
+        return tally, TEXT, _without(trimmed, self._gaps_in_text) if has_gaps else trimmed
+
+    def read(self, cells: pa.Array, reading: str) -> Array | pa.Array:
+        trimmed = pc.utf8_trim_whitespace(cells)
+        if reading == TEXT:
+            return _without(trimmed, self._gaps_in_text)
+        filled = _without(trimmed, self._gaps)
+        return _truth_values(filled) if reading == TRUTH else _numbers(filled, "," if reading == "," else ".")
+
+    def _plain(self, cells: pa.Array) -> tuple[Tally, str, Array] | None:
+        """The quick way, for numbers as a program writes them."""
+        first = [(row, cell) for row, cell in enumerate(cells[:_GLANCE].to_pylist()) if cell is not None]
+        if not first or not all(_PLAIN.fullmatch(cell) for _, cell in first):
+            return None
+        proof = next((each for each in first if not spellings.is_number(each[1], (",",))), None)
+        is_whole = all(cell.lstrip("-").isdigit() for _, cell in first)
+        if not is_whole and not (proof and "." in self.marks):
+            return None
+        try:
+            values = cells.cast(pa.int64() if is_whole else pa.float64()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid:
+            return None
+        if is_whole and (string_buffers(cells)[1] | 32 == ord("x")).any():  # Arrow takes 0x1F for a number
+            return None
+        filled = len(cells) - cells.null_count
+        numbers, misfits = {".": filled, ",": 0 if proof else filled}, {",": proof} if proof else {}
+        return Tally(len(cells), filled, numbers, misfits, words={first[0][1]}), "." if proof else EITHER_MARK, values
+
+
+def _without(cells: pa.Array, gaps: pa.Array) -> pa.Array:
+    is_gap = pc.is_in(cells, gaps)
+    return pc.if_else(is_gap, None, cells) if is_gap.true_count else cells
+
+
+def _tally(cells: pa.Array) -> Tally:
+    tally = Tally(len(cells), len(cells) - cells.null_count)
+    if not tally.filled:
+        return tally
+    first = _first(cells, cells.is_valid())
+    tally.words = {first[1].lower()}
+    if tally.words <= spellings.TRUTH_WORDS:
+        tally.words = {word.lower() for word in cells.unique().drop_null().to_pylist()}
+    offsets, content = string_buffers(cells)
+    if not _STARTS_A_NUMBER[content.take(offsets[:-1], mode="clip")].any():
+        tally.misfits = dict.fromkeys(MARKS, first)
+        return tally
+    for mark in MARKS:
+        fits = pc.match_substring_regex(cells, spellings.NUMBER[mark])
+        tally.numbers[mark] = fits.true_count
+        if fits.false_count:
+            tally.misfits[mark] = _first(cells, pc.invert(fits))
+    if not tally.misfits and (doubtful := pc.match_substring_regex(cells, spellings.DOUBTFUL)).true_count:
+        tally.doubt = _first(cells, doubtful)
+    return tally
+
+
+def _first(cells: pa.Array, chosen: pa.Array) -> tuple[int, str]:
+    row = pc.index(chosen, True).as_py()
+    return row, cells[row].as_py()
+
+
+def _numbers(cells: pa.Array, mark: str) -> Array:
+    present = string_buffers(cells)[1].tobytes()
+    changes = dict.fromkeys(spellings.GROUP_SPACES + ("," if mark == "." else "."), "")
+    for old, new in (changes | {spellings.MINUS: "-", "+": "", mark: "."}).items():
+        if old != new and old.encode() in present:
+            cells = pc.replace_substring(cells, old, new)
+    if not any(sign in present for sign in (mark.encode(), b"e", b"E", b"n", b"N")):
+        try:
+            return cells.cast(pa.int64()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid:
+            pass  # too large for int64
+    return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def _truth_values(cells: pa.Array) -> Array:
+    values = pc.is_in(pc.utf8_lower(cells), pa.array(spellings.TRUE_WORDS)).to_numpy(zero_copy_only=False)
+    return np.where(cells.is_null().to_numpy(zero_copy_only=False), np.nan, values) if cells.null_count else values

@@ -1,0 +1,140 @@
+"""Reads CSV, TSV and their like."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from onnxfit.data.tables.assembly import Block, CellTable, write_cells
+from onnxfit.data.tables.fast_csv import regular_blocks
+from onnxfit.data.tables.layout import SAMPLE_ROWS, Row, blocks_of, find_layout, usual_length
+from onnxfit.data.tables.spellings import is_missing, is_number
+from onnxfit.data.tables.splitting import BLANKS, Dialect, StrayQuote
+from onnxfit.data.tables.text_file import head_of
+from onnxfit.errors import InvalidDataset
+from onnxfit.records import Notice
+from onnxfit.spec.tables import TableOptions
+
+_DELIMITERS = "\t;|,"  # a tie goes to the one that is least often part of a value
+_ONE_COLUMN = "\x1f"
+_STATED_DELIMITER = re.compile(r'"?sep=([\t -/:-@|~^])"?[\s,;]*', re.IGNORECASE)
+_SAMPLE_CHARACTERS = 2**21
+
+
+def convert_delimited(path: Path, target: Path, options: TableOptions) -> list[Notice]:
+    """`path` is in UTF-8."""
+    options.allow_only("a text file", *(name for name in TableOptions.model_fields if name != "sheet"))
+    text = _Text(path)
+    stated = _STATED_DELIMITER.fullmatch(next(text.lines(text.start), ""))
+    first_line = max(options.skip_rows or 0, bool(stated)) + 1
+    lines = _sample(text.lines(text.offset_of(first_line)))
+    delimiter = options.delimiter or (stated[1] if stated else _find_delimiter(lines, options.quotes is not False))
+    # Free text between tabs is often saved without any quoting.
+    dialect = Dialect(delimiter, options.quotes is not False, options.quotes is None and delimiter == "\t")
+    try:
+        return _convert(text, first_line, dialect, target, options)
+    except StrayQuote as stray:
+        if not dialect.doubts_quotes:
+            raise
+        detail = f"Line {stray.line} has a stray quote, so all quotes were read as ordinary characters."
+        notice = Notice(code="quotes_kept", detail=f"{detail} The upload option quotes overrides that.")
+        return [notice, *_convert(text, first_line, replace(dialect, quotes=False), target, options)]
+
+
+class _Text:
+    """Lines, and the offsets in bytes at which they begin."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.start = len(codecs.BOM_UTF8) if head_of(path).startswith(codecs.BOM_UTF8) else 0
+
+    def lines(self, offset: int, encoding: str = "utf-8", newline: str | None = None) -> Iterator[str]:
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            with io.TextIOWrapper(file, encoding, newline=newline) as lines:
+                yield from lines
+
+    def offset_of(self, line: int) -> int:
+        return self.start + sum(map(len, islice(self.lines(self.start, "latin-1", ""), line - 1)))
+
+    def line_at(self, offset: int) -> int:
+        number, position = 1, self.start
+        for line in self.lines(self.start, "latin-1", ""):
+            if position >= offset:
+                break
+            number, position = number + 1, position + len(line)
+        return number
+
+
+def _convert(text: _Text, first_line: int, dialect: Dialect, target: Path, options: TableOptions) -> list[Notice]:
+    sample = list(islice(dialect.rows(text.lines(text.offset_of(first_line)), first_line), SAMPLE_ROWS))
+    if any("\0" in cell for cell in (sample[0][1] if sample else [])):
+        raise InvalidDataset("The first row holds NUL characters. Set the upload option encoding.")
+    layout = find_layout(sample, options)
+    start, width = text.offset_of(layout.first_line), len(layout.names)
+    length = usual_length([row for row in sample if row[0] >= layout.first_line])
+
+    def rows(offset: int) -> Iterator[Row]:
+        return islice(dialect.rows(text.lines(offset), text.line_at(offset)), options.max_rows)
+
+    def blocks() -> Iterator[Block]:
+        rest: int | None = start
+        if dialect.delimiter != BLANKS and not options.max_rows and length >= width:
+            rest = yield from regular_blocks(text.path, start, dialect, length, width)
+        if rest is not None:
+            yield from blocks_of(rows(rest), width)
+
+    def place(row: int) -> str:
+        return f"line {next(islice(rows(start), row, None))[0]}"
+
+    points_are_usual = dialect.delimiter in (",", BLANKS, _ONE_COLUMN)
+    table = CellTable(layout.names, blocks, place, layout.has_header, points_are_usual)
+    return layout.notices + write_cells(table, target, options)
+
+
+def _sample(lines: Iterator[str]) -> list[str]:
+    taken, size = [], 0
+    for line in islice((line for line in lines if line.strip()), SAMPLE_ROWS):
+        taken.append(line)
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS and len(taken) > 10:
+            break
+    return taken
+
+
+def _find_delimiter(lines: list[str], quotes: bool) -> str:
+    """The one that gives the most rows the same number of cells."""
+    if len(lines) > 1 and "," not in lines[0]:
+        cells = [line.strip() for line in lines[1:]]
+        if all(is_number(cell) or is_missing(cell) for cell in cells):
+            return _ONE_COLUMN  # any commas are inside the numbers
+    shares = {delimiter: _regular_share(_split(lines, delimiter, quotes)) for delimiter in _DELIMITERS}
+    best = max(shares, key=shares.__getitem__)
+    if shares[best]:
+        return best
+    rows = _split(lines, BLANKS, quotes)
+    words = [cell for _, cells in rows[1:] for cell in cells]
+    if _regular_share(rows) > 0.7 and 2 * sum(map(is_number, words)) > len(words):
+        return BLANKS
+    return next((delimiter for delimiter in _DELIMITERS if lines and delimiter in lines[0]), _ONE_COLUMN)
+
+
+def _split(lines: list[str], delimiter: str, quotes: bool) -> list[Row]:
+    """Where quotes fail, the sample may just end inside a quoted cell, or they may be ordinary characters."""
+    rows: list[Row] = []
+    with suppress(StrayQuote):
+        rows.extend(Dialect(delimiter, quotes).rows(lines))
+        return rows
+    if 2 * len(rows) > len(lines):
+        return rows
+    plain = list(Dialect(delimiter, quotes=False).rows(lines))
+    return rows if len(rows) > 1 and _regular_share(rows) > _regular_share(plain) else plain
+
+
+def _regular_share(rows: list[Row]) -> float:
+    if not rows or (length := usual_length(rows)) < 2:
+        return 0
+    return sum(len(cells) == length for _, cells in rows) / len(rows)

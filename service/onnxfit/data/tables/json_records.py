@@ -1,0 +1,181 @@
+"""Reads JSON Lines and JSON arrays, a record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from onnxfit.data.columns import Array
+from onnxfit.data.tables.assembly import Block, CellTable, write_cells
+from onnxfit.data.tables.spellings import float_text
+from onnxfit.errors import InvalidDataset
+from onnxfit.records import Notice
+from onnxfit.spec.tables import TableOptions
+
+Record = dict[str, Any]
+_CHUNK_CHARACTERS = 2**20
+_BLOCK_VALUES = 2**18
+_MOST_COLUMNS = 100_000
+_OBJECTS_OR_ROWS = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
+_ARRAY = re.compile(r"\s*\[\s*[\[\]{]")
+_LIST_ON_A_LINE = re.compile(r'\s*\[\s*(-?\d|"|true|false|null)[^\n]*,[^\n]*(\]\s*(\n\s*\[|$)|.{2000}$)')
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+
+
+def is_json(path: Path) -> bool:
+    with path.open(encoding="utf-8-sig") as file:
+        head = file.read(4096)
+    return bool(_OBJECTS_OR_ROWS.match(head) or _LIST_ON_A_LINE.match(head))
+
+
+def convert_json(path: Path, target: Path, options: TableOptions) -> list[Notice]:
+    """`path` is in UTF-8."""
+    options.allow_only("JSON", "encoding", "max_rows", "decimal", "missing_values")
+
+    def records() -> Iterator[Record]:
+        return islice(_records(path), options.max_rows)
+
+    shapes = _shapes(records())
+    batch_rows = max(1, _BLOCK_VALUES // max(1, sum(int(np.prod(shape or 1)) for shape in shapes.values())))
+
+    def blocks() -> Iterator[Block]:
+        remaining = records()
+        while batch := list(islice(remaining, batch_rows)):
+            yield [
+                _column(name, [record.get(name) for record in batch], shape, options.decimal or ".")
+                for name, shape in shapes.items()
+            ]
+
+    return write_cells(CellTable(list(shapes), blocks, lambda row: f"record {row + 1}"), target, options)
+
+
+def _records(path: Path) -> Iterator[Record]:
+    with path.open(encoding="utf-8-sig") as file:
+        values = _values(file)
+        first = list(islice(values, 2))
+        if len(first) == 1 and isinstance(first[0], dict):
+            first = _unwrapped(first[0])
+        for number, value in enumerate(chain(first, values), 1):
+            if isinstance(value, list):
+                value = {f"column_{position}": cell for position, cell in enumerate(value, 1)}
+            if not isinstance(value, dict):
+                raise InvalidDataset(f"Record {number} is {json.dumps(value)[:60]}, but a row must be a JSON object.")
+            if value:
+                yield dict(_flattened(value))
+
+
+def _unwrapped(only: Record) -> list[Any]:
+    """The rows of a file that is one object, such as {"data": [...]}."""
+    lists = [each for each in only.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+    if len(lists) == 1:
+        return lists[0]
+    if only and all(isinstance(each, list | dict) for each in only.values()):
+        raise InvalidDataset(
+            "The JSON is a single object, but a table is an array of objects or has one on each line. With pandas, "
+            "save it with orient='records'."
+        )
+    return [only]
+
+
+def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key.strip(), value
+
+
+def _values(file: IO[str]) -> Iterator[Any]:
+    """The elements of the file's array, or else the values that follow one another in it."""
+    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    text, line = file.read(_CHUNK_CHARACTERS), 1
+    # Rows of lists, a line each, begin like an array of rows.
+    in_array = bool(_ARRAY.match(text)) and not re.match(r"[^\n]*\]\s*\n\s*\[", text)
+    position = text.index("[") + 1 if in_array else 0
+    while True:
+        if between := _BETWEEN_RECORDS.match(text, position):
+            position = between.end()
+        if in_array and text.startswith("]", position):
+            in_array, position = False, position + 1
+            continue
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            may_go_on = "\n" not in text[error.pos :]  # no token spans lines
+            if may_go_on and (more := file.read(max(_CHUNK_CHARACTERS, len(text) - position))):
+                text, line, position = text[position:] + more, line + text.count("\n", 0, position), 0
+                continue
+            if position == len(text) and not in_array:
+                return
+            raise InvalidDataset(
+                f"Line {line + error.lineno - 1} is not valid JSON, or the file is cut short: {error.msg}, near "
+                f"{text[max(position, error.pos - 30) : error.pos + 30]!r}."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            line += text.count("\n", 0, position)
+            raise InvalidDataset(f"The record on line {line} cannot be read: {error}.") from None
+        yield value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Record:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"it has the key {key!r} twice")
+            seen.add(key)
+    return record
+
+
+def _shapes(records: Iterator[Record]) -> dict[str, tuple[int, ...]]:
+    """Each column, with its rows' shape if all are lists of numbers that have the same."""
+    found: dict[str, set[tuple[int, ...]]] = {}
+    for record in records:
+        for name, value in record.items():
+            shapes = found.setdefault(name, set())
+            if value is not None and len(shapes) < 2:
+                numbers = _as_numbers(value) if isinstance(value, list) else None
+                shapes.add(() if numbers is None else numbers.shape)
+        if len(found) > _MOST_COLUMNS:
+            raise InvalidDataset(f"The records have over {_MOST_COLUMNS:,} different keys, and each would be a column.")
+    # A null in place of an object is a gap in that object's columns, and no column itself.
+    parents = {name.rpartition(".")[0] for name in found}
+    return {
+        name: next(iter(shapes)) if len(shapes) == 1 else ()
+        for name, shapes in found.items()
+        if shapes or name not in parents
+    }
+
+
+def _as_numbers(value: list[Any]) -> Array | None:
+    try:
+        numbers = np.array(value)
+        if numbers.dtype.kind == "O" and not any(isinstance(each, str) for each in numbers.flat):
+            numbers = numbers.astype(np.float64)  # null becomes NaN
+    except (ValueError, TypeError, OverflowError):
+        return None
+    return numbers if numbers.size and numbers.dtype.kind in "biuf" else None
+
+
+def _column(name: str, values: list[Any], shape: tuple[int, ...], decimal: str) -> Array | pa.Array:
+    if shape:
+        rows = [None if value is None else _as_numbers(value) for value in values]
+        return np.stack([np.full(shape, np.nan) if row is None else row for row in rows])
+    try:
+        return pa.array([_cell_text(value, decimal) for value in values], pa.string())
+    except UnicodeEncodeError:
+        raise InvalidDataset(f"Column {name!r} holds half of a surrogate pair, which is not valid Unicode.") from None
+
+
+def _cell_text(value: Any, decimal: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float):
+        return float_text(value, decimal) if value == value else ""
+    return "" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,162 @@
+"""Finds a table among the first rows of a text file or a sheet: below which titles, and with which header."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import pyarrow as pa
+
+from onnxfit.data.tables.assembly import Block
+from onnxfit.data.tables.spellings import TRUTH_WORDS, is_missing, is_number
+from onnxfit.errors import InvalidDataset
+from onnxfit.records import Notice
+from onnxfit.spec.tables import TableOptions
+
+Row = tuple[int, list[str]]  # the line on which it begins, from 1, and its cells
+SAMPLE_ROWS = 200
+_BLOCK_SIZE = 2**22
+_CELL_OVERHEAD = 16
+_DIGITS = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: list[str]
+    has_header: bool
+    first_line: int  # of the data
+    notices: list[Notice]
+
+
+def is_empty(cells: list[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+def usual_length(rows: list[Row]) -> int:
+    counts = Counter(len(cells) for _, cells in reversed(rows))  # a tie goes to the later rows, as titles come first
+    return counts.most_common(1)[0][0]
+
+
+def find_layout(sample: list[Row], options: TableOptions) -> Layout:
+    """`sample` has no empty rows."""
+    rows = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
+    if not rows:
+        raise InvalidDataset("The table has no rows.")
+    notices = []
+    if options.skip_rows is None and (titles := _count_titles(rows)):
+        title = " ".join(rows[0][1]).strip()[:60]
+        detail = f"The lines above line {rows[titles][0]} were left out as a title, beginning with {title!r}."
+        notices.append(Notice(code="title_skipped", detail=f"{detail} The upload option skip_rows overrides that."))
+        rows = rows[titles:]
+    (line, first), below = rows[0], rows[1:]
+    has_header = _is_header(rows, notices) if options.header is None else options.header
+    if has_header and not below:
+        raise InvalidDataset(f"The table has no rows of data below its header, {', '.join(first)[:100]!r}.")
+    width = min(len(first), max(_last_filled(cells) for _, cells in rows))  # without empty columns at the end
+    if has_header:
+        return Layout(first[:width], True, below[0][0], notices)
+    if options.header is None:
+        detail = f"Line {line} looks like data, so the columns are called column_1 and so on."
+        notices.append(Notice(code="no_header", detail=f"{detail} If it is a header, upload with header=true."))
+    return Layout([""] * width, False, line, notices)
+
+
+def blocks_of(rows: Iterable[Row], width: int) -> Iterator[Block]:
+    held: list[list[str]] = []
+    size = 0
+    for line, cells in rows:
+        if len(cells) < width or (len(cells) > width and not is_empty(cells[width:])):
+            count = len(cells) if len(cells) < width else _last_filled(cells)
+            raise InvalidDataset(
+                f"Line {line} has {count} cell{'s' * (count != 1)}, but the table has {width} "
+                f"column{'s' * (width != 1)}. It begins with {cells[0][:60]!r}. Mend the row, or set the upload option "
+                "delimiter, skip_rows (for lines above the table) or max_rows (for lines below it)."
+            )
+        held.append(cells[:width])
+        size += sum(map(len, cells)) + width * _CELL_OVERHEAD
+        if size > _BLOCK_SIZE:
+            yield [pa.array(column, pa.string()) for column in zip(*held, strict=True)]
+            held, size = [], 0
+    if held:
+        yield [pa.array(column, pa.string()) for column in zip(*held, strict=True)]
+
+
+def _last_filled(cells: list[str]) -> int:
+    return next((number for number in range(len(cells), 0, -1) if cells[number - 1].strip()), 0)
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or (len(cell) > 1 and cell.lower() in TRUTH_WORDS)
+
+
+def _count_titles(rows: list[Row]) -> int:
+    length = usual_length(rows)
+    filled = [sum(map(bool, cells)) for _, cells in rows]
+    most = max(count for count, (_, cells) in zip(filled, rows, strict=True) if len(cells) == length)
+    dense = next(cells for count, (_, cells) in zip(filled, rows, strict=True) if count == most)
+    names_follow = not any(map(_is_value, dense))
+    for index, ((line, cells), (next_line, _)) in enumerate(pairwise(rows)):
+        count, is_apart = filled[index], next_line > line + 1
+        if len(cells) == length and not cells[0] and count == most - 1 and cells[-1]:
+            return index  # the header of a table with an index column
+        if _is_value(next(filter(None, cells))):
+            is_title = count == 1 and most > 1 and names_follow
+        elif len(cells) != length:
+            is_title = cells[0].startswith("#") or 2 * count <= most or (is_apart and names_follow and count != most)
+        else:
+            is_title = (2 * count <= most and names_follow) or (count == 1 and most > 2 and is_apart)
+        if not is_title:
+            return index
+    return len(rows) - 1
+
+
+def _is_header(rows: list[Row], notices: list[Notice]) -> bool:
+    line, first = rows[0]
+    below = [cells for _, cells in rows[1:] if cells != first]
+    columns = [
+        (head, [cells[position] for cells in below if position < len(cells) and not is_missing(cells[position])])
+        for position, head in enumerate(first)
+        if not is_missing(head)
+    ]
+    of_values = [(head, cells) for head, cells in columns if 2 * sum(map(_is_value, cells[:20])) > len(cells[:20])]
+    numbers = [head for head, _ in of_values if is_number(head)]
+    words = [head for head, _ in of_values if not _is_value(head)]
+    is_rising = all(map(str.isdecimal, numbers)) and all(float(a) < float(b) for a, b in pairwise(numbers))
+    if words and is_rising:
+        return True
+    is_counting = is_rising and len(numbers) > 1 and float(numbers[-1]) - float(numbers[0]) == len(numbers) - 1
+    if is_counting and numbers[0] == "0":  # what pandas calls columns that have no names
+        if not first[0] or not all(cell.isdecimal() for _, cells in of_values for cell in cells):
+            return _assume_header(line, notices)
+        is_counting = len(numbers) > 2
+    elif is_counting:
+        is_counting = 1900 < float(numbers[0]) < 2100
+    if words or is_counting:
+        raise InvalidDataset(
+            f"Line {line} may be a header or data: {', '.join(first)[:100]!r}. Upload the table with header=true or "
+            "header=false.",
+            "ambiguous_table",
+        )
+    if of_values or (not below and any(map(_is_value, first))):
+        return False
+    if any(head in cells or _is_like(head, cells) for head, cells in columns):
+        return False
+    return any(_stands_out(head, cells) for head, cells in columns) or _assume_header(line, notices)
+
+
+def _is_like(head: str, cells: list[str]) -> bool:
+    """Whether it differs from the cells below only in its digits, as a date or a numbered file does."""
+    pattern = _DIGITS.sub("0", head)
+    return "0" in pattern and 2 * sum(_DIGITS.sub("0", cell) == pattern for cell in cells) > len(cells)
+
+
+def _stands_out(head: str, cells: list[str]) -> bool:
+    are_classes = 2 * len(set(cells)) <= len(cells)
+    return bool(cells) and (are_classes or (not _DIGITS.search(head) and all(map(_DIGITS.search, cells))))
+
+
+def _assume_header(line: int, notices: list[Notice]) -> bool:
+    detail = f"Line {line} was taken for the header. If it is data, upload the table with header=false."
+    notices.append(Notice(code="header_assumed", detail=detail))
+    return True

@@ -1,0 +1,142 @@
+"""Reads Parquet, whose columns keep their types."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from onnxfit.data.columns import Array, write_dataset
+from onnxfit.data.tables.assembly import check_names, odd_cell_notices
+from onnxfit.data.tables.cells import CellReader, Tally
+from onnxfit.data.tables.store import ColumnStore
+from onnxfit.data.unpacking import check_unpacked_size
+from onnxfit.errors import InvalidDataset, first_line, listed
+from onnxfit.records import Notice
+from onnxfit.spec.tables import TableOptions
+
+PARQUET = b"PAR1"
+_BATCH_BYTES = 2**24
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def convert_parquet(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
+    options.allow_only("Parquet")
+    try:
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file, ColumnStore(target.parent) as store:
+            return _convert(file, store, target, most_bytes)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise  # the machine's fault, not the file's
+        raise InvalidDataset(f"The Parquet file is damaged or cut short: {first_line(error)}.") from None
+
+
+def _convert(file: pq.ParquetFile, store: ColumnStore, target: Path, most_bytes: int) -> list[Notice]:
+    rows, groups = file.metadata.num_rows, map(file.metadata.row_group, range(file.num_row_groups))
+    if not rows:
+        raise InvalidDataset("The table has no rows of data.")
+    fields = _flat(file.schema_arrow.empty_table()).schema
+    # Repeated values take next to no room even in the file's uncompressed pages.
+    of_numbers = rows * sum(max(1, each.type.bit_width // 8) for each in fields if _is_number(each.type))
+    size = max(of_numbers, sum(group.total_byte_size for group in groups))
+    check_unpacked_size(size, most_bytes, "The Parquet file")
+    left_out = [each.name for each in fields if _holds_bytes(each.type)]
+    names = [name for name in fields.names if name not in left_out and not _PANDAS_INDEX.fullmatch(name)]
+    check_names([name.strip() for name in names])
+
+    def batches() -> Iterator[pa.Table]:
+        for batch in file.iter_batches(min(2**16, max(1, _BATCH_BYTES * rows // max(size, 1)))):
+            yield _flat(pa.Table.from_batches([batch]))
+
+    shapes = _shapes([each.name for each in fields if isinstance(each.type, _LISTS) and each.name in names], batches())
+    reader, tallies = CellReader(), {name: Tally() for name in names}
+    for batch in batches():
+        for position, name in enumerate(names):
+            values = _values(batch[name].combine_chunks(), shapes.get(name))
+            if isinstance(values, pa.Array):
+                tallies[name].extend(reader.survey(values)[0])
+            store.add(position, values)
+            check_unpacked_size(store.size, most_bytes, "The Parquet file")
+    odd = {name: cell for name, tally in tallies.items() if not tally.marks() and (cell := tally.odd_cell())}
+    odd_rows = {name: row for name, (row, _) in odd.items()}
+    write_dataset(target, [store.source(at, name.strip(), odd_rows.get(name)) for at, name in enumerate(names)])
+    detail = f"Raw bytes cannot feed a model, so {listed(left_out)} was left out."
+    return odd_cell_notices(odd) + ([Notice(code="columns_left_out", detail=detail)] if left_out else [])
+
+
+def _flat(table: pa.Table) -> pa.Table:
+    while any(pa.types.is_struct(each.type) for each in table.schema):
+        table = table.flatten()
+    return table
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)
+
+
+def _shapes(names: list[str], batches: Iterator[pa.Table]) -> dict[str, tuple[int, ...]]:
+    """Of those columns of lists whose rows are numbers of one shape."""
+    found: dict[str, set[tuple[int, ...] | None]] = {name: set() for name in names}
+    for batch in batches if names else ():
+        for name, shapes in found.items():
+            if len(lists := batch[name].combine_chunks().drop_null()):
+                shapes.add(_shape(lists))
+    return {name: shape for name, shapes in found.items() if len(shapes) == 1 and (shape := shapes.pop())}
+
+
+def _shape(lists: pa.Array) -> tuple[int, ...] | None:
+    shape = []
+    while isinstance(lists.type, _LISTS):
+        lengths = pc.list_value_length(lists).unique().to_pylist()
+        if len(lengths) != 1 or not lengths[0]:
+            return None
+        shape.append(lengths[0])
+        lists = lists.flatten()
+    return tuple(shape) if _is_number(lists.type) else None
+
+
+def _values(cells: pa.Array, shape: tuple[int, ...] | None) -> Array | pa.Array:
+    if shape:
+        flat = cells.drop_null()
+        for _ in shape:
+            flat = flat.flatten()
+        present = _numbers(flat).reshape(-1, *shape)
+        if not cells.null_count:
+            return present
+        rows = np.full((len(cells), *shape), np.nan, present.dtype if present.dtype.kind == "f" else np.float64)
+        rows[cells.is_valid().to_numpy(zero_copy_only=False)] = present
+        return rows
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
+    kind = cells.type
+    if _is_number(kind):
+        return _numbers(cells)
+    if pa.types.is_decimal(kind) or pa.types.is_null(kind):
+        return _numbers(cells.cast(pa.string()).cast(pa.float64()))  # through text, it rounds as a CSV's number does
+    if pa.types.is_timestamp(kind):
+        text = pc.replace_substring(cells.cast(pa.string()), " ", "T")
+        return pc.replace_substring_regex(text, r"\.0+($|[Z+-])", r"\1")
+    if pa.types.is_nested(kind) or pa.types.is_duration(kind) or isinstance(kind, pa.BaseExtensionType):
+        return pa.array([_as_text(value) for value in cells.to_pylist()], pa.string())
+    return cells.cast(pa.string())
+
+
+def _numbers(cells: pa.Array) -> Array:
+    if cells.null_count and not pa.types.is_floating(cells.type):
+        cells = cells.cast(pa.float64(), safe=False)
+    return cells.to_numpy(zero_copy_only=False)
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)

@@ -1,0 +1,25 @@
+"""Works on several blocks at once. Arrow releases the interpreter's lock while it parses."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import pyarrow as pa
+
+Given = TypeVar("Given")
+Made = TypeVar("Made")
+_MOST_THREADS = 8  # each holds a block in memory
+
+
+def map_ahead(work: Callable[[Given], Made], items: Iterable[Given]) -> Iterator[Made]:
+    """Like `map`. Unlike `Executor.map`, it takes no more items than there are threads to work on them."""
+    threads = min(pa.cpu_count(), _MOST_THREADS)
+    pending: deque[Future[Made]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

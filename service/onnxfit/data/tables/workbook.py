@@ -1,0 +1,88 @@
+"""Reads a sheet of an Excel or OpenDocument workbook."""
+
+import datetime
+import zipfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+from onnxfit.data.tables.assembly import CellTable, write_cells
+from onnxfit.data.tables.layout import SAMPLE_ROWS, Row, blocks_of, find_layout, is_empty
+from onnxfit.data.tables.spellings import float_text
+from onnxfit.data.tables.text_file import head_of
+from onnxfit.data.unpacking import check_unpacked_size
+from onnxfit.errors import InvalidDataset, first_line, listed
+from onnxfit.records import Notice
+from onnxfit.spec.tables import TableOptions
+
+_OLD_EXCEL = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
+_MAIN_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
+
+
+def is_workbook(path: Path) -> bool:
+    if not (head := head_of(path)).startswith(b"PK"):
+        return head.startswith(_OLD_EXCEL)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return not _MAIN_PARTS.isdisjoint(archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return any(name in head for name in (b"[Content_Types].xml", b"docProps/", b"xl/"))  # one that is cut short
+
+
+def convert_workbook(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
+    options.allow_only("a workbook", "sheet", "header", "skip_rows", "max_rows", "decimal", "missing_values")
+    try:
+        if head_of(path).startswith(b"PK"):
+            with zipfile.ZipFile(path) as archive:
+                check_unpacked_size(sum(each.file_size for each in archive.infolist()), most_bytes, "The workbook")
+        with path.open("rb") as file:
+            sheet = _choose_sheet(CalamineWorkbook.from_filelike(file), options.sheet)
+    except (CalamineError, zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise InvalidDataset(f"The workbook is damaged, cut short or encrypted: {first_line(error)}.") from None
+
+    def rows_from(first: int) -> Iterator[Row]:
+        for line, values in islice(enumerate(sheet.iter_rows(), 1), first - 1, None):
+            if not is_empty(cells := [_cell_text(value, options.decimal or ".") for value in values]):
+                yield line, cells
+
+    layout = find_layout(list(islice(rows_from((options.skip_rows or 0) + 1), SAMPLE_ROWS)), options)
+    table = CellTable(
+        layout.names,
+        lambda: blocks_of(islice(rows_from(layout.first_line), options.max_rows), len(layout.names)),
+        lambda row: f"line {next(islice(rows_from(layout.first_line), row, None))[0]}",
+        layout.has_header,
+        points_are_usual=False,  # only a number typed as text can be in doubt
+    )
+    return layout.notices + write_cells(table, target, options)
+
+
+def _cell_text(value: object, decimal: str) -> str:
+    """A typed cell, written so that it reads back as the same value."""
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() and abs(value) < 2**53 else float_text(value, decimal)
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
+def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None) -> CalamineSheet:
+    sheets = [each for each in workbook.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+    if wanted is not None:
+        if wanted not in (names := [each.name for each in sheets]):
+            raise InvalidDataset(f"The workbook has no sheet {wanted!r}. Its sheets are {listed(names)}.")
+        names = [wanted]
+    else:
+        names = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
+    filled = [sheet for name in names if (sheet := workbook.get_sheet_by_name(name)).height]
+    filled = [sheet for sheet in filled if sheet.height > 1] or filled  # one line is a note
+    if not filled:
+        raise InvalidDataset(f"The workbook has no data in {listed(names)}.")
+    if len(filled) > 1:
+        raise InvalidDataset(
+            f"The workbook has data in several sheets: {listed(sheet.name for sheet in filled)}. Choose one with the "
+            f"upload option sheet, as in sheet={filled[0].name}.",
+            "ambiguous_table",
+        )
+    return filled[0]
