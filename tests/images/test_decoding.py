@@ -123,6 +123,7 @@ def test_a_thin_strip_is_cropped_without_growing_huge(decoded):
         (NCHW, {"scale": 1, "layout": "nhwc"}, "which is nchw"),
         (NCHW, {"scale": 1, "mean": [1, 2]}, "`mean` has 2"),
         (NCHW, {"scale": 1, "random_crop": True}, "larger than the crop"),
+        (NCHW, {"scale": 1, "random_crop": True, "resize": 12, "stored_shape": (9, 9, 3)}, "larger than the crop"),
         (NCHW, {"preset": "imagenet", "kind": TensorProto.UINT8}, "raw uint8"),
         (NCHW, {"scale": 1, "kind": TensorProto.INT64}, "takes int64"),
         (["N", 1, 12, 12], {"preset": "imagenet"}, "three channels"),

@@ -59,6 +59,8 @@ def test_the_next_retraining_prepares_images_alike_but_for_augmentation_whatever
     steady = job.spec.preprocess["image"].model_copy(update={"preset": None, "flip": None, "random_crop": False})
     assert again.preprocess == {"file": steady}
     assert job.curves["validation/accuracy"][-1] == 1
+    with pytest.raises(InvalidSpec, match="is scaled"):
+        bench.check(job.model, zipped(FILES), preprocess={"image": {"kind": "image", "channels": "bgr"}})
 
 
 def test_a_row_without_an_image_is_refused_or_dropped(bench):

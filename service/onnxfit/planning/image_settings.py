@@ -29,6 +29,8 @@ def inherit(given: Image, recorded: Image | None) -> Image:
     """`given`, with what it leaves open as the model was last trained. Augmentation is never inherited."""
     if recorded is None or given.preset:
         return given
+    if given.channels not in (None, recorded.channels):  # the recorded means are for other channels
+        recorded = recorded.model_copy(update={"scale": None, "mean": None, "std": None})
     open_groups = (group for group in _INHERITED if all(getattr(given, name) is None for name in group))
     return given.model_copy(update={name: getattr(recorded, name) for group in open_groups for name in group})
 
@@ -46,7 +48,8 @@ class Settling:
         resize, channels = self._resize(crop), self._channels(taken, crop)
         if taken.layout is None and (channels != "grey" or self.info.shape is None):
             raise self._contradiction('does not show where the channels go: set `layout` to "nchw" or "nhwc"')
-        if given.random_crop and resize == crop:
+        are_square = self.stored_shape[0] is not None and self.stored_shape[0] == self.stored_shape[1]
+        if given.random_crop and (resize == crop or (are_square and (resize, resize) == crop)):
             raise self._refusal(f"`random_crop` needs a `resize` that is larger than the crop, {list(crop)}")
         scale, mean, std = self._normalisation(channels)
         return Transform(
