@@ -94,7 +94,7 @@ def _count_titles(rows: list[Row]) -> int:
     length = usual_length(rows)
     filled = [sum(map(bool, cells)) for _, cells in rows]
     most = max(count for count, (_, cells) in zip(filled, rows, strict=True) if len(cells) == length)
-    dense = next(cells for count, (_, cells) in zip(filled, rows, strict=True) if count == most)
+    dense = next(row for count, (_, row) in zip(filled, rows, strict=True) if len(row) == length and 2 * count > most)
     names_follow = not any(map(_is_value, dense))
     for index, ((line, cells), (next_line, _)) in enumerate(pairwise(rows)):
         count, is_apart = filled[index], next_line > line + 1

@@ -8,15 +8,16 @@ MINUS = "\u2212"
 
 
 def _number(decimal: str, thousands: str) -> str:
-    group = f"[{thousands}{GROUP_SPACES}]"
-    grouped = f"[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}}"  # the second is Indian
-    whole = f"(?:[0-9]+|{grouped if thousands == ',' else grouped.partition('|')[0]})"
-    digits = f"(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+    groupings = [f"[1-9][0-9]{{0,2}}(?:[{marks}][0-9]{{3}})+" for marks in (thousands, GROUP_SPACES)]
+    if thousands == ",":
+        groupings.append("[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}")  # as in India
+    plain = f"(?:[0-9]+(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+    digits = f"{plain}|(?:{'|'.join(groupings)})(?:[{decimal}][0-9]*)?"
     return f"^[-+{MINUS}]?(?:{digits}|(?i:inf|infinity))$"
 
 
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}  # by decimal mark
-DOUBTFUL = f"^[-+{MINUS}]?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}(?:[eE].*)?$"  # a number with either mark, but not the same
+DOUBTFUL = f"^[-+{MINUS}]?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"  # a number with either mark, but not the same
 
 MISSING = (
     *("NA", "N/A", "n/a", "N/a", "na", "n.a.", "N.A.", "<NA>", "NaN", "nan", "NAN", "-nan", "NaT", "NULL", "null"),
@@ -52,6 +53,5 @@ def are_truth_values(words: set[str]) -> bool:
 
 def float_text(value: float, decimal: str) -> str:
     """Written so that it reads back as the same number, whatever marks the cells around it have."""
-    digits, e, exponent = repr(value).partition("e")
-    padding = "0" if _DOUBTFUL.match(digits) else ""  # four decimals are no group of thousands
-    return digits.replace(".", decimal) + padding + e + exponent
+    text = repr(value).replace(".", decimal)
+    return text + "0" if _DOUBTFUL.match(text) else text  # four decimals are no group of thousands
