@@ -112,6 +112,7 @@ def test_a_table_gives_the_same_values_in_every_spelling(read, seed):
         ("x;y\n1 234,567;1\n", {"x": [1234.567], "y": [1]}, None),
         ("x;y\n1.234e2;1\n", {"x": [123.4], "y": [1]}, None),
         ("x,y\ntrue,1\n,2\n", {"x": [1, NAN], "y": [1, 2]}, None),
+        ("x,y\n$5,1\n$6,2\n", {"x": ["$5", "$6"], "y": [1, 2]}, "odd_cell"),
         (",x\n7,1\n3,2\n", {"x": [1, 2]}, "index_dropped"),
         ("0,1\n0.5,2.5\n1.5,3.5\n", {"0": [0.5, 1.5], "1": [2.5, 3.5]}, "header_assumed"),
         ("x,y\na,1\nTotal,1\n", {"x": ["a", "Total"], "y": [1, 1]}, "total_row"),

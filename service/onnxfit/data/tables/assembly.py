@@ -71,7 +71,7 @@ def odd_cell_notices(cells: dict[str, tuple[int, str]]) -> list[Notice]:
     return [
         Notice(
             code="odd_cell",
-            detail=f"Column {name!r} is mostly numbers, but was read as text: row {row + 1} holds {cell[:100]!r}.",
+            detail=f"Column {name!r} was read as text, not as numbers: row {row + 1} holds {cell[:100]!r}.",
         )
         for name, (row, cell) in list(cells.items())[:_MOST_ODD_CELLS_NAMED]
     ]
@@ -80,6 +80,8 @@ def odd_cell_notices(cells: dict[str, tuple[int, str]]) -> list[Notice]:
 def check_names(names: Sequence[str]) -> None:
     if not names:
         raise InvalidDataset("The table has no columns that hold values.")
+    if damaged := [name for name in names if "\0" in name]:
+        raise InvalidDataset(f"The column name {damaged[0][:100]!r} holds a NUL character. Check the file's encoding.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InvalidDataset(f"The table has more than one column called {listed(repeated)}. Give each its own name.")
 

@@ -47,9 +47,10 @@ class Tally:
         return [mark for mark in allowed if mark not in self.misfits]
 
     def odd_cell(self, allowed: tuple[str, ...] = MARKS) -> tuple[int, str] | None:
-        """Where most cells are numbers, the first that is not."""
+        """Where most cells are numbers, the first that is not. Amounts such as $5 and 12% count as such a column."""
         mark = max(allowed, key=self.numbers.__getitem__)
-        return self.misfits.get(mark) if 2 * self.numbers[mark] > self.filled else None
+        cell = self.misfits.get(mark)
+        return cell if cell and (2 * self.numbers[mark] > self.filled or spellings.is_amount(cell[1])) else None
 
 
 class CellReader:

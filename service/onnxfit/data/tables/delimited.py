@@ -15,7 +15,6 @@ from onnxfit.data.tables.layout import SAMPLE_ROWS, Row, blocks_of, find_layout,
 from onnxfit.data.tables.spellings import is_missing, is_number
 from onnxfit.data.tables.splitting import BLANKS, Dialect, StrayQuote
 from onnxfit.data.tables.text_file import head_of
-from onnxfit.errors import InvalidDataset
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
 
@@ -72,8 +71,6 @@ class _Text:
 
 def _convert(text: _Text, first_line: int, dialect: Dialect, target: Path, options: TableOptions) -> list[Notice]:
     sample = list(islice(dialect.rows(text.lines(text.offset_of(first_line)), first_line), SAMPLE_ROWS))
-    if any("\0" in cell for cell in (sample[0][1] if sample else [])):
-        raise InvalidDataset("The first row holds NUL characters. Set the upload option encoding.")
     layout = find_layout(sample, options)
     start, width = text.offset_of(layout.first_line), len(layout.names)
     length = usual_length([row for row in sample if row[0] >= layout.first_line])

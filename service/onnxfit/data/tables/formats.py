@@ -52,4 +52,4 @@ def convert_table(
 
 
 def _is_parquet(head: bytes) -> bool:
-    return head.startswith(PARQUET) and not is_text(head)  # a header may begin with PAR1 too
+    return head.startswith(PARQUET) and b"\0" in head  # a CSV's header may begin with PAR1 too

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pyarrow as pa
 
 from onnxfit.data.tables.assembly import Block
-from onnxfit.data.tables.spellings import TRUTH_WORDS, is_missing, is_number
+from onnxfit.data.tables.spellings import TRUTH_WORDS, is_amount, is_missing, is_number
 from onnxfit.errors import InvalidDataset
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
@@ -87,7 +87,7 @@ def _last_filled(cells: list[str]) -> int:
 
 
 def _is_value(cell: str) -> bool:
-    return is_number(cell) or (len(cell) > 1 and cell.lower() in TRUTH_WORDS)
+    return is_number(cell) or is_amount(cell) or (len(cell) > 1 and cell.lower() in TRUTH_WORDS)
 
 
 def _count_titles(rows: list[Row]) -> int:

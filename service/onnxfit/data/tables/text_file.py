@@ -32,7 +32,8 @@ def head_of(path: Path) -> bytes:
 
 
 def is_text(head: bytes) -> bool:
-    return bool(_wide_encoding(head)) or (b"\0" not in head and 50 * len(_CONTROL.findall(head)) <= len(head))
+    """A few control characters may have strayed into a text, but binary formats begin with them."""
+    return bool(_wide_encoding(head)) or (b"\0" not in head[:8] and 50 * len(_CONTROL.findall(head)) <= len(head))
 
 
 def gunzip(source: Path, folder: Path, most_bytes: int) -> Path:
