@@ -1,6 +1,7 @@
 """Runs a job through onnxfit's own tasks, in this process: batching, curves and checkpoints included."""
 
 import platform
+import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,6 +62,7 @@ def run_job(model, data, folder, threads=1, **spec):
     job = JobSpec.model_validate({"model_id": "model", "dataset_id": "data", **spec})
     run = Run(time.perf_counter())
     run.result = train.run(Assignment(job, files, None, "cpu", threads, 600, folder / "cache"), run, scratch).evaluation
+    shutil.rmtree(scratch)
     return run
 
 

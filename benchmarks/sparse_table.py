@@ -13,7 +13,7 @@ import torch
 from _harness import processor, run_job
 from onnx import TensorProto, helper, numpy_helper
 
-SIZES, WIDTH, BATCH, ROWS, EPOCHS, ROUNDS = (10_000, 1_000_000), 64, 256, 256 * 400, 12, 3
+SIZES, WIDTH, BATCH, ROWS, EPOCHS, ROUNDS = (10_000, 1_000_000), 64, 256, 256 * 400, 16, 3
 
 
 def make_case(size):
