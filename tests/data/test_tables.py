@@ -168,6 +168,7 @@ def test_a_refusal_names_the_option_that_settles_it(read, content, cause, option
         (workbook(a=[["x"], [1]])[:900], "cut short"),
         ('{"x": 1}\n' * 30 + '{"x": }\n{"x": 2}\n', "Line 31 is not valid JSON"),
         ('[{"x": 1}, {"x": 2}', "cut short"),
+        ('// exported\n{"x": 1, "y": 2}\n', "Line 1 is not valid JSON"),
         ('{"x": 1, "x": 2}', "key 'x' twice"),
         ('{"x": {"0": 1, "1": 2}}', "orient='records'"),
         ("<!DOCTYPE html><p>Sign in</p>", "no format"),
@@ -211,7 +212,7 @@ def test_a_sheet_is_found_below_its_title_and_keeps_its_values(read):
 def test_json_gives_lists_a_shape_and_objects_dotted_names(read, save):
     records = [
         {"n": 1, "v": [[1, 2]], "tags": [1], "at": {"x": 1.234}, "ok": True},
-        {"v": [[3, 4.5]], "n": 2, "tags": [1, 2], "at": None, "ok": False, "late": "é"},
+        {"v": [[3, "4.5"]], "n": 2, "tags": [1, 2], "at": None, "ok": False, "late": "é"},
     ]
     wanted = {"n": [1, 2], "v": [[[1, 2]], [[3, 4.5]]], "tags": ["[1]", "[1, 2]"], "at.x": [1.234, NAN]}
 

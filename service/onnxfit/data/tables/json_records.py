@@ -24,13 +24,14 @@ _MOST_COLUMNS = 100_000
 _OBJECTS_OR_ROWS = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
 _ARRAY = re.compile(r"\s*\[\s*[\[\]{]")
 _LIST_ON_A_LINE = re.compile(r'\s*\[\s*(-?\d|"|true|false|null)[^\n]*,[^\n]*(\]\s*(\n\s*\[|$)|.{2000}$)')
+_BELOW_A_COMMENT = re.compile(r'\s*((#|//|```).*\n\s*)+\[?\s*\{\s*"')  # better refused as JSON than as CSV
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
 def is_json(path: Path) -> bool:
     with path.open(encoding="utf-8-sig") as file:
         head = file.read(4096)
-    return bool(_OBJECTS_OR_ROWS.match(head) or _LIST_ON_A_LINE.match(head))
+    return any(start.match(head) for start in (_OBJECTS_OR_ROWS, _LIST_ON_A_LINE, _BELOW_A_COMMENT))
 
 
 def convert_json(path: Path, target: Path, options: TableOptions) -> list[Notice]:
@@ -156,8 +157,8 @@ def _shapes(records: Iterator[Record]) -> dict[str, tuple[int, ...]]:
 def _as_numbers(value: list[Any]) -> Array | None:
     try:
         numbers = np.array(value)
-        if numbers.dtype.kind == "O" and not any(isinstance(each, str) for each in numbers.flat):
-            numbers = numbers.astype(np.float64)  # null becomes NaN
+        if numbers.dtype.kind in "OU":
+            numbers = numbers.astype(np.float64)  # null becomes NaN, and "2.5" a number
     except (ValueError, TypeError, OverflowError):
         return None
     return numbers if numbers.size and numbers.dtype.kind in "biuf" else None
