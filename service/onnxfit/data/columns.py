@@ -52,6 +52,8 @@ class RaggedSource:
 @dataclass(frozen=True)
 class Dataset:
     columns: dict[str, Column]
+    # For a table's columns whose values do not tell their spelling, such as `007` or `yes`: the cells as text.
+    as_typed: dict[str, Column] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -104,15 +106,17 @@ def open_dataset(path: Path) -> Dataset:
         if manifest["version"] > FORMAT_VERSION:
             raise InvalidDataset("A newer onnxfit stored this dataset. Upgrade, or upload it again.")
         columns: dict[str, Column] = {}
+        as_typed: dict[str, Column] = {}
         for position, entry in enumerate(manifest["columns"]):
             file.seek(members[f"{position}.npy"].offset_data)
             npy.read_magic(file)
             shape, _, dtype = npy.read_array_header_1_0(file)
-            columns[entry["name"]] = array = np.ndarray(shape, dtype, content, file.tell())
+            place = as_typed if entry.get("facts", {}).get("as_typed") else columns
+            place[entry["name"]] = array = np.ndarray(shape, dtype, content, file.tell())
             if member := members.get(f"{position}.bytes"):
                 rows = np.ndarray(member.size, np.uint8, content, member.offset_data)
-                columns[entry["name"]] = _RAGGED[entry["kind"]](array, rows, entry["facts"])
-    return Dataset(columns)
+                place[entry["name"]] = _RAGGED[entry["kind"]](array, rows, entry["facts"])
+    return Dataset(columns, as_typed)
 
 
 def _write_member(file: IO[bytes], name: str, size: int, *parts: Iterable[Bytes]) -> None:

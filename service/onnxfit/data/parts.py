@@ -38,4 +38,4 @@ def with_parts(dataset: Dataset, names: Iterable[str]) -> Dataset:
         if not (range(width)[start:stop] if index is None else -width <= index < width):
             raise InvalidSpec(f"{name!r} picks nothing from rows of shape {list(source.shape[1:])}.", "unknown_column")
         columns[name] = _Part(source, slice(start, stop) if index is None else index)
-    return Dataset(columns)
+    return Dataset(columns, dataset.as_typed)

@@ -1,5 +1,6 @@
 """Matches a column of labels to a model's classes."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
 
 IGNORED = -100
+_WHOLE = re.compile(r"[-+]?[0-9]{1,18}")
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,10 @@ def match_classes(
     present = [int(label) for label in distinct(values) if label != IGNORED]
     if not present:
         raise InvalidSpec(f"Every label in the column {column!r} is {IGNORED}, which is ignored.")
-    numbers = _as_numbers(names)
-    if numbers and (set(present) <= set(numbers) or not isinstance((names or [0])[0], str)):
-        _refuse_unknown(column, values, [*numbers, IGNORED], f"is not among the model's classes, {listed(numbers)}")
+    numbers = _as_numbers(names or [])
+    # Labels are positions, unless the names are numbers themselves, or spell one of the labels.
+    if names and (not isinstance(names[0], str) or not set(present).isdisjoint(numbers)):
+        _refuse_unknown(column, values, [*numbers, IGNORED], f"is not among the model's classes, {listed(names)}")
         return Classes(names, None if numbers == list(range(count)) else tuple(numbers))
     if not names and len(present) == count and present != list(range(count)):
         return Classes(list(present), tuple(present), guessed=True)
@@ -75,11 +78,9 @@ def _match_text(column: str, values: Column, count: int, names: list[Label] | No
     return Classes(present, tuple(present), guessed=True)
 
 
-def _as_numbers(names: list[Label] | None) -> list[int] | None:
-    try:
-        return [int(name) for name in names or ()]
-    except ValueError:
-        return None
+def _as_numbers(names: list[Label]) -> list[int]:
+    """A name that is no whole number gets one that no label has."""
+    return [int(name) if _WHOLE.fullmatch(str(name)) else -(2**62) - at for at, name in enumerate(names)]
 
 
 def _refuse_unknown(column: str, values: Column, known: list[Any], why: str) -> None:

@@ -16,6 +16,7 @@ from onnxfit.graph.interface import INPUTS_KEY, imputed_inputs, recorded
 from onnxfit.planning import images, texts
 from onnxfit.planning.prepared import Prepared
 from onnxfit.planning.sources import columns_apart, sources_of
+from onnxfit.planning.spelling import as_typed
 from onnxfit.records import Notice
 from onnxfit.spec import JobSpec, Text
 
@@ -24,6 +25,7 @@ def prepare(spec: JobSpec, dataset_id: str, model: OnnxFile, files: Mapping[str,
     named = [spec.target, spec.sample_weight, *spec.inputs.values(), *(loss.target for loss in spec.losses)]
     named += [[str(each) for each in columns] for columns in recorded(model, INPUTS_KEY).values()]
     stored = with_parts(open_dataset(files[dataset_id]), (column for each in named for column in columns_of(each)))
+    stored = as_typed(stored, spec, model)
     prepared = images.decode(texts.tokenise(Prepared(spec, stored), model, files, scratch), model)
     spec, dataset, imputed = prepared.spec, prepared.dataset, imputed_inputs(model.program)
     sources = sources_of(spec, model, dataset, model.program.graph.inputs)

@@ -6,7 +6,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
 from onnxfit.spec import Columns, JobSpec, Loss
 
-TARGET_NAMES = ("target", "label", "y", "class", "labels", "targets")
+TARGET_NAMES = ("target", "label", "class", "y", "labels", "targets")  # beside a class, `y` is a coordinate
 
 
 def job_target(spec: JobSpec, dataset: Dataset) -> Columns | None:

@@ -1,12 +1,13 @@
 """Gives each column of a table of text cells its type, with all rows in mind, and writes the dataset.
 
-Each block is stored by its own likeliest reading. Only a column whose blocks disagree is read a second time.
+Each block is stored by its own likeliest reading. A column is read a second time if its blocks disagree, or to keep
+its spelling too.
 """
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -59,11 +60,19 @@ def write_cells(table: CellTable, target: Path, options: TableOptions) -> list[N
         if table.has_header:
             notices += _drop_index(columns)
         notices += _name(columns, table.has_header)
-        _read_again(table, [column for column in columns if column.is_stale], reader, store)
+        stale = [column for column in columns if column.is_stale]
+        for column in stale:
+            store.forget(column.position)
+        respelled = [
+            each for each in columns if each.reading == TRUTH or (each.reading != TEXT and each.tally.has_codes)
+        ]
+        twins = {~each.position: replace(each, reading=TEXT) for each in respelled}  # stored beside the values
+        _read_again(table, {each.position: each for each in stale} | twins, reader, store)
         texts = [column for column in columns if column.reading == TEXT]
         odd = {column.name: cell for column in texts if (cell := column.tally.odd_cell(reader.marks))}
         rows = {name: row for name, (row, _) in odd.items()}
-        write_dataset(target, [store.source(each.position, each.name, rows.get(each.name)) for each in columns])
+        sources = [store.source(each.position, each.name, rows.get(each.name)) for each in columns]
+        write_dataset(target, [*sources, *(store.source(at, each.name, as_typed=True) for at, each in twins.items())])
     return notices + odd_cell_notices(odd)
 
 
@@ -159,15 +168,14 @@ def _name(columns: list[_Column], has_header: bool) -> list[Notice]:
     return [Notice(code="unnamed_columns", detail=f"The header has no name for what is now {listed(given)}.")]
 
 
-def _read_again(table: CellTable, columns: list[_Column], reader: CellReader, store: ColumnStore) -> None:
+def _read_again(table: CellTable, columns: dict[int, _Column], reader: CellReader, store: ColumnStore) -> None:
+    """`columns` are by their place in the store."""
     if not columns:
         return
 
     def read(block: Block) -> Block:
-        return [reader.read(block[column.position], column.reading) for column in columns]
+        return [reader.read(block[column.position], column.reading) for column in columns.values()]
 
-    for column in columns:
-        store.forget(column.position)
     for block in map_ahead(read, (block for block in table.blocks() if len(block[0]))):
-        for column, values in zip(columns, block, strict=True):
-            store.add(column.position, values)
+        for place, values in zip(columns, block, strict=True):
+            store.add(place, values)

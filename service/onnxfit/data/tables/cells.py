@@ -30,6 +30,7 @@ class Tally:
     misfits: dict[str, tuple[int, str]] = field(default_factory=dict)  # the first cell that is none, likewise
     doubt: tuple[int, str] | None = None  # the first cell whose value depends on the mark
     words: set[str] = field(default_factory=set)  # in lower case, and complete only while all are truth values
+    has_codes: bool = False  # whole numbers that say more than their value does
 
     def extend(self, later: "Tally") -> None:
         for mark, (row, cell) in later.misfits.items():
@@ -39,6 +40,7 @@ class Tally:
         if self.words <= spellings.TRUTH_WORDS:
             self.words |= later.words
         self.numbers = {mark: count + later.numbers[mark] for mark, count in self.numbers.items()}
+        self.has_codes |= later.has_codes
         self.rows += later.rows
         self.filled += later.filled
 
@@ -66,6 +68,11 @@ class CellReader:
 
     def survey(self, cells: pa.Array) -> tuple[Tally, str, Array | pa.Array]:
         """The tally, the likeliest reading of this block alone, and the values by that reading."""
+        tally, reading, values = self._survey(cells)
+        tally.has_codes = reading == EITHER_MARK and _has_codes(cells)
+        return tally, reading, values
+
+    def _survey(self, cells: pa.Array) -> tuple[Tally, str, Array | pa.Array]:
         if not self._has_numeric_gaps and (plain := self._plain(cells)):
             return plain
         trimmed = pc.utf8_trim_whitespace(cells)
@@ -106,6 +113,15 @@ class CellReader:
         filled = len(cells) - cells.null_count
         numbers, misfits = {".": filled, ",": 0 if proof else filled}, {",": proof} if proof else {}
         return Tally(len(cells), filled, numbers, misfits, words={first[0][1]}), "." if proof else EITHER_MARK, values
+
+
+def _has_codes(cells: pa.Array) -> bool:
+    """A leading zero or plus, or more digits than a float keeps."""
+    offsets, content = string_buffers(cells)
+    if not len(content):
+        return False
+    first, lengths = content.take(offsets[:-1], mode="clip"), np.diff(offsets)
+    return bool(((lengths > 15) | ((lengths > 1) & np.isin(first, list(b"0+ ")))).any())
 
 
 def _without(cells: pa.Array, gaps: pa.Array) -> pa.Array:
