@@ -200,7 +200,7 @@ def test_one_weight_above_2_gb_trains_and_comes_back(service, tmp_path):
         parts = {"file": ("m.onnx", model.SerializeToString()), "external_data": ("table.data", side)}
         uploaded = service.http.post("/v1/models", files=parts, timeout=900).json()
     data = {"id": np.array([rows - 1]), "target": np.full((1, width), 3, np.float32)}
-    spec = {"optimizer": {"kind": "sgd", "learning_rate": width / 4}, "epochs": 1, "train": ["table"]}
+    spec = {"optimizer": {"kind": "sgd", "learning_rate": width / 4}, "epochs": 1}
     job = service.wait(service.submit(uploaded["id"], data, **spec))
     assert job["status"] == "succeeded", job["error"]
 

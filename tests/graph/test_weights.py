@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from skl2onnx import to_onnx
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
@@ -94,3 +95,12 @@ def test_a_token_stored_once_for_each_row_of_a_fixed_batch_stays_one_token(bench
     token = models.initializers(job.model)["token"]
     assert (token == token[0]).all()
     assert (token != stored["token"]).all()
+
+
+def test_a_model_s_only_table_is_a_weight_whatever_it_holds(bench):
+    inputs, stored = (
+        [models.value("id", ["N"], TensorProto.INT64)],
+        {"held": np.arange(8, dtype=np.float32).reshape(4, 2)},
+    )
+
+    assert guess(bench, model_of([node("Gather", ["held", "id"], ["Y"])], inputs, {"Y": ["N", 2]}, stored)).trainable

@@ -174,13 +174,15 @@ class _Survey:
         return "it looks like a table of sines and cosines" if tables.is_sinusoid(values) else None
 
     def _doubt_about_matrix(self, stored: Stored, uses: list[Use]) -> str | None:
+        if self.matrices == 1:  # with no other, this one is the model
+            return None
         corner = stored.read()[:4096].astype(np.float64)
         if all(self._feeds(use.node, _WAVES) for use in uses) and tables.is_falling(corner):
             return "it looks like the frequencies of a position encoding"
         if all(use.node.op_type.startswith("Gather") for use in uses):
             fixed = tables.is_mask(corner) or tables.is_sinusoid(corner) or (corner == corner.round()).all()
             return "it looks like a fixed table" if fixed and not tables.is_uniform(corner) else None
-        if self.matrices == 1 or any(use.node.op_type != "MatMul" for use in uses):
+        if any(use.node.op_type != "MatMul" for use in uses):
             return None
         if tables.is_filter_bank(corner):
             return "it looks like a filter bank or an adjacency matrix"
