@@ -268,3 +268,8 @@ def test_what_unpacks_past_the_limit_is_refused_by_the_settings_name(read, conte
 def test_an_option_is_refused_where_it_does_not_apply(read, content, option):
     with pytest.raises(InvalidInput, match=f"'{next(iter(option))}', which does not apply"):
         read(content, **option)
+
+
+def test_blanks_that_may_part_cells_or_thousands_are_refused(bench):
+    with pytest.raises(InvalidDataset, match=r"'1 234' may be one number or several.*delimiter=space"):
+        bench.read(b"x y\n1 234\n2 567\n3 890\n")

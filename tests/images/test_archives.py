@@ -123,3 +123,13 @@ def test_an_archive_cut_short_is_refused_even_between_two_files(read):
     for content in (between, whole[:700], tarred(TWO, "w:gz")[:-20], zipped(TWO)[:-40]):
         with pytest.raises(InvalidDataset, match="archive is damaged or cut short"):
             read(content)
+
+
+@pytest.mark.parametrize("ids", [("2", "1", "3"), ("002", "001", "003")])
+def test_a_table_may_name_its_images_by_number(bench, ids):
+    files = {f"part{at % 2}/{name}.png": saved(noise(at)) for at, name in enumerate(ids)}
+    table = "\n".join(["label,id", *(f"{label},{name}" for label, name in zip((1, 1, 2), ids, strict=True))])
+    columns = open_dataset(bench.read(zipped(files | {"labels.csv": table.encode()})).path).columns
+
+    assert columns["label"].tolist() == [1, 1, 2]
+    assert columns["id"][:].tolist() == list(files.values())

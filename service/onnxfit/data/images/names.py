@@ -43,12 +43,23 @@ def name_columns(table: Dataset, table_path: str, index: ImageIndex) -> dict[str
         for name, cells in texts.items()
         if _mostly(bool(index.matches(each, table_path)) for each in _distinct(cells))
     }
+    bare = bare or _numbered(table, table_path, index)
     if len(bare) > 1:
         raise InvalidDataset(
             f"In {table_path!r}, any of the columns {listed(bare)} could name the images. Add the files' suffix to the "
             "one that does."
         )
     return bare
+
+
+def _numbered(table: Dataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:
+    """The first column of whole numbers in which each row has its own, and names an image by it. Labels repeat."""
+    for name, column in table.columns.items():
+        if column.dtype.kind in "iu" and column.ndim == 1:
+            cells = [str(each) for each in table.as_typed.get(name, column)[:].tolist()]
+            if len(set(cells)) == len(cells) and _mostly(bool(index.matches(each, table_path)) for each in cells):
+                return {name: cells}
+    return {}
 
 
 def named_files(column: str, cells: list[str], table_path: str, index: ImageIndex) -> list[str | None]:

@@ -15,6 +15,7 @@ from onnxfit.data.tables.layout import SAMPLE_ROWS, Row, blocks_of, find_layout,
 from onnxfit.data.tables.spellings import is_missing, is_number
 from onnxfit.data.tables.splitting import BLANKS, Dialect, StrayQuote
 from onnxfit.data.tables.text_file import head_of
+from onnxfit.errors import InvalidDataset
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
 
@@ -107,6 +108,12 @@ def _find_delimiter(lines: list[str], quotes: bool) -> str:
     if len(lines) > 1 and "," not in lines[0]:
         cells = [line.strip() for line in lines[1:]]
         if all(is_number(cell) or is_missing(cell) for cell in cells):
+            if {len(line.split(" ")) for line in cells} == {len(lines[0].strip().split(" "))} != {1}:
+                raise InvalidDataset(
+                    f"{cells[0][:100]!r} may be one number or several, as the first line has as many words. Upload the "
+                    "table with delimiter=space, or with delimiter=comma for a single column.",
+                    "ambiguous_table",
+                )
             return _ONE_COLUMN  # any commas are inside the numbers
     shares = {delimiter: _regular_share(_split(lines, delimiter, quotes)) for delimiter in _DELIMITERS}
     best = max(shares, key=shares.__getitem__)
