@@ -96,6 +96,14 @@ class Program:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
+    def stored_files(self):
+        """Without the scratch folders, which a job that has ended may still be removing."""
+        found = set()
+        for folder, folders, names in os.walk(self.data_dir / "storage"):
+            folders[:] = [name for name in folders if name != "scratch"]
+            found.update(Path(folder, name) for name in names)
+        return found
+
     def tasks(self):
         """The running child processes: the forkserver's children."""
         return [task for helper in self.process.children() for task in helper.children() if not is_gone(task)]

@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 from tests import models
+from tests.service import eventually
 
 
 @pytest.fixture(scope="session")
@@ -15,10 +18,12 @@ def dataset_id(service):
 
 @pytest.fixture
 def holdings(service):
-    """Tells all that the service holds, in rows and on disk."""
+    """Tells all that the service holds, in rows and on disk. Its scratch folders must come to be empty."""
 
     def look():
         ids = [item["id"] for kind in ("models", "datasets", "jobs") for item in service.get(f"/v1/{kind}")["items"]]
-        return ids, {path for path in (service.data_dir / "storage").rglob("*") if path.is_file()}
+        scratch = service.data_dir / "storage" / "scratch"
+        eventually(lambda: all(name == "lock" for _, _, names in os.walk(scratch) for name in names), seconds=20)
+        return ids, service.stored_files()
 
     return look
