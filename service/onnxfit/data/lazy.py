@@ -136,6 +136,10 @@ def blocks(column: Column) -> Iterator[tuple[int, Array]]:
 def missing_rows(column: Column) -> Array:
     if isinstance(column, LazyColumn):
         return column.missing()
+    return rows_with_nan(column)
+
+
+def rows_with_nan(column: Column) -> Array:
     if column.dtype.kind != "f":
         return np.zeros(len(column), bool)
     return np.concatenate([np.isnan(block).reshape(len(block), -1).any(axis=1) for _, block in blocks(column)])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from onnxfit.data.columns import Dataset
-from onnxfit.data.lazy import Array, LazyColumn, blocks
+from onnxfit.data.lazy import Array, LazyColumn, rows_with_nan
 from onnxfit.errors import InvalidSpec
 
 _PART = re.compile(r"(?P<column>.+)\[(?:(?P<index>-?\d{1,9})|(?P<start>-?\d{1,9})?:(?P<stop>-?\d{1,9})?)\]")
@@ -21,9 +21,7 @@ class _Part(LazyColumn):
         return self.view[rows]  # NumPy's `take` would first copy the whole view
 
     def missing(self) -> Array:
-        if self.dtype.kind != "f":
-            return super().missing()
-        return np.concatenate([np.isnan(block).reshape(len(block), -1).any(axis=1) for _, block in blocks(self)])
+        return rows_with_nan(self)
 
 
 def with_parts(dataset: Dataset, names: Iterable[str]) -> Dataset:

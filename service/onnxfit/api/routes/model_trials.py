@@ -1,17 +1,15 @@
 """Looking at a stored model, and trying it."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
-from starlette.concurrency import run_in_threadpool
 
 from onnxfit.api import uploads
-from onnxfit.api.context import Context, RequestFolder, Service
+from onnxfit.api.context import RequestFolder, Service
 from onnxfit.api.downloads import task_download
 from onnxfit.api.parameters import Id
-from onnxfit.errors import OnnxfitError
+from onnxfit.api.stored_tasks import run_on_stored
 from onnxfit.store import models
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
@@ -64,7 +62,8 @@ async def get_model_graph(service: Service, folder: RequestFolder, id: Id, forma
 
     SVG is refused past 10,000 boxes. Text and DOT have no limit.
     """
-    return task_download(await _run_on_model(service, "draw_model", folder, id, format=format), _MEDIA_TYPES[format])
+    drawn = await run_on_stored(service, models.get, id, "draw_model", folder, format=format)
+    return task_download(drawn, _MEDIA_TYPES[format])
 
 
 @router.post("/{id}/predict", response_model=Prediction, openapi_extra={"requestBody": _PREDICTION_BODY})
@@ -76,19 +75,5 @@ async def predict(request: Request, service: Service, folder: RequestFolder, id:
     """
     most = int(service.settings.max_predict_size)
     body = await uploads.receive_raw(request, folder, most, "ONNXFIT_MAX_PREDICT_SIZE")
-    answer = await _run_on_model(service, "predict", folder, id, request=body, max_bytes=most)
+    answer = await run_on_stored(service, models.get, id, "predict", folder, request=body, max_bytes=most)
     return task_download(answer, "application/json")
-
-
-async def _run_on_model(service: Context, task: str, folder: Path, id: str, **arguments: Any) -> Path:
-    file = await run_in_threadpool(_file_of, service, id)
-    try:
-        return await service.run_task(task, folder, file=file, **arguments)
-    except OnnxfitError:
-        await run_in_threadpool(_file_of, service, id)  # if the model was deleted meanwhile, that is the cause
-        raise
-
-
-def _file_of(service: Context, id: str) -> Path:
-    with service.database.read() as tx:
-        return service.files.path(models.get(tx, id).sha256)
