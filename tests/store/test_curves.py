@@ -20,6 +20,18 @@ def test_values_and_names_come_back_exactly(bench):
     assert points["step"][0] == 2**40
 
 
+def test_points_may_come_as_arrays(bench):
+    job, values = bench.submit(), np.array([0.1, np.nan, 3], np.float32)
+
+    for count in (0, 3):
+        epochs, steps = np.ones(count, np.int32), np.arange(count)
+        bench.do(curves.append, job, CurvePoints("train/loss", "step", epochs, steps, values[:count]))
+
+    points = bench.do(curves.read, job, "step")["train/loss"]
+    assert (points["epoch"].tolist(), points["step"].tolist()) == ([1, 1, 1], [0, 1, 2])
+    np.testing.assert_array_equal(points["value"], values)
+
+
 def test_curves_are_kept_apart_by_job_name_and_kind(bench):
     job, other = bench.submit(), bench.submit()
     append(bench, job, [1])

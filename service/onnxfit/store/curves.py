@@ -17,7 +17,7 @@ _FULL_BYTES = 512 * POINT.itemsize
 
 
 def append(tx: sa.Connection, job_id: str, curve: CurvePoints) -> None:
-    if not curve.step:
+    if not len(curve.step):
         return
     points = np.empty(len(curve.step), POINT)
     points["epoch"], points["step"], points["value"] = curve.epoch, curve.step, curve.value
