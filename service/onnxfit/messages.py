@@ -47,6 +47,7 @@ class Assignment:
     threads: int
     checkpoint_seconds: float
     cache_dir: Path
+    cache_bytes: int = 2**31
 
 
 @dataclass(frozen=True)
