@@ -4,16 +4,17 @@ from pathlib import Path
 from typing import Annotated
 from urllib.parse import unquote, urlsplit
 
-import psutil
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from onnxfit.cgroups import usable_memory
 
 Size = Annotated[ByteSize, Field(gt=0)]
 DEFAULT_MAX_UNPACKED_SIZE = 64 * 2**30
 
 
 def _most_of_the_memory() -> ByteSize:
-    return ByteSize(psutil.virtual_memory().total * 0.9)
+    return ByteSize(usable_memory() * 0.9)
 
 
 class Settings(BaseSettings):
@@ -23,6 +24,7 @@ class Settings(BaseSettings):
     database_url: str | None = None
     storage_url: str | None = None
     cache_dir: Path | None = None
+    cache_size: Size = ByteSize(2 * 2**30)
 
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000

@@ -93,6 +93,7 @@ class Supervisor:
             threads=self._hardware.threads,
             checkpoint_seconds=self._settings.checkpoint_seconds,
             cache_dir=self._settings.cache_folder,
+            cache_bytes=int(self._settings.cache_size),
         )
 
     def _should_stop(self) -> bool:
