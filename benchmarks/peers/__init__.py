@@ -1,0 +1,1 @@
+"""onnxfit against a hand-written torch loop, `torch.compile`, JAX and onnxruntime-training."""
