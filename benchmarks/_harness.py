@@ -24,9 +24,10 @@ class Run:
     last_loss: float = float("nan")
     compiled: bool = False
     first_step: int = 0
+    epoch_losses: list[float] = field(default_factory=list)
     rows_per_second: list[float] = field(default_factory=list)  # as each report gave it
     spec: JobSpec | None = None
-    result: object = None
+    result: object = None  # none if the job was stopped
 
     def send(self, report):
         self.spec = report.spec or self.spec
@@ -42,26 +43,34 @@ class Run:
         self.compiled = report.progress.compiled
         for curve in report.curves:
             if (curve.name, curve.per) == ("train/loss", "epoch"):
-                self.last_loss = curve.value[-1]
+                self.epoch_losses.extend(map(float, curve.value))
+                self.last_loss = self.epoch_losses[-1]
 
     def stop_requested(self):
         return False
 
 
-def run_job(model, data, folder, threads=1, **spec):
-    """`model` is a ModelProto or a path, and `data` a dict of arrays. Compiled code is kept under `folder`."""
+def run_job(model, data, folder, threads=1, device="cpu", listener=Run, **spec):
+    """`model` is a ModelProto or a path, and `data` a dict of arrays or a path. Compiled code is kept under `folder`.
+
+    `listener` makes the `Run`, from the time of the start.
+    """
     scratch = Path(mkdtemp(dir=folder))
     if not isinstance(model, Path):
         (scratch / "model.onnx").write_bytes(model.SerializeToString())
         model = scratch / "model.onnx"
-    np.savez(scratch / "data.npz", **data)
+    if not isinstance(data, Path):
+        np.savez(scratch / "data.npz", **data)
+        data = scratch / "data.npz"
     files = {
         "model": inspect_model.run(model, {path.name: path for path in model.parent.glob("*.data")}, scratch).path,
-        "data": read_dataset.run(scratch / "data.npz", "data.npz", scratch).path,
+        "data": read_dataset.run(data, data.name, scratch).path,
     }
     job = JobSpec.model_validate({"model_id": "model", "dataset_id": "data", **spec})
-    run = Run(time.perf_counter())
-    run.result = train.run(Assignment(job, files, None, "cpu", threads, 600, folder / "cache"), run, scratch).evaluation
+    worker = "cuda:0" if device == "cuda" else device
+    run = listener(time.perf_counter())
+    retrained = train.run(Assignment(job, files, None, worker, threads, 600, folder / "cache"), run, scratch)
+    run.result = retrained and retrained.evaluation
     shutil.rmtree(scratch)
     return run
 
@@ -70,4 +79,5 @@ def processor():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
-    return name + (" with AVX-512" if any("avx512f" in line for line in lines) else "")
+    flags = {flag for line in lines if line.startswith("flags") for flag in line.split()}
+    return name + (" with AVX-512" if "avx512f" in flags else " with AVX2" if "avx2" in flags else "")

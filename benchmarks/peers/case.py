@@ -9,10 +9,6 @@ import numpy as np
 SEED = 0
 
 
-class Unable(Exception):
-    """A contestant cannot run this case, for a reason that is known and no fault."""
-
-
 @dataclass(frozen=True)
 class Recipe:
     """How a model is trained."""
@@ -42,6 +38,7 @@ class Case:
     folder: Path  # the whole run's
     device: str
     threads: int
+    seconds: float = 0.0  # a round is timed for at least this long
 
     @property
     def files(self):
@@ -55,8 +52,16 @@ class Case:
     def dataset(self):
         return self.files / "data.npz"
 
+    @property
+    def weights(self):
+        return self.files / "weights.npz"
+
     def data(self):
         return dict(np.load(self.dataset))
+
+    def is_enough(self, epochs, seconds):
+        """Whether a round may end, after so many epochs and so long a time since the first of them."""
+        return epochs >= self.recipe.epochs and seconds >= self.seconds
 
     def spec(self, compile):
         """The job's spec, less its ids. It is stopped when it has been timed for long enough."""

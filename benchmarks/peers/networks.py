@@ -139,11 +139,8 @@ class Baked(Network):
         return self.head(x.flatten(1))
 
     def data(self, rows, random):
-        x, target = random.standard_normal((rows, 1, 28, 28), np.float32), random.integers(10, size=rows)
-        return {
-            "x": x + 0.2 * np.random.default_rng(1).standard_normal((10, 1, 28, 28), np.float32)[target],
-            "target": target,
-        }
+        patterns, target = random.standard_normal((10, 1, 28, 28), np.float32), random.integers(10, size=rows)
+        return {"x": 0.2 * patterns[target] + random.standard_normal((rows, 1, 28, 28), np.float32), "target": target}
 
     def export(self, folder):
         return self._export(folder, rows=1)

@@ -34,7 +34,7 @@ def write_files(case):
     np.savez(case.dataset, **data)
     network.export(case.files)
     if sum(each.numel() for each in network.parameters()) <= _MOST_WEIGHTS_COPIED:
-        np.savez(case.files / "weights.npz", **{name: each.numpy() for name, each in network.state_dict().items()})
+        np.savez(case.weights, **{name: each.numpy() for name, each in network.state_dict().items()})
     batch = {name: torch.from_numpy(column[: case.recipe.batch_size]) for name, column in data.items()}
     flops = limits.flops_of_a_step(network, networks.LOSSES[case.recipe.loss], **batch)
     facts_file.write_text(json.dumps({"digest": digest, "flops": flops}))
