@@ -4,13 +4,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALLED_SLOW := .venv/.installed-slow
+INSTALLED_BENCH := .venv/.installed-bench
 BENCHMARKS := $(sort $(filter-out benchmarks/_%,$(wildcard benchmarks/*.py)))
 
+# For `make bench` and `make bench-peers`, as in: make bench-peers DEVICE=cuda PEERS_FLAGS="--only mlp --rounds 5"
+DEVICE ?= cpu
+PEERS_FLAGS ?=
+# onnxruntime-training replaces onnxruntime, so it has an environment of its own.
+ORT_TRAINING := .venv-onnxruntime-training-$(DEVICE)
+
 .DEFAULT_GOAL := help
-.PHONY: help install demo serve test test-slow lint bench
+.PHONY: help install demo serve test test-slow test-gpu lint bench bench-peers
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 install: $(INSTALLED) ## Make .venv with onnxfit (editable) and its test tools
 
@@ -24,7 +31,10 @@ test: install ## Run the tests
 	$(BIN)/pytest
 
 test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they download two models from huggingface.co
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m 'slow and not gpu'
+
+test-gpu: install ## Run the tests that need a CUDA device
+	$(BIN)/pytest -m gpu
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -32,8 +42,11 @@ lint: install ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(INSTALLED_SLOW) ## Run the benchmarks
+bench: bench-peers ## Run all the benchmarks
 	@for script in $(BENCHMARKS); do echo "$$script"; $(BIN)/python "$$script" || exit; done
+
+bench-peers: $(INSTALLED_BENCH)-$(DEVICE) $(ORT_TRAINING)/.installed ## Time training against torch, JAX and onnxruntime-training
+	$(BIN)/python -m benchmarks.peers --device $(DEVICE) $(PEERS_FLAGS)
 
 # One pip call resolves everything, so that torchvision (which onnx2torch imports) matches torch.
 $(INSTALLED): pyproject.toml | $(BIN)/pip
@@ -43,6 +56,21 @@ $(INSTALLED): pyproject.toml | $(BIN)/pip
 $(INSTALLED_SLOW): $(INSTALLED)
 	$(BIN)/python -m pip install --editable '.[slow]'
 	@touch $@
+
+$(INSTALLED_BENCH)-cpu: $(INSTALLED_SLOW)
+	$(BIN)/python -m pip install --editable '.[bench]'
+	@touch $@
+
+# JAX uses the CUDA libraries that came with torch, so its plugin is the one for their version.
+$(INSTALLED_BENCH)-cuda: $(INSTALLED_BENCH)-cpu
+	$(BIN)/python -m pip install "jax[cuda$$($(BIN)/python -c 'import torch; print(torch.version.cuda.split(".")[0])')]"
+	@touch $@
+
+# Its wheels end at Python 3.12. Where there is none, the benchmark goes on, and says that this peer is missing.
+$(ORT_TRAINING)/.installed: | $(BIN)/pip
+	$(PYTHON) -m venv $(ORT_TRAINING)
+	-$(ORT_TRAINING)/bin/python -m pip install 'numpy<2' 'onnx==1.16.2' \
+		'onnxruntime-training$(if $(filter cpu,$(DEVICE)),-cpu)==1.19.2' && touch $@
 
 # pip marks a usable environment: where Debian's python3-venv is missing, a half-made .venv has a python but no pip.
 $(BIN)/pip:
