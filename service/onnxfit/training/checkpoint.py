@@ -16,6 +16,7 @@ from torch import Tensor
 
 from onnxfit.errors import InvalidSpec, TrainingFailed, first_line, listed
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime import libraries
 from onnxfit.training.early_stopping import Standing
 from onnxfit.training.loop import Trainer
 from onnxfit.training.schedules import PlateauState
@@ -45,8 +46,10 @@ def save(trainer: Trainer, origin: str, path: Path) -> None:
         "plateaus": [asdict(group.scheduler.plateau) for group in step.groups],
         "early_stopping": asdict(stopper.standing) if stopper else None,
         "threads": torch.get_num_threads(),
+        "matrix_libraries": libraries.choices(),
     }
     tensors = {name: tensor.detach().cpu() for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items()}
+    tensors |= {name: each.clone() for name, each in tensors.items() if not each.ndim}  # step counts share memory
     save_file(tensors, path, {"onnxfit": json.dumps(position)})
 
 
@@ -64,6 +67,7 @@ def restore(trainer: Trainer, path: Path) -> None:
         trainer.stopper.standing = Standing(**position["early_stopping"])
     _take_over(trainer, position)
     torch.set_num_threads(position["threads"])  # the count changes how sums are rounded
+    libraries.adopt(position.get("matrix_libraries", {}))  # and so do these
 
 
 @torch.no_grad()

@@ -1,15 +1,19 @@
 """Sets torch up for a job: its device, its threads, and repeatable arithmetic."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from onnxfit.graph.ir import Node
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime.libraries import chosen_by_timing
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Value
+from onnxfit.training.allocator import keeping_freed_memory
 from onnxfit.training.network import one_call
 
 _NUMBERS_WORTH_THREADS = 2**19
@@ -31,6 +35,13 @@ def make_repeatable() -> None:
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.allow_tf32 = False
+
+
+@contextmanager
+def tuned(device: torch.device, cache_dir: Path) -> Iterator[None]:
+    """For the steps of a job: large products on the faster library, and no memory that is mapped afresh in each."""
+    with chosen_by_timing(cache_dir), keeping_freed_memory() if device.type == "cpu" else nullcontext():
+        yield
 
 
 @torch.no_grad()

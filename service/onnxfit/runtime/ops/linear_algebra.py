@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from onnxfit.runtime.products import linear
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import widened
 
@@ -21,6 +22,9 @@ def gemm(
     """From opset 29, `a` may have any rank."""
     a = a.mT if transA and a.dim() > 1 else a
     b = b.t() if transB else b
+    plain = alpha == 1 and (c is None or (beta == 1 and c.shape == b.shape[1:]))
+    if plain and a.dim() == b.dim() == 2 and a.is_floating_point():
+        return linear(a, b, c)
     if c is not None and a.dim() == 2 and a.is_floating_point():
         return torch.addmm(c, a, b, beta=beta, alpha=alpha)
     result = _scaled(a @ b, alpha)
