@@ -1,10 +1,10 @@
 """Runs a graph's nodes in order, keeping shape arithmetic on the host."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +16,13 @@ from onnxfit.errors import first_line
 from onnxfit.graph.ir import Graph, Node
 from onnxfit.graph.onnxruntime import NodeRunner
 from onnxfit.graph.stored import is_half
+from onnxfit.runtime.fusion import find_fusions
+from onnxfit.runtime.fusion.matching import DoesNotFit, Fused
 from onnxfit.runtime.registry import Kernel, find
 from onnxfit.runtime.values import CPU, Known, Unsupported, Value, to_numpy, untraced, value_of
 
 Watch = Callable[[Node, Sequence[Value]], Mapping[str, Value]]  # sees a node's results, and may replace some
+_ON_THE_HOST = frozenset({Known, type(None)})
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision")
 
 
@@ -54,27 +57,81 @@ class Interpreter:
         self.graph = graph
         self.used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
         self.calls = [_Call(node, self.used, options) for node in graph.nodes]
-        last_user = {name: call for call in self.calls for name in (*call.node.reads, *call.node.outputs)}
-        for name in {name for node in graph.nodes for name in node.outputs} - {"", *graph.outputs}:
-            last_user[name].releases.append(name)
+        self.device = options.device
+        self.fusions: list[Fused] = []
+        self._stages: list[_Stage] = []
+        for call, names in zip(self.calls, self._releases([[node] for node in graph.nodes]), strict=True):
+            call.releases = names
+
+    def fuse(self, constants: Collection[str]) -> None:
+        """From now on, a pass that nobody watches runs each group of nodes that has a kernel of its own as that."""
+        self.fusions = find_fusions(self.graph, constants)
+        calls = {call.node: call for call in self.calls}
+        groups = {node: group for group in self.fusions for node in group.nodes}
+        ends = [node for node in calls if node not in groups or node is groups[node].nodes[-1]]
+        members = [groups[node].nodes if node in groups else [node] for node in ends]
+        self._stages = [
+            _Stage(groups.get(end), [calls[node] for node in nodes], releases)
+            for end, nodes, releases in zip(ends, members, self._releases(members), strict=True)
+        ]
 
     def run(self, frame: Frame, *inputs: Value) -> list[Value]:
         values = frame.values
         values.update(zip(self.graph.inputs, inputs, strict=True))
-        for call in self.calls:
-            node = call.node
-            try:
-                results = call(frame, [values[name] if name else None for name in node.inputs])
-            except (NodeFailed, MemoryError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                raise NodeFailed(node, error) from error
-            values.update(zip(node.outputs, results, strict=False))
-            if frame.watch:
-                values.update(frame.watch(node, results))
-            for name in call.releases:
-                values.pop(name, None)
+        if self.fusions and not frame.watch:
+            for fused, calls, releases in self._stages:
+                if not (fused and self._ran_fused(fused, frame)):
+                    for call in calls:
+                        _run_node(call, frame)
+                for name in releases:
+                    values.pop(name, None)
+        else:
+            for call in self.calls:
+                _run_node(call, frame)
+                for name in call.releases:
+                    values.pop(name, None)
         return [values[name] for name in self.graph.outputs]
+
+    def _ran_fused(self, fused: Fused, frame: Frame) -> bool:
+        last = fused.nodes[-1]
+        try:
+            frame.values[last.outputs[0]] = fused.compute(frame.values, self.device, frame.training)
+        except torch.OutOfMemoryError:
+            raise
+        except (DoesNotFit, Unsupported, RuntimeError):  # if the model is at fault, its nodes will say which fails
+            return False
+        return True
+
+    def _releases(self, stages: list[list[Node]]) -> list[list[str]]:
+        """For each stage, the results that no later one reads."""
+        last_use = {
+            name: at for at, nodes in enumerate(stages) for node in nodes for name in (*node.reads, *node.outputs)
+        }
+        releases: list[list[str]] = [[] for _ in stages]
+        for name in {name for node in self.graph.nodes for name in node.outputs} - {"", *self.graph.outputs}:
+            releases[last_use[name]].append(name)
+        return releases
+
+
+class _Stage(NamedTuple):
+    """One node, or a group of them. A group runs where its last node stands."""
+
+    fused: Fused | None
+    calls: list["_Call"]
+    releases: list[str]
+
+
+def _run_node(call: "_Call", frame: Frame) -> None:
+    node, values = call.node, frame.values
+    try:
+        results = call(frame, [values[name] if name else None for name in node.inputs])
+    except (NodeFailed, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise NodeFailed(node, error) from error
+    values.update(zip(node.outputs, results, strict=False))
+    if frame.watch:
+        values.update(frame.watch(node, results))
 
 
 class _Call:
@@ -99,7 +156,7 @@ class _Call:
             self.refusal = str(refusal)
 
     def __call__(self, frame: Frame, inputs: list[Value]) -> Sequence[Value]:
-        if self.random or self.bodies or not all(value is None or type(value) is Known for value in inputs):
+        if self.random or self.bodies or not _ON_THE_HOST.issuperset(map(type, inputs)):
             return self._compute(frame, inputs, self.options.device)
         if not (self.remembered and all(map(is_, inputs, self.remembered[0]))):
             with untraced():
@@ -109,7 +166,9 @@ class _Call:
 
     def _compute(self, frame: Frame, inputs: list[Value], device: torch.device) -> Sequence[Value]:
         if kernel := self.kernel:
-            keywords: dict[str, Any] = {name: partial(body.run, frame) for name, body in self.bodies.items()}
+            keywords: dict[str, Any] = {}
+            for name, body in self.bodies.items():
+                keywords[name] = partial(body.run, frame)
             if "training" in kernel.context:
                 keywords["training"] = frame.training and self.may_train
             if "device" in kernel.context:

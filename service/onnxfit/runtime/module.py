@@ -1,6 +1,7 @@
 """An ONNX graph as a `torch.nn.Module`."""
 
 from collections.abc import Collection, Mapping
+from typing import Self
 
 from torch import Tensor, nn
 
@@ -45,6 +46,11 @@ class OnnxModule(nn.Module):
             else:
                 self.constants[name] = Known(value)
         self.eval()
+
+    def fused(self) -> Self:
+        """Let it run the layers that an exporter has expanded, such as LayerNorm and attention, as single kernels."""
+        self.interpreter.fuse(self.constants)
+        return self
 
     def forward(
         self,

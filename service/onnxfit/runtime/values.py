@@ -82,6 +82,12 @@ class untraced:
             guard.__exit__(None, None, None)
 
 
+def is_concrete(tensor: Tensor) -> bool:
+    """Whether its numbers can be read: it is neither being traced nor mapped over."""
+    traced = torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+    return not (traced or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
 def to_device(value: Value, device: torch.device) -> Any:
     """A tensor, a list of them, or None."""
     return value.on(device) if isinstance(value, Known) else value

@@ -20,7 +20,7 @@ def build_module(plan: Plan, device: torch.device) -> OnnxModule:
     options = Options(
         device, widen_halves=True, onnxruntime_helps=True, inference_nodes=frozenset(layers - plan.statistics.keys())
     )
-    return OnnxModule(plan.program, set(plan.trained), {*frozen, *plan.changing}, options)
+    return OnnxModule(plan.program, set(plan.trained), {*frozen, *plan.changing}, options).fused()
 
 
 def on_device(arrays: list[Array], device: torch.device) -> list[Any]:

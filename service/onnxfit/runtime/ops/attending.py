@@ -1,6 +1,8 @@
 """What the attention operators share. Tensors are (batch, heads, positions, width) unless a name says otherwise."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -63,15 +65,10 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None, causal: bool = False
 ) -> Tensor:
     """Attention on torch's fused kernels. With `causal`, a query sees the keys up to its own index."""
-
-    def fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
-        # On a GPU, `enable_gqa` would rule out the one kernel that takes a bias or single precision.
-        key, value = shared_among(key, query.shape[1]), shared_among(value, query.shape[1])
-        is_causal = causal and bias is None
-        return F.scaled_dot_product_attention(query, key, value.to(query.dtype), bias, is_causal=is_causal, scale=scale)
-
+    # On a GPU, `enable_gqa` would rule out the one kernel that takes a bias or single precision.
+    key, value = shared_among(key, query.shape[1]), shared_among(value, query.shape[1]).to(query.dtype)
     if bias is None:
-        return on_all_rows(fused, (query, key, value), (0, 0, 0), 0)
+        return dot_product_attention(query, key, value, None, scale, causal=causal)
     if causal:
         bias = restricted(bias, positions(key) <= positions(query)[:, None], query)
     # The kernels keep the logarithm of each row's sum for the backward pass, and lose it beside a huge bias. So each
@@ -81,4 +78,47 @@ def attend(
     bias = (bias - peak).masked_fill(blind, 0).to(query.dtype)
     bias = bias[(None,) * (4 - bias.ndim)].expand(query.shape[0], -1, query.shape[2], key.shape[2])
     query = query.masked_fill(widened(peak) < _DROWNS_SCORES, 0)
-    return on_all_rows(fused, (query, key, value, bias), (0, 0, 0, 0), 0).masked_fill(blind, 0)
+    return dot_product_attention(query, key, value, bias, scale).masked_fill(blind, 0)
+
+
+def dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scale: float | None,
+    *,
+    causal: bool = False,
+    dropout: float = 0.0,
+) -> Tensor:
+    """torch's kernel, called once even under vmap. `bias` has an entry for each row of the batch."""
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.scaled_dot_product_attention(query, key, value, bias, dropout, causal, scale=scale)
+
+    arguments = [query, key, value] if bias is None else [query, key, value, bias]
+    return on_all_rows(partial(repeatably, kernel) if query.is_cuda else kernel, arguments, [0] * len(arguments), 0)
+
+
+def repeatably(kernel: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    """CUDA's attention adds up its gradients in any order where torch is told only to warn of that, as in a job.
+
+    So torch is strict for the length of this kernel, forward and backward.
+    """
+    if not (torch.are_deterministic_algorithms_enabled() and torch.is_deterministic_algorithms_warn_only_enabled()):
+        return kernel(*arguments)
+
+    def warn_only(wanted: bool, _gradient: object = None) -> None:
+        torch._C._set_deterministic_algorithms(True, warn_only=wanted)
+
+    views = [each.view_as(each) for each in arguments]  # whose gradients come from this kernel alone
+    warn_only(False)
+    try:
+        result = kernel(*views)
+    finally:
+        warn_only(True)
+    if result.requires_grad:
+        result.register_hook(partial(warn_only, False))
+        for view in (each for each in views if each.requires_grad):
+            view.register_hook(partial(warn_only, True))
+    return result
