@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from onnxfit.planning.groups import GroupPlan
+from onnxfit.runtime.values import CPU
 from onnxfit.training.gradients import Gradients, Rows
-from onnxfit.training.optimizers import State, rule_for
+from onnxfit.training.optimizers import Bundle, State, rule_for
 from onnxfit.training.schedules import Scheduler
 
 
@@ -33,18 +34,21 @@ class Group:
         self.scheduler = Scheduler(plan.schedule, total_steps)
         self.rule = rule_for(plan.optimizer)
         self.factor_count = len(self.rule.factors(np.ones(1), np.ones(1)))
-        dense = {name: weight for name, weight in self.weights.items() if name not in plan.sparse}
-        self.optimizer = self.rule.torch_optimizer(list(dense.values())) if dense else None
-        # The state is made here and not by torch's first step, so that a compiled step can share it from the start.
-        self.slots: dict[str, State] = {}
-        self.step_counts: dict[str, Tensor] = {}
+        self.slots: dict[str, State] = {
+            name: {slot: torch.full_like(weight, start) for slot, start in self.rule.slots().items()}
+            for name, weight in self.weights.items()
+        }
+        by_type: dict[torch.dtype, list[str]] = {}
+        self._without_kernel: list[str] = []
         for name, weight in self.weights.items():
-            self.slots[name] = {slot: torch.full_like(weight, start) for slot, start in self.rule.slots().items()}
-            if self.optimizer and name in dense:
-                self.optimizer.state[weight] = dict(self.slots[name])
-                if self.rule.counts_steps:
-                    count = torch.zeros((), device=weight.device if self.rule.fused else "cpu")
-                    self.optimizer.state[weight]["step"] = self.step_counts[name] = count
+            has_kernel = self.rule.has_kernel() and name not in plan.sparse
+            (by_type.setdefault(weight.dtype, []) if has_kernel else self._without_kernel).append(name)
+        device = next(iter(self.weights.values())).device if self.weights else CPU
+        self._fused = self.rule.is_fused(device)
+        counted = [name for names in by_type.values() for name in names if self.rule.counts_steps]
+        self._counts = torch.zeros(len(counted), device=device if self._fused else CPU)
+        self.step_counts = dict(zip(counted, self._counts.unbind(), strict=True))
+        self._bundles = [(names, self._bundle(names)) for names in by_type.values()]
 
     def with_its_rate(self) -> GroupPlan:
         optimizer = self.plan.optimizer.model_copy(update={"learning_rate": "auto" if self.rate is None else self.rate})
@@ -55,8 +59,11 @@ class Group:
         for slots in self.slots.values():
             for slot, start in self.rule.slots().items():
                 slots[slot].fill_(start)
-        for count in self.step_counts.values():
-            count.zero_()
+        self._counts.zero_()
+
+    def count_updates(self, made: int) -> None:
+        if self.step_counts:
+            self._counts.add_(made)
 
     def penalties(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`l1` and `l2`, where they are set. Only those in `loss` mode have a gradient."""
@@ -67,24 +74,37 @@ class Group:
                 found[name] = total if self.penalty.mode == "loss" else total.detach()
         return found
 
-    @torch.no_grad()
     def step(self, gradients: Gradients, rate: float, step: int) -> None:
-        """One update, by `torch.optim` where that can make it. It takes its gradients out of `gradients`."""
-        for name, weight in self.weights.items():
-            if self.optimizer and name not in self.plan.sparse:
-                gradient = gradients.pop(name, None)
-                weight.grad = gradient.contiguous() if isinstance(gradient, Tensor) else None
-            else:
-                numbers = torch.from_numpy(np.array(self.rule.factors(np.float64(rate), np.float64(step))))
-                for new in self.apply(weight, gradients.pop(name, None), self.slots[name], numbers.unbind()):
-                    new.write()
-        if self.optimizer:
-            self.optimizer.param_groups[0].update(self.rule.torch_settings(rate, step))
-            self.optimizer.step()
-            for weight in self.optimizer.param_groups[0]["params"]:
-                weight.grad = None
-                if self._decays:
-                    weight.copy_(self._decayed(weight))
+        """One update, by torch's kernel where that can make it. It takes its gradients out of `gradients`."""
+        if self._fused:
+            self.count_updates(1)
+        for names, bundle in self._bundles:
+            found = {name: each for name in names if isinstance(each := gradients.pop(name, None), Tensor)}
+            if len(found) < len(names):
+                bundle = self._bundle(list(found))
+                self._uncount([name for name in names if name not in found])
+            if found:
+                laid_out = list(map(_laid_out_as, bundle.weights, found.values()))
+                self.rule.run_kernel(Bundle(bundle.weights, laid_out, bundle.slots, bundle.counts), rate, step)
+            for name in names if self._decays else ():
+                weight = self.weights[name].detach()
+                weight.copy_(self._decayed(weight))
+        for name in self._without_kernel:
+            numbers = torch.from_numpy(np.array(self.rule.factors(np.float64(rate), np.float64(step))))
+            weight = self.weights[name].detach()
+            for new in self.apply(weight, gradients.pop(name, None), self.slots[name], numbers.unbind()):
+                new.write()
+
+    def _bundle(self, names: list[str]) -> Bundle:
+        """With no gradients yet."""
+        slots = {slot: [self.slots[name][slot] for name in names] for slot in self.rule.slots()}
+        counts = [self.step_counts[name] for name in names] if self.step_counts else []
+        return Bundle([self.weights[name].detach() for name in names], [], slots, counts)
+
+    def _uncount(self, names: list[str]) -> None:
+        """As in `torch.optim`, a step that gives a weight no gradient is no update of it."""
+        if self._fused and self.step_counts:
+            torch._foreach_sub_([self.step_counts[name] for name in names], 1)
 
     def updated(
         self, weight: Tensor, gradient: Tensor | None, slots: State, factors: Sequence[Tensor]
@@ -127,3 +147,10 @@ class Group:
 
     def _decayed(self, weight: Tensor) -> Tensor:
         return weight * (1 - 2 * self.penalty.l2) - self.penalty.l1 * weight.sign()
+
+
+def _laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:
+    """A fused kernel pairs numbers by their place in memory."""
+    if gradient.stride() == weight.stride() or (gradient.is_contiguous() and weight.is_contiguous()):
+        return gradient
+    return torch.empty_like(weight).copy_(gradient)

@@ -1,26 +1,34 @@
-"""Each optimizer in two forms that share their state: `torch.optim`'s, and a pure function.
+"""Each optimizer in two forms that share their state: the kernel behind `torch.optim`'s, and a pure function.
 
-`torch.optim` reads tensors on the host, or calls one opaque kernel, so it cannot be fused into a compiled step, and
-most of it refuses sparse gradients. The functions serve there, and tests hold them equal to it.
+The kernels cannot be fused into a compiled step, and refuse sparse gradients. The functions serve there. Tests hold both
+equal to `torch.optim`, whose classes are not used: their bookkeeping takes longer than a small model's whole update.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.adagrad import adagrad
+from torch.optim.rmsprop import rmsprop
 
 from onnxfit import spec
 
 Options = TypeVar("Options", bound=spec.Sgd | spec.Adam | spec.AdamW | spec.RmsProp | spec.Adagrad)
 State = dict[str, Tensor]
-_OURS = {"kind", "learning_rate", "sparse", "update_slots"}  # the options that torch does not take
+
+
+class Bundle(NamedTuple):
+    """Weights of one type for a kernel to update together. Each one's gradient and slots are laid out as it is."""
+
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    slots: dict[str, list[Tensor]]
+    counts: list[Tensor]  # of each weight's updates, with this one if the kernel is fused
 
 
 class Rule(ABC, Generic[Options]):
-    torch_class: ClassVar[Any]
-    fused: ClassVar[bool] = False
     counts_steps: ClassVar[bool] = True  # whether torch keeps a `step` beside the slots
 
     def __init__(self, options: Options) -> None:
@@ -30,14 +38,16 @@ class Rule(ABC, Generic[Options]):
     def slots(self) -> dict[str, float]:
         """The state that it keeps for each weight, under torch's names, with the value that each starts from."""
 
-    def torch_optimizer(self, weights: list[Tensor]) -> torch.optim.Optimizer | None:
-        """None if torch has no such optimizer."""
-        return self.torch_class(
-            weights, **self.options.model_dump(exclude=_OURS), **({"fused": True} if self.fused else {})
-        )
+    def has_kernel(self) -> bool:
+        return True
 
-    def torch_settings(self, rate: float, step: int) -> dict[str, float]:
-        return {"lr": rate}
+    def is_fused(self, device: torch.device) -> bool:
+        """A fused kernel reads the counts on the weights' device. Any other raises them itself, on the host."""
+        return True
+
+    @abstractmethod
+    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
+        """Update the weights and their slots in place."""
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
         """The numbers that change from step to step, from arrays or tensors of rates and of step numbers (from 1)."""
@@ -58,15 +68,26 @@ class Rule(ABC, Generic[Options]):
 
 
 class Sgd(Rule[spec.Sgd]):
-    torch_class = torch.optim.SGD
     counts_steps = False
 
     def slots(self) -> dict[str, float]:
         return {"momentum_buffer": 0.0} if self.options.momentum else {}
 
-    def torch_settings(self, rate: float, step: int) -> dict[str, float]:
-        # torch starts the buffer from the first gradient, undamped. Here it exists from the start, as zeros.
-        return {"lr": rate, "dampening": self.options.dampening * (step > 1)}
+    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
+        options = self.options
+        torch._fused_sgd_(
+            bundle.weights,
+            bundle.gradients,
+            bundle.slots.get("momentum_buffer", []),
+            weight_decay=options.weight_decay,
+            momentum=options.momentum,
+            lr=rate,
+            # torch starts the buffer from the first gradient, undamped. Here it exists from the start, as zeros.
+            dampening=options.dampening * (step > 1),
+            nesterov=options.nesterov,
+            maximize=False,
+            is_first_step=False,
+        )
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
         return [rate, 1 - self.options.dampening * (step - 1).clip(0, 1)] if self.options.dampening else [rate]
@@ -84,11 +105,28 @@ class Sgd(Rule[spec.Sgd]):
 
 
 class Adam(Rule[spec.Adam | spec.AdamW]):
-    torch_class: ClassVar[Any] = torch.optim.Adam
-    fused = True
+    kernel: ClassVar[Any] = torch._fused_adam_
 
     def slots(self) -> dict[str, float]:
         return dict.fromkeys(["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.options.amsgrad else [])], 0.0)
+
+    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
+        options, slots = self.options, bundle.slots
+        self.kernel(
+            bundle.weights,
+            bundle.gradients,
+            slots["exp_avg"],
+            slots["exp_avg_sq"],
+            slots.get("max_exp_avg_sq", []),
+            bundle.counts,
+            lr=rate,
+            beta1=options.betas[0],
+            beta2=options.betas[1],
+            weight_decay=options.weight_decay,
+            eps=options.eps,
+            amsgrad=options.amsgrad,
+            maximize=False,
+        )
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
         first, second = self.options.betas
@@ -130,7 +168,7 @@ class SparseAdam(Adam):
 
 
 class AdamW(Adam):
-    torch_class = torch.optim.AdamW
+    kernel = torch._fused_adamw_
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
         return [*super().factors(rate, step), 1 - rate * self.options.weight_decay]
@@ -143,11 +181,29 @@ class AdamW(Adam):
 
 
 class RmsProp(Rule[spec.RmsProp]):
-    torch_class = torch.optim.RMSprop
-
     def slots(self) -> dict[str, float]:
         wanted = {"square_avg": True, "grad_avg": self.options.centered, "momentum_buffer": self.options.momentum}
         return {slot: 0.0 for slot, is_wanted in wanted.items() if is_wanted}
+
+    def is_fused(self, device: torch.device) -> bool:
+        return False
+
+    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
+        options, slots = self.options, bundle.slots
+        rmsprop(
+            bundle.weights,
+            bundle.gradients,
+            slots["square_avg"],
+            slots.get("grad_avg", []),
+            slots.get("momentum_buffer", []),
+            bundle.counts,
+            lr=rate,
+            alpha=options.alpha,
+            eps=options.eps,
+            weight_decay=options.weight_decay,
+            momentum=options.momentum,
+            centered=options.centered,
+        )
 
     def update(
         self, weight: Tensor, gradient: Tensor, state: Mapping[str, Tensor], factors: Sequence[Tensor]
@@ -165,13 +221,29 @@ class RmsProp(Rule[spec.RmsProp]):
 
 
 class Adagrad(Rule[spec.Adagrad]):
-    torch_class = torch.optim.Adagrad
-
     def slots(self) -> dict[str, float]:
         return {"sum": self.options.initial_accumulator_value}
 
-    def torch_optimizer(self, weights: list[Tensor]) -> torch.optim.Optimizer | None:
-        return super().torch_optimizer(weights) if self.options.update_slots else None
+    def has_kernel(self) -> bool:
+        return self.options.update_slots
+
+    def is_fused(self, device: torch.device) -> bool:
+        return device.type == "cpu"
+
+    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
+        options = self.options
+        kernel: Any = torch._fused_adagrad_ if self.is_fused(bundle.weights[0].device) else adagrad
+        kernel(
+            bundle.weights,
+            bundle.gradients,
+            bundle.slots["sum"],
+            bundle.counts,
+            lr=rate,
+            lr_decay=options.lr_decay,
+            weight_decay=options.weight_decay,
+            eps=options.eps,
+            maximize=False,
+        )
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
         return [rate / (1 + (step - 1) * self.options.lr_decay)]

@@ -96,10 +96,10 @@ class Step:
         return torch.from_numpy(np.stack(columns, axis=1)).to(self.device)
 
     def count_updates(self, made: int) -> None:
-        """Tell `torch.optim` of updates that it did not make, so that it can take the next one."""
+        """Tell the groups of updates that they did not make, so that they can take the next one."""
         self.updates += made
-        if counts := [count for group in self.groups for count in group.step_counts.values()]:
-            torch._foreach_add_(counts, made)
+        for group in self.groups:
+            group.count_updates(made)
 
     def gradient_size(self, flat_batch: Sequence[Any], names: Sequence[str]) -> float:
         """The root mean square of these weights' gradients."""
