@@ -105,8 +105,13 @@ class Program:
         return found
 
     def tasks(self):
-        """The running child processes: the forkserver's children."""
-        return [task for helper in self.process.children() for task in helper.children() if not is_gone(task)]
+        """The processes of the running jobs, among the forkserver's children."""
+        found = []
+        for task in (task for helper in self.process.children() for task in helper.children()):
+            with suppress(psutil.NoSuchProcess):
+                if task.name() == "train" and not is_gone(task):
+                    found.append(task)
+        return found
 
 
 class Service(Program):

@@ -23,7 +23,7 @@ def holdings(service):
     def look():
         ids = [item["id"] for kind in ("models", "datasets", "jobs") for item in service.get(f"/v1/{kind}")["items"]]
         scratch = service.data_dir / "storage" / "scratch"
-        eventually(lambda: all(name == "lock" for _, _, names in os.walk(scratch) for name in names), seconds=20)
+        eventually(lambda: all({"lock", "bell"} >= {*names} for _, _, names in os.walk(scratch)), seconds=20)
         return ids, service.stored_files()
 
     return look

@@ -8,16 +8,17 @@ import pytest
 
 from onnxfit.api.curve_plot import curves_svg
 from onnxfit.api.curve_table import curves_csv
-from onnxfit.store.curves import POINT
+from onnxfit.store.packing import POINT
 from tests.service import expect
 
 
 def points(steps, values):
-    return np.array([(1, step, value) for step, value in zip(steps, values, strict=True)], POINT)
+    whole = np.array([(1, step, value) for step, value in zip(steps, values, strict=True)], POINT)
+    return np.split(whole, range(5000, len(whole), 5000))
 
 
 def table(curves, **dialect):
-    return list(csv.reader(io.StringIO("".join(curves_csv(curves))), **dialect))
+    return list(csv.reader(io.StringIO(b"".join(curves_csv(curves)).decode()), **dialect))
 
 
 def texts(svg):
@@ -46,6 +47,20 @@ def test_long_curves_of_unequal_density_share_their_rows():
 
     assert [int(row[1]) for row in rows[1:]] == list(range(1, 9001))
     assert {row[1]: row[3] for row in rows[1:] if row[3]} == {"3": "NaN", "8000": "0.5"}
+    assert [float(row[2]) for row in rows[1:]] == list(range(9000))
+
+
+def test_plot_of_a_long_curve_keeps_a_lone_spike_and_a_lone_gap():
+    values = np.ones(100_000)
+    values[31_234], values[77_777] = 1e6, math.nan
+
+    svg = ElementTree.fromstring(curves_svg("long", {"train/loss": points(range(100_000), values)}, "step"))
+
+    (line,) = [each.find("{*}path").get("d") for each in svg.findall(".//{*}g[{*}title]")]
+    heights = [float(point.split()[1]) for point in line.replace("M", "L").split("L")[1:]]
+    assert line.count("M") == 2
+    assert len(heights) < 3000
+    assert sum(height < max(heights) for height in heights) == 1
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onnxfit.api.downloads import curves_download
-from onnxfit.store.curves import POINT
+from onnxfit.store.packing import POINT
 
 
 def test_long_curves_are_valid_json_with_null_for_what_is_not_finite():
@@ -13,7 +13,8 @@ def test_long_curves_are_valid_json_with_null_for_what_is_not_finite():
     points["step"], points["value"][:3] = np.arange(120_000), [math.nan, -math.inf, 0.1]
 
     async def body():
-        return b"".join([piece async for piece in curves_download({'a"': points, "b": points[:1]}).body_iterator])
+        response = curves_download({'a"': np.array_split(points, 7), "b": [points[:1]]})
+        return b"".join([piece async for piece in response.body_iterator])
 
     curves = json.loads(asyncio.run(body()))["curves"]
     assert curves['a"']["step"] == list(range(120_000))

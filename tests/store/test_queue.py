@@ -1,13 +1,15 @@
 import math
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from onnxfit.cores import Cores
 from onnxfit.errors import Conflict, NotFound
 from onnxfit.messages import CurvePoints, Report
 from onnxfit.records import Notice, Progress, Scores
-from onnxfit.store import curves, jobs, queue, workers
+from onnxfit.store import Store, curves, jobs, queue, workers
 from onnxfit.store.queue import LeaseLost
 from onnxfit.store.resources import Result
 
@@ -77,7 +79,7 @@ def test_new_attempt_starts_from_the_checkpoint(bench):
 
     job = bench.job(id)
     assert (job.attempt, job.progress.step, job.ranks[0].rows) == (2, 2, 64)
-    assert bench.do(curves.read, id, "step")["train/loss"]["step"].tolist() == [1, 2]
+    assert [each["step"].tolist() for each in bench.do(curves.read, id, "step")["train/loss"]] == [[1, 2]]
 
 
 def test_new_attempt_without_a_checkpoint_starts_afresh(bench):
@@ -179,11 +181,25 @@ def test_listener_hears_of_a_job_only_if_it_is_committed(bench):
         assert heard.is_set()
 
 
+def test_other_stores_on_the_machine_hear_of_a_job_even_beside_a_dead_or_frozen_one(bench):
+    heard, scratch = threading.Event(), bench.settings.storage_folder / "scratch"
+    with Store(bench.settings) as other, other.database.listening(jobs.QUEUED_TOPIC, heard.set):
+        for name in ("process-dead", "process-frozen"):
+            (scratch / name).mkdir()
+            os.mkfifo(scratch / name / "bell")
+        with os.fdopen(os.open(scratch / "process-frozen" / "bell", os.O_RDWR | os.O_NONBLOCK), "wb", 0) as full:
+            while full.write(b"x" * 4096):
+                pass
+            bench.submit()
+
+        assert heard.wait(60)
+
+
 def test_only_live_workers_are_listed_with_their_jobs(bench):
     id = bench.submit()
     bench.claim()
     for worker, seconds in (("worker_a", 3600), ("worker_left", 3600), ("worker_silent", -1)):
-        bench.do(workers.beat, worker, "host-a", ["cpu"], 2, seconds)
+        bench.do(workers.beat, worker, workers.Offer("host-a", "process", ["cpu"], Cores.of_this_process(), 2), seconds)
     bench.do(workers.leave, "worker_left")
 
     assert [(each.id, each.job_id) for each in bench.do(workers.page, None, 10).items] == [("worker_a", id)]

@@ -8,7 +8,7 @@ import sys
 import time
 
 from onnxfit.errors import InvalidModel
-from onnxfit.messages import Report
+from onnxfit.messages import CurvePoints, Report
 
 
 class OddModel(InvalidModel):
@@ -52,6 +52,24 @@ def checkpoint_until_stopped(channel, folder):
     while not channel.stop_requested():
         time.sleep(0.01)
     return "stopped"
+
+
+def report_much(channel, done):
+    import numpy as np
+
+    values = np.empty(100_000)
+    for number in range(5):
+        values[:] = number
+        channel.send(Report(curves=[CurvePoints("train/loss", "step", values, values, values)]))
+    done.touch()
+
+
+def pools():
+    import pyarrow
+
+    from onnxfit.data.images.decoded import decoding_threads
+
+    return pyarrow.cpu_count(), decoding_threads(), os.environ["RAYON_NUM_THREADS"], os.environ["OPENBLAS_NUM_THREADS"]
 
 
 def start_subprocesses():

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 
 import psutil
@@ -17,8 +18,9 @@ AMPLE = Limits(seconds=None, memory_bytes=2**40, setting_prefix="ONNXFIT_TASK")
 @pytest.fixture(scope="module", autouse=True)
 def _forkserver():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONSAFEPATH", "")  # so that it is restored for other tests
-        with forkserver("pytest"):
+        for name in ("PYTHONSAFEPATH", "OPENBLAS_NUM_THREADS"):
+            patch.setenv(name, "")  # so that it is restored for other tests
+        with forkserver("pytest", spares=1):
             yield
 
 
@@ -34,6 +36,49 @@ def test_task_runs_in_another_process_and_returns_its_value():
 
     assert name == "x" * 1_000_000
     assert pid != os.getpid()
+
+
+def spares():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.name() == "spare" and process.parent().ppid() == os.getpid() and not is_gone(process):
+                found.append(process)
+    return found
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="spares are found by their name")
+def test_spare_serves_one_task_and_a_dead_one_is_passed_over():
+    def pid_of_a_task():
+        return run_task(TASK, AMPLE, action="echo", name="")[1]
+
+    def settled_spare():
+        (spare,) = eventually(spares)
+        eventually(lambda: all(thread.name != "spares" for thread in threading.enumerate()))
+        return spare
+
+    pid_of_a_task()
+    first = settled_spare()
+    assert pid_of_a_task() == first.pid
+    assert_all_end([first.pid])
+
+    second = settled_spare()
+    second.kill()
+    eventually(lambda: not second.is_running())
+    assert pid_of_a_task() != second.pid
+
+
+def test_task_goes_on_while_no_one_reads_its_reports(tmp_path):
+    with Child(TASK, {"action": "report_much", "done": tmp_path / "done"}, AMPLE, reports=True) as child:
+        eventually((tmp_path / "done").exists)
+        reports = [eventually(child.poll) for _ in range(5)]
+        assert eventually(child.poll) == Returned(None)
+
+    assert [set(report.curves[0].value) for report in reports] == [{0}, {1}, {2}, {3}, {4}]
+
+
+def test_task_is_held_to_its_threads():
+    assert run_task(TASK, Limits(None, 2**40, "ONNXFIT_JOB", threads=3), action="pools") == (3, 3, "3", "1")
 
 
 def test_refusal_arrives_with_its_class_code_and_detail():

@@ -1,17 +1,24 @@
 """Which of a job's curves share a panel of its plot."""
 
+from collections.abc import Iterable
+
+import numpy as np
+
 from onnxfit.drawing.plot import Panel, Series, plot_svg
-from onnxfit.store.curves import Points
+from onnxfit.drawing.thinning import thinned
+from onnxfit.store.packing import Chunked, Points
 
 _LOSS, _PARTS, _PENALTIES, _RATE = "Loss", "Each loss, unweighted", "Penalties", "Learning rate"
 # These fall by orders of magnitude. Other metrics lie near 0 to 1, and schedules are known by their linear shape.
 _ON_LOG_AXES = (_LOSS, _PARTS, _PENALTIES, "MAE", "RMSE", "Perplexity")
 _METRIC_TITLES = {"auc": "AUC", "mae": "MAE", "rmse": "RMSE", "r2": "R²"}
+_FINE_COLUMNS = 2048  # more than a plot has pixels across
 
 
-def curves_svg(title: str, curves: dict[str, Points], per: str) -> str:
+def curves_svg(title: str, curves: Chunked, per: str) -> str:
     panels: dict[str, list[Series]] = {_LOSS: [], _PARTS: [], _PENALTIES: []}
-    for name, points in sorted(curves.items(), key=lambda curve: (_panel_of(curve[0]) == _RATE, curve[0])):
+    for name, chunks in sorted(curves.items(), key=lambda curve: (_panel_of(curve[0]) == _RATE, curve[0])):
+        points = _outline(chunks)
         panels.setdefault(_panel_of(name), []).append(Series(name, points[per], points["value"]))
     if len(panels[_PARTS]) == 1:
         del panels[_PARTS]  # a lone loss has the shape of the sum
@@ -22,6 +29,12 @@ def curves_svg(title: str, curves: dict[str, Points], per: str) -> str:
         if series
     ]
     return plot_svg(title, per, shown or [Panel(_LOSS, [])])
+
+
+def _outline(chunks: Iterable[Points]) -> Points:
+    """Thins a long curve chunk by chunk, so that it is never in memory whole. The plot thins what is left."""
+    count = sum(map(len, chunks))
+    return np.concatenate([each[thinned(each["value"], -(-len(each) * _FINE_COLUMNS // count))] for each in chunks])
 
 
 def _panel_of(name: str) -> str:

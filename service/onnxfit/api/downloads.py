@@ -14,10 +14,9 @@ from onnxfit.api.context import Context
 from onnxfit.api.curve_plot import curves_svg
 from onnxfit.api.curve_table import curves_csv
 from onnxfit.api.problems import problem
-from onnxfit.store.curves import Points
+from onnxfit.store.packing import Chunked
 from onnxfit.store.resources import Model
 
-_POINTS_AT_ONCE = 50_000
 _BYTES_AT_ONCE = 2**20
 # Plots and what tasks write hold names from users, and a browser must never run them.
 _INERT = {"Content-Security-Policy": "default-src 'none'; script-src 'none'", "X-Content-Type-Options": "nosniff"}
@@ -88,33 +87,41 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
             yield block
 
 
-def curves_download(curves: dict[str, Points]) -> StreamingResponse:
+def curves_download(curves: Chunked) -> StreamingResponse:
     """The JSON of `Curves`."""
-    many = sum(map(len, curves.values())) > _POINTS_AT_ONCE
-    pieces = _curves_json(curves)
-    return StreamingResponse(pieces if many else [b"".join(pieces)], media_type="application/json")
+    return StreamingResponse(_gathered(_curves_json(curves)), media_type="application/json")
 
 
-def curves_csv_download(job_id: str, curves: dict[str, Points], per: str) -> StreamingResponse:
+def curves_csv_download(job_id: str, curves: Chunked, per: str) -> StreamingResponse:
     headers = _INERT | {"Content-Disposition": f'attachment; filename="{job_id}-per-{per}.csv"'}
     return StreamingResponse(curves_csv(curves), headers=headers, media_type="text/csv")
 
 
-def curves_svg_download(title: str, curves: dict[str, Points], per: str) -> Response:
+def curves_svg_download(title: str, curves: Chunked, per: str) -> Response:
     return Response(curves_svg(title, curves, per), headers=_INERT, media_type="image/svg+xml")
 
 
-def _curves_json(curves: dict[str, Points]) -> Iterator[bytes]:
+def _curves_json(curves: Chunked) -> Iterator[bytes]:
     yield b'{"curves":{'
-    for index, (name, points) in enumerate(curves.items()):
+    for index, (name, chunks) in enumerate(curves.items()):
         yield (b"," if index else b"") + to_json(name)
         for column, opening in (("epoch", b':{"epoch":['), ("step", b'],"step":['), ("value", b'],"value":[')):
             yield opening
-            for start in range(0, len(points), _POINTS_AT_ONCE):
-                numbers = to_json(points[column][start : start + _POINTS_AT_ONCE].tolist(), inf_nan_mode="null")
-                yield (b"," if start else b"") + numbers[1:-1]
+            for number, points in enumerate(chunks):
+                yield (b"," if number else b"") + to_json(points[column].tolist(), inf_nan_mode="null")[1:-1]
         yield b"]}"
     yield b"}}"
+
+
+def _gathered(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Each piece of an answer costs a trip to a thread, so small ones are joined."""
+    gathered = bytearray()
+    for piece in pieces:
+        gathered += piece
+        if len(gathered) >= _BYTES_AT_ONCE:
+            yield bytes(gathered)
+            gathered.clear()
+    yield bytes(gathered)
 
 
 class _FileDownload(FileResponse):

@@ -16,11 +16,12 @@ from pydantic_core import to_json
 from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
 
 from onnxfit.api.context import Context
-from onnxfit.api.curve_table import rows_of
+from onnxfit.api.curve_table import blocks_of
+from onnxfit.api.waiting import pause
 from onnxfit.errors import InvalidInput, NotFound, first_line
 from onnxfit.records import Progress
 from onnxfit.store import curves, jobs
-from onnxfit.store.curves import Points
+from onnxfit.store.packing import Chunked
 from onnxfit.store.resources import UNFINISHED, Job
 
 log = logging.getLogger(__name__)
@@ -58,17 +59,22 @@ class Narrator:
     def has_ended(self) -> bool:
         return self._count == _END_COUNT
 
-    def news(self, job: Job, per_epoch: dict[str, Points]) -> Iterator[bytes]:
+    def news(self, job: Job, per_epoch: Chunked) -> Iterator[bytes]:
         """`per_epoch` must have been read after `job`, so that an ended job's curves are whole."""
-        for rows in rows_of(per_epoch):
+        for epochs, steps, columns in blocks_of(per_epoch):
+            self.after_step = int(steps[-1])
+            if epochs[-1] <= self.epoch:
+                continue
+            rows: list[dict[str, float]] = [{} for _ in steps]
+            for name, (places, numbers) in columns.items():
+                for place, number in zip(places.tolist(), numbers.tolist(), strict=True):
+                    rows[place][name] = number
             told = []
-            for epoch, step, values in rows:
-                self.after_step = step
+            for epoch, step, values in zip(epochs.tolist(), steps.tolist(), rows, strict=True):
                 if epoch > self.epoch:
                     self.epoch, self._count = epoch, 0
                     told.append(self._event("epoch", {"epoch": epoch, "step": step, "values": values}))
-            if told:
-                yield b"".join(told)
+            yield b"".join(told)
         position = {"epoch": job.progress.epoch, "step": job.progress.step}
         if job.status not in UNFINISHED:
             self._count = _END_COUNT
@@ -101,7 +107,7 @@ async def event_stream(service: Context, id: str, last_id: int) -> Response:
     return EventSourceResponse(_follow(service, narrator, job, per_epoch), headers=_UNBUFFERED)
 
 
-async def _follow(service: Context, narrator: Narrator, job: Job, per_epoch: dict[str, Points]) -> AsyncIterator[bytes]:
+async def _follow(service: Context, narrator: Narrator, job: Job, per_epoch: Chunked) -> AsyncIterator[bytes]:
     now = asyncio.get_running_loop().time
     last_sent = now()
     while True:
@@ -115,7 +121,7 @@ async def _follow(service: Context, narrator: Narrator, job: Job, per_epoch: dic
         if now() - last_sent > _KEEPALIVE_SECONDS:
             yield KEEPALIVE_COMMENT  # proxies cut silent connections
             last_sent = now()
-        await asyncio.sleep(_POLL_SECONDS)
+        await pause(service, job.id, _POLL_SECONDS)
         # Too late for an error's status. A client that reconnects is told what is wrong.
         try:
             job, per_epoch = await run_in_threadpool(_read, service, job.id, narrator.after_step)
@@ -126,6 +132,6 @@ async def _follow(service: Context, narrator: Narrator, job: Job, per_epoch: dic
             return
 
 
-def _read(service: Context, id: str, after_step: int | None) -> tuple[Job, dict[str, Points]]:
+def _read(service: Context, id: str, after_step: int | None) -> tuple[Job, Chunked]:
     with service.database.read() as tx:
-        return jobs.get(tx, id), curves.read(tx, id, "epoch", after_step)
+        return jobs.get(tx, id), curves.read(tx, id, "epoch", after_step, service.store.scratch.share)

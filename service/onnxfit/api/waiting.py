@@ -30,3 +30,10 @@ async def job_once_ended(service: Context, id: str, seconds: float) -> Job:
                 return job
             with suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), min(remaining, _POLL_SECONDS))
+
+
+async def pause(service: Context, id: str, seconds: float) -> None:
+    """Cut short if the job's end is announced meanwhile."""
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    with service.database.listening(id, lambda: loop.call_soon_threadsafe(ended.set)), suppress(TimeoutError):
+        await asyncio.wait_for(ended.wait(), seconds)

@@ -1,5 +1,6 @@
 """Child processes. Users' files are parsed and trained only here, so that no input can take the service down."""
 
-from onnxfit.children.child import Child, Limits, Returned, forkserver, run_task
+from onnxfit.children.child import Child, Limits, Returned, run_task
+from onnxfit.children.processes import forkserver
 
 __all__ = ["Child", "Limits", "Returned", "forkserver", "run_task"]

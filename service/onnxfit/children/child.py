@@ -1,22 +1,19 @@
 """Starts a task in a child process, holds it to its limits, and ends it with all that it started."""
 
 import logging
-import multiprocessing.connection
-import multiprocessing.forkserver
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 import psutil
 
-from onnxfit.children import inside
-from onnxfit.children.inside import Raised
+from onnxfit.children.inside import Order, Raised
 from onnxfit.children.inside import Returned as Returned
+from onnxfit.children.processes import fresh_process
 from onnxfit.errors import TaskDied, Unavailable
 from onnxfit.messages import Report
 from onnxfit.settings import Settings
@@ -24,26 +21,6 @@ from onnxfit.settings import Settings
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.25
-_START_SECONDS = 60  # from the fork, which comes after the forkserver's imports
-_context = multiprocessing.get_context("forkserver")
-_preloads: list[str] = []
-# Starting a process polls all the others, and two threads that poll one process lose its exit code.
-_processes_lock = threading.Lock()
-
-
-@contextmanager
-def forkserver(*preloads: str) -> Iterator[None]:
-    """Start importing `preloads` in the process that children are forked from. On leaving, end every child."""
-    os.environ["PYTHONSAFEPATH"] = "1"  # else a file in the working directory could stand in for a library
-    _preloads[:] = [inside.__name__, *preloads]
-    _context.set_forkserver_preload(_preloads)
-    multiprocessing.forkserver.ensure_running()
-    try:
-        yield
-    finally:
-        with _processes_lock:
-            for process in _context.active_children():
-                process.kill()
 
 
 @dataclass(frozen=True)
@@ -51,14 +28,15 @@ class Limits:
     seconds: float | None
     memory_bytes: int
     setting_prefix: str  # of the variables that raise them, as in ONNXFIT_TASK_SECONDS
+    threads: int | None = None  # None for all that the process can run
 
     @classmethod
     def for_tasks(cls, settings: Settings) -> Self:
-        return cls(settings.task_seconds, settings.task_memory, "ONNXFIT_TASK")
+        return cls(settings.task_seconds, settings.task_memory, "ONNXFIT_TASK", settings.threads)
 
     @classmethod
-    def for_jobs(cls, settings: Settings) -> Self:
-        return cls(settings.job_seconds, settings.job_memory, "ONNXFIT_JOB")
+    def for_jobs(cls, settings: Settings, threads: int) -> Self:
+        return cls(settings.job_seconds, settings.job_memory, "ONNXFIT_JOB", threads)
 
 
 class Child:
@@ -69,42 +47,43 @@ class Child:
         self._subject = f"The process that ran {task.rpartition('.')[2]}"
         self._limits = limits
         self._descendants: list[psutil.Process] = []
-        self._pipe, their_pipe = _context.Pipe(duplex=False)
-        their_lifeline, self._lifeline = _context.Pipe(duplex=False)
-        self._process = _context.Process(
-            target=inside.main, args=(task, arguments, reports, _preloads, their_pipe, their_lifeline)
-        )
+        self._killed = False
         try:
-            with their_pipe, their_lifeline, _processes_lock:
-                self._process.start()
-            self._handle = psutil.Process(self._process.pid)
-            if not self._pipe.poll(_START_SECONDS):
-                self._handle.kill()
-            not_preloaded = self._pipe.recv().not_preloaded
-        except (OSError, EOFError, psutil.Error) as error:
-            self._pipe.close()
-            self._lifeline.close()
+            self._process = fresh_process()
+        except Unavailable:
             log.exception("Could not start a process for %s", task)
-            raise Unavailable("The service could not start a child process. Its log has the details.") from error
-        if not_preloaded:
-            log.warning("The forkserver could not import %s, so tasks start slowly or fail", ", ".join(not_preloaded))
+            raise
+        self._pipe, self._handle = self._process.pipe, self._process.handle
+        try:
+            with suppress(ConnectionError):  # it has died, as `poll` will tell
+                self._pipe.send(Order(task, arguments, reports, limits.threads))
+        except BaseException:
+            self.close()
+            raise
         self._started_at = self._checked_at = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def kill(self) -> None:
+        """It runs no further, but the system takes a while to free its memory."""
+        if self._killed:
+            return
+        self._killed = True
         self._find_descendants()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._handle.pid, signal.SIGKILL)
         for process in self._descendants:  # those that left the group
             with suppress(psutil.Error):
                 process.kill()
-        self._exit_code()
-        with _processes_lock:
-            self._process.close()
-        self._pipe.close()
-        self._lifeline.close()
+
+    def close(self) -> None:
+        """Kill it, and wait until it is gone."""
+        self.kill()
+        self._process.close()
 
     def poll(self) -> Report | Returned | None:
         """Wait a moment for the task's next message. Raises what the task raised, or `TaskDied`."""
@@ -114,7 +93,7 @@ class Child:
         try:
             message = self._pipe.recv()
         except (EOFError, OSError):
-            raise TaskDied(f"{self._subject} {_cause_of_death(self._exit_code())}") from None
+            raise TaskDied(f"{self._subject} {_cause_of_death(self._process.exit_code())}") from None
         if isinstance(message, Raised):
             if message.traceback:
                 log.error("%s failed\n%s", self._task, message.traceback)
@@ -143,18 +122,19 @@ class Child:
             if self._handle.status() != psutil.STATUS_ZOMBIE:
                 self._descendants = self._handle.children(recursive=True)
 
-    def _exit_code(self) -> int | None:
-        multiprocessing.connection.wait([self._process.sentinel])
-        with _processes_lock:
-            return self._process.exitcode
-
 
 def run_task(task: str, limits: Limits, /, **arguments: Any) -> Any:
     """Return what `run(**arguments)` of the module `task` returns in a child process, or raise what it raises."""
-    with Child(task, arguments, limits) as child:
+    child = Child(task, arguments, limits)
+    try:
         while not isinstance(message := child.poll(), Returned):
             pass
-        return message.value
+    except BaseException:
+        child.close()
+        raise
+    child.kill()
+    threading.Thread(target=child.close, name="reaper", daemon=True).start()
+    return message.value
 
 
 def _private_memory(process: psutil.Process) -> int:

@@ -4,6 +4,8 @@ import errno
 import fcntl
 import importlib
 import os
+import pickle
+import queue
 import signal
 import sys
 import threading
@@ -15,9 +17,11 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from onnxfit import errors
+from onnxfit import cores, errors
 from onnxfit.errors import OnnxfitError, StorageFull, TaskDied, first_line
 from onnxfit.messages import Report
+
+_MOST_MESSAGES_WAITING = 16  # three seconds of reports
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,14 @@ class Started:
     """The child has its own process group, and takes SIGTERM as a request to stop."""
 
     not_preloaded: list[str]
+
+
+@dataclass(frozen=True)
+class Order:
+    task: str
+    arguments: dict[str, Any]
+    reports: bool
+    threads: int | None
 
 
 @dataclass(frozen=True)
@@ -41,15 +53,22 @@ class Raised:
 
 
 class PipeChannel:
+    """A thread writes to the pipe, so that training goes on while the supervisor is busy with the store."""
+
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._stop_requested = False
+        self._outbox: queue.Queue[bytes] = queue.Queue(_MOST_MESSAGES_WAITING)
+        threading.Thread(target=self._deliver, name="outbox", daemon=True).start()
 
     def send(self, report: Report) -> None:
         if report.checkpoint:
             # The supervisor gets to the file later, when the task may have used its name again.
             report = replace(report, checkpoint=report.checkpoint.rename(report.checkpoint.with_name(uuid4().hex)))
-        self._pipe.send(report)
+        self.post(report)
+
+    def post(self, message: Report | Returned | Raised) -> None:
+        self._outbox.put(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))  # at once, as the task may reuse its arrays
 
     def stop_requested(self) -> bool:
         return self._stop_requested
@@ -57,23 +76,31 @@ class PipeChannel:
     def request_stop(self) -> None:
         self._stop_requested = True
 
+    def _deliver(self) -> None:
+        try:
+            while True:
+                self._pipe.send_bytes(self._outbox.get())
+        finally:
+            os.killpg(0, signal.SIGKILL)  # else the task and its supervisor would wait for each other
 
-def main(
-    task: str, arguments: dict[str, Any], reports: bool, preloads: list[str], pipe: Connection, lifeline: Connection
-) -> None:
+
+def main(preloads: list[str], pipe: Connection, lifeline: Connection) -> None:
     os.setpgid(0, 0)
     _die_with_parent(lifeline)
     _keep_from_subprocesses(pipe)
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")  # short of memory, Linux kills this and not the service
+    _tell_linux("comm", "spare")
     channel = PipeChannel(pipe)
     signal.signal(signal.SIGTERM, lambda *_: channel.request_stop())
     pipe.send(Started([name for name in preloads if name not in sys.modules]))
+    order: Order = pipe.recv()
 
-    outcome = _outcome_of(task, arguments | {"channel": channel} if reports else arguments)
+    _tell_linux("comm", order.task.rpartition(".")[2])  # its name in `ps` and `top`
+    _tell_linux("oom_score_adj", "1000")  # short of memory, Linux kills this and not the service
+    cores.grant(order.threads or cores.usable_threads())
+    outcome = _outcome_of(order.task, order.arguments | {"channel": channel} if order.reports else order.arguments)
     sys.stdout.flush()
     sys.stderr.flush()
-    pipe.send(outcome)
+    channel.post(outcome)
     lifeline.poll(None)  # the parent ends the whole group, and finds subprocesses more easily while this one lives
 
 
@@ -91,6 +118,11 @@ def _outcome_of(task: str, arguments: dict[str, Any]) -> Returned | Raised:
             return Raised(StorageFull, StorageFull.advice, StorageFull.code)
         detail = f"onnxfit failed unexpectedly ({type(error).__name__}: {first_line(error)}). Its log has the details."
         return Raised(OnnxfitError, detail, OnnxfitError.code, traceback.format_exc())
+
+
+def _tell_linux(file: str, text: str) -> None:
+    with suppress(OSError):
+        Path("/proc/self", file).write_text(text)
 
 
 def _die_with_parent(lifeline: Connection) -> None:

@@ -33,7 +33,8 @@ def serve(
     """Run the API with embedded workers. Migrates the database first."""
     from onnxfit.cli.process import service_process
 
-    with _errors_as_messages(), service_process(host=host, port=port, data_dir=data_dir, workers=workers) as process:
+    options = {"host": host, "port": port, "data_dir": data_dir, "workers": workers}
+    with _errors_as_messages(), service_process(with_api=True, **options) as process:
         from onnxfit.cli.server import run_server
 
         run_server(process)
@@ -47,7 +48,7 @@ def worker(
     """Run one more worker, on the same database and storage as the API."""
     from onnxfit.cli.process import service_process
 
-    with _errors_as_messages(), service_process(data_dir=data_dir, device=device) as process:
+    with _errors_as_messages(), service_process(with_api=False, data_dir=data_dir, device=device) as process:
         from onnxfit.worker import run_workers
 
         run_workers(process.store, process.settings, 1, process.stop)

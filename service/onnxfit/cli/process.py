@@ -17,6 +17,7 @@ from onnxfit.store import Store
 
 # Each child imports the program's main module again, and with it the command line.
 _PRELOADS = ("onnxfit.cli", "onnxfit.tasks.preload")
+_SPARES_WITH_API = 4  # to read a model and a dataset, check a spec, and train
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,13 @@ class ServiceProcess:
 
 
 @contextmanager
-def service_process(**options: Any) -> Iterator[ServiceProcess]:
+def service_process(*, with_api: bool, **options: Any) -> Iterator[ServiceProcess]:
     """`options` are the command line's, and override the variables where they are given."""
     settings = _settings({name: value for name, value in options.items() if value is not None})
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("onnxfit").setLevel(logging.INFO)
-    with Store(settings) as store, forkserver(*_PRELOADS):
+    spares = _SPARES_WITH_API if with_api else 1
+    with Store(settings) as store, forkserver(*_PRELOADS, spares=spares):
         stop = threading.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: stop.set())

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from onnxfit.errors import Unavailable, first_line
 from onnxfit.settings import Settings
+from onnxfit.store.bell import Bell
 from onnxfit.store.database import Database
 from onnxfit.store.files import Files
 from onnxfit.store.migrate import migrate
@@ -26,6 +27,8 @@ class Store:
             self.files = Files(self.database, LocalStorage(settings.storage_folder / "files"))
             self.files.collect()
             self.scratch = Scratch(settings.storage_folder / "scratch")
+            self._bell = Bell(self.scratch.share, self.database.hear)
+            self.database.pass_on = self._bell.ring_others
         except sa.exc.DBAPIError as error:
             raise Unavailable(f"The database cannot be opened: {first_line(error)}") from error
         except OSError as error:
@@ -35,6 +38,7 @@ class Store:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._bell.close()
         self.scratch.close()
         self.database.engine.dispose()
 

@@ -1,61 +1,96 @@
-"""Curves, as chunks of packed points: a job may have millions, and SQL's floats would not keep a NaN."""
+"""Curves, as chunks of packed points: a job may have many millions, and SQL's floats would not keep a NaN."""
 
-from collections import defaultdict
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import sqlalchemy as sa
-from numpy.typing import NDArray
 
 from onnxfit.messages import CurvePoints
+from onnxfit.store.packing import Points, pack, unpack
 from onnxfit.store.tables import curve_chunks as chunks
 
-POINT = np.dtype([("epoch", "<i8"), ("step", "<i8"), ("value", "<f8")])
-Points = NDArray[np.void]
-# A chunk grows until it has this size, or a slow job would make a row of every point.
-_FULL_BYTES = 512 * POINT.itemsize
+_FEWEST_POINTS = 512  # a chunk grows until it has these, or a slow job would make a row of every point
+_MOST_POINTS = 2**16
+_MOST_BYTES_IN_MEMORY = 2**22  # for each curve that is read
+
+
+class Curve:
+    """A copy of a curve's points after a step, still packed. Iterating gives them in order, a chunk at a time."""
+
+    def __init__(self, after_step: int, folder: Path | None) -> None:
+        self._after_step = after_step
+        self._sizes: list[int] = []
+        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)  # it outlives the route, for as long as the client keeps reading
+
+    def extend(self, packed: bytes) -> None:
+        self._sizes.append(self._file.write(packed))
+
+    def __iter__(self) -> Iterator[Points]:
+        offset = 0
+        for size in self._sizes:
+            self._file.seek(offset)
+            points = unpack(self._file.read(size))
+            yield points if offset else points[points["step"] > self._after_step]
+            offset += size
 
 
 def append(tx: sa.Connection, job_id: str, curve: CurvePoints) -> None:
     if not len(curve.step):
         return
-    points = np.empty(len(curve.step), POINT)
-    points["epoch"], points["step"], points["value"] = curve.epoch, curve.step, curve.value
+    columns = [np.asarray(curve.epoch, np.int64), np.asarray(curve.step, np.int64), np.asarray(curve.value, np.float64)]
     key = {"job_id": job_id, "per": curve.per, "name": curve.name.encode(errors="replace")}
-    last = tx.execute(sa.select(chunks).filter_by(**key).order_by(chunks.c.seq.desc()).limit(1)).first()
-    if last and len(last.points) < _FULL_BYTES:
-        _rewrite(tx, last.seq, np.concatenate([np.frombuffer(last.points, POINT), points]))
-    else:
-        tx.execute(sa.insert(chunks).values(key | _packed(points)))
+    if len(curve.step) < _FEWEST_POINTS:
+        last = tx.execute(sa.select(chunks).filter_by(**key).order_by(chunks.c.seq.desc()).limit(1)).first()
+        if last and last.size < _FEWEST_POINTS:
+            joined = [np.concatenate(pair) for pair in zip(_columns(unpack(last.points)), columns, strict=True)]
+            _rewrite(tx, last.seq, joined)
+            return
+    parts = zip(*(np.array_split(column, -(-len(column) // _MOST_POINTS)) for column in columns), strict=True)
+    tx.execute(sa.insert(chunks), [key | _packed(list(part)) for part in parts])
 
 
 def read(
-    tx: sa.Connection, job_id: str, per: Literal["epoch", "step"], after_step: int | None = None
-) -> dict[str, Points]:
+    tx: sa.Connection,
+    job_id: str,
+    per: Literal["epoch", "step"],
+    after_step: int | None = None,
+    folder: Path | None = None,
+) -> dict[str, Curve]:
+    """Long curves spill into nameless files in `folder`, so that a slow client holds no memory and no transaction."""
     after = -1 if after_step is None else after_step
     query = sa.select(chunks.c.name, chunks.c.points).where(
         chunks.c.job_id == job_id, chunks.c.per == per, chunks.c.last_step > after
     )
-    packed: dict[str, bytearray] = defaultdict(bytearray)
-    for name, points in tx.execute(query.order_by(chunks.c.name, chunks.c.seq)):
-        packed[name.decode()] += points
-    whole = {name: np.frombuffer(points, POINT) for name, points in packed.items()}
-    return {name: points[np.searchsorted(points["step"], after, side="right") :] for name, points in whole.items()}
+    found: dict[str, Curve] = {}
+    with tx.execute(query.order_by(chunks.c.name, chunks.c.seq).execution_options(yield_per=32)) as rows:
+        for stored_name, packed in rows:
+            if (name := stored_name.decode()) not in found:
+                found[name] = Curve(after, folder)
+            found[name].extend(packed)
+    return found
 
 
 def drop_after(tx: sa.Connection, job_id: str, step: int) -> None:
-    for chunk in tx.execute(sa.select(chunks).where(chunks.c.job_id == job_id, chunks.c.last_step > step)).all():
-        points = np.frombuffer(chunk.points, POINT)
-        kept = points[points["step"] <= step]
-        if len(kept):
-            _rewrite(tx, chunk.seq, kept)
-        else:
-            tx.execute(sa.delete(chunks).where(chunks.c.seq == chunk.seq))
+    later = (chunks.c.job_id == job_id, chunks.c.last_step > step)
+    tx.execute(sa.delete(chunks).where(*later, chunks.c.first_step > step))
+    for chunk in tx.execute(sa.select(chunks).where(*later)).all():
+        points = unpack(chunk.points)
+        _rewrite(tx, chunk.seq, _columns(points[points["step"] <= step]))
 
 
-def _rewrite(tx: sa.Connection, seq: int, points: Points) -> None:
-    tx.execute(sa.update(chunks).where(chunks.c.seq == seq).values(_packed(points)))
+def _rewrite(tx: sa.Connection, seq: int, columns: list[np.ndarray]) -> None:
+    tx.execute(sa.update(chunks).where(chunks.c.seq == seq).values(_packed(columns)))
 
 
-def _packed(points: Points) -> dict[str, int | bytes]:
-    return {"last_step": int(points["step"][-1]), "points": points.tobytes()}
+def _columns(points: Points) -> list[np.ndarray]:
+    return [points["epoch"], points["step"], points["value"]]
+
+
+def _packed(columns: list[np.ndarray]) -> dict[str, int | bytes]:
+    steps = columns[1]
+    return {"size": len(steps), "first_step": int(steps[0]), "last_step": int(steps[-1]), "points": pack(*columns)}

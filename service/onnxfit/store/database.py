@@ -42,6 +42,7 @@ class Database:
         self._writer: AbstractContextManager[Any] = threading.Lock() if is_sqlite else nullcontext()
         self._listeners: dict[str, list[Callable[[], object]]] = {}
         self._listeners_lock = threading.Lock()
+        self.pass_on: Callable[[str], None] = lambda topic: None  # an announcement, to other processes
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
@@ -54,14 +55,18 @@ class Database:
         topics: list[str] = []
         with self._writer, self.engine.connect() as tx, tx.execution_options(writes=True, topics=topics).begin():
             yield tx
+        for topic in topics:
+            self.hear(topic)
+            self.pass_on(topic)
+
+    def hear(self, topic: str) -> None:
         with self._listeners_lock:
-            for topic in topics:
-                for callback in self._listeners.get(topic, []):
-                    callback()
+            for callback in self._listeners.get(topic, []):
+                callback()
 
     @contextmanager
     def listening(self, topic: str, callback: Callable[[], object]) -> Iterator[None]:
-        """Hear of `announce` in this process. Others' changes go unheard, so this only shortens a polling wait."""
+        """Hear of `announce` on this machine. Others' changes go unheard, so this only shortens a polling wait."""
         with self._listeners_lock:
             self._listeners.setdefault(topic, []).append(callback)
         try:

@@ -44,7 +44,7 @@ class Files:
             yield content
         finally:
             with self._database.write() as tx:
-                release(tx, holder)
+                self._drop(tx, content.sha256, references.c.owner == holder)
             self.collect()
 
     def collect(self) -> None:
@@ -53,12 +53,16 @@ class Files:
         with self._database.read() as tx:
             hashes = set(tx.scalars(sa.select(references.c.sha256).where(expired)))
         for sha256 in hashes:
-            of_this_file = references.c.sha256 == sha256
             with self._database.write() as tx:
-                lock(tx, sha256)
-                tx.execute(sa.delete(references).where(of_this_file, expired))
-                if not tx.scalar(sa.select(sa.exists().where(of_this_file))):
-                    self._storage.remove(sha256)
+                self._drop(tx, sha256, expired)
+
+    def _drop(self, tx: sa.Connection, sha256: str, which: sa.ColumnElement[bool]) -> None:
+        """Drop some of a file's references, and the file with its last."""
+        of_this_file = references.c.sha256 == sha256
+        lock(tx, sha256)
+        tx.execute(sa.delete(references).where(of_this_file, which))
+        if not tx.scalar(sa.select(sa.exists().where(of_this_file))):
+            self._storage.remove(sha256)
 
 
 def attach(tx: sa.Connection, owner: str, name: str, content: Content) -> None:

@@ -17,21 +17,30 @@ class Scratch:
             fcntl.flock(turn, fcntl.LOCK_EX)  # or another's sweep could take this share before it is locked
             for share in root.glob("process-*"):
                 _remove_if_abandoned(share)
-            self._share = Path(tempfile.mkdtemp(prefix="process-", dir=root))
-            self._lock = (self._share / "lock").open("a")
+            self.share = Path(tempfile.mkdtemp(prefix="process-", dir=root))
+            self._lock = (self.share / "lock").open("a")
             fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def is_in_use(self, name: str) -> bool:
+        """Whether the process with the share of that name lives, even if in another container."""
+        with suppress(OSError), (self.share.parent / name / "lock").open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
         """An empty private folder, removed on leaving."""
-        folder = Path(tempfile.mkdtemp(dir=self._share))
+        folder = Path(tempfile.mkdtemp(dir=self.share))
         try:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
-        shutil.rmtree(self._share, ignore_errors=True)
+        shutil.rmtree(self.share, ignore_errors=True)
         self._lock.close()
 
 

@@ -36,7 +36,7 @@ def _storable(value: Any) -> Any:
             return _storable(value.model_dump())
         case dict():
             return {_storable(key): _storable(item) for key, item in value.items()}
-        case list() | tuple():
+        case list() | tuple() | frozenset():
             return [_storable(item) for item in value]
         case str():
             return value.encode(errors="replace").decode()
@@ -120,6 +120,8 @@ curve_chunks = sa.Table(
     sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), nullable=False),
     sa.Column("per", sa.Text, nullable=False),
     sa.Column("name", sa.LargeBinary, nullable=False),  # UTF-8; it may come from a model, and hold a NUL
+    sa.Column("size", sa.Integer, nullable=False),  # in points
+    sa.Column("first_step", sa.BigInteger, nullable=False),
     sa.Column("last_step", sa.BigInteger, nullable=False),
     sa.Column("points", sa.LargeBinary, nullable=False),
     sa.Index(None, "job_id", "per", "name", "seq"),
@@ -142,7 +144,9 @@ workers = sa.Table(
     metadata,
     *_resource_columns(),
     sa.Column("host", sa.Text, nullable=False),
+    sa.Column("process", sa.Text, nullable=False),
     sa.Column("devices", Document, nullable=False),
+    sa.Column("cores", Document, nullable=False),
     sa.Column("threads", sa.Integer, nullable=False),
     sa.Column("last_seen_at", sa.Double, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),

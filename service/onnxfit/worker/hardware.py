@@ -1,22 +1,20 @@
 """What a worker has to train on."""
 
-import math
-import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+
+import sqlalchemy as sa
 
 from onnxfit.children import Limits, run_task
+from onnxfit.cores import Cores
 from onnxfit.errors import InvalidInput, listed
 from onnxfit.settings import Settings
-from onnxfit.store import Store
+from onnxfit.store import Store, workers
 
 
 @dataclass(frozen=True)
 class Hardware:
     device: str  # what it was told to use: "auto", "cpu" or "cuda:N"
     devices: list[str]
-    threads: int
 
     def satisfies(self) -> list[str]:
         """The values of a spec's `device` that it can run."""
@@ -24,9 +22,15 @@ class Hardware:
         return ["auto", *self.devices, *(["cuda"] if has_cuda else [])]
 
 
-def find_hardware(store: Store, settings: Settings, workers: int) -> Hardware:
-    """The share of each of `workers` workers in this process."""
-    return Hardware(settings.device, _devices(store, settings), settings.threads or max(1, _usable_cores() // workers))
+def find_hardware(store: Store, settings: Settings) -> Hardware:
+    return Hardware(settings.device, _devices(store, settings))
+
+
+def share_of_cores(tx: sa.Connection, store: Store, worker_id: str, own: Cores) -> int:
+    """Idle workers count too: the number changes how sums are rounded, and a job's result must not hang on the load."""
+    # A worker that was killed stays listed for a while, and its successor must not take it for a rival.
+    rivals = [cores for process, cores in workers.others(tx, worker_id) if store.scratch.is_in_use(process)]
+    return own.share_beside(rivals)
 
 
 def _devices(store: Store, settings: Settings) -> list[str]:
@@ -39,12 +43,3 @@ def _devices(store: Store, settings: Settings) -> list[str]:
     if settings.device not in present:
         raise InvalidInput(f"This machine has no device {settings.device!r}. It has {listed(present)}.")
     return ["cpu", settings.device]
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container's CPU quota does not show in the affinity. Without one, the file is missing or says "max".
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores

@@ -17,7 +17,7 @@ _BEATS_PER_LEASE = 4
 
 
 @contextmanager
-def heartbeat(database: Database, renew: Callable[[sa.Connection], None], lease_seconds: float) -> Iterator[None]:
+def heartbeat(database: Database, renew: Callable[[sa.Connection], object], lease_seconds: float) -> Iterator[None]:
     done = threading.Event()
 
     def beat() -> None:

@@ -17,7 +17,6 @@ from onnxfit.store import Store, files, inputs, jobs, models, queue
 from onnxfit.store.queue import Lease, LeaseLost
 from onnxfit.store.resources import Result
 from onnxfit.store.rows import new_id
-from onnxfit.worker.hardware import Hardware
 from onnxfit.worker.heartbeat import heartbeat
 
 log = logging.getLogger(__name__)
@@ -25,13 +24,14 @@ log = logging.getLogger(__name__)
 
 class Supervisor:
     def __init__(
-        self, store: Store, settings: Settings, hardware: Hardware, lease: Lease, stop: threading.Event
+        self, store: Store, settings: Settings, device: str, threads: int, lease: Lease, stop: threading.Event
     ) -> None:
         self._database = store.database
         self._files = store.files
         self._scratch = store.scratch
         self._settings = settings
-        self._hardware = hardware
+        self._device = device
+        self._threads = threads
         self._lease = lease
         self._stop = stop
 
@@ -46,11 +46,12 @@ class Supervisor:
 
     def _attempt(self) -> None:
         try:
-            with self._scratch.folder() as scratch:
-                if retrained := self._train(scratch):
-                    self._succeed(retrained)
-                else:
-                    self._hand_back()
+            with self._scratch.folder() as scratch, self._start(scratch) as child:
+                if retrained := self._follow(child):
+                    child.kill()
+                    self._succeed(retrained)  # while the system clears the process away
+                    return
+            self._hand_back()
         except LeaseLost:
             raise
         except OnnxfitError as error:
@@ -62,20 +63,22 @@ class Supervisor:
             detail = f"The worker could not go on ({type(error).__name__}: {first_line(error)})."
             self._fail(Notice(code="worker_failed", detail=detail), retry=True)
 
-    def _train(self, scratch: Path) -> Retrained | None:
-        """None if the job was stopped."""
+    def _start(self, scratch: Path) -> Child:
         arguments = {"assignment": self._assignment(), "scratch": scratch}
-        with Child("onnxfit.tasks.train", arguments, Limits.for_jobs(self._settings), reports=True) as child:
-            kill_at = math.inf
-            while time.monotonic() < kill_at:
-                if self._should_stop() and kill_at == math.inf:
-                    child.request_stop()
-                    kill_at = time.monotonic() + self._settings.stop_seconds
-                message = child.poll()
-                if isinstance(message, Returned):
-                    return message.value
-                if message:
-                    self._record(message)
+        return Child("onnxfit.tasks.train", arguments, Limits.for_jobs(self._settings, self._threads), reports=True)
+
+    def _follow(self, child: Child) -> Retrained | None:
+        """None if the job was stopped."""
+        kill_at = math.inf
+        while time.monotonic() < kill_at:
+            if self._should_stop() and kill_at == math.inf:
+                child.request_stop()
+                kill_at = time.monotonic() + self._settings.stop_seconds
+            message = child.poll()
+            if isinstance(message, Returned):
+                return message.value
+            if message:
+                self._record(message)
         log.warning("%s: did not stop within %g s, and was killed", self._lease.job_id, self._settings.stop_seconds)
         return None
 
@@ -89,8 +92,8 @@ class Supervisor:
             spec=spec,
             files=paths,
             checkpoint=self._files.path(checkpoint) if checkpoint else None,
-            device="cpu" if spec.device == "cpu" else self._hardware.device,
-            threads=self._hardware.threads,
+            device="cpu" if spec.device == "cpu" else self._device,
+            threads=self._threads,
             checkpoint_seconds=self._settings.checkpoint_seconds,
             cache_dir=self._settings.cache_folder,
             cache_bytes=int(self._settings.cache_size),

@@ -74,11 +74,10 @@ async def get_job_graph(service: Service, folder: RequestFolder, id: Id, name: G
     if name not in _GRAPHS:
         raise NotFound(f"A job has no graph {name[:100]!r}. It has {listed(_GRAPHS)}.")
     spec, files = await run_in_threadpool(_inputs_of, service, id)
-    threads, cache_dir = await run_in_threadpool(_threads_of_a_job, service), service.settings.cache_folder
+    threads = await run_in_threadpool(_threads_of_a_job, service)
+    cache = {"cache_dir": service.settings.cache_folder, "cache_bytes": int(service.settings.cache_size)}
     try:
-        path = await service.run_task(
-            "export_graph", folder, name=name, spec=spec, files=files, threads=threads, cache_dir=cache_dir
-        )
+        path = await service.run_task("export_graph", folder, name=name, spec=spec, files=files, threads=threads, **cache)
     except OnnxfitError:
         await run_in_threadpool(_inputs_of, service, id)  # if something was deleted meanwhile, that is the cause
         raise

@@ -79,10 +79,11 @@ def get_curves(
     CSV has a row for each epoch or step and a column for each curve. SVG plots the losses on a log axis, with metrics
     and the learning rate in panels of their own.
     """
+    folder = service.store.scratch.share
     with service.database.read() as tx:
-        job, found = jobs.get(tx, id), curves.read(tx, id, per, after_step)
-        if (format, per) == ("svg", "step"):
-            found = curves.read(tx, id, "epoch", after_step) | found  # validation has points only where epochs end
+        job, found = jobs.get(tx, id), curves.read(tx, id, per, after_step, folder)
+        if (format, per) == ("svg", "step"):  # validation has points only where epochs end
+            found = curves.read(tx, id, "epoch", after_step, folder) | found
     match format:
         case "json":
             return curves_download(found)

@@ -7,18 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from onnxfit.cores import usable_threads
 from onnxfit.data.images.transform import Transform
 from onnxfit.data.lazy import Array, ImageFiles, LazyColumn
 
-MOST_THREADS = 4
+_MOST_THREADS = 4
 MOST_BYTES_AHEAD = 2**28
 _AUGMENTATION_STREAM = 0x696D67  # keeps these draws apart from others that follow from the job's seed
+
+
+def decoding_threads() -> int:
+    return min(_MOST_THREADS, usable_threads())
 
 
 @cache
 def _pool(process_id: int) -> ThreadPoolExecutor:
     """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1), "decode")
+    return ThreadPoolExecutor(decoding_threads(), "decode")
 
 
 class DecodedImages(LazyColumn):

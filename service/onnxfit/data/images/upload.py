@@ -13,7 +13,7 @@ from PIL.Image import DecompressionBombWarning
 
 from onnxfit.data.columns import ColumnSource, Dataset, RaggedSource, open_dataset, write_dataset
 from onnxfit.data.images.archive import Archive, clean_path, is_litter, is_tar, open_archive
-from onnxfit.data.images.decoded import MOST_THREADS
+from onnxfit.data.images.decoded import decoding_threads
 from onnxfit.data.images.files import SIGNATURE_BYTES, checked_shape, has_image_signature, has_image_suffix
 from onnxfit.data.images.folders import folder_labels, refuse_splits
 from onnxfit.data.images.names import ImageIndex, name_columns, named_files
@@ -123,7 +123,7 @@ def _images(column: str, paths: list[str | None], archive: Archive) -> RaggedSou
 
 def _checked_shapes(paths: list[str], archive: Archive) -> set[tuple[int, int, int]]:
     shapes: set[tuple[int, int, int]] = set()
-    with ThreadPoolExecutor(MOST_THREADS) as pool, warnings.catch_warnings():
+    with ThreadPoolExecutor(decoding_threads()) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", DecompressionBombWarning)  # such an image is refused
         for start in range(0, len(paths), _FILES_AT_ONCE):
             some = paths[start : start + _FILES_AT_ONCE]

@@ -1,0 +1,137 @@
+"""The processes that tasks run in. Each serves one task, and some are forked before they are needed."""
+
+import logging
+import multiprocessing.connection
+import multiprocessing.forkserver
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from onnxfit.children import inside
+from onnxfit.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 60  # from the fork, which comes after the forkserver's imports
+_REFILL_DELAY_SECONDS = 0.25  # tasks come in bursts, and forking would compete with them
+_context = multiprocessing.get_context("forkserver")
+_preloads: list[str] = []
+# Starting a process polls all the others, and two threads that poll one process lose its exit code.
+_processes_lock = threading.Lock()
+
+
+class Process:
+    """Waits for an `inside.Order` on `pipe`."""
+
+    def __init__(self) -> None:
+        self.pipe, their_pipe = _context.Pipe()
+        their_lifeline, self._lifeline = _context.Pipe(duplex=False)
+        self._process = _context.Process(target=inside.main, args=(_preloads, their_pipe, their_lifeline))
+        try:
+            with their_pipe, their_lifeline, _processes_lock:
+                self._process.start()
+            self.handle = psutil.Process(self._process.pid)
+            if not self.pipe.poll(_START_SECONDS):
+                self.handle.kill()
+            not_preloaded = self.pipe.recv().not_preloaded
+        except (OSError, EOFError, psutil.Error) as error:
+            self.pipe.close()
+            self._lifeline.close()
+            raise Unavailable("The service could not start a child process. Its log has the details.") from error
+        if not_preloaded:
+            log.warning("The forkserver could not import %s, so tasks start slowly or fail", ", ".join(not_preloaded))
+
+    def exit_code(self) -> int | None:
+        """Waits for the process to end."""
+        multiprocessing.connection.wait([self._process.sentinel])
+        with _processes_lock:
+            return self._process.exitcode
+
+    def close(self) -> None:
+        self._lifeline.close()  # this ends it, if nothing else has
+        self.exit_code()
+        with _processes_lock:
+            self._process.close()
+        self.pipe.close()
+
+
+class _Spares:
+    """Forking a process that has imported torch takes longer than many a task."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._waiting: deque[Process] = deque()
+        self._changed = threading.Condition()
+        self._refilling = False
+
+    def take(self) -> Process:
+        try:
+            while process := self._next():
+                if not process.pipe.poll():  # one that waits sends nothing, so this one has died
+                    return process
+                process.close()
+            return Process()
+        finally:
+            with self._changed:
+                self._changed.notify()
+                if self._count and not self._refilling:
+                    self._refilling = True
+                    threading.Thread(target=self._refill, name="spares", daemon=True).start()
+
+    def close(self) -> None:
+        with self._changed:
+            self._count = 0
+            self._changed.notify()
+            self._changed.wait_for(lambda: not self._refilling)
+        while process := self._next():
+            process.close()
+
+    def _next(self) -> Process | None:
+        with self._changed:
+            return self._waiting.popleft() if self._waiting else None
+
+    def _refill(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._waiting and self._count), _REFILL_DELAY_SECONDS)
+        try:
+            with suppress(Unavailable):  # the next task meets the same fault, and tells of it
+                while len(self._waiting) < self._count:
+                    self._waiting.append(Process())
+        finally:
+            with self._changed:
+                self._refilling = False
+                self._changed.notify_all()
+
+
+_spares = _Spares(0)
+
+
+def fresh_process() -> Process:
+    """One that has run no task."""
+    return _spares.take()
+
+
+@contextmanager
+def forkserver(*preloads: str, spares: int = 0) -> Iterator[None]:
+    """Start importing `preloads` in the process that children are forked from. On leaving, end every child.
+
+    From the first task on, `spares` children are kept ready.
+    """
+    global _spares
+    os.environ["PYTHONSAFEPATH"] = "1"  # else a file in the working directory could stand in for a library
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy sizes this pool on import, by the machine, and has little for it
+    _preloads[:] = [inside.__name__, *preloads]
+    _context.set_forkserver_preload(_preloads)
+    multiprocessing.forkserver.ensure_running()
+    _spares = _Spares(spares)
+    try:
+        yield
+    finally:
+        _spares.close()
+        with _processes_lock:
+            for process in _context.active_children():
+                process.kill()
