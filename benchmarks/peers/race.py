@@ -94,7 +94,8 @@ def race(case, names, rounds):
                 runner.take_turn()
     entries = {runner.entry.name: runner.entry for runner in runners}
     for entry in entries.values():
-        entry.failure = entry.failure or _disagreement(entry, entries[BASELINE], case.recipe.tolerance)
+        tolerance = max(case.recipe.tolerance, CONTESTANTS[entry.name].tolerance)
+        entry.failure = entry.failure or _disagreement(entry, entries[BASELINE], tolerance)
     return entries
 
 

@@ -18,5 +18,5 @@ RECIPES = {
     "resnet-bf16": replace(_RESNET, title=f"{_RESNET.title}, bf16", precision="bf16", tolerance=5e-2),
     "sparse": Recipe("A table of 1,000,000 x 64, batch 256, Adagrad", 256, 102_400, 2, "mse", _ADAGRAD),
     "lstm": Recipe("LSTM 32-128, 32 x 32 time steps, Adam", 32, 640, 2, "cross_entropy", _ADAM),
-    "baked": Recipe("A CNN exported for one row, 32 x 28 px, Adam", 32, 640, 2, "cross_entropy", _ADAM, tolerance=1e-2),
+    "baked": Recipe("A CNN exported for one row, 32 x 28 px, Adam", 32, 640, 2, "cross_entropy", _ADAM),
 }

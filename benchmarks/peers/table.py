@@ -23,9 +23,13 @@ def workload(case, entries, peak_rate):
         )
     if baseline:
         first, last = baseline[0].losses[0], baseline[0].losses[-1]
+        ran = [CONTESTANTS[each.name] for each in entries.values() if each.rounds and each.rounds[0].same_maths]
+        looser = "".join(
+            f", {each.title} within {each.tolerance:.1%}" for each in ran if each.tolerance > recipe.tolerance
+        )
         lines.append(
             f"The loss goes from {first:.5g} in epoch 1 to {last:.5g} in epoch {recipe.epochs}, which ends at step "
-            f"{recipe.epochs * recipe.steps_per_epoch:,}. All must agree within {recipe.tolerance:.1%}."
+            f"{recipe.epochs * recipe.steps_per_epoch:,}. Losses must agree within {recipe.tolerance:.1%}{looser}."
         )
     rows = [_COLUMNS, ["---"] * len(_COLUMNS), *(_row(each, baseline, flops, peak_rate) for each in entries.values())]
     lines += ["", *(f"| {' | '.join(row)} |" for row in rows), ""]

@@ -14,7 +14,7 @@ from benchmarks.peers.rounds import Unable, time_epochs
 # The package imports torch, which it does not declare, for wrappers that its own training API never uses.
 sys.modules["onnxruntime.training.optim"] = ModuleType("optim")
 
-from onnxruntime.training import api, artifacts, onnxblock
+from onnxruntime.training import api, artifacts, onnxblock  # noqa: E402
 
 _LOSSES = {"mse": artifacts.LossType.MSELoss, "cross_entropy": artifacts.LossType.CrossEntropyLoss}
 _CANNOT = {

@@ -3,9 +3,10 @@
 from functools import partial
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 from benchmarks.peers import networks
-from benchmarks.peers.rounds import time_epochs
+from benchmarks.peers.rounds import Unable, time_epochs
 
 _OPTIMIZERS = {
     "sgd": torch.optim.SGD,
@@ -31,7 +32,7 @@ def rounds(case, compiled):
 
     loss_of = loss_in_bf16 if recipe.precision == "bf16" else loss_in_fp32
     if compiled:
-        loss_of = torch.compile(loss_of)
+        loss_of = torch.compile(loss_of)  # the network and the loss, forward and backward
 
     def train_epoch(optimizer, batches):
         total = 0.0
@@ -46,7 +47,10 @@ def rounds(case, compiled):
     options = dict(recipe.optimizer)
     make_optimizer = partial(_OPTIMIZERS[options.pop("kind")], lr=options.pop("learning_rate"), **options)
     while True:
-        result = time_epochs(case, partial(train_epoch, make_optimizer(network.parameters())))
+        try:
+            result = time_epochs(case, partial(train_epoch, make_optimizer(network.parameters())))
+        except TorchDynamoException as error:
+            raise Unable(f"torch could not compile it: {str(error).strip().splitlines()[0]}") from error
         result.device_bytes = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
         yield result
         network.load_state_dict(networks.build(case.name).state_dict())
