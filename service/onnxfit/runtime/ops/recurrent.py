@@ -1,13 +1,14 @@
 """RNN, GRU and LSTM: their layouts, directions and sequence lengths. Half precision is computed in single."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from onnxfit.graph.ir import Node
 from onnxfit.runtime.ops.recurrent_cells import (
     Activation,
     Cell,
@@ -17,12 +18,16 @@ from onnxfit.runtime.ops.recurrent_cells import (
     State,
     Weights,
     activations_of,
+    has_cudnn,
 )
+from onnxfit.runtime.ops.whole_kernels import is_exporting, whole_kernels_allowed
 from onnxfit.runtime.registry import Raw, operator
 from onnxfit.runtime.rows import is_mapped, on_all_rows
 from onnxfit.runtime.values import Known, Unsupported, Value, to_device, widened
 
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+_GATES: dict[type[Cell], int] = {RnnCell: 1, GruCell: 3, LstmCell: 4}
+_PLAIN = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 
 
 @operator("RNN", since=7)
@@ -100,6 +105,25 @@ def lstm(
     return _layer(cells, x, stored, lengths, initial, direction, layout, fuse_padded=not any(used[2:]))
 
 
+def unrolls(node: Node) -> bool:
+    """Whether a trace of this node may hold every time step, so that compiling it would take very long."""
+    if node.domain or node.op_type not in _PLAIN:
+        return False
+    settings, given = node.attributes, {at for at, name in enumerate(node.inputs) if name}
+    count = len(_BACKWARDS.get(settings.get("direction", "forward"), ()))
+    names = [name.lower() for name in settings.get("activations", ())]
+    if node.op_type == "RNN":
+        plain = set(names[:count]) <= ({"tanh"} if 4 in given else {"tanh", "relu"})
+    else:
+        plain = names in ([], _PLAIN[node.op_type] * count)
+    if node.op_type == "GRU":
+        plain = plain and bool(settings.get("linear_before_reset"))
+    if node.op_type == "LSTM":
+        cell_state_at_lengths = 4 in given and any(node.outputs[2:])
+        plain = plain and not (settings.get("input_forget") or 7 in given or cell_state_at_lengths)
+    return not plain or "clip" in settings
+
+
 def _directions(direction: str) -> tuple[bool, ...]:
     if direction not in _BACKWARDS:
         raise Unsupported(f"the direction {direction!r}")
@@ -142,19 +166,38 @@ def _layer(
     for at, (cell, backwards) in enumerate(zip(cells, _directions(direction), strict=True)):
         weights = _weights(at, *stored)
         zeros = torch.zeros(rows, weights.hidden.shape[1], dtype=x.dtype, device=x.device)
-        state = tuple(zeros if each is None else widened(each[at]) for each in initial)
+        state = tuple(zeros if each is None else _part(each, at) for each in initial)
         fuse = cell.fusable() and weights.peepholes is None and (lengths is None or fuse_padded)
+        _check_shapes(x, state, weights, _GATES[type(cell)])
         y, *last = _pass(cell, _reversed(x, lengths) if backwards else x, state, weights, lengths, fuse)
         per_direction.append((_reversed(y, lengths) if backwards else y, *last))
-    y, *last = (torch.stack(each, -3).to(dtype) for each in zip(*per_direction, strict=True))
+    y, *last = (_stacked(each).to(dtype) for each in zip(*per_direction, strict=True))
     return (y.permute(2, 0, 1, 3), *(each.transpose(0, 1) for each in last)) if layout else (y, *last)
 
 
+def _stacked(directions: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(directions), -3) if len(directions) > 1 else directions[0].unsqueeze(-3)
+
+
+def _part(stacked: Tensor, direction: int) -> Tensor:
+    """Indexing would cost a copy in the backward pass."""
+    return widened(stacked.squeeze(0) if (len(stacked), direction) == (1, 0) else stacked[direction])
+
+
 def _weights(direction: int, w: Tensor, r: Tensor, bias: Tensor | None, peepholes: Tensor | None) -> Weights:
-    w, r = widened(w[direction]), widened(r[direction])
-    biases = torch.zeros(2 * len(w), dtype=w.dtype, device=w.device) if bias is None else widened(bias[direction])
+    w, r = _part(w, direction), _part(r, direction)
+    biases = torch.zeros(2 * len(w), dtype=w.dtype, device=w.device) if bias is None else _part(bias, direction)
     input_bias, hidden_bias = biases.chunk(2)
-    return Weights(w, r, input_bias, hidden_bias, None if peepholes is None else widened(peepholes[direction]))
+    return Weights(w, r, input_bias, hidden_bias, None if peepholes is None else _part(peepholes, direction))
+
+
+def _check_shapes(x: Tensor, state: State, weights: Weights, gates: int) -> None:
+    """oneDNN takes them on trust."""
+    size = weights.hidden.shape[-1]
+    wanted = [(gates * size, x.shape[2]), (gates * size, size), (gates * size,), (gates * size,)]
+    found = [*weights[:4], *state]
+    if x.ndim != 3 or [each.shape for each in found] != wanted + [(x.shape[1], size)] * len(state):
+        raise ValueError("the shapes of the input, the weights and the first state do not fit together")
 
 
 def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
@@ -167,8 +210,8 @@ def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
 
 def _pass(cell: Cell, x: Tensor, state: State, weights: Weights, lengths: Tensor | None, fuse: bool) -> State:
     """All hidden states, then the last state. As in onnxruntime, the last state of a row of length 0 is zero."""
-    # Traced, the fused kernels either fall apart into steps anyway or need a workspace that the compiler cannot size.
-    fuse = fuse and not is_in_torch_dispatch_mode() and not any(map(is_mapped, weights))
+    fuse = fuse and not is_exporting() and not any(map(is_mapped, weights))
+    fuse = fuse and (whole_kernels_allowed() or any(map(is_mapped, (x, *state))))  # `_fused` then leaves the vmap
     if lengths is None:
         return _fused(cell, x, state, weights) if fuse else _step_by_step(cell, x, state, weights, None)
     within = (torch.arange(len(x), device=x.device).unsqueeze(1) < lengths).unsqueeze(2)
@@ -183,10 +226,11 @@ def _pass(cell: Cell, x: Tensor, state: State, weights: Weights, lengths: Tensor
 
 def _fused(cell: Cell, x: Tensor, state: State, weights: Weights) -> State:
     def run(x: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        return tuple(cell.fused(x, state, weights))
+        with nullcontext() if has_cudnn(x) else torch._C._DisableAutocast():
+            return cell.fused(x, state, weights)
 
-    y, *last = on_all_rows(run, [x, *state], [1] + [0] * len(state), [1] * (1 + len(state)))
-    return y, *(each[0] for each in last)
+    axes = [1] + [0] * len(state)
+    return on_all_rows(run, [x, *state], axes, axes)
 
 
 def _step_by_step(cell: Cell, x: Tensor, state: State, weights: Weights, within: Tensor | None) -> State:

@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from onnxfit.runtime.ops import onednn_lstm
+from onnxfit.runtime.ops.recurrent_loops import GruLoop, LstmLoop, RnnLoop
+from onnxfit.runtime.products import linear
 from onnxfit.runtime.values import Unsupported
 
 State = tuple[Tensor, ...]  # the hidden state, then an LSTM's cell state
 _KERNELS: Any = torch._VF
+_TORCH_LSTM_GATES = (0, 2, 3, 1)  # their places in ONNX's order
 
 # Each function, with the defaults of its alpha and beta. None stands where the standard and onnxruntime agree on none.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float | None, ...]]] = {
@@ -79,7 +84,7 @@ class Cell:
         raise NotImplementedError
 
     def fused(self, x: Tensor, state: State, weights: Weights) -> tuple[Tensor, ...]:
-        """Every step's hidden state, then the last state. Each part of that has a first axis of size 1."""
+        """Every step's hidden state, then the last state."""
         raise NotImplementedError
 
     def _is_plain(self, *names: str) -> bool:
@@ -95,8 +100,12 @@ class RnnCell(Cell):
         return self._is_plain("tanh") or self._is_plain("relu")
 
     def fused(self, x: Tensor, state: State, weights: Weights) -> tuple[Tensor, ...]:
-        kernel = _KERNELS.rnn_tanh if self._is_plain("tanh") else _KERNELS.rnn_relu
-        return _run(kernel, x, _as_layer(state[0]), weights, (0,))
+        rectified = self._is_plain("relu")
+        if has_cudnn(x):
+            return _run(_KERNELS.rnn_relu if rectified else _KERNELS.rnn_tanh, x, _as_layer(state[0]), weights, (0,))
+        projected = linear(x, weights.input.t(), weights.input_bias + weights.hidden_bias)
+        states = RnnLoop.apply(projected, weights.hidden, state[0], rectified)
+        return states[1:], states[-1]
 
 
 @dataclass(frozen=True)
@@ -121,7 +130,11 @@ class GruCell(Cell):
         return self.linear_before_reset and self._is_plain("sigmoid", "tanh")
 
     def fused(self, x: Tensor, state: State, weights: Weights) -> tuple[Tensor, ...]:
-        return _run(_KERNELS.gru, x, _as_layer(state[0]), weights, (1, 0, 2))
+        if has_cudnn(x):
+            return _run(_KERNELS.gru, x, _as_layer(state[0]), weights, (1, 0, 2))
+        projected = linear(x, weights.input.t(), weights.input_bias)
+        states = GruLoop.apply(projected, weights.hidden, state[0], weights.hidden_bias)
+        return states[1:], states[-1]
 
 
 @dataclass(frozen=True)
@@ -145,7 +158,18 @@ class LstmCell(Cell):
         return not self.input_forget and self._is_plain("sigmoid", "tanh", "tanh")
 
     def fused(self, x: Tensor, state: State, weights: Weights) -> tuple[Tensor, ...]:
-        return _run(_KERNELS.lstm, x, [_as_layer(each) for each in state], weights, (0, 2, 3, 1))
+        if onednn_lstm.takes(x) and is_in_torch_dispatch_mode():
+            return onednn_lstm.OneDnnLstm.apply(x, *_reordered(weights, _TORCH_LSTM_GATES), *state)
+        if has_cudnn(x) or onednn_lstm.takes(x):
+            return _run(_KERNELS.lstm, x, [_as_layer(each) for each in state], weights, _TORCH_LSTM_GATES)
+        projected = linear(x, weights.input.t(), weights.input_bias + weights.hidden_bias)
+        states, memory = LstmLoop.apply(projected, weights.hidden, *state)
+        return states[1:], states[-1], memory
+
+
+def has_cudnn(x: Tensor) -> bool:
+    """Traced, its kernels need a workspace that the compiler cannot size."""
+    return x.is_cuda and not is_in_torch_dispatch_mode()
 
 
 def _as_layer(state: Tensor) -> Tensor:
@@ -153,12 +177,16 @@ def _as_layer(state: Tensor) -> Tensor:
 
 
 def _run(kernel: Any, x: Tensor, state: Any, weights: Weights, gate_order: Sequence[int]) -> tuple[Tensor, ...]:
+    # cuDNN and oneDNN keep what their backward passes need only in training mode.
+    options = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False, "batch_first": False}
+    y, *last = kernel(x, state, _reordered(weights, gate_order), train=torch.is_grad_enabled(), **options)
+    return y, *(each.squeeze(0) for each in last)
+
+
+def _reordered(weights: Weights, gate_order: Sequence[int]) -> list[Tensor]:
     tensors = weights.input, weights.hidden, weights.input_bias, weights.hidden_bias
     # cuDNN wants the weights in one block of memory. It would otherwise warn, and copy them again.
     gates = [each.reshape(len(gate_order), -1).unbind() for each in tensors]
     block = torch.cat([each[position] for each in gates for position in gate_order])
     parts = block.split([each.numel() for each in tensors])
-    reordered = [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)]
-    # cuDNN and oneDNN keep what their backward passes need only in training mode.
-    options = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False, "batch_first": False}
-    return kernel(x, state, reordered, train=torch.is_grad_enabled(), **options)
+    return [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)]
