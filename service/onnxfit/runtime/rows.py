@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
 
 Results = TypeVar("Results", bound=Tensor | tuple[Tensor | None, ...])
 Axes = Sequence[int | None]
+_FUNCTORCH: Any = torch._C._functorch
 
 
 def on_all_rows(
@@ -30,37 +32,25 @@ def on_all_rows(
     if not mapped_axes or None in mapped_axes:
         return function(*arguments)
 
-    def on_groups(groups: int, group_axes: Axes, unmapped: Sequence[Tensor | None]) -> tuple[Any, Any]:
-        folded = [_fold(*each, groups) for each in zip(unmapped, group_axes, batch_axes, strict=True)]
+    # An `autograd.Function` with a vmap rule is the public way to do this, but costs far more for each call.
+    innermost = retrieve_current_functorch_interpreter()
+    assert isinstance(innermost, VmapInterpreter), "Groups of rows can only be joined directly under vmap."
+    level, groups = innermost.level(), innermost.batch_size()
+    unmapped = [(None, None) if each is None else _FUNCTORCH._unwrap_batched(each, level) for each in arguments]
+    with innermost.lower():
+        if all(group_axis is None for _, group_axis in unmapped):  # only a vmap further out maps them
+            return on_all_rows(function, arguments, batch_axes, output_axes)
+        folded = [_fold(*each, axis, groups) for each, axis in zip(unmapped, batch_axes, strict=True)]
         results: Any = on_all_rows(function, folded, batch_axes, output_axes)  # there may be a further vmap outside
         if isinstance(output_axes, int):
-            return _unfold(results, output_axes, groups)
-        unfolded = [_unfold(result, axis, groups) for result, axis in zip(results, output_axes, strict=True)]
-        return tuple(result for result, _ in unfolded), tuple(axis for _, axis in unfolded)
-
-    return _OutsideTheMap.apply(on_groups, *arguments)
-
-
-class _OutsideTheMap(torch.autograd.Function):
-    """Only its vmap rule ever runs. Autograd records what the rule computes, so there is no backward to write."""
-
-    @staticmethod
-    def forward(*_: Any) -> Any:
-        raise RuntimeError("Groups of rows can only be joined directly under vmap.")
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """torch.func requires this method, though there is nothing to save."""
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Axes, *arguments: Any) -> tuple[Any, Any]:
-        on_groups, *unmapped = arguments
-        return on_groups(info.batch_size, in_dims[1:], unmapped)
+            return _unfold(results, output_axes, groups, level)
+        unfolded: Any = tuple(_unfold(*each, groups, level) for each in zip(results, output_axes, strict=True))
+        return unfolded
 
 
 def is_mapped(argument: Tensor | None) -> bool:
     """Whether vmap maps over it. Such a tensor never admits to `requires_grad`."""
-    return argument is not None and torch._C._functorch.is_batchedtensor(argument)
+    return argument is not None and _FUNCTORCH.is_batchedtensor(argument)
 
 
 def _fold(argument: Tensor | None, group_axis: int | None, batch_axis: int | None, groups: int) -> Tensor | None:
@@ -72,9 +62,10 @@ def _fold(argument: Tensor | None, group_axis: int | None, batch_axis: int | Non
     return argument.movedim(group_axis, batch_axis).flatten(batch_axis, batch_axis + 1)
 
 
-def _unfold(result: Tensor | None, batch_axis: int | None, groups: int) -> tuple[Tensor | None, int | None]:
-    """The result with an axis for the groups, and which axis that is."""
+def _unfold(result: Tensor | None, batch_axis: int | None, groups: int, level: int) -> Any:
+    """The result as the vmap at `level` sees it: the rows of one group."""
     if result is None or batch_axis is None:
-        return result, None
+        return result
     batch_axis %= result.ndim
-    return result.unflatten(batch_axis, (groups, result.shape[batch_axis] // groups)), batch_axis
+    by_group = result.unflatten(batch_axis, (groups, result.shape[batch_axis] // groups))
+    return _FUNCTORCH._add_batch_dim(by_group, batch_axis, level)

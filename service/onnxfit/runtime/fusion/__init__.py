@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from onnxfit.graph.ir import Graph
-from onnxfit.runtime.fusion import activations, attention, dense, normalisation
+from onnxfit.runtime.fusion import activations, attention, dense, normalisation, pooling
 from onnxfit.runtime.fusion.matching import Fused, Matcher
 
 # Attention comes before the dense layer, which would take its last product.
-_RULES = (*attention.RULES, *normalisation.RULES, *activations.RULES, *dense.RULES)
+_RULES = (*attention.RULES, *normalisation.RULES, *activations.RULES, *dense.RULES, *pooling.RULES)
 
 
 def find_fusions(graph: Graph, constants: Collection[str]) -> list[Fused]:

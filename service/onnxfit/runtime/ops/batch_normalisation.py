@@ -1,15 +1,18 @@
 """BatchNormalization: the one operator that changes its inputs, for it keeps its running statistics there."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from onnxfit.runtime.ops.whole_kernels import whole_kernels_allowed
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.rows import is_mapped, on_all_rows
 from onnxfit.runtime.values import widened
 
 _ROWS_THEN_WEIGHTS = (0, None, None, None, None)
+_MOST_SUMMED_IN_TURN = 2**15
 
 
 @operator("BatchNormalization", since=14)
@@ -87,13 +90,40 @@ def _learn(
     if x.numel() <= x.shape[1]:  # one value for each channel has no variance
         return _apply(x, scale, bias, mean, variance, epsilon=epsilon)
     scale, bias, new_mean, new_variance = _in_one_type(x, scale, bias, mean, variance)
-    y = torch.batch_norm(
-        x, scale, bias, new_mean, new_variance, True, 1 - momentum, epsilon, torch.backends.cudnn.enabled
-    )
+    count = x.numel() // x.shape[1]
+    if x.is_cpu and x.ndim == 4 and whole_kernels_allowed() and x.stride(1) == 1 and count > _MOST_SUMMED_IN_TURN:
+        y, batch_mean, batch_variance = _WithExactStatistics.apply(x, scale, bias, epsilon)
+        new_mean = new_mean.lerp(batch_mean, 1 - momentum)
+        new_variance = new_variance.lerp(batch_variance * (count / (count - 1)), 1 - momentum)
+    else:
+        y = torch.batch_norm(
+            x, scale, bias, new_mean, new_variance, True, 1 - momentum, epsilon, torch.backends.cudnn.enabled
+        )
     for stored, updated in ((mean, new_mean), (variance, new_variance)):
         if updated is not stored:
             stored.copy_(updated)
     return y
+
+
+class _WithExactStatistics(torch.autograd.Function):
+    """Where the channels lie last, torch's kernel adds values up one by one: a million of them are 0.1% off."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+        mean = x.mean((0, 2, 3), dtype=scale.dtype)
+        variance = (x - mean[:, None, None]).square_().mean((0, 2, 3))
+        ctx.save_for_backward(x, scale, mean, (variance + epsilon).rsqrt())
+        ctx.mark_non_differentiable(mean, variance)
+        ctx.epsilon = epsilon
+        return torch.batch_norm(x, scale, bias, mean, variance, False, 0.0, epsilon, False), mean, variance
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, slope: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        x, scale, *statistics = ctx.saved_tensors
+        slope, wanted = slope.contiguous(memory_format=torch.channels_last), [True] * 3
+        backward = torch.ops.aten.native_batch_norm_backward
+        return *backward(slope, x, scale, None, None, *statistics, True, ctx.epsilon, wanted), None
 
 
 def _apply(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float) -> Tensor:

@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxfit.runtime.ops.image_convolution import Settings, convolve_images
 from onnxfit.runtime.ops.tables import table
+from onnxfit.runtime.ops.whole_kernels import is_exporting
 from onnxfit.runtime.ops.windows import SAME, Window, padded, sliding, spatial_rank, split_padding
 from onnxfit.runtime.registry import Ints, operator
 
@@ -35,6 +37,8 @@ def conv(
     if not all(each.fits_even_padding() for each in windows):
         x = padded(x, [(each.before, each.after) for each in windows])
         padding = [0] * len(windows)
+    if len(windows) == 2 and not is_exporting():
+        return convolve_images(x, weight, bias, Settings(strides or [1, 1], padding, dilations or [1, 1], group))
     return convolve(x, weight, bias, strides or 1, padding, dilations or 1, group)
 
 

@@ -25,6 +25,7 @@ def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     def normalise(rows: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+        rows = rows.contiguous()  # with the channels last, torch's variance is wrong where the mean is large
         return torch.group_norm(rows, num_groups, scale, bias, epsilon)  # F.group_norm refuses groups of one value
 
     return on_all_rows(normalise, (x, scale, bias), (0, None, None), 0)

@@ -10,13 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxfit.runtime.ops.image_convolution import channels_last
 from onnxfit.runtime.ops.tables import along
+from onnxfit.runtime.ops.whole_kernels import is_exporting
 from onnxfit.runtime.ops.windows import SAME, Window, padded, sliding, spatial_rank
 from onnxfit.runtime.registry import Ints, operator
+from onnxfit.runtime.rows import on_all_rows
 from onnxfit.runtime.values import Unsupported, widened
 
 _MAX_POOL: dict[int, Callable[..., Any]] = {1: F.max_pool1d, 2: F.max_pool2d, 3: F.max_pool3d}
 _AVERAGE_POOL: dict[int, Callable[..., Tensor]] = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
+_CHANNELS_WORTH_MOVING = 4  # torch's MaxPool uses vector instructions only across channels that lie last in memory
 
 
 @operator("MaxPool")
@@ -42,13 +46,13 @@ def max_pool(
     else:
         margins, padding = [(0, 0)] * len(windows), [each.before for each in windows]
     source = padded(source, margins, -math.inf)
-    found = pool(
-        source, kernel_shape, strides or 1, padding, dilations or 1, bool(rounds_up), return_indices=n_outputs > 1
-    )
-    if n_outputs == 1:
-        return found.to(x.dtype)
-    y, places = found
-    return y.to(x.dtype), _flat_indices(places, x.shape, margins, column_major=bool(storage_order))
+    settings = kernel_shape, strides or 1, padding, dilations or 1, bool(rounds_up)
+    if n_outputs > 1:
+        y, places = pool(source, *settings, return_indices=True)
+        return y.to(x.dtype), _flat_indices(places, x.shape, margins, column_major=bool(storage_order))
+    if x.ndim == 4 and x.is_cpu and x.shape[1] >= _CHANNELS_WORTH_MOVING and not is_exporting():
+        return on_all_rows(lambda images: pool(channels_last(images), *settings), [source], [0], 0).to(x.dtype)
+    return pool(source, *settings).to(x.dtype)
 
 
 def _as_in_onnxruntime(window: Window, auto_pad: str) -> Window:

@@ -1,0 +1,24 @@
+"""Relu and then MaxPool, the other way round: the result and its gradient are the same, from fewer elements."""
+
+from torch import Tensor
+
+from onnxfit.runtime.fusion.matching import Found, Rule, require
+from onnxfit.runtime.fusion.patterns import Op, Pattern
+from onnxfit.runtime.ops.pooling import max_pool
+
+_X = Pattern()
+_POOL = Op("MaxPool", Op("Relu", _X))
+
+
+def _pool_first(found: Found) -> Tensor:
+    x, settings = found.floats(_X), found.node(_POOL).attributes
+    # A window that lay wholly in the padding would give 0 in place of minus infinity.
+    require(max(settings.get("dilations", ()), default=1) == 1)
+    require(max(settings.get("pads", ()), default=0) < min(settings.get("kernel_shape", ()), default=0))
+    require(3 <= x.ndim == len(settings["kernel_shape"]) + 2 <= 5)
+    pooled = max_pool(x, **settings)
+    assert isinstance(pooled, Tensor)
+    return pooled.relu()
+
+
+RULES = [Rule("relu_max_pool", _POOL, _pool_first)]

@@ -1,0 +1,84 @@
+"""Chooses how a convolution over two axes is computed. Each way rounds differently, so shapes decide, not timing."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnxfit.runtime.ops.whole_kernels import whole_kernels_allowed
+from onnxfit.runtime.ops.winograd import convolve_by_tiles
+from onnxfit.runtime.products import linear
+from onnxfit.runtime.rows import on_all_rows
+
+# With wider vectors oneDNN's direct kernel is twice as fast, while the transforms wait for memory as before.
+_WINOGRAD_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_MOST_WINOGRAD_THREADS = 4  # it is many short calls, which share out badly
+_FEW_PIXELS, _MANY_CHANNELS = 1024, 128  # here oneDNN spends more on reordering the weights than on multiplying
+
+
+class Settings(NamedTuple):
+    strides: list[int]
+    padding: list[int]
+    dilations: list[int]
+    groups: int
+
+
+def convolve_images(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
+    return on_all_rows(partial(_convolve, settings=settings), (x, weight, bias), (0, None, None), 0)
+
+
+def channels_last(images: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """In one copy at most. Elementwise operators, pools and BatchNorm keep this order, so a network changes it once."""
+    if torch._C._are_functorch_transforms_active():  # vmap knows only the default order
+        return images
+    # `contiguous` would leave an image of one channel as it is, and torch would take that for the default order.
+    return images.to(dtype or images.dtype, memory_format=torch.channels_last)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *, settings: Settings) -> Tensor:
+    device = x.device.type
+    if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+        low = torch.get_autocast_dtype(device)
+        x, weight = channels_last(x, low), channels_last(weight, low)
+    elif x.is_cpu and x.dtype in (torch.float32, torch.bfloat16):  # cuDNN gains only in half precision
+        if _is_plain(x, weight, bias, settings):
+            if tile := _winograd_tile(x, weight, settings):
+                return convolve_by_tiles(channels_last(x), weight, bias, settings.padding, tile)
+            if _is_small_and_pointwise(x, weight, settings):
+                pixels = x[:, :, :: settings.strides[0], :: settings.strides[1]].permute(0, 2, 3, 1)
+                return linear(pixels, weight.flatten(1).t(), bias).permute(0, 3, 1, 2)
+        x = channels_last(x)
+    return F.conv2d(x, weight, bias, *settings)
+
+
+def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> bool:
+    """Whatever is not, torch computes or refuses."""
+    fits = settings.groups == 1 and weight.ndim == 4 and x.shape[1] == weight.shape[1] and x.numel() > 0
+    fits = fits and (bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype))
+    return fits and x.dtype == weight.dtype == torch.float32 and whole_kernels_allowed()
+
+
+def _is_small_and_pointwise(x: Tensor, weight: Tensor, settings: Settings) -> bool:
+    pixels = x.numel() // x.shape[1] // math.prod(settings.strides)
+    pointwise = weight.shape[2:] == (1, 1) and not any(settings.padding)
+    return pointwise and pixels <= _FEW_PIXELS and min(weight.shape[:2]) >= _MANY_CHANNELS
+
+
+def _winograd_tile(x: Tensor, weight: Tensor, settings: Settings) -> int | None:
+    """None where the direct way is as fast. The costs were measured on a Zen 3, and are counted in multiplications."""
+    if not _WINOGRAD_PAYS or torch.get_num_threads() > _MOST_WINOGRAD_THREADS or weight.shape[2:] != (3, 3):
+        return None
+    lengths = [length + 2 * margin - 2 for length, margin in zip(x.shape[2:], settings.padding, strict=True)]
+    if {*settings.strides, *settings.dilations} != {1} or max(settings.padding) > 2 or min(lengths) < 1:
+        return None
+    filters, channels = math.prod(weight.shape[:2]), sum(weight.shape[:2])
+
+    def cost(tile: int) -> int:
+        tiles = len(x) * math.prod(-(-length // tile) for length in lengths)
+        return (tile + 2) ** 2 * (tiles * (filters + 44 * channels) + 32 * filters) + 20_000_000
+
+    tile = min((2, 4), key=cost)
+    return tile if cost(tile) < 0.9 * 9 * filters * (len(x) * math.prod(lengths) + 100) else None
