@@ -1,25 +1,29 @@
 """Scores a model on examples: the torch module while it trains, and a file through the judge."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit.graph.judge import Judge
+from onnxfit.graph.judge import Judge, JudgeFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule, judge_rows
+from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, from_numpy
+from onnxfit.training.joining import steps_to_join
 from onnxfit.training.losses import LossFunction
 from onnxfit.training.metrics import Classification, Regression
 from onnxfit.training.network import on_device
 from onnxfit.training.tally import Curves, Tally
 
 Predict = Callable[[list[Array]], Mapping[str, Tensor]]
+
+_ROUNDING = 1e-5  # of an output's scale
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,21 @@ def by_judge(judge: Judge, examples: Examples) -> Predict:
 
 
 def evaluate_module(plan: Plan, module: OnnxModule, examples: Examples) -> Measured:
-    return evaluate(plan, by_module(module, examples), examples, module.options.device)
+    joined = steps_to_join(plan, module, examples)
+    return evaluate(plan, by_module(module, examples), examples, module.options.device, joined)
+
+
+def evaluate_file(plan: Plan, module: OnnxModule, judge: Judge, examples: Examples) -> Measured:
+    """`module` only tells how large a batch may be."""
+    return evaluate(plan, by_judge(judge, examples), examples, CPU, steps_to_join(plan, module, examples))
 
 
 @torch.no_grad()
-def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.device = CPU) -> Measured:
-    """In batches of the job's size, since a summed loss, or one inside the graph, depends on it."""
+def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.device = CPU, joined: int = 1) -> Measured:
+    """As if in batches of the job's size, since a summed loss, or one inside the graph, depends on it.
+
+    `joined` steps make one batch, unless the model's outputs show that its rows affect each other.
+    """
     losses = [LossFunction(term, device) for term in examples.terms]
     tally = Tally(len(losses))
     gatherers: dict[int, Classification | Regression] = {}
@@ -63,11 +76,16 @@ def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.dev
         metrics = {each.metric for each in plan.reported.values() if each.term == at} - {"loss"}
         if loss.term.classifies or metrics or loss.spec.kind in ("mse", "mae", "huber"):
             gatherers[at] = Classification(loss, metrics) if loss.term.classifies else Regression()
+    size, step_rows = plan.spec.batch_size, plan.spec.batch_size * plan.spec.accumulation
+    if joined > 1 and not _rows_stay_apart(predict, losses, next(examples.in_order(joined * step_rows)), size):
+        joined = 1
+    summed = np.array([loss.spec.reduction == "sum" for loss in losses])
     # A step's loss is summed over all its batches, so it is the steps that a mean of sums is taken over.
-    for arrays in examples.in_order(plan.spec.batch_size * plan.spec.accumulation):
-        sums = np.zeros((2, len(losses)))
-        for start in range(0, len(arrays[0]), plan.spec.batch_size):
-            part = [array[start : start + plan.spec.batch_size] for array in arrays]
+    for arrays in _in_steps(examples, step_rows, joined):
+        sums, rows = np.zeros((2, len(losses))), len(arrays[0])
+        at_once = rows if rows > step_rows else size
+        for start in range(0, rows, at_once):
+            part = [array[start : start + at_once] for array in arrays]
             outputs, batch = predict(examples.unpadded(part)), examples.batch(on_device(part, device))
             for at, (loss, target) in enumerate(zip(losses, batch.targets, strict=True)):
                 output = loss.as_rows(outputs[loss.term.reading.name], batch.rows)
@@ -76,6 +94,7 @@ def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.dev
                 if at in gatherers and target is not None:
                     gatherers[at].add(output, target)
         sums[0] = [float(loss.reduced(*torch.from_numpy(pair))) for loss, pair in zip(losses, sums.T, strict=True)]
+        sums[0, summed] /= max(1, rows // step_rows)
         tally.add(sums[None])
     means = tally.means()
     scores = {"loss": float(Curves(examples.terms, []).named(means)["train/loss"])}
@@ -84,3 +103,27 @@ def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.dev
     classifier = next((each for each in gatherers.values() if isinstance(each, Classification)), None)
     far_off = [losses[at].term.name for at, each in gatherers.items() if each.is_far_off()]
     return Measured(scores, classifier, far_off)
+
+
+def _in_steps(examples: Examples, step_rows: int, joined: int) -> Iterator[list[Array]]:
+    """The rows of up to `joined` whole steps at a time. A short last step comes alone."""
+    end = len(examples.rows) // step_rows * step_rows if joined > 1 else len(examples.rows)
+    for rows in np.split(examples.rows, [end]):
+        yield from replace(examples, rows=rows).in_order(joined * step_rows)
+
+
+def _rows_stay_apart(predict: Predict, losses: list[LossFunction], arrays: list[Array], size: int) -> bool:
+    """Whether the first and the last batch in `arrays` give the same outputs alone as they do with the rest."""
+    rows = len(arrays[0])
+    try:
+        together = predict(arrays)
+    except (JudgeFailed, NodeFailed):
+        return False
+    for start in (0, rows - size):
+        alone = predict([array[start : start + size] for array in arrays])
+        for loss in losses:
+            name = loss.term.reading.name
+            part, expected = loss.as_rows(together[name], rows)[start : start + size], loss.as_rows(alone[name], size)
+            if part.shape != expected.shape or not (part - expected).abs().max() <= _ROUNDING * expected.abs().max():
+                return False
+    return True
