@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import onnx
 import onnxruntime
 
@@ -63,9 +64,18 @@ def _round(case, folder, data):
     return result
 
 
+def _check_device(device):
+    """Its wheel brings no CUDA libraries, and the machine may lack those that it was built for."""
+    try:
+        onnxruntime.OrtValue.ortvalue_from_shape_and_type([1], np.float32, device)
+    except RuntimeError as error:
+        raise Unable(f"it cannot use this device: {str(error).strip().splitlines()[0]}") from error
+
+
 def rounds(case):
     if case.name in _CANNOT:
         raise Unable(_CANNOT[case.name])
+    _check_device(case.device)
     with tempfile.TemporaryDirectory(dir=case.folder) as name:
         _write_artifacts(case, Path(name))
         data = case.data()
