@@ -28,7 +28,9 @@ class LossFunction:
         output = widened(output)
         if self.term.row_shape is None:
             return self._shared_out(output, rows)
-        return output.reshape(-1, *self.term.row_shape)[:rows]
+        output = output.reshape(-1, *self.term.row_shape)
+        # A slice's gradient is a copy. An export leaves the number of rows open, so it always slices.
+        return output if isinstance(rows, int) and output.shape[0] == rows else output[:rows]
 
     def logits(self, output: Tensor) -> Tensor:
         """Scores that softmax or sigmoid turns into the output's probabilities, with any class axis last."""
@@ -39,6 +41,13 @@ class LossFunction:
         if holds in ("probabilities", "log_probabilities"):
             return torch.logit(output if holds == "probabilities" else output.exp(), limits.eps)
         return output
+
+    def value(self, output: Tensor, target: Tensor | None, weights: Tensor | None, count: Count) -> Tensor:
+        """The total, reduced. The commonest case takes one kernel instead of three."""
+        plain = self.spec.kind == "mse" and self.spec.reduction == "mean" and weights is None
+        if plain and target is not None and isinstance(count, int) and count == output.numel():
+            return F.mse_loss(output, target.to(output.dtype))
+        return self.reduced(self.total(output, target, weights), count)
 
     def total(self, output: Tensor, target: Tensor | None, weights: Tensor | None) -> Tensor:
         """The sum over the batch. `output` comes from `as_rows`."""

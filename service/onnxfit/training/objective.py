@@ -38,7 +38,7 @@ class Objective:
         values = []
         for loss, target, count in zip(self.losses, batch.targets, counts, strict=True):
             output = loss.as_rows(outputs[loss.term.reading.name], batch.rows)
-            values.append(loss.reduced(loss.total(output, target, batch.weights), count))
+            values.append(loss.value(output, target, batch.weights, count))
         return values
 
     def weighted(self, values: list[Tensor]) -> Tensor:

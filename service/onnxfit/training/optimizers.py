@@ -1,7 +1,7 @@
 """Each optimizer in two forms that share their state: the kernel behind `torch.optim`'s, and a pure function.
 
-The kernels cannot be fused into a compiled step, and refuse sparse gradients. The functions serve there. Tests hold both
-equal to `torch.optim`, whose classes are not used: their bookkeeping takes longer than a small model's whole update.
+The kernels cannot be fused into a compiled step, and refuse sparse gradients. The functions serve there. Tests hold
+both equal to `torch.optim`, whose classes are not used: their bookkeeping outlasts a small model's whole update.
 """
 
 from abc import ABC, abstractmethod

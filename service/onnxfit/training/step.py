@@ -13,6 +13,7 @@ from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.sparse import SparseTable
+from onnxfit.runtime.values import is_concrete
 from onnxfit.training.gradients import Gradients, LossScale, Rows, clip, numbers
 from onnxfit.training.groups import Group, NewRows
 from onnxfit.training.losses import Count
@@ -132,11 +133,18 @@ class Step:
         clip(gradients, self.spec.clip_value, self.spec.clip_norm)
         losses = [total(list(each)) for each in zip(*shares, strict=True)]
         measures = [*losses, *penalties, *counts, *[rows] * len(penalties)]
-        return gradients, finite, torch.stack([self._as_measure(each) for each in measures])
+        return gradients, finite, self._stacked(measures)
 
     def _penalties(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
         by_group = [group.penalties(weights) for group in self.groups] if self.curves.penalties else []
         return [total([each[name] for each in by_group if name in each]) for name in self.curves.penalties]
+
+    def _stacked(self, measures: list[Count]) -> Tensor:
+        if isinstance(first := measures[0], Tensor) and first.is_cpu and is_concrete(first):
+            # Reading a number costs less than any kernel, where there is no device to wait for.
+            read = [each.item() if isinstance(each, Tensor) else each for each in measures]
+            return torch.from_numpy(np.array(read, np.float64))
+        return torch.stack([self._as_measure(each) for each in measures])
 
     def _as_measure(self, number: Count) -> Tensor:
         if isinstance(number, Tensor):
