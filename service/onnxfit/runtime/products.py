@@ -13,10 +13,10 @@ _LARGE = 2**22  # multiplications. Below this, the way round through Python cost
 
 def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ matrix + bias`, for floats. `x` has at least two axes, and `bias` one number for each column."""
-    rows = x if x.ndim == 2 else x.flatten(end_dim=-2)
-    products = _products(rows, matrix, bias)
-    result = _Linear.apply(rows, matrix, bias, *products) if products else blas_product(rows, matrix, bias)
-    return result if x.ndim == 2 else result.unflatten(0, x.shape[:-1])
+    if x.ndim > 2:
+        return linear(x.flatten(end_dim=-2), matrix, bias).unflatten(0, x.shape[:-1])
+    products = _products(x, matrix, bias)
+    return _Linear.apply(x, matrix, bias, *products) if products else blas_product(x, matrix, bias)
 
 
 def _products(x: Tensor, matrix: Tensor, bias: Tensor | None) -> tuple[Product, Product, Product] | None:

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from onnx import TensorProto
 from torch import Tensor
 
 from onnxfit.runtime.fusion.matching import Found, Rule, require
@@ -54,8 +55,10 @@ _SECOND_MASK = _Masked(_FIRST_MASK)
 _SOFTMAX = Op("Softmax", _SECOND_MASK)
 _WITHOUT_NAN = Op("Where", Op("IsNaN", _SOFTMAX), Constant(0), _SOFTMAX)
 _SHARES = OneOf(_WITHOUT_NAN, _SOFTMAX)
-_CAST = Op("Cast", _SHARES)
-_DROPOUT = Op("Dropout", OneOf(_CAST, _SHARES))
+_WIDENED = Op("Cast", _SHARES)
+_CAST_BACK = Op("Cast", _WIDENED)
+_CAST_SHARES = OneOf(_CAST_BACK, _WIDENED, _SHARES)
+_DROPOUT = Op("Dropout", _CAST_SHARES)
 
 
 def _attention(found: Found) -> Tensor:
@@ -65,8 +68,8 @@ def _attention(found: Found) -> Tensor:
     require(query.shape[-1] == key.shape[-2] and key.shape[-1] == value.shape[-2])
     softmax = found.node(_SOFTMAX)
     require(softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1) in (-1, query.ndim - 1))
-    if _CAST in found:
-        require(found.node(_CAST).attributes["to"] == 1 and query.dtype != torch.float64)  # to single precision
+    for cast in (each for each in (_WIDENED, _CAST_BACK) if each in found):
+        require(found.node(cast).attributes["to"] == TensorProto.FLOAT and query.dtype != torch.float64)
     scale = math.prod(each.scale(found) for each in (_SCALED_QUERY, _SCALED_KEY, _SCORES))
     dropout = _dropout_ratio(found)
     bias = _SECOND_MASK.bias(found, _FIRST_MASK.bias(found, None, query), query)
@@ -120,4 +123,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scal
     return dot_product_attention(query, key.to(query.dtype), value.to(query.dtype), bias, scale, dropout=dropout)
 
 
-RULES = [Rule("attention", Op("MatMul", OneOf(_DROPOUT, _CAST, _SHARES), _VALUE), _attention)]
+RULES = [Rule("attention", Op("MatMul", OneOf(_DROPOUT, _CAST_SHARES), _VALUE), _attention)]

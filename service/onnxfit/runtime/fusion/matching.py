@@ -52,13 +52,18 @@ class Fused:
         return [name for pattern, name in self.names.items() if type(pattern) is Pattern]
 
     def compute(self, values: Mapping[str, Value], device: torch.device, training: bool) -> Tensor:
-        require(any(type(values[name]) is not Known for name in self._operands))  # or it belongs on the host
+        for name in self._operands:
+            if type(values[name]) is not Known:
+                break
+        else:
+            raise DoesNotFit  # the result has to stay on the host
         found = Found(self, values, device, training)
         for constant in self._numbers:
             assert constant.number is not None
             require(math.isclose(found.number(constant), constant.number, rel_tol=found.rounding(constant)))
         result = self.rule.compute(found)
-        require(result.ndim >= found.least_rank)
+        if found.least_rank:
+            require(result.ndim >= found.least_rank)
         return result
 
 
@@ -79,11 +84,12 @@ class Found:
 
     def tensor(self, pattern: Pattern) -> Tensor:
         value = self.values[self.names[pattern]]
-        if isinstance(value, Known) and isinstance(value.value, Tensor):
-            value = to_device(value, self.device)
-        if not isinstance(value, Tensor):
+        if isinstance(value, Tensor):
+            return value
+        tensor = to_device(value, self.device)
+        if not isinstance(tensor, Tensor):
             raise DoesNotFit
-        return value
+        return tensor
 
     def floats(self, pattern: Pattern) -> Tensor:
         tensor = self.tensor(pattern)

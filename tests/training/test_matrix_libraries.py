@@ -1,0 +1,142 @@
+"""Large products on oneDNN: the same numbers, and a choice that is made once."""
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from onnxfit.runtime import libraries
+from onnxfit.runtime.products import linear
+from tests import models
+from tests.training import plain_torch
+
+pytestmark = pytest.mark.skipif(not libraries.has_onednn(), reason="this torch has no oneDNN")
+ROWS, INNER, COLUMNS = 2 * 60, 200, 180
+
+
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    """oneDNN wins every timing."""
+    calls, product = [], libraries.onednn_product
+    monkeypatch.setattr(libraries, "_faster", lambda *_: "onednn")
+    monkeypatch.setattr(libraries, "onednn_product", lambda *each: calls.append(1) or product(*each))
+    return calls
+
+
+def operands(dtype=torch.float32):
+    shapes = (2, ROWS // 2, INNER), (INNER, COLUMNS), (COLUMNS,)
+    return [torch.tensor(models.random(0, *shape, scale=0.2), dtype=dtype) for shape in shapes]
+
+
+def with_gradients(function, tensors, wanted=(0, 1, 2)):
+    tensors = [each.detach().requires_grad_(at in wanted) for at, each in enumerate(tensors)]
+    result = function(*tensors)
+    return [result, *torch.autograd.grad(result.sin().sum(), [tensors[at] for at in wanted])]
+
+
+def plain(x, matrix, bias):
+    return (x.double() @ matrix.double() + bias.double()).to(x.dtype)
+
+
+def assert_close(found, wanted):
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("wanted", [(0, 1, 2), (0,), (1,), (2,)])
+@pytest.mark.parametrize("layout", ["rows", "columns", "strided"])
+def test_results_and_gradients_are_torch_s(tmp_path, onednn_calls, layout, wanted):
+    tensors = operands()
+    if layout == "columns":
+        tensors[1] = tensors[1].t().contiguous().t()
+    elif layout == "strided":
+        tensors = [each.repeat_interleave(2, -1)[..., ::2] for each in tensors]
+    with libraries.chosen_by_timing(tmp_path):
+        found = with_gradients(linear, tensors, wanted)
+
+    assert_close(found, with_gradients(plain, tensors, wanted))
+    assert len(onednn_calls) == 1 + len({0, 1} & set(wanted))
+    if wanted == (1,) and layout != "strided":
+        assert found[1].stride() == tensors[1].stride()
+
+
+def test_a_trace_holds_the_chosen_operator(tmp_path, onednn_calls):
+    with libraries.chosen_by_timing(tmp_path):
+        traced = make_fx(lambda each: with_gradients(linear, each), tracing_mode="fake")(operands())
+
+    assert traced.code.count("mkldnn._linear_pointwise") == 3
+    assert_close(traced(operands()), with_gradients(plain, operands()))
+
+
+def test_what_onednn_is_not_asked_for(tmp_path, onednn_calls):
+    x, matrix, bias = operands()
+    with libraries.chosen_by_timing(tmp_path):
+        linear(x[:, :10], matrix, bias)
+        linear(*operands(torch.float64))
+        torch.func.vmap(linear, (0, None, None))(x[None], matrix, bias)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert linear(x, matrix, bias).dtype == torch.bfloat16
+    linear(x, matrix, bias)
+
+    assert not onednn_calls
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(2.0, "onednn"), (1.1, "blas"), (0.5, "blas")])
+def test_onednn_must_win_clearly(tmp_path, monkeypatch, seconds, winner):
+    clock = []
+    monkeypatch.setattr(libraries, "blas_product", lambda *_: clock.append(seconds))
+    monkeypatch.setattr(libraries, "onednn_product", lambda *_: clock.append(1.0))
+    monkeypatch.setattr("time.perf_counter", lambda: sum(clock))
+    (chooser := libraries.Libraries(tmp_path)).product_for(ROWS, INNER, COLUMNS, (False, False))
+
+    assert list(chooser.chosen.values()) == [winner]
+
+
+def test_timing_works_while_tracing_and_is_done_once(tmp_path, monkeypatch):
+    with libraries.chosen_by_timing(tmp_path):
+        traced = make_fx(lambda each: linear(*each), tracing_mode="fake")(operands())
+        first = libraries.choices()
+    monkeypatch.delattr(libraries, "_faster")
+    with libraries.chosen_by_timing(tmp_path):
+        linear(*operands())
+        assert libraries.choices() == first
+
+    assert len(first) == traced.code.count("addmm.default") + traced.code.count("_linear_pointwise.default") == 1
+
+
+def test_the_first_to_write_a_choice_wins(tmp_path, monkeypatch):
+    def overtaken(*_):
+        monkeypatch.setattr(libraries, "_faster", lambda *_: "onednn")
+        libraries.Libraries(tmp_path).product_for(ROWS, INNER, COLUMNS, (False, False))
+        return "blas"
+
+    monkeypatch.setattr(libraries, "_faster", overtaken)
+
+    assert libraries.Libraries(tmp_path).product_for(ROWS, INNER, COLUMNS, (False, False)) is libraries.onednn_product
+    assert len([each for each in tmp_path.rglob("*") if each.is_file()]) == 1
+
+
+def test_a_choice_that_cannot_be_stored_is_not_made(tmp_path, onednn_calls):
+    (tmp_path / "file").touch()
+    with libraries.chosen_by_timing(tmp_path / "file"):
+        linear(*operands())
+
+    assert not onednn_calls
+
+
+def test_a_job_trains_on_onednn_and_keeps_to_it_when_resumed_elsewhere(bench, tmp_path, monkeypatch, onednn_calls):
+    model, data = models.mlp((600, 256, 1)), models.regression(100, 600)
+    spec = {"optimizer": {"kind": "sgd", "learning_rate": 1e-4}, "epochs": 3, "shuffle": False}
+    bench.cache_dir = tmp_path / "one machine"
+    whole = bench.train(model, data, **spec)
+    calls, job = len(onednn_calls), bench.train(model, data, stop_at=1, **spec)
+    assert job.result is None
+
+    bench.cache_dir, job.stop_at = tmp_path / "another", None
+    monkeypatch.setattr(libraries, "_faster", lambda *_: "blas")
+    bench.attempt(job)
+
+    assert 0 < 2 * calls == len(onednn_calls)
+    np.testing.assert_equal(models.initializers(job.model), models.initializers(whole.model))
+    wanted = plain_torch.train(model, data, plain_torch.mse, lambda w: torch.optim.SGD(w.values(), 1e-4))
+    plain_torch.assert_same(whole, *wanted)
