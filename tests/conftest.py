@@ -31,9 +31,9 @@ def mode(request, monkeypatch):
     `traced` runs the very graph that would be compiled, in torch's interpreter, since compiling takes many seconds.
     """
     if request.param == "traced":
-        monkeypatch.setattr(
-            "onnxfit.training.compiler.Compilation.load", lambda self: lambda flat: list(self.trace.graph(*flat))
-        )
+        from onnxfit.training.compiling.compilation import Compilation, CompiledStep
+
+        monkeypatch.setattr(Compilation, "load", lambda self: CompiledStep(lambda flat: self.trace.graph(*flat)))
     return "off" if request.param == "eager" else "on"
 
 

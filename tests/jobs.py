@@ -37,7 +37,7 @@ class Job:
         self.warnings |= {notice.code: notice.detail for notice in report.warnings}
         for points in report.curves:
             curves = self.curves if points.per == "epoch" else self.step_curves
-            curves.setdefault(points.name, []).extend(points.value)
+            curves.setdefault(points.name, []).extend(points.value.tolist())
 
     def stop_requested(self):
         return self.stop_at is not None and self.progress is not None and self.progress.step >= self.stop_at

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from onnxfit.records import DatasetDescription, Evaluation, ModelDescription, Notice, Progress
 from onnxfit.spec import JobSpec
 
@@ -56,9 +59,9 @@ class CurvePoints:
 
     name: str
     per: Literal["epoch", "step"]
-    epoch: list[int]
-    step: list[int]
-    value: list[float]
+    epoch: NDArray[np.int64]
+    step: NDArray[np.int64]
+    value: NDArray[np.float64]
 
 
 @dataclass(frozen=True)

@@ -45,5 +45,5 @@ def test_the_optimized_step_is_the_compilers_source(bench, export):
     source = export(bench.check(models.mlp(), models.regression()).spec, "step.optimized.txt").decode()
 
     assert "cpp_fused" in source
-    assert "run_impl" in source
+    assert "def call(" in source
     assert str(bench.cache_dir) not in source

@@ -1,31 +1,24 @@
 """The whole training step: as traced, as the compiler left it, and as a picture."""
 
-import re
-import zipfile
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-import numpy as np
 from torch import Tensor, fx
 
 from onnxfit.drawing.dot import to_dot
 from onnxfit.drawing.picture import Box, Edge, Picture, Tone
 from onnxfit.export.refusal import NotExportable
 from onnxfit.planning.plan import Plan
-from onnxfit.training.compiler import Compilation
-from onnxfit.training.network import on_device
+from onnxfit.training.compiling.cache import StepCache
+from onnxfit.training.compiling.compilation import Compilation
+from onnxfit.training.compiling.tracing import NotCompilable, Trace, trace
 from onnxfit.training.step import Step
-from onnxfit.training.tracing import NotCompilable, Trace, trace
-
-_BUILD_NOTES = re.compile(r"^//.*/inductor/.*\n?", re.MULTILINE)  # they hold paths of this machine
 
 
 class TracedStep:
     def __init__(self, plan: Plan, step: Step) -> None:
-        step.objective.network.train()
-        batch = on_device(plan.train.take(plan.train.rows[: plan.length.rows_per_step]), step.device)
         try:
-            self.trace: Trace = trace(step, batch, step.factors(np.ones((1, len(step.groups))))[0])
+            self.trace: Trace = trace(plan, step)
         except NotCompilable as reason:
             raise NotExportable(str(reason)) from reason
         meanings = [*["a constant"] * len(self.trace.constants), *_meanings(plan, step)]
@@ -40,23 +33,19 @@ class TracedStep:
         ]
         return "\n".join(lines) + "\n"
 
-    def compiled_source(self, cache_dir: Path, scratch: Path) -> str:
-        compilation = Compilation(self.trace, cache_dir, scratch)
+    def compiled_source(self, cache: StepCache, scratch: Path) -> str:
+        compilation = Compilation(self.trace, cache, scratch)
         try:
-            if not compilation.load():
+            if compilation.entry is None:
                 compilation.start()
-                while not compilation.wait(1):
-                    pass
+            while compilation.entry is None:
+                compilation.wait(1)
         except NotCompilable as reason:
             raise NotExportable(str(reason)) from reason
         finally:
             compilation.stop()
-        with zipfile.ZipFile(compilation.package) as package:
-            sources = sorted(name for name in package.namelist() if name.endswith(".cpp"))
-            titles = ("".join(PurePosixPath(name).suffixes).lstrip(".") for name in sources)
-            parts = zip(titles, map(package.read, sources), strict=True)
-            source = "\n".join(f"// ==== {title} ====\n{code.decode(errors='replace')}" for title, code in parts)
-        return _BUILD_NOTES.sub("", source)
+        sources = [name for name in sorted(compilation.entry, reverse=True) if name.endswith((".py", ".cpp"))]
+        return "\n".join(f"==== {name} ====\n{compilation.entry[name].decode()}" for name in sources)
 
     def dot(self) -> str:
         boxes = {node: self._box(node) for node in self.trace.graph.graph.nodes}

@@ -58,6 +58,11 @@ class Examples:
     def unpadded(self, flat: list[Array]) -> list[Array]:
         return self.padding.cut(flat, self.padding.lengths(flat).max()) if self.padding else flat
 
+    @property
+    def is_lazy(self) -> bool:
+        """Whether an input's rows are made on demand, and perhaps anew in each epoch."""
+        return bool(self._lazy)
+
     def in_epoch(self, seed: int, epoch: int) -> "Examples":
         """With this epoch's flips and crops."""
         return replace(self, dataset=self.dataset.varied(seed, epoch)) if self._lazy else self

@@ -35,6 +35,6 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> CheckedSpec:
             "model_fails",
         )
     if spec.resume_from:
-        trainer = Trainer(plan, Engine(plan, Step(plan, module), scratch, scratch))
+        trainer = Trainer(plan, Engine(plan, Step(plan, module)))
         checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from])
     return CheckedSpec(plan.spec, plan.warnings, plan.progress())

@@ -15,6 +15,7 @@ from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
+from onnxfit.training.compiling.cache import StepCache
 from onnxfit.training.engine import Engine
 from onnxfit.training.hardware import make_repeatable, useful_threads
 from onnxfit.training.initialisation import initialise
@@ -23,26 +24,28 @@ from onnxfit.training.network import build_module
 from onnxfit.training.step import Step
 
 
-def run(name: str, spec: JobSpec, files: Mapping[str, Path], threads: int, cache_dir: Path, scratch: Path) -> Path:
+def run(
+    name: str, spec: JobSpec, files: Mapping[str, Path], threads: int, cache_dir: Path, cache_bytes: int, scratch: Path
+) -> Path:
     """`threads` are those that a worker offers a job. They are part of what names a compiled step in the cache."""
     make_repeatable()
     torch.set_num_threads(1)
     plan = make_plan(spec, files, scratch)
     step = Step(plan, build_module(plan, CPU))
     if plan.spec.resume_from:
-        trainer = Trainer(plan, Engine(plan, step, cache_dir, scratch))
+        trainer = Trainer(plan, Engine(plan, step))
         checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[plan.spec.resume_from])
     else:
         initialise(plan, step.module)
     path = scratch / "graph"
     try:
-        path.write_bytes(_content(name, plan, step, threads, cache_dir, scratch))
+        path.write_bytes(_content(name, plan, step, threads, StepCache(cache_dir, cache_bytes), scratch))
     except NodeFailed as failure:
         raise NotExportable(f"the model fails on this data, at {failure}") from failure
     return path
 
 
-def _content(name: str, plan: Plan, step: Step, threads: int, cache_dir: Path, scratch: Path) -> bytes:
+def _content(name: str, plan: Plan, step: Step, threads: int, cache: StepCache, scratch: Path) -> bytes:
     match name:
         case "loss.onnx" | "gradient.onnx":
             return loss_graph(plan, step.module, with_gradients=name == "gradient.onnx")
@@ -53,5 +56,5 @@ def _content(name: str, plan: Plan, step: Step, threads: int, cache_dir: Path, s
     torch.set_num_threads(useful_threads(plan, step.module, threads))
     traced = TracedStep(plan, step)
     if name == "step.optimized.txt":
-        return traced.compiled_source(cache_dir, scratch).encode()
+        return traced.compiled_source(cache, scratch).encode()
     return (traced.dot() if name == "step.dot" else traced.listing()).encode()

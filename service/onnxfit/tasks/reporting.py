@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+
+import numpy as np
 
 from onnxfit.messages import Channel, CurvePoints, Report
 from onnxfit.records import Notice
@@ -22,7 +24,8 @@ class Reporter(Listener):
         self.origin = origin
         self.trainer, self.channel, self.scratch = trainer, channel, scratch
         self.checkpoint_seconds = checkpoint_seconds
-        self._curves: dict[tuple[str, str], CurvePoints] = {}
+        self._steps: list[StepsDone] = []
+        self._epochs: list[EpochDone] = []
         self._progress = trainer.plan.progress()
         self._told: set[str] = set()
         self._saves = 0
@@ -31,16 +34,11 @@ class Reporter(Listener):
         self._last_seen: tuple[float, int, int] | None = None  # the time, the steps and the rows
 
     def on_steps(self, event: StepsDone) -> None:
-        if not (steps := event.steps.tolist()):
-            return
-        for name, values in event.values.items():
-            self._add(name, "step", [event.epoch] * len(steps), steps, values.tolist())
-        loss = float(event.values["train/loss"].mean())
-        self._progress.loss = loss if math.isfinite(loss) else None
+        if len(event.steps):
+            self._steps.append(event)
 
     def on_epoch(self, event: EpochDone) -> None:
-        for name, value in event.values.items():
-            self._add(name, "epoch", [event.epoch], [event.step], [value])
+        self._epochs.append(event)
 
     def on_pause(self) -> None:
         now = time.monotonic()
@@ -58,19 +56,13 @@ class Reporter(Listener):
         if with_checkpoint:
             self._saves += 1
             checkpoint.save(trainer, self.origin, path := self.scratch / f"checkpoint-{self._saves}.safetensors")
-        curves, self._curves = list(self._curves.values()), {}
+        if self._steps:
+            loss = float(self._steps[-1].values["train/loss"].mean())
+            progress.loss = loss if math.isfinite(loss) else None
+        curves = [*_step_curves(self._steps), *_epoch_curves(self._epochs)]
+        self._steps, self._epochs = [], []
         self.channel.send(Report(progress.model_copy(), trainer.rows_trained, curves, path, warnings=self._warnings()))
         self._next_report = time.monotonic() + _REPORT_SECONDS
-
-    def _add(
-        self, name: str, per: Literal["epoch", "step"], epochs: list[int], steps: list[int], values: list[float]
-    ) -> None:
-        if (name, per) not in self._curves:
-            self._curves[name, per] = CurvePoints(name, per, [], [], [])
-        points = self._curves[name, per]
-        points.epoch.extend(epochs)
-        points.step.extend(steps)
-        points.value.extend(values)
 
     def _measure_speed(self) -> None:
         seen = (time.monotonic(), self.trainer.steps_done, self.trainer.rows_trained)
@@ -89,3 +81,18 @@ class Reporter(Listener):
         new = [Notice(code=code, detail=text) for code, text in details.items() if text and code not in self._told]
         self._told.update(notice.code for notice in new)
         return new
+
+
+def _step_curves(events: list[StepsDone]) -> Iterator[CurvePoints]:
+    if events:
+        epochs = np.repeat([each.epoch for each in events], [len(each.steps) for each in events])
+        steps = np.concatenate([each.steps for each in events])
+        for name in events[0].values:
+            yield CurvePoints(name, "step", epochs, steps, np.concatenate([each.values[name] for each in events]))
+
+
+def _epoch_curves(events: list[EpochDone]) -> Iterator[CurvePoints]:
+    """Not every epoch is validated."""
+    for name in dict.fromkeys(name for each in events for name in each.values):
+        points = [(each.epoch, each.step, each.values[name]) for each in events if name in each.values]
+        yield CurvePoints(name, "epoch", *map(np.array, zip(*points, strict=True)))

@@ -21,14 +21,17 @@ from onnxfit.runtime.judging import judge_for
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.tasks.reporting import Reporter
 from onnxfit.training import checkpoint, requirements
+from onnxfit.training.compiling.cache import StepCache
+from onnxfit.training.compiling.native import KernelFailed
 from onnxfit.training.engine import Engine
 from onnxfit.training.evaluation import Measured, by_judge, evaluate
-from onnxfit.training.hardware import choose_device, make_repeatable, useful_threads
+from onnxfit.training.hardware import choose_device, make_repeatable, tuned, useful_threads
 from onnxfit.training.initialisation import initialise
 from onnxfit.training.loop import Trainer, divergence
 from onnxfit.training.network import build_module, trained_values
 from onnxfit.training.rate_search import choose_rates
 from onnxfit.training.step import Step
+from onnxfit.training.switch import Workshop
 from onnxfit.training.verification import verify, verify_loss_graphs
 
 
@@ -38,6 +41,8 @@ def run(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | 
         return _retrain(assignment, channel, scratch)
     except NodeFailed as failure:
         raise TrainingFailed(f"The model failed on this data, at {failure}.", "model_fails") from failure
+    except KernelFailed as failure:
+        raise TrainingFailed(f"The model failed on this data: {failure}.", "model_fails") from failure
     except JudgeFailed as failure:
         raise TrainingFailed(f"The model failed on this data in onnxruntime: {failure}", "model_fails") from failure
     except torch.OutOfMemoryError as error:
@@ -62,7 +67,8 @@ def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrain
             "inputs may need the scaling or the column order that it was trained with, or the target other units."
         )
         channel.send(Report(warnings=[Notice(code="inputs_may_need_scaling", detail=detail)]))
-    finished, best_epoch = _train(plan, module, assignment, channel, scratch)
+    with tuned(device, assignment.cache_dir):
+        finished, best_epoch = _train(plan, module, assignment, channel, scratch)
     if not finished:
         return None
 
@@ -95,7 +101,8 @@ def _train(
 ) -> tuple[bool, int | None]:
     """Whether it got to the end, and early stopping's best epoch. The optimizer's state lives only during this call."""
     origin, should_stop = checkpoint.origin_of(plan.source), channel.stop_requested
-    with closing(Engine(plan, Step(plan, module), assignment.cache_dir, scratch)) as engine:
+    workshop = Workshop(StepCache(assignment.cache_dir, assignment.cache_bytes), scratch, assignment.threads)
+    with closing(Engine(plan, Step(plan, module), workshop)) as engine:
         trainer = Trainer(plan, engine)
         if assignment.checkpoint:
             checkpoint.restore(trainer, assignment.checkpoint)

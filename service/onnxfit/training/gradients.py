@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from onnxfit.training.row_operators import shared_places, sum_rows
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -17,8 +19,8 @@ class Rows:
 
     @classmethod
     def summed(cls, indices: Tensor, values: Tensor) -> "Rows":
-        places = torch.searchsorted(indices.sort().values, indices)
-        return cls(indices, torch.zeros_like(values).index_add(0, places, values), places)
+        places = shared_places(indices)
+        return cls(indices, sum_rows(values, places), places)
 
     def for_each_index(self) -> Tensor:
         return self.values.index_select(0, self.places)

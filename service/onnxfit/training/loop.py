@@ -17,7 +17,8 @@ from onnxfit.training.listeners import EpochDone, Listener, StepsDone
 from onnxfit.training.tally import Tally
 
 # Steps are taken in runs, so that gathering rows and telling listeners cost little even beside a very fast step.
-_RUN_SECONDS, _RUN_BYTES, _RUN_STEPS = 0.05, 2**22, 2048
+_RUN_SECONDS, _RUN_STEPS = 0.05, 2**13
+_GROWTH = 4  # the first runs are short, so that `compile: auto` can decide early
 
 
 class Trainer:
@@ -29,8 +30,6 @@ class Trainer:
         changing = {name: self.step.module.weights[name] for name in plan.changing}
         self.stopper = EarlyStopper(plan.spec.early_stopping, changing) if plan.spec.early_stopping else None
         self._run_length = 1
-        batch_bytes = engine.batch_size * sum(each.nbytes for each in plan.train.take(plan.train.rows[:1]))
-        self._longest_run = int(np.clip(_RUN_BYTES // max(batch_bytes, 1), 1, _RUN_STEPS))
 
     @property
     def epoch(self) -> int:
@@ -72,9 +71,8 @@ class Trainer:
         rows = left[: count * size].reshape(count, -1)
         steps = np.arange(self.steps_done, self.steps_done + count)
         rates = self._rates(epoch, steps)
-        arrays = examples.take(rows.reshape(-1))
-        examples.expect(left[rows.size : 2 * rows.size])
-        measures = self.engine.run(arrays, steps, rates)
+        batches = self.engine.feeder.batches(examples, rows, left[rows.size : 2 * rows.size])
+        measures = self.engine.run(batches, steps, rates)
         finite = np.isfinite(measures).all(axis=(1, 2))
         if not finite.all():
             count = int(finite.argmin()) + 1
@@ -83,7 +81,8 @@ class Trainer:
         self.rows_trained += rows[:count].size
         if count == self._run_length or time.perf_counter() - started > _RUN_SECONDS:
             fitting = int(count * _RUN_SECONDS / (time.perf_counter() - started))
-            self._run_length = max(1, min(fitting, self._longest_run))
+            most = min(_RUN_STEPS, _GROWTH * count, self.engine.feeder.most_steps(size) or _RUN_STEPS)
+            self._run_length = max(1, min(fitting, most))
         taken = np.flatnonzero(measures[:count, 1].any(axis=1))
         values = self.step.curves.named(measures[taken, 0]) | self._rate_curves(rates[taken].T)
         return StepsDone(epoch, steps[taken] + 1, values)

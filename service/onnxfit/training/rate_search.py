@@ -97,9 +97,9 @@ class _Search:
             if self.should_stop():
                 return math.inf
             self.budget -= 1
-            arrays = self.plan.train.take(self.batches[at])
-            self.plan.train.expect(self.batches[(at + 1) % self.steps])
-            measures = self.engine.run(arrays, numbers[at : at + 1], rates[at : at + 1])
+            rows, following = self.batches[at : at + 1], self.batches[(at + 1) % self.steps]
+            batches = self.engine.feeder.batches(self.plan.train, rows, following)
+            measures = self.engine.run(batches, numbers[at : at + 1], rates[at : at + 1])
             loss = float(self.engine.step.curves.named(measures[:, 0])["train/loss"][0])
             first = first or abs(loss)
             if not loss < 1e4 * first + 1:

@@ -77,7 +77,9 @@ async def get_job_graph(service: Service, folder: RequestFolder, id: Id, name: G
     threads = await run_in_threadpool(_threads_of_a_job, service)
     cache = {"cache_dir": service.settings.cache_folder, "cache_bytes": int(service.settings.cache_size)}
     try:
-        path = await service.run_task("export_graph", folder, name=name, spec=spec, files=files, threads=threads, **cache)
+        path = await service.run_task(
+            "export_graph", folder, name=name, spec=spec, files=files, threads=threads, **cache
+        )
     except OnnxfitError:
         await run_in_threadpool(_inputs_of, service, id)  # if something was deleted meanwhile, that is the cause
         raise

@@ -1,33 +1,30 @@
 """Traces a whole step, forward, backward and update, into one flat graph of torch's own operators."""
 
-import hashlib
-import math
-import platform
-from collections.abc import Sequence
+import time
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from onnxfit.errors import first_line
+from onnxfit.planning.plan import Plan
 from onnxfit.runtime.interpreter import NodeFailed
+from onnxfit.training.compiling.cache import key_of
+from onnxfit.training.compiling.request import Signature
+from onnxfit.training.network import on_device
+from onnxfit.training.row_operators import take_rows
 from onnxfit.training.step import Step
 
 aten = torch.ops.aten
-_RECIPE = 1  # goes up when the compiler's options change, so that older entries in the cache are not used
+_CACHED_BYTES = 2**20
 
 
 class NotCompilable(Exception):
     """Says why the step has to run eagerly."""
-
-
-class Signature(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
 
 
 @dataclass
@@ -38,17 +35,26 @@ class Trace:
     constants: list[Tensor]
     signatures: list[Signature]
     tables: list[int]  # after the measures come indices and new rows for each of these places in the state
+    threads: int
+    seconds: float  # that tracing took
 
     @cached_property
     def key(self) -> str:
         """Equal for two steps that can share compiled code on this machine."""
         devices = {each.device for each in self.signatures if each.device.type == "cuda"}
-        hardware = [_processor(), *(torch.cuda.get_device_name(device) for device in devices)]
-        parts = (_RECIPE, torch.__version__, hardware, torch.get_num_threads(), self.signatures, self.graph.code)
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        return key_of(sorted(map(torch.cuda.get_device_name, devices)), self.threads, self.signatures, self.graph.code)
+
+    @property
+    def results(self) -> int:
+        return 1 + 2 * len(self.tables)
 
 
-def trace(step: Step, flat_batch: Sequence[Any], factors: Tensor) -> Trace:
+def trace(plan: Plan, step: Step) -> Trace:
+    """Of a step on a full batch."""
+    start = time.perf_counter()
+    step.objective.network.train()
+    flat_batch = on_device(plan.train.take(plan.train.rows[: plan.length.rows_per_step]), step.device)
+    factors = step.factors(np.ones((1, len(step.groups))))[0]
     if not all(isinstance(each, Tensor) for each in flat_batch):
         raise NotCompilable("the model takes text, or a type that torch lacks")
     state = step.state()
@@ -60,8 +66,7 @@ def trace(step: Step, flat_batch: Sequence[Any], factors: Tensor) -> Trace:
         tables[:] = [next(at for at, each in enumerate(flat) if each is new.table) for new in left]
         return measures, *(each for new in left for each in (new.indices, new.rows))
 
-    on_cpu: dict[Any, Any] = {aten.mm.default: _small_product, aten.addmm.default: _small_linear}
-    rewrites = on_cpu if step.device.type == "cpu" else {}
+    rewrites: dict[Any, Any] = {aten.index_select.default: _far_rows} if step.device.type == "cpu" else {}
     arguments = [*state, *flat_batch, factors]
     try:
         graph = make_fx(whole, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
@@ -71,8 +76,8 @@ def trace(step: Step, flat_batch: Sequence[Any], factors: Tensor) -> Trace:
         raise NotCompilable(f"tracing failed: {first_line(error)}") from error
     graph.graph.eliminate_dead_code()
     constants = _lift_constants(graph)
-    signatures = [Signature(tuple(each.shape), each.dtype, each.device) for each in (*constants, *arguments)]
-    return Trace(graph, constants, signatures, tables)
+    signatures = [Signature(tuple(t.shape), t.stride(), t.dtype, t.device) for t in (*constants, *arguments)]
+    return Trace(graph, constants, signatures, tables, torch.get_num_threads(), time.perf_counter() - start)
 
 
 def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
@@ -95,26 +100,7 @@ def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
     return constants
 
 
-def _is_small(left: Tensor, right: Tensor) -> bool:
-    """Whether a call into the matrix library would cost more than it saves."""
-    sizes = (*left.shape, right.shape[1])
-    return left.is_floating_point() and math.prod(sizes) <= (2**20 if min(sizes) <= 16 else 2**16)
-
-
-def _small_product(left: Tensor, right: Tensor) -> Any:
-    """As a multiplication and a sum, which the compiler fuses with what comes before and after."""
-    return (left.unsqueeze(2) * right.unsqueeze(0)).sum(1) if _is_small(left, right) else NotImplemented
-
-
-def _small_linear(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
-    plain = beta == alpha == 1
-    return bias + _small_product(left, right) if plain and _is_small(left, right) else NotImplemented
-
-
-def _processor() -> str:
-    """Compiled code uses every instruction that this processor has."""
-    try:
-        with open("/proc/cpuinfo") as lines:  # noqa: PTH123
-            return next(line for line in lines if line.startswith(("flags", "Features")))
-    except (OSError, StopIteration):
-        return f"{platform.machine()} {platform.processor()} {torch.backends.cpu.get_cpu_capability()}"
+def _far_rows(table: Tensor, dim: int, indices: Tensor) -> Any:
+    """Rows of a table that is too large for the processor's caches are best fetched ahead, before any arithmetic."""
+    is_far = dim == 0 and indices.ndim == 1 and table.is_contiguous() and table.nbytes > _CACHED_BYTES
+    return take_rows(table, indices) if is_far else NotImplemented

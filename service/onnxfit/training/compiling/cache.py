@@ -1,0 +1,101 @@
+"""Compiled steps on disk. Jobs on one machine share them, and the least recently used go first."""
+
+import hashlib
+import os
+import platform
+import shutil
+import zipfile
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from uuid import uuid4
+
+import torch
+
+Entry = Mapping[str, bytes]  # files, by name
+
+
+@dataclass(frozen=True)
+class StepCache:
+    folder: Path
+    most_bytes: int
+
+    @property
+    def inductor_folder(self) -> Path:
+        """Where torch keeps the kernels that it compiles for a GPU. It counts as one entry."""
+        return self.folder / "steps" / "inductor"
+
+    def has(self, key: str) -> bool:
+        return self._path(key).exists()
+
+    def get(self, key: str) -> Entry | None:
+        """None if it is missing or damaged."""
+        path = self._path(key)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                entry = {name: archive.read(name) for name in archive.namelist()}
+        except (OSError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return entry
+
+    def put(self, key: str, entry: Entry) -> None:
+        """A cache that cannot be written costs time, and fails no job."""
+        path = self._path(key)
+        partial = path.with_name(f"{uuid4().hex}.partial")
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds code that jobs run
+            try:
+                with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                    for name, content in entry.items():
+                        archive.writestr(name, content)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            self._trim()
+
+    def _path(self, key: str) -> Path:
+        return self.folder / "steps" / f"{key}.zip"
+
+    def _trim(self) -> None:
+        room = self.most_bytes
+        for _, size, path in sorted(map(_use_of, (self.folder / "steps").iterdir()), reverse=True):
+            room -= size
+            if room < 0 and path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            elif room < 0:
+                path.unlink(missing_ok=True)
+
+
+def key_of(*parts: object) -> str:
+    """Compiled code uses every instruction that this processor has, and this torch's internals."""
+    return hashlib.sha256(repr((_recipe(), torch.__version__, _processor(), parts)).encode()).hexdigest()
+
+
+def _use_of(path: Path) -> tuple[float, int, Path]:
+    """When it was last used, and its size. Another job may remove it meanwhile."""
+    found = []
+    for each in (path, *path.rglob("*")):
+        with suppress(OSError):
+            found.append(each.stat())
+    return max((each.st_mtime for each in found), default=0), sum(each.st_size for each in found), path
+
+
+@cache
+def _recipe() -> str:
+    """Entries made by another version of this package are not used."""
+    sources = sorted(each for each in Path(__file__).parent.iterdir() if each.suffix in (".py", ".cpp"))
+    return hashlib.sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()
+
+
+@cache
+def _processor() -> str:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next(line for line in lines if line.startswith(("flags", "Features")))
+    except (OSError, StopIteration):
+        return f"{platform.machine()} {platform.processor()} {torch.backends.cpu.get_cpu_capability()}"

@@ -1,0 +1,88 @@
+"""Guesses what compiling would cost and what it would gain, for `compile: auto`."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from onnxfit.planning.padding import Padding
+from onnxfit.planning.plan import Plan
+from onnxfit.training.compiling.cache import StepCache, key_of
+from onnxfit.training.compiling.tracing import Trace
+from onnxfit.training.feeding import Batches
+
+_TRACING = (0.1, 0.012)  # seconds: a fixed part, and a part for each node of the model
+_COMPILING = (5000, 25)  # the same for each node of the trace, in units of the time that tracing took for one node
+# Operators whose names have these in them stay calls into a library.
+_LIBRARY_WORDS = ("mm", "linear", "conv", "attention", "rnn", "lstm", "gru", "_fused_", "onnxfit")
+_LONG_CALL_SECONDS = 20e-6  # a shorter call is mostly overhead
+_KEPT_OF_LOOPS, _KEPT_OF_OVERHEAD = 0.7, 0.1
+
+
+@dataclass(frozen=True)
+class Experience:
+    """What an earlier job of the same form found. It is only a hint: the trace alone decides which code runs."""
+
+    key: str  # of the compiled step
+    tracing_seconds: float
+    step_seconds: float
+
+    @classmethod
+    def recall(cls, cache: StepCache, form: str) -> "Experience | None":
+        entry = cache.get(form)
+        return None if entry is None else cls(**json.loads(entry["experience.json"]))
+
+    def keep(self, cache: StepCache, form: str) -> None:
+        cache.put(form, {"experience.json": json.dumps(asdict(self)).encode()})
+
+
+def form_of(plan: Plan, device: torch.device) -> str:
+    """Likely equal for two jobs that share a compiled step, and known without tracing."""
+    spec, examples = plan.spec, plan.train
+    return key_of(
+        [node.op_type for node in plan.program.graph.walk()],
+        [each.stored.shape for each in plan.weights.values()],
+        [(group.optimizer.kind, len(group.weights), len(group.sparse)) for group in plan.groups],
+        [term.spec.kind for term in examples.terms],
+        [each.shape[1:] for each in examples.take(examples.rows[:1])],
+        (plan.length.rows_per_step, spec.accumulation, spec.precision, device.type, torch.get_num_threads()),
+    )
+
+
+def tracing_seconds(plan: Plan) -> float:
+    return _TRACING[0] + _TRACING[1] * plan.spec.accumulation * sum(1 for _ in plan.program.graph.walk())
+
+
+def compiling_seconds(trace: Trace) -> float:
+    """Tracing shows how fast this machine is."""
+    nodes = len(trace.graph.graph.nodes)
+    return trace.seconds / (nodes + 50) * (_COMPILING[0] + _COMPILING[1] * nodes)
+
+
+class StepProfile(TorchDispatchMode):
+    """Times the operators of a run of eager steps. A GPU's return at once, so there all counts as overhead."""
+
+    def __init__(self, batches: Batches, padding: Padding | None) -> None:
+        super().__init__()
+        self.steps, self.growth = len(batches.places), 1.0
+        if padding and batches.lengths is not None:  # which a compiled step computes, and an eager one cuts off
+            self.growth = batches.columns[padding.mask].shape[1] / batches.lengths.mean()
+        self.in_libraries = self.in_loops = 0.0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        start = time.perf_counter()
+        result = operator(*args, **(kwargs or {}))
+        seconds = max(0, time.perf_counter() - start - _LONG_CALL_SECONDS)
+        if any(word in operator.name() for word in _LIBRARY_WORDS):
+            self.in_libraries += seconds
+        else:
+            self.in_loops += seconds
+        return result
+
+    def compiled_seconds(self, eager_seconds: float) -> float:
+        libraries, loops = self.in_libraries / self.steps, self.in_loops / self.steps
+        overhead = max(0, eager_seconds - libraries - loops)
+        return self.growth * (libraries + _KEPT_OF_LOOPS * loops) + _KEPT_OF_OVERHEAD * overhead

@@ -1,0 +1,58 @@
+"""Carries a traced graph to another process, node for node.
+
+torch's own pickle traces the graph's code again, and so turns a node with no tensor argument, even a random draw, into
+a constant.
+"""
+
+import importlib
+import pickle
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
+
+
+@dataclass(frozen=True)
+class _Result:
+    of_node: int
+
+
+def dumps(module: fx.GraphModule) -> bytes:
+    results = {node: _Result(at) for at, node in enumerate(module.graph.nodes)}
+    return pickle.dumps(
+        [
+            (
+                node.op,
+                node.name,
+                str(node.target).split(".") if isinstance(node.target, OpOverload) else node.target,
+                fx.map_arg((node.args, node.kwargs), results.__getitem__),
+            )
+            for node in results
+        ]
+    )
+
+
+def loads(content: bytes) -> fx.GraphModule:
+    graph = fx.Graph()
+    nodes: list[fx.Node] = []
+
+    def resolved(argument: Any) -> Any:
+        return nodes[argument.of_node] if isinstance(argument, _Result) else argument
+
+    for kind, name, target, arguments in pickle.loads(content):
+        if isinstance(target, list):
+            if target[0] == "onnxfit":
+                _define_our_operator(target[1])
+            target = reduce(getattr, target, torch.ops)
+        nodes.append(graph.create_node(kind, target, *map_aggregate(arguments, resolved), name=name))
+    return fx.GraphModule(torch.nn.Module(), graph)
+
+
+def _define_our_operator(name: str) -> None:
+    for module in ("onnxfit.training.row_operators", "onnxfit.runtime.module"):  # the second is slow to import
+        if not hasattr(torch.ops.onnxfit, name):
+            importlib.import_module(module)

@@ -1,0 +1,30 @@
+"""What a job asks of the compiler's process, and the names of the files that it gets back."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from onnxfit.training.compiling.cache import StepCache
+
+WRAPPER, CONSTANTS, KERNELS, NATIVE = "step.py", "constants.pt", "kernels.so", "native.so"
+
+
+class Signature(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Request:
+    graph: bytes
+    signatures: list[Signature]
+    results: int
+    threads: int
+    cache: StepCache
+
+    @property
+    def on_cpu(self) -> bool:
+        return all(each.device.type == "cpu" for each in self.signatures)
