@@ -1,4 +1,6 @@
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -7,6 +9,7 @@ from onnxfit.cgroups import cpu_quotas, usable_memory
 from onnxfit.cores import Cores
 from onnxfit.settings import Settings
 from onnxfit.store import Store, workers
+from onnxfit.worker import run_workers
 from onnxfit.worker.hardware import share_of_cores
 from tests.service import Program, eventually
 
@@ -82,6 +85,24 @@ def cores(numbers=range(12), machine="a", **quotas):
 )
 def test_cores_and_quotas_are_divided_among_those_that_can_use_them(own, others, threads):
     assert own.share_beside(others) == threads
+
+
+@pytest.mark.parametrize(("given", "threads"), [(None, 4), (7, 7)])
+def test_workers_of_one_process_divide_its_cores_unless_told_a_number(tmp_path, monkeypatch, given, threads):
+    monkeypatch.setattr(Cores, "of_this_process", cores)
+    settings = Settings(data_dir=tmp_path, database_url=None, storage_url=None, device="cpu", threads=given)
+    with Store(settings) as store, ThreadPoolExecutor(1) as pool:
+
+        def listed():
+            with store.database.read() as tx:
+                return [each.threads for each in workers.page(tx, None, 9).items]
+
+        running = pool.submit(run_workers, store, settings, 3, stop := threading.Event())
+        try:
+            eventually(lambda: listed() == [threads] * 3, seconds=60)
+        finally:
+            stop.set()
+        running.result()
 
 
 def test_worker_process_takes_a_share_for_as_long_as_it_lives(tmp_path):

@@ -89,7 +89,7 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
 
 def curves_download(curves: Chunked) -> StreamingResponse:
     """The JSON of `Curves`."""
-    return StreamingResponse(_gathered(_curves_json(curves)), media_type="application/json")
+    return StreamingResponse(_gathered(curves_json(curves)), media_type="application/json")
 
 
 def curves_csv_download(job_id: str, curves: Chunked, per: str) -> StreamingResponse:
@@ -101,7 +101,7 @@ def curves_svg_download(title: str, curves: Chunked, per: str) -> Response:
     return Response(curves_svg(title, curves, per), headers=_INERT, media_type="image/svg+xml")
 
 
-def _curves_json(curves: Chunked) -> Iterator[bytes]:
+def curves_json(curves: Chunked) -> Iterator[bytes]:
     yield b'{"curves":{'
     for index, (name, chunks) in enumerate(curves.items()):
         yield (b"," if index else b"") + to_json(name)

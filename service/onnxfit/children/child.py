@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import psutil
@@ -119,8 +120,8 @@ class Child:
 
     def _find_descendants(self) -> None:
         with suppress(psutil.Error):
-            if self._handle.status() != psutil.STATUS_ZOMBIE:
-                self._descendants = self._handle.children(recursive=True)
+            if self._handle.is_running() and self._handle.status() != psutil.STATUS_ZOMBIE:
+                self._descendants = _descendants_of(self._handle)
 
 
 def run_task(task: str, limits: Limits, /, **arguments: Any) -> Any:
@@ -135,6 +136,27 @@ def run_task(task: str, limits: Limits, /, **arguments: Any) -> Any:
     child.kill()
     threading.Thread(target=child.close, name="reaper", daemon=True).start()
     return message.value
+
+
+def _descendants_of(process: psutil.Process) -> list[psutil.Process]:
+    if not Path("/proc/thread-self/children").exists():
+        return process.children(recursive=True)  # slow, as it reads of every process on the machine
+    found, parents = [], [process.pid]
+    while parents:
+        for pid in _children_of(parents.pop()):
+            with suppress(psutil.Error):
+                found.append(psutil.Process(pid))
+                parents.append(pid)
+    return found
+
+
+def _children_of(pid: int) -> list[int]:
+    found: list[int] = []
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                found += map(int, (thread / "children").read_bytes().split())
+    return found
 
 
 def _private_memory(process: psutil.Process) -> int:

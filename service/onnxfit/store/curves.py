@@ -24,7 +24,8 @@ class Curve:
     def __init__(self, after_step: int, folder: Path | None) -> None:
         self._after_step = after_step
         self._sizes: list[int] = []
-        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115
+        place = str(folder) if folder else None
+        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=place)  # noqa: SIM115
         weakref.finalize(self, self._file.close)  # it outlives the route, for as long as the client keeps reading
 
     def extend(self, packed: bytes) -> None:
