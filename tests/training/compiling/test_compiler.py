@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from onnxfit.training.compiling.replay import Replay
 from tests import models
 from tests.training import plain_torch
 
@@ -66,3 +67,19 @@ def test_auto_trains_while_it_compiles_and_then_switches(bench):
     assert job.progress.compiled
     assert np.all(np.isfinite(job.curves["train/loss"]))
     assert job.result.after.loss < job.result.before.loss / 100
+
+
+@pytest.mark.slow
+def test_replayed_steps_on_shuffled_rows_equal_eager_ones_and_resume_to_the_same_bytes(bench, monkeypatch):
+    replayed, run = [], Replay.run
+    monkeypatch.setattr(Replay, "run", lambda self, *given: replayed.append(len(given[1])) or run(self, *given))
+    model, data = models.mlp((10, 40, 1)), models.regression(1000)
+    data["weight"] = (np.arange(1000) % 50 == 0).astype(np.float32)  # so that some batches are skipped
+    spec = {"epochs": 6, "sample_weight": "weight", "optimizer": {"learning_rate": 0.01}}
+    eager, job = (bench.train(model, data, compile=mode, **spec) for mode in ("off", "on"))
+
+    assert max(replayed) > 8
+    plain_torch.assert_same(job, models.initializers(eager.model), eager.curves["train/loss"])
+    stopped = bench.train(model, data, stop_at=40, compile="on", **spec)
+    stopped.stop_at = None
+    assert bench.attempt(stopped).path.read_bytes() == job.path.read_bytes()

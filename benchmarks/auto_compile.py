@@ -1,0 +1,96 @@
+"""Whole jobs with `compile: auto`, against the better of `on` and `off`, with an empty cache and with a full one.
+
+A job's length is the time that its steps take with `off`. A job is stopped once it has clearly lost.
+"""
+
+import argparse
+import math
+import os
+import shutil
+import tempfile
+import time
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from _harness import Run, processor, run_job
+from onnx import TensorProto, helper, numpy_helper
+
+NETWORKS = {"small": ((10, 10, 10, 1), 10), "wide": ((1024, 1024, 1024, 1), 256)}  # layer sizes and batch size
+STEPS_PER_EPOCH = 100
+
+
+class Limited(Run):
+    def __init__(self, seconds, started):
+        super().__init__(started)
+        self.deadline = started + seconds
+
+    def stop_requested(self):
+        return time.perf_counter() > self.deadline
+
+
+def make_case(sizes, batch):
+    random, nodes, weights, last = np.random.default_rng(0), [], [], "X"
+    for layer, shape in enumerate(pairwise(sizes)):
+        if layer:
+            nodes.append(helper.make_node("Relu", [last], [last := f"hidden{layer}"]))
+        nodes.append(helper.make_node("Gemm", [last, f"W{layer}", f"b{layer}"], [last := f"sum{layer}"]))
+        weights.append(
+            numpy_helper.from_array(random.standard_normal(shape, np.float32) * shape[0] ** -0.5, f"W{layer}")
+        )
+        weights.append(numpy_helper.from_array(np.zeros(shape[1], np.float32), f"b{layer}"))
+    ends = [[helper.make_tensor_value_info(n, TensorProto.FLOAT, ["N", s])] for n, s in (("X", sizes[0]), (last, 1))]
+    graph = helper.make_graph(nodes, "network", *ends, weights)
+    x = random.standard_normal((batch * STEPS_PER_EPOCH, sizes[0]), np.float32)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return model, {"X": x, "target": np.sin(x[:, :1]) + x[:, 1:2]}
+
+
+def job(case, folder, threads, batch, mode, steps, limit=math.inf):
+    """Its seconds, infinite if it was stopped, and its `Run`."""
+    length = {"batch_size": batch, "epochs": math.ceil(steps / STEPS_PER_EPOCH), "max_steps": steps}
+    listener = partial(Limited, limit)
+    run = run_job(*case, folder, threads, listener=listener, compile=mode, optimizer={"learning_rate": 1e-4}, **length)
+    return time.perf_counter() - run.started if run.result else math.inf, run
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--seconds", nargs="+", type=float, default=[1, 30, 300])
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+    print(f"{processor()}, torch {torch.__version__}, {arguments.threads} threads on offer\n")
+    print("| network | job | cache | `off` | `on` | `auto` | `auto` over the better |\n" + "| --- " * 7 + "|")
+    for name in arguments.only:
+        sizes, batch = NETWORKS[name]
+        with tempfile.TemporaryDirectory() as folder:
+            timed = partial(job, make_case(sizes, batch), Path(folder), arguments.threads, batch)
+            rate = np.median(timed("off", 10**7, limit=5)[1].rows_per_second) / batch
+            for seconds in arguments.seconds:
+                compare(name, timed, Path(folder, "cache", "steps"), seconds, round(seconds * rate))
+
+
+def compare(name, timed, cache, seconds, steps):
+    def measure(mode, empty=False, limit=math.inf):
+        if empty:
+            shutil.rmtree(cache, ignore_errors=True)
+        rounds = 5 if seconds < 5 and not empty else 1
+        return np.median([timed(mode, steps, limit)[0] for _ in range(rounds)])
+
+    found = {"empty": {mode: measure(mode, empty=True) for mode in ("auto", "on")}}
+    found["full"] = {mode: measure(mode) for mode in ("on", "auto")}
+    off = measure("off", limit=(limit := 1.5 * found["empty"]["on"]))
+    for state, times in found.items():
+        cells = [
+            f"{each:.2f} s" if math.isfinite(each) else f"over {limit:.0f} s"
+            for each in (off, times["on"], times["auto"])
+        ]
+        ratio = times["auto"] / min(off, times["on"])
+        print(f"| {name} | {seconds:g} s | {state} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""What `compile: auto` decides, on a clock that only the steps and the compiler move."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from onnxfit.planning.planner import make_plan
+from onnxfit.runtime.values import CPU
+from onnxfit.training import switch
+from onnxfit.training.compiling.cache import StepCache
+from onnxfit.training.compiling.forecast import StepProfile
+from onnxfit.training.network import build_module
+from onnxfit.training.step import Step
+from tests import models
+
+EAGER, TRACING, COMPILING = 1e-3, 0.2, 12.0
+
+
+class Machine:
+    """A step's speed once compiled is `truly`, though the profile says `expected`."""
+
+    def __init__(self, bench, monkeypatch, truly, expected):
+        self.bench, self.truly, self.now, self.compiler_left = bench, truly, 0.0, None
+        self.cache = StepCache(bench.scratch(), 2**20)
+        monkeypatch.setattr(switch, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        monkeypatch.setattr(switch, "trace", self.trace)
+        monkeypatch.setattr(switch, "Compilation", self.compilation)
+        monkeypatch.setattr(switch, "runner_for", lambda *_: self.runner(truly))
+        monkeypatch.setattr(switch.forecast, "compiling_seconds", lambda _: COMPILING)
+        monkeypatch.setattr(StepProfile, "compiled_seconds", lambda *_: expected)
+
+    def trace(self, *_):
+        self.now += TRACING
+        return SimpleNamespace(key="step", seconds=TRACING)
+
+    def compilation(self, trace, *_):
+        def start():
+            made.process, self.compiler_left = True, COMPILING
+
+        def wait(seconds):
+            self.now += min(seconds, max(self.compiler_left, 0))
+            self.compiler_left -= seconds
+            if self.compiler_left <= 0:
+                self.cache.put("step", {})
+            return self.compiler_left <= 0
+
+        made = SimpleNamespace(trace=trace, process=None, start=start, wait=wait, stop=lambda: None)
+        made.load = lambda: self.cache.has("step") or None
+        return made
+
+    def runner(self, seconds):
+        def run(batches, steps, rates):
+            self.now += seconds * len(steps)
+            if self.compiler_left and self.compiler_left > 0 and self.cores > 1:
+                self.compiler_left -= seconds * len(steps)
+
+        return SimpleNamespace(run=run)
+
+    def job(self, steps, cores):
+        """Its seconds."""
+        spec = self.bench.check(models.mlp(), models.regression(320), compile="auto", epochs=steps // 10).spec
+        plan = make_plan(spec, self.bench.files, self.bench.scratch())
+        workshop = switch.Workshop(self.cache, self.bench.scratch(), cores)
+        job = switch.Switch(plan, Step(plan, build_module(plan, CPU)), self.runner(EAGER), workshop)
+        start, done, count, self.cores = self.now, 0, 1, cores
+        while done < steps:
+            numbers = np.arange(done, min(done + count, steps))
+            job.run(SimpleNamespace(places=numbers, lengths=None), numbers, None)
+            done, count = done + count, min(4 * count, 50)
+        job.close()
+        return self.now - start
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+@pytest.mark.parametrize("seconds", [0.1, 1, 10, 30, 300])
+@pytest.mark.parametrize("share", [0.02, 0.5, 0.95, 1.5])
+def test_it_is_within_a_tenth_of_the_better_choice(bench, monkeypatch, cores, seconds, share):
+    machine, steps = Machine(bench, monkeypatch, share * EAGER, share * EAGER), int(seconds / EAGER)
+
+    assert machine.job(steps, cores) <= 1.1 * min(seconds, TRACING + COMPILING + share * seconds)
+
+
+@pytest.mark.parametrize("seconds", [0.1, 1, 30])
+def test_it_takes_an_earlier_jobs_step_as_soon_as_that_pays(bench, monkeypatch, seconds):
+    machine = Machine(bench, monkeypatch, 0.02 * EAGER, 0.1 * EAGER)
+    machine.job(60_000, 2)
+
+    assert machine.job(int(seconds / EAGER), 2) <= 1.1 * min(seconds, TRACING + 0.02 * seconds)
+
+
+def test_it_goes_back_from_a_step_that_turns_out_slower_and_remembers(bench, monkeypatch):
+    machine = Machine(bench, monkeypatch, 2 * EAGER, 0.1 * EAGER)
+
+    assert 60 + TRACING < machine.job(60_000, 2) < 61
+    assert machine.job(60_000, 2) == pytest.approx(60)
