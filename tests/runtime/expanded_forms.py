@@ -28,11 +28,15 @@ NUMBERS = {
 }
 
 
+def nodes_of(text):
+    return [onnx.parser.parse_node(line.strip()) for line in text.replace("\n", ";").split(";") if line.strip()]
+
+
 class Form:
     """`text` makes `y` from the `feeds`, from `NUMBERS` and from `stored`, of which `trained` are parameters."""
 
     def __init__(self, text, feeds, stored=None, trained=(), opset=17, outputs=("y",)):
-        nodes = [onnx.parser.parse_node(line.strip()) for line in text.replace("\n", ";").split(";") if line.strip()]
+        nodes = nodes_of(text)
         read = {name for node in nodes for name in node.input}
         stored = {name: np.float32(number) for name, number in NUMBERS.items()} | (stored or {})
         self.feeds = {name: each for name, each in feeds.items() if name in read}

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
 
 from onnxfit.runtime import libraries
 from onnxfit.runtime.products import linear
 from tests import models
+from tests.runtime.expanded_forms import NUMBERS, nodes_of
 from tests.training import plain_torch
 
 pytestmark = pytest.mark.skipif(not libraries.has_onednn(), reason="this torch has no oneDNN")
@@ -63,7 +65,7 @@ def test_a_trace_holds_the_chosen_operator(tmp_path, onednn_calls):
     with libraries.chosen_by_timing(tmp_path):
         traced = make_fx(lambda each: with_gradients(linear, each), tracing_mode="fake")(operands())
 
-    assert traced.code.count("mkldnn._linear_pointwise") == 3
+    assert traced.code.count("onnxfit.onednn_product") == 3
     assert_close(traced(operands()), with_gradients(plain, operands()))
 
 
@@ -101,7 +103,7 @@ def test_timing_works_while_tracing_and_is_done_once(tmp_path, monkeypatch):
         linear(*operands())
         assert libraries.choices() == first
 
-    assert len(first) == traced.code.count("addmm.default") + traced.code.count("_linear_pointwise.default") == 1
+    assert len(first) == traced.code.count("addmm.default") + traced.code.count("onednn_product.default") == 1
 
 
 def test_the_first_to_write_a_choice_wins(tmp_path, monkeypatch):
@@ -140,3 +142,34 @@ def test_a_job_trains_on_onednn_and_keeps_to_it_when_resumed_elsewhere(bench, tm
     np.testing.assert_equal(models.initializers(job.model), models.initializers(whole.model))
     wanted = plain_torch.train(model, data, plain_torch.mse, lambda w: torch.optim.SGD(w.values(), 1e-4))
     plain_torch.assert_same(whole, *wanted)
+
+
+BLOCK = """
+    product = MatMul(X, W); hidden = Add(b, product); keys = Transpose<perm=[0, 2, 1]>(hidden)
+    raw = MatMul(hidden, keys); scores = Div(raw, width); shares = Softmax(scores); x = MatMul(shares, hidden)
+    mean = ReduceMean<axes=[-1]>(x); centred = Sub(x, mean); square = Pow(centred, two)
+    variance = ReduceMean<axes=[-1]>(square); lifted = Add(variance, eps); root = Sqrt(lifted)
+    unit = Div(centred, root); z = Mul(unit, g); inner = Div(z, root2); curve = Erf(inner); gate = Add(curve, one)
+    twice = Mul(z, gate); active = Mul(twice, half); y = MatMul(active, V)
+"""
+
+
+def test_a_transformer_block_trains_as_in_torch(bench, tmp_path, mode, onednn_calls):
+    def loss(w, batch):
+        hidden = batch["X"] @ w["W"] + w["b"]
+        x = (hidden @ hidden.mT / 16).softmax(-1) @ hidden
+        return F.mse_loss(F.gelu(F.layer_norm(x, [128], w["g"], eps=1e-3)) @ w["V"], batch["target"])
+
+    shapes = {"W": (128, 128), "V": (128, 128), "b": (128,), "g": (128,)}
+    stored = {name: models.random(seed, *shape, scale=0.1) for seed, (name, shape) in enumerate(shapes.items())}
+    stored |= {name: np.float32(NUMBERS[name]) for name in ("two", "eps", "root2", "one", "half")}
+    ends = [{name: ["N", 8, 128]} for name in ("X", "y")]
+    model = models.model_of(nodes_of(BLOCK), *ends, stored | {"width": np.float32(16)})
+    data = {"X": models.random(5, 64, 8, 128, scale=1), "target": models.random(6, 64, 8, 128)}
+    bench.cache_dir = tmp_path / "cache"
+    job = bench.train(model, data, optimizer={"kind": "sgd", "learning_rate": 1}, epochs=3, shuffle=False, compile=mode)
+
+    assert onednn_calls
+    assert job.progress.compiled == (mode == "on"), job.warnings
+    wanted = plain_torch.train(model, data, loss, lambda w: torch.optim.SGD(w.values(), 1))
+    plain_torch.assert_same(job, *wanted)

@@ -30,10 +30,22 @@ def blas_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return left.mm(right) if bias is None else torch.addmm(bias, left, right)
 
 
-def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     weight = right.t() if right.is_contiguous() else right.t().contiguous()  # it reads either order in place
     bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, bias, "none", [], "")
+
+
+def _outline(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1])
+
+
+# An operator of our own, since torch's compiler takes oneDNN's only with a weight that never changes.
+_OPERATORS = torch.library.Library("onnxfit", "FRAGMENT")
+_OPERATORS.define("onednn_product(Tensor left, Tensor right, Tensor? bias) -> Tensor")
+_OPERATORS.impl("onednn_product", _onednn_product, "CPU")
+torch.library.register_fake("onnxfit::onednn_product", _outline, lib=_OPERATORS)
+onednn_product: Product = torch.ops.onnxfit.onednn_product.default
 
 
 class Libraries:

@@ -29,7 +29,8 @@ def _products(x: Tensor, matrix: Tensor, bias: Tensor | None) -> tuple[Product, 
     if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
         return None
     (rows, inner), columns, transposed = x.shape, matrix.shape[1], not matrix.is_contiguous()
-    for_x = for_matrix = blas_product
+    for_x: Product = blas_product
+    for_matrix: Product = blas_product
     forward = chooser.product_for(rows, inner, columns, (not x.is_contiguous(), transposed))
     if torch.is_grad_enabled() and x.requires_grad:
         for_x = chooser.product_for(rows, columns, inner, (False, not transposed))

@@ -49,7 +49,8 @@ def _normalised(kernel: Callable[..., Tensor], means: list[Op], found: Found) ->
     fits = [each is None or (each.shape == shape and each.dtype == x.dtype) for each in (scale, bias)]
     if all(fits):
         return kernel(x, shape, scale, bias, epsilon)
-    y = kernel(x, shape, scale, None, epsilon) if fits[0] else kernel(x, shape, None, None, epsilon) * scale
+    y = kernel(x, shape, scale if fits[0] else None, None, epsilon)
+    y = y if scale is None or fits[0] else y * scale
     return y if bias is None else y + bias
 
 
