@@ -46,12 +46,11 @@ class Trainer:
             while self.steps_done < end:
                 if should_stop():
                     return False
-                event = self._take_steps(examples, epoch, order, end)
+                event, rates, diverged = self._take_steps(examples, epoch, order, end)
                 for listener in listeners:
                     listener.on_steps(event)
-                diverged = not all(np.isfinite(values).all() for values in event.values.values())
                 if diverged or self.steps_done == end:
-                    summary = self._end_epoch(epoch, validate=not diverged)
+                    summary = self._end_epoch(epoch, rates, validate=not diverged)
                     for listener in listeners:
                         listener.on_epoch(summary)
                 if diverged:
@@ -64,32 +63,28 @@ class Trainer:
         rows, spec = self.plan.train.rows, self.plan.spec
         return np.random.default_rng([spec.seed, 0, epoch]).permutation(rows) if spec.shuffle else rows
 
-    def _take_steps(self, examples: Examples, epoch: int, order: Array, end: int) -> StepsDone:
+    def _take_steps(self, examples: Examples, epoch: int, order: Array, end: int) -> tuple[StepsDone, Array, bool]:
+        """One run. Also returns the rates of its last step, and whether that step's loss is no longer finite."""
         started, size = time.perf_counter(), self.engine.batch_size
         left = order[self.steps_done % self.plan.length.steps_per_epoch * size :]
         count = max(1, min(self._run_length, end - self.steps_done, len(left) // size))  # a short batch runs alone
         rows = left[: count * size].reshape(count, -1)
         steps = np.arange(self.steps_done, self.steps_done + count)
-        rates = self._rates(epoch, steps)
+        rates = np.array([group.rate * group.scheduler.factors(epoch, steps) for group in self.step.groups]).T
         batches = self.engine.feeder.batches(examples, rows, left[rows.size : 2 * rows.size])
         measures = self.engine.run(batches, steps, rates)
-        finite = np.isfinite(measures).all(axis=(1, 2))
-        if not finite.all():
-            count = int(finite.argmin()) + 1
+        if diverged := not np.isfinite(measures).all():
+            count = int(np.isfinite(measures).all(axis=(1, 2)).argmin()) + 1
         self.tally.add(measures[:count])
         self.steps_done += count
-        self.rows_trained += rows[:count].size
+        self.rows_trained += count * rows.shape[1]
         if count == self._run_length or time.perf_counter() - started > _RUN_SECONDS:
             fitting = int(count * _RUN_SECONDS / (time.perf_counter() - started))
             most = min(_RUN_STEPS, _GROWTH * count, self.engine.feeder.most_steps(size) or _RUN_STEPS)
             self._run_length = max(1, min(fitting, most))
-        taken = np.flatnonzero(measures[:count, 1].any(axis=1))
+        taken = slice(count) if batches.counted is None else np.flatnonzero(batches.counted[:count])
         values = self.step.curves.named(measures[taken, 0]) | self._rate_curves(rates[taken].T)
-        return StepsDone(epoch, steps[taken] + 1, values)
-
-    def _rates(self, epoch: int, steps: Array) -> Array:
-        """As [steps, groups]."""
-        return np.stack([group.rate * group.scheduler.factors(epoch, steps) for group in self.step.groups], axis=1)
+        return StepsDone(epoch, steps[taken] + 1, values), rates[count - 1], diverged
 
     def _rate_curves(self, by_group: Array) -> dict[str, Any]:
         places = [group.place for group in self.plan.groups]
@@ -98,10 +93,9 @@ class Trainer:
         }
         return {"learning_rate": by_group[0], **own}
 
-    def _end_epoch(self, epoch: int, validate: bool) -> EpochDone:
+    def _end_epoch(self, epoch: int, rates: Array, validate: bool) -> EpochDone:
         plan = self.plan
-        values = self.step.curves.named(self.tally.means())
-        values |= self._rate_curves(self._rates(epoch, np.array([self.steps_done - 1]))[0])
+        values = self.step.curves.named(self.tally.means()) | self._rate_curves(rates)
         self.tally = Tally(self.step.curves.width)
         every = plan.spec.validation.every_epochs if plan.spec.validation else 1
         if validate and plan.validation and (epoch % every == 0 or self.steps_done == plan.length.steps):

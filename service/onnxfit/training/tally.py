@@ -36,9 +36,9 @@ class Tally:
 
     def add(self, measures: Array) -> None:
         """`measures` is [batches, 2, width]. They are added one by one, so the sum is the same however they arrive."""
-        values, counts = measures[:, 0], measures[:, 1]
+        terms = np.concatenate([self.sums[None], measures])
         with np.errstate(invalid="ignore", over="ignore"):
-            terms = np.concatenate([self.sums[None], np.stack([values * counts, counts], axis=1)])
+            terms[1:, 0] *= measures[:, 1]
             self.sums = terms.cumsum(axis=0)[-1]
 
     def means(self) -> Array:
