@@ -5,6 +5,7 @@ import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ from onnxfit.errors import Unavailable
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 60  # from the fork, which comes after the forkserver's imports
-_REFILL_DELAY_SECONDS = 0.25  # tasks come in bursts, and forking would compete with them
+_LULL_SECONDS = 0.25  # tasks come in bursts, and forking would compete with them
 _context = multiprocessing.get_context("forkserver")
 _preloads: list[str] = []
 # Starting a process polls all the others, and two threads that poll one process lose its exit code.
@@ -67,6 +68,7 @@ class _Spares:
         self._waiting: deque[Process] = deque()
         self._changed = threading.Condition()
         self._refilling = False
+        self._lull_at = 0.0
 
     def take(self) -> Process:
         try:
@@ -77,7 +79,8 @@ class _Spares:
             return Process()
         finally:
             with self._changed:
-                self._changed.notify()
+                self._lull_at = time.monotonic() + _LULL_SECONDS
+                self._changed.notify_all()
                 if self._count and not self._refilling:
                     self._refilling = True
                     threading.Thread(target=self._refill, name="spares", daemon=True).start()
@@ -85,7 +88,7 @@ class _Spares:
     def close(self) -> None:
         with self._changed:
             self._count = 0
-            self._changed.notify()
+            self._changed.notify_all()
             self._changed.wait_for(lambda: not self._refilling)
         while process := self._next():
             process.close()
@@ -95,16 +98,21 @@ class _Spares:
             return self._waiting.popleft() if self._waiting else None
 
     def _refill(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not (self._waiting and self._count), _REFILL_DELAY_SECONDS)
         try:
             with suppress(Unavailable):  # the next task meets the same fault, and tells of it
-                while len(self._waiting) < self._count:
+                while self._another_is_due():
                     self._waiting.append(Process())
         finally:
             with self._changed:
                 self._refilling = False
                 self._changed.notify_all()
+
+    def _another_is_due(self) -> bool:
+        """At once if none is left, and else only after a lull."""
+        with self._changed:
+            while 0 < len(self._waiting) < self._count and (rest := self._lull_at - time.monotonic()) > 0:
+                self._changed.wait(rest)
+            return len(self._waiting) < self._count
 
 
 _spares = _Spares(0)
