@@ -10,6 +10,7 @@ from torch import Tensor
 
 from onnxfit.graph.ir import Node
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime import native
 from onnxfit.runtime.libraries import chosen_by_timing
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Value
@@ -39,8 +40,9 @@ def make_repeatable() -> None:
 
 @contextmanager
 def tuned(device: torch.device, cache_dir: Path) -> Iterator[None]:
-    """For the steps of a job: large products on the faster library, and no memory that is mapped afresh in each."""
-    with chosen_by_timing(cache_dir), keeping_freed_memory() if device.type == "cpu" else nullcontext():
+    """For the steps of a job: large layers on the fastest kernels, and no memory that is mapped afresh in each."""
+    memory = keeping_freed_memory() if device.type == "cpu" else nullcontext()
+    with chosen_by_timing(cache_dir), native.kept_in(cache_dir), memory:
         yield
 
 

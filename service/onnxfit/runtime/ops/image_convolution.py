@@ -8,14 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxfit.runtime import native
 from onnxfit.runtime.ops.whole_kernels import whole_kernels_allowed
-from onnxfit.runtime.ops.winograd import convolve_by_tiles
+from onnxfit.runtime.ops.winograd import NATIVE_TILE, convolve_by_tiles
 from onnxfit.runtime.products import linear
 from onnxfit.runtime.rows import on_all_rows
 
-# With wider vectors oneDNN's direct kernel is twice as fast, while the transforms wait for memory as before.
+# These two are for Winograd's method on torch's operators. Wider vectors speed up oneDNN's direct kernel, but not that.
 _WINOGRAD_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _MOST_WINOGRAD_THREADS = 4  # it is many short calls, which share out badly
+_WORTH_A_CALL = 20_000_000  # multiplications
 _FEW_PIXELS, _MANY_CHANNELS = 1024, 128  # here oneDNN spends more on reordering the weights than on multiplying
 
 
@@ -40,7 +42,7 @@ def channels_last(images: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *, settings: Settings) -> Tensor:
     device = x.device.type
-    if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+    if (x.is_cpu or x.is_cuda) and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         low = torch.get_autocast_dtype(device)
         x, weight = channels_last(x, low), channels_last(weight, low)
     elif x.is_cpu and x.dtype in (torch.float32, torch.bfloat16):  # cuDNN gains only in half precision
@@ -69,16 +71,21 @@ def _is_small_and_pointwise(x: Tensor, weight: Tensor, settings: Settings) -> bo
 
 def _winograd_tile(x: Tensor, weight: Tensor, settings: Settings) -> int | None:
     """None where the direct way is as fast. The costs were measured on a Zen 3, and are counted in multiplications."""
-    if not _WINOGRAD_PAYS or torch.get_num_threads() > _MOST_WINOGRAD_THREADS or weight.shape[2:] != (3, 3):
+    if weight.shape[2:] != (3, 3) or {*settings.strides, *settings.dilations} != {1} or max(settings.padding) > 2:
         return None
     lengths = [length + 2 * margin - 2 for length, margin in zip(x.shape[2:], settings.padding, strict=True)]
-    if {*settings.strides, *settings.dilations} != {1} or max(settings.padding) > 2 or min(lengths) < 1:
-        return None
     filters, channels = math.prod(weight.shape[:2]), sum(weight.shape[:2])
+    direct = 9 * filters * (len(x) * math.prod(lengths) + 100)
+    if min(lengths) < 1 or direct < _WORTH_A_CALL:
+        return None
 
-    def cost(tile: int) -> int:
+    def cost(tile: int, per_channel: int, per_filter: int) -> int:
         tiles = len(x) * math.prod(-(-length // tile) for length in lengths)
-        return (tile + 2) ** 2 * (tiles * (filters + 44 * channels) + 32 * filters) + 20_000_000
+        return (tile + 2) ** 2 * (tiles * (filters + per_channel * channels) + per_filter * filters)
 
-    tile = min((2, 4), key=cost)
-    return tile if cost(tile) < 0.9 * 9 * filters * (len(x) * math.prod(lengths) + 100) else None
+    if cost(NATIVE_TILE, 12, 12) < direct and native.takes(x, *weight.shape[:2]):
+        return NATIVE_TILE
+    if not _WINOGRAD_PAYS or torch.get_num_threads() > _MOST_WINOGRAD_THREADS:
+        return None
+    least, tile = min((cost(tile, 44, 32), tile) for tile in (2, 4))
+    return tile if least + _WORTH_A_CALL < 0.9 * direct else None

@@ -168,7 +168,7 @@ def _layer(
         zeros = torch.zeros(rows, weights.hidden.shape[1], dtype=x.dtype, device=x.device)
         state = tuple(zeros if each is None else _part(each, at) for each in initial)
         fuse = cell.fusable() and weights.peepholes is None and (lengths is None or fuse_padded)
-        _check_shapes(x, state, weights, _GATES[type(cell)])
+        _check_fit(x, state, weights, _GATES[type(cell)])
         y, *last = _pass(cell, _reversed(x, lengths) if backwards else x, state, weights, lengths, fuse)
         per_direction.append((_reversed(y, lengths) if backwards else y, *last))
     y, *last = (_stacked(each).to(dtype) for each in zip(*per_direction, strict=True))
@@ -191,13 +191,15 @@ def _weights(direction: int, w: Tensor, r: Tensor, bias: Tensor | None, peephole
     return Weights(w, r, input_bias, hidden_bias, None if peepholes is None else _part(peepholes, direction))
 
 
-def _check_shapes(x: Tensor, state: State, weights: Weights, gates: int) -> None:
-    """oneDNN takes them on trust."""
+def _check_fit(x: Tensor, state: State, weights: Weights, gates: int) -> None:
+    """The kernels take them on trust."""
     size = weights.hidden.shape[-1]
     wanted = [(gates * size, x.shape[2]), (gates * size, size), (gates * size,), (gates * size,)]
     found = [*weights[:4], *state]
     if x.ndim != 3 or [each.shape for each in found] != wanted + [(x.shape[1], size)] * len(state):
         raise ValueError("the shapes of the input, the weights and the first state do not fit together")
+    if any(each.dtype != x.dtype for each in found):
+        raise ValueError("the types of the input, the weights and the first state do not fit together")
 
 
 def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from onnxfit.runtime.ops import onednn_lstm
-from onnxfit.runtime.ops.recurrent_loops import GruLoop, LstmLoop, RnnLoop
+from onnxfit.runtime.ops.recurrent_loops import GruLoop, LstmLoop, RnnLoop, is_native
 from onnxfit.runtime.products import linear
 from onnxfit.runtime.values import Unsupported
 
@@ -158,9 +158,10 @@ class LstmCell(Cell):
         return not self.input_forget and self._is_plain("sigmoid", "tanh", "tanh")
 
     def fused(self, x: Tensor, state: State, weights: Weights) -> tuple[Tensor, ...]:
-        if onednn_lstm.takes(x) and is_in_torch_dispatch_mode():
+        by_onednn = onednn_lstm.takes(x) and not is_native(x, weights.hidden)
+        if by_onednn and is_in_torch_dispatch_mode():
             return onednn_lstm.OneDnnLstm.apply(x, *_reordered(weights, _TORCH_LSTM_GATES), *state)
-        if has_cudnn(x) or onednn_lstm.takes(x):
+        if has_cudnn(x) or by_onednn:
             return _run(_KERNELS.lstm, x, [_as_layer(each) for each in state], weights, _TORCH_LSTM_GATES)
         projected = linear(x, weights.input.t(), weights.input_bias + weights.hidden_bias)
         states, memory = LstmLoop.apply(projected, weights.hidden, *state)

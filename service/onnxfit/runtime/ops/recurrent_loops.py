@@ -11,9 +11,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from onnxfit.runtime import native
 from onnxfit.runtime.ops.whole_kernels import whole_kernel
+from onnxfit.runtime.products import linear
 
 aten = torch.ops.aten
+_WORTH_BUILDING = 2**22  # multiplications. A smaller layer should not make a job wait for the compiler.
+
+
+def is_native(sequence: Tensor, weight: Tensor) -> bool:
+    """Whether the loops over these steps and rows, with this hidden weight, run in C++."""
+    return sequence.shape[:2].numel() * weight.numel() >= _WORTH_BUILDING and native.takes(sequence, weight.shape[1])
 
 
 class RnnLoop(torch.autograd.Function):
@@ -73,12 +81,16 @@ class LstmLoop(torch.autograd.Function):
 
 
 def _of_weight(ctx: Any, of_gates: Tensor, states: Tensor) -> Tensor | None:
-    return of_gates.flatten(0, 1).t().mm(states[:-1].flatten(0, 1)) if ctx.needs_input_grad[1] else None
+    return linear(of_gates.flatten(0, 1).t(), states[:-1].flatten(0, 1)) if ctx.needs_input_grad[1] else None
 
 
 def _rnn(projected: Tensor, weight: Tensor, first: Tensor, rectified: bool) -> Tensor:
     states = _empty_states(projected, first)
-    states[0], states[1:] = first, projected
+    states[0] = first
+    if is_native(projected, weight):
+        native.call("rnn", *projected.shape, rectified, projected.contiguous(), native.panels(weight.t()), states)
+        return states
+    states[1:] = projected
     across, activate, state = weight.t().contiguous(), torch.relu_ if rectified else torch.tanh_, states[0]
     for following in states[1:]:
         state = activate(following.addmm_(state, across))
@@ -88,11 +100,15 @@ def _rnn(projected: Tensor, weight: Tensor, first: Tensor, rectified: bool) -> T
 def _gru(projected: Tensor, weight: Tensor, first: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The third part of `gates` is what the reset gate multiplies."""
     states, gates, candidates = results = _gru_outline(projected, weight, first, bias)
+    state = states[0].copy_(first)
+    if is_native(projected, weight):
+        gates.copy_(bias)
+        native.call("gru", *candidates.shape, projected.contiguous(), native.panels(weight.t()), *results)
+        return results
     size, across = first.shape[1], weight.t().contiguous()
     both, recalled = gates.split(2 * size, 2)
     torch.add(projected[:, :, : 2 * size], bias[: 2 * size], out=both)
     recalled.copy_(bias[2 * size :])
-    state = states[0].copy_(first)
     steps = zip(gates, both, *gates.chunk(3, 2), projected[:, :, 2 * size :], candidates, states[1:], strict=True)
     for every, sigmoids, update, reset, from_state, from_input, candidate, following in steps:
         every.addmm_(state, across)
@@ -105,8 +121,14 @@ def _gru(projected: Tensor, weight: Tensor, first: Tensor, bias: Tensor) -> tupl
 def _back(given: Tensor, gains: Tensor, kept: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
     """For RNN and GRU. `gains` are a new state's slopes by its gates, and `kept` its direct slope by the old state."""
     of_gates, of_states = _back_outline(given, gains, kept, weight)
+    of_states.copy_(given)
+    if is_native(gains, weight):
+        sizes = *gains.shape[:2], given.shape[2], gains.shape[2] // given.shape[2]
+        inputs = gains.contiguous(), None if kept is None else kept.contiguous(), native.panels(weight)
+        native.call("recurrent_backward", *sizes, *inputs, of_gates, of_states)
+        return of_gates, of_states
     by_gate = (-1, given.shape[2])
-    slopes, widened = of_states.copy_(given).unbind(), of_states.unsqueeze(2).unbind()
+    slopes, widened = of_states.unbind(), of_states.unsqueeze(2).unbind()
     factors, products, flat = (
         each.unbind() for each in (gains.unflatten(2, by_gate), of_gates.unflatten(2, by_gate), of_gates)
     )
@@ -120,8 +142,11 @@ def _back(given: Tensor, gains: Tensor, kept: Tensor | None, weight: Tensor) -> 
 
 def _lstm(projected: Tensor, weight: Tensor, first: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     states, memories, gates, squashed = results = _lstm_outline(projected, weight, first, memory)
-    across, state, memory = weight.t().contiguous(), states[0].copy_(first), memories[0].copy_(memory)
-    sigmoids = gates[:, :, : 3 * first.shape[1]]
+    state, memory = states[0].copy_(first), memories[0].copy_(memory)
+    if is_native(projected, weight):
+        native.call("lstm", *squashed.shape, projected.contiguous(), native.panels(weight.t()), *results)
+        return results
+    across, sigmoids = weight.t().contiguous(), gates[:, :, : 3 * first.shape[1]]
     steps = zip(projected, gates, sigmoids, *gates.chunk(4, 2), memories[1:], squashed, states[1:], strict=True)
     for from_input, every, three, admit, emit, keep, candidate, next_memory, shown, following in steps:
         torch.addmm(from_input, state, across, out=every)
@@ -137,6 +162,12 @@ def _lstm_back(
     of_gates, of_state, of_memory = results = _lstm_back_outline(
         given, of_last_memory, weight, memories, gates, squashed
     )
+    of_state.copy_(given[-1])
+    of_memory.copy_(of_last_memory)
+    if is_native(gates, weight):
+        saved = (each.contiguous() for each in (memories, gates, squashed))
+        native.call("lstm_backward", *squashed.shape, given.contiguous(), native.panels(weight), *saved, *results)
+        return results
     admit, emit, keep, candidate = gates.chunk(4, 2)
     to_admit, to_emit, to_keep, to_candidate = of_gates.chunk(4, 2)
     aten.sigmoid_backward(candidate, admit, grad_input=to_admit)
@@ -144,8 +175,6 @@ def _lstm_back(
     aten.sigmoid_backward(memories[:-1], keep, grad_input=to_keep)
     aten.tanh_backward(admit, candidate, grad_input=to_candidate)
     last_two, for_both = of_gates.unflatten(2, (4, -1))[:, :, 2:], of_memory.unsqueeze(1)
-    of_state.copy_(given[-1])
-    of_memory.copy_(of_last_memory)
     steps = zip(
         given[:-1], of_gates, to_admit, to_emit, last_two, keep, aten.tanh_backward(emit, squashed), strict=True
     )

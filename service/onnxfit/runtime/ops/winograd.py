@@ -6,19 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnxfit.runtime import native
 from onnxfit.runtime.ops.whole_kernels import whole_kernel
 from onnxfit.runtime.ops.winograd_tiles import TAPS, filter_matrix, patches
 
+NATIVE_TILE = 4  # the one that the kernel in C++ has
 _FILTERS_AT_ONCE = 2**16  # where each is used once, they are turned into points in blocks that stay in the cache
 
 
 def convolve_by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int], tile: int) -> Tensor:
-    """`tile` is 2, 3 or 4, and the padding at most 2. The result has its channels last in memory."""
+    """`tile` is 2 or 4, and the padding at most 2. The result has its channels last in memory."""
     return _Winograd.apply(x, weight, bias, list(padding), tile)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], tile: int) -> Tensor:
     y = _empty_output(x, weight, bias, padding, tile)
+    if _is_native(x, weight, tile):
+        inputs = _as_stored(x), weight.contiguous(), None if bias is None else bias.contiguous()
+        native.call("winograd", *x.shape, len(weight), *padding, *inputs, y)
+        return y
     source, target = x.permute(0, 2, 3, 1), y.permute(0, 2, 3, 1)
     every_patch = patches(len(x), x.shape[2:], tuple(padding), tile)
     filters = _Filters(weight, tile, reused=len(every_patch) > 1)
@@ -38,6 +44,11 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     """The input's points are computed again: keeping them would more than double a network's memory."""
     x_slope, weight_slope = _empty_slopes(slope, x, weight, padding, tile, for_x, for_weight)
+    if _is_native(x, weight, tile):
+        inputs = _as_stored(x), weight.contiguous(), _as_stored(slope)
+        results = x_slope if for_x else None, weight_slope if for_weight else None
+        native.call("winograd_backward", *x.shape, len(weight), *padding, *inputs, *results)
+        return x_slope, weight_slope
     x_slope.zero_()
     source, slope = x.permute(0, 2, 3, 1), slope.permute(0, 2, 3, 1)
     every_patch = patches(len(x), x.shape[2:], tuple(padding), tile)
@@ -57,6 +68,14 @@ def _backward(
         if for_data is not None:
             patch.input_part(x_slope.permute(0, 2, 3, 1)).add_(patch.as_input_part(for_data))
     return x_slope, weight_slope
+
+
+def _is_native(x: Tensor, weight: Tensor, tile: int) -> bool:
+    return tile == NATIVE_TILE and native.takes(x, *weight.shape[:2])
+
+
+def _as_stored(images: Tensor) -> Tensor:
+    return images.permute(0, 2, 3, 1).contiguous()
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
