@@ -54,6 +54,7 @@ class Plan:
     length: Length
     reported: dict[str, Reported]
     warnings: list[Notice]
+    whole: "Plan | None" = None  # the job's own plan, if this one is for the part after a frozen trunk
 
     @property
     def readings(self) -> list[Reading]:

@@ -24,7 +24,7 @@ from onnxfit.training import checkpoint, requirements
 from onnxfit.training.compiling.cache import StepCache
 from onnxfit.training.compiling.native import KernelFailed
 from onnxfit.training.engine import Engine
-from onnxfit.training.evaluation import Measured, by_judge, evaluate
+from onnxfit.training.evaluation import Measured, evaluate_file
 from onnxfit.training.hardware import choose_device, make_repeatable, tuned, useful_threads
 from onnxfit.training.initialisation import initialise
 from onnxfit.training.loop import Trainer, divergence
@@ -32,6 +32,7 @@ from onnxfit.training.network import build_module, trained_values
 from onnxfit.training.rate_search import choose_rates
 from onnxfit.training.step import Step
 from onnxfit.training.switch import Workshop
+from onnxfit.training.trunk import without_trunk
 from onnxfit.training.verification import verify, verify_loss_graphs
 
 
@@ -102,6 +103,9 @@ def _train(
     """Whether it got to the end, and early stopping's best epoch. The optimizer's state lives only during this call."""
     origin, should_stop = checkpoint.origin_of(plan.source), channel.stop_requested
     workshop = Workshop(StepCache(assignment.cache_dir, assignment.cache_bytes), scratch, assignment.threads)
+    if assignment.checkpoint:
+        checkpoint.round_as_before(assignment.checkpoint)
+    plan, module = without_trunk(plan, module, scratch, should_stop)
     with closing(Engine(plan, Step(plan, module), workshop)) as engine:
         trainer = Trainer(plan, engine)
         if assignment.checkpoint:
@@ -139,8 +143,7 @@ def _check_and_measure(plan: Plan, module: OnnxModule, model: OnnxFile, what: st
     if judge.warning:
         channel.send(Report(warnings=[judge.warning]))
     verify(plan, module, model, judge, what)
-    examples = plan.measured
-    return evaluate(plan, by_judge(judge, examples), examples)
+    return evaluate_file(plan, module, judge, plan.measured)
 
 
 def _scores(measured: Measured) -> Scores:

@@ -66,8 +66,14 @@ def restore(trainer: Trainer, path: Path) -> None:
     if trainer.stopper:
         trainer.stopper.standing = Standing(**position["early_stopping"])
     _take_over(trainer, position)
-    torch.set_num_threads(position["threads"])  # the count changes how sums are rounded
-    libraries.adopt(position.get("matrix_libraries", {}))  # and so do these
+    round_as_before(path)
+
+
+def round_as_before(path: Path) -> None:
+    """As the attempt that wrote this checkpoint did."""
+    with _opened(path) as (_, position):
+        torch.set_num_threads(position["threads"])  # the count changes how sums are rounded
+        libraries.adopt(position.get("matrix_libraries", {}))  # and so do these
 
 
 @torch.no_grad()
@@ -130,7 +136,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 def _meaning(plan: Plan) -> dict[str, Any]:
     """What the weights were trained to mean, and on which rows."""
-    train = plan.train
+    train = (plan.whole or plan).train
     first_rows = [each.tolist() if each.dtype == object else each.tobytes() for each in train.take(np.arange(1))]
     return {
         "columns": train.binding.columns(),

@@ -1,0 +1,52 @@
+"""The trunk's results, as columns in mapped files."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import numpy as np
+
+from onnxfit.data.columns import Dataset
+from onnxfit.data.feeds import Binding, ColumnFeed
+from onnxfit.data.lazy import Column
+from onnxfit.planning.examples import Examples
+from onnxfit.training.trunk.cut import Cut, input_name
+
+_MOST_OF_FREE_DISK = 0.5  # checkpoints and the result need room too
+
+
+def allocate(cut: Cut, rows: int, scratch: Path) -> Dataset | None:
+    """A column for each of the cut's values, or None if the disk lacks room. The files go when the columns do."""
+    if cut.row_bytes * rows > _MOST_OF_FREE_DISK * shutil.disk_usage(scratch).free:
+        return None
+    columns: dict[str, Column] = {}
+    try:
+        for name, layout in cut.values.items():
+            with TemporaryFile(dir=scratch) as file:
+                if hasattr(os, "posix_fallocate"):  # a write to a mapped file on a full disk would kill the process
+                    os.posix_fallocate(file.fileno(), 0, rows * layout.row_bytes)
+                columns[name] = np.asarray(np.memmap(file, layout.dtype, "r+", shape=(rows, *layout.row_shape)))
+    except OSError:
+        return None
+    return Dataset(columns)
+
+
+def reading_from(cache: Dataset, examples: Examples, cut: Cut) -> Examples:
+    """The same rows, targets and weights, with the inputs that the rest of the graph takes."""
+    dataset, binding = examples.dataset, examples.binding
+    prefix = "_" * (1 + max(map(len, dataset.columns)))  # longer than any name that is taken
+    columns = dataset.columns | {prefix + name: column for name, column in cache.columns.items()}
+    feeds = {
+        input_name(name, layout): ColumnFeed((prefix + name,), layout.dtype, layout.row_shape)
+        for name, layout in cut.values.items()
+    }
+    constants = {name: feed for name, feed in binding.constants.items() if name in cut.rest.graph.inputs}
+    row_axes: dict[str, int | None] = {name: None for name, layout in cut.values.items() if layout.axis is None}
+    return replace(
+        examples,
+        dataset=replace(dataset, columns=columns),
+        binding=Binding(feeds, constants | cut.shapes, row_axes, binding.fixed_rows),
+        padding=None,
+    )

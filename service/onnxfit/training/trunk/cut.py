@@ -1,0 +1,128 @@
+"""Where a graph parts into a trunk, which gives a row the same values in every step, and the rest."""
+
+from dataclasses import dataclass
+
+from onnxfit.graph.flow import downstream
+from onnxfit.graph.ir import Graph, Node, Program
+from onnxfit.graph.roles import QUANTISED, Role, role_of
+from onnxfit.planning.plan import Plan
+from onnxfit.runtime.registry import find, is_random
+from onnxfit.runtime.values import Unsupported
+from onnxfit.training.trunk.sizes import SHAPE_READERS, Layout, ShapeFeed, Sizes
+
+_PASSES_IN_A_STEP = 3  # forward, and backward for both the inputs and the weights
+_SHAPED_BY_VALUES = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
+_SCALED_BY_BATCH = frozenset({"DynamicQuantizeLinear", *(name for name in QUANTISED if name.startswith("Dynamic"))})
+
+
+@dataclass(frozen=True)
+class Cut:
+    trunk: Graph  # its outputs are the `values` and the `shapes`
+    rest: Program  # it takes each of the `values` under its `input_name`, with the rows first
+    values: dict[str, Layout]
+    shapes: dict[str, ShapeFeed]
+    trunk_work: float  # for a row
+    rest_work: float  # for a row, in a step
+    widest: float  # the numbers for a row, in the trunk's largest value
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(layout.row_bytes for layout in self.values.values())
+
+
+def input_name(name: str, layout: Layout) -> str:
+    return f"{name}::rows_first" if layout.axis else name
+
+
+def has_frozen_layers(plan: Plan) -> bool:
+    """Whether a layer with weights comes before all that changes. The graph alone tells."""
+    from_rows = downstream(plan.program, plan.train.binding.rows)
+    return bool(_after_a_layer(plan, from_rows) - _unsteady(plan, set()))
+
+
+def find_cut(plan: Plan, sizes: Sizes) -> Cut | None:
+    """The latest one at which every value can be stored by row."""
+    graph, binding = plan.program.graph, plan.train.binding
+    from_rows = downstream(plan.program, binding.rows)
+    unsteady = _unsteady(plan, {name for name in from_rows if not sizes.grows_with_rows(name)})
+    # What comes straight from the inputs, such as an attention mask, is quick to make again, and often large.
+    storable = _after_a_layer(plan, from_rows) - unsteady
+
+    needed, kept = set(graph.outputs), list[Node]()
+    values: dict[str, Layout] = {}
+    shapes: dict[str, ShapeFeed] = {}
+    for node in reversed(graph.nodes):
+        if not (wanted := [name for name in node.outputs if name in needed]):
+            continue
+        layouts = {name: layout for name in wanted if name in storable and (layout := sizes.layout(name))}
+        reads_a_shape = node.op_type in SHAPE_READERS and node.inputs[0] in from_rows and wanted[0] not in unsteady
+        if len(layouts) == len(wanted):
+            values |= layouts
+        elif reads_a_shape and (feed := sizes.shape_feed(wanted[0])):
+            shapes[wanted[0]] = feed
+        else:
+            kept.insert(0, node)
+            needed.update(node.reads)
+    if not values:
+        return None
+    for name in (name for name in binding.rows if name in needed):
+        if (layout := sizes.layout(name)) is None:
+            return None
+        values[name] = layout
+
+    constants = [name for name in binding.constants if name in needed]
+    inputs = [*(input_name(*each) for each in values.items()), *shapes, *constants]
+    turned = [_rows_to_their_axis(name, layout) for name, layout in values.items() if layout.axis]
+    rest = Program(Graph(inputs, graph.outputs, [*turned, *kept]), plan.program.stored).pruned(graph.outputs)
+    trunk = graph.pruned([*values, *shapes])
+    trunk_work, rest_work = (
+        sum(sizes.work(node) for node in nodes if from_rows.intersection(node.outputs)) for nodes in (trunk.nodes, kept)
+    )
+    widest = max(sizes.numbers(name) for node in trunk.nodes for name in node.outputs if name in from_rows)
+    return Cut(trunk, rest, values, shapes, trunk_work, _PASSES_IN_A_STEP * rest_work, widest)
+
+
+def _unsteady(plan: Plan, mixing: set[str]) -> set[str]:
+    """The values that may differ between two steps on the same row. Those in `mixing` combine several rows."""
+    found = set(plan.changing)
+    for node in plan.program.graph.nodes:
+        parts = Graph([], [], [node]).walk()
+        if found.intersection(node.reads) or any(mixing.intersection(n.outputs) or _differs(n, plan) for n in parts):
+            found.update(filter(None, node.outputs))
+    return found
+
+
+def _differs(node: Node, plan: Plan) -> bool:
+    """Whether the same inputs may give it other results, or a row's results depend on the batch."""
+    try:
+        if find(node).source == "plugin":  # nothing says what it does while training
+            return True
+    except Unsupported:
+        return True
+    if node.op_type == "BatchNormalization":
+        return node in plan.statistics or bool(node.attributes.get("training_mode")) or len(node.outputs) > 1
+    if node.op_type == "Dropout":
+        ratio = plan.program.stored.get(node.inputs[1]) if len(node.inputs) > 1 else None
+        return bool(node.attributes.get("ratio", 0.5) if ratio is None else ratio.read().any())
+    return is_random(node) or node.op_type in _SHAPED_BY_VALUES or node.op_type in _SCALED_BY_BATCH
+
+
+def _after_a_layer(plan: Plan, from_rows: set[str]) -> set[str]:
+    """The values that a row reaches through a product, a convolution or a lookup with a stored matrix."""
+    from_weights = downstream(plan.program, (name for name, each in plan.weights.items() if each.role is Role.MATRIX))
+    found: set[str] = set()
+    for node in plan.program.graph.nodes:
+        is_layer = any(
+            name in from_weights and role_of(part, at) is Role.MATRIX
+            for part in Graph([], [], [node]).walk()
+            for at, name in enumerate(part.inputs)
+        )
+        if is_layer or found.intersection(node.reads):
+            found.update(from_rows.intersection(node.outputs))
+    return found
+
+
+def _rows_to_their_axis(name: str, layout: Layout) -> Node:
+    order = list(range(1, len(layout.row_shape) + 1))
+    order.insert(layout.axis or 0, 0)
+    return Node("Transpose", [input_name(name, layout)], [name], 13, attributes={"perm": order})

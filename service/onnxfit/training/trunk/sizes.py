@@ -1,0 +1,127 @@
+"""The shapes of a graph's values, as passes over a few real rows show them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnxfit.data.feeds import ConstantFeed
+from onnxfit.graph.ir import Node
+from onnxfit.graph.roles import Role, role_of
+from onnxfit.graph.stored import Array
+from onnxfit.planning.plan import Plan
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import Value, to_numpy, widened
+from onnxfit.training.network import one_call
+
+SHAPE_READERS = ("Shape", "Size")
+_WORK_OF_A_RESULT = 8  # in multiplications, for the way through memory
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a value holds its rows."""
+
+    axis: int | None  # None where the graph takes one row at a time, so that the whole value is that row's
+    row_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class ShapeFeed(ConstantFeed):
+    """The shape of a value that is no longer computed. `value` is the shape for no rows."""
+
+    per_row: Array
+
+    def for_rows(self, count: int) -> Array:
+        return np.asarray(self.value + count * self.per_row)
+
+
+class _Pass:
+    @torch.no_grad()
+    def __init__(self, plan: Plan, module: OnnxModule, rows: int) -> None:
+        self.rows = rows
+        self.shapes = {name: tuple(each.shape) for name, each in plan.program.stored.items()}
+        self.types: dict[str, torch.dtype] = {}  # of the tensors among the values
+        self.numbers: dict[str, int] = {}  # of tensors and sequences, over all turns of a loop
+        self.shapes_read: dict[str, Array] = {}
+        inputs = one_call(plan, module, rows)[1]
+        for name, value in inputs.items():
+            self._note(name, widened(value) if isinstance(value, Tensor) else value)
+        module.eval()(inputs, watch=self._watch)
+
+    def _watch(self, node: Node, results: Sequence[Value]) -> Mapping[str, Value]:
+        for name, value in zip(node.outputs, results, strict=False):
+            self._note(name, value)
+        if node.op_type in SHAPE_READERS:
+            self.shapes_read[node.outputs[0]] = to_numpy(results[0])
+        return {}
+
+    def _note(self, name: str, value: Value) -> None:
+        if isinstance(value, Tensor):
+            self.shapes[name], self.types[name] = tuple(value.shape), value.dtype
+        if isinstance(value, Tensor | list):
+            tensors = value if isinstance(value, list) else [value]
+            self.numbers[name] = self.numbers.get(name, 0) + sum(each.numel() for each in tensors)
+
+
+class Sizes:
+    def __init__(self, plan: Plan, module: OnnxModule) -> None:
+        self._one_at_a_time = plan.train.binding.fixed_rows == 1
+        self._few = _Pass(plan, module, 1 if self._one_at_a_time else 2)
+        self._more = self._few if self._one_at_a_time else _Pass(plan, module, 3)
+
+    def grows_with_rows(self, name: str) -> bool:
+        """False for a sum over the batch, or a table of its pairs of rows."""
+        few, more = self._few, self._more
+        return few.numbers.get(name, 0) * more.rows == more.numbers.get(name, 0) * few.rows
+
+    def layout(self, name: str) -> Layout | None:
+        """None unless it is a tensor with numbers in it, and an axis that is the rows and nothing else."""
+        if name not in self._few.types or name not in self._more.types or not self._few.numbers[name]:
+            return None
+        few, more = self._few.shapes[name], self._more.shapes[name]
+        dtype = to_numpy(torch.empty(0, dtype=self._few.types[name])).dtype
+        if self._one_at_a_time:
+            return Layout(None, few, dtype)
+        for axis, size in enumerate(few):
+            if size == self._few.rows and more == (*few[:axis], self._more.rows, *few[axis + 1 :]):
+                return Layout(axis, (*few[:axis], *few[axis + 1 :]), dtype)
+        return None
+
+    def shape_feed(self, name: str) -> ShapeFeed | None:
+        """For the result of a Shape or Size node."""
+        few, more = self._few.shapes_read[name], self._more.shapes_read[name]
+        return (
+            ShapeFeed(few - self._few.rows * (more - few), few.shape, more - few) if few.shape == more.shape else None
+        )
+
+    def numbers(self, name: str) -> float:
+        """For one row."""
+        return self._few.numbers.get(name, 0) / self._few.rows
+
+    def work(self, node: Node) -> float:
+        """Roughly the multiplications for one row, its subgraphs' included."""
+        inner = [each for body in node.subgraphs.values() for each in body.nodes]
+        own = sum(map(self.numbers, node.outputs)) * (_WORK_OF_A_RESULT + self._terms_in_a_result(node))
+        return own + sum(map(self.work, inner))
+
+    def _terms_in_a_result(self, node: Node) -> float:
+        shapes = self._few.shapes
+        matrices = [shapes.get(name, ()) for at, name in enumerate(node.inputs) if role_of(node, at) is Role.MATRIX]
+        if not matrices or node.op_type.startswith("Gather") or node.op_type == "EmbedLayerNormalization":
+            return 0
+        if "Conv" in node.op_type:
+            return math.prod(matrices[0][1:])
+        if node.op_type in ("RNN", "GRU", "LSTM"):
+            return sum(map(math.prod, matrices)) / (matrices[1][-1] if matrices[1] else 1)
+        first = shapes.get(node.inputs[0], ())
+        return first[-1] if first else 0
