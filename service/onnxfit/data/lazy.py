@@ -27,6 +27,11 @@ class LazyColumn(ABC):
         """For each row, whether it lacks a value."""
         return np.zeros(len(self), bool)
 
+    @property
+    def varies(self) -> bool:
+        """Whether a row differs from epoch to epoch."""
+        return False
+
     def varied(self, seed: int, epoch: int) -> "LazyColumn":
         """The column as this epoch of training sees it. A row's variation follows from these and its index alone."""
         return self
@@ -109,6 +114,10 @@ class Picked(LazyColumn):
 
     def missing(self) -> Array:
         return missing_rows(self.source)[self.rows]
+
+    @property
+    def varies(self) -> bool:
+        return isinstance(self.source, LazyColumn) and self.source.varies
 
     def varied(self, seed: int, epoch: int) -> LazyColumn:
         return Picked(self.source.varied(seed, epoch), self.rows) if isinstance(self.source, LazyColumn) else self

@@ -63,6 +63,10 @@ class Examples:
         """Whether an input's rows are made on demand, and perhaps anew in each epoch."""
         return bool(self._lazy)
 
+    @property
+    def varies(self) -> bool:
+        return any(column.varies for column in self._lazy)
+
     def in_epoch(self, seed: int, epoch: int) -> "Examples":
         """With this epoch's flips and crops."""
         return replace(self, dataset=self.dataset.varied(seed, epoch)) if self._lazy else self

@@ -104,8 +104,9 @@ class JobSpec(Section):
     holds."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes CUDA where there is one."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The type that matrix products and convolutions compute in. Weights and updates keep their full precision."""
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
+    """The type that matrix products and convolutions compute in. Weights and updates keep their full precision.
+    `tf32` is `fp32` on a device that lacks it."""
     compile: Literal["auto", "on", "off"] = "auto"
     """`on` waits for the compiled step, `off` never uses it, `auto` starts at once and switches when it is ready."""
 

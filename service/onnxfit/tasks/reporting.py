@@ -74,8 +74,10 @@ class Reporter(Listener):
 
     def _warnings(self) -> list[Notice]:
         why_eager, one_by_one = self.trainer.engine.why_eager, self.trainer.step.objective.network.one_by_one
+        why_uncaptured = self.trainer.engine.why_uncaptured
         details = {
             "not_compiled": why_eager and f"The step runs eagerly: {why_eager}.",
+            "not_captured": why_uncaptured and f"The step is not replayed as a CUDA graph: {why_uncaptured}.",
             "not_batched": one_by_one and f"The model's batch size is fixed and {one_by_one}, so training is slow.",
         }
         new = [Notice(code=code, detail=text) for code, text in details.items() if text and code not in self._told]

@@ -23,6 +23,8 @@ from onnxfit.tasks.reporting import Reporter
 from onnxfit.training import checkpoint, requirements
 from onnxfit.training.compiling.cache import StepCache
 from onnxfit.training.compiling.native import KernelFailed
+from onnxfit.training.cuda.memory import batch_does_not_fit, out_of_memory_as, weights_do_not_fit
+from onnxfit.training.cuda.precision import require_precision, training_in
 from onnxfit.training.engine import Engine
 from onnxfit.training.evaluation import Measured, evaluate_file
 from onnxfit.training.hardware import choose_device, make_repeatable, tuned, useful_threads
@@ -46,18 +48,26 @@ def run(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | 
         raise TrainingFailed(f"The model failed on this data: {failure}.", "model_fails") from failure
     except JudgeFailed as failure:
         raise TrainingFailed(f"The model failed on this data in onnxruntime: {failure}", "model_fails") from failure
-    except torch.OutOfMemoryError as error:
-        advice = f"Try a `batch_size` of {max(1, assignment.spec.batch_size // 2)}"
-        raise TrainingFailed(f"The device ran out of memory. {advice}.", "out_of_memory") from error
 
 
 def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | None:
     make_repeatable()
     torch.set_num_threads(1)
-    device = choose_device(assignment.spec.device, assignment.device)
+    with out_of_memory_as(weights_do_not_fit()):  # other processes may have filled the device
+        device = choose_device(assignment.spec.device, assignment.device)
     channel.send(Report(device=str(device)))
+    require_precision(device, assignment.spec.precision)
     plan = make_plan(assignment.spec, assignment.files, scratch)
-    module = build_module(plan, device)
+    with out_of_memory_as(weights_do_not_fit()):
+        module = build_module(plan, device)
+    with out_of_memory_as(batch_does_not_fit(plan.spec.batch_size, plan.spec.accumulation, len(plan.train.rows))):
+        return _train_and_check(plan, module, assignment, channel, scratch)
+
+
+def _train_and_check(
+    plan: Plan, module: OnnxModule, assignment: Assignment, channel: Channel, scratch: Path
+) -> Retrained | None:
+    device = module.options.device
     torch.set_num_threads(useful_threads(plan, module, assignment.threads))
     verify_loss_graphs(plan)
     what = "the model with its new head" if plan.spec.head else "the uploaded model"
@@ -68,7 +78,7 @@ def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrain
             "inputs may need the scaling or the column order that it was trained with, or the target other units."
         )
         channel.send(Report(warnings=[Notice(code="inputs_may_need_scaling", detail=detail)]))
-    with tuned(device, assignment.cache_dir):
+    with tuned(device, assignment.cache_dir), training_in(device, plan.spec.precision):
         finished, best_epoch = _train(plan, module, assignment, channel, scratch)
     if not finished:
         return None
@@ -106,7 +116,9 @@ def _train(
     if assignment.checkpoint:
         checkpoint.round_as_before(assignment.checkpoint)
     plan, module = without_trunk(plan, module, scratch, should_stop)
-    with closing(Engine(plan, Step(plan, module), workshop)) as engine:
+    with out_of_memory_as(weights_do_not_fit()):
+        step = Step(plan, module)
+    with closing(Engine(plan, step, workshop)) as engine:
         trainer = Trainer(plan, engine)
         if assignment.checkpoint:
             checkpoint.restore(trainer, assignment.checkpoint)

@@ -1,26 +1,35 @@
 """Runs steps: eagerly, or compiled once that is ready and worth it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
+from onnxfit.training.cuda.gpu import gpu_for
+from onnxfit.training.cuda.runners import GpuRunners
 from onnxfit.training.feeding import Batches, Feeder
 from onnxfit.training.network import on_device
-from onnxfit.training.runners import EagerRunner, Runner
+from onnxfit.training.runners import EagerRunner, Runner, runner_for
 from onnxfit.training.step import Step
 from onnxfit.training.switch import Switch, Workshop
+
+Result = TypeVar("Result")
 
 
 class Engine:
     def __init__(self, plan: Plan, step: Step, workshop: Workshop | None = None) -> None:
         """With no `workshop`, it never compiles."""
-        self.plan, self.step, self.feeder = plan, step, Feeder(plan)
+        self.plan, self.step = plan, step
         self.batch_size = plan.length.rows_per_step
-        self._eager = EagerRunner(step, plan.train.padding)
-        self._switch = Switch(plan, step, self._eager, workshop) if workshop and plan.spec.compile != "off" else None
+        gpu = gpu_for(step.device)
+        self._on_gpu = on_gpu = GpuRunners(plan, step, gpu) if gpu else None
+        self.feeder = on_gpu.feeder if on_gpu else Feeder(plan)
+        self._eager: Runner = on_gpu.eager if on_gpu else EagerRunner(step, plan.train.padding)
+        self._switch: Switch | None = None
+        if workshop and plan.spec.compile != "off":
+            self._switch = Switch(plan, step, self._eager, workshop, on_gpu.runner_for if on_gpu else runner_for)
 
     @property
     def compiled(self) -> bool:
@@ -31,6 +40,15 @@ class Engine:
         """Set once compiling has been tried, and has failed."""
         return self._switch.why_eager if self._switch else None
 
+    @property
+    def why_uncaptured(self) -> str | None:
+        """Set once a GPU's step is known not to run as a CUDA graph."""
+        return self._on_gpu.why_uncaptured if self._on_gpu else None
+
+    def with_room(self, work: Callable[[], Result]) -> Result:
+        """For work that can be done twice. If a GPU has too little memory, that held only for speed is given up."""
+        return self._on_gpu.spares.with_room(work) if self._on_gpu else work()
+
     def prepare(self, should_stop: Callable[[], bool]) -> None:
         """With `compile: on`, wait for the compiled step."""
         if self._switch and self.plan.spec.compile == "on":
@@ -40,6 +58,9 @@ class Engine:
         if self._switch:
             self._switch.close()
         self._switch = None
+        if self._on_gpu:
+            self._on_gpu.close()
+        self._on_gpu = None
 
     def batch(self, rows: Array) -> list[Any]:
         """These rows as a step takes them, with the module set to training."""

@@ -84,9 +84,9 @@ class Group:
                 bundle = self._bundle(list(found))
                 self._uncount([name for name in names if name not in found])
             if found:
-                laid_out = list(map(_laid_out_as, bundle.weights, found.values()))
+                laid_out = list(map(laid_out_as, bundle.weights, found.values()))
                 self.rule.run_kernel(Bundle(bundle.weights, laid_out, bundle.slots, bundle.counts), rate, step)
-            for name in names if self._decays else ():
+            for name in names if self.decays else ():
                 weight = self.weights[name].detach()
                 weight.copy_(self._decayed(weight))
         for name in self._without_kernel:
@@ -112,7 +112,7 @@ class Group:
         """The update of one dense weight, as a pure function."""
         if gradient is not None:
             weight, slots = self.rule.update(weight, gradient, slots, [each.to(weight.dtype) for each in factors])
-        return self._decayed(weight) if self._decays else weight, slots
+        return self._decayed(weight) if self.decays else weight, slots
 
     def apply(
         self,
@@ -142,14 +142,14 @@ class Group:
         return left
 
     @property
-    def _decays(self) -> bool:
+    def decays(self) -> bool:
         return self.penalty.mode == "decay" and bool(self.penalty.l1 or self.penalty.l2)
 
     def _decayed(self, weight: Tensor) -> Tensor:
         return weight * (1 - 2 * self.penalty.l2) - self.penalty.l1 * weight.sign()
 
 
-def _laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:
+def laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:
     """A fused kernel pairs numbers by their place in memory."""
     if gradient.stride() == weight.stride() or (gradient.is_contiguous() and weight.is_contiguous()):
         return gradient

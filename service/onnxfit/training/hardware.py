@@ -15,6 +15,7 @@ from onnxfit.runtime.libraries import chosen_by_timing
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Value
 from onnxfit.training.allocator import keeping_freed_memory
+from onnxfit.training.cuda.precision import allow_tf32
 from onnxfit.training.network import one_call
 
 _NUMBERS_WORTH_THREADS = 2**19
@@ -35,7 +36,7 @@ def make_repeatable() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.allow_tf32 = False
+    allow_tf32(False)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,7 @@ class Trainer:
         self.tally = Tally(self.step.curves.width)
         every = plan.spec.validation.every_epochs if plan.spec.validation else 1
         if validate and plan.validation and (epoch % every == 0 or self.steps_done == plan.length.steps):
-            scores = evaluate_module(plan, self.step.module, plan.validation).scores
+            scores = self.engine.with_room(partial(evaluate_module, plan, self.step.module, plan.validation)).scores
             values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
             if self.stopper:
                 self.stopper.observe(epoch, scores)

@@ -105,7 +105,8 @@ class _Search:
             if not loss < 1e4 * first + 1:
                 return math.inf
         self.budget -= self.judging_cost
-        loss = evaluate_module(replace(self.plan, reported={}), self.engine.step.module, self.judged).scores["loss"]
+        plan, module = replace(self.plan, reported={}), self.engine.step.module
+        loss = self.engine.with_room(lambda: evaluate_module(plan, module, self.judged)).scores["loss"]
         return loss if math.isfinite(loss) else math.inf
 
     def _first_rate(self, group: Group) -> float:

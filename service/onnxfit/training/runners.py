@@ -1,5 +1,6 @@
 """The ways to take a run of steps. They share the step's state, so a job may change from one to another."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -19,6 +20,9 @@ from onnxfit.training.step import Step
 class Runner(Protocol):
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
         """`steps` are the steps' numbers, and `rates` is [steps, groups]. Returns a row of measures for each."""
+
+
+RunnerMaker = Callable[[Step, Trace, CompiledStep], Runner]
 
 
 class EagerRunner:
@@ -47,7 +51,7 @@ class CallingRunner:
         measures, factors = [], self.step.factors(rates)
         for at, batch in enumerate(batches.each(self.step.device)):
             seed_draws(self.step, steps[at])
-            measures.append(self.take_step(batch, factors[at].clone()))  # a GPU's kernels count on aligned arguments
+            measures.append(self.take_step(batch, factors[at].clone()))  # compiled kernels count on aligned arguments
         self.step.count_updates(len(steps))
         return torch.stack(measures).cpu().numpy()
 

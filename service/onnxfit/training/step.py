@@ -42,7 +42,7 @@ class Step:
             return
         self.objective.network.eval()
         for _ in range(_MOST_HALVINGS):
-            if self._gradients(flat_batch, self.module.weights, self.loss_scale)[1]:
+            if self.gradients(flat_batch, self.module.weights, self.loss_scale)[1]:
                 self._first_scale.copy_(self.loss_scale)
                 return
         raise TrainingFailed("The model's gradients overflow in fp16 at any scale. Use bf16 or fp32.", "diverged")
@@ -63,7 +63,7 @@ class Step:
 
     def eager(self, flat_batch: Sequence[Any], rates: Sequence[float]) -> Tensor:
         """Returns the measures, as `Curves` lays them out."""
-        gradients, finite, measures = self._gradients(flat_batch, self.module.weights, self.loss_scale)
+        gradients, finite, measures = self.gradients(flat_batch, self.module.weights, self.loss_scale)
         if finite is not None and not finite:
             self.count_updates(1)  # as `whole` does, which cannot tell the host
             return measures
@@ -80,7 +80,7 @@ class Step:
         weights = {name: next(rest) for name in self.module.weights}
         leaves = {name: weights[name].detach().requires_grad_() for name in self.dense}
         scale = None if self.loss_scale is None else next(rest)
-        gradients, finite, measures = self._gradients(flat_batch, weights | leaves, scale)
+        gradients, finite, measures = self.gradients(flat_batch, weights | leaves, scale)
         left = []
         for group in self.groups:
             own = [next(each_factor) for _ in range(group.factor_count)]
@@ -104,13 +104,13 @@ class Step:
 
     def gradient_size(self, flat_batch: Sequence[Any], names: Sequence[str]) -> float:
         """The root mean square of these weights' gradients."""
-        gradients, _, _ = self._gradients(flat_batch, self.module.weights, None)
+        gradients, _, _ = self.gradients(flat_batch, self.module.weights, None)
         found = [numbers(gradients[name]) for name in names if name in gradients]
         return math.sqrt(
             sum(float(each.double().square().sum()) for each in found) / max(sum(map(torch.numel, found)), 1)
         )
 
-    def _gradients(
+    def gradients(
         self, flat_batch: Sequence[Any], weights: Mapping[str, Tensor], scale_state: Tensor | None
     ) -> tuple[Gradients, Tensor | None, Tensor]:
         """The gradients as the update takes them; in fp16, whether they are finite; and the measures."""

@@ -18,7 +18,7 @@ from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.forecast import Experience, StepProfile
 from onnxfit.training.compiling.tracing import NotCompilable, trace
 from onnxfit.training.feeding import Batches
-from onnxfit.training.runners import Runner, runner_for
+from onnxfit.training.runners import Runner, RunnerMaker, runner_for
 from onnxfit.training.step import Step
 
 _RISKED = 0.07  # the share of the time left that may go into a trace that comes to nothing
@@ -54,7 +54,10 @@ class _Pace:
 
 
 class Switch:
-    def __init__(self, plan: Plan, step: Step, eager: Runner, workshop: Workshop) -> None:
+    def __init__(
+        self, plan: Plan, step: Step, eager: Runner, workshop: Workshop, make_runner: RunnerMaker = runner_for
+    ) -> None:
+        self._make_runner = make_runner
         self.plan, self.step, self.eager, self.workshop = plan, step, eager, workshop
         self.compiled: Runner | None = None
         self.why_eager: str | None = None
@@ -110,6 +113,8 @@ class Switch:
         if self._seconds_left(done) * _RISKED < tracing or self._eager_pace.runs < 2:
             with self._eager_pace.timing(len(steps)):
                 return self.eager.run(batches, steps, rates)
+        if self._expected_seconds is None and self.step.device.type == "cuda":
+            self._expected_seconds = forecast.seconds_on_gpu(self._eager_pace.seconds, batches, self.plan.train.padding)
         if self._expected_seconds is None:
             with StepProfile(batches, self.plan.train.padding) as profile:
                 measures = self.eager.run(batches, steps, rates)
@@ -171,7 +176,7 @@ class Switch:
 
     def _adopt(self, compilation: Compilation) -> bool:
         if compiled := compilation.load():
-            self.compiled = runner_for(self.step, compilation.trace, compiled)
+            self.compiled = self._make_runner(self.step, compilation.trace, compiled)
         return compiled is not None
 
     @contextmanager

@@ -60,6 +60,10 @@ class DecodedImages(LazyColumn):
     def missing(self) -> Array:
         return self.files.missing()
 
+    @property
+    def varies(self) -> bool:
+        return self.transform.varies
+
     def varied(self, seed: int, epoch: int) -> LazyColumn:
         return DecodedImages(self.files, self.transform, self.dtype, (seed, epoch)) if self.transform.varies else self
 

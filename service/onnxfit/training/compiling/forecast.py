@@ -20,6 +20,7 @@ _COMPILING = (5000, 25)  # the same for each node of the trace, in units of the 
 _LIBRARY_WORDS = ("mm", "linear", "conv", "attention", "rnn", "lstm", "gru", "_fused_", "onnxfit")
 _LONG_CALL_SECONDS = 20e-6  # a shorter call is mostly overhead
 _KEPT_OF_LOOPS, _KEPT_OF_OVERHEAD = 0.7, 0.1
+_KEPT_ON_GPU = 0.75  # a guess: no GPU has been timed
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,24 @@ def compiling_seconds(trace: Trace) -> float:
     return trace.seconds / (nodes + 50) * (_COMPILING[0] + _COMPILING[1] * nodes)
 
 
+def seconds_on_gpu(replayed_seconds: float, batches: Batches, padding: Padding | None) -> float:
+    """Of a compiled step. A CUDA graph has no overhead left, so only the fusion of kernels gains."""
+    return _KEPT_ON_GPU * _growth(batches, padding) * replayed_seconds
+
+
+def _growth(batches: Batches, padding: Padding | None) -> float:
+    """A compiled step computes the padding that an eager one cuts off."""
+    if padding and batches.lengths is not None:
+        return float(batches.columns[padding.mask].shape[1] / batches.lengths.mean())
+    return 1.0
+
+
 class StepProfile(TorchDispatchMode):
-    """Times the operators of a run of eager steps. A GPU's return at once, so there all counts as overhead."""
+    """Times the operators of a run of eager steps."""
 
     def __init__(self, batches: Batches, padding: Padding | None) -> None:
         super().__init__()
-        self.steps, self.growth = len(batches.places), 1.0
-        if padding and batches.lengths is not None:  # which a compiled step computes, and an eager one cuts off
-            self.growth = batches.columns[padding.mask].shape[1] / batches.lengths.mean()
+        self.steps, self.growth = len(batches.places), _growth(batches, padding)
         self.in_libraries = self.in_loops = 0.0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -52,7 +52,7 @@ def compile_step(folder: Path) -> None:
             _build(made / KERNELS, parts.cpp)
             _provide_native(made / NATIVE, request.cache)
         else:
-            PyCodeCache.load(source, attrs=constants)  # Triton compiles the kernels, and caches them for the job
+            PyCodeCache.load(source)  # Triton compiles the kernels, and caches them for the job
     (made / WRAPPER).write_text(source)
     if constants:
         torch.save(constants, made / CONSTANTS)
@@ -60,6 +60,8 @@ def compile_step(folder: Path) -> None:
 
 def _options(request: Request) -> dict[str, Any]:
     options = _OPTIONS | {"cpp.threads": request.threads}
+    if not request.on_cpu:
+        options["shape_padding"] = False  # it is chosen by timing, too
     if platform.machine() == "x86_64":
         options["cpp.vec_isa_ok"] = True  # or each instruction set is tried out by compiling a program
     return options

@@ -60,7 +60,8 @@ def load(entry: Entry, cache: StepCache, scratch: Path) -> CompiledStep:
 
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.inductor_folder)
             with torch._inductor.config.patch(compile_threads=1):
-                return CompiledStep(PyCodeCache.load(entry[WRAPPER].decode(), attrs=constants).call)
+                module = PyCodeCache.load_by_key_path(*PyCodeCache.write(entry[WRAPPER].decode()), attrs=constants)
+            return CompiledStep(module.call)
         with TemporaryDirectory(dir=scratch) as folder:
             for name in (KERNELS, NATIVE):
                 Path(folder, name).write_bytes(entry[name])

@@ -1,0 +1,132 @@
+"""Replays a step as a CUDA graph, one for each shape of batch."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxfit.errors import first_line
+from onnxfit.graph.stored import Array
+from onnxfit.planning.plan import Plan
+from onnxfit.training.cuda.gpu import Recorder, Work
+from onnxfit.training.cuda.memory import Spares, is_out_of_memory
+from onnxfit.training.cuda.steps import DeviceStep
+from onnxfit.training.feeding import Batches
+from onnxfit.training.runners import seed_draws
+from onnxfit.training.step import Step
+
+# The first step on a shape copies constants to the device and sets libraries up, so it says nothing about the rest.
+_FEWEST_REHEARSALS, _MOST_REHEARSALS = 2, 3
+_NO_ROOM = "the device has too little memory for it"
+
+
+@dataclass(frozen=True)
+class _Captured:
+    """The graph reads and writes these very tensors."""
+
+    arguments: list[Tensor]  # the batch, then the factors
+    measures: Tensor
+    replay: Work
+
+
+class GraphRunner:
+    """The first steps on each shape run as they are, and count. Where capture fails, all do."""
+
+    def __init__(self, plan: Plan, step: Step, device_step: DeviceStep, spares: Spares, cuts: bool) -> None:
+        """`cuts` is whether the step takes padded text at any length."""
+        self.step, self.device_step, self.spares = step, device_step, spares
+        self.full_size, self.padding = plan.length.rows_per_step, plan.train.padding if cuts else None
+        self.why_uncaptured: str | None = None
+        self._recorder: Recorder | None = spares.gpu.recorder()
+        self._captured: dict[int | None, _Captured] = {}  # by length
+        self._rehearsals: Counter[int | None] = Counter()
+        spares.holders.append(self._let_go)
+
+    def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        factors = self.device_step.factors(rates).unbind()
+        measures = torch.empty((len(steps), 2 * self.step.curves.width), dtype=torch.float64, device=self.step.device)
+        is_full, results = batches.places.shape[1] == self.full_size, measures.unbind()
+        for at, batch in enumerate(batches.each(self.step.device)):
+            length = None
+            if self.padding and batches.lengths is not None:
+                length = min(rounded_length(int(batches.lengths[at])), batch[self.padding.mask].shape[1])
+                batch = self.padding.cut(batch, length)
+            if is_full and length in self._captured:
+                self._replay(self._captured[length], [*batch, factors[at]], steps[at], results[at])
+            else:
+                self._take(batch, factors[at], steps[at], results[at], length, is_full)
+        self.device_step.count(len(steps))
+        return measures.cpu().numpy()
+
+    def close(self) -> None:
+        if self._captured:
+            self.spares.gpu.wait()  # for the replays under way
+        self._captured.clear()
+        self._recorder = None
+
+    def _replay(self, captured: _Captured, arguments: list[Tensor], number: int, result: Tensor) -> None:
+        for buffer, argument in zip(captured.arguments, arguments, strict=True):
+            buffer.copy_(argument)
+        seed_draws(self.step, number)  # a replay starts from the generator's present seed and offset
+        captured.replay()
+        result.copy_(captured.measures)
+
+    def _take(
+        self, batch: list[Any], factors: Tensor, number: int, result: Tensor, length: int | None, is_full: bool
+    ) -> None:
+        if self._recorder and not all(isinstance(each, Tensor) for each in batch):
+            self._stop("the model takes text, or a type that torch lacks")
+        # Laid out and aligned alike in every step, since that decides which kernels run.
+        arguments = self.spares.with_room(lambda: [*map(_own_copy, batch), factors.clone()])
+
+        def attempt() -> str | None:
+            seed_draws(self.step, number)
+            work = partial(self._work, arguments, result)
+            if self._recorder and is_full:
+                return self._recorder.rehearse(work)
+            work()
+            return None
+
+        objection = self.spares.with_room(attempt, self.device_step.undo)
+        if self._recorder and is_full:
+            self._rehearsals[length] += 1
+            if not objection and self._rehearsals[length] >= _FEWEST_REHEARSALS:
+                self._capture(self._recorder, arguments, result, length)
+            elif objection and self._rehearsals[length] >= _MOST_REHEARSALS:
+                self._stop(objection)
+
+    def _work(self, arguments: list[Any], measures: Tensor) -> None:
+        measures.copy_(self.device_step.take(arguments[:-1], arguments[-1]))
+
+    def _capture(self, recorder: Recorder, arguments: list[Tensor], like: Tensor, length: int | None) -> None:
+        """It runs nothing, so a failure leaves the state as it is."""
+        try:
+            measures = torch.empty_like(like)
+            replay = recorder.capture(partial(self._work, arguments, measures))
+        except Exception as error:
+            self._stop(_NO_ROOM if is_out_of_memory(error) else f"capture failed: {first_line(error)}")
+        else:
+            self._captured[length] = _Captured(arguments, measures, replay)
+
+    def _let_go(self) -> bool:
+        held = self._recorder is not None and bool(self._rehearsals)
+        if self._recorder:
+            self._stop(_NO_ROOM)
+        return held
+
+    def _stop(self, reason: str) -> None:
+        self.why_uncaptured = reason
+        self.close()
+
+
+def rounded_length(length: int) -> int:
+    """Up to one of 8, 16, 24, 32, 48, 64, 96, 128 and so on, so that few graphs serve all batches."""
+    unit = max(8, 2 ** (length.bit_length() - 2))
+    return int(-(-length // unit) * unit)
+
+
+def _own_copy(column: Any) -> Any:
+    return column.clone(memory_format=torch.contiguous_format) if isinstance(column, Tensor) else column

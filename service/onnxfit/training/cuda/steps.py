@@ -1,0 +1,103 @@
+"""Steps that never wait for the device, so that they can be captured."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from onnxfit.graph.stored import Array
+from onnxfit.planning.plan import Plan
+from onnxfit.training.cuda.updates import update_for
+from onnxfit.training.step import Step
+
+
+class DeviceStep(Protocol):
+    def factors(self, rates: Array) -> Tensor:
+        """For the next steps, from their rates by group: one row each."""
+
+    def take(self, batch: list[Any], factors: Tensor) -> Tensor:
+        """Returns the measures."""
+
+    def count(self, made: int) -> None:
+        """Do the host's part of these steps, which a replay leaves out."""
+
+    def undo(self) -> bool:
+        """After `take` has failed: whether the state could be put back as it was."""
+
+
+class AutogradStep:
+    """Every uncompiled step on a GPU, captured or not. So the moment of capture has no bearing on the result."""
+
+    def __init__(self, plan: Plan, step: Step) -> None:
+        self.step = step
+        self._updates = [update_for(group) for group in step.groups]
+        statistics = [step.module.weights[name] for name in plan.changing if name not in plan.trained]
+        self._changed_early = statistics if step.loss_scale is None else [*statistics, step.loss_scale]
+        self._before = [each.clone() for each in self._changed_early]
+        self._can_undo = False
+
+    def factors(self, rates: Array) -> Tensor:
+        return torch.cat([torch.tensor(rates, dtype=torch.float64).to(self.step.device), self.step.factors(rates)], 1)
+
+    def take(self, batch: list[Any], factors: Tensor) -> Tensor:
+        step = self.step
+        _copy(self._before, self._changed_early)
+        self._can_undo = True
+        # Autograd ties a leaf to the stream on which it was first used, so each step has its own.
+        leaves = {name: step.module.weights[name].detach().requires_grad_() for name in step.dense}
+        with self._keeping_modes_on_failure():
+            gradients, finite, measures = step.gradients(batch, step.module.weights | leaves, step.loss_scale)
+        self._can_undo = False
+        rates, *own = factors.split([len(step.groups), *(group.factor_count for group in step.groups)])
+        for update, rate, numbers in zip(self._updates, rates.unbind(), own, strict=True):
+            update(gradients, rate, numbers.unbind(), finite)
+        return measures
+
+    def count(self, made: int) -> None:
+        self.step.updates += made
+        for update in self._updates:
+            update.count(made)
+
+    def undo(self) -> bool:
+        if self._can_undo:
+            _copy(self._changed_early, self._before)
+        return self._can_undo
+
+    @contextmanager
+    def _keeping_modes_on_failure(self) -> Iterator[None]:
+        """A pass that is cut short may have taken that for a limit of vmap, or have left torch strict."""
+        network = self.step.objective.network
+        one_by_one, warns = network.one_by_one, torch.is_deterministic_algorithms_warn_only_enabled()
+        try:
+            yield
+        except Exception:
+            network.one_by_one = one_by_one
+            torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=warns)
+            raise
+
+
+class TritonStep:
+    """The compiled step."""
+
+    def __init__(self, step: Step, take: Callable[[list[Any], Tensor], Tensor]) -> None:
+        self.step, self._take = step, take
+
+    def factors(self, rates: Array) -> Tensor:
+        return self.step.factors(rates)
+
+    def take(self, batch: list[Any], factors: Tensor) -> Tensor:
+        return self._take(batch, factors)
+
+    def count(self, made: int) -> None:
+        self.step.count_updates(made)
+
+    def undo(self) -> bool:
+        """The compiler may update one weight before it has the gradient of another."""
+        return False
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)

@@ -1,0 +1,99 @@
+"""A group's update in few kernels, with every number that changes between steps read on the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from onnxfit.training.gradients import Gradients
+from onnxfit.training.groups import Group, laid_out_as
+from onnxfit.training.optimizers import Adam, Sgd
+
+_MOST_JOINED = 2**16  # numbers in a weight that takes longer to launch a kernel for than to update
+
+
+class FusedUpdate:
+    """The dense weights in one of torch's fused kernels."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    @staticmethod
+    def suits(group: Group) -> bool:
+        """The kernels take the rate in single precision, and SGD's first, undamped step as a flag on the host."""
+        rule = group.rule
+        has_kernel = isinstance(rule, Adam) or (isinstance(rule, Sgd) and not rule.options.dampening)
+        return has_kernel and not group.decays and all(each.dtype == torch.float32 for each in group.weights.values())
+
+    def __call__(self, gradients: Gradients, rate: Tensor, factors: Sequence[Tensor], finite: Tensor | None) -> None:
+        found = {name: gradients.pop(name) for name in self.group.weights if name in gradients}
+        if dense := {name: each for name, each in found.items() if isinstance(each, Tensor)}:
+            self._run_kernel(dense, rate.float(), None if finite is None else (~finite).float())
+        for name in (name for name in found if name not in dense):
+            _update_alone(self.group, name, found, factors, finite)
+
+    def count(self, made: int) -> None:
+        """It has counted them on the device."""
+
+    def _run_kernel(self, gradients: dict[str, Tensor], rate: Tensor, skipped: Tensor | None) -> None:
+        group, rule = self.group, self.group.rule
+        weights = [group.weights[name].detach() for name in gradients]
+        tensors = [weights, list(map(laid_out_as, weights, gradients.values()))]
+        slots = {slot: [group.slots[name][slot] for name in gradients] for slot in rule.slots()}
+        options = rule.options
+        shared = {"lr": rate, "weight_decay": options.weight_decay, "maximize": False, "found_inf": skipped}
+        if isinstance(rule, Adam):
+            counts = [group.step_counts[name] for name in gradients]
+            torch._foreach_add_(counts, 1)
+            tensors += [slots["exp_avg"], slots["exp_avg_sq"], slots.get("max_exp_avg_sq", []), counts]
+            first, second = options.betas
+            rule.kernel(*tensors, beta1=first, beta2=second, eps=options.eps, amsgrad=options.amsgrad, **shared)
+        else:
+            tensors.append(slots.get("momentum_buffer", []))
+            own = {"momentum": options.momentum, "nesterov": options.nesterov, "dampening": 0.0, "is_first_step": False}
+            torch._fused_sgd_(*tensors, **own, **shared)
+
+
+class JoinedUpdate:
+    """Any rule, as its pure function. Small weights are joined into one vector, so that they share its kernels."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def __call__(self, gradients: Gradients, rate: Tensor, factors: Sequence[Tensor], finite: Tensor | None) -> None:
+        small: dict[torch.dtype, dict[str, Tensor]] = {}
+        for name, weight in self.group.weights.items():
+            if isinstance(gradient := gradients.get(name), Tensor) and weight.numel() <= _MOST_JOINED:
+                small.setdefault(weight.dtype, {})[name] = gradient
+            else:
+                _update_alone(self.group, name, gradients, factors, finite)
+        for each in small.values():
+            self._update_together(each, factors, finite)
+
+    def count(self, made: int) -> None:
+        self.group.count_updates(made)
+
+    def _update_together(self, gradients: dict[str, Tensor], factors: Sequence[Tensor], finite: Tensor | None) -> None:
+        group = self.group
+        weights = [group.weights[name].detach() for name in gradients]
+        slots = {slot: [group.slots[name][slot] for name in gradients] for slot in group.rule.slots()}
+        weight, state = _joined(weights), {slot: _joined(each) for slot, each in slots.items()}
+        group.apply(weight, _joined(list(gradients.values())), state, factors, finite)
+        for stored, new in zip([weights, *slots.values()], [weight, *state.values()], strict=True):
+            parts = new.split([each.numel() for each in stored])
+            torch._foreach_copy_(stored, [part.view(each.shape) for part, each in zip(parts, stored, strict=True)])
+
+
+def update_for(group: Group) -> FusedUpdate | JoinedUpdate:
+    return FusedUpdate(group) if FusedUpdate.suits(group) else JoinedUpdate(group)
+
+
+def _update_alone(
+    group: Group, name: str, gradients: Gradients, factors: Sequence[Tensor], finite: Tensor | None
+) -> None:
+    for rows in group.apply(group.weights[name].detach(), gradients.get(name), group.slots[name], factors, finite):
+        rows.write()
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([each.reshape(-1) for each in tensors])

@@ -1,0 +1,61 @@
+"""Small models with data, each with something that a captured step could get wrong."""
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from tests import models
+from tests.models import model_of, node, random, value
+
+
+def noisy(rows=100):
+    """With dropout, and statistics that the forward pass changes."""
+    nodes = [
+        node("BatchNormalization", ["X", "gain", "shift", "mean", "variance"], ["a"]),
+        node("Dropout", ["a"], ["b"]),
+        node("MatMul", ["b", "W"], ["Y"]),
+    ]
+    stored = {name: 1 + random(at, 10, scale=0.1) for at, name in enumerate(["gain", "shift", "mean", "variance"])}
+    return model_of(nodes, {"X": ["N", 10]}, {"Y": ["N", 1]}, stored | {"W": random(5, 10, 1)}), models.regression(rows)
+
+
+def looked_up(rows=100):
+    nodes = [node("Gather", ["table", "ids"], ["a"]), node("Flatten", ["a"], ["b"]), node("MatMul", ["b", "W"], ["Y"])]
+    stored = {"table": random(0, 50, 4), "W": random(1, 12, 1)}
+    model = model_of(nodes, [value("ids", ["N", 3], TensorProto.INT64)], {"Y": ["N", 1]}, stored)
+    return model, {"ids": np.random.default_rng(0).integers(40, size=(rows, 3)), "target": random(2, rows, 1)}
+
+
+def padded(lengths, width=64):
+    """The sum of each row's tokens under a mask."""
+    nodes = [
+        node("Gather", ["table", "ids"], ["vectors"]),
+        node("Cast", ["mask"], ["kept"], to=TensorProto.FLOAT),
+        node("Einsum", ["vectors", "kept"], ["sum"], equation="nte,nt->ne"),
+        node("MatMul", ["sum", "W"], ["Y"]),
+    ]
+    inputs = [value(name, ["N", "T"], TensorProto.INT64) for name in ("ids", "mask")]
+    model = model_of(nodes, inputs, {"Y": ["N", 1]}, {"table": random(0, 20, 4, scale=0.1), "W": random(1, 4, 1)})
+    mask = (np.arange(width) < np.array(lengths)[:, None]).astype(np.int64)
+    ids = np.random.default_rng(0).integers(20, size=mask.shape)
+    return model, {"ids": ids, "mask": mask, "target": random(2, len(mask), 1)}
+
+
+def branching():
+    """Which weight a step trains depends on its batch."""
+
+    def branch(name):
+        return helper.make_graph(
+            [node("MatMul", ["X", name], [f"by_{name}"])], name, [], [value(f"by_{name}", ["N", 1])]
+        )
+
+    nodes = [
+        node("ReduceSum", ["X"], ["sum"], keepdims=0),
+        node("Greater", ["sum", "zero"], ["is_positive"]),
+        node("If", ["is_positive"], ["Y"], then_branch=branch("A"), else_branch=branch("B")),
+    ]
+    stored = {"A": random(0, 10, 1), "B": random(1, 10, 1), "zero": np.float32(0)}
+    return model_of(nodes, {"X": ["N", 10]}, {"Y": ["N", 1]}, stored), models.regression(200)
+
+
+def weights_of(job):
+    return models.initializers(job.model)
