@@ -40,7 +40,7 @@ def on_all_rows(
     with innermost.lower():
         if all(group_axis is None for _, group_axis in unmapped):  # only a vmap further out maps them
             return on_all_rows(function, arguments, batch_axes, output_axes)
-        folded = [_fold(*each, axis, groups) for each, axis in zip(unmapped, batch_axes, strict=True)]
+        folded = [_fold(each, at, axis, groups) for (each, at), axis in zip(unmapped, batch_axes, strict=True)]
         results: Any = on_all_rows(function, folded, batch_axes, output_axes)  # there may be a further vmap outside
         if isinstance(output_axes, int):
             return _unfold(results, output_axes, groups, level)

@@ -1,6 +1,7 @@
 """Convolutions, and the scattering of columns back into an image."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +14,9 @@ from onnxfit.runtime.ops.tables import table
 from onnxfit.runtime.ops.whole_kernels import is_exporting
 from onnxfit.runtime.ops.windows import SAME, Window, padded, sliding, spatial_rank, split_padding
 from onnxfit.runtime.registry import Ints, operator
+from onnxfit.runtime.rows import on_all_rows
 
-_CONVOLVE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+_CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _CONVOLVE_TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 
 
@@ -39,7 +41,9 @@ def conv(
         padding = [0] * len(windows)
     if len(windows) == 2 and not is_exporting():
         return convolve_images(x, weight, bias, Settings(strides or [1, 1], padding, dilations or [1, 1], group))
-    return convolve(x, weight, bias, strides or 1, padding, dilations or 1, group)
+    # vmap's own rule would fix the number of rows in an exported graph.
+    settings = strides or 1, padding, dilations or 1, group
+    return on_all_rows(lambda *tensors: convolve(*tensors, *settings), (x, weight, bias), (0, None, None), 0)
 
 
 @operator("ConvTranspose")

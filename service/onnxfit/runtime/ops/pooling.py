@@ -50,9 +50,9 @@ def max_pool(
     if n_outputs > 1:
         y, places = pool(source, *settings, return_indices=True)
         return y.to(x.dtype), _flat_indices(places, x.shape, margins, column_major=bool(storage_order))
-    if x.ndim == 4 and x.is_cpu and x.shape[1] >= _CHANNELS_WORTH_MOVING and not is_exporting():
-        return on_all_rows(lambda images: pool(channels_last(images), *settings), [source], [0], 0).to(x.dtype)
-    return pool(source, *settings).to(x.dtype)
+    moves = x.ndim == 4 and x.is_cpu and x.shape[1] >= _CHANNELS_WORTH_MOVING and not is_exporting()
+    y = on_all_rows(lambda rows: pool(channels_last(rows) if moves else rows, *settings), [source], [0], 0)
+    return y.to(x.dtype)
 
 
 def _as_in_onnxruntime(window: Window, auto_pad: str) -> Window:

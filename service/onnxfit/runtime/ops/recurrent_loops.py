@@ -197,7 +197,7 @@ def _empty(*like: Tensor) -> Any:
 
 def _gru_outline(projected: Tensor, _weight: Tensor, first: Tensor, _bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     states = _empty_states(projected, first)
-    return states, *_empty(projected, states[1:])
+    return _empty(states, projected, states[1:])
 
 
 def _back_outline(given: Tensor, gains: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -208,7 +208,7 @@ def _lstm_outline(
     projected: Tensor, _weight: Tensor, first: Tensor, _memory: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     states = _empty_states(projected, first)
-    return states, *_empty(states, projected, states[1:])
+    return _empty(states, states, projected, states[1:])
 
 
 def _lstm_back_outline(

@@ -79,7 +79,7 @@ def patches(images: int, lengths: tuple[int, ...], padding: tuple[int, ...], til
     down, across = (_sides(length, margin, tile) for length, margin in zip(lengths, padding, strict=True))
     tiles = len(down[0].from_input) * len(across[0].from_input) // (tile + TAPS - 1) ** 2
     groups = _even_parts(images, max(1, _ROWS_OF_A_PRODUCT // tiles))
-    return [Patch(*each, tile + TAPS - 1) for each in product(groups, down, across)]
+    return [Patch(group, rows, columns, tile + TAPS - 1) for group, rows, columns in product(groups, down, across)]
 
 
 @cache
