@@ -17,7 +17,7 @@ from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
 from onnxfit.training.compiling.cache import StepCache
 from onnxfit.training.engine import Engine
-from onnxfit.training.hardware import make_repeatable, useful_threads
+from onnxfit.training.hardware import fastest_kernels, make_repeatable, useful_threads
 from onnxfit.training.initialisation import initialise
 from onnxfit.training.loop import Trainer
 from onnxfit.training.network import build_module
@@ -54,7 +54,8 @@ def _content(name: str, plan: Plan, step: Step, threads: int, cache: StepCache, 
         case "update.onnx":
             return update_graph(step)
     torch.set_num_threads(useful_threads(plan, step.module, threads))
-    traced = TracedStep(plan, step)
+    with fastest_kernels(cache.folder):
+        traced = TracedStep(plan, step)
     if name == "step.optimized.txt":
         return traced.compiled_source(cache, scratch).encode()
     return (traced.dot() if name == "step.dot" else traced.listing()).encode()

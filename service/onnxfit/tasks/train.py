@@ -21,13 +21,14 @@ from onnxfit.runtime.judging import judge_for
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.tasks.reporting import Reporter
 from onnxfit.training import checkpoint, requirements
+from onnxfit.training.allocator import keeping_freed_memory
 from onnxfit.training.compiling.cache import StepCache
 from onnxfit.training.compiling.native import KernelFailed
 from onnxfit.training.cuda.memory import batch_does_not_fit, out_of_memory_as, weights_do_not_fit
 from onnxfit.training.cuda.precision import require_precision, training_in
 from onnxfit.training.engine import Engine
 from onnxfit.training.evaluation import Measured, evaluate_file
-from onnxfit.training.hardware import choose_device, make_repeatable, tuned, useful_threads
+from onnxfit.training.hardware import choose_device, fastest_kernels, make_repeatable, useful_threads
 from onnxfit.training.initialisation import initialise
 from onnxfit.training.loop import Trainer, divergence
 from onnxfit.training.network import build_module, trained_values
@@ -41,7 +42,8 @@ from onnxfit.training.verification import verify, verify_loss_graphs
 def run(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | None:
     """None if it stopped on request."""
     try:
-        return _retrain(assignment, channel, scratch)
+        with fastest_kernels(assignment.cache_dir):
+            return _retrain(assignment, channel, scratch)
     except NodeFailed as failure:
         raise TrainingFailed(f"The model failed on this data, at {failure}.", "model_fails") from failure
     except KernelFailed as failure:
@@ -78,7 +80,7 @@ def _train_and_check(
             "inputs may need the scaling or the column order that it was trained with, or the target other units."
         )
         channel.send(Report(warnings=[Notice(code="inputs_may_need_scaling", detail=detail)]))
-    with tuned(device, assignment.cache_dir), training_in(device, plan.spec.precision):
+    with keeping_freed_memory(), training_in(device, plan.spec.precision):
         finished, best_epoch = _train(plan, module, assignment, channel, scratch)
     if not finished:
         return None

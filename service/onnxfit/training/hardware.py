@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -14,7 +14,6 @@ from onnxfit.runtime import native
 from onnxfit.runtime.libraries import chosen_by_timing
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Value
-from onnxfit.training.allocator import keeping_freed_memory
 from onnxfit.training.cuda.precision import allow_tf32
 from onnxfit.training.network import one_call
 
@@ -40,10 +39,9 @@ def make_repeatable() -> None:
 
 
 @contextmanager
-def tuned(device: torch.device, cache_dir: Path) -> Iterator[None]:
-    """For the steps of a job: large layers on the fastest kernels, and no memory that is mapped afresh in each."""
-    memory = keeping_freed_memory() if device.type == "cpu" else nullcontext()
-    with chosen_by_timing(cache_dir), native.kept_in(cache_dir), memory:
+def fastest_kernels(cache_dir: Path) -> Iterator[None]:
+    """For large layers. A job's checks against onnxruntime run within this too, so that they cover these kernels."""
+    with chosen_by_timing(cache_dir), native.kept_in(cache_dir):
         yield
 
 

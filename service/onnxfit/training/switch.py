@@ -67,6 +67,8 @@ class Switch:
         self._expected_seconds: float | None = None  # of a compiled step
 
     def wait_until_compiled(self, should_stop: Callable[[], bool]) -> None:
+        if should_stop():
+            return
         with self._giving_up_on_failure():
             compilation = self._trace()
             if not self._adopt(compilation):

@@ -41,7 +41,7 @@ class Compilation:
         inductor_folder = self.folder / "inductor" if request.on_cpu else self.cache.inductor_folder
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "onnxfit.training.compiling.inductor", self.folder],
+                [sys.executable, "-m", "onnxfit.training.compiling", self.folder],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,11 +1,7 @@
-"""The compiler's process: `python -m onnxfit.training.compiling.inductor FOLDER`.
-
-It reads the request in that folder, and leaves the compiled step's files in `made` there.
-"""
+"""Compiles a traced step with Inductor. It reads the request in a folder, and leaves its files in `made` there."""
 
 import pickle
 import platform
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +16,6 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 
-from onnxfit.errors import first_line
 from onnxfit.training.compiling import graph_pickle
 from onnxfit.training.compiling.cache import StepCache, key_of
 from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, Request
@@ -29,6 +24,7 @@ from onnxfit.training.compiling.wrapper import take_apart
 _OPTIONS: dict[str, Any] = {
     "compile_threads": 1,
     "fx_graph_cache": False,
+    "pattern_matcher": False,  # slow to set up, and the runtime has already fused what it would
     "cpp.min_chunk_size": 32_768,  # smaller loops lose more to waking threads than they gain
     "triton.autotune_pointwise": False,  # a choice by timing would round differently from run to run
     "deterministic": True,
@@ -49,7 +45,7 @@ def compile_step(folder: Path) -> None:
         if request.on_cpu:
             parts = take_apart(source)
             source = parts.python
-            _build(made / KERNELS, parts.cpp)
+            _build(made / KERNELS, parts.cpp, "-g0")
             _provide_native(made / NATIVE, request.cache)
         else:
             PyCodeCache.load(source)  # Triton compiles the kernels, and caches them for the job
@@ -105,11 +101,3 @@ def _provide_native(library: Path, cache: StepCache) -> None:
     _build(library, Path(__file__).with_name("native.cpp").read_text(), "-ffp-contract=fast", "-ftree-loop-vectorize")
     library.with_suffix(".cpp").unlink()
     cache.put(key_of(NATIVE), {NATIVE: library.read_bytes()})
-
-
-if __name__ == "__main__":
-    try:
-        compile_step(Path(sys.argv[1]))
-    except Exception as error:
-        sys.excepthook(type(error), error, error.__traceback__)
-        sys.exit(first_line(error))  # the last line of the log is what the job reports
