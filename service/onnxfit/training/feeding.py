@@ -42,7 +42,7 @@ class _Columns:
     lengths: Array | None
 
     def batches(self, places: Array) -> Batches:
-        counted = None if self.counts is None else self.counts[places].any(axis=1)
+        counted = None if self.counts is None else np.asarray(self.counts[places].any(axis=1))
         return Batches(self.arrays, places, counted, None if self.lengths is None else self.lengths[places].max(axis=1))
 
 
@@ -74,7 +74,7 @@ class Feeder:
         self._rows_gathered += rows.size
         arrays = examples.take(rows.reshape(-1))
         examples.expect(following)
-        counts, lengths = examples.counting(arrays), examples.padding and examples.padding.lengths(arrays)
+        counts, lengths = examples.counting(arrays), examples.padding.lengths(arrays) if examples.padding else None
         return _Columns(arrays, None if counts.all() else counts, lengths).batches(
             np.arange(rows.size).reshape(rows.shape)
         )

@@ -15,7 +15,7 @@ from onnxfit.training.compiling.tracing import Trace
 from onnxfit.training.feeding import Batches
 
 _TRACING = (0.1, 0.012)  # seconds: a fixed part, and a part for each node of the model
-_COMPILING = (5000, 25)  # the same for each node of the trace, in units of the time that tracing took for one node
+_COMPILING = (8000, 40)  # the same for each node of the trace, in units of the time that tracing took for one node
 # Operators whose names have these in them stay calls into a library.
 _LIBRARY_WORDS = ("mm", "linear", "conv", "attention", "rnn", "lstm", "gru", "_fused_", "onnxfit")
 _LONG_CALL_SECONDS = 20e-6  # a shorter call is mostly overhead

@@ -22,7 +22,7 @@ class _Result:
 
 
 def dumps(module: fx.GraphModule) -> bytes:
-    results = {node: _Result(at) for at, node in enumerate(module.graph.nodes)}
+    results: dict[fx.Node, Any] = {node: _Result(at) for at, node in enumerate(module.graph.nodes)}
     return pickle.dumps(
         [
             (
@@ -48,7 +48,8 @@ def loads(content: bytes) -> fx.GraphModule:
             if target[0] == "onnxfit":
                 _define_our_operator(target[1])
             target = reduce(getattr, target, torch.ops)
-        nodes.append(graph.create_node(kind, target, *map_aggregate(arguments, resolved), name=name))
+        args, kwargs = map_aggregate(arguments, resolved)
+        nodes.append(graph.create_node(kind, target, args, kwargs, name))
     return fx.GraphModule(torch.nn.Module(), graph)
 
 

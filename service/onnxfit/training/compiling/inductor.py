@@ -76,7 +76,7 @@ def _lower(graph: fx.GraphModule, request: Request) -> tuple[str, dict[str, Tens
         return SimpleNamespace(call=None)
 
     with FakeTensorMode(allow_non_fake_inputs=True):
-        examples = [
+        examples: list[Any] = [
             torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=each.device)
             for each in request.signatures
         ]

@@ -81,14 +81,14 @@ class _Products:
 
     def mm(self, a: Tensor, b: Tensor, *, out: Tensor) -> None:
         if self._is_ours(a, b):
-            self._multiply([*a.shape, b.shape[1], a, *a.stride(), b, *b.stride(), out, *out.stride(), 0, 0, 0])
+            self._multiply([*self._words(a, b, out), 0, 0, 0])
         else:
             torch.mm(a, b, out=out)
 
     def addmm(self, bias: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1, beta: float = 1, out: Tensor) -> None:
         if alpha == beta == 1 and self._is_ours(a, b) and bias.data_ptr() != out.data_ptr():
-            matrices = (a, b, out, bias.expand_as(out))
-            self._multiply([*a.shape, b.shape[1], *(word for each in matrices for word in (each, *each.stride()))])
+            added = bias.expand_as(out)
+            self._multiply([*self._words(a, b, out), added, *added.stride()])
         else:
             torch.addmm(bias, a, b, alpha=alpha, beta=beta, out=out)
 
@@ -97,6 +97,10 @@ class _Products:
             return getattr(torch, name)
         importlib.import_module("torch._inductor.lowering")  # it registers the rest, and is slow to import
         return getattr(importlib.import_module("torch._inductor.select_algorithm").extern_kernels, name)
+
+    @staticmethod
+    def _words(a: Tensor, b: Tensor, out: Tensor) -> list[Tensor | int]:
+        return [*a.shape, b.shape[1], a, *a.stride(), b, *b.stride(), out, *out.stride()]
 
     def _is_ours(self, a: Tensor, b: Tensor) -> bool:
         return a.dtype == torch.float32 and 0 < a.numel() * b.shape[1] <= self._most_multiplications

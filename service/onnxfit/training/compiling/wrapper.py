@@ -32,8 +32,8 @@ def take_apart(source: str) -> Parts:
     statements = ast.parse(source).body
     for statement in statements:
         match statement:
-            case ast.Assign(value=ast.Call(func=ast.Attribute(attr="cpp_pybinding"), args=[types, code])):
-                number = kernels.setdefault((ast.literal_eval(code), tuple(ast.literal_eval(types))), len(kernels))
+            case ast.Assign(value=ast.Call(func=ast.Attribute(attr="cpp_pybinding"), args=[types, text])):
+                number = kernels.setdefault((ast.literal_eval(text), tuple(ast.literal_eval(types))), len(kernels))
                 statement.value = ast.Call(ast.Name("native_kernel"), [ast.Constant(number)], [])
     python = ast.unparse(ast.Module(_needed_for("call", statements), []))
     cpp = ["#include <exception>\n#include <string>\n\nstatic std::string failure;"]
