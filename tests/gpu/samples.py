@@ -57,5 +57,20 @@ def branching():
     return model_of(nodes, {"X": ["N", 10]}, {"Y": ["N", 1]}, stored), models.regression(200)
 
 
+def looping():
+    """Each trip scales by its own number, which is a constant that is made anew in each pass."""
+    nodes = [
+        node("Cast", ["trip"], ["number"], to=TensorProto.FLOAT),
+        node("Mul", ["X", "number"], ["scaled"]),
+        node("Add", ["sum", "scaled"], ["next"]),
+        node("Identity", ["going"], ["still"]),
+    ]
+    inputs = [value("trip", [], TensorProto.INT64), value("going", [], TensorProto.BOOL), value("sum", ["N", 10])]
+    body = helper.make_graph(nodes, "body", inputs, [value("still", [], TensorProto.BOOL), value("next", ["N", 10])])
+    nodes = [node("Loop", ["trips", "", "X"], ["a"], body=body), node("MatMul", ["a", "W"], ["Y"])]
+    stored = {"trips": np.int64(3), "W": random(0, 10, 1)}
+    return model_of(nodes, {"X": ["N", 10]}, {"Y": ["N", 1]}, stored), models.regression()
+
+
 def weights_of(job):
     return models.initializers(job.model)

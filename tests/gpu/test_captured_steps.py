@@ -1,11 +1,16 @@
 """Each test runs on a stand-in for CUDA in `make test`, and on a GPU in `make test-gpu`."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
+from onnxfit.training import loop
 from onnxfit.training.cuda import updates
 from onnxfit.training.cuda.graphs import rounded_length
+from onnxfit.training.engine import Engine
+from onnxfit.training.switch import Switch
 from tests import models
 from tests.gpu import samples
 from tests.gpu.samples import weights_of
@@ -117,6 +122,27 @@ def test_compiled_and_uncompiled_steps_agree(device, mode):
 
     plain_torch.assert_same(job, weights_of(wanted), wanted.curves["train/loss"])
     assert (job.progress.compiled, device.seen["replays"]) == (mode == "on", 16)
+
+
+def test_a_job_may_change_to_the_compiled_step_and_back(device, mode, monkeypatch):
+    run, runs = Switch.run, itertools.count()
+
+    def changing(switch, *arguments):
+        if (at := next(runs)) == 2:
+            switch.wait_until_compiled(lambda: False)
+        elif at == 4:
+            switch.compiled = None
+        return run(switch, *arguments)
+
+    model, data = models.mlp(), models.regression(96)
+    wanted = device.train_on_cpu(model, data, **SPEC | {"epochs": 6})
+    monkeypatch.setattr(Switch, "run", changing)
+    monkeypatch.setattr(Engine, "prepare", lambda *_: None)
+    monkeypatch.setattr(loop, "_RUN_SECONDS", 100)
+    job = device.train(model, data, compile=mode, **SPEC | {"epochs": 6})
+
+    plain_torch.assert_same(job, weights_of(wanted), wanted.curves["train/loss"])
+    assert device.seen["graphs"] == (3 if mode == "on" else 1)
 
 
 def test_each_replay_draws_anew(device):

@@ -61,7 +61,7 @@ def test_batches_of_no_weight_are_skipped_and_validation_rows_left_out(device):
 @pytest.mark.parametrize("flips", [None, "horizontal"])
 def test_images_stay_on_the_device_unless_they_vary(device, flips):
     model, data = pictures.classifier(), pictures.zipped(pictures.tinted())
-    spec = SPEC | {"batch_size": 8, "preprocess": {"image": {"kind": "image", "flip": flips}}}
+    spec = SPEC | {"batch_size": 8, "preprocess": {"image": {"kind": "image", "scale": 0.004, "flip": flips}}}
     wanted = device.train_on_cpu(model, data, **spec)
     job = device.train(model, data, **spec)
 

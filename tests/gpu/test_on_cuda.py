@@ -52,6 +52,14 @@ def test_constants_that_follow_from_the_batch_size_outlive_a_short_batch(cuda):
     assert cuda.seen["replays"] == 16
 
 
+def test_a_loop_is_captured_with_its_counters(cuda):
+    wanted = cuda.train_on_cpu(*samples.looping(), **SPEC)
+    job = cuda.train(*samples.looping(), **SPEC)
+
+    plain_torch.assert_same(job, weights_of(wanted), wanted.curves["train/loss"])
+    assert cuda.seen["replays"] == 16
+
+
 def test_the_real_compiler_makes_a_step_that_is_captured_and_repeats(cuda):
     model, data = samples.looked_up()
     spec = SPEC | {"optimizer": SPEC["optimizer"] | {"sparse": True}}

@@ -1,5 +1,6 @@
 """The values that flow through a graph, and their conversions."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ DTYPES: dict[int, torch.dtype] = {
 }
 _BFLOAT16 = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
 _NUMPY_DTYPES = {helper.tensor_dtype_to_np_dtype(kind) for kind in DTYPES}
+_MOST_SHARED = 64  # numbers in a constant whose copy on a device is found by its content
 
 
 class Unsupported(Exception):
@@ -56,9 +58,22 @@ class Known:
             with untraced():
                 value = self.value
                 self._placed[device] = (
-                    [each.to(device) for each in value] if isinstance(value, list) else value.to(device)
+                    [_placed(each, device) for each in value] if isinstance(value, list) else _placed(value, device)
                 )
         return self._placed[device]
+
+
+def _placed(tensor: Tensor, device: torch.device) -> Tensor:
+    """A loop makes its counters anew in each pass. To copy them each time would keep a step out of a CUDA graph."""
+    if tensor.device == device or not 0 < tensor.numel() <= _MOST_SHARED:
+        return tensor.to(device)
+    return shared_copy(to_numpy(tensor).tobytes(), tensor.dtype, tensor.shape, device)
+
+
+@lru_cache(maxsize=4096)
+def shared_copy(content: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # whichever mode the first caller is in, later ones need an ordinary tensor
+        return torch.frombuffer(bytearray(content), dtype=dtype).reshape(shape).to(device)
 
 
 Value = Tensor | Known | list[Tensor] | None  # a list is a sequence; None is an input left out, or an empty optional

@@ -106,7 +106,7 @@ class DeviceFeeder:
             places, counts, lengths = np.arange(rows.size).reshape(rows.shape), block.counts, block.lengths
             supply = partial(self._from_block, block, examples, following)
             examples.expect(following)
-        counted = counts[places].any(axis=1)
+        counted = np.asarray(counts[places].any(axis=1))
         longest = lengths[places].max(axis=1) if examples.padding else None
         return _DeviceBatches(self._samples, places, None if counted.all() else counted, longest, supply)
 

@@ -61,6 +61,13 @@ class GraphRunner:
         self.device_step.count(len(steps))
         return measures.cpu().numpy()
 
+    def drop_graphs(self) -> None:
+        """It captures anew if it is used again."""
+        if self._recorder:
+            self.close()
+            self._rehearsals.clear()
+            self._recorder = self.spares.gpu.recorder()
+
     def close(self) -> None:
         if self._captured:
             self.spares.gpu.wait()  # for the replays under way

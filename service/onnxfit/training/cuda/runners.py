@@ -33,6 +33,7 @@ class GpuRunners:
 
     def runner_for(self, step: Step, trace: Trace, compiled: CompiledStep) -> Runner:
         device_step = TritonStep(step, CallingRunner(step, trace, compiled.function).take_step)
+        self.eager.drop_graphs()  # they hold memory, and would not survive a failed capture of this step
         if not self._has_room_for_another_step():  # a compiled step that runs out of memory cannot be taken again
             self.spares.give_up()
         self._latest = GraphRunner(self.plan, step, device_step, self.spares, cuts=False)

@@ -49,9 +49,8 @@ class FusedUpdate:
             first, second = options.betas
             rule.kernel(*tensors, beta1=first, beta2=second, eps=options.eps, amsgrad=options.amsgrad, **shared)
         else:
-            tensors.append(slots.get("momentum_buffer", []))
             own = {"momentum": options.momentum, "nesterov": options.nesterov, "dampening": 0.0, "is_first_step": False}
-            torch._fused_sgd_(*tensors, **own, **shared)
+            torch._fused_sgd_(tensors[0], tensors[1], slots.get("momentum_buffer", []), **own, **shared)
 
 
 class JoinedUpdate:
