@@ -60,6 +60,8 @@ def dry_run(plan):
                 return reads
             raise
         assert all(each.device == CUDA for each in (*measures, *step.state()))
+        if any(isinstance(each, np.ndarray) for each in batch):
+            return ["a part of each batch stays on the host"]
         return list(dict.fromkeys(watch.waits))
 
 

@@ -72,5 +72,15 @@ def looping():
     return model_of(nodes, {"X": ["N", 10]}, {"Y": ["N", 1]}, stored), models.regression()
 
 
+def taking_strings():
+    nodes = [
+        node("OneHotEncoder", ["colour"], ["a"], domain="ai.onnx.ml", cats_strings=["red", "green", "blue"]),
+        node("MatMul", ["a", "W"], ["Y"]),
+    ]
+    inputs = [value("colour", ["N"], TensorProto.STRING)]
+    model = model_of(nodes, inputs, {"Y": ["N", 1]}, {"W": random(0, 3, 1)}, domains={"ai.onnx.ml": 1})
+    return model, {"colour": np.resize(["red", "green", "blue"], 100), "target": random(1, 100, 1)}
+
+
 def weights_of(job):
     return models.initializers(job.model)

@@ -90,6 +90,15 @@ def test_a_step_that_goes_on_waiting_for_the_host_is_not_captured(device, monkey
     assert bool(device.seen["graphs"]) == is_captured == ("not_captured" not in job.warnings)
 
 
+def test_a_model_that_takes_strings_is_not_captured(device):
+    wanted = device.train_on_cpu(*samples.taking_strings(), **SPEC)
+    job = device.train(*samples.taking_strings(), **SPEC)
+
+    plain_torch.assert_same(job, weights_of(wanted), wanted.curves["train/loss"])
+    assert not device.seen["graphs"]
+    assert "takes text" in job.warnings["not_captured"]
+
+
 def test_a_stopped_job_goes_on_to_the_same_bytes(device, mode):
     model, data = samples.noisy(500)
     spec = SPEC | {"compile": mode, "epochs": 2}
