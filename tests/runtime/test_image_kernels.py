@@ -158,3 +158,23 @@ def test_pooling_before_the_relu_changes_no_result_or_gradient(settings, relu_is
     assert len(fused.interpreter.fusions) == (not relu_is_read)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     np.testing.assert_array_equal(found[0].detach(), run_onnxruntime(model, {"X": x})[0])
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("shape", [(1, 8, 5, 6), (1, 8, 6, 1), (2, 8, 1, 6), (1, 8, 2, 3, 4), (1, 2, 190, 190)])
+def test_batch_normalisation_is_right_whatever_the_stride_of_an_axis_of_one(shape, training):
+    def layouts(values):
+        last = values.movedim(1, -1).contiguous().movedim(-1, 1)
+        odd = [1 if size == 1 else stride for size, stride in zip(shape, last.stride(), strict=True)]
+        return values, last, last.as_strided(shape, odd)  # a Transpose beside a Reshape leaves such strides
+
+    def results(x, slope):
+        scale, bias = (torch.linspace(1, 2, shape[1], dtype=x.dtype, requires_grad=True) for _ in range(2))
+        statistics = [torch.ones_like(scale) for _ in range(2)]
+        (y,) = batch_normalization(x := x.detach().requires_grad_(), scale, bias, *statistics, training=training)
+        return y, *statistics, *torch.autograd.grad(y, [x, scale, bias], slope)
+
+    x, slope = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    wanted = results(x.double(), slope.double())
+    for pair in product(layouts(x), layouts(slope)):
+        torch.testing.assert_close(results(*pair), wanted, rtol=1e-3, atol=1e-3, check_dtype=False)

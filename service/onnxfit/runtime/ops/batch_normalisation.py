@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.ops.whole_kernels import whole_kernels_allowed
+from onnxfit.runtime.ops.whole_kernels import is_exporting, whole_kernels_allowed
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.rows import is_mapped, on_all_rows
 from onnxfit.runtime.values import widened
@@ -96,9 +96,7 @@ def _learn(
         new_mean = new_mean.lerp(batch_mean, 1 - momentum)
         new_variance = new_variance.lerp(batch_variance * (count / (count - 1)), 1 - momentum)
     else:
-        y = torch.batch_norm(
-            x, scale, bias, new_mean, new_variance, True, 1 - momentum, epsilon, torch.backends.cudnn.enabled
-        )
+        y = _kernel(x, scale, bias, new_mean, new_variance, True, 1 - momentum, epsilon, torch.backends.cudnn.enabled)
     for stored, updated in ((mean, new_mean), (variance, new_variance)):
         if updated is not stored:
             stored.copy_(updated)
@@ -128,7 +126,20 @@ class _WithExactStatistics(torch.autograd.Function):
 
 def _apply(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float) -> Tensor:
     scale, bias, mean, variance = _in_one_type(x, scale, bias, mean, variance)
-    return torch.batch_norm(x, scale, bias, mean, variance, False, 0.0, epsilon, torch.backends.cudnn.enabled)
+    return _kernel(x, scale, bias, mean, variance, False, 0.0, epsilon, torch.backends.cudnn.enabled)
+
+
+def _kernel(x: Tensor, *arguments: Any) -> Tensor:
+    """torch's, with images flattened where the stride of an axis of one could hide that the channels lie last.
+
+    On the CPU, its backward pass would then read `x` and the gradient in one order, though they lie in two.
+    """
+    if not x.is_cpu or x.ndim < 4 or is_exporting() or 1 not in (len(x), *x.shape[2:]):
+        return torch.batch_norm(x, *arguments)
+    if x.stride(1) != 1:
+        return torch.batch_norm(x.flatten(2), *arguments).reshape(x.shape)
+    pixels = x.movedim(1, -1)
+    return torch.batch_norm(pixels.flatten(end_dim=-2), *arguments).reshape(pixels.shape).movedim(-1, 1)
 
 
 def _apply_differentiably(
