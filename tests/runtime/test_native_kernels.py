@@ -125,3 +125,16 @@ def test_the_kernels_are_built_once_and_not_needed(called, cache_dir, tmp_path, 
     with native.kept_in(shutil.copytree(cache_dir, tmp_path / "copy")):
         assert torch.equal(run(*inputs).double(), expected)
         assert called
+
+
+@pytest.mark.slow
+def test_a_library_that_was_cut_short_is_built_again(called, cache_dir, tmp_path):
+    run, inputs = layer("lstm")
+    expected = run(*inputs)
+    (library,) = shutil.copytree(cache_dir, tmp_path / "copy").rglob("*.so")
+    library.write_bytes(library.read_bytes()[:10_000])
+
+    called.clear()
+    with native.kept_in(tmp_path / "copy"):
+        assert torch.equal(run(*inputs), expected)
+    assert called

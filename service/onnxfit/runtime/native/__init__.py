@@ -70,16 +70,22 @@ def _library(folder: Path) -> ctypes.CDLL | None:
     recipe = repr([command, *(each.read_text() for each in (*sources, here / "vectors.h"))])
     path = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:
-        if not path.exists():
+        if not _is_intact(path):
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds code that jobs run
             with TemporaryDirectory(dir=folder) as scratch:
                 made = Path(scratch, path.name)
                 subprocess.run(
                     [*command, *sources, "-o", made], check=True, capture_output=True, timeout=_BUILD_SECONDS
                 )
-                with made.open("rb") as file:
-                    os.fsync(file.fileno())
+                code = made.read_bytes()
+                made.write_bytes(code + hashlib.sha256(code).digest())  # the loader ignores what follows the code
                 made.replace(path)
         return ctypes.CDLL(str(path))
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+def _is_intact(path: Path) -> bool:
+    """To load a file that has been cut short would kill the process."""
+    content = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
