@@ -6,7 +6,6 @@ stored, and holds for every later job on the machine.
 
 import hashlib
 import os
-import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from tempfile import NamedTemporaryFile
 import torch
 from torch import Tensor
 
+from onnxfit.runtime import processor
 from onnxfit.runtime.values import untraced
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # left @ right + bias
@@ -130,12 +130,4 @@ def _faster(sizes: list[int], transposed: tuple[bool, bool]) -> str:
 
 
 def _machine() -> str:
-    """Machines of several kinds may share one cache."""
-    described = [platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.__version__]
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        for line in iter(lines.readline, ""):
-            if not line.strip():  # the end of the first core's entry
-                break
-            if line.startswith(("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")):
-                described.append(line)
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((processor.described(processor.MODEL), torch.__version__)).encode()).hexdigest()[:16]

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import platform
 import shutil
 import zipfile
 import zlib
@@ -14,6 +13,8 @@ from pathlib import Path
 from uuid import uuid4
 
 import torch
+
+from onnxfit.runtime import processor
 
 Entry = Mapping[str, bytes]  # files, by name
 
@@ -73,7 +74,8 @@ class StepCache:
 
 def key_of(*parts: object) -> str:
     """Compiled code uses every instruction that this processor has, and this torch's internals."""
-    return hashlib.sha256(repr((_recipe(), torch.__version__, _processor(), parts)).encode()).hexdigest()
+    machine = torch.__version__, processor.described(processor.INSTRUCTIONS)
+    return hashlib.sha256(repr((_recipe(), machine, parts)).encode()).hexdigest()
 
 
 def _use_of(path: Path) -> tuple[float, int, Path]:
@@ -90,12 +92,3 @@ def _recipe() -> str:
     """Entries made by another version of this package are not used."""
     sources = sorted(each for each in Path(__file__).parent.iterdir() if each.suffix in (".py", ".cpp"))
     return hashlib.sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()
-
-
-@cache
-def _processor() -> str:
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            return next(line for line in lines if line.startswith(("flags", "Features")))
-    except (OSError, StopIteration):
-        return f"{platform.machine()} {platform.processor()} {torch.backends.cpu.get_cpu_capability()}"
