@@ -11,6 +11,7 @@ from onnxfit.runtime.values import CPU
 from onnxfit.training import switch
 from onnxfit.training.compiling.cache import StepCache
 from onnxfit.training.compiling.forecast import StepProfile
+from onnxfit.training.compiling.loading import CompiledStep
 from onnxfit.training.network import build_module
 from onnxfit.training.step import Step
 from tests import models
@@ -27,7 +28,6 @@ class Machine:
         monkeypatch.setattr(switch, "time", SimpleNamespace(perf_counter=lambda: self.now))
         monkeypatch.setattr(switch, "trace", self.trace)
         monkeypatch.setattr(switch, "Compilation", self.compilation)
-        monkeypatch.setattr(switch, "runner_for", lambda *_: self.runner(truly))
         monkeypatch.setattr(switch.forecast, "compiling_seconds", lambda _: COMPILING)
         monkeypatch.setattr(StepProfile, "compiled_seconds", lambda *_: expected)
 
@@ -63,7 +63,8 @@ class Machine:
         spec = self.bench.check(models.mlp(), models.regression(320), compile="auto", epochs=steps // 10).spec
         plan = make_plan(spec, self.bench.files, self.bench.scratch())
         workshop = switch.Workshop(self.cache, self.bench.scratch(), cores)
-        job = switch.Switch(plan, Step(plan, build_module(plan, CPU)), self.runner(EAGER), workshop)
+        step = Step(plan, build_module(plan, CPU))
+        job = switch.Switch(plan, step, self.runner(EAGER), workshop, lambda *_: self.runner(self.truly))
         start, done, count, self.cores = self.now, 0, 1, cores
         while done < steps:
             numbers = np.arange(done, min(done + count, steps))
@@ -103,3 +104,42 @@ def test_it_goes_back_from_a_step_that_turns_out_slower_and_remembers(bench, mon
 
     assert 60 + TRACING < machine.job(60_000, 2) < 61
     assert machine.job(60_000, 2) == pytest.approx(60)
+
+
+def test_a_recurrent_layer_that_unrolls_counts_as_slow_to_trace_and_a_gpu_compiles_none(bench):
+    def plan_with(**settings):
+        nodes = [
+            models.node("Transpose", ["X"], ["steps"], perm=[1, 0, 2]),
+            models.node("RNN", ["steps", "W", "R"], ["", "last"], hidden_size=2, **settings),
+            models.node("Squeeze", ["last", "axes"], ["output"]),
+        ]
+        stored = {"W": models.random(0, 1, 2, 3), "R": models.random(1, 1, 2, 2), "axes": np.array([0])}
+        model = models.model_of(nodes, {"X": ["N", 200, 3]}, {"output": ["N", 2]}, stored)
+        spec = bench.check(model, {"X": models.random(2, 8, 200, 3), "target": models.random(3, 8, 2)}).spec
+        return make_plan(spec, bench.files, bench.scratch())
+
+    plain, clipped = plan_with(), plan_with(clip=1.0)
+
+    assert switch.forecast.tracing_seconds(clipped) > 50 * switch.forecast.tracing_seconds(plain)
+    assert switch.forecast.may_gain(plain, CPU)
+    assert not switch.forecast.may_gain(plain, torch.device("cuda"))
+
+
+@pytest.mark.parametrize("when", ["loaded", "called"])
+def test_a_compiled_step_that_fails_at_once_leaves_the_job_to_the_eager_one(bench, monkeypatch, when):
+    def load(compilation):
+        def step(flat):
+            compilation.trace.graph(*flat)  # so the weights and the optimizer's state have changed
+            raise AssertionError("wrong strides")
+
+        if when == "loaded":
+            raise OSError("wrong strides")
+        return CompiledStep(step)
+
+    monkeypatch.setattr(switch.Compilation, "load", load)
+    spec = {"epochs": 2, "optimizer": {"learning_rate": 0.01}}
+    eager, job = (bench.train(models.mlp(), models.regression(), compile=mode, **spec) for mode in ("off", "on"))
+
+    assert "wrong strides" in job.warnings["not_compiled"]
+    assert not job.progress.compiled
+    np.testing.assert_equal(models.initializers(job.model), models.initializers(eager.model))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from onnxfit.errors import first_line
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.training.compiling import forecast
@@ -24,6 +25,7 @@ from onnxfit.training.step import Step
 _RISKED = 0.07  # the share of the time left that may go into a trace that comes to nothing
 _WAITS_PER_RUN = 20  # on a single core, the compiler gets this many times the time that training gets
 _RUNS_TO_JUDGE, _SLOWER = 3, 1.03
+_MOST_BYTES_TO_UNDO = 2**27  # of state that is copied, so that a compiled step's first run may fail
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class Switch:
         self.why_eager: str | None = None
         self._compilation: Compilation | None = None
         self._eager_pace, self._compiled_pace = _Pace(), _Pace()
-        self._is_open = plan.spec.compile == "auto"  # to a change of runner
+        self._is_open = plan.spec.compile == "auto" and forecast.may_gain(plan, step.device)  # to a change of runner
+        self._tracing_seconds = forecast.tracing_seconds(plan) if self._is_open else 0.0
         self._expected_seconds: float | None = None  # of a compiled step
 
     def wait_until_compiled(self, should_stop: Callable[[], bool]) -> None:
@@ -77,6 +80,8 @@ class Switch:
                     pass
 
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        if self.compiled and self._compiled_pace.runs < 0 and self._can_undo():
+            return self._try_compiled(self.compiled, batches, steps, rates)
         if self.compiled:
             return self._run_compiled(self.compiled, batches, steps, rates)
         if not self._is_open:
@@ -111,7 +116,7 @@ class Switch:
     def _run_and_decide(self, batches: Batches, steps: Array, rates: Array) -> Array:
         """The time left only shrinks, so what does not pay now never will, unless the first steps were too few."""
         done = int(steps[-1]) + 1
-        tracing = 0 if self._compilation else forecast.tracing_seconds(self.plan)
+        tracing = 0 if self._compilation else self._tracing_seconds
         if self._seconds_left(done) * _RISKED < tracing or self._eager_pace.runs < 2:
             with self._eager_pace.timing(len(steps)):
                 return self.eager.run(batches, steps, rates)
@@ -153,6 +158,20 @@ class Switch:
                 self._adopt(compilation)
         return measures
 
+    def _can_undo(self) -> bool:
+        return self.step.device.type == "cpu" and sum(each.nbytes for each in self.step.state()) <= _MOST_BYTES_TO_UNDO
+
+    def _try_compiled(self, compiled: Runner, batches: Batches, steps: Array, rates: Array) -> Array:
+        """If the data is at fault, the eager step fails too, and names the node."""
+        state = self.step.state()
+        before = [each.clone() for each in state]
+        with self._giving_up_on_failure():
+            return self._run_compiled(compiled, batches, steps, rates)
+        for tensor, values in zip(state, before, strict=True):
+            tensor.copy_(values)
+        self.compiled = None
+        return self.eager.run(batches, steps, rates)
+
     def _run_compiled(self, compiled: Runner, batches: Batches, steps: Array, rates: Array) -> Array:
         with self._compiled_pace.timing(len(steps)):
             measures = compiled.run(batches, steps, rates)
@@ -187,3 +206,7 @@ class Switch:
             yield
         except NotCompilable as reason:
             self.why_eager, self._is_open = str(reason), False
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # such as a full disk, or a check in the compiler's own code
+            self.why_eager, self._is_open = f"the compiled step failed: {first_line(error)}", False

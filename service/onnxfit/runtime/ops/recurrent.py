@@ -105,9 +105,13 @@ def lstm(
     return _layer(cells, x, stored, lengths, initial, direction, layout, fuse_padded=not any(used[2:]))
 
 
+def is_recurrent(node: Node) -> bool:
+    return not node.domain and node.op_type in _PLAIN
+
+
 def unrolls(node: Node) -> bool:
     """Whether a trace of this node may hold every time step, so that compiling it would take very long."""
-    if node.domain or node.op_type not in _PLAIN:
+    if not is_recurrent(node):
         return False
     settings, given = node.attributes, {at for at, name in enumerate(node.inputs) if name}
     count = len(_BACKWARDS.get(settings.get("direction", "forward"), ()))

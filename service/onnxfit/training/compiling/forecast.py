@@ -10,11 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnxfit.planning.padding import Padding
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime.ops.recurrent import is_recurrent, unrolls
 from onnxfit.training.compiling.cache import StepCache, key_of
 from onnxfit.training.compiling.tracing import Trace
 from onnxfit.training.feeding import Batches
 
 _TRACING = (0.1, 0.012)  # seconds: a fixed part, and a part for each node of the model
+_NODES_IN_A_TIME_STEP = 10  # of a recurrent layer that is traced step by step
 _COMPILING = (8000, 40)  # the same for each node of the trace, in units of the time that tracing took for one node
 # Operators whose names have these in them stay calls into a library.
 _LIBRARY_WORDS = ("mm", "linear", "conv", "attention", "rnn", "lstm", "gru", "_fused_", "onnxfit")
@@ -53,8 +55,18 @@ def form_of(plan: Plan, device: torch.device) -> str:
     )
 
 
+def may_gain(plan: Plan, device: torch.device) -> bool:
+    """A trace cannot hold cuDNN's recurrent kernels, and would run those layers far more slowly."""
+    return device.type != "cuda" or not any(map(is_recurrent, plan.program.graph.walk()))
+
+
 def tracing_seconds(plan: Plan) -> float:
-    return _TRACING[0] + _TRACING[1] * plan.spec.accumulation * sum(1 for _ in plan.program.graph.walk())
+    nodes, examples = list(plan.program.graph.walk()), plan.train
+    count = len(nodes)
+    if unrolled := sum(map(unrolls, nodes)):  # the longest axis of a row stands for the number of time steps
+        inputs = examples.batch(examples.take(examples.rows[:1])).inputs
+        count += unrolled * _NODES_IN_A_TIME_STEP * max(max(each.shape) for each in inputs.values())
+    return _TRACING[0] + _TRACING[1] * plan.spec.accumulation * count
 
 
 def compiling_seconds(trace: Trace) -> float:
