@@ -144,5 +144,5 @@ def test_common_form_is_one_fused_kernel(op_type, inputs, node, kernel):
     function, tensors = prepared(Form(op_type, [IMAGE, *inputs], node | {"opset": 19}))
     graph = make_fx(function)(*tensors).graph
     names = [each.target.name() for each in graph.nodes if isinstance(each.target, torch._ops.OpOverload)]
-    (computed,) = [name for name in names if "empty" not in name]
+    (computed,) = [name for name in names if "empty" not in name and name != "aten::_to_copy"]  # to channels last
     assert kernel in computed

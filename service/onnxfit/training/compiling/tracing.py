@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 from onnxfit.errors import first_line
 from onnxfit.planning.plan import Plan
@@ -42,7 +43,11 @@ class Trace:
     def key(self) -> str:
         """Equal for two steps that can share compiled code on this machine."""
         devices = {each.device for each in self.signatures if each.device.type == "cuda"}
-        return key_of(sorted(map(torch.cuda.get_device_name, devices)), self.threads, self.signatures, self.graph.code)
+        gpus = sorted(map(torch.cuda.get_device_name, devices))
+        # Compiled code also counts on the layout of what our own operators return, which the graph's code does not show.
+        results = [node.meta.get("val") for node in self.graph.graph.nodes if str(node.target).startswith("onnxfit.")]
+        layouts = [(tuple(each.shape), each.stride()) for each in tree_leaves(results) if isinstance(each, Tensor)]
+        return key_of(gpus, self.threads, self.signatures, self.graph.code, layouts)
 
     @property
     def results(self) -> int:
