@@ -44,7 +44,7 @@ class Trace:
         """Equal for two steps that can share compiled code on this machine."""
         devices = {each.device for each in self.signatures if each.device.type == "cuda"}
         gpus = sorted(map(torch.cuda.get_device_name, devices))
-        # Compiled code also counts on the layout of what our own operators return, which the graph's code does not show.
+        # The kernels also count on the layout of what our own operators return, which the graph's code does not show.
         results = [node.meta.get("val") for node in self.graph.graph.nodes if str(node.target).startswith("onnxfit.")]
         layouts = [(tuple(each.shape), each.stride()) for each in tree_leaves(results) if isinstance(each, Tensor)]
         return key_of(gpus, self.threads, self.signatures, self.graph.code, layouts)
