@@ -197,3 +197,27 @@ def test_a_shape_joins_a_weight_on_cuda(monkeypatch):
         found = module({"X": torch.empty(3, 4, device=cuda)}, {"W": torch.empty(2, device=cuda)})["Y"]
 
     assert (found.device, found.shape) == (cuda, (3, 4))
+
+
+@pytest.mark.parametrize("pool", [{"kernel_shape": [2, 2]}, {"kernel_shape": [3, 3], "pads": [1] * 4}])
+def test_a_convolution_with_pooling_trains_as_in_torch(bench, mode, pool):
+    def loss(weights, batch):
+        maps = torch.conv2d(batch["X"], weights["K"]).relu()
+        pooled = torch.max_pool2d(maps, pool["kernel_shape"], 2, pool.get("pads", [0])[0])
+        return (pooled.flatten(1) @ weights["W"] - batch["target"]).square().mean()
+
+    nodes = [
+        models.node("Conv", ["X", "K"], ["maps"]),
+        models.node("Relu", ["maps"], ["positive"]),
+        models.node("MaxPool", ["positive"], ["pooled"], strides=[2, 2], **pool),
+        models.node("Flatten", ["pooled"], ["flat"]),
+        models.node("MatMul", ["flat", "W"], ["output"]),
+    ]
+    stored = {"K": models.random(0, 4, 2, 3, 3) / 4, "W": models.random(1, 36, 1) / 6}
+    model = models.model_of(nodes, {"X": ["N", 2, 8, 8]}, {"output": ["N", 1]}, stored)
+    data = {"X": models.random(2, 65, 2, 8, 8), "target": models.random(3, 65, 1)}
+    optimizer = {"kind": "sgd", "learning_rate": 0.02}
+    job = bench.train(model, data, optimizer=optimizer, epochs=3, shuffle=False, compile=mode)
+
+    assert job.progress.compiled == (mode == "on")
+    plain_torch.assert_same(job, *plain_torch.train(model, data, loss, lambda w: torch.optim.SGD(w.values(), 0.02)))

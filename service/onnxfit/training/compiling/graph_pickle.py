@@ -15,6 +15,13 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
+# The last is slow to import.
+_DEFINING_MODULES = (
+    "onnxfit.training.row_operators",
+    "onnxfit.training.compiling.kept_whole",
+    "onnxfit.runtime.module",
+)
+
 
 @dataclass(frozen=True)
 class _Result:
@@ -54,6 +61,6 @@ def loads(content: bytes) -> fx.GraphModule:
 
 
 def _define_our_operator(name: str) -> None:
-    for module in ("onnxfit.training.row_operators", "onnxfit.runtime.module"):  # the second is slow to import
+    for module in _DEFINING_MODULES:
         if not hasattr(torch.ops.onnxfit, name):
             importlib.import_module(module)

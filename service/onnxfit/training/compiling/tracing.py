@@ -15,6 +15,7 @@ from onnxfit.errors import first_line
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.training.compiling.cache import key_of
+from onnxfit.training.compiling.kept_whole import ALIASES
 from onnxfit.training.compiling.request import Signature
 from onnxfit.training.network import on_device
 from onnxfit.training.row_operators import take_rows
@@ -71,7 +72,8 @@ def trace(plan: Plan, step: Step) -> Trace:
         tables[:] = [next(at for at, each in enumerate(flat) if each is new.table) for new in left]
         return measures, *(each for new in left for each in (new.indices, new.rows))
 
-    rewrites: dict[Any, Any] = {aten.index_select.default: _far_rows} if step.device.type == "cpu" else {}
+    on_cpu: dict[Any, Any] = {aten.index_select.default: _far_rows, **ALIASES}
+    rewrites = on_cpu if step.device.type == "cpu" else {}
     arguments = [*state, *flat_batch, factors]
     try:
         graph = make_fx(whole, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
