@@ -1,6 +1,7 @@
 """Whole jobs with `compile: auto`, against the better of `on` and `off`, with an empty cache and with a full one.
 
-A job's length is the time that its steps take with `off`. A job is stopped once it has clearly lost.
+A job's length is the time that its steps take with `off`. A job is stopped once it has clearly lost. Short jobs take
+turns for nine rounds, and the others run once.
 """
 
 import argparse
@@ -74,22 +75,21 @@ def main():
 
 
 def compare(name, timed, cache, seconds, steps):
-    def measure(mode, empty=False, limit=math.inf):
-        if empty:
-            shutil.rmtree(cache, ignore_errors=True)
-        rounds = 5 if seconds < 5 and not empty else 1
-        return np.median([timed(mode, steps, limit)[0] for _ in range(rounds)])
+    def from_empty(mode):
+        shutil.rmtree(cache, ignore_errors=True)
+        return timed(mode, steps)[0]
 
-    found = {"empty": {mode: measure(mode, empty=True) for mode in ("auto", "on")}}
-    found["full"] = {mode: measure(mode) for mode in ("on", "auto")}
-    off = measure("off", limit=(limit := 1.5 * found["empty"]["on"]))
-    for state, times in found.items():
-        cells = [
-            f"{each:.2f} s" if math.isfinite(each) else f"over {limit:.0f} s"
-            for each in (off, times["on"], times["auto"])
-        ]
-        ratio = times["auto"] / min(off, times["on"])
-        print(f"| {name} | {seconds:g} s | {state} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+    def in_turns(*jobs):
+        rounds = [[each() for each in jobs] for _ in range(9 if seconds < 5 else 1)]
+        return np.median(rounds, axis=0)
+
+    first_on = from_empty("on")
+    later_on, later_auto = in_turns(lambda: timed("on", steps)[0], lambda: timed("auto", steps)[0])
+    limit = 1.5 * first_on
+    off, first_auto = in_turns(lambda: timed("off", steps, limit)[0], lambda: from_empty("auto"))
+    for state, on, auto in (("empty", first_on, first_auto), ("full", later_on, later_auto)):
+        cells = [f"{each:.2f} s" if math.isfinite(each) else f"over {limit:.0f} s" for each in (off, on, auto)]
+        print(f"| {name} | {seconds:g} s | {state} | {' | '.join(cells)} | {auto / min(off, on):.2f} |", flush=True)
 
 
 if __name__ == "__main__":
