@@ -1,10 +1,11 @@
 """Whole jobs with `compile: auto`, against the better of `on` and `off`, with an empty cache and with a full one.
 
 A job's length is the time that its steps take with `off`. A job is stopped once it has clearly lost. Short jobs take
-turns for nine rounds, and the others run once.
+turns for 15 rounds, and the others run once.
 """
 
 import argparse
+import gc
 import math
 import os
 import shutil
@@ -53,6 +54,7 @@ def job(case, folder, threads, batch, mode, steps, limit=math.inf):
     """Its seconds, infinite if it was stopped, and its `Run`."""
     length = {"batch_size": batch, "epochs": math.ceil(steps / STEPS_PER_EPOCH), "max_steps": steps}
     listener = partial(Limited, limit)
+    gc.collect()  # or a job would pay for the garbage of those before it
     run = run_job(*case, folder, threads, listener=listener, compile=mode, optimizer={"learning_rate": 1e-4}, **length)
     return time.perf_counter() - run.started if run.result else math.inf, run
 
@@ -80,7 +82,7 @@ def compare(name, timed, cache, seconds, steps):
         return timed(mode, steps)[0]
 
     def in_turns(*jobs):
-        rounds = [[each() for each in jobs] for _ in range(9 if seconds < 5 else 1)]
+        rounds = [[each() for each in jobs] for _ in range(15 if seconds < 5 else 1)]
         return np.median(rounds, axis=0)
 
     first_on = from_empty("on")
