@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxfit.data.columns import Dataset
-from onnxfit.data.lazy import Column, LazyColumn, Picked
+from onnxfit.data.lazy import LazyColumn
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
@@ -43,15 +43,9 @@ def _may_cache(plan: Plan) -> bool:
         and plan.train.binding.fixed_rows in (None, 1)
         and plan.length.steps >= plan.length.steps_per_epoch
         and len(plan.train.rows) >= _FEWEST_ROWS
-        and not any(map(_varies, plan.train.dataset.columns.values()))
+        and not any(isinstance(each, LazyColumn) and each.varies for each in plan.train.dataset.columns.values())
         and has_frozen_layers(plan)
     )
-
-
-def _varies(column: Column) -> bool:
-    if isinstance(column, Picked):
-        return _varies(column.source)
-    return isinstance(column, LazyColumn) and column.varied(0, 1) is not column
 
 
 def _plan_for_rest(plan: Plan, module: OnnxModule, scratch: Path, should_stop: Callable[[], bool]) -> Plan | None:
