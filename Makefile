@@ -10,21 +10,23 @@ BENCHMARKS := $(sort $(filter-out benchmarks/_%,$(wildcard benchmarks/*.py)))
 # For `make bench` and `make bench-peers`, as in: make bench-peers DEVICE=cuda PEERS_FLAGS="--only mlp --rounds 5"
 DEVICE ?= cpu
 PEERS_FLAGS ?=
+# For `make chaos`
+SEED ?= 0
 # onnxruntime-training replaces onnxruntime, so it has an environment of its own.
 ORT_TRAINING := .venv-onnxruntime-training-$(DEVICE)
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo serve test test-slow test-gpu lint bench bench-peers
+.PHONY: help install demo serve test test-slow test-gpu chaos lint docs bench bench-peers
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 install: $(INSTALLED) ## Make .venv with onnxfit (editable) and its test tools
 
-demo: install ## Start the service and retrain a model through it
+demo: install ## Make a model and drifted data in out/demo, and retrain it
 	$(BIN)/python examples/demo.py
 
-serve: install ## Run the service on http://127.0.0.1:8000
+serve: install ## Run the service and its dashboard on http://127.0.0.1:8000
 	$(BIN)/onnxfit serve
 
 test: install ## Run the tests
@@ -36,11 +38,17 @@ test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they download two models fro
 test-gpu: install ## Run the tests that need a CUDA device
 	$(BIN)/pytest -m gpu
 
+chaos: install ## Run 200 jobs through 100 kills, on SQLite and on PostgreSQL; SEED=n gives other ones
+	CHAOS_SEED=$(SEED) $(if $(ONNXFIT_TEST_POSTGRES_URL),,bash .ci/with-postgres) $(BIN)/pytest --capture=no tests/chaos/full.py
+
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install ## Write the references in docs/ from the code
+	$(BIN)/python docs/generate.py
 
 bench: bench-peers ## Run all the benchmarks
 	@for script in $(BENCHMARKS); do echo "$$script"; $(BIN)/python "$$script" || exit; done

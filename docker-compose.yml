@@ -1,4 +1,4 @@
-# PostgreSQL, the API and a worker: `docker compose up --build`. See docs/docker.md.
+# PostgreSQL, the object store, the API and workers. It needs two passwords in .env: see docs/docker.md.
 name: onnxfit
 
 x-onnxfit: &onnxfit
@@ -12,13 +12,16 @@ x-onnxfit: &onnxfit
       required: false
   environment:
     ONNXFIT_DATA_DIR: /data
-    ONNXFIT_CACHE_DIR: /cache
+    ONNXFIT_CACHE_DIR: /data/cache
     ONNXFIT_DATABASE_URL: postgresql+psycopg://onnxfit@postgres/onnxfit
     # Kept out of the URL, where some characters would need escaping.
-    PGPASSWORD: &password ${POSTGRES_PASSWORD:-onnxfit}
-  volumes:
-    - data:/data
-    - cache:/cache
+    PGPASSWORD: &password ${POSTGRES_PASSWORD:?choose one in .env, as docs/docker.md shows}
+    ONNXFIT_STORAGE_URL: s3://onnxfit
+    AWS_ENDPOINT_URL: http://storage:8333
+    AWS_ACCESS_KEY_ID: onnxfit
+    AWS_SECRET_ACCESS_KEY: &secret ${STORAGE_PASSWORD:?choose one in .env, as docs/docker.md shows}
+    # Docker passes the host's proxy settings into containers, and a proxy cannot reach their network.
+    no_proxy: storage
   # Reaps what a killed job leaves behind, such as its compiler.
   init: true
   # Longer than ONNXFIT_STOP_SECONDS, which a job has to write its checkpoint.
@@ -28,12 +31,15 @@ x-onnxfit: &onnxfit
 x-worker: &worker
   <<: *onnxfit
   command: [worker]
+  volumes:
+    # Only copies and work in progress. Through it, one machine's workers share downloads and divide the cores.
+    - worker-scratch:/data
   depends_on:
     api:
       condition: service_healthy
   healthcheck:
-    test: [CMD, onnxfit-healthcheck, worker, "http://api:8000"]
-    interval: 15s
+    test: [CMD, onnxfit-healthcheck, worker]
+    interval: 30s
     timeout: 10s
     start_period: 60s
 
@@ -53,14 +59,39 @@ services:
       start_period: 30s
     restart: unless-stopped
 
+  storage:
+    build:
+      context: .
+      dockerfile: docker/Dockerfile
+      target: storage
+    environment:
+      AWS_ACCESS_KEY_ID: onnxfit
+      AWS_SECRET_ACCESS_KEY: *secret
+    command: [/data, onnxfit, 0.0.0.0, "8333"]
+    volumes:
+      - objects:/data
+    init: true
+    healthcheck:
+      # The port opens once the bucket takes writes.
+      test: [CMD, socat, /dev/null, "TCP:127.0.0.1:8333"]
+      interval: 5s
+      timeout: 5s
+      start_period: 60s
+    stop_grace_period: 30s
+    restart: unless-stopped
+
   api:
     <<: *onnxfit
     command: [serve, --host, 0.0.0.0, --port, "8000", --workers, "0"]
+    volumes:
+      - api-scratch:/data
     ports:
-      # For this machine only: the API has no keys yet.
+      # For this machine only, since keys and data would cross the network unencrypted. Put a proxy with TLS in front.
       - 127.0.0.1:${ONNXFIT_PORT:-8000}:8000
     depends_on:
       postgres:
+        condition: service_healthy
+      storage:
         condition: service_healthy
     healthcheck:
       test: [CMD, onnxfit-healthcheck, api, "http://127.0.0.1:8000"]
@@ -77,17 +108,20 @@ services:
       context: .
       dockerfile: docker/Dockerfile
       target: cuda
-    # Named, so that a GPU that is not visible is an error and not a slow job.
-    command: [worker, --device, "cuda:0"]
+    # With no GPU visible this is an error, and not a slow job.
+    command: [worker, --per-gpu]
+    # NCCL's replicas talk through it, and Docker's default is 64 MB.
+    shm_size: 1gb
     deploy:
       resources:
         reservations:
           devices:
             - driver: nvidia
-              count: 1
+              count: all
               capabilities: [gpu]
 
 volumes:
   database:
-  data:
-  cache:
+  objects:
+  api-scratch:
+  worker-scratch:

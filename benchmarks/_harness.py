@@ -1,6 +1,5 @@
 """Runs a job through onnxfit's own tasks, in this process: batching, curves and checkpoints included."""
 
-import platform
 import shutil
 import time
 from dataclasses import dataclass, field
@@ -19,11 +18,7 @@ class Run:
     """Takes the job's reports."""
 
     started: float
-    waiting_seconds: float = 0.0  # until the first step is done
-    training_seconds: float = 0.0  # from then to the last, scaled up to all steps
-    last_loss: float = float("nan")
     compiled: bool = False
-    first_step: int = 0
     epoch_losses: list[float] = field(default_factory=list)
     rows_per_second: list[float] = field(default_factory=list)  # as each report gave it
     spec: JobSpec | None = None
@@ -33,18 +28,12 @@ class Run:
         self.spec = report.spec or self.spec
         if not report.progress:
             return
-        elapsed, step = time.perf_counter() - self.started, report.progress.step
-        if not self.first_step:
-            self.waiting_seconds, self.first_step = elapsed, step
-        elif step > self.first_step:
-            self.training_seconds = (elapsed - self.waiting_seconds) * step / (step - self.first_step)
         if report.progress.samples_per_second and not report.checkpoint:
             self.rows_per_second.append(report.progress.samples_per_second)
         self.compiled = report.progress.compiled
         for curve in report.curves:
             if (curve.name, curve.per) == ("train/loss", "epoch"):
                 self.epoch_losses.extend(map(float, curve.value))
-                self.last_loss = self.epoch_losses[-1]
 
     def stop_requested(self):
         return False
@@ -70,14 +59,6 @@ def run_job(model, data, folder, threads=1, device="cpu", listener=Run, **spec):
     worker = "cuda:0" if device == "cuda" else device
     run = listener(time.perf_counter())
     retrained = train.run(Assignment(job, files, None, worker, threads, 600, folder / "cache"), run, scratch)
-    run.result = retrained and retrained.evaluation
+    run.result = retrained and retrained.outcome
     shutil.rmtree(scratch)
     return run
-
-
-def processor():
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
-    flags = {flag for line in lines if line.startswith("flags") for flag in line.split()}
-    return name + (" with AVX-512" if "avx512f" in flags else " with AVX2" if "avx2" in flags else "")

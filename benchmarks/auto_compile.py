@@ -12,13 +12,13 @@ import shutil
 import tempfile
 import time
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
-from _harness import Run, processor, run_job
-from onnx import TensorProto, helper, numpy_helper
+from _harness import Run, run_job
+from _machine import processor
+from _service import make_mlp
 
 NETWORKS = {"small": ((10, 10, 10, 1), 10), "wide": ((1024, 1024, 1024, 1), 256)}  # layer sizes and batch size
 STEPS_PER_EPOCH = 100
@@ -34,19 +34,8 @@ class Limited(Run):
 
 
 def make_case(sizes, batch):
-    random, nodes, weights, last = np.random.default_rng(0), [], [], "X"
-    for layer, shape in enumerate(pairwise(sizes)):
-        if layer:
-            nodes.append(helper.make_node("Relu", [last], [last := f"hidden{layer}"]))
-        nodes.append(helper.make_node("Gemm", [last, f"W{layer}", f"b{layer}"], [last := f"sum{layer}"]))
-        weights.append(
-            numpy_helper.from_array(random.standard_normal(shape, np.float32) * shape[0] ** -0.5, f"W{layer}")
-        )
-        weights.append(numpy_helper.from_array(np.zeros(shape[1], np.float32), f"b{layer}"))
-    ends = [[helper.make_tensor_value_info(n, TensorProto.FLOAT, ["N", s])] for n, s in (("X", sizes[0]), (last, 1))]
-    graph = helper.make_graph(nodes, "network", *ends, weights)
+    model = make_mlp(sizes, random := np.random.default_rng(0))
     x = random.standard_normal((batch * STEPS_PER_EPOCH, sizes[0]), np.float32)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     return model, {"X": x, "target": np.sin(x[:, :1]) + x[:, 1:2]}
 
 
@@ -73,7 +62,7 @@ def main():
             timed = partial(job, make_case(sizes, batch), Path(folder), arguments.threads, batch)
             rate = np.median(timed("off", 10**7, limit=5)[1].rows_per_second) / batch
             for seconds in arguments.seconds:
-                compare(name, timed, Path(folder, "cache", "steps"), seconds, round(seconds * rate))
+                compare(name, timed, Path(folder, "cache", "compiled"), seconds, round(seconds * rate))
 
 
 def compare(name, timed, cache, seconds, steps):

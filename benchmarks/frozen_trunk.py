@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from _harness import processor, run_job
+from _harness import run_job
+from _machine import processor
 from _real_models import ResNet18
 from torch.nn import functional
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from _harness import Run, processor
+from _harness import Run
+from _machine import processor
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxfit.data.columns import ColumnSource, write_dataset
@@ -43,7 +44,7 @@ def job(folder, seconds):
     spec = {"model_id": "model", "dataset_id": "data", "epochs": 1, "batch_size": 256, "compile": "off"}
     spec = JobSpec.model_validate(spec | {"optimizer": {"learning_rate": 0.01}})
     files, start = {name: folder / name for name in ("model", "data")}, time.process_time()
-    assert train.run(Assignment(spec, files, None, "cpu", 1, 600, folder), Run(start), folder).evaluation.improved
+    assert train.run(Assignment(spec, files, None, "cpu", 1, 600, folder), Run(start), folder).outcome.improved
     seconds.value = time.process_time() - start
 
 

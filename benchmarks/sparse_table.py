@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from _harness import processor, run_job
+from _harness import run_job
+from _machine import processor
 from onnx import TensorProto, helper, numpy_helper
 
 SIZES, WIDTH, BATCH, ROWS, EPOCHS, ROUNDS = (10_000, 1_000_000), 64, 256, 256 * 400, 16, 3

@@ -5,70 +5,21 @@ no database and no child process. All take turns, each on other weights, and mus
 """
 
 import argparse
-import io
 import os
-import socket
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import count, pairwise
+from itertools import count
 from pathlib import Path
 
-import httpx
-import numpy as np
-import onnx
-from _harness import processor
-from onnx import helper, numpy_helper
+from _machine import processor
+from _service import make_files, serving
 
 from onnxfit.messages import Assignment
 from onnxfit.spec import JobSpec
 from onnxfit.tasks import check_spec, inspect_model, read_dataset, train
 
-SIZES, ROWS = (10, 10, 10, 1), 100
 PAUSE_SECONDS = 1  # before each job, as between a person's requests
-
-
-def make_files(seed):
-    random, nodes, weights, last = np.random.default_rng(seed), [], [], "X"
-    for layer, shape in enumerate(pairwise(SIZES)):
-        if layer:
-            nodes.append(helper.make_node("Relu", [last], [last := f"hidden{layer}"]))
-        nodes.append(helper.make_node("Gemm", [last, f"W{layer}", f"b{layer}"], [last := f"sum{layer}"]))
-        weights.append(numpy_helper.from_array(random.normal(0, 0.3, shape).astype(np.float32), f"W{layer}"))
-        weights.append(numpy_helper.from_array(np.zeros(shape[1], np.float32), f"b{layer}"))
-    ends = [[helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, ["N", s])] for n, s in (("X", 10), (last, 1))]
-    graph = helper.make_graph(nodes, "mlp", *ends, weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    x = random.normal(size=(ROWS, 10)).astype(np.float32)
-    np.savez(data := io.BytesIO(), X=x, target=x @ random.random((10, 1), np.float32))
-    return ("model.onnx", model.SerializeToString()), ("data.npz", data.getvalue())
-
-
-@contextmanager
-def serving(folder, separate_worker):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    serve = ["serve", "--port", str(port)]
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("ONNXFIT_")}
-    with ExitStack() as stack:
-        log, processes = stack.enter_context((folder / "log").open("w")), []
-        for arguments in [[*serve, "--workers", "0"], ["worker"]] if separate_worker else [serve]:
-            command = [Path(sys.executable).with_name("onnxfit"), *arguments, "--data-dir", folder / "data"]
-            processes.append(stack.enter_context(subprocess.Popen(command, env=variables, stdout=log, stderr=log)))
-            stack.callback(processes[-1].terminate)
-        http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=120, trust_env=False))
-        while not has_a_worker(http):
-            assert all(process.poll() is None for process in processes), (folder / "log").read_text()
-            time.sleep(0.2)
-        yield http
-
-
-def has_a_worker(http):
-    with suppress(httpx.TransportError):
-        return http.get("/workers").json()["items"]
 
 
 class Stopwatch:
@@ -133,8 +84,8 @@ def main():
         "one request, straight after a job": (one_request, 0),
     }
     laps, peer, seeds = {form: [] for form in forms}, [], count()
-    with tempfile.TemporaryDirectory() as name, serving(folder := Path(name), options.separate_worker) as http:
-        files = make_files(next(seeds))
+    with tempfile.TemporaryDirectory() as name, serving(folder := Path(name), options.separate_worker) as service:
+        http, files = service.http, make_files(next(seeds))
         one_request(http, first := Stopwatch(), *files)
         in_process(folder, *files)
         for _ in range(options.rounds):

@@ -3,13 +3,21 @@
 #     docker build --file docker/Dockerfile --target cpu --tag onnxfit:cpu .
 #     docker build --file docker/Dockerfile --target cuda --tag onnxfit:cuda .
 
+# The object store of docker-compose.yml.
+FROM chrislusf/seaweedfs:4.18 AS storage
+RUN apk add --no-cache socat
+COPY --chmod=755 docker/storage.sh /usr/local/bin/onnxfit-storage
+USER seaweed
+ENTRYPOINT ["onnxfit-storage"]
+
+
 FROM python:3.11-slim-bookworm AS slim
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 
 
 FROM slim AS wheel
 WORKDIR /source
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md LICENSE ./
 COPY alembic alembic
 COPY service service
 RUN pip wheel --no-deps --wheel-dir /wheels .
@@ -37,12 +45,12 @@ FROM base AS cuda
 # PyPI's torch for Linux brings its CUDA libraries, and the host's container toolkit mounts the driver.
 ARG TORCH_INDEX_URL=https://pypi.org/simple
 RUN pip install --index-url "$TORCH_INDEX_URL" torch torchvision
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres]"
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres,s3]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 
 
 FROM base AS cpu
 RUN pip install --index-url https://download.pytorch.org/whl/cpu torch torchvision
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres]"
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres,s3]"
 USER 10001

@@ -60,5 +60,5 @@ def onnx_file(
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString()
 
 
-def weights_of(file: bytes) -> dict[str, np.ndarray]:
-    return {each.name: numpy_helper.to_array(each) for each in onnx.load_from_string(file).graph.initializer}
+def weights_of(model: onnx.ModelProto) -> dict[str, np.ndarray]:
+    return {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}

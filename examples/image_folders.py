@@ -1,12 +1,11 @@
-"""Fine-tunes an ImageNet ResNet-18 on a zip or tar of images that has a folder for each class."""
+"""Fine-tunes an ImageNet ResNet-18 on images in a folder for each class."""
 
 import argparse
-import sys
 import time
 from pathlib import Path
 
 import torch
-from _service import ServiceError, finish, service, submit, upload_dataset_file, upload_model
+from _service import service
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torchvision.models import resnet18
@@ -31,41 +30,33 @@ def exported(size: int) -> bytes:
 
 def main(images: Path, size: int, epochs: int, out: Path) -> None:
     with service() as client:
-        dataset = upload_dataset_file(client, images)
-        print(f"Training {MODEL} on {dataset['rows']:,} images, at {size} x {size} pixels.")
-        model, started = upload_model(client, exported(size)), time.monotonic()
-        job_id = submit(
-            client,
-            model["id"],
-            dataset["id"],
+        dataset = client.upload_dataset(images)
+        print(f"Training {MODEL} on {dataset.rows:,} images, at {size} x {size} pixels.")
+        model, started = client.upload_model(exported(size)), time.monotonic()
+        fitted = client.fit(
+            model,
+            dataset,
             head={},
             preprocess={"image": {"kind": "image", "preset": "imagenet"}},
             validation={"fraction": 0.1},
             epochs=epochs,
             compile="off",
         )
-        job, retrained = finish(client, job_id)
-    out.write_bytes(retrained)
+    fitted.save(out)
 
-    for warning in (*dataset["warnings"], *job["warnings"]):
-        print(f"Warning: {warning['detail']}")
-    print(f"  classes  {', '.join(map(str, job['spec']['classes']))}")
-    print(f"  learning rate  {job['spec']['optimizer']['learning_rate']}")
-    print(f"  validation accuracy  {job['result']['after']['accuracy']:.4f}")
+    for warning in fitted.warnings:
+        print(f"Warning: {warning.detail}")
+    print(f"  classes  {', '.join(map(str, fitted.job.spec.classes))}")
+    print(f"  learning rate  {fitted.job.spec.optimizer.learning_rate}")
+    print(f"  validation accuracy  {fitted.after['accuracy']:.4f}")
     print(f"  seconds  {time.monotonic() - started:.0f}")
     print(f"Wrote {out}. Its metadata entry onnxfit.preprocess says how to prepare images for it.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("images", type=Path, help="the zip or tar")
+    parser.add_argument("images", type=Path, help="the folder that holds those, or a zip or tar of it")
     parser.add_argument("--size", type=int, default=224, help="the side of the model's input; 64 suits a small CPU")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("resnet18.retrained.onnx"))
-    arguments = parser.parse_args()
-    if not arguments.images.is_file():
-        parser.error(f"{arguments.images} is no file")
-    try:
-        main(**vars(arguments))
-    except ServiceError as error:
-        sys.exit(str(error))
+    main(**vars(parser.parse_args()))

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 from _digits import LAYOUTS, NoDigits, is_mnist, load
 from _models import SEED, SEED_NOTE, onnx_file, tensor
-from _service import ServiceError, fetch, retrain, service, upload_dataset
+from _service import service
 from onnx import TensorProto, helper
 
 STEPS, BATCH_SIZE = 1001, 100
@@ -36,14 +36,14 @@ def main(source: str) -> None:
     train, test = load(source)
     with service() as client:
         print(f"Compiling the step, then training on {len(train['label']):,} images.")
-        job, _ = retrain(client, dense_layer(), train, validation={"dataset_id": upload_dataset(client, test)}, **SPEC)
-        step = fetch(client, job, "graphs/step.txt").text.splitlines()
+        job = client.wait(client.submit(dense_layer(), train, validation_data=test, **SPEC))
+        step = client.graph(job, "step.txt").decode().splitlines()
 
     print(f"\nThe start of step.txt, which has {len(step)} lines:")
     print(*(f"  {line}" for line in step[:LINES_SHOWN]), sep="\n")
 
-    progress, accuracy = job["progress"], job["result"]["after"]["accuracy"]
-    print(f"\nAfter {progress['step']:,} {'compiled' if progress['compiled'] else 'eager'} steps:")
+    progress, accuracy = job.progress, job.result.after.accuracy
+    print(f"\nAfter {progress.step:,} {'compiled' if progress.compiled else 'eager'} steps:")
     if is_mnist(train, test):
         print(f"  MNIST test accuracy  {accuracy:.4f}   published: 0.8773\n{SEED_NOTE}")
     else:
@@ -56,5 +56,5 @@ if __name__ == "__main__":
     parser.add_argument("source", help=f"a folder or URL with {LAYOUTS}")
     try:
         main(parser.parse_args().source)
-    except (NoDigits, ServiceError) as error:
+    except NoDigits as error:
         sys.exit(str(error))

@@ -1,12 +1,11 @@
 """onnxcustom's forward-backward tutorial: a scikit-learn network, trained anew by SGD with Nesterov momentum."""
 
 import argparse
-import sys
 from pathlib import Path
 
 import numpy as np
 from _models import SEED_NOTE, TUTORIAL_SPEC, tutorial_data, tutorial_network, weights_of
-from _service import ServiceError, epoch_losses, finish, service, submit, upload_dataset, upload_model
+from _service import service
 from skl2onnx import to_onnx
 
 from onnxfit.drawing.plot import Panel, Series, plot_svg
@@ -26,14 +25,14 @@ def main(folder: Path) -> None:
     network = tutorial_network(features, target, EPOCHS)
     losses, weights = {}, {}
     with service() as client:
-        model = upload_model(client, to_onnx(network, features[:1]).SerializeToString())
-        dataset_id = upload_dataset(client, {"X": features, "target": target})
+        model = client.upload_model(to_onnx(network, features[:1]))
+        dataset = client.upload_dataset((features, target))
         for run, penalty in PENALTIES.items():
-            job, retrained = finish(client, submit(client, model["id"], dataset_id, penalty=penalty, **SPEC))
-            losses[run], weights[run] = epoch_losses(client, job), weights_of(retrained)
+            fitted = client.fit(model, dataset, penalty=penalty, **SPEC)
+            losses[run], weights[run] = fitted.curves["train/loss"].value, weights_of(fitted.model)
 
     print(f"\n{'Trainable weights':32}{'norm, plain':>12}{'with penalty':>14}")
-    for name in (each["name"] for each in model["weights"] if each["trainable"]):
+    for name in (each.name for each in model.weights if each.trainable):
         plain, penalised = (weights[run][name] for run in PENALTIES)
         print(f"  {name:15}{plain.shape!s:15}{np.linalg.norm(plain):12.3f}{np.linalg.norm(penalised):14.3f}")
 
@@ -54,7 +53,4 @@ def main(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("out/nesterov"), help="for the plot (default: %(default)s)")
-    try:
-        main(parser.parse_args().out)
-    except ServiceError as error:
-        sys.exit(str(error))
+    main(parser.parse_args().out)

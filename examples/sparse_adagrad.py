@@ -1,10 +1,8 @@
 """TensorFlow's sparse_apply_adagrad: train a lookup table, and hold the result against the formula in NumPy."""
 
-import sys
-
 import numpy as np
 from _models import SEED, onnx_file, tensor, weights_of
-from _service import ServiceError, retrain, service
+from _service import service
 from onnx import helper
 
 TABLE_ROWS, ROWS_IN_USE, WIDTH = 100, 30, 8
@@ -44,9 +42,9 @@ def main() -> None:
             lookup = helper.make_node("Gather", ["table", "id"], ["vector"])
             model = onnx_file([lookup], [tensor("id", index_type)], [tensor("vector", dtype, WIDTH)], {"table": start})
             optimizer = ADAGRAD | {"sparse": True, "update_slots": update_slots}
-            _, retrained = retrain(client, model, {"id": ids, "target": target}, optimizer=optimizer, **SPEC)
+            fitted = client.fit(model, {"id": ids, "target": target}, optimizer=optimizer, **SPEC)
 
-            table = weights_of(retrained)["table"]
+            table = weights_of(fitted.model)["table"]
             moved, error = abs(table - start).max(), abs(table - by_formula(start, ids, target, update_slots)).max()
             others = "unchanged" if np.array_equal(table[ROWS_IN_USE:], start[ROWS_IN_USE:]) else "changed"
             lines.append(f"{table.dtype!s:9}{ids.dtype!s:9}{update_slots!s:14}{moved:<14.3f}{error:<17.1e}{others}")
@@ -56,7 +54,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ServiceError as error:
-        sys.exit(str(error))
+    main()

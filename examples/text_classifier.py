@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from _service import ServiceError, finish, service, submit, upload_dataset_file, upload_model
+from _service import service
 from huggingface_hub import hf_hub_download
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
@@ -18,13 +18,12 @@ def published(name: str) -> bytes:
 def main(options: argparse.Namespace) -> None:
     encoder, tokenizer = published("onnx/model.onnx"), published("tokenizer.json")
     with service() as client:
-        dataset = upload_dataset_file(client, options.table)
-        print(f"{dataset['rows']:,} rows, with the columns {[column['name'] for column in dataset['columns']]}")
-        model, start = upload_model(client, encoder, tokenizer), time.monotonic()
-        job_id = submit(
-            client,
-            model["id"],
-            dataset["id"],
+        dataset = client.upload_dataset(options.table)
+        print(f"{dataset.rows:,} rows, with the columns {[column.name for column in dataset.columns]}")
+        model, start = client.upload_model(encoder, tokenizer=tokenizer), time.monotonic()
+        fitted = client.fit(
+            model,
+            dataset,
             preprocess={options.text: {"kind": "text", "max_length": options.max_length}},
             target=options.label,
             head={},
@@ -34,16 +33,15 @@ def main(options: argparse.Namespace) -> None:
             validation={"fraction": 0.2},
             compile=options.compile,
         )
-        job, classifier = finish(client, job_id)
         seconds = time.monotonic() - start
 
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "classifier.onnx").write_bytes(classifier)
+    fitted.save(options.out / "classifier.onnx")
     (options.out / "tokenizer.json").write_bytes(tokenizer)
-    for warning in job["warnings"]:
-        print(f"Warning: {warning['detail']}")
-    print(f"Validation accuracy  {job['result']['after']['accuracy']:.4f}, after {seconds:.0f} s")
-    print(f"The output `logits` of {options.out / 'classifier.onnx'} scores the classes {job['spec']['classes']}.")
+    for warning in fitted.warnings:
+        print(f"Warning: {warning.detail}")
+    print(f"Validation accuracy  {fitted.after['accuracy']:.4f}, after {seconds:.0f} s")
+    print(f"The output `logits` of {options.out / 'classifier.onnx'} scores the classes {fitted.job.spec.classes}.")
 
 
 if __name__ == "__main__":
@@ -58,5 +56,5 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("out/text_classifier"), help="folder for the files")
     try:
         main(parser.parse_args())
-    except (ServiceError, OSError) as error:
+    except OSError as error:
         sys.exit(str(error))

@@ -1,12 +1,10 @@
 """onnxcustom's tutorial on one training graph: the model computes its own loss, and plain SGD minimises that."""
 
-import sys
-
 import numpy as np
 import onnx
 import onnxruntime
 from _models import SEED_NOTE, TUTORIAL_SPEC, tensor, tutorial_data, tutorial_network
-from _service import ServiceError, epoch_losses, retrain, service
+from _service import service
 from onnx import helper
 from skl2onnx import to_onnx
 from sklearn.metrics import mean_squared_error
@@ -34,21 +32,18 @@ def main() -> None:
     network = tutorial_network(features, target, epochs=1)  # only its layout matters: the job draws new weights
     columns = {"X": features, "label": target[:, None]}
     with service() as client:
-        job, retrained = retrain(client, append_loss(to_onnx(network, features[:1])), columns, **SPEC)
-        curve = epoch_losses(client, job)
+        fitted = client.fit(append_loss(to_onnx(network, features[:1])), columns, **SPEC)
+    curve = fitted.curves["train/loss"].value
 
     print("\nMean squared error, from the first epoch to the last:")
     print(f"  plain SGD  {curve[0]:,.0f} to {curve[-1]:.3f}   published: 10,357 to 0.065")
     print(SEED_NOTE)
 
-    predicted, loss = onnxruntime.InferenceSession(retrained).run(None, columns)
+    predicted, loss = onnxruntime.InferenceSession(fitted.model.SerializeToString()).run(None, columns)
     print("\nThe retrained file in onnxruntime:")
     print(f"  the graph's loss    {loss:.6f}")
     print(f"  scikit-learn's MSE  {mean_squared_error(target, predicted):.6f}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ServiceError as error:
-        sys.exit(str(error))
+    main()

@@ -1,11 +1,12 @@
 """SameDiff's TrainingSession: two inputs, two targets, some weights left alone, two optimizers, and a listener."""
 
-import sys
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import onnx
 from _models import SEED, onnx_file, tensor, weights_of
-from _service import ServiceError, events, retrained_file, service, submit, upload_dataset, upload_model
+from _service import service
 from onnx import helper
 
 ROWS = 640
@@ -53,13 +54,13 @@ def main() -> None:
     columns = {"size": size, "place": place, "paid": size.mean(1) + place[:, 0], "category": size[:, :3].argmax(1)}
 
     with service() as client:
-        job_id = submit(client, upload_model(client, two_heads(start))["id"], upload_dataset(client, columns), **SPEC)
+        job = client.submit(two_heads(start), columns, **SPEC)
         print("epoch  step", *(f"{name:>12}" for name in CURVES), sep="")
-        for name, event in events(client, job_id):
+        for name, event in client.events(job):
             if name == "epoch":
                 on_epoch(event)
-            elif name == "end":
-                weights = weights_of(retrained_file(client, event["job"]))
+        with TemporaryDirectory() as folder:
+            weights = weights_of(onnx.load(client.download(client.wait(job), f"{folder}/model.onnx")))
 
     print("\nHow far each weight moved:")
     for name, values in start.items():
@@ -68,7 +69,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ServiceError as error:
-        sys.exit(str(error))
+    main()

@@ -1,11 +1,13 @@
+import multiprocessing.forkserver
 import os
 from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
 
-pytest.register_assert_rewrite("tests.service")
+pytest.register_assert_rewrite("tests.service", "tests.faults.rig")
 
+from onnxfit.children import forkserver  # noqa: E402
 from tests.service import Service  # noqa: E402
 
 
@@ -14,6 +16,18 @@ def service(tmp_path_factory):
     """One `onnxfit serve` with one worker, shared by all tests. Leave no job of yours running on it."""
     with Service(tmp_path_factory.mktemp("service")) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def forking():
+    """A forkserver that has imported torch, for workers in the test's own process. Others import less."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("PYTHONSAFEPATH", "OPENBLAS_NUM_THREADS"):
+            patch.setenv(name, "")  # so that it is restored
+        multiprocessing.forkserver._forkserver._stop()
+        with forkserver("pytest", "onnxfit.tasks.preload"):
+            yield
+        multiprocessing.forkserver._forkserver._stop()
 
 
 @pytest.fixture

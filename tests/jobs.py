@@ -1,7 +1,7 @@
 """Runs the tasks in this process, as the service would in its children. Much quicker, and a failure shows its cause."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import torch
 
+from onnxfit.children import Child, Limits, Returned
 from onnxfit.messages import Assignment
 from onnxfit.spec import JobSpec
 from onnxfit.tasks import check_spec, inspect_model, read_dataset, train
@@ -27,6 +28,7 @@ class Job:
     step_curves: dict = field(default_factory=dict)
     progress: object = None
     checkpoint: Path | None = None
+    ranks: list | None = None
     result: object = None
     path: Path | None = None
 
@@ -34,6 +36,7 @@ class Job:
         self.progress = report.progress or self.progress
         self.checkpoint = report.checkpoint or self.checkpoint
         self.spec = report.spec or self.spec
+        self.ranks = report.ranks or self.ranks
         self.warnings |= {notice.code: notice.detail for notice in report.warnings}
         for points in report.curves:
             curves = self.curves if points.per == "epoch" else self.step_curves
@@ -91,12 +94,12 @@ class Bench:
         seconds = 600 if job.stop_at is None else 0  # a report after every few steps lets it stop in time
         assignment = Assignment(job.spec, self.files, job.checkpoint, "auto", 1, seconds, self.cache_dir)
         try:
-            retrained = train.run(assignment, job, self.scratch())
+            retrained = (train.run if job.spec.replicas == 1 else _replicated)(assignment, job, self.scratch())
         finally:
             torch.set_num_threads(threads)
             torch.use_deterministic_algorithms(False)
         if retrained:
-            job.result, job.path = retrained.evaluation, retrained.model.path
+            job.result, job.path = retrained.outcome, retrained.model.path
         return job
 
     def _file(self, content):
@@ -109,6 +112,22 @@ class Bench:
     def _keep(self, prefix, path):
         self.files[key := f"{prefix}_{len(self.files)}"] = path
         return key
+
+
+REPLICATING_TASK = "onnxfit.tasks.replicate"
+
+
+def _replicated(assignment, job, scratch):
+    """In real processes, so the test needs the fixture `forking`."""
+    arguments = {"assignment": replace(assignment, device="cpu"), "scratch": scratch}
+    limits = Limits(600, 2**40, "ONNXFIT_JOB", 1)
+    with Child(REPLICATING_TASK, arguments, limits, reports=True, hear=print) as child:
+        while not isinstance(message := child.poll(), Returned):
+            if message:
+                job.send(message)
+            if job.stop_requested():
+                child.request_stop()
+    return message.value
 
 
 def predict(model, data, output=None):

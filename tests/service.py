@@ -1,5 +1,6 @@
 """Real onnxfit processes, and a client that talks to them as a user's program would."""
 
+import copy
 import io
 import os
 import signal
@@ -68,7 +69,8 @@ def refusal(response, status=422):
 class Program:
     """One `onnxfit` command in a process group of its own, with its data and its log under `folder`."""
 
-    def __init__(self, folder, *arguments, **settings):
+    def __init__(self, folder, *arguments, within=(), **settings):
+        self.within = within  # a command that executes it
         self.data_dir = folder / "data"
         self.log = folder / f"{arguments[0]}.log"
         self.arguments = [*arguments, "--data-dir", self.data_dir]
@@ -77,7 +79,7 @@ class Program:
     def __enter__(self):
         with self.log.open("ab") as log:
             self.process = psutil.Popen(
-                [PROGRAM, *self.arguments],
+                [*self.within, PROGRAM, *self.arguments],
                 env=environment(**self.settings),
                 stdout=log,
                 stderr=log,
@@ -101,7 +103,7 @@ class Program:
         found = set()
         for folder, folders, names in os.walk(self.data_dir / "storage"):
             folders[:] = [name for name in folders if name != "scratch"]
-            found.update(Path(folder, name) for name in names)
+            found.update(Path(folder, name) for name in names if name != "id")
         return found
 
     def tasks(self):
@@ -141,6 +143,12 @@ class Service(Program):
         assert self.process.poll() is None, self.log.read_text()
         with suppress(httpx.TransportError):
             return self.http.get("/readyz").is_success
+
+    def with_key(self, secret):
+        """Another client of this service. Close its `http`."""
+        client, headers = copy.copy(self), {"Authorization": f"Bearer {secret}"}
+        client.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+        return client
 
     def get(self, path, **params):
         return expect(self.http.get(path, params=params), 200).json()

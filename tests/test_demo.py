@@ -15,15 +15,15 @@ DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
 
 
 def run_demo(folder: Path, **settings: str) -> subprocess.CompletedProcess[str]:
-    environment = os.environ | {"ONNXFIT_URL": "", "no_proxy": "127.0.0.1"} | settings
+    environment = os.environ | {"ONNXFIT_URL": "", "XDG_CACHE_HOME": str(folder / "cache")} | settings
     command = [sys.executable, DEMO, "--out", folder]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
 
 def mean_squared_error(model: Path, dataset: Path) -> float:
-    with np.load(dataset) as columns:
-        (predicted,) = onnxruntime.InferenceSession(model).run(None, {"X": columns["X"]})
-        return float(np.mean((predicted.ravel() - columns["target"]) ** 2))
+    table = np.loadtxt(dataset, np.float32, delimiter=",", skiprows=1)
+    (predicted,) = onnxruntime.InferenceSession(model).run(None, {"X": table[:, :-1]})
+    return float(np.mean((predicted.ravel() - table[:, -1]) ** 2))
 
 
 def test_demo_repairs_the_drifted_model_and_says_by_how_much(tmp_path: Path) -> None:
@@ -32,8 +32,8 @@ def test_demo_repairs_the_drifted_model_and_says_by_how_much(tmp_path: Path) -> 
     demo = run_demo(tmp_path, ONNXFIT_DATABASE_URL=f"sqlite:///{elsewhere}")
 
     assert demo.returncode == 0, demo.stderr
-    before = mean_squared_error(tmp_path / "model.onnx", tmp_path / "data.npz")
-    after = mean_squared_error(tmp_path / "retrained.onnx", tmp_path / "data.npz")
+    before = mean_squared_error(tmp_path / "model.onnx", tmp_path / "data.csv")
+    after = mean_squared_error(tmp_path / "retrained.onnx", tmp_path / "data.csv")
     assert after < before / 20
     # The demo reports on the held-out rows, and this test measures on all of them.
     printed = {name: float(loss) for name, loss in re.findall(r"(before|after) +([\d.]+)", demo.stdout)}

@@ -17,11 +17,16 @@ import pytest
 import typer
 
 from onnxfit.cli import app
+from onnxfit.cores import Cores
+from onnxfit.resources import Capacity
 from onnxfit.settings import Settings
+from onnxfit.store import Store, workers
+from tests.service import environment
 
 ROOT = Path(__file__).parents[1]
 DOCKERFILE = (ROOT / "docker" / "Dockerfile").read_text()
 OUR_SERVICES = ["api", "worker", "gpu-worker"]
+PASSWORDS = "POSTGRES_PASSWORD=for-rows\nSTORAGE_PASSWORD=for-files\n"
 
 Services = dict[str, dict[str, Any]]
 
@@ -62,11 +67,16 @@ def run(*command: str | Path, **options: Any) -> subprocess.CompletedProcess[str
     return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
 
 
-def resolve(compose: list[str], folder: Path, *options: str) -> Services:
+def configure(compose: list[str], folder: Path, *options: str, env_file: str) -> subprocess.CompletedProcess[str]:
     """Resolve a copy of the file, away from the developer's own .env and variables."""
     shutil.copy(ROOT / "docker-compose.yml", folder)
-    environment = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
-    resolved = run(*compose, *options, "config", "--format", "json", cwd=folder, env=environment)
+    (folder / ".env").write_text(env_file)
+    variables = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+    return run(*compose, *options, "config", "--format", "json", cwd=folder, env=variables)
+
+
+def resolve(compose: list[str], folder: Path, *options: str, env_file: str = PASSWORDS) -> Services:
+    resolved = configure(compose, folder, *options, env_file=env_file)
     assert resolved.returncode == 0, resolved.stderr
     return json.loads(resolved.stdout)["services"]
 
@@ -75,15 +85,23 @@ def mounts(service: dict[str, Any]) -> dict[str, str]:
     return {volume["target"]: volume["source"] for volume in service["volumes"]}
 
 
-def check_health(role: str, url: str) -> subprocess.CompletedProcess[str]:
-    return run(sys.executable, ROOT / "docker" / "healthcheck.py", role, url)
+def check_health(*arguments: str, **settings: object) -> subprocess.CompletedProcess[str]:
+    return run(sys.executable, ROOT / "docker" / "healthcheck.py", *arguments, env=environment(**settings))
 
 
 def test_gpu_worker_starts_only_with_its_profile(compose: list[str], services: Services, tmp_path: Path) -> None:
-    assert set(resolve(compose, tmp_path)) == {"postgres", "api", "worker"}
+    assert set(resolve(compose, tmp_path)) == {"postgres", "storage", "api", "worker"}
     gpu_worker = services["gpu-worker"]
     assert gpu_worker["build"]["target"] == "cuda"
-    assert gpu_worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    (devices,) = gpu_worker["deploy"]["resources"]["reservations"]["devices"]
+    assert (devices["capabilities"], devices["count"], gpu_worker["command"]) == (["gpu"], -1, ["worker", "--per-gpu"])
+
+
+@pytest.mark.parametrize("name", ["POSTGRES_PASSWORD", "STORAGE_PASSWORD"])
+def test_no_password_has_a_default(compose: list[str], tmp_path: Path, name: str) -> None:
+    refused = configure(compose, tmp_path, env_file=re.sub(f"{name}=.*", "", PASSWORDS))
+    assert refused.returncode
+    assert name in refused.stderr
 
 
 def test_only_the_api_is_published_and_only_on_loopback(services: Services) -> None:
@@ -94,6 +112,7 @@ def test_only_the_api_is_published_and_only_on_loopback(services: Services) -> N
 def test_each_service_waits_for_a_healthy_predecessor(services: Services) -> None:
     assert all(service["healthcheck"]["test"] for service in services.values())
     assert services["api"]["depends_on"]["postgres"]["condition"] == "service_healthy"
+    assert services["api"]["depends_on"]["storage"]["condition"] == "service_healthy"
     assert services["worker"]["depends_on"]["api"]["condition"] == "service_healthy"
 
 
@@ -101,7 +120,12 @@ def test_each_service_waits_for_a_healthy_predecessor(services: Services) -> Non
 def test_api_and_workers_share_the_database_and_the_files(services: Services, name: str) -> None:
     settings = services[name]["environment"]
     assert settings["ONNXFIT_DATABASE_URL"] == "postgresql+psycopg://onnxfit@postgres/onnxfit"
-    assert mounts(services[name]) == {settings["ONNXFIT_DATA_DIR"]: "data", settings["ONNXFIT_CACHE_DIR"]: "cache"}
+    _, bucket, _, port = services["storage"]["command"]
+    assert settings["ONNXFIT_STORAGE_URL"] == f"s3://{bucket}"
+    assert settings["AWS_ENDPOINT_URL"] == f"http://storage:{port}"
+    assert services["storage"]["environment"].items() <= settings.items()
+    assert mounts(services[name]) == {settings["ONNXFIT_DATA_DIR"]: f"{name.removeprefix('gpu-')}-scratch"}
+    assert "container_name" not in services[name]  # which would forbid --scale
 
 
 @pytest.mark.parametrize("name", OUR_SERVICES)
@@ -121,9 +145,9 @@ def test_commands_and_settings_are_ones_that_onnxfit_knows(services: Services, n
 
 
 def test_env_file_reaches_the_containers(compose: list[str], tmp_path: Path) -> None:
-    (tmp_path / ".env").write_text("POSTGRES_PASSWORD=p@ss/word\nONNXFIT_PORT=9000\nONNXFIT_THREADS=3\n")
+    env_file = "POSTGRES_PASSWORD=p@ss/word\nSTORAGE_PASSWORD=s\nONNXFIT_PORT=9000\nONNXFIT_THREADS=3\n"
 
-    services = resolve(compose, tmp_path)
+    services = resolve(compose, tmp_path, env_file=env_file)
 
     assert services["postgres"]["environment"]["POSTGRES_PASSWORD"] == "p@ss/word"
     assert services["worker"]["environment"]["PGPASSWORD"] == "p@ss/word"
@@ -152,10 +176,16 @@ def test_api_is_healthy_once_it_is_ready(fake_api: tuple[str, dict[str, Any]]) -
     assert check_health("api", url).returncode == 0
 
 
-def test_worker_is_healthy_only_while_its_own_host_is_listed(fake_api: tuple[str, dict[str, Any]]) -> None:
-    url, answers = fake_api
-    answers["/v1/workers"] = {"items": [{"host": "another-container"}]}
-    assert "no live worker" in check_health("worker", url).stderr
+def test_worker_is_healthy_only_while_its_own_host_is_listed(tmp_path: Path) -> None:
+    def beat(host: str) -> None:
+        with store.database.write() as tx:
+            workers.beat(
+                tx, host, workers.Offer(host, "process", Capacity(devices=["cpu"]), Cores.of_this_process(), 1), 600
+            )
 
-    answers["/v1/workers"]["items"].append({"host": socket.gethostname()})
-    assert check_health("worker", url).returncode == 0
+    with Store(Settings(data_dir=tmp_path, database_url=None, storage_url=None)) as store:
+        beat("another-container")
+        assert "no live worker" in check_health("worker", data_dir=tmp_path).stderr
+
+        beat(socket.gethostname())
+        assert check_health("worker", data_dir=tmp_path).returncode == 0

@@ -21,7 +21,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 @pytest.fixture
 def run(service):
     def output_of(example, *arguments):
-        variables = environment(url=service.url) | {"no_proxy": "127.0.0.1"}
+        variables = environment(url=service.url)
         command = [sys.executable, EXAMPLES / example, *arguments]
         done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks import _real_models
-from benchmarks._harness import processor
+from benchmarks._machine import processor
 from benchmarks.peers import limits, networks
 from benchmarks.peers.case import Case
 from benchmarks.peers.recipes import RECIPES

@@ -22,7 +22,7 @@ class Round:
     same_maths: bool = True
 
 
-def time_epochs(case, train_epoch, **more):
+def time_epochs(case, train_epoch):
     """`train_epoch` takes row numbers as [steps, batch]. It returns the mean loss once the device has finished."""
     recipe, started = case.recipe, time.perf_counter()
     losses = [train_epoch(recipe.batches(1))]
@@ -31,7 +31,7 @@ def time_epochs(case, train_epoch, **more):
         losses.append(train_epoch(recipe.batches(len(losses) + 1)))
         seconds = time.perf_counter() - warm
     steps = (len(losses) - 1) * recipe.steps_per_epoch
-    return Round(seconds / steps, warm - started, losses[: recipe.epochs], **more)
+    return Round(seconds / steps, warm - started, losses[: recipe.epochs])
 
 
 def with_checkpoints(step_seconds, saving_seconds, checkpoint_seconds):

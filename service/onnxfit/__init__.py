@@ -1,3 +1,68 @@
-"""Retrain an ONNX model, and change nothing but its numbers."""
+"""Retrain an ONNX model, and change nothing but its numbers.
+
+    fitted = onnxfit.fit("model.onnx", "data.csv", epochs=20)    # with no server
+    fitted = onnxfit.Client("http://trainer:8000").fit(...)      # on one
+
+The names in `__all__` are the package's public interface. Each is imported when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxfit.client import Client, Event, Fitted, JobFailed, Plot, fit
+    from onnxfit.errors import (
+        Conflict,
+        Forbidden,
+        InvalidInput,
+        NotFound,
+        OnnxfitError,
+        QueueFull,
+        TooLarge,
+        Unauthorized,
+        Unavailable,
+    )
+    from onnxfit.records import Notice, Preview, Scores
+    from onnxfit.resources import Curve, Dataset, Evaluation, Job, JobPlan, Model, Result
+    from onnxfit.spec import JobSpec
 
 __version__ = "0.1.0"
+__all__ = [
+    "Client",
+    "Conflict",
+    "Curve",
+    "Dataset",
+    "Evaluation",
+    "Event",
+    "Fitted",
+    "Forbidden",
+    "InvalidInput",
+    "Job",
+    "JobFailed",
+    "JobPlan",
+    "JobSpec",
+    "Model",
+    "NotFound",
+    "Notice",
+    "OnnxfitError",
+    "Plot",
+    "Preview",
+    "QueueFull",
+    "Result",
+    "Scores",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "fit",
+]
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        for home in ("errors", "records", "resources", "client") if name in __all__ else ():  # the lightest first
+            if found := vars(import_module(f"onnxfit.{home}")).get(name):
+                return found
+        raise AttributeError(f"module 'onnxfit' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

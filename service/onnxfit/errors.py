@@ -33,6 +33,16 @@ class InvalidSpec(InvalidInput):
     code = "invalid_spec"
 
 
+class Unauthorized(OnnxfitError):
+    status = 401
+    code = "unauthorized"
+
+
+class Forbidden(OnnxfitError):
+    status = 403
+    code = "forbidden"
+
+
 class NotFound(OnnxfitError):
     status = 404
     code = "not_found"
@@ -48,9 +58,22 @@ class TooLarge(OnnxfitError):
     code = "too_large"
 
 
+class QueueFull(OnnxfitError):
+    status = 429
+    code = "queue_full"
+
+
 class Unavailable(OnnxfitError):
     status = 503
     code = "unavailable"
+
+
+class StorageAway(Unavailable):
+    """The storage cannot be reached, which says nothing of the files in it."""
+
+
+class ClusterAway(Unavailable):
+    """The Ray cluster cannot take a job at present, which is no fault of the job."""
 
 
 class StorageFull(Unavailable):
@@ -70,6 +93,10 @@ class TaskDied(OnnxfitError):
 
     status = 422
     code = "crashed"
+
+
+class ReplicaLost(TaskDied):
+    code = "replica_lost"
 
 
 def listed(names: Iterable[object], most: int = 10) -> str:

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxfit.records import DatasetDescription, Evaluation, ModelDescription, Notice, Progress
+from onnxfit.records import DatasetDescription, ModelDescription, Notice, Outcome, Progress, Rank
 from onnxfit.spec import JobSpec
 
 TOKENIZER = "tokenizer"  # among a job's files, the key of its model's `tokenizer.json`
@@ -31,26 +31,28 @@ class DatasetFile:
 
 
 @dataclass(frozen=True)
-class CheckedSpec:
-    """A spec that fits its model and data, with all filled in that can be known before training."""
-
-    spec: JobSpec
-    warnings: list[Notice]
-    progress: Progress
-
-
-@dataclass(frozen=True)
 class Assignment:
     """One attempt at a job."""
 
     spec: JobSpec
     files: dict[str, Path]  # by `TOKENIZER` and each id of `spec.references()`; a job's file is its last checkpoint
     checkpoint: Path | None  # this job's own, from an earlier attempt
-    device: str  # the worker's: "auto", "cpu" or "cuda:N"
+    device: str  # the worker's: "auto", "cpu" or "cuda:N"; for replicas, "cpu" or "cuda"
     threads: int
     checkpoint_seconds: float
     cache_dir: Path
     cache_bytes: int = 2**31
+    report_seconds: float = 0.2
+    ray_address: str | None = None  # where its replicas run, if not on this machine
+    memory_bytes: int | None = None  # for each replica there, where the supervisor cannot see it
+
+
+@dataclass(frozen=True)
+class ClusterSize:
+    """The most replicas that a Ray cluster holds when it is idle."""
+
+    on_cpus: int
+    on_gpus: int
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,13 @@ class Report:
     spec: JobSpec | None = None
     device: str | None = None
     warnings: list[Notice] = field(default_factory=list)
+    ranks: list[Rank] | None = None  # of a job with replicas
 
 
 @dataclass(frozen=True)
 class Retrained:
     model: ModelFile
-    evaluation: Evaluation
+    outcome: Outcome
 
 
 class Channel(Protocol):

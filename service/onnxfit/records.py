@@ -95,9 +95,15 @@ class Scores(BaseModel):
 
     loss: float | None
 
+    def __getitem__(self, name: str) -> float | None:
+        return dict(self)[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in dict(self)
+
 
 class ClassScores(BaseModel):
-    """How the retrained model does on one class."""
+    """How a model does on one class."""
 
     name: str | int
     rows: int
@@ -107,13 +113,43 @@ class ClassScores(BaseModel):
     auc: float | None = None
 
 
-class Evaluation(BaseModel):
-    """What onnxruntime measured on the uploaded file and on the retrained one."""
+class Predictions(BaseModel):
+    """One number of the target from each of up to 200 rows, picked at random, beside the model's output for it."""
 
+    true: list[float | None] = Field(examples=[[3.0, 4.5]])
+    predicted: list[float | None] = Field(examples=[[2.9, 4.8]])
+
+
+class Breakdown(BaseModel):
+    """Where a model is right and wrong, for the first loss that each field fits."""
+
+    per_class: list[ClassScores] | None = Field(default=None, description="For a classifier of up to 1,000 classes.")
+    confusion: list[list[int]] | None = Field(
+        default=None,
+        description="For a classifier of up to 50 classes: how often each true class (a row) was taken for each class "
+        "(a column), in the order of `per_class`.",
+        examples=[[[48, 2], [5, 45]]],
+    )
+    predictions: Predictions | None = Field(default=None, description="For a regression.")
+
+
+class _OutcomeHead(BaseModel):
     before: Scores | None
     after: Scores
     measured_on: Literal["validation", "train"]
     improved: bool = Field(description="Whether the loss fell.")
     trained_weights: list[str]
     best_epoch: int | None = Field(default=None, description="With early stopping, the epoch whose weights these are.")
-    per_class: list[ClassScores] | None = Field(default=None, description="For a classifier.")
+
+
+class Outcome(Breakdown, _OutcomeHead):
+    """What onnxruntime measured on the uploaded file and on the retrained one. The breakdown is the latter's."""
+
+
+class WeightChange(BaseModel):
+    """How far a weight is from the parent's. Each figure is null if the parent has no such weight of that shape."""
+
+    name: str
+    distance: float | None = Field(default=None, description="The Euclidean norm of the difference.")
+    relative: float | None = Field(default=None, description="`distance` over the parent's norm. Null if that is 0.")
+    largest: float | None = Field(default=None, description="The largest change of one number.")

@@ -1,13 +1,15 @@
-"""Every setting, each read from the variable `ONNXFIT_<NAME>`. docs/settings.md describes them."""
+"""Every setting, each read from the variable `ONNXFIT_<NAME>`. docs/settings.md is generated from them."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import unquote, urlsplit
 
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from onnxfit.cgroups import usable_memory
+from onnxfit.limits import ModelLimits
 
 Size = Annotated[ByteSize, Field(gt=0)]
 DEFAULT_MAX_UNPACKED_SIZE = 64 * 2**30
@@ -18,47 +20,153 @@ def _most_of_the_memory() -> ByteSize:
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="ONNXFIT_", env_ignore_empty=True, allow_inf_nan=False, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="ONNXFIT_", env_ignore_empty=True, allow_inf_nan=False, frozen=True, use_attribute_docstrings=True
+    )
 
     data_dir: Path = Path("onnxfit-data")
+    """Holds the database, the storage and the cache unless they are set. Default: `./onnxfit-data`."""
     database_url: str | None = None
+    """`sqlite:///PATH`, or `postgresql://USER:PASSWORD@HOST/DATABASE` with `pip install 'onnxfit[postgres]'`. SQLite
+    serves one machine only. Default: SQLite, in `onnxfit.db`."""
     storage_url: str | None = None
+    """Models, datasets and checkpoints, by content hash. A path, `file:///PATH`, or `s3://BUCKET/PREFIX` with `pip
+    install 'onnxfit[s3]'` ([object storage](operations.md#object-storage)). Uploads in progress lie in that folder, or
+    with a bucket in the data directory. Default: `storage/`."""
+    storage_seconds: PositiveFloat = 10
+    """How long a call to the bucket may take, and as long again for each 2 MiB that it may carry. Past that, the store
+    counts as away."""
+    file_cache_size: Size = ByteSize(20 * 2**30)
+    """The limit for the copies of a bucket's files, in the data directory's `storage/cache/`. The least recently used
+    go first."""
     cache_dir: Path | None = None
+    """Compiled steps and [layer kernels](layer-kernels.md). Jobs run the code in it, so let no one else write there. It
+    can be deleted while no job runs. Default: `cache/`."""
     cache_size: Size = ByteSize(2 * 2**30)
+    """The limit for the compiled code in that cache. The least recently used go first."""
 
     host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs [keys](access.md)."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """The port to listen on."""
+    require_keys: bool = False
+    """Need keys on loopback too: behind a proxy, or on a machine with other users."""
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """`json`, `text`, or `auto` for text on a terminal and JSON elsewhere. Workers take it too."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """`debug`, `info`, `warning` or `error`."""
+
+    project_storage: Size = ByteSize(2**40)
+    """The most that one project's models, datasets and checkpoints may take, each counted whole. Past it, uploads and
+    new jobs are refused; accepted jobs still finish."""
+    project_queue: PositiveInt = 100_000
+    """The most unfinished jobs of one project."""
     max_upload_size: Size = ByteSize(32 * 2**30)
+    """The largest request body."""
     max_unpacked_size: Size = ByteSize(DEFAULT_MAX_UNPACKED_SIZE)
+    """The most that a dataset may take when it is unpacked (gzip, a workbook, Parquet, an archive), and as stored
+    columns."""
     max_predict_size: Size = ByteSize(64 * 2**20)
+    """The largest request to `predict`, and its largest answer."""
+    max_nodes: PositiveInt = ModelLimits.max_nodes
+    """The most nodes of a model, with its subgraphs, and with its functions expanded."""
+    max_nesting: Annotated[int, Field(ge=1, le=100)] = ModelLimits.max_nesting
+    """How deep subgraphs and functions may lie in each other."""
+    max_tensor_size: Size = ByteSize(ModelLimits.max_tensor_size)
+    """The largest tensor that a model may hold or declare."""
+    max_loop_trips: PositiveInt = ModelLimits.max_loop_trips
+    """The most trips of a `Loop`."""
     task_processes: PositiveInt = 4
+    """How many child processes read uploads, check specs, draw graphs and predict at once. Further requests wait their
+    turn."""
     task_seconds: PositiveFloat = 600
+    """The time limit of each of them."""
     task_memory: Size = Field(default_factory=_most_of_the_memory)
+    """The memory limit of each of them. Default: 90% of the machine's or the container's."""
+    job_seconds: PositiveFloat | None = None
+    """The time limit of one attempt at a job. One that passes it fails without a retry."""
+    job_memory: Size = Field(default_factory=_most_of_the_memory)
+    """The memory limit of a job. Default: 90% of the machine's or the container's."""
 
     workers: NonNegativeInt = 1
+    """Workers embedded in `serve`. Each runs one job at a time."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda:\d{1,3})$")] = "auto"
+    """`auto` offers every device that is present, `cuda:N` that one and the CPU, `cpu` only the CPU."""
+    worker_per_gpu: bool = False
+    """As `--per-gpu`: start the workers once for each GPU, each with that GPU alone."""
+    max_replicas: PositiveInt | None = None
+    """The most [replicas](scaling.md#one-job-on-many-devices) that a worker starts for a job on CPUs. With Ray the
+    default is the cluster's CPUs, and this can only lower it. Default: the worker's cores, and at least 4."""
+    ray_address: str | None = None
+    """`HOST:PORT` of a Ray cluster's head, with `pip install 'onnxfit[ray]'`. Jobs with several replicas then run on
+    that cluster, and the worker must run on one of its nodes. The token comes from Ray's own `RAY_AUTH_TOKEN` or
+    `RAY_AUTH_TOKEN_PATH`, with `RAY_AUTH_MODE=token`."""
     threads: PositiveInt | None = None
-    lease_seconds: PositiveFloat = 30
+    """CPU threads for each job, and for each of the API's child processes, which otherwise may use every core. Default:
+    the worker's [share of the cores](#sharing-a-machine)."""
     checkpoint_seconds: PositiveFloat = 60
-    stop_seconds: PositiveFloat = 15
+    """The time between checkpoints, and so the most work that a crash costs."""
+    report_seconds: PositiveFloat = 0.2
+    """The time between a job's progress reports, and between its looks for a cancel. An idle worker looks for a job
+    this often, and at most twice a second. Curves keep every point. Raise it for [hundreds of
+    workers](scaling.md#at-1000-workers)."""
+    lease_seconds: PositiveFloat = 30
+    """How long a silent worker keeps its job. A worker renews it four times in that span."""
     retries: NonNegativeInt = 3
-    job_seconds: PositiveFloat | None = None
-    job_memory: Size = Field(default_factory=_most_of_the_memory)
+    """How often a job is taken up again after its process or its worker died. The count starts anew whenever the job
+    gets to a later checkpoint."""
+    stop_seconds: PositiveFloat = 15
+    """How long a job has to write its checkpoint after a cancel or SIGTERM, before it is killed."""
+    hang_seconds: PositiveFloat = 1800
+    """How long a job may give no sign of progress before it is killed and retried."""
 
     @field_validator("storage_url")
     @classmethod
-    def _is_local(cls, url: str | None) -> str | None:
-        if url and "://" in url and not url.startswith(("file:///", "file://localhost/")):
-            raise ValueError("only local storage is supported so far; give a path or file:///path")
+    def _is_local_or_a_bucket(cls, url: str | None) -> str | None:
+        if url and url.startswith("s3:"):
+            if not re.fullmatch(r"s3://[A-Za-z0-9][\w.-]+(/(?!\.+(/|$))[\w.=+-]+)*/?", url, re.ASCII):
+                raise ValueError(
+                    "give s3://BUCKET or s3://BUCKET/PREFIX, in letters, digits and ._=+-; the server and the "
+                    "credentials go in AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+                )
+        elif url and "://" in url and not url.startswith(("file:///", "file://localhost/")):
+            raise ValueError("give a path, file:///PATH or s3://BUCKET/PREFIX")
         return url
+
+    @field_validator("ray_address")
+    @classmethod
+    def _is_a_ray_head(cls, address: str | None) -> str | None:
+        if not address:
+            return None
+        advice = "give HOST:PORT of the head node, as `ray start --address` takes it, and run the worker on a node"
+        for scheme, use in {"http://": "dashboard", "https://": "dashboard", "ray://": "client"}.items():
+            if address.startswith(scheme):
+                raise ValueError(f"{scheme} is for Ray's {use}; {advice}")
+        parts = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", address)
+        if not parts or not 0 < int(parts[1]) < 2**16:
+            raise ValueError(advice)
+        return address
+
+    @property
+    def model_limits(self) -> ModelLimits:
+        return ModelLimits(self.max_nodes, self.max_nesting, int(self.max_tensor_size), self.max_loop_trips)
 
     @property
     def database(self) -> str:
         return self.database_url or f"sqlite:///{_absolute(self.data_dir) / 'onnxfit.db'}"
 
     @property
+    def bucket_url(self) -> str | None:
+        return self.storage_url if self.storage_url and self.storage_url.startswith("s3://") else None
+
+    @property
+    def storage_place(self) -> str:
+        return self.bucket_url or str(self.storage_folder)
+
+    @property
     def storage_folder(self) -> Path:
-        if not self.storage_url:
+        """Beside a bucket, it holds only this machine's scratch folders and copies."""
+        if not self.storage_url or self.bucket_url:
             return _absolute(self.data_dir) / "storage"
         is_url = self.storage_url.startswith("file://")
         return _absolute(Path(unquote(urlsplit(self.storage_url).path) if is_url else self.storage_url))

@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from onnxfit.api.curve_plot import curves_svg
-from onnxfit.api.curve_table import curves_csv
+from onnxfit.api.curves.plot import curves_svg
+from onnxfit.api.curves.table import curves_csv
 from onnxfit.store.packing import POINT
 from tests.service import expect
 

@@ -17,7 +17,7 @@ def run(folder, *arguments, **settings):
 @pytest.mark.parametrize(
     ("arguments", "settings", "named"),
     [
-        (["serve"], {"storage_url": "s3://bucket"}, "ONNXFIT_STORAGE_URL"),
+        (["serve"], {"storage_url": "gs://bucket"}, "ONNXFIT_STORAGE_URL"),
         (["serve"], {"database_url": "mysql://127.0.0.1/onnxfit"}, "ONNXFIT_DATABASE_URL"),
         (["serve"], {"lease_seconds": "soon"}, "ONNXFIT_LEASE_SECONDS"),
         (["worker", "--device", "gpu"], {}, "--device"),
@@ -26,7 +26,7 @@ def run(folder, *arguments, **settings):
 def test_bad_setting_is_named_without_a_traceback(tmp_path, arguments, settings, named):
     result = run(tmp_path, *arguments, **settings)
 
-    assert result.returncode == 1
+    assert result.returncode == 2
     assert result.stderr.startswith(f"onnxfit: {named}")
 
 
@@ -52,9 +52,3 @@ def test_torch_is_preloaded_in_the_forkserver_and_never_loaded_in_the_service(se
 @pytest.mark.parametrize("url", ["/srv/my files", "file:///srv/my%20files"])
 def test_storage_is_a_path_or_a_file_url(url):
     assert Settings(storage_url=url).storage_folder == Path("/srv/my files")
-
-
-def test_manual_lists_every_setting(pytestconfig):
-    manual = (pytestconfig.rootpath / "docs" / "settings.md").read_text()
-
-    assert [name for name in Settings.model_fields if f"`ONNXFIT_{name.upper()}`" not in manual] == []

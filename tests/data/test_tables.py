@@ -169,7 +169,7 @@ def test_a_refusal_names_the_option_that_settles_it(read, content, cause, option
         ('{"x": 1}\n' * 30 + '{"x": }\n{"x": 2}\n', "Line 31 is not valid JSON"),
         ('[{"x": 1}, {"x": 2}', "cut short"),
         ('// exported\n{"x": 1, "y": 2}\n', "Line 1 is not valid JSON"),
-        ('{"x": 1, "x": 2}', "key 'x' twice"),
+        ('{"x": 1, "x": 2}', "key 'x' appears twice"),
         ('{"x": {"0": 1, "1": 2}}', "orient='records'"),
         ("<!DOCTYPE html><p>Sign in</p>", "no format"),
         (bytes(range(256)), "no format"),

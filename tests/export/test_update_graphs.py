@@ -116,11 +116,12 @@ def test_the_penalty_counts_every_group_and_one_that_decays_has_no_gradient(benc
 
 def test_the_manuals_loop_with_onnxruntime_alone_ends_where_the_job_did(bench, export, pytestconfig, monkeypatch):
     model, data = models.mlp(), models.regression()
+    data["target"] = data["target"][:, 0].astype(np.float64)  # as a table's column is stored
     optimizer = {"kind": "sgd", "learning_rate": 0.01, "momentum": 0.9, "nesterov": True}
     settings = {"penalty": {"l1": 0.002, "l2": 0.01}, "epochs": 3, "batch_size": 32, "shuffle": False}
     job = bench.train(model, data, optimizer=optimizer, **settings)
     monkeypatch.chdir(folder := bench.scratch())
-    np.savez("data.npz", **data)
+    np.savetxt("data.csv", np.column_stack(list(data.values())), delimiter=",", header="names", comments="")
     for name in ("gradient.onnx", "penalty.onnx", "update.onnx"):
         (folder / name).write_bytes(export(job.spec, name))
     (loop,) = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs" / "graphs.md").read_text(), re.DOTALL)

@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto, helper
 
 from onnxfit.errors import InvalidSpec
-from onnxfit.tasks import train
+from onnxfit.tasks import fitting
 from onnxfit.training import trunk
 from tests import models
 from tests.images import pictures
@@ -34,7 +34,7 @@ def trained(monkeypatch):
         plans.append(plan)
         return plan, module
 
-    monkeypatch.setattr(train, "without_trunk", noting)
+    monkeypatch.setattr(fitting, "without_trunk", noting)
     monkeypatch.setattr(trunk, "LEAST_WORK_SAVED", 0)
     return plans
 

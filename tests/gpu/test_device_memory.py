@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from onnxfit.errors import TrainingFailed
-from onnxfit.training import loop, step
+from onnxfit.training import engine, step
 from onnxfit.training.cuda import feeding, updates
 from onnxfit.training.cuda.memory import batch_does_not_fit, is_out_of_memory
 from tests import models
@@ -86,7 +86,7 @@ def test_memory_held_for_speed_is_given_up_and_no_byte_changes(device, monkeypat
 
         monkeypatch.setattr(step.Step, "gradients", gradients)
     elif where == "validation":
-        fail_after(monkeypatch, loop, "evaluate_module", lambda call: call == 3)
+        fail_after(monkeypatch, engine, "evaluate_module", lambda call: call == 3)
     else:
         fail_after(monkeypatch, device.recorder, "capture", lambda _: True)
     job = device.train(model, data, **spec)

@@ -139,6 +139,25 @@ def test_both_branches_train_when_the_data_picks_between_them(bench):
     assert "'choice'" in job.warnings["not_compiled"]
 
 
+def test_weights_of_one_name_go_back_to_their_places_in_a_file_exported_for_training(bench):
+    """The job reads the file without BatchNorm's further outputs, and writes into the file with them."""
+    branches = [body([node("MatMul", ["normal", "W"], ["y"])], {}, {"y": None}, {"W": each}) for each in (W, -W)]
+    ones, zeros = np.ones(4, np.float32), np.zeros(4, np.float32)
+    stored = {"scale": ones, "shift": zeros, "mean": zeros, "variance": ones, "zero": np.float32(0)}
+    nodes = [
+        node("BatchNormalization", ["X", *list(stored)[:4]], ["normal", "new_mean", "new_variance"], training_mode=1),
+        node("ReduceSum", ["X"], ["sum"], keepdims=0),
+        node("Greater", ["sum", "zero"], ["positive"]),
+        node("If", ["positive"], ["Y"], then_branch=branches[0], else_branch=branches[1]),
+    ]
+    model = model_of(nodes, *ENDS, stored)
+    job = bench.train(model, DATA, batch_size=4, **SPEC)
+
+    assert without_numbers(job.model) == without_numbers(model)
+    for before, after in zip(model.graph.node[3].attribute, job.model.graph.node[3].attribute, strict=True):
+        assert before.g.initializer[0] != after.g.initializer[0]
+
+
 def test_a_tied_table_is_one_parameter(bench, mode):
     def loss(weights, batch):
         logits = weights["table"][batch["token"]] @ weights["table"].T

@@ -12,7 +12,7 @@ from onnxfit.data.lazy import ImageFiles
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import open_model
 from onnxfit.planning.images import decode
-from onnxfit.planning.prepared import Prepared
+from onnxfit.planning.preprocessing import Prepared
 from onnxfit.spec import JobSpec
 from tests.images.pictures import noise, saved, taking
 

@@ -63,6 +63,14 @@ def test_the_next_retraining_prepares_images_alike_but_for_augmentation_whatever
         bench.check(job.model, zipped(FILES), preprocess={"image": {"kind": "image", "channels": "bgr"}})
 
 
+def test_labels_in_a_table_beside_the_images_keep_their_spelling(bench):
+    data = with_table("image,label", lambda row: ("yes", "no", "no", "")[row % 4])
+
+    job = bench.train(classifier(), data, preprocess=UNIT, classes=["yes", "no"], missing="drop", **QUICK)
+
+    assert [(each.name, each.rows) for each in job.result.per_class] == [("yes", 6), ("no", 12)]
+
+
 def test_a_row_without_an_image_is_refused_or_dropped(bench):
     data = zipped(FILES | {"table.csv": "image,y\nred/000.png,0\n,1\nblue/001.png,1\n"})
     with pytest.raises(InvalidSpec, match="'image', row 2"):

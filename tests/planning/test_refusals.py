@@ -21,6 +21,8 @@ def with_cell(column, value):
     ("data", "spec", "words"),
     [
         (DATA, {"target": "price"}, "'price'.*It has 'X', 'target'"),
+        ({"x1": DATA["X"], "price": DATA["target"]}, {}, "^No column is called 'target'.*shape"),
+        ({"x1": DATA["X"], "price": with_cell("target", np.nan)["target"]}, {}, "^No column is called.*is missing"),
         (DATA, {"ignore": ["id"]}, "`ignore` names the column 'id'"),
         (DATA, {"inputs": {"features": "X"}}, "'features'.*inputs are 'X'"),
         (DATA, {"freeze": ["nothing*"]}, r"'nothing\*' in `freeze`"),
@@ -67,7 +69,7 @@ def test_a_fault_in_the_validation_dataset_says_so(bench):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"replicas": 2}, "replicas is not supported yet"),
+        ({"replicas": 2, "device": "cuda:1"}, "a GPU of its own"),
         ({"optimizer": {"kind": "sgd", "nesterov": True}}, "needs a momentum"),
         ({"optimizer": {"kind": "adam", "momentum": 0.9}}, "momentum"),
         ({"require": [{"metric": "top_0_accuracy"}]}, "require.0.metric"),

@@ -26,6 +26,17 @@ def test_labels_match_the_classes_of_their_own_spelling(bench, labels):
     assert found.argmax(axis=1).tolist() == list(range(len(labels)))
 
 
+@pytest.mark.parametrize("classes", [["True", "False"], ["no", "yes"]])
+def test_truth_values_match_the_classes_that_name_them(bench, classes):
+    data = {"X": np.eye(2, dtype=np.float32)[[0, 0, 0, 1]], "target": np.array([True, True, True, False])}
+
+    job = bench.train(models.mlp((2, 2)), data, classes=classes, **ADAM)
+
+    truth = "True" if "True" in classes else "yes"
+    assert classes[predict(job.model, data)[0].argmax()] == truth
+    assert [each.rows for each in job.result.per_class] == [3 if name == truth else 1 for name in classes]
+
+
 @pytest.mark.parametrize("labels", [["yes", "no", "maybe"], ["1", "2", "3+"]])
 def test_a_validation_file_with_only_some_classes_keeps_their_places(bench, labels):
     validation = {"dataset_id": bench.dataset_id(table(labels, kept=2))}
@@ -66,3 +77,9 @@ def test_y_is_a_coordinate_where_there_is_a_class(bench):
     spec = bench.check(models.mlp((2, 1), "Sigmoid"), b"x,y,class\n0.5,0.25,0\n0.25,0.75,1\n").spec
 
     assert (spec.inputs, spec.target) == ({"X": ["x", "y"]}, "class")
+
+
+def test_an_ignored_column_is_no_target_in_whatever_case_it_is_named(bench):
+    spec = bench.check(models.mlp((1, 1)), b"Label,x,y\n17,0.5,0.25\n18,0.25,0.75\n", ignore=["label"]).spec
+
+    assert (spec.inputs, spec.target) == ({"X": "x"}, "y")

@@ -5,10 +5,11 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from onnxfit import limits
+from onnxfit.errors import InvalidModel
 from onnxfit.graph.lowering import lower
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.ops import control_flow
 from onnxfit.runtime.values import to_numpy
 from tests.runtime.control_forms import CONTROL_EXAMPLES, on_a_sequence, parsed
 from tests.runtime.node_cases import as_value
@@ -140,8 +141,8 @@ def test_a_loop_ends_when_it_does_in_onnxruntime(trips, condition, rank):
 
 
 def test_an_endless_loop_is_refused(monkeypatch):
-    monkeypatch.setattr(control_flow, "MOST_TRIPS", 50)
-    with pytest.raises(NodeFailed, match="does not support a loop of more than 50 trips"):
+    monkeypatch.setattr(limits, "_granted", limits.ModelLimits(max_loop_trips=50))
+    with pytest.raises(InvalidModel, match="more than 50 trips"):
         run(doubling(None, True), {"x": np.float32([0, 0])})
 
 

@@ -1,6 +1,5 @@
 """The kernels in C++, against plain torch in double precision."""
 
-import os
 import shutil
 
 import pytest
@@ -9,15 +8,17 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from onnxfit.runtime import native
+from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.ops import recurrent_loops
 from onnxfit.runtime.ops.convolution import conv
 from onnxfit.runtime.ops.recurrent import gru, lstm, rnn
 from onnxfit.runtime.ops.winograd import convolve_by_tiles
+from onnxfit.runtime.toolchain import compiler
 from tests.runtime.outlines import assert_outlines_fit
 from tests.runtime.precision import assert_near, assert_same_function, tensors, with_gradients
 
 pytestmark = pytest.mark.skipif(
-    not (native.PANEL and shutil.which(os.environ.get("CXX") or "g++")), reason="needs g++, and AVX2 or AVX-512"
+    not (native.PANEL and shutil.which(compiler())), reason="needs g++, and AVX2 or AVX-512"
 )
 LAYERS = {
     "tanh": (1, rnn, {}),
@@ -28,18 +29,18 @@ LAYERS = {
 
 
 @pytest.fixture(scope="module")
-def cache_dir(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+def cache(tmp_path_factory):
+    return CodeCache(tmp_path_factory.mktemp("cache"), 2**20)
 
 
 @pytest.fixture
-def called(cache_dir, monkeypatch):
+def called(cache, tmp_path, monkeypatch):
     """The names of the kernels that ran."""
     names, call, threads = [], native.call, torch.get_num_threads()
     monkeypatch.setattr(native, "call", lambda name, *rest: names.append(name) or call(name, *rest))
     monkeypatch.setattr(recurrent_loops, "_WORTH_BUILDING", 0)
     torch.set_num_threads(1)
-    with native.kept_in(cache_dir):
+    with native.built_on_demand(cache, tmp_path):
         yield names
     torch.set_num_threads(threads)
 
@@ -114,27 +115,14 @@ def test_a_trace_on_several_threads_gives_the_same_numbers(called, kind):
     assert_outlines_fit(traced, inputs)
 
 
-def test_the_kernels_are_built_once_and_not_needed(called, cache_dir, tmp_path, monkeypatch):
+def test_the_kernels_are_built_once_and_not_needed(called, cache, tmp_path, monkeypatch):
     run, inputs = layer("lstm")
     expected = run(*inputs).double()
     called.clear()
     monkeypatch.setenv("PATH", str(tmp_path))
-    with native.kept_in(tmp_path / "empty"):
+    with native.built_on_demand(CodeCache(tmp_path / "empty", 2**20), tmp_path):
         assert_near([run(*inputs)], [expected])
         assert not called
-    with native.kept_in(shutil.copytree(cache_dir, tmp_path / "copy")):
+    with native.built_on_demand(cache, tmp_path):
         assert torch.equal(run(*inputs).double(), expected)
         assert called
-
-
-@pytest.mark.slow
-def test_a_library_that_was_cut_short_is_built_again(called, cache_dir, tmp_path):
-    run, inputs = layer("lstm")
-    expected = run(*inputs)
-    (library,) = shutil.copytree(cache_dir, tmp_path / "copy").rglob("*.so")
-    library.write_bytes(library.read_bytes()[:10_000])
-
-    called.clear()
-    with native.kept_in(tmp_path / "copy"):
-        assert torch.equal(run(*inputs), expected)
-    assert called

@@ -1,12 +1,18 @@
-"""Users' own converters, found through a real entry point by a fresh interpreter."""
+"""Users' own converters, found through a real entry point by a fresh interpreter where that matters."""
 
 import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+from onnx2torch.utils.common import OperationConverterResult, onnx_mapping_from_node
+
+from onnxfit.runtime import adapter, registry
+from tests import models
 
 ROOT = Path(__file__).parents[2]
 ENTRY_POINTS = """
@@ -122,3 +128,16 @@ def test_plugin_that_fails_to_import_is_logged_and_changes_nothing(outcome):
     assert "Skipped the operator plugin 'broken'" in outcome["log"]
     assert "a library is missing" in outcome["log"]
     assert outcome["Neg"] == [2]
+
+
+def test_a_plugins_random_draws_follow_from_the_jobs_seed(bench, monkeypatch):
+    def with_dropout(node, graph):
+        layers = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Dropout())
+        return OperationConverterResult(layers, onnx_mapping_from_node(node))
+
+    plugin = registry.Operator("", "Tanh", 6, partial(adapter._fit_plugin, with_dropout), "plugin")
+    monkeypatch.setitem(registry._OPERATORS, ("", "Tanh"), {6: plugin})
+    spec = {"epochs": 1, "shuffle": False, "optimizer": {"learning_rate": 0.01}}
+    first, again, other = (bench.train(models.mlp(), models.regression(), seed=seed, **spec) for seed in (1, 1, 2))
+
+    assert first.curves["train/loss"] == again.curves["train/loss"] != other.curves["train/loss"]

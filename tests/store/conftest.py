@@ -2,8 +2,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from onnxfit.messages import CheckedSpec, ModelFile, Report
+from onnxfit.messages import ModelFile, Report
 from onnxfit.records import DatasetDescription, ModelDescription, Progress
+from onnxfit.resources import JobPlan
 from onnxfit.settings import Settings
 from onnxfit.spec import JobSpec
 from onnxfit.store import Store, datasets, jobs, models, queue
@@ -43,7 +44,7 @@ class Bench:
 
     def submit(self, model_id=None, dataset_id=None, **options):
         spec = JobSpec(model_id=model_id or self.model(), dataset_id=dataset_id or self.dataset(), **options)
-        return self.do(jobs.submit, CheckedSpec(spec, [], Progress(epochs=10, steps=100))).id
+        return self.do(jobs.submit, JobPlan(spec=spec, warnings=[], progress=Progress(epochs=10, steps=100))).id
 
     def job(self, id):
         return self.do(jobs.get, id)

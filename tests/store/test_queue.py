@@ -9,9 +9,9 @@ from onnxfit.cores import Cores
 from onnxfit.errors import Conflict, NotFound
 from onnxfit.messages import CurvePoints, Report
 from onnxfit.records import Notice, Progress, Scores
-from onnxfit.store import Store, curves, jobs, queue, workers
+from onnxfit.resources import Capacity, Result
+from onnxfit.store import Store, counters, curves, jobs, queue, workers
 from onnxfit.store.queue import LeaseLost
-from onnxfit.store.resources import Result
 
 CRASH = Notice(code="crashed", detail="It crashed.")
 RESULT = Result(
@@ -54,10 +54,12 @@ def test_worker_that_lost_its_lease_can_write_nothing(bench):
         lambda: bench.do(queue.succeed, stalled, RESULT),
         lambda: bench.do(queue.fail, stalled, CRASH),
         lambda: bench.do(queue.hand_back, stalled),
+        lambda: bench.do(queue.warn, stalled, CRASH),
+        lambda: bench.do(queue.log_output, stalled, ["printed"]),
         lambda: bench.do(queue.retry_or_fail, stalled, CRASH, 0),
     ]
 
-    for before_writing in (lambda: None, bench.claim):
+    for before_writing in (lambda: bench.do(queue.recover_abandoned, retries=3), bench.claim):
         before_writing()
         job = bench.job(id)
         for write in writes:
@@ -67,6 +69,37 @@ def test_worker_that_lost_its_lease_can_write_nothing(bench):
 
     assert (job.status, job.attempt) == ("running", 2)
     assert bench.stored() == [b"data", b"model"]
+
+
+def test_lease_that_ran_out_unnoticed_can_be_renewed(bench):
+    id, lease = bench.submit(), bench.claim(seconds=-1)
+
+    bench.do(queue.renew, lease, 3600)
+
+    assert bench.claim() is None
+    assert (bench.job(id).status, bench.job(id).attempt) == ("running", 1)
+
+
+def test_counters_tell_of_the_work_done_even_if_it_was_done_twice(bench):
+    bench.submit()
+    bench.do(queue.record, lease := bench.claim(), Report(Progress(step=4), rows_trained=40))
+    bench.do(queue.retry_or_fail, lease, CRASH, retries=1)
+    bench.do(queue.record, lease := bench.claim(), Report(Progress(step=3), rows_trained=30))
+    bench.do(queue.retry_or_fail, lease, CRASH, retries=1)
+    bench.do(jobs.cancel, bench.submit())
+
+    totals = bench.do(counters.totals)
+    assert {key: total for key, total in totals.items() if "seconds" not in key[0]} == {
+        ("jobs_submitted", ""): 2,
+        ("jobs_ended", "failed"): 1,
+        ("jobs_ended", "cancelled"): 1,
+        ("job_failures", "crashed"): 1,
+        ("job_retries", "crashed"): 1,
+        ("steps_trained", ""): 7,
+        ("rows_trained", ""): 70,
+    }
+    for name, count in (("job_wait_seconds", 2), ("job_run_seconds", 1)):
+        assert sum(total for key, total in totals.items() if key[0] == name) == count
 
 
 def test_new_attempt_starts_from_the_checkpoint(bench):
@@ -199,7 +232,21 @@ def test_only_live_workers_are_listed_with_their_jobs(bench):
     id = bench.submit()
     bench.claim()
     for worker, seconds in (("worker_a", 3600), ("worker_left", 3600), ("worker_silent", -1)):
-        bench.do(workers.beat, worker, workers.Offer("host-a", "process", ["cpu"], Cores.of_this_process(), 2), seconds)
+        bench.do(
+            workers.beat,
+            worker,
+            workers.Offer("host-a", "process", Capacity(devices=["cpu"]), Cores.of_this_process(), 2),
+            seconds,
+        )
     bench.do(workers.leave, "worker_left")
 
     assert [(each.id, each.job_id) for each in bench.do(workers.page, None, 10).items] == [("worker_a", id)]
+
+
+def test_every_attempt_gets_the_threads_of_the_first(bench):
+    bench.submit()
+    first = bench.claim()
+    assert bench.do(queue.settle_threads, first, 4) == 4
+    bench.expire(first)
+
+    assert bench.do(queue.settle_threads, bench.claim(), 12) == 4

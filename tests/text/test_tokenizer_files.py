@@ -41,9 +41,9 @@ def test_one_request_trains_on_a_table_of_text_and_the_result_inherits_the_token
     assert again["result"]["before"]["loss"] == pytest.approx(job["result"]["after"]["loss"])
 
     for id in (child, again["result"]["model_id"]):
-        assert sha256 in {path.name for path in service.stored_files()}
+        assert sha256 in {path.name.partition("-")[0] for path in service.stored_files()}
         expect(service.http.delete(f"/v1/models/{id}"), 204)
-    assert sha256 not in {path.name for path in service.stored_files()}
+    assert sha256 not in {path.name.partition("-")[0] for path in service.stored_files()}
 
 
 def test_an_uploaded_tokenizer_comes_back_as_it_was_sent(service):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from onnxfit.planning.planner import make_plan
+from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.values import CPU
 from onnxfit.training import switch
-from onnxfit.training.compiling.cache import StepCache
 from onnxfit.training.compiling.forecast import StepProfile
 from onnxfit.training.compiling.loading import CompiledStep
 from onnxfit.training.network import build_module
@@ -24,7 +24,7 @@ class Machine:
 
     def __init__(self, bench, monkeypatch, truly, expected):
         self.bench, self.truly, self.now, self.compiler_left = bench, truly, 0.0, None
-        self.cache = StepCache(bench.scratch(), 2**20)
+        self.cache = CodeCache(bench.scratch(), 2**20)
         monkeypatch.setattr(switch, "time", SimpleNamespace(perf_counter=lambda: self.now))
         monkeypatch.setattr(switch, "trace", self.trace)
         monkeypatch.setattr(switch, "Compilation", self.compilation)
@@ -143,3 +143,18 @@ def test_a_compiled_step_that_fails_at_once_leaves_the_job_to_the_eager_one(benc
     assert "wrong strides" in job.warnings["not_compiled"]
     assert not job.progress.compiled
     np.testing.assert_equal(models.initializers(job.model), models.initializers(eager.model))
+
+
+def test_a_pause_during_the_profile_does_not_keep_a_long_job_eager(bench, monkeypatch):
+    by_the_profile, pauses = StepProfile.compiled_seconds, [1.0]
+    machine = Machine(bench, monkeypatch, truly=EAGER / 10, expected=None)
+
+    def paused_once(*arguments):
+        profile = StepProfile(*arguments)
+        profile.in_libraries = pauses.pop() if pauses else 0
+        return profile
+
+    monkeypatch.setattr(StepProfile, "compiled_seconds", by_the_profile)
+    monkeypatch.setattr(switch, "StepProfile", paused_once)
+
+    assert machine.job(300_000, cores=2) < 300_000 * EAGER / 4

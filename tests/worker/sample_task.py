@@ -6,7 +6,10 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
+from pathlib import Path
 
+from onnxfit import pulse
 from onnxfit.errors import InvalidModel
 from onnxfit.messages import CurvePoints, Report
 
@@ -76,6 +79,34 @@ def start_subprocesses():
     return [subprocess.Popen(["sleep", "600"], start_new_session=apart).pid for apart in (False, True)]
 
 
-def hang_in_native_code():
-    print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid, flush=True)
+def spin():
+    while True:
+        print("printing is no progress")
+
+
+def stop_within_a_message(channel):
+    os.write(channel._pipe.fileno(), (1000).to_bytes(8, "big") + b"half")
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def work_in_silence(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pulse.tick()
+        time.sleep(0.01)
+    subprocess.run([sys.executable, "-c", f"import time\nwhile time.monotonic() < {end + seconds}: pass"])
+    return "done"
+
+
+def print_much_and_crash():
+    print("to stdout")
+    os.write(2, b"to stderr \xff\n")
+    warnings.warn("a warning", stacklevel=1)
+    for _ in range(1000):
+        print("x" * 5000)
+    ctypes.string_at(0)
+
+
+def hang_in_native_code(pids):
+    Path(pids).write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}\n")
     ctypes.PyDLL(None).sleep(600)  # keeps the interpreter's lock

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -101,6 +102,35 @@ def test_crash_is_named_even_while_a_fork_of_the_task_lives():
         run_task(TASK, AMPLE, action="crash_beside_a_fork")
 
 
+def test_output_is_bounded_keeps_its_start_and_the_crash_and_never_comes_raw(caplog, capfd):
+    with pytest.raises(TaskDied, match="Segmentation fault"):
+        run_task(TASK, AMPLE, action="print_much_and_crash")
+
+    for expected in ("to stdout", "to stderr", "UserWarning: a warning", "left out", "in print_much_and_crash"):
+        assert expected in caplog.text
+    assert len(caplog.text) < 300_000
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("action", ["hang", "spin"])
+def test_task_without_progress_is_ended_and_shows_where_it_stood(action, caplog):
+    with pytest.raises(TaskDied, match="ONNXFIT_HANG_SECONDS") as raised:
+        run_task(TASK, replace(AMPLE, hang_seconds=1), action=action)
+
+    assert raised.value.code == "hung"
+    assert "most recent call first" in caplog.text
+
+
+def test_task_that_stops_within_a_message_is_ended():
+    child = Child(TASK, {"action": "stop_within_a_message"}, replace(AMPLE, hang_seconds=1), reports=True)
+    with child, pytest.raises(TaskDied, match="no progress"):
+        eventually(child.poll)
+
+
+def test_ticks_and_a_working_subprocess_are_signs_of_life():
+    assert run_task(TASK, replace(AMPLE, hang_seconds=3), action="work_in_silence", seconds=4) == "done"
+
+
 def test_time_limit_is_named():
     with pytest.raises(TaskDied, match="ONNXFIT_TASK_SECONDS"):
         run_task(TASK, Limits(0.1, 2**40, "ONNXFIT_TASK"), action="hang")
@@ -125,11 +155,13 @@ def test_subprocesses_end_with_their_task():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it ends once the native call returns")
-def test_task_and_its_subprocesses_die_with_their_supervisor(pytestconfig):
-    supervise = f"from onnxfit.children import *; run_task({TASK!r}, {AMPLE!r}, action='hang_in_native_code')"
+def test_task_and_its_subprocesses_die_with_their_supervisor(pytestconfig, tmp_path):
+    (told := tmp_path / "pids").touch()
+    arguments = f"{TASK!r}, Limits(None, 2**40, ''), action='hang_in_native_code', pids={str(told)!r}"
+    supervise = f"from onnxfit.children import *; run_task({arguments})"
     variables = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
-    with subprocess.Popen([sys.executable, "-c", supervise], env=variables, stdout=subprocess.PIPE) as parent:
-        pids = [int(pid) for pid in parent.stdout.readline().split()]
+    with subprocess.Popen([sys.executable, "-c", supervise], env=variables) as parent:
+        pids = [int(pid) for pid in eventually(told.read_text).split()]
         parent.kill()
 
     assert len(pids) == 2

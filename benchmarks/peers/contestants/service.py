@@ -1,51 +1,18 @@
 """A real `onnxfit serve` on a loopback port. Steps are timed by the job's progress, as any client sees it."""
 
-import os
 import re
-import socket
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import httpx
 import psutil
 
+from benchmarks._service import serving
 from benchmarks.peers.rounds import Round, with_checkpoints
 from onnxfit.settings import Settings
 
 _POLL_SECONDS = 0.1
-
-
-@contextmanager
-def _serving(case, data_dir):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("onnxfit"), "serve", "--port", str(port), "--data-dir", data_dir]
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("ONNXFIT_")} | {
-        "ONNXFIT_THREADS": str(case.threads),
-        "ONNXFIT_DEVICE": "cuda:0" if case.device == "cuda" else case.device,
-        "ONNXFIT_CACHE_DIR": str(case.folder / "cache"),
-    }
-    with (
-        subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=600, trust_env=False) as http,
-    ):
-        try:
-            while not _has_a_worker(http):
-                if server.poll() is not None:
-                    raise RuntimeError("The service did not start.")
-                time.sleep(_POLL_SECONDS)
-            yield server, http
-        finally:
-            server.terminate()
-
-
-def _has_a_worker(http):
-    with suppress(httpx.TransportError):
-        return _answer(http.get("/workers"))["items"]
 
 
 def _answer(response):
@@ -62,7 +29,7 @@ def _upload(http, route, path):
 def _largest_peak(server):
     """That of the job's process. Only Linux tells another process's peak; elsewhere it is the present size."""
     peaks = []
-    for process in psutil.Process(server.pid).children(recursive=True):
+    for process in server.children(recursive=True):
         with suppress(psutil.Error, OSError):
             peaks.append(process.memory_info().rss)
             status = Path(f"/proc/{process.pid}/status").read_text()
@@ -109,7 +76,12 @@ def _round(case, server, http, ids):
 
 
 def rounds(case):
-    with tempfile.TemporaryDirectory(dir=case.folder) as data_dir, _serving(case, data_dir) as (server, http):
+    device = "cuda:0" if case.device == "cuda" else case.device
+    with (
+        tempfile.TemporaryDirectory(dir=case.folder) as name,
+        serving(Path(name), threads=case.threads, device=device, cache_dir=case.folder / "cache") as service,
+    ):
+        http = service.http
         ids = {"model_id": _upload(http, "/models", case.model), "dataset_id": _upload(http, "/datasets", case.dataset)}
         while True:
-            yield _round(case, server, http, ids)
+            yield _round(case, service.process, http, ids)

@@ -4,11 +4,30 @@ import threading
 from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
+from starlette.types import ASGIApp
 
-from onnxfit.api import problems
-from onnxfit.api.context import Context
+from onnxfit.api import dashboard, problems
+from onnxfit.api.access import OnlyThisMachine, needs_keys
+from onnxfit.api.context import Context, authenticate
+from onnxfit.api.metrics import Metrics
 from onnxfit.api.parameters import check_url
-from onnxfit.api.routes import dataset_previews, datasets, health, job_graphs, jobs, model_trials, models, workers
+from onnxfit.api.request_log import RequestLog, note_project
+from onnxfit.api.routes import (
+    dataset_previews,
+    datasets,
+    evaluations,
+    health,
+    job_graphs,
+    job_logs,
+    jobs,
+    metrics,
+    model_changes,
+    model_graphs,
+    models,
+    plans,
+    predictions,
+    workers,
+)
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 
@@ -19,21 +38,49 @@ Upload a model and a dataset, submit a job that names them, wait for it, and dow
 Or send all of it to `POST /v1/jobs` in one multipart request. Every error is `application/problem+json`.
 """
 
+_GUARDED = (
+    models,
+    model_graphs,
+    model_changes,
+    predictions,
+    datasets,
+    dataset_previews,
+    jobs,
+    job_graphs,
+    job_logs,
+    evaluations,
+    plans,
+    workers,
+    metrics,
+)
+
+
+class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        # `add_middleware` would put it inside the part that answers an unexpected exception.
+        return RequestLog(super().build_middleware_stack(), self.state.metrics.requests)
+
 
 def create_app(store: Store, settings: Settings, stopping: threading.Event) -> FastAPI:
     """Once `stopping` is set, waiting requests are answered and event streams end, so as not to delay a shutdown."""
-    app = FastAPI(
+    app = _App(
         title="onnxfit",
         version=version("onnxfit"),
         description=_DESCRIPTION,
-        dependencies=[Depends(check_url)],
         responses=problems.RESPONSES,
         generate_unique_id_function=lambda route: route.name,
         separate_input_output_schemas=False,
+        docs_url=None,  # the framework's page needs a CDN
         redoc_url=None,
     )
     app.state.context = Context(store, settings, stopping)
-    for module in (models, model_trials, datasets, dataset_previews, jobs, job_graphs, workers, health):
-        app.include_router(module.router)
+    app.state.metrics = Metrics(store)
+    checks = [Depends(authenticate), Depends(note_project), Depends(check_url)]
+    for module in _GUARDED:
+        app.include_router(module.router, dependencies=checks)
+    app.include_router(health.router, dependencies=[Depends(check_url)])
+    dashboard.install(app)
+    if not needs_keys(settings):
+        app.add_middleware(OnlyThisMachine)
     problems.install(app)
     return app

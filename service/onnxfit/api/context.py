@@ -1,18 +1,31 @@
-"""What every route may use: the store, the settings, and child processes."""
+"""What every route may use: its project's view of the store, the settings, and child processes."""
 
+import asyncio
+import copy
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import anyio
 from fastapi import Depends, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from onnxfit.api.access import project_of
+from onnxfit.api.open_files import raise_open_file_limit
+from onnxfit.api.watcher import Watcher
 from onnxfit.children import Limits, run_task
+from onnxfit.errors import Unauthorized
 from onnxfit.settings import Settings
 from onnxfit.store import Store
+
+_BEARER = HTTPBearer(
+    scheme_name="key", description="From `onnxfit keys create`. On loopback, none is needed.", auto_error=False
+)
+_KEY_TRUSTED_SECONDS = 4
 
 
 class Context:
@@ -22,8 +35,32 @@ class Context:
         self.files = store.files
         self.settings = settings
         self.stopping = stopping
+        self.watcher = Watcher(store.database, stopping, raise_open_file_limit())
+        self._secret: str | None = None
+        self._opened_at = 0.0
+        self._key_checks: dict[str, asyncio.Task[str]] = {}  # the recent ones, of all requests
         # Tasks have threads of their own, so that slow ones cannot keep other requests waiting.
         self._task_slots = anyio.CapacityLimiter(settings.task_processes)
+
+    async def opened_by(self, secret: str | None) -> Self:
+        """The context of one request. Its `database` shows only what belongs to the key's project."""
+        opened = copy.copy(self)
+        opened.database = self.store.database.of(await project_of(secret, self.store.database, self.settings))
+        opened._secret, opened._opened_at = secret, time.monotonic()
+        return opened
+
+    async def check_key(self) -> None:
+        """For a request that lasts, since its key may be revoked meanwhile.
+
+        It may be called often. All requests with one key share a look at the database every few seconds.
+        """
+        if self._secret is None or time.monotonic() - self._opened_at < _KEY_TRUSTED_SECONDS:
+            return
+        if not (check := self._key_checks.get(self._secret)):
+            check = asyncio.create_task(project_of(self._secret, self.store.database, self.settings))
+            self._key_checks[self._secret] = check
+            asyncio.get_running_loop().call_later(_KEY_TRUSTED_SECONDS, self._key_checks.pop, self._secret)
+        await asyncio.shield(check)
 
     async def run_task(self, name: str, folder: Path, /, **arguments: Any) -> Any:
         """Run `onnxfit.tasks.<name>` in a child process. Its scratch lies in `folder`, and lasts as long."""
@@ -32,11 +69,16 @@ class Context:
         return await anyio.to_thread.run_sync(run, limiter=self._task_slots)
 
 
-async def _context(request: Request) -> Context:
-    return request.app.state.context
+async def authenticate(
+    request: Request, key: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+) -> Context:
+    # Another scheme is for a proxy in front. An empty key is a mistake, which must not open the default project.
+    if not key and request.headers.get("authorization", "").strip().lower() == "bearer":
+        raise Unauthorized("The header `Authorization: Bearer` has no key after it.", "invalid_key")
+    return await request.app.state.context.opened_by(key.credentials if key else None)
 
 
-Service = Annotated[Context, Depends(_context)]
+Service = Annotated[Context, Depends(authenticate)]
 
 
 def _request_folder(service: Service) -> Iterator[Path]:
@@ -45,3 +87,11 @@ def _request_folder(service: Service) -> Iterator[Path]:
 
 
 RequestFolder = Annotated[Path, Depends(_request_folder, scope="function")]
+
+
+def _download_folder(service: Service) -> Iterator[Path]:
+    with service.store.scratch.place() as folder:
+        yield folder
+
+
+DownloadFolder = Annotated[Path, Depends(_download_folder, scope="request")]  # lasts until the answer is sent

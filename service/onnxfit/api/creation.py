@@ -12,9 +12,10 @@ from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from onnxfit.api.context import Context
+from onnxfit.api.lanes import TRANSFERS
 from onnxfit.api.uploads import Upload
 from onnxfit.spec.tables import TableOptions
-from onnxfit.store import idempotency
+from onnxfit.store import idempotency, quotas
 from onnxfit.store.idempotency import KeyedRequest
 from onnxfit.store.storage import Content
 
@@ -42,7 +43,7 @@ class Creation(Generic[Resource]):
 
     async def commit(self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource]) -> Resource:
         """Move `files` into the storage, then write the rows that name them."""
-        return await run_in_threadpool(self._commit, files, insert)
+        return await TRANSFERS.run(self._commit, files, insert)
 
     def _commit(self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource]) -> Resource:
         hashed = {part.path: part.content for part in self.upload.parts}
@@ -51,6 +52,10 @@ class Creation(Generic[Resource]):
             tx = stack.enter_context(self.service.database.write())
             if answer := self._first_answer(tx):
                 return answer
+            quotas.take_turn(tx)
+            quotas.require_storage(
+                tx, self.service.settings.project_storage, sum(each.size_bytes for each in stored.values())
+            )
             answer = insert(tx, stored)
             if request := self._keyed_request():
                 idempotency.remember(tx, request, answer)

@@ -10,9 +10,9 @@ from onnxfit.api.creation import Stored
 from onnxfit.api.uploads import Field, Part, Upload
 from onnxfit.errors import InvalidInput
 from onnxfit.messages import DatasetFile, ModelFile
+from onnxfit.resources import Dataset, Model
 from onnxfit.spec.tables import TableOptions
 from onnxfit.store import datasets, models
-from onnxfit.store.resources import Dataset, Model
 from onnxfit.store.storage import Content
 
 EXTERNAL_DATA = Field("external_data", "The model's data files, each under the name that the model uses.", repeats=True)
@@ -60,7 +60,10 @@ async def inspect_model(service: Context, folder: Path, id: str, name: str, part
         external_data[data.filename] = data.path
     if tokenizer := upload.optional(TOKENIZER_PART):
         await service.run_task("inspect_tokenizer", folder, file=tokenizer.path)
-    file = await service.run_task("inspect_model", folder, file=part.path, external_data=external_data)
+    most_bytes = int(service.settings.max_unpacked_size)
+    file = await service.run_task(
+        "inspect_model", folder, file=part.path, external_data=external_data, most_bytes=most_bytes
+    )
     return NewModel(id, name, file, tokenizer.path if tokenizer else None)
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Header, Path, Query, Request
 
 from onnxfit.errors import InvalidInput, listed
+from onnxfit.spec.reading import check_text
 
 MAX_NAME_LENGTH = 255
 
@@ -24,16 +25,6 @@ IdempotencyKey = Annotated[
     ),
 ]
 DEFAULT_LIMIT = 100
-
-
-def check_text(field: str, text: str) -> None:
-    """Refuse what databases, JSON encoders and file systems cannot hold."""
-    if "\0" in text:
-        raise InvalidInput(f"{field} holds a NUL character. Remove it.")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InvalidInput(f"{field} is not valid Unicode. Send it as UTF-8, without lone surrogates.") from None
 
 
 async def check_url(request: Request) -> None:

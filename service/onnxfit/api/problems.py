@@ -1,6 +1,5 @@
 """Turns every failure into a problem document (RFC 9457)."""
 
-import errno
 import logging
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -13,11 +12,13 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from onnxfit.errors import InvalidInput, OnnxfitError, StorageFull, Unavailable, first_line
+from onnxfit.errors import InvalidInput, OnnxfitError, Unauthorized, Unavailable, first_line
+from onnxfit.store.outages import outage_of
 
 log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
+_RETRY_AFTER_SECONDS = {HTTPStatus.SERVICE_UNAVAILABLE: 5, HTTPStatus.INSUFFICIENT_STORAGE: 60}
 
 
 class Problem(BaseModel):
@@ -42,7 +43,7 @@ def install(app: FastAPI) -> None:
     app.exception_handler(RequestValidationError)(_bad_parameter)
     app.exception_handler(HTTPException)(_from_the_framework)
     app.exception_handler(ClientDisconnect)(_client_left)
-    app.exception_handler(sa.exc.OperationalError)(_database_down)
+    app.exception_handler(sa.exc.DBAPIError)(_database_down)
     app.exception_handler(sa.exc.TimeoutError)(_database_down)
     app.exception_handler(OSError)(_storage_down)
     app.exception_handler(Exception)(_unexpected)
@@ -51,11 +52,18 @@ def install(app: FastAPI) -> None:
 def problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> Response:
     encodable = detail.encode(errors="backslashreplace").decode()
     document = Problem(status=status, title=HTTPStatus(status).phrase, detail=encodable, code=code)
+    if seconds := _RETRY_AFTER_SECONDS.get(HTTPStatus(status)):
+        headers = {"Retry-After": str(seconds), **(headers or {})}
     return Response(document.model_dump_json(), status, headers, MEDIA_TYPE)
 
 
+def problem_for(error: OnnxfitError) -> Response:
+    headers = {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthorized) else None
+    return problem(error.status, error.code, error.detail, headers)
+
+
 async def _ours(_: Request, error: OnnxfitError) -> Response:
-    return problem(error.status, error.code, error.detail)
+    return problem_for(error)
 
 
 async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:
@@ -77,15 +85,16 @@ async def _client_left(_: Request, __: ClientDisconnect) -> Response:
     return problem(400, "incomplete_body", "The connection closed before the body was complete.")
 
 
-async def _database_down(_: Request, error: sa.exc.SQLAlchemyError) -> Response:
-    log.error("The database failed: %s", first_line(error))
-    return problem(Unavailable.status, Unavailable.code, "The database is not available. Try again shortly.")
+async def _database_down(request: Request, error: sa.exc.SQLAlchemyError) -> Response:
+    outage = outage_of(error)
+    log.error("The database failed: %s", first_line(error), exc_info=None if outage else error)
+    return problem_for(outage) if outage else await _unexpected(request, error)
 
 
 async def _storage_down(_: Request, error: OSError) -> Response:
     log.error("The storage failed", exc_info=error)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return problem(StorageFull.status, StorageFull.code, StorageFull.advice)
+    if outage := outage_of(error):
+        return problem_for(outage)
     return problem(Unavailable.status, Unavailable.code, f"The storage is not available: {error.strerror}.")
 
 

@@ -1,15 +1,32 @@
-"""Runs a task on a stored model or dataset."""
+"""Runs a task on stored models and datasets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from starlette.concurrency import run_in_threadpool
 
 from onnxfit.api.context import Context
-from onnxfit.errors import OnnxfitError
+from onnxfit.api.lanes import FETCHING
+from onnxfit.errors import InvalidSpec, NotFound, OnnxfitError
+from onnxfit.spec import EvaluationSpec
+from onnxfit.spec.reading import texts_in
 from onnxfit.store import inputs
+from onnxfit.store.storage import StoredFile
+
+_PREFIXES = {"model_id": "model_", "dataset_id": "data_", "resume_from": "job_"}
+
+
+async def run_on_fetched(
+    service: Context, task: str, folder: Path, fetch: Callable[[], Mapping[str, Any]], **arguments: Any
+) -> Any:
+    """`fetch` gives those of the task's arguments that come from the store."""
+    fetched = await FETCHING.run(fetch)
+    try:
+        return await service.run_task(task, folder, **fetched, **arguments)
+    except OnnxfitError:
+        await FETCHING.run(fetch)  # if something was deleted meanwhile, that is the cause
+        raise
 
 
 async def run_on_stored(
@@ -17,14 +34,26 @@ async def run_on_stored(
 ) -> Any:
     """`get` is the store's for the kind that the route is about, and refuses an id of any other."""
 
-    def file() -> Path:
+    def fetch() -> dict[str, Path]:
         with service.database.read() as tx:
             get(tx, id)
-            return service.files.path(inputs.hash_of(tx, id))
+            stored = inputs.file_of(tx, id)
+        return {"file": service.files.checked_path(stored, id, folder)}
 
-    path = await run_in_threadpool(file)
-    try:
-        return await service.run_task(task, folder, file=path, **arguments)
-    except OnnxfitError:
-        await run_in_threadpool(file)  # if it was deleted meanwhile, that is the cause
-        raise
+    return await run_on_fetched(service, task, folder, fetch, **arguments)
+
+
+def files_named(tx: sa.Connection, spec: EvaluationSpec, ids: list[str]) -> dict[str, StoredFile]:
+    """The files for these of a spec's references. A refusal names the field."""
+    fields = [(field, text) for field, text in texts_in(spec.model_dump()) if text in ids]
+    for field, id in fields:
+        if not id.startswith(prefix := _PREFIXES.get(field.rpartition(".")[2], "")):
+            raise InvalidSpec(f"{field}: {id[:100]!r} is not such an id; those begin with {prefix!r}.")
+    found = {}
+    for id in ids:
+        try:
+            found[id] = inputs.file_of(tx, id)
+        except NotFound as error:
+            field = next(field for field, text in fields if text == id)
+            raise InvalidSpec(f"{field}: {error.detail}", error.code) from None
+    return found | inputs.tokenizer_of(tx, spec.model_id) if spec.model_id in ids else found

@@ -1,5 +1,6 @@
 """Checks a job against its model and data, and queues it. A refused one leaves nothing behind."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -9,15 +10,16 @@ from onnxfit.api import intake
 from onnxfit.api.context import Context
 from onnxfit.api.creation import Creation, Stored
 from onnxfit.api.intake import EXTERNAL_DATA, TOKENIZER_PART, NewDataset, NewModel
-from onnxfit.api.spec_text import MAX_SPEC_BYTES, read_spec, texts_in
+from onnxfit.api.stored_tasks import files_named, run_on_fetched
 from onnxfit.api.uploads import Field, Upload
-from onnxfit.errors import InvalidInput, InvalidModel, InvalidSpec, NotFound, OnnxfitError
+from onnxfit.errors import InvalidInput, InvalidModel
 from onnxfit.messages import TOKENIZER
 from onnxfit.records import ModelDescription
+from onnxfit.resources import Job, JobPlan
 from onnxfit.spec import JobSpec
+from onnxfit.spec.reading import MAX_SPEC_BYTES, read_spec
 from onnxfit.spec.tables import TableOptions
-from onnxfit.store import inputs, jobs, models
-from onnxfit.store.resources import Job
+from onnxfit.store import jobs, models, quotas
 from onnxfit.store.rows import new_id
 
 SPEC = Field(
@@ -27,7 +29,6 @@ MODEL = Field("model", "The ONNX file, unless the spec has a `model_id`.")
 DATASET = Field("dataset", "The data file, unless the spec has a `dataset_id`.")
 FIELDS = [SPEC, MODEL, EXTERNAL_DATA, TOKENIZER_PART, DATASET]
 
-_PREFIXES = {"model_id": "model_", "dataset_id": "data_", "resume_from": "job_"}
 _MOST_PROBLEMS_NAMED = 20
 
 
@@ -39,14 +40,10 @@ async def submit(service: Context, folder: Path, upload: Upload, key: str | None
         return answer
     spec = await run_in_threadpool(_spec_of, upload)
     brought = await _read_files(service, folder, upload, spec, options)
-    files = await run_in_threadpool(_input_files, service, spec, brought)
-    try:
-        checked = await service.run_task("check_spec", folder, spec=spec, files=files)
-    except OnnxfitError:
-        await run_in_threadpool(_input_files, service, spec, brought)  # one that was deleted meanwhile is the cause
-        raise
+    checked = await check(service, folder, spec, brought)
 
     def insert(tx: sa.Connection, stored: Stored) -> Job:
+        quotas.require_place_in_queue(tx, service.settings.project_queue)
         for each in brought:
             each.insert(tx, stored)
         return jobs.submit(tx, checked)
@@ -63,7 +60,7 @@ def _spec_of(upload: Upload) -> JobSpec:
     if upload.optional(DATASET):
         ids["dataset_id"] = new_id("data")
     if part := upload.optional(SPEC):
-        return read_spec(part.path.read_bytes(), ids)
+        return read_spec(JobSpec, part.path.read_bytes(), ids)
     upload.required(MODEL)
     upload.required(DATASET)
     return JobSpec.model_validate(ids)
@@ -82,27 +79,24 @@ async def _read_files(
     return brought
 
 
-def _input_files(service: Context, spec: JobSpec, brought: list[NewModel | NewDataset]) -> dict[str, Path]:
+async def check(
+    service: Context, folder: Path, spec: JobSpec, brought: Sequence[NewModel | NewDataset] = ()
+) -> JobPlan:
+    """`brought` are the request's own files, which are not stored yet."""
     files = {each.id: each.file.path for each in brought}
     stored = [id for id in spec.references() if id not in files]
-    fields = [(field, text) for field, text in texts_in(spec.model_dump()) if text in stored]
-    for field, id in fields:
-        if not id.startswith(prefix := _PREFIXES.get(field.rpartition(".")[2], "")):
-            raise InvalidSpec(f"{field}: {id[:100]!r} is not such an id; those begin with {prefix!r}.")
     for each in brought:
         if isinstance(each, NewModel) and each.tokenizer:
             files[TOKENIZER] = each.tokenizer
-    with service.database.read() as tx:
-        for id in stored:
-            try:
-                files[id] = service.files.path(inputs.hash_of(tx, id))
-            except NotFound as error:
-                field = next(field for field, text in fields if text == id)
-                raise InvalidSpec(f"{field}: {error.detail}", error.code) from None
-        if spec.model_id in stored:
-            _refuse_untrainable(spec.model_id, models.get(tx, spec.model_id))
-            files |= inputs.tokenizer_of(tx, service.files, spec.model_id)
-    return files
+
+    def fetch() -> dict[str, dict[str, Path]]:
+        with service.database.read() as tx:
+            found = files_named(tx, spec, stored)
+            if spec.model_id in stored:
+                _refuse_untrainable(spec.model_id, models.get(tx, spec.model_id))
+        return {"files": files | service.files.paths(found, folder)}
+
+    return await run_on_fetched(service, "check_spec", folder, fetch, spec=spec)
 
 
 def _refuse_untrainable(name: str, model: ModelDescription) -> None:

@@ -12,10 +12,11 @@ from uuid import uuid4
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
-from starlette.concurrency import run_in_threadpool
 
-from onnxfit.api.parameters import MAX_NAME_LENGTH, check_text
+from onnxfit.api.lanes import TRANSFERS
+from onnxfit.api.parameters import MAX_NAME_LENGTH
 from onnxfit.errors import InvalidInput, TooLarge, first_line, listed
+from onnxfit.spec.reading import check_text
 from onnxfit.store.storage import Content
 
 _WRITE_BYTES = 2**20
@@ -79,7 +80,7 @@ async def receive(request: Request, folder: Path, fields: list[Field], max_bytes
 
 
 async def receive_raw(request: Request, folder: Path, max_bytes: int, setting: str) -> Path:
-    """Take the body as it is, whatever its type. `setting` is the variable that sets `max_bytes`."""
+    """Take the body as it is, whatever its type. `setting` says what sets `max_bytes`."""
     path = folder / uuid4().hex
     with path.open("xb") as file:
         await _pour(request, file.write, max_bytes, setting)
@@ -105,7 +106,7 @@ async def _pour(
     request: Request, write: Callable[[bytes], object], max_bytes: int, setting: str = "ONNXFIT_MAX_UPLOAD_SIZE"
 ) -> None:
     async for block in _blocks(request, max_bytes, setting):
-        await run_in_threadpool(write, block)
+        await TRANSFERS.run(write, block)
 
 
 async def _blocks(request: Request, max_bytes: int, setting: str) -> AsyncIterator[bytes]:

@@ -1,39 +1,54 @@
 """Waits for a job to end without holding a thread."""
 
 import asyncio
-from contextlib import suppress
+from dataclasses import dataclass
 
+import sqlalchemy as sa
+from fastapi import Request
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
 
 from onnxfit.api.context import Context
+from onnxfit.resources import UNFINISHED, Job
 from onnxfit.store import jobs
-from onnxfit.store.resources import UNFINISHED, Job
-
-_POLL_SECONDS = 0.5
+from onnxfit.store.job_states import JobState
 
 
-async def job_once_ended(service: Context, id: str, seconds: float) -> Job:
+@dataclass(frozen=True)
+class _HasItEnded:
+    def answer(self, tx: sa.Connection, id: str, state: JobState) -> Job | None:
+        return None if state.status in UNFINISHED else jobs.get(tx, id)
+
+
+async def job_once_ended(service: Context, request: Request, id: str, seconds: float) -> Job:
     """The job as it is when it ends, when `seconds` have passed, or when the service stops."""
 
     def read() -> Job:
         with service.database.read() as tx:
             return jobs.get(tx, id)
 
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + seconds
-    ended = asyncio.Event()
-    with service.database.listening(id, lambda: loop.call_soon_threadsafe(ended.set)):
-        while True:
-            job = await run_in_threadpool(read)
-            remaining = deadline - loop.time()
-            if job.status not in UNFINISHED or remaining <= 0 or service.stopping.is_set():
-                return job
-            with suppress(TimeoutError):
-                await asyncio.wait_for(ended.wait(), min(remaining, _POLL_SECONDS))
+    if not seconds:
+        return await run_in_threadpool(read)
+    now = asyncio.get_running_loop().time
+    deadline = now() + seconds
+    with service.watcher.watching(id):
+        job = await run_in_threadpool(read)
+        if job.status not in UNFINISHED or service.stopping.is_set():
+            return job
+        ending = asyncio.create_task(service.watcher.ask(id, _HasItEnded(), deadline - now()))
+        leaving = asyncio.create_task(_until_client_leaves(request))
+        try:
+            await asyncio.wait([ending, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            has_left = ending.cancel()
+    if has_left:
+        raise ClientDisconnect
+    ended = ending.result()
+    await service.check_key()
+    return ended or await run_in_threadpool(read)
 
 
-async def pause(service: Context, id: str, seconds: float) -> None:
-    """Cut short if the job's end is announced meanwhile."""
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
-    with service.database.listening(id, lambda: loop.call_soon_threadsafe(ended.set)), suppress(TimeoutError):
-        await asyncio.wait_for(ended.wait(), seconds)
+async def _until_client_leaves(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass

@@ -1,27 +1,33 @@
 """Starts a task in a child process, holds it to its limits, and ends it with all that it started."""
 
 import logging
+import multiprocessing.connection
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import psutil
 
-from onnxfit.children.inside import Order, Raised
+from onnxfit.children.framing import Inbox
+from onnxfit.children.inside import SHOW_STACKS, Alive, Order, Raised
 from onnxfit.children.inside import Returned as Returned
+from onnxfit.children.output import Output
 from onnxfit.children.processes import fresh_process
+from onnxfit.children.usage import descendants_of, processor_seconds, require_memory_within
 from onnxfit.errors import TaskDied, Unavailable
+from onnxfit.limits import ModelLimits
 from onnxfit.messages import Report
 from onnxfit.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.25
+_STACKS_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -30,21 +36,37 @@ class Limits:
     memory_bytes: int
     setting_prefix: str  # of the variables that raise them, as in ONNXFIT_TASK_SECONDS
     threads: int | None = None  # None for all that the process can run
+    of_models: ModelLimits = field(default_factory=ModelLimits)
+    hang_seconds: float | None = None
 
     @classmethod
     def for_tasks(cls, settings: Settings) -> Self:
-        return cls(settings.task_seconds, settings.task_memory, "ONNXFIT_TASK", settings.threads)
+        return cls(settings.task_seconds, settings.task_memory, "ONNXFIT_TASK", settings.threads, settings.model_limits)
 
     @classmethod
     def for_jobs(cls, settings: Settings, threads: int) -> Self:
-        return cls(settings.job_seconds, settings.job_memory, "ONNXFIT_JOB", threads)
+        of_models, hang_seconds = settings.model_limits, settings.hang_seconds
+        return cls(settings.job_seconds, settings.job_memory, "ONNXFIT_JOB", threads, of_models, hang_seconds)
 
 
 class Child:
-    """Runs `run(**arguments)` of the module `task`. With `reports`, that also gets a `channel`."""
+    """Runs `run(**arguments)` of the module `task`. With `reports`, that also gets a `channel`.
 
-    def __init__(self, task: str, arguments: dict[str, Any], limits: Limits, *, reports: bool = False) -> None:
-        self._task = task
+    What it prints goes to `hear`, or else to the log.
+    """
+
+    def __init__(
+        self,
+        task: str,
+        arguments: dict[str, Any],
+        limits: Limits,
+        *,
+        reports: bool = False,
+        hear: Callable[[str], object] | None = None,
+    ) -> None:
+        self.seconds_excused = 0.0  # that do not count towards its time limit
+        self._hear = hear or (lambda text: log.warning("%s printed: %s", self._subject, text))
+        self._silent_seconds = self._helpers_seconds = 0.0
         self._subject = f"The process that ran {task.rpartition('.')[2]}"
         self._limits = limits
         self._descendants: list[psutil.Process] = []
@@ -55,9 +77,10 @@ class Child:
             log.exception("Could not start a process for %s", task)
             raise
         self._pipe, self._handle = self._process.pipe, self._process.handle
+        self._inbox, self._output = Inbox(self._pipe.fileno()), Output(self._process.output.fileno(), self._hear)
         try:
             with suppress(ConnectionError):  # it has died, as `poll` will tell
-                self._pipe.send(Order(task, arguments, reports, limits.threads))
+                self._pipe.send(Order(task, arguments, reports, limits.threads, limits.of_models))
         except BaseException:
             self.close()
             raise
@@ -80,6 +103,7 @@ class Child:
         for process in self._descendants:  # those that left the group
             with suppress(psutil.Error):
                 process.kill()
+        self._output.finish()
 
     def close(self) -> None:
         """Kill it, and wait until it is gone."""
@@ -89,15 +113,14 @@ class Child:
     def poll(self) -> Report | Returned | None:
         """Wait a moment for the task's next message. Raises what the task raised, or `TaskDied`."""
         self._enforce_limits()
-        if not self._pipe.poll(_CHECK_SECONDS):
-            return None
         try:
-            message = self._pipe.recv()
+            message = self._receive()
         except (EOFError, OSError):
-            raise TaskDied(f"{self._subject} {_cause_of_death(self._process.exit_code())}") from None
+            raise TaskDied(f"{self._subject} {cause_of_death(self._process.exit_code())}") from None
         if isinstance(message, Raised):
             if message.traceback:
-                log.error("%s failed\n%s", self._task, message.traceback)
+                self._output.finish()
+                self._hear(message.traceback.rstrip())
             raise message.kind(message.detail, message.code)
         return message
 
@@ -105,23 +128,54 @@ class Child:
         with suppress(psutil.Error):
             self._handle.terminate()
 
+    def _receive(self) -> Report | Returned | Raised | None:
+        pipe, deadline = self._pipe.fileno(), time.monotonic() + _CHECK_SECONDS
+        while (seconds := deadline - time.monotonic()) > 0:
+            sources = [pipe, self._output.descriptor] if self._output.is_open else [pipe]
+            ready = multiprocessing.connection.wait(sources, seconds)
+            if self._output.descriptor in ready:
+                self._output.read()
+            if pipe in ready:
+                self._silent_seconds = 0
+                if (message := self._inbox.read()) and not isinstance(message, Alive):
+                    return message
+        return None
+
     def _enforce_limits(self) -> None:
         now, limits = time.monotonic(), self._limits
-        if now - self._checked_at < _CHECK_SECONDS:
+        if (elapsed := now - self._checked_at) < _CHECK_SECONDS:
             return
         self._checked_at = now
-        if limits.seconds and now - self._started_at > limits.seconds:
+        if limits.seconds and now - self._started_at - self.seconds_excused > limits.seconds:
             limit = f"{limits.seconds:g} s ({limits.setting_prefix}_SECONDS)"
             raise TaskDied(f"{self._subject} passed its time limit of {limit}.", "timed_out")
         self._find_descendants()
-        if sum(_private_memory(process) for process in [self._handle, *self._descendants]) > limits.memory_bytes:
-            limit = f"{limits.memory_bytes / 2**20:,.0f} MiB ({limits.setting_prefix}_MEMORY)"
-            raise TaskDied(f"{self._subject} passed its memory limit of {limit}.", "out_of_memory")
+        processes = [self._handle, *self._descendants]
+        require_memory_within(limits.memory_bytes, processes, self._subject, f"{limits.setting_prefix}_MEMORY")
+        if limits.hang_seconds:
+            self._notice_hang(elapsed, limits.hang_seconds)
+
+    def _notice_hang(self, elapsed: float, most_seconds: float) -> None:
+        """Signs of life are messages, ticks, and the work of subprocesses such as the compiler. Printing is none."""
+        helpers_seconds = sum(map(processor_seconds, self._descendants))
+        if helpers_seconds != self._helpers_seconds:
+            self._helpers_seconds, self._silent_seconds = helpers_seconds, 0
+        # Time in which no one listened does not count: the supervisor may have been frozen along with the task.
+        self._silent_seconds += min(elapsed, 2 * _CHECK_SECONDS)
+        if self._silent_seconds <= most_seconds:
+            return
+        with suppress(psutil.Error):
+            self._handle.send_signal(SHOW_STACKS)
+        deadline = time.monotonic() + _STACKS_SECONDS
+        while self._output.is_open and (seconds := deadline - time.monotonic()) > 0:
+            multiprocessing.connection.wait([self._output.descriptor], seconds)
+            self._output.read()
+        raise TaskDied(f"{self._subject} made no progress for {most_seconds:g} s (ONNXFIT_HANG_SECONDS).", "hung")
 
     def _find_descendants(self) -> None:
         with suppress(psutil.Error):
             if self._handle.is_running() and self._handle.status() != psutil.STATUS_ZOMBIE:
-                self._descendants = _descendants_of(self._handle)
+                self._descendants = descendants_of(self._handle)
 
 
 def run_task(task: str, limits: Limits, /, **arguments: Any) -> Any:
@@ -138,37 +192,7 @@ def run_task(task: str, limits: Limits, /, **arguments: Any) -> Any:
     return message.value
 
 
-def _descendants_of(process: psutil.Process) -> list[psutil.Process]:
-    if not Path("/proc/thread-self/children").exists():
-        return process.children(recursive=True)  # slow, as it reads of every process on the machine
-    found, parents = [], [process.pid]
-    while parents:
-        for pid in _children_of(parents.pop()):
-            with suppress(psutil.Error):
-                found.append(psutil.Process(pid))
-                parents.append(pid)
-    return found
-
-
-def _children_of(pid: int) -> list[int]:
-    found: list[int] = []
-    with suppress(OSError):
-        for thread in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(OSError):
-                found += map(int, (thread / "children").read_bytes().split())
-    return found
-
-
-def _private_memory(process: psutil.Process) -> int:
-    """Leaves out mapped files, such as a dataset, which the system can drop at any time."""
-    try:
-        memory = process.memory_info()
-    except psutil.Error:
-        return 0
-    return memory.rss - getattr(memory, "shared", 0)
-
-
-def _cause_of_death(exit_code: int | None) -> str:
+def cause_of_death(exit_code: int | None) -> str:
     if exit_code == -signal.SIGKILL:
         return "was killed (SIGKILL), which often means that the machine ran out of memory."
     if exit_code and exit_code < 0:

@@ -1,15 +1,16 @@
 """What runs inside a child process, around its task."""
 
 import errno
+import faulthandler
 import fcntl
 import importlib
 import os
-import pickle
 import queue
 import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
@@ -17,11 +18,15 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from onnxfit import cores, errors
+from onnxfit import cores, errors, limits, pulse
+from onnxfit.children import framing
 from onnxfit.errors import OnnxfitError, StorageFull, TaskDied, first_line
 from onnxfit.messages import Report
 
 _MOST_MESSAGES_WAITING = 16  # three seconds of reports
+_PULSE_SECONDS = 0.25
+SHOW_STACKS = signal.SIGUSR1
+RANK_NAME = "replica"
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,12 @@ class Order:
     arguments: dict[str, Any]
     reports: bool
     threads: int | None
+    model_limits: limits.ModelLimits
+
+
+@dataclass(frozen=True)
+class Alive:
+    """The task has done some work, of which there is nothing to report."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +78,8 @@ class PipeChannel:
             report = replace(report, checkpoint=report.checkpoint.rename(report.checkpoint.with_name(uuid4().hex)))
         self.post(report)
 
-    def post(self, message: Report | Returned | Raised) -> None:
-        self._outbox.put(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))  # at once, as the task may reuse its arrays
+    def post(self, message: object) -> None:
+        self._outbox.put(framing.packed(message))  # at once, as the task may reuse its arrays
 
     def stop_requested(self) -> bool:
         return self._stop_requested
@@ -77,15 +88,23 @@ class PipeChannel:
         self._stop_requested = True
 
     def _deliver(self) -> None:
+        told = pulse.ticks()
         try:
             while True:
-                self._pipe.send_bytes(self._outbox.get())
+                try:
+                    payload = self._outbox.get(timeout=_PULSE_SECONDS)
+                except queue.Empty:
+                    if told == pulse.ticks():
+                        continue
+                    told, payload = pulse.ticks(), framing.packed(Alive())
+                framing.send(self._pipe.fileno(), payload)
         finally:
             os.killpg(0, signal.SIGKILL)  # else the task and its supervisor would wait for each other
 
 
-def main(preloads: list[str], pipe: Connection, lifeline: Connection) -> None:
+def main(preloads: list[str], pipe: Connection, lifeline: Connection, output: Connection) -> None:
     os.setpgid(0, 0)
+    _print_to(output)
     _die_with_parent(lifeline)
     _keep_from_subprocesses(pipe)
     _tell_linux("comm", "spare")
@@ -97,16 +116,26 @@ def main(preloads: list[str], pipe: Connection, lifeline: Connection) -> None:
     _tell_linux("comm", order.task.rpartition(".")[2])  # its name in `ps` and `top`
     _tell_linux("oom_score_adj", "1000")  # short of memory, Linux kills this and not the service
     cores.grant(order.threads or cores.usable_threads())
-    outcome = _outcome_of(order.task, order.arguments | {"channel": channel} if order.reports else order.arguments)
+    limits.grant(order.model_limits)
+    outcome = outcome_of(order.task, order.arguments | {"channel": channel} if order.reports else order.arguments)
     sys.stdout.flush()
     sys.stderr.flush()
     channel.post(outcome)
     lifeline.poll(None)  # the parent ends the whole group, and finds subprocesses more easily while this one lives
 
 
-def _outcome_of(task: str, arguments: dict[str, Any]) -> Returned | Raised:
+def become_a_rank(rank: int) -> None:
+    _tell_linux("comm", f"{RANK_NAME} {rank}")
+    _tell_linux("oom_score_adj", "1000")
+
+
+def outcome_of(task: str, arguments: dict[str, Any]) -> Returned | Raised:
+    return outcome_of_call(lambda: importlib.import_module(task).run(**arguments))
+
+
+def outcome_of_call(call: Callable[[], object]) -> Returned | Raised:
     try:
-        return Returned(importlib.import_module(task).run(**arguments))
+        return Returned(call())
     except OnnxfitError as error:
         # Unpickling a class imports its module, and the parent must not import the tasks' modules.
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
@@ -114,10 +143,20 @@ def _outcome_of(task: str, arguments: dict[str, Any]) -> Returned | Raised:
     except MemoryError as error:
         return Raised(TaskDied, f"The process ran out of memory: {first_line(error)}", "out_of_memory")
     except Exception as error:
-        if os.strerror(errno.ENOSPC) in str(error):  # by its text, since libraries wrap the OSError in their own
+        # By its text, since libraries wrap the OSError in their own.
+        if any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
             return Raised(StorageFull, StorageFull.advice, StorageFull.code)
         detail = f"onnxfit failed unexpectedly ({type(error).__name__}: {first_line(error)}). Its log has the details."
         return Raised(OnnxfitError, detail, OnnxfitError.code, traceback.format_exc())
+
+
+def _print_to(output: Connection) -> None:
+    with output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    sys.stdout = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    faulthandler.enable(2)
+    faulthandler.register(SHOW_STACKS, 2, chain=True)  # which ends it, so that the stacks are the last it prints
 
 
 def _tell_linux(file: str, text: str) -> None:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from onnxfit.children import inside
+from onnxfit.children.output import Output
 from onnxfit.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -31,9 +32,10 @@ class Process:
     def __init__(self) -> None:
         self.pipe, their_pipe = _context.Pipe()
         their_lifeline, self._lifeline = _context.Pipe(duplex=False)
-        self._process = _context.Process(target=inside.main, args=(_preloads, their_pipe, their_lifeline))
+        self.output, their_output = _context.Pipe(duplex=False)
+        self._process = _context.Process(target=inside.main, args=(_preloads, their_pipe, their_lifeline, their_output))
         try:
-            with their_pipe, their_lifeline, _processes_lock:
+            with their_pipe, their_lifeline, their_output, _processes_lock:
                 self._process.start()
             self.handle = psutil.Process(self._process.pid)
             if not self.pipe.poll(_START_SECONDS):
@@ -42,6 +44,7 @@ class Process:
         except (OSError, EOFError, psutil.Error) as error:
             self.pipe.close()
             self._lifeline.close()
+            self.output.close()
             raise Unavailable("The service could not start a child process. Its log has the details.") from error
         if not_preloaded:
             log.warning("The forkserver could not import %s, so tasks start slowly or fail", ", ".join(not_preloaded))
@@ -58,6 +61,7 @@ class Process:
         with _processes_lock:
             self._process.close()
         self.pipe.close()
+        self.output.close()
 
 
 class _Spares:
@@ -124,6 +128,32 @@ def fresh_process() -> Process:
 
 
 @contextmanager
+def _logging_what_is_printed() -> Iterator[None]:
+    """By the processes that are started in the block, for as long as they live."""
+    reading, writing = os.pipe()
+
+    def pass_on() -> None:
+        output = Output(reading, lambda text: log.warning("The forkserver printed: %s", text))
+        while output.is_open:
+            multiprocessing.connection.wait([reading])
+            output.read()
+        output.finish()
+        os.close(reading)
+
+    usual = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        for descriptor in usual:
+            os.dup2(writing, descriptor)
+        yield
+    finally:
+        for descriptor, copy in usual.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)
+        os.close(writing)
+        threading.Thread(target=pass_on, name="forkserver output", daemon=True).start()
+
+
+@contextmanager
 def forkserver(*preloads: str, spares: int = 0) -> Iterator[None]:
     """Start importing `preloads` in the process that children are forked from. On leaving, end every child.
 
@@ -134,7 +164,8 @@ def forkserver(*preloads: str, spares: int = 0) -> Iterator[None]:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy sizes this pool on import, by the machine, and has little for it
     _preloads[:] = [inside.__name__, *preloads]
     _context.set_forkserver_preload(_preloads)
-    multiprocessing.forkserver.ensure_running()
+    with _logging_what_is_printed():
+        multiprocessing.forkserver.ensure_running()
     _spares = _Spares(spares)
     try:
         yield

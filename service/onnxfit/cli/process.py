@@ -1,49 +1,83 @@
 """What `serve` and `worker` both set up: settings, logging, signals, the store and the forkserver."""
 
 import logging
+import os
+import re
+import shutil
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from onnxfit import logs
 from onnxfit.children import forkserver
-from onnxfit.errors import InvalidInput
+from onnxfit.cli.failures import stop_signals
+from onnxfit.errors import InvalidInput, OnnxfitError
 from onnxfit.settings import Settings
 from onnxfit.store import Store
+
+log = logging.getLogger(__name__)
 
 # Each child imports the program's main module again, and with it the command line.
 _PRELOADS = ("onnxfit.cli", "onnxfit.tasks.preload")
 _SPARES_WITH_API = 4  # to read a model and a dataset, check a spec, and train
+# The rest of such a password would be taken for the host's name, which the driver's errors quote.
+_SPLIT_PASSWORD = re.compile(r"postgres[^:]*://[^:/]*:[^@]*@[^/?]*@")
 
 
 @dataclass(frozen=True)
 class ServiceProcess:
     settings: Settings
     store: Store
-    stop: threading.Event  # set by SIGTERM and Ctrl-C
+    stop: threading.Event  # set by SIGTERM, Ctrl-C and a closed terminal
 
 
 @contextmanager
 def service_process(*, with_api: bool, **options: Any) -> Iterator[ServiceProcess]:
-    """`options` are the command line's, and override the variables where they are given."""
-    settings = _settings({name: value for name, value in options.items() if value is not None})
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("onnxfit").setLevel(logging.INFO)
+    settings = settings_with(**options)
+    logs.configure(settings.log_format, settings.log_level)
     spares = _SPARES_WITH_API if with_api else 1
     with Store(settings) as store, forkserver(*_PRELOADS, spares=spares):
         stop = threading.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in stop_signals():
             signal.signal(number, lambda *_: stop.set())
-        yield ServiceProcess(settings, store, stop)
+        try:
+            yield ServiceProcess(settings, store, stop)
+        except Exception as error:
+            if not isinstance(error, OnnxfitError):
+                log.critical("The service stops, for a fault of its own", exc_info=error)
+            raise
 
 
-def _settings(options: dict[str, Any]) -> Settings:
+@contextmanager
+def ending_with_parent(leftovers: list[Path]) -> Iterator[None]:
+    """The parent holds the other end of the standard input. It removes `leftovers` itself, unless it has died."""
+    orphaned = threading.Event()
+
+    def watch() -> None:
+        while os.read(0, 1):
+            pass
+        orphaned.set()
+        os.kill(os.getpid(), signal.SIGTERM)
+
     try:
-        return Settings(**options)
+        threading.Thread(target=watch, name="parent", daemon=True).start()
+        yield
+    finally:
+        for folder in leftovers if orphaned.is_set() else ():
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def settings_with(**options: Any) -> Settings:
+    """`options` are the command line's, and override the variables where they are given."""
+    options = {name: value for name, value in options.items() if value is not None}
+    try:
+        settings = Settings(**options)
     except ValidationError as error:
         faults = []
         for each in error.errors():
@@ -51,3 +85,6 @@ def _settings(options: dict[str, Any]) -> Settings:
             source = f"--{name.replace('_', '-')}" if name in options else f"ONNXFIT_{name.upper()}"
             faults.append(f"{source}: {each['msg'].removeprefix('Value error, ')}")
         raise InvalidInput("; ".join(faults)) from None
+    if _SPLIT_PASSWORD.match(settings.database):
+        raise InvalidInput("ONNXFIT_DATABASE_URL has an @ in its password. Write it as %40.")
+    return settings

@@ -163,8 +163,7 @@ def _expand_patterns(names: list[str], given: Mapping[str, Source]) -> dict[str,
 def _column_feed(
     info: TensorInfo, columns: list[str], dataset: Dataset, imputed: bool, row_axis: int | None
 ) -> tuple[ColumnFeed, int | None]:
-    shapes = [dataset.columns[name].shape[1:] for name in columns]
-    given = shapes[0] if len(columns) == 1 else (sum(map(math.prod, shapes)),)
+    given = dataset.row_shape(columns)
     fitted = (given, 0) if info.shape is None else _fit(given, info.shape, row_axis)
     if fitted is None:
         what = f"column {columns[0]!r} has" if len(columns) == 1 else f"columns {listed(columns, 30)} together have"

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.columns import Array, blocks
-from onnxfit.data.lazy import Column, LazyColumn, Picked, TextColumn, row_number
+from onnxfit.data.lazy import Array, Column, LazyColumn, Picked, TextColumn, blocks, row_number
 from onnxfit.errors import InvalidSpec
 
 

@@ -16,13 +16,15 @@ from typing import IO, Any, Literal
 import numpy as np
 from numpy.lib import format as npy
 
-from onnxfit.data.lazy import Array, Column, ImageFiles, LazyColumn, Picked, TextColumn, blocks, missing_rows
-from onnxfit.errors import InvalidDataset
+from onnxfit.data.lazy import Array, Column, ImageFiles, LazyColumn, Picked, TextColumn, missing_rows
+from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.records import ColumnInfo
-
-__all__ = ["Array", "ColumnSource", "Dataset", "RaggedSource", "blocks", "open_dataset", "write_dataset"]
+from onnxfit.user_text import is_unicode
 
 FORMAT_VERSION = 1
+MOST_COLUMNS = 100_000
+MOST_AXES = 32  # as in some of NumPy's functions
+_LONGEST_NAME = 4096
 _MANIFEST = "manifest.json"
 _RAGGED = {"text": TextColumn, "image": ImageFiles}
 Bytes = bytes | memoryview
@@ -59,6 +61,11 @@ class Dataset:
     def rows(self) -> int:
         return len(next(iter(self.columns.values())))
 
+    def row_shape(self, names: Sequence[str]) -> tuple[int, ...]:
+        """That of one column, or of several side by side."""
+        shapes = [self.columns[name].shape[1:] for name in names]
+        return shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
+
     def only(self, rows: Array) -> "Dataset":
         return Dataset({name: Picked(column, rows) for name, column in self.columns.items()})
 
@@ -74,6 +81,23 @@ class Dataset:
                 dtype, shape = "image", column.facts["shape"]
             described.append(ColumnInfo(name=name, dtype=dtype, shape=shape, missing=int(missing_rows(column).sum())))
         return described
+
+
+def check_column_count(count: int) -> None:
+    if count > MOST_COLUMNS:
+        raise TooLarge(
+            f"The dataset has more than the limit of {MOST_COLUMNS:,} columns. Send wide rows as one array, in an .npz."
+        )
+
+
+def check_column_name(name: str) -> None:
+    """Refuse what databases and JSON cannot hold, and what would swell every list of datasets."""
+    if len(name) > _LONGEST_NAME:
+        raise InvalidDataset(f"The column name that begins {name[:100]!r} has over {_LONGEST_NAME:,} characters.")
+    if "\0" in name:
+        raise InvalidDataset(f"The column name {name[:100]!r} holds a NUL character. Check the file's encoding.")
+    if not is_unicode(name):
+        raise InvalidDataset(f"The column name {name[:100]!r} is not valid Unicode.")
 
 
 def write_dataset(path: Path, columns: Sequence[ColumnSource | RaggedSource]) -> None:
@@ -104,7 +128,11 @@ def open_dataset(path: Path) -> Dataset:
         file.seek(members[_MANIFEST].offset_data)
         manifest = json.loads(file.read(members[_MANIFEST].size))
         if manifest["version"] > FORMAT_VERSION:
-            raise InvalidDataset("A newer onnxfit stored this dataset. Upgrade, or upload it again.")
+            raise InvalidDataset(
+                f"A newer onnxfit stored this dataset, in format {manifest['version']}. This one reads formats up to "
+                f"{FORMAT_VERSION}. Upgrade onnxfit, or upload the data again.",
+                "newer_format",
+            )
         columns: dict[str, Column] = {}
         as_typed: dict[str, Column] = {}
         for position, entry in enumerate(manifest["columns"]):

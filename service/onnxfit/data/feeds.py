@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from onnxfit.data.columns import Array, Dataset
+from onnxfit.data.columns import Dataset
+from onnxfit.data.lazy import Array
 
 
 class RowFeed(Protocol):

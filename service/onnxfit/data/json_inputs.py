@@ -1,18 +1,18 @@
 """Reads a model's inputs from JSON: nested lists, cast to the types that the model takes."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from onnxfit.data.columns import Array
+from onnxfit.data.columns import MOST_AXES
+from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidInput, first_line, listed
 from onnxfit.records import TensorInfo
+from onnxfit.user_text import is_unicode, without_repeats
 
-_MOST_AXES = 32
 _NUMBER_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 _FORM = 'Send {"inputs": {name: rows}}, with nested lists for rows.'
 
@@ -20,7 +20,7 @@ _FORM = 'Send {"inputs": {name: rows}}, with nested lists for rows.'
 def read_inputs(text: bytes, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
     """Those that the request gives, in the model's order. Text comes as a `U` array, like a dataset's column."""
     try:
-        body = json.loads(text, object_pairs_hook=_without_repeats)
+        body = json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"The body is not valid JSON: {first_line(error)}. {_FORM}", "invalid_json") from None
     if not isinstance(body, dict) or not isinstance(body.get("inputs"), dict):
@@ -31,12 +31,6 @@ def read_inputs(text: bytes, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
     if unknown := [name[:100] for name in given if name not in names]:
         raise InvalidInput(f"The model has no input {listed(unknown)}. It takes {listed(names)}.", "unknown_input")
     return {info.name: _array(info, given[info.name]) for info in inputs if info.name in given}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := [key[:100] for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {repeated[0]!r} appears twice")
-    return dict(pairs)
 
 
 def _array(info: TensorInfo, nested: Any) -> Array:
@@ -70,8 +64,8 @@ def _array(info: TensorInfo, nested: Any) -> Array:
 
 
 def _survives_as_text(text: str) -> bool:
-    """NumPy drops trailing NULs, and UTF-8 has no lone surrogates."""
-    return "\0" not in text and text.encode(errors="replace").decode() == text
+    """NumPy drops trailing NULs."""
+    return "\0" not in text and is_unicode(text)
 
 
 def _flattened(name: str, nested: Any) -> tuple[list[Any], list[int]]:
@@ -87,8 +81,8 @@ def _flattened(name: str, nested: Any) -> tuple[list[Any], list[int]]:
                 "Pad its lists to one length.",
                 "shape_mismatch",
             )
-        if len(shape) == _MOST_AXES:
-            raise InvalidInput(f"The input {name!r} is nested more than {_MOST_AXES} lists deep.", "shape_mismatch")
+        if len(shape) == MOST_AXES:
+            raise InvalidInput(f"The input {name!r} is nested more than {MOST_AXES} lists deep.", "shape_mismatch")
         shape.append(len(values[0]))
         values = list(chain.from_iterable(values))
     if shape == [0]:

@@ -1,19 +1,22 @@
 """A dataset's first rows as they were understood, and each column's range."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from onnxfit.data.columns import Dataset
-from onnxfit.data.lazy import Column, ImageFiles, blocks
+from onnxfit.data.lazy import Column, ImageFiles, TextColumn, blocks
 from onnxfit.records import ColumnPreview, Preview
 
 _MOST_VALUES, _MOST_LETTERS, _MOST_DISTINCT = 64, 500, 100
+_MOST_CELLS = 100_000
+_TEXTS_AT_ONCE = 4096
 
 
 def preview(dataset: Dataset, rows: int) -> Preview:
-    count = min(rows, dataset.rows)
+    count = min(rows, dataset.rows, max(1, _MOST_CELLS // len(dataset.columns)))
     columns = [
         ColumnPreview(**info.model_dump(), **_range(column))
         for info, column in zip(dataset.describe(), dataset.columns.values(), strict=True)
@@ -27,14 +30,22 @@ def _range(column: Column) -> dict[str, Any]:
         return {}
     if column.dtype.kind == "U":
         distinct: set[str] = set()
-        for _, block in blocks(column):
-            distinct.update(np.unique(block).tolist())
+        for texts in _texts(column):
+            distinct.update(texts)
             if len(distinct := distinct - {""}) > _MOST_DISTINCT:
                 return {}
         return {"distinct": [_plain(text) for text in sorted(distinct)]}
     finite = (block[np.isfinite(block)] for _, block in blocks(column))
     ends = [end.item() for block in finite if block.size for end in (block.min(), block.max())]
     return {"min": min(ends, default=None), "max": max(ends, default=None)}
+
+
+def _texts(column: Column) -> Iterator[list[str]]:
+    if isinstance(column, TextColumn):  # as arrays, one long text would make all rows as wide
+        for start in range(0, len(column), _TEXTS_AT_ONCE):
+            yield column.texts(np.arange(start, min(start + _TEXTS_AT_ONCE, len(column))))
+    else:
+        yield from (np.unique(block).tolist() for _, block in blocks(column))
 
 
 def _cell(column: Column, row: int) -> Any:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from onnxfit.data.casts import refuse_first
-from onnxfit.data.columns import Array
+from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec
 
 Split = tuple[Array, Array]  # the rows to train on and those to validate on, each in order

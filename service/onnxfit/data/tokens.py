@@ -59,7 +59,8 @@ class Tokenizer:
             raise InvalidInput(detail, "missing_package") from None
         try:
             self._library = library = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
+        except BaseException as error:
+            _raise_unless_the_librarys(error)
             raise InvalidInput(
                 f"The part 'tokenizer' is no tokenizer.json of the `tokenizers` library ({first_line(error)}). Files "
                 "such as vocab.txt and tokenizer_config.json will not do.",
@@ -109,10 +110,17 @@ class Tokenizer:
             self._library.no_truncation()
         try:
             return self._library.encode_batch_fast(texts)
-        except Exception as error:
+        except BaseException as error:
+            _raise_unless_the_librarys(error)
             raise InvalidSpec(
                 f"The model's tokenizer fails on this text: {first_line(error)}", "tokenizer_fails"
             ) from None
+
+
+def _raise_unless_the_librarys(error: BaseException) -> None:
+    """It raises nothing narrower than `Exception`. A panic of its Rust is not even that, and cannot be imported."""
+    if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+        raise error
 
 
 def _chunks(columns: Sequence[Column]) -> Iterator[list[str] | list[tuple[str, ...]]]:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from onnxfit.drawing.picture import FAINT_INK, INK, LINE, PAPER, Box, Picture
-from onnxfit.drawing.text import caption, printable, shortened
+from onnxfit.drawing.text import caption, shortened
+from onnxfit.user_text import printable
 
 _LONGEST_TOOLTIP = 1000  # Graphviz refuses strings past 16 kB
 

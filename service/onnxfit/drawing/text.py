@@ -3,13 +3,10 @@
 import html
 from unicodedata import east_asian_width
 
+from onnxfit.user_text import printable
+
 _LONGEST_CAPTION = 48
 _NARROW, _WIDE = frozenset(" !'(),./:;I[]fijlrt|"), frozenset("%@MWmw…")
-
-
-def printable(text: str) -> str:
-    """Spells out control characters and the like, which XML cannot hold and a terminal would obey."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def shortened(text: str, most: int) -> str:

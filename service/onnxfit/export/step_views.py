@@ -9,7 +9,7 @@ from onnxfit.drawing.dot import to_dot
 from onnxfit.drawing.picture import Box, Edge, Picture, Tone
 from onnxfit.export.refusal import NotExportable
 from onnxfit.planning.plan import Plan
-from onnxfit.training.compiling.cache import StepCache
+from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.tracing import NotCompilable, Trace, trace
 from onnxfit.training.step import Step
@@ -33,7 +33,7 @@ class TracedStep:
         ]
         return "\n".join(lines) + "\n"
 
-    def compiled_source(self, cache: StepCache, scratch: Path) -> str:
+    def compiled_source(self, cache: CodeCache, scratch: Path) -> str:
         compilation = Compilation(self.trace, cache, scratch)
         try:
             if compilation.entry is None:

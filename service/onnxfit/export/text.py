@@ -45,21 +45,10 @@ class TextNodes:
         """A feed of text labels, as one of their positions. onnxruntime fails on a label that is not a class."""
         if not (isinstance(feed, LabelFeed) and isinstance(feed.classes[0], str)):
             return feed
-        axis, classes, places, each, equal, counted, padded, pads, first, positions = (
-            f"{feed.column}::{len(self.numbers)}::{part}"
-            for part in (
-                "axis",
-                "classes",
-                "places",
-                "each",
-                "equal",
-                "counted",
-                "padded",
-                "pads",
-                "first",
-                "positions",
-            )
-        )
+        prefix = f"{feed.column}::{len(self.numbers)}::"
+        axis, classes, places, pads = (prefix + part for part in ("axis", "classes", "places", "pads"))
+        each, equal, counted, padded = (prefix + part for part in ("each", "equal", "counted", "padded"))
+        first, positions = prefix + "first", prefix + "positions"
         self.stored |= {
             axis: np.array([-1]),
             classes: np.array(feed.classes, object),

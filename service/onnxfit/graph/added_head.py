@@ -7,20 +7,13 @@ from onnx import TensorProto, helper
 
 from onnxfit.graph.editing import Editor
 from onnxfit.graph.ir import Program
-from onnxfit.graph.last_layer import is_constant
-from onnxfit.graph.lowering import opsets_of
+from onnxfit.graph.protos import import_standard_domain
 from onnxfit.graph.replaced_head import fresh_rows
 from onnxfit.graph.stored import Array
 
 _FEATURES_FIRST = ("Conv", "ConvTranspose", "FusedConv", "MaxPool", "AveragePool", "GlobalAveragePool")
 _FEATURES_LAST = ("MatMul", "Gemm", "FusedMatMul", "Gather", "LSTM", "GRU", "RNN")
-_MASK_NAMES = ("mask", "input_mask", "input_mask:0", "serving_default_input_mask:0")
 _AXES_ARE_AN_INPUT_SINCE = {"ReduceSum": 13, "ReduceMean": 18}
-
-
-def attention_mask(inputs: Iterable[str]) -> str | None:
-    """The input that is 1 for a real token. A padding mask is the other way round, so it does not count."""
-    return next((name for name in inputs if "attention_mask" in name.lower() or name in _MASK_NAMES), None)
 
 
 def feature_axis(program: Program, name: str) -> int | None:
@@ -32,7 +25,7 @@ def feature_axis(program: Program, name: str) -> int | None:
         if node.op_type == "Transpose":
             orders.append(node.attributes.get("perm"))
         reshaped = reshaped or node.op_type in ("Reshape", "Flatten")
-        name = next((each for each in node.inputs if each and not is_constant(program, each)), "")
+        name = next((each for each in node.inputs if each and not program.is_constant(each)), "")
     if node is None or (reshaped and node.op_type in _FEATURES_FIRST):
         return None
     axis = 1 if node.op_type in _FEATURES_FIRST else -1
@@ -48,8 +41,7 @@ def add_head(
     editor: Editor, source: str, sample: Array, pooling: str, mask: str | None, classes: int, seed: int
 ) -> tuple[str, list[str]]:
     """The new output, and the names of its weights. `sample` is the output `source` on some rows."""
-    if "" not in opsets_of(editor.proto.opset_import):
-        editor.proto.opset_import.append(helper.make_opsetid("", 13))
+    import_standard_domain(editor.proto)
     # A sum over many tokens or pixels overflows in half precision.
     dtype = np.dtype(np.float64 if sample.dtype == np.float64 else np.float32)
     kind = helper.np_dtype_to_tensor_dtype(dtype)

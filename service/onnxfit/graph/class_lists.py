@@ -1,21 +1,59 @@
-"""Writes a new head's classes into a model's metadata."""
+"""The classes that a model knows, from its graph or its metadata, and their renewal for a new head."""
 
 import ast
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import CLASSES_KEY, Label, recorded
+from onnxfit.graph.interface import CLASSES_KEY, Label, are_labels, recorded
+from onnxfit.graph.ir import ML, Program
 
-_LISTS = ("names", "classes", "labels", "class_names", "id2label", "label2id")
+_WITH_CLASS_LISTS = ("ZipMap", "LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
+_BY_POSITION = ("names", "classes", "labels", "class_names", "id2label")  # exporters' keys in the metadata
+_LISTS = (*_BY_POSITION, "label2id")
 _COUNTS = ("nc", "num_classes", "num_labels")
+
+
+def classes_of(model: OnnxFile, output: str) -> list[Label] | None:
+    """The model's own class list, in the order of `output`."""
+    return recorded(model, CLASSES_KEY).get(output) or _in_graph(model.program, output) or _in_metadata(model)
+
+
+def _in_graph(program: Program, output: str) -> list[Label] | None:
+    upstream = program.graph.pruned([output]).nodes
+    scores = {name for node in upstream for name in node.outputs}
+    for node in reversed(program.graph.nodes):
+        if node.domain != ML:
+            continue
+        if node.op_type == "ArrayFeatureExtractor" and node.inputs[0] in program.stored:
+            picker = program.producers.get(node.inputs[1])
+            if picker and picker.op_type == "ArgMax" and picker.inputs[0] in scores:
+                labels = program.stored[node.inputs[0]].read().reshape(-1).tolist()
+                return labels if are_labels(labels) else None
+        if node.op_type in _WITH_CLASS_LISTS and scores.intersection(node.outputs):
+            for name, labels in node.attributes.items():
+                if name.startswith("classlabels_") and labels:
+                    return list(labels)
+    return None
+
+
+def _in_metadata(model: OnnxFile) -> list[Label] | None:
+    for key in _BY_POSITION:
+        found = _parsed(model.metadata.get(key, ""))[0]
+        if isinstance(found, dict):
+            with suppress(ValueError, TypeError, OverflowError):
+                found = [found[index] for index in sorted(found, key=int)]
+        if are_labels(found):
+            return found
+    return None
 
 
 def record_classes(model: OnnxFile, outputs: Iterable[str], classes: list[Label]) -> None:
     text = json.dumps(recorded(model, CLASSES_KEY) | dict.fromkeys(outputs, classes), ensure_ascii=False)
-    entries = model.proto.metadata_props
-    (next((each for each in entries if each.key == CLASSES_KEY), None) or entries.add(key=CLASSES_KEY)).value = text
+    model.set_metadata({CLASSES_KEY: text})
 
 
 def renew_exporters_lists(model: OnnxFile, old_count: int, classes: list[Label]) -> None:
@@ -24,23 +62,19 @@ def renew_exporters_lists(model: OnnxFile, old_count: int, classes: list[Label])
     for entry in model.proto.metadata_props:
         if entry.key in _COUNTS and entry.value in map(str, lengths):
             entry.value = str(len(classes))
-        elif entry.key in _LISTS and isinstance(old := _literal(entry.value), list | dict) and len(old) in lengths:
-            new: Any = classes if isinstance(old, list) else dict(enumerate(classes))
-            if entry.key == "label2id":
-                new = {label: place for place, label in enumerate(classes)}
-            entry.value = json.dumps(new, ensure_ascii=False) if _is_json(entry.value) else repr(new)
+        elif entry.key in _LISTS:
+            old, write = _parsed(entry.value)
+            if isinstance(old, list | dict) and len(old) in lengths:
+                new: Any = classes if isinstance(old, list) else dict(enumerate(classes))
+                if entry.key == "label2id":
+                    new = {label: place for place, label in enumerate(classes)}
+                entry.value = write(new)
 
 
-def _literal(text: str) -> object:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True
+def _parsed(text: str) -> tuple[Any, Callable[[Any], str]]:
+    """JSON, or a Python literal as Ultralytics writes it; None for other text. With it, what writes the same form."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text), partial(json.dumps, ensure_ascii=False)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text), repr
+    return None, repr

@@ -5,8 +5,7 @@ from typing import Any
 
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from onnxfit.graph.lowering import opsets_of
-from onnxfit.graph.protos import all_nodes, in_order, reads
+from onnxfit.graph.protos import all_nodes, in_order, opsets_of, reads
 from onnxfit.graph.stored import Array
 
 

@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from onnx import ModelProto, TensorProto
 
+from onnxfit.graph.bounds import check_declared
 from onnxfit.graph.ir import Program
 from onnxfit.graph.lowering import lower
 from onnxfit.graph.protos import switch_off_training
@@ -39,7 +40,13 @@ class OnnxFile:
 
     @property
     def metadata(self) -> dict[str, str]:
-        return {entry.key: entry.value for entry in self.proto.metadata_props}
+        """Without the values that are not UTF-8, which protobuf hands over as bytes."""
+        return {entry.key: entry.value for entry in self.proto.metadata_props if isinstance(entry.value, str)}
+
+    def set_metadata(self, values: Mapping[str, str]) -> None:
+        entries = {entry.key: entry for entry in self.proto.metadata_props}
+        for key, value in values.items():
+            (entries.get(key) or self.proto.metadata_props.add(key=key)).value = value
 
     def save(self) -> Path:
         """Write it in the stored form."""
@@ -64,14 +71,26 @@ def new_folder(scratch: Path) -> Path:
     return Path(mkdtemp(dir=scratch))
 
 
+def read_proto(path: Path) -> ModelProto:
+    """Of a stored model. It is held to the limits anew, since they may have been lowered."""
+    if is_zip(path):
+        with zipfile.ZipFile(path) as archive:
+            proto = ModelProto.FromString(archive.read(MODEL_NAME))
+    else:
+        proto = ModelProto.FromString(path.read_bytes())
+    check_declared(proto)
+    return proto
+
+
 def open_whole(path: Path, scratch: Path) -> OnnxFile:
     """The model exactly as it is stored."""
     folder = new_folder(scratch)
     if not is_zip(path):
-        return OnnxFile(ModelProto.FromString(path.read_bytes()), folder)
+        return OnnxFile(read_proto(path), folder)
+    proto = read_proto(path)
     with zipfile.ZipFile(path) as archive:
         archive.extract(DATA_NAME, folder)
-        return OnnxFile(ModelProto.FromString(archive.read(MODEL_NAME)), folder, zipped=True)
+    return OnnxFile(proto, folder, zipped=True)
 
 
 def open_model(path: Path, scratch: Path) -> OnnxFile:
@@ -91,9 +110,7 @@ def write_back(path: Path, weights: Mapping[str, Array], metadata: Mapping[str, 
     model = open_whole(path, scratch)
     for name, values in weights.items():
         model.program.stored[name].write(values)
-    entries = {entry.key: entry for entry in model.proto.metadata_props}
-    for key, value in metadata.items():
-        (entries.get(key) or model.proto.metadata_props.add(key=key)).value = value
+    model.set_metadata(metadata)
     return model.save()
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.ir import SHAPE_READERS, Node, Program
 from onnxfit.graph.roles import QUANTISED
 from onnxfit.graph.stored import FLOAT_TYPES
 
 # Their results are not numbers that vary smoothly with any input.
 NO_GRADIENT = frozenset(
     {
-        *("Shape", "Size", "ConstantOfShape", "EyeLike", "Range", "SequenceLength", "OptionalHasElement"),
+        *(*SHAPE_READERS, "ConstantOfShape", "EyeLike", "Range", "SequenceLength", "OptionalHasElement"),
         *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Not", "And", "Or", "Xor"),
         *("ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression", "Floor", "Ceil", "Round", "Sign"),
         *("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial"),
@@ -42,7 +42,7 @@ def downstream(program: Program, sources: Iterable[str]) -> set[str]:
 
     def visit(nodes: list[Node]) -> None:
         for node in nodes:
-            fed = node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.reads)
+            fed = node.op_type not in SHAPE_READERS and not found.isdisjoint(node.reads)
             for body in node.subgraphs.values():
                 found.update(body.inputs if fed else ())
                 visit(body.nodes)

@@ -1,6 +1,5 @@
-"""What a model takes and gives, and which classes it knows."""
+"""What a model takes and gives, and what retraining has recorded of that."""
 
-import ast
 import json
 from typing import Any
 
@@ -8,13 +7,14 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.ir import ML, Program
+from onnxfit.graph.ir import Program
 from onnxfit.graph.roles import Role, role_of
 from onnxfit.records import TensorInfo
 
 INPUTS_KEY, CLASSES_KEY = "onnxfit.inputs", "onnxfit.classes"  # metadata of a retrained file
 PREPROCESS_KEY = "onnxfit.preprocess"
 _KEEPING_LEADING_AXES = ("Identity", "Cast", "Gather", "MatMul", "Add", "Sub", "Mul", "Div", "Relu", "Tanh", "Dropout")
+
 Label = str | int
 
 
@@ -64,46 +64,10 @@ def recorded(model: OnnxFile, key: str) -> dict[str, list[Any]]:
         found = json.loads(model.metadata.get(key, "{}"))
     except (ValueError, RecursionError):
         return {}
-    return {name: each for name, each in found.items() if _are_labels(each)} if isinstance(found, dict) else {}
+    return {name: each for name, each in found.items() if are_labels(each)} if isinstance(found, dict) else {}
 
 
-def classes_of(model: OnnxFile, output: str) -> list[Label] | None:
-    """The model's own class list, in the order of `output`."""
-    return recorded(model, CLASSES_KEY).get(output) or _in_graph(model.program, output) or _in_metadata(model)
-
-
-def _in_graph(program: Program, output: str) -> list[Label] | None:
-    upstream = program.graph.pruned([output]).nodes
-    scores = {name for node in upstream for name in node.outputs}
-    for node in reversed(program.graph.nodes):
-        if node.domain != ML:
-            continue
-        if node.op_type == "ArrayFeatureExtractor" and node.inputs[0] in program.stored:
-            picker = program.producers.get(node.inputs[1])
-            if picker and picker.op_type == "ArgMax" and picker.inputs[0] in scores:
-                labels = program.stored[node.inputs[0]].read().reshape(-1).tolist()
-                return labels if _are_labels(labels) else None
-        if node.op_type in ("ZipMap", "LinearClassifier") and scores.intersection(node.outputs):
-            for name, labels in node.attributes.items():
-                if name.startswith("classlabels_") and labels:
-                    return list(labels)
-    return None
-
-
-def _in_metadata(model: OnnxFile) -> list[Label] | None:
-    for key in ("names", "classes", "labels", "class_names", "id2label"):
-        try:
-            found = ast.literal_eval(model.metadata.get(key, ""))  # Ultralytics writes a Python dict
-            if isinstance(found, dict):
-                found = [found[index] for index in sorted(found, key=int)]
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        if _are_labels(found):
-            return found
-    return None
-
-
-def _are_labels(found: object) -> bool:
+def are_labels(found: object) -> bool:
     return isinstance(found, list) and bool(found) and all(isinstance(each, str | int) for each in found)
 
 

@@ -3,7 +3,8 @@
 This view is only ever read from. What goes back to the user is their own file, written through `Program.stored`.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from onnxfit.graph.stored import Stored
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
+SHAPE_READERS = ("Shape", "Size")  # their results do not depend on the numbers in their input
 
 # Attributes that hold weights. Each becomes a further input of its node, in this order.
 WEIGHT_ATTRIBUTES = {
@@ -55,6 +57,12 @@ class Node:
         names = [*self.inputs, *(name for graph in self.subgraphs.values() for name in graph.captured())]
         return [name for name in dict.fromkeys(names) if name]
 
+    def walk(self) -> Iterator["Node"]:
+        """Itself, and the nodes of its subgraphs."""
+        yield self
+        for graph in self.subgraphs.values():
+            yield from graph.walk()
+
     def to_proto(self) -> NodeProto:
         lifted = len(WEIGHT_ATTRIBUTES.get((self.domain, self.op_type), ()))
         inputs = self.inputs[: len(self.inputs) - lifted]
@@ -72,9 +80,7 @@ class Graph:
     def walk(self) -> Iterator[Node]:
         """Every node, those of subgraphs included."""
         for node in self.nodes:
-            yield node
-            for graph in node.subgraphs.values():
-                yield from graph.walk()
+            yield from node.walk()
 
     def captured(self) -> list[str]:
         """The names that it reads but does not define: stored tensors, and values of outer graphs."""
@@ -104,6 +110,21 @@ class Program:
 
     def extended(self, nodes: list[Node]) -> "Program":
         return Program(replace(self.graph, nodes=[*self.graph.nodes, *nodes]), self.stored)
+
+    def origin(self, name: str, through: Collection[str] = ("Identity",)) -> str:
+        """The value that became this one, as the first input of a chain of these operators."""
+        while (node := self.producers.get(name)) and node.op_type in through:
+            name = node.inputs[0]
+        return name
+
+    def is_constant(self, name: str) -> bool:
+        """Whether no input of the model bears on it."""
+        return name in self.stored or not self.graph.pruned([name]).inputs
+
+    def number(self, name: str) -> Any:
+        """The one element of a stored tensor. None for any other value."""
+        stored = self.stored.get(name)
+        return stored.read().item() if stored and math.prod(stored.shape) == 1 else None
 
     @cached_property
     def producers(self) -> dict[str, Node]:

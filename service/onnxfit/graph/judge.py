@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import ModelProto, ValueInfoProto, helper, inliner
+from onnx import ModelProto, ValueInfoProto, inliner
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from onnxfit.errors import InvalidModel, first_line
+from onnxfit.graph.bounds import too_many_trips
+from onnxfit.graph.counted_loops import stopped_a_loop, with_counted_loops
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.lowering import lower, opsets_of
+from onnxfit.graph.lowering import lower
 from onnxfit.graph.onnxruntime import open_session
-from onnxfit.graph.protos import prune
+from onnxfit.graph.protos import import_standard_domain, prune
 from onnxfit.graph.scores import Reading, nodes_for
 from onnxfit.graph.stored import Array
 from onnxfit.records import Notice
@@ -39,6 +41,7 @@ class Judge:
         del proto.graph.output[:]
         proto.graph.output.extend(declared.get(name) or ValueInfoProto(name=name) for name in self.names)
         prune(proto.graph)
+        proto = with_counted_loops(proto)
         self.inputs = {value.name for value in proto.graph.input} - {each.name for each in proto.graph.initializer}
         self.warning: Notice | None = None
         path = model.folder / "judged.onnx"  # beside the data file
@@ -60,6 +63,8 @@ class Judge:
         except MemoryError:
             raise
         except Exception as error:
+            if stopped_a_loop(error):
+                raise too_many_trips("On these inputs, a loop of the model") from None
             raise JudgeFailed(" ".join(str(error).split())[:600]) from error
         return dict(zip(self.names, found, strict=True))
 
@@ -71,8 +76,7 @@ def _working_copy(model: OnnxFile, readings: list[Reading]) -> ModelProto:
         proto = inliner.inline_local_functions(proto, convert_version=True)  # the activation may be inside one
         program = lower(proto, model.folder)
     proto.graph.node.extend(node.to_proto() for reading in readings for node in nodes_for(program, reading) or ())
-    if "" not in opsets_of(proto.opset_import):
-        proto.opset_import.append(helper.make_opsetid("", 13))
+    import_standard_domain(proto)
     return proto
 
 

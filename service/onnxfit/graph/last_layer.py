@@ -89,10 +89,6 @@ def nodes_after(program: Program, layer: LastLayer) -> list[Node]:
     return [node for node in program.graph.nodes if node.outputs[0] in after and node not in (layer.node, layer.add)]
 
 
-def is_constant(program: Program, name: str) -> bool:
-    return name in program.stored or not program.graph.pruned([name]).inputs
-
-
 def is_lookup(program: Program, node: Node) -> bool:
     return node.op_type in ("ArrayFeatureExtractor", "Gather") and node.inputs[0] in program.stored
 
@@ -106,21 +102,16 @@ def _cannot_follow(node: Node) -> InvalidSpec:
 
 
 def _fed(program: Program, node: Node) -> list[str]:
-    return [name for name in node.inputs if name and not is_constant(program, name)]
+    return [name for name in node.inputs if name and not program.is_constant(name)]
 
 
 def _source(program: Program, node: Node) -> str | None:
     """The input whose classes the node hands on one by one."""
     if node.op_type in _PASSING or node.op_type == "Relu":
         return node.inputs[0]
-    if node.op_type in ("Mul", "Div") and _single_number(program, node.inputs[1]) is not None:
+    if node.op_type in ("Mul", "Div") and program.number(node.inputs[1]) is not None:
         return node.inputs[0]
     return node.inputs[1] if _is_pair(program, node) else None
-
-
-def _single_number(program: Program, name: str) -> float | None:
-    stored = program.stored.get(name)
-    return float(stored.read().item()) if stored and math.prod(stored.shape) == 1 else None
 
 
 def _is_pair(program: Program, node: Node) -> bool:
@@ -130,7 +121,7 @@ def _is_pair(program: Program, node: Node) -> bool:
     rest, chance = (program.producers.get(name) for name in node.inputs)
     if rest is None or chance is None or (rest.op_type, chance.op_type) != ("Sub", "Sigmoid"):
         return False
-    return rest.inputs[1] == node.inputs[1] and _single_number(program, rest.inputs[0]) == 1
+    return rest.inputs[1] == node.inputs[1] and program.number(rest.inputs[0]) == 1
 
 
 def _only_completes_a_pair(program: Program, node: Node) -> bool:

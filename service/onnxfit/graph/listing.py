@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from onnx import ModelProto, NodeProto
 
-from onnxfit.drawing.text import printable
 from onnxfit.graph.notation import Body, ends_of, qualified, settings_of, stored_in, subgraphs_of, types_in
+from onnxfit.user_text import printable
 
 
 def listing_of(model: ModelProto) -> str:

@@ -1,36 +1,29 @@
 """Builds a `Program` from an ONNX model."""
 
-from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs, helper
 
 from onnxfit.errors import InvalidModel
+from onnxfit.graph.bounds import check_nesting, check_nodes
+from onnxfit.graph.implied import check_implied
 from onnxfit.graph.ir import WEIGHT_ATTRIBUTES, Graph, Node, Program
-from onnxfit.graph.protos import in_order
+from onnxfit.graph.protos import in_order, opsets_of, plain_domain
 from onnxfit.graph.stored import Stored, StoredFloats, StoredLiteral, StoredTensor, densified
-
-MOST_NODES = 1_000_000  # after inlining, which can multiply them
-DEEPEST_NESTING = 64
 
 _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
 def lower(model: ModelProto, folder: Path | None = None) -> Program:
     """`folder` holds the model's external data. Values of the main graph keep their names."""
-    return _Lowering(model, folder).program()
-
-
-def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in imports}
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    program = _Lowering(model, folder).program()
+    check_implied(program)
+    return program
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ class _Scope:
 class _Lowering:
     def __init__(self, model: ModelProto, folder: Path | None) -> None:
         self.model, self.folder = model, folder
-        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self.functions = {(plain_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self.stored: dict[str, Stored] = {}
         # A function's body is inlined once for each call, but the file stores its tensors once.
         self.names_by_place: dict[int, tuple[object, str]] = {}
@@ -53,6 +46,7 @@ class _Lowering:
         self.taken = {value.name for value in (*graph.input, *graph.initializer)}
         self.taken |= {sparse.values.name for sparse in graph.sparse_initializer}
         self.taken |= {name for node in graph.node for name in node.output}
+        self.repeats: Counter[str] = Counter()
         self.node_count = 0
 
     def program(self) -> Program:
@@ -70,14 +64,12 @@ class _Lowering:
         return Graph(inputs, [self._find(value.name, scope) for value in proto.output], nodes)
 
     def _nodes(self, protos: Sequence[NodeProto], scope: _Scope) -> list[Node]:
-        if scope.depth > DEEPEST_NESTING:
-            raise InvalidModel(f"Subgraphs and functions nest more than {DEEPEST_NESTING} deep.")
+        check_nesting(scope.depth)
         nodes: list[Node] = []
         for proto in in_order(protos):
             self.node_count += 1
-            if self.node_count > MOST_NODES:
-                raise InvalidModel(f"With its functions inlined, the model has more than {MOST_NODES:,} nodes.")
-            domain, attributes = _domain(proto.domain), self._attributes(proto, scope)
+            check_nodes(self.node_count)
+            domain, attributes = plain_domain(proto.domain), self._attributes(proto, scope)
             if function := self.functions.get((domain, proto.op_type, proto.overload)):
                 nodes += self._inline(proto, function, attributes, scope)
             elif (domain, proto.op_type) == ("", "Constant"):
@@ -87,8 +79,11 @@ class _Lowering:
         return nodes
 
     def _node(self, proto: NodeProto, attributes: dict[str, AttributeProto], scope: _Scope) -> Node:
-        domain, name = _domain(proto.domain), proto.name and scope.prefix + proto.name
+        domain, name = plain_domain(proto.domain), proto.name and scope.prefix + proto.name
         inputs = [self._find(each, scope) for each in proto.input]
+        opset = scope.opsets.get(domain, 1)
+        if "" in inputs and "" in _variadic(inputs, proto.op_type, opset, domain):  # onnxruntime would crash
+            raise InvalidModel(f"The {proto.op_type} node {name!r} leaves out an input that it needs.")
         protos = [_renamed(attribute, key) for key, attribute in attributes.items()]
         for key in WEIGHT_ATTRIBUTES.get((domain, proto.op_type), ()):
             held = attributes.pop(key, None)
@@ -96,7 +91,7 @@ class _Lowering:
             inputs.append(self._store_once(wanted, held, StoredFloats(held)) if held else "")
         values = {key: self._value(attribute, scope) for key, attribute in attributes.items()}
         outputs = [self._define(each, scope) for each in proto.output]
-        return Node(proto.op_type, inputs, outputs, scope.opsets.get(domain, 1), domain, name, values, protos)
+        return Node(proto.op_type, inputs, outputs, opset, domain, name, values, protos)
 
     def _inline(
         self, call: NodeProto, function: FunctionProto, attributes: dict[str, AttributeProto], scope: _Scope
@@ -132,6 +127,8 @@ class _Lowering:
         self._store(proto.output[0], attribute, stored, scope)
 
     def _attributes(self, proto: NodeProto, scope: _Scope) -> dict[str, AttributeProto]:
+        if not scope.prefix and any(each.ref_attr_name for each in proto.attribute):  # onnxruntime would read its value
+            raise InvalidModel(f"The {proto.op_type} node {proto.name!r} refers to a function's attribute outside one.")
         found = {a.name: scope.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in proto.attribute}
         return {name: attribute for name, attribute in found.items() if attribute is not None}
 
@@ -166,9 +163,11 @@ class _Lowering:
         return scope.names[name]
 
     def _unique(self, wanted: str) -> str:
+        """Numbered by its own repeats, so that to drop other values, as `open_model` does, renames nothing."""
         name = wanted
         while name in self.taken:
-            name = f"{wanted}#{len(self.taken)}" if name == wanted else f"{name}#"
+            self.repeats[wanted] += 1
+            name = f"{wanted}#{self.repeats[wanted] + 1}"
         self.taken.add(name)
         return name
 
@@ -176,6 +175,14 @@ class _Lowering:
         if name not in scope.names:
             raise InvalidModel(f"The value {name!r} is read before any node makes it.")
         return scope.names[name]
+
+
+def _variadic(inputs: list[str], op_type: str, opset: int, domain: str) -> list[str]:
+    """The inputs of which the operator takes any number."""
+    opset = min(max(opset, 0), defs.onnx_opset_version())
+    formal = defs.get_schema(op_type, opset, domain).inputs if defs.has(op_type, opset, domain) else []
+    is_variadic = formal and formal[-1].option == defs.OpSchema.FormalParameterOption.Variadic
+    return inputs[len(formal) - 1 :] if is_variadic else []
 
 
 def _renamed(attribute: AttributeProto, name: str) -> AttributeProto:

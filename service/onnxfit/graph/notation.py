@@ -2,7 +2,6 @@
 
 import math
 import re
-import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,31 +22,38 @@ from onnx import (
 )
 
 from onnxfit.drawing.text import shortened
-from onnxfit.graph.files import MODEL_NAME, SMALL_TENSOR, is_zip
+from onnxfit.graph.bounds import LimitPassed
+from onnxfit.graph.files import SMALL_TENSOR, read_proto
 from onnxfit.graph.interface import dtype_name
-from onnxfit.graph.protos import all_tensors
+from onnxfit.graph.lowering import lower
+from onnxfit.graph.protos import TYPED_FIELDS, all_tensors
 
 Body = GraphProto | FunctionProto
 _MOST_VALUES, _LONGEST_TEXT = 8, 80
 _UNNAMED_SIZE = re.compile(r"unk__\d+")  # as shape inference invents them
-_DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data", "string_data")
 _LIST_TYPES = {AttributeProto.FLOATS: "float32", AttributeProto.INTS: "int64", AttributeProto.STRINGS: "str"}
 
 
 def read_outline(path: Path) -> ModelProto:
     """A stored model without the values of its large tensors, and with every type that can be inferred."""
-    if is_zip(path):
-        with zipfile.ZipFile(path) as archive:
-            model = ModelProto.FromString(archive.read(MODEL_NAME))
-    else:
-        model = ModelProto.FromString(path.read_bytes())
+    model = read_proto(path)
+    _check_implied(model)
     for tensor in all_tensors(model):
         if math.prod(tensor.dims) > SMALL_TENSOR:
-            for name in _DATA_FIELDS:
+            for name in ("raw_data", *TYPED_FIELDS):
                 tensor.ClearField(name)
     with suppress(Exception):  # a model that inference gives up on is still worth a look
         return shape_inference.infer_shapes(model, data_prop=True)
     return model
+
+
+def _check_implied(model: ModelProto) -> None:
+    try:
+        lower(model)
+    except LimitPassed:
+        raise
+    except Exception:  # it needs its data file, or is broken. It can still be drawn.
+        return
 
 
 def types_in(body: Body) -> dict[str, str]:

@@ -20,8 +20,11 @@ def open_session(model: Path | bytes, threads: int = 1) -> onnxruntime.Inference
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.load_model_format", "ONNX")
     source = model if isinstance(model, bytes) else str(model)
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    # A file's metadata may hold options for its session, such as a path to write to. They are never read.
+    providers = ["CPUExecutionProvider"]
+    return onnxruntime.InferenceSession(source, options, providers, read_config_from_model=0, enable_fallback=0)
 
 
 class NodeRunner:

@@ -8,13 +8,13 @@ from onnx import AttributeProto, ModelProto, NodeProto, defs, helper
 from onnxfit.drawing.picture import Box, Edge, Picture, Tone
 from onnxfit.drawing.text import shortened
 from onnxfit.graph.notation import Body, ends_of, qualified, settings_of, stored_in, subgraphs_of, types_in
-from onnxfit.graph.protos import in_order, reads
+from onnxfit.graph.protos import in_order, opsets_of, reads
 
 _MOST_LINES, _LONGEST_NAME = 8, 28
 
 
 def picture_of(model: ModelProto) -> Picture:
-    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+    opset = opsets_of(model.opset_import).get("", 0)
     picture = _Scope(model.graph, opset, {}, {}).draw(f"{model.graph.name}")
     for function in model.functions:
         name = qualified(function.domain, function.name, function.overload)

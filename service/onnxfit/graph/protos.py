@@ -3,39 +3,90 @@
 from collections.abc import Iterable, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+)
 
 from onnxfit.errors import InvalidModel
+
+# Where a tensor keeps its values if it has no `raw_data`.
+TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data", "string_data")
+
+
+def plain_domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {plain_domain(entry.domain): entry.version for entry in imports}
+
+
+def import_standard_domain(model: ModelProto) -> None:
+    """So that standard nodes can be added to a file that has only those of other domains."""
+    if "" not in opsets_of(model.opset_import):
+        model.opset_import.add(domain="", version=13)
+
+
+def roots_of(model: ModelProto) -> list[GraphProto]:
+    """The main graph, and those of `training_info`, which nothing here runs."""
+    return [model.graph, *(graph for info in model.training_info for graph in (info.initialization, info.algorithm))]
+
+
+def all_bodies(model: ModelProto) -> Iterator[GraphProto | FunctionProto]:
+    """Every graph and function in the file, each before those inside it."""
+    defaults = graphs_in(default for function in model.functions for default in function.attribute_proto)
+    bodies: list[GraphProto | FunctionProto] = [*roots_of(model), *model.functions, *defaults]
+    for body in bodies:
+        yield body
+        bodies += graphs_in(attribute for node in body.node for attribute in node.attribute)
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     """Those of subgraphs and functions too."""
-    for body in (model.graph, *model.functions):
-        yield from _with_inner_nodes(body.node)
+    return (node for body in all_bodies(model) for node in body.node)
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
-    attributes += [default for function in model.functions for default in function.attribute_proto]
-    graphs = [model.graph, *_graphs(attributes)]
-    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
-    for graph in graphs:
-        yield from graph.initializer
+    for body in all_bodies(model):
+        yield from body.initializer if isinstance(body, GraphProto) else ()
+        for attribute in _attributes(body):
+            yield from attribute.tensors
+            if attribute.HasField("t"):
+                yield attribute.t
+    for sparse in all_sparse_tensors(model):
+        yield from (getattr(sparse, part) for part in ("values", "indices") if sparse.HasField(part))
+
+
+def all_sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
+    for body in all_bodies(model):
+        yield from body.sparse_initializer if isinstance(body, GraphProto) else ()
+        for attribute in _attributes(body):
+            yield from attribute.sparse_tensors
+            if attribute.HasField("sparse_tensor"):
+                yield attribute.sparse_tensor
+
+
+def graphs_in(attributes: Iterable[AttributeProto]) -> list[GraphProto]:
+    """Whatever type an attribute claims to have."""
+    graphs: list[GraphProto] = []
     for attribute in attributes:
-        yield from attribute.tensors
-        sparse += attribute.sparse_tensors
-        if attribute.HasField("t"):
-            yield attribute.t
-        if attribute.HasField("sparse_tensor"):
-            sparse.append(attribute.sparse_tensor)
-    for tensor in sparse:
-        yield from (tensor.values, tensor.indices)
+        if attribute.HasField("g"):
+            graphs.append(attribute.g)
+        graphs += attribute.graphs
+    return graphs
 
 
 def reads(node: NodeProto) -> set[str]:
     """Its inputs, and what its subgraphs take from outside."""
     names = set(node.input)
-    for graph in _graphs(node.attribute):
+    for graph in graphs_in(node.attribute):
         inner = {value.name for value in graph.output}.union(*map(reads, graph.node))
         names |= inner.difference((value.name for value in (*graph.input, *graph.initializer)), _made(graph.node))
     return names - {""}
@@ -86,12 +137,7 @@ def _made(nodes: Iterable[NodeProto]) -> set[str]:
     return {name for node in nodes for name in node.output}
 
 
-def _graphs(attributes: Iterable[AttributeProto]) -> list[GraphProto]:
-    return [graph for each in attributes for graph in ([each.g] if each.HasField("g") else each.graphs)]
-
-
-def _with_inner_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in _graphs(node.attribute):
-            yield from _with_inner_nodes(graph.node)
+def _attributes(body: GraphProto | FunctionProto) -> Iterator[AttributeProto]:
+    yield from body.attribute_proto if isinstance(body, FunctionProto) else ()
+    for node in body.node:
+        yield from node.attribute

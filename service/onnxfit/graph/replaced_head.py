@@ -9,7 +9,7 @@ from onnxfit.graph.editing import Editor, set_attributes
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import Label
 from onnxfit.graph.judge import Judge
-from onnxfit.graph.last_layer import RESHAPING, LastLayer, Shapes, Tail, is_constant, is_lookup
+from onnxfit.graph.last_layer import RESHAPING, LastLayer, Shapes, Tail, is_lookup
 from onnxfit.graph.scores import is_mirrored
 from onnxfit.graph.stored import Array
 
@@ -137,7 +137,7 @@ class Replacement:
         editor, name, is_classes = self.editor, node.input[position], np.arange(rank) == axis
         if any(each.name == "axes" for each in node.attribute):  # a Resize that lists only the axes that it changes
             return
-        if is_constant(self.model.program, name):
+        if self.model.program.is_constant(name):
             sizes = self._read(name)
             if len(sizes) and sizes[axis] > 0:
                 editor.store_as_input(node, position, "head.shape", np.where(is_classes, len(self.classes), sizes))
@@ -150,7 +150,7 @@ class Replacement:
         """scikit-learn's converter can give the class list itself as an output."""
         program = self.model.program
         for value in self.editor.graph.output:
-            lists_classes = value.name in program.producers and is_constant(program, value.name)
+            lists_classes = value.name in program.producers and program.is_constant(value.name)
             if lists_classes and self._read(value.name).tolist() == self.known:
                 labels = self.editor.store("class_labels", self._labels)
                 self.editor.turn(self.editor.maker(value.name), "Identity", [labels])

@@ -48,8 +48,8 @@ _ROLES: dict[str, tuple[Role, ...]] = {
     "EmbedLayerNormalization": (X, X, M, M, M, S, B),
 }
 
-# A tensor that goes in at one of these positions comes out rearranged or retyped, and is still the same weight.
-_CARRIERS = frozenset(
+# The first input of these comes out rearranged or retyped, and is still the same weight.
+CARRIERS = frozenset(
     {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
     | {"Slice", "Split", "Pad", "Neg"}
 )
@@ -67,4 +67,4 @@ def role_of(node: Node, position: int) -> Role:
 
 
 def carries(node: Node, position: int) -> bool:
-    return position == 0 and node.op_type in _CARRIERS
+    return position == 0 and node.op_type in CARRIERS

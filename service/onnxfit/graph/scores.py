@@ -22,6 +22,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "LogSoftmax": "log_softmax",
     "Sigmoid": "sigmoid",
     "HardSigmoid": "bounded",
+    "QLinearSoftmax": "softmax",
+    "QLinearSigmoid": "sigmoid",
     "SOFTMAX": "softmax",
     "LOGISTIC": "sigmoid",
 }
@@ -42,7 +44,7 @@ class Reading:
 def final_activation(program: Program, output: str) -> Activation | None:
     """`bounded` is any other ending that gives numbers from 0 to 1."""
     node = program.producers.get(output)
-    while node and _passes_on(node):
+    while node and (_passes_on(node) or node.op_type in ("QuantizeLinear", "DequantizeLinear")):
         node = program.producers.get(node.inputs[0])
     if node is None:
         return None
@@ -50,7 +52,7 @@ def final_activation(program: Program, output: str) -> Activation | None:
         return "bounded"
     if node.op_type == "Log" and final_activation(program, node.inputs[0]) == "softmax":
         return "log_softmax"
-    normalises = node.op_type in ("Normalizer", "Div") or _Builder(program, "").are_complements(node)
+    normalises = node.op_type in ("Normalizer", "Div") or _joins_complements(program, node)
     if normalises and nodes_for(program, Reading(output, "log_probabilities")):
         return "softmax"  # scikit-learn's ways to make probabilities that sum to 1
     if node.op_type == "Concat" and nodes_for(program, Reading(output, "logits")):
@@ -69,7 +71,7 @@ def nodes_for(program: Program, reading: Reading) -> list[Node] | None:
 def is_mirrored(program: Program, node: Node) -> bool:
     """Whether a linear classifier holds one row of weights and its negative, as scikit-learn writes two classes."""
     labels = [each for name, each in node.attributes.items() if name.startswith("classlabels_") and each]
-    if node.op_type != "LinearClassifier" or len(labels[0]) != 2 or not node.inputs[2]:
+    if node.op_type != "LinearClassifier" or not labels or len(labels[0]) != 2 or not all(node.inputs[1:]):
         return False
     held = [program.stored[name].read() for name in node.inputs[1:]]
     return held[1].size == 2 and all(np.array_equal(*(each.reshape(2, -1) * [[1], [-1]])) for each in held)
@@ -80,6 +82,14 @@ def _passes_on(node: Node) -> bool:
     return retypes or node.op_type in _REARRANGING or node.op_type == "ZipMap"
 
 
+def _joins_complements(program: Program, node: Node) -> bool:
+    """Whether it joins a probability and one minus that."""
+    if node.op_type != "Concat" or len(node.inputs) != 2:
+        return False
+    differences = [maker for name in node.inputs if (maker := program.producers.get(name)) and maker.op_type == "Sub"]
+    return any(program.number(each.inputs[0]) == 1 and each.inputs[1] in node.inputs for each in differences)
+
+
 class _Builder:
     def __init__(self, program: Program, prefix: str) -> None:
         self.program, self.prefix = program, prefix
@@ -87,10 +97,8 @@ class _Builder:
 
     def values(self, name: str) -> str:
         """The tensor itself, or the one that a ZipMap turns into dictionaries."""
-        node = source = self.program.producers.get(name)
-        while source and source.op_type == "Identity":
-            source = self.program.producers.get(source.inputs[0])
-        return source.inputs[0] if node and source and source.op_type == "ZipMap" else name
+        source = self.program.producers.get(self.program.origin(name))
+        return source.inputs[0] if source and source.op_type == "ZipMap" else name
 
     def logits(self, name: str) -> str | None:
         """What a sigmoid turns into this value."""
@@ -101,7 +109,7 @@ class _Builder:
             return node.inputs[0]
         if node.attributes.get("post_transform") == "LOGISTIC":
             return self._raw_scores(node)
-        if node.op_type == "Sub" and self._is_one(node.inputs[0]):
+        if node.op_type == "Sub" and self.program.number(node.inputs[0]) == 1:
             return (inner := self.logits(node.inputs[1])) and self._add("Neg", [inner])
         if node.op_type == "Concat":
             parts = [part for each in node.inputs if (part := self.logits(each))]
@@ -123,7 +131,7 @@ class _Builder:
             return self.logarithm(node.inputs[0]) if node.attributes.get("norm", "L1") == "L1" else None
         if _passes_on(node):
             return (inner := self.logarithm(node.inputs[0])) and self._repeat(node, [inner, *node.inputs[1:]])
-        if self.are_complements(node):
+        if _joins_complements(self.program, node):
             parts = [part for each in node.inputs if (part := self.logarithm(each))]
             return self._repeat(node, parts) if len(parts) == 2 else None
         logits = self.logits(name)
@@ -141,19 +149,6 @@ class _Builder:
         # Both rows get opposite gradients this way, so the two probabilities still sum to 1 after training.
         halves = self._add("Constant", [], value=np.array([[0.5, -0.5], [-0.5, 0.5]], np.float32))
         return self._add("MatMul", [copy.outputs[1], halves])
-
-    def _is_one(self, name: str) -> bool:
-        stored = self.program.stored.get(name)
-        return stored is not None and np.prod(stored.shape) == 1 and stored.read().item() == 1
-
-    def are_complements(self, node: Node) -> bool:
-        """Whether it joins a probability and one minus that."""
-        names = node.inputs if node.op_type == "Concat" else []
-        makers = [self.program.producers.get(name) for name in names]
-        return len(names) == 2 and any(
-            maker is not None and maker.op_type == "Sub" and self._is_one(maker.inputs[0]) and maker.inputs[1] in names
-            for maker in makers
-        )
 
     def _is_sum_of(self, total: str, name: str) -> bool:
         node = self.program.producers.get(total)

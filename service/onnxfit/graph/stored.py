@@ -1,6 +1,8 @@
 """The numbers that a file stores, each read and written in the place and the form that the file gave it."""
 
+import re
 from abc import ABC, abstractmethod
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,15 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def is_half(dtype: np.dtype[Any]) -> bool:
     return is_float(dtype) and dtype.itemsize == 2
+
+
+@cache
+def bits_of(kind: int) -> int:
+    """Of one element of this `TensorProto.DataType`, in a file. A type that is not known counts as a byte."""
+    if kind == TensorProto.UNDEFINED or kind not in TensorProto.DataType.values():
+        return 8
+    packed = re.match(r"(?:U?INT|FLOAT)([1-7])(?!\d)", TensorProto.DataType.Name(kind))
+    return int(packed[1]) if packed else 8 * helper.tensor_dtype_to_np_dtype(kind).itemsize
 
 
 class Stored(ABC):

@@ -1,9 +1,9 @@
 """Which of a model's inputs take a tokenizer's output."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from onnxfit.graph.added_head import attention_mask
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import inputs_of, sequence_first_inputs
 from onnxfit.records import TensorInfo
@@ -11,6 +11,7 @@ from onnxfit.records import TensorInfo
 # TensorFlow's exporter may add a signature's name before, and ":0" after.
 _IDS = re.compile(r"(serving_default_)?(input_(word_|token_)?ids|token_ids|(input_)?tokens)(:0)?", re.IGNORECASE)
 _TYPES = re.compile(r"(serving_default_)?((token_|input_)?type_ids|segment_ids|token_types)(:0)?", re.IGNORECASE)
+_MASK_NAMES = ("mask", "input_mask", "input_mask:0", "serving_default_input_mask:0")
 _INTEGER = re.compile(r"u?int(8|16|32|64)")
 
 
@@ -21,6 +22,11 @@ class TokenInputs:
     types: TensorInfo | None
     is_named: bool  # otherwise `ids` is just the only input that could take tokens
     fixed_length: int | None
+
+
+def attention_mask(inputs: Iterable[str]) -> str | None:
+    """The input that is 1 for a real token. A padding mask is the other way round, so it does not count."""
+    return next((name for name in inputs if "attention_mask" in name.lower() or name in _MASK_NAMES), None)
 
 
 def token_inputs(model: OnnxFile) -> TokenInputs | None:

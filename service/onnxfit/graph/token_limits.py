@@ -5,27 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.roles import CARRIERS
 from onnxfit.graph.stored import is_float
 
-_REARRANGING = (
-    "Identity",
-    "Cast",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Expand",
-    "Tile",
-    "Slice",
-)
+_REARRANGING = CARRIERS - {"CastLike", "Split", "Pad", "Neg"}
 _RETYPING = ("Identity", "Cast", "DequantizeLinear")
 _FUSED = "EmbedLayerNormalization"  # takes ids and types, then the tables of words, positions and types
 
 
 def table_rows(program: Program, input_name: str) -> int | None:
     """The size of the smallest table that this input's values are looked up in."""
-    return min((rows for index, rows in _lookups(program) if _origin(program, index) == input_name), default=None)
+    return min(
+        (rows for index, rows in _lookups(program) if program.origin(index, _REARRANGING) == input_name), default=None
+    )
 
 
 def longest_sequence(program: Program) -> int | None:
@@ -50,24 +42,18 @@ def _lookups(program: Program) -> Iterator[tuple[str, int]]:
 
 
 def _rows(program: Program, table: str) -> int | None:
-    stored = program.stored.get(_origin(program, table, _RETYPING))
+    stored = program.stored.get(program.origin(table, _RETYPING))
     return stored.shape[0] if stored and len(stored.shape) == 2 else None
 
 
-def _origin(program: Program, name: str, through: tuple[str, ...] = _REARRANGING) -> str:
-    while (node := program.producers.get(name)) and node.op_type in through:
-        name = node.inputs[0]
-    return name
-
-
 def _number(program: Program, name: str) -> int | None:
-    stored = program.stored.get(_origin(program, name, ("Identity", "Cast", "Unsqueeze")))
-    return int(stored.read().item()) if stored and stored.dtype.kind == "i" and np.prod(stored.shape) == 1 else None
+    number = program.number(program.origin(name, ("Identity", "Cast", "Unsqueeze")))
+    return number if type(number) is int else None
 
 
 def _first_position(program: Program, name: str) -> int | None:
     """Where these indices start, if they count along the sequence. RoBERTa's and BART's start at 2."""
-    name = _origin(program, name)
+    name = program.origin(name, _REARRANGING)
     if stored := program.stored.get(name):
         values = stored.read().ravel()
         return int(values[0]) if stored.dtype.kind == "i" and len(values) > 1 and (np.diff(values) == 1).all() else None

@@ -2,24 +2,27 @@
 
 import math
 import shutil
-import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
 from onnxfit.errors import InvalidModel, TooLarge, first_line, listed
 from onnxfit.graph import files
+from onnxfit.graph.bounds import LimitPassed, check_declared
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.onnxruntime import open_session
-from onnxfit.graph.protos import all_nodes, all_tensors
-from onnxfit.graph.stored import is_float
+from onnxfit.graph.protos import all_tensors
+from onnxfit.graph.stored import bits_of
+from onnxfit.graph.vetting import check_names_are_utf8, check_self_contained, check_tensor_data
+from onnxfit.unpacking import check_unpacked_size
+from onnxfit.unpacking.zips import ZIP_DAMAGE, open_zip
 
 _MOST_COMPRESSION = 100  # weights barely compress, so a zip that unpacks further than this holds something else
+_MOST_MEMBERS = 100_000
 _OTHER_FORMATS = {
     b"\x89HDF": "a Keras HDF5 file",
     b"\x80\x02": "a pickle",
@@ -40,16 +43,32 @@ class _Span:
     length: int
 
 
-def accept_upload(file: Path, external_data: Mapping[str, Path], scratch: Path) -> Path:
+@dataclass(frozen=True)
+class _Allowance:
+    """How far an upload may grow."""
+
+    uploaded_bytes: int
+    most_bytes: int
+
+    def check(self, size: int, what: str) -> None:
+        check_unpacked_size(size, self.most_bytes, what)
+        if size > max(_MOST_COMPRESSION * self.uploaded_bytes, 2**26):
+            raise TooLarge(f"{what} unpacks to more than {_MOST_COMPRESSION} times its size. Upload it unpacked.")
+
+
+def accept_upload(file: Path, external_data: Mapping[str, Path], scratch: Path, most_bytes: int) -> Path:
     """The path of the model in stored form: `file` itself, if that holds all its weights."""
+    allowance = _Allowance(sum(path.stat().st_size for path in (file, *external_data.values())), most_bytes)
     if files.is_zip(file):
-        file, external_data = _unzip(file, files.new_folder(scratch))
+        file, external_data = _unzip(file, files.new_folder(scratch), allowance)
     proto = _parse(file)
     outside = [tensor for tensor in all_tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
     spans = _locate(outside, external_data)
     if not spans:
         return file
-    zipped = file.stat().st_size + sum(span.length for span in spans) > files.LARGEST_PROTO
+    size = file.stat().st_size + sum(span.length for span in spans)
+    allowance.check(size, "With a copy of its external data for each tensor, the model")
+    zipped = size > files.LARGEST_PROTO
     model = OnnxFile(proto, files.new_folder(scratch), zipped)
     with (model.folder / files.DATA_NAME).open("wb") as data:
         for span in spans:
@@ -89,15 +108,20 @@ def _parse(file: Path) -> ModelProto:
             raise InvalidModel(f"The file is {what}, not an ONNX model.")
     try:
         proto = ModelProto.FromString(content)
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise LimitPassed(
+                "The model's subgraphs or types nest deeper than protobuf can read, whatever ONNXFIT_MAX_NESTING "
+                "allows. That is about 30 subgraphs.",
+                "nested_too_deep",
+            ) from None
         raise InvalidModel("The file is not an ONNX model, or it is cut short: it does not parse.") from None
     if not (proto.graph.output and proto.opset_import):
         raise InvalidModel("The file is not an ONNX model, or it is cut short: it lacks a graph or an opset.")
-    graph = proto.graph
-    names = [value.name for value in (*graph.input, *graph.output, *graph.initializer)]
-    names += [name for node in all_nodes(proto) for name in (node.name, node.op_type, node.domain, *node.output)]
-    if any(isinstance(name, bytes) for name in names):  # how protobuf hands over broken text
-        raise InvalidModel("The file is damaged: a name in it is not UTF-8 text.")
+    check_names_are_utf8(proto)
+    check_declared(proto)
+    check_self_contained(proto)
+    check_tensor_data(proto)
     return proto
 
 
@@ -122,37 +146,38 @@ def _locate(tensors: list[TensorProto], uploaded: Mapping[str, Path]) -> list[_S
 
 def _span(tensor: TensorProto, entries: dict[str, str], path: Path) -> _Span:
     try:
-        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        wanted = math.prod(tensor.dims) * dtype.itemsize
+        wanted = -(-math.prod(tensor.dims) * bits_of(tensor.data_type) // 8)
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", wanted))
-    except (KeyError, ValueError):
-        raise InvalidModel(f"The tensor {tensor.name!r} has a broken type, offset or length.") from None
+    except ValueError:
+        raise InvalidModel(f"The tensor {tensor.name!r} has a broken offset or length.") from None
     size = path.stat().st_size
-    if min(offset, length) < 0 or offset + length > size or (is_float(dtype) and length != wanted):
+    if min(offset, length) < 0 or offset + length > size or length != wanted:
         raise InvalidModel(
-            f"The tensor {tensor.name!r} needs {wanted:,} bytes at offset {offset:,} of {entries['location']!r}, "
+            f"The tensor {tensor.name!r} needs {wanted:,} bytes at offset {offset:,} of {entries.get('location')!r}, "
             f"which has {size:,}. The data file is cut short, or belongs to another model."
         )
     return _Span(tensor, path, offset, length)
 
 
-def _unzip(file: Path, folder: Path) -> tuple[Path, dict[str, Path]]:
+def _unzip(file: Path, folder: Path, allowance: _Allowance) -> tuple[Path, dict[str, Path]]:
     """The one model in a zip, and the other members as its data files."""
     try:
-        with zipfile.ZipFile(file) as archive:
-            members = [each for each in archive.infolist() if not each.is_dir() and "__MACOSX" not in each.filename]
+        with open_zip(file, allowance.most_bytes, "The zip") as archive:
+            members = [each for each in archive.infolist() if not each.filename.endswith("/")]
+            members = [each for each in members if "__MACOSX" not in each.filename]
             models = [each.filename for each in members if each.filename.lower().endswith(".onnx")]
             if len(models) != 1:
                 raise InvalidModel(
                     f"The file is a zip with {len(models)} ONNX models in it, not one. Export a PyTorch or Keras "
                     "checkpoint to ONNX first."
                 )
-            if sum(each.file_size for each in members) > max(_MOST_COMPRESSION * file.stat().st_size, 2**26):
-                raise TooLarge(f"The zip unpacks to more than {_MOST_COMPRESSION} times its size. Upload its files.")
+            if len(members) > _MOST_MEMBERS:
+                raise TooLarge(f"The zip holds more than {_MOST_MEMBERS:,} files. Save the weights in one data file.")
+            allowance.check(sum(each.file_size for each in members), "The zip")
             paths = {each.filename: folder / str(position) for position, each in enumerate(members)}
             for name, path in paths.items():
                 with archive.open(name) as source, path.open("wb") as target:
                     shutil.copyfileobj(source, target)
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
+    except (*ZIP_DAMAGE, ValueError, OverflowError) as error:
         raise InvalidModel(f"The file is a zip that cannot be read: {first_line(error)}") from None
     return paths.pop(models[0]), paths

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxfit.graph import tables
+from onnxfit.graph import signs
 from onnxfit.graph.flow import downstream
-from onnxfit.graph.ir import Node, Program
-from onnxfit.graph.roles import QUANTISED, Role, carries, role_of
+from onnxfit.graph.ir import SHAPE_READERS, Node, Program
+from onnxfit.graph.roles import CARRIERS, QUANTISED, Role, carries, role_of
 from onnxfit.graph.stored import Array, Stored, is_float
 
 SHARED = "the file stores it once for both a weight and a setting or statistic"
@@ -41,11 +41,7 @@ def find_weights(program: Program) -> dict[str, Weight]:
 
 def statistics_of(program: Program, node: Node) -> list[str]:
     """The stored mean and variance of a BatchNormalization node. Empty if they are computed, or shared with others."""
-    names = []
-    for name in node.inputs[3:5]:
-        while (maker := program.producers.get(name)) and maker.op_type == "Identity":
-            name = maker.inputs[0]
-        names.append(name)
+    names = [program.origin(name) for name in node.inputs[3:5]]
     survey = _Survey(program)
     own = all(name in program.stored and program.stored[name].writable for name in names) and all(
         use.role is Role.STATISTIC and use.position == position
@@ -121,7 +117,7 @@ class _Survey:
 
     def _onward(self, node: Node, position: int) -> list[str] | None:
         """The values that are still this tensor after the node, or None if the node puts it to use."""
-        if node.op_type in ("Shape", "Size") or (node.op_type, position) == ("CastLike", 1):
+        if node.op_type in SHAPE_READERS or (node.op_type, position) == ("CastLike", 1):
             return []
         if carries(node, position):
             return [name for name in node.outputs if name]
@@ -129,18 +125,12 @@ class _Survey:
             return node.outputs
         if node.op_type == "Loop" and position >= 2 and (body := node.subgraphs.get("body")):
             # A loop state that the body returns untouched is a way of passing a weight in.
-            result = body.outputs[position - 1]
-            while (maker := self.program.producers.get(result)) and maker.op_type == "Identity":
-                result = maker.inputs[0]
+            result = self.program.origin(body.outputs[position - 1])
             return [result] if result == body.inputs[position] else None
         return None
 
     def _is_stored(self, name: str) -> bool:
-        while (maker := self.program.producers.get(name)) and (
-            carries(maker, 0) or maker.op_type == "DequantizeLinear"
-        ):
-            name = maker.inputs[0]
-        return name in self.program.stored
+        return self.program.origin(name, CARRIERS | {"DequantizeLinear"}) in self.program.stored
 
     def _role(self, uses: list[Use]) -> Role:
         for role in _LAYERS:
@@ -153,8 +143,7 @@ class _Survey:
 
     def _is_product(self, name: str) -> bool:
         """Whether the value comes straight from a layer with a stored matrix."""
-        while (maker := self.program.producers.get(name)) and carries(maker, 0):
-            name = maker.inputs[0]
+        maker = self.program.producers.get(self.program.origin(name, CARRIERS))
         if maker is None or maker.op_type.startswith("Gather"):
             return False
         return any(role_of(maker, at) is Role.MATRIX and self._is_stored(each) for at, each in enumerate(maker.inputs))
@@ -165,38 +154,38 @@ class _Survey:
         if role is Role.MATRIX:
             return self._doubt_about_matrix(stored, uses)
         values = stored.read().astype(np.float64)
-        if tables.is_mask(values):
+        if signs.is_mask(values):
             return "it looks like a mask"
         if all(self._is_group_norm_filler(use) for use in uses) and np.isin(values, (0, 1)).all():
             return "it is the fixed part of a group normalisation"
         if role is Role.UNCLEAR:
             return self._doubt_about_operand(values, uses)
-        return "it looks like a table of sines and cosines" if tables.is_sinusoid(values) else None
+        return "it looks like a table of sines and cosines" if signs.is_sinusoid(values) else None
 
     def _doubt_about_matrix(self, stored: Stored, uses: list[Use]) -> str | None:
         if self.matrices == 1:  # with no other, this one is the model
             return None
         corner = stored.read()[:4096].astype(np.float64)
-        if all(self._feeds(use.node, _WAVES) for use in uses) and tables.is_falling(corner):
+        if all(self._feeds(use.node, _WAVES) for use in uses) and signs.is_falling(corner):
             return "it looks like the frequencies of a position encoding"
         if all(use.node.op_type.startswith("Gather") for use in uses):
-            fixed = tables.is_mask(corner) or tables.is_sinusoid(corner) or (corner == corner.round()).all()
-            return "it looks like a fixed table" if fixed and not tables.is_uniform(corner) else None
+            fixed = signs.is_mask(corner) or signs.is_sinusoid(corner) or (corner == corner.round()).all()
+            return "it looks like a fixed table" if fixed and not signs.is_uniform(corner) else None
         if any(use.node.op_type != "MatMul" for use in uses):
             return None
-        if tables.is_filter_bank(corner):
+        if signs.is_filter_bank(corner):
             return "it looks like a filter bank or an adjacency matrix"
         source = self.program.producers.get(uses[0].node.inputs[0])
         centred = source and source.op_type == "Sub" and source.outputs[0] not in self.from_layers
-        return "it looks like principal components" if centred and tables.is_projection(corner) else None
+        return "it looks like principal components" if centred and signs.is_projection(corner) else None
 
     def _doubt_about_operand(self, values: Array, uses: list[Use]) -> str | None:
         operators = {use.node.op_type for use in uses}
         others = {name for use in uses for at, name in enumerate(use.node.inputs) if at != use.position}
-        if tables.is_sinusoid(values):
+        if signs.is_sinusoid(values):
             return "it looks like a table of sines and cosines"
         biases_attention = all(self._feeds(use.node, ("Softmax",)) for use in uses) and values.squeeze().ndim > 1
-        if tables.is_round(values) or (not values.any() if biases_attention else tables.is_grid(values)):
+        if signs.is_round(values) or (not values.any() if biases_attention else signs.is_grid(values)):
             return "it looks like a mask or a grid"
         if operators <= {"Mul", "Div"} and all(self._feeds(use.node, _WAVES) for use in uses):
             return "it looks like the frequencies of a position encoding"
@@ -206,7 +195,7 @@ class _Survey:
             return "it looks like a mean or a deviation"
         if values.size == 1:
             return "it is a single number"
-        if tables.is_uniform(values) and not operators & {"Add", "Mul", "Sum", "Concat"}:
+        if signs.is_uniform(values) and not operators & {"Add", "Mul", "Sum", "Concat"}:
             return "it is a constant fill"
         return None
 

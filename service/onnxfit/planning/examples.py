@@ -7,9 +7,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from onnxfit.data.columns import Array, Dataset
+from onnxfit.data.columns import Dataset
 from onnxfit.data.feeds import Binding, RowFeed
-from onnxfit.data.lazy import LazyColumn
+from onnxfit.data.lazy import Array, LazyColumn
 from onnxfit.planning.padding import Padding
 from onnxfit.planning.terms import Term
 

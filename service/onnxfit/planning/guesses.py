@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from onnxfit.graph.ir import Node
 from onnxfit.planning.labels import IGNORED
+from onnxfit.planning.ml_classifiers import comes_from_a_classifier
 from onnxfit.planning.pairing import Pairing, sums_to_one
 from onnxfit.records import Notice
 from onnxfit.spec import LossKind, OutputKind
@@ -11,7 +12,7 @@ from onnxfit.spec import LossKind, OutputKind
 _KEEPING_AXES = ("Identity", "Add", "Mul", "Cast", "LogSoftmax", "Relu", "Sigmoid", "Tanh", "BatchNormalization")
 _CHANNELS_FIRST = ("Conv", "ConvTranspose", "FusedConv", "Resize", "Upsample")
 _CHANNELS_LAST = ("MatMul", "Gemm", "FusedMatMul")
-_NO_LOGITS = ("Relu", "Tanh", "Softplus", "Exp", "Clip", "LinearRegressor")
+_NO_LOGITS = ("Relu", "Tanh", "Softplus", "Exp", "Clip", "LinearRegressor", "SVMRegressor", "TreeEnsembleRegressor")
 
 
 def loss_kind(pair: Pairing) -> tuple[LossKind, Notice | None]:
@@ -28,7 +29,9 @@ def loss_kind(pair: Pairing) -> tuple[LossKind, Notice | None]:
         sample = pair.target_sample()
         fractions = pair.two_values is None and sample.min() >= 0 and sample.max() <= 1
         return "mse" if fractions else "binary_cross_entropy", None
-    # scikit-learn's classifiers always end in probabilities.
+    if not pair.shape and pair.two_values and comes_from_a_classifier(pair.model.program, pair.output.name):
+        return "binary_cross_entropy", None
+    # scikit-learn's other classifiers end in probabilities, or in a score for each class.
     regresses = pair.model.proto.producer_name == "skl2onnx" or next(_makers(pair)).op_type in _NO_LOGITS
     if regresses or pair.two_values != [0, 1]:
         return "mse", None

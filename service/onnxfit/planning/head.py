@@ -11,14 +11,15 @@ from onnx import inliner
 from onnxfit.data.binding import bind, columns_of
 from onnxfit.data.columns import Dataset
 from onnxfit.errors import InvalidSpec, first_line, listed
-from onnxfit.graph.added_head import add_head, attention_mask
-from onnxfit.graph.class_lists import record_classes, renew_exporters_lists
+from onnxfit.graph.added_head import add_head
+from onnxfit.graph.class_lists import classes_of, record_classes, renew_exporters_lists
 from onnxfit.graph.editing import Editor
 from onnxfit.graph.files import OnnxFile, open_model, open_whole
-from onnxfit.graph.interface import Label, classes_of, inputs_of, sequence_first_inputs
+from onnxfit.graph.interface import Label, inputs_of, sequence_first_inputs
 from onnxfit.graph.judge import JudgeFailed
 from onnxfit.graph.last_layer import find_last_layer
 from onnxfit.graph.replaced_head import Replacement
+from onnxfit.graph.token_inputs import attention_mask
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.head_classes import Target, choose_classes
 from onnxfit.planning.head_site import Adding, Replacing, Sample, choose_site

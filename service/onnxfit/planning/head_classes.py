@@ -1,15 +1,14 @@
 """Reads a new head's classes from the spec and the target."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfit.data.casts import check_cast
 from onnxfit.data.columns import Dataset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
-from onnxfit.planning.labels import IGNORED, distinct
+from onnxfit.planning.labels import numeric_labels, text_labels
+from onnxfit.planning.pairing import squeezed
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,7 @@ class Target:
     @property
     def shape(self) -> tuple[int, ...]:
         """A row's, without axes of size 1."""
-        shapes = [self.dataset.columns[name].shape[1:] for name in self.columns]
-        return squeezed(shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),))
+        return squeezed(self.dataset.row_shape(self.columns))
 
     def holds_labels_at(self, positions: tuple[int, ...]) -> bool:
         return len(self.columns) == 1 and self.shape == squeezed(positions)
@@ -29,10 +27,6 @@ class Target:
     def fits(self, positions: tuple[int, ...]) -> bool:
         """Whether it has a label for each position of a row; or, for a whole row, a number for each class."""
         return self.holds_labels_at(positions) or (not squeezed(positions) and len(self.shape) == 1)
-
-
-def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
 
 
 def choose_classes(target: Target, positions: tuple[int, ...], given: list[Label] | int | None) -> list[Label]:
@@ -68,14 +62,11 @@ def _labels(target: Target) -> list[Label]:
     values = target.dataset.columns[column]
     found: list[Label]
     if values.dtype.kind == "U":
-        found = distinct(values).tolist()
-        if any(str(label).encode(errors="ignore").decode() != label for label in found):
-            raise InvalidSpec(f"The column {column!r} has a label that is not valid Unicode text.")
+        found = list(text_labels(column, values))
         if set(found) == set(map(str, range(len(found)))):
             found.sort(key=int)
     else:
-        check_cast(column, values, np.dtype(np.int64), "a class label of the new head")
-        found = [int(label) for label in distinct(values) if label != IGNORED]
+        found = list(numeric_labels(column, values, "a class label of the new head"))
     if len(found) < 2:
         raise _single_class(f"The column {column!r} has only the label {listed(found)}")
     return found

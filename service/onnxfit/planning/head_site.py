@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.added_head import attention_mask, feature_axis
+from onnxfit.graph.added_head import feature_axis
+from onnxfit.graph.class_lists import classes_of
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import classes_of
 from onnxfit.graph.last_layer import LastLayer, Shapes, Tail, find_last_layer, follow, nodes_after
 from onnxfit.graph.scores import final_activation
 from onnxfit.graph.stored import Array, is_float
+from onnxfit.graph.token_inputs import attention_mask
 from onnxfit.planning.head_classes import Target
+from onnxfit.planning.ml_classifiers import comes_from_a_classifier
 from onnxfit.runtime.judging import judge_for
 from onnxfit.spec import Head, Pooling
 
@@ -105,7 +107,7 @@ def choose_site(head: Head, model: OnnxFile, outputs: list[str], sample: Sample,
 
 
 def _holds_scores(model: OnnxFile, output: str) -> bool:
-    classifies = any(node.op_type.endswith("Classifier") for node in model.program.graph.pruned([output]).nodes)
+    classifies = comes_from_a_classifier(model.program, output)
     return classifies or bool(final_activation(model.program, output) or classes_of(model, output))
 
 

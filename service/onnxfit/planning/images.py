@@ -15,8 +15,8 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
 from onnxfit.planning.image_settings import Settling, inherit
-from onnxfit.planning.prepared import Prepared, recorded_preprocess
-from onnxfit.planning.sources import columns_apart, sources_of, target_of
+from onnxfit.planning.preprocessing import Prepared, recorded_preprocess
+from onnxfit.planning.sources import columns_apart, ignored_columns, sources_of, target_of
 from onnxfit.records import TensorInfo
 from onnxfit.spec import Image, JobSpec, Preprocess
 
@@ -25,7 +25,7 @@ def decode(given: Prepared, model: OnnxFile) -> Prepared:
     """A column of images that nothing uses stays as it is."""
     spec, dataset = given.spec, given.dataset
     asked = _asked(spec, dataset)
-    ignored = {find_column(dataset, name, "ignore") for name in spec.ignore}
+    ignored = ignored_columns(spec, dataset)
     if both := ignored.intersection(asked):
         raise InvalidSpec(f"The column {listed(both)} is in both `preprocess` and `ignore`.")
     files = {name: each for name, each in dataset.columns.items() if isinstance(each, ImageFiles)}

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.casts import check_cast, refuse_first
-from onnxfit.data.columns import Array, blocks
-from onnxfit.data.lazy import Column
+from onnxfit.data.lazy import Array, Column, blocks
+from onnxfit.data.tables.spellings import TRUE_WORDS, are_truth_values
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
+from onnxfit.user_text import is_unicode
 
 IGNORED = -100
 _WHOLE = re.compile(r"[-+]?[0-9]{1,18}")
@@ -33,6 +34,20 @@ def distinct(values: Column, most: int | None = None) -> Array:
     return found
 
 
+def text_labels(column: str, values: Column) -> list[str]:
+    """Each once, sorted."""
+    found: list[str] = distinct(values).tolist()
+    if not all(map(is_unicode, found)):
+        raise InvalidSpec(f"The column {column!r} has a label that is not valid Unicode text.")
+    return found
+
+
+def numeric_labels(column: str, values: Column, taker: str) -> list[int]:
+    """Each once, sorted, without the one that is ignored. `taker` is for the refusal of other numbers."""
+    check_cast(column, values, np.dtype(np.int64), taker)
+    return [int(label) for label in distinct(values) if label != IGNORED]
+
+
 def match_classes(
     column: str, values: Column, count: int, given: list[Label] | None, own: list[Label] | None
 ) -> Classes:
@@ -42,11 +57,10 @@ def match_classes(
     names = given or (own if own and len(own) == count else None)
     if values.dtype.kind == "U":
         return _match_text(column, values, count, names)
-    check_cast(column, values, np.dtype(np.int64), "a class label")
-    present = [int(label) for label in distinct(values) if label != IGNORED]
+    present = numeric_labels(column, values, "a class label")
     if not present:
         raise InvalidSpec(f"Every label in the column {column!r} is {IGNORED}, which is ignored.")
-    numbers = _as_numbers(names or [])
+    numbers = _as_numbers(names or [], values.dtype.kind == "b")
     # Labels are positions, unless the names are numbers themselves, or spell one of the labels.
     if names and (not isinstance(names[0], str) or not set(present).isdisjoint(numbers)):
         _refuse_unknown(column, values, [*numbers, IGNORED], f"is not among the model's classes, {listed(names)}")
@@ -64,9 +78,7 @@ def _match_text(column: str, values: Column, count: int, names: list[Label] | No
         why = f"is not among the model's classes, {listed(names)}. `classes` can name them anew"
         _refuse_unknown(column, values, spelled, why)
         return Classes(names, tuple(spelled))
-    present = distinct(values).tolist()
-    if any(label.encode(errors="ignore").decode() != label for label in present):
-        raise InvalidSpec(f"The column {column!r} has a label that is not valid Unicode text.")
+    present = text_labels(column, values)
     if len(present) != count:
         raise InvalidSpec(
             f"The column {column!r} has {len(present)} classes ({listed(present)}), but the model's output has "
@@ -75,11 +87,15 @@ def _match_text(column: str, values: Column, count: int, names: list[Label] | No
         )
     if set(present) == {str(position) for position in range(count)}:
         return Classes(None, tuple(sorted(present, key=int)))
-    return Classes(present, tuple(present), guessed=True)
+    return Classes(list(present), tuple(present), guessed=True)
 
 
-def _as_numbers(names: list[Label]) -> list[int]:
-    """A name that is no whole number gets one that no label has."""
+def _as_numbers(names: list[Label], for_truth_values: bool) -> list[int]:
+    """The label that each name spells. A name that spells none gets a number that no label has."""
+    if for_truth_values and are_truth_values({str(name).lower() for name in names}):
+        truths = [int(str(name).lower() in TRUE_WORDS) for name in names]
+        if len(set(truths)) == len(truths):
+            return truths
     return [int(name) if _WHOLE.fullmatch(str(name)) else -(2**62) - at for at, name in enumerate(names)]
 
 

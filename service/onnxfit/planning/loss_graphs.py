@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfit.data.binding import bind
-from onnxfit.data.columns import Array
 from onnxfit.data.feeds import RowFeed
+from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.flow import differentiated

@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxfit.data.binding import columns_of
 from onnxfit.data.casts import check_cast
-from onnxfit.data.columns import Array, Dataset
+from onnxfit.data.columns import Dataset
 from onnxfit.data.feeds import ColumnFeed
-from onnxfit.data.lazy import Column
+from onnxfit.data.lazy import Array, Column
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.scores import final_activation
@@ -34,11 +34,8 @@ class Pairing:
         self.output, self.target, self.model, self.dataset = output, target, model, dataset
         self.activation = final_activation(model.program, output.name)
         self.columns = columns_of(target)
-        shapes = [dataset.columns[name].shape[1:] for name in self.columns]
-        self.given_shape = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
-        # Axes of size 1 say nothing about how the two line up.
-        self.target_shape = tuple(size for size in self.given_shape if size != 1)
-        self.shape = tuple(size for size in output.row_shape or () if size != 1)
+        self.given_shape = dataset.row_shape(self.columns)
+        self.target_shape, self.shape = squeezed(self.given_shape), squeezed(output.row_shape or ())
         self.float = np.dtype(np.float64 if output.dtype == np.float64 else np.float32)
 
     @property
@@ -81,6 +78,11 @@ class Pairing:
             f"{list(self.given_shape)}: {why}.",
             "shape_mismatch",
         )
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Axes of size 1 say nothing about how an output and a target line up."""
+    return tuple(size for size in shape if size != 1)
 
 
 def sums_to_one(rows: Array, axis: int) -> bool:

@@ -95,3 +95,14 @@ class Plan:
                 name: each.model_dump(mode="json") for name, each in self.spec.preprocess.items()
             }
         return {key: json.dumps(entry, ensure_ascii=False) for key, entry in entries.items()}
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The plan of an evaluation."""
+
+    spec: JobSpec  # with the defaults of all that only training reads
+    model: OnnxFile
+    examples: Examples
+    reported: dict[str, Reported]
+    warnings: list[Notice]

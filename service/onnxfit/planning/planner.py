@@ -14,18 +14,19 @@ from onnxfit.graph.scores import nodes_for
 from onnxfit.graph.weights import SHARED, statistics_of
 from onnxfit.planning import lora, weighting
 from onnxfit.planning.copies import copied_weights, tie_copies
+from onnxfit.planning.datasets import prepare
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.fitting import fit
 from onnxfit.planning.groups import plan_groups, with_groups
 from onnxfit.planning.head import starting_model
 from onnxfit.planning.metrics import check_watched, choose_metrics
-from onnxfit.planning.plan import MOST_TRAINING_ROWS_MEASURED, Length, Plan
-from onnxfit.planning.preparation import prepare
+from onnxfit.planning.ml_classifiers import tie_mirrored_rows
+from onnxfit.planning.plan import MOST_TRAINING_ROWS_MEASURED, Length, Plan, Scoring
 from onnxfit.planning.selection import select
 from onnxfit.planning.splitting import split
 from onnxfit.planning.survey import Survey
+from onnxfit.planning.wiring import wire_up
 from onnxfit.records import Notice
-from onnxfit.spec import JobSpec
+from onnxfit.spec import EvaluationSpec, JobSpec
 
 _LONGEST_WARMUP = 100
 
@@ -44,14 +45,15 @@ def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     selected += start.head_to_train(survey.weights)
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
-    spec, train, validation, noted = _examples(spec, survey, data.dataset, files, scratch)
-    reached, warnings = _within_reach([*selected, *matrices], survey, train)
+    spec, train, validation, validation_warnings = _examples(spec, survey, data.dataset, files, scratch)
+    reached, unreached_warnings = _within_reach([*selected, *matrices], survey, train)
     trained = [name for name in reached if name not in matrices]
 
     readings = list(dict.fromkeys(term.reading for term in train.terms))
     added = [node for reading in readings for node in nodes_for(model.program, reading) or ()]
     program = model.program.extended(added).pruned(reading.name for reading in readings)
     program = tie_copies(program, copied_weights((survey.weights[name] for name in trained), train.binding.fixed_rows))
+    program = tie_mirrored_rows(program)
     statistics = {} if spec.batch_norm == "fixed" else _statistics(model.program, program, survey, trained)
     weights, adapters = survey.weights, list[lora.Adapter]()
     if spec.lora:
@@ -71,7 +73,17 @@ def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
         spec, source, model, program, weights, groups, adapters, statistics, train, validation, length, reported, []
     )
     check_watched(spec, reported, plan.measured)
-    return replace(plan, warnings=[*data.warnings, *noted, *warnings, *_warnings(plan, files)])
+    return replace(plan, warnings=[*data.warnings, *validation_warnings, *unreached_warnings, *_warnings(plan, files)])
+
+
+def plan_evaluation(spec: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> Scoring:
+    """As a job would measure the model before training, but it need not be trainable."""
+    model = open_model(files[spec.model_id], scratch)
+    data = prepare(JobSpec(**dict(spec)), spec.dataset_id, model, files, scratch)
+    filled, examples, _, _ = _examples(data.spec, Survey(model), data.dataset, files, scratch)
+    metrics, reported = choose_metrics(filled, examples.terms, len(examples.rows))
+    warnings = [*data.warnings, *(warning for term in examples.terms for warning in term.warnings)]
+    return Scoring(filled.model_copy(update={"metrics": metrics}), model, examples, reported, warnings)
 
 
 def _examples(
@@ -79,7 +91,7 @@ def _examples(
 ) -> tuple[JobSpec, Examples, Examples | None, tuple[Notice, ...]]:
     """The spec with its inputs and losses filled in, the training rows, the validation rows, and warnings on those."""
     graphs = {loss.model_id: open_model(files[loss.model_id], scratch) for loss in spec.losses if loss.model_id}
-    spec, train = fit(spec, survey, dataset, graphs)
+    spec, train = wire_up(spec, survey, dataset, graphs)
     validation, warnings = None, tuple[Notice, ...]()
     if spec.validation and spec.validation.fraction:
         train, validation = split(train, spec.validation, spec.seed)
@@ -92,7 +104,7 @@ def _examples(
             other = prepare(
                 spec.model_copy(update={"ignore": []}), spec.validation.dataset_id, survey.model, files, scratch
             )
-            (_, validation), warnings = fit(other.spec, survey, other.dataset, graphs), other.warnings
+            (_, validation), warnings = wire_up(other.spec, survey, other.dataset, graphs), other.warnings
             for term, own in zip(train.terms, validation.terms, strict=True):
                 if own.spec.classes != term.spec.classes:
                     raise InvalidSpec(
@@ -141,7 +153,14 @@ def _warnings(plan: Plan, files: Mapping[str, Path]) -> list[Notice]:
             f"The model takes exactly {size} rows at a time, so a short group is filled up with repeated rows. They "
             f"count in its own loss and in batch statistics. Make `batch_size` and the rows multiples of {size}."
         )
+        if spec.replicas > 1:
+            detail += " Replicas repeat other rows than one process does, so their steps differ from its."
         warnings.append(Notice(code="rows_repeated", detail=detail))
+    if (busy := -(-min(spec.batch_size, len(examples.rows)) // size)) < spec.replicas:
+        detail = (
+            f"A batch has rows for only {busy} of the {spec.replicas} replicas, which share it. Raise `batch_size`."
+        )
+        warnings.append(Notice(code="replicas_idle", detail=detail))
     shared = [name for name, weight in plan.weights.items() if weight.fixed_because == SHARED]
     if shared := [name for name in shared if name not in plan.trained]:
         detail = f"These weights stay as they are: {listed(shared)}. For each, {SHARED}."

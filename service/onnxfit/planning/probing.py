@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.columns import Array, Dataset
+from onnxfit.data.columns import Dataset
 from onnxfit.data.feeds import Binding
+from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.judge import Judge, JudgeFailed
 from onnxfit.graph.scores import Reading

@@ -1,16 +1,26 @@
 """Which of a dataset's columns a spec means as inputs, and which as targets."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from onnxfit.data.binding import Source, choose_sources, column_like, columns_of, find_column
 from onnxfit.data.columns import Dataset
+from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
 from onnxfit.spec import Columns, JobSpec, Loss
 
 TARGET_NAMES = ("target", "label", "class", "y", "labels", "targets")  # beside a class, `y` is a coordinate
+NO_TARGET = f"No column is called {listed(TARGET_NAMES[:4])}. Say which to predict with `target`."
+
+
+def ignored_columns(spec: JobSpec, dataset: Dataset) -> set[str]:
+    return {find_column(dataset, name, "ignore") for name in spec.ignore}
 
 
 def job_target(spec: JobSpec, dataset: Dataset) -> Columns | None:
-    usual = (column for name in TARGET_NAMES if (column := column_like(dataset, name)) and column not in spec.ignore)
+    ignored = ignored_columns(spec, dataset)
+    usual = (column for name in TARGET_NAMES if (column := column_like(dataset, name)) and column not in ignored)
     return _found(dataset, spec.target, "target") or next(usual, None)
 
 
@@ -34,9 +44,22 @@ def columns_apart(spec: JobSpec, dataset: Dataset) -> set[str]:
 
 
 def sources_of(spec: JobSpec, model: OnnxFile, dataset: Dataset, needed: list[str]) -> dict[str, Source]:
-    ignored = {find_column(dataset, name, "ignore") for name in spec.ignore}
+    ignored = ignored_columns(spec, dataset)
     earlier, apart = recorded(model, INPUTS_KEY), columns_apart(spec, dataset)
     return choose_sources(inputs_of(model), needed, spec.inputs, earlier, dataset, apart, ignored)
+
+
+@contextmanager
+def suspecting_the_target(spec: JobSpec, dataset: Dataset, model: OnnxFile) -> Iterator[None]:
+    """An unnamed target is taken for one more feature, and refused as that. So say the likelier cause first."""
+    try:
+        yield
+    except InvalidSpec as refusal:
+        is_decoder = any(name.startswith("past") for name in model.program.graph.inputs)
+        needing = [loss for loss in spec.losses if loss.kind not in ("output", "next_token")]
+        if spec.inputs or is_decoder or all(target_of(loss, spec, dataset) for loss in needing):
+            raise
+        raise InvalidSpec(f"{NO_TARGET} {refusal.detail}", refusal.code) from None
 
 
 def _found(dataset: Dataset, columns: Columns | None, field: str) -> Columns | None:

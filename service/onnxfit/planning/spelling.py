@@ -5,8 +5,9 @@ from dataclasses import replace
 from onnxfit.data.binding import column_like, columns_of
 from onnxfit.data.columns import Dataset
 from onnxfit.data.tables.spellings import TRUTH_WORDS
+from onnxfit.graph.class_lists import classes_of
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import classes_of, inputs_of
+from onnxfit.graph.interface import inputs_of
 from onnxfit.planning.labels import distinct
 from onnxfit.planning.sources import sources_of, target_of
 from onnxfit.spec import JobSpec

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnxfit.data import splits
 from onnxfit.data.binding import find_column
-from onnxfit.data.columns import Array
+from onnxfit.data.lazy import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.spec import Validation
 

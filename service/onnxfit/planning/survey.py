@@ -8,7 +8,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.flow import differentiated, downstream
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.graph.ir import Node
-from onnxfit.graph.lowering import opsets_of
+from onnxfit.graph.protos import opsets_of
 from onnxfit.graph.roles import QUANTISED, Role
 from onnxfit.graph.scores import Reading, nodes_for
 from onnxfit.graph.stored import StoredTensor
@@ -34,9 +34,8 @@ class Survey:
     def cut_off(self, outputs: Iterable[str]) -> set[str]:
         """The weights that would have a gradient, but for an operator that the runtime lacks."""
         outputs = list(outputs)
-        return differentiated(self.program, map(self.tensor_behind, outputs)) & self.weights.keys() - self.reached(
-            outputs
-        )
+        possible = differentiated(self.program, map(self.tensor_behind, outputs)) & self.weights.keys()
+        return possible - self.reached(outputs)
 
     def tensor_behind(self, output: str) -> str:
         """The output itself, or the tensor that a ZipMap makes it from."""

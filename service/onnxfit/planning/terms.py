@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.casts import refuse_first
-from onnxfit.data.columns import Array
 from onnxfit.data.feeds import ColumnFeed, LabelFeed, NextTokenFeed, RowFeed
+from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import classes_of
 from onnxfit.graph.scores import Form, Reading, nodes_for
 from onnxfit.planning import guesses
 from onnxfit.planning.labels import IGNORED, match_classes
 from onnxfit.planning.loss_graphs import LossGraph, fit_loss_graph
+from onnxfit.planning.ml_classifiers import classes_by_score
 from onnxfit.planning.pairing import Pairing, sums_to_one
 from onnxfit.records import Notice
 from onnxfit.spec import Loss, OutputKind
@@ -151,6 +151,8 @@ def _cross_entropy(term: Term, pair: Pairing) -> Term:
 def _binary_cross_entropy(term: Term, pair: Pairing) -> Term:
     values = [] if pair.is_text else pair.two_values or []
     other_labels = len(values) == 2 and (values[0] < 0 or values[1] > 1)
+    if values and not pair.shape and (own := classes_by_score(pair.model, pair.output.name)):
+        other_labels |= len(own) == 2 and own != [0, 1] and set(values) <= set(own)  # such as only 1, of 1 and 2
     if not pair.is_text:
         why = "marks a label to ignore, which only `cross_entropy` can do"
         refuse_first(pair.columns[0], pair.values, lambda block: block == IGNORED, why, "bad_target")
@@ -169,7 +171,7 @@ def _probabilities(pair: Pairing) -> ColumnFeed:
 
 
 def _with_labels(term: Term, pair: Pairing, count: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Term:
-    column, own = pair.columns[0], classes_of(pair.model, pair.output.name)
+    column, own = pair.columns[0], classes_by_score(pair.model, pair.output.name)
     classes = match_classes(column, pair.values, count, term.spec.classes, own)
     feed: RowFeed = ColumnFeed((column,), dtype, shape)
     if classes.in_column is not None:

@@ -12,8 +12,8 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
 from onnxfit.graph.token_inputs import TokenInputs
-from onnxfit.planning.prepared import recorded_preprocess
-from onnxfit.planning.sources import columns_apart
+from onnxfit.planning.preprocessing import recorded_preprocess
+from onnxfit.planning.sources import columns_apart, ignored_columns
 from onnxfit.spec import JobSpec, Text
 
 Choice = tuple[str, Text]  # with the columns named as the dataset spells them
@@ -76,7 +76,7 @@ def _free_columns(spec: JobSpec, dataset: Dataset, inputs: TokenInputs) -> Datas
     """Those that have no other use."""
     # A language model's target is the column of ids, which is yet to be made.
     taken = columns_apart(spec, Dataset({inputs.ids.name: np.empty(0)} | dataset.columns))
-    taken |= {find_column(dataset, name, "ignore") for name in spec.ignore}
+    taken |= ignored_columns(spec, dataset)
     named = [*spec.preprocess, *(name for source in spec.inputs.values() for name in columns_of(source))]
     taken |= {column_like(dataset, name) or "" for name in named}
     return Dataset({name: values for name, values in dataset.columns.items() if name not in taken})
@@ -101,7 +101,7 @@ def _checked(spec: JobSpec, dataset: Dataset, column: str, entry: Text) -> Choic
                 f"`preprocess` tokenises the column {name!r}, which does not hold one text for each row.",
                 "type_mismatch",
             )
-        if name in (column_like(dataset, each) for each in spec.ignore):
+        if name in ignored_columns(spec, dataset):
             raise InvalidSpec(f"The column {name!r} is to be tokenised, but is also in `ignore`.")
     return names[0], entry.model_copy(update={"pair": names[1] if names[1:] else None})
 

@@ -14,7 +14,7 @@ from onnxfit.graph.files import OnnxFile, new_folder
 from onnxfit.graph.token_inputs import TokenInputs, token_inputs
 from onnxfit.graph.token_limits import longest_sequence, table_rows
 from onnxfit.messages import TOKENIZER
-from onnxfit.planning.prepared import Prepared
+from onnxfit.planning.preprocessing import Prepared
 from onnxfit.planning.text_choice import default_text, given_source, given_text
 from onnxfit.records import Notice
 from onnxfit.spec import JobSpec, Text

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfit.data.casts import check_cast, refuse_first
-from onnxfit.data.columns import Array, Dataset
+from onnxfit.data.columns import Dataset
 from onnxfit.data.feeds import ColumnFeed
+from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.labels import IGNORED

@@ -13,11 +13,12 @@ from torch import Tensor
 
 import onnxfit.runtime.ops  # noqa: F401  (fills the registry)
 from onnxfit.errors import first_line
+from onnxfit.graph.bounds import LimitPassed
 from onnxfit.graph.ir import Graph, Node
 from onnxfit.graph.onnxruntime import NodeRunner
 from onnxfit.graph.stored import is_half
 from onnxfit.runtime.fusion import find_fusions
-from onnxfit.runtime.fusion.matching import DoesNotFit, Fused
+from onnxfit.runtime.fusion.rules import DoesNotFit, Fused
 from onnxfit.runtime.registry import Kernel, find
 from onnxfit.runtime.values import CPU, Known, Unsupported, Value, to_numpy, untraced, value_of
 
@@ -125,7 +126,7 @@ def _run_node(call: "_Call", frame: Frame) -> None:
     node, values = call.node, frame.values
     try:
         results = call(frame, [values[name] if name else None for name in node.inputs])
-    except (NodeFailed, MemoryError, torch.OutOfMemoryError):
+    except (NodeFailed, LimitPassed, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise NodeFailed(node, error) from error

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from onnxfit.runtime import processor
 from onnxfit.runtime.values import untraced
+from onnxfit.runtime.whole_kernels import whole_kernel
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # left @ right + bias
 
@@ -41,11 +42,7 @@ def _outline(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 
 # An operator of our own, since torch's compiler takes oneDNN's only with a weight that never changes.
-_OPERATORS = torch.library.Library("onnxfit", "FRAGMENT")
-_OPERATORS.define("onednn_product(Tensor left, Tensor right, Tensor? bias) -> Tensor")
-_OPERATORS.impl("onednn_product", _onednn_product, "CPU")
-torch.library.register_fake("onnxfit::onednn_product", _outline, lib=_OPERATORS)
-onednn_product: Product = torch.ops.onnxfit.onednn_product.default
+onednn_product: Product = whole_kernel("onednn_product", _onednn_product, _outline)
 
 
 class Libraries:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from onnxfit.graph.ir import Program
 from onnxfit.runtime.interpreter import Frame, Interpreter, Options, Watch
-from onnxfit.runtime.registry import is_random
+from onnxfit.runtime.registry import may_draw
 from onnxfit.runtime.values import Known, Value, to_device, value_of, widened
 
 
@@ -29,7 +29,7 @@ class OnnxModule(nn.Module):
         self.input_names, self.output_names = program.graph.inputs, program.graph.outputs
         self.interpreter = Interpreter(program.graph, options)
         self.used_values = self.interpreter.used
-        self.draws_random_numbers = any(map(is_random, program.graph.walk()))
+        self.draws_random_numbers = any(map(may_draw, program.graph.walk()))
         self.constants: dict[str, Value] = {}
         self.weights: dict[str, Tensor] = {}  # parameters and buffers, by ONNX name
         for name, stored in program.stored.items():

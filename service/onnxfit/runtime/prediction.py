@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.binding import bind
-from onnxfit.data.columns import Array, Dataset
+from onnxfit.data.columns import Dataset
 from onnxfit.data.feeds import Binding, ConstantFeed
 from onnxfit.data.json_outputs import AnswerTooLarge, least_bytes
+from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidInput, InvalidSpec, listed
 from onnxfit.graph.judge import Judge, JudgeFailed
 from onnxfit.records import TensorInfo

@@ -24,34 +24,31 @@ import torch
 
 from onnxfit.errors import listed
 from onnxfit.graph.ir import Node
-from onnxfit.runtime.values import Unsupported, Value, to_device, to_python
+from onnxfit.runtime.values import Unsupported, Value, to_device, to_number, to_python
 
 Reader = Callable[[Value, torch.device], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Source = Literal["onnxfit", "onnx2torch", "plugin"]
 
 
-def _flat(value: Value, _: torch.device) -> Any:
+def _read_list(value: Value, _: torch.device) -> Any:
     found = to_python(value)
     return found if found is None or isinstance(found, list) else [found]
 
 
-def _single(value: Value, _: torch.device) -> Any:
-    found = to_python(value)
-    while isinstance(found, list):
-        found = found[0] if found else None
-    return found
+def read_number(value: Value, _: torch.device) -> Any:
+    return to_number(value)
 
 
-def _unchanged(value: Value, _: torch.device) -> Value:
+def read_raw(value: Value, _: torch.device) -> Value:
     return value
 
 
-Ints = Annotated[list[int], _flat]
-Floats = Annotated[list[float], _flat]
-Number = Annotated[Any, _single]  # the one element of a tensor; None if it has none
-Raw = Annotated[Any, _unchanged]
-_READERS = (_flat, _single, _unchanged)
+Ints = Annotated[list[int], _read_list]
+Floats = Annotated[list[float], _read_list]
+Number = Annotated[Any, read_number]  # the one element of a tensor; None if it has none
+Raw = Annotated[Any, read_raw]
+_READERS = (_read_list, read_number, read_raw)
 _CONTEXT = frozenset({"n_outputs", "used", "training", "device"})
 
 
@@ -114,6 +111,12 @@ def find(node: Node) -> Operator:
 
 def is_random(node: Node) -> bool:
     return any(each.random for each in _OPERATORS.get((node.domain, node.op_type), {}).values())
+
+
+def may_draw(node: Node) -> bool:
+    """Nothing says whether a plugin's module does."""
+    versions = _OPERATORS.get((node.domain, node.op_type), {})
+    return any(each.random or each.source == "plugin" for each in versions.values())
 
 
 def draws_in_inference(node: Node) -> bool:

@@ -117,6 +117,20 @@ def to_python(value: Value) -> Any:
     return None if value is None else value.tolist()
 
 
+def to_number(value: Value) -> Any:
+    """Its first element, or None if it has none. It waits as `to_python` does."""
+    found = to_python(value)
+    while isinstance(found, list):
+        found = found[0] if found else None
+    return found
+
+
+def known(numbers: Any, dtype: torch.dtype | None = None) -> Known:
+    """From a Python number, or nested lists of them."""
+    with untraced():
+        return Known(torch.tensor(numbers, dtype=dtype, device=CPU))
+
+
 def torch_dtype(kind: int) -> torch.dtype:
     """torch's type for a member of `TensorProto.DataType`."""
     if kind not in DTYPES:

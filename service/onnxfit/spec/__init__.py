@@ -1,9 +1,10 @@
 """The job spec: one definition for the API, the command line and the trainer."""
 
 from onnxfit.spec.base import Classes, Columns
+from onnxfit.spec.evaluation import Constant, EvaluationSpec, Preprocess
 from onnxfit.spec.fine_tuning import Head, Lora, Pooling
 from onnxfit.spec.images import Image
-from onnxfit.spec.job import Constant, JobSpec, Preprocess
+from onnxfit.spec.job import JobSpec
 from onnxfit.spec.losses import Loss, LossKind, OutputKind
 from onnxfit.spec.optimizers import Adagrad, Adam, AdamW, Group, Optimizer, Penalty, RmsProp, Sgd
 from onnxfit.spec.quality import EarlyStopping, Requirement, Validation
@@ -18,6 +19,7 @@ __all__ = [
     "Columns",
     "Constant",
     "EarlyStopping",
+    "EvaluationSpec",
     "Group",
     "Head",
     "Image",

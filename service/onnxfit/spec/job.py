@@ -1,33 +1,18 @@
-"""The spec as a whole."""
+"""The spec of a job as a whole."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
-from onnxfit.spec.base import Classes, Columns, Count, Positive, Section, with_kind
+from onnxfit.spec.base import Count, Positive, with_kind
+from onnxfit.spec.evaluation import EvaluationSpec
 from onnxfit.spec.fine_tuning import Head, Lora
-from onnxfit.spec.images import Image
-from onnxfit.spec.losses import Loss
 from onnxfit.spec.optimizers import Adam, Group, Optimizer, Penalty
-from onnxfit.spec.quality import EarlyStopping, Metric, Requirement, Validation
+from onnxfit.spec.quality import EarlyStopping, Requirement, Validation
 from onnxfit.spec.schedules import Schedule
-from onnxfit.spec.text import Text
-
-Preprocess = Annotated[Text | Image, Field(discriminator="kind")]
 
 
-class Constant(Section):
-    """An input that is the same for every batch."""
-
-    value: JsonValue
-    """A number, a truth value or a text, which fills the input's shape; or nested lists of them."""
-
-
-# Fields of the interface that take only their default so far. Any other value is refused, never ignored.
-_NOT_BUILT: dict[str, Any] = {"replicas": 1}
-
-
-class JobSpec(Section):
+class JobSpec(EvaluationSpec):
     """What to train, on what, and how. Only `model_id` and `dataset_id` are required."""
 
     model_config = ConfigDict(
@@ -44,32 +29,16 @@ class JobSpec(Section):
         }
     )
 
-    model_id: str
-    dataset_id: str
     name: Annotated[str, Field(max_length=200)] | None = None
     """For people to recognise the job by."""
-    inputs: dict[str, Columns | Constant] = {}
-    """For an input's name or a pattern: a column, a list of columns or a constant. Default: columns named like the
-    inputs; a single input takes all other columns."""
-    ignore: list[str] = []
-    """Columns that are no input, such as an id."""
-    preprocess: dict[str, Preprocess] = {}
-    """By column: how its text or images become the model's inputs. Default: as the model was last trained."""
-    missing: Literal["error", "drop"] = "error"
-    """Whether rows that lack a value in a column in use are refused or left out."""
-    classes: Classes | None = None
-    """The labels, in the order of the model's output. Default: the model's own list."""
-    target: Columns | None = None
-    """The column or columns to predict. Default: the one called target, label, y or class."""
-    sample_weight: str | None = None
-    """A column. Each loss is then `sum(weight * row's loss) / sum(weight)`."""
-    losses: Annotated[list[Loss], Field(min_length=1)] = [Loss()]
-    """Their weighted sum is minimised."""
     optimizer: Optimizer = Adam()
+    """How weights are updated. Default: Adam, with a rate of `auto`."""
     schedule: Schedule | None = None
-    """Default: `cosine` with a short warm-up if the rate is `auto`, else `constant`."""
+    """How the rate changes. Default: `cosine` with a short warm-up if the rate is `auto`, else `constant`."""
     penalty: Penalty = Penalty()
+    """Keeps the trained weights small. Default: none."""
     groups: list[Group] = []
+    """Weights with an optimizer, a schedule or a penalty of their own."""
     clip_norm: Positive | None = None
     """Scale the gradients down to this norm, taken over all of them together."""
     clip_value: Positive | None = None
@@ -86,19 +55,23 @@ class JobSpec(Section):
     init: Literal["keep", "glorot", "normal"] = "keep"
     """To train from scratch: `glorot` (with zero biases) or `normal` (all from N(0, 1))."""
     head: Head | None = None
+    """A new last layer, for the target's classes."""
     lora: Lora | None = None
+    """Train low-rank updates in place of whole matrices."""
     epochs: Count = 10
+    """Passes over the training rows."""
     max_steps: Count | None = None
     """Stop after this many updates, even within an epoch."""
-    batch_size: Count = 32
     shuffle: bool = True
+    """Whether each epoch visits the rows in a new order."""
     seed: Annotated[int, Field(ge=0, lt=2**63, strict=True)] = 0
     """Fixes every random draw."""
     validation: Validation | None = None
-    metrics: list[Metric] | None = None
-    """`accuracy`, `top_<k>_accuracy`, `f1`, `auc`, `mae`, `rmse`, `r2` or `perplexity`. Default: all that fit."""
+    """Rows to measure on. Without it, the result is measured on training rows."""
     early_stopping: EarlyStopping | None = None
+    """Stop when validation stops improving."""
     require: list[Requirement] = []
+    """What the result must achieve, or the job fails."""
     resume_from: str | None = None
     """A job to go on from, with its weights and its optimizer's state. `epochs` is the total, and this spec's rate
     holds."""
@@ -109,16 +82,9 @@ class JobSpec(Section):
     `tf32` is `fp32` on a device that lacks it."""
     compile: Literal["auto", "on", "off"] = "auto"
     """`on` waits for the compiled step, `off` never uses it, `auto` starts at once and switches when it is ready."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_what_is_not_built(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        for name, default in _NOT_BUILT.items():
-            if given.get(name, default) != default:
-                raise ValueError(f"{name} is not supported yet; leave it out")
-        return {name: value for name, value in given.items() if name not in _NOT_BUILT}
+    replicas: Annotated[int, Field(ge=1, le=512, strict=True)] = 1
+    """Processes that share each batch, with a GPU each where there are enough. They take the steps that one would,
+    but for random draws such as dropout's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -149,14 +115,12 @@ class JobSpec(Section):
             raise ValueError("lora adapts the weights that the model has, so init must be keep")
         if self.head and any(each.min_gain is not None for each in self.require):
             raise ValueError("a new head has no score before training to gain on, so require takes at_least or at_most")
-        if not any(loss.weight for loss in self.losses):
-            raise ValueError("every loss has a weight of 0, so nothing would be learned")
+        if self.replicas > 1 and ":" in self.device:
+            raise ValueError(f"each of the replicas needs a GPU of its own, so device must be cuda, not {self.device}")
         if self.train is None:
             self.train = [] if self.lora else ["*"]
         return self
 
     def references(self) -> list[str]:
-        """The ids of all that the job reads. None of it may be deleted while the job is unfinished."""
-        ids = [self.model_id, self.dataset_id, self.validation.dataset_id if self.validation else None]
-        ids += [self.resume_from, *(loss.model_id for loss in self.losses)]
+        ids = [*super().references(), self.validation.dataset_id if self.validation else None, self.resume_from]
         return list(dict.fromkeys(each for each in ids if each is not None))

@@ -19,6 +19,7 @@ class Validation(Section):
     dataset_id: str | None = None
     """Another dataset with the same columns."""
     every_epochs: Count = 1
+    """The last epoch is always measured."""
     group_by: str | None = None
     """A column. Rows that share its value stay on one side."""
     order_by: str | None = None
@@ -40,6 +41,7 @@ class EarlyStopping(Section):
     patience: Count = 5
     """How many validations in a row may fail to improve."""
     metric: Score = "loss"
+    """`loss`, or one of the job's `metrics`."""
     min_delta: NonNegative = 0.0
     """A smaller improvement does not renew the patience."""
 
@@ -48,6 +50,7 @@ class Requirement(Section):
     """What the result must achieve. A miss fails the job with `requirement_not_met`, and no model is returned."""
 
     metric: Score = "loss"
+    """`loss`, or one of the job's `metrics`."""
     min_gain: float | None = None
     """How much better than before: a fall in a loss or an error, a rise in any other metric. Default: 0, unless a
     bound is given."""

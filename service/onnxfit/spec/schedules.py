@@ -16,6 +16,8 @@ class _Schedule(Section):
 
 
 class Steady(_Schedule):
+    """The rate stays as it is."""
+
     kind: Literal["constant"] = "constant"
 
 

@@ -1,6 +1,7 @@
 """Curves, as chunks of packed points: a job may have many millions, and SQL's floats would not keep a NaN."""
 
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,29 +16,44 @@ from onnxfit.store.tables import curve_chunks as chunks
 
 _FEWEST_POINTS = 512  # a chunk grows until it has these, or a slow job would make a row of every point
 _MOST_POINTS = 2**16
-_MOST_BYTES_IN_MEMORY = 2**22  # for each curve that is read
+_MOST_BYTES_IN_MEMORY = 2**22  # for each read
+
+
+class _Spool:
+    """The chunks of all the curves of one read, so that they take one open file at most. Threads may share it."""
+
+    def __init__(self, folder: Path | None) -> None:
+        place = str(folder) if folder else None
+        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=place)  # noqa: SIM115
+        self._turn = threading.Lock()
+        weakref.finalize(self, self._file.close)  # it outlives the route, for as long as the client keeps reading
+
+    def write(self, packed: bytes) -> tuple[int, int]:
+        return self._file.tell(), self._file.write(packed)
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self._turn:
+            self._file.seek(offset)
+            return self._file.read(size)
 
 
 class Curve:
     """A copy of a curve's points after a step, still packed. Iterating gives them in order, a chunk at a time."""
 
-    def __init__(self, after_step: int, folder: Path | None) -> None:
+    def __init__(self, after_step: int, spool: _Spool) -> None:
         self._after_step = after_step
-        self._sizes: list[int] = []
-        place = str(folder) if folder else None
-        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=place)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)  # it outlives the route, for as long as the client keeps reading
+        self._spool = spool
+        self._places: list[tuple[int, int]] = []
+        self.most_points = 0  # the first chunk may begin before the step
 
-    def extend(self, packed: bytes) -> None:
-        self._sizes.append(self._file.write(packed))
+    def extend(self, packed: bytes, points: int) -> None:
+        self._places.append(self._spool.write(packed))
+        self.most_points += points
 
     def __iter__(self) -> Iterator[Points]:
-        offset = 0
-        for size in self._sizes:
-            self._file.seek(offset)
-            points = unpack(self._file.read(size))
-            yield points if offset else points[points["step"] > self._after_step]
-            offset += size
+        for number, place in enumerate(self._places):
+            points = unpack(self._spool.read(*place))
+            yield points if number else points[points["step"] > self._after_step]
 
 
 def append(tx: sa.Connection, job_id: str, curve: CurvePoints) -> None:
@@ -62,17 +78,18 @@ def read(
     after_step: int | None = None,
     folder: Path | None = None,
 ) -> dict[str, Curve]:
-    """Long curves spill into nameless files in `folder`, so that a slow client holds no memory and no transaction."""
+    """Long curves spill into a nameless file in `folder`, so a slow client holds little memory and no transaction."""
     after = -1 if after_step is None else after_step
-    query = sa.select(chunks.c.name, chunks.c.points).where(
+    query = sa.select(chunks.c.name, chunks.c.points, chunks.c.size).where(
         chunks.c.job_id == job_id, chunks.c.per == per, chunks.c.last_step > after
     )
     found: dict[str, Curve] = {}
+    spool = _Spool(folder)
     with tx.execute(query.order_by(chunks.c.name, chunks.c.seq).execution_options(yield_per=32)) as rows:
-        for stored_name, packed in rows:
+        for stored_name, packed, size in rows:
             if (name := stored_name.decode()) not in found:
-                found[name] = Curve(after, folder)
-            found[name].extend(packed)
+                found[name] = Curve(after, spool)
+            found[name].extend(packed, size)
     return found
 
 

@@ -1,20 +1,25 @@
 """Transactions, locks and the clock: all that differs between SQLite and PostgreSQL."""
 
+import copy
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from onnxfit.errors import InvalidInput
+from onnxfit.store import counters
+
+DEFAULT_PROJECT = "default"  # that of requests without a key
 
 # Enough for the API's 40 threads, its tasks and the embedded workers, so that none waits for a connection.
 _POOL = {"pool_size": 10, "max_overflow": 50}
+_SQLITE_WAIT_SECONDS = 30  # for the write lock, unless the URL has a `timeout`
 
 
 class Now(FunctionElement[float]):
@@ -35,29 +40,57 @@ def _now_in_postgresql(*_: Any, **__: Any) -> str:
 
 
 class Database:
-    def __init__(self, url: str) -> None:
-        self.engine = _engine_for(url)
+    def __init__(self, url: str, lease_seconds: float = 30) -> None:
+        self.engine = _engine_for(url, lease_seconds)
         # SQLite's own wait for the write lock sleeps and retries, which can starve a heartbeat.
-        is_sqlite = self.engine.dialect.name == "sqlite"
-        self._writer: AbstractContextManager[Any] = threading.Lock() if is_sqlite else nullcontext()
+        self._writer = threading.Lock() if self.engine.dialect.name == "sqlite" else None
         self._listeners: dict[str, list[Callable[[], object]]] = {}
         self._listeners_lock = threading.Lock()
+        self.project: str | None = None
         self.pass_on: Callable[[str], None] = lambda topic: None  # an announcement, to other processes
+        self.draw_on_reserve: Callable[[], None] = lambda: None
+
+    @property
+    def version(self) -> str:
+        dialect = self.engine.dialect
+        number = ".".join(map(str, dialect.server_version_info or ()))
+        return f"{'SQLite' if dialect.name == 'sqlite' else 'PostgreSQL'} {number}"
+
+    def of(self, project: str) -> Self:
+        """A view whose transactions find only this project's resources, and make them for it."""
+        view = copy.copy(self)
+        view.project = project
+        return view
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
-        with self.engine.begin() as tx:
+        with self.engine.connect() as tx, tx.execution_options(project=self.project).begin():
             yield tx
 
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
         """A transaction that may write. Keep it short, and never nest it: SQLite has one writer at a time."""
         topics: list[str] = []
-        with self._writer, self.engine.connect() as tx, tx.execution_options(writes=True, topics=topics).begin():
+        counts: dict[counters.Counter, float] = {}
+        options: dict[str, Any] = {"writes": True, "project": self.project, "topics": topics, "counts": counts}
+        options["draw_on_reserve"] = self.draw_on_reserve
+        with self._turn_to_write(), self.engine.connect() as tx, tx.execution_options(**options).begin():
             yield tx
+            if counts:
+                counters.flush(tx, counts)
         for topic in topics:
             self.hear(topic)
             self.pass_on(topic)
+
+    @contextmanager
+    def _turn_to_write(self) -> Iterator[None]:
+        if self._writer and not self._writer.acquire(timeout=_wait_of(self.engine.url)):
+            raise sa.exc.TimeoutError("The database is locked.")
+        try:
+            yield
+        finally:
+            if self._writer:
+                self._writer.release()
 
     def hear(self, topic: str) -> None:
         with self._listeners_lock:
@@ -78,9 +111,30 @@ class Database:
                     del self._listeners[topic]
 
 
+def viewing_project(tx: sa.Connection) -> str | None:
+    """None if the transaction is the service's own."""
+    return tx.get_execution_options().get("project")
+
+
+def owning_project(tx: sa.Connection) -> str:
+    """The project that gets what this transaction makes."""
+    return viewing_project(tx) or DEFAULT_PROJECT
+
+
+def visible(tx: sa.Connection, table: sa.FromClause) -> sa.ColumnElement[bool]:
+    """The rows that this transaction may see: its project's, or all if it is the service's own."""
+    project = viewing_project(tx)
+    return table.c.project == project if project else sa.true()
+
+
 def announce(tx: sa.Connection, topic: str) -> None:
     """Call the topic's listeners once the transaction has committed."""
     tx.get_execution_options()["topics"].append(topic)
+
+
+def draw_on_reserve(tx: sa.Connection) -> None:
+    """Let this write through on a full disk. It is for those that free space, or tell of the lack of it."""
+    tx.get_execution_options()["draw_on_reserve"]()
 
 
 def lock(tx: sa.Connection, *names: str) -> None:
@@ -91,7 +145,7 @@ def lock(tx: sa.Connection, *names: str) -> None:
             tx.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.literal(key, sa.BigInteger))))
 
 
-def _engine_for(text: str) -> sa.Engine:
+def _engine_for(text: str, lease_seconds: float) -> sa.Engine:
     try:
         url = sa.make_url(text)
     except (sa.exc.ArgumentError, ValueError):
@@ -99,13 +153,22 @@ def _engine_for(text: str) -> sa.Engine:
     if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
         return _sqlite_engine(url)
     if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
-        return _postgresql_engine(url)
+        return _postgresql_engine(url, lease_seconds)
     raise InvalidInput("ONNXFIT_DATABASE_URL must be sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE.")
 
 
-def _postgresql_engine(url: sa.URL) -> sa.Engine:
+def _postgresql_engine(url: sa.URL, lease_seconds: float) -> sa.Engine:
     # A process that freezes inside a transaction would keep its rows locked, and its job out of every worker's reach.
-    limits = {"connect_timeout": "10", "options": "-c idle_in_transaction_session_timeout=30s"}
+    idle_milliseconds = min(round(max(lease_seconds, 1) * 1000), 2**31 - 1)
+    # A machine that loses its power or its network closes no connection, so each side gives up on a silent one.
+    # Keepalives probe only an idle connection; with data on its way, the system alone would try for 15 minutes.
+    silence = min(max(round(lease_seconds), 6), 30)
+    probes = {"keepalives_idle": silence // 3, "keepalives_interval": silence // 6, "keepalives_count": 4}
+    on_server = {f"tcp_{name}": value for name, value in probes.items()}
+    on_server |= {"tcp_user_timeout": silence * 1000, "idle_in_transaction_session_timeout": idle_milliseconds}
+    limits = {name: str(value) for name, value in probes.items()}
+    limits |= {"connect_timeout": "10", "tcp_user_timeout": str(silence * 1000)}
+    limits["options"] = " ".join(f"-c {name}={value}" for name, value in on_server.items())
     url = url.set(drivername="postgresql+psycopg", query={**limits, **url.query})
     try:
         return sa.create_engine(url, pool_pre_ping=True, **_POOL)
@@ -113,9 +176,13 @@ def _postgresql_engine(url: sa.URL) -> sa.Engine:
         raise InvalidInput("PostgreSQL needs its driver: pip install 'onnxfit[postgres]'") from None
 
 
+def _wait_of(url: sa.URL) -> float:
+    return float(str(url.query.get("timeout", _SQLITE_WAIT_SECONDS)))
+
+
 def _sqlite_engine(url: sa.URL) -> sa.Engine:
-    Path(str(url.database)).parent.mkdir(parents=True, exist_ok=True)
-    engine = sa.create_engine(url, connect_args={"timeout": 30}, **_POOL)
+    Path(str(url.database)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    engine = sa.create_engine(url, connect_args={"timeout": _wait_of(url)}, **_POOL)
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:

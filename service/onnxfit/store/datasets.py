@@ -3,9 +3,9 @@
 import sqlalchemy as sa
 
 from onnxfit.records import DatasetDescription
+from onnxfit.resources import Dataset, Page
 from onnxfit.store import files, inputs
-from onnxfit.store.database import Now
-from onnxfit.store.resources import Dataset, Page
+from onnxfit.store.database import Now, owning_project
 from onnxfit.store.rows import page_of, row_of
 from onnxfit.store.storage import Content
 from onnxfit.store.tables import datasets
@@ -19,6 +19,7 @@ def add(
         sa.insert(datasets).values(
             id=id,
             created_at=Now(),
+            project=owning_project(tx),
             name=name,
             sha256=uploaded.sha256,
             size_bytes=uploaded.size_bytes,

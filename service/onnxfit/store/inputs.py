@@ -1,21 +1,21 @@
 """What jobs read: models, datasets and other jobs' checkpoints. None of it goes while an unfinished job needs it."""
 
-from pathlib import Path
-
 import sqlalchemy as sa
 
 from onnxfit.errors import Conflict, NotFound, listed
 from onnxfit.messages import TOKENIZER
+from onnxfit.resources import UNFINISHED
+from onnxfit.spec import JobSpec
 from onnxfit.store import files, tables
-from onnxfit.store.database import lock
-from onnxfit.store.resources import UNFINISHED
+from onnxfit.store.database import draw_on_reserve, lock
 from onnxfit.store.rows import row_of
+from onnxfit.store.storage import StoredFile
 from onnxfit.store.tables import job_inputs, jobs
 
 _TABLES = {"model": tables.models, "data": tables.datasets, "job": jobs}
 
 
-def hash_of(tx: sa.Connection, id: str) -> str:
+def file_of(tx: sa.Connection, id: str) -> StoredFile:
     """The stored file that an id in a spec stands for."""
     table = _TABLES.get(id.partition("_")[0])
     if table is None:
@@ -23,26 +23,32 @@ def hash_of(tx: sa.Connection, id: str) -> str:
     row = row_of(tx, table, id)
     if table is jobs and row["status"] in UNFINISHED:
         raise Conflict(f"Job {id} is still {row['status']}. Wait for it or cancel it first.", "job_unfinished")
-    sha256 = files.hash_of(tx, id, files.CHECKPOINT if table is jobs else files.FILE)
-    if sha256 is None:
-        raise Conflict(f"{id} has no checkpoint to go on from.", "no_checkpoint")
-    return sha256
+    if file := files.find(tx, id, files.CHECKPOINT if table is jobs else files.FILE):
+        return file
+    row_of(tx, table, id)  # it may have been deleted just now
+    raise Conflict(f"{id} has no checkpoint to go on from.", "no_checkpoint")
 
 
-def tokenizer_of(tx: sa.Connection, stored: files.Files, model_id: str) -> dict[str, Path]:
+def files_of(tx: sa.Connection, spec: JobSpec) -> dict[str, StoredFile]:
+    """All that a job reads, by the keys of `Assignment.files`."""
+    return {id: file_of(tx, id) for id in spec.references()} | tokenizer_of(tx, spec.model_id)
+
+
+def tokenizer_of(tx: sa.Connection, model_id: str) -> dict[str, StoredFile]:
     """What a model's tokenizer adds to a job's files: nothing, if it has none."""
-    sha256 = files.hash_of(tx, model_id, files.TOKENIZER)
-    return {TOKENIZER: stored.path(sha256)} if sha256 else {}
+    file = files.find(tx, model_id, files.TOKENIZER)
+    return {TOKENIZER: file} if file else {}
 
 
 def reserve(tx: sa.Connection, job_id: str, ids: list[str]) -> None:
     lock(tx, *ids)
     for id in ids:
-        hash_of(tx, id)
+        file_of(tx, id)
     tx.execute(sa.insert(job_inputs), [{"job_id": job_id, "input_id": id} for id in ids])
 
 
 def delete_unless_needed(tx: sa.Connection, table: sa.Table, id: str) -> None:
+    draw_on_reserve(tx)
     lock(tx, id)
     row_of(tx, table, id)
     users = sa.select(jobs.c.id).join(job_inputs).where(job_inputs.c.input_id == id, jobs.c.status.in_(UNFINISHED))

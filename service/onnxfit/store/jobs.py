@@ -1,27 +1,31 @@
 """Jobs as users see them: submit, read, cancel, delete. What workers do to them is in `queue`."""
 
+from typing import Any
+
 import sqlalchemy as sa
 
 from onnxfit.errors import Conflict
-from onnxfit.messages import CheckedSpec
-from onnxfit.store import inputs
-from onnxfit.store.database import Now, announce
-from onnxfit.store.resources import UNFINISHED, Job, Page, Status
+from onnxfit.records import Notice
+from onnxfit.resources import UNFINISHED, Job, JobPlan, Page, Result, Status
+from onnxfit.store import counters, files, inputs, job_logs, matching
+from onnxfit.store.database import Now, announce, draw_on_reserve, owning_project
 from onnxfit.store.rows import new_id, page_of, row_of
 from onnxfit.store.tables import jobs
 
 QUEUED_TOPIC = "queued"  # a job's end is announced under its id
 
 
-def submit(tx: sa.Connection, checked: CheckedSpec) -> Job:
+def submit(tx: sa.Connection, checked: JobPlan) -> Job:
     id = new_id("job")
     tx.execute(
         sa.insert(jobs).values(
             id=id,
             created_at=Now(),
+            queued_at=Now(),
+            project=owning_project(tx),
             status="queued",
             spec=checked.spec,
-            wanted_device=checked.spec.device,
+            wanted_device=matching.wanted_by(checked.spec),
             progress=checked.progress,
             rows_trained=0,
             warnings=checked.warnings,
@@ -31,30 +35,66 @@ def submit(tx: sa.Connection, checked: CheckedSpec) -> Job:
         )
     )
     inputs.reserve(tx, id, checked.spec.references())
+    job_logs.append(tx, id, 1, "info", "The job was accepted.")
+    counters.add(tx, {("jobs_submitted", ""): 1})
     announce(tx, QUEUED_TOPIC)
     return get(tx, id)
 
 
 def get(tx: sa.Connection, id: str) -> Job:
-    return _job(row_of(tx, jobs, id))
+    job = _job(row_of(tx, jobs, id))
+    _explain_waiting(tx, [job])
+    return job
 
 
 def page(tx: sa.Connection, cursor: str | None, limit: int, status: Status | None = None) -> Page[Job]:
     query = sa.select(jobs).where(jobs.c.status == status) if status else sa.select(jobs)
-    return page_of(tx, query, _job, cursor, limit)
+    found = page_of(tx, query, _job, cursor, limit)
+    _explain_waiting(tx, found.items)
+    return found
 
 
 def cancel(tx: sa.Connection, id: str) -> Job:
     """A job that a worker holds only gets a flag: the worker ends it, after a checkpoint."""
-    unfinished = sa.update(jobs).where(jobs.c.id == id, jobs.c.status.in_(UNFINISHED))
-    tx.execute(unfinished.values(cancel_requested=True))
-    unattended = sa.or_(jobs.c.status == "queued", jobs.c.lease_expires_at < Now())
-    if tx.execute(unfinished.where(unattended).values(status="cancelled", finished_at=Now())).rowcount:
-        announce(tx, id)
+    row_of(tx, jobs, id)
+    draw_on_reserve(tx)
+    unattended = sa.or_(jobs.c.status == "queued", jobs.c.lease_expires_at < Now()).label("unattended")
+    unfinished = sa.select(jobs, unattended).where(jobs.c.id == id, jobs.c.status.in_(UNFINISHED))
+    if row := tx.execute(unfinished.with_for_update()).first():
+        if not row.cancel_requested:
+            tx.execute(sa.update(jobs).where(jobs.c.seq == row.seq).values(cancel_requested=True))
+            job_logs.append(tx, id, max(row.attempt, 1), "info", "A cancel was requested.")
+        if row.unattended:
+            end(tx, row, "cancelled")
     job = get(tx, id)
     if job.status in ("succeeded", "failed"):
         raise Conflict(f"Job {id} has already {job.status}, so there is nothing to cancel.", "job_ended")
     return job
+
+
+_END = sa.update(jobs).where(jobs.c.seq == sa.bindparam("ended_seq")).values(finished_at=Now())
+_END = _END.returning(jobs.c.finished_at)
+
+
+def end(
+    tx: sa.Connection, row: sa.Row[Any], status: Status, result: Result | None = None, error: Notice | None = None
+) -> None:
+    """The one way in which a job ends. The caller has locked its row."""
+    progress = row.progress | {"eta_seconds": None}
+    changes = {"status": status, "progress": progress, "result": result, "error": error, "earlier_checkpoint": None}
+    finished_at = tx.execute(_END, {"ended_seq": row.seq, **changes}).scalar_one()
+    if row.earlier_checkpoint:
+        files.release(tx, row.id, files.EARLIER_CHECKPOINT)
+    counters.add(tx, {("jobs_ended", status): 1})
+    if row.started_at is not None:
+        counters.observe(tx, "job_run_seconds", finished_at - row.started_at)
+    attempt = max(row.attempt, 1)
+    if error:
+        counters.add(tx, {("job_failures", error.code): 1})
+        job_logs.append(tx, row.id, attempt, "error", f"The job failed ({error.code}): {error.detail}")
+    else:
+        job_logs.append(tx, row.id, attempt, "info", "The job succeeded." if result else "The job was cancelled.")
+    announce(tx, row.id)
 
 
 def delete(tx: sa.Connection, id: str) -> None:
@@ -66,4 +106,13 @@ def delete(tx: sa.Connection, id: str) -> None:
 
 def _job(row: sa.RowMapping) -> Job:
     rank = {"rank": 0, "host": row["host"], "device": row["device"], "rows": row["rows_trained"]}
-    return Job.model_validate({**row, "ranks": [rank] if row["device"] else [], "attempt": max(row["attempt"], 1)})
+    is_alone = row["device"] and row["spec"].get("replicas", 1) == 1
+    ranks = [rank] if is_alone else row["ranks"] or []
+    return Job.model_validate({**row, "ranks": ranks, "attempt": max(row["attempt"], 1)})
+
+
+def _explain_waiting(tx: sa.Connection, found: list[Job]) -> None:
+    if queued := [job for job in found if job.status == "queued"]:
+        offers = matching.on_offer(tx)
+        for job in queued:
+            job.waiting = matching.why_waiting(job.spec, offers)

@@ -31,14 +31,38 @@ def migrate(database: Database) -> None:
             connection.invalidate()  # its foreign keys are off, so it must not return to the pool
 
 
+def known_revisions() -> list[str]:
+    """Newest first."""
+    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
+
+
+def revision_of(tx: sa.Connection) -> str | None:
+    """None if onnxfit has never opened the database. One from a newer release is refused."""
+    revisions = MigrationContext.configure(tx).get_current_heads()
+    for revision in revisions:
+        refuse_newer("The database", revision)
+    return revisions[0] if revisions else None
+
+
+def refuse_newer(subject: str, revision: str) -> None:
+    if revision not in (known := known_revisions()):
+        raise Conflict(
+            f"{subject} has schema {revision[:40]!r}, from a newer onnxfit; this one knows up to {known[0]!r}. "
+            "Upgrade onnxfit to use it.",
+            "newer_format",
+        )
+
+
 def _upgrade(tx: sa.Connection) -> None:
-    config = Config(attributes={"connection": tx})
+    if revision_of(tx) != known_revisions()[0]:
+        command.upgrade(_config(connection=tx), "head")
+
+
+def _config(**attributes: Any) -> Config:
+    config = Config(attributes=attributes)
     folder = _IN_WHEEL if _IN_WHEEL.is_dir() else _IN_CHECKOUT
     config.set_main_option("script_location", str(folder).replace("%", "%%"))
-    current = MigrationContext.configure(tx).get_current_revision()
-    if current and current not in {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}:
-        raise Conflict(f"The database has schema {current}, from a newer onnxfit. Upgrade onnxfit to use it.")
-    command.upgrade(config, "head")
+    return config
 
 
 def _prepare_sqlite(connection: Any) -> None:

@@ -3,9 +3,9 @@
 import sqlalchemy as sa
 
 from onnxfit.messages import ModelFile
+from onnxfit.resources import Model, Page
 from onnxfit.store import files, inputs
-from onnxfit.store.database import Now
-from onnxfit.store.resources import Model, Page
+from onnxfit.store.database import Now, owning_project
 from onnxfit.store.rows import page_of, row_of
 from onnxfit.store.storage import Content
 from onnxfit.store.tables import models
@@ -17,19 +17,22 @@ def add(
     name: str,
     file: ModelFile,
     content: Content,
-    parent_id: str | None = None,
     tokenizer_sha256: str | None = None,
+    parent_id: str | None = None,
+    job_id: str | None = None,
 ) -> Model:
     tx.execute(
         sa.insert(models).values(
             id=id,
             created_at=Now(),
+            project=owning_project(tx),
             name=name,
             sha256=content.sha256,
             size_bytes=content.size_bytes,
             description=file.description.model_dump() | {"tokenizer_sha256": tokenizer_sha256},
             zipped=file.zipped,
             parent_id=parent_id,
+            job_id=job_id,
         )
     )
     files.attach(tx, id, files.FILE, content)
@@ -42,8 +45,9 @@ def get(tx: sa.Connection, id: str) -> Model:
     return _model(row_of(tx, models, id))
 
 
-def page(tx: sa.Connection, cursor: str | None, limit: int) -> Page[Model]:
-    return page_of(tx, sa.select(models), _model, cursor, limit)
+def page(tx: sa.Connection, cursor: str | None, limit: int, parent_id: str | None = None) -> Page[Model]:
+    query = sa.select(models).where(models.c.parent_id == parent_id) if parent_id else sa.select(models)
+    return page_of(tx, query, _model, cursor, limit)
 
 
 def delete(tx: sa.Connection, id: str) -> None:

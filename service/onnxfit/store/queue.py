@@ -1,109 +1,192 @@
-"""The job queue. A worker holds a job by a lease, and each of its writes first proves that the lease still stands."""
+"""The job queue. A worker holds a job by a lease, and each of its writes first proves that the lease still stands.
 
-from collections.abc import Collection
+A lease that has run out may be ended by anyone, and stands until then. It is the attempt's number that keeps a former
+holder out, so an outage of the database costs no job its attempt.
+"""
+
+from collections.abc import Collection, Container
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
 
-from onnxfit.messages import Report
+from onnxfit.messages import CurvePoints, Report
 from onnxfit.records import Notice, Progress
-from onnxfit.store import curves, files
-from onnxfit.store.database import Now, announce
-from onnxfit.store.jobs import QUEUED_TOPIC
-from onnxfit.store.resources import Result, Status
+from onnxfit.resources import Level, Result
+from onnxfit.store import counters, curves, fairness, files, job_logs, matching
+from onnxfit.store.database import Now, announce, draw_on_reserve
+from onnxfit.store.jobs import QUEUED_TOPIC, end
 from onnxfit.store.storage import Content
-from onnxfit.store.tables import jobs
+from onnxfit.store.tables import curve_chunks, jobs, workers
 
 
 @dataclass(frozen=True)
 class Lease:
     job_id: str
     attempt: int
+    project: str
+    worker_id: str
 
 
 class LeaseLost(Exception):
-    """The lease has run out, and the job may be another worker's by now."""
+    """The lease was ended, and the job may be another worker's by now."""
 
 
-def claim(tx: sa.Connection, worker_id: str, host: str, devices: Collection[str], seconds: float) -> Lease | None:
-    """Take the oldest waiting job whose spec asks for one of `devices`, and set it back to its last checkpoint."""
-    oldest = (
-        sa.select(jobs.c.seq)
-        .where(jobs.c.status == "queued", jobs.c.wanted_device.in_(devices))
-        .order_by(jobs.c.seq)
-        .limit(1)
-        .with_for_update(skip_locked=True)
-        .correlate(None)
-    )
-    row = tx.execute(
-        sa.update(jobs)
-        .where(jobs.c.seq == oldest.scalar_subquery(), jobs.c.status == "queued")
-        .values(
-            status="running",
-            attempt=jobs.c.attempt + 1,
-            worker_id=worker_id,
-            host=host,
-            device=None,
-            lease_expires_at=Now() + seconds,
-            started_at=sa.func.coalesce(jobs.c.started_at, Now()),
-        )
-        .returning(jobs)
-    ).first()
-    if row is None:
+# Made once, since building a statement takes longer than PostgreSQL takes to run it.
+_STANDS = sa.and_(jobs.c.id == sa.bindparam("held_id"), jobs.c.attempt == sa.bindparam("held_attempt"))
+_STANDS &= jobs.c.status == "running"
+_HOLD = sa.select(jobs).where(_STANDS).with_for_update()
+_IS_CANCELLED = sa.select(jobs.c.cancel_requested).where(_STANDS)
+_RENEW = sa.update(jobs).where(_STANDS).values(lease_expires_at=Now() + sa.bindparam("seconds"))
+_SETTLE = sa.update(jobs).where(_STANDS).values(threads=sa.func.coalesce(jobs.c.threads, sa.bindparam("offered")))
+_SETTLE = _SETTLE.returning(jobs.c.threads)
+_UPDATE = sa.update(jobs).where(jobs.c.seq == sa.bindparam("held_seq"))
+_RUNNING = sa.select(jobs).where(jobs.c.status == "running").with_for_update(skip_locked=True)
+_ABANDONED = _RUNNING.where(jobs.c.lease_expires_at < Now())
+
+
+def claim(tx: sa.Connection, worker_id: str, host: str, runnable: Container[str], seconds: float) -> Lease | None:
+    """Take the next waiting job that wants what is `runnable`, and set it back to its last checkpoint."""
+    taker = {"worker_id": worker_id, "host": host, "seconds": seconds}
+    for line in fairness.lines(tx, runnable):
+        if row := tx.execute(_take_first(tx.dialect.name), line | taker).first():
+            lease = Lease(row.id, row.attempt, row.project, worker_id)
+            step = _rewind(tx, _hold(tx, lease)) if row.attempt > 1 else 0
+            _log(tx, row, "info", f"Attempt {row.attempt} starts on {host}, from step {step:,}.")
+            counters.observe(tx, "job_wait_seconds", row.claimed_at - row.queued_at)
+            return lease
+    return None
+
+
+@cache
+def _take_first(dialect: str) -> sa.Update:
+    taken = sa.update(jobs).where(jobs.c.seq == fairness.first_free(dialect))
+    return taken.values(
+        status="running",
+        attempt=jobs.c.attempt + 1,
+        device=None,
+        ranks=None,
+        lease_expires_at=Now() + sa.bindparam("seconds"),
+        claimed_at=Now(),
+        started_at=sa.func.coalesce(jobs.c.started_at, Now()),
+    ).returning(*jobs.c["id", "attempt", "project", "claimed_at", "queued_at"])
+
+
+def lease_of(tx: sa.Connection, worker_id: str, seconds: float) -> Lease | None:
+    """Renew the lease that a worker holds without knowing of it, if there is one."""
+    held = sa.update(jobs).where(jobs.c.status == "running", jobs.c.worker_id == worker_id)
+    rows = tx.execute(held.values(lease_expires_at=Now() + seconds).returning(jobs)).all()
+    if not rows:
         return None
-    if row.attempt > 1:
-        _rewind(tx, row)
-    return Lease(row.id, row.attempt)
+    _rewind(tx, rows[0])  # it may be that of an attempt that was dropped
+    return Lease(rows[0].id, rows[0].attempt, rows[0].project, worker_id)
+
+
+def settle_threads(tx: sa.Connection, lease: Lease, offered: int) -> int:
+    """Every attempt gets as many as the first, since the number changes how sums are rounded."""
+    return int(tx.execute(_SETTLE, _naming(lease) | {"offered": offered}).scalar_one())
 
 
 def renew(tx: sa.Connection, lease: Lease, seconds: float) -> None:
-    if not tx.execute(sa.update(jobs).where(_stands(lease)).values(lease_expires_at=Now() + seconds)).rowcount:
+    if not tx.execute(_RENEW, _naming(lease) | {"seconds": seconds}).rowcount:
         raise LeaseLost
 
 
 def cancel_requested(tx: sa.Connection, lease: Lease) -> bool:
-    requested = tx.scalar(sa.select(jobs.c.cancel_requested).where(_stands(lease)))
+    requested = tx.scalar(_IS_CANCELLED, _naming(lease))
     if requested is None:
         raise LeaseLost
     return requested
 
 
-def record(tx: sa.Connection, lease: Lease, report: Report, checkpoint: Content | None = None) -> None:
-    """Keep a report. `checkpoint` is the content of its checkpoint file, which the caller is adding."""
+def record(
+    tx: sa.Connection, lease: Lease, report: Report, checkpoint: Content | None = None, *, repeated: bool = False
+) -> None:
+    """Keep a report. `checkpoint` is the content of its checkpoint file, which the caller is adding.
+
+    If it is `repeated`, it may have been kept already, by a commit whose answer was lost.
+    """
     row = _hold(tx, lease)
     progress = report.progress or Progress.model_validate(row.progress)
     rows_trained = row.rows_trained if report.rows_trained is None else report.rows_trained
     changes: dict[str, Any] = {"progress": progress, "rows_trained": rows_trained}
     if report.spec:
-        changes |= {"spec": report.spec, "wanted_device": report.spec.device}
-    if report.device:
+        changes |= {"spec": report.spec, "wanted_device": matching.wanted_by(report.spec)}
+    if report.ranks:
+        changes["ranks"] = report.ranks
+    if report.device and report.device != row.device:
         changes["device"] = report.device
+        _log(tx, row, "info", f"It trains on {report.device}.")
     if report.warnings:
-        warnings = [*row.warnings, *(warning.model_dump() for warning in report.warnings)]
-        changes["warnings"] = list({(each["code"], each["detail"]): each for each in warnings}.values())
-    if checkpoint:
+        changes["warnings"] = _with_warnings(tx, row, report.warnings)
+    if checkpoint and not _is_last_checkpoint(tx, row, checkpoint):
+        if row.checkpoint_progress:
+            files.rename(tx, row.id, files.CHECKPOINT, files.EARLIER_CHECKPOINT)
+            changes["earlier_checkpoint"] = {"progress": row.checkpoint_progress, "rows": row.checkpoint_rows_trained}
         files.attach(tx, row.id, files.CHECKPOINT, checkpoint)
         changes |= {"checkpoint_progress": progress, "checkpoint_rows_trained": rows_trained}
+        _log(tx, row, "info", f"A checkpoint was saved at step {progress.step:,}.")
         # A long job may be interrupted any number of times, as long as it gets somewhere in between.
         if progress.step > (row.checkpoint_progress["step"] if row.checkpoint_progress else 0):
             changes["crashes"] = 0
     for points in report.curves:
-        curves.append(tx, row.id, points)
+        if not (repeated and _has_points(tx, row, points)):
+            curves.append(tx, row.id, points)
+    done = {"steps_trained": progress.step - row.progress["step"], "rows_trained": rows_trained - row.rows_trained}
+    counters.add(tx, {(name, ""): amount for name, amount in done.items() if amount > 0})
     _update(tx, row, **changes)
 
 
+def warn(tx: sa.Connection, lease: Lease, notice: Notice) -> None:
+    draw_on_reserve(tx)
+    row = _hold(tx, lease)
+    _update(tx, row, warnings=_with_warnings(tx, row, [notice]))
+
+
+def log_output(tx: sa.Connection, lease: Lease, printed: list[str]) -> None:
+    row = _hold(tx, lease)
+    for text in printed:
+        _log(tx, row, "warning", f"The job's process printed: {text}")
+
+
+def discard_checkpoint(tx: sa.Connection, lease: Lease, damaged: Content) -> None:
+    """Set the job back to the checkpoint before this one, or to its start."""
+    row = _hold(tx, lease)
+    if not _is_last_checkpoint(tx, row, damaged):
+        return
+    files.rename(tx, row.id, files.EARLIER_CHECKPOINT, files.CHECKPOINT)
+    earlier = row.earlier_checkpoint or {"progress": None, "rows": None}
+    _update(
+        tx,
+        row,
+        checkpoint_progress=earlier["progress"],
+        checkpoint_rows_trained=earlier["rows"],
+        earlier_checkpoint=None,
+    )
+    step = _rewind(tx, _hold(tx, lease))
+    detail = (
+        f"The checkpoint of step {row.checkpoint_progress['step']:,} was damaged or missing, so the job went back to "
+        f"step {step:,}. The storage may be failing."
+    )
+    warn(tx, lease, Notice(code="checkpoint_damaged", detail=detail))
+
+
 def succeed(tx: sa.Connection, lease: Lease, result: Result) -> None:
-    _end(tx, _hold(tx, lease), "succeeded", result=result)
+    end(tx, _hold(tx, lease), "succeeded", result=result)
 
 
 def fail(tx: sa.Connection, lease: Lease, error: Notice) -> None:
-    _end(tx, _hold(tx, lease), "failed", error=error)
+    end(tx, _hold(tx, lease), "failed", error=error)
 
 
-def hand_back(tx: sa.Connection, lease: Lease) -> None:
-    """The job stopped on request: it ends if that was a cancel, and else waits for another worker."""
-    _requeue(tx, _hold(tx, lease))
+def hand_back(tx: sa.Connection, lease: Lease, why: str = "The job was handed back.") -> None:
+    """The job stopped through no fault of its own: it ends if that was a cancel, and else waits for another worker."""
+    draw_on_reserve(tx)
+    row = _hold(tx, lease)
+    if not row.cancel_requested:
+        _log(tx, row, "info", why)
+    _requeue(tx, row)
 
 
 def retry_or_fail(tx: sa.Connection, lease: Lease, cause: Notice, retries: int) -> None:
@@ -112,30 +195,60 @@ def retry_or_fail(tx: sa.Connection, lease: Lease, cause: Notice, retries: int) 
 
 def recover_abandoned(tx: sa.Connection, retries: int) -> None:
     """Treat each job whose lease has run out as crashed."""
-    abandoned = sa.select(jobs).where(jobs.c.status == "running", jobs.c.lease_expires_at < Now())
-    for row in tx.execute(abandoned.with_for_update(skip_locked=True)).all():
-        cause = Notice(code="worker_lost", detail=f"The job's worker on {row.host} stopped answering.")
+    _recover(tx, _ABANDONED, "went silent and lost its lease", retries)
+
+
+def recover_from_dead(tx: sa.Connection, processes: Collection[str], retries: int) -> None:
+    """Without waiting for their leases, so that after a restart a job does not lose its turn."""
+    dead = sa.delete(workers).where(workers.c.process.in_(processes)).returning(workers.c.id)
+    if ids := tx.scalars(dead).all():
+        _recover(tx, _RUNNING.where(jobs.c.worker_id.in_(ids)), "died", retries)
+
+
+def _recover(tx: sa.Connection, abandoned: sa.Select[Any], what_happened: str, retries: int) -> None:
+    for row in tx.execute(abandoned).all():
+        cause = Notice(code="worker_lost", detail=f"The job's worker on {row.host} {what_happened}.")
         _count_crash(tx, row, cause, retries)
 
 
-def _stands(lease: Lease) -> sa.ColumnElement[bool]:
-    return sa.and_(
-        jobs.c.id == lease.job_id,
-        jobs.c.attempt == lease.attempt,
-        jobs.c.status == "running",
-        jobs.c.lease_expires_at >= Now(),
-    )
+def _naming(lease: Lease) -> dict[str, Any]:
+    return {"held_id": lease.job_id, "held_attempt": lease.attempt}
 
 
 def _hold(tx: sa.Connection, lease: Lease) -> sa.Row[Any]:
     """The fence: the job's row, which no one else can change until the transaction ends."""
-    row = tx.execute(sa.select(jobs).where(_stands(lease)).with_for_update()).first()
+    row = tx.execute(_HOLD, _naming(lease)).first()
     if row is None:
         raise LeaseLost
     return row
 
 
-def _rewind(tx: sa.Connection, row: sa.Row[Any]) -> None:
+def _is_last_checkpoint(tx: sa.Connection, row: sa.Row[Any], content: Content) -> bool:
+    last = files.find(tx, row.id, files.CHECKPOINT)
+    return last is not None and last.sha256 == content.sha256
+
+
+def _has_points(tx: sa.Connection, row: sa.Row[Any], points: CurvePoints) -> bool:
+    curve = sa.select(sa.func.max(curve_chunks.c.last_step))
+    last = tx.scalar(curve.filter_by(job_id=row.id, per=points.per, name=points.name.encode(errors="replace")))
+    return last is not None and len(points.step) > 0 and last >= points.step[0]
+
+
+def _log(tx: sa.Connection, row: sa.Row[Any], level: Level, message: str) -> None:
+    job_logs.append(tx, row.id, row.attempt, level, message)
+
+
+def _with_warnings(tx: sa.Connection, row: sa.Row[Any], notices: list[Notice]) -> list[dict[str, str]]:
+    warnings = list(row.warnings)
+    for notice in notices:
+        if notice.model_dump() not in warnings:
+            warnings.append(notice.model_dump())
+            _log(tx, row, "warning", f"{notice.code}: {notice.detail}")
+    return warnings
+
+
+def _rewind(tx: sa.Connection, row: sa.Row[Any]) -> int:
+    """Returns the step that the job is then at."""
     if row.checkpoint_progress:
         progress = Progress.model_validate(row.checkpoint_progress)
         curves.drop_after(tx, row.id, progress.step)
@@ -143,28 +256,27 @@ def _rewind(tx: sa.Connection, row: sa.Row[Any]) -> None:
         progress = Progress(epochs=row.progress["epochs"], steps=row.progress["steps"])
         curves.drop_after(tx, row.id, -1)
     _update(tx, row, progress=progress, rows_trained=row.checkpoint_rows_trained or 0)
+    return progress.step
 
 
 def _count_crash(tx: sa.Connection, row: sa.Row[Any], cause: Notice, retries: int) -> None:
+    _log(tx, row, "error", f"Attempt {row.attempt} failed ({cause.code}): {cause.detail}")
     if row.crashes < retries or row.cancel_requested:
+        if not row.cancel_requested:
+            counters.add(tx, {("job_retries", cause.code): 1})
         _requeue(tx, row, crashes=row.crashes + 1)
     else:
         detail = f"{cause.detail} The job was given up after attempt {row.attempt}."
-        _end(tx, row, "failed", error=Notice(code=cause.code, detail=detail))
+        end(tx, row, "failed", error=Notice(code=cause.code, detail=detail))
 
 
 def _requeue(tx: sa.Connection, row: sa.Row[Any], **changes: Any) -> None:
     if row.cancel_requested:
-        _end(tx, row, "cancelled")
+        end(tx, row, "cancelled")
     else:
-        _update(tx, row, status="queued", **changes)
+        tx.execute(_UPDATE.values(status="queued", queued_at=Now(), **changes), {"held_seq": row.seq})
         announce(tx, QUEUED_TOPIC)
 
 
-def _end(tx: sa.Connection, row: sa.Row[Any], status: Status, **changes: Any) -> None:
-    _update(tx, row, status=status, finished_at=Now(), progress=row.progress | {"eta_seconds": None}, **changes)
-    announce(tx, row.id)
-
-
 def _update(tx: sa.Connection, row: sa.Row[Any], **changes: Any) -> None:
-    tx.execute(sa.update(jobs).where(jobs.c.seq == row.seq).values(changes))
+    tx.execute(_UPDATE, {"held_seq": row.seq, **changes})

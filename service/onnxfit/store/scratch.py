@@ -1,25 +1,86 @@
 """Folders for work in progress, on the storage's file system so that results can be moved into it."""
 
+import errno
 import fcntl
+import os
+import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from onnxfit.errors import StorageFull
+
+_KEPT_FREE = 16 * 2**20
+_RESERVE_BYTES, _BYTES_TO_DELETE = 2**22, 2**19
 
 
 class Scratch:
     """One process's share of `root`. It keeps that locked, so an unlocked share is what a dead process left."""
 
     def __init__(self, root: Path) -> None:
+        self.make_room: Callable[[], None] = lambda: None  # drops what is only a copy
         root.mkdir(parents=True, exist_ok=True)
         with (root / "lock").open("a") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)  # or another's sweep could take this share before it is locked
-            for share in root.glob("process-*"):
-                _remove_if_abandoned(share)
             self.share = Path(tempfile.mkdtemp(prefix="process-", dir=root))
             self._lock = (self.share / "lock").open("a")
             fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def sweep(self, forget: Callable[[list[str]], object]) -> None:
+        """Remove the shares of dead processes. Each keeps its name until `forget` has returned for it."""
+        with (self.share.parent / "lock").open("a") as turn:
+            try:
+                fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:  # by a process that sweeps too, or is about to
+                return
+            others = [share for share in self.share.parent.glob("process-*") if share != self.share]
+            dead = [share for share in others if _emptied_as_abandoned(share)]
+        if dead:
+            forget([share.name for share in dead])
+        for share in dead:
+            shutil.rmtree(share, ignore_errors=True)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.share).free
+
+    def require_room(self, size: int) -> None:
+        """Some is kept free, since deleting takes a write to the database, which may be on this disk."""
+        if self.free_bytes() < size + _KEPT_FREE:
+            self.make_room()
+        if (free := self.free_bytes()) < size + _KEPT_FREE:
+            raise StorageFull(f"{StorageFull.advice} It has {free:,} bytes free, and keeps {_KEPT_FREE:,} in reserve.")
+
+    def probe(self) -> None:
+        """Raise unless there is room. Only a write shows a quota."""
+        self.require_room(0)
+        with tempfile.TemporaryFile(dir=self.share, buffering=0) as file:
+            file.write(b"probe")
+
+    def has_room(self) -> bool:
+        try:
+            self.probe()
+        except StorageFull:
+            return False
+        except OSError as error:
+            return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        return True
+
+    def fill_reserve(self) -> None:
+        """Set room aside where no other program can take it: in the lock's file, which lasts as long as the share."""
+        if self.free_bytes() > _KEPT_FREE + _RESERVE_BYTES:
+            with suppress(OSError):
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(self._lock.fileno(), 0, _RESERVE_BYTES)
+                else:
+                    os.write(self._lock.fileno(), bytes(_RESERVE_BYTES - self._reserve_bytes()))
+
+    def draw_on_reserve(self) -> None:
+        """If the disk is full, give it back enough for a small transaction."""
+        with suppress(OSError):
+            if (lacking := _BYTES_TO_DELETE - self.free_bytes()) > 0:
+                os.ftruncate(self._lock.fileno(), max(0, self._reserve_bytes() - lacking))
 
     def is_in_use(self, name: str) -> bool:
         """Whether the process with the share of that name lives, even if in another container."""
@@ -33,7 +94,14 @@ class Scratch:
     @contextmanager
     def folder(self) -> Iterator[Path]:
         """An empty private folder, removed on leaving."""
-        folder = Path(tempfile.mkdtemp(dir=self.share))
+        with self.place() as folder:
+            folder.mkdir(mode=0o700)
+            yield folder
+
+    @contextmanager
+    def place(self) -> Iterator[Path]:
+        """For a folder that may never be needed, and so must not fail on a full disk."""
+        folder = self.share / f"tmp{secrets.token_hex(6)}"
         try:
             yield folder
         finally:
@@ -43,8 +111,15 @@ class Scratch:
         shutil.rmtree(self.share, ignore_errors=True)
         self._lock.close()
 
+    def _reserve_bytes(self) -> int:
+        return os.fstat(self._lock.fileno()).st_size
 
-def _remove_if_abandoned(share: Path) -> None:
+
+def _emptied_as_abandoned(share: Path) -> bool:
+    """That frees its space even while the database is away, or full."""
     with suppress(OSError), (share / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(share)
+        for entry in share.iterdir():
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        return True
+    return False

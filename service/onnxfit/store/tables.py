@@ -60,8 +60,13 @@ def _resource_columns() -> list[sa.Column[Any]]:
     ]
 
 
-def _upload_columns() -> list[sa.Column[Any]]:
+def _project_columns() -> list[sa.schema.SchemaItem]:
+    return [sa.Column("project", sa.Text, nullable=False), sa.Index(None, "project", "seq")]
+
+
+def _upload_columns() -> list[sa.schema.SchemaItem]:
     return [
+        *_project_columns(),
         sa.Column("name", sa.Text, nullable=False),
         sa.Column("sha256", sa.Text, nullable=False),
         sa.Column("size_bytes", sa.BigInteger, nullable=False),
@@ -76,6 +81,8 @@ models = sa.Table(
     *_upload_columns(),
     sa.Column("zipped", sa.Boolean, nullable=False),
     sa.Column("parent_id", sa.Text),  # no foreign key: it outlives the parent
+    sa.Column("job_id", sa.Text),  # and the job
+    sa.Index(None, "project", "parent_id", "seq"),
 )
 
 datasets = sa.Table("datasets", metadata, *_resource_columns(), *_upload_columns())
@@ -84,14 +91,17 @@ jobs = sa.Table(
     "jobs",
     metadata,
     *_resource_columns(),
+    *_project_columns(),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("spec", Document, nullable=False),
-    sa.Column("wanted_device", sa.Text, nullable=False),  # the spec's, where a claim can filter by it
+    sa.Column("wanted_device", sa.Text, nullable=False),  # from the spec, where a claim can filter by it
     sa.Column("progress", Document, nullable=False),
     sa.Column("rows_trained", sa.BigInteger, nullable=False),
     sa.Column("warnings", Document, nullable=False),
     sa.Column("error", Document),
     sa.Column("result", Document),
+    sa.Column("queued_at", sa.Double, nullable=False),  # the latest time, as is the next
+    sa.Column("claimed_at", sa.Double),
     sa.Column("started_at", sa.Double),
     sa.Column("finished_at", sa.Double),
     sa.Column("attempt", sa.Integer, nullable=False),  # claims so far
@@ -101,9 +111,27 @@ jobs = sa.Table(
     sa.Column("worker_id", sa.Text),
     sa.Column("host", sa.Text),
     sa.Column("device", sa.Text),
+    sa.Column("ranks", Document),  # if it has several
+    sa.Column("threads", sa.Integer),
     sa.Column("checkpoint_progress", Document),
     sa.Column("checkpoint_rows_trained", sa.BigInteger),
-    sa.Index(None, "status", "seq"),
+    sa.Column("earlier_checkpoint", Document),  # where the one before the last stood
+    sa.Index(None, "project", "status", "seq"),
+    sa.Index(None, "project", "claimed_at"),
+    sa.Index(None, "status", "project", "wanted_device", "seq"),
+    sa.Index(None, "status", "wanted_device"),
+)
+
+job_logs = sa.Table(
+    "job_logs",
+    metadata,
+    _seq(),
+    sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("attempt", sa.Integer, nullable=False),
+    sa.Column("level", sa.Text, nullable=False),
+    sa.Column("message", sa.Text, nullable=False),
+    sa.Index(None, "job_id", "seq"),
 )
 
 job_inputs = sa.Table(
@@ -133,10 +161,38 @@ file_references = sa.Table(
     metadata,
     _seq(),
     sa.Column("sha256", sa.Text, nullable=False, index=True),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("location", sa.Text, nullable=False),
+    sa.Column("project", sa.Text),
     sa.Column("owner", sa.Text),
-    sa.Column("name", sa.Text),
+    sa.Column("name", sa.Text),  # of a hold, its process
     sa.Column("expires_at", sa.Double, index=True),
     sa.UniqueConstraint("owner", "name"),
+    sa.Index(None, "project", "size_bytes"),
+)
+
+dead_files = sa.Table("dead_files", metadata, _seq(), sa.Column("location", sa.Text, nullable=False))
+
+storage_ids = sa.Table("storage_ids", metadata, sa.Column("id", sa.Text, primary_key=True))  # one row
+
+access_keys = sa.Table(
+    "access_keys",
+    metadata,
+    *_resource_columns(),
+    sa.Column("project", sa.Text, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("sha256", sa.Text, nullable=False, unique=True),
+    sa.Column("ends_with", sa.Text, nullable=False),
+    sa.Column("revoked_at", sa.Double),
+)
+
+counters = sa.Table(
+    "counters",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("label", sa.Text, primary_key=True),
+    sa.Column("shard", sa.Integer, primary_key=True),
+    sa.Column("value", sa.Double, nullable=False),
 )
 
 workers = sa.Table(
@@ -145,7 +201,8 @@ workers = sa.Table(
     *_resource_columns(),
     sa.Column("host", sa.Text, nullable=False),
     sa.Column("process", sa.Text, nullable=False),
-    sa.Column("devices", Document, nullable=False),
+    sa.Column("machine", sa.Text, nullable=False),
+    sa.Column("capacity", sa.Text, nullable=False),  # JSON, as text so that the database can tell the distinct ones
     sa.Column("cores", Document, nullable=False),
     sa.Column("threads", sa.Integer, nullable=False),
     sa.Column("last_seen_at", sa.Double, nullable=False),
@@ -155,8 +212,9 @@ workers = sa.Table(
 idempotency_keys = sa.Table(
     "idempotency_keys",
     metadata,
-    sa.Column("route", sa.Text, primary_key=True),
+    sa.Column("project", sa.Text, primary_key=True),
     sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("route", sa.Text, primary_key=True),
     sa.Column("fingerprint", sa.Text, nullable=False),
     sa.Column("answer", Document, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False, index=True),

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from onnxfit.errors import InvalidSpec
-from onnxfit.messages import CheckedSpec
+from onnxfit.errors import InvalidSpec, first_line
 from onnxfit.planning.planner import make_plan
+from onnxfit.resources import JobPlan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU
 from onnxfit.spec import JobSpec
@@ -15,10 +15,11 @@ from onnxfit.training.engine import Engine
 from onnxfit.training.loop import Trainer
 from onnxfit.training.network import build_module, on_device
 from onnxfit.training.objective import Objective
+from onnxfit.training.replicas.additivity import try_sharing
 from onnxfit.training.step import Step
 
 
-def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> CheckedSpec:
+def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
     torch.set_num_threads(1)
     plan = make_plan(spec, files, scratch)
     module = build_module(plan, CPU)
@@ -28,6 +29,9 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> CheckedSpec:
         losses = objective.values(batch, None, objective.counts(batch))
     except NodeFailed as failure:
         raise InvalidSpec(f"The model cannot be trained. At {failure}.", "unsupported_operator") from failure
+    except (AttributeError, RuntimeError) as error:  # the reference evaluator runs some graphs whose types are wrong
+        detail = f"The loss cannot be computed from what the model gives on this data: {first_line(error)}"
+        raise InvalidSpec(detail, "model_fails") from error
     if spec.init == "keep" and any(loss.isnan() for loss in losses):
         raise InvalidSpec(
             "The loss is NaN on the first rows of this data, before any training. Check the model's weights, its "
@@ -37,4 +41,5 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> CheckedSpec:
     if spec.resume_from:
         trainer = Trainer(plan, Engine(plan, Step(plan, module)))
         checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from])
-    return CheckedSpec(plan.spec, plan.warnings, plan.progress())
+    warnings = try_sharing(plan, module).warnings if spec.replicas > 1 else []
+    return JobPlan(spec=plan.spec, warnings=[*plan.warnings, *warnings], progress=plan.progress())

@@ -11,11 +11,11 @@ from onnxfit.export.step_views import TracedStep
 from onnxfit.export.update import penalty_graph, update_graph
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
+from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
-from onnxfit.training.compiling.cache import StepCache
 from onnxfit.training.engine import Engine
 from onnxfit.training.hardware import fastest_kernels, make_repeatable, useful_threads
 from onnxfit.training.initialisation import initialise
@@ -39,13 +39,13 @@ def run(
         initialise(plan, step.module)
     path = scratch / "graph"
     try:
-        path.write_bytes(_content(name, plan, step, threads, StepCache(cache_dir, cache_bytes), scratch))
+        path.write_bytes(_content(name, plan, step, threads, CodeCache(cache_dir, cache_bytes), scratch))
     except NodeFailed as failure:
         raise NotExportable(f"the model fails on this data, at {failure}") from failure
     return path
 
 
-def _content(name: str, plan: Plan, step: Step, threads: int, cache: StepCache, scratch: Path) -> bytes:
+def _content(name: str, plan: Plan, step: Step, threads: int, cache: CodeCache, scratch: Path) -> bytes:
     match name:
         case "loss.onnx" | "gradient.onnx":
             return loss_graph(plan, step.module, with_gradients=name == "gradient.onnx")
@@ -54,7 +54,7 @@ def _content(name: str, plan: Plan, step: Step, threads: int, cache: StepCache, 
         case "update.onnx":
             return update_graph(step)
     torch.set_num_threads(useful_threads(plan, step.module, threads))
-    with fastest_kernels(cache.folder):
+    with fastest_kernels(cache, scratch):
         traced = TracedStep(plan, step)
     if name == "step.optimized.txt":
         return traced.compiled_source(cache, scratch).encode()

@@ -7,10 +7,13 @@ from onnxfit.graph.files import open_model
 from onnxfit.graph.upload import accept_upload, check
 from onnxfit.messages import ModelFile
 from onnxfit.planning.survey import Survey
+from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
 
 
-def run(file: Path, external_data: dict[str, Path], scratch: Path) -> ModelFile:
-    path = accept_upload(file, external_data, scratch)
+def run(
+    file: Path, external_data: dict[str, Path], scratch: Path, most_bytes: int = DEFAULT_MAX_UNPACKED_SIZE
+) -> ModelFile:
+    path = accept_upload(file, external_data, scratch, most_bytes)
     model = open_model(path, scratch)
     check(model)
     try:

@@ -15,7 +15,18 @@ import numpy.ma  # noqa: F401
 import torch._dynamo
 import torch._inductor.config  # noqa: F401
 
-from onnxfit.tasks import check_spec, devices, draw_model, inspect_model, predict, preview_dataset, read_dataset, train  # noqa: F401
+from onnxfit.tasks import (  # noqa: F401
+    check_spec,
+    compare_models,
+    devices,
+    draw_model,
+    evaluate,
+    inspect_model,
+    predict,
+    preview_dataset,
+    read_dataset,
+    train,
+)
 
 # A collection in a child would take a tenth of a second to visit all that is loaded here, and copy every page of it.
 gc.freeze()

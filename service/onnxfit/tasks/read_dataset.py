@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxfit.data.arrays import convert_npy, convert_safetensors, is_npy, is_safetensors
+from onnxfit.data.arrays.npy import convert_npy, is_npy
+from onnxfit.data.arrays.npz import convert_npz
+from onnxfit.data.arrays.safetensors import convert_safetensors, is_safetensors
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.images.upload import convert_images, is_image_archive
-from onnxfit.data.npz import convert_npz
 from onnxfit.data.tables import convert_table, is_table
 from onnxfit.errors import InvalidDataset
 from onnxfit.graph.files import is_zip
@@ -42,24 +43,27 @@ def _npz(each: Conversion) -> list[Notice]:
 
 def _npy(each: Conversion) -> list[Notice]:
     each.options.allow_only("an .npy file")
-    convert_npy(each.source, each.name, each.target)
+    convert_npy(each.source, each.name, each.target, each.most_bytes)
     return []
 
 
 def _safetensors(each: Conversion) -> list[Notice]:
     each.options.allow_only("a safetensors file")
-    convert_safetensors(each.source, each.target)
+    convert_safetensors(each.source, each.target, each.most_bytes)
     return []
 
 
-# The first test that holds picks the converter. Any text passes for a table, so formats with a signature go before it.
-_FORMATS: list[tuple[Callable[[Path], bool], Callable[[Conversion], list[Notice]]]] = [
-    (is_image_archive, _images),
-    (is_npy, _npy),
-    (is_safetensors, _safetensors),
-    (is_table, _table),
-    (is_zip, _npz),
-]
+def _converter(file: Path, most_bytes: int) -> Callable[[Conversion], list[Notice]] | None:
+    """Any text passes for a table, so formats with a signature go before it."""
+    if is_image_archive(file, most_bytes):
+        return _images
+    if is_npy(file):
+        return _npy
+    if is_safetensors(file):
+        return _safetensors
+    if is_table(file, most_bytes):
+        return _table
+    return _npz if is_zip(file) else None
 
 
 def run(
@@ -71,8 +75,7 @@ def run(
 ) -> DatasetFile:
     if not file.stat().st_size:
         raise InvalidDataset(f"The dataset {name!r} is empty.")
-    convert = next((convert for test, convert in _FORMATS if test(file)), None)
-    if not convert:
+    if not (convert := _converter(file, most_bytes)):
         raise InvalidDataset(
             f"The dataset {name!r} is in no format that onnxfit reads. Send a table (CSV, TSV, Parquet, Excel or "
             "JSON), arrays (such as .npz), or an archive of images.",

@@ -7,30 +7,37 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxfit.messages import Channel, CurvePoints, Report
-from onnxfit.records import Notice
+from onnxfit.messages import Assignment, Channel, CurvePoints, Report
+from onnxfit.records import Notice, Rank
+from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
 from onnxfit.training.loop import Trainer
 
-_REPORT_SECONDS = 0.2
 _MOST_TIME_SAVING = 0.2  # a large model waits longer between checkpoints, rather than spend more than this on them
 
 
 class Reporter(Listener):
     def __init__(
-        self, trainer: Trainer, channel: Channel, checkpoint_seconds: float, origin: str, scratch: Path
+        self,
+        trainer: Trainer,
+        channel: Channel,
+        assignment: Assignment,
+        origin: str,
+        scratch: Path,
+        places: list[tuple[str, str]],
     ) -> None:
-        self.origin = origin
+        """`places` has each rank's host and device."""
+        self.origin, self._places = origin, places
         self.trainer, self.channel, self.scratch = trainer, channel, scratch
-        self.checkpoint_seconds = checkpoint_seconds
+        self.checkpoint_seconds, self.report_seconds = assignment.checkpoint_seconds, assignment.report_seconds
         self._steps: list[StepsDone] = []
         self._epochs: list[EpochDone] = []
         self._progress = trainer.plan.progress()
         self._told: set[str] = set()
-        self._saves = 0
+        self._saved_at = trainer.steps_done if trainer.rows_trained else None  # as restored
         now = time.monotonic()
-        self._next_report, self._next_checkpoint = now, now + checkpoint_seconds
+        self._next_report, self._next_checkpoint = now, now + self.checkpoint_seconds
         self._last_seen: tuple[float, int, int] | None = None  # the time, the steps and the rows
 
     def on_steps(self, event: StepsDone) -> None:
@@ -41,6 +48,8 @@ class Reporter(Listener):
         self._epochs.append(event)
 
     def on_pause(self) -> None:
+        if self.trainer.is_finished:  # the last report follows, with the checkpoint and the final spec in one
+            return
         now = time.monotonic()
         if now >= self._next_checkpoint:
             self.report(with_checkpoint=True)
@@ -49,20 +58,27 @@ class Reporter(Listener):
         elif now >= self._next_report:
             self.report()
 
-    def report(self, with_checkpoint: bool = False) -> None:
+    def report(self, with_checkpoint: bool = False, spec: JobSpec | None = None) -> None:
         trainer, progress, path = self.trainer, self._progress, None
         progress.epoch, progress.step, progress.compiled = trainer.epoch, trainer.steps_done, trainer.engine.compiled
         self._measure_speed()
-        if with_checkpoint:
-            self._saves += 1
-            checkpoint.save(trainer, self.origin, path := self.scratch / f"checkpoint-{self._saves}.safetensors")
+        if with_checkpoint and self._saved_at != trainer.steps_done:
+            self._saved_at = trainer.steps_done
+            checkpoint.save(trainer, self.origin, path := self.scratch / f"checkpoint-{self._saved_at}.safetensors")
         if self._steps:
             loss = float(self._steps[-1].values["train/loss"].mean())
             progress.loss = loss if math.isfinite(loss) else None
         curves = [*_step_curves(self._steps), *_epoch_curves(self._epochs)]
         self._steps, self._epochs = [], []
-        self.channel.send(Report(progress.model_copy(), trainer.rows_trained, curves, path, warnings=self._warnings()))
-        self._next_report = time.monotonic() + _REPORT_SECONDS
+        warnings, ranks = self._warnings(), self.ranks() if len(self._places) > 1 else None
+        self.channel.send(
+            Report(progress.model_copy(), trainer.rows_trained, curves, path, spec, None, warnings, ranks)
+        )
+        self._next_report = time.monotonic() + self.report_seconds
+
+    def ranks(self) -> list[Rank]:
+        standing = enumerate(zip(self._places, self.trainer.rows_by_rank.tolist(), strict=True))
+        return [Rank(rank=rank, host=host, device=device, rows=rows) for rank, ((host, device), rows) in standing]
 
     def _measure_speed(self) -> None:
         seen = (time.monotonic(), self.trainer.steps_done, self.trainer.rows_trained)

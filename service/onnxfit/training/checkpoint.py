@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,36 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from onnxfit.errors import InvalidSpec, TrainingFailed, first_line, listed
+from onnxfit.errors import Conflict, InvalidSpec, first_line, listed
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime import libraries
 from onnxfit.training.early_stopping import Standing
 from onnxfit.training.loop import Trainer
+from onnxfit.training.meaning import check_meaning, meaning_of
 from onnxfit.training.schedules import PlateauState
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What an attempt needs to know of the one before it, ahead of having a trainer."""
+
+    has_trained: bool
+    is_finished: bool
+    # These three change how sums are rounded.
+    cached_trunk: bool
+    threads: int
+    matrix_libraries: dict[str, str]
+
+    @classmethod
+    def of(cls, path: Path) -> "Outline":
+        with _opened(path) as (_, position):
+            return cls(**position["outline"])
+
+    def round_alike(self) -> None:
+        torch.set_num_threads(self.threads)
+        libraries.adopt(self.matrix_libraries)
 
 
 def origin_of(model: Path) -> str:
@@ -32,21 +54,27 @@ def origin_of(model: Path) -> str:
 
 def save(trainer: Trainer, origin: str, path: Path) -> None:
     step, stopper = trainer.step, trainer.stopper
+    outline = Outline(
+        has_trained=trainer.rows_trained > 0,
+        is_finished=trainer.is_finished,
+        cached_trunk=trainer.plan.whole is not None,
+        threads=torch.get_num_threads(),
+        matrix_libraries=libraries.choices(),
+    )
     position = {
         "version": FORMAT_VERSION,
         "origin": origin,
         "optimizers": _optimizers(trainer.plan),
-        "meaning": _meaning(trainer.plan),
+        "meaning": meaning_of(trainer.plan),
         "rates": {name: group.rate for group in step.groups for name in group.weights},
         "steps_done": trainer.steps_done,
         "steps_per_epoch": trainer.plan.length.steps_per_epoch,
-        "rows_trained": trainer.rows_trained,
+        "rows_by_rank": trainer.rows_by_rank.tolist(),
         "updates": step.updates,
         "epoch_sums": trainer.tally.sums.tolist(),
         "plateaus": [asdict(group.scheduler.plateau) for group in step.groups],
         "early_stopping": asdict(stopper.standing) if stopper else None,
-        "threads": torch.get_num_threads(),
-        "matrix_libraries": libraries.choices(),
+        "outline": asdict(outline),
     }
     tensors = {name: tensor.detach().cpu() for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items()}
     tensors |= {name: each.clone() for name, each in tensors.items() if not each.ndim}  # step counts share memory
@@ -59,21 +87,13 @@ def restore(trainer: Trainer, path: Path) -> None:
     with _opened(path) as (file, position):
         for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items():
             tensor.copy_(file.get_tensor(name))
-    trainer.steps_done, trainer.rows_trained = position["steps_done"], position["rows_trained"]
+    trainer.steps_done, trainer.rows_by_rank = position["steps_done"], np.array(position["rows_by_rank"])
     trainer.tally.sums = np.array(position["epoch_sums"])
     for group, plateau in zip(trainer.step.groups, position["plateaus"], strict=True):
         group.scheduler.plateau = PlateauState(**plateau)
     if trainer.stopper:
         trainer.stopper.standing = Standing(**position["early_stopping"])
     _take_over(trainer, position)
-    round_as_before(path)
-
-
-def round_as_before(path: Path) -> None:
-    """As the attempt that wrote this checkpoint did."""
-    with _opened(path) as (_, position):
-        torch.set_num_threads(position["threads"])  # the count changes how sums are rounded
-        libraries.adopt(position.get("matrix_libraries", {}))  # and so do these
 
 
 @torch.no_grad()
@@ -86,7 +106,7 @@ def resume(trainer: Trainer, origin: str, path: Path) -> None:
                 "`resume_from` names a job on another model, or with another `head` or seed for it. Give that job's "
                 "own; or, to start from its result with a fresh optimizer, leave `resume_from` out."
             )
-        _check_meaning(plan, position["meaning"])
+        check_meaning(plan, position["meaning"])
         ours, theirs, stored = _optimizers(plan), position["optimizers"], set(file.keys())
         differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
         differing = differing or [
@@ -126,47 +146,29 @@ def _take_over(trainer: Trainer, position: dict[str, Any]) -> None:
 def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with safe_open(path, "pt") as file:
-            position = json.loads(file.metadata()["onnxfit"])
-            if position["version"] > FORMAT_VERSION:
-                raise TrainingFailed("A newer onnxfit wrote the checkpoint. Upgrade this one.", "bad_checkpoint")
-            yield file, position
+            yield file, _position(file.metadata())
     except SafetensorError as error:
-        raise TrainingFailed(f"The checkpoint cannot be read: {first_line(error)}", "bad_checkpoint") from error
+        raise _damaged(first_line(error)) from error
 
 
-def _meaning(plan: Plan) -> dict[str, Any]:
-    """What the weights were trained to mean, and on which rows."""
-    train = (plan.whole or plan).train
-    first_rows = [each.tolist() if each.dtype == object else each.tobytes() for each in train.take(np.arange(1))]
-    return {
-        "columns": train.binding.columns(),
-        "classes": {term.reading.output: term.spec.classes for term in train.terms},
-        "lora": {adapter.matrix: adapter.scale for adapter in plan.adapters},
-        "dataset": hashlib.sha256(repr((train.dataset.rows, first_rows)).encode()).hexdigest(),
-        "rows": hashlib.sha256(train.rows.tobytes()).hexdigest(),
-    }
-
-
-def _check_meaning(plan: Plan, earlier: dict[str, Any]) -> None:
-    now = _meaning(plan)
-    for name, columns in now["columns"].items():
-        if columns != (before := earlier["columns"].get(name, columns)) and set(columns) & set(before):
-            raise InvalidSpec(
-                f"The job in `resume_from` fed {name!r} with {listed(before, 30)}. Give those in `inputs`."
-            )
-    for output, classes in now["classes"].items():
-        if classes and classes != (before := earlier["classes"].get(output) or classes):
-            raise InvalidSpec(
-                f"The job in `resume_from` had the classes {listed(before, 30)}. Give those in `classes`."
-            )
-    if now["lora"] != earlier["lora"]:
-        raise InvalidSpec("`resume_from` needs the same `lora` as that job.")
-    holds_out = plan.spec.validation and plan.spec.validation.fraction
-    if holds_out and now["dataset"] == earlier["dataset"] and now["rows"] != earlier["rows"]:
-        raise InvalidSpec(
-            "The job in `resume_from` trained on rows that this `validation` would hold out. Give the same "
-            "`validation` and `seed`, or a validation dataset."
+def _position(metadata: dict[str, str] | None) -> dict[str, Any]:
+    """Every format keeps its version in this place, whatever else it changes."""
+    try:
+        position = json.loads((metadata or {})["onnxfit"])
+        is_newer = position["version"] > FORMAT_VERSION
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged("it does not say which format it has") from error
+    if is_newer:
+        raise Conflict(
+            f"The checkpoint has format version {position['version']}, and this onnxfit reads up to {FORMAT_VERSION}. "
+            "A newer onnxfit wrote it, so upgrade this one.",
+            "newer_format",
         )
+    return position
+
+
+def _damaged(cause: str) -> Conflict:
+    return Conflict(f"The checkpoint is damaged, and cannot be read: {cause}.", "bad_checkpoint")
 
 
 def _optimizers(plan: Plan) -> dict[str, str]:

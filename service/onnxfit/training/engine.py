@@ -1,21 +1,23 @@
 """Runs steps: eagerly, or compiled once that is ready and worth it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import numpy as np
 
+from onnxfit import pulse
 from onnxfit.graph.stored import Array
+from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.training.cuda.gpu import gpu_for
 from onnxfit.training.cuda.runners import GpuRunners
+from onnxfit.training.evaluation import evaluate_module
 from onnxfit.training.feeding import Batches, Feeder
-from onnxfit.training.network import on_device
-from onnxfit.training.runners import EagerRunner, Runner, runner_for
+from onnxfit.training.replicas.additivity import refuse_groups_in_turn
+from onnxfit.training.replicas.feeding import SharedFeeder
+from onnxfit.training.replicas.step import ReplicatedStep
+from onnxfit.training.runners import EagerRunner, Runner, runner_for, seed_draws
 from onnxfit.training.step import Step
 from onnxfit.training.switch import Switch, Workshop
-
-Result = TypeVar("Result")
 
 
 class Engine:
@@ -23,9 +25,9 @@ class Engine:
         """With no `workshop`, it never compiles."""
         self.plan, self.step = plan, step
         self.batch_size = plan.length.rows_per_step
-        gpu = gpu_for(step.device)
+        gpu = gpu_for(step.device) if step.team.size == 1 else None  # it may take a step twice, and a replica may not
         self._on_gpu = on_gpu = GpuRunners(plan, step, gpu) if gpu else None
-        self.feeder = on_gpu.feeder if on_gpu else Feeder(plan)
+        self.feeder = on_gpu.feeder if on_gpu else _feeder(plan, step)
         self._eager: Runner = on_gpu.eager if on_gpu else EagerRunner(step, plan.train.padding)
         self._switch: Switch | None = None
         if workshop and plan.spec.compile != "off":
@@ -43,16 +45,43 @@ class Engine:
     @property
     def why_uncaptured(self) -> str | None:
         """Set once a GPU's step is known not to run as a CUDA graph."""
+        if self.step.team.size > 1 and self.step.device.type == "cuda":
+            return "a replica's step waits for the others"
         return self._on_gpu.why_uncaptured if self._on_gpu else None
 
-    def with_room(self, work: Callable[[], Result]) -> Result:
-        """For work that can be done twice. If a GPU has too little memory, that held only for speed is given up."""
-        return self._on_gpu.spares.with_room(work) if self._on_gpu else work()
+    def scores(self, plan: Plan, examples: Examples) -> dict[str, float]:
+        """Of the weights as they are. If a GPU has too little memory, that held only for speed is given up."""
+
+        def measure() -> dict[str, float]:
+            return evaluate_module(plan, self.step.module, examples).scores
+
+        if self._on_gpu:
+            return self._on_gpu.spares.with_room(measure)
+        return self.step.team.by_the_leader(["loss", *plan.reported], measure)
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
         """With `compile: on`, wait for the compiled step."""
         if self._switch and self.plan.spec.compile == "on":
             self._switch.wait_until_compiled(should_stop)
+
+    def calibrate(self) -> None:
+        """Find fp16's first loss scale."""
+        seed_draws(self.step, 0)
+        self.step.calibrate(self.step.batch(self.plan.train.rows[: self.batch_size]))
+
+    def rehearse(self) -> None:
+        """Find out whether groups of rows can run side by side, on copies of the statistics.
+
+        The pass that fails at it has drawn numbers and changed statistics. Were it a real step, the result would depend
+        on the step at which an attempt began.
+        """
+        plan, module = self.plan, self.step.module
+        if plan.train.binding.fixed_rows and (module.draws_random_numbers or plan.statistics):
+            copies = {name: module.weights[name].clone() for names in plan.statistics.values() for name in names}
+            objective, batch = self.step.objective, self.step.batch(plan.train.rows[: plan.spec.batch_size])
+            objective.values(batch, {**module.weights, **copies}, objective.counts(batch))
+            if self.step.team.size > 1:
+                refuse_groups_in_turn(plan, objective)
 
     def close(self) -> None:
         if self._switch:
@@ -62,19 +91,20 @@ class Engine:
             self._on_gpu.close()
         self._on_gpu = None
 
-    def batch(self, rows: Array) -> list[Any]:
-        """These rows as a step takes them, with the module set to training."""
-        self.step.objective.network.train()
-        return on_device(self.plan.train.take(rows), self.step.device)
-
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
         """Returns the measures, as [steps, 2, width]. A batch in which nothing counts is skipped, and has zeros."""
+        pulse.tick()
         if not self.step.module.training:
             self.step.objective.network.train()
-        runner: Runner = self._switch if self._switch and batches.places.shape[1] == self.batch_size else self._eager
+        is_full = (batches.rows_of_all or batches.places.shape[1]) == self.batch_size
+        runner: Runner = self._switch if self._switch and is_full else self._eager
         if (taken := batches.counted) is None:
             return runner.run(batches, steps, rates).reshape(len(steps), 2, -1)
         measures = np.zeros((len(steps), 2 * self.step.curves.width))
         if taken.any():
             measures[taken] = runner.run(batches.only(taken), steps[taken], rates[taken])
         return measures.reshape(len(steps), 2, -1)
+
+
+def _feeder(plan: Plan, step: Step) -> Feeder:
+    return SharedFeeder(plan, step.team, step.share_of) if isinstance(step, ReplicatedStep) else Feeder(plan)

@@ -1,5 +1,6 @@
 """Scores a model on examples: the torch module while it trains, and a file through the judge."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -7,14 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onnxfit import pulse
 from onnxfit.graph.judge import Judge, JudgeFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
+from onnxfit.planning.metrics import Reported
 from onnxfit.planning.plan import Plan
+from onnxfit.records import Breakdown, Scores
 from onnxfit.runtime.batches import BatchedModule, judge_rows
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, from_numpy
+from onnxfit.spec import JobSpec
 from onnxfit.training.joining import steps_to_join
 from onnxfit.training.losses import LossFunction
 from onnxfit.training.metrics import Classification, Regression
@@ -29,8 +34,26 @@ _ROUNDING = 1e-5  # of an output's scale
 @dataclass(frozen=True)
 class Measured:
     scores: dict[str, float]  # the loss, and each metric
-    classifier: Classification | None  # of the first loss that has classes
-    far_off: list[str]  # the losses on which the model does far worse than a constant guess
+    gatherers: dict[str, Classification | Regression]  # by the name of their loss
+
+    def far_off(self) -> list[str]:
+        """The losses on which the model does far worse than a constant guess."""
+        return [name for name, each in self.gatherers.items() if each.is_far_off()]
+
+    def finite_scores(self) -> Scores:
+        return Scores.model_validate(
+            {name: each if math.isfinite(each) else None for name, each in self.scores.items()}
+        )
+
+    def breakdown(self) -> Breakdown:
+        found = Breakdown()
+        for each in reversed(self.gatherers.values()):  # so that the first of each kind stays
+            if isinstance(each, Regression):
+                found.predictions = each.predictions()
+            else:
+                found.per_class = each.per_class()
+                found.confusion = None if each.confusion is None else each.confusion.tolist()
+        return found
 
 
 def by_module(module: OnnxModule, examples: Examples) -> Predict:
@@ -55,16 +78,24 @@ def by_judge(judge: Judge, examples: Examples) -> Predict:
 
 def evaluate_module(plan: Plan, module: OnnxModule, examples: Examples) -> Measured:
     joined = steps_to_join(plan, module, examples)
-    return evaluate(plan, by_module(module, examples), examples, module.options.device, joined)
+    return evaluate(plan.spec, plan.reported, by_module(module, examples), examples, module.options.device, joined)
 
 
 def evaluate_file(plan: Plan, module: OnnxModule, judge: Judge, examples: Examples) -> Measured:
     """`module` only tells how large a batch may be."""
-    return evaluate(plan, by_judge(judge, examples), examples, CPU, steps_to_join(plan, module, examples))
+    joined = steps_to_join(plan, module, examples)
+    return evaluate(plan.spec, plan.reported, by_judge(judge, examples), examples, CPU, joined)
 
 
 @torch.no_grad()
-def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.device = CPU, joined: int = 1) -> Measured:
+def evaluate(
+    spec: JobSpec,
+    reported: dict[str, Reported],
+    predict: Predict,
+    examples: Examples,
+    device: torch.device = CPU,
+    joined: int = 1,
+) -> Measured:
     """As if in batches of the job's size, since a summed loss, or one inside the graph, depends on it.
 
     `joined` steps make one batch, unless the model's outputs show that its rows affect each other.
@@ -73,10 +104,10 @@ def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.dev
     tally = Tally(len(losses))
     gatherers: dict[int, Classification | Regression] = {}
     for at, loss in enumerate(losses):
-        metrics = {each.metric for each in plan.reported.values() if each.term == at} - {"loss"}
+        metrics = {each.metric for each in reported.values() if each.term == at} - {"loss"}
         if loss.term.classifies or metrics or loss.spec.kind in ("mse", "mae", "huber"):
-            gatherers[at] = Classification(loss, metrics) if loss.term.classifies else Regression()
-    size, step_rows = plan.spec.batch_size, plan.spec.batch_size * plan.spec.accumulation
+            gatherers[at] = Classification(loss, metrics) if loss.term.classifies else Regression(len(examples.rows))
+    size, step_rows = spec.batch_size, spec.batch_size * spec.accumulation
     if joined > 1 and not _rows_stay_apart(predict, losses, next(examples.in_order(joined * step_rows)), size):
         joined = 1
     summed = np.array([loss.spec.reduction == "sum" for loss in losses])
@@ -85,6 +116,7 @@ def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.dev
         sums, rows = np.zeros((2, len(losses))), len(arrays[0])
         at_once = rows if rows > step_rows else size
         for start in range(0, rows, at_once):
+            pulse.tick()
             part = [array[start : start + at_once] for array in arrays]
             outputs, batch = predict(examples.unpadded(part)), examples.batch(on_device(part, device))
             for at, (loss, target) in enumerate(zip(losses, batch.targets, strict=True)):
@@ -98,11 +130,9 @@ def evaluate(plan: Plan, predict: Predict, examples: Examples, device: torch.dev
         tally.add(sums[None])
     means = tally.means()
     scores = {"loss": float(Curves(examples.terms, []).named(means)["train/loss"])}
-    for name, each in plan.reported.items():
+    for name, each in reported.items():
         scores[name] = float(means[each.term]) if each.metric == "loss" else gatherers[each.term].score(each.metric)
-    classifier = next((each for each in gatherers.values() if isinstance(each, Classification)), None)
-    far_off = [losses[at].term.name for at, each in gatherers.items() if each.is_far_off()]
-    return Measured(scores, classifier, far_off)
+    return Measured(scores, {losses[at].term.name: each for at, each in gatherers.items()})
 
 
 def _in_steps(examples: Examples, step_rows: int, joined: int) -> Iterator[list[Array]]:

@@ -1,8 +1,8 @@
 """Gets rows to the steps that train on them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -25,6 +25,16 @@ class Batches:
     places: Array  # [steps, rows]
     counted: Array | None  # for each step, whether any row has weight in any loss; None if all have
     lengths: Array | None  # for each step, the length that its padded rows may be cut to
+    rows_of_all: int | None = field(default=None, kw_only=True)  # in each step, if these are one replica's share
+
+    @classmethod
+    def of(
+        cls, columns: Sequence[Array], places: Array, counts: Array | None, lengths: Array | None, **more: Any
+    ) -> Self:
+        """From whether each row counts (None if all do), and each row's length."""
+        counted = None if counts is None else np.asarray(counts[places].any(axis=1))
+        longest = None if lengths is None else lengths[places].max(axis=1)
+        return cls(columns, places, None if counted is None or counted.all() else counted, longest, **more)
 
     def only(self, steps: Array) -> "Batches":
         lengths = None if self.lengths is None else self.lengths[steps]
@@ -40,10 +50,6 @@ class _Columns:
     arrays: list[Array]
     counts: Array | None  # by row; None if all count
     lengths: Array | None
-
-    def batches(self, places: Array) -> Batches:
-        counted = None if self.counts is None else np.asarray(self.counts[places].any(axis=1))
-        return Batches(self.arrays, places, counted, None if self.lengths is None else self.lengths[places].max(axis=1))
 
 
 class Feeder:
@@ -69,15 +75,13 @@ class Feeder:
         # The pass over all rows waits until the job has shown that it can afford one.
         if self._in_place and not self._resident and self._rows_gathered >= len(examples.rows) // 4:
             self._resident = self._make_resident(self._in_place)
-        if self._resident:
-            return self._resident.batches(rows)
+        if resident := self._resident:
+            return Batches.of(resident.arrays, rows, resident.counts, resident.lengths)
         self._rows_gathered += rows.size
         arrays = examples.take(rows.reshape(-1))
         examples.expect(following)
         counts, lengths = examples.counting(arrays), examples.padding.lengths(arrays) if examples.padding else None
-        return _Columns(arrays, None if counts.all() else counts, lengths).batches(
-            np.arange(rows.size).reshape(rows.shape)
-        )
+        return Batches.of(arrays, np.arange(rows.size).reshape(rows.shape), counts, lengths)
 
     def _stored(self, feed: RowFeed) -> Array | None:
         """The dataset's own column, if the step takes it as it is."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from onnxfit.runtime.sparse import SparseTable
 from onnxfit.training.row_operators import shared_places, sum_rows
 
 
@@ -27,6 +28,36 @@ class Rows:
 
 
 Gradients = dict[str, Tensor | Rows]
+
+
+class Accumulator:
+    """Gradients, added up over the batches of one step."""
+
+    def __init__(self) -> None:
+        self.dense: dict[str, Tensor] = {}
+        self.rows: dict[str, list[tuple[Tensor, Tensor]]] = {}
+
+    def add(self, loss: Tensor, dense: dict[str, Tensor], tables: dict[str, SparseTable]) -> None:
+        if not loss.requires_grad:  # a branch with no weights was taken
+            return
+        looked_up = [
+            (name, *each) for name, table in tables.items() for each in zip(table.indices, table.rows, strict=True)
+        ]
+        found = torch.autograd.grad(loss, [*dense.values(), *(rows for *_, rows in looked_up)], allow_unused=True)
+        for name, gradient in zip(dense, found, strict=False):
+            if gradient is not None:
+                self.dense[name] = self.dense[name] + gradient if name in self.dense else gradient
+        for (name, indices, _), gradient in zip(looked_up, found[len(dense) :], strict=True):
+            if gradient is not None:
+                self.rows.setdefault(name, []).append((indices, gradient))
+
+    def gradients(self) -> Gradients:
+        """It hands them over, and keeps none."""
+        found: Gradients = dict(self.dense)
+        for name, parts in self.rows.items():
+            found[name] = Rows.summed(*(torch.cat(each) for each in zip(*parts, strict=True)))
+        self.dense, self.rows = {}, {}
+        return found
 
 
 def numbers(gradient: Tensor | Rows) -> Tensor:

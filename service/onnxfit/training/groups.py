@@ -48,7 +48,7 @@ class Group:
         counted = [name for names in by_type.values() for name in names if self.rule.counts_steps]
         self._counts = torch.zeros(len(counted), device=device if self._fused else CPU)
         self.step_counts = dict(zip(counted, self._counts.unbind(), strict=True))
-        self._bundles = [(names, self._bundle(names)) for names in by_type.values()]
+        self._bundles = [(names, self.bundle(names)) for names in by_type.values()]
 
     def with_its_rate(self) -> GroupPlan:
         optimizer = self.plan.optimizer.model_copy(update={"learning_rate": "auto" if self.rate is None else self.rate})
@@ -81,7 +81,7 @@ class Group:
         for names, bundle in self._bundles:
             found = {name: each for name in names if isinstance(each := gradients.pop(name, None), Tensor)}
             if len(found) < len(names):
-                bundle = self._bundle(list(found))
+                bundle = self.bundle(list(found))
                 self._uncount([name for name in names if name not in found])
             if found:
                 laid_out = list(map(laid_out_as, bundle.weights, found.values()))
@@ -95,7 +95,7 @@ class Group:
             for new in self.apply(weight, gradients.pop(name, None), self.slots[name], numbers.unbind()):
                 new.write()
 
-    def _bundle(self, names: list[str]) -> Bundle:
+    def bundle(self, names: list[str]) -> Bundle:
         """With no gradients yet."""
         slots = {slot: [self.slots[name][slot] for name in names] for slot in self.rule.slots()}
         counts = [self.step_counts[name] for name in names] if self.step_counts else []

@@ -1,21 +1,20 @@
 """Sets torch up for a job: its device, its threads, and repeatable arithmetic."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from onnxfit.graph.ir import Node
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime import native
+from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.libraries import chosen_by_timing
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.values import Value
 from onnxfit.training.cuda.precision import allow_tf32
-from onnxfit.training.network import one_call
+from onnxfit.training.determinism import use_deterministic_kernels
+from onnxfit.training.network import numbers_in_a_call
 
 _NUMBERS_WORTH_THREADS = 2**19
 
@@ -33,30 +32,22 @@ def choose_device(wanted: str, own: str) -> torch.device:
 def make_repeatable() -> None:
     """Full single precision, and the same bytes from every run."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    use_deterministic_kernels(True)
     allow_tf32(False)
 
 
 @contextmanager
-def fastest_kernels(cache_dir: Path) -> Iterator[None]:
+def fastest_kernels(cache: CodeCache, scratch: Path) -> Iterator[None]:
     """For large layers. A job's checks against onnxruntime run within this too, so that they cover these kernels."""
-    with chosen_by_timing(cache_dir), native.kept_in(cache_dir):
+    with chosen_by_timing(cache.folder), native.built_on_demand(cache, scratch):
         yield
 
 
-@torch.no_grad()
 def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
     """A small step is quickest on one thread. Sizes decide and not timing, since the count changes the rounding."""
-    sizes: list[int] = []
-
-    def watch(_: Node, results: Sequence[Value]) -> Mapping[str, Value]:
-        sizes.extend(each.numel() for each in results if isinstance(each, Tensor))
-        return {}
-
     rows = plan.train.binding.fixed_rows or 2
-    module.eval()(one_call(plan, module, rows)[1], watch=watch)
-    batch = sum(sizes) * min(plan.spec.batch_size, len(plan.train.rows)) / rows
+    _, computed = numbers_in_a_call(plan, module, rows)
+    batch = computed * min(plan.spec.batch_size, len(plan.train.rows)) / rows
     sparse = {name for group in plan.groups for name in group.sparse}
     weights = sum(each.numel() for name, each in module.weights.items() if name not in sparse)
     return available if batch + weights > _NUMBERS_WORTH_THREADS else 1

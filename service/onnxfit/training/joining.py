@@ -1,18 +1,11 @@
 """How many steps' rows a small model can be measured on at once. In small batches, Python would take all the time."""
 
-from collections.abc import Mapping, Sequence
-
-import torch
-from torch import Tensor
-
-from onnxfit.graph.ir import Node
 from onnxfit.graph.roles import QUANTISED
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import draws_in_inference
-from onnxfit.runtime.values import Value
-from onnxfit.training.network import one_call
+from onnxfit.training.network import numbers_in_a_call
 
 _FEWEST_STEPS = 8  # below that, finding out costs more than it saves
 _MOST_ROWS = 4096
@@ -32,17 +25,5 @@ def steps_to_join(plan: Plan, module: OnnxModule, examples: Examples) -> int:
     ):
         return 1
     rows = fixed_rows or 2
-    return max(1, min(steps, _MOST_NUMBERS * rows // (_numbers_in_a_pass(plan, module, rows) * step_rows)))
-
-
-@torch.no_grad()
-def _numbers_in_a_pass(plan: Plan, module: OnnxModule, rows: int) -> int:
-    feeds, inputs = one_call(plan, module, rows)
-    sizes = [1, *(each.size for each in feeds.values())]
-
-    def watch(_: Node, results: Sequence[Value]) -> Mapping[str, Value]:
-        sizes.extend(each.numel() for each in results if isinstance(each, Tensor))
-        return {}
-
-    module.eval()(inputs, watch=watch)
-    return sum(sizes)
+    numbers = 1 + sum(numbers_in_a_call(plan, module, rows))
+    return max(1, min(steps, _MOST_NUMBERS * rows // (numbers * step_rows)))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.training.early_stopping import EarlyStopper
 from onnxfit.training.engine import Engine
-from onnxfit.training.evaluation import evaluate_module
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
+from onnxfit.training.runners import seed_draws
 from onnxfit.training.tally import Tally
 
 # Steps are taken in runs, so that gathering rows and telling listeners cost little even beside a very fast step.
 _RUN_SECONDS, _RUN_STEPS = 0.05, 2**13
+_RUN_SECONDS_OF_REPLICAS = 0.5  # between two runs they wait for each other three times
 _GROWTH = 4  # the first runs are short, so that `compile: auto` can decide early
 
 
@@ -26,21 +26,31 @@ class Trainer:
     def __init__(self, plan: Plan, engine: Engine) -> None:
         self.plan, self.engine, self.step = plan, engine, engine.step
         self.steps_done = 0
-        self.rows_trained = 0
+        self.rows_by_rank = np.zeros(self.step.team.size, np.int64)
         self.tally = Tally(self.step.curves.width)  # of the epoch under way
         changing = {name: self.step.module.weights[name] for name in plan.changing}
         self.stopper = EarlyStopper(plan.spec.early_stopping, changing) if plan.spec.early_stopping else None
         self._run_length = 1
+        self._run_seconds = _RUN_SECONDS if self.step.team.size == 1 else _RUN_SECONDS_OF_REPLICAS
+
+    @property
+    def rows_trained(self) -> int:
+        return int(self.rows_by_rank.sum())
 
     @property
     def epoch(self) -> int:
         """That of the latest step."""
         return -(-self.steps_done // self.plan.length.steps_per_epoch)
 
+    @property
+    def is_finished(self) -> bool:
+        return self.steps_done >= self.plan.length.steps or bool(self.stopper and self.stopper.has_given_up)
+
     def train(self, listeners: Sequence[Listener], should_stop: Callable[[], bool]) -> bool:
         """Go on from `steps_done`. False if it was stopped before the end."""
         per_epoch, steps = self.plan.length.steps_per_epoch, self.plan.length.steps
-        while self.steps_done < steps and not (self.stopper and self.stopper.has_given_up):
+        should_stop = self.step.team.jointly(should_stop)
+        while not self.is_finished:
             epoch = self.steps_done // per_epoch + 1
             order, end = self._order(epoch), min(epoch * per_epoch, steps)
             examples = self.plan.train.in_epoch(self.plan.spec.seed, epoch)
@@ -78,11 +88,12 @@ class Trainer:
             count = int(np.isfinite(measures).all(axis=(1, 2)).argmin()) + 1
         self.tally.add(measures[:count])
         self.steps_done += count
-        self.rows_trained += count * rows.shape[1]
-        if count == self._run_length or time.perf_counter() - started > _RUN_SECONDS:
-            fitting = int(count * _RUN_SECONDS / (time.perf_counter() - started))
+        self.rows_by_rank += count * self.step.rows_by_rank(rows.shape[1])
+        if count == self._run_length or time.perf_counter() - started > self._run_seconds:
+            fitting = int(count * self._run_seconds / (time.perf_counter() - started))
             most = min(_RUN_STEPS, _GROWTH * count, self.engine.feeder.most_steps(size) or _RUN_STEPS)
             self._run_length = max(1, min(fitting, most))
+        self._run_length = self.step.team.least(self._run_length)
         taken = slice(count) if batches.counted is None else np.flatnonzero(batches.counted[:count])
         values = self.step.curves.named(measures[taken, 0]) | self._rate_curves(rates[taken].T)
         return StepsDone(epoch, steps[taken] + 1, values), rates[count - 1], diverged
@@ -100,7 +111,8 @@ class Trainer:
         self.tally = Tally(self.step.curves.width)
         every = plan.spec.validation.every_epochs if plan.spec.validation else 1
         if validate and plan.validation and (epoch % every == 0 or self.steps_done == plan.length.steps):
-            scores = self.engine.with_room(partial(evaluate_module, plan, self.step.module, plan.validation)).scores
+            seed_draws(self.step, self.steps_done)  # some models draw in inference too
+            scores = self.engine.scores(plan, plan.validation)
             values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
             if self.stopper:
                 self.stopper.observe(epoch, scores)

@@ -10,16 +10,21 @@ from torch import Tensor
 from onnxfit.graph.stored import Array
 from onnxfit.planning.labels import IGNORED
 from onnxfit.planning.metrics import top_k
-from onnxfit.records import ClassScores
+from onnxfit.records import ClassScores, Predictions
 from onnxfit.training.losses import LossFunction
 
 _MOST_CLASSES_LISTED = 1000
+_MOST_CLASSES_CONFUSED = 50
+_MOST_PREDICTIONS = 200
 _FAR_OFF = 5  # times the error of a constant guess
 
 
 class Regression:
-    def __init__(self) -> None:
+    def __init__(self, all_rows: int) -> None:
         self.rows = 0
+        self.random = np.random.default_rng(0)
+        self.picked = np.sort(self.random.choice(all_rows, min(all_rows, _MOST_PREDICTIONS), replace=False))
+        self.pairs: list[Tensor] = []
         self.origin: Tensor | None = None  # sums are taken around the first target, or a large mean would swamp them
         self.sums: Tensor | float = 0.0
 
@@ -28,6 +33,11 @@ class Regression:
         self.origin = target[0].clone() if self.origin is None else self.origin
         error, offset = output - target, target - self.origin
         self.sums += torch.stack([each.sum(0) for each in (error.abs(), error.square(), offset, offset.square())])
+        first, end = self.picked.searchsorted([self.rows, self.rows + len(target)])
+        if first < end:
+            rows = torch.from_numpy(self.picked[first:end] - self.rows)
+            places = torch.from_numpy(self.random.integers(target.shape[1], size=len(rows)))
+            self.pairs.append(torch.stack([target[rows, places], output[rows, places]]))
         self.rows += len(target)
 
     def score(self, metric: str) -> float:
@@ -40,6 +50,14 @@ class Regression:
     def is_far_off(self) -> bool:
         return self.score("r2") < -(_FAR_OFF**2)
 
+    def predictions(self) -> Predictions:
+        """To the digits of single precision, as each list of jobs carries them."""
+        true, predicted = (
+            [float(f"{each:.7g}") if math.isfinite(each) else None for each in side]
+            for side in torch.cat(self.pairs, dim=1).tolist()
+        )
+        return Predictions(true=true, predicted=predicted)
+
 
 class Classification:
     """A single yes-or-no output has two classes. With several, each is a class that rows are in or not."""
@@ -50,6 +68,8 @@ class Classification:
         self.multi_label = self.term.class_axis is None and len(shape) == 1
         classes = shape[0] if self.multi_label else self.term.class_count or 2
         self.counts = np.zeros((3, classes), np.int64)  # how often each was the truth, the prediction, and both
+        is_small = classes <= _MOST_CLASSES_CONFUSED and not self.multi_label
+        self.confusion = np.zeros((classes, classes), np.int64) if is_small else None  # by truth, then prediction
         self.sums = dict.fromkeys([*metrics, "accuracy", "perplexity"], 0.0)
         self.entries = 0
         self.ranked: list[tuple[Array, Array]] = []  # scores and truths, for AUC
@@ -69,6 +89,9 @@ class Classification:
         predicted, places = logits.argmax(1).cpu().numpy(), torch.as_tensor(labels, device=logits.device)[:, None]
         for row, each in zip(self.counts, (labels, predicted, labels[predicted == labels]), strict=True):
             row += np.bincount(each, minlength=len(row))
+        if (confusion := self.confusion) is not None:
+            cells = np.bincount(labels * len(confusion) + predicted, minlength=confusion.size)
+            confusion += cells.reshape(confusion.shape)
         self.entries += len(labels)
         self.sums["accuracy"] += np.count_nonzero(predicted == labels)
         for metric in self.metrics:

@@ -1,10 +1,13 @@
 """The torch side of a plan: its module, and batches as tensors."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from onnxfit.graph.ir import Node
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import as_values, feeds_for
@@ -33,6 +36,20 @@ def one_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[dict[str, Array
     examples = plan.train
     feeds = feeds_for(examples.batch(examples.take(np.resize(examples.rows, rows))).inputs, examples.binding, rows)
     return feeds, as_values(dict(zip(feeds, on_device(list(feeds.values()), module.options.device), strict=True)))
+
+
+@torch.no_grad()
+def numbers_in_a_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[int, int]:
+    """How many its inputs hold, and how many the results of all its nodes."""
+    feeds, inputs = one_call(plan, module, rows)
+    sizes: list[int] = []
+
+    def watch(_: Node, results: Sequence[Value]) -> Mapping[str, Value]:
+        sizes.extend(each.numel() for each in results if isinstance(each, Tensor))
+        return {}
+
+    module.eval()(inputs, watch=watch)
+    return sum(each.size for each in feeds.values()), sum(sizes)
 
 
 @torch.no_grad()

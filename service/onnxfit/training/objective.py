@@ -22,11 +22,11 @@ class Objective:
         self.losses = [LossFunction(term, self.device) for term in plan.train.terms]
         self.low_precision = _LOW_PRECISION.get(plan.spec.precision)
 
-    def counts(self, flat_batch: Sequence[Any]) -> list[Count]:
-        """What each loss's mean over these rows divides by."""
+    def counts(self, flat_batch: Sequence[Any], rows: int | None = None) -> list[Count]:
+        """What each loss's mean over these rows divides by. Where all rows weigh the same, `rows` may be any number."""
         batch = self.examples.batch(flat_batch)
         return [
-            loss.count(target, batch.weights, batch.rows)
+            loss.count(target, batch.weights, rows or batch.rows)
             for loss, target in zip(self.losses, batch.targets, strict=True)
         ]
 

@@ -26,6 +26,7 @@ class Bundle(NamedTuple):
     gradients: list[Tensor]
     slots: dict[str, list[Tensor]]
     counts: list[Tensor]  # of each weight's updates, with this one if the kernel is fused
+    skipped: Tensor | None = None  # for SGD and Adam: 1 where the device is to leave all as it is
 
 
 class Rule(ABC, Generic[Options]):
@@ -46,8 +47,8 @@ class Rule(ABC, Generic[Options]):
         return True
 
     @abstractmethod
-    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
-        """Update the weights and their slots in place."""
+    def run_kernel(self, bundle: Bundle, rate: Any, step: int) -> None:
+        """Update the weights and their slots in place. SGD and Adam also take the rate as a tensor."""
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
         """The numbers that change from step to step, from arrays or tensors of rates and of step numbers (from 1)."""
@@ -73,7 +74,7 @@ class Sgd(Rule[spec.Sgd]):
     def slots(self) -> dict[str, float]:
         return {"momentum_buffer": 0.0} if self.options.momentum else {}
 
-    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
+    def run_kernel(self, bundle: Bundle, rate: Any, step: int) -> None:
         options = self.options
         torch._fused_sgd_(
             bundle.weights,
@@ -87,6 +88,7 @@ class Sgd(Rule[spec.Sgd]):
             nesterov=options.nesterov,
             maximize=False,
             is_first_step=False,
+            found_inf=bundle.skipped,
         )
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
@@ -110,7 +112,7 @@ class Adam(Rule[spec.Adam | spec.AdamW]):
     def slots(self) -> dict[str, float]:
         return dict.fromkeys(["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.options.amsgrad else [])], 0.0)
 
-    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
+    def run_kernel(self, bundle: Bundle, rate: Any, step: int) -> None:
         options, slots = self.options, bundle.slots
         self.kernel(
             bundle.weights,
@@ -126,6 +128,7 @@ class Adam(Rule[spec.Adam | spec.AdamW]):
             eps=options.eps,
             amsgrad=options.amsgrad,
             maximize=False,
+            found_inf=bundle.skipped,
         )
 
     def factors(self, rate: Any, step: Any) -> list[Any]:
@@ -188,7 +191,7 @@ class RmsProp(Rule[spec.RmsProp]):
     def is_fused(self, device: torch.device) -> bool:
         return False
 
-    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
+    def run_kernel(self, bundle: Bundle, rate: Any, step: int) -> None:
         options, slots = self.options, bundle.slots
         rmsprop(
             bundle.weights,
@@ -230,7 +233,7 @@ class Adagrad(Rule[spec.Adagrad]):
     def is_fused(self, device: torch.device) -> bool:
         return device.type == "cpu"
 
-    def run_kernel(self, bundle: Bundle, rate: float, step: int) -> None:
+    def run_kernel(self, bundle: Bundle, rate: Any, step: int) -> None:
         options = self.options
         kernel: Any = torch._fused_adagrad_ if self.is_fused(bundle.weights[0].device) else adagrad
         kernel(

@@ -16,9 +16,8 @@ from onnxfit.planning.plan import Plan
 from onnxfit.spec import Sgd
 from onnxfit.spec.schedules import Annealing
 from onnxfit.training.engine import Engine
-from onnxfit.training.evaluation import evaluate_module
 from onnxfit.training.groups import Group
-from onnxfit.training.initialisation import start_over
+from onnxfit.training.runners import seed_draws
 from onnxfit.training.schedules import Scheduler
 
 _RUNG = math.sqrt(10)
@@ -36,9 +35,12 @@ def trial_budget(plan: Plan) -> int:
     return length.steps // 5 if length.epochs >= 10 else min(max(2 * length.steps_per_epoch, 30), max(length.steps, 30))
 
 
-def choose_rates(plan: Plan, engine: Engine, should_stop: Callable[[], bool]) -> None:
-    """Set the rate of each group that has none, unless told to stop. The step is left as before its first update."""
-    search = _Search(plan, engine, should_stop)
+def choose_rates(plan: Plan, engine: Engine, start_over: Callable[[], None], should_stop: Callable[[], bool]) -> None:
+    """Set the rate of each group that has none, unless told to stop. The step is left as before its first update.
+
+    `start_over` puts the job's first weights back.
+    """
+    search = _Search(plan, engine, start_over, should_stop)
     rung = search.best_rung()
     search.reset()
     # A trial must settle within a few steps, so it favours less than a whole job can take. That margin is kept where
@@ -52,8 +54,10 @@ def choose_rates(plan: Plan, engine: Engine, should_stop: Callable[[], bool]) ->
 
 
 class _Search:
-    def __init__(self, plan: Plan, engine: Engine, should_stop: Callable[[], bool]) -> None:
-        self.plan, self.engine, self.should_stop = plan, engine, should_stop
+    def __init__(
+        self, plan: Plan, engine: Engine, start_over: Callable[[], None], should_stop: Callable[[], bool]
+    ) -> None:
+        self.plan, self.engine, self.start_over, self.should_stop = plan, engine, start_over, should_stop
         size, self.budget = plan.length.rows_per_step, float(trial_budget(plan))
         share = min(self.budget / _TRIALS, _LONGEST_TRIAL)
         rows = np.random.default_rng([plan.spec.seed, 5]).permutation(plan.train.rows)
@@ -70,7 +74,7 @@ class _Search:
         return [first * _RUNG**rung if group.rate is None else group.rate for group, first in groups]
 
     def reset(self) -> None:
-        start_over(self.plan, self.engine.step.module)
+        self.start_over()
         self.engine.step.forget()
 
     def best_rung(self) -> float:
@@ -105,8 +109,7 @@ class _Search:
             if not loss < 1e4 * first + 1:
                 return math.inf
         self.budget -= self.judging_cost
-        plan, module = replace(self.plan, reported={}), self.engine.step.module
-        loss = self.engine.with_room(lambda: evaluate_module(plan, module, self.judged)).scores["loss"]
+        loss = self.engine.scores(replace(self.plan, reported={}), self.judged)["loss"]
         return loss if math.isfinite(loss) else math.inf
 
     def _first_rate(self, group: Group) -> float:
@@ -114,7 +117,8 @@ class _Search:
         rate = 0.15 / _width(self.plan, group.plan.weights) * _RELATIVE_RATE[group.plan.optimizer.kind]
         if isinstance(group.plan.optimizer, Sgd) and group.rate is None:
             self.budget -= 1
-            size = self.engine.step.gradient_size(self.engine.batch(self.batches[0]), group.plan.weights)
+            seed_draws(self.engine.step, 0)
+            size = self.engine.step.gradient_size(self.engine.step.batch(self.batches[0]), group.plan.weights)
             rate *= (1 - group.plan.optimizer.momentum) / size if 0 < size < math.inf else 1
         return rate
 

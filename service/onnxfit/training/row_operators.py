@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_LIBRARY = torch.library.Library("onnxfit", "FRAGMENT")
+from onnxfit.runtime.whole_kernels import whole_kernel
 
 
 def _shared_places(indices: Tensor) -> Tensor:
@@ -20,15 +20,10 @@ def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     return rows.new_zeros(rows.shape).index_add_(0, places, rows)
 
 
-for _name, _function, _result in (
-    ("shared_places", _shared_places, lambda indices: indices.new_empty(indices.shape, dtype=torch.int64)),
-    ("take_rows", _take_rows, lambda table, indices: table.new_empty((len(indices), *table.shape[1:]))),
-    ("sum_rows", _sum_rows, lambda rows, _: rows.new_empty(rows.shape)),
-):
-    _LIBRARY.define(_name + torch.library.infer_schema(_function, mutates_args=()))
-    _LIBRARY.impl(_name, _function, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"onnxfit::{_name}", _result, lib=_LIBRARY)
-
-shared_places = torch.ops.onnxfit.shared_places.default
-take_rows = torch.ops.onnxfit.take_rows.default
-sum_rows = torch.ops.onnxfit.sum_rows.default
+shared_places = whole_kernel(
+    "shared_places", _shared_places, lambda indices: indices.new_empty(indices.shape, dtype=torch.int64)
+)
+take_rows = whole_kernel(
+    "take_rows", _take_rows, lambda table, indices: table.new_empty((len(indices), *table.shape[1:]))
+)
+sum_rows = whole_kernel("sum_rows", _sum_rows, lambda rows, _: rows.new_empty(rows.shape))

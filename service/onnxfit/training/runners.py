@@ -35,7 +35,7 @@ class EagerRunner:
             seed_draws(self.step, steps[at])
             if self.padding and batches.lengths is not None:
                 batch = self.padding.cut(batch, batches.lengths[at])
-            measures.append(self.step.eager(batch, rate))
+            measures.append(self.step.eager(batch, rate, batches.rows_of_all))
         return torch.stack(measures).cpu().numpy()
 
 
@@ -81,8 +81,9 @@ def runner_for(step: Step, trace: Trace, compiled: CompiledStep) -> Runner:
 
 
 def seed_draws(step: Step, number: int) -> None:
-    """Draws follow from the seed and the step alone, so a resumed job repeats them."""
+    """Draws follow from the seed, the step and the rank alone, so a resumed job repeats them."""
     if step.module.draws_random_numbers:
         device = step.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(int(np.random.SeedSequence([step.spec.seed, 3, int(number)]).generate_state(1)[0]))
+        entropy = [step.spec.seed, 3, int(number), *([step.team.rank] if step.team.rank else [])]
+        generator.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,24 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.sparse import SparseTable
 from onnxfit.runtime.values import is_concrete
-from onnxfit.training.gradients import Gradients, LossScale, Rows, clip, numbers
+from onnxfit.training.gradients import Accumulator, Gradients, LossScale, clip, numbers
 from onnxfit.training.groups import Group, NewRows
 from onnxfit.training.losses import Count
+from onnxfit.training.network import on_device
 from onnxfit.training.objective import Objective, total
+from onnxfit.training.replicas.team import Team
 from onnxfit.training.tally import Curves
 
 _MOST_HALVINGS = 50
+
+
+class Summed(NamedTuple):
+    """Over all the batches of a step."""
+
+    gradients: Gradients
+    losses: list[Tensor]
+    counts: list[Count]
+    rows: int
 
 
 class Step:
@@ -35,6 +46,7 @@ class Step:
         self.loss_scale = LossScale.first_state(self.device) if plan.spec.precision == "fp16" else None
         self._first_scale = None if self.loss_scale is None else self.loss_scale.clone()
         self.updates = 0
+        self.team = Team()
 
     def calibrate(self, flat_batch: Sequence[Any]) -> None:
         """In fp16, lower the loss scale until this batch's gradients are finite, or the first steps would be lost."""
@@ -61,9 +73,9 @@ class Step:
         if self.loss_scale is not None and self._first_scale is not None:
             self.loss_scale.copy_(self._first_scale)
 
-    def eager(self, flat_batch: Sequence[Any], rates: Sequence[float]) -> Tensor:
+    def eager(self, flat_batch: Sequence[Any], rates: Sequence[float], rows_of_all: int | None = None) -> Tensor:
         """Returns the measures, as `Curves` lays them out."""
-        gradients, finite, measures = self.gradients(flat_batch, self.module.weights, self.loss_scale)
+        gradients, finite, measures = self.gradients(flat_batch, self.module.weights, self.loss_scale, rows_of_all)
         if finite is not None and not finite:
             self.count_updates(1)  # as `whole` does, which cannot tell the host
             return measures
@@ -110,30 +122,67 @@ class Step:
             sum(float(each.double().square().sum()) for each in found) / max(sum(map(torch.numel, found)), 1)
         )
 
+    def batch(self, rows: Array) -> list[Any]:
+        """This process's part of these rows as a step takes it, with the module set to training."""
+        self.objective.network.train()
+        return on_device(self.objective.examples.take(self.own_rows(rows)), self.device)
+
+    def own_rows(self, rows: Array) -> Array:
+        """Those of a step's rows that this process takes."""
+        return rows
+
+    def rows_by_rank(self, rows: int) -> Array:
+        """How a step's rows are divided."""
+        return np.array([rows])
+
     def gradients(
-        self, flat_batch: Sequence[Any], weights: Mapping[str, Tensor], scale_state: Tensor | None
+        self,
+        flat_batch: Sequence[Any],
+        weights: Mapping[str, Tensor],
+        scale_state: Tensor | None,
+        rows_of_all: int | None = None,
     ) -> tuple[Gradients, Tensor | None, Tensor]:
-        """The gradients as the update takes them; in fp16, whether they are finite; and the measures."""
-        scale = None if scale_state is None else LossScale(scale_state)
-        rows, size = len(flat_batch[0]), self.spec.batch_size
-        counts, penalties = self.objective.counts(flat_batch), self._penalties(weights)
-        sums = _Sums()
-        shares = []
-        for start in range(0, rows, size):
-            part = flat_batch if rows <= size else [column[start : start + size] for column in flat_batch]
-            tables = {name: SparseTable(weights[name]) for name in self.sparse}
-            values = self.objective.values(part, {**weights, **tables}, counts)
-            minimised = total([self.objective.weighted(values), *(() if start else penalties)])
-            sums.add(
-                scale.scaled(minimised) if scale else minimised, {name: weights[name] for name in self.dense}, tables
-            )
-            shares.append(values)
-        gradients = sums.gradients()
+        """The gradients as the update takes them; in fp16, whether they are finite; and the measures.
+
+        A replica needs `rows_of_all` for a step that is not full, since its own rows do not tell.
+        """
+        scale, penalties = None if scale_state is None else LossScale(scale_state), self._penalties(weights)
+        gradients, losses, counts, rows = self._summed(flat_batch, weights, penalties, scale, rows_of_all)
         finite = scale.unscale(gradients) if scale else None
         clip(gradients, self.spec.clip_value, self.spec.clip_norm)
-        losses = [total(list(each)) for each in zip(*shares, strict=True)]
-        measures = [*losses, *penalties, *counts, *[rows] * len(penalties)]
-        return gradients, finite, self._stacked(measures)
+        return gradients, finite, self._stacked([*losses, *penalties, *counts, *[rows] * len(penalties)])
+
+    def _summed(
+        self,
+        flat_batch: Sequence[Any],
+        weights: Mapping[str, Tensor],
+        penalties: list[Tensor],
+        scale: LossScale | None,
+        rows_of_all: int | None,
+    ) -> Summed:
+        rows, size = len(flat_batch[0]), self.spec.batch_size
+        counts, sums, losses = self.objective.counts(flat_batch), Accumulator(), []
+        for start in range(0, rows, size):
+            part = flat_batch if rows <= size else [column[start : start + size] for column in flat_batch]
+            tables = self._tables(weights)
+            losses.append(self.objective.values(part, {**weights, **tables}, counts))
+            self._differentiate(sums, losses[-1], [] if start else penalties, weights, tables, scale)
+        return Summed(sums.gradients(), [total(list(each)) for each in zip(*losses, strict=True)], counts, rows)
+
+    def _tables(self, weights: Mapping[str, Tensor]) -> dict[str, SparseTable]:
+        return {name: SparseTable(weights[name]) for name in self.sparse}
+
+    def _differentiate(
+        self,
+        sums: Accumulator,
+        losses: list[Tensor],
+        penalties: list[Tensor],
+        weights: Mapping[str, Tensor],
+        tables: dict[str, SparseTable],
+        scale: LossScale | None,
+    ) -> None:
+        minimised = total([self.objective.weighted(losses), *penalties])
+        sums.add(scale.scaled(minimised) if scale else minimised, {name: weights[name] for name in self.dense}, tables)
 
     def _penalties(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
         by_group = [group.penalties(weights) for group in self.groups] if self.curves.penalties else []
@@ -150,33 +199,3 @@ class Step:
         if isinstance(number, Tensor):
             return number.detach().double()
         return torch.full((), number, dtype=torch.float64, device=self.device)
-
-
-class _Sums:
-    """Gradients, added up over the batches of one step."""
-
-    def __init__(self) -> None:
-        self.dense: dict[str, Tensor] = {}
-        self.rows: dict[str, list[tuple[Tensor, Tensor]]] = {}
-
-    def add(self, loss: Tensor, dense: dict[str, Tensor], tables: dict[str, SparseTable]) -> None:
-        if not loss.requires_grad:  # a branch with no weights was taken
-            return
-        looked_up = [
-            (name, *each) for name, table in tables.items() for each in zip(table.indices, table.rows, strict=True)
-        ]
-        found = torch.autograd.grad(loss, [*dense.values(), *(rows for *_, rows in looked_up)], allow_unused=True)
-        for name, gradient in zip(dense, found, strict=False):
-            if gradient is not None:
-                self.dense[name] = self.dense[name] + gradient if name in self.dense else gradient
-        for (name, indices, _), gradient in zip(looked_up, found[len(dense) :], strict=True):
-            if gradient is not None:
-                self.rows.setdefault(name, []).append((indices, gradient))
-
-    def gradients(self) -> Gradients:
-        """It hands them over, and keeps none."""
-        found: Gradients = dict(self.dense)
-        for name, parts in self.rows.items():
-            found[name] = Rows.summed(*(torch.cat(each) for each in zip(*parts, strict=True)))
-        self.dense, self.rows = {}, {}
-        return found

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -13,8 +14,8 @@ import torch
 from onnxfit.errors import first_line
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.training.compiling import forecast
-from onnxfit.training.compiling.cache import StepCache
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.forecast import Experience, StepProfile
 from onnxfit.training.compiling.tracing import NotCompilable, trace
@@ -25,12 +26,13 @@ from onnxfit.training.step import Step
 _RISKED = 0.07  # the share of the time left that may go into a trace that comes to nothing
 _WAITS_PER_RUN = 20  # on a single core, the compiler gets this many times the time that training gets
 _RUNS_TO_JUDGE, _SLOWER = 3, 1.03
+_MOST_PROFILES = 3
 _MOST_BYTES_TO_UNDO = 2**27  # of state that is copied, so that a compiled step's first run may fail
 
 
 @dataclass(frozen=True)
 class Workshop:
-    cache: StepCache
+    cache: CodeCache
     scratch: Path
     threads: int  # that the job may use, for training and compiling together
 
@@ -68,6 +70,7 @@ class Switch:
         self._is_open = plan.spec.compile == "auto" and forecast.may_gain(plan, step.device)  # to a change of runner
         self._tracing_seconds = forecast.tracing_seconds(plan) if self._is_open else 0.0
         self._expected_seconds: float | None = None  # of a compiled step
+        self._profiles = 0
 
     def wait_until_compiled(self, should_stop: Callable[[], bool]) -> None:
         if should_stop():
@@ -78,6 +81,8 @@ class Switch:
                 compilation.start()
                 while not (should_stop() or (compilation.wait(0.1) and self._adopt(compilation))):
                     pass
+        if should_stop():  # the signal may have ended the compiler too, which says nothing of the next attempt
+            self.why_eager = None
 
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
         if self.compiled and self._compiled_pace.runs < 0 and self._can_undo():
@@ -101,12 +106,16 @@ class Switch:
             compilation.stop()
             if self._compiled_pace.runs > 0:
                 found = Experience(compilation.trace.key, compilation.trace.seconds, self._compiled_pace.seconds)
-                found.keep(self.workshop.cache, forecast.form_of(self.plan, self.step.device))
+                found.keep(self.workshop.cache, self._form)
+
+    @cached_property
+    def _form(self) -> str:
+        return forecast.form_of(self.plan, self.step.device)
 
     def _follow_experience(self, steps_done: int) -> None:
         """Where a job like this one has left its compiled step, only the trace has to be paid for."""
         cache = self.workshop.cache
-        if (earlier := Experience.recall(cache, forecast.form_of(self.plan, self.step.device))) is None:
+        if (earlier := Experience.recall(cache, self._form)) is None:
             return
         self._expected_seconds = earlier.step_seconds
         if cache.has(earlier.key) and self._gain(steps_done) > earlier.tracing_seconds:
@@ -125,6 +134,9 @@ class Switch:
         if self._expected_seconds is None:
             with StepProfile(batches, self.plan.train.padding) as profile:
                 measures = self.eager.run(batches, steps, rates)
+            self._profiles += 1
+            if self._profiles < _MOST_PROFILES and profile.was_disturbed(self._eager_pace.seconds):
+                return measures
             self._expected_seconds = profile.compiled_seconds(self._eager_pace.seconds)
         else:
             measures = self.eager.run(batches, steps, rates)
@@ -159,6 +171,8 @@ class Switch:
         return measures
 
     def _can_undo(self) -> bool:
+        if self.step.team.size > 1:  # the others would have gone on
+            return False
         return self.step.device.type == "cpu" and sum(each.nbytes for each in self.step.state()) <= _MOST_BYTES_TO_UNDO
 
     def _try_compiled(self, compiled: Runner, batches: Batches, steps: Array, rates: Array) -> Array:

@@ -1,7 +1,9 @@
 """Renews a lease from its own thread, so that a slow write of a large file cannot let it run out."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -14,21 +16,53 @@ from onnxfit.store.queue import LeaseLost
 log = logging.getLogger(__name__)
 
 _BEATS_PER_LEASE = 4
+_RETRY_SECONDS = 0.5
+
+
+class Contact:
+    """For how long beats have reached the database without a break."""
+
+    def __init__(self, lease_seconds: float) -> None:
+        self._half_lease = lease_seconds / 2
+        self._since = self._last = -math.inf
+
+    def note_beat(self) -> None:
+        now = time.time()  # unlike the monotonic clock, it runs on while the machine sleeps
+        if not self._is_recent(now):
+            self._since = now
+        self._last = now
+
+    def is_steady(self) -> bool:
+        """Whether every other live worker must have had the chance to renew its lease."""
+        return self._is_recent(time.time()) and self._last - self._since >= self._half_lease
+
+    def _is_recent(self, now: float) -> bool:
+        return 0 <= now - self._last <= self._half_lease
 
 
 @contextmanager
-def heartbeat(database: Database, renew: Callable[[sa.Connection], object], lease_seconds: float) -> Iterator[None]:
+def heartbeat(
+    database: Database, renew: Callable[[sa.Connection], object], lease_seconds: float, contact: Contact | None = None
+) -> Iterator[None]:
     done = threading.Event()
+    usual = lease_seconds / _BEATS_PER_LEASE
 
     def beat() -> None:
-        while not done.wait(lease_seconds / _BEATS_PER_LEASE):
+        is_failing = False
+        while not done.wait(min(usual, _RETRY_SECONDS) if is_failing else usual):
             try:
                 with database.write() as tx:
                     renew(tx)
             except LeaseLost:
                 return  # the holder finds out at its own next write
-            except sa.exc.SQLAlchemyError as error:
-                log.warning("A heartbeat failed, and will be tried again: %s", first_line(error))
+            except (sa.exc.SQLAlchemyError, OSError) as error:
+                if not is_failing:
+                    log.warning("A heartbeat failed, and will be tried again: %s", first_line(error))
+                is_failing = True
+            else:
+                is_failing = False
+                if contact:
+                    contact.note_beat()
 
     thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
     thread.start()

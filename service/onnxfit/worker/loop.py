@@ -3,7 +3,9 @@
 import logging
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import sqlalchemy as sa
 
@@ -12,9 +14,11 @@ from onnxfit.errors import first_line
 from onnxfit.settings import Settings
 from onnxfit.store import Store, queue, workers
 from onnxfit.store.jobs import QUEUED_TOPIC
+from onnxfit.store.matching import Runnable
 from onnxfit.store.rows import new_id
+from onnxfit.worker.cluster import watching_cluster
 from onnxfit.worker.hardware import Hardware, find_hardware, share_of_cores
-from onnxfit.worker.heartbeat import heartbeat
+from onnxfit.worker.heartbeat import Contact, heartbeat
 from onnxfit.worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -23,14 +27,22 @@ _POLL_SECONDS = 0.5
 
 
 def run_workers(store: Store, settings: Settings, count: int, stop: threading.Event) -> None:
-    """Return once `stop` is set and every running job has been handed back. If a worker fails, all stop."""
-    hardware = find_hardware(store, settings)
-    settings.cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that jobs will run
-    team = [Worker(store, settings, hardware, stop) for _ in range(count)]
-    with store.database.write() as tx:
+    """`count` of them, or so many for each GPU.
+
+    Returns once `stop` is set and every running job has been handed back. If a worker fails, all stop.
+    """
+    with watching_cluster(settings) as cluster:
+        _run_team(store, settings, find_hardware(settings, cluster), count, stop)
+
+
+def _run_team(store: Store, settings: Settings, found: list[Hardware], count: int, stop: threading.Event) -> None:
+    with suppress(OSError):  # jobs do without a cache
+        settings.cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that jobs will run
+    team = [Worker(store, settings, hardware, stop) for hardware in found for _ in range(count)]
+    with suppress(sa.exc.SQLAlchemyError), store.database.write() as tx:
         for each in team:  # before any takes a job, and with it the others' cores
             each.beat(tx)
-    with ThreadPoolExecutor(count, thread_name_prefix="worker") as pool:
+    with ThreadPoolExecutor(len(team), thread_name_prefix="worker") as pool:
         running = [pool.submit(each.run) for each in team]
         for worker in running:
             worker.add_done_callback(lambda _: stop.set())
@@ -46,41 +58,75 @@ class Worker:
         self._stop = stop
         self._id = new_id("worker")
         self._host = socket.gethostname()
+        self._is_cut_off = False
+        self._contact = Contact(settings.lease_seconds)
+        self._log = logging.LoggerAdapter(log, {"worker_id": self._id})
 
     def run(self) -> None:
         database, seconds = self._store.database, self._settings.lease_seconds
-        with database.write() as tx:
-            threads = self.beat(tx)
-        log.info("%s is ready: %s, %d threads", self._id, ", ".join(self._hardware.devices), threads)
+        with suppress(sa.exc.SQLAlchemyError), database.write() as tx:
+            devices = ", ".join(self._hardware.capacity.devices)
+            self._log.info("The worker is ready: %s, %d threads", devices, self.beat(tx))
         job_queued = threading.Event()
-        with heartbeat(database, self.beat, seconds), database.listening(QUEUED_TOPIC, job_queued.set):
+        with (
+            heartbeat(database, self._keep_watch, seconds, self._contact),
+            database.listening(QUEUED_TOPIC, job_queued.set),
+        ):
             while not self._stop.is_set():
                 job_queued.clear()
                 if not self._run_next_job():
-                    job_queued.wait(_POLL_SECONDS)
-        with database.write() as tx:
+                    self._rest(job_queued)
+        with suppress(sa.exc.SQLAlchemyError), database.write() as tx:  # its entry also runs out by itself
             workers.leave(tx, self._id)
+
+    def _rest(self, job_queued: threading.Event) -> None:
+        look_at = time.monotonic() + self._settings.report_seconds
+        while not (job_queued.wait(_POLL_SECONDS) or self._stop.is_set() or time.monotonic() >= look_at):
+            pass
 
     def beat(self, tx: sa.Connection) -> int:
         """Stay listed. Returns the threads for a job that starts now."""
         cores, seconds = Cores.of_this_process(), self._settings.lease_seconds
         threads = self._settings.threads or share_of_cores(tx, self._store, self._id, cores)
-        process, devices = self._store.scratch.share.name, self._hardware.devices
-        workers.beat(tx, self._id, workers.Offer(self._host, process, devices, cores, threads), seconds)
+        process, capacity = self._store.scratch.share.name, self._hardware.capacity
+        workers.beat(tx, self._id, workers.Offer(self._host, process, capacity, cores, threads), seconds)
         return threads
 
+    def _keep_watch(self, tx: sa.Connection) -> None:
+        """Also while it is busy, or a dead worker's job would show as running until one is free."""
+        self._recover_abandoned(tx)
+        self.beat(tx)
+
+    def _recover_abandoned(self, tx: sa.Connection) -> None:
+        if self._contact.is_steady():  # after an outage every lease has run out, through no fault of its holder
+            queue.recover_abandoned(tx, self._settings.retries)
+
     def _run_next_job(self) -> bool:
-        settings = self._settings
+        if not (claimed := self.claim()):
+            return False
+        lease, threads = claimed
+        try:
+            Supervisor(self._store, self._settings, self._hardware, threads, lease, self._stop).run()
+        except sa.exc.SQLAlchemyError:
+            # The lease runs out by itself, which puts the job back in the queue.
+            log.exception("The end of an attempt was not recorded", extra={"job_id": lease.job_id})
+        return True
+
+    def claim(self) -> tuple[queue.Lease, int] | None:
+        """A job, and the threads for it."""
+        seconds = self._settings.lease_seconds
         try:
             with self._store.database.write() as tx:
-                queue.recover_abandoned(tx, settings.retries)
-                lease = queue.claim(tx, self._id, self._host, self._hardware.satisfies(), settings.lease_seconds)
-                if not lease:
-                    return False
-                threads = self.beat(tx)
-            Supervisor(self._store, settings, self._hardware.device, threads, lease, self._stop).run()
-            return True
+                # A claim may have been committed just as the connection broke.
+                lease = queue.lease_of(tx, self._id, seconds) if self._is_cut_off else None
+                self._recover_abandoned(tx)
+                lease = lease or queue.claim(tx, self._id, self._host, Runnable(self._hardware.capacity), seconds)
+                threads = self._settings.threads
+                claimed = (lease, queue.settle_threads(tx, lease, threads or self.beat(tx))) if lease else None
         except sa.exc.SQLAlchemyError as error:
-            # The lease of a job in hand runs out by itself, which puts the job back in the queue.
-            log.warning("%s cannot use the database, and will try again: %s", self._id, first_line(error))
-            return False
+            if not self._is_cut_off:
+                self._log.warning("The worker cannot use the database, and will try again: %s", first_line(error))
+            self._is_cut_off = True
+            return None
+        self._is_cut_off = False
+        return claimed

@@ -1,133 +1,247 @@
 """One attempt at one job: start its process, keep what it reports, and record how it ended."""
 
+import errno
 import logging
 import math
 import threading
 import time
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
+import sqlalchemy as sa
+
 from onnxfit.children import Child, Limits, Returned
-from onnxfit.errors import OnnxfitError, TaskDied, Unavailable, first_line
-from onnxfit.messages import Assignment, Report, Retrained
+from onnxfit.errors import ClusterAway, OnnxfitError, StorageAway, StorageFull, TaskDied, Unavailable, first_line
+from onnxfit.messages import Assignment, Retrained
 from onnxfit.records import Notice
 from onnxfit.settings import Settings
-from onnxfit.store import Store, files, inputs, jobs, models, queue
+from onnxfit.store import Store, files, inputs, jobs, queue
+from onnxfit.store.outages import outage_of
 from onnxfit.store.queue import Lease, LeaseLost
-from onnxfit.store.resources import Result
-from onnxfit.store.rows import new_id
+from onnxfit.store.storage import StoredFile, Use
+from onnxfit.worker.hardware import Hardware
 from onnxfit.worker.heartbeat import heartbeat
+from onnxfit.worker.recorder import PAUSE_SECONDS, Interrupted, Recorder
+from onnxfit.worker.wakefulness import Wakefulness
 
 log = logging.getLogger(__name__)
+
+_MORE_ROOM = 2**20  # that is worth another attempt
+_MOST_SECONDS_BETWEEN_ATTEMPTS = 3600
+_SECONDS_AFTER_A_STORAGE_FAULT = 5
 
 
 class Supervisor:
     def __init__(
-        self, store: Store, settings: Settings, device: str, threads: int, lease: Lease, stop: threading.Event
+        self, store: Store, settings: Settings, hardware: Hardware, threads: int, lease: Lease, stop: threading.Event
     ) -> None:
-        self._database = store.database
-        self._files = store.files
-        self._scratch = store.scratch
+        self._store = store
         self._settings = settings
-        self._device = device
+        self._hardware = hardware
         self._threads = threads
         self._lease = lease
         self._stop = stop
+        about = {"job_id": lease.job_id, "attempt": lease.attempt, "worker_id": lease.worker_id}
+        self._log = logging.LoggerAdapter(log, about)
+        self._awake = Wakefulness(settings.lease_seconds)
+        self._recorder = Recorder(store, settings, lease, stop, self._awake, self._log)
+        self._printed: list[str] = []
+        self._look_for_cancel_at = -math.inf
+        self._is_cancelled = False
 
     def run(self) -> None:
-        lease, seconds = self._lease, self._settings.lease_seconds
-        log.info("%s: attempt %d starts", lease.job_id, lease.attempt)
+        self._log.info("The attempt starts")
         try:
-            with heartbeat(self._database, partial(queue.renew, lease=lease, seconds=seconds), seconds):
-                self._attempt()
+            with self._awake, heartbeat(self._store.database, self._renew, self._settings.lease_seconds):
+                try:
+                    self._attempt()
+                except Interrupted:
+                    self._hand_back()
         except LeaseLost:
-            log.warning("%s: the lease ran out, so attempt %d is dropped", lease.job_id, lease.attempt)
+            self._log.warning("The lease was lost, so the attempt is dropped")
+        except Interrupted:
+            self._log.warning("The job could not be handed back. It goes on once its lease has run out")
+        self._store.files.collect()
+
+    def _renew(self, tx: sa.Connection) -> None:
+        self._awake.require()
+        queue.renew(tx, self._lease, self._settings.lease_seconds)
 
     def _attempt(self) -> None:
+        started = time.monotonic()
         try:
-            with self._scratch.folder() as scratch, self._start(scratch) as child:
-                if retrained := self._follow(child):
-                    child.kill()
-                    self._succeed(retrained)  # while the system clears the process away
-                    return
-            self._hand_back()
-        except LeaseLost:
+            self._wait_until(self._store.scratch.has_room)
+            started = time.monotonic()
+            with self._store.scratch.place() as fetched:
+                has_finished = self._train(self._assignment(fetched))
+            if not has_finished:
+                self._hand_back()
+        except (LeaseLost, Interrupted):
             raise
-        except OnnxfitError as error:
-            may_pass = isinstance(error, TaskDied | Unavailable) and error.code != "timed_out"
-            self._fail(Notice(code=error.code, detail=error.detail), retry=may_pass)
-        except Exception as error:
-            # A full disk or a database restart, say. No job may take its worker down.
-            log.exception("%s: the supervisor failed", self._lease.job_id)
-            detail = f"The worker could not go on ({type(error).__name__}: {first_line(error)})."
-            self._fail(Notice(code="worker_failed", detail=detail), retry=True)
+        except Exception as error:  # no job may take its worker down
+            if isinstance(outage_of(error), StorageFull):
+                self._give_way_to_full_storage(time.monotonic() - started)
+            elif isinstance(error, StorageAway) or not self._store.files.has_storage():
+                self._log.warning("The storage failed: %s", first_line(error))
+                self._give_way_to_absent_storage()
+            elif isinstance(error, ClusterAway) and self._hardware.cluster:
+                self._hardware.cluster.withdraw()
+                self._hand_back(f"{error.detail} The job is queued again.")
+            elif isinstance(error, OnnxfitError):
+                may_pass = isinstance(error, TaskDied | Unavailable) and error.code != "timed_out"
+                self._fail(Notice(code=error.code, detail=error.detail), retry=may_pass)
+            else:
+                self._log.exception("The supervisor failed")
+                detail = f"The worker could not go on ({type(error).__name__}: {first_line(error)})."
+                self._fail(Notice(code="worker_failed", detail=detail), retry=True)
 
-    def _start(self, scratch: Path) -> Child:
-        arguments = {"assignment": self._assignment(), "scratch": scratch}
-        return Child("onnxfit.tasks.train", arguments, Limits.for_jobs(self._settings, self._threads), reports=True)
+    def _train(self, assignment: Assignment) -> bool:
+        """False if the job was stopped."""
+        limits = Limits.for_jobs(self._settings, self._threads)
+        with self._store.scratch.folder() as scratch:
+            arguments = {"assignment": assignment, "scratch": scratch}
+            task = "onnxfit.tasks.replicate" if assignment.spec.replicas > 1 else "onnxfit.tasks.train"
+            with Child(task, arguments, limits, reports=True, hear=self._hear) as child:
+                try:
+                    retrained = self._follow(child, must_compile=assignment.spec.compile == "on")
+                except OnnxfitError as error:
+                    # A full disk has many faces, such as SIGBUS from a mapped file.
+                    if error.code in (TaskDied.code, OnnxfitError.code) and not self._store.scratch.has_room():
+                        raise StorageFull(StorageFull.advice) from error
+                    raise
+                if retrained:
+                    child.kill()
+                    self._keep_output()
+                    self._recorder.succeed(retrained)  # while the system clears the process away
+                    self._log.info("The job succeeded")
+        return retrained is not None
 
-    def _follow(self, child: Child) -> Retrained | None:
-        """None if the job was stopped."""
-        kill_at = math.inf
+    def _follow(self, child: Child, must_compile: bool) -> Retrained | None:
+        kill_at, waited_before = math.inf, self._recorder.seconds_waited
         while time.monotonic() < kill_at:
             if self._should_stop() and kill_at == math.inf:
                 child.request_stop()
                 kill_at = time.monotonic() + self._settings.stop_seconds
+            child.seconds_excused = self._recorder.seconds_waited - waited_before
             message = child.poll()
+            self._keep_output()
             if isinstance(message, Returned):
                 return message.value
             if message:
-                self._record(message)
-        log.warning("%s: did not stop within %g s, and was killed", self._lease.job_id, self._settings.stop_seconds)
+                # To go on eagerly would round differently, for a cause that will pass.
+                goes_eagerly = must_compile and any(each.code == "not_compiled" for each in message.warnings)
+                if goes_eagerly and not self._store.scratch.has_room():
+                    raise StorageFull(StorageFull.advice)
+                self._recorder.record(message)
+        self._log.warning("The job did not stop within %g s, and was killed", self._settings.stop_seconds)
         return None
 
-    def _assignment(self) -> Assignment:
-        with self._database.read() as tx:
-            spec = jobs.get(tx, self._lease.job_id).spec
-            paths = {id: self._files.path(inputs.hash_of(tx, id)) for id in spec.references()}
-            paths |= inputs.tokenizer_of(tx, self._files, spec.model_id)
-            checkpoint = files.hash_of(tx, self._lease.job_id, files.CHECKPOINT)
+    def _assignment(self, folder: Path) -> Assignment:
+        spec = self._recorder.read(jobs.get, self._lease.job_id).spec
+        stored = self._recorder.read(inputs.files_of, spec)
+        # These come first: if all of the storage is out of reach, no checkpoint is given up for lost.
+        paths = {}
+        for id, file in stored.items():
+            if not (path := self._fetch(file, folder, keep_copy=True)):
+                raise files.damaged(id)
+            paths[id] = path
+        checkpoint = self._last_intact_checkpoint(folder)
         return Assignment(
             spec=spec,
             files=paths,
-            checkpoint=self._files.path(checkpoint) if checkpoint else None,
-            device="cpu" if spec.device == "cpu" else self._device,
+            checkpoint=checkpoint,
+            device=self._hardware.device_for(spec),
             threads=self._threads,
             checkpoint_seconds=self._settings.checkpoint_seconds,
             cache_dir=self._settings.cache_folder,
             cache_bytes=int(self._settings.cache_size),
+            report_seconds=self._settings.report_seconds,
+            ray_address=self._settings.ray_address,
+            # The default follows from this machine's size, which says nothing of a cluster's nodes.
+            memory_bytes=int(self._settings.job_memory) if "job_memory" in self._settings.model_fields_set else None,
         )
 
+    def _last_intact_checkpoint(self, folder: Path) -> Path | None:
+        while checkpoint := self._recorder.read(files.find, self._lease.job_id, files.CHECKPOINT):
+            if path := self._fetch(checkpoint, folder, keep_copy=False):
+                return path
+            self._log.warning("The last checkpoint is damaged or missing")
+            self._recorder.write(queue.discard_checkpoint, checkpoint)
+        return None
+
+    def _fetch(self, file: StoredFile, folder: Path, keep_copy: bool) -> Path | None:
+        """A read error may pass, as on a network share. It counts as damage only once it has lasted for a lease."""
+        give_up_at = time.monotonic() + self._settings.lease_seconds
+        while time.monotonic() < give_up_at:
+            try:
+                if path := self._store.files.fetch(file, folder, Use(self._heed_stop, keep_copy)):
+                    return path
+                break
+            except OSError as error:
+                if error.errno != errno.EIO:
+                    raise
+                self._stop.wait(PAUSE_SECONDS)
+                self._heed_stop()
+        self._store.files.require_storage()
+        return None
+
+    def _heed_stop(self) -> None:
+        if self._should_stop():
+            raise Interrupted
+
     def _should_stop(self) -> bool:
-        with self._database.read() as tx:
-            return queue.cancel_requested(tx, self._lease) or self._stop.is_set()
+        if time.monotonic() >= self._look_for_cancel_at:
+            self._is_cancelled = self._recorder.read(queue.cancel_requested, self._lease)
+            self._look_for_cancel_at = time.monotonic() + self._settings.report_seconds
+        return self._is_cancelled or self._stop.is_set()
 
-    def _record(self, report: Report) -> None:
-        adding = self._files.adding(report.checkpoint) if report.checkpoint else nullcontext()
-        with adding as checkpoint, self._database.write() as tx:
-            queue.record(tx, self._lease, report, checkpoint)
+    def _hear(self, printed: str) -> None:
+        self._log.warning("The job's process printed: %s", printed)
+        self._printed.append(printed)
 
-    def _succeed(self, retrained: Retrained) -> None:
-        model_id = new_id("model")
-        with self._files.adding(retrained.model.path) as content, self._database.write() as tx:
-            queue.succeed(tx, self._lease, Result(**retrained.evaluation.model_dump(), model_id=model_id))
-            parent = models.get(tx, jobs.get(tx, self._lease.job_id).spec.model_id)
-            name = parent.name.removesuffix(".onnx").removesuffix("-retrained") + "-retrained.onnx"
-            models.add(tx, model_id, name, retrained.model, content, parent.id, parent.tokenizer_sha256)
-        log.info("%s: succeeded", self._lease.job_id)
+    def _keep_output(self) -> None:
+        if self._printed:
+            self._recorder.write(queue.log_output, self._printed)
+            self._printed.clear()
 
-    def _hand_back(self) -> None:
-        with self._database.write() as tx:
-            queue.hand_back(tx, self._lease)
-        log.info("%s: stopped on request", self._lease.job_id)
+    def _wait_until(self, has_room: Callable[[], bool]) -> None:
+        if has_room():
+            return
+        self._log.warning("The job waits, since the storage is full")
+        while not has_room():
+            self._recorder.warn_of_full_storage()
+            self._heed_stop()
+            self._stop.wait(PAUSE_SECONDS)
+
+    def _give_way_to_full_storage(self, seconds_spent: float) -> None:
+        """How much room it lacked is unknown. So it tries again once there is more, and else only now and then."""
+        scratch = self._store.scratch
+        enough = scratch.free_bytes() + _MORE_ROOM
+        scratch.make_room()
+        pause = min(max(self._settings.lease_seconds, 4 * seconds_spent), _MOST_SECONDS_BETWEEN_ATTEMPTS)
+        retry_at = time.monotonic() + pause
+        self._wait_until(lambda: scratch.has_room() and (scratch.free_bytes() >= enough or time.monotonic() > retry_at))
+        self._hand_back("The attempt ran out of room, and the job is queued again.")
+
+    def _give_way_to_absent_storage(self) -> None:
+        """Another worker may reach it. This one takes no job until it does too."""
+        self._hand_back("The worker cannot reach the storage, and has handed the job back.")
+        if self._store.files.has_storage():  # it may refuse only this job's files, and again at once
+            self._stop.wait(_SECONDS_AFTER_A_STORAGE_FAULT)
+        while not self._stop.wait(PAUSE_SECONDS) and not self._store.files.has_storage():
+            pass
+
+    def _hand_back(self, why: str = "The job was stopped on request, and handed back.") -> None:
+        self._keep_output()
+        self._recorder.write(queue.hand_back, why)
+        self._log.info(why.removesuffix("."))
 
     def _fail(self, cause: Notice, *, retry: bool) -> None:
-        log.warning("%s: attempt %d failed (%s): %s", self._lease.job_id, self._lease.attempt, cause.code, cause.detail)
-        with self._database.write() as tx:
-            if not retry:
-                queue.fail(tx, self._lease, cause)
-            elif self._stop.is_set():
-                queue.hand_back(tx, self._lease)  # whatever stops the worker may have killed the process too
-            else:
-                queue.retry_or_fail(tx, self._lease, cause, self._settings.retries)
+        self._log.warning("The attempt failed (%s): %s", cause.code, cause.detail)
+        self._keep_output()
+        if not retry:
+            self._recorder.write(queue.fail, cause)
+        elif self._stop.is_set():
+            self._hand_back()  # whatever stops the worker may have killed the process too
+        else:
+            self._recorder.write(queue.retry_or_fail, cause, self._settings.retries)

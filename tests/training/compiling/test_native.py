@@ -1,5 +1,6 @@
 """native.cpp against NumPy."""
 
+import ctypes
 import subprocess
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from onnxfit.runtime.toolchain import compiler
 from onnxfit.training.compiling import native as module
 from onnxfit.training.compiling.native import KernelFailed, Native
 
@@ -14,8 +16,8 @@ from onnxfit.training.compiling.native import KernelFailed, Native
 @pytest.fixture(scope="module", params=["-march=native", pytest.param("-mtune=generic", marks=pytest.mark.slow)])
 def native(request, tmp_path_factory):
     library, source = tmp_path_factory.mktemp("native") / "native.so", Path(module.__file__).with_suffix(".cpp")
-    subprocess.run(["g++", "-O1", request.param, "-shared", "-fPIC", source, "-o", library], check=True)
-    return Native(library)
+    subprocess.run([compiler(), "-O1", request.param, "-shared", "-fPIC", source, "-o", library], check=True)
+    return Native(ctypes.CDLL(str(library)))
 
 
 def matrix(random, rows, columns):

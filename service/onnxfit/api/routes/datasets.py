@@ -2,13 +2,13 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 
-from onnxfit.api import intake, uploads
+from onnxfit.api import admission, intake, uploads
 from onnxfit.api.context import RequestFolder, Service
 from onnxfit.api.creation import Creation
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
+from onnxfit.resources import Dataset, Page
 from onnxfit.spec.tables import TableOptions
 from onnxfit.store import datasets
-from onnxfit.store.resources import Dataset, Page
 from onnxfit.store.rows import new_id
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
@@ -21,7 +21,7 @@ class UploadQuery(TableOptions):
     name: Name = None
 
 
-@router.post("", status_code=201, openapi_extra=uploads.documented(FIELDS))
+@router.post("", status_code=201, dependencies=admission.FOR_AN_UPLOAD, openapi_extra=uploads.documented(FIELDS))
 async def upload_dataset(
     request: Request,
     service: Service,

@@ -1,9 +1,7 @@
 from typing import Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import BaseModel
-
-from onnxfit.api.context import Service
 
 router = APIRouter(tags=["health"])
 
@@ -19,7 +17,7 @@ async def check_alive() -> Health:
 
 
 @router.get("/readyz")
-def check_ready(service: Service) -> Health:
+def check_ready(request: Request) -> Health:
     """Whether the database and the storage can be used. If not, a 5xx says which."""
-    service.store.check()
+    request.app.state.context.store.check()
     return Health(status="ok")

@@ -1,5 +1,6 @@
 """What a job computes, as files."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,10 +12,10 @@ from starlette.concurrency import run_in_threadpool
 from onnxfit.api.context import Context, RequestFolder, Service
 from onnxfit.api.downloads import task_download
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, Limit
-from onnxfit.errors import Conflict, NotFound, OnnxfitError, listed
-from onnxfit.spec import JobSpec
+from onnxfit.api.stored_tasks import run_on_fetched
+from onnxfit.errors import Conflict, NotFound, listed
+from onnxfit.resources import Page
 from onnxfit.store import inputs, jobs, workers
-from onnxfit.store.resources import Page
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -73,31 +74,24 @@ async def get_job_graph(service: Service, folder: RequestFolder, id: Id, name: G
     """
     if name not in _GRAPHS:
         raise NotFound(f"A job has no graph {name[:100]!r}. It has {listed(_GRAPHS)}.")
-    spec, files = await run_in_threadpool(_inputs_of, service, id)
     threads = await run_in_threadpool(_threads_of_a_job, service)
     cache = {"cache_dir": service.settings.cache_folder, "cache_bytes": int(service.settings.cache_size)}
-    try:
-        path = await service.run_task(
-            "export_graph", folder, name=name, spec=spec, files=files, threads=threads, **cache
-        )
-    except OnnxfitError:
-        await run_in_threadpool(_inputs_of, service, id)  # if something was deleted meanwhile, that is the cause
-        raise
+    fetch = partial(_inputs_of, service, id, folder)
+    path = await run_on_fetched(service, "export_graph", folder, fetch, name=name, threads=threads, **cache)
     return task_download(path, _GRAPHS[name][0])
 
 
-def _inputs_of(service: Context, job_id: str) -> tuple[JobSpec, dict[str, Path]]:
-    files = {}
+def _inputs_of(service: Context, job_id: str, folder: Path) -> dict[str, object]:
     with service.database.read() as tx:
         spec = jobs.get(tx, job_id).spec
         for id in spec.references():
             try:
-                files[id] = service.files.path(inputs.hash_of(tx, id))
+                inputs.file_of(tx, id)
             except NotFound:
                 detail = f"The graphs of job {job_id} are made from {id}, which has been deleted."
                 raise Conflict(detail, "input_deleted") from None
-        files |= inputs.tokenizer_of(tx, service.files, spec.model_id)
-    return spec, files
+        stored = inputs.files_of(tx, spec)
+    return {"spec": spec, "files": service.files.paths(stored, folder)}
 
 
 def _threads_of_a_job(service: Context) -> int:

@@ -1,31 +1,32 @@
+from pathlib import Path
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from onnxfit.api import events, submission, uploads
-from onnxfit.api.context import RequestFolder, Service
-from onnxfit.api.downloads import (
-    CURVES_RESPONSES,
-    MODEL_RESPONSES,
-    Curves,
-    curves_csv_download,
-    curves_download,
-    curves_svg_download,
-    model_download,
-)
+from onnxfit.api import admission, events, spec_bodies, submission, uploads
+from onnxfit.api.context import Context, DownloadFolder, RequestFolder, Service
+from onnxfit.api.curves.downloads import CURVES_RESPONSES, curves_csv_download, curves_download, curves_svg_download
+from onnxfit.api.curves.thinning import FEWEST_POINTS, at_most
+from onnxfit.api.downloads import MODEL_RESPONSES, model_download
+from onnxfit.api.lanes import FETCHING, RENDERING, TRANSFERS
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit
 from onnxfit.api.waiting import job_once_ended
 from onnxfit.errors import Conflict, NotFound
+from onnxfit.resources import Curves, Job, Page, Status
+from onnxfit.spec import JobSpec
 from onnxfit.spec.tables import TableOptions
-from onnxfit.store import curves, jobs, models
-from onnxfit.store.resources import Job, Page, Status
+from onnxfit.store import curves, jobs
+from onnxfit.store.packing import Chunked
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
-_JSON_SPEC = {"application/json": {"schema": {"$ref": "#/components/schemas/JobSpec"}}}
 
-
-@router.post("", status_code=202, openapi_extra=uploads.documented(submission.FIELDS, _JSON_SPEC))
+@router.post(
+    "",
+    status_code=202,
+    dependencies=admission.FOR_A_JOB,
+    openapi_extra=uploads.documented(submission.FIELDS, spec_bodies.content(JobSpec)),
+)
 async def submit_job(
     request: Request,
     response: Response,
@@ -58,39 +59,53 @@ def list_jobs(
 
 @router.get("/{id}")
 async def get_job(
+    request: Request,
     service: Service,
     id: Id,
     wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the job to end.")] = 0,
 ) -> Job:
     """A job's state, progress and result. With `wait`, answers as soon as it has ended."""
-    return await job_once_ended(service, id, wait)
+    return await job_once_ended(service, request, id, wait)
 
 
 @router.get("/{id}/curves", response_model=Curves, responses=CURVES_RESPONSES)
-def get_curves(
+async def get_curves(
     service: Service,
     id: Id,
     per: Annotated[Literal["epoch", "step"], Query(description="A point for each epoch or for each step.")] = "epoch",
     after_step: Annotated[int | None, Query(ge=0, lt=2**63, description="Only points after this step.")] = None,
     format: Annotated[Literal["json", "csv", "svg"], Query(description="Lists, a table or a plot.")] = "json",
+    max_points: Annotated[
+        int | None, Query(ge=FEWEST_POINTS, le=100_000, description="Thin each curve to at most so many points.")
+    ] = None,
 ) -> Response:
     """The job's losses, metrics and learning rate so far. An epoch's loss is the mean over its rows.
 
     CSV has a row for each epoch or step and a column for each curve. SVG plots the losses on a log axis, with metrics
     and the learning rate in panels of their own.
+
+    A thinned curve has only real points: its first and its last, and of each equal stretch the lowest, the highest and
+    the first that is not finite. Each curve is thinned by itself, so their steps differ.
     """
-    folder = service.store.scratch.share
-    with service.database.read() as tx:
-        job, found = jobs.get(tx, id), curves.read(tx, id, per, after_step, folder)
-        if (format, per) == ("svg", "step"):  # validation has points only where epochs end
-            found = curves.read(tx, id, "epoch", after_step, folder) | found
+
+    def read() -> tuple[Job, Chunked]:
+        folder = service.store.scratch.share
+        with service.database.read() as tx:
+            job, found = jobs.get(tx, id), curves.read(tx, id, per, after_step, folder)
+            if (format, per) == ("svg", "step"):  # validation has points only where epochs end
+                found = curves.read(tx, id, "epoch", after_step, folder) | found
+        return job, found
+
+    job, found = await TRANSFERS.run(read)
+    if max_points:
+        found = {name: [await RENDERING.run(at_most, max_points, chunks)] for name, chunks in found.items()}
     match format:
         case "json":
             return curves_download(found)
         case "csv":
             return curves_csv_download(job.id, found, per)
         case "svg":
-            return curves_svg_download(job.spec.name or job.id, found, per)
+            return await RENDERING.run(curves_svg_download, job.spec.name or job.id, found, per)
 
 
 @router.get("/{id}/events", response_class=Response, responses=events.RESPONSES)
@@ -109,20 +124,24 @@ async def follow_job(
     - `progress`: the job's latest `progress`, at most four times a second.
     - `end`: the ended `job`. The stream then closes. If it closes without this, reconnect with `Last-Event-ID`.
     """
-    return await events.event_stream(service, id, int(last_id or 0))
+    return events.EventStream(service, id, int(last_id or 0))
 
 
 @router.get("/{id}/model", response_class=Response, responses=MODEL_RESPONSES)
-def download_retrained_model(service: Service, id: Id) -> Response:
+async def download_retrained_model(service: Service, folder: DownloadFolder, id: Id) -> Response:
     """The retrained model's file. 409 until there is one."""
+    return await FETCHING.run(_retrained_model_download, service, id, folder)
+
+
+def _retrained_model_download(service: Context, id: str, folder: Path) -> Response:
     with service.database.read() as tx:
         job = jobs.get(tx, id)
-        if job.result is None:
-            raise Conflict(f"Job {id} has no retrained model: its status is {job.status!r}.", "no_model")
-        try:
-            return model_download(service, models.get(tx, job.result.model_id))
-        except NotFound:
-            raise NotFound(f"The model of job {id}, {job.result.model_id}, has been deleted.") from None
+    if job.result is None:
+        raise Conflict(f"Job {id} has no retrained model: its status is {job.status!r}.", "no_model")
+    try:
+        return model_download(service, job.result.model_id, folder)
+    except NotFound:
+        raise NotFound(f"The model of job {id}, {job.result.model_id}, has been deleted.") from None
 
 
 @router.post("/{id}/cancel")

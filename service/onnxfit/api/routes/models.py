@@ -1,14 +1,16 @@
-from fastapi import APIRouter, Request, Response
+from typing import Annotated
 
-from onnxfit.api import intake, uploads
-from onnxfit.api.context import RequestFolder, Service
+from fastapi import APIRouter, Query, Request, Response
+
+from onnxfit.api import admission, intake, uploads
+from onnxfit.api.context import DownloadFolder, RequestFolder, Service
 from onnxfit.api.creation import Creation
 from onnxfit.api.downloads import MODEL_RESPONSES, TOKENIZER_RESPONSES, model_download, tokenizer_download
 from onnxfit.api.intake import EXTERNAL_DATA, TOKENIZER_PART
+from onnxfit.api.lanes import FETCHING
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
-from onnxfit.errors import NotFound
+from onnxfit.resources import Model, Page
 from onnxfit.store import models
-from onnxfit.store.resources import Model, Page
 from onnxfit.store.rows import new_id
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
@@ -17,7 +19,7 @@ FILE = uploads.Field("file", "The ONNX file.")
 FIELDS = [FILE, EXTERNAL_DATA, TOKENIZER_PART]
 
 
-@router.post("", status_code=201, openapi_extra=uploads.documented(FIELDS))
+@router.post("", status_code=201, dependencies=admission.FOR_AN_UPLOAD, openapi_extra=uploads.documented(FIELDS))
 async def upload_model(
     request: Request, service: Service, folder: RequestFolder, name: Name = None, key: IdempotencyKey = None
 ) -> Model:
@@ -35,10 +37,15 @@ async def upload_model(
 
 
 @router.get("")
-def list_models(service: Service, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT) -> Page[Model]:
+def list_models(
+    service: Service,
+    parent_id: Annotated[str | None, Query(min_length=1, description="Only those retrained from this model.")] = None,
+    cursor: Cursor = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[Model]:
     """Uploaded and retrained models, newest first."""
     with service.database.read() as tx:
-        return models.page(tx, cursor, limit)
+        return models.page(tx, cursor, limit, parent_id)
 
 
 @router.get("/{id}")
@@ -49,19 +56,15 @@ def get_model(service: Service, id: Id) -> Model:
 
 
 @router.get("/{id}/file", response_class=Response, responses=MODEL_RESPONSES)
-def download_model(service: Service, id: Id) -> Response:
+async def download_model(service: Service, folder: DownloadFolder, id: Id) -> Response:
     """The model's file. Takes a `Range` header."""
-    with service.database.read() as tx:
-        return model_download(service, models.get(tx, id))
+    return await FETCHING.run(model_download, service, id, folder)
 
 
 @router.get("/{id}/tokenizer", response_class=Response, responses=TOKENIZER_RESPONSES)
-def download_tokenizer(service: Service, id: Id) -> Response:
+async def download_tokenizer(service: Service, folder: DownloadFolder, id: Id) -> Response:
     """The `tokenizer.json` that the model was uploaded with, or has inherited. 404 if it has none."""
-    with service.database.read() as tx:
-        if sha256 := models.get(tx, id).tokenizer_sha256:
-            return tokenizer_download(service, sha256)
-    raise NotFound(f"The model {id} has no tokenizer. One is uploaded with a model, as the part 'tokenizer'.")
+    return await FETCHING.run(tokenizer_download, service, id, folder)
 
 
 @router.delete("/{id}", status_code=204)

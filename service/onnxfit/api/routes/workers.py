@@ -2,8 +2,8 @@ from fastapi import APIRouter
 
 from onnxfit.api.context import Service
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Limit
+from onnxfit.resources import Page, Worker
 from onnxfit.store import workers
-from onnxfit.store.resources import Page, Worker
 
 router = APIRouter(prefix="/v1/workers", tags=["workers"])
 

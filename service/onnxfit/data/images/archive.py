@@ -1,31 +1,32 @@
 """The files of a zip or tar, checked and readable in any order. Nothing is written under a name from the archive."""
 
 import gzip
-import lzma
 import re
-import shutil
 import stat
 import tarfile
 import tempfile
 import threading
 import unicodedata
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
-from onnxfit.data.unpacking import check_unpacked_size
+from onnxfit.data.tables.text_file import GZIP, head_of
 from onnxfit.errors import InvalidDataset, TooLarge, first_line
+from onnxfit.unpacking import ENTRY_BYTES, check_unpacked_size
+from onnxfit.unpacking.zips import ZIP_DAMAGE, open_zip
 
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeError)
-_UNSUPPORTED = (NotImplementedError, RuntimeError)  # a zip's compression method, or its encryption
+_DAMAGE = (*ZIP_DAMAGE, tarfile.TarError, gzip.BadGzipFile)
 _LITTER = ("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin")
 _LARGEST_READ = 2**30
 _LONGEST_PADDING = 2**24
+_LONGEST_PATH = 1024
+_LONGEST_TAR_HEADERS = 2**16
+_CHUNK_BYTES = 2**20
 _UTF8_FLAG = 0x800
 
 
@@ -52,7 +53,7 @@ class Archive:
         try:
             with self._lock, member.open() as file:
                 content = file.read(size)
-        except (*_DAMAGE, *_UNSUPPORTED) as error:
+        except _DAMAGE as error:
             raise InvalidDataset(f"The file {path!r} cannot be unpacked: {first_line(error)}.") from None
         if len(content) != size:
             raise InvalidDataset(f"The file {path!r} is shorter than the archive says.")
@@ -60,6 +61,10 @@ class Archive:
 
     def admit(self, name: str, size: int, is_folder: bool, is_file: bool) -> str | None:
         """Check an entry before its content is read. Gives its path, unless it is to be skipped."""
+        if len(name) > _LONGEST_PATH:
+            raise InvalidDataset(
+                f"The archive's path that begins {name[:100]!r} has over {_LONGEST_PATH:,} characters."
+            )
         path = clean_path(name)
         if re.match(r"[/\\]|[A-Za-z]:[/\\]", name) or ".." in path.split("/"):
             raise InvalidDataset(f"The archive's entry {name!r} names a path outside the archive.", "unsafe_archive")
@@ -69,13 +74,31 @@ class Archive:
                 "--hard-dereference` does.",
                 "unsafe_archive",
             )
-        self._unpacked += max(size, tarfile.BLOCKSIZE)  # so that empty entries cannot go on for ever
-        check_unpacked_size(self._unpacked, self.most_bytes, "The archive")
+        self.count(max(size, ENTRY_BYTES))
         if is_folder or is_litter(path):
             return None
         if path in self.members:
             raise InvalidDataset(f"The archive holds two files called {path!r}.")
         return path
+
+    def count(self, size: int) -> None:
+        """All that is unpacked shares one limit."""
+        self._unpacked += size
+        check_unpacked_size(self._unpacked, self.most_bytes, "The archive")
+
+
+class _TarSource:
+    """tarfile reads an entry's extended headers whole, however many and long they claim to be."""
+
+    def __init__(self, file: IO[bytes] | gzip.GzipFile) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self.header_bytes = 0
+
+    def read(self, size: int) -> bytes:
+        self.header_bytes += size
+        if size < 0 or self.header_bytes > _LONGEST_TAR_HEADERS:
+            raise tarfile.ReadError(f"an entry's headers take more than {_LONGEST_TAR_HEADERS:,} bytes")
+        return self._file.read(size)
 
 
 def clean_path(name: str) -> str:
@@ -102,8 +125,8 @@ def open_archive(source: Path, scratch: Path, most_bytes: int) -> Iterator[Archi
             if is_tar(source):
                 _list_tar(archive, source, stack.enter_context(tempfile.NamedTemporaryFile(dir=scratch)))
             else:
-                _list_zip(archive, stack.enter_context(zipfile.ZipFile(source)))
-        except (*_DAMAGE, NotImplementedError) as error:
+                _list_zip(archive, stack.enter_context(open_zip(source, most_bytes, "The archive")))
+        except _DAMAGE as error:
             raise InvalidDataset(f"The archive is damaged or cut short: {first_line(error)}.") from None
         yield archive
 
@@ -121,16 +144,36 @@ def _list_zip(archive: Archive, packed: zipfile.ZipFile) -> None:
 
 def _list_tar(archive: Archive, source: Path, spool: IO[bytes]) -> None:
     """A gzipped tar reads only from front to back, so its files are copied end to end into `spool`."""
-    with _unzipped(source) as file, tarfile.open(fileobj=file, mode="r:", encoding="utf-8", errors="replace") as packed:
-        for entry in packed:
-            path = archive.admit(entry.name, entry.size, entry.isdir(), entry.isfile())
-            if path and (content := packed.extractfile(entry)):
+    with _unzipped(source) as file:
+        for entry, header_bytes in _tar_entries(file):
+            archive.count(max(0, header_bytes - ENTRY_BYTES))
+            if path := archive.admit(entry.name, entry.size, entry.isdir(), entry.isfile() and not entry.issparse()):
                 archive.members[path] = Member(path, entry.size, partial(_open_at, Path(spool.name), spool.tell()))
-                shutil.copyfileobj(content, spool)
+                for start in range(0, entry.size, _CHUNK_BYTES):
+                    spool.write(chunk := file.read(size := min(_CHUNK_BYTES, entry.size - start)))
+                    if len(chunk) < size:
+                        raise tarfile.ReadError(f"it ends inside {path!r}")
         # tarfile takes a missing or spoilt header for the end. A true end is followed by zeros alone.
         if not (rest := file.read(_LONGEST_PADDING)) or rest.strip(b"\0"):
             raise tarfile.ReadError("it does not end as a tar does")
     spool.flush()
+
+
+def _tar_entries(file: IO[bytes] | gzip.GzipFile) -> Iterator[tuple[tarfile.TarInfo, int]]:
+    """Each entry and the size of its headers, with `file` at the start of its content."""
+    source, end = _TarSource(file), 0
+    try:
+        with tarfile.TarFile(fileobj=cast(IO[bytes], source), encoding="utf-8", errors="replace") as packed:
+            while entry := packed.next():
+                # Else tarfile would go round in circles, or skip more than was counted.
+                start = file.tell()
+                if entry.size < 0 or not start <= packed.offset <= start + entry.size + tarfile.BLOCKSIZE:
+                    raise ValueError(f"the size of {entry.name[:200]!r} is impossible")
+                yield entry, start - end
+                source.header_bytes, end = 0, packed.offset
+                packed.members.clear()  # type: ignore[attr-defined]  # it would keep them all
+    except (ValueError, IndexError, OverflowError) as error:
+        raise tarfile.ReadError(first_line(error)) from None
 
 
 def _open_at(path: Path, offset: int) -> IO[bytes]:
@@ -140,6 +183,4 @@ def _open_at(path: Path, offset: int) -> IO[bytes]:
 
 
 def _unzipped(path: Path) -> IO[bytes] | gzip.GzipFile:
-    with path.open("rb") as file:
-        is_gzip = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_gzip else path.open("rb")
+    return gzip.open(path) if head_of(path).startswith(GZIP) else path.open("rb")

@@ -3,7 +3,6 @@
 import posixpath
 import tempfile
 import warnings
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +18,12 @@ from onnxfit.data.images.folders import folder_labels, refuse_splits
 from onnxfit.data.images.names import ImageIndex, name_columns, named_files
 from onnxfit.data.lazy import Column, TextColumn, blocks
 from onnxfit.data.tables import convert_table
-from onnxfit.data.unpacking import check_unpacked_size
+from onnxfit.data.tables.text_file import GZIP, gunzip, head_of
 from onnxfit.errors import InvalidDataset, listed
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
+from onnxfit.unpacking import check_unpacked_size
+from onnxfit.unpacking.zips import names_in_zip
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson", ".json")
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}
@@ -37,7 +38,7 @@ class _Table:
     warnings: list[Notice]
 
 
-def is_image_archive(source: Path) -> bool:
+def is_image_archive(source: Path, most_bytes: int) -> bool:
     """Any tar, and a zip of images. A workbook is a zip too, and may have pictures in it."""
     if is_tar(source):
         return True
@@ -45,11 +46,9 @@ def is_image_archive(source: Path) -> bool:
         start = file.read(1024)
     if not start.startswith(b"PK\x03\x04"):
         return False
-    try:
-        with zipfile.ZipFile(source) as packed:
-            names = [name for name in packed.namelist() if not is_litter(clean_path(name))]
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeError):  # then only the first entry's header can tell
+    if (names := names_in_zip(source, most_bytes)) is None:  # then only the first entry's header can tell
         names = [start[30 : 30 + int.from_bytes(start[26:28], "little")].decode(errors="replace")]
+    names = [name for name in names if not is_litter(clean_path(name))]
     if _WORKBOOK_PARTS.intersection(names):
         return False
     lacks_suffixes = bool(names) and all("/" in name and not posixpath.splitext(name)[1] for name in names)
@@ -76,6 +75,7 @@ def convert_images(source: Path, target: Path, options: TableOptions, most_bytes
                 _images(name, table.files[name], archive) if name in table.files else _copied(name, column)
                 for name, column in table.dataset.columns.items()
             ]
+            columns += [_copied(name, each) for name, each in table.dataset.as_typed.items() if name not in table.files]
             unnamed = [path for path in images if path not in named]
             notices = [*table.warnings, *_left_out("images_unused", f"{table.path!r} does not name", unnamed)]
         else:
@@ -96,11 +96,14 @@ def _table_of_names(
     for number, path in enumerate(candidates):
         (copy := scratch / "table").write_bytes(archive.read(path))
         try:
+            if head_of(copy).startswith(GZIP):
+                archive.count(gunzip(copy, scratch, archive.most_bytes).replace(copy).stat().st_size)
             notices = convert_table(copy, path, stored := scratch / f"table-{number}", options, archive.most_bytes)
         except InvalidDataset as refusal:
             if path.lower().endswith(".json"):  # most such files are no table at all
                 continue
             raise InvalidDataset(f"In the archive's table {path!r}: {refusal.detail}", refusal.code) from None
+        archive.count(stored.stat().st_size)
         if names := name_columns(dataset := open_dataset(stored), path, index):
             if found:
                 raise InvalidDataset(

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from onnxfit.data.columns import Array, write_dataset
+from onnxfit.data.columns import check_column_count, check_column_name, write_dataset
+from onnxfit.data.lazy import Array
 from onnxfit.data.tables.cells import EITHER_MARK, TEXT, TRUTH, CellReader, Tally
 from onnxfit.data.tables.spellings import MARKS, are_truth_values
 from onnxfit.data.tables.store import ColumnStore
@@ -50,10 +51,11 @@ class _Column:
         return bool(self.stored_as - ({self.reading, EITHER_MARK} if self.reading in MARKS else {self.reading}))
 
 
-def write_cells(table: CellTable, target: Path, options: TableOptions) -> list[Notice]:
+def write_cells(table: CellTable, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
+    check_column_count(len(table.names))
     reader = CellReader(options.decimal, options.missing_values)
     columns = [_Column(position, " ".join(name.split())) for position, name in enumerate(table.names)]
-    with ColumnStore(target.parent) as store:
+    with ColumnStore(target.parent, most_bytes) as store:
         notices = _read_once(table, columns, reader, store)
         notices += _choose_readings(table, columns, reader.marks)
         columns = [column for column in columns if column.name or column.tally.filled]
@@ -89,8 +91,9 @@ def odd_cell_notices(cells: dict[str, tuple[int, str]]) -> list[Notice]:
 def check_names(names: Sequence[str]) -> None:
     if not names:
         raise InvalidDataset("The table has no columns that hold values.")
-    if damaged := [name for name in names if "\0" in name]:
-        raise InvalidDataset(f"The column name {damaged[0][:100]!r} holds a NUL character. Check the file's encoding.")
+    check_column_count(len(names))
+    for name in names:
+        check_column_name(name)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InvalidDataset(f"The table has more than one column called {listed(repeated)}. Give each its own name.")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxfit.data.columns import Array
+from onnxfit.data.lazy import Array
 from onnxfit.data.tables import spellings
 from onnxfit.data.tables.spellings import MARKS
 from onnxfit.data.tables.store import string_buffers
@@ -63,7 +63,6 @@ class CellReader:
             among_words = ["", *spellings.MISSING]
             among_numbers = [*among_words, *spellings.MISSING_AMONG_NUMBERS]
         self._gaps_in_text, self._gaps = pa.array(among_words), pa.array(among_numbers)
-        self._gap_set = set(among_numbers)
         self._has_numeric_gaps = any(map(spellings.is_number, among_numbers))
 
     def survey(self, cells: pa.Array) -> tuple[Tally, str, Array | pa.Array]:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from onnxfit.data.tables.assembly import Block, CellTable, write_cells
 from onnxfit.data.tables.fast_csv import regular_blocks
-from onnxfit.data.tables.layout import SAMPLE_ROWS, Row, blocks_of, find_layout, usual_length
+from onnxfit.data.tables.layout import SAMPLE_ROWS, Row, blocks_of, find_layout, sample_of, usual_length
 from onnxfit.data.tables.spellings import is_missing, is_number
-from onnxfit.data.tables.splitting import BLANKS, Dialect, StrayQuote
+from onnxfit.data.tables.splitting import BLANKS, LONGEST_ROW, Dialect, StrayQuote
 from onnxfit.data.tables.text_file import head_of
-from onnxfit.errors import InvalidDataset
+from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
 
@@ -25,7 +25,7 @@ _STATED_DELIMITER = re.compile(r'"?sep=([\t -/:-@|~^])"?[\s,;]*', re.IGNORECASE)
 _SAMPLE_CHARACTERS = 2**21
 
 
-def convert_delimited(path: Path, target: Path, options: TableOptions) -> list[Notice]:
+def convert_delimited(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
     """`path` is in UTF-8."""
     options.allow_only("a text file", *(name for name in TableOptions.model_fields if name != "sheet"))
     text = _Text(path)
@@ -36,13 +36,13 @@ def convert_delimited(path: Path, target: Path, options: TableOptions) -> list[N
     # Free text between tabs is often saved without any quoting.
     dialect = Dialect(delimiter, options.quotes is not False, options.quotes is None and delimiter == "\t")
     try:
-        return _convert(text, first_line, dialect, target, options)
+        return _convert(text, first_line, dialect, target, options, most_bytes)
     except StrayQuote as stray:
         if not dialect.doubts_quotes:
             raise
         detail = f"Line {stray.line} has a stray quote, so all quotes were read as ordinary characters."
         notice = Notice(code="quotes_kept", detail=f"{detail} The upload option quotes overrides that.")
-        return [notice, *_convert(text, first_line, replace(dialect, quotes=False), target, options)]
+        return [notice, *_convert(text, first_line, replace(dialect, quotes=False), target, options, most_bytes)]
 
 
 class _Text:
@@ -56,7 +56,12 @@ class _Text:
         with self.path.open("rb") as file:
             file.seek(offset)
             with io.TextIOWrapper(file, encoding, newline=newline) as lines:
-                yield from lines
+                while line := lines.readline(LONGEST_ROW + 1):
+                    if len(line) > LONGEST_ROW:
+                        raise TooLarge(
+                            f"The line that begins {line[:60]!r} is longer than the limit of {LONGEST_ROW:,} bytes."
+                        )
+                    yield line
 
     def offset_of(self, line: int) -> int:
         return self.start + sum(map(len, islice(self.lines(self.start, "latin-1", ""), line - 1)))
@@ -70,8 +75,10 @@ class _Text:
         return number
 
 
-def _convert(text: _Text, first_line: int, dialect: Dialect, target: Path, options: TableOptions) -> list[Notice]:
-    sample = list(islice(dialect.rows(text.lines(text.offset_of(first_line)), first_line), SAMPLE_ROWS))
+def _convert(
+    text: _Text, first_line: int, dialect: Dialect, target: Path, options: TableOptions, most_bytes: int
+) -> list[Notice]:
+    sample = sample_of(dialect.rows(text.lines(text.offset_of(first_line)), first_line))
     layout = find_layout(sample, options)
     start, width = text.offset_of(layout.first_line), len(layout.names)
     length = usual_length([row for row in sample if row[0] >= layout.first_line])
@@ -91,14 +98,14 @@ def _convert(text: _Text, first_line: int, dialect: Dialect, target: Path, optio
 
     points_are_usual = dialect.delimiter in (",", BLANKS, _ONE_COLUMN)
     table = CellTable(layout.names, blocks, place, layout.has_header, points_are_usual)
-    return layout.notices + write_cells(table, target, options)
+    return layout.notices + write_cells(table, target, options, most_bytes)
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
     taken, size = [], 0
     for line in islice((line for line in lines if line.strip()), SAMPLE_ROWS):
         taken.append(line)
-        if (size := size + len(line)) > _SAMPLE_CHARACTERS and len(taken) > 10:
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS and (len(taken) > 10 or size > LONGEST_ROW):
             break
     return taken
 

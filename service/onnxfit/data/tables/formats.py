@@ -18,7 +18,7 @@ from onnxfit.spec.tables import TableOptions
 _DOCUMENT = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml|<!doctype|<html|<table|%PDF|PK\x03\x04)", re.IGNORECASE)
 
 
-def is_table(source: Path) -> bool:
+def is_table(source: Path, most_bytes: int) -> bool:
     head = head_of(source)
     if head.startswith(GZIP):
         try:
@@ -26,7 +26,7 @@ def is_table(source: Path) -> bool:
                 head = file.read(HEAD_BYTES)
         except GZIP_DAMAGE:
             return True  # reading it names the damage
-    return _is_parquet(head) or is_workbook(source) or (is_text(head) and not _DOCUMENT.match(head))
+    return _is_parquet(head) or is_workbook(source, most_bytes) or (is_text(head) and not _DOCUMENT.match(head))
 
 
 def convert_table(
@@ -43,12 +43,12 @@ def convert_table(
             source = gunzip(source, Path(temporary), most_bytes)
         if _is_parquet(head := head_of(source)):
             return convert_parquet(source, target, options, most_bytes)
-        if is_workbook(source):
+        if is_workbook(source, most_bytes):
             return convert_workbook(source, target, options, most_bytes)
         if not is_text(head):
             raise InvalidDataset(f"{name!r} is not a table in CSV, TSV, Parquet, Excel or JSON.", "unsupported_format")
         text, notices = as_utf8(source, Path(temporary), options.encoding)
-        return notices + (convert_json if is_json(text) else convert_delimited)(text, target, options)
+        return notices + (convert_json if is_json(text) else convert_delimited)(text, target, options, most_bytes)
 
 
 def _is_parquet(head: bytes) -> bool:

@@ -1,6 +1,7 @@
 """Reads JSON Lines and JSON arrays, a record at a time."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -10,20 +11,24 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from onnxfit.data.columns import Array
+from onnxfit.data.columns import MOST_AXES, check_column_count, check_column_name
+from onnxfit.data.lazy import Array
 from onnxfit.data.tables.assembly import Block, CellTable, write_cells
 from onnxfit.data.tables.spellings import float_text
-from onnxfit.errors import InvalidDataset
+from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
+from onnxfit.unpacking import check_unpacked_size
+from onnxfit.user_text import without_repeats
 
 Record = dict[str, Any]
 _CHUNK_CHARACTERS = 2**20
 _BLOCK_VALUES = 2**18
-_MOST_COLUMNS = 100_000
+_BLOCK_BYTES = 2**24
+_LONGEST_VALUE = 2**27  # in characters
 _OBJECTS_OR_ROWS = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
 _ARRAY = re.compile(r"\s*\[\s*[\[\]{]")
-_LIST_ON_A_LINE = re.compile(r'\s*\[\s*(-?\d|"|true|false|null)[^\n]*,[^\n]*(\]\s*(\n\s*\[|$)|.{2000}$)')
+_LIST_ON_A_LINE = re.compile(r'\s*\[\s*(-?\d|"|true|false|null)[^\n,]*+,[^\n]*(\][^\S\n]*+(\n\s*+\[|\s*+$)|.{2000}$)')
 _BELOW_A_COMMENT = re.compile(r'\s*((#|//|```).*\n\s*)+\[?\s*\{\s*"')  # better refused as JSON than as CSV
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
@@ -34,15 +39,25 @@ def is_json(path: Path) -> bool:
     return any(start.match(head) for start in (_OBJECTS_OR_ROWS, _LIST_ON_A_LINE, _BELOW_A_COMMENT))
 
 
-def convert_json(path: Path, target: Path, options: TableOptions) -> list[Notice]:
+def convert_json(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
     """`path` is in UTF-8."""
     options.allow_only("JSON", "encoding", "max_rows", "decimal", "missing_values")
+    try:
+        return _convert(path, target, options, most_bytes)
+    except RecursionError:
+        raise InvalidDataset("A record of the JSON is nested too deeply.") from None
 
+
+def _convert(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
     def records() -> Iterator[Record]:
         return islice(_records(path), options.max_rows)
 
-    shapes = _shapes(records())
-    batch_rows = max(1, _BLOCK_VALUES // max(1, sum(int(np.prod(shape or 1)) for shape in shapes.values())))
+    shapes, rows = _shapes(records())
+    row_values = sum(map(math.prod, shapes.values()))
+    # A key that one record has takes room in every row.
+    check_unpacked_size(rows * row_values, most_bytes, "With a value for each key in each record, the JSON")
+    by_size = _BLOCK_BYTES * rows // max(1, path.stat().st_size)
+    batch_rows = max(1, min(_BLOCK_VALUES // max(1, row_values), by_size))
 
     def blocks() -> Iterator[Block]:
         remaining = records()
@@ -52,7 +67,7 @@ def convert_json(path: Path, target: Path, options: TableOptions) -> list[Notice
                 for name, shape in shapes.items()
             ]
 
-    return write_cells(CellTable(list(shapes), blocks, lambda row: f"record {row + 1}"), target, options)
+    return write_cells(CellTable(list(shapes), blocks, lambda row: f"record {row + 1}"), target, options, most_bytes)
 
 
 def _records(path: Path) -> Iterator[Record]:
@@ -63,6 +78,7 @@ def _records(path: Path) -> Iterator[Record]:
             first = _unwrapped(first[0])
         for number, value in enumerate(chain(first, values), 1):
             if isinstance(value, list):
+                check_column_count(len(value))
                 value = {f"column_{position}": cell for position, cell in enumerate(value, 1)}
             if not isinstance(value, dict):
                 raise InvalidDataset(f"Record {number} is {json.dumps(value)[:60]}, but a row must be a JSON object.")
@@ -84,6 +100,8 @@ def _unwrapped(only: Record) -> list[Any]:
 
 
 def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if prefix:
+        check_column_name(prefix)  # before each key within repeats it
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
@@ -93,10 +111,10 @@ def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _values(file: IO[str]) -> Iterator[Any]:
     """The elements of the file's array, or else the values that follow one another in it."""
-    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
     text, line = file.read(_CHUNK_CHARACTERS), 1
     # Rows of lists, a line each, begin like an array of rows.
-    in_array = bool(_ARRAY.match(text)) and not re.match(r"[^\n]*\]\s*\n\s*\[", text)
+    in_array = bool(_ARRAY.match(text)) and not re.match(r"[^\n]*\][^\S\n]*+\n\s*+\[", text)
     position = text.index("[") + 1 if in_array else 0
     while True:
         if between := _BETWEEN_RECORDS.match(text, position):
@@ -108,7 +126,13 @@ def _values(file: IO[str]) -> Iterator[Any]:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             may_go_on = "\n" not in text[error.pos :]  # no token spans lines
-            if may_go_on and (more := file.read(max(_CHUNK_CHARACTERS, len(text) - position))):
+            held = len(text) - position
+            if may_go_on and (more := file.read(max(_CHUNK_CHARACTERS, min(held, _LONGEST_VALUE - held)))):
+                if held >= _LONGEST_VALUE:
+                    raise TooLarge(
+                        f"The JSON value that begins {text[position : position + 60]!r} does not end within the limit "
+                        f"of {_LONGEST_VALUE:,} characters. Save the table with one record on each line."
+                    ) from None
                 text, line, position = text[position:] + more, line + text.count("\n", 0, position), 0
                 continue
             if position == len(text) and not in_array:
@@ -123,45 +147,37 @@ def _values(file: IO[str]) -> Iterator[Any]:
         yield value
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Record:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"it has the key {key!r} twice")
-            seen.add(key)
-    return record
-
-
-def _shapes(records: Iterator[Record]) -> dict[str, tuple[int, ...]]:
-    """Each column, with its rows' shape if all are lists of numbers that have the same."""
+def _shapes(records: Iterator[Record]) -> tuple[dict[str, tuple[int, ...]], int]:
+    """Each column, with its rows' shape if all are lists of numbers that have the same. And the count of rows."""
     found: dict[str, set[tuple[int, ...]]] = {}
+    rows = 0
     for record in records:
+        rows += 1
         for name, value in record.items():
             shapes = found.setdefault(name, set())
             if value is not None and len(shapes) < 2:
                 numbers = _as_numbers(value) if isinstance(value, list) else None
                 shapes.add(() if numbers is None else numbers.shape)
-        if len(found) > _MOST_COLUMNS:
-            raise InvalidDataset(f"The records have over {_MOST_COLUMNS:,} different keys, and each would be a column.")
+        check_column_count(len(found))
     # A null in place of an object is a gap in that object's columns, and no column itself.
     parents = {name.rpartition(".")[0] for name in found}
-    return {
+    columns = {
         name: next(iter(shapes)) if len(shapes) == 1 else ()
         for name, shapes in found.items()
         if shapes or name not in parents
     }
+    return columns, rows
 
 
 def _as_numbers(value: list[Any]) -> Array | None:
     try:
-        numbers = np.array(value)
-        if numbers.dtype.kind in "OU":
+        cells = np.array(value, object)  # else one long text would make all cells as wide
+        numbers = np.array(value) if set(map(type, cells.ravel().tolist())) <= {bool, int, float} else cells
+        if numbers.dtype.kind == "O":
             numbers = numbers.astype(np.float64)  # null becomes NaN, and "2.5" a number
     except (ValueError, TypeError, OverflowError):
         return None
-    return numbers if numbers.size and numbers.dtype.kind in "biuf" else None
+    return numbers if numbers.size and numbers.ndim < MOST_AXES else None
 
 
 def _column(name: str, values: list[Any], shape: tuple[int, ...], decimal: str) -> Array | pa.Array:

@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import pyarrow as pa
 
+from onnxfit.data.columns import check_column_count
 from onnxfit.data.tables.assembly import Block
 from onnxfit.data.tables.spellings import TRUTH_WORDS, is_amount, is_missing, is_number
 from onnxfit.errors import InvalidDataset
@@ -16,6 +17,7 @@ from onnxfit.spec.tables import TableOptions
 
 Row = tuple[int, list[str]]  # the line on which it begins, from 1, and its cells
 SAMPLE_ROWS = 200
+_SAMPLE_SIZE = 2**24
 _BLOCK_SIZE = 2**22
 _CELL_OVERHEAD = 16
 _DIGITS = re.compile(r"\d+")
@@ -36,6 +38,18 @@ def is_empty(cells: list[str]) -> bool:
 def usual_length(rows: list[Row]) -> int:
     counts = Counter(len(cells) for _, cells in reversed(rows))  # a tie goes to the later rows, as titles come first
     return counts.most_common(1)[0][0]
+
+
+def sample_of(rows: Iterable[Row]) -> list[Row]:
+    """The first rows, and fewer of them if they are long."""
+    sample, size = [], 0
+    for row in islice(rows, SAMPLE_ROWS):
+        check_column_count(len(row[1]))
+        sample.append(row)
+        size += sum(map(len, row[1])) + len(row[1]) * _CELL_OVERHEAD
+        if size > _SAMPLE_SIZE and len(sample) > 3:
+            break
+    return sample
 
 
 def find_layout(sample: list[Row], options: TableOptions) -> Layout:

@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from onnxfit.data.columns import Array, write_dataset
+from onnxfit.data.columns import MOST_AXES, check_column_count, write_dataset
+from onnxfit.data.lazy import Array
 from onnxfit.data.tables.assembly import check_names, odd_cell_notices
 from onnxfit.data.tables.cells import CellReader, Tally
+from onnxfit.data.tables.parquet_size import checked_batch_rows
 from onnxfit.data.tables.store import ColumnStore
-from onnxfit.data.unpacking import check_unpacked_size
 from onnxfit.errors import InvalidDataset, first_line, listed
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
 
 PARQUET = b"PAR1"
-_BATCH_BYTES = 2**24
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -28,30 +28,34 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 def convert_parquet(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
     options.allow_only("Parquet")
     try:
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file, ColumnStore(target.parent) as store:
-            return _convert(file, store, target, most_bytes)
+        with (
+            pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file,
+            ColumnStore(target.parent, most_bytes) as store,
+        ):
+            check_column_count(file.metadata.num_columns)
+            return _convert(file, store, target, checked_batch_rows(path, file, most_bytes))
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise  # the machine's fault, not the file's
         raise InvalidDataset(f"The Parquet file is damaged or cut short: {first_line(error)}.") from None
 
 
-def _convert(file: pq.ParquetFile, store: ColumnStore, target: Path, most_bytes: int) -> list[Notice]:
-    rows, groups = file.metadata.num_rows, map(file.metadata.row_group, range(file.num_row_groups))
-    if not rows:
+def _convert(file: pq.ParquetFile, store: ColumnStore, target: Path, batch_rows: int) -> list[Notice]:
+    if not file.metadata.num_rows:
         raise InvalidDataset("The table has no rows of data.")
-    fields = _flat(file.schema_arrow.empty_table()).schema
-    # Repeated values take next to no room even in the file's uncompressed pages.
-    of_numbers = rows * sum(max(1, each.type.bit_width // 8) for each in fields if _is_number(each.type))
-    size = max(of_numbers, sum(group.total_byte_size for group in groups))
-    check_unpacked_size(size, most_bytes, "The Parquet file")
+    fields = _flat(pa.Table.from_batches([], file.schema_arrow)).schema
     left_out = [each.name for each in fields if _holds_bytes(each.type)]
     names = [name for name in fields.names if name not in left_out and not _PANDAS_INDEX.fullmatch(name)]
     check_names([name.strip() for name in names])
 
     def batches() -> Iterator[pa.Table]:
-        for batch in file.iter_batches(min(2**16, max(1, _BATCH_BYTES * rows // max(size, 1)))):
+        rows = 0
+        for batch in file.iter_batches(batch_rows):
+            batch.validate(full=True)  # text that is not UTF-8, above all
+            rows += len(batch)
             yield _flat(pa.Table.from_batches([batch]))
+        if rows != file.metadata.num_rows:
+            raise pa.ArrowInvalid(f"it holds {rows:,} rows, but says {file.metadata.num_rows:,}")
 
     shapes = _shapes([each.name for each in fields if isinstance(each.type, _LISTS) and each.name in names], batches())
     reader, tallies = CellReader(), {name: Tally() for name in names}
@@ -61,7 +65,6 @@ def _convert(file: pq.ParquetFile, store: ColumnStore, target: Path, most_bytes:
             if isinstance(values, pa.Array):
                 tallies[name].extend(reader.survey(values)[0])
             store.add(position, values)
-            check_unpacked_size(store.size, most_bytes, "The Parquet file")
     odd = {name: cell for name, tally in tallies.items() if not tally.marks() and (cell := tally.odd_cell())}
     odd_rows = {name: row for name, (row, _) in odd.items()}
     write_dataset(target, [store.source(at, name.strip(), odd_rows.get(name)) for at, name in enumerate(names)])
@@ -101,7 +104,7 @@ def _shape(lists: pa.Array) -> tuple[int, ...] | None:
             return None
         shape.append(lengths[0])
         lists = lists.flatten()
-    return tuple(shape) if _is_number(lists.type) else None
+    return tuple(shape) if _is_number(lists.type) and len(shape) < MOST_AXES else None
 
 
 def _values(cells: pa.Array, shape: tuple[int, ...] | None) -> Array | pa.Array:
@@ -126,7 +129,12 @@ def _values(cells: pa.Array, shape: tuple[int, ...] | None) -> Array | pa.Array:
         text = pc.replace_substring(cells.cast(pa.string()), " ", "T")
         return pc.replace_substring_regex(text, r"\.0+($|[Z+-])", r"\1")
     if pa.types.is_nested(kind) or pa.types.is_duration(kind) or isinstance(kind, pa.BaseExtensionType):
-        return pa.array([_as_text(value) for value in cells.to_pylist()], pa.string())
+        try:
+            return pa.array([_as_text(value) for value in cells.to_pylist()], pa.string())
+        except (OverflowError, ValueError, KeyError) as error:  # such as a time that Python cannot hold
+            raise InvalidDataset(
+                f"A value of the type {str(kind)[:200]} cannot be read: {first_line(error)}."
+            ) from None
     return cells.cast(pa.string())
 
 

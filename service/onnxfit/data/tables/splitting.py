@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from onnxfit.data.columns import MOST_COLUMNS
 from onnxfit.data.tables.layout import Row, is_empty
 from onnxfit.errors import InvalidDataset
 
 BLANKS = " "  # as a delimiter, any run of spaces and tabs
+LONGEST_ROW = 2**24
+_SPACES = re.compile(" *")
 _UP_TO_CLOSING_QUOTE = re.compile(r'(?:[^"]++|"")*+"')
 _MOST_LINES_IN_A_CELL = 100_000
 
@@ -28,38 +31,41 @@ class Dialect:
     doubts_quotes: bool = False  # quotes that span lines which are whole rows by themselves count as stray
 
     def rows(self, lines: Iterable[str], first_line: int = 1) -> Iterator[Row]:
-        """All rows but the empty ones."""
+        """All rows but the empty ones. Splitting stops once a row has more cells than any table may have."""
         numbered = enumerate(lines, first_line)
         for number, line in numbered:
             if self.quotes and '"' in line:
                 cells = self._quoted_cells(number, line, numbered)
             else:
-                cells = line.split() if self.delimiter == BLANKS else line.rstrip("\n").split(self.delimiter)
+                cells = line.rstrip("\n").split(None if self.delimiter == BLANKS else self.delimiter, MOST_COLUMNS)
             if not is_empty(cells) and cells != ["\x1a"]:  # DOS ends a file with that
                 yield number, cells
 
     def _quoted_cells(self, number: int, first: str, later: Iterator[tuple[int, str]]) -> list[str]:
-        cells, lines = [], [first]
-        delimiter = self.delimiter
-        rest = first.replace("\t", " ").strip() if delimiter == BLANKS else first
-        while True:
-            if (opened := rest.lstrip(" ")).startswith('"'):
-                rest, parts = opened[1:], []
-                while not (closed := _UP_TO_CLOSING_QUOTE.match(rest)):
-                    parts.append(rest)
-                    rest = next(later, (0, ""))[1]
-                    lines.append(rest)
-                    if not rest or len(parts) > _MOST_LINES_IN_A_CELL:
+        cells: list[str] = []
+        lines, size, delimiter = [first], len(first), self.delimiter
+        text, at = first.replace("\t", " ").strip() if delimiter == BLANKS else first, 0
+        while len(cells) <= MOST_COLUMNS:
+            if spaces := _SPACES.match(text, at):
+                at = spaces.end()
+            quoted = None
+            if text.startswith('"', at):
+                at, parts = at + 1, []
+                while not (closed := _UP_TO_CLOSING_QUOTE.match(text, at)):
+                    parts.append(text[at:])
+                    text, at = next(later, (0, ""))[1], 0
+                    lines.append(text)
+                    if not text or len(parts) > _MOST_LINES_IN_A_CELL or (size := size + len(text)) > LONGEST_ROW:
                         raise StrayQuote(number, first)
-                cells.append("".join([*parts, closed[0][:-1]]).replace('""', '"'))
-                after, more, rest = rest[closed.end() :].partition(delimiter)
-                if after.strip():
-                    raise StrayQuote(number, first)
-            else:
-                cell, more, rest = opened.partition(delimiter)
-                cells.append(cell.rstrip("\n"))
-            if not more:
+                quoted, at = "".join([*parts, closed[0][:-1]]).replace('""', '"'), closed.end()
+            end = text.find(delimiter, at)
+            plain = text[at:] if end < 0 else text[at:end]
+            if quoted is not None and plain.strip():
+                raise StrayQuote(number, first)
+            cells.append(plain.rstrip("\n") if quoted is None else quoted)
+            if end < 0:
                 break
+            at = end + 1
         counts = {line.count(delimiter) for line in lines if line.strip()}
         if self.doubts_quotes and len(lines) > 1 and len(counts) == 1 and 0 not in counts:
             raise StrayQuote(number, first)

@@ -10,7 +10,9 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from onnxfit.data.columns import Array, ColumnSource, RaggedSource
+from onnxfit.data.columns import ColumnSource, RaggedSource
+from onnxfit.data.lazy import Array
+from onnxfit.unpacking import check_unpacked_size
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,10 @@ class _Column:
 class ColumnStore:
     """All columns share one temporary file, so a wide table needs no more open files than a narrow one."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, most_bytes: int) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (closed by __exit__)
         self._columns: dict[int, _Column] = {}
-        self.size = 0
+        self._size, self._most_bytes = 0, most_bytes
 
     def __enter__(self) -> Self:
         return self
@@ -84,8 +86,9 @@ class ColumnStore:
             yield self._read(piece).astype(dtype, copy=False).data
 
     def _write(self, values: Array) -> _Piece:
-        piece = _Piece(self.size, values.nbytes, values.dtype)
-        self.size += self._file.write(np.ascontiguousarray(values).reshape(-1).data)
+        piece = _Piece(self._size, values.nbytes, values.dtype)
+        check_unpacked_size(self._size + piece.size, self._most_bytes, "The table")
+        self._size += self._file.write(np.ascontiguousarray(values).reshape(-1).data)
         return piece
 
     def _read(self, piece: _Piece) -> Array:

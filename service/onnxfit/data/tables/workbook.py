@@ -1,53 +1,50 @@
 """Reads a sheet of an Excel or OpenDocument workbook."""
 
 import datetime
-import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from onnxfit.data.tables.assembly import CellTable, write_cells
-from onnxfit.data.tables.layout import SAMPLE_ROWS, Row, blocks_of, find_layout, is_empty
+from onnxfit.data.tables.layout import Row, blocks_of, find_layout, is_empty, sample_of
 from onnxfit.data.tables.spellings import float_text
 from onnxfit.data.tables.text_file import head_of
-from onnxfit.data.unpacking import check_unpacked_size
+from onnxfit.data.tables.workbook_size import check_workbook_size
 from onnxfit.errors import InvalidDataset, first_line, listed
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
+from onnxfit.unpacking.zips import ZIP_DAMAGE, names_in_zip
 
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
 _MAIN_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 
 
-def is_workbook(path: Path) -> bool:
+def is_workbook(path: Path, most_bytes: int) -> bool:
     if not (head := head_of(path)).startswith(b"PK"):
         return head.startswith(_OLD_EXCEL)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return not _MAIN_PARTS.isdisjoint(archive.namelist())
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+    if (names := names_in_zip(path, most_bytes)) is None:
         return any(name in head for name in (b"[Content_Types].xml", b"docProps/", b"xl/"))  # one that is cut short
+    return not _MAIN_PARTS.isdisjoint(names)
 
 
 def convert_workbook(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
     options.allow_only("a workbook", "sheet", "header", "skip_rows", "max_rows", "decimal", "missing_values")
-    try:
-        if head_of(path).startswith(b"PK"):
-            with zipfile.ZipFile(path) as archive:
-                check_unpacked_size(sum(each.file_size for each in archive.infolist()), most_bytes, "The workbook")
+    with _damage_refused():
+        if not head_of(path).startswith(_OLD_EXCEL):
+            check_workbook_size(path, most_bytes)
         with path.open("rb") as file:
             sheet = _choose_sheet(CalamineWorkbook.from_filelike(file), options.sheet)
-    except (CalamineError, zipfile.BadZipFile, NotImplementedError, ValueError) as error:
-        raise InvalidDataset(f"The workbook is damaged, cut short or encrypted: {first_line(error)}.") from None
 
     def rows_from(first: int) -> Iterator[Row]:
-        for line, values in islice(enumerate(sheet.iter_rows(), 1), first - 1, None):
-            if not is_empty(cells := [_cell_text(value, options.decimal or ".") for value in values]):
-                yield line, cells
+        with _damage_refused():
+            for line, values in islice(enumerate(sheet.iter_rows(), 1), first - 1, None):
+                if not is_empty(cells := [_cell_text(value, options.decimal or ".") for value in values]):
+                    yield line, cells
 
-    layout = find_layout(list(islice(rows_from((options.skip_rows or 0) + 1), SAMPLE_ROWS)), options)
+    layout = find_layout(sample_of(rows_from((options.skip_rows or 0) + 1)), options)
     table = CellTable(
         layout.names,
         lambda: blocks_of(islice(rows_from(layout.first_line), options.max_rows), len(layout.names)),
@@ -55,7 +52,18 @@ def convert_workbook(path: Path, target: Path, options: TableOptions, most_bytes
         layout.has_header,
         points_are_usual=False,  # only a number typed as text can be in doubt
     )
-    return layout.notices + write_cells(table, target, options)
+    return layout.notices + write_cells(table, target, options, most_bytes)
+
+
+@contextmanager
+def _damage_refused() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        is_panic = type(error).__name__ == "PanicException"  # Rust's, which cannot be imported
+        if not is_panic and not isinstance(error, (CalamineError, ValueError, OverflowError, *ZIP_DAMAGE)):
+            raise
+        raise InvalidDataset(f"The workbook is damaged, cut short or encrypted: {first_line(error)}.") from None
 
 
 def _cell_text(value: object, decimal: str) -> str:

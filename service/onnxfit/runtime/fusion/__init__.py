@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from onnxfit.graph.ir import Graph
 from onnxfit.runtime.fusion import activations, attention, dense, normalisation, pooling
-from onnxfit.runtime.fusion.matching import Fused, Matcher
+from onnxfit.runtime.fusion.matching import Matcher
+from onnxfit.runtime.fusion.rules import Fused
 
 # Attention comes before the dense layer, which would take its last product.
 _RULES = (*attention.RULES, *normalisation.RULES, *activations.RULES, *dense.RULES, *pooling.RULES)

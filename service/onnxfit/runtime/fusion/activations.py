@@ -4,8 +4,8 @@ import math
 
 import torch.nn.functional as F
 
-from onnxfit.runtime.fusion.matching import Rule
 from onnxfit.runtime.fusion.patterns import Constant, OneOf, Op, Pattern, add, mul
+from onnxfit.runtime.fusion.rules import Rule
 
 _X = Pattern()
 

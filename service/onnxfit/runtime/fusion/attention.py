@@ -6,8 +6,8 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnxfit.runtime.fusion.matching import Found, Rule, require
 from onnxfit.runtime.fusion.patterns import Constant, OneOf, Op, Pattern, add, mul
+from onnxfit.runtime.fusion.rules import Found, Rule, require
 from onnxfit.runtime.ops.attending import dot_product_attention
 from onnxfit.runtime.values import is_concrete
 

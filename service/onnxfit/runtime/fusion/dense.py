@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from onnxfit.runtime.fusion.matching import Found, Rule
 from onnxfit.runtime.fusion.patterns import OneOf, Op, Pattern, add
+from onnxfit.runtime.fusion.rules import Found, Rule
 from onnxfit.runtime.products import linear
 
 _X, _MATRIX, _BIAS = Pattern(), Pattern(), Pattern()

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.runtime.fusion.matching import Found, Rule, require
 from onnxfit.runtime.fusion.patterns import Constant, OneOf, Op, Pattern, add, mul
+from onnxfit.runtime.fusion.rules import Found, Rule, require
 
 _X, _SCALE, _BIAS, _EPSILON = Pattern(), Pattern(), Pattern(), Constant()
 

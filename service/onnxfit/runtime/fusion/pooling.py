@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from onnxfit.runtime.fusion.matching import Found, Rule, require
 from onnxfit.runtime.fusion.patterns import Op, Pattern
+from onnxfit.runtime.fusion.rules import Found, Rule, require
 from onnxfit.runtime.ops.pooling import max_pool
 
 _X = Pattern()
@@ -21,4 +21,4 @@ def _pool_first(found: Found) -> Tensor:
     return pooled.relu()
 
 
-RULES = [Rule("relu_max_pool", _POOL, _pool_first)]
+RULES = [Rule("relu max pool", _POOL, _pool_first)]

@@ -1,52 +1,76 @@
 """Kernels in C++, for layers that torch's operators leave far from the processor's limit.
 
 They are built once on each machine, when a job first has a large layer for them. Without a compiler, or outside
-`kept_in`, the same layers run on torch's operators.
+`built_on_demand`, the same layers run on torch's operators.
 """
 
 import ctypes
-import hashlib
-import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 
+from onnxfit.runtime import toolchain
+from onnxfit.runtime.code_cache import CodeCache, key_for_code_of
+
 _BY_CAPABILITY = {"AVX2": (16, "-mavx2"), "AVX512": (32, "-mavx512f")}
 PANEL, _INSTRUCTIONS = _BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), (0, ""))  # two vectors of floats
 MOST_THREADS = 4  # they share out coarse pieces of work, of which a layer has few
 _FLAGS = ("-std=c++17", "-O2", "-mfma", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 _BUILD_SECONDS = 300
+_SOURCES = Path(__file__).parent
 
-_folder: Path | None = None
+
+class _Kernels:
+    def __init__(self, cache: CodeCache, scratch: Path) -> None:
+        self.cache, self.scratch = cache, scratch
+        self.command = [toolchain.compiler(), *_FLAGS, _INSTRUCTIONS, f"-DPANEL={PANEL}"]
+
+    @cached_property
+    def library(self) -> ctypes.CDLL | None:
+        try:
+            code = self.cache.library(key_for_code_of(_SOURCES, self.command), self._build)
+            return toolchain.load_library(code, self.scratch)
+        except (OSError, subprocess.SubprocessError):
+            return None
+
+    def _build(self) -> bytes:
+        with TemporaryDirectory(dir=self.scratch) as folder:
+            made = Path(folder, "kernels.so")
+            arguments = [*self.command, *map(str, sorted(_SOURCES.glob("*.cpp"))), "-o", str(made)]
+            subprocess.run(arguments, check=True, capture_output=True, timeout=_BUILD_SECONDS)
+            return made.read_bytes()
+
+
+_kernels: _Kernels | None = None
 
 
 @contextmanager
-def kept_in(cache_dir: Path) -> Iterator[None]:
-    global _folder
-    before, _folder = _folder, cache_dir / "layer-kernels"
+def built_on_demand(cache: CodeCache, scratch: Path) -> Iterator[None]:
+    global _kernels
+    before, _kernels = _kernels, _Kernels(cache, scratch)
     try:
         yield
     finally:
-        _folder = before
+        _kernels = before
 
 
 def takes(x: Tensor, *sizes: int) -> bool:
     """Whether the kernels are there for a layer on `x` with these numbers of channels."""
-    if _folder is None or not PANEL or not x.is_cpu or x.dtype != torch.float32 or not x.numel():
+    if _kernels is None or not PANEL or not x.is_cpu or x.dtype != torch.float32 or not x.numel():
         return False
     fits = all(size and size % PANEL == 0 for size in sizes) and torch.get_num_threads() <= MOST_THREADS
-    return fits and _library(_folder) is not None
+    return fits and _kernels.library is not None
 
 
 def call(name: str, *arguments: Tensor | int | None) -> None:
     """Only where `takes` says so. A tensor stands for its address, so its shape and layout must be the kernel's."""
-    library = _folder and _library(_folder)
+    library = _kernels and _kernels.library
     assert library
     function = getattr(library, name)
     function.restype = ctypes.c_bool
@@ -60,32 +84,3 @@ def call(name: str, *arguments: Tensor | int | None) -> None:
 def panels(matrix: Tensor) -> Tensor:
     """The right side of a product, as the kernels read it."""
     return matrix.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()
-
-
-@cache
-def _library(folder: Path) -> ctypes.CDLL | None:
-    here = Path(__file__).parent
-    sources = sorted(here.glob("*.cpp"))
-    command = [os.environ.get("CXX") or "g++", *_FLAGS, _INSTRUCTIONS, f"-DPANEL={PANEL}"]
-    recipe = repr([command, *(each.read_text() for each in (*sources, here / "vectors.h"))])
-    path = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    try:
-        if not _is_intact(path):
-            folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds code that jobs run
-            with TemporaryDirectory(dir=folder) as scratch:
-                made = Path(scratch, path.name)
-                subprocess.run(
-                    [*command, *sources, "-o", made], check=True, capture_output=True, timeout=_BUILD_SECONDS
-                )
-                code = made.read_bytes()
-                made.write_bytes(code + hashlib.sha256(code).digest())  # the loader ignores what follows the code
-                made.replace(path)
-        return ctypes.CDLL(str(path))
-    except (OSError, subprocess.SubprocessError):
-        return None
-
-
-def _is_intact(path: Path) -> bool:
-    """To load a file that has been cut short would kill the process."""
-    content = path.read_bytes() if path.exists() else b""
-    return hashlib.sha256(content[:-32]).digest() == content[-32:]

@@ -1,5 +1,7 @@
 """Activations that onnx2torch lacks or gets wrong. The adapter lists the rest."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,25 @@ from torch import Tensor
 from onnxfit.runtime.ops.axes import along, from_front
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported
+
+# As other operators name them in an attribute, in lower case. Each takes its parameters by position.
+BY_NAME: dict[str, Callable[..., Tensor]] = {
+    "affine": lambda x, alpha, beta: alpha * x + beta,
+    "clip": torch.clamp,
+    "elu": F.elu,
+    "hardsigmoid": lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1),
+    "hardswish": F.hardswish,
+    "leakyrelu": F.leaky_relu,
+    "parametricsoftplus": lambda x, alpha, beta: alpha * F.softplus(beta * x),
+    "relu": torch.relu,
+    "scaledtanh": lambda x, alpha, beta: alpha * torch.tanh(beta * x),
+    "selu": lambda x, alpha, gamma: gamma * F.elu(x, alpha),
+    "sigmoid": torch.sigmoid,
+    "softplus": F.softplus,
+    "softsign": F.softsign,
+    "tanh": torch.tanh,
+    "thresholdedrelu": lambda x, alpha: F.threshold(x, alpha, 0.0),
+}
 
 
 @operator("PRelu", since=7)

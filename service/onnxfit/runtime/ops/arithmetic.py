@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.runtime.registry import Raw, operator
-from onnxfit.runtime.values import Known, to_device, widened
+from onnxfit.runtime.values import Known, to_device, to_number, widened
 
 
 def _register_function(name: str, since: int, function: Callable[[Tensor], Tensor]) -> None:
@@ -96,7 +96,4 @@ def _constant_number(value: Raw, other: Tensor) -> float | None:
         return None
     if value.value.numel() != 1 or value.value.dim() > other.dim():
         return None
-    number = value.python()
-    while isinstance(number, list):
-        (number,) = number
-    return number
+    return to_number(value)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.ops.whole_kernels import is_exporting, whole_kernels_allowed
+from onnxfit.runtime import collectives
+from onnxfit.runtime.ops.shared_statistics import WithSharedStatistics
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.rows import is_mapped, on_all_rows
 from onnxfit.runtime.values import widened
+from onnxfit.runtime.whole_kernels import is_exporting, whole_kernels_allowed
 
 _ROWS_THEN_WEIGHTS = (0, None, None, None, None)
 _MOST_SUMMED_IN_TURN = 2**15
@@ -86,12 +88,17 @@ def batch_normalization_by_outputs(
 def _learn(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float, momentum: float
 ) -> Tensor:
-    mean, variance = mean.detach(), variance.detach()
-    if x.numel() <= x.shape[1]:  # one value for each channel has no variance
+    mean, variance, shared = mean.detach(), variance.detach(), collectives.current
+    has_no_variance = x.numel() <= x.shape[1] and not (shared and shared.rows_of_all > 1)  # one value in a channel
+    if has_no_variance:
         return _apply(x, scale, bias, mean, variance, epsilon=epsilon)
     scale, bias, new_mean, new_variance = _in_one_type(x, scale, bias, mean, variance)
     count = x.numel() // x.shape[1]
-    if x.is_cpu and x.ndim == 4 and whole_kernels_allowed() and x.stride(1) == 1 and count > _MOST_SUMMED_IN_TURN:
+    if shared:
+        y, batch_mean, batch_variance = WithSharedStatistics.apply(x, scale, bias, epsilon, shared)
+        new_mean = new_mean.lerp(batch_mean, 1 - momentum)
+        new_variance = new_variance.lerp(batch_variance, 1 - momentum)
+    elif x.is_cpu and x.ndim == 4 and whole_kernels_allowed() and x.stride(1) == 1 and count > _MOST_SUMMED_IN_TURN:
         y, batch_mean, batch_variance = _WithExactStatistics.apply(x, scale, bias, epsilon)
         new_mean = new_mean.lerp(batch_mean, 1 - momentum)
         new_variance = new_variance.lerp(batch_variance * (count / (count - 1)), 1 - momentum)

@@ -1,20 +1,34 @@
 """If, Loop, Scan and SequenceMap. Whatever follows from constants and shapes stays `Known`, so loops unroll."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from onnx import GraphProto, TensorProto, ValueInfoProto
 from torch import Tensor
 
+from onnxfit.graph.bounds import too_many_trips
 from onnxfit.graph.ir import Node
-from onnxfit.runtime.registry import Ints, Kernel, Number, Operator, Raw, Subgraph, operator, register
-from onnxfit.runtime.values import CPU, Known, Unsupported, Value, to_device, torch_dtype, untraced
+from onnxfit.limits import granted
+from onnxfit.runtime.registry import (
+    Ints,
+    Kernel,
+    Number,
+    Operator,
+    Raw,
+    Reader,
+    Subgraph,
+    operator,
+    read_number,
+    read_raw,
+    register,
+)
+from onnxfit.runtime.values import CPU, Known, Unsupported, Value, known, to_device, to_number, torch_dtype, untraced
 
-MOST_TRIPS = 1_000_000
-_read_number, _read_raw = get_args(Number)[1], get_args(Raw)[1]
+_outer_trips = ContextVar("outer_trips", default=1)  # the product of the trips that the running loops are on
 
 
 @operator("If")
@@ -36,12 +50,16 @@ def loop(
     per_trip: list[list[Value]] = []
     going_on = condition is None or condition
     while going_on and (trips is None or len(per_trip) < trips):
-        if len(per_trip) == MOST_TRIPS:
-            raise Unsupported(f"a loop of more than {MOST_TRIPS:,} trips")
-        verdict, *results = body(_as_declared(len(per_trip), declared.input[0]), still_true, *carried)
+        if (made := _outer_trips.get() * (len(per_trip) + 1)) > granted().max_loop_trips:
+            raise too_many_trips("On these inputs, a loop of the model")
+        outside = _outer_trips.set(made)
+        try:
+            verdict, *results = body(_as_declared(len(per_trip), declared.input[0]), still_true, *carried)
+        finally:
+            _outer_trips.reset(outside)
         carried = tuple(results[:count])
         per_trip.append(results[count:])
-        going_on = len(per_trip) != trips and _read_number(verdict, device)
+        going_on = len(per_trip) != trips and to_number(verdict)
     if not per_trip:
         return *carried, *(_without_trips(each, device) for each in declared.output[1 + count :])
     return *carried, *(_stacked(each, 0, device) for each in zip(*per_trip, strict=True))
@@ -51,7 +69,7 @@ def _fit_loop(node: Node) -> Kernel:
     """Loop alone needs the types that its body declares, which a `Subgraph` does not have."""
     if node.attributes.keys() != {"body"}:
         raise Unsupported("attributes other than one body")
-    readers = [_read_number if position < 2 else _read_raw for position in range(len(node.inputs))]
+    readers: list[Reader] = [read_number if position < 2 else read_raw for position in range(len(node.inputs))]
     return Kernel(partial(loop, node.attribute_protos[0].g), readers, frozenset({"device"}))
 
 
@@ -60,8 +78,7 @@ register(Operator("", "Loop", 1, _fit_loop))
 
 def _as_declared(number: int, declared: ValueInfoProto) -> Known:
     """A body may take its trip number and its condition as scalars, or as vectors of one."""
-    with untraced():
-        return Known(torch.tensor([number] if declared.type.tensor_type.shape.dim else number))
+    return known([number] if declared.type.tensor_type.shape.dim else number)
 
 
 def _without_trips(declared: ValueInfoProto, device: torch.device) -> Tensor:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from onnxfit.runtime.ops.image_convolution import Settings, convolve_images
 from onnxfit.runtime.ops.tables import table
-from onnxfit.runtime.ops.whole_kernels import is_exporting
 from onnxfit.runtime.ops.windows import SAME, Window, padded, sliding, spatial_rank, split_padding
 from onnxfit.runtime.registry import Ints, operator
 from onnxfit.runtime.rows import on_all_rows
+from onnxfit.runtime.whole_kernels import is_exporting
 
 _CONVOLVE: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _CONVOLVE_TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}

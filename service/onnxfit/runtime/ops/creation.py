@@ -9,7 +9,7 @@ from torch import Tensor
 from onnxfit.graph.stored import Array
 from onnxfit.runtime.ops.axes import along, from_front, wrapped
 from onnxfit.runtime.registry import Ints, Number, Raw, operator
-from onnxfit.runtime.values import Unsupported, to_device, to_python, torch_dtype, widened
+from onnxfit.runtime.values import Unsupported, to_device, to_number, torch_dtype, widened
 
 
 @operator("ConstantOfShape", since=9)
@@ -26,15 +26,10 @@ def range_of(start: Raw, limit: Number, step: Raw, *, device: torch.device, stas
     first, stride = to_device(start, device).reshape(()), to_device(step, device).reshape(())
     if stash_type != TensorProto.FLOAT and widened(first).dtype != first.dtype:
         raise Unsupported(f"the stash_type {stash_type}")
-    span, step_size = limit - _number(start), _number(step)
+    span, step_size = limit - to_number(start), to_number(step)
     count = math.ceil(span / step_size) if first.is_floating_point() else -(-span // step_size)
     counts = torch.arange(max(count, 0), device=device)
     return (widened(first) + counts * widened(stride)).to(first.dtype)
-
-
-def _number(value: Raw) -> float:
-    found = to_python(value)
-    return found[0] if isinstance(found, list) else found
 
 
 @operator("EyeLike", since=9)

@@ -21,7 +21,7 @@ from onnxfit.runtime.ops.attending import (
 )
 from onnxfit.runtime.ops.rotary import rotary_embedding
 from onnxfit.runtime.registry import Raw, operator
-from onnxfit.runtime.values import Known, Unsupported, to_device, widened
+from onnxfit.runtime.values import Known, Unsupported, to_device, to_number, widened
 
 
 @operator("Attention", domain=MICROSOFT)
@@ -206,5 +206,4 @@ def _present_length(total_length: Raw, past_length: int, new_length: int) -> int
         return new_length
     if not isinstance(total_length, Known):
         raise Unsupported("a present cache whose length depends on the data")
-    total = total_length.python()
-    return max(past_length, total[0] if isinstance(total, list) else total)
+    return max(past_length, to_number(total_length))

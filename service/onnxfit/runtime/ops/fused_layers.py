@@ -1,42 +1,29 @@
 """Products and convolutions that onnxruntime's optimizers join with their activations, and its forms of GELU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.graph.ir import MICROSOFT
-from onnxfit.runtime.ops.activations import swish
+from onnxfit.runtime.ops.activations import BY_NAME, swish
 from onnxfit.runtime.ops.convolution import conv
 from onnxfit.runtime.ops.linear_algebra import gemm
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported
 
-# Each with the number of its parameters. They have no defaults: the optimizers write them all.
-_ACTIVATIONS: dict[tuple[str, int], Callable[..., Tensor]] = {
-    ("", 0): lambda x: x,
-    ("Clip", 2): torch.clamp,
-    ("Elu", 1): F.elu,
-    ("HardSigmoid", 2): lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1),
-    ("HardSwish", 0): F.hardswish,
-    ("LeakyRelu", 1): F.leaky_relu,
-    ("ParametricSoftplus", 2): lambda x, alpha, beta: alpha * F.softplus(beta * x),
-    ("Relu", 0): torch.relu,
-    ("ScaledTanh", 2): lambda x, alpha, beta: alpha * torch.tanh(beta * x),
-    ("Selu", 2): lambda x, alpha, gamma: gamma * F.elu(x, alpha),
-    ("Sigmoid", 0): torch.sigmoid,
-    ("Softplus", 0): F.softplus,
-    ("Softsign", 0): F.softsign,
-    ("Tanh", 0): torch.tanh,
-    ("ThresholdedRelu", 1): lambda x, alpha: F.threshold(x, alpha, 0),
+# How many parameters each activation has. There are no defaults: the optimizers write them all.
+_PARAMETERS = {
+    **dict.fromkeys(("", "HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), 0),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), 1),
+    **dict.fromkeys(("Clip", "HardSigmoid", "ParametricSoftplus", "ScaledTanh", "Selu"), 2),
 }
 
 
 def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    if (name, len(parameters)) not in _ACTIVATIONS:
+    if _PARAMETERS.get(name) != len(parameters):
         raise Unsupported(f"the activation {name!r} with {len(parameters)} parameters")
-    return _ACTIVATIONS[name, len(parameters)](x, *parameters)
+    return BY_NAME[name.lower()](x, *parameters) if name else x
 
 
 @operator("FusedConv", domain=MICROSOFT)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.runtime import native
-from onnxfit.runtime.ops.whole_kernels import whole_kernels_allowed
 from onnxfit.runtime.ops.winograd import NATIVE_TILE, convolve_by_tiles
 from onnxfit.runtime.products import linear
 from onnxfit.runtime.rows import on_all_rows
+from onnxfit.runtime.whole_kernels import whole_kernels_allowed
 
 # These two are for Winograd's method on torch's operators. Wider vectors speed up oneDNN's direct kernel, but not that.
 _WINOGRAD_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX2"

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.ops.whole_kernels import whole_kernel
 from onnxfit.runtime.values import untraced
+from onnxfit.runtime.whole_kernels import whole_kernel
 
 aten = torch.ops.aten
 _ONE_LAYER = {

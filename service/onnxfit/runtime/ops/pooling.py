@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.runtime.ops.image_convolution import channels_last
-from onnxfit.runtime.ops.tables import along
-from onnxfit.runtime.ops.whole_kernels import is_exporting
+from onnxfit.runtime.ops.tables import table_along
 from onnxfit.runtime.ops.windows import SAME, Window, padded, sliding, spatial_rank
 from onnxfit.runtime.registry import Ints, operator
 from onnxfit.runtime.rows import on_all_rows
 from onnxfit.runtime.values import Unsupported, widened
+from onnxfit.runtime.whole_kernels import is_exporting
 
 _MAX_POOL: dict[int, Callable[..., Any]] = {1: F.max_pool1d, 2: F.max_pool2d, 3: F.max_pool3d}
 _AVERAGE_POOL: dict[int, Callable[..., Tensor]] = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
@@ -123,7 +123,7 @@ def average_pool(
         start, end = (-window.before, window.length + window.after) if count_include_pad else (0, window.length)
         positions = window.positions()
         counted = np.count_nonzero((start <= positions) & (positions < end), axis=1)
-        y = y * along(1 / np.maximum(counted, 1), axis, y)
+        y = y * table_along(1 / np.maximum(counted, 1), axis, y)
     return y.to(x.dtype)
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.graph.ir import Node
+from onnxfit.runtime.ops.layout import reverse_sequence
 from onnxfit.runtime.ops.recurrent_cells import (
     Activation,
     Cell,
@@ -20,10 +21,10 @@ from onnxfit.runtime.ops.recurrent_cells import (
     activations_of,
     has_cudnn,
 )
-from onnxfit.runtime.ops.whole_kernels import is_exporting, whole_kernels_allowed
 from onnxfit.runtime.registry import Raw, operator
 from onnxfit.runtime.rows import is_mapped, on_all_rows
 from onnxfit.runtime.values import Known, Unsupported, Value, to_device, widened
+from onnxfit.runtime.whole_kernels import is_exporting, whole_kernels_allowed
 
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 _GATES: dict[type[Cell], int] = {RnnCell: 1, GruCell: 3, LstmCell: 4}
@@ -48,7 +49,7 @@ def rnn(
     layout: int = 0,
 ) -> tuple[Tensor, ...]:
     names = activations[: len(_directions(direction))]  # the standard's default has two, whatever the direction
-    cells = _cells(partial(RnnCell, clip=clip), direction, ["Tanh"], names, activation_alpha, activation_beta)
+    cells = _cells(partial(RnnCell, clip=clip), direction, _PLAIN["RNN"], names, activation_alpha, activation_beta)
     # Past a row's length the fused kernel would go on, and an unbounded state could overflow there.
     bounded = all(name.lower() == "tanh" for name in names)
     return _layer(cells, x, (w, r, bias, None), lengths, [initial_h], direction, layout, fuse_padded=bounded)
@@ -73,7 +74,7 @@ def gru(
     linear_before_reset: int = 0,
 ) -> tuple[Tensor, ...]:
     cell = partial(GruCell, clip=clip, linear_before_reset=bool(linear_before_reset))
-    cells = _cells(cell, direction, ["Sigmoid", "Tanh"], activations, activation_alpha, activation_beta)
+    cells = _cells(cell, direction, _PLAIN["GRU"], activations, activation_alpha, activation_beta)
     return _layer(cells, x, (w, r, bias, None), lengths, [initial_h], direction, layout, fuse_padded=True)
 
 
@@ -99,7 +100,7 @@ def lstm(
     used: list[bool],
 ) -> tuple[Tensor, ...]:
     cell = partial(LstmCell, clip=clip, input_forget=bool(input_forget))
-    cells = _cells(cell, direction, ["Sigmoid", "Tanh", "Tanh"], activations, activation_alpha, activation_beta)
+    cells = _cells(cell, direction, _PLAIN["LSTM"], activations, activation_alpha, activation_beta)
     # The fused kernel gives the cell state after the last step only, not at each row's own length.
     stored, initial = (w, r, bias, peepholes), [initial_h, initial_c]
     return _layer(cells, x, stored, lengths, initial, direction, layout, fuse_padded=not any(used[2:]))
@@ -208,10 +209,7 @@ def _check_fit(x: Tensor, state: State, weights: Weights, gates: int) -> None:
 
 def _reversed(x: Tensor, lengths: Tensor | None) -> Tensor:
     """Each row backwards up to its length. Its padding stays behind."""
-    if lengths is None:
-        return x.flip(0)
-    steps = torch.arange(len(x), device=x.device).unsqueeze(1)
-    return x.gather(0, torch.where(steps < lengths, lengths - 1 - steps, steps).unsqueeze(2).expand(x.shape))
+    return x.flip(0) if lengths is None else reverse_sequence(x, lengths)
 
 
 def _pass(cell: Cell, x: Tensor, state: State, weights: Weights, lengths: Tensor | None, fuse: bool) -> State:

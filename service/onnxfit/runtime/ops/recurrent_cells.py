@@ -1,6 +1,6 @@
 """One direction of a recurrent layer: a single step of it, and the fused kernel for all steps where there is one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from onnxfit.runtime.ops import onednn_lstm
+from onnxfit.runtime.ops.activations import BY_NAME
 from onnxfit.runtime.ops.recurrent_loops import GruLoop, LstmLoop, RnnLoop, is_native
 from onnxfit.runtime.products import linear
 from onnxfit.runtime.values import Unsupported
@@ -18,19 +19,15 @@ State = tuple[Tensor, ...]  # the hidden state, then an LSTM's cell state
 _KERNELS: Any = torch._VF
 _TORCH_LSTM_GATES = (0, 2, 3, 1)  # their places in ONNX's order
 
-# Each function, with the defaults of its alpha and beta. None stands where the standard and onnxruntime agree on none.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float | None, ...]]] = {
-    "relu": (torch.relu, ()),
-    "tanh": (torch.tanh, ()),
-    "sigmoid": (torch.sigmoid, ()),
-    "softsign": (F.softsign, ()),
-    "softplus": (F.softplus, ()),
-    "leakyrelu": (F.leaky_relu, (0.01,)),
-    "elu": (F.elu, (1.0,)),
-    "thresholdedrelu": (lambda x, alpha: F.threshold(x, alpha, 0.0), (None,)),
-    "affine": (lambda x, alpha, beta: alpha * x + beta, (None, None)),
-    "scaledtanh": (lambda x, alpha, beta: alpha * torch.tanh(beta * x), (None, None)),
-    "hardsigmoid": (lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1), (0.2, 0.5)),
+# Of each activation's alpha and beta. None stands where the standard and onnxruntime agree on none.
+_DEFAULTS: dict[str, tuple[float | None, ...]] = {
+    **dict.fromkeys(("relu", "tanh", "sigmoid", "softsign", "softplus"), ()),
+    "leakyrelu": (0.01,),
+    "elu": (1.0,),
+    "thresholdedrelu": (None,),
+    "affine": (None, None),
+    "scaledtanh": (None, None),
+    "hardsigmoid": (0.2, 0.5),
 }
 
 
@@ -40,7 +37,7 @@ class Activation:
     settings: tuple[float, ...] = ()
 
     def __call__(self, x: Tensor, clip: float | None = None) -> Tensor:
-        return _ACTIVATIONS[self.name][0](x if clip is None else x.clamp(-clip, clip), *self.settings)
+        return BY_NAME[self.name](x if clip is None else x.clamp(-clip, clip), *self.settings)
 
 
 def activations_of(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
@@ -50,10 +47,10 @@ def activations_of(names: Sequence[str], alphas: Sequence[float], betas: Sequenc
 
 
 def _activation(name: str, supplies: Sequence[Iterator[float]]) -> Activation:
-    if name.lower() not in _ACTIVATIONS:
+    if name.lower() not in _DEFAULTS:
         raise Unsupported(f"the activation {name!r}")
     settings = []
-    for supply, default in zip(supplies, _ACTIVATIONS[name.lower()][1], strict=False):
+    for supply, default in zip(supplies, _DEFAULTS[name.lower()], strict=False):
         if (setting := next(supply, default)) is None:
             raise Unsupported(f"the activation {name} with its alpha or beta left out")
         settings.append(setting)

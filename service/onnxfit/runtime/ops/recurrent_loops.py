@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from onnxfit.runtime import native
-from onnxfit.runtime.ops.whole_kernels import whole_kernel
 from onnxfit.runtime.products import linear
+from onnxfit.runtime.whole_kernels import whole_kernel
 
 aten = torch.ops.aten
 _WORTH_BUILDING = 2**22  # multiplications. A smaller layer should not make a job wait for the compiler.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onnxfit.graph.stored import Array
 from onnxfit.runtime.ops.resize_axis import Axis, Interpolation
-from onnxfit.runtime.ops.tables import along, table
+from onnxfit.runtime.ops.tables import table, table_along
 from onnxfit.runtime.registry import Floats, Ints, operator
 from onnxfit.runtime.values import Unsupported, widened
 
@@ -56,7 +56,7 @@ def resize(
         raise Unsupported(f"the mode {mode!r}")
     for axis, each in enumerate(plan):
         if crops and each.outside().any():
-            y = y.masked_fill(along(each.outside(), axis, y), extrapolation_value)
+            y = y.masked_fill(table_along(each.outside(), axis, y), extrapolation_value)
     return y
 
 
@@ -141,9 +141,9 @@ def _torch_samples(axis: Axis, aligned: bool) -> bool:
 
 
 def _blended(x: Tensor, axis: int, positions: Array, weights: Array) -> Tensor:
-    y = x.index_select(axis, table(positions[0], x)) * along(weights[0], axis, x)
+    y = x.index_select(axis, table(positions[0], x)) * table_along(weights[0], axis, x)
     for tap_positions, tap_weights in zip(positions[1:], weights[1:], strict=True):
-        y = torch.addcmul(y, x.index_select(axis, table(tap_positions, x)), along(tap_weights, axis, x))
+        y = torch.addcmul(y, x.index_select(axis, table(tap_positions, x)), table_along(tap_weights, axis, x))
     return y
 
 

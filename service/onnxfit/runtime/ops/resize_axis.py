@@ -97,9 +97,8 @@ class Axis:
         reach = math.ceil((2 if interpolation.cubic else 1) / squeeze)
         positions = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
         weights = interpolation.at(np.abs(positions - coordinates) * squeeze)
-        if interpolation.exclude_outside and (
-            interpolation.cubic or interpolation.antialias
-        ):  # two taps come to the edge's value anyway
+        # Two taps come to the edge's value anyway.
+        if interpolation.exclude_outside and (interpolation.cubic or interpolation.antialias):
             weights = np.where((positions >= 0) & (positions < self.length), weights, 0)
         totals = weights.sum(axis=0)
         return self._clipped(positions), weights / np.where(totals == 0, 1, totals)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.runtime.registry import Ints, Number, Raw, operator
-from onnxfit.runtime.values import Known, Unsupported, Value, untraced
+from onnxfit.runtime.values import Known, Unsupported, Value, known
 
 
 @operator("SequenceEmpty", since=11)
@@ -21,7 +21,7 @@ def sequence_construct(*tensors: Tensor) -> list[Tensor]:
 
 @operator("SequenceLength", since=11)
 def sequence_length(sequence: list[Tensor]) -> Known:
-    return _known(len(sequence))
+    return known(len(sequence))
 
 
 @operator("SequenceAt", since=11)
@@ -68,7 +68,7 @@ def optional(element: Raw = None, *, type: Any = None) -> Value:
 
 @operator("OptionalHasElement", since=15)
 def optional_has_element(element: Raw = None) -> Known:
-    return _known(element is not None)
+    return known(element is not None)
 
 
 @operator("OptionalGetElement", since=15)
@@ -76,8 +76,3 @@ def optional_get_element(element: Raw) -> Value:
     if element is None:
         raise ValueError("the optional is empty")
     return element
-
-
-def _known(number: int) -> Known:
-    with untraced():
-        return Known(torch.tensor(number))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onnxfit.runtime.ops.axes import from_front
 from onnxfit.runtime.registry import Ints, Raw, operator
-from onnxfit.runtime.values import CPU, Known, Value, untraced
+from onnxfit.runtime.values import Known, Value, known
 
 
 @operator("Identity")
@@ -35,8 +35,7 @@ def _dimensions(x: Raw) -> tuple[int, ...]:
 @lru_cache(maxsize=1024)
 def _known(numbers: int | tuple[int, ...]) -> Known:
     """Equal shapes give the same object, by which the interpreter knows that its arithmetic on them still holds."""
-    with untraced():
-        return Known(torch.tensor(numbers, dtype=torch.int64, device=CPU))
+    return known(numbers, torch.int64)
 
 
 @operator("Reshape", since=5)

@@ -19,7 +19,7 @@ def table(array: Array, like: Tensor) -> Tensor:
     return _placed(array.tobytes(), array.dtype.str, array.shape, like.device, dtype)
 
 
-def along(array: Array, axis: int, like: Tensor) -> Tensor:
+def table_along(array: Array, axis: int, like: Tensor) -> Tensor:
     """A table with an entry for each position on one axis of `like`, shaped to broadcast against it."""
     return table(array.reshape(-1, *[1] * (like.ndim - axis - 1)), like)
 

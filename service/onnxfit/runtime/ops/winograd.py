@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from onnxfit.runtime import native
-from onnxfit.runtime.ops.whole_kernels import whole_kernel
 from onnxfit.runtime.ops.winograd_tiles import TAPS, filter_matrix, patches
+from onnxfit.runtime.whole_kernels import whole_kernel
 
 NATIVE_TILE = 4  # the one that the kernel in C++ has
 _FILTERS_AT_ONCE = 2**16  # where each is used once, they are turned into points in blocks that stay in the cache

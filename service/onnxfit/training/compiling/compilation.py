@@ -11,8 +11,9 @@ from tempfile import mkdtemp
 
 import psutil
 
+from onnxfit.runtime import toolchain
+from onnxfit.runtime.code_cache import CodeCache, Entry
 from onnxfit.training.compiling import graph_pickle
-from onnxfit.training.compiling.cache import Entry, StepCache
 from onnxfit.training.compiling.loading import CompiledStep, load
 from onnxfit.training.compiling.request import Request
 from onnxfit.training.compiling.tracing import NotCompilable, Trace
@@ -21,7 +22,7 @@ from onnxfit.training.compiling.tracing import NotCompilable, Trace
 class Compilation:
     """torch's compiler takes a process-wide lock and rewinds the random generator, so it never runs beside training."""
 
-    def __init__(self, trace: Trace, cache: StepCache, scratch: Path) -> None:
+    def __init__(self, trace: Trace, cache: CodeCache, scratch: Path) -> None:
         self.trace, self.cache, self.scratch = trace, cache, scratch
         self.entry: Entry | None = cache.get(trace.key)
         self.process: subprocess.Popen[bytes] | None = None
@@ -31,7 +32,7 @@ class Compilation:
         return None if self.entry is None else load(self.entry, self.cache, self.scratch)
 
     def start(self) -> None:
-        compiler = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+        compiler = toolchain.compiler()
         if not shutil.which(compiler):
             raise NotCompilable(f"no C++ compiler was found; install {compiler}, or name another in CXX")
         trace, self.folder = self.trace, Path(mkdtemp(dir=self.scratch))

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnxfit.planning.padding import Padding
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.ops.recurrent import is_recurrent, unrolls
-from onnxfit.training.compiling.cache import StepCache, key_of
+from onnxfit.training.compiling.keys import key_of
 from onnxfit.training.compiling.tracing import Trace
 from onnxfit.training.feeding import Batches
 
@@ -22,6 +23,7 @@ _COMPILING = (8000, 40)  # the same for each node of the trace, in units of the 
 _LIBRARY_WORDS = ("mm", "linear", "conv", "attention", "rnn", "lstm", "gru", "_fused_", "onnxfit")
 _LONG_CALL_SECONDS = 20e-6  # a shorter call is mostly overhead
 _KEPT_OF_LOOPS, _KEPT_OF_OVERHEAD = 0.7, 0.1
+_NOISE = 1.2
 _KEPT_ON_GPU = 0.75  # a guess: no GPU has been timed
 
 
@@ -34,11 +36,11 @@ class Experience:
     step_seconds: float
 
     @classmethod
-    def recall(cls, cache: StepCache, form: str) -> "Experience | None":
+    def recall(cls, cache: CodeCache, form: str) -> "Experience | None":
         entry = cache.get(form)
         return None if entry is None else cls(**json.loads(entry["experience.json"]))
 
-    def keep(self, cache: StepCache, form: str) -> None:
+    def keep(self, cache: CodeCache, form: str) -> None:
         cache.put(form, {"experience.json": json.dumps(asdict(self)).encode()})
 
 
@@ -51,7 +53,8 @@ def form_of(plan: Plan, device: torch.device) -> str:
         [(group.optimizer.kind, len(group.weights), len(group.sparse)) for group in plan.groups],
         [term.spec.kind for term in examples.terms],
         [each.shape[1:] for each in examples.take(examples.rows[:1])],
-        (plan.length.rows_per_step, spec.accumulation, spec.precision, device.type, torch.get_num_threads()),
+        (plan.length.rows_per_step, spec.accumulation, spec.replicas),
+        (spec.precision, device.type, torch.get_num_threads()),
     )
 
 
@@ -88,7 +91,7 @@ def _growth(batches: Batches, padding: Padding | None) -> float:
 
 
 class StepProfile(TorchDispatchMode):
-    """Times the operators of a run of eager steps."""
+    """Times the operators of a run of eager steps. That may be a single step, so waits for a core are left out."""
 
     def __init__(self, batches: Batches, padding: Padding | None) -> None:
         super().__init__()
@@ -96,14 +99,18 @@ class StepProfile(TorchDispatchMode):
         self.in_libraries = self.in_loops = 0.0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        start = time.perf_counter()
+        start = time.thread_time()
         result = operator(*args, **(kwargs or {}))
-        seconds = max(0, time.perf_counter() - start - _LONG_CALL_SECONDS)
+        seconds = max(0, time.thread_time() - start - _LONG_CALL_SECONDS)
         if any(word in operator.name() for word in _LIBRARY_WORDS):
             self.in_libraries += seconds
         else:
             self.in_loops += seconds
         return result
+
+    def was_disturbed(self, eager_seconds: float) -> bool:
+        """As by the garbage collector: a step's operators cannot take longer than the step."""
+        return (self.in_libraries + self.in_loops) / self.steps > _NOISE * eager_seconds
 
     def compiled_seconds(self, eager_seconds: float) -> float:
         libraries, loops = self.in_libraries / self.steps, self.in_loops / self.steps

@@ -17,9 +17,10 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 
 from onnxfit.training.compiling import graph_pickle
-from onnxfit.training.compiling.cache import StepCache, key_of
+from onnxfit.training.compiling.keys import key_of
 from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, Request
 from onnxfit.training.compiling.wrapper import take_apart
+from onnxfit.training.determinism import use_deterministic_kernels
 
 _OPTIONS: dict[str, Any] = {
     "compile_threads": 1,
@@ -36,8 +37,7 @@ def compile_step(folder: Path) -> None:
     graph = graph_pickle.loads(request.graph)
     torch.set_num_threads(request.threads)
     # On one thread, sums into indexed rows have one order anyway, and this setting would keep them out of the kernels.
-    torch.use_deterministic_algorithms(request.threads > 1 or not request.on_cpu, warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    use_deterministic_kernels(request.threads > 1 or not request.on_cpu)
     made = folder / "made"
     made.mkdir()
     with config.patch(_options(request)):
@@ -46,7 +46,7 @@ def compile_step(folder: Path) -> None:
             parts = take_apart(source)
             source = parts.python
             _build(made / KERNELS, parts.cpp, "-g0")
-            _provide_native(made / NATIVE, request.cache)
+            (made / NATIVE).write_bytes(request.cache.library(key_of(NATIVE), lambda: _build_native(folder / NATIVE)))
         else:
             PyCodeCache.load(source)  # Triton compiles the kernels, and caches them for the job
     (made / WRAPPER).write_text(source)
@@ -94,10 +94,6 @@ def _build(library: Path, code: str, *flags: str) -> None:
     CppBuilder(library.stem, str(source), options, str(library.parent)).build()
 
 
-def _provide_native(library: Path, cache: StepCache) -> None:
-    if entry := cache.get(key_of(NATIVE)):
-        library.write_bytes(entry[NATIVE])
-        return
+def _build_native(library: Path) -> bytes:
     _build(library, Path(__file__).with_name("native.cpp").read_text(), "-ffp-contract=fast", "-ftree-loop-vectorize")
-    library.with_suffix(".cpp").unlink()
-    cache.put(key_of(NATIVE), {NATIVE: library.read_bytes()})
+    return library.read_bytes()

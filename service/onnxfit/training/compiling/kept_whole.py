@@ -4,15 +4,12 @@ from typing import Any
 
 import torch
 
-_LIBRARY = torch.library.Library("onnxfit", "FRAGMENT")
+from onnxfit.runtime.whole_kernels import whole_kernel
 
 
 def _alias_of(operator: Any) -> Any:
-    schema = str(operator._schema).removeprefix("aten::")
-    name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, operator, "CPU")
-    torch.library.register_fake(f"onnxfit::{name}", lambda *args, **kwargs: operator(*args, **kwargs), lib=_LIBRARY)
-    return getattr(torch.ops.onnxfit, name).default
+    name, bracket, rest = str(operator._schema).removeprefix("aten::").partition("(")
+    return whole_kernel(name, operator, lambda *args, **kwargs: operator(*args, **kwargs), bracket + rest)
 
 
 _OPERATORS = (torch.ops.aten.max_pool2d_with_indices.default, torch.ops.aten.max_pool2d_with_indices_backward.default)

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from onnxfit.errors import first_line
-from onnxfit.training.compiling.cache import Entry, StepCache
+from onnxfit.runtime.code_cache import CodeCache, Entry
+from onnxfit.runtime.toolchain import load_library
 from onnxfit.training.compiling.native import Function, Native
 from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER
 from onnxfit.training.compiling.tracing import NotCompilable
@@ -52,7 +52,7 @@ class CompiledStep:
     cpu_code: CpuCode | None = None
 
 
-def load(entry: Entry, cache: StepCache, scratch: Path) -> CompiledStep:
+def load(entry: Entry, cache: CodeCache, scratch: Path) -> CompiledStep:
     try:
         constants = torch.load(io.BytesIO(entry[CONSTANTS])) if CONSTANTS in entry else {}
         if KERNELS not in entry:
@@ -62,10 +62,7 @@ def load(entry: Entry, cache: StepCache, scratch: Path) -> CompiledStep:
             with torch._inductor.config.patch(compile_threads=1):
                 module = PyCodeCache.load_by_key_path(*PyCodeCache.write(entry[WRAPPER].decode()), attrs=constants)
             return CompiledStep(module.call)
-        with TemporaryDirectory(dir=scratch) as folder:
-            for name in (KERNELS, NATIVE):
-                Path(folder, name).write_bytes(entry[name])
-            kernels, native = ctypes.CDLL(str(Path(folder, KERNELS))), Native(Path(folder, NATIVE))
+        kernels, native = load_library(entry[KERNELS], scratch), Native(load_library(entry[NATIVE], scratch))
         code = CpuCode(compile(entry[WRAPPER], WRAPPER, "exec"), constants, kernels, native)
         return CompiledStep(code.bound_to(Function.__call__), code)
     except Exception as error:

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -35,8 +34,7 @@ class Native:
     steps, bytes in a step) for the factors and for the measures.
     """
 
-    def __init__(self, path: Path) -> None:
-        library = ctypes.CDLL(str(path))
+    def __init__(self, library: ctypes.CDLL) -> None:
         self.multiply, self.replay = Function(library, "multiply"), Function(library, "replay")
         self.take_rows, self.write_rows = Function(library, "take_rows"), Function(library, "write_rows")
         self.sum_rows, self.shared_places = Function(library, "sum_rows"), Function(library, "shared_places")

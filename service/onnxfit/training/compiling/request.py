@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from onnxfit.training.compiling.cache import StepCache
+from onnxfit.runtime.code_cache import CodeCache
 
 WRAPPER, CONSTANTS, KERNELS, NATIVE = "step.py", "constants.pt", "kernels.so", "native.so"
 
@@ -23,7 +23,7 @@ class Request:
     signatures: list[Signature]
     results: int
     threads: int
-    cache: StepCache
+    cache: CodeCache
 
     @property
     def on_cpu(self) -> bool:

@@ -14,10 +14,9 @@ from torch.utils._pytree import tree_leaves
 from onnxfit.errors import first_line
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.interpreter import NodeFailed
-from onnxfit.training.compiling.cache import key_of
 from onnxfit.training.compiling.kept_whole import ALIASES
+from onnxfit.training.compiling.keys import key_of
 from onnxfit.training.compiling.request import Signature
-from onnxfit.training.network import on_device
 from onnxfit.training.row_operators import take_rows
 from onnxfit.training.step import Step
 
@@ -58,11 +57,12 @@ class Trace:
 def trace(plan: Plan, step: Step) -> Trace:
     """Of a step on a full batch."""
     start = time.perf_counter()
-    step.objective.network.train()
-    flat_batch = on_device(plan.train.take(plan.train.rows[: plan.length.rows_per_step]), step.device)
+    flat_batch = step.batch(plan.train.rows[: plan.length.rows_per_step])
     factors = step.factors(np.ones((1, len(step.groups))))[0]
     if not all(isinstance(each, Tensor) for each in flat_batch):
         raise NotCompilable("the model takes text, or a type that torch lacks")
+    if step.sparse and step.team.size > 1:
+        raise NotCompilable("replicas exchange as many rows of a sparse table as each has touched")
     state = step.state()
 
     tables: list[int] = []

@@ -106,9 +106,7 @@ class DeviceFeeder:
             places, counts, lengths = np.arange(rows.size).reshape(rows.shape), block.counts, block.lengths
             supply = partial(self._from_block, block, examples, following)
             examples.expect(following)
-        counted = np.asarray(counts[places].any(axis=1))
-        longest = lengths[places].max(axis=1) if examples.padding else None
-        return _DeviceBatches(self._samples, places, None if counted.all() else counted, longest, supply)
+        return _DeviceBatches.of(self._samples, places, counts, lengths if examples.padding else None, supply=supply)
 
     def _fetch(self, examples: Examples, rows: Array) -> _Block:
         """Runs differ in length, so what was sent ahead may be more than these rows, or only their start."""

@@ -36,21 +36,12 @@ class FusedUpdate:
         """It has counted them on the device."""
 
     def _run_kernel(self, gradients: dict[str, Tensor], rate: Tensor, skipped: Tensor | None) -> None:
-        group, rule = self.group, self.group.rule
-        weights = [group.weights[name].detach() for name in gradients]
-        tensors = [weights, list(map(laid_out_as, weights, gradients.values()))]
-        slots = {slot: [group.slots[name][slot] for name in gradients] for slot in rule.slots()}
-        options = rule.options
-        shared = {"lr": rate, "weight_decay": options.weight_decay, "maximize": False, "found_inf": skipped}
-        if isinstance(rule, Adam):
-            counts = [group.step_counts[name] for name in gradients]
-            torch._foreach_add_(counts, 1)
-            tensors += [slots["exp_avg"], slots["exp_avg_sq"], slots.get("max_exp_avg_sq", []), counts]
-            first, second = options.betas
-            rule.kernel(*tensors, beta1=first, beta2=second, eps=options.eps, amsgrad=options.amsgrad, **shared)
-        else:
-            own = {"momentum": options.momentum, "nesterov": options.nesterov, "dampening": 0.0, "is_first_step": False}
-            torch._fused_sgd_(tensors[0], tensors[1], slots.get("momentum_buffer", []), **own, **shared)
+        bundle = self.group.bundle(list(gradients))
+        if bundle.counts:
+            torch._foreach_add_(bundle.counts, 1)
+        laid_out = list(map(laid_out_as, bundle.weights, gradients.values()))
+        # Any step number will do, since only dampening reads it.
+        self.group.rule.run_kernel(bundle._replace(gradients=laid_out, skipped=skipped), rate, step=1)
 
 
 class JoinedUpdate:
@@ -74,8 +65,8 @@ class JoinedUpdate:
 
     def _update_together(self, gradients: dict[str, Tensor], factors: Sequence[Tensor], finite: Tensor | None) -> None:
         group = self.group
-        weights = [group.weights[name].detach() for name in gradients]
-        slots = {slot: [group.slots[name][slot] for name in gradients] for slot in group.rule.slots()}
+        bundle = group.bundle(list(gradients))
+        weights, slots = bundle.weights, bundle.slots
         weight, state = _joined(weights), {slot: _joined(each) for slot, each in slots.items()}
         group.apply(weight, _joined(list(gradients.values())), state, factors, finite)
         for stored, new in zip([weights, *slots.values()], [weight, *state.values()], strict=True):

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from onnxfit.graph.flow import downstream
-from onnxfit.graph.ir import Graph, Node, Program
+from onnxfit.graph.ir import SHAPE_READERS, Graph, Node, Program
 from onnxfit.graph.roles import QUANTISED, Role, role_of
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.registry import find, is_random
 from onnxfit.runtime.values import Unsupported
-from onnxfit.training.trunk.sizes import SHAPE_READERS, Layout, ShapeFeed, Sizes
+from onnxfit.training.trunk.sizes import Layout, ShapeFeed, Sizes
 
 _PASSES_IN_A_STEP = 3  # forward, and backward for both the inputs and the weights
 _SHAPED_BY_VALUES = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
@@ -86,7 +86,7 @@ def _unsteady(plan: Plan, mixing: set[str]) -> set[str]:
     """The values that may differ between two steps on the same row. Those in `mixing` combine several rows."""
     found = set(plan.changing)
     for node in plan.program.graph.nodes:
-        parts = Graph([], [], [node]).walk()
+        parts = node.walk()
         if found.intersection(node.reads) or any(mixing.intersection(n.outputs) or _differs(n, plan) for n in parts):
             found.update(filter(None, node.outputs))
     return found
@@ -114,7 +114,7 @@ def _after_a_layer(plan: Plan, from_rows: set[str]) -> set[str]:
     for node in plan.program.graph.nodes:
         is_layer = any(
             name in from_weights and role_of(part, at) is Role.MATRIX
-            for part in Graph([], [], [node]).walk()
+            for part in node.walk()
             for at, name in enumerate(part.inputs)
         )
         if is_layer or found.intersection(node.reads):

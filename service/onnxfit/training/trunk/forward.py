@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from onnxfit import pulse
 from onnxfit.data.columns import Dataset
 from onnxfit.graph.ir import Graph, Program
 from onnxfit.graph.stored import Array
@@ -69,6 +70,7 @@ class Trunk:
         for start in range(0, len(rows), self._block):
             if should_stop():
                 return False
+            pulse.tick()
             block = rows[start : start + self._block]
             flat = examples.take(block)
             examples.expect(rows[start + self._block : start + 2 * self._block])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.data.feeds import ConstantFeed
-from onnxfit.graph.ir import Node
+from onnxfit.graph.ir import SHAPE_READERS, Node
 from onnxfit.graph.roles import Role, role_of
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
@@ -18,7 +18,6 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Value, to_numpy, widened
 from onnxfit.training.network import one_call
 
-SHAPE_READERS = ("Shape", "Size")
 _WORK_OF_A_RESULT = 8  # in multiplications, for the way through memory
 
 

@@ -1,0 +1,115 @@
+import { find, get, post } from "../../core/api.js";
+import { el, refresh } from "../../core/dom.js";
+import { count, duration, number, when, whole } from "../../core/format.js";
+import { poll } from "../../core/polling.js";
+import { deleteButton, modelDownload } from "../../parts/controls.js";
+import { card, codeBlock, facts, linkTo, pageHead } from "../../parts/frames.js";
+import { isUnfinished, jobTitle, secondsTaken, statusBadge } from "../../parts/job-status.js";
+import { specFacts } from "../../parts/spec-summary.js";
+import { failureSlot, notice, notices } from "../../parts/states.js";
+import { curvesCard } from "./curves.js";
+import { logCard } from "./log.js";
+import { breakdown, scoreTiles } from "./result.js";
+
+export async function jobPage({ id, signal }) {
+  const first = await get(`jobs/${id}`, {}, signal);
+  const [model, dataset] = await Promise.all([
+    find(`models/${first.spec.model_id}`, signal),
+    find(`datasets/${first.spec.dataset_id}`, signal),
+  ]);
+  const [outage, refusal] = [failureSlot(), failureSlot()];
+  const [head, summary, result, setup, spec] = [el("div"), el("div.stack"), el("div.cards"), el("div"), el("div")];
+  const curves = curvesCard(signal, refusal.report);
+  const log = logCard(id, signal, refusal.report);
+
+  async function show(job) {
+    const [retrained] = await Promise.all([
+      job.result && find(`models/${job.result.model_id}`, signal),
+      curves.update(job),
+      log.update(),
+    ]);
+    const about = [
+      [linkTo("models", model, job.spec.model_id), " on ", linkTo("datasets", dataset, job.spec.dataset_id)],
+      when(job.created_at),
+      job.finished_at && job.started_at && `took ${duration(secondsTaken(job))}`,
+    ];
+    const badge = el("span", { role: "status" }, statusBadge(job));
+    refresh(head, pageHead(jobTitle(job), { badge, about, actions: actions(job, retrained, refusal.report) }));
+    refresh(
+      summary,
+      isUnfinished(job) && progress(job),
+      job.waiting && notice("info", job.waiting),
+      job.error && notice("error", job.error),
+      job.result && scoreTiles(job.result),
+      notices("warning", job.warnings),
+    );
+    refresh(result, job.result && breakdown(job.result));
+    refresh(setup, facts([...specFacts(job.spec, job.progress), ...runFacts(job, retrained)]));
+    refresh(spec, codeBlock("Spec", JSON.stringify(job.spec, null, 2)));
+    return isUnfinished(job);
+  }
+
+  if (await show(first)) poll(async () => show(await get(`jobs/${id}`, {}, signal)), outage.report, signal);
+  const details = card("Details", [setup, el("details", el("summary", "The whole spec"), spec)]);
+  return el(
+    "div.page",
+    head,
+    outage.element,
+    refusal.element,
+    summary,
+    curves.element,
+    el("div.pair", result, details, log.element),
+  );
+}
+
+function actions(job, retrained, report) {
+  if (isUnfinished(job)) {
+    const cancel = () => post(`jobs/${job.id}/cancel`).catch(report);
+    return el("button.button", { onclick: cancel, disabled: job.cancel_requested }, "Cancel");
+  }
+  const canResume = job.status === "cancelled" && job.progress.step > 0;
+  const consequence = "Its curves and its checkpoint go, and its retrained model stays.";
+  return [
+    retrained && modelDownload(retrained, report),
+    canResume && el("a.button.primary", { href: `#/?resume=${job.id}` }, "Resume"),
+    el("a.button", { href: `#/?like=${job.id}` }, "Run again"),
+    deleteButton({ kind: "jobs", id: job.id, name: jobTitle(job), consequence, report }),
+  ];
+}
+
+function progress({ status, progress: { epoch, epochs, step, steps, loss, samples_per_second, eta_seconds } }) {
+  const waiting = status === "queued" ? "Waiting for a worker" : "Getting ready";
+  const figures = [
+    step ? `step ${whole(step)} of ${whole(steps)}` : count(steps, "step"),
+    loss !== null && `loss ${number(loss, 3)}`,
+    samples_per_second !== null && `${number(samples_per_second, 3)} rows a second`,
+    eta_seconds !== null && `${duration(eta_seconds)} left`,
+  ];
+  const isUnderWay = status === "running" && step > 0;
+  return el(
+    "div.card.progress",
+    el("b", isUnderWay ? `Epoch ${whole(epoch)} of ${whole(epochs)}` : waiting),
+    el(
+      "p.about",
+      figures.filter(Boolean).map((figure) => el("span", figure)),
+    ),
+    el("progress", { max: steps, value: step, "aria-label": "Progress" }),
+  );
+}
+
+function runFacts(job, retrained) {
+  const { result, device, ranks, attempt } = job;
+  const how = [device, ranks.length > 1 && count(ranks.length, "replica"), job.progress.compiled && "compiled"];
+  return [
+    device && ["Device", how.filter(Boolean).join(", ")],
+    attempt > 1 && ["Attempt", whole(attempt)],
+    result && [
+      "Result",
+      [
+        linkTo("models", retrained, result.model_id),
+        `, with ${count(result.trained_weights.length, "weight")} trained`,
+      ],
+    ],
+    ["Id", el("code", job.id)],
+  ];
+}

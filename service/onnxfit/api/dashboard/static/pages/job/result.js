@@ -1,0 +1,56 @@
+import { confusionMatrix } from "../../charts/confusion.js";
+import { predictionsPlot } from "../../charts/scatter.js";
+import { el } from "../../core/dom.js";
+import { NOTHING, whole } from "../../core/format.js";
+import { card } from "../../parts/frames.js";
+import { scoreText, scoreTitle, verdict } from "../../parts/scores.js";
+import { table } from "../../parts/table.js";
+
+const CLASS_SCORES = ["precision", "recall", "f1", "auc"];
+
+export function scoreTiles({ before, after, measured_on, best_epoch }) {
+  const tiles = Object.entries(after).map(([name, value]) => {
+    const change = verdict(name, before?.[name], value);
+    return el(
+      "div.card.tile",
+      el("dt", scoreTitle(name)),
+      el("dd", el("b", scoreText(name, value))),
+      before &&
+        el("dd.muted", `was ${scoreText(name, before[name])}`, change && el("span.badge", { class: change }, change)),
+    );
+  });
+  const note = [
+    `Measured by onnxruntime on the ${measured_on === "train" ? "training" : "validation"} rows.`,
+    !before && " The head is new, so there is no score from before.",
+    best_epoch !== null && ` The weights are those of epoch ${whole(best_epoch)}, the best.`,
+  ];
+  return el("section.scores", { "aria-label": "Before and after" }, el("dl.tiles", tiles), el("p.muted", note));
+}
+
+export function breakdown({ confusion, per_class, predictions }) {
+  return [
+    confusion &&
+      card("Confusion matrix", [
+        el("p.muted", "A row for each true class, and a column for each predicted one."),
+        confusionMatrix(
+          confusion,
+          per_class.map(({ name }) => String(name)),
+        ),
+      ]),
+    per_class && card("By class", classTable(per_class)),
+    predictions && card("Predicted against true", predictionsPlot(predictions)),
+  ];
+}
+
+function classTable(classes) {
+  const columns = [
+    { title: "Class", style: "name", cell: ({ name }) => String(name) },
+    { title: "Rows", style: "number", cell: ({ rows }) => whole(rows) },
+    ...CLASS_SCORES.map((name) => ({
+      title: scoreTitle(name),
+      style: "number",
+      cell: (row) => row[name]?.toFixed(3) ?? NOTHING,
+    })),
+  ];
+  return table("By class", columns, classes);
+}

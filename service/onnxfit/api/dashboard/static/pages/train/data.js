@@ -1,0 +1,108 @@
+import { get } from "../../core/api.js";
+import { el } from "../../core/dom.js";
+import { count, listed } from "../../core/format.js";
+import { field, select } from "../../parts/controls.js";
+import { columnsTable, rowsTable } from "../../parts/dataset-tables.js";
+import { later, notices } from "../../parts/states.js";
+import { Source } from "./source.js";
+
+// By the names that the service's messages use. Null takes any text.
+const TABLE_OPTIONS = {
+  delimiter: ["comma", "semicolon", "tab", "pipe", "space"],
+  decimal: ["point", "comma"],
+  header: ["true", "false"],
+  quotes: ["true", "false"],
+  sheet: null,
+  encoding: null,
+  skip_rows: null,
+  max_rows: null,
+  missing_values: null,
+};
+
+export function dataCard({ draft, ...shared }) {
+  let file = null;
+  const reading = readingForm(send);
+  const footer = el("details", { hidden: true }, el("summary", "Read the table another way"), reading);
+  const source = new Source({
+    ...shared,
+    title: "Data",
+    noun: "dataset",
+    kind: "datasets",
+    place: "data",
+    hint: "CSV, Excel, JSON, Parquet, .npz, or an archive of images",
+    footer,
+    describe: (dataset) => describe(dataset, draft, shared.signal),
+    onChange: (dataset) => draft.setDataset(dataset),
+    onPick: () => (footer.hidden = true),
+  });
+
+  async function send() {
+    const form = new FormData();
+    form.append("file", file);
+    const failure = await source.upload(file.name, form, Object.fromEntries(new FormData(reading)));
+    if (failure?.name === "AbortError") return;
+    footer.hidden = false;
+    footer.open = failure?.code === "ambiguous_table" || (footer.open && Boolean(failure));
+  }
+
+  function take(files) {
+    footer.hidden = true;
+    if (files.length > 1) {
+      return source.refuse({
+        detail: `A dataset is one file, and these are several: ${listed(files.map(({ name }) => name))}. Put images in one zip.`,
+      });
+    }
+    [file] = files;
+    reading.reset();
+    send();
+  }
+
+  draft.onChange(() => {
+    for (const box of source.element.querySelectorAll("input[type=checkbox]"))
+      box.checked = !ignored(draft).includes(box.value);
+  });
+  source.show(draft.dataset);
+  return { element: source.element, take };
+}
+
+const ignored = (draft) => [draft.spec.ignore ?? []].flat();
+
+function describe(dataset, draft, signal) {
+  function checkbox({ name }) {
+    const onchange = ({ target }) => {
+      const ignore = [...ignored(draft).filter((each) => each !== name), ...(target.checked ? [] : [name])];
+      draft.set({ ignore: ignore.length ? ignore : undefined });
+    };
+    return el("input", {
+      type: "checkbox",
+      value: name,
+      checked: !ignored(draft).includes(name),
+      "aria-label": `Use ${name}`,
+      onchange,
+    });
+  }
+  const tables = later(async () => {
+    const preview = await get(`datasets/${dataset.id}/preview`, { rows: 5 }, signal);
+    const columns = columnsTable(preview, { title: "Use", style: "tight", cell: checkbox });
+    return [columns, el("details", el("summary", "First rows"), rowsTable(preview))];
+  });
+  return [
+    el("p.muted", `${count(dataset.rows, "row")} and ${count(dataset.columns.length, "column")}`),
+    notices("warning", dataset.warnings),
+    tables,
+  ];
+}
+
+function readingForm(send) {
+  const fields = Object.entries(TABLE_OPTIONS).map(([name, choices]) => {
+    const control = choices
+      ? select({ name }, [["", "automatic"], ...choices.map((choice) => [choice, choice])])
+      : el("input", { name, placeholder: "automatic" });
+    return field(name, control);
+  });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    send();
+  };
+  return el("form.stack", { onsubmit }, el("div.fields", fields), el("div.actions", el("button.button", "Read again")));
+}

@@ -1,0 +1,50 @@
+// A dataset as the service understood it. Both tables take the answer of its `preview` route.
+
+import { el } from "../core/dom.js";
+import { NOTHING, listed, tensorType, whole } from "../core/format.js";
+import { table } from "./table.js";
+
+const MOST_COLUMNS = 40;
+const MOST_LETTERS = 60;
+
+/** `first` is an optional column to put before the others. */
+export function columnsTable(preview, first) {
+  const lacksValues = preview.columns.some((column) => column.missing);
+  const columns = [
+    first,
+    { title: "Column", style: "name", cell: (column) => column.name },
+    { title: "Type", cell: (column) => el("code.muted", tensorType(column)) },
+    { title: "Values", cell: valuesOf },
+    lacksValues && {
+      title: "Missing",
+      style: "number",
+      cell: (column) => (column.missing ? whole(column.missing) : ""),
+    },
+  ];
+  return table("Columns", columns, preview.columns);
+}
+
+function valuesOf({ distinct, min, max }) {
+  if (distinct) return cut(listed(distinct, 4));
+  return min === null ? NOTHING : `${cellText(min)} to ${cellText(max)}`;
+}
+
+export function rowsTable(preview) {
+  const columns = preview.columns.slice(0, MOST_COLUMNS).map(({ name, dtype, shape }) => ({
+    title: name,
+    style: dtype === "str" || shape.length ? null : "number",
+    cell: (row) => (row[name] === null ? el("span.muted", "missing") : cut(cellText(row[name]))),
+  }));
+  const hidden = preview.columns.length - columns.length;
+  return [
+    table("First rows", columns, preview.rows),
+    hidden > 0 && el("p.muted", `${whole(hidden)} more columns are not shown.`),
+  ];
+}
+
+function cellText(value) {
+  if (Array.isArray(value)) return `[${value.map(cellText).join(", ")}]`;
+  return typeof value === "number" && !Number.isInteger(value) ? String(Number(value.toPrecision(6))) : String(value);
+}
+
+const cut = (text) => (text.length > MOST_LETTERS ? `${text.slice(0, MOST_LETTERS)}…` : text);

@@ -1,0 +1,48 @@
+import { el } from "../core/dom.js";
+import { count, listed, number, percent, whole } from "../core/format.js";
+
+/** The main choices in a resolved spec, as pairs for `facts`. */
+export function specFacts(spec, progress) {
+  const { optimizer, schedule, head, lora } = spec;
+  const rate =
+    optimizer.learning_rate === "auto" ? "a rate found by trial" : `a rate of ${number(optimizer.learning_rate)}`;
+  const trainsAll = spec.train.join() === "*" && !spec.freeze.length;
+  return [
+    [
+      "Inputs",
+      Object.entries(spec.inputs).map(([name, source]) => el("div", el("code", name), " ← ", sourceText(source))),
+    ],
+    ...Object.entries(spec.preprocess).map(([column, { kind, pair }]) => [
+      kind === "text" ? "Tokenised" : "Images",
+      listed(pair ? [column, pair] : column),
+    ]),
+    spec.target !== null && ["Target", listed(spec.target)],
+    spec.classes && ["Classes", listed(spec.classes)],
+    ["Loss", spec.losses.map((loss) => el("div", loss.kind.replaceAll("_", " "), " on ", el("code", loss.output)))],
+    head && ["New head", head.kind === "add" ? "Added on top" : "In place of the last layer"],
+    lora && ["LoRA", `Rank ${lora.rank}, on ${listed(lora.match)}`],
+    !trainsAll &&
+      spec.train.length > 0 && [
+        "Trains",
+        listed(spec.train) + (spec.freeze.length ? `, but not ${listed(spec.freeze)}` : ""),
+      ],
+    ["Optimizer", `${optimizer.kind}, with ${rate}`],
+    schedule && ["Schedule", schedule.kind.replaceAll("_", " ")],
+    [
+      "Length",
+      `${count(progress.epochs, "epoch")} in ${count(progress.steps, "step")}, with batches of ${whole(spec.batch_size)}`,
+    ],
+    ["Validation", validationText(spec.validation)],
+    spec.resume_from && ["Goes on from", el("a", { href: `#/jobs/${spec.resume_from}` }, spec.resume_from)],
+  ];
+}
+
+function sourceText(source) {
+  return source.value === undefined ? listed(source) : `the constant ${JSON.stringify(source.value).slice(0, 60)}`;
+}
+
+function validationText(validation) {
+  if (!validation) return "None";
+  if (validation.dataset_id) return el("a", { href: `#/datasets/${validation.dataset_id}` }, "Another dataset");
+  return `${percent(validation.fraction)} of the rows, held out`;
+}

@@ -1,0 +1,46 @@
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import PlainTextResponse
+
+from onnxfit.api.context import Service
+from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id
+from onnxfit.logs import for_a_terminal, timestamp
+from onnxfit.resources import LogLine, Page
+from onnxfit.store import job_logs, jobs
+from onnxfit.store.job_logs import MOST_LINES
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+Lines = Annotated[
+    int | None, Query(ge=1, le=MOST_LINES, description=f"The most lines. Default: {DEFAULT_LIMIT}, or all as text.")
+]
+
+
+@router.get("/{id}/logs", response_model=Page[LogLine], responses={200: {"content": {"text/plain": {}}}})
+def get_job_logs(
+    service: Service,
+    id: Id,
+    format: Annotated[Literal["json", "text"], Query(description="A list, or text for a terminal.")] = "json",
+    cursor: Cursor = None,
+    limit: Lines = None,
+) -> Page[LogLine] | Response:
+    """What happened to the job: its attempts, checkpoints, warnings and end, and what its process printed.
+
+    The list is newest first, and the text oldest first. A long log keeps its first and its latest lines, and a line
+    between them tells how many were dropped.
+    """
+    with service.database.read() as tx:
+        jobs.get(tx, id)
+        page = job_logs.page(tx, id, cursor, limit or (DEFAULT_LIMIT if format == "json" else MOST_LINES))
+    if format == "json":
+        return page
+    return PlainTextResponse(
+        "".join(map(_as_text, reversed(page.items))), headers={"X-Content-Type-Options": "nosniff"}
+    )
+
+
+def _as_text(line: LogLine) -> str:
+    return (
+        f"{timestamp(line.created_at)} {line.level.upper():7} [attempt={line.attempt}] {for_a_terminal(line.message)}\n"
+    )

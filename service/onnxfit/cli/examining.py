@@ -1,0 +1,110 @@
+"""The commands that look at a model or at data, and change nothing."""
+
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from onnxfit.cli import options
+from onnxfit.cli.failures import errors_as_messages
+
+app = typer.Typer()
+
+_OF_A_STORED_ONE = {"id", "created_at"}
+Everything = Annotated[bool, typer.Option("--all", help="Do not cut a long list short.")]
+
+
+@app.command()
+def evaluate(
+    model: options.ModelArgument,
+    data: options.DataArgument,
+    target: options.Target = None,
+    ignore: options.Ignore = None,
+    drop_missing: options.DropMissing = False,
+    loss: options.LossKind = None,
+    batch_size: options.BatchSize = None,
+    tokenizer: options.Tokenizer = None,
+    upload_option: options.UploadOptions = None,
+    spec: options.SpecFile = None,
+    assignments: options.Assignments = None,
+    url: options.OptionalUrl = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Score a model on data, with no training.
+
+    onnxruntime measures all rows. The spec may be a job's: what it says of training is left out.
+    """
+    with errors_as_messages(as_json):
+        from onnxfit.cli import specs
+        from onnxfit.cli.inputs import client_for, data_given, model_given, options_given
+        from onnxfit.cli.printing import Printer, print_json
+        from onnxfit.cli.reports import report_evaluation
+        from onnxfit.client.lifetimes import scratch_folder
+
+        fields = specs.common_fields(target, ignore, loss, drop_missing, batch_size)
+        given = specs.without_training(specs.compose(spec, fields, assignments))
+        reading = options_given(upload_option)
+        with scratch_folder() as scratch:
+            files = model_given(model, url, scratch, tokenizer), data_given(data, url, scratch)
+            with client_for(url, progress=True) as client:
+                evaluation = client.evaluate(*files, upload_options=reading, **given)
+        if as_json:
+            print_json(evaluation)
+        else:
+            report_evaluation(Printer(), evaluation)
+
+
+@app.command()
+def inspect(
+    model: options.ModelArgument,
+    everything: Everything = False,
+    url: options.OptionalUrl = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show a model's inputs, outputs, weights and problems."""
+    with errors_as_messages(as_json), ExitStack() as stack:
+        from onnxfit.cli.descriptions import describe_model
+        from onnxfit.cli.inputs import client_for, model_given
+        from onnxfit.cli.printing import Printer, print_json
+        from onnxfit.client.lifetimes import scratch_folder
+
+        given = model_given(model, url, stack.enter_context(scratch_folder()))
+        client = stack.enter_context(client_for(url, progress=True))
+        if isinstance(given, str):
+            found = client.model(given)
+        else:
+            client.delete(found := client.upload_model(given))
+        if as_json:
+            print_json(found.model_dump(exclude=None if isinstance(given, str) else _OF_A_STORED_ONE))
+        else:
+            describe_model(Printer(), found, everything)
+
+
+@app.command()
+def preview(
+    data: options.DataArgument,
+    everything: Everything = False,
+    upload_option: options.UploadOptions = None,
+    url: options.OptionalUrl = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show how data is read: its columns, types and gaps."""
+    with errors_as_messages(as_json), ExitStack() as stack:
+        from onnxfit.cli.descriptions import describe_dataset
+        from onnxfit.cli.inputs import client_for, data_given, options_given
+        from onnxfit.cli.printing import Printer, print_json
+        from onnxfit.client.lifetimes import scratch_folder
+
+        given, reading = data_given(data, url, stack.enter_context(scratch_folder())), options_given(upload_option)
+        client = stack.enter_context(client_for(url, progress=True))
+        if isinstance(given, str):
+            dataset = client.dataset(given)
+        else:
+            stack.callback(client.delete, dataset := client.upload_dataset(given, upload_options=reading))
+        seen = client.preview(dataset)
+        if as_json:
+            print_json(
+                dataset.model_dump(exclude=None if isinstance(given, str) else _OF_A_STORED_ONE) | {"preview": seen}
+            )
+        else:
+            describe_dataset(Printer(), dataset, seen, everything)

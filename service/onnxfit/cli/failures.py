@@ -1,0 +1,110 @@
+"""How a command ends badly: with one message, and an exit code that tells a script the kind of fault."""
+
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+from typing import Any, NoReturn
+
+import typer
+
+from onnxfit import errors
+from onnxfit.cli.streams import write_out
+from onnxfit.errors import OnnxfitError, first_line
+from onnxfit.logs import for_a_terminal
+
+_OPTIONS = {
+    "target": "--target COLUMN",
+    "ignore": "--ignore COLUMN",
+    "inputs": "--set 'inputs={NAME: [COLUMN, ...]}'",
+    "missing": "--drop-missing",
+    "classes": "--set 'classes=[LABEL, ...]'",
+    "head": "--new-head",
+    "freeze": "--freeze PATTERN",
+    "tokenizer": "--tokenizer FILE",
+}
+
+
+class Exit(IntEnum):
+    FAILED = 1
+    BAD_INPUT = 2  # as for a wrong option
+    REQUIREMENT_MISSED = 3
+    NO_SERVICE = 4
+
+
+class Interrupted(KeyboardInterrupt):
+    """By Ctrl-C, SIGTERM or a closed terminal. Whoever knows how to go on sets `advice`."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.advice = number, ""
+
+
+@contextmanager
+def errors_as_messages(as_json: bool = False) -> Iterator[None]:
+    """Signals unwind the stack, so that nothing is left half done. `as_json` also prints the error for a script."""
+
+    def fail(code: str, detail: str, status: int, shown: dict[str, Any] | None = None) -> NoReturn:
+        if as_json:
+            with suppress(OSError):
+                write_out(json.dumps((shown or {}) | {"error": {"code": code, "detail": detail}}, indent=2) + "\n")
+        typer.echo(f"onnxfit: {for_a_terminal(detail)}{_options_for(detail)}", err=True)
+        raise typer.Exit(status) from None
+
+    try:
+        with _signals_as_exceptions():
+            yield
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except Interrupted as stop:
+        fail("interrupted", f"Stopped. {stop.advice}".strip(), 128 + stop.number)
+    except OnnxfitError as error:
+        job = getattr(error, "job", None)
+        fail(error.code, error.detail, _exit_for(error), job and job.model_dump(mode="json"))
+    except Exception as error:
+        if os.environ.get("ONNXFIT_LOG_LEVEL") == "debug":
+            raise
+        detail = f"{type(error).__name__}: {first_line(error)} (ONNXFIT_LOG_LEVEL=debug shows where)"
+        fail(OnnxfitError.code, detail, Exit.FAILED)
+
+
+def stop_signals() -> list[int]:
+    """SIGINT counts even where a shell has started the command with it ignored. SIGHUP does not, for `nohup`."""
+    hangup = getattr(signal, "SIGHUP", None)
+    return [signal.SIGINT, signal.SIGTERM, *([hangup] if hangup and signal.getsignal(hangup) != signal.SIG_IGN else [])]
+
+
+def _options_for(detail: str) -> str:
+    """The service's advice names fields of the spec."""
+    named = [option for field, option in _OPTIONS.items() if f"`{field}`" in detail or field in detail.split('"')]
+    named = [option for option in named if option.startswith("--set") or option.split()[0] not in sys.argv]
+    named += ["--upload-option NAME=VALUE"] * bool(re.search("upload option|Upload the table with", detail))
+    return f" (Here: {', '.join(named)}.)" if named else ""
+
+
+def _exit_for(error: OnnxfitError) -> Exit:
+    if error.code == "requirement_not_met":
+        return Exit.REQUIREMENT_MISSED
+    if error.code == "bad_answer" or isinstance(
+        error, errors.Unavailable | errors.Unauthorized | errors.Forbidden | errors.QueueFull
+    ):
+        return Exit.NO_SERVICE
+    if isinstance(error, errors.InvalidInput | errors.NotFound | errors.Conflict | errors.TooLarge):
+        return Exit.BAD_INPUT
+    return Exit.FAILED
+
+
+@contextmanager
+def _signals_as_exceptions() -> Iterator[None]:
+    def interrupt(number: int, _: object) -> None:
+        raise Interrupted(number)
+
+    before = {number: signal.signal(number, interrupt) for number in stop_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

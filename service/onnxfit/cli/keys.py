@@ -1,0 +1,79 @@
+"""`onnxfit keys`. It works on the database itself, so it needs no running server and no key."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from onnxfit.cli.failures import errors_as_messages
+from onnxfit.cli.options import AsJson, DataDir
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
+
+app = typer.Typer(
+    help="Make, list and revoke access keys.\n\nRun it where the service's database is.", no_args_is_help=True
+)
+
+
+@app.command()
+def create(
+    project: Annotated[str, typer.Option(help="Whose models, datasets and jobs the key opens.")] = "default",
+    name: Annotated[str, typer.Option(help="A note on who holds it.")] = "",
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a key and print it. It cannot be shown again."""
+    from onnxfit.store import keys
+
+    with _transaction(data_dir) as tx:
+        key, secret = keys.create(tx, project, name)
+        place = tx.engine.url.database
+    typer.echo(json.dumps(key.model_dump(mode="json") | {"key": secret}) if as_json else secret)
+    typer.echo(f"Made {key.id} for the project {project} in {place}. Send it as `Authorization: Bearer KEY`.", err=True)
+
+
+@app.command("list")
+def list_keys(
+    project: Annotated[str | None, typer.Option(help="Only this project's.")] = None,
+    data_dir: DataDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the keys, newest first, without their secrets."""
+    from onnxfit.cli.printing import Printer
+    from onnxfit.store import keys
+
+    with _transaction(data_dir) as tx:
+        found = keys.every(tx, project)
+    if as_json:
+        typer.echo(json.dumps([key.model_dump(mode="json") for key in found]))
+        return
+    rows = []
+    for key in found:
+        dates = (f"{time:%Y-%m-%d}" if time else "" for time in (key.created_at, key.revoked_at))
+        rows.append([key.id, key.project, key.name, key.ends_with, *dates])
+    Printer().table(["id", "project", "name", "ends with", "created", "revoked"], rows)
+
+
+@app.command()
+def revoke(
+    id: Annotated[str, typer.Argument(help="As `onnxfit keys list` shows it.")], data_dir: DataDir = None
+) -> None:
+    """Stop a key from working, at once. Its project's jobs and files stay."""
+    from onnxfit.store import keys
+
+    with _transaction(data_dir) as tx:
+        key = keys.revoke(tx, id)
+    typer.echo(f"Revoked {key.id} of the project {key.project}.")
+
+
+@contextmanager
+def _transaction(data_dir: Path | None) -> Iterator["sa.Connection"]:
+    from onnxfit.cli.process import settings_with
+    from onnxfit.store import open_database
+
+    with errors_as_messages(), open_database(settings_with(data_dir=data_dir)).write() as tx:
+        yield tx

@@ -1,0 +1,63 @@
+"""The arguments and options that several subcommands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def option(name: str, metavar: str, help: str, *short: str, default: str = "") -> Any:
+    """`default` only describes what holds without it."""
+    return typer.Option(*short, name, metavar=metavar, help=f"{help} Default: {default}." if default else help)
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
+DataDir = Annotated[
+    Path | None, option("--data-dir", "DIR", "Where the database and the files are kept.", default="./onnxfit-data")
+]
+_URL_HELP = "Its key is read from ONNXFIT_KEY."
+Url = Annotated[
+    str | None,
+    option("--url", "URL", f"The service. {_URL_HELP}", default="ONNXFIT_URL, else http://127.0.0.1:8000"),
+]
+OptionalUrl = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        envvar="ONNXFIT_URL",
+        help=f"A service to do the work, in place of this machine. {_URL_HELP}",
+        show_default=False,
+    ),
+]
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or with --url a model's id.")]
+DataArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="DATA",
+        help="A table (CSV, Excel, Parquet, JSON), arrays (.npz), a folder or archive of images, or with --url an id.",
+    ),
+]
+Output = Annotated[str, option("--output", "FILE", "Where to write the model.", "-o")]
+SpecFile = Annotated[Path | None, option("--spec", "FILE", "A spec, in JSON or YAML. Options override it.")]
+Assignments = Annotated[
+    list[str] | None,
+    option("--set", "FIELD=VALUE", "Any field of the spec, as in optimizer.momentum=0.9. May be repeated."),
+]
+UploadOptions = Annotated[
+    list[str] | None,
+    option("--upload-option", "NAME=VALUE", "How to read a table, as in sheet=2026 or decimal=comma. May be repeated."),
+]
+Target = Annotated[
+    list[str] | None,
+    option("--target", "COLUMN", "What to predict. May be repeated.", default="target, label, class or y"),
+]
+Ignore = Annotated[list[str] | None, option("--ignore", "COLUMN", "A column that is no input. May be repeated.")]
+LossKind = Annotated[
+    str | None, option("--loss", "KIND", "Such as mse, mae or cross_entropy.", default="by the model and the target")
+]
+DropMissing = Annotated[bool, typer.Option("--drop-missing", help="Leave out the rows that lack a value.")]
+BatchSize = Annotated[int | None, option("--batch-size", "N", "Rows at a time.", default="32")]
+Tokenizer = Annotated[Path | None, option("--tokenizer", "FILE", "The model's tokenizer.json, for raw text.")]

@@ -1,0 +1,131 @@
+"""What was chosen for a job or an evaluation, and what came of it, for people to read."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from onnxfit.cli.descriptions import counted, some_of
+from onnxfit.cli.printing import Printer
+from onnxfit.client import Client, JobFailed
+from onnxfit.client.figures import figure
+from onnxfit.client.progress import progress_bar, state_of
+from onnxfit.errors import NotFound
+from onnxfit.records import Breakdown
+from onnxfit.resources import UNFINISHED, Evaluation, Job
+from onnxfit.spec import Columns, Constant, EvaluationSpec, JobSpec
+
+_MOST_CLASSES_SHOWN = 30
+
+
+def follow_job(out: Printer, client: Client, job: Job, progress: bool) -> Job:
+    """Report on it until it has ended. Raises `JobFailed` unless it has succeeded."""
+    out.facts(_choices(job, client))
+    out.warn(job.warnings)
+    with progress_bar(progress) as bar:
+        while job.status in UNFINISHED and job.spec.optimizer.learning_rate == "auto" and not job.progress.step:
+            bar.show(state_of(job))
+            job = client.job(job, wait=0.2)
+    out.facts([_rate(job.spec)])
+    try:
+        job = client.wait(job)
+    except JobFailed as failure:
+        out.warn(failure.job.warnings)
+        raise
+    out.warn(job.warnings)
+    return job
+
+
+def describe_job(out: Printer, client: Client, job: Job) -> None:
+    status = f"{job.status}: {state_of(job)}" if job.status == "running" else job.status
+    reason = job.error or job.waiting
+    facts = {
+        "Job": f"{job.id}, {job.spec.name}" if job.spec.name else job.id,
+        "Status": f"{status}: {reason.detail}" if reason else status,
+        "Device": job.device,
+        "Model": job.spec.model_id + (f", retrained as {job.result.model_id}" if job.result else ""),
+        "Data": job.spec.dataset_id,
+    }
+    out.facts([*((name, fact) for name, fact in facts.items() if fact), *_choices(job, client), _rate(job.spec)])
+    out.warn(job.warnings)
+    report_result(out, job)
+
+
+def report_result(out: Printer, job: Job) -> None:
+    if not (result := job.result):
+        return
+    before = result.before
+    rows = [[name, *([figure(before[name])] if before else []), figure(value)] for name, value in result.after]
+    out.line()
+    title = "on the validation rows" if result.measured_on == "validation" else "on the training rows"
+    out.table([title, *(["before"] if before else []), "after"], rows, numbers_from=1)
+    if result.best_epoch:
+        out.line(f"These are the weights of epoch {result.best_epoch}, which did best.")
+
+
+def report_evaluation(out: Printer, evaluation: Evaluation) -> None:
+    out.facts(_measures(evaluation.spec))
+    out.warn(evaluation.warnings)
+    out.line()
+    scores = ([name, figure(value)] for name, value in evaluation.scores)
+    out.table([f"on {counted(evaluation.rows, 'row')}", ""], scores, numbers_from=1)
+    _report_classes(out, evaluation)
+
+
+def after_cancel(job: Job) -> str:
+    """What became of it, and how to go on."""
+    if job.status == "succeeded":
+        return f"The job had just succeeded. `onnxfit download {job.id} -o FILE` saves its model."
+    if job.status == "failed":
+        return f"The job had just failed. `onnxfit show {job.id}` says why."
+    if job.status == "cancelled" and not job.progress.step:
+        return f"Job {job.id} was cancelled before its first step."
+    state = "was cancelled" if job.status == "cancelled" else "is stopping"
+    return f"The job {state}. To go on from its checkpoint, train with --resume-from {job.id}"
+
+
+def _report_classes(out: Printer, breakdown: Breakdown) -> None:
+    if breakdown.per_class and len(breakdown.per_class) <= _MOST_CLASSES_SHOWN:
+        rows = (
+            [str(each.name), f"{each.rows:,}", *map(figure, (each.precision, each.recall, each.f1))]
+            for each in breakdown.per_class
+        )
+        out.line()
+        out.table(["class", "rows", "precision", "recall", "f1"], rows, numbers_from=1)
+
+
+def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
+    for place, (name, source) in enumerate(spec.inputs.items()):
+        fed = f"is always {source.value}" if isinstance(source, Constant) else f"from {_columns(source)}"
+        yield "" if place else "Inputs", f"{name} {fed}"
+    for column, way in spec.preprocess.items():
+        yield way.kind.capitalize(), f"from the column {column}"
+    for place, loss in enumerate(spec.losses):
+        against = f" against {_columns(target)}" if (target := loss.target or spec.target) else ""
+        yield "" if place else "Loss", f"{loss.kind} of the output {loss.output}{against}"
+        if classes := loss.classes or (spec.classes if len(spec.losses) == 1 else None):
+            yield "Classes", some_of(classes)
+
+
+def _choices(job: Job, client: Client) -> Iterator[tuple[str, str]]:
+    spec, validation = job.spec, job.spec.validation
+    yield from _measures(spec)
+    if validation and validation.fraction:
+        yield "Validation", f"{validation.fraction * 100:g}% of the rows, held out"
+    elif validation and (other := validation.dataset_id):
+        with suppress(NotFound):
+            other = f"{(dataset := client.dataset(other)).name}, {counted(dataset.rows, 'row')} ({other})"
+        yield "Validation", other
+    else:
+        yield "Validation", "none"
+    if spec.resume_from:
+        yield "Resumes", f"{spec.resume_from}, from its checkpoint, whose epochs count too"
+    yield "Length", f"{counted(job.progress.epochs, 'epoch')}, in batches of {spec.batch_size:,}"
+
+
+def _rate(spec: JobSpec) -> tuple[str, str]:
+    rate = spec.optimizer.learning_rate
+    schedule = f" and a {spec.schedule.kind} schedule" if spec.schedule and spec.schedule.kind != "constant" else ""
+    return "Learning rate", f"{rate if rate == 'auto' else f'{rate:g}'}, with {spec.optimizer.kind}{schedule}"
+
+
+def _columns(columns: Columns) -> str:
+    return columns if isinstance(columns, str) else some_of(columns)

@@ -1,0 +1,145 @@
+"""One run of `onnxfit train`, on a service or on this machine."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxfit.cli.descriptions import counted
+from onnxfit.cli.failures import Interrupted
+from onnxfit.cli.inputs import Inputs
+from onnxfit.cli.printing import Printer
+from onnxfit.cli.reports import after_cancel, follow_job, report_result
+from onnxfit.client import Client, JobFailed
+from onnxfit.client.saving import check_writable
+from onnxfit.errors import Conflict, InvalidInput, OnnxfitError
+from onnxfit.records import Notice
+from onnxfit.resources import Job
+
+# A job may get past these under other settings, which are no part of the command.
+_WORTH_RESUMING = ("timed_out", "out_of_memory", "crashed", "hung", "replica_lost", "worker_lost", "worker_failed")
+
+
+@dataclass
+class Retraining:
+    inputs: Inputs
+    spec: dict[str, Any]
+    output: Path
+    plot: Path | None
+    out: Printer
+    progress: bool
+    job: Job | None = None
+
+    def run(self, url: str | None) -> Job:
+        """The job, once its model has been written. `output` is then where."""
+        self._check_outputs()
+        with self._on_service(url) if url else self._on_this_machine() as client:
+            self.job = self.job or self._submit(client)
+            if url:
+                self.out.facts([("Job", f"{client.url}/#/jobs/{self.job.id}")])
+            dataset = client.dataset(self.job.spec.dataset_id)
+            self.out.facts([("Data", f"{dataset.name}, {counted(dataset.rows, 'row')}")])
+            self.out.warn(dataset.warnings)
+            try:
+                self.job = follow_job(self.out, client, self.job, self.progress)
+            except JobFailed:
+                self._save_plot(client, self.job)  # it shows what went wrong
+                raise
+            self.output = client.download(self.job, self.output)
+            self._save_plot(client, self.job)
+        report_result(self.out, self.job)
+        self.out.line()
+        self.out.line(f"Wrote {self.output}" + (f" and {self.plot}" if self.plot else ""))
+        return self.job
+
+    def _check_outputs(self) -> None:
+        """The model may be retrained in place, but no other file that was given may be lost."""
+        model, *others = self.inputs.files()
+        if self.plot and self.plot.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf"):
+            raise InvalidInput(f"--plot writes SVG, so end its name with .svg, not {self.plot.suffix}.")
+        is_in_place = model and model.resolve() == self.output.resolve()
+        if is_in_place and "require" not in self.spec and self.spec.get("head") is None:
+            self.spec["require"] = [{"metric": "loss"}]  # a worse model must not replace the only copy
+        taken = [path.resolve() for path in others if path]
+        for path in filter(None, (self.output, self.plot)):
+            check_writable(path)
+            if path.resolve() in taken:
+                raise InvalidInput(f"Writing {str(path)!r} would replace a file that this command needs. Name another.")
+            taken += [path.resolve(), *([model.resolve()] if model else [])]
+
+    def _submit(self, client: Client, **changes: Any) -> Job:
+        inputs, spec = self.inputs, self.spec | changes
+        return client.submit(
+            inputs.model, inputs.data, validation_data=inputs.validation, upload_options=inputs.options, **spec
+        )
+
+    def _save_plot(self, client: Client, job: Job) -> None:
+        try:
+            if self.plot:
+                client.plot(job).save(self.plot)
+        except OnnxfitError as error:  # the job's own outcome matters more
+            self.plot = None
+            self.out.warn([Notice(code=error.code, detail=error.detail)])
+
+    @contextmanager
+    def _on_service(self, url: str) -> Iterator[Client]:
+        with Client(url, progress=self.progress) as client:
+            try:
+                yield client
+            except Interrupted as stop:
+                unknown = "If the upload was complete, the job may have been queued: see `onnxfit list`."
+                stop.advice = _cancel(url, self.job) if self.job else unknown
+                raise
+            except OnnxfitError as error:
+                if self.job and not isinstance(error, JobFailed):
+                    error.detail += f" The job is not lost: `onnxfit download {self.job.id} -o FILE` waits for it."
+                raise
+
+    @contextmanager
+    def _on_this_machine(self) -> Iterator[Client]:
+        from onnxfit.cli.runs import run_folder  # it locks in a way that Windows, where --url works, lacks
+
+        with run_folder(self.spec, *self.inputs.identity()) as folder:
+            unread, is_kept = bool(folder and (folder / "onnxfit.db").exists()), False
+            try:
+                with Client.local(folder, progress=self.progress) as client:
+                    self.job, unread = self._go_on(client) if unread else None, False
+                    try:
+                        yield client
+                    except Interrupted:
+                        if self.job and folder:
+                            print("Writing a checkpoint. Ctrl-C again stops at once.", file=sys.stderr)
+                        raise
+            except BaseException as stop:
+                is_over = isinstance(stop, JobFailed) and not (stop.code in _WORTH_RESUMING and stop.job.progress.step)
+                is_kept = bool(folder and (unread or self.job)) and not is_over
+                advice = f"Run the same command again to go on from here, or delete {folder} to start anew."
+                if is_kept and isinstance(stop, Interrupted):
+                    stop.advice = advice
+                elif is_kept and isinstance(stop, OnnxfitError):
+                    stop.detail += f" {advice}"
+                raise
+            finally:
+                if folder and not is_kept:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    def _go_on(self, client: Client) -> Job | None:
+        """A stopped job is taken up by itself. A failed one needs a new job, if it has a checkpoint."""
+        for earlier in client.jobs():
+            with suppress(InvalidInput, Conflict):
+                job = self._submit(client, resume_from=earlier.id) if earlier.status == "failed" else earlier
+                self.out.line(f"Going on with the run that stopped at step {earlier.progress.step:,}.")
+                return job
+        return None
+
+
+def _cancel(url: str, job: Job) -> str:
+    """Whoever pressed Ctrl-C is waiting, so this is not patient."""
+    with suppress(OnnxfitError), Client(url, timeout=10, retry_seconds=0) as client:
+        with suppress(Conflict):  # it has ended
+            client.cancel(job)
+        return after_cancel(client.job(job, wait=8))
+    return f"The job may still be running. `onnxfit cancel {job.id}` stops it."

@@ -1,0 +1,136 @@
+"""Puts a spec together from a file and from options."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from onnxfit.client.specs import as_json, checked_spec, spelt_out
+from onnxfit.errors import InvalidInput, InvalidSpec, first_line
+from onnxfit.spec import EvaluationSpec, JobSpec
+from onnxfit.spec.reading import MAX_SPEC_BYTES, read_json
+
+_HELD_OUT = 0.2
+_ADDED_TO = ("require", "ignore", "freeze")  # an option must not lift what the file forbids
+_REQUIREMENT = re.compile(r"\s*(?P<metric>[^<>=+]+?)\s*(?:(?P<sign>>=|<=|\+)\s*(?P<number>\S+))?\s*")
+_BOUNDS = {">=": "at_least", "<=": "at_most", "+": "min_gain"}
+_MOST_YAML_VALUES = 10**6  # aliases let a short file stand for any number
+
+
+def compose(file: Path | None, fields: dict[str, Any], assignments: list[str] | None) -> dict[str, Any]:
+    """`fields` are by dotted path, and None or empty where the option was not given."""
+    spec = spelt_out(_read_file(file)) if file else {}
+    for path, value in fields.items():
+        if path in _ADDED_TO and isinstance(spec.get(path), list):
+            spec[path] += value or []
+        elif value is not None and value != []:
+            _assign(spec, path, value)
+    for path, text in pairs("--set", assignments):
+        _assign(spec, path, _read_yaml(text, f"--set {path}"))
+        spec = spelt_out(spec)
+    return spec
+
+
+def common_fields(
+    target: list[str] | None, ignore: list[str] | None, loss: str | None, drop_missing: bool, batch_size: int | None
+) -> dict[str, Any]:
+    """Those of both training and evaluation."""
+    return {
+        "target": target[0] if target and len(target) == 1 else target,
+        "ignore": ignore,
+        "losses.0.kind": loss,
+        "missing": "drop" if drop_missing else None,
+        "batch_size": batch_size,
+    }
+
+
+def hold_rows_out(spec: dict[str, Any], *, wanted: bool) -> None:
+    """Unless the spec says how many, or that it validates on another dataset or not at all."""
+    if not wanted:
+        spec["validation"] = None
+    validation = spec.setdefault("validation", {})
+    if isinstance(validation, dict) and validation.get("fraction") is not None:
+        validation.pop("dataset_id", None)  # the file's, where an option has given a fraction
+    elif isinstance(validation, dict) and not validation.get("dataset_id"):
+        validation["fraction"] = _HELD_OUT
+
+
+def without_training(spec: dict[str, Any]) -> dict[str, Any]:
+    """What an evaluation takes of a job's spec, checked. Columns that only split the rows still feed no input."""
+    of_training = JobSpec.model_fields.keys() - EvaluationSpec.model_fields.keys()
+    kept = checked_spec(EvaluationSpec, {field: value for field, value in spec.items() if field not in of_training})
+    validation = spec.get("validation")
+    if isinstance(validation, dict) and not kept.get("inputs"):
+        splitting = filter(None, map(validation.get, ("group_by", "order_by")))
+        kept["ignore"] = [*kept.get("ignore", []), *splitting]
+    return kept
+
+
+def requirement(text: str) -> dict[str, Any]:
+    if parts := _REQUIREMENT.fullmatch(text):
+        bound = {_BOUNDS[parts["sign"]]: _read_yaml(parts["number"], "--require")} if parts["sign"] else {}
+        return {"metric": parts["metric"], **bound}
+    raise InvalidInput(f"--require {text!r}: write it like 'accuracy>=0.9', 'rmse<=2', 'auc+0.01' or 'loss'.")
+
+
+def pairs(option: str, texts: list[str] | None) -> list[tuple[str, str]]:
+    for text in texts or ():
+        if "=" not in text:
+            raise InvalidInput(f"{option} {text!r}: write it as NAME=VALUE.")
+    return [text.partition("=")[::2] for text in texts or ()]
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        with file.expanduser().open("rb") as opened:
+            content = opened.read(MAX_SPEC_BYTES + 1)
+    except OSError as error:
+        raise InvalidInput(f"The spec {str(file)!r} cannot be read: {error.strerror}.", "unreadable_file") from None
+    if len(content) > MAX_SPEC_BYTES:
+        raise InvalidSpec(f"The spec {str(file)!r} is larger than the limit of {MAX_SPEC_BYTES:,} bytes.")
+    if file.suffix.lower() == ".json":
+        return read_json(content)
+    spec = _read_yaml(content, f"The spec {str(file)!r}")
+    if not isinstance(spec, dict):
+        raise InvalidSpec(f"The spec {str(file)!r} must have fields, such as `epochs: 20`.")
+    return spec
+
+
+def _read_yaml(text: bytes | str, source: str) -> Any:
+    """YAML 1.2, in which `on` is a text and 1e-3 a number. The result shares no parts, whatever the file's aliases."""
+    try:
+        value = YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        place = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InvalidSpec(f"{source} is not valid YAML{place}: {error.problem}.", "invalid_yaml") from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        raise InvalidSpec(f"{source} is not valid YAML: {first_line(error)}.", "invalid_yaml") from None
+    waiting, count = [value], 0
+    while waiting:
+        part, count = waiting.pop(), count + 1
+        waiting += part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
+        if count + len(waiting) > _MOST_YAML_VALUES:
+            raise InvalidSpec(f"{source} has aliases that repeat it past {_MOST_YAML_VALUES:,} values.", "invalid_yaml")
+    return as_json({"value": value})["value"]
+
+
+def _assign(spec: dict[str, Any], path: str, value: Any) -> None:
+    """Makes the sections on the way. A number picks from a list, or is the place after its end."""
+    steps = path.split(".")
+    section: Any = spec
+    for step, following in zip(steps, [*steps[1:], None], strict=True):
+        key: str | int = step
+        if isinstance(section, list) and step.isdecimal() and int(step) <= len(section):
+            key = int(step)
+            section += [None] * (key == len(section))
+        elif isinstance(section, dict):
+            section.setdefault(key, None)
+        else:
+            raise InvalidSpec(f"{path}: the spec has no place for {step!r} there.")
+        if following is None:
+            section[key] = value
+        elif section[key] is None:
+            section[key] = [] if following.isdecimal() else {}
+        section = section[key]

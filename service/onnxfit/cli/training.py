@@ -1,0 +1,126 @@
+"""`onnxfit train`: its options, as a spec."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onnxfit.cli import options
+from onnxfit.cli.failures import errors_as_messages
+from onnxfit.cli.options import option
+from onnxfit.errors import InvalidInput
+from onnxfit.logs import for_a_terminal
+
+app = typer.Typer()
+
+Patterns = list[str] | None
+
+
+@app.command()
+def train(
+    model: options.ModelArgument,
+    data: options.DataArgument,
+    output: options.Output,
+    target: options.Target = None,
+    ignore: options.Ignore = None,
+    drop_missing: options.DropMissing = False,
+    epochs: Annotated[int | None, option("--epochs", "N", "Passes over the data.", default="10")] = None,
+    batch_size: options.BatchSize = None,
+    learning_rate: Annotated[
+        str | None, option("--learning-rate", "RATE", "A number, or auto for short trials.", "--lr", default="auto")
+    ] = None,
+    optimizer: Annotated[
+        str | None, option("--optimizer", "KIND", "adam, adamw, sgd, rmsprop or adagrad.", default="adam")
+    ] = None,
+    loss: options.LossKind = None,
+    only: Annotated[Patterns, option("--train", "PATTERN", "Train only these weights. May be repeated.")] = None,
+    freeze: Annotated[Patterns, option("--freeze", "PATTERN", "Leave these weights alone. May be repeated.")] = None,
+    new_head: Annotated[bool, typer.Option("--new-head", help="Give the model a last layer for new classes.")] = False,
+    validation: Annotated[
+        float | None, option("--validation", "FRACTION", "The share of rows to hold out.", default="0.2")
+    ] = None,
+    validation_data: Annotated[str | None, option("--validation-data", "DATA", "Validate on this instead.")] = None,
+    no_validation: Annotated[bool, typer.Option("--no-validation", help="Train and measure on all rows.")] = False,
+    patience: Annotated[
+        int | None, option("--patience", "N", "Stop after N epochs without a gain, and keep the best.")
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        option(
+            "--require",
+            "RULE",
+            "Write nothing unless this holds: 'accuracy>=0.9', 'rmse<=2', 'auc+0.01' (a gain), or 'loss' (no worse "
+            "than before). May be repeated.",
+        ),
+    ] = None,
+    seed: Annotated[int | None, option("--seed", "N", "Fixes every random draw.", default="0")] = None,
+    device: Annotated[str | None, option("--device", "DEVICE", "cpu, cuda or cuda:N.", default="a GPU if any")] = None,
+    compile: Annotated[str | None, option("--compile", "MODE", "auto, on or off.", default="auto")] = None,
+    tokenizer: options.Tokenizer = None,
+    upload_option: options.UploadOptions = None,
+    spec: options.SpecFile = None,
+    assignments: options.Assignments = None,
+    plot: Annotated[Path | None, option("--plot", "FILE", "Also write the curves, as SVG.")] = None,
+    url: options.OptionalUrl = None,
+    name: Annotated[str | None, option("--name", "NAME", "What to call the job on the service.")] = None,
+    resume_from: Annotated[str | None, option("--resume-from", "JOB", "A job on the service to go on from.")] = None,
+    quiet: options.Quiet = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Retrain a model on data. It needs no server.
+
+    The output has the same graph, with new weights. onnxruntime measures both models on rows that were held out.
+
+    Exit codes: 1 the job failed, 2 bad input, 3 --require was missed, 4 no service, 130 stopped by Ctrl-C.
+    """
+    with errors_as_messages(as_json):
+        from onnxfit.cli import specs
+        from onnxfit.cli.inputs import Inputs, data_given, model_given, options_given
+        from onnxfit.cli.printing import Printer, print_json
+        from onnxfit.cli.retraining import Retraining
+        from onnxfit.client.lifetimes import scratch_folder
+        from onnxfit.client.saving import named_for
+        from onnxfit.client.specs import checked_spec
+        from onnxfit.spec import JobSpec
+
+        if (validation is not None) + (validation_data is not None) + no_validation > 1:
+            raise InvalidInput("Give only one of --validation, --validation-data and --no-validation.")
+        fields: dict[str, Any] = specs.common_fields(target, ignore, loss, drop_missing, batch_size) | {
+            "epochs": epochs,
+            "optimizer.kind": optimizer,
+            "optimizer.learning_rate": learning_rate,
+            "train": only,
+            "freeze": freeze,
+            "validation.fraction": validation,
+            "early_stopping.patience": patience,
+            "require": [specs.requirement(each) for each in require or ()],
+            "seed": seed,
+            "device": device,
+            "compile": compile,
+            "name": name,
+            "resume_from": resume_from,
+        }
+        given = specs.compose(spec, fields, assignments)
+        if new_head and not given.get("head"):
+            given["head"] = {}
+        specs.hold_rows_out(given, wanted=not no_validation)
+        given = checked_spec(JobSpec, given, validates_elsewhere=validation_data is not None)
+        if given.get("resume_from") and not url:
+            raise InvalidInput("--resume-from needs the --url of the job's service. Here, run the same command again.")
+        if url:
+            given.setdefault("name", " on ".join(for_a_terminal(Path(each).stem)[:90] for each in (model, data)))
+
+        with scratch_folder() as scratch:
+            inputs = Inputs(
+                model_given(model, url, scratch, tokenizer),
+                data_given(data, url, scratch),
+                None if validation_data is None else data_given(validation_data, url, scratch),
+                options_given(upload_option),
+                spec,
+            )
+            run = Retraining(
+                inputs, given, named_for(output, zipped=False), plot, Printer(quiet or as_json), progress=not quiet
+            )
+            job = run.run(url)
+        if as_json:
+            print_json(job.model_dump(mode="json") | {"output": str(run.output)})

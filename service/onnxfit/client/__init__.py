@@ -1,0 +1,8 @@
+"""The Python client. Its public names are exported by `onnxfit` itself."""
+
+from onnxfit.client.client import Client, fit
+from onnxfit.client.events import Event
+from onnxfit.client.failed import JobFailed
+from onnxfit.client.fitted import Fitted, Plot
+
+__all__ = ["Client", "Event", "Fitted", "JobFailed", "Plot", "fit"]

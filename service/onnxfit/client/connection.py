@@ -1,0 +1,175 @@
+"""HTTP to one service: its key, retries that are safe, and its errors as exceptions."""
+
+import ipaddress
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+from uuid import uuid4
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from onnxfit import __version__, errors
+from onnxfit.errors import InvalidInput, OnnxfitError, Unavailable, first_line
+
+Answer = TypeVar("Answer", bound=BaseModel)
+Value = TypeVar("Value")
+
+_CONNECT_SECONDS = 10
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 5
+_WORTH_A_RETRY = (502, 503, 504)
+_ERRORS: dict[int, type[OnnxfitError]] = {
+    400: errors.InvalidInput,
+    401: errors.Unauthorized,
+    403: errors.Forbidden,
+    404: errors.NotFound,
+    409: errors.Conflict,
+    413: errors.TooLarge,
+    422: errors.InvalidInput,
+    429: errors.QueueFull,
+    507: errors.Unavailable,
+} | dict.fromkeys(_WORTH_A_RETRY, errors.Unavailable)
+
+
+class Connection:
+    """With `socket`, the path of a Unix socket, the host in `url` is only a name."""
+
+    def __init__(self, url: str, key: str | None, timeout: float, retry_seconds: float, socket: str | None = None):
+        address = _address(url)
+        headers = {"User-Agent": f"onnxfit/{__version__}"}
+        if key := (key or "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise InvalidInput("The key has characters that no key has. Copy it again.")
+            headers["Authorization"] = f"Bearer {key}"
+        self.url = str(address.copy_with(userinfo=b"")).rstrip("/")
+        self.explain_silence: Callable[[], str | None] = lambda: None  # why no retry can help, if that is known
+        self._retry_seconds = retry_seconds
+        self.has_answered = False
+        self._http = httpx.Client(
+            base_url=address,
+            headers=headers,
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            # Without a transport of its own, it would send even a loopback request to HTTP_PROXY.
+            transport=httpx.HTTPTransport(uds=socket) if socket or _is_this_machine(address.host) else None,
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def get(self, kind: type[Answer], path: str, **query: Any) -> Answer:
+        return self.parse(kind, self.send("GET", path, params=query))
+
+    def create(self, kind: type[Answer], path: str, **request: Any) -> Answer:
+        """Every try has the same key, so the service creates it once."""
+        return self.parse(kind, self.send("POST", path, headers={"Idempotency-Key": uuid4().hex}, **request))
+
+    def delete(self, path: str) -> None:
+        tries = 0
+
+        def attempt() -> None:
+            nonlocal tries
+            tries += 1
+            try:
+                with self.open("DELETE", path):
+                    return
+            except errors.NotFound:
+                if tries == 1:  # later, it shows that a try whose answer was lost has worked
+                    raise
+
+        self.retrying(attempt)
+
+    def send(self, method: str, path: str, **request: Any) -> httpx.Response:
+        def attempt() -> httpx.Response:
+            with self.open(method, path, **request) as response:
+                response.read()
+                return response
+
+        return self.retrying(attempt)
+
+    @contextmanager
+    def open(
+        self, method: str, path: str, params: dict[str, Any] | None = None, **request: Any
+    ) -> Iterator[httpx.Response]:
+        """One try, with the body still to be read."""
+        query = {key: value for key, value in (params or {}).items() if value is not None}
+        with self._http.stream(method, path, params=query, **request) as response:
+            self.has_answered = True
+            if not response.is_success:
+                raise self._error_in(response)
+            yield response
+
+    def retrying(self, attempt: Callable[[], Value]) -> Value:
+        patience = self.patience()
+        while True:
+            try:
+                return attempt()
+            except (httpx.RequestError, Unavailable) as error:
+                patience(error)
+
+    def patience(self) -> Callable[[Exception], None]:
+        """A function that pauses after each failure of one request, and raises once it is time to give up."""
+        pause, give_up_at = _FIRST_PAUSE_SECONDS, 0.0
+
+        def after(error: Exception) -> None:
+            nonlocal pause, give_up_at
+            give_up_at = give_up_at or time.monotonic() + self._retry_seconds
+            if cause := self.explain_silence():
+                raise Unavailable(cause, "no_service") from None
+            if not self._may_pass(error) or time.monotonic() + pause > give_up_at:
+                raise error if isinstance(error, Unavailable) else self._no_answer(error) from None
+            time.sleep(pause * random.uniform(0.5, 1))  # so that many clients do not return together
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+        return after
+
+    def parse(self, kind: type[Answer], response: httpx.Response) -> Answer:
+        try:
+            return kind.model_validate_json(response.content, extra="allow")  # a newer service has more fields
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise OnnxfitError(
+                f"The answer from {self.url} is not one that onnxfit {__version__} understands "
+                f"({'.'.join(map(str, fault['loc'])) or 'body'}: {fault['msg']}). Check the URL and both versions.",
+                "bad_answer",
+            ) from None
+
+    def _may_pass(self, error: Exception) -> bool:
+        """An address that has never answered is more likely wrong than away."""
+        if isinstance(error, Unavailable):
+            return error.status in _WORTH_A_RETRY
+        return self.has_answered or not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+
+    def _no_answer(self, error: Exception) -> Unavailable:
+        advice = "Check the URL, and that `onnxfit serve` runs there."
+        return Unavailable(f"No answer from {self.url}: {first_line(error).rstrip('.')}. {advice}", "no_service")
+
+    def _error_in(self, response: httpx.Response) -> OnnxfitError:
+        response.read()
+        status = response.status_code
+        moved = f", and points to {response.headers['location']}" if response.has_redirect_location else ""
+        detail, code = f"{self.url} answered {status} {response.reason_phrase}{moved}.", "bad_answer"
+        with suppress(ValueError, KeyError, TypeError):  # a proxy's errors have other shapes
+            problem = response.json()
+            detail, code = str(problem["detail"]), str(problem["code"])
+        if code == "unauthorized":
+            detail += " Put it in the variable ONNXFIT_KEY."
+        error = _ERRORS.get(status, OnnxfitError)(detail, code)
+        error.status = status
+        return error
+
+
+def _address(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL, ValueError):
+        address = httpx.URL(url.strip() if "://" in url else f"http://{url.strip()}")
+        if address.scheme in ("http", "https") and address.host and (address.port or 0) < 2**16:
+            return address.copy_with(query=None, fragment=None)  # as copied from the dashboard
+    raise InvalidInput("The service's URL must be like http://HOST:PORT or https://HOST.")
+
+
+def _is_this_machine(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,163 @@
+"""Turns data, however it is held, into one file to upload."""
+
+import os
+import tarfile
+import zipfile
+from collections.abc import Mapping
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from onnxfit.client.staging import FileSource, Staged, is_file_source, new_file, stage_file
+from onnxfit.errors import InvalidDataset, first_line
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from numpy.typing import ArrayLike, NDArray
+
+_FEATURES, _TARGET = "X", "target"
+
+
+class Frame(Protocol):
+    """A data frame of pandas or Polars, or an Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Features: TypeAlias = "Frame | Mapping[str, ArrayLike] | NDArray[Any]"
+DataSource: TypeAlias = "FileSource | Features | tuple[Features | ArrayLike, ArrayLike]"
+
+
+def stage_data(data: Any, scratch: Path) -> Staged:
+    if isinstance(data, Staged):
+        return data
+    if isinstance(data, str | os.PathLike) and str(data) and (folder := Path(data).expanduser()).is_dir():
+        return _from_folder(folder, scratch)
+    if not _is_frame(data) and is_file_source(data):  # a frame has an attribute for each column, `read` included
+        return stage_file(data, "data", "data", scratch)
+    if isinstance(data, tuple) and len(data) == 2:
+        return _from_pair(*data, scratch)
+    if _is_frame(data):
+        return _from_table(_table_of(data), scratch)
+    if isinstance(data, Mapping):
+        return _from_arrays(data, scratch)
+    if hasattr(data, "__array__"):
+        array = _array_of("data", data)
+        columns = {name: array[name] for name in array.dtype.names} if array.dtype.names else {"data": array}
+        return _from_arrays(columns, scratch)
+    raise InvalidDataset(
+        f"Data is a path, a data frame, a dict of arrays or a tuple (features, target), not {type(data).__name__}."
+    )
+
+
+def _is_frame(data: object) -> bool:
+    return hasattr(type(data), "columns")
+
+
+def _from_folder(folder: Path, scratch: Path) -> Staged:
+    def shown(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        return None if Path(member.name).name.startswith(".") else member  # .git alone may outweigh the images
+
+    staged = new_file(f"{os.fsencode(folder.resolve().name).decode(errors='replace')}.tar", scratch)
+    try:
+        with tarfile.open(staged.path, "w", dereference=True) as archive:
+            archive.add(folder, "images", filter=shown)
+    except OSError as error:
+        raise InvalidDataset(f"The folder {str(folder)!r} cannot be packed: {error}", "unreadable_file") from None
+    return staged
+
+
+def _from_pair(features: Any, target: Any, scratch: Path) -> Staged:
+    """Rows are paired by position, whatever a frame's index."""
+    values = _array_of(_TARGET, target)
+    table = _table_of(features) if _is_frame(features) else None
+    columns = features if isinstance(features, Mapping) else {_FEATURES: features}
+    if _TARGET in (columns if table is None else table.column_names):
+        raise InvalidDataset(f"The features already have a column {_TARGET!r}. Leave it out, or pass them alone.")
+    if table is None:
+        return _from_arrays({**columns, _TARGET: values}, scratch)
+    if values.shape[:1] != (len(table),):
+        raise InvalidDataset(f"The features have {len(table):,} rows, but the target has the shape {values.shape}.")
+    return _from_table(table.append_column(_TARGET, _cells_of(values)), scratch)
+
+
+def _table_of(frame: Any) -> "pa.Table":
+    import pyarrow as pa
+
+    try:
+        is_pandas = hasattr(type(frame), "iloc")  # its index would become a column, and so a feature
+        return pa.Table.from_pandas(frame, preserve_index=False) if is_pandas else pa.table(frame)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise InvalidDataset(f"The data frame cannot be read: {'; '.join(map(str, error.args))[:400]}") from None
+
+
+def _cells_of(values: "NDArray[Any]") -> "pa.Array":
+    import pyarrow as pa
+
+    cells = pa.array(values.ravel())
+    for size in reversed(values.shape[1:]):
+        cells = pa.FixedSizeListArray.from_arrays(cells, size)
+    return cells
+
+
+def _from_table(table: "pa.Table", scratch: Path) -> Staged:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    staged = new_file("data.parquet", scratch)
+    try:
+        pq.write_table(table, staged.path)
+    except pa.ArrowException as error:
+        raise InvalidDataset(f"The data frame cannot be saved as Parquet: {first_line(error)}") from None
+    return staged
+
+
+def _from_arrays(columns: Mapping[Any, Any], scratch: Path) -> Staged:
+    import numpy as np
+
+    staged = new_file("data.npz", scratch)
+    with zipfile.ZipFile(staged.path, "w") as archive:  # np.savez takes some names for its own arguments
+        for name, values in columns.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, _array_of(name, values), allow_pickle=False)
+    return staged
+
+
+def _array_of(name: str, values: Any) -> "NDArray[Any]":
+    import numpy as np
+
+    if hasattr(type(values), "toarray"):
+        raise InvalidDataset(f"The column {name!r} is a sparse matrix. Make it dense with `.toarray()`.")
+    if np.ma.is_masked(values):  # np.asarray would bring the hidden values back
+        values = values.tolist()
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
+            array = np.asarray(values, object)  # or a NaN among texts would become the text "nan"
+        return _typed(array) if array.dtype.kind in "OT" else array
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidDataset(f"The column {name!r} is no array of numbers or texts: {first_line(error)}") from None
+
+
+def _typed(objects: "NDArray[Any]") -> "NDArray[Any]":
+    """A missing number becomes NaN. An array of texts has no way to lack one."""
+    import numpy as np
+
+    cells = [None if _is_missing(each) else each for each in objects.flat]
+    present = [each for each in cells if each is not None]
+    if present and all(isinstance(each, str) for each in present):
+        if None in cells:
+            raise ValueError(
+                f"value {cells.index(None) + 1:,} is missing. Only a data frame may have gaps in its texts."
+            )
+        return np.array(cells, str).reshape(objects.shape)
+    if all(isinstance(each, Real | np.bool_) for each in present):
+        return np.array([np.nan if each is None else each for each in cells]).reshape(objects.shape)
+    if objects.ndim == 1 and all(isinstance(each, np.ndarray | list | tuple) for each in cells):
+        return np.stack([np.asarray(each) for each in cells])
+    raise TypeError(f"it holds {' and '.join(sorted({type(each).__name__ for each in present}))}.")
+
+
+def _is_missing(cell: object) -> bool:
+    return cell is None or type(cell).__name__ == "NAType" or (isinstance(cell, Real) and cell != cell)

@@ -1,0 +1,99 @@
+"""A service of this program's own, in a subprocess. Its socket lies in a folder that no other user can enter."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from onnxfit.errors import Unavailable
+
+_STOP_SECONDS = 60  # a job takes up to ONNXFIT_STOP_SECONDS for its checkpoint
+_LONGEST_SOCKET_FOLDER = 50  # a socket's whole path ends at about 100 bytes
+# They may point at a team's service, which this one must not join.
+_NOT_INHERITED = ("DATABASE_URL", "STORAGE_URL", "RAY_ADDRESS", "HOST", "PORT", "REQUIRE_KEYS", "WORKERS")
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "onnxfit").expanduser()
+
+
+def make_private_folder(folder: Path) -> bool:
+    """False where it cannot be written, as in a container without a home."""
+    with suppress(OSError):
+        user_cache().mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
+
+
+class LocalService:
+    """It takes requests at once, and answers them when it has started. It ends with this process, however that ends."""
+
+    def __init__(self, data_dir: Path | None) -> None:
+        if sys.platform == "win32":
+            raise Unavailable("The service does not run on Windows. Use WSL, or give the URL of one.", "no_service")
+        is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
+        self._folder = Path(tempfile.mkdtemp(prefix="onnxfit-"))
+        self._socket_folder = self._folder if is_short else Path(tempfile.mkdtemp(prefix="onnxfit-", dir="/tmp"))
+        self.socket = str(self._socket_folder / "socket")
+        self._log = self._folder / "service.log"
+        with socket.socket(socket.AF_UNIX) as listener, self._log.open("wb") as log:
+            listener.bind(self.socket)
+            listener.listen()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "onnxfit", "serve-parent", str(listener.fileno()), *self._folders],
+                env=_environment(data_dir or self._folder / "data") | {"TMPDIR": str(self._socket_folder)},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,  # Ctrl-C is for this process to act on
+            )
+
+    @property
+    def _folders(self) -> set[Path]:
+        return {self._folder, self._socket_folder}
+
+    def why_it_ended(self) -> str | None:
+        try:
+            code = self._process.wait(0.2)
+        except subprocess.TimeoutExpired:
+            return None
+        lines = self._log.read_text(errors="replace").strip().splitlines() if self._log.exists() else []
+        cause = lines[-1].removeprefix("onnxfit: ").removeprefix("  | ") if lines else f"its exit code is {code}."
+        return f"The local service stopped: {cause}"
+
+    def close(self, *, gently: bool) -> None:
+        """`gently` lets a running job write a checkpoint, unless this is interrupted too."""
+        assert self._process.stdin
+        try:
+            if gently:
+                self._process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_STOP_SECONDS)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # the forkserver may still be importing torch
+            self._process.wait()
+            self._process.stdin.close()
+            self._keep_log()
+            for folder in self._folders:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _keep_log(self) -> None:
+        with suppress(OSError):
+            if self._log.stat().st_size and make_private_folder(user_cache()):
+                shutil.copyfile(self._log, user_cache() / "service.log")
+
+
+def _environment(data_dir: Path) -> dict[str, str]:
+    left_out = [f"ONNXFIT_{name}" for name in _NOT_INHERITED]
+    variables = {name: value for name, value in os.environ.items() if name.upper() not in left_out}
+    if not variables.get("ONNXFIT_CACHE_DIR") and make_private_folder(compiled := user_cache() / "compiled"):
+        variables["ONNXFIT_CACHE_DIR"] = str(compiled)
+    own = {"ONNXFIT_DATA_DIR": str(data_dir.expanduser().absolute()), "ONNXFIT_LOG_FORMAT": "text"}
+    return {"ONNXFIT_LOG_LEVEL": "warning"} | variables | own

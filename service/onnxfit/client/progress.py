@@ -1,0 +1,148 @@
+"""A progress bar for wherever the program runs: a terminal, a notebook, or a log file."""
+
+import html
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from onnxfit.logs import for_a_terminal
+from onnxfit.resources import Job
+
+_SMALL_TRANSFER = 2**23  # bytes; a bar for less would only flicker
+
+
+@dataclass(frozen=True)
+class State:
+    label: str
+    done: int = 0
+    total: int = 0  # 0 while it is unknown
+    note: str = ""
+
+    def __str__(self) -> str:
+        share = f"{self.done * 100 // self.total}%" if self.total else ""
+        return "  ".join(filter(None, (self.label, share, self.note)))
+
+
+def state_of(job: Job) -> State:
+    progress = job.progress
+    if job.status == "queued":
+        return State("Queued", note=for_a_terminal(job.waiting.detail) if job.waiting else "")
+    if job.status == "running" and not progress.step:
+        return State("Preparing")
+    if job.status == "running" and progress.step == progress.steps:
+        return State("Checking the result")
+    notes = [f"loss {progress.loss:.4g}"] if progress.loss is not None else []
+    if progress.eta_seconds is not None:
+        notes.append(f"{timedelta(seconds=round(progress.eta_seconds))} left")
+    return State(f"Epoch {progress.epoch}/{progress.epochs}", progress.step, progress.steps, "  ".join(notes))
+
+
+class Bar:
+    """This one shows nothing."""
+
+    _seconds_between = 0.0
+    _drawn_at = 0.0
+
+    def show(self, state: State) -> None:
+        if (now := time.monotonic()) >= self._drawn_at + self._seconds_between:
+            self._drawn_at = now
+            self._draw(state)
+
+    def sending(self, done: int, total: int) -> None:
+        if done == total:
+            self.show(State("Reading the files"))
+        else:
+            self._transfer("Uploading", done, total)
+
+    def receiving(self, done: int, total: int) -> None:
+        self._transfer("Downloading", done, total)
+
+    def close(self) -> None:
+        pass
+
+    def _transfer(self, label: str, done: int, total: int) -> None:
+        if total > _SMALL_TRANSFER:
+            self.show(State(label, done, total, f"of {total / 1e6:,.0f} MB"))
+
+    def _draw(self, state: State) -> None:
+        pass
+
+
+class _Lines(Bar):
+    _seconds_between = 5.0
+
+    def __init__(self) -> None:
+        self._drawn_at = time.monotonic()
+        self._last = ""
+
+    def _draw(self, state: State) -> None:
+        if str(state) != self._last:
+            self._last = str(state)
+            print(state, file=sys.stderr, flush=True)
+
+
+class _Terminal(Bar):
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+        label, note = (TextColumn(f"{{task.fields[{name}]}}", markup=False) for name in ("label", "note"))
+        self._progress = Progress(
+            *(label, BarColumn(30), TaskProgressColumn(), note),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._task = self._progress.add_task("", total=None, label="", note="")
+
+    def _draw(self, state: State) -> None:
+        self._progress.tasks[0].total = state.total or None  # `update` cannot take a total away again
+        self._progress.update(self._task, completed=state.done, label=state.label, note=state.note)
+        self._progress.start()
+
+    def close(self) -> None:
+        self._progress.stop()
+
+
+class _Notebook(Bar):
+    """Plain HTML, so it needs no widgets."""
+
+    _seconds_between = 0.2
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def _draw(self, state: State) -> None:
+        amount = f' value="{state.done}" max="{state.total}"' if state.total else ""
+        self._display(str(state), f"<progress{amount}></progress> {html.escape(str(state))}")
+
+    def close(self) -> None:
+        if self._handle:
+            self._display("", "")
+
+    def _display(self, text: str, markup: str) -> None:
+        bundle = {"text/plain": text, "text/html": markup}
+        if self._handle:
+            self._handle.update(bundle, raw=True)
+        else:
+            self._handle = sys.modules["IPython.display"].display(bundle, raw=True, display_id=True)
+
+
+@contextmanager
+def progress_bar(wanted: bool) -> Iterator[Bar]:
+    """It leaves nothing behind, except in a log file."""
+    bar = _for_this_place() if wanted and sys.stderr else Bar()
+    try:
+        yield bar
+    finally:
+        bar.close()
+
+
+def _for_this_place() -> Bar:
+    if "IPython.display" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
+        return _Notebook()
+    return _Terminal() if sys.stderr.isatty() else _Lines()

@@ -1,0 +1,116 @@
+"""Files that are ready to be sent, and the multipart parts that stream them."""
+
+import hashlib
+import io
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import IO, Any
+
+from onnxfit.errors import InvalidInput
+
+FileSource = str | os.PathLike[str] | bytes | IO[bytes]
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A regular file, which can be read again for a retry."""
+
+    name: str
+    path: Path
+    companions: tuple[tuple[str, "Staged"], ...] = ()  # the files that go with a model, each with its part's name
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def parts(self, field: str) -> list[tuple[str, "Staged"]]:
+        return [(field, self), *self.companions]
+
+    def digest(self) -> str:
+        """Of the content, with that of its companions."""
+        with self.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        for field, each in self.companions:
+            digest.update(f"{field} {each.digest()}".encode())
+        return digest.hexdigest()
+
+
+def is_file_source(source: object) -> bool:
+    return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read")
+
+
+def stage_file(source: Any, what: str, default_name: str, scratch: Path) -> Staged:
+    if isinstance(source, str | os.PathLike):
+        return _stage_path(Path(source).expanduser(), what, scratch)
+    staged = new_file(default_name, scratch)
+    try:
+        with staged.path.open("wb") as copy:
+            shutil.copyfileobj(source if hasattr(source, "read") else io.BytesIO(source), copy)
+    except TypeError:
+        raise InvalidInput(f"The {what} must be a path, bytes, or a file that is open in binary mode.") from None
+    return staged
+
+
+def new_file(name: str, scratch: Path) -> Staged:
+    return Staged(name, Path(mkdtemp(dir=scratch), "content"))
+
+
+def _stage_path(path: Path, what: str, scratch: Path) -> Staged:
+    name = os.fsencode(path.name).decode(errors="replace")
+    try:
+        with path.open("rb") as file:
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                return Staged(name, path)
+            return stage_file(file, what, name, scratch)  # a pipe can be read only once
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InvalidInput(f"The {what} {str(path)[:300]!r} cannot be read: {cause}.", "unreadable_file") from None
+
+
+class Body:
+    """The file parts of one request. `tell` gets the bytes sent so far and those in all."""
+
+    def __init__(self, parts: Iterable[tuple[str, Staged]], tell: Callable[[int, int], None]) -> None:
+        self._tell = tell
+        self._readers = [(field, each.name, _Reader(each.path, self._advance)) for field, each in parts]
+        self._sent, self._size = 0, sum(reader.size for _, _, reader in self._readers)
+
+    @property
+    def files(self) -> list[tuple[str, tuple[str | None, Any, str]]]:
+        return [(field, (name, reader, "application/octet-stream")) for field, name, reader in self._readers]
+
+    def _advance(self, count: int) -> None:
+        self._sent = (self._sent if self._sent < self._size else 0) + count
+        self._tell(min(self._sent, self._size), self._size)
+
+
+class _Reader(io.RawIOBase):
+    """Holds no file open between reads, since a model may have thousands of data files."""
+
+    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
+        self._path, self._advance = path, advance
+        self.size, self._position = path.stat().st_size, 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self.size - self._position
+        wanted = left if size < 0 else min(size, left)
+        with self._path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size != self.size:
+                raise InvalidInput(f"The file {str(self._path)!r} changed while it was being sent.", "unreadable_file")
+            file.seek(self._position)
+            block = file.read(wanted)
+        self._position += len(block)
+        if block:
+            self._advance(len(block))
+        return block

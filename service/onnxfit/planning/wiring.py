@@ -1,0 +1,175 @@
+"""Wires a spec's inputs and losses to one dataset."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from onnxfit.data.binding import Source, bind, column_like, columns_of, find_column
+from onnxfit.data.columns import Dataset
+from onnxfit.data.feeds import Binding, ColumnFeed
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import imputed_inputs, inputs_of, sequence_first_inputs
+from onnxfit.graph.scores import Reading
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.lookups import check_indices
+from onnxfit.planning.outputs import choose_term
+from onnxfit.planning.padding import needless_padding
+from onnxfit.planning.pairing import Tokens
+from onnxfit.planning.probing import probe
+from onnxfit.planning.sources import NO_TARGET, job_target, sources_of, suspecting_the_target, target_of
+from onnxfit.planning.survey import Survey
+from onnxfit.planning.terms import Term
+from onnxfit.planning.weighting import sample_weights
+from onnxfit.runtime.judging import judge_for
+from onnxfit.spec import JobSpec, Loss
+
+
+def wire_up(
+    spec: JobSpec, survey: Survey, dataset: Dataset, loss_graphs: Mapping[str, OnnxFile]
+) -> tuple[JobSpec, Examples]:
+    """The spec with its inputs, target, classes and losses filled in, and all of the dataset's rows."""
+    model = survey.model
+    losses = [_with_target(loss, spec, dataset) for loss in spec.losses]
+    weights = find_column(dataset, spec.sample_weight, "sample_weight") if spec.sample_weight is not None else None
+    wanted = _candidates(losses, survey)
+    needed = survey.program.graph.pruned(map(survey.tensor_behind, wanted)).inputs
+    sources = sources_of(spec, model, dataset, needed)
+    used = [each for each in inputs_of(model) if each.name in needed]
+    with suspecting_the_target(spec, dataset, model):
+        binding = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
+    names = _computable(wanted, losses, survey, binding, dataset)
+    judge = judge_for(model, [Reading(name) for name in names])
+    outputs = probe(judge, names, binding, dataset)
+
+    fed = {column for columns in binding.columns().values() for column in columns}
+    has_own_loss = any(output.row_shape is None or "loss" in output.name.lower() for output in outputs)
+    tokens, terms = _tokens(binding, dataset), []
+    for loss, given in zip(losses, spec.losses, strict=True):
+        graph_takes_the_label = has_own_loss and set(columns_of(loss.target)) <= fed
+        if loss.kind is None and loss.output is None and not (given.target or spec.target) and graph_takes_the_label:
+            loss = loss.model_copy(update={"kind": "output", "target": None})
+        elif loss.target is None and tokens and (loss.kind == "next_token" or _is_decoder(loss, binding)):
+            loss = loss.model_copy(update={"kind": "next_token", "target": tokens.ids})
+        if loss.target is None and loss.kind != "output":
+            raise InvalidSpec(f"{NO_TARGET} The dataset has {listed(dataset.columns, 30)}.", "unknown_column")
+        terms.append(choose_term(loss, outputs, model, dataset, tokens, loss_graphs.get(loss.model_id or "")))
+    terms = _named_apart(terms, spec.losses)
+
+    read = survey.program.graph.pruned(survey.tensor_behind(term.reading.output) for term in terms).inputs
+    probed, binding = binding, binding.only(read)
+    if any(term.needs_single_rows for term in terms):
+        binding = replace(binding, fixed_rows=1)
+    if not binding.rows:
+        raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
+    same_inputs = list(probed.rows) == list(binding.rows) and probed.fixed_rows == binding.fixed_rows
+    padding = needless_padding(judge, [term.reading.output for term in terms], probed, dataset) if same_inputs else None
+    examples = Examples(
+        dataset, np.arange(dataset.rows), binding, terms, sample_weights(weights, dataset, terms), padding
+    )
+    check_indices(survey, examples)
+    return _filled_in(spec, dataset, sources, read, terms), examples
+
+
+def _tokens(binding: Binding, dataset: Dataset) -> Tokens | None:
+    """The input `input_ids`, or the only one that takes a row of integers."""
+    feeds = {
+        name: feed for name, feed in binding.rows.items() if isinstance(feed, ColumnFeed) and len(feed.columns) == 1
+    }
+    masks = [name for name in feeds if "mask" in name.lower()]
+    rows = [name for name, feed in feeds.items() if feed.dtype.kind == "i" and len(feed.row_shape) == 1]
+    ids = ["input_ids"] if "input_ids" in rows else [name for name in rows if name not in (*masks, "position_ids")]
+    if len(ids) != 1:
+        return None
+    mask = feeds[masks[0]].columns[0] if masks else column_like(dataset, "attention_mask")
+    return Tokens(feeds[ids[0]].columns[0], mask)
+
+
+def _is_decoder(loss: Loss, binding: Binding) -> bool:
+    """An encoder would see the next token, so that loss is chosen unasked only for a model with a decoder's cache."""
+    return loss.kind is None and any(name.startswith("past") for name in binding.constants)
+
+
+def _with_target(loss: Loss, spec: JobSpec, dataset: Dataset) -> Loss:
+    if loss.kind == "output":
+        if loss.target is not None:
+            raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
+        return loss
+    target = target_of(loss, spec, dataset)
+    shares_the_target = target == job_target(spec, dataset) or len(spec.losses) == 1
+    takes_classes = loss.kind in (None, "cross_entropy", "binary_cross_entropy")
+    classes = loss.classes or (spec.classes if shares_the_target and takes_classes else None)
+    return loss.model_copy(update={"target": target, "classes": classes})
+
+
+def _candidates(losses: list[Loss], survey: Survey) -> list[str]:
+    """The outputs that the losses name, and if one names none, all that could be meant."""
+    outputs = survey.program.graph.outputs
+    named = [loss.output for loss in losses if loss.output is not None]
+    for name in named:
+        if name not in outputs:
+            raise InvalidSpec(f"The model has no output {name!r}. It has {listed(outputs)}.", "unknown_output")
+        if survey.unknown_nodes(name):
+            raise InvalidSpec(" ".join(each.detail for each in survey.blockers([name])[:10]), "unsupported_operator")
+    if len(named) == len(losses):
+        return list(dict.fromkeys(named))
+    usable = survey.trainable_outputs or [name for name in outputs if not survey.unknown_nodes(name)]  # to evaluate
+    if not usable:
+        raise InvalidSpec(" ".join(each.detail for each in survey.blockers(outputs)[:10]), "unsupported_operator")
+    likely = [name for name in usable if not name.startswith("present")]  # a decoder's new cache
+    return list(dict.fromkeys([*named, *(likely or usable)]))
+
+
+def _computable(wanted: list[str], losses: list[Loss], survey: Survey, binding: Binding, dataset: Dataset) -> list[str]:
+    """The outputs whose inputs are all bound."""
+    bound = {*binding.rows, *binding.constants}
+    lacks = {
+        name: [each for each in survey.program.graph.pruned([survey.tensor_behind(name)]).inputs if each not in bound]
+        for name in wanted
+    }
+    names = [name for name in wanted if not lacks[name]]
+    blocking = [loss.output for loss in losses if loss.output and lacks[loss.output]] if names else wanted
+    if blocking:
+        fewest = min((lacks[name] for name in blocking), key=len)
+        raise InvalidSpec(
+            f"Nothing feeds the model's input {listed(fewest)}. The dataset "
+            f"has {listed(dataset.columns, 30)}. In `inputs`, give each a column, or a constant such as "
+            '{"value": 0}.',
+            "unbound_input",
+        )
+    return names
+
+
+def _named_apart(terms: list[Term], given: list[Loss]) -> list[Term]:
+    names = [term.name for term in terms]
+    terms = [
+        term.choosing(name=f"{term.name[:150]}_{term.spec.kind}")
+        if loss.name is None and names.count(term.name) > 1
+        else term
+        for term, loss in zip(terms, given, strict=True)
+    ]
+    if len({term.name for term in terms}) < len(terms):
+        raise InvalidSpec(f"The losses are called {listed(term.name for term in terms)}. Give each its own `name`.")
+    return terms
+
+
+def _filled_in(
+    spec: JobSpec, dataset: Dataset, sources: dict[str, Source], read: list[str], terms: list[Term]
+) -> JobSpec:
+    first = next((term.spec for term in terms if term.spec.target is not None), terms[0].spec)
+    meant = [job_target(spec, dataset)] if spec.target else []
+    if meant and first.target is not None and not any(term.spec.target in meant for term in terms):
+        raise InvalidSpec("`target` is given, but every loss has a target of its own.")
+    if spec.target and first.target is None:
+        raise InvalidSpec("`target` is given, but an `output` loss takes none. Bind the graph's label with `inputs`.")
+    if spec.classes and not any(term.spec.classes == spec.classes for term in terms):
+        raise InvalidSpec("`classes` is given, but no loss takes class labels from the job's `target`.")
+    return spec.model_copy(
+        update={
+            "inputs": {name: source for name, source in sources.items() if name in read},
+            "target": first.target,
+            "classes": first.classes,
+            "losses": [term.spec for term in terms],
+        }
+    )

@@ -1,0 +1,173 @@
+"""Makes a backup beside a running service.
+
+The files are copied first, with nothing held, so that the service frees space as ever. Then one short transaction
+takes the snapshot of the rows, and puts a hold on the few files of that snapshot that are not copied yet.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from onnxfit.errors import Conflict, InvalidInput, NotFound, listed
+from onnxfit.settings import Settings
+from onnxfit.store import Store, files, tables
+from onnxfit.store.backup import copying, layout
+from onnxfit.store.backup.copying import OWNED, PLAIN_TABLES
+from onnxfit.store.migrate import known_revisions, migrate, revision_of
+from onnxfit.store.rows import new_id
+from onnxfit.store.storage import Content, StoredFile, sync, write_blocks
+from onnxfit.store.tables import file_references as references
+
+_HOLD_SECONDS = 7 * 24 * 3600  # matters only if the backup dies, and no process on its machine notices
+
+
+def back_up(settings: Settings, destination: Path) -> layout.Contents:
+    with copying.explaining_failures("No backup was made."):
+        if os.path.lexists(destination):
+            raise Conflict(f"{destination} exists already. Name a new folder, so that no earlier backup is lost.")
+        revision = _current_revision(settings)
+        with Store(settings) as store, _made_whole(destination) as folder:
+            contents = _fill(folder, store)
+            manifest = layout.Manifest(
+                format=layout.FORMAT,
+                schema_revision=revision,
+                onnxfit_version=version("onnxfit"),
+                created_at=datetime.now(UTC),
+                database=Content.of(folder / layout.DATABASE),
+                contents=contents,
+            )
+            (folder / layout.MANIFEST).write_text(manifest.model_dump_json(indent=2))
+    return contents
+
+
+def _current_revision(settings: Settings) -> str:
+    """Opening the store would make a database that is missing, and migrate one under an older service."""
+    url, revision = _parsed(settings.database), None
+    if not url or url.drivername != "sqlite" or Path(url.database or "").exists():
+        with copying.opened(settings.database) as database, database.read() as tx:
+            revision = revision_of(tx)
+    if revision is None:
+        raise NotFound(
+            f"There is no onnxfit database in {url and url.database!r}. Give the service's --data-dir or "
+            "ONNXFIT_DATABASE_URL."
+        )
+    if revision != known_revisions()[0]:
+        raise Conflict(
+            f"The database has schema {revision!r}, from an older onnxfit. Back it up with that release, whose backups "
+            "this one restores; or start `onnxfit serve`, which migrates it."
+        )
+    return revision
+
+
+def _parsed(url: str) -> sa.URL | None:
+    with suppress(sa.exc.ArgumentError, ValueError):
+        return sa.make_url(url)
+    return None
+
+
+@contextmanager
+def _made_whole(destination: Path) -> Iterator[Path]:
+    """A private folder that gets its name once all in it is on the disk."""
+    destination = destination.absolute()
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f".{destination.name[:100]}.partial-", dir=destination.parent))
+    try:
+        yield folder
+        for path in [*folder.rglob("*"), folder]:
+            path.chmod(0o700 if path.is_dir() else 0o600)
+            sync(path)
+        folder.rename(destination)
+        sync(destination.parent)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _fill(folder: Path, store: Store) -> layout.Contents:
+    (copies := folder / layout.FILES).mkdir()
+    with store.database.read() as tx:
+        present = _owned_files(tx)
+    copied = {file.sha256 for file in present if _copied(store, file, copies)}
+
+    with _snapshot(store, copied) as (snapshot, wanted), copying.opened(folder / layout.DATABASE) as database:
+        migrate(database)
+        with snapshot, database.write() as tx:
+            for table in PLAIN_TABLES:
+                copying.copy_rows(snapshot, tx, table)
+            copying.copy_rows(snapshot, tx, references, OWNED)
+        with database.read() as tx:
+            for file in wanted:
+                if file.sha256 not in copied and not _copied(store, file, copies):
+                    raise _lost(tx, store, file)
+            counts = {
+                table.name: tx.execute(sa.select(sa.func.count()).select_from(table)).scalar_one()
+                for table in (tables.models, tables.datasets, tables.jobs)
+            }
+    for sha256 in copied - {file.sha256 for file in wanted}:
+        (copies / sha256).unlink()
+    return layout.Contents(**counts, files=len(wanted), file_bytes=sum(file.size_bytes for file in wanted))
+
+
+@contextmanager
+def _snapshot(store: Store, copied: set[str]) -> Iterator[tuple[sa.Connection, list[StoredFile]]]:
+    """A transaction that sees one moment, and the files of that moment. Those not `copied` stay to the block's end."""
+    with ExitStack() as stack:
+        snapshot = stack.enter_context(store.database.engine.connect())
+        holders: list[str] = []
+        stack.callback(_release, store, holders)
+        # While this lasts no reference can change, so the snapshot names no other files than those found here.
+        with store.database.write() as tx:
+            if tx.dialect.name == "postgresql":
+                snapshot.execution_options(isolation_level="REPEATABLE READ")
+                tx.exec_driver_sql("SET LOCAL lock_timeout = '5s'")  # the service's writes wait behind it
+                tx.exec_driver_sql(f"LOCK TABLE {references.name} IN SHARE ROW EXCLUSIVE MODE")
+            copying.allow_a_long_transaction(snapshot)
+            wanted = _owned_files(snapshot)
+            for file in wanted:
+                if file.sha256 not in copied:
+                    holders.append(new_id("hold"))
+                    files.hold(tx, file, holders[-1], store.scratch.share.name, _HOLD_SECONDS)
+        yield snapshot, wanted
+
+
+def _release(store: Store, holders: list[str]) -> None:
+    with store.database.write() as tx:
+        for holder in holders:
+            files.release(tx, holder)
+    store.files.collect()
+
+
+def _owned_files(tx: sa.Connection) -> list[StoredFile]:
+    """Each content once."""
+    rows = tx.execute(sa.select(references.c.sha256, references.c.size_bytes, references.c.location).where(OWNED))
+    return list({row.sha256: StoredFile(*row) for row in rows}.values())
+
+
+def _copied(store: Store, file: StoredFile, copies: Path) -> bool:
+    """False if the file is gone, or is not what it should be."""
+    with suppress(FileNotFoundError):
+        if write_blocks(store.files.blocks(file), copies / file.sha256).sha256 == file.sha256:
+            return True
+    (copies / file.sha256).unlink(missing_ok=True)
+    return False
+
+
+def _lost(tx: sa.Connection, store: Store, file: StoredFile) -> InvalidInput:
+    owners = tx.execute(sa.select(references.c.owner, references.c.name).filter_by(sha256=file.sha256)).all()
+    store.files.require_storage()
+    path, fault = store.files.path(file), "does not have its hash"
+    try:
+        next(store.files.blocks(file), None)
+    except FileNotFoundError:
+        fault = "is missing (is ONNXFIT_STORAGE_URL the service's?)"
+    return InvalidInput(
+        f"No backup was made: {path} {fault}. It is the {owners[0].name} of {listed(row.owner for row in owners)}. "
+        "Put the file back from an earlier backup, or delete what uses it.",
+        "file_damaged",
+    )

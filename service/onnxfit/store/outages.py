@@ -1,0 +1,27 @@
+"""Tells the failures of the store that will pass, such as a restart or a full disk, from faults in onnxfit."""
+
+import errno
+import sqlite3
+
+import sqlalchemy as sa
+
+from onnxfit.errors import StorageAway, StorageFull, Unavailable
+
+_POSTGRESQL_FULL = "53100"
+_POSTGRESQL_PASSING = ("25006", "25P03")  # read-only, as in a failover; ended for being idle in a transaction
+
+
+def outage_of(error: BaseException) -> Unavailable | None:
+    """What to tell a user, if trying again later may help."""
+    if isinstance(error, StorageFull | StorageAway):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return StorageFull(StorageFull.advice)
+    away = Unavailable("The database is not available. Try again shortly.")
+    if not isinstance(error, sa.exc.DBAPIError):
+        return away if isinstance(error, sa.exc.TimeoutError) else None
+    state = getattr(error.orig, "sqlstate", None)
+    if state == _POSTGRESQL_FULL or getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+        return StorageFull("The database's disk is full. Delete models, datasets or jobs, or add space.")
+    passes = isinstance(error, sa.exc.OperationalError) or error.connection_invalidated or state in _POSTGRESQL_PASSING
+    return away if passes else None

@@ -1,0 +1,38 @@
+"""The state of the whole service in numbers, over all projects."""
+
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from onnxfit.store import counters
+from onnxfit.store.database import Now
+from onnxfit.store.tables import file_references as references
+from onnxfit.store.tables import jobs, workers
+
+
+@dataclass(frozen=True)
+class Statistics:
+    queued: int
+    running: int
+    longest_wait_seconds: float
+    live_workers: int
+    totals: dict[counters.Counter, float]
+
+
+def read(tx: sa.Connection) -> Statistics:
+    """It reads no job that has ended."""
+    waiting = sa.select(sa.func.count(), Now() - sa.func.min(jobs.c.queued_at)).where(jobs.c.status == "queued")
+    queued, longest_wait = tx.execute(waiting).one()
+    return Statistics(
+        queued=queued,
+        running=tx.execute(sa.select(sa.func.count()).where(jobs.c.status == "running")).scalar_one(),
+        longest_wait_seconds=max(longest_wait or 0, 0),
+        live_workers=tx.execute(sa.select(sa.func.count()).where(workers.c.expires_at >= Now())).scalar_one(),
+        totals=counters.totals(tx),
+    )
+
+
+def stored_bytes(tx: sa.Connection) -> int:
+    """Shared content counts once. It reads a row for each stored file."""
+    files = sa.select(references.c.location, references.c.size_bytes).distinct().subquery()
+    return int(tx.scalar(sa.select(sa.func.sum(files.c.size_bytes))) or 0)

@@ -1,0 +1,28 @@
+"""Scores a model on a dataset in onnxruntime, with no training."""
+
+from pathlib import Path
+
+from onnxfit.errors import InvalidSpec
+from onnxfit.graph.judge import JudgeFailed
+from onnxfit.planning.planner import plan_evaluation
+from onnxfit.resources import Evaluation
+from onnxfit.runtime.judging import judge_for
+from onnxfit.spec import EvaluationSpec
+from onnxfit.training.evaluation import by_judge, evaluate
+
+
+def run(spec: EvaluationSpec, files: dict[str, Path], scratch: Path) -> Evaluation:
+    plan = plan_evaluation(spec, files, scratch)
+    examples = plan.examples
+    judge = judge_for(plan.model, [term.reading for term in examples.terms])
+    try:
+        measured = evaluate(plan.spec, plan.reported, by_judge(judge, examples), examples)
+    except JudgeFailed as failure:
+        raise InvalidSpec(f"The model failed on this data in onnxruntime: {failure}", "model_fails") from failure
+    return Evaluation(
+        spec=EvaluationSpec(**{field: getattr(plan.spec, field) for field in EvaluationSpec.model_fields}),
+        rows=len(examples.rows),
+        scores=measured.finite_scores(),
+        warnings=[*plan.warnings, judge.warning] if judge.warning else plan.warnings,
+        **dict(measured.breakdown()),
+    )

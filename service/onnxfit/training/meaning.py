@@ -1,0 +1,44 @@
+"""What a job's weights were trained to mean, and on which rows. A job that goes on from them must keep to that."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.planning.plan import Plan
+
+
+def meaning_of(plan: Plan) -> dict[str, Any]:
+    """As a checkpoint records it."""
+    train = (plan.whole or plan).train
+    first_rows = [each.tolist() if each.dtype == object else each.tobytes() for each in train.take(np.arange(1))]
+    return {
+        "columns": train.binding.columns(),
+        "classes": {term.reading.output: term.spec.classes for term in train.terms},
+        "lora": {adapter.matrix: adapter.scale for adapter in plan.adapters},
+        "dataset": hashlib.sha256(repr((train.dataset.rows, first_rows)).encode()).hexdigest(),
+        "rows": hashlib.sha256(train.rows.tobytes()).hexdigest(),
+    }
+
+
+def check_meaning(plan: Plan, earlier: dict[str, Any]) -> None:
+    now = meaning_of(plan)
+    for name, columns in now["columns"].items():
+        if columns != (before := earlier["columns"].get(name, columns)) and set(columns) & set(before):
+            raise InvalidSpec(
+                f"The job in `resume_from` fed {name!r} with {listed(before, 30)}. Give those in `inputs`."
+            )
+    for output, classes in now["classes"].items():
+        if classes and classes != (before := earlier["classes"].get(output) or classes):
+            raise InvalidSpec(
+                f"The job in `resume_from` had the classes {listed(before, 30)}. Give those in `classes`."
+            )
+    if now["lora"] != earlier["lora"]:
+        raise InvalidSpec("`resume_from` needs the same `lora` as that job.")
+    holds_out = plan.spec.validation and plan.spec.validation.fraction
+    if holds_out and now["dataset"] == earlier["dataset"] and now["rows"] != earlier["rows"]:
+        raise InvalidSpec(
+            "The job in `resume_from` trained on rows that this `validation` would hold out. Give the same "
+            "`validation` and `seed`, or a validation dataset."
+        )

@@ -1,0 +1,56 @@
+import json
+import re
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tests import models
+
+HOSTILE = "[bold]\x1b[2J:smile:"
+
+
+def test_inspect_lists_inputs_outputs_and_weights_with_no_server(alone):
+    out, _ = alone.run("inspect", "model.onnx")
+
+    assert re.search(r"Trainable +yes, 67 numbers in 4 weights", out)
+    assert re.search(r"\nX +float32 +\[N, 4\]\n", out)
+    assert re.search(r"\noutput +float32 +\[N, 3\]\n", out)
+    assert re.search(r"\nW1 +float32 +\[8, 3\] +yes +layers\.1\.MatMul\n", out)
+
+
+def test_inspect_names_problems_keeps_names_as_text_and_stores_nothing(shell, service):
+    model = models.model_of([models.node("Relu", [HOSTILE], ["y"])], {HOSTILE: ["N", 2]}, {"y": ["N", 2]})
+    onnx.save(model, shell.folder / "empty.onnx")
+    before = service.get("/v1/models")
+
+    out, _ = shell.run("inspect", "empty.onnx")
+
+    assert re.search(r"Trainable +no\n", out)
+    assert "\nno_weights  " in out
+    assert r"[bold]\x1b[2J:smile:  float32" in out
+    assert service.get("/v1/models") == before
+
+
+def test_preview_shows_how_a_table_was_read(shell):
+    (shell.folder / "prices.csv").write_text("price;town\n1,234;Graz\n;Linz\n")
+
+    _, err = shell.run("preview", "prices.csv", code=2)
+    out, _ = shell.run("preview", "prices.csv", "--upload-option", "decimal=comma")
+
+    assert "--upload-option" in err
+    assert re.search(r'\nprice +float64 +1 +1.234 to 1.234 +1.234\ntown +str +0 +Graz, Linz +"Graz"', out)
+
+
+def test_evaluate_gives_onnxruntimes_scores_and_takes_a_jobs_spec(shell):
+    (probabilities,) = onnxruntime.InferenceSession(shell.folder / "model.onnx").run(None, {"X": shell.data["X"]})
+    accuracy = np.mean(probabilities.argmax(1) == shell.data["target"])
+    (shell.folder / "spec.json").write_text('{"target": "kind", "epochs": 3, "validation": {"fraction": 0.5}}')
+
+    as_json, _ = shell.run("evaluate", "model.onnx", "data.csv", "--spec", "spec.json", "--json")
+    out, _ = shell.run("evaluate", "model.onnx", "data.csv", "--target", "kind")
+
+    assert json.loads(as_json)["scores"]["accuracy"] == pytest.approx(accuracy)
+    assert re.search(rf"on 120 rows\n.*\naccuracy +{accuracy:.4g}\n", out)
+    assert re.search(r"class +rows +precision +recall +f1\n0 ", out)

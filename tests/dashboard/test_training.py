@@ -1,0 +1,180 @@
+"""The first page: from files to a job."""
+
+import json
+import re
+
+import numpy as np
+import onnx
+from playwright.sync_api import expect
+
+from tests import models
+from tests.dashboard.browsing import QUICK, button, card, downloaded, drop, link, opened_job, rows_of, visit
+from tests.text import tiny
+
+KINDS = ["fern", "moss", "vine"]
+
+
+def plants():
+    """A table with an id, a missing value, and no column that is called like a target."""
+    data = models.classification(rows=101, features=2)
+    rows = [f"{id},{a:.3f},{b:.3f},{KINDS[kind]}" for id, ((a, b), kind) in enumerate(zip(*data.values(), strict=True))]
+    return "\n".join(["id,height,width,kind", "0,,1.5,fern", *rows[1:]]).encode()
+
+
+def edit_json(page, **fields):
+    editor = page.get_by_label("The spec as JSON")
+    if not editor.is_visible():
+        page.get_by_text("The whole spec, as JSON").click()
+    editor.fill(json.dumps(json.loads(editor.input_value()) | fields))
+
+
+def test_dropped_model_and_table_come_back_as_a_better_model(page, service):
+    visit(page, "/")
+    plan = card(page, "Plan")
+    expect(button(page, "Train")).to_be_disabled()
+
+    drop(page.locator("h1"), {"net.onnx": models.mlp((2, 8, 3)), "plants.csv": plants()})
+    expect(card(page, "Model")).to_contain_text("X float32[N, 2]")
+    expect(card(page, "Data")).to_contain_text("fern, moss, vine")
+    expect(plan).to_contain_text("Pick the column to predict")
+    page.get_by_label("Use id").uncheck()
+    page.get_by_label("Column to predict").select_option("kind")
+    expect(plan.get_by_role("alert")).to_contain_text("height")
+    expect(button(page, "Train")).to_be_disabled()
+    button(page, "Leave those rows out").click()
+    expect(page.get_by_label("Leave out rows with missing values")).to_be_checked()
+    page.get_by_label("Epochs").fill("12")
+    edit_json(page, compile="off")
+    for choice in ("X ← height, width", "cross entropy", "12 epochs in 36 steps", "20% of the rows", "Rows dropped"):
+        expect(plan).to_contain_text(choice)
+    button(page, "Train").click()
+
+    job = service.wait(opened_job(page))
+    assert job["result"]["improved"]
+    assert (job["spec"]["validation"]["fraction"], job["spec"]["ignore"]) == (0.2, ["id"])
+    expect(page.locator("h1")).to_have_text("net on plants")
+    accuracy = card(page, "Before and after").locator(".tile", has_text="Accuracy")
+    before, after = (job["result"][when]["accuracy"] for when in ("before", "after"))
+    expect(accuracy).to_have_text(f"Accuracy{after:.0%}was {before:.0%}better")
+    counts = zip(KINDS, job["result"]["confusion"], strict=True)
+    assert rows_of(card(page, "Confusion matrix")) == [[kind, *map(str, row)] for kind, row in counts]
+    name, content = downloaded(page, link(page, "Download model"))
+    assert (name, content) == ("net-retrained.onnx", service.http.get(f"/v1/jobs/{job['id']}/model").content)
+
+
+def test_external_data_and_a_tokenizer_may_follow_the_model(page, project, tmp_path):
+    path = tmp_path / "text.onnx"
+    onnx.save(tiny.language_model(), path, save_as_external_data=True, location="weights", size_threshold=100)
+    (tmp_path / "tokenizer.json").write_text(tiny.tokenizer().to_str())
+    visit(page, "/")
+
+    page.get_by_label("Upload a model").set_input_files(path)
+    expect(card(page, "Model").get_by_role("alert")).to_contain_text("keeps weights in 'weights'")
+    page.get_by_label("Upload a model").set_input_files([tmp_path / "weights", tmp_path / "tokenizer.json"])
+    expect(card(page, "Model")).to_contain_text("Tokenizer")
+    page.get_by_label("new last layer").check()
+    drop(card(page, "Data"), {"reviews": tiny.reviews()})
+
+    expect(card(page, "Plan")).to_contain_text(re.compile("Tokenised.*text.*Classes.*bad, good"))
+    [model] = project.get("/v1/models")["items"]
+    assert model["tokenizer_sha256"]
+
+
+def test_ambiguous_table_is_read_again_with_an_option(page, project):
+    visit(page, "/")
+    data = card(page, "Data")
+
+    drop(data, {"prices.csv": b"size;price\n1;1,234\n2;2,345\n"})
+    expect(data.get_by_role("alert")).to_contain_text("decimal")
+    data.get_by_label("decimal").select_option("comma")
+    button(page, "Read again").click()
+
+    expect(data).to_contain_text("1.234 to 2.345")
+
+
+def test_model_that_cannot_be_trained_says_why(page, project):
+    visit(page, "/")
+    drop(card(page, "Model"), {"broken.onnx": b"no model"})
+    expect(card(page, "Model").get_by_role("alert")).to_contain_text("Invalid model")
+
+    weightless = models.model_of([models.node("Relu", ["X"], ["Y"])], {"X": ["N", 10]}, {"Y": ["N", 10]})
+    drop(card(page, "Model"), {"relu.onnx": weightless, "data.npz": models.regression()})
+
+    expect(card(page, "Data")).to_contain_text("100 rows")
+    expect(card(page, "Plan")).to_contain_text("cannot be trained")
+    [model] = project.get("/v1/models")["items"]
+    expect(card(page, "Model")).to_contain_text(model["problems"][0]["detail"].replace("`", ""))
+    expect(button(page, "Train")).to_be_disabled()
+
+
+def test_fields_and_json_follow_each_other(page, project):
+    model, dataset = project.upload_model(models.mlp()), project.upload_dataset(models.regression())
+    visit(page, f"/?model={model['id']}&dataset={dataset['id']}")
+    editor, plan = page.get_by_label("The spec as JSON"), card(page, "Plan")
+
+    edit_json(page, epoch=3)
+    expect(plan.get_by_role("alert")).to_contain_text("did you mean 'epochs'")
+    editor.fill('{"epochs": ')
+    expect(plan.get_by_role("alert")).to_contain_text("JSON")
+    expect(button(page, "Train")).to_be_disabled()
+    editor.fill('{"epochs": 3, "seed": 7, "validation": {"fraction": 0.07}, "optimizer": {"kind": "sgd"}}')
+    expect(page.get_by_label("Rows held out")).to_have_value("7")
+    expect(page.get_by_label("Optimizer")).to_have_value("sgd")
+    page.get_by_label("Rows held out").fill("0")
+    page.get_by_label("Learning rate").press_sequentially("1e-3")
+
+    assert json.loads(editor.input_value()) == {
+        "epochs": 3,
+        "seed": 7,
+        "optimizer": {"kind": "sgd", "learning_rate": 0.001},
+    }
+    expect(plan).to_contain_text("3 epochs in 12 steps")
+
+
+def test_job_is_run_again_with_another_target(page, project):
+    x = models.random(0, 40, 3)
+    table = "\n".join(["a,b,c", *(",".join(map(str, row)) for row in np.round(x, 3))]).encode()
+    dataset = project.upload_dataset(table, "abc.csv")
+    job = project.submit(models.mlp((2, 1)), dataset["id"], target="c", **QUICK)
+    visit(page, f"/jobs/{job}")
+
+    link(page, "Run again").click()
+    expect(card(page, "Plan")).to_contain_text("X ← a, b")
+    expect(page.get_by_label("Learning rate")).to_have_value("0.05")
+    page.get_by_label("Column to predict").select_option("a")
+
+    expect(card(page, "Plan")).to_contain_text("X ← b, c")
+
+
+def test_stored_model_and_data_are_trained_by_keyboard_alone(page, project):
+    project.upload_model(models.mlp())
+    project.upload_dataset(models.regression())
+    visit(page, "/")
+
+    def tab_to(control):
+        for _ in range(30):
+            page.keyboard.press("Tab")
+            if control.evaluate("control => control === document.activeElement"):
+                return
+        raise AssertionError(f"Tab does not reach {control}")
+
+    tab_to(button(page, "Skip to the content"))
+    page.keyboard.press("Enter")
+    for noun in ("model", "dataset"):
+        tab_to(page.get_by_label(f"Stored {noun}s"))
+        for key in ("ArrowDown", "Tab", "Enter"):
+            page.keyboard.press(key)
+    expect(link(page, "data.npz")).to_be_focused()
+    tab_to(page.get_by_label("Epochs"))
+    page.keyboard.type("5")
+    page.keyboard.press("Enter")
+
+    job = project.wait(opened_job(page))
+    expect(link(page, "Download model")).to_be_visible()
+    tab_to(page.get_by_role("img", name="Loss."))
+    page.keyboard.press("Home")
+    page.keyboard.press("ArrowRight")
+    legend = page.locator(".legend").first
+    expect(legend).to_contain_text("epoch 2")
+    second = project.curves(job["id"])["validation/loss"]["value"][1]
+    assert float(legend.locator("b").last.inner_text()) == float(f"{second:.3g}")
