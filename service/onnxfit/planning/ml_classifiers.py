@@ -1,9 +1,10 @@
-"""The classifiers of ai.onnx.ml compute their label beside their scores. With two classes, the two may part ways."""
+"""The classifiers of ai.onnx.ml compute their label beside their scores, so the two may part ways."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from onnxfit.errors import InvalidSpec
 from onnxfit.graph.class_lists import classes_of
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import Label
@@ -11,6 +12,7 @@ from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.scores import is_mirrored
 from onnxfit.graph.stored import StoredLiteral
 
+_KEEPING_SCORES = ("Identity", "Cast", "ZipMap")
 _HALVES = np.array([[0.5, -0.5], [-0.5, 0.5]], np.float32)
 
 
@@ -19,13 +21,35 @@ def comes_from_a_classifier(program: Program, output: str) -> bool:
 
 
 def classes_by_score(model: OnnxFile, output: str) -> list[Label] | None:
-    """The model's own classes. A two-class SVM with no probabilities gives its winner the lower score."""
-    classes, program = classes_of(model, output), model.program
-    node = program.producers.get(program.origin(output, ("Identity", "Cast", "ZipMap")))
-    if not (classes and len(classes) == 2 and node and node.op_type == "SVMClassifier"):
-        return classes
-    is_swapped = node.attributes.get("support_vectors") and not node.attributes.get("prob_a")
-    return classes[::-1] if is_swapped else classes
+    """The model's own classes. A two-class SVM gives its winner the lower margin, and exporters may negate either
+    that or the probabilities."""
+    classes, (svm, is_negated) = classes_of(model, output), _svm_behind(model.program, output)
+    if classes and len(classes) == 2 and svm and _gives_margins(svm) != is_negated:
+        return classes[::-1]
+    return classes
+
+
+def check_scores_are_by_class(model: OnnxFile, output: str) -> None:
+    """Three classes make three pairs, so the shape does not give it away."""
+    svm, _ = _svm_behind(model.program, output)
+    if svm and _gives_margins(svm) and len(classes_of(model, output) or ()) > 2:
+        raise InvalidSpec(
+            f"The output {output!r} has an SVM's score for each pair of classes, not for each class. Export it from "
+            "scikit-learn with decision_function_shape='ovr'."
+        )
+
+
+def _svm_behind(program: Program, output: str) -> tuple[Node | None, bool]:
+    """The SVM whose scores these are, and whether their sign was changed on the way."""
+    node = program.producers.get(program.origin(output, _KEEPING_SCORES))
+    if node and (node.op_type == "Neg" or (node.op_type == "Mul" and program.number(node.inputs[1]) == -1)):
+        svm, is_negated = _svm_behind(program, node.inputs[0])
+        return svm, not is_negated
+    return node if node and node.op_type == "SVMClassifier" else None, False
+
+
+def _gives_margins(svm: Node) -> bool:
+    return bool(svm.attributes.get("support_vectors")) and not svm.attributes.get("prob_a")
 
 
 def tie_mirrored_rows(program: Program) -> Program:

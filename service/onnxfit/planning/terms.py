@@ -14,7 +14,7 @@ from onnxfit.graph.scores import Form, Reading, nodes_for
 from onnxfit.planning import guesses
 from onnxfit.planning.labels import IGNORED, match_classes
 from onnxfit.planning.loss_graphs import LossGraph, fit_loss_graph
-from onnxfit.planning.ml_classifiers import classes_by_score
+from onnxfit.planning.ml_classifiers import check_scores_are_by_class, classes_by_score
 from onnxfit.planning.pairing import Pairing, sums_to_one
 from onnxfit.records import Notice
 from onnxfit.spec import Loss, OutputKind
@@ -123,6 +123,7 @@ def _cross_entropy(term: Term, pair: Pairing) -> Term:
     shape, soft = pair.shape, pair.lines_up
     if not shape:
         raise pair.mismatch("a single score needs `binary_cross_entropy`")
+    check_scores_are_by_class(pair.model, pair.output.name)
     axes = [axis for axis in range(len(shape)) if soft or shape[:axis] + shape[axis + 1 :] == pair.target_shape]
     if not axes or (len(pair.columns) > 1 and not soft):
         raise pair.mismatch("the target must have the output's shape, or for labels, that shape less one axis")

@@ -9,6 +9,7 @@ from onnxfit.resources import Evaluation
 from onnxfit.runtime.judging import judge_for
 from onnxfit.spec import EvaluationSpec
 from onnxfit.training.evaluation import by_judge, evaluate
+from onnxfit.training.own_labels import where_labels_differ
 
 
 def run(spec: EvaluationSpec, files: dict[str, Path], scratch: Path) -> Evaluation:
@@ -23,6 +24,6 @@ def run(spec: EvaluationSpec, files: dict[str, Path], scratch: Path) -> Evaluati
         spec=EvaluationSpec(**{field: getattr(plan.spec, field) for field in EvaluationSpec.model_fields}),
         rows=len(examples.rows),
         scores=measured.finite_scores(),
-        warnings=[*plan.warnings, judge.warning] if judge.warning else plan.warnings,
+        warnings=[*plan.warnings, *filter(None, [judge.warning]), *where_labels_differ(plan, measured)],
         **dict(measured.breakdown()),
     )
