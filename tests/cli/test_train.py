@@ -34,6 +34,15 @@ def test_train_says_what_it_chose_and_ends_with_before_and_after(shell):
     assert shell.files() == ["better.onnx", "curves.svg", "data.csv", "model.onnx"]
 
 
+@pytest.mark.parametrize(("misuse", "named"), [(["--epochs", "many"], "--epochs"), (["--epohcs", "1"], "--epohcs")])
+def test_misused_option_is_told_to_a_script_too(alone, misuse, named):
+    out, err = alone.run(*TRAIN, *misuse, "--json", code=2)
+
+    error = json.loads(out)["error"]
+    assert (error["code"], named in error["detail"], named in err) == ("bad_option", True, True)
+    assert alone.run(*TRAIN, *misuse, code=2)[0] == ""
+
+
 def test_json_is_the_job_and_options_override_the_spec_file(shell):
     (shell.folder / "spec.yaml").write_text("epochs: 50\noptimizer: {kind: sgd, learning_rate: 1e-1}\nshuffle: false")
 

@@ -6,6 +6,7 @@ import typer
 
 from onnxfit import __version__
 from onnxfit.cli import examining, hosting, keys, remote, training
+from onnxfit.cli.failures import misuse_as_json
 from onnxfit.cli.streams import prepare_streams
 
 app = typer.Typer(
@@ -39,4 +40,5 @@ def _options(
 
 def main() -> None:
     prepare_streams()
-    app(prog_name="onnxfit")
+    with misuse_as_json():
+        app(prog_name="onnxfit")

@@ -49,8 +49,7 @@ def errors_as_messages(as_json: bool = False) -> Iterator[None]:
 
     def fail(code: str, detail: str, status: int, shown: dict[str, Any] | None = None) -> NoReturn:
         if as_json:
-            with suppress(OSError):
-                write_out(json.dumps((shown or {}) | {"error": {"code": code, "detail": detail}}, indent=2) + "\n")
+            _print_for_a_script(code, detail, shown)
         typer.echo(f"onnxfit: {for_a_terminal(detail)}{_options_for(detail)}", err=True)
         raise typer.Exit(status) from None
 
@@ -71,10 +70,26 @@ def errors_as_messages(as_json: bool = False) -> Iterator[None]:
         fail(OnnxfitError.code, detail, Exit.FAILED)
 
 
+@contextmanager
+def misuse_as_json() -> Iterator[None]:
+    """Typer refuses a misused option before any command runs, and only in words."""
+    try:
+        yield
+    except SystemExit as ending:
+        if "--json" in sys.argv and (message := getattr(ending.__context__, "format_message", None)):
+            _print_for_a_script("bad_option", message())
+        raise
+
+
 def stop_signals() -> list[int]:
     """SIGINT counts even where a shell has started the command with it ignored. SIGHUP does not, for `nohup`."""
     hangup = getattr(signal, "SIGHUP", None)
     return [signal.SIGINT, signal.SIGTERM, *([hangup] if hangup and signal.getsignal(hangup) != signal.SIG_IGN else [])]
+
+
+def _print_for_a_script(code: str, detail: str, shown: dict[str, Any] | None = None) -> None:
+    with suppress(OSError):
+        write_out(json.dumps((shown or {}) | {"error": {"code": code, "detail": detail}}, indent=2) + "\n")
 
 
 def _options_for(detail: str) -> str:
