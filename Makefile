@@ -12,6 +12,7 @@ DEVICE ?= cpu
 PEERS_FLAGS ?=
 # For `make chaos`
 SEED ?= 0
+WITH_POSTGRES := $(if $(ONNXFIT_TEST_POSTGRES_URL),,bash .ci/with-postgres)
 # onnxruntime-training replaces onnxruntime, so it has an environment of its own.
 ORT_TRAINING := .venv-onnxruntime-training-$(DEVICE)
 
@@ -32,14 +33,14 @@ serve: install ## Run the service and its dashboard on http://127.0.0.1:8000
 test: install ## Run the tests
 	$(BIN)/pytest
 
-test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they download two models from huggingface.co
-	$(BIN)/pytest -m 'slow and not gpu'
+test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they need PostgreSQL, and download two models from huggingface.co
+	$(WITH_POSTGRES) $(BIN)/pytest -m 'slow and not gpu'
 
 test-gpu: install ## Run the tests that need a CUDA device
 	$(BIN)/pytest -m gpu
 
 chaos: install ## Run 200 jobs through 100 kills, on SQLite and on PostgreSQL; SEED=n gives other ones
-	CHAOS_SEED=$(SEED) $(if $(ONNXFIT_TEST_POSTGRES_URL),,bash .ci/with-postgres) $(BIN)/pytest --capture=no tests/chaos/full.py
+	CHAOS_SEED=$(SEED) $(WITH_POSTGRES) $(BIN)/pytest --capture=no tests/chaos/full.py
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

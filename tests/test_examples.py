@@ -43,6 +43,7 @@ def stand_in(rows, seed):
     return {"image": image, "label": label}
 
 
+@pytest.mark.slow
 def test_nesterov_example_ends_near_the_published_losses_and_plots_them(run, tmp_path):
     output = run("nesterov.py", "--out", tmp_path)
 
@@ -58,6 +59,7 @@ def test_nesterov_example_ends_near_the_published_losses_and_plots_them(run, tmp
     assert all(text in plot for text in ("scikit-learn", "onnxfit, plain", "onnxfit, elastic penalty", "log scale"))
 
 
+@pytest.mark.slow
 def test_training_graph_example_ends_near_the_published_loss_which_is_the_mse(run):
     output = run("training_graph.py")
 

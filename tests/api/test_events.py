@@ -93,6 +93,7 @@ def test_diverged_job_tells_null_for_its_loss_and_ends_with_its_error(service, m
     assert last.data["job"]["error"]["code"] == "diverged"
 
 
+@pytest.mark.slow
 def test_retry_and_restart_neither_repeat_nor_skip_an_epoch(tmp_path):
     service = Service(tmp_path, checkpoint_seconds=3600)
     with service:

@@ -9,6 +9,7 @@ from tests.chaos import trial  # noqa: E402
 EACH_KIND = {"job": 5, "worker": 1, "api": 1, "everything": 1}
 
 
+@pytest.mark.parametrize("database_url", [pytest.param("sqlite", marks=pytest.mark.slow), "postgresql"], indirect=True)
 def test_every_job_ends_once_and_as_if_undisturbed_whatever_is_killed(bench, database_url):
     print(trial.run(trial.Size(jobs=8, workers=2, kills=EACH_KIND, recipes=5, epochs=20), bench, database_url))
 

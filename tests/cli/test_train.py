@@ -149,6 +149,7 @@ def steps_kept(shell):
     return 0
 
 
+@pytest.mark.slow
 def test_without_a_server_the_same_command_goes_on_after_ctrl_c_to_the_same_bytes(alone, service):
     command = [*TRAIN, "--epochs", "100", "--batch-size", "2", "--lr", "0.01"]
     with alone.start(*command) as process:

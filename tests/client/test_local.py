@@ -25,6 +25,7 @@ def left_in(folder):
     return list(folder.glob("onnxfit-*"))
 
 
+@pytest.mark.slow
 def test_fit_in_a_notebook_shows_a_bar_and_then_the_result_with_its_plot(tmp_path, variables):
     cells = [
         "import onnxfit, psutil; from tests import models",
@@ -48,6 +49,7 @@ def test_fit_in_a_notebook_shows_a_bar_and_then_the_result_with_its_plot(tmp_pat
     assert not (tmp_path / "team.db").exists()
 
 
+@pytest.mark.slow
 def test_local_service_opens_no_port_and_ends_with_a_killed_program(tmp_path, variables):
     (script := tmp_path / "script.py").write_text(
         "import onnxfit\n"

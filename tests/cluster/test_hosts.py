@@ -21,6 +21,7 @@ def rig(sample, prefix, tmp_path, forking, monkeypatch):
 
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+@pytest.mark.slow
 def test_two_apis_and_a_worker(database_url, seaweed, prefix, tmp_path):
     shared = {"database_url": database_url, "storage_url": prefix.url, "storage_seconds": 3}
     for name in ("one", "other", "worker"):
@@ -51,6 +52,7 @@ def test_two_apis_and_a_worker(database_url, seaweed, prefix, tmp_path):
     assert not any(seaweed.variables["AWS_SECRET_ACCESS_KEY"] in log.read_text() for log in tmp_path.glob("*/*.log"))
 
 
+@pytest.mark.slow
 def test_job_outlasts_outages_and_a_second_one_downloads_nothing(rig, seaweed, downloads, caplog):  # noqa: F811
     id = rig.submit()
     with rig.worker(checkpoint_seconds=0.2):

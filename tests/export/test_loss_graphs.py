@@ -52,6 +52,7 @@ def assert_gradients(content, model, data, loss):
 
 
 @pytest.mark.parametrize(("loss", "target", "plain"), LOSSES.values(), ids=LOSSES)
+@pytest.mark.slow
 def test_the_gradients_of_every_loss_are_torchs_at_any_batch_size(bench, export, loss, target, plain):
     model, data = models.mlp((10, 5, 3)), {"X": X, "target": target}
 

@@ -44,6 +44,7 @@ def as_leaves(weights):
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.slow
 def test_the_update_of_every_optimizer_is_torchs(bench, export, kind):
     model, (plain, options) = models.mlp((10, 1)), OPTIMIZERS[kind]
     weights = models.initializers(model)

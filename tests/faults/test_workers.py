@@ -214,8 +214,9 @@ def signal_the_group(worker):
 
 @pytest.mark.parametrize(
     ("with_its_job", "terminate"),
-    [(True, signal_every_process), pytest.param(False, signal_the_group, marks=pytest.mark.slow)],
+    [(True, signal_every_process), (False, signal_the_group)],
 )
+@pytest.mark.slow
 def test_frozen_worker_wakes_to_write_nothing_goes_on_and_hands_back_on_sigterm(rig, tmp_path, with_its_job, terminate):
     id = rig.submit()
     with Program(tmp_path, "worker", database_url=rig.settings.database_url, lease_seconds=2, **SETTINGS) as worker:

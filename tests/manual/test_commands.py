@@ -12,6 +12,7 @@ from tests.manual.pages import PAGES, ROOT, blocks, name_of
 from tests.service import PROGRAM, Service, environment
 from tests.text import tiny
 
+SLOW_PAGES = ("cli", "graphs", "onnxruntime-training", "python")
 STRICT_SHELL = 'set -euo pipefail\ncurl() { command curl --silent --show-error --noproxy "*" --fail "$@"; }\n'
 
 
@@ -46,7 +47,14 @@ def ids(own_service, samples):
     return {"JOB": job["id"], "MODEL": job["spec"]["model_id"], "DATASET": data}
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, "sh") + blocks(each, "python")], ids=name_of)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(each, id=name_of(each), marks=[pytest.mark.slow] if each.stem in SLOW_PAGES else [])
+        for each in PAGES
+        if blocks(each, "sh") + blocks(each, "python")
+    ],
+)
 def test_page_runs(page, own_service, samples, ids, tmp_path):
     folder = shutil.copytree(samples, tmp_path / "work")
     (folder / "onnxfit-data").symlink_to(own_service.data_dir)

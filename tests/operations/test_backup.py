@@ -303,6 +303,7 @@ def test_next_release_migrates_a_backup_and_never_the_database_that_it_is_asked_
     ],
     indirect=True,
 )
+@pytest.mark.slow
 def test_real_job_goes_on_from_a_backup_to_the_same_bytes_and_its_key_still_works(database_url, target, tmp_path):
     source = Settings(data_dir=tmp_path / "data", database_url=database_url, storage_url=None)
     options = {"require_keys": True, "retries": 0, "checkpoint_seconds": 0.05}

@@ -86,6 +86,7 @@ def driver():
     return None
 
 
+@pytest.mark.slow
 def test_two_nodes_take_the_steps_of_one_replica_though_a_rank_is_killed(rig, cluster, sample):
     id = rig.submit()
     with rig.worker():
@@ -115,6 +116,7 @@ def test_two_nodes_take_the_steps_of_one_replica_though_a_rank_is_killed(rig, cl
         assert np.linalg.norm(found[name] - weights) < 0.01 * np.linalg.norm(weights - start[name]), name
 
 
+@pytest.mark.slow
 def test_cancel_keeps_a_checkpoint_and_a_job_larger_than_the_cluster_says_why_it_waits(rig, cluster):
     too_large, single, id = rig.submit(replicas=3), rig.submit(replicas=1, epochs=1), rig.submit(**ENDLESS)
     with rig.worker(checkpoint_seconds=3600):
@@ -129,7 +131,8 @@ def test_cancel_keeps_a_checkpoint_and_a_job_larger_than_the_cluster_says_why_it
     assert "printed" not in rig.log(id)
 
 
-@pytest.mark.parametrize("token", ["wrong", pytest.param("missing", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("token", ["wrong", "missing"])
+@pytest.mark.slow
 def test_worker_without_the_token_is_refused(cluster, tmp_path, token):
     variables = environment(ray_address=cluster.address, data_dir=tmp_path) | {"HOME": str(tmp_path)}
     variables["RAY_AUTH_TOKEN"] = secret = "0123abcd" * 8

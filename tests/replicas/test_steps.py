@@ -73,9 +73,8 @@ def test_two_replicas_end_where_plain_torch_does_and_share_the_rows(bench):
     assert [(each.rank, each.device, each.rows) for each in job.ranks] == [(0, "cpu", 3 * 51), (1, "cpu", 3 * 50)]
 
 
-@pytest.mark.parametrize(
-    "case", ["batch statistics of one row", pytest.param("ignored labels", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("case", ["batch statistics of one row", "ignored labels"])
+@pytest.mark.slow
 def test_compiled_replicas_take_the_steps_of_one(bench, case):
     (model, data), spec = CASES[case]
     spec = SPEC | spec | {"optimizer": ADAM, "accumulation": 1}
@@ -86,6 +85,7 @@ def test_compiled_replicas_take_the_steps_of_one(bench, case):
     assert_close(job, alone, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_replicas_that_are_spawned_as_for_gpus_end_like_forked_ones(bench, monkeypatch):
     model, data = models.mlp(), models.regression(65)
     forked = bench.train(model, data, replicas=2, **SPEC)

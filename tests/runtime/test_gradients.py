@@ -104,6 +104,7 @@ def with_gradients(function):
 
 
 @pytest.mark.parametrize("kind", kinds_except(NOT_TRACEABLE))
+@pytest.mark.slow
 def test_forward_and_backward_trace_without_seeing_the_data(kind):
     for example in examples_of(kind, most=2):
         if is_listed(example.name, FORMS_NOT_TRACEABLE):
