@@ -35,6 +35,7 @@ test: install ## Run the tests
 
 test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they need PostgreSQL, and download two models from huggingface.co
 	$(WITH_POSTGRES) $(BIN)/pytest -m 'slow and not gpu'
+	bash .ci/accept training auto
 
 test-gpu: install ## Run the tests that need a CUDA device
 	$(BIN)/pytest -m gpu

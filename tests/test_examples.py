@@ -70,6 +70,7 @@ def test_training_graph_example_ends_near_the_published_loss_which_is_the_mse(ru
     assert figures(output, "the graph's loss") == pytest.approx(figures(output, "scikit-learn's MSE"), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_mnist_example_shows_its_compiled_step_and_takes_no_stand_in_for_mnist(run, tmp_path):
     np.savez(tmp_path / "train.npz", **stand_in(5000, seed=0))
     np.savez(tmp_path / "test.npz", **stand_in(200, seed=1))

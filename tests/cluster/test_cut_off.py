@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
 import sqlalchemy as sa
 
 from onnxfit.store import jobs, tables
@@ -38,6 +39,7 @@ def connections_from(tx, host):
     return tx.scalar(sa.text("SELECT count(*) FROM pg_stat_activity WHERE host(client_addr) = :a"), {"a": host.address})
 
 
+@pytest.mark.slow
 def test_another_worker_finishes_the_job_and_the_first_spoils_nothing(sample, seaweed, prefix, tmp_path, monkeypatch):
     with ExitStack() as stack:
         network = stack.enter_context(Network())

@@ -81,6 +81,7 @@ def test_job_outlasts_outages_and_a_second_one_downloads_nothing(rig, seaweed, d
     assert len(copies) == 4  # the inputs and the two results, but no checkpoint
 
 
+@pytest.mark.slow
 def test_job_whose_uploads_are_refused_can_be_cancelled_and_is_else_handed_back(rig, monkeypatch, caplog):
     def refuse(*_):
         raise StorageAway("Access denied.")

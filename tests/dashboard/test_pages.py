@@ -12,6 +12,7 @@ HELD_OUT = {"validation": {"fraction": 0.2}}
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
+@pytest.mark.slow
 def test_running_job_is_followed_cancelled_and_resumed(page, project):
     id = project.submit(models.mlp(), models.regression(), **QUICK | HELD_OUT | {"epochs": 10**7})
     visit(page, f"/jobs/{id}")

@@ -115,6 +115,7 @@ def test_the_penalty_counts_every_group_and_one_that_decays_has_no_gradient(benc
     assert_close(found, {"penalty": penalty, "W0_grad": 0.1 * matrix.sign() + 0.4 * matrix, "b0_grad": 0 * bias})
 
 
+@pytest.mark.slow
 def test_the_manuals_loop_with_onnxruntime_alone_ends_where_the_job_did(bench, export, pytestconfig, monkeypatch):
     model, data = models.mlp(), models.regression()
     data["target"] = data["target"][:, 0].astype(np.float64)  # as a table's column is stored

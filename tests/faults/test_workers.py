@@ -18,6 +18,10 @@ from onnxfit.store.database import Database, Now
 from tests.faults.rig import SETTINGS, own_job_processes
 from tests.service import Program, environment, eventually, is_gone
 
+pytestmark = pytest.mark.parametrize(
+    "database_url", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True
+)
+
 ENDLESS = {"epochs": 1_000_000}
 
 

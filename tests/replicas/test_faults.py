@@ -36,7 +36,9 @@ def assert_ended(processes):
     eventually(lambda: all(map(is_gone, processes)), 30)
 
 
-@pytest.mark.parametrize("victim", ["the first", "the second", "the launcher"])
+@pytest.mark.parametrize(
+    "victim", ["the second", *(pytest.param(each, marks=pytest.mark.slow) for each in ("the first", "the launcher"))]
+)
 def test_job_goes_on_from_its_checkpoint_after_a_death_and_leaves_no_process(rig, victim):
     id = rig.submit()
     with rig.worker():

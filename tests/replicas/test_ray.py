@@ -147,6 +147,7 @@ def test_worker_without_the_token_is_refused(cluster, tmp_path, token):
     assert secret not in ended.stdout + ended.stderr
 
 
+@pytest.mark.slow
 def test_unreachable_cluster_costs_no_retry_and_leaves_other_jobs_alone(rig, monkeypatch, caplog):
     nowhere = {"ray_address": f"127.0.0.2:{free_port('127.0.0.2')}"}
     id, single = rig.submit(), rig.submit(replicas=1, epochs=1)

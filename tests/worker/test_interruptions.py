@@ -1,3 +1,5 @@
+import pytest
+
 from tests import models
 from tests.service import Program, Service, eventually, expect, is_gone
 
@@ -46,6 +48,7 @@ def test_job_whose_process_keeps_dying_fails_with_the_cause_and_the_queue_moves_
     service.train(models.mlp(), models.regression(), epochs=1)
 
 
+@pytest.mark.slow
 def test_stopped_service_hands_its_job_to_another_worker_without_using_a_retry(tmp_path, database_url):
     settings = {"database_url": database_url, "retries": 0, "stop_seconds": 3}
     with Service(tmp_path, **settings) as first:
