@@ -1,5 +1,6 @@
 """Replicas under a real worker: what a death, a hang, a cancel and a stop leave behind."""
 
+import os
 from contextlib import suppress
 
 import psutil
@@ -79,6 +80,17 @@ def test_replicas_listen_only_on_loopback_and_a_cancel_stops_them_with_a_checkpo
         assert_ended(everyone)
     assert job.status == "cancelled"
     assert f"A checkpoint was saved at step {job.progress.step:,}." in rig.log(id)
+
+
+def test_only_gloos_socket_threads_give_up_preempting(rig):
+    id = rig.submit(**ENDLESS)
+    with rig.worker():
+        rig.wait(id, lambda job: job.progress.step)
+        for replica in replicas():
+            changed = [each.id for each in replica.threads() if os.sched_getscheduler(each.id) == os.SCHED_BATCH]
+            assert [psutil.Process(each).name() for each in changed] == ["gloo_tcp_loop"] * 2  # one for each group
+        rig.do(jobs.cancel, id)
+        rig.wait(id)
 
 
 def test_a_signal_to_one_replica_stops_all_and_costs_no_retry(rig):

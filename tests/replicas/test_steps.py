@@ -218,5 +218,5 @@ def test_replicas_that_switch_to_compiled_code_each_in_its_own_time_keep_in_step
 
     alone, job = bench.train(model, data, **spec), bench.train(model, data, replicas=2, compile="auto", **spec)
 
-    assert job.progress.compiled, job.warnings
+    assert job.ever_compiled, job.warnings
     plain_torch.assert_same(job, models.initializers(alone.model), tolerance=1e-3)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onnxfit.graph.stored import Array
 from onnxfit.runtime.collectives import exchanging
+from onnxfit.training.replicas import gloo_threads
 
 # For a collective. Validating or compiling may take any time; a death or a hang is for the launcher to notice.
 PATIENCE = timedelta(days=7)
@@ -31,6 +32,7 @@ class Team:
         with exchanging():  # a wait in NCCL keeps a GPU spinning, and these waits may be long
             on_host = dist.new_group(backend="gloo", timeout=PATIENCE)
         assert isinstance(on_host, dist.ProcessGroup)
+        gloo_threads.stop_preempting()
         return cls(dist.get_rank(), replicas, on_host)
 
     @property
