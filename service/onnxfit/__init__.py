@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from onnxfit.resources import Curve, Dataset, Evaluation, Job, JobPlan, Model, Result
     from onnxfit.spec import JobSpec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Client",
     "Conflict",

@@ -72,6 +72,8 @@ class JobSpec(EvaluationSpec):
     """Stop when validation stops improving."""
     require: list[Requirement] = []
     """What the result must achieve, or the job fails."""
+    mismatch: Literal["error", "train"] = "error"
+    """Whether data that does not belong to the model is refused with `data_mismatch`, or trained on all the same."""
     resume_from: str | None = None
     """A job to go on from, with its weights and its optimizer's state. `epochs` is the total, and this spec's rate
     holds."""
