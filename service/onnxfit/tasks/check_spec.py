@@ -1,10 +1,12 @@
 """Refuses at submission whatever can be known to fail."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from onnxfit.errors import InvalidSpec, first_line
+from onnxfit.planning.mismatch import check_data_belongs, explain_refusal
 from onnxfit.planning.planner import make_plan
 from onnxfit.resources import JobPlan
 from onnxfit.runtime.interpreter import NodeFailed
@@ -21,7 +23,12 @@ from onnxfit.training.step import Step
 
 def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
     torch.set_num_threads(1)
-    plan = make_plan(spec, files, scratch)
+    plan_for = partial(make_plan, files=files, scratch=scratch)
+    try:
+        plan = plan_for(spec)
+    except InvalidSpec as refusal:
+        raise explain_refusal(refusal, spec, files, plan_for) from None
+    warnings = [*plan.warnings, *check_data_belongs(plan, files)]
     module = build_module(plan, CPU)
     # Some forms of an operator show that they are unsupported only when they run.
     objective, batch = Objective(plan, module), on_device(next(plan.train.in_order(2)), CPU)
@@ -41,5 +48,6 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
     if spec.resume_from:
         trainer = Trainer(plan, Engine(plan, Step(plan, module)))
         checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from])
-    warnings = try_sharing(plan, module).warnings if spec.replicas > 1 else []
-    return JobPlan(spec=plan.spec, warnings=[*plan.warnings, *warnings], progress=plan.progress())
+    if spec.replicas > 1:
+        warnings += try_sharing(plan, module).warnings
+    return JobPlan(spec=plan.spec, warnings=warnings, progress=plan.progress())

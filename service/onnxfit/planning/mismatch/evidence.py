@@ -1,0 +1,189 @@
+"""Measures how well scores predict a target, and how often a model with random weights would do as well."""
+
+import math
+from functools import cached_property
+from itertools import permutations
+
+import numpy as np
+
+from onnxfit.data.lazy import Array
+from onnxfit.planning.mismatch.sample import SEARCH_ROWS, Sample, standardised
+
+_RIDGE_PENALTIES = (1e-3, 1e-2, 0.1, 1.0)  # for each row
+_MOST_OUTPUTS = 10  # that are weighed as evidence
+_MOST_ENUMERATED = 6
+LEAST_SKILL = 0.1
+NEAR = 0.7  # of a refit's skill
+RARE = 4e-3  # a repair must also get the scale and the offset right, which makes an accident rarer still
+
+
+class Evidence:
+    """Judges a model's scores against one target. Scores are [rows, outputs], or a stack of such."""
+
+    def __init__(self, sample: Sample, truth: Array | None = None) -> None:
+        self.sample, self.term = sample, sample.term
+        self.truth = sample.truth if truth is None else truth
+
+    def skill(self, scores: Array) -> Array:
+        """Compute 1 - squared error / a constant guess's, of values or of probabilities."""
+        truth = self.truth[: scores.shape[-2]]
+        error = ((self.predictions(scores) - truth) ** 2).sum(axis=(-2, -1))
+        return np.nan_to_num(1 - error / _variation(truth), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+
+    def loss(self, scores: Array) -> Array:
+        """Compute the mean squared error or cross-entropy. Unlike skill, it tells apart answers that are all wrong."""
+        truth = self.truth[: scores.shape[-2]]
+        if self.term.class_axis is not None:
+            losses = -truth * log_softmax(scores)
+        elif self.term.classifies:
+            losses = np.logaddexp(0, scores) - truth * scores
+        else:
+            losses = (scores - truth) ** 2
+        return np.nan_to_num(losses.sum(axis=-1).mean(axis=-1), nan=np.inf, posinf=np.inf)
+
+    def predictions(self, scores: Array) -> Array:
+        """Turn a classifier's logits into probabilities."""
+        if self.term.class_axis is not None:
+            return np.exp(log_softmax(scores))
+        return 0.5 + 0.5 * np.tanh(scores / 2) if self.term.classifies else scores
+
+    def correlation(self, scores: Array) -> Array:
+        """Correlate scores with the target. Its square is their skill after the best change of scale and offset."""
+        truth = self.truth[: scores.shape[-2]]
+        product = (_centred(scores) * _centred(truth)).sum(axis=(-2, -1))
+        return np.nan_to_num(product / np.sqrt(_variation(scores) * _variation(truth)), posinf=0, neginf=0)
+
+    @cached_property
+    def _refit(self) -> tuple[float, Array]:
+        return _ridge(self.sample.regressors(self.sample.features), self.truth)
+
+    @property
+    def refit_skill(self) -> float:
+        """The skill of a linear model that is fitted anew, which no order or scale of the features affects."""
+        return self._refit[0]
+
+    def most_rows_gain(self, scores: Array) -> bool:
+        """Tell whether the gain over the scores as given is more than that on a few outliers."""
+        given, found = (
+            ((self.predictions(each) - self.truth) ** 2).sum(axis=1) for each in (self.sample.scores, scores)
+        )
+        gains = np.sort(np.nan_to_num(given - found))
+        rest = gains[: -max(2, len(gains) // 20)]
+        return bool(rest.sum() > 0.05 * _variation(self.truth))
+
+    def other_units_explain(self, scores: Array) -> bool:
+        """Tell whether a new scale for one column does about as much as the repair that gave these scores."""
+        return bool(self.skill(self.sample.scores_in_other_units()).max() > 0.9 * self.skill(scores[:SEARCH_ROWS]))
+
+    def is_real(self, skill: float) -> bool:
+        """Tell whether a model with this skill knows the task about as well as a linear refit."""
+        return skill >= LEAST_SKILL and skill >= NEAR * self.refit_skill
+
+    def chance(self, scores: Array, regressors: Array, with_offset: bool = False) -> float:
+        """Estimate how often a linear model with random weights on `regressors` comes as close to the refit.
+
+        Few or strongly correlated features leave few directions, so an untrained model often points the right way.
+        Unless `with_offset`, a right mean counts for nothing.
+        """
+        # However few the features, random weights do not put the borders between three classes in the right places.
+        classes = np.count_nonzero(self.truth.mean(axis=0) > 0.1) if self.term.class_axis is not None else 0
+        tells_classes_apart = classes >= 3 and self.skill(scores) > 0.75
+        truth = self._refit[1]
+        if self.term.classifies:
+            truth = truth - (truth.mean(axis=1, keepdims=True) if self.term.class_axis is not None else 0.5)
+        if with_offset:
+            regressors = np.hstack([regressors, np.ones((len(regressors), 1))])
+        else:
+            regressors, scores, truth = _centred(regressors), _centred(scores), _centred(truth)
+        if not (np.isfinite(scores).all() and regressors.any()):
+            return 1.0
+        variances, basis = _principal_axes(regressors)
+        outputs = np.argsort(-truth.var(axis=0), kind="stable")[:_MOST_OUTPUTS]
+        surprises = [_surprise(variances, basis.T @ scores[:, at], basis.T @ truth[:, at]) for at in outputs]
+        # A softmax's last score follows from the others, and the outputs of one model may all follow one feature.
+        independent = max(1, len(outputs) - 1) if self.term.class_axis is not None else 1
+        surprise = independent * float(np.mean(surprises))
+        # Fisher's method for several p-values.
+        found = math.exp(-surprise) * sum(surprise**each / math.factorial(each) for each in range(independent))
+        return min(found, RARE / 8) if tells_classes_apart else found
+
+    def chance_on_any_scale(self, scores: Array, features: Array, with_offset: bool = False) -> float:
+        """Estimate `chance` for a model that may or may not standardise its features."""
+        regressors = self.sample.regressors(features)
+        return max(self.chance(scores, each, with_offset) for each in (regressors, standardised(regressors)))
+
+
+def _ridge(regressors: Array, truth: Array) -> tuple[float, Array]:
+    """Fit a ridge regression at its best penalty. Returns its leave-one-out skill, and its fitted values."""
+    regressors, rows = standardised(regressors), len(truth)
+    if not regressors.any():
+        return 0.0, truth
+    variances, basis = _principal_axes(regressors)
+    fits = []
+    for penalty in _RIDGE_PENALTIES:
+        shrunk = basis * (variances / (variances + penalty * rows))
+        leverage = (shrunk * basis).sum(axis=1, keepdims=True) + 1 / rows
+        fitted = truth.mean(axis=0) + shrunk @ (basis.T @ _centred(truth))
+        error = (((truth - fitted) / (1 - leverage)) ** 2).sum()
+        fits.append((float(1 - error / _variation(truth)), fitted))
+    return max(fits, key=lambda fit: fit[0])
+
+
+def log_softmax(scores: Array) -> Array:
+    shifted = scores - scores.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def cheapest_assignment(costs: Array) -> Array:
+    """Give each row of a square matrix a column of its own, at the least total cost."""
+    places = np.arange(len(costs))
+    if len(costs) <= _MOST_ENUMERATED:
+        orders = np.array(list(permutations(places)))
+        return np.asarray(orders[costs[places, orders].sum(axis=1).argmin()])
+    # Its import takes half a second, which is far more than a small job's whole check.
+    from scipy.optimize import linear_sum_assignment
+
+    return np.asarray(linear_sum_assignment(costs)[1])
+
+
+def likeliest(found: list[float]) -> int:
+    """Pick, from the skills under several repairs, the first that is about as high as any. Usual repairs come first."""
+    best = max(found)
+    return next(at for at, skill in enumerate(found) if skill >= min(best, 0.9 * best))
+
+
+def skills(given: float, repaired: float) -> str:
+    """Word the evidence for a repair."""
+    return f"the model's skill is {repaired:.2g}, against {given:.3g} as given (1 is perfect, 0 a constant guess)"
+
+
+def _principal_axes(regressors: Array) -> tuple[Array, Array]:
+    """Find orthonormal vectors over the rows that span the columns, and the sum of squares along each."""
+    if regressors.shape[1] > len(regressors):
+        variances, basis = np.linalg.eigh(regressors @ regressors.T)
+    else:
+        basis, lengths, _ = np.linalg.svd(regressors, full_matrices=False)
+        variances = lengths**2
+    kept = variances > 1e-12 * variances.max()
+    return variances[kept], basis[:, kept]
+
+
+def _surprise(variances: Array, found: Array, wanted: Array) -> float:
+    """Bound -log P(a normal vector with these variances lies at most as far in angle from `wanted` as `found`)."""
+    cosine = found @ wanted / (np.linalg.norm(found) * np.linalg.norm(wanted))
+    if not cosine > 0:
+        return 0.0
+    # That event is a quadratic form with one positive eigenvalue being positive. Craig's formula bounds it.
+    variances = variances / variances.max()
+    direction = np.sqrt(variances) * wanted / np.linalg.norm(wanted)
+    form = np.outer(direction, direction) - min(cosine**2, 1 - 1e-6) * np.diag(variances)
+    *negative, positive = np.linalg.eigvalsh(form)
+    return math.log(2) + float(np.log1p(np.abs(negative) / max(positive, 1e-18)).sum()) / 2
+
+
+def _centred(values: Array) -> Array:
+    return values - values.mean(axis=-2, keepdims=True)
+
+
+def _variation(values: Array) -> Array:
+    return np.asarray((_centred(values) ** 2).sum(axis=(-2, -1)))

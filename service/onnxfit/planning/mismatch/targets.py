@@ -1,0 +1,93 @@
+"""Finds a target that is logged or standardised on one side only: in the model's training, or in the data."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxfit.data.lazy import Array
+from onnxfit.planning.mismatch.evidence import RARE, Evidence, likeliest, skills
+from onnxfit.planning.mismatch.sample import standardised
+from onnxfit.planning.mismatch.scalers import FITS, Statistics
+
+_FAR = 4  # times the spread. Less than this is drift.
+_DRIFT = 0.4  # how far a target may have grown or shrunk besides, as a logarithm
+
+
+def transformed_target(evidence: Evidence, stored: list[Statistics]) -> str | None:
+    """Describe the transform under which the model predicts the target, if there is one."""
+    if evidence.term.classifies:
+        return None
+    sample, name = evidence.sample, evidence.term.spec.target
+    scores, truth = sample.scores, sample.truth
+    given = float(evidence.skill(scores))
+    if given > 0:
+        return None
+    found = []
+    for cause, fix, repaired in _repairs(evidence, stored):
+        after = Evidence(sample, repaired)
+        found.append((float(after.skill(scores)), cause, fix, after))
+    if not found:
+        return None
+    skill, cause, fix, after = found[likeliest([each[0] for each in found])]
+    if not after.is_real(skill):
+        return None
+    if np.allclose(after.truth.mean(), scores.mean()):
+        # This scale and offset were fitted to the model's outputs, so only their direction is evidence.
+        chance = 2 * after.chance_on_any_scale(scores, sample.features)
+    else:
+        chance = after.chance_on_any_scale(scores, sample.features, with_offset=True)
+    if chance > RARE:
+        return None
+    return (
+        f"{cause} The target {name!r} has {_figures(truth)}, and the model's outputs have {_figures(scores)}. With "
+        f"{fix}, {skills(given, skill)}. Put that in the data."
+    )
+
+
+def _repairs(evidence: Evidence, stored: list[Statistics]) -> Iterator[tuple[str, str, Array]]:
+    """Yield each transform that the scales allow: the cause, its name, and the target after it."""
+    scores, truth = evidence.sample.scores, evidence.truth
+    if truth.min() >= 0 and truth.std() > 2 * np.log1p(truth).std() and truth.mean() > 2 * scores.mean():
+        cause = "The model predicts the logarithm of the target."
+        for fix, logged in (("log", np.log(truth)), ("log10", np.log10(truth)), ("log1p", np.log1p(truth))):
+            drift = np.mean(scores - logged)
+            yield cause, f"{fix}(target)", logged + (0.9 * drift if abs(drift) < _DRIFT else 0)
+    if truth.max() < 30 and scores.mean() > 2 * truth.mean() > 1:
+        cause = "The target is a logarithm, but the model predicts the value itself."
+        for fix, raised in (
+            ("exp(target)", np.exp(truth)),
+            ("10^target", 10**truth),
+            ("expm1(target)", np.expm1(truth)),
+        ):
+            drift = np.log(scores.mean() / raised.mean())
+            yield cause, fix, raised * np.exp(0.9 * drift if abs(drift) < _DRIFT else 0)
+    if _is_far_from_standard(truth):
+        cause = "The model predicts a standardised target."
+        yield cause, "(target - mean) / std, by the figures of its first training", standardised(truth)
+    if abs(truth.mean()) < 0.3 and 0.7 < truth.std() < 1.4 and _predicts_other_units(evidence, stored):
+        centred = standardised(truth)
+        correlation = np.mean(standardised(scores) * centred, axis=0).clip(0.1)
+        cause = "The target is standardised, but the model predicts it in its own units."
+        yield cause, "the target in those units", scores.mean(axis=0) + centred * scores.std(axis=0) / correlation
+
+
+def _predicts_other_units(evidence: Evidence, stored: list[Statistics]) -> bool:
+    """Tell whether the outputs are far from standard, and not just because the features have drifted."""
+    sample = evidence.sample
+    if not stored:
+        return _is_far_from_standard(sample.scores) and evidence.skill(sample.scores_in_other_units()).max() < 0
+    features_fit = min(each.misfit(sample.features).max() for each in stored) < FITS
+    return bool(features_fit) and (_is_far_from_standard(sample.scores) or abs(sample.scores.mean()) > 5)
+
+
+def _is_far_from_standard(values: Array) -> bool:
+    mean, deviation = abs(values.mean()), values.std(axis=0).mean()
+    if mean >= 5 and np.array_equal(values, values.round()):
+        return True  # ratings or counts, which no shift of a standardised target gives
+    # Where the mean is near 0 as it is, a factor such as 10 is more likely a change of units.
+    far = _FAR if mean > deviation / 2 else _FAR**2
+    return not 1 / far < deviation < far
+
+
+def _figures(values: Array) -> str:
+    return f"a mean of {values.mean():.3g} and a standard deviation of {values.std():.3g}"
