@@ -12,6 +12,7 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import imputed_inputs, inputs_of, sequence_first_inputs
 from onnxfit.graph.scores import Reading
+from onnxfit.planning.class_order import with_class_order
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.lookups import check_indices
 from onnxfit.planning.outputs import choose_term
@@ -69,7 +70,8 @@ def wire_up(
         dataset, np.arange(dataset.rows), binding, terms, sample_weights(weights, dataset, terms), padding
     )
     check_indices(survey, examples)
-    return _filled_in(spec, dataset, sources, read, terms), examples
+    examples = with_class_order(model, examples)
+    return _filled_in(spec, dataset, sources, read, examples.terms), examples
 
 
 def _tokens(binding: Binding, dataset: Dataset) -> Tokens | None:
