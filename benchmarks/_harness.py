@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxfit.messages import Assignment
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import inspect_model, read_dataset, train
+from onnxfit.tasks import check_spec, inspect_model, read_dataset, train
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Run:
     rows_per_second: list[float] = field(default_factory=list)  # as each report gave it
     spec: JobSpec | None = None
     result: object = None  # none if the job was stopped
+    model: bytes | None = None  # of a job that was `checked`
 
     def send(self, report):
         self.spec = report.spec or self.spec
@@ -39,10 +40,11 @@ class Run:
         return False
 
 
-def run_job(model, data, folder, threads=1, device="cpu", listener=Run, **spec):
+def run_job(model, data, folder, threads=1, device="cpu", listener=Run, checked=False, **spec):
     """`model` is a ModelProto or a path, and `data` a dict of arrays or a path. Compiled code is kept under `folder`.
 
-    `listener` makes the `Run`, from the time of the start.
+    `listener` makes the `Run`, from the time of the start. A job that is `checked` goes through submission first,
+    and its model is kept.
     """
     scratch = Path(mkdtemp(dir=folder))
     if not isinstance(model, Path):
@@ -56,9 +58,12 @@ def run_job(model, data, folder, threads=1, device="cpu", listener=Run, **spec):
         "data": read_dataset.run(data, data.name, scratch).path,
     }
     job = JobSpec.model_validate({"model_id": "model", "dataset_id": "data", **spec})
+    if checked:
+        job = check_spec.run(job, files, scratch).spec
     worker = "cuda:0" if device == "cuda" else device
     run = listener(time.perf_counter())
     retrained = train.run(Assignment(job, files, None, worker, threads, 600, folder / "cache"), run, scratch)
     run.result = retrained and retrained.outcome
+    run.model = retrained.model.path.read_bytes() if checked else None
     shutil.rmtree(scratch)
     return run

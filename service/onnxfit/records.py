@@ -72,6 +72,10 @@ class Progress(BaseModel):
     epochs: int = 0
     step: int = Field(default=0, description="Updates made so far.")
     steps: int = 0
+    trial: int = Field(default=0, description="The trial run under way, from 1, while `auto` chooses; else 0.")
+    fold: int = Field(default=0, description="The fold under way, from 1, while it is cross-validated; else 0.")
+    run_step: int = Field(default=0, description="Updates made so far in that trial or fold.")
+    run_steps: int = 0
     samples_per_second: float | None = None
     eta_seconds: float | None = None
     compiled: bool = Field(default=False, description="Whether the compiled step is in use.")
@@ -133,13 +137,26 @@ class Breakdown(BaseModel):
     predictions: Predictions | None = Field(default=None, description="For a regression.")
 
 
+class Preserved(BaseModel):
+    """The scores on old rows, from `preserve.dataset_id`, that the job did not train on."""
+
+    rows: int
+    before: Scores
+    after: Scores
+
+
 class _OutcomeHead(BaseModel):
     before: Scores | None
     after: Scores
-    measured_on: Literal["validation", "train"]
+    measured_on: Literal["validation", "cross_validation", "train"]
     improved: bool = Field(description="Whether the loss fell.")
+    kept_original: bool = Field(default=False, description="Whether the model has the uploaded weights.")
     trained_weights: list[str]
-    best_epoch: int | None = Field(default=None, description="With early stopping, the epoch whose weights these are.")
+    best_epoch: int | None = Field(
+        default=None,
+        description="With early stopping or `keep_best`, the epoch of these weights. 0 is the start.",
+    )
+    preserved: Preserved | None = None
 
 
 class Outcome(Breakdown, _OutcomeHead):

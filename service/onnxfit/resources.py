@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Generic, Literal, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue
 
 from onnxfit.records import (
     Breakdown,
@@ -97,6 +97,11 @@ class Job(BaseModel):
     id: str = Field(examples=["job_4a9e1f6c27d0b853"])
     status: Status
     spec: JobSpec = Field(description="With defaults and `auto` resolved once known. Post it again to repeat the run.")
+    request: dict[str, JsonValue] | None = Field(
+        None,
+        description="The spec as it was posted, with the ids of files that came with it. Null for a job from 0.1.0.",
+        examples=[{"model_id": "model_6f1c0e2a9b7d4c35", "dataset_id": "data_0b8e5d7a41c2f963"}],
+    )
     progress: Progress
     waiting: Notice | None = Field(None, description="Why a queued job waits, if no live worker can run it.")
     device: str | None = Field(description="Where it runs or ran.", examples=["cpu"])

@@ -13,9 +13,10 @@ import numpy as np
 
 from onnxfit.errors import InvalidInput, first_line
 from onnxfit.planning.planner import make_plan
+from onnxfit.runtime.values import on_device
 from onnxfit.spec import JobSpec
 from onnxfit.training.cuda.steps import AutogradStep
-from onnxfit.training.network import build_module, on_device
+from onnxfit.training.network import build_module
 from onnxfit.training.step import Step
 from tests.gpu.fake_cuda import CUDA, fake_cuda
 from tests.jobs import Bench

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 from starlette.concurrency import run_in_threadpool
@@ -12,12 +13,12 @@ from onnxfit.api.creation import Creation, Stored
 from onnxfit.api.intake import EXTERNAL_DATA, TOKENIZER_PART, NewDataset, NewModel
 from onnxfit.api.stored_tasks import files_named, run_on_fetched
 from onnxfit.api.uploads import Field, Upload
-from onnxfit.errors import InvalidInput, InvalidModel
+from onnxfit.errors import InvalidInput, InvalidModel, InvalidSpec
 from onnxfit.messages import TOKENIZER
 from onnxfit.records import ModelDescription
 from onnxfit.resources import Job, JobPlan
 from onnxfit.spec import JobSpec
-from onnxfit.spec.reading import MAX_SPEC_BYTES, read_spec
+from onnxfit.spec.reading import MAX_SPEC_BYTES, read_json, spec_from
 from onnxfit.spec.tables import TableOptions
 from onnxfit.store import jobs, models, quotas
 from onnxfit.store.rows import new_id
@@ -38,7 +39,8 @@ async def submit(service: Context, folder: Path, upload: Upload, key: str | None
     creation = Creation(service, Job, upload, key, options=options)
     if answer := await creation.earlier_answer():
         return answer
-    spec = await run_in_threadpool(_spec_of, upload)
+    request = await run_in_threadpool(_request_of, upload)
+    spec = await run_in_threadpool(spec_from, JobSpec, request)
     brought = await _read_files(service, folder, upload, spec, options)
     checked = await check(service, folder, spec, brought)
 
@@ -46,12 +48,13 @@ async def submit(service: Context, folder: Path, upload: Upload, key: str | None
         quotas.require_place_in_queue(tx, service.settings.project_queue)
         for each in brought:
             each.insert(tx, stored)
-        return jobs.submit(tx, checked)
+        return jobs.submit(tx, checked, request)
 
     return await creation.commit([path for each in brought for path in each.paths], insert)
 
 
-def _spec_of(upload: Upload) -> JobSpec:
+def _request_of(upload: Upload) -> dict[str, Any]:
+    """The spec as it was posted, with ids for the files that came with it."""
     ids = {}
     if upload.optional(MODEL):
         ids["model_id"] = new_id("model")
@@ -59,11 +62,14 @@ def _spec_of(upload: Upload) -> JobSpec:
         raise InvalidInput(f"The part {strays[0].field!r} needs the part 'model' beside it.")
     if upload.optional(DATASET):
         ids["dataset_id"] = new_id("data")
-    if part := upload.optional(SPEC):
-        return read_spec(JobSpec, part.path.read_bytes(), ids)
-    upload.required(MODEL)
-    upload.required(DATASET)
-    return JobSpec.model_validate(ids)
+    if not (part := upload.optional(SPEC)):
+        upload.required(MODEL)
+        upload.required(DATASET)
+        return ids
+    given = read_json(part.path.read_bytes())
+    for field in ids.keys() & given.keys():
+        raise InvalidSpec(f"{field}: leave it out, since the request brings that file itself.")
+    return given | ids
 
 
 async def _read_files(

@@ -23,6 +23,8 @@ _OPTIONS = {
     "inputs": "--set 'inputs={NAME: [COLUMN, ...]}'",
     "missing": "--drop-missing",
     "classes": "--set 'classes=[LABEL, ...]'",
+    "mismatch": "--set mismatch=train",
+    "absent_classes": "--set absent_classes=forget",
     "head": "--new-head",
     "freeze": "--freeze PATTERN",
     "tokenizer": "--tokenizer FILE",

@@ -21,17 +21,18 @@ class Inputs:
     model: Given
     data: Given
     validation: Given | None
+    preserved: Given | None
     options: dict[str, Any]
     spec_file: Path | None
 
     def files(self) -> list[Path | None]:
         """The model's, and then all others."""
         companions = [each for _, each in self.model.companions] if isinstance(self.model, Staged) else []
-        given = (self.model, self.data, self.validation, *companions)
+        given = (self.model, self.data, self.validation, self.preserved, *companions)
         return [*(each.path if isinstance(each, Staged) else None for each in given), self.spec_file]
 
     def identity(self) -> list[object]:
-        given = (self.model, self.data, self.validation)
+        given = (self.model, self.data, self.validation, *filter(None, [self.preserved]))
         return [self.options, *(each.digest() if isinstance(each, Staged) else each for each in given)]
 
 

@@ -11,9 +11,14 @@ from onnxfit.client.progress import progress_bar, state_of
 from onnxfit.errors import NotFound
 from onnxfit.records import Breakdown
 from onnxfit.resources import UNFINISHED, Evaluation, Job
-from onnxfit.spec import Columns, Constant, EvaluationSpec, JobSpec
+from onnxfit.spec import Columns, Constant, EvaluationSpec
 
 _MOST_CLASSES_SHOWN = 30
+_MEASURED_ON = {
+    "validation": "on the validation rows",
+    "cross_validation": "cross-validated",
+    "train": "on the training rows",
+}
 
 
 def follow_job(out: Printer, client: Client, job: Job, progress: bool) -> Job:
@@ -24,7 +29,7 @@ def follow_job(out: Printer, client: Client, job: Job, progress: bool) -> Job:
         while job.status in UNFINISHED and job.spec.optimizer.learning_rate == "auto" and not job.progress.step:
             bar.show(state_of(job))
             job = client.job(job, wait=0.2)
-    out.facts([_rate(job.spec)])
+    out.facts(_pace(job))
     try:
         job = client.wait(job)
     except JobFailed as failure:
@@ -44,7 +49,7 @@ def describe_job(out: Printer, client: Client, job: Job) -> None:
         "Model": job.spec.model_id + (f", retrained as {job.result.model_id}" if job.result else ""),
         "Data": job.spec.dataset_id,
     }
-    out.facts([*((name, fact) for name, fact in facts.items() if fact), *_choices(job, client), _rate(job.spec)])
+    out.facts([*((name, fact) for name, fact in facts.items() if fact), *_choices(job, client), *_pace(job)])
     out.warn(job.warnings)
     report_result(out, job)
 
@@ -55,9 +60,14 @@ def report_result(out: Printer, job: Job) -> None:
     before = result.before
     rows = [[name, *([figure(before[name])] if before else []), figure(value)] for name, value in result.after]
     out.line()
-    title = "on the validation rows" if result.measured_on == "validation" else "on the training rows"
-    out.table([title, *(["before"] if before else []), "after"], rows, numbers_from=1)
-    if result.best_epoch:
+    out.table([_MEASURED_ON[result.measured_on], *(["before"] if before else []), "after"], rows, numbers_from=1)
+    if old := result.preserved:
+        out.line()
+        rows = [[name, figure(old.before[name]), figure(value)] for name, value in old.after]
+        out.table([f"on {counted(old.rows, 'old row')}", "before", "after"], rows, numbers_from=1)
+    if result.kept_original:
+        out.line("These are the uploaded weights, since nothing beat them.")
+    elif result.best_epoch and result.best_epoch < job.progress.epochs:
         out.line(f"These are the weights of epoch {result.best_epoch}, which did best.")
 
 
@@ -106,10 +116,13 @@ def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
 
 
 def _choices(job: Job, client: Client) -> Iterator[tuple[str, str]]:
-    spec, validation = job.spec, job.spec.validation
+    spec, validation = job.spec, job.spec.split
     yield from _measures(spec)
+    in_time = f", the latest by {validation.order_by or 'their order'}" if validation and validation.by_time else ""
     if validation and validation.fraction:
-        yield "Validation", f"{validation.fraction * 100:g}% of the rows, held out"
+        yield "Validation", f"{validation.fraction * 100:g}% of the rows, held out{in_time}"
+    elif validation and validation.folds:
+        yield "Validation", f"{validation.folds} folds of the rows{in_time}; the model then has all of them"
     elif validation and (other := validation.dataset_id):
         with suppress(NotFound):
             other = f"{(dataset := client.dataset(other)).name}, {counted(dataset.rows, 'row')} ({other})"
@@ -118,13 +131,16 @@ def _choices(job: Job, client: Client) -> Iterator[tuple[str, str]]:
         yield "Validation", "none"
     if spec.resume_from:
         yield "Resumes", f"{spec.resume_from}, from its checkpoint, whose epochs count too"
-    yield "Length", f"{counted(job.progress.epochs, 'epoch')}, in batches of {spec.batch_size:,}"
 
 
-def _rate(spec: JobSpec) -> tuple[str, str]:
+def _pace(job: Job) -> Iterator[tuple[str, str]]:
+    """What trials may have to choose first."""
+    spec = job.spec
+    length = "auto" if spec.epochs is None else counted(job.progress.epochs, "epoch")
+    yield "Length", f"{length}, in batches of {spec.batch_size:,}"
     rate = spec.optimizer.learning_rate
     schedule = f" and a {spec.schedule.kind} schedule" if spec.schedule and spec.schedule.kind != "constant" else ""
-    return "Learning rate", f"{rate if rate == 'auto' else f'{rate:g}'}, with {spec.optimizer.kind}{schedule}"
+    yield "Learning rate", f"{rate if rate == 'auto' else f'{rate:g}'}, with {spec.optimizer.kind}{schedule}"
 
 
 def _columns(columns: Columns) -> str:

@@ -14,7 +14,7 @@ from onnxfit.cli.inputs import Inputs
 from onnxfit.cli.printing import Printer
 from onnxfit.cli.reports import after_cancel, follow_job, report_result
 from onnxfit.client import Client, JobFailed
-from onnxfit.client.saving import check_writable
+from onnxfit.client.saving import check_writable, named_for
 from onnxfit.errors import Conflict, InvalidInput, OnnxfitError
 from onnxfit.records import Notice
 from onnxfit.resources import Job
@@ -48,8 +48,9 @@ class Retraining:
             except JobFailed:
                 self._save_plot(client, self.job)  # it shows what went wrong
                 raise
-            self.output = client.download(self.job, self.output)
             self._save_plot(client, self.job)
+            self._refuse_to_replace_with_worse(self.job)
+            self.output = client.download(self.job, self.output)
         report_result(self.out, self.job)
         self.out.line()
         self.out.line(f"Wrote {self.output}" + (f" and {self.plot}" if self.plot else ""))
@@ -60,9 +61,6 @@ class Retraining:
         model, *others = self.inputs.files()
         if self.plot and self.plot.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf"):
             raise InvalidInput(f"--plot writes SVG, so end its name with .svg, not {self.plot.suffix}.")
-        is_in_place = model and model.resolve() == self.output.resolve()
-        if is_in_place and "require" not in self.spec and self.spec.get("head") is None:
-            self.spec["require"] = [{"metric": "loss"}]  # a worse model must not replace the only copy
         taken = [path.resolve() for path in others if path]
         for path in filter(None, (self.output, self.plot)):
             check_writable(path)
@@ -70,10 +68,27 @@ class Retraining:
                 raise InvalidInput(f"Writing {str(path)!r} would replace a file that this command needs. Name another.")
             taken += [path.resolve(), *([model.resolve()] if model else [])]
 
-    def _submit(self, client: Client, **changes: Any) -> Job:
-        inputs, spec = self.inputs, self.spec | changes
+    def _refuse_to_replace_with_worse(self, job: Job) -> None:
+        """The file may be the only copy of the model, or the one in use."""
+        assert job.result
+        before, after = job.result.before.loss if job.result.before else None, job.result.after.loss
+        exists = any(named_for(self.output, zipped).is_file() for zipped in (False, True))
+        if exists and before is not None and after is not None and after > before:
+            detail = (
+                f"The loss rose from {before:.6g} to {after:.6g}, so {str(self.output)!r} was left as it is. Leave the "
+                "rate to auto, or write to a new file."
+            )
+            raise JobFailed(job.model_copy(update={"error": Notice(code="requirement_not_met", detail=detail)}))
+
+    def _submit(self, client: Client) -> Job:
+        inputs, spec = self.inputs, self.spec
         return client.submit(
-            inputs.model, inputs.data, validation_data=inputs.validation, upload_options=inputs.options, **spec
+            inputs.model,
+            inputs.data,
+            validation_data=inputs.validation,
+            preserve_data=inputs.preserved,
+            upload_options=inputs.options,
+            **spec,
         )
 
     def _save_plot(self, client: Client, job: Job) -> None:
@@ -130,10 +145,15 @@ class Retraining:
         """A stopped job is taken up by itself. A failed one needs a new job, if it has a checkpoint."""
         for earlier in client.jobs():
             with suppress(InvalidInput, Conflict):
-                job = self._submit(client, resume_from=earlier.id) if earlier.status == "failed" else earlier
+                job = self._resume(client, earlier) if earlier.status == "failed" else earlier
                 self.out.line(f"Going on with the run that stopped at step {earlier.progress.step:,}.")
                 return job
         return None
+
+    def _resume(self, client: Client, failed: Job) -> Job:
+        """With the choices that the failed job had made."""
+        spec: dict[str, Any] = failed.spec.model_dump(mode="json") | {"resume_from": failed.id}
+        return client.submit(failed.spec.model_id, failed.spec.dataset_id, **spec)
 
 
 def _cancel(url: str, job: Job) -> str:

@@ -12,7 +12,6 @@ from onnxfit.errors import InvalidInput, InvalidSpec, first_line
 from onnxfit.spec import EvaluationSpec, JobSpec
 from onnxfit.spec.reading import MAX_SPEC_BYTES, read_json
 
-_HELD_OUT = 0.2
 _ADDED_TO = ("require", "ignore", "freeze")  # an option must not lift what the file forbids
 _REQUIREMENT = re.compile(r"\s*(?P<metric>[^<>=+]+?)\s*(?:(?P<sign>>=|<=|\+)\s*(?P<number>\S+))?\s*")
 _BOUNDS = {">=": "at_least", "<=": "at_most", "+": "min_gain"}
@@ -47,14 +46,14 @@ def common_fields(
 
 
 def hold_rows_out(spec: dict[str, Any], *, wanted: bool) -> None:
-    """Unless the spec says how many, or that it validates on another dataset or not at all."""
+    """Validate even if a rate is given, unless the spec says how, or that it does not."""
     if not wanted:
         spec["validation"] = None
-    validation = spec.setdefault("validation", {})
-    if isinstance(validation, dict) and validation.get("fraction") is not None:
-        validation.pop("dataset_id", None)  # the file's, where an option has given a fraction
-    elif isinstance(validation, dict) and not validation.get("dataset_id"):
-        validation["fraction"] = _HELD_OUT
+    elif spec.get("validation", "auto") == "auto":
+        spec["validation"] = {}
+    elif isinstance(validation := spec["validation"], dict) and validation.get("fraction") is not None:
+        for field in ("dataset_id", "folds"):  # the file's, where an option has given a fraction
+            validation.pop(field, None)
 
 
 def without_training(spec: dict[str, Any]) -> dict[str, Any]:
@@ -131,6 +130,6 @@ def _assign(spec: dict[str, Any], path: str, value: Any) -> None:
             raise InvalidSpec(f"{path}: the spec has no place for {step!r} there.")
         if following is None:
             section[key] = value
-        elif section[key] is None:
+        elif section[key] in (None, "auto"):
             section[key] = [] if following.isdecimal() else {}
         section = section[key]

@@ -24,10 +24,12 @@ def train(
     target: options.Target = None,
     ignore: options.Ignore = None,
     drop_missing: options.DropMissing = False,
-    epochs: Annotated[int | None, option("--epochs", "N", "Passes over the data.", default="10")] = None,
+    epochs: Annotated[
+        int | None, option("--epochs", "N", "Passes over the data.", default="auto, or 10 with a rate")
+    ] = None,
     batch_size: options.BatchSize = None,
     learning_rate: Annotated[
-        str | None, option("--learning-rate", "RATE", "A number, or auto for short trials.", "--lr", default="auto")
+        str | None, option("--learning-rate", "RATE", "A number, or auto for trial runs.", "--lr", default="auto")
     ] = None,
     optimizer: Annotated[
         str | None, option("--optimizer", "KIND", "adam, adamw, sgd, rmsprop or adagrad.", default="adam")
@@ -37,10 +39,12 @@ def train(
     freeze: Annotated[Patterns, option("--freeze", "PATTERN", "Leave these weights alone. May be repeated.")] = None,
     new_head: Annotated[bool, typer.Option("--new-head", help="Give the model a last layer for new classes.")] = False,
     validation: Annotated[
-        float | None, option("--validation", "FRACTION", "The share of rows to hold out.", default="0.2")
+        float | None,
+        option("--validation", "FRACTION", "The share of rows to hold out.", default="auto, or 0.2 with a rate"),
     ] = None,
     validation_data: Annotated[str | None, option("--validation-data", "DATA", "Validate on this instead.")] = None,
     no_validation: Annotated[bool, typer.Option("--no-validation", help="Train and measure on all rows.")] = False,
+    preserve_data: Annotated[str | None, option("--preserve-data", "DATA", "Old rows to stay good on.")] = None,
     patience: Annotated[
         int | None, option("--patience", "N", "Stop after N epochs without a gain, and keep the best.")
     ] = None,
@@ -69,9 +73,10 @@ def train(
 ) -> None:
     """Retrain a model on data. It needs no server.
 
-    The output has the same graph, with new weights. onnxruntime measures both models on rows that were held out.
+    The output has the same graph, with new weights. onnxruntime measures both models on rows that they never saw.
 
-    Exit codes: 1 the job failed, 2 bad input, 3 --require was missed, 4 no service, 130 stopped by Ctrl-C.
+    Exit codes: 1 the job failed, 2 bad input, 3 --require was missed or a worse model would replace a file,
+    4 no service, 130 stopped by Ctrl-C.
     """
     with errors_as_messages(as_json):
         from onnxfit.cli import specs
@@ -115,6 +120,7 @@ def train(
                 model_given(model, url, scratch, tokenizer),
                 data_given(data, url, scratch),
                 None if validation_data is None else data_given(validation_data, url, scratch),
+                None if preserve_data is None else data_given(preserve_data, url, scratch),
                 options_given(upload_option),
                 spec,
             )

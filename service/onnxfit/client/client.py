@@ -106,13 +106,20 @@ class Client:
         data: AnyData,
         *,
         validation_data: "AnyData | None" = None,
+        preserve_data: "AnyData | None" = None,
         tokenizer: FileSource | None = None,
         upload_options: Mapping[str, Any] | None = None,
         **spec: Any,
     ) -> Fitted:
         """`submit`, `wait` and `download` in one call. Ctrl-C cancels the job."""
         job = self.submit(
-            model, data, validation_data=validation_data, tokenizer=tokenizer, upload_options=upload_options, **spec
+            model,
+            data,
+            validation_data=validation_data,
+            preserve_data=preserve_data,
+            tokenizer=tokenizer,
+            upload_options=upload_options,
+            **spec,
         )
         try:
             warnings = self.dataset(job.spec.dataset_id).warnings
@@ -131,6 +138,7 @@ class Client:
         data: AnyData,
         *,
         validation_data: "AnyData | None" = None,
+        preserve_data: "AnyData | None" = None,
         tokenizer: FileSource | None = None,
         upload_options: Mapping[str, Any] | None = None,
         **spec: Any,
@@ -148,9 +156,10 @@ class Client:
                 spec["dataset_id"] = dataset_id
             else:
                 parts += stage_data(data, folder).parts("dataset")
-            if validation_data is not None:
-                spec = with_validation_on(spec, self._lent_dataset(validation_data, options, undo))
-                options = {} if dataset_id and not stored_id(validation_data, "data") else options
+            spec = self._with_other_data(spec, validation_data, preserve_data, options, undo)
+            others = [each for each in (validation_data, preserve_data) if each is not None]
+            if dataset_id and not all(stored_id(each, "data") for each in others):
+                options = {}  # they were for those
             job = self._upload(Job, "/v1/jobs", parts, options, spec)
             undo.pop_all()
         return self._unless_it_would_wait_for_ever(job) if self._is_local else job
@@ -161,6 +170,7 @@ class Client:
         data: AnyData,
         *,
         validation_data: "AnyData | None" = None,
+        preserve_data: "AnyData | None" = None,
         tokenizer: FileSource | None = None,
         upload_options: Mapping[str, Any] | None = None,
         **spec: Any,
@@ -168,8 +178,7 @@ class Client:
         """What a job with this spec would do, or else its refusal. Nothing stays stored."""
         spec = checked_spec(JobSpec, spec, validates_elsewhere=validation_data is not None)
         with ExitStack() as undo:
-            if validation_data is not None:
-                spec = with_validation_on(spec, self._lent_dataset(validation_data, upload_options, undo))
+            spec = self._with_other_data(spec, validation_data, preserve_data, upload_options, undo)
             return self._ask(JobPlan, "/v1/plans", spec, model, data, tokenizer, upload_options)
 
     def evaluate(
@@ -358,6 +367,22 @@ class Client:
                 answer = self._connection.send("POST", path, content=json.dumps(spec | ids))
             return self._connection.parse(kind, answer)
 
+    def _with_other_data(
+        self,
+        spec: dict[str, Any],
+        validation_data: "AnyData | None",
+        preserve_data: "AnyData | None",
+        options: Mapping[str, Any] | None,
+        undo: ExitStack,
+    ) -> dict[str, Any]:
+        """The spec with the ids of these datasets, which are uploaded if need be."""
+        if validation_data is not None:
+            spec = with_validation_on(spec, self._lent_dataset(validation_data, options, undo))
+        if preserve_data is not None:
+            old_rows = {"dataset_id": self._lent_dataset(preserve_data, options, undo)}
+            spec = spec | {"preserve": (spec.get("preserve") or {}) | old_rows}
+        return spec
+
     def _lent_dataset(self, data: Any, options: Mapping[str, Any] | None, undo: ExitStack) -> str:
         if not (id := stored_id(data, "data")):
             id = self.upload_dataset(data, upload_options=options).id
@@ -374,6 +399,7 @@ def fit(
     data: DataSource,
     *,
     validation_data: "DataSource | None" = None,
+    preserve_data: "DataSource | None" = None,
     tokenizer: FileSource | None = None,
     upload_options: Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -384,7 +410,8 @@ def fit(
     Args:
         model: A path, bytes, an `onnx.ModelProto` or an earlier result. It is left as it is.
         data: A path, a data frame, a dict of arrays, or a tuple `(features, target)`.
-        validation_data: More of the same, to measure on. Or hold rows out, with `validation=0.2`.
+        validation_data: More of the same, to measure on, in place of rows that are held out.
+        preserve_data: Old rows, which the model is to stay good on.
         tokenizer: The model's `tokenizer.json`, to train on raw text.
         upload_options: How to read a table's file, such as `{"sheet": "2026"}`.
         progress: Whether to show a progress bar.
@@ -395,5 +422,11 @@ def fit(
     """
     with Client.local(progress=progress) as client:
         return client.fit(
-            model, data, validation_data=validation_data, tokenizer=tokenizer, upload_options=upload_options, **spec
+            model,
+            data,
+            validation_data=validation_data,
+            preserve_data=preserve_data,
+            tokenizer=tokenizer,
+            upload_options=upload_options,
+            **spec,
         )

@@ -31,6 +31,10 @@ def state_of(job: Job) -> State:
     progress = job.progress
     if job.status == "queued":
         return State("Queued", note=for_a_terminal(job.waiting.detail) if job.waiting else "")
+    if job.status == "running" and progress.trial:
+        return State(f"Choosing the rate: trial {progress.trial}", progress.run_step, progress.run_steps)
+    if job.status == "running" and progress.fold:
+        return State(f"Cross-validating: fold {progress.fold}", progress.run_step, progress.run_steps)
     if job.status == "running" and not progress.step:
         return State("Preparing")
     if job.status == "running" and progress.step == progress.steps:

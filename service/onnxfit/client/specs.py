@@ -40,10 +40,12 @@ def spelt_out(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_validation_on(spec: dict[str, Any], dataset_id: str) -> dict[str, Any]:
-    given = spec.get("validation") or {}
+    given = spec.get("validation")
+    if given in (None, "auto"):
+        given = {}
     if not isinstance(given, dict):
         return spec  # for the check to refuse
-    return spec | {"validation": given | {"fraction": None, "dataset_id": dataset_id}}
+    return spec | {"validation": given | {"fraction": None, "folds": None, "by_time": None, "dataset_id": dataset_id}}
 
 
 def checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:

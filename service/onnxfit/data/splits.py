@@ -1,6 +1,4 @@
-"""Chooses the rows to hold out for validation."""
-
-from datetime import UTC, datetime
+"""Chooses the rows to hold out for validation, once or for each fold."""
 
 import numpy as np
 
@@ -9,72 +7,87 @@ from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec
 
 Split = tuple[Array, Array]  # the rows to train on and those to validate on, each in order
+_LATEST_SHARE = 0.4  # of a series, which its folds divide among them
 
 
-def hold_out(rows: int, fraction: float, seed: int, classes: Array | None = None) -> Split:
-    """Every class gives up its share."""
-    order = np.random.default_rng([seed, 1]).permutation(rows)
+def hold_out(units: Array, fraction: float, seed: int, classes: Array | None = None) -> Split:
+    """Random rows, of which every class gives up its share. Rows with the same number in `units` stay together."""
+    order = _shuffled(units, seed)
     if classes is not None:
         order = order[np.argsort(_place_within_class(classes[order]), kind="stable")]
-    count = _count(rows, fraction)
-    return np.sort(order[count:]), np.sort(order[:count])
+    return _split(np.isin(units, units[order[: _count(len(order), fraction)]]))
 
 
-def hold_out_groups(name: str, values: Array, fraction: float, seed: int) -> Split:
-    """Whole groups, as near to the fraction as their sizes allow."""
-    index, sizes = _distinct(name, values, "group_by")
+def hold_out_groups(groups: Array, fraction: float, seed: int) -> Split:
+    """Whole groups, as near to the fraction as their sizes allow. `groups` numbers them from 0."""
+    sizes = np.bincount(groups)
     order = np.random.default_rng([seed, 1]).permutation(len(sizes))
-    left = _count(len(values), fraction)
+    left = _count(len(groups), fraction)
     held: list[int] = []
     for group in order.tolist():
         if sizes[group] < 2 * left and len(held) < len(sizes) - 1:
             held.append(group)
             left -= sizes[group]
-    return _split(np.isin(index, held or [sizes.argmin()]))
+    return _split(np.isin(groups, held or [sizes.argmin()]))
 
 
-def hold_out_latest(name: str, values: Array, fraction: float) -> Split:
-    """Rows of the same moment stay together."""
-    index, sizes = _distinct(name, _moments(name, values) if values.dtype.kind == "U" else values, "order_by")
+def hold_out_latest(moments: Array, fraction: float) -> Split:
+    """The latest rows. `moments` numbers them in time from 0, and rows of one moment stay together."""
+    return _split(moments >= _first_held(moments, fraction))
+
+
+def folds(units: Array, count: int, seed: int, classes: Array | None = None) -> list[Split]:
+    """Random folds, in which each row is held out once. Classes are spread evenly, and units stay together."""
+    order = _shuffled(units, seed)
+    if len(order) < count:
+        raise InvalidSpec(f"`validation.folds` is {count}, but the data has only {len(order)} distinct rows or groups.")
+    if classes is not None:
+        order = order[np.argsort(classes[order], kind="stable")]
+    return [_split(np.isin(units, units[order[fold::count]])) for fold in range(count)]
+
+
+def folds_in_time(moments: Array, count: int) -> list[Split]:
+    """Folds that each train on the past and hold out what follows it, the latest first. Few moments make fewer."""
+    firsts = {_first_held(moments, _LATEST_SHARE * (fold + 1) / count) for fold in range(count)}
+    found, end = [], moments.max() + 1
+    for first in sorted(firsts, reverse=True):
+        found.append((np.flatnonzero(moments < first), np.flatnonzero((first <= moments) & (moments < end))))
+        end = first
+    return found
+
+
+def numbered(name: str, values: Array, field: str) -> Array:
+    """For each row, the place of its value among the column's sorted values."""
+    if values.size != len(values):
+        raise InvalidSpec(f"`validation.{field}` needs one value for each row, but {name!r} has {values[0].size}.")
+    if values.dtype.kind == "f":
+        refuse_first(name, values, np.isnan, f"is a missing value, which `{field}` cannot place", "missing_values")
+    distinct, places = np.unique(values.reshape(-1), return_inverse=True)
+    if len(distinct) < 2:
+        raise InvalidSpec(f"`validation.{field}` cannot split by the column {name!r}, which has a single value.")
+    return places
+
+
+def _shuffled(units: Array, seed: int) -> Array:
+    """The first row of each unit, in random order."""
+    firsts = np.sort(np.unique(units, return_index=True)[1])
+    return firsts[np.random.default_rng([seed, 1]).permutation(len(firsts))]
+
+
+def _first_held(moments: Array, fraction: float) -> int:
+    count, sizes = _count(len(moments), fraction), np.bincount(moments)
     later = sizes[::-1].cumsum()[:-1]
-    moments_held = 1 + np.abs(later - _count(len(values), fraction)).argmin()
-    return _split(index >= len(sizes) - moments_held)
+    return len(sizes) - 1 - int(np.abs(later - count).argmin())
 
 
 def _count(rows: int, fraction: float) -> int:
     if rows < 2:
-        raise InvalidSpec("`validation.fraction` needs a dataset of at least 2 rows.")
+        raise InvalidSpec("`validation.fraction` needs a dataset of at least 2 rows that differ.")
     return min(max(1, round(rows * fraction)), rows - 1)
 
 
 def _split(held: Array) -> Split:
     return np.flatnonzero(~held), np.flatnonzero(held)
-
-
-def _distinct(name: str, values: Array, field: str) -> tuple[Array, Array]:
-    """For each row, the place of its value among all values; and how many rows have each."""
-    if values.size != len(values):
-        raise InvalidSpec(f"`validation.{field}` needs one value for each row, but {name!r} has {values[0].size}.")
-    if values.dtype.kind == "f":
-        refuse_first(name, values, np.isnan, f"is a missing value, which `{field}` cannot place", "missing_values")
-    _, index, sizes = np.unique(values.reshape(-1), return_inverse=True, return_counts=True)
-    if len(sizes) < 2:
-        raise InvalidSpec(f"`validation.{field}` cannot split by the column {name!r}, which has a single value.")
-    return index, sizes
-
-
-def _moments(name: str, values: Array) -> Array:
-    """Text in any other form would sort by its letters, and leak the future into training."""
-    texts, index = np.unique(values, return_inverse=True)
-    moments = []
-    for text in texts.tolist():
-        try:
-            moment = datetime.fromisoformat(f"{text}-01" if len(text) == len("2026-01") else text)
-        except ValueError:
-            why = f"The column {name!r} holds {text!r}, but `order_by` needs numbers or ISO dates, such as 2026-01-31."
-            raise InvalidSpec(why) from None
-        moments.append(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
-    return np.array(moments)[index]
 
 
 def _place_within_class(classes: Array) -> Array:

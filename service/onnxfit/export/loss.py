@@ -19,8 +19,7 @@ from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import arranged
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.values import Unsupported, from_numpy, to_numpy
-from onnxfit.training.network import on_device
+from onnxfit.runtime.values import Unsupported, from_numpy, on_device, to_numpy
 from onnxfit.training.objective import Objective
 
 _CHECKED_ROWS = (1, 2, 7)

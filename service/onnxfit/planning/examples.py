@@ -14,6 +14,7 @@ from onnxfit.planning.padding import Padding
 from onnxfit.planning.terms import Term
 
 Values = TypeVar("Values")
+_TARGETS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Batch(Generic[Values]):
 
 
 @dataclass(frozen=True)
+class Replay:
+    """Old rows that are mixed into each epoch. They follow the new ones in the dataset."""
+
+    first_row: int
+    share: float  # of an epoch's rows
+
+
+@dataclass(frozen=True)
 class Examples:
     dataset: Dataset
     rows: Array
@@ -32,6 +41,35 @@ class Examples:
     terms: list[Term]
     weights: RowFeed | None = None
     padding: Padding | None = None  # if batches may be cut to their longest row
+    replay: Replay | None = None  # if `rows` include old ones
+
+    @property
+    def new(self) -> "Examples":
+        """Without the old rows."""
+        return replace(self, rows=self.rows[self.rows < self.replay.first_row], replay=None) if self.replay else self
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return round(len(self.new.rows) / (1 - self.replay.share)) if self.replay else len(self.rows)
+
+    def epoch_rows(self, seed: int, epoch: int) -> Array:
+        """Each new row once and in order, with a fresh draw of old rows spread evenly among them."""
+        if not self.replay:
+            return self.rows
+        new, old = self.new.rows, self.rows[self.rows >= self.replay.first_row]
+        drawn = np.resize(np.random.default_rng([seed, 8, epoch]).permutation(old), self.rows_per_epoch - len(new))
+        return np.insert(new, np.linspace(0, len(new), len(drawn), endpoint=False).astype(int), drawn)
+
+    def labels(self, term: Term) -> Array:
+        """The class of each row, for a loss that `labels_rows`."""
+        return np.concatenate([term.labels(targets).reshape(-1) for targets in self.targets(term)])
+
+    def targets(self, term: Term) -> Iterator[Array]:
+        """A loss's target for all rows, in pieces of bounded size."""
+        assert term.target is not None
+        step = max(1, _TARGETS_AT_ONCE // term.target.take(self.dataset, self.rows[:1]).size)
+        for start in range(0, len(self.rows), step):
+            yield term.target.take(self.dataset, self.rows[start : start + step])
 
     @cached_property
     def feeds(self) -> list[RowFeed]:

@@ -23,6 +23,7 @@ from onnxfit.graph.token_inputs import attention_mask
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.head_classes import Target, choose_classes
 from onnxfit.planning.head_site import Adding, Replacing, Sample, choose_site
+from onnxfit.planning.new_classes import NewHead
 from onnxfit.planning.selection import matching
 from onnxfit.planning.sources import sources_of, target_of
 from onnxfit.runtime.batches import feeds_for
@@ -37,6 +38,7 @@ class Start:
     source: Path
     model: OnnxFile
     head_weights: list[str]
+    new_head: NewHead | None = None
 
     def head_to_train(self, weights: Mapping[str, Weight]) -> list[str]:
         """Only a pattern that starts with `head` freezes the head, so that `*` freezes all the rest."""
@@ -66,7 +68,12 @@ def _with_head(spec: JobSpec, head: Head, source: Path, model: OnnxFile, dataset
     classes = choose_classes(target, site.positions, _given_classes(spec, head, loss))
 
     whole = open_whole(source, scratch)
-    output, weights = _edit(whole, model, site, classes, spec.seed)
+    known, numbered = _known_classes(head, model, site, classes)
+    output, weights = _edit(whole, model, site, known, classes, spec.seed)
+    names = [str(label) for label in known or ()]
+    kept = tuple(place for place, label in enumerate(classes) if str(label) in names)
+    if not kept and target.holds_labels_at(site.positions):
+        choose_classes(target, site.positions, None)  # with no class to stand beside, a single one is refused
     path = whole.save()
     edited = open_model(path, scratch)
     _check(edited, model, sample)
@@ -78,14 +85,36 @@ def _with_head(spec: JobSpec, head: Head, source: Path, model: OnnxFile, dataset
         output=site.output,
         pooling=site.pooling if isinstance(site, Adding) else None,
         classes=classes,
+        numbered=numbered,
     )
     wired = loss.model_copy(update={"output": loss.output or output})
     losses = [wired if each is loss else each for each in spec.losses]
-    return Start(spec.model_copy(update={"head": chosen, "losses": losses}), path, edited, weights)
+    new_head = NewHead(spec.losses.index(loss), site.layer if isinstance(site, Replacing) else None, weights, kept)
+    return Start(spec.model_copy(update={"head": chosen, "losses": losses}), path, edited, weights, new_head)
+
+
+def _known_classes(
+    head: Head, model: OnnxFile, site: Replacing | Adding, classes: list[Label]
+) -> tuple[list[Label] | None, bool]:
+    """The classes of the layer that is replaced, and whether they are only taken to be 0, 1, 2 and so on."""
+    if isinstance(site, Adding):
+        return None, False
+    count = max(2, site.shapes[site.layer.scores][site.layer.axis])
+    outputs = [site.output, *(name for name in model.program.graph.outputs if name in site.tail.axes)]
+    if named := next(filter(None, (classes_of(model, name) for name in outputs)), None):
+        return named if len(named) == count else None, False
+    numbers: list[Label] = list(range(count))
+    extends = set(map(str, numbers)) < set(map(str, classes))
+    return (numbers, True) if (extends if head.numbered is None else head.numbered) else (None, False)
 
 
 def _edit(
-    whole: OnnxFile, model: OnnxFile, site: Replacing | Adding, classes: list[Label], seed: int
+    whole: OnnxFile,
+    model: OnnxFile,
+    site: Replacing | Adding,
+    known: list[Label] | None,
+    classes: list[Label],
+    seed: int,
 ) -> tuple[str, list[str]]:
     """The output that has the head's scores, and the head's weights."""
     editor = Editor(whole.proto)
@@ -94,7 +123,6 @@ def _edit(
         record_classes(whole, [output], classes)
         return output, weights
     outputs = [name for name in model.program.graph.outputs if name in site.tail.axes]
-    known = next(filter(None, (classes_of(model, name) for name in (site.output, *outputs))), None)
     weights = Replacement(model, editor, site.layer, site.tail, site.shapes, known, classes, seed).apply()
     record_classes(whole, outputs, classes)
     renew_exporters_lists(whole, site.shapes[site.layer.scores][site.layer.axis], classes)

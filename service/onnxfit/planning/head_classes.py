@@ -39,6 +39,8 @@ def choose_classes(target: Target, positions: tuple[int, ...], given: list[Label
         )
     has_labels = target.holds_labels_at(positions)
     found = _labels(target) if has_labels else _indicated(target)
+    if given is None and len(found) < 2:
+        raise _single_class(f"The column {target.columns[0]!r} has only the label {listed(found)}")
     if given is None:
         return found
     count = given if isinstance(given, int) else len(given)
@@ -67,8 +69,6 @@ def _labels(target: Target) -> list[Label]:
             found.sort(key=int)
     else:
         found = list(numeric_labels(column, values, "a class label of the new head"))
-    if len(found) < 2:
-        raise _single_class(f"The column {column!r} has only the label {listed(found)}")
     return found
 
 

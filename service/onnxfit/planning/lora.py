@@ -19,6 +19,7 @@ from onnxfit.spec import Lora
 class Adapter:
     matrix: str
     scale: float
+    keeps_zeros: bool
 
     def part(self, what: str) -> str:
         return f"{self.matrix}::lora_{what}"
@@ -30,7 +31,8 @@ class Adapter:
     def merged(self, tensors: Mapping[str, Array]) -> Array:
         """The trained matrix, from the module's tensors."""
         base, up, down = (tensors[self.part(what)] for what in ("base", "up", "down"))
-        return base + ((self.scale * up) @ down).reshape(base.shape).astype(base.dtype)
+        update = ((self.scale * up) @ down).reshape(base.shape).astype(base.dtype)
+        return np.where(base == 0, base, base + update) if self.keeps_zeros else base + update
 
 
 def pick_matrices(lora: Lora, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
@@ -46,12 +48,12 @@ def pick_matrices(lora: Lora, weights: Mapping[str, Weight], freeze: list[str]) 
 
 
 def adapt(
-    program: Program, weights: Mapping[str, Weight], matrices: list[str], lora: Lora, seed: int
+    program: Program, weights: Mapping[str, Weight], matrices: list[str], pruned: list[str], lora: Lora, seed: int
 ) -> tuple[Program, dict[str, Weight], list[Adapter]]:
     """The factors are weights that answer to their matrix's names. `up` starts at 0, so the model starts unchanged."""
     stored: dict[str, Stored] = dict(program.stored)
     found, random = dict(weights), np.random.default_rng([seed, 4])
-    adapters = {name: Adapter(name, lora.alpha / lora.rank) for name in matrices}
+    adapters = {name: Adapter(name, lora.alpha / lora.rank, name in pruned) for name in matrices}
     for name, adapter in adapters.items():
         base = stored[adapter.part("base")] = stored.pop(name)
         dtype, (rows, columns) = np.promote_types(base.dtype, np.float32), _as_matrix(weights[name])
@@ -61,6 +63,8 @@ def adapt(
             "scale": np.array(adapter.scale, dtype),
             "shape": np.array(base.shape),
         }
+        if adapter.keeps_zeros:
+            values["mask"] = (base.read() != 0).astype(dtype)
         stored |= {adapter.part(what): StoredLiteral(each) for what, each in values.items()}
         weight = found.pop(name)
         for part in (adapter.part("base"), *adapter.factors):
@@ -86,9 +90,12 @@ def _as_matrix(weight: Weight) -> tuple[int, int]:
 
 def _sum(adapter: Adapter) -> list[Node]:
     part = adapter.part
+    update = part("masked" if adapter.keeps_zeros else "update")
+    masking = [Node("Mul", [part("update"), part("mask")], [update], 14)] if adapter.keeps_zeros else []
     return [
         Node("Mul", [part("up"), part("scale")], [part("scaled")], 14),
         Node("MatMul", [part("scaled"), part("down")], [part("product")], 14),
         Node("Reshape", [part("product"), part("shape")], [part("update")], 14),
-        Node("Add", [part("base"), part("update")], [adapter.matrix], 14),
+        *masking,
+        Node("Add", [part("base"), update], [adapter.matrix], 14),
     ]

@@ -2,9 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
+
+from onnxfit.data.lazy import Array
+from onnxfit.data.splits import Split
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, PREPROCESS_KEY, recorded
 from onnxfit.graph.ir import Node, Program
@@ -14,10 +19,13 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.groups import GroupPlan
 from onnxfit.planning.lora import Adapter
 from onnxfit.planning.metrics import Reported
+from onnxfit.planning.new_classes import NewClasses
 from onnxfit.records import Notice, Progress
 from onnxfit.spec import JobSpec
 
 MOST_TRAINING_ROWS_MEASURED = 10_000
+USUAL_EPOCHS = 10
+_LONGEST_WARMUP = 100
 
 
 @dataclass(frozen=True)
@@ -30,9 +38,15 @@ class Length:
 
     @classmethod
     def of(cls, spec: JobSpec, rows: int) -> "Length":
+        """`rows` are those of an epoch. Until the epochs have been chosen, it has the usual number."""
         rows_per_step = min(spec.batch_size * spec.accumulation, rows)
         per_epoch = -(-rows // rows_per_step)
-        return cls(rows_per_step, per_epoch, min(spec.epochs * per_epoch, spec.max_steps or 2**62))
+        return cls(rows_per_step, per_epoch, min((spec.epochs or USUAL_EPOCHS) * per_epoch, spec.max_steps or 2**62))
+
+    @property
+    def warmup_steps(self) -> int:
+        """For a rate of `auto`."""
+        return min(self.steps // 20, self.steps_per_epoch, _LONGEST_WARMUP)
 
     @property
     def epochs(self) -> int:
@@ -54,6 +68,12 @@ class Plan:
     length: Length
     reported: dict[str, Reported]
     warnings: list[Notice]
+    folds: list[Split]  # of the new training rows, for cross-validation
+    units: Array | None  # by new row of the dataset: the same number for rows that are no independent evidence
+    preserved: Examples | None  # old rows that are only measured
+    absent: list[tuple[int, ...]]  # for each loss, the classes to keep although no training row has them
+    zeros_kept: list[str]  # the matrices whose zeros stay
+    new_classes: NewClasses | None  # of a longer head, if they must be placed among absent ones
     whole: "Plan | None" = None  # the job's own plan, if this one is for the part after a frozen trunk
 
     @property
@@ -79,7 +99,26 @@ class Plan:
     @property
     def measured(self) -> Examples:
         """What `before` and `after` are measured on."""
-        return self.validation or self.train.sample(MOST_TRAINING_ROWS_MEASURED, self.spec.seed)
+        if self.folds:
+            return replace(self.train.new, rows=np.concatenate([held for _, held in self.folds]))
+        return self.validation or self.train.new.sample(MOST_TRAINING_ROWS_MEASURED, self.spec.seed)
+
+    @property
+    def measured_on(self) -> Literal["validation", "cross_validation", "train"]:
+        if self.folds:
+            return "cross_validation"
+        return "validation" if self.validation else "train"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether trial runs are yet to choose a rate."""
+        return not self.spec.resume_from and any(group.optimizer.learning_rate == "auto" for group in self.groups)
+
+    def fold(self, place: int) -> tuple[Examples, Examples]:
+        """The rows that a fold trains on, any old ones included, and those that it holds out."""
+        kept, held = self.folds[place]
+        old = self.train.rows[len(self.train.new.rows) :]
+        return replace(self.train, rows=np.concatenate([kept, old])), replace(self.train.new, rows=held)
 
     def progress(self) -> Progress:
         """Before the first step."""

@@ -4,144 +4,149 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from onnxfit.data.columns import Dataset
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.files import open_model
-from onnxfit.graph.ir import Node, Program
-from onnxfit.graph.scores import nodes_for
-from onnxfit.graph.weights import SHARED, statistics_of
-from onnxfit.planning import lora, weighting
-from onnxfit.planning.copies import copied_weights, tie_copies
+from onnxfit.graph.files import OnnxFile, open_model
+from onnxfit.graph.weights import SHARED
+from onnxfit.planning import weighting
+from onnxfit.planning.absent_classes import absence_warnings, absent_classes
+from onnxfit.planning.balance import with_the_models_balance
+from onnxfit.planning.cost import Cost
 from onnxfit.planning.datasets import prepare
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.groups import plan_groups, with_groups
+from onnxfit.planning.groups import has_auto_rate, plan_groups, with_groups
 from onnxfit.planning.head import starting_model
 from onnxfit.planning.metrics import check_watched, choose_metrics
-from onnxfit.planning.ml_classifiers import tie_mirrored_rows
-from onnxfit.planning.plan import MOST_TRAINING_ROWS_MEASURED, Length, Plan, Scoring
-from onnxfit.planning.selection import select
-from onnxfit.planning.splitting import split
+from onnxfit.planning.new_classes import NewClasses
+from onnxfit.planning.old_rows import Joined, replaying, with_old_rows
+from onnxfit.planning.plan import USUAL_EPOCHS, Length, Plan, Scoring
 from onnxfit.planning.survey import Survey
+from onnxfit.planning.trainable import Trainable, choose_trainable
+from onnxfit.planning.validation import divide
 from onnxfit.planning.wiring import wire_up
 from onnxfit.records import Notice
 from onnxfit.spec import EvaluationSpec, JobSpec
 
-_LONGEST_WARMUP = 100
-
 
 def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     """Raises `InvalidSpec` for whatever does not fit. Planning the resulting spec again gives the same plan."""
+    with with_old_rows(spec, files, scratch) as joined:
+        return _plan(spec, joined, scratch)
+
+
+def _plan(spec: JobSpec, joined: Joined, scratch: Path) -> Plan:
+    files = joined.files
     uploaded = open_model(files[spec.model_id], scratch)
     data = prepare(spec, spec.dataset_id, uploaded, files, scratch)
     start = starting_model(data.spec, files[spec.model_id], uploaded, data.dataset, scratch)
-    spec, source, model = start.spec, start.source, start.model
-    survey = Survey(model)
-    matrices = lora.pick_matrices(spec.lora, survey.weights, spec.freeze) if spec.lora else []
-    matrices = [name for name in matrices if name not in start.head_weights]
-    picked = select(survey.weights, spec.train or [], spec.freeze)
-    selected = [name for name in picked if name not in (*matrices, *start.head_weights)]
-    selected += start.head_to_train(survey.weights)
-    if not selected and not matrices:
-        raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
-    spec, train, validation, validation_warnings = _examples(spec, survey, data.dataset, files, scratch)
-    reached, unreached_warnings = _within_reach([*selected, *matrices], survey, train)
-    trained = [name for name in reached if name not in matrices]
+    survey = Survey(start.model)
+    graphs = _loss_graphs(spec, files, scratch)
+    spec, examples = wire_up(start.spec, survey, data.dataset, graphs)
+    trainable = choose_trainable(spec, start, survey, examples)
+    is_automatic = has_auto_rate(spec, trainable.weights, trainable.trained)
 
-    readings = list(dict.fromkeys(term.reading for term in train.terms))
-    added = [node for reading in readings for node in nodes_for(model.program, reading) or ()]
-    program = model.program.extended(added).pruned(reading.name for reading in readings)
-    program = tie_copies(program, copied_weights((survey.weights[name] for name in trained), train.binding.fixed_rows))
-    program = tie_mirrored_rows(program)
-    statistics = {} if spec.batch_norm == "fixed" else _statistics(model.program, program, survey, trained)
-    weights, adapters = survey.weights, list[lora.Adapter]()
-    if spec.lora:
-        matrices = [name for name in matrices if name in reached]
-        program, weights, adapters = lora.adapt(program, weights, matrices, spec.lora, spec.seed)
-        trained += [name for adapter in adapters for name in adapter.factors]
-    if spec.precision != "fp32" and any(program.stored[name].dtype == np.float64 for name in trained):
-        raise InvalidSpec(f"`precision` {spec.precision} needs a model in single or half precision, not double.")
+    new, old = joined.apart(spec, examples)
+    cost = Cost.lazily(trainable.program, new, trainable.trained)
+    division = divide(spec, new, is_automatic, lambda: cost().of_job(spec, len(new.rows)))
+    train = replace(new, rows=division.train)
+    if is_automatic and spec.init == "keep" and not spec.head:
+        train = with_the_models_balance(train, start.model, cost)
+    train, preserved = replaying(spec, train, old)
+    train = weighting.with_class_weights(train)
+    spec = spec.model_copy(update={"losses": [term.spec for term in train.terms], "validation": division.validation})
+    validation, validation_warnings = _validation_dataset(spec, survey, train, graphs, files, scratch)
+    if division.held is not None:
+        validation = replace(train.new, rows=division.held)
+    weighting.check_some_row_counts(train, "training")
+    if validation:
+        weighting.check_some_row_counts(validation, "validation")
 
-    length = Length.of(spec, len(train.rows))
-    warmup = min(length.steps // 20, length.steps_per_epoch, _LONGEST_WARMUP)
-    groups = plan_groups(spec, weights, trained, program, warmup)
-    measured = len(validation.rows) if validation else min(len(train.rows), MOST_TRAINING_ROWS_MEASURED)
-    metrics, reported = choose_metrics(spec, train.terms, measured)
-    spec = with_groups(spec, groups).model_copy(update={"metrics": metrics})
+    absent = absent_classes(spec, train, start.new_head)
+    spec = _with_defaults(spec, is_automatic, trainable, any(absent))
+    length = Length.of(spec, train.rows_per_epoch)
+    groups = plan_groups(spec, trainable.weights, trainable.trained, trainable.program, length.warmup_steps)
     plan = Plan(
-        spec, source, model, program, weights, groups, adapters, statistics, train, validation, length, reported, []
+        spec=with_groups(spec, groups),
+        source=start.source,
+        model=start.model,
+        program=trainable.program,
+        weights=trainable.weights,
+        groups=groups,
+        adapters=trainable.adapters,
+        statistics={} if spec.batch_norm == "fixed" else trainable.statistics,
+        train=train,
+        validation=validation,
+        length=length,
+        reported={},
+        warnings=[*data.warnings, *validation_warnings, *trainable.warnings],
+        folds=division.folds,
+        units=division.units,
+        preserved=preserved and replace(preserved, terms=train.terms),
+        absent=absent,
+        zeros_kept=trainable.zeros_kept,
+        new_classes=NewClasses.among(absent, start.new_head, start.model, train),
     )
+    metrics, reported = choose_metrics(spec, train.terms, len(plan.measured.rows))
     check_watched(spec, reported, plan.measured)
-    return replace(plan, warnings=[*data.warnings, *validation_warnings, *unreached_warnings, *_warnings(plan, files)])
+    warnings = [*plan.warnings, *_warnings(plan, files)]
+    return replace(plan, spec=plan.spec.model_copy(update={"metrics": metrics}), reported=reported, warnings=warnings)
 
 
 def plan_evaluation(spec: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> Scoring:
     """As a job would measure the model before training, but it need not be trainable."""
     model = open_model(files[spec.model_id], scratch)
     data = prepare(JobSpec(**dict(spec)), spec.dataset_id, model, files, scratch)
-    filled, examples, _, _ = _examples(data.spec, Survey(model), data.dataset, files, scratch)
+    filled, examples = wire_up(data.spec, Survey(model), data.dataset, _loss_graphs(spec, files, scratch))
+    examples = weighting.with_class_weights(examples)
+    weighting.check_some_row_counts(examples, "training")
     metrics, reported = choose_metrics(filled, examples.terms, len(examples.rows))
+    filled = filled.model_copy(update={"losses": [term.spec for term in examples.terms], "metrics": metrics})
     warnings = [*data.warnings, *(warning for term in examples.terms for warning in term.warnings)]
-    return Scoring(filled.model_copy(update={"metrics": metrics}), model, examples, reported, warnings)
+    return Scoring(filled, model, examples, reported, warnings)
 
 
-def _examples(
-    spec: JobSpec, survey: Survey, dataset: Dataset, files: Mapping[str, Path], scratch: Path
-) -> tuple[JobSpec, Examples, Examples | None, tuple[Notice, ...]]:
-    """The spec with its inputs and losses filled in, the training rows, the validation rows, and warnings on those."""
-    graphs = {loss.model_id: open_model(files[loss.model_id], scratch) for loss in spec.losses if loss.model_id}
-    spec, train = wire_up(spec, survey, dataset, graphs)
-    validation, warnings = None, tuple[Notice, ...]()
-    if spec.validation and spec.validation.fraction:
-        train, validation = split(train, spec.validation, spec.seed)
-    train = weighting.with_class_weights(train)
-    spec = spec.model_copy(update={"losses": [term.spec for term in train.terms]})
-    if validation:
-        validation = replace(validation, terms=train.terms)
-    elif spec.validation and spec.validation.dataset_id:
-        try:
-            other = prepare(
-                spec.model_copy(update={"ignore": []}), spec.validation.dataset_id, survey.model, files, scratch
-            )
-            (_, validation), warnings = wire_up(other.spec, survey, other.dataset, graphs), other.warnings
-            for term, own in zip(train.terms, validation.terms, strict=True):
-                if own.spec.classes != term.spec.classes:
-                    raise InvalidSpec(
-                        f"its labels are {listed(own.spec.classes or ())}, unlike training's.", "unknown_class"
-                    )
-        except InvalidSpec as refusal:
-            raise InvalidSpec(f"In the validation dataset: {refusal.detail}", refusal.code) from None
-    weighting.check_some_row_counts(train, "training")
-    if validation:
-        weighting.check_some_row_counts(validation, "validation")
-    return spec, train, validation, warnings
+def _loss_graphs(spec: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> dict[str, OnnxFile]:
+    return {loss.model_id: open_model(files[loss.model_id], scratch) for loss in spec.losses if loss.model_id}
 
 
-def _within_reach(selected: list[str], survey: Survey, examples: Examples) -> tuple[list[str], list[Notice]]:
-    outputs = [term.reading.output for term in examples.terms]
-    reached = survey.reached(outputs)
-    trained = [name for name in selected if name in reached]
-    if len(trained) == len(selected):
-        return trained, []
-    unreached = listed((name for name in selected if name not in reached), 50)
-    blockers = "".join(f" {each.detail}" for each in survey.blockers(outputs)[:3])
-    if cut_off := sorted(survey.cut_off(outputs).intersection(selected)):
-        raise InvalidSpec(
-            f"No gradient can reach the weights {listed(cut_off, 50)}.{blockers} To train only the others, "
-            "`freeze` these.",
-            "unsupported_operator",
-        )
-    if not trained:
-        raise InvalidSpec(f"The loss on {listed(outputs)} has no gradient for {unreached}.{blockers}", "no_gradient")
-    detail = f"The loss has no gradient for these weights, so they stay as they are: {unreached}.{blockers}"
-    return trained, [Notice(code="weights_unreached", detail=detail)]
+def _validation_dataset(
+    spec: JobSpec,
+    survey: Survey,
+    train: Examples,
+    graphs: Mapping[str, OnnxFile],
+    files: Mapping[str, Path],
+    scratch: Path,
+) -> tuple[Examples | None, tuple[Notice, ...]]:
+    """The rows of `validation.dataset_id`, wired as training's are, and the warnings on them."""
+    if not spec.split or not spec.split.dataset_id:
+        return None, ()
+    try:
+        other = prepare(spec.model_copy(update={"ignore": []}), spec.split.dataset_id, survey.model, files, scratch)
+        _, validation = wire_up(other.spec, survey, other.dataset, graphs)
+        for term, own in zip(train.terms, validation.terms, strict=True):
+            if own.spec.classes != term.spec.classes:
+                detail = f"its labels are {listed(own.spec.classes or ())}, unlike training's."
+                raise InvalidSpec(detail, "unknown_class")
+    except InvalidSpec as refusal:
+        raise InvalidSpec(f"In the validation dataset: {refusal.detail}", refusal.code) from None
+    return validation, other.warnings
 
 
-def _statistics(whole: Program, needed: Program, survey: Survey, trained: list[str]) -> dict[Node, list[str]]:
-    learning = {use.node for name in trained for use in survey.weights[name].uses if use.position in (1, 2)}
-    layers = [node for node in needed.graph.walk() if node.op_type == "BatchNormalization" and node in learning]
-    return {node: names for node in layers if (names := statistics_of(whole, node))}
+def _with_defaults(spec: JobSpec, is_automatic: bool, trainable: Trainable, keeps_classes: bool) -> JobSpec:
+    """Fill in what follows from who answers for the result. Trial runs choose what is still open after this."""
+    has_trials = is_automatic and not spec.resume_from
+    filled: dict[str, object] = {"keep_zeros": trainable.keep_zeros}
+    for field in ("keep_best", "back_off"):
+        if getattr(spec, field) is None:
+            filled[field] = is_automatic
+    if spec.epochs is None and not (has_trials and spec.validation and not spec.max_steps):
+        filled["epochs"] = USUAL_EPOCHS
+    if spec.batch_norm == "auto" and keeps_classes:  # statistics of some classes would misjudge the others
+        filled["batch_norm"] = "fixed"
+    elif spec.batch_norm == "auto" and not (has_trials and trainable.statistics and spec.init == "keep"):
+        filled["batch_norm"] = "update"
+    if spec.preserve and spec.preserve.outputs and any(loss.kind == "output" for loss in spec.losses):
+        raise InvalidSpec("`preserve.outputs` needs a loss on the model's predictions, not an `output` loss.")
+    return spec.model_copy(update=filled)
 
 
 def _warnings(plan: Plan, files: Mapping[str, Path]) -> list[Notice]:
@@ -165,7 +170,7 @@ def _warnings(plan: Plan, files: Mapping[str, Path]) -> list[Notice]:
     if shared := [name for name in shared if name not in plan.trained]:
         detail = f"These weights stay as they are: {listed(shared)}. For each, {SHARED}."
         warnings.append(Notice(code="weights_shared", detail=detail))
-    if not spec.validation or files.get(spec.validation.dataset_id or "") == files[spec.dataset_id]:
+    if not spec.split or files.get(spec.split.dataset_id or "") == files[spec.dataset_id]:
         detail = "The result is measured on rows that were trained on. Use `validation` to see how it does on others."
         warnings.append(Notice(code="not_validated", detail=detail))
-    return warnings
+    return [*warnings, *absence_warnings(examples.terms, plan.absent, plan.new_classes is not None)]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from onnxfit.data.binding import Source, choose_sources, column_like, columns_of, find_column
 from onnxfit.data.columns import Dataset
+from onnxfit.data.dates import date_columns
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
@@ -34,8 +35,8 @@ def target_of(loss: Loss, spec: JobSpec, dataset: Dataset) -> Columns | None:
 def columns_apart(spec: JobSpec, dataset: Dataset) -> set[str]:
     """The targets, and the columns that weight or split the rows."""
     named = {"sample_weight": spec.sample_weight}
-    if spec.validation:
-        named |= {"validation.group_by": spec.validation.group_by, "validation.order_by": spec.validation.order_by}
+    if spec.split:
+        named |= {"validation.group_by": spec.split.group_by, "validation.order_by": spec.split.order_by}
     targets = [job_target(spec, dataset), *(target_of(loss, spec, dataset) for loss in spec.losses)]
     return {
         *(column for target in targets for column in columns_of(target)),
@@ -45,7 +46,7 @@ def columns_apart(spec: JobSpec, dataset: Dataset) -> set[str]:
 
 def sources_of(spec: JobSpec, model: OnnxFile, dataset: Dataset, needed: list[str]) -> dict[str, Source]:
     ignored = ignored_columns(spec, dataset)
-    earlier, apart = recorded(model, INPUTS_KEY), columns_apart(spec, dataset)
+    earlier, apart = recorded(model, INPUTS_KEY), columns_apart(spec, dataset).union(date_columns(dataset))
     return choose_sources(inputs_of(model), needed, spec.inputs, earlier, dataset, apart, ignored)
 
 

@@ -19,8 +19,8 @@ def as_typed(dataset: Dataset, spec: JobSpec, model: OnnxFile) -> Dataset:
         return dataset
     sources = sources_of(spec, model, dataset, model.program.graph.inputs)
     wanted = {name for each in inputs_of(model) if each.dtype == "str" for name in columns_of(sources.get(each.name))}
-    if spec.validation and spec.validation.group_by:
-        wanted.add(column_like(dataset, spec.validation.group_by) or "")
+    if spec.split and spec.split.group_by:
+        wanted.add(column_like(dataset, spec.split.group_by) or "")
     for loss in spec.losses:
         target = target_of(loss, spec, dataset)
         if not isinstance(target, str) or target not in dataset.as_typed:

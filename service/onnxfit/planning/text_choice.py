@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxfit.data.binding import Source, column_like, columns_of, find_column
 from onnxfit.data.columns import Dataset
+from onnxfit.data.dates import date_columns
 from onnxfit.data.lazy import Column, TextColumn
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
@@ -76,7 +77,7 @@ def _free_columns(spec: JobSpec, dataset: Dataset, inputs: TokenInputs) -> Datas
     """Those that have no other use."""
     # A language model's target is the column of ids, which is yet to be made.
     taken = columns_apart(spec, Dataset({inputs.ids.name: np.empty(0)} | dataset.columns))
-    taken |= ignored_columns(spec, dataset)
+    taken |= ignored_columns(spec, dataset).union(date_columns(dataset))
     named = [*spec.preprocess, *(name for source in spec.inputs.values() for name in columns_of(source))]
     taken |= {column_like(dataset, name) or "" for name in named}
     return Dataset({name: values for name, values in dataset.columns.items() if name not in taken})

@@ -50,7 +50,7 @@ def imbalance(examples: Examples) -> list[Notice]:
     warnings = []
     for term in examples.terms:
         if term.labels_rows and term.spec.class_weights is None and examples.weights is None:
-            counts = _class_counts(term, examples)
+            counts = class_counts(term, examples)
             rarest, most = counts[counts > 0].min(), counts.max()
             if most >= _IMBALANCE * rarest:
                 detail = (
@@ -61,12 +61,11 @@ def imbalance(examples: Examples) -> list[Notice]:
     return warnings
 
 
-def _class_counts(term: Term, examples: Examples) -> Array:
-    assert term.target is not None
+def class_counts(term: Term, examples: Examples) -> Array:
+    """How many of the labels in these rows are of each class."""
     counts = np.zeros(term.class_count or 2, np.int64)
-    step = max(1, 2**22 // term.target.take(examples.dataset, examples.rows[:1]).size)
-    for start in range(0, len(examples.rows), step):
-        labels = term.labels(term.target.take(examples.dataset, examples.rows[start : start + step]))
+    for targets in examples.targets(term):
+        labels = term.labels(targets)
         counts += np.bincount(labels[labels != IGNORED], minlength=len(counts))
     return counts
 
@@ -74,7 +73,7 @@ def _class_counts(term: Term, examples: Examples) -> Array:
 def _class_weights(term: Term, examples: Examples) -> list[float]:
     given, count = term.spec.class_weights, term.class_count or 2
     if given == "balanced":
-        counts = _class_counts(term, examples)
+        counts = class_counts(term, examples)
         return np.where(counts > 0, counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1)), 1.0).tolist()
     if isinstance(given, dict):
         names = [str(name) for name in term.spec.classes or range(count)]

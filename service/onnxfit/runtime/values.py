@@ -148,6 +148,15 @@ def from_numpy(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
+def on_device(arrays: list[Array], device: torch.device) -> list[Any]:
+    """A batch as tensors. Text, and the wider unsigned types, stay arrays."""
+    return [each if _stays(each) else from_numpy(each).to(device) for each in arrays]
+
+
+def _stays(array: Array) -> bool:
+    return array.dtype.kind == "O" or (array.dtype.kind == "u" and array.dtype.itemsize > 1)
+
+
 def value_of(array: Array) -> Tensor | Known:
     """A tensor where torch has the array's type."""
     return from_numpy(array) if array.dtype in _NUMPY_DTYPES else Known(array)

@@ -2,7 +2,7 @@
 
 from onnxfit.spec.base import Classes, Columns
 from onnxfit.spec.evaluation import Constant, EvaluationSpec, Preprocess
-from onnxfit.spec.fine_tuning import Head, Lora, Pooling
+from onnxfit.spec.fine_tuning import Head, Lora, Pooling, Preserve
 from onnxfit.spec.images import Image
 from onnxfit.spec.job import JobSpec
 from onnxfit.spec.losses import Loss, LossKind, OutputKind
@@ -33,6 +33,7 @@ __all__ = [
     "Plateau",
     "Pooling",
     "Preprocess",
+    "Preserve",
     "Requirement",
     "RmsProp",
     "Schedule",

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from onnxfit.spec.base import Count, Positive, with_kind
 from onnxfit.spec.evaluation import EvaluationSpec
-from onnxfit.spec.fine_tuning import Head, Lora
+from onnxfit.spec.fine_tuning import Head, Lora, Preserve
 from onnxfit.spec.optimizers import Adam, Group, Optimizer, Penalty
 from onnxfit.spec.quality import EarlyStopping, Requirement, Validation
 from onnxfit.spec.schedules import Schedule
@@ -50,24 +50,39 @@ class JobSpec(EvaluationSpec):
     or with `lora`, none."""
     freeze: list[str] = []
     """Patterns for weights to leave as they are, even if `train` matches them."""
-    batch_norm: Literal["update", "fixed"] = "update"
-    """`update`: a BatchNorm layer's statistics follow the data while its weights train. `fixed`: none change."""
+    batch_norm: Literal["auto", "update", "fixed"] = "auto"
+    """`update`: a BatchNorm layer's statistics follow the data while its weights train. `fixed`: none change. `auto`
+    is chosen along with a rate of `auto`, and is else `update`; where absent classes are kept, it is `fixed`."""
+    absent_classes: Literal["keep", "forget"] = "keep"
+    """Whether classes that no training row has are kept as the model knew them, or unlearned by the plain loss."""
+    keep_zeros: Literal["auto"] | bool | list[str] = "auto"
+    """Whether the zeros of matrices stay zeros, or patterns for those whose zeros do. `auto`: those of a pruned matrix
+    or a sparse linear model."""
+    preserve: Preserve | None = None
+    """A pull towards the starting weights or outputs, and old rows to stay good on."""
     init: Literal["keep", "glorot", "normal"] = "keep"
     """To train from scratch: `glorot` (with zero biases) or `normal` (all from N(0, 1))."""
     head: Head | None = None
     """A new last layer, for the target's classes."""
     lora: Lora | None = None
     """Train low-rank updates in place of whole matrices."""
-    epochs: Count = 10
-    """Passes over the training rows."""
+    epochs: Count | None = None
+    """Passes over the training rows. Default: chosen along with a rate of `auto`, and else 10."""
     max_steps: Count | None = None
     """Stop after this many updates, even within an epoch."""
     shuffle: bool = True
     """Whether each epoch visits the rows in a new order."""
     seed: Annotated[int, Field(ge=0, lt=2**63, strict=True)] = 0
     """Fixes every random draw."""
-    validation: Validation | None = None
-    """Rows to measure on. Without it, the result is measured on training rows."""
+    validation: Validation | Literal["auto"] | None = "auto"
+    """Rows to measure on. `auto`: with a rate of `auto`, rows held out or folds; with a given rate, none. With null,
+    the result is measured on training rows."""
+    keep_best: bool | None = None
+    """Return the best epoch's weights, and the uploaded ones unless those beat them by more than chance. Default:
+    with a rate of `auto`."""
+    back_off: bool | None = None
+    """If training diverges or collapses, go back to earlier weights and go on at a lower rate, instead of failing.
+    Default: with a rate of `auto`."""
     early_stopping: EarlyStopping | None = None
     """Stop when validation stops improving."""
     require: list[Requirement] = []
@@ -111,8 +126,10 @@ class JobSpec(EvaluationSpec):
 
     @model_validator(mode="after")
     def _sections_go_together(self) -> Self:
-        if self.early_stopping and not self.validation:
-            raise ValueError("early_stopping needs validation, to have something to watch")
+        if self.early_stopping and (not self.validation or (self.split and self.split.folds)):
+            raise ValueError("early_stopping needs validation with a fraction or a dataset, to have something to watch")
+        if self.preserve and self.init != "keep":
+            raise ValueError("preserve keeps what the model knew, so init must be keep")
         if self.lora and self.init != "keep":
             raise ValueError("lora adapts the weights that the model has, so init must be keep")
         if self.head and any(each.min_gain is not None for each in self.require):
@@ -123,6 +140,12 @@ class JobSpec(EvaluationSpec):
             self.train = [] if self.lora else ["*"]
         return self
 
+    @property
+    def split(self) -> Validation | None:
+        """`validation`, if it is a section."""
+        return self.validation if isinstance(self.validation, Validation) else None
+
     def references(self) -> list[str]:
-        ids = [*super().references(), self.validation.dataset_id if self.validation else None, self.resume_from]
+        datasets = [section.dataset_id for section in (self.split, self.preserve) if section]
+        ids = [*super().references(), *datasets, self.resume_from]
         return list(dict.fromkeys(each for each in ids if each is not None))

@@ -11,7 +11,7 @@ from onnxfit.spec.schedules import Schedule
 class _Optimizer(Section):
     kind: str
     learning_rate: Literal["auto"] | NonNegative = "auto"
-    """`auto` picks it by short trial runs."""
+    """`auto` picks it by trial runs, and makes sure that the result is no worse than the upload."""
     weight_decay: NonNegative = 0.0
     sparse: bool | None = None
     """Update only the rows of a looked-up table that the batch touched. Default: where that changes no result."""

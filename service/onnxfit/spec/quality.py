@@ -1,6 +1,6 @@
 """The spec of how a model's quality is measured, and what follows from it."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,10 +12,13 @@ Score = Annotated[str, Field(pattern=f"^(loss|{_METRICS})(/.+)?$")]  # perhaps o
 
 
 class Validation(Section):
-    """Rows to measure on and not to train on. Give `fraction` or `dataset_id`."""
+    """Rows to measure on and not to train on. With no `fraction`, `folds` or `dataset_id`, one is chosen: by the size
+    of the job if its rate is `auto`, and else a `fraction` of 0.2."""
 
     fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of the rows to hold out, stratified by class."""
+    folds: Annotated[int, Field(ge=2, le=100, strict=True)] | None = None
+    """Cross-validate: the model trains on all rows, and is measured by so many more runs that each hold some out."""
     dataset_id: str | None = None
     """Another dataset with the same columns."""
     every_epochs: Count = 1
@@ -23,20 +26,31 @@ class Validation(Section):
     group_by: str | None = None
     """A column. Rows that share its value stay on one side."""
     order_by: str | None = None
-    """A column of numbers or ISO dates. The latest rows are held out."""
+    """A column of numbers or dates. The latest rows are held out."""
+    by_time: bool | None = None
+    """Hold the latest rows out: by `order_by`, a date column, or else the rows' own order. Default: with a rate of
+    `auto`, if the data has a date column or is a series."""
+    duplicates: Literal["together", "apart"] = "together"
+    """Whether copies of a row stay on one side of a random split, or are split like any other rows."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is yet to be chosen how many rows are held out."""
+        return self.fraction is None and self.folds is None and self.dataset_id is None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.fraction is None) == (self.dataset_id is None):
-            raise ValueError("give either fraction or dataset_id")
-        ways = [way for way in (self.group_by, self.order_by, self.dataset_id) if way is not None]
-        if len(ways) > 1:
+        if sum(each is not None for each in (self.fraction, self.folds, self.dataset_id)) > 1:
+            raise ValueError("give only one of fraction, folds and dataset_id")
+        if sum(each is not None for each in (self.group_by, self.order_by, self.dataset_id)) > 1:
             raise ValueError("give only one of group_by, order_by and dataset_id")
+        if self.by_time and (self.group_by or self.dataset_id):
+            raise ValueError("by_time cannot go with group_by or dataset_id")
         return self
 
 
 class EarlyStopping(Section):
-    """Stop when validation stops improving, and return the best epoch's weights."""
+    """Stop when validation stops improving, and return the best epoch's weights. The start counts as epoch 0."""
 
     patience: Count = 5
     """How many validations in a row may fail to improve."""
@@ -53,7 +67,7 @@ class Requirement(Section):
     """`loss`, or one of the job's `metrics`."""
     min_gain: float | None = None
     """How much better than before: a fall in a loss or an error, a rise in any other metric. Default: 0, unless a
-    bound is given."""
+    bound is given. A job that keeps the original misses it."""
     at_least: float | None = None
     at_most: float | None = None
 

@@ -22,12 +22,8 @@ _MOST_REASONS = 10
 _MOST_LEVELS = 40  # a constant input may have 32 axes
 
 
-def read_spec(kind: type[Spec], text: bytes, uploaded: dict[str, str] | None = None) -> Spec:
-    """`uploaded` has the id fields that the request's own file parts fill."""
-    given, uploaded = read_json(text), uploaded or {}
-    for field in uploaded.keys() & given.keys():
-        raise InvalidSpec(f"{field}: leave it out, since the request brings that file itself.")
-    return spec_from(kind, given | uploaded)
+def read_spec(kind: type[Spec], text: bytes) -> Spec:
+    return spec_from(kind, read_json(text))
 
 
 def read_json(text: bytes | str) -> dict[str, Any]:

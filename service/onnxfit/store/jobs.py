@@ -15,7 +15,7 @@ from onnxfit.store.tables import jobs
 QUEUED_TOPIC = "queued"  # a job's end is announced under its id
 
 
-def submit(tx: sa.Connection, checked: JobPlan) -> Job:
+def submit(tx: sa.Connection, checked: JobPlan, request: dict[str, Any] | None = None) -> Job:
     id = new_id("job")
     tx.execute(
         sa.insert(jobs).values(
@@ -25,6 +25,7 @@ def submit(tx: sa.Connection, checked: JobPlan) -> Job:
             project=owning_project(tx),
             status="queued",
             spec=checked.spec,
+            request=request,
             wanted_device=matching.wanted_by(checked.spec),
             progress=checked.progress,
             rows_trained=0,

@@ -116,6 +116,7 @@ jobs = sa.Table(
     sa.Column("checkpoint_progress", Document),
     sa.Column("checkpoint_rows_trained", sa.BigInteger),
     sa.Column("earlier_checkpoint", Document),  # where the one before the last stood
+    sa.Column("request", Document),  # the spec as it was posted
     sa.Index(None, "project", "status", "seq"),
     sa.Index(None, "project", "claimed_at"),
     sa.Index(None, "status", "project", "wanted_device", "seq"),

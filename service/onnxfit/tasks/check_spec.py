@@ -8,12 +8,12 @@ from onnxfit.errors import InvalidSpec, first_line
 from onnxfit.planning.planner import make_plan
 from onnxfit.resources import JobPlan
 from onnxfit.runtime.interpreter import NodeFailed
-from onnxfit.runtime.values import CPU
+from onnxfit.runtime.values import CPU, on_device
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
 from onnxfit.training.engine import Engine
 from onnxfit.training.loop import Trainer
-from onnxfit.training.network import build_module, on_device
+from onnxfit.training.network import build_module
 from onnxfit.training.objective import Objective
 from onnxfit.training.replicas.additivity import try_sharing
 from onnxfit.training.step import Step
@@ -21,6 +21,8 @@ from onnxfit.training.step import Step
 
 def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
     torch.set_num_threads(1)
+    if spec.resume_from:
+        spec = checkpoint.inherit(spec, files[spec.resume_from])
     plan = make_plan(spec, files, scratch)
     module = build_module(plan, CPU)
     # Some forms of an operator show that they are unsupported only when they run.

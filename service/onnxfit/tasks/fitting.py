@@ -1,29 +1,38 @@
-"""The part of an attempt that every replica goes through: prepare, restore, find the rate, and take the steps."""
+"""The part of an attempt that every replica goes through: prepare, choose what is `auto`, restore, and train."""
 
 import socket
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from onnxfit.errors import TrainingFailed
 from onnxfit.messages import Assignment, Channel, Report
 from onnxfit.planning.groups import with_groups
 from onnxfit.planning.plan import Plan
-from onnxfit.records import Notice
+from onnxfit.records import Notice, Progress
 from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.tasks.reporting import Reporter
-from onnxfit.training import checkpoint, initialisation
+from onnxfit.tasks.reporting import Reporter, RunReporter
+from onnxfit.training import checkpoint
 from onnxfit.training.checkpoint import Outline
-from onnxfit.training.cuda.memory import out_of_memory_as, weights_do_not_fit
 from onnxfit.training.engine import Engine
 from onnxfit.training.loop import Trainer
-from onnxfit.training.rate_search import choose_rates
 from onnxfit.training.replicas.additivity import try_sharing
-from onnxfit.training.replicas.step import ReplicatedStep
 from onnxfit.training.replicas.team import Team
-from onnxfit.training.step import Step
 from onnxfit.training.switch import Workshop
+from onnxfit.training.trials.runs import Setup, Stopped
+from onnxfit.training.trials.search import search
 from onnxfit.training.trunk import without_trunk
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A job whose last step has been taken. Its module holds the weights to return."""
+
+    setup: Setup  # with every choice made
+    progress: Progress
+    best_epoch: int | None
 
 
 def fit(
@@ -34,55 +43,49 @@ def fit(
     earlier: Outline | None,
     channel: Channel,
     scratch: Path,
-) -> tuple[bool, int | None]:
-    """Whether it got to the end, and early stopping's best epoch. The optimizer's state lives only during this call."""
+) -> Trained:
+    """Train to the end, or raise `Stopped`. The optimizer's state lives only during this call."""
     # An attempt that was stopped before its first step may have been stopped half way through any of the preparations.
     earlier = earlier if earlier and earlier.has_trained else None
     powers = [team.least(each) for each in try_sharing(plan, module).powers] if team.size > 1 else []
-    plan, module = _part_to_train(plan, module, team, earlier, channel, scratch)
-    with out_of_memory_as(weights_do_not_fit()):
-        step = ReplicatedStep(plan, module, team, powers) if team.size > 1 else Step(plan, module)
+    setup = Setup(*_part_to_train(plan, module, team, earlier, channel, scratch), team, powers, channel.stop_requested)
+    if plan.is_open:
+        with closing(RunReporter(channel, plan.progress(), assignment.report_seconds, team.leads)) as runs:
+            setup = search(setup, partial(runs.show, "trial"))
+
     origin = checkpoint.origin_of(plan.source)
     workshop = Workshop(CodeCache(assignment.cache_dir, assignment.cache_bytes), scratch, assignment.threads)
-    places = list(zip(team.texts(socket.gethostname()), team.texts(str(step.device)), strict=True))
-    with closing(Engine(plan, step, workshop)) as engine:
-        trainer = Trainer(plan, engine)
+    places = list(zip(team.texts(socket.gethostname()), team.texts(str(module.options.device)), strict=True))
+    with closing(setup.engine(workshop)) as engine:
+        trainer = Trainer(setup.plan, engine)
         _get_ready(trainer, origin, assignment, assignment.checkpoint if earlier else None, channel)
+        setup = setup.with_groups([group.with_its_rate() for group in engine.step.groups])
+        reporter = Reporter(trainer, channel, assignment, origin, scratch, places)
         if team.leads:
-            _lead(Reporter(trainer, channel, assignment, origin, scratch, places))
+            _lead(reporter)
         else:
             _follow(trainer, channel)
     if not trainer.is_finished:
-        return False, None
+        raise Stopped
     if trainer.stopper:
         trainer.stopper.restore_best()
-    return True, trainer.stopper.standing.best_epoch if trainer.stopper else None
+    return Trained(setup, reporter.progress(), trainer.stopper.standing.best_epoch if trainer.stopper else None)
 
 
 def _get_ready(trainer: Trainer, origin: str, assignment: Assignment, own: Path | None, channel: Channel) -> None:
     """`own` is the checkpoint of an earlier attempt."""
-    plan, engine, module = trainer.plan, trainer.engine, trainer.step.module
-
-    def start_over() -> None:
-        if plan.spec.resume_from:
-            checkpoint.resume(trainer, origin, assignment.files[plan.spec.resume_from])
-        else:
-            initialisation.start_over(plan, module)
-
+    engine, resume_from = trainer.engine, trainer.plan.spec.resume_from
     if own:
         checkpoint.restore(trainer, own)
     else:
-        if plan.spec.resume_from:
-            start_over()
-        else:
-            initialisation.initialise(plan, module)
+        if resume_from:
+            checkpoint.resume(trainer, origin, assignment.files[resume_from])
         engine.calibrate()
+        trainer.note_the_start()
     if not trainer.is_finished:
         engine.prepare(channel.stop_requested)
         _tell_of_eager_followers(engine, channel)
         engine.rehearse()
-        if any(group.rate is None for group in trainer.step.groups):
-            choose_rates(plan, engine, start_over, trainer.step.team.jointly(channel.stop_requested))
 
 
 def _tell_of_eager_followers(engine: Engine, channel: Channel) -> None:
@@ -96,7 +99,7 @@ def _part_to_train(
     plan: Plan, module: OnnxModule, team: Team, earlier: Outline | None, channel: Channel, scratch: Path
 ) -> tuple[Plan, OnnxModule]:
     """Whether a frozen trunk is cached also depends on the room on the disk, so a job keeps to its first choice."""
-    if earlier and (earlier.is_finished or not earlier.cached_trunk):
+    if earlier and (not earlier.cached_trunk or (earlier.is_finished and not plan.folds)):
         return plan, module
     rest = without_trunk(plan, module, scratch, channel.stop_requested)
     if team.least(rest[0].whole is not None):
@@ -117,7 +120,7 @@ def _lead(reporter: Reporter) -> None:
     if trainer.is_finished:
         return
     spec = with_groups(trainer.plan.spec, [group.with_its_rate() for group in trainer.step.groups])
-    channel.send(Report(spec=spec))
+    channel.send(Report(reporter.progress(), spec=spec))
     try:
         finished = trainer.train([reporter], channel.stop_requested)
     except Exception:

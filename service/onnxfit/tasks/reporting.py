@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxfit.messages import Assignment, Channel, CurvePoints, Report
-from onnxfit.records import Notice, Rank
+from onnxfit.records import Notice, Progress, Rank
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
@@ -60,7 +60,6 @@ class Reporter(Listener):
 
     def report(self, with_checkpoint: bool = False, spec: JobSpec | None = None) -> None:
         trainer, progress, path = self.trainer, self._progress, None
-        progress.epoch, progress.step, progress.compiled = trainer.epoch, trainer.steps_done, trainer.engine.compiled
         self._measure_speed()
         if with_checkpoint and self._saved_at != trainer.steps_done:
             self._saved_at = trainer.steps_done
@@ -71,10 +70,13 @@ class Reporter(Listener):
         curves = [*_step_curves(self._steps), *_epoch_curves(self._epochs)]
         self._steps, self._epochs = [], []
         warnings, ranks = self._warnings(), self.ranks() if len(self._places) > 1 else None
-        self.channel.send(
-            Report(progress.model_copy(), trainer.rows_trained, curves, path, spec, None, warnings, ranks)
-        )
+        self.channel.send(Report(self.progress(), trainer.rows_trained, curves, path, spec, None, warnings, ranks))
         self._next_report = time.monotonic() + self.report_seconds
+
+    def progress(self) -> Progress:
+        trainer = self.trainer
+        now = {"epoch": trainer.epoch, "step": trainer.steps_done, "compiled": trainer.engine.compiled}
+        return self._progress.model_copy(update=now)
 
     def ranks(self) -> list[Rank]:
         standing = enumerate(zip(self._places, self.trainer.rows_by_rank.tolist(), strict=True))
@@ -90,15 +92,35 @@ class Reporter(Listener):
 
     def _warnings(self) -> list[Notice]:
         why_eager, one_by_one = self.trainer.engine.why_eager, self.trainer.step.objective.network.one_by_one
-        why_uncaptured = self.trainer.engine.why_uncaptured
+        why_uncaptured, guard = self.trainer.engine.why_uncaptured, self.trainer.guard
         details = {
             "not_compiled": why_eager and f"The step runs eagerly: {why_eager}.",
             "not_captured": why_uncaptured and f"The step is not replayed as a CUDA graph: {why_uncaptured}.",
+            "backed_off": guard and guard.account(),
             "not_batched": one_by_one and f"The model's batch size is fixed and {one_by_one}, so training is slow.",
         }
         new = [Notice(code=code, detail=text) for code, text in details.items() if text and code not in self._told]
         self._told.update(notice.code for notice in new)
         return new
+
+
+class RunReporter:
+    """Tells the supervisor how far the runs have got that are not the job's own: its trials and its folds."""
+
+    def __init__(self, channel: Channel, progress: Progress, report_seconds: float, leads: bool) -> None:
+        self._channel, self._progress, self._report_seconds = channel, progress, report_seconds
+        self._leads, self._next_report = leads, 0.0
+
+    def show(self, kind: str, number: int, step: int, steps: int) -> None:
+        """`kind` is `trial` or `fold`."""
+        if self._leads and (now := time.monotonic()) >= self._next_report:
+            self._next_report = now + self._report_seconds
+            run = {kind: number, "run_step": step, "run_steps": steps}
+            self._channel.send(Report(self._progress.model_copy(update=run)))
+
+    def close(self) -> None:
+        if self._leads:
+            self._channel.send(Report(self._progress))
 
 
 def _step_curves(events: list[StepsDone]) -> Iterator[CurvePoints]:

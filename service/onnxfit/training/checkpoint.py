@@ -17,12 +17,17 @@ from torch import Tensor
 from onnxfit.errors import Conflict, InvalidSpec, first_line, listed
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime import libraries
+from onnxfit.spec import JobSpec, Validation
 from onnxfit.training.early_stopping import Standing
+from onnxfit.training.guard import GuardState
 from onnxfit.training.loop import Trainer
 from onnxfit.training.meaning import check_meaning, meaning_of
 from onnxfit.training.schedules import PlateauState
 
 FORMAT_VERSION = 1
+_INHERITED = {"validation", "batch_norm", "epochs", "absent_classes", "keep_zeros", "head"}
+# What a checkpoint that records no choices was trained with.
+_UNRECORDED = {"validation": None, "absent_classes": "forget", "keep_zeros": False, "head": {"numbered": False}}
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ def save(trainer: Trainer, origin: str, path: Path) -> None:
         "epoch_sums": trainer.tally.sums.tolist(),
         "plateaus": [asdict(group.scheduler.plateau) for group in step.groups],
         "early_stopping": asdict(stopper.standing) if stopper else None,
+        "guard": asdict(trainer.guard.state) if trainer.guard else None,
+        "choices": trainer.plan.spec.model_dump(mode="json", include=_INHERITED),
         "outline": asdict(outline),
     }
     tensors = {name: tensor.detach().cpu() for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items()}
@@ -93,7 +100,27 @@ def restore(trainer: Trainer, path: Path) -> None:
         group.scheduler.plateau = PlateauState(**plateau)
     if trainer.stopper:
         trainer.stopper.standing = Standing(**position["early_stopping"])
+    if trainer.guard:
+        trainer.guard.state = GuardState(**position["guard"])
     _take_over(trainer, position)
+
+
+def inherit(spec: JobSpec, path: Path) -> JobSpec:
+    """The spec of a job that goes on from this checkpoint, with what it leaves open as that job chose it."""
+    with _opened(path) as (_, position):
+        earlier = position.get("choices", _UNRECORDED)
+    filled = {field: earlier[field] for field in ("batch_norm", "keep_zeros") if field in earlier}
+    filled = {field: choice for field, choice in filled.items() if getattr(spec, field) == "auto"}
+    if "absent_classes" not in spec.model_fields_set:
+        filled["absent_classes"] = earlier["absent_classes"]
+    if spec.head and spec.head.numbered is None and earlier["head"]:
+        filled["head"] = spec.head.model_copy(update={"numbered": earlier["head"]["numbered"]})
+    if spec.optimizer.learning_rate == "auto":
+        filled["epochs"] = spec.epochs or earlier.get("epochs")
+        split = earlier["validation"] and Validation(**earlier["validation"])
+        if spec.validation == "auto" and not spec.early_stopping:
+            filled["validation"] = split if split and not split.dataset_id else None
+    return spec.model_copy(update=filled)
 
 
 @torch.no_grad()
@@ -185,6 +212,5 @@ def _learned(trainer: Trainer) -> dict[str, Tensor]:
 
 
 def _bookkeeping(trainer: Trainer) -> dict[str, Tensor]:
-    scale, stopper = trainer.step.loss_scale, trainer.stopper
-    best = {f"best/{name}": each for name, each in stopper.best_weights.items()} if stopper else {}
+    scale, best = trainer.step.loss_scale, {f"best/{name}": each for name, each in trainer.best.copies.items()}
     return best if scale is None else best | {"loss_scale": scale}

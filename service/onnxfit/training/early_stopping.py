@@ -11,6 +11,24 @@ from onnxfit.planning.metrics import gain
 from onnxfit.spec import EarlyStopping
 
 
+class Snapshot:
+    """A copy of the weights, in the host's memory."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+        self.copies = {name: torch.zeros_like(weight, device="cpu") for name, weight in weights.items()}
+
+    @torch.no_grad()
+    def take(self) -> None:
+        for name, weight in self._weights.items():
+            self.copies[name].copy_(weight)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for name, weight in self._weights.items():
+            weight.copy_(self.copies[name])
+
+
 @dataclass
 class Standing:
     best: float | None = None
@@ -20,32 +38,27 @@ class Standing:
 
 
 class EarlyStopper:
-    def __init__(self, spec: EarlyStopping, weights: Mapping[str, Tensor]) -> None:
-        self.spec, self.weights = spec, weights
+    def __init__(self, spec: EarlyStopping, best: Snapshot) -> None:
+        self.spec, self.best = spec, best
         self.standing = Standing()
-        self.best_weights = {name: torch.zeros_like(weight, device="cpu") for name, weight in weights.items()}
 
     @property
     def has_given_up(self) -> bool:
         return self.standing.misses >= self.spec.patience
 
-    @torch.no_grad()
     def observe(self, epoch: int, scores: Mapping[str, float]) -> None:
         standing, score = self.standing, scores[self.spec.metric]
         if self._beats(score, standing.best, 0):
             standing.best, standing.best_epoch = score, epoch
-            for name, weight in self.weights.items():
-                self.best_weights[name].copy_(weight)
+            self.best.take()
         if self._beats(score, standing.to_beat, self.spec.min_delta):
             standing.to_beat, standing.misses = score, 0
-        else:
+        elif epoch:
             standing.misses += 1
 
-    @torch.no_grad()
     def restore_best(self) -> None:
         if self.standing.best is not None:
-            for name, weight in self.weights.items():
-                weight.copy_(self.best_weights[name])
+            self.best.restore()
 
     def _beats(self, score: float, other: float | None, margin: float) -> bool:
         return math.isfinite(score) and (other is None or gain(self.spec.metric, other, score) > margin)

@@ -1,6 +1,7 @@
 """Runs steps: eagerly, or compiled once that is ready and worth it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.training.cuda.gpu import gpu_for
 from onnxfit.training.cuda.runners import GpuRunners
-from onnxfit.training.evaluation import evaluate_module
+from onnxfit.training.evaluation import Summary, evaluate_module
 from onnxfit.training.feeding import Batches, Feeder
 from onnxfit.training.replicas.additivity import refuse_groups_in_turn
 from onnxfit.training.replicas.feeding import SharedFeeder
@@ -49,15 +50,26 @@ class Engine:
             return "a replica's step waits for the others"
         return self._on_gpu.why_uncaptured if self._on_gpu else None
 
-    def scores(self, plan: Plan, examples: Examples) -> dict[str, float]:
-        """Of the weights as they are. If a GPU has too little memory, that held only for speed is given up."""
+    def scores(self, examples: Examples) -> dict[str, float]:
+        """The loss and the job's metrics, for the weights as they are."""
+        plan = self.plan
+        return self._measure(["loss", *plan.reported], lambda: evaluate_module(plan, self.step.module, examples).scores)
+
+    def summary(self, examples: Examples) -> Summary:
+        """How good the weights are as they are, without the cost of the metrics."""
+        plan = replace(self.plan, reported={})
 
         def measure() -> dict[str, float]:
-            return evaluate_module(plan, self.step.module, examples).scores
+            return evaluate_module(plan, self.step.module, examples).summary()._asdict()
 
+        seed_draws(self.step, 0)  # some models draw in inference too
+        return Summary(**self._measure(Summary._fields, measure))
+
+    def _measure(self, names: Sequence[str], measure: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """If a GPU has too little memory, that held only for speed is given up."""
         if self._on_gpu:
             return self._on_gpu.spares.with_room(measure)
-        return self.step.team.by_the_leader(["loss", *plan.reported], measure)
+        return self.step.team.by_the_leader(names, measure)
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
         """With `compile: on`, wait for the compiled step."""

@@ -11,7 +11,7 @@ from onnxfit.data.feeds import ColumnFeed, RowFeed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
-from onnxfit.training.network import on_device
+from onnxfit.runtime.values import on_device
 
 _GATHERED_BYTES = 2**22  # at a time
 _MOST_COPIED_BYTES = 2**27  # of columns that are converted once, to be read in every epoch

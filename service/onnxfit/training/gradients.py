@@ -1,6 +1,6 @@
 """Gradients between the backward pass and the update: dense, or as the touched rows of a table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -69,6 +69,17 @@ def change(gradients: Gradients, function: Callable[[Tensor], Tensor]) -> None:
     for name, gradient in gradients.items():
         changed = function(numbers(gradient))
         gradients[name] = Rows(gradient.indices, changed, gradient.places) if isinstance(gradient, Rows) else changed
+
+
+def mask(gradients: Gradients, masks: Mapping[str, Tensor]) -> None:
+    """Zero these weights' gradients where their masks are false. No optimizer then moves a weight of 0."""
+    for name, kept in masks.items():
+        gradient = gradients.get(name)
+        if isinstance(gradient, Rows):
+            values = torch.where(kept.index_select(0, gradient.indices), gradient.values, 0)
+            gradients[name] = Rows(gradient.indices, values, gradient.places)
+        elif gradient is not None:
+            gradients[name] = torch.where(kept, gradient, 0)
 
 
 def clip(gradients: Gradients, value: float | None, norm: float | None) -> None:

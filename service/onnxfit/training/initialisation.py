@@ -1,4 +1,4 @@
-"""Fresh weights, to train from scratch."""
+"""The weights that training starts from: the file's, or fresh ones to train from scratch."""
 
 import math
 
@@ -17,13 +17,23 @@ from onnxfit.runtime.values import from_numpy
 @torch.no_grad()
 def start_over(plan: Plan, module: OnnxModule) -> None:
     """Put the job's first weights back. They are read again, since a copy would double the memory that they take."""
-    for name in plan.changing:
+    for name in (*plan.changing, *(adapter.part("base") for adapter in plan.adapters)):
         module.weights[name].copy_(from_numpy(plan.program.stored[name].read()))
     initialise(plan, module)
 
 
+def nonzero_places(plan: Plan, name: str) -> Tensor:
+    """Where the file's weight is not 0."""
+    return torch.from_numpy(plan.program.stored[name].read() != 0)
+
+
 @torch.no_grad()
 def initialise(plan: Plan, module: OnnxModule) -> None:
+    """Make the file's weights into those that training starts from."""
+    if plan.new_classes:
+        for name, head in plan.new_classes.head_for(plan.train.rows).items():
+            if name in plan.trained:
+                module.weights[name].copy_(from_numpy(head))
     if plan.spec.init == "keep":
         return
     generator = torch.Generator().manual_seed(plan.spec.seed)
@@ -37,7 +47,7 @@ def initialise(plan: Plan, module: OnnxModule) -> None:
             values.view(2, -1)[0] = -values.view(2, -1)[1]
         if copied_weights([weight], plan.train.binding.fixed_rows):
             values = values[:1].expand_as(values)
-        module.weights[name].copy_(values)
+        module.weights[name].copy_(values * nonzero_places(plan, name) if name in plan.zeros_kept else values)
     for mean, variance in plan.statistics.values():
         module.weights[mean].zero_()
         module.weights[variance].fill_(1)

@@ -10,8 +10,10 @@ from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
-from onnxfit.training.early_stopping import EarlyStopper
+from onnxfit.spec import EarlyStopping
+from onnxfit.training.early_stopping import EarlyStopper, Snapshot
 from onnxfit.training.engine import Engine
+from onnxfit.training.guard import Guard
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
 from onnxfit.training.runners import seed_draws
 from onnxfit.training.tally import Tally
@@ -20,6 +22,7 @@ from onnxfit.training.tally import Tally
 _RUN_SECONDS, _RUN_STEPS = 0.05, 2**13
 _RUN_SECONDS_OF_REPLICAS = 0.5  # between two runs they wait for each other three times
 _GROWTH = 4  # the first runs are short, so that `compile: auto` can decide early
+_NEVER_STOPPING = EarlyStopping(patience=2**53)
 
 
 class Trainer:
@@ -29,7 +32,11 @@ class Trainer:
         self.rows_by_rank = np.zeros(self.step.team.size, np.int64)
         self.tally = Tally(self.step.curves.width)  # of the epoch under way
         changing = {name: self.step.module.weights[name] for name in plan.changing}
-        self.stopper = EarlyStopper(plan.spec.early_stopping, changing) if plan.spec.early_stopping else None
+        stopping = plan.spec.early_stopping or (_NEVER_STOPPING if plan.spec.keep_best else None)
+        stopping = stopping if plan.validation else None
+        self.best = Snapshot(changing if stopping or plan.spec.back_off else {})
+        self.stopper = EarlyStopper(stopping, self.best) if stopping else None
+        self.guard = Guard(plan, engine, self.best, takes_snapshots=not stopping) if plan.spec.back_off else None
         self._run_length = 1
         self._run_seconds = _RUN_SECONDS if self.step.team.size == 1 else _RUN_SECONDS_OF_REPLICAS
 
@@ -46,6 +53,15 @@ class Trainer:
     def is_finished(self) -> bool:
         return self.steps_done >= self.plan.length.steps or bool(self.stopper and self.stopper.has_given_up)
 
+    def note_the_start(self) -> None:
+        """Let the weights as they are compete with those of every later epoch."""
+        self.best.take()
+        if self.stopper and self.plan.validation:
+            seed_draws(self.step, self.steps_done)
+            self.stopper.observe(self.epoch, self.engine.scores(self.plan.validation))
+        if self.guard:
+            self.guard.note_the_start()
+
     def train(self, listeners: Sequence[Listener], should_stop: Callable[[], bool]) -> bool:
         """Go on from `steps_done`. False if it was stopped before the end."""
         per_epoch, steps = self.plan.length.steps_per_epoch, self.plan.length.steps
@@ -57,7 +73,10 @@ class Trainer:
             while self.steps_done < end:
                 if should_stop():
                     return False
-                event, rates, diverged = self._take_steps(examples, epoch, order, end)
+                pause = min(end, self.guard.next_check(self.steps_done)) if self.guard else end
+                event, rates, diverged = self._take_steps(examples, epoch, order, pause)
+                if self.guard:
+                    diverged = not self.guard.recover(self.steps_done, diverged)
                 for listener in listeners:
                     listener.on_steps(event)
                 if diverged or self.steps_done == end:
@@ -71,7 +90,8 @@ class Trainer:
         return True
 
     def _order(self, epoch: int) -> Array:
-        rows, spec = self.plan.train.rows, self.plan.spec
+        spec = self.plan.spec
+        rows = self.plan.train.epoch_rows(spec.seed, epoch)
         return np.random.default_rng([spec.seed, 0, epoch]).permutation(rows) if spec.shuffle else rows
 
     def _take_steps(self, examples: Examples, epoch: int, order: Array, end: int) -> tuple[StepsDone, Array, bool]:
@@ -82,11 +102,13 @@ class Trainer:
         rows = left[: count * size].reshape(count, -1)
         steps = np.arange(self.steps_done, self.steps_done + count)
         rates = np.array([group.rate * group.scheduler.factors(epoch, steps) for group in self.step.groups]).T
+        if self.guard:
+            rates = rates * self.guard.state.factor
         batches = self.engine.feeder.batches(examples, rows, left[rows.size : 2 * rows.size])
         measures = self.engine.run(batches, steps, rates)
         if diverged := not np.isfinite(measures).all():
             count = int(np.isfinite(measures).all(axis=(1, 2)).argmin()) + 1
-        self.tally.add(measures[:count])
+        self.tally.add(measures[: count - 1 if diverged and self.guard else count])  # a guard undoes that step
         self.steps_done += count
         self.rows_by_rank += count * self.step.rows_by_rank(rows.shape[1])
         if count == self._run_length or time.perf_counter() - started > self._run_seconds:
@@ -109,10 +131,10 @@ class Trainer:
         plan = self.plan
         values = self.step.curves.named(self.tally.means()) | self._rate_curves(rates)
         self.tally = Tally(self.step.curves.width)
-        every = plan.spec.validation.every_epochs if plan.spec.validation else 1
+        every = plan.spec.split.every_epochs if plan.spec.split else 1
         if validate and plan.validation and (epoch % every == 0 or self.steps_done == plan.length.steps):
             seed_draws(self.step, self.steps_done)  # some models draw in inference too
-            scores = self.engine.scores(plan, plan.validation)
+            scores = self.engine.scores(plan.validation)
             values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
             if self.stopper:
                 self.stopper.observe(epoch, scores)

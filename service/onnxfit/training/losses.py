@@ -1,11 +1,13 @@
 """The losses. Each is a sum over rows and a count to divide it by, so that batches of any size add up exactly."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxfit.planning.absent_classes import count_of_classes, has_many_labels
 from onnxfit.planning.labels import IGNORED
 from onnxfit.planning.terms import Term
 from onnxfit.runtime.interpreter import Options
@@ -16,8 +18,14 @@ Count = Tensor | int
 
 
 class LossFunction:
-    def __init__(self, term: Term, device: torch.device) -> None:
+    def __init__(self, term: Term, device: torch.device, absent: Sequence[int] = ()) -> None:
+        """The `absent` classes are left out, so that nothing pushes their scores down."""
         self.term, self.spec = term, term.spec
+        self.present: Tensor | None = None  # by class, if any is absent
+        if absent:
+            self.present = torch.tensor([each not in absent for each in range(count_of_classes(term))], device=device)
+            self._present_classes = self.present.nonzero().flatten()
+            self._places_among_present = self.present.cumsum(0) - 1
         weights = self.spec.class_weights
         self.class_weights = torch.tensor(weights, dtype=torch.float64, device=device) if weights else None
         options = Options(device, widen_halves=True)
@@ -52,6 +60,11 @@ class LossFunction:
     def total(self, output: Tensor, target: Tensor | None, weights: Tensor | None) -> Tensor:
         """The sum over the batch. `output` comes from `as_rows`."""
         return _weighted_sum(self._elements(output, target), weights)
+
+    def by_row(self, output: Tensor, target: Tensor | None, weights: Tensor | None) -> Tensor:
+        """Each row's part of the total."""
+        sums = self._elements(output, target).reshape(output.shape[0], -1).sum(1)
+        return sums if weights is None else sums * weights.to(sums.dtype)
 
     def count(self, target: Tensor | None, weights: Tensor | None, rows: int) -> Count:
         """What a mean divides by: the elements or labels, each as much as it weighs. It needs no forward pass."""
@@ -105,6 +118,8 @@ class LossFunction:
         smoothing = self.spec.label_smoothing
         smoothed = target * (1 - smoothing) + smoothing / 2 if smoothing else target
         found = F.binary_cross_entropy_with_logits(self.logits(output), smoothed, reduction="none")
+        if self.present is not None:  # a single score has nothing to learn from one of its two classes
+            found = found * (self.present if has_many_labels(self.term) else 0)
         return found if self.class_weights is None else found * self._binary_weights(target)
 
     def _binary_weights(self, target: Tensor) -> Tensor:
@@ -121,10 +136,22 @@ class LossFunction:
         weights = None if self.class_weights is None else self.class_weights.to(logits.dtype)
         smoothing = self.spec.label_smoothing or 0.0
         scores = logits.flatten(end_dim=-2)
+        if self.present is not None:
+            scores, labels, weights = self._among_present(scores, labels, weights)
         found = F.cross_entropy(
             scores, labels, weights, ignore_index=IGNORED, reduction="none", label_smoothing=smoothing
         )
         return found.reshape(logits.shape[:-1])
+
+    def _among_present(
+        self, scores: Tensor, labels: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        present = self._present_classes
+        if self.term.soft_labels:
+            labels = labels.index_select(1, present)
+        else:
+            labels = torch.where(labels == IGNORED, labels, self._places_among_present[labels.clamp_min(0)])
+        return scores.index_select(1, present), labels, None if weights is None else weights[present]
 
     def _by_graph(self, output: Tensor, target: Tensor) -> Tensor:
         graph, module = self.term.graph, self.graph

@@ -36,7 +36,7 @@ def check_meaning(plan: Plan, earlier: dict[str, Any]) -> None:
             )
     if now["lora"] != earlier["lora"]:
         raise InvalidSpec("`resume_from` needs the same `lora` as that job.")
-    holds_out = plan.spec.validation and plan.spec.validation.fraction
+    holds_out = plan.spec.split and plan.spec.split.fraction
     if holds_out and now["dataset"] == earlier["dataset"] and now["rows"] != earlier["rows"]:
         raise InvalidSpec(
             "The job in `resume_from` trained on rows that this `validation` would hold out. Give the same "

@@ -17,6 +17,7 @@ _MOST_CLASSES_LISTED = 1000
 _MOST_CLASSES_CONFUSED = 50
 _MOST_PREDICTIONS = 200
 _FAR_OFF = 5  # times the error of a constant guess
+_LEAST_SKILL = 0.01
 
 
 class Regression:
@@ -47,6 +48,15 @@ class Regression:
             return float((1 - square / variance)[variance > 0].mean())
         return float(absolute.mean() if metric == "mae" else square.mean().sqrt())
 
+    def skill(self) -> float:
+        """1 less the squared error's share of a constant guess's. NaN if the target never varies."""
+        _, square, offset, square_offset = torch.as_tensor(self.sums) / self.rows
+        variance = float((square_offset - offset.square()).sum())
+        return 1 - float(square.sum()) / variance if variance > 0 else math.nan
+
+    def beats_a_constant(self) -> bool:
+        return not self.skill() <= _LEAST_SKILL
+
     def is_far_off(self) -> bool:
         return self.score("r2") < -(_FAR_OFF**2)
 
@@ -74,18 +84,24 @@ class Classification:
         self.entries = 0
         self.ranked: list[tuple[Array, Array]] = []  # scores and truths, for AUC
 
-    def add(self, output: Tensor, target: Tensor) -> None:
+    def add(self, output: Tensor, target: Tensor) -> Array:
+        """Returns how many of each row's labels are right, each as much as its class weighs."""
         logits, labels = self.loss.logits(output), self.term.labels(target.cpu().numpy())
         if self.multi_label:
-            self._add_many_labels(logits.cpu().numpy(), labels == 1)
-            return
+            self._add_many_labels(scores := logits.cpu().numpy(), labels == 1)
+            return np.asarray(((scores > 0) == (labels == 1)).sum(axis=1))
         if self.term.class_axis is None:
             logits = torch.stack([torch.zeros_like(logits), logits], dim=-1)
         kept = labels.reshape(-1) != IGNORED
         logits, labels = logits.flatten(end_dim=-2), labels.reshape(-1)[kept]
-        self._add_one_label(logits if kept.all() else logits[torch.from_numpy(kept)], labels)
+        hits = np.zeros(len(kept))
+        hits[kept] = self._add_one_label(logits if kept.all() else logits[torch.from_numpy(kept)], labels)
+        if isinstance(class_weights := self.term.spec.class_weights, list):
+            hits[kept] *= np.array(class_weights)[labels]
+        return np.asarray(hits.reshape(len(output), -1).sum(axis=1))
 
-    def _add_one_label(self, logits: Tensor, labels: Array) -> None:
+    def _add_one_label(self, logits: Tensor, labels: Array) -> Array:
+        """Returns whether each label was predicted."""
         predicted, places = logits.argmax(1).cpu().numpy(), torch.as_tensor(labels, device=logits.device)[:, None]
         for row, each in zip(self.counts, (labels, predicted, labels[predicted == labels]), strict=True):
             row += np.bincount(each, minlength=len(row))
@@ -101,6 +117,7 @@ class Classification:
         if "auc" in self.metrics:
             scores = logits.double().log_softmax(1).cpu().numpy()
             self.ranked.append((scores, labels[:, None] == np.arange(scores.shape[1])))
+        return np.asarray(predicted == labels)
 
     def _add_many_labels(self, logits: Array, true: Array) -> None:
         predicted = logits > 0
@@ -118,6 +135,25 @@ class Classification:
             return math.nan if np.isnan(each).all() else float(np.nanmean(each))
         mean = self.sums[metric] / self.entries if self.entries else math.nan
         return math.exp(min(mean, 700)) if metric == "perplexity" else float(mean)
+
+    def skill(self) -> float:
+        """1 less the cross-entropy's share of that of guessing the classes' frequencies. NaN with a single class."""
+        true = self.counts[0]
+        rows = self.entries / len(true) if self.multi_label else self.entries
+        counts = np.concatenate([true, rows - true]) if self.multi_label else true
+        counts = counts[counts > 0]
+        entropy = -float(np.sum(counts * np.log(counts / rows)))
+        return 1 - self.sums["perplexity"] / entropy if entropy > 0 else math.nan
+
+    def beats_a_constant(self) -> bool:
+        """A model that is too sure of itself, or balanced, may have a poor loss and still tell classes apart."""
+        if not self.skill() <= _LEAST_SKILL:
+            return True
+        true, predicted, right = self.counts
+        rows = self.entries / len(true) if self.multi_label else self.entries
+        by_chance = true * predicted / rows
+        spread = math.sqrt(np.sum(by_chance * (1 - true / rows) * (1 - predicted / rows)))
+        return bool(np.sum(right - by_chance) > 3 * spread + 1)
 
     def is_far_off(self) -> bool:
         return self.sums["perplexity"] > _FAR_OFF * math.log(self.term.class_count or 2) * self.entries

@@ -1,47 +1,46 @@
-"""The torch side of a plan: its module, and batches as tensors."""
+"""The torch side of a plan: its module, and the numbers that it leaves for the file."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit.graph.ir import Node
+from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.batches import as_values, feeds_for
+from onnxfit.planning.sizes import one_call
 from onnxfit.runtime.interpreter import Options
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.values import Value, from_numpy, to_numpy
+from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy, widened
 
 
 def build_module(plan: Plan, device: torch.device) -> OnnxModule:
     """Frozen weights are buffers and not constants, so that a compiled step takes them as arguments."""
     frozen = [name for name, weight in plan.weights.items() if not weight.fixed_because]
+    return OnnxModule(plan.program, set(plan.trained), {*frozen, *plan.changing}, _options(plan, device)).fused()
+
+
+def with_fixed_statistics(plan: Plan, module: OnnxModule, statistics: Collection[str]) -> OnnxModule:
+    """The module for a plan in which these statistics no longer follow the data. It shares the weights' tensors."""
+    fixed = OnnxModule(Program(plan.program.graph, {}), options=_options(plan, module.options.device))
+    held = {name: Known(widened(from_numpy(plan.program.stored[name].read()))) for name in statistics}
+    fixed.constants = module.constants | held
+    fixed.weights = {name: each for name, each in module.weights.items() if name not in held}
+    return fixed.fused()
+
+
+def _options(plan: Plan, device: torch.device) -> Options:
     layers = {node for node in plan.program.graph.walk() if node.op_type == "BatchNormalization"}
-    options = Options(
+    return Options(
         device, widen_halves=True, onnxruntime_helps=True, inference_nodes=frozenset(layers - plan.statistics.keys())
     )
-    return OnnxModule(plan.program, set(plan.trained), {*frozen, *plan.changing}, options).fused()
-
-
-def on_device(arrays: list[Array], device: torch.device) -> list[Any]:
-    """Tensors. Text, and the wider unsigned types, stay arrays."""
-    return [each if _stays(each) else from_numpy(each).to(device) for each in arrays]
-
-
-def one_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[dict[str, Array], dict[str, Value]]:
-    """All inputs for one call of the graph on the first training rows: for the judge, and for the module."""
-    examples = plan.train
-    feeds = feeds_for(examples.batch(examples.take(np.resize(examples.rows, rows))).inputs, examples.binding, rows)
-    return feeds, as_values(dict(zip(feeds, on_device(list(feeds.values()), module.options.device), strict=True)))
 
 
 @torch.no_grad()
 def numbers_in_a_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[int, int]:
     """How many its inputs hold, and how many the results of all its nodes."""
-    feeds, inputs = one_call(plan, module, rows)
+    feeds, inputs = one_call(plan.train, module, rows)
     sizes: list[int] = []
 
     def watch(_: Node, results: Sequence[Value]) -> Mapping[str, Value]:
@@ -66,7 +65,3 @@ def trained_values(plan: Plan, module: OnnxModule) -> dict[str, Array]:
             module.weights[adapter.part("up")].zero_()
             found[adapter.matrix] = to_numpy(base).astype(stored[adapter.matrix].dtype, copy=False)
     return found
-
-
-def _stays(array: Array) -> bool:
-    return array.dtype.kind == "O" or (array.dtype.kind == "u" and array.dtype.itemsize > 1)

@@ -7,8 +7,13 @@ from onnxfit.planning.metrics import gain
 from onnxfit.spec import Requirement
 
 
-def check(requirements: list[Requirement], before: Mapping[str, float] | None, after: Mapping[str, float]) -> None:
-    """A score that is not a number meets nothing."""
+def check(
+    requirements: list[Requirement], before: Mapping[str, float] | None, after: Mapping[str, float], kept_original: bool
+) -> None:
+    """Fail the job unless it meets them all. A score that is not a number meets nothing."""
+    if kept_original and any(each.min_gain is not None and each.min_gain >= 0 for each in requirements):
+        detail = "Nothing beat the uploaded weights, and a gain is required. No model is returned."
+        raise TrainingFailed(detail, "requirement_not_met")
     if misses := [miss for each in requirements for miss in _misses(each, before, after[each.metric])]:
         raise TrainingFailed(f"{' '.join(misses)} No model is returned.", "requirement_not_met")
 

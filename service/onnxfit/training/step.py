@@ -13,11 +13,12 @@ from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.sparse import SparseTable
-from onnxfit.runtime.values import is_concrete
-from onnxfit.training.gradients import Accumulator, Gradients, LossScale, clip, numbers
+from onnxfit.runtime.values import is_concrete, on_device
+from onnxfit.training.anchor import Anchor
+from onnxfit.training.gradients import Accumulator, Gradients, LossScale, clip, mask, numbers
 from onnxfit.training.groups import Group, NewRows
+from onnxfit.training.initialisation import nonzero_places
 from onnxfit.training.losses import Count
-from onnxfit.training.network import on_device
 from onnxfit.training.objective import Objective, total
 from onnxfit.training.replicas.team import Team
 from onnxfit.training.tally import Curves
@@ -37,12 +38,17 @@ class Summed(NamedTuple):
 class Step:
     def __init__(self, plan: Plan, module: OnnxModule) -> None:
         self.spec, self.module, self.device = plan.spec, module, module.options.device
-        self.objective = Objective(plan, module)
+        self.anchor = Anchor(plan, module)
+        self.objective = Objective(plan, module, self.anchor)
         self.groups = [Group(group, module.weights, plan.length.steps) for group in plan.groups]
         self.sparse = [name for group in plan.groups for name in group.sparse]
         self.dense = [name for name in plan.trained if name not in self.sparse]
         penalties = [name for name in ("l1", "l2") if any(getattr(group.penalty, name) for group in self.groups)]
-        self.curves = Curves(plan.train.terms, penalties)
+        self._penalty_names = penalties
+        on_outputs = ["outputs"] if self.anchor.holds_outputs else []
+        on_weights = ["weights"] if self.anchor.holds_weights else []
+        self.curves = Curves(plan.train.terms, [*on_outputs, *penalties, *on_weights])
+        self._nonzero = {name: nonzero_places(plan, name).to(self.device) for name in plan.zeros_kept}
         self.loss_scale = LossScale.first_state(self.device) if plan.spec.precision == "fp16" else None
         self._first_scale = None if self.loss_scale is None else self.loss_scale.clone()
         self.updates = 0
@@ -149,6 +155,7 @@ class Step:
         scale, penalties = None if scale_state is None else LossScale(scale_state), self._penalties(weights)
         gradients, losses, counts, rows = self._summed(flat_batch, weights, penalties, scale, rows_of_all)
         finite = scale.unscale(gradients) if scale else None
+        mask(gradients, self._nonzero)
         clip(gradients, self.spec.clip_value, self.spec.clip_norm)
         return gradients, finite, self._stacked([*losses, *penalties, *counts, *[rows] * len(penalties)])
 
@@ -185,8 +192,9 @@ class Step:
         sums.add(scale.scaled(minimised) if scale else minimised, {name: weights[name] for name in self.dense}, tables)
 
     def _penalties(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
-        by_group = [group.penalties(weights) for group in self.groups] if self.curves.penalties else []
-        return [total([each[name] for each in by_group if name in each]) for name in self.curves.penalties]
+        by_group = [group.penalties(weights) for group in self.groups] if self._penalty_names else []
+        found = [total([each[name] for each in by_group if name in each]) for name in self._penalty_names]
+        return [*found, self.anchor.pull_on_weights(weights)] if self.anchor.holds_weights else found
 
     def _stacked(self, measures: list[Count]) -> Tensor:
         if isinstance(first := measures[0], Tensor) and first.is_cpu and is_concrete(first):

@@ -198,7 +198,7 @@ class Switch:
     def _seconds_left(self, steps_done: int) -> float:
         """Of eager steps that a compiled one could replace. A short last batch is always eager."""
         length = self.plan.length
-        full = len(self.plan.train.rows) // length.rows_per_step / length.steps_per_epoch
+        full = self.plan.train.rows_per_epoch // length.rows_per_step / length.steps_per_epoch
         return (length.steps - steps_done) * full * self._eager_pace.seconds
 
     def _gain(self, steps_done: int) -> float:

@@ -13,13 +13,13 @@ from onnxfit.graph.judge import Judge
 from onnxfit.graph.roles import QUANTISED
 from onnxfit.graph.stored import Array, is_half
 from onnxfit.planning.plan import Plan
+from onnxfit.planning.sizes import one_call
 from onnxfit.runtime.batches import as_values
 from onnxfit.runtime.judging import judge_for
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import draws_in_inference
-from onnxfit.runtime.values import Known, Value, to_numpy
+from onnxfit.runtime.values import Known, Value, on_device, to_numpy
 from onnxfit.training.evaluation import by_judge, by_module
-from onnxfit.training.network import on_device, one_call
 
 _MOST_ROWS = 16
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 2e-2  # of the output's scale
@@ -89,7 +89,7 @@ def _gaps_by_value(plan: Plan, module: OnnxModule, model: OnnxFile) -> dict[str,
     in_file = {name for node in model.proto.graph.node for name in node.output}
     in_file -= model.program.stored.keys()
     names = [name for node in graph.nodes for name in node.outputs if name in in_file and name in module.used_values]
-    feeds, inputs = one_call(plan, module, binding.fixed_rows or min(plan.spec.batch_size, _MOST_ROWS))
+    feeds, inputs = one_call(plan.train, module, binding.fixed_rows or min(plan.spec.batch_size, _MOST_ROWS))
     theirs = judge_for(model, [*names, *plan.readings]).run(feeds)
     gaps = {}
 

@@ -57,7 +57,7 @@ class Trace:
 def trace(plan: Plan, step: Step) -> Trace:
     """Of a step on a full batch."""
     start = time.perf_counter()
-    flat_batch = step.batch(plan.train.rows[: plan.length.rows_per_step])
+    flat_batch = step.batch(np.resize(plan.train.rows, plan.length.rows_per_step))
     factors = step.factors(np.ones((1, len(step.groups))))[0]
     if not all(isinstance(each, Tensor) for each in flat_batch):
         raise NotCompilable("the model takes text, or a type that torch lacks")

@@ -16,7 +16,7 @@ from onnxfit.records import Notice
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import draws_in_inference
-from onnxfit.training.network import on_device
+from onnxfit.runtime.values import on_device
 from onnxfit.training.objective import Objective
 
 _MOST_UNITS, _COPIES = 8, 4

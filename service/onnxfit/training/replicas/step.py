@@ -24,7 +24,8 @@ class ReplicatedStep(Step):
     def __init__(self, plan: Plan, module: OnnxModule, team: Team, powers: Sequence[int]) -> None:
         """`powers` are those of `additivity.Additivity`."""
         super().__init__(plan, module)
-        self.team, self._powers, self._full_size = team, powers, plan.length.rows_per_step
+        self.team, self._full_size = team, plan.length.rows_per_step
+        self._powers = [*powers, 0] if self.anchor.holds_outputs else powers
         unit = plan.train.binding.fixed_rows or 1
         self.share_of = cache(lambda rows: Share(rows, plan.spec.batch_size, unit, team.rank, team.size))
 

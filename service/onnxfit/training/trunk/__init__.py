@@ -9,13 +9,13 @@ from pathlib import Path
 
 from onnxfit.data.columns import Dataset
 from onnxfit.data.lazy import LazyColumn
-from onnxfit.planning.plan import Plan
+from onnxfit.planning.plan import USUAL_EPOCHS, Plan
+from onnxfit.planning.sizes import Sizes
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.training.trunk.cache import allocate, reading_from
 from onnxfit.training.trunk.cut import Cut, find_cut, has_frozen_layers
 from onnxfit.training.trunk.forward import NotRowWise, Trunk, part_of
-from onnxfit.training.trunk.sizes import Sizes
 
 MOST_BYTES = 2**34
 LEAST_WORK_SAVED = 2e9  # multiplications; a smaller job would lose more by the checks
@@ -49,7 +49,7 @@ def _may_cache(plan: Plan) -> bool:
 
 
 def _plan_for_rest(plan: Plan, module: OnnxModule, scratch: Path, should_stop: Callable[[], bool]) -> Plan | None:
-    cut = find_cut(plan, Sizes(plan, module))
+    cut = find_cut(plan, Sizes(plan.program, plan.train, module))
     if cut is None or not _pays(plan, cut):
         return None
     trunk = Trunk(plan, module, cut)
@@ -57,7 +57,7 @@ def _plan_for_rest(plan: Plan, module: OnnxModule, scratch: Path, should_stop: C
         return None
     trunk.check_rows_stay_apart()
 
-    parts = [plan.train, *filter(None, [plan.validation])]
+    parts = [plan.train, *filter(None, [plan.validation, plan.preserved])]
     datasets = {id(part.dataset): part.dataset for part in parts}
     if cut.row_bytes * sum(dataset.rows for dataset in datasets.values()) > MOST_BYTES:
         return None
@@ -69,8 +69,12 @@ def _plan_for_rest(plan: Plan, module: OnnxModule, scratch: Path, should_stop: C
     if not all(trunk.fill(caches[id(part.dataset)], part, should_stop) for part in parts):
         return None
     trunk.check_filled(caches[id(plan.train.dataset)])
-    train, *validation = (reading_from(caches[id(part.dataset)], part, cut) for part in parts)
-    return replace(plan, program=cut.rest, train=train, validation=next(iter(validation), None), whole=plan)
+    train = reading_from(caches[id(plan.train.dataset)], plan.train, cut)
+    validation, preserved = (
+        reading_from(caches[id(part.dataset)], part, cut) if part else None
+        for part in (plan.validation, plan.preserved)
+    )
+    return replace(plan, program=cut.rest, train=train, validation=validation, preserved=preserved, whole=plan)
 
 
 def _pays(plan: Plan, cut: Cut, share_of_tokens: float = 1, skips_padding: bool = False) -> bool:
@@ -78,6 +82,8 @@ def _pays(plan: Plan, cut: Cut, share_of_tokens: float = 1, skips_padding: bool 
     # One epoch counts as two, as it does with rate trials. Whether there are any must not decide: a resumed job has
     # its rate, and has to choose as its first attempt did.
     passes = max(plan.length.steps / plan.length.steps_per_epoch, 2)
+    if plan.spec.keep_best:  # nor must the length that trials chose
+        passes = USUAL_EPOCHS
     trunk = cut.trunk_work * (share_of_tokens if skips_padding else 1)
     rest = cut.rest_work * (1 if skips_padding else share_of_tokens)
     without = passes * (cut.trunk_work * share_of_tokens + rest)

@@ -6,9 +6,9 @@ from onnxfit.graph.flow import downstream
 from onnxfit.graph.ir import SHAPE_READERS, Graph, Node, Program
 from onnxfit.graph.roles import QUANTISED, Role, role_of
 from onnxfit.planning.plan import Plan
+from onnxfit.planning.sizes import Layout, ShapeFeed, Sizes
 from onnxfit.runtime.registry import find, is_random
 from onnxfit.runtime.values import Unsupported
-from onnxfit.training.trunk.sizes import Layout, ShapeFeed, Sizes
 
 _PASSES_IN_A_STEP = 3  # forward, and backward for both the inputs and the weights
 _SHAPED_BY_VALUES = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})

@@ -15,8 +15,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.values import to_numpy
-from onnxfit.training.network import on_device
+from onnxfit.runtime.values import on_device, to_numpy
 from onnxfit.training.trunk.cut import Cut
 
 _NUMBERS_IN_A_BLOCK, _MOST_ROWS_IN_A_BLOCK = 2**20, 256  # in its widest value; a block is never smaller than a batch

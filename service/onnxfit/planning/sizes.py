@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from onnxfit.data.feeds import ConstantFeed
-from onnxfit.graph.ir import SHAPE_READERS, Node
+from onnxfit.graph.ir import SHAPE_READERS, Node, Program
 from onnxfit.graph.roles import Role, role_of
 from onnxfit.graph.stored import Array
-from onnxfit.planning.plan import Plan
+from onnxfit.planning.examples import Examples
+from onnxfit.runtime.batches import as_values, feeds_for
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.values import Value, to_numpy, widened
-from onnxfit.training.network import one_call
+from onnxfit.runtime.values import Value, on_device, to_numpy, widened
 
 _WORK_OF_A_RESULT = 8  # in multiplications, for the way through memory
 
@@ -44,20 +44,28 @@ class ShapeFeed(ConstantFeed):
         return np.asarray(self.value + count * self.per_row)
 
 
+def one_call(examples: Examples, module: OnnxModule, rows: int) -> tuple[dict[str, Array], dict[str, Value]]:
+    """All inputs for one call of the graph on the first rows: for the judge, and for the module."""
+    feeds = feeds_for(examples.batch(examples.take(np.resize(examples.rows, rows))).inputs, examples.binding, rows)
+    return feeds, as_values(dict(zip(feeds, on_device(list(feeds.values()), module.options.device), strict=True)))
+
+
 class _Pass:
     @torch.no_grad()
-    def __init__(self, plan: Plan, module: OnnxModule, rows: int) -> None:
+    def __init__(self, program: Program, examples: Examples, module: OnnxModule, rows: int) -> None:
         self.rows = rows
-        self.shapes = {name: tuple(each.shape) for name, each in plan.program.stored.items()}
+        self.shapes = {name: tuple(each.shape) for name, each in program.stored.items()}
         self.types: dict[str, torch.dtype] = {}  # of the tensors among the values
         self.numbers: dict[str, int] = {}  # of tensors and sequences, over all turns of a loop
         self.shapes_read: dict[str, Array] = {}
-        inputs = one_call(plan, module, rows)[1]
+        self.calls = 0  # of nodes that compute a tensor, over all turns of a loop
+        inputs = one_call(examples, module, rows)[1]
         for name, value in inputs.items():
             self._note(name, widened(value) if isinstance(value, Tensor) else value)
         module.eval()(inputs, watch=self._watch)
 
     def _watch(self, node: Node, results: Sequence[Value]) -> Mapping[str, Value]:
+        self.calls += any(isinstance(value, Tensor) for value in results)
         for name, value in zip(node.outputs, results, strict=False):
             self._note(name, value)
         if node.op_type in SHAPE_READERS:
@@ -73,10 +81,16 @@ class _Pass:
 
 
 class Sizes:
-    def __init__(self, plan: Plan, module: OnnxModule) -> None:
-        self._one_at_a_time = plan.train.binding.fixed_rows == 1
-        self._few = _Pass(plan, module, 1 if self._one_at_a_time else 2)
-        self._more = self._few if self._one_at_a_time else _Pass(plan, module, 3)
+    def __init__(self, program: Program, examples: Examples, module: OnnxModule) -> None:
+        fixed_rows = examples.binding.fixed_rows
+        self._one_at_a_time = fixed_rows == 1
+        self._few = _Pass(program, examples, module, fixed_rows or 2)
+        self._more = self._few if fixed_rows else _Pass(program, examples, module, 3)
+
+    @property
+    def calls(self) -> int:
+        """How many nodes compute a tensor in one pass."""
+        return self._few.calls
 
     def grows_with_rows(self, name: str) -> bool:
         """False for a sum over the batch, or a table of its pairs of rows."""

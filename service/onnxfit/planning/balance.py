@@ -1,0 +1,81 @@
+"""Notices a classifier that was trained with balanced class weights, and trains it so again.
+
+Such a model scores the classes as if all were equally common. The plain loss would undo that, and with it the model's
+recall of the rare ones.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.judge import JudgeFailed
+from onnxfit.graph.stored import Array
+from onnxfit.planning.cost import Cost
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.labels import IGNORED
+from onnxfit.planning.terms import Term
+from onnxfit.planning.weighting import class_counts
+from onnxfit.runtime.batches import judge_rows
+from onnxfit.runtime.judging import judge_for
+
+_UNEVEN = 2  # the commonest class over the rarest, below which weights would change little
+_FEWEST_ROWS, _MOST_ROWS, _SECONDS = 128, 4096, 5.0
+_SKILL = 3  # standard errors by which the model must beat guessing
+_EVIDENCE = 3  # the logarithm of how much likelier the labels must be if the model was balanced
+
+
+def with_the_models_balance(train: Examples, model: OnnxFile, cost: Callable[[], Cost]) -> Examples:
+    """The rows, with `class_weights` of `balanced` for each loss whose scores show that the model had those."""
+    terms = list(train.terms)
+    for place, term in enumerate(terms):
+        if not term.labels_rows or term.soft_labels or term.spec.class_weights is not None or train.weights:
+            continue
+        counts = class_counts(term, train)
+        if np.count_nonzero(counts) < 2 or counts.max() < _UNEVEN * counts[counts > 0].min():
+            continue
+        sample = train.sample(int(np.clip(_SECONDS / cost().per_row, _FEWEST_ROWS, _MOST_ROWS)), 0)
+        try:
+            scores = _log_probabilities(term, sample, model)
+        except JudgeFailed:  # the job itself will say where
+            continue
+        if _was_balanced(scores, sample.labels(term), counts):
+            terms[place] = term.choosing(class_weights="balanced")
+    return replace(train, terms=terms)
+
+
+def _log_probabilities(term: Term, sample: Examples, model: OnnxFile) -> Array:
+    """For each row and class, up to a constant for the row."""
+    judge, parts = judge_for(model, [term.reading]), []
+    for arrays in sample.in_order(_FEWEST_ROWS):
+        batch = sample.batch(arrays)
+        found = judge_rows(judge, sample.binding, batch.inputs, batch.rows)[term.reading.name]
+        parts.append(np.reshape(found, (-1, term.class_count or 1))[: batch.rows])
+    scores = np.concatenate(parts).astype(np.float64)
+    if term.holds == "logits" or (term.class_count and term.holds == "log_probabilities"):
+        return scores if term.class_count else np.hstack([np.zeros_like(scores), scores])
+    probabilities = np.exp(scores) if term.holds == "log_probabilities" else scores
+    if not term.class_count:
+        probabilities = np.hstack([1 - probabilities, probabilities])
+    return np.log(probabilities.clip(1e-12))
+
+
+def _was_balanced(scores: Array, labels: Array, counts: Array) -> bool:
+    """Whether the model knows the task, and its scores fit the labels better once the classes' shares are added."""
+    scores, labels = scores[labels != IGNORED], labels[labels != IGNORED]
+    present = np.unique(labels)
+    if len(present) < 2:
+        return False
+    scores, labels = scores[:, present], np.searchsorted(present, labels)
+
+    rows = np.bincount(labels)
+    recall = np.mean(np.bincount(labels, scores.argmax(axis=1) == labels) / rows)
+    chance = 1 / len(rows)
+    error_of_guessing = np.sqrt(chance * (1 - chance) * np.sum(1 / rows)) / len(rows)
+
+    def likelihood(logits: Array) -> float:
+        return float(np.sum(logits[np.arange(len(labels)), labels] - np.logaddexp.reduce(logits, axis=1)))
+
+    evidence = likelihood(scores + np.log(counts[present])) - likelihood(scores)
+    return bool(recall - chance > _SKILL * error_of_guessing and evidence > _EVIDENCE)

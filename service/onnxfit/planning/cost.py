@@ -1,0 +1,54 @@
+"""Estimates how long steps take, in seconds on one ordinary core.
+
+Choices that follow from it go by sizes and never by timing, so they are the same on every run and every machine.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+from onnxfit.graph.ir import Program
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.plan import Length
+from onnxfit.planning.sizes import Sizes
+from onnxfit.runtime.interpreter import NodeFailed, Options
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.spec import JobSpec
+
+_STEP, _NODE, _WEIGHT, _MULTIPLICATION = 2e-4, 3e-5, 2e-9, 5e-11
+_PASSES_IN_A_STEP = 3  # forward, and backward for both the inputs and the weights
+
+
+@dataclass(frozen=True)
+class Cost:
+    per_step: float
+    per_row: float
+
+    @classmethod
+    def of(cls, program: Program, examples: Examples, trained: Iterable[str], module: OnnxModule) -> Self:
+        sizes = Sizes(program, examples, module)
+        weights = sum(math.prod(program.stored[name].shape) for name in trained)
+        multiplications = _PASSES_IN_A_STEP * sum(map(sizes.work, program.graph.nodes))
+        return cls(_STEP + _NODE * sizes.calls + _WEIGHT * weights, _MULTIPLICATION * multiplications)
+
+    @classmethod
+    def lazily(cls, program: Program, examples: Examples, trained: Iterable[str]) -> Callable[[], "Cost"]:
+        """For a planner, which has no module, and builds one only if it needs to know."""
+
+        def estimate() -> Cost:
+            try:
+                module = OnnxModule(program, options=Options(widen_halves=True, onnxruntime_helps=True))
+                return cls.of(program, examples, trained, module)
+            except NodeFailed:  # the job is about to be refused, with the reason
+                return cls(math.inf, math.inf)
+
+        return cache(estimate)
+
+    def of_step(self, rows: int) -> float:
+        return self.per_step + self.per_row * rows
+
+    def of_job(self, spec: JobSpec, rows: int) -> float:
+        length = Length.of(spec, rows)
+        return length.steps * self.of_step(length.rows_per_step)

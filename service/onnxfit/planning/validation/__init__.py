@@ -1,0 +1,134 @@
+"""Divides the rows between training and validation, so that a model is judged on rows that it never saw."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from onnxfit.data import splits
+from onnxfit.data.binding import find_column
+from onnxfit.data.lazy import Array
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.validation.duplicates import units_of
+from onnxfit.planning.validation.time_order import is_series, moments_of, time_column
+from onnxfit.spec import JobSpec, Validation
+
+_FRACTION, _LEAST_FRACTION, _ROWS_ENOUGH = 0.2, 0.02, 2000
+_FOLDS, _FOLDS_IN_TIME = 4, 3
+# Folds cost a run each, so the more rows there are to hold out, the cheaper a job must be to get them.
+_SECONDS_FOR_FOLDS = ((200, 120.0), (2000, 10.0))
+_SECONDS_FOR_FOLDS_IN_TIME = 120.0  # without folds, the latest rows would never be learned
+
+
+@dataclass(frozen=True)
+class Division:
+    """Which of a dataset's rows train and which are measured."""
+
+    validation: Validation | None  # with every choice made
+    train: Array
+    held: Array | None = None
+    folds: list[splits.Split] = field(default_factory=list)
+    units: Array | None = None  # by row of the dataset: the same number for rows that are no independent evidence
+
+
+def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: Callable[[], float]) -> Division:
+    """Split the rows as the spec asks, and choose what it leaves open. `job_seconds` estimates one run on all rows."""
+    validation = spec.split
+    if spec.validation == "auto" and (is_automatic or spec.early_stopping):
+        validation = Validation()
+    if validation is None or validation.dataset_id:
+        return Division(validation, examples.rows)
+
+    validation = _with_time_order(validation, examples, is_automatic)
+    units = _units(validation, examples)
+    distinct = len(np.unique(units))
+    if validation.is_open and is_automatic and distinct < 2:
+        return Division(None, examples.rows)
+    if validation.is_open:
+        size = {"fraction": _FRACTION}
+        if is_automatic:
+            size = _size(validation, len(units), distinct, None if spec.early_stopping else job_seconds)
+        validation = validation.model_copy(update=size)
+    return _divided(validation, examples, units, spec.seed)
+
+
+def held_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
+    """Rows to train on and rows to measure on, in the usual proportion."""
+    kept, held = splits.hold_out(units_of(examples), _usual_fraction(len(examples.rows)), seed, _classes(examples))
+    return replace(examples, rows=examples.rows[kept]), replace(examples, rows=examples.rows[held])
+
+
+def _with_time_order(validation: Validation, examples: Examples, is_automatic: bool) -> Validation:
+    if validation.order_by:
+        return validation.model_copy(update={"by_time": True})
+    may_be_by_time = is_automatic and not validation.group_by if validation.by_time is None else validation.by_time
+    if not may_be_by_time:
+        return validation.model_copy(update={"by_time": False})
+    column = time_column(examples)
+    by_time = bool(validation.by_time or column or is_series(examples))
+    return validation.model_copy(update={"by_time": by_time, "order_by": column})
+
+
+def _units(validation: Validation, examples: Examples) -> Array:
+    """For each row, a number that it shares with the rows that must stay on its side. In time, that is its moment."""
+    if validation.group_by is not None:
+        name = find_column(examples.dataset, validation.group_by, "validation.group_by")
+        return splits.numbered(name, examples.dataset.columns[name][examples.rows], "group_by")
+    if validation.order_by is not None:
+        return moments_of(find_column(examples.dataset, validation.order_by, "validation.order_by"), examples)
+    if validation.by_time or validation.duplicates == "apart":
+        return np.arange(len(examples.rows))
+    return units_of(examples)
+
+
+def _size(
+    validation: Validation, rows: int, distinct: int, job_seconds: Callable[[], float] | None
+) -> dict[str, float]:
+    """Folds where they are affordable and rows are scarce, and else a fraction."""
+    if validation.by_time:
+        folds, affordable = _FOLDS_IN_TIME, _SECONDS_FOR_FOLDS_IN_TIME
+    else:
+        folds = min(_FOLDS, distinct)
+        affordable = next((seconds for most, seconds in _SECONDS_FOR_FOLDS if distinct <= most), 0)
+    if job_seconds and affordable and job_seconds() <= affordable:
+        return {"folds": folds}
+    return {"fraction": _usual_fraction(rows)}
+
+
+def _usual_fraction(rows: int) -> float:
+    return round(min(_FRACTION, max(_LEAST_FRACTION, _ROWS_ENOUGH / rows)), 2)
+
+
+def _divided(validation: Validation, examples: Examples, units: Array, seed: int) -> Division:
+    parts = _splits(validation, examples, units, seed)
+    if validation.by_time:
+        units = units_of(examples) if validation.duplicates == "together" else np.arange(len(units))
+        parts = [(kept, _unseen(held, kept, units)) for kept, held in parts]
+    rows = examples.rows
+    parts = [(rows[kept], rows[held]) for kept, held in parts]
+    if validation.folds:
+        return Division(validation, rows, folds=parts, units=units)
+    return Division(validation, *parts[0], units=units)
+
+
+def _splits(validation: Validation, examples: Examples, units: Array, seed: int) -> list[splits.Split]:
+    if validation.folds and validation.by_time:
+        return splits.folds_in_time(units, validation.folds)
+    if validation.folds:
+        return splits.folds(units, validation.folds, seed, _classes(examples))
+    assert validation.fraction is not None
+    if validation.by_time:
+        return [splits.hold_out_latest(units, validation.fraction)]
+    if validation.group_by:
+        return [splits.hold_out_groups(units, validation.fraction, seed)]
+    return [splits.hold_out(units, validation.fraction, seed, _classes(examples))]
+
+
+def _unseen(held: Array, kept: Array, units: Array) -> Array:
+    """The held rows that are no later copy of a training row, if there are any."""
+    is_new = ~np.isin(units[held], units[kept])
+    return held[is_new] if is_new.any() else held
+
+
+def _classes(examples: Examples) -> Array | None:
+    return next((examples.labels(term) for term in examples.terms if term.labels_rows and term.target), None)

@@ -1,0 +1,64 @@
+"""Finds rows that are copies of each other. One on each side of a split would pass memory off as skill."""
+
+import math
+import zlib
+
+import numpy as np
+
+from onnxfit.data.images.decoded import DecodedImages
+from onnxfit.data.lazy import Array, Column, Picked, blocks
+from onnxfit.planning.examples import Examples
+
+_ROWS_SAMPLED, _WIDEST_SAMPLED = 2000, 1024
+_TWINS_BY_CHANCE = 0.5  # that a row may be expected to have, before equal rows are taken for coincidence
+
+
+def units_of(examples: Examples) -> Array:
+    """For each row, a number that only its copies share. They have the same inputs, whatever their targets."""
+    hashes = np.zeros(examples.dataset.rows, np.uint64)
+    for name in dict.fromkeys(name for names in examples.binding.columns().values() for name in names):
+        hashes = _mixed(hashes + _hashes(examples.dataset.columns[name]))
+    _, firsts, units = np.unique(hashes[examples.rows], return_index=True, return_inverse=True)
+    if len(firsts) < len(units) and _repeat_by_chance(examples, len(firsts)):
+        return np.arange(len(units))
+    return units
+
+
+def _hashes(column: Column) -> Array:
+    if isinstance(column, Picked):
+        return _hashes(column.source)[column.rows]
+    if isinstance(column, DecodedImages):
+        column = column.files  # decoding them all would take an epoch's time
+    return np.concatenate([_hashes_of_block(block) for _, block in blocks(column)])
+
+
+def _hashes_of_block(block: Array) -> Array:
+    if block.dtype.kind in "OU":
+        texts = (row if isinstance(row, bytes) else repr(row).encode() for row in block.tolist())
+        return np.array([zlib.crc32(text) << 32 | zlib.adler32(text) for text in texts], np.uint64)
+    words = np.ascontiguousarray(block).reshape(len(block), -1).view(f"u{min(block.dtype.itemsize, 4)}")
+    return words @ _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
+
+
+def _mixed(numbers: Array) -> Array:
+    """Spreads each bit over all the others. The products wrap around."""
+    for _ in range(2):
+        numbers = (numbers ^ (numbers >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
+    return numbers
+
+
+def _repeat_by_chance(examples: Examples, distinct: int) -> bool:
+    """Whether the inputs have so few values, as ids and categories do, that equal rows are separate observations.
+
+    The model will meet those very inputs again, so holding all of one kind out would misjudge it.
+    """
+    sample = examples.sample(_ROWS_SAMPLED, 0)
+    feeds = examples.binding.rows.values()
+    if sum(feed.take(sample.dataset, sample.rows[:1]).size for feed in feeds) > _WIDEST_SAMPLED:
+        return False
+    chance_of_a_match = 1.0
+    for feed in feeds:
+        for values in feed.take(sample.dataset, sample.rows).reshape(len(sample.rows), -1).T:
+            shares = np.unique(values, return_counts=True)[1] / len(values)
+            chance_of_a_match *= math.fsum(shares**2)
+    return distinct * chance_of_a_match >= _TWINS_BY_CHANCE

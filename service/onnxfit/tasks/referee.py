@@ -1,0 +1,172 @@
+"""Measures the uploaded file and the retrained one in onnxruntime, and decides which of them a job returns."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from onnxfit.errors import TrainingFailed, listed
+from onnxfit.graph.files import OnnxFile, new_folder, open_model, write_back
+from onnxfit.graph.judge import Judge
+from onnxfit.graph.stored import Array
+from onnxfit.messages import Channel, ModelFile, Report, Retrained
+from onnxfit.planning.plan import Plan
+from onnxfit.planning.survey import Survey
+from onnxfit.records import Notice, Outcome, Preserved
+from onnxfit.runtime.judging import judge_for
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.training import requirements
+from onnxfit.training.comparison import is_clearly_better
+from onnxfit.training.evaluation import Measured, Scorer, by_judge, evaluate_file
+from onnxfit.training.loop import divergence
+from onnxfit.training.network import trained_values
+from onnxfit.training.verification import verify, verify_loss_graphs
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A file with its scores."""
+
+    path: Path
+    model: OnnxFile
+    scores: Measured | None  # None until the folds have been scored
+    on_old_rows: Measured | None
+
+
+class Referee:
+    """Use its methods in order. Each reads the module's weights as they are then."""
+
+    def __init__(self, plan: Plan, module: OnnxModule, channel: Channel, scratch: Path) -> None:
+        """Checks the module against the uploaded file, and measures that."""
+        self._plan, self._module, self._channel, self._scratch = plan, module, channel, scratch
+        # With a new head there is no original to go back to.
+        self._may_keep_original = bool(plan.spec.keep_best) and not plan.spec.head
+        self._folds = Scorer(plan.spec, plan.reported, plan.measured)
+        self._result: _Entry | None = None
+        self._fault: TrainingFailed | None = None
+
+        verify_loss_graphs(plan)
+        judge = self._checked(plan.model, "the model with its new head" if plan.spec.head else "the uploaded model")
+        self._before = evaluate_file(plan, module, judge, plan.measured)
+        self._old_rows_before = self._on_old_rows(judge)
+        if (far_off := self._before.far_off()) and plan.spec.init == "keep" and not plan.spec.head:
+            self._warn(
+                "inputs_may_need_scaling",
+                f"Before training, the model does far worse on {listed(far_off)} than a constant guess would. Its "
+                "inputs may need the scaling or the column order that it was trained with, or the target other units.",
+            )
+
+    def write_result(self) -> None:
+        """Write the trained weights into a copy of the file, check that, and measure it."""
+        plan, module = self._plan, self._module
+        weights = trained_values(plan, module)
+        if broken := [name for name, values in weights.items() if not np.isfinite(values).all()]:
+            self._disqualify(divergence(f"The weights {listed(broken)} grew past what the file's type can hold"))
+            return
+        path = write_back(plan.source, weights, plan.metadata(), self._scratch)
+        model = open_model(path, self._scratch)
+        judge = self._checked(model, "the retrained model")
+        scores = None if plan.folds else evaluate_file(plan, module, judge, plan.measured)
+        self._result = _Entry(path, model, scores, self._on_old_rows(judge))
+
+    def score_fold(self, place: int) -> None:
+        """Measure a fold's weights, as a file, on the rows that it held out."""
+        plan, folder = self._plan, new_folder(self._scratch)
+        model = open_model(write_back(plan.source, trained_values(plan, self._module), {}, folder), folder)
+        _, held = plan.fold(place)
+        self._folds.add(by_judge(judge_for(model, plan.readings), held), held)
+        shutil.rmtree(folder)
+
+    def verdict(self, best_epoch: int | None) -> Retrained:
+        """The retrained model, or the uploaded weights where they are to be kept. Fails a job that misses `require`."""
+        plan, spec, result = self._plan, self._plan.spec, self._result
+        after = (result.scores or self._folds.measured()) if result else None
+        if after and not math.isfinite(after.scores["loss"]):
+            self._disqualify(divergence("The retrained model's loss is not finite"))
+        is_the_upload = best_epoch == 0 and spec.init == "keep" and not (spec.head or spec.resume_from)
+        if result is None or after is None or is_the_upload or self._loses(result, after):
+            return self._original()
+
+        before = self._before
+        if not spec.head and after.scores["loss"] > before.scores["loss"]:
+            rise = f"{before.scores['loss']:.4g} to {after.scores['loss']:.4g}"
+            self._warn("got_worse", f"The loss rose from {rise}. Try a lower rate, or leave it to `auto`.")
+        outcome = self._outcome(after, result.on_old_rows, plan.trained_in_file, best_epoch)
+        return Retrained(ModelFile(result.path, Survey(result.model).describe(), result.model.zipped), outcome)
+
+    def _loses(self, result: _Entry, after: Measured) -> bool:
+        """Whether the uploaded weights are to be kept in place of these."""
+        if not self._may_keep_original or self._fault:
+            return self._may_keep_original
+        preserve, old_before, old_after = self._plan.spec.preserve, self._old_rows_before, result.on_old_rows
+        if preserve and old_before and old_after:
+            drop = old_before.summary().quality - old_after.summary().quality
+            if drop > preserve.max_drop:
+                return True
+        return not is_clearly_better(self._before, after, self._units())
+
+    def _units(self) -> Array | None:
+        """Of the measured rows. None if those were trained on, where a gain says nothing of chance either way."""
+        plan = self._plan
+        if plan.measured_on == "train":
+            return None
+        rows = plan.measured.rows
+        if all(term.is_per_row for term in plan.train.terms):
+            return rows if plan.units is None else plan.units[rows]
+        parts = [held for _, held in plan.folds] or [rows]  # such a loss is known only for whole batches
+        return np.concatenate([held[np.arange(len(held)) // plan.spec.batch_size] for held in parts])
+
+    def _original(self) -> Retrained:
+        plan = self._plan
+        cause = self._fault.detail.partition(". ")[0] + "." if self._fault else "Nothing beat the uploaded weights."
+        self._warn("kept_original", f"{cause} The model comes back with the weights that it had.")
+        path = write_back(plan.source, {}, plan.metadata(), self._scratch)
+        outcome = self._outcome(self._before, self._old_rows_before, [], 0 if plan.validation else None)
+        return Retrained(ModelFile(path, Survey(plan.model).describe(), plan.model.zipped), outcome)
+
+    def _outcome(self, after: Measured, on_old: Measured | None, trained: list[str], best_epoch: int | None) -> Outcome:
+        plan, before, kept_original = self._plan, self._before, not trained
+        if useless := after.no_better_than_a_constant():
+            self._warn(
+                "no_better_than_constant",
+                f"On {listed(useless)}, the model does no better than always giving the same answer. Check the target "
+                "and the inputs' order and units, or add rows.",
+            )
+        requirements.check(plan.spec.require, before.scores, after.scores, kept_original)
+        preserved = None
+        if plan.preserved and self._old_rows_before and on_old:
+            old_before, old_after = self._old_rows_before.finite_scores(), on_old.finite_scores()
+            preserved = Preserved(rows=len(plan.preserved.rows), before=old_before, after=old_after)
+        return Outcome(
+            before=None if plan.spec.head else before.finite_scores(),
+            after=after.finite_scores(),
+            measured_on=plan.measured_on,
+            improved=not kept_original and not after.scores["loss"] >= before.scores["loss"],
+            kept_original=kept_original,
+            trained_weights=trained,
+            best_epoch=best_epoch,
+            preserved=preserved,
+            **dict(after.breakdown()),
+        )
+
+    def _disqualify(self, fault: TrainingFailed) -> None:
+        """The trained weights cannot be returned, which fails a job that has no original to go back to."""
+        if not self._may_keep_original:
+            raise fault
+        self._fault = fault
+
+    def _on_old_rows(self, judge: Judge) -> Measured | None:
+        plan = self._plan
+        return evaluate_file(plan, self._module, judge, plan.preserved) if plan.preserved else None
+
+    def _checked(self, model: OnnxFile, what: str) -> Judge:
+        judge = judge_for(model, self._plan.readings)
+        if judge.warning:
+            self._channel.send(Report(warnings=[judge.warning]))
+        verify(self._plan, self._module, model, judge, what)
+        return judge
+
+    def _warn(self, code: str, detail: str) -> None:
+        self._channel.send(Report(warnings=[Notice(code=code, detail=detail)]))

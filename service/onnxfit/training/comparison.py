@@ -1,0 +1,42 @@
+"""Whether one model beats another on the same rows by more than the luck of which rows those are."""
+
+import math
+
+import numpy as np
+
+from onnxfit.graph.stored import Array
+from onnxfit.training.evaluation import Measured
+
+_DOUBT = 0.05  # the chance that a gain which passes would have passed though it is none
+_ROUNDING = 1e-6  # of the loss
+_EXACT = 1 - 1e-10  # a skill that leaves only rounding to gain
+
+
+def is_clearly_better(before: Measured, after: Measured, units: Array | None) -> bool:
+    """`units` has the same number for rows that are no independent evidence. With None, any gain is clear.
+
+    A classifier's loss also falls when it only grows less sure of itself, so its answers must not get worse.
+    """
+    old, new = before.scores["loss"], after.scores["loss"]
+    if not math.isfinite(old) or not math.isfinite(new):
+        return math.isfinite(new)
+    if old - new <= _ROUNDING * abs(old) or before.summary().skill > _EXACT:
+        return False
+    if units is None:
+        return True
+    loss_fell = _is_clear(before.row_losses - after.row_losses, units)
+    if before.row_hits is None or after.row_hits is None:
+        return loss_fell
+    hits = after.row_hits - before.row_hits
+    return _is_clear(hits, units) or (loss_fell and hits.sum() >= 0)
+
+
+def _is_clear(gains: Array, units: Array) -> bool:
+    """A one-sided t-test of the units' gains."""
+    from scipy.special import stdtrit  # slow to import, and only a job that validates needs it
+
+    by_unit = np.bincount(np.unique(units, return_inverse=True)[1], gains)
+    if len(by_unit) < 2:
+        return False
+    error = by_unit.std(ddof=1) / math.sqrt(len(by_unit))
+    return bool(by_unit.mean() > stdtrit(len(by_unit) - 1, 1 - _DOUBT) * error)

@@ -1,0 +1,84 @@
+"""A job's plan with its module, from which any number of runs can start."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.groups import GroupPlan, plan_groups, with_groups
+from onnxfit.planning.plan import Length, Plan
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.training import initialisation
+from onnxfit.training.cuda.memory import out_of_memory_as, weights_do_not_fit
+from onnxfit.training.engine import Engine
+from onnxfit.training.listeners import Listener
+from onnxfit.training.loop import Trainer
+from onnxfit.training.network import with_fixed_statistics
+from onnxfit.training.replicas.step import ReplicatedStep
+from onnxfit.training.replicas.team import Team
+from onnxfit.training.step import Step
+from onnxfit.training.switch import Workshop
+
+
+class Stopped(Exception):
+    """The job was asked to stop during a run that has no checkpoint."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    plan: Plan
+    module: OnnxModule
+    team: Team
+    powers: Sequence[int]  # as `ReplicatedStep` takes them
+    should_stop: Callable[[], bool]
+
+    def on_rows(self, train: Examples) -> Self:
+        """The same job on other rows."""
+        length = Length.of(self.plan.spec, train.rows_per_epoch)
+        return replace(self, plan=replace(self.plan, train=train, length=length))
+
+    def lasting(self, epochs: int, max_steps: int | None) -> Self:
+        """The same job with another length. A schedule that was left open follows that."""
+        plan = self.plan
+        spec = plan.spec.model_copy(update={"epochs": epochs, "max_steps": max_steps})
+        length = Length.of(spec, plan.train.rows_per_epoch)
+        groups = plan_groups(spec, plan.weights, plan.trained, plan.program, length.warmup_steps)
+        return replace(self, plan=replace(plan, spec=spec, length=length)).with_groups(groups)
+
+    def with_groups(self, groups: list[GroupPlan]) -> Self:
+        return replace(self, plan=replace(self.plan, spec=with_groups(self.plan.spec, groups), groups=groups))
+
+    def with_batch_norm(self, batch_norm: str) -> Self:
+        """Its module shares the weights' tensors with this one's."""
+        plan = replace(self.plan, spec=self.plan.spec.model_copy(update={"batch_norm": batch_norm}))
+        if batch_norm != "fixed" or not plan.statistics:
+            return replace(self, plan=plan)
+        statistics = [name for names in plan.statistics.values() for name in names]
+        plan = replace(plan, statistics={})
+        return replace(self, plan=plan, module=with_fixed_statistics(plan, self.module, statistics))
+
+    def engine(self, workshop: Workshop | None = None) -> Engine:
+        """With the job's first weights put back, and an optimizer that has not stepped. Close it after use."""
+        plan, module = self.plan, self.module
+        initialisation.start_over(plan, module)
+        with out_of_memory_as(weights_do_not_fit()):
+            step = ReplicatedStep(plan, module, self.team, self.powers) if self.team.size > 1 else Step(plan, module)
+        return Engine(plan, step, workshop)
+
+    def run(self, engine: Engine, show: Callable[[int, int], None], back_off: bool) -> None:
+        """Train from the start to the end, with no validation. `show` is told the steps taken, and all steps."""
+        spec = self.plan.spec.model_copy(update={"back_off": back_off})
+        trainer = Trainer(replace(self.plan, spec=spec, validation=None), engine)
+        engine.calibrate()
+        engine.rehearse()
+        trainer.note_the_start()
+        if not trainer.train([_Showing(trainer, show)], self.should_stop):
+            raise Stopped
+
+
+class _Showing(Listener):
+    def __init__(self, trainer: Trainer, show: Callable[[int, int], None]) -> None:
+        self._trainer, self._show = trainer, show
+
+    def on_pause(self) -> None:
+        self._show(self._trainer.steps_done, self._trainer.plan.length.steps)

@@ -1,0 +1,127 @@
+"""One trial: a short job from the first weights, judged on rows that it does not train on."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from onnxfit.errors import TrainingFailed
+from onnxfit.graph.roles import Role
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.groups import GroupPlan
+from onnxfit.planning.plan import Length, Plan
+from onnxfit.spec import Sgd
+from onnxfit.training.engine import Engine
+from onnxfit.training.evaluation import Summary
+from onnxfit.training.runners import seed_draws
+from onnxfit.training.trials.runs import Setup
+
+RUNG = math.sqrt(10)
+# Against Adam's rate. SGD's also depends on the size of the gradients, which is measured.
+_RELATIVE_RATE = {"adam": 1.0, "adamw": 1.0, "rmsprop": 0.3, "adagrad": 10.0, "sgd": 1.0}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the trials choose."""
+
+    rung: float  # each one up multiplies the rates by `RUNG`
+    steps: int
+    batch_norm: str
+
+
+class Trials:
+    def __init__(self, setup: Setup, folds: int, judged_rows: int, show: Callable[[int, int, int], None]) -> None:
+        """A trial runs on the plan's first `folds`, if it has any. `show` is told its number and how far it is."""
+        self._setup, self._show, self.count = setup, show, 0
+        plan, seed = setup.plan, setup.plan.spec.seed
+        parts = [plan.fold(place) for place in range(folds)] if plan.folds else [(plan.train, plan.measured)]
+        self.parts = [(train, held.sample(judged_rows, seed)) for train, held in parts]
+        self._old = plan.preserved.sample(judged_rows, seed) if plan.preserved else None
+
+        starts = []
+        for train, held in self.parts:
+            with closing(setup.on_rows(train).engine()) as engine:
+                starts.append(engine.summary(held))
+                self._old_at_start = self._on_old_rows(engine)
+                self._first_rates = {group.place: _first_rate(plan, group, engine) for group in plan.groups}
+        self.untrained_loss = self._mean([self._judged(each, self._old_at_start) for each in starts])
+
+    def steps_per_epoch(self) -> int:
+        return Length.of(self._setup.plan.spec, self.parts[0][0].rows_per_epoch).steps_per_epoch
+
+    def job_for(self, recipe: Recipe, epochs: int) -> Setup:
+        """The job itself, with the recipe's rates and `batch_norm`."""
+        setup = self._setup.with_batch_norm(recipe.batch_norm).lasting(epochs, self._setup.plan.spec.max_steps)
+        return setup.with_groups([self._at_rung(group, recipe.rung) for group in setup.plan.groups])
+
+    def loss(self, recipe: Recipe) -> float:
+        """Infinite if it diverges, or forgets the old rows."""
+        self.count += 1
+        losses = []
+        for train, held in self.parts:
+            losses.append(self._loss_on(recipe, train, held))
+            if math.isinf(losses[-1]):
+                return math.inf
+        return self._mean(losses)
+
+    def _loss_on(self, recipe: Recipe, train: Examples, held: Examples) -> float:
+        setup = self._setup.with_batch_norm(recipe.batch_norm).on_rows(train).lasting(recipe.steps, recipe.steps)
+        groups = [self._at_rung(_warming_within(group, recipe.steps), recipe.rung) for group in setup.plan.groups]
+        setup = setup.with_groups(groups)
+        with closing(setup.engine()) as engine:
+            try:
+                setup.run(engine, partial(self._show, self.count), back_off=False)
+            except TrainingFailed as failure:
+                if failure.code != "diverged":
+                    raise
+                return math.inf
+            return self._judged(engine.summary(held), self._on_old_rows(engine))
+
+    def _at_rung(self, group: GroupPlan, rung: float) -> GroupPlan:
+        if group.optimizer.learning_rate != "auto":
+            return group
+        rate = float(f"{self._first_rates[group.place] * RUNG**rung:.2g}")
+        return replace(group, optimizer=group.optimizer.model_copy(update={"learning_rate": rate}))
+
+    def _on_old_rows(self, engine: Engine) -> Summary | None:
+        return engine.summary(self._old) if self._old else None
+
+    def _judged(self, new: Summary, old: Summary | None) -> float:
+        loss, preserve = new.loss, self._setup.plan.spec.preserve
+        if old and preserve and self._old_at_start:
+            if self._old_at_start.quality - old.quality > preserve.max_drop:
+                return math.inf
+            loss = (1 - preserve.share) * loss + preserve.share * old.loss
+        return loss if math.isfinite(loss) else math.inf
+
+    def _mean(self, losses: list[float]) -> float:
+        return float(np.average(losses, weights=[len(held.rows) for _, held in self.parts]))
+
+
+def _warming_within(group: GroupPlan, steps: int) -> GroupPlan:
+    """The job's own warm-up could outlast a trial."""
+    warmup = min(group.schedule.warmup_steps, steps // 8)
+    return replace(group, schedule=group.schedule.model_copy(update={"warmup_steps": warmup}))
+
+
+def _first_rate(plan: Plan, group: GroupPlan, engine: Engine) -> float:
+    """Wide layers add up many small changes, so they need smaller ones."""
+    rate = 0.15 / _width(plan, group.weights) * _RELATIVE_RATE[group.optimizer.kind]
+    if isinstance(group.optimizer, Sgd) and group.optimizer.learning_rate == "auto":
+        seed_draws(engine.step, 0)
+        rows = engine.plan.train.sample(engine.batch_size, plan.spec.seed).rows
+        size = engine.step.gradient_size(engine.step.batch(rows), group.weights)
+        rate *= (1 - group.optimizer.momentum) / size if 0 < size < math.inf else 1
+    return rate
+
+
+def _width(plan: Plan, names: list[str]) -> float:
+    """The side of a typical matrix among these weights. Tables do not count, as they are read a row at a time."""
+    matrices = [plan.weights[name] for name in names if plan.weights[name].role is Role.MATRIX]
+    layers = [each for each in matrices if any(use.node.op_type != "Gather" for use in each.uses)]
+    sizes = np.array([math.prod(each.stored.shape) for each in layers] or [100], np.float64)
+    return math.sqrt(np.average(sizes, weights=sizes))
