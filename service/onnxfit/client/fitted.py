@@ -89,13 +89,17 @@ class Fitted:
 
     def __repr__(self) -> str:
         warned = "".join(f", {each.code}" for each in self.warnings)
-        return f"<Fitted: {'; '.join(self._changes())} on {self.result.measured_on} rows{warned}>"
+        return f"<Fitted: {'; '.join(self._changes())} on {self._rows} rows{warned}>"
 
     def _repr_html_(self) -> str:
-        lines = [f"On the {self.result.measured_on} rows: {'; '.join(self._changes())}"]
+        lines = [f"On the {self._rows} rows: {'; '.join(self._changes())}"]
         lines += [f"Warning: {each.detail}" for each in self.warnings]
         picture = f'<img alt="The curves" src="data:image/svg+xml;base64,{b64encode(self.plot.svg.encode()).decode()}">'
         return "".join(f"<p>{html.escape(line)}</p>" for line in lines) + picture
+
+    @property
+    def _rows(self) -> str:
+        return self.result.measured_on.replace("_", "-")
 
     def _changes(self) -> list[str]:
         before = self.before

@@ -17,7 +17,7 @@ from onnxfit.runtime.interpreter import NodeFailed, Options
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.spec import JobSpec
 
-_STEP, _NODE, _WEIGHT, _MULTIPLICATION = 2e-4, 3e-5, 2e-9, 5e-11
+_STEP, _NODE, _WEIGHT, _MULTIPLICATION = 2.5e-4, 4e-5, 2e-9, 5e-11
 _PASSES_IN_A_STEP = 3  # forward, and backward for both the inputs and the weights
 
 

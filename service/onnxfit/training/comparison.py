@@ -9,7 +9,6 @@ from onnxfit.training.evaluation import Measured
 
 _DOUBT = 0.05  # the chance that a gain which passes would have passed though it is none
 _ROUNDING = 1e-6  # of the loss
-_EXACT = 1 - 1e-10  # a skill that leaves only rounding to gain
 
 
 def is_clearly_better(before: Measured, after: Measured, units: Array | None) -> bool:
@@ -20,7 +19,7 @@ def is_clearly_better(before: Measured, after: Measured, units: Array | None) ->
     old, new = before.scores["loss"], after.scores["loss"]
     if not math.isfinite(old) or not math.isfinite(new):
         return math.isfinite(new)
-    if old - new <= _ROUNDING * abs(old) or before.summary().skill > _EXACT:
+    if old - new <= _ROUNDING * abs(old) or before.summary().is_exact:
         return False
     if units is None:
         return True

@@ -38,6 +38,11 @@ class Summary(NamedTuple):
     skill: float  # 1 for a perfect model, and 0 for one as good as a constant guess
     quality: float  # the accuracy or R²
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether only rounding is left to gain."""
+        return self.skill > 1 - 1e-10
+
 
 @dataclass(frozen=True)
 class Measured:

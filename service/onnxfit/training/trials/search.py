@@ -5,7 +5,7 @@ they do better and the budget lasts. Not training at all is the first candidate.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from onnxfit.planning.cost import Cost
@@ -15,14 +15,15 @@ from onnxfit.training.trials.runs import Setup
 from onnxfit.training.trials.trial import Recipe, Trials
 
 # Times are those that `Cost` estimates.
-_FREE_SECONDS, _SHARE_OF_THE_JOB = 5.0, 0.25  # the budget
-_JOB_SECONDS, _FEWEST_EPOCHS, _MOST_STEPS = 60.0, 3, 8192  # of a job whose length is open
+_FREE_SECONDS, _SHARE_OF_THE_JOB = 2.5, 0.25  # the budget
+_JOB_SECONDS, _FEWEST_EPOCHS, _MOST_STEPS = 60.0, 3, 4096  # of a job whose length is open
 _TRIALS_ALWAYS, _MOST_TRIALS_OF_A_LENGTH = 8, 16
 _SHORTEST_TRIAL, _FIRST_TRIAL, _GROWTH = 4, 32, 4  # in steps
 _ROWS_TO_JUDGE_BY, _FEWEST_JUDGED, _MOST_JUDGED = 250, 64, 2048
 _FORWARD_PASS = 1 / 3  # of a step
-_UNCHANGED, _WORTH_LONGER = 0.002, 0.01  # shares of the loss
-_SOLVED = 1e-4  # of the untrained loss
+_UNCHANGED, _WORTH_LONGER = 0.002, 0.03  # shares of the loss
+_BY_CHANCE = 6  # over the rows that judge it: the share of the loss that a lucky trial gains
+_SOLVED = 1e-3  # of the untrained loss
 _RUNGS_PER_DECADE, _MOST_RUNGS_DOWN = 0.3, 1.0  # for a job that is longer than its trials
 
 
@@ -48,28 +49,43 @@ class _Search:
 
         share = self.budget / _TRIALS_ALWAYS
         folds = min(len(plan.folds), -(-_ROWS_TO_JUDGE_BY // len(plan.folds[0][1]))) if plan.folds else 1
-        folds = max(1, min(folds, int(share / _FIRST_TRIAL)))
+        folds = max(1, min(folds, int(2 * share / _FIRST_TRIAL)))
         self.trials = Trials(setup, folds, int(min(max(share * size / 2, _FEWEST_JUDGED), _MOST_JUDGED)), show)
         self.judging_cost = _FORWARD_PASS * sum(len(held.rows) for _, held in self.trials.parts) / size
         self.per_epoch = self.trials.steps_per_epoch()
         self.longest = min(self.most_epochs * self.per_epoch, self.spec.max_steps or 2**62)
-        self.first_steps = self._rounded(min(max(int(share - self.judging_cost), _SHORTEST_TRIAL), _FIRST_TRIAL))
+        self.first_steps = self._rounded(min(max(int((share - self.judging_cost) / folds), _SHORTEST_TRIAL), _FIRST_TRIAL))
         self.losses: dict[Recipe, float] = {}
 
     def best_job(self) -> Setup:
         untrained, is_open = self.trials.untrained_loss, self.spec.batch_norm == "auto"
-        best = self._climb(self._harmless(Recipe(0, self.first_steps, "fixed" if is_open else self.spec.batch_norm)))
+        first = Recipe(0, self.first_steps, "fixed" if is_open else self.spec.batch_norm)
+        if self.trials.has_nothing_to_learn:
+            return self.trials.job_for(replace(first, rung=-math.inf), self.spec.epochs or 1)
+        best = self._climb(self._harmless(first))
         if is_open:
             best = self._with_better_statistics(best)
-        is_gaining = self._loss(best) < untrained
-        while is_gaining and (longer := self._longer(best)):
-            found = self._climb(longer)
-            gain, loss = self._loss(best) - self._loss(found), self._loss(found)
-            is_gaining = gain > _WORTH_LONGER * abs(loss) and not 0 <= loss < _SOLVED * untrained
-            if gain > 0 or self.spec.epochs is not None:
+        is_gaining, direction = self._is_worth_more(untrained, self._loss(best)), self._better_side(best)
+        has_length = self.spec.epochs is not None
+        while (is_gaining or has_length) and (longer := self._longer(best)):
+            if self._loss(longer) > self._loss(best):  # it has begun to learn the noise
+                direction = -1
+            found = self._climb(longer, [direction])
+            direction = direction if found != longer else -direction
+            is_gaining = self._is_worth_more(self._loss(best), self._loss(found))
+            if has_length or self._loss(found) < self._loss(best) - _UNCHANGED * abs(self._loss(best)):
                 best = found
-            is_gaining = is_gaining or self.spec.epochs is not None
         return self._job_like(best, is_gaining)
+
+    def _is_worth_more(self, before: float, after: float) -> bool:
+        """Whether this gain promises enough for longer trials: more than chance gives, and something left to gain."""
+        least = max(_WORTH_LONGER, _BY_CHANCE / sum(len(held.rows) for _, held in self.trials.parts))
+        is_solved = 0 <= after < _SOLVED * self.trials.untrained_loss
+        return before - after > least * abs(after) and not is_solved
+
+    def _better_side(self, recipe: Recipe) -> int:
+        """The way to the neighbouring rate that came closer."""
+        return min((-1, 1), key=lambda way: self.losses.get(replace(recipe, rung=recipe.rung + way), math.inf))
 
     def _harmless(self, recipe: Recipe) -> Recipe:
         """Go down until a trial is no worse than not training. A model that nearly fits may need a tiny rate."""
@@ -79,10 +95,10 @@ class _Search:
             recipe = replace(recipe, rung=recipe.rung - 2)
         return recipe
 
-    def _climb(self, recipe: Recipe) -> Recipe:
+    def _climb(self, recipe: Recipe, directions: Sequence[int] = (-1, 1)) -> Recipe:
         """Move to neighbouring rates while that helps, lower ones first."""
         self._loss(recipe)
-        for direction in (-1, 1):
+        for direction in directions:
             while self._may_try(neighbour := replace(recipe, rung=recipe.rung + direction)):
                 if direction < 0 and self._is_unchanged(recipe):
                     break
@@ -111,7 +127,7 @@ class _Search:
         if self.spec.epochs is not None:
             epochs = self.spec.epochs
         elif is_gaining:  # the budget ran out. Folds would each run as long, and have no best epoch to fall back on.
-            further = 1 if self.spec.split and self.spec.split.folds else _GROWTH
+            further = 1 if self.spec.split and self.spec.split.folds else 2
             epochs = min(self.most_epochs, max(further * epochs, USUAL_EPOCHS))
         # A long job has more chances to go wrong than its trial had, and less need to hurry.
         decades = math.log10(max(min(epochs * self.per_epoch, self.longest) / best.steps, 1))

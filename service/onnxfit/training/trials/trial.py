@@ -8,11 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from onnxfit.errors import TrainingFailed
+from onnxfit.errors import InvalidSpec, TrainingFailed
 from onnxfit.graph.roles import Role
+from onnxfit.planning.absent_classes import has_nothing_to_learn
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.groups import GroupPlan
 from onnxfit.planning.plan import Length, Plan
+from onnxfit.planning.validation import held_out
 from onnxfit.spec import Sgd
 from onnxfit.training.engine import Engine
 from onnxfit.training.evaluation import Summary
@@ -38,7 +40,7 @@ class Trials:
         """A trial runs on the plan's first `folds`, if it has any. `show` is told its number and how far it is."""
         self._setup, self._show, self.count = setup, show, 0
         plan, seed = setup.plan, setup.plan.spec.seed
-        parts = [plan.fold(place) for place in range(folds)] if plan.folds else [(plan.train, plan.measured)]
+        parts = [plan.fold(place) for place in range(folds)] if plan.folds else [_one_part(plan)]
         self.parts = [(train, held.sample(judged_rows, seed)) for train, held in parts]
         self._old = plan.preserved.sample(judged_rows, seed) if plan.preserved else None
 
@@ -49,6 +51,8 @@ class Trials:
                 self._old_at_start = self._on_old_rows(engine)
                 self._first_rates = {group.place: _first_rate(plan, group, engine) for group in plan.groups}
         self.untrained_loss = self._mean([self._judged(each, self._old_at_start) for each in starts])
+        is_exact = all(each.is_exact for each in starts) and not self._old
+        self.has_nothing_to_learn = is_exact or all(map(has_nothing_to_learn, plan.train.terms, plan.absent))
 
     def steps_per_epoch(self) -> int:
         return Length.of(self._setup.plan.spec, self.parts[0][0].rows_per_epoch).steps_per_epoch
@@ -100,6 +104,23 @@ class Trials:
 
     def _mean(self, losses: list[float]) -> float:
         return float(np.average(losses, weights=[len(held.rows) for _, held in self.parts]))
+
+
+def _one_part(plan: Plan) -> tuple[Examples, Examples]:
+    """The rows that a trial trains on, and those that judge it.
+
+    A job with no validation is to fit its own rows, but not by ruining the model for all others. So half of the rows
+    that judge its trials are trained on, and half are not.
+    """
+    if plan.validation:
+        return plan.train, plan.validation
+    new = plan.train.new
+    try:
+        seen, unseen = held_out(new, plan.spec.seed)
+    except InvalidSpec:  # the rows are all alike
+        return plan.train, new
+    judged = np.concatenate([seen.sample(len(unseen.rows), plan.spec.seed).rows, unseen.rows])
+    return replace(plan.train, rows=np.setdiff1d(plan.train.rows, unseen.rows)), replace(new, rows=judged)
 
 
 def _warming_within(group: GroupPlan, steps: int) -> GroupPlan:

@@ -22,6 +22,13 @@ export async function fetchCurves(jobId, unit, signal) {
   return new Map(found.flatMap(Object.entries).map(([name, curve]) => [name, { x: curve[unit], y: curve.value }]));
 }
 
+const PENALTIES = {
+  l1: "L1 penalty",
+  l2: "L2 penalty",
+  weights: "Pull towards the starting weights",
+  outputs: "Pull towards the starting outputs",
+};
+
 /** For a name such as "validation/accuracy": its title, the axis that suits it, and how its values read. */
 export function aboutCurve(name) {
   if (name === "learning_rate")
@@ -29,7 +36,7 @@ export function aboutCurve(name) {
   const score = name.slice(name.indexOf("/") + 1);
   const isPenalty = score.startsWith("penalty/");
   return {
-    title: isPenalty ? `${score.slice(-2).toUpperCase()} penalty` : scoreTitle(score),
+    title: isPenalty ? PENALTIES[score.slice("penalty/".length)] : scoreTitle(score),
     suitsLog: isPenalty || lowerIsBetter(score),
     format: (value) => scoreText(score, value),
   };

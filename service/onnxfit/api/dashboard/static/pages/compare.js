@@ -124,7 +124,7 @@ function resultsTable(entrants) {
   const scores = sideBySide("Results", entrants, [
     ["Status", statusBadge],
     ...scoreRows,
-    ["Measured on", (job) => job.result?.measured_on ?? NOTHING],
+    ["Measured on", (job) => job.result?.measured_on.replace("_", "-") ?? NOTHING],
     ["Time", (job) => (job.started_at ? duration(secondsTaken(job)) : NOTHING)],
   ]);
   return [
@@ -135,8 +135,8 @@ function resultsTable(entrants) {
 }
 
 function rowsMeasured({ dataset_id, validation, seed, target }) {
-  const split = validation?.fraction && [validation.fraction, validation.group_by, validation.order_by, seed];
-  return JSON.stringify([validation?.dataset_id ?? dataset_id, split ?? null, target]);
+  const split = validation && !validation.dataset_id ? [{ ...validation, every_epochs: null }, seed] : null;
+  return JSON.stringify([validation?.dataset_id ?? dataset_id, split, target]);
 }
 
 function differencesTable(entrants) {

@@ -6,6 +6,8 @@ export function specFacts(spec, progress) {
   const { optimizer, schedule, head, lora } = spec;
   const rate =
     optimizer.learning_rate === "auto" ? "a rate found by trial" : `a rate of ${number(optimizer.learning_rate)}`;
+  const length = `${count(progress.epochs, "epoch")} in ${count(progress.steps, "step")}`;
+  const oldRows = spec.preserve?.dataset_id;
   const trainsAll = spec.train.join() === "*" && !spec.freeze.length;
   return [
     [
@@ -28,11 +30,9 @@ export function specFacts(spec, progress) {
       ],
     ["Optimizer", `${optimizer.kind}, with ${rate}`],
     schedule && ["Schedule", schedule.kind.replaceAll("_", " ")],
-    [
-      "Length",
-      `${count(progress.epochs, "epoch")} in ${count(progress.steps, "step")}, with batches of ${whole(spec.batch_size)}`,
-    ],
+    ["Length", `${spec.epochs === null ? "Found by trial" : length}, with batches of ${whole(spec.batch_size)}`],
     ["Validation", validationText(spec.validation)],
+    oldRows && ["Stays good on", el("a", { href: `#/datasets/${oldRows}` }, "Old rows")],
     spec.resume_from && ["Goes on from", el("a", { href: `#/jobs/${spec.resume_from}` }, spec.resume_from)],
   ];
 }
@@ -44,5 +44,7 @@ function sourceText(source) {
 function validationText(validation) {
   if (!validation) return "None";
   if (validation.dataset_id) return el("a", { href: `#/datasets/${validation.dataset_id}` }, "Another dataset");
-  return `${percent(validation.fraction)} of the rows, held out`;
+  const inTime = validation.by_time ? `, the latest by ${validation.order_by ?? "their order"}` : "";
+  if (validation.folds) return `${count(validation.folds, "fold")} of the rows${inTime}; the model then has all of them`;
+  return `${percent(validation.fraction)} of the rows, held out${inTime}`;
 }

@@ -37,7 +37,7 @@ export async function jobPage({ id, signal }) {
     refresh(head, pageHead(jobTitle(job), { badge, about, actions: actions(job, retrained, refusal.report) }));
     refresh(
       summary,
-      isUnfinished(job) && progress(job),
+      isUnfinished(job) && (job.progress.run_steps ? runProgress(job.progress) : progress(job)),
       job.waiting && notice("info", job.waiting),
       job.error && notice("error", job.error),
       job.result && scoreTiles(job.result),
@@ -94,6 +94,16 @@ function progress({ status, progress: { epoch, epochs, step, steps, loss, sample
       figures.filter(Boolean).map((figure) => el("span", figure)),
     ),
     el("progress", { max: steps, value: step, "aria-label": "Progress" }),
+  );
+}
+
+/** Of a trial or a fold. */
+function runProgress({ trial, fold, run_step, run_steps }) {
+  return el(
+    "div.card.progress",
+    el("b", trial ? `Choosing the rate: trial ${whole(trial)}` : `Cross-validating: fold ${whole(fold)}`),
+    el("p.about", el("span", `step ${whole(run_step)} of ${whole(run_steps)}`)),
+    el("progress", { max: run_steps, value: run_step, "aria-label": "Progress" }),
   );
 }
 

@@ -1,14 +1,38 @@
 import { confusionMatrix } from "../../charts/confusion.js";
 import { predictionsPlot } from "../../charts/scatter.js";
 import { el } from "../../core/dom.js";
-import { NOTHING, whole } from "../../core/format.js";
+import { NOTHING, count, whole } from "../../core/format.js";
 import { card } from "../../parts/frames.js";
 import { scoreText, scoreTitle, verdict } from "../../parts/scores.js";
 import { table } from "../../parts/table.js";
 
 const CLASS_SCORES = ["precision", "recall", "f1", "auc"];
+const MEASURED_ON = {
+  train: "on the training rows",
+  validation: "on the validation rows",
+  cross_validation: "by cross-validation, each row by weights that never saw it",
+};
 
-export function scoreTiles({ before, after, measured_on, best_epoch }) {
+export function scoreTiles({ before, after, measured_on, best_epoch, kept_original, preserved }) {
+  const note = [
+    `Measured by onnxruntime ${MEASURED_ON[measured_on]}.`,
+    !before && " The head is new, so there is no score from before.",
+    kept_original && " The weights are the uploaded ones, since nothing beat them.",
+    !kept_original && best_epoch !== null && ` The weights are those of epoch ${whole(best_epoch)}, the best.`,
+  ];
+  return [
+    scores("Before and after", before, after, note),
+    preserved &&
+      scores(
+        "On the old rows",
+        preserved.before,
+        preserved.after,
+        `On ${count(preserved.rows, "old row")} that the job did not train on.`,
+      ),
+  ];
+}
+
+function scores(label, before, after, note) {
   const tiles = Object.entries(after).map(([name, value]) => {
     const change = verdict(name, before?.[name], value);
     return el(
@@ -19,12 +43,7 @@ export function scoreTiles({ before, after, measured_on, best_epoch }) {
         el("dd.muted", `was ${scoreText(name, before[name])}`, change && el("span.badge", { class: change }, change)),
     );
   });
-  const note = [
-    `Measured by onnxruntime on the ${measured_on === "train" ? "training" : "validation"} rows.`,
-    !before && " The head is new, so there is no score from before.",
-    best_epoch !== null && ` The weights are those of epoch ${whole(best_epoch)}, the best.`,
-  ];
-  return el("section.scores", { "aria-label": "Before and after" }, el("dl.tiles", tiles), el("p.muted", note));
+  return el("section.scores", { "aria-label": label }, el("dl.tiles", tiles), el("p.muted", note));
 }
 
 export function breakdown({ confusion, per_class, predictions }) {

@@ -1,4 +1,3 @@
-const HELD_OUT = 0.2;
 const FOLLOW_FROM_THE_COLUMNS = ["inputs", "losses", "classes", "metrics"];
 
 /** The job that is being put together. The fields, the JSON and the plan all show this one spec. */
@@ -9,7 +8,7 @@ export class Draft {
   constructor(model, dataset, copiedSpec) {
     this.model = model;
     this.dataset = dataset;
-    this.spec = withoutIds(copiedSpec || { validation: { fraction: HELD_OUT } });
+    this.spec = withoutIds(copiedSpec || { validation: {} }); // so rows are held out even if a rate is given
     this.fault = null; // why what was typed is no spec
     this.#isCopy = Boolean(copiedSpec);
   }

@@ -7,7 +7,7 @@ import { card } from "../../parts/frames.js";
 
 const OPTIMIZERS = ["adam", "adamw", "sgd", "rmsprop", "adagrad"];
 
-export function optionsCard(draft) {
+export function optionsCard(draft, datasets) {
   const followers = [];
 
   /** `show` puts the spec into the control, unless the user is typing there. `read` gives the fields that it sets. */
@@ -69,11 +69,16 @@ export function optionsCard(draft) {
     (spec) => spec.optimizer?.learning_rate,
     (text) => ({ optimizer: { ...draft.spec.optimizer, learning_rate: numberIn(text) } }),
   );
-  const heldOut = input({ type: "number", min: 0, max: 99, step: "any" }, heldOutPercent, (text) => ({
-    validation: Number(text)
-      ? { ...draft.spec.validation, dataset_id: undefined, fraction: Number(text) / 100 }
-      : undefined,
-  }));
+  const heldOut = input(
+    { type: "number", min: 0, max: 99, step: "any", placeholder: "auto" },
+    heldOutPercent,
+    (text) => ({ validation: holdingOut(text, draft.spec.validation) }),
+  );
+  const oldRows = bound(
+    select({}, [["", "None"], ...datasets.map(({ id, name }) => [id, name])]),
+    (control, spec) => (control.value = spec.preserve?.dataset_id ?? ""),
+    ({ value }) => draft.set({ preserve: { ...draft.spec.preserve, dataset_id: value || undefined } }),
+  );
   const json = bound(
     el("textarea", { rows: 12, spellcheck: "false", "aria-label": "The spec as JSON" }),
     (control, spec) => draft.fault || (control.value = JSON.stringify(spec, null, 2)),
@@ -84,11 +89,12 @@ export function optionsCard(draft) {
     el("div.fields.wide", field("Column to predict", target), field("Name of the job", name)),
     el(
       "div.fields",
-      field("Epochs", count("epochs", 10)),
+      field("Epochs", count("epochs", "auto")),
       field("Batch size", count("batch_size", 32)),
       field("Rows held out, %", heldOut),
       field("Optimizer", optimizer),
       field("Learning rate", rate),
+      field("Old rows to stay good on", oldRows),
     ),
     el(
       "div.checks",
@@ -121,8 +127,15 @@ function numberIn(text) {
 }
 
 function heldOutPercent({ validation }) {
-  if (!validation) return 0;
-  return validation.fraction && Number((validation.fraction * 100).toPrecision(10));
+  if (validation === null) return 0;
+  return validation?.fraction && Number((validation.fraction * 100).toPrecision(10));
+}
+
+/** An empty field leaves it to the service, and 0 holds nothing out. */
+function holdingOut(text, validation) {
+  if (text && !Number(text)) return null;
+  const kept = validation === "auto" ? {} : validation;
+  return { ...kept, dataset_id: undefined, folds: undefined, fraction: text ? Number(text) / 100 : undefined };
 }
 
 function showTargets(control, { dataset, spec: { target } }) {

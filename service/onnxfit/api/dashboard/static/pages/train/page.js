@@ -31,6 +31,7 @@ export async function trainPage({ query, signal }) {
   const data = dataCard({ draft, stored: datasets.items, takeFiles, signal });
   const [badDrop, failure] = [failureSlot(), failureSlot()];
   const train = el("button.button.primary.large", "Train");
+  const options = optionsCard(draft, datasets.items);
   const plan = planView(draft, signal, (mayTrain) => (train.disabled = !mayTrain));
 
   async function submit(event) {
@@ -55,7 +56,7 @@ export async function trainPage({ query, signal }) {
     }),
     badDrop.element,
     el("div.pair", model.element, data.element),
-    el("form.pair", { onsubmit: submit }, optionsCard(draft), card("Plan", [plan, failure.element, train])),
+    el("form.pair", { onsubmit: submit }, options, card("Plan", [plan, failure.element, train])),
   );
 }
 

@@ -70,6 +70,7 @@ function refusal(error, draft, retry) {
   return [
     notice("error", error),
     error.code === "missing_values" && remedy("Leave those rows out", () => draft.set({ missing: "drop" })),
+    error.code === "data_mismatch" && remedy("Train all the same", () => draft.set({ mismatch: "train" })),
     error.status !== 422 && remedy("Check again", retry),
   ];
 }
