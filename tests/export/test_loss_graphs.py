@@ -136,3 +136,25 @@ def test_a_gradient_that_cannot_be_exported_is_refused_by_operator_and_node(benc
 
     with pytest.raises(NotExportable, match=r"convolution_backward, which node 'first layer' \(Conv\)"):
         export(spec, "gradient.onnx")
+
+
+def test_a_label_is_exported_as_the_loss_on_its_scores(bench, export):
+    nodes = [node("MatMul", ["X", "W"], ["z"]), node("Softmax", ["z"], ["p"]), node("Log", ["p"], ["log_p"])]
+    nodes += [node("Multinomial", ["log_p"], ["drawn"]), node("Identity", ["drawn"], ["Y"])]
+    outputs = [models.value("Y", ["N", 1], onnx.TensorProto.INT32)]
+    model, data = models.model_of(nodes, {"X": ["N", 10]}, outputs, {"W": random(0, 10, 3)}), {"X": X, "target": LABELS}
+
+    content = export(bench.check(model, data).spec, "gradient.onnx")
+
+    assert_gradients(content, model, data, lambda w, b: F.cross_entropy(b["X"] @ w["W"], b["target"]))
+
+
+def test_a_mask_for_two_classes_comes_as_its_column_holds_it_with_time_first(bench, export):
+    ends = {"X": [5, 2, 4]}, {"Y": [5, 2, 2]}
+    model = models.model_of([node("MatMul", ["X", "W"], ["Y"])], *ends, {"W": random(0, 4, 2)})
+    data = {"X": random(1, 40, 5, 4), "target": np.uint8(255) * (random(2, 40, 5) > 0)}
+
+    def loss(weights, batch):
+        return F.cross_entropy((batch["X"] @ weights["W"]).movedim(2, 1), (batch["target"] > 0).long())
+
+    assert_gradients(export(bench.check(model, data).spec, "gradient.onnx"), model, data, loss)

@@ -66,9 +66,9 @@ def test_every_unknown_operator_is_named_at_once(bench):
     assert "'two' (NotInTheStandard)" in two
 
 
-def test_a_model_that_gives_only_labels_says_to_export_the_scores(bench):
-    nodes = [node("MatMul", ["X", "W"], ["scores"]), node("ArgMax", ["scores"], ["Y"], axis=1)]
-    model = model_of(nodes, ENDS[0], [value("Y", ["N", 1], TensorProto.INT64)], {"W": random(0, 4, 3)})
+def test_a_model_that_gives_only_whole_numbers_says_to_export_the_scores(bench):
+    nodes = [node("MatMul", ["X", "W"], ["scores"]), node("Cast", ["scores"], ["Y"], to=TensorProto.INT64)]
+    model = model_of(nodes, ENDS[0], [value("Y", ["N", 3], TensorProto.INT64)], {"W": random(0, 4, 3)})
 
     assert [code for code, _ in problems(bench, model)] == ["no_gradient"]
 

@@ -69,14 +69,29 @@ def test_joined_sigmoids_are_probabilities(bench):
     assert bench.train(model, data).result.before.loss == pytest.approx(wanted, rel=1e-5)
 
 
-def test_an_unclear_class_axis_is_pointed_out_and_can_be_given(bench):
-    nodes = [node("MatMul", ["X", "W"], ["a"]), node("Transpose", ["a"], ["Y"], perm=[0, 2, 1])]
+def square_scores(*ending):
+    """A model from `a`, which has its classes last, to `Y`, which has them on axis 1; and rows that it gets right."""
+    nodes = [node("MatMul", ["X", "W"], ["a"]), *ending]
     model = model_of(nodes, {"X": ["N", 4, 2]}, {"Y": ["N", 4, 4]}, {"W": random(1, 2, 4)})
     data = {"X": random(0, 30, 4, 2)}
-    data["target"] = predict(model, data).argmax(axis=1)
+    return model, data | {"target": predict(model, data).argmax(axis=1)}
 
-    assert "class_axis_guessed" in bench.train(model, data).warnings
-    assert bench.train(model, data, losses=[{"class_axis": 1}]).result.before.accuracy == 1
+
+def test_the_class_axis_is_followed_through_a_transpose(bench):
+    model, data = square_scores(node("Transpose", ["a"], ["Y"], perm=[0, 2, 1]))
+    checked = bench.check(model, data | {"target": np.arange(120).reshape(30, 4) % 4})
+
+    assert (checked.spec.losses[0].class_axis, [each.code for each in checked.warnings]) == (1, ["not_validated"])
+
+
+def test_a_class_axis_that_the_graph_hides_is_the_one_that_fits_or_is_pointed_out(bench):
+    model, data = square_scores(node("Einsum", ["a"], ["Y"], equation="ntc->nct"))
+    unrelated = data | {"target": random(2, 30, 4, 4).argmax(axis=1)}
+
+    job = bench.train(model, data)
+    assert (job.result.before.accuracy, "class_axis_guessed" in job.warnings) == (1, False)
+    assert "class_axis_guessed" in bench.train(model, unrelated).warnings
+    assert bench.check(model, unrelated, losses=[{"class_axis": 1}]).spec.losses[0].class_axis == 1
 
 
 def test_a_grey_image_s_channel_is_never_taken_for_the_batch(bench):

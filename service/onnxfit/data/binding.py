@@ -119,7 +119,9 @@ def bind(
                 axes[info.name] = axis
             if info.shape and axis is not None:
                 batch_dims.append(info.shape[axis])
-    fixed = {size for size in batch_dims if isinstance(size, int)} | ({1} if axes else set())
+    fixed = {size for size in batch_dims if isinstance(size, int)}
+    if None in axes.values() or (axes and not fixed):
+        fixed.add(1)
     if len(fixed) > 1:
         raise InvalidSpec(
             f"The inputs {listed(rows)} do not agree on a batch size: {sorted(fixed)}. Give those that have no rows "
@@ -185,14 +187,13 @@ def _named_batch_axis(declared: Shape) -> int | None:
 def _fit(row: tuple[int, ...], declared: Shape, row_axis: int | None) -> tuple[tuple[int, ...], int | None] | None:
     """The shape to give a row, and the input's axis that the rows go along: `row_axis`, if the model shows it."""
     axis = row_axis or 0
-    if axis and len(declared) > axis and declared[axis] not in (1, None) and isinstance(declared[axis], int):
-        return None  # only one row at a time can be laid along another axis
     if declared and (shape := _reshaped(row, [*declared[:axis], *declared[axis + 1 :]])) is not None:
         return shape, axis
     if not all(isinstance(size, int) for size in declared):
         return None
-    if len(declared) > 1 and declared[1] == 1 and _agrees(row, [declared[0], *declared[2:]]):
-        return row, 1  # sequence first, exported for one row
+    may_be_time_first = len(declared) > 1 and (declared[1] == 1 or (len(declared) == 3 and declared[0] != 1))
+    if may_be_time_first and _agrees(row, [declared[0], *declared[2:]]):
+        return row, 1
     return (row, None) if _agrees(row, declared) else None
 
 

@@ -33,6 +33,18 @@ class ColumnFeed:
 
 
 @dataclass(frozen=True)
+class ProbabilityFeed(ColumnFeed):
+    """Columns in which `scale` stands for 1. With a `class_axis`, each probability `p` becomes `[1 - p, p]`."""
+
+    scale: float
+    class_axis: int | None  # within a row
+
+    def take(self, dataset: Dataset, rows: Array) -> Array:
+        found = super().take(dataset, rows) / self.scale
+        return found if self.class_axis is None else np.stack([1 - found, found], self.class_axis + 1)
+
+
+@dataclass(frozen=True)
 class LabelFeed:
     """A column of labels, as each one's position in `classes`. Labels that are not among them stay as they are."""
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from onnxfit.graph.decisions import decision_behind, labels_of, ranking_source
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import CLASSES_KEY, Label, are_labels, recorded
 from onnxfit.graph.ir import ML, Program
@@ -17,23 +18,34 @@ _LISTS = (*_BY_POSITION, "label2id")
 _COUNTS = ("nc", "num_classes", "num_labels")
 
 
-def classes_of(model: OnnxFile, output: str) -> list[Label] | None:
-    """The model's own class list, in the order of `output`."""
-    return recorded(model, CLASSES_KEY).get(output) or _in_graph(model.program, output) or _in_metadata(model)
+def classes_of(model: OnnxFile, output: str, count: int | None = None) -> list[Label] | None:
+    """The model's own class list, in the order of `output` or of its scores. `count` is their number, if known."""
+    return _recorded_for(model, output) or _in_graph(model.program, output, count) or _in_metadata(model)
 
 
-def _in_graph(program: Program, output: str) -> list[Label] | None:
+def _recorded_for(model: OnnxFile, output: str) -> list[Label] | None:
+    """A list holds for a label, its scores and their probabilities alike, whichever of them was trained."""
+    lists, source = recorded(model, CLASSES_KEY), ranking_source(model.program, output)
+    related = (each for name, each in lists.items() if ranking_source(model.program, name) == source)
+    return lists.get(output) or next(related, None)
+
+
+def _in_graph(program: Program, output: str, count: int | None) -> list[Label] | None:
+    if decision := decision_behind(program, output):
+        # A position may be named by another output's text, but another output's numbers would be taken for positions.
+        others = (each.labels(program) for each in labels_of(program, decision.scores).values())
+        names = (each for each in others if each and isinstance(each[0], str))
+        return decision.labels(program, count) or next(names, None)
+    named = (each.labels(program, count) for each in labels_of(program, output).values())
+    if labels := next(filter(None, named), None):
+        return labels
     upstream = program.graph.pruned([output]).nodes
     scores = {name for node in upstream for name in node.outputs}
     for node in reversed(program.graph.nodes):
-        if node.domain != ML:
-            continue
-        if node.op_type == "ArrayFeatureExtractor" and node.inputs[0] in program.stored:
-            picker = program.producers.get(node.inputs[1])
-            if picker and picker.op_type == "ArgMax" and picker.inputs[0] in scores:
-                labels = program.stored[node.inputs[0]].read().reshape(-1).tolist()
-                return labels if are_labels(labels) else None
-        if node.op_type in _WITH_CLASS_LISTS and scores.intersection(node.outputs):
+        decision = decision_behind(program, node.outputs[0]) if node.op_type == "ArrayFeatureExtractor" else None
+        if decision and decision.scores in scores:  # an exporter may rescale the scores after it has taken their label
+            return decision.labels(program)
+        if node.domain == ML and node.op_type in _WITH_CLASS_LISTS and scores.intersection(node.outputs):
             for name, labels in node.attributes.items():
                 if name.startswith("classlabels_") and labels:
                     return list(labels)

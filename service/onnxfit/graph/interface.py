@@ -13,7 +13,10 @@ from onnxfit.records import TensorInfo
 
 INPUTS_KEY, CLASSES_KEY = "onnxfit.inputs", "onnxfit.classes"  # metadata of a retrained file
 PREPROCESS_KEY = "onnxfit.preprocess"
-_KEEPING_LEADING_AXES = ("Identity", "Cast", "Gather", "MatMul", "Add", "Sub", "Mul", "Div", "Relu", "Tanh", "Dropout")
+_KEEPING_LEADING_AXES = frozenset(
+    {"Identity", "Cast", "Gather", "MatMul", "Add", "Sub", "Mul", "Div", "Relu", "Tanh", "Sigmoid", "Clip", "Dropout"}
+    | {"LayerNormalization", "Slice", "Split"}
+)
 
 Label = str | int
 
@@ -28,18 +31,24 @@ def outputs_of(model: OnnxFile) -> list[TensorInfo]:
 
 
 def sequence_first_inputs(program: Program) -> set[str]:
-    """The inputs that reach a recurrent node with their first two axes in place. That takes time, then rows."""
+    """The inputs that reach a recurrent node with their first two axes in place.
+
+    That takes time, then rows; and for its first states the direction, then rows.
+    """
     found = set()
     for node in program.graph.nodes:
         if node.op_type in ("LSTM", "GRU", "RNN") and not node.attributes.get("layout"):
-            name = node.inputs[0]
-            while (maker := program.producers.get(name)) and maker.op_type in _KEEPING_LEADING_AXES:
-                fed = [each for each in maker.inputs if each and each not in program.stored]
-                if len(fed) != 1 or (maker.op_type == "Gather" and fed != maker.inputs[1:]):
-                    break
-                name = fed[0]
-            found.add(name)
+            found |= {_with_the_same_leading_axes(program, name) for name in (node.inputs[0], *node.inputs[5:7])}
     return found.intersection(program.graph.inputs)
+
+
+def _with_the_same_leading_axes(program: Program, name: str) -> str:
+    while (maker := program.producers.get(name)) and maker.op_type in _KEEPING_LEADING_AXES:
+        fed = [each for each in maker.inputs if each and each not in program.stored]
+        if len(fed) != 1 or (maker.op_type == "Gather" and fed != maker.inputs[1:]):
+            break
+        name = fed[0]
+    return name
 
 
 def imputed_inputs(program: Program) -> list[str]:

@@ -1,172 +1,133 @@
-"""Recognises the activation that ends a graph, and adds nodes that give a loss what lies before it.
+"""What a loss reads of an output: its numbers, the scores behind its labels, or the mean of its samples."""
 
-A loss on probabilities is the same number as a loss on their logits, but only the latter keeps its gradient once the
-probabilities round to 0 or 1. The added nodes go into working copies only, never into the user's file.
-"""
-
+import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto
 
-from onnxfit.graph.ir import ML, Node, Program
-from onnxfit.graph.stored import FLOAT_TYPES
+from onnxfit.graph.added_nodes import AddedNodes
+from onnxfit.graph.decisions import Decision, decisions_behind
+from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.noise import without_noise
+from onnxfit.graph.output_activation import Activation, activation_of, logarithm, logits, unzipped
 
-Activation = Literal["softmax", "log_softmax", "sigmoid", "bounded"]
-Form = Literal["values", "log_probabilities", "logits"]
+Form = Literal["values", "log_probabilities", "logits", "branch_shapes"]
 
-_REARRANGING = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather"})
-_ACTIVATIONS: dict[str, Activation] = {
-    "Softmax": "softmax",
-    "LogSoftmax": "log_softmax",
-    "Sigmoid": "sigmoid",
-    "HardSigmoid": "bounded",
-    "QLinearSoftmax": "softmax",
-    "QLinearSigmoid": "sigmoid",
-    "SOFTMAX": "softmax",
-    "LOGISTIC": "sigmoid",
-}
+_NEVER = 100.0  # how far below a real class's score one lies that only fills up a branch
+
+
+class RowLayout(NamedTuple):
+    """Where a tensor holds the rows of a fixed batch: its numbers have the order of `[outer, rows, inner]`."""
+
+    outer: int
+    rows: int
+    row_shape: tuple[int, ...]
+
+    @property
+    def blocks(self) -> tuple[int, int, int]:
+        return self.outer, self.rows, math.prod(self.row_shape) // self.outer
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A graph output in the form that a loss wants."""
+    """A value of the graph in the form that a loss wants."""
 
     output: str
     form: Form = "values"
+    keeps_noise: bool = False  # the samples themselves, in place of their mean
+    branches: tuple[int, ...] = ()  # how many classes each has, for a label with several branches
+    layout: RowLayout | None = None  # if the rows have to be brought to the front
 
     @property
     def name(self) -> str:
-        return f"{self.output}::{self.form}"
+        return f"{self.output}::{'sampled_' * self.keeps_noise}{self.form}"
 
 
 def final_activation(program: Program, output: str) -> Activation | None:
-    """`bounded` is any other ending that gives numbers from 0 to 1."""
-    node = program.producers.get(output)
-    while node and (_passes_on(node) or node.op_type in ("QuantizeLinear", "DequantizeLinear")):
-        node = program.producers.get(node.inputs[0])
-    if node is None:
-        return None
-    if node.op_type == "Clip" and final_activation(program, node.inputs[0]) in ("softmax", "sigmoid"):
-        return "bounded"
-    if node.op_type == "Log" and final_activation(program, node.inputs[0]) == "softmax":
-        return "log_softmax"
-    normalises = node.op_type in ("Normalizer", "Div") or _joins_complements(program, node)
-    if normalises and nodes_for(program, Reading(output, "log_probabilities")):
-        return "softmax"  # scikit-learn's ways to make probabilities that sum to 1
-    if node.op_type == "Concat" and nodes_for(program, Reading(output, "logits")):
-        return "sigmoid"
-    return _ACTIVATIONS.get(node.attributes.get("post_transform", node.op_type))
+    """The activation that ends what a loss reads of this output."""
+    added = AddedNodes(program, output)
+    name = _source(added, Reading(output))
+    return activation_of(added.program, name)
+
+
+def is_sampled(program: Program, output: str) -> bool:
+    """Whether it is drawn at random, from what the last layer gives."""
+    decisions = decisions_behind(program, output)
+    names = [each.scores for each in decisions] or [output]
+    has_noise = any(without_noise(AddedNodes(program, name), name) != name for name in names)
+    return has_noise or any(each.is_sampled for each in decisions)
 
 
 def nodes_for(program: Program, reading: Reading) -> list[Node] | None:
     """Nodes that compute `reading.name`, or None if the graph does not end in a way that allows it."""
-    builder = _Builder(program, reading.name)
-    follow = {"values": builder.values, "log_probabilities": builder.logarithm, "logits": builder.logits}
-    found = follow[reading.form](reading.output)
-    return None if found is None else [*builder.nodes, Node("Identity", [found], [reading.name], opset=16)]
-
-
-def is_mirrored(program: Program, node: Node) -> bool:
-    """Whether a linear classifier holds one row of weights and its negative, as scikit-learn writes two classes."""
-    labels = [each for name, each in node.attributes.items() if name.startswith("classlabels_") and each]
-    if node.op_type != "LinearClassifier" or not labels or len(labels[0]) != 2 or not all(node.inputs[1:]):
-        return False
-    held = [program.stored[name].read() for name in node.inputs[1:]]
-    return held[1].size == 2 and all(np.array_equal(*(each.reshape(2, -1) * [[1], [-1]])) for each in held)
-
-
-def _passes_on(node: Node) -> bool:
-    retypes = node.op_type == "Cast" and node.attributes["to"] in FLOAT_TYPES
-    return retypes or node.op_type in _REARRANGING or node.op_type == "ZipMap"
-
-
-def _joins_complements(program: Program, node: Node) -> bool:
-    """Whether it joins a probability and one minus that."""
-    if node.op_type != "Concat" or len(node.inputs) != 2:
-        return False
-    differences = [maker for name in node.inputs if (maker := program.producers.get(name)) and maker.op_type == "Sub"]
-    return any(program.number(each.inputs[0]) == 1 and each.inputs[1] in node.inputs for each in differences)
-
-
-class _Builder:
-    def __init__(self, program: Program, prefix: str) -> None:
-        self.program, self.prefix = program, prefix
-        self.nodes: list[Node] = []
-
-    def values(self, name: str) -> str:
-        """The tensor itself, or the one that a ZipMap turns into dictionaries."""
-        source = self.program.producers.get(self.program.origin(name))
-        return source.inputs[0] if source and source.op_type == "ZipMap" else name
-
-    def logits(self, name: str) -> str | None:
-        """What a sigmoid turns into this value."""
-        node = self.program.producers.get(self.values(name))
-        if node is None:
-            return None
-        if node.op_type == "Sigmoid":
-            return node.inputs[0]
-        if node.attributes.get("post_transform") == "LOGISTIC":
-            return self._raw_scores(node)
-        if node.op_type == "Sub" and self.program.number(node.inputs[0]) == 1:
-            return (inner := self.logits(node.inputs[1])) and self._add("Neg", [inner])
-        if node.op_type == "Concat":
-            parts = [part for each in node.inputs if (part := self.logits(each))]
-            return self._repeat(node, parts) if len(parts) == len(node.inputs) else None
-        if _passes_on(node):
-            return (inner := self.logits(node.inputs[0])) and self._repeat(node, [inner, *node.inputs[1:]])
+    added = AddedNodes(program, reading.name)
+    found: str | None = (source := _source(added, reading))
+    if reading.form in ("log_probabilities", "logits"):
+        found = (logits if reading.form == "logits" else logarithm)(added, source)
+    if found is None:
         return None
+    if layout := reading.layout:
+        blocks = added.add("Reshape", found, added.constant(np.array(layout.blocks)))
+        turned = added.add("Transpose", blocks, perm=[1, 0, 2])
+        found = added.add("Reshape", turned, added.constant(np.array([layout.rows, *layout.row_shape])))
+    return [*added.nodes, Node("Identity", [found], [reading.name], opset=16)]
 
-    def logarithm(self, name: str) -> str | None:
-        """The logarithm of probabilities, up to a constant for each row. Cross-entropy does not see that constant."""
-        node = self.program.producers.get(self.values(name))
-        if node is None:
-            return None
-        if node.op_type == "Softmax":
-            return self._repeat(node, node.inputs, op_type="LogSoftmax")
-        if node.attributes.get("post_transform") == "SOFTMAX":
-            return self._raw_scores(node)
-        if node.op_type == "Normalizer" or (node.op_type == "Div" and self._is_sum_of(*node.inputs[::-1])):
-            return self.logarithm(node.inputs[0]) if node.attributes.get("norm", "L1") == "L1" else None
-        if _passes_on(node):
-            return (inner := self.logarithm(node.inputs[0])) and self._repeat(node, [inner, *node.inputs[1:]])
-        if _joins_complements(self.program, node):
-            parts = [part for each in node.inputs if (part := self.logarithm(each))]
-            return self._repeat(node, parts) if len(parts) == 2 else None
-        logits = self.logits(name)
-        return logits and self._add("Neg", [self._add("Softplus", [self._add("Neg", [logits])])])
 
-    def _raw_scores(self, node: Node) -> str | None:
-        if node.domain != ML or node.op_type != "LinearClassifier":
-            return None
-        copy = Node(node.op_type, node.inputs, [f"{self._next()}.label", self._next()], node.opset, ML)
-        copy.attributes = node.attributes | {"post_transform": "NONE"}
-        copy.attribute_protos = [each for each in node.attribute_protos if each.name != "post_transform"]
-        self.nodes.append(copy)
-        if not is_mirrored(self.program, node):
-            return copy.outputs[1]
-        # Both rows get opposite gradients this way, so the two probabilities still sum to 1 after training.
-        halves = self._add("Constant", [], value=np.array([[0.5, -0.5], [-0.5, 0.5]], np.float32))
-        return self._add("MatMul", [copy.outputs[1], halves])
+def reaches_inside(program: Program, reading: Reading) -> bool:
+    """Whether it is computed from values that come before the output."""
+    return reading.form != "values" or _source(AddedNodes(program, reading.name), reading) != reading.output
 
-    def _is_sum_of(self, total: str, name: str) -> bool:
-        node = self.program.producers.get(total)
-        if node is None or node.op_type != "ReduceSum":
-            return False
-        absolute = self.program.producers.get(node.inputs[0])
-        return node.inputs[0] == name or (
-            absolute is not None and (absolute.op_type, absolute.inputs) == ("Abs", [name])
-        )
 
-    def _next(self) -> str:
-        return f"{self.prefix}.{len(self.nodes)}"
+def _source(added: AddedNodes, reading: Reading) -> str:
+    if decisions := decisions_behind(added.program, reading.output):
+        scores = [_scores(added, each) for each in decisions]
+        name = scores[0] if len(scores) == 1 else _joined(added, scores, decisions[0].axis, reading)
+        added.take_in()
+        return name
+    name = unzipped(added.program, reading.output)
+    return name if reading.keeps_noise else without_noise(added, name)
 
-    def _repeat(self, node: Node, inputs: list[str], op_type: str = "") -> str:
-        kind, output = op_type or node.op_type, self._next()
-        self.nodes.append(Node(kind, inputs, [output], node.opset, "", "", node.attributes, node.attribute_protos))
-        return output
 
-    def _add(self, op_type: str, inputs: list[str], **tensors: Any) -> str:
-        protos = [helper.make_attribute(name, numpy_helper.from_array(value)) for name, value in tensors.items()]
-        return self._repeat(Node(op_type, [], [], 13, attributes=tensors, attribute_protos=protos), inputs)
+def _scores(added: AddedNodes, decision: Decision) -> str:
+    """So that the highest one wins, or a threshold lies at 0."""
+    scores = without_noise(added, decision.scores)
+    if decision.threshold:
+        scores = added.add("Sub", scores, decision.threshold)
+    elif decision.is_reversed and decision.axis is None and activation_of(added.program, scores):
+        scores = logits(added, scores) or _log_odds(added, scores)
+    return added.add("Neg", scores) if decision.is_reversed else scores
+
+
+def _log_odds(added: AddedNodes, probabilities: str) -> str:
+    chance = added.add("Cast", probabilities, to=TensorProto.FLOAT)
+    epsilon, one = (added.constant(np.array(each, np.float32)) for each in (1e-6, 1 + 1e-6))
+    odds = added.add("Div", added.add("Add", chance, epsilon), added.add("Sub", one, chance))
+    return added.add("Log", odds)
+
+
+def _joined(added: AddedNodes, scores: list[str], axis: int | None, reading: Reading) -> str:
+    """The logits of several decisions as one tensor, with an axis for the branches before that of the classes."""
+    added.take_in()
+    if reading.form == "branch_shapes":
+        return added.add("Concat", *(added.add("Shape", each) for each in scores), axis=0)
+    if axis is None:
+        return added.add("Concat", *(added.add("Flatten", _as_logits(added, each), axis=1) for each in scores), axis=1)
+    parts = [(activation_of(added.program, each) and logarithm(added, each)) or each for each in scores]
+    joined = added.add("Cast", added.add("Concat", *parts, axis=axis), to=TensorProto.FLOAT)
+    if not reading.branches:
+        return joined
+    # A short branch is filled up with its first class, at a score that takes no share of the probability.
+    sizes = np.array(reading.branches)[:, None]
+    positions, starts = np.arange(sizes.max()), sizes.cumsum()[:, None] - sizes
+    is_filler = positions >= sizes
+    stacked = added.add("Gather", joined, added.constant(starts + np.where(is_filler, 0, positions)), axis=axis)
+    return added.add("Sub", stacked, added.constant(np.float32(_NEVER) * is_filler)) if is_filler.any() else stacked
+
+
+def _as_logits(added: AddedNodes, scores: str) -> str:
+    if activation_of(added.program, scores) in (None, "log_softmax"):
+        return added.add("Cast", scores, to=TensorProto.FLOAT)
+    found = logits(added, scores)
+    return added.add("Cast", found, to=TensorProto.FLOAT) if found else _log_odds(added, scores)

@@ -22,8 +22,7 @@ _ROWS_AT_ONCE, _MOST_CALLS = 2**14, 2**14
 def check_indices(survey: Survey, examples: Examples) -> None:
     """A negative index is refused too: ONNX would count it from the table's end, which data never means."""
     program, columns = survey.program, examples.binding.columns()
-    outputs = [survey.tensor_behind(term.reading.output) for term in examples.terms]
-    for table, indices in _lookups(survey, program.pruned(outputs)):
+    for table, indices in _lookups(survey, survey.part(term.reading for term in examples.terms)):
         size = program.stored[table].shape[0]
         why = f"is outside the table {table!r}, which has the rows 0 to {size - 1}"
         if (source := _source(program, indices, _KEEPING_VALUES)) in columns:

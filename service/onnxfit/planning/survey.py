@@ -7,10 +7,11 @@ from onnxfit.errors import listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.flow import differentiated, downstream
 from onnxfit.graph.interface import inputs_of, outputs_of
-from onnxfit.graph.ir import Node
+from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.protos import opsets_of
 from onnxfit.graph.roles import QUANTISED, Role
 from onnxfit.graph.scores import Reading, nodes_for
+from onnxfit.graph.spelt_out import with_whole_sigmoids
 from onnxfit.graph.stored import StoredTensor
 from onnxfit.graph.weights import find_weights
 from onnxfit.records import ModelDescription, Notice, WeightInfo
@@ -26,24 +27,28 @@ class Survey:
         self.weights = find_weights(self.program)
         self.learned = {name for name, weight in self.weights.items() if not weight.fixed_because}
         self.unsupported = unsupported_nodes(self.program)
+        self._stable = with_whole_sigmoids(self.program)
 
-    def reached(self, outputs: Iterable[str]) -> set[str]:
+    def part(self, outputs: Iterable[Reading | str]) -> Program:
+        """What a loss on these outputs computes. Its outputs are the readings."""
+        readings = list(dict.fromkeys(Reading(each) if isinstance(each, str) else each for each in outputs))
+        added = [node for reading in readings for node in nodes_for(self.program, reading) or ()]
+        return self._stable.extended(added).pruned(reading.name for reading in readings)
+
+    def reached(self, outputs: Iterable[Reading | str]) -> set[str]:
         """The weights that a loss on these outputs has a gradient for."""
-        return differentiated(self.program, map(self.tensor_behind, outputs), self.unsupported) & self.weights.keys()
+        part = self.part(outputs)
+        return differentiated(part, part.graph.outputs, self.unsupported) & self.weights.keys()
 
-    def cut_off(self, outputs: Iterable[str]) -> set[str]:
+    def cut_off(self, outputs: Iterable[Reading | str]) -> set[str]:
         """The weights that would have a gradient, but for an operator that the runtime lacks."""
-        outputs = list(outputs)
-        possible = differentiated(self.program, map(self.tensor_behind, outputs)) & self.weights.keys()
-        return possible - self.reached(outputs)
-
-    def tensor_behind(self, output: str) -> str:
-        """The output itself, or the tensor that a ZipMap makes it from."""
-        return (nodes_for(self.program, Reading(output)) or [])[-1].inputs[0]
+        part = self.part(outputs)
+        possible, reached = (differentiated(part, part.graph.outputs, opaque) for opaque in ((), self.unsupported))
+        return (possible - reached) & self.weights.keys()
 
     def unknown_nodes(self, output: str) -> list[Node]:
         """The nodes that this output needs and that nothing here can run."""
-        needed = self.program.graph.pruned([self.tensor_behind(output)]).walk()
+        needed = self.part([output]).graph.walk()
         return [node for node in needed if node in self.unsupported and not onnxruntime_knows(node)]
 
     @cached_property
@@ -51,7 +56,7 @@ class Survey:
         return [name for name in self.program.graph.outputs if self._is_trainable(name)]
 
     def describe(self) -> ModelDescription:
-        reached = self.reached(self.trainable_outputs)
+        reached = self.reached(Reading(name, keeps_noise=True) for name in self.trainable_outputs)
         cut_off = self.cut_off(self.trainable_outputs) & self.learned
         weights = []
         for name, weight in self.weights.items():
@@ -79,9 +84,9 @@ class Survey:
             problems=self._problems() if cut_off or not self.trainable_outputs else [],
         )
 
-    def blockers(self, outputs: Iterable[str]) -> list[Notice]:
+    def blockers(self, outputs: Iterable[Reading | str]) -> list[Notice]:
         """Every node that keeps these outputs from being computed, or keeps a gradient from a weight."""
-        needed = list(self.program.graph.pruned(map(self.tensor_behind, outputs)).walk())
+        needed = list(self.part(outputs).graph.walk())
         fed = downstream(self.program, self.learned)
         found = []
         for node in needed:
@@ -116,7 +121,7 @@ class Survey:
         if self.learned:
             detail = (
                 f"No output has a gradient for the weights {listed(sorted(self.learned))}: each output passes through "
-                "a step such as ArgMax, a comparison or a cast to integers. Export the scores as an output too."
+                "a step such as rounding, a vote or a cast to integers. Export the scores before it as an output too."
             )
             return [Notice(code="no_gradient", detail=detail)]
         constants = f" Its tensors {listed(self.weights)} are taken for constants." if self.weights else ""

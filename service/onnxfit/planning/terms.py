@@ -1,16 +1,17 @@
 """Wires one loss to an output of the model and a target in the data."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 
-from onnxfit.data.casts import refuse_first
-from onnxfit.data.feeds import ColumnFeed, LabelFeed, NextTokenFeed, RowFeed
+from onnxfit.data.casts import check_cast, refuse_first
+from onnxfit.data.feeds import ColumnFeed, LabelFeed, NextTokenFeed, ProbabilityFeed, RowFeed
 from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.scores import Form, Reading, nodes_for
+from onnxfit.graph.scores import Reading, nodes_for
 from onnxfit.planning import guesses
 from onnxfit.planning.labels import IGNORED, match_classes
 from onnxfit.planning.loss_graphs import LossGraph, fit_loss_graph
@@ -82,11 +83,14 @@ def wire(loss: Loss, pair: Pairing, graph: OnnxFile | None = None) -> Term:
     output = pair.output
     if output.row_shape is None and pair.columns:
         raise pair.mismatch("it is one number for the whole batch")
-    kind, warning = (loss.kind, None) if loss.kind else guesses.loss_kind(pair)
-    term = Term(loss, Reading(output.name), pair.shape, output.needs_single_rows)
+    kind, warning = (loss.kind, None) if loss.kind else guesses.loss_kind(loss, pair)
+    term = Term(loss, output.reading, pair.shape, output.needs_single_rows)
     term = term.choosing(warning, kind=kind, output=output.name, name=loss.name or output.name[:200])
     if field := term.spec.foreign_field():
         raise InvalidSpec(f"The loss chosen for the output {output.name!r} is `{kind}`, which takes no `{field}`.")
+    if pair.is_sampled and not pair.decisions:
+        keeps_noise = term.spec.keeps_noise()
+        term = replace(term.choosing(keep_noise=keeps_noise), reading=replace(term.reading, keeps_noise=keeps_noise))
     if kind == "cross_entropy":
         return _cross_entropy(term, pair)
     if kind == "next_token":
@@ -124,11 +128,14 @@ def _cross_entropy(term: Term, pair: Pairing) -> Term:
     if not shape:
         raise pair.mismatch("a single score needs `binary_cross_entropy`")
     check_scores_are_by_class(pair.model, pair.output.name)
-    axes = [axis for axis in range(len(shape)) if soft or shape[:axis] + shape[axis + 1 :] == pair.target_shape]
-    if not axes or (len(pair.columns) > 1 and not soft):
+    branches = term.reading.branches
+    axes = pair.label_axes
+    if soft:
+        axes = [axis for axis in range(len(shape)) if pair.decided_axis in (None, axis)]
+    if not axes or (len(pair.columns) > 1 and not soft and not branches):
         raise pair.mismatch("the target must have the output's shape, or for labels, that shape less one axis")
     if soft:
-        term = replace(term, target=_probabilities(pair), soft_labels=True)
+        term = replace(_with_probabilities(term, pair), soft_labels=True)
         if not (axes := [axis for axis in axes if sums_to_one(pair.target_sample(), axis)]):
             raise pair.mismatch("a target of the output's shape must sum to 1 over the classes, in every row")
     # The spec counts the output's axes as they are, batch included; a term leaves out those of size 1.
@@ -142,8 +149,12 @@ def _cross_entropy(term: Term, pair: Pairing) -> Term:
     if term.spec.kind == "next_token":  # token ids are positions in the vocabulary, whichever of them occur
         match_classes(pair.columns[0], pair.values, shape[axis], None, list(range(shape[axis])))
         term = replace(term, target=ColumnFeed(tuple(pair.columns), np.dtype(np.int64), pair.target_shape))
+    elif branches and not soft:
+        term = _with_branch_labels(term, pair)
+    elif not soft and shape[axis] == 2 and _gives_one_probability(term, pair):
+        term = replace(_with_probabilities(term, pair, axis), soft_labels=True)
     elif not soft:
-        term = _with_labels(term, pair, shape[axis], np.dtype(np.int64), pair.target_shape)
+        term = _with_labels(term, pair, shape[axis], np.dtype(np.int64), pair.without(axis))
     elif term.spec.classes and len(term.spec.classes) != shape[axis]:
         raise InvalidSpec(f"`classes` must name {shape[axis]} classes, as the model's output has that many.")
     return _reading_scores(term, pair, "log_probabilities")
@@ -151,8 +162,8 @@ def _cross_entropy(term: Term, pair: Pairing) -> Term:
 
 def _binary_cross_entropy(term: Term, pair: Pairing) -> Term:
     values = [] if pair.is_text else pair.two_values or []
-    other_labels = len(values) == 2 and (values[0] < 0 or values[1] > 1)
-    if values and not pair.shape and (own := classes_by_score(pair.model, pair.output.name)):
+    other_labels = len(values) == 2 and not pair.holds_probabilities
+    if values and (not pair.shape or pair.decisions) and (own := classes_by_score(pair.model, pair.output.name)):
         other_labels |= len(own) == 2 and own != [0, 1] and set(values) <= set(own)  # such as only 1, of 1 and 2
     if not pair.is_text:
         why = "marks a label to ignore, which only `cross_entropy` can do"
@@ -160,19 +171,53 @@ def _binary_cross_entropy(term: Term, pair: Pairing) -> Term:
     if len(pair.columns) == 1 and (pair.is_text or term.spec.classes or other_labels):
         term = _with_labels(term, pair, 2, pair.float, pair.shape)
     else:
-        term = replace(term, target=_probabilities(pair))
+        term = _with_probabilities(term, pair)
     return _reading_scores(term, pair, "logits")
 
 
-def _probabilities(pair: Pairing) -> ColumnFeed:
-    why = "is outside 0 to 1, so it is no probability. To predict such numbers, set the loss's `kind` to `mse`"
-    for name in pair.numbers.columns:
-        refuse_first(name, pair.dataset.columns[name], lambda block: (block < 0) | (block > 1), why, "bad_target")
-    return pair.numbers
+def _gives_one_probability(term: Term, pair: Pairing) -> bool:
+    """Whether the target holds that of the second of two classes, as a mask does, in place of a label."""
+    if term.spec.target_scale or pair.is_text or term.spec.classes:
+        return term.spec.target_scale is not None
+    return pair.holds_probabilities and (pair.scale != 1 or pair.holds_fractions)
+
+
+def _with_probabilities(term: Term, pair: Pairing, class_axis: int | None = None) -> Term:
+    """With a `class_axis`, the target lacks that axis, and has the probability of the second class."""
+    numbers, scale = pair.numbers, pair.scale
+    why = f"is outside 0 to {scale:g}, so it is no probability. To predict such numbers, set the loss's `kind` to `mse`"
+    for name in numbers.columns:
+        refuse_first(name, pair.dataset.columns[name], lambda block: (block < 0) | (block > scale), why, "bad_target")
+    if scale == 1 and class_axis is None:
+        return replace(term, target=numbers)
+    shape = numbers.row_shape if class_axis is None else pair.without(class_axis)
+    feed = ProbabilityFeed(numbers.columns, numbers.dtype, shape, scale, class_axis)
+    return replace(term.choosing(target_scale=float(scale)), target=feed)
+
+
+def _with_branch_labels(term: Term, pair: Pairing) -> Term:
+    """Each branch numbers its own classes from 0."""
+    sizes, dtype = np.array(term.reading.branches), np.dtype(np.int64)
+    if term.spec.classes or (term.spec.label_smoothing and sizes.min() < sizes.max()):
+        raise InvalidSpec(
+            f"The output {pair.output.name!r} has branches of {sizes.tolist()} classes, so it takes no `classes`, and "
+            "`label_smoothing` only if they are equal."
+        )
+    why = f"is not a class of its branch. The branches have {sizes.tolist()} classes, numbered from 0"
+    widths = [pair.dataset.columns[name][0].size for name in pair.columns]
+    for name, counts in zip(pair.columns, np.split(sizes, np.cumsum(widths)[:-1]), strict=True):
+        check_cast(name, pair.dataset.columns[name], dtype, "a class label")
+        refuse_first(name, pair.dataset.columns[name], partial(_is_no_class, counts), why, "unknown_class")
+    return replace(term, target=ColumnFeed(tuple(pair.columns), dtype, pair.target_shape))
+
+
+def _is_no_class(counts: Array, labels: Array) -> Array:
+    is_too_high = (labels.reshape(-1, len(counts)) >= counts).reshape(labels.shape)
+    return (is_too_high | (labels < 0)) & (labels != IGNORED)
 
 
 def _with_labels(term: Term, pair: Pairing, count: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Term:
-    column, own = pair.columns[0], classes_by_score(pair.model, pair.output.name)
+    column, own = pair.columns[0], classes_by_score(pair.model, pair.output.name, count)
     classes = match_classes(column, pair.values, count, term.spec.classes, own)
     feed: RowFeed = ColumnFeed((column,), dtype, shape)
     if classes.in_column is not None:
@@ -185,7 +230,7 @@ def _with_labels(term: Term, pair: Pairing, count: int, dtype: np.dtype[Any], sh
     return replace(term.choosing(warning, classes=classes.names), target=feed)
 
 
-def _reading_scores(term: Term, pair: Pairing, before: Form) -> Term:
+def _reading_scores(term: Term, pair: Pairing, before: Literal["log_probabilities", "logits"]) -> Term:
     """`before` is the form to take probabilities in, if the graph shows how they were made."""
     name, sample, kind = pair.output.name, pair.output_sample(), term.spec.output_kind
     if kind == "auto":
@@ -197,6 +242,7 @@ def _reading_scores(term: Term, pair: Pairing, before: Form) -> Term:
             f"from {sample.min():.3g} to {sample.max():.3g}. Leave it out to have it chosen."
         )
     term = replace(term.choosing(output_kind=kind), holds=kind)
-    if kind == "probabilities" and nodes_for(pair.model.program, Reading(name, before)):
-        return replace(term, reading=Reading(name, before), holds=before)
+    earlier = replace(term.reading, form=before)
+    if kind != "logits" and nodes_for(pair.model.program, earlier):
+        return replace(term, reading=earlier, holds=before)
     return term

@@ -9,20 +9,21 @@ from onnxfit.data.binding import Source, bind, column_like, columns_of, find_col
 from onnxfit.data.columns import Dataset
 from onnxfit.data.feeds import Binding, ColumnFeed
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.decisions import decisions_behind, labels_of
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import imputed_inputs, inputs_of, sequence_first_inputs
 from onnxfit.graph.scores import Reading
+from onnxfit.planning.action_masks import check_labels_are_allowed
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.lookups import check_indices
 from onnxfit.planning.outputs import choose_term
 from onnxfit.planning.padding import needless_padding
 from onnxfit.planning.pairing import Tokens
-from onnxfit.planning.probing import probe
+from onnxfit.planning.probing import probe_outputs
 from onnxfit.planning.sources import NO_TARGET, job_target, sources_of, suspecting_the_target, target_of
 from onnxfit.planning.survey import Survey
 from onnxfit.planning.terms import Term
 from onnxfit.planning.weighting import sample_weights
-from onnxfit.runtime.judging import judge_for
 from onnxfit.spec import JobSpec, Loss
 
 
@@ -33,15 +34,17 @@ def wire_up(
     model = survey.model
     losses = [_with_target(loss, spec, dataset) for loss in spec.losses]
     weights = find_column(dataset, spec.sample_weight, "sample_weight") if spec.sample_weight is not None else None
-    wanted = _candidates(losses, survey)
-    needed = survey.program.graph.pruned(map(survey.tensor_behind, wanted)).inputs
+    keeps_noise = any(loss.keeps_noise() for loss in losses)
+    wanted = {
+        name: survey.part([Reading(name, keeps_noise=keeps_noise)]).graph.inputs for name in _candidates(losses, survey)
+    }
+    needed = [name for name in model.program.graph.inputs if any(name in inputs for inputs in wanted.values())]
     sources = sources_of(spec, model, dataset, needed)
     used = [each for each in inputs_of(model) if each.name in needed]
     with suspecting_the_target(spec, dataset, model):
         binding = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
     names = _computable(wanted, losses, survey, binding, dataset)
-    judge = judge_for(model, [Reading(name) for name in names])
-    outputs = probe(judge, names, binding, dataset)
+    outputs = probe_outputs(model, names, binding, dataset)
 
     fed = {column for columns in binding.columns().values() for column in columns}
     has_own_loss = any(output.row_shape is None or "loss" in output.name.lower() for output in outputs)
@@ -54,21 +57,23 @@ def wire_up(
             loss = loss.model_copy(update={"kind": "next_token", "target": tokens.ids})
         if loss.target is None and loss.kind != "output":
             raise InvalidSpec(f"{NO_TARGET} The dataset has {listed(dataset.columns, 30)}.", "unknown_column")
-        terms.append(choose_term(loss, outputs, model, dataset, tokens, loss_graphs.get(loss.model_id or "")))
+        terms.append(choose_term(loss, outputs, survey, dataset, tokens, loss_graphs.get(loss.model_id or "")))
     terms = _named_apart(terms, spec.losses)
 
-    read = survey.program.graph.pruned(survey.tensor_behind(term.reading.output) for term in terms).inputs
+    read = survey.part(term.reading for term in terms).graph.inputs
     probed, binding = binding, binding.only(read)
     if any(term.needs_single_rows for term in terms):
         binding = replace(binding, fixed_rows=1)
     if not binding.rows:
         raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
     same_inputs = list(probed.rows) == list(binding.rows) and probed.fixed_rows == binding.fixed_rows
-    padding = needless_padding(judge, [term.reading.output for term in terms], probed, dataset) if same_inputs else None
+    judge, chosen = outputs[0].probe.judge, [term.reading.output for term in terms]
+    padding = needless_padding(judge, chosen, probed, dataset) if same_inputs else None
     examples = Examples(
         dataset, np.arange(dataset.rows), binding, terms, sample_weights(weights, dataset, terms), padding
     )
     check_indices(survey, examples)
+    check_labels_are_allowed(model, examples)
     return _filled_in(spec, dataset, sources, read, terms), examples
 
 
@@ -107,9 +112,11 @@ def _candidates(losses: list[Loss], survey: Survey) -> list[str]:
     """The outputs that the losses name, and if one names none, all that could be meant."""
     outputs = survey.program.graph.outputs
     named = [loss.output for loss in losses if loss.output is not None]
+    inner = {name for node in survey.model.proto.graph.node for name in node.output if name}
     for name in named:
-        if name not in outputs:
-            raise InvalidSpec(f"The model has no output {name!r}. It has {listed(outputs)}.", "unknown_output")
+        if name not in outputs and name not in inner:
+            detail = f"The model has no output {name!r}, nor an inner tensor of that name. It has {listed(outputs)}."
+            raise InvalidSpec(detail, "unknown_output")
         if survey.unknown_nodes(name):
             raise InvalidSpec(" ".join(each.detail for each in survey.blockers([name])[:10]), "unsupported_operator")
     if len(named) == len(losses):
@@ -118,18 +125,22 @@ def _candidates(losses: list[Loss], survey: Survey) -> list[str]:
     if not usable:
         raise InvalidSpec(" ".join(each.detail for each in survey.blockers(outputs)[:10]), "unsupported_operator")
     likely = [name for name in usable if not name.startswith("present")]  # a decoder's new cache
-    return list(dict.fromkeys([*named, *(likely or usable)]))
+    scores = [name for name in likely if not decisions_behind(survey.program, name)]
+    redundant = {label for name in scores for label in labels_of(survey.program, name)}
+    return list(dict.fromkeys([*named, *(name for name in likely or usable if name not in redundant)]))
 
 
-def _computable(wanted: list[str], losses: list[Loss], survey: Survey, binding: Binding, dataset: Dataset) -> list[str]:
-    """The outputs whose inputs are all bound."""
+def _computable(
+    wanted: dict[str, list[str]], losses: list[Loss], survey: Survey, binding: Binding, dataset: Dataset
+) -> list[str]:
+    """The outputs whose inputs are all bound. `wanted` has those inputs for each."""
     bound = {*binding.rows, *binding.constants}
-    lacks = {
-        name: [each for each in survey.program.graph.pruned([survey.tensor_behind(name)]).inputs if each not in bound]
-        for name in wanted
-    }
+    lacks = {name: [each for each in inputs if each not in bound] for name, inputs in wanted.items()}
     names = [name for name in wanted if not lacks[name]]
-    blocking = [loss.output for loss in losses if loss.output and lacks[loss.output]] if names else wanted
+    blocking = [loss.output for loss in losses if loss.output and lacks[loss.output]] if names else list(wanted)
+    labels = [name for name in wanted if decisions_behind(survey.program, name)]
+    if all(lacks[name] for name in labels) and any(_may_mean_a_label(loss, dataset) for loss in losses):
+        blocking += labels  # or a state, which needs no mask, would be trained in a policy's place
     if blocking:
         fewest = min((lacks[name] for name in blocking), key=len)
         raise InvalidSpec(
@@ -139,6 +150,12 @@ def _computable(wanted: list[str], losses: list[Loss], survey: Survey, binding: 
             "unbound_input",
         )
     return names
+
+
+def _may_mean_a_label(loss: Loss, dataset: Dataset) -> bool:
+    columns = [dataset.columns[name] for name in columns_of(loss.target)]
+    are_whole = (each.dtype.kind != "f" or not (each[:256] % 1).any() for each in columns)
+    return loss.output is None and bool(columns) and all(are_whole)
 
 
 def _named_apart(terms: list[Term], given: list[Loss]) -> list[Term]:

@@ -81,12 +81,14 @@ def feeds_for(group: Mapping[str, Array], binding: Binding, rows: int) -> dict[s
 
 
 def arranged(group: Mapping[str, Any], binding: Binding) -> dict[str, Any]:
-    """Each input with its rows along the axis where the graph has them. That axis has size 1 unless it is the first."""
+    """Each input with its rows along the axis where the graph has them."""
     placed = dict(group)
     for name, axis in binding.row_axes.items():
-        if name in group:
-            shape = tuple(group[name].shape[1:])
-            placed[name] = group[name].reshape(shape if axis is None else (*shape[:axis], 1, *shape[axis:]))
+        if name in group and axis is None:
+            placed[name] = group[name].reshape(tuple(group[name].shape[1:]))
+        elif name in group and axis is not None:
+            values = group[name]
+            placed[name] = values.movedim(0, axis) if isinstance(values, Tensor) else np.moveaxis(values, 0, axis)
     return placed
 
 

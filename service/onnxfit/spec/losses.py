@@ -14,6 +14,7 @@ OutputKind = Literal["values", "logits", "probabilities", "log_probabilities"]
 _ON_LABELS = ("cross_entropy", "binary_cross_entropy", "next_token")
 _KINDS_THAT_TAKE = {
     "classes": _ON_LABELS[:2],
+    "target_scale": _ON_LABELS[:2],
     "class_axis": ("cross_entropy", "next_token"),
     "class_weights": _ON_LABELS,
     "label_smoothing": _ON_LABELS,
@@ -29,9 +30,12 @@ class Loss(Section):
     """`output` takes a graph output as the loss itself, and `onnx` an uploaded graph from (output, target) to a loss.
     Default: chosen from the graph and the target."""
     output: str | None = None
-    """The graph output to judge. Default: the one that fits."""
+    """The graph output or inner tensor to judge. For a label, the loss is taken on the scores behind it. Default: the
+    output that fits."""
     target: Columns | None = None
     """The column to compare it with, or several side by side. Default: the job's `target`."""
+    target_scale: Positive | None = None
+    """The number in the target that stands for a probability of 1. Default: 255 for a mask of 0 and 255."""
     name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
     """Names its curve, `train/loss/<name>`. Default: the output's name."""
     weight: NonNegative = 1.0
@@ -40,6 +44,9 @@ class Loss(Section):
     """Over all elements of a batch; for `cross_entropy`, over its labels."""
     output_kind: Literal["auto"] | OutputKind = "auto"
     """What the output holds. `auto` recognises a Softmax, LogSoftmax or Sigmoid that ends the graph."""
+    keep_noise: bool | None = None
+    """Judge a sampled output's draws, in place of their mean. Default: only for the kind `output`, or with an
+    `output_kind`."""
     classes: Classes | None = None
     """Default: the job's `classes`, for the job's `target`."""
     class_axis: Annotated[int, Field(ge=-16, le=16)] | None = None
@@ -62,6 +69,16 @@ class Loss(Section):
         if self.kind and (field := self.foreign_field()):
             raise ValueError(f"the loss {self.kind} takes no {field}")
         return self
+
+    def keeps_noise(self) -> bool:
+        """A spec that was resolved before `keep_noise` existed has an `output_kind`, and judged the draws."""
+        if self.keep_noise is not None:
+            return self.keep_noise
+        return self.kind == "output" or self.output_kind != "auto"
+
+    def has_options_for_labels(self) -> bool:
+        fields = (field for field, kinds in _KINDS_THAT_TAKE.items() if "cross_entropy" in kinds)
+        return any(getattr(self, field) is not None for field in fields)
 
     def foreign_field(self) -> str | None:
         """One that is set, but means nothing to this kind of loss."""

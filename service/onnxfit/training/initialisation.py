@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from onnxfit.graph.mirrored_rows import is_mirrored
 from onnxfit.graph.roles import Role
-from onnxfit.graph.scores import is_mirrored
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.copies import copied_weights
 from onnxfit.planning.plan import Plan
