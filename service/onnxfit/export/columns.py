@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.data.feeds import ColumnFeed, LabelFeed, NextTokenFeed, RowFeed
+from onnxfit.data.feeds import ColumnFeed, LabelFeed, NextTokenFeed, ProbabilityFeed, RowFeed
 from onnxfit.export.refusal import NotExportable
 from onnxfit.planning.examples import Examples
 from onnxfit.runtime.values import from_numpy, untraced
@@ -46,7 +46,11 @@ def fed(feed: RowFeed, columns: Mapping[str, Tensor]) -> Tensor:
         parts = [columns[name] for name in feed.columns]
     rows = parts[0].shape[0]
     joined = parts[0] if len(parts) == 1 else torch.cat([part.to(dtype).reshape(rows, -1) for part in parts], 1)
-    return joined.to(dtype).reshape(rows, *feed.row_shape)
+    found = joined.to(dtype).reshape(rows, *feed.row_shape)
+    if not isinstance(feed, ProbabilityFeed):
+        return found
+    found = found / feed.scale
+    return found if feed.class_axis is None else torch.stack([1 - found, found], feed.class_axis + 1)
 
 
 def _positions(labels: Tensor, feed: LabelFeed) -> Tensor:

@@ -16,7 +16,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.lowering import lower
 from onnxfit.graph.onnxruntime import open_session
 from onnxfit.graph.protos import import_standard_domain, prune
-from onnxfit.graph.scores import Reading, nodes_for
+from onnxfit.graph.scores import Reading, nodes_for, reaches_inside
 from onnxfit.graph.stored import Array
 from onnxfit.records import Notice
 
@@ -72,8 +72,8 @@ class Judge:
 def _working_copy(model: OnnxFile, readings: list[Reading]) -> ModelProto:
     proto, program = ModelProto(), model.program
     proto.CopyFrom(model.proto)
-    if proto.functions and any(reading.form != "values" for reading in readings):
-        proto = inliner.inline_local_functions(proto, convert_version=True)  # the activation may be inside one
+    if proto.functions and any(reaches_inside(program, reading) for reading in readings):
+        proto = inliner.inline_local_functions(proto, convert_version=True)  # what it reads may be inside one
         program = lower(proto, model.folder)
     proto.graph.node.extend(node.to_proto() for reading in readings for node in nodes_for(program, reading) or ())
     import_standard_domain(proto)

@@ -10,7 +10,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import Label
 from onnxfit.graph.judge import Judge
 from onnxfit.graph.last_layer import RESHAPING, LastLayer, Shapes, Tail, is_lookup
-from onnxfit.graph.scores import is_mirrored
+from onnxfit.graph.mirrored_rows import is_mirrored
 from onnxfit.graph.stored import Array
 
 _SIZES_AT = {"Reshape": 1, "Resize": 3}

@@ -10,7 +10,7 @@ from onnxfit.data.columns import Dataset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import open_model
 from onnxfit.graph.ir import Node, Program
-from onnxfit.graph.scores import nodes_for
+from onnxfit.graph.mirrored_rows import mend_mirrored_rows, tie_mirrored_rows
 from onnxfit.graph.weights import SHARED, statistics_of
 from onnxfit.planning import lora, weighting
 from onnxfit.planning.copies import copied_weights, tie_copies
@@ -19,7 +19,6 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.groups import plan_groups, with_groups
 from onnxfit.planning.head import starting_model
 from onnxfit.planning.metrics import check_watched, choose_metrics
-from onnxfit.planning.ml_classifiers import tie_mirrored_rows
 from onnxfit.planning.plan import MOST_TRAINING_ROWS_MEASURED, Length, Plan, Scoring
 from onnxfit.planning.selection import select
 from onnxfit.planning.splitting import split
@@ -49,11 +48,10 @@ def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     reached, unreached_warnings = _within_reach([*selected, *matrices], survey, train)
     trained = [name for name in reached if name not in matrices]
 
-    readings = list(dict.fromkeys(term.reading for term in train.terms))
-    added = [node for reading in readings for node in nodes_for(model.program, reading) or ()]
-    program = model.program.extended(added).pruned(reading.name for reading in readings)
+    mend_mirrored_rows(model, trained)
+    program = survey.part(term.reading for term in train.terms)
     program = tie_copies(program, copied_weights((survey.weights[name] for name in trained), train.binding.fixed_rows))
-    program = tie_mirrored_rows(program)
+    program = tie_mirrored_rows(program, trained)
     statistics = {} if spec.batch_norm == "fixed" else _statistics(model.program, program, survey, trained)
     weights, adapters = survey.weights, list[lora.Adapter]()
     if spec.lora:
@@ -119,7 +117,7 @@ def _examples(
 
 
 def _within_reach(selected: list[str], survey: Survey, examples: Examples) -> tuple[list[str], list[Notice]]:
-    outputs = [term.reading.output for term in examples.terms]
+    outputs = [term.reading for term in examples.terms]
     reached = survey.reached(outputs)
     trained = [name for name in selected if name in reached]
     if len(trained) == len(selected):
@@ -133,7 +131,8 @@ def _within_reach(selected: list[str], survey: Survey, examples: Examples) -> tu
             "unsupported_operator",
         )
     if not trained:
-        raise InvalidSpec(f"The loss on {listed(outputs)} has no gradient for {unreached}.{blockers}", "no_gradient")
+        names = listed(each.output for each in outputs)
+        raise InvalidSpec(f"The loss on {names} has no gradient for {unreached}.{blockers}", "no_gradient")
     detail = f"The loss has no gradient for these weights, so they stay as they are: {unreached}.{blockers}"
     return trained, [Notice(code="weights_unreached", detail=detail)]
 

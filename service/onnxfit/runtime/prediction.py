@@ -76,9 +76,11 @@ def _check_shapes(given: list[TensorInfo], arrays: Mapping[str, Array]) -> None:
 
 def _fits_by_rows(info: TensorInfo, values: Array) -> bool:
     try:
-        return bool(values.ndim and _bind([info], Dataset({info.name: values[:1]})))
+        binding = _bind([info], Dataset({info.name: values[:1]})) if values.ndim else None
     except InvalidSpec:
         return False
+    # Outputs are split into rows along their first axis, which several rows along another would not survive.
+    return binding is not None and (not binding.row_axes or binding.fixed_rows == 1)
 
 
 def _with_rows(given: list[TensorInfo], arrays: Mapping[str, Array]) -> list[str]:

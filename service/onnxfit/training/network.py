@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.graph.ir import Node
+from onnxfit.graph.mirrored_rows import mirrored, mirrored_weights
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import as_values, feeds_for
@@ -58,6 +59,7 @@ def trained_values(plan: Plan, module: OnnxModule) -> dict[str, Array]:
     stored, tensors = plan.model.program.stored, {name: to_numpy(each) for name, each in module.weights.items()}
     with np.errstate(over="ignore", invalid="ignore"):
         found = {name: tensors[name].astype(stored[name].dtype, copy=False) for name in plan.changing if name in stored}
+        found |= {name: mirrored(found[name]) for name in mirrored_weights(plan.model.program) & found.keys()}
         for name, values in found.items():
             module.weights[name].copy_(from_numpy(values))
         for adapter in plan.adapters:
