@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from onnxfit.errors import InvalidSpec
 from onnxfit.spec import EvaluationSpec
@@ -257,7 +257,9 @@ def gaussian(with_mean):
         node("Mul", ["draw", "sigma"], ["noise"]),
         node("Add", ["mu", "noise"], ["sum"]),
         node("Tanh", ["sum"], ["action"]),
-        node("Tanh", ["mu"], ["steady"]),
+        node("Tanh", ["mu"], ["unscaled"]),
+        node("Constant", [], ["scale"], value=numpy_helper.from_array(np.float32(1))),
+        node("Div", ["unscaled", "scale"], ["steady"]),
     ]
     outputs = dict.fromkeys(["action", "steady"][: 1 + with_mean], ("N", 3))
     return model_of(nodes, {"X": ["N", 4]}, outputs, {"A": STORED["A"], "log_sigma": random(5, 3)})

@@ -125,7 +125,7 @@ def _rank(term: Term, pair: Pairing, decides: bool) -> tuple[bool, ...]:
 
 def _without_twins(ranked: list[Pairing], survey: Survey) -> list[Pairing]:
     """Of outputs that train the same weights, a sampled one gives way to a deterministic one, and labels are one."""
-    weights = {pair: survey.reached([pair.output.name]) for pair in ranked}
+    weights = {pair: survey.reached([pair.output.name]) & survey.learned for pair in ranked}
     kept: list[Pairing] = []
     for pair in ranked:
         twins = [each for each in ranked if (weights[each], each.shape) == (weights[pair], pair.shape)]
