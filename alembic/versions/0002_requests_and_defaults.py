@@ -25,6 +25,7 @@ def upgrade() -> None:
 def _pinned(spec: dict[str, Any]) -> dict[str, Any]:
     """An unfinished job goes on as it began, and posting any job's spec again repeats it."""
     pinned = spec | {"absent_classes": "forget", "keep_zeros": False, "mismatch": "train"}
+    pinned["losses"] = [loss | {"keep_noise": True} for loss in spec["losses"]]
     if spec.get("validation"):
         pinned["validation"] = spec["validation"] | {"duplicates": "apart", "by_time": False}
     if spec.get("head"):

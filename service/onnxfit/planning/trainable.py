@@ -6,13 +6,12 @@ import numpy as np
 
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.ir import Node, Program
-from onnxfit.graph.scores import nodes_for
+from onnxfit.graph.mirrored_rows import mend_mirrored_rows, tie_mirrored_rows
 from onnxfit.graph.weights import Weight, statistics_of
 from onnxfit.planning import lora
 from onnxfit.planning.copies import copied_weights, tie_copies
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head import Start
-from onnxfit.planning.ml_classifiers import tie_mirrored_rows
 from onnxfit.planning.selection import select
 from onnxfit.planning.survey import Survey
 from onnxfit.planning.zeros import zeros_to_keep
@@ -45,11 +44,10 @@ def choose_trainable(spec: JobSpec, start: Start, survey: Survey, examples: Exam
     trained = [name for name in reached if name not in matrices]
     zeros_kept, keep_zeros = zeros_to_keep(spec, survey.weights, reached)
 
-    readings = list(dict.fromkeys(term.reading for term in examples.terms))
-    added = [node for reading in readings for node in nodes_for(survey.program, reading) or ()]
-    program = survey.program.extended(added).pruned(reading.name for reading in readings)
+    mend_mirrored_rows(start.model, trained)
+    program = survey.part(term.reading for term in examples.terms)
     copied = copied_weights((survey.weights[name] for name in trained), examples.binding.fixed_rows)
-    program = tie_mirrored_rows(tie_copies(program, copied))
+    program = tie_mirrored_rows(tie_copies(program, copied), trained)
     statistics = _statistics(program, survey, trained)
     weights, adapters = survey.weights, list[lora.Adapter]()
     if spec.lora:
@@ -63,7 +61,7 @@ def choose_trainable(spec: JobSpec, start: Start, survey: Survey, examples: Exam
 
 
 def _within_reach(selected: list[str], survey: Survey, examples: Examples) -> tuple[list[str], list[Notice]]:
-    outputs = [term.reading.output for term in examples.terms]
+    outputs = [term.reading for term in examples.terms]
     reached = survey.reached(outputs)
     trained = [name for name in selected if name in reached]
     if len(trained) == len(selected):
@@ -77,7 +75,8 @@ def _within_reach(selected: list[str], survey: Survey, examples: Examples) -> tu
             "unsupported_operator",
         )
     if not trained:
-        raise InvalidSpec(f"The loss on {listed(outputs)} has no gradient for {unreached}.{blockers}", "no_gradient")
+        names = listed(each.output for each in outputs)
+        raise InvalidSpec(f"The loss on {names} has no gradient for {unreached}.{blockers}", "no_gradient")
     detail = f"The loss has no gradient for these weights, so they stay as they are: {unreached}.{blockers}"
     return trained, [Notice(code="weights_unreached", detail=detail)]
 

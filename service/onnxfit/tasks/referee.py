@@ -10,6 +10,7 @@ import numpy as np
 from onnxfit.errors import TrainingFailed, listed
 from onnxfit.graph.files import OnnxFile, new_folder, open_model, write_back
 from onnxfit.graph.judge import Judge
+from onnxfit.graph.mirrored_rows import mirrored_weights
 from onnxfit.graph.stored import Array
 from onnxfit.messages import Channel, ModelFile, Report, Retrained
 from onnxfit.planning.plan import Plan
@@ -22,6 +23,7 @@ from onnxfit.training.comparison import is_clearly_better
 from onnxfit.training.evaluation import Measured, Scorer, by_judge, evaluate_file
 from onnxfit.training.loop import divergence
 from onnxfit.training.network import trained_values
+from onnxfit.training.promises import broken_promises
 from onnxfit.training.verification import verify, verify_loss_graphs
 
 
@@ -68,6 +70,10 @@ class Referee:
         path = write_back(plan.source, weights, plan.metadata(), self._scratch)
         model = open_model(path, self._scratch)
         judge = self._checked(model, "the retrained model")
+        if breaches := broken_promises(plan, model):
+            detail = f"{breaches[0]} No model is returned. Lower the rate, or `freeze` the tensors that are no weights."
+            self._disqualify(TrainingFailed(detail, "structure_broken"))
+            return
         scores = None if plan.folds else evaluate_file(plan, module, judge, plan.measured)
         self._result = _Entry(path, model, scores, self._on_old_rows(judge))
 
@@ -122,7 +128,10 @@ class Referee:
         plan = self._plan
         cause = self._fault.detail.partition(". ")[0] + "." if self._fault else "Nothing beat the uploaded weights."
         self._warn("kept_original", f"{cause} The model comes back with the weights that it had.")
-        path = write_back(plan.source, {}, plan.metadata(), self._scratch)
+        # Planning mends mirrored rows that have drifted apart, and those are the ones that were measured.
+        program = plan.model.program
+        mended = {name: program.stored[name].read() for name in mirrored_weights(program)}
+        path = write_back(plan.source, mended, plan.metadata(), self._scratch)
         outcome = self._outcome(self._before, self._old_rows_before, [], 0 if plan.validation else None)
         return Retrained(ModelFile(path, Survey(plan.model).describe(), plan.model.zipped), outcome)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.planning.absent_classes import has_many_labels, has_nothing_to_learn
+from onnxfit.planning.absent_classes import has_nothing_to_learn
 from onnxfit.planning.labels import IGNORED
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
@@ -23,9 +23,9 @@ class Anchor:
         """The module must hold the weights that the job starts from."""
         self._preserve, self._trained = plan.spec.preserve or Preserve(), plan.trained
         pairs = zip(plan.train.terms, plan.absent, strict=True)
-        self._keeping = [term.name for term, absent in pairs if absent and not has_nothing_to_learn(term, absent)]
+        keeps_classes = any(absent and not has_nothing_to_learn(term, absent) for term, absent in pairs)
         self.holds_weights = bool(self._preserve.weights)
-        self.holds_outputs = bool(self._preserve.outputs or self._keeping)
+        self.holds_outputs = bool(self._preserve.outputs or keeps_classes)
         held = plan.changing if self.holds_weights or self.holds_outputs else []
         self.weights = {name: module.weights[name].detach().clone() for name in held}
 
@@ -38,7 +38,7 @@ class Anchor:
         pull = output.new_zeros(output.shape[0], 1)
         if self._preserve.outputs:
             pull = pull + self._preserve.outputs * _by_position(_distance(loss, output, at_start))
-        if loss.present is not None and loss.term.name in self._keeping:
+        if loss.present is not None and not loss.has_nothing_to_learn:
             pull = pull + _by_position(_drift(loss, loss.present, loss.logits(output) - loss.logits(at_start)))
         if loss.term.class_axis is None or loss.term.soft_labels or target is None:
             return loss.spec.weight * pull.mean(dim=1).sum()
@@ -51,16 +51,17 @@ def _distance(loss: LossFunction, output: Tensor, at_start: Tensor) -> Tensor:
     if not loss.term.classifies:
         return (output - at_start).square()
     now, then = loss.logits(output), loss.logits(at_start)
-    if loss.term.class_axis is None:
+    if loss.spec.kind == "binary_cross_entropy":
         now, then = (torch.stack([torch.zeros_like(each), each], dim=-1) for each in (now, then))
-    return F.kl_div(now.log_softmax(-1), then.log_softmax(-1), reduction="none", log_target=True).sum(dim=-1)
+    found = F.kl_div(now.log_softmax(-1), then.log_softmax(-1), reduction="none", log_target=True).sum(dim=-1)
+    return found.sum(dim=-1) if loss.term.is_one_against_the_rest else found
 
 
 def _drift(loss: LossFunction, present: Tensor, change: Tensor) -> Tensor:
     """How far the logits have moved against each other. `change` has the classes last."""
     shares = present.to(change.dtype) / present.sum()
     absent_shares = (~present).to(change.dtype) / (~present).sum()
-    if has_many_labels(loss.term):  # each label has a score of its own
+    if loss.spec.kind == "binary_cross_entropy":  # each class has a score of its own
         return _ON_ABSENT * _huber(change) @ absent_shares
     change = change - (change * shares).sum(dim=-1, keepdim=True)
     return (_huber(change) * (_ON_ABSENT * absent_shares + _ON_PRESENT * shares)).sum(dim=-1)

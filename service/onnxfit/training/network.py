@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.mirrored_rows import mirrored, mirrored_weights
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.sizes import one_call
@@ -57,6 +58,7 @@ def trained_values(plan: Plan, module: OnnxModule) -> dict[str, Array]:
     stored, tensors = plan.model.program.stored, {name: to_numpy(each) for name, each in module.weights.items()}
     with np.errstate(over="ignore", invalid="ignore"):
         found = {name: tensors[name].astype(stored[name].dtype, copy=False) for name in plan.changing if name in stored}
+        found |= {name: mirrored(found[name]) for name in mirrored_weights(plan.model.program) & found.keys()}
         for name, values in found.items():
             module.weights[name].copy_(from_numpy(values))
         for adapter in plan.adapters:

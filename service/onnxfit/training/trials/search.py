@@ -54,7 +54,8 @@ class _Search:
         self.judging_cost = _FORWARD_PASS * sum(len(held.rows) for _, held in self.trials.parts) / size
         self.per_epoch = self.trials.steps_per_epoch()
         self.longest = min(self.most_epochs * self.per_epoch, self.spec.max_steps or 2**62)
-        self.first_steps = self._rounded(min(max(int((share - self.judging_cost) / folds), _SHORTEST_TRIAL), _FIRST_TRIAL))
+        affordable = int((share - self.judging_cost) / folds)
+        self.first_steps = self._rounded(min(max(affordable, _SHORTEST_TRIAL), _FIRST_TRIAL))
         self.losses: dict[Recipe, float] = {}
 
     def best_job(self) -> Setup:
