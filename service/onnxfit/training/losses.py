@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxfit.planning.absent_classes import count_of_classes, has_nothing_to_learn
 from onnxfit.planning.labels import IGNORED
 from onnxfit.planning.terms import Term
 from onnxfit.runtime.interpreter import Options
@@ -16,8 +17,15 @@ Count = Tensor | int
 
 
 class LossFunction:
-    def __init__(self, term: Term, device: torch.device) -> None:
+    def __init__(self, term: Term, device: torch.device, absent: tuple[int, ...] = ()) -> None:
+        """The `absent` classes are left out, so that nothing pushes their scores down."""
         self.term, self.spec = term, term.spec
+        self.has_nothing_to_learn = has_nothing_to_learn(term, absent)
+        self.present: Tensor | None = None  # by class, if any is absent
+        if absent:
+            self.present = torch.tensor([each not in absent for each in range(count_of_classes(term))], device=device)
+            self._present_classes = self.present.nonzero().flatten()
+            self._places_among_present = self.present.cumsum(0) - 1
         weights = self.spec.class_weights
         self.class_weights = torch.tensor(weights, dtype=torch.float64, device=device) if weights else None
         options = Options(device, widen_halves=True)
@@ -35,12 +43,11 @@ class LossFunction:
     def logits(self, output: Tensor) -> Tensor:
         """Scores that softmax or sigmoid turns into the output's probabilities, with any class axis last."""
         holds, limits = self.term.holds, torch.finfo(output.dtype)
-        if self.term.class_axis is not None:
-            scores = output.clamp_min(limits.tiny).log() if holds == "probabilities" else output
-            return scores.movedim(self.term.class_axis + 1, -1)
-        if holds in ("probabilities", "log_probabilities"):
-            return torch.logit(output if holds == "probabilities" else output.exp(), limits.eps)
-        return output
+        if self.spec.kind != "binary_cross_entropy":
+            output = output.clamp_min(limits.tiny).log() if holds == "probabilities" else output
+        elif holds in ("probabilities", "log_probabilities"):
+            output = torch.logit(output if holds == "probabilities" else output.exp(), limits.eps)
+        return output if self.term.class_axis is None else output.movedim(self.term.class_axis + 1, -1)
 
     def value(self, output: Tensor, target: Tensor | None, weights: Tensor | None, count: Count) -> Tensor:
         """The total, reduced. The commonest case takes one kernel instead of three."""
@@ -52,6 +59,11 @@ class LossFunction:
     def total(self, output: Tensor, target: Tensor | None, weights: Tensor | None) -> Tensor:
         """The sum over the batch. `output` comes from `as_rows`."""
         return _weighted_sum(self._elements(output, target), weights)
+
+    def by_row(self, output: Tensor, target: Tensor | None, weights: Tensor | None) -> Tensor:
+        """Each row's part of the total."""
+        sums = self._elements(output, target).reshape(output.shape[0], -1).sum(1)
+        return sums if weights is None else sums * weights.to(sums.dtype)
 
     def count(self, target: Tensor | None, weights: Tensor | None, rows: int) -> Count:
         """What a mean divides by: the elements or labels, each as much as it weighs. It needs no forward pass."""
@@ -90,6 +102,8 @@ class LossFunction:
             return output
         if self.graph:
             return self._by_graph(output, target)
+        if self.term.is_one_against_the_rest:
+            return self._one_against_the_rest(self.logits(output), target)
         if self.term.class_axis is not None:
             return self._cross_entropy(self.logits(output), target)
         target = target.to(output.dtype)
@@ -102,10 +116,22 @@ class LossFunction:
                 return F.huber_loss(output, target, reduction="none", delta=self.spec.delta or 1.0)
             case "cosine":
                 return 1 - F.cosine_similarity(output, target, dim=-1)
+        found = self._binary_cross_entropy(self.logits(output), target)
+        return found if self.class_weights is None else found * self._binary_weights(target)
+
+    def _binary_cross_entropy(self, logits: Tensor, target: Tensor) -> Tensor:
         smoothing = self.spec.label_smoothing
         smoothed = target * (1 - smoothing) + smoothing / 2 if smoothing else target
-        found = F.binary_cross_entropy_with_logits(self.logits(output), smoothed, reduction="none")
-        return found if self.class_weights is None else found * self._binary_weights(target)
+        found = F.binary_cross_entropy_with_logits(logits, smoothed, reduction="none")
+        if self.present is None:
+            return found
+        return found * (0 if self.has_nothing_to_learn else self.present)
+
+    def _one_against_the_rest(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """For each label, the sum over the classes."""
+        is_the_class = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
+        found = self._binary_cross_entropy(logits, is_the_class.to(logits.dtype)).sum(dim=-1) * (labels != IGNORED)
+        return found if self.class_weights is None else found * self.class_weights.to(found.dtype)[labels.clamp_min(0)]
 
     def _binary_weights(self, target: Tensor) -> Tensor:
         assert self.class_weights is not None
@@ -121,10 +147,22 @@ class LossFunction:
         weights = None if self.class_weights is None else self.class_weights.to(logits.dtype)
         smoothing = self.spec.label_smoothing or 0.0
         scores = logits.flatten(end_dim=-2)
+        if self.present is not None:
+            scores, labels, weights = self._among_present(scores, labels, weights)
         found = F.cross_entropy(
             scores, labels, weights, ignore_index=IGNORED, reduction="none", label_smoothing=smoothing
         )
         return found.reshape(logits.shape[:-1])
+
+    def _among_present(
+        self, scores: Tensor, labels: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        present = self._present_classes
+        if self.term.soft_labels:
+            labels = labels.index_select(1, present)
+        else:
+            labels = torch.where(labels == IGNORED, labels, self._places_among_present[labels.clamp_min(0)])
+        return scores.index_select(1, present), labels, None if weights is None else weights[present]
 
     def _by_graph(self, output: Tensor, target: Tensor) -> Tensor:
         graph, module = self.term.graph, self.graph

@@ -27,7 +27,7 @@ from onnxfit.planning.mismatch.totals import find_totals
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.terms import Term
 from onnxfit.records import Notice
-from onnxfit.spec import JobSpec, Validation
+from onnxfit.spec import JobSpec
 
 _CODE = "data_mismatch"
 _IN_VALIDATION = "In the validation dataset: "
@@ -80,14 +80,14 @@ def _surplus_ids(spec: JobSpec, files: Mapping[str, Path], make_plan: Callable[[
 
 def _datasets(spec: JobSpec) -> Iterator[tuple[str, str]]:
     yield "", spec.dataset_id
-    if isinstance(spec.validation, Validation) and spec.validation.dataset_id:
-        yield _IN_VALIDATION, spec.validation.dataset_id
+    if spec.split and spec.split.dataset_id:
+        yield _IN_VALIDATION, spec.split.dataset_id
 
 
 def _findings(plan: Plan, files: Mapping[str, Path]) -> Iterator[str]:
-    spec, parts = plan.spec, [plan.train]
+    spec, parts = plan.spec, [plan.train.new]
     if plan.validation and plan.validation.dataset is plan.train.dataset:
-        parts = [replace(plan.train, rows=np.union1d(plan.train.rows, plan.validation.rows))]
+        parts = [replace(plan.train.new, rows=np.union1d(plan.train.new.rows, plan.validation.rows))]
     elif plan.validation:
         parts.append(plan.validation)
     for examples, (prefix, dataset_id) in zip(parts, _datasets(spec), strict=False):
