@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxfit.data.columns import Dataset
 from onnxfit.data.lazy import Array, Column
-from onnxfit.planning.mismatch.evidence import RARE, Evidence
+from onnxfit.planning.mismatch.evidence import NEAR, RARE, Evidence
 from onnxfit.planning.mismatch.sample import SEARCH_ROWS, Sample, column_statistics
 from onnxfit.planning.mismatch.scalers import FAR_OFF, Statistics
 
@@ -98,12 +98,12 @@ def _against_the_scores(evidence: Evidence, at: int) -> str | None:
     best = orders[evidence.correlation(tried).argmax()]
     in_place, scores = sample.scores_for(np.stack([without, without[:, best]]))
     given, found = evidence.correlation(np.stack([sample.scores, scores]))
-    if given > found / 2 or found**2 < evidence.refit_skill / 2:
+    if given > NEAR * found or found**2 < evidence.refit_skill / 2:
         return None
     # A model that was trained with an id or a time gives one step of it little weight.
     step, spread = (sample.scores - in_place).std() / sample.features[:, at].std(), scores.std(axis=0).mean()
     drowns = sample.scores.std(axis=0).mean() > 5 * spread and step > 0.05 * spread
-    displaces = evidence.correlation(in_place) < found / 2
+    displaces = evidence.correlation(in_place) < NEAR * found
     # An id's name is evidence too.
     most = RARE * (5 if _ID_NAME.fullmatch(sample.names[at]) else 0.1)
     if not (drowns or displaces) or evidence.chance_on_any_scale(scores, without) * (1 if drowns else 5) > most:
