@@ -61,6 +61,20 @@ def test_an_image_that_has_moved_is_no_other_order(bench, scaler):
     assert_accepted(bench, model, {"X": pixels, "target": new.target.to_numpy()})
 
 
+def test_dim_images_are_not_on_another_scale(bench):
+    old, new = halves("digits")
+    model = fitted(with_features(old, lambda pixels: pixels / 16))
+
+    assert_accepted(bench, model, with_features(new, lambda pixels: pixels / 16 / 6))
+
+
+def test_shares_that_have_shrunk_are_not_scaled_twice(bench):
+    x = np.random.default_rng(0).random((400, 6))
+    rows = pd.DataFrame(x, columns=list("qwertz")).assign(target=x @ np.arange(6.0))
+
+    assert_accepted(bench, fitted(rows[:200], StandardScaler), times(rows[200:], slice(None), 0.5))
+
+
 @pytest.mark.parametrize("scaler", [None, StandardScaler])
 @pytest.mark.parametrize(("name", "trend", "first"), [("id", 0, 221), ("id", 0, 50_000), ("day", 0.5, 221)])
 def test_a_model_that_was_trained_with_its_id_or_time_takes_later_ones(bench, scaler, name, trend, first):

@@ -16,7 +16,10 @@ def scaler_left_outside(evidence: Evidence) -> str | None:
     """Describe the scaling of the features under which the model does far better, if there is one."""
     sample, found = evidence.sample, []
     given = float(evidence.skill(sample.scores))
-    if given > 0.5 and not _are_bytes(sample.features):
+    # Pixels that are too large may leave a classifier's answers right, but make its mistakes very confident.
+    given_loss, guessing = evidence.loss(np.stack([sample.scores, 0 * sample.scores]))
+    is_overconfident = given_loss > guessing and _are_bytes(sample.features)
+    if given > 0.5 and not is_overconfident:
         return None
     for fix, features in _scalings(sample.features):
         (scores,) = sample.scores_for(features[None])
@@ -24,13 +27,13 @@ def scaler_left_outside(evidence: Evidence) -> str | None:
     if not found:
         return None
     skill, fix, features, scores = found[likeliest([each[0] for each in found])]
-    if not evidence.is_real(skill):
+    loss = evidence.loss(scores)
+    # A factor of 255 also helps with images that are merely dim, but then it overshoots, which the loss shows.
+    if not evidence.is_real(skill) or loss > given_loss / (2 if _are_pixels(sample.features) else 1):
         return None
-    # Pixels that are too large may leave a classifier's answers right, but make its mistakes very confident.
-    loss, given_loss, guessing = evidence.loss(np.stack([scores, sample.scores, 0 * scores]))
     if given < skill / 2 and evidence.most_rows_gain(scores) and not evidence.other_units_explain(scores):
         how = skills(given, skill)
-    elif _are_bytes(sample.features) and given_loss > max(10 * loss, guessing):
+    elif is_overconfident and given_loss > 10 * loss:
         how = f"the model's loss is {loss:.3g}, against {given_loss:.3g} as given"
     else:
         return None
@@ -54,8 +57,9 @@ def scaled_twice(sample: Sample, stored: list[Statistics], evidence: Evidence | 
     features = sample.features[:, known]
     mean, deviation = column_statistics(features)
     is_standard = np.mean((np.abs(mean) < 0.6) & (np.abs(np.log(deviation)) < 0.5)) >= 0.75
-    is_min_max = np.nanmin(features) > -0.2 and np.nanmax(features) < 1.2
-    is_min_max &= np.mean(np.fmax.reduce(features) > 0.4) >= 0.75
+    is_min_max = np.nanmin(features) > -0.2 and np.nanmax(features) < 1.2 and _look_min_max_scaled(deviation)
+    # Features such as shares lie from 0 to 1 by nature, and then the scaler shows it.
+    is_min_max &= not _look_min_max_scaled(standard.deviation[known])
     misfits = min((each.misfit(sample.features)[known] for each in stored), key=np.median)
     if not (is_standard or is_min_max) or np.mean(misfits > (FITS / 2 if evidence else FAR_OFF)) <= 0.5:
         return None
@@ -96,11 +100,14 @@ def _scalings(features: Array) -> Iterator[tuple[str, Array]]:
     yield "each column standardised, as (x - mean) / std", standardised(features)
     if not measured[deviation > 0].all():
         yield "each column but those of 0 and 1 standardised", np.where(measured, standardised(features), features)
-    was_min_max = np.mean((deviation[measured] > 0.07) & (deviation[measured] < 0.7)) >= 0.75
-    if not are_bytes and not was_min_max:
+    if not are_bytes and not _look_min_max_scaled(deviation[measured]):
         lows, highs = np.fmin.reduce(features), np.fmax.reduce(features)
         scaled = (features - lows) / np.where(highs > lows, highs - lows, 1)
         yield "each column scaled from 0 to 1, as (x - min) / (max - min)", scaled
+
+
+def _look_min_max_scaled(deviations: Array) -> bool:
+    return bool(np.mean((deviations > 0.07) & (deviations < 0.7)) >= 0.75)
 
 
 def _are_pixels(features: Array) -> bool:

@@ -74,6 +74,9 @@ def _repairs(evidence: Evidence, stored: list[Statistics]) -> Iterator[tuple[str
 def _predicts_other_units(evidence: Evidence, stored: list[Statistics]) -> bool:
     """Tell whether the outputs are far from standard, and not just because the features have drifted."""
     sample = evidence.sample
+    # Untrained models have small outputs, and on images or signals they follow the overall level as a target may.
+    if np.abs(sample.scores).max() < 1 or any(len(feed.row_shape) > 1 for feed in sample.feeds.values()):
+        return False
     if not stored:
         return _is_far_from_standard(sample.scores) and evidence.skill(sample.scores_in_other_units()).max() < 0
     features_fit = min(each.misfit(sample.features).max() for each in stored) < FITS
