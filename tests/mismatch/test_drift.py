@@ -121,6 +121,12 @@ def test_gaps_and_constant_columns_are_no_evidence(bench):
     assert_accepted(bench, model, data | {"target": np.ones(100)}, losses=[{"kind": "mse"}])
 
 
+def test_huge_numbers_are_no_evidence(bench):
+    data = {name: np.float64(rows) for name, rows in models.regression().items()}
+
+    assert_accepted(bench, models.mlp((10, 4, 1), dtype=np.float64), data | {"X": 1e200 * data["X"]})
+
+
 def random_job(seed):
     """An untrained model, or one whose target has drifted, on features that may be few, alike, or of all sizes."""
     draw = np.random.default_rng(seed)

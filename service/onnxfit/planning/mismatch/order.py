@@ -21,7 +21,7 @@ from onnxfit.planning.mismatch.sample import (
 from onnxfit.planning.mismatch.scalers import FAR_OFF, FITS, Statistics
 
 _MOST_COLUMNS = 512
-_MOST_SEARCHED = 32  # columns
+_MOST_SEARCHED, _MOST_SHUFFLED = 32, 16  # columns, among which one change of place is looked for, or any order
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
 
@@ -91,7 +91,7 @@ def _drift_explains(evidence: Evidence, scores: Array, order: Array) -> bool:
     sample = evidence.sample
     count = sample.features.shape[1]
     if count >= 8 and np.array_equal(order, np.arange(count)[::-1]):
-        return False
+        return False  # it moves too many columns to mimic anything
     rival = (evidence.correlation(sample.scores_in_other_units()) ** 2).max()
     return bool(rival > 0.9 * evidence.correlation(scores[:SEARCH_ROWS]) ** 2)
 
@@ -134,12 +134,12 @@ def _candidates(evidence: Evidence) -> list[tuple[Array, float]]:
     given = np.arange(count)
     found: list[tuple[Array, float]] = [(given[::-1], 1), (_by_name(sample.names), 1)]
     found += [(np.roll(given, 1), 4), (np.roll(given, -1), 4)]
-    swaps = np.tile(given, (math.comb(count, 2) if count <= _MOST_SEARCHED else 0, 1))
-    for swap, (a, b) in zip(swaps, combinations(given, 2), strict=False):
-        swap[[a, b]] = b, a
-    work = 2 * count * len(swaps) * SEARCH_ROWS * work_per_row(sample.model, sample.examples)
-    if not len(swaps) or work > MOST_SEARCH_WORK:
+    work = count**3 * SEARCH_ROWS * work_per_row(sample.model, sample.examples)
+    if count > _MOST_SEARCHED or work > MOST_SEARCH_WORK:
         return found
+    swaps = np.tile(given, (math.comb(count, 2), 1))
+    for swap, (a, b) in zip(swaps, combinations(given, 2), strict=True):
+        swap[[a, b]] = b, a
     features = sample.features[:SEARCH_ROWS].astype(np.float32)
 
     def best_of(orders: Array, cost: Callable[[Array], Array]) -> Array:
@@ -154,7 +154,8 @@ def _candidates(evidence: Evidence) -> list[tuple[Array, float]]:
 
     moves = np.array([np.insert(np.delete(given, a), b, a) for a, b in permutations(given, 2)])
     found.append((best_of(np.vstack([swaps, moves]), evidence.loss), len(swaps) + len(moves)))
-    if count <= 16:
+    if count <= _MOST_SHUFFLED:
+        # Correlation ignores the offset, which every swap upsets. The loss then settles it.
         starts = [given, _by_sensitivity(sample)]
         ends = [descend(start, lambda scores: -evidence.correlation(scores)) for start in starts]
         order = best_of(np.stack([descend(end, evidence.loss) for end in ends]), evidence.loss)

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxfit.data.feeds import ColumnFeed
 from onnxfit.data.lazy import Array
+from onnxfit.errors import InvalidInput
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.judge import Judge, JudgeFailed
 from onnxfit.graph.stored import is_float
@@ -18,13 +19,14 @@ from onnxfit.runtime.judging import judge_for
 _FEWEST_ROWS, _MOST_ROWS = 32, 512
 _MOST_NUMBERS = 2**17  # in a sample's inputs
 _MOST_WORK = 2**28  # multiplications, for one pass over a sample
-_MOST_WORK_FOR_A_ROW, _LARGEST_ROW = 2**34, 2**19
-SEARCH_ROWS, MOST_SEARCH_WORK = 96, 2**31
+_MOST_WORK_FOR_A_ROW, _LARGEST_ROW = 2**34, 2**19  # beyond these, the model is not run at all
+SEARCH_ROWS, MOST_SEARCH_WORK = 96, 2**31  # for trying many variants of the features
 _UNITS = np.array([0, 1e-3, 1e-2, 0.1, 0.4, 2.5, 10, 100])[:, None, None]
-_MOST_RESCALED = 128
+_MOST_RESCALED = 128  # columns
 _WORK_OF_A_CALL = 2**18
 _MOST_CATEGORIES = 64
 _LEAST_PROBABILITY = 1e-30
+_LARGEST_NUMBER = 1e60  # so that sums of squares stay finite
 
 
 def work_per_row(model: OnnxFile, examples: Examples) -> float:
@@ -79,9 +81,9 @@ class Scorer:
         shape = self.term.row_shape or ()
         try:
             found = judge_rows(self._judge, self.binding, inputs, rows)[self.term.reading.name]
-        except JudgeFailed:
+            return np.asarray(found, np.float64).reshape(-1, *shape)[:rows]
+        except (JudgeFailed, InvalidInput, ValueError):  # changed features may break a lookup, a loop or a shape
             return np.full((rows, *shape), np.nan)
-        return np.asarray(found, np.float64).reshape(-1, *shape)[:rows]
 
 
 def _logits(outputs: Array, term: Term) -> Array:
@@ -108,7 +110,8 @@ class Sample:
             for name, feed in examples.binding.rows.items()
             if isinstance(feed, ColumnFeed) and is_float(feed.dtype)
         }
-        self.features = self._side_by_side([self._batch.inputs[name] for name in self.feeds])
+        features = self._side_by_side([self._batch.inputs[name] for name in self.feeds])
+        self.features = features.clip(-_LARGEST_NUMBER, _LARGEST_NUMBER)
 
     @cached_property
     def names(self) -> list[str]:
@@ -132,7 +135,7 @@ class Sample:
         assert target is not None
         if term.class_count and not term.soft_labels:
             target = target.reshape(-1, 1) == np.arange(term.class_count)
-        return target.reshape(self.rows, -1).astype(np.float64)
+        return target.reshape(self.rows, -1).astype(np.float64).clip(-_LARGEST_NUMBER, _LARGEST_NUMBER)
 
     @cached_property
     def scores(self) -> Array:
@@ -160,8 +163,9 @@ class Sample:
         """Score the first rows with each column in turn multiplied by each of a few factors: the simplest drift."""
         features, count = self.features[:SEARCH_ROWS], self.features.shape[1]
         found = [self.scores[None, :SEARCH_ROWS]]
-        if count * len(_UNITS) * len(features) * work_per_row(self.model, self.examples) <= MOST_SEARCH_WORK:
-            for at in range(count if count <= _MOST_RESCALED else 0):
+        work = count * len(_UNITS) * len(features) * work_per_row(self.model, self.examples)
+        if count <= _MOST_RESCALED and work <= MOST_SEARCH_WORK:
+            for at in range(count):
                 found.append(self.scores_for(features * np.where(np.arange(count) == at, _UNITS, 1)))
         return np.concatenate(found)
 

@@ -28,8 +28,10 @@ def scaler_left_outside(evidence: Evidence) -> str | None:
         return None
     skill, fix, features, scores = found[likeliest([each[0] for each in found])]
     loss = evidence.loss(scores)
+    if not evidence.is_real(skill) or loss > given_loss:
+        return None
     # A factor of 255 also helps with images that are merely dim, but then it overshoots, which the loss shows.
-    if not evidence.is_real(skill) or loss > given_loss / (2 if _are_pixels(sample.features) else 1):
+    if _are_pixels(sample.features) and given > 0.05 and loss > given_loss / 2:
         return None
     if given < skill / 2 and evidence.most_rows_gain(scores) and not evidence.other_units_explain(scores):
         how = skills(given, skill)
