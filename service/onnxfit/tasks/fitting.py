@@ -65,11 +65,12 @@ def fit(
             _lead(reporter)
         else:
             _follow(trainer, channel)
+        progress = reporter.progress()
     if not trainer.is_finished:
         raise Stopped
     if trainer.stopper:
         trainer.stopper.restore_best()
-    return Trained(setup, reporter.progress(), trainer.stopper.standing.best_epoch if trainer.stopper else None)
+    return Trained(setup, progress, trainer.stopper.standing.best_epoch if trainer.stopper else None)
 
 
 def _get_ready(trainer: Trainer, origin: str, assignment: Assignment, own: Path | None, channel: Channel) -> None:

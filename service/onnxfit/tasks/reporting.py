@@ -109,7 +109,7 @@ class RunReporter:
 
     def __init__(self, channel: Channel, progress: Progress, report_seconds: float, leads: bool) -> None:
         self._channel, self._progress, self._report_seconds = channel, progress, report_seconds
-        self._leads, self._next_report = leads, 0.0
+        self._leads, self._next_report = leads, 0.0  # stays 0 until there is a run
 
     def show(self, kind: str, number: int, step: int, steps: int) -> None:
         """`kind` is `trial` or `fold`."""
@@ -119,7 +119,7 @@ class RunReporter:
             self._channel.send(Report(self._progress.model_copy(update=run)))
 
     def close(self) -> None:
-        if self._leads:
+        if self._next_report:
             self._channel.send(Report(self._progress))
 
 

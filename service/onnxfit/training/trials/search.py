@@ -18,7 +18,7 @@ from onnxfit.training.trials.trial import Recipe, Trials
 _FREE_SECONDS, _SHARE_OF_THE_JOB = 2.5, 0.25  # the budget
 _JOB_SECONDS, _FEWEST_EPOCHS, _MOST_STEPS = 60.0, 3, 4096  # of a job whose length is open
 _TRIALS_ALWAYS, _MOST_TRIALS_OF_A_LENGTH = 8, 16
-_SHORTEST_TRIAL, _FIRST_TRIAL, _GROWTH = 4, 32, 4  # in steps
+_SHORTEST_TRIAL, _FIRST_TRIAL, _GROWTH, _LONGEST_TRIAL = 4, 32, 4, 2048  # in steps
 _ROWS_TO_JUDGE_BY, _FEWEST_JUDGED, _MOST_JUDGED = 250, 64, 2048
 _FORWARD_PASS = 1 / 3  # of a step
 _UNCHANGED, _WORTH_LONGER = 0.002, 0.03  # shares of the loss
@@ -119,7 +119,7 @@ class _Search:
     def _longer(self, recipe: Recipe) -> Recipe | None:
         """The next length, if the budget allows a few trials of it."""
         affordable = int((self.budget / 3 - self.judging_cost) / len(self.trials.parts))
-        steps = self._rounded(min(_GROWTH * recipe.steps, max(affordable, 1)))
+        steps = self._rounded(min(_GROWTH * recipe.steps, max(affordable, 1), _LONGEST_TRIAL))
         is_longer = steps >= 2 * recipe.steps or recipe.steps < steps == self.longest
         return replace(recipe, steps=steps) if is_longer else None
 
