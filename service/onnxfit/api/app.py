@@ -72,6 +72,8 @@ def create_app(store: Store, settings: Settings, stopping: threading.Event) -> F
         separate_input_output_schemas=False,
         docs_url=None,  # the framework's page needs a CDN
         redoc_url=None,
+        # Variables meant for another program could have it export each request, and errors that quote an upload.
+        telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
     )
     app.state.context = Context(store, settings, stopping)
     app.state.metrics = Metrics(store)
