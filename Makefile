@@ -16,6 +16,10 @@ WITH_POSTGRES := $(if $(ONNXFIT_TEST_POSTGRES_URL),,bash .ci/with-postgres)
 # onnxruntime-training replaces onnxruntime, so it has an environment of its own.
 ORT_TRAINING := .venv-onnxruntime-training-$(DEVICE)
 
+# For the benchmarks' peers and other scripts that import these libraries without onnxfit.
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
 .DEFAULT_GOAL := help
 .PHONY: help install demo serve test test-slow test-gpu chaos lint docs bench bench-peers
 

@@ -20,6 +20,8 @@ x-onnxfit: &onnxfit
     AWS_ENDPOINT_URL: http://storage:8333
     AWS_ACCESS_KEY_ID: onnxfit
     AWS_SECRET_ACCESS_KEY: &secret ${STORAGE_PASSWORD:?choose one in .env, as docs/docker.md shows}
+    # The store is this stack's own, so a cloud's metadata server has nothing to tell.
+    AWS_EC2_METADATA_DISABLED: "true"
     # Docker passes the host's proxy settings into containers, and a proxy cannot reach their network.
     no_proxy: storage
   # Reaps what a killed job leaves behind, such as its compiler.

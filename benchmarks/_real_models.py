@@ -4,12 +4,15 @@ Packages are imported where they are used: those of the `slow` extra may be abse
 measured must load only what it needs.
 """
 
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn import functional
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 class MiniLM:

@@ -13,6 +13,8 @@ ENTRYPOINT ["onnxfit-storage"]
 
 FROM python:3.11-slim-bookworm AS slim
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+# onnxfit turns telemetry off for itself. These cover whatever else is run in the image.
+ENV ORT_DISABLE_TELEMETRY=1 RAY_USAGE_STATS_ENABLED=0 HF_HUB_DISABLE_TELEMETRY=1
 
 
 FROM slim AS wheel

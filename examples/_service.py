@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import onnxfit
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # for the examples that download a model; they import this module first
+
 
 @contextmanager
 def service() -> Iterator[onnxfit.Client]:

@@ -1,5 +1,9 @@
 """onnxcustom's tutorial on one training graph: the model computes its own loss, and plain SGD minimises that."""
 
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it on import
+
 import numpy as np
 import onnx
 import onnxruntime

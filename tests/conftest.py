@@ -5,6 +5,9 @@ from uuid import uuid4
 import pytest
 import sqlalchemy as sa
 
+# Before any test module imports the libraries that read them.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0")
+
 pytest.register_assert_rewrite("tests.service", "tests.faults.rig")
 
 from onnxfit.children import forkserver  # noqa: E402

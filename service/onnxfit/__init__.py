@@ -6,8 +6,13 @@
 The names in `__all__` are the package's public interface. Each is imported when it is first used.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+# onnxruntime starts reporting to Microsoft as it is imported, and only this variable comes early enough to prevent
+# that. It is set here because this file runs before any other of ours, in every process, however that was started.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
     from onnxfit.client import Client, Event, Fitted, JobFailed, Plot, fit

@@ -23,8 +23,10 @@ from onnxfit.training.replicas.team import PATIENCE
 
 _VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
+    "ORT_DISABLE_TELEMETRY": "1",  # a node's start-up hooks may import onnxruntime before onnxfit
     "PYTHONSAFEPATH": "1",
     "PYTHONUNBUFFERED": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
     "TORCH_CPP_LOG_LEVEL": "ERROR",  # or it warns of every address that has no name
 }
 
