@@ -1,0 +1,112 @@
+"""Lists a model's weights, each with its role and with the guess whether it is a constant after all."""
+
+from dataclasses import dataclass, replace
+
+from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.roles import QUANTISED, Role
+from onnxfit.graph.stored import Stored, is_float
+from onnxfit.graph.weights import constants
+from onnxfit.graph.weights.places import LOOKUPS, Layers, Places
+from onnxfit.graph.weights.uses import Use, UseFinder
+
+SHARED = "the file stores it once for both a weight and a setting or statistic"
+_LAYER_ROLES = (Role.MATRIX, Role.BIAS, Role.SCALE)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored tensor that a gradient could change."""
+
+    name: str
+    stored: Stored
+    role: Role
+    uses: list[Use]
+    aliases: list[str]
+    fixed_because: str | None  # a guess that it is a constant after all, which a spec may overrule
+
+
+def find_weights(program: Program) -> dict[str, Weight]:
+    places = Places(program)
+    weights = _candidates(program, places)
+    matrices = [weight for weight in weights.values() if weight.role is Role.MATRIX]
+    others = [weight for weight in weights.values() if weight.role is not Role.MATRIX]
+    quantised = [node for node in program.graph.walk() if node.op_type in QUANTISED]
+
+    # The matrices come first, since the others are judged by where they lie among those that were learned.
+    products = [node for node in _nodes_of(matrices) if node not in places.front_end or node.op_type in LOOKUPS]
+    layers = Layers(program, [*products, *quantised])
+    reasons = _judge_matrices(matrices, places, layers, has_other_layers=bool(quantised))
+    learned = [weight for weight in matrices if not reasons[weight.name]]
+    scales = [weight for weight in others if weight.role is Role.SCALE]
+    layers = Layers(program, [*_nodes_of([*learned, *scales]), *quantised])
+    fixed_filters = set(_nodes_of([weight for weight in matrices if reasons[weight.name]])) - layers.nodes
+    for weight in others:
+        if all(use.node in fixed_filters for use in weight.uses):
+            reasons[weight.name] = "it belongs to a fixed filter"
+        else:
+            by_place = constants.by_place(weight.stored, weight.uses, places, layers)
+            reasons[weight.name] = by_place or constants.operand(weight.stored, weight.uses, places, layers)
+
+    if not layers.nodes and all(reasons.values()):
+        # With no layer anywhere, a model such as `a * x + b` has nothing else that could be its weights.
+        for weight in others:
+            reasons[weight.name] = constants.by_place(weight.stored, weight.uses, places, layers)
+    return {name: replace(each, fixed_because=reasons[name] or each.fixed_because) for name, each in weights.items()}
+
+
+def statistics_of(program: Program, node: Node) -> list[str]:
+    """The stored mean and variance of a BatchNormalization node. Empty if they are computed, or shared with others."""
+    names = [program.origin(name) for name in node.inputs[3:5]]
+    finder = UseFinder(program)
+    own = all(name in program.stored and program.stored[name].writable for name in names) and all(
+        use.role is Role.STATISTIC and use.position == position
+        for position, name in enumerate(names, start=3)
+        for use in finder.follow(name)[0]
+    )
+    # One layer may be called twice, but an exporter may also merge equal tensors of different layers.
+    layers = {tuple(use.node.inputs[1:5]) for name in names for use in finder.follow(name)[0]} if own else ()
+    return names if len(layers) == 1 else []
+
+
+def _candidates(program: Program, places: Places) -> dict[str, Weight]:
+    """Every stored tensor of floats, but for those that serve only as settings or statistics."""
+    finder, found = UseFinder(program), {}
+    for name, stored in program.stored.items():
+        if not (stored.writable and is_float(stored.dtype) and all(stored.shape)):
+            continue
+        uses, passed = finder.follow(name)
+        roles = {use.role for use in uses}
+        shared = not roles.isdisjoint((Role.SETTING, Role.STATISTIC))
+        if not uses or (shared and roles.isdisjoint(_LAYER_ROLES)):
+            continue
+        nodes = [*passed, *(use.node for use in uses)]
+        aliases = list(dict.fromkeys(node.name.strip("/").replace("/", ".") for node in nodes if node.name))
+        found[name] = Weight(name, stored, _role(uses, places), uses, aliases, SHARED if shared else None)
+    return found
+
+
+def _role(uses: list[Use], places: Places) -> Role:
+    for role in _LAYER_ROLES:
+        if any(use.role is role for use in uses):
+            return role
+    if any(places.layer_biased_by(use) for use in uses):
+        return Role.BIAS
+    return Role.UNCLEAR
+
+
+def _judge_matrices(
+    matrices: list[Weight], places: Places, layers: Layers, has_other_layers: bool
+) -> dict[str, str | None]:
+    """For each matrix, why it is taken for a constant, or None."""
+    by_place = {each.name: constants.by_place(each.stored, each.uses, places, layers) for each in matrices}
+    doubtful = [each for each in matrices if not by_place[each.name]]
+    if len(doubtful) == 1 and not has_other_layers:
+        return by_place  # with no other, this one is the model, and a table of gigabytes need not be read
+    by_values = {each.name: constants.matrix(each.stored, each.uses, places, layers) for each in doubtful}
+    if all(by_values.values()) and not has_other_layers:
+        return by_place  # some must be the model's weights, so all were typed in as a start
+    return by_place | by_values
+
+
+def _nodes_of(weights: list[Weight]) -> list[Node]:
+    return [use.node for weight in weights for use in weight.uses]

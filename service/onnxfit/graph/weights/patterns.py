@@ -1,0 +1,232 @@
+"""Patterns in a tensor's values which show that it was computed or typed in. What was learned looks like noise."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from onnxfit.graph.stored import Array
+
+_MASKING = 1e4  # masks add numbers at least this large; weights are far smaller
+_MOST_TYPED = 64  # numbers that someone would type in with all their digits
+_SHORTEST_LINE, _LONGEST_LINE = 8, 512
+_LINES_TRIED, _FEWEST_VALUES = 12, 5
+_MOST_TERMS = 12  # of a recurrence; a sine under a Hann window needs 7
+# Of a typical value. Half precision rounds by less, and the smoothest trained tables miss by over ten times as much.
+_FORMULA_ERROR = 2e-3
+
+
+def is_uniform(values: Array) -> bool:
+    return bool((values == values.flat[0]).all())
+
+
+def is_a_start(values: Array) -> bool:
+    """Whether it is one number throughout, or an identity, as a matrix or a kernel may be before training."""
+    if is_uniform(values):
+        return True
+    if values.ndim < 2 or np.count_nonzero(values) > len(values):
+        return False
+    rows, columns, *taps = filled = np.nonzero(values)
+    is_depthwise = bool(taps) and values.shape[1] == 1
+    is_diagonal = is_depthwise or bool((rows == columns).all())
+    return is_diagonal and all(map(is_uniform, taps)) and is_uniform(values[filled])
+
+
+def looks_learned(bias: Array) -> bool:
+    """Whether it is neither a start, nor typed in, nor the tiny number that guards a logarithm."""
+    if not bias.shape or not bias.size:
+        return False
+    bias = bias.astype(np.float64)
+    if bias.size > 1 and is_uniform(bias):
+        return False
+    return bool(np.abs(bias).max() > 1e-4) and not _has_short_decimals(bias)
+
+
+def is_mask(values: Array) -> bool:
+    """Zeros and hugely negative numbers, or anything that is not finite."""
+    return not np.isfinite(values).all() or bool(values.min() <= -_MASKING and len(np.unique(values)) <= 3)
+
+
+def is_round(values: Array) -> bool:
+    """Short decimals, not all alike: training does not leave those."""
+    return _has_short_decimals(values) and not is_uniform(values)
+
+
+def is_grid(values: Array) -> bool:
+    """Whether it repeats a few numbers. Zeros do not count, since a pruned weight repeats those."""
+    if values.ndim > 1 and len(values) > 1 and (values == values[0]).all():  # a copy for each row of a fixed batch
+        values = values[0]
+    is_table, filled = values.squeeze().ndim > 1, values[values != 0]
+    if is_uniform(values) or (not is_table and filled.size < _SHORTEST_LINE):
+        return False
+    distinct = len(np.unique(filled))
+    if (filled.astype(np.float32).view(np.uint32) & 0xFF).any():
+        return distinct <= filled.size / 2
+    # Weights that were once in half precision repeat their numbers too, and most of all gains that are near 1.
+    return is_table and distinct <= min(filled.size / 4, 16)
+
+
+def follows_a_formula(values: Array) -> bool:
+    """Whether, along some axis, each number follows from those before it, as in ramps, waves, windows and filters."""
+    for axis, length in enumerate(values.shape):
+        if length >= _SHORTEST_LINE and _lines_follow_a_formula(np.moveaxis(values, axis, -1)):
+            return True
+    return False
+
+
+def is_sinusoid(values: Array) -> bool:
+    """Position 0 holds sin 0 and cos 0; the other positions hold other numbers up to 1."""
+    table = values.squeeze()
+    if table.ndim < 2 or np.abs(table).max() > 1.001 or is_uniform(table):
+        return False
+    first, second = table.reshape(-1, table.shape[-1])[:2]
+    has_position_one = np.isclose(second[:, None], [np.sin(1), np.cos(1)], atol=1e-3).any()
+    return bool(np.isin(first, (0, 1)).all() and has_position_one)
+
+
+def is_falling(values: Array) -> bool:
+    values = values.squeeze()
+    return bool(values.ndim == 1 and (values > 0).all() and (np.diff(values) < 0).all())
+
+
+def is_sorted(values: Array) -> bool:
+    """Whether it is a list of too many numbers to be in order by chance."""
+    values = values.squeeze()
+    if values.ndim != 1 or len(np.unique(values)) < _SHORTEST_LINE:
+        return False
+    steps = np.diff(values)
+    return bool((steps >= 0).all() or (steps <= 0).all())
+
+
+def is_filter_bank(values: Array) -> bool:
+    """Whether it is never negative, and each filter covers the next band. Pruning leaves its zeros anywhere."""
+    bank = values.squeeze()
+    if bank.ndim != 2 or not bank.min() >= 0:
+        return False
+    return _has_bands(bank > 0) or _has_bands(bank.T > 0)
+
+
+def is_symmetric(values: Array) -> bool:
+    """Whether it equals its transpose, as a Laplacian or a whitening does. A 2 by 2 orthogonal start may too."""
+    square = values.squeeze()
+    if square.ndim != 2 or not 2 < len(square) == square.shape[1]:
+        return False
+    tolerance = 1e-6 * np.abs(square[0]).max()
+    if not np.allclose(square[0], square[:, 0], atol=tolerance) or not np.allclose(square, square.T, atol=tolerance):
+        return False
+    return not is_uniform(square) and np.count_nonzero(square) > np.count_nonzero(square.diagonal())
+
+
+def is_adjacency(values: Array, on_the_left: bool) -> bool:
+    """Whether it holds the edges of a graph, or of several. `on_the_left` says that it mixes the data's rows."""
+    values = values.squeeze()
+    if values.ndim not in (2, 3) or not 2 < values.shape[-1] == values.shape[-2] or not values.min() >= 0:
+        return False
+    square = values.sum(axis=0) if values.ndim == 3 else values
+    edges = square > 0
+    loops = edges.diagonal()
+    if is_uniform(square) or edges.sum() == loops.sum():
+        return False
+    if any(np.allclose(square.sum(axis), 1, atol=1e-3) for axis in (0, 1)):
+        return True
+    # Pruning spares neither the diagonal nor the mirror image of what it keeps.
+    is_regular = (edges == edges.T).all() or loops.all() or (on_the_left and not loops.any())
+    return bool(is_regular and not edges.all())
+
+
+def is_projection(values: Array) -> bool:
+    """Columns at right angles, as principal components are."""
+    if values.ndim != 2 or not 1 < values.shape[1] <= values.shape[0]:
+        return False
+    lengths = np.linalg.norm(values, axis=0)
+    return bool(lengths.all()) and np.allclose(
+        (values / lengths).T @ (values / lengths), np.eye(len(lengths)), atol=1e-4
+    )
+
+
+def is_symmetric_kernel(kernel: Array) -> bool:
+    """Whether each filter, turned back to front, is itself or its negative."""
+    filters = _filters_of(kernel)
+    if filters.shape[1] == 1:
+        return False
+    tolerance = 1e-5 * np.abs(filters).max(axis=1)
+    even = np.abs(filters - filters[:, ::-1]).max(axis=1) <= tolerance
+    odd = np.abs(filters + filters[:, ::-1]).max(axis=1) <= tolerance
+    return bool((even | odd).all())
+
+
+def repeats_its_filters(kernel: Array) -> bool:
+    filters = _filters_of(kernel)
+    filters = filters[filters.any(axis=1)]
+    return len(np.unique(filters, axis=0)) <= len(filters) / 2
+
+
+def is_average(kernel: Array) -> bool:
+    """Whether it takes the mean over a window, in each channel by itself."""
+    taps = _filters_of(kernel).shape[1]
+    return kernel.ndim > 2 and kernel.shape[1] == 1 and taps > 1 and np.allclose(kernel, 1 / taps)
+
+
+def scales_each_channel(kernel: Array) -> bool:
+    """Whether it multiplies each channel by one number, and mixes nothing."""
+    if kernel.ndim < 3 or _filters_of(kernel).shape[1] > 1 or len(kernel) != kernel.shape[1]:
+        return False
+    square = kernel.reshape(len(kernel), -1)
+    return bool(square.diagonal().all()) and np.count_nonzero(square) == len(square)
+
+
+def _filters_of(kernel: Array) -> Array:
+    """A row for each pair of channels. A kernel that is stored without the channels' axes is one filter."""
+    count = kernel.shape[0] * kernel.shape[1] if kernel.ndim > 2 else 1
+    return kernel.reshape(count, -1)
+
+
+def _has_short_decimals(values: Array) -> bool:
+    if values.size <= _MOST_TYPED:
+        typed = np.array([float(f"{value:.4g}") for value in values.flat], np.float32)
+        if (typed == values.astype(np.float32).ravel()).all():
+            return True
+    # The first few settle it for nearly every weight.
+    parts = (values.flat[:_MOST_TYPED], values)
+    return all(
+        (np.round(part.astype(np.float64), 2).astype(np.float32) == part.astype(np.float32)).all() for part in parts
+    )
+
+
+def _has_bands(filled: Array) -> bool:
+    """Whether each row is one run of True, which begins within the run of the row above or right after it."""
+    filled = filled[filled.any(axis=1)]
+    if len(filled) < 3:
+        return False
+    starts = filled.argmax(axis=1)
+    ends = filled.shape[1] - filled[:, ::-1].argmax(axis=1)
+    if (filled.sum(axis=1) != ends - starts).any() or (ends - starts).max() == 1:
+        return False
+    rises = (np.diff(starts) >= 0).all() and (np.diff(ends) >= 0).all() and starts[0] < starts[-1]
+    return bool(rises and (starts[1:] <= ends[:-1]).all())
+
+
+def _lines_follow_a_formula(values: Array) -> bool:
+    """Whether most of a few lines along the last axis do."""
+    count = values.size // values.shape[-1]
+    hits = misses = 0
+    for number in np.unique(np.linspace(0, count - 1, _LINES_TRIED).astype(int)):
+        line = values[np.unravel_index(number, values.shape[:-1])]
+        line = np.trim_zeros(line)[:_LONGEST_LINE].astype(np.float64)
+        if len(np.unique(line)) < _FEWEST_VALUES:
+            continue  # padding, a pruned unit or copies, which show nothing
+        if _is_predictable(line):
+            hits += 1
+        else:
+            misses += 1
+        if misses > _LINES_TRIED / 3:
+            break
+    return hits > 2 * misses
+
+
+def _is_predictable(line: Array) -> bool:
+    """Whether the line obeys a short linear recurrence, which makes its windows linearly dependent."""
+    if len(line) < _SHORTEST_LINE or not np.isfinite(line).all():
+        return False
+    windows = sliding_window_view(line, min(len(line) // 3 + 1, _MOST_TERMS))
+    error = np.linalg.svd(windows - windows.mean(axis=0), compute_uv=False)[-1] / np.sqrt(len(windows))
+    typical = np.median(np.abs(line - np.median(line)))  # a mean would let one huge weight dwarf the others' noise
+    return bool(error < _FORMULA_ERROR * typical)

@@ -1,0 +1,67 @@
+"""Follows a stored tensor to the nodes that compute with it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from onnxfit.graph.ir import SHAPE_READERS, Node, Program
+from onnxfit.graph.roles import CARRIERS, Role, carries, role_of
+
+
+@dataclass(frozen=True)
+class Use:
+    node: Node
+    position: int
+    role: Role
+
+    @property
+    def other_inputs(self) -> list[str]:
+        return [name for position, name in enumerate(self.node.inputs) if name and position != self.position]
+
+
+def stored_behind(program: Program, value: str) -> str | None:
+    """The stored tensor of which this value is only a rearranged or retyped form."""
+    name = program.origin(value, CARRIERS | {"DequantizeLinear"})
+    return name if name in program.stored else None
+
+
+class UseFinder:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def follow(self, name: str) -> tuple[list[Use], list[Node]]:
+        """Where the tensor ends up, and the nodes that only hand it on."""
+        uses, passed, pending, seen = [], [], [name], {name}
+        while pending:
+            value = pending.pop()
+            for node, position in self.program.consumers.get(value, ()):
+                onward = self._onward(node, position)
+                if onward is None:
+                    uses.append(Use(node, position, role_of(node, position)))
+                elif onward:
+                    passed.append(node)
+                    pending += [each for each in onward if each not in seen]
+                    seen.update(onward)
+            uses += [Use(node, -1, Role.UNCLEAR) for node in self._returned_by.get(value, ())]
+        return uses, passed
+
+    @cached_property
+    def _returned_by(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = {}
+        for node in self.program.graph.walk():
+            for name in (name for body in node.subgraphs.values() for name in body.outputs):
+                found.setdefault(name, []).append(node)
+        return found
+
+    def _onward(self, node: Node, position: int) -> list[str] | None:
+        """The values that are still this tensor after the node, or None if the node puts it to use."""
+        if node.op_type in SHAPE_READERS or (node.op_type, position) == ("CastLike", 1):
+            return []
+        if carries(node, position):
+            return [name for name in node.outputs if name]
+        if node.op_type == "Concat" and all(stored_behind(self.program, name) for name in node.inputs):
+            return node.outputs
+        if node.op_type == "Loop" and position >= 2 and (body := node.subgraphs.get("body")):
+            # A loop state that the body returns untouched is a way of passing a weight in.
+            result = self.program.origin(body.outputs[position - 1])
+            return [result] if result == body.inputs[position] else None
+        return None
