@@ -33,6 +33,8 @@ class OnnxFile:
     proto: ModelProto
     folder: Path
     zipped: bool = False
+    # Where `proto` has had training mode switched off, the model as it was, which is what its callers run.
+    with_training_mode: ModelProto | None = None
 
     @cached_property
     def program(self) -> Program:
@@ -42,6 +44,10 @@ class OnnxFile:
     def metadata(self) -> dict[str, str]:
         """Without the values that are not UTF-8, which protobuf hands over as bytes."""
         return {entry.key: entry.value for entry in self.proto.metadata_props if isinstance(entry.value, str)}
+
+    def for_inference(self) -> "OnnxFile":
+        """The model for a judge that must not drop values or use a batch's statistics, to compare it with another."""
+        return self if self.with_training_mode is None else OnnxFile(self.proto, self.folder, self.zipped)
 
     def set_metadata(self, values: Mapping[str, str]) -> None:
         entries = {entry.key: entry for entry in self.proto.metadata_props}
@@ -94,15 +100,21 @@ def open_whole(path: Path, scratch: Path) -> OnnxFile:
 
 
 def open_model(path: Path, scratch: Path) -> OnnxFile:
-    """The model to compute with. Its large initializers stay on disk, so holding or copying it costs little memory."""
+    """The model to compute with. Its large initializers stay on disk, so holding or copying it costs little memory.
+
+    Training mode is switched off in it, since the trainer sets the mode itself.
+    """
     model = open_whole(path, scratch)
-    switch_off_training(model.proto)
     with (model.folder / DATA_NAME).open("ab") as data:
         for tensor in model.proto.graph.initializer:
             if len(raw := tensor.raw_data) > SMALL_TENSOR:
                 move_out(tensor, [raw], data)
     # Protobuf frees a cleared field only with the whole message.
-    return OnnxFile(ModelProto.FromString(model.proto.SerializeToString()), model.folder, model.zipped)
+    content = model.proto.SerializeToString()
+    proto = ModelProto.FromString(content)
+    if switch_off_training(proto):
+        return OnnxFile(proto, model.folder, model.zipped, with_training_mode=ModelProto.FromString(content))
+    return OnnxFile(proto, model.folder, model.zipped)
 
 
 def write_back(path: Path, weights: Mapping[str, Array], metadata: Mapping[str, str], scratch: Path) -> Path:

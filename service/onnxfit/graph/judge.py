@@ -34,7 +34,9 @@ class Judge:
         wanted: Sequence[Reading | str],
         threads: int = 1,
         custom_operators: Sequence[type[OpRun]] = (),
+        defaults: Mapping[str, Array] | None = None,
     ) -> None:
+        """`defaults` has values for the inputs that a caller may leave out."""
         self.names = list(dict.fromkeys(each if isinstance(each, str) else each.name for each in wanted))
         proto = _working_copy(model, [each for each in dict.fromkeys(wanted) if isinstance(each, Reading)])
         declared = {value.name: value for value in model.proto.graph.output}
@@ -42,7 +44,9 @@ class Judge:
         proto.graph.output.extend(declared.get(name) or ValueInfoProto(name=name) for name in self.names)
         prune(proto.graph)
         proto = with_counted_loops(proto)
-        self.inputs = {value.name for value in proto.graph.input} - {each.name for each in proto.graph.initializer}
+        self._taken = {value.name for value in proto.graph.input} - {each.name for each in proto.graph.initializer}
+        self._defaults = dict(defaults or {})
+        self.inputs = self._taken - self._defaults.keys()
         self.warning: Notice | None = None
         path = model.folder / "judged.onnx"  # beside the data file
         path.write_bytes(proto.SerializeToString())
@@ -58,8 +62,9 @@ class Judge:
             )
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        feeds = {**self._defaults, **feeds}
         try:
-            found = self._run(None, {name: value for name, value in feeds.items() if name in self.inputs})
+            found = self._run(None, {name: value for name, value in feeds.items() if name in self._taken})
         except MemoryError:
             raise
         except Exception as error:

@@ -9,10 +9,13 @@ from onnx import TensorProto, ValueInfoProto, helper
 
 from onnxfit.graph.ir import Node
 
+_SEED = 1
 _IR_VERSION = 10  # has every type that a node may be given, and every supported onnxruntime loads it
 
 
 def open_session(model: Path | bytes, threads: int = 1) -> onnxruntime.InferenceSession:
+    # So that a model which draws gets the same scores each time, and the same draws before and after training.
+    onnxruntime.set_seed(_SEED)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     # The file is judged as it is written. Fusions approximate, and with prepacking they copy every weight.

@@ -120,17 +120,21 @@ def prune(graph: GraphProto) -> None:
                 del field[position]
 
 
-def switch_off_training(proto: ModelProto) -> None:
-    """Make a model that was exported in training mode run as for inference. The trainer sets the mode itself."""
+def switch_off_training(proto: ModelProto) -> bool:
+    """Make a model that was exported in training mode run as for inference. Returns whether that changed a node."""
+    changed = False
     used = {name for node in all_nodes(proto) for name in node.input} | {value.name for value in proto.graph.output}
     for node in all_nodes(proto):
-        if node.op_type == "Dropout":
+        if node.op_type == "Dropout" and node.input[2:]:
             del node.input[2:]
+            changed = True
         elif node.op_type == "BatchNormalization" and used.isdisjoint(node.output[1:]):
+            modes = [attribute for attribute in node.attribute if attribute.name == "training_mode"]
+            changed |= len(node.output) > 1 or any(mode.i for mode in modes)
             del node.output[1:]
-            for attribute in node.attribute:
-                if attribute.name == "training_mode":
-                    attribute.i = 0
+            for mode in modes:
+                mode.i = 0
+    return changed
 
 
 def _made(nodes: Iterable[NodeProto]) -> set[str]:

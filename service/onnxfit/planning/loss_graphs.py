@@ -53,7 +53,7 @@ def fit_loss_graph(graph: OnnxFile, pair: Pairing) -> tuple[LossGraph, RowFeed]:
     outputs = np.resize(pair.output.sample, (3, *pair.output.row_shape)).astype(output.dtype)
     example = {output.name: outputs, target.name: feed.take(pair.dataset, rows)}
     try:
-        found = np.asarray(judge_for(graph, [result]).run(example)[result])
+        found = np.asarray(judge_for(graph.for_inference(), [result]).run(example)[result])
     except JudgeFailed as failure:
         raise pair.mismatch(f"the loss graph must take a batch of any size of them, but says: {failure}") from None
     if found.size != 1 and found.shape[:1] != (3,):
