@@ -30,7 +30,7 @@ class Sample:
     rows: int
 
     def run(self, model: OnnxFile, names: Iterable[str]) -> dict[str, Any]:
-        return judge_for(model, list(names)).run(self.feeds)
+        return judge_for(model.for_inference(), list(names)).run(self.feeds)
 
 
 @dataclass(frozen=True)
