@@ -4,6 +4,7 @@ from fnmatch import fnmatch
 
 import pytest
 import torch
+from onnx import TensorProto
 
 from onnxfit.runtime.interpreter import NodeFailed, Options
 from onnxfit.runtime.module import OnnxModule
@@ -48,6 +49,24 @@ def test_a_weighted_classification_could_be_captured(bench):
     losses = [{"kind": "cross_entropy", "class_weights": [1, 2, 3], "label_smoothing": 0.1}]
 
     assert waits_of(bench, models.mlp((10, 3), "Softmax"), models.classification(), losses=losses) == []
+
+
+@pytest.mark.parametrize("size_first", [True, False])
+def test_a_size_from_the_host_joins_a_weight_on_the_device(bench, size_first):
+    nodes = [
+        models.node("Shape", ["X"], ["size"], start=1),
+        models.node("Cast", ["size"], ["number"], to=TensorProto.FLOAT),
+        models.node("Concat", ["number", "w"] if size_first else ["w", "number"], ["row"], axis=0),
+        models.node("MatMul", ["X", "W"], ["product"]),
+        models.node("Tanh", ["product"], ["hidden"]),
+        models.node("Mul", ["hidden", "row"], ["Y"]),
+    ]
+    stored = {"W": models.random(0, 10, 3), "w": models.random(1, 2)}
+    model = models.model_of(nodes, {"X": ["N", 10]}, {"Y": ["N", 3]}, stored)
+    plan = plan_for(bench, upload(bench, model, models.regression() | {"target": models.random(2, 100, 3)}), {})
+
+    assert sorted(plan.trained) == ["W", "w"]
+    assert dry_run(plan) == []
 
 
 def test_a_branch_on_the_batch_is_found(bench):

@@ -4,6 +4,7 @@ import zipfile
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from onnxfit.errors import InvalidModel, OnnxfitError
@@ -43,6 +44,16 @@ def test_a_model_is_described(bench):
 def test_a_file_that_is_no_model_is_refused_with_the_cause(bench, content, cause):
     with pytest.raises(InvalidModel, match=cause):
         bench.inspect(content)
+
+
+def test_an_ort_file_is_named_with_the_fix(bench, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(models.mlp().SerializeToString(), options)
+
+    with pytest.raises(InvalidModel, match=r"`\.ort` format.*Upload the `\.onnx` file"):
+        bench.inspect((tmp_path / "model.ort").read_bytes())
 
 
 def test_a_graph_that_reads_a_value_nobody_makes_is_refused(bench):

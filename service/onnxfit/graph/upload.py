@@ -33,6 +33,12 @@ _OTHER_FORMATS = {
     b"GGUF": "a GGUF file",
     b"version https://git-lfs": "a Git LFS pointer",
 }
+# Flatbuffers, which have their identifier in bytes 4 to 8.
+_CONVERTED_FORMATS = {
+    b"ORTM": "in onnxruntime's own `.ort` format, whose graph is already rewritten for inference. Upload the `.onnx` "
+    "file that it was made from, and convert the result with `python -m onnxruntime.tools.convert_onnx_models_to_ort`",
+    b"TFL3": "a TensorFlow Lite model, not an ONNX model. Convert it with `python -m tf2onnx.convert --tflite`",
+}
 
 
 @dataclass(frozen=True)
@@ -103,6 +109,8 @@ def _parse(file: Path) -> ModelProto:
     if size >= 2**31:
         raise InvalidModel("An ONNX file cannot pass 2 GB. Save its weights as external data, and upload that too.")
     content = file.read_bytes()
+    if advice := _CONVERTED_FORMATS.get(content[4:8]):
+        raise InvalidModel(f"The file is {advice}.")
     for start, what in _OTHER_FORMATS.items():
         if content.startswith(start):
             raise InvalidModel(f"The file is {what}, not an ONNX model.")
