@@ -143,9 +143,9 @@ def test_matrices_that_were_all_typed_in_are_the_weights():
 
 
 @pytest.mark.parametrize(
-    ("estimator", "code"), [(LogisticRegression(), "no_gradient"), (RandomForestClassifier(3), "tree_ensemble")]
+    ("estimator", "cause"), [(LogisticRegression(), "isotonic"), (RandomForestClassifier(3), "tree ensemble")]
 )
-def test_the_tables_of_an_isotonic_calibration_are_no_weights(bench, estimator, code):
+def test_the_tables_of_an_isotonic_calibration_are_no_weights(bench, estimator, cause):
     data = models.classification(classes=2)
     calibrated = CalibratedClassifierCV(estimator, method="isotonic", cv=2).fit(data["X"], data["target"])
 
@@ -153,4 +153,4 @@ def test_the_tables_of_an_isotonic_calibration_are_no_weights(bench, estimator, 
 
     assert not any(weight.trainable for weight in described.weights)
     assert not described.trainable
-    assert described.problems[0].code == code
+    assert cause in described.problems[0].detail

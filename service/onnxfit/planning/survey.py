@@ -93,6 +93,10 @@ class Survey:
                     "works on quantised weights, which cannot be trained. Retrain the float model, then quantise it"
                 )
                 found.append(Notice(code="quantised", detail=f"The {_name(node)} {advice}."))
+            elif node.op_type == "ArrayFeatureExtractor" and node.inputs[0] in self.weights and node.inputs[1] in fed:
+                advice = "Retrain the model without its calibration, then calibrate it again"
+                cause = "looks scores up in a table, as isotonic calibration does, and that has no gradient"
+                found.append(Notice(code="no_gradient", detail=f"The {_name(node)} {cause}. {advice}."))
             elif node in self.unsupported and (not fed.isdisjoint(node.reads) or not onnxruntime_knows(node)):
                 advice = "Export the model without it, or install a converter for it"
                 detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}. {advice}."

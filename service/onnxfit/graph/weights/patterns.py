@@ -112,7 +112,7 @@ def is_symmetric(values: Array) -> bool:
     tolerance = 1e-6 * np.abs(square[0]).max()
     if not np.allclose(square[0], square[:, 0], atol=tolerance) or not np.allclose(square, square.T, atol=tolerance):
         return False
-    return not is_uniform(square) and np.count_nonzero(square) > np.count_nonzero(square.diagonal())
+    return not is_uniform(square) and bool(np.count_nonzero(square) > np.count_nonzero(square.diagonal()))
 
 
 def is_adjacency(values: Array, on_the_left: bool) -> bool:
