@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from onnxfit.data.columns import open_dataset
+from onnxfit.data.preview import preview
 from onnxfit.data.tables import fast_csv, json_records
 from onnxfit.errors import InvalidDataset, InvalidInput, TooLarge
 from onnxfit.spec.tables import TableOptions
@@ -235,6 +236,34 @@ def test_parquet_keeps_its_types(read):
     assert_same(read(parquet(saved, row_group_size=2)), {name: wanted for name, (_, wanted) in columns.items()})
     assert read.dataset.columns["small"].dtype == np.uint8
     assert "'raw'" in read.warnings["columns_left_out"]
+
+
+STRINGS = {"code": ["    return 1\n", "N/A", " "], "version": ["1.10", "1.1", "007"], "answer": ["yes", "no", "null"]}
+
+
+def json_lines(columns):
+    return "\n".join(map(json.dumps, pa.table(columns).to_pylist())).encode()
+
+
+@pytest.mark.parametrize("save", [json_lines, parquet])
+def test_strings_in_a_typed_format_stay_as_written(read, save):
+    read(save(STRINGS))
+    shown = preview(read.dataset, 3)
+
+    assert shown.rows == pa.table(STRINGS).to_pylist()
+    assert [(each.dtype, each.missing) for each in shown.columns] == [("str", 0)] * 3
+
+
+def test_json_takes_only_the_missing_values_that_are_given(read):
+    assert_same(read(json_lines({"x": ["N/A", "?", None]}), missing_values="?"), {"x": ["N/A", "", ""]})
+
+
+def test_measurements_and_prose_are_not_stored_twice(read, monkeypatch):
+    monkeypatch.setattr(fast_csv, "CHUNK_BYTES", 2**20)
+    gaps = [f"{row / 4},{'word ' * 50}" if row % 2 else "NA,NA" for row in range(60)]
+    read("\n".join(["fixed,shortest,gaps,prose", *(f"{row / 70:.4f},{row / 8},{gaps[row]}" for row in range(60))]))
+
+    assert read.dataset.as_typed == {}
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,16 @@ def plan_of(bench, model, data, **spec):
     return make_plan(JobSpec.model_validate(ids | {"head": {}} | spec), bench.files, bench.scratch())
 
 
+@pytest.mark.parametrize("spec", [{}, text("messages")])
+def test_messages_are_never_tokenised_as_their_json(bench, spec):
+    rows = [{"messages": [{"role": "user", "content": word}], "label": at % 2} for at, word in enumerate(WORDS)]
+
+    with pytest.raises(InvalidSpec, match="Column 'messages' holds lists") as refusal:
+        plan_of(bench, language_model(), json.dumps(rows).encode(), **spec)
+
+    assert refusal.value.code == "list_column"
+
+
 def fed(examples):
     return examples.batch(examples.take(examples.rows)).inputs
 

@@ -54,12 +54,17 @@ class RaggedSource:
 @dataclass(frozen=True)
 class Dataset:
     columns: dict[str, Column]
-    # For a table's columns whose values do not tell their spelling, such as `007` or `yes`: the cells as text.
-    as_typed: dict[str, Column] = field(default_factory=dict)
+    # For a table's columns whose values do not tell their spelling, such as `007`, `yes` or `NA`: the cells as text.
+    as_typed: dict[str, TextColumn] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    @property
+    def as_uploaded(self) -> dict[str, Column]:
+        """The columns to show. Numbers in quotes are strings, until a job needs them as numbers."""
+        return self.columns | {name: each for name, each in self.as_typed.items() if "quoted" in each.facts}
 
     def row_shape(self, names: Sequence[str]) -> tuple[int, ...]:
         """That of one column, or of several side by side."""
@@ -75,7 +80,7 @@ class Dataset:
 
     def describe(self) -> list[ColumnInfo]:
         described = []
-        for name, column in self.columns.items():
+        for name, column in self.as_uploaded.items():
             dtype, shape = "str" if column.dtype.kind == "U" else column.dtype.name, list[int | None](column.shape[1:])
             if isinstance(column, ImageFiles):
                 dtype, shape = "image", column.facts["shape"]
@@ -134,16 +139,20 @@ def open_dataset(path: Path) -> Dataset:
                 "newer_format",
             )
         columns: dict[str, Column] = {}
-        as_typed: dict[str, Column] = {}
+        as_typed: dict[str, TextColumn] = {}
         for position, entry in enumerate(manifest["columns"]):
             file.seek(members[f"{position}.npy"].offset_data)
             npy.read_magic(file)
             shape, _, dtype = npy.read_array_header_1_0(file)
-            place = as_typed if entry.get("facts", {}).get("as_typed") else columns
-            place[entry["name"]] = array = np.ndarray(shape, dtype, content, file.tell())
-            if member := members.get(f"{position}.bytes"):
-                rows = np.ndarray(member.size, np.uint8, content, member.offset_data)
-                place[entry["name"]] = _RAGGED[entry["kind"]](array, rows, entry["facts"])
+            array = np.ndarray(shape, dtype, content, file.tell())
+            if not (member := members.get(f"{position}.bytes")):
+                columns[entry["name"]] = array
+                continue
+            rows = np.ndarray(member.size, np.uint8, content, member.offset_data)
+            if entry["facts"].get("as_typed"):
+                as_typed[entry["name"]] = TextColumn(array, rows, entry["facts"])
+            else:
+                columns[entry["name"]] = _RAGGED[entry["kind"]](array, rows, entry["facts"])
     return Dataset(columns, as_typed)
 
 

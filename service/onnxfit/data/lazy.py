@@ -75,13 +75,22 @@ class Ragged(LazyColumn):
 
 
 class TextColumn(Ragged):
-    """UTF-8. Where most cells were numbers, `facts["odd_cell"]` has the index of the first that was not."""
+    """UTF-8. Its `facts` may have these entries:
+
+    - `odd_cell`: where most cells were numbers, the index of the first that was not.
+    - `quoted`: the file has types, and this column's is text.
+    - `lists`: the file has lists here, which are no numbers of one shape. Each is stored as JSON.
+    - `as_typed`: it has the spelling of another column, as in `Dataset.as_typed`.
+    """
 
     dtype = np.dtype("U1")
 
+    def in_arrow(self) -> pa.Array:
+        """The whole column, without a copy."""
+        return pa.LargeStringArray.from_buffers(len(self), pa.py_buffer(self.offsets), pa.py_buffer(self.content))
+
     def texts(self, rows: Array) -> list[str]:
-        whole = pa.LargeStringArray.from_buffers(len(self), pa.py_buffer(self.offsets), pa.py_buffer(self.content))
-        return whole.take(rows).to_pylist()
+        return self.in_arrow().take(rows).to_pylist()
 
     def take(self, rows: Array, axis: int = 0) -> Array:
         return np.array(self.texts(rows), str)
@@ -89,6 +98,21 @@ class TextColumn(Ragged):
     @cached_property
     def row_bytes(self) -> int:
         return 4 * int(np.diff(self.offsets).max(initial=1))
+
+
+class Categories(LazyColumn):
+    """Text, as positions in a list of `names`. None in that list is a missing value."""
+
+    def __init__(self, names: list[str | None], codes: Array) -> None:
+        self._names, self._codes = np.array([name or "" for name in names], str), codes
+        self._is_missing = np.array([name is None for name in names])
+        self.dtype, self.shape = self._names.dtype, codes.shape
+
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        return self._names[self._codes[rows]]
+
+    def missing(self) -> Array:
+        return np.asarray(self._is_missing[self._codes].reshape(len(self), -1).any(axis=1))
 
 
 class ImageFiles(Ragged):

@@ -17,11 +17,12 @@ _TEXTS_AT_ONCE = 4096
 
 def preview(dataset: Dataset, rows: int) -> Preview:
     count = min(rows, dataset.rows, max(1, _MOST_CELLS // len(dataset.columns)))
+    shown = dataset.as_uploaded
     columns = [
         ColumnPreview(**info.model_dump(), **_range(column))
-        for info, column in zip(dataset.describe(), dataset.columns.values(), strict=True)
+        for info, column in zip(dataset.describe(), shown.values(), strict=True)
     ]
-    first = [{name: _cell(column, row) for name, column in dataset.columns.items()} for row in range(count)]
+    first = [{name: _cell(column, row) for name, column in shown.items()} for row in range(count)]
     return Preview(columns=columns, rows=first)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxfit.data.binding import column_like, columns_of
+from onnxfit.data.casts import refuse_lists
 from onnxfit.data.columns import Dataset, open_dataset
 from onnxfit.data.lazy import missing_rows
 from onnxfit.data.parts import with_parts
@@ -16,7 +17,7 @@ from onnxfit.graph.interface import INPUTS_KEY, imputed_inputs, recorded
 from onnxfit.planning import images, texts
 from onnxfit.planning.preprocessing import Prepared
 from onnxfit.planning.sources import columns_apart, sources_of, suspecting_the_target
-from onnxfit.planning.spelling import as_typed
+from onnxfit.planning.spelling import settle_spelling
 from onnxfit.records import Notice
 from onnxfit.spec import JobSpec, Text
 
@@ -25,10 +26,20 @@ def prepare(spec: JobSpec, dataset_id: str, model: OnnxFile, files: Mapping[str,
     named = [spec.target, spec.sample_weight, *spec.inputs.values(), *(loss.target for loss in spec.losses)]
     named += [[str(each) for each in columns] for columns in recorded(model, INPUTS_KEY).values()]
     stored = with_parts(open_dataset(files[dataset_id]), (column for each in named for column in columns_of(each)))
-    stored = as_typed(stored, spec, model)
     with suspecting_the_target(spec, stored, model):
-        prepared = images.decode(texts.tokenise(Prepared(spec, stored), model, files, scratch), model)
+        stored, warnings = settle_spelling(stored, spec, model)
+        prepared = images.decode(texts.tokenise(Prepared(spec, stored, warnings), model, files, scratch), model)
+        _refuse_lists_in_use(prepared, model)
         return _without_gaps(prepared, stored, model, is_validation=dataset_id != spec.dataset_id)
+
+
+def _refuse_lists_in_use(prepared: Prepared, model: OnnxFile) -> None:
+    spec, dataset = prepared.spec, prepared.dataset
+    sources = sources_of(spec, model, dataset, model.program.graph.inputs)
+    in_use = columns_apart(spec, dataset).union(*map(columns_of, sources.values()))
+    for name, column in dataset.columns.items():
+        if name in in_use:
+            refuse_lists(name, column)
 
 
 def _without_gaps(prepared: Prepared, stored: Dataset, model: OnnxFile, is_validation: bool) -> Prepared:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxfit.data.binding import Source, column_like, columns_of
-from onnxfit.data.casts import numpy_dtype
+from onnxfit.data.casts import numpy_dtype, refuse_lists
 from onnxfit.data.columns import Dataset
 from onnxfit.data.tokens import Sequences, TokenColumn, Tokenizer
 from onnxfit.errors import InvalidSpec, listed
@@ -29,6 +29,9 @@ def tokenise(given: Prepared, model: OnnxFile, files: Mapping[str, Path], scratc
     if not choice:
         return given
     column, entry = choice
+    texts = [name for name in (column, entry.pair) if name is not None]
+    for name in texts:
+        refuse_lists(name, dataset.columns[name])
     if inputs is None:
         raise InvalidSpec(
             f"`preprocess` tokenises {column!r}, but none of the model's inputs ({listed(model.program.graph.inputs)}) "
@@ -41,7 +44,7 @@ def tokenise(given: Prepared, model: OnnxFile, files: Mapping[str, Path], scratc
             "tokenizer. Upload the model again with one: with curl, add -F tokenizer=@tokenizer.json.",
             "no_tokenizer",
         )
-    tokenizer, texts = Tokenizer(files[TOKENIZER]), [name for name in (column, entry.pair) if name is not None]
+    tokenizer = Tokenizer(files[TOKENIZER])
     max_length = _max_length(entry, tokenizer, inputs, model)
     sequences = tokenizer.encode([dataset.columns[name] for name in texts], max_length, new_folder(scratch))
     width = inputs.fixed_length or int(sequences.lengths.max())

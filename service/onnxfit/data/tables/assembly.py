@@ -6,16 +6,17 @@ its spelling too.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from onnxfit.data.columns import check_column_count, check_column_name, write_dataset
 from onnxfit.data.lazy import Array
-from onnxfit.data.tables.cells import EITHER_MARK, TEXT, TRUTH, CellReader, Tally
+from onnxfit.data.tables.cells import AS_TYPED, EITHER_MARK, TEXT, TRUTH, CellReader, Tally
 from onnxfit.data.tables.spellings import MARKS, are_truth_values
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.data.tables.threads import map_ahead
@@ -36,12 +37,15 @@ class CellTable:
     place: Callable[[int], str]  # where a row of data is in the file, such as "line 7"
     has_header: bool = True
     points_are_usual: bool = True  # whether 1.234 has decimals if nothing speaks against it
+    # For a format that has types of its own: what they tell of each column, as `TextColumn.facts` has it.
+    facts: Sequence[Mapping[str, Any]] | None = None
 
 
 @dataclass
 class _Column:
     position: int
     name: str
+    facts: dict[str, Any]
     tally: Tally = field(default_factory=Tally)
     stored_as: set[str] = field(default_factory=set)
     reading: str = EITHER_MARK
@@ -50,11 +54,22 @@ class _Column:
     def is_stale(self) -> bool:
         return bool(self.stored_as - ({self.reading, EITHER_MARK} if self.reading in MARKS else {self.reading}))
 
+    def loses_its_spelling(self, is_typed: bool) -> bool:
+        """Whether its values lack something that a model's categories or classes might speak of."""
+        if self.reading == TEXT:
+            return self.tally.has_named_gaps and not is_typed
+        is_a_word = self.reading == TRUTH or "quoted" in self.facts
+        return is_a_word or self.tally.has_codes or self.tally.has_named_gaps
+
 
 def write_cells(table: CellTable, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
     check_column_count(len(table.names))
-    reader = CellReader(options.decimal, options.missing_values)
-    columns = [_Column(position, " ".join(name.split())) for position, name in enumerate(table.names)]
+    is_typed = table.facts is not None
+    reader = CellReader(options.decimal, options.missing_values, is_typed)
+    columns = [
+        _Column(position, " ".join(name.split()), dict(table.facts[position]) if table.facts else {})
+        for position, name in enumerate(table.names)
+    ]
     with ColumnStore(target.parent, most_bytes) as store:
         notices = _read_once(table, columns, reader, store)
         notices += _choose_readings(table, columns, reader.marks)
@@ -65,16 +80,17 @@ def write_cells(table: CellTable, target: Path, options: TableOptions, most_byte
         stale = [column for column in columns if column.is_stale]
         for column in stale:
             store.forget(column.position)
-        respelled = [
-            each for each in columns if each.reading == TRUTH or (each.reading != TEXT and each.tally.has_codes)
-        ]
-        twins = {~each.position: replace(each, reading=TEXT) for each in respelled}  # stored beside the values
+        respelled = [column for column in columns if column.loses_its_spelling(is_typed)]
+        twins = {~each.position: replace(each, reading=AS_TYPED) for each in respelled}  # stored beside the values
         _read_again(table, {each.position: each for each in stale} | twins, reader, store)
         texts = [column for column in columns if column.reading == TEXT]
         odd = {column.name: cell for column in texts if (cell := column.tally.odd_cell(reader.marks))}
-        rows = {name: row for name, (row, _) in odd.items()}
-        sources = [store.source(each.position, each.name, rows.get(each.name)) for each in columns]
-        write_dataset(target, [*sources, *(store.source(at, each.name, as_typed=True) for at, each in twins.items())])
+        for column in texts:
+            if column.name in odd:
+                column.facts["odd_cell"] = odd[column.name][0]
+        sources = [store.source(each.position, each.name, each.facts) for each in columns]
+        sources += [store.source(at, each.name, each.facts | {"as_typed": True}) for at, each in twins.items()]
+        write_dataset(target, sources)
     return notices + odd_cell_notices(odd)
 
 

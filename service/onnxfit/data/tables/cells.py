@@ -13,9 +13,12 @@ from onnxfit.data.tables.spellings import MARKS
 from onnxfit.data.tables.store import string_buffers
 
 # A reading is a decimal mark, or one of these.
-EITHER_MARK, TRUTH, TEXT = "either mark", "truth", "text"
+EITHER_MARK, TRUTH, TEXT, AS_TYPED = "either mark", "truth", "text", "as typed"
 
 _GLANCE = 8  # cells that tell whether Arrow's own conversion is worth a try; a failed one is slow
+_SAMPLE = 256  # cells that tell codes from measurements
+_LONGEST_CATEGORY = 200  # in bytes
+_PADDED_DECIMALS = re.compile(r"\s*[0-9]*[.,][0-9]+0")
 _PLAIN = re.compile(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 _STARTS_A_NUMBER = np.isin(np.arange(256), list(f"0123456789+-.,iI{spellings.MINUS}".encode()))
 
@@ -30,7 +33,8 @@ class Tally:
     misfits: dict[str, tuple[int, str]] = field(default_factory=dict)  # the first cell that is none, likewise
     doubt: tuple[int, str] | None = None  # the first cell whose value depends on the mark
     words: set[str] = field(default_factory=set)  # in lower case, and complete only while all are truth values
-    has_codes: bool = False  # whole numbers that say more than their value does
+    has_codes: bool = False  # numbers that say more than their value does, such as 007 or 1.10
+    has_named_gaps: bool = False  # cells such as NA, which are missing unless a model has a category of that name
 
     def extend(self, later: "Tally") -> None:
         for mark, (row, cell) in later.misfits.items():
@@ -41,6 +45,7 @@ class Tally:
             self.words |= later.words
         self.numbers = {mark: count + later.numbers[mark] for mark, count in self.numbers.items()}
         self.has_codes |= later.has_codes
+        self.has_named_gaps |= later.has_named_gaps
         self.rows += later.rows
         self.filled += later.filled
 
@@ -56,9 +61,12 @@ class Tally:
 
 
 class CellReader:
-    def __init__(self, decimal: str | None = None, missing_values: str | None = None) -> None:
+    def __init__(self, decimal: str | None = None, missing_values: str | None = None, is_typed: bool = False) -> None:
+        """`is_typed` is for a format that marks its strings and its gaps itself. Its text stays as it is written."""
+        self._is_typed, self._guesses_gaps = is_typed, missing_values is None
         self.marks = (decimal,) if decimal else MARKS
         among_words = among_numbers = ["", *(each.strip() for each in (missing_values or "").split(","))]
+        self._certain_gaps = pa.array(among_words)
         if missing_values is None:
             among_words = ["", *spellings.MISSING]
             among_numbers = [*among_words, *spellings.MISSING_AMONG_NUMBERS]
@@ -68,7 +76,15 @@ class CellReader:
     def survey(self, cells: pa.Array) -> tuple[Tally, str, Array | pa.Array]:
         """The tally, the likeliest reading of this block alone, and the values by that reading."""
         tally, reading, values = self._survey(cells)
-        tally.has_codes = reading == EITHER_MARK and _has_codes(cells)
+        if reading == EITHER_MARK:
+            tally.has_codes = _has_whole_codes(cells)
+        if reading in (EITHER_MARK, *MARKS) and not tally.has_codes:
+            tally.has_codes = _has_decimal_codes(cells)
+        # Measurements and prose are no categories, and would be large to store twice.
+        if self._guesses_gaps and tally.filled < tally.rows and reading not in MARKS:
+            lengths = np.diff(string_buffers(cells)[0])
+            is_short = int(lengths.max()) <= _LONGEST_CATEGORY
+            tally.has_named_gaps = is_short and int(np.count_nonzero(lengths)) > tally.filled
         return tally, reading, values
 
     def _survey(self, cells: pa.Array) -> tuple[Tally, str, Array | pa.Array]:
@@ -84,13 +100,17 @@ class CellReader:
             return tally, reading, _numbers(filled, marks[0])
         if tally.words <= spellings.TRUTH_WORDS:
             return tally, TRUTH, _truth_values(filled)
+        if self._is_typed:
+            return tally, TEXT, self.read(cells, TEXT)
         has_gaps = filled.null_count > 0
         return tally, TEXT, _without(trimmed, self._gaps_in_text) if has_gaps else trimmed
 
     def read(self, cells: pa.Array, reading: str) -> Array | pa.Array:
         trimmed = pc.utf8_trim_whitespace(cells)
-        if reading == TEXT:
-            return _without(trimmed, self._gaps_in_text)
+        if self._is_typed and reading in (TEXT, AS_TYPED):
+            return _without(cells, self._certain_gaps)
+        if reading in (TEXT, AS_TYPED):
+            return _without(trimmed, self._gaps_in_text if reading == TEXT else self._certain_gaps)
         filled = _without(trimmed, self._gaps)
         return _truth_values(filled) if reading == TRUTH else _numbers(filled, "," if reading == "," else ".")
 
@@ -114,13 +134,35 @@ class CellReader:
         return Tally(len(cells), filled, numbers, misfits, words={first[0][1]}), "." if proof else EITHER_MARK, values
 
 
-def _has_codes(cells: pa.Array) -> bool:
+def _has_whole_codes(cells: pa.Array) -> bool:
     """A leading zero or plus, or more digits than a float keeps."""
     offsets, content = string_buffers(cells)
     if not len(content):
         return False
     first, lengths = content.take(offsets[:-1], mode="clip"), np.diff(offsets)
     return bool(((lengths > 15) | ((lengths > 1) & np.isin(first, list(b"0+ ")))).any())
+
+
+def _has_decimal_codes(cells: pa.Array) -> bool:
+    """Whether a needless last zero, as in 1.10, may be more than a fixed number of decimals."""
+    offsets, content = string_buffers(cells)
+    if not len(content):
+        return False
+    last, before = (content.take(offsets[1:] - back, mode="clip") for back in (1, 2))
+    rows = np.flatnonzero((last == ord("0")) & (before >= ord("0")) & (np.diff(offsets) > 3))
+    if not len(rows):
+        return False
+    padded = [cell for cell in cells.take(rows[:_SAMPLE]).to_pylist() if _PADDED_DECIMALS.fullmatch(cell)]
+    if not padded:
+        return False
+    sample = cells[:_SAMPLE].drop_null()
+    if 2 * len(sample.unique()) <= len(sample):
+        return True  # a few values, over and over
+    # With as many decimals in every cell, a value has only one spelling.
+    with_decimals = sample.filter(pc.match_substring_regex(sample, "[0-9][.,][0-9]"))
+    endings = pc.replace_substring_regex(with_decimals, "^.*[.,]", "")
+    lengths = set(pc.binary_length(endings).unique().to_pylist())
+    return lengths != {len(re.split("[.,]", padded[0])[-1])}
 
 
 def _without(cells: pa.Array, gaps: pa.Array) -> pa.Array:

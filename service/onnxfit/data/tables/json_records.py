@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -52,7 +53,7 @@ def _convert(path: Path, target: Path, options: TableOptions, most_bytes: int) -
     def records() -> Iterator[Record]:
         return islice(_records(path), options.max_rows)
 
-    shapes, rows = _shapes(records())
+    shapes, types, rows = _survey(records())
     row_values = sum(map(math.prod, shapes.values()))
     # A key that one record has takes room in every row.
     check_unpacked_size(rows * row_values, most_bytes, "With a value for each key in each record, the JSON")
@@ -67,7 +68,15 @@ def _convert(path: Path, target: Path, options: TableOptions, most_bytes: int) -
                 for name, shape in shapes.items()
             ]
 
-    return write_cells(CellTable(list(shapes), blocks, lambda row: f"record {row + 1}"), target, options, most_bytes)
+    facts = [_facts(types[name]) for name in shapes]
+    table = CellTable(list(shapes), blocks, lambda row: f"record {row + 1}", facts=facts)
+    return write_cells(table, target, options, most_bytes)
+
+
+def _facts(types: set[type]) -> dict[str, bool]:
+    if list in types:
+        return {"lists": True}
+    return {"quoted": True} if types == {str} else {}
 
 
 def _records(path: Path) -> Iterator[Record]:
@@ -147,15 +156,22 @@ def _values(file: IO[str]) -> Iterator[Any]:
         yield value
 
 
-def _shapes(records: Iterator[Record]) -> tuple[dict[str, tuple[int, ...]], int]:
-    """Each column, with its rows' shape if all are lists of numbers that have the same. And the count of rows."""
+def _survey(records: Iterator[Record]) -> tuple[dict[str, tuple[int, ...]], dict[str, set[type]], int]:
+    """Each column's shape, the types of each column's values, and the count of rows.
+
+    A column has a shape if all its rows are lists of numbers that have the same.
+    """
     found: dict[str, set[tuple[int, ...]]] = {}
+    types: defaultdict[str, set[type]] = defaultdict(set)
     rows = 0
     for record in records:
         rows += 1
         for name, value in record.items():
             shapes = found.setdefault(name, set())
-            if value is not None and len(shapes) < 2:
+            if value is None:
+                continue
+            types[name].add(type(value))
+            if len(shapes) < 2:
                 numbers = _as_numbers(value) if isinstance(value, list) else None
                 shapes.add(() if numbers is None else numbers.shape)
         check_column_count(len(found))
@@ -166,7 +182,7 @@ def _shapes(records: Iterator[Record]) -> tuple[dict[str, tuple[int, ...]], int]
         for name, shapes in found.items()
         if shapes or name not in parents
     }
-    return columns, rows
+    return columns, types, rows
 
 
 def _as_numbers(value: list[Any]) -> Array | None:

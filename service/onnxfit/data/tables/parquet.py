@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -66,8 +67,12 @@ def _convert(file: pq.ParquetFile, store: ColumnStore, target: Path, batch_rows:
                 tallies[name].extend(reader.survey(values)[0])
             store.add(position, values)
     odd = {name: cell for name, tally in tallies.items() if not tally.marks() and (cell := tally.odd_cell())}
-    odd_rows = {name: row for name, (row, _) in odd.items()}
-    write_dataset(target, [store.source(at, name.strip(), odd_rows.get(name)) for at, name in enumerate(names)])
+    facts: dict[str, dict[str, Any]] = {
+        each.name: {"lists": True} if pa.types.is_nested(each.type) else {"quoted": True} for each in fields
+    }
+    for name, (row, _) in odd.items():
+        facts[name]["odd_cell"] = row
+    write_dataset(target, [store.source(at, name.strip(), facts[name]) for at, name in enumerate(names)])
     detail = f"Raw bytes cannot feed a model, so {listed(left_out)} was left out."
     return odd_cell_notices(odd) + ([Notice(code="columns_left_out", detail=detail)] if left_out else [])
 

@@ -59,14 +59,12 @@ class ColumnStore:
     def forget(self, position: int) -> None:
         del self._columns[position]
 
-    def source(
-        self, position: int, name: str, odd_cell: int | None = None, as_typed: bool = False
-    ) -> ColumnSource | RaggedSource:
+    def source(self, position: int, name: str, facts: dict[str, Any]) -> ColumnSource | RaggedSource:
+        """`facts` are kept for a column of text."""
         column = self._columns[position]
         self._file.flush()
         if column.lengths:
             offsets = self._offsets(column)
-            facts = {"as_typed": True} if as_typed else {} if odd_cell is None else {"odd_cell": odd_cell}
             return RaggedSource(name, "text", offsets, self._content(column, np.dtype(np.uint8)), facts)
         dtype = np.result_type(*{piece.dtype for piece in column.values})  # one gap makes whole numbers floats
         return ColumnSource(name, dtype, (column.rows, *column.row_shape), self._content(column, dtype))
