@@ -24,7 +24,7 @@ class Image(Section):
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = None
     """Pillow's filter for `resize`. Default: `bilinear`."""
     channels: Literal["rgb", "bgr", "grey", "rgba"] | None = None
-    """Default: `grey`, `rgb` or `rgba`, by the model's number of channels."""
+    """Default: `grey`, `rgb` or `rgba`, by the model's number of channels; `bgr` if its metadata says `Bgr8`."""
     layout: Literal["nchw", "nhwc"] | None = None
     """Channels first or last. Needed only where the model's shape does not show it."""
     transparency: Literal["white", "black", "ignore"] | None = None
