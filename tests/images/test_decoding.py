@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from PIL import Image
 from torchvision import transforms
 from torchvision.models import ResNet18_Weights
@@ -21,12 +21,13 @@ RGB, NCHW = noise(), ["N", 3, 12, 12]
 
 @pytest.fixture
 def decoded(tmp_path):
-    def column(images, shape, kind=TensorProto.FLOAT, stored_shape=(None, None, None), **settings):
+    def column(images, shape, kind=TensorProto.FLOAT, stored_shape=(None, None, None), metadata=None, **settings):
         """Also checks that the filled-in spec, posted again, does the same."""
         files = [each if isinstance(each, bytes) else saved(each) for each in images]
         offsets, content = np.cumsum([0, *map(len, files)]), np.frombuffer(b"".join(files), np.uint8)
         dataset = Dataset({"image": ImageFiles(offsets, content, {"shape": list(stored_shape)})})
-        (tmp_path / "model").write_bytes(taking(shape, kind).SerializeToString())
+        helper.set_model_props(proto := taking(shape, kind), metadata or {})
+        (tmp_path / "model").write_bytes(proto.SerializeToString())
         model = open_model(tmp_path / "model", tmp_path)
         spec = JobSpec(model_id="m", dataset_id="d", preprocess={"image": {"kind": "image", **settings}})
         first = decode(Prepared(spec, dataset), model)
@@ -57,6 +58,13 @@ def test_each_step_can_be_set(decoded):
 def test_the_presets_means_follow_the_order_of_the_channels(decoded):
     rgb, bgr = (decoded([RGB], NCHW, preset="imagenet", channels=order)[0] for order in ("rgb", "bgr"))
     np.testing.assert_array_equal(rgb[::-1], bgr)
+
+
+def test_a_model_whose_metadata_says_bgr_gets_blue_first(decoded):
+    image = noise(0, 12, 12)
+    column = decoded([image], ["N", 12, 12, 3], metadata={"Image.BitmapPixelFormat": "Bgr8"}, scale=1)
+
+    np.testing.assert_array_equal(column[0], np.asarray(image)[..., ::-1])
 
 
 def kinds_of_file():

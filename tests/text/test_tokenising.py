@@ -107,6 +107,17 @@ def test_max_length_and_a_fixed_length_override_the_files_own_settings(bench, le
     assert warnings_of(plan).get("text_truncated", "0 of 24 ").startswith(f"{cut} of 24 ")
 
 
+@pytest.mark.parametrize(("side", "length"), [("left", None), ("left", 16), ("right", 16)])
+def test_a_model_with_no_mask_is_padded_as_its_tokenizer_pads(bench, side, length):
+    saved = tokenizer()
+    saved.enable_padding(direction=side, pad_id=0, length=length)
+    use(bench, saved)
+    plan = plan_of(bench, language_model(("input_ids",)), DATA)
+
+    expected = [row.ids for row in saved.encode_batch(list(DATA["text"]))]
+    assert fed(plan.train)["input_ids"].tolist() == expected
+
+
 @pytest.mark.parametrize(("positions", "most"), [("bert", 12), ("gpt", 12), ("sliced", 12), ("roberta", 10)])
 def test_rows_are_cut_to_what_the_table_of_positions_allows(bench, positions, most):
     model, data = language_model(positions=positions), reviews(longest=20)

@@ -32,16 +32,24 @@ class Sequences:
 
 
 class TokenColumn(LazyColumn):
-    """One number for each token, padded on the right to `width`. With no `values`, the mask."""
+    """One number for each token, padded to `width`. With no `values`, the mask."""
 
-    def __init__(self, sequences: Sequences, values: Array | None, pad: int, width: int, dtype: np.dtype[Any]) -> None:
-        self.sequences, self.values, self.pad = sequences, values, pad
+    def __init__(
+        self,
+        sequences: Sequences,
+        values: Array | None,
+        pad: int,
+        width: int,
+        dtype: np.dtype[Any],
+        pads_left: bool = False,
+    ) -> None:
+        self.sequences, self.values, self.pad, self.pads_left = sequences, values, pad, pads_left
         self.dtype, self.shape = dtype, (len(sequences.offsets) - 1, width)
 
     def take(self, rows: Array, axis: int = 0) -> Array:
-        offsets = self.sequences.offsets
-        places = offsets[:-1][rows, None] + np.arange(self.shape[1])
-        real = places < offsets[1:][rows, None]
+        starts, ends = self.sequences.offsets[:-1][rows, None], self.sequences.offsets[1:][rows, None]
+        places = (ends - self.shape[1] if self.pads_left else starts) + np.arange(self.shape[1])
+        real = (starts <= places) & (places < ends)
         taken = np.full(real.shape, self.pad, self.dtype)
         taken[real] = 1 if self.values is None else self.values[places[real]]
         return taken
@@ -73,6 +81,8 @@ class Tokenizer:
         padding = library.padding or {"pad_id": next(usual, 0), "pad_type_id": 0}
         self.pad_id: int = padding["pad_id"]
         self.pad_type: int = padding["pad_type_id"]
+        self.pads_left: bool = padding.get("direction") == "left"
+        self.padded_length: int | None = padding.get("length")
         library.no_padding()
         if isinstance(library.model, tokenizers.models.BPE):
             library.model.dropout = None  # it would give other tokens on every attempt

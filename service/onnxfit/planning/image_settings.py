@@ -41,6 +41,7 @@ class Settling:
     given: Image
     info: TensorInfo
     stored_shape: list[int | None]  # the images' height, width and channels, where they all agree
+    takes_bgr: bool = False  # by the model's metadata
 
     def transform(self) -> Transform:
         given, taken = self.given, image_input(self.info, self.given.layout)
@@ -101,7 +102,8 @@ class Settling:
         if taken.values and not count:
             raise self._contradiction(f"does not fit images of {list(crop)}: set `resize` to [height, width]")
         stored = 1 if self.stored_shape[2] in (1, 2) and not self.given.preset else 3
-        channels = self.given.channels or _CHANNELS_BY_COUNT[count or stored]
+        usual = _CHANNELS_BY_COUNT[count or stored]
+        channels = self.given.channels or ("bgr" if usual == "rgb" and self.takes_bgr else usual)
         if count not in (None, CHANNEL_COUNTS[channels]):
             raise self._contradiction(f"does not take the {CHANNEL_COUNTS[channels]} of `channels` {channels}")
         return channels

@@ -39,7 +39,7 @@ def decode(given: Prepared, model: OnnxFile) -> Prepared:
     for name, column in files.items():
         if info := takers.get(name):
             settings = inherit(asked.get(name, Image(kind="image")), _recorded(model, info.name, name))
-            settling = Settling(name, settings, info, column.facts["shape"])
+            settling = Settling(name, settings, info, column.facts["shape"], _takes_bgr(model))
             transform = settling.transform()
             columns[name] = DecodedImages(column, transform, settling.dtype())
             preprocess[name] = _as_spec(name, transform, settings)
@@ -54,6 +54,12 @@ def decode(given: Prepared, model: OnnxFile) -> Prepared:
         if isinstance(each, DecodedImages) and each.transform.varies:
             _refuse_positions(name, math.prod(each.transform.crop), spec, model, decoded)
     return replace(given, spec=spec.model_copy(update={"preprocess": preprocess}), dataset=decoded)
+
+
+def _takes_bgr(model: OnnxFile) -> bool:
+    """By ONNX's own metadata for images, in which letter case does not count."""
+    entries = {key.lower(): value.lower() for key, value in model.metadata.items()}
+    return entries.get("image.bitmappixelformat") == "bgr8"
 
 
 def _asked(spec: JobSpec, dataset: Dataset) -> dict[str, Image]:

@@ -47,9 +47,14 @@ def tokenise(given: Prepared, model: OnnxFile, files: Mapping[str, Path], scratc
     tokenizer = Tokenizer(files[TOKENIZER])
     max_length = _max_length(entry, tokenizer, inputs, model)
     sequences = tokenizer.encode([dataset.columns[name] for name in texts], max_length, new_folder(scratch))
-    width = inputs.fixed_length or int(sequences.lengths.max())
+    width, pads_left = inputs.fixed_length or int(sequences.lengths.max()), False
+    if _sees_the_padding(spec, inputs, model):
+        # Then it must be padded as its callers pad it, and the tokenizer's file tells how.
+        pads_left = tokenizer.pads_left
+        if tokenizer.padded_length and not inputs.fixed_length:
+            width = max(width, min(tokenizer.padded_length, longest_sequence(model.program) or tokenizer.padded_length))
     _check_tables(sequences, width, tokenizer, inputs, model)
-    made = _columns(sequences, width, tokenizer, inputs)
+    made = _columns(sequences, width, pads_left, tokenizer, inputs)
     if clashing := [name for name in made if name in dataset.columns and name not in texts]:
         raise InvalidSpec(
             f"Tokenising {column!r} makes the columns {listed(clashing)}, which the dataset already has. Upload it "
@@ -60,6 +65,12 @@ def tokenise(given: Prepared, model: OnnxFile, files: Mapping[str, Path], scratc
     filled = spec.model_copy(update={"preprocess": preprocess, "inputs": _sources(spec, dataset, texts, inputs)})
     warnings = _warnings(sequences, width, texts, inputs)
     return Prepared(filled, Dataset(dataset.columns | made), (*given.warnings, *warnings))
+
+
+def _sees_the_padding(spec: JobSpec, inputs: TokenInputs, model: OnnxFile) -> bool:
+    """Whether padding may change the model's outputs. Neither a mask nor a decoder lets that on the right count."""
+    has_a_cache = any(name.startswith("past") for name in model.program.graph.inputs)
+    return not (inputs.mask or has_a_cache or any(loss.kind == "next_token" for loss in spec.losses))
 
 
 def _max_length(entry: Text, tokenizer: Tokenizer, inputs: TokenInputs, model: OnnxFile) -> int | None:
@@ -90,15 +101,17 @@ def _check_tables(sequences: Sequences, width: int, tokenizer: Tokenizer, inputs
             )
 
 
-def _columns(sequences: Sequences, width: int, tokenizer: Tokenizer, inputs: TokenInputs) -> dict[str, TokenColumn]:
-    made = {} if inputs.mask else {_MASK: TokenColumn(sequences, None, 0, width, np.dtype(np.int64))}
+def _columns(
+    sequences: Sequences, width: int, pads_left: bool, tokenizer: Tokenizer, inputs: TokenInputs
+) -> dict[str, TokenColumn]:
+    made = {} if inputs.mask else {_MASK: TokenColumn(sequences, None, 0, width, np.dtype(np.int64), pads_left)}
     for info, values, pad in (
         (inputs.ids, sequences.ids, tokenizer.pad_id),
         (inputs.mask, None, 0),
         (inputs.types, sequences.types, tokenizer.pad_type),
     ):
         if info:
-            made[info.name] = TokenColumn(sequences, values, pad, width, numpy_dtype(info.dtype))
+            made[info.name] = TokenColumn(sequences, values, pad, width, numpy_dtype(info.dtype), pads_left)
     return made
 
 
