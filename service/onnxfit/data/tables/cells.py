@@ -18,7 +18,7 @@ EITHER_MARK, TRUTH, TEXT, AS_TYPED = "either mark", "truth", "text", "as typed"
 _GLANCE = 8  # cells that tell whether Arrow's own conversion is worth a try; a failed one is slow
 _SAMPLE = 256  # cells that tell codes from measurements
 _LONGEST_CATEGORY = 200  # in bytes
-_PADDED_DECIMALS = re.compile(r"\s*[0-9]*[.,][0-9]+0")
+_PADDED_DECIMALS = re.compile(r"\s*[0-9]*(?P<mark>[.,])(?P<decimals>[0-9]+0)")
 _PLAIN = re.compile(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 _STARTS_A_NUMBER = np.isin(np.arange(256), list(f"0123456789+-.,iI{spellings.MINUS}".encode()))
 
@@ -78,8 +78,8 @@ class CellReader:
         tally, reading, values = self._survey(cells)
         if reading == EITHER_MARK:
             tally.has_codes = _has_whole_codes(cells)
-        if reading in (EITHER_MARK, *MARKS) and not tally.has_codes:
-            tally.has_codes = _has_decimal_codes(cells)
+        elif reading in MARKS:
+            tally.has_codes = _has_decimal_codes(cells, np.asarray(values))
         # Measurements and prose are no categories, and would be large to store twice.
         if self._guesses_gaps and tally.filled < tally.rows and reading not in MARKS:
             lengths = np.diff(string_buffers(cells)[0])
@@ -143,26 +143,22 @@ def _has_whole_codes(cells: pa.Array) -> bool:
     return bool(((lengths > 15) | ((lengths > 1) & np.isin(first, list(b"0+ ")))).any())
 
 
-def _has_decimal_codes(cells: pa.Array) -> bool:
+def _has_decimal_codes(cells: pa.Array, values: Array) -> bool:
     """Whether a needless last zero, as in 1.10, may be more than a fixed number of decimals."""
     offsets, content = string_buffers(cells)
-    if not len(content):
-        return False
-    last, before = (content.take(offsets[1:] - back, mode="clip") for back in (1, 2))
-    rows = np.flatnonzero((last == ord("0")) & (before >= ord("0")) & (np.diff(offsets) > 3))
-    if not len(rows):
-        return False
-    padded = [cell for cell in cells.take(rows[:_SAMPLE]).to_pylist() if _PADDED_DECIMALS.fullmatch(cell)]
+    ends = offsets[1:]
+    last, before = content.take(ends - 1, mode="clip"), content.take(ends - 2, mode="clip")
+    is_filled = ~np.isnan(values)
+    rows = np.flatnonzero((last == ord("0")) & (before >= ord("0")) & is_filled & (values != values.round()))
+    padded = next(filter(None, (_PADDED_DECIMALS.fullmatch(cells[int(row)].as_py()) for row in rows[:_GLANCE])), None)
     if not padded:
         return False
-    sample = cells[:_SAMPLE].drop_null()
-    if 2 * len(sample.unique()) <= len(sample):
+    sample = values[:_SAMPLE][is_filled[:_SAMPLE]]
+    if 2 * len(np.unique(sample)) <= len(sample):
         return True  # a few values, over and over
     # With as many decimals in every cell, a value has only one spelling.
-    with_decimals = sample.filter(pc.match_substring_regex(sample, "[0-9][.,][0-9]"))
-    endings = pc.replace_substring_regex(with_decimals, "^.*[.,]", "")
-    lengths = set(pc.binary_length(endings).unique().to_pylist())
-    return lengths != {len(re.split("[.,]", padded[0])[-1])}
+    marks = content.take(ends[is_filled] - len(padded["decimals"]) - 1, mode="clip")
+    return not (marks == ord(padded["mark"])).all()
 
 
 def _without(cells: pa.Array, gaps: pa.Array) -> pa.Array:
