@@ -107,7 +107,7 @@ def test_rows_need_not_lie_along_the_first_axis(bench, shape):
 
 
 @pytest.mark.parametrize("exported_for_training", [False, True])
-def test_dropout_is_active_in_training_only(bench, mode, exported_for_training):
+def test_dropout_is_active_in_training_and_where_the_file_has_it_on(bench, mode, exported_for_training):
     nodes = [node("Dropout", ["X", "ratio", "on"], ["a"]), node("MatMul", ["a", "W"], ["Y"])]
     stored = {"ratio": np.float32(0.5), "on": exported_for_training, "W": np.ones((1, 1), np.float32)}
     model = model_of(nodes, {"X": ["N", 1]}, {"Y": ["N", 1]}, stored)
@@ -117,7 +117,8 @@ def test_dropout_is_active_in_training_only(bench, mode, exported_for_training):
 
     assert job.curves["train/loss"][0] == pytest.approx(2, rel=0.1)  # half the rows are 0, and the others 2
     assert len(set(job.step_curves["train/loss"])) > 5
-    assert job.curves["validation/loss"] == [1] == [job.result.after.loss]
+    assert job.curves["validation/loss"] == [1]
+    assert job.result.after.loss == (pytest.approx(2, rel=0.15) if exported_for_training else 1)  # as the file runs
     assert without_numbers(job.model) == without_numbers(model)
 
 
