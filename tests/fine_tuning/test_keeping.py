@@ -174,7 +174,11 @@ def test_a_pruned_matrix_keeps_its_zeros_and_otherwise_trains_as_in_torch(bench,
 
 @pytest.mark.parametrize(
     ("spec", "are_kept"),
-    [({"lora": {"match": ["W0"]}}, True), ({"init": "glorot", "keep_zeros": True}, True), ({"keep_zeros": False}, False)],
+    [
+        ({"lora": {"match": ["W0"]}}, True),
+        ({"init": "glorot", "keep_zeros": True}, True),
+        ({"keep_zeros": False}, False),
+    ],
 )
 def test_zeros_under_other_settings(bench, spec, are_kept):
     before = models.initializers(pruned())["W0"]
@@ -198,7 +202,12 @@ def test_a_sparse_linear_model_keeps_its_zeros(bench):
 
 @pytest.mark.parametrize(
     "matrix",
-    [np.zeros((10, 10)), np.eye(10), np.round(random(0, 10, 10) * 6) / 6, random(0, 10, 10) * (np.arange(10) > 0)[:, None]],
+    [
+        np.zeros((10, 10)),
+        np.eye(10),
+        np.round(random(0, 10, 10) * 6) / 6,
+        random(0, 10, 10) * (np.arange(10) > 0)[:, None],
+    ],
     ids=["zeros", "identity", "once quantised", "a feature that never varied"],
 )
 def test_other_zeros_are_no_pruning(bench, matrix):
@@ -228,7 +237,9 @@ def test_an_untrained_model_has_no_balance_to_keep(bench):
 
 @pytest.mark.parametrize("classifies", [False, True])
 def test_preserve_pulls_towards_the_starting_weights_and_outputs(bench, mode, classifies):
-    model, data = (models.mlp((10, 8, 3)), models.classification()) if classifies else (models.mlp(), models.regression())
+    model, data = (
+        (models.mlp((10, 8, 3)), models.classification()) if classifies else (models.mlp(), models.regression())
+    )
     start = {name: torch.tensor(each).double() for name, each in models.initializers(model).items()}
 
     def loss(weights, batch):
@@ -263,7 +274,11 @@ def test_old_rows_are_replayed_and_reported(bench):
     )
 
     assert accuracy(replayed.model, mirrored[TEST], DIGITS[TEST]) > 0.85
-    assert accuracy(replayed.model, PIXELS[TEST], DIGITS[TEST]) > 0.85 > accuracy(measured.model, PIXELS[TEST], DIGITS[TEST])
+    assert (
+        accuracy(replayed.model, PIXELS[TEST], DIGITS[TEST])
+        > 0.85
+        > accuracy(measured.model, PIXELS[TEST], DIGITS[TEST])
+    )
     assert (replayed.result.preserved.rows, measured.result.preserved.rows) == (120, 599)
     assert measured.result.preserved.after.accuracy == pytest.approx(accuracy(measured.model, PIXELS[OLD], DIGITS[OLD]))
     assert measured.result.preserved.before.accuracy == pytest.approx(accuracy(model, PIXELS[OLD], DIGITS[OLD]))

@@ -77,7 +77,11 @@ def test_copies_of_a_row_stay_on_one_side(bench, spec, side_by_side):
 
 def test_copies_of_an_image_stay_on_one_side(bench):
 
-    files = {f"{'ab'[at % 2]}/{at:02}-{copy}.png": pictures.saved(pictures.noise(at)) for at in range(12) for copy in range(3)}
+    files = {
+        f"{'ab'[at % 2]}/{at:02}-{copy}.png": pictures.saved(pictures.noise(at))
+        for at in range(12)
+        for copy in range(3)
+    }
 
     plan = plan_of(bench, pictures.zipped(files), pictures.classifier(), preprocess=pictures.UNIT)
 
@@ -94,7 +98,9 @@ def test_rows_that_repeat_because_the_inputs_have_few_values_are_split_freely(be
         assert len(np.unique(x[kept], axis=0)) == 8
 
 
-@pytest.mark.parametrize("form", ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%S", "%-m/%-d/%y", "%d.%m.%Y", "%d/%m/%Y %H:%M", "%d-%b-%Y"])
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%S", "%-m/%-d/%y", "%d.%m.%Y", "%d/%m/%Y %H:%M", "%d-%b-%Y"]
+)
 def test_a_table_with_dates_is_split_by_them_and_they_feed_no_input(bench, form):
     days = np.random.default_rng(0).permutation(300)
     rows = table().assign(sold=(pd.Timestamp("2025-11-01") + pd.to_timedelta(days, "D")).strftime(form))

@@ -42,6 +42,16 @@ def plan_of(bench, model, data, **spec):
     return make_plan(JobSpec.model_validate(ids | {"head": {}} | spec), bench.files, bench.scratch())
 
 
+@pytest.mark.parametrize("spec", [{}, text("messages")])
+def test_messages_are_never_tokenised_as_their_json(bench, spec):
+    rows = [{"messages": [{"role": "user", "content": word}], "label": at % 2} for at, word in enumerate(WORDS)]
+
+    with pytest.raises(InvalidSpec, match="Column 'messages' holds lists") as refusal:
+        plan_of(bench, language_model(), json.dumps(rows).encode(), **spec)
+
+    assert refusal.value.code == "list_column"
+
+
 def fed(examples):
     return examples.batch(examples.take(examples.rows)).inputs
 
@@ -95,6 +105,17 @@ def test_max_length_and_a_fixed_length_override_the_files_own_settings(bench, le
     assert plan.spec.preprocess["text"].max_length == limit
     cut = (encoded(DATA["text"])["attention_mask"].sum(axis=1) > limit).sum()
     assert warnings_of(plan).get("text_truncated", "0 of 24 ").startswith(f"{cut} of 24 ")
+
+
+@pytest.mark.parametrize(("side", "length"), [("left", None), ("left", 16), ("right", 16)])
+def test_a_model_with_no_mask_is_padded_as_its_tokenizer_pads(bench, side, length):
+    saved = tokenizer()
+    saved.enable_padding(direction=side, pad_id=0, length=length)
+    use(bench, saved)
+    plan = plan_of(bench, language_model(("input_ids",)), DATA)
+
+    expected = [row.ids for row in saved.encode_batch(list(DATA["text"]))]
+    assert fed(plan.train)["input_ids"].tolist() == expected
 
 
 @pytest.mark.parametrize(("positions", "most"), [("bert", 12), ("gpt", 12), ("sliced", 12), ("roberta", 10)])

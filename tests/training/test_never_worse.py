@@ -93,7 +93,9 @@ def test_cross_validation_scores_each_row_by_weights_that_never_saw_it(bench):
     for site in range(3):
         held = data["site"] == site
         weights = {name: torch.tensor(each) for name, each in trained_on(~held).items()}
-        errors.append(plain_torch.forward(weights, torch.tensor(data["X"][held]).double()).numpy() - data["target"][held])
+        errors.append(
+            plain_torch.forward(weights, torch.tensor(data["X"][held]).double()).numpy() - data["target"][held]
+        )
     assert job.result.measured_on == "cross_validation"
     assert job.result.after.loss == pytest.approx(np.mean(np.square(errors)), rel=1e-4)
     assert job.result.before.loss == pytest.approx(error(MODEL, data), rel=1e-5)
