@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxfit.records import DatasetDescription, ModelDescription, Notice, Outcome, Progress, Rank
+from onnxfit.records import DatasetDescription, ModelDescription, Notice, Outcome, Progress, Rank, RunProgress
 from onnxfit.spec import JobSpec
 
 TOKENIZER = "tokenizer"  # among a job's files, the key of its model's `tokenizer.json`
@@ -78,6 +78,7 @@ class Report:
     device: str | None = None
     warnings: list[Notice] = field(default_factory=list)
     ranks: list[Rank] | None = None  # of a job with replicas
+    run: RunProgress | None = None
 
 
 @dataclass(frozen=True)

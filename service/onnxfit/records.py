@@ -67,15 +67,22 @@ class Preview(BaseModel):
     )
 
 
-class Progress(BaseModel):
+class RunProgress(BaseModel):
+    """Of a run that is not the job's own. All 0 while there is none."""
+
+    trial: int = Field(default=0, description="The trial under way, from 1, while a rate of `auto` is chosen; else 0.")
+    fold: int = Field(default=0, description="The fold under way, from 1, while the job is cross-validated; else 0.")
+    run_step: int = Field(default=0, description="Updates made so far in that trial or fold.")
+    run_steps: int = 0
+
+
+class Progress(RunProgress):
+    """How far a job has got."""
+
     epoch: int = Field(default=0, description="The epoch under way, from 1; 0 until the job starts.")
     epochs: int = 0
     step: int = Field(default=0, description="Updates made so far.")
     steps: int = 0
-    trial: int = Field(default=0, description="The trial run under way, from 1, while `auto` chooses; else 0.")
-    fold: int = Field(default=0, description="The fold under way, from 1, while it is cross-validated; else 0.")
-    run_step: int = Field(default=0, description="Updates made so far in that trial or fold.")
-    run_steps: int = 0
     samples_per_second: float | None = None
     eta_seconds: float | None = None
     compiled: bool = Field(default=False, description="Whether the compiled step is in use.")

@@ -57,7 +57,7 @@ def test_a_flipped_bit_in_the_values_is_noticed(bench):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_held_out_fraction_has_its_share_of_each_class(seed):
     classes = np.random.default_rng(seed).permutation(np.repeat([0, 1, 2, 3], [800, 150, 49, 1]))
-    kept, held = hold_out(1000, 0.2, seed, classes)
+    kept, held = hold_out(np.arange(1000), 0.2, seed, classes)
 
     assert sorted([*kept, *held]) == list(range(1000))
     np.testing.assert_allclose(np.bincount(classes[held], minlength=4), [160, 30, 10, 0], atol=1)

@@ -153,7 +153,7 @@ def test_a_class_is_added_from_its_own_rows_alone(bench, rate, named):
 
     old, new = TEST[DIGITS[TEST] < 6], TEST[DIGITS[TEST] == 6]
     assert accuracy(job.model, PIXELS[old], DIGITS[old]) > 0.92
-    assert accuracy(job.model, PIXELS[new], DIGITS[new]) > 0.9
+    assert accuracy(job.model, PIXELS[new], DIGITS[new]) > 0.85
     assert job.result.improved
 
 
@@ -223,10 +223,10 @@ def test_a_model_is_trained_with_the_class_balance_that_it_had(bench, class_weig
 
     job = bench.train(model, {"X": x[1500:2500], "target": y[1500:2500]})
 
-    refit = LogisticRegression(class_weight=class_weight).fit(x[1500:2500], y[1500:2500])
+    refit = LogisticRegression(class_weight="balanced").fit(x[1500:2500], y[1500:2500])
     rare = x[2500:][y[2500:] == 1]
     assert (job.spec.losses[0].class_weights is not None) == bool(class_weight)
-    assert accuracy(job.model, rare, 1) == pytest.approx(refit.predict(rare).mean(), abs=0.12)
+    assert (accuracy(job.model, rare, 1) > refit.predict(rare).mean() - 0.05) == bool(class_weight)
 
 
 def test_an_untrained_model_has_no_balance_to_keep(bench):

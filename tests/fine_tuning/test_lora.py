@@ -98,12 +98,12 @@ def test_half_precision_is_rounded_once_when_the_update_is_merged(bench, mode):
 def test_it_goes_with_a_head_groups_and_early_stopping(bench, mode):
     model, data = network()
     data["target"] = np.where(data["X"].sum((1, 2, 3)) > 0, 1, 0)
-    contrary = {"dataset_id": bench.dataset_id(data | {"target": 1 - data["target"]})}
+    validation = {"dataset_id": bench.dataset_id(data)}
     groups = [{"match": ["rows"], "optimizer": {"kind": "sgd", "learning_rate": 0.5}}]
-    more = {"head": {}, "groups": groups, "validation": contrary, "early_stopping": {"patience": 2}}
+    more = {"head": {}, "groups": groups, "validation": validation, "early_stopping": {"patience": 1, "min_delta": 10}}
     job = bench.train(model, data, compile=mode, **SPEC | more)
 
-    assert job.result.best_epoch == 1
+    assert job.result.best_epoch == job.progress.epoch == 1
     assert_same(job, plain_lora(bench, job, data, {"rows": 0.5}, epochs=1))
 
 
@@ -119,5 +119,5 @@ def test_a_recurrent_layer_gets_a_low_rank_update_too(bench):
 
 @pytest.mark.parametrize("extra", [{}, {"train": ["bias"]}])
 def test_an_automatic_rate_lowers_the_loss(bench, extra):
-    job = bench.train(*network(), lora=SPEC["lora"], **extra)
+    job = bench.train(*network(), lora=SPEC["lora"], validation=None, **extra)
     assert job.result.after.loss < 0.9 * job.result.before.loss

@@ -114,10 +114,10 @@ def test_a_side_file_is_never_looked_for_on_disk(bench, tmp_path):
 def test_a_model_too_large_for_one_file_comes_back_as_a_zip_that_uploads_again(bench, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "LARGEST_PROTO", 10_000)
     model, data = models.mlp((10, 600, 1)), models.regression()
-    job = bench.train(saved_with_side_file(model, tmp_path), data)
+    job = bench.train(saved_with_side_file(model, tmp_path), data, validation=None)
 
     zipfile.ZipFile(io.BytesIO(job.path.read_bytes())).extractall(tmp_path / "result")
     retrained = onnx.load(tmp_path / "result" / "model.onnx")
     assert job.result.after.loss == pytest.approx(np.mean((predict(retrained, data) - data["target"]) ** 2), rel=1e-4)
     assert not np.array_equal(models.initializers(retrained)["W0"], models.initializers(model)["W0"])
-    assert bench.train(job.path, data).result.before == job.result.after
+    assert bench.train(job.path, data, validation=None).result.before == job.result.after

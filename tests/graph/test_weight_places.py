@@ -173,7 +173,7 @@ def test_a_tied_table_is_one_parameter(bench, mode):
     )
     tokens = np.random.default_rng(0).integers(6, size=(40, 6))
     data = {"token": tokens, "target": np.where(tokens == 0, -100, (tokens + 1) % 6)}
-    job = bench.train(model, data, compile=mode, **SPEC)
+    job = bench.train(model, data, compile=mode, absent_classes="forget", **SPEC)
 
     plain_torch.assert_same(job, plain_torch.train(model, data, loss, sgd)[0])
 

@@ -70,8 +70,8 @@ def test_scaling_of_the_input_is_fixed(bench, operator):
 def test_train_overrules_a_guess_only_when_it_aims_at_it(bench):
     model, data = around_a_layer(*CONSTANTS["sines"]), {"X": random(0, 8, 4, 4), "target": random(1, 8, 4, 4)}
 
-    assert bench.train(model, data, train=["*"]).result.trained_weights == ["W"]
-    job = bench.train(model, data, train=["*", "hel?"])
+    assert bench.train(model, data, train=["*"], validation=None).result.trained_weights == ["W"]
+    job = bench.train(model, data, train=["*", "hel?"], validation=None)
     assert job.result.trained_weights == ["W", "held"]
     assert not np.array_equal(models.initializers(job.model)["held"], models.initializers(model)["held"])
 
@@ -80,7 +80,7 @@ def test_principal_components_in_front_of_a_model_are_fixed(bench):
     data = models.classification()
     model = to_onnx(make_pipeline(PCA(3), LogisticRegression()).fit(data["X"], data["target"]), data["X"][:1])
 
-    assert bench.train(model, data).result.trained_weights == [
+    assert bench.train(model, data, validation=None).result.trained_weights == [
         "LinearClassifier.coefficients",
         "LinearClassifier.intercepts",
     ]

@@ -47,7 +47,7 @@ def test_an_input_with_no_source_is_refused_and_never_zeroed(bench):
 
 def test_a_constant_fills_its_input_for_every_batch(bench, mode):
     model, data = with_state(), models.regression()
-    job = bench.train(model, data, inputs={"gain": {"value": 2}, "st*": {"value": 0.5}}, compile=mode)
+    job = bench.train(model, data, inputs={"gain": {"value": 2}, "st*": {"value": 0.5}}, compile=mode, validation=None)
 
     feeds = data | {"gain": np.float32(2), "state": np.full((100, 1), 0.5, np.float32)}
     assert job.result.after.loss == pytest.approx(np.mean((predict(job.model, feeds) - data["target"]) ** 2), rel=1e-5)

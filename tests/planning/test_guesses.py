@@ -81,7 +81,7 @@ def test_the_class_axis_is_followed_through_a_transpose(bench):
     model, data = square_scores(node("Transpose", ["a"], ["Y"], perm=[0, 2, 1]))
     checked = bench.check(model, data | {"target": np.arange(120).reshape(30, 4) % 4})
 
-    assert (checked.spec.losses[0].class_axis, [each.code for each in checked.warnings]) == (1, ["not_validated"])
+    assert (checked.spec.losses[0].class_axis, [each.code for each in checked.warnings]) == (1, [])
 
 
 def test_a_class_axis_that_the_graph_hides_is_the_one_that_fits_or_is_pointed_out(bench):

@@ -74,12 +74,13 @@ def test_a_fault_in_the_validation_dataset_says_so(bench):
         ({"optimizer": {"kind": "adam", "momentum": 0.9}}, "momentum"),
         ({"require": [{"metric": "top_0_accuracy"}]}, "require.0.metric"),
         ({"losses": [{"weight": 0}]}, "weight of 0"),
-        ({"early_stopping": {}}, "needs validation"),
+        ({"early_stopping": {}, "validation": None}, "needs validation"),
+        ({"early_stopping": {}, "validation": {"folds": 3}}, "needs validation with a fraction"),
         ({"optimizer": {"kind": "adamw", "sparse": True}}, "cannot apply weight_decay"),
         ({"losses": [{"kind": "mse", "label_smoothing": 0.1}]}, "mse takes no label_smoothing"),
         ({"schedule": {"kind": "constant", "power": 2}}, "power"),
         ({"validation": {"fraction": 0.1, "group_by": "a", "order_by": "b"}}, "only one of"),
-        ({"validation": {}}, "either fraction or dataset_id"),
+        ({"validation": {"fraction": 0.1, "folds": 3}}, "only one of fraction, folds and dataset_id"),
     ],
 )
 def test_a_field_is_never_ignored(fields, words):

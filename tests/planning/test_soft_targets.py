@@ -69,7 +69,7 @@ def test_the_models_own_outputs_decide_between_logits_and_a_regression(bench, mo
 def test_a_given_output_kind_settles_it(bench, holds, kind):
     checked = bench.check(giving(0.1), {"X": X, "target": OTHER > 0}, losses=[{"output_kind": holds}])
 
-    assert (checked.spec.losses[0].kind, [each.code for each in checked.warnings]) == (kind, ["not_validated"])
+    assert (checked.spec.losses[0].kind, [each.code for each in checked.warnings]) == (kind, [])
 
 
 def test_scores_leave_the_output_logits(bench):

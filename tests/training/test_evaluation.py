@@ -15,7 +15,7 @@ ROWS = 5003
 
 
 def planned(bench, model, data, **spec):
-    plan = make_plan(bench.check(model, data, **spec).spec, bench.files, bench.scratch())
+    plan = make_plan(bench.check(model, data, validation=None, **spec).spec, bench.files, bench.scratch())
     return plan, build_module(plan, CPU)
 
 

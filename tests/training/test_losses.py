@@ -14,7 +14,7 @@ from tests.training.plain_torch import forward
 
 SPEC = {"optimizer": {"kind": "sgd", "learning_rate": 0.05}, "epochs": 3, "shuffle": False}
 X = random(0, 70, 10, scale=1)
-TARGETS = {"numbers": random(1, 70, 3, scale=2), "labels": np.arange(70) ** 2 % 5 % 3, "bits": 1.0 * (X[:, :3] > 0.3)}
+TARGETS = {"numbers": random(1, 70, 3, scale=2), "labels": np.arange(70) ** 2 % 7 % 3, "bits": 1.0 * (X[:, :3] > 0.3)}
 WEIGHTS = torch.tensor([0.5, 2.0, 1.0], dtype=torch.double)
 
 

@@ -127,7 +127,7 @@ def test_a_model_that_nearly_fits_gets_a_rate_that_is_small_enough(bench):
 
 
 def test_the_length_follows_how_much_there_is_to_learn(bench):
-    shifted = own_outputs(200, 0.3)
+    shifted = own_outputs(200, 1.0)
     shifted["target"] += 1
 
     little, much = (bench.train(MODEL, data) for data in (shifted, models.regression(200)))

@@ -72,19 +72,15 @@ def test_with_several_losses_each_has_its_own_scores(bench):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_group_is_never_on_both_sides(seed):
     groups = np.random.default_rng(seed).zipf(1.8, 500).clip(max=40).astype(str)
-    kept, held = splits.hold_out_groups("patient", groups, 0.2, seed)
+    kept, held = splits.hold_out_groups(splits.numbered("patient", groups, "group_by"), 0.2, seed)
 
     assert not set(groups[kept]) & set(groups[held])
     assert sorted([*kept, *held]) == list(range(500))
     assert 50 <= len(held) <= 150
 
 
-def test_the_latest_rows_are_held_out_by_time_and_not_by_letters():
-    days = np.array(["2026-03-01", "2026-03-01T00:30+02:00", "2025-12", "2026-03-01", "2026-01-05"])
-
-    assert splits.hold_out_latest("day", days, 0.3)[1].tolist() == [0, 3]
-    with pytest.raises(InvalidSpec, match="'1/2/2026', but `order_by` needs numbers or ISO dates"):
-        splits.hold_out_latest("day", np.array(["1/2/2026", "9/1/2025"]), 0.5)
+def test_the_latest_rows_are_held_out_and_a_moment_is_never_divided():
+    assert splits.hold_out_latest(np.array([3, 2, 0, 3, 1]), 0.3)[1].tolist() == [0, 3]
 
 
 def test_a_splitting_column_decides_the_split_and_is_no_input(bench):

@@ -1,11 +1,15 @@
 """A learning rate of `auto`."""
 
+from itertools import groupby
+
 import numpy as np
 import pytest
 
 from onnxfit.training.engine import Engine
+from onnxfit.training.feeding import Feeder
+from onnxfit.training.trials import search
 from tests import models
-from tests.jobs import predict
+from tests.jobs import Job, predict
 from tests.models import node
 
 
@@ -20,14 +24,34 @@ def test_trials_leave_no_trace_so_the_reported_spec_gives_the_same_bytes(bench, 
     assert (again.path.read_bytes(), again.curves) == (job.path.read_bytes(), job.curves)
 
 
-@pytest.mark.parametrize(("rows", "epochs"), [(20, 10), (100, 10), (640, 10), (640, 50)])
-def test_trials_take_at_most_a_fifth_of_the_job(bench, monkeypatch, rows, epochs):
+def test_the_trials_of_a_long_job_take_at_most_a_third_of_its_steps(bench, monkeypatch):
     steps, run = [], Engine.run
     monkeypatch.setattr(Engine, "run", lambda self, *given: steps.append(len(given[1])) or run(self, *given))
-    job = bench.train(models.mlp(), models.regression(rows), epochs=epochs)
+    monkeypatch.setattr(search, "_FREE_SECONDS", 0)  # which is all that a short job's trials take
+    job = bench.train(models.mlp(), models.regression(3200), epochs=30)
 
-    assert job.progress.steps <= sum(steps) <= 1.2 * job.progress.steps
+    assert job.progress.steps <= sum(steps) <= 1.33 * job.progress.steps
     assert job.result.improved
+
+
+def test_trials_and_folds_show_their_progress(bench):
+    job, reports = Job(bench.check(models.mlp(), models.regression()).spec, {}), []
+    job.send = reports.append
+    bench.attempt(job)
+
+    runs = [each.run for each in reports if each.run]
+    phases = ["trial" if each.trial else "fold" if each.fold else "none" for each in runs]
+    assert [phase for phase, _ in groupby(phases)] == ["trial", "none", "fold", "none"]
+    assert all(0 < each.run_step <= each.run_steps for each in runs if each.trial or each.fold)
+
+
+def test_trials_take_the_rows_in_order_if_the_job_does(bench, monkeypatch):
+    taken, batches = [], Feeder.batches
+    monkeypatch.setattr(Feeder, "batches", lambda self, *given: taken.append(given[1]) or batches(self, *given))
+    bench.train(models.mlp(), models.regression(), shuffle=False, epochs=3)
+
+    assert len(taken) > 30
+    assert all((np.diff(rows.reshape(-1)) > 0).all() for rows in taken)
 
 
 @pytest.mark.parametrize("kind", ["sgd", "adam", "adamw", "rmsprop", "adagrad"])

@@ -3,13 +3,13 @@
 import pytest
 
 from onnxfit import pulse
-from onnxfit.tasks import fitting, train
+from onnxfit.tasks import fitting, referee
 from onnxfit.training import engine, evaluation, trunk
 from tests import models
 
 
 @pytest.mark.parametrize(
-    ("module", "phase"), [(train, "evaluate_file"), (fitting, "without_trunk"), (fitting, "choose_rates")]
+    ("module", "phase"), [(referee, "evaluate_file"), (fitting, "without_trunk"), (fitting, "search")]
 )
 def test_a_silent_phase_ticks_as_it_goes(bench, monkeypatch, module, phase):
     ticks, run = [], getattr(module, phase)
@@ -22,7 +22,7 @@ def test_a_silent_phase_ticks_as_it_goes(bench, monkeypatch, module, phase):
     monkeypatch.setattr(module, phase, counting)
     monkeypatch.setattr(trunk, "LEAST_WORK_SAVED", 0)
     monkeypatch.setattr(evaluation, "steps_to_join", lambda *_: 1)
-    monkeypatch.setattr(engine, "evaluate_module", lambda *_: evaluation.Measured({"loss": 1.0}, {}))
+    monkeypatch.setattr(engine, "evaluate_module", lambda *_: evaluation.Measured({"loss": 1.0}, {}, None, None))
     bench.train(models.mlp((10, 96, 96, 1)), models.regression(1000), train=["W2"], epochs=2)
 
     assert min(ticks) >= 4

@@ -60,7 +60,9 @@ class Machine:
 
     def job(self, steps, cores):
         """Its seconds."""
-        spec = self.bench.check(models.mlp(), models.regression(320), compile="auto", epochs=steps // 10).spec
+        spec = self.bench.check(
+            models.mlp(), models.regression(320), compile="auto", epochs=steps // 10, validation=None
+        ).spec
         plan = make_plan(spec, self.bench.files, self.bench.scratch())
         workshop = switch.Workshop(self.cache, self.bench.scratch(), cores)
         step = Step(plan, build_module(plan, CPU))

@@ -24,7 +24,7 @@ from onnxfit.runtime.judging import judge_for
 
 _ROWS_OF_A_CLASS, _BATCH, _STAND_INS = 256, 32, 2000
 _LEAST_LEAD = 4.0  # of a stand-in's logit over the mean
-_STAND_INS_WEIGHT, _PULL = 2.0, 0.15  # in doubt, an old class keeps its rows
+_STAND_INS_WEIGHT, _PULL = 1.3, 0.1  # in doubt, an old class keeps its rows
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from onnxfit.data.binding import column_like, columns_of
 from onnxfit.data.columns import ColumnSource, Dataset, RaggedSource, open_dataset, write_dataset
-from onnxfit.data.lazy import Column, ImageFiles, Picked, Ragged, blocks
+from onnxfit.data.lazy import Column, ImageFiles, Picked, Ragged, TextColumn, blocks
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import new_folder
 from onnxfit.planning.examples import Examples, Replay
@@ -53,15 +54,15 @@ def with_old_rows(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> It
     new, old = open_dataset(files[spec.dataset_id]), open_dataset(files[spec.preserve.dataset_id])
     sources, lacking = [], set()
     for name, column in new.columns.items():
-        other = _counterpart(name, column, old)
+        old_name = column_like(old, name) or ""
+        other = _counterpart(column, old, old_name)
         if other is None:
             lacking.add(name)
             other = Picked(column, np.zeros(old.rows, np.int64))
         sources.append(_one_after_the_other(name, column, other))
-    for name, column in new.as_typed.items():
-        other = _counterpart(name, column, old)
-        if other is not None:
-            sources.append(_one_after_the_other(name, column, other))
+        typed = [new.as_typed.get(name, column), old.as_typed.get(old_name, other)]
+        if (name in new.as_typed or old_name in old.as_typed) and all(isinstance(each, TextColumn) for each in typed):
+            sources.append(_one_after_the_other(name, typed[0], typed[1], {"as_typed": True}))
     write_dataset(path := new_folder(scratch) / "joined", sources)
     try:
         yield Joined({**files, spec.dataset_id: path}, new.rows, frozenset(lacking))
@@ -79,9 +80,8 @@ def replaying(spec: JobSpec, train: Examples, old: Examples | None) -> tuple[Exa
     return replace(train, rows=np.concatenate([train.rows, replayed.rows]), replay=replay), measured
 
 
-def _counterpart(name: str, column: Column, old: Dataset) -> Column | None:
+def _counterpart(column: Column, old: Dataset, old_name: str) -> Column | None:
     """The old rows' column of that name, if it holds the same kind of values."""
-    old_name = column_like(old, name) or ""
     for other in (old.columns.get(old_name), old.as_typed.get(old_name)):
         if other is None or type(other) is not type(column) or other.size // len(other) != column.size // len(column):
             continue
@@ -90,12 +90,14 @@ def _counterpart(name: str, column: Column, old: Dataset) -> Column | None:
     return None
 
 
-def _one_after_the_other(name: str, first: Column, second: Column) -> ColumnSource | RaggedSource:
+def _one_after_the_other(
+    name: str, first: Column, second: Column, facts: dict[str, Any] | None = None
+) -> ColumnSource | RaggedSource:
     if not isinstance(first, Ragged):
         dtype, shape = np.promote_types(first.dtype, second.dtype), (len(first) + len(second), *first.shape[1:])
         parts = chain(blocks(first), blocks(second))
         return ColumnSource(name, dtype, shape, (np.ascontiguousarray(block, dtype).data for _, block in parts))
-    facts = dict(first.facts)
+    facts = first.facts | (facts or {})
     if isinstance(second, Ragged):
         offsets, content = second.offsets, second.content
     else:  # a filler: the first row, again and again

@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from onnxfit.errors import Conflict
-from onnxfit.records import Notice
+from onnxfit.records import Notice, RunProgress
 from onnxfit.resources import UNFINISHED, Job, JobPlan, Page, Result, Status
 from onnxfit.store import counters, files, inputs, job_logs, matching
 from onnxfit.store.database import Now, announce, draw_on_reserve, owning_project
@@ -81,7 +81,7 @@ def end(
     tx: sa.Connection, row: sa.Row[Any], status: Status, result: Result | None = None, error: Notice | None = None
 ) -> None:
     """The one way in which a job ends. The caller has locked its row."""
-    progress = row.progress | {"eta_seconds": None}
+    progress = row.progress | {"eta_seconds": None, **dict(RunProgress())}
     changes = {"status": status, "progress": progress, "result": result, "error": error, "earlier_checkpoint": None}
     finished_at = tx.execute(_END, {"ended_seq": row.seq, **changes}).scalar_one()
     if row.earlier_checkpoint:

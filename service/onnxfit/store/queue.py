@@ -109,6 +109,8 @@ def record(
     """
     row = _hold(tx, lease)
     progress = report.progress or Progress.model_validate(row.progress)
+    if report.run:
+        progress = progress.model_copy(update=dict(report.run))
     rows_trained = row.rows_trained if report.rows_trained is None else report.rows_trained
     changes: dict[str, Any] = {"progress": progress, "rows_trained": rows_trained}
     if report.spec:

@@ -10,7 +10,7 @@ from onnxfit.errors import TrainingFailed
 from onnxfit.messages import Assignment, Channel, Report
 from onnxfit.planning.groups import with_groups
 from onnxfit.planning.plan import Plan
-from onnxfit.records import Notice, Progress
+from onnxfit.records import Notice
 from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.tasks.reporting import Reporter, RunReporter
@@ -31,7 +31,6 @@ class Trained:
     """A job whose last step has been taken. Its module holds the weights to return."""
 
     setup: Setup  # with every choice made
-    progress: Progress
     best_epoch: int | None
 
 
@@ -50,7 +49,7 @@ def fit(
     powers = [team.least(each) for each in try_sharing(plan, module).powers] if team.size > 1 else []
     setup = Setup(*_part_to_train(plan, module, team, earlier, channel, scratch), team, powers, channel.stop_requested)
     if plan.is_open:
-        with closing(RunReporter(channel, plan.progress(), assignment.report_seconds, team.leads)) as runs:
+        with closing(RunReporter(channel, assignment.report_seconds)) as runs:
             setup = search(setup, partial(runs.show, "trial"))
 
     origin = checkpoint.origin_of(plan.source)
@@ -60,17 +59,15 @@ def fit(
         trainer = Trainer(setup.plan, engine)
         _get_ready(trainer, origin, assignment, assignment.checkpoint if earlier else None, channel)
         setup = setup.with_groups([group.with_its_rate() for group in engine.step.groups])
-        reporter = Reporter(trainer, channel, assignment, origin, scratch, places)
         if team.leads:
-            _lead(reporter)
+            _lead(Reporter(trainer, channel, assignment, origin, scratch, places))
         else:
             _follow(trainer, channel)
-        progress = reporter.progress()
     if not trainer.is_finished:
         raise Stopped
     if trainer.stopper:
         trainer.stopper.restore_best()
-    return Trained(setup, progress, trainer.stopper.standing.best_epoch if trainer.stopper else None)
+    return Trained(setup, trainer.stopper.standing.best_epoch if trainer.stopper else None)
 
 
 def _get_ready(trainer: Trainer, origin: str, assignment: Assignment, own: Path | None, channel: Channel) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxfit.messages import Assignment, Channel, CurvePoints, Report
-from onnxfit.records import Notice, Progress, Rank
+from onnxfit.records import Notice, Progress, Rank, RunProgress
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
@@ -107,20 +107,19 @@ class Reporter(Listener):
 class RunReporter:
     """Tells the supervisor how far the runs have got that are not the job's own: its trials and its folds."""
 
-    def __init__(self, channel: Channel, progress: Progress, report_seconds: float, leads: bool) -> None:
-        self._channel, self._progress, self._report_seconds = channel, progress, report_seconds
-        self._leads, self._next_report = leads, 0.0  # stays 0 until there is a run
+    def __init__(self, channel: Channel, report_seconds: float) -> None:
+        self._channel, self._report_seconds = channel, report_seconds
+        self._next_report: float | None = None
 
     def show(self, kind: str, number: int, step: int, steps: int) -> None:
         """`kind` is `trial` or `fold`."""
-        if self._leads and (now := time.monotonic()) >= self._next_report:
+        if (now := time.monotonic()) >= (self._next_report or now):
             self._next_report = now + self._report_seconds
-            run = {kind: number, "run_step": step, "run_steps": steps}
-            self._channel.send(Report(self._progress.model_copy(update=run)))
+            self._channel.send(Report(run=RunProgress(**{kind: number}, run_step=step, run_steps=steps)))
 
     def close(self) -> None:
-        if self._next_report:
-            self._channel.send(Report(self._progress))
+        if self._next_report is not None:
+            self._channel.send(Report(run=RunProgress()))
 
 
 def _step_curves(events: list[StepsDone]) -> Iterator[CurvePoints]:

@@ -80,7 +80,7 @@ def _train_and_check(
         trained = fit(plan, module, team, assignment, earlier, channel, scratch)
     if referee:
         referee.write_result()
-    with closing(RunReporter(channel, trained.progress, assignment.report_seconds, team.leads)) as runs:
+    with closing(RunReporter(channel, assignment.report_seconds)) as runs:
         for place in range(len(plan.folds)):
             with _training_in(plan, module):
                 _train_fold(trained.setup, place, runs)

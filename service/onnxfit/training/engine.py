@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from onnxfit import pulse
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime.values import on_device
 from onnxfit.training.cuda.gpu import gpu_for
 from onnxfit.training.cuda.runners import GpuRunners
 from onnxfit.training.evaluation import Summary, evaluate_module
@@ -64,6 +66,24 @@ class Engine:
 
         seed_draws(self.step, 0)  # some models draw in inference too
         return Summary(**self._measure(Summary._fields, measure))
+
+    def objective(self, examples: Examples) -> float:
+        """What the steps minimise, but for penalties on the weights, as a mean over these rows."""
+        objective = self.step.objective
+
+        @torch.no_grad()
+        def measure() -> dict[str, float]:
+            objective.network.eval()
+            total = 0.0
+            for arrays in examples.in_order(self.plan.spec.batch_size):
+                pulse.tick()
+                batch = on_device(examples.unpadded(arrays), self.step.device)
+                total += len(arrays[0]) * float(
+                    objective.weighted(objective.values(batch, None, objective.counts(batch)))
+                )
+            return {"objective": total / len(examples.rows)}
+
+        return self._measure(["objective"], measure)["objective"]
 
     def _measure(self, names: Sequence[str], measure: Callable[[], dict[str, float]]) -> dict[str, float]:
         """If a GPU has too little memory, that held only for speed is given up."""

@@ -16,13 +16,13 @@ from onnxfit.graph.judge import Judge
 from onnxfit.graph.roles import QUANTISED
 from onnxfit.graph.stored import Array, is_half
 from onnxfit.planning.plan import Plan
+from onnxfit.planning.sizes import one_call
 from onnxfit.runtime.batches import as_values
 from onnxfit.runtime.judging import judge_for
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import draws_in_inference
 from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy
 from onnxfit.training.evaluation import by_judge, by_module
-from onnxfit.training.network import one_call
 
 _MOST_ROWS = 16
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 2e-2  # of the output's scale
@@ -162,7 +162,7 @@ def _gap_from_rounding(plan: Plan, module: OnnxModule, judge: Judge, nodes_agree
     gaps = []
     for start in range(0, count, rows_in_a_call):
         later_rows = replace(plan.train, rows=plan.train.rows[start:])
-        feeds, inputs = one_call(replace(plan, train=later_rows), module, rows_in_a_call)
+        feeds, inputs = one_call(later_rows, module, rows_in_a_call)
         theirs = judge.run(feeds)
         nudged = {name: _nudged(values, random) for name, values in feeds.items()}
         gaps.append(_largest_gap(judge.run(nudged), theirs))

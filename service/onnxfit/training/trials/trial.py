@@ -47,7 +47,7 @@ class Trials:
         starts = []
         for train, held in self.parts:
             with closing(setup.on_rows(train).engine()) as engine:
-                starts.append(engine.summary(held))
+                starts.append(_summary(engine, held))
                 self._old_at_start = self._on_old_rows(engine)
                 self._first_rates = {group.place: _first_rate(plan, group, engine) for group in plan.groups}
         self.untrained_loss = self._mean([self._judged(each, self._old_at_start) for each in starts])
@@ -83,7 +83,7 @@ class Trials:
                 if failure.code != "diverged":
                     raise
                 return math.inf
-            return self._judged(engine.summary(held), self._on_old_rows(engine))
+            return self._judged(_summary(engine, held), self._on_old_rows(engine))
 
     def _at_rung(self, group: GroupPlan, rung: float) -> GroupPlan:
         if group.optimizer.learning_rate != "auto":
@@ -104,6 +104,12 @@ class Trials:
 
     def _mean(self, losses: list[float]) -> float:
         return float(np.average(losses, weights=[len(held.rows) for _, held in self.parts]))
+
+
+def _summary(engine: Engine, held: Examples) -> Summary:
+    """The held rows alone would not show what is forgotten. The pull towards the starting outputs does."""
+    found = engine.summary(held)
+    return found._replace(loss=engine.objective(held)) if engine.step.anchor.holds_outputs else found
 
 
 def _one_part(plan: Plan) -> tuple[Examples, Examples]:
