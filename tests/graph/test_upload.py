@@ -4,6 +4,7 @@ import zipfile
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from onnxfit.errors import InvalidModel, OnnxfitError
@@ -43,6 +44,16 @@ def test_a_model_is_described(bench):
 def test_a_file_that_is_no_model_is_refused_with_the_cause(bench, content, cause):
     with pytest.raises(InvalidModel, match=cause):
         bench.inspect(content)
+
+
+def test_an_ort_file_is_named_with_the_fix(bench, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(models.mlp().SerializeToString(), options)
+
+    with pytest.raises(InvalidModel, match=r"`\.ort` format.*Upload the `\.onnx` file"):
+        bench.inspect((tmp_path / "model.ort").read_bytes())
 
 
 def test_a_graph_that_reads_a_value_nobody_makes_is_refused(bench):
@@ -103,10 +114,10 @@ def test_a_side_file_is_never_looked_for_on_disk(bench, tmp_path):
 def test_a_model_too_large_for_one_file_comes_back_as_a_zip_that_uploads_again(bench, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "LARGEST_PROTO", 10_000)
     model, data = models.mlp((10, 600, 1)), models.regression()
-    job = bench.train(saved_with_side_file(model, tmp_path), data)
+    job = bench.train(saved_with_side_file(model, tmp_path), data, validation=None)
 
     zipfile.ZipFile(io.BytesIO(job.path.read_bytes())).extractall(tmp_path / "result")
     retrained = onnx.load(tmp_path / "result" / "model.onnx")
     assert job.result.after.loss == pytest.approx(np.mean((predict(retrained, data) - data["target"]) ** 2), rel=1e-4)
     assert not np.array_equal(models.initializers(retrained)["W0"], models.initializers(model)["W0"])
-    assert bench.train(job.path, data).result.before == job.result.after
+    assert bench.train(job.path, data, validation=None).result.before == job.result.after
