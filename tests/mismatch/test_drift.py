@@ -52,6 +52,14 @@ def test_a_unit_target_may_grow_and_move(bench, factor, offset):
     assert_accepted(bench, fitted(old, StandardScaler), new.assign(target=factor * new.target + offset))
 
 
+@pytest.mark.parametrize(("factor", "offset"), [(1, 1), (2, 0.5), (3, 0), (4, -1.5)])
+def test_a_target_near_1_that_has_grown_is_no_logarithm(bench, factor, offset):
+    x = random(0, 400, 6, scale=1)
+    rows = pd.DataFrame(x, columns=list("qwertz")).assign(target=1.2 + 0.1 * x.sum(axis=1, dtype=float))
+
+    assert_accepted(bench, fitted(rows), rows.assign(target=factor * rows.target + offset))
+
+
 @pytest.mark.parametrize("scaler", [None, StandardScaler])
 def test_an_image_that_has_moved_is_no_other_order(bench, scaler):
     old, new = halves("digits")

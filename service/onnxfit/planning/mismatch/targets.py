@@ -10,6 +10,7 @@ from onnxfit.planning.mismatch.sample import standardised
 from onnxfit.planning.mismatch.scalers import FITS, Statistics
 
 _FAR = 4  # times the spread. Less than this is drift.
+_FAR_FOR_LOGARITHMS = 3
 _DRIFT = 0.4  # how far a target may have grown or shrunk besides, as a logarithm
 
 
@@ -47,20 +48,19 @@ def transformed_target(evidence: Evidence, stored: list[Statistics]) -> str | No
 def _repairs(evidence: Evidence, stored: list[Statistics]) -> Iterator[tuple[str, str, Array]]:
     """Yield each transform that the scales allow: the cause, its name, and the target after it."""
     scores, truth = evidence.sample.scores, evidence.truth
-    if truth.min() >= 0 and truth.std() > 2 * np.log1p(truth).std() and truth.mean() > 2 * scores.mean():
+    if truth.min() >= 0 and truth.std() > scores.std():
         cause = "The model predicts the logarithm of the target."
         for fix, logged in (("log", np.log(truth)), ("log10", np.log10(truth)), ("log1p", np.log1p(truth))):
             drift = np.mean(scores - logged)
-            yield cause, f"{fix}(target)", logged + (0.9 * drift if abs(drift) < _DRIFT else 0)
-    if truth.max() < 30 and scores.mean() > 2 * truth.mean() > 1:
+            if _is_no_linear_drift(evidence, logged):
+                yield cause, f"{fix}(target)", logged + (0.9 * drift if abs(drift) < _DRIFT else 0)
+    if 0.5 < truth.mean() < 30 and scores.std() > truth.std():
         cause = "The target is a logarithm, but the model predicts the value itself."
-        for fix, raised in (
-            ("exp(target)", np.exp(truth)),
-            ("10^target", 10**truth),
-            ("expm1(target)", np.expm1(truth)),
-        ):
+        powers = {"exp(target)": np.exp(truth), "10^target": 10**truth, "expm1(target)": np.expm1(truth)}
+        for fix, raised in powers.items():
             drift = np.log(scores.mean() / raised.mean())
-            yield cause, fix, raised * np.exp(0.9 * drift if abs(drift) < _DRIFT else 0)
+            if _is_no_linear_drift(evidence, raised):
+                yield cause, fix, raised * np.exp(0.9 * drift if abs(drift) < _DRIFT else 0)
     if _is_far_from_standard(truth):
         cause = "The model predicts a standardised target."
         yield cause, "(target - mean) / std, by the figures of its first training", standardised(truth)
@@ -69,6 +69,16 @@ def _repairs(evidence: Evidence, stored: list[Statistics]) -> Iterator[tuple[str
         correlation = np.mean(standardised(scores) * centred, axis=0).clip(0.1)
         cause = "The target is standardised, but the model predicts it in its own units."
         yield cause, "the target in those units", scores.mean(axis=0) + centred * scores.std(axis=0) / correlation
+
+
+def _is_no_linear_drift(evidence: Evidence, transformed: Array) -> bool:
+    """Tell whether a transform does what a modest factor and an offset cannot. Near 1, a logarithm only shifts."""
+    factor = max(evidence.truth.std() / transformed.std(), transformed.std() / evidence.truth.std())
+    if not _FAR_FOR_LOGARITHMS < factor < np.inf:
+        return False
+    scores = evidence.sample.scores
+    straight, curved = evidence.correlation(scores), Evidence(evidence.sample, transformed).correlation(scores)
+    return bool(factor > _FAR**2 or 1 - curved**2 < 1.05 * (1 - straight**2))
 
 
 def _predicts_other_units(evidence: Evidence, stored: list[Statistics]) -> bool:
