@@ -69,6 +69,13 @@ def test_an_image_that_has_moved_is_no_other_order(bench, scaler):
     assert_accepted(bench, model, {"X": pixels, "target": new.target.to_numpy()})
 
 
+def test_two_columns_whose_new_units_pass_for_each_other_are_in_order(bench):
+    z = random(0, 400, 4, scale=1, dtype=np.float64)
+    rows = pd.DataFrame((z + 8) * [1, 10, 100, 0.1], columns=list("qwer")).assign(target=z @ [1, 0.5, 2, 1])
+
+    assert_accepted(bench, fitted(rows[:200], StandardScaler), rows[200:].assign(q=10 * rows.q, w=rows.w / 10))
+
+
 def test_dim_images_are_not_on_another_scale(bench):
     old, new = halves("digits")
     model = fitted(with_features(old, lambda pixels: pixels / 16))

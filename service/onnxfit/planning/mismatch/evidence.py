@@ -12,9 +12,10 @@ from onnxfit.planning.mismatch.sample import SEARCH_ROWS, Sample, standardised
 _RIDGE_PENALTIES = (1e-3, 1e-2, 0.1, 1.0)  # for each row
 _MOST_OUTPUTS = 10  # that are weighed as evidence
 _MOST_ENUMERATED = 6
+_FEW_ROWS, _FEW_FEATURES = 30, 4
 LEAST_SKILL = 0.1
 NEAR = 0.7  # of a refit's skill
-RARE = 4e-3  # a repair must also get the scale and the offset right, which makes an accident rarer still
+RARE = 3e-3  # a repair must also get the scale and the offset right, which makes an accident rarer still
 
 
 class Evidence:
@@ -105,6 +106,8 @@ class Evidence:
         surprise = independent * float(np.mean(surprises))
         # Fisher's method for several p-values.
         found = math.exp(-surprise) * sum(surprise**each / math.factorial(each) for each in range(independent))
+        if len(scores) < _FEW_ROWS or (len(variances) < _FEW_FEATURES and not with_offset):
+            found *= 10  # a margin, as a right scale and offset are then an easy accident too
         return min(found, RARE / 8) if tells_classes_apart else found
 
     def chance_on_any_scale(self, scores: Array, features: Array, with_offset: bool = False) -> float:

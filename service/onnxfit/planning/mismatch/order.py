@@ -9,13 +9,14 @@ from itertools import combinations, permutations
 import numpy as np
 
 from onnxfit.data.lazy import Array
-from onnxfit.planning.mismatch.evidence import NEAR, RARE, Evidence, cheapest_assignment, skills
+from onnxfit.planning.mismatch.evidence import LEAST_SKILL, NEAR, RARE, Evidence, cheapest_assignment, skills
 from onnxfit.planning.mismatch.sample import (
     MOST_SEARCH_WORK,
     SEARCH_ROWS,
     Sample,
     column_statistics,
     share_one_range,
+    standardised,
     work_per_row,
 )
 from onnxfit.planning.mismatch.scalers import FAR_OFF, FITS, Statistics
@@ -38,15 +39,23 @@ def order_by_statistics(sample: Sample, stored: list[Statistics], evidence: Evid
     drifted = mended.sum() / 4 if mended.mean() >= 0.4 else 0
     if mended.sum() < 2 or np.count_nonzero(after > FAR_OFF) > drifted or np.mean(after > FITS) > 0.25:
         return None
-    # Drift can bring a column near another's place, but hardly several columns so close to theirs.
-    is_plain = np.count_nonzero(mended & (before > FAR_OFF)) >= 2 and np.median(after) < FITS / 5
-    is_plain &= np.median(after[mended]) < FITS / 5
+    # Drift can bring two columns near each other's places, but hardly three so close.
+    are_close = max(np.median(after), np.median(after[mended])) < FITS / 5
+    far_off = np.count_nonzero(mended & (before > FAR_OFF))
+    is_plain = are_close and far_off >= 3
     how = ""
     if evidence:
         (scores,) = sample.scores_for(sample.features[None, :, order])
         given, skill = float(evidence.skill(sample.scores)), float(evidence.skill(scores))
         if given > max(skill, 0):
             return None  # it has been retrained on this order
+        # Two columns in new units may pass for each other. With the units undone, the model tells which it is.
+        restored = np.stack([standardised(sample.features), standardised(sample.features[:, order])])
+        restored = np.where(statistics.known, restored * statistics.deviation + statistics.mean, sample.features)
+        in_place, reordered = evidence.skill(sample.scores_for(restored))
+        if in_place > max(reordered, LEAST_SKILL):
+            return None
+        is_plain |= are_close and far_off >= 2 and skill > 0
         is_plain |= evidence.is_real(skill) and 1 - given > 1.2 * (1 - skill) and after.max() < FITS / 2
         how = f" In the order below, {skills(given, skill)}." if skill > 0 else ""
     if not is_plain:

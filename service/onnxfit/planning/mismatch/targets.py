@@ -9,8 +9,8 @@ from onnxfit.planning.mismatch.evidence import RARE, Evidence, likeliest, skills
 from onnxfit.planning.mismatch.sample import standardised
 from onnxfit.planning.mismatch.scalers import FITS, Statistics
 
-_FAR = 4  # times the spread. Less than this is drift.
-_FAR_FOR_LOGARITHMS = 3
+_FAR = 5  # times the spread. Less than this is drift.
+_VERY_FAR = 16
 _DRIFT = 0.4  # how far a target may have grown or shrunk besides, as a logarithm
 
 
@@ -51,16 +51,14 @@ def _repairs(evidence: Evidence, stored: list[Statistics]) -> Iterator[tuple[str
     if truth.min() >= 0 and truth.std() > scores.std():
         cause = "The model predicts the logarithm of the target."
         for fix, logged in (("log", np.log(truth)), ("log10", np.log10(truth)), ("log1p", np.log1p(truth))):
-            drift = np.mean(scores - logged)
             if _is_no_linear_drift(evidence, logged):
-                yield cause, f"{fix}(target)", logged + (0.9 * drift if abs(drift) < _DRIFT else 0)
+                yield cause, f"{fix}(target)", logged + _allowed(np.mean(scores - logged), truth)
     if 0.5 < truth.mean() < 30 and scores.std() > truth.std():
         cause = "The target is a logarithm, but the model predicts the value itself."
         powers = {"exp(target)": np.exp(truth), "10^target": 10**truth, "expm1(target)": np.expm1(truth)}
         for fix, raised in powers.items():
-            drift = np.log(scores.mean() / raised.mean())
             if _is_no_linear_drift(evidence, raised):
-                yield cause, fix, raised * np.exp(0.9 * drift if abs(drift) < _DRIFT else 0)
+                yield cause, fix, raised * np.exp(_allowed(np.log(scores.mean() / raised.mean()), raised))
     if _is_far_from_standard(truth):
         cause = "The model predicts a standardised target."
         yield cause, "(target - mean) / std, by the figures of its first training", standardised(truth)
@@ -71,14 +69,20 @@ def _repairs(evidence: Evidence, stored: list[Statistics]) -> Iterator[tuple[str
         yield cause, "the target in those units", scores.mean(axis=0) + centred * scores.std(axis=0) / correlation
 
 
+def _allowed(drift: float, raw: Array) -> float:
+    """Give the part of a drift to forgive, so that a target that has also grown is still recognised."""
+    # Small values could be matched to their logarithms by that freedom alone.
+    return 0.9 * drift if abs(drift) < _DRIFT and raw.mean() > _VERY_FAR else 0
+
+
 def _is_no_linear_drift(evidence: Evidence, transformed: Array) -> bool:
     """Tell whether a transform does what a modest factor and an offset cannot. Near 1, a logarithm only shifts."""
     factor = max(evidence.truth.std() / transformed.std(), transformed.std() / evidence.truth.std())
-    if not _FAR_FOR_LOGARITHMS < factor < np.inf:
+    if not _FAR < factor < np.inf or max(evidence.truth.mean(), transformed.mean()) < _FAR:
         return False
     scores = evidence.sample.scores
     straight, curved = evidence.correlation(scores), Evidence(evidence.sample, transformed).correlation(scores)
-    return bool(factor > _FAR**2 or 1 - curved**2 < 1.05 * (1 - straight**2))
+    return bool(factor > _VERY_FAR or 1 - curved**2 < 1.05 * (1 - straight**2))
 
 
 def _predicts_other_units(evidence: Evidence, stored: list[Statistics]) -> bool:
@@ -98,8 +102,8 @@ def _is_far_from_standard(values: Array) -> bool:
     if mean >= 5 and np.array_equal(values, values.round()):
         return True  # ratings or counts, which no shift of a standardised target gives
     # Where the mean is near 0 as it is, a factor such as 10 is more likely a change of units.
-    far = _FAR if mean > deviation / 2 else _FAR**2
-    return not 1 / far < deviation < far
+    far = _FAR if mean > deviation / 2 else _VERY_FAR
+    return not 1 / _VERY_FAR < deviation < far
 
 
 def _figures(values: Array) -> str:
