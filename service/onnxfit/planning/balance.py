@@ -22,8 +22,8 @@ from onnxfit.runtime.judging import judge_for
 
 _UNEVEN = 2  # the commonest class over the rarest, below which weights would change little
 _FEWEST_ROWS, _MOST_ROWS, _SECONDS = 128, 4096, 5.0
-_SKILL = 3  # standard errors by which the model must beat guessing
-_EVIDENCE = 3  # the logarithm of how much likelier the labels must be if the model was balanced
+_SKILL = 2  # standard errors by which the model must beat guessing
+_EVIDENCE = 2  # the logarithm of how much likelier the labels must be if the model was balanced
 
 
 def with_the_models_balance(train: Examples, model: OnnxFile, cost: Callable[[], Cost]) -> Examples:
@@ -74,8 +74,10 @@ def _was_balanced(scores: Array, labels: Array, counts: Array) -> bool:
     chance = 1 / len(rows)
     error_of_guessing = np.sqrt(chance * (1 - chance) * np.sum(1 / rows)) / len(rows)
 
-    def likelihood(logits: Array) -> float:
-        return float(np.sum(logits[np.arange(len(labels)), labels] - np.logaddexp.reduce(logits, axis=1)))
+    def likelihoods(logits: Array) -> Array:
+        return np.asarray(logits[np.arange(len(labels)), labels] - np.logaddexp.reduce(logits, axis=1))
 
-    evidence = likelihood(scores + np.log(counts[present])) - likelihood(scores)
-    return bool(recall - chance > _SKILL * error_of_guessing and evidence > _EVIDENCE)
+    as_it_is = likelihoods(scores)
+    beats_even_odds = np.mean(np.bincount(labels, as_it_is) / rows) > np.log(chance)
+    knows_the_task = beats_even_odds and recall - chance > _SKILL * error_of_guessing
+    return bool(knows_the_task and np.sum(likelihoods(scores + np.log(counts[present])) - as_it_is) > _EVIDENCE)

@@ -7,7 +7,9 @@ import numpy as np
 from onnxfit.graph.stored import Array
 from onnxfit.training.evaluation import Measured
 
-_DOUBT = 0.05  # the chance that a gain which passes would have passed though it is none
+# The chance allowed that no gain passes for one. With few rows, a wrong choice costs more, and the trials had more
+# luck to pick from.
+_LEAST_DOUBT, _MOST_DOUBT, _DOUBT_PER_UNIT = 0.01, 0.05, 1e-4
 _ROUNDING = 1e-6  # of the loss
 
 
@@ -38,4 +40,5 @@ def _is_clear(gains: Array, units: Array) -> bool:
     if len(by_unit) < 2:
         return False
     error = by_unit.std(ddof=1) / math.sqrt(len(by_unit))
-    return bool(by_unit.mean() > stdtrit(len(by_unit) - 1, 1 - _DOUBT) * error)
+    doubt = np.clip(_DOUBT_PER_UNIT * len(by_unit), _LEAST_DOUBT, _MOST_DOUBT)
+    return bool(by_unit.mean() > stdtrit(len(by_unit) - 1, 1 - doubt) * error)

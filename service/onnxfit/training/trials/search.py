@@ -24,6 +24,7 @@ _FORWARD_PASS = 1 / 3  # of a step
 _UNCHANGED, _WORTH_LONGER = 0.002, 0.03  # shares of the loss
 _BY_CHANCE = 6  # over the rows that judge it: the share of the loss that a lucky trial gains
 _SOLVED = 1e-3  # of the untrained loss
+_SURE = 0.03  # a cross-entropy below which a classifier only grows surer
 _RUNGS_PER_DECADE, _MOST_RUNGS_DOWN = 0.3, 1.0  # for a job that is longer than its trials
 
 
@@ -81,7 +82,8 @@ class _Search:
     def _is_worth_more(self, before: float, after: float) -> bool:
         """Whether this gain promises enough for longer trials: more than chance gives, and something left to gain."""
         least = max(_WORTH_LONGER, _BY_CHANCE / sum(len(held.rows) for _, held in self.trials.parts))
-        is_solved = 0 <= after < _SOLVED * self.trials.untrained_loss
+        classifies = all(term.classifies for term in self.trials.parts[0][0].terms)
+        is_solved = 0 <= after < (_SURE if classifies else _SOLVED * self.trials.untrained_loss)
         return before - after > least * abs(after) and not is_solved
 
     def _better_side(self, recipe: Recipe) -> int:
