@@ -19,6 +19,7 @@ _WINOGRAD_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _MOST_WINOGRAD_THREADS = 4  # it is many short calls, which share out badly
 _WORTH_A_CALL = 20_000_000  # multiplications
 _FEW_PIXELS, _MANY_CHANNELS = 1024, 128  # here oneDNN spends more on reordering the weights than on multiplying
+_WIDEST_WITH_CHANNELS_LAST = 11  # for a wider kernel, oneDNN's backward pass may take 20 times as long in that order
 
 
 class Settings(NamedTuple):
@@ -52,7 +53,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *, settings: Setti
             if _is_small_and_pointwise(x, weight, settings):
                 pixels = x[:, :, :: settings.strides[0], :: settings.strides[1]].permute(0, 2, 3, 1)
                 return linear(pixels, weight.flatten(1).t(), bias).permute(0, 3, 1, 2)
-        x = channels_last(x)
+        x = channels_last(x) if weight.shape[-1] <= _WIDEST_WITH_CHANNELS_LAST else x.contiguous()
     return F.conv2d(x, weight, bias, *settings)
 
 
