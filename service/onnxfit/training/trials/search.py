@@ -12,7 +12,7 @@ from onnxfit.planning.cost import Cost
 from onnxfit.planning.plan import USUAL_EPOCHS
 from onnxfit.training import initialisation
 from onnxfit.training.trials.runs import Setup
-from onnxfit.training.trials.trial import Recipe, Trials
+from onnxfit.training.trials.trial import Recipe, Trials, parts_of
 
 # Times are those that `Cost` estimates.
 _FREE_SECONDS, _SHARE_OF_THE_JOB = 2.5, 0.25  # the budget
@@ -23,7 +23,7 @@ _ROWS_TO_JUDGE_BY, _FEWEST_JUDGED, _MOST_JUDGED = 250, 64, 2048
 _FORWARD_PASS = 1 / 3  # of a step
 _UNCHANGED, _WORTH_LONGER = 0.002, 0.03  # shares of the loss
 _BY_CHANCE = 6  # over the rows that judge it: the share of the loss that a lucky trial gains
-_SOLVED = 1e-3  # of the untrained loss
+_FITTED, _SOLVED = 0.7, 1e-3  # of the untrained loss
 _SURE = 0.03  # a cross-entropy below which a classifier only grows surer
 _RUNGS_PER_DECADE, _MOST_RUNGS_DOWN = 0.3, 1.0  # for a job that is longer than its trials
 
@@ -37,7 +37,8 @@ def search(setup: Setup, show: Callable[[int, int, int], None]) -> Setup:
 
 class _Search:
     def __init__(self, setup: Setup, show: Callable[[int, int, int], None]) -> None:
-        self.spec = (plan := setup.plan).spec
+        plan = setup.plan
+        self.setup, self.spec, self.show, self.count = setup, plan.spec, show, 0
         cost = Cost.of(plan.program, plan.train, plan.trained, setup.module)
         size, job_per_epoch = plan.length.rows_per_step, plan.length.steps_per_epoch
         step_seconds = cost.of_step(size)
@@ -48,10 +49,10 @@ class _Search:
         usual_steps = min(plan.length.steps, self.most_epochs * job_per_epoch)
         self.budget = _FREE_SECONDS / step_seconds + _SHARE_OF_THE_JOB * usual_steps  # in steps
 
-        share = self.budget / _TRIALS_ALWAYS
-        folds = min(len(plan.folds), -(-_ROWS_TO_JUDGE_BY // len(plan.folds[0][1]))) if plan.folds else 1
-        folds = max(1, min(folds, int(2 * share / _FIRST_TRIAL)))
-        self.trials = Trials(setup, folds, int(min(max(share * size / 2, _FEWEST_JUDGED), _MOST_JUDGED)), show)
+        share, parts = self.budget / _TRIALS_ALWAYS, parts_of(plan)
+        folds = min(len(parts), -(-_ROWS_TO_JUDGE_BY // len(parts[0][1].rows)), max(1, int(2 * share / _FIRST_TRIAL)))
+        self.judged_rows = int(min(max(share * size / 2, _FEWEST_JUDGED), _MOST_JUDGED))
+        self.trials = Trials(setup, parts[:folds], self.judged_rows, self._show)
         self.judging_cost = _FORWARD_PASS * sum(len(held.rows) for _, held in self.trials.parts) / size
         self.per_epoch = self.trials.steps_per_epoch()
         self.longest = min(self.most_epochs * self.per_epoch, self.spec.max_steps or 2**62)
@@ -77,7 +78,20 @@ class _Search:
             is_gaining = self._is_worth_more(self._loss(best), self._loss(found))
             if has_length or self._loss(found) < self._loss(best) - _UNCHANGED * abs(self._loss(best)):
                 best = found
+        if not self.spec.validation and self._loss(best) > _FITTED * untrained:
+            best = self._fitting_own_rows(best)
         return self._job_like(best, is_gaining)
+
+    def _fitting_own_rows(self, recipe: Recipe) -> Recipe:
+        """For a job with no validation, whose rows teach little about others: the lowest rate that fits them."""
+        train = self.setup.plan.train
+        self.trials, self.losses = Trials(self.setup, [(train, train.new)], self.judged_rows, self._show), {}
+        while self._loss(recipe) > _FITTED * self.trials.untrained_loss and len(self.losses) < _MOST_TRIALS_OF_A_LENGTH:
+            higher = replace(recipe, rung=recipe.rung + 1)
+            if not (self._loss(higher) < self._loss(recipe) or self._is_unchanged(higher)):
+                break
+            recipe = higher
+        return min(self.losses, key=lambda each: (self.losses[each], each.rung))
 
     def _is_worth_more(self, before: float, after: float) -> bool:
         """Whether this gain promises enough for longer trials: more than chance gives, and something left to gain."""
@@ -139,9 +153,12 @@ class _Search:
 
     def _loss(self, recipe: Recipe) -> float:
         if recipe not in self.losses:
-            self.budget -= self._cost(recipe)
+            self.budget, self.count = self.budget - self._cost(recipe), self.count + 1
             self.losses[recipe] = self.trials.loss(recipe)
         return self.losses[recipe]
+
+    def _show(self, step: int, steps: int) -> None:
+        self.show(self.count, step, steps)
 
     def _is_unchanged(self, recipe: Recipe) -> bool:
         untrained = self.trials.untrained_loss

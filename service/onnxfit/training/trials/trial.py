@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from onnxfit.training.trials.runs import Setup
 RUNG = math.sqrt(10)
 # Against Adam's rate. SGD's also depends on the size of the gradients, which is measured.
 _RELATIVE_RATE = {"adam": 1.0, "adamw": 1.0, "rmsprop": 0.3, "adagrad": 10.0, "sgd": 1.0}
+Part = tuple[Examples, Examples]  # the rows that a trial trains on, and those that judge it
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,10 @@ class Recipe:
 
 
 class Trials:
-    def __init__(self, setup: Setup, folds: int, judged_rows: int, show: Callable[[int, int, int], None]) -> None:
-        """A trial runs on the plan's first `folds`, if it has any. `show` is told its number and how far it is."""
-        self._setup, self._show, self.count = setup, show, 0
+    def __init__(self, setup: Setup, parts: list[Part], judged_rows: int, show: Callable[[int, int], None]) -> None:
+        """A trial runs once for each of the `parts`. `show` is told how far it is."""
+        self._setup, self._show = setup, show
         plan, seed = setup.plan, setup.plan.spec.seed
-        parts = [plan.fold(place) for place in range(folds)] if plan.folds else [_one_part(plan)]
         self.parts = [(train, held.sample(judged_rows, seed)) for train, held in parts]
         self._old = plan.preserved.sample(judged_rows, seed) if plan.preserved else None
 
@@ -64,7 +63,6 @@ class Trials:
 
     def loss(self, recipe: Recipe) -> float:
         """Infinite if it diverges, or forgets the old rows."""
-        self.count += 1
         losses = []
         for train, held in self.parts:
             losses.append(self._loss_on(recipe, train, held))
@@ -78,7 +76,7 @@ class Trials:
         setup = setup.with_groups(groups)
         with closing(setup.engine()) as engine:
             try:
-                setup.run(engine, partial(self._show, self.count), back_off=False)
+                setup.run(engine, self._show, back_off=False)
             except TrainingFailed as failure:
                 if failure.code != "diverged":
                     raise
@@ -112,21 +110,23 @@ def _summary(engine: Engine, held: Examples) -> Summary:
     return found._replace(loss=engine.objective(held)) if engine.step.anchor.holds_outputs else found
 
 
-def _one_part(plan: Plan) -> tuple[Examples, Examples]:
-    """The rows that a trial trains on, and those that judge it.
+def parts_of(plan: Plan) -> list[Part]:
+    """Each of the job's folds, or else its one division of the rows.
 
     A job with no validation is to fit its own rows, but not by ruining the model for all others. So half of the rows
     that judge its trials are trained on, and half are not.
     """
+    if plan.folds:
+        return [plan.fold(place) for place in range(len(plan.folds))]
     if plan.validation:
-        return plan.train, plan.validation
+        return [(plan.train, plan.validation)]
     new = plan.train.new
     try:
         seen, unseen = held_out(new, plan.spec.seed)
     except InvalidSpec:  # the rows are all alike
-        return plan.train, new
+        return [(plan.train, new)]
     judged = np.concatenate([seen.sample(len(unseen.rows), plan.spec.seed).rows, unseen.rows])
-    return replace(plan.train, rows=np.setdiff1d(plan.train.rows, unseen.rows)), replace(new, rows=judged)
+    return [(replace(plan.train, rows=np.setdiff1d(plan.train.rows, unseen.rows)), replace(new, rows=judged))]
 
 
 def _warming_within(group: GroupPlan, steps: int) -> GroupPlan:
