@@ -223,3 +223,11 @@ def test_a_useful_model_is_not_called_a_constant(bench):
     job = bench.train(models.mlp((10, 3)), models.classification(), optimizer=SGD, validation={"fraction": 0.3})
 
     assert "no_better_than_constant" not in job.warnings
+
+
+def test_trials_grow_longer_while_learning_has_yet_to_begin(bench):
+    """No single feature says anything of this target, so the first steps gain nothing."""
+    x = models.regression(3000, features=3)["X"]
+    data = {"X": x, "target": np.int64(x.prod(axis=1) > 0)}
+
+    assert bench.train(models.mlp((3, 24, 2)), data).result.after.accuracy > 0.85

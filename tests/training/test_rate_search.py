@@ -7,7 +7,7 @@ import pytest
 
 from onnxfit.training.engine import Engine
 from onnxfit.training.feeding import Feeder
-from onnxfit.training.trials import search
+from onnxfit.training.trials import budget
 from tests import models
 from tests.jobs import Job, predict
 from tests.models import node
@@ -27,7 +27,7 @@ def test_trials_leave_no_trace_so_the_reported_spec_gives_the_same_bytes(bench, 
 def test_the_trials_of_a_long_job_take_at_most_a_third_of_its_steps(bench, monkeypatch):
     steps, run = [], Engine.run
     monkeypatch.setattr(Engine, "run", lambda self, *given: steps.append(len(given[1])) or run(self, *given))
-    monkeypatch.setattr(search, "_FREE_SECONDS", 0)  # which is all that a short job's trials take
+    monkeypatch.setattr(budget, "_FREE_SECONDS", 0)  # which is all that a short job's trials take
     job = bench.train(models.mlp(), models.regression(3200), epochs=30)
 
     assert job.progress.steps <= sum(steps) <= 1.33 * job.progress.steps

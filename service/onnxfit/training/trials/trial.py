@@ -12,7 +12,7 @@ from onnxfit.graph.roles import Role
 from onnxfit.planning.absent_classes import has_nothing_to_learn
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.groups import GroupPlan
-from onnxfit.planning.plan import Length, Plan
+from onnxfit.planning.plan import Plan
 from onnxfit.planning.validation import held_out
 from onnxfit.spec import Sgd
 from onnxfit.training.engine import Engine
@@ -50,11 +50,9 @@ class Trials:
                 self._old_at_start = self._on_old_rows(engine)
                 self._first_rates = {group.place: _first_rate(plan, group, engine) for group in plan.groups}
         self.untrained_loss = self._mean([self._judged(each, self._old_at_start) for each in starts])
+        self.constant_loss = self._mean([each.loss / max(1 - each.skill, 1e-12) for each in starts])  # or NaN
         is_exact = all(each.is_exact for each in starts) and not self._old
         self.has_nothing_to_learn = is_exact or all(map(has_nothing_to_learn, plan.train.terms, plan.absent))
-
-    def steps_per_epoch(self) -> int:
-        return Length.of(self._setup.plan.spec, self.parts[0][0].rows_per_epoch).steps_per_epoch
 
     def job_for(self, recipe: Recipe, epochs: int) -> Setup:
         """The job itself, with the recipe's rates and `batch_norm`."""
