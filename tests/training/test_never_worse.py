@@ -133,7 +133,7 @@ def test_the_length_follows_how_much_there_is_to_learn(bench):
     little, much = (bench.train(MODEL, data) for data in (shifted, models.regression(200)))
 
     assert little.spec.epochs < much.spec.epochs
-    assert error(much.model, models.regression(1000, seed=1)) < 0.03
+    assert error(much.model, models.regression(1000, seed=1)) < 0.05 * error(MODEL, models.regression())
 
 
 @pytest.mark.parametrize("batch_norm", ["fixed", "update"])

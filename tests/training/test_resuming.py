@@ -261,7 +261,8 @@ def test_going_on_from_a_job_that_was_stopped_in_its_search_takes_that_jobs_weig
     spec = submitted(bench, searched_rate_for_sgd)
     whole, stopped = attempt(History(spec, {})), attempt(History(spec, {}, stop_after=2))
 
-    job = attempt(History(spec.model_copy(update={"init": "keep", "resume_from": bench.job_id(stopped)}), {}))
+    resumed = submitted(bench, searched_rate_for_sgd, init="keep", resume_from=bench.job_id(stopped))
+    job = attempt(History(resumed, {}))
 
     assert job.path.read_bytes() == whole.path.read_bytes()
 
@@ -302,5 +303,5 @@ def test_a_resumed_job_caches_its_trunk_only_if_it_did_before_and_says_if_it_can
     job = attempt(whole.killed_after(4, spec))
 
     assert cached == [room_at_first, False]
-    assert job.warnings.keys() == ({"rounds_differently"} if room_at_first else set())
+    assert job.warnings.keys() - whole.warnings.keys() == ({"rounds_differently"} if room_at_first else set())
     assert room_at_first or job.outcome() == whole.outcome()

@@ -1,7 +1,7 @@
 """The part of an attempt that every replica goes through: prepare, choose what is `auto`, restore, and train."""
 
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -49,7 +49,8 @@ def fit(
     powers = [team.least(each) for each in try_sharing(plan, module).powers] if team.size > 1 else []
     setup = Setup(*_part_to_train(plan, module, team, earlier, channel, scratch), team, powers, channel.stop_requested)
     if plan.is_open:
-        with closing(RunReporter(channel, assignment.report_seconds)) as runs:
+        # A job that is stopped in its trials goes on with no rate, as far as the checkpoint before its first step.
+        with suppress(Stopped), closing(RunReporter(channel, assignment.report_seconds)) as runs:
             setup = search(setup, partial(runs.show, "trial"))
 
     origin = checkpoint.origin_of(plan.source)

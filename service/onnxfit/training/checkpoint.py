@@ -25,7 +25,7 @@ from onnxfit.training.meaning import check_meaning, meaning_of
 from onnxfit.training.schedules import PlateauState
 
 FORMAT_VERSION = 1
-_INHERITED = {"validation", "batch_norm", "epochs", "absent_classes", "keep_zeros", "head"}
+_INHERITED = {"validation", "batch_norm", "epochs", "absent_classes", "keep_zeros", "head", "init"}
 # What a checkpoint that records no choices was trained with.
 _UNRECORDED = {"validation": None, "absent_classes": "forget", "keep_zeros": False, "head": {"numbered": False}}
 
@@ -109,6 +109,8 @@ def inherit(spec: JobSpec, path: Path) -> JobSpec:
     """The spec of a job that goes on from this checkpoint, with what it leaves open as that job chose it."""
     with _opened(path) as (_, position):
         earlier = position.get("choices", _UNRECORDED)
+    if None in position["rates"].values():  # it was stopped in its trials, so there is nothing to go on from
+        return spec.model_copy(update={"resume_from": None, "init": earlier.get("init", spec.init)})
     filled = {field: earlier[field] for field in ("batch_norm", "keep_zeros") if field in earlier}
     filled = {field: choice for field, choice in filled.items() if getattr(spec, field) == "auto"}
     if "absent_classes" not in spec.model_fields_set:

@@ -125,9 +125,8 @@ class _Search:
         epochs = max(1, round(best.steps / self.budget.steps_per_epoch))
         if self.spec.epochs is not None:
             epochs = self.spec.epochs
-        elif wants_longer:  # folds would each run as long, and have no best epoch to fall back on.
-            further = 1 if self.spec.split and self.spec.split.folds else 2
-            epochs = min(self.budget.most_epochs, max(further * epochs, USUAL_EPOCHS))
+        elif wants_longer:
+            epochs = min(self.budget.most_epochs, max(2 * epochs, USUAL_EPOCHS))
         # A long job has more chances to go wrong than its trial had, and less need to hurry.
         steps = min(epochs * self.budget.steps_per_epoch, self.budget.longest)
         decades = math.log10(max(steps / best.steps, 1))
