@@ -22,6 +22,7 @@ _FITTED, _SOLVED = 0.7, 1e-3  # of the untrained loss
 _BEGUN = 0.95  # of a constant guess's loss
 _SURE = 0.03  # a cross-entropy below which a classifier only grows surer
 _RUNGS_PER_DECADE, _MOST_RUNGS_DOWN = 0.3, 1.0  # for a job that is longer than its trials
+_MUCH_LONGER, _NEARLY = 8, 0.75  # and the share of the best gain that a lower rate must then reach
 
 
 def search(setup: Setup, show: Callable[[int, int, int], None]) -> Setup:
@@ -127,11 +128,16 @@ class _Search:
             epochs = self.spec.epochs
         elif wants_longer:
             epochs = min(self.budget.most_epochs, max(2 * epochs, USUAL_EPOCHS))
-        # A long job has more chances to go wrong than its trial had, and less need to hurry.
         steps = min(epochs * self.budget.steps_per_epoch, self.budget.longest)
-        decades = math.log10(max(steps / best.steps, 1))
-        rung = best.rung - min(_RUNGS_PER_DECADE * decades, _MOST_RUNGS_DOWN)
-        return self.trials.job_for(replace(best, rung=rung), epochs)
+        return self.trials.job_for(replace(best, rung=self._rung_for(best, steps / best.steps)), epochs)
+
+    def _rung_for(self, best: Recipe, times_as_long: float) -> float:
+        """A job that is longer than its trial has more chances to go wrong, and less need to hurry."""
+        rung, untrained = best.rung, self.trials.untrained_loss
+        slower = self.losses.get(replace(best, rung=rung - 1), math.inf)
+        if times_as_long >= _MUCH_LONGER and untrained - slower > _NEARLY * (untrained - self._loss(best)):
+            rung -= 1
+        return rung - min(_RUNGS_PER_DECADE * math.log10(max(times_as_long, 1)), _MOST_RUNGS_DOWN)
 
     def _loss(self, recipe: Recipe) -> float:
         if recipe not in self.losses:
