@@ -133,7 +133,7 @@ def test_the_length_follows_how_much_there_is_to_learn(bench):
     little, much = (bench.train(MODEL, data) for data in (shifted, models.regression(200)))
 
     assert little.spec.epochs < much.spec.epochs
-    assert error(much.model, models.regression(1000, seed=1)) < 0.03
+    assert error(much.model, models.regression(1000, seed=1)) < 0.05 * error(MODEL, models.regression())
 
 
 @pytest.mark.parametrize("batch_norm", ["fixed", "update"])
@@ -223,3 +223,11 @@ def test_a_useful_model_is_not_called_a_constant(bench):
     job = bench.train(models.mlp((10, 3)), models.classification(), optimizer=SGD, validation={"fraction": 0.3})
 
     assert "no_better_than_constant" not in job.warnings
+
+
+def test_trials_grow_longer_while_learning_has_yet_to_begin(bench):
+    """No single feature says anything of this target, so the first steps gain nothing."""
+    x = models.regression(3000, features=3)["X"]
+    data = {"X": x, "target": np.int64(x.prod(axis=1) > 0)}
+
+    assert bench.train(models.mlp((3, 24, 2)), data).result.after.accuracy > 0.85
