@@ -97,6 +97,7 @@ REFERENCES = {
     ("JobSpec", "dataset_id"): lambda ids: {"dataset_id": ids["datasets"]},
     ("JobSpec", "resume_from"): lambda ids: {"resume_from": ids["jobs"], "epochs": 2},
     ("Validation", "dataset_id"): lambda ids: {"validation": {"dataset_id": ids["datasets"]}},
+    ("Preserve", "dataset_id"): lambda ids: {"preserve": {"dataset_id": ids["datasets"]}},
     ("Loss", "model_id"): lambda ids: {"losses": [{"kind": "onnx", "model_id": ids["models"]}]},
 }
 
@@ -131,7 +132,8 @@ def test_neither_can_a_spec_that_is_only_tried(ours, theirs, field, route):
 
     problem = refusal(ours.client.http.post(f"/v1/{route}", json=spec))
 
-    assert problem["code"] == ("invalid_spec" if (route, field[0]) == ("evaluations", "Validation") else "not_found")
+    is_only_for_training = route == "evaluations" and field[0] in ("Validation", "Preserve")
+    assert problem["code"] == ("invalid_spec" if is_only_for_training else "not_found")
 
 
 def test_children_of_another_projects_model_are_not_listed(ours, theirs):

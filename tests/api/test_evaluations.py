@@ -77,7 +77,7 @@ def test_quantised_softmax_is_not_taken_for_logits(service, tmp_path):
 
 
 def test_evaluation_agrees_with_a_jobs_result_and_stores_nothing(service, model_id, dataset_id, holdings):
-    job, _ = service.train(model_id, dataset_id, epochs=1)
+    job, _ = service.train(model_id, dataset_id, epochs=1, validation=None)
     before = holdings()
 
     for side, id in {"before": model_id, "after": job["result"]["model_id"]}.items():

@@ -14,13 +14,13 @@ SHORT = {"epochs": 1, "compile": "off"}
 
 @pytest.fixture(scope="module")
 def job(service, model_id, dataset_id):
-    return service.train(model_id, dataset_id, epochs=3)[0]
+    return service.train(model_id, dataset_id, epochs=3, validation=None)[0]
 
 
 @pytest.fixture
 def endless_job(service, model_id, dataset_id):
     seed = uuid4().int % 2**32  # so that no other job has an equal checkpoint
-    id = service.submit(model_id, dataset_id, epochs=1_000_000, seed=seed)
+    id = service.submit(model_id, dataset_id, epochs=1_000_000, seed=seed, optimizer={"learning_rate": 0.01})
     service.wait(id, lambda job: job["progress"]["step"] > 0)
     yield id
     if service.http.post(f"/v1/jobs/{id}/cancel").is_success:  # unless the test deleted it
@@ -36,10 +36,29 @@ def test_succeeded_job_tells_where_and_how_it_ran(service, job, dataset_id):
     assert job in service.get("/v1/jobs", status="succeeded")["items"]
 
 
+def test_job_keeps_the_spec_as_it_was_posted_beside_the_resolved_one(job, model_id, dataset_id):
+    posted = {"model_id": model_id, "dataset_id": dataset_id, "epochs": 3, "validation": None, "compile": "off"}
+    assert job["request"] == posted
+    assert isinstance(job["spec"]["optimizer"]["learning_rate"], float)
+
+
+def test_old_rows_are_reported_and_cannot_be_deleted_from_under_a_job(service, model_id, dataset_id):
+    old = service.upload_dataset(models.regression(rows=50))["id"]
+    spec = {"preserve": {"dataset_id": old}, "optimizer": {"learning_rate": 0.01}}
+    running = service.submit(model_id, dataset_id, epochs=1_000_000, **spec)
+    refused = service.http.delete(f"/v1/datasets/{old}")
+    service.http.post(f"/v1/jobs/{running}/cancel")
+
+    preserved = service.train(model_id, dataset_id, epochs=3, **spec)[0]["result"]["preserved"]
+
+    assert refusal(refused, 409)["code"] == "in_use"
+    assert (preserved["rows"], preserved["after"]["loss"] < preserved["before"]["loss"]) == (10, True)
+
+
 def test_retrained_model_is_a_model_that_can_be_trained_again(service, job, model_id, dataset_id):
     retrained = service.get(f"/v1/models/{job['result']['model_id']}")
 
-    again, _ = service.train(retrained["id"], dataset_id, epochs=1)
+    again, _ = service.train(retrained["id"], dataset_id, epochs=1, validation=None)
 
     assert (retrained["parent_id"], retrained["name"]) == (model_id, "model-retrained.onnx")
     assert again["result"]["before"] == job["result"]["after"]

@@ -82,11 +82,13 @@ def test_options_add_to_what_the_file_forbids_and_set_overrides_both(tmp_path):
 @pytest.mark.parametrize(
     ("spec", "wanted", "expected"),
     [
-        ({}, True, {"fraction": 0.2}),
+        ({}, True, {}),
+        ({"validation": "auto"}, True, {}),
         ({"validation": None}, True, None),
-        ({"validation": {"group_by": "id"}}, True, {"group_by": "id", "fraction": 0.2}),
+        ({"validation": {"group_by": "id"}}, True, {"group_by": "id"}),
         ({"validation": {"dataset_id": "d"}}, True, {"dataset_id": "d"}),
         ({"validation": {"dataset_id": "d", "fraction": 0.5}}, True, {"fraction": 0.5}),
+        ({"validation": {"folds": 3, "fraction": 0.5}}, True, {"fraction": 0.5}),
         ({"validation": {"fraction": 0.1}}, False, None),
     ],
 )

@@ -26,9 +26,9 @@ def test_train_says_what_it_chose_and_ends_with_before_and_after(shell):
     out, _ = shell.run(*TRAIN, "--plot", "curves.svg")
 
     assert re.search(r"Inputs +X from a, b, c, d\nLoss +cross_entropy of the output output against kind\n", out)
-    assert re.search(r"Validation +20% of the rows", out)
+    assert re.search(r"Validation +4 folds", out)
     assert re.search(r"Learning rate +0\.\d+, with adam", out)
-    before, after = map(float, re.search(r"on the validation rows +before +after\nloss +(\S+) +(\S+)\n", out).groups())
+    before, after = map(float, re.search(r"cross-validated +before +after\nloss +(\S+) +(\S+)\n", out).groups())
     assert after < before / 2
     assert loss_of(shell, "better.onnx") < loss_of(shell, "model.onnx") / 2
     assert shell.files() == ["better.onnx", "curves.svg", "data.csv", "model.onnx"]
@@ -109,8 +109,31 @@ def test_worse_model_replaces_neither_its_own_file_nor_any_model_the_spec(shell)
     assert (shell.folder / "model.onnx").read_bytes() == original
 
 
+def test_worse_model_is_written_only_to_a_new_file_and_a_rate_still_holds_rows_out(shell):
+    (shell.folder / "better.onnx").write_text("in use")
+    ruinous = [*TRAIN, "--lr", "50", "--epochs", "1"]
+
+    _, refusal = shell.run(*ruinous, code=3)
+    out, err = shell.run(*ruinous, "-o", "new.onnx")
+
+    assert re.search(r"The loss rose from \S+ to \S+, so 'better.onnx' was left as it is", refusal)
+    assert (shell.folder / "better.onnx").read_text() == "in use"
+    assert re.search(r"Validation +20% of the rows", out)
+    assert "The loss rose" in err
+    assert loss_of(shell, "new.onnx") > loss_of(shell, "model.onnx")
+
+
+def test_old_rows_get_scores_of_their_own(shell):
+    (shell.folder / "old.csv").write_text((shell.folder / "data.csv").read_text())
+
+    out, _ = shell.run(*TRAIN, "--lr", "0.05", "--preserve-data", "old.csv")
+
+    before, after = map(float, re.search(r"old rows +before +after\nloss +(\S+) +(\S+)\n", out).groups())
+    assert after < before / 2
+
+
 def test_closed_pipe_costs_no_model_and_a_full_output_is_one_message(shell):
-    with shell.start(*TRAIN) as process:
+    with shell.start(*TRAIN, "--lr", "0.05") as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == ("", 0)
     assert loss_of(shell, "better.onnx") < loss_of(shell, "model.onnx")

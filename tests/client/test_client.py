@@ -41,7 +41,7 @@ def test_fit_returns_the_model_that_its_scores_curves_and_plot_describe(client, 
 
 def test_result_survives_pickling_and_can_be_trained_again_with_shorthands(client):
     data = models.regression()
-    first = pickle.loads(pickle.dumps(client.fit(models.mlp(), data, epochs=1, compile="off")))
+    first = pickle.loads(pickle.dumps(client.fit(models.mlp(), data, epochs=1, validation=None, compile="off")))
 
     second = client.fit(first, data, optimizer="sgd", learning_rate=0.01, loss="mae", validation=0.5, compile="off")
 

@@ -20,7 +20,7 @@ METHODS = {
     "download": "source path",
     "evaluate": "model data tokenizer upload_options spec",
     "events": "job",
-    "fit": "model data validation_data tokenizer upload_options spec",
+    "fit": "model data validation_data preserve_data tokenizer upload_options spec",
     "graph": "job name",
     "job": "job wait",
     "jobs": "status",
@@ -28,11 +28,11 @@ METHODS = {
     "log": "job",
     "model": "model",
     "models": "",
-    "plan": "model data validation_data tokenizer upload_options spec",
+    "plan": "model data validation_data preserve_data tokenizer upload_options spec",
     "plot": "job per",
     "predict": "model inputs",
     "preview": "dataset rows",
-    "submit": "model data validation_data tokenizer upload_options spec",
+    "submit": "model data validation_data preserve_data tokenizer upload_options spec",
     "upload_dataset": "data name upload_options",
     "upload_model": "model name tokenizer external_data",
     "wait": "job timeout",
@@ -60,7 +60,7 @@ def test_client_has_exactly_these_methods_and_documents_each():
     assert {name: parameters(getattr(onnxfit.Client, name)) for name in METHODS} == METHODS
     assert all(getattr(onnxfit.Client, name).__doc__ for name in METHODS)
     assert parameters(onnxfit.Client) == "url key progress timeout retry_seconds"
-    assert parameters(onnxfit.fit) == "model data validation_data tokenizer upload_options progress spec"
+    assert parameters(onnxfit.fit) == "model data validation_data preserve_data tokenizer upload_options progress spec"
 
 
 def test_results_have_exactly_these_attributes():

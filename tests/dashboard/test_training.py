@@ -45,13 +45,13 @@ def test_dropped_model_and_table_come_back_as_a_better_model(page, service):
     expect(page.get_by_label("Leave out rows with missing values")).to_be_checked()
     page.get_by_label("Epochs").fill("12")
     edit_json(page, compile="off")
-    for choice in ("X ← height, width", "cross entropy", "12 epochs in 36 steps", "20% of the rows", "Rows dropped"):
+    for choice in ("X ← height, width", "cross entropy", "12 epochs in 48 steps", "4 folds", "Rows dropped"):
         expect(plan).to_contain_text(choice)
     button(page, "Train").click()
 
     job = service.wait(opened_job(page))
     assert job["result"]["improved"]
-    assert (job["spec"]["validation"]["fraction"], job["spec"]["ignore"]) == (0.2, ["id"])
+    assert (job["spec"]["validation"]["folds"], job["spec"]["ignore"]) == (4, ["id"])
     expect(page.locator("h1")).to_have_text("net on plants")
     accuracy = card(page, "Before and after").locator(".tile", has_text="Accuracy")
     before, after = (job["result"][when]["accuracy"] for when in ("before", "after"))
@@ -126,6 +126,7 @@ def test_fields_and_json_follow_each_other(page, project):
     assert json.loads(editor.input_value()) == {
         "epochs": 3,
         "seed": 7,
+        "validation": None,
         "optimizer": {"kind": "sgd", "learning_rate": 0.001},
     }
     expect(plan).to_contain_text("3 epochs in 12 steps")
@@ -176,5 +177,36 @@ def test_stored_model_and_data_are_trained_by_keyboard_alone(page, project):
     page.keyboard.press("ArrowRight")
     legend = page.locator(".legend").first
     expect(legend).to_contain_text("epoch 2")
-    second = project.curves(job["id"])["validation/loss"]["value"][1]
+    second = project.curves(job["id"])["train/loss"]["value"][1]
     assert float(legend.locator("b").last.inner_text()) == float(f"{second:.3g}")
+
+
+def test_old_rows_are_picked_and_get_tiles_of_their_own(page, project):
+    model, dataset = project.upload_model(models.mlp()), project.upload_dataset(models.regression())
+    project.upload_dataset(models.regression(50), "old.npz")
+    visit(page, f"/?model={model['id']}&dataset={dataset['id']}")
+
+    page.get_by_label("Old rows to stay good on").select_option(label="old.npz")
+    page.get_by_label("Learning rate").fill("0.05")
+    for choice in ("Stays good on", "20% of the rows"):
+        expect(card(page, "Plan")).to_contain_text(choice)
+    button(page, "Train").click()
+
+    expect(card(page, "On the old rows")).to_contain_text("On 10 old rows that the job did not train on")
+
+
+def test_data_that_does_not_belong_is_refused_and_a_kept_original_is_told(page, project):
+    x, weights = np.abs(models.random(0, 60, 3)).round(3) + 1, models.random(1, 3, 1)
+    rows = np.hstack([x, x @ weights])
+    table = "\n".join(["a,b,c,target", *(",".join(map(str, row)) for row in [*rows, rows.sum(axis=0)])]).encode()
+    exact = models.model_of(
+        [models.node("MatMul", ["X", "W"], ["Y"])], {"X": ["N", 3]}, {"Y": ["N", 1]}, {"W": weights}
+    )
+    visit(page, f"/?model={project.upload_model(exact)['id']}&dataset={project.upload_dataset(table, 't.csv')['id']}")
+
+    expect(card(page, "Plan").get_by_role("alert")).to_contain_text("total")
+    button(page, "Train all the same").click()
+    expect(card(page, "Plan")).to_contain_text("Found by trial")
+    button(page, "Train").click()
+
+    expect(card(page, "Before and after")).to_contain_text("The weights are the uploaded ones, since nothing beat them")

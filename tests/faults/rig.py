@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 
 from onnxfit.settings import Settings
+from onnxfit.spec import Adam
 from onnxfit.store import Store, counters, curves, datasets, inputs, job_logs, jobs, models
 from onnxfit.store.rows import new_id
 from onnxfit.worker import run_workers
@@ -16,6 +17,7 @@ from tests import models as samples
 from tests.service import ENDED, eventually, is_gone
 
 SPEC = {"epochs": 150, "batch_size": 10, "shuffle": True}
+ENDLESS = {"epochs": 1_000_000, "optimizer": Adam(learning_rate=0.01)}  # the trials of so long a job are long too
 SETTINGS = {"checkpoint_seconds": 0.05, "threads": 1, "device": "cpu"}
 
 

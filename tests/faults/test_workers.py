@@ -15,14 +15,12 @@ import sqlalchemy as sa
 from onnxfit.errors import StorageAway
 from onnxfit.store import Store, files, jobs, models, queue, tables
 from onnxfit.store.database import Database, Now
-from tests.faults.rig import SETTINGS, own_job_processes
+from tests.faults.rig import ENDLESS, SETTINGS, own_job_processes
 from tests.service import Program, environment, eventually, is_gone
 
 pytestmark = pytest.mark.parametrize(
     "database_url", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)], indirect=True
 )
-
-ENDLESS = {"epochs": 1_000_000}
 
 
 def test_job_that_keeps_crashing_fails_with_the_cause_and_the_queue_moves_on(rig):

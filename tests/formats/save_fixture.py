@@ -33,6 +33,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 MOST_BYTES = 300_000
 QUICK = {"optimizer": {"learning_rate": 0.05}, "epochs": 2}
 LONG = {"optimizer": {"learning_rate": 0.001}, "batch_size": 10, "validation": {"fraction": 0.2, "every_epochs": 10}}
+LONG |= {"keep_best": True, "back_off": True}  # whose state a checkpoint holds
 
 
 def save(archive):
@@ -102,6 +103,8 @@ def _fill_and_kill(service, folder):
         expect(service.http.post("/v1/models", files=parts), 201).json()["id"],
         service.upload_dataset(models.regression())["id"],
     )
+    old_rows = service.upload_dataset(models.regression(40))["id"]
+    service.train(*ids, validation={"folds": 2}, preserve={"dataset_id": old_rows, "weights": 0.01}, **QUICK)
     jobs = {
         "succeeded": service.train(*ids, **QUICK)[0]["id"],
         "failed": service.wait(service.submit(*ids, optimizer={"kind": "sgd", "learning_rate": 1e6}))["id"],

@@ -26,11 +26,12 @@ NAMES = np.array(["pear", "apple", "fig"])
 def test_a_single_input_takes_the_other_columns_and_the_next_job_finds_them_by_name(bench):
     model, data = models.mlp((3, 1)), models.regression(features=3)
     table = {"id": np.arange(100), **dict(zip("abc", data["X"].T, strict=True)), "Target": data["target"][:, 0]}
-    first = bench.train(model, table, ignore=["id"])
+    first = bench.train(model, table, ignore=["id"], **ADAM)
     assert first.spec.inputs == {"X": ["a", "b", "c"]}
-    np.testing.assert_equal(models.initializers(first.model), models.initializers(bench.train(model, data).model))
+    from_arrays = bench.train(model, data, **ADAM)
+    np.testing.assert_equal(models.initializers(first.model), models.initializers(from_arrays.model))
 
-    assert bench.train(first.model, dict(reversed(table.items()))).result.before == first.result.after
+    assert bench.train(first.model, dict(reversed(table.items())), **ADAM).result.before == first.result.after
     with pytest.raises(InvalidSpec, match="lacks 'b'"):
         bench.check(first.model, {"d": table.pop("b"), **table})
 

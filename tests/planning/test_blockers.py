@@ -105,7 +105,7 @@ def test_a_float_head_trains_on_a_quantised_trunk(bench):
         node("MatMul", ["rounded", "head"], ["Y"]),
     ]
     stored |= {"step": np.float32(0.05), "zero": np.int8(0), "head": random(2, 1, 1)}
-    job = bench.train(model_of(nodes, *ENDS, stored), DATA)
+    job = bench.train(model_of(nodes, *ENDS, stored), DATA, validation=None)
 
     assert (job.result.trained_weights, job.result.improved) == (["head"], True)
     assert "'bias'" in job.warnings["weights_unreached"]

@@ -7,10 +7,8 @@ import psutil
 import pytest
 
 from onnxfit.store import jobs
-from tests.faults.rig import Rig, Sample
+from tests.faults.rig import ENDLESS, Rig, Sample
 from tests.service import eventually, is_gone
-
-ENDLESS = {"epochs": 1_000_000}
 
 
 @pytest.fixture(scope="module")

@@ -16,14 +16,13 @@ import pytest
 from onnxfit.store import jobs, matching
 from onnxfit.worker import cluster as watching
 from tests import models
-from tests.faults.rig import Rig, Sample
+from tests.faults.rig import ENDLESS, Rig, Sample
 from tests.replicas.ray_cluster import NO_ROUTE_PROBE, RayCluster, free_port
 from tests.service import environment, eventually, is_gone
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not tested: pip install 'onnxfit[ray]'")
 
 SPEC = {"epochs": 20, "batch_size": 21, "shuffle": True, "optimizer": {"kind": "sgd", "learning_rate": 1e-5}}
-ENDLESS = {"epochs": 1_000_000}
 
 
 class LargeSample(Sample):

@@ -38,6 +38,9 @@ CASES = {
     "branches": (samples.branching_by_row(), {"batch_size": 4, "optimizer": ADAM}),
     "padding": (padded(np.arange(65) % 20 + 1), {}),
     "strings": (taking_strings(), {}),
+    "an absent class": ((models.mlp((10, 8, 4)), models.classification(65)), {"optimizer": ADAM}),
+    "pulls towards the start": ((models.mlp(), models.regression(65)), {"preserve": {"weights": 0.1, "outputs": 0.5}}),
+    "folds": ((models.mlp(), models.regression(65)), {"validation": {"folds": 2}, "keep_best": True, "back_off": True}),
     "the automatic rate, from scratch": (
         (models.mlp(), models.regression(65)),
         {"optimizer": {"kind": "sgd"}, "epochs": 20, "init": "glorot", "validation": {"fraction": 0.2}},
@@ -60,6 +63,7 @@ def test_three_replicas_take_the_steps_of_one(bench, case):
     alone, job = (bench.train(model, data, replicas=count, **SPEC | spec) for count in (1, 3))
 
     assert_close(job, alone)
+    assert job.result.after.loss == pytest.approx(alone.result.after.loss, rel=1e-3)
     assert job.warnings.keys() - alone.warnings.keys() == ({"replicas_idle"} if "batches with" in case else set())
 
 

@@ -75,7 +75,7 @@ def checked(bench, text):
     bench.files["data_named"] = read.path
     target = read.description.columns[1].name
     assert MARK in target
-    return model, bench.check(model, DATA, dataset_id="data_named", target=target, batch_size=3).spec
+    return model, bench.check(model, DATA, dataset_id="data_named", target=target, batch_size=3, validation=None).spec
 
 
 def traced(bench, spec):

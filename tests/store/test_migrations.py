@@ -6,7 +6,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 from onnxfit.errors import Conflict
-from onnxfit.store import Store, tables
+from onnxfit.store import Store, jobs, tables
 from tests.service import environment
 
 
@@ -39,6 +39,21 @@ Store(Settings())
         process.stdin.close()
 
     assert [process.wait() for process in processes] == [0, 0, 0]
+
+
+def test_job_of_the_first_release_keeps_the_defaults_that_it_ran_with(bench):
+    id = bench.submit(validation={"fraction": 0.2}, head={})
+    with bench.store.database.write() as tx:
+        tx.exec_driver_sql("ALTER TABLE jobs DROP COLUMN request")
+        tx.exec_driver_sql("UPDATE alembic_version SET version_num = '0001'")
+
+    with Store(bench.settings) as store, store.database.read() as tx:
+        job = jobs.get(tx, id)
+
+    spec = job.spec
+    assert (job.request, spec.absent_classes, spec.keep_zeros, spec.mismatch) == (None, "forget", False, "train")
+    assert (spec.validation.fraction, spec.validation.duplicates, spec.validation.by_time) == (0.2, "apart", False)
+    assert (spec.head.numbered, spec.losses[0].keep_noise) == (False, True)
 
 
 def test_database_of_a_newer_release_is_refused(bench):

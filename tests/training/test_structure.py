@@ -12,6 +12,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.svm import LinearSVC
 
+from onnxfit.errors import TrainingFailed
 from onnxfit.graph.files import open_model, write_back
 from onnxfit.planning.planner import make_plan
 from onnxfit.training.promises import broken_promises
@@ -176,3 +177,19 @@ def test_a_new_head_and_an_output_with_an_unbound_input_are_no_obstacle(bench):
 
     assert broken_by(bench, model, month(1, 3), np.negative, **spec) == []
     assert "'output'" in broken_by(bench, model, month(1, 3), lambda weights: np.nan * weights, **spec)[0]
+
+
+def test_a_file_that_breaks_a_promise_is_never_returned(bench):
+    """The rows ask for more than a probability can give, and the gain that could give it was freed."""
+    nodes = [node("MatMul", ["X", "W"], ["z"]), node("Sigmoid", ["z"], ["p"]), node("Mul", ["p", "gain"], ["Y"])]
+    model = model_of(nodes, {"X": ["N", 5]}, {"Y": ["N", 1]}, {"W": random(0, 5, 1), "gain": np.float32([1])})
+    data = {"X": month(1)["X"], "target": np.full((120, 1), 3, np.float32)}
+    spec = {"train": ["gain"], "losses": [{"kind": "mse"}], "optimizer": {"learning_rate": 0.1}, "mismatch": "train"}
+
+    with pytest.raises(TrainingFailed, match="held probabilities, and now has") as failure:
+        bench.train(model, data, **spec)
+    job = bench.train(model, data, keep_best=True, **spec)
+
+    assert failure.value.code == "structure_broken"
+    assert "held probabilities" in job.warnings["kept_original"]
+    np.testing.assert_equal(models.initializers(job.model), models.initializers(model))

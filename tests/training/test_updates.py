@@ -226,7 +226,7 @@ def test_sparse_tables_work_with_clipping_accumulation_and_a_fixed_batch(bench, 
         model, data, optimizer=SGD, clip_norm=0.05, batch_size=16, accumulation=2, compile=mode, **IN_ORDER
     )
 
-    assert (job.spec.optimizer.sparse, job.warnings.keys()) == (True, {"not_validated"})
+    assert (job.spec.optimizer.sparse, job.warnings.keys()) == (True, {"not_validated", "no_better_than_constant"})
     plain_torch.assert_same(job, *plain_torch.train(model, data, table_loss(False), sgd, before_step=clip))
 
 
