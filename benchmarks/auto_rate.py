@@ -19,7 +19,7 @@ from onnxfit.tasks import inspect_model
 
 GRID = [1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0]
 FLOOR = 1e-12  # a loss can round to exactly 0
-SPEC = {"epochs": 30, "batch_size": 16, "compile": "off", "metrics": []}
+SPEC = {"epochs": 30, "batch_size": 16, "compile": "off", "metrics": [], "validation": None}
 
 
 def made_cases():

@@ -39,7 +39,7 @@ def main(folder: Path) -> None:
 
     print(f"The data has drifted. Retraining the file on {ROWS} new rows.")
     with service() as client:
-        fitted = client.fit(folder / "model.onnx", folder / "data.csv", epochs=30, validation={"fraction": 0.2})
+        fitted = client.fit(folder / "model.onnx", folder / "data.csv")
     fitted.save(folder / "retrained.onnx")
 
     print(f"\nMean squared error on held-out rows, by onnxruntime (noise alone gives {NOISE**2:.4f}):")

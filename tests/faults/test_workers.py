@@ -39,7 +39,7 @@ def test_job_that_keeps_crashing_fails_with_the_cause_and_the_queue_moves_on(rig
 
 
 def test_job_past_its_memory_limit_fails_with_that_cause(rig):
-    with rig.worker(retries=1, job_memory=1):
+    with rig.worker(retries=1, job_memory=1, checkpoint_seconds=3600):  # a checkpoint would earn another try
         job = rig.wait(rig.submit(**ENDLESS))
 
     assert (job.error.code, job.attempt) == ("out_of_memory", 2)
