@@ -2,10 +2,11 @@
 
 Each job draws a dataset, a scikit-learn model, a drift and a number of new rows from its seed. The model is fitted on
 old rows, retrained on the new ones, and scored by onnxruntime on rows that neither saw. All of the data is honest, so
-any refusal is a false one.
+any refusal is a false one. It fails on any refusal, or if over 1% of the results are worse.
 """
 
 import argparse
+import sys
 import tempfile
 import time
 import warnings
@@ -27,7 +28,7 @@ from onnxfit.errors import OnnxfitError
 from onnxfit.graph.onnxruntime import open_session
 
 ROWS = (20, 30, 50, 100, 200, 500, 1000, 3000)
-WORSE = 0.03
+WORSE, SHARE_ALLOWED = 0.03, 0.01
 
 
 def curved(seed):
@@ -140,6 +141,7 @@ def one_job(seed, folder):
 
 
 def summarise(jobs):
+    """Print the counts, and say whether they meet the targets."""
     done = [job for job in jobs if job["ours"] is not None]
     worse = sum(job["ours"] < job["old"] - WORSE for job in done)
     print(f"{len(jobs)} jobs: {len(jobs) - len(done)} refused, {worse} worse than the upload by more than {WORSE}")
@@ -151,6 +153,7 @@ def summarise(jobs):
         scores = "upload {old:.3f}, onnxfit {ours:.3f}, refit {refit:.3f}".format(**means)
         print(f"{title}: {len(part)} jobs, {sum(job['kept'] for job in part)} kept the original. Mean score: {scores}")
     print(f"A job takes a median of {np.median([job['seconds'] for job in done]):.1f} s.")
+    return len(done) == len(jobs) and worse <= SHARE_ALLOWED * len(jobs)
 
 
 def main():
@@ -167,7 +170,7 @@ def main():
             print(
                 f"{job['what']:64} {job['old']:7.3f} to {ours:>6}, refit {job['refit']:6.3f}  {job['note']}", flush=True
             )
-    summarise(jobs)
+    sys.exit(0 if summarise(jobs) else 1)
 
 
 if __name__ == "__main__":

@@ -280,6 +280,7 @@ def test_old_rows_are_replayed_and_reported(bench):
         > accuracy(measured.model, PIXELS[TEST], DIGITS[TEST])
     )
     assert (replayed.result.preserved.rows, measured.result.preserved.rows) == (120, 599)
+    assert "old_rows_got_worse" in measured.warnings
     assert measured.result.preserved.after.accuracy == pytest.approx(accuracy(measured.model, PIXELS[OLD], DIGITS[OLD]))
     assert measured.result.preserved.before.accuracy == pytest.approx(accuracy(model, PIXELS[OLD], DIGITS[OLD]))
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from onnx import TensorProto
 
 from onnxfit.data import dates
 from onnxfit.errors import InvalidSpec
@@ -75,8 +76,52 @@ def test_copies_of_a_row_stay_on_one_side(bench, spec, side_by_side):
         assert not set(source[kept]) & set(source[held])
 
 
-def test_copies_of_an_image_stay_on_one_side(bench):
+def test_copies_stay_on_one_side_where_a_single_measurement_tells_the_rows_apart(bench):
+    source = np.random.default_rng(0).permutation(120) % 12
+    rows = table(12).assign(b=1.0, c=np.arange(12) < 1).iloc[source]
 
+    for kept, held in splits_of(plan_of(bench, rows)):
+        assert not set(source[kept]) & set(source[held])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "are_copies"), [("kind {}", False), ("A whole sentence, with the number {}.", True)]
+)
+def test_equal_sentences_are_copies_but_equal_categories_are_not(bench, pattern, are_copies):
+    texts = [pattern.format(at) for at in range(12)]
+    nodes = [
+        models.node("LabelEncoder", ["X"], ["code"], domain="ai.onnx.ml", keys_strings=texts, values_floats=[1.0] * 12),
+        models.node("MatMul", ["code", "W"], ["output"]),
+    ]
+    inputs, stored = [models.value("X", ["N", 1], TensorProto.STRING)], {"W": models.random(0, 1, 2)}
+    model = models.model_of(nodes, inputs, {"output": ["N", 2]}, stored, domains={"ai.onnx.ml": 2})
+    source = np.random.default_rng(0).permutation(120) % 12
+
+    plan = plan_of(bench, {"X": np.array(texts)[source], "target": models.random(1, 120, 2)}, model)
+
+    assert all(set(source[kept]).isdisjoint(source[held]) for kept, held in splits_of(plan)) == are_copies
+
+
+@pytest.mark.parametrize(("name", "by_time"), [("order_date", True), ("orderDate", True), ("update", False)])
+def test_a_column_of_numbers_is_a_date_by_its_name(bench, name, by_time):
+    rows = table().assign(**{name: 20260000 + np.random.default_rng(0).permutation(300)})
+
+    assert plan_of(bench, rows, ignore=[name]).spec.validation.by_time == by_time
+
+
+def test_old_rows_that_copy_new_ones_are_not_replayed(bench):
+    history = table(300)
+    old = bench.dataset_id(history.to_csv(index=False).encode())
+
+    plan = plan_of(bench, history[200:], preserve={"dataset_id": old})
+
+    used = np.concatenate([plan.train.rows[plan.train.rows >= 100], plan.preserved.rows])
+    assert sorted(used - 100) == list(range(200))
+    with pytest.raises(InvalidSpec, match="no copies of them"):
+        plan_of(bench, history, preserve={"dataset_id": old})
+
+
+def test_copies_of_an_image_stay_on_one_side(bench):
     files = {
         f"{'ab'[at % 2]}/{at:02}-{copy}.png": pictures.saved(pictures.noise(at))
         for at in range(12)

@@ -67,6 +67,15 @@ def test_an_interruption_does_not_change_where_it_backs_off(bench):
     assert bench.attempt(stopped).model == job.model
 
 
+def test_going_on_from_a_job_that_backed_off_keeps_the_lower_rate(bench):
+    model, data = models.mlp((10, 1)), models.regression(320)
+    earlier = bench.train(model, data, back_off=True, **DIVERGING)
+
+    job = bench.train(model, data, back_off=True, resume_from=bench.job_id(earlier), **DIVERGING | {"epochs": 32})
+
+    assert set(job.step_curves["learning_rate"]) == {earlier.step_curves["learning_rate"][-1]}
+
+
 @pytest.mark.slow
 def test_the_automatic_rate_does_not_collapse_a_long_job(bench):
     job = bench.train(rectified(), line(64_000), epochs=100, validation=None, compile="on")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnxfit.errors import TrainingFailed
+from onnxfit.errors import InvalidSpec, TrainingFailed
 from tests import models
 from tests.jobs import predict
 from tests.models import model_of, node, random
@@ -188,6 +188,36 @@ def test_going_on_from_an_automatic_job_takes_over_its_choices(bench):
 
     assert resumed.spec.validation == whole.spec.validation
     assert resumed.model == whole.model
+
+
+def test_going_on_with_the_same_rows_keeps_the_folds(bench):
+    data = models.regression(100)
+    stopped, whole = (bench.train(MODEL, data, epochs=30, stop_at=at) for at in (20, None))
+
+    for spec in ({}, reposted(stopped)):
+        resumed = bench.train(MODEL, data, **spec | {"resume_from": bench.job_id(stopped)})
+        assert (resumed.model, resumed.result) == (whole.model, whole.result)
+
+
+@pytest.mark.parametrize("spec", [{}, {"validation": {}}])
+def test_going_on_with_other_rows_scores_the_returned_weights(bench, spec):
+    """Folds would start from the uploaded weights, and so miss what the earlier job did to them."""
+    data, unseen = models.regression(100), models.regression(1000, seed=1)
+    misled = bench.job_id(bench.train(MODEL, data | {"target": 5 - data["target"]}, epochs=30, mismatch="train"))
+
+    job = bench.train(MODEL, data, resume_from=misled, epochs=31, **spec)
+
+    assert job.result.measured_on == "validation"
+    assert error(job.model, unseen) <= error(MODEL, unseen)
+    with pytest.raises(InvalidSpec, match="each fold starts from the uploaded weights"):
+        bench.check(MODEL, data, resume_from=misled, epochs=31, validation={"folds": 4})
+
+
+@pytest.mark.parametrize("sites", [5, 60])
+def test_a_clear_gain_counts_however_few_groups_are_held_out(bench, sites):
+    data = models.regression(300) | {"site": np.arange(300) % sites}
+
+    assert bench.train(MODEL, data, validation={"group_by": "site", "fraction": 0.2}, epochs=10).result.improved
 
 
 def test_with_a_given_rate_early_stopping_counts_the_start(bench):

@@ -110,7 +110,7 @@ class Plan:
         return "validation" if self.validation else "train"
 
     @property
-    def is_open(self) -> bool:
+    def needs_trials(self) -> bool:
         """Whether trial runs are yet to choose a rate."""
         return not self.spec.resume_from and any(group.optimizer.learning_rate == "auto" for group in self.groups)
 

@@ -33,7 +33,9 @@ def zeros_to_keep(
             with_zeros.append(name)
             if asked is True or _is_pruned(_as_matrix(weights[name], values)):
                 pruned.append(name)
-    return pruned, asked is True or (bool(pruned) if pruned == with_zeros else pruned or False)
+    if asked is True or (pruned and pruned == with_zeros):
+        return pruned, True
+    return pruned, pruned or False
 
 
 def _as_matrix(weight: Weight, values: Array) -> Array:

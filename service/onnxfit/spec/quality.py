@@ -34,7 +34,7 @@ class Validation(Section):
     """Whether copies of a row stay on one side of a random split, or are split like any other rows."""
 
     @property
-    def is_open(self) -> bool:
+    def needs_size(self) -> bool:
         """Whether it is yet to be chosen how many rows are held out."""
         return self.fraction is None and self.folds is None and self.dataset_id is None
 

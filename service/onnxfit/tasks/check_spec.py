@@ -8,6 +8,7 @@ import torch
 from onnxfit.errors import InvalidSpec, first_line
 from onnxfit.planning.mismatch import check_data_belongs, explain_refusal
 from onnxfit.planning.planner import make_plan
+from onnxfit.planning.validation import without_folds
 from onnxfit.resources import JobPlan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU, on_device
@@ -23,6 +24,7 @@ from onnxfit.training.step import Step
 
 def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
     torch.set_num_threads(1)
+    asks_for_folds = bool(spec.split and spec.split.folds)
     if spec.resume_from:
         spec = checkpoint.inherit(spec, files[spec.resume_from])
     plan_for = partial(make_plan, files=files, scratch=scratch)
@@ -30,6 +32,14 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
         plan = plan_for(spec)
     except InvalidSpec as refusal:
         raise explain_refusal(refusal, spec, files, plan_for) from None
+    if spec.resume_from and plan.folds and not checkpoint.can_cross_validate(plan, files[spec.resume_from]):
+        if asks_for_folds:
+            raise InvalidSpec(
+                "`validation.folds` needs the job in `resume_from` to have had folds, the same rows and the same rate, "
+                "since each fold starts from the uploaded weights. Give a `fraction`, or a validation dataset."
+            )
+        assert plan.spec.split
+        plan = plan_for(spec.model_copy(update={"validation": without_folds(plan.spec.split)}))
     warnings = [*plan.warnings, *check_data_belongs(plan, files)]
     module = build_module(plan, CPU)
     # Some forms of an operator show that they are unsupported only when they run.

@@ -48,7 +48,7 @@ def fit(
     earlier = earlier if earlier and earlier.has_trained else None
     powers = [team.least(each) for each in try_sharing(plan, module).powers] if team.size > 1 else []
     setup = Setup(*_part_to_train(plan, module, team, earlier, channel, scratch), team, powers, channel.stop_requested)
-    if plan.is_open:
+    if plan.needs_trials:
         # A job that is stopped in its trials goes on with no rate, as far as the checkpoint before its first step.
         with suppress(Stopped), closing(RunReporter(channel, assignment.report_seconds)) as runs:
             setup = search(setup, partial(runs.show, "trial"))

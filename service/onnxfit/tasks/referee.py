@@ -33,7 +33,7 @@ class _Entry:
 
     path: Path
     model: OnnxFile
-    scores: Measured | None  # None until the folds have been scored
+    scores: Measured  # with folds, on rows that it was trained on
     on_old_rows: Measured | None
 
 
@@ -74,7 +74,7 @@ class Referee:
             detail = f"{breaches[0]} No model is returned. Lower the rate, or `freeze` the tensors that are no weights."
             self._disqualify(TrainingFailed(detail, "structure_broken"))
             return
-        scores = None if plan.folds else evaluate_file(plan, module, judge, plan.measured)
+        scores = evaluate_file(plan, module, judge, plan.measured)
         self._result = _Entry(path, model, scores, self._on_old_rows(judge))
 
     def score_fold(self, place: int) -> None:
@@ -88,30 +88,41 @@ class Referee:
     def verdict(self, best_epoch: int | None) -> Retrained:
         """The retrained model, or the uploaded weights where they are to be kept. Fails a job that misses `require`."""
         plan, spec, result = self._plan, self._plan.spec, self._result
-        after = (result.scores or self._folds.measured()) if result else None
-        if after and not math.isfinite(after.scores["loss"]):
+        if result is None:
+            return self._original()
+        after = self._folds.measured() if plan.folds else result.scores
+        if not math.isfinite(after.scores["loss"] + result.scores.scores["loss"]):
             self._disqualify(divergence("The retrained model's loss is not finite"))
+            return self._original()
         is_the_upload = best_epoch == 0 and spec.init == "keep" and not (spec.head or spec.resume_from)
-        if result is None or after is None or is_the_upload or self._loses(result, after):
+        if is_the_upload or (self._may_keep_original and not self._wins(result, after)):
             return self._original()
 
         before = self._before
         if not spec.head and after.scores["loss"] > before.scores["loss"]:
             rise = f"{before.scores['loss']:.4g} to {after.scores['loss']:.4g}"
             self._warn("got_worse", f"The loss rose from {rise}. Try a lower rate, or leave it to `auto`.")
-        outcome = self._outcome(after, result.on_old_rows, plan.trained_in_file, best_epoch)
+        if self._forgets(result):
+            self._warn(
+                "old_rows_got_worse",
+                "The model lost more than `preserve.max_drop` on the old rows; see `result.preserved`. Try a lower "
+                "rate, a larger `preserve.share`, or more old rows.",
+            )
+        outcome = self._outcome(after, result.on_old_rows, best_epoch, kept_original=False)
         return Retrained(ModelFile(result.path, Survey(result.model).describe(), result.model.zipped), outcome)
 
-    def _loses(self, result: _Entry, after: Measured) -> bool:
-        """Whether the uploaded weights are to be kept in place of these."""
-        if not self._may_keep_original or self._fault:
-            return self._may_keep_original
-        preserve, old_before, old_after = self._plan.spec.preserve, self._old_rows_before, result.on_old_rows
-        if preserve and old_before and old_after:
-            drop = old_before.summary().quality - old_after.summary().quality
-            if drop > preserve.max_drop:
-                return True
-        return not is_clearly_better(self._before, after, self._units())
+    def _wins(self, result: _Entry, after: Measured) -> bool:
+        """Whether the retrained weights take the uploaded ones' place."""
+        # Folds are other runs, which may have gone well where the returned one did not.
+        if result.scores.scores["loss"] >= self._before.scores["loss"]:
+            return False
+        return not self._forgets(result) and is_clearly_better(self._before, after, self._units())
+
+    def _forgets(self, result: _Entry) -> bool:
+        preserve, before, after = self._plan.spec.preserve, self._old_rows_before, result.on_old_rows
+        if not (preserve and before and after):
+            return False
+        return before.summary().quality - after.summary().quality > preserve.max_drop
 
     def _units(self) -> Array | None:
         """Of the measured rows. None if those were trained on, where a gain says nothing of chance either way."""
@@ -132,11 +143,13 @@ class Referee:
         program = plan.model.program
         mended = {name: program.stored[name].read() for name in mirrored_weights(program)}
         path = write_back(plan.source, mended, plan.metadata(), self._scratch)
-        outcome = self._outcome(self._before, self._old_rows_before, [], 0 if plan.validation else None)
+        outcome = self._outcome(self._before, self._old_rows_before, 0 if plan.validation else None, kept_original=True)
         return Retrained(ModelFile(path, Survey(plan.model).describe(), plan.model.zipped), outcome)
 
-    def _outcome(self, after: Measured, on_old: Measured | None, trained: list[str], best_epoch: int | None) -> Outcome:
-        plan, before, kept_original = self._plan, self._before, not trained
+    def _outcome(
+        self, after: Measured, on_old: Measured | None, best_epoch: int | None, kept_original: bool
+    ) -> Outcome:
+        plan, before = self._plan, self._before
         if useless := after.no_better_than_a_constant():
             self._warn(
                 "no_better_than_constant",
@@ -154,7 +167,7 @@ class Referee:
             measured_on=plan.measured_on,
             improved=not kept_original and not after.scores["loss"] >= before.scores["loss"],
             kept_original=kept_original,
-            trained_weights=trained,
+            trained_weights=[] if kept_original else plan.trained_in_file,
             best_epoch=best_epoch,
             preserved=preserved,
             **dict(after.breakdown()),

@@ -125,6 +125,15 @@ def inherit(spec: JobSpec, path: Path) -> JobSpec:
     return spec.model_copy(update=filled)
 
 
+def can_cross_validate(plan: Plan, path: Path) -> bool:
+    """Folds repeat a job from the uploaded weights, so they only speak for a checkpoint that this very job led to."""
+    with _opened(path) as (_, position):
+        now, earlier = meaning_of(plan), position["meaning"]
+    validation = position.get("choices", _UNRECORDED)["validation"]
+    has_same_rows = (now["dataset"], now["rows"]) == (earlier["dataset"], earlier["rows"])
+    return bool(validation and validation["folds"]) and has_same_rows and _has_same_rates(plan, position)
+
+
 @torch.no_grad()
 def resume(trainer: Trainer, origin: str, path: Path) -> None:
     """Go on from another job, with its weights and its optimizer's state. Raises `InvalidSpec` if they do not fit."""
@@ -162,7 +171,14 @@ def resume(trainer: Trainer, origin: str, path: Path) -> None:
             f"The job in `resume_from` has trained {epochs:g} epochs. `epochs` and `max_steps` are totals."
         )
     trainer.steps_done = done
+    if trainer.guard and position.get("guard") and _has_same_rates(plan, position):
+        trainer.guard.state.factor = position["guard"]["factor"]  # the full rate is known to go wrong
     _take_over(trainer, position)
+
+
+def _has_same_rates(plan: Plan, position: dict[str, Any]) -> bool:
+    earlier = position["rates"]
+    return all(group.optimizer.learning_rate in ("auto", earlier.get(group.weights[0])) for group in plan.groups)
 
 
 def _take_over(trainer: Trainer, position: dict[str, Any]) -> None:

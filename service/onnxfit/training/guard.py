@@ -9,7 +9,7 @@ from onnxfit.training.engine import Engine
 from onnxfit.training.evaluation import Summary
 
 _CHECKS, _FEWEST_STEPS_BETWEEN = 20, 32
-_SHARE_CHECKED, _MOST_ROWS = 1 / 8, 1024  # of the rows that are trained on between two checks
+_SHARE_CHECKED, _FEWEST_ROWS, _MOST_ROWS = 1 / 8, 32, 1024  # of the rows that are trained on between two checks
 _SOME_SKILL, _SKILL_LEFT, _RISE = 0.1, 0.25, 3
 _BACK_OFF, _MOST_BACK_OFFS = 0.3, 12
 
@@ -33,7 +33,7 @@ class Guard:
         self._steps = plan.length.steps
         self._every = max(_FEWEST_STEPS_BETWEEN, -(-self._steps // _CHECKS))
         rows = min(int(self._every * plan.length.rows_per_step * _SHARE_CHECKED), _MOST_ROWS)
-        self._rows = plan.train.sample(max(rows, _FEWEST_STEPS_BETWEEN), plan.spec.seed)
+        self._rows = plan.train.sample(max(rows, _FEWEST_ROWS), plan.spec.seed)
         self.state = GuardState()
 
     def note_the_start(self) -> None:

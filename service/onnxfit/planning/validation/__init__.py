@@ -15,6 +15,7 @@ from onnxfit.spec import JobSpec, Validation
 
 _FRACTION, _LEAST_FRACTION, _ROWS_ENOUGH = 0.2, 0.02, 2000
 _FOLDS, _FOLDS_IN_TIME = 4, 3
+_GROUPS_TO_TEST = 8  # fewer could hardly show any gain to be clear, and a single one never
 # Folds cost a run each, so the more rows there are to hold out, the cheaper a job must be to get them.
 _SECONDS_FOR_FOLDS = ((200, 120.0), (2000, 10.0))
 _SECONDS_FOR_FOLDS_IN_TIME = 120.0  # without folds, the latest rows would never be learned
@@ -40,16 +41,21 @@ def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: C
         return Division(validation, examples.rows)
 
     validation = _with_time_order(validation, examples, is_automatic)
-    units = _units(validation, examples)
-    distinct = len(np.unique(units))
-    if validation.is_open and is_automatic and distinct < 2:
+    sides = _sides(validation, examples)
+    distinct = len(np.unique(sides))
+    if validation.needs_size and is_automatic and distinct < 2:
         return Division(None, examples.rows)
-    if validation.is_open:
+    if validation.needs_size:
         size = {"fraction": _FRACTION}
         if is_automatic:
-            size = _size(validation, len(units), distinct, None if spec.early_stopping else job_seconds)
+            size = _size(validation, len(sides), distinct, None if spec.early_stopping else job_seconds)
         validation = validation.model_copy(update=size)
-    return _divided(validation, examples, units, spec.seed)
+    return _divided(validation, examples, sides, spec.seed)
+
+
+def without_folds(validation: Validation) -> Validation:
+    """The same kind of split, with the usual share of the rows held out."""
+    return validation.model_copy(update={"folds": None, "fraction": _FRACTION})
 
 
 def held_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
@@ -69,16 +75,18 @@ def _with_time_order(validation: Validation, examples: Examples, is_automatic: b
     return validation.model_copy(update={"by_time": by_time, "order_by": column})
 
 
-def _units(validation: Validation, examples: Examples) -> Array:
+def _sides(validation: Validation, examples: Examples) -> Array:
     """For each row, a number that it shares with the rows that must stay on its side. In time, that is its moment."""
     if validation.group_by is not None:
         name = find_column(examples.dataset, validation.group_by, "validation.group_by")
         return splits.numbered(name, examples.dataset.columns[name][examples.rows], "group_by")
     if validation.order_by is not None:
         return moments_of(find_column(examples.dataset, validation.order_by, "validation.order_by"), examples)
-    if validation.by_time or validation.duplicates == "apart":
-        return np.arange(len(examples.rows))
-    return units_of(examples)
+    return np.arange(len(examples.rows)) if validation.by_time else _copies(validation, examples)
+
+
+def _copies(validation: Validation, examples: Examples) -> Array:
+    return units_of(examples) if validation.duplicates == "together" else np.arange(len(examples.rows))
 
 
 def _size(
@@ -99,10 +107,12 @@ def _usual_fraction(rows: int) -> float:
     return round(min(_FRACTION, max(_LEAST_FRACTION, _ROWS_ENOUGH / rows)), 2)
 
 
-def _divided(validation: Validation, examples: Examples, units: Array, seed: int) -> Division:
-    parts = _splits(validation, examples, units, seed)
+def _divided(validation: Validation, examples: Examples, sides: Array, seed: int) -> Division:
+    parts = _splits(validation, examples, sides, seed)
+    measured = np.concatenate([held for _, held in parts])
+    has_few_groups = validation.group_by and len(np.unique(sides[measured])) < _GROUPS_TO_TEST
+    units = _copies(validation, examples) if validation.by_time or has_few_groups else sides
     if validation.by_time:
-        units = units_of(examples) if validation.duplicates == "together" else np.arange(len(units))
         parts = [(kept, _unseen(held, kept, units)) for kept, held in parts]
     rows = examples.rows
     parts = [(rows[kept], rows[held]) for kept, held in parts]
@@ -111,17 +121,17 @@ def _divided(validation: Validation, examples: Examples, units: Array, seed: int
     return Division(validation, *parts[0], units=units)
 
 
-def _splits(validation: Validation, examples: Examples, units: Array, seed: int) -> list[splits.Split]:
+def _splits(validation: Validation, examples: Examples, sides: Array, seed: int) -> list[splits.Split]:
     if validation.folds and validation.by_time:
-        return splits.folds_in_time(units, validation.folds)
+        return splits.folds_in_time(sides, validation.folds)
     if validation.folds:
-        return splits.folds(units, validation.folds, seed, _classes(examples))
+        return splits.folds(sides, validation.folds, seed, _classes(examples))
     assert validation.fraction is not None
     if validation.by_time:
-        return [splits.hold_out_latest(units, validation.fraction)]
+        return [splits.hold_out_latest(sides, validation.fraction)]
     if validation.group_by:
-        return [splits.hold_out_groups(units, validation.fraction, seed)]
-    return [splits.hold_out(units, validation.fraction, seed, _classes(examples))]
+        return [splits.hold_out_groups(sides, validation.fraction, seed)]
+    return [splits.hold_out(sides, validation.fraction, seed, _classes(examples))]
 
 
 def _unseen(held: Array, kept: Array, units: Array) -> Array:

@@ -11,6 +11,7 @@ from onnxfit.planning.examples import Examples
 
 _ROWS_SAMPLED, _WIDEST_SAMPLED = 2000, 1024
 _TWINS_BY_CHANCE = 0.5  # that a row may be expected to have, before equal rows are taken for coincidence
+_LONGEST_NAME = 24  # characters, on average. Longer texts are no categories.
 
 
 def units_of(examples: Examples) -> Array:
@@ -19,7 +20,7 @@ def units_of(examples: Examples) -> Array:
     for name in dict.fromkeys(name for names in examples.binding.columns().values() for name in names):
         hashes = _mixed(hashes + _hashes(examples.dataset.columns[name]))
     _, firsts, units = np.unique(hashes[examples.rows], return_index=True, return_inverse=True)
-    if len(firsts) < len(units) and _repeat_by_chance(examples, len(firsts)):
+    if len(firsts) < len(units) and _repeat_by_chance(examples, hashes, len(firsts)):
         return np.arange(len(units))
     return units
 
@@ -47,7 +48,7 @@ def _mixed(numbers: Array) -> Array:
     return numbers
 
 
-def _repeat_by_chance(examples: Examples, distinct: int) -> bool:
+def _repeat_by_chance(examples: Examples, hashes: Array, distinct: int) -> bool:
     """Whether the inputs have so few values, as ids and categories do, that equal rows are separate observations.
 
     The model will meet those very inputs again, so holding all of one kind out would misjudge it.
@@ -56,9 +57,19 @@ def _repeat_by_chance(examples: Examples, distinct: int) -> bool:
     feeds = examples.binding.rows.values()
     if sum(feed.take(sample.dataset, sample.rows[:1]).size for feed in feeds) > _WIDEST_SAMPLED:
         return False
-    chance_of_a_match = 1.0
+    chance_of_a_match, distinct_in_sample = 1.0, len(np.unique(hashes[sample.rows]))
     for feed in feeds:
         for values in feed.take(sample.dataset, sample.rows).reshape(len(sample.rows), -1).T:
             shares = np.unique(values, return_counts=True)[1] / len(values)
+            # A value that tells all rows apart would explain any copies as chance, so it is judged by its kind.
+            if len(shares) >= distinct_in_sample and not _are_categories(values):
+                return False
             chance_of_a_match *= math.fsum(shares**2)
     return distinct * chance_of_a_match >= _TWINS_BY_CHANCE
+
+
+def _are_categories(values: Array) -> bool:
+    """Whole numbers and short names may be. Measurements and sentences are not."""
+    if values.dtype.kind in "OU":
+        return bool(np.mean([len(text) for text in values.tolist()]) <= _LONGEST_NAME)
+    return values.dtype.kind != "f" or np.array_equal(values, values.round(), equal_nan=True)

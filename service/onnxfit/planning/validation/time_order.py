@@ -11,7 +11,7 @@ from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec
 from onnxfit.planning.examples import Examples
 
-_ALWAYS_TIME = re.compile(r"(.*[_ ])?(date|datetime|timestamp)", re.IGNORECASE)
+_ALWAYS_TIME = re.compile(r"(?i:(.*[_ .-])?(date|datetime|timestamp))|.*[a-z](Date|DateTime|Timestamp)")
 _TIME_IF_SORTED = re.compile(r"t|ts|time|year|quarter|month|week|day|period", re.IGNORECASE)
 _LATEST, _USABLE_SHARES = 0.2, (0.05, 0.6)
 _FEWEST_ROWS, _ROWS_TRIED, _NUMBERS_TRIED = 30, 2000, 2**21

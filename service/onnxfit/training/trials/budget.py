@@ -30,7 +30,9 @@ class Budget:
         # Few rows need several folds to judge a trial by, but not at the price of trials too short to say anything.
         share = self._left / FEWEST_TRIALS
         train, held = parts[0]
-        self.parts = parts[: max(1, min(-(-_ROWS_TO_JUDGE_BY // len(held.rows)), int(2 * share / _FIRST_TRIAL)))]
+        folds_needed = -(-_ROWS_TO_JUDGE_BY // len(held.rows))
+        folds_affordable = max(1, int(2 * share / _FIRST_TRIAL))
+        self.parts = parts[: min(folds_needed, folds_affordable)]
         self.judged_rows = int(min(max(share * size / 2, _FEWEST_JUDGED), _MOST_JUDGED))
         self._judging = _FORWARD_PASS * sum(min(len(held.rows), self.judged_rows) for _, held in self.parts) / size
 

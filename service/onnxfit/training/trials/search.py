@@ -41,12 +41,12 @@ class _Search:
         self.losses: dict[Recipe, float] = {}
 
     def best_job(self) -> Setup:
-        is_open = self.spec.batch_norm == "auto"
-        first = Recipe(0, self.budget.first_steps, "fixed" if is_open else self.spec.batch_norm)
+        chooses_batch_norm = self.spec.batch_norm == "auto"
+        first = Recipe(0, self.budget.first_steps, "fixed" if chooses_batch_norm else self.spec.batch_norm)
         if self.trials.has_nothing_to_learn:
             return self.trials.job_for(replace(first, rung=-math.inf), self.spec.epochs or 1)
         best = self._climb(self._harmless(first))
-        if is_open:
+        if chooses_batch_norm:
             best = self._with_better_statistics(best)
         best, wants_longer = self._lengthened(best)
         if not self.spec.validation and self._loss(best) > _FITTED * self.trials.untrained_loss:
