@@ -1,10 +1,12 @@
 """How long a user waits for a tiny job on a warm `onnxfit serve`, from the first upload to the end of the download.
 
-The job is an MLP (10-10-10-1) on 100 rows, with every default. The peer is the same job in this process, with no HTTP,
-no database and no child process. All take turns, each on other weights, and must return the same file as the peer.
+The job is an MLP (10-10-10-1) on 100 rows, with every default unless `--rate` is given. The peer is the same job in
+this process, with no HTTP, no database and no child process. All take turns, each on other weights, and must return the
+same file as the peer.
 """
 
 import argparse
+import json
 import os
 import statistics
 import tempfile
@@ -32,14 +34,15 @@ class Stopwatch:
         return response.raise_for_status()
 
 
-def one_request(http, watch, model, data):
-    return result_of(http, watch, http.post("/jobs", files={"model": model, "dataset": data}))
+def one_request(http, watch, spec, model, data):
+    parts = {"model": model, "dataset": data, "spec": (None, json.dumps(spec))}
+    return result_of(http, watch, http.post("/jobs", files=parts))
 
 
-def three_requests(http, watch, model, data):
+def three_requests(http, watch, spec, model, data):
     model_id = watch.lap("upload the model", http.post("/models", files={"file": model})).json()["id"]
     dataset_id = watch.lap("upload the data", http.post("/datasets", files={"file": data})).json()["id"]
-    return result_of(http, watch, http.post("/jobs", json={"model_id": model_id, "dataset_id": dataset_id}))
+    return result_of(http, watch, http.post("/jobs", json={"model_id": model_id, "dataset_id": dataset_id, **spec}))
 
 
 def result_of(http, watch, submitted):
@@ -56,7 +59,7 @@ class Unheard:
         return False
 
 
-def in_process(folder, model, data):
+def in_process(folder, spec, model, data):
     scratch = Path(tempfile.mkdtemp(dir=folder))
     for name, content in (model, data):
         (scratch / name).write_bytes(content)
@@ -64,7 +67,7 @@ def in_process(folder, model, data):
         "model": inspect_model.run(scratch / model[0], {}, scratch).path,
         "data": read_dataset.run(scratch / data[0], data[0], scratch).path,
     }
-    spec = check_spec.run(JobSpec(model_id="model", dataset_id="data"), files, scratch).spec
+    spec = check_spec.run(JobSpec(model_id="model", dataset_id="data", **spec), files, scratch).spec
     assignment = Assignment(spec, files, None, "cpu", 1, 60, folder / "cache")
     return train.run(assignment, Unheard(), scratch).model.path.read_bytes()
 
@@ -77,7 +80,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--separate-worker", action="store_true", help="run the job in an `onnxfit worker`")
+    parser.add_argument("--rate", type=float, help="a learning rate, with which the job has no trials and no folds")
     options = parser.parse_args()
+    spec = {"optimizer": {"learning_rate": options.rate}} if options.rate else {}
     forms = {
         "three requests": (three_requests, PAUSE_SECONDS),
         "one request": (one_request, PAUSE_SECONDS),
@@ -86,19 +91,19 @@ def main():
     laps, peer, seeds = {form: [] for form in forms}, [], count()
     with tempfile.TemporaryDirectory() as name, serving(folder := Path(name), options.separate_worker) as service:
         http, files = service.http, make_files(next(seeds))
-        one_request(http, first := Stopwatch(), *files)
-        in_process(folder, *files)
+        one_request(http, first := Stopwatch(), spec, *files)
+        in_process(folder, spec, *files)
         for _ in range(options.rounds):
             results = []
             for form, (run, pause) in forms.items():
                 files = make_files(next(seeds))
                 time.sleep(pause)
-                results.append((files, run(http, watch := Stopwatch(), *files)))
+                results.append((files, run(http, watch := Stopwatch(), spec, *files)))
                 laps[form].append(watch.phases)
             time.sleep(PAUSE_SECONDS)
             for files, retrained in results:
                 start = time.perf_counter()
-                expected = in_process(folder, *files)
+                expected = in_process(folder, spec, *files)
                 peer.append(time.perf_counter() - start)
                 assert retrained == expected
     print(f"{processor()}, {os.cpu_count()} cores. Median and range of {options.rounds} rounds.")

@@ -43,7 +43,7 @@ def test_fit_in_a_notebook_shows_a_bar_and_then_the_result_with_its_plot(tmp_pat
     _, summary, plot, rest = (cell.outputs[-1]["data"] if cell.outputs else None for cell in notebook.cells)
     assert any(each.startswith("<progress") for each in updates)
     assert [each for cell in notebook.cells for each in cell.outputs if each.output_type == "stream"] == []
-    assert summary["text/html"].startswith("<p>On the train rows: loss ")
+    assert summary["text/html"].startswith("<p>On the cross-validation rows: loss ")
     assert plot["image/svg+xml"].startswith("<svg")
     assert rest["text/plain"] == "(9, [])"
     assert not (tmp_path / "team.db").exists()
