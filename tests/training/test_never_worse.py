@@ -5,6 +5,10 @@ import pytest
 import torch
 
 from onnxfit.errors import InvalidSpec, TrainingFailed
+from onnxfit.planning.planner import make_plan
+from onnxfit.runtime.values import CPU
+from onnxfit.training.network import build_module
+from onnxfit.training.trials.statistics import settle_statistics
 from tests import models
 from tests.jobs import predict
 from tests.models import model_of, node, random
@@ -150,6 +154,22 @@ def test_statistics_move_only_if_that_helps(bench, batch_norm):
     assert (job.spec.batch_norm, moved) == (batch_norm, batch_norm == "update")
     assert error(job.model, data) < 0.2 * error(with_batch_norm(), data)
     assert bench.train(with_batch_norm(), data, **reposted(job)).path.read_bytes() == job.path.read_bytes()
+
+
+def test_a_short_trial_is_judged_with_the_statistics_that_the_job_would_reach(bench):
+    data = {"X": 3 + random(5, 32, 4, scale=2), "target": random(6, 32, 1)}
+    short, whole = (
+        bench.train(with_batch_norm(), data, optimizer={"learning_rate": 0}, epochs=each) for each in (3, 20)
+    )
+    plan = make_plan(short.spec, bench.files, bench.scratch())
+    module = build_module(plan, CPU)
+    for name in ("mean", "variance"):
+        module.weights[name].copy_(torch.tensor(models.initializers(short.model)[name]))
+
+    settle_statistics(plan, module, 3, 20)
+
+    for name in ("mean", "variance"):
+        np.testing.assert_allclose(module.weights[name], models.initializers(whole.model)[name], rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from onnxfit.training.engine import Engine
 from onnxfit.training.evaluation import Summary
 from onnxfit.training.runners import seed_draws
 from onnxfit.training.trials.runs import Setup
+from onnxfit.training.trials.statistics import settle_statistics
 
 RUNG = math.sqrt(10)
 # Against Adam's rate. SGD's also depends on the size of the gradients, which is measured.
@@ -41,6 +42,7 @@ class Trials:
         self._setup, self._show = setup, show
         plan, seed = setup.plan, setup.plan.spec.seed
         self.parts = [(train, held.sample(judged_rows, seed)) for train, held in parts]
+        self._fewest_steps_of_the_job = plan.length.steps if plan.spec.epochs else plan.length.steps_per_epoch
         self._old = plan.preserved.sample(judged_rows, seed) if plan.preserved else None
 
         starts = []
@@ -79,6 +81,8 @@ class Trials:
                 if failure.code != "diverged":
                     raise
                 return math.inf
+            if setup.plan.spec.init == "keep":
+                settle_statistics(setup.plan, setup.module, recipe.steps, self._fewest_steps_of_the_job)
             return self._judged(_summary(engine, held), self._on_old_rows(engine))
 
     def _at_rung(self, group: GroupPlan, rung: float) -> GroupPlan:
