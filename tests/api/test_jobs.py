@@ -43,7 +43,7 @@ def test_job_keeps_the_spec_as_it_was_posted_beside_the_resolved_one(job, model_
 
 
 def test_old_rows_are_reported_and_cannot_be_deleted_from_under_a_job(service, model_id, dataset_id):
-    old = service.upload_dataset(models.regression(rows=50))["id"]
+    old = service.upload_dataset(models.regression(rows=50, seed=1))["id"]
     spec = {"preserve": {"dataset_id": old}, "optimizer": {"learning_rate": 0.01}}
     running = service.submit(model_id, dataset_id, epochs=1_000_000, **spec)
     refused = service.http.delete(f"/v1/datasets/{old}")

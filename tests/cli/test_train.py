@@ -124,7 +124,9 @@ def test_worse_model_is_written_only_to_a_new_file_and_a_rate_still_holds_rows_o
 
 
 def test_old_rows_get_scores_of_their_own(shell):
-    (shell.folder / "old.csv").write_text((shell.folder / "data.csv").read_text())
+    header, *rows = (shell.folder / "data.csv").read_text().splitlines(keepends=True)
+    (shell.folder / "old.csv").write_text("".join([header, *rows[:60]]))
+    (shell.folder / "data.csv").write_text("".join([header, *rows[60:]]))
 
     out, _ = shell.run(*TRAIN, "--lr", "0.05", "--preserve-data", "old.csv")
 

@@ -183,7 +183,7 @@ def test_stored_model_and_data_are_trained_by_keyboard_alone(page, project):
 
 def test_old_rows_are_picked_and_get_tiles_of_their_own(page, project):
     model, dataset = project.upload_model(models.mlp()), project.upload_dataset(models.regression())
-    project.upload_dataset(models.regression(50), "old.npz")
+    project.upload_dataset(models.regression(50, seed=1), "old.npz")
     visit(page, f"/?model={model['id']}&dataset={dataset['id']}")
 
     page.get_by_label("Old rows to stay good on").select_option(label="old.npz")

@@ -103,7 +103,7 @@ def _fill_and_kill(service, folder):
         expect(service.http.post("/v1/models", files=parts), 201).json()["id"],
         service.upload_dataset(models.regression())["id"],
     )
-    old_rows = service.upload_dataset(models.regression(40))["id"]
+    old_rows = service.upload_dataset(models.regression(40, seed=1))["id"]
     service.train(*ids, validation={"folds": 2}, preserve={"dataset_id": old_rows, "weights": 0.01}, **QUICK)
     jobs = {
         "succeeded": service.train(*ids, **QUICK)[0]["id"],
