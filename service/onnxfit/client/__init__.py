@@ -1,8 +1,9 @@
 """The Python client. Its public names are exported by `onnxfit` itself."""
 
-from onnxfit.client.client import Client, fit
+from onnxfit.client.client import Client
 from onnxfit.client.events import Event
 from onnxfit.client.failed import JobFailed
 from onnxfit.client.fitted import Fitted, Plot
+from onnxfit.client.serverless import fit
 
 __all__ = ["Client", "Event", "Fitted", "JobFailed", "Plot", "fit"]

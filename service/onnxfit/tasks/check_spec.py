@@ -7,6 +7,7 @@ import torch
 
 from onnxfit.errors import InvalidSpec, first_line
 from onnxfit.planning.mismatch import check_data_belongs, explain_refusal
+from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
 from onnxfit.planning.validation import without_folds
 from onnxfit.resources import JobPlan
@@ -24,22 +25,8 @@ from onnxfit.training.step import Step
 
 def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
     torch.set_num_threads(1)
-    asks_for_folds = bool(spec.split and spec.split.folds)
-    if spec.resume_from:
-        spec = checkpoint.inherit(spec, files[spec.resume_from])
-    plan_for = partial(make_plan, files=files, scratch=scratch)
-    try:
-        plan = plan_for(spec)
-    except InvalidSpec as refusal:
-        raise explain_refusal(refusal, spec, files, plan_for) from None
-    if spec.resume_from and plan.folds and not checkpoint.can_cross_validate(plan, files[spec.resume_from]):
-        if asks_for_folds:
-            raise InvalidSpec(
-                "`validation.folds` needs the job in `resume_from` to have had folds, the same rows and the same rate, "
-                "since each fold starts from the uploaded weights. Give a `fraction`, or a validation dataset."
-            )
-        assert plan.spec.split
-        plan = plan_for(spec.model_copy(update={"validation": without_folds(plan.spec.split)}))
+    plan = _planned(spec, files, scratch)
+    spec = plan.spec
     warnings = [*plan.warnings, *check_data_belongs(plan, files)]
     module = build_module(plan, CPU)
     # Some forms of an operator show that they are unsupported only when they run.
@@ -62,4 +49,25 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
         checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from])
     if spec.replicas > 1:
         warnings += try_sharing(plan, module).warnings
-    return JobPlan(spec=plan.spec, warnings=warnings, progress=plan.progress())
+    return JobPlan(spec=spec, warnings=warnings, progress=plan.progress())
+
+
+def _planned(spec: JobSpec, files: dict[str, Path], scratch: Path) -> Plan:
+    """A job with `resume_from` takes over the earlier job's choices, as far as they still hold."""
+    asks_for_folds = bool(spec.split and spec.split.folds)
+    if spec.resume_from:
+        spec = checkpoint.inherit(spec, files[spec.resume_from])
+    plan_for = partial(make_plan, files=files, scratch=scratch)
+    try:
+        plan = plan_for(spec)
+    except InvalidSpec as refusal:
+        raise explain_refusal(refusal, spec, files, plan_for) from None
+    if spec.resume_from and plan.folds and not checkpoint.can_cross_validate(plan, files[spec.resume_from]):
+        if asks_for_folds:
+            raise InvalidSpec(
+                "`validation.folds` needs the job in `resume_from` to have had folds, the same rows and the same rate, "
+                "since each fold starts from the uploaded weights. Give a `fraction`, or a validation dataset."
+            )
+        assert plan.spec.split
+        return plan_for(spec.model_copy(update={"validation": without_folds(plan.spec.split)}))
+    return plan

@@ -1,0 +1,48 @@
+"""Retraining in one call, on a private service that lasts only as long as that."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnxfit.client.client import Client
+from onnxfit.client.data_sources import DataSource
+from onnxfit.client.fitted import Fitted
+from onnxfit.client.model_sources import ModelSource
+from onnxfit.client.staging import FileSource
+
+
+def fit(
+    model: ModelSource,
+    data: DataSource,
+    *,
+    validation_data: "DataSource | None" = None,
+    preserve_data: "DataSource | None" = None,
+    tokenizer: FileSource | None = None,
+    upload_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
+    **spec: Any,
+) -> Fitted:
+    """Retrain a model on this machine, with no server. The keywords are the fields of the job spec.
+
+    Args:
+        model: A path, bytes, an `onnx.ModelProto` or an earlier result. It is left as it is.
+        data: A path, a data frame, a dict of arrays, or a tuple `(features, target)`.
+        validation_data: More of the same, to measure on, in place of rows that are held out.
+        preserve_data: Old rows, which the model is to stay good on.
+        tokenizer: The model's `tokenizer.json`, to train on raw text.
+        upload_options: How to read a table's file, such as `{"sheet": "2026"}`.
+        progress: Whether to show a progress bar.
+
+    Raises:
+        InvalidInput: The model, the data or the spec was refused.
+        JobFailed: Training diverged, or missed what `require` asks.
+    """
+    with Client.local(progress=progress) as client:
+        return client.fit(
+            model,
+            data,
+            validation_data=validation_data,
+            preserve_data=preserve_data,
+            tokenizer=tokenizer,
+            upload_options=upload_options,
+            **spec,
+        )
