@@ -47,10 +47,16 @@ class ColumnInfo(BaseModel):
     missing: int = Field(description="How many rows lack a value.")
 
 
+class FileInfo(BaseModel):
+    name: str = Field(examples=["january.csv"])
+    rows: int
+
+
 class DatasetDescription(BaseModel):
     rows: int
     columns: list[ColumnInfo]
     warnings: list[Notice]
+    files: list[FileInfo] = Field(default=[], description="For an upload of several files, each in its rows' order.")
 
 
 class ColumnPreview(ColumnInfo):

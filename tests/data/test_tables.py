@@ -7,58 +7,16 @@ import random
 from decimal import Decimal
 
 import numpy as np
-import openpyxl
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from onnxfit.data.columns import open_dataset
 from onnxfit.data.preview import preview
-from onnxfit.data.tables import fast_csv, json_records
+from onnxfit.data.tables import fast_csv
 from onnxfit.errors import InvalidDataset, InvalidInput, TooLarge
-from onnxfit.spec.tables import TableOptions
-from onnxfit.tasks import read_dataset
+from tests.data.files import assert_same, parquet, workbook
 from tests.service import as_bytes
 
 NAN = float("nan")
-
-
-@pytest.fixture
-def read(tmp_path, monkeypatch):
-    """Gives the columns, and keeps the latest `warnings` and `dataset`. Small chunks make small files span several."""
-    monkeypatch.setattr(fast_csv, "CHUNK_BYTES", 400)
-    monkeypatch.setattr(json_records, "_CHUNK_CHARACTERS", 50)
-
-    def read(content, most_bytes=2**30, **options):
-        (file := tmp_path / "upload").write_bytes(content.encode() if isinstance(content, str) else content)
-        stored = read_dataset.run(file, "data", tmp_path, TableOptions(**options), most_bytes)
-        read.warnings = {each.code: each.detail for each in stored.description.warnings}
-        read.dataset = open_dataset(stored.path)
-        return {name: np.array(column[:]) for name, column in read.dataset.columns.items()}
-
-    return read
-
-
-def assert_same(columns, wanted):
-    assert list(columns) == list(wanted)
-    for name, values in wanted.items():
-        assert columns[name].dtype.kind == np.asarray(values).dtype.kind, name
-        np.testing.assert_array_equal(columns[name], values, name)
-
-
-def workbook(**sheets):
-    book = openpyxl.Workbook()
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save(content := io.BytesIO())
-    return content.getvalue()
-
-
-def parquet(columns, **options):
-    pq.write_table(pa.table(columns), content := io.BytesIO(), **options)
-    return content.getvalue()
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -113,7 +71,7 @@ def test_a_table_gives_the_same_values_in_every_spelling(read, seed):
         ("x;y\n1 234,567;1\n", {"x": [1234.567], "y": [1]}, None),
         ("x;y\n1.234e2;1\n", {"x": [123.4], "y": [1]}, None),
         ("x,y\ntrue,1\n,2\n", {"x": [1, NAN], "y": [1, 2]}, None),
-        ("x,y\n$5,1\n$6,2\n", {"x": ["$5", "$6"], "y": [1, 2]}, "odd_cell"),
+        ("x,y\n$5,1\n$6,2\n", {"x": [5, 6], "y": [1, 2]}, "amounts_read"),
         (",x\n7,1\n3,2\n", {"x": [1, 2]}, "index_dropped"),
         ("0,1\n0.5,2.5\n1.5,3.5\n", {"0": [0.5, 1.5], "1": [2.5, 3.5]}, "header_assumed"),
         ("x,y\na,1\nTotal,1\n", {"x": ["a", "Total"], "y": [1, 1]}, "total_row"),

@@ -54,7 +54,10 @@ def regressor(rows, encoder=ONE_HOT):
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
     "categories",
-    [["NA", "EU", "None"], ["null", "N/A"], ["1.10", "1.1", "2.0"], ["007", "7", "NA"], ["1", "2", "None"]],
+    [
+        *(["NA", "EU", "None"], ["null", "N/A"], ["1.10", "1.1", "2.0"], ["007", "7", "NA"], ["1", "2", "None"]),
+        *(["$5", "$10", "$1,200"], ["10%", "12.5 %", "none"]),
+    ],
     ids=" ".join,
 )
 def test_a_category_is_what_was_typed(bench, categories, form):

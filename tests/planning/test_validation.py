@@ -1,5 +1,7 @@
 """Which rows are held out: copies stay together, and a series is split by time."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -159,6 +161,25 @@ def test_a_table_with_dates_is_split_by_them_and_they_feed_no_input(bench, form)
         assert days[kept].max() < days[held].min()
 
 
+@pytest.mark.parametrize("form", ["%A, %-d %B %Y", "%Y%m%d", "%d%m%Y", "%b %-d, %Y %-I:%M %p", "%G-W%V"])
+def test_order_by_takes_dates_as_people_write_them_around_dropped_rows(bench, form):
+    weeks = np.random.default_rng(0).permutation(100)
+    rows = table(100).assign(sold=(pd.Timestamp("2025-11-03") + pd.to_timedelta(7 * weeks, "D")).strftime(form))
+    rows.loc[weeks < 20, "a"] = None
+
+    plan = plan_of(bench, rows, missing="drop", validation={"fraction": 0.25, "order_by": "sold"}, **RATE)
+
+    assert sorted(weeks[weeks >= 20][plan.validation.rows]) == list(range(80, 100))
+
+
+def test_days_that_are_written_as_numbers_give_the_automatic_order(bench):
+    days = pd.Timestamp("2025-11-03") + pd.to_timedelta(np.random.default_rng(0).permutation(300), "D")
+
+    plan = plan_of(bench, table().assign(sold=days.strftime("%Y%m%d")), ignore=["sold"])
+
+    assert plan.spec.validation.order_by == "sold"
+
+
 def test_the_time_split_can_be_turned_off_and_a_given_rate_has_none(bench):
     rows = table().assign(date=pd.date_range("2025-01-01", periods=300).astype(str))
 
@@ -181,15 +202,16 @@ def test_dates_are_ordered_by_time_and_not_by_letters(texts, order):
 
 @pytest.mark.parametrize("texts", [["1.2.10", "1.3.11"], ["2026"], ["A-1"], ["2026-13-01"], ["1/2/2026", "soon"], [""]])
 def test_other_text_is_no_date(texts):
-    assert dates.moments(np.array(texts)) is None
+    with pytest.raises(dates.NoDates):
+        dates.moments(np.array(texts))
 
 
 def test_reading_dates_never_fails_whatever_the_text():
     random = np.random.default_rng(0)
     for _ in range(2000):
         letters = random.choice(list("0123456789" * 3 + "-/.:T +Z%ä\n"), random.integers(1, 24))
-        found = dates.moments(np.array([random.choice(["", "2026-", "1/2/"]) + "".join(letters)]))
-        assert found is None or np.isfinite(found).all()
+        with suppress(dates.NoDates):
+            assert np.isfinite(dates.moments(np.array([random.choice(["", "2026-", "1/2/"]) + "".join(letters)]))).all()
 
 
 def test_order_by_names_the_cell_that_is_no_date(bench):

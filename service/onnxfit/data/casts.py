@@ -54,9 +54,10 @@ def check_cast(column: str, values: Column, dtype: np.dtype[Any], taker: str, al
         )
     is_text, whole = values.dtype.kind == "U", values.source if isinstance(values, Picked) else values
     if dtype.kind != "O" and isinstance(whole, TextColumn) and (row := whole.facts.get("odd_cell")) is not None:
-        detail = (
-            f"Column {column!r}, row {row + 1}: {str(whole[row])[:100]!r} is not a number, and {taker} takes numbers."
-        )
+        fault = "is not a number"
+        if (other := whole.facts.get("other_unit")) is not None:
+            fault = f"is in another unit than {str(whole[other])[:100]!r}"
+        detail = f"Column {column!r}, {whole.place(row)}: {str(whole[row])[:100]!r} {fault}, and {taker} takes numbers."
         raise InvalidSpec(detail, "type_mismatch")
     if is_text != (dtype.kind == "O") and not (dtype.kind == "O" and values.dtype.kind in "iu"):
         held, wanted = ("text", dtype.name) if is_text else (values.dtype.name, "text")

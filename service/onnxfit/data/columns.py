@@ -56,6 +56,7 @@ class Dataset:
     columns: dict[str, Column]
     # For a table's columns whose values do not tell their spelling, such as `007`, `yes` or `NA`: the cells as text.
     as_typed: dict[str, TextColumn] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)  # by column, from a table's row of units
 
     @property
     def rows(self) -> int:
@@ -63,8 +64,9 @@ class Dataset:
 
     @property
     def as_uploaded(self) -> dict[str, Column]:
-        """The columns to show. Numbers in quotes are strings, until a job needs them as numbers."""
-        return self.columns | {name: each for name, each in self.as_typed.items() if "quoted" in each.facts}
+        """The columns to show. Numbers in quotes are strings, until a job needs them as numbers; amounts are not."""
+        quoted = {name: each for name, each in self.as_typed.items() if "quoted" in each.facts}
+        return self.columns | {name: each for name, each in quoted.items() if "unit" not in each.facts}
 
     def row_shape(self, names: Sequence[str]) -> tuple[int, ...]:
         """That of one column, or of several side by side."""
@@ -105,12 +107,14 @@ def check_column_name(name: str) -> None:
         raise InvalidDataset(f"The column name {name[:100]!r} is not valid Unicode.")
 
 
-def write_dataset(path: Path, columns: Sequence[ColumnSource | RaggedSource]) -> None:
+def write_dataset(
+    path: Path, columns: Sequence[ColumnSource | RaggedSource], units: dict[str, str] | None = None
+) -> None:
     entries = [
         {"name": each.name, **({"kind": each.kind, "facts": each.facts} if isinstance(each, RaggedSource) else {})}
         for each in columns
     ]
-    manifest = json.dumps({"version": FORMAT_VERSION, "columns": entries}).encode()
+    manifest = json.dumps({"version": FORMAT_VERSION, "columns": entries, "units": units or {}}).encode()
     with path.open("wb") as file:
         _write_member(file, _MANIFEST, len(manifest), [manifest])
         for position, column in enumerate(columns):
@@ -153,7 +157,7 @@ def open_dataset(path: Path) -> Dataset:
                 as_typed[entry["name"]] = TextColumn(array, rows, entry["facts"])
             else:
                 columns[entry["name"]] = _RAGGED[entry["kind"]](array, rows, entry["facts"])
-    return Dataset(columns, as_typed)
+    return Dataset(columns, as_typed, manifest.get("units", {}))
 
 
 def _write_member(file: IO[bytes], name: str, size: int, *parts: Iterable[Bytes]) -> None:

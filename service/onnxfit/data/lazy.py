@@ -81,9 +81,24 @@ class TextColumn(Ragged):
     - `quoted`: the file has types, and this column's is text.
     - `lists`: the file has lists here, which are no numbers of one shape. Each is stored as JSON.
     - `as_typed`: it has the spelling of another column, as in `Dataset.as_typed`.
+    - `unit`: that column holds amounts, and this is their currency, or `%`.
+    - `other_unit`: the index of a cell whose unit is not that of the `odd_cell`.
+    - `date_order`: the upload option, for any dates in it.
+    - `files`: for a dataset of several files, the name of each and the index of its first row.
     """
 
     dtype = np.dtype("U1")
+
+    @property
+    def file_starts(self) -> list[int]:
+        return [start for _, start in self.facts.get("files", [])] or [0]
+
+    def place(self, row: int) -> str:
+        """Where a user finds the row with this index."""
+        for name, start in reversed(self.facts.get("files", [])):
+            if start <= row:
+                return f"row {row - start + 1} of {name}"
+        return f"row {row + 1}"
 
     def in_arrow(self) -> pa.Array:
         """The whole column, without a copy."""

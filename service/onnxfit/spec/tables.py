@@ -10,6 +10,12 @@ from onnxfit.spec.base import Section
 _DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " "}
 
 
+class UnusedOptions(InvalidInput):
+    """Options that do not apply to a file. Of several files, another may yet take them."""
+
+    names: tuple[str, ...] = ()
+
+
 class TableOptions(Section):
     """Each is worked out from the file unless it is given."""
 
@@ -23,6 +29,8 @@ class TableOptions(Section):
     """Whether double quotes enclose cells. If false, they are ordinary characters."""
     header: bool | None = None
     """Whether the first row names the columns."""
+    units_row: bool | None = None
+    """Whether the row below the header holds units, and is left out."""
     skip_rows: Annotated[int, Field(ge=0, le=10**9)] | None = None
     """How many lines come before the table, counting empty ones."""
     max_rows: Annotated[int, Field(ge=1, le=2**53)] | None = None
@@ -31,6 +39,8 @@ class TableOptions(Section):
     """The name of the workbook's sheet."""
     missing_values: Annotated[str, Field(max_length=1000)] | None = None
     """The spellings of a missing value, with commas between them. An empty cell is always missing."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    """The order of day, month and year in dates such as 03/02/26."""
 
     @field_validator("delimiter")
     @classmethod
@@ -61,4 +71,9 @@ class TableOptions(Section):
     def allow_only(self, what: str, *allowed: str) -> None:
         """An option that would have no effect is refused, never ignored."""
         if unused := [name for name in self.given if name not in allowed]:
-            raise InvalidInput(f"Remove the upload option {listed(unused)}, which does not apply to {what}.")
+            refusal = UnusedOptions(f"Remove the upload option {listed(unused)}, which does not apply to {what}.")
+            refusal.names = tuple(unused)
+            raise refusal
+
+    def without(self, names: tuple[str, ...]) -> "TableOptions":
+        return self.model_copy(update=dict.fromkeys(names))

@@ -17,6 +17,7 @@ import pyarrow as pa
 from onnxfit.data.columns import check_column_count, check_column_name, write_dataset
 from onnxfit.data.lazy import Array
 from onnxfit.data.tables.cells import AS_TYPED, EITHER_MARK, TEXT, TRUTH, CellReader, Tally
+from onnxfit.data.tables.findings import Findings, mark_of_amounts
 from onnxfit.data.tables.spellings import MARKS, are_truth_values
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.data.tables.threads import map_ahead
@@ -27,7 +28,6 @@ from onnxfit.spec.tables import TableOptions
 Block = list[pa.Array | Array]  # some rows of each column: strings to be read, or finished values
 _INDEX_NAME = re.compile(r"|Unnamed: 0(\.\d+)?")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.IGNORECASE)
-_MOST_ODD_CELLS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class CellTable:
     points_are_usual: bool = True  # whether 1.234 has decimals if nothing speaks against it
     # For a format that has types of its own: what they tell of each column, as `TextColumn.facts` has it.
     facts: Sequence[Mapping[str, Any]] | None = None
+    units: Sequence[str] = ()  # of the first columns
 
 
 @dataclass
@@ -53,6 +54,10 @@ class _Column:
     @property
     def is_stale(self) -> bool:
         return bool(self.stored_as - ({self.reading, EITHER_MARK} if self.reading in MARKS else {self.reading}))
+
+    @property
+    def is_an_index(self) -> bool:
+        return bool(_INDEX_NAME.fullmatch(self.name)) and self.stored_as == {EITHER_MARK} and not self.tally.units
 
     def loses_its_spelling(self, is_typed: bool) -> bool:
         """Whether its values lack something that a model's categories or classes might speak of."""
@@ -83,25 +88,14 @@ def write_cells(table: CellTable, target: Path, options: TableOptions, most_byte
         respelled = [column for column in columns if column.loses_its_spelling(is_typed)]
         twins = {~each.position: replace(each, reading=AS_TYPED) for each in respelled}  # stored beside the values
         _read_again(table, {each.position: each for each in stale} | twins, reader, store)
-        texts = [column for column in columns if column.reading == TEXT]
-        odd = {column.name: cell for column in texts if (cell := column.tally.odd_cell(reader.marks))}
-        for column in texts:
-            if column.name in odd:
-                column.facts["odd_cell"] = odd[column.name][0]
+        findings = Findings(reader, options.date_order)
+        for column in columns:
+            column.facts |= findings.facts_of(column.name, column.tally, column.reading)
         sources = [store.source(each.position, each.name, each.facts) for each in columns]
-        sources += [store.source(at, each.name, each.facts | {"as_typed": True}) for at, each in twins.items()]
-        write_dataset(target, sources)
-    return notices + odd_cell_notices(odd)
-
-
-def odd_cell_notices(cells: dict[str, tuple[int, str]]) -> list[Notice]:
-    return [
-        Notice(
-            code="odd_cell",
-            detail=f"Column {name!r} was read as text, not as numbers: row {row + 1} holds {cell[:100]!r}.",
-        )
-        for name, (row, cell) in list(cells.items())[:_MOST_ODD_CELLS_NAMED]
-    ]
+        sources += [store.source(~each.position, each.name, each.facts | {"as_typed": True}) for each in respelled]
+        units = dict(enumerate(table.units))
+        write_dataset(target, sources, {each.name: unit for each in columns if (unit := units.get(each.position))})
+    return notices + findings.notices()
 
 
 def check_names(names: Sequence[str]) -> None:
@@ -141,11 +135,15 @@ def _read_once(table: CellTable, columns: list[_Column], reader: CellReader, sto
 
 def _choose_readings(table: CellTable, columns: list[_Column], allowed: tuple[str, ...]) -> list[Notice]:
     """A column that could have either decimal mark follows the columns that can have only one."""
-    proven = {marks[0]: column for column in columns if len(marks := column.tally.marks(allowed)) == 1}
+    plain = [column for column in columns if not column.tally.units]
+    proven = {marks[0]: column for column in plain if len(marks := column.tally.marks(allowed)) == 1}
+    proven_by_any = {marks[0] for column in columns if len(marks := column.tally.marks(allowed)) == 1}
     for column in columns:
         marks, doubt = column.tally.marks(allowed), column.tally.doubt
         if not marks:
             column.reading = TRUTH if are_truth_values(column.tally.words) else TEXT
+        elif column.tally.units:
+            column.reading = mark_of_amounts(column.tally, allowed, proven_by_any, table.points_are_usual) or TEXT
         elif len(marks) == 1 or not doubt:
             column.reading = marks[0]
         elif len(proven) == 1:
@@ -168,7 +166,7 @@ def _choose_readings(table: CellTable, columns: list[_Column], allowed: tuple[st
 def _drop_index(columns: list[_Column]) -> list[Notice]:
     """pandas and R save row numbers in a first column that has no name."""
     notices = []
-    while len(columns) > 1 and _INDEX_NAME.fullmatch(columns[0].name) and columns[0].stored_as == {EITHER_MARK}:
+    while len(columns) > 1 and columns[0].is_an_index:
         del columns[0]
         detail = "The first column has no name and holds whole numbers, so it was left out as row numbers."
         notices = [Notice(code="index_dropped", detail=f"{detail} Name it to keep it.")]
@@ -193,7 +191,7 @@ def _read_again(table: CellTable, columns: dict[int, _Column], reader: CellReade
         return
 
     def read(block: Block) -> Block:
-        return [reader.read(block[column.position], column.reading) for column in columns.values()]
+        return [reader.read(block[each.position], each.reading, bool(each.tally.units)) for each in columns.values()]
 
     for block in map_ahead(read, (block for block in table.blocks() if len(block[0]))):
         for place, values in zip(columns, block, strict=True):

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from onnxfit.data.lazy import Array
 from onnxfit.data.tables import spellings
+from onnxfit.data.tables.amounts import PERCENT, Amounts, is_amount
 from onnxfit.data.tables.spellings import MARKS
 from onnxfit.data.tables.store import string_buffers
 
@@ -35,12 +36,18 @@ class Tally:
     words: set[str] = field(default_factory=set)  # in lower case, and complete only while all are truth values
     has_codes: bool = False  # numbers that say more than their value does, such as 007 or 1.10
     has_named_gaps: bool = False  # cells such as NA, which are missing unless a model has a category of that name
+    units: dict[str, tuple[int, str]] = field(default_factory=dict)  # the first amount in each currency, or in %
+    bare: tuple[int, str] | None = None  # the first number other than 0 that has no unit
 
     def extend(self, later: "Tally") -> None:
         for mark, (row, cell) in later.misfits.items():
             self.misfits.setdefault(mark, (self.rows + row, cell))
         if later.doubt and not self.doubt:
             self.doubt = (self.rows + later.doubt[0], later.doubt[1])
+        for unit, (row, cell) in later.units.items():
+            self.units.setdefault(unit, (self.rows + row, cell))
+        if later.bare and not self.bare:
+            self.bare = (self.rows + later.bare[0], later.bare[1])
         if self.words <= spellings.TRUTH_WORDS:
             self.words |= later.words
         self.numbers = {mark: count + later.numbers[mark] for mark, count in self.numbers.items()}
@@ -50,14 +57,20 @@ class Tally:
         self.filled += later.filled
 
     def marks(self, allowed: tuple[str, ...] = MARKS) -> list[str]:
-        """The decimal marks with which every cell is a number."""
-        return [mark for mark in allowed if mark not in self.misfits]
+        """The decimal marks with which every cell is a number, and of one unit."""
+        return [] if self.clash() else [mark for mark in allowed if mark not in self.misfits]
+
+    def clash(self) -> list[tuple[int, str]]:
+        """The first two cells whose units differ, if any do. Among percentages, a bare 12 may be 12% or 1,200%."""
+        firsts = list(self.units.values())
+        if PERCENT in self.units and self.bare:
+            firsts.append(self.bare)
+        return sorted(firsts)[:2] if len(firsts) > 1 else []
 
     def odd_cell(self, allowed: tuple[str, ...] = MARKS) -> tuple[int, str] | None:
-        """Where most cells are numbers, the first that is not. Amounts such as $5 and 12% count as such a column."""
+        """Where most cells are numbers, the first that is not."""
         mark = max(allowed, key=self.numbers.__getitem__)
-        cell = self.misfits.get(mark)
-        return cell if cell and (2 * self.numbers[mark] > self.filled or spellings.is_amount(cell[1])) else None
+        return self.misfits.get(mark) if 2 * self.numbers[mark] > self.filled else None
 
 
 class CellReader:
@@ -76,10 +89,12 @@ class CellReader:
     def survey(self, cells: pa.Array) -> tuple[Tally, str, Array | pa.Array]:
         """The tally, the likeliest reading of this block alone, and the values by that reading."""
         tally, reading, values = self._survey(cells)
-        if reading == EITHER_MARK:
-            tally.has_codes = _has_whole_codes(cells)
+        if tally.units:
+            tally.has_codes = True
+        elif reading == EITHER_MARK:
+            tally.has_codes, tally.bare = _has_whole_codes(cells), _first_but_zero(cells, values)
         elif reading in MARKS:
-            tally.has_codes = _has_decimal_codes(cells, np.asarray(values))
+            tally.has_codes, tally.bare = _has_decimal_codes(cells, values), _first_but_zero(cells, values)
         # Measurements and prose are no categories, and would be large to store twice.
         if self._guesses_gaps and tally.filled < tally.rows and reading not in MARKS:
             lengths = np.diff(string_buffers(cells)[0])
@@ -94,10 +109,13 @@ class CellReader:
         filled = _without(trimmed, self._gaps)
         if plain := self._plain(filled):
             return plain
-        tally = _tally(filled)
+        tally, numbers = _tally(filled), filled
+        if any(is_amount(cell) for _, cell in tally.misfits.values()):
+            amounts = Amounts.of(filled)
+            tally, numbers = _tally_of_amounts(filled, amounts), amounts.scaled()
         if marks := tally.marks(self.marks):
             reading = EITHER_MARK if len(tally.marks()) == 2 and not tally.doubt else marks[0]
-            return tally, reading, _numbers(filled, marks[0])
+            return tally, reading, _numbers(numbers, marks[0])
         if tally.words <= spellings.TRUTH_WORDS:
             return tally, TRUTH, _truth_values(filled)
         if self._is_typed:
@@ -105,14 +123,16 @@ class CellReader:
         has_gaps = filled.null_count > 0
         return tally, TEXT, _without(trimmed, self._gaps_in_text) if has_gaps else trimmed
 
-    def read(self, cells: pa.Array, reading: str) -> Array | pa.Array:
+    def read(self, cells: pa.Array, reading: str, has_units: bool = False) -> Array | pa.Array:
         trimmed = pc.utf8_trim_whitespace(cells)
         if self._is_typed and reading in (TEXT, AS_TYPED):
             return _without(cells, self._certain_gaps)
         if reading in (TEXT, AS_TYPED):
             return _without(trimmed, self._gaps_in_text if reading == TEXT else self._certain_gaps)
         filled = _without(trimmed, self._gaps)
-        return _truth_values(filled) if reading == TRUTH else _numbers(filled, "," if reading == "," else ".")
+        if reading == TRUTH:
+            return _truth_values(filled)
+        return _numbers(Amounts.of(filled).scaled() if has_units else filled, "," if reading == "," else ".")
 
     def _plain(self, cells: pa.Array) -> tuple[Tally, str, Array] | None:
         """The quick way, for numbers as a program writes them."""
@@ -186,6 +206,28 @@ def _tally(cells: pa.Array) -> Tally:
     if not tally.misfits and (doubtful := pc.match_substring_regex(cells, spellings.DOUBTFUL)).true_count:
         tally.doubt = _first(cells, doubtful)
     return tally
+
+
+def _tally_of_amounts(cells: pa.Array, amounts: Amounts) -> Tally:
+    """That of their numbers, but it quotes the cells as they are written."""
+
+    def at(row: int) -> tuple[int, str]:
+        return row, cells[row].as_py()
+
+    tally = _tally(amounts.numbers)
+    tally.misfits = {mark: at(row) for mark, (row, _) in tally.misfits.items()}
+    tally.doubt = at(tally.doubt[0]) if tally.doubt else None
+    tally.units = {unit: at(row) for unit, row in amounts.first_rows().items()}
+    is_bare = pc.and_(amounts.units.is_null(), pc.match_substring_regex(cells, "^[^a-zA-Z]*[1-9]"))
+    tally.bare = _first(cells, is_bare) if is_bare.true_count else None
+    return tally
+
+
+def _first_but_zero(cells: pa.Array, values: Array) -> tuple[int, str] | None:
+    for some in (values[:_GLANCE], values):
+        if len(rows := np.flatnonzero(np.abs(some) > 0)):
+            return int(rows[0]), cells[int(rows[0])].as_py()
+    return None
 
 
 def _first(cells: pa.Array, chosen: pa.Array) -> tuple[int, str]:

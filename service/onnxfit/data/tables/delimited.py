@@ -9,12 +9,14 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from onnxfit.data.tables.amounts import is_amount
 from onnxfit.data.tables.assembly import Block, CellTable, write_cells
 from onnxfit.data.tables.fast_csv import regular_blocks
 from onnxfit.data.tables.layout import SAMPLE_ROWS, Row, blocks_of, find_layout, sample_of, usual_length
 from onnxfit.data.tables.spellings import is_missing, is_number
 from onnxfit.data.tables.splitting import BLANKS, LONGEST_ROW, Dialect, StrayQuote
 from onnxfit.data.tables.text_file import head_of
+from onnxfit.data.tables.units_row import is_units_row
 from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
@@ -97,7 +99,7 @@ def _convert(
         return f"line {next(islice(rows(start), row, None))[0]}"
 
     points_are_usual = dialect.delimiter in (",", BLANKS, _ONE_COLUMN)
-    table = CellTable(layout.names, blocks, place, layout.has_header, points_are_usual)
+    table = CellTable(layout.names, blocks, place, layout.has_header, points_are_usual, units=layout.units)
     return layout.notices + write_cells(table, target, options, most_bytes)
 
 
@@ -114,7 +116,9 @@ def _find_delimiter(lines: list[str], quotes: bool) -> str:
     """The one that gives the most rows the same number of cells."""
     if len(lines) > 1 and "," not in lines[0]:
         cells = [line.strip() for line in lines[1:]]
-        if all(is_number(cell) or is_missing(cell) for cell in cells):
+        if is_units_row(cells[:1], [[cell] for cell in cells[1:]]):
+            del cells[0]
+        if all(is_number(cell) or is_amount(cell) or is_missing(cell) for cell in cells):
             if {len(line.split(" ")) for line in cells} == {len(lines[0].strip().split(" "))} != {1}:
                 raise InvalidDataset(
                     f"{cells[0][:100]!r} may be one number or several, as the first line has as many words. Upload the "

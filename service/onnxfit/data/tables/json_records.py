@@ -42,7 +42,7 @@ def is_json(path: Path) -> bool:
 
 def convert_json(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
     """`path` is in UTF-8."""
-    options.allow_only("JSON", "encoding", "max_rows", "decimal", "missing_values")
+    options.allow_only("JSON", "encoding", "max_rows", "decimal", "missing_values", "date_order")
     try:
         return _convert(path, target, options, most_bytes)
     except RecursionError:

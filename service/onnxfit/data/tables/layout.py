@@ -3,15 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, pairwise
 
 import pyarrow as pa
 
 from onnxfit.data.columns import check_column_count
+from onnxfit.data.tables.amounts import is_amount
 from onnxfit.data.tables.assembly import Block
-from onnxfit.data.tables.spellings import TRUTH_WORDS, is_amount, is_missing, is_number
-from onnxfit.errors import InvalidDataset
+from onnxfit.data.tables.spellings import TRUTH_WORDS, is_missing, is_number
+from onnxfit.data.tables.units_row import is_units_row, unit_of
+from onnxfit.errors import InvalidDataset, listed
 from onnxfit.records import Notice
 from onnxfit.spec.tables import TableOptions
 
@@ -29,6 +31,7 @@ class Layout:
     has_header: bool
     first_line: int  # of the data
     notices: list[Notice]
+    units: list[str] = field(default_factory=list)  # of the first columns, from a row below the header
 
 
 def is_empty(cells: list[str]) -> bool:
@@ -64,12 +67,21 @@ def find_layout(sample: list[Row], options: TableOptions) -> Layout:
         notices.append(Notice(code="title_skipped", detail=f"{detail} The upload option skip_rows overrides that."))
         rows = rows[titles:]
     (line, first), below = rows[0], rows[1:]
-    has_header = _is_header(rows, notices) if options.header is None else options.header
+    has_units = bool(below) and _has_units_row(below, options)
+    has_header = options.header
+    if has_header is None:
+        has_header = options.units_row or _is_header([rows[0], *below[has_units:]], notices)
+    units = []
+    if has_header and has_units:
+        (units_line, cells), below = below[0], below[1:]
+        units = [unit_of(cell) for cell in cells]
+        detail = f"Line {units_line} was left out as a row of units: {listed(cell[:40] for cell in cells if cell)}."
+        notices.append(Notice(code="units_skipped", detail=f"{detail} The upload option units_row overrides that."))
     if has_header and not below:
         raise InvalidDataset(f"The table has no rows of data below its header, {', '.join(first)[:100]!r}.")
     width = min(len(first), max(_last_filled(cells) for _, cells in rows))  # without empty columns at the end
     if has_header:
-        return Layout(first[:width], True, below[0][0], notices)
+        return Layout(first[:width], True, below[0][0], notices, units[:width])
     if options.header is None:
         detail = f"Line {line} looks like data, so the columns are called column_1 and so on."
         notices.append(Notice(code="no_header", detail=f"{detail} If it is a header, upload with header=true."))
@@ -102,6 +114,16 @@ def _last_filled(cells: list[str]) -> int:
 
 def _is_value(cell: str) -> bool:
     return is_number(cell) or is_amount(cell) or (len(cell) > 1 and cell.lower() in TRUTH_WORDS)
+
+
+def _has_units_row(below: list[Row], options: TableOptions) -> bool:
+    """Whether the rows below a header would begin with one."""
+    if options.units_row and options.header is False:
+        raise InvalidDataset("A row of units lies below a header. Without one, leave it out with skip_rows.")
+    if options.units_row is not None:
+        return options.units_row
+    first, *others = (cells for _, cells in below)
+    return is_units_row(first, others)
 
 
 def _count_titles(rows: list[Row]) -> int:

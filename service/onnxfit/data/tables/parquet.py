@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 
 from onnxfit.data.columns import MOST_AXES, check_column_count, write_dataset
 from onnxfit.data.lazy import Array
-from onnxfit.data.tables.assembly import check_names, odd_cell_notices
-from onnxfit.data.tables.cells import CellReader, Tally
+from onnxfit.data.tables.assembly import check_names
+from onnxfit.data.tables.cells import TEXT, CellReader, Tally
+from onnxfit.data.tables.findings import Findings, mark_of_amounts
 from onnxfit.data.tables.parquet_size import checked_batch_rows
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.errors import InvalidDataset, first_line, listed
@@ -27,21 +28,23 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def convert_parquet(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
-    options.allow_only("Parquet")
+    options.allow_only("Parquet", "date_order")
     try:
         with (
             pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file,
             ColumnStore(target.parent, most_bytes) as store,
         ):
             check_column_count(file.metadata.num_columns)
-            return _convert(file, store, target, checked_batch_rows(path, file, most_bytes))
+            return _convert(file, store, target, checked_batch_rows(path, file, most_bytes), options.date_order)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise  # the machine's fault, not the file's
         raise InvalidDataset(f"The Parquet file is damaged or cut short: {first_line(error)}.") from None
 
 
-def _convert(file: pq.ParquetFile, store: ColumnStore, target: Path, batch_rows: int) -> list[Notice]:
+def _convert(
+    file: pq.ParquetFile, store: ColumnStore, target: Path, batch_rows: int, date_order: str | None
+) -> list[Notice]:
     if not file.metadata.num_rows:
         raise InvalidDataset("The table has no rows of data.")
     fields = _flat(pa.Table.from_batches([], file.schema_arrow)).schema
@@ -66,15 +69,26 @@ def _convert(file: pq.ParquetFile, store: ColumnStore, target: Path, batch_rows:
             if isinstance(values, pa.Array):
                 tallies[name].extend(reader.survey(values)[0])
             store.add(position, values)
-    odd = {name: cell for name, tally in tallies.items() if not tally.marks() and (cell := tally.odd_cell())}
-    facts: dict[str, dict[str, Any]] = {
-        each.name: {"lists": True} if pa.types.is_nested(each.type) else {"quoted": True} for each in fields
-    }
-    for name, (row, _) in odd.items():
-        facts[name]["odd_cell"] = row
-    write_dataset(target, [store.source(at, name.strip(), facts[name]) for at, name in enumerate(names)])
+    # No type of Parquet's holds 12% or $5, so such strings are read as in a CSV.
+    marks = {name: mark for name, tally in tallies.items() if tally.units and (mark := mark_of_amounts(tally))}
+    for batch in batches() if marks else ():
+        for position, name in enumerate(names):
+            if name in marks:
+                cells = _values(batch[name].combine_chunks(), None)
+                store.add(~position, reader.read(cells, marks[name], has_units=True))
+
+    findings, sources = Findings(reader, date_order), []
+    are_lists = {each.name for each in fields if pa.types.is_nested(each.type)}
+    for position, name in enumerate(names):
+        facts: dict[str, Any] = {"lists": True} if name in are_lists else {"quoted": True}
+        facts |= findings.facts_of(name, tallies[name], marks.get(name, TEXT))
+        if name in marks:
+            sources.append(store.source(~position, name.strip(), {}))
+            facts["as_typed"] = True
+        sources.append(store.source(position, name.strip(), facts))
+    write_dataset(target, sources)
     detail = f"Raw bytes cannot feed a model, so {listed(left_out)} was left out."
-    return odd_cell_notices(odd) + ([Notice(code="columns_left_out", detail=detail)] if left_out else [])
+    return findings.notices() + ([Notice(code="columns_left_out", detail=detail)] if left_out else [])
 
 
 def _flat(table: pa.Table) -> pa.Table:

@@ -33,17 +33,12 @@ TRUE_WORDS = ("true", "yes", "wahr", "ja", "vrai", "oui", "verdadero", "t", "y")
 FALSE_WORDS = ("false", "no", "falsch", "nein", "faux", "non", "falso", "f", "n")
 TRUTH_WORDS = frozenset(TRUE_WORDS + FALSE_WORDS)
 
-_UNIT = re.compile(r"\s?[$€£¥₹%]\s?")
 _DOUBTFUL = re.compile(DOUBTFUL)
 _NUMBERS = {mark: re.compile(pattern) for mark, pattern in NUMBER.items()}
 
 
 def is_number(cell: str, marks: tuple[str, ...] = MARKS) -> bool:
     return any(_NUMBERS[mark].match(cell) for mark in marks)
-
-
-def is_amount(cell: str) -> bool:
-    return not is_number(cell) and is_number(_UNIT.sub("", cell, count=1))
 
 
 def is_missing(cell: str) -> bool:

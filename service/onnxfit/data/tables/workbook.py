@@ -31,7 +31,8 @@ def is_workbook(path: Path, most_bytes: int) -> bool:
 
 
 def convert_workbook(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
-    options.allow_only("a workbook", "sheet", "header", "skip_rows", "max_rows", "decimal", "missing_values")
+    of_layout = ("sheet", "header", "units_row", "skip_rows", "max_rows")
+    options.allow_only("a workbook", *of_layout, "decimal", "missing_values", "date_order")
     with _damage_refused():
         if not head_of(path).startswith(_OLD_EXCEL):
             check_workbook_size(path, most_bytes)
@@ -51,6 +52,7 @@ def convert_workbook(path: Path, target: Path, options: TableOptions, most_bytes
         lambda row: f"line {next(islice(rows_from(layout.first_line), row, None))[0]}",
         layout.has_header,
         points_are_usual=False,  # only a number typed as text can be in doubt
+        units=layout.units,
     )
     return layout.notices + write_cells(table, target, options, most_bytes)
 

@@ -24,6 +24,7 @@ def time_column(examples: Examples) -> str | None:
     targets = {name for term in examples.terms for name in columns_of(term.spec.target)}
     numbers = [name for name, each in dataset.columns.items() if each.dtype.kind in "iuf" and each.ndim == 1]
     certain = [*dates.date_columns(dataset), *filter(_ALWAYS_TIME.fullmatch, numbers)]
+    certain += [name for name in numbers if dates.holds_numbered_days(dataset.columns[name])]
     unsorted = []
     for name in (*certain, *filter(_TIME_IF_SORTED.fullmatch, numbers)):
         if name in targets or (moments := _usable_moments(name, examples)) is None:
@@ -37,16 +38,12 @@ def time_column(examples: Examples) -> str | None:
 
 def moments_of(name: str, examples: Examples) -> Array:
     """For each row, the place of its moment among all of the column's."""
-    values = examples.dataset.columns[name][examples.rows]
-    if values.dtype.kind == "U":
-        seconds = dates.moments(values)
-        if seconds is None:  # sorting by letters would leak the future
-            odd = next((text for text in np.unique(values).tolist() if dates.moments(np.array([text])) is None), None)
-            found = f"holds {odd!r}" if odd else "has dates in several forms"
-            raise InvalidSpec(
-                f"The column {name!r} {found}, but `order_by` needs numbers or dates, such as 2026-01-31."
-            )
-        values = seconds
+    column = examples.dataset.columns[name]
+    try:
+        values = dates.moments(column, examples.rows) if column.size == len(column) else column[examples.rows]
+    except dates.NoDates as why:  # sorting by letters would leak the future
+        detail = f"The column {name!r} {why}. `order_by` needs numbers, or dates with their year, such as 2026-01-31."
+        raise InvalidSpec(detail) from None
     return splits.numbered(name, values, "order_by")
 
 

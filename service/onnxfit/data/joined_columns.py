@@ -1,0 +1,251 @@
+"""Gives a column that comes in several files the one type that it would have had in a single file."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from onnxfit.data.columns import ColumnSource, Dataset, RaggedSource
+from onnxfit.data.lazy import Column, ImageFiles, TextColumn, blocks, missing_rows
+from onnxfit.data.tables.amounts import PERCENT
+from onnxfit.data.tables.cells import TEXT, TRUTH, CellReader
+from onnxfit.data.tables.store import ColumnStore
+from onnxfit.errors import InvalidDataset
+from onnxfit.records import Notice
+
+_ROWS_TRIED = 1000
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One file's rows of a column."""
+
+    file: str  # as a message names it
+    start: int  # the index of its first row in the whole
+    values: Column
+    typed: TextColumn | None  # as in `Dataset.as_typed`
+    stated_unit: str | None  # in the table's row of units
+    is_empty: bool  # then it suits any type
+
+    @classmethod
+    def of(cls, dataset: Dataset, name: str, file: str, start: int) -> "Piece":
+        values = dataset.columns[name]
+        is_empty = values.ndim == 1 and bool(missing_rows(values).all())
+        return cls(file, start, values, dataset.as_typed.get(name), dataset.units.get(name), is_empty)
+
+    @property
+    def is_text(self) -> bool:
+        return self.values.dtype.kind == "U"
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        text = self.values if isinstance(self.values, TextColumn) else self.typed
+        return text.facts if text is not None else {}
+
+    @property
+    def kind(self) -> str:
+        """What it holds, for a message."""
+        if isinstance(self.values, ImageFiles):
+            return "images"
+        if self.values.ndim > 1:
+            return f"{'text' if self.is_text else 'numbers'} in rows of shape {list(self.values.shape[1:])}"
+        if self.is_text:
+            return f"text, such as {str(self.values[self.telling_row])[:60]!r} in row {self.telling_row + 1},"
+        return "truth values" if self.values.dtype.kind == "b" else "numbers"
+
+    @property
+    def telling_row(self) -> int:
+        """Of text: the first row that is no number."""
+        return self.facts.get("odd_cell", int(missing_rows(self.values).argmin()))
+
+    def cells(self, as_typed: bool) -> Iterator[pa.Array]:
+        """As text, in blocks. Only `as_typed` keeps the spelling of a gap, such as `NA`."""
+        if self.typed is None or (self.is_text and not as_typed):
+            yield from _texts(self.values)
+            return
+        gaps, start = missing_rows(self.values), 0
+        for cells in _texts(self.typed):
+            yield cells if as_typed else pc.if_else(gaps[start : start + len(cells)], "", cells)
+            start += len(cells)
+
+
+class ColumnJoiner:
+    """Collects the `sources` of a dataset, and warnings on them."""
+
+    def __init__(self, store: ColumnStore) -> None:
+        self._store = store
+        self.sources: list[ColumnSource | RaggedSource] = []
+        self.notices: list[Notice] = []
+
+    def add(self, name: str, pieces: Sequence[Piece]) -> None:
+        """Refuses pieces that hold different kinds of values."""
+        filled = _filled(pieces)
+        for piece in filled:
+            if _form(piece) != _form(filled[0]):
+                raise _differing(name, piece, filled[0])
+        self._check_units(name, filled)
+        first = filled[0]
+        if isinstance(first.values, ImageFiles):
+            self._add_images(name, pieces, first)
+        elif first.is_text and first.values.size > len(first.values):
+            self._add_arrays_of_text(name, pieces, first)
+        elif all(piece.is_text for piece in filled):
+            self._add_text(name, pieces)
+        else:
+            among_truths = any(piece.values.dtype.kind == "b" for piece in filled)
+            pieces = [_as_numbers(piece, among_truths) for piece in pieces]
+            if text := next((piece for piece in _filled(pieces) if piece.is_text), None):
+                self._add_numbers_as_text(name, pieces, text)
+            else:
+                self._add_numbers(name, pieces)
+
+    def _check_units(self, name: str, pieces: list[Piece]) -> None:
+        for units in ([each.stated_unit for each in pieces], [each.facts.get("unit") for each in pieces]):
+            files = {unit: piece.file for piece, unit in zip(pieces, units, strict=True) if unit}
+            if len(files) > 1:
+                (unit, file), (other_unit, other_file), *_ = files.items()
+                detail = f"Column {name!r} is in {unit!r} in {file}, but in {other_unit!r} in {other_file}."
+                raise InvalidDataset(f"{detail} Give all files in one unit.", "files_differ")
+        shares = next((each for each in pieces if each.facts.get("unit") == PERCENT), None)
+        plain = next((each for each in pieces if not each.is_text and "unit" not in each.facts), None)
+        if shares and plain:  # a workbook's are shares too, but a text file's may not be
+            detail = (
+                f"Column {name!r} has percentages in {shares.file}, where 12% is 0.12, and plain numbers in "
+                f"{plain.file}, which were taken as they are."
+            )
+            self.notices.append(Notice(code="mixed_units", detail=detail))
+
+    def _add_numbers(self, name: str, pieces: Sequence[Piece]) -> None:
+        filled = _filled(pieces)
+        if truths := next((each for each in filled if each.values.dtype.kind == "b"), None):
+            for piece in filled:
+                if not all(np.isin(block[~np.isnan(block)], (0, 1)).all() for _, block in blocks(piece.values)):
+                    raise _differing(name, piece, truths)
+        position, row_shape = len(self.sources), filled[0].values.shape[1:]
+        for piece in pieces:
+            values = np.broadcast_to(np.nan, (len(piece.values), *row_shape)) if piece.is_empty else piece.values
+            for _, block in blocks(values):
+                self._store.add(position, block.reshape(-1, *row_shape))
+        self.sources.append(self._store.source(position, name, {}))
+        if not row_shape:
+            self._add_spelling(name, pieces)
+
+    def _add_numbers_as_text(self, name: str, pieces: Sequence[Piece], text: Piece) -> None:
+        """Categories and dates may happen to be all digits in one file. Measurements are never text."""
+        numbers = [piece for piece in _filled(pieces) if not piece.is_text]
+        for piece in numbers:
+            if _are_measurements(piece.values):
+                raise _differing(name, text, piece)
+        if numbers:
+            detail = f"Column {name!r} was read as text: it holds {text.kind} in {text.file}, but only"
+            self.notices.append(Notice(code="odd_cell", detail=f"{detail} {numbers[0].kind} in {numbers[0].file}."))
+        self._add_text(name, pieces, {"odd_cell": text.start + text.telling_row})
+
+    def _add_text(self, name: str, pieces: Sequence[Piece], facts: dict[str, Any] | None = None) -> None:
+        self._add_cells(name, pieces, _joined_facts(pieces) | (facts or {}))
+        self._add_spelling(name, pieces)
+
+    def _add_spelling(self, name: str, pieces: Sequence[Piece]) -> None:
+        if any(piece.typed is not None for piece in pieces):
+            self._add_cells(name, pieces, _joined_facts(pieces) | {"as_typed": True})
+
+    def _add_cells(self, name: str, pieces: Sequence[Piece], facts: dict[str, Any]) -> None:
+        position = len(self.sources)
+        for piece in pieces:
+            for cells in piece.cells(as_typed="as_typed" in facts):
+                self._store.add(position, cells)
+        self.sources.append(self._store.source(position, name, facts))
+
+    def _add_arrays_of_text(self, name: str, pieces: Sequence[Piece], first: Piece) -> None:
+        position = len(self.sources)
+        for piece in pieces:
+            if _form(piece) != _form(first):  # an array has no way to lack a text
+                raise _differing(name, piece, first)
+            for _, block in blocks(piece.values):
+                self._store.add(position, block.reshape(-1, *first.values.shape[1:]))
+        self.sources.append(self._store.source(position, name, {}))
+
+    def _add_images(self, name: str, pieces: Sequence[Piece], first: Piece) -> None:
+        images = [piece.values for piece in pieces if isinstance(piece.values, ImageFiles)]
+        if len(images) < len(pieces):
+            raise _differing(name, next(each for each in pieces if _form(each) != _form(first)), first)
+        sides = zip(*(each.facts["shape"] for each in images), strict=True)
+        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in sides]
+        offsets = np.cumsum(np.concatenate([[0], *(np.diff(each.offsets) for each in images)]))
+        content = [each.content.data for each in images]
+        self.sources.append(RaggedSource(name, "image", offsets, content, {"shape": shape}))
+
+
+def _filled(pieces: Sequence[Piece]) -> list[Piece]:
+    return [piece for piece in pieces if not piece.is_empty] or [pieces[0]]
+
+
+def _form(piece: Piece) -> tuple[object, ...]:
+    """What pieces must share. Axes of size 1 do not count, and single numbers may join text."""
+    sizes = tuple(size for size in piece.values.shape[1:] if size != 1)
+    return isinstance(piece.values, ImageFiles), sizes, bool(sizes) and piece.is_text
+
+
+def _differing(name: str, piece: Piece, other: Piece) -> InvalidDataset:
+    detail = f"Column {name!r} holds {piece.kind} in {piece.file}, but {other.kind} in {other.file}."
+    return InvalidDataset(f"{detail} Give it the same kind of value in all files.", "files_differ")
+
+
+def _as_numbers(piece: Piece, among_truths: bool) -> Piece:
+    """Text, if it spells numbers, as Parquet's strings may, or truth values, as a month of nothing but `N` does."""
+    if not piece.is_text or piece.is_empty:
+        return piece
+    reader, parts = CellReader(decimal="."), []
+    for cells in _texts(piece.values):
+        tally, reading, values = reader.survey(cells)
+        is_in_doubt = tally.units or (tally.doubt and "," in tally.doubt[1])
+        if reading == TEXT or is_in_doubt or (reading == TRUTH and not among_truths):
+            return piece
+        parts.append(values)
+    typed = _text_column(piece.values) if piece.typed is None else piece.typed
+    return replace(piece, values=np.concatenate(parts), typed=typed)
+
+
+def _text_column(values: Column) -> TextColumn:
+    if isinstance(values, TextColumn):
+        return values
+    cells = pa.concat_arrays([each.cast(pa.large_string()) for each in _texts(values)])
+    _, offsets, content = cells.buffers()
+    return TextColumn(np.frombuffer(offsets, np.int64, len(cells) + 1), np.frombuffer(content, np.uint8), {})
+
+
+def _texts(column: Column) -> Iterator[pa.Array]:
+    """A column of single values as Arrow strings, in blocks. A gap is empty."""
+    if isinstance(column, TextColumn):
+        step = max(1, 2**26 // column.row_bytes) if len(column.content) else len(column)
+        for start in range(0, len(column), step):
+            yield pa.concat_arrays([column.in_arrow()[start : start + step]]).cast(pa.string())
+        return
+    for _, block in blocks(column):
+        if block.dtype.kind == "U":
+            yield pa.array([cell.encode(errors="replace") for cell in block.reshape(-1).tolist()], pa.string())
+        else:
+            yield pa.array(block.reshape(-1), from_pandas=True).cast(pa.string()).fill_null("")
+
+
+def _are_measurements(values: Column) -> bool:
+    """Whether it has fractions, and too many distinct ones for codes such as 1.2."""
+    sample = np.asarray(values[:_ROWS_TRIED], np.float64)
+    sample = sample[np.isfinite(sample)]
+    return bool((sample % 1).any()) and 2 * len(np.unique(sample)) > len(sample)
+
+
+def _joined_facts(pieces: Sequence[Piece]) -> dict[str, Any]:
+    facts: dict[str, Any] = {"files": [[piece.file, piece.start] for piece in pieces]}
+    for key, value in chain.from_iterable(piece.facts.items() for piece in pieces):
+        if key in ("lists", "unit", "date_order"):
+            facts.setdefault(key, value)
+    if all("quoted" in piece.facts for piece in _filled(pieces)):
+        facts["quoted"] = True
+    if odd := next((piece for piece in pieces if "odd_cell" in piece.facts), None):
+        facts |= {key: odd.start + odd.facts[key] for key in ("odd_cell", "other_unit") if key in odd.facts}
+    return facts

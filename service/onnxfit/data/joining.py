@@ -1,0 +1,94 @@
+"""Makes one dataset of several files. Their rows follow each other, and their columns are matched by name."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from onnxfit.data.binding import column_like
+from onnxfit.data.columns import Dataset, write_dataset
+from onnxfit.data.joined_columns import ColumnJoiner, Piece
+from onnxfit.data.lazy import Column, Ragged, blocks
+from onnxfit.data.tables.store import ColumnStore
+from onnxfit.errors import InvalidDataset, listed
+from onnxfit.records import Notice
+
+_MOST_NOTICES = 10
+
+
+@dataclass(frozen=True)
+class ReadFile:
+    label: str  # how a message names it
+    dataset: Dataset
+
+
+def write_joined(target: Path, files: Sequence[ReadFile], most_bytes: int) -> list[Notice]:
+    """The columns have the first file's names and order."""
+    own_names = [matched_names(files[0], file) for file in files]
+    _refuse_repeats(files, own_names)
+    starts = list(accumulate((file.dataset.rows for file in files), initial=0))
+    with ColumnStore(target.parent, most_bytes) as store:
+        joiner = ColumnJoiner(store)
+        for name in files[0].dataset.columns:
+            pieces = [
+                Piece.of(file.dataset, names[name], file.label, start)
+                for file, names, start in zip(files, own_names, starts, strict=False)
+            ]
+            joiner.add(name, pieces)
+        write_dataset(target, joiner.sources)
+    return joiner.notices[:_MOST_NOTICES]
+
+
+def matched_names(first: ReadFile, other: ReadFile) -> dict[str, str]:
+    """The other file's name for each of the first one's columns. Refuses files whose columns differ."""
+    names: dict[str, str] = {}
+    lacking = []
+    for name in first.dataset.columns:
+        own = column_like(other.dataset, name)
+        if own is None or (own != name and own in first.dataset.columns):
+            lacking.append(name)
+        else:
+            names[name] = own
+    matched = set(names.values())
+    surplus = [name for name in other.dataset.columns if name not in matched]
+    if lacking:
+        instead = f" It has {listed(surplus)} instead." if surplus else ""
+        raise _unlike(other, lacking, first, instead)
+    if surplus:
+        raise _unlike(first, surplus, other)
+    return names
+
+
+def _unlike(file: ReadFile, lacking: list[str], other: ReadFile, more: str = "") -> InvalidDataset:
+    what = f"the column{'s' * (len(lacking) > 1)} {listed(lacking)}"
+    detail = f"{file.label} lacks {what}, which {other.label} has.{more} Give all files the same columns, in any order."
+    return InvalidDataset(detail, "files_differ")
+
+
+def _refuse_repeats(files: Sequence[ReadFile], own_names: list[dict[str, str]]) -> None:
+    """Values are compared, not bytes, so a table beside its own export counts too."""
+    files_by_rows = Counter(file.dataset.rows for file in files)
+    seen: dict[bytes, ReadFile] = {}
+    for file, names in zip(files, own_names, strict=True):
+        if files_by_rows[file.dataset.rows] == 1:
+            continue
+        digest = hashlib.sha256()
+        for name in names.values():
+            for content in _content(file.dataset.columns[name]):
+                digest.update(content)
+        if (earlier := seen.setdefault(digest.digest(), file)) is not file:
+            detail = f"{file.label} has the same rows as {earlier.label}. Give each file once."
+            raise InvalidDataset(detail, "duplicate_file")
+
+
+def _content(column: Column) -> Iterator[memoryview]:
+    if isinstance(column, Ragged):
+        yield column.offsets.data
+        yield column.content.data
+        return
+    for _, block in blocks(column):
+        yield np.ascontiguousarray(block, None if block.dtype.kind == "U" else np.float64).data
