@@ -57,7 +57,7 @@ class Changes(BaseModel):
 class _DatasetHead(BaseModel):
     id: str = Field(examples=["data_0b8e5d7a41c2f963"])
     name: str = Field(examples=["train.npz"])
-    sha256: str = Field(description="Of the upload.")
+    sha256: str = Field(description="Of the upload. For several files, of their own in hex, one after the other.")
     size_bytes: int = Field(description="Of the upload.")
     created_at: datetime
 

@@ -210,3 +210,22 @@ def test_data_that_does_not_belong_is_refused_and_a_kept_original_is_told(page, 
     button(page, "Train").click()
 
     expect(card(page, "Before and after")).to_contain_text("The weights are the uploaded ones, since nothing beat them")
+
+
+def test_several_files_make_one_dataset_and_show_how_they_were_read(page, project):
+    visit(page, "/")
+    data = card(page, "Data")
+    jan, feb = b"rate,target\n(%),EUR\n12%,1\n15%,2\n", b"target,rate\n3,20%\n4,25%\n"
+
+    drop(data, {"jan.csv": jan, "feb.csv": b"rate\n20%\n"})
+    expect(data.get_by_role("alert")).to_contain_text("'feb.csv' lacks the column 'target'")
+    drop(data, {"a.png": b"", "b.png": b""})
+    expect(data.get_by_role("alert")).to_contain_text("Put them in one zip")
+    drop(page.locator("h1"), {"net.onnx": models.mlp((1, 1)), "jan.csv": jan, "feb.csv": feb})
+
+    for shown in ("jan.csv (2 rows), feb.csv (2 rows)", "'12%' in 'rate' is 0.12", "row of units", "0.12 to 0.25"):
+        expect(data).to_contain_text(shown)
+    expect(card(page, "Plan")).to_contain_text("X ← rate")
+    button(page, "Train").click()
+    opened_job(page)
+    expect(page.locator("h1")).to_have_text("net on jan and 1 more")

@@ -1,5 +1,6 @@
 """Has uploaded models and datasets read in child processes, ready to be stored."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,14 +8,16 @@ import sqlalchemy as sa
 
 from onnxfit.api.context import Context
 from onnxfit.api.creation import Stored
+from onnxfit.api.parameters import MAX_NAME_LENGTH
 from onnxfit.api.uploads import Field, Part, Upload
-from onnxfit.errors import InvalidInput
+from onnxfit.errors import InvalidInput, TooLarge
 from onnxfit.messages import DatasetFile, ModelFile
 from onnxfit.resources import Dataset, Model
 from onnxfit.spec.tables import TableOptions
 from onnxfit.store import datasets, models
 from onnxfit.store.storage import Content
 
+MOST_DATA_FILES = 500  # each is open while they are joined
 EXTERNAL_DATA = Field("external_data", "The model's data files, each under the name that the model uses.", repeats=True)
 TOKENIZER_PART = Field("tokenizer", "The model's `tokenizer.json`, to train it on text. Retrained models inherit it.")
 
@@ -68,10 +71,24 @@ async def inspect_model(service: Context, folder: Path, id: str, name: str, part
 
 
 async def read_dataset(
-    service: Context, folder: Path, id: str, name: str, part: Part, options: TableOptions
+    service: Context, folder: Path, id: str, parts: list[Part], options: TableOptions, name: str | None = None
 ) -> NewDataset:
-    most_bytes = int(service.settings.max_unpacked_size)
+    """One dataset of all of `parts`. Without a `name`, it is called after them."""
+    if len(parts) > MOST_DATA_FILES:
+        raise TooLarge(f"The dataset has {len(parts):,} files, and the limit is {MOST_DATA_FILES}. Join some of them.")
+    first, *others = parts
     file = await service.run_task(
-        "read_dataset", folder, file=part.path, name=name, options=options, most_bytes=most_bytes
+        "read_dataset",
+        folder,
+        file=first.path,
+        name=name if name and not others else first.filename,
+        options=options,
+        most_bytes=int(service.settings.max_unpacked_size),
+        more=[(part.path, part.filename) for part in others],
     )
-    return NewDataset(id, name, file, part.content)
+    if not others:
+        return NewDataset(id, name or first.filename, file, first.content)
+    rest = f" and {len(others)} more"
+    digest = hashlib.sha256("".join(part.content.sha256 for part in parts).encode())
+    content = Content(digest.hexdigest(), sum(part.content.size_bytes for part in parts))
+    return NewDataset(id, name or first.filename[: MAX_NAME_LENGTH - len(rest)] + rest, file, content)

@@ -27,7 +27,9 @@ SPEC = Field(
     "spec", "The job spec as JSON, without the ids of what this request brings.", max_text_bytes=MAX_SPEC_BYTES
 )
 MODEL = Field("model", "The ONNX file, unless the spec has a `model_id`.")
-DATASET = Field("dataset", "The data file, unless the spec has a `dataset_id`.")
+DATASET = Field(
+    "dataset", "The data file, or several in order, unless the spec has a `dataset_id`.", repeats=True, is_ordered=True
+)
 FIELDS = [SPEC, MODEL, EXTERNAL_DATA, TOKENIZER_PART, DATASET]
 
 _MOST_PROBLEMS_NAMED = 20
@@ -80,8 +82,8 @@ async def _read_files(
         model = await intake.inspect_model(service, folder, spec.model_id, part.filename, part, upload)
         _refuse_untrainable(model.name, model.file.description)
         brought.append(model)
-    if part := upload.optional(DATASET):
-        brought.append(await intake.read_dataset(service, folder, spec.dataset_id, part.filename, part, options))
+    if parts := upload.all(DATASET):
+        brought.append(await intake.read_dataset(service, folder, spec.dataset_id, parts, options))
     return brought
 
 

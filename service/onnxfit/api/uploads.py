@@ -30,6 +30,7 @@ class Field:
     name: str
     description: str
     repeats: bool = False
+    is_ordered: bool = False  # whether the order of its repeats matters
     max_text_bytes: int | None = None  # set for text, which may be a plain field as well as a file
 
 
@@ -39,6 +40,7 @@ class Part:
     filename: str
     path: Path
     content: Content
+    is_ordered: bool
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,12 @@ class Upload:
         raise InvalidInput(f"The part {field.name!r} is missing. With curl, add -F {field.name}=@PATH.")
 
     def fingerprint(self) -> str:
-        """The same for the same parts, whatever their order and the multipart boundary."""
-        parts = sorted((part.field, part.filename, part.content.sha256) for part in self.parts)
+        """The same for the same parts, whatever the multipart boundary, and whatever their order unless it matters."""
+
+        def place(part: Part) -> tuple[str, ...]:
+            return (part.field,) if part.is_ordered else (part.field, part.filename, part.content.sha256)
+
+        parts = [(part.field, part.filename, part.content.sha256) for part in sorted(self.parts, key=place)]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
@@ -143,7 +149,8 @@ class _PartWriter:
 
     def finish(self) -> Part:
         self.close()
-        return Part(self._field.name, self._filename, self._path, Content(self._hash.hexdigest(), self._size))
+        content = Content(self._hash.hexdigest(), self._size)
+        return Part(self._field.name, self._filename, self._path, content, self._field.is_ordered)
 
     def close(self) -> None:
         self._file.close()

@@ -38,7 +38,10 @@ def describe_model(out: Printer, model: Model, every_weight: bool) -> None:
 
 def describe_dataset(out: Printer, dataset: Dataset, preview: Preview, every_column: bool) -> None:
     size = f"{counted(dataset.rows, 'row')}, {counted(len(dataset.columns), 'column')}"
-    out.facts([("Data", f"{dataset.name}: {size}")])
+    facts = [("Data", f"{dataset.name}: {size}")]
+    if dataset.files:
+        facts.append(("Files", some_of([f"{each.name} ({each.rows:,})" for each in dataset.files])))
+    out.facts(facts)
     out.line()
     shown = preview.columns[: None if every_column else _MOST_ROWS]
     rows = (

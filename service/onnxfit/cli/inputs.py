@@ -27,9 +27,10 @@ class Inputs:
 
     def files(self) -> list[Path | None]:
         """The model's, and then all others."""
-        companions = [each for _, each in self.model.companions] if isinstance(self.model, Staged) else []
-        given = (self.model, self.data, self.validation, self.preserved, *companions)
-        return [*(each.path if isinstance(each, Staged) else None for each in given), self.spec_file]
+        paths: list[Path | None] = []
+        for given in (self.model, self.data, self.validation, self.preserved):
+            paths += [each.path for _, each in given.parts("file")] if isinstance(given, Staged) else [None]
+        return [*paths, self.spec_file]
 
     def identity(self) -> list[object]:
         given = (self.model, self.data, self.validation, *filter(None, [self.preserved]))
@@ -40,8 +41,10 @@ def model_given(text: str, url: str | None, scratch: Path, tokenizer: Path | Non
     return _on(url, text) if stored_model_id(text, tokenizer) else stage_model(text, scratch, tokenizer)
 
 
-def data_given(text: str, url: str | None, scratch: Path) -> Given:
-    return _on(url, text) if is_id(text, "data") else stage_data(text, scratch)
+def data_given(texts: list[str], url: str | None, scratch: Path) -> Given:
+    if len(texts) == 1 and is_id(texts[0], "data"):
+        return _on(url, texts[0])
+    return stage_data(texts, scratch)
 
 
 def options_given(texts: list[str] | None) -> dict[str, Any]:

@@ -34,10 +34,11 @@ OptionalUrl = Annotated[
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or with --url a model's id.")]
 DataArgument = Annotated[
-    str,
+    list[str],
     typer.Argument(
-        metavar="DATA",
-        help="A table (CSV, Excel, Parquet, JSON), arrays (.npz), a folder or archive of images, or with --url an id.",
+        metavar="DATA...",
+        help="A table (CSV, Excel, Parquet, JSON), arrays (.npz), a folder or archive of images, or with --url an id. "
+        "Several files are one dataset, with their rows in this order.",
     ),
 ]
 Output = Annotated[str, option("--output", "FILE", "Where to write the model.", "-o")]

@@ -42,9 +42,13 @@ def train(
         float | None,
         option("--validation", "FRACTION", "The share of rows to hold out.", default="auto, or 0.2 with a rate"),
     ] = None,
-    validation_data: Annotated[str | None, option("--validation-data", "DATA", "Validate on this instead.")] = None,
+    validation_data: Annotated[
+        list[str] | None, option("--validation-data", "DATA", "Validate on this instead. May be repeated.")
+    ] = None,
     no_validation: Annotated[bool, typer.Option("--no-validation", help="Train and measure on all rows.")] = False,
-    preserve_data: Annotated[str | None, option("--preserve-data", "DATA", "Old rows to stay good on.")] = None,
+    preserve_data: Annotated[
+        list[str] | None, option("--preserve-data", "DATA", "Old rows to stay good on. May be repeated.")
+    ] = None,
     patience: Annotated[
         int | None, option("--patience", "N", "Stop after N epochs without a gain, and keep the best.")
     ] = None,
@@ -113,7 +117,8 @@ def train(
         if given.get("resume_from") and not url:
             raise InvalidInput("--resume-from needs the --url of the job's service. Here, run the same command again.")
         if url:
-            given.setdefault("name", " on ".join(for_a_terminal(Path(each).stem)[:90] for each in (model, data)))
+            name = " on ".join(for_a_terminal(Path(each).stem)[:90] for each in (model, data[0]))
+            given.setdefault("name", name + (f" and {len(data) - 1} more" if len(data) > 1 else ""))
 
         with scratch_folder() as scratch:
             inputs = Inputs(

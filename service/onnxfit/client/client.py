@@ -210,7 +210,7 @@ class Client:
     def upload_dataset(
         self, data: DataSource, *, name: str | None = None, upload_options: Mapping[str, Any] | None = None
     ) -> Dataset:
-        """Store a dataset. `upload_options` say how to read a table, as in `{"sheet": "2026"}`."""
+        """Store data, or a list of it, as one dataset. `upload_options` say how to read a table, as for `fit`."""
         query = checked_options(upload_options) | {"name": name}
         with scratch_folder() as folder:
             return self._upload(Dataset, "/v1/datasets", stage_data(data, folder).parts("file"), query)

@@ -1,13 +1,15 @@
-"""Turns data, however it is held, into one file to upload."""
+"""Turns data, however it is held, into files to upload."""
 
 import os
 import tarfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+from onnxfit.client.ids import stored_id
 from onnxfit.client.staging import FileSource, Staged, is_file_source, new_file, stage_file
 from onnxfit.errors import InvalidDataset, first_line
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
 _FEATURES, _TARGET = "X", "target"
+_WHAT_DATA_IS = "Data is a path, a data frame, a dict of arrays, a tuple (features, target) or a list of these"
 
 
 class Frame(Protocol):
@@ -26,15 +29,33 @@ class Frame(Protocol):
 
 
 Features: TypeAlias = "Frame | Mapping[str, ArrayLike] | NDArray[Any]"
-DataSource: TypeAlias = "FileSource | Features | tuple[Features | ArrayLike, ArrayLike]"
+OneSource: TypeAlias = "FileSource | Features | tuple[Features | ArrayLike, ArrayLike]"
+DataSource: TypeAlias = "OneSource | Sequence[OneSource]"
 
 
 def stage_data(data: Any, scratch: Path) -> Staged:
+    """A list is several sources, whose rows follow each other. So is a tuple of files, which can be no pair."""
+    is_several = isinstance(data, list) or (isinstance(data, tuple) and all(map(_is_file, data)))
+    if not is_several:
+        return _stage_one(data, scratch)
+    if not data:
+        raise InvalidDataset("The list of data files is empty.")
+    for each in data:
+        if id := stored_id(each, "data"):
+            raise InvalidDataset(f"{id} is stored already, so it cannot be one of several files. Give its file.")
+        # Bare arrays are more likely rows, or features and a target, than parts of a dataset.
+        if not (_is_file(each) or _is_frame(each) or isinstance(each, Mapping | tuple)):
+            raise InvalidDataset(f"{_WHAT_DATA_IS}, not list of {type(each).__name__}.")
+    first, *others = (_stage_one(each, scratch) for each in data)
+    return replace(first, following=tuple(others))
+
+
+def _stage_one(data: Any, scratch: Path) -> Staged:
     if isinstance(data, Staged):
         return data
     if isinstance(data, str | os.PathLike) and str(data) and (folder := Path(data).expanduser()).is_dir():
         return _from_folder(folder, scratch)
-    if not _is_frame(data) and is_file_source(data):  # a frame has an attribute for each column, `read` included
+    if _is_file(data):
         return stage_file(data, "data", "data", scratch)
     if isinstance(data, tuple) and len(data) == 2:
         return _from_pair(*data, scratch)
@@ -46,9 +67,11 @@ def stage_data(data: Any, scratch: Path) -> Staged:
         array = _array_of("data", data)
         columns = {name: array[name] for name in array.dtype.names} if array.dtype.names else {"data": array}
         return _from_arrays(columns, scratch)
-    raise InvalidDataset(
-        f"Data is a path, a data frame, a dict of arrays or a tuple (features, target), not {type(data).__name__}."
-    )
+    raise InvalidDataset(f"{_WHAT_DATA_IS}, not {type(data).__name__}.")
+
+
+def _is_file(data: object) -> bool:
+    return not _is_frame(data) and is_file_source(data)  # a frame has an attribute for each column, `read` included
 
 
 def _is_frame(data: object) -> bool:

@@ -25,7 +25,7 @@ def fit(
 
     Args:
         model: A path, bytes, an `onnx.ModelProto` or an earlier result. It is left as it is.
-        data: A path, a data frame, a dict of arrays, or a tuple `(features, target)`.
+        data: A path, a data frame, a dict of arrays, a tuple `(features, target)`, or a list of these.
         validation_data: More of the same, to measure on, in place of rows that are held out.
         preserve_data: Old rows, which the model is to stay good on.
         tokenizer: The model's `tokenizer.json`, to train on raw text.

@@ -23,18 +23,19 @@ class Staged:
     name: str
     path: Path
     companions: tuple[tuple[str, "Staged"], ...] = ()  # the files that go with a model, each with its part's name
+    following: tuple["Staged", ...] = ()  # the data files whose rows come after this one's
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def parts(self, field: str) -> list[tuple[str, "Staged"]]:
-        return [(field, self), *self.companions]
+        return [(field, self), *((field, each) for each in self.following), *self.companions]
 
     def digest(self) -> str:
-        """Of the content, with that of its companions."""
+        """Of the content, with that of the files that go with it."""
         with self.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        for field, each in self.companions:
+        for field, each in self.parts("data")[1:]:
             digest.update(f"{field} {each.digest()}".encode())
         return digest.hexdigest()
 

@@ -13,7 +13,12 @@ from onnxfit.store.rows import new_id
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 
-FILE = uploads.Field("file", "The data: a table, arrays, or an archive of images.")
+FILE = uploads.Field(
+    "file",
+    "The data: a table, arrays, or an archive of images. Several files make one dataset, with their rows in order.",
+    repeats=True,
+    is_ordered=True,
+)
 FIELDS = [FILE]
 
 
@@ -35,8 +40,8 @@ async def upload_dataset(
     creation = Creation(service, Dataset, upload, key, name, options)
     if answer := await creation.earlier_answer():
         return answer
-    part = upload.required(FILE)
-    dataset = await intake.read_dataset(service, folder, new_id("data"), name or part.filename, part, options)
+    upload.required(FILE)
+    dataset = await intake.read_dataset(service, folder, new_id("data"), upload.all(FILE), options, name)
     return await creation.commit([dataset.file.path], dataset.insert)
 
 

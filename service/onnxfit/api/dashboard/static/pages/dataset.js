@@ -2,7 +2,7 @@ import { get } from "../core/api.js";
 import { el } from "../core/dom.js";
 import { bytes, count, when } from "../core/format.js";
 import { deleteButton } from "../parts/controls.js";
-import { columnsTable, rowsTable } from "../parts/dataset-tables.js";
+import { columnsTable, filesLine, rowsTable } from "../parts/dataset-tables.js";
 import { card, pageHead } from "../parts/frames.js";
 import { failureSlot, later, notices } from "../parts/states.js";
 
@@ -26,5 +26,5 @@ export async function datasetPage({ id, signal }) {
     const preview = await get(`datasets/${id}/preview`, {}, signal);
     return [card("Columns", columnsTable(preview)), card("First rows", rowsTable(preview))];
   });
-  return el("div.page", head, failure, notices("warning", dataset.warnings), tables);
+  return el("div.page", head, failure, filesLine(dataset), notices("warning", dataset.warnings), tables);
 }

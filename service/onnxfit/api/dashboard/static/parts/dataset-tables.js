@@ -1,11 +1,18 @@
 // A dataset as the service understood it. Both tables take the answer of its `preview` route.
 
 import { el } from "../core/dom.js";
-import { NOTHING, listed, tensorType, whole } from "../core/format.js";
+import { NOTHING, count, listed, tensorType, whole } from "../core/format.js";
 import { table } from "./table.js";
 
 const MOST_COLUMNS = 40;
+const MOST_FILES = 24;
 const MOST_LETTERS = 60;
+
+/** Of a dataset that was uploaded as several files. Their order is that of the rows, and a browser chooses it. */
+export function filesLine({ files }) {
+  const each = files.map(({ name, rows }) => `${name} (${count(rows, "row")})`);
+  return files.length > 0 && el("p.muted", `In this order: ${listed(each, MOST_FILES)}`);
+}
 
 /** `first` is an optional column to put before the others. */
 export function columnsTable(preview, first) {

@@ -2,7 +2,7 @@ import { get } from "../../core/api.js";
 import { el } from "../../core/dom.js";
 import { count, listed } from "../../core/format.js";
 import { field, select } from "../../parts/controls.js";
-import { columnsTable, rowsTable } from "../../parts/dataset-tables.js";
+import { columnsTable, filesLine, rowsTable } from "../../parts/dataset-tables.js";
 import { later, notices } from "../../parts/states.js";
 import { Source } from "./source.js";
 
@@ -11,7 +11,9 @@ const TABLE_OPTIONS = {
   delimiter: ["comma", "semicolon", "tab", "pipe", "space"],
   decimal: ["point", "comma"],
   header: ["true", "false"],
+  units_row: ["true", "false"],
   quotes: ["true", "false"],
+  date_order: ["dmy", "mdy", "ymd"],
   sheet: null,
   encoding: null,
   skip_rows: null,
@@ -19,8 +21,10 @@ const TABLE_OPTIONS = {
   missing_values: null,
 };
 
+const IMAGE = /\.(jpe?g|png|gif|bmp|webp|tiff?)$/i;
+
 export function dataCard({ draft, ...shared }) {
-  let file = null;
+  let files = [];
   const reading = readingForm(send);
   const footer = el("details", { hidden: true }, el("summary", "Read the table another way"), reading);
   const source = new Source({
@@ -29,7 +33,7 @@ export function dataCard({ draft, ...shared }) {
     noun: "dataset",
     kind: "datasets",
     place: "data",
-    hint: "CSV, Excel, JSON, Parquet, .npz, or an archive of images",
+    hint: "CSV, Excel, JSON, Parquet, .npz, or an archive of images. Several files make one dataset.",
     footer,
     describe: (dataset) => describe(dataset, draft, shared.signal),
     onChange: (dataset) => draft.setDataset(dataset),
@@ -38,21 +42,19 @@ export function dataCard({ draft, ...shared }) {
 
   async function send() {
     const form = new FormData();
-    form.append("file", file);
-    const failure = await source.upload(file.name, form, Object.fromEntries(new FormData(reading)));
+    for (const file of files) form.append("file", file);
+    const name = files.length > 1 ? count(files.length, "file") : files[0].name;
+    const failure = await source.upload(name, form, Object.fromEntries(new FormData(reading)));
     if (failure?.name === "AbortError") return;
     footer.hidden = false;
     footer.open = failure?.code === "ambiguous_table" || (footer.open && Boolean(failure));
   }
 
-  function take(files) {
+  function take(dropped) {
     footer.hidden = true;
-    if (files.length > 1) {
-      return source.refuse({
-        detail: `A dataset is one file, and these are several: ${listed(files.map(({ name }) => name))}. Put images in one zip.`,
-      });
-    }
-    [file] = files;
+    const images = dropped.map(({ name }) => name).filter((name) => IMAGE.test(name));
+    if (images.length > 1) return source.refuse({ detail: `These are images: ${listed(images)}. Put them in one zip.` });
+    files = dropped;
     reading.reset();
     send();
   }
@@ -88,6 +90,7 @@ function describe(dataset, draft, signal) {
   });
   return [
     el("p.muted", `${count(dataset.rows, "row")} and ${count(dataset.columns.length, "column")}`),
+    filesLine(dataset),
     notices("warning", dataset.warnings),
     tables,
   ];

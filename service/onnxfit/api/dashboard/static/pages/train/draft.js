@@ -51,7 +51,7 @@ export class Draft {
   }
 
   defaultName() {
-    const stem = ({ name }) => [...name.replace(/\.\w+$/, "")].slice(0, 90).join("");
+    const stem = ({ name }) => [...name.replace(/\.\w+(?=( and \d+ more)?$)/, "")].slice(0, 90).join("");
     return this.model && this.dataset ? `${stem(this.model)} on ${stem(this.dataset)}` : "";
   }
 
