@@ -206,7 +206,7 @@ def test_data_that_does_not_belong_is_refused_and_a_kept_original_is_told(page, 
 
     expect(card(page, "Plan").get_by_role("alert")).to_contain_text("total")
     button(page, "Train all the same").click()
-    expect(card(page, "Plan")).to_contain_text("Found by trial")
+    expect(card(page, "Plan")).to_contain_text("as far as held-out rows support")
     button(page, "Train").click()
 
     expect(card(page, "Before and after")).to_contain_text("The weights are the uploaded ones, since nothing beat them")

@@ -10,7 +10,7 @@ def test_names_from_the_model_stay_text(bench, export):
     name = 'W"]\nimport os'
     layer = [node("MatMul", ["X", name], ["output"])]
     model = models.model_of(layer, {"X": ["N", 10]}, {"output": ["N", 1]}, {name: models.random(0, 10, 1)})
-    spec = bench.check(model, models.regression()).spec
+    spec = bench.check(model, models.regression(), optimizer={"kind": "adam"}).spec
 
     listing, dot = (export(spec, each).decode() for each in ("step.txt", "step.dot"))
 
@@ -29,7 +29,7 @@ def test_a_step_that_cannot_be_traced_is_refused_with_the_node(bench, export):
     ]
     stored = {"W": models.random(0, 10, 1), "zero": np.float32(0)}
     model = models.model_of(nodes, {"X": ["N", 10]}, {"output": ["N", 1]}, stored)
-    spec = bench.check(model, models.regression()).spec
+    spec = bench.check(model, models.regression(), optimizer={"kind": "adam"}).spec
 
     for name in ("step.txt", "loss.onnx"):
         with pytest.raises(NotExportable, match=r"'choice' \(If\)"):

@@ -142,15 +142,12 @@ def test_matrices_that_were_all_typed_in_are_the_weights():
     assert set(learned(model_of(nodes, {"X": ["N", 2]}, {"Y": ["N", 1]}, stored))) == {"A", "B"}
 
 
-@pytest.mark.parametrize(
-    ("estimator", "cause"), [(LogisticRegression(), "isotonic"), (RandomForestClassifier(3), "tree ensemble")]
-)
-def test_the_tables_of_an_isotonic_calibration_are_no_weights(bench, estimator, cause):
+@pytest.mark.parametrize("estimator", [LogisticRegression(), RandomForestClassifier(3)])
+def test_the_tables_of_an_isotonic_calibration_are_no_weights(bench, estimator):
     data = models.classification(classes=2)
     calibrated = CalibratedClassifierCV(estimator, method="isotonic", cv=2).fit(data["X"], data["target"])
 
     described = bench.inspect(to_onnx(calibrated, data["X"][:1])).description
 
-    assert not any(weight.trainable for weight in described.weights)
-    assert not described.trainable
-    assert cause in described.problems[0].detail
+    assert described.trainable
+    assert all(weight.trainable == ("Classifier" in weight.name) for weight in described.weights)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from skl2onnx import to_onnx
 from sklearn.ensemble import RandomForestRegressor
 
@@ -38,13 +38,6 @@ def problems(bench, model):
     return [(problem.code, problem.detail) for problem in described.problems]
 
 
-def test_trees_alone_cannot_train(bench):
-    ((code, detail),) = problems(bench, model_of([forest("X", "Y")], *ENDS, domains={"ai.onnx.ml": 1}))
-
-    assert code == "tree_ensemble"
-    assert "'forest'" in detail
-
-
 def test_quantised_weights_point_to_the_float_model(bench):
     nodes, stored = quantised_layer("Y")
     ((code, detail),) = problems(bench, model_of(nodes, *ENDS, stored))
@@ -73,7 +66,7 @@ def test_a_model_that_gives_only_whole_numbers_says_to_export_the_scores(bench):
     assert [code for code, _ in problems(bench, model)] == ["no_gradient"]
 
 
-def test_trees_as_a_feature_run_in_onnxruntime(bench):
+def test_trees_stay_as_they_are_beside_gradient_steps(bench):
     nodes = [
         forest("X", "feature"),
         node("Concat", ["X", "feature"], ["all"], axis=1),
@@ -84,17 +77,27 @@ def test_trees_as_a_feature_run_in_onnxruntime(bench):
 
     assert np.mean((predict(job.model, DATA) - DATA["target"]) ** 2) < job.result.before.loss / 2
     assert "'forest'" in job.warnings["not_compiled"]
+    assert "'forest.target_weights'" in job.warnings["weights_unreached"]
+
+
+def test_what_feeds_trees_stays_and_their_leaves_train(bench):
+    nodes = [node("MatMul", ["X", "first"], ["a"]), forest("a", "Y")]
+    job = bench.train(model_of(nodes, *ENDS, {"first": random(0, 4, 4, scale=1)}, domains={"ai.onnx.ml": 1}), DATA)
+
+    assert job.result.trained_weights == ["forest.target_weights"]
 
 
 def test_weights_behind_an_operator_with_no_gradient_must_be_frozen_by_name(bench):
-    nodes = [node("MatMul", ["X", "first"], ["a"]), forest("a", "b"), node("MatMul", ["b", "last"], ["Y"])]
-    stored = {"first": np.eye(4, dtype=np.float32), "last": random(0, 1, 1)}
+    largest = forest("biased", "b")  # onnxfit has no operator for the largest of the trees' values
+    largest.attribute.append(helper.make_attribute("aggregate_function", "MAX"))
+    nodes = [node("Gemm", ["X", "first", "shift"], ["biased"]), largest, node("MatMul", ["b", "last"], ["Y"])]
+    stored = {"first": np.eye(4, dtype=np.float32), "shift": random(1, 4), "last": random(0, 1, 1)}
     model = model_of(nodes, *ENDS, stored, domains={"ai.onnx.ml": 1})
 
     assert "'forest'" in bench.inspect(model).description.problems[0].detail
-    with pytest.raises(InvalidSpec, match=r"'first'.*'forest'.*`freeze`"):
+    with pytest.raises(InvalidSpec, match=r"'forest.target_weights'.*MAX.*`freeze`"):
         bench.check(model, DATA)
-    assert bench.train(model, DATA, freeze=["first"]).result.improved
+    assert bench.train(model, DATA, freeze=["first", "shift", "forest"]).result.improved
 
 
 def test_a_float_head_trains_on_a_quantised_trunk(bench):

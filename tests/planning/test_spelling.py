@@ -70,7 +70,7 @@ def test_long_ids_stay_apart_beside_an_empty_cell(bench):
     content = "\n".join(["id,X,target", *rows, ",3,1.5"]).encode()
     spec = {"missing": "drop", "validation": {"fraction": 0.2, "group_by": "id"}, "batch_size": 1, "epochs": 1}
 
-    assert bench.check(models.mlp((1, 1)), content, **spec).progress.steps == 8
+    assert bench.check(models.mlp((1, 1)), content, optimizer={"kind": "adam"}, **spec).progress.steps == 8
 
 
 def test_y_is_a_coordinate_where_there_is_a_class(bench):

@@ -69,6 +69,8 @@ def test_a_sigmoid_inside_the_graph_keeps_a_finite_gradient_when_its_exp_overflo
 
 @pytest.mark.parametrize("steps", ["Y = Exp z", "e = Exp z; a = Abs z; t = ReduceSum a; Y = Div e t"])
 def test_other_uses_of_exp_are_no_probabilities(bench, steps):
-    (loss,) = bench.check(ending_in(steps, W, 17), {"X": X, "target": np.exp(X[:, :3])}).spec.losses
+    (loss,) = bench.check(
+        ending_in(steps, W, 17), {"X": X, "target": np.exp(X[:, :3])}, optimizer={"kind": "adam"}
+    ).spec.losses
 
     assert (loss.kind, loss.output_kind) == ("mse", "values")

@@ -45,9 +45,17 @@ def table(rows=300):
     ],
 )
 def test_few_rows_get_folds_if_the_job_can_afford_them(bench, rows, spec, chosen):
+    spec = {"optimizer": {"kind": "adam"}} | spec
     validation = bench.check(MODEL, models.regression(rows, features=3), **spec).spec.validation
 
     assert validation.model_dump(include={"folds", "fraction"}, exclude_none=True) == chosen
+
+
+@pytest.mark.parametrize(("rows", "chosen"), [(3000, {"folds": 4}), (40_000, {"fraction": 0.05, "refit": True})])
+def test_a_job_that_is_solved_fits_all_rows(bench, rows, chosen):
+    validation = bench.check(MODEL, models.regression(rows, features=3)).spec.validation
+
+    assert validation.model_dump(include={"folds", "fraction", "refit"}, exclude_defaults=True) == chosen
 
 
 def test_a_single_row_is_trained_on_and_measured(bench):

@@ -8,7 +8,7 @@ PACKED_IN_WORDS = ["3bit", "empty", "empty_rows", "rows_5bit", "ternary"]
 # types supported, or if it counts towards the share that must pass.
 REFUSED = {
     "an optimizer's update is no part of a model": ["adagrad*", "adam*", "*momentum*"],
-    "no gradient passes through it, so it is left to onnxruntime": ["ai_onnx_ml_tree_ensemble_*", "tfidfvectorizer_*"],
+    "no gradient passes through it, so it is left to onnxruntime": ["tfidfvectorizer_*"],
     "it only unpacks quantised weights, which cannot be trained": ["dequantizepacked_*"],
     "it computes in uint32, which torch has no arithmetic for": [f"pack_{form}_expanded" for form in PACKED_IN_WORDS],
 }

@@ -108,7 +108,8 @@ async def check(
 
 
 def _refuse_untrainable(name: str, model: ModelDescription) -> None:
-    if not model.trainable:
+    # A stored description dates from the upload. One that blames trees no longer holds, so the planner decides.
+    if not model.trainable and all(problem.code != "tree_ensemble" for problem in model.problems):
         reasons = [problem.detail for problem in model.problems[:_MOST_PROBLEMS_NAMED]]
         if more := len(model.problems) - len(reasons):
             reasons.append(f"The model's `problems` list {more} more.")

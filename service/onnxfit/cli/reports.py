@@ -11,7 +11,7 @@ from onnxfit.client.progress import progress_bar, state_of
 from onnxfit.errors import NotFound
 from onnxfit.records import Breakdown
 from onnxfit.resources import UNFINISHED, Evaluation, Job
-from onnxfit.spec import Columns, Constant, EvaluationSpec
+from onnxfit.spec import Columns, Constant, EvaluationSpec, Lbfgs
 
 _MOST_CLASSES_SHOWN = 30
 _MEASURED_ON = {
@@ -120,7 +120,8 @@ def _choices(job: Job, client: Client) -> Iterator[tuple[str, str]]:
     yield from _measures(spec)
     in_time = f", the latest by {validation.order_by or 'their order'}" if validation and validation.by_time else ""
     if validation and validation.fraction:
-        yield "Validation", f"{validation.fraction * 100:g}% of the rows, held out{in_time}"
+        refit = "; the model then has all rows" if validation.refit else ""
+        yield "Validation", f"{validation.fraction * 100:g}% of the rows, held out{in_time}{refit}"
     elif validation and validation.folds:
         yield "Validation", f"{validation.folds} folds of the rows{in_time}; the model then has all of them"
     elif validation and (other := validation.dataset_id):
@@ -136,6 +137,10 @@ def _choices(job: Job, client: Client) -> Iterator[tuple[str, str]]:
 def _pace(job: Job) -> Iterator[tuple[str, str]]:
     """What trials may have to choose first."""
     spec = job.spec
+    if isinstance(spec.optimizer, Lbfgs):
+        pull = spec.optimizer.pull
+        yield "Solver", f"lbfgs, with a pull of {pull if pull == 'auto' else f'{pull:g}'} towards the uploaded weights"
+        return
     length = "auto" if spec.epochs is None else counted(job.progress.epochs, "epoch")
     yield "Length", f"{length}, in batches of {spec.batch_size:,}"
     rate = spec.optimizer.learning_rate

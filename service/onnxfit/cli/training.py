@@ -32,7 +32,8 @@ def train(
         str | None, option("--learning-rate", "RATE", "A number, or auto for trial runs.", "--lr", default="auto")
     ] = None,
     optimizer: Annotated[
-        str | None, option("--optimizer", "KIND", "adam, adamw, sgd, rmsprop or adagrad.", default="adam")
+        str | None,
+        option("--optimizer", "KIND", "lbfgs, adam, adamw, sgd, rmsprop or adagrad.", default="by the model"),
     ] = None,
     loss: options.LossKind = None,
     only: Annotated[Patterns, option("--train", "PATTERN", "Train only these weights. May be repeated.")] = None,

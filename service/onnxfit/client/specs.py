@@ -45,7 +45,8 @@ def with_validation_on(spec: dict[str, Any], dataset_id: str) -> dict[str, Any]:
         given = {}
     if not isinstance(given, dict):
         return spec  # for the check to refuse
-    return spec | {"validation": given | {"fraction": None, "folds": None, "by_time": None, "dataset_id": dataset_id}}
+    unsplit = {"fraction": None, "refit": False, "folds": None, "by_time": None}
+    return spec | {"validation": given | unsplit | {"dataset_id": dataset_id}}
 
 
 def checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from onnxfit.graph.ir import SHAPE_READERS, Node, Program
+from onnxfit.graph.ir import SHAPE_READERS, TREES, Node, Program
 from onnxfit.graph.roles import QUANTISED
 from onnxfit.graph.stored import FLOAT_TYPES
 
@@ -57,9 +57,12 @@ def _sources(node: Node, output: str) -> Iterator[str]:
     position = node.outputs.index(output)
     if node.op_type in NO_GRADIENT or (node.op_type == "Cast" and node.attributes.get("to") not in FLOAT_TYPES):
         return
-    if (node.op_type, position) in (("TopK", 1), ("MaxPool", 1), ("Dropout", 1), ("LinearClassifier", 0)):
+    is_label = node.op_type.endswith("Classifier") and position == 0
+    if is_label or node.attributes.get("one_class") or (node.op_type in ("TopK", "MaxPool", "Dropout") and position):
         return
-    if node.op_type == "If":
+    if node.op_type in TREES:
+        yield from node.inputs[1:]
+    elif node.op_type == "If":
         yield from (name for body in node.subgraphs.values() for name in body.outputs[position : position + 1])
     elif node.subgraphs:
         yield from (*node.inputs, *(name for body in node.subgraphs.values() for name in body.outputs))

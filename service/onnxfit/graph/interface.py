@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.ir import Program
+from onnxfit.graph.ir import TREES, Program
 from onnxfit.graph.roles import Role, role_of
 from onnxfit.records import TensorInfo
 
@@ -52,7 +52,7 @@ def _with_the_same_leading_axes(program: Program, name: str) -> str:
 
 
 def imputed_inputs(program: Program) -> list[str]:
-    """The inputs whose missing values the graph fills in itself, before any layer."""
+    """The inputs whose missing values the graph fills in itself before any layer, or that only trees read."""
     fillers = [
         node
         for node in program.graph.nodes
@@ -60,7 +60,11 @@ def imputed_inputs(program: Program) -> list[str]:
     ]
     parts = (program.graph.pruned(node.inputs[:1]) for node in fillers)
     before_layers = (part for part in parts if not any(Role.MATRIX is role_of(node, 1) for node in part.nodes))
-    return [name for part in before_layers for name in part.inputs]
+    # A split says which way a missing value goes.
+    trees = [name for node in program.graph.nodes if node.op_type in TREES for name in node.outputs if name]
+    beside_the_trees = program.graph.cut_at(trees).pruned(program.graph.outputs).inputs
+    only_trees_read = [name for name in program.graph.pruned(trees).inputs if name not in beside_the_trees]
+    return [*(name for part in before_layers for name in part.inputs), *only_trees_read]
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

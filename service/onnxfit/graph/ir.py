@@ -16,11 +16,18 @@ from onnxfit.graph.stored import Stored
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
 SHAPE_READERS = ("Shape", "Size")  # their results do not depend on the numbers in their input
+TREES = ("TreeEnsembleRegressor", "TreeEnsembleClassifier", "TreeEnsemble")
+SVMS = ("SVMRegressor", "SVMClassifier")
 
-# Attributes that hold weights. Each becomes a further input of its node, in this order.
+# Attributes that hold weights, also with `_as_tensor` after their name. Each becomes a further input, in this order.
 WEIGHT_ATTRIBUTES = {
     (ML, "LinearRegressor"): ("coefficients", "intercepts"),
     (ML, "LinearClassifier"): ("coefficients", "intercepts"),
+    (ML, "SVMRegressor"): ("coefficients", "rho"),
+    (ML, "SVMClassifier"): ("coefficients", "rho", "prob_b"),
+    (ML, "TreeEnsembleRegressor"): ("target_weights", "base_values"),
+    (ML, "TreeEnsembleClassifier"): ("class_weights", "base_values"),
+    (ML, "TreeEnsemble"): ("leaf_weights",),
 }
 
 
@@ -34,6 +41,7 @@ class Node:
     name: str = ""
     attributes: dict[str, Any] = field(default_factory=dict)  # numbers, text, lists, arrays and `Graph`s
     attribute_protos: list[AttributeProto] = field(default_factory=list)
+    derived: dict[str, Any] = field(default_factory=dict)  # slow to work out from its attributes, so copies share it
 
     @property
     def kind(self) -> str:
@@ -64,8 +72,7 @@ class Node:
             yield from graph.walk()
 
     def to_proto(self) -> NodeProto:
-        lifted = len(WEIGHT_ATTRIBUTES.get((self.domain, self.op_type), ()))
-        inputs = self.inputs[: len(self.inputs) - lifted]
+        inputs = self.inputs[:1] if (self.domain, self.op_type) in WEIGHT_ATTRIBUTES else self.inputs
         proto = helper.make_node(self.op_type, inputs, self.outputs, self.name, domain=self.domain)
         proto.attribute.extend(self.attribute_protos)
         return proto
@@ -97,6 +104,14 @@ class Graph:
                 needed.update(node.reads)
                 kept.append(node)
         return Graph([name for name in self.inputs if name in needed], outputs, kept[::-1])
+
+    def cut_at(self, names: list[str]) -> "Graph":
+        """The graph with these values as further inputs. Their nodes stay only for any other results."""
+        nodes = []
+        for node in self.nodes:
+            outputs = ["" if name in names else name for name in node.outputs]
+            nodes.append(node if outputs == node.outputs else replace(node, outputs=outputs))
+        return Graph([*self.inputs, *names], self.outputs, nodes)
 
 
 @dataclass(eq=False)

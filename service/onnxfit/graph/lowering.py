@@ -86,12 +86,16 @@ class _Lowering:
             raise InvalidModel(f"The {proto.op_type} node {name!r} leaves out an input that it needs.")
         protos = [_renamed(attribute, key) for key, attribute in attributes.items()]
         for key in WEIGHT_ATTRIBUTES.get((domain, proto.op_type), ()):
-            held = attributes.pop(key, None)
-            wanted = f"{name or proto.op_type}.{key}"
-            inputs.append(self._store_once(wanted, held, StoredFloats(held)) if held else "")
+            as_list, as_tensor = attributes.pop(key, None), attributes.pop(f"{key}_as_tensor", None)
+            held, wanted = as_tensor or as_list, f"{name or proto.op_type}.{key}"
+            inputs.append(self._store_once(wanted, held, self._numbers(held)) if held else "")
         values = {key: self._value(attribute, scope) for key, attribute in attributes.items()}
         outputs = [self._define(each, scope) for each in proto.output]
         return Node(proto.op_type, inputs, outputs, opset, domain, name, values, protos)
+
+    def _numbers(self, attribute: AttributeProto) -> Stored:
+        is_tensor = attribute.type == AttributeProto.TENSOR
+        return StoredTensor(attribute.t, self.folder) if is_tensor else StoredFloats(attribute)
 
     def _inline(
         self, call: NodeProto, function: FunctionProto, attributes: dict[str, AttributeProto], scope: _Scope
@@ -141,7 +145,9 @@ class _Lowering:
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
             case AttributeProto.STRINGS:
-                return [text.decode(errors="replace") for text in attribute.strings]
+                texts = list(attribute.strings)
+                decoded = {text: text.decode(errors="replace") for text in set(texts)}  # trees repeat a few, very often
+                return list(map(decoded.__getitem__, texts))
         return helper.get_attribute_value(attribute)
 
     def _store(self, name: str, place: object, stored: Stored, scope: _Scope) -> None:

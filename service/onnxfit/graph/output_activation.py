@@ -7,6 +7,8 @@ probabilities round to 0 or 1.
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from onnxfit.graph.added_nodes import AddedNodes
 from onnxfit.graph.ir import ML, Node, Program
 from onnxfit.graph.ranges import range_of
@@ -109,11 +111,19 @@ def logarithm(added: AddedNodes, name: str) -> str | None:
 
 
 def _raw_scores(added: AddedNodes, node: Node) -> str | None:
-    if node.domain != ML or node.op_type != "LinearClassifier":
+    if node.domain != ML or node.op_type not in ("LinearClassifier", "TreeEnsembleClassifier"):
         return None
     attributes = node.attributes | {"post_transform": "NONE"}
     protos = [each for each in node.attribute_protos if each.name != "post_transform"]
-    return added.repeat(replace(node, attributes=attributes, attribute_protos=protos), node.inputs, result=1)
+    copy = replace(node, attributes=attributes, attribute_protos=protos)
+    # Both `p` and `1 - p` lead here, and one copy serves both.
+    earlier = (each.outputs[1] for each in added.nodes if (each.op_type, each.inputs) == (node.op_type, node.inputs))
+    raw = next(earlier, None) or added.repeat(copy, node.inputs, result=1)
+    if node.op_type == "LinearClassifier" or any(node.attributes.get("class_ids", ())):
+        return raw
+    # With one score for two classes, what onnxruntime gives for the first depends on the signs of the leaf values.
+    second = added.add("Gather", raw, added.constant(np.array([1])), axis=1)
+    return added.add("Mul", second, added.constant(np.array([-1, 1], np.float32)))
 
 
 def _passes_on(node: Node) -> bool:

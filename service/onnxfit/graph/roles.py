@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from onnxfit.graph.ir import Node
+from onnxfit.graph.ir import SVMS, TREES, Node
 
 
 class Role(Enum):
@@ -22,6 +22,8 @@ _ROLES: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("Gemm", "FusedGemm"), (M, M, B)),
     **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv", "NhwcConv"), (U, M, B, U)),
     **dict.fromkeys(("LinearRegressor", "LinearClassifier"), (U, M, B)),
+    **dict.fromkeys(SVMS, (U, M, B, B)),
+    **dict.fromkeys(TREES, (X, M, B)),
     **dict.fromkeys(("Gather", "GatherND", "GatherElements"), (M,)),
     **dict.fromkeys(("RNN", "GRU"), (U, M, M, B, X, U)),
     **dict.fromkeys(("InstanceNormalization", "LayerNormalization", "GroupNormalization"), (U, S, B)),

@@ -107,7 +107,9 @@ def _cannot_be_logits(pair: Pairing, has_classes: bool) -> bool:
     if pair.model.proto.producer_name == "skl2onnx":  # its classifiers give a label too
         return not labels_of(program, name) and not pair.decisions
     is_never_negative = not has_classes and range_of(program, name).low >= 0
-    return is_never_negative or next(_makers(pair)).op_type in _NO_LOGITS
+    last, sample = next(_makers(pair)).op_type, pair.output_sample()
+    is_a_forest = last == "TreeEnsemble" and 0 <= sample.min() <= sample.max() <= 1  # it serves for classes too
+    return is_never_negative or is_a_forest or last in _NO_LOGITS
 
 
 def _ends_in_softmax(pair: Pairing) -> bool:

@@ -9,6 +9,7 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.terms import Term
 from onnxfit.spec import JobSpec
+from onnxfit.spec.losses import ON_NUMBERS
 
 _MOST_SCORES_RANKED = 2**25  # AUC sorts them all, so they must fit in memory
 _LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity")
@@ -79,7 +80,7 @@ def _usual(term: Term, rows: int) -> list[str]:
         names = ["accuracy", *(["top_5_accuracy"] if (term.class_count or 0) > 5 else []), "f1", "auc"]
         names += ["perplexity"] if len(term.row_shape or ()) == 2 else []
     else:
-        names = ["mae", "rmse", "r2"] if term.spec.kind in ("mse", "mae", "huber") else []
+        names = ["mae", "rmse", "r2"] if term.spec.kind in ON_NUMBERS else []
     return [name for name in names if _fits(name, term, rows)]
 
 

@@ -21,16 +21,17 @@ from onnxfit.planning.lora import Adapter
 from onnxfit.planning.metrics import Reported
 from onnxfit.planning.new_classes import NewClasses
 from onnxfit.records import Notice, Progress
-from onnxfit.spec import JobSpec
+from onnxfit.spec import JobSpec, Lbfgs
 
 MOST_TRAINING_ROWS_MEASURED = 10_000
 USUAL_EPOCHS = 10
+PASSES_IN_AN_EPOCH = 25  # of the solver, at most
 _LONGEST_WARMUP = 100
 
 
 @dataclass(frozen=True)
 class Length:
-    """How long a job is. A step is one update, from `accumulation` batches."""
+    """How long a job is. A step is one update, from `accumulation` batches, or one pass of the solver."""
 
     rows_per_step: int
     steps_per_epoch: int
@@ -39,6 +40,8 @@ class Length:
     @classmethod
     def of(cls, spec: JobSpec, rows: int) -> "Length":
         """`rows` are those of an epoch. Until the epochs have been chosen, it has the usual number."""
+        if isinstance(spec.optimizer, Lbfgs):
+            return cls(rows, PASSES_IN_AN_EPOCH, PASSES_IN_AN_EPOCH * (spec.epochs or USUAL_EPOCHS))
         rows_per_step = min(spec.batch_size * spec.accumulation, rows)
         per_epoch = -(-rows // rows_per_step)
         return cls(rows_per_step, per_epoch, min((spec.epochs or USUAL_EPOCHS) * per_epoch, spec.max_steps or 2**62))
@@ -73,6 +76,7 @@ class Plan:
     preserved: Examples | None  # old rows that are only measured
     absent: list[tuple[int, ...]]  # for each loss, the classes to keep although no training row has them
     zeros_kept: list[str]  # the matrices whose zeros stay
+    unlearned: list[str]  # the weights of a new head that kept no class
     new_classes: NewClasses | None  # of a longer head, if they must be placed among absent ones
     whole: "Plan | None" = None  # the job's own plan, if this one is for the part after a frozen trunk
 
@@ -108,6 +112,11 @@ class Plan:
         if self.folds:
             return "cross_validation"
         return "validation" if self.validation else "train"
+
+    @property
+    def is_solved(self) -> bool:
+        """Whether L-BFGS solves for the weights, in place of gradient steps."""
+        return isinstance(self.spec.optimizer, Lbfgs)
 
     @property
     def needs_trials(self) -> bool:

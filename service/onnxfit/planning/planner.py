@@ -7,6 +7,7 @@ from pathlib import Path
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile, open_model
 from onnxfit.graph.weights import SHARED
+from onnxfit.graph.weights.neighbours import neighbour_lookups
 from onnxfit.planning import weighting
 from onnxfit.planning.absent_classes import absence_warnings, absent_classes
 from onnxfit.planning.balance import with_the_models_balance
@@ -19,12 +20,13 @@ from onnxfit.planning.metrics import check_watched, choose_metrics
 from onnxfit.planning.new_classes import NewClasses
 from onnxfit.planning.old_rows import Joined, replaying, with_old_rows
 from onnxfit.planning.plan import USUAL_EPOCHS, Length, Plan, Scoring
+from onnxfit.planning.solving import with_poisson_losses
 from onnxfit.planning.survey import Survey
 from onnxfit.planning.trainable import Trainable, choose_trainable
 from onnxfit.planning.validation import divide
 from onnxfit.planning.wiring import wire_up
 from onnxfit.records import Notice
-from onnxfit.spec import EvaluationSpec, JobSpec
+from onnxfit.spec import EvaluationSpec, JobSpec, Lbfgs
 
 
 def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
@@ -42,7 +44,10 @@ def _plan(spec: JobSpec, joined: Joined, scratch: Path) -> Plan:
     graphs = _loss_graphs(spec, files, scratch)
     spec, examples = wire_up(start.spec, survey, data.dataset, graphs)
     trainable = choose_trainable(spec, start, survey, examples)
+    spec = trainable.spec
     is_automatic = has_auto_rate(spec, trainable.weights, trainable.trained)
+    if isinstance(spec.optimizer, Lbfgs):
+        examples = with_poisson_losses(start.spec, trainable.program, examples)
 
     new, old = joined.apart(spec, examples)
     cost = Cost.lazily(trainable.program, new, trainable.trained)
@@ -83,6 +88,7 @@ def _plan(spec: JobSpec, joined: Joined, scratch: Path) -> Plan:
         preserved=preserved and replace(preserved, terms=train.terms),
         absent=absent,
         zeros_kept=trainable.zeros_kept,
+        unlearned=start.head_weights if start.new_head and not start.new_head.kept else [],
         new_classes=NewClasses.among(absent, start.new_head, start.model, train),
     )
     metrics, reported = choose_metrics(spec, train.terms, len(plan.measured.rows))
@@ -170,6 +176,9 @@ def _warnings(plan: Plan, files: Mapping[str, Path]) -> list[Notice]:
     if shared := [name for name in shared if name not in plan.trained]:
         detail = f"These weights stay as they are: {listed(shared)}. For each, {SHARED}."
         warnings.append(Notice(code="weights_shared", detail=detail))
+    if neighbour_lookups(plan.program):
+        detail = "A part of the model is nearest neighbours, which has no weights. Its stored rows stay as they are."
+        warnings.append(Notice(code="weights_unreached", detail=detail))
     if not spec.split or files.get(spec.split.dataset_id or "") == files[spec.dataset_id]:
         detail = "The result is measured on rows that were trained on. Use `validation` to see how it does on others."
         warnings.append(Notice(code="not_validated", detail=detail))

@@ -1,23 +1,25 @@
 """Says which of a model's weights can train, or why none can."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from onnxfit.errors import listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.flow import differentiated, downstream
 from onnxfit.graph.interface import inputs_of, outputs_of
-from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.ir import TREES, Node, Program
 from onnxfit.graph.protos import opsets_of
 from onnxfit.graph.roles import QUANTISED, Role
 from onnxfit.graph.scores import Reading, nodes_for
+from onnxfit.graph.smoothing import calibrated_scores, smoothed
 from onnxfit.graph.spelt_out import with_whole_sigmoids
 from onnxfit.graph.stored import StoredTensor
 from onnxfit.graph.weights import find_weights
+from onnxfit.graph.weights.neighbours import neighbour_lookups
 from onnxfit.records import ModelDescription, Notice, WeightInfo
 from onnxfit.runtime.support import onnxruntime_knows, unsupported_nodes
 
-_TREES = frozenset({"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"})
 _MOST_PROBLEMS = 200
 
 
@@ -25,6 +27,8 @@ class Survey:
     def __init__(self, model: OnnxFile) -> None:
         self.model, self.program = model, model.program
         self.weights = find_weights(self.program)
+        for name in differentiated(self.program, calibrated_scores(self.program)) & self.weights.keys():
+            self.weights[name] = replace(self.weights[name], needs_solver=True)  # only it sees through the table
         self.learned = {name for name, weight in self.weights.items() if not weight.fixed_because}
         self.unsupported = unsupported_nodes(self.program)
         self._stable = with_whole_sigmoids(self.program)
@@ -37,7 +41,7 @@ class Survey:
 
     def reached(self, outputs: Iterable[Reading | str]) -> set[str]:
         """The weights that a loss on these outputs has a gradient for."""
-        part = self.part(outputs)
+        part = smoothed(self.part(outputs))
         return differentiated(part, part.graph.outputs, self.unsupported) & self.weights.keys()
 
     def cut_off(self, outputs: Iterable[Reading | str]) -> set[str]:
@@ -88,20 +92,20 @@ class Survey:
         """Every node that keeps these outputs from being computed, or keeps a gradient from a weight."""
         needed = list(self.part(outputs).graph.walk())
         fed = downstream(self.program, self.learned)
-        found = []
+        neighbours, found = neighbour_lookups(self.program), []
         for node in needed:
-            if node.op_type in _TREES:
-                advice = "is a tree ensemble, which has no weights that a gradient can reach. Fit the trees again"
-                found.append(Notice(code="tree_ensemble", detail=f"The {_name(node)} {advice}."))
+            if node in neighbours:
+                cause = "fetches the labels of the nearest stored rows. Such a model has no weights: it is its rows"
+                advice = "New rows would change the file's shapes, so fit it again on the old and the new rows"
+                found.append(Notice(code="nearest_neighbours", detail=f"The {_name(node)} {cause}. {advice}."))
+            elif node.op_type in TREES and node.inputs[0] in fed:
+                cause = "sorts rows into the leaves of trees, so no gradient reaches what it is given"
+                found.append(Notice(code="no_gradient", detail=f"The {_name(node)} {cause}."))
             elif node.op_type in QUANTISED and not self.program.stored.keys().isdisjoint(node.inputs[:4]):
                 advice = (
                     "works on quantised weights, which cannot be trained. Retrain the float model, then quantise it"
                 )
                 found.append(Notice(code="quantised", detail=f"The {_name(node)} {advice}."))
-            elif node.op_type == "ArrayFeatureExtractor" and node.inputs[0] in self.weights and node.inputs[1] in fed:
-                advice = "Retrain the model without its calibration, then calibrate it again"
-                cause = "looks scores up in a table, as isotonic calibration does, and that has no gradient"
-                found.append(Notice(code="no_gradient", detail=f"The {_name(node)} {cause}. {advice}."))
             elif node in self.unsupported and (not fed.isdisjoint(node.reads) or not onnxruntime_knows(node)):
                 advice = "Export the model without it, or install a converter for it"
                 detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}. {advice}."

@@ -106,6 +106,10 @@ def wire(loss: Loss, pair: Pairing, graph: OnnxFile | None = None) -> Term:
         return _binary_cross_entropy(term, pair)
     if kind == "cosine" and not pair.shape:
         raise pair.mismatch("`cosine` compares vectors, not single numbers")
+    if kind == "poisson":
+        why = "is below 0, so it is no count or amount that `poisson` could fit"
+        for name in pair.numbers.columns:
+            refuse_first(name, pair.dataset.columns[name], lambda block: block < 0, why, "bad_target")
     term = term.choosing(output_kind="values" if loss.output_kind == "auto" else loss.output_kind)
     if graph:
         fitted, target = fit_loss_graph(graph, pair)

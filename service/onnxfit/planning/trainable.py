@@ -8,11 +8,13 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.mirrored_rows import mend_mirrored_rows, tie_mirrored_rows
 from onnxfit.graph.weights import Weight, statistics_of
+from onnxfit.graph.weights.neighbours import STORED_ROWS
 from onnxfit.planning import lora
 from onnxfit.planning.copies import copied_weights, tie_copies
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head import Start
 from onnxfit.planning.selection import select
+from onnxfit.planning.solving import with_the_solver
 from onnxfit.planning.survey import Survey
 from onnxfit.planning.zeros import zeros_to_keep
 from onnxfit.records import Notice
@@ -21,6 +23,7 @@ from onnxfit.spec import JobSpec
 
 @dataclass(frozen=True)
 class Trainable:
+    spec: JobSpec  # with the solver's choices made, if it is to be used
     program: Program  # the part of the model that the losses read
     weights: dict[str, Weight]  # all of the model's, with an adapted matrix as its base and its factors
     trained: list[str]
@@ -37,6 +40,9 @@ def choose_trainable(spec: JobSpec, start: Start, survey: Survey, examples: Exam
     matrices = [name for name in matrices if name not in start.head_weights]
     picked = select(survey.weights, spec.train or [], spec.freeze)
     selected = [name for name in picked if name not in (*matrices, *start.head_weights)]
+    if any(survey.weights[name].fixed_because == STORED_ROWS for name in picked) and not survey.learned:
+        reasons = " ".join(each.detail for each in survey.blockers(term.reading for term in examples.terms))
+        raise InvalidSpec(f"The model cannot be trained. {reasons}", "nearest_neighbours")
     selected += start.head_to_train(survey.weights)
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
@@ -46,6 +52,9 @@ def choose_trainable(spec: JobSpec, start: Start, survey: Survey, examples: Exam
 
     mend_mirrored_rows(start.model, trained)
     program = survey.part(term.reading for term in examples.terms)
+    if solved := with_the_solver(spec, start, program, survey.weights, trained, examples):
+        return Trainable(solved, program, survey.weights, trained, [], {}, zeros_kept, keep_zeros, warnings)
+    trained, left_out = _by_steps(trained, survey, has_adapters=bool(matrices))
     copied = copied_weights((survey.weights[name] for name in trained), examples.binding.fixed_rows)
     program = tie_mirrored_rows(tie_copies(program, copied), trained)
     statistics = _statistics(program, survey, trained)
@@ -57,7 +66,19 @@ def choose_trainable(spec: JobSpec, start: Start, survey: Survey, examples: Exam
     if spec.precision != "fp32" and any(program.stored[name].dtype == np.float64 for name in trained):
         raise InvalidSpec(f"`precision` {spec.precision} needs a model in single or half precision, not double.")
     zeros_kept = [name for name in zeros_kept if name in trained]  # an adapter keeps its own
-    return Trainable(program, weights, trained, adapters, statistics, zeros_kept, keep_zeros, warnings)
+    return Trainable(spec, program, weights, trained, adapters, statistics, zeros_kept, keep_zeros, warnings + left_out)
+
+
+def _by_steps(trained: list[str], survey: Survey, has_adapters: bool) -> tuple[list[str], list[Notice]]:
+    """Those of the weights that gradient steps may train."""
+    needy = [name for name in trained if survey.weights[name].needs_solver]
+    if not needy:
+        return trained, []
+    cause = f"The weights {listed(needy)} are solved for, and take no gradient steps"
+    if len(needy) == len(trained) and not has_adapters:
+        raise InvalidSpec(f"{cause}. Leave `optimizer` and its rate out, or give it the kind `lbfgs`.")
+    detail = f"{cause}, so they stay as they are. To train them, leave out `optimizer` and other settings of steps."
+    return [name for name in trained if name not in needy], [Notice(code="weights_unreached", detail=detail)]
 
 
 def _within_reach(selected: list[str], survey: Survey, examples: Examples) -> tuple[list[str], list[Notice]]:

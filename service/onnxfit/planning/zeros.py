@@ -27,7 +27,7 @@ def zeros_to_keep(
     if asked is False or (asked == "auto" and spec.init != "keep"):
         return [], False
     with_zeros, pruned = [], []
-    for name in (name for name in trained if weights[name].role is Role.MATRIX):
+    for name in (name for name in trained if weights[name].role is Role.MATRIX and not weights[name].needs_solver):
         values = weights[name].stored.read()
         if 0 < np.count_nonzero(values) < values.size:  # a matrix of nothing but zeros is yet to be learned
             with_zeros.append(name)

@@ -6,7 +6,7 @@ from onnxfit.spec.fine_tuning import Head, Lora, Pooling, Preserve
 from onnxfit.spec.images import Image
 from onnxfit.spec.job import JobSpec
 from onnxfit.spec.losses import Loss, LossKind, OutputKind
-from onnxfit.spec.optimizers import Adagrad, Adam, AdamW, Group, Optimizer, Penalty, RmsProp, Sgd
+from onnxfit.spec.optimizers import Adagrad, Adam, AdamW, Group, Lbfgs, Optimizer, Penalty, RmsProp, Sgd
 from onnxfit.spec.quality import EarlyStopping, Requirement, Validation
 from onnxfit.spec.schedules import Plateau, Schedule
 from onnxfit.spec.text import Text
@@ -24,6 +24,7 @@ __all__ = [
     "Head",
     "Image",
     "JobSpec",
+    "Lbfgs",
     "Lora",
     "Loss",
     "LossKind",

@@ -32,7 +32,7 @@ class JobSpec(EvaluationSpec):
     name: Annotated[str, Field(max_length=200)] | None = None
     """For people to recognise the job by."""
     optimizer: Optimizer = Adam()
-    """How weights are updated. Default: Adam, with a rate of `auto`."""
+    """How weights are updated. Default: a rate of `auto`, with `lbfgs` for linear models and trees, and else `adam`."""
     schedule: Schedule | None = None
     """How the rate changes. Default: `cosine` with a short warm-up if the rate is `auto`, else `constant`."""
     penalty: Penalty = Penalty()
@@ -67,7 +67,8 @@ class JobSpec(EvaluationSpec):
     lora: Lora | None = None
     """Train low-rank updates in place of whole matrices."""
     epochs: Count | None = None
-    """Passes over the training rows. Default: chosen along with a rate of `auto`, and else 10."""
+    """Passes over the training rows. Default: chosen along with a rate of `auto`, and else 10. `lbfgs` stops once it
+    has converged, and at 40 by default."""
     max_steps: Count | None = None
     """Stop after this many updates, even within an epoch."""
     shuffle: bool = True
@@ -106,9 +107,14 @@ class JobSpec(EvaluationSpec):
     @model_validator(mode="before")
     @classmethod
     def _kinds_that_are_left_out(cls, given: Any) -> Any:
-        """A group's optimizer is of the job's kind, and a schedule for a rate of `auto` is cosine."""
+        """A group's optimizer is of the job's kind, and a schedule for a rate of `auto` is cosine.
+
+        An optimizer that says nothing counts as left out, so that the model decides its kind.
+        """
         if not isinstance(given, dict) or not isinstance(optimizer := given.get("optimizer", {}), dict):
             return given
+        if optimizer in ({}, {"learning_rate": "auto"}):
+            given = {field: value for field, value in given.items() if field != "optimizer"}
 
         def completed(part: Any) -> Any:
             if not isinstance(part, dict):
@@ -126,7 +132,7 @@ class JobSpec(EvaluationSpec):
 
     @model_validator(mode="after")
     def _sections_go_together(self) -> Self:
-        if self.early_stopping and (not self.validation or (self.split and self.split.folds)):
+        if self.early_stopping and (not self.validation or (self.split and (self.split.folds or self.split.refit))):
             raise ValueError("early_stopping needs validation with a fraction or a dataset, to have something to watch")
         if self.preserve and self.init != "keep":
             raise ValueError("preserve keeps what the model knew, so init must be keep")

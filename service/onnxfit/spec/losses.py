@@ -7,8 +7,9 @@ from pydantic import Field, model_validator
 from onnxfit.spec.base import Classes, Columns, Fraction, NonNegative, Positive, Section
 
 LossKind = Literal[
-    "mse", "mae", "huber", "cross_entropy", "binary_cross_entropy", "next_token", "cosine", "output", "onnx"
+    "mse", "mae", "huber", "poisson", "cross_entropy", "binary_cross_entropy", "next_token", "cosine", "output", "onnx"
 ]
+ON_NUMBERS = ("mse", "mae", "huber", "poisson")
 OutputKind = Literal["values", "logits", "probabilities", "log_probabilities"]
 
 _ON_LABELS = ("cross_entropy", "binary_cross_entropy", "next_token")

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from onnxfit.spec.base import Fraction, NonNegative, Patterns, Section, with_kind
+from onnxfit.spec.base import Fraction, NonNegative, Patterns, Positive, Section, with_kind
 from onnxfit.spec.schedules import Schedule
 
 
@@ -86,8 +86,26 @@ class Adagrad(_Optimizer):
         return self
 
 
+class Lbfgs(_Optimizer):
+    """Solves for the weights with `torch.optim.LBFGS`, on all rows at once. An epoch is up to 25 passes over them."""
+
+    kind: Literal["lbfgs"]
+    learning_rate: Literal["auto"] | Positive = "auto"
+    """The step that each line search tries first. `auto` is 1, and makes sure that the result is no worse than the
+    upload."""
+    pull: Literal["auto"] | NonNegative | None = None
+    """How strongly the weights are drawn towards the uploaded ones, whatever the data's units. `auto` is chosen on
+    rows that are held out. Default: `auto` with a rate of `auto`, and else 0."""
+
+    @model_validator(mode="after")
+    def _takes_no_steps(self) -> Self:
+        if self.weight_decay or self.sparse:
+            raise ValueError("lbfgs takes no weight_decay and no sparse updates; give a penalty instead")
+        return self
+
+
 Optimizer = Annotated[
-    Sgd | Adam | AdamW | RmsProp | Adagrad,
+    Sgd | Adam | AdamW | RmsProp | Adagrad | Lbfgs,
     Field(discriminator="kind"),
     BeforeValidator(lambda given: with_kind(given, "adam")),
 ]
@@ -111,3 +129,9 @@ class Group(Section):
     optimizer: Optimizer | None = None
     schedule: Schedule | None = None
     penalty: Penalty | None = None
+
+    @model_validator(mode="after")
+    def _takes_steps(self) -> Self:
+        if isinstance(self.optimizer, Lbfgs):
+            raise ValueError("lbfgs solves for all weights together, so it cannot be a group's optimizer")
+        return self

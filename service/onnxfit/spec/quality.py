@@ -19,6 +19,8 @@ class Validation(Section):
     """The share of the rows to hold out, stratified by class."""
     folds: Annotated[int, Field(ge=2, le=100, strict=True)] | None = None
     """Cross-validate: the model trains on all rows, and is measured by so many more runs that each hold some out."""
+    refit: bool = False
+    """With a `fraction`: the model trains on all rows, and is measured by one more run that holds the fraction out."""
     dataset_id: str | None = None
     """Another dataset with the same columns."""
     every_epochs: Count = 1
@@ -44,6 +46,8 @@ class Validation(Section):
             raise ValueError("give only one of fraction, folds and dataset_id")
         if sum(each is not None for each in (self.group_by, self.order_by, self.dataset_id)) > 1:
             raise ValueError("give only one of group_by, order_by and dataset_id")
+        if self.refit and self.fraction is None:
+            raise ValueError("refit needs a fraction")
         if self.by_time and (self.group_by or self.dataset_id):
             raise ValueError("by_time cannot go with group_by or dataset_id")
         return self

@@ -7,6 +7,7 @@ import torch
 
 from onnxfit.errors import InvalidSpec, first_line
 from onnxfit.planning.mismatch import check_data_belongs, explain_refusal
+from onnxfit.planning.mismatch.splits import stranded_splits
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
 from onnxfit.planning.validation import without_folds
@@ -20,6 +21,7 @@ from onnxfit.training.loop import Trainer
 from onnxfit.training.network import build_module
 from onnxfit.training.objective import Objective
 from onnxfit.training.replicas.additivity import try_sharing
+from onnxfit.training.solving.checkpoint import can_go_on
 from onnxfit.training.step import Step
 
 
@@ -27,7 +29,7 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
     torch.set_num_threads(1)
     plan = _planned(spec, files, scratch)
     spec = plan.spec
-    warnings = [*plan.warnings, *check_data_belongs(plan, files)]
+    warnings = [*plan.warnings, *check_data_belongs(plan, files), *stranded_splits(plan)]
     module = build_module(plan, CPU)
     # Some forms of an operator show that they are unsupported only when they run.
     objective, batch = Objective(plan, module), on_device(next(plan.train.in_order(2)), CPU)
@@ -44,7 +46,9 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
             "inputs and the job's `precision`.",
             "model_fails",
         )
-    if spec.resume_from:
+    if spec.resume_from and plan.is_solved:
+        can_go_on(plan, checkpoint.origin_of(plan.source), files[spec.resume_from])
+    elif spec.resume_from:
         trainer = Trainer(plan, Engine(plan, Step(plan, module)))
         checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from])
     if spec.replicas > 1:
@@ -62,7 +66,8 @@ def _planned(spec: JobSpec, files: dict[str, Path], scratch: Path) -> Plan:
         plan = plan_for(spec)
     except InvalidSpec as refusal:
         raise explain_refusal(refusal, spec, files, plan_for) from None
-    if spec.resume_from and plan.folds and not checkpoint.can_cross_validate(plan, files[spec.resume_from]):
+    repeats_steps = spec.resume_from and plan.folds and not plan.is_solved
+    if spec.resume_from and repeats_steps and not checkpoint.can_cross_validate(plan, files[spec.resume_from]):
         if asks_for_folds:
             raise InvalidSpec(
                 "`validation.folds` needs the job in `resume_from` to have had folds, the same rows and the same rate, "

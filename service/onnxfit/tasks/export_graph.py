@@ -1,6 +1,7 @@
 """Writes one of a job's graphs, from its spec and its input files."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU
-from onnxfit.spec import JobSpec
+from onnxfit.spec import JobSpec, Sgd
 from onnxfit.training import checkpoint
 from onnxfit.training.engine import Engine
 from onnxfit.training.hardware import fastest_kernels, make_repeatable, useful_threads
@@ -31,6 +32,8 @@ def run(
     make_repeatable()
     torch.set_num_threads(1)
     plan = make_plan(spec, files, scratch)
+    if plan.is_solved:
+        plan = _for_a_step(name, plan)
     step = Step(plan, build_module(plan, CPU))
     if plan.spec.resume_from:
         trainer = Trainer(plan, Engine(plan, step))
@@ -43,6 +46,14 @@ def run(
     except NodeFailed as failure:
         raise NotExportable(f"the model fails on this data, at {failure}") from failure
     return path
+
+
+def _for_a_step(name: str, plan: Plan) -> Plan:
+    """A job that is solved has a loss, gradients and a penalty like any other, and a step is what exports them."""
+    if name not in ("loss.onnx", "gradient.onnx", "penalty.onnx"):
+        raise NotExportable("`lbfgs` searches along a line over all rows, so it has no single step or update to show")
+    groups = [replace(group, optimizer=Sgd(kind="sgd")) for group in plan.groups]
+    return replace(plan, groups=groups, spec=plan.spec.model_copy(update={"resume_from": None}))
 
 
 def _content(name: str, plan: Plan, step: Step, threads: int, cache: CodeCache, scratch: Path) -> bytes:

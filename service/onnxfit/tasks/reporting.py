@@ -67,7 +67,7 @@ class Reporter(Listener):
         if self._steps:
             loss = float(self._steps[-1].values["train/loss"].mean())
             progress.loss = loss if math.isfinite(loss) else None
-        curves = [*_step_curves(self._steps), *_epoch_curves(self._epochs)]
+        curves = curve_points(self._steps, self._epochs)
         self._steps, self._epochs = [], []
         warnings, ranks = self._warnings(), self.ranks() if len(self._places) > 1 else None
         self.channel.send(Report(self.progress(), trainer.rows_trained, curves, path, spec, None, warnings, ranks))
@@ -120,6 +120,10 @@ class RunReporter:
     def close(self) -> None:
         if self._next_report is not None:
             self._channel.send(Report(run=RunProgress()))
+
+
+def curve_points(steps: list[StepsDone], epochs: list[EpochDone]) -> list[CurvePoints]:
+    return [*_step_curves(steps), *_epoch_curves(epochs)]
 
 
 def _step_curves(events: list[StepsDone]) -> Iterator[CurvePoints]:

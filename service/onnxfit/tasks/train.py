@@ -19,12 +19,13 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.tasks.fitting import fit
 from onnxfit.tasks.referee import Referee
 from onnxfit.tasks.reporting import RunReporter
+from onnxfit.tasks.solving import solve
 from onnxfit.training.allocator import keeping_freed_memory
 from onnxfit.training.checkpoint import Outline
 from onnxfit.training.compiling.native import KernelFailed
 from onnxfit.training.cuda.memory import batch_does_not_fit, out_of_memory_as, weights_do_not_fit
 from onnxfit.training.cuda.precision import require_precision, training_in
-from onnxfit.training.hardware import choose_device, fastest_kernels, make_repeatable, useful_threads
+from onnxfit.training.hardware import choose_device, fastest_kernels, make_repeatable, solver_threads, useful_threads
 from onnxfit.training.network import build_module
 from onnxfit.training.replicas.team import Team
 from onnxfit.training.trials.runs import Setup, Stopped
@@ -76,6 +77,10 @@ def _train_and_check(
     if earlier := Outline.of(assignment.checkpoint) if assignment.checkpoint else None:
         earlier.round_alike()
     referee = Referee(plan, module, channel, scratch) if team.leads else None
+    if plan.is_solved:
+        assert referee
+        torch.set_num_threads(earlier.threads if earlier else solver_threads(plan, assignment.threads))
+        return _solve_and_check(plan, module, referee, assignment, earlier, channel, scratch)
     with _training_in(plan, module):
         trained = fit(plan, module, team, assignment, earlier, channel, scratch)
     if referee:
@@ -87,6 +92,25 @@ def _train_and_check(
             if referee:
                 referee.score_fold(place)
     return referee.verdict(trained.best_epoch) if referee else None
+
+
+def _solve_and_check(
+    plan: Plan,
+    module: OnnxModule,
+    referee: Referee,
+    assignment: Assignment,
+    earlier: Outline | None,
+    channel: Channel,
+    scratch: Path,
+) -> Retrained:
+    with keeping_freed_memory():
+        solver = solve(plan, module, assignment, earlier, channel, scratch)
+    solver.load()
+    referee.write_result()
+    for place in range(len(plan.folds)):
+        solver.load(place)
+        referee.score_fold(place)
+    return referee.verdict(best_epoch=None)
 
 
 @contextmanager

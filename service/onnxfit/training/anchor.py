@@ -34,16 +34,16 @@ class Anchor:
         return self._preserve.weights * torch.stack(distances).sum()
 
     def pull_on_output(self, loss: LossFunction, output: Tensor, at_start: Tensor, target: Tensor | None) -> Tensor:
-        """The sum over the rows of each one's pull, for one loss."""
+        """Each row's pull, for one loss."""
         pull = output.new_zeros(output.shape[0], 1)
         if self._preserve.outputs:
             pull = pull + self._preserve.outputs * _by_position(_distance(loss, output, at_start))
         if loss.present is not None and not loss.has_nothing_to_learn:
             pull = pull + _by_position(_drift(loss, loss.present, loss.logits(output) - loss.logits(at_start)))
         if loss.term.class_axis is None or loss.term.soft_labels or target is None:
-            return loss.spec.weight * pull.mean(dim=1).sum()
+            return loss.spec.weight * pull.mean(dim=1)
         counted = _by_position(target != IGNORED)  # padding has no output to keep
-        return loss.spec.weight * ((pull * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)).sum()
+        return loss.spec.weight * ((pull * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1))
 
 
 def _distance(loss: LossFunction, output: Tensor, at_start: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Outline:
 
     @classmethod
     def of(cls, path: Path) -> "Outline":
-        with _opened(path) as (_, position):
+        with opened(path) as (_, position):
             return cls(**position["outline"])
 
     def round_alike(self) -> None:
@@ -67,10 +67,6 @@ def save(trainer: Trainer, origin: str, path: Path) -> None:
         matrix_libraries=libraries.choices(),
     )
     position = {
-        "version": FORMAT_VERSION,
-        "origin": origin,
-        "optimizers": _optimizers(trainer.plan),
-        "meaning": meaning_of(trainer.plan),
         "rates": {name: group.rate for group in step.groups for name in group.weights},
         "steps_done": trainer.steps_done,
         "steps_per_epoch": trainer.plan.length.steps_per_epoch,
@@ -80,18 +76,29 @@ def save(trainer: Trainer, origin: str, path: Path) -> None:
         "plateaus": [asdict(group.scheduler.plateau) for group in step.groups],
         "early_stopping": asdict(stopper.standing) if stopper else None,
         "guard": asdict(trainer.guard.state) if trainer.guard else None,
-        "choices": trainer.plan.spec.model_dump(mode="json", include=_INHERITED),
         "outline": asdict(outline),
     }
     tensors = {name: tensor.detach().cpu() for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items()}
     tensors |= {name: each.clone() for name, each in tensors.items() if not each.ndim}  # step counts share memory
-    save_file(tensors, path, {"onnxfit": json.dumps(position)})
+    write(trainer.plan, origin, position, tensors, path)
+
+
+def write(plan: Plan, origin: str, position: dict[str, Any], tensors: dict[str, Tensor], path: Path) -> None:
+    """With what every checkpoint says of its job."""
+    job = {
+        "version": FORMAT_VERSION,
+        "origin": origin,
+        "optimizers": _optimizers(plan),
+        "meaning": meaning_of(plan),
+        "choices": plan.spec.model_dump(mode="json", include=_INHERITED),
+    }
+    save_file(tensors, path, {"onnxfit": json.dumps(job | position)})
 
 
 @torch.no_grad()
 def restore(trainer: Trainer, path: Path) -> None:
     """Go on with the same job, exactly where it was."""
-    with _opened(path) as (file, position):
+    with opened(path) as (file, position):
         for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items():
             tensor.copy_(file.get_tensor(name))
     trainer.steps_done, trainer.rows_by_rank = position["steps_done"], np.array(position["rows_by_rank"])
@@ -107,7 +114,7 @@ def restore(trainer: Trainer, path: Path) -> None:
 
 def inherit(spec: JobSpec, path: Path) -> JobSpec:
     """The spec of a job that goes on from this checkpoint, with what it leaves open as that job chose it."""
-    with _opened(path) as (_, position):
+    with opened(path) as (_, position):
         earlier = position.get("choices", _UNRECORDED)
     if None in position["rates"].values():  # it was stopped in its trials, so there is nothing to go on from
         return spec.model_copy(update={"resume_from": None, "init": earlier.get("init", spec.init)})
@@ -117,6 +124,8 @@ def inherit(spec: JobSpec, path: Path) -> JobSpec:
         filled["absent_classes"] = earlier["absent_classes"]
     if spec.head and spec.head.numbered is None and earlier["head"]:
         filled["head"] = spec.head.model_copy(update={"numbered": earlier["head"]["numbered"]})
+    if "optimizer" not in spec.model_fields_set and "solved" not in position:
+        filled["optimizer"] = spec.optimizer  # whatever would suit the model now
     if spec.optimizer.learning_rate == "auto":
         filled["epochs"] = spec.epochs or earlier.get("epochs")
         split = earlier["validation"] and Validation(**earlier["validation"])
@@ -127,7 +136,7 @@ def inherit(spec: JobSpec, path: Path) -> JobSpec:
 
 def can_cross_validate(plan: Plan, path: Path) -> bool:
     """Folds repeat a job from the uploaded weights, so they only speak for a checkpoint that this very job led to."""
-    with _opened(path) as (_, position):
+    with opened(path) as (_, position):
         now, earlier = meaning_of(plan), position["meaning"]
     validation = position.get("choices", _UNRECORDED)["validation"]
     has_same_rows = (now["dataset"], now["rows"]) == (earlier["dataset"], earlier["rows"])
@@ -138,12 +147,8 @@ def can_cross_validate(plan: Plan, path: Path) -> bool:
 def resume(trainer: Trainer, origin: str, path: Path) -> None:
     """Go on from another job, with its weights and its optimizer's state. Raises `InvalidSpec` if they do not fit."""
     plan, tensors = trainer.plan, _learned(trainer)
-    with _opened(path) as (file, position):
-        if position["origin"] != origin:
-            raise InvalidSpec(
-                "`resume_from` names a job on another model, or with another `head` or seed for it. Give that job's "
-                "own; or, to start from its result with a fresh optimizer, leave `resume_from` out."
-            )
+    with opened(path) as (file, position):
+        check_origin(position, origin)
         check_meaning(plan, position["meaning"])
         ours, theirs, stored = _optimizers(plan), position["optimizers"], set(file.keys())
         differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
@@ -176,6 +181,14 @@ def resume(trainer: Trainer, origin: str, path: Path) -> None:
     _take_over(trainer, position)
 
 
+def check_origin(position: dict[str, Any], origin: str) -> None:
+    if position["origin"] != origin:
+        raise InvalidSpec(
+            "`resume_from` names a job on another model, or with another `head` or seed for it. Give that job's "
+            "own; or, to start from its result with a fresh optimizer, leave `resume_from` out."
+        )
+
+
 def _has_same_rates(plan: Plan, position: dict[str, Any]) -> bool:
     earlier = position["rates"]
     return all(group.optimizer.learning_rate in ("auto", earlier.get(group.weights[0])) for group in plan.groups)
@@ -188,7 +201,7 @@ def _take_over(trainer: Trainer, position: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+def opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with safe_open(path, "pt") as file:
             yield file, _position(file.metadata())

@@ -10,6 +10,8 @@ from onnxfit.training.evaluation import Measured
 # The chance allowed that no gain passes for one. With few rows, a wrong choice costs more, and the trials had more
 # luck to pick from.
 _LEAST_DOUBT, _MOST_DOUBT, _DOUBT_PER_UNIT = 0.01, 0.05, 1e-4
+# A large gain often comes from a few rows, which makes a t-test slow to believe it.
+_LARGE_GAIN, _UNITS_FOR_A_LARGE_GAIN, _DOUBT_OF_A_LARGE_GAIN = 0.2, 64, 0.1
 _ROUNDING = 1e-6  # of the loss
 
 
@@ -25,14 +27,14 @@ def is_clearly_better(before: Measured, after: Measured, units: Array | None) ->
         return False
     if units is None:
         return True
-    loss_fell = _is_clear(before.row_losses - after.row_losses, units)
+    loss_fell = _is_clear(before.row_losses - after.row_losses, units, is_large=old - new > _LARGE_GAIN * abs(old))
     if before.row_hits is None or after.row_hits is None:
         return loss_fell
     hits = after.row_hits - before.row_hits
     return _is_clear(hits, units) or (loss_fell and hits.sum() >= 0)
 
 
-def _is_clear(gains: Array, units: Array) -> bool:
+def _is_clear(gains: Array, units: Array, is_large: bool = False) -> bool:
     """A one-sided t-test of the units' gains."""
     from scipy.special import stdtrit  # slow to import, and only a job that validates needs it
 
@@ -41,4 +43,6 @@ def _is_clear(gains: Array, units: Array) -> bool:
         return False
     error = by_unit.std(ddof=1) / math.sqrt(len(by_unit))
     doubt = np.clip(_DOUBT_PER_UNIT * len(by_unit), _LEAST_DOUBT, _MOST_DOUBT)
+    if is_large and len(by_unit) >= _UNITS_FOR_A_LARGE_GAIN:
+        doubt = _DOUBT_OF_A_LARGE_GAIN
     return bool(by_unit.mean() > stdtrit(len(by_unit) - 1, 1 - doubt) * error)

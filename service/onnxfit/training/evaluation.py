@@ -21,6 +21,7 @@ from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, from_numpy, on_device
 from onnxfit.spec import JobSpec
+from onnxfit.spec.losses import ON_NUMBERS
 from onnxfit.training.joining import steps_to_join
 from onnxfit.training.losses import LossFunction
 from onnxfit.training.metrics import Classification, Regression
@@ -143,7 +144,7 @@ class Scorer:
             metrics = {each.metric for each in reported.values() if each.term == at} - {"loss"}
             if loss.term.classifies:
                 self._gatherers[at] = Classification(loss, metrics)
-            elif metrics or loss.spec.kind in ("mse", "mae", "huber"):
+            elif metrics or loss.spec.kind in ON_NUMBERS:
                 self._gatherers[at] = Regression(len(examples.rows))
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Sets torch up for a job: its device, its threads, and repeatable arithmetic."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from onnxfit.training.cuda.precision import allow_tf32
 from onnxfit.training.determinism import use_deterministic_kernels
 from onnxfit.training.network import numbers_in_a_call
 
-_NUMBERS_WORTH_THREADS = 2**19
+_NUMBERS_WORTH_THREADS, _ROWS_WORTH_THREADS = 2**19, 2**13
 
 
 def choose_device(wanted: str, own: str) -> torch.device:
@@ -51,3 +52,9 @@ def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
     sparse = {name for group in plan.groups for name in group.sparse}
     weights = sum(each.numel() for name, each in module.weights.items() if name not in sparse)
     return available if batch + weights > _NUMBERS_WORTH_THREADS else 1
+
+
+def solver_threads(plan: Plan, available: int) -> int:
+    """The solver's passes are over all rows."""
+    weights = sum(math.prod(plan.program.stored[name].shape) for name in plan.trained)
+    return available if len(plan.train.rows) > _ROWS_WORTH_THREADS or weights > _NUMBERS_WORTH_THREADS // 8 else 1

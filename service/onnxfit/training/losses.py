@@ -114,6 +114,8 @@ class LossFunction:
                 return (output - target).abs()
             case "huber":
                 return F.huber_loss(output, target, reduction="none", delta=self.spec.delta or 1.0)
+            case "poisson":
+                return _poisson_deviance(output, target)
             case "cosine":
                 return 1 - F.cosine_similarity(output, target, dim=-1)
         found = self._binary_cross_entropy(self.logits(output), target)
@@ -174,6 +176,12 @@ class LossFunction:
             return self._shared_out(loss, output.shape[0])
         loss = loss.reshape(output.shape[0], -1)
         return loss.sum(1) if self.spec.reduction == "sum" else loss.mean(1)
+
+
+def _poisson_deviance(mean: Tensor, counts: Tensor) -> Tensor:
+    """As scikit-learn defines it. It is 0 where the mean is the count."""
+    tiny = torch.finfo(mean.dtype).tiny
+    return 2 * (counts * (counts.clamp_min(tiny).log() - mean.clamp_min(tiny).log()) + mean - counts)
 
 
 def _weighted_sum(elements: Tensor, weights: Tensor | None) -> Tensor:

@@ -48,7 +48,7 @@ class Objective:
         ]
         if self.anchor:
             pulls = map(self.anchor.pull_on_output, self.losses, outputs, at_start, batch.targets)
-            values.append(total(list(pulls)) / counts[-1])
+            values.append(total([each.sum() for each in pulls]) / counts[-1])
         return values
 
     def weighted(self, values: list[Tensor]) -> Tensor:

@@ -75,7 +75,8 @@ def _possible_promises(plan: Plan) -> Iterator[_Promise]:
             for axis in (-1, 1):
                 yield _Promise([scores], partial(_misses_its_sum, scores, axis), partial(_is_unsure, scores))
         for label, decision in labels.items():
-            if decision.axis is not None and not is_sampled(program, label):
+            is_a_vote = len(decision.node.attributes.get("vectors_per_class", ())) > 2  # of an SVM's pairs of classes
+            if decision.axis is not None and not is_a_vote and not is_sampled(program, label):
                 yield _Promise([scores, label], _LabelCheck(model, scores, label, decision).breach)
 
 

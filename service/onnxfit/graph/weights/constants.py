@@ -29,6 +29,8 @@ def by_place(stored: Stored, uses: list[Use], places: Places, layers: Layers) ->
         # A table of matrices may be a mixture's experts, and one that a layer reads may be a codebook.
         is_chosen = all(node.inputs[1] in places.from_choices and not layers.follow(node) for node in nodes)
         return "it is a table that decodes the model's result" if is_chosen and len(stored.shape) <= 2 else None
+    if all(places.transforms_features(use) for use in uses):
+        return "it transforms the features, before the estimator that ends a pipeline"
     if all(node in places.front_end and layers.follow(node) and not layers.precede(node) for node in nodes):
         return "it is part of a front end, before a magnitude or a logarithm"
     return None
@@ -69,7 +71,11 @@ def matrix(stored: Stored, uses: list[Use], places: Places, layers: Layers) -> s
 def operand(stored: Stored, uses: list[Use], places: Places, layers: Layers) -> str | None:
     """Judge a tensor that is no matrix. `layers` has only those that were learned."""
     values = _read(stored)
-    if patterns.is_mask(values):
+    # The intercept of a model of prices may be as far below 0 as a mask is.
+    is_an_intercept = (
+        values.all() and np.isfinite(values).all() and all(_is_a_bias(use, places, layers) for use in uses)
+    )
+    if patterns.is_mask(values) and not is_an_intercept:
         return "it looks like a mask"
     if all(_is_group_norm_filler(use, places) for use in uses) and np.isin(values, (0, 1)).all():
         return "it is the fixed part of a group normalisation"
@@ -181,6 +187,10 @@ def _rescales_the_result(values: Array, use: Use, places: Places, layers: Layers
     # A layer with a bias can learn whatever scaling follows it, so nothing is lost by holding that.
     follows_a_layer = any(node in layers.nodes and places.biases(node) for node in places.makers(use))
     return follows_a_layer or _decodes(use, places, layers, ("Exp", "Sigmoid"))
+
+
+def _is_a_bias(use: Use, places: Places, layers: Layers) -> bool:
+    return use.role is Role.BIAS or _is_the_bias_of_a_layer(use, places, layers)
 
 
 def _is_the_bias_of_a_layer(use: Use, places: Places, layers: Layers) -> bool:

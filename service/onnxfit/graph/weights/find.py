@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.ir import SVMS, TREES, Node, Program
+from onnxfit.graph.naive_bayes import category_tables, find_naive_bayes
 from onnxfit.graph.roles import QUANTISED, Role
 from onnxfit.graph.stored import Stored, is_float
 from onnxfit.graph.weights import constants
+from onnxfit.graph.weights.neighbours import STORED_ROWS, stored_rows
 from onnxfit.graph.weights.places import LOOKUPS, Layers, Places
 from onnxfit.graph.weights.uses import Use, UseFinder
 
@@ -23,6 +25,8 @@ class Weight:
     uses: list[Use]
     aliases: list[str]
     fixed_because: str | None  # a guess that it is a constant after all, which a spec may overrule
+    # Gradient steps would break what its numbers must keep to, such as a sum of 1 or a variance above 0.
+    needs_solver: bool = False
 
 
 def find_weights(program: Program) -> dict[str, Weight]:
@@ -30,15 +34,16 @@ def find_weights(program: Program) -> dict[str, Weight]:
     weights = _candidates(program, places)
     matrices = [weight for weight in weights.values() if weight.role is Role.MATRIX]
     others = [weight for weight in weights.values() if weight.role is not Role.MATRIX]
-    quantised = [node for node in program.graph.walk() if node.op_type in QUANTISED]
+    bayes = find_naive_bayes(program)
+    without_matrix = [*(node for node in program.graph.walk() if node.op_type in QUANTISED), *(b.last for b in bayes)]
 
     # The matrices come first, since the others are judged by where they lie among those that were learned.
     products = [node for node in _nodes_of(matrices) if node not in places.front_end or node.op_type in LOOKUPS]
-    layers = Layers(program, [*products, *quantised])
-    reasons = _judge_matrices(matrices, places, layers, has_other_layers=bool(quantised))
+    layers = Layers(program, [*products, *without_matrix])
+    reasons = _judge_matrices(matrices, places, layers, has_other_layers=bool(without_matrix))
     learned = [weight for weight in matrices if not reasons[weight.name]]
     scales = [weight for weight in others if weight.role is Role.SCALE]
-    layers = Layers(program, [*_nodes_of([*learned, *scales]), *quantised])
+    layers = Layers(program, [*_nodes_of([*learned, *scales]), *without_matrix])
     fixed_filters = set(_nodes_of([weight for weight in matrices if reasons[weight.name]])) - layers.nodes
     for weight in others:
         if all(use.node in fixed_filters for use in weight.uses):
@@ -51,7 +56,12 @@ def find_weights(program: Program) -> dict[str, Weight]:
         # With no layer anywhere, a model such as `a * x + b` has nothing else that could be its weights.
         for weight in others:
             reasons[weight.name] = constants.by_place(weight.stored, weight.uses, places, layers)
-    return {name: replace(each, fixed_because=reasons[name] or each.fixed_because) for name, each in weights.items()}
+    reasons |= dict.fromkeys(stored_rows(program), STORED_ROWS)
+    found = {name: replace(each, fixed_because=reasons[name] or each.fixed_because) for name, each in weights.items()}
+    needy = {name for node in program.graph.walk() if node.op_type in (*TREES, *SVMS) for name in node.inputs[1:]}
+    for name in needy.union(category_tables(program), *(each.weights for each in bayes)) & found.keys():
+        found[name] = replace(found[name], fixed_because=None, needs_solver=True)
+    return found
 
 
 def statistics_of(program: Program, node: Node) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from onnxfit.graph.flow import differentiated, downstream
-from onnxfit.graph.ir import SHAPE_READERS, Node, Program
+from onnxfit.graph.ir import SHAPE_READERS, WEIGHT_ATTRIBUTES, Node, Program
 from onnxfit.graph.roles import CARRIERS, Role, role_of
 from onnxfit.graph.stored import Stored
 from onnxfit.graph.weights import patterns
@@ -68,6 +68,18 @@ class Places:
                 if takers and found.issuperset(takers) and not self.has_learned_bias(node):
                     found.add(node)
         return found
+
+    @cached_property
+    def _before_estimators(self) -> set[Node]:
+        """The nodes that make the features of a linear model, an SVM or the trees of `ai.onnx.ml`."""
+        estimators = [node for node in self.program.graph.nodes if (node.domain, node.op_type) in WEIGHT_ATTRIBUTES]
+        return set(self.program.graph.pruned(node.inputs[0] for node in estimators).nodes) - set(estimators)
+
+    def transforms_features(self, use: Use) -> bool:
+        """Whether it is a projection or a kernel map in a pipeline. A stack's members have a bias, and no cosine."""
+        if use.role is not Role.MATRIX or use.node not in self._before_estimators:
+            return False
+        return not self.biases(use.node) or self.feeds(use.node, ("Cos",))
 
     def takers(self, node: Node) -> list[Node]:
         """The nodes that read the numbers of its results."""

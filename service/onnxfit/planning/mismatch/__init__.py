@@ -28,6 +28,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.planning.terms import Term
 from onnxfit.records import Notice
 from onnxfit.spec import JobSpec
+from onnxfit.spec.losses import ON_NUMBERS
 
 _CODE = "data_mismatch"
 _IN_VALIDATION = "In the validation dataset: "
@@ -118,7 +119,7 @@ def _first_finding(model: OnnxFile, examples: Examples, keeps_weights: bool) -> 
 
 def _can_be_judged(term: Term) -> bool:
     """Tell whether the loss compares one label, or a few numbers, for each row."""
-    if term.spec.kind in ("mse", "mae", "huber", "binary_cross_entropy"):
+    if term.spec.kind in (*ON_NUMBERS, "binary_cross_entropy"):
         return term.spec.weight > 0 and math.prod(term.row_shape or ()) <= _MOST_OUTPUTS
     return term.spec.weight > 0 and term.labels_rows
 

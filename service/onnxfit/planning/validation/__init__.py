@@ -11,7 +11,7 @@ from onnxfit.data.lazy import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.validation.duplicates import units_of
 from onnxfit.planning.validation.time_order import is_series, moments_of, time_column
-from onnxfit.spec import JobSpec, Validation
+from onnxfit.spec import JobSpec, Lbfgs, Validation
 
 _FRACTION, _LEAST_FRACTION, _ROWS_ENOUGH = 0.2, 0.02, 2000
 _FOLDS, _FOLDS_IN_TIME = 4, 3
@@ -19,6 +19,7 @@ _GROUPS_TO_TEST = 8  # fewer could hardly show any gain to be clear, and a singl
 # Folds cost a run each, so the more rows there are to hold out, the cheaper a job must be to get them.
 _SECONDS_FOR_FOLDS = ((200, 120.0), (2000, 10.0))
 _SECONDS_FOR_FOLDS_IN_TIME = 120.0  # without folds, the latest rows would never be learned
+_MOST_ROWS_IN_SOLVED_FOLDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: C
         return Division(None, examples.rows)
     if validation.needs_size:
         size = {"fraction": _FRACTION}
-        if is_automatic:
+        if is_automatic and isinstance(spec.optimizer, Lbfgs):
+            size = _size_for_the_solver(validation, len(sides), distinct)
+        elif is_automatic:
             size = _size(validation, len(sides), distinct, None if spec.early_stopping else job_seconds)
         validation = validation.model_copy(update=size)
     return _divided(validation, examples, sides, spec.seed)
@@ -55,7 +58,7 @@ def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: C
 
 def without_folds(validation: Validation) -> Validation:
     """The same kind of split, with the usual share of the rows held out."""
-    return validation.model_copy(update={"folds": None, "fraction": _FRACTION})
+    return validation.model_copy(update={"folds": None, "refit": False, "fraction": _FRACTION})
 
 
 def held_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
@@ -103,6 +106,13 @@ def _size(
     return {"fraction": _usual_fraction(rows)}
 
 
+def _size_for_the_solver(validation: Validation, rows: int, distinct: int) -> dict[str, float]:
+    """It fits all rows either way, since the runs that hold some out share its passes."""
+    if rows > _MOST_ROWS_IN_SOLVED_FOLDS:
+        return {"fraction": _usual_fraction(rows), "refit": True}
+    return {"folds": _FOLDS_IN_TIME if validation.by_time else min(_FOLDS, distinct)}
+
+
 def _usual_fraction(rows: int) -> float:
     return round(min(_FRACTION, max(_LEAST_FRACTION, _ROWS_ENOUGH / rows)), 2)
 
@@ -116,7 +126,7 @@ def _divided(validation: Validation, examples: Examples, sides: Array, seed: int
         parts = [(kept, _unseen(held, kept, units)) for kept, held in parts]
     rows = examples.rows
     parts = [(rows[kept], rows[held]) for kept, held in parts]
-    if validation.folds:
+    if validation.folds or validation.refit:
         return Division(validation, rows, folds=parts, units=units)
     return Division(validation, *parts[0], units=units)
 

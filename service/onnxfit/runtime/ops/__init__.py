@@ -24,6 +24,8 @@ from onnxfit.runtime.ops import (  # noqa: F401
     losses,
     ml_features,
     ml_models,
+    ml_svms,
+    ml_trees,
     normalisation,
     padding,
     pooling,

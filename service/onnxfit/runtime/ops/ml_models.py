@@ -1,4 +1,4 @@
-"""The linear models and the support vector regressor of ai.onnx.ml, with onnxruntime's quirks."""
+"""The linear models of ai.onnx.ml, with onnxruntime's quirks."""
 
 import math
 from collections.abc import Sequence
@@ -23,9 +23,7 @@ def linear_regressor(
 ) -> Tensor:
     if intercepts is not None and intercepts.numel() != targets:
         intercepts = None  # onnxruntime ignores them
-    scores = _scores(x, coefficients, intercepts, targets)
-    # Of the transforms, onnxruntime applies only the probit to a single column.
-    return _transformed(scores, post_transform) if targets > 1 or post_transform == "PROBIT" else scores
+    return regressor_scores(_scores(x, coefficients, intercepts, targets), post_transform)
 
 
 @operator("LinearClassifier", domain=ML)
@@ -51,7 +49,17 @@ def linear_classifier(
     if used[0]:
         winners = scores.argmax(1) if rows == classes else (scores[:, 0] > 0).long()
         label = table(np.array(classlabels_ints, np.int64), x)[winners]
-    return label, (_transformed if rows == classes else _both_classes)(scores, post_transform)
+    return label, classifier_scores(scores, post_transform) if classes > 1 else transformed(scores, post_transform)
+
+
+def regressor_scores(sums: Tensor, transform: str) -> Tensor:
+    """Of the transforms, onnxruntime applies only the probit to a single column."""
+    return transformed(sums, transform) if sums.shape[1] > 1 or transform == "PROBIT" else sums
+
+
+def classifier_scores(sums: Tensor, transform: str) -> Tensor:
+    """A single column is the second of two classes."""
+    return transformed(sums, transform) if sums.shape[1] > 1 else _both_classes(sums, transform)
 
 
 def _scores(x: Tensor, coefficients: Tensor, intercepts: Tensor | None, rows: int) -> Tensor:
@@ -67,7 +75,7 @@ def _both_classes(score: Tensor, transform: str) -> Tensor:
     return torch.cat([1 - score, score], 1)
 
 
-def _transformed(scores: Tensor, transform: str) -> Tensor:
+def transformed(scores: Tensor, transform: str) -> Tensor:
     match transform:
         case "NONE":
             return scores
@@ -92,39 +100,3 @@ def _probit(probability: Tensor) -> Tensor:
     denominator = _WINITZKI * (middle + (middle.square() - logarithm / _WINITZKI).sqrt())
     quantile = centred * (-2 * logarithm / square / denominator).sqrt()
     return torch.where(square == 1, centred.detach() * math.inf, quantile)
-
-
-@operator("SVMRegressor", domain=ML)
-def svm_regressor(
-    x: Tensor,
-    *,
-    coefficients: Sequence[float],
-    rho: Sequence[float],
-    kernel_params: Sequence[float] = (0.0, 0.0, 0.0),
-    kernel_type: str = "LINEAR",
-    n_supports: int = 0,
-    one_class: int = 0,
-    post_transform: str = "NONE",
-    support_vectors: Sequence[float] = (),
-) -> Tensor:
-    """onnxruntime ignores `post_transform` here, and the kernel too if there are no support vectors."""
-    features = torch.atleast_2d(x).double()  # the distances, and the sum over the vectors, cancel many digits
-    if n_supports:
-        vectors = table(np.array(support_vectors).reshape(n_supports, -1), features)
-        features = _kernel(features, vectors, kernel_type, *kernel_params)
-    score = features @ table(np.array(coefficients)[:, None], features) + rho[0]
-    return (torch.where(score > 0, 1, -1) if one_class else score).to(x.dtype if x.is_floating_point() else torch.float)
-
-
-def _kernel(x: Tensor, vectors: Tensor, kind: str, gamma: float, offset: float, degree: float) -> Tensor:
-    products = x @ vectors.T
-    match kind:
-        case "LINEAR":
-            return products
-        case "POLY":
-            return (gamma * products + offset) ** degree
-        case "SIGMOID":
-            return (gamma * products + offset).tanh()
-        case "RBF":
-            return (-gamma * (x.square().sum(1, keepdim=True) - 2 * products + vectors.square().sum(1))).exp()
-    raise Unsupported(f"the kernel {kind!r}")

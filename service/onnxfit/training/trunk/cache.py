@@ -1,16 +1,18 @@
 """The trunk's results, as columns in mapped files."""
 
+import math
 import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 import numpy as np
 
 from onnxfit.data.columns import Dataset
 from onnxfit.data.feeds import Binding, ColumnFeed
-from onnxfit.data.lazy import Column
+from onnxfit.data.lazy import Array, Column
 from onnxfit.planning.examples import Examples
 from onnxfit.training.trunk.cut import Cut, input_name
 
@@ -22,15 +24,22 @@ def allocate(cut: Cut, rows: int, scratch: Path) -> Dataset | None:
     if cut.row_bytes * rows > _MOST_OF_FREE_DISK * shutil.disk_usage(scratch).free:
         return None
     columns: dict[str, Column] = {}
+    for name, layout in cut.values.items():
+        if (column := mapped_array((rows, *layout.row_shape), layout.dtype, scratch)) is None:
+            return None
+        columns[name] = column
+    return Dataset(columns)
+
+
+def mapped_array(shape: tuple[int, ...], dtype: np.dtype[Any], scratch: Path) -> Array | None:
+    """An array in a file that goes when it does, or None if the disk lacks room."""
     try:
-        for name, layout in cut.values.items():
-            with TemporaryFile(dir=scratch) as file:
-                if hasattr(os, "posix_fallocate"):  # a write to a mapped file on a full disk would kill the process
-                    os.posix_fallocate(file.fileno(), 0, rows * layout.row_bytes)
-                columns[name] = np.asarray(np.memmap(file, layout.dtype, "r+", shape=(rows, *layout.row_shape)))
+        with TemporaryFile(dir=scratch) as file:
+            if hasattr(os, "posix_fallocate"):  # a write to a mapped file on a full disk would kill the process
+                os.posix_fallocate(file.fileno(), 0, math.prod(shape) * dtype.itemsize)
+            return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
     except OSError:
         return None
-    return Dataset(columns)
 
 
 def reading_from(cache: Dataset, examples: Examples, cut: Cut) -> Examples:

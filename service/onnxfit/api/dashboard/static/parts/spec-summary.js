@@ -3,10 +3,7 @@ import { count, listed, number, percent, whole } from "../core/format.js";
 
 /** The main choices in a resolved spec, as pairs for `facts`. */
 export function specFacts(spec, progress) {
-  const { optimizer, schedule, head, lora } = spec;
-  const rate =
-    optimizer.learning_rate === "auto" ? "a rate found by trial" : `a rate of ${number(optimizer.learning_rate)}`;
-  const length = `${count(progress.epochs, "epoch")} in ${count(progress.steps, "step")}`;
+  const { head, lora } = spec;
   const oldRows = spec.preserve?.dataset_id;
   const trainsAll = spec.train.join() === "*" && !spec.freeze.length;
   return [
@@ -28,12 +25,29 @@ export function specFacts(spec, progress) {
         "Trains",
         listed(spec.train) + (spec.freeze.length ? `, but not ${listed(spec.freeze)}` : ""),
       ],
-    ["Optimizer", `${optimizer.kind}, with ${rate}`],
-    schedule && ["Schedule", schedule.kind.replaceAll("_", " ")],
-    ["Length", `${spec.epochs === null ? "Found by trial" : length}, with batches of ${whole(spec.batch_size)}`],
+    ...(spec.optimizer.kind === "lbfgs" ? solverFacts(spec) : stepFacts(spec, progress)),
     ["Validation", validationText(spec.validation)],
     oldRows && ["Stays good on", el("a", { href: `#/datasets/${oldRows}` }, "Old rows")],
     spec.resume_from && ["Goes on from", el("a", { href: `#/jobs/${spec.resume_from}` }, spec.resume_from)],
+  ];
+}
+
+function solverFacts({ optimizer: { pull }, epochs }) {
+  const strength = pull === "auto" ? "as far as held-out rows support" : `with a pull of ${number(pull)}`;
+  return [
+    ["Optimizer", `lbfgs, drawn towards the uploaded weights ${strength}`],
+    ["Length", `Until it converges, or for ${count(epochs, "epoch")}`],
+  ];
+}
+
+function stepFacts({ optimizer, schedule, epochs, batch_size }, progress) {
+  const rate =
+    optimizer.learning_rate === "auto" ? "a rate found by trial" : `a rate of ${number(optimizer.learning_rate)}`;
+  const length = `${count(progress.epochs, "epoch")} in ${count(progress.steps, "step")}`;
+  return [
+    ["Optimizer", `${optimizer.kind}, with ${rate}`],
+    schedule && ["Schedule", schedule.kind.replaceAll("_", " ")],
+    ["Length", `${epochs === null ? "Found by trial" : length}, with batches of ${whole(batch_size)}`],
   ];
 }
 
@@ -46,5 +60,6 @@ function validationText(validation) {
   if (validation.dataset_id) return el("a", { href: `#/datasets/${validation.dataset_id}` }, "Another dataset");
   const inTime = validation.by_time ? `, the latest by ${validation.order_by ?? "their order"}` : "";
   if (validation.folds) return `${count(validation.folds, "fold")} of the rows${inTime}; the model then has all of them`;
-  return `${percent(validation.fraction)} of the rows, held out${inTime}`;
+  const refit = validation.refit ? "; the model then has all rows" : "";
+  return `${percent(validation.fraction)} of the rows, held out${inTime}${refit}`;
 }

@@ -5,7 +5,7 @@ import { listed } from "../../core/format.js";
 import { field, select } from "../../parts/controls.js";
 import { card } from "../../parts/frames.js";
 
-const OPTIMIZERS = ["adam", "adamw", "sgd", "rmsprop", "adagrad"];
+const OPTIMIZERS = ["lbfgs", "adam", "adamw", "sgd", "rmsprop", "adagrad"];
 
 export function optionsCard(draft, datasets) {
   const followers = [];
@@ -57,12 +57,10 @@ export function optionsCard(draft, datasets) {
     ({ value }) => draft.set({ target: value ? JSON.parse(value) : undefined }),
   );
   const optimizer = bound(
-    select(
-      {},
-      OPTIMIZERS.map((kind) => [kind, kind]),
-    ),
-    (control, spec) => (control.value = spec.optimizer?.kind ?? OPTIMIZERS[0]),
-    ({ value }) => draft.set({ optimizer: { kind: value, learning_rate: draft.spec.optimizer?.learning_rate } }),
+    select({}, [["", "Automatic"], ...OPTIMIZERS.map((kind) => [kind, kind])]),
+    (control, spec) => (control.value = spec.optimizer?.kind ?? ""),
+    ({ value }) =>
+      draft.set({ optimizer: { kind: value || undefined, learning_rate: draft.spec.optimizer?.learning_rate } }),
   );
   const rate = input(
     { inputmode: "decimal", placeholder: "auto" },
@@ -135,7 +133,8 @@ function heldOutPercent({ validation }) {
 function holdingOut(text, validation) {
   if (text && !Number(text)) return null;
   const kept = validation === "auto" ? {} : validation;
-  return { ...kept, dataset_id: undefined, folds: undefined, fraction: text ? Number(text) / 100 : undefined };
+  const fraction = text ? Number(text) / 100 : undefined;
+  return { ...kept, dataset_id: undefined, folds: undefined, refit: undefined, fraction };
 }
 
 function showTargets(control, { dataset, spec: { target } }) {

@@ -1,0 +1,69 @@
+"""Recognises scikit-learn's naive Bayes classifiers, whose tensors only make sense together."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.stored import is_float
+
+
+@dataclass(frozen=True)
+class NaiveBayes:
+    kind: Literal["gaussian", "bernoulli"]
+    features: str
+    last: Node  # it gives each class's joint log-likelihood
+    # Gaussian: the means, the variances and the logarithm of the normaliser. Bernoulli: the log-probabilities.
+    likelihood: tuple[str, ...]
+    priors: str
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return (*self.likelihood, self.priors)
+
+
+def find_naive_bayes(program: Program) -> list[NaiveBayes]:
+    """Multinomial and complement naive Bayes are plain linear layers, and are not among these."""
+    starts = (node for node in program.graph.nodes if node.op_type == "Sub")
+    found = (_gaussian(program, node) or _bernoulli(program, node) for node in starts)
+    return [each for each in found if each and all(name in program.stored for name in each.weights)]
+
+
+def category_tables(program: Program) -> list[str]:
+    """Those of a categorical naive Bayes: for each class, the log-probabilities of a feature's categories."""
+    found = []
+    for node in (node for node in program.graph.nodes if node.op_type == "ArrayFeatureExtractor"):
+        table = program.stored.get(node.inputs[0])
+        if table and is_float(table.dtype) and len(table.shape) == 2 and not program.is_constant(node.inputs[1]):
+            onward = _chain(program, node, "Transpose", "Sum")
+            found += node.inputs[:1] if onward and np.isfinite(table.read()).all() else []
+    return found
+
+
+def _gaussian(program: Program, centring: Node) -> NaiveBayes | None:
+    chain = _chain(program, centring, "Pow", "Div", "ReduceSum", "Mul", "Sub", "Add")
+    if not chain or (program.number(chain[0].inputs[1]), program.number(chain[3].inputs[1])) != (2, 0.5):
+        return None
+    likelihood = (centring.inputs[1], chain[1].inputs[1], chain[4].inputs[0])
+    features = program.origin(centring.inputs[0], ("Reshape",))
+    return NaiveBayes("gaussian", features, chain[-1], likelihood, chain[-1].inputs[0])
+
+
+def _bernoulli(program: Program, log_odds: Node) -> NaiveBayes | None:
+    chain, table = _chain(program, log_odds, "MatMul", "Add", "Add"), log_odds.inputs[0]
+    exponentials = [node for node, _ in program.consumers.get(table, ()) if node.op_type == "Exp"]
+    if not chain or not any(_chain(program, node, "Sub", "Log") for node in exponentials):
+        return None
+    return NaiveBayes("bernoulli", chain[0].inputs[0], chain[-1], (table,), chain[-1].inputs[1])
+
+
+def _chain(program: Program, node: Node, *operators: str) -> list[Node]:
+    """The nodes that follow this one, if each is the only reader of the one before and they are these operators."""
+    found = []
+    for operator in operators:
+        readers = program.consumers.get(node.outputs[0], [])
+        if len(readers) != 1 or readers[0][0].op_type != operator:
+            return []
+        found.append(node := readers[0][0])
+    return found

@@ -1,0 +1,115 @@
+"""A dense layer, moved in standardised features."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnxfit.data.lazy import blocks
+from onnxfit.graph.mirrored_rows import is_mirrored
+from onnxfit.graph.stored import Array
+from onnxfit.runtime.ops.ml_models import classifier_scores, regressor_scores
+from onnxfit.runtime.values import to_numpy
+from onnxfit.training.solving.parts.base import LayerPart, Packing, Sizes, mirroring
+
+# A feature's unit is a quarter of its range. For a bell curve that is about its deviation, and it keeps a rare
+# category or a long tail from being given a large weight on little evidence.
+_UNITS_IN_A_RANGE = 4
+
+
+class Dense(LayerPart):
+    """A change of the table turns about the features' mean, so that it leaves the mean score to the bias."""
+
+    def features(self, given: Tensor) -> Array:
+        return to_numpy(given if given.dtype == torch.float64 else given.float())
+
+    def standardise(self, features: Array) -> None:
+        low, high, total = np.full(features.shape[1], np.inf), np.full(features.shape[1], -np.inf), 0.0
+        for _, block in blocks(features):
+            part = torch.from_numpy(block)
+            low, high = np.minimum(low, to_numpy(part.amin(0))), np.maximum(high, to_numpy(part.amax(0)))
+            total = total + to_numpy(part.sum(0)).astype(np.float64)
+        mean = np.asarray(total / len(features), features.dtype)
+        self.mean, self.ranges = torch.from_numpy(mean).double(), torch.from_numpy(high - low)
+        self.old_table, self.old_bias = self._read()
+        spreads = self._spreads() if self.trains_bias else torch.from_numpy(np.maximum(high, -low))
+        self._units = torch.where(spreads > 0, 1 / spreads, 0)[:, None] * self._moves()
+        biases = self.old_bias.numel() * self.trains_bias
+        free = biases * self.is_last
+        self.sizes = Sizes(self.old_table.numel() + biases - free, self.has_factor, free)
+
+    def centre(self, features: Array) -> None:
+        """A large mean would take up the digits of single precision."""
+        torch.from_numpy(features).sub_(self.mean.to(torch.from_numpy(features).dtype))
+
+    def tables(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
+        table, bias = self._moved(coordinates)
+        return table.transpose(0, 1), bias + self.mean @ table
+
+    def result(self, features: Tensor, table: Tensor, bias: Tensor) -> Tensor:
+        return self._finished(torch.addmm(bias.flatten(), features, table.flatten(1)).view(-1, bias.shape[1]))
+
+    def weights(self, coordinates: Tensor) -> dict[str, Tensor]:
+        return self._written(*self._moved(coordinates))
+
+    @property
+    def work(self) -> int:
+        return len(self.old_table) * (1 + self.old_table.shape[1] // 8)
+
+    def _moved(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
+        """The table, and the bias for features that are not centred."""
+        pulled, factor, free = coordinates.double().split(list(self.sizes), dim=1)
+        cells = self.old_table.numel()
+        change = pulled[:, :cells].view(-1, *self.old_table.shape) * self._units
+        if self.has_factor:
+            change = change + factor[:, :, None] * self.old_table
+        bias = self.old_bias.expand(len(coordinates), -1)
+        if self.trains_bias:
+            bias = bias + (free if self.is_last else pulled[:, cells:]) - self.mean @ change
+        return self.old_table + change, bias
+
+    # The kinds of layer differ in what follows.
+
+    def _spreads(self) -> Tensor:
+        return self.ranges / _UNITS_IN_A_RANGE
+
+    def _moves(self) -> Tensor:
+        """Which cells of the table may change."""
+        moves = (self._matrix.counts > 0) & self.trains_matrix
+        return moves & (self.old_table != 0) if self.layer.matrix in self.plan.zeros_kept else moves
+
+    def _read(self) -> tuple[Tensor, Tensor]:
+        """The old table and bias."""
+        layer, features = self.layer, len(self.mean)
+        matrix = self.start[layer.matrix]
+        places, scores = torch.arange(matrix.numel()), matrix.numel() // features
+        self._is_mirrored = is_mirrored(self.plan.program, layer.node)
+        if self._is_mirrored:
+            self._matrix = mirroring(places % features, (features, 1), places < features)
+            self._bias = mirroring(torch.tensor([0, 0]), (1,), torch.tensor([True, False]))
+        else:
+            cells = places.view(features, scores)
+            self._matrix = Packing(cells.T if layer.by_output else cells, (features, scores))
+            self._bias = Packing(torch.arange(scores), (scores,))
+        table, stored_bias = self._matrix.packed(matrix), self.start.get(layer.bias)
+        if stored_bias is None or stored_bias.numel() != scores:  # onnxruntime ignores intercepts of another number
+            self.trains_bias = False
+            return table, table.new_zeros(table.shape[1])
+        return table, self._bias.packed(stored_bias)
+
+    def _written(self, table: Tensor, bias: Tensor) -> dict[str, Tensor]:
+        layer, found = self.layer, {}
+        if self.trains_matrix:
+            found[layer.matrix] = self._matrix.unpacked(table, self.start[layer.matrix])
+        if self.trains_bias:
+            found[layer.bias] = self._bias.unpacked(bias, self.start[layer.bias])
+        return found
+
+    def _finished(self, scores: Tensor) -> Tensor:
+        """What the layer's last node makes of the scores."""
+        node = self.layer.node
+        transform = node.attributes.get("post_transform", "NONE")
+        if node.op_type == "LinearClassifier":
+            return classifier_scores(torch.cat([-scores, scores], 1) if self._is_mirrored else scores, transform)
+        if node.op_type == "LinearRegressor":
+            return regressor_scores(scores, transform)
+        return scores if self.start[self.layer.matrix].ndim > 1 else scores[:, 0]

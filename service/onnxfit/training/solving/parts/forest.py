@@ -1,0 +1,83 @@
+"""A forest of classification trees, whose leaves hold probabilities and must go on doing so."""
+
+import torch
+from torch import Tensor
+
+from onnxfit.graph.layers import Layer
+from onnxfit.graph.stored import Array
+from onnxfit.graph.trees import Ensemble
+from onnxfit.runtime.ops.ml_trees import share_of_a_tree, transform_of
+from onnxfit.training.solving.parts.base import Packing, Sizes, Surroundings
+from onnxfit.training.solving.parts.leaves import Leaves
+
+_ROUNDING = 1e-4
+_SAY = 0.03  # how far a tree's say moves, beside its leaves. It bears on every row, so it is held more firmly.
+_DOUBT = 0.1  # the share of a leaf's probability that is first spread over all classes, so that none is at 0
+
+
+class Forest(Leaves):
+    """A leaf stores its probabilities times its tree's say, and the trees' says add up to 1.
+
+    It is the logarithms of both that move. So any row's output is a mean of probabilities, and a tree whose splits
+    have lost their use can give way to the others. `TreeEnsemble` has one value for each leaf, so there a tree is
+    written once for each class.
+    """
+
+    def __init__(self, layer: Layer, around: Surroundings, says: Tensor) -> None:
+        super().__init__(layer, around)
+        classes = self.ensemble.scores
+        self._tree_of_leaf = torch.from_numpy(self.ensemble.tree_of_leaf[: self.ensemble.leaves // self.ensemble.bags])
+        self._old_says = says.float()
+        shares = self._old_table.view(classes, -1) * self._share / self._old_says[self._tree_of_leaf]
+        doubtful = (1 - _DOUBT) * shares.clamp(max=1) + _DOUBT / max(classes, 2)
+        self._old_logits = doubtful.logit() if classes == 1 else doubtful.log()
+        self._never = self._moves.view(classes, -1).log()  # for a class that a leaf stores no value for
+        # A class that no row has keeps its share of each leaf, and the others divide the rest.
+        self._kept = torch.zeros_like(shares)
+        for term, absent in zip(self.plan.train.terms, self.plan.absent, strict=True):
+            if self.is_last and term.class_count == classes > len(absent):
+                self._kept[list(absent)], self._never[list(absent)] = shares[list(absent)], -torch.inf
+        self._rest = (1 - self._kept.sum(0)).clamp(min=0)
+        self.trains_bias = False
+
+    def standardise(self, features: Array) -> None:
+        self.sizes = Sizes(self._pulled + len(self._old_says), self.has_factor, self.ensemble.scores)
+
+    def _moved(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
+        pulled, by_tree, factor, shift = coordinates.split([self._pulled, len(self._old_says), *self.sizes[1:]], dim=1)
+        change = self._by_leaf(pulled).reshape(-1, *self._old_logits.shape)
+        logits = self._old_logits + self._never + change + shift[:, :, None]
+        if self.has_factor:
+            logits = logits.addcmul(factor[:, :, None], self._old_logits)
+        shares = self._kept.addcmul(logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1), self._rest)
+        says = (self._old_says.log() + by_tree * (0 if any(self.plan.absent) else _SAY)).softmax(1) / self._share
+        table = shares * says.gather(1, self._tree_of_leaf.expand(len(says), -1))[:, None]
+        return table.view(-1, *self._old_table.shape), self._base.expand(len(table), -1)
+
+
+def says_of_trees(layer: Layer, around: Surroundings) -> Tensor | None:
+    """Each tree's weight, if the trees' sum is a weighted mean of probabilities.
+
+    A loss may read a copy of the node, with no transform, so it is the file's own node that tells.
+    """
+    node, ensemble = around.plan.weights[layer.matrix].uses[0].node, Ensemble.of(layer.node)
+    values, base = around.start[layer.matrix], around.start.get(layer.bias, torch.zeros(0))
+    sizes = torch.from_numpy(ensemble.sizes).view(ensemble.bags, -1)
+    if transform_of(node) != "NONE" or (values < 0).any() or base.any() or (sizes != sizes[0]).any():
+        return None
+    table = Packing(torch.from_numpy(ensemble.cells), (ensemble.leaves, ensemble.width)).packed(values)
+    totals = table.T.reshape(ensemble.scores, -1).sum(0) * share_of_a_tree(node)
+    least, most = (torch.segment_reduce(totals, kind, lengths=sizes[0]) for kind in ("min", "max"))
+    spare = float(1 - most.sum())
+    if ensemble.scores > 1:
+        return most if abs(spare) <= _ROUNDING and (most - least).sum() <= _ROUNDING and most.all() else None
+    if spare < -_ROUNDING or not (node.op_type == "TreeEnsembleClassifier" or _predicts_probabilities(around)):
+        return None
+    is_even = most.max() * len(most) <= 1 + _ROUNDING
+    return torch.full_like(most, 1 / len(most)) if is_even else most + max(spare, 1e-9) / len(most)
+
+
+def _predicts_probabilities(around: Surroundings) -> bool:
+    train = around.plan.train
+    on_numbers = (term for term in train.terms if term.target and not term.classifies)
+    return all(0 <= each.min() <= each.max() <= 1 for term in on_numbers for each in train.targets(term))

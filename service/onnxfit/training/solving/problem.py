@@ -1,0 +1,212 @@
+"""What the solver minimises, for several runs at once. Each run has its own coordinates and its own share of each row.
+
+Losses are summed over the rows, in units that do not depend on the target's: a classifier's as they are, and a
+regression's over twice that of a constant guess. So a pull means the same for any model and any number of rows.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnxfit import pulse
+from onnxfit.graph.ir import Program
+from onnxfit.graph.output_activation import activation_of, unzipped
+from onnxfit.graph.spelt_out import normalised
+from onnxfit.planning.terms import Term
+from onnxfit.runtime.values import from_numpy
+from onnxfit.spec import Preserve
+from onnxfit.spec.losses import ON_NUMBERS
+from onnxfit.training.losses import LossFunction
+from onnxfit.training.objective import total
+from onnxfit.training.solving.model import Model, Tensors
+from onnxfit.training.solving.rows import Chunk, Rows
+from onnxfit.training.trials.runs import Stopped
+
+_ROWS_FOR_THE_SCALE = 2**14
+_PROBES = 16  # of a sensitivity, which is then known to about a third
+# Cross-entropy does not see the sum of such sigmoids, and would let them all sink until the file divides 0 by 0.
+_SUM_OF_SIGMOIDS = 0.05
+_KINK = 1e-4  # of a tensor's size: `l1` is a parabola that near to 0, since L-BFGS needs a slope that is smooth
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Rows, and how much each run counts each of them."""
+
+    rows: Rows
+    shares: Tensor  # [rows, runs]
+
+    def sample(self, most: int, seed: int) -> "Runs":
+        if len(self.rows) <= most:
+            return self
+        places = np.sort(np.random.default_rng([seed, 9]).choice(len(self.rows), most, replace=False))
+        return Runs(self.rows.only(places), self.shares[places])
+
+
+class Measure(NamedTuple):
+    """Each has a first axis for the runs."""
+
+    value: Tensor  # of all that is minimised, but for the pull
+    gradient: Tensor
+    curves: dict[str, Tensor]  # the mean losses and the penalties, in the job's own units
+
+
+class Problem:
+    def __init__(self, model: Model, rows: Rows, should_stop: Callable[[], bool]) -> None:
+        """`rows` are all that train, and give the losses their units."""
+        self.model, self._should_stop = model, should_stop
+        self._spec, self._losses = model.plan.spec, model.tail.losses
+        self._preserve = self._spec.preserve or Preserve()
+        self._factors = torch.tensor([*(loss.spec.weight for loss in self._losses), 1], dtype=torch.float64)
+        weights = None if rows.weights is None else from_numpy(rows.weights)
+        self._per_row, self._spreads, self.unit = list[float](), list[float](), 0.0
+        for loss, targets in zip(self._losses, rows.targets, strict=True):
+            target = None if targets is None else from_numpy(targets)
+            if loss.spec.reduction == "sum":
+                self._per_row.append(min(self._spec.batch_size, len(rows)))
+            else:
+                self._per_row.append(len(rows) / (float(loss.count(target, weights, len(rows))) or 1))
+            spread, of_a_guess = _constant_guess(loss, target, weights)
+            self._spreads.append(spread)
+            self.unit += loss.spec.weight * (2 * of_a_guess * self._per_row[-1] if of_a_guess else 1)
+        program, terms = model.plan.model.program, model.plan.train.terms
+        self._normalising = [at for at, term in enumerate(terms) if _normalises_sigmoids(program, term)]
+
+    def measure(self, runs: Runs, coordinates: Tensor) -> Measure:
+        """One pass over the rows."""
+        coordinates = coordinates.detach().requires_grad_()
+        tensors = self.model.tensors(coordinates)
+        held = tensors.detached()
+        factors = self._factors  # of each loss, and of the pull towards the starting outputs
+        sums = factors.new_zeros(len(factors), len(coordinates))
+        for chunk in self._chunks(runs.rows, len(coordinates)):
+            by_row = self._by_row(runs.rows, chunk, held) * runs.shares[chunk.span]
+            totals = by_row.sum(1, dtype=torch.float64)
+            (factors[: len(totals)] @ totals / self.unit).sum().backward()
+            sums[: len(totals)] += totals.detach()
+
+        counts = runs.shares.sum(0, dtype=torch.float64)
+        penalties = self._penalties(coordinates)
+        penalty = sum(penalties.values(), counts.new_zeros(len(counts))) * counts / self.unit
+        pairs = [(each, kept.grad) for each, kept in zip(tensors.flat(), held.flat(), strict=True)]
+        pairs = [(each, gradient) for each, gradient in pairs if gradient is not None and each.requires_grad]
+        pairs += [(penalty, torch.ones_like(penalty))] if penalties else []
+        (gradient,) = torch.autograd.grad([each for each, _ in pairs], coordinates, [each for _, each in pairs])
+
+        means = sums / counts.clamp(min=1e-30)
+        curves = {f"train/loss/{loss.term.name}": mean for loss, mean in zip(self._losses, means, strict=False)}
+        curves["train/loss"] = factors[:-1] @ means[:-1]
+        if self.model.anchor.holds_outputs:
+            curves["train/penalty/outputs"] = means[-1]
+        curves |= {f"train/penalty/{name}": each.detach() for name, each in penalties.items()}
+        return Measure(factors @ sums / self.unit + penalty.detach(), gradient, curves)
+
+    @torch.no_grad()
+    def row_losses(self, rows: Rows, coordinates: Tensor) -> Tensor:
+        """As [rows, runs], in the job's own units, with any pull towards the starting outputs."""
+        tensors, found = self.model.tensors(coordinates), []
+        for chunk in self._chunks(rows, len(coordinates)):
+            by_row = self._by_row(rows, chunk, tensors).double()
+            found.append(torch.tensordot(self._factors[: len(by_row)], by_row, dims=1))
+        return torch.cat(found)
+
+    def sensitivity(self, rows: Rows) -> Tensor:
+        """For each coordinate, the mean square of the outputs' derivative, in logits or in the target's spreads.
+
+        The gradient of a sum of outputs with random signs has that as its expected square.
+        """
+        random = torch.Generator().manual_seed(0)
+        squares = self.model.origin(1)[0]
+        for start in range(0, _PROBES, self.model.most_runs):
+            coordinates = self.model.origin(min(self.model.most_runs, _PROBES - start)).requires_grad_()
+            tensors = self.model.tensors(coordinates)
+            for chunk in self._chunks(rows, len(coordinates)):
+                outputs = zip(self._losses, self.model.outputs(rows, chunk, tensors), self._spreads, strict=True)
+                for loss, output, spread in outputs:
+                    scaled = loss.logits(output) if loss.term.classifies else output / spread
+                    ((scaled * _signs(scaled, random)).sum() / scaled[0].numel() ** 0.5).backward(retain_graph=True)
+            assert coordinates.grad is not None
+            squares += coordinates.grad.nan_to_num(0, 0, 0).square().sum(0)
+        return squares / (_PROBES * len(rows))
+
+    def curvature_of_penalties(self) -> Tensor:
+        """For each coordinate and row. Penalties are on the stored weights, so the data's units bear on them."""
+        coordinates = self.model.origin(min(self.model.most_runs, _PROBES)).requires_grad_()
+        if not (strength := self._spec.penalty.l2 + self._preserve.weights):
+            return self.model.origin(1)[0]
+        random = torch.Generator().manual_seed(0)
+        weights = self.model.weights(coordinates).values()
+        total([(each * _signs(each, random)).sum() for each in weights]).backward()
+        assert coordinates.grad is not None
+        return coordinates.grad.square().mean(0) * (2 * strength / self.unit)
+
+    def _chunks(self, rows: Rows, runs: int) -> Iterator[Chunk]:
+        for chunk in rows.chunks(self.model.rows_at_once(runs)):
+            if self._should_stop():
+                raise Stopped
+            pulse.tick()
+            yield chunk
+
+    def _by_row(self, rows: Rows, chunk: Chunk, tensors: Tensors) -> Tensor:
+        """As [losses, rows, runs]. After the losses comes any pull towards the starting outputs."""
+        runs, anchor = tensors.runs, self.model.anchor
+        outputs = self.model.outputs(rows, chunk, tensors)
+        targets = [None if each is None else each.repeat_interleave(runs, dim=0) for each in chunk.targets]
+        weights = None if chunk.weights is None else chunk.weights.repeat_interleave(runs)
+        parts = zip(self._losses, outputs, targets, self._per_row, strict=True)
+        found = [loss.by_row(output, target, weights) * per_row for loss, output, target, per_row in parts]
+        for at in self._normalising:
+            found[at] = found[at] + _SUM_OF_SIGMOIDS * outputs[at].logsumexp(1).square()
+        if anchor.holds_outputs:
+            at_start = [each.repeat_interleave(runs, dim=0) for each in self.model.outputs_at_start(rows, chunk)]
+            found.append(total(list(map(anchor.pull_on_output, self._losses, outputs, at_start, targets))))
+        return torch.stack(found).view(len(found), -1, runs)
+
+    def _penalties(self, coordinates: Tensor) -> dict[str, Tensor]:
+        """Those that the spec puts on the weights as they are stored."""
+        penalty, start = self._spec.penalty, self.model.start
+        sizes: dict[str, tuple[float, Callable[[Tensor, Tensor], Tensor]]] = {
+            "l1": (penalty.l1, _smooth_size),
+            "l2": (penalty.l2, lambda weight, _: weight.square()),
+            "weights": (self._preserve.weights, lambda weight, old: (weight - old).square()),
+        }
+        sizes = {name: each for name, each in sizes.items() if each[0]}
+        weights = self.model.weights(coordinates) if sizes else {}
+        found = {}
+        for kind, (factor, size) in sizes.items():
+            by_weight = [size(each, start[name]).reshape(len(each), -1).sum(1) for name, each in weights.items()]
+            found[kind] = factor * total(by_weight)
+        return found
+
+
+def _normalises_sigmoids(program: Program, term: Term) -> bool:
+    """Whether the loss reads the logarithms of sigmoids, one for each class, that the model divides by their sum."""
+    if term.holds != "log_probabilities" or not term.labels_rows or term.class_axis is None:
+        return False
+    parts = normalised(program, program.origin(unzipped(program, term.reading.output), ("Identity", "Cast")))
+    return parts is not None and activation_of(program, parts) == "sigmoid"
+
+
+def _signs(like: Tensor, random: torch.Generator) -> Tensor:
+    return torch.randint(2, like.shape, generator=random) * 2 - 1
+
+
+def _smooth_size(weight: Tensor, old: Tensor) -> Tensor:
+    kink = _KINK * float(old.abs().mean() or 1)
+    return (weight.square() + kink**2).sqrt() - kink
+
+
+def _constant_guess(loss: LossFunction, target: Tensor | None, weights: Tensor | None) -> tuple[float, float]:
+    """A regression target's spread, and a row's mean loss under the target's mean. For any other loss, 1 and 0."""
+    if target is None or loss.spec.kind not in ON_NUMBERS:
+        return 1.0, 0.0
+    every = -(-len(target) // _ROWS_FOR_THE_SCALE)
+    target, weights = target[::every].double(), None if weights is None else weights[::every]
+    mean = target.mean(0).expand_as(target)
+    if not (target != mean).any():  # then only its size can give it a unit
+        mean = target + target.abs().clamp(min=1e-6)
+    return float((target - mean).square().mean().sqrt()), float(loss.by_row(mean, target, weights).mean())

@@ -1,0 +1,51 @@
+"""Chooses how strongly the weights are drawn towards the uploaded ones, by the loss on rows that are held out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from onnxfit.training.solving.descent import Descent
+from onnxfit.training.solving.problem import Runs
+
+_PULLS = [10.0**power for power in range(2, -9, -1)]
+_NO_CHANGE = 1e-3  # of the loss
+_CLEAR, _VERY_CLEAR = 0.3, 2.0  # standard errors
+
+
+def choose_pull(descent: Descent, held: Runs, allows: Callable[[Tensor], bool], show: Callable[[int], None]) -> float:
+    """Each of the descent's runs is judged on its share of `held`. `allows` may rule a run's coordinates out.
+
+    It goes from strong to weak for as long as that helps, and takes the strongest that is about as good as the best.
+    """
+    problem, counted = descent.problem, held.shares.sum(1) > 0
+    coordinates = problem.model.origin(held.shares.shape[1])
+    tried: dict[float, Tensor] = {}
+    for pull in _PULLS:
+        show(len(tried) + 1)
+        coordinates = replace(descent, pull=pull).epoch(coordinates).coordinates
+        if tried and not allows(coordinates[0]):
+            break
+        losses = problem.row_losses(held.rows, coordinates)
+        losses = torch.where(held.shares > 0, losses * held.shares, 0).sum(1)[counted].nan_to_num(math.inf, math.inf)
+        best, tried[pull] = _lowest(tried) if tried else None, losses
+        if best is None:
+            continue
+        # A pull above 1 may change so little that weaker ones must still be tried.
+        has_gained = losses.sum() < best.sum() - _NO_CHANGE * best.sum().abs()
+        if _is_behind(losses, best, _VERY_CLEAR) or not (has_gained or pull >= 1):
+            break
+    best = _lowest(tried)
+    return next(pull for pull, losses in tried.items() if losses is best or not _is_behind(losses, best, _CLEAR))
+
+
+def _lowest(tried: dict[float, Tensor]) -> Tensor:
+    return min(tried.values(), key=lambda losses: float(losses.sum()))
+
+
+def _is_behind(losses: Tensor, others: Tensor, standard_errors: float) -> bool:
+    """By the same rows' differences."""
+    behind = losses - others
+    return not behind.mean() <= standard_errors * behind.std(correction=0) / math.sqrt(len(behind))

@@ -1,0 +1,135 @@
+"""The rows as the solver reads them: the first layers' features and the targets, computed once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnxfit import pulse
+from onnxfit.errors import TrainingFailed
+from onnxfit.graph.stored import Array
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.plan import Plan
+from onnxfit.runtime.batches import BatchedModule
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import CPU, from_numpy, on_device
+from onnxfit.training.joining import steps_to_join
+from onnxfit.training.solving.parts import LayerPart
+from onnxfit.training.trials.runs import Stopped
+from onnxfit.training.trunk.cache import mapped_array
+from onnxfit.training.trunk.forward import part_of
+
+_MOST_NUMBERS_REUSED = 2**23
+_MOST_BYTES_IN_MEMORY = 2**26  # of one array. A larger one is a mapped file, which the system can drop and read again.
+
+
+class Chunk(NamedTuple):
+    span: slice
+    features: list[Any]  # as each first layer takes them
+    targets: list[Tensor | None]
+    weights: Tensor | None
+    is_reused: bool
+    side_inputs: dict[str, Any]  # of the tail, which keeps them here
+
+
+@dataclass(frozen=True)
+class Rows:
+    examples: Examples
+    parts: Sequence[LayerPart]
+    features: list[Array]
+    targets: list[Array | None]
+    weights: Array | None
+    _kept: dict[tuple[int, int], Chunk] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.examples.rows)
+
+    def only(self, places: Array) -> Self:
+        """A copy of those at these places, in memory."""
+        return replace(
+            self,
+            examples=replace(self.examples, rows=self.examples.rows[places]),
+            features=[each[places] for each in self.features],
+            targets=[None if each is None else each[places] for each in self.targets],
+            weights=None if self.weights is None else self.weights[places],
+        )
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        """Few rows come as the same chunks in each pass, so that whatever is worked out for them lasts."""
+        spans = [slice(start, min(start + size, len(self))) for start in range(0, len(self), size)]
+        if self._numbers > _MOST_NUMBERS_REUSED:
+            return (self._chunk(span, is_reused=False) for span in spans)
+        for span in spans:
+            if (span.start, span.stop) not in self._kept:
+                self._kept[span.start, span.stop] = self._chunk(span, is_reused=True)
+        return (self._kept[span.start, span.stop] for span in spans)
+
+    @cached_property
+    def _numbers(self) -> int:
+        """In the features or in the inputs, whichever has more."""
+        inputs = len(self) * sum(each.size for each in self.examples.take(self.examples.rows[:1]))
+        return max(inputs, sum(each.size for each in self.features))
+
+    def _chunk(self, span: slice, is_reused: bool) -> Chunk:
+        features = [part.prepared(each[span], is_reused) for part, each in zip(self.parts, self.features, strict=True)]
+        targets = [None if each is None else from_numpy(each[span]) for each in self.targets]
+        weights = None if self.weights is None else from_numpy(self.weights[span])
+        return Chunk(span, features, targets, weights, is_reused, {})
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Runs the model up to its layers, on the job's device."""
+
+    plan: Plan
+    module: OnnxModule
+    scratch: Path
+    should_stop: Callable[[], bool]
+
+    @torch.no_grad()
+    def read(self, examples: Examples, parts: Sequence[LayerPart]) -> Rows:
+        """Raises `Stopped` if it is asked to."""
+        graph = self.plan.program.graph.pruned(dict.fromkeys(part.layer.features for part in parts))
+        trunk = BatchedModule(part_of(self.module, graph), examples.binding)
+        kept: list[Array | None] = []
+        start = 0
+        for arrays in examples.in_order(self.rows_at_once(examples)):
+            if self.should_stop():
+                raise Stopped
+            pulse.tick()
+            batch, found = examples.batch(arrays), list[Array | None]()
+            if parts:
+                inputs = examples.batch(on_device(examples.unpadded(arrays), self.module.options.device)).inputs
+                given = trunk(inputs, batch.rows)
+                found += [part.features(_as_vectors(given[part.layer.features])) for part in parts]
+            found += [*batch.targets, batch.weights]
+            kept = kept or [None if each is None else self._room_for(each, len(examples.rows)) for each in found]
+            for whole, each in zip(kept, found, strict=True):
+                if whole is not None and each is not None:
+                    whole[start : start + batch.rows] = each[: batch.rows]
+            start += batch.rows
+        features = [each for each in kept[: len(parts)] if each is not None]
+        return Rows(examples, parts, features, kept[len(parts) : -1], kept[-1])
+
+    def rows_at_once(self, examples: Examples) -> int:
+        """For a pass through the whole model."""
+        return self.plan.spec.batch_size * steps_to_join(self.plan, self.module, examples)
+
+    def _room_for(self, first: Array, rows: int) -> Array:
+        shape = (rows, *first.shape[1:])
+        if first[0].nbytes * rows <= _MOST_BYTES_IN_MEMORY:
+            return np.empty(shape, first.dtype)
+        if (mapped := mapped_array(shape, first.dtype, self.scratch)) is None:
+            needed = f"{first[0].nbytes * rows / 2**20:,.0f} MiB"
+            raise TrainingFailed(f"The disk has no room for the rows' features, which take {needed}.", "disk_full")
+        return mapped
+
+
+def _as_vectors(value: Tensor) -> Tensor:
+    """Where a row has several, as inner layers may have for tokens, as many are kept as there are rows."""
+    return value.reshape(-1, value.shape[-1]).to(CPU)

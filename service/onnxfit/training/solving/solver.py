@@ -1,0 +1,149 @@
+"""Takes a job that is solved through its epochs. Its first run is the job's own, and each fold is one more."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnxfit.graph.stored import Array
+from onnxfit.planning.examples import Examples
+from onnxfit.spec import Lbfgs
+from onnxfit.training.evaluation import evaluate_module
+from onnxfit.training.listeners import EpochDone, StepsDone
+from onnxfit.training.loop import divergence
+from onnxfit.training.solving.descent import Descent, Prior
+from onnxfit.training.solving.model import Model
+from onnxfit.training.solving.problem import Problem, Runs
+from onnxfit.training.solving.pull import choose_pull
+from onnxfit.training.solving.rows import Reader
+from onnxfit.training.trials.trial import parts_of
+
+# The share of the objective that a step must gain. Only a linear model has one best solution, worth finding exactly.
+_EXACT, _NEAR = 1e-9, 2e-4
+_WORK_OF_A_SAMPLE, _FEWEST_SAMPLED, _MOST_SAMPLED = 3e7, 10_000, 30_000  # nanoseconds for a pass, and rows
+_ROWS_TO_JUDGE_BY = 900  # more folds than hold these out would hardly change the choice
+_WORTH_A_START = 4  # times as many rows as a sample has
+_EPOCHS_ON_A_SAMPLE = 4
+
+
+@dataclass
+class State:
+    """All that lasts from one epoch to the next, and so all that a checkpoint needs."""
+
+    coordinates: Tensor  # [runs, coordinates]
+    epochs: int = 0
+    passes: int = 0
+    has_converged: bool = False
+
+
+class Solver:
+    def __init__(self, reader: Reader) -> None:
+        """Like its methods, it raises `Stopped` if it is asked to."""
+        self.plan, self._module = reader.plan, reader.module
+        self._model = Model(reader)
+        self._problem = Problem(self._model, self._model.rows, reader.should_stop)
+        runs = [self.plan.train, *(self.plan.fold(place)[0] for place in range(len(self.plan.folds)))]
+        self._runs = self._among_training_rows(runs)
+        self._prior = Prior(self._problem, self._runs)
+        self._sampled = int(np.clip(_WORK_OF_A_SAMPLE / self._model.work, _FEWEST_SAMPLED, _MOST_SAMPLED))
+        self.state = State(self._model.origin(len(runs)))
+
+    @property
+    def device(self) -> torch.device:
+        """That of the layers before the solved ones. The solver itself computes on the processor."""
+        return self._module.options.device
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state.has_converged or self.state.epochs >= self.plan.length.epochs
+
+    def best_pull(self, show: Callable[[int], None]) -> float:
+        """A large dataset's is chosen on a sample. A pull weighs against the sum of the losses, so it carries over."""
+        plan, parts = self.plan, parts_of(self.plan)
+        parts = parts[: -(-_ROWS_TO_JUDGE_BY // len(parts[0][1].rows))]
+        runs = self._among_training_rows([train for train, _ in parts]).sample(self._sampled, plan.spec.seed)
+        if plan.validation:
+            held = self._validation
+        else:
+            held = self._among_training_rows([held for _, held in parts])
+            if len(parts) == 1:
+                places = np.flatnonzero(held.shares[:, 0])
+                held = Runs(held.rows.only(places), held.shares[places])
+        descent = Descent(self._problem, runs, self._prior, 0, _NEAR)
+        return choose_pull(descent, held.sample(self._sampled, plan.spec.seed), self._keeps_old_rows, show)
+
+    def take_an_epoch(self, optimizer: Lbfgs, on_pass: Callable[[int], None]) -> tuple[StepsDone, EpochDone]:
+        assert isinstance(optimizer.pull, float)
+        assert isinstance(optimizer.learning_rate, float)
+        state, tolerance = self.state, _EXACT if self._model.is_linear else _NEAR
+        descent = Descent(self._problem, self._runs, self._prior, optimizer.pull, tolerance, optimizer.learning_rate)
+        start = state.coordinates if state.epochs else self._rough_solution(descent)
+        coordinates, curves, has_converged = descent.epoch(start, on_pass)
+        if not np.isfinite(list(curves[-1].values())).all():
+            raise divergence("The loss is not finite")
+        steps = np.arange(len(curves)) + state.passes + 1
+        self.state = state = State(coordinates, state.epochs + 1, int(steps[-1]), has_converged)
+        by_step = {name: np.array([each[name] for each in curves]) for name in curves[0]}
+        at_the_end = curves[-1] | self._validation_curves()
+        return StepsDone(state.epochs, steps, by_step), EpochDone(state.epochs, state.passes, at_the_end)
+
+    def load(self, fold: int | None = None) -> None:
+        """Give the module the job's own weights, or a fold's."""
+        self._model.load(self.state.coordinates[0 if fold is None else fold + 1])
+
+    def _rough_solution(self, descent: Descent) -> Tensor:
+        """Most of the way can be gone on a sample, in a fraction of the time."""
+        coordinates = self.state.coordinates
+        if len(self._runs.rows) < _WORTH_A_START * self._sampled:
+            return coordinates
+        on_a_sample = replace(descent, runs=self._runs.sample(self._sampled, self.plan.spec.seed), tolerance=_NEAR)
+        for _ in range(_EPOCHS_ON_A_SAMPLE):
+            coordinates, _, has_converged = on_a_sample.epoch(coordinates)
+            if has_converged:
+                break
+        return coordinates
+
+    def _among_training_rows(self, parts: list[Examples]) -> Runs:
+        rows = self.plan.train.rows
+        return Runs(self._model.rows, torch.from_numpy(np.stack([_shares(rows, each) for each in parts], axis=1)))
+
+    @cached_property
+    def _validation(self) -> Runs:
+        assert self.plan.validation
+        rows = self._model.read(self.plan.validation.sample(self._sampled, self.plan.spec.seed))
+        return Runs(rows, torch.ones(len(rows), 1))
+
+    def _validation_curves(self) -> dict[str, float]:
+        plan = self.plan
+        every = plan.spec.split.every_epochs if plan.spec.split else 1
+        if not plan.validation or (self.state.epochs % every and not self.is_finished):
+            return {}
+        self.load()
+        scores = evaluate_module(plan, self._module, plan.validation).scores
+        return {f"validation/{name}": score for name, score in scores.items()}
+
+    def _keeps_old_rows(self, coordinates: Tensor) -> bool:
+        preserve = self.plan.spec.preserve
+        if not (preserve and self.plan.preserved):
+            return True
+        return self._old_quality_at_start - self._old_quality(coordinates) <= preserve.max_drop
+
+    @cached_property
+    def _old_quality_at_start(self) -> float:
+        return self._old_quality(torch.zeros_like(self.state.coordinates[0]))
+
+    def _old_quality(self, coordinates: Tensor) -> float:
+        assert self.plan.preserved
+        self._model.load(coordinates)
+        return evaluate_module(replace(self.plan, reported={}), self._module, self.plan.preserved).summary().quality
+
+
+def _shares(rows: Array, part: Examples) -> Array:
+    """How much a part counts each of these rows. Old rows together weigh as their share of an epoch would."""
+    shares = np.isin(rows, part.rows, kind="table").astype(np.float32)
+    if part.replay and (old := np.count_nonzero(part.rows >= part.replay.first_row)):
+        shares[rows >= part.replay.first_row] *= (part.rows_per_epoch - len(part.new.rows)) / old
+    return shares

@@ -1,0 +1,101 @@
+"""The part of the model after its first layers, through to what each loss reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxfit.graph.ir import Program
+from onnxfit.graph.layers import Layer
+from onnxfit.graph.smoothing import smoothed
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.plan import Plan
+from onnxfit.runtime.batches import BatchedModule
+from onnxfit.runtime.interpreter import NodeFailed, Options
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import CPU, on_device
+from onnxfit.training.losses import LossFunction
+from onnxfit.training.solving.rows import Chunk
+
+_OPTIONS = Options(CPU, widen_halves=True, onnxruntime_helps=True)
+
+
+class Tail:
+    def __init__(self, plan: Plan, first_layers: list[Layer]) -> None:
+        self._results, binding = [layer.result for layer in first_layers], plan.train.binding
+        program = smoothed(plan.program)
+        program = Program(program.graph.cut_at(self._results), program.stored).pruned(program.graph.outputs)
+        self.trained = [name for name in plan.trained if name in program.stored]
+        self._feeds = binding.only(program.graph.inputs).rows
+        self._side: BatchedModule | None = None
+        if self._feeds and not binding.fixed_rows:
+            side = _side_values(program, [*self._results, *self.trained])
+            self._side = BatchedModule(OnnxModule(program.pruned(side), options=_OPTIONS), binding)
+            inner = [name for name in side if name not in program.graph.inputs]
+            program = Program(program.graph.cut_at(inner), program.stored).pruned(program.graph.outputs)
+        self.program = program
+        self._module = OnnxModule(program, buffers=self.trained, options=_OPTIONS).fused()
+        self._network = BatchedModule(self._module, binding.only([] if self._side else program.graph.inputs))
+        self._takes_runs_in_turn = False
+        terms = zip(plan.train.terms, plan.absent, strict=True)
+        self.losses = [LossFunction(term, CPU, absent) for term, absent in terms]
+
+    @property
+    def takes_inputs(self) -> bool:
+        """Whether it reads the rows by another way than through the first layers."""
+        return bool(self._feeds)
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self._module.weights[name].dtype
+
+    def outputs(
+        self, examples: Examples, chunk: Chunk, results: list[Tensor], weights: Mapping[str, Tensor], runs: int
+    ) -> list[Tensor]:
+        """As in the first layers' `results`, each row's runs follow each other. `weights` have the runs first."""
+        rows, given = chunk.span.stop - chunk.span.start, dict(zip(self._results, results, strict=True))
+        if not self.takes_inputs and not weights:  # then the runs are just more rows
+            return self._run(given, rows * runs, {})
+        inputs = chunk.side_inputs or self._side_inputs(examples, chunk)
+        by_run = {name: each.unflatten(0, (rows, runs)).transpose(0, 1) for name, each in given.items()}
+
+        def run(own: dict[str, Tensor], own_weights: dict[str, Tensor]) -> list[Tensor]:
+            return self._run(inputs | own, rows, own_weights)
+
+        if not self._takes_runs_in_turn:
+            try:
+                return [each.flatten(0, 1) for each in torch.func.vmap(run, out_dims=1)(by_run, dict(weights))]
+            except NodeFailed:  # if the model is at fault, it fails again below
+                self._takes_runs_in_turn = True
+        found = [
+            run(*({name: each[at] for name, each in part.items()} for part in (by_run, weights))) for at in range(runs)
+        ]
+        return [torch.stack(each, dim=1).flatten(0, 1) for each in zip(*found, strict=True)]
+
+    @torch.no_grad()
+    def _side_inputs(self, examples: Examples, chunk: Chunk) -> dict[str, Any]:
+        rows = examples.rows[chunk.span]
+        arrays = [examples.binding.rows[name].take(examples.dataset, rows) for name in self._feeds]
+        inputs = dict(zip(self._feeds, on_device(arrays, CPU), strict=True))
+        found = self._side(inputs, len(rows)) if self._side else inputs
+        if chunk.is_reused:
+            chunk.side_inputs.update(found)
+        return found
+
+    def _run(self, inputs: dict[str, Any], rows: int, weights: Mapping[str, Tensor]) -> list[Tensor]:
+        found = self._network(inputs, rows, weights)
+        return [loss.as_rows(found[loss.term.reading.name], rows) for loss in self.losses]
+
+
+def _side_values(program: Program, changing: list[str]) -> list[str]:
+    """The last values that follow from the inputs alone. All runs share them, and so do all passes."""
+    graph = program.graph
+    moving, fed = set(changing), {name for name in graph.inputs if name not in changing}
+    for node in graph.nodes:
+        reads = set(node.reads)
+        if reads & moving:
+            moving.update(node.outputs)
+        elif reads & fed:
+            fed.update(filter(None, node.outputs))
+    read = [*(name for node in graph.nodes if moving.intersection(node.reads) for name in node.reads), *graph.outputs]
+    return [name for name in dict.fromkeys(read) if name in fed]

@@ -1,0 +1,100 @@
+"""Tree ensembles and SVMs against onnxruntime, and trees whose lists have been damaged."""
+
+from contextlib import suppress
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
+from sklearn.svm import SVC
+
+from onnxfit.graph.lowering import lower
+from onnxfit.graph.trees import Ensemble, Malformed
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.ops.leaf_sums import Reached
+from tests.solving.estimators import (
+    NUMBERS,
+    THREE,
+    TWO,
+    fitted_before_the_drift,
+    outputs,
+    rows,
+    scaled,
+    trees_of,
+    with_the_newer_operator,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*`prob(A_|B_|ability)`.* was deprecated")
+
+FEW = {"n_estimators": 4, "max_depth": 4, "random_state": 0}
+FEATURES = rows(TWO, 50, seed=1)["X"]
+
+
+def ensemble_of(model):
+    return Ensemble.of(next(node for node in lower(model).graph.nodes if node.op_type.startswith("Tree")))
+
+
+@pytest.mark.parametrize("task", [TWO, THREE])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        RandomForestClassifier(**FEW),
+        GradientBoostingClassifier(**FEW),
+        scaled(SVC(kernel="poly", decision_function_shape="ovo")),
+        scaled(SVC(probability=True, random_state=0)),
+    ],
+    ids=["forest", "boosted", "margins", "probabilities"],
+)
+def test_scores_equal_onnxruntimes(estimator, task):
+    model = fitted_before_the_drift(estimator, task, options={"zipmap": False})
+    program = lower(model).pruned(["probabilities"])
+
+    (found,) = OnnxModule(program)({"X": torch.from_numpy(FEATURES)}).values()
+
+    np.testing.assert_allclose(found, outputs(model, FEATURES)[1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+@pytest.mark.parametrize("estimator", [RandomForestClassifier(**FEW), GradientBoostingClassifier(**FEW)], ids=str)
+def test_the_gradient_of_the_leaves_is_that_of_indexing(estimator, is_reused):
+    ensemble = ensemble_of(fitted_before_the_drift(estimator, THREE))
+    leaves = torch.from_numpy(ensemble.leaves_reached(FEATURES))
+    values = torch.randn(ensemble.leaves, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
+
+    found = Reached(ensemble, leaves, is_reused).sums(values)
+
+    expected = values[leaves + torch.from_numpy(ensemble.first_leaves)].unflatten(1, (ensemble.bags, -1)).sum(2)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), values) for each in (found, expected)))
+
+
+def test_rows_reach_the_leaves_that_scikit_learn_sends_them_to():
+    old = rows(NUMBERS, 600, seed=0, drift=0)
+    forest = RandomForestRegressor(**FEW).fit(*old.values())
+
+    found = ensemble_of(fitted_before_the_drift(forest, NUMBERS)).leaves_reached(FEATURES)
+
+    for tree, numbers in zip(forest.estimators_, found.T, strict=True):
+        leaves = np.flatnonzero(tree.tree_.children_left < 0)  # which it numbers from left to right too
+        np.testing.assert_array_equal(leaves[numbers], tree.apply(FEATURES))
+
+
+@pytest.mark.parametrize("is_newer", [False, True])
+def test_damaged_lists_are_refused_or_give_a_sound_layout(is_newer):
+    intact = fitted_before_the_drift(RandomForestRegressor(**FEW), NUMBERS)
+    intact = with_the_newer_operator(intact, 1) if is_newer else intact
+    random, laid_out = np.random.default_rng(0), 0
+    for _ in range(300):
+        model = onnx.ModelProto.FromString(intact.SerializeToString())
+        lists = [each.ints for each in trees_of(model)[0].attribute if each.ints]
+        damaged = lists[random.integers(len(lists))]
+        if random.random() < 0.2:
+            del damaged[random.integers(len(damaged)) :]
+        else:
+            damaged[random.integers(len(damaged))] = int(random.choice([-1, 0, 1, 2, 7, 40, 2**40, -(2**62)]))
+        with suppress(Malformed):
+            ensemble, laid_out = ensemble_of(model), laid_out + 1
+            assert 0 <= ensemble.cells.min() <= ensemble.cells.max() < ensemble.leaves * ensemble.width
+            assert 0 <= ensemble.branches.min() <= ensemble.branches.max() <= ensemble.leaves
+    assert 20 < laid_out < 280
