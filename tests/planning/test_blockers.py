@@ -87,17 +87,30 @@ def test_what_feeds_trees_stays_and_their_leaves_train(bench):
     assert job.result.trained_weights == ["forest.target_weights"]
 
 
-def test_weights_behind_an_operator_with_no_gradient_must_be_frozen_by_name(bench):
-    largest = forest("biased", "b")  # onnxfit has no operator for the largest of the trees' values
-    largest.attribute.append(helper.make_attribute("aggregate_function", "MAX"))
-    nodes = [node("Gemm", ["X", "first", "shift"], ["biased"]), largest, node("MatMul", ["b", "last"], ["Y"])]
-    stored = {"first": np.eye(4, dtype=np.float32), "shift": random(1, 4), "last": random(0, 1, 1)}
-    model = model_of(nodes, *ENDS, stored, domains={"ai.onnx.ml": 1})
+def test_trees_that_take_the_largest_value_cannot_train_but_may_feed_a_layer(bench):
+    alone, feeding = forest("X", "Y"), forest("X", "feature")
+    for trees in (alone, feeding):
+        trees.attribute.append(helper.make_attribute("aggregate_function", "MAX"))
+    nodes = [feeding, node("MatMul", ["feature", "W"], ["Y"])]
 
-    assert "'forest'" in bench.inspect(model).description.problems[0].detail
-    with pytest.raises(InvalidSpec, match=r"'forest.target_weights'.*MAX.*`freeze`"):
+    ((code, detail),) = problems(bench, model_of([alone], *ENDS, domains={"ai.onnx.ml": 1}))
+    job = bench.train(model_of(nodes, *ENDS, {"W": random(0, 1, 1)}, domains={"ai.onnx.ml": 1}), DATA)
+
+    assert (code, "MAX" in detail) == ("unsupported_operator", True)
+    assert job.result.trained_weights == ["W"]
+
+
+def test_weights_behind_an_operator_with_no_gradient_must_be_frozen_by_name(bench):
+    opaque = node("Inverse", ["squares"], ["inverses"], "opaque", domain="com.microsoft")
+    nodes = [node("MatMul", ["X", "first"], ["a"]), node("Reshape", ["a", "two_by_two"], ["squares"]), opaque]
+    nodes += [node("Flatten", ["inverses"], ["b"]), node("MatMul", ["b", "last"], ["Y"])]
+    stored = {"first": np.eye(4, dtype=np.float32), "two_by_two": np.array([-1, 2, 2]), "last": random(0, 4, 1)}
+    model = model_of(nodes, *ENDS, stored, domains={"com.microsoft": 1})
+
+    assert "'opaque'" in bench.inspect(model).description.problems[0].detail
+    with pytest.raises(InvalidSpec, match=r"'first'.*'opaque'.*`freeze`"):
         bench.check(model, DATA)
-    assert bench.train(model, DATA, freeze=["first", "shift", "forest"]).result.improved
+    assert bench.train(model, DATA, freeze=["first"]).result.improved
 
 
 def test_a_float_head_trains_on_a_quantised_trunk(bench):

@@ -1,18 +1,26 @@
 """Tree ensembles and SVMs against onnxruntime, and trees whose lists have been damaged."""
 
+import os
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from catboost import CatBoostClassifier
+from lightgbm import LGBMClassifier
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
 from sklearn.svm import SVC
+from xgboost import XGBClassifier
 
 from onnxfit.graph.lowering import lower
 from onnxfit.graph.trees import Ensemble, Malformed
+from onnxfit.runtime import native
+from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.ops.leaf_sums import Reached
+from onnxfit.runtime.ops.tree_kernels import NativelyReached, Walker
 from tests.solving.estimators import (
     NUMBERS,
     THREE,
@@ -98,3 +106,48 @@ def test_damaged_lists_are_refused_or_give_a_sound_layout(is_newer):
             assert 0 <= ensemble.cells.min() <= ensemble.cells.max() < ensemble.leaves * ensemble.width
             assert 0 <= ensemble.branches.min() <= ensemble.branches.max() <= ensemble.leaves
     assert 20 < laid_out < 280
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    with native.built_on_demand(CodeCache(Path(os.environ.get("ONNXFIT_CACHE_DIR") or folder), 2**30), folder):
+        if not native.takes(torch.zeros(1)):
+            pytest.skip("The kernels need g++, and AVX2 or AVX-512")
+        yield
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        GradientBoostingClassifier(**FEW),
+        XGBClassifier(n_jobs=1, **FEW),
+        LGBMClassifier(n_jobs=1, verbose=-1, **FEW),
+        CatBoostClassifier(verbose=0, allow_writing_files=False, thread_count=1, **FEW),
+    ],
+    ids=["at most", "below", "with a way for missing values", "above"],
+)
+def test_the_kernel_walks_as_onnxruntime_does_with_ties_and_missing_values(kernels, estimator):
+    ensemble, features = ensemble_of(fitted_before_the_drift(estimator, THREE)), rows(TWO, 1003, seed=1)["X"]
+    random = np.random.default_rng(0)
+    for feature, threshold in zip(*ensemble.thresholds(), strict=True):
+        features[random.integers(len(features), size=5), feature] = threshold
+    for odd in (np.nan, np.inf, -np.inf):
+        features[random.random(features.shape) < 0.03] = odd
+
+    assert ensemble.plain_splits()
+    np.testing.assert_array_equal(Walker(ensemble).leaves_reached(features), ensemble.leaves_reached(features))
+
+
+@pytest.mark.parametrize("line", [1, 2, 9])
+@pytest.mark.parametrize("trees", [3, 70])
+def test_the_kernels_sums_and_their_gradient_equal_torchs(kernels, trees, line):
+    ensemble = ensemble_of(fitted_before_the_drift(GradientBoostingClassifier(n_estimators=trees), THREE))
+    leaves = torch.from_numpy(ensemble.leaves_reached(rows(TWO, 300, seed=1)["X"]))
+    values = torch.randn(ensemble.leaves, line, generator=torch.Generator().manual_seed(0), requires_grad=True)
+
+    found, expected = (kind(ensemble, leaves).sums(values) for kind in (NativelyReached, Reached))
+
+    gradients = (torch.autograd.grad(each.square().mean(), values) for each in (found, expected))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*gradients)

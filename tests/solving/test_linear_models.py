@@ -273,7 +273,7 @@ def test_many_rows_stream_from_a_file_and_all_of_them_are_fitted(bench, monkeypa
         (validation, "_MOST_ROWS_IN_SOLVED_FOLDS", 500),
         (solved_rows, "_MOST_BYTES_IN_MEMORY", 1000),
         (solved_rows, "_MOST_NUMBERS_REUSED", 1000),
-        (solved_model, "_NUMBERS_IN_A_CHUNK", 20_000),
+        (solved_model, "_BYTES_IN_A_CHUNK", 100_000),
         (solver, "_MOST_SAMPLED", 500),
     ]:
         monkeypatch.setattr(module, name, value)

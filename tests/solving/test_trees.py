@@ -11,6 +11,8 @@ from sklearn.tree import DecisionTreeRegressor
 from xgboost import XGBClassifier, XGBRegressor
 
 from onnxfit.errors import InvalidSpec
+from onnxfit.training.solving import solver
+from onnxfit.training.solving.parts import leaves
 from tests.jobs import without_numbers
 from tests.solving.estimators import (
     COUNTS,
@@ -139,14 +141,27 @@ def test_the_newer_operator_is_refreshed_too(bench, estimator, task, scores):
         assert scores == 1 or np.allclose(probabilities.sum(axis=1), 1, atol=1e-5)
 
 
+def test_many_rows_go_through_samples_and_the_kernels_to_the_same_loss(bench, monkeypatch):
+    upload, new = fitted_before_the_drift(REGRESSORS["xgboost"][0], NUMBERS), rows(NUMBERS, 6000, seed=1)
+    spec = {"optimizer": {"kind": "lbfgs", "learning_rate": 1, "pull": 1}}
+    plain = bench.train(upload, new, **spec)
+    monkeypatch.setattr(leaves, "_WORTH_KERNELS", 0)
+    monkeypatch.setattr(solver, "_MOST_SAMPLED", 300)
+
+    job = bench.train(upload, new, **spec)
+
+    assert job.curves["train/loss"][-1] == pytest.approx(job.result.after.loss, rel=1e-4)
+    assert job.result.after.loss == pytest.approx(plain.result.after.loss, rel=0.03)
+
+
 def test_with_no_pull_a_single_trees_leaves_become_the_means_of_their_rows(bench):
     old, new = rows(NUMBERS, 600, seed=0, drift=0), rows(NUMBERS, 600, seed=1)
     tree = DecisionTreeRegressor(max_depth=3, random_state=0).fit(*old.values())
 
     job = bench.train(converted(tree, old["X"]), new, optimizer={"kind": "lbfgs", "learning_rate": 1})
 
-    leaves = tree.apply(new["X"])
-    means = np.bincount(leaves, new["target"])[leaves] / np.bincount(leaves)[leaves]
+    reached = tree.apply(new["X"])
+    means = np.bincount(reached, new["target"])[reached] / np.bincount(reached)[reached]
     np.testing.assert_allclose(outputs(job.model, new["X"])[0].ravel(), means, atol=0.02 * new["target"].std())
 
 

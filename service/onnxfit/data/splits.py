@@ -15,7 +15,7 @@ def hold_out(units: Array, fraction: float, seed: int, classes: Array | None = N
     order = _shuffled(units, seed)
     if classes is not None:
         order = order[np.argsort(_place_within_class(classes[order]), kind="stable")]
-    return _split(np.isin(units, units[order[: _count(len(order), fraction)]]))
+    return _split(np.isin(units, units[order[: _count(len(order), fraction)]], kind="table"))
 
 
 def hold_out_groups(groups: Array, fraction: float, seed: int) -> Split:
@@ -69,8 +69,10 @@ def numbered(name: str, values: Array, field: str) -> Array:
 
 
 def _shuffled(units: Array, seed: int) -> Array:
-    """The first row of each unit, in random order."""
-    firsts = np.sort(np.unique(units, return_index=True)[1])
+    """The first row of each unit, in random order. Units are numbered from 0."""
+    firsts = np.full(units.max() + 1, len(units))
+    np.minimum.at(firsts, units, np.arange(len(units)))
+    firsts = np.sort(firsts[firsts < len(units)])
     return firsts[np.random.default_rng([seed, 1]).permutation(len(firsts))]
 
 

@@ -11,7 +11,8 @@ from onnxfit.graph.ir import ML, Node
 from onnxfit.graph.onnxruntime import NodeRunner
 from onnxfit.graph.stored import Array
 
-_ORDERING_MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", 0, 1, 2, 3)  # the newer operator numbers them
+# The splits that compare by size, which the newer operator numbers in this order.
+_BY_SIZE = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT")
 _FEWEST_LEAVES = 4  # of a branch that is listed. Most branches are smaller, and say little that their leaves do not.
 
 
@@ -29,6 +30,16 @@ class _Links:
     targets: Array  # and the score that it adds to
 
 
+class PlainSplits(NamedTuple):
+    """Trees in which each node asks whether a feature is at most a threshold. A leaf leads to itself."""
+
+    roots: Array
+    features: Array
+    thresholds: Array
+    next_nodes: Array  # [nodes, 3]: for no, for yes, and for a missing value
+    leaves: Array  # a leaf's number within its tree
+
+
 class Ensemble:
     """The trees of one node. Leaves are numbered from left to right, and tree after tree.
 
@@ -39,8 +50,8 @@ class Ensemble:
     def __init__(self, node: Node) -> None:
         self._node = node
         try:
-            links = _newer_links(node.attributes) if node.op_type == "TreeEnsemble" else _older_links(node)
-            self._number_leaves(links)
+            self._links = _newer_links(node.attributes) if node.op_type == "TreeEnsemble" else _older_links(node)
+            self._number_leaves(self._links)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise Malformed("trees whose lists of nodes and leaves do not fit each other") from error
 
@@ -80,10 +91,48 @@ class Ensemble:
 
     def thresholds(self) -> tuple[Array, Array]:
         """The feature and the threshold of each split that compares by size."""
+        features, thresholds, modes = self._splits()
+        return features[modes >= 0], thresholds[modes >= 0].astype(np.float64)
+
+    def plain_splits(self) -> PlainSplits | None:
+        """None unless each split compares a float by size, and each node has one way to it."""
+        features, thresholds, modes = self._splits()
+        children, roots = self._links.children, self._links.roots
+        branches = np.flatnonzero(children[:, 0] >= 0)
+        ways = np.bincount(np.concatenate([roots, children[branches].reshape(-1)]))
+        if ways.max() > 1 or thresholds.dtype != np.float32 or (modes[branches] < 0).any():
+            return None
+        modes, thresholds, (if_true, if_false) = modes[branches], thresholds[branches], children[branches].T
+        given = self._node.attributes.get("nodes_missing_value_tracks_true")
+        if_missing = np.where(np.array(given)[branches], if_true, if_false) if given else if_false
+        at_most, excludes_a_tie = modes < 2, (modes == 1) | (modes == 2)
+        if not np.isfinite(thresholds[excludes_a_tie]).all():
+            return None
+        nodes = np.arange(len(children))
+        plain = PlainSplits(
+            roots[self._order], 0 * nodes, np.zeros(len(nodes), np.float32), nodes[:, None] + [0] * 3, 0 * nodes
+        )
+        plain.features[branches] = features[branches]
+        plain.thresholds[branches] = np.where(excludes_a_tie, np.nextafter(thresholds, -np.inf), thresholds)
+        sides = [np.where(at_most, if_false, if_true), np.where(at_most, if_true, if_false), if_missing]
+        plain.next_nodes[branches] = np.stack(sides, axis=1)
+        plain.leaves[self._leaf_nodes] = self._numbers_in_tree
+        return plain
+
+    def _splits(self) -> tuple[Array, Array, Array]:
+        """For each stored node: its feature, its threshold, and its mode's place in `_BY_SIZE`, or else -1."""
         given = self._node.attributes
-        values = next(given[key] for key in ("nodes_splits", "nodes_values_as_tensor", "nodes_values") if key in given)
-        orders = np.array([mode in _ORDERING_MODES for mode in given["nodes_modes"]], bool)
-        return np.asarray(given["nodes_featureids"])[orders], np.asarray(values, np.float64)[orders]
+        thresholds = next(
+            given[key] for key in ("nodes_splits", "nodes_values_as_tensor", "nodes_values") if key in given
+        )
+        places = {mode: at for at, name in enumerate(_BY_SIZE) for mode in (name, at)}
+        modes = np.array([places.get(mode, -1) for mode in given["nodes_modes"]])
+        is_a_list = isinstance(thresholds, list)
+        return np.array(given["nodes_featureids"]), np.array(thresholds, np.float32 if is_a_list else None), modes
+
+    @property
+    def _numbers_in_tree(self) -> Array:
+        return np.arange(self.leaves) - self.first_leaves[self.tree_of_leaf]
 
     def _number_leaves(self, links: _Links) -> None:
         self.scores = _count_of_scores(self._node, links.targets)
@@ -99,7 +148,7 @@ class Ensemble:
         has_one_score = (score_of_tree[voting_trees] == links.targets).all()
         are_even = np.ptp(np.bincount(score_of_tree, minlength=self.scores)) == 0
         self.bags = self.scores if has_one_score and are_even else 1
-        order = np.argsort(score_of_tree * (self.bags > 1), kind="stable")
+        self._order = order = np.argsort(score_of_tree * (self.bags > 1), kind="stable")
         self.sizes = layout.counts[links.roots[order]]
         firsts = self.first_leaves[np.argsort(order)][layout.trees] + layout.firsts
 
@@ -116,8 +165,7 @@ class Ensemble:
     @cached_property
     def _finder(self) -> NodeRunner:
         """The same trees, with a score for each tree, and each leaf's number as its value."""
-        node = self._node
-        numbers = np.arange(self.leaves) - self.first_leaves[self.tree_of_leaf]
+        node, numbers = self._node, self._numbers_in_tree
         if node.op_type == "TreeEnsemble":
             places = self._leaf_nodes - len(node.attributes["nodes_featureids"])
             count = len(node.attributes["leaf_targetids"])

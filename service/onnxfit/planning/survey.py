@@ -29,8 +29,12 @@ class Survey:
         self.weights = find_weights(self.program)
         for name in differentiated(self.program, calibrated_scores(self.program)) & self.weights.keys():
             self.weights[name] = replace(self.weights[name], needs_solver=True)  # only it sees through the table
-        self.learned = {name for name, weight in self.weights.items() if not weight.fixed_because}
         self.unsupported = unsupported_nodes(self.program)
+        for node in (node for node in self.unsupported if node.op_type in TREES):
+            for name in self.weights.keys() & node.inputs[1:]:
+                reason = f"onnxfit does not support {self.unsupported[node]}"
+                self.weights[name] = replace(self.weights[name], fixed_because=reason)
+        self.learned = {name for name, weight in self.weights.items() if not weight.fixed_because}
         self._stable = with_whole_sigmoids(self.program)
 
     def part(self, outputs: Iterable[Reading | str]) -> Program:
@@ -98,6 +102,9 @@ class Survey:
                 cause = "fetches the labels of the nearest stored rows. Such a model has no weights: it is its rows"
                 advice = "New rows would change the file's shapes, so fit it again on the old and the new rows"
                 found.append(Notice(code="nearest_neighbours", detail=f"The {_name(node)} {cause}. {advice}."))
+            elif node.op_type in TREES and node in self.unsupported:
+                detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}."
+                found.append(Notice(code="unsupported_operator", detail=detail))
             elif node.op_type in TREES and node.inputs[0] in fed:
                 cause = "sorts rows into the leaves of trees, so no gradient reaches what it is given"
                 found.append(Notice(code="no_gradient", detail=f"The {_name(node)} {cause}."))

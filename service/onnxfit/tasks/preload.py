@@ -12,6 +12,7 @@ import encodings.cp437  # noqa: F401
 
 import numpy.ctypeslib
 import numpy.ma  # noqa: F401
+import scipy.special  # noqa: F401
 import torch._dynamo
 import torch._inductor.config  # noqa: F401
 

@@ -21,6 +21,7 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.training import requirements
 from onnxfit.training.comparison import is_clearly_better
 from onnxfit.training.evaluation import Measured, Scorer, by_judge, evaluate_file
+from onnxfit.training.joining import steps_to_join
 from onnxfit.training.loop import divergence
 from onnxfit.training.network import trained_values
 from onnxfit.training.promises import broken_promises
@@ -82,7 +83,8 @@ class Referee:
         plan, folder = self._plan, new_folder(self._scratch)
         model = open_model(write_back(plan.source, trained_values(plan, self._module), {}, folder), folder)
         _, held = plan.fold(place)
-        self._folds.add(by_judge(judge_for(model, plan.readings), held), held)
+        joined = steps_to_join(plan, self._module, held)
+        self._folds.add(by_judge(judge_for(model, plan.readings), held), held, joined)
         shutil.rmtree(folder)
 
     def verdict(self, best_epoch: int | None) -> Retrained:

@@ -43,7 +43,7 @@ def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: C
 
     validation = _with_time_order(validation, examples, is_automatic)
     sides = _sides(validation, examples)
-    distinct = len(np.unique(sides))
+    distinct = int(np.count_nonzero(np.bincount(sides)))
     if validation.needs_size and is_automatic and distinct < 2:
         return Division(None, examples.rows)
     if validation.needs_size:

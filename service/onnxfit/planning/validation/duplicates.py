@@ -19,8 +19,8 @@ def units_of(examples: Examples) -> Array:
     hashes = np.zeros(examples.dataset.rows, np.uint64)
     for name in dict.fromkeys(name for names in examples.binding.columns().values() for name in names):
         hashes = _mixed(hashes + _hashes(examples.dataset.columns[name]))
-    _, firsts, units = np.unique(hashes[examples.rows], return_index=True, return_inverse=True)
-    if len(firsts) < len(units) and _repeat_by_chance(examples, hashes, len(firsts)):
+    distinct, units = np.unique(hashes[examples.rows], return_inverse=True)
+    if len(distinct) < len(units) and _repeat_by_chance(examples, hashes, len(distinct)):
         return np.arange(len(units))
     return units
 
@@ -38,7 +38,7 @@ def _hashes_of_block(block: Array) -> Array:
         texts = (row if isinstance(row, bytes) else repr(row).encode() for row in block.tolist())
         return np.array([zlib.crc32(text) << 32 | zlib.adler32(text) for text in texts], np.uint64)
     words = np.ascontiguousarray(block).reshape(len(block), -1).view(f"u{min(block.dtype.itemsize, 4)}")
-    return words @ _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
+    return np.einsum("ij,j", words, _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64)))  # `@` would copy them
 
 
 def _mixed(numbers: Array) -> Array:

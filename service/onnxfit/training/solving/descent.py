@@ -10,8 +10,10 @@ from torch import Tensor
 from onnxfit.planning.plan import PASSES_IN_AN_EPOCH
 from onnxfit.training.solving.problem import Measure, Problem, Runs
 
-_MOST_FOR_WHOLE_CURVATURE, _STIFFEST_DIRECTIONS = 256, 16
-_WORK_OF_A_PROBE, _FEWEST_ROWS_PROBED = 1e6, 1024  # nanoseconds for one direction
+_MOST_FOR_WHOLE_CURVATURE = 256  # coordinates. With more, only the stiffest directions are found.
+# The dearer a pass is, the more a look at the curvature is worth.
+_FEWEST_DIRECTIONS, _MOST_DIRECTIONS, _ROWS_FOR_A_DIRECTION = 16, 64, 1000
+_WORK_OF_A_PROBE, _FEWEST_ROWS_PROBED, _SHARE_PROBED = 1e6, 1024, 1 / 64  # nanoseconds for one direction
 _WORTH_PROBING = 4  # times as many rows as a probe takes. With fewer, more passes are the cheaper way.
 _NUDGE = 0.02  # of the outputs, in their own units, to see how the gradient changes
 _FLATTEST = 1e-6  # of the largest curvature. Below that, single precision shows only rounding.
@@ -161,7 +163,8 @@ class Descent:
         if is_whole:
             basis = torch.eye(size, dtype=at.dtype)
         else:
-            count = min(_STIFFEST_DIRECTIONS, self.problem.model.most_runs)
+            affordable = max(_FEWEST_DIRECTIONS, len(self.runs.rows) // _ROWS_FOR_A_DIRECTION)
+            count = min(affordable, _MOST_DIRECTIONS, self.problem.model.most_runs)
             random = torch.randn(size, count, generator=torch.Generator().manual_seed(0)).to(at.dtype) / size**0.5
             basis = torch.linalg.qr(curvature(random)).Q
         within = basis.T @ curvature(basis)
@@ -173,9 +176,8 @@ class Descent:
 
 def probed_rows(problem: Problem, runs: Runs) -> Runs:
     """As many as a look at the curvature can afford."""
-    return runs.sample(
-        max(_FEWEST_ROWS_PROBED, int(_WORK_OF_A_PROBE / problem.model.work)), problem.model.plan.spec.seed
-    )
+    rows = max(_FEWEST_ROWS_PROBED, _WORK_OF_A_PROBE / problem.model.work, _SHARE_PROBED * len(runs.rows))
+    return runs.sample(int(rows), problem.model.plan.spec.seed)
 
 
 def _of_first_run(measure: Measure) -> dict[str, float]:

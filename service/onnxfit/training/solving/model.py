@@ -18,7 +18,7 @@ from onnxfit.training.solving.rows import Chunk, Reader, Rows
 from onnxfit.training.solving.tail import Tail
 
 _ROWS_FOR_INNER_LAYERS = 2048
-_NUMBERS_IN_A_CHUNK, _MOST_COORDINATES = 2**21, 2**23  # the latter over all runs that go together
+_BYTES_IN_A_CHUNK, _MOST_COORDINATES = 2**24, 2**23  # the latter over all runs that go together
 _WORK_OF_A_NODE = 4  # nanoseconds for each of a row's scores
 
 
@@ -63,6 +63,7 @@ class Model:
         self.most_runs = max(1, _MOST_COORDINATES // self.size)
         self.is_linear = layers.are_all_first(plan.trained) and all(isinstance(each, Dense) for each in self._first)
 
+        self.has_trees = any(layer.kind == "trees" for layer in layers.all)
         self.dtype = torch.float64 if self.is_linear else torch.float32  # of the coordinates
 
         self._scores = sum(torch.Size(term.row_shape or ()).numel() for term in plan.train.terms)
@@ -77,8 +78,8 @@ class Model:
         return sum(part.work for part in self._first) + inner + tail
 
     def rows_at_once(self, runs: int) -> int:
-        features = sum(each.shape[1] for each in self.rows.features)
-        by_numbers = max(1, _NUMBERS_IN_A_CHUNK // (features + runs * (8 * self._scores + self._inner_width)))
+        features = sum(each[0].nbytes for each in self.rows.features)
+        by_numbers = max(1, _BYTES_IN_A_CHUNK // (features + 16 * runs * (4 * self._scores + self._inner_width)))
         by_numbers = 2 ** (by_numbers.bit_length() - 1)  # so that chunks serve other numbers of runs too
         return min(by_numbers, max(1, self._at_once // runs)) if self._at_once else by_numbers
 

@@ -22,11 +22,12 @@ from onnxfit.training.solving.rows import Reader
 from onnxfit.training.trials.trial import parts_of
 
 # The share of the objective that a step must gain. Only a linear model has one best solution, worth finding exactly.
-_EXACT, _NEAR = 1e-9, 2e-4
+# Trees have far more coordinates than the rows can tell apart, and most further steps would only shuffle those.
+_EXACT, _EXACT_ON_MANY_ROWS, _NEAR, _NEAR_FOR_TREES = 1e-9, 1e-6, 2e-4, 1e-3
 _WORK_OF_A_SAMPLE, _FEWEST_SAMPLED, _MOST_SAMPLED = 3e7, 10_000, 30_000  # nanoseconds for a pass, and rows
 _ROWS_TO_JUDGE_BY = 900  # more folds than hold these out would hardly change the choice
 _WORTH_A_START = 4  # times as many rows as a sample has
-_EPOCHS_ON_A_SAMPLE = 4
+_SECOND_SAMPLE, _MOST_BYTES_SAMPLED = 1 / 8, 2**27  # a share of the rows, and what its features may take
 
 
 @dataclass
@@ -72,13 +73,14 @@ class Solver:
             if len(parts) == 1:
                 places = np.flatnonzero(held.shares[:, 0])
                 held = Runs(held.rows.only(places), held.shares[places])
-        descent = Descent(self._problem, runs, self._prior, 0, _NEAR)
+        descent = Descent(self._problem, runs, self._prior, 0, self._near)
         return choose_pull(descent, held.sample(self._sampled, plan.spec.seed), self._keeps_old_rows, show)
 
     def take_an_epoch(self, optimizer: Lbfgs, on_pass: Callable[[int], None]) -> tuple[StepsDone, EpochDone]:
         assert isinstance(optimizer.pull, float)
         assert isinstance(optimizer.learning_rate, float)
-        state, tolerance = self.state, _EXACT if self._model.is_linear else _NEAR
+        state, exact = self.state, _EXACT_ON_MANY_ROWS if self._has_many_rows else _EXACT
+        tolerance = exact if self._model.is_linear else self._near
         descent = Descent(self._problem, self._runs, self._prior, optimizer.pull, tolerance, optimizer.learning_rate)
         start = state.coordinates if state.epochs else self._rough_solution(descent)
         coordinates, curves, has_converged = descent.epoch(start, on_pass)
@@ -94,16 +96,24 @@ class Solver:
         """Give the module the job's own weights, or a fold's."""
         self._model.load(self.state.coordinates[0 if fold is None else fold + 1])
 
+    @property
+    def _has_many_rows(self) -> bool:
+        return len(self._runs.rows) >= _WORTH_A_START * self._sampled
+
+    @property
+    def _near(self) -> float:
+        return _NEAR_FOR_TREES if self._model.has_trees else _NEAR
+
     def _rough_solution(self, descent: Descent) -> Tensor:
-        """Most of the way can be gone on a sample, in a fraction of the time."""
-        coordinates = self.state.coordinates
-        if len(self._runs.rows) < _WORTH_A_START * self._sampled:
+        """Most of the way can be gone on samples, in a fraction of the time."""
+        coordinates, rows = self.state.coordinates, self._runs.rows
+        if not self._has_many_rows:
             return coordinates
-        on_a_sample = replace(descent, runs=self._runs.sample(self._sampled, self.plan.spec.seed), tolerance=_NEAR)
-        for _ in range(_EPOCHS_ON_A_SAMPLE):
-            coordinates, _, has_converged = on_a_sample.epoch(coordinates)
-            if has_converged:
-                break
+        row_bytes = 1 + sum(each[0].nbytes for each in rows.features)
+        larger = int(min(_SECOND_SAMPLE * len(rows), _MOST_BYTES_SAMPLED / row_bytes))
+        for size in [self._sampled, *([larger] if larger > 2 * self._sampled else [])]:
+            on_a_sample = replace(descent, runs=self._runs.sample(size, self.plan.spec.seed), tolerance=self._near)
+            coordinates = on_a_sample.epoch(coordinates).coordinates
         return coordinates
 
     def _among_training_rows(self, parts: list[Examples]) -> Runs:

@@ -64,7 +64,7 @@ class LayerPart(Part):
 
     @abstractmethod
     def tables(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
-        """The table as [lines, runs, width], and the bias as [runs, scores]."""
+        """The runs' tables in the layout that `result` takes, and their biases as [runs, scores]."""
 
     @abstractmethod
     def result(self, features: Any, table: Tensor, bias: Tensor) -> Tensor:

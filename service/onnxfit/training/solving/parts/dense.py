@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.data.lazy import blocks
@@ -43,10 +44,14 @@ class Dense(LayerPart):
 
     def tables(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         table, bias = self._moved(coordinates)
-        return table.transpose(0, 1), bias + self.mean @ table
+        return table.mT, bias + self.mean @ table
 
     def result(self, features: Tensor, table: Tensor, bias: Tensor) -> Tensor:
-        return self._finished(torch.addmm(bias.flatten(), features, table.flatten(1)).view(-1, bias.shape[1]))
+        return self._finished(self.scores(features, table, bias))
+
+    @staticmethod
+    def scores(features: Tensor, table: Tensor, bias: Tensor) -> Tensor:
+        return F.linear(features, table.flatten(0, 1), bias.flatten()).view(-1, bias.shape[1])
 
     def weights(self, coordinates: Tensor) -> dict[str, Tensor]:
         return self._written(*self._moved(coordinates))

@@ -11,10 +11,12 @@ from onnxfit.graph.stored import Array
 from onnxfit.graph.trees import Ensemble
 from onnxfit.runtime.ops.leaf_sums import Reached
 from onnxfit.runtime.ops.ml_trees import share_of_a_tree, tree_scores
+from onnxfit.runtime.ops.tree_kernels import NativelyReached, Walker, has_kernels
 from onnxfit.runtime.values import to_numpy
 from onnxfit.training.solving.parts.base import LayerPart, Packing, Sizes, Surroundings, mirroring
 
 _ROWS_FOR_THE_MEAN = 2048
+_WORTH_KERNELS = 2**22  # rows times trees. Building them takes seconds, once on each machine.
 
 
 class Leaves(LayerPart):
@@ -40,10 +42,12 @@ class Leaves(LayerPart):
         self._base = base if len(base) else values.new_zeros(ensemble.bags * len(self._old_table))
         self.trains_bias = self.trains_bias and len(base) > 0
         self._firsts, self._ends = torch.from_numpy(ensemble.branches.T.copy())
+        is_large = len(self.plan.train.rows) * ensemble.trees >= _WORTH_KERNELS
+        self._walker = Walker(ensemble) if is_large and has_kernels(ensemble) else None
         self._pulled = (ensemble.leaves + len(self._firsts)) * len(self._old_table)
 
     def features(self, given: Tensor) -> Array:
-        return self.ensemble.leaves_reached(to_numpy(given))
+        return (self._walker or self.ensemble).leaves_reached(to_numpy(given))
 
     def standardise(self, features: Array) -> None:
         some = self.prepared(np.array(features[:: -(-len(features) // _ROWS_FOR_THE_MEAN)]), is_reused=False)
@@ -51,7 +55,7 @@ class Leaves(LayerPart):
         self.sizes = Sizes(self._pulled, self.has_factor, len(self._base))
 
     def prepared(self, features: Array, is_reused: bool) -> Reached:
-        return Reached(self.ensemble, torch.from_numpy(features), is_reused)
+        return (NativelyReached if self._walker else Reached)(self.ensemble, torch.from_numpy(features), is_reused)
 
     def tables(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         table, base = self._moved(coordinates.float())

@@ -47,7 +47,7 @@ class Svm(Dense):
         With more than two classes, the label is a vote of the pairs. A loss on the file's own scores would be content
         with margins that outvote the right class, as long as its score is high.
         """
-        margins = torch.addmm(bias.flatten(), features, table.flatten(1)).view(-1, bias.shape[1])
+        margins = self.scores(features, table, bias)
         return self._odds_against(margins)[torch.arange(len(margins)), labels.reshape(-1).clamp(min=0)]
 
     def _finished(self, scores: Tensor) -> Tensor:
