@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto, helper
 
 from onnxfit.errors import InvalidSpec
-from onnxfit.tasks import fitting
+from onnxfit.tasks import fitting, solving
 from onnxfit.training import trunk
 from tests import models
 from tests.images import pictures
@@ -35,6 +35,7 @@ def trained(monkeypatch):
         return plan, module
 
     monkeypatch.setattr(fitting, "without_trunk", noting)
+    monkeypatch.setattr(solving, "without_trunk", noting)
     monkeypatch.setattr(trunk, "LEAST_WORK_SAVED", 0)
     return plans
 

@@ -192,6 +192,26 @@ def test_a_few_new_rows_and_the_old_weights_beat_a_refit(bench):
     assert job.spec.optimizer.pull >= 10
 
 
+@pytest.mark.parametrize("column", [0, 1, 4])
+def test_one_outlier_does_not_stop_the_learning(bench, column):
+    upload, new, test = fitted_before_the_drift(scaled(LOGISTIC), TWO), rows(TWO, 400, 1), rows(TWO, 2000, 2)
+    clean = bench.train(upload, new)
+    new["X"][7, column] = 99_999
+
+    job = bench.train(upload, new, keep_best=False, mismatch="train")
+
+    refit = scaled(LOGISTIC).fit(*new.values()).score(*test.values())
+    assert quality(job.model, test) > min(refit, quality(clean.model, test)) - 0.02
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize(("estimator", "task"), [(Ridge(), NUMBERS), (LOGISTIC, THREE)], ids=["ridge", "logistic"])
+def test_a_handful_of_rows_leaves_the_model_as_it_is(bench, estimator, task, count):
+    job = bench.train(fitted_before_the_drift(scaled(estimator), task), rows(task, count, seed=1, drift=0))
+
+    assert job.result.kept_original
+
+
 def test_rows_with_no_noise_are_fitted_exactly(bench):
     job = bench.train(models.mlp((10, 1)), models.regression(100))
 

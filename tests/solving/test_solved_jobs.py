@@ -16,7 +16,7 @@ from tests.solving.estimators import THREE, fitted_before_the_drift, quality, ro
 
 NEW = rows(THREE, 300, seed=1)
 LINEAR = scaled(LogisticRegression())
-SLOWLY = {"optimizer": {"kind": "lbfgs", "pull": 0.01}}
+SLOWLY = {"optimizer": {"kind": "lbfgs", "pull": 0.001}}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def test_the_resolved_spec_gives_the_same_bytes(bench, trees):
 def test_a_stopped_job_goes_on_from_its_checkpoint_to_the_same_bytes(bench, trees):
     whole = bench.train(trees, NEW, **SLOWLY)
 
-    stopped = bench.train(trees, NEW, stop_at=10, **SLOWLY)
+    stopped = bench.train(trees, NEW, stop_at=28, **SLOWLY)
     assert stopped.result is None
     assert 0 < stopped.progress.epoch < whole.progress.epoch
     finished = bench.attempt(replace(stopped, stop_at=None))
@@ -56,6 +56,16 @@ def test_another_job_goes_on_from_a_short_one(bench, trees):
 
     assert resumed.path.read_bytes() == whole.path.read_bytes()
     assert resumed.curves["train/loss"] == whole.curves["train/loss"][1:]
+
+
+def test_on_other_rows_a_job_is_drawn_to_the_earlier_ones_result(bench):
+    model, few, test = fitted_before_the_drift(LINEAR, THREE), rows(THREE, 12, seed=5), rows(THREE, 2000, seed=2)
+    earlier = bench.train(model, NEW)
+    spec = {"optimizer": {"kind": "lbfgs", "pull": 100}, "keep_best": False}
+
+    resumed, fresh = bench.train(model, few, resume_from=bench.job_id(earlier), **spec), bench.train(model, few, **spec)
+
+    assert quality(resumed.model, test) > quality(fresh.model, test) + 0.05
 
 
 def test_a_job_goes_on_only_from_one_of_its_own_kind(bench):

@@ -230,6 +230,23 @@ def test_settings_of_gradient_steps_are_refused_by_name(bench, spec, words):
         bench.check(fitted_before_the_drift(FOREST, TWO), rows(TWO, 100, seed=1), **spec)
 
 
+def test_a_forest_of_small_fractions_is_no_forest_of_probabilities(bench):
+    old, new, test = (rows(NUMBERS, 500, seed, drift) for seed, drift in [(0, 0), (1, 1), (2, 1)])
+    for data in (old, new, test):
+        data["target"] = np.abs(data["target"]) / 1e8
+
+    job = bench.train(converted(ensemble.RandomForestRegressor(**FEW).fit(*old.values()), old["X"]), new)
+
+    assert quality(job.model, test) > 0.65
+
+
+def test_a_forest_with_several_label_outputs_is_refused(bench):
+    old = rows(THREE, 200, seed=0)
+    forest = ensemble.RandomForestClassifier(2).fit(old["X"], np.c_[old["target"] > 0, old["target"] > 1] * 1)
+
+    assert not bench.inspect(converted(forest, old["X"], options={"zipmap": False})).description.trainable
+
+
 def test_boosting_that_only_counts_votes_is_refused(bench):
     described = bench.inspect(fitted_before_the_drift(ensemble.AdaBoostClassifier(n_estimators=3), TWO)).description
 

@@ -13,7 +13,7 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, on_device, to_numpy
 
 _ROWS = 256
-_LARGE, _SMALL = 8.0, 0.02  # a typical value and a spread, beside the 1 of standardised data
+_LARGE, _SMALL = 32.0, 0.02  # a typical value and a spread, beside the 1 of standardised data
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from onnxfit.training.loop import Trainer
 from onnxfit.training.network import build_module
 from onnxfit.training.objective import Objective
 from onnxfit.training.replicas.additivity import try_sharing
-from onnxfit.training.solving.checkpoint import can_go_on
+from onnxfit.training.solving.checkpoint import starting_weights
 from onnxfit.training.step import Step
 
 
@@ -47,7 +47,7 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
             "model_fails",
         )
     if spec.resume_from and plan.is_solved:
-        can_go_on(plan, checkpoint.origin_of(plan.source), files[spec.resume_from])
+        starting_weights(plan, checkpoint.origin_of(plan.source), files[spec.resume_from])
     elif spec.resume_from:
         trainer = Trainer(plan, Engine(plan, Step(plan, module)))
         checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from])

@@ -27,6 +27,9 @@ from onnxfit.training.network import trained_values
 from onnxfit.training.promises import broken_promises
 from onnxfit.training.verification import verify, verify_loss_graphs
 
+# The solver can move a model all the way to a few rows, and fewer than these may all agree by chance, at 1%.
+_FEWEST_ROWS_TO_SOLVE_ON = 7
+
 
 @dataclass(frozen=True)
 class _Entry:
@@ -115,6 +118,8 @@ class Referee:
 
     def _wins(self, result: _Entry, after: Measured) -> bool:
         """Whether the retrained weights take the uploaded ones' place."""
+        if self._plan.is_solved and len(self._plan.measured.rows) < _FEWEST_ROWS_TO_SOLVE_ON:
+            return False
         # Folds are other runs, which may have gone well where the returned one did not.
         if result.scores.scores["loss"] >= self._before.scores["loss"]:
             return False

@@ -25,12 +25,13 @@ def solve(
     """Returns the finished solver, or raises `Stopped`."""
     if not earlier or earlier.cached_trunk:
         plan, module = without_trunk(plan, module, scratch, channel.stop_requested)
-    solver = Solver(Reader(plan, module, scratch, channel.stop_requested))
-    plan = _with_every_choice(solver, assignment, channel)
     origin, resume_from = origin_of(plan.source), plan.spec.resume_from
+    start = checkpoint.starting_weights(plan, origin, assignment.files[resume_from]) if resume_from else {}
+    solver = Solver(Reader(plan, module, scratch, channel.stop_requested), start)
+    plan = _with_every_choice(solver, assignment, channel)
     if assignment.checkpoint:
         checkpoint.restore(solver, assignment.checkpoint)
-    elif resume_from and checkpoint.can_go_on(plan, origin, assignment.files[resume_from]):
+    elif resume_from and checkpoint.lies_on_the_way(plan, assignment.files[resume_from]):
         checkpoint.restore(solver, assignment.files[resume_from])
 
     epochs = _Epochs(solver, plan, origin, assignment, channel, scratch)

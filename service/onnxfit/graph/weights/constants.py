@@ -26,6 +26,8 @@ def by_place(stored: Stored, uses: list[Use], places: Places, layers: Layers) ->
         return "it is a single number"
     nodes = [use.node for use in uses]
     if all(node.op_type in LOOKUPS for node in nodes):
+        if all(node.inputs[1] in places.from_trees and not layers.follow(node) for node in nodes):
+            return "it is a table of results, by the number of a tree's leaf"
         # A table of matrices may be a mixture's experts, and one that a layer reads may be a codebook.
         is_chosen = all(node.inputs[1] in places.from_choices and not layers.follow(node) for node in nodes)
         return "it is a table that decodes the model's result" if is_chosen and len(stored.shape) <= 2 else None

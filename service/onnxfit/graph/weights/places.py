@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from onnxfit.graph.flow import differentiated, downstream
-from onnxfit.graph.ir import SHAPE_READERS, WEIGHT_ATTRIBUTES, Node, Program
+from onnxfit.graph.ir import SHAPE_READERS, TREES, WEIGHT_ATTRIBUTES, Node, Program
 from onnxfit.graph.roles import CARRIERS, Role, role_of
 from onnxfit.graph.stored import Stored
 from onnxfit.graph.weights import patterns
@@ -52,6 +52,11 @@ class Places:
         """The values that depend on which of several numbers is the largest or the smallest."""
         choices = [node for node in self.program.graph.walk() if node.op_type in ("ArgMax", "ArgMin", "TopK")]
         return downstream(self.program, (node.outputs[-1] for node in choices))
+
+    @cached_property
+    def from_trees(self) -> set[str]:
+        trees = [node for node in self.program.graph.walk() if node.op_type in TREES]
+        return downstream(self.program, (name for node in trees for name in node.outputs if name))
 
     @cached_property
     def front_end(self) -> set[Node]:

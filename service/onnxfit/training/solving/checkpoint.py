@@ -4,13 +4,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from onnxfit.errors import InvalidSpec
+from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime import libraries
 from onnxfit.training import checkpoint
 from onnxfit.training.checkpoint import Outline
-from onnxfit.training.meaning import meaning_of
+from onnxfit.training.meaning import check_meaning, meaning_of
 from onnxfit.training.solving.solver import Solver, State
 
 
@@ -26,7 +27,10 @@ def save(solver: Solver, plan: Plan, origin: str, path: Path) -> None:
         "rates": dict.fromkeys(plan.trained, plan.spec.optimizer.learning_rate),
         "outline": asdict(outline),
     }
-    checkpoint.write(plan, origin, position, {"coordinates": state.coordinates.contiguous()}, path)
+    tensors = {"coordinates": state.coordinates}
+    tensors |= {f"weight/{name}": each for name, each in solver.weights().items()}
+    tensors |= {f"start/{name}": each for name, each in solver.start.items()}
+    checkpoint.write(plan, origin, position, {name: each.contiguous() for name, each in tensors.items()}, path)
 
 
 def restore(solver: Solver, path: Path) -> None:
@@ -36,15 +40,28 @@ def restore(solver: Solver, path: Path) -> None:
         solver.state = State(file.get_tensor("coordinates"), *progress)
 
 
-def can_go_on(plan: Plan, origin: str, path: Path) -> bool:
-    """Whether another job's checkpoint lies on this job's way. Raises `InvalidSpec` if that job was of another kind.
+def starting_weights(plan: Plan, origin: str, path: Path) -> dict[str, Tensor]:
+    """What a job that goes on from this checkpoint is drawn to, where that is not the upload.
 
-    The solution does not depend on where the solver starts, so a job with other rows or settings simply starts anew.
+    On other rows, it is the earlier job's result. On the same rows, it is where that job started, or the folds would
+    be judged on rows that their start had seen. Raises `InvalidSpec` if the jobs do not fit.
     """
-    with checkpoint.opened(path) as (_, position):
+    with checkpoint.opened(path) as (file, position):
         checkpoint.check_origin(position, origin)
         if "solved" not in position:
             raise InvalidSpec("The job in `resume_from` took gradient steps, so `lbfgs` cannot go on from it.")
+        if differing := position["optimizers"].keys() ^ plan.trained:
+            raise InvalidSpec(
+                f"`resume_from` needs the same weights to train. That differs for {listed(sorted(differing))}."
+            )
+        check_meaning(plan, position["meaning"])
+        prefix = "start/" if position["meaning"]["dataset"] == meaning_of(plan)["dataset"] else "weight/"
+        return {name.removeprefix(prefix): file.get_tensor(name) for name in file.keys() if name.startswith(prefix)}  # noqa: SIM118
+
+
+def lies_on_the_way(plan: Plan, path: Path) -> bool:
+    """Whether another job had this one's rows and settings, so that its epochs count."""
+    with checkpoint.opened(path) as (_, position):
         return position["solved"] == _settings(plan) and position["meaning"] == meaning_of(plan)
 
 

@@ -1,6 +1,7 @@
 """Minimises a problem with `torch.optim.LBFGS`, in coordinates in which its curvature is about the same every way."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _FLATTEST = 1e-6  # of the largest curvature. Below that, single precision shows
 # No loss sees a shift of all classes' scores, so only this keeps them from wandering off and losing their digits.
 _LOOSEST = 1e-3
 _REMEMBERED_NUMBERS, _MOST_REMEMBERED = 2**25, 8
+_PASSES_TO_STALL, _SMALL_STEP = 4, 0.01  # the latter is a share of the tolerance
 _SETTLED = 0.01  # an epoch that gains a larger share of the objective may have been misled by its curvature
 
 
@@ -33,16 +35,16 @@ class Prior:
     def __init__(self, problem: Problem, runs: Runs) -> None:
         model = problem.model
         probed = probed_rows(problem, runs).rows
-        self.sensitivity = problem.sensitivity(probed)
+        self.sensitivity = problem.sensitivity(probed.typical())
         if len(probed) < len(runs.rows) and self.sensitivity.any():  # a leaf that the sample missed still has rows
             seen = self.sensitivity[self.sensitivity > 0]
             self.sensitivity.clamp_(min=float(seen.kthvalue(1 + len(seen) // 20).values))
         self.curvature = self.sensitivity + problem.curvature_of_penalties()  # roughly, for one row
         per_pull, fixed = [], []
         for part, own in zip(model.parts, self.sensitivity.split([sum(p.sizes) for p in model.parts]), strict=True):
-            pulled, factors, free = own.split(list(part.sizes))
-            per_pull += [torch.full_like(pulled, float(pulled.sum()) * len(model.parts) or 1), 0 * factors, 0 * free]
-            fixed += [0 * pulled, factors.clamp(max=1), 0 * free]
+            pulled, factors, free, loose = own.split(list(part.sizes))
+            per_pull += [torch.full_like(pulled, float(pulled.sum()) * len(model.parts) or 1), 0 * own[len(pulled) :]]
+            fixed += [0 * pulled, factors.clamp(max=1), 0 * free, torch.ones_like(loose)]
         self._per_pull, self._fixed = torch.cat(per_pull), torch.cat(fixed)
         if all(term.classifies for term in model.plan.train.terms):
             self._fixed += _LOOSEST * self.sensitivity
@@ -59,6 +61,10 @@ class Metric:
     directions: Tensor  # [coordinates, directions]
     stretches: Tensor  # along each direction, less `rest`
     rest: float
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.rest
 
     def step(self, even: Tensor) -> Tensor:
         return self._turned(even) * self.scales
@@ -78,59 +84,86 @@ class Epoch(NamedTuple):
     has_converged: bool
 
 
+class _Stalled(Exception):
+    """Ends L-BFGS from within."""
+
+
+class _Seen:
+    """Each run's best point in an epoch so far."""
+
+    def __init__(self, start: Tensor, first: Measure) -> None:
+        self.best, self._lowest = start.clone(), first.value.clone()
+        self.curves, self.totals = [_of_first_run(first)], [float(first.value.sum())]
+
+    def add(self, coordinates: Tensor, found: Measure) -> None:
+        is_better = found.value < self._lowest
+        self.best = torch.where(is_better[:, None], coordinates, self.best)
+        self._lowest = torch.where(is_better, found.value, self._lowest)
+        self.curves.append(_of_first_run(found) if is_better[0] else self.curves[-1])
+        self.totals.append(float(self._lowest.sum()))
+
+    def has_stalled(self, tolerance: float) -> bool:
+        """The first passes do not count, since they may all go to finding the length of a step."""
+        if len(self.totals) <= _PASSES_TO_STALL + 2:
+            return False
+        earlier, latest = self.totals[-1 - _PASSES_TO_STALL], self.totals[-1]
+        return earlier - latest <= _PASSES_TO_STALL * tolerance * abs(latest)
+
+
 @dataclass(frozen=True)
 class Descent:
     problem: Problem
     runs: Runs
     prior: Prior
     pull: float
-    tolerance: float  # the share of the objective that a step must gain
+    tolerance: float  # the share of the objective that a pass must gain
     first_step: float = 1.0
 
     def epoch(self, start: Tensor, on_pass: Callable[[int], None] = lambda _: None) -> Epoch:
         """Each run goes on from `start`, and is left at the best point that it has seen."""
-        best, first = start.clone(), self._measure(self.runs, start)
-        lowest, curves = first.value.clone(), [_of_first_run(first)]
+        first = self._measure(self.runs, start)
+        seen = _Seen(start, first)
         if not first.value.isfinite().all():
-            return Epoch(start, curves, False)
+            return Epoch(start, seen.curves, False)
         metric = self._metric(start[0])
         # L-BFGS shortens its first step if the gradient's absolute sum is above 1, and here that step is a good one.
         size = float(metric.gradient(first.gradient).abs().sum())
         if not 0 < size < torch.inf:
-            return Epoch(start, curves, True)
-        even, calls = torch.zeros_like(start, requires_grad=True), 0
+            return Epoch(start, seen.curves, True)
+        even, unused = torch.zeros_like(start, requires_grad=True), [first]
 
         def closure() -> float:
-            nonlocal calls
-            coordinates, calls = start + metric.step(even.detach() * size), calls + 1
-            found = first if calls == 1 else self._measure(self.runs, coordinates)
-            if calls > 1:
-                is_better = found.value < lowest
-                best[is_better], lowest[is_better] = coordinates[is_better], found.value[is_better]
-                curves.append(_of_first_run(found) if is_better[0] else curves[-1])
-                on_pass(len(curves))
+            if unused:
+                found = unused.pop()
+            else:
+                coordinates = start + metric.step(even.detach() * size)
+                seen.add(coordinates, found := self._measure(self.runs, coordinates))
+                on_pass(len(seen.curves))
+                if seen.has_stalled(self.tolerance):
+                    raise _Stalled
             total, gradient = float(found.value.sum()), metric.gradient(found.gradient) / size
             if not (total < torch.inf and gradient.sum().isfinite()):  # the line search is to turn back
-                total, gradient = float(first.value.sum()) + 10 * size**2, torch.zeros_like(gradient)
+                total, gradient = seen.totals[0] + 10 * size**2, torch.zeros_like(gradient)
             even.grad = gradient.contiguous()
             return total / size**2
 
-        objective = float(first.value.abs().sum())
-        remembered = min(max(3, _REMEMBERED_NUMBERS // (2 * start.numel())), _MOST_REMEMBERED)
-        torch.optim.LBFGS(
-            [even],
-            lr=self.first_step,
-            max_iter=PASSES_IN_AN_EPOCH,
-            max_eval=PASSES_IN_AN_EPOCH - 1,
-            tolerance_grad=0,
-            tolerance_change=min(self.tolerance * objective / size**2, 0.1 / start.numel()),
-            history_size=remembered,
-            line_search_fn="strong_wolfe",
-        ).step(closure)
-        gain = float((first.value - lowest).sum())
-        is_settled = gain <= _SETTLED * objective or not self.problem.model.is_linear
-        has_stopped = calls < PASSES_IN_AN_EPOCH - 1 and is_settled
-        return Epoch(best, curves, has_stopped or gain <= self.tolerance * objective * calls)
+        # With the whole curvature, one small step shows the end. Otherwise a large one may still follow it.
+        is_linear = self.problem.model.is_linear
+        least_gain = self.tolerance * abs(seen.totals[0]) * (1 if is_linear and metric.is_whole else _SMALL_STEP)
+        with suppress(_Stalled):
+            torch.optim.LBFGS(
+                [even],
+                lr=self.first_step,
+                max_iter=PASSES_IN_AN_EPOCH,
+                max_eval=PASSES_IN_AN_EPOCH - 1,
+                tolerance_grad=0,
+                tolerance_change=min(least_gain / size**2, 0.1 / start.numel()),
+                history_size=min(max(3, _REMEMBERED_NUMBERS // (2 * start.numel())), _MOST_REMEMBERED),
+                line_search_fn="strong_wolfe",
+            ).step(closure)
+        has_stopped = len(seen.curves) < PASSES_IN_AN_EPOCH - 1 or seen.has_stalled(self.tolerance)
+        may_be_misled = is_linear and seen.totals[0] - seen.totals[-1] > _SETTLED * abs(seen.totals[0])
+        return Epoch(seen.best, seen.curves, has_stopped and not may_be_misled)
 
     def _measure(self, runs: Runs, coordinates: Tensor) -> Measure:
         found = self.problem.measure(runs, coordinates)

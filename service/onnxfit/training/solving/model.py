@@ -1,11 +1,13 @@
 """A model as the solver sees it: one vector of coordinates for each run, from which come its outputs and weights."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from onnxfit.graph.layers import Layer
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.solving import Layers
 from onnxfit.runtime.values import widened
@@ -40,14 +42,16 @@ class Tensors:
 
 
 class Model:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, start: Mapping[str, Tensor]) -> None:
         """Reads the training rows, from which the coordinates take their units."""
         self.plan, self._module, self._reader = reader.plan, reader.module, reader
         plan = self.plan
         start_over(plan, self._module)
+        for name, values in start.items():
+            self._module.weights[name].detach().copy_(values)
         self.anchor = Anchor(plan, self._module)
         layers = Layers.of(plan.program, plan.trained, plan.train)
-        self.start = self._starting_weights(layers)
+        self.start = self._starting_weights([] if start else layers.last, layers)
         self.tail = Tail(plan, layers.first)
 
         parts = [part_for(layer, Surroundings(plan, self.start, layer in layers.last)) for layer in layers.all]
@@ -145,14 +149,14 @@ class Model:
     def _split(self, coordinates: Tensor) -> tuple[Tensor, ...]:
         return coordinates.split([sum(part.sizes) for part in self.parts], dim=1)
 
-    def _starting_weights(self, layers: Layers) -> dict[str, Tensor]:
+    def _starting_weights(self, last: list[Layer], layers: Layers) -> dict[str, Tensor]:
         """A last layer that has learned nothing starts at 0, since its random numbers are nothing to be drawn to."""
         plan, start = self.plan, {}
         for name in dict.fromkeys([*plan.trained, *(name for layer in layers.all for name in layer.weights)]):
             found = self._module.weights.get(name)
             values = torch.tensor(plan.program.stored[name].read().astype("float64")) if found is None else found
             start[name] = widened(values.detach()).to("cpu", torch.float64, copy=True)
-        for name in (name for layer in layers.last for name in layer.weights if name in plan.trained):
+        for name in (name for layer in last for name in layer.weights if name in plan.trained):
             if (name in plan.unlearned or plan.spec.init != "keep") and name not in plan.zeros_kept:
                 start[name].zero_()
         return start

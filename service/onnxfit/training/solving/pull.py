@@ -11,6 +11,7 @@ from onnxfit.training.solving.descent import Descent
 from onnxfit.training.solving.problem import Runs
 
 _PULLS = [10.0**power for power in range(2, -9, -1)]
+_OUTLYING = 20  # times a high loss at the first pull. No row counts for more, or one outlier would make the choice.
 _NO_CHANGE = 1e-3  # of the loss
 _CLEAR, _VERY_CLEAR = 0.3, 2.0  # standard errors
 
@@ -23,6 +24,7 @@ def choose_pull(descent: Descent, held: Runs, allows: Callable[[Tensor], bool], 
     problem, counted = descent.problem, held.shares.sum(1) > 0
     coordinates = problem.model.origin(held.shares.shape[1])
     tried: dict[float, Tensor] = {}
+    ceiling = math.inf
     for pull in _PULLS:
         show(len(tried) + 1)
         coordinates = replace(descent, pull=pull).epoch(coordinates).coordinates
@@ -30,6 +32,9 @@ def choose_pull(descent: Descent, held: Runs, allows: Callable[[Tensor], bool], 
             break
         losses = problem.row_losses(held.rows, coordinates)
         losses = torch.where(held.shares > 0, losses * held.shares, 0).sum(1)[counted].nan_to_num(math.inf, math.inf)
+        if not tried:
+            ceiling = _OUTLYING * float(losses.abs().quantile(0.98, interpolation="lower")) or math.inf
+        losses = losses.clamp(max=ceiling)
         best, tried[pull] = _lowest(tried) if tried else None, losses
         if best is None:
             continue

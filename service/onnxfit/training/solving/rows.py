@@ -59,6 +59,13 @@ class Rows:
             weights=None if self.weights is None else self.weights[places],
         )
 
+    def typical(self) -> Self:
+        """Without the rows that have an outlier, unless most have one."""
+        kept = np.ones(len(self), bool)
+        for part, features in zip(self.parts, self.features, strict=True):
+            kept &= part.are_typical(features)
+        return self if kept.all() or kept.mean() < 0.5 else self.only(np.flatnonzero(kept))
+
     def chunks(self, size: int) -> Iterator[Chunk]:
         """Few rows come as the same chunks in each pass, so that whatever is worked out for them lasts."""
         spans = [slice(start, min(start + size, len(self))) for start in range(0, len(self), size)]

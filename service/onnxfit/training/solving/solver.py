@@ -1,6 +1,6 @@
 """Takes a job that is solved through its epochs. Its first run is the job's own, and each fold is one more."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,9 +21,9 @@ from onnxfit.training.solving.pull import choose_pull
 from onnxfit.training.solving.rows import Reader
 from onnxfit.training.trials.trial import parts_of
 
-# The share of the objective that a step must gain. Only a linear model has one best solution, worth finding exactly.
+# The share of the objective that a pass must gain. Only a linear model has one best solution, worth finding exactly.
 # Trees have far more coordinates than the rows can tell apart, and most further steps would only shuffle those.
-_EXACT, _EXACT_ON_MANY_ROWS, _NEAR, _NEAR_FOR_TREES = 1e-9, 1e-6, 2e-4, 1e-3
+_EXACT, _EXACT_ON_MANY_ROWS, _NEAR, _NEAR_FOR_TREES = 1e-9, 1e-6, 2e-4, 2e-3
 _WORK_OF_A_SAMPLE, _FEWEST_SAMPLED, _MOST_SAMPLED = 3e7, 10_000, 30_000  # nanoseconds for a pass, and rows
 _ROWS_TO_JUDGE_BY = 900  # more folds than hold these out would hardly change the choice
 _WORTH_A_START = 4  # times as many rows as a sample has
@@ -41,10 +41,10 @@ class State:
 
 
 class Solver:
-    def __init__(self, reader: Reader) -> None:
-        """Like its methods, it raises `Stopped` if it is asked to."""
-        self.plan, self._module = reader.plan, reader.module
-        self._model = Model(reader)
+    def __init__(self, reader: Reader, start: Mapping[str, Tensor]) -> None:
+        """`start` takes the uploaded weights' place. Like the methods, this raises `Stopped` if it is asked to."""
+        self.plan, self._module, self.start = reader.plan, reader.module, start
+        self._model = Model(reader, start)
         self._problem = Problem(self._model, self._model.rows, reader.should_stop)
         runs = [self.plan.train, *(self.plan.fold(place)[0] for place in range(len(self.plan.folds)))]
         self._runs = self._among_training_rows(runs)
@@ -91,6 +91,10 @@ class Solver:
         by_step = {name: np.array([each[name] for each in curves]) for name in curves[0]}
         at_the_end = curves[-1] | self._validation_curves()
         return StepsDone(state.epochs, steps, by_step), EpochDone(state.epochs, state.passes, at_the_end)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The job's own."""
+        return {name: each[0] for name, each in self._model.weights(self.state.coordinates[:1]).items()}
 
     def load(self, fold: int | None = None) -> None:
         """Give the module the job's own weights, or a fold's."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ class Sizes(NamedTuple):
     pulled: int
     factors: int = 0  # one may scale all of the old scores, and is only loosely held
     free: int = 0  # the bias of a last layer
+    loose: int = 0  # these are expected to move by about 1, whatever the pull
 
 
 class Part(ABC):
@@ -57,6 +59,10 @@ class LayerPart(Part):
 
     def centre(self, features: Array) -> None:
         """Shift the features that are kept, in place."""
+
+    def are_typical(self, features: Array) -> Array:
+        """For each row of kept features, False if one of them is an outlier."""
+        return np.ones(len(features), bool)
 
     def prepared(self, features: Array, is_reused: bool) -> Any:
         """Some rows' features, as `result` takes them."""

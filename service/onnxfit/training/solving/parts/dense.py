@@ -15,6 +15,8 @@ from onnxfit.training.solving.parts.base import LayerPart, Packing, Sizes, mirro
 # A feature's unit is a quarter of its range. For a bell curve that is about its deviation, and it keeps a rare
 # category or a long tail from being given a large weight on little evidence.
 _UNITS_IN_A_RANGE = 4
+_OUTLYING = 2  # times the range of the middle 96% of the rows. A value further out than that sets no unit.
+_ROWS_FOR_THE_MIDDLE = 4096
 
 
 class Dense(LayerPart):
@@ -24,23 +26,31 @@ class Dense(LayerPart):
         return to_numpy(given if given.dtype == torch.float64 else given.float())
 
     def standardise(self, features: Array) -> None:
-        low, high, total = np.full(features.shape[1], np.inf), np.full(features.shape[1], -np.inf), 0.0
-        for _, block in blocks(features):
-            part = torch.from_numpy(block)
-            low, high = np.minimum(low, to_numpy(part.amin(0))), np.maximum(high, to_numpy(part.amax(0)))
-            total = total + to_numpy(part.sum(0)).astype(np.float64)
-        mean = np.asarray(total / len(features), features.dtype)
+        low, high = _ranges(features)
+        some = features[:: -(-len(features) // _ROWS_FOR_THE_MIDDLE)]
+        first, last = np.quantile(some, [0.02, 0.98], axis=0, method="nearest")
+        reach = np.where(last > first, _OUTLYING * (last - first), np.inf)
+        low, high = np.maximum(low, first - reach), np.minimum(high, last + reach)
+        mean = np.asarray(some.clip(low, high).mean(axis=0), features.dtype)
         self.mean, self.ranges = torch.from_numpy(mean).double(), torch.from_numpy(high - low)
+        self._bounds = low - mean - (high - low), high - mean + (high - low)
         self.old_table, self.old_bias = self._read()
         spreads = self._spreads() if self.trains_bias else torch.from_numpy(np.maximum(high, -low))
         self._units = torch.where(spreads > 0, 1 / spreads, 0)[:, None] * self._moves()
+        # Most of an SVM's table is empty, since a vector bears only on the pairs of its own class.
+        moving = self._units.reshape(-1).nonzero()[:, 0]
+        self._moving = moving if 0 < len(moving) < self._units.numel() / 2 else None
+        self._cells = self._units.numel() if self._moving is None else len(moving)
         biases = self.old_bias.numel() * self.trains_bias
         free = biases * self.is_last
-        self.sizes = Sizes(self.old_table.numel() + biases - free, self.has_factor, free)
+        self.sizes = Sizes(self._cells + biases - free, self.has_factor, free)
 
     def centre(self, features: Array) -> None:
         """A large mean would take up the digits of single precision."""
         torch.from_numpy(features).sub_(self.mean.to(torch.from_numpy(features).dtype))
+
+    def are_typical(self, features: Array) -> Array:
+        return np.asarray(((self._bounds[0] <= features) & (features <= self._bounds[1])).all(axis=1))
 
     def tables(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         table, bias = self._moved(coordinates)
@@ -62,9 +72,11 @@ class Dense(LayerPart):
 
     def _moved(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         """The table, and the bias for features that are not centred."""
-        pulled, factor, free = coordinates.double().split(list(self.sizes), dim=1)
-        cells = self.old_table.numel()
-        change = pulled[:, :cells].view(-1, *self.old_table.shape) * self._units
+        pulled, factor, free, _ = coordinates.double().split(list(self.sizes), dim=1)
+        cells, change = self._cells, pulled[:, : self._cells]
+        if self._moving is not None:
+            change = change.new_zeros(len(change), self._units.numel()).index_copy(1, self._moving, change)
+        change = change.view(-1, *self.old_table.shape) * self._units
         if self.has_factor:
             change = change + factor[:, :, None] * self.old_table
         bias = self.old_bias.expand(len(coordinates), -1)
@@ -118,3 +130,10 @@ class Dense(LayerPart):
         if node.op_type == "LinearRegressor":
             return regressor_scores(scores, transform)
         return scores if self.start[self.layer.matrix].ndim > 1 else scores[:, 0]
+
+
+def _ranges(features: Array) -> tuple[Array, Array]:
+    """Each feature's lowest and highest value."""
+    parts = [torch.from_numpy(block) for _, block in blocks(features)]
+    low, high = torch.stack([each.amin(0) for each in parts]), torch.stack([each.amax(0) for each in parts])
+    return to_numpy(low.amin(0).double()), to_numpy(high.amax(0).double())

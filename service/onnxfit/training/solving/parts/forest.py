@@ -1,5 +1,6 @@
 """A forest of classification trees, whose leaves hold probabilities and must go on doing so."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +12,7 @@ from onnxfit.training.solving.parts.base import Packing, Sizes, Surroundings
 from onnxfit.training.solving.parts.leaves import Leaves
 
 _ROUNDING = 1e-4
-_SAY = 0.03  # how far a tree's say moves, beside its leaves. It bears on every row, so it is held more firmly.
-_DOUBT = 0.1  # the share of a leaf's probability that is first spread over all classes, so that none is at 0
+_DOUBT = 0.02  # the share of a leaf's probability that is first spread over all classes, so that none is at 0
 
 
 class Forest(Leaves):
@@ -20,7 +20,7 @@ class Forest(Leaves):
 
     It is the logarithms of both that move. So any row's output is a mean of probabilities, and a tree whose splits
     have lost their use can give way to the others. `TreeEnsemble` has one value for each leaf, so there a tree is
-    written once for each class.
+    written once for each class. Coordinates of 0 give the old probabilities to within `_DOUBT`, and not exactly.
     """
 
     def __init__(self, layer: Layer, around: Surroundings, says: Tensor) -> None:
@@ -41,16 +41,16 @@ class Forest(Leaves):
         self.trains_bias = False
 
     def standardise(self, features: Array) -> None:
-        self.sizes = Sizes(self._pulled + len(self._old_says), self.has_factor, self.ensemble.scores)
+        self.sizes = Sizes(self._pulled, self.has_factor, self.ensemble.scores, len(self._old_says))
 
     def _moved(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
-        pulled, by_tree, factor, shift = coordinates.split([self._pulled, len(self._old_says), *self.sizes[1:]], dim=1)
+        pulled, factor, shift, by_tree = coordinates.split(list(self.sizes), dim=1)
         change = self._by_leaf(pulled).reshape(-1, *self._old_logits.shape)
         logits = self._old_logits + self._never + change + shift[:, :, None]
         if self.has_factor:
             logits = logits.addcmul(factor[:, :, None], self._old_logits)
         shares = self._kept.addcmul(logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1), self._rest)
-        says = (self._old_says.log() + by_tree * (0 if any(self.plan.absent) else _SAY)).softmax(1) / self._share
+        says = (self._old_says.log() + by_tree * (not any(self.plan.absent))).softmax(1) / self._share
         table = shares * says.gather(1, self._tree_of_leaf.expand(len(says), -1))[:, None]
         return table.view(-1, *self._old_table.shape), self._base.expand(len(table), -1)
 
@@ -80,4 +80,4 @@ def says_of_trees(layer: Layer, around: Surroundings) -> Tensor | None:
 def _predicts_probabilities(around: Surroundings) -> bool:
     train = around.plan.train
     on_numbers = (term for term in train.terms if term.target and not term.classifies)
-    return all(0 <= each.min() <= each.max() <= 1 for term in on_numbers for each in train.targets(term))
+    return all(np.isin(each, (0, 1)).all() for term in on_numbers for each in train.targets(term))

@@ -79,7 +79,7 @@ class Leaves(LayerPart):
 
     def _moved(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         """The table of leaf values, and the base values."""
-        pulled, factor, shift = coordinates.split(list(self.sizes), dim=1)
+        pulled, factor, shift, _ = coordinates.split(list(self.sizes), dim=1)
         change, base = self._by_leaf(pulled), self._base.expand(len(coordinates), -1)
         if self.has_factor:
             change = change.addcmul(factor[:, :, None], self._old_table)
