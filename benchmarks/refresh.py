@@ -124,7 +124,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=200)
     given = parser.parse_args()
     seeds, table = range(given.first_seed, given.first_seed + given.seeds), []
     print("| case | old model | onnxfit | refit | the library's refresh |\n| --- | --- | --- | --- | --- |")
