@@ -159,7 +159,7 @@ def summarise(jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=400)
-    parser.add_argument("--first-seed", type=int, default=10_000)
+    parser.add_argument("--first-seed", type=int, default=11_000)
     given = parser.parse_args()
     torch.set_num_threads(1)
     jobs = []

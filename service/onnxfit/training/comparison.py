@@ -11,7 +11,7 @@ from onnxfit.training.evaluation import Measured
 # luck to pick from.
 _LEAST_DOUBT, _MOST_DOUBT, _DOUBT_PER_UNIT = 0.01, 0.05, 1e-4
 # A large gain often comes from a few rows, which makes a t-test slow to believe it.
-_LARGE_GAIN, _UNITS_FOR_A_LARGE_GAIN, _DOUBT_OF_A_LARGE_GAIN = 0.2, 50, 0.1
+_LARGE_GAIN, _UNITS_FOR_A_LARGE_GAIN, _DOUBT_OF_A_LARGE_GAIN = 0.2, 64, 0.1
 _ROUNDING = 1e-6  # of the loss
 
 
