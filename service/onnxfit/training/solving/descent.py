@@ -103,11 +103,11 @@ class _Seen:
         self.totals.append(float(self._lowest.sum()))
 
     def has_stalled(self, tolerance: float) -> bool:
-        """The first passes do not count, since they may all go to finding the length of a step."""
+        """The passes before the first gain do not count, since they go to finding the length of a step."""
         if len(self.totals) <= _PASSES_TO_STALL + 2:
             return False
         earlier, latest = self.totals[-1 - _PASSES_TO_STALL], self.totals[-1]
-        return earlier - latest <= _PASSES_TO_STALL * tolerance * abs(latest)
+        return earlier < self.totals[0] and earlier - latest <= _PASSES_TO_STALL * tolerance * abs(latest)
 
 
 @dataclass(frozen=True)
