@@ -17,7 +17,7 @@ from onnxfit.runtime.registry import find, operators
 from onnxfit.runtime.values import CPU, Known, to_device
 from tests.runtime.control_forms import CONTROL_EXAMPLES
 from tests.runtime.fused_forms import FUSED_FORMS
-from tests.runtime.ml_forms import ML_FORMS
+from tests.runtime.ml_forms import ML_FORMS, scoring_forms
 from tests.runtime.node_cases import arrays_in, as_value, is_listed, node_cases
 from tests.runtime.one_node import Constant, floats, one_node
 
@@ -30,6 +30,7 @@ UNSUITABLE = {
 FURTHER_EXAMPLES = [
     *FUSED_FORMS,
     *ML_FORMS,
+    *scoring_forms(),
     *CONTROL_EXAMPLES,
     one_node("Cast", [floats(5)], opset=13, to=TensorProto.DOUBLE),
     one_node("CastLike", [floats(5), floats(1, dtype=np.float64)], opset=15),

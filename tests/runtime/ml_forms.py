@@ -46,6 +46,24 @@ def support_vector_forms():
         yield ml("SVMRegressor", x, kernel_type="RBF", post_transform=transform, coefficients=x[0].tolist(), **shared)
 
 
+def scoring_forms():
+    """Trees and an SVM, without the labels that are left to onnxruntime."""
+    x = floats(6, 4)
+    links = {"nodeids": [0, 1, 2], "truenodeids": [1, 0, 0], "falsenodeids": [2, 0, 0], "treeids": [0, 0, 0]}
+    splits = {"featureids": [1, 0, 0], "values": [0.1, 0.0, 0.0], "modes": ["BRANCH_LEQ", "LEAF", "LEAF"]}
+    stump = {f"nodes_{name}": each for name, each in (links | splits).items()}
+    votes = {"treeids": [0, 0], "nodeids": [1, 2], "ids": [0, 0], "weights": [0.2, 0.9]}
+    by_target, by_class = ({f"{kind}_{name}": each for name, each in votes.items()} for kind in ("target", "class"))
+    vectors = {"support_vectors": floats(12).tolist(), "vectors_per_class": [1, 2], "coefficients": floats(3).tolist()}
+    yield ml("TreeEnsembleRegressor", x, n_targets=1, **stump, **by_target)
+    for model, feeds in (
+        ml("TreeEnsembleClassifier", x, n_outputs=2, classlabels_int64s=[0, 1], **stump, **by_class),
+        ml("SVMClassifier", x, n_outputs=2, classlabels_ints=[0, 1], rho=[0.1], **vectors),
+    ):
+        del model.graph.output[0]
+        yield model, feeds
+
+
 def scaling_forms():
     for dtype, shape in product(NUMBER_TYPES, [(5, 3), (3,), (2, 3, 2)]):
         x = (floats(*shape) * 4).astype(dtype)

@@ -11,7 +11,10 @@ from tests.runtime.examples import examples_of, registered_kinds
 from tests.runtime.node_cases import is_listed
 
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+TREES = {"ai.onnx.ml.TreeEnsemble", "ai.onnx.ml.TreeEnsembleClassifier", "ai.onnx.ml.TreeEnsembleRegressor"}
 NOT_DIFFERENTIABLE = {
+    "only its leaf values have a gradient, which test_trees_and_svms checks": TREES,
+    "its results are never double, and tests/solving checks how it trains": {"ai.onnx.ml.SVMClassifier"},
     "its results are drawn at random": RANDOM,
     "it takes only sizes and settings": {"BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"},
     "it rounds, or takes integers": {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear"},
@@ -29,6 +32,7 @@ NOT_DIFFERENTIABLE = {
     "its results do not vary smoothly with any input": {"BitCast", "ConstantOfShape", "EyeLike", "Hardmax"},
 }
 NOT_TRACEABLE = {
+    "onnxruntime walks the trees, on the host": TREES,
     "two runs cannot be compared, so test_random_numbers.py traces and maps it": RANDOM,
     "the shape of its result depends on the data": {"Compress", "NonZero", "Range", "Unique"},
 }
