@@ -40,7 +40,7 @@ def upload(bench, model, data):
 
 
 def plan_for(bench, ids, spec):
-    spec = JobSpec.model_validate(ids | {"batch_size": 4} | spec)
+    spec = JobSpec.model_validate(ids | {"batch_size": 4, "optimizer": {"kind": "adam"}} | spec)
     return make_plan(spec, bench.files, bench.scratch())
 
 
