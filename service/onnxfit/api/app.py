@@ -26,6 +26,7 @@ from onnxfit.api.routes import (
     models,
     plans,
     predictions,
+    projects,
     workers,
 )
 from onnxfit.settings import Settings
@@ -50,6 +51,7 @@ _GUARDED = (
     job_logs,
     evaluations,
     plans,
+    projects,
     workers,
     metrics,
 )
