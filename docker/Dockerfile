@@ -47,12 +47,12 @@ FROM base AS cuda
 # PyPI's torch for Linux brings its CUDA libraries, and the host's container toolkit mounts the driver.
 ARG TORCH_INDEX_URL=https://pypi.org/simple
 RUN pip install --index-url "$TORCH_INDEX_URL" torch torchvision
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres,s3]"
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres,s3,text]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 
 
 FROM base AS cpu
 RUN pip install --index-url https://download.pytorch.org/whl/cpu torch torchvision
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres,s3]"
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install "$(echo /wheels/*.whl)[postgres,s3,text]"
 USER 10001

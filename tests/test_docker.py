@@ -161,6 +161,13 @@ def test_image_does_not_run_as_root(target: str) -> None:
     assert re.findall(r"^USER (.+)", stage, re.MULTILINE) == ["10001"]
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_image_has_the_extras_that_a_service_needs(target: str) -> None:
+    stage = DOCKERFILE.partition(f" AS {target}\n")[2].partition("\nFROM ")[0]
+    (extras,) = re.findall(r"\.whl\)\[(.+)\]", stage)
+    assert set(extras.split(",")) == {"postgres", "s3", "text"}
+
+
 def test_build_context_holds_all_that_is_copied() -> None:
     allowed = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     copied = " ".join(re.findall(r"^COPY (?:--\S+ )*(.+) \S+$", DOCKERFILE, re.MULTILINE)).split()

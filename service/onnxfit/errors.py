@@ -1,5 +1,6 @@
 """Every failure that a user is told about. The API turns one into a problem document, the worker into a job's error."""
 
+import sys
 from collections.abc import Iterable
 
 
@@ -97,6 +98,21 @@ class TaskDied(OnnxfitError):
 
 class ReplicaLost(TaskDied):
     code = "replica_lost"
+
+
+def missing_extra(subject: str, extra: str) -> InvalidInput:
+    """The advice names a folder. onnxfit is not on PyPI, so to install it by name could fetch a stranger's package."""
+    return InvalidInput(
+        f"{subject} needs onnxfit's `{extra}` extra. In the clone that the service was installed from, run: "
+        f"pip install '.[{extra}]'",
+        "missing_package",
+    )
+
+
+def refuse_windows() -> None:
+    """Call it before importing any part of the service, which needs modules that Windows lacks."""
+    if sys.platform == "win32":
+        raise Unavailable("The service does not run on Windows. Use WSL, or give the URL of one.", "no_service")
 
 
 def listed(names: Iterable[object], most: int = 10) -> str:

@@ -27,12 +27,12 @@ class Settings(BaseSettings):
     data_dir: Path = Path("onnxfit-data")
     """Holds the database, the storage and the cache unless they are set. Default: `./onnxfit-data`."""
     database_url: str | None = None
-    """`sqlite:///PATH`, or `postgresql://USER:PASSWORD@HOST/DATABASE` with `pip install 'onnxfit[postgres]'`. SQLite
-    serves one machine only. Default: SQLite, in `onnxfit.db`."""
+    """`sqlite:///PATH`, or `postgresql://USER:PASSWORD@HOST/DATABASE` with the `postgres`
+    [extra](quickstart.md#install). SQLite serves one machine only. Default: SQLite, in `onnxfit.db`."""
     storage_url: str | None = None
-    """Models, datasets and checkpoints, by content hash. A path, `file:///PATH`, or `s3://BUCKET/PREFIX` with `pip
-    install 'onnxfit[s3]'` ([object storage](operations.md#object-storage)). Uploads in progress lie in that folder, or
-    with a bucket in the data directory. Default: `storage/`."""
+    """Models, datasets and checkpoints, by content hash. A path, `file:///PATH`, or `s3://BUCKET/PREFIX` with the
+    `s3` extra ([object storage](operations.md#object-storage)). Uploads in progress lie in that folder, or with a
+    bucket in the data directory. Default: `storage/`."""
     storage_seconds: PositiveFloat = 10
     """How long a call to the bucket may take, and as long again for each 2 MiB that it may carry. Past that, the store
     counts as away."""
@@ -98,9 +98,9 @@ class Settings(BaseSettings):
     """The most [replicas](scaling.md#one-job-on-many-devices) that a worker starts for a job on CPUs. With Ray the
     default is the cluster's CPUs, and this can only lower it. Default: the worker's cores, and at least 4."""
     ray_address: str | None = None
-    """`HOST:PORT` of a Ray cluster's head, with `pip install 'onnxfit[ray]'`. Jobs with several replicas then run on
-    that cluster, and the worker must run on one of its nodes. The token comes from Ray's own `RAY_AUTH_TOKEN` or
-    `RAY_AUTH_TOKEN_PATH`, with `RAY_AUTH_MODE=token`."""
+    """`HOST:PORT` of a Ray cluster's head, with the `ray` [extra](quickstart.md#install). Jobs with several replicas
+    then run on that cluster, and the worker must run on one of its nodes. The token comes from Ray's own
+    `RAY_AUTH_TOKEN` or `RAY_AUTH_TOKEN_PATH`, with `RAY_AUTH_MODE=token`."""
     threads: PositiveInt | None = None
     """CPU threads for each job, and for each of the API's child processes, which otherwise may use every core. Default:
     the worker's [share of the cores](#sharing-a-machine)."""

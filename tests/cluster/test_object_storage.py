@@ -175,7 +175,7 @@ def test_closed_port_missing_bucket_other_prefix_and_missing_extra_are_named(hos
         with pytest.raises(StorageAway, match="EndpointConnectionError"):
             host("b")
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(InvalidInput, match=r"onnxfit\[s3\]"):
+    with pytest.raises(InvalidInput, match=r"pip install '\.\[s3\]'"):
         host("b")
 
 

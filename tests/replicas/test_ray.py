@@ -20,7 +20,7 @@ from tests.faults.rig import ENDLESS, Rig, Sample
 from tests.replicas.ray_cluster import NO_ROUTE_PROBE, RayCluster, free_port
 from tests.service import environment, eventually, is_gone
 
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not tested: pip install 'onnxfit[ray]'")
+pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not tested: pip install '.[ray]'")
 
 SPEC = {"epochs": 20, "batch_size": 21, "shuffle": True, "optimizer": {"kind": "sgd", "learning_rate": 1e-5}}
 

@@ -211,5 +211,5 @@ def test_another_models_tokenizer_is_refused_even_if_these_rows_fit(bench):
 
 def test_without_the_package_the_error_gives_the_install_command(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(InvalidInput, match=r"pip install 'onnxfit\[text\]'"):
+    with pytest.raises(InvalidInput, match=r"pip install '\.\[text\]'"):
         inspect_tokenizer.run(bench.files[TOKENIZER], bench.scratch())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.lazy import Array, Column, LazyColumn, TextColumn, missing_rows, row_bytes
-from onnxfit.errors import InvalidInput, InvalidSpec, first_line
+from onnxfit.errors import InvalidInput, InvalidSpec, first_line, missing_extra
 
 _MOST_CHUNK_ROWS, _CHUNK_BYTES = 2048, 2**24
 # A tokenizer with no pad token, such as GPT-2's, is by custom padded with its end token.
@@ -63,8 +63,7 @@ class Tokenizer:
         try:
             import tokenizers
         except ImportError:
-            detail = "A tokenizer needs a package that this service lacks: pip install 'onnxfit[text]'"
-            raise InvalidInput(detail, "missing_package") from None
+            raise missing_extra("A tokenizer", "text") from None
         try:
             self._library = library = tokenizers.Tokenizer.from_file(str(path))
         except BaseException as error:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnxfit.errors import InvalidInput, StorageAway
+from onnxfit.errors import StorageAway, missing_extra
 
 Result = TypeVar("Result")
 
@@ -56,7 +56,7 @@ class Bucket:
         try:
             import s3fs
         except ImportError:
-            raise InvalidInput("Object storage needs its driver: pip install 'onnxfit[s3]'") from None
+            raise missing_extra("Object storage", "s3") from None
         self.url, self._seconds = url.rstrip("/"), seconds
         self._name, _, self._prefix = f"{self.url}/".removeprefix("s3://").partition("/")
         client = _CLIENT | {"connect_timeout": seconds / 2, "region_name": os.environ.get("AWS_REGION") or None}

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from onnxfit.errors import InvalidInput
+from onnxfit.errors import InvalidInput, missing_extra
 from onnxfit.store import counters
 
 DEFAULT_PROJECT = "default"  # that of requests without a key
@@ -173,7 +173,7 @@ def _postgresql_engine(url: sa.URL, lease_seconds: float) -> sa.Engine:
     try:
         return sa.create_engine(url, pool_pre_ping=True, **_POOL)
     except ImportError:
-        raise InvalidInput("PostgreSQL needs its driver: pip install 'onnxfit[postgres]'") from None
+        raise missing_extra("PostgreSQL", "postgres") from None
 
 
 def _wait_of(url: sa.URL) -> float:

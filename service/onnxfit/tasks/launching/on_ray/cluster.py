@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from onnxfit.errors import ClusterAway, InvalidInput, first_line
+from onnxfit.errors import ClusterAway, InvalidInput, first_line, missing_extra
 from onnxfit.messages import ClusterSize
 
 _SECONDS_TO_ANSWER = 10
@@ -34,8 +34,7 @@ class Head:
 
     def __init__(self, address: str) -> None:
         if not all(map(find_spec, ("ray", "pandas"))):
-            detail = "ONNXFIT_RAY_ADDRESS needs a package that this service lacks: pip install 'onnxfit[ray]'"
-            raise InvalidInput(detail, "missing_package")
+            raise missing_extra("ONNXFIT_RAY_ADDRESS", "ray")
         os.environ.update(_VARIABLES)
         if token_path := os.environ.get("RAY_AUTH_TOKEN_PATH"):
             os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(token_path).absolute())  # `join` leaves this folder
