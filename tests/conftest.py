@@ -1,4 +1,3 @@
-import multiprocessing.forkserver
 import os
 from uuid import uuid4
 
@@ -24,13 +23,8 @@ def service(tmp_path_factory):
 @pytest.fixture(scope="module")
 def forking():
     """A forkserver that has imported torch, for workers in the test's own process. Others import less."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("PYTHONSAFEPATH", "OPENBLAS_NUM_THREADS"):
-            patch.setenv(name, "")  # so that it is restored
-        multiprocessing.forkserver._forkserver._stop()
-        with forkserver("pytest", "onnxfit.tasks.preload"):
-            yield
-        multiprocessing.forkserver._forkserver._stop()
+    with forkserver("onnxfit.tasks.preload"):
+        yield
 
 
 @pytest.fixture

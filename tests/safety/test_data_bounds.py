@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from onnxfit.children import Limits, run_task
+from onnxfit.children import Limits, forkserver, run_task
 from onnxfit.errors import InvalidInput, TooLarge
 from tests.safety import data_files as files
-from tests.safety.data_children import readers_forkserver
 from tests.safety.data_files import gzipped, npy_claiming, tar_entry, tar_of, understated, zipped
 
 MIB, GIB = 2**20, 2**30
@@ -25,7 +24,7 @@ ROWS = [["x", "y"], [1, 2]]
 
 @pytest.fixture(scope="module", autouse=True)
 def _forkserver():
-    with readers_forkserver():
+    with forkserver("onnxfit.tasks.read_dataset", "onnxfit.tasks.preview_dataset"):
         yield
 
 

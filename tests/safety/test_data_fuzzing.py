@@ -9,18 +9,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from onnxfit.children import Limits, run_task
+from onnxfit.children import Limits, forkserver, run_task
 from onnxfit.errors import InvalidDataset, TaskDied
 from tests.safety import data_files as files
 from tests.safety import data_fuzzing
-from tests.safety.data_children import readers_forkserver
 
 LIMITS = Limits(seconds=600, memory_bytes=2**30, setting_prefix="ONNXFIT_TASK")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _forkserver():
-    with readers_forkserver():
+    with forkserver("onnxfit.tasks.read_dataset", "onnxfit.tasks.preview_dataset"):
         yield
 
 

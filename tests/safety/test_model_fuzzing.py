@@ -7,11 +7,10 @@ import pytest
 from onnx import TensorProto
 
 from onnxfit import limits
-from onnxfit.children import Limits, run_task
+from onnxfit.children import Limits, forkserver, run_task
 from onnxfit.errors import InvalidInput, InvalidModel, TaskDied
 from onnxfit.tasks import predict
 from tests.safety import model_fuzzer
-from tests.safety.model_children import children_with
 from tests.safety.model_samples import DATA, function, loop, parsed
 
 SMALL = limits.ModelLimits(max_nodes=10_000, max_tensor_size=2**24, max_loop_trips=2000)
@@ -32,7 +31,7 @@ def test_a_few_damaged_models(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_many_damaged_models_under_a_cap_on_memory_and_time(tmp_path):
     held = Limits(seconds=900, memory_bytes=2**30, setting_prefix="ONNXFIT_TASK", threads=1, of_models=SMALL)
-    with children_with(model_fuzzer.__name__):
+    with forkserver(model_fuzzer.__name__, spares=1):
         try:
             assert_sound(*run_task(model_fuzzer.__name__, held, cases=range(150, 3500), scratch=tmp_path))
         except TaskDied as death:

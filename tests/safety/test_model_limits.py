@@ -10,7 +10,7 @@ import torch
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from onnxfit import limits
-from onnxfit.children import Limits, run_task
+from onnxfit.children import Limits, forkserver, run_task
 from onnxfit.errors import InvalidModel
 from onnxfit.graph import judge
 from onnxfit.graph.bounds import check_declared
@@ -21,7 +21,6 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.spec import JobSpec
 from tests import models
 from tests.jobs import predict
-from tests.safety.model_children import children_with
 from tests.safety.model_samples import DATA, function, ints, loop, parsed, scalar
 
 TIGHT = Limits(seconds=120, memory_bytes=2**30, setting_prefix="ONNXFIT_TASK", threads=1)
@@ -45,7 +44,7 @@ def in_child():
         held = replace(TIGHT, of_models=granted)
         return run_task(f"onnxfit.tasks.{task}", held, scratch=bench.scratch(), **arguments)
 
-    with children_with("onnxfit.tasks.preload"):
+    with forkserver("onnxfit.tasks.preload", spares=1):
         yield run
 
 

@@ -18,11 +18,8 @@ AMPLE = Limits(seconds=None, memory_bytes=2**40, setting_prefix="ONNXFIT_TASK")
 
 @pytest.fixture(scope="module", autouse=True)
 def _forkserver():
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("PYTHONSAFEPATH", "OPENBLAS_NUM_THREADS"):
-            patch.setenv(name, "")  # so that it is restored for other tests
-        with forkserver("pytest", spares=1):
-            yield
+    with forkserver(spares=1):
+        yield
 
 
 def assert_all_end(pids):

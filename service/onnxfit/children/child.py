@@ -71,6 +71,7 @@ class Child:
         self._limits = limits
         self._descendants: list[psutil.Process] = []
         self._killed = False
+        self._passed_limit: TaskDied | None = None
         try:
             self._process = fresh_process()
         except Unavailable:
@@ -112,11 +113,19 @@ class Child:
 
     def poll(self) -> Report | Returned | None:
         """Wait a moment for the task's next message. Raises what the task raised, or `TaskDied`."""
-        self._enforce_limits()
+        try:
+            if not self._passed_limit:
+                self._enforce_limits()
+        except TaskDied as passed:  # what it has sent already still counts, and may be its last checkpoint
+            self._passed_limit = passed
+            self.kill()
         try:
             message = self._receive()
         except (EOFError, OSError):
-            raise TaskDied(f"{self._subject} {cause_of_death(self._process.exit_code())}") from None
+            death = self._passed_limit or TaskDied(f"{self._subject} {cause_of_death(self._process.exit_code())}")
+            raise death from None
+        if self._passed_limit and not isinstance(message, Report):
+            raise self._passed_limit
         if isinstance(message, Raised):
             if message.traceback:
                 self._output.finish()
@@ -178,12 +187,15 @@ class Child:
                 self._descendants = descendants_of(self._handle)
 
 
-def run_task(task: str, limits: Limits, /, **arguments: Any) -> Any:
-    """Return what `run(**arguments)` of the module `task` returns in a child process, or raise what it raises."""
+def run_task(task: str, limits: Limits, meanwhile: Callable[[], None] = lambda: None, /, **arguments: Any) -> Any:
+    """Return what `run(**arguments)` of the module `task` returns in a child process, or raise what it raises.
+
+    `meanwhile` is called a few times a second, and ends the process by raising.
+    """
     child = Child(task, arguments, limits)
     try:
         while not isinstance(message := child.poll(), Returned):
-            pass
+            meanwhile()
     except BaseException:
         child.close()
         raise
@@ -197,4 +209,4 @@ def cause_of_death(exit_code: int | None) -> str:
         return "was killed (SIGKILL), which often means that the machine ran out of memory."
     if exit_code and exit_code < 0:
         return f"crashed with signal {-exit_code} ({signal.strsignal(-exit_code)})."
-    return f"ended with exit code {exit_code} and no result."
+    return "ended with no result." if exit_code is None else f"ended with exit code {exit_code} and no result."

@@ -1,18 +1,23 @@
 """The processes that tasks run in. Each serves one task, and some are forked before they are needed."""
 
+import json
 import logging
 import multiprocessing.connection
-import multiprocessing.forkserver
 import os
+import socket
+import subprocess
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import IO
 
 import psutil
 
-from onnxfit.children import inside
 from onnxfit.children.output import Output
 from onnxfit.errors import Unavailable
 
@@ -20,55 +25,123 @@ log = logging.getLogger(__name__)
 
 _START_SECONDS = 60  # from the fork, which comes after the forkserver's imports
 _LULL_SECONDS = 0.25  # tasks come in bursts, and forking would compete with them
-_context = multiprocessing.get_context("forkserver")
-_preloads: list[str] = []
-# Starting a process polls all the others, and two threads that poll one process lose its exit code.
-_processes_lock = threading.Lock()
+
+
+class _Forkserver:
+    """Starts the process in `__main__.py`, and starts it again if it has died."""
+
+    def __init__(self, preloads: Sequence[str]) -> None:
+        self._preloads = preloads
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def fork(self, connections: Sequence[Connection]) -> None:
+        socket.send_fds(self.start(), [b"f"], [each.fileno() for each in connections])
+
+    def start(self) -> socket.socket:
+        """Returns the line to it."""
+        with self._lock:
+            if self._is_closed:
+                raise BrokenPipeError("The forkserver has been ended.")
+            if self._running and self._running[0].poll() is not None:
+                log.warning("The forkserver has died, and is started again")
+                self._running[1].close()
+                self._running = None
+            self._running = self._running or self._launch()
+            return self._running[1]
+
+    def close(self) -> None:
+        """End it, with all its children."""
+        with self._lock:
+            self._is_closed = True
+            if not self._running:
+                return
+            (process, line), self._running = self._running, None
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children():
+                with suppress(psutil.Error):
+                    child.kill()
+        process.kill()
+        process.wait()
+        line.close()
+
+    def _launch(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        ours, theirs = socket.socketpair()
+        variables = {
+            "PYTHONSAFEPATH": "1",  # else a file in the working directory could stand in for a library
+            "OPENBLAS_NUM_THREADS": "1",  # NumPy sizes this pool on import, by the machine, and has little for it
+        }
+        with theirs:
+            arguments = [str(theirs.fileno()), json.dumps(sys.path), *self._preloads]
+            process = subprocess.Popen(
+                [sys.executable, "-m", "onnxfit.children", *arguments],
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+            )
+        threading.Thread(target=_log_output, args=(process.stdout,), name="forkserver output", daemon=True).start()
+        return process, ours
+
+
+def _log_output(stream: IO[bytes]) -> None:
+    with stream:
+        output = Output(stream.fileno(), lambda text: log.warning("The forkserver printed: %s", text))
+        while output.is_open:
+            multiprocessing.connection.wait([stream.fileno()])
+            output.read()
+        output.finish()
 
 
 class Process:
     """Waits for an `inside.Order` on `pipe`."""
 
-    def __init__(self) -> None:
-        self.pipe, their_pipe = _context.Pipe()
-        their_lifeline, self._lifeline = _context.Pipe(duplex=False)
-        self.output, their_output = _context.Pipe(duplex=False)
-        self._process = _context.Process(target=inside.main, args=(_preloads, their_pipe, their_lifeline, their_output))
+    def __init__(self, forkserver: _Forkserver) -> None:
+        self._exit_code: int | None = None
         try:
-            with their_pipe, their_lifeline, their_output, _processes_lock:
-                self._process.start()
-            self.handle = psutil.Process(self._process.pid)
-            if not self.pipe.poll(_START_SECONDS):
-                self.handle.kill()
-            not_preloaded = self.pipe.recv().not_preloaded
+            with ExitStack() as ours:
+                self._fork(forkserver, ours)
+                self.handle = psutil.Process(self._status.recv())
+                if not self.pipe.poll(_START_SECONDS):
+                    self.handle.kill()
+                not_preloaded = self.pipe.recv().not_preloaded
+                self._connections = ours.pop_all()
         except (OSError, EOFError, psutil.Error) as error:
-            self.pipe.close()
-            self._lifeline.close()
-            self.output.close()
             raise Unavailable("The service could not start a child process. Its log has the details.") from error
         if not_preloaded:
             log.warning("The forkserver could not import %s, so tasks start slowly or fail", ", ".join(not_preloaded))
 
+    def _fork(self, forkserver: _Forkserver, ours: ExitStack) -> None:
+        with ExitStack() as theirs:
+            self._status, their_status = Pipe(duplex=False)
+            self.pipe, their_pipe = Pipe()
+            their_lifeline, self._lifeline = Pipe(duplex=False)
+            self.output, their_output = Pipe(duplex=False)
+            for each in (self._status, self.pipe, self._lifeline, self.output):
+                ours.enter_context(each)
+            passed = (their_status, their_pipe, their_lifeline, their_output)
+            forkserver.fork([theirs.enter_context(each) for each in passed])
+
     def exit_code(self) -> int | None:
-        """Waits for the process to end."""
-        multiprocessing.connection.wait([self._process.sentinel])
-        with _processes_lock:
-            return self._process.exitcode
+        """Waits for the process to end. None if the forkserver has died, which alone could tell."""
+        if self._exit_code is None:
+            with suppress(EOFError, OSError):
+                self._exit_code = self._status.recv()
+        return self._exit_code
 
     def close(self) -> None:
         self._lifeline.close()  # this ends it, if nothing else has
         self.exit_code()
-        with _processes_lock:
-            self._process.close()
-        self.pipe.close()
-        self.output.close()
+        self._connections.close()
 
 
 class _Spares:
     """Forking a process that has imported torch takes longer than many a task."""
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self, forkserver: _Forkserver, count: int) -> None:
+        self._forkserver, self._count = forkserver, count
         self._waiting: deque[Process] = deque()
         self._changed = threading.Condition()
         self._refilling = False
@@ -80,7 +153,7 @@ class _Spares:
                 if not process.pipe.poll():  # one that waits sends nothing, so this one has died
                     return process
                 process.close()
-            return Process()
+            return Process(self._forkserver)
         finally:
             with self._changed:
                 self._lull_at = time.monotonic() + _LULL_SECONDS
@@ -105,7 +178,7 @@ class _Spares:
         try:
             with suppress(Unavailable):  # the next task meets the same fault, and tells of it
                 while self._another_is_due():
-                    self._waiting.append(Process())
+                    self._waiting.append(Process(self._forkserver))
         finally:
             with self._changed:
                 self._refilling = False
@@ -119,38 +192,12 @@ class _Spares:
             return len(self._waiting) < self._count
 
 
-_spares = _Spares(0)
+_spares = _Spares(_Forkserver([]), 0)
 
 
 def fresh_process() -> Process:
     """One that has run no task."""
     return _spares.take()
-
-
-@contextmanager
-def _logging_what_is_printed() -> Iterator[None]:
-    """By the processes that are started in the block, for as long as they live."""
-    reading, writing = os.pipe()
-
-    def pass_on() -> None:
-        output = Output(reading, lambda text: log.warning("The forkserver printed: %s", text))
-        while output.is_open:
-            multiprocessing.connection.wait([reading])
-            output.read()
-        output.finish()
-        os.close(reading)
-
-    usual = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    try:
-        for descriptor in usual:
-            os.dup2(writing, descriptor)
-        yield
-    finally:
-        for descriptor, copy in usual.items():
-            os.dup2(copy, descriptor)
-            os.close(copy)
-        os.close(writing)
-        threading.Thread(target=pass_on, name="forkserver output", daemon=True).start()
 
 
 @contextmanager
@@ -160,17 +207,12 @@ def forkserver(*preloads: str, spares: int = 0) -> Iterator[None]:
     From the first task on, `spares` children are kept ready.
     """
     global _spares
-    os.environ["PYTHONSAFEPATH"] = "1"  # else a file in the working directory could stand in for a library
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy sizes this pool on import, by the machine, and has little for it
-    _preloads[:] = [inside.__name__, *preloads]
-    _context.set_forkserver_preload(_preloads)
-    with _logging_what_is_printed():
-        multiprocessing.forkserver.ensure_running()
-    _spares = _Spares(spares)
+    server, before = _Forkserver(preloads), _spares
+    server.start()
+    _spares = _Spares(server, spares)
     try:
         yield
     finally:
-        _spares.close()
-        with _processes_lock:
-            for process in _context.active_children():
-                process.kill()
+        ours, _spares = _spares, before
+        server.close()  # first, as a spare may be waiting for its imports
+        ours.close()

@@ -16,16 +16,15 @@ from pydantic import ValidationError
 
 from onnxfit import logs
 from onnxfit.children import forkserver
-from onnxfit.cli.failures import stop_signals
+from onnxfit.cli.failures import Exit, stop_signals
 from onnxfit.errors import InvalidInput, OnnxfitError
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 
 log = logging.getLogger(__name__)
 
-# Each child imports the program's main module again, and with it the command line.
-_PRELOADS = ("onnxfit.cli", "onnxfit.tasks.preload")
 _SPARES_WITH_API = 4  # to read a model and a dataset, check a spec, and train
+_SECONDS_TO_CLEAR_UP = 10  # after ONNXFIT_STOP_SECONDS: to store checkpoints, and to hand jobs back
 # The rest of such a password would be taken for the host's name, which the driver's errors quote.
 _SPLIT_PASSWORD = re.compile(r"postgres[^:]*://[^:/]*:[^@]*@[^/?]*@")
 
@@ -38,20 +37,29 @@ class ServiceProcess:
 
 
 @contextmanager
-def service_process(*, with_api: bool, **options: Any) -> Iterator[ServiceProcess]:
-    settings = settings_with(**options)
+def service_process(settings: Settings, *, with_api: bool) -> Iterator[ServiceProcess]:
     logs.configure(settings.log_format, settings.log_level)
     spares = _SPARES_WITH_API if with_api else 1
-    with Store(settings) as store, forkserver(*_PRELOADS, spares=spares):
+    with Store(settings) as store, forkserver("onnxfit.tasks.preload", spares=spares):
         stop = threading.Event()
         for number in stop_signals():
             signal.signal(number, lambda *_: stop.set())
+        seconds = settings.stop_seconds + _SECONDS_TO_CLEAR_UP
+        threading.Thread(target=_end_in_time, args=(stop, seconds), name="time limit", daemon=True).start()
         try:
             yield ServiceProcess(settings, store, stop)
         except Exception as error:
             if not isinstance(error, OnnxfitError):
                 log.critical("The service stops, for a fault of its own", exc_info=error)
             raise
+
+
+def _end_in_time(stop: threading.Event, seconds: float) -> None:
+    """A thread that waits for the database or the storage cannot be interrupted. What it leaves is as after a kill."""
+    stop.wait()
+    threading.Event().wait(min(seconds, threading.TIMEOUT_MAX))
+    log.error("The service has not stopped within %g s, and ends now. See ONNXFIT_STOP_SECONDS", seconds)
+    os._exit(Exit.FAILED)
 
 
 @contextmanager
@@ -85,6 +93,6 @@ def settings_with(**options: Any) -> Settings:
             source = f"--{name.replace('_', '-')}" if name in options else f"ONNXFIT_{name.upper()}"
             faults.append(f"{source}: {each['msg'].removeprefix('Value error, ')}")
         raise InvalidInput("; ".join(faults)) from None
-    if _SPLIT_PASSWORD.match(settings.database):
+    if _SPLIT_PASSWORD.match(settings.database_url or ""):
         raise InvalidInput("ONNXFIT_DATABASE_URL has an @ in its password. Write it as %40.")
     return settings
