@@ -51,6 +51,8 @@ class Settings(BaseSettings):
     """The port to listen on."""
     require_keys: bool = False
     """Need keys on loopback too: behind a proxy, or on a machine with other users."""
+    stall_seconds: PositiveFloat = 60
+    """How long a client may send none of its request's body, or take none of its answer, before it is dropped."""
     log_format: Literal["auto", "json", "text"] = "auto"
     """`json`, `text`, or `auto` for text on a terminal and JSON elsewhere. Workers take it too."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -116,7 +118,8 @@ class Settings(BaseSettings):
     """How often a job is taken up again after its process or its worker died. The count starts anew whenever the job
     gets to a later checkpoint."""
     stop_seconds: PositiveFloat = 15
-    """How long a job has to write its checkpoint after a cancel or SIGTERM, before it is killed."""
+    """How long a job has to write its checkpoint after a cancel or SIGTERM, before it is killed. After SIGTERM,
+    requests have a third of it to finish, and the whole process has 10 s more than it."""
     hang_seconds: PositiveFloat = 1800
     """How long a job may give no sign of progress before it is killed and retried."""
 
@@ -131,6 +134,8 @@ class Settings(BaseSettings):
                 )
         elif url and "://" in url and not url.startswith(("file:///", "file://localhost/")):
             raise ValueError("give a path, file:///PATH or s3://BUCKET/PREFIX")
+        elif url and url.startswith("file://") and re.search("[?#]", url):
+            raise ValueError(f"a ? or # ends the path of this URL at {str(_path_in(url))!r}; give a plain path")
         return url
 
     @field_validator("ray_address")
@@ -152,8 +157,9 @@ class Settings(BaseSettings):
         return ModelLimits(self.max_nodes, self.max_nesting, int(self.max_tensor_size), self.max_loop_trips)
 
     @property
-    def database(self) -> str:
-        return self.database_url or f"sqlite:///{_absolute(self.data_dir) / 'onnxfit.db'}"
+    def database(self) -> str | Path:
+        """A URL, or a SQLite file."""
+        return self.database_url or _absolute(self.data_dir) / "onnxfit.db"
 
     @property
     def bucket_url(self) -> str | None:
@@ -169,11 +175,15 @@ class Settings(BaseSettings):
         if not self.storage_url or self.bucket_url:
             return _absolute(self.data_dir) / "storage"
         is_url = self.storage_url.startswith("file://")
-        return _absolute(Path(unquote(urlsplit(self.storage_url).path) if is_url else self.storage_url))
+        return _absolute(_path_in(self.storage_url) if is_url else Path(self.storage_url))
 
     @property
     def cache_folder(self) -> Path:
         return _absolute(self.cache_dir or self.data_dir / "cache")
+
+
+def _path_in(file_url: str) -> Path:
+    return Path(unquote(urlsplit(file_url).path, errors="surrogateescape"))
 
 
 def _absolute(path: Path) -> Path:

@@ -19,6 +19,7 @@ from onnxfit.store.database import Database, draw_on_reserve
 from onnxfit.store.file_cache import FileCache
 from onnxfit.store.files import Files, release_holds_of
 from onnxfit.store.migrate import migrate
+from onnxfit.store.misplaced import move_misplaced_home
 from onnxfit.store.object_storage import ObjectStorage
 from onnxfit.store.queue import recover_from_dead
 from onnxfit.store.scratch import Scratch
@@ -32,6 +33,7 @@ _LEASES_BETWEEN_SWEEPS = 2
 def open_database(settings: Settings) -> Database:
     """Migrated, and without its storage."""
     with _explaining_failures():
+        move_misplaced_home(settings)
         if not (settings.database_url and settings.storage_url):
             settings.data_dir.expanduser().mkdir(mode=0o700, parents=True, exist_ok=True)
         database = Database(settings.database, settings.lease_seconds)

@@ -2,6 +2,9 @@
 
 import copy
 import hashlib
+import os
+import re
+import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +23,8 @@ DEFAULT_PROJECT = "default"  # that of requests without a key
 # Enough for the API's 40 threads, its tasks and the embedded workers, so that none waits for a connection.
 _POOL = {"pool_size": 10, "max_overflow": 50}
 _SQLITE_WAIT_SECONDS = 30  # for the write lock, unless the URL has a `timeout`
+_OLDEST_SQLITE = (3, 35)  # for RETURNING
+_SQLITE_OPTIONS = re.compile(r"(\w+=[^/&]*&?)*")
 
 
 class Now(FunctionElement[float]):
@@ -40,8 +45,9 @@ def _now_in_postgresql(*_: Any, **__: Any) -> str:
 
 
 class Database:
-    def __init__(self, url: str, lease_seconds: float = 30) -> None:
-        self.engine = _engine_for(url, lease_seconds)
+    def __init__(self, place: str | Path, lease_seconds: float = 30) -> None:
+        """`place` is a URL, or a SQLite file."""
+        self.engine = _engine_for(url_of(place), lease_seconds)
         # SQLite's own wait for the write lock sleeps and retries, which can starve a heartbeat.
         self._writer = threading.Lock() if self.engine.dialect.name == "sqlite" else None
         self._listeners: dict[str, list[Callable[[], object]]] = {}
@@ -145,16 +151,28 @@ def lock(tx: sa.Connection, *names: str) -> None:
             tx.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.literal(key, sa.BigInteger))))
 
 
-def _engine_for(text: str, lease_seconds: float) -> sa.Engine:
+def url_of(place: str | Path) -> sa.URL:
+    """A path never passes through a URL's text, where `?` and `%` have a meaning."""
+    if isinstance(place, Path):
+        return sa.URL.create("sqlite", database=str(place.resolve()))
     try:
-        url = sa.make_url(text)
+        url = sa.make_url(place)
     except (sa.exc.ArgumentError, ValueError):
         url = sa.URL.create("unknown")
-    if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
-        return _sqlite_engine(url)
     if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
-        return _postgresql_engine(url, lease_seconds)
-    raise InvalidInput("ONNXFIT_DATABASE_URL must be sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE.")
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername != "sqlite" or url.database in (None, "", ":memory:"):
+        raise InvalidInput("ONNXFIT_DATABASE_URL must be sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE.")
+    if not _SQLITE_OPTIONS.fullmatch(place.partition("?")[2]):
+        raise InvalidInput(
+            f"ONNXFIT_DATABASE_URL has a ? in its path, and so names the file {url.database!r}. Give a path without "
+            "one, or leave the variable out and use --data-dir."
+        )
+    return url
+
+
+def _engine_for(url: sa.URL, lease_seconds: float) -> sa.Engine:
+    return _sqlite_engine(url) if url.drivername == "sqlite" else _postgresql_engine(url, lease_seconds)
 
 
 def _postgresql_engine(url: sa.URL, lease_seconds: float) -> sa.Engine:
@@ -167,9 +185,12 @@ def _postgresql_engine(url: sa.URL, lease_seconds: float) -> sa.Engine:
     on_server = {f"tcp_{name}": value for name, value in probes.items()}
     on_server |= {"tcp_user_timeout": silence * 1000, "idle_in_transaction_session_timeout": idle_milliseconds}
     limits = {name: str(value) for name, value in probes.items()}
-    limits |= {"connect_timeout": "10", "tcp_user_timeout": str(silence * 1000)}
-    limits["options"] = " ".join(f"-c {name}={value}" for name, value in on_server.items())
-    url = url.set(drivername="postgresql+psycopg", query={**limits, **url.query})
+    limits |= {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT") or "10", "tcp_user_timeout": str(silence * 1000)}
+    # The driver would take only one source of options. Of two values for one name, the server takes the later.
+    options = [f"-c {name}={value}" for name, value in on_server.items()]
+    options += [os.environ.get("PGOPTIONS", ""), *url.normalized_query.get("options", ())]
+    # Without an encoding, the driver gives the text of an SQL_ASCII database as bytes.
+    url = url.set(query={**limits, **url.query, "options": " ".join(options), "client_encoding": "utf8"})
     try:
         return sa.create_engine(url, pool_pre_ping=True, **_POOL)
     except ImportError:
@@ -181,6 +202,12 @@ def _wait_of(url: sa.URL) -> float:
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise InvalidInput(
+            f"onnxfit needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. Use a Python that "
+            "brings its own, as those of uv and conda do, or give a service PostgreSQL in ONNXFIT_DATABASE_URL.",
+            "old_sqlite",
+        )
     Path(str(url.database)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     engine = sa.create_engine(url, connect_args={"timeout": _wait_of(url)}, **_POOL)
 

@@ -9,6 +9,7 @@ from onnxfit.errors import StorageAway, StorageFull, Unavailable
 
 _POSTGRESQL_FULL = "53100"
 _POSTGRESQL_PASSING = ("25006", "25P03")  # read-only, as in a failover; ended for being idle in a transaction
+_POSTGRESQL_PAST_A_LIMIT = "54"  # the class of statements that are too large or too complex
 
 
 def outage_of(error: BaseException) -> Unavailable | None:
@@ -20,8 +21,11 @@ def outage_of(error: BaseException) -> Unavailable | None:
     away = Unavailable("The database is not available. Try again shortly.")
     if not isinstance(error, sa.exc.DBAPIError):
         return away if isinstance(error, sa.exc.TimeoutError) else None
-    state = getattr(error.orig, "sqlstate", None)
-    if state == _POSTGRESQL_FULL or getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+    state, sqlite_code = getattr(error.orig, "sqlstate", None) or "", getattr(error.orig, "sqlite_errorcode", None)
+    if state == _POSTGRESQL_FULL or sqlite_code == sqlite3.SQLITE_FULL:
         return StorageFull("The database's disk is full. Delete models, datasets or jobs, or add space.")
+    # The drivers call these operational too, but the statement is at fault, as with a syntax error or a missing table.
+    if sqlite_code == sqlite3.SQLITE_ERROR or state.startswith(_POSTGRESQL_PAST_A_LIMIT):
+        return None
     passes = isinstance(error, sa.exc.OperationalError) or error.connection_invalidated or state in _POSTGRESQL_PASSING
     return away if passes else None

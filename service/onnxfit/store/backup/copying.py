@@ -38,8 +38,6 @@ def allow_a_long_transaction(tx: sa.Connection) -> None:
 @contextmanager
 def opened(database: str | Path) -> Iterator[Database]:
     """A database by its URL, or a SQLite file. It is not migrated."""
-    if isinstance(database, Path):
-        database = sa.URL.create("sqlite", database=str(database)).render_as_string()
     connected = Database(database)
     try:
         yield connected

@@ -17,6 +17,7 @@ from onnxfit.store.backup import copying, layout
 from onnxfit.store.backup.copying import PLAIN_TABLES
 from onnxfit.store.database import Now, announce
 from onnxfit.store.migrate import migrate, revision_of
+from onnxfit.store.misplaced import find_misplaced
 from onnxfit.store.storage import Content, read_blocks, write_blocks
 from onnxfit.store.tables import file_references as references
 
@@ -26,7 +27,7 @@ _WHERE_TO = "Restore into a new --data-dir, or give an empty database and storag
 def restore_from(settings: Settings, source: Path) -> layout.Contents:
     with copying.explaining_failures("Nothing was restored."), ExitStack() as stack:
         manifest = layout.Manifest.read(source)
-        with copying.opened(settings.database) as database, database.read() as tx:
+        with copying.opened(find_misplaced(settings) or settings.database) as database, database.read() as tx:
             revision_of(tx)
             _require_no_rows(tx)  # before it is migrated
         store = stack.enter_context(Store(settings))

@@ -20,7 +20,9 @@ from onnxfit.settings import Settings
 from onnxfit.store import Store, files, tables
 from onnxfit.store.backup import copying, layout
 from onnxfit.store.backup.copying import OWNED, PLAIN_TABLES
+from onnxfit.store.database import url_of
 from onnxfit.store.migrate import known_revisions, migrate, revision_of
+from onnxfit.store.misplaced import find_misplaced
 from onnxfit.store.rows import new_id
 from onnxfit.store.storage import Content, StoredFile, sync, write_blocks
 from onnxfit.store.tables import file_references as references
@@ -49,14 +51,14 @@ def back_up(settings: Settings, destination: Path) -> layout.Contents:
 
 def _current_revision(settings: Settings) -> str:
     """Opening the store would make a database that is missing, and migrate one under an older service."""
-    url, revision = _parsed(settings.database), None
-    if not url or url.drivername != "sqlite" or Path(url.database or "").exists():
-        with copying.opened(settings.database) as database, database.read() as tx:
+    place = find_misplaced(settings) or settings.database
+    url, revision = url_of(place), None
+    if url.drivername != "sqlite" or Path(str(url.database)).exists():
+        with copying.opened(place) as database, database.read() as tx:
             revision = revision_of(tx)
     if revision is None:
         raise NotFound(
-            f"There is no onnxfit database in {url and url.database!r}. Give the service's --data-dir or "
-            "ONNXFIT_DATABASE_URL."
+            f"There is no onnxfit database in {url.database!r}. Give the service's --data-dir or ONNXFIT_DATABASE_URL."
         )
     if revision != known_revisions()[0]:
         raise Conflict(
@@ -64,12 +66,6 @@ def _current_revision(settings: Settings) -> str:
             "this one restores; or start `onnxfit serve`, which migrates it."
         )
     return revision
-
-
-def _parsed(url: str) -> sa.URL | None:
-    with suppress(sa.exc.ArgumentError, ValueError):
-        return sa.make_url(url)
-    return None
 
 
 @contextmanager
