@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 from onnxfit.api import dashboard, problems
 from onnxfit.api.access import OnlyThisMachine, needs_keys
 from onnxfit.api.context import Context, authenticate
+from onnxfit.api.deadlines import Deadlines
 from onnxfit.api.metrics import Metrics
 from onnxfit.api.parameters import check_url
 from onnxfit.api.request_log import RequestLog, note_project
@@ -59,12 +60,16 @@ _GUARDED = (
 
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        # `add_middleware` would put it inside the part that answers an unexpected exception.
-        return RequestLog(super().build_middleware_stack(), self.state.metrics.requests)
+        # `add_middleware` would put these inside the part that answers an unexpected exception.
+        app = Deadlines(super().build_middleware_stack(), self.state.running, self.state.context.settings.stall_seconds)
+        return RequestLog(app, self.state.metrics.requests)
 
 
 def create_app(store: Store, settings: Settings, stopping: threading.Event) -> FastAPI:
-    """Once `stopping` is set, waiting requests are answered and event streams end, so as not to delay a shutdown."""
+    """Once `stopping` is set, waiting requests are answered and event streams end, so as not to delay a shutdown.
+
+    The server cuts off the rest, which it finds in `state.running`.
+    """
     app = _App(
         title="onnxfit",
         version=version("onnxfit"),
@@ -79,6 +84,7 @@ def create_app(store: Store, settings: Settings, stopping: threading.Event) -> F
     )
     app.state.context = Context(store, settings, stopping)
     app.state.metrics = Metrics(store)
+    app.state.running = set()
     checks = [Depends(authenticate), Depends(note_project), Depends(check_url)]
     for module in _GUARDED:
         app.include_router(module.router, dependencies=checks)

@@ -63,9 +63,13 @@ class Context:
         await asyncio.shield(check)
 
     async def run_task(self, name: str, folder: Path, /, **arguments: Any) -> Any:
-        """Run `onnxfit.tasks.<name>` in a child process. Its scratch lies in `folder`, and lasts as long."""
+        """Run `onnxfit.tasks.<name>` in a child process. Its scratch lies in `folder`, and lasts as long.
+
+        If the request is cut off, the process is killed.
+        """
         scratch = Path(tempfile.mkdtemp(dir=folder))
-        run = partial(run_task, f"onnxfit.tasks.{name}", Limits.for_tasks(self.settings), scratch=scratch, **arguments)
+        task, limits = f"onnxfit.tasks.{name}", Limits.for_tasks(self.settings)
+        run = partial(run_task, task, limits, anyio.from_thread.check_cancelled, scratch=scratch, **arguments)
         return await anyio.to_thread.run_sync(run, limiter=self._task_slots)
 
 

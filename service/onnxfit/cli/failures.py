@@ -73,6 +73,14 @@ def errors_as_messages(as_json: bool = False) -> Iterator[None]:
 
 
 @contextmanager
+def running_service_code() -> Iterator[None]:
+    """`errors_as_messages` for a command that is no client. Import the service's modules within it."""
+    with errors_as_messages():
+        errors.refuse_windows()
+        yield
+
+
+@contextmanager
 def misuse_as_json() -> Iterator[None]:
     """Typer refuses a misused option before any command runs, and only in words."""
     try:

@@ -1,11 +1,12 @@
 """The commands for whoever runs a service."""
 
+import socket
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from onnxfit.cli.failures import errors_as_messages
+from onnxfit.cli.failures import errors_as_messages, running_service_code
 from onnxfit.cli.options import DataDir, option
 
 app = typer.Typer()
@@ -25,24 +26,31 @@ def serve(
 
     It migrates the database first. Further settings are ONNXFIT_* variables.
     """
-    from onnxfit.cli.process import service_process
+    with running_service_code():
+        from onnxfit.cli.listening import open_listeners
+        from onnxfit.cli.process import service_process, settings_with
 
-    options = {"host": host, "port": port, "data_dir": data_dir, "workers": workers, "worker_per_gpu": per_gpu}
-    with errors_as_messages(), service_process(with_api=True, **options) as process:
-        from onnxfit.cli.server import run_server
+        settings = settings_with(host=host, port=port, data_dir=data_dir, workers=workers, worker_per_gpu=per_gpu)
+        listeners = open_listeners(settings)
+        with service_process(settings, with_api=True) as process:
+            from onnxfit.cli.server import run_server
 
-        run_server(process)
+            run_server(process, listeners)
 
 
 @app.command(hidden=True)
 def serve_parent(listener: int, leftovers: list[Path]) -> None:
     """Serve the inherited socket `listener` for `Client.local`. If the parent dies, stop and remove `leftovers`."""
-    from onnxfit.cli.process import ending_with_parent, service_process
+    from onnxfit.cli.process import ending_with_parent, service_process, settings_with
 
-    with errors_as_messages(), ending_with_parent(leftovers), service_process(with_api=True) as process:
+    with (
+        errors_as_messages(),
+        ending_with_parent(leftovers),
+        service_process(settings_with(), with_api=True) as process,
+    ):
         from onnxfit.cli.server import run_server
 
-        run_server(process, listener)
+        run_server(process, [socket.socket(fileno=listener)])
 
 
 @app.command()
@@ -54,13 +62,14 @@ def worker(
     per_gpu: PerGpu = None,
 ) -> None:
     """Run one more worker, on the API's database and storage."""
-    from onnxfit.cli.process import service_process
+    with running_service_code():
+        from onnxfit.cli.process import service_process, settings_with
 
-    options = {"data_dir": data_dir, "device": device, "worker_per_gpu": per_gpu}
-    with errors_as_messages(), service_process(with_api=False, **options) as process:
-        from onnxfit.worker import run_workers
+        settings = settings_with(data_dir=data_dir, device=device, worker_per_gpu=per_gpu)
+        with service_process(settings, with_api=False) as process:
+            from onnxfit.worker import run_workers
 
-        run_workers(process.store, process.settings, 1, process.stop)
+            run_workers(process.store, settings, 1, process.stop)
 
 
 @app.command()
@@ -71,10 +80,10 @@ def backup(
 
     They are copied as they are at one moment, so the service may keep running.
     """
-    from onnxfit.cli.process import settings_with
-    from onnxfit.store.backup import back_up
+    with running_service_code():
+        from onnxfit.cli.process import settings_with
+        from onnxfit.store.backup import back_up
 
-    with errors_as_messages():
         contents = back_up(settings_with(data_dir=data_dir), dest)
     typer.echo(f"Saved {contents} in {dest}.")
 
@@ -87,9 +96,9 @@ def restore(
 
     The database may be of the other kind.
     """
-    from onnxfit.cli.process import settings_with
-    from onnxfit.store.backup import restore_from
+    with running_service_code():
+        from onnxfit.cli.process import settings_with
+        from onnxfit.store.backup import restore_from
 
-    with errors_as_messages():
         contents = restore_from(settings_with(data_dir=data_dir), source)
     typer.echo(f"Restored {contents}.")

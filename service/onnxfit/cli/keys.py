@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onnxfit.cli.failures import errors_as_messages
+from onnxfit.cli.failures import running_service_code
 from onnxfit.cli.options import AsJson, DataDir
 
 if TYPE_CHECKING:
@@ -27,9 +27,9 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Make a key and print it. It cannot be shown again."""
-    from onnxfit.store import keys
-
     with _transaction(data_dir) as tx:
+        from onnxfit.store import keys
+
         key, secret = keys.create(tx, project, name)
         place = tx.engine.url.database
     typer.echo(json.dumps(key.model_dump(mode="json") | {"key": secret}) if as_json else secret)
@@ -44,9 +44,10 @@ def list_keys(
 ) -> None:
     """List the keys, newest first, without their secrets."""
     from onnxfit.cli.printing import Printer
-    from onnxfit.store import keys
 
     with _transaction(data_dir) as tx:
+        from onnxfit.store import keys
+
         found = keys.every(tx, project)
     if as_json:
         typer.echo(json.dumps([key.model_dump(mode="json") for key in found]))
@@ -63,17 +64,18 @@ def revoke(
     id: Annotated[str, typer.Argument(help="As `onnxfit keys list` shows it.")], data_dir: DataDir = None
 ) -> None:
     """Stop a key from working, at once. Its project's jobs and files stay."""
-    from onnxfit.store import keys
-
     with _transaction(data_dir) as tx:
+        from onnxfit.store import keys
+
         key = keys.revoke(tx, id)
     typer.echo(f"Revoked {key.id} of the project {key.project}.")
 
 
 @contextmanager
 def _transaction(data_dir: Path | None) -> Iterator["sa.Connection"]:
-    from onnxfit.cli.process import settings_with
-    from onnxfit.store import open_database
+    with running_service_code():
+        from onnxfit.cli.process import settings_with
+        from onnxfit.store import open_database
 
-    with errors_as_messages(), open_database(settings_with(data_dir=data_dir)).write() as tx:
-        yield tx
+        with open_database(settings_with(data_dir=data_dir)).write() as tx:
+            yield tx

@@ -1,5 +1,6 @@
 """Runs the API and the embedded workers in one process. When either ends, so does the other."""
 
+import asyncio
 import gc
 import logging
 import socket
@@ -10,18 +11,21 @@ import uvicorn
 
 from onnxfit.api import create_app
 from onnxfit.api.access import HOW_TO_MAKE_A_KEY, needs_keys
+from onnxfit.api.deadlines import RunningRequest
 from onnxfit.cli.process import ServiceProcess
 from onnxfit.worker import run_workers
 
 log = logging.getLogger(__name__)
 
+_SHARE_FOR_REQUESTS = 1 / 3  # of ONNXFIT_STOP_SECONDS
+_SECONDS_TO_UNWIND = 1  # for requests that are cut off to send their 503, and to end their child processes
 
-def run_server(process: ServiceProcess, listener: int | None = None) -> None:
-    """On the inherited socket `listener`, or else at the address in the settings."""
+
+def run_server(process: ServiceProcess, listeners: list[socket.socket]) -> None:
     with ThreadPoolExecutor(1) as pool:
         server = _Server(process, pool)
         try:
-            server.run(None if listener is None else [socket.socket(fileno=listener)])
+            server.run(listeners)
         finally:
             process.stop.set()
     if server.workers:
@@ -30,33 +34,39 @@ def run_server(process: ServiceProcess, listener: int | None = None) -> None:
 
 class _Server(uvicorn.Server):
     def __init__(self, process: ServiceProcess, pool: ThreadPoolExecutor) -> None:
-        settings = process.settings
-        config = uvicorn.Config(
-            create_app(process.store, settings, process.stop),
-            host=settings.host,
-            port=settings.port,
-            log_config=None,
-            access_log=False,  # the API logs its requests itself
-            timeout_graceful_shutdown=round(settings.stop_seconds),
-        )
-        super().__init__(config)
+        app = create_app(process.store, process.settings, process.stop)
+        # The API logs its requests itself.
+        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+        self._running: set[RunningRequest] = app.state.running
         self._process = process
         self._pool = pool
         self.workers: Future[None] | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """Workers start only once the port is ours, so that a second `serve` by mistake claims no job."""
         await super().startup(sockets)
         gc.freeze()  # or each full collection would go through all that was imported, while every request waits
         settings, store, stop = self._process.settings, self._process.store, self._process.stop
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        address = sockets[0].getsockname() if sockets else f"http://{host}:{settings.port}"
+        is_private = sockets and sockets[0].family == socket.AF_UNIX
+        address = "a private socket" if is_private else f"http://{host}:{settings.port}"
         log.info("Listening on %s, with files in %s", address, settings.storage_place)
         if needs_keys(settings):
             log.info("Requests need a key. %s", HOW_TO_MAKE_A_KEY)
         if settings.workers:
             self.workers = self._pool.submit(run_workers, store, settings, settings.workers, stop)
             self.workers.add_done_callback(lambda _: stop.set())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own time limit would answer with a plain 500, and leave threads and child processes running."""
+        closing = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([closing], timeout=self._process.settings.stop_seconds * _SHARE_FOR_REQUESTS)
+        if cutting := [asyncio.create_task(request.cut_off()) for request in self._running]:
+            log.warning("Requests that have not finished are cut off: %d", len(cutting))
+            await asyncio.wait([*cutting, *self.server_state.tasks], timeout=_SECONDS_TO_UNWIND)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()  # closing would wait for the client to take the rest of its answer
+        self.force_exit = True  # a request that is left waits for a thread
+        await closing
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._process.stop.is_set()

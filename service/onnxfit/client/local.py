@@ -10,7 +10,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from onnxfit.errors import Unavailable
+from onnxfit.errors import refuse_windows
 
 _STOP_SECONDS = 60  # a job takes up to ONNXFIT_STOP_SECONDS for its checkpoint
 _LONGEST_SOCKET_FOLDER = 50  # a socket's whole path ends at about 100 bytes
@@ -34,8 +34,7 @@ class LocalService:
     """It takes requests at once, and answers them when it has started. It ends with this process, however that ends."""
 
     def __init__(self, data_dir: Path | None) -> None:
-        if sys.platform == "win32":
-            raise Unavailable("The service does not run on Windows. Use WSL, or give the URL of one.", "no_service")
+        refuse_windows()
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
         self._folder = Path(tempfile.mkdtemp(prefix="onnxfit-"))
         self._socket_folder = self._folder if is_short else Path(tempfile.mkdtemp(prefix="onnxfit-", dir="/tmp"))
