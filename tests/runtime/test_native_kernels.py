@@ -1,7 +1,5 @@
 """The kernels in C++, against plain torch in double precision."""
 
-import shutil
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,13 +11,11 @@ from onnxfit.runtime.ops import recurrent_loops
 from onnxfit.runtime.ops.convolution import conv
 from onnxfit.runtime.ops.recurrent import gru, lstm, rnn
 from onnxfit.runtime.ops.winograd import convolve_by_tiles
-from onnxfit.runtime.toolchain import compiler
 from tests.runtime.outlines import assert_outlines_fit
 from tests.runtime.precision import assert_near, assert_same_function, tensors, with_gradients
+from tests.toolchains import COMPILERS, ODD, using
 
-pytestmark = pytest.mark.skipif(
-    not (native.PANEL and shutil.which(compiler())), reason="needs g++, and AVX2 or AVX-512"
-)
+pytestmark = pytest.mark.skipif(not native.PANEL, reason="needs AVX2 or AVX-512")
 LAYERS = {
     "tanh": (1, rnn, {}),
     "relu": (1, rnn, {"activations": ["Relu"] * 2}),
@@ -28,9 +24,10 @@ LAYERS = {
 }
 
 
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return CodeCache(tmp_path_factory.mktemp("cache"), 2**20)
+@pytest.fixture(scope="module", params=COMPILERS)
+def cache(request, tmp_path_factory):
+    with using(request.param):
+        yield CodeCache(tmp_path_factory.mktemp("cache") / ODD, 2**20)
 
 
 @pytest.fixture
@@ -40,7 +37,8 @@ def called(cache, tmp_path, monkeypatch):
     monkeypatch.setattr(native, "call", lambda name, *rest: names.append(name) or call(name, *rest))
     monkeypatch.setattr(recurrent_loops, "_WORTH_BUILDING", 0)
     torch.set_num_threads(1)
-    with native.built_on_demand(cache, tmp_path):
+    (scratch := tmp_path / ODD).mkdir()
+    with native.built_on_demand(cache, scratch):
         yield names
     torch.set_num_threads(threads)
 
@@ -115,14 +113,16 @@ def test_a_trace_on_several_threads_gives_the_same_numbers(called, kind):
     assert_outlines_fit(traced, inputs)
 
 
-def test_the_kernels_are_built_once_and_not_needed(called, cache, tmp_path, monkeypatch):
+def test_the_kernels_are_built_once_and_not_needed(called, cache, tmp_path, monkeypatch, caplog):
     run, inputs = layer("lstm")
     expected = run(*inputs).double()
     called.clear()
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
     with native.built_on_demand(CodeCache(tmp_path / "empty", 2**20), tmp_path):
         assert_near([run(*inputs)], [expected])
         assert not called
+        assert "no C++ compiler" in caplog.text
     with native.built_on_demand(cache, tmp_path):
         assert torch.equal(run(*inputs).double(), expected)
         assert called

@@ -32,6 +32,7 @@ from tests.solving.estimators import (
     trees_of,
     with_the_newer_operator,
 )
+from tests.toolchains import COMPILERS, using
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*`prob(A_|B_|ability)`.* was deprecated")
 
@@ -108,12 +109,14 @@ def test_damaged_lists_are_refused_or_give_a_sound_layout(is_newer):
     assert 20 < laid_out < 280
 
 
-@pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
+@pytest.fixture(scope="module", params=COMPILERS)
+def kernels(request, tmp_path_factory):
+    if not native.PANEL:
+        pytest.skip("The kernels need AVX2 or AVX-512")
     folder = tmp_path_factory.mktemp("kernels")
-    with native.built_on_demand(CodeCache(Path(os.environ.get("ONNXFIT_CACHE_DIR") or folder), 2**30), folder):
-        if not native.takes(torch.zeros(1)):
-            pytest.skip("The kernels need g++, and AVX2 or AVX-512")
+    shared = None if request.param else os.environ.get("ONNXFIT_CACHE_DIR")  # it has the usual compiler's code
+    with using(request.param), native.built_on_demand(CodeCache(Path(shared or folder), 2**30), folder):
+        assert native.takes(torch.zeros(1))
         yield
 
 

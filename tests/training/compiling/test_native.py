@@ -1,23 +1,29 @@
 """native.cpp against NumPy."""
 
-import ctypes
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from onnxfit.runtime.toolchain import compiler
+from onnxfit.runtime.toolchain import build_library, load_library
 from onnxfit.training.compiling import native as module
 from onnxfit.training.compiling.native import KernelFailed, Native
+from tests.toolchains import using
+
+BUILDS = [
+    pytest.param((None, "-march=native"), id="usual"),
+    pytest.param((None, "-mtune=generic"), id="generic", marks=pytest.mark.slow),
+    pytest.param(("clang++", "-march=native"), id="clang++", marks=pytest.mark.slow),
+]
 
 
-@pytest.fixture(scope="module", params=["-march=native", pytest.param("-mtune=generic", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=BUILDS)
 def native(request, tmp_path_factory):
-    library, source = tmp_path_factory.mktemp("native") / "native.so", Path(module.__file__).with_suffix(".cpp")
-    subprocess.run([compiler(), "-O1", request.param, "-shared", "-fPIC", source, "-o", library], check=True)
-    return Native(ctypes.CDLL(str(library)))
+    compiler, instructions = request.param
+    scratch, source = tmp_path_factory.mktemp("native"), Path(module.__file__).with_suffix(".cpp")
+    with using(compiler):
+        return Native(load_library(build_library([source], ["-O1", instructions], scratch), scratch))
 
 
 def matrix(random, rows, columns):

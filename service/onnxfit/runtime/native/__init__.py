@@ -5,23 +5,25 @@ They are built once on each machine, when a job first has a large layer for them
 """
 
 import ctypes
-import subprocess
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 
+from onnxfit.errors import first_line
 from onnxfit.runtime import toolchain
 from onnxfit.runtime.code_cache import CodeCache, key_for_code_of
+
+log = logging.getLogger(__name__)
 
 _BY_CAPABILITY = {"AVX2": (16, "-mavx2"), "AVX512": (32, "-mavx512f")}
 PANEL, _INSTRUCTIONS = _BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), (0, ""))  # two vectors of floats
 MOST_THREADS = 4  # they share out coarse pieces of work, of which a layer has few
-_FLAGS = ("-std=c++17", "-O2", "-mfma", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_FLAGS = ("-std=c++17", "-O2", "-mfma", "-ffp-contract=fast", "-fopenmp", _INSTRUCTIONS, f"-DPANEL={PANEL}")
 _BUILD_SECONDS = 300
 _SOURCES = Path(__file__).parent
 
@@ -29,22 +31,18 @@ _SOURCES = Path(__file__).parent
 class _Kernels:
     def __init__(self, cache: CodeCache, scratch: Path) -> None:
         self.cache, self.scratch = cache, scratch
-        self.command = [toolchain.compiler(), *_FLAGS, _INSTRUCTIONS, f"-DPANEL={PANEL}"]
 
     @cached_property
     def library(self) -> ctypes.CDLL | None:
         try:
-            code = self.cache.library(key_for_code_of(_SOURCES, self.command), self._build)
+            code = self.cache.library(key_for_code_of(_SOURCES, _FLAGS), self._build)
             return toolchain.load_library(code, self.scratch)
-        except (OSError, subprocess.SubprocessError):
+        except (OSError, toolchain.BuildFailed) as error:
+            log.warning("Large layers run on torch's slower operators: %s", first_line(error))
             return None
 
     def _build(self) -> bytes:
-        with TemporaryDirectory(dir=self.scratch) as folder:
-            made = Path(folder, "kernels.so")
-            arguments = [*self.command, *map(str, sorted(_SOURCES.glob("*.cpp"))), "-o", str(made)]
-            subprocess.run(arguments, check=True, capture_output=True, timeout=_BUILD_SECONDS)
-            return made.read_bytes()
+        return toolchain.build_library(sorted(_SOURCES.glob("*.cpp")), _FLAGS, self.scratch, _BUILD_SECONDS)
 
 
 _kernels: _Kernels | None = None

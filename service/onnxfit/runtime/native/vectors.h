@@ -11,7 +11,8 @@ using Size = intptr_t;
 
 constexpr int kWidth = PANEL;  // columns of a panel, which is two vectors wide
 constexpr int kLanes = kWidth / 2;
-using Vector = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+// It may lie at any float's address. With `using`, clang would drop that, and crash on such an address.
+typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 
 inline Vector& at(float* place) { return *reinterpret_cast<Vector*>(place); }

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -32,9 +31,10 @@ class Compilation:
         return None if self.entry is None else load(self.entry, self.cache, self.scratch)
 
     def start(self) -> None:
-        compiler = toolchain.compiler()
-        if not shutil.which(compiler):
-            raise NotCompilable(f"no C++ compiler was found; install {compiler}, or name another in CXX")
+        try:
+            toolchain.compiler()
+        except toolchain.BuildFailed as missing:
+            raise NotCompilable(str(missing)) from missing
         trace, self.folder = self.trace, Path(mkdtemp(dir=self.scratch))
         graph = graph_pickle.dumps(trace.graph)
         request = Request(graph, trace.signatures, trace.results, trace.threads, self.cache)

@@ -1,7 +1,6 @@
 """Compiles a traced step with Inductor. It reads the request in a folder, and leaves its files in `made` there."""
 
 import pickle
-import platform
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,12 +10,10 @@ import torch
 from torch import Tensor, fx
 from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
-from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
 
-from onnxfit.training.compiling import graph_pickle
+from onnxfit.training.compiling import cpp, graph_pickle
 from onnxfit.training.compiling.keys import key_of
 from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, Request
 from onnxfit.training.compiling.wrapper import take_apart
@@ -40,13 +37,15 @@ def compile_step(folder: Path) -> None:
     use_deterministic_kernels(request.threads > 1 or not request.on_cpu)
     made = folder / "made"
     made.mkdir()
-    with config.patch(_options(request)):
+    with config.patch(_options(request)), cpp.using_our_toolchain(folder):
         source, constants = _lower(graph, request)
         if request.on_cpu:
-            parts = take_apart(source)
+            parts = take_apart(source, request.threads)
             source = parts.python
-            _build(made / KERNELS, parts.cpp, "-g0")
-            (made / NATIVE).write_bytes(request.cache.library(key_of(NATIVE), lambda: _build_native(folder / NATIVE)))
+            kernels = (made / KERNELS).with_suffix(".cpp")
+            kernels.write_text(parts.cpp)
+            (made / KERNELS).write_bytes(cpp.build_kernels(kernels, folder))
+            (made / NATIVE).write_bytes(request.cache.library(key_of(NATIVE), lambda: cpp.build_native(folder)))
         else:
             PyCodeCache.load(source)  # Triton compiles the kernels, and caches them for the job
     (made / WRAPPER).write_text(source)
@@ -58,8 +57,6 @@ def _options(request: Request) -> dict[str, Any]:
     options = _OPTIONS | {"cpp.threads": request.threads}
     if not request.on_cpu:
         options["shape_padding"] = False  # it is chosen by timing, too
-    if platform.machine() == "x86_64":
-        options["cpp.vec_isa_ok"] = True  # or each instruction set is tried out by compiling a program
     return options
 
 
@@ -73,7 +70,7 @@ def _lower(graph: fx.GraphModule, request: Request) -> tuple[str, dict[str, Tens
         if ends != (len(request.signatures), request.results):
             raise ValueError("the compiler changed the step's arguments or results")
         found.append((lowering.codegen()[0].value, dict(lowering.constants)))
-        return SimpleNamespace(call=None)
+        return SimpleNamespace(call=lambda _: None)  # Inductor wraps it, but nothing calls it
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         examples: list[Any] = [
@@ -84,16 +81,3 @@ def _lower(graph: fx.GraphModule, request: Request) -> tuple[str, dict[str, Tens
         torch._inductor.compile(graph, examples)
     (lowered,) = found
     return lowered
-
-
-def _build(library: Path, code: str, *flags: str) -> None:
-    source = library.with_suffix(".cpp")
-    source.write_text(code)
-    options = CppTorchDeviceOptions(vec_isa=pick_vec_isa(), device_type="cpu")
-    options.get_passthrough_args().extend(flags)  # they come last, so they win
-    CppBuilder(library.stem, str(source), options, str(library.parent)).build()
-
-
-def _build_native(library: Path) -> bytes:
-    _build(library, Path(__file__).with_name("native.cpp").read_text(), "-ffp-contract=fast", "-ftree-loop-vectorize")
-    return library.read_bytes()

@@ -18,7 +18,8 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
-using Vector = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+// It may lie at any float's address. With `using`, clang would drop that, and crash on such an address.
+typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 struct Matrix {
   float* data;

@@ -27,7 +27,7 @@ class Parts:
     cpp: str
 
 
-def take_apart(source: str) -> Parts:
+def take_apart(source: str, threads: int) -> Parts:
     kernels: dict[tuple[str, tuple[str, ...]], int] = {}  # layers of one shape share their code
     statements = ast.parse(source).body
     for statement in statements:
@@ -43,10 +43,15 @@ def take_apart(source: str) -> Parts:
         arguments = ", ".join(f"static_cast<{each}>(arguments[{at}])" for at, each in enumerate(argument_types))
         # The header comes before the macro, since it has the word `kernel` in it.
         includes = [line for line in code.splitlines() if line.startswith("#include")]
-        body = [line for line in code.splitlines() if not line.startswith("#include")]
+        body = [_with_threads(line, threads) for line in code.splitlines() if not line.startswith("#include")]
         cpp += [*includes, f"#define kernel kernel_{number}", *body, "#undef kernel"]
         cpp.append(_ENTRY.format(number=number, arguments=arguments))
     return Parts(python + "\n", "\n".join(cpp))
+
+
+def _with_threads(line: str, threads: int) -> str:
+    """Inductor may leave their number to OpenMP, but clang's does not know the one that torch was given."""
+    return f"{line} num_threads({threads})" if line.strip() == "#pragma omp parallel" else line
 
 
 def _needed_for(name: str, statements: list[ast.stmt]) -> list[ast.stmt]:

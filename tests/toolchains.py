@@ -1,0 +1,25 @@
+"""Compilers and paths as other machines have them."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+ODD = """it's a "folder", 50% #1; $HOME? é\\"""
+# For a fixture's `params`. None is whichever the machine's jobs take.
+COMPILERS = [pytest.param(None, id="usual"), pytest.param("clang++", marks=pytest.mark.slow)]
+
+
+def installed(compiler):
+    if not (path := shutil.which(compiler)):
+        pytest.skip(f"{compiler} is not tested: install it, with its OpenMP (clang and libomp-dev on Debian)")
+    return path
+
+
+@contextmanager
+def using(compiler):
+    """One of `COMPILERS`."""
+    with pytest.MonkeyPatch.context() as patch:
+        if compiler:
+            patch.setenv("CXX", installed(compiler))
+        yield
