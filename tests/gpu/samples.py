@@ -40,6 +40,50 @@ def padded(lengths, width=64):
     return model, {"ids": ids, "mask": mask, "target": random(2, len(mask), 1)}
 
 
+def with_positions(lengths, width):
+    """As `padded`, with a vector for each position. As in BERT, the positions follow from the batch's shape."""
+    model, data = padded(lengths, width)
+    nodes = [
+        node("Shape", ["ids"], ["shape"]),
+        node("Gather", ["shape", "one"], ["length"]),
+        node("Range", ["zero", "length", "one"], ["row"]),
+        node("Expand", ["row", "shape"], ["positions"]),
+        node("Gather", ["places", "positions"], ["of_places"]),
+        node("Gather", ["table", "ids"], ["of_tokens"]),
+        node("Add", ["of_tokens", "of_places"], ["vectors"]),
+        *model.graph.node[1:],
+    ]
+    stored = {"places": random(3, width, 4, scale=0.1), "zero": np.int64(0), "one": np.int64(1)}
+    return model_of(nodes, list(model.graph.input), {"Y": ["N", 1]}, models.initializers(model) | stored), data
+
+
+def attending(rows=16, tokens=1024):
+    """Few rows with many keys, which CUDA's kernels share out among blocks of threads."""
+    nodes = [
+        *(node("MatMul", ["X", f"to_{name}"], [name]) for name in "qkv"),
+        node("Transpose", ["k"], ["keys"], perm=[0, 2, 1]),
+        node("MatMul", ["q", "keys"], ["scores"]),
+        node("Softmax", ["scores"], ["shares"]),
+        node("MatMul", ["shares", "v"], ["Y"]),
+    ]
+    stored = {f"to_{name}": random(at, 32, 32, scale=0.2) for at, name in enumerate("qkv")}
+    model = model_of(nodes, {"X": ["N", tokens, 32]}, {"Y": ["N", tokens, 32]}, stored)
+    return model, {"X": random(3, rows, tokens, 32), "target": random(4, rows, tokens, 32)}
+
+
+def recurrent(kind):
+    gates = 8 * {"RNN": 1, "GRU": 3, "LSTM": 4}[kind]
+    options = {"linear_before_reset": 1} if kind == "GRU" else {}
+    nodes = [
+        node("Transpose", ["X"], ["steps"], perm=[1, 0, 2]),
+        node(kind, ["steps", "W", "R"], ["", "last"], hidden_size=8, **options),
+        node("Squeeze", ["last", "first"], ["Y"]),
+    ]
+    stored = {"W": random(0, 1, gates, 3), "R": random(1, 1, gates, 8), "first": np.int64([0])}
+    model = model_of(nodes, {"X": ["N", 5, 3]}, {"Y": ["N", 8]}, stored)
+    return model, {"X": random(2, 64, 5, 3), "target": random(3, 64, 8)}
+
+
 def branching():
     """Which weight a step trains depends on its batch."""
 

@@ -25,6 +25,7 @@ from onnxfit.runtime.values import CPU, Known, Unsupported, Value, to_numpy, unt
 Watch = Callable[[Node, Sequence[Value]], Mapping[str, Value]]  # sees a node's results, and may replace some
 _ON_THE_HOST = frozenset({Known, type(None)})
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision")
+_MOST_REMEMBERED = 2  # shapes. One step has two, where the last of its accumulated batches is short.
 
 
 class NodeFailed(Exception):
@@ -144,7 +145,7 @@ class _Call:
         self.bodies = {name: Interpreter(graph, options) for name, graph in node.subgraphs.items()}
         self.wanted = max((position + 1 for position, name in enumerate(node.outputs) if name in used), default=0)
         self.may_train = node not in options.inference_nodes
-        self.remembered: tuple[list[Value], Sequence[Value]] | None = None
+        self.remembered: list[tuple[list[Value], Sequence[Value]]] = []  # inputs and results, the latest first
         self.helper: NodeRunner | None = None
         self.kernel: Kernel | None = None
         self.refusal, self.random = "", False
@@ -159,11 +160,14 @@ class _Call:
     def __call__(self, frame: Frame, inputs: list[Value]) -> Sequence[Value]:
         if self.random or self.bodies or not _ON_THE_HOST.issuperset(map(type, inputs)):
             return self._compute(frame, inputs, self.options.device)
-        if not (self.remembered and all(map(is_, inputs, self.remembered[0]))):
-            with untraced():
-                results = self._compute(frame, inputs, CPU)
-            self.remembered = inputs, [Known(each) if isinstance(each, Tensor | list) else each for each in results]
-        return self.remembered[1]
+        for earlier, results in self.remembered:
+            if all(map(is_, inputs, earlier)):
+                return results
+        with untraced():
+            computed = self._compute(frame, inputs, CPU)
+        results = [Known(each) if isinstance(each, Tensor | list) else each for each in computed]
+        self.remembered = [(inputs, results), *self.remembered[: _MOST_REMEMBERED - 1]]
+        return results
 
     def _compute(self, frame: Frame, inputs: list[Value], device: torch.device) -> Sequence[Value]:
         if kernel := self.kernel:

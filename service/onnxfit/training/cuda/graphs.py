@@ -90,6 +90,10 @@ class GraphRunner:
         arguments = self.spares.with_room(lambda: [*map(_own_copy, batch), factors.clone()])
 
         def attempt() -> str | None:
+            if self._recorder and is_full and self._rehearsals[length]:
+                # The runtime keeps the constants of its latest shapes only, and other lengths or a validation may have
+                # come between. To copy them again is no wait that the graph would have.
+                self.device_step.place_constants(arguments[:-1])
             seed_draws(self.step, number)
             work = partial(self._work, arguments, result)
             if self._recorder and is_full:

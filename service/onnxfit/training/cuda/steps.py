@@ -1,7 +1,6 @@
 """Steps that never wait for the device, so that they can be captured."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -10,12 +9,16 @@ from torch import Tensor
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.training.cuda.updates import update_for
+from onnxfit.training.gradients import Gradients
 from onnxfit.training.step import Step
 
 
 class DeviceStep(Protocol):
     def factors(self, rates: Array) -> Tensor:
         """For the next steps, from their rates by group: one row each."""
+
+    def place_constants(self, batch: list[Any]) -> None:
+        """Bring to the device the constants that follow from this batch's shape. The state stays as it is."""
 
     def take(self, batch: list[Any], factors: Tensor) -> Tensor:
         """Returns the measures."""
@@ -41,14 +44,13 @@ class AutogradStep:
     def factors(self, rates: Array) -> Tensor:
         return torch.cat([torch.tensor(rates, dtype=torch.float64).to(self.step.device), self.step.factors(rates)], 1)
 
+    def place_constants(self, batch: list[Any]) -> None:
+        self._gradients(batch)
+        self.undo()
+
     def take(self, batch: list[Any], factors: Tensor) -> Tensor:
         step = self.step
-        _copy(self._before, self._changed_early)
-        self._can_undo = True
-        # Autograd ties a leaf to the stream on which it was first used, so each step has its own.
-        leaves = {name: step.module.weights[name].detach().requires_grad_() for name in step.dense}
-        with self._keeping_modes_on_failure():
-            gradients, finite, measures = step.gradients(batch, step.module.weights | leaves, step.loss_scale)
+        gradients, finite, measures = self._gradients(batch)
         self._can_undo = False
         rates, *own = factors.split([len(step.groups), *(group.factor_count for group in step.groups)])
         for update, rate, numbers in zip(self._updates, rates.unbind(), own, strict=True):
@@ -65,16 +67,18 @@ class AutogradStep:
             _copy(self._changed_early, self._before)
         return self._can_undo
 
-    @contextmanager
-    def _keeping_modes_on_failure(self) -> Iterator[None]:
-        """A pass that is cut short may have taken that for a limit of vmap, or have left torch strict."""
-        network = self.step.objective.network
-        one_by_one, warns = network.one_by_one, torch.is_deterministic_algorithms_warn_only_enabled()
+    def _gradients(self, batch: list[Any]) -> tuple[Gradients, Tensor | None, Tensor]:
+        """All of a step that `undo` can take back."""
+        step, network = self.step, self.step.objective.network
+        _copy(self._before, self._changed_early)
+        self._can_undo = True
+        # Autograd ties a leaf to the stream on which it was first used, so each step has its own.
+        leaves = {name: step.module.weights[name].detach().requires_grad_() for name in step.dense}
+        one_by_one = network.one_by_one
         try:
-            yield
+            return step.gradients(batch, step.module.weights | leaves, step.loss_scale)
         except Exception:
-            network.one_by_one = one_by_one
-            torch.use_deterministic_algorithms(torch.are_deterministic_algorithms_enabled(), warn_only=warns)
+            network.one_by_one = one_by_one  # a pass that is cut short may have taken that for a limit of vmap
             raise
 
 
@@ -86,6 +90,9 @@ class TritonStep:
 
     def factors(self, rates: Array) -> Tensor:
         return self.step.factors(rates)
+
+    def place_constants(self, batch: list[Any]) -> None:
+        """They are among its arguments, and have been on the device since the trace."""
 
     def take(self, batch: list[Any], factors: Tensor) -> Tensor:
         return self._take(batch, factors)
