@@ -230,7 +230,9 @@ def _pass(cell: Cell, x: Tensor, state: State, weights: Weights, lengths: Tensor
 
 def _fused(cell: Cell, x: Tensor, state: State, weights: Weights) -> State:
     def run(x: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        with nullcontext() if has_cudnn(x) else torch._C._DisableAutocast():
+        # Autocast gives cuDNN's layers fp16 whichever type it is set to, and only a job in fp16 scales its loss.
+        may_cast = has_cudnn(x) and torch.get_autocast_dtype("cuda") == torch.float16
+        with nullcontext() if may_cast else torch._C._DisableAutocast():
             return cell.fused(x, state, weights)
 
     axes = [1] + [0] * len(state)
