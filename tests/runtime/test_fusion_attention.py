@@ -8,7 +8,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from onnxfit.runtime.fusion.attention import attend_without_looking
 from onnxfit.runtime.interpreter import Interpreter, Options
-from onnxfit.runtime.ops.attending import repeatably
 from tests.runtime.expanded_forms import Form
 from tests.runtime.one_node import floats
 
@@ -147,19 +146,3 @@ def test_on_cuda_the_kernel_is_reached_without_reading_a_tensor(text, monkeypatc
 
     assert y.device == cuda
     assert calls == [(cuda, 0.5 if text is DROPPED else 0, pytest.approx(0.5))]
-
-
-def test_torch_is_strict_about_repeatability_for_just_the_kernel():
-    def noting(x):
-        lenient.append(torch.is_deterministic_algorithms_warn_only_enabled())
-        (inner := x * 2).register_hook(lambda _: lenient.append(torch.is_deterministic_algorithms_warn_only_enabled()))
-        return inner * 2
-
-    lenient = []
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        noting(repeatably(noting, noting(torch.ones(2, requires_grad=True)))).sum().backward()
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-    assert lenient == [True, False, True] * 2

@@ -1,13 +1,12 @@
 """What the attention operators share. Tensors are (batch, heads, positions, width) unless a name says otherwise."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxfit.runtime.ops.repeatable_attention import strictly_repeatable
 from onnxfit.runtime.rows import on_all_rows
 from onnxfit.runtime.values import widened
 
@@ -94,31 +93,8 @@ def dot_product_attention(
     """torch's kernel, called once even under vmap. `bias` has an entry for each row of the batch."""
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.scaled_dot_product_attention(query, key, value, bias, dropout, causal, scale=scale)
+        with strictly_repeatable():  # or torch may choose cuDNN's kernel, which has no fixed order
+            return F.scaled_dot_product_attention(query, key, value, bias, dropout, causal, scale=scale)
 
     arguments = [query, key, value] if bias is None else [query, key, value, bias]
-    return on_all_rows(partial(repeatably, kernel) if query.is_cuda else kernel, arguments, [0] * len(arguments), 0)
-
-
-def repeatably(kernel: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-    """CUDA's attention adds up its gradients in any order where torch is told only to warn of that, as in a job.
-
-    So torch is strict for the length of this kernel, forward and backward.
-    """
-    if not (torch.are_deterministic_algorithms_enabled() and torch.is_deterministic_algorithms_warn_only_enabled()):
-        return kernel(*arguments)
-
-    def warn_only(wanted: bool, _gradient: object = None) -> None:
-        torch._C._set_deterministic_algorithms(True, warn_only=wanted)
-
-    views = [each.view_as(each) for each in arguments]  # whose gradients come from this kernel alone
-    warn_only(False)
-    try:
-        result = kernel(*views)
-    finally:
-        warn_only(True)
-    if result.requires_grad:
-        result.register_hook(partial(warn_only, False))
-        for view in (each for each in views if each.requires_grad):
-            view.register_hook(partial(warn_only, True))
-    return result
+    return on_all_rows(kernel, arguments, [0] * len(arguments), 0)
