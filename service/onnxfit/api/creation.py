@@ -1,25 +1,30 @@
 """Creates a resource with all its files in one transaction, and at most once for an `Idempotency-Key`."""
 
+import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import sqlalchemy as sa
+from fastapi import Request
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
 
 from onnxfit.api.context import Context
 from onnxfit.api.lanes import TRANSFERS
 from onnxfit.api.uploads import Upload
+from onnxfit.api.waiting import until_client_leaves
 from onnxfit.spec.tables import TableOptions
 from onnxfit.store import idempotency, quotas
 from onnxfit.store.idempotency import KeyedRequest
 from onnxfit.store.storage import Content
 
 Resource = TypeVar("Resource", bound=BaseModel)
+Read = TypeVar("Read")
 Stored = dict[Path, Content]
 
 
@@ -40,6 +45,20 @@ class Creation(Generic[Resource]):
                 return self._first_answer(tx)
 
         return await run_in_threadpool(read) if self.key else None
+
+    async def unless_abandoned(self, request: Request, reading: Awaitable[Read]) -> Read:
+        """Await `reading`, but give up after it if the client has hung up, as nobody would learn of the resource.
+
+        A client with an `Idempotency-Key` may come back for its answer, so its upload is kept.
+        """
+        leaving = asyncio.create_task(until_client_leaves(request))
+        try:
+            read = await reading
+            if leaving.done() and not self.key:
+                raise ClientDisconnect
+            return read
+        finally:
+            leaving.cancel()
 
     async def commit(self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource]) -> Resource:
         """Move `files` into the storage, then write the rows that name them."""

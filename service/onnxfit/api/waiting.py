@@ -1,4 +1,4 @@
-"""Waits for a job to end without holding a thread."""
+"""Waits, without holding a thread, for a job to end or a client to leave."""
 
 import asyncio
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ async def job_once_ended(service: Context, request: Request, id: str, seconds: f
         if job.status not in UNFINISHED or service.stopping.is_set():
             return job
         ending = asyncio.create_task(service.watcher.ask(id, _HasItEnded(), deadline - now()))
-        leaving = asyncio.create_task(_until_client_leaves(request))
+        leaving = asyncio.create_task(until_client_leaves(request))
         try:
             await asyncio.wait([ending, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -49,6 +49,7 @@ async def job_once_ended(service: Context, request: Request, id: str, seconds: f
     return ended or await run_in_threadpool(read)
 
 
-async def _until_client_leaves(request: Request) -> None:
+async def until_client_leaves(request: Request) -> None:
+    """Call it only once the body has been read, or if it is not needed."""
     while (await request.receive())["type"] != "http.disconnect":
         pass

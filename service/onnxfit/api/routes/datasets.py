@@ -41,7 +41,8 @@ async def upload_dataset(
     if answer := await creation.earlier_answer():
         return answer
     upload.required(FILE)
-    dataset = await intake.read_dataset(service, folder, new_id("data"), upload.all(FILE), options, name)
+    reading = intake.read_dataset(service, folder, new_id("data"), upload.all(FILE), options, name)
+    dataset = await creation.unless_abandoned(request, reading)
     return await creation.commit([dataset.file.path], dataset.insert)
 
 
