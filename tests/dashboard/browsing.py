@@ -1,5 +1,6 @@
 """What a user does with the dashboard's pages."""
 
+import json
 import re
 
 from onnxfit.settings import Settings
@@ -42,6 +43,23 @@ def link(page, name):
 
 def drop(target, files):
     target.evaluate(_DROP, [[name, list(as_bytes(content))] for name, content in files.items()])
+
+
+def enter_key(page, secret):
+    page.get_by_role("dialog").get_by_label("Key", exact=True).fill(secret)
+    page.keyboard.press("Enter")
+
+
+def edit_json(page, **fields):
+    editor = page.get_by_label("The spec as JSON")
+    if not editor.is_visible():
+        page.get_by_text("The whole spec, as JSON").click()
+    editor.fill(json.dumps(json.loads(editor.input_value()) | fields))
+
+
+def drafted(page):
+    """The spec that the first page shows."""
+    return json.loads(page.get_by_label("The spec as JSON").input_value())
 
 
 def rows_of(element):

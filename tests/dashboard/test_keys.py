@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import models
-from tests.dashboard.browsing import button, card, downloaded, drop, link, new_key, visit
+from tests.dashboard.browsing import button, card, downloaded, drop, enter_key, link, new_key, visit
 from tests.service import Service, as_bytes, refusal
 
 
@@ -12,11 +12,6 @@ from tests.service import Service, as_bytes, refusal
 def service(tmp_path_factory):
     with Service(tmp_path_factory.mktemp("guarded"), require_keys=True, workers=0, max_upload_size="1MB") as running:
         yield running
-
-
-def enter_key(page, secret):
-    page.get_by_role("dialog").get_by_label("Key", exact=True).fill(secret)
-    page.keyboard.press("Enter")
 
 
 def test_key_is_asked_for_once_and_opens_uploads_pictures_and_downloads(page, service):

@@ -150,8 +150,13 @@ def test_page_that_cannot_load_says_why(page, project):
     link(page, "Models").click()
     expect(page.locator(".state")).to_contain_text("The service does not answer.")
     page.context.set_offline(False)
-    button(page, "Try again").click()
     expect(page.locator("h1")).to_have_text("Models")
+
+    page.route("**/v1/datasets?*", lambda route: route.fulfill(status=500), times=1)
+    link(page, "Datasets").click()
+    expect(page.locator(".state")).to_contain_text("answered 500")
+    button(page, "Try again").click()
+    expect(page.locator("h1")).to_have_text("Datasets")
 
 
 def test_every_page_keeps_names_as_text_and_fits_a_phone_in_the_dark(page, project):

@@ -8,7 +8,7 @@ import onnx
 from playwright.sync_api import expect
 
 from tests import models
-from tests.dashboard.browsing import QUICK, button, card, downloaded, drop, link, opened_job, rows_of, visit
+from tests.dashboard.browsing import QUICK, button, card, downloaded, drop, edit_json, link, opened_job, rows_of, visit
 from tests.text import tiny
 
 KINDS = ["fern", "moss", "vine"]
@@ -19,13 +19,6 @@ def plants():
     data = models.classification(rows=101, features=2)
     rows = [f"{id},{a:.3f},{b:.3f},{KINDS[kind]}" for id, ((a, b), kind) in enumerate(zip(*data.values(), strict=True))]
     return "\n".join(["id,height,width,kind", "0,,1.5,fern", *rows[1:]]).encode()
-
-
-def edit_json(page, **fields):
-    editor = page.get_by_label("The spec as JSON")
-    if not editor.is_visible():
-        page.get_by_text("The whole spec, as JSON").click()
-    editor.fill(json.dumps(json.loads(editor.input_value()) | fields))
 
 
 def test_dropped_model_and_table_come_back_as_a_better_model(page, service):

@@ -1,7 +1,9 @@
 // Shows the page that the address names. A page is an async function from {id, query, signal} to its element.
 
+import { signIn } from "./core/api.js";
 import { el } from "./core/dom.js";
 import { changeKey } from "./core/key.js";
+import { shownProject } from "./core/project.js";
 import { comparePage } from "./pages/compare.js";
 import { datasetPage } from "./pages/dataset.js";
 import { datasetsPage } from "./pages/datasets.js";
@@ -35,14 +37,20 @@ async function show() {
     link.setAttribute("aria-current", link.dataset.section === route?.section ? "page" : "false");
   }
   main.replaceChildren(loading());
-  const content = route
-    ? await route
-        .page({ id: path.match(route.pattern)[1], query: new URLSearchParams(search), signal })
-        .catch((error) => failedPage(error, route.section))
-    : notFound("The dashboard has no such page.", "jobs");
+  let content;
+  try {
+    await signIn();
+    signal.throwIfAborted();
+    content = route
+      ? await route.page({ id: path.match(route.pattern)[1], query: new URLSearchParams(search), signal })
+      : notFound("The dashboard has no such page.", "jobs");
+  } catch (error) {
+    content = failedPage(error, route?.section);
+    error.passed?.then(() => signal.aborted || show());
+  }
   if (signal.aborted) return;
   main.replaceChildren(content);
-  document.title = `${main.querySelector("h1").textContent} · onnxfit`;
+  document.title = [main.querySelector("h1").textContent, shownProject(), "onnxfit"].filter(Boolean).join(" · ");
 }
 
 function notFound(detail, kind) {
@@ -51,7 +59,7 @@ function notFound(detail, kind) {
 
 function failedPage(error, section) {
   const gone = "It may have been deleted, or belong to the project of another key.";
-  if (error.status === 404) return notFound(gone, section === "train" ? "jobs" : section);
+  if (error.status === 404 && section) return notFound(gone, section === "train" ? "jobs" : section);
   const title = error.status === 401 ? "A key is needed" : "This page could not be loaded";
   return state(el("h1", title), error.message, el("button.button", { onclick: show }, "Try again"));
 }
@@ -63,6 +71,6 @@ addEventListener("hashchange", () => {
 });
 document.querySelector("#skip").addEventListener("click", () => main.focus());
 document.querySelector("#key").addEventListener("click", async () => {
-  if (await changeKey()) show();
+  if (await changeKey()) location.reload(); // which leaves nothing of the last project, shown or under way
 });
 show();

@@ -1,13 +1,8 @@
 // Calls the service. Addresses are relative, so that a proxy may serve all of it under a prefix.
 
-import { askForKey, storedKey } from "./key.js";
-
-export class Problem extends Error {
-  constructor({ status, code, detail }) {
-    super(detail);
-    Object.assign(this, { status, code, detail });
-  }
-}
+import { exchange, parsed } from "./exchange.js";
+import { askForKey, tabKey } from "./key.js";
+import { confirmProject } from "./project.js";
 
 export function apiUrl(path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value !== null && value !== undefined && value !== "");
@@ -28,53 +23,57 @@ export async function find(path, signal) {
   }
 }
 
-export async function post(path, content, signal) {
+export async function post(path, content, signal, headers) {
   const body = content && new Blob([JSON.stringify(content)], { type: "application/json" });
-  return parsed(await request("POST", apiUrl(path), { body, signal }));
+  return parsed(await request("POST", apiUrl(path), { body, headers, signal }));
 }
 
-export async function upload(path, query, form, { signal, onProgress }) {
-  return parsed(await request("POST", apiUrl(path, query), { body: form, signal, onProgress }));
+/**
+ * Stores a model or a dataset, unless `signal` aborts. Once the last byte has gone, hanging up may come too late, or
+ * end at a proxy. So from then on the answer is awaited, and what it names is deleted.
+ */
+export async function upload(kind, query, form, { signal, onProgress }) {
+  const sending = new AbortController();
+  let isSent = false;
+  signal.addEventListener("abort", () => isSent || sending.abort());
+  const options = {
+    body: form,
+    signal: sending.signal,
+    onProgress(share) {
+      isSent = share === 1;
+      onProgress(share);
+    },
+  };
+  try {
+    const stored = await parsed(await request("POST", apiUrl(kind, query), options));
+    if (signal.aborted) await remove(`${kind}/${stored.id}`);
+    signal.throwIfAborted();
+    return stored;
+  } catch (error) {
+    throw signal.aborted ? signal.reason : error;
+  }
 }
 
 export async function remove(path) {
   await request("DELETE", apiUrl(path));
 }
 
-/** The answer's body, as a Blob. On 401 it asks for a key, and tries again. */
-export async function request(method, url, options = {}) {
+/** The answer's body, as a Blob. */
+export const request = (method, url, options) => inProject((key) => exchange(method, url, key, options));
+
+/** Shows the tab's project, and asks for a key if one is needed. */
+export const signIn = () => inProject(() => {});
+
+/** Calls `act` with a key to the project that is shown. On 401 it asks for a key, and tries again. */
+async function inProject(act) {
   for (;;) {
-    const key = storedKey();
-    const { status, response } = await send(method, url, key, options);
-    if (status >= 200 && status < 300) return response;
-    const problem = await problemIn(response, status);
-    if (status !== 401) throw problem;
-    if (key === storedKey() && !(await askForKey(problem))) throw problem;
+    const key = tabKey();
+    try {
+      await confirmProject(key);
+      return await act(key);
+    } catch (error) {
+      if (error?.status !== 401) throw error;
+      if (key === tabKey() && !(await askForKey(error))) throw error;
+    }
   }
-}
-
-const parsed = async (blob) => JSON.parse(await blob.text());
-
-async function problemIn(blob, status) {
-  if (blob?.type.startsWith("application/problem+json")) return new Problem(await parsed(blob));
-  return new Problem({ status, code: "bad_answer", detail: `The service, or a proxy before it, answered ${status}.` });
-}
-
-// `fetch` cannot tell how far an upload has come.
-function send(method, url, key, { body, signal, onProgress }) {
-  return new Promise((resolve, reject) => {
-    signal?.throwIfAborted();
-    const call = new XMLHttpRequest();
-    const abort = () => call.abort();
-    call.open(method, url);
-    call.responseType = "blob";
-    if (key) call.setRequestHeader("Authorization", `Bearer ${key}`);
-    if (onProgress) (body ? call.upload : call).onprogress = ({ loaded, total }) => total && onProgress(loaded / total);
-    call.onload = () => resolve(call);
-    call.onerror = () => reject(new Problem({ status: 0, code: "offline", detail: "The service does not answer." }));
-    call.onabort = () => reject(signal?.reason);
-    call.onloadend = () => signal?.removeEventListener("abort", abort);
-    signal?.addEventListener("abort", abort);
-    call.send(body);
-  });
 }

@@ -1,7 +1,7 @@
 import { apiUrl, remove, request } from "../core/api.js";
 import { dialog } from "../core/dialog.js";
 import { el } from "../core/dom.js";
-import { storedKey } from "../core/key.js";
+import { tabKey } from "../core/key.js";
 
 let groups = 0;
 
@@ -35,7 +35,7 @@ export function downloadLink(selector, text, { path, query, name, report }) {
   const link = el(selector, { href: url, download: name, onclick: fetchWithKey }, text);
 
   async function fetchWithKey(event) {
-    if (!storedKey()) return;
+    if (!tabKey()) return;
     event.preventDefault();
     if (link.ariaBusy) return;
     link.ariaBusy = "true";

@@ -9,7 +9,9 @@ export const jobTitle = (job) => job.spec.name || job.id;
 export const jobLink = (job) => el("a", { href: `#/jobs/${job.id}` }, jobTitle(job));
 
 export function statusBadge(job) {
-  return el(`span.badge.${job.status}`, isUnfinished(job) && job.cancel_requested ? "stopping" : job.status);
+  const isLive = isUnfinished(job); // polling takes such a badge away when it gets no news
+  const text = isLive && job.cancel_requested ? "stopping" : job.status;
+  return el(`span.badge.${job.status}`, { "data-live": isLive }, text);
 }
 
 /** Null until the job has started. */

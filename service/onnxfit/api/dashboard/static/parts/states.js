@@ -8,9 +8,16 @@ export const loading = (text = "Loading…") => el("p.loading", { role: "status"
 export const state = (heading, detail, action) => el("div.state", heading, el("p", withCode(detail)), action);
 
 /** `tone` is "error", "warning" or "info". It takes the API's notices as well as exceptions. */
-export function notice(tone, { code, detail, message }) {
+export function notice(tone, { code, detail, message, advice, passed }) {
   const label = typeof code === "string" && el("strong", `${sentence(code)}. `);
-  return el(`p.notice.${tone}`, { role: tone === "error" && "alert" }, label, withCode(detail ?? message));
+  const text = [detail ?? message, advice].filter(Boolean).join(" ");
+  const element = el(`p.notice.${tone}`, { role: tone === "error" && "alert" }, label, withCode(text));
+  // It cannot just go: what the user asked for is still not done.
+  if (code === "offline") {
+    const back = `The service is back. ${advice ?? "It did not answer this request, so try again."}`;
+    passed.then(() => element.replaceWith(notice("info", { detail: back })));
+  }
+  return element;
 }
 
 const sentence = (code) => code[0].toUpperCase() + code.slice(1).replaceAll("_", " ");
@@ -30,7 +37,9 @@ export function later(load) {
     try {
       fill(element, await load());
     } catch (error) {
-      fill(element, notice("error", error), el("div.actions", el("button.button", { onclick: attempt }, "Try again")));
+      const again = el("button.button", { onclick: attempt }, "Try again");
+      fill(element, notice("error", error), el("div.actions", again));
+      error.passed?.then(() => again.isConnected && attempt());
     }
   }
   attempt();

@@ -1,16 +1,28 @@
-const FOLLOW_FROM_THE_COLUMNS = ["inputs", "losses", "classes", "metrics"];
+import { defaultName } from "./naming.js";
+import { clashingWith, foreignTo, lackingIn, resolvedForColumns, resolvedForFiles, valueAt } from "./outdated.js";
 
 /** The job that is being put together. The fields, the JSON and the plan all show this one spec. */
 export class Draft {
   #listeners = [];
-  #isCopy;
 
-  constructor(model, dataset, copiedSpec) {
+  /** `state` is what `state()` gave, or a part of it. */
+  constructor(model, dataset, state) {
     this.model = model;
     this.dataset = dataset;
-    this.spec = withoutIds(copiedSpec || { validation: {} }); // so rows are held out even if a rate is given
-    this.fault = null; // why what was typed is no spec
-    this.#isCopy = Boolean(copiedSpec);
+    this.spec = withoutIds(state.spec ?? { validation: {} }); // so rows are held out even if a rate is given
+    this.resolved = state.resolved ?? null; // a copied spec, in which any value may be the service's choice
+    this.madeFor = state.madeFor ?? {}; // the last model and dataset, which outlast a moment with none
+    this.cleared = state.cleared ?? []; // the fields that went, since they no longer applied
+    this.fault = state.fault ?? null; // why what was typed is no spec, with that `text`
+    this.submission = state.submission ?? null; // the Idempotency-Key of a Train that has had no answer
+    if (model) this.#fitToModel();
+    if (dataset) this.#fitToDataset();
+  }
+
+  /** All but the model and the dataset, as JSON can hold it. */
+  state() {
+    const { spec, resolved, madeFor, cleared, fault, submission } = this;
+    return { spec, resolved, madeFor, cleared, fault, submission };
   }
 
   onChange(listener) {
@@ -19,23 +31,22 @@ export class Draft {
 
   setModel(model) {
     this.model = model;
+    if (model) this.#fitToModel();
     this.#changed();
   }
 
   setDataset(dataset) {
     this.dataset = dataset;
-    if (dataset) {
-      const has = (name) => dataset.columns.some((column) => column.name === name);
-      const { target, ignore } = this.spec;
-      if (target && ![target].flat().every(has)) this.#setColumns({ target: undefined });
-      if (Array.isArray(ignore) && !ignore.every(has)) this.#setColumns({ ignore: ignore.filter(has) });
-    }
+    if (dataset) this.#fitToDataset();
     this.#changed();
   }
 
   /** A field that is undefined goes back to its default. */
   set(fields) {
-    if ("target" in fields || "ignore" in fields) this.#setColumns(fields);
+    if ("target" in fields || "ignore" in fields) {
+      this.#clearResolved(resolvedForColumns());
+      this.#clear(clashingWith(fields, this.spec));
+    }
     this.replace({ ...this.spec, ...fields });
   }
 
@@ -51,8 +62,7 @@ export class Draft {
   }
 
   defaultName() {
-    const stem = ({ name }) => [...name.replace(/\.\w+(?=( and \d+ more)?$)/, "")].slice(0, 90).join("");
-    return this.model && this.dataset ? `${stem(this.model)} on ${stem(this.dataset)}` : "";
+    return defaultName(this.model, this.dataset);
   }
 
   request() {
@@ -64,14 +74,42 @@ export class Draft {
     };
   }
 
-  // A copied spec holds what the service worked out for its columns, which would contradict other ones.
-  #setColumns(fields) {
-    if (this.#isCopy) {
-      for (const name of FOLLOW_FROM_THE_COLUMNS) delete this.spec[name];
-      delete this.spec.head?.classes;
+  #fitToModel() {
+    const earlier = this.madeFor.model;
+    this.madeFor.model = { id: this.model.id, sha256: this.model.sha256 };
+    if (!earlier || earlier.id === this.model.id) return;
+    this.#clear([["resume_from"]]); // a checkpoint belongs to its model
+    this.#leaveEarlierFiles();
+    this.#clear(foreignTo(this.model, earlier, this.spec));
+  }
+
+  #fitToDataset() {
+    const earlier = this.madeFor.dataset;
+    this.madeFor.dataset = { id: this.dataset.id };
+    if (earlier?.id === this.dataset.id) return;
+    if (earlier) this.#leaveEarlierFiles();
+    this.#clear(lackingIn(this.dataset, this.spec));
+    const has = (name) => this.dataset.columns.some((column) => column.name === name);
+    if (Array.isArray(this.spec.ignore)) this.spec.ignore = this.spec.ignore.filter(has);
+  }
+
+  #leaveEarlierFiles() {
+    if (this.spec.mismatch === "train") this.#clear([["mismatch"]]); // that was said of other files
+    if (!this.spec.resume_from) this.#clearResolved(resolvedForFiles(this.spec)); // a checkpoint needs them
+  }
+
+  /** What the user has changed since the copy is their own, and stays. */
+  #clearResolved(paths) {
+    const text = (spec, path) => JSON.stringify(valueAt(spec, path));
+    this.#clear(paths.filter((path) => text(this.spec, path) === text(this.resolved, path)));
+  }
+
+  #clear(paths) {
+    for (const path of paths) {
+      if (!saysSomething(valueAt(this.spec, path))) continue;
+      delete valueAt(this.spec, path.slice(0, -1))[path.at(-1)];
+      this.cleared = [...new Set([...this.cleared, path.join(".")])];
     }
-    this.#isCopy = false;
-    Object.assign(this.spec, fields);
   }
 
   #changed() {
@@ -80,3 +118,5 @@ export class Draft {
 }
 
 const withoutIds = ({ model_id, dataset_id, ...rest }) => rest;
+
+const saysSomething = (value) => !["null", "{}", '"auto"'].includes(JSON.stringify(value ?? null));

@@ -79,7 +79,7 @@ export function optionsCard(draft, datasets) {
   );
   const json = bound(
     el("textarea", { rows: 12, spellcheck: "false", "aria-label": "The spec as JSON" }),
-    (control, spec) => draft.fault || (control.value = JSON.stringify(spec, null, 2)),
+    (control, spec) => (control.value = draft.fault?.text ?? JSON.stringify(spec, null, 2)),
     ({ value }) => readJson(value, draft),
   );
 
@@ -102,6 +102,7 @@ export function optionsCard(draft, datasets) {
     ),
     el(
       "details",
+      { open: Boolean(draft.fault) },
       el("summary", "The whole spec, as JSON"),
       json,
       el(
@@ -153,8 +154,8 @@ function readJson(text, draft) {
   try {
     spec = JSON.parse(text);
   } catch (error) {
-    return draft.setFault({ code: "invalid_json", detail: error.message });
+    return draft.setFault({ code: "invalid_json", detail: error.message, text });
   }
   if (spec?.constructor === Object) draft.replace(spec);
-  else draft.setFault({ code: "invalid_json", detail: "The spec must be an object, between { and }." });
+  else draft.setFault({ code: "invalid_json", detail: "The spec must be an object, between { and }.", text });
 }

@@ -1,15 +1,18 @@
-// From files to a job. The address keeps the model and the data, and may name a job to repeat or to resume.
+// From files to a job. The address may name a model and data, or a job to repeat or to resume.
 
-import { find, get, post } from "../../core/api.js";
-import { el } from "../../core/dom.js";
+import { find, get } from "../../core/api.js";
+import { el, refresh } from "../../core/dom.js";
 import { card, pageHead } from "../../parts/frames.js";
-import { failureSlot } from "../../parts/states.js";
+import { failureSlot, notice } from "../../parts/states.js";
 import { dataCard } from "./data.js";
 import { Draft } from "./draft.js";
+import { copyOf } from "./earlier.js";
 import { acceptDrops, sortFiles } from "./files.js";
+import { keepDraft, keptDraft, startOver } from "./keeping.js";
 import { modelCard } from "./model.js";
 import { optionsCard } from "./options.js";
 import { planView } from "./plan.js";
+import { submit } from "./submission.js";
 
 const MOST_OFFERED = 30;
 
@@ -34,12 +37,13 @@ export async function trainPage({ query, signal }) {
   const options = optionsCard(draft, datasets.items);
   const plan = planView(draft, signal, (mayTrain) => (train.disabled = !mayTrain));
 
-  async function submit(event) {
+  async function onsubmit(event) {
     event.preventDefault();
     if (train.ariaBusy) return;
     train.ariaBusy = "true";
+    failure.report(null);
     try {
-      location.hash = `#/jobs/${(await post("jobs", draft.request(), signal)).id}`;
+      location.hash = `#/jobs/${(await submit(draft, signal)).id}`;
     } catch (error) {
       failure.report(error);
       train.ariaBusy = null;
@@ -47,36 +51,51 @@ export async function trainPage({ query, signal }) {
   }
 
   draft.onChange(() => failure.report(null));
-  draft.onChange(() => signal.aborted || keepInAddress(draft, query));
+  draft.onChange(() => signal.aborted || keepDraft(draft));
   acceptDrops(takeFiles, badDrop.report, signal);
   return el(
     "div.page",
     pageHead("Train a model", {
       about: ["Drop an ONNX model and its data anywhere on this page. The same model comes back, retrained."],
+      actions: el("button.button", { onclick: startOver }, "Start over"),
     }),
     badDrop.element,
+    remarks(draft),
     el("div.pair", model.element, data.element),
-    el("form.pair", { onsubmit: submit }, options, card("Plan", [plan, failure.element, train])),
+    el("form.pair", { onsubmit }, options, card("Plan", [plan, failure.element, train])),
   );
 }
 
+/** What the draft does that its fields do not show. */
+function remarks(draft) {
+  const element = el("div.stack", { "aria-live": "polite" });
+  function show() {
+    const { resume_from } = draft.spec;
+    const resumes = `This job goes on from the checkpoint of \`${resume_from}\`, whose epochs count too.`;
+    const fields = draft.cleared.map((field) => `\`${field}\``).join(", ");
+    const cleared = `Cleared, since they were for other files or columns: ${fields}.`;
+    const details = [resume_from && resumes, fields && cleared].filter(Boolean);
+    refresh(
+      element,
+      details.map((detail) => notice("info", { detail })),
+    );
+  }
+  draft.onChange(show);
+  show();
+  return element;
+}
+
 async function draftFor(query, signal) {
-  const idIn = (key) => query.get(key)?.match(/^\w+$/)?.[0];
+  const kept = keptDraft(query);
+  const address = kept ? new URLSearchParams(kept.search) : query;
+  const idIn = (key) => address.get(key)?.match(/^\w+$/)?.[0];
   const earlierId = idIn("resume") ?? idIn("like");
   const earlier = earlierId && (await get(`jobs/${earlierId}`, {}, signal));
   const [modelId, datasetId] = [idIn("model") ?? earlier?.spec.model_id, idIn("dataset") ?? earlier?.spec.dataset_id];
-  const [model, dataset] = await Promise.all([
+  const [model, dataset, state] = await Promise.all([
     modelId ? find(`models/${modelId}`, signal) : null,
     datasetId ? find(`datasets/${datasetId}`, signal) : null,
+    earlier ? copyOf(earlier, Boolean(idIn("resume")), signal) : kept?.state,
   ]);
-  const copied = earlier && { ...earlier.spec, ...(idIn("resume") && { resume_from: earlier.id }) };
-  return new Draft(model, dataset, copied);
-}
-
-function keepInAddress(draft, query) {
-  for (const kind of ["model", "dataset"]) {
-    if (draft[kind]) query.set(kind, draft[kind].id);
-    else query.delete(kind);
-  }
-  history.replaceState(null, "", query.size ? `#/?${query}` : "#/");
+  return new Draft(model, dataset, state ?? {});
 }

@@ -42,6 +42,7 @@ export function planView(draft, signal, allow) {
     if (asked !== version) update();
     else if (answer instanceof Error) settle(refusal(answer, draft, update), false);
     else settle([facts(specFacts(answer.spec, answer.progress)), notices("warning", answer.warnings)], true);
+    answer.passed?.then(() => asked === version && !signal.aborted && update());
   }
 
   draft.onChange(update);
@@ -71,6 +72,9 @@ function refusal(error, draft, retry) {
     notice("error", error),
     error.code === "missing_values" && remedy("Leave those rows out", () => draft.set({ missing: "drop" })),
     error.code === "data_mismatch" && remedy("Train all the same", () => draft.set({ mismatch: "train" })),
+    error.code === "unknown_class" &&
+      Boolean(draft.spec.classes) &&
+      remedy("Leave the spec's classes out", () => draft.set({ classes: undefined })),
     error.status !== 422 && remedy("Check again", retry),
   ];
 }
