@@ -52,7 +52,7 @@ class Settings(BaseSettings):
     require_keys: bool = False
     """Need keys on loopback too: behind a proxy, or on a machine with other users."""
     stall_seconds: PositiveFloat = 60
-    """How long a client may send none of its request's body, or take none of its answer, before it is dropped."""
+    """How long a client may send no more of its request, or take none of its answer, before it is dropped."""
     log_format: Literal["auto", "json", "text"] = "auto"
     """`json`, `text`, or `auto` for text on a terminal and JSON elsewhere. Workers take it too."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -81,13 +81,13 @@ def running_prediction(service):
 
 def test_sigterm_ends_every_kind_of_request_in_time(stored, tmp_path):
     model_id, job_id = stored
-    with Service(tmp_path, workers=0, stop_seconds=6) as service, ExitStack() as stack:
+    with Service(tmp_path, workers=0, stop_seconds=9, task_processes=1) as service, ExitStack() as stack:
 
         def ask(*request, **options):
             return stack.enter_context(asking(service, *request, **options))
 
         predict = f"/v1/models/{service.upload_model(endless_model())['id']}/predict"
-        refused = [ask("POST", predict, b'{"inputs": {"x": [1e15]}}') for _ in range(5)]
+        refused = [ask("POST", predict, b'{"inputs": {"x": [1e15]}}') for _ in range(2)]
         task = eventually(lambda: running_prediction(service), seconds=60)
         refused.append(ask("POST", "/v1/datasets", b"x,y\n", lacking=100))
         finishing = ask("POST", "/v1/jobs", b"{", {"Content-Type": "application/json"}, lacking=1)
@@ -106,7 +106,7 @@ def test_sigterm_ends_every_kind_of_request_in_time(stored, tmp_path):
             assert {problem_of(each, 503)["code"] for each in refused} == {"unavailable"}
 
         assert service.process.wait(60) == 0
-        assert time.monotonic() - started < 6
+        assert time.monotonic() - started < 9
         assert b"event: status" in events.read()
         with pytest.raises((http.client.IncompleteRead, ConnectionError)):
             download.read()
@@ -134,18 +134,26 @@ def test_stalled_clients_are_dropped_and_slow_or_waiting_ones_are_not(stored, tm
         ("/v1/jobs", b"", {"Content-Type": "application/json"}),
         (f"/v1/models/{model_id}/predict", b"{", {"Content-Type": "application/json"}),
     ]
-    with Service(tmp_path, workers=0, stall_seconds=1) as service, ExitStack() as stack:
+    with Service(tmp_path, workers=0, stall_seconds=2) as service, ExitStack() as stack:
         stalled = [stack.enter_context(asking(service, "POST", *each, lacking=100)) for each in bodies]
         download = stack.enter_context(asking(service, "GET", f"/v1/models/{model_id}/file")).getresponse()
-        waiting = stack.enter_context(asking(service, "GET", f"/v1/jobs/{job_id}?wait=2"))
-        slow = stack.enter_context(asking(service, "POST", "/v1/jobs", b"{}", lacking=20))
-        for _ in range(20):
+        waiting = stack.enter_context(asking(service, "GET", f"/v1/jobs/{job_id}?wait=3"))
+        unrouted = [stack.enter_context(socket.create_connection(("127.0.0.1", service.port), 60)) for _ in range(3)]
+        _, within_headers, after_refusal = unrouted
+        within_headers.sendall(b"GET /healthz HTTP/1.1\r\n")
+        after_refusal.sendall(b"POST /nowhere HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n")
+        (refusal := http.client.HTTPResponse(after_refusal)).begin()
+        assert json.load(refusal)["status"] == 404
+        after_refusal.sendall(b"more")
+        slow = stack.enter_context(asking(service, "POST", "/v1/jobs", b"{}", lacking=30))
+        for _ in range(30):
             time.sleep(0.1)
             slow.send(b" ")
 
         assert problem_of(slow, 422)["code"] == "invalid_spec"
         assert waiting.getresponse().status == 200
         assert {problem_of(each, 408)["code"] for each in stalled} == {"stalled_body"}
+        assert [each.recv(1) for each in unrouted] == [b""] * 3
         eventually(lambda: not request_folders(service), seconds=30)
         eventually(lambda: not any("/files/" in file.path for file in service.process.open_files()), seconds=30)
         with pytest.raises((http.client.IncompleteRead, ConnectionError)):

@@ -12,6 +12,7 @@ import uvicorn
 from onnxfit.api import create_app
 from onnxfit.api.access import HOW_TO_MAKE_A_KEY, needs_keys
 from onnxfit.api.deadlines import RunningRequest
+from onnxfit.cli.connections import connection_with_limit
 from onnxfit.cli.process import ServiceProcess
 from onnxfit.worker import run_workers
 
@@ -35,8 +36,14 @@ def run_server(process: ServiceProcess, listeners: list[socket.socket]) -> None:
 class _Server(uvicorn.Server):
     def __init__(self, process: ServiceProcess, pool: ThreadPoolExecutor) -> None:
         app = create_app(process.store, process.settings, process.stop)
-        # The API logs its requests itself.
-        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+        config = uvicorn.Config(
+            app,
+            http=connection_with_limit(process.settings.stall_seconds),
+            lifespan="off",
+            log_config=None,
+            access_log=False,  # the API logs its requests itself
+        )
+        super().__init__(config)
         self._running: set[RunningRequest] = app.state.running
         self._process = process
         self._pool = pool

@@ -147,7 +147,7 @@ def _remove(database: Path) -> None:
 
 def _connected(file: Path) -> AbstractContextManager[sqlite3.Connection]:
     """It never makes the file."""
-    return closing(sqlite3.connect(f"{file.as_uri()}?mode=rw", timeout=_LOCK_SECONDS, uri=True))
+    return closing(sqlite3.connect(f"{file.resolve().as_uri()}?mode=rw", timeout=_LOCK_SECONDS, uri=True))
 
 
 @contextmanager
