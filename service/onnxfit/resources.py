@@ -47,6 +47,27 @@ class Model(ModelDescription, _ModelHead):
     """An uploaded or retrained ONNX model."""
 
 
+class Relative(BaseModel):
+    """A model in another's lineage. What is not known of one that an earlier release deleted is null."""
+
+    id: str = Field(examples=["model_6f1c0e2a9b7d4c35"])
+    deleted: bool
+    name: str | None = None
+    created_at: datetime | None = None
+    parent_id: str | None = None
+    job_id: str | None = Field(default=None, description="The job that retrained it, which may have been deleted.")
+
+
+class Lineage(BaseModel):
+    """Where a model came from, and what came of it. A deleted model keeps its place between those that exist."""
+
+    ancestors: list[Relative] = Field(description="Its parent, that one's parent, and so on, up to 100.")
+    descendants: list[Relative] = Field(
+        description="Its children, and the children of each deleted one in this list, up to 100."
+    )
+    has_more_descendants: bool
+
+
 class Changes(BaseModel):
     """How far retraining moved each weight."""
 
@@ -91,6 +112,13 @@ class Result(Outcome):
     model_id: str = Field(description="It can be downloaded, and trained again.", examples=["model_91d7c3b05e2a8f46"])
 
 
+class Checkpoint(BaseModel):
+    """Where a job stood when it last saved its state."""
+
+    epoch: int = Field(description="That of its latest step.")
+    step: int
+
+
 class Job(BaseModel):
     """One retraining."""
 
@@ -103,6 +131,9 @@ class Job(BaseModel):
         examples=[{"model_id": "model_6f1c0e2a9b7d4c35", "dataset_id": "data_0b8e5d7a41c2f963"}],
     )
     progress: Progress
+    checkpoint: Checkpoint | None = Field(
+        None, description="Its last one. If it has one and has ended, in whichever way, `resume_from` can name it."
+    )
     waiting: Notice | None = Field(None, description="Why a queued job waits, if no live worker can run it.")
     device: str | None = Field(description="Where it runs or ran.", examples=["cpu"])
     ranks: list[Rank]
@@ -114,6 +145,28 @@ class Job(BaseModel):
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+
+
+class Contest(BaseModel):
+    """Jobs whose figures for one score measure the same thing on the same rows."""
+
+    job_ids: list[str]
+    best_job_ids: list[str] = Field(description="Empty if there is only one job, or all are equal.")
+
+
+class ScoreComparison(BaseModel):
+    """One score of several jobs."""
+
+    groups: list[Contest] = Field(description="Each job that has the score is in one.")
+    differences: list[Notice] = Field(description="Why there is more than one group.")
+
+
+class Comparison(BaseModel):
+    """Which of some jobs did best, as far as their results can be compared."""
+
+    jobs: list[Job] = Field(description="In the order that they were asked for.")
+    missing: list[str] = Field(description="The ids that name no job, as after it was deleted.")
+    scores: dict[str, ScoreComparison] = Field(description="By the names in `result.after`.")
 
 
 class Curve(BaseModel):
@@ -143,6 +196,15 @@ class Capacity(BaseModel):
     devices: list[str] = Field(examples=[["cpu", "cuda:0"]])
     cpu_replicas: int = Field(1, description="The most replicas that it can start for a job on CPUs.")
     cuda_replicas: int = Field(0, description="And on GPUs.")
+    unusable_gpus: dict[str, str] = Field(
+        default_factory=dict,
+        description="GPUs that it has but does not offer, each with why torch cannot use it.",
+        examples=[{}],
+    )
+
+    def unusable_for(self, device: str) -> dict[str, str]:
+        """Those of `unusable_gpus` that a job with this `device` would have taken."""
+        return {name: reason for name, reason in self.unusable_gpus.items() if device in ("auto", "cuda", name)}
 
 
 class _WorkerHead(BaseModel):

@@ -13,7 +13,8 @@ OTHERS = "JobPlan Client Curve Dataset Evaluation Event Fitted Job JobSpec Model
 METHODS = {
     "cancel": "job",
     "close": "",
-    "curves": "job per max_points",
+    "compare": "jobs",
+    "curves": "job per max_points earlier",
     "dataset": "dataset",
     "datasets": "",
     "delete": "item",
@@ -24,6 +25,7 @@ METHODS = {
     "graph": "job name",
     "job": "job wait",
     "jobs": "status",
+    "lineage": "model",
     "local": "data_dir progress",
     "log": "job",
     "model": "model",

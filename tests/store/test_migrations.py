@@ -44,6 +44,7 @@ Store(Settings())
 def test_job_of_the_first_release_keeps_the_defaults_that_it_ran_with(bench):
     id = bench.submit(validation={"fraction": 0.2}, head={})
     with bench.store.database.write() as tx:
+        tx.exec_driver_sql("DROP TABLE deleted_models")
         tx.exec_driver_sql("ALTER TABLE jobs DROP COLUMN request")
         tx.exec_driver_sql("UPDATE alembic_version SET version_num = '0001'")
 

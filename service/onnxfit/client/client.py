@@ -23,9 +23,23 @@ from onnxfit.client.progress import State, progress_bar, state_of
 from onnxfit.client.saving import named_for
 from onnxfit.client.specs import as_json, checked_options, checked_spec, with_validation_on
 from onnxfit.client.staging import Body, FileSource, Staged
-from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, listed
+from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, about_unusable, listed
 from onnxfit.records import Preview
-from onnxfit.resources import UNFINISHED, Curve, Curves, Dataset, Evaluation, Job, JobPlan, Model, Page, Status, Worker
+from onnxfit.resources import (
+    UNFINISHED,
+    Comparison,
+    Curve,
+    Curves,
+    Dataset,
+    Evaluation,
+    Job,
+    JobPlan,
+    Lineage,
+    Model,
+    Page,
+    Status,
+    Worker,
+)
 from onnxfit.spec import EvaluationSpec, JobSpec
 
 AnyModel: TypeAlias = "Model | ModelSource"
@@ -225,7 +239,9 @@ class Client:
                 if (left := end - time.monotonic()) <= 0:
                     raise TimeoutError(f"Job {job.id} is still {job.status} after {timeout:g} seconds.")
                 bar.show(state_of(job))
-                job = self.job(job, wait=min(longest, left))
+                known, job = job.warnings, self.job(job, wait=min(longest, left))
+                if self._progress and job.status in UNFINISHED:  # they may be why it takes long
+                    bar.warn(each for each in job.warnings if each not in known)
         if job.status != "succeeded":
             raise JobFailed(job)
         return job
@@ -252,14 +268,28 @@ class Client:
         return path
 
     def curves(
-        self, job: Job | str, *, per: Literal["epoch", "step"] = "epoch", max_points: int | None = None
+        self,
+        job: Job | str,
+        *,
+        per: Literal["epoch", "step"] = "epoch",
+        max_points: int | None = None,
+        earlier: bool = False,
     ) -> dict[str, Curve]:
-        """A job's curves so far, by name."""
-        return self._connection.get(Curves, f"{path_of(job, 'job')}/curves", per=per, max_points=max_points).curves
+        """A job's curves so far, by name. With `earlier`, they begin with those of the jobs that it went on from."""
+        query = {"per": per, "max_points": max_points, "earlier": earlier or None}  # an older service lacks that key
+        return self._connection.get(Curves, f"{path_of(job, 'job')}/curves", **query).curves
 
     def plot(self, job: Job | str, *, per: Literal["epoch", "step"] = "epoch") -> Plot:
-        """The same curves as a picture."""
+        """The same curves as a picture, the earlier ones included."""
         return Plot(self._content(f"{path_of(job, 'job')}/curves", per=per, format="svg").decode())
+
+    def compare(self, *jobs: Job | str) -> Comparison:
+        """For each score, the best of the jobs that can be compared, and why the others cannot."""
+        return self._connection.get(Comparison, "/v1/jobs/comparison", ids=",".join(map(id_of, jobs)))
+
+    def lineage(self, model: Model | str) -> Lineage:
+        """A model's ancestors and descendants, with the deleted ones between them."""
+        return self._connection.get(Lineage, f"{path_of(model, 'model')}/lineage")
 
     def log(self, job: Job | str) -> str:
         """A job's log, oldest line first."""
@@ -310,15 +340,15 @@ class Client:
         """No other worker can join a private service."""
         while job.waiting and job.waiting.code == "no_worker":  # its own is still starting
             job = self.job(job, wait=0.1)
-        if not job.waiting:
+        if not job.waiting or job.waiting.code != "no_suitable_worker":
             return job
         self.delete(self.cancel(job))
         has = self._connection.get(Page[Worker], "/v1/workers").items[0]
-        raise InvalidInput(
+        detail = (
             f"This machine cannot run a job with the device {job.spec.device!r} and replicas={job.spec.replicas}. It "
-            f"has {listed(has.devices)}, and starts up to {has.cpu_replicas} replicas on CPUs (ONNXFIT_MAX_REPLICAS).",
-            job.waiting.code,
+            f"has {listed(has.devices)}, and starts up to {has.cpu_replicas} replicas on CPUs (ONNXFIT_MAX_REPLICAS)."
         )
+        raise InvalidInput(" ".join([detail, *about_unusable(has.unusable_for(job.spec.device))]), job.waiting.code)
 
     def _items(self, kind: type[Page[Answer]], path: str, **query: Any) -> Iterator[Answer]:
         page = self._connection.get(kind, path, **query)

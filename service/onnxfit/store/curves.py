@@ -3,7 +3,7 @@
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +13,10 @@ import sqlalchemy as sa
 from onnxfit.messages import CurvePoints
 from onnxfit.store.packing import Points, pack, unpack
 from onnxfit.store.tables import curve_chunks as chunks
+
+Per = Literal["epoch", "step"]
+Kind = Per | Literal["earlier epoch", "earlier step"]  # the latter two are left by deleted jobs; see `earlier_curves`
+TRAINING_LOSS = "train/loss"  # every job has it, per epoch and per step
 
 _FEWEST_POINTS = 512  # a chunk grows until it has these, or a slow job would make a row of every point
 _MOST_POINTS = 2**16
@@ -71,10 +75,24 @@ def append(tx: sa.Connection, job_id: str, curve: CurvePoints) -> None:
     tx.execute(sa.insert(chunks), [key | _packed(list(part)) for part in parts])
 
 
+def add_copy(tx: sa.Connection, job_id: str, kind: Kind, name: str, curve: Iterable[Points]) -> None:
+    """Store a whole curve, in the chunks that it comes in."""
+    key = {"job_id": job_id, "per": kind, "name": name.encode()}
+    for points in curve:
+        tx.execute(sa.insert(chunks), key | _packed(_columns(points)))
+
+
+def first_point(tx: sa.Connection, job_id: str) -> np.void | None:
+    """The point of the first step that the job itself has taken."""
+    query = sa.select(chunks.c.points).filter_by(job_id=job_id, per="step", name=TRAINING_LOSS.encode())
+    packed = tx.scalar(query.order_by(chunks.c.seq).limit(1))
+    return unpack(packed)[0] if packed else None
+
+
 def read(
     tx: sa.Connection,
     job_id: str,
-    per: Literal["epoch", "step"],
+    per: Kind,
     after_step: int | None = None,
     folder: Path | None = None,
 ) -> dict[str, Curve]:

@@ -1,5 +1,6 @@
 """Jobs as users see them: submit, read, cancel, delete. What workers do to them is in `queue`."""
 
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -7,8 +8,8 @@ import sqlalchemy as sa
 from onnxfit.errors import Conflict
 from onnxfit.records import Notice, RunProgress
 from onnxfit.resources import UNFINISHED, Job, JobPlan, Page, Result, Status
-from onnxfit.store import counters, files, inputs, job_logs, matching
-from onnxfit.store.database import Now, announce, draw_on_reserve, owning_project
+from onnxfit.store import counters, earlier_curves, files, inputs, job_logs, matching
+from onnxfit.store.database import Now, announce, draw_on_reserve, lock, owning_project
 from onnxfit.store.rows import new_id, page_of, row_of
 from onnxfit.store.tables import jobs
 
@@ -98,22 +99,31 @@ def end(
     announce(tx, row.id)
 
 
-def delete(tx: sa.Connection, id: str) -> None:
-    """Its curves and checkpoint go with it. Its retrained model stays."""
+def delete(tx: sa.Connection, id: str, folder: Path | None = None) -> None:
+    """Delete an ended job with its curves and checkpoint. Long curves pass through `folder`.
+
+    Its retrained model stays, and the jobs that went on from it keep their earlier curves.
+    """
+    lock(tx, f"jobs of {owning_project(tx)}")  # or its successor could be deleted while it is handed the curves
     if (status := row_of(tx, jobs, id)["status"]) in UNFINISHED:
         raise Conflict(f"Job {id} is still {status}. Cancel it first.", "job_unfinished")
+    taken_over = earlier_curves.of_successors(tx, id, folder)
     inputs.delete_unless_needed(tx, jobs, id)
+    earlier_curves.keep(tx, taken_over)  # last, so that the copies can take the room that was freed
 
 
 def _job(row: sa.RowMapping) -> Job:
     rank = {"rank": 0, "host": row["host"], "device": row["device"], "rows": row["rows_trained"]}
     is_alone = row["device"] and row["spec"].get("replicas", 1) == 1
     ranks = [rank] if is_alone else row["ranks"] or []
-    return Job.model_validate({**row, "ranks": ranks, "attempt": max(row["attempt"], 1)})
+    derived = {"ranks": ranks, "attempt": max(row["attempt"], 1), "checkpoint": row["checkpoint_progress"]}
+    if row["status"] == "queued":
+        derived["waiting"] = matching.why_set_aside(row["wanted_device"])
+    return Job.model_validate({**row, **derived})
 
 
 def _explain_waiting(tx: sa.Connection, found: list[Job]) -> None:
     if queued := [job for job in found if job.status == "queued"]:
         offers = matching.on_offer(tx)
         for job in queued:
-            job.waiting = matching.why_waiting(job.spec, offers)
+            job.waiting = matching.why_waiting(job.spec, offers) or job.waiting

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from onnxfit.messages import ModelFile
 from onnxfit.resources import Model, Page
-from onnxfit.store import files, inputs
+from onnxfit.store import files, inputs, lineage
 from onnxfit.store.database import Now, owning_project
 from onnxfit.store.rows import page_of, row_of
 from onnxfit.store.storage import Content
@@ -51,7 +51,9 @@ def page(tx: sa.Connection, cursor: str | None, limit: int, parent_id: str | Non
 
 
 def delete(tx: sa.Connection, id: str) -> None:
+    row = row_of(tx, models, id)
     inputs.delete_unless_needed(tx, models, id)
+    lineage.note_deletion(tx, row)
 
 
 def _model(row: sa.RowMapping) -> Model:

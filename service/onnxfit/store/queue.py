@@ -52,8 +52,11 @@ def claim(tx: sa.Connection, worker_id: str, host: str, runnable: Container[str]
     for line in fairness.lines(tx, runnable):
         if row := tx.execute(_take_first(tx.dialect.name), line | taker).first():
             lease = Lease(row.id, row.attempt, row.project, worker_id)
-            step = _rewind(tx, _hold(tx, lease)) if row.attempt > 1 else 0
-            _log(tx, row, "info", f"Attempt {row.attempt} starts on {host}, from step {step:,}.")
+            if row.attempt > 1:
+                held = _hold(tx, lease)
+                _rewind(tx, held)
+                _update(tx, held, wanted_device=matching.without_room(held.wanted_device))
+            _log(tx, row, "info", f"Attempt {row.attempt} starts on {host}, from {_starting_point(tx, row)}.")
             counters.observe(tx, "job_wait_seconds", row.claimed_at - row.queued_at)
             return lease
     return None
@@ -70,7 +73,7 @@ def _take_first(dialect: str) -> sa.Update:
         lease_expires_at=Now() + sa.bindparam("seconds"),
         claimed_at=Now(),
         started_at=sa.func.coalesce(jobs.c.started_at, Now()),
-    ).returning(*jobs.c["id", "attempt", "project", "claimed_at", "queued_at"])
+    ).returning(*jobs.c["id", "attempt", "project", "claimed_at", "queued_at", "spec", "checkpoint_progress"])
 
 
 def lease_of(tx: sa.Connection, worker_id: str, seconds: float) -> Lease | None:
@@ -136,7 +139,8 @@ def record(
         if not (repeated and _has_points(tx, row, points)):
             curves.append(tx, row.id, points)
     done = {"steps_trained": progress.step - row.progress["step"], "rows_trained": rows_trained - row.rows_trained}
-    counters.add(tx, {(name, ""): amount for name, amount in done.items() if amount > 0})
+    if report.rows_trained is not None:  # else it only tells where it begins, which for a resumed job is not step 0
+        counters.add(tx, {(name, ""): amount for name, amount in done.items() if amount > 0})
     _update(tx, row, **changes)
 
 
@@ -166,10 +170,11 @@ def discard_checkpoint(tx: sa.Connection, lease: Lease, damaged: Content) -> Non
         checkpoint_rows_trained=earlier["rows"],
         earlier_checkpoint=None,
     )
-    step = _rewind(tx, _hold(tx, lease))
+    set_back = _hold(tx, lease)
+    _rewind(tx, set_back)
     detail = (
         f"The checkpoint of step {row.checkpoint_progress['step']:,} was damaged or missing, so the job went back to "
-        f"step {step:,}. The storage may be failing."
+        f"{_starting_point(tx, set_back)}. The storage may be failing."
     )
     warn(tx, lease, Notice(code="checkpoint_damaged", detail=detail))
 
@@ -189,6 +194,22 @@ def hand_back(tx: sa.Connection, lease: Lease, why: str = "The job was handed ba
     if not row.cancel_requested:
         _log(tx, row, "info", why)
     _requeue(tx, row)
+
+
+def set_aside(tx: sa.Connection, lease: Lease, cause: Notice, free_bytes: int, seconds: float) -> None:
+    """Hand back a job that lacks room. Others go first, until a worker has `free_bytes` or the time has passed."""
+    warn(tx, lease, cause)
+    row = _hold(tx, lease)
+    _update(tx, row, wanted_device=matching.wanted_with_room(row.wanted_device, free_bytes, seconds))
+    hand_back(tx, lease, "The attempt ran out of room, and the job is queued again.")
+
+
+def drop_earlier_checkpoint(tx: sa.Connection, lease: Lease) -> None:
+    """It only stands in for a last one that is damaged, so it is the first thing to give up for room."""
+    draw_on_reserve(tx)
+    if (row := _hold(tx, lease)).earlier_checkpoint:
+        files.release(tx, row.id, files.EARLIER_CHECKPOINT)
+        _update(tx, row, earlier_checkpoint=None)
 
 
 def retry_or_fail(tx: sa.Connection, lease: Lease, cause: Notice, retries: int) -> None:
@@ -249,8 +270,18 @@ def _with_warnings(tx: sa.Connection, row: sa.Row[Any], notices: list[Notice]) -
     return warnings
 
 
-def _rewind(tx: sa.Connection, row: sa.Row[Any]) -> int:
-    """Returns the step that the job is then at."""
+def _starting_point(tx: sa.Connection, row: sa.Row[Any]) -> str:
+    """Where the job's next attempt begins, in words."""
+    if row.checkpoint_progress:
+        return f"step {row.checkpoint_progress['step']:,}"
+    if resume_from := row.spec.get("resume_from"):
+        checkpoint = tx.execute(sa.select(jobs.c.checkpoint_progress).filter_by(id=resume_from)).scalar_one()
+        return f"step {checkpoint['step']:,} of {resume_from}"
+    return "step 0"
+
+
+def _rewind(tx: sa.Connection, row: sa.Row[Any]) -> None:
+    """Set the job's progress and curves back to its last checkpoint."""
     if row.checkpoint_progress:
         progress = Progress.model_validate(row.checkpoint_progress)
         curves.drop_after(tx, row.id, progress.step)
@@ -258,7 +289,6 @@ def _rewind(tx: sa.Connection, row: sa.Row[Any]) -> int:
         progress = Progress(epochs=row.progress["epochs"], steps=row.progress["steps"])
         curves.drop_after(tx, row.id, -1)
     _update(tx, row, progress=progress, rows_trained=row.checkpoint_rows_trained or 0)
-    return progress.step
 
 
 def _count_crash(tx: sa.Connection, row: sa.Row[Any], cause: Notice, retries: int) -> None:

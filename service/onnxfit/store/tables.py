@@ -85,6 +85,18 @@ models = sa.Table(
     sa.Index(None, "project", "parent_id", "seq"),
 )
 
+# What is left of a deleted model while one that descends from it exists.
+deleted_models = sa.Table(
+    "deleted_models",
+    metadata,
+    *_resource_columns(),
+    sa.Column("project", sa.Text, nullable=False),
+    sa.Column("name", sa.Text),  # unknown if it was deleted before this table was made
+    sa.Column("parent_id", sa.Text),
+    sa.Column("job_id", sa.Text),
+    sa.Index(None, "project", "parent_id", "seq"),
+)
+
 datasets = sa.Table("datasets", metadata, *_resource_columns(), *_upload_columns())
 
 jobs = sa.Table(

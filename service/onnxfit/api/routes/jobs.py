@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,11 +13,11 @@ from onnxfit.api.lanes import FETCHING, RENDERING, TRANSFERS
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit
 from onnxfit.api.waiting import job_once_ended
 from onnxfit.errors import Conflict, NotFound
-from onnxfit.resources import Curves, Job, Page, Status
+from onnxfit.resources import Comparison, Curves, Job, Page, Status
 from onnxfit.spec import JobSpec
 from onnxfit.spec.tables import TableOptions
-from onnxfit.store import curves, jobs
-from onnxfit.store.packing import Chunked
+from onnxfit.store import comparison, curves, earlier_curves, jobs
+from onnxfit.store.packing import Chunked, Points
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -57,6 +58,21 @@ def list_jobs(
         return jobs.page(tx, cursor, limit, status)
 
 
+@router.get("/comparison")
+def compare_jobs(
+    service: Service,
+    ids: Annotated[
+        str, Query(pattern=r"^([^,]+(,[^,]+){0,99})?$", description="Up to 100 ids, with commas between them.")
+    ] = "",
+) -> Comparison:
+    """The jobs, and for each score which is best among those that measure the same thing on the same rows.
+
+    An id that names no job is listed in `missing`, and the others are compared.
+    """
+    with service.database.read() as tx:
+        return comparison.compare(tx, ids.split(",") if ids else [])
+
+
 @router.get("/{id}")
 async def get_job(
     request: Request,
@@ -78,22 +94,31 @@ async def get_curves(
     max_points: Annotated[
         int | None, Query(ge=FEWEST_POINTS, le=100_000, description="Thin each curve to at most so many points.")
     ] = None,
+    earlier: Annotated[
+        bool | None, Query(description="Begin with the curves of the jobs that it went on from. Default: in SVG.")
+    ] = None,
 ) -> Response:
     """The job's losses, metrics and learning rate so far. An epoch's loss is the mean over its rows.
 
     CSV has a row for each epoch or step and a column for each curve. SVG plots the losses on a log axis, with metrics
-    and the learning rate in panels of their own.
+    and the learning rate in panels of their own. Per step, both also have validation, at the steps where epochs end.
 
     A thinned curve has only real points: its first and its last, and of each equal stretch the lowest, the highest and
     the first that is not finite. Each curve is thinned by itself, so their steps differ.
     """
 
+    if earlier is None:
+        earlier = format == "svg"  # a program may join the numbers of several jobs itself
+
     def read() -> tuple[Job, Chunked]:
         folder = service.store.scratch.share
+        read_curves = earlier_curves.read_joined if earlier else curves.read
         with service.database.read() as tx:
-            job, found = jobs.get(tx, id), curves.read(tx, id, per, after_step, folder)
-            if (format, per) == ("svg", "step"):  # validation has points only where epochs end
-                found = curves.read(tx, id, "epoch", after_step, folder) | found
+            job = jobs.get(tx, id)
+            found: dict[str, Iterable[Points]] = dict(read_curves(tx, id, per, after_step, folder))
+            if per == "step" and format != "json":  # validation has points only where epochs end
+                for name, curve in read_curves(tx, id, "epoch", after_step, folder).items():
+                    found.setdefault(name, curve)
         return job, found
 
     job, found = await TRANSFERS.run(read)
@@ -153,7 +178,10 @@ def cancel_job(service: Service, id: Id) -> Job:
 
 @router.delete("/{id}", status_code=204)
 def delete_job(service: Service, id: Id) -> None:
-    """Delete an ended job with its curves and checkpoint. Its retrained model stays."""
+    """Delete an ended job with its curves and checkpoint.
+
+    Its retrained model stays, and the jobs that went on from it keep their earlier curves.
+    """
     with service.database.write() as tx:
-        jobs.delete(tx, id)
+        jobs.delete(tx, id, service.store.scratch.share)
     service.files.collect()

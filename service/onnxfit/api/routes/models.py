@@ -9,8 +9,8 @@ from onnxfit.api.downloads import MODEL_RESPONSES, TOKENIZER_RESPONSES, model_do
 from onnxfit.api.intake import EXTERNAL_DATA, TOKENIZER_PART
 from onnxfit.api.lanes import FETCHING
 from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
-from onnxfit.resources import Model, Page
-from onnxfit.store import models
+from onnxfit.resources import Lineage, Model, Page
+from onnxfit.store import lineage, models
 from onnxfit.store.rows import new_id
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
@@ -53,6 +53,13 @@ def get_model(service: Service, id: Id) -> Model:
     """A model's inputs, outputs and weights, and whether it can be trained."""
     with service.database.read() as tx:
         return models.get(tx, id)
+
+
+@router.get("/{id}/lineage")
+def get_lineage(service: Service, id: Id) -> Lineage:
+    """The models that it was retrained from, and those that were retrained from it, with deleted ones between."""
+    with service.database.read() as tx:
+        return lineage.of(tx, id)
 
 
 @router.get("/{id}/file", response_class=Response, responses=MODEL_RESPONSES)

@@ -1,24 +1,22 @@
-import { UNITS, SCALES, aboutCurve, fetchCurves } from "../charts/curves.js";
+import { UNITS, SCALES, aboutCurve } from "../charts/curves.js";
 import { LineChart, seriesColour } from "../charts/line-chart.js";
 import { get } from "../core/api.js";
 import { el, refresh } from "../core/dom.js";
-import { NOTHING, duration } from "../core/format.js";
+import { NOTHING, duration, listed, withCode } from "../core/format.js";
 import { poll } from "../core/polling.js";
 import { segmented, select } from "../parts/controls.js";
 import { card, pageHead } from "../parts/frames.js";
 import { isUnfinished, jobTitle, secondsTaken, statusBadge } from "../parts/job-status.js";
-import { lowerIsBetter, scoreText, scoreTitle } from "../parts/scores.js";
-import { failureSlot, state } from "../parts/states.js";
+import { scoreText, scoreTitle } from "../parts/scores.js";
+import { failureSlot, notice, state } from "../parts/states.js";
 import { table } from "../parts/table.js";
+import { fetchCurves } from "./job/points.js";
 
 export const MOST_COMPARED = 8; // one for each colour
 
 export async function comparePage({ query, signal }) {
   const ids = [...new Set(query.get("jobs")?.match(/\w+/g))].slice(0, MOST_COMPARED);
-  if (!ids.length) {
-    const toList = el("a.button", { href: "#/jobs" }, "See the jobs");
-    return state(el("h1", "Nothing to compare"), "Tick some jobs in the list first.", toList);
-  }
+  if (!ids.length) return nothingToCompare("Tick some jobs in the list first.");
   const view = { unit: "epoch", log: true, curve: null };
   const chart = new LineChart("The jobs' curves", signal);
   const [picker, noPoints, tables, failure] = [
@@ -27,25 +25,30 @@ export async function comparePage({ query, signal }) {
     el("div.stack"),
     failureSlot(),
   ];
+  const deleted = el("div.stack");
   let entrants = [];
 
   async function update() {
     const { unit } = view;
-    const jobs = await Promise.all(ids.map((id) => get(`jobs/${id}`, {}, signal)));
-    const curves = await Promise.all(ids.map((id) => fetchCurves(id, unit, signal)));
+    const { jobs, missing, scores } = await get("jobs/comparison", { ids: ids.join(",") }, signal);
+    const curves = await Promise.all(jobs.map(({ id }) => curvesUnlessDeleted(id, unit, signal)));
     if (unit !== view.unit) return true;
     entrants = jobs.map((job, index) => ({
       job,
       label: labelOf(job, jobs),
-      colour: seriesColour(index),
+      colour: seriesColour(ids.indexOf(job.id)),
       curves: curves[index],
       unit,
     }));
     draw();
+    const leftOut = (id) => notice("info", { detail: `There is no job ${id}. It may have been deleted.` });
+    refresh(deleted, missing.map(leftOut));
     refresh(
       tables,
-      card("Results", resultsTable(entrants)),
-      card("Differences between the specs", differencesTable(entrants)),
+      jobs.length > 0 && [
+        card("Results", resultsTable(entrants, scores)),
+        card("Differences between the specs", differencesTable(entrants)),
+      ],
     );
     return jobs.some(isUnfinished);
   }
@@ -78,6 +81,7 @@ export async function comparePage({ query, signal }) {
   }
 
   if (await update()) poll(update, failure.report, signal);
+  if (!entrants.length) return nothingToCompare("None of these jobs exists. They may have been deleted.");
   const tools = [
     picker,
     segmented("Count in", UNITS, view.unit, (unit) => change({ unit })),
@@ -87,9 +91,24 @@ export async function comparePage({ query, signal }) {
     "div.page",
     pageHead("Compare jobs", {}),
     failure.element,
+    deleted,
     card("Curves", [noPoints, chart.element], tools),
     tables,
   );
+}
+
+function nothingToCompare(why) {
+  return state(el("h1", "Nothing to compare"), why, el("a.button", { href: "#/jobs" }, "See the jobs"));
+}
+
+/** A job may be deleted between two requests. */
+async function curvesUnlessDeleted(id, unit, signal) {
+  try {
+    return await fetchCurves(id, unit, signal);
+  } catch (error) {
+    if (error.status === 404) return new Map();
+    throw error;
+  }
 }
 
 function labelOf(job, jobs) {
@@ -110,33 +129,40 @@ function sideBySide(label, entrants, rows) {
   );
 }
 
-function resultsTable(entrants) {
-  const results = entrants.map(({ job }) => job.result).filter(Boolean);
-  const isFair = new Set(entrants.filter(({ job }) => job.result).map(({ job }) => rowsMeasured(job.spec))).size < 2;
-  const names = [...new Set(results.flatMap(({ after }) => Object.keys(after)))];
-  const scoreRows = names.map((name) => {
-    const values = results.map(({ after }) => after[name]).filter((value) => typeof value === "number");
-    const best = isFair && new Set(values).size > 1 ? (lowerIsBetter(name) ? Math.min : Math.max)(...values) : NaN;
-    const cell = ({ result }) =>
-      el(result?.after[name] === best ? "b.better" : "span", scoreText(name, result?.after[name]));
-    return [scoreTitle(name), cell];
-  });
-  const scores = sideBySide("Results", entrants, [
-    ["Status", statusBadge],
-    ...scoreRows,
-    ["Measured on", (job) => job.result?.measured_on.replace("_", "-") ?? NOTHING],
-    ["Time", (job) => (job.started_at ? duration(secondsTaken(job)) : NOTHING)],
-  ]);
+/** `scores` say which jobs can be compared, and which of those is the best. */
+function resultsTable(entrants, scores) {
+  const labels = new Map(entrants.map(({ job, label }) => [job.id, label]));
+
+  function scoreCell(name, { id, result }) {
+    const text = scoreText(name, result?.after[name]);
+    const groups = scores[name]?.groups ?? [];
+    const won = groups.find(({ best_job_ids }) => best_job_ids.includes(id));
+    if (!won) return el("span", text);
+    const among = groups.length > 1 && el("small.muted", `best of ${listed(won.job_ids.map((id) => labels.get(id)))}`);
+    return [el("b.better", text), among];
+  }
+
+  const names = [...new Set(entrants.flatMap(({ job }) => Object.keys(job.result?.after ?? {})))];
   return [
-    !isFair &&
-      el("p.muted", "These jobs were measured on different rows or targets, so no score is marked as the best."),
-    scores,
+    whyNotCompared(scores),
+    sideBySide("Results", entrants, [
+      ["Status", statusBadge],
+      ...names.map((name) => [scoreTitle(name), (job) => scoreCell(name, job)]),
+      ["Measured on", (job) => job.result?.measured_on.replace("_", "-") ?? NOTHING],
+      ["Time", (job) => (job.started_at ? duration(secondsTaken(job)) : NOTHING)],
+    ]),
   ];
 }
 
-function rowsMeasured({ dataset_id, validation, seed, target }) {
-  const split = validation && !validation.dataset_id ? [{ ...validation, every_epochs: null }, seed] : null;
-  return JSON.stringify([validation?.dataset_id ?? dataset_id, split, target]);
+/** Each difference once, with the scores that it keeps apart. */
+function whyNotCompared(scores) {
+  const affected = new Map();
+  for (const [name, { differences }] of Object.entries(scores)) {
+    for (const { detail } of differences) affected.set(detail, [...(affected.get(detail) ?? []), scoreTitle(name)]);
+  }
+  return [...affected].map(([detail, titles]) =>
+    el("p.muted", withCode(detail), ` So ${listed(titles)} cannot be compared across all of them.`),
+  );
 }
 
 function differencesTable(entrants) {

@@ -1,9 +1,10 @@
-import { SCALES, UNITS, aboutCurve, fetchCurves } from "../../charts/curves.js";
+import { SCALES, UNITS, aboutCurve } from "../../charts/curves.js";
 import { LineChart, seriesColour } from "../../charts/line-chart.js";
 import { el, refresh } from "../../core/dom.js";
 import { downloadLink, segmented } from "../../parts/controls.js";
 import { card } from "../../parts/frames.js";
 import { isUnfinished } from "../../parts/job-status.js";
+import { fetchCurves } from "./points.js";
 
 const FEWEST_EPOCHS_TO_PLOT = 5;
 const SIDES = { train: ["Train", seriesColour(0)], validation: ["Validation", seriesColour(1)] };
@@ -36,7 +37,7 @@ export function curvesCard(signal, report) {
     noPoints.textContent = isUnfinished(job)
       ? `The curves begin after the first ${shown.unit}.`
       : `The job ended before its first ${shown.unit} did.`;
-    const query = { format: "csv", per: shown.unit };
+    const query = { format: "csv", per: shown.unit, earlier: true };
     refresh(
       csv,
       downloadLink("a.button.small", "CSV", {

@@ -4,7 +4,7 @@ import { count, duration, number, when, whole } from "../../core/format.js";
 import { poll } from "../../core/polling.js";
 import { deleteButton, modelDownload } from "../../parts/controls.js";
 import { card, codeBlock, facts, linkTo, pageHead } from "../../parts/frames.js";
-import { isUnfinished, jobTitle, secondsTaken, statusBadge } from "../../parts/job-status.js";
+import { isUnfinished, jobLink, jobTitle, secondsTaken, statusBadge } from "../../parts/job-status.js";
 import { specFacts } from "../../parts/spec-summary.js";
 import { failureSlot, notice, notices } from "../../parts/states.js";
 import { curvesCard } from "./curves.js";
@@ -13,9 +13,11 @@ import { breakdown, scoreTiles } from "./result.js";
 
 export async function jobPage({ id, signal }) {
   const first = await get(`jobs/${id}`, {}, signal);
-  const [model, dataset] = await Promise.all([
+  const { resume_from } = first.spec;
+  const [model, dataset, earlier] = await Promise.all([
     find(`models/${first.spec.model_id}`, signal),
     find(`datasets/${first.spec.dataset_id}`, signal),
+    resume_from && find(`jobs/${resume_from}`, signal),
   ]);
   const [outage, refusal] = [failureSlot(), failureSlot()];
   const [head, summary, result, setup, spec] = [el("div"), el("div.stack"), el("div.cards"), el("div"), el("div")];
@@ -30,6 +32,7 @@ export async function jobPage({ id, signal }) {
     ]);
     const about = [
       [linkTo("models", model, job.spec.model_id), " on ", linkTo("datasets", dataset, job.spec.dataset_id)],
+      resume_from && ["goes on from ", earlier ? jobLink(earlier) : linkTo("jobs", null, resume_from)],
       when(job.created_at),
       job.finished_at && job.started_at && `took ${duration(secondsTaken(job))}`,
     ];
@@ -44,7 +47,8 @@ export async function jobPage({ id, signal }) {
       notices("warning", job.warnings),
     );
     refresh(result, job.result && breakdown(job.result));
-    refresh(setup, facts([...specFacts(job.spec, job.progress), ...runFacts(job, retrained)]));
+    const linkable = { ...job.spec, resume_from: earlier?.id };
+    refresh(setup, facts([...specFacts(linkable, job.progress), ...runFacts(job, retrained)]));
     refresh(spec, codeBlock("Spec", JSON.stringify(job.spec, null, 2)));
     return isUnfinished(job);
   }
@@ -67,11 +71,12 @@ function actions(job, retrained, report) {
     const cancel = () => post(`jobs/${job.id}/cancel`).catch(report);
     return el("button.button", { onclick: cancel, disabled: job.cancel_requested }, "Cancel");
   }
-  const canResume = job.status === "cancelled" && job.progress.step > 0;
-  const consequence = "Its curves and its checkpoint go, and its retrained model stays.";
+  const consequence =
+    "Its curves and its checkpoint go. Its retrained model stays, and jobs that went on from it keep their curves.";
+  const resume = { href: `#/?resume=${job.id}`, class: !job.result && "primary" };
   return [
     retrained && modelDownload(retrained, report),
-    canResume && el("a.button.primary", { href: `#/?resume=${job.id}` }, "Resume"),
+    job.checkpoint && el("a.button", resume, "Resume"),
     el("a.button", { href: `#/?like=${job.id}` }, "Run again"),
     deleteButton({ kind: "jobs", id: job.id, name: jobTitle(job), consequence, report }),
   ];
@@ -112,6 +117,7 @@ function runFacts(job, retrained) {
   const how = [device, ranks.length > 1 && count(ranks.length, "replica"), job.progress.compiled && "compiled"];
   return [
     device && ["Device", how.filter(Boolean).join(", ")],
+    job.checkpoint && ["Checkpoint", `At step ${whole(job.checkpoint.step)}`],
     attempt > 1 && ["Attempt", whole(attempt)],
     result && [
       "Result",
