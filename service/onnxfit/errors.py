@@ -1,7 +1,7 @@
 """Every failure that a user is told about. The API turns one into a problem document, the worker into a job's error."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class OnnxfitError(Exception):
@@ -77,6 +77,10 @@ class ClusterAway(Unavailable):
     """The Ray cluster cannot take a job at present, which is no fault of the job."""
 
 
+class CannotStart(Unavailable):
+    """No child process could be started, which is no fault of the task."""
+
+
 class StorageFull(Unavailable):
     status = 507
     code = "storage_full"
@@ -120,6 +124,14 @@ def listed(names: Iterable[object], most: int = 10) -> str:
     quoted = [repr(name) for name in names]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest if quoted else "none"
+
+
+def about_unusable(gpus: Mapping[str, str]) -> list[str]:
+    """A sentence for each reason why torch cannot use some of these GPUs."""
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in gpus.items():
+        by_reason.setdefault(reason, []).append(name)
+    return [f"The device {listed(names)} cannot be used: {reason}." for reason, names in by_reason.items()]
 
 
 def first_line(error: BaseException, most: int = 400) -> str:

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxfit.errors import about_unusable
 from onnxfit.records import DatasetDescription, ModelDescription, Notice, Outcome, Progress, Rank, RunProgress
 from onnxfit.spec import JobSpec
 
@@ -45,6 +46,20 @@ class Assignment:
     report_seconds: float = 0.2
     ray_address: str | None = None  # where its replicas run, if not on this machine
     memory_bytes: int | None = None  # for each replica there, where the supervisor cannot see it
+    resumes_cut_short: bool = False  # whether the job in `resume_from` failed or was cancelled
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """Those of one machine, named as in `cuda:0`."""
+
+    usable: list[str] = field(default_factory=list)
+    unusable: dict[str, str] = field(default_factory=dict)  # with why torch cannot compute on each
+
+    def warnings_on_cpu(self) -> list[Notice]:
+        """For a job that has left the choice to `auto`, and has got the CPU."""
+        detail = " ".join(["The job runs on the CPU.", *about_unusable(self.unusable)])
+        return [Notice(code="gpu_unusable", detail=detail)] if self.unusable else []
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import pytest
 
 from onnxfit.cores import Cores
 from onnxfit.errors import InvalidInput
+from onnxfit.messages import Gpus
 from onnxfit.resources import Capacity
 from onnxfit.spec import JobSpec
 from onnxfit.store import jobs, workers
@@ -58,7 +59,7 @@ def test_auto_takes_gpus_where_there_is_one_for_each_replica(device, replicas, g
 
 
 def test_each_gpu_gets_a_worker_of_its_own(bench, monkeypatch):
-    monkeypatch.setattr(hardware, "_gpus", lambda *_: ["cuda:0", "cuda:1", "cuda:2"])
+    monkeypatch.setattr(hardware, "_gpus", lambda *_: Gpus(["cuda:0", "cuda:1", "cuda:2"]))
     per_gpu = bench.settings.model_copy(update={"worker_per_gpu": True, "cache_dir": bench.store.scratch.share})
 
     with ThreadPoolExecutor(1) as pool:
@@ -72,7 +73,7 @@ def test_each_gpu_gets_a_worker_of_its_own(bench, monkeypatch):
 
 
 def test_a_worker_per_gpu_without_any_is_an_error(bench, monkeypatch):
-    monkeypatch.setattr(hardware, "_gpus", lambda *_: [])
+    monkeypatch.setattr(hardware, "_gpus", lambda *_: Gpus())
 
     with pytest.raises(InvalidInput, match="found no GPU"):
         hardware.find_hardware(bench.settings.model_copy(update={"worker_per_gpu": True}))

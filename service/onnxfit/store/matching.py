@@ -1,17 +1,18 @@
 """Which workers can run which jobs, and why a job waits if none can."""
 
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 
 import sqlalchemy as sa
 
-from onnxfit.errors import listed
+from onnxfit.errors import StorageFull, about_unusable, listed
 from onnxfit.records import Notice
 from onnxfit.resources import Capacity
 from onnxfit.spec import JobSpec
 from onnxfit.store.database import Now
 from onnxfit.store.tables import workers
 
-_TIMES = " x "
+_TIMES, _ROOM = " x ", " with room "
 
 
 def wanted_by(spec: JobSpec) -> str:
@@ -19,14 +20,33 @@ def wanted_by(spec: JobSpec) -> str:
     return spec.device if spec.replicas == 1 else f"{spec.replicas}{_TIMES}{spec.device}"
 
 
-class Runnable:
-    """The values of `wanted_by` that a worker can serve."""
+def wanted_with_room(wanted: str, free_bytes: int, seconds: float) -> str:
+    """For a job that steps aside, until a worker has so much room or the time has passed."""
+    return f"{wanted}{_ROOM}{free_bytes} {time.time() + seconds:.0f}"
 
-    def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
+
+def without_room(wanted: str) -> str:
+    return wanted.partition(_ROOM)[0]
+
+
+def why_set_aside(wanted: str) -> Notice | None:
+    detail = "The disk lacks room for this job, so others go first. It goes on by itself once there is room."
+    return Notice(code=StorageFull.code, detail=detail) if _ROOM in wanted else None
+
+
+class Runnable:
+    """The values of `wanted_by` and `wanted_with_room` that a worker can serve."""
+
+    def __init__(self, capacity: Capacity, free_bytes: Callable[[], int] = lambda: 0) -> None:
+        self._capacity, self._free_bytes = capacity, free_bytes
 
     def __contains__(self, wanted: object) -> bool:
-        replicas, _, device = str(wanted).rpartition(_TIMES)
+        hardware, _, room = str(wanted).partition(_ROOM)
+        if room:
+            enough, until = map(int, room.split())
+            if time.time() < until and self._free_bytes() < enough:
+                return False
+        replicas, _, device = hardware.rpartition(_TIMES)
         return can_run(self._capacity, device, int(replicas or 1))
 
 
@@ -67,4 +87,5 @@ def why_waiting(spec: JobSpec, offers: Collection[Capacity]) -> Notice | None:
             f"that can. The most on offer are {cpu} on CPUs (ONNXFIT_MAX_REPLICAS) and {cuda} on GPUs. To span "
             "machines, give a worker ONNXFIT_RAY_ADDRESS."
         )
-    return Notice(code="no_suitable_worker", detail=detail)
+    reasons = dict.fromkeys(sentence for each in offers for sentence in about_unusable(each.unusable_for(spec.device)))
+    return Notice(code="no_suitable_worker", detail=" ".join([detail, *reasons]))

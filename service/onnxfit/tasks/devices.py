@@ -1,7 +1,8 @@
-"""Lists the devices that a worker can train on."""
+"""Finds the GPUs that a worker can train on."""
 
-import torch
+from onnxfit.messages import Gpus
+from onnxfit.training.cuda.usable import find_gpus
 
 
-def run() -> list[str]:
-    return ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+def run() -> Gpus:
+    return find_gpus()

@@ -8,12 +8,17 @@ from pathlib import Path
 
 import torch
 
+from onnxfit.errors import TrainingFailed, about_unusable
 from onnxfit.planning.plan import Plan
+from onnxfit.records import Notice
 from onnxfit.runtime import native
 from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.libraries import chosen_by_timing
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import CPU
+from onnxfit.spec import JobSpec
 from onnxfit.training.cuda.precision import allow_tf32
+from onnxfit.training.cuda.usable import find_gpus
 from onnxfit.training.determinism import use_deterministic_kernels
 from onnxfit.training.network import numbers_in_a_call
 
@@ -21,13 +26,27 @@ _NUMBERS_WORTH_THREADS, _ROWS_WORTH_THREADS = 2**19, 2**13
 
 
 def choose_device(wanted: str, own: str) -> torch.device:
-    """`wanted` is the spec's, and `own` the worker's. A worker takes only jobs that it can run."""
+    """`wanted` is the spec's, and `own` the worker's. The driver may have changed since the worker last looked."""
     name = wanted if own == "auto" or wanted not in ("auto", "cuda") else own
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    device = torch.device("cuda:0" if name in ("auto", "cuda") else name)
-    torch.cuda.set_device(device)
-    return device
+    if name == "cpu":
+        return CPU
+    gpus = find_gpus()
+    if suitable := [each for each in gpus.usable if name in ("auto", "cuda", each)]:
+        device = torch.device(suitable[0])
+        torch.cuda.set_device(device)
+        return device
+    if name == "auto":
+        return CPU
+    unusable = {each: reason for each, reason in gpus.unusable.items() if name in ("cuda", each)}
+    detail = " ".join(about_unusable(unusable)) or f"torch does not find the device {name!r}."
+    raise TrainingFailed(detail, "unusable_device")
+
+
+def gpus_passed_over(spec: JobSpec, own: str, device: torch.device) -> list[Notice]:
+    """A warning if `auto` has taken the CPU on a machine with a GPU that torch cannot use."""
+    if (spec.device, own, device) != ("auto", "auto", CPU):
+        return []
+    return find_gpus().warnings_on_cpu()
 
 
 def make_repeatable() -> None:

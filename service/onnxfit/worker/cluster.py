@@ -24,10 +24,10 @@ class Cluster:
         self._size = _NOTHING
         self._last_news: ClusterSize | str | None = None
 
-    def capacity_with(self, devices: list[str]) -> Capacity:
+    def capacity_with(self, own: Capacity) -> Capacity:
         size = self._size
         on_cpus = min(size.on_cpus, self._settings.max_replicas or size.on_cpus)
-        return Capacity(devices=devices, cpu_replicas=max(1, on_cpus), cuda_replicas=size.on_gpus)
+        return own.model_copy(update={"cpu_replicas": max(1, on_cpus), "cuda_replicas": size.on_gpus})
 
     def withdraw(self) -> None:
         """Offer no replicas until the next answer, or a job that the cluster cannot take would come straight back."""

@@ -1,18 +1,23 @@
 """What a worker has to train on."""
 
+import logging
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from onnxfit.children import Limits, run_task
 from onnxfit.cores import Cores
-from onnxfit.errors import InvalidInput, listed
+from onnxfit.errors import InvalidInput, about_unusable, listed
+from onnxfit.messages import Gpus
+from onnxfit.records import Notice
 from onnxfit.resources import Capacity
 from onnxfit.settings import Settings
 from onnxfit.spec import JobSpec
 from onnxfit.store import Store, workers
 from onnxfit.store.matching import replicas_device
 from onnxfit.worker.cluster import Cluster
+
+log = logging.getLogger(__name__)
 
 _REPLICAS_ANYWHERE = 4  # so that a spec can be tried on a small machine
 
@@ -25,7 +30,7 @@ class Hardware:
 
     @property
     def capacity(self) -> Capacity:
-        return self.cluster.capacity_with(self.own.devices) if self.cluster else self.own
+        return self.cluster.capacity_with(self.own) if self.cluster else self.own
 
     def device_for(self, spec: JobSpec) -> str:
         """As an `Assignment` takes it."""
@@ -35,10 +40,20 @@ class Hardware:
             return replicas_device(self.capacity, spec.device, spec.replicas) or otherwise
         return "cpu" if spec.device == "cpu" else self.device
 
+    def warnings_for(self, spec: JobSpec) -> list[Notice]:
+        """Replicas on CPUs are shown no GPU, so they cannot tell why they have none, as a job in one process does."""
+        if spec.replicas == 1 or spec.device != "auto" or self.cluster or self.device_for(spec) != "cpu":
+            return []
+        return Gpus(unusable=self.own.unusable_gpus).warnings_on_cpu()
+
 
 def find_hardware(settings: Settings, cluster: Cluster | None = None) -> list[Hardware]:
     """One entry, or with `worker_per_gpu` one for each GPU."""
-    gpus = [] if settings.device == "cpu" else _gpus(settings)
+    found = Gpus() if settings.device == "cpu" else _gpus(settings)
+    gpus = found.usable
+    unusable = {name: reason for name, reason in found.unusable.items() if settings.device in ("auto", name)}
+    if settings.device in unusable or (settings.worker_per_gpu and unusable and not gpus):
+        raise InvalidInput(" ".join(about_unusable(unusable)))
     if settings.device not in ("auto", "cpu", *gpus):
         raise InvalidInput(f"This machine has no device {settings.device!r}. It has {listed(['cpu', *gpus])}.")
     if settings.worker_per_gpu and settings.device != "auto":
@@ -47,11 +62,14 @@ def find_hardware(settings: Settings, cluster: Cluster | None = None) -> list[Ha
         )
     if settings.worker_per_gpu and not gpus:
         raise InvalidInput("--per-gpu found no GPU. Check the driver, CUDA_VISIBLE_DEVICES and torch's CUDA build.")
+    for sentence in about_unusable(unusable):
+        log.warning("%s Jobs run on %s", sentence, "the other GPUs" if gpus else "the CPU")
     on_cpus = settings.max_replicas or max(Cores.of_this_process().share_beside([]), _REPLICAS_ANYWHERE)
 
     def hardware(device: str) -> Hardware:
         own = [each for each in gpus if device in ("auto", each)]
-        return Hardware(device, Capacity(devices=["cpu", *own], cpu_replicas=on_cpus, cuda_replicas=len(own)), cluster)
+        capacity = Capacity(devices=["cpu", *own], cpu_replicas=on_cpus, cuda_replicas=len(own), unusable_gpus=unusable)
+        return Hardware(device, capacity, cluster)
 
     return list(map(hardware, gpus if settings.worker_per_gpu else [settings.device]))
 
@@ -63,6 +81,6 @@ def share_of_cores(tx: sa.Connection, store: Store, worker_id: str, own: Cores) 
     return own.share_beside([cores for process, cores in neighbours if store.scratch.is_in_use(process)])
 
 
-def _gpus(settings: Settings) -> list[str]:
-    present: list[str] = run_task("onnxfit.tasks.devices", Limits.for_tasks(settings))
-    return [each for each in present if each != "cpu"]
+def _gpus(settings: Settings) -> Gpus:
+    found: Gpus = run_task("onnxfit.tasks.devices", Limits.for_tasks(settings))
+    return found

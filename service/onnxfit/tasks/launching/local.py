@@ -26,6 +26,7 @@ from onnxfit.errors import ReplicaLost, TaskDied
 from onnxfit.messages import Assignment
 from onnxfit.tasks.launching import life
 from onnxfit.tasks.launching.relay import Message
+from onnxfit.training.cuda.usable import find_gpus
 from onnxfit.training.replicas.team import PATIENCE
 
 _MOMENT_SECONDS = 0.05
@@ -111,7 +112,8 @@ def _be_a_rank(order: _Order) -> None:
     channel.post(os.getpid())
     life.begin(rank, assignment.threads, order.model_limits)
     if assignment.device != "cpu":
-        assignment = replace(assignment, device=f"cuda:{rank}")
+        gpus = find_gpus()  # if too few are usable by now, a rank gets one that is not, and says why
+        assignment = replace(assignment, device=[*gpus.usable, *gpus.unusable][rank])
     store = dist.FileStore(str(order.scratch / "group"), assignment.spec.replicas)  # type: ignore[attr-defined]
     store.set_timeout(PATIENCE)
     backend = life.backend_for(assignment.device)
