@@ -58,6 +58,7 @@ class Bench:
     def __init__(self, folder, cache_dir):
         self.folder, self.files = folder, {}
         self.cache_dir = Path(os.environ.get("ONNXFIT_CACHE_DIR") or cache_dir)
+        self._cut_short = set()
         self.job = None  # the latest, even if it failed
 
     def scratch(self):
@@ -79,11 +80,15 @@ class Bench:
         return self._keep("data", self.read(data).path)
 
     def job_id(self, job):
-        return self._keep("job", job.checkpoint)
+        id = self._keep("job", job.checkpoint)
+        if job.result is None:
+            self._cut_short.add(id)
+        return id
 
     def check(self, model, data, **spec):
         ids = {"model_id": self.model_id(model), "dataset_id": self.dataset_id(data)}
-        return check_spec.run(JobSpec.model_validate(ids | {"compile": "off"} | spec), self.files, self.scratch())
+        spec = JobSpec.model_validate(ids | {"compile": "off"} | spec)
+        return check_spec.run(spec, self.files, self.scratch(), spec.resume_from in self._cut_short)
 
     def train(self, model, data, stop_at=None, **spec):
         checked = self.check(model, data, **spec)
@@ -95,6 +100,7 @@ class Bench:
         self.job, threads = job, torch.get_num_threads()
         seconds = 600 if job.stop_at is None else 0  # a report after every few steps lets it stop in time
         assignment = Assignment(job.spec, self.files, job.checkpoint, "auto", 1, seconds, self.cache_dir)
+        assignment = replace(assignment, resumes_cut_short=job.spec.resume_from in self._cut_short)
         try:
             retrained = (train.run if job.spec.replicas == 1 else _replicated)(assignment, job, self.scratch())
         finally:

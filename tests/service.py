@@ -119,6 +119,8 @@ class Program:
 class Service(Program):
     """`onnxfit serve` on a free loopback port. Keywords are settings, as in `lease_seconds=3`."""
 
+    ready_path = "/readyz"
+
     def __init__(self, folder, **settings):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -142,7 +144,7 @@ class Service(Program):
     def _is_ready(self):
         assert self.process.poll() is None, self.log.read_text()
         with suppress(httpx.TransportError):
-            return self.http.get("/readyz").is_success
+            return self.http.get(self.ready_path).is_success
 
     def with_key(self, secret):
         """Another client of this service. Close its `http`."""

@@ -208,3 +208,33 @@ def test_without_a_server_a_job_that_ran_out_of_time_goes_on_from_its_checkpoint
 
     assert (failed["error"]["code"], job["spec"]["resume_from"]) == ("timed_out", failed["id"])
     assert list(alone.cache.glob("runs/*")) == []
+
+
+@pytest.mark.slow
+def test_without_a_server_a_job_that_failed_after_its_last_step_takes_no_step_again(alone, service):
+    command = [*TRAIN, "--epochs", "3", "--lr", "0.01", "--patience", "5", "--json"]
+    (alone.folder / "sitecustomize.py").write_text(CRASHES_AS_IT_WRITES_THE_RESULT)
+    usual = alone.variables
+    alone.variables = usual | {"PYTHONPATH": str(alone.folder), "ONNXFIT_RETRIES": "0"}
+    failed = [json.loads(alone.run(*command, code=1)[0]) for _ in range(2)]
+
+    alone.variables = usual
+    job = json.loads(alone.run(*command)[0])
+
+    assert [each["checkpoint"]["step"] for each in failed] == 2 * [job["progress"]["steps"]]
+    assert (job["spec"]["resume_from"], job["ranks"][0]["rows"]) == (failed[1]["id"], 0)
+    alone.run(*command, "--url", service.url, "-o", "undisturbed.onnx")
+    assert (alone.folder / "better.onnx").read_bytes() == (alone.folder / "undisturbed.onnx").read_bytes()
+
+
+CRASHES_AS_IT_WRITES_THE_RESULT = """
+import os, sys, time
+
+def watch(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("model.onnx") and "w" in str(arguments[1]):
+        time.sleep(0.5)
+        os.abort()
+
+if "onnxfit.children" in sys.orig_argv:
+    sys.addaudithook(watch)
+"""

@@ -2,32 +2,19 @@
 
 import os
 import sqlite3
-import subprocess
 import time
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 import numpy as np
 import pytest
 
+from tests.faults.disks import fill, small_disk
 from tests.faults.postgres import Postgres
 from tests.faults.rig import SETTINGS, SPEC
 from tests.service import Service, as_bytes, eventually, expect, refusal
 
 LEASE_SECONDS = 3
-
-
-@contextmanager
-def small_disk(folder):
-    """A file system of 64 MiB, where this user may mount one."""
-    folder.mkdir()
-    with suppress(OSError):
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder], capture_output=True)
-    try:
-        yield
-    finally:
-        if folder.is_mount():
-            subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @contextmanager
@@ -56,12 +43,6 @@ def service_and_outage(request, tmp_path_factory):
             pytest.skip("PostgreSQL is not tested: ONNXFIT_TEST_POSTGRES_URL is not set")
         settings = {"database_url": url, "cache_dir": folder / "data" / "cache", "lease_seconds": LEASE_SECONDS}
         yield stack.enter_context(Service(folder, workers=2, retries=0, **settings, **SETTINGS)), outage
-
-
-def fill(folder):
-    with (folder / "filler").open("ab", buffering=0) as filler, suppress(OSError):
-        while True:
-            filler.write(bytes(2**16))
 
 
 def has_warned(job):

@@ -11,10 +11,11 @@ from onnx import TensorProto, helper
 
 from onnxfit.messages import Report
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import fitting, reporting
+from onnxfit.tasks import check_spec, fitting, reporting
 from onnxfit.training import trunk
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.tracing import NotCompilable
+from onnxfit.training.evaluation import Scorer
 from onnxfit.training.loop import Trainer
 from onnxfit.training.optimizers import rule_for
 from onnxfit.training.schedules import Scheduler
@@ -37,6 +38,8 @@ class History(Job):
     stop_after: float = math.inf
     reports: list = field(default_factory=list)
     looks: int = 0
+    batches: int = 0  # that were measured
+    stops_in_batch: int | None = None
 
     def send(self, report):
         super().send(report)
@@ -218,6 +221,49 @@ def test_stops_in_the_search_for_a_rate_and_after_it_change_nothing(bench, attem
         assert job.result is None
         job.looks, job.stop_after = 0, math.inf
         assert attempt(job).outcome() == whole.outcome(), f"after {looks} looks"
+
+
+def validating_and_backing_off(bench):
+    spec = {"optimizer": {"kind": "sgd", "learning_rate": 1e12}, "back_off": True, "keep_best": True}
+    return network(), DATA, spec | {"validation": {"dataset_id": bench.dataset_id(DATA)}}
+
+
+@pytest.mark.parametrize("case", [plateau_and_early_stopping, validating_and_backing_off])
+def test_a_stop_within_a_validation_is_heeded_at_once_and_changes_nothing(bench, attempt, monkeypatch, case):
+    def counting(*arguments):
+        job.batches += 1
+        if job.batches == job.stops_in_batch:
+            job.stop_after = 0
+        return add_batch(*arguments)
+
+    add_batch, spec = Scorer._add_batch, submitted(bench, case, epochs=3)
+    monkeypatch.setattr(Scorer, "_add_batch", counting)
+    whole = attempt(job := History(spec, {}))
+
+    for batch in range(1, whole.batches, 2):
+        attempt(job := History(spec, {}, stops_in_batch=batch))
+        assert (job.result, job.batches, job.checkpoint.exists()) == (None, batch, True)
+        job.stop_after, stopped = math.inf, len(job.reports)
+        assert attempt(job).outcome() == whole.outcome(), f"in batch {batch}"
+        if batch % 5 == 0:  # and killed just after it has made up for that validation
+            job = job.killed_after(stopped + 3, spec)
+            assert attempt(job).outcome() == whole.outcome(), f"in batch {batch}"
+
+
+@pytest.mark.parametrize("case", [plateau_and_early_stopping, searched_rate_for_sgd])
+def test_resuming_a_job_that_failed_at_any_point_gives_the_undisturbed_result(bench, attempt, case):
+    spec = submitted(bench, case)
+    whole = attempt(History(spec, {}))
+    saved = [at + 1 for at, report in enumerate(whole.reports) if report.checkpoint and report.progress.step]
+
+    for sent in (saved[len(saved) // 2], saved[-1]):
+        failed = whole.killed_after(sent, spec)
+        again = failed.spec.model_copy(update={"resume_from": bench.job_id(failed)})
+        job = attempt(History(check_spec.run(again, bench.files, bench.scratch(), resumes_cut_short=True).spec, {}))
+
+        assert (job.path.read_bytes(), job.result) == (whole.path.read_bytes(), whole.result)
+        assert len(job.step_curves.get("train/loss", [])) == whole.progress.step - failed.progress.step
+        assert job.checkpoint
 
 
 def test_a_job_that_is_stopped_again_and_again_writes_no_checkpoint_twice(bench, attempt, mode):

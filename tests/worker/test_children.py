@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -136,6 +137,18 @@ def test_time_limit_is_named():
 def test_memory_limit_covers_subprocesses_and_is_named():
     with pytest.raises(TaskDied, match="ONNXFIT_TASK_MEMORY"):
         run_task(TASK, Limits(60, 150_000_000, "ONNXFIT_TASK"), action="hoard")
+
+
+def test_reports_from_before_a_limit_was_passed_still_arrive(tmp_path):
+    limits, arguments = replace(AMPLE, seconds=0.3), {"action": "checkpoint_until_stopped", "folder": tmp_path}
+    reports = []
+    with Child(TASK, arguments, limits, reports=True) as child:
+        eventually(lambda: list(tmp_path.iterdir()))
+        time.sleep(1)  # as when the supervisor is busy with the store
+        with pytest.raises(TaskDied, match="time limit"):
+            reports.extend(iter(child.poll, ...))
+
+    assert [report.checkpoint.read_text() for report in reports] == ["first", "second"]
 
 
 def test_task_hands_over_each_checkpoint_and_stops_on_request(tmp_path):

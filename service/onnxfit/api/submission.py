@@ -20,7 +20,7 @@ from onnxfit.resources import Job, JobPlan
 from onnxfit.spec import JobSpec
 from onnxfit.spec.reading import MAX_SPEC_BYTES, read_json, spec_from
 from onnxfit.spec.tables import TableOptions
-from onnxfit.store import jobs, models, quotas
+from onnxfit.store import inputs, jobs, models, quotas
 from onnxfit.store.rows import new_id
 
 SPEC = Field(
@@ -97,14 +97,16 @@ async def check(
         if isinstance(each, NewModel) and each.tokenizer:
             files[TOKENIZER] = each.tokenizer
 
-    def fetch() -> dict[str, dict[str, Path]]:
+    def fetch() -> dict[str, Any]:
         with service.database.read() as tx:
             found = files_named(tx, spec, stored)
+            resumes_cut_short = inputs.resumes_cut_short(tx, spec)
             if spec.model_id in stored:
                 _refuse_untrainable(spec.model_id, models.get(tx, spec.model_id))
-        return {"files": files | service.files.paths(found, folder)}
+        return {"files": files | service.files.paths(found, folder), "resumes_cut_short": resumes_cut_short}
 
-    return await run_on_fetched(service, "check_spec", folder, fetch, spec=spec)
+    shares_disk = not service.settings.bucket_url
+    return await run_on_fetched(service, "check_spec", folder, fetch, spec=spec, shares_disk=shares_disk)
 
 
 def _refuse_untrainable(name: str, model: ModelDescription) -> None:

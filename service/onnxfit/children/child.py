@@ -19,7 +19,7 @@ from onnxfit.children.inside import Returned as Returned
 from onnxfit.children.output import Output
 from onnxfit.children.processes import fresh_process
 from onnxfit.children.usage import descendants_of, processor_seconds, require_memory_within
-from onnxfit.errors import TaskDied, Unavailable
+from onnxfit.errors import CannotStart, TaskDied
 from onnxfit.limits import ModelLimits
 from onnxfit.messages import Report
 from onnxfit.settings import Settings
@@ -74,7 +74,7 @@ class Child:
         self._passed_limit: TaskDied | None = None
         try:
             self._process = fresh_process()
-        except Unavailable:
+        except CannotStart:
             log.exception("Could not start a process for %s", task)
             raise
         self._pipe, self._handle = self._process.pipe, self._process.handle

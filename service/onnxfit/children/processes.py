@@ -19,7 +19,7 @@ from typing import IO
 import psutil
 
 from onnxfit.children.output import Output
-from onnxfit.errors import Unavailable
+from onnxfit.errors import CannotStart
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ class _Forkserver:
         self._preloads = preloads
         self._lock = threading.Lock()
         self._is_closed = False
+        self.has_failed = False  # at the latest try
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def fork(self, connections: Sequence[Connection]) -> None:
@@ -109,7 +110,9 @@ class Process:
                 not_preloaded = self.pipe.recv().not_preloaded
                 self._connections = ours.pop_all()
         except (OSError, EOFError, psutil.Error) as error:
-            raise Unavailable("The service could not start a child process. Its log has the details.") from error
+            forkserver.has_failed = True
+            raise CannotStart("The service could not start a child process. Its log has the details.") from error
+        forkserver.has_failed = False
         if not_preloaded:
             log.warning("The forkserver could not import %s, so tasks start slowly or fail", ", ".join(not_preloaded))
 
@@ -141,7 +144,7 @@ class _Spares:
     """Forking a process that has imported torch takes longer than many a task."""
 
     def __init__(self, forkserver: _Forkserver, count: int) -> None:
-        self._forkserver, self._count = forkserver, count
+        self.forkserver, self._count = forkserver, count
         self._waiting: deque[Process] = deque()
         self._changed = threading.Condition()
         self._refilling = False
@@ -153,7 +156,7 @@ class _Spares:
                 if not process.pipe.poll():  # one that waits sends nothing, so this one has died
                     return process
                 process.close()
-            return Process(self._forkserver)
+            return Process(self.forkserver)
         finally:
             with self._changed:
                 self._lull_at = time.monotonic() + _LULL_SECONDS
@@ -176,9 +179,9 @@ class _Spares:
 
     def _refill(self) -> None:
         try:
-            with suppress(Unavailable):  # the next task meets the same fault, and tells of it
+            with suppress(CannotStart):  # the next task meets the same fault, and tells of it
                 while self._another_is_due():
-                    self._waiting.append(Process(self._forkserver))
+                    self._waiting.append(Process(self.forkserver))
         finally:
             with self._changed:
                 self._refilling = False
@@ -198,6 +201,12 @@ _spares = _Spares(_Forkserver([]), 0)
 def fresh_process() -> Process:
     """One that has run no task."""
     return _spares.take()
+
+
+def require_processes() -> None:
+    """Raise `CannotStart` if the latest process could not be started, and another cannot either."""
+    if _spares.forkserver.has_failed:
+        Process(_spares.forkserver).close()
 
 
 @contextmanager

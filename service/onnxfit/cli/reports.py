@@ -1,6 +1,6 @@
 """What was chosen for a job or an evaluation, and what came of it, for people to read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from onnxfit.cli.descriptions import counted, some_of
@@ -14,6 +14,7 @@ from onnxfit.resources import UNFINISHED, Evaluation, Job
 from onnxfit.spec import Columns, Constant, EvaluationSpec, Lbfgs
 
 _MOST_CLASSES_SHOWN = 30
+_LOOK_SECONDS = 0.3
 _MEASURED_ON = {
     "validation": "on the validation rows",
     "cross_validation": "cross-validated",
@@ -24,18 +25,28 @@ _MEASURED_ON = {
 def follow_job(out: Printer, client: Client, job: Job, progress: bool) -> Job:
     """Report on it until it has ended. Raises `JobFailed` unless it has succeeded."""
     out.facts(_choices(job, client))
+    job = _watch(out, client, job, progress, _is_choosing)
+    out.facts(_pace(job))
+    job = _watch(out, client, job, progress, lambda _: True)
+    if job.status != "succeeded":
+        raise JobFailed(job)
+    return job
+
+
+def _is_choosing(job: Job) -> bool:
+    return job.spec.optimizer.learning_rate == "auto" and not job.progress.step
+
+
+def _watch(out: Printer, client: Client, job: Job, progress: bool, goes_on: Callable[[Job], bool]) -> Job:
+    """Show its progress and its warnings for as long as it `goes_on`, or until it ends."""
     out.warn(job.warnings)
     with progress_bar(progress) as bar:
-        while job.status in UNFINISHED and job.spec.optimizer.learning_rate == "auto" and not job.progress.step:
+        while job.status in UNFINISHED and goes_on(job):
             bar.show(state_of(job))
-            job = client.job(job, wait=0.2)
-    out.facts(_pace(job))
-    try:
-        job = client.wait(job)
-    except JobFailed as failure:
-        out.warn(failure.job.warnings)
-        raise
-    out.warn(job.warnings)
+            known, job = job.warnings, client.job(job, wait=_LOOK_SECONDS)
+            if job.warnings != known:
+                with bar.set_aside():
+                    out.warn(job.warnings)
     return job
 
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from onnxfit.cli.descriptions import counted
+from onnxfit.cli.earlier_jobs import warnings_on_copy
 from onnxfit.cli.failures import Interrupted
 from onnxfit.cli.inputs import Inputs
 from onnxfit.cli.printing import Printer
 from onnxfit.cli.reports import after_cancel, follow_job, report_result
 from onnxfit.client import Client, JobFailed
 from onnxfit.client.saving import check_writable, named_for
-from onnxfit.errors import Conflict, InvalidInput, OnnxfitError
+from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, refuse_windows
 from onnxfit.records import Notice
 from onnxfit.resources import Job
 
@@ -36,6 +37,7 @@ class Retraining:
     def run(self, url: str | None) -> Job:
         """The job, once its model has been written. `output` is then where."""
         self._check_outputs()
+        self.out.warn(warnings_on_copy(self.spec))
         with self._on_service(url) if url else self._on_this_machine() as client:
             self.job = self.job or self._submit(client)
             if url:
@@ -115,6 +117,7 @@ class Retraining:
 
     @contextmanager
     def _on_this_machine(self) -> Iterator[Client]:
+        refuse_windows()
         from onnxfit.cli.runs import run_folder  # it locks in a way that Windows, where --url works, lacks
 
         with run_folder(self.spec, *self.inputs.identity()) as folder:
@@ -129,7 +132,7 @@ class Retraining:
                             print("Writing a checkpoint. Ctrl-C again stops at once.", file=sys.stderr)
                         raise
             except BaseException as stop:
-                is_over = isinstance(stop, JobFailed) and not (stop.code in _WORTH_RESUMING and stop.job.progress.step)
+                is_over = isinstance(stop, JobFailed) and not _is_worth_resuming(stop.job)
                 is_kept = bool(folder and (unread or self.job)) and not is_over
                 advice = f"Run the same command again to go on from here, or delete {folder} to start anew."
                 if is_kept and isinstance(stop, Interrupted):
@@ -144,9 +147,16 @@ class Retraining:
     def _go_on(self, client: Client) -> Job | None:
         """A stopped job is taken up by itself. A failed one needs a new job, if it has a checkpoint."""
         for earlier in client.jobs():
-            with suppress(InvalidInput, Conflict):
+            step = earlier.checkpoint.step if earlier.checkpoint else 0
+            if earlier.status == "failed" and not earlier.checkpoint:
+                continue
+            try:
                 job = self._resume(client, earlier) if earlier.status == "failed" else earlier
-                self.out.line(f"Going on with the run that stopped at step {earlier.progress.step:,}.")
+            except (InvalidInput, Conflict) as refusal:
+                detail = f"The run that stopped at step {step:,} cannot go on. {refusal.detail}"
+                self.out.warn([Notice(code=refusal.code, detail=detail)])
+            else:
+                self.out.line(f"Going on with the run that stopped at step {step:,}.")
                 return job
         return None
 
@@ -154,6 +164,12 @@ class Retraining:
         """With the choices that the failed job had made."""
         spec: dict[str, Any] = failed.spec.model_dump(mode="json") | {"resume_from": failed.id}
         return client.submit(failed.spec.model_id, failed.spec.dataset_id, **spec)
+
+
+def _is_worth_resuming(failed: Job) -> bool:
+    """One that failed before a checkpoint of its own leaves that of the job which it went on from."""
+    has_checkpoint = failed.checkpoint or failed.spec.resume_from
+    return bool(has_checkpoint and failed.error and failed.error.code in _WORTH_RESUMING)
 
 
 def _cancel(url: str, job: Job) -> str:

@@ -24,7 +24,7 @@ from onnxfit.client.saving import named_for
 from onnxfit.client.specs import as_json, checked_options, checked_spec, with_validation_on
 from onnxfit.client.staging import Body, FileSource, Staged
 from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, about_unusable, listed
-from onnxfit.records import Preview
+from onnxfit.records import Notice, Preview
 from onnxfit.resources import (
     UNFINISHED,
     Comparison,
@@ -234,14 +234,16 @@ class Client:
         end = time.monotonic() + (float("inf") if timeout is None else timeout)
         longest = _LOOK_SECONDS if self._progress else _LONGEST_WAIT_SECONDS
         job = self.job(job)
+        shown: list[Notice] = []
         with progress_bar(self._progress) as bar:
             while job.status in UNFINISHED:
                 if (left := end - time.monotonic()) <= 0:
                     raise TimeoutError(f"Job {job.id} is still {job.status} after {timeout:g} seconds.")
                 bar.show(state_of(job))
-                known, job = job.warnings, self.job(job, wait=min(longest, left))
+                job = self.job(job, wait=min(longest, left))
                 if self._progress and job.status in UNFINISHED:  # they may be why it takes long
-                    bar.warn(each for each in job.warnings if each not in known)
+                    bar.warn(each for each in job.warnings if each not in shown)
+                    shown = job.warnings
         if job.status != "succeeded":
             raise JobFailed(job)
         return job

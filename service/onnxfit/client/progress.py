@@ -3,13 +3,14 @@
 import html
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from onnxfit.logs import for_a_terminal
+from onnxfit.records import Notice
 from onnxfit.resources import Job
 
 _SMALL_TRANSFER = 2**23  # bytes; a bar for less would only flicker
@@ -68,6 +69,16 @@ class Bar:
     def close(self) -> None:
         pass
 
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """For printing something else. The next `show` brings it back."""
+        yield
+
+    def warn(self, notices: Iterable[Notice]) -> None:
+        for notice in notices:
+            with self.set_aside():
+                print(f"Warning: {for_a_terminal(notice.detail)}", file=sys.stderr, flush=True)
+
     def _transfer(self, label: str, done: int, total: int) -> None:
         if total > _SMALL_TRANSFER:
             self.show(State(label, done, total, f"of {total / 1e6:,.0f} MB"))
@@ -110,6 +121,11 @@ class _Terminal(Bar):
 
     def close(self) -> None:
         self._progress.stop()
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        self.close()
+        yield
 
 
 class _Notebook(Bar):

@@ -12,17 +12,18 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import BinaryIO
 
+import numpy as np
 from onnx import ModelProto, TensorProto
 
 from onnxfit.graph.bounds import check_declared
+from onnxfit.graph.hollow import hollow_tensors, place_of, read_hollow, write_filled
 from onnxfit.graph.ir import Program
 from onnxfit.graph.lowering import lower
 from onnxfit.graph.protos import switch_off_training
-from onnxfit.graph.stored import Array
+from onnxfit.graph.stored import Array, StoredTensor
 
 MODEL_NAME, DATA_NAME = "model.onnx", "model.onnx.data"
 LARGEST_PROTO = 2**31 - 2**20  # leaves room for the metadata that retraining adds
-SMALL_TENSOR = 16_384  # bytes; shape inference can read only tensors that stay inside the model
 _ALIGNMENT = 4096
 
 
@@ -100,30 +101,43 @@ def open_whole(path: Path, scratch: Path) -> OnnxFile:
 
 
 def open_model(path: Path, scratch: Path) -> OnnxFile:
-    """The model to compute with. Its large initializers stay on disk, so holding or copying it costs little memory.
+    """The model to compute with. Its large tensors stay on disk, so opening, holding or copying it costs little memory.
 
     Training mode is switched off in it, since the trainer sets the mode itself.
     """
-    model = open_whole(path, scratch)
+    model = open_whole(path, scratch) if is_zip(path) else OnnxFile(_read_hollow(path), new_folder(scratch))
+    # onnxruntime takes external data only from the model's own folder, and best where it is aligned.
     with (model.folder / DATA_NAME).open("ab") as data:
-        for tensor in model.proto.graph.initializer:
-            if len(raw := tensor.raw_data) > SMALL_TENSOR:
-                move_out(tensor, [raw], data)
-    # Protobuf frees a cleared field only with the whole message.
+        for tensor, place in hollow_tensors(model.proto):
+            move_out(tensor, chunks(path, *place), data)
     content = model.proto.SerializeToString()
-    proto = ModelProto.FromString(content)
-    if switch_off_training(proto):
-        return OnnxFile(proto, model.folder, model.zipped, with_training_mode=ModelProto.FromString(content))
-    return OnnxFile(proto, model.folder, model.zipped)
+    if switch_off_training(model.proto):
+        model.with_training_mode = ModelProto.FromString(content)
+    return model
 
 
 def write_back(path: Path, weights: Mapping[str, Array], metadata: Mapping[str, str], scratch: Path) -> Path:
     """A copy of the stored model with these weights and these further metadata entries. Nothing else changes."""
-    model = open_whole(path, scratch)
+    model = open_whole(path, scratch) if is_zip(path) else OnnxFile(_read_hollow(path), path.parent)
+    changed = {}
     for name, values in weights.items():
-        model.program.stored[name].write(values)
+        stored = model.program.stored[name]
+        if isinstance(stored, StoredTensor) and (place := place_of(stored.proto)):
+            changed[place] = np.ascontiguousarray(values, stored.dtype).reshape(-1).view(np.uint8).data
+        else:
+            stored.write(values)
     model.set_metadata(metadata)
-    return model.save()
+    if model.zipped:
+        written = model.save()
+        (model.folder / DATA_NAME).unlink()
+        return written
+    write_filled(model.proto, path, changed, written := new_folder(scratch) / MODEL_NAME)
+    return written
+
+
+def _read_hollow(path: Path) -> ModelProto:
+    check_declared(proto := read_hollow(path))
+    return proto
 
 
 def move_out(tensor: TensorProto, content: Iterable[bytes], data: BinaryIO) -> None:
@@ -142,6 +156,6 @@ def chunks(path: Path, offset: int = 0, length: int | None = None) -> Iterable[b
     left = path.stat().st_size - offset if length is None else length
     with path.open("rb") as file:
         file.seek(offset)
-        while left and (chunk := file.read(min(left, 2**24))):
+        while left and (chunk := file.read(min(left, 2**20))):
             left -= len(chunk)
             yield chunk

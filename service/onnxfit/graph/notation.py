@@ -23,7 +23,8 @@ from onnx import (
 
 from onnxfit.drawing.text import shortened
 from onnxfit.graph.bounds import LimitPassed
-from onnxfit.graph.files import SMALL_TENSOR, read_proto
+from onnxfit.graph.files import read_proto
+from onnxfit.graph.hollow import SMALL_TENSOR
 from onnxfit.graph.interface import dtype_name
 from onnxfit.graph.lowering import lower
 from onnxfit.graph.protos import TYPED_FIELDS, all_tensors

@@ -14,6 +14,7 @@ from onnxfit.errors import InvalidModel, TooLarge, first_line, listed
 from onnxfit.graph import files
 from onnxfit.graph.bounds import LimitPassed, check_declared
 from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.hollow import SMALL_TENSOR
 from onnxfit.graph.onnxruntime import open_session
 from onnxfit.graph.protos import all_tensors
 from onnxfit.graph.stored import bits_of
@@ -79,7 +80,7 @@ def accept_upload(file: Path, external_data: Mapping[str, Path], scratch: Path, 
     with (model.folder / files.DATA_NAME).open("wb") as data:
         for span in spans:
             content = files.chunks(span.path, span.offset, span.length)
-            if zipped and span.length > files.SMALL_TENSOR:
+            if zipped and span.length > SMALL_TENSOR:
                 files.move_out(span.tensor, content, data)
             else:
                 span.tensor.raw_data = b"".join(content)

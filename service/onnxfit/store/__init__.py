@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Self
 
 import sqlalchemy as sa
@@ -22,6 +23,7 @@ from onnxfit.store.migrate import migrate
 from onnxfit.store.misplaced import move_misplaced_home
 from onnxfit.store.object_storage import ObjectStorage
 from onnxfit.store.queue import recover_from_dead
+from onnxfit.store.reserve import Reserve
 from onnxfit.store.scratch import Scratch
 from onnxfit.store.storage import LocalStorage, Storage
 
@@ -33,6 +35,7 @@ _LEASES_BETWEEN_SWEEPS = 2
 def open_database(settings: Settings) -> Database:
     """Migrated, and without its storage."""
     with _explaining_failures():
+        Reserve(_scratch_root(settings)).draw()  # SQLite makes files as it opens
         move_misplaced_home(settings)
         if not (settings.database_url and settings.storage_url):
             settings.data_dir.expanduser().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -49,6 +52,10 @@ def _explaining_failures() -> Iterator[None]:
         raise Unavailable(f"The database cannot be opened: {first_line(error)}") from error
     except OSError as error:
         raise Unavailable(f"The data directory or the storage cannot be used: {error}") from error
+
+
+def _scratch_root(settings: Settings) -> Path:
+    return settings.storage_folder / "scratch"
 
 
 def _open_storage(settings: Settings, scratch: Scratch) -> Storage:
@@ -68,9 +75,10 @@ class Store:
         self._retries = settings.retries
         with _explaining_failures():
             settings.storage_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.scratch = Scratch(settings.storage_folder / "scratch")
+            self.scratch = Scratch(_scratch_root(settings))
+            self._reserve = Reserve(_scratch_root(settings))
             self.files = Files(self.database, _open_storage(settings, self.scratch), self.scratch.share.name)
-            self.database.draw_on_reserve = self.scratch.draw_on_reserve
+            self.database.draw_on_reserve = self._reserve.draw
             self.sweep()
             self._bell = Bell(self.scratch.share, self.database.hear)
             self.database.pass_on = self._bell.ring_others
@@ -95,7 +103,7 @@ class Store:
         try:
             self.scratch.sweep(self._clear_up_after)
             if self.database.engine.dialect.name == "sqlite":  # with it, even deleting needs room on this disk
-                self.scratch.fill_reserve()
+                self._reserve.fill()
             self.files.collect_late_arrivals()
         except (sa.exc.SQLAlchemyError, OSError, StorageAway) as error:
             log.warning("Leftovers could not be removed, and will be later: %s", first_line(error))

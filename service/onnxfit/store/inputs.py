@@ -34,6 +34,11 @@ def files_of(tx: sa.Connection, spec: JobSpec) -> dict[str, StoredFile]:
     return {id: file_of(tx, id) for id in spec.references()} | tokenizer_of(tx, spec.model_id)
 
 
+def resumes_cut_short(tx: sa.Connection, spec: JobSpec) -> bool:
+    """Whether the job in `resume_from` failed or was cancelled."""
+    return spec.resume_from is not None and row_of(tx, jobs, spec.resume_from)["status"] != "succeeded"
+
+
 def tokenizer_of(tx: sa.Connection, model_id: str) -> dict[str, StoredFile]:
     """What a model's tokenizer adds to a job's files: nothing, if it has none."""
     file = files.find(tx, model_id, files.TOKENIZER)

@@ -2,18 +2,15 @@
 
 import errno
 import fcntl
-import os
 import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from onnxfit.errors import StorageFull
-
-_KEPT_FREE = 16 * 2**20
-_RESERVE_BYTES, _BYTES_TO_DELETE = 2**22, 2**19
+from onnxfit.store.reserve import KEPT_FREE
 
 
 class Scratch:
@@ -21,12 +18,9 @@ class Scratch:
 
     def __init__(self, root: Path) -> None:
         self.make_room: Callable[[], None] = lambda: None  # drops what is only a copy
-        root.mkdir(parents=True, exist_ok=True)
-        with (root / "lock").open("a") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)  # or another's sweep could take this share before it is locked
-            self.share = Path(tempfile.mkdtemp(prefix="process-", dir=root))
-            self._lock = (self.share / "lock").open("a")
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self.share = root / f"process-{secrets.token_hex(6)}"
+        self._locks = ExitStack()
+        self._keep_share()
 
     def sweep(self, forget: Callable[[list[str]], object]) -> None:
         """Remove the shares of dead processes. Each keeps its name until `forget` has returned for it."""
@@ -43,14 +37,15 @@ class Scratch:
             shutil.rmtree(share, ignore_errors=True)
 
     def free_bytes(self) -> int:
+        self._keep_share()
         return shutil.disk_usage(self.share).free
 
     def require_room(self, size: int) -> None:
         """Some is kept free, since deleting takes a write to the database, which may be on this disk."""
-        if self.free_bytes() < size + _KEPT_FREE:
+        if self.free_bytes() < size + KEPT_FREE:
             self.make_room()
-        if (free := self.free_bytes()) < size + _KEPT_FREE:
-            raise StorageFull(f"{StorageFull.advice} It has {free:,} bytes free, and keeps {_KEPT_FREE:,} in reserve.")
+        if (free := self.free_bytes()) < size + KEPT_FREE:
+            raise StorageFull(f"{StorageFull.advice} It has {free:,} bytes free, and keeps {KEPT_FREE:,} in reserve.")
 
     def probe(self) -> None:
         """Raise unless there is room. Only a write shows a quota."""
@@ -67,21 +62,6 @@ class Scratch:
             return error.errno not in (errno.ENOSPC, errno.EDQUOT)
         return True
 
-    def fill_reserve(self) -> None:
-        """Set room aside where no other program can take it: in the lock's file, which lasts as long as the share."""
-        if self.free_bytes() > _KEPT_FREE + _RESERVE_BYTES:
-            with suppress(OSError):
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(self._lock.fileno(), 0, _RESERVE_BYTES)
-                else:
-                    os.write(self._lock.fileno(), bytes(_RESERVE_BYTES - self._reserve_bytes()))
-
-    def draw_on_reserve(self) -> None:
-        """If the disk is full, give it back enough for a small transaction."""
-        with suppress(OSError):
-            if (lacking := _BYTES_TO_DELETE - self.free_bytes()) > 0:
-                os.ftruncate(self._lock.fileno(), max(0, self._reserve_bytes() - lacking))
-
     def is_in_use(self, name: str) -> bool:
         """Whether the process with the share of that name lives, even if in another container."""
         with suppress(OSError), (self.share.parent / name / "lock").open() as lock:
@@ -94,6 +74,7 @@ class Scratch:
     @contextmanager
     def folder(self) -> Iterator[Path]:
         """An empty private folder, removed on leaving."""
+        self._keep_share()
         with self.place() as folder:
             folder.mkdir(mode=0o700)
             yield folder
@@ -109,10 +90,18 @@ class Scratch:
 
     def close(self) -> None:
         shutil.rmtree(self.share, ignore_errors=True)
-        self._lock.close()
+        self._locks.close()
 
-    def _reserve_bytes(self) -> int:
-        return os.fstat(self._lock.fileno()).st_size
+    def _keep_share(self) -> None:
+        """Make it, also anew: a cleaner, or a user in need of room, may have removed it."""
+        if (self.share / "lock").exists():
+            return
+        self.share.parent.mkdir(parents=True, exist_ok=True)
+        with (self.share.parent / "lock").open("a") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)  # or another's sweep could take this share before it is locked
+            if not (self.share / "lock").exists():
+                self.share.mkdir(mode=0o700, exist_ok=True)
+                fcntl.flock(self._locks.enter_context((self.share / "lock").open("a")), fcntl.LOCK_EX)
 
 
 def _emptied_as_abandoned(share: Path) -> bool:

@@ -16,6 +16,7 @@ from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU, on_device
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
+from onnxfit.training.disk import require_room
 from onnxfit.training.engine import Engine
 from onnxfit.training.loop import Trainer
 from onnxfit.training.network import build_module
@@ -25,9 +26,14 @@ from onnxfit.training.solving.checkpoint import starting_weights
 from onnxfit.training.step import Step
 
 
-def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
+def run(
+    spec: JobSpec, files: dict[str, Path], scratch: Path, resumes_cut_short: bool = False, shares_disk: bool = True
+) -> JobPlan:
+    """Unless the workers share this disk, it says nothing of the room that the job will have."""
     torch.set_num_threads(1)
     plan = _planned(spec, files, scratch)
+    if shares_disk:
+        require_room(plan, scratch)
     spec = plan.spec
     warnings = [*plan.warnings, *check_data_belongs(plan, files), *stranded_splits(plan)]
     module = build_module(plan, CPU)
@@ -50,7 +56,7 @@ def run(spec: JobSpec, files: dict[str, Path], scratch: Path) -> JobPlan:
         starting_weights(plan, checkpoint.origin_of(plan.source), files[spec.resume_from])
     elif spec.resume_from:
         trainer = Trainer(plan, Engine(plan, Step(plan, module)))
-        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from])
+        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from], resumes_cut_short)
     if spec.replicas > 1:
         warnings += try_sharing(plan, module).warnings
     return JobPlan(spec=spec, warnings=warnings, progress=plan.progress())

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from onnxfit.errors import TrainingFailed
+from onnxfit.errors import TrainingFailed, listed
 from onnxfit.messages import Assignment, Channel, Report
 from onnxfit.planning.groups import with_groups
 from onnxfit.planning.plan import Plan
+from onnxfit.pulse import Stopped
 from onnxfit.records import Notice
 from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.module import OnnxModule
@@ -21,7 +22,7 @@ from onnxfit.training.loop import Trainer
 from onnxfit.training.replicas.additivity import try_sharing
 from onnxfit.training.replicas.team import Team
 from onnxfit.training.switch import Workshop
-from onnxfit.training.trials.runs import Setup, Stopped
+from onnxfit.training.trials.runs import Setup
 from onnxfit.training.trials.search import search
 from onnxfit.training.trunk import without_trunk
 
@@ -76,15 +77,26 @@ def _get_ready(trainer: Trainer, origin: str, assignment: Assignment, own: Path 
     engine, resume_from = trainer.engine, trainer.plan.spec.resume_from
     if own:
         checkpoint.restore(trainer, own)
-    else:
-        if resume_from:
-            checkpoint.resume(trainer, origin, assignment.files[resume_from])
+    elif resume_from:
+        checkpoint.resume(trainer, origin, assignment.files[resume_from], assignment.resumes_cut_short)
+    if not trainer.is_under_way:
         engine.calibrate()
-        trainer.note_the_start()
+        with suppress(Stopped):  # it goes on as far as the checkpoint before its first step
+            trainer.note_the_start()
     if not trainer.is_finished:
+        _tell_of_unrepeatable_operators(engine, channel)
         engine.prepare(channel.stop_requested)
         _tell_of_eager_followers(engine, channel)
         engine.rehearse()
+
+
+def _tell_of_unrepeatable_operators(engine: Engine, channel: Channel) -> None:
+    if operators := engine.unrepeatable_operators():
+        detail = (
+            f"On a GPU, torch adds up in no fixed order for {listed(operators)}. Another run of this job, or one that "
+            "was interrupted, may differ by rounding. With `device: cpu` it repeats exactly."
+        )
+        channel.send(Report(warnings=[Notice(code="not_repeatable", detail=detail)]))
 
 
 def _tell_of_eager_followers(engine: Engine, channel: Channel) -> None:
@@ -116,7 +128,7 @@ def _lead(reporter: Reporter) -> None:
     trainer, channel = reporter.trainer, reporter.channel
     if trainer.step.team.size > 1:
         channel.send(Report(ranks=reporter.ranks()))
-    if trainer.is_finished:
+    if trainer.is_finished and reporter.is_saved:
         return
     spec = with_groups(trainer.plan.spec, [group.with_its_rate() for group in trainer.step.groups])
     channel.send(Report(reporter.progress(), spec=spec))

@@ -23,7 +23,7 @@ from onnxfit.training.comparison import is_clearly_better
 from onnxfit.training.evaluation import Measured, Scorer, by_judge, evaluate_file
 from onnxfit.training.joining import steps_to_join
 from onnxfit.training.loop import divergence
-from onnxfit.training.network import trained_values
+from onnxfit.training.network import free_weights, trained_values
 from onnxfit.training.promises import broken_promises
 from onnxfit.training.verification import verify, verify_loss_graphs
 
@@ -93,6 +93,7 @@ class Referee:
     def verdict(self, best_epoch: int | None) -> Retrained:
         """The retrained model, or the uploaded weights where they are to be kept. Fails a job that misses `require`."""
         plan, spec, result = self._plan, self._plan.spec, self._result
+        free_weights(self._module)  # describing a model reads its tensors, which must not raise the job's peak
         if result is None:
             return self._original()
         after = self._folds.measured() if plan.folds else result.scores

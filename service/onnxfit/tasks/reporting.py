@@ -35,10 +35,15 @@ class Reporter(Listener):
         self._epochs: list[EpochDone] = []
         self._progress = trainer.plan.progress()
         self._told: set[str] = set()
-        self._saved_at = trainer.steps_done if trainer.rows_trained else None  # as restored
+        self._saved_at = self._position() if assignment.checkpoint and trainer.is_under_way else None  # as restored
         now = time.monotonic()
         self._next_report, self._next_checkpoint = now, now + self.checkpoint_seconds
         self._last_seen: tuple[float, int, int] | None = None  # the time, the steps and the rows
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether this job has a checkpoint of the trainer as it is."""
+        return self._saved_at == self._position()
 
     def on_steps(self, event: StepsDone) -> None:
         if len(event.steps):
@@ -51,7 +56,8 @@ class Reporter(Listener):
         if self.trainer.is_finished:  # the last report follows, with the checkpoint and the final spec in one
             return
         now = time.monotonic()
-        if now >= self._next_checkpoint:
+        # A retry keeps the curves up to its checkpoint's step, so that step's review must not come twice.
+        if now >= self._next_checkpoint or self._saved_at == (self.trainer.steps_done, False):
             self.report(with_checkpoint=True)
             saving = time.monotonic() - now
             self._next_checkpoint = now + saving + max(self.checkpoint_seconds, saving / _MOST_TIME_SAVING)
@@ -61,9 +67,9 @@ class Reporter(Listener):
     def report(self, with_checkpoint: bool = False, spec: JobSpec | None = None) -> None:
         trainer, progress, path = self.trainer, self._progress, None
         self._measure_speed()
-        if with_checkpoint and self._saved_at != trainer.steps_done:
-            self._saved_at = trainer.steps_done
-            checkpoint.save(trainer, self.origin, path := self.scratch / f"checkpoint-{self._saved_at}.safetensors")
+        if with_checkpoint and not self.is_saved:
+            self._saved_at = self._position()
+            checkpoint.save(trainer, self.origin, path := self.scratch / f"checkpoint-{trainer.steps_done}.safetensors")
         if self._steps:
             loss = float(self._steps[-1].values["train/loss"].mean())
             progress.loss = loss if math.isfinite(loss) else None
@@ -81,6 +87,10 @@ class Reporter(Listener):
     def ranks(self) -> list[Rank]:
         standing = enumerate(zip(self._places, self.trainer.rows_by_rank.tolist(), strict=True))
         return [Rank(rank=rank, host=host, device=device, rows=rows) for rank, ((host, device), rows) in standing]
+
+    def _position(self) -> tuple[int, bool]:
+        """The steps taken, and whether the last one has been reviewed."""
+        return self.trainer.steps_done, self.trainer.unreviewed is None
 
     def _measure_speed(self) -> None:
         seen = (time.monotonic(), self.trainer.steps_done, self.trainer.rows_trained)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from onnxfit.messages import Assignment, Channel, CurvePoints, Report
 from onnxfit.planning.plan import Plan
+from onnxfit.pulse import Stopped
 from onnxfit.records import Progress
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.spec import Lbfgs
@@ -15,7 +16,6 @@ from onnxfit.training.checkpoint import Outline, origin_of
 from onnxfit.training.solving import checkpoint
 from onnxfit.training.solving.rows import Reader
 from onnxfit.training.solving.solver import Solver
-from onnxfit.training.trials.runs import Stopped
 from onnxfit.training.trunk import without_trunk
 
 

@@ -1,7 +1,7 @@
 """One attempt at a job: check the module, train it, write the file, and judge that against the upload."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from onnxfit.graph.judge import JudgeFailed
 from onnxfit.messages import Assignment, Channel, Report, Retrained
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
+from onnxfit.pulse import Stopped, stoppable
 from onnxfit.runtime import collectives
 from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.interpreter import NodeFailed
@@ -25,10 +26,19 @@ from onnxfit.training.checkpoint import Outline
 from onnxfit.training.compiling.native import KernelFailed
 from onnxfit.training.cuda.memory import batch_does_not_fit, out_of_memory_as, weights_do_not_fit
 from onnxfit.training.cuda.precision import require_precision, training_in
-from onnxfit.training.hardware import choose_device, fastest_kernels, make_repeatable, solver_threads, useful_threads
+from onnxfit.training.disk import require_room
+from onnxfit.training.early_stopping import Snapshot
+from onnxfit.training.hardware import (
+    choose_device,
+    fastest_kernels,
+    gpus_passed_over,
+    make_repeatable,
+    solver_threads,
+    useful_threads,
+)
 from onnxfit.training.network import build_module
 from onnxfit.training.replicas.team import Team
-from onnxfit.training.trials.runs import Setup, Stopped
+from onnxfit.training.trials.runs import Setup
 
 
 def run(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | None:
@@ -60,7 +70,7 @@ def _retrain(assignment: Assignment, channel: Channel, scratch: Path) -> Retrain
     torch.set_num_threads(1)
     with out_of_memory_as(weights_do_not_fit()):  # other processes may have filled the device
         device = choose_device(assignment.spec.device, assignment.device)
-    channel.send(Report(device=str(device)))
+    channel.send(Report(device=str(device), warnings=gpus_passed_over(assignment.spec, assignment.device, device)))
     team = Team.of(assignment.spec.replicas)
     require_precision(device, assignment.spec.precision)
     plan = make_plan(assignment.spec, assignment.files, scratch)
@@ -76,40 +86,62 @@ def _train_and_check(
     torch.set_num_threads(useful_threads(plan, module, assignment.threads))
     if earlier := Outline.of(assignment.checkpoint) if assignment.checkpoint else None:
         earlier.round_alike()
-    referee = Referee(plan, module, channel, scratch) if team.leads else None
+    referee = None
+    if team.leads:
+        require_room(plan, scratch, _checkpoints_to_come(earlier))
+        with suppress(Stopped), stoppable(channel.stop_requested):  # a job that is stopped still leaves a checkpoint
+            referee = Referee(plan, module, channel, scratch)
     if plan.is_solved:
-        assert referee
+        if not referee:
+            raise Stopped
         torch.set_num_threads(earlier.threads if earlier else solver_threads(plan, assignment.threads))
-        return _solve_and_check(plan, module, referee, assignment, earlier, channel, scratch)
+        solutions = _solutions(plan, module, assignment, earlier, channel, scratch)
+        return _check_solutions(solutions, referee, channel)
     with _training_in(plan, module):
         trained = fit(plan, module, team, assignment, earlier, channel, scratch)
     if referee:
-        referee.write_result()
+        with stoppable(channel.stop_requested):
+            referee.write_result()
     with closing(RunReporter(channel, assignment.report_seconds)) as runs:
         for place in range(len(plan.folds)):
             with _training_in(plan, module):
                 _train_fold(trained.setup, place, runs)
             if referee:
-                referee.score_fold(place)
+                with stoppable(channel.stop_requested):
+                    referee.score_fold(place)
     return referee.verdict(trained.best_epoch) if referee else None
 
 
-def _solve_and_check(
-    plan: Plan,
-    module: OnnxModule,
-    referee: Referee,
-    assignment: Assignment,
-    earlier: Outline | None,
-    channel: Channel,
-    scratch: Path,
-) -> Retrained:
+def _checkpoints_to_come(earlier: Outline | None) -> int:
+    """Of the two that a job may need room for at once."""
+    if not earlier:
+        return 2
+    return 0 if earlier.is_finished else 1
+
+
+def _solutions(
+    plan: Plan, module: OnnxModule, assignment: Assignment, earlier: Outline | None, channel: Channel, scratch: Path
+) -> list[Snapshot]:
+    """The job's own weights, and then each fold's. The solver's features live only during this call."""
     with keeping_freed_memory():
         solver = solve(plan, module, assignment, earlier, channel, scratch)
-    solver.load()
-    referee.write_result()
-    for place in range(len(plan.folds)):
-        solver.load(place)
-        referee.score_fold(place)
+        found = []
+        for fold in (None, *range(len(plan.folds))):
+            solver.load(fold)
+            found.append(Snapshot({name: module.weights[name] for name in plan.changing}))
+            found[-1].take()
+        del solver  # before the allocator hands memory back
+    return found
+
+
+def _check_solutions(solutions: list[Snapshot], referee: Referee, channel: Channel) -> Retrained:
+    own, *folds = solutions
+    with stoppable(channel.stop_requested):
+        own.restore()
+        referee.write_result()
+        for place, weights in enumerate(folds):
+            weights.restore()
+            referee.score_fold(place)
     return referee.verdict(best_epoch=None)
 
 

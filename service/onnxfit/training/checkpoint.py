@@ -26,6 +26,8 @@ from onnxfit.training.schedules import PlateauState
 
 FORMAT_VERSION = 1
 _INHERITED = {"validation", "batch_norm", "epochs", "absent_classes", "keep_zeros", "head", "init"}
+_SCORING = {"dataset_id", "losses", "sample_weight", "preserve", "seed", "shuffle", "precision"}
+_SCORING |= {"validation", "early_stopping", "keep_best", "back_off"}
 # What a checkpoint that records no choices was trained with.
 _UNRECORDED = {"validation": None, "absent_classes": "forget", "keep_zeros": False, "head": {"numbered": False}}
 
@@ -60,7 +62,7 @@ def origin_of(model: Path) -> str:
 def save(trainer: Trainer, origin: str, path: Path) -> None:
     step, stopper = trainer.step, trainer.stopper
     outline = Outline(
-        has_trained=trainer.rows_trained > 0,
+        has_trained=trainer.is_under_way,
         is_finished=trainer.is_finished,
         cached_trunk=trainer.plan.whole is not None,
         threads=torch.get_num_threads(),
@@ -76,6 +78,8 @@ def save(trainer: Trainer, origin: str, path: Path) -> None:
         "plateaus": [asdict(group.scheduler.plateau) for group in step.groups],
         "early_stopping": asdict(stopper.standing) if stopper else None,
         "guard": asdict(trainer.guard.state) if trainer.guard else None,
+        "unreviewed": None if trainer.unreviewed is None else trainer.unreviewed.tolist(),
+        "course": _course(trainer),
         "outline": asdict(outline),
     }
     tensors = {name: tensor.detach().cpu() for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items()}
@@ -101,7 +105,14 @@ def restore(trainer: Trainer, path: Path) -> None:
     with opened(path) as (file, position):
         for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items():
             tensor.copy_(file.get_tensor(name))
-    trainer.steps_done, trainer.rows_by_rank = position["steps_done"], np.array(position["rows_by_rank"])
+    trainer.rows_by_rank = np.array(position["rows_by_rank"])
+    _go_to(trainer, position)
+
+
+def _go_to(trainer: Trainer, position: dict[str, Any]) -> None:
+    trainer.steps_done, trainer.is_under_way = position["steps_done"], True
+    if rates := position.get("unreviewed"):
+        trainer.unreviewed = np.array(rates)
     trainer.tally.sums = np.array(position["epoch_sums"])
     for group, plateau in zip(trainer.step.groups, position["plateaus"], strict=True):
         group.scheduler.plateau = PlateauState(**plateau)
@@ -144,8 +155,12 @@ def can_cross_validate(plan: Plan, path: Path) -> bool:
 
 
 @torch.no_grad()
-def resume(trainer: Trainer, origin: str, path: Path) -> None:
-    """Go on from another job, with its weights and its optimizer's state. Raises `InvalidSpec` if they do not fit."""
+def resume(trainer: Trainer, origin: str, path: Path, was_cut_short: bool) -> None:
+    """Go on from another job, with its weights and its optimizer's state. Raises `InvalidSpec` if they do not fit.
+
+    A job that `was_cut_short`, by a failure or a cancel, may be this very job under another id. Then its best weights
+    and its patience carry over too, even from after its last step.
+    """
     plan, tensors = trainer.plan, _learned(trainer)
     with opened(path) as (file, position):
         check_origin(position, origin)
@@ -165,8 +180,13 @@ def resume(trainer: Trainer, origin: str, path: Path) -> None:
             )
         if any(name.startswith("weight/") and name not in tensors for name in stored):
             raise InvalidSpec("`resume_from` needs the same `batch_norm`, since that job changed the statistics.")
-        for name, tensor in tensors.items():
+        is_same = was_cut_short and position.get("course") == _course(trainer) and _has_same_rates(plan, position)
+        is_same = is_same and position["outline"]["has_trained"]  # else it may not have measured its start
+        for name, tensor in (tensors | (_bookkeeping(trainer) if is_same else {})).items():
             tensor.copy_(file.get_tensor(name) if name in stored else position["updates"])
+    if is_same:
+        _go_to(trainer, position)
+        return
     done, per_epoch = position["steps_done"], position["steps_per_epoch"]
     if per_epoch != plan.length.steps_per_epoch:  # other data or batches, so only whole epochs carry over
         done = done // per_epoch * plan.length.steps_per_epoch
@@ -179,6 +199,17 @@ def resume(trainer: Trainer, origin: str, path: Path) -> None:
     if trainer.guard and position.get("guard") and _has_same_rates(plan, position):
         trainer.guard.state.factor = position["guard"]["factor"]  # the full rate is known to go wrong
     _take_over(trainer, position)
+
+
+def _course(trainer: Trainer) -> dict[str, Any]:
+    """What two jobs must share for one's scores so far, and its place in its epochs, to hold for the other."""
+    plan = trainer.plan
+    return {
+        "spec": plan.spec.model_dump(mode="json", include=_SCORING),
+        "steps": [plan.length.steps_per_epoch, plan.length.steps],
+        "groups": len(plan.groups),
+        "curves": trainer.step.curves.width,
+    }
 
 
 def check_origin(position: dict[str, Any], origin: str) -> None:

@@ -13,6 +13,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.values import on_device
 from onnxfit.training.cuda.gpu import gpu_for
 from onnxfit.training.cuda.runners import GpuRunners
+from onnxfit.training.cuda.unrepeatable import unrepeatable_operators
 from onnxfit.training.evaluation import Summary, evaluate_module
 from onnxfit.training.feeding import Batches, Feeder
 from onnxfit.training.replicas.additivity import refuse_groups_in_turn
@@ -24,9 +25,11 @@ from onnxfit.training.switch import Switch, Workshop
 
 
 class Engine:
-    def __init__(self, plan: Plan, step: Step, workshop: Workshop | None = None) -> None:
-        """With no `workshop`, it never compiles."""
-        self.plan, self.step = plan, step
+    def __init__(
+        self, plan: Plan, step: Step, workshop: Workshop | None = None, should_stop: Callable[[], bool] = lambda: False
+    ) -> None:
+        """With no `workshop`, it never compiles. Measuring raises `Stopped` once it `should_stop`."""
+        self.plan, self.step, self._should_stop = plan, step, should_stop
         self.batch_size = plan.length.rows_per_step
         gpu = gpu_for(step.device) if step.team.size == 1 else None  # it may take a step twice, and a replica may not
         self._on_gpu = on_gpu = GpuRunners(plan, step, gpu) if gpu else None
@@ -51,6 +54,11 @@ class Engine:
         if self.step.team.size > 1 and self.step.device.type == "cuda":
             return "a replica's step waits for the others"
         return self._on_gpu.why_uncaptured if self._on_gpu else None
+
+    def unrepeatable_operators(self) -> list[str]:
+        """Those that round differently from run to run on this device."""
+        is_on_gpu = self._on_gpu or self.step.device.type == "cuda"
+        return unrepeatable_operators(self.plan, self.step.objective) if is_on_gpu else []
 
     def scores(self, examples: Examples) -> dict[str, float]:
         """The loss and the job's metrics, for the weights as they are."""
@@ -87,9 +95,10 @@ class Engine:
 
     def _measure(self, names: Sequence[str], measure: Callable[[], dict[str, float]]) -> dict[str, float]:
         """If a GPU has too little memory, that held only for speed is given up."""
-        if self._on_gpu:
-            return self._on_gpu.spares.with_room(measure)
-        return self.step.team.by_the_leader(names, measure)
+        with pulse.stoppable(self._should_stop):
+            if self._on_gpu:
+                return self._on_gpu.spares.with_room(measure)
+            return self.step.team.by_the_leader(names, measure)
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
         """With `compile: on`, wait for the compiled step."""

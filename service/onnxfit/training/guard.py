@@ -22,6 +22,8 @@ class GuardState:
     best_loss: float = math.inf
     best_skill: float = math.nan
     is_suspicious: bool = False  # the last check failed. A loss may spike and recover, so it takes two in a row.
+    checked_at: int | None = None  # the step of the last check
+    is_noted: bool = True  # whether the best scores are those of the weights that it last went back to
 
 
 class Guard:
@@ -38,17 +40,24 @@ class Guard:
 
     def note_the_start(self) -> None:
         self._note(self._engine.summary(self._rows))
+        self.state.is_noted = True
 
     def next_check(self, steps_done: int) -> int:
         return min(self._steps, (steps_done // self._every + 1) * self._every)
 
     def recover(self, steps_done: int, diverged: bool) -> bool:
-        """Check if that is due, and back off if need be. False if the loss has diverged once too often."""
+        """Check if that is due, and back off if need be. False if the loss has diverged once too often.
+
+        After it was stopped, or has returned, another call at the same step does only what is left.
+        """
         state = self.state
-        if not diverged and steps_done != self.next_check(steps_done - 1):
+        if not state.is_noted:
+            self.note_the_start()
+        if not diverged and (steps_done == state.checked_at or steps_done != self.next_check(steps_done - 1)):
             return True
         if not diverged:
             found = self._engine.summary(self._rows)
+            state.checked_at = steps_done
             if found.loss < state.best_loss:
                 self._note(found)
                 if self._takes_snapshots:
@@ -83,6 +92,7 @@ class Guard:
         self._engine.step.forget()  # the optimizer's momentum points the way that went wrong
         state.factor, state.back_offs, state.is_suspicious = state.factor * _BACK_OFF, state.back_offs + 1, False
         state.first_step = state.first_step or steps_done
+        state.checked_at, state.is_noted = steps_done, False
         self.note_the_start()
 
     def _note(self, found: Summary) -> None:

@@ -10,6 +10,7 @@ from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
+from onnxfit.pulse import Stopped
 from onnxfit.spec import EarlyStopping
 from onnxfit.training.early_stopping import EarlyStopper, Snapshot
 from onnxfit.training.engine import Engine
@@ -29,6 +30,8 @@ class Trainer:
     def __init__(self, plan: Plan, engine: Engine) -> None:
         self.plan, self.engine, self.step = plan, engine, engine.step
         self.steps_done = 0
+        self.is_under_way = False  # whether it has taken a step, or has taken over the state after one
+        self.unreviewed: Array | None = None  # the latest step's rates, until all that follows that step is done
         self.rows_by_rank = np.zeros(self.step.team.size, np.int64)
         self.tally = Tally(self.step.curves.width)  # of the epoch under way
         changing = {name: self.step.module.weights[name] for name in plan.changing}
@@ -51,7 +54,8 @@ class Trainer:
 
     @property
     def is_finished(self) -> bool:
-        return self.steps_done >= self.plan.length.steps or bool(self.stopper and self.stopper.has_given_up)
+        is_at_the_end = self.steps_done >= self.plan.length.steps or bool(self.stopper and self.stopper.has_given_up)
+        return is_at_the_end and self.unreviewed is None
 
     def note_the_start(self) -> None:
         """Let the weights as they are compete with those of every later epoch."""
@@ -66,28 +70,40 @@ class Trainer:
         """Go on from `steps_done`. False if it was stopped before the end."""
         per_epoch, steps = self.plan.length.steps_per_epoch, self.plan.length.steps
         should_stop = self.step.team.jointly(should_stop)
-        while not self.is_finished:
-            epoch = self.steps_done // per_epoch + 1
-            order, end = self._order(epoch), min(epoch * per_epoch, steps)
-            examples = self.plan.train.in_epoch(self.plan.spec.seed, epoch)
-            while self.steps_done < end:
-                if should_stop():
-                    return False
-                pause = min(end, self.guard.next_check(self.steps_done)) if self.guard else end
-                event, rates, diverged = self._take_steps(examples, epoch, order, pause)
-                if self.guard:
-                    diverged = not self.guard.recover(self.steps_done, diverged)
-                for listener in listeners:
-                    listener.on_steps(event)
-                if diverged or self.steps_done == end:
-                    summary = self._end_epoch(epoch, rates, validate=not diverged)
+        try:
+            if self.unreviewed is not None:
+                self._review(listeners, diverged=False)
+            while not self.is_finished:
+                epoch = self.steps_done // per_epoch + 1
+                order, end = self._order(epoch), min(epoch * per_epoch, steps)
+                examples = self.plan.train.in_epoch(self.plan.spec.seed, epoch)
+                while self.steps_done < end:
+                    if should_stop():
+                        return False
+                    pause = min(end, self.guard.next_check(self.steps_done)) if self.guard else end
+                    event, self.unreviewed, diverged = self._take_steps(examples, epoch, order, pause)
                     for listener in listeners:
-                        listener.on_epoch(summary)
-                if diverged:
-                    raise divergence(f"The loss stopped being finite at step {self.steps_done}, in epoch {epoch}")
-                for listener in listeners:
-                    listener.on_pause()
+                        listener.on_steps(event)
+                    self._review(listeners, diverged)
+        except Stopped:
+            return False
         return True
+
+    def _review(self, listeners: Sequence[Listener], diverged: bool) -> None:
+        """What follows a run of steps: the guard's check and the epoch's end. If it is stopped, it stays due."""
+        assert self.unreviewed is not None
+        length = self.plan.length
+        if self.guard:
+            diverged = not self.guard.recover(self.steps_done, diverged)
+        if diverged or self.steps_done % length.steps_per_epoch == 0 or self.steps_done == length.steps:
+            summary = self._end_epoch(self.epoch, self.unreviewed, validate=not diverged)
+            for listener in listeners:
+                listener.on_epoch(summary)
+        if diverged:
+            raise divergence(f"The loss stopped being finite at step {self.steps_done}, in epoch {self.epoch}")
+        self.unreviewed = None
+        for listener in listeners:
+            listener.on_pause()
 
     def _order(self, epoch: int) -> Array:
         spec = self.plan.spec
@@ -110,6 +126,7 @@ class Trainer:
             count = int(np.isfinite(measures).all(axis=(1, 2)).argmin()) + 1
         self.tally.add(measures[: count - 1 if diverged and self.guard else count])  # a guard undoes that step
         self.steps_done += count
+        self.is_under_way = True
         self.rows_by_rank += count * self.step.rows_by_rank(rows.shape[1])
         if count == self._run_length or time.perf_counter() - started > self._run_seconds:
             fitting = int(count * self._run_seconds / (time.perf_counter() - started))
@@ -130,7 +147,6 @@ class Trainer:
     def _end_epoch(self, epoch: int, rates: Array, validate: bool) -> EpochDone:
         plan = self.plan
         values = self.step.curves.named(self.tally.means()) | self._rate_curves(rates)
-        self.tally = Tally(self.step.curves.width)
         every = plan.spec.split.every_epochs if plan.spec.split else 1
         if validate and plan.validation and (epoch % every == 0 or self.steps_done == plan.length.steps):
             seed_draws(self.step, self.steps_done)  # some models draw in inference too
@@ -138,6 +154,7 @@ class Trainer:
             values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
             if self.stopper:
                 self.stopper.observe(epoch, scores)
+        self.tally = Tally(self.step.curves.width)  # only now, as the validation may be stopped
         if (watched := values.get("validation/loss" if plan.validation else "train/loss")) is not None:
             for group in self.step.groups:
                 group.scheduler.observe(float(watched))

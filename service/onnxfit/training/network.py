@@ -22,6 +22,12 @@ def build_module(plan: Plan, device: torch.device) -> OnnxModule:
     return OnnxModule(plan.program, set(plan.trained), {*frozen, *plan.changing}, _options(plan, device)).fused()
 
 
+def free_weights(module: OnnxModule) -> None:
+    """Give back their memory, whoever else still holds the tensors. The module runs no more."""
+    for weight in module.weights.values():
+        weight.data = weight.new_empty(0)
+
+
 def with_fixed_statistics(plan: Plan, module: OnnxModule, statistics: Collection[str]) -> OnnxModule:
     """The module for a plan in which these statistics no longer follow the data. It shares the weights' tensors."""
     fixed = OnnxModule(Program(plan.program.graph, {}), options=_options(plan, module.options.device))

@@ -10,13 +10,14 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from onnxfit.cores import Cores
-from onnxfit.errors import first_line
+from onnxfit.errors import CannotStart, first_line
 from onnxfit.settings import Settings
 from onnxfit.store import Store, queue, workers
 from onnxfit.store.jobs import QUEUED_TOPIC
 from onnxfit.store.matching import Runnable
 from onnxfit.store.rows import new_id
 from onnxfit.worker.cluster import watching_cluster
+from onnxfit.worker.fitness import wait_until_fit
 from onnxfit.worker.hardware import Hardware, find_hardware, share_of_cores
 from onnxfit.worker.heartbeat import Contact, heartbeat
 from onnxfit.worker.supervisor import Supervisor
@@ -32,7 +33,13 @@ def run_workers(store: Store, settings: Settings, count: int, stop: threading.Ev
     Returns once `stop` is set and every running job has been handed back. If a worker fails, all stop.
     """
     with watching_cluster(settings) as cluster:
-        _run_team(store, settings, find_hardware(settings, cluster), count, stop)
+        while wait_until_fit(store, stop):
+            try:
+                found = find_hardware(settings, cluster)
+            except CannotStart:
+                continue
+            _run_team(store, settings, found, count, stop)
+            return
 
 
 def _run_team(store: Store, settings: Settings, found: list[Hardware], count: int, stop: threading.Event) -> None:
@@ -74,7 +81,9 @@ class Worker:
         ):
             while not self._stop.is_set():
                 job_queued.clear()
-                if not self._run_next_job():
+                if self._run_next_job():
+                    wait_until_fit(self._store, self._stop)
+                else:
                     self._rest(job_queued)
         with suppress(sa.exc.SQLAlchemyError), database.write() as tx:  # its entry also runs out by itself
             workers.leave(tx, self._id)
@@ -101,6 +110,11 @@ class Worker:
         if self._contact.is_steady():  # after an outage every lease has run out, through no fault of its holder
             queue.recover_abandoned(tx, self._settings.retries)
 
+    def _free_bytes(self) -> int:
+        with suppress(OSError):
+            return self._store.scratch.free_bytes()
+        return 0
+
     def _run_next_job(self) -> bool:
         if not (claimed := self.claim()):
             return False
@@ -120,7 +134,8 @@ class Worker:
                 # A claim may have been committed just as the connection broke.
                 lease = queue.lease_of(tx, self._id, seconds) if self._is_cut_off else None
                 self._recover_abandoned(tx)
-                lease = lease or queue.claim(tx, self._id, self._host, Runnable(self._hardware.capacity), seconds)
+                runnable = Runnable(self._hardware.capacity, self._free_bytes)
+                lease = lease or queue.claim(tx, self._id, self._host, runnable, seconds)
                 threads = self._settings.threads
                 claimed = (lease, queue.settle_threads(tx, lease, threads or self.beat(tx))) if lease else None
         except sa.exc.SQLAlchemyError as error:

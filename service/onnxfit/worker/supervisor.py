@@ -11,14 +11,24 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from onnxfit.children import Child, Limits, Returned
-from onnxfit.errors import ClusterAway, OnnxfitError, StorageAway, StorageFull, TaskDied, Unavailable, first_line
-from onnxfit.messages import Assignment, Retrained
+from onnxfit.errors import (
+    CannotStart,
+    ClusterAway,
+    OnnxfitError,
+    StorageAway,
+    StorageFull,
+    TaskDied,
+    Unavailable,
+    first_line,
+)
+from onnxfit.messages import Assignment, Report, Retrained
 from onnxfit.records import Notice
 from onnxfit.settings import Settings
 from onnxfit.store import Store, files, inputs, jobs, queue
 from onnxfit.store.outages import outage_of
 from onnxfit.store.queue import Lease, LeaseLost
 from onnxfit.store.storage import StoredFile, Use
+from onnxfit.worker.fitness import why_unfit
 from onnxfit.worker.hardware import Hardware
 from onnxfit.worker.heartbeat import heartbeat
 from onnxfit.worker.recorder import PAUSE_SECONDS, Interrupted, Recorder
@@ -27,7 +37,8 @@ from onnxfit.worker.wakefulness import Wakefulness
 log = logging.getLogger(__name__)
 
 _MORE_ROOM = 2**20  # that is worth another attempt
-_MOST_SECONDS_BETWEEN_ATTEMPTS = 3600
+_CHECKPOINTS_TO_SPARE = 3  # of room, below which a job keeps only its last one
+_MOST_SECONDS_BETWEEN_ATTEMPTS, _MOST_DOUBLINGS = 3600, 12
 _SECONDS_AFTER_A_STORAGE_FAULT = 5
 
 
@@ -79,14 +90,16 @@ class Supervisor:
         except (LeaseLost, Interrupted):
             raise
         except Exception as error:  # no job may take its worker down
-            if isinstance(outage_of(error), StorageFull):
-                self._give_way_to_full_storage(time.monotonic() - started)
+            if isinstance(full := outage_of(error), StorageFull):
+                self._give_way_to_full_storage(full, time.monotonic() - started)
             elif isinstance(error, StorageAway) or not self._store.files.has_storage():
                 self._log.warning("The storage failed: %s", first_line(error))
                 self._give_way_to_absent_storage()
             elif isinstance(error, ClusterAway) and self._hardware.cluster:
                 self._hardware.cluster.withdraw()
                 self._hand_back(f"{error.detail} The job is queued again.")
+            elif isinstance(error, CannotStart) or why_unfit(self._store):
+                self._hand_back("The worker cannot run jobs at present, and has handed the job back.")
             elif isinstance(error, OnnxfitError):
                 may_pass = isinstance(error, TaskDied | Unavailable) and error.code != "timed_out"
                 self._fail(Notice(code=error.code, detail=error.detail), retry=may_pass)
@@ -132,12 +145,21 @@ class Supervisor:
                 goes_eagerly = must_compile and any(each.code == "not_compiled" for each in message.warnings)
                 if goes_eagerly and not self._store.scratch.has_room():
                     raise StorageFull(StorageFull.advice)
-                self._recorder.record(message)
+                self._record(message)
         self._log.warning("The job did not stop within %g s, and was killed", self._settings.stop_seconds)
         return None
 
+    def _record(self, report: Report) -> None:
+        checkpoint_bytes = report.checkpoint.stat().st_size if report.checkpoint else 0
+        self._recorder.record(report)
+        if checkpoint_bytes and self._store.scratch.free_bytes() < _CHECKPOINTS_TO_SPARE * checkpoint_bytes:
+            self._recorder.write(queue.drop_earlier_checkpoint)
+            self._store.files.collect()
+
     def _assignment(self, folder: Path) -> Assignment:
         spec = self._recorder.read(jobs.get, self._lease.job_id).spec
+        for notice in self._hardware.warnings_for(spec):
+            self._recorder.write(queue.warn, notice)
         stored = self._recorder.read(inputs.files_of, spec)
         # These come first: if all of the storage is out of reach, no checkpoint is given up for lost.
         paths = {}
@@ -159,6 +181,7 @@ class Supervisor:
             ray_address=self._settings.ray_address,
             # The default follows from this machine's size, which says nothing of a cluster's nodes.
             memory_bytes=int(self._settings.job_memory) if "job_memory" in self._settings.model_fields_set else None,
+            resumes_cut_short=self._recorder.read(inputs.resumes_cut_short, spec),
         )
 
     def _last_intact_checkpoint(self, folder: Path) -> Path | None:
@@ -213,15 +236,17 @@ class Supervisor:
             self._heed_stop()
             self._stop.wait(PAUSE_SECONDS)
 
-    def _give_way_to_full_storage(self, seconds_spent: float) -> None:
-        """How much room it lacked is unknown. So it tries again once there is more, and else only now and then."""
+    def _give_way_to_full_storage(self, cause: StorageFull, seconds_spent: float) -> None:
+        """Other jobs may fit, and go first. This one tries again once there is more room, and else ever more seldom."""
         scratch = self._store.scratch
         enough = scratch.free_bytes() + _MORE_ROOM
         scratch.make_room()
-        pause = min(max(self._settings.lease_seconds, 4 * seconds_spent), _MOST_SECONDS_BETWEEN_ATTEMPTS)
-        retry_at = time.monotonic() + pause
-        self._wait_until(lambda: scratch.has_room() and (scratch.free_bytes() >= enough or time.monotonic() > retry_at))
-        self._hand_back("The attempt ran out of room, and the job is queued again.")
+        self._wait_until(scratch.has_room)  # no job could run
+        self._keep_output()
+        by_attempts = self._settings.lease_seconds * 2 ** min(self._lease.attempt - 1, _MOST_DOUBLINGS)
+        pause = min(max(by_attempts, 4 * seconds_spent), _MOST_SECONDS_BETWEEN_ATTEMPTS)
+        self._recorder.write(queue.set_aside, Notice(code=cause.code, detail=cause.detail), enough, pause)
+        self._log.warning("The job lacks room, and is queued again: %s", cause.detail)
 
     def _give_way_to_absent_storage(self) -> None:
         """Another worker may reach it. This one takes no job until it does too."""

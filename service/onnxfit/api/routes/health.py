@@ -3,6 +3,8 @@ from typing import Literal
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
+from onnxfit.children import require_processes
+
 router = APIRouter(tags=["health"])
 
 
@@ -18,6 +20,7 @@ async def check_alive() -> Health:
 
 @router.get("/readyz")
 def check_ready(request: Request) -> Health:
-    """Whether the database and the storage can be used. If not, a 5xx says which."""
+    """Whether the database and the storage can be used, and tasks can start. If not, a 5xx says which."""
     request.app.state.context.store.check()
+    require_processes()
     return Health(status="ok")

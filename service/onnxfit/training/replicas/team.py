@@ -1,6 +1,7 @@
 """What the replicas of a job tell each other outside a step. All must make the same calls, in the same order."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from onnxfit.graph.stored import Array
+from onnxfit.pulse import Stopped
 from onnxfit.runtime.collectives import exchanging
 from onnxfit.training.replicas import gloo_threads
 
@@ -54,11 +56,18 @@ class Team:
         """So that decisions which follow from the numbers are the same everywhere, whatever the hardware."""
         if self.size == 1:
             return measure()
-        found = measure() if self.leads else dict.fromkeys(names, 0.0)
-        values = torch.tensor([found[name] for name in names], dtype=torch.float64)
+        found = None
+        if self.leads:
+            with suppress(Stopped):
+                found = measure()
+        numbers = [found[name] if found else 0.0 for name in names]
+        values = torch.tensor([found is not None, *numbers], dtype=torch.float64)
         with exchanging():
             dist.broadcast(values, 0, self._on_host)
-        return dict(zip(names, values.tolist(), strict=True))
+        is_measured, *numbers = values.tolist()
+        if not is_measured:
+            raise Stopped
+        return dict(zip(names, numbers, strict=True))
 
     def gathered(self, own: Sequence[Tensor]) -> list[list[Tensor]]:
         """For each of these tensors, that of every rank. Ranks may differ in its length, but not in its rows' shape."""

@@ -17,6 +17,7 @@ from onnxfit.graph.ir import Program
 from onnxfit.graph.output_activation import activation_of, unzipped
 from onnxfit.graph.spelt_out import normalised
 from onnxfit.planning.terms import Term
+from onnxfit.pulse import Stopped
 from onnxfit.runtime.values import from_numpy
 from onnxfit.spec import Preserve
 from onnxfit.spec.losses import ON_NUMBERS
@@ -24,7 +25,6 @@ from onnxfit.training.losses import LossFunction
 from onnxfit.training.objective import total
 from onnxfit.training.solving.model import Model, Tensors
 from onnxfit.training.solving.rows import Chunk, Rows
-from onnxfit.training.trials.runs import Stopped
 
 _ROWS_FOR_THE_SCALE = 2**14
 _PROBES = 16  # of a sensitivity, which is then known to about a third

@@ -15,12 +15,12 @@ from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
+from onnxfit.pulse import Stopped
 from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, from_numpy, on_device
 from onnxfit.training.joining import steps_to_join
 from onnxfit.training.solving.parts import LayerPart
-from onnxfit.training.trials.runs import Stopped
 from onnxfit.training.trunk.cache import mapped_array
 from onnxfit.training.trunk.forward import part_of
 

@@ -7,6 +7,7 @@ from typing import Self
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.groups import GroupPlan, plan_groups, with_groups
 from onnxfit.planning.plan import Length, Plan
+from onnxfit.pulse import Stopped
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.training import initialisation
 from onnxfit.training.cuda.memory import out_of_memory_as, weights_do_not_fit
@@ -18,10 +19,6 @@ from onnxfit.training.replicas.step import ReplicatedStep
 from onnxfit.training.replicas.team import Team
 from onnxfit.training.step import Step
 from onnxfit.training.switch import Workshop
-
-
-class Stopped(Exception):
-    """The job was asked to stop during a run that has no checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class Setup:
         initialisation.start_over(plan, module)
         with out_of_memory_as(weights_do_not_fit()):
             step = ReplicatedStep(plan, module, self.team, self.powers) if self.team.size > 1 else Step(plan, module)
-        return Engine(plan, step, workshop)
+        return Engine(plan, step, workshop, self.should_stop)
 
     def run(self, engine: Engine, show: Callable[[int, int], None], back_off: bool) -> None:
         """Train from the start to the end, with no validation. `show` is told the steps taken, and all steps."""
