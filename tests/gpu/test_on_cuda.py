@@ -94,7 +94,8 @@ def test_precision_rounds_the_steps_and_never_the_checks(cuda, monkeypatch, prec
 def test_a_batch_that_is_really_too_large_names_a_smaller_one(cuda):
     model, data = models.mlp((2, 2**15, 1)), models.regression(4096, 2)
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info()[1])
+    allowed = torch.cuda.memory_reserved() + 2**29  # earlier tests leave cuBLAS's workspaces behind
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
         with pytest.raises(TrainingFailed, match="`batch_size` of 2048 with an `accumulation` of 2"):
             cuda.train(model, data, **SPEC | {"batch_size": 4096})

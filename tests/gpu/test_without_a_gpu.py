@@ -47,6 +47,13 @@ def test_a_rehearsal_objects_to_waits_and_to_draws_on_the_host(graph):
     assert "random" in recorder.rehearse(lambda: torch.rand(1))
 
 
+def test_the_runs_of_a_job_share_their_streams(graph):
+    for _ in range(3):
+        gpu.Gpu(torch.device("cpu", 1)).recorder()
+
+    assert torch.cuda.Stream.call_count == 2
+
+
 def test_a_graph_keeps_alive_what_a_cache_drops(graph):
     cache = [torch.ones(3)]
     kept = weakref.ref(cache[0])

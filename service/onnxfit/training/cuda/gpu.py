@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -18,10 +19,16 @@ Work = Callable[[], None]
 _BROKEN_GRAPHS: list[torch.cuda.CUDAGraph] = []
 
 
+@cache
+def _stream_for(purpose: str, device: torch.device) -> torch.cuda.Stream:
+    """One for all of a job's trials and folds, as torch keeps free memory and cuBLAS's workspaces for each stream."""
+    return torch.cuda.Stream(device)
+
+
 class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._copies = torch.cuda.Stream(device)
+        self._copies = _stream_for("copies", device)
 
     def free_bytes(self) -> int:
         unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
@@ -64,7 +71,7 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._stream, self._pool = _stream_for("steps", device), torch.cuda.graph_pool_handle()
 
     def rehearse(self, work: Work) -> str | None:
         """Do the work on the stream that will capture it. Returns what it did that a graph could not repeat."""
