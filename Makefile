@@ -1,4 +1,4 @@
-# Every target sets up .venv first, so each one works in a fresh clone.
+# Every target sets up what it needs first, so each one works in a fresh clone.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -10,6 +10,8 @@ BENCHMARKS := $(sort $(filter-out benchmarks/_%,$(wildcard benchmarks/*.py)))
 # For `make bench` and `make bench-peers`, as in: make bench-peers DEVICE=cuda PEERS_FLAGS="--only mlp --rounds 5"
 DEVICE ?= cpu
 PEERS_FLAGS ?=
+# For `make test-gpu-offline`: all, job, tests or bench
+STAGE ?= all
 # For `make chaos`
 SEED ?= 0
 WITH_POSTGRES := $(if $(ONNXFIT_TEST_POSTGRES_URL),,bash .ci/with-postgres)
@@ -21,10 +23,10 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo serve test test-slow test-gpu chaos lint docs bench bench-peers
+.PHONY: help install demo serve test test-slow test-gpu gpu-wheels test-gpu-offline chaos lint docs bench bench-peers
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 install: $(INSTALLED) ## Make .venv with onnxfit (editable) and its test tools
 
@@ -43,6 +45,13 @@ test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they need PostgreSQL, and do
 
 test-gpu: install ## Run the tests that need a CUDA device
 	$(BIN)/pytest -m gpu
+
+gpu-wheels: ## Collect in .gpu-wheels what `make test-gpu-offline` needs
+	$(PYTHON) scripts/offline_gpu collect
+
+test-gpu-offline: DEVICE = cuda
+test-gpu-offline: ## On a GPU machine with torch and no network: a job, the tests and a benchmark; STAGE=job runs one
+	$(PYTHON) scripts/offline_gpu $(STAGE) --device $(DEVICE)
 
 chaos: install ## Run 200 jobs through 100 kills, on SQLite and on PostgreSQL; SEED=n gives other ones
 	CHAOS_SEED=$(SEED) $(WITH_POSTGRES) $(BIN)/pytest --capture=no tests/chaos/full.py
