@@ -7,6 +7,8 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from onnxfit.cli import earlier_jobs
+from onnxfit.cli.printing import Printer
 from onnxfit.client.specs import as_json, checked_spec, spelt_out
 from onnxfit.errors import InvalidInput, InvalidSpec, first_line
 from onnxfit.spec import EvaluationSpec, JobSpec
@@ -20,7 +22,7 @@ _MOST_YAML_VALUES = 10**6  # aliases let a short file stand for any number
 
 def compose(file: Path | None, fields: dict[str, Any], assignments: list[str] | None) -> dict[str, Any]:
     """`fields` are by dotted path, and None or empty where the option was not given."""
-    spec = spelt_out(_read_file(file)) if file else {}
+    spec = spelt_out(_spec_in(file)) if file else {}
     for path, value in fields.items():
         if path in _ADDED_TO and isinstance(spec.get(path), list):
             spec[path] += value or []
@@ -79,6 +81,16 @@ def pairs(option: str, texts: list[str] | None) -> list[tuple[str, str]]:
         if "=" not in text:
             raise InvalidInput(f"{option} {text!r}: write it as NAME=VALUE.")
     return [text.partition("=")[::2] for text in texts or ()]
+
+
+def _spec_in(file: Path) -> dict[str, Any]:
+    """The file holds a spec, or a whole job to run again."""
+    content = _read_file(file)
+    if not earlier_jobs.is_job(content):
+        return content
+    spec, warnings = earlier_jobs.spec_to_repeat(content)
+    Printer().warn(warnings)
+    return spec
 
 
 def _read_file(file: Path) -> dict[str, Any]:
