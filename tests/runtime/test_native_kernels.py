@@ -70,6 +70,18 @@ def test_winograd_matches_the_direct_convolution(called, shape, padding):
     assert called == ["winograd", "winograd_backward"]
 
 
+def test_a_kernel_reads_and_writes_at_any_floats_address(called):
+    """A tensor may be a view that starts anywhere, and some instructions need a vector's own alignment."""
+    size = 2 * native.PANEL
+    projected, numbers, weights = tensors((size,), (1 + 2 * size,), (size, size))
+    states = numbers[1:].view(2, size)
+    assert native.takes(states, size)
+
+    native.call("rnn", 1, 1, size, False, projected, native.panels(weights), states)
+
+    torch.testing.assert_close(states[1], torch.tanh(projected + states[0] @ weights), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("wanted", [(True, False), (False, True)])
 @pytest.mark.parametrize("channels", [64, 72])
 def test_a_layer_with_no_bias_takes_the_kernel_if_its_channels_fill_whole_panels(called, wanted, channels):

@@ -43,7 +43,7 @@ extern "C" bool rnn(Size threads, Size steps, Size rows, Size size, Size rectifi
       share.multiply(states + t * step, size, panels, projected + t * step, states + (t + 1) * step, size);
       share.vectors(t + 1, 1, [=](Size s, Size) {
         const Vector sum = at(states + s);
-        at(states + s) = rectified ? (sum < 0.f ? Vector{} : sum) : tanh(sum);
+        put(states + s, rectified ? (sum < 0.f ? Vector{} : sum) : tanh(sum));
       });
     }
   });
@@ -56,12 +56,12 @@ extern "C" bool gru(Size threads, Size steps, Size rows, Size size, const float*
     for (Size t = 0; t < steps; ++t) {
       share.multiply(states + t * step, size, panels, gates + 3 * t * step, gates + 3 * t * step, 3 * size);
       share.vectors(t, 3, [=](Size, Size g) {
-        for (Size place : {g, g + size}) at(gates + place) = sigmoid(at(gates + place) + at(projected + place));
+        for (Size place : {g, g + size}) put(gates + place, sigmoid(at(gates + place) + at(projected + place)));
       });
       share.vectors(t, 3, [=](Size s, Size g) {
         const Vector candidate = tanh(at(projected + g + 2 * size) + at(gates + g + size) * at(gates + g + 2 * size));
-        at(candidates + s) = candidate;
-        at(states + s + step) = (1.f - at(gates + g)) * candidate + at(gates + g) * at(states + s);
+        put(candidates + s, candidate);
+        put(states + s + step, (1.f - at(gates + g)) * candidate + at(gates + g) * at(states + s));
       });
     }
   });
@@ -74,8 +74,8 @@ extern "C" bool recurrent_backward(Size threads, Size steps, Size rows, Size siz
     for (Size t = steps - 1; t >= 0; --t) {
       share.vectors(t, count, [=](Size s, Size g) {
         const Vector slope = at(of_states + s + step);
-        for (Size place = g; place < g + count * size; place += size) at(of_gates + place) = at(gains + place) * slope;
-        if (kept) at(of_states + s) += at(kept + s) * slope;
+        for (Size place = g; place < g + count * size; place += size) put(of_gates + place, at(gains + place) * slope);
+        if (kept) put(of_states + s, at(of_states + s) + at(kept + s) * slope);
       });
       float* earlier = of_states + t * step;
       share.multiply(of_gates + count * t * step, count * size, panels, earlier, earlier, size);
@@ -93,12 +93,12 @@ extern "C" bool lstm(Size threads, Size steps, Size rows, Size size, const float
       share.vectors(t, 4, [=](Size s, Size g) {
         const Vector admit = sigmoid(at(gates + g)), keep = sigmoid(at(gates + g + 2 * size));
         const Vector candidate = tanh(at(gates + g + 3 * size));
-        at(gates + g) = admit, at(gates + g + 2 * size) = keep, at(gates + g + 3 * size) = candidate;
-        at(memories + s + step) = keep * at(memories + s) + admit * candidate;
+        put(gates + g, admit), put(gates + g + 2 * size, keep), put(gates + g + 3 * size, candidate);
+        put(memories + s + step, keep * at(memories + s) + admit * candidate);
       });
       share.vectors(t, 4, [=](Size s, Size g) {
         const Vector emit = sigmoid(at(gates + g + size)), shown = tanh(at(memories + s + step));
-        at(gates + g + size) = emit, at(squashed + s) = shown, at(states + s + step) = emit * shown;
+        put(gates + g + size, emit), put(squashed + s, shown), put(states + s + step, emit * shown);
       });
     }
   });
@@ -116,11 +116,11 @@ extern "C" bool lstm_backward(Size threads, Size steps, Size rows, Size size, co
         const Vector candidate = at(gates + g + 3 * size), shown = at(squashed + s);
         const Vector slope = at(of_state + s - t * step);
         const Vector memory_slope = at(of_memory + s - t * step) + slope * emit * (1.f - shown * shown);
-        at(of_gates + g) = memory_slope * candidate * admit * (1.f - admit);
-        at(of_gates + g + size) = slope * shown * emit * (1.f - emit);
-        at(of_gates + g + 2 * size) = memory_slope * at(memories + s) * keep * (1.f - keep);
-        at(of_gates + g + 3 * size) = memory_slope * admit * (1.f - candidate * candidate);
-        at(of_memory + s - t * step) = memory_slope * keep;
+        put(of_gates + g, memory_slope * candidate * admit * (1.f - admit));
+        put(of_gates + g + size, slope * shown * emit * (1.f - emit));
+        put(of_gates + g + 2 * size, memory_slope * at(memories + s) * keep * (1.f - keep));
+        put(of_gates + g + 3 * size, memory_slope * admit * (1.f - candidate * candidate));
+        put(of_memory + s - t * step, memory_slope * keep);
       });
       share.multiply(of_gates + 4 * t * step, 4 * size, panels, given + t * step, of_state, size);
     }

@@ -15,7 +15,8 @@ constexpr int kLanes = kWidth / 2;
 typedef float Vector __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 
-inline Vector& at(float* place) { return *reinterpret_cast<Vector*>(place); }
+// These two are not one function that returns a reference, since clang takes every reference to be aligned.
+inline void put(float* place, Vector value) { *reinterpret_cast<Vector*>(place) = value; }
 inline Vector at(const float* place) { return *reinterpret_cast<const Vector*>(place); }
 
 // exp(x) - 1, which keeps its precision near 0. NaN stays NaN.
@@ -69,7 +70,7 @@ void tile(const Left& a, const float* left, const float* panel, const float* sta
 #pragma GCC unroll 2
     for (int half = 0; half < 2; ++half) {
       const Size place = i * stride + half * kLanes;
-      at(result + place) = start ? at(start + place) + sums[i][half] : sums[i][half];
+      put(result + place, start ? at(start + place) + sums[i][half] : sums[i][half]);
     }
 }
 

@@ -53,7 +53,7 @@ template <int From, int To, class Factor, class Read, class Write>
 template <int From, const float (&Matrix)[kSide][From], class Read>
 void to_points(Read read, float* values, Size stride) {
   transform<From, kSide>([](int to, int from) { return Matrix[to][from]; }, read,
-                         [=](int i, int j, Vector value) { at(values + (i * kSide + j) * stride) = value; });
+                         [=](int i, int j, Vector value) { put(values + (i * kSide + j) * stride, value); });
 }
 
 template <int To, const float (&Matrix)[kSide][To], class Write>
@@ -156,7 +156,7 @@ bool convolve(int threads, Size images, Images x, Filters filters, const float* 
         for (int half = 0; half < kWidth; half += kLanes) {
           const Vector offset = bias ? at(bias + k + half) : Vector{};
           from_points<kTile, kOutput>(products + tile * kWidth + half, product_stride, [&](int i, int j, Vector value) {
-            if (float* pixel = y.pixel(corner, i, j)) at(pixel + k + half) = value + offset;
+            if (float* pixel = y.pixel(corner, i, j)) put(pixel + k + half, value + offset);
           });
         }
       }
@@ -188,7 +188,7 @@ bool weight_gradient(int threads, Size images, Images x, Images slope, float* re
           float taps[9][kWidth];
           for (int half = 0; half < kWidth; half += kLanes)
             from_points<3, kFilter>(sums + row * kWidth + half, kSumStride,
-                                    [&](int i, int j, Vector value) { at(taps[i * 3 + j] + half) = value; });
+                                    [&](int i, int j, Vector value) { put(taps[i * 3 + j] + half, value); });
           float* target = result + ((k + row) * x.channels + c) * 9;
           for (int column = 0; column < kWidth; ++column)
 #pragma GCC unroll 9
