@@ -1,3 +1,6 @@
+import io
+import pickle
+
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -16,3 +19,18 @@ def test_a_draw_with_no_tensor_argument_is_still_drawn_in_each_call():
         (found,) = graph(x)
         torch.manual_seed(seed)
         assert found.equal(*noisy(x))
+
+
+def test_a_memory_format_needs_no_module_that_only_this_process_has():
+    content = graph_pickle.dumps(make_fx(lambda x: x.clone(memory_format=torch.channels_last))(torch.ones(2, 3, 4, 5)))
+    named = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(module)
+            return super().find_class(module, name)
+
+    Noting(io.BytesIO(content)).load()
+
+    assert named <= {graph_pickle.__name__, "torch.fx.immutable_collections"}
+    assert graph_pickle.loads(content)(torch.ones(2, 3, 4, 5)).stride() == (60, 1, 15, 3)

@@ -14,7 +14,7 @@ from onnxfit.runtime import toolchain
 from onnxfit.runtime.code_cache import CodeCache, Entry
 from onnxfit.training.compiling import graph_pickle
 from onnxfit.training.compiling.loading import CompiledStep, load
-from onnxfit.training.compiling.request import Request
+from onnxfit.training.compiling.request import Request, inductor_settings
 from onnxfit.training.compiling.tracing import NotCompilable, Trace
 
 
@@ -46,7 +46,7 @@ class Compilation:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(inductor_folder), "TMPDIR": str(self.folder)},
+                env=os.environ | inductor_settings(inductor_folder) | {"TMPDIR": str(self.folder)},
             )
 
     def wait(self, seconds: float) -> bool:

@@ -28,15 +28,28 @@ class _Result:
     of_node: int
 
 
+@dataclass(frozen=True)
+class _MemoryFormat:
+    """pickle would take one from the first module that imported torch, which the other process may not have."""
+
+    name: str
+
+
 def dumps(module: fx.GraphModule) -> bytes:
-    results: dict[fx.Node, Any] = {node: _Result(at) for at, node in enumerate(module.graph.nodes)}
+    results = {node: _Result(at) for at, node in enumerate(module.graph.nodes)}
+
+    def portable(argument: Any) -> Any:
+        if isinstance(argument, torch.memory_format):
+            return _MemoryFormat(str(argument).removeprefix("torch."))
+        return results[argument] if isinstance(argument, fx.Node) else argument
+
     return pickle.dumps(
         [
             (
                 node.op,
                 node.name,
                 str(node.target).split(".") if isinstance(node.target, OpOverload) else node.target,
-                fx.map_arg((node.args, node.kwargs), results.__getitem__),
+                map_aggregate((node.args, node.kwargs), portable),
             )
             for node in results
         ]
@@ -48,6 +61,8 @@ def loads(content: bytes) -> fx.GraphModule:
     nodes: list[fx.Node] = []
 
     def resolved(argument: Any) -> Any:
+        if isinstance(argument, _MemoryFormat):
+            return getattr(torch, argument.name)
         return nodes[argument.of_node] if isinstance(argument, _Result) else argument
 
     for kind, name, target, arguments in pickle.loads(content):

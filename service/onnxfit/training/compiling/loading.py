@@ -17,7 +17,7 @@ from onnxfit.errors import first_line
 from onnxfit.runtime.code_cache import CodeCache, Entry
 from onnxfit.runtime.toolchain import load_library
 from onnxfit.training.compiling.native import Function, Native
-from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER
+from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, inductor_settings
 from onnxfit.training.compiling.tracing import NotCompilable
 
 StepFunction = Callable[[list[Tensor]], Sequence[Tensor]]  # as `Trace.graph`; it may empty the list
@@ -58,7 +58,7 @@ def load(entry: Entry, cache: CodeCache, scratch: Path) -> CompiledStep:
         if KERNELS not in entry:
             from torch._inductor.codecache import PyCodeCache  # slow to import
 
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.inductor_folder)
+            os.environ.update(inductor_settings(cache.inductor_folder))
             with torch._inductor.config.patch(compile_threads=1):
                 module = PyCodeCache.load_by_key_path(*PyCodeCache.write(entry[WRAPPER].decode()), attrs=constants)
             return CompiledStep(module.call)

@@ -1,6 +1,7 @@
 """What a job asks of the compiler's process, and the names of the files that it gets back."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -28,3 +29,11 @@ class Request:
     @property
     def on_cpu(self) -> bool:
         return all(each.device.type == "cpu" for each in self.signatures)
+
+
+def inductor_settings(folder: Path) -> dict[str, str]:
+    """For the environment. A job finds the Triton kernels in `folder` only with the settings that made them."""
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": str(folder),
+        "TRITON_DISABLE_LINE_INFO": "1",  # it puts the folder's path into the assembly, where a quote is a syntax error
+    }
