@@ -32,5 +32,5 @@ async function enterProjectOf(key) {
   shown = name;
   const label = document.querySelector("#project");
   label.title = name;
-  fill(label, "Project ", el("b", name));
+  fill(label, el("span.minor", "Project "), el("b", name));
 }
