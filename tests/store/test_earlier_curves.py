@@ -65,6 +65,17 @@ def test_earlier_steps_are_counted_anew_if_an_epoch_has_another_length(bench, pe
     assert (values == 1).sum() == min(20, 2 * per_epoch)
 
 
+def test_job_that_was_stopped_before_its_first_step_passes_the_curves_on(bench):
+    idle = bench.submit(resume_from=ended_job(bench, range(1, 16), 1))
+    lease = bench.claim()
+    bench.checkpoint(lease, 4)  # the end of the first epoch, as this job counts
+    bench.do(jobs.cancel, idle)
+    bench.do(queue.hand_back, lease)
+    last = ended_job(bench, range(5, 9), 2, idle, per_epoch=4)
+
+    assert history(bench, last, "epoch") == [(1, 4, 1), (2, 8, 2)]
+
+
 def test_job_that_starts_over_takes_no_curves_along(bench):
     second = ended_job(bench, range(1, 11), 2, ended_job(bench, range(1, 31), 1))
 

@@ -130,7 +130,7 @@ class _Measuring:
         return True
 
     def _target(self, loss: Loss) -> dict[str, Any]:
-        target = {"columns": loss.target, "scale": loss.target_scale, "classes": _class_names(loss)}
+        target: dict[str, Any] = {"columns": loss.target, "scale": loss.target_scale, "classes": _class_names(loss)}
         if loss.kind == "next_token":  # the labels are the tokens themselves
             tokenizer = files.find(self._tx, self._spec.model_id, files.TOKENIZER)
             target["tokens"] = self._spec.preprocess, tokenizer and tokenizer.sha256

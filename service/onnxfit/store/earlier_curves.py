@@ -19,7 +19,7 @@ from onnxfit.store.rows import not_found
 from onnxfit.store.tables import job_inputs, jobs
 
 _COPIES: dict[Per, curves.Kind] = {"epoch": "earlier epoch", "step": "earlier step"}
-_LINK = sa.select(jobs.c.id, jobs.c.spec, jobs.c.checkpoint_progress)
+_LINK = sa.select(*jobs.c["id", "spec", "checkpoint_progress"])
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _earlier_parts(tx: sa.Connection, job_id: str, pers: set[Per], folder: Path 
     for earlier, later in pairwise(line):
         for per in pers:
             add(earlier.id, per, per)
-        handover = _handover(tx, earlier, later.id, parts)
+        handover = _handover(tx, earlier, later, parts)
         for key, of_one_curve in parts.items():
             parts[key] = [_Part(part.curve, (*part.handovers, handover)) for part in of_one_curve]
     return parts
@@ -135,13 +135,15 @@ def _line_to(tx: sa.Connection, job_id: str) -> list[sa.Row[Any]]:
     return line[::-1]
 
 
-def _handover(tx: sa.Connection, earlier: sa.Row[Any], later_id: str, parts: _Parts) -> _Handover:
-    """The later job's first point shows where it began. `parts` are all the curves before it."""
+def _handover(tx: sa.Connection, earlier: sa.Row[Any], later: sa.Row[Any], parts: _Parts) -> _Handover:
+    """Find where the later job began. `parts` are all the curves before it."""
     checkpoint_step = earlier.checkpoint_progress["step"]
-    first = curves.first_point(tx, later_id)
-    if first is None:
+    if (first := curves.first_point(tx, later.id)) is not None:
+        first_epoch, start_step = int(first["epoch"]), int(first["step"]) - 1
+    elif later.checkpoint_progress:  # it was stopped before its first step
+        first_epoch, start_step = later.checkpoint_progress["epoch"] + 1, later.checkpoint_progress["step"]
+    else:
         return _Handover(checkpoint_step, checkpoint_step)
-    first_epoch, start_step = int(first["epoch"]), int(first["step"]) - 1
     if start_step == checkpoint_step:
         return _Handover(checkpoint_step, start_step, first_epoch)
 
