@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 
 from tests import models
-from tests.service import eventually
+from tests.service import as_bytes, eventually
 
 TABLE = b"x,y\n" + b"1,2\n" * 100_000  # more than the server takes in at once
 
@@ -33,3 +33,11 @@ def test_dataset_is_kept_only_for_a_client_that_can_ask_again(service, has_key):
     upload_and_hang_up(service, f"/v1/datasets?name={name}", TABLE, {"Idempotency-Key": name} if has_key else {})
 
     assert (name in [each["name"] for each in service.get("/v1/datasets")["items"]]) == has_key
+
+
+def test_neither_is_a_model_kept(service):
+    name = f"{uuid4().hex}.onnx"
+
+    upload_and_hang_up(service, f"/v1/models?name={name}", as_bytes(models.mlp()), {})
+
+    assert name not in [each["name"] for each in service.get("/v1/models")["items"]]

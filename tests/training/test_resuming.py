@@ -216,7 +216,7 @@ def test_stops_in_the_search_for_a_rate_and_after_it_change_nothing(bench, attem
     spec = submitted(bench, case)
     whole = attempt(History(spec, {}))
 
-    for looks in range(0, whole.looks - 6, 5):
+    for looks in np.linspace(0, 0.9 * whole.looks, 20).astype(int):  # their number varies with the runs' lengths
         job = attempt(History(spec, {}, stop_after=looks))
         assert job.result is None
         job.looks, job.stop_after = 0, math.inf

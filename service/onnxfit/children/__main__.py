@@ -48,7 +48,8 @@ def serve(line: socket.socket, preloads: list[str]) -> None:
         status, *its_own = map(Connection, descriptors)
         if not (pid := os.fork()):
             signal.set_wakeup_fd(-1)
-            for each in (line, status, *statuses.values()):
+            line.close()
+            for each in (status, *statuses.values()):
                 each.close()
             os.close(woken)
             os.close(waking)

@@ -99,6 +99,8 @@ def after_cancel(job: Job) -> str:
         return f"The job had just failed. `onnxfit show {job.id}` says why."
     if job.status == "cancelled" and not job.progress.step:
         return f"Job {job.id} was cancelled before its first step."
+    if job.status == "cancelled" and not job.checkpoint:
+        return f"Job {job.id} was cancelled before its first checkpoint."
     state = "was cancelled" if job.status == "cancelled" else "is stopping"
     return f"The job {state}. To go on from its checkpoint, train with --resume-from {job.id}"
 

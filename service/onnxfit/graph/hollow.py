@@ -122,7 +122,7 @@ def _replacing(
 
 def _is_constant(data: memoryview, node: _Field) -> bool:
     kinds = (each for each in _fields(data, node) if each.number == NodeProto.OP_TYPE_FIELD_NUMBER)
-    return any(data[each.content : each.end] == b"Constant" for each in kinds)
+    return any(bytes(data[each.content : each.end]) == b"Constant" for each in kinds)
 
 
 def _fields(data: memoryview, message: _Field) -> Iterator[_Field]:

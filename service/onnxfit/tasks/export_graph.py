@@ -37,7 +37,8 @@ def run(
     step = Step(plan, build_module(plan, CPU))
     if plan.spec.resume_from:
         trainer = Trainer(plan, Engine(plan, step))
-        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[plan.spec.resume_from])
+        # The job was accepted, so if it goes on from after a last step, the earlier job was cut short.
+        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[plan.spec.resume_from], was_cut_short=True)
     else:
         initialise(plan, step.module)
     path = scratch / "graph"

@@ -70,8 +70,9 @@ class Reporter(Listener):
         if with_checkpoint and not self.is_saved:
             self._saved_at = self._position()
             checkpoint.save(trainer, self.origin, path := self.scratch / f"checkpoint-{trainer.steps_done}.safetensors")
-        if self._steps:
-            loss = float(self._steps[-1].values["train/loss"].mean())
+        # An attempt may begin with the end of an epoch, and take no step at all.
+        if latest := self._steps or (self._epochs if progress.loss is None else []):
+            loss = float(np.mean(latest[-1].values["train/loss"]))
             progress.loss = loss if math.isfinite(loss) else None
         curves = curve_points(self._steps, self._epochs)
         self._steps, self._epochs = [], []

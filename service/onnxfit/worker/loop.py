@@ -15,6 +15,7 @@ from onnxfit.settings import Settings
 from onnxfit.store import Store, queue, workers
 from onnxfit.store.jobs import QUEUED_TOPIC
 from onnxfit.store.matching import Runnable
+from onnxfit.store.outages import outage_of
 from onnxfit.store.rows import new_id
 from onnxfit.worker.cluster import watching_cluster
 from onnxfit.worker.fitness import wait_until_fit
@@ -139,8 +140,10 @@ class Worker:
                 threads = self._settings.threads
                 claimed = (lease, queue.settle_threads(tx, lease, threads or self.beat(tx))) if lease else None
         except sa.exc.SQLAlchemyError as error:
-            if not self._is_cut_off:
+            if not self._is_cut_off and outage_of(error):
                 self._log.warning("The worker cannot use the database, and will try again: %s", first_line(error))
+            elif not self._is_cut_off:
+                self._log.exception("The database refuses the worker's claim. That is no outage, and may not pass")
             self._is_cut_off = True
             return None
         self._is_cut_off = False

@@ -32,7 +32,8 @@ async def upload_model(
     if answer := await creation.earlier_answer():
         return answer
     part = upload.required(FILE)
-    model = await intake.inspect_model(service, folder, new_id("model"), name or part.filename, part, upload)
+    reading = intake.inspect_model(service, folder, new_id("model"), name or part.filename, part, upload)
+    model = await creation.unless_abandoned(request, reading)
     return await creation.commit(model.paths, model.insert)
 
 

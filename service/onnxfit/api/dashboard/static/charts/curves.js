@@ -1,10 +1,7 @@
-// Fetches a job's curves, and names them.
+// Names a job's curves.
 
-import { get } from "../core/api.js";
 import { number } from "../core/format.js";
 import { lowerIsBetter, scoreText, scoreTitle } from "../parts/scores.js";
-
-const MOST_POINTS = 1500;
 
 export const UNITS = [
   ["epoch", "Epochs"],
@@ -14,13 +11,6 @@ export const SCALES = [
   [true, "Log"],
   [false, "Linear"],
 ];
-
-/** By name, as {x, y}, where x counts in `unit`. Validation has points only where epochs end. */
-export async function fetchCurves(jobId, unit, signal) {
-  const fetch = async (per) => (await get(`jobs/${jobId}/curves`, { per, max_points: MOST_POINTS }, signal)).curves;
-  const found = await Promise.all([...new Set(["epoch", unit])].map(fetch));
-  return new Map(found.flatMap(Object.entries).map(([name, curve]) => [name, { x: curve[unit], y: curve.value }]));
-}
 
 const PENALTIES = {
   l1: "L1 penalty",
