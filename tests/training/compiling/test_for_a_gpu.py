@@ -24,6 +24,7 @@ from tests.toolchains import ODD
 pytest.importorskip("triton", reason="compiling for a GPU needs torch's CUDA build, which brings Triton")
 
 STAND_IN = Path(__file__).with_name("made_up_gpu.py")
+LONGEST_FILE_NAME = 150  # Triton cuts a kernel's name there
 SGD, ADAM = {"optimizer": {"kind": "sgd"}}, {"optimizer": {"kind": "adam"}}
 
 
@@ -52,6 +53,12 @@ def attention():
     return samples.attending(tokens=16)
 
 
+def efficient_attention(query, key, value, bias, dropout, causal, scale):
+    """The kernel that torch takes on a GPU. With no driver to ask, it would take plain products."""
+    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
+    return kernel(query, key, value, bias, True, dropout, causal, scale=scale)[0]
+
+
 def slow(name, sample, spec, *calls):
     return pytest.param(sample, spec, calls, id=name, marks=pytest.mark.slow)
 
@@ -64,6 +71,7 @@ def made_up_gpu(tmp_path, monkeypatch):
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "made up")
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", efficient_attention)
 
 
 @pytest.mark.usefixtures("made_up_gpu")
@@ -75,8 +83,8 @@ def made_up_gpu(tmp_path, monkeypatch):
         slow("dense, fp16, clipped", dense, ADAM | {"precision": "fp16", "clip_norm": 1}, "float16"),
         slow("convolution, sgd", convolution, SGD, "convolution(", "convolution_backward"),
         slow("convolution, adam, bf16", convolution, ADAM | {"precision": "bf16"}, "convolution_backward", "bfloat16"),
-        slow("attention, sgd", attention, SGD),
-        slow("attention, adam", attention, ADAM),
+        slow("attention, sgd", attention, SGD, "efficient_attention_backward"),
+        slow("attention, adam", attention, ADAM, "efficient_attention_backward"),
         slow("embedding, sgd", samples.looked_up, SGD),
         slow("embedding, adam", samples.looked_up, ADAM),
         slow("embedding, sparse adam", samples.looked_up, {"optimizer": {"kind": "adam", "sparse": True}}),
@@ -95,7 +103,7 @@ def test_a_step_becomes_triton_kernels_and_their_machine_code(bench, tmp_path, s
     assert compilation.wait(600)
 
     source = cache.get(traced.key)[WRAPPER].decode()
-    kernels = {each for each in names_assigned(source) if each.startswith("triton_")}
+    kernels = {each[:LONGEST_FILE_NAME] for each in names_assigned(source) if each.startswith("triton_")}
     assert kernels
     assert {each.stem for each in cache.inductor_folder.rglob("*.cubin")} == kernels
     assert [each for each in calls if each not in source] == []
