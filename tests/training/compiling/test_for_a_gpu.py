@@ -1,6 +1,6 @@
 """Steps are traced on fake CUDA tensors, and compiled for a GPU that is made up. No kernel runs."""
 
-import ast
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -103,14 +103,9 @@ def test_a_step_becomes_triton_kernels_and_their_machine_code(bench, tmp_path, s
     assert compilation.wait(600)
 
     source = cache.get(traced.key)[WRAPPER].decode()
-    kernels = {each[:LONGEST_FILE_NAME] for each in names_assigned(source) if each.startswith("triton_")}
+    kernels = {each[:LONGEST_FILE_NAME] for each in re.findall(r"@triton\.jit\ndef (triton_\w+)", source)}
     assert kernels
     assert {each.stem for each in cache.inductor_folder.rglob("*.cubin")} == kernels
     assert [each for each in calls if each not in source] == []
     assert "cpp_pybinding" not in source  # work on the host, which a CUDA graph would leave out
     assert "tl.atomic_add" not in source  # its sums have no fixed order
-
-
-def names_assigned(source):
-    assignments = [each for each in ast.parse(source).body if isinstance(each, ast.Assign)]
-    return {ast.unparse(each.targets[0]) for each in assignments}

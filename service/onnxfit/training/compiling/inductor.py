@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import FakeTensorMode
 
 from onnxfit.training.compiling import cpp, graph_pickle
@@ -47,7 +48,7 @@ def compile_step(folder: Path) -> None:
             (made / KERNELS).write_bytes(cpp.build_kernels(kernels, folder))
             (made / NATIVE).write_bytes(request.cache.library(key_of(NATIVE), lambda: cpp.build_native(folder)))
         else:
-            PyCodeCache.load(source)  # Triton compiles the kernels, and caches them for the job
+            _build_triton_kernels(source)
     (made / WRAPPER).write_text(source)
     if constants:
         torch.save(constants, made / CONSTANTS)
@@ -81,3 +82,12 @@ def _lower(graph: fx.GraphModule, request: Request) -> tuple[str, dict[str, Tens
         torch._inductor.compile(graph, examples)
     (lowered,) = found
     return lowered
+
+
+def _build_triton_kernels(source: str) -> None:
+    """Into Triton's cache, where the job finds them."""
+    module = PyCodeCache.load(source)
+    # Loading builds them in some releases of torch. Others would leave that to the job's first step.
+    for each in vars(module).values():
+        if isinstance(each, CachingAutotuner) and not each.launchers:
+            each.precompile()
