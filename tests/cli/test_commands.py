@@ -45,7 +45,7 @@ def test_torch_is_preloaded_in_the_forkserver_and_never_loaded_in_the_service(se
 
     (forkserver,) = [child for child in service.process.children() if "onnxfit.children" in child.cmdline()]
     assert "libtorch" in libraries(forkserver)
-    assert "could not import" not in service.log.read_text()
+    assert "The forkserver" not in service.log.read_text()
     assert not any(name in libraries(service.process) for name in ("libtorch", "onnx_cpp2py", "onnxruntime_pybind"))
 
 

@@ -11,7 +11,7 @@ RATE = {"optimizer": {"learning_rate": 0.01}}
 BREAKS_THE_FORKSERVER = """
 import os, sys
 if "onnxfit.children" in sys.orig_argv and os.path.exists(os.path.join(os.path.dirname(__file__), "broken")):
-    os._exit(1)
+    sys.modules["torch"] = None  # as in the middle of an upgrade
 """
 
 
@@ -41,9 +41,11 @@ def test_jobs_outlast_the_removal_of_tmpdir_and_of_the_scratch_folder(own_servic
     expect(service.http.post(f"/v1/jobs/{first}/cancel"), 200)
 
     assert [service.wait(id)["status"] for id in queued] == ["succeeded"] * len(queued)
-    eventually(lambda: not list(service.data_dir.glob("storage/scratch/*/tmp*")))
-    shutil.rmtree(service.data_dir / "storage" / "scratch")
-    service.train(sample.model, sample.data, epochs=1, **RATE)
+    running = service.submit(sample.model, sample.data, epochs=10**6, **RATE)
+    service.wait(running, lambda job: job["progress"]["step"])
+    (service.data_dir / "storage" / "scratch").rename(service.data_dir / "removed")
+    service.wait(running, lambda job: job["attempt"] == 2 and service.tasks())
+    expect(service.http.post(f"/v1/jobs/{running}/cancel"), 200)
     expect(service.http.get("/readyz"), 200)
 
 

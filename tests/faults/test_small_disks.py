@@ -1,14 +1,17 @@
 """A disk that has room for some jobs but not for others, or none at all."""
 
 import os
+import re
 import subprocess
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from onnxfit.errors import StorageFull
 from tests import models
 from tests.faults.disks import fill, small_disk
 from tests.faults.rig import SETTINGS
+from tests.jobs import Job
 from tests.service import PROGRAM, Service, as_bytes, environment, eventually, expect, refusal
 
 ADAM = {"optimizer": {"kind": "adam", "learning_rate": 1e-5}, "epochs": 2}
@@ -31,8 +34,8 @@ def model_of_about(megabytes):
 
 
 @contextmanager
-def leaving_free(service, megabytes):
-    disk, filler = os.statvfs(service.data_dir), service.data_dir / "filler"
+def leaving_free(folder, megabytes):
+    disk, filler = os.statvfs(folder), folder / "filler"
     filler.write_bytes(bytes(disk.f_bavail * disk.f_frsize - int(megabytes * 1e6)))
     try:
         yield
@@ -44,7 +47,7 @@ def test_job_that_cannot_fit_is_refused_with_what_it_needs_and_a_smaller_one_is_
     service = on_a_small_disk
     ids = {"model_id": service.upload_model(model_of_about(4))["id"], "dataset_id": service.upload_dataset(DATA)["id"]}
 
-    with leaving_free(service, 25):
+    with leaving_free(service.data_dir, 25):
         problem = refusal(service.http.post("/v1/jobs", json=ids | ADAM), 507)
         job, _ = service.train(*ids.values(), **ADAM, train=["W2"])
 
@@ -65,7 +68,7 @@ def test_job_that_has_lost_its_room_lets_others_go_first_and_goes_on_by_itself(o
         followers = [subprocess.Popen([PROGRAM, *each], env=variables, stderr=output) for each in commands]
         for each in followers:
             stack.callback(each.kill)
-        with leaving_free(service, 25):
+        with leaving_free(service.data_dir, 25):
             expect(service.http.post(f"/v1/jobs/{first}/cancel"), 200)
             assert service.wait(small)["status"] == "succeeded"
             job = service.wait(large, lambda job: job["status"] == "queued")
@@ -90,3 +93,20 @@ def test_service_that_was_stopped_cleanly_starts_on_a_full_disk_and_deletes(tmp_
             assert refusal(service.http.get("/readyz"), 507)["code"] == "storage_full"
             expect(service.http.delete(f"/v1/models/{stored['id']}"), 204)
             eventually(lambda: service.http.get("/readyz").is_success, seconds=20)
+
+
+@pytest.mark.parametrize("spec", [{"validation": {"folds": 2}}, {"validation": {"fraction": 0.2}, "keep_best": True}])
+def test_job_ends_in_the_room_that_it_asks_for(bench, tmp_path, monkeypatch, spec):
+    """Only its last layer trains, at a rate that does harm, so its results take the room and not its checkpoints."""
+    model, given = model_of_about(4), {"train": ["W2"], "optimizer": {"learning_rate": 50}, "epochs": 1} | spec
+    checked = bench.check(model, DATA, **given)
+    with small_disk(disk := tmp_path / "disk"):
+        if not disk.is_mount():
+            pytest.skip("a full disk is not tested: this user may not mount a tmpfs")
+        monkeypatch.setattr(bench, "folder", disk)
+        with leaving_free(disk, 6), pytest.raises(StorageFull) as refused:
+            bench.attempt(Job(checked.spec, {}))
+        with leaving_free(disk, int(re.search(r"needs (\d+) MB", refused.value.detail)[1]) + 0.5):
+            job = bench.attempt(Job(checked.spec, {}))
+
+    assert job.result.kept_original == ("keep_best" in spec)

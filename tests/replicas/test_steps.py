@@ -191,6 +191,19 @@ def test_a_fault_in_one_replica_s_rows_is_the_job_s_error(bench):
     assert failure.value.code == "model_fails"
 
 
+def test_replicas_heed_a_stop_within_the_leaders_validation(bench):
+    model, data = models.mlp((10, 64, 1)), models.regression(4)
+    validation = {"dataset_id": bench.dataset_id(models.regression(6000, seed=1))}
+    spec = SPEC | {"replicas": 2, "epochs": 6, "batch_size": 2, "validation": validation}
+    calm, job = bench.train(model, data, **spec), bench.train(model, data, stop_at=1, **spec)
+    assert job.result is None
+
+    job.stop_at = None
+    bench.attempt(job)
+
+    assert (job.path.read_bytes(), job.curves) == (calm.path.read_bytes(), calm.curves)
+
+
 def test_stopped_replicas_go_on_to_the_same_bytes_with_dropout(bench):
     model, data = noisy(200)
     spec = SPEC | {"replicas": 2, "epochs": 30}

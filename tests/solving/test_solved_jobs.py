@@ -47,6 +47,15 @@ def test_a_stopped_job_goes_on_from_its_checkpoint_to_the_same_bytes(bench, tree
     assert (finished.curves, finished.step_curves) == (whole.curves, whole.step_curves)
 
 
+def test_resuming_a_job_that_failed_after_its_last_epoch_takes_no_epoch_again(bench, trees):
+    whole = bench.train(trees, NEW, **SLOWLY)
+    spec = whole.spec.model_copy(update={"resume_from": bench.job_id(replace(whole, result=None))})
+
+    resumed = bench.attempt(Job(check_spec.run(spec, bench.files, bench.scratch(), resumes_cut_short=True).spec, {}))
+
+    assert (resumed.path.read_bytes(), resumed.curves) == (whole.path.read_bytes(), {})
+
+
 def test_another_job_goes_on_from_a_short_one(bench, trees):
     whole = bench.train(trees, NEW, **SLOWLY)
     short = bench.train(trees, NEW, epochs=1, **SLOWLY)

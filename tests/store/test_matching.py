@@ -4,14 +4,16 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy as sa
 
 from onnxfit.cores import Cores
 from onnxfit.errors import InvalidInput
 from onnxfit.messages import Gpus
+from onnxfit.records import Notice
 from onnxfit.resources import Capacity
 from onnxfit.spec import JobSpec
-from onnxfit.store import jobs, workers
-from onnxfit.store.matching import Runnable
+from onnxfit.store import jobs, queue, tables, workers
+from onnxfit.store.matching import Runnable, wanted_with_room
 from onnxfit.worker import hardware, run_workers
 from tests.service import eventually
 
@@ -77,3 +79,21 @@ def test_a_worker_per_gpu_without_any_is_an_error(bench, monkeypatch):
 
     with pytest.raises(InvalidInput, match="found no GPU"):
         hardware.find_hardware(bench.settings.model_copy(update={"worker_per_gpu": True}))
+
+
+def test_any_number_of_jobs_that_stepped_aside_for_room_are_taken_once_there_is_some(bench):
+    aside, plain = bench.submit(), bench.submit()
+    bench.do(queue.set_aside, bench.claim(), Notice(code="storage_full", detail="Full."), 5000, 3600)
+    with bench.store.database.write() as tx:
+        row = dict(tx.execute(sa.select(tables.jobs).filter_by(id=aside)).mappings().one())
+        del row["seq"]
+        lines = (wanted_with_room("auto", 5001 + place, 3600) for place in range(2100))
+        tx.execute(sa.insert(tables.jobs), [row | {"id": f"job_{each}", "wanted_device": each} for each in lines])
+
+    def claim(free_bytes):
+        lease = bench.claim(devices=Runnable(LAPTOP, lambda: free_bytes))
+        return lease and lease.job_id
+
+    offer(bench, LAPTOP)
+    assert bench.job(aside).waiting.code == "storage_full"
+    assert [claim(4999), claim(4999), claim(9000)] == [plain, None, aside]

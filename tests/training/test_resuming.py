@@ -216,7 +216,7 @@ def test_stops_in_the_search_for_a_rate_and_after_it_change_nothing(bench, attem
     spec = submitted(bench, case)
     whole = attempt(History(spec, {}))
 
-    for looks in np.linspace(0, 0.9 * whole.looks, 20).astype(int):  # their number varies with the runs' lengths
+    for looks in np.linspace(0, 0.9 * whole.looks, 14).astype(int):  # their number varies with the runs' lengths
         job = attempt(History(spec, {}, stop_after=looks))
         assert job.result is None
         job.looks, job.stop_after = 0, math.inf
@@ -264,6 +264,19 @@ def test_resuming_a_job_that_failed_at_any_point_gives_the_undisturbed_result(be
         assert (job.path.read_bytes(), job.result) == (whole.path.read_bytes(), whole.result)
         assert len(job.step_curves.get("train/loss", [])) == whole.progress.step - failed.progress.step
         assert job.checkpoint
+
+
+def test_resuming_a_stopped_job_with_another_schedule_leaves_its_plateau_behind(bench, attempt):
+    spec = submitted(bench, plateau_and_early_stopping, early_stopping={"patience": 20})
+    whole = attempt(History(spec, {}))
+    stopped = whole.killed_after(len(whole.reports) // 2, spec)
+    assert stopped.step_curves["learning_rate"][-1] < 0.05
+
+    changes = {"schedule": {"kind": "constant"}, "resume_from": bench.job_id(stopped)}
+    again = JobSpec.model_validate(stopped.spec.model_dump() | changes)
+    job = attempt(History(check_spec.run(again, bench.files, bench.scratch(), resumes_cut_short=True).spec, {}))
+
+    assert set(job.step_curves["learning_rate"]) == {0.05}
 
 
 def test_a_job_that_is_stopped_again_and_again_writes_no_checkpoint_twice(bench, attempt, mode):

@@ -28,8 +28,7 @@ def serve(line: socket.socket, preloads: list[str]) -> None:
     the child's pipe, lifeline and output.
     """
     for name in preloads:
-        with suppress(ImportError):  # each child tells what is missing
-            importlib.import_module(name)
+        importlib.import_module(name)  # better no child at all than one that fails its task
     woken, waking = os.pipe()
     os.set_blocking(waking, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -45,7 +44,8 @@ def serve(line: socket.socket, preloads: list[str]) -> None:
         request, descriptors, _, _ = socket.recv_fds(line, 1, _DESCRIPTORS)
         if not request:
             return
-        status, *its_own = map(Connection, descriptors)
+        connections: list[Connection] = [Connection(each) for each in descriptors]
+        status, *its_own = connections
         if not (pid := os.fork()):
             signal.set_wakeup_fd(-1)
             line.close()
@@ -53,7 +53,7 @@ def serve(line: socket.socket, preloads: list[str]) -> None:
                 each.close()
             os.close(woken)
             os.close(waking)
-            _be_a_child(preloads, *its_own)
+            _be_a_child(*its_own)
         for each in its_own:
             each.close()
         statuses[pid] = status
@@ -69,11 +69,11 @@ def _tell_of_the_ended(statuses: dict[int, Connection]) -> None:
                 status.send(os.waitstatus_to_exitcode(how))
 
 
-def _be_a_child(preloads: list[str], *connections: Connection) -> NoReturn:
+def _be_a_child(*connections: Connection) -> NoReturn:
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        inside.main(preloads, *connections)
+        inside.main(*connections)
     except SystemExit as stop:
         os._exit(stop.code if isinstance(stop.code, int) else 1)
     except BaseException:

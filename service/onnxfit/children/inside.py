@@ -33,8 +33,6 @@ RANK_NAME = "replica"
 class Started:
     """The child has its own process group, and takes SIGTERM as a request to stop."""
 
-    not_preloaded: list[str]
-
 
 @dataclass(frozen=True)
 class Order:
@@ -102,7 +100,7 @@ class PipeChannel:
             os.killpg(0, signal.SIGKILL)  # else the task and its supervisor would wait for each other
 
 
-def main(preloads: list[str], pipe: Connection, lifeline: Connection, output: Connection) -> None:
+def main(pipe: Connection, lifeline: Connection, output: Connection) -> None:
     os.setpgid(0, 0)
     _print_to(output)
     _die_with_parent(lifeline)
@@ -110,7 +108,7 @@ def main(preloads: list[str], pipe: Connection, lifeline: Connection, output: Co
     _tell_linux("comm", "spare")
     channel = PipeChannel(pipe)
     signal.signal(signal.SIGTERM, lambda *_: channel.request_stop())
-    pipe.send(Started([name for name in preloads if name not in sys.modules]))
+    pipe.send(Started())
     order: Order = pipe.recv()
 
     _tell_linux("comm", order.task.rpartition(".")[2])  # its name in `ps` and `top`

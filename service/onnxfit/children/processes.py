@@ -107,14 +107,12 @@ class Process:
                 self.handle = psutil.Process(self._status.recv())
                 if not self.pipe.poll(_START_SECONDS):
                     self.handle.kill()
-                not_preloaded = self.pipe.recv().not_preloaded
+                self.pipe.recv()  # `inside.Started`
                 self._connections = ours.pop_all()
         except (OSError, EOFError, psutil.Error) as error:
             forkserver.has_failed = True
             raise CannotStart("The service could not start a child process. Its log has the details.") from error
         forkserver.has_failed = False
-        if not_preloaded:
-            log.warning("The forkserver could not import %s, so tasks start slowly or fail", ", ".join(not_preloaded))
 
     def _fork(self, forkserver: _Forkserver, ours: ExitStack) -> None:
         with ExitStack() as theirs:

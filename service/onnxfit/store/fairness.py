@@ -10,6 +10,7 @@ from onnxfit.store.index_walks import inline, walk
 from onnxfit.store.tables import jobs
 
 _QUEUED: dict[sa.ColumnElement[Any], Any] = {jobs.c.status: inline("queued")}
+_MOST_LINES = 64  # each is a column of one query
 _MOST_RACING = 64  # for one line at one moment; one more finds nothing, and polls again
 
 
@@ -19,7 +20,9 @@ def lines(tx: sa.Connection, runnable: Container[str]) -> list[dict[str, str]]:
     First is the project with the fewest running jobs. On a tie, the one served longest ago goes first.
     """
     dialect = tx.dialect.name
-    if not (wanted := tuple(each for each in tx.scalars(_wanted(dialect)).all() if each in runnable)):
+    on_offer = (each for each in tx.scalars(_wanted(dialect)).all() if each in runnable)
+    # Each job that has stepped aside for room is a line of its own, with a longer name than any that wants a device.
+    if not (wanted := tuple(sorted(on_offer, key=len)[:_MOST_LINES])):
         return []
     standings = [
         (running, last_served or 0, oldest, project, device)

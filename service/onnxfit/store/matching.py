@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection
+from functools import cache
 
 import sqlalchemy as sa
 
@@ -38,7 +39,7 @@ class Runnable:
     """The values of `wanted_by` and `wanted_with_room` that a worker can serve."""
 
     def __init__(self, capacity: Capacity, free_bytes: Callable[[], int] = lambda: 0) -> None:
-        self._capacity, self._free_bytes = capacity, free_bytes
+        self._capacity, self._free_bytes = capacity, cache(free_bytes)
 
     def __contains__(self, wanted: object) -> bool:
         hardware, _, room = str(wanted).partition(_ROOM)

@@ -60,6 +60,8 @@ def fit(
     with closing(setup.engine(workshop)) as engine:
         trainer = Trainer(setup.plan, engine)
         _get_ready(trainer, origin, assignment, assignment.checkpoint if earlier else None, channel)
+        if trainer.is_under_way and not earlier and team.jointly(channel.stop_requested)():
+            raise Stopped  # the job that it goes on from has this checkpoint, and the preparations may be half done
         setup = setup.with_groups([group.with_its_rate() for group in engine.step.groups])
         if team.leads:
             _lead(Reporter(trainer, channel, assignment, origin, scratch, places))

@@ -51,6 +51,7 @@ class Referee:
         self._may_keep_original = bool(plan.spec.keep_best) and not plan.spec.head
         self._folds = Scorer(plan.spec, plan.reported, plan.measured)
         self._result: _Entry | None = None
+        self._result_folder = new_folder(scratch)
         self._fault: TrainingFailed | None = None
 
         verify_loss_graphs(plan)
@@ -71,8 +72,8 @@ class Referee:
         if broken := [name for name, values in weights.items() if not np.isfinite(values).all()]:
             self._disqualify(divergence(f"The weights {listed(broken)} grew past what the file's type can hold"))
             return
-        path = write_back(plan.source, weights, plan.metadata(), self._scratch)
-        model = open_model(path, self._scratch)
+        path = write_back(plan.source, weights, plan.metadata(), self._result_folder)
+        model = open_model(path, self._result_folder)
         judge = self._checked(model, "the retrained model")
         if breaches := broken_promises(plan, model):
             detail = f"{breaches[0]} No model is returned. Lower the rate, or `freeze` the tensors that are no weights."
@@ -100,7 +101,9 @@ class Referee:
         if not math.isfinite(after.scores["loss"] + result.scores.scores["loss"]):
             self._disqualify(divergence("The retrained model's loss is not finite"))
             return self._original()
-        is_the_upload = best_epoch == 0 and spec.init == "keep" and not (spec.head or spec.resume_from)
+        # A job that goes on from another starts from the upload only if it has taken over that job's start.
+        began_there = not spec.resume_from or result.scores.scores["loss"] == self._before.scores["loss"]
+        is_the_upload = best_epoch == 0 and spec.init == "keep" and not spec.head and began_there
         if is_the_upload or (self._may_keep_original and not self._wins(result, after)):
             return self._original()
 
@@ -147,6 +150,7 @@ class Referee:
         plan = self._plan
         cause = self._fault.detail.partition(". ")[0] + "." if self._fault else "Nothing beat the uploaded weights."
         self._warn("kept_original", f"{cause} The model comes back with the weights that it had.")
+        shutil.rmtree(self._result_folder)  # the job was given no room for both
         # Planning mends mirrored rows that have drifted apart, and those are the ones that were measured.
         program = plan.model.program
         mended = {name: program.stored[name].read() for name in mirrored_weights(program)}

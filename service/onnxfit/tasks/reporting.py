@@ -70,10 +70,10 @@ class Reporter(Listener):
         if with_checkpoint and not self.is_saved:
             self._saved_at = self._position()
             checkpoint.save(trainer, self.origin, path := self.scratch / f"checkpoint-{trainer.steps_done}.safetensors")
-        # An attempt may begin with the end of an epoch, and take no step at all.
-        if latest := self._steps or (self._epochs if progress.loss is None else []):
-            loss = float(np.mean(latest[-1].values["train/loss"]))
-            progress.loss = loss if math.isfinite(loss) else None
+        if self._steps:
+            progress.loss = _finite(self._steps[-1].values["train/loss"].mean())
+        if self._epochs and progress.loss is None:  # an attempt may begin with the end of an epoch, and take no step
+            progress.loss = _finite(self._epochs[-1].values["train/loss"])
         curves = curve_points(self._steps, self._epochs)
         self._steps, self._epochs = [], []
         warnings, ranks = self._warnings(), self.ranks() if len(self._places) > 1 else None
@@ -131,6 +131,10 @@ class RunReporter:
     def close(self) -> None:
         if self._next_report is not None:
             self._channel.send(Report(run=RunProgress()))
+
+
+def _finite(loss: float) -> float | None:
+    return float(loss) if math.isfinite(loss) else None
 
 
 def curve_points(steps: list[StepsDone], epochs: list[EpochDone]) -> list[CurvePoints]:

@@ -26,7 +26,7 @@ from onnxfit.training.schedules import PlateauState
 
 FORMAT_VERSION = 1
 _INHERITED = {"validation", "batch_norm", "epochs", "absent_classes", "keep_zeros", "head", "init"}
-_SCORING = {"dataset_id", "losses", "sample_weight", "preserve", "seed", "shuffle", "precision"}
+_SCORING = {"dataset_id", "losses", "sample_weight", "penalty", "preserve", "seed", "shuffle", "precision"}
 _SCORING |= {"validation", "early_stopping", "keep_best", "back_off"}
 # What a checkpoint that records no choices was trained with.
 _UNRECORDED = {"validation": None, "absent_classes": "forget", "keep_zeros": False, "head": {"numbered": False}}
@@ -207,7 +207,10 @@ def _course(trainer: Trainer) -> dict[str, Any]:
     return {
         "spec": plan.spec.model_dump(mode="json", include=_SCORING),
         "steps": [plan.length.steps_per_epoch, plan.length.steps],
-        "groups": len(plan.groups),
+        "groups": [
+            [part.model_dump(mode="json", exclude={"learning_rate"}) for part in (group.optimizer, group.schedule)]
+            for group in plan.groups
+        ],
         "curves": trainer.step.curves.width,
     }
 

@@ -14,9 +14,10 @@ def require_room(plan: Plan, scratch: Path, checkpoints_to_come: int = 2) -> Non
     """Raise `StorageFull` unless the job can end on this disk.
 
     A checkpoint is written while the one before it still stands. The result is written, and opened beside the last one.
+    So is each fold's model, while the result stands.
     """
     checkpoint, model = checkpoint_bytes(plan), plan.source.stat().st_size
-    with_result = max(0, checkpoints_to_come - 1) * checkpoint + 2 * model
+    with_result = max(0, checkpoints_to_come - 1) * checkpoint + (4 if plan.folds else 2) * model
     needed = max(checkpoints_to_come * checkpoint, with_result)
     if needed > shutil.disk_usage(scratch).free:
         raise StorageFull(

@@ -58,7 +58,7 @@ class Supervisor:
         self._recorder = Recorder(store, settings, lease, stop, self._awake, self._log)
         self._printed: list[str] = []
         self._look_for_cancel_at = -math.inf
-        self._is_cancelled = False
+        self._is_cancelled = self._has_saved = False
 
     def run(self) -> None:
         self._log.info("The attempt starts")
@@ -117,7 +117,11 @@ class Supervisor:
             with Child(task, arguments, limits, reports=True, hear=self._hear) as child:
                 try:
                     retrained = self._follow(child, must_compile=assignment.spec.compile == "on")
-                except OnnxfitError as error:
+                except (OnnxfitError, OSError) as error:
+                    if not scratch.exists():
+                        raise StorageAway("The job's scratch folder was removed.") from error
+                    if not isinstance(error, OnnxfitError):
+                        raise
                     # A full disk has many faces, such as SIGBUS from a mapped file.
                     if error.code in (TaskDied.code, OnnxfitError.code) and not self._store.scratch.has_room():
                         raise StorageFull(StorageFull.advice) from error
@@ -152,6 +156,7 @@ class Supervisor:
     def _record(self, report: Report) -> None:
         checkpoint_bytes = report.checkpoint.stat().st_size if report.checkpoint else 0
         self._recorder.record(report)
+        self._has_saved |= bool(checkpoint_bytes)
         if checkpoint_bytes and self._store.scratch.free_bytes() < _CHECKPOINTS_TO_SPARE * checkpoint_bytes:
             self._recorder.write(queue.drop_earlier_checkpoint)
             self._store.files.collect()
@@ -245,6 +250,8 @@ class Supervisor:
         self._keep_output()
         by_attempts = self._settings.lease_seconds * 2 ** min(self._lease.attempt - 1, _MOST_DOUBLINGS)
         pause = min(max(by_attempts, 4 * seconds_spent), _MOST_SECONDS_BETWEEN_ATTEMPTS)
+        if self._has_saved:  # it has got further, and what is left may need less
+            pause = 0
         self._recorder.write(queue.set_aside, Notice(code=cause.code, detail=cause.detail), enough, pause)
         self._log.warning("The job lacks room, and is queued again: %s", cause.detail)
 
