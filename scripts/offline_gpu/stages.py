@@ -29,8 +29,8 @@ def arguments_of(stage: str, device: str) -> list[str]:
         chosen = "gpu" if device == "cuda" else "not gpu and not slow"
         processes = min(_MOST_TEST_PROCESSES, len(os.sched_getaffinity(0)))
         return ["-m", "pytest", "tests/gpu", "-m", chosen, "-p", "xdist", f"-n{processes}", "--tb=short", "-rfEs"]
-    # The quickest workloads come first, as each is printed when it ends. MiniLM would need a download.
-    workloads = ["--only", "mlp", "mnist", "lstm", "resnet"]
+    # A small model and a large one, as there is an aim for each. More would not compile in time.
+    workloads = ["--only", "mlp", "resnet"]
     return ["-m", "benchmarks.peers", "--device", device, "--rounds", "2", "--peers", "off", "on", *workloads]
 
 
