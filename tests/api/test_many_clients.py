@@ -4,6 +4,7 @@ import http.client
 import json
 import resource
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -196,11 +197,14 @@ def test_database_outage_ends_all_clients_cleanly_and_they_can_come_back(api):
     stream, wait = api.follow(id), api.send(f"/v1/jobs/{id}?wait=60")
     eventually(lambda: api.waiting() == 2)
 
-    api.do(sa.Connection.exec_driver_sql, "ALTER TABLE jobs RENAME TO away")
+    def fail(*_):
+        raise sqlite3.OperationalError("disk I/O error")
+
+    sa.event.listen(engine := api.store.database.engine, "do_execute", fail)
     try:
         seen, (status, problem) = list(stream), answer(wait)  # a stream that is cut would raise
     finally:
-        api.do(sa.Connection.exec_driver_sql, "ALTER TABLE away RENAME TO jobs")
+        sa.event.remove(engine, "do_execute", fail)
 
     assert (status, problem["code"]) == (503, "unavailable")
     again = api.follow(id, **{"Last-Event-ID": str(seen[-1].id)})
