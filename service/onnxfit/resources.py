@@ -134,7 +134,9 @@ class Job(BaseModel):
     checkpoint: Checkpoint | None = Field(
         None, description="Its last one. If it has one and has ended, in whichever way, `resume_from` can name it."
     )
-    waiting: Notice | None = Field(None, description="Why a queued job waits, if no live worker can run it, or has room for it.")
+    waiting: Notice | None = Field(
+        None, description="Why a queued job waits, if no live worker can run it, or has room for it."
+    )
     device: str | None = Field(description="Where it runs or ran.", examples=["cpu"])
     ranks: list[Rank]
     attempt: int = Field(description="From 1. It rises each time that the job is taken up after an interruption.")

@@ -2,6 +2,7 @@
 
 import shutil
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -305,6 +306,7 @@ def test_a_stop_request_ends_the_fill(bench, trained, monkeypatch):
 
 def test_a_full_disk_means_no_cache(bench, trained, monkeypatch):
     usage = shutil.disk_usage(bench.folder)._replace(free=len(DATA["X"]) * WIDTH * 4)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    # For the cache alone, since so little room would have this small job refused.
+    monkeypatch.setattr("onnxfit.training.trunk.cache.shutil", SimpleNamespace(disk_usage=lambda _: usage))
     assert_as_plain_torch(bench.train(network(), DATA, **HEAD), network())
     assert not cached(trained[0])
