@@ -44,7 +44,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_package_is_whole_and_retrains_a_model(way, repository, tmp_path):
     venv.create(prefix := tmp_path / "venv", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": prefix}))

@@ -33,6 +33,7 @@ def queue_behind_a_long_job(service, sample, count):
     return first, [service.submit(sample.model, sample.data, epochs=1, **RATE) for _ in range(count)]
 
 
+@pytest.mark.slow
 def test_jobs_outlast_the_removal_of_tmpdir_and_of_the_scratch_folder(own_service, sample):
     service = own_service
     first, queued = queue_behind_a_long_job(service, sample, 6)  # more than there are spare processes

@@ -91,6 +91,7 @@ def test_only_gloos_socket_threads_give_up_preempting(rig):
         rig.wait(id)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_replica_stops_all_and_costs_no_retry(rig):
     id = rig.submit()
     with rig.worker(checkpoint_seconds=3600):

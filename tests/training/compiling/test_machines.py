@@ -38,7 +38,8 @@ def every_core():
 
 
 @pytest.mark.usefixtures("every_core")
-@pytest.mark.parametrize("name", ["clang++", pytest.param("g++", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["clang++", "g++"])
 def test_a_step_compiles_and_its_threads_add_up_as_torch_does(bench, odd, monkeypatch, name):
     (odd / name).write_text(f'#!/bin/sh\nexec {installed(name)} "$@"')
     (odd / name).chmod(0o755)
