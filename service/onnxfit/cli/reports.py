@@ -45,8 +45,8 @@ def _watch(out: Printer, client: Client, job: Job, progress: bool, goes_on: Call
             bar.show(state_of(job))
             known, job = job.warnings, client.job(job, wait=_LOOK_SECONDS)
             if job.warnings != known:
-                with bar.set_aside():
-                    out.warn(job.warnings)
+                bar.hide()
+                out.warn(job.warnings)
     return job
 
 

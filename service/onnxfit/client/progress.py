@@ -69,15 +69,13 @@ class Bar:
     def close(self) -> None:
         pass
 
-    @contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def hide(self) -> None:
         """For printing something else. The next `show` brings it back."""
-        yield
 
     def warn(self, notices: Iterable[Notice]) -> None:
         for notice in notices:
-            with self.set_aside():
-                print(f"Warning: {for_a_terminal(notice.detail)}", file=sys.stderr, flush=True)
+            self.hide()
+            print(f"Warning: {for_a_terminal(notice.detail)}", file=sys.stderr, flush=True)
 
     def _transfer(self, label: str, done: int, total: int) -> None:
         if total > _SMALL_TRANSFER:
@@ -122,10 +120,8 @@ class _Terminal(Bar):
     def close(self) -> None:
         self._progress.stop()
 
-    @contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def hide(self) -> None:
         self.close()
-        yield
 
 
 class _Notebook(Bar):
