@@ -54,7 +54,7 @@ test-gpu-offline: ## On a GPU machine with torch and no network: a job, the test
 	$(PYTHON) scripts/offline_gpu $(STAGE) --device $(DEVICE)
 
 chaos: install ## Run 200 jobs through 100 kills, on SQLite and on PostgreSQL; SEED=n gives other ones
-	CHAOS_SEED=$(SEED) $(WITH_POSTGRES) $(BIN)/pytest --capture=no tests/chaos/full.py
+	CHAOS_SEED=$(SEED) $(WITH_POSTGRES) $(BIN)/pytest --capture=no tests/end_to_end/chaos/full.py
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -4,8 +4,8 @@ from alembic import context
 from sqlalchemy import Connection
 
 from onnxfit.settings import Settings
-from onnxfit.store.database import Database
-from onnxfit.store.tables import metadata
+from onnxfit.store.db.database import Database
+from onnxfit.store.db.tables import metadata
 
 
 def run(connection: Connection) -> None:

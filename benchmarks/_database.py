@@ -6,11 +6,11 @@ from uuid import uuid4
 
 import sqlalchemy as sa
 
-from onnxfit.records import Progress
+from onnxfit.schemas.descriptions import Progress
 from onnxfit.settings import Settings
 from onnxfit.spec import JobSpec
-from onnxfit.store import tables
-from onnxfit.store.rows import new_id
+from onnxfit.store.db import tables
+from onnxfit.store.db.queries import new_id
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from tempfile import mkdtemp
 
 import numpy as np
 
-from onnxfit.messages import Assignment
+from onnxfit.schemas.job_protocol import Assignment
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec, inspect_model, read_dataset, train
+from onnxfit.tasks import check_spec, inspect_model, read_dataset
+from onnxfit.tasks.train import attempt
 
 
 @dataclass
@@ -62,7 +63,7 @@ def run_job(model, data, folder, threads=1, device="cpu", listener=Run, checked=
         job = check_spec.run(job, files, scratch).spec
     worker = "cuda:0" if device == "cuda" else device
     run = listener(time.perf_counter())
-    retrained = train.run(Assignment(job, files, None, worker, threads, 600, folder / "cache"), run, scratch)
+    retrained = attempt.run(Assignment(job, files, None, worker, threads, 600, folder / "cache"), run, scratch)
     run.result = retrained and retrained.outcome
     run.model = retrained.model.path.read_bytes() if checked else None
     shutil.rmtree(scratch)

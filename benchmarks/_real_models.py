@@ -1,4 +1,4 @@
-"""Three real networks, each as an ONNX file and in torch, for `peak_memory.py` and `tests/real_models/`.
+"""Three real networks, each as an ONNX file and in torch, for `peak_memory.py` and `tests/end_to_end/real_models/`.
 
 Packages are imported where they are used: those of the `slow` extra may be absent, and a process whose memory is
 measured must load only what it needs.

@@ -19,7 +19,8 @@ import psutil
 from onnx import helper, numpy_helper
 
 from onnxfit.settings import Settings
-from onnxfit.store import Store, keys
+from onnxfit.store import Store
+from onnxfit.store.catalog import keys
 
 SIZES, ROWS = (10, 10, 10, 1), 100
 

@@ -15,15 +15,16 @@ import numpy as np
 from _database import add_jobs
 from _service import serving
 
-from onnxfit.api.curves.downloads import curves_json
-from onnxfit.api.curves.plot import curves_svg
-from onnxfit.api.curves.table import curves_csv
-from onnxfit.api.narration import epochs_after
-from onnxfit.children import Child, Limits, Returned, forkserver
-from onnxfit.messages import CurvePoints, Report
-from onnxfit.records import Progress
+from onnxfit.api.jobs.curves.downloads import curves_json
+from onnxfit.api.jobs.curves.plot import curves_svg
+from onnxfit.api.jobs.curves.table import curves_csv
+from onnxfit.api.jobs.narration import epochs_after
+from onnxfit.processes import Child, Limits, Returned, forkserver
+from onnxfit.schemas.descriptions import Progress
+from onnxfit.schemas.job_protocol import CurvePoints, Report
 from onnxfit.settings import Settings
-from onnxfit.store import Store, curves, jobs, queue
+from onnxfit.store import Store
+from onnxfit.store.jobs import curves, queue, records
 
 STEPS_PER_EPOCH, STEPS_PER_REPORT, REPORT_SECONDS = 500, 100_000, 0.2
 SERVED_STEPS, TARGET_SECONDS = 1_000_000, 1
@@ -91,7 +92,7 @@ def main():
         print(f"job: held up {np.median(message.value) * 1000:.1f} ms a report (median)")
         print(f"database: {Path(name, 'data/onnxfit.db').stat().st_size / steps:.1f} bytes a step")
         with store.database.read() as tx:
-            job = jobs.get(tx, lease.job_id)
+            job = records.get(tx, lease.job_id)
         readers = {
             "svg": ("step", lambda found: [curves_svg("job", found, "step")]),
             "events": ("epoch", lambda found: (each.events for each in epochs_after(0, found))),

@@ -18,12 +18,13 @@ import sqlalchemy as sa
 from _database import add_jobs, throwaway_settings
 from _machine import processor
 
-from onnxfit.messages import CurvePoints, Report
-from onnxfit.records import Notice, Progress
-from onnxfit.resources import Capacity
-from onnxfit.store import Store, queue
+from onnxfit.schemas.descriptions import Notice, Progress
+from onnxfit.schemas.job_protocol import CurvePoints, Report
+from onnxfit.schemas.resources import Capacity
+from onnxfit.store import Store
+from onnxfit.store.jobs import queue
 from onnxfit.worker.hardware import Hardware
-from onnxfit.worker.loop import Worker
+from onnxfit.worker.loop import WorkerLoop
 
 PROJECTS, RUNNING, CALLS = 4, 1000, 1000
 BARE_CLAIM = sa.text(
@@ -33,7 +34,7 @@ BARE_CLAIM = sa.text(
 
 
 def new_worker(store, settings):
-    return Worker(store, settings, Hardware("cpu", Capacity(devices=["cpu"])), threading.Event())
+    return WorkerLoop(store, settings, Hardware("cpu", Capacity(devices=["cpu"])), threading.Event())
 
 
 def only_claiming(_, worker):

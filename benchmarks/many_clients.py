@@ -18,7 +18,7 @@ import numpy as np
 from _machine import processor
 from _service import serving
 
-from onnxfit.api.open_files import raise_open_file_limit
+from onnxfit.system.open_files import raise_open_file_limit
 
 TARGET_MS = 100
 QUEUED_JOBS = 20

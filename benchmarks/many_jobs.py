@@ -12,9 +12,10 @@ from contextlib import contextmanager
 from _database import add_jobs, throwaway_settings
 from _machine import processor
 
-from onnxfit.cores import Cores
-from onnxfit.resources import Capacity
-from onnxfit.store import Store, jobs, queue, workers
+from onnxfit.schemas.resources import Capacity
+from onnxfit.store import Store
+from onnxfit.store.jobs import queue, records, workers
+from onnxfit.system.cores import Cores
 
 FEW, PAGE = 100, 20
 ENDED = {"status": "cancelled", "claimed_at": 1.0}
@@ -29,11 +30,11 @@ def poll(tx, devices, finds):
 
 
 OPERATIONS = {
-    "list": ("large", lambda tx: jobs.page(tx, None, PAGE)),
-    "list the ended": ("large", lambda tx: jobs.page(tx, None, PAGE, "cancelled")),
-    "list the queued": ("large", lambda tx: jobs.page(tx, None, PAGE, "queued")),
-    "list from a deep cursor": ("large", lambda tx: jobs.page(tx, str(3 * PAGE), PAGE)),
-    "list a small project": ("small", lambda tx: jobs.page(tx, None, PAGE)),
+    "list": ("large", lambda tx: records.page(tx, None, PAGE)),
+    "list the ended": ("large", lambda tx: records.page(tx, None, PAGE, "cancelled")),
+    "list the queued": ("large", lambda tx: records.page(tx, None, PAGE, "queued")),
+    "list from a deep cursor": ("large", lambda tx: records.page(tx, str(3 * PAGE), PAGE)),
+    "list a small project": ("small", lambda tx: records.page(tx, None, PAGE)),
     "list the workers": ("large", lambda tx: workers.page(tx, None, PAGE)),
     "claim": (None, lambda tx: poll(tx, ["auto", "cpu"], finds=True)),
     "an idle worker's poll": (None, lambda tx: poll(tx, ["cuda:7"], finds=False)),

@@ -17,9 +17,10 @@ from pathlib import Path
 from _machine import processor
 from _service import make_files, serving
 
-from onnxfit.messages import Assignment
+from onnxfit.schemas.job_protocol import Assignment
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec, inspect_model, read_dataset, train
+from onnxfit.tasks import check_spec, inspect_model, read_dataset
+from onnxfit.tasks.train import attempt
 
 PAUSE_SECONDS = 1  # before each job, as between a person's requests
 
@@ -69,7 +70,7 @@ def in_process(folder, spec, model, data):
     }
     spec = check_spec.run(JobSpec(model_id="model", dataset_id="data", **spec), files, scratch).spec
     assignment = Assignment(spec, files, None, "cpu", 1, 60, folder / "cache")
-    return train.run(assignment, Unheard(), scratch).model.path.read_bytes()
+    return attempt.run(assignment, Unheard(), scratch).model.path.read_bytes()
 
 
 def line(label, times):

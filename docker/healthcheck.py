@@ -21,8 +21,8 @@ def check_api(url: str) -> None:
 def check_worker() -> None:
     """A worker has no port, but the database lists it for as long as its heartbeat gets there."""
     from onnxfit.settings import Settings
-    from onnxfit.store import workers
-    from onnxfit.store.database import Database
+    from onnxfit.store.db.database import Database
+    from onnxfit.store.jobs import workers
 
     host = socket.gethostname()
     with Database(Settings().database).read() as tx:

@@ -7,9 +7,9 @@ import sqlalchemy as sa
 # Before any test module imports the libraries that read them.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0")
 
-pytest.register_assert_rewrite("tests.service", "tests.faults.rig")
+pytest.register_assert_rewrite("tests.service", "tests.end_to_end.faults.rig")
 
-from onnxfit.children import forkserver  # noqa: E402
+from onnxfit.processes import forkserver  # noqa: E402
 from tests.service import Service  # noqa: E402
 
 

@@ -10,10 +10,11 @@ import onnx
 import onnxruntime
 import torch
 
-from onnxfit.children import Child, Limits, Returned
-from onnxfit.messages import Assignment
+from onnxfit.processes import Child, Limits, Returned
+from onnxfit.schemas.job_protocol import Assignment
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec, inspect_model, read_dataset, train
+from onnxfit.tasks import check_spec, inspect_model, read_dataset
+from onnxfit.tasks.train import attempt as train
 from tests.service import as_bytes
 
 
@@ -122,7 +123,7 @@ class Bench:
         return key
 
 
-REPLICATING_TASK = "onnxfit.tasks.replicate"
+REPLICATING_TASK = "onnxfit.tasks.train.replicate"
 
 
 def _replicated(assignment, job, scratch):

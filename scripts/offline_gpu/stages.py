@@ -24,11 +24,22 @@ _VARIABLES = {
 def arguments_of(stage: str, device: str) -> list[str]:
     """For Python. On the CPU, the tests are those that have a stand-in for CUDA."""
     if stage == "job":
-        return ["-m", "tests.gpu.main_job", device]
+        return ["-m", "tests.training.cuda.main_job", device]
     if stage == "tests":
         chosen = "gpu" if device == "cuda" else "not gpu and not slow"
         processes = min(_MOST_TEST_PROCESSES, len(os.sched_getaffinity(0)))
-        return ["-m", "pytest", "tests/gpu", "-m", chosen, "-p", "xdist", f"-n{processes}", "--tb=short", "-rfEs"]
+        return [
+            "-m",
+            "pytest",
+            "tests/training/cuda",
+            "-m",
+            chosen,
+            "-p",
+            "xdist",
+            f"-n{processes}",
+            "--tb=short",
+            "-rfEs",
+        ]
     # A small model and a large one, as there is an aim for each. More would not compile in time.
     workloads = ["--only", "mlp", "resnet"]
     return ["-m", "benchmarks.peers", "--device", device, "--rounds", "2", "--peers", "off", "on", *workloads]

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
         Unauthorized,
         Unavailable,
     )
-    from onnxfit.records import Notice, Preview, Scores
-    from onnxfit.resources import Curve, Dataset, Evaluation, Job, JobPlan, Model, Result
+    from onnxfit.schemas.descriptions import Notice, Preview, Scores
+    from onnxfit.schemas.resources import Curve, Dataset, Evaluation, Job, JobPlan, Model, Result
     from onnxfit.spec import JobSpec
 
 __version__ = "0.2.0"
@@ -61,10 +61,12 @@ __all__ = [
     "fit",
 ]
 
+_HOMES = ("errors", "schemas.descriptions", "schemas.resources", "client")  # the quickest to import first
+
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
-        for home in ("errors", "records", "resources", "client") if name in __all__ else ():  # the lightest first
+        for home in _HOMES if name in __all__ else ():
             if found := vars(import_module(f"onnxfit.{home}")).get(name):
                 return found
         raise AttributeError(f"module 'onnxfit' has no attribute {name!r}")

@@ -8,8 +8,8 @@ from urllib.parse import unquote, urlsplit
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from onnxfit.cgroups import usable_memory
-from onnxfit.limits import ModelLimits
+from onnxfit.system.cgroups import usable_memory
+from onnxfit.system.model_limits import ModelLimits
 
 Size = Annotated[ByteSize, Field(gt=0)]
 DEFAULT_MAX_UNPACKED_SIZE = 64 * 2**30

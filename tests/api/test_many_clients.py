@@ -18,13 +18,16 @@ import pytest
 import sqlalchemy as sa
 import uvicorn
 
-from onnxfit.api import context, create_app, events, watcher
-from onnxfit.api.lanes import RENDERING, TRANSFERS
-from onnxfit.messages import CurvePoints, Report
-from onnxfit.records import Progress
+from onnxfit.api import context, create_app, watcher
+from onnxfit.api.http.thread_pools import RENDERING, TRANSFERS
+from onnxfit.api.jobs import events
+from onnxfit.schemas.descriptions import Progress
+from onnxfit.schemas.job_protocol import CurvePoints, Report
 from onnxfit.settings import Settings
-from onnxfit.store import Store, jobs, keys, queue
-from tests.api.test_events import epochs, ids_rise, parsed, until
+from onnxfit.store import Store
+from onnxfit.store.catalog import keys
+from onnxfit.store.jobs import queue, records
+from tests.api.jobs.test_events import epochs, ids_rise, parsed, until
 from tests.service import eventually, expect, refusal
 from tests.store.conftest import Bench
 
@@ -90,7 +93,7 @@ def api(shared, monkeypatch):
         yield shared
     eventually(lambda: not shared.watcher._watched)  # clients that have left are forgotten
     while lease := shared.claim():
-        shared.do(jobs.cancel, lease.job_id)
+        shared.do(records.cancel, lease.job_id)
 
 
 def answer(connection):
@@ -111,7 +114,7 @@ def test_queries_follow_the_jobs_that_changed_and_not_the_clients(tmp_path, data
 
         api.statements.clear()
         api.report(lease, 1, 5)
-        api.do(jobs.cancel, id)
+        api.do(records.cancel, id)
         api.do(queue.hand_back, lease)
         told, answers = [list(stream) for stream in streams], [answer(each) for each in waits[:50]]
 
@@ -134,7 +137,7 @@ def test_end_is_heard_without_a_poll(tmp_path, monkeypatch):
         stream, wait = api.follow(id), api.send(f"/v1/jobs/{id}?wait=60")
         eventually(lambda: api.waiting() == 2)
 
-        api.do(jobs.cancel, id)
+        api.do(records.cancel, id)
 
         assert list(stream)[-1].name == "end"
         eventually(lambda: not api.waiting(), seconds=50)
@@ -161,7 +164,7 @@ def test_clients_that_come_and_go_are_each_told_every_epoch_once(api):
         for first, last in zip([1, *ends], ends, strict=False):
             api.report(lease, first + 1, last)
             until(pace, lambda event, last=last: event.name == "progress" and event.data["epoch"] == last)
-        api.do(jobs.cancel, id)
+        api.do(records.cancel, id)
         api.do(queue.hand_back, lease)
 
     expected = [{"epoch": n, "step": 3 * n, "values": {"train/loss": 1 / n}} for n in range(1, ends[-1] + 1)]
@@ -184,11 +187,11 @@ def test_job_that_is_deleted_between_two_looks_ends_only_its_own_clients(api):
     stream, wait, goes_on = api.follow(id), api.send(f"/v1/jobs/{id}?wait=60"), api.follow(other)
     eventually(lambda: api.waiting() == 3)
 
-    api.do(lambda tx: (jobs.cancel(tx, id), jobs.delete(tx, id)))
+    api.do(lambda tx: (records.cancel(tx, id), records.delete(tx, id)))
 
     assert [event.name for event in stream] == ["status", "progress"]
     assert answer(wait)[0] == 404
-    api.do(jobs.cancel, other)
+    api.do(records.cancel, other)
     assert list(goes_on)[-1].name == "end"
 
 
@@ -208,7 +211,7 @@ def test_database_outage_ends_all_clients_cleanly_and_they_can_come_back(api):
 
     assert (status, problem["code"]) == (503, "unavailable")
     again = api.follow(id, **{"Last-Event-ID": str(seen[-1].id)})
-    api.do(jobs.cancel, id)
+    api.do(records.cancel, id)
     assert list(again)[-1].name == "end"
 
 
@@ -224,7 +227,7 @@ def test_revoked_key_ends_its_silent_streams_and_its_waits_learn_nothing(api, mo
     api.do(keys.revoke, key.id)
 
     assert all([event.name for event in stream] == ["status", "progress"] for stream in streams)
-    api.do(jobs.cancel, id)
+    api.do(records.cancel, id)
     assert answer(wait)[0] == 401
     assert list(goes_on)[-1].name == "end"
 

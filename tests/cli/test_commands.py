@@ -43,7 +43,7 @@ def test_torch_is_preloaded_in_the_forkserver_and_never_loaded_in_the_service(se
 
     service.train(models.mlp(), models.regression(), epochs=1)
 
-    (forkserver,) = [child for child in service.process.children() if "onnxfit.children" in child.cmdline()]
+    (forkserver,) = [child for child in service.process.children() if "onnxfit.processes" in child.cmdline()]
     assert "libtorch" in libraries(forkserver)
     assert "The forkserver" not in service.log.read_text()
     assert not any(name in libraries(service.process) for name in ("libtorch", "onnx_cpp2py", "onnxruntime_pybind"))

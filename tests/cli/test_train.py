@@ -235,6 +235,6 @@ def watch(event, arguments):
         time.sleep(0.5)
         os.abort()
 
-if "onnxfit.children" in sys.orig_argv:
+if "onnxfit.processes" in sys.orig_argv:
     sys.addaudithook(watch)
 """

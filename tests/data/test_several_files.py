@@ -15,7 +15,7 @@ from onnxfit.spec import JobSpec
 from onnxfit.tasks import check_spec, read_dataset
 from tests import models
 from tests.data.files import assert_same, parquet, workbook
-from tests.images import pictures
+from tests.data.images import pictures
 from tests.service import as_bytes
 
 NAN = float("nan")

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from onnxfit.graph.class_lists import classes_of
 from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.outputs.class_lists import classes_of
 from tests import models
 
 NAMES = ["AC/DC", "\N{GRINNING FACE}"]

@@ -11,7 +11,7 @@ from onnxfit.data import dates
 from onnxfit.errors import InvalidSpec
 from onnxfit.planning.planner import make_plan
 from tests import models
-from tests.images import pictures
+from tests.data.images import pictures
 
 MODEL = models.mlp((3, 1))
 RATE = {"optimizer": {"learning_rate": 0.01}}

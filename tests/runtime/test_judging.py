@@ -4,7 +4,7 @@ from onnx import AttributeProto, helper
 
 from onnxfit.graph.files import OnnxFile
 from onnxfit.runtime import registry
-from onnxfit.runtime.judging import judge_for
+from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.registry import Kernel, Operator
 from tests.models import model_of, node
 
@@ -24,7 +24,7 @@ def plugin(monkeypatch):
 
 
 def judged(model, folder):
-    return judge_for(OnnxFile(model, folder), ["y"]).run({"x": np.float32([5])})["y"].item()
+    return reference_runner_for(OnnxFile(model, folder), ["y"]).run({"x": np.float32([5])})["y"].item()
 
 
 @pytest.mark.parametrize(("opset", "expected"), [(2, 11), (3, 13)])

@@ -13,7 +13,7 @@ from torch import nn
 
 from onnxfit.graph.lowering import lower
 from onnxfit.runtime.module import OnnxModule
-from tests.runtime.one_node import assert_same, floats, run_onnxruntime
+from tests.runtime.ops.forms.one_node import assert_same, floats, run_onnxruntime
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 WIDTH, HEADS = 16, 2

@@ -5,7 +5,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from onnxfit.runtime.rows import on_all_rows
-from tests.runtime.one_node import floats
+from tests.runtime.ops.forms.one_node import floats
 
 GROUPS, STEPS, ROWS, WIDTH = 5, 4, 2, 3
 

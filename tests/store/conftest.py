@@ -2,13 +2,15 @@ from contextlib import contextmanager
 
 import pytest
 
-from onnxfit.messages import ModelFile, Report
-from onnxfit.records import DatasetDescription, ModelDescription, Progress
-from onnxfit.resources import JobPlan
+from onnxfit.schemas.descriptions import DatasetDescription, ModelDescription, Progress
+from onnxfit.schemas.job_protocol import ModelFile, Report
+from onnxfit.schemas.resources import JobPlan
 from onnxfit.settings import Settings
 from onnxfit.spec import JobSpec
-from onnxfit.store import Store, datasets, jobs, models, queue
-from onnxfit.store.rows import new_id
+from onnxfit.store import Store
+from onnxfit.store.catalog import datasets, models
+from onnxfit.store.db.queries import new_id
+from onnxfit.store.jobs import queue, records
 
 
 class Bench:
@@ -44,10 +46,10 @@ class Bench:
 
     def submit(self, model_id=None, dataset_id=None, **options):
         spec = JobSpec(model_id=model_id or self.model(), dataset_id=dataset_id or self.dataset(), **options)
-        return self.do(jobs.submit, JobPlan(spec=spec, warnings=[], progress=Progress(epochs=10, steps=100))).id
+        return self.do(records.submit, JobPlan(spec=spec, warnings=[], progress=Progress(epochs=10, steps=100))).id
 
     def job(self, id):
-        return self.do(jobs.get, id)
+        return self.do(records.get, id)
 
     def claim(self, seconds=3600, devices=("auto", "cpu")):
         self.do(queue.recover_abandoned, retries=3)

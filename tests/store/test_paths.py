@@ -16,8 +16,9 @@ from pydantic import ValidationError
 
 from onnxfit.errors import Conflict, InvalidInput
 from onnxfit.settings import Settings
-from onnxfit.store import Store, keys, open_database
+from onnxfit.store import Store, open_database
 from onnxfit.store.backup import back_up, restore_from
+from onnxfit.store.catalog import keys
 
 MISPLACED = [("why? one", "why"), ("My%20Data", "My Data/onnxfit.db"), ("a%20b?/data", "a b")]
 KEEP_OPEN = """

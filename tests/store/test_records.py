@@ -4,9 +4,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from onnxfit.errors import InvalidInput
-from onnxfit.records import Notice
-from onnxfit.store import idempotency, jobs, models
-from onnxfit.store.idempotency import KeyedRequest
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.store.catalog import idempotency, models
+from onnxfit.store.catalog.idempotency import KeyedRequest
+from onnxfit.store.jobs import records
 
 
 def test_pages_run_newest_first_and_do_not_shift_when_items_come_and_go(bench):
@@ -25,7 +26,7 @@ def test_jobs_are_listed_by_status(bench):
     running, _ = bench.submit(), bench.submit()
     bench.claim()
 
-    assert [job.id for job in bench.do(jobs.page, None, 10, "running").items] == [running]
+    assert [job.id for job in bench.do(records.page, None, 10, "running").items] == [running]
 
 
 def test_times_are_in_utc(bench):

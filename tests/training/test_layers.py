@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 from onnxfit.graph.lowering import lower
-from onnxfit.runtime.interpreter import Options
+from onnxfit.runtime.interpreter import RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Known
 from tests import models
@@ -183,8 +183,8 @@ def test_a_shape_joins_a_weight_on_cuda(monkeypatch):
     ]
     module = OnnxModule(lower(model_of(nodes, {"X": ["N", 4]}, {"Y": ["N", 4]}, {"W": random(0, 2)})), ["W"])
     cuda, on = torch.device("cuda:0"), Known.on
-    module.interpreter = type(module.interpreter)(module.interpreter.graph, Options(cuda))
-    module.options = Options(cuda)
+    module.interpreter = type(module.interpreter)(module.interpreter.graph, RunOptions(cuda))
+    module.options = RunOptions(cuda)
 
     def faked(known, device):
         return (

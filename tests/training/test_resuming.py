@@ -9,18 +9,19 @@ import pytest
 import torch
 from onnx import TensorProto, helper
 
-from onnxfit.messages import Report
+from onnxfit.schemas.job_protocol import Report
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec, fitting, reporting
+from onnxfit.tasks import check_spec
+from onnxfit.tasks.train import fit, reporting
 from onnxfit.training import trunk
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.tracing import NotCompilable
-from onnxfit.training.evaluation import Scorer
+from onnxfit.training.evaluation.scoring import Scorer
 from onnxfit.training.loop import Trainer
-from onnxfit.training.optimizers import rule_for
-from onnxfit.training.schedules import Scheduler
+from onnxfit.training.optim.rules import rule_for
+from onnxfit.training.optim.schedules import Scheduler
 from tests import models
-from tests.images import pictures
+from tests.data.images import pictures
 from tests.jobs import Job
 from tests.models import node, random, value
 
@@ -353,7 +354,7 @@ def test_a_resumed_job_caches_its_trunk_only_if_it_did_before_and_says_if_it_can
         return Trainer(plan, *arguments)
 
     cached = []
-    monkeypatch.setattr(fitting, "Trainer", noting)
+    monkeypatch.setattr(fit, "Trainer", noting)
     monkeypatch.setattr(trunk, "LEAST_WORK_SAVED", 0)
     spec = bench.check(models.mlp((10, 96, 96, 1)), DATA, train=["W2"], **SHORT, **ADAM).spec
     set_room(room_at_first)

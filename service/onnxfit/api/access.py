@@ -7,11 +7,11 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from onnxfit.api.problems import problem_for
+from onnxfit.api.http.problems import problem_for
 from onnxfit.errors import Forbidden, Unauthorized
 from onnxfit.settings import Settings
-from onnxfit.store import keys
-from onnxfit.store.database import DEFAULT_PROJECT, Database
+from onnxfit.store.catalog import keys
+from onnxfit.store.db.database import DEFAULT_PROJECT, Database
 
 HOW_TO_MAKE_A_KEY = "Make one on the server with `onnxfit keys create --project NAME`."
 

@@ -6,13 +6,14 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 from starlette.types import ASGIApp
 
-from onnxfit.api import dashboard, problems
+from onnxfit.api import dashboard
 from onnxfit.api.access import OnlyThisMachine, needs_keys
 from onnxfit.api.context import Context, authenticate
-from onnxfit.api.deadlines import Deadlines
+from onnxfit.api.http import problems
+from onnxfit.api.http.deadlines import Deadlines
+from onnxfit.api.http.parameters import check_url
+from onnxfit.api.http.request_log import RequestLog, note_project
 from onnxfit.api.metrics import Metrics
-from onnxfit.api.parameters import check_url
-from onnxfit.api.request_log import RequestLog, note_project
 from onnxfit.api.routes import (
     dataset_previews,
     datasets,

@@ -15,12 +15,12 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from onnxfit.api.access import project_of
-from onnxfit.api.open_files import raise_open_file_limit
 from onnxfit.api.watcher import Watcher
-from onnxfit.children import Limits, run_task
 from onnxfit.errors import Unauthorized
+from onnxfit.processes import Limits, run_task
 from onnxfit.settings import Settings
 from onnxfit.store import Store
+from onnxfit.system.open_files import raise_open_file_limit
 
 _BEARER = HTTPBearer(
     scheme_name="key", description="From `onnxfit keys create`. On loopback, none is needed.", auto_error=False

@@ -11,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from starlette.types import Scope
 
-from onnxfit.store import Store, counters, statistics
+from onnxfit.store import Store, statistics
+from onnxfit.store.db import counters
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from onnxfit.api.context import Context
-from onnxfit.api.lanes import FETCHING
+from onnxfit.api.http.thread_pools import FETCHING
 from onnxfit.errors import InvalidSpec, NotFound, OnnxfitError
 from onnxfit.spec import EvaluationSpec
 from onnxfit.spec.reading import texts_in
-from onnxfit.store import inputs
-from onnxfit.store.storage import StoredFile
+from onnxfit.store.blobs.storage import StoredFile
+from onnxfit.store.catalog import inputs
 
 _PREFIXES = {"model_id": "model_", "dataset_id": "data_", "resume_from": "job_"}
 

@@ -15,13 +15,13 @@ from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 
-from onnxfit.api.lanes import Lane
+from onnxfit.api.http.thread_pools import ThreadPool
 from onnxfit.errors import Unavailable, first_line
-from onnxfit.store.database import Database
-from onnxfit.store.job_states import JobState, states_of
-from onnxfit.store.outages import outage_of
-from onnxfit.store.rows import not_found
-from onnxfit.store.tables import jobs
+from onnxfit.store.db.database import Database
+from onnxfit.store.db.outages import outage_of
+from onnxfit.store.db.queries import not_found
+from onnxfit.store.db.tables import jobs
+from onnxfit.store.jobs.records import JobState, states_of
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Watcher:
         self._open_files = open_files
         self._clients = 0
         self._watched: dict[str, _Watched] = {}
-        self._lane = Lane(1)
+        self._lane = ThreadPool(1)
         self._looking: asyncio.Task[None] | None = None
         self._urgent = asyncio.Event()
 

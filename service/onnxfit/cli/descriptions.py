@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 
 from onnxfit.cli.printing import Printer
-from onnxfit.client.figures import figure
-from onnxfit.records import ColumnPreview, Preview, TensorInfo, WeightInfo
-from onnxfit.resources import Dataset, Model
+from onnxfit.client.results import figure
+from onnxfit.schemas.descriptions import ColumnPreview, Preview, TensorInfo, WeightInfo
+from onnxfit.schemas.resources import Dataset, Model
 
 _MOST_ROWS = 40
 _MOST_NAMED = 8

@@ -3,7 +3,7 @@
 from typing import Any
 
 from onnxfit.errors import InvalidSpec
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 
 # A resolved spec has all of these, and hardly a request that someone wrote.
 _ALWAYS_RESOLVED = {"inputs", "preprocess", "losses", "groups", "penalty", "seed", "shuffle"}

@@ -39,7 +39,7 @@ def evaluate(
         from onnxfit.cli.inputs import client_for, data_given, model_given, options_given
         from onnxfit.cli.printing import Printer, print_json
         from onnxfit.cli.reports import report_evaluation
-        from onnxfit.client.lifetimes import scratch_folder
+        from onnxfit.client.files import scratch_folder
 
         fields = specs.common_fields(target, ignore, loss, drop_missing, batch_size)
         given = specs.without_training(specs.compose(spec, fields, assignments))
@@ -66,7 +66,7 @@ def inspect(
         from onnxfit.cli.descriptions import describe_model
         from onnxfit.cli.inputs import client_for, model_given
         from onnxfit.cli.printing import Printer, print_json
-        from onnxfit.client.lifetimes import scratch_folder
+        from onnxfit.client.files import scratch_folder
 
         given = model_given(model, url, stack.enter_context(scratch_folder()))
         client = stack.enter_context(client_for(url, progress=True))
@@ -93,7 +93,7 @@ def preview(
         from onnxfit.cli.descriptions import describe_dataset
         from onnxfit.cli.inputs import client_for, data_given, options_given
         from onnxfit.cli.printing import Printer, print_json
-        from onnxfit.client.lifetimes import scratch_folder
+        from onnxfit.client.files import scratch_folder
 
         given, reading = data_given(data, url, stack.enter_context(scratch_folder())), options_given(upload_option)
         client = stack.enter_context(client_for(url, progress=True))

@@ -28,7 +28,7 @@ def create(
 ) -> None:
     """Make a key and print it. It cannot be shown again."""
     with _transaction(data_dir) as tx:
-        from onnxfit.store import keys
+        from onnxfit.store.catalog import keys
 
         key, secret = keys.create(tx, project, name)
         place = tx.engine.url.database
@@ -46,7 +46,7 @@ def list_keys(
     from onnxfit.cli.printing import Printer
 
     with _transaction(data_dir) as tx:
-        from onnxfit.store import keys
+        from onnxfit.store.catalog import keys
 
         found = keys.every(tx, project)
     if as_json:
@@ -65,7 +65,7 @@ def revoke(
 ) -> None:
     """Stop a key from working, at once. Its project's jobs and files stay."""
     with _transaction(data_dir) as tx:
-        from onnxfit.store import keys
+        from onnxfit.store.catalog import keys
 
         key = keys.revoke(tx, id)
     typer.echo(f"Revoked {key.id} of the project {key.project}.")

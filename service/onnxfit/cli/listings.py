@@ -5,8 +5,8 @@ from datetime import datetime
 
 from onnxfit.cli.descriptions import size_text
 from onnxfit.cli.printing import Printer
-from onnxfit.client.figures import figure
-from onnxfit.resources import Dataset, Job, Model
+from onnxfit.client.results import figure
+from onnxfit.schemas.resources import Dataset, Job, Model
 
 
 def list_any(out: Printer, items: Sequence[Job | Model | Dataset]) -> None:

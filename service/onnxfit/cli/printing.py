@@ -12,7 +12,7 @@ from rich.text import Text
 
 from onnxfit.cli.streams import write_out
 from onnxfit.logs import for_a_terminal
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 
 _WIDTH_IN_A_FILE = 10_000  # so that a script finds a row on one line
 Cell = str | Text

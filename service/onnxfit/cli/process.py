@@ -15,9 +15,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from onnxfit import logs
-from onnxfit.children import forkserver
 from onnxfit.cli.failures import Exit, stop_signals
 from onnxfit.errors import InvalidInput, OnnxfitError
+from onnxfit.processes import forkserver
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 

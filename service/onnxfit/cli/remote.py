@@ -14,7 +14,7 @@ from onnxfit.errors import InvalidInput
 
 if TYPE_CHECKING:
     from onnxfit.client import Client
-    from onnxfit.resources import Dataset, Job, Model, Status
+    from onnxfit.schemas.resources import Dataset, Job, Model, Status
 
 app = typer.Typer()
 
@@ -134,8 +134,8 @@ def download(
     """
     with _connected(url, as_json) as client:
         from onnxfit.cli.printing import Printer, print_json
+        from onnxfit.client.files import check_writable, named_for
         from onnxfit.client.ids import kind_of
-        from onnxfit.client.saving import check_writable, named_for
 
         check_writable(named_for(output, zipped=False))
         if kind_of(id) == "job":

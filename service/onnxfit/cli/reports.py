@@ -6,11 +6,11 @@ from contextlib import suppress
 from onnxfit.cli.descriptions import counted, some_of
 from onnxfit.cli.printing import Printer
 from onnxfit.client import Client, JobFailed
-from onnxfit.client.figures import figure
 from onnxfit.client.progress import progress_bar, state_of
+from onnxfit.client.results import figure
 from onnxfit.errors import NotFound
-from onnxfit.records import Breakdown
-from onnxfit.resources import UNFINISHED, Evaluation, Job
+from onnxfit.schemas.descriptions import Breakdown
+from onnxfit.schemas.resources import UNFINISHED, Evaluation, Job
 from onnxfit.spec import Columns, Constant, EvaluationSpec, Lbfgs
 
 _MOST_CLASSES_SHOWN = 30

@@ -15,10 +15,10 @@ from onnxfit.cli.inputs import Inputs
 from onnxfit.cli.printing import Printer
 from onnxfit.cli.reports import after_cancel, follow_job, report_result
 from onnxfit.client import Client, JobFailed
-from onnxfit.client.saving import check_writable, named_for
+from onnxfit.client.files import check_writable, named_for
 from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, refuse_windows
-from onnxfit.records import Notice
-from onnxfit.resources import Job
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.resources import Job
 
 # A job may get past these under other settings, which are no part of the command.
 _WORTH_RESUMING = ("timed_out", "out_of_memory", "crashed", "hung", "replica_lost", "worker_lost", "worker_failed")

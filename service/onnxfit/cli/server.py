@@ -11,7 +11,7 @@ import uvicorn
 
 from onnxfit.api import create_app
 from onnxfit.api.access import HOW_TO_MAKE_A_KEY, needs_keys
-from onnxfit.api.deadlines import RunningRequest
+from onnxfit.api.http.deadlines import RunningRequest
 from onnxfit.cli.connections import connection_with_limit
 from onnxfit.cli.process import ServiceProcess
 from onnxfit.worker import run_workers

@@ -88,8 +88,7 @@ def train(
         from onnxfit.cli.inputs import Inputs, data_given, model_given, options_given
         from onnxfit.cli.printing import Printer, print_json
         from onnxfit.cli.retraining import Retraining
-        from onnxfit.client.lifetimes import scratch_folder
-        from onnxfit.client.saving import named_for
+        from onnxfit.client.files import named_for, scratch_folder
         from onnxfit.client.specs import checked_spec
         from onnxfit.spec import JobSpec
 

@@ -2,8 +2,7 @@
 
 from onnxfit.client.client import Client
 from onnxfit.client.events import Event
-from onnxfit.client.failed import JobFailed
-from onnxfit.client.fitted import Fitted, Plot
+from onnxfit.client.results import Fitted, JobFailed, Plot
 from onnxfit.client.serverless import fit
 
 __all__ = ["Client", "Event", "Fitted", "JobFailed", "Plot", "fit"]

@@ -11,21 +11,18 @@ from urllib.parse import quote
 
 from onnxfit.client.connection import Answer, Connection
 from onnxfit.client.data_sources import DataSource, stage_data
-from onnxfit.client.download import download_model
 from onnxfit.client.events import Event, follow_events
-from onnxfit.client.failed import JobFailed
-from onnxfit.client.fitted import Fitted, Plot
+from onnxfit.client.files import at_the_end_of, download_model, named_for, scratch_folder
 from onnxfit.client.ids import id_of, kind_of, path_of, stored_id, stored_model_id
-from onnxfit.client.lifetimes import at_the_end_of, scratch_folder
 from onnxfit.client.local import LocalService
 from onnxfit.client.model_sources import ModelSource, stage_model
 from onnxfit.client.progress import State, progress_bar, state_of
-from onnxfit.client.saving import named_for
+from onnxfit.client.results import Fitted, JobFailed, Plot
 from onnxfit.client.specs import as_json, checked_options, checked_spec, with_validation_on
 from onnxfit.client.staging import Body, FileSource, Staged
 from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, about_unusable, listed
-from onnxfit.records import Notice, Preview
-from onnxfit.resources import (
+from onnxfit.schemas.descriptions import Notice, Preview
+from onnxfit.schemas.resources import (
     UNFINISHED,
     Comparison,
     Curve,

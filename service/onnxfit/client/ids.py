@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxfit.client.staging import FileSource
 from onnxfit.errors import InvalidInput
-from onnxfit.resources import Dataset, Job, Model
+from onnxfit.schemas.resources import Dataset, Job, Model
 
 _COLLECTIONS = {"model": "/v1/models", "data": "/v1/datasets", "job": "/v1/jobs"}
 

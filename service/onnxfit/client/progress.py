@@ -10,8 +10,8 @@ from datetime import timedelta
 from typing import Any
 
 from onnxfit.logs import for_a_terminal
-from onnxfit.records import Notice
-from onnxfit.resources import Job
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.resources import Job
 
 _SMALL_TRANSFER = 2**23  # bytes; a bar for less would only flicker
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from onnxfit.client.client import Client
 from onnxfit.client.data_sources import DataSource
-from onnxfit.client.fitted import Fitted
 from onnxfit.client.model_sources import ModelSource
+from onnxfit.client.results import Fitted
 from onnxfit.client.staging import FileSource
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.binding import column_like
-from onnxfit.data.columns import ColumnSource, Dataset, RaggedSource, write_dataset
+from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource, write_dataset
 from onnxfit.data.lazy import Column, ImageFiles, Picked, Ragged, TextColumn, blocks
 
 
-def write_appended(path: Path, first: Dataset, second: Dataset) -> frozenset[str]:
+def write_appended(path: Path, first: ColumnDataset, second: ColumnDataset) -> frozenset[str]:
     """Returns the columns that `second` lacks, or has another kind of value in. Its rows get a filler there."""
     sources, lacking = [], set()
     for name, column in first.columns.items():
@@ -29,7 +29,7 @@ def write_appended(path: Path, first: Dataset, second: Dataset) -> frozenset[str
     return frozenset(lacking)
 
 
-def _counterpart(column: Column, dataset: Dataset, name: str) -> Column | None:
+def _counterpart(column: Column, dataset: ColumnDataset, name: str) -> Column | None:
     """The dataset's column of that name, if it holds the same kind of values."""
     for other in (dataset.columns.get(name), dataset.as_typed.get(name)):
         if other is None or type(other) is not type(column) or other.size // len(other) != column.size // len(column):

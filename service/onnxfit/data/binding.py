@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from onnxfit.data.casts import check_cast, numpy_dtype
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed, ConstantFeed, PositionFeed, RowFeed
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.records import TensorInfo
+from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Constant
 
 Source = str | list[str] | Constant
@@ -21,7 +21,7 @@ _BATCH_NAME = re.compile(r"N|[bB]|.*[bB]atch.*")
 _FEEDABLE = re.compile(r"str|bool|u?int(8|16|32|64)|b?float16|float(32|64)")
 
 
-def find_column(dataset: Dataset, name: str, field: str) -> str:
+def find_column(dataset: ColumnDataset, name: str, field: str) -> str:
     """The column that a spec's `field` means by `name`."""
     if found := column_like(dataset, name):
         return found
@@ -31,7 +31,7 @@ def find_column(dataset: Dataset, name: str, field: str) -> str:
     )
 
 
-def column_like(dataset: Dataset, name: str) -> str | None:
+def column_like(dataset: ColumnDataset, name: str) -> str | None:
     """The column called `name`, or the only one that differs from it just in letter case or surrounding spaces."""
     if name in dataset.columns:
         return name
@@ -44,7 +44,7 @@ def choose_sources(
     needed: list[str],
     given: Mapping[str, Source],
     recorded: Mapping[str, list[str]],
-    dataset: Dataset,
+    dataset: ColumnDataset,
     targets: Collection[str],
     ignored: Collection[str],
 ) -> dict[str, Source]:
@@ -55,7 +55,7 @@ def choose_sources(
             sources[name] = _one_or_list([find_column(dataset, each, "inputs") for each in columns_of(source)])
             if both := set(ignored).intersection(columns_of(sources[name])):
                 raise InvalidSpec(f"The column {listed(both)} is in both `inputs` and `ignore`.")
-    usable = Dataset({name: values for name, values in dataset.columns.items() if name not in ignored})
+    usable = ColumnDataset({name: values for name, values in dataset.columns.items() if name not in ignored})
     open_inputs = [each for each in inputs if each.name in needed and each.name not in sources]
     for info in open_inputs:
         if columns := _by_name(info.name, [str(each) for each in recorded.get(info.name, ())], usable, targets):
@@ -73,7 +73,7 @@ def choose_sources(
     return sources
 
 
-def _by_name(name: str, recorded: list[str], dataset: Dataset, targets: Collection[str]) -> Source | None:
+def _by_name(name: str, recorded: list[str], dataset: ColumnDataset, targets: Collection[str]) -> Source | None:
     """The columns that fed this input when the model was last trained, or else the one called like it."""
     found = {each: column_like(dataset, each) for each in recorded}
     if len(recorded) > 1:
@@ -98,7 +98,7 @@ def _one_or_list(columns: list[str]) -> str | list[str]:
 def bind(
     inputs: list[TensorInfo],
     sources: Mapping[str, Source],
-    dataset: Dataset,
+    dataset: ColumnDataset,
     imputed: Collection[str] = (),
     sequence_first: Collection[str] = (),
 ) -> Binding:
@@ -163,7 +163,7 @@ def _expand_patterns(names: list[str], given: Mapping[str, Source]) -> dict[str,
 
 
 def _column_feed(
-    info: TensorInfo, columns: list[str], dataset: Dataset, imputed: bool, row_axis: int | None
+    info: TensorInfo, columns: list[str], dataset: ColumnDataset, imputed: bool, row_axis: int | None
 ) -> tuple[ColumnFeed, int | None]:
     given = dataset.row_shape(columns)
     fitted = (given, 0) if info.shape is None else _fit(given, info.shape, row_axis)

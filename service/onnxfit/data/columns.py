@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 
 from onnxfit.data.lazy import Array, Column, ImageFiles, LazyColumn, Picked, TextColumn, missing_rows
 from onnxfit.errors import InvalidDataset, TooLarge
-from onnxfit.records import ColumnInfo
+from onnxfit.schemas.descriptions import ColumnInfo
 from onnxfit.user_text import is_unicode
 
 FORMAT_VERSION = 1
@@ -52,7 +52,7 @@ class RaggedSource:
 
 
 @dataclass(frozen=True)
-class Dataset:
+class ColumnDataset:
     columns: dict[str, Column]
     # For a table's columns whose values do not tell their spelling, such as `007`, `yes` or `NA`: the cells as text.
     as_typed: dict[str, TextColumn] = field(default_factory=dict)
@@ -73,12 +73,12 @@ class Dataset:
         shapes = [self.columns[name].shape[1:] for name in names]
         return shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
 
-    def only(self, rows: Array) -> "Dataset":
-        return Dataset({name: Picked(column, rows) for name, column in self.columns.items()})
+    def only(self, rows: Array) -> "ColumnDataset":
+        return ColumnDataset({name: Picked(column, rows) for name, column in self.columns.items()})
 
-    def varied(self, seed: int, epoch: int) -> "Dataset":
+    def varied(self, seed: int, epoch: int) -> "ColumnDataset":
         lazy = {name: each.varied(seed, epoch) for name, each in self.columns.items() if isinstance(each, LazyColumn)}
-        return Dataset(self.columns | lazy)
+        return ColumnDataset(self.columns | lazy)
 
     def describe(self) -> list[ColumnInfo]:
         described = []
@@ -130,7 +130,7 @@ def write_dataset(
         file.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
-def open_dataset(path: Path) -> Dataset:
+def open_dataset(path: Path) -> ColumnDataset:
     content = np.memmap(path, np.uint8, "r")
     with tarfile.open(path, "r:") as archive, path.open("rb") as file:
         members = {member.name: member for member in archive}
@@ -157,7 +157,7 @@ def open_dataset(path: Path) -> Dataset:
                 as_typed[entry["name"]] = TextColumn(array, rows, entry["facts"])
             else:
                 columns[entry["name"]] = _RAGGED[entry["kind"]](array, rows, entry["facts"])
-    return Dataset(columns, as_typed, manifest.get("units", {}))
+    return ColumnDataset(columns, as_typed, manifest.get("units", {}))
 
 
 def _write_member(file: IO[bytes], name: str, size: int, *parts: Iterable[Bytes]) -> None:

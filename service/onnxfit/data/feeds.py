@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Array
 
 
 class RowFeed(Protocol):
-    def take(self, dataset: Dataset, rows: Array) -> Array:
+    def take(self, dataset: ColumnDataset, rows: Array) -> Array:
         """A fresh array, with one entry for each of `rows`."""
 
 
@@ -23,7 +23,7 @@ class ColumnFeed:
     dtype: np.dtype[Any]
     row_shape: tuple[int, ...]
 
-    def take(self, dataset: Dataset, rows: Array) -> Array:
+    def take(self, dataset: ColumnDataset, rows: Array) -> Array:
         parts = [self._cast(dataset.columns[name].take(rows, axis=0)) for name in self.columns]
         joined = parts[0] if len(parts) == 1 else np.hstack([part.reshape(len(rows), -1) for part in parts])
         return joined.reshape(len(rows), *self.row_shape)
@@ -39,7 +39,7 @@ class ProbabilityFeed(ColumnFeed):
     scale: float
     class_axis: int | None  # within a row
 
-    def take(self, dataset: Dataset, rows: Array) -> Array:
+    def take(self, dataset: ColumnDataset, rows: Array) -> Array:
         found = super().take(dataset, rows) / self.scale
         return found if self.class_axis is None else np.stack([1 - found, found], self.class_axis + 1)
 
@@ -53,7 +53,7 @@ class LabelFeed:
     dtype: np.dtype[Any]
     row_shape: tuple[int, ...]
 
-    def take(self, dataset: Dataset, rows: Array) -> Array:
+    def take(self, dataset: ColumnDataset, rows: Array) -> Array:
         labels, classes = dataset.columns[self.column].take(rows, axis=0), np.array(self.classes)
         order = np.argsort(classes)
         positions = order[np.searchsorted(classes, labels, sorter=order).clip(max=len(classes) - 1)]
@@ -70,7 +70,7 @@ class PositionFeed:
     is_mask: bool  # otherwise `tokens` only gives the length
     dtype: np.dtype[Any]
 
-    def take(self, dataset: Dataset, rows: Array) -> Array:
+    def take(self, dataset: ColumnDataset, rows: Array) -> Array:
         found = self.tokens.take(dataset, rows)
         kept = found != 0 if self.is_mask else np.ones(found.shape[:2], bool)
         return np.maximum(kept.cumsum(axis=-1) - 1, 0).astype(self.dtype)
@@ -84,7 +84,7 @@ class NextTokenFeed:
     mask: RowFeed | None
     ignored: int
 
-    def take(self, dataset: Dataset, rows: Array) -> Array:
+    def take(self, dataset: ColumnDataset, rows: Array) -> Array:
         tokens = self.tokens.take(dataset, rows)
         labels = np.full_like(tokens, self.ignored)
         labels[:, :-1] = tokens[:, 1:]

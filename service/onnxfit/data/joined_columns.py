@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxfit.data.columns import ColumnSource, Dataset, RaggedSource
+from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource
 from onnxfit.data.lazy import Column, ImageFiles, TextColumn, blocks, missing_rows
 from onnxfit.data.tables.amounts import PERCENT
 from onnxfit.data.tables.cells import TEXT, TRUTH, CellReader
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.errors import InvalidDataset
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 
 _ROWS_TRIED = 1000
 
@@ -27,12 +27,12 @@ class Piece:
     file: str  # as a message names it
     start: int  # the index of its first row in the whole
     values: Column
-    typed: TextColumn | None  # as in `Dataset.as_typed`
+    typed: TextColumn | None  # as in `ColumnDataset.as_typed`
     stated_unit: str | None  # in the table's row of units
     is_empty: bool  # then it suits any type
 
     @classmethod
-    def of(cls, dataset: Dataset, name: str, file: str, start: int) -> "Piece":
+    def of(cls, dataset: ColumnDataset, name: str, file: str, start: int) -> "Piece":
         values = dataset.columns[name]
         is_empty = values.ndim == 1 and bool(missing_rows(values).all())
         return cls(file, start, values, dataset.as_typed.get(name), dataset.units.get(name), is_empty)

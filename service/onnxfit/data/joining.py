@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from onnxfit.data.binding import column_like
-from onnxfit.data.columns import Dataset, write_dataset
+from onnxfit.data.columns import ColumnDataset, write_dataset
 from onnxfit.data.joined_columns import ColumnJoiner, Piece
 from onnxfit.data.lazy import Column, Ragged, blocks
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.errors import InvalidDataset, listed
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 
 _MOST_NOTICES = 10
 
@@ -23,7 +23,7 @@ _MOST_NOTICES = 10
 @dataclass(frozen=True)
 class ReadFile:
     label: str  # how a message names it
-    dataset: Dataset
+    dataset: ColumnDataset
 
 
 def write_joined(target: Path, files: Sequence[ReadFile], most_bytes: int) -> list[Notice]:

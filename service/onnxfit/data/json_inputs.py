@@ -10,7 +10,7 @@ import numpy as np
 from onnxfit.data.columns import MOST_AXES
 from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidInput, first_line, listed
-from onnxfit.records import TensorInfo
+from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.user_text import is_unicode, without_repeats
 
 _NUMBER_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Array, LazyColumn, rows_with_nan
 from onnxfit.errors import InvalidSpec
 
@@ -24,7 +24,7 @@ class _Part(LazyColumn):
         return rows_with_nan(self)
 
 
-def with_parts(dataset: Dataset, names: Iterable[str]) -> Dataset:
+def with_parts(dataset: ColumnDataset, names: Iterable[str]) -> ColumnDataset:
     """The dataset with a column for each of `names` that means a part."""
     columns = dict(dataset.columns)
     for name in names:
@@ -36,4 +36,4 @@ def with_parts(dataset: Dataset, names: Iterable[str]) -> Dataset:
         if not (range(width)[start:stop] if index is None else -width <= index < width):
             raise InvalidSpec(f"{name!r} picks nothing from rows of shape {list(source.shape[1:])}.", "unknown_column")
         columns[name] = _Part(source, slice(start, stop) if index is None else index)
-    return Dataset(columns, dataset.as_typed)
+    return ColumnDataset(columns, dataset.as_typed)

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Column, ImageFiles, TextColumn, blocks
-from onnxfit.records import ColumnPreview, Preview
+from onnxfit.schemas.descriptions import ColumnPreview, Preview
 
 _MOST_VALUES, _MOST_LETTERS, _MOST_DISTINCT = 64, 500, 100
 _MOST_CELLS = 100_000
 _TEXTS_AT_ONCE = 4096
 
 
-def preview(dataset: Dataset, rows: int) -> Preview:
+def preview(dataset: ColumnDataset, rows: int) -> Preview:
     count = min(rows, dataset.rows, max(1, _MOST_CELLS // len(dataset.columns)))
     shown = dataset.as_uploaded
     columns = [

@@ -20,7 +20,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import arranged
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Unsupported, from_numpy, on_device, to_numpy
-from onnxfit.training.objective import Objective
+from onnxfit.training.objective.objective import Objective
 
 _CHECKED_ROWS = (1, 2, 7)
 _LOSS = (

@@ -20,7 +20,7 @@ _MOVING = ("Identity", "Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Co
 _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.floor_divide}
 
 
-class Sizes(Known):
+class SymbolicSizes(Known):
     """Integers, some of them symbols. Operators read them as they read any shape."""
 
     def __init__(self, entries: Array) -> None:
@@ -42,16 +42,18 @@ def compute_with_sizes(node: Node, inputs: list[Value], compute: Compute) -> Seq
         return [_held(list(first.shape)[node.attributes.get("start", 0) : node.attributes.get("end")])]
     if node.kind == "Size" and isinstance(first, Tensor):
         return [_held(first.numel())]
-    if node.kind == "Shape" and isinstance(first, Sizes):
+    if node.kind == "Shape" and isinstance(first, SymbolicSizes):
         return compute([_held(np.zeros(first.entries.shape, int))])
-    if not any(isinstance(each, Sizes) for each in inputs) or any(isinstance(each, Tensor | list) for each in inputs):
+    if not any(isinstance(each, SymbolicSizes) for each in inputs) or any(
+        isinstance(each, Tensor | list) for each in inputs
+    ):
         return compute(inputs)
     if node.kind == "Cast" and node.attributes["to"] in (TensorProto.INT32, TensorProto.INT64):
         return inputs
     if node.kind in _ARITHMETIC:
         return [_held(_ARITHMETIC[node.kind](*map(_entries, inputs)))]
     moved = len(inputs) if node.kind == "Concat" else 1
-    if node.kind in _MOVING and not any(isinstance(each, Sizes) for each in inputs[moved:]):
+    if node.kind in _MOVING and not any(isinstance(each, SymbolicSizes) for each in inputs[moved:]):
         return [_moved(inputs[:moved], inputs[moved:], compute)]
     return compute(inputs)
 
@@ -75,6 +77,6 @@ def _entries(value: Value) -> Array:
 def _held(values: Any) -> Known:
     entries = np.array(values, object)
     if any(isinstance(each, torch.SymInt) for each in entries.flat):
-        return Sizes(entries)
+        return SymbolicSizes(entries)
     with untraced():
         return Known(torch.from_numpy(entries.astype(np.int64)))

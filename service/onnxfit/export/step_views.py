@@ -9,10 +9,10 @@ from onnxfit.drawing.dot import to_dot
 from onnxfit.drawing.picture import Box, Edge, Picture, Tone
 from onnxfit.export.refusal import NotExportable
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.code_cache import CodeCache
+from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.tracing import NotCompilable, Trace, trace
-from onnxfit.training.step import Step
+from onnxfit.training.step.step import Step
 
 
 class TracedStep:

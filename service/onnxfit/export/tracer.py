@@ -14,7 +14,7 @@ from onnxfit.errors import first_line
 from onnxfit.export.refusal import NotExportable
 from onnxfit.export.sizes import compute_with_sizes
 from onnxfit.graph.ir import Node
-from onnxfit.runtime.interpreter import Frame, NodeFailed
+from onnxfit.runtime.interpreter import CallFrame, NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Unsupported, Value
 
@@ -84,7 +84,7 @@ class _FollowedCall:
         self.call, self.rows, self.origins = call, rows, origins
         self.node, self.releases = call.node, call.releases
 
-    def __call__(self, frame: Frame, inputs: list[Value]) -> Sequence[Value]:
+    def __call__(self, frame: CallFrame, inputs: list[Value]) -> Sequence[Value]:
         self.origins.turn_to(self.node)
         results = compute_with_sizes(self.node, inputs, partial(self.call, frame))
         self.origins.turn_to(None)

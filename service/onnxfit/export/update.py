@@ -11,9 +11,9 @@ from onnxfit.export.exporter import to_onnx
 from onnxfit.export.tracer import trace
 from onnxfit.graph.stored import Array
 from onnxfit.runtime.values import to_numpy
-from onnxfit.training.gradients import Gradients, clip, numbers
-from onnxfit.training.groups import Group
-from onnxfit.training.step import Step
+from onnxfit.training.optim.gradients import Gradients, clip, numbers
+from onnxfit.training.optim.groups import WeightGroup
+from onnxfit.training.step.step import Step
 
 Tensors = dict[str, Tensor]
 _PENALTY = (
@@ -53,7 +53,9 @@ def update_graph(step: Step) -> bytes:
     return _export("update", _description(step), update, [_example(step, number) for number in (1, 3)])
 
 
-def _updated(group: Group, name: str, values: Mapping[str, Tensor], gradient: Tensor, factors: list[Tensor]) -> Tensors:
+def _updated(
+    group: WeightGroup, name: str, values: Mapping[str, Tensor], gradient: Tensor, factors: list[Tensor]
+) -> Tensors:
     weight, slots = values[name], {slot: values[f"{name}_{slot}"] for slot in group.slots[name]}
     if name in group.plan.sparse:
         moved, new_slots = group.rule.for_rows().update(weight, gradient, slots, [f.to(weight.dtype) for f in factors])
@@ -95,11 +97,11 @@ def _description(step: Step) -> str:
     return "\n".join(lines)
 
 
-def _rate_name(group: Group) -> str:
+def _rate_name(group: WeightGroup) -> str:
     return "learning_rate" if group.plan.place is None else f"learning_rate_{group.plan.place}"
 
 
-def _counts_steps(group: Group) -> bool:
+def _counts_steps(group: WeightGroup) -> bool:
     first, second = (group.rule.factors(np.float64(1), np.float64(number)) for number in (1, 2))
     return first != second
 

@@ -15,9 +15,9 @@ from typing import BinaryIO
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from onnxfit.graph.bounds import check_declared
 from onnxfit.graph.hollow import hollow_tensors, place_of, read_hollow, write_filled
 from onnxfit.graph.ir import Program
+from onnxfit.graph.limits.declared import check_declared
 from onnxfit.graph.lowering import lower
 from onnxfit.graph.protos import switch_off_training
 from onnxfit.graph.stored import Array, StoredTensor

@@ -9,7 +9,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import TREES, Program
 from onnxfit.graph.roles import Role, role_of
-from onnxfit.records import TensorInfo
+from onnxfit.schemas.descriptions import TensorInfo
 
 INPUTS_KEY, CLASSES_KEY = "onnxfit.inputs", "onnxfit.classes"  # metadata of a retrained file
 PREPROCESS_KEY = "onnxfit.preprocess"

@@ -11,7 +11,7 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto, helper
 
-from onnxfit.graph.stored import Stored
+from onnxfit.graph.stored import StoredValue
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
@@ -117,7 +117,7 @@ class Graph:
 @dataclass(eq=False)
 class Program:
     graph: Graph
-    stored: dict[str, Stored]  # initializers, Constant nodes and weight attributes, of every scope
+    stored: dict[str, StoredValue]  # initializers, Constant nodes and weight attributes, of every scope
 
     def pruned(self, outputs: Iterable[str]) -> "Program":
         graph = self.graph.pruned(outputs)

@@ -10,11 +10,11 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs, helper
 
 from onnxfit.errors import InvalidModel
-from onnxfit.graph.bounds import check_nesting, check_nodes
-from onnxfit.graph.implied import check_implied
 from onnxfit.graph.ir import WEIGHT_ATTRIBUTES, Graph, Node, Program
+from onnxfit.graph.limits.declared import check_nesting, check_nodes
+from onnxfit.graph.limits.implied import check_implied
 from onnxfit.graph.protos import in_order, opsets_of, plain_domain
-from onnxfit.graph.stored import Stored, StoredFloats, StoredLiteral, StoredTensor, densified
+from onnxfit.graph.stored import StoredFloats, StoredLiteral, StoredTensor, StoredValue, densified
 
 _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
@@ -39,7 +39,7 @@ class _Lowering:
     def __init__(self, model: ModelProto, folder: Path | None) -> None:
         self.model, self.folder = model, folder
         self.functions = {(plain_domain(f.domain), f.name, f.overload): f for f in model.functions}
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, StoredValue] = {}
         # A function's body is inlined once for each call, but the file stores its tensors once.
         self.names_by_place: dict[int, tuple[object, str]] = {}
         graph = model.graph
@@ -93,7 +93,7 @@ class _Lowering:
         outputs = [self._define(each, scope) for each in proto.output]
         return Node(proto.op_type, inputs, outputs, opset, domain, name, values, protos)
 
-    def _numbers(self, attribute: AttributeProto) -> Stored:
+    def _numbers(self, attribute: AttributeProto) -> StoredValue:
         is_tensor = attribute.type == AttributeProto.TENSOR
         return StoredTensor(attribute.t, self.folder) if is_tensor else StoredFloats(attribute)
 
@@ -119,7 +119,7 @@ class _Lowering:
         if len(attributes) != 1 or len(proto.output) != 1:
             raise InvalidModel(f"The Constant node {proto.name!r} must have exactly one value and one output.")
         ((form, attribute),) = attributes.items()
-        stored: Stored
+        stored: StoredValue
         if form == "value":
             stored = StoredTensor(attribute.t, self.folder)
         elif form == "value_floats":
@@ -150,13 +150,13 @@ class _Lowering:
                 return list(map(decoded.__getitem__, texts))
         return helper.get_attribute_value(attribute)
 
-    def _store(self, name: str, place: object, stored: Stored, scope: _Scope) -> None:
+    def _store(self, name: str, place: object, stored: StoredValue, scope: _Scope) -> None:
         if scope.depth:
             scope.names[name] = self._store_once(scope.prefix + name, place, stored)
         else:
             self.stored[self._define(name, scope)] = stored
 
-    def _store_once(self, wanted: str, place: object, stored: Stored) -> str:
+    def _store_once(self, wanted: str, place: object, stored: StoredValue) -> str:
         if id(place) not in self.names_by_place:
             name = self._unique(wanted)
             self.stored[name] = stored

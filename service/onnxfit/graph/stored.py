@@ -32,7 +32,7 @@ def bits_of(kind: int) -> int:
     return int(packed[1]) if packed else 8 * helper.tensor_dtype_to_np_dtype(kind).itemsize
 
 
-class Stored(ABC):
+class StoredValue(ABC):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     writable = True
@@ -50,7 +50,7 @@ class Stored(ABC):
         raise NotImplementedError
 
 
-class StoredTensor(Stored):
+class StoredTensor(StoredValue):
     """An initializer, or the tensor in an attribute."""
 
     def __init__(self, proto: TensorProto, folder: Path | None) -> None:
@@ -86,7 +86,7 @@ class StoredTensor(Stored):
         return self.folder / entries["location"], int(entries["offset"]), int(entries["length"])
 
 
-class StoredFloats(Stored):
+class StoredFloats(StoredValue):
     """A list of floats in an attribute, as the linear models of `ai.onnx.ml` hold their coefficients."""
 
     def __init__(self, attribute: AttributeProto) -> None:
@@ -100,7 +100,7 @@ class StoredFloats(Stored):
         self.attribute.floats[:] = values.tolist()
 
 
-class StoredLiteral(Stored):
+class StoredLiteral(StoredValue):
     """A value in a form that never holds a weight."""
 
     writable = False

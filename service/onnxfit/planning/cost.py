@@ -11,9 +11,9 @@ from typing import Self
 
 from onnxfit.graph.ir import Program
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.plan import Length
-from onnxfit.planning.sizes import Sizes
-from onnxfit.runtime.interpreter import NodeFailed, Options
+from onnxfit.planning.length import Length
+from onnxfit.planning.sizes import ValueSizes
+from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.spec import JobSpec
 
@@ -28,7 +28,7 @@ class Cost:
 
     @classmethod
     def of(cls, program: Program, examples: Examples, trained: Iterable[str], module: OnnxModule) -> Self:
-        sizes = Sizes(program, examples, module)
+        sizes = ValueSizes(program, examples, module)
         weights = sum(math.prod(program.stored[name].shape) for name in trained)
         multiplications = _PASSES_IN_A_STEP * sum(map(sizes.work, program.graph.nodes))
         return cls(_STEP + _NODE * sizes.calls + _WEIGHT * weights, _MULTIPLICATION * multiplications)
@@ -39,7 +39,7 @@ class Cost:
 
         def estimate() -> Cost:
             try:
-                module = OnnxModule(program, options=Options(widen_halves=True, onnxruntime_helps=True))
+                module = OnnxModule(program, options=RunOptions(widen_halves=True, onnxruntime_helps=True))
                 return cls.of(program, examples, trained, module)
             except NodeFailed:  # the job is about to be refused, with the reason
                 return cls(math.inf, math.inf)

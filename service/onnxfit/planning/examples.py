@@ -7,11 +7,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, RowFeed
 from onnxfit.data.lazy import Array, LazyColumn
-from onnxfit.planning.padding import Padding
-from onnxfit.planning.terms import Term
+from onnxfit.planning.inputs.padding import Padding
+from onnxfit.targets.terms import LossTerm
 
 Values = TypeVar("Values")
 _TARGETS_AT_ONCE = 2**22
@@ -26,7 +26,7 @@ class Batch(Generic[Values]):
 
 
 @dataclass(frozen=True)
-class Replay:
+class OldRowReplay:
     """Old rows that are mixed into each epoch. They follow the new ones in the dataset."""
 
     first_row: int
@@ -35,13 +35,13 @@ class Replay:
 
 @dataclass(frozen=True)
 class Examples:
-    dataset: Dataset
+    dataset: ColumnDataset
     rows: Array
     binding: Binding
-    terms: list[Term]
+    terms: list[LossTerm]
     weights: RowFeed | None = None
     padding: Padding | None = None  # if batches may be cut to their longest row
-    replay: Replay | None = None  # if `rows` include old ones
+    replay: OldRowReplay | None = None  # if `rows` include old ones
 
     @property
     def new(self) -> "Examples":
@@ -60,11 +60,11 @@ class Examples:
         drawn = np.resize(np.random.default_rng([seed, 8, epoch]).permutation(old), self.rows_per_epoch - len(new))
         return np.insert(new, np.linspace(0, len(new), len(drawn), endpoint=False).astype(int), drawn)
 
-    def labels(self, term: Term) -> Array:
+    def labels(self, term: LossTerm) -> Array:
         """The class of each row, for a loss that `labels_rows`."""
         return np.concatenate([term.labels(targets).reshape(-1) for targets in self.targets(term)])
 
-    def targets(self, term: Term) -> Iterator[Array]:
+    def targets(self, term: LossTerm) -> Iterator[Array]:
         """A loss's target for all rows, in pieces of bounded size."""
         assert term.target is not None
         step = max(1, _TARGETS_AT_ONCE // term.target.take(self.dataset, self.rows[:1]).size)

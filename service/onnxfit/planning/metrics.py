@@ -7,16 +7,16 @@ import numpy as np
 
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.terms import Term
 from onnxfit.spec import JobSpec
 from onnxfit.spec.losses import ON_NUMBERS
+from onnxfit.targets.terms import LossTerm
 
 _MOST_SCORES_RANKED = 2**25  # AUC sorts them all, so they must fit in memory
 _LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity")
 
 
 @dataclass(frozen=True)
-class Reported:
+class ReportedMetric:
     """A metric of one loss."""
 
     metric: str
@@ -28,7 +28,7 @@ def gain(name: str, before: float, after: float) -> float:
     return before - after if name.partition("/")[0] in _LOWER_IS_BETTER else after - before
 
 
-def choose_metrics(spec: JobSpec, terms: list[Term], rows: int) -> tuple[list[str], dict[str, Reported]]:
+def choose_metrics(spec: JobSpec, terms: list[LossTerm], rows: int) -> tuple[list[str], dict[str, ReportedMetric]]:
     """The spec's `metrics`, and all scores by name.
 
     A metric's bare name is for the first loss that it fits. With several losses, each also has `<metric>/<its name>`.
@@ -43,15 +43,15 @@ def choose_metrics(spec: JobSpec, terms: list[Term], rows: int) -> tuple[list[st
             usual = listed(dict.fromkeys(["loss", *(name for term in terms for name in _usual(term, rows))]))
             raise InvalidSpec(f"The metric {metric!r} does not fit this job's loss and data. These do: {usual}.")
         if metric != "loss":
-            reported[metric] = Reported(metric, fitting[0])
+            reported[metric] = ReportedMetric(metric, fitting[0])
         if len(terms) > 1:
-            reported |= {f"{metric}/{terms[at].name}": Reported(metric, at) for at in fitting}
+            reported |= {f"{metric}/{terms[at].name}": ReportedMetric(metric, at) for at in fitting}
     if unknown := set(watched) - {"loss", *reported}:
         raise InvalidSpec(f"The job has no metric {listed(sorted(unknown))}. It has {listed(['loss', *reported])}.")
     return [name for name in chosen if name != "loss"], reported
 
 
-def check_watched(spec: JobSpec, reported: dict[str, Reported], examples: Examples) -> None:
+def check_watched(spec: JobSpec, reported: dict[str, ReportedMetric], examples: Examples) -> None:
     """A score that decides something must be defined on the rows that it is measured on."""
     for name in (each.metric for each in (*spec.require, spec.early_stopping) if each):
         if name in reported and reported[name].metric in ("auc", "r2"):
@@ -73,7 +73,7 @@ def top_k(metric: str) -> int | None:
     return int(k) if k.isdecimal() and metric == f"top_{int(k)}_accuracy" else None
 
 
-def _usual(term: Term, rows: int) -> list[str]:
+def _usual(term: LossTerm, rows: int) -> list[str]:
     if term.spec.kind == "next_token":
         names = ["accuracy", "perplexity"]
     elif term.classifies:
@@ -84,7 +84,7 @@ def _usual(term: Term, rows: int) -> list[str]:
     return [name for name in names if _fits(name, term, rows)]
 
 
-def _fits(metric: str, term: Term, rows: int) -> bool:
+def _fits(metric: str, term: LossTerm, rows: int) -> bool:
     if metric in ("mae", "rmse", "r2"):
         same_shape = getattr(term.target, "row_shape", None) == term.row_shape
         return term.target is not None and same_shape and not term.classifies

@@ -13,7 +13,7 @@ from onnxfit.data.columns import open_dataset
 from onnxfit.data.lazy import Picked
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import new_folder
-from onnxfit.planning.examples import Examples, Replay
+from onnxfit.planning.examples import Examples, OldRowReplay
 from onnxfit.planning.validation import held_out
 from onnxfit.planning.validation.duplicates import units_of
 from onnxfit.spec import JobSpec, Text
@@ -72,5 +72,5 @@ def replaying(spec: JobSpec, train: Examples, old: Examples | None) -> tuple[Exa
     if old is None or not spec.preserve or not spec.preserve.share:
         return train, old
     replayed, measured = held_out(old, spec.seed)
-    replay = Replay(int(old.rows[0]), spec.preserve.share)
+    replay = OldRowReplay(int(old.rows[0]), spec.preserve.share)
     return replace(train, rows=np.concatenate([train.rows, replayed.rows]), replay=replay), measured

@@ -13,47 +13,18 @@ from onnxfit.data.splits import Split
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, PREPROCESS_KEY, recorded
 from onnxfit.graph.ir import Node, Program
-from onnxfit.graph.scores import Reading
+from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.groups import GroupPlan
-from onnxfit.planning.lora import Adapter
-from onnxfit.planning.metrics import Reported
-from onnxfit.planning.new_classes import NewClasses
-from onnxfit.records import Notice, Progress
+from onnxfit.planning.head.new_classes import NewClasses
+from onnxfit.planning.length import Length
+from onnxfit.planning.metrics import ReportedMetric
+from onnxfit.planning.weights.groups import GroupPlan
+from onnxfit.planning.weights.lora import Adapter
+from onnxfit.schemas.descriptions import Notice, Progress
 from onnxfit.spec import JobSpec, Lbfgs
 
 MOST_TRAINING_ROWS_MEASURED = 10_000
-USUAL_EPOCHS = 10
-PASSES_IN_AN_EPOCH = 25  # of the solver, at most
-_LONGEST_WARMUP = 100
-
-
-@dataclass(frozen=True)
-class Length:
-    """How long a job is. A step is one update, from `accumulation` batches, or one pass of the solver."""
-
-    rows_per_step: int
-    steps_per_epoch: int
-    steps: int
-
-    @classmethod
-    def of(cls, spec: JobSpec, rows: int) -> "Length":
-        """`rows` are those of an epoch. Until the epochs have been chosen, it has the usual number."""
-        if isinstance(spec.optimizer, Lbfgs):
-            return cls(rows, PASSES_IN_AN_EPOCH, PASSES_IN_AN_EPOCH * (spec.epochs or USUAL_EPOCHS))
-        rows_per_step = min(spec.batch_size * spec.accumulation, rows)
-        per_epoch = -(-rows // rows_per_step)
-        return cls(rows_per_step, per_epoch, min((spec.epochs or USUAL_EPOCHS) * per_epoch, spec.max_steps or 2**62))
-
-    @property
-    def warmup_steps(self) -> int:
-        """For a rate of `auto`."""
-        return min(self.steps // 20, self.steps_per_epoch, _LONGEST_WARMUP)
-
-    @property
-    def epochs(self) -> int:
-        return -(-self.steps // self.steps_per_epoch)
 
 
 @dataclass(frozen=True)
@@ -69,7 +40,7 @@ class Plan:
     train: Examples
     validation: Examples | None
     length: Length
-    reported: dict[str, Reported]
+    reported: dict[str, ReportedMetric]
     warnings: list[Notice]
     folds: list[Split]  # of the new training rows, for cross-validation
     units: Array | None  # by new row of the dataset: the same number for rows that are no independent evidence
@@ -146,11 +117,11 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class EvaluationPlan:
     """The plan of an evaluation."""
 
     spec: JobSpec  # with the defaults of all that only training reads
     model: OnnxFile
     examples: Examples
-    reported: dict[str, Reported]
+    reported: dict[str, ReportedMetric]
     warnings: list[Notice]

@@ -8,24 +8,25 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile, open_model
 from onnxfit.graph.weights import SHARED
 from onnxfit.graph.weights.neighbours import neighbour_lookups
-from onnxfit.planning import weighting
-from onnxfit.planning.absent_classes import absence_warnings, absent_classes
-from onnxfit.planning.balance import with_the_models_balance
+from onnxfit.planning.classes import weighting
+from onnxfit.planning.classes.absent import absence_warnings, absent_classes
+from onnxfit.planning.classes.balance import with_the_models_balance
 from onnxfit.planning.cost import Cost
-from onnxfit.planning.datasets import prepare
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.groups import has_auto_rate, plan_groups, with_groups
-from onnxfit.planning.head import starting_model
+from onnxfit.planning.head.build import starting_model
+from onnxfit.planning.head.new_classes import NewClasses
+from onnxfit.planning.inputs.prepare import prepare
+from onnxfit.planning.length import USUAL_EPOCHS, Length
 from onnxfit.planning.metrics import check_watched, choose_metrics
-from onnxfit.planning.new_classes import NewClasses
 from onnxfit.planning.old_rows import Joined, replaying, with_old_rows
-from onnxfit.planning.plan import USUAL_EPOCHS, Length, Plan, Scoring
-from onnxfit.planning.solving import with_poisson_losses
-from onnxfit.planning.survey import Survey
-from onnxfit.planning.trainable import Trainable, choose_trainable
+from onnxfit.planning.plan import EvaluationPlan, Plan
 from onnxfit.planning.validation import divide
+from onnxfit.planning.weights.choose import Trainable, choose_trainable
+from onnxfit.planning.weights.groups import has_auto_rate, plan_groups, with_groups
+from onnxfit.planning.weights.solver_choice import with_poisson_losses
+from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.planning.wiring import wire_up
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import EvaluationSpec, JobSpec, Lbfgs
 
 
@@ -40,7 +41,7 @@ def _plan(spec: JobSpec, joined: Joined, scratch: Path) -> Plan:
     uploaded = open_model(files[spec.model_id], scratch)
     data = prepare(spec, spec.dataset_id, uploaded, files, scratch)
     start = starting_model(data.spec, files[spec.model_id], uploaded, data.dataset, scratch)
-    survey = Survey(start.model)
+    survey = Trainability(start.model)
     graphs = _loss_graphs(spec, files, scratch)
     spec, examples = wire_up(start.spec, survey, data.dataset, graphs)
     trainable = choose_trainable(spec, start, survey, examples)
@@ -97,17 +98,17 @@ def _plan(spec: JobSpec, joined: Joined, scratch: Path) -> Plan:
     return replace(plan, spec=plan.spec.model_copy(update={"metrics": metrics}), reported=reported, warnings=warnings)
 
 
-def plan_evaluation(spec: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> Scoring:
+def plan_evaluation(spec: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> EvaluationPlan:
     """As a job would measure the model before training, but it need not be trainable."""
     model = open_model(files[spec.model_id], scratch)
     data = prepare(JobSpec(**dict(spec)), spec.dataset_id, model, files, scratch)
-    filled, examples = wire_up(data.spec, Survey(model), data.dataset, _loss_graphs(spec, files, scratch))
+    filled, examples = wire_up(data.spec, Trainability(model), data.dataset, _loss_graphs(spec, files, scratch))
     examples = weighting.with_class_weights(examples)
     weighting.check_some_row_counts(examples, "training")
     metrics, reported = choose_metrics(filled, examples.terms, len(examples.rows))
     filled = filled.model_copy(update={"losses": [term.spec for term in examples.terms], "metrics": metrics})
     warnings = [*data.warnings, *(warning for term in examples.terms for warning in term.warnings)]
-    return Scoring(filled, model, examples, reported, warnings)
+    return EvaluationPlan(filled, model, examples, reported, warnings)
 
 
 def _loss_graphs(spec: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> dict[str, OnnxFile]:
@@ -116,7 +117,7 @@ def _loss_graphs(spec: EvaluationSpec, files: Mapping[str, Path], scratch: Path)
 
 def _validation_dataset(
     spec: JobSpec,
-    survey: Survey,
+    survey: Trainability,
     train: Examples,
     graphs: Mapping[str, OnnxFile],
     files: Mapping[str, Path],

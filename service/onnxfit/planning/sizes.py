@@ -22,7 +22,7 @@ _WORK_OF_A_RESULT = 8  # in multiplications, for the way through memory
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """How a value holds its rows."""
 
     axis: int | None  # None where the graph takes one row at a time, so that the whole value is that row's
@@ -80,7 +80,7 @@ class _Pass:
             self.numbers[name] = self.numbers.get(name, 0) + sum(each.numel() for each in tensors)
 
 
-class Sizes:
+class ValueSizes:
     def __init__(self, program: Program, examples: Examples, module: OnnxModule) -> None:
         fixed_rows = examples.binding.fixed_rows
         self._one_at_a_time = fixed_rows == 1
@@ -97,17 +97,17 @@ class Sizes:
         few, more = self._few, self._more
         return few.numbers.get(name, 0) * more.rows == more.numbers.get(name, 0) * few.rows
 
-    def layout(self, name: str) -> Layout | None:
+    def layout(self, name: str) -> BatchLayout | None:
         """None unless it is a tensor with numbers in it, and an axis that is the rows and nothing else."""
         if name not in self._few.types or name not in self._more.types or not self._few.numbers[name]:
             return None
         few, more = self._few.shapes[name], self._more.shapes[name]
         dtype = to_numpy(torch.empty(0, dtype=self._few.types[name])).dtype
         if self._one_at_a_time:
-            return Layout(None, few, dtype)
+            return BatchLayout(None, few, dtype)
         for axis, size in enumerate(few):
             if size == self._few.rows and more == (*few[:axis], self._more.rows, *few[axis + 1 :]):
-                return Layout(axis, (*few[:axis], *few[axis + 1 :]), dtype)
+                return BatchLayout(axis, (*few[:axis], *few[axis + 1 :]), dtype)
         return None
 
     def shape_feed(self, name: str) -> ShapeFeed | None:

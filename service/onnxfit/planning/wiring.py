@@ -6,30 +6,30 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfit.data.binding import Source, bind, column_like, columns_of, find_column
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.decisions import decisions_behind, labels_of
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import imputed_inputs, inputs_of, sequence_first_inputs
-from onnxfit.graph.scores import Reading
-from onnxfit.planning.action_masks import check_labels_are_allowed
-from onnxfit.planning.class_order import with_class_order
+from onnxfit.graph.outputs.decisions import decisions_behind, labels_of
+from onnxfit.graph.outputs.readings import Reading
+from onnxfit.planning.choose_output import choose_term
+from onnxfit.planning.classes.action_masks import check_labels_are_allowed
+from onnxfit.planning.classes.weighting import sample_weights
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.lookups import check_indices
-from onnxfit.planning.outputs import choose_term
-from onnxfit.planning.padding import needless_padding
-from onnxfit.planning.pairing import Tokens
-from onnxfit.planning.probing import probe_outputs
-from onnxfit.planning.sources import NO_TARGET, job_target, sources_of, suspecting_the_target, target_of
-from onnxfit.planning.survey import Survey
-from onnxfit.planning.terms import Term
-from onnxfit.planning.weighting import sample_weights
+from onnxfit.planning.index_checks import check_indices
+from onnxfit.planning.inputs.columns import NO_TARGET, job_target, sources_of, suspecting_the_target, target_of
+from onnxfit.planning.inputs.padding import needless_padding
+from onnxfit.planning.mismatch.class_order import with_class_order
+from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.spec import JobSpec, Loss
+from onnxfit.targets.output_and_target import TokenColumns
+from onnxfit.targets.probing import probe_outputs
+from onnxfit.targets.terms import LossTerm
 
 
 def wire_up(
-    spec: JobSpec, survey: Survey, dataset: Dataset, loss_graphs: Mapping[str, OnnxFile]
+    spec: JobSpec, survey: Trainability, dataset: ColumnDataset, loss_graphs: Mapping[str, OnnxFile]
 ) -> tuple[JobSpec, Examples]:
     """The spec with its inputs, target, classes and losses filled in, and all of the dataset's rows."""
     model = survey.model
@@ -79,7 +79,7 @@ def wire_up(
     return _filled_in(spec, dataset, sources, read, examples.terms), examples
 
 
-def _tokens(binding: Binding, dataset: Dataset) -> Tokens | None:
+def _tokens(binding: Binding, dataset: ColumnDataset) -> TokenColumns | None:
     """The input `input_ids`, or the only one that takes a row of integers."""
     feeds = {
         name: feed for name, feed in binding.rows.items() if isinstance(feed, ColumnFeed) and len(feed.columns) == 1
@@ -90,7 +90,7 @@ def _tokens(binding: Binding, dataset: Dataset) -> Tokens | None:
     if len(ids) != 1:
         return None
     mask = feeds[masks[0]].columns[0] if masks else column_like(dataset, "attention_mask")
-    return Tokens(feeds[ids[0]].columns[0], mask)
+    return TokenColumns(feeds[ids[0]].columns[0], mask)
 
 
 def _is_decoder(loss: Loss, binding: Binding) -> bool:
@@ -98,7 +98,7 @@ def _is_decoder(loss: Loss, binding: Binding) -> bool:
     return loss.kind is None and any(name.startswith("past") for name in binding.constants)
 
 
-def _with_target(loss: Loss, spec: JobSpec, dataset: Dataset) -> Loss:
+def _with_target(loss: Loss, spec: JobSpec, dataset: ColumnDataset) -> Loss:
     if loss.kind == "output":
         if loss.target is not None:
             raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
@@ -110,7 +110,7 @@ def _with_target(loss: Loss, spec: JobSpec, dataset: Dataset) -> Loss:
     return loss.model_copy(update={"target": target, "classes": classes})
 
 
-def _candidates(losses: list[Loss], survey: Survey) -> list[str]:
+def _candidates(losses: list[Loss], survey: Trainability) -> list[str]:
     """The outputs that the losses name, and if one names none, all that could be meant."""
     outputs = survey.program.graph.outputs
     named = [loss.output for loss in losses if loss.output is not None]
@@ -133,7 +133,7 @@ def _candidates(losses: list[Loss], survey: Survey) -> list[str]:
 
 
 def _computable(
-    wanted: dict[str, list[str]], losses: list[Loss], survey: Survey, binding: Binding, dataset: Dataset
+    wanted: dict[str, list[str]], losses: list[Loss], survey: Trainability, binding: Binding, dataset: ColumnDataset
 ) -> list[str]:
     """The outputs whose inputs are all bound. `wanted` has those inputs for each."""
     bound = {*binding.rows, *binding.constants}
@@ -154,13 +154,13 @@ def _computable(
     return names
 
 
-def _may_mean_a_label(loss: Loss, dataset: Dataset) -> bool:
+def _may_mean_a_label(loss: Loss, dataset: ColumnDataset) -> bool:
     columns = [dataset.columns[name] for name in columns_of(loss.target)]
     are_whole = (each.dtype.kind != "f" or not (each[:256] % 1).any() for each in columns)
     return loss.output is None and bool(columns) and all(are_whole)
 
 
-def _named_apart(terms: list[Term], given: list[Loss]) -> list[Term]:
+def _named_apart(terms: list[LossTerm], given: list[Loss]) -> list[LossTerm]:
     names = [term.name for term in terms]
     terms = [
         term.choosing(name=f"{term.name[:150]}_{term.spec.kind}")
@@ -174,7 +174,7 @@ def _named_apart(terms: list[Term], given: list[Loss]) -> list[Term]:
 
 
 def _filled_in(
-    spec: JobSpec, dataset: Dataset, sources: dict[str, Source], read: list[str], terms: list[Term]
+    spec: JobSpec, dataset: ColumnDataset, sources: dict[str, Source], read: list[str], terms: list[LossTerm]
 ) -> JobSpec:
     first = next((term.spec for term in terms if term.spec.target is not None), terms[0].spec)
     meant = [job_target(spec, dataset)] if spec.target else []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from onnxfit.data.feeds import Binding
-from onnxfit.graph.judge import Judge
+from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array, is_half
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
@@ -61,7 +61,7 @@ class BatchedModule(nn.Module):
         return self._constants[rows]
 
 
-def judge_rows(judge: Judge, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
+def run_reference(judge: ReferenceRunner, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
     """What `BatchedModule` computes, by the judge."""
     size = binding.fixed_rows
     if size is None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from onnxfit.runtime.whole_kernels import whole_kernel
+from onnxfit.runtime.kernels.custom_ops import whole_kernel
 
 # Kept, since callers in between wrap an error as the model's or the compiler's.
 lost_contact: RuntimeError | None = None

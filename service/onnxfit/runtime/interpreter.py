@@ -13,8 +13,8 @@ from torch import Tensor
 
 import onnxfit.runtime.ops  # noqa: F401  (fills the registry)
 from onnxfit.errors import first_line
-from onnxfit.graph.bounds import LimitPassed
 from onnxfit.graph.ir import Graph, Node
+from onnxfit.graph.limits.declared import LimitPassed
 from onnxfit.graph.onnxruntime import NodeRunner
 from onnxfit.graph.stored import is_half
 from onnxfit.runtime.fusion import find_fusions
@@ -38,7 +38,7 @@ class NodeFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     device: torch.device = CPU
     widen_halves: bool = False  # compute in single precision where the file says half
     onnxruntime_helps: bool = False  # with nodes that the runtime lacks and that need no gradient
@@ -46,7 +46,7 @@ class Options:
 
 
 @dataclass
-class Frame:
+class CallFrame:
     """One forward pass. Names are unique in a program, so subgraphs share it."""
 
     values: dict[str, Value]
@@ -55,7 +55,7 @@ class Frame:
 
 
 class Interpreter:
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, options: RunOptions) -> None:
         self.graph = graph
         self.used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
         self.calls = [_Call(node, self.used, options) for node in graph.nodes]
@@ -77,7 +77,7 @@ class Interpreter:
             for end, nodes, releases in zip(ends, members, self._releases(members), strict=True)
         ]
 
-    def run(self, frame: Frame, *inputs: Value) -> list[Value]:
+    def run(self, frame: CallFrame, *inputs: Value) -> list[Value]:
         values = frame.values
         values.update(zip(self.graph.inputs, inputs, strict=True))
         if self.fusions and not frame.watch:
@@ -94,7 +94,7 @@ class Interpreter:
                     values.pop(name, None)
         return [values[name] for name in self.graph.outputs]
 
-    def _ran_fused(self, fused: Fused, frame: Frame) -> bool:
+    def _ran_fused(self, fused: Fused, frame: CallFrame) -> bool:
         last = fused.nodes[-1]
         try:
             frame.values[last.outputs[0]] = fused.compute(frame.values, self.device, frame.training)
@@ -123,7 +123,7 @@ class _Stage(NamedTuple):
     releases: list[str]
 
 
-def _run_node(call: "_Call", frame: Frame) -> None:
+def _run_node(call: "_Call", frame: CallFrame) -> None:
     node, values = call.node, frame.values
     try:
         results = call(frame, [values[name] if name else None for name in node.inputs])
@@ -139,7 +139,7 @@ def _run_node(call: "_Call", frame: Frame) -> None:
 class _Call:
     """One node, with the kernel that computes it."""
 
-    def __init__(self, node: Node, used: set[str], options: Options) -> None:
+    def __init__(self, node: Node, used: set[str], options: RunOptions) -> None:
         self.node, self.options = node, options
         self.releases: list[str] = []
         self.bodies = {name: Interpreter(graph, options) for name, graph in node.subgraphs.items()}
@@ -157,7 +157,7 @@ class _Call:
         except Unsupported as refusal:
             self.refusal = str(refusal)
 
-    def __call__(self, frame: Frame, inputs: list[Value]) -> Sequence[Value]:
+    def __call__(self, frame: CallFrame, inputs: list[Value]) -> Sequence[Value]:
         if self.random or self.bodies or not _ON_THE_HOST.issuperset(map(type, inputs)):
             return self._compute(frame, inputs, self.options.device)
         for earlier, results in self.remembered:
@@ -169,7 +169,7 @@ class _Call:
         self.remembered = [(inputs, results), *self.remembered[: _MOST_REMEMBERED - 1]]
         return results
 
-    def _compute(self, frame: Frame, inputs: list[Value], device: torch.device) -> Sequence[Value]:
+    def _compute(self, frame: CallFrame, inputs: list[Value], device: torch.device) -> Sequence[Value]:
         if kernel := self.kernel:
             keywords: dict[str, Any] = {}
             for name, body in self.bodies.items():

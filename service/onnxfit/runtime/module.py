@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from onnxfit.graph.ir import Program
-from onnxfit.runtime.interpreter import Frame, Interpreter, Options, Watch
+from onnxfit.runtime.interpreter import CallFrame, Interpreter, RunOptions, Watch
 from onnxfit.runtime.registry import may_draw
 from onnxfit.runtime.values import Known, Value, to_device, value_of, widened
 
@@ -22,7 +22,7 @@ class OnnxModule(nn.Module):
         program: Program,
         trained: Collection[str] = (),
         buffers: Collection[str] = (),
-        options: Options = Options(),  # noqa: B008  (frozen)
+        options: RunOptions = RunOptions(),  # noqa: B008  (frozen)
     ) -> None:
         super().__init__()
         self.options = options
@@ -59,7 +59,7 @@ class OnnxModule(nn.Module):
         watch: Watch | None = None,
     ) -> dict[str, Tensor]:
         """`weights` stand in for the module's own."""
-        frame = Frame({**self.constants, **self.weights, **(weights or {})}, self.training, watch)
+        frame = CallFrame({**self.constants, **self.weights, **(weights or {})}, self.training, watch)
         outputs = self.interpreter.run(frame, *(self._adapted(inputs[name]) for name in self.input_names))
         device = self.options.device
         return {name: to_device(value, device) for name, value in zip(self.output_names, outputs, strict=True)}

@@ -7,21 +7,23 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.binding import bind
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ConstantFeed
 from onnxfit.data.json_outputs import AnswerTooLarge, least_bytes
 from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidInput, InvalidSpec, listed
-from onnxfit.graph.judge import Judge, JudgeFailed
-from onnxfit.records import TensorInfo
+from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.runtime.batches import feeds_for
+from onnxfit.schemas.descriptions import TensorInfo
 
 
-def predict(judge: Judge, inputs: Sequence[TensorInfo], arrays: Mapping[str, Array], max_bytes: int) -> dict[str, Any]:
+def predict(
+    judge: ReferenceRunner, inputs: Sequence[TensorInfo], arrays: Mapping[str, Array], max_bytes: int
+) -> dict[str, Any]:
     """Every output of `judge`. It stops early if their JSON is sure to pass `max_bytes`."""
     given = [info for info in inputs if info.name in arrays]
     _check_shapes(given, arrays)
-    rows = Dataset({name: arrays[name] for name in _with_rows(given, arrays)})
+    rows = ColumnDataset({name: arrays[name] for name in _with_rows(given, arrays)})
     whole = {name: values for name, values in arrays.items() if name not in rows.columns}
     binding = _bind([info for info in inputs if info.name not in whole], rows)
     constants = {
@@ -40,7 +42,7 @@ def predict(judge: Judge, inputs: Sequence[TensorInfo], arrays: Mapping[str, Arr
     for size in sizes:
         try:
             return _in_groups(judge, binding, rows, count, size, max_bytes)
-        except JudgeFailed as failure:
+        except ReferenceRunFailed as failure:
             failures.append(failure)
     shapes = ", ".join(f"{name!r} {list(values.shape)}" for name, values in list(arrays.items())[:10])
     raise InvalidInput(f"The model does not run on the inputs {shapes}: {failures[0]}", "model_fails")
@@ -76,7 +78,7 @@ def _check_shapes(given: list[TensorInfo], arrays: Mapping[str, Array]) -> None:
 
 def _fits_by_rows(info: TensorInfo, values: Array) -> bool:
     try:
-        binding = _bind([info], Dataset({info.name: values[:1]})) if values.ndim else None
+        binding = _bind([info], ColumnDataset({info.name: values[:1]})) if values.ndim else None
     except InvalidSpec:
         return False
     # Outputs are split into rows along their first axis, which several rows along another would not survive.
@@ -110,12 +112,14 @@ def _uneven(name: str, other: str, arrays: Mapping[str, Array]) -> InvalidInput:
     )
 
 
-def _bind(inputs: list[TensorInfo], rows: Dataset) -> Binding:
+def _bind(inputs: list[TensorInfo], rows: ColumnDataset) -> Binding:
     """As for a job whose columns are named like the inputs, except that any of them may hold NaN."""
     return bind(inputs, {name: name for name in rows.columns}, rows, imputed=rows.columns)
 
 
-def _in_groups(judge: Judge, binding: Binding, rows: Dataset, count: int, size: int, max_bytes: int) -> dict[str, Any]:
+def _in_groups(
+    judge: ReferenceRunner, binding: Binding, rows: ColumnDataset, count: int, size: int, max_bytes: int
+) -> dict[str, Any]:
     results, least = [], 0
     for start in range(0, count, size):
         if least > max_bytes:

@@ -14,18 +14,18 @@ import sqlalchemy as sa
 
 from onnxfit.errors import StorageAway, Unavailable, first_line
 from onnxfit.settings import Settings
-from onnxfit.store.bell import Bell
-from onnxfit.store.bucket import Bucket
-from onnxfit.store.database import Database, draw_on_reserve
-from onnxfit.store.file_cache import FileCache
-from onnxfit.store.files import Files, release_holds_of
-from onnxfit.store.migrate import migrate
+from onnxfit.store.blobs.bucket import Bucket
+from onnxfit.store.blobs.file_cache import FileCache
+from onnxfit.store.blobs.object_storage import ObjectStorage
+from onnxfit.store.blobs.references import Files, release_holds_of
+from onnxfit.store.blobs.reserve import Reserve
+from onnxfit.store.blobs.scratch import Scratch
+from onnxfit.store.blobs.storage import LocalStorage, Storage
+from onnxfit.store.blobs.wakeups import Wakeups
+from onnxfit.store.db.database import Database, draw_on_reserve
+from onnxfit.store.db.migrate import migrate
+from onnxfit.store.jobs.queue import recover_from_dead
 from onnxfit.store.misplaced import move_misplaced_home
-from onnxfit.store.object_storage import ObjectStorage
-from onnxfit.store.queue import recover_from_dead
-from onnxfit.store.reserve import Reserve
-from onnxfit.store.scratch import Scratch
-from onnxfit.store.storage import LocalStorage, Storage
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Store:
             self.files = Files(self.database, _open_storage(settings, self.scratch), self.scratch.share.name)
             self.database.draw_on_reserve = self._reserve.draw
             self.sweep()
-            self._bell = Bell(self.scratch.share, self.database.hear)
+            self._bell = Wakeups(self.scratch.share, self.database.hear)
             self.database.pass_on = self._bell.ring_others
         log.info("The database is %s", self.database.version)
         self._closing = threading.Event()

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 from onnxfit.errors import Conflict
 from onnxfit.settings import Settings
-from onnxfit.store.storage import sync
+from onnxfit.store.blobs.storage import sync
 
 log = logging.getLogger(__name__)
 

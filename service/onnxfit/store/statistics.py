@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from onnxfit.store import counters
-from onnxfit.store.database import Now
-from onnxfit.store.tables import file_references as references
-from onnxfit.store.tables import jobs, workers
+from onnxfit.store.db import counters
+from onnxfit.store.db.database import Now
+from onnxfit.store.db.tables import file_references as references
+from onnxfit.store.db.tables import jobs, workers
 
 
 @dataclass(frozen=True)
-class Statistics:
+class ServiceStatistics:
     queued: int
     running: int
     longest_wait_seconds: float
@@ -19,11 +19,11 @@ class Statistics:
     totals: dict[counters.Counter, float]
 
 
-def read(tx: sa.Connection) -> Statistics:
+def read(tx: sa.Connection) -> ServiceStatistics:
     """It reads no job that has ended."""
     waiting = sa.select(sa.func.count(), Now() - sa.func.min(jobs.c.queued_at)).where(jobs.c.status == "queued")
     queued, longest_wait = tx.execute(waiting).one()
-    return Statistics(
+    return ServiceStatistics(
         queued=queued,
         running=tx.execute(sa.select(sa.func.count()).where(jobs.c.status == "running")).scalar_one(),
         longest_wait_seconds=max(longest_wait or 0, 0),

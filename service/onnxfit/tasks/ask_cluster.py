@@ -1,8 +1,8 @@
 """Checks that a Ray cluster can be used from here, and finds its size."""
 
-from onnxfit.messages import ClusterSize
-from onnxfit.tasks.launching.on_ray.cluster import Head
+from onnxfit.launchers.ray.cluster import RayHead
+from onnxfit.schemas.job_protocol import ClusterSize
 
 
 def run(address: str) -> ClusterSize:
-    return Head(address).size()
+    return RayHead(address).size()

@@ -11,19 +11,19 @@ from onnxfit.planning.mismatch.splits import stranded_splits
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
 from onnxfit.planning.validation import without_folds
-from onnxfit.resources import JobPlan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU, on_device
+from onnxfit.schemas.resources import JobPlan
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
 from onnxfit.training.disk import require_room
-from onnxfit.training.engine import Engine
+from onnxfit.training.execution.engine import Engine
 from onnxfit.training.loop import Trainer
-from onnxfit.training.network import build_module
-from onnxfit.training.objective import Objective
+from onnxfit.training.objective.module import build_module
+from onnxfit.training.objective.objective import Objective
 from onnxfit.training.replicas.additivity import try_sharing
 from onnxfit.training.solving.checkpoint import starting_weights
-from onnxfit.training.step import Step
+from onnxfit.training.step.step import Step
 
 
 def run(

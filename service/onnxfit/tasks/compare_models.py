@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from onnxfit.graph.files import open_model
-from onnxfit.graph.stored import Stored
-from onnxfit.records import WeightChange
-from onnxfit.resources import Changes, Model
+from onnxfit.graph.stored import StoredValue
+from onnxfit.schemas.descriptions import WeightChange
+from onnxfit.schemas.resources import Changes, Model
 
 _NUMBERS_AT_ONCE = 2**22  # in double precision, a whole weight may not fit in memory
 
@@ -20,7 +20,7 @@ def run(model: Model, files: dict[str, Path], scratch: Path) -> Changes:
     return Changes(parent_id=model.parent_id, weights=weights)
 
 
-def _change(name: str, now: Stored, before: Stored | None) -> WeightChange:
+def _change(name: str, now: StoredValue, before: StoredValue | None) -> WeightChange:
     if before is None or before.shape != now.shape:
         return WeightChange(name=name)
     new, old = now.read().reshape(-1), before.read().reshape(-1)

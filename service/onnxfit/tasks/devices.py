@@ -1,6 +1,6 @@
 """Finds the GPUs that a worker can train on."""
 
-from onnxfit.messages import Gpus
+from onnxfit.schemas.job_protocol import Gpus
 from onnxfit.training.cuda.usable import find_gpus
 
 

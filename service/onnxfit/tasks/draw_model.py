@@ -4,9 +4,9 @@ from pathlib import Path
 
 from onnxfit.drawing.dot import to_dot
 from onnxfit.drawing.svg import to_svg
-from onnxfit.graph.listing import listing_of
-from onnxfit.graph.notation import read_outline
-from onnxfit.graph.picture import picture_of
+from onnxfit.graph.views.listing import listing_of
+from onnxfit.graph.views.notation import read_outline
+from onnxfit.graph.views.picture import picture_of
 
 
 def run(file: Path, format: str, scratch: Path) -> Path:

@@ -3,22 +3,22 @@
 from pathlib import Path
 
 from onnxfit.errors import InvalidSpec
-from onnxfit.graph.judge import JudgeFailed
+from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.planning.planner import plan_evaluation
-from onnxfit.resources import Evaluation
-from onnxfit.runtime.judging import judge_for
+from onnxfit.runtime.reference import reference_runner_for
+from onnxfit.schemas.resources import Evaluation
 from onnxfit.spec import EvaluationSpec
-from onnxfit.training.evaluation import by_judge, evaluate
-from onnxfit.training.own_labels import where_labels_differ
+from onnxfit.training.evaluation.label_check import where_labels_differ
+from onnxfit.training.evaluation.scoring import by_reference, evaluate
 
 
 def run(spec: EvaluationSpec, files: dict[str, Path], scratch: Path) -> Evaluation:
     plan = plan_evaluation(spec, files, scratch)
     examples = plan.examples
-    judge = judge_for(plan.model, [term.reading for term in examples.terms])
+    judge = reference_runner_for(plan.model, [term.reading for term in examples.terms])
     try:
-        measured = evaluate(plan.spec, plan.reported, by_judge(judge, examples), examples)
-    except JudgeFailed as failure:
+        measured = evaluate(plan.spec, plan.reported, by_reference(judge, examples), examples)
+    except ReferenceRunFailed as failure:
         raise InvalidSpec(f"The model failed on this data in onnxruntime: {failure}", "model_fails") from failure
     return Evaluation(
         spec=EvaluationSpec(**{field: getattr(plan.spec, field) for field in EvaluationSpec.model_fields}),

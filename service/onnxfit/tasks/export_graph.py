@@ -12,17 +12,17 @@ from onnxfit.export.step_views import TracedStep
 from onnxfit.export.update import penalty_graph, update_graph
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
-from onnxfit.runtime.code_cache import CodeCache
 from onnxfit.runtime.interpreter import NodeFailed
+from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.values import CPU
 from onnxfit.spec import JobSpec, Sgd
 from onnxfit.training import checkpoint
-from onnxfit.training.engine import Engine
-from onnxfit.training.hardware import fastest_kernels, make_repeatable, useful_threads
+from onnxfit.training.execution.engine import Engine
 from onnxfit.training.initialisation import initialise
 from onnxfit.training.loop import Trainer
-from onnxfit.training.network import build_module
-from onnxfit.training.step import Step
+from onnxfit.training.objective.module import build_module
+from onnxfit.training.step.step import Step
+from onnxfit.training.torch_setup import fastest_kernels, make_repeatable, useful_threads
 
 
 def run(

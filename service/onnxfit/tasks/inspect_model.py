@@ -4,9 +4,9 @@ from pathlib import Path
 
 from onnxfit.errors import InvalidModel, first_line
 from onnxfit.graph.files import open_model
-from onnxfit.graph.upload import accept_upload, check
-from onnxfit.messages import ModelFile
-from onnxfit.planning.survey import Survey
+from onnxfit.graph.upload.accept import accept_upload, check
+from onnxfit.planning.weights.trainability import Trainability
+from onnxfit.schemas.job_protocol import ModelFile
 from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
 
 
@@ -17,7 +17,7 @@ def run(
     model = open_model(path, scratch)
     check(model)
     try:
-        description = Survey(model).describe()
+        description = Trainability(model).describe()
     except (ValueError, KeyError, IndexError, TypeError) as error:  # the checker stops at an operator it does not know
         raise InvalidModel(f"The file is not a valid ONNX model: {first_line(error)}") from error
     return ModelFile(path, description, model.zipped)

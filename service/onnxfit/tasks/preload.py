@@ -26,8 +26,8 @@ from onnxfit.tasks import (  # noqa: F401
     predict,
     preview_dataset,
     read_dataset,
-    train,
 )
+from onnxfit.tasks.train import attempt  # noqa: F401
 
 # A collection in a child would take a tenth of a second to visit all that is loaded here, and copy every page of it.
 gc.freeze()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.preview import preview
-from onnxfit.records import Preview
+from onnxfit.schemas.descriptions import Preview
 
 
 def run(file: Path, rows: int, scratch: Path) -> Preview:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from onnxfit.archives import check_unpacked_size
 from onnxfit.data.arrays.npy import convert_npy, is_npy
 from onnxfit.data.arrays.npz import convert_npz
 from onnxfit.data.arrays.safetensors import convert_safetensors, is_safetensors
@@ -16,11 +17,10 @@ from onnxfit.data.joining import ReadFile, matched_names, write_joined
 from onnxfit.data.tables import convert_table, is_table
 from onnxfit.errors import InvalidDataset, InvalidInput, TooLarge
 from onnxfit.graph.files import is_zip
-from onnxfit.messages import DatasetFile
-from onnxfit.records import DatasetDescription, FileInfo, Notice
+from onnxfit.schemas.descriptions import DatasetDescription, FileInfo, Notice
+from onnxfit.schemas.job_protocol import DatasetFile
 from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
 from onnxfit.spec.tables import TableOptions, UnusedOptions
-from onnxfit.unpacking import check_unpacked_size
 
 _MOST_OF_A_KIND = 3
 

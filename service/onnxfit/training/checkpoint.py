@@ -16,13 +16,13 @@ from torch import Tensor
 
 from onnxfit.errors import Conflict, InvalidSpec, first_line, listed
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime import libraries
+from onnxfit.runtime.kernels import matmul_backend
 from onnxfit.spec import JobSpec, Validation
-from onnxfit.training.early_stopping import Standing
-from onnxfit.training.guard import GuardState
+from onnxfit.training.divergence import GuardState
+from onnxfit.training.early_stopping import EarlyStoppingState
 from onnxfit.training.loop import Trainer
 from onnxfit.training.meaning import check_meaning, meaning_of
-from onnxfit.training.schedules import PlateauState
+from onnxfit.training.optim.schedules import PlateauState
 
 FORMAT_VERSION = 1
 _INHERITED = {"validation", "batch_norm", "epochs", "absent_classes", "keep_zeros", "head", "init"}
@@ -33,7 +33,7 @@ _UNRECORDED = {"validation": None, "absent_classes": "forget", "keep_zeros": Fal
 
 
 @dataclass(frozen=True)
-class Outline:
+class CheckpointHeader:
     """What an attempt needs to know of the one before it, ahead of having a trainer."""
 
     has_trained: bool
@@ -44,13 +44,13 @@ class Outline:
     matrix_libraries: dict[str, str]
 
     @classmethod
-    def of(cls, path: Path) -> "Outline":
+    def of(cls, path: Path) -> "CheckpointHeader":
         with opened(path) as (_, position):
             return cls(**position["outline"])
 
     def round_alike(self) -> None:
         torch.set_num_threads(self.threads)
-        libraries.adopt(self.matrix_libraries)
+        matmul_backend.adopt(self.matrix_libraries)
 
 
 def origin_of(model: Path) -> str:
@@ -61,12 +61,12 @@ def origin_of(model: Path) -> str:
 
 def save(trainer: Trainer, origin: str, path: Path) -> None:
     step, stopper = trainer.step, trainer.stopper
-    outline = Outline(
+    outline = CheckpointHeader(
         has_trained=trainer.is_under_way,
         is_finished=trainer.is_finished,
         cached_trunk=trainer.plan.whole is not None,
         threads=torch.get_num_threads(),
-        matrix_libraries=libraries.choices(),
+        matrix_libraries=matmul_backend.choices(),
     )
     position = {
         "rates": {name: group.rate for group in step.groups for name in group.weights},
@@ -117,7 +117,7 @@ def _go_to(trainer: Trainer, position: dict[str, Any]) -> None:
     for group, plateau in zip(trainer.step.groups, position["plateaus"], strict=True):
         group.scheduler.plateau = PlateauState(**plateau)
     if trainer.stopper:
-        trainer.stopper.standing = Standing(**position["early_stopping"])
+        trainer.stopper.standing = EarlyStoppingState(**position["early_stopping"])
     if trainer.guard:
         trainer.guard.state = GuardState(**position["guard"])
     _take_over(trainer, position)

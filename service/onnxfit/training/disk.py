@@ -7,7 +7,7 @@ from pathlib import Path
 from onnxfit.errors import StorageFull
 from onnxfit.planning.plan import Plan
 from onnxfit.spec import Lbfgs
-from onnxfit.training.optimizers import rule_for
+from onnxfit.training.optim.rules import rule_for
 
 
 def require_room(plan: Plan, scratch: Path, checkpoints_to_come: int = 2) -> None:

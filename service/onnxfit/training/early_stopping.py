@@ -30,7 +30,7 @@ class Snapshot:
 
 
 @dataclass
-class Standing:
+class EarlyStoppingState:
     best: float | None = None
     best_epoch: int | None = None
     to_beat: float | None = None  # the score that last renewed the patience
@@ -40,7 +40,7 @@ class Standing:
 class EarlyStopper:
     def __init__(self, spec: EarlyStopping, best: Snapshot) -> None:
         self.spec, self.best = spec, best
-        self.standing = Standing()
+        self.standing = EarlyStoppingState()
 
     @property
     def has_given_up(self) -> bool:

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from onnxfit.graph.mirrored_rows import is_mirrored
+from onnxfit.graph.estimators.mirrored_rows import is_mirrored
 from onnxfit.graph.roles import Role
 from onnxfit.graph.weights import Weight
-from onnxfit.planning.copies import copied_weights
 from onnxfit.planning.plan import Plan
+from onnxfit.planning.weights.tied_copies import copied_weights
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import from_numpy
 

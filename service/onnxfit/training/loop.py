@@ -10,14 +10,14 @@ from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
-from onnxfit.pulse import Stopped
 from onnxfit.spec import EarlyStopping
+from onnxfit.system.liveness import Stopped
+from onnxfit.training.compiling.runners import seed_draws
+from onnxfit.training.divergence import DivergenceGuard
 from onnxfit.training.early_stopping import EarlyStopper, Snapshot
-from onnxfit.training.engine import Engine
-from onnxfit.training.guard import Guard
+from onnxfit.training.execution.engine import Engine
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
-from onnxfit.training.runners import seed_draws
-from onnxfit.training.tally import Tally
+from onnxfit.training.objective.tally import RunningMeans
 
 # Steps are taken in runs, so that gathering rows and telling listeners cost little even beside a very fast step.
 _RUN_SECONDS, _RUN_STEPS = 0.05, 2**13
@@ -33,13 +33,15 @@ class Trainer:
         self.is_under_way = False  # whether it has taken a step, or has taken over the state after one
         self.unreviewed: Array | None = None  # the latest step's rates, until all that follows that step is done
         self.rows_by_rank = np.zeros(self.step.team.size, np.int64)
-        self.tally = Tally(self.step.curves.width)  # of the epoch under way
+        self.tally = RunningMeans(self.step.curves.width)  # of the epoch under way
         changing = {name: self.step.module.weights[name] for name in plan.changing}
         stopping = plan.spec.early_stopping or (_NEVER_STOPPING if plan.spec.keep_best else None)
         stopping = stopping if plan.validation else None
         self.best = Snapshot(changing if stopping or plan.spec.back_off else {})
         self.stopper = EarlyStopper(stopping, self.best) if stopping else None
-        self.guard = Guard(plan, engine, self.best, takes_snapshots=not stopping) if plan.spec.back_off else None
+        self.guard = (
+            DivergenceGuard(plan, engine, self.best, takes_snapshots=not stopping) if plan.spec.back_off else None
+        )
         self._run_length = 1
         self._run_seconds = _RUN_SECONDS if self.step.team.size == 1 else _RUN_SECONDS_OF_REPLICAS
 
@@ -154,7 +156,7 @@ class Trainer:
             values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
             if self.stopper:
                 self.stopper.observe(epoch, scores)
-        self.tally = Tally(self.step.curves.width)  # only now, as the validation may be stopped
+        self.tally = RunningMeans(self.step.curves.width)  # only now, as the validation may be stopped
         if (watched := values.get("validation/loss" if plan.validation else "train/loss")) is not None:
             for group in self.step.groups:
                 group.scheduler.observe(float(watched))

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from onnxfit.children import Limits, run_task
 from onnxfit.errors import InvalidInput, OnnxfitError
-from onnxfit.messages import ClusterSize
-from onnxfit.resources import Capacity
+from onnxfit.processes import Limits, run_task
+from onnxfit.schemas.job_protocol import ClusterSize
+from onnxfit.schemas.resources import Capacity
 from onnxfit.settings import Settings
 
 log = logging.getLogger(__name__)

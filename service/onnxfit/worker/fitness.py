@@ -3,10 +3,10 @@
 import logging
 import threading
 
-from onnxfit.children import require_processes
 from onnxfit.errors import CannotStart, StorageFull, first_line
+from onnxfit.processes import require_processes
 from onnxfit.store import Store
-from onnxfit.store.outages import outage_of
+from onnxfit.store.db.outages import outage_of
 
 log = logging.getLogger(__name__)
 

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from onnxfit.children import Limits, run_task
-from onnxfit.cores import Cores
 from onnxfit.errors import InvalidInput, about_unusable, listed
-from onnxfit.messages import Gpus
-from onnxfit.records import Notice
-from onnxfit.resources import Capacity
+from onnxfit.processes import Limits, run_task
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.job_protocol import Gpus
+from onnxfit.schemas.resources import Capacity
 from onnxfit.settings import Settings
 from onnxfit.spec import JobSpec
-from onnxfit.store import Store, workers
-from onnxfit.store.matching import replicas_device
+from onnxfit.store import Store
+from onnxfit.store.jobs import workers
+from onnxfit.store.jobs.matching import replicas_device
+from onnxfit.system.cores import Cores
 from onnxfit.worker.cluster import Cluster
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 
 from onnxfit.errors import first_line
-from onnxfit.store.database import Database
-from onnxfit.store.queue import LeaseLost
+from onnxfit.store.db.database import Database
+from onnxfit.store.jobs.queue import LeaseLost
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,15 @@ from contextlib import suppress
 
 import sqlalchemy as sa
 
-from onnxfit.cores import Cores
 from onnxfit.errors import CannotStart, first_line
 from onnxfit.settings import Settings
-from onnxfit.store import Store, queue, workers
-from onnxfit.store.jobs import QUEUED_TOPIC
-from onnxfit.store.matching import Runnable
-from onnxfit.store.outages import outage_of
-from onnxfit.store.rows import new_id
+from onnxfit.store import Store
+from onnxfit.store.db.outages import outage_of
+from onnxfit.store.db.queries import new_id
+from onnxfit.store.jobs import queue, workers
+from onnxfit.store.jobs.matching import Runnable
+from onnxfit.store.jobs.records import QUEUED_TOPIC
+from onnxfit.system.cores import Cores
 from onnxfit.worker.cluster import watching_cluster
 from onnxfit.worker.fitness import wait_until_fit
 from onnxfit.worker.hardware import Hardware, find_hardware, share_of_cores
@@ -46,7 +47,7 @@ def run_workers(store: Store, settings: Settings, count: int, stop: threading.Ev
 def _run_team(store: Store, settings: Settings, found: list[Hardware], count: int, stop: threading.Event) -> None:
     with suppress(OSError):  # jobs do without a cache
         settings.cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that jobs will run
-    team = [Worker(store, settings, hardware, stop) for hardware in found for _ in range(count)]
+    team = [WorkerLoop(store, settings, hardware, stop) for hardware in found for _ in range(count)]
     with suppress(sa.exc.SQLAlchemyError), store.database.write() as tx:
         for each in team:  # before any takes a job, and with it the others' cores
             each.beat(tx)
@@ -58,7 +59,7 @@ def _run_team(store: Store, settings: Settings, found: list[Hardware], count: in
         worker.result()
 
 
-class Worker:
+class WorkerLoop:
     def __init__(self, store: Store, settings: Settings, hardware: Hardware, stop: threading.Event) -> None:
         self._store = store
         self._settings = settings

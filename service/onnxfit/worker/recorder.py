@@ -12,14 +12,16 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from onnxfit.errors import StorageAway, StorageFull, first_line
-from onnxfit.messages import Report, Retrained
-from onnxfit.records import Notice
-from onnxfit.resources import Result
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.job_protocol import Report, Retrained
+from onnxfit.schemas.resources import Result
 from onnxfit.settings import Settings
-from onnxfit.store import Store, jobs, models, queue
-from onnxfit.store.outages import outage_of
-from onnxfit.store.queue import Lease
-from onnxfit.store.rows import new_id
+from onnxfit.store import Store
+from onnxfit.store.catalog import models
+from onnxfit.store.db.outages import outage_of
+from onnxfit.store.db.queries import new_id
+from onnxfit.store.jobs import queue, records
+from onnxfit.store.jobs.queue import Lease
 from onnxfit.worker.wakefulness import Wakefulness
 
 Answer = TypeVar("Answer")
@@ -36,7 +38,7 @@ class Interrupted(Exception):
     """A wait was cut short, by a cancel or because the worker is stopping."""
 
 
-class Recorder:
+class AttemptRecorder:
     def __init__(
         self,
         store: Store,
@@ -81,7 +83,7 @@ class Recorder:
         result = Result(**retrained.outcome.model_dump(), model_id=new_id("model"))
 
         def finish(tx: sa.Connection, lease: Lease) -> None:
-            job = jobs.get(tx, lease.job_id)
+            job = records.get(tx, lease.job_id)
             if job.result and job.result.model_id == result.model_id:
                 return
             queue.succeed(tx, lease, result)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from onnxfit.children import Child, Limits, Returned
 from onnxfit.errors import (
     CannotStart,
     ClusterAway,
@@ -21,17 +20,21 @@ from onnxfit.errors import (
     Unavailable,
     first_line,
 )
-from onnxfit.messages import Assignment, Report, Retrained
-from onnxfit.records import Notice
+from onnxfit.processes import Child, Limits, Returned
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.job_protocol import Assignment, Report, Retrained
 from onnxfit.settings import Settings
-from onnxfit.store import Store, files, inputs, jobs, queue
-from onnxfit.store.outages import outage_of
-from onnxfit.store.queue import Lease, LeaseLost
-from onnxfit.store.storage import StoredFile, Use
+from onnxfit.store import Store
+from onnxfit.store.blobs import references
+from onnxfit.store.blobs.storage import FileUse, StoredFile
+from onnxfit.store.catalog import inputs
+from onnxfit.store.db.outages import outage_of
+from onnxfit.store.jobs import queue, records
+from onnxfit.store.jobs.queue import Lease, LeaseLost
 from onnxfit.worker.fitness import why_unfit
 from onnxfit.worker.hardware import Hardware
 from onnxfit.worker.heartbeat import heartbeat
-from onnxfit.worker.recorder import PAUSE_SECONDS, Interrupted, Recorder
+from onnxfit.worker.recorder import PAUSE_SECONDS, AttemptRecorder, Interrupted
 from onnxfit.worker.wakefulness import Wakefulness
 
 log = logging.getLogger(__name__)
@@ -55,7 +58,7 @@ class Supervisor:
         about = {"job_id": lease.job_id, "attempt": lease.attempt, "worker_id": lease.worker_id}
         self._log = logging.LoggerAdapter(log, about)
         self._awake = Wakefulness(settings.lease_seconds)
-        self._recorder = Recorder(store, settings, lease, stop, self._awake, self._log)
+        self._recorder = AttemptRecorder(store, settings, lease, stop, self._awake, self._log)
         self._printed: list[str] = []
         self._look_for_cancel_at = -math.inf
         self._is_cancelled = self._has_saved = False
@@ -113,7 +116,7 @@ class Supervisor:
         limits = Limits.for_jobs(self._settings, self._threads)
         with self._store.scratch.folder() as scratch:
             arguments = {"assignment": assignment, "scratch": scratch}
-            task = "onnxfit.tasks.replicate" if assignment.spec.replicas > 1 else "onnxfit.tasks.train"
+            task = "onnxfit.tasks.train.replicate" if assignment.spec.replicas > 1 else "onnxfit.tasks.train.attempt"
             with Child(task, arguments, limits, reports=True, hear=self._hear) as child:
                 try:
                     retrained = self._follow(child, must_compile=assignment.spec.compile == "on")
@@ -162,7 +165,7 @@ class Supervisor:
             self._store.files.collect()
 
     def _assignment(self, folder: Path) -> Assignment:
-        spec = self._recorder.read(jobs.get, self._lease.job_id).spec
+        spec = self._recorder.read(records.get, self._lease.job_id).spec
         for notice in self._hardware.warnings_for(spec):
             self._recorder.write(queue.warn, notice)
         stored = self._recorder.read(inputs.files_of, spec)
@@ -170,7 +173,7 @@ class Supervisor:
         paths = {}
         for id, file in stored.items():
             if not (path := self._fetch(file, folder, keep_copy=True)):
-                raise files.damaged(id)
+                raise references.damaged(id)
             paths[id] = path
         checkpoint = self._last_intact_checkpoint(folder)
         return Assignment(
@@ -190,7 +193,7 @@ class Supervisor:
         )
 
     def _last_intact_checkpoint(self, folder: Path) -> Path | None:
-        while checkpoint := self._recorder.read(files.find, self._lease.job_id, files.CHECKPOINT):
+        while checkpoint := self._recorder.read(references.find, self._lease.job_id, references.CHECKPOINT):
             if path := self._fetch(checkpoint, folder, keep_copy=False):
                 return path
             self._log.warning("The last checkpoint is damaged or missing")
@@ -202,7 +205,7 @@ class Supervisor:
         give_up_at = time.monotonic() + self._settings.lease_seconds
         while time.monotonic() < give_up_at:
             try:
-                if path := self._store.files.fetch(file, folder, Use(self._heed_stop, keep_copy)):
+                if path := self._store.files.fetch(file, folder, FileUse(self._heed_stop, keep_copy)):
                     return path
                 break
             except OSError as error:

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Self
 
-from onnxfit.store.queue import LeaseLost
+from onnxfit.store.jobs.queue import LeaseLost
 
 _LOOKS_PER_LEASE = 10
 

@@ -8,18 +8,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from onnxfit.runtime.code_cache import CodeCache
+from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.request import WRAPPER
 from onnxfit.training.compiling.tracing import trace
-from onnxfit.training.network import build_module
-from onnxfit.training.step import Step
+from onnxfit.training.objective.module import build_module
+from onnxfit.training.step.step import Step
 from tests import models
-from tests.gpu import samples
-from tests.gpu.dry_run import plan_for, upload
-from tests.gpu.fake_cuda import CUDA, fake_cuda
 from tests.models import model_of, node, random
 from tests.toolchains import ODD
+from tests.training.cuda import samples
+from tests.training.cuda.dry_run import plan_for, upload
+from tests.training.cuda.fake_cuda import CUDA, fake_cuda
 
 pytest.importorskip("triton", reason="compiling for a GPU needs torch's CUDA build, which brings Triton")
 

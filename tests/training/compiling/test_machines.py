@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from onnxfit.runtime.code_cache import CodeCache
+from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.values import CPU
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.tracing import trace
-from onnxfit.training.network import build_module
-from onnxfit.training.step import Step
+from onnxfit.training.objective.module import build_module
+from onnxfit.training.step.step import Step
 from tests import models
-from tests.gpu.dry_run import plan_for, upload
 from tests.toolchains import ODD, installed
+from tests.training.cuda.dry_run import plan_for, upload
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnxfit.runtime.toolchain import build_library, load_library
+from onnxfit.runtime.kernels.toolchain import build_library, load_library
 from onnxfit.training.compiling import native as module
 from onnxfit.training.compiling.native import KernelFailed, Native
 from tests.toolchains import using

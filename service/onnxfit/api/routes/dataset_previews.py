@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from onnxfit.api.context import RequestFolder, Service
-from onnxfit.api.parameters import Id
+from onnxfit.api.http.parameters import Id
 from onnxfit.api.stored_tasks import run_on_stored
-from onnxfit.records import Preview
-from onnxfit.store import datasets
+from onnxfit.schemas.descriptions import Preview
+from onnxfit.store.catalog import datasets
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 

@@ -2,18 +2,19 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 
-from onnxfit.api import admission, intake, uploads
 from onnxfit.api.context import RequestFolder, Service
-from onnxfit.api.creation import Creation
-from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
-from onnxfit.resources import Dataset, Page
+from onnxfit.api.http import bodies
+from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
+from onnxfit.api.uploading import intake
+from onnxfit.api.uploading.creation import FOR_AN_UPLOAD, Creation
+from onnxfit.schemas.resources import Dataset, Page
 from onnxfit.spec.tables import TableOptions
-from onnxfit.store import datasets
-from onnxfit.store.rows import new_id
+from onnxfit.store.catalog import datasets
+from onnxfit.store.db.queries import new_id
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 
-FILE = uploads.Field(
+FILE = bodies.FormField(
     "file",
     "The data: a table, arrays, or an archive of images. Several files make one dataset, with their rows in order.",
     repeats=True,
@@ -26,7 +27,7 @@ class UploadQuery(TableOptions):
     name: Name = None
 
 
-@router.post("", status_code=201, dependencies=admission.FOR_AN_UPLOAD, openapi_extra=uploads.documented(FIELDS))
+@router.post("", status_code=201, dependencies=FOR_AN_UPLOAD, openapi_extra=bodies.documented(FIELDS))
 async def upload_dataset(
     request: Request,
     service: Service,
@@ -35,7 +36,7 @@ async def upload_dataset(
     key: IdempotencyKey = None,
 ) -> Dataset:
     """Store a dataset, sent as multipart, or as the raw body with `name`."""
-    upload = await uploads.receive(request, folder, FIELDS, service.settings.max_upload_size, "dataset")
+    upload = await bodies.receive(request, folder, FIELDS, service.settings.max_upload_size, "dataset")
     name, options = query.name, TableOptions.model_validate(query.given)
     creation = Creation(service, Dataset, upload, key, name, options)
     if answer := await creation.earlier_answer():

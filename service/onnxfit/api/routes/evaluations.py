@@ -4,22 +4,22 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request
 
-from onnxfit.api import spec_bodies
 from onnxfit.api.context import RequestFolder, Service
+from onnxfit.api.http import bodies
 from onnxfit.api.stored_tasks import files_named, run_on_fetched
-from onnxfit.resources import Evaluation
+from onnxfit.schemas.resources import Evaluation
 from onnxfit.spec import EvaluationSpec
 
 router = APIRouter(prefix="/v1/evaluations", tags=["models"])
 
 
-@router.post("", openapi_extra=spec_bodies.documented(EvaluationSpec))
+@router.post("", openapi_extra=bodies.documented_spec(EvaluationSpec))
 async def evaluate_model(request: Request, service: Service, folder: RequestFolder) -> Evaluation:
     """Score a model on all rows of a dataset, in onnxruntime. The model need not be trainable.
 
     The answer comes when all rows are done, within `ONNXFIT_TASK_SECONDS`. Nothing is stored.
     """
-    spec = await spec_bodies.receive(request, folder, EvaluationSpec)
+    spec = await bodies.receive_spec(request, folder, EvaluationSpec)
 
     def fetch() -> dict[str, dict[str, Path]]:
         with service.database.read() as tx:

@@ -3,7 +3,7 @@ from typing import Literal
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
-from onnxfit.children import require_processes
+from onnxfit.processes import require_processes
 
 router = APIRouter(tags=["health"])
 

@@ -10,12 +10,13 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from onnxfit.api.context import Context, RequestFolder, Service
-from onnxfit.api.downloads import task_download
-from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, Limit
+from onnxfit.api.http.downloads import task_download
+from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id, Limit
 from onnxfit.api.stored_tasks import run_on_fetched
 from onnxfit.errors import Conflict, NotFound, listed
-from onnxfit.resources import Page
-from onnxfit.store import inputs, jobs, workers
+from onnxfit.schemas.resources import Page
+from onnxfit.store.catalog import inputs
+from onnxfit.store.jobs import records, workers
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -55,7 +56,7 @@ class JobGraph(BaseModel):
 def list_job_graphs(service: Service, id: Id, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT) -> Page[JobGraph]:
     """The graphs that can be asked for, in a fixed order. Whether one can be made shows only once it is."""
     with service.database.read() as tx:
-        jobs.get(tx, id)
+        records.get(tx, id)
     graphs = [
         JobGraph(name=name, description=description, media_type=media_type, url=f"{router.prefix}/{id}/graphs/{name}")
         for name, (media_type, description) in _GRAPHS.items()
@@ -83,7 +84,7 @@ async def get_job_graph(service: Service, folder: RequestFolder, id: Id, name: G
 
 def _inputs_of(service: Context, job_id: str, folder: Path) -> dict[str, object]:
     with service.database.read() as tx:
-        spec = jobs.get(tx, job_id).spec
+        spec = records.get(tx, job_id).spec
         for id in spec.references():
             try:
                 inputs.file_of(tx, id)

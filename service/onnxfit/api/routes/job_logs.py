@@ -4,11 +4,11 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
 from onnxfit.api.context import Service
-from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id
+from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id
 from onnxfit.logs import for_a_terminal, timestamp
-from onnxfit.resources import LogLine, Page
-from onnxfit.store import job_logs, jobs
-from onnxfit.store.job_logs import MOST_LINES
+from onnxfit.schemas.resources import LogLine, Page
+from onnxfit.store.jobs import logs, records
+from onnxfit.store.jobs.logs import MOST_LINES
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -31,8 +31,8 @@ def get_job_logs(
     between them tells how many were dropped.
     """
     with service.database.read() as tx:
-        jobs.get(tx, id)
-        page = job_logs.page(tx, id, cursor, limit or (DEFAULT_LIMIT if format == "json" else MOST_LINES))
+        records.get(tx, id)
+        page = logs.page(tx, id, cursor, limit or (DEFAULT_LIMIT if format == "json" else MOST_LINES))
     if format == "json":
         return page
     return PlainTextResponse(

@@ -4,20 +4,27 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from onnxfit.api import admission, events, spec_bodies, submission, uploads
 from onnxfit.api.context import Context, DownloadFolder, RequestFolder, Service
-from onnxfit.api.curves.downloads import CURVES_RESPONSES, curves_csv_download, curves_download, curves_svg_download
-from onnxfit.api.curves.thinning import FEWEST_POINTS, at_most
-from onnxfit.api.downloads import MODEL_RESPONSES, model_download
-from onnxfit.api.lanes import FETCHING, RENDERING, TRANSFERS
-from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit
-from onnxfit.api.waiting import job_once_ended
+from onnxfit.api.http import bodies
+from onnxfit.api.http.downloads import MODEL_RESPONSES, model_download
+from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit
+from onnxfit.api.http.thread_pools import FETCHING, RENDERING, TRANSFERS
+from onnxfit.api.jobs import events, submission
+from onnxfit.api.jobs.curves.downloads import (
+    CURVES_RESPONSES,
+    curves_csv_download,
+    curves_download,
+    curves_svg_download,
+)
+from onnxfit.api.jobs.curves.thinning import FEWEST_POINTS, at_most
+from onnxfit.api.jobs.waiting import job_once_ended
+from onnxfit.api.uploading import creation
 from onnxfit.errors import Conflict, NotFound
-from onnxfit.resources import Comparison, Curves, Job, Page, Status
+from onnxfit.schemas.resources import Comparison, Curves, Job, Page, Status
 from onnxfit.spec import JobSpec
 from onnxfit.spec.tables import TableOptions
-from onnxfit.store import comparison, curves, earlier_curves, jobs
-from onnxfit.store.packing import Chunked, Points
+from onnxfit.store.jobs import comparison, curves, earlier_curves, records
+from onnxfit.store.jobs.packing import Chunked, Points
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -25,8 +32,8 @@ router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 @router.post(
     "",
     status_code=202,
-    dependencies=admission.FOR_A_JOB,
-    openapi_extra=uploads.documented(submission.FIELDS, spec_bodies.content(JobSpec)),
+    dependencies=creation.FOR_A_JOB,
+    openapi_extra=bodies.documented(submission.FIELDS, bodies.spec_content(JobSpec)),
 )
 async def submit_job(
     request: Request,
@@ -40,7 +47,7 @@ async def submit_job(
 
     The spec is checked against the model and the data first. A refused request stores nothing.
     """
-    upload = await uploads.receive(request, folder, submission.FIELDS, service.settings.max_upload_size)
+    upload = await bodies.receive(request, folder, submission.FIELDS, service.settings.max_upload_size)
     job = await submission.submit(service, folder, upload, key, options)
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return job
@@ -55,7 +62,7 @@ def list_jobs(
 ) -> Page[Job]:
     """Jobs, newest first."""
     with service.database.read() as tx:
-        return jobs.page(tx, cursor, limit, status)
+        return records.page(tx, cursor, limit, status)
 
 
 @router.get("/comparison")
@@ -114,7 +121,7 @@ async def get_curves(
         folder = service.store.scratch.share
         read_curves = earlier_curves.read_joined if earlier else curves.read
         with service.database.read() as tx:
-            job = jobs.get(tx, id)
+            job = records.get(tx, id)
             found: dict[str, Iterable[Points]] = dict(read_curves(tx, id, per, after_step, folder))
             if per == "step" and format != "json":  # validation has points only where epochs end
                 for name, curve in read_curves(tx, id, "epoch", after_step, folder).items():
@@ -160,7 +167,7 @@ async def download_retrained_model(service: Service, folder: DownloadFolder, id:
 
 def _retrained_model_download(service: Context, id: str, folder: Path) -> Response:
     with service.database.read() as tx:
-        job = jobs.get(tx, id)
+        job = records.get(tx, id)
     if job.result is None:
         raise Conflict(f"Job {id} has no retrained model: its status is {job.status!r}.", "no_model")
     try:
@@ -173,7 +180,7 @@ def _retrained_model_download(service: Context, id: str, folder: Path) -> Respon
 def cancel_job(service: Service, id: Id) -> Job:
     """Stop a job. A running one stops at its next step and keeps a checkpoint, so wait for it to end."""
     with service.database.write() as tx:
-        return jobs.cancel(tx, id)
+        return records.cancel(tx, id)
 
 
 @router.delete("/{id}", status_code=204)
@@ -183,5 +190,5 @@ def delete_job(service: Service, id: Id) -> None:
     Its retrained model stays, and the jobs that went on from it keep their earlier curves.
     """
     with service.database.write() as tx:
-        jobs.delete(tx, id, service.store.scratch.share)
+        records.delete(tx, id, service.store.scratch.share)
     service.files.collect()

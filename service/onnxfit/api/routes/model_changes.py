@@ -3,11 +3,11 @@
 from fastapi import APIRouter
 
 from onnxfit.api.context import RequestFolder, Service
-from onnxfit.api.parameters import Id
+from onnxfit.api.http.parameters import Id
 from onnxfit.api.stored_tasks import run_on_fetched
 from onnxfit.errors import Conflict, NotFound
-from onnxfit.resources import Changes
-from onnxfit.store import inputs, models
+from onnxfit.schemas.resources import Changes
+from onnxfit.store.catalog import inputs, models
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 
 from onnxfit.api.context import RequestFolder, Service
-from onnxfit.api.downloads import task_download
-from onnxfit.api.parameters import Id
+from onnxfit.api.http.downloads import task_download
+from onnxfit.api.http.parameters import Id
 from onnxfit.api.stored_tasks import run_on_stored
-from onnxfit.store import models
+from onnxfit.store.catalog import models
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 

@@ -2,24 +2,25 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from onnxfit.api import admission, intake, uploads
 from onnxfit.api.context import DownloadFolder, RequestFolder, Service
-from onnxfit.api.creation import Creation
-from onnxfit.api.downloads import MODEL_RESPONSES, TOKENIZER_RESPONSES, model_download, tokenizer_download
-from onnxfit.api.intake import EXTERNAL_DATA, TOKENIZER_PART
-from onnxfit.api.lanes import FETCHING
-from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
-from onnxfit.resources import Lineage, Model, Page
-from onnxfit.store import lineage, models
-from onnxfit.store.rows import new_id
+from onnxfit.api.http import bodies
+from onnxfit.api.http.downloads import MODEL_RESPONSES, TOKENIZER_RESPONSES, model_download, tokenizer_download
+from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
+from onnxfit.api.http.thread_pools import FETCHING
+from onnxfit.api.uploading import intake
+from onnxfit.api.uploading.creation import FOR_AN_UPLOAD, Creation
+from onnxfit.api.uploading.intake import EXTERNAL_DATA, TOKENIZER_PART
+from onnxfit.schemas.resources import Lineage, Model, Page
+from onnxfit.store.catalog import lineage, models
+from onnxfit.store.db.queries import new_id
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
-FILE = uploads.Field("file", "The ONNX file.")
+FILE = bodies.FormField("file", "The ONNX file.")
 FIELDS = [FILE, EXTERNAL_DATA, TOKENIZER_PART]
 
 
-@router.post("", status_code=201, dependencies=admission.FOR_AN_UPLOAD, openapi_extra=uploads.documented(FIELDS))
+@router.post("", status_code=201, dependencies=FOR_AN_UPLOAD, openapi_extra=bodies.documented(FIELDS))
 async def upload_model(
     request: Request, service: Service, folder: RequestFolder, name: Name = None, key: IdempotencyKey = None
 ) -> Model:
@@ -27,7 +28,7 @@ async def upload_model(
 
     A valid model that cannot be trained is stored too, with `trainable: false` and every reason in `problems`.
     """
-    upload = await uploads.receive(request, folder, FIELDS, service.settings.max_upload_size, "model.onnx")
+    upload = await bodies.receive(request, folder, FIELDS, service.settings.max_upload_size, "model.onnx")
     creation = Creation(service, Model, upload, key, name)
     if answer := await creation.earlier_answer():
         return answer

@@ -2,15 +2,16 @@
 
 from fastapi import APIRouter, Request
 
-from onnxfit.api import spec_bodies, submission
 from onnxfit.api.context import RequestFolder, Service
-from onnxfit.resources import JobPlan
+from onnxfit.api.http import bodies
+from onnxfit.api.jobs import submission
+from onnxfit.schemas.resources import JobPlan
 from onnxfit.spec import JobSpec
 
 router = APIRouter(prefix="/v1/plans", tags=["jobs"])
 
 
-@router.post("", openapi_extra=spec_bodies.documented(JobSpec))
+@router.post("", openapi_extra=bodies.documented_spec(JobSpec))
 async def plan_job(request: Request, service: Service, folder: RequestFolder) -> JobPlan:
     """What a job with this spec would do, or why it would be refused. Nothing is queued or stored."""
-    return await submission.check(service, folder, await spec_bodies.receive(request, folder, JobSpec))
+    return await submission.check(service, folder, await bodies.receive_spec(request, folder, JobSpec))

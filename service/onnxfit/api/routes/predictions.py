@@ -5,12 +5,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from onnxfit.api import uploads
 from onnxfit.api.context import RequestFolder, Service
-from onnxfit.api.downloads import task_download
-from onnxfit.api.parameters import Id
+from onnxfit.api.http import bodies
+from onnxfit.api.http.downloads import task_download
+from onnxfit.api.http.parameters import Id
 from onnxfit.api.stored_tasks import run_on_stored
-from onnxfit.store import models
+from onnxfit.store.catalog import models
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
@@ -45,6 +45,6 @@ async def predict(request: Request, service: Service, folder: RequestFolder, id:
     left out. `ONNXFIT_MAX_PREDICT_SIZE` limits the request (413) and the answer (422).
     """
     most = int(service.settings.max_predict_size)
-    body = await uploads.receive_raw(request, folder, most, "ONNXFIT_MAX_PREDICT_SIZE")
+    body = await bodies.receive_raw(request, folder, most, "ONNXFIT_MAX_PREDICT_SIZE")
     answer = await run_on_stored(service, models.get, id, "predict", folder, request=body, max_bytes=most)
     return task_download(answer, "application/json")

@@ -1,9 +1,9 @@
 from fastapi import APIRouter
 
 from onnxfit.api.context import Service
-from onnxfit.api.parameters import DEFAULT_LIMIT, Cursor, Limit
-from onnxfit.resources import Page, Worker
-from onnxfit.store import workers
+from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Limit
+from onnxfit.schemas.resources import Page, Worker
+from onnxfit.store.jobs import workers
 
 router = APIRouter(prefix="/v1/workers", tags=["workers"])
 

@@ -9,12 +9,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from onnxfit.archives import ZIP_DAMAGE, open_zip
 from onnxfit.data.arrays.npy import BAD_HEADER, read_header
 from onnxfit.data.arrays.writing import CHUNK_BYTES, converted, stored_dtype, write_arrays
 from onnxfit.data.columns import ColumnSource, check_column_count
 from onnxfit.data.lazy import blocks
 from onnxfit.errors import InvalidDataset, first_line
-from onnxfit.unpacking.zips import ZIP_DAMAGE, open_zip
 
 
 def convert_npz(source: Path, target: Path, most_bytes: int) -> None:

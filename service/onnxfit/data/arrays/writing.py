@@ -9,10 +9,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from onnxfit.archives import check_unpacked_size
 from onnxfit.data.columns import MOST_AXES, ColumnSource, check_column_count, check_column_name, write_dataset
 from onnxfit.data.lazy import Array, blocks
 from onnxfit.errors import InvalidDataset
-from onnxfit.unpacking import check_unpacked_size
 
 CHUNK_BYTES = 2**24  # of a stream, and so the most that one value may take
 

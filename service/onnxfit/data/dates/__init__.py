@@ -5,10 +5,10 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.dates.timeline import NoDates, Timeline, read_timeline
 from onnxfit.data.lazy import Array, Column, Picked, TextColumn
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 
 __all__ = ["NoDates", "date_columns", "date_notices", "holds_numbered_days", "moments"]
 
@@ -17,7 +17,7 @@ _ROWS_SAMPLED = 2000
 _YEARS = (1900, 2099)  # of a date that is written as one number
 
 
-def date_columns(dataset: Dataset) -> list[str]:
+def date_columns(dataset: ColumnDataset) -> list[str]:
     """The columns of text whose first cells are all dates."""
     return [name for name, column in dataset.columns.items() if column.dtype.kind == "U" and _starts_with_dates(column)]
 
@@ -41,7 +41,7 @@ def moments(column: Column, rows: Array | None = None) -> Array:
     return values
 
 
-def date_notices(dataset: Dataset) -> list[Notice]:
+def date_notices(dataset: ColumnDataset) -> list[Notice]:
     """A warning for each column whose order in time rests on a guess."""
     notices = []
     for name, column in dataset.columns.items():

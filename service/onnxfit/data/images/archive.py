@@ -15,10 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
+from onnxfit.archives import ENTRY_BYTES, ZIP_DAMAGE, check_unpacked_size, open_zip
 from onnxfit.data.tables.text_file import GZIP, head_of
 from onnxfit.errors import InvalidDataset, TooLarge, first_line
-from onnxfit.unpacking import ENTRY_BYTES, check_unpacked_size
-from onnxfit.unpacking.zips import ZIP_DAMAGE, open_zip
 
 _DAMAGE = (*ZIP_DAMAGE, tarfile.TarError, gzip.BadGzipFile)
 _LITTER = ("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.cores import usable_threads
 from onnxfit.data.images.transform import Transform
 from onnxfit.data.lazy import Array, ImageFiles, LazyColumn
+from onnxfit.system.cores import usable_threads
 
 _MOST_THREADS = 4
 MOST_BYTES_AHEAD = 2**28

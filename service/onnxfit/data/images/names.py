@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.images.archive import clean_path
 from onnxfit.data.images.files import has_image_suffix, without_image_suffix
 from onnxfit.data.lazy import TextColumn
@@ -30,7 +30,7 @@ class ImageIndex:
         return [beside] if beside in self._paths else self._by_ending.get(name, [])
 
 
-def name_columns(table: Dataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:
+def name_columns(table: ColumnDataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:
     """The cells of the columns that mostly hold names of images. Names may lack their suffix if no column has any."""
     rows = np.arange(table.rows)
     texts = {name: column.texts(rows) for name, column in table.columns.items() if isinstance(column, TextColumn)}
@@ -52,7 +52,7 @@ def name_columns(table: Dataset, table_path: str, index: ImageIndex) -> dict[str
     return bare
 
 
-def _numbered(table: Dataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:
+def _numbered(table: ColumnDataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:
     """The first column of whole numbers in which each row has its own, and names an image by it. Labels repeat."""
     for name, column in table.columns.items():
         if column.dtype.kind in "iu" and column.ndim == 1:

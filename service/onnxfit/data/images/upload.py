@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL.Image import DecompressionBombWarning
 
-from onnxfit.data.columns import ColumnSource, Dataset, RaggedSource, open_dataset, write_dataset
+from onnxfit.archives import check_unpacked_size, names_in_zip
+from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource, open_dataset, write_dataset
 from onnxfit.data.images.archive import Archive, clean_path, is_litter, is_tar, open_archive
 from onnxfit.data.images.decoded import decoding_threads
 from onnxfit.data.images.files import SIGNATURE_BYTES, checked_shape, has_image_signature, has_image_suffix
@@ -20,10 +21,8 @@ from onnxfit.data.lazy import Column, TextColumn, blocks
 from onnxfit.data.tables import convert_table
 from onnxfit.data.tables.text_file import GZIP, gunzip, head_of
 from onnxfit.errors import InvalidDataset, listed
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
-from onnxfit.unpacking import check_unpacked_size
-from onnxfit.unpacking.zips import names_in_zip
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson", ".json")
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}
@@ -33,7 +32,7 @@ _FILES_AT_ONCE = 256
 @dataclass(frozen=True)
 class _Table:
     path: str
-    dataset: Dataset
+    dataset: ColumnDataset
     files: dict[str, list[str | None]]  # for each column of names, each row's image
     warnings: list[Notice]
 

@@ -16,13 +16,13 @@ import pyarrow as pa
 
 from onnxfit.data.columns import check_column_count, check_column_name, write_dataset
 from onnxfit.data.lazy import Array
-from onnxfit.data.tables.cells import AS_TYPED, EITHER_MARK, TEXT, TRUTH, CellReader, Tally
+from onnxfit.data.tables.cells import AS_TYPED, EITHER_MARK, TEXT, TRUTH, CellCounts, CellReader
 from onnxfit.data.tables.findings import Findings, mark_of_amounts
 from onnxfit.data.tables.spellings import MARKS, are_truth_values
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.data.tables.threads import map_ahead
 from onnxfit.errors import InvalidDataset, listed
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
 Block = list[pa.Array | Array]  # some rows of each column: strings to be read, or finished values
@@ -47,7 +47,7 @@ class _Column:
     position: int
     name: str
     facts: dict[str, Any]
-    tally: Tally = field(default_factory=Tally)
+    tally: CellCounts = field(default_factory=CellCounts)
     stored_as: set[str] = field(default_factory=set)
     reading: str = EITHER_MARK
 
@@ -109,9 +109,9 @@ def check_names(names: Sequence[str]) -> None:
 
 
 def _read_once(table: CellTable, columns: list[_Column], reader: CellReader, store: ColumnStore) -> list[Notice]:
-    def survey(block: Block) -> tuple[Block, list[tuple[Tally, str, Array | pa.Array]]]:
+    def survey(block: Block) -> tuple[Block, list[tuple[CellCounts, str, Array | pa.Array]]]:
         return block, [
-            (Tally(len(cells), len(cells)), EITHER_MARK, cells)
+            (CellCounts(len(cells), len(cells)), EITHER_MARK, cells)
             if isinstance(cells, np.ndarray)
             else reader.survey(cells)
             for cells in block

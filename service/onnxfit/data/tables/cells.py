@@ -25,7 +25,7 @@ _STARTS_A_NUMBER = np.isin(np.arange(256), list(f"0123456789+-.,iI{spellings.MIN
 
 
 @dataclass
-class Tally:
+class CellCounts:
     """What some rows of a column hold. Rows count from 0."""
 
     rows: int = 0
@@ -39,7 +39,7 @@ class Tally:
     units: dict[str, tuple[int, str]] = field(default_factory=dict)  # the first amount in each currency, or in %
     bare: tuple[int, str] | None = None  # the first number other than 0 that has no unit
 
-    def extend(self, later: "Tally") -> None:
+    def extend(self, later: "CellCounts") -> None:
         for mark, (row, cell) in later.misfits.items():
             self.misfits.setdefault(mark, (self.rows + row, cell))
         if later.doubt and not self.doubt:
@@ -86,7 +86,7 @@ class CellReader:
         self._gaps_in_text, self._gaps = pa.array(among_words), pa.array(among_numbers)
         self._has_numeric_gaps = any(map(spellings.is_number, among_numbers))
 
-    def survey(self, cells: pa.Array) -> tuple[Tally, str, Array | pa.Array]:
+    def survey(self, cells: pa.Array) -> tuple[CellCounts, str, Array | pa.Array]:
         """The tally, the likeliest reading of this block alone, and the values by that reading."""
         tally, reading, values = self._survey(cells)
         if tally.units:
@@ -102,7 +102,7 @@ class CellReader:
             tally.has_named_gaps = is_short and int(np.count_nonzero(lengths)) > tally.filled
         return tally, reading, values
 
-    def _survey(self, cells: pa.Array) -> tuple[Tally, str, Array | pa.Array]:
+    def _survey(self, cells: pa.Array) -> tuple[CellCounts, str, Array | pa.Array]:
         if not self._has_numeric_gaps and (plain := self._plain(cells)):
             return plain
         trimmed = pc.utf8_trim_whitespace(cells)
@@ -134,7 +134,7 @@ class CellReader:
             return _truth_values(filled)
         return _numbers(Amounts.of(filled).scaled() if has_units else filled, "," if reading == "," else ".")
 
-    def _plain(self, cells: pa.Array) -> tuple[Tally, str, Array] | None:
+    def _plain(self, cells: pa.Array) -> tuple[CellCounts, str, Array] | None:
         """The quick way, for numbers as a program writes them."""
         first = [(row, cell) for row, cell in enumerate(cells[:_GLANCE].to_pylist()) if cell is not None]
         if not first or not all(_PLAIN.fullmatch(cell) for _, cell in first):
@@ -151,7 +151,11 @@ class CellReader:
             return None
         filled = len(cells) - cells.null_count
         numbers, misfits = {".": filled, ",": 0 if proof else filled}, {",": proof} if proof else {}
-        return Tally(len(cells), filled, numbers, misfits, words={first[0][1]}), "." if proof else EITHER_MARK, values
+        return (
+            CellCounts(len(cells), filled, numbers, misfits, words={first[0][1]}),
+            "." if proof else EITHER_MARK,
+            values,
+        )
 
 
 def _has_whole_codes(cells: pa.Array) -> bool:
@@ -186,8 +190,8 @@ def _without(cells: pa.Array, gaps: pa.Array) -> pa.Array:
     return pc.if_else(is_gap, None, cells) if is_gap.true_count else cells
 
 
-def _tally(cells: pa.Array) -> Tally:
-    tally = Tally(len(cells), len(cells) - cells.null_count)
+def _tally(cells: pa.Array) -> CellCounts:
+    tally = CellCounts(len(cells), len(cells) - cells.null_count)
     if not tally.filled:
         return tally
     first = _first(cells, cells.is_valid())
@@ -208,7 +212,7 @@ def _tally(cells: pa.Array) -> Tally:
     return tally
 
 
-def _tally_of_amounts(cells: pa.Array, amounts: Amounts) -> Tally:
+def _tally_of_amounts(cells: pa.Array, amounts: Amounts) -> CellCounts:
     """That of their numbers, but it quotes the cells as they are written."""
 
     def at(row: int) -> tuple[int, str]:

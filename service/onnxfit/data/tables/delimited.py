@@ -18,7 +18,7 @@ from onnxfit.data.tables.splitting import BLANKS, LONGEST_ROW, Dialect, StrayQuo
 from onnxfit.data.tables.text_file import head_of
 from onnxfit.data.tables.units_row import is_units_row
 from onnxfit.errors import InvalidDataset, TooLarge
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
 _DELIMITERS = "\t;|,"  # a tie goes to the one that is least often part of a value

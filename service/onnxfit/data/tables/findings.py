@@ -6,15 +6,15 @@ from typing import Any
 import pyarrow as pa
 
 from onnxfit.data.tables.amounts import has_a_decimal_point
-from onnxfit.data.tables.cells import TEXT, CellReader, Tally
+from onnxfit.data.tables.cells import TEXT, CellCounts, CellReader
 from onnxfit.data.tables.spellings import MARKS
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 
 _MOST_NAMED = 10
 
 
 def mark_of_amounts(
-    tally: Tally, allowed: tuple[str, ...] = MARKS, proven: Collection[str] = (), points_are_usual: bool = True
+    tally: CellCounts, allowed: tuple[str, ...] = MARKS, proven: Collection[str] = (), points_are_usual: bool = True
 ) -> str | None:
     """The decimal mark of a column of amounts, or None if it stays text. `proven` are those of the other columns."""
     marks = tally.marks(allowed)
@@ -33,7 +33,7 @@ class Findings:
         self._amounts: list[str] = []
         self._texts: list[Notice] = []
 
-    def facts_of(self, name: str, tally: Tally, reading: str) -> dict[str, Any]:
+    def facts_of(self, name: str, tally: CellCounts, reading: str) -> dict[str, Any]:
         facts: dict[str, Any] = {"date_order": self._date_order} if self._date_order else {}
         if reading == TEXT:
             return facts | self._why_text(name, tally)
@@ -53,7 +53,7 @@ class Findings:
             notices.append(Notice(code="amounts_read", detail=f"Amounts were read as numbers: {examples}."))
         return notices
 
-    def _why_text(self, name: str, tally: Tally) -> dict[str, int]:
+    def _why_text(self, name: str, tally: CellCounts) -> dict[str, int]:
         def tell(code: str, row: int, cell: str, more: str = ".") -> None:
             detail = f"Column {name!r} was read as text, not as numbers: row {row + 1} holds {cell[:100]!r}{more}"
             self._texts.append(Notice(code=code, detail=detail))

@@ -11,7 +11,7 @@ from onnxfit.data.tables.parquet import PARQUET, convert_parquet
 from onnxfit.data.tables.text_file import GZIP, GZIP_DAMAGE, HEAD_BYTES, as_utf8, gunzip, head_of, is_text
 from onnxfit.data.tables.workbook import convert_workbook, is_workbook
 from onnxfit.errors import InvalidDataset
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
 from onnxfit.spec.tables import TableOptions
 

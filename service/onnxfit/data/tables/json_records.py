@@ -12,14 +12,14 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from onnxfit.archives import check_unpacked_size
 from onnxfit.data.columns import MOST_AXES, check_column_count, check_column_name
 from onnxfit.data.lazy import Array
 from onnxfit.data.tables.assembly import Block, CellTable, write_cells
 from onnxfit.data.tables.spellings import float_text
 from onnxfit.errors import InvalidDataset, TooLarge
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
-from onnxfit.unpacking import check_unpacked_size
 from onnxfit.user_text import without_repeats
 
 Record = dict[str, Any]

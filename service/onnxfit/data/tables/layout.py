@@ -14,7 +14,7 @@ from onnxfit.data.tables.assembly import Block
 from onnxfit.data.tables.spellings import TRUTH_WORDS, is_missing, is_number
 from onnxfit.data.tables.units_row import is_units_row, unit_of
 from onnxfit.errors import InvalidDataset, listed
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
 Row = tuple[int, list[str]]  # the line on which it begins, from 1, and its cells
@@ -26,7 +26,7 @@ _DIGITS = re.compile(r"\d+")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     names: list[str]
     has_header: bool
     first_line: int  # of the data
@@ -55,7 +55,7 @@ def sample_of(rows: Iterable[Row]) -> list[Row]:
     return sample
 
 
-def find_layout(sample: list[Row], options: TableOptions) -> Layout:
+def find_layout(sample: list[Row], options: TableOptions) -> TableLayout:
     """`sample` has no empty rows."""
     rows = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
     if not rows:
@@ -81,11 +81,11 @@ def find_layout(sample: list[Row], options: TableOptions) -> Layout:
         raise InvalidDataset(f"The table has no rows of data below its header, {', '.join(first)[:100]!r}.")
     width = min(len(first), max(_last_filled(cells) for _, cells in rows))  # without empty columns at the end
     if has_header:
-        return Layout(first[:width], True, below[0][0], notices, units[:width])
+        return TableLayout(first[:width], True, below[0][0], notices, units[:width])
     if options.header is None:
         detail = f"Line {line} looks like data, so the columns are called column_1 and so on."
         notices.append(Notice(code="no_header", detail=f"{detail} If it is a header, upload with header=true."))
-    return Layout([""] * width, False, line, notices)
+    return TableLayout([""] * width, False, line, notices)
 
 
 def blocks_of(rows: Iterable[Row], width: int) -> Iterator[Block]:

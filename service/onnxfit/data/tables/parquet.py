@@ -14,12 +14,12 @@ import pyarrow.parquet as pq
 from onnxfit.data.columns import MOST_AXES, check_column_count, write_dataset
 from onnxfit.data.lazy import Array
 from onnxfit.data.tables.assembly import check_names
-from onnxfit.data.tables.cells import TEXT, CellReader, Tally
+from onnxfit.data.tables.cells import TEXT, CellCounts, CellReader
 from onnxfit.data.tables.findings import Findings, mark_of_amounts
 from onnxfit.data.tables.parquet_size import checked_batch_rows
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.errors import InvalidDataset, first_line, listed
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
 PARQUET = b"PAR1"
@@ -62,7 +62,7 @@ def _convert(
             raise pa.ArrowInvalid(f"it holds {rows:,} rows, but says {file.metadata.num_rows:,}")
 
     shapes = _shapes([each.name for each in fields if isinstance(each.type, _LISTS) and each.name in names], batches())
-    reader, tallies = CellReader(), {name: Tally() for name in names}
+    reader, tallies = CellReader(), {name: CellCounts() for name in names}
     for batch in batches():
         for position, name in enumerate(names):
             values = _values(batch[name].combine_chunks(), shapes.get(name))

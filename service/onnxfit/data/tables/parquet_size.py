@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from onnxfit.unpacking import check_unpacked_size
+from onnxfit.archives import check_unpacked_size
 
 _BATCH_BYTES = 2**24
 _MOST_BATCH_ROWS = 2**16

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from onnxfit.archives import check_unpacked_size
 from onnxfit.data.columns import ColumnSource, RaggedSource
 from onnxfit.data.lazy import Array
-from onnxfit.unpacking import check_unpacked_size
 
 
 @dataclass(frozen=True)

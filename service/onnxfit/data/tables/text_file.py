@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from onnxfit.archives import check_unpacked_size
 from onnxfit.errors import InvalidDataset, first_line
-from onnxfit.records import Notice
-from onnxfit.unpacking import check_unpacked_size
+from onnxfit.schemas.descriptions import Notice
 
 GZIP = b"\x1f\x8b"
 GZIP_DAMAGE = (gzip.BadGzipFile, zlib.error, EOFError)

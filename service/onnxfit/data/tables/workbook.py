@@ -8,15 +8,15 @@ from pathlib import Path
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
+from onnxfit.archives import ZIP_DAMAGE, names_in_zip
 from onnxfit.data.tables.assembly import CellTable, write_cells
 from onnxfit.data.tables.layout import Row, blocks_of, find_layout, is_empty, sample_of
 from onnxfit.data.tables.spellings import float_text
 from onnxfit.data.tables.text_file import head_of
 from onnxfit.data.tables.workbook_size import check_workbook_size
 from onnxfit.errors import InvalidDataset, first_line, listed
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
-from onnxfit.unpacking.zips import ZIP_DAMAGE, names_in_zip
 
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
 _MAIN_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}

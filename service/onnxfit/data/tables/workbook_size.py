@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxfit.archives import check_unpacked_size, checked_chunks, open_zip
 from onnxfit.errors import InvalidDataset
-from onnxfit.unpacking import check_unpacked_size
-from onnxfit.unpacking.zips import checked_chunks, open_zip
 
 _CELL_BYTES = 32
 _SMALL_GRID = 2**24  # cells

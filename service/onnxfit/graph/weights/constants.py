@@ -6,7 +6,7 @@ In doubt a tensor is held: a frozen weight costs little, and a trained constant 
 import numpy as np
 
 from onnxfit.graph.roles import CARRIERS, Role
-from onnxfit.graph.stored import Array, Stored
+from onnxfit.graph.stored import Array, StoredValue
 from onnxfit.graph.weights import patterns
 from onnxfit.graph.weights.places import ARITHMETIC, LOOKUPS, SCATTERS, Layers, Places
 from onnxfit.graph.weights.uses import Use, UseFinder
@@ -20,7 +20,7 @@ _MOST_ROWS = 4096  # of a matrix, to keep the cost of a large one down
 _MOST_COLOURS = 4
 
 
-def by_place(stored: Stored, uses: list[Use], places: Places, layers: Layers) -> str | None:
+def by_place(stored: StoredValue, uses: list[Use], places: Places, layers: Layers) -> str | None:
     """Judge any tensor without its values. No lack of other weights overrules these reasons."""
     if not stored.shape:
         return "it is a single number"
@@ -38,7 +38,7 @@ def by_place(stored: Stored, uses: list[Use], places: Places, layers: Layers) ->
     return None
 
 
-def matrix(stored: Stored, uses: list[Use], places: Places, layers: Layers) -> str | None:
+def matrix(stored: StoredValue, uses: list[Use], places: Places, layers: Layers) -> str | None:
     """Judge the matrix of a product or a lookup, or the kernel of a convolution."""
     operators = {use.node.op_type for use in uses}
     if not operators <= _PRODUCTS | _CONVOLUTIONS | LOOKUPS:
@@ -70,7 +70,7 @@ def matrix(stored: Stored, uses: list[Use], places: Places, layers: Layers) -> s
     return None
 
 
-def operand(stored: Stored, uses: list[Use], places: Places, layers: Layers) -> str | None:
+def operand(stored: StoredValue, uses: list[Use], places: Places, layers: Layers) -> str | None:
     """Judge a tensor that is no matrix. `layers` has only those that were learned."""
     values = _read(stored)
     # The intercept of a model of prices may be as far below 0 as a mask is.
@@ -167,7 +167,7 @@ def _by_arithmetic(values: Array, uses: list[Use], places: Places, layers: Layer
     return None
 
 
-def _read(stored: Stored, most_rows: int | None = None) -> Array:
+def _read(stored: StoredValue, most_rows: int | None = None) -> Array:
     values = stored.read()[:most_rows]
     return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from onnxfit.graph.estimators.naive_bayes import category_tables, find_naive_bayes
 from onnxfit.graph.ir import SVMS, TREES, Node, Program
-from onnxfit.graph.naive_bayes import category_tables, find_naive_bayes
 from onnxfit.graph.roles import QUANTISED, Role
-from onnxfit.graph.stored import Stored, is_float
+from onnxfit.graph.stored import StoredValue, is_float
 from onnxfit.graph.weights import constants
 from onnxfit.graph.weights.neighbours import STORED_ROWS, stored_rows
 from onnxfit.graph.weights.places import LOOKUPS, Layers, Places
@@ -20,7 +20,7 @@ class Weight:
     """A stored tensor that a gradient could change."""
 
     name: str
-    stored: Stored
+    stored: StoredValue
     role: Role
     uses: list[Use]
     aliases: list[str]

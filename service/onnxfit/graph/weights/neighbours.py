@@ -1,6 +1,6 @@
 """Finds the training rows that a model stores to compare new ones with, as nearest neighbours do."""
 
-from onnxfit.graph.flow import downstream
+from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.weights.places import LOOKUPS
 

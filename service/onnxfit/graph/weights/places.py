@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from onnxfit.graph.flow import differentiated, downstream
+from onnxfit.graph.gradient_flow import differentiated, downstream
 from onnxfit.graph.ir import SHAPE_READERS, TREES, WEIGHT_ATTRIBUTES, Node, Program
 from onnxfit.graph.roles import CARRIERS, Role, role_of
-from onnxfit.graph.stored import Stored
+from onnxfit.graph.stored import StoredValue
 from onnxfit.graph.weights import patterns
 from onnxfit.graph.weights.uses import Use, stored_behind
 
@@ -133,7 +133,7 @@ class Places:
             return None
         return maker
 
-    def biases(self, node: Node) -> list[Stored]:
+    def biases(self, node: Node) -> list[StoredValue]:
         """What is added to a product's result, by the node itself or straight after it."""
         found = self.stored_inputs(node, Role.BIAS)
         for taker in self.takers(node):
@@ -147,7 +147,7 @@ class Places:
             return False
         return any(patterns.looks_learned(bias.read()) for bias in self.biases(node))
 
-    def stored_inputs(self, node: Node, role: Role) -> list[Stored]:
+    def stored_inputs(self, node: Node, role: Role) -> list[StoredValue]:
         inputs = [name for position, name in enumerate(node.inputs) if role_of(node, position) is role]
         names = [stored_behind(self.program, name) for name in inputs]
         return [self.program.stored[name] for name in names if name]

@@ -19,16 +19,16 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.mismatch.evidence import Evidence
 from onnxfit.planning.mismatch.ids import id_columns, id_for_a_feature
 from onnxfit.planning.mismatch.order import order_by_skill, order_by_statistics
-from onnxfit.planning.mismatch.sample import Sample, Scorer, affordable_rows
+from onnxfit.planning.mismatch.sample import Sample, SampleScorer, affordable_rows
 from onnxfit.planning.mismatch.scalers import stored_statistics
 from onnxfit.planning.mismatch.scaling import scaled_twice, scaler_left_outside
 from onnxfit.planning.mismatch.targets import transformed_target
 from onnxfit.planning.mismatch.totals import find_totals
 from onnxfit.planning.plan import Plan
-from onnxfit.planning.terms import Term
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import JobSpec
 from onnxfit.spec.losses import ON_NUMBERS
+from onnxfit.targets.terms import LossTerm
 
 _CODE = "data_mismatch"
 _IN_VALIDATION = "In the validation dataset: "
@@ -110,14 +110,14 @@ def _first_finding(model: OnnxFile, examples: Examples, keeps_weights: bool) -> 
         return None
     examples = replace(examples, rows=random.choice(examples.rows, count, replace=False))
     terms = [term for term in examples.terms if keeps_weights and _can_be_judged(term)]
-    samples = [Sample(model, examples, Scorer(model, examples, term)) for term in terms]
+    samples = [Sample(model, examples, SampleScorer(model, examples, term)) for term in terms]
     for sample in samples or [Sample(model, examples, None)]:
         if sample.rows >= _FEWEST_ROWS and (detail := _examine(sample)):
             return detail
     return None
 
 
-def _can_be_judged(term: Term) -> bool:
+def _can_be_judged(term: LossTerm) -> bool:
     """Tell whether the loss compares one label, or a few numbers, for each row."""
     if term.spec.kind in (*ON_NUMBERS, "binary_cross_entropy"):
         return term.spec.weight > 0 and math.prod(term.row_shape or ()) <= _MOST_OUTPUTS

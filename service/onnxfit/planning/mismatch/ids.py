@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Array, Column
 from onnxfit.planning.mismatch.evidence import NEAR, RARE, Evidence
 from onnxfit.planning.mismatch.sample import SEARCH_ROWS, Sample, column_statistics
-from onnxfit.planning.mismatch.scalers import FAR_OFF, Statistics
+from onnxfit.planning.mismatch.scalers import FAR_OFF, ScalerStatistics
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|idx|index|key|uuid|no|nr|number|row)|id[\W_].*|unnamed.*)|.*[a-z]I[dD]")
 _ROWS_READ, _FEWEST_COUNTED = 1000, 10
@@ -17,7 +17,7 @@ _MOST_FEATURES = 128
 _LEAST_ID_DEVIATION = 3  # that of ten consecutive numbers
 
 
-def id_columns(dataset: Dataset) -> list[str]:
+def id_columns(dataset: ColumnDataset) -> list[str]:
     """List a dataset's columns that look like ids, those with an id's name first."""
     found = [
         name
@@ -27,7 +27,7 @@ def id_columns(dataset: Dataset) -> list[str]:
     return sorted(found, key=lambda name: not _ID_NAME.fullmatch(name))
 
 
-def id_for_a_feature(sample: Sample, stored: list[Statistics], evidence: Evidence | None) -> str | None:
+def id_for_a_feature(sample: Sample, stored: list[ScalerStatistics], evidence: Evidence | None) -> str | None:
     """Describe an id that stands where the model was trained with a feature."""
     if not 2 <= sample.features.shape[1] <= _MOST_FEATURES:
         return None
@@ -61,7 +61,7 @@ def _looks_like_an_id(name: str, column: Column, rows: int) -> bool:
     return is_named or bool((values[1:] > values[:-1]).all() or np.ptp(values.astype(np.float64)) < 2 * rows)
 
 
-def _against_the_scaler(sample: Sample, stored: list[Statistics], at: int) -> str | None:
+def _against_the_scaler(sample: Sample, stored: list[ScalerStatistics], at: int) -> str | None:
     mean, deviation = column_statistics(sample.features)
     statistics, order = min(
         ((each, order) for each in stored for order in _places(sample, at)),

@@ -19,14 +19,14 @@ from onnxfit.planning.mismatch.sample import (
     standardised,
     work_per_row,
 )
-from onnxfit.planning.mismatch.scalers import FAR_OFF, FITS, Statistics
+from onnxfit.planning.mismatch.scalers import FAR_OFF, FITS, ScalerStatistics
 
 _MOST_COLUMNS = 512
 _MOST_SEARCHED, _MOST_SHUFFLED = 32, 16  # columns, among which one change of place is looked for, or any order
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
 
-def order_by_statistics(sample: Sample, stored: list[Statistics], evidence: Evidence | None) -> str | None:
+def order_by_statistics(sample: Sample, stored: list[ScalerStatistics], evidence: Evidence | None) -> str | None:
     """Describe the order in which the columns fit the graph's scaler, if they do not as given."""
     if not stored or not _may_be_reordered(sample):
         return None
@@ -69,7 +69,7 @@ def order_by_statistics(sample: Sample, stored: list[Statistics], evidence: Evid
     )
 
 
-def order_by_skill(evidence: Evidence, stored: list[Statistics]) -> str | None:
+def order_by_skill(evidence: Evidence, stored: list[ScalerStatistics]) -> str | None:
     """Describe an order in which the model does far better, and better than any of so many orders would by chance."""
     sample = evidence.sample
     given = float(evidence.skill(sample.scores))
@@ -105,7 +105,7 @@ def _drift_explains(evidence: Evidence, scores: Array, order: Array) -> bool:
     return bool(rival > 0.9 * evidence.correlation(scores[:SEARCH_ROWS]) ** 2)
 
 
-def _misfit(stored: list[Statistics], features: Array) -> float:
+def _misfit(stored: list[ScalerStatistics], features: Array) -> float:
     return min(np.log1p(each.misfit(features)).sum() for each in stored)
 
 
@@ -126,7 +126,7 @@ def _by_name(names: list[str]) -> Array:
     return np.array(sorted(range(len(names)), key=keys.__getitem__))
 
 
-def _assigned(statistics: Statistics, mean: Array, deviation: Array) -> tuple[float, Array, Statistics]:
+def _assigned(statistics: ScalerStatistics, mean: Array, deviation: Array) -> tuple[float, Array, ScalerStatistics]:
     """Give each place the column that fits it best. Returns the total cost and the order."""
     costs = np.nan_to_num(np.log1p(statistics.distances(mean[:, None], deviation[:, None])).T, nan=1e3, posinf=1e3)
     costs -= 0.05 * np.eye(len(costs))  # of two columns that are alike, neither moves

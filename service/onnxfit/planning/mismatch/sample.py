@@ -9,12 +9,12 @@ from onnxfit.data.feeds import ColumnFeed
 from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidInput
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.judge import Judge, JudgeFailed
+from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.graph.stored import is_float
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.terms import Term
-from onnxfit.runtime.batches import judge_rows
-from onnxfit.runtime.judging import judge_for
+from onnxfit.runtime.batches import run_reference
+from onnxfit.runtime.reference import reference_runner_for
+from onnxfit.targets.terms import LossTerm
 
 _FEWEST_ROWS, _MOST_ROWS = 32, 512
 _MOST_NUMBERS = 2**17  # in a sample's inputs
@@ -50,16 +50,16 @@ def _row_size(examples: Examples) -> int:
     return max(1, sum(math.prod(feed.row_shape) for feed in feeds if isinstance(feed, ColumnFeed)))
 
 
-class Scorer:
+class SampleScorer:
     """Runs the model in onnxruntime for one loss, and gives its scores and its target with the classes last."""
 
-    def __init__(self, model: OnnxFile, examples: Examples, term: Term) -> None:
+    def __init__(self, model: OnnxFile, examples: Examples, term: LossTerm) -> None:
         self.model, self.binding, self.term = model, examples.binding, term
         self.work_per_row = work_per_row(model, examples)
 
     @cached_property
-    def _judge(self) -> Judge:
-        return judge_for(self.model, [self.term.reading])
+    def _judge(self) -> ReferenceRunner:
+        return reference_runner_for(self.model, [self.term.reading])
 
     def scores(self, inputs: dict[str, Array], rows: int) -> Array:
         """Compute values or logits, as [rows, positions and classes]. They are NaN where the model fails."""
@@ -80,13 +80,13 @@ class Scorer:
     def _run(self, inputs: dict[str, Array], rows: int) -> Array:
         shape = self.term.row_shape or ()
         try:
-            found = judge_rows(self._judge, self.binding, inputs, rows)[self.term.reading.name]
+            found = run_reference(self._judge, self.binding, inputs, rows)[self.term.reading.name]
             return np.asarray(found, np.float64).reshape(-1, *shape)[:rows]
-        except (JudgeFailed, InvalidInput, ValueError):  # changed features may break a lookup, a loop or a shape
+        except (ReferenceRunFailed, InvalidInput, ValueError):  # changed features may break a lookup, a loop or a shape
             return np.full((rows, *shape), np.nan)
 
 
-def _logits(outputs: Array, term: Term) -> Array:
+def _logits(outputs: Array, term: LossTerm) -> Array:
     """Turn probabilities, or their logarithms, into finite logits."""
     logarithms = outputs if term.holds == "log_probabilities" else np.log(outputs.clip(0))
     logarithms = np.where(np.isneginf(logarithms), math.log(_LEAST_PROBABILITY), logarithms)
@@ -98,7 +98,7 @@ def _logits(outputs: Array, term: Term) -> Array:
 class Sample:
     """Some rows of a dataset. Its features are the numbers of all float inputs, side by side."""
 
-    def __init__(self, model: OnnxFile, examples: Examples, scorer: Scorer | None) -> None:
+    def __init__(self, model: OnnxFile, examples: Examples, scorer: SampleScorer | None) -> None:
         self.model, self.examples, self.scorer = model, examples, scorer
         flat = examples.take(examples.rows)
         counted = examples.counting(flat)
@@ -123,7 +123,7 @@ class Sample:
         return names
 
     @property
-    def term(self) -> Term:
+    def term(self) -> LossTerm:
         assert self.scorer is not None
         return self.scorer.term
 

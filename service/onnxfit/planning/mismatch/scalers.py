@@ -16,7 +16,7 @@ FITS, FAR_OFF = 0.5, 1.0  # distances. A mean that is off by two deviations give
 
 
 @dataclass(frozen=True)
-class Statistics:
+class ScalerStatistics:
     """The mean and the standard deviation that each feature had in training. NaN where the graph does not show it."""
 
     mean: Array
@@ -39,7 +39,7 @@ class Statistics:
         return self.distances(*column_statistics(features))
 
 
-def stored_statistics(sample: Sample) -> list[Statistics]:
+def stored_statistics(sample: Sample) -> list[ScalerStatistics]:
     """Read the graph's scaler both as a standard and as a min-max one, which look alike. Empty if it has none."""
     factor, shift = _scaling(sample)
     known = np.isfinite(factor) & (factor > 0)
@@ -50,7 +50,10 @@ def stored_statistics(sample: Sample) -> list[Statistics]:
     if (factor < 0).any() or not any(map(_is_layer, sample.model.program.graph.walk())):
         return []
     unit = np.where(known, 1 / factor, np.nan)
-    return [Statistics(-shift * unit, unit), Statistics((_MIN_MAX_MEAN - shift) * unit, _MIN_MAX_DEVIATION * unit)]
+    return [
+        ScalerStatistics(-shift * unit, unit),
+        ScalerStatistics((_MIN_MAX_MEAN - shift) * unit, _MIN_MAX_DEVIATION * unit),
+    ]
 
 
 def _is_layer(node: Node) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from onnxfit.data.lazy import Array
 from onnxfit.planning.mismatch.evidence import LEAST_SKILL, RARE, Evidence, likeliest, skills
 from onnxfit.planning.mismatch.sample import Sample, column_statistics, share_one_range, standardised
-from onnxfit.planning.mismatch.scalers import FAR_OFF, FITS, Statistics
+from onnxfit.planning.mismatch.scalers import FAR_OFF, FITS, ScalerStatistics
 
 _FEWEST_PIXELS = 64
 
@@ -48,7 +48,7 @@ def scaler_left_outside(evidence: Evidence) -> str | None:
     )
 
 
-def scaled_twice(sample: Sample, stored: list[Statistics], evidence: Evidence | None) -> str | None:
+def scaled_twice(sample: Sample, stored: list[ScalerStatistics], evidence: Evidence | None) -> str | None:
     """Describe data that is scaled already although the graph's own scaler expects it raw."""
     if not stored:
         return None

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfit.errors import listed
+from onnxfit.graph.estimators.trees import Ensemble
 from onnxfit.graph.ir import TREES
-from onnxfit.graph.judge import JudgeFailed
+from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.graph.stored import Array
-from onnxfit.graph.trees import Ensemble
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
-from onnxfit.records import Notice
-from onnxfit.runtime.batches import judge_rows
-from onnxfit.runtime.judging import judge_for
+from onnxfit.runtime.batches import run_reference
+from onnxfit.runtime.reference import reference_runner_for
+from onnxfit.schemas.descriptions import Notice
 
 _ROWS, _FEWEST_VALUES, _FEWEST_THRESHOLDS = 1000, 10, 4  # distinct ones. A flag or a category has no units.
 _DIVIDING = 0.05  # of a feature's splits, below which they are of no use
@@ -43,9 +43,9 @@ def stranded_splits(plan: Plan) -> list[Notice]:
     sample = plan.train.new.sample(_ROWS, 0)
     batch = sample.batch(sample.take(sample.rows))
     try:
-        judge = judge_for(plan.model, [node.inputs[0] for node in trees])
-        given = judge_rows(judge, sample.binding, batch.inputs, batch.rows)
-    except JudgeFailed:  # the job itself will say where
+        judge = reference_runner_for(plan.model, [node.inputs[0] for node in trees])
+        given = run_reference(judge, sample.binding, batch.inputs, batch.rows)
+    except ReferenceRunFailed:  # the job itself will say where
         return []
     found, splits = list[_Stranded](), 0
     for name, values in given.items():

@@ -7,14 +7,14 @@ import numpy as np
 from onnxfit.data.lazy import Array
 from onnxfit.planning.mismatch.evidence import RARE, Evidence, likeliest, skills
 from onnxfit.planning.mismatch.sample import standardised
-from onnxfit.planning.mismatch.scalers import FITS, Statistics
+from onnxfit.planning.mismatch.scalers import FITS, ScalerStatistics
 
 _FAR = 5  # times the spread. Less than this is drift.
 _VERY_FAR = 16
 _DRIFT = 0.4  # how far a target may have grown or shrunk besides, as a logarithm
 
 
-def transformed_target(evidence: Evidence, stored: list[Statistics]) -> str | None:
+def transformed_target(evidence: Evidence, stored: list[ScalerStatistics]) -> str | None:
     """Describe the transform under which the model predicts the target, if there is one."""
     if evidence.term.classifies:
         return None
@@ -45,7 +45,7 @@ def transformed_target(evidence: Evidence, stored: list[Statistics]) -> str | No
     )
 
 
-def _repairs(evidence: Evidence, stored: list[Statistics]) -> Iterator[tuple[str, str, Array]]:
+def _repairs(evidence: Evidence, stored: list[ScalerStatistics]) -> Iterator[tuple[str, str, Array]]:
     """Yield each transform that the scales allow: the cause, its name, and the target after it."""
     scores, truth = evidence.sample.scores, evidence.truth
     if truth.min() >= 0 and truth.std() > scores.std():
@@ -85,7 +85,7 @@ def _is_no_linear_drift(evidence: Evidence, transformed: Array) -> bool:
     return bool(factor > _VERY_FAR or 1 - curved**2 < 1.05 * (1 - straight**2))
 
 
-def _predicts_other_units(evidence: Evidence, stored: list[Statistics]) -> bool:
+def _predicts_other_units(evidence: Evidence, stored: list[ScalerStatistics]) -> bool:
     """Tell whether the outputs are far from standard, and not just because the features have drifted."""
     sample = evidence.sample
     # Untrained models have small outputs, and on images or signals they follow the overall level as a target may.

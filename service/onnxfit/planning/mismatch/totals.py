@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Array
 from onnxfit.planning.examples import Examples
 
@@ -29,7 +29,7 @@ class Totals:
         return column is not None and bool((column[examples.rows] == self.value).any())
 
 
-def find_totals(dataset: Dataset) -> Totals | None:
+def find_totals(dataset: ColumnDataset) -> Totals | None:
     """Look through a dataset as it is stored, where such a row's label and gaps have not yet been refused."""
     rows = dataset.rows
     columns = list(islice(_number_columns(dataset), min(_MOST_COLUMNS, _MOST_CELLS // rows)))
@@ -50,7 +50,7 @@ def find_totals(dataset: Dataset) -> Totals | None:
     return Totals(row, name, value, detail)
 
 
-def _number_columns(dataset: Dataset) -> Iterator[tuple[str, Array]]:
+def _number_columns(dataset: ColumnDataset) -> Iterator[tuple[str, Array]]:
     for name, column in dataset.columns.items():
         if not isinstance(column, np.ndarray) or column.dtype.kind not in "fiu":
             continue

@@ -23,7 +23,7 @@ _MOST_ROWS_IN_SOLVED_FOLDS = 10_000
 
 
 @dataclass(frozen=True)
-class Division:
+class RowSplit:
     """Which of a dataset's rows train and which are measured."""
 
     validation: Validation | None  # with every choice made
@@ -33,19 +33,19 @@ class Division:
     units: Array | None = None  # by row of the dataset: the same number for rows that are no independent evidence
 
 
-def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: Callable[[], float]) -> Division:
+def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: Callable[[], float]) -> RowSplit:
     """Split the rows as the spec asks, and choose what it leaves open. `job_seconds` estimates one run on all rows."""
     validation = spec.split
     if spec.validation == "auto" and (is_automatic or spec.early_stopping):
         validation = Validation()
     if validation is None or validation.dataset_id:
-        return Division(validation, examples.rows)
+        return RowSplit(validation, examples.rows)
 
     validation = _with_time_order(validation, examples, is_automatic)
     sides = _sides(validation, examples)
     distinct = int(np.count_nonzero(np.bincount(sides)))
     if validation.needs_size and is_automatic and distinct < 2:
-        return Division(None, examples.rows)
+        return RowSplit(None, examples.rows)
     if validation.needs_size:
         size = {"fraction": _FRACTION}
         if is_automatic and isinstance(spec.optimizer, Lbfgs):
@@ -117,7 +117,7 @@ def _usual_fraction(rows: int) -> float:
     return round(min(_FRACTION, max(_LEAST_FRACTION, _ROWS_ENOUGH / rows)), 2)
 
 
-def _divided(validation: Validation, examples: Examples, sides: Array, seed: int) -> Division:
+def _divided(validation: Validation, examples: Examples, sides: Array, seed: int) -> RowSplit:
     parts = _splits(validation, examples, sides, seed)
     measured = np.concatenate([held for _, held in parts])
     has_few_groups = validation.group_by and len(np.unique(sides[measured])) < _GROUPS_TO_TEST
@@ -127,8 +127,8 @@ def _divided(validation: Validation, examples: Examples, sides: Array, seed: int
     rows = examples.rows
     parts = [(rows[kept], rows[held]) for kept, held in parts]
     if validation.folds or validation.refit:
-        return Division(validation, rows, folds=parts, units=units)
-    return Division(validation, *parts[0], units=units)
+        return RowSplit(validation, rows, folds=parts, units=units)
+    return RowSplit(validation, *parts[0], units=units)
 
 
 def _splits(validation: Validation, examples: Examples, sides: Array, seed: int) -> list[splits.Split]:

@@ -4,28 +4,28 @@ import math
 
 import torch.nn.functional as F
 
-from onnxfit.runtime.fusion.patterns import Constant, OneOf, Op, Pattern, add, mul
-from onnxfit.runtime.fusion.rules import Rule
+from onnxfit.runtime.fusion.patterns import ConstantPattern, OneOf, Op, Pattern, add, mul
+from onnxfit.runtime.fusion.rules import FusionRule
 
 _X = Pattern()
 
 
 def _gated(curve: Pattern) -> Pattern:
     """x * (1 + curve) / 2, multiplied in any order."""
-    gate, half = add(curve, Constant(1)), Constant(0.5)
+    gate, half = add(curve, ConstantPattern(1)), ConstantPattern(0.5)
     return OneOf(mul(mul(_X, gate), half), mul(mul(_X, half), gate), mul(_X, mul(gate, half)))
 
 
-_ERF = Op("Erf", OneOf(Op("Div", _X, Constant(math.sqrt(2))), mul(_X, Constant(math.sqrt(0.5)))))
+_ERF = Op("Erf", OneOf(Op("Div", _X, ConstantPattern(math.sqrt(2))), mul(_X, ConstantPattern(math.sqrt(0.5)))))
 
-_SLOPE, _BEND = Constant(math.sqrt(2 / math.pi)), Constant(0.044715)
-_CUBE = OneOf(Op("Pow", _X, Constant(3)), mul(mul(_X, _X), _X))
+_SLOPE, _BEND = ConstantPattern(math.sqrt(2 / math.pi)), ConstantPattern(0.044715)
+_CUBE = OneOf(Op("Pow", _X, ConstantPattern(3)), mul(mul(_X, _X), _X))
 _MULTIPLIED_OUT = mul(add(_X, mul(_CUBE, _BEND)), _SLOPE)
-_FACTORED = mul(mul(_X, _SLOPE), add(mul(mul(_X, _BEND), _X), Constant(1)))
+_FACTORED = mul(mul(_X, _SLOPE), add(mul(mul(_X, _BEND), _X), ConstantPattern(1)))
 _TANH = Op("Tanh", OneOf(_MULTIPLIED_OUT, _FACTORED))
 
 RULES = [
-    Rule("gelu", _gated(_ERF), lambda found: F.gelu(found.floats(_X))),
-    Rule("tanh gelu", _gated(_TANH), lambda found: F.gelu(found.floats(_X), approximate="tanh")),
-    Rule("silu", mul(_X, Op("Sigmoid", _X)), lambda found: F.silu(found.floats(_X))),
+    FusionRule("gelu", _gated(_ERF), lambda found: F.gelu(found.floats(_X))),
+    FusionRule("tanh gelu", _gated(_TANH), lambda found: F.gelu(found.floats(_X), approximate="tanh")),
+    FusionRule("silu", mul(_X, Op("Sigmoid", _X)), lambda found: F.silu(found.floats(_X))),
 ]

@@ -6,9 +6,9 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnxfit.runtime.fusion.patterns import Constant, OneOf, Op, Pattern, add, mul
-from onnxfit.runtime.fusion.rules import Found, Rule, require
-from onnxfit.runtime.ops.attending import dot_product_attention
+from onnxfit.runtime.fusion.patterns import ConstantPattern, OneOf, Op, Pattern, add, mul
+from onnxfit.runtime.fusion.rules import Found, FusionRule, require
+from onnxfit.runtime.ops.attention.common import dot_product_attention
 from onnxfit.runtime.values import is_concrete
 
 _SCORE = 16.0  # a number that does not change when this is added to it leaves nothing of a row's scores
@@ -17,7 +17,7 @@ _HARMLESS_PEAK = 100.0  # beside a row's largest bias, if no larger than this, t
 
 class _Scaled(OneOf):
     def __init__(self, inner: Pattern) -> None:
-        self.factor, self.divisor = Constant(), Constant()
+        self.factor, self.divisor = ConstantPattern(), ConstantPattern()
         super().__init__(mul(inner, self.factor), Op("Div", inner, self.divisor), inner)
 
     def scale(self, found: Found) -> float:
@@ -28,7 +28,7 @@ class _Scaled(OneOf):
 
 class _Masked(OneOf):
     def __init__(self, scores: Pattern) -> None:
-        self.added, self.kept, self.hidden, self.filling = Pattern(), Pattern(), Pattern(), Constant()
+        self.added, self.kept, self.hidden, self.filling = Pattern(), Pattern(), Pattern(), ConstantPattern()
         filled = Op("Where", self.kept, scores, self.filling), Op("Where", self.hidden, self.filling, scores)
         super().__init__(add(scores, self.added), *filled, scores)
 
@@ -53,7 +53,7 @@ _SCORES = _Scaled(Op("MatMul", _SCALED_QUERY, _SCALED_KEY))
 _FIRST_MASK = _Masked(_SCORES)
 _SECOND_MASK = _Masked(_FIRST_MASK)
 _SOFTMAX = Op("Softmax", _SECOND_MASK)
-_WITHOUT_NAN = Op("Where", Op("IsNaN", _SOFTMAX), Constant(0), _SOFTMAX)
+_WITHOUT_NAN = Op("Where", Op("IsNaN", _SOFTMAX), ConstantPattern(0), _SOFTMAX)
 _SHARES = OneOf(_WITHOUT_NAN, _SOFTMAX)
 _WIDENED = Op("Cast", _SHARES)
 _CAST_BACK = Op("Cast", _WIDENED)
@@ -123,4 +123,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scal
     return dot_product_attention(query, key.to(query.dtype), value.to(query.dtype), bias, scale, dropout=dropout)
 
 
-RULES = [Rule("attention", Op("MatMul", OneOf(_DROPOUT, _CAST_SHARES), _VALUE), _attention)]
+RULES = [FusionRule("attention", Op("MatMul", OneOf(_DROPOUT, _CAST_SHARES), _VALUE), _attention)]

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from onnxfit.runtime.fusion.patterns import OneOf, Op, Pattern, add
-from onnxfit.runtime.fusion.rules import Found, Rule
-from onnxfit.runtime.products import linear
+from onnxfit.runtime.fusion.rules import Found, FusionRule
+from onnxfit.runtime.kernels.products import linear
 
 _X, _MATRIX, _BIAS = Pattern(), Pattern(), Pattern()
 _PRODUCT = Op("MatMul", _X, _MATRIX)
@@ -21,4 +21,4 @@ def _dense(found: Found) -> Tensor:
     return product if bias is None else product + bias
 
 
-RULES = [Rule("dense", OneOf(add(_PRODUCT, _BIAS), _PRODUCT), _dense)]
+RULES = [FusionRule("dense", OneOf(add(_PRODUCT, _BIAS), _PRODUCT), _dense)]

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from onnxfit.graph.ir import SHAPE_READERS, Graph, Node
-from onnxfit.runtime.fusion.patterns import Constant, OneOf, Op, Pattern
-from onnxfit.runtime.fusion.rules import Fused, Names, Rule
+from onnxfit.runtime.fusion.patterns import ConstantPattern, OneOf, Op, Pattern
+from onnxfit.runtime.fusion.rules import Fused, FusionRule, Names
 from onnxfit.runtime.registry import find, is_random
 from onnxfit.runtime.values import Unsupported
 
@@ -26,7 +26,7 @@ class Matcher:
             elif node.outputs and not node.domain:
                 self.free[node.outputs[0]] = node
 
-    def find(self, rules: Sequence[Rule]) -> list[Fused]:
+    def find(self, rules: Sequence[FusionRule]) -> list[Fused]:
         """Each rule goes from the end of the graph, so that it meets the longest form of a group first."""
         groups = []
         for rule in rules:
@@ -59,7 +59,7 @@ class Matcher:
                 if self.constants.issuperset(rest):
                     for order in (inputs, inputs[::-1]) if node.op_type in _COMMUTATIVE else (inputs,):
                         yield from self._all_match(pattern.inputs, order, names | {pattern: name})
-        elif name and (name in self.constants or not isinstance(pattern, Constant)):
+        elif name and (name in self.constants or not isinstance(pattern, ConstantPattern)):
             yield names | {pattern: name}
 
     def _all_match(self, patterns: Sequence[Pattern], inputs: Sequence[str], names: Names) -> Iterator[Names]:
@@ -69,7 +69,7 @@ class Matcher:
         for each in self._matches(patterns[0], inputs[0], names):
             yield from self._all_match(patterns[1:], inputs[1:], each)
 
-    def _group(self, rule: Rule, names: Names) -> Fused | None:
+    def _group(self, rule: FusionRule, names: Names) -> Fused | None:
         """None if a value that fusing would skip is needed, or if a node is not the standard's."""
         members = {self.free[name] for pattern, name in names.items() if isinstance(pattern, Op)}
         nodes = sorted(members, key=self.places.__getitem__)

@@ -7,20 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.runtime.fusion.patterns import Constant, OneOf, Op, Pattern, add, mul
-from onnxfit.runtime.fusion.rules import Found, Rule, require
+from onnxfit.runtime.fusion.patterns import ConstantPattern, OneOf, Op, Pattern, add, mul
+from onnxfit.runtime.fusion.rules import Found, FusionRule, require
 
-_X, _SCALE, _BIAS, _EPSILON = Pattern(), Pattern(), Pattern(), Constant()
+_X, _SCALE, _BIAS, _EPSILON = Pattern(), Pattern(), Pattern(), ConstantPattern()
 
 
 def _mean_square(first: Pattern, second: Pattern) -> Op:
-    return Op("ReduceMean", OneOf(Op("Pow", first, Constant(2)), mul(first, second)))
+    return Op("ReduceMean", OneOf(Op("Pow", first, ConstantPattern(2)), mul(first, second)))
 
 
 def _over_root(x: Pattern, mean_square: Op) -> Pattern:
     lifted = add(mean_square, _EPSILON)
     root = Op("Sqrt", lifted)
-    inverse = OneOf(Op("Reciprocal", root), Op("Div", Constant(1), root), Op("Pow", lifted, Constant(-0.5)))
+    inverse = OneOf(
+        Op("Reciprocal", root), Op("Div", ConstantPattern(1), root), Op("Pow", lifted, ConstantPattern(-0.5))
+    )
     return OneOf(Op("Div", x, root), mul(x, inverse))
 
 
@@ -63,10 +65,10 @@ def _reduced_shape(found: Found, mean: Op, x: Tensor) -> torch.Size:
 
 
 RULES = [
-    Rule(
+    FusionRule(
         "layer norm",
         OneOf(add(_SCALED, _BIAS), _SCALED, _STANDARDISED),
         partial(_normalised, _layer_norm, [_MEAN, _VARIANCE]),
     ),
-    Rule("rms norm", OneOf(mul(_UNIT, _SCALE), _UNIT), partial(_normalised, _rms_norm, [_MEAN_SQUARE])),
+    FusionRule("rms norm", OneOf(mul(_UNIT, _SCALE), _UNIT), partial(_normalised, _rms_norm, [_MEAN_SQUARE])),
 ]

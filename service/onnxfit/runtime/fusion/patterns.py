@@ -11,7 +11,7 @@ class Pattern:
 
 
 @dataclass(eq=False)
-class Constant(Pattern):
+class ConstantPattern(Pattern):
     """A value that no batch or weight touches. With a `number`, the group fuses only while it holds just that."""
 
     number: float | None = None

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from onnxfit.runtime.fusion.patterns import Op, Pattern
-from onnxfit.runtime.fusion.rules import Found, Rule, require
-from onnxfit.runtime.ops.pooling import max_pool
+from onnxfit.runtime.fusion.rules import Found, FusionRule, require
+from onnxfit.runtime.ops.spatial.pooling import max_pool
 
 _X = Pattern()
 _POOL = Op("MaxPool", Op("Relu", _X))
@@ -21,4 +21,4 @@ def _pool_first(found: Found) -> Tensor:
     return pooled.relu()
 
 
-RULES = [Rule("relu max pool", _POOL, _pool_first)]
+RULES = [FusionRule("relu max pool", _POOL, _pool_first)]

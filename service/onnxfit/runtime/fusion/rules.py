@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.graph.ir import Node
-from onnxfit.runtime.fusion.patterns import Constant, Op, Pattern
+from onnxfit.runtime.fusion.patterns import ConstantPattern, Op, Pattern
 from onnxfit.runtime.values import Known, Value, to_device, to_number
 
 Names = dict[Pattern, str]
@@ -26,7 +26,7 @@ def require(condition: object) -> None:
 
 
 @dataclass(frozen=True)
-class Rule:
+class FusionRule:
     name: str
     pattern: Pattern
     compute: Callable[["Found"], Tensor]  # raises `DoesNotFit`
@@ -36,13 +36,13 @@ class Rule:
 class Fused:
     """A place where a rule's pattern stands. Nothing outside it reads any result but the last."""
 
-    rule: Rule
+    rule: FusionRule
     nodes: list[Node]  # in the graph's order
     names: Names
 
     @cached_property
-    def _numbers(self) -> list[Constant]:
-        return [each for each in self.names if isinstance(each, Constant) and each.number is not None]
+    def _numbers(self) -> list[ConstantPattern]:
+        return [each for each in self.names if isinstance(each, ConstantPattern) and each.number is not None]
 
     @cached_property
     def _operands(self) -> list[str]:

@@ -1,48 +1,29 @@
 """The operators, one module for each family. Importing this package registers them all."""
 
-from onnxfit.runtime import adapter
+from onnxfit.runtime import onnx2torch_ops
 from onnxfit.runtime.ops import (  # noqa: F401
     activations,
-    arithmetic,
-    attention,
-    batch_normalisation,
-    casts,
     control_flow,
-    convolution,
     creation,
-    cumulative,
-    dropout,
-    forerunners,
-    fused_attention,
-    fused_layers,
-    fused_normalisation,
-    gathering,
+    elementwise,
+    indexing,
     layout,
     linear_algebra,
-    linear_attention,
-    logic,
     losses,
-    ml_features,
-    ml_models,
-    ml_svms,
-    ml_trees,
-    normalisation,
     padding,
-    pooling,
     quantisation,
-    random_numbers,
-    ranking,
-    recurrent,
+    random,
     reductions,
-    regions,
-    resize,
-    rotary,
-    sampling,
-    scattering,
     sequences,
     shapes,
     signals,
 )
+from onnxfit.runtime.ops.attention import attention, linear_attention, rotary  # noqa: F401
+from onnxfit.runtime.ops.contrib import fused_attention, fused_layers, fused_normalisation, pre_standard  # noqa: F401
+from onnxfit.runtime.ops.ml import features, models, svms, trees  # noqa: F401
+from onnxfit.runtime.ops.normalisation import batch_normalisation, normalisation  # noqa: F401
+from onnxfit.runtime.ops.recurrent import layers  # noqa: F401
+from onnxfit.runtime.ops.spatial import convolution, pooling, regions, resize, sampling  # noqa: F401
 
-adapter.register_trusted_converters()
-adapter.load_plugins()  # last, so that a plugin's operator replaces any other
+onnx2torch_ops.register_trusted_converters()
+onnx2torch_ops.load_plugins()  # last, so that a plugin's operator replaces any other

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.runtime.ops.axes import along, from_front
+from onnxfit.runtime.ops.common import along, from_front
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported
 

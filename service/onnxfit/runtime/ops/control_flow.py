@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from onnx import GraphProto, TensorProto, ValueInfoProto
 from torch import Tensor
 
-from onnxfit.graph.bounds import too_many_trips
 from onnxfit.graph.ir import Node
-from onnxfit.limits import granted
+from onnxfit.graph.limits.declared import too_many_trips
 from onnxfit.runtime.registry import (
     Ints,
     Kernel,
@@ -27,6 +26,7 @@ from onnxfit.runtime.registry import (
     register,
 )
 from onnxfit.runtime.values import CPU, Known, Unsupported, Value, known, to_device, to_number, torch_dtype, untraced
+from onnxfit.system.model_limits import granted_limits
 
 _outer_trips = ContextVar("outer_trips", default=1)  # the product of the trips that the running loops are on
 
@@ -50,7 +50,7 @@ def loop(
     per_trip: list[list[Value]] = []
     going_on = condition is None or condition
     while going_on and (trips is None or len(per_trip) < trips):
-        if (made := _outer_trips.get() * (len(per_trip) + 1)) > granted().max_loop_trips:
+        if (made := _outer_trips.get() * (len(per_trip) + 1)) > granted_limits().max_loop_trips:
             raise too_many_trips("On these inputs, a loop of the model")
         outside = _outer_trips.set(made)
         try:

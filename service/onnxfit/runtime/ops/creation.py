@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 from torch import Tensor
 
 from onnxfit.graph.stored import Array
-from onnxfit.runtime.ops.axes import along, from_front, wrapped
+from onnxfit.runtime.ops.common import along, from_front, wrapped
 from onnxfit.runtime.registry import Ints, Number, Raw, operator
 from onnxfit.runtime.values import Unsupported, to_device, to_number, torch_dtype, widened
 

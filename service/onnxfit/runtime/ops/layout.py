@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.ops.axes import along, from_front
+from onnxfit.runtime.ops.common import along, from_front
 from onnxfit.runtime.registry import Ints, Number, operator
 from onnxfit.runtime.values import Unsupported
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.products import linear
+from onnxfit.runtime.kernels.products import linear
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import widened
 

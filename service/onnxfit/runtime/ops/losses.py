@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.ops.axes import wrapped
+from onnxfit.runtime.ops.common import wrapped
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported, widened
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.runtime.ops.tables import table
-from onnxfit.runtime.ops.windows import padded
+from onnxfit.runtime.ops.common import table
+from onnxfit.runtime.ops.spatial.windows import padded
 from onnxfit.runtime.registry import Ints, Raw, operator
 from onnxfit.runtime.values import Known, Unsupported
 

@@ -6,8 +6,8 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnxfit.runtime.ops.axes import along, from_front
-from onnxfit.runtime.ops.convolution import conv
+from onnxfit.runtime.ops.common import along, from_front
+from onnxfit.runtime.ops.spatial.convolution import conv
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported, torch_dtype, widened
 

@@ -1,4 +1,8 @@
-"""The Reduce operators. Their axes were an attribute at first, and later became an input."""
+"""Operators along an axis: the Reduce operators, running sums and products, and the largest or smallest elements.
+
+The axes of Reduce were an attribute at first, and later became an input. Of equal elements, the first wins unless
+stated.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.ops.axes import from_front
-from onnxfit.runtime.registry import Ints, operator
+from onnxfit.runtime.ops.common import from_front
+from onnxfit.runtime.registry import Ints, Number, operator
 from onnxfit.runtime.values import widened
 
 Reduction = Callable[[Tensor, list[int], bool], Tensor]  # takes at least one axis, and none that is negative
@@ -109,3 +113,50 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
     if dtype == torch.bool:
         return False, True
     return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def _register_running(name: str, since: int, accumulate: Callable[[Tensor, int], Tensor], neutral: int) -> None:
+    @operator(name, since=since)
+    def running(x: Tensor, axis: Number, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        if not x.numel():
+            return x
+        terms = x.flip(axis) if reverse else x
+        if exclusive:
+            first = torch.full_like(terms.narrow(axis, 0, 1), neutral)
+            terms = torch.cat([first, terms.narrow(axis, 0, x.shape[axis] - 1)], axis)
+        result = accumulate(widened(terms), axis).to(x.dtype)
+        return result.flip(axis) if reverse else result
+
+
+_register_running("CumSum", 11, torch.cumsum, neutral=0)
+_register_running("CumProd", 26, torch.cumprod, neutral=1)
+
+
+@operator("LogCumSumExp", since=29)
+def running_log_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    return widened(x).logcumsumexp(axis).to(x.dtype)
+
+
+def _register_search(name: str, search: Callable[[Tensor, int, bool], Tensor]) -> None:
+    @operator(name)
+    def position(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        if select_last_index:
+            return x.shape[axis] - 1 - search(x.flip(axis), axis, bool(keepdims))
+        return search(x, axis, bool(keepdims))
+
+
+_register_search("ArgMax", torch.argmax)
+_register_search("ArgMin", torch.argmin)
+
+
+@operator("TopK", since=10)
+def top_k(x: Tensor, k: Number, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+    """`torch.topk` breaks ties in no set order, so this sorts. Sorted results also serve where any order will do."""
+    order = x.detach().argsort(dim=axis, descending=bool(largest), stable=True)
+    positions = order.narrow(axis, 0, k).contiguous()
+    return x.gather(axis, positions), positions
+
+
+@operator("TopK")
+def top_k_by_attribute(x: Tensor, *, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
+    return top_k(x, k, axis=axis)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.ops.axes import from_front
+from onnxfit.runtime.ops.common import from_front
 from onnxfit.runtime.registry import Ints, Raw, operator
 from onnxfit.runtime.values import Known, Value, known
 

@@ -7,7 +7,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnxfit.runtime.ops.axes import from_front
+from onnxfit.runtime.ops.common import from_front
 from onnxfit.runtime.registry import Number, operator
 from onnxfit.runtime.values import Unsupported, torch_dtype, widened
 

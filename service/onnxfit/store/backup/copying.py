@@ -8,8 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from onnxfit.errors import StorageAway, Unavailable, first_line
-from onnxfit.store import tables
-from onnxfit.store.database import Database
+from onnxfit.store.db import tables
+from onnxfit.store.db.database import Database
 
 # The others hold what means nothing without the running processes, and file references, which take special care.
 PLAIN_TABLES = [

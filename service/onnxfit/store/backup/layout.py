@@ -7,8 +7,8 @@ from typing import Self
 from pydantic import AwareDatetime, BaseModel, ValidationError
 
 from onnxfit.errors import Conflict, InvalidInput
-from onnxfit.store.migrate import refuse_newer
-from onnxfit.store.storage import Content
+from onnxfit.store.blobs.storage import Content
+from onnxfit.store.db.migrate import refuse_newer
 
 FORMAT = 1
 MANIFEST = "backup.json"

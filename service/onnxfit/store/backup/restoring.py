@@ -12,14 +12,17 @@ import sqlalchemy as sa
 
 from onnxfit.errors import Conflict
 from onnxfit.settings import Settings
-from onnxfit.store import Store, files, job_logs, jobs, tables
+from onnxfit.store import Store
 from onnxfit.store.backup import copying, layout
 from onnxfit.store.backup.copying import PLAIN_TABLES
-from onnxfit.store.database import Now, announce
-from onnxfit.store.migrate import migrate, revision_of
+from onnxfit.store.blobs.references import refer
+from onnxfit.store.blobs.storage import Content, read_blocks, write_blocks
+from onnxfit.store.db import tables
+from onnxfit.store.db.database import Now, announce
+from onnxfit.store.db.migrate import migrate, revision_of
+from onnxfit.store.db.tables import file_references as references
+from onnxfit.store.jobs import logs, records
 from onnxfit.store.misplaced import find_misplaced
-from onnxfit.store.storage import Content, read_blocks, write_blocks
-from onnxfit.store.tables import file_references as references
 
 _WHERE_TO = "Restore into a new --data-dir, or give an empty database and storage."
 
@@ -80,16 +83,16 @@ def _write_rows(saved: sa.Connection, tx: sa.Connection) -> None:
             tx.execute(sa.select(sa.func.setval(sequence, sa.func.max(table.c.seq))))
     for reference in saved.execute(sa.select(references).order_by(references.c.seq)):
         tx.execution_options(project=reference.project)
-        files.refer(tx, reference.owner, reference.name, reference.sha256)
+        refer(tx, reference.owner, reference.name, reference.sha256)
     _requeue_running_jobs(tx)
 
 
 def _requeue_running_jobs(tx: sa.Connection) -> None:
     """They have no worker here. Waiting for their leases to run out would cost each a retry."""
     for row in tx.execute(sa.select(tables.jobs).filter_by(status="running")).all():
-        job_logs.append(tx, row.id, row.attempt, "info", "The job was restored from a backup, made while it ran.")
+        logs.append(tx, row.id, row.attempt, "info", "The job was restored from a backup, made while it ran.")
         if row.cancel_requested:
-            jobs.end(tx, row, "cancelled")
+            records.end(tx, row, "cancelled")
         else:
             tx.execute(sa.update(tables.jobs).filter_by(seq=row.seq).values(status="queued", queued_at=Now()))
-    announce(tx, jobs.QUEUED_TOPIC)
+    announce(tx, records.QUEUED_TOPIC)

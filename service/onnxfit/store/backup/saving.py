@@ -17,15 +17,17 @@ import sqlalchemy as sa
 
 from onnxfit.errors import Conflict, InvalidInput, NotFound, listed
 from onnxfit.settings import Settings
-from onnxfit.store import Store, files, tables
+from onnxfit.store import Store
 from onnxfit.store.backup import copying, layout
 from onnxfit.store.backup.copying import OWNED, PLAIN_TABLES
-from onnxfit.store.database import url_of
-from onnxfit.store.migrate import known_revisions, migrate, revision_of
+from onnxfit.store.blobs.references import hold, release
+from onnxfit.store.blobs.storage import Content, StoredFile, sync, write_blocks
+from onnxfit.store.db import tables
+from onnxfit.store.db.database import url_of
+from onnxfit.store.db.migrate import known_revisions, migrate, revision_of
+from onnxfit.store.db.queries import new_id
+from onnxfit.store.db.tables import file_references as references
 from onnxfit.store.misplaced import find_misplaced
-from onnxfit.store.rows import new_id
-from onnxfit.store.storage import Content, StoredFile, sync, write_blocks
-from onnxfit.store.tables import file_references as references
 
 _HOLD_SECONDS = 7 * 24 * 3600  # matters only if the backup dies, and no process on its machine notices
 
@@ -128,14 +130,14 @@ def _snapshot(store: Store, copied: set[str]) -> Iterator[tuple[sa.Connection, l
             for file in wanted:
                 if file.sha256 not in copied:
                     holders.append(new_id("hold"))
-                    files.hold(tx, file, holders[-1], store.scratch.share.name, _HOLD_SECONDS)
+                    hold(tx, file, holders[-1], store.scratch.share.name, _HOLD_SECONDS)
         yield snapshot, wanted
 
 
 def _release(store: Store, holders: list[str]) -> None:
     with store.database.write() as tx:
         for holder in holders:
-            files.release(tx, holder)
+            release(tx, holder)
     store.files.collect()
 
 

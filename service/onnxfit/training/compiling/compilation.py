@@ -10,8 +10,8 @@ from tempfile import mkdtemp
 
 import psutil
 
-from onnxfit.runtime import toolchain
-from onnxfit.runtime.code_cache import CodeCache, Entry
+from onnxfit.runtime.kernels import toolchain
+from onnxfit.runtime.kernels.code_cache import CodeCache, Entry
 from onnxfit.training.compiling import graph_pickle
 from onnxfit.training.compiling.loading import CompiledStep, load
 from onnxfit.training.compiling.request import Request, inductor_settings

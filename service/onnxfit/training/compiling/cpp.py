@@ -1,4 +1,4 @@
-"""Builds a step's C++ with the flags that Inductor's kernels need, but through `runtime/toolchain.py`.
+"""Builds a step's C++ with the flags that Inductor's kernels need, but through `runtime/kernels/toolchain.py`.
 
 torch's own builder joins its command into one string and splits it again, which breaks a path with a space or a quote.
 """
@@ -17,7 +17,7 @@ from torch._inductor import config
 from torch._inductor.cpp_builder import CppTorchDeviceOptions
 from torch._inductor.cpu_vec_isa import VecISA, pick_vec_isa
 
-from onnxfit.runtime import toolchain
+from onnxfit.runtime.kernels import toolchain
 
 
 @contextmanager

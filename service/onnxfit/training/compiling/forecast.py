@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onnxfit.planning.padding import Padding
+from onnxfit.planning.inputs.padding import Padding
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.code_cache import CodeCache
-from onnxfit.runtime.ops.recurrent import is_recurrent, unrolls
-from onnxfit.training.compiling.keys import key_of
+from onnxfit.runtime.kernels.code_cache import CodeCache
+from onnxfit.runtime.ops.recurrent.layers import is_recurrent, unrolls
+from onnxfit.training.compiling.request import key_of
 from onnxfit.training.compiling.tracing import Trace
-from onnxfit.training.feeding import Batches
+from onnxfit.training.step.batches import Batches
 
 _TRACING = (0.1, 0.012)  # seconds: a fixed part, and a part for each node of the model
 _NODES_IN_A_TIME_STEP = 10  # of a recurrent layer that is traced step by step

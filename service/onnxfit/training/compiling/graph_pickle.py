@@ -17,7 +17,7 @@ from torch.fx.node import map_aggregate
 
 # The last is slow to import.
 _DEFINING_MODULES = (
-    "onnxfit.training.row_operators",
+    "onnxfit.training.optim.row_operators",
     "onnxfit.training.compiling.kept_whole",
     "onnxfit.runtime.module",
 )

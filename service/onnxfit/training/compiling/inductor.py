@@ -15,8 +15,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import FakeTensorMode
 
 from onnxfit.training.compiling import cpp, graph_pickle
-from onnxfit.training.compiling.keys import key_of
-from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, Request
+from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, Request, key_of
 from onnxfit.training.compiling.wrapper import take_apart
 from onnxfit.training.determinism import use_deterministic_kernels
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from onnxfit.runtime.whole_kernels import whole_kernel
+from onnxfit.runtime.kernels.custom_ops import whole_kernel
 
 
 def _alias_of(operator: Any) -> Any:

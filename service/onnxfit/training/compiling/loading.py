@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from onnxfit.errors import first_line
-from onnxfit.runtime.code_cache import CodeCache, Entry
-from onnxfit.runtime.toolchain import load_library
+from onnxfit.runtime.kernels.code_cache import CodeCache, Entry
+from onnxfit.runtime.kernels.toolchain import load_library
 from onnxfit.training.compiling.native import Function, Native
 from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, inductor_settings
 from onnxfit.training.compiling.tracing import NotCompilable

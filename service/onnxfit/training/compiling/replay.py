@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnxfit.graph.stored import Array
-from onnxfit.training import row_operators
 from onnxfit.training.compiling.loading import CpuCode
 from onnxfit.training.compiling.native import Function, Native, words
 from onnxfit.training.compiling.tracing import Trace
+from onnxfit.training.optim import row_operators
 
 _MOST_BUFFER_BYTES = 2**26  # a step frees its buffers as it goes, and a replay cannot
 

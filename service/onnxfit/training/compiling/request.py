@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from onnxfit.runtime.code_cache import CodeCache
+from onnxfit.runtime.kernels.code_cache import CodeCache, key_for_code_of
 
 WRAPPER, CONSTANTS, KERNELS, NATIVE = "step.py", "constants.pt", "kernels.so", "native.so"
 
@@ -37,3 +37,7 @@ def inductor_settings(folder: Path) -> dict[str, str]:
         "TORCHINDUCTOR_CACHE_DIR": str(folder),
         "TRITON_DISABLE_LINE_INFO": "1",  # it puts the folder's path into the assembly, where a quote is a syntax error
     }
+
+
+def key_of(*parts: object) -> str:
+    return key_for_code_of(Path(__file__).parent, parts)

@@ -15,10 +15,9 @@ from onnxfit.errors import first_line
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.training.compiling.kept_whole import ALIASES
-from onnxfit.training.compiling.keys import key_of
-from onnxfit.training.compiling.request import Signature
-from onnxfit.training.row_operators import take_rows
-from onnxfit.training.step import Step
+from onnxfit.training.compiling.request import Signature, key_of
+from onnxfit.training.optim.row_operators import take_rows
+from onnxfit.training.step.step import Step
 
 aten = torch.ops.aten
 _CACHED_BYTES = 2**20

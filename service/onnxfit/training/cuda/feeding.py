@@ -14,7 +14,7 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.values import on_device
 from onnxfit.training.cuda.memory import Spares
-from onnxfit.training.feeding import Batches
+from onnxfit.training.step.batches import Batches
 
 _SENT_BYTES = 2**25  # at a time
 _SHARE_OF_ROOM = 0.5  # that the rows may take, of what is free beside a second step's worth of memory

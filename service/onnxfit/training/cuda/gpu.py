@@ -58,15 +58,15 @@ class Gpu:
         """It is the device that waits, and not the host."""
         torch.cuda.current_stream(self.device).wait_stream(self._copies)
 
-    def recorder(self) -> "Recorder":
-        return Recorder(self.device)
+    def recorder(self) -> "GraphRecorder":
+        return GraphRecorder(self.device)
 
 
 def gpu_for(device: torch.device) -> Gpu | None:
     return Gpu(device) if device.type == "cuda" else None
 
 
-class Recorder:
+class GraphRecorder:
     """Makes graphs that share one pool of memory. That is sound if none leaves a result there, and all go together."""
 
     def __init__(self, device: torch.device) -> None:

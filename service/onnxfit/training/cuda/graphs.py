@@ -11,12 +11,12 @@ from torch import Tensor
 from onnxfit.errors import first_line
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
-from onnxfit.training.cuda.gpu import Recorder, Work
+from onnxfit.training.compiling.runners import seed_draws
+from onnxfit.training.cuda.gpu import GraphRecorder, Work
 from onnxfit.training.cuda.memory import Spares, is_out_of_memory
 from onnxfit.training.cuda.steps import DeviceStep
-from onnxfit.training.feeding import Batches
-from onnxfit.training.runners import seed_draws
-from onnxfit.training.step import Step
+from onnxfit.training.step.batches import Batches
+from onnxfit.training.step.step import Step
 
 # The first step on a shape copies constants to the device and sets libraries up, so it says nothing about the rest.
 _FEWEST_REHEARSALS, _MOST_REHEARSALS = 2, 3
@@ -40,7 +40,7 @@ class GraphRunner:
         self.step, self.device_step, self.spares = step, device_step, spares
         self.full_size, self.padding = plan.length.rows_per_step, plan.train.padding if cuts else None
         self.why_uncaptured: str | None = None
-        self._recorder: Recorder | None = spares.gpu.recorder()
+        self._recorder: GraphRecorder | None = spares.gpu.recorder()
         self._captured: dict[int | None, _Captured] = {}  # by length
         self._rehearsals: Counter[int | None] = Counter()
         spares.holders.append(self._let_go)
@@ -112,7 +112,7 @@ class GraphRunner:
     def _work(self, arguments: list[Any], measures: Tensor) -> None:
         measures.copy_(self.device_step.take(arguments[:-1], arguments[-1]))
 
-    def _capture(self, recorder: Recorder, arguments: list[Tensor], like: Tensor, length: int | None) -> None:
+    def _capture(self, recorder: GraphRecorder, arguments: list[Tensor], like: Tensor, length: int | None) -> None:
         """It runs nothing, so a failure leaves the state as it is."""
         try:
             measures = torch.empty_like(like)

@@ -5,15 +5,15 @@ from torch import Tensor
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.values import CPU, on_device
 from onnxfit.training.compiling.loading import CompiledStep
+from onnxfit.training.compiling.runners import CallingRunner, Runner
 from onnxfit.training.compiling.tracing import Trace
 from onnxfit.training.cuda.feeding import DeviceFeeder
 from onnxfit.training.cuda.gpu import Gpu
 from onnxfit.training.cuda.graphs import GraphRunner
 from onnxfit.training.cuda.memory import Spares, weights_do_not_fit
 from onnxfit.training.cuda.steps import AutogradStep, TritonStep
-from onnxfit.training.feeding import Feeder
-from onnxfit.training.runners import CallingRunner, Runner
-from onnxfit.training.step import Step
+from onnxfit.training.step.batches import Feeder
+from onnxfit.training.step.step import Step
 
 
 class GpuRunners:

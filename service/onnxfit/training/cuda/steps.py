@@ -9,8 +9,8 @@ from torch import Tensor
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.training.cuda.updates import update_for
-from onnxfit.training.gradients import Gradients
-from onnxfit.training.step import Step
+from onnxfit.training.optim.gradients import Gradients
+from onnxfit.training.step.step import Step
 
 
 class DeviceStep(Protocol):

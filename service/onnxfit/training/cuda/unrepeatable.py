@@ -6,7 +6,7 @@ from torch import Tensor
 
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.values import on_device
-from onnxfit.training.objective import Objective
+from onnxfit.training.objective.objective import Objective
 
 # From the list in `torch.use_deterministic_algorithms`: autograd's name for a kernel, and the operators that may call
 # it. Bilinear and trilinear resizing are absent, as torch computes them with other kernels when it is to repeat.

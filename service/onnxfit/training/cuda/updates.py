@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from onnxfit.training.gradients import Gradients
-from onnxfit.training.groups import Group, laid_out_as
-from onnxfit.training.optimizers import Adam, Sgd
+from onnxfit.training.optim.gradients import Gradients
+from onnxfit.training.optim.groups import WeightGroup, laid_out_as
+from onnxfit.training.optim.rules import AdamRule, SgdRule
 
 _MOST_JOINED = 2**16  # numbers in a weight that takes longer to launch a kernel for than to update
 
@@ -15,14 +15,14 @@ _MOST_JOINED = 2**16  # numbers in a weight that takes longer to launch a kernel
 class FusedUpdate:
     """The dense weights in one of torch's fused kernels."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: WeightGroup) -> None:
         self.group = group
 
     @staticmethod
-    def suits(group: Group) -> bool:
+    def suits(group: WeightGroup) -> bool:
         """The kernels take the rate in single precision, and SGD's first, undamped step as a flag on the host."""
         rule = group.rule
-        has_kernel = isinstance(rule, Adam) or (isinstance(rule, Sgd) and not rule.options.dampening)
+        has_kernel = isinstance(rule, AdamRule) or (isinstance(rule, SgdRule) and not rule.options.dampening)
         return has_kernel and not group.decays and all(each.dtype == torch.float32 for each in group.weights.values())
 
     def __call__(self, gradients: Gradients, rate: Tensor, factors: Sequence[Tensor], finite: Tensor | None) -> None:
@@ -47,7 +47,7 @@ class FusedUpdate:
 class JoinedUpdate:
     """Any rule, as its pure function. Small weights are joined into one vector, so that they share its kernels."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: WeightGroup) -> None:
         self.group = group
 
     def __call__(self, gradients: Gradients, rate: Tensor, factors: Sequence[Tensor], finite: Tensor | None) -> None:
@@ -74,12 +74,12 @@ class JoinedUpdate:
             torch._foreach_copy_(stored, [part.view(each.shape) for part, each in zip(parts, stored, strict=True)])
 
 
-def update_for(group: Group) -> FusedUpdate | JoinedUpdate:
+def update_for(group: WeightGroup) -> FusedUpdate | JoinedUpdate:
     return FusedUpdate(group) if FusedUpdate.suits(group) else JoinedUpdate(group)
 
 
 def _update_alone(
-    group: Group, name: str, gradients: Gradients, factors: Sequence[Tensor], finite: Tensor | None
+    group: WeightGroup, name: str, gradients: Gradients, factors: Sequence[Tensor], finite: Tensor | None
 ) -> None:
     for rows in group.apply(group.weights[name].detach(), gradients.get(name), group.slots[name], factors, finite):
         rows.write()

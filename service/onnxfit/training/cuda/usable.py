@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from onnxfit.errors import first_line
-from onnxfit.messages import Gpus
+from onnxfit.schemas.job_protocol import Gpus
 
 Capability = tuple[int, int]
 

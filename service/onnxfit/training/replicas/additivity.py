@@ -12,12 +12,12 @@ import torch
 
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.plan import Plan
-from onnxfit.records import Notice
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import draws_in_inference
 from onnxfit.runtime.values import on_device
-from onnxfit.training.objective import Objective
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.training.objective.objective import Objective
 
 _MOST_UNITS, _COPIES = 8, 4
 _FEWEST_TRIALS, _MOST_TRIALS = 2, 32

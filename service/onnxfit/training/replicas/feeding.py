@@ -8,9 +8,9 @@ import numpy as np
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
-from onnxfit.training.feeding import Batches, Feeder
 from onnxfit.training.replicas.shares import Share
-from onnxfit.training.replicas.team import Team
+from onnxfit.training.step.batches import Batches, Feeder
+from onnxfit.training.team import Team
 
 
 class SharedFeeder(Feeder):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from onnxfit.runtime.collectives import Sums
-from onnxfit.training.gradients import Accumulator
-from onnxfit.training.replicas.team import Team
+from onnxfit.training.optim.gradients import Accumulator
+from onnxfit.training.team import Team
 
 _BUCKET_BYTES = 2**25  # small tensors travel together, and no copy holds all gradients at once
 

@@ -9,7 +9,7 @@ from onnxfit.graph.stored import Array
 
 
 @dataclass(frozen=True)
-class Part:
+class BatchPart:
     """A replica's rows of one batch."""
 
     start: int
@@ -29,7 +29,7 @@ class Share:
     replicas: int
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[BatchPart]:
         """As places among the step's rows."""
         parts = []
         for first in range(0, self.rows_of_all, self.batch_size):
@@ -38,8 +38,10 @@ class Share:
             start, stop = (
                 min(rows, -(-units * rank // self.replicas) * self.unit) for rank in (self.rank, self.rank + 1)
             )
-            own = Part(first + start, first + stop, rows)
-            parts.append(own if start < stop else Part(first, first + min(rows, self.unit), rows, is_stand_in=True))
+            own = BatchPart(first + start, first + stop, rows)
+            parts.append(
+                own if start < stop else BatchPart(first, first + min(rows, self.unit), rows, is_stand_in=True)
+            )
         return parts
 
     @cached_property

@@ -11,13 +11,13 @@ from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.collectives import SharedBatch, Sums, sharing
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.training.gradients import Accumulator, LossScale
-from onnxfit.training.losses import Count
-from onnxfit.training.objective import total
+from onnxfit.training.objective.losses import Count
+from onnxfit.training.objective.objective import total
+from onnxfit.training.optim.gradients import Accumulator, LossScale
 from onnxfit.training.replicas.reduction import gather_rows, sum_dense
-from onnxfit.training.replicas.shares import Part, Share
-from onnxfit.training.replicas.team import Team
-from onnxfit.training.step import Step, Summed
+from onnxfit.training.replicas.shares import BatchPart, Share
+from onnxfit.training.step.step import Step, Summed
+from onnxfit.training.team import Team
 
 
 class ReplicatedStep(Step):
@@ -58,7 +58,7 @@ class ReplicatedStep(Step):
         gather_rows(own, {name: weights[name] for name in self.sparse}, self.team)
         return Summed(own.gradients(), values, counts, share.rows_of_all)
 
-    def _counts(self, batches: list[tuple[Part, list[Any]]], share: Share, sums: Sums) -> list[Count]:
+    def _counts(self, batches: list[tuple[BatchPart, list[Any]]], share: Share, sums: Sums) -> list[Count]:
         """Of the whole step. Those that are plain numbers follow from its size, and need no exchange."""
         counts = self.objective.counts(batches[0][1], share.rows_of_all)
         if weighed := [at for at, count in enumerate(counts) if isinstance(count, Tensor)]:
@@ -71,7 +71,7 @@ class ReplicatedStep(Step):
         return counts
 
 
-def _cut(flat_batch: Sequence[Any], share: Share) -> list[tuple[Part, list[Any]]]:
+def _cut(flat_batch: Sequence[Any], share: Share) -> list[tuple[BatchPart, list[Any]]]:
     batches, start = [], 0
     for part in share.parts:
         stop = start + part.stop - part.start
@@ -80,6 +80,6 @@ def _cut(flat_batch: Sequence[Any], share: Share) -> list[tuple[Part, list[Any]]
     return batches
 
 
-def _as_share(value: Tensor, power: int, part: Part) -> Tensor:
+def _as_share(value: Tensor, power: int, part: BatchPart) -> Tensor:
     factor = 0 if part.is_stand_in else (part.rows_of_all / (part.stop - part.start)) ** power
     return value if factor == 1 else value * factor

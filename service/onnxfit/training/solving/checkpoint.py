@@ -8,17 +8,19 @@ from torch import Tensor
 
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime import libraries
+from onnxfit.runtime.kernels import matmul_backend
 from onnxfit.training import checkpoint
-from onnxfit.training.checkpoint import Outline
+from onnxfit.training.checkpoint import CheckpointHeader
 from onnxfit.training.meaning import check_meaning, meaning_of
-from onnxfit.training.solving.solver import Solver, State
+from onnxfit.training.solving.solver import Solver, SolverState
 
 
 def save(solver: Solver, plan: Plan, origin: str, path: Path) -> None:
     """`plan` is the solver's, with its pull chosen."""
     state = solver.state
-    outline = Outline(True, solver.is_finished, plan.whole is not None, torch.get_num_threads(), libraries.choices())
+    outline = CheckpointHeader(
+        True, solver.is_finished, plan.whole is not None, torch.get_num_threads(), matmul_backend.choices()
+    )
     position = {
         "solved": _settings(plan),
         "epochs_done": state.epochs,
@@ -37,7 +39,7 @@ def restore(solver: Solver, path: Path) -> None:
     """Go on with the same job, exactly where it was."""
     with checkpoint.opened(path) as (file, position):
         progress = position["epochs_done"], position["steps_done"], position["has_converged"]
-        solver.state = State(file.get_tensor("coordinates"), *progress)
+        solver.state = SolverState(file.get_tensor("coordinates"), *progress)
 
 
 def starting_weights(plan: Plan, origin: str, path: Path) -> dict[str, Tensor]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from onnxfit.planning.plan import PASSES_IN_AN_EPOCH
-from onnxfit.training.solving.problem import Measure, Problem, Runs
+from onnxfit.planning.length import PASSES_IN_AN_EPOCH
+from onnxfit.training.solving.problem import Measure, Runs, SolverProblem
 
 _MOST_FOR_WHOLE_CURVATURE = 256  # coordinates. With more, only the stiffest directions are found.
 # The dearer a pass is, the more a look at the curvature is worth.
@@ -32,7 +32,7 @@ class Prior:
     or the target's spread. The factor on the old scores is held as loosely as that whatever the pull.
     """
 
-    def __init__(self, problem: Problem, runs: Runs) -> None:
+    def __init__(self, problem: SolverProblem, runs: Runs) -> None:
         model = problem.model
         probed = probed_rows(problem, runs).rows
         self.sensitivity = problem.sensitivity(probed.typical())
@@ -112,7 +112,7 @@ class _Seen:
 
 @dataclass(frozen=True)
 class Descent:
-    problem: Problem
+    problem: SolverProblem
     runs: Runs
     prior: Prior
     pull: float
@@ -207,7 +207,7 @@ class Descent:
         return Metric(scales, basis @ vectors, stretches - rest, rest)
 
 
-def probed_rows(problem: Problem, runs: Runs) -> Runs:
+def probed_rows(problem: SolverProblem, runs: Runs) -> Runs:
     """As many as a look at the curvature can afford."""
     rows = max(_FEWEST_ROWS_PROBED, _WORK_OF_A_PROBE / problem.model.work, _SHARE_PROBED * len(runs.rows))
     return runs.sample(int(rows), problem.model.plan.spec.seed)

@@ -7,16 +7,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from onnxfit.graph.layers import Layer
+from onnxfit.graph.estimators.layers import Layer
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.solving import Layers
+from onnxfit.planning.weights.solver_choice import SolvedLayers
 from onnxfit.runtime.values import widened
-from onnxfit.training.anchor import Anchor
 from onnxfit.training.initialisation import start_over
-from onnxfit.training.solving.parts import LayerPart, Part, Plain, Surroundings, part_for
+from onnxfit.training.objective.anchor import Anchor
+from onnxfit.training.solving.parts import LayerPart, Parametrisation, Plain, Surroundings, part_for
 from onnxfit.training.solving.parts.dense import Dense
 from onnxfit.training.solving.parts.svm import Svm
-from onnxfit.training.solving.rows import Chunk, Reader, Rows
+from onnxfit.training.solving.rows import Chunk, FeatureReader, FeatureRows
 from onnxfit.training.solving.tail import Tail
 
 _ROWS_FOR_INNER_LAYERS = 2048
@@ -41,8 +41,8 @@ class Tensors:
         return Tensors(self.runs, tables, {name: each.detach().requires_grad_() for name, each in self.weights.items()})
 
 
-class Model:
-    def __init__(self, reader: Reader, start: Mapping[str, Tensor]) -> None:
+class SolverModel:
+    def __init__(self, reader: FeatureReader, start: Mapping[str, Tensor]) -> None:
         """Reads the training rows, from which the coordinates take their units."""
         self.plan, self._module, self._reader = reader.plan, reader.module, reader
         plan = self.plan
@@ -50,7 +50,7 @@ class Model:
         for name, values in start.items():
             self._module.weights[name].detach().copy_(values)
         self.anchor = Anchor(plan, self._module)
-        layers = Layers.of(plan.program, plan.trained, plan.train)
+        layers = SolvedLayers.of(plan.program, plan.trained, plan.train)
         self.start = self._starting_weights([] if start else layers.last, layers)
         self.tail = Tail(plan, layers.first)
 
@@ -62,7 +62,7 @@ class Model:
             self._standardise(inner, reader.read(plan.train.sample(_ROWS_FOR_INNER_LAYERS, plan.spec.seed), inner))
         in_layers = {name for layer in layers.all for name in layer.weights}
         plain = [Plain(name, plan, self.start[name]) for name in plan.trained if name not in in_layers]
-        self.parts: list[Part] = [*self._first, *inner, *plain]
+        self.parts: list[Parametrisation] = [*self._first, *inner, *plain]
         self.size = sum(sum(part.sizes) for part in self.parts)
         self.most_runs = max(1, _MOST_COORDINATES // self.size)
         self.is_linear = layers.are_all_first(plan.trained) and all(isinstance(each, Dense) for each in self._first)
@@ -91,7 +91,7 @@ class Model:
         """The coordinates of the starting weights."""
         return torch.zeros(runs, self.size, dtype=self.dtype)
 
-    def read(self, examples: Examples) -> Rows:
+    def read(self, examples: Examples) -> FeatureRows:
         """Other rows than those that train."""
         rows = self._reader.read(examples, self._first)
         for part, features in zip(self._first, rows.features, strict=True):
@@ -109,7 +109,7 @@ class Model:
                 weights |= {name: each.to(self.tail.dtype_of(name)) for name, each in part.weights(own).items()}
         return Tensors(len(coordinates), tables, weights)
 
-    def outputs(self, rows: Rows, chunk: Chunk, tensors: Tensors) -> list[Tensor]:
+    def outputs(self, rows: FeatureRows, chunk: Chunk, tensors: Tensors) -> list[Tensor]:
         """What each loss reads, with each row's runs one after the other."""
         if self._svm_of_pairs and (labels := chunk.targets[0]) is not None:
             labels = labels.repeat_interleave(tensors.runs, dim=0)
@@ -120,7 +120,7 @@ class Model:
         return self.tail.outputs(rows.examples, chunk, results, tensors.weights, tensors.runs)
 
     @torch.no_grad()
-    def outputs_at_start(self, rows: Rows, chunk: Chunk) -> list[Tensor]:
+    def outputs_at_start(self, rows: FeatureRows, chunk: Chunk) -> list[Tensor]:
         return self.outputs(rows, chunk, self.tensors(self.origin(1)))
 
     def weights(self, coordinates: Tensor) -> dict[str, Tensor]:
@@ -149,7 +149,7 @@ class Model:
     def _split(self, coordinates: Tensor) -> tuple[Tensor, ...]:
         return coordinates.split([sum(part.sizes) for part in self.parts], dim=1)
 
-    def _starting_weights(self, last: list[Layer], layers: Layers) -> dict[str, Tensor]:
+    def _starting_weights(self, last: list[Layer], layers: SolvedLayers) -> dict[str, Tensor]:
         """A last layer that has learned nothing starts at 0, since its random numbers are nothing to be drawn to."""
         plan, start = self.plan, {}
         for name in dict.fromkeys([*plan.trained, *(name for layer in layers.all for name in layer.weights)]):
@@ -162,7 +162,7 @@ class Model:
         return start
 
     @staticmethod
-    def _standardise(parts: list[LayerPart], rows: Rows) -> None:
+    def _standardise(parts: list[LayerPart], rows: FeatureRows) -> None:
         for part, features in zip(parts, rows.features, strict=True):
             part.standardise(features)
             part.centre(features)

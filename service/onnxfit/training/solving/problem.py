@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit import pulse
 from onnxfit.graph.ir import Program
-from onnxfit.graph.output_activation import activation_of, unzipped
-from onnxfit.graph.spelt_out import normalised
-from onnxfit.planning.terms import Term
-from onnxfit.pulse import Stopped
+from onnxfit.graph.outputs.activation import activation_of, unzipped
+from onnxfit.graph.outputs.decomposed_activations import normalised
 from onnxfit.runtime.values import from_numpy
 from onnxfit.spec import Preserve
 from onnxfit.spec.losses import ON_NUMBERS
-from onnxfit.training.losses import LossFunction
-from onnxfit.training.objective import total
-from onnxfit.training.solving.model import Model, Tensors
-from onnxfit.training.solving.rows import Chunk, Rows
+from onnxfit.system import liveness
+from onnxfit.system.liveness import Stopped
+from onnxfit.targets.terms import LossTerm
+from onnxfit.training.objective.losses import LossFunction
+from onnxfit.training.objective.objective import total
+from onnxfit.training.solving.model import SolverModel, Tensors
+from onnxfit.training.solving.rows import Chunk, FeatureRows
 
 _ROWS_FOR_THE_SCALE = 2**14
 _PROBES = 16  # of a sensitivity, which is then known to about a third
@@ -37,7 +37,7 @@ _KINK = 1e-4  # of a tensor's size: `l1` is a parabola that near to 0, since L-B
 class Runs:
     """Rows, and how much each run counts each of them."""
 
-    rows: Rows
+    rows: FeatureRows
     shares: Tensor  # [rows, runs]
 
     def sample(self, most: int, seed: int) -> "Runs":
@@ -55,8 +55,8 @@ class Measure(NamedTuple):
     curves: dict[str, Tensor]  # the mean losses and the penalties, in the job's own units
 
 
-class Problem:
-    def __init__(self, model: Model, rows: Rows, should_stop: Callable[[], bool]) -> None:
+class SolverProblem:
+    def __init__(self, model: SolverModel, rows: FeatureRows, should_stop: Callable[[], bool]) -> None:
         """`rows` are all that train, and give the losses their units."""
         self.model, self._should_stop = model, should_stop
         self._spec, self._losses = model.plan.spec, model.tail.losses
@@ -106,7 +106,7 @@ class Problem:
         return Measure(factors @ sums / self.unit + penalty.detach(), gradient, curves)
 
     @torch.no_grad()
-    def row_losses(self, rows: Rows, coordinates: Tensor) -> Tensor:
+    def row_losses(self, rows: FeatureRows, coordinates: Tensor) -> Tensor:
         """As [rows, runs], in the job's own units, with any pull towards the starting outputs."""
         tensors, found = self.model.tensors(coordinates), []
         for chunk in self._chunks(rows, len(coordinates)):
@@ -114,7 +114,7 @@ class Problem:
             found.append(torch.tensordot(self._factors[: len(by_row)], by_row, dims=1))
         return torch.cat(found)
 
-    def sensitivity(self, rows: Rows) -> Tensor:
+    def sensitivity(self, rows: FeatureRows) -> Tensor:
         """For each coordinate, the mean square of the outputs' derivative, in logits or in the target's spreads.
 
         The gradient of a sum of outputs with random signs has that as its expected square.
@@ -144,14 +144,14 @@ class Problem:
         assert coordinates.grad is not None
         return coordinates.grad.square().mean(0) * (2 * strength / self.unit)
 
-    def _chunks(self, rows: Rows, runs: int) -> Iterator[Chunk]:
+    def _chunks(self, rows: FeatureRows, runs: int) -> Iterator[Chunk]:
         for chunk in rows.chunks(self.model.rows_at_once(runs)):
             if self._should_stop():
                 raise Stopped
-            pulse.tick()
+            liveness.tick()
             yield chunk
 
-    def _by_row(self, rows: Rows, chunk: Chunk, tensors: Tensors) -> Tensor:
+    def _by_row(self, rows: FeatureRows, chunk: Chunk, tensors: Tensors) -> Tensor:
         """As [losses, rows, runs]. After the losses comes any pull towards the starting outputs."""
         runs, anchor = tensors.runs, self.model.anchor
         outputs = self.model.outputs(rows, chunk, tensors)
@@ -183,7 +183,7 @@ class Problem:
         return found
 
 
-def _normalises_sigmoids(program: Program, term: Term) -> bool:
+def _normalises_sigmoids(program: Program, term: LossTerm) -> bool:
     """Whether the loss reads the logarithms of sigmoids, one for each class, that the model divides by their sum."""
     if term.holds != "log_probabilities" or not term.labels_rows or term.class_axis is None:
         return False

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit import pulse
 from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
-from onnxfit.pulse import Stopped
 from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, from_numpy, on_device
-from onnxfit.training.joining import steps_to_join
+from onnxfit.system import liveness
+from onnxfit.system.liveness import Stopped
+from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.solving.parts import LayerPart
 from onnxfit.training.trunk.cache import mapped_array
 from onnxfit.training.trunk.forward import part_of
@@ -38,7 +38,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class FeatureRows:
     examples: Examples
     parts: Sequence[LayerPart]
     features: list[Array]
@@ -90,7 +90,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Reader:
+class FeatureReader:
     """Runs the model up to its layers, on the job's device."""
 
     plan: Plan
@@ -99,7 +99,7 @@ class Reader:
     should_stop: Callable[[], bool]
 
     @torch.no_grad()
-    def read(self, examples: Examples, parts: Sequence[LayerPart]) -> Rows:
+    def read(self, examples: Examples, parts: Sequence[LayerPart]) -> FeatureRows:
         """Raises `Stopped` if it is asked to."""
         graph = self.plan.program.graph.pruned(dict.fromkeys(part.layer.features for part in parts))
         trunk = BatchedModule(part_of(self.module, graph), examples.binding)
@@ -108,7 +108,7 @@ class Reader:
         for arrays in examples.in_order(self.rows_at_once(examples)):
             if self.should_stop():
                 raise Stopped
-            pulse.tick()
+            liveness.tick()
             batch, found = examples.batch(arrays), list[Array | None]()
             if parts:
                 inputs = examples.batch(on_device(examples.unpadded(arrays), self.module.options.device)).inputs
@@ -121,7 +121,7 @@ class Reader:
                     whole[start : start + batch.rows] = each[: batch.rows]
             start += batch.rows
         features = [each for each in kept[: len(parts)] if each is not None]
-        return Rows(examples, parts, features, kept[len(parts) : -1], kept[-1])
+        return FeatureRows(examples, parts, features, kept[len(parts) : -1], kept[-1])
 
     def rows_at_once(self, examples: Examples) -> int:
         """For a pass through the whole model."""

@@ -11,14 +11,14 @@ from torch import Tensor
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.spec import Lbfgs
-from onnxfit.training.evaluation import evaluate_module
+from onnxfit.training.evaluation.scoring import evaluate_module
 from onnxfit.training.listeners import EpochDone, StepsDone
 from onnxfit.training.loop import divergence
 from onnxfit.training.solving.descent import Descent, Prior
-from onnxfit.training.solving.model import Model
-from onnxfit.training.solving.problem import Problem, Runs
+from onnxfit.training.solving.model import SolverModel
+from onnxfit.training.solving.problem import Runs, SolverProblem
 from onnxfit.training.solving.pull import choose_pull
-from onnxfit.training.solving.rows import Reader
+from onnxfit.training.solving.rows import FeatureReader
 from onnxfit.training.trials.trial import parts_of
 
 # The share of the objective that a pass must gain. Only a linear model has one best solution, worth finding exactly.
@@ -31,7 +31,7 @@ _SECOND_SAMPLE, _MOST_BYTES_SAMPLED = 1 / 8, 2**27  # a share of the rows, and w
 
 
 @dataclass
-class State:
+class SolverState:
     """All that lasts from one epoch to the next, and so all that a checkpoint needs."""
 
     coordinates: Tensor  # [runs, coordinates]
@@ -41,16 +41,16 @@ class State:
 
 
 class Solver:
-    def __init__(self, reader: Reader, start: Mapping[str, Tensor]) -> None:
+    def __init__(self, reader: FeatureReader, start: Mapping[str, Tensor]) -> None:
         """`start` takes the uploaded weights' place. Like the methods, this raises `Stopped` if it is asked to."""
         self.plan, self._module, self.start = reader.plan, reader.module, start
-        self._model = Model(reader, start)
-        self._problem = Problem(self._model, self._model.rows, reader.should_stop)
+        self._model = SolverModel(reader, start)
+        self._problem = SolverProblem(self._model, self._model.rows, reader.should_stop)
         runs = [self.plan.train, *(self.plan.fold(place)[0] for place in range(len(self.plan.folds)))]
         self._runs = self._among_training_rows(runs)
         self._prior = Prior(self._problem, self._runs)
         self._sampled = int(np.clip(_WORK_OF_A_SAMPLE / self._model.work, _FEWEST_SAMPLED, _MOST_SAMPLED))
-        self.state = State(self._model.origin(len(runs)))
+        self.state = SolverState(self._model.origin(len(runs)))
 
     @property
     def device(self) -> torch.device:
@@ -87,7 +87,7 @@ class Solver:
         if not np.isfinite(list(curves[-1].values())).all():
             raise divergence("The loss is not finite")
         steps = np.arange(len(curves)) + state.passes + 1
-        self.state = state = State(coordinates, state.epochs + 1, int(steps[-1]), has_converged)
+        self.state = state = SolverState(coordinates, state.epochs + 1, int(steps[-1]), has_converged)
         by_step = {name: np.array([each[name] for each in curves]) for name in curves[0]}
         at_the_end = curves[-1] | self._validation_curves()
         return StepsDone(state.epochs, steps, by_step), EpochDone(state.epochs, state.passes, at_the_end)

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnxfit.graph.estimators.layers import Layer
+from onnxfit.graph.estimators.smoothing import smoothed
 from onnxfit.graph.ir import Program
-from onnxfit.graph.layers import Layer
-from onnxfit.graph.smoothing import smoothed
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule
-from onnxfit.runtime.interpreter import NodeFailed, Options
+from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, on_device
-from onnxfit.training.losses import LossFunction
+from onnxfit.training.objective.losses import LossFunction
 from onnxfit.training.solving.rows import Chunk
 
-_OPTIONS = Options(CPU, widen_halves=True, onnxruntime_helps=True)
+_OPTIONS = RunOptions(CPU, widen_halves=True, onnxruntime_helps=True)
 
 
 class Tail:

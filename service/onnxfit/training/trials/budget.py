@@ -1,7 +1,8 @@
 """How much a job may spend on trials, and how long it may grow. Times are those that `Cost` estimates."""
 
 from onnxfit.planning.cost import Cost
-from onnxfit.planning.plan import USUAL_EPOCHS, Length, Plan
+from onnxfit.planning.length import USUAL_EPOCHS, Length
+from onnxfit.planning.plan import Plan
 from onnxfit.training.trials.trial import Part
 
 _FREE_SECONDS, _SHARE_OF_THE_JOB = 2.5, 0.25

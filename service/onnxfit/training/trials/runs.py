@@ -5,24 +5,25 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.groups import GroupPlan, plan_groups, with_groups
-from onnxfit.planning.plan import Length, Plan
-from onnxfit.pulse import Stopped
+from onnxfit.planning.length import Length
+from onnxfit.planning.plan import Plan
+from onnxfit.planning.weights.groups import GroupPlan, plan_groups, with_groups
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.system.liveness import Stopped
 from onnxfit.training import initialisation
 from onnxfit.training.cuda.memory import out_of_memory_as, weights_do_not_fit
-from onnxfit.training.engine import Engine
+from onnxfit.training.execution.compile_policy import CompileContext
+from onnxfit.training.execution.engine import Engine
 from onnxfit.training.listeners import Listener
 from onnxfit.training.loop import Trainer
-from onnxfit.training.network import with_fixed_statistics
+from onnxfit.training.objective.module import with_fixed_statistics
 from onnxfit.training.replicas.step import ReplicatedStep
-from onnxfit.training.replicas.team import Team
-from onnxfit.training.step import Step
-from onnxfit.training.switch import Workshop
+from onnxfit.training.step.step import Step
+from onnxfit.training.team import Team
 
 
 @dataclass(frozen=True)
-class Setup:
+class RunSetup:
     plan: Plan
     module: OnnxModule
     team: Team
@@ -54,7 +55,7 @@ class Setup:
         plan = replace(plan, statistics={})
         return replace(self, plan=plan, module=with_fixed_statistics(plan, self.module, statistics))
 
-    def engine(self, workshop: Workshop | None = None) -> Engine:
+    def engine(self, workshop: CompileContext | None = None) -> Engine:
         """With the job's first weights put back, and an optimizer that has not stepped. Close it after use."""
         plan, module = self.plan, self.module
         initialisation.start_over(plan, module)

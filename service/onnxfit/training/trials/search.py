@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from onnxfit.planning.cost import Cost
-from onnxfit.planning.plan import USUAL_EPOCHS
+from onnxfit.planning.length import USUAL_EPOCHS
 from onnxfit.training import initialisation
 from onnxfit.training.trials.budget import FEWEST_TRIALS, Budget
-from onnxfit.training.trials.runs import Setup
+from onnxfit.training.trials.runs import RunSetup
 from onnxfit.training.trials.trial import Recipe, Trials, parts_of
 
 _MOST_TRIALS_OF_A_LENGTH = 16
@@ -25,7 +25,7 @@ _RUNGS_PER_DECADE, _MOST_RUNGS_DOWN = 0.3, 1.0  # for a job that is longer than 
 _MUCH_LONGER, _NEARLY = 8, 0.75  # and the share of the best gain that a lower rate must then reach
 
 
-def search(setup: Setup, show: Callable[[int, int, int], None]) -> Setup:
+def search(setup: RunSetup, show: Callable[[int, int, int], None]) -> RunSetup:
     """The job with everything chosen that was `auto`. Its module is left with the first weights."""
     job = _Search(setup, show).best_job()
     initialisation.start_over(setup.plan, setup.module)
@@ -33,14 +33,14 @@ def search(setup: Setup, show: Callable[[int, int, int], None]) -> Setup:
 
 
 class _Search:
-    def __init__(self, setup: Setup, show: Callable[[int, int, int], None]) -> None:
+    def __init__(self, setup: RunSetup, show: Callable[[int, int, int], None]) -> None:
         plan = setup.plan
         self.setup, self.spec, self.show, self.count = setup, plan.spec, show, 0
         self.budget = Budget(plan, Cost.of(plan.program, plan.train, plan.trained, setup.module), parts_of(plan))
         self.trials = Trials(setup, self.budget.parts, self.budget.judged_rows, self._show)
         self.losses: dict[Recipe, float] = {}
 
-    def best_job(self) -> Setup:
+    def best_job(self) -> RunSetup:
         chooses_batch_norm = self.spec.batch_norm == "auto"
         first = Recipe(0, self.budget.first_steps, "fixed" if chooses_batch_norm else self.spec.batch_norm)
         if self.trials.has_nothing_to_learn:
@@ -122,7 +122,7 @@ class _Search:
         moving = min(moving, replace(moving, rung=moving.rung + 1), key=self._loss)
         return self._climb(moving) if self._loss(moving) < self._loss(fixed) else fixed
 
-    def _job_like(self, best: Recipe, wants_longer: bool) -> Setup:
+    def _job_like(self, best: Recipe, wants_longer: bool) -> RunSetup:
         epochs = max(1, round(best.steps / self.budget.steps_per_epoch))
         if self.spec.epochs is not None:
             epochs = self.spec.epochs

@@ -9,16 +9,16 @@ import numpy as np
 
 from onnxfit.errors import InvalidSpec, TrainingFailed
 from onnxfit.graph.roles import Role
-from onnxfit.planning.absent_classes import has_nothing_to_learn
+from onnxfit.planning.classes.absent import has_nothing_to_learn
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.groups import GroupPlan
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.validation import held_out
+from onnxfit.planning.weights.groups import GroupPlan
 from onnxfit.spec import Sgd
-from onnxfit.training.engine import Engine
-from onnxfit.training.evaluation import Summary
-from onnxfit.training.runners import seed_draws
-from onnxfit.training.trials.runs import Setup
+from onnxfit.training.compiling.runners import seed_draws
+from onnxfit.training.evaluation.scoring import Summary
+from onnxfit.training.execution.engine import Engine
+from onnxfit.training.trials.runs import RunSetup
 from onnxfit.training.trials.statistics import settle_statistics
 
 RUNG = math.sqrt(10)
@@ -37,7 +37,7 @@ class Recipe:
 
 
 class Trials:
-    def __init__(self, setup: Setup, parts: list[Part], judged_rows: int, show: Callable[[int, int], None]) -> None:
+    def __init__(self, setup: RunSetup, parts: list[Part], judged_rows: int, show: Callable[[int, int], None]) -> None:
         """A trial runs once for each of the `parts`. `show` is told how far it is."""
         self._setup, self._show = setup, show
         plan, seed = setup.plan, setup.plan.spec.seed
@@ -56,7 +56,7 @@ class Trials:
         is_exact = all(each.is_exact for each in starts) and not self._old
         self.has_nothing_to_learn = is_exact or all(map(has_nothing_to_learn, plan.train.terms, plan.absent))
 
-    def job_for(self, recipe: Recipe, epochs: int) -> Setup:
+    def job_for(self, recipe: Recipe, epochs: int) -> RunSetup:
         """The job itself, with the recipe's rates and `batch_norm`."""
         setup = self._setup.with_batch_norm(recipe.batch_norm).lasting(epochs, self._setup.plan.spec.max_steps)
         return setup.with_groups([self._at_rung(group, recipe.rung) for group in setup.plan.groups])

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import LazyColumn
-from onnxfit.planning.plan import USUAL_EPOCHS, Plan
-from onnxfit.planning.sizes import Sizes
+from onnxfit.planning.length import USUAL_EPOCHS
+from onnxfit.planning.plan import Plan
+from onnxfit.planning.sizes import ValueSizes
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.training.trunk.cache import allocate, reading_from
@@ -49,7 +50,7 @@ def _may_cache(plan: Plan) -> bool:
 
 
 def _plan_for_rest(plan: Plan, module: OnnxModule, scratch: Path, should_stop: Callable[[], bool]) -> Plan | None:
-    cut = find_cut(plan, Sizes(plan.program, plan.train, module))
+    cut = find_cut(plan, ValueSizes(plan.program, plan.train, module))
     if cut is None or not _pays(plan, cut):
         return None
     trunk = Trunk(plan, module, cut)
@@ -61,7 +62,7 @@ def _plan_for_rest(plan: Plan, module: OnnxModule, scratch: Path, should_stop: C
     datasets = {id(part.dataset): part.dataset for part in parts}
     if cut.row_bytes * sum(dataset.rows for dataset in datasets.values()) > MOST_BYTES:
         return None
-    caches: dict[int, Dataset] = {}
+    caches: dict[int, ColumnDataset] = {}
     for key, dataset in datasets.items():
         if (cache := allocate(cut, dataset.rows, scratch)) is None:
             return None

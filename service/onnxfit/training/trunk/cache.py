@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed
 from onnxfit.data.lazy import Array, Column
 from onnxfit.planning.examples import Examples
@@ -19,7 +19,7 @@ from onnxfit.training.trunk.cut import Cut, input_name
 _MOST_OF_FREE_DISK = 0.5  # checkpoints and the result need room too
 
 
-def allocate(cut: Cut, rows: int, scratch: Path) -> Dataset | None:
+def allocate(cut: Cut, rows: int, scratch: Path) -> ColumnDataset | None:
     """A column for each of the cut's values, or None if the disk lacks room. The files go when the columns do."""
     if cut.row_bytes * rows > _MOST_OF_FREE_DISK * shutil.disk_usage(scratch).free:
         return None
@@ -28,7 +28,7 @@ def allocate(cut: Cut, rows: int, scratch: Path) -> Dataset | None:
         if (column := mapped_array((rows, *layout.row_shape), layout.dtype, scratch)) is None:
             return None
         columns[name] = column
-    return Dataset(columns)
+    return ColumnDataset(columns)
 
 
 def mapped_array(shape: tuple[int, ...], dtype: np.dtype[Any], scratch: Path) -> Array | None:
@@ -42,7 +42,7 @@ def mapped_array(shape: tuple[int, ...], dtype: np.dtype[Any], scratch: Path) ->
         return None
 
 
-def reading_from(cache: Dataset, examples: Examples, cut: Cut) -> Examples:
+def reading_from(cache: ColumnDataset, examples: Examples, cut: Cut) -> Examples:
     """The same rows, targets and weights, with the inputs that the rest of the graph takes."""
     dataset, binding = examples.dataset, examples.binding
     prefix = "_" * (1 + max(map(len, dataset.columns)))  # longer than any name that is taken

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from onnxfit.graph.flow import downstream
+from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.ir import SHAPE_READERS, Graph, Node, Program
 from onnxfit.graph.roles import QUANTISED, Role, role_of
 from onnxfit.planning.plan import Plan
-from onnxfit.planning.sizes import Layout, ShapeFeed, Sizes
+from onnxfit.planning.sizes import BatchLayout, ShapeFeed, ValueSizes
 from onnxfit.runtime.registry import find, is_random
 from onnxfit.runtime.values import Unsupported
 
@@ -19,7 +19,7 @@ _SCALED_BY_BATCH = frozenset({"DynamicQuantizeLinear", *(name for name in QUANTI
 class Cut:
     trunk: Graph  # its outputs are the `values` and the `shapes`
     rest: Program  # it takes each of the `values` under its `input_name`, with the rows first
-    values: dict[str, Layout]
+    values: dict[str, BatchLayout]
     shapes: dict[str, ShapeFeed]
     trunk_work: float  # for a row
     rest_work: float  # for a row, in a step
@@ -30,7 +30,7 @@ class Cut:
         return sum(layout.row_bytes for layout in self.values.values())
 
 
-def input_name(name: str, layout: Layout) -> str:
+def input_name(name: str, layout: BatchLayout) -> str:
     return f"{name}::rows_first" if layout.axis else name
 
 
@@ -40,7 +40,7 @@ def has_frozen_layers(plan: Plan) -> bool:
     return bool(_after_a_layer(plan, from_rows) - _unsteady(plan, set()))
 
 
-def find_cut(plan: Plan, sizes: Sizes) -> Cut | None:
+def find_cut(plan: Plan, sizes: ValueSizes) -> Cut | None:
     """The latest one at which every value can be stored by row."""
     graph, binding = plan.program.graph, plan.train.binding
     from_rows = downstream(plan.program, binding.rows)
@@ -49,7 +49,7 @@ def find_cut(plan: Plan, sizes: Sizes) -> Cut | None:
     storable = _after_a_layer(plan, from_rows) - unsteady
 
     needed, kept = set(graph.outputs), list[Node]()
-    values: dict[str, Layout] = {}
+    values: dict[str, BatchLayout] = {}
     shapes: dict[str, ShapeFeed] = {}
     for node in reversed(graph.nodes):
         if not (wanted := [name for name in node.outputs if name in needed]):
@@ -122,7 +122,7 @@ def _after_a_layer(plan: Plan, from_rows: set[str]) -> set[str]:
     return found
 
 
-def _rows_to_their_axis(name: str, layout: Layout) -> Node:
+def _rows_to_their_axis(name: str, layout: BatchLayout) -> Node:
     order = list(range(1, len(layout.row_shape) + 1))
     order.insert(layout.axis or 0, 0)
     return Node("Transpose", [input_name(name, layout)], [name], 13, attributes={"perm": order})

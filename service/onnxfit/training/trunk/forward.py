@@ -5,17 +5,17 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from onnxfit import pulse
-from onnxfit.data.columns import Dataset
+from onnxfit.data.columns import ColumnDataset
 from onnxfit.graph.ir import Graph, Program
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.padding import Padding
+from onnxfit.planning.inputs.padding import Padding
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import on_device, to_numpy
+from onnxfit.system import liveness
 from onnxfit.training.trunk.cut import Cut
 
 _NUMBERS_IN_A_BLOCK, _MOST_ROWS_IN_A_BLOCK = 2**20, 256  # in its widest value; a block is never smaller than a batch
@@ -58,10 +58,10 @@ class Trunk:
             found = self._run(self.train, self.train.take(self._tried[places]))
             _require(all(_same(found[name], values[places]) for name, values in self._together.items()))
 
-    def check_filled(self, cache: Dataset) -> None:
+    def check_filled(self, cache: ColumnDataset) -> None:
         _require(all(_same(cache.columns[name][self._tried], values) for name, values in self._together.items()))
 
-    def fill(self, cache: Dataset, examples: Examples, should_stop: Callable[[], bool]) -> bool:
+    def fill(self, cache: ColumnDataset, examples: Examples, should_stop: Callable[[], bool]) -> bool:
         """In blocks that follow from the plan alone, so every attempt rounds alike. False if told to stop."""
         rows, padding = examples.rows, examples.padding if self.skips_padding else None
         if padding:
@@ -69,7 +69,7 @@ class Trunk:
         for start in range(0, len(rows), self._block):
             if should_stop():
                 return False
-            pulse.tick()
+            liveness.tick()
             block = rows[start : start + self._block]
             flat = examples.take(block)
             examples.expect(rows[start + self._block : start + 2 * self._block])

@@ -1,14 +1,14 @@
 """The coordinates that the solver moves, for each kind of layer."""
 
-from onnxfit.graph.layers import Layer
-from onnxfit.training.solving.parts.base import LayerPart, Part, Plain, Surroundings
+from onnxfit.graph.estimators.layers import Layer
+from onnxfit.training.solving.parts.base import LayerPart, Parametrisation, Plain, Surroundings
 from onnxfit.training.solving.parts.dense import Dense
 from onnxfit.training.solving.parts.forest import Forest, says_of_trees
 from onnxfit.training.solving.parts.leaves import Leaves
 from onnxfit.training.solving.parts.naive_bayes import Bernoulli, Gaussian
 from onnxfit.training.solving.parts.svm import Svm
 
-__all__ = ["LayerPart", "Part", "Plain", "Surroundings", "part_for"]
+__all__ = ["LayerPart", "Parametrisation", "Plain", "Surroundings", "part_for"]
 
 
 def part_for(layer: Layer, around: Surroundings) -> LayerPart:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit.graph.layers import Layer
+from onnxfit.graph.estimators.layers import Layer
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 
@@ -23,7 +23,7 @@ class Surroundings:
     is_last: bool  # whether no other trained layer follows
 
 
-class Sizes(NamedTuple):
+class CoordinateSizes(NamedTuple):
     """How many coordinates of each kind a part has, in this order."""
 
     pulled: int
@@ -32,15 +32,15 @@ class Sizes(NamedTuple):
     loose: int = 0  # these are expected to move by about 1, whatever the pull
 
 
-class Part(ABC):
-    sizes: Sizes
+class Parametrisation(ABC):
+    sizes: CoordinateSizes
 
     @abstractmethod
     def weights(self, coordinates: Tensor) -> dict[str, Tensor]:
         """As the file stores them. The coordinates and each weight have a first axis for the runs."""
 
 
-class LayerPart(Part):
+class LayerPart(Parametrisation):
     """A layer's scores are `features @ table + bias`. If the features are fixed, the solver computes just that."""
 
     def __init__(self, layer: Layer, around: Surroundings) -> None:
@@ -82,11 +82,11 @@ class LayerPart(Part):
         """Roughly what a row costs in a pass, in nanoseconds."""
 
 
-class Plain(Part):
+class Plain(Parametrisation):
     """A tensor of no layer that the solver knows."""
 
     def __init__(self, name: str, plan: Plan, start: Tensor) -> None:
-        self._name, self._start, self.sizes = name, start, Sizes(start.numel())
+        self._name, self._start, self.sizes = name, start, CoordinateSizes(start.numel())
         self._moves = start != 0 if name in plan.zeros_kept else torch.ones_like(start)
 
     def weights(self, coordinates: Tensor) -> dict[str, Tensor]:

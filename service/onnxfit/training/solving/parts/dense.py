@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.data.lazy import blocks
-from onnxfit.graph.mirrored_rows import is_mirrored
+from onnxfit.graph.estimators.mirrored_rows import is_mirrored
 from onnxfit.graph.stored import Array
-from onnxfit.runtime.ops.ml_models import classifier_scores, regressor_scores
+from onnxfit.runtime.ops.ml.models import classifier_scores, regressor_scores
 from onnxfit.runtime.values import to_numpy
-from onnxfit.training.solving.parts.base import LayerPart, Packing, Sizes, mirroring
+from onnxfit.training.solving.parts.base import CoordinateSizes, LayerPart, Packing, mirroring
 
 # A feature's unit is a quarter of its range. For a bell curve that is about its deviation, and it keeps a rare
 # category or a long tail from being given a large weight on little evidence.
@@ -43,7 +43,7 @@ class Dense(LayerPart):
         self._cells = self._units.numel() if self._moving is None else len(moving)
         biases = self.old_bias.numel() * self.trains_bias
         free = biases * self.is_last
-        self.sizes = Sizes(self._cells + biases - free, self.has_factor, free)
+        self.sizes = CoordinateSizes(self._cells + biases - free, self.has_factor, free)
 
     def centre(self, features: Array) -> None:
         """A large mean would take up the digits of single precision."""

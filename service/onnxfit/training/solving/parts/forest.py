@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit.graph.layers import Layer
+from onnxfit.graph.estimators.layers import Layer
+from onnxfit.graph.estimators.trees import Ensemble
 from onnxfit.graph.stored import Array
-from onnxfit.graph.trees import Ensemble
-from onnxfit.runtime.ops.ml_trees import share_of_a_tree, transform_of
-from onnxfit.training.solving.parts.base import Packing, Sizes, Surroundings
+from onnxfit.runtime.ops.ml.trees import share_of_a_tree, transform_of
+from onnxfit.training.solving.parts.base import CoordinateSizes, Packing, Surroundings
 from onnxfit.training.solving.parts.leaves import Leaves
 
 _ROUNDING = 1e-4
@@ -41,7 +41,7 @@ class Forest(Leaves):
         self.trains_bias = False
 
     def standardise(self, features: Array) -> None:
-        self.sizes = Sizes(self._pulled, self.has_factor, self.ensemble.scores, len(self._old_says))
+        self.sizes = CoordinateSizes(self._pulled, self.has_factor, self.ensemble.scores, len(self._old_says))
 
     def _moved(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         pulled, factor, shift, by_tree = coordinates.split(list(self.sizes), dim=1)

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit.graph.layers import Layer
+from onnxfit.graph.estimators.layers import Layer
+from onnxfit.graph.estimators.trees import Ensemble
 from onnxfit.graph.stored import Array
-from onnxfit.graph.trees import Ensemble
-from onnxfit.runtime.ops.leaf_sums import Reached
-from onnxfit.runtime.ops.ml_trees import share_of_a_tree, tree_scores
-from onnxfit.runtime.ops.tree_kernels import NativelyReached, Walker, has_kernels
+from onnxfit.runtime.ops.ml.leaf_sums import Reached
+from onnxfit.runtime.ops.ml.tree_kernels import NativelyReached, Walker, has_kernels
+from onnxfit.runtime.ops.ml.trees import share_of_a_tree, tree_scores
 from onnxfit.runtime.values import to_numpy
-from onnxfit.training.solving.parts.base import LayerPart, Packing, Sizes, Surroundings, mirroring
+from onnxfit.training.solving.parts.base import CoordinateSizes, LayerPart, Packing, Surroundings, mirroring
 
 _ROWS_FOR_THE_MEAN = 2048
 _WORTH_KERNELS = 2**22  # rows times trees. Building them takes seconds, once on each machine.
@@ -52,7 +52,7 @@ class Leaves(LayerPart):
     def standardise(self, features: Array) -> None:
         some = self.prepared(np.array(features[:: -(-len(features) // _ROWS_FOR_THE_MEAN)]), is_reused=False)
         self._mean_sum = some.sums(self._old_table.T).flatten(1).mean(0)
-        self.sizes = Sizes(self._pulled, self.has_factor, len(self._base))
+        self.sizes = CoordinateSizes(self._pulled, self.has_factor, len(self._base))
 
     def prepared(self, features: Array, is_reused: bool) -> Reached:
         return (NativelyReached if self._walker else Reached)(self.ensemble, torch.from_numpy(features), is_reused)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.graph.stored import Array
-from onnxfit.runtime.ops.ml_svms import cells_of_coefficients, kernel_values, pairs_of
+from onnxfit.runtime.ops.ml.svms import cells_of_coefficients, kernel_values, pairs_of
 from onnxfit.runtime.values import to_numpy
 from onnxfit.training.solving.parts.base import Packing
 from onnxfit.training.solving.parts.dense import Dense

@@ -1,0 +1,1 @@
+"""What all routes share: request bodies, parameters, deadlines, logging and the shape of errors."""

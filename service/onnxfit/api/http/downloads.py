@@ -1,0 +1,103 @@
+"""Files as answers: stored models and tokenizers, and what tasks write."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fastapi.responses import FileResponse, StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from onnxfit.api.context import Context
+from onnxfit.api.http.problems import problem
+from onnxfit.api.http.thread_pools import TRANSFERS
+from onnxfit.errors import NotFound
+from onnxfit.store.blobs import references
+from onnxfit.store.catalog import inputs, models
+
+BYTES_AT_ONCE = 2**18  # what a client that stalls holds in memory, about twice over
+# Plots and what tasks write hold names from users, and a browser must never run them.
+INERT = {"Content-Security-Policy": "default-src 'none'; script-src 'none'", "X-Content-Type-Options": "nosniff"}
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+MODEL_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "The ONNX file, weights included. Above 2 GB, a zip of the model and its data file.",
+        "content": {"application/octet-stream": _BINARY, "application/zip": _BINARY},
+    }
+}
+TOKENIZER_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {"description": "The `tokenizer.json`.", "content": {"application/json": {"schema": {"type": "object"}}}}
+}
+
+
+def model_download(service: Context, id: str, folder: Path) -> FileResponse:
+    with service.database.read() as tx:
+        model, file = models.get(tx, id), inputs.file_of(tx, id)
+    path = service.files.checked_path(file, id, folder)
+    stem = re.sub(r"[^\w .-]", "_", model.name.removesuffix(".onnx")).lstrip(".") or "model"
+    return _FileDownload(
+        path,
+        media_type="application/zip" if model.zipped else "application/octet-stream",
+        filename=f"{stem}.zip" if model.zipped else f"{stem}.onnx",
+        headers={"ETag": f'"{model.sha256}"'},
+        stat_result=path.stat(),
+    )
+
+
+def tokenizer_download(service: Context, id: str, folder: Path) -> FileResponse:
+    with service.database.read() as tx:
+        models.get(tx, id)
+        file = references.find(tx, id, references.TOKENIZER)
+    if file is None:
+        raise NotFound(f"The model {id} has no tokenizer. One is uploaded with a model, as the part 'tokenizer'.")
+    path, headers = service.files.checked_path(file, id, folder), INERT | {"ETag": f'"{file.sha256}"'}
+    return _FileDownload(
+        path, media_type="application/json", filename="tokenizer.json", headers=headers, stat_result=path.stat()
+    )
+
+
+def task_download(path: Path, media_type: str) -> StreamingResponse:
+    """A file in the request's folder. It is opened now, since that folder goes before the answer is sent."""
+    headers = INERT | {"Content-Length": str(path.stat().st_size)}
+    return StreamingResponse(TRANSFERS.iterate(_blocks(path.open("rb"))), headers=headers, media_type=media_type)
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while block := file.read(BYTES_AT_ONCE):
+            yield block
+
+
+class _FileDownload(FileResponse):
+    """Starlette refuses a bad `Range` in plain text, past the error handlers. This sends a problem instead.
+
+    It also reads in the framework's threads, between one send and the next. For that time this holds a slot of the
+    lane, so that downloads together take only a few.
+    """
+
+    chunk_size = BYTES_AT_ONCE
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refused = False
+
+        async def send_or_refuse(message: Message) -> None:
+            nonlocal refused
+            if message["type"] == "http.response.start" and message["status"] >= 400:
+                refused, size = True, self.headers["content-length"]
+                detail = f"The Range header does not fit this file of {size} bytes."
+                refusal = problem(message["status"], "invalid_range", detail, {"Content-Range": f"bytes */{size}"})
+                await refusal(scope, receive, send)
+            elif not refused:
+                await send(message)
+
+        async def send_between_reads(message: Message) -> None:
+            TRANSFERS.slots.release_on_behalf_of(self)
+            await send_or_refuse(message)
+            await TRANSFERS.slots.acquire_on_behalf_of(self)
+
+        await TRANSFERS.slots.acquire_on_behalf_of(self)
+        try:
+            await super().__call__(scope, receive, send_between_reads)
+        finally:
+            if self in TRANSFERS.slots.statistics().borrowers:
+                TRANSFERS.slots.release_on_behalf_of(self)

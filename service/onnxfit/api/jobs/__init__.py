@@ -1,0 +1,1 @@
+"""The routes of jobs, with their events, curves and graphs."""

@@ -1,0 +1,119 @@
+"""Checks a job against its model and data, and queues it. A refused one leaves nothing behind."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from starlette.concurrency import run_in_threadpool
+
+from onnxfit.api.context import Context
+from onnxfit.api.http.bodies import FormField, Upload
+from onnxfit.api.stored_tasks import files_named, run_on_fetched
+from onnxfit.api.uploading import intake
+from onnxfit.api.uploading.creation import Creation, Stored
+from onnxfit.api.uploading.intake import EXTERNAL_DATA, TOKENIZER_PART, NewDataset, NewModel
+from onnxfit.errors import InvalidInput, InvalidModel, InvalidSpec
+from onnxfit.schemas.descriptions import ModelDescription
+from onnxfit.schemas.job_protocol import TOKENIZER
+from onnxfit.schemas.resources import Job, JobPlan
+from onnxfit.spec import JobSpec
+from onnxfit.spec.reading import MAX_SPEC_BYTES, read_json, spec_from
+from onnxfit.spec.tables import TableOptions
+from onnxfit.store.catalog import inputs, models, quotas
+from onnxfit.store.db.queries import new_id
+from onnxfit.store.jobs import records
+
+SPEC = FormField(
+    "spec", "The job spec as JSON, without the ids of what this request brings.", max_text_bytes=MAX_SPEC_BYTES
+)
+MODEL = FormField("model", "The ONNX file, unless the spec has a `model_id`.")
+DATASET = FormField(
+    "dataset", "The data file, or several in order, unless the spec has a `dataset_id`.", repeats=True, is_ordered=True
+)
+FIELDS = [SPEC, MODEL, EXTERNAL_DATA, TOKENIZER_PART, DATASET]
+
+_MOST_PROBLEMS_NAMED = 20
+
+
+async def submit(service: Context, folder: Path, upload: Upload, key: str | None, options: TableOptions) -> Job:
+    if not upload.optional(DATASET):
+        options.allow_only("a request without the part 'dataset'")
+    creation = Creation(service, Job, upload, key, options=options)
+    if answer := await creation.earlier_answer():
+        return answer
+    request = await run_in_threadpool(_request_of, upload)
+    spec = await run_in_threadpool(spec_from, JobSpec, request)
+    brought = await _read_files(service, folder, upload, spec, options)
+    checked = await check(service, folder, spec, brought)
+
+    def insert(tx: sa.Connection, stored: Stored) -> Job:
+        quotas.require_place_in_queue(tx, service.settings.project_queue)
+        for each in brought:
+            each.insert(tx, stored)
+        return records.submit(tx, checked, request)
+
+    return await creation.commit([path for each in brought for path in each.paths], insert)
+
+
+def _request_of(upload: Upload) -> dict[str, Any]:
+    """The spec as it was posted, with ids for the files that came with it."""
+    ids = {}
+    if upload.optional(MODEL):
+        ids["model_id"] = new_id("model")
+    elif strays := upload.all(EXTERNAL_DATA) or upload.all(TOKENIZER_PART):
+        raise InvalidInput(f"The part {strays[0].field!r} needs the part 'model' beside it.")
+    if upload.optional(DATASET):
+        ids["dataset_id"] = new_id("data")
+    if not (part := upload.optional(SPEC)):
+        upload.required(MODEL)
+        upload.required(DATASET)
+        return ids
+    given = read_json(part.path.read_bytes())
+    for field in ids.keys() & given.keys():
+        raise InvalidSpec(f"{field}: leave it out, since the request brings that file itself.")
+    return given | ids
+
+
+async def _read_files(
+    service: Context, folder: Path, upload: Upload, spec: JobSpec, options: TableOptions
+) -> list[NewModel | NewDataset]:
+    brought: list[NewModel | NewDataset] = []
+    if part := upload.optional(MODEL):
+        model = await intake.inspect_model(service, folder, spec.model_id, part.filename, part, upload)
+        _refuse_untrainable(model.name, model.file.description)
+        brought.append(model)
+    if parts := upload.all(DATASET):
+        brought.append(await intake.read_dataset(service, folder, spec.dataset_id, parts, options))
+    return brought
+
+
+async def check(
+    service: Context, folder: Path, spec: JobSpec, brought: Sequence[NewModel | NewDataset] = ()
+) -> JobPlan:
+    """`brought` are the request's own files, which are not stored yet."""
+    files = {each.id: each.file.path for each in brought}
+    stored = [id for id in spec.references() if id not in files]
+    for each in brought:
+        if isinstance(each, NewModel) and each.tokenizer:
+            files[TOKENIZER] = each.tokenizer
+
+    def fetch() -> dict[str, Any]:
+        with service.database.read() as tx:
+            found = files_named(tx, spec, stored)
+            resumes_cut_short = inputs.resumes_cut_short(tx, spec)
+            if spec.model_id in stored:
+                _refuse_untrainable(spec.model_id, models.get(tx, spec.model_id))
+        return {"files": files | service.files.paths(found, folder), "resumes_cut_short": resumes_cut_short}
+
+    shares_disk = not service.settings.bucket_url
+    return await run_on_fetched(service, "check_spec", folder, fetch, spec=spec, shares_disk=shares_disk)
+
+
+def _refuse_untrainable(name: str, model: ModelDescription) -> None:
+    # A stored description dates from the upload. One that blames trees no longer holds, so the planner decides.
+    if not model.trainable and all(problem.code != "tree_ensemble" for problem in model.problems):
+        reasons = [problem.detail for problem in model.problems[:_MOST_PROBLEMS_NAMED]]
+        if more := len(model.problems) - len(reasons):
+            reasons.append(f"The model's `problems` list {more} more.")
+        raise InvalidModel(f"The model {name!r} cannot be trained. {' '.join(reasons)}", "model_not_trainable")

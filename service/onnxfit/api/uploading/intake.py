@@ -1,0 +1,100 @@
+"""Has uploaded models and datasets read in child processes, ready to be stored."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from onnxfit.api.context import Context
+from onnxfit.api.http.bodies import FormField, Upload, UploadedPart
+from onnxfit.api.http.parameters import MAX_NAME_LENGTH
+from onnxfit.api.uploading.creation import Stored
+from onnxfit.errors import InvalidInput, TooLarge
+from onnxfit.schemas.job_protocol import DatasetFile, ModelFile
+from onnxfit.schemas.resources import Dataset, Model
+from onnxfit.spec.tables import TableOptions
+from onnxfit.store.blobs.storage import Content
+from onnxfit.store.catalog import datasets, models
+
+MOST_DATA_FILES = 500  # each is open while they are joined
+EXTERNAL_DATA = FormField(
+    "external_data", "The model's data files, each under the name that the model uses.", repeats=True
+)
+TOKENIZER_PART = FormField(
+    "tokenizer", "The model's `tokenizer.json`, to train it on text. Retrained models inherit it."
+)
+
+
+@dataclass(frozen=True)
+class NewModel:
+    id: str
+    name: str
+    file: ModelFile
+    tokenizer: Path | None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.file.path, self.tokenizer] if self.tokenizer else [self.file.path]
+
+    def insert(self, tx: sa.Connection, stored: Stored) -> Model:
+        tokenizer = stored[self.tokenizer].sha256 if self.tokenizer else None
+        return models.add(tx, self.id, self.name, self.file, stored[self.file.path], tokenizer_sha256=tokenizer)
+
+
+@dataclass(frozen=True)
+class NewDataset:
+    id: str
+    name: str
+    file: DatasetFile
+    uploaded: Content
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.file.path]
+
+    def insert(self, tx: sa.Connection, stored: Stored) -> Dataset:
+        converted = stored[self.file.path]
+        return datasets.add(tx, self.id, self.name, self.file.description, uploaded=self.uploaded, converted=converted)
+
+
+async def inspect_model(
+    service: Context, folder: Path, id: str, name: str, part: UploadedPart, upload: Upload
+) -> NewModel:
+    """`part` is the ONNX file. The files that go with it are taken from `upload`."""
+    external_data: dict[str, Path] = {}
+    for data in upload.all(EXTERNAL_DATA):
+        if data.filename in external_data:
+            raise InvalidInput(f"Two external_data parts have the file name {data.filename!r}. Send each file once.")
+        external_data[data.filename] = data.path
+    if tokenizer := upload.optional(TOKENIZER_PART):
+        await service.run_task("inspect_tokenizer", folder, file=tokenizer.path)
+    most_bytes = int(service.settings.max_unpacked_size)
+    file = await service.run_task(
+        "inspect_model", folder, file=part.path, external_data=external_data, most_bytes=most_bytes
+    )
+    return NewModel(id, name, file, tokenizer.path if tokenizer else None)
+
+
+async def read_dataset(
+    service: Context, folder: Path, id: str, parts: list[UploadedPart], options: TableOptions, name: str | None = None
+) -> NewDataset:
+    """One dataset of all of `parts`. Without a `name`, it is called after them."""
+    if len(parts) > MOST_DATA_FILES:
+        raise TooLarge(f"The dataset has {len(parts):,} files, and the limit is {MOST_DATA_FILES}. Join some of them.")
+    first, *others = parts
+    file = await service.run_task(
+        "read_dataset",
+        folder,
+        file=first.path,
+        name=name if name and not others else first.filename,
+        options=options,
+        most_bytes=int(service.settings.max_unpacked_size),
+        more=[(part.path, part.filename) for part in others],
+    )
+    if not others:
+        return NewDataset(id, name or first.filename, file, first.content)
+    rest = f" and {len(others)} more"
+    digest = hashlib.sha256("".join(part.content.sha256 for part in parts).encode())
+    content = Content(digest.hexdigest(), sum(part.content.size_bytes for part in parts))
+    return NewDataset(id, name or first.filename[: MAX_NAME_LENGTH - len(rest)] + rest, file, content)

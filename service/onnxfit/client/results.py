@@ -1,0 +1,133 @@
+"""What a job comes to, for a Python caller: the model with its scores and curves, or an error."""
+
+import html
+import os
+import shutil
+import zipfile
+from base64 import b64encode
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import TYPE_CHECKING, Any
+
+from onnxfit.client.files import at_the_end_of, named_for, replacing, scratch_folder
+from onnxfit.errors import OnnxfitError
+from onnxfit.schemas.descriptions import Notice, Scores
+from onnxfit.schemas.resources import Curve, Job, Result
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A job's curves as a picture, which a notebook shows."""
+
+    svg: str = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as an SVG file."""
+        with replacing(Path(path).expanduser()) as file:
+            file.write(self.svg.encode())
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+
+class Fitted:
+    """A retrained model, with how its training went."""
+
+    job: Job
+    """Its `spec` holds every choice that was made."""
+    result: Result
+    warnings: list[Notice]
+    """Those of the data and of the job."""
+    curves: dict[str, Curve]
+    """Per epoch, by name, such as `train/loss`."""
+    plot: Plot
+
+    before: Scores | None
+    """The loss and each metric of the model that was given, as in `before["accuracy"]`. None with a new head."""
+    after: Scores
+    """And of the retrained one, on the same rows."""
+
+    def __init__(self, job: Job, warnings: list[Notice], curves: dict[str, Curve], plot: Plot, file: Path) -> None:
+        """`file` is moved to a folder that lasts as long as this does, since a model may be larger than the memory."""
+        assert job.result
+        self.job, self.result, self.warnings, self.curves, self.plot = job, job.result, warnings, curves, plot
+        self.before, self.after = job.result.before, job.result.after
+        folder = mkdtemp(prefix="onnxfit-")
+        at_the_end_of(self, lambda: shutil.rmtree(folder, ignore_errors=True))
+        self._file = Path(shutil.move(file, folder))
+
+    def __fspath__(self) -> str:
+        """So that it can be trained or evaluated like any model's file."""
+        return str(self._file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.job, self.warnings, self.curves, self.plot, self._file.name, self._file.read_bytes())
+
+    @cached_property
+    def model(self) -> "ModelProto":
+        """The retrained model, with its weights in memory."""
+        import onnx
+
+        if self._file.suffix != ".zip":
+            return onnx.load(self._file)
+        with scratch_folder() as folder, zipfile.ZipFile(self._file) as archive:
+            archive.extractall(folder)
+            return onnx.load(folder / "model.onnx")
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the very file that onnxruntime checked. Returns its path, which gains `.zip` above 2 GB."""
+        path = named_for(path, self._file.suffix == ".zip")
+        with self._file.open("rb") as source, replacing(path) as file:
+            shutil.copyfileobj(source, file)
+        return path
+
+    def __repr__(self) -> str:
+        warned = "".join(f", {each.code}" for each in self.warnings)
+        return f"<Fitted: {'; '.join(self._changes())} on {self._rows} rows{warned}>"
+
+    def _repr_html_(self) -> str:
+        lines = [f"On the {self._rows} rows: {'; '.join(self._changes())}"]
+        lines += [f"Warning: {each.detail}" for each in self.warnings]
+        picture = f'<img alt="The curves" src="data:image/svg+xml;base64,{b64encode(self.plot.svg.encode()).decode()}">'
+        return "".join(f"<p>{html.escape(line)}</p>" for line in lines) + picture
+
+    @property
+    def _rows(self) -> str:
+        return self.result.measured_on.replace("_", "-")
+
+    def _changes(self) -> list[str]:
+        before = self.before
+        return [
+            f"{name} {f'{figure(before[name])} to ' if before else ''}{figure(value)}" for name, value in self.after
+        ]
+
+
+def _unpickled(
+    job: Job, warnings: list[Notice], curves: dict[str, Curve], plot: Plot, name: str, file: bytes
+) -> Fitted:
+    with scratch_folder() as folder:
+        (folder / name).write_bytes(file)
+        return Fitted(job, warnings, curves, plot, folder / name)
+
+
+class JobFailed(OnnxfitError):
+    """`code` and `detail` are those of the `job`'s error, or `cancelled`."""
+
+    def __init__(self, job: Job) -> None:
+        if job.error:
+            super().__init__(job.error.detail, job.error.code)
+        else:
+            super().__init__(f"Job {job.id} was cancelled.", "cancelled")
+        self.job = job
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.job,)
+
+
+def figure(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.4g}"

@@ -1,0 +1,1 @@
+"""Recognises the classical estimators in a graph: linear models, trees, SVMs, naive Bayes and their encoders."""

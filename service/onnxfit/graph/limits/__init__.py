@@ -1,0 +1,1 @@
+"""Holds a model to the limits on tensor sizes, nodes and loop trips."""

@@ -1,0 +1,95 @@
+"""Runs the user's file outside torch: in onnxruntime, or in onnx's reference evaluator where that cannot load it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import ModelProto, ValueInfoProto, inliner
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from onnxfit.errors import InvalidModel, first_line
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.limits.counted_loops import stopped_a_loop, with_counted_loops
+from onnxfit.graph.limits.declared import too_many_trips
+from onnxfit.graph.lowering import lower
+from onnxfit.graph.onnxruntime import open_session
+from onnxfit.graph.outputs.readings import Reading, nodes_for, reaches_inside
+from onnxfit.graph.protos import import_standard_domain, prune
+from onnxfit.graph.stored import Array
+from onnxfit.schemas.descriptions import Notice
+
+
+class ReferenceRunFailed(Exception):
+    """The model does not run on these inputs."""
+
+
+class ReferenceRunner:
+    """Computes `wanted` (readings, or any values of the main graph) from just the part of the file that they need."""
+
+    def __init__(
+        self,
+        model: OnnxFile,
+        wanted: Sequence[Reading | str],
+        threads: int = 1,
+        custom_operators: Sequence[type[OpRun]] = (),
+        defaults: Mapping[str, Array] | None = None,
+    ) -> None:
+        """`defaults` has values for the inputs that a caller may leave out."""
+        self.names = list(dict.fromkeys(each if isinstance(each, str) else each.name for each in wanted))
+        proto = _working_copy(model, [each for each in dict.fromkeys(wanted) if isinstance(each, Reading)])
+        declared = {value.name: value for value in model.proto.graph.output}
+        del proto.graph.output[:]
+        proto.graph.output.extend(declared.get(name) or ValueInfoProto(name=name) for name in self.names)
+        prune(proto.graph)
+        proto = with_counted_loops(proto)
+        self._taken = {value.name for value in proto.graph.input} - {each.name for each in proto.graph.initializer}
+        self._defaults = dict(defaults or {})
+        self.inputs = self._taken - self._defaults.keys()
+        self.warning: Notice | None = None
+        path = model.folder / "judged.onnx"  # beside the data file
+        path.write_bytes(proto.SerializeToString())
+        self._run: Callable[[None, dict[str, Array]], Any]
+        try:
+            self._run = open_session(path, threads).run
+        except Exception as refusal:
+            self._run = _reference(path, custom_operators, refusal).run
+            self.warning = Notice(
+                code="judged_by_reference",
+                detail=f"onnxruntime cannot load this model ({first_line(refusal)}), so onnx's reference evaluator "
+                "checked and measured it instead.",
+            )
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        feeds = {**self._defaults, **feeds}
+        try:
+            found = self._run(None, {name: value for name, value in feeds.items() if name in self._taken})
+        except MemoryError:
+            raise
+        except Exception as error:
+            if stopped_a_loop(error):
+                raise too_many_trips("On these inputs, a loop of the model") from None
+            raise ReferenceRunFailed(" ".join(str(error).split())[:600]) from error
+        return dict(zip(self.names, found, strict=True))
+
+
+def _working_copy(model: OnnxFile, readings: list[Reading]) -> ModelProto:
+    proto, program = ModelProto(), model.program
+    proto.CopyFrom(model.proto)
+    if proto.functions and any(reaches_inside(program, reading) for reading in readings):
+        proto = inliner.inline_local_functions(proto, convert_version=True)  # what it reads may be inside one
+        program = lower(proto, model.folder)
+    proto.graph.node.extend(node.to_proto() for reading in readings for node in nodes_for(program, reading) or ())
+    import_standard_domain(proto)
+    return proto
+
+
+def _reference(path: Path, custom_operators: Sequence[type[OpRun]], refusal: Exception) -> ReferenceEvaluator:
+    try:
+        return ReferenceEvaluator(onnx.load(path), new_ops=list(custom_operators))
+    except Exception as error:
+        raise InvalidModel(
+            f"onnxruntime cannot load the model ({first_line(refusal)}), and neither can onnx's reference evaluator "
+            f"({first_line(error)}), so no result could be checked."
+        ) from error

@@ -1,0 +1,129 @@
+"""A language model's inputs: which take a tokenizer's output, how many tokens it knows, and how long a row may be."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import inputs_of, sequence_first_inputs
+from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.roles import CARRIERS
+from onnxfit.graph.stored import is_float
+from onnxfit.schemas.descriptions import TensorInfo
+
+# TensorFlow's exporter may add a signature's name before, and ":0" after.
+_IDS = re.compile(r"(serving_default_)?(input_(word_|token_)?ids|token_ids|(input_)?tokens)(:0)?", re.IGNORECASE)
+_TYPES = re.compile(r"(serving_default_)?((token_|input_)?type_ids|segment_ids|token_types)(:0)?", re.IGNORECASE)
+_MASK_NAMES = ("mask", "input_mask", "input_mask:0", "serving_default_input_mask:0")
+_INTEGER = re.compile(r"u?int(8|16|32|64)")
+
+
+@dataclass(frozen=True)
+class TokenInputs:
+    ids: TensorInfo
+    mask: TensorInfo | None
+    types: TensorInfo | None
+    is_named: bool  # otherwise `ids` is just the only input that could take tokens
+    fixed_length: int | None
+
+
+def attention_mask(inputs: Iterable[str]) -> str | None:
+    """The input that is 1 for a real token. A padding mask is the other way round, so it does not count."""
+    return next((name for name in inputs if "attention_mask" in name.lower() or name in _MASK_NAMES), None)
+
+
+def token_inputs(model: OnnxFile) -> TokenInputs | None:
+    inputs = {each.name: each for each in inputs_of(model)}
+    mask = inputs.get(attention_mask(name for name in inputs if "decoder" not in name and "global" not in name) or "")
+    types = next((each for each in inputs.values() if _TYPES.fullmatch(each.name)), None)
+    integers = [each for each in inputs.values() if _INTEGER.fullmatch(each.dtype) and each not in (mask, types)]
+    named = [each for each in integers if _IDS.fullmatch(each.name)]
+    rows = [each for each in integers if each.name != "position_ids" and (each.shape is None or len(each.shape) == 2)]
+    if len(found := named or rows) != 1:
+        return None
+    length = _fixed_length(found[0], found[0].name in sequence_first_inputs(model.program))
+    return TokenInputs(found[0], mask, types, bool(named), length) if named or length != 1 else None
+
+
+def _fixed_length(ids: TensorInfo, sequence_first: bool) -> int | None:
+    shape = ids.shape or [None]
+    # An export for one row at a time may have that row's axis last.
+    has_rows_last = "batch" in str(shape[-1]).lower() or (shape[-1] == 1 and isinstance(shape[0], int))
+    size = shape[0 if sequence_first or has_rows_last else -1]
+    return size if isinstance(size, int) else None
+
+
+_REARRANGING = CARRIERS - {"CastLike", "Split", "Pad", "Neg"}
+_RETYPING = ("Identity", "Cast", "DequantizeLinear")
+_FUSED = "EmbedLayerNormalization"  # takes ids and types, then the tables of words, positions and types
+
+
+def table_rows(program: Program, input_name: str) -> int | None:
+    """The size of the smallest table that this input's values are looked up in."""
+    return min(
+        (rows for index, rows in _lookups(program) if program.origin(index, _REARRANGING) == input_name), default=None
+    )
+
+
+def longest_sequence(program: Program) -> int | None:
+    """What the table of positions allows. None without one, as with rotary or relative positions."""
+    limits = [
+        rows - first for index, rows in _lookups(program) if (first := _first_position(program, index)) is not None
+    ]
+    fused = [_rows(program, node.inputs[3]) for node in program.graph.walk() if node.op_type == _FUSED]
+    sliced = [_sliced_positions(program, node) for node in program.graph.walk() if node.op_type == "Slice"]
+    return min(filter(None, [*limits, *fused, *sliced]), default=None)
+
+
+def _lookups(program: Program) -> Iterator[tuple[str, int]]:
+    """Each lookup's indices, and how many rows its table has."""
+    for node in program.graph.walk():
+        pairs = []
+        if node.op_type == "Gather" and not node.attributes.get("axis"):
+            pairs = [(node.inputs[1], node.inputs[0])]
+        elif node.op_type == _FUSED:
+            pairs = [(node.inputs[0], node.inputs[2]), (node.inputs[1], node.inputs[4])]
+        yield from ((index, rows) for index, table in pairs if (rows := _rows(program, table)))
+
+
+def _rows(program: Program, table: str) -> int | None:
+    stored = program.stored.get(program.origin(table, _RETYPING))
+    return stored.shape[0] if stored and len(stored.shape) == 2 else None
+
+
+def _number(program: Program, name: str) -> int | None:
+    number = program.number(program.origin(name, ("Identity", "Cast", "Unsqueeze")))
+    return number if type(number) is int else None
+
+
+def _first_position(program: Program, name: str) -> int | None:
+    """Where these indices start, if they count along the sequence. RoBERTa's and BART's start at 2."""
+    name = program.origin(name, _REARRANGING)
+    if stored := program.stored.get(name):
+        values = stored.read().ravel()
+        return int(values[0]) if stored.dtype.kind == "i" and len(values) > 1 and (np.diff(values) == 1).all() else None
+    if (node := program.producers.get(name)) is None:
+        return 0 if name == "position_ids" else None
+    if node.op_type == "Range":
+        return _number(program, node.inputs[0]) or 0
+    if node.op_type == "CumSum":
+        return 0 if node.attributes.get("exclusive") else 1
+    if node.op_type in ("Add", "Sub", "Mul") and (first := _first_position(program, node.inputs[0])) is not None:
+        shift = _number(program, node.inputs[1])
+        if node.op_type == "Mul":  # by the mask
+            return first if shift is None else None
+        return None if shift is None else first + (shift if node.op_type == "Add" else -shift)
+    return None
+
+
+def _sliced_positions(program: Program, node: Node) -> int | None:
+    """The rows of a table whose start, as long as the input, is added to the tokens' vectors."""
+    table = program.stored.get(node.inputs[0])
+    if not table or not is_float(table.dtype) or len(table.shape) < 2 or len(node.inputs) < 4:
+        return None
+    is_added = any(user.op_type == "Add" for user, _ in program.consumers.get(node.outputs[0], ()))
+    follows_input = program.graph.pruned(node.inputs[2:3]).inputs and _number(program, node.inputs[1]) == 0
+    axis = _number(program, node.inputs[3])
+    return table.shape[axis] if is_added and follows_input and axis is not None else None

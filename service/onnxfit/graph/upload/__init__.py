@@ -1,0 +1,1 @@
+"""Checks an uploaded model, and brings it into the form that is stored."""

@@ -1,0 +1,191 @@
+"""Checks an uploaded model, and brings it into the stored form. It never reads a file that was not uploaded."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from onnxfit.archives import ZIP_DAMAGE, check_unpacked_size, open_zip
+from onnxfit.errors import InvalidModel, TooLarge, first_line, listed
+from onnxfit.graph import files
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.hollow import SMALL_TENSOR
+from onnxfit.graph.limits.declared import LimitPassed, check_declared
+from onnxfit.graph.onnxruntime import open_session
+from onnxfit.graph.protos import all_tensors
+from onnxfit.graph.stored import bits_of
+from onnxfit.graph.upload.vetting import check_names_are_utf8, check_self_contained, check_tensor_data
+
+_MOST_COMPRESSION = 100  # weights barely compress, so a zip that unpacks further than this holds something else
+_MOST_MEMBERS = 100_000
+_OTHER_FORMATS = {
+    b"\x89HDF": "a Keras HDF5 file",
+    b"\x80\x02": "a pickle",
+    b"\x80\x03": "a pickle",
+    b"\x80\x04": "a pickle",
+    b"\x80\x05": "a pickle",
+    b"\x1f\x8b": "a gzip file",
+    b"GGUF": "a GGUF file",
+    b"version https://git-lfs": "a Git LFS pointer",
+}
+# Flatbuffers, which have their identifier in bytes 4 to 8.
+_CONVERTED_FORMATS = {
+    b"ORTM": "in onnxruntime's own `.ort` format, whose graph is already rewritten for inference. Upload the `.onnx` "
+    "file that it was made from, and convert the result with `python -m onnxruntime.tools.convert_onnx_models_to_ort`",
+    b"TFL3": "a TensorFlow Lite model, not an ONNX model. Convert it with `python -m tf2onnx.convert --tflite`",
+}
+
+
+@dataclass(frozen=True)
+class _Span:
+    tensor: TensorProto
+    path: Path
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    """How far an upload may grow."""
+
+    uploaded_bytes: int
+    most_bytes: int
+
+    def check(self, size: int, what: str) -> None:
+        check_unpacked_size(size, self.most_bytes, what)
+        if size > max(_MOST_COMPRESSION * self.uploaded_bytes, 2**26):
+            raise TooLarge(f"{what} unpacks to more than {_MOST_COMPRESSION} times its size. Upload it unpacked.")
+
+
+def accept_upload(file: Path, external_data: Mapping[str, Path], scratch: Path, most_bytes: int) -> Path:
+    """The path of the model in stored form: `file` itself, if that holds all its weights."""
+    allowance = _Allowance(sum(path.stat().st_size for path in (file, *external_data.values())), most_bytes)
+    if files.is_zip(file):
+        file, external_data = _unzip(file, files.new_folder(scratch), allowance)
+    proto = _parse(file)
+    outside = [tensor for tensor in all_tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
+    spans = _locate(outside, external_data)
+    if not spans:
+        return file
+    size = file.stat().st_size + sum(span.length for span in spans)
+    allowance.check(size, "With a copy of its external data for each tensor, the model")
+    zipped = size > files.LARGEST_PROTO
+    model = OnnxFile(proto, files.new_folder(scratch), zipped)
+    with (model.folder / files.DATA_NAME).open("wb") as data:
+        for span in spans:
+            content = files.chunks(span.path, span.offset, span.length)
+            if zipped and span.length > SMALL_TENSOR:
+                files.move_out(span.tensor, content, data)
+            else:
+                span.tensor.raw_data = b"".join(content)
+                span.tensor.ClearField("external_data")
+                span.tensor.data_location = TensorProto.DEFAULT
+    return model.save()
+
+
+def check(model: OnnxFile) -> None:
+    """Refuse a model that both ONNX's checker and onnxruntime find broken. The checker alone rejects working files."""
+    path = model.folder / "checked.onnx"
+    path.write_bytes(model.proto.SerializeToString())
+    try:
+        onnx.checker.check_model(path)
+    except (onnx.checker.ValidationError, ValueError) as fault:
+        if "No Op registered" in str(fault):  # the description names unknown operators, all at once
+            return
+        try:
+            open_session(path)
+        except Exception:
+            raise InvalidModel(f"The file is not a valid ONNX model: {' '.join(str(fault).split())[:400]}") from None
+
+
+def _parse(file: Path) -> ModelProto:
+    if not (size := file.stat().st_size):
+        raise InvalidModel("The model file is empty.")
+    if size >= 2**31:
+        raise InvalidModel("An ONNX file cannot pass 2 GB. Save its weights as external data, and upload that too.")
+    content = file.read_bytes()
+    if advice := _CONVERTED_FORMATS.get(content[4:8]):
+        raise InvalidModel(f"The file is {advice}.")
+    for start, what in _OTHER_FORMATS.items():
+        if content.startswith(start):
+            raise InvalidModel(f"The file is {what}, not an ONNX model.")
+    try:
+        proto = ModelProto.FromString(content)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise LimitPassed(
+                "The model's subgraphs or types nest deeper than protobuf can read, whatever ONNXFIT_MAX_NESTING "
+                "allows. That is about 30 subgraphs.",
+                "nested_too_deep",
+            ) from None
+        raise InvalidModel("The file is not an ONNX model, or it is cut short: it does not parse.") from None
+    if not (proto.graph.output and proto.opset_import):
+        raise InvalidModel("The file is not an ONNX model, or it is cut short: it lacks a graph or an opset.")
+    check_names_are_utf8(proto)
+    check_declared(proto)
+    check_self_contained(proto)
+    check_tensor_data(proto)
+    return proto
+
+
+def _locate(tensors: list[TensorProto], uploaded: Mapping[str, Path]) -> list[_Span]:
+    by_name = {PureWindowsPath(name).name: path for name, path in uploaded.items()} | dict(uploaded)
+    spans, missing = [], {}
+    for tensor in tensors:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = str(entries.get("location", ""))
+        if path := by_name.get(location) or by_name.get(PureWindowsPath(location).name):
+            spans.append(_span(tensor, entries, path))
+        else:
+            missing[location] = True
+    if missing:
+        raise InvalidModel(
+            f"The model keeps weights in {listed(missing)}. Upload each such file beside it, as an `external_data` "
+            "part with that file name.",
+            code="missing_external_data",
+        )
+    return spans
+
+
+def _span(tensor: TensorProto, entries: dict[str, str], path: Path) -> _Span:
+    try:
+        wanted = -(-math.prod(tensor.dims) * bits_of(tensor.data_type) // 8)
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", wanted))
+    except ValueError:
+        raise InvalidModel(f"The tensor {tensor.name!r} has a broken offset or length.") from None
+    size = path.stat().st_size
+    if min(offset, length) < 0 or offset + length > size or length != wanted:
+        raise InvalidModel(
+            f"The tensor {tensor.name!r} needs {wanted:,} bytes at offset {offset:,} of {entries.get('location')!r}, "
+            f"which has {size:,}. The data file is cut short, or belongs to another model."
+        )
+    return _Span(tensor, path, offset, length)
+
+
+def _unzip(file: Path, folder: Path, allowance: _Allowance) -> tuple[Path, dict[str, Path]]:
+    """The one model in a zip, and the other members as its data files."""
+    try:
+        with open_zip(file, allowance.most_bytes, "The zip") as archive:
+            members = [each for each in archive.infolist() if not each.filename.endswith("/")]
+            members = [each for each in members if "__MACOSX" not in each.filename]
+            models = [each.filename for each in members if each.filename.lower().endswith(".onnx")]
+            if len(models) != 1:
+                raise InvalidModel(
+                    f"The file is a zip with {len(models)} ONNX models in it, not one. Export a PyTorch or Keras "
+                    "checkpoint to ONNX first."
+                )
+            if len(members) > _MOST_MEMBERS:
+                raise TooLarge(f"The zip holds more than {_MOST_MEMBERS:,} files. Save the weights in one data file.")
+            allowance.check(sum(each.file_size for each in members), "The zip")
+            paths = {each.filename: folder / str(position) for position, each in enumerate(members)}
+            for name, path in paths.items():
+                with archive.open(name) as source, path.open("wb") as target:
+                    shutil.copyfileobj(source, target)
+    except (*ZIP_DAMAGE, ValueError, OverflowError) as error:
+        raise InvalidModel(f"The file is a zip that cannot be read: {first_line(error)}") from None
+    return paths.pop(models[0]), paths

@@ -1,0 +1,1 @@
+"""A model as a listing to read, and as a picture."""

@@ -1,0 +1,143 @@
+"""Chooses the output that a loss applies to, where the spec does not name one."""
+
+import re
+
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.gradient_flow import downstream
+from onnxfit.graph.interface import outputs_of
+from onnxfit.graph.outputs.decisions import decisions_behind, labels_of
+from onnxfit.planning.weights.trainability import Trainability
+from onnxfit.spec import Loss
+from onnxfit.targets.labels import IGNORED, distinct
+from onnxfit.targets.output_and_target import OutputAndTarget, TokenColumns, sums_to_one
+from onnxfit.targets.probing import ProbedOutput
+from onnxfit.targets.terms import LossTerm, wire
+
+_PREDICTION = re.compile(r"logit|prob|score|predict", re.IGNORECASE)
+_ON_LABELS = (None, "cross_entropy", "binary_cross_entropy", "next_token")
+
+
+def choose_term(
+    loss: Loss,
+    outputs: list[ProbedOutput],
+    survey: Trainability,
+    dataset: ColumnDataset,
+    tokens: TokenColumns | None,
+    graph: OnnxFile | None,
+) -> LossTerm:
+    if loss.output is not None:
+        outputs = [output for output in outputs if output.name == loss.output]
+    elif loss.target is None:
+        outputs = [each for each in outputs if each.row_shape is None or "loss" in each.name.lower()] or outputs
+    if not outputs:
+        what = "No output of the model is" if loss.output is None else f"The output {loss.output!r} is not"
+        raise InvalidSpec(f"{what} a float tensor with an entry for each row, so no loss can be taken on it.")
+    pairs = [OutputAndTarget(output, loss, survey.model, dataset, tokens) for output in outputs]
+    deciding = [pair for pair in pairs if len(pairs) > 1 and loss.kind in _ON_LABELS and _decides_the_target(pair)]
+    if deciding:
+        pairs = [pair for pair in pairs if pair in deciding or _may_rival(pair, deciding)]
+    terms = _fitting(loss, pairs, graph)
+    best = _best(terms, deciding, survey)
+    if loss.output is None and best not in deciding:
+        _check_no_label_is_meant(best, terms[best], survey)
+    return terms[best]
+
+
+def _best(
+    terms: dict[OutputAndTarget, LossTerm], deciding: list[OutputAndTarget], survey: Trainability
+) -> OutputAndTarget:
+    if len(terms) == 1:
+        return next(iter(terms))
+    ranks = {pair: _rank(term, pair, pair in deciding) for pair, term in terms.items()}
+    rivals = _without_twins(sorted(ranks, key=ranks.__getitem__, reverse=True), survey)
+    best = [pair for pair in rivals if ranks[pair] == ranks[rivals[0]]]
+    if len(best) > 1:
+        raise InvalidSpec(
+            f"The outputs {listed(pair.output.name for pair in best)} all fit. Say which one to train, as in "
+            f'"losses": [{{"output": "{best[0].output.name}"}}].',
+            "ambiguous_output",
+        )
+    return best[0]
+
+
+def _fitting(loss: Loss, pairs: list[OutputAndTarget], graph: OnnxFile | None) -> dict[OutputAndTarget, LossTerm]:
+    terms, refusals = {}, []
+    for pair in pairs:
+        try:
+            terms[pair] = wire(loss, pair, graph)
+        except InvalidSpec as refusal:
+            refusals.append(refusal)
+    if not terms:
+        # An output that only has another shape was probably not meant, so its refusal says least.
+        telling = [each for each in refusals if each.code != "shape_mismatch"] or refusals
+        raise InvalidSpec(" ".join(dict.fromkeys(each.detail for each in telling[:3])), telling[0].code)
+    return terms
+
+
+def _decides_the_target(pair: OutputAndTarget) -> bool:
+    """Whether the model makes labels from these scores, and the target looks like such labels."""
+    decisions = pair.decisions or list(labels_of(pair.model.program, pair.output.name).values())
+    if not decisions or not pair.columns or pair.output.row_shape is None:
+        return False
+    if decisions[0].axis is None or not pair.shape:
+        return pair.lines_up and pair.holds_labels(2)
+    if pair.lines_up:
+        is_one_hot = (sums_to_one(pair.target_sample(), axis) for axis in range(len(pair.shape)))
+        return not pair.is_text and pair.holds_labels(2) and any(is_one_hot)
+    # With a few labels too many it is still that output that was meant, and its refusal names them.
+    return any(pair.holds_labels(2 * pair.shape[axis]) for axis in pair.label_axes)
+
+
+def _check_no_label_is_meant(pair: OutputAndTarget, term: LossTerm, survey: Trainability) -> None:
+    """Refuse to put labels on a state, where another layer gives whole numbers that no gradient comes back from."""
+    name, program = pair.output.name, survey.program
+    is_plain = pair.activation is None and name != pair.target and not _PREDICTION.search(name)
+    if not is_plain or term.class_axis is None or term.soft_labels or pair.decisions:
+        return
+    others = survey.learned - survey.reached([name])
+    for output in outputs_of(survey.model):
+        is_whole = output.dtype.startswith(("int", "uint", "bool", "str"))
+        if is_whole and not decisions_behind(program, output.name) and output.name in downstream(program, others):
+            raise InvalidSpec(
+                f"The labels may be meant for the output {output.name!r}, but the scores behind it cannot be found. "
+                f'Name the inner tensor that holds them in "losses": [{{"output": …}}], or {name!r} to train that.',
+                "ambiguous_output",
+            )
+
+
+def _may_rival(pair: OutputAndTarget, deciding: list[OutputAndTarget]) -> bool:
+    """A state or a value may happen to fit labels. Only another classifier, or the target's namesake, may be meant."""
+    program, name = pair.model.program, pair.output.name
+    if name == pair.target:
+        return True
+    before = program.graph.pruned(each.output.name for each in deciding).nodes
+    is_attention = program.producers.get(program.origin(name)) in before
+    return pair.activation in ("softmax", "log_softmax") and not is_attention
+
+
+def _rank(term: LossTerm, pair: OutputAndTarget, decides: bool) -> tuple[bool, ...]:
+    """Signs that this is the output that was meant, the strongest first."""
+    output, target = term.reading.output, term.spec.target
+    has_every_class = False
+    if term.class_axis is not None and not term.soft_labels and isinstance(target, str):
+        present = [label for label in distinct(pair.values).tolist() if label != IGNORED]
+        has_every_class = len(present) == term.class_count
+    is_last_resort = (bool(pair.decisions) and not decides) or (term.soft_labels and not pair.lines_up and not decides)
+    gives_probabilities = term.spec.output_kind in ("probabilities", "log_probabilities")
+    signs = (has_every_class, decides, gives_probabilities, bool(_PREDICTION.search(output)))
+    return output == target, not is_last_resort, *signs
+
+
+def _without_twins(ranked: list[OutputAndTarget], survey: Trainability) -> list[OutputAndTarget]:
+    """Of outputs that train the same weights, a sampled one gives way to a deterministic one, and labels are one."""
+    weights = {pair: survey.reached([pair.output.name]) & survey.learned for pair in ranked}
+    kept: list[OutputAndTarget] = []
+    for pair in ranked:
+        twins = [each for each in ranked if (weights[each], each.shape) == (weights[pair], pair.shape)]
+        gives_way = pair.is_sampled and any(not twin.is_sampled for twin in twins)
+        repeats = bool(pair.decisions) and any(twin in kept for twin in twins)
+        if pair.output.name == pair.target or not (gives_way or repeats):
+            kept.append(pair)
+    return kept

@@ -1,0 +1,1 @@
+"""What follows from the classes in the training rows: their weights, and those that are absent or forbidden."""

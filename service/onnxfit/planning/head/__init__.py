@@ -1,0 +1,1 @@
+"""Gives a model a new head, for other classes or another task."""

@@ -1,0 +1,76 @@
+"""Puts a pooling step and a linear layer on an output, as a further output."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnxfit.graph.ir import Program
+from onnxfit.graph.protos import import_standard_domain
+from onnxfit.graph.stored import Array
+from onnxfit.planning.head.editing import Editor
+from onnxfit.planning.head.replace import fresh_rows
+
+_FEATURES_FIRST = ("Conv", "ConvTranspose", "FusedConv", "MaxPool", "AveragePool", "GlobalAveragePool")
+_FEATURES_LAST = ("MatMul", "Gemm", "FusedMatMul", "Gather", "LSTM", "GRU", "RNN")
+_AXES_ARE_AN_INPUT_SINCE = {"ReduceSum": 13, "ReduceMean": 18}
+
+
+def feature_axis(program: Program, name: str) -> int | None:
+    """1 or -1, as the nearest layer left it. None if the graph does not show it."""
+    orders, reshaped = [], False
+    while (node := program.producers.get(name)) and node.op_type not in (*_FEATURES_FIRST, *_FEATURES_LAST):
+        if "LayerNormalization" in node.op_type:
+            break
+        if node.op_type == "Transpose":
+            orders.append(node.attributes.get("perm"))
+        reshaped = reshaped or node.op_type in ("Reshape", "Flatten")
+        name = next((each for each in node.inputs if each and not program.is_constant(each)), "")
+    if node is None or (reshaped and node.op_type in _FEATURES_FIRST):
+        return None
+    axis = 1 if node.op_type in _FEATURES_FIRST else -1
+    for order in reversed(orders):
+        if not order:
+            return None
+        place = order.index(axis % len(order))
+        axis = -1 if place == len(order) - 1 else place
+    return axis if axis in (1, -1) else None
+
+
+def add_head(
+    editor: Editor, source: str, sample: Array, pooling: str, mask: str | None, classes: int, seed: int
+) -> tuple[str, list[str]]:
+    """The new output, and the names of its weights. `sample` is the output `source` on some rows."""
+    import_standard_domain(editor.proto)
+    # A sum over many tokens or pixels overflows in half precision.
+    dtype = np.dtype(np.float64 if sample.dtype == np.float64 else np.float32)
+    kind = helper.np_dtype_to_tensor_dtype(dtype)
+    features = source if sample.dtype == dtype else editor.add("Cast", [source], to=TensorProto.FLOAT)
+    if pooling == "first":
+        features = editor.add("Gather", [features, editor.store("head.position", np.array(0, np.int64))], axis=1)
+    elif pooling == "global_average":
+        features = _reduce(editor, "ReduceMean", features, range(2, sample.ndim))
+    elif pooling == "mean" and mask:
+        shape = editor.store("head.mask_shape", np.array([0, 0, 1], np.int64))
+        kept = editor.add("Reshape", [editor.add("Cast", [mask], to=kind), shape])
+        total = _reduce(editor, "ReduceSum", editor.add("Mul", [features, kept]), [1])
+        tiny = editor.store("head.epsilon", np.array(1e-9, dtype))  # for a row that is all padding
+        features = editor.add("Div", [total, editor.add("Add", [_reduce(editor, "ReduceSum", kept, [1]), tiny])])
+    elif pooling == "mean":
+        features = _reduce(editor, "ReduceMean", features, range(1, sample.ndim - 1))
+
+    width = sample.shape[1 if pooling == "global_average" else -1]
+    weight = editor.store("head.weight", fresh_rows(classes, width, seed).T.astype(dtype))
+    bias = editor.store("head.bias", np.zeros(classes, dtype))
+    output = editor.add("Add", [editor.add("MatMul", [features, weight]), bias], editor.unused("logits"))
+    declared = next(value for value in editor.graph.output if value.name == source).type.tensor_type.shape.dim
+    leading = [dim.dim_value or dim.dim_param or None for dim in declared] or [None] * sample.ndim
+    shape_out = [*leading[: sample.ndim - 1 if pooling == "none" else 1], classes]
+    editor.graph.output.append(helper.make_tensor_value_info(output, kind, shape_out))
+    return output, [weight, bias]
+
+
+def _reduce(editor: Editor, op_type: str, value: str, axes: Iterable[int]) -> str:
+    if editor.opset < _AXES_ARE_AN_INPUT_SINCE[op_type]:
+        return editor.add(op_type, [value], axes=list(axes), keepdims=0)
+    return editor.add(op_type, [value, editor.store("head.axes", np.array(list(axes), np.int64))], keepdims=0)

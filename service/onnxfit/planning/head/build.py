@@ -1,0 +1,233 @@
+"""Gives the model a new head. The job then goes on from the edited file, as if that had been uploaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import inliner
+
+from onnxfit.data.binding import bind, columns_of
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.errors import InvalidSpec, first_line, listed
+from onnxfit.graph.files import OnnxFile, open_model, open_whole
+from onnxfit.graph.interface import Label, inputs_of, sequence_first_inputs
+from onnxfit.graph.outputs.class_lists import classes_of, record_classes, renew_exporters_lists
+from onnxfit.graph.reference_runner import ReferenceRunFailed
+from onnxfit.graph.tokens import attention_mask
+from onnxfit.graph.weights import Weight
+from onnxfit.planning.head.add import add_head
+from onnxfit.planning.head.classes import Target, choose_classes
+from onnxfit.planning.head.editing import Editor
+from onnxfit.planning.head.last_layer import find_last_layer
+from onnxfit.planning.head.new_classes import NewHead
+from onnxfit.planning.head.replace import Replacement
+from onnxfit.planning.head.site import Adding, HeadSample, Replacing, choose_site
+from onnxfit.planning.inputs.columns import sources_of, target_of
+from onnxfit.planning.weight_patterns import matching
+from onnxfit.runtime.batches import feeds_for
+from onnxfit.spec import Head, JobSpec, Loss
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    """The model that training starts from."""
+
+    spec: JobSpec
+    source: Path
+    model: OnnxFile
+    head_weights: list[str]
+    new_head: NewHead | None = None
+
+    def head_to_train(self, weights: Mapping[str, Weight]) -> list[str]:
+        """Only a pattern that starts with `head` freezes the head, so that `*` freezes all the rest."""
+        patterns = [pattern for pattern in self.spec.freeze if pattern.startswith("head")]
+        frozen = {name for pattern in patterns for name in matching(weights, pattern, "freeze")}
+        return [name for name in self.head_weights if name not in frozen]
+
+
+def starting_model(
+    spec: JobSpec, source: Path, model: OnnxFile, dataset: ColumnDataset, scratch: Path
+) -> StartingModel:
+    if spec.head is None:
+        return StartingModel(spec, source, model, [])
+    try:
+        return _with_head(spec, spec.head, source, model, dataset, scratch)
+    except ReferenceRunFailed as failure:
+        raise InvalidSpec(f"The model does not run on the first rows of this data: {failure}", "model_fails") from None
+
+
+def _with_head(
+    spec: JobSpec, head: Head, source: Path, model: OnnxFile, dataset: ColumnDataset, scratch: Path
+) -> StartingModel:
+    if head.kind != "add" and _ends_in_a_function(model):
+        whole = open_whole(source, scratch)
+        source = OnnxFile(inliner.inline_local_functions(whole.proto), whole.folder, whole.zipped).save()
+        model = open_model(source, scratch)
+    loss = _loss_of_head(spec, head, model)
+    target, outputs = _target(spec, loss, dataset), _outputs(head, loss, model)
+    sample, outputs = _sample(spec, model, outputs, target)
+    site = choose_site(head, model, outputs, sample, target)
+    classes = choose_classes(target, site.positions, _given_classes(spec, head, loss))
+
+    whole = open_whole(source, scratch)
+    known, numbered = _known_classes(head, model, site, classes)
+    output, weights = _edit(whole, model, site, known, classes, spec.seed)
+    names = [str(label) for label in known or ()]
+    kept = tuple(place for place, label in enumerate(classes) if str(label) in names)
+    if not kept and target.holds_labels_at(site.positions):
+        choose_classes(target, site.positions, None)  # with no class to stand beside, a single one is refused
+    path = whole.save()
+    edited = open_model(path, scratch)
+    _check(edited, model, sample)
+    if loss.output and output != loss.output and not (isinstance(site, Replacing) and loss.output in site.tail.axes):
+        raise InvalidSpec(f"The new head's output is {output!r}, but no loss is taken on it. Name that in `losses`.")
+
+    chosen = Head(
+        kind="add" if isinstance(site, Adding) else "replace",
+        output=site.output,
+        pooling=site.pooling if isinstance(site, Adding) else None,
+        classes=classes,
+        numbered=numbered,
+    )
+    wired = loss.model_copy(update={"output": loss.output or output})
+    losses = [wired if each is loss else each for each in spec.losses]
+    new_head = NewHead(spec.losses.index(loss), site.layer if isinstance(site, Replacing) else None, weights, kept)
+    return StartingModel(spec.model_copy(update={"head": chosen, "losses": losses}), path, edited, weights, new_head)
+
+
+def _known_classes(
+    head: Head, model: OnnxFile, site: Replacing | Adding, classes: list[Label]
+) -> tuple[list[Label] | None, bool]:
+    """The classes of the layer that is replaced, and whether they are only taken to be 0, 1, 2 and so on."""
+    if isinstance(site, Adding):
+        return None, False
+    count = max(2, site.shapes[site.layer.scores][site.layer.axis])
+    outputs = [site.output, *(name for name in model.program.graph.outputs if name in site.tail.axes)]
+    if named := next(filter(None, (classes_of(model, name) for name in outputs)), None):
+        return named if len(named) == count else None, False
+    numbers: list[Label] = list(range(count))
+    extends = set(map(str, numbers)) < set(map(str, classes))
+    return (numbers, True) if (extends if head.numbered is None else head.numbered) else (None, False)
+
+
+def _edit(
+    whole: OnnxFile,
+    model: OnnxFile,
+    site: Replacing | Adding,
+    known: list[Label] | None,
+    classes: list[Label],
+    seed: int,
+) -> tuple[str, list[str]]:
+    """The output that has the head's scores, and the head's weights."""
+    editor = Editor(whole.proto)
+    if isinstance(site, Adding):
+        output, weights = add_head(editor, site.output, site.features, site.pooling, site.mask, len(classes), seed)
+        record_classes(whole, [output], classes)
+        return output, weights
+    outputs = [name for name in model.program.graph.outputs if name in site.tail.axes]
+    weights = Replacement(model, editor, site.layer, site.tail, site.shapes, known, classes, seed).apply()
+    record_classes(whole, outputs, classes)
+    renew_exporters_lists(whole, site.shapes[site.layer.scores][site.layer.axis], classes)
+    return site.output, weights
+
+
+def _ends_in_a_function(model: OnnxFile) -> bool:
+    """Whether a last layer, or a step after it, lies where the main graph cannot be edited."""
+    program, calls = model.program, {(function.domain, function.name) for function in model.proto.functions}
+    called = {name for node in model.proto.graph.node if (node.domain, node.op_type) in calls for name in node.output}
+    for output in program.graph.outputs if called else ():
+        if layer := find_last_layer(program, output):
+            nodes = program.graph.pruned([output]).nodes
+            if any(called.intersection(node.outputs) for node in nodes[nodes.index(layer.node) :]):
+                return True
+    return False
+
+
+def _loss_of_head(spec: JobSpec, head: Head, model: OnnxFile) -> Loss:
+    old = model.program.graph.outputs
+
+    def rank(loss: Loss) -> tuple[bool, ...]:
+        is_new = loss.output is not None and loss.output not in old
+        return is_new, head.kind != "add" and loss.output == head.output, loss.output is None
+
+    return max(spec.losses, key=rank)
+
+
+def _target(spec: JobSpec, loss: Loss, dataset: ColumnDataset) -> Target:
+    if not (names := columns_of(target_of(loss, spec, dataset))):
+        raise InvalidSpec(
+            f"A head needs labels. Name their column in `target`. The dataset has {listed(dataset.columns, 30)}.",
+            "unknown_column",
+        )
+    return Target(dataset, names)
+
+
+def _outputs(head: Head, loss: Loss, model: OnnxFile) -> list[str]:
+    outputs = model.program.graph.outputs
+    if head.output is not None and head.output not in outputs:
+        detail = f"`head.output` names {head.output!r}, but the model's outputs are {listed(outputs)}."
+        raise InvalidSpec(detail, "unknown_output")
+    if (named := head.output or loss.output) and named in outputs:
+        return [named]
+    return [name for name in outputs if not name.startswith("present")] or outputs  # a decoder's new cache
+
+
+def _given_classes(spec: JobSpec, head: Head, loss: Loss) -> list[Label] | int | None:
+    shares_the_target = len(spec.losses) == 1 or loss.target in (None, spec.target)
+    others = loss.classes or (spec.classes if shares_the_target else None)
+    if others and head.classes not in (None, others, len(others)):
+        raise InvalidSpec("`head.classes` and `classes` differ. Give only one of them.")
+    return others or head.classes
+
+
+def _sample(spec: JobSpec, model: OnnxFile, outputs: list[str], target: Target) -> tuple[HeadSample, list[str]]:
+    """The first rows as the model takes them, and those of the outputs that need no other input."""
+    graph, dataset, inputs = model.program.graph, target.dataset, inputs_of(model)
+    needed = graph.pruned(outputs).inputs
+    if (mask := attention_mask(graph.inputs)) and mask not in needed:
+        needed = [*needed, mask]
+    sources = sources_of(spec, model, dataset, needed)
+    used = [each for each in inputs if each.name in needed]
+    binding = bind(used, sources, dataset, needed, sequence_first_inputs(model.program))
+    bound = {*binding.rows, *binding.constants}
+    if not (outputs := [name for name in outputs if bound.issuperset(graph.pruned([name]).inputs)]):
+        raise InvalidSpec(
+            f"Nothing feeds the model's input {listed(name for name in needed if name not in bound)}. The dataset has "
+            f"{listed(dataset.columns, 30)}. In `inputs`, give each a column or a constant.",
+            "unbound_input",
+        )
+
+    def first(count: int) -> HeadSample:
+        taken = {name: feed.take(dataset, np.arange(count) % dataset.rows) for name, feed in binding.rows.items()}
+        return HeadSample(feeds_for(taken, binding, count), count)
+
+    sample = first(binding.fixed_rows or 2)
+    try:
+        sample.run(model, outputs)
+    except ReferenceRunFailed:  # a batch size of 1 may be baked into a Reshape
+        sample = first(binding.fixed_rows or 1)
+    return sample, outputs
+
+
+def _check(edited: OnnxFile, model: OnnxFile, sample: HeadSample) -> None:
+    graph = edited.program.graph
+    try:
+        sample.run(edited, [name for name in graph.outputs if set(graph.pruned([name]).inputs) <= sample.feeds.keys()])
+        fault = _checkers_fault(edited)
+        fault = None if fault and _checkers_fault(model) else fault  # the checker rejects some files that work
+    except ReferenceRunFailed as failure:
+        fault = str(failure)
+    if fault:
+        raise InvalidSpec(f"The rest of the graph does not fit a new head: {fault}", "head_unsupported")
+
+
+def _checkers_fault(model: OnnxFile) -> str | None:
+    path = model.folder / "checked.onnx"  # beside the data file
+    path.write_bytes(model.proto.SerializeToString())
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as fault:
+        return first_line(fault)
+    return None

@@ -1,0 +1,148 @@
+"""Finds the layer that makes an output's scores, and follows its classes to the end of the graph."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from onnxfit.errors import InvalidSpec
+from onnxfit.graph.gradient_flow import downstream
+from onnxfit.graph.ir import Node, Program
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+RESHAPING = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+_POOLING = frozenset({"GlobalAveragePool", "GlobalMaxPool", "AveragePool", "MaxPool", "ReduceMean", "ReduceMax"})
+_ENDINGS = frozenset({"Softmax", "LogSoftmax", "Sigmoid", "Log", "Normalizer", "ZipMap"})
+_PASSING = RESHAPING | _POOLING | _ENDINGS | {"Identity", "Cast", "Dropout", "Transpose", "Resize", "Upsample"}
+_LAYERS = ("Gemm", "MatMul", "Conv", "ai.onnx.ml.LinearClassifier")
+
+
+@dataclass(frozen=True)
+class LastLayer:
+    node: Node
+    add: Node | None  # adds a bias right after it
+    rectified: bool  # and then pooled, which is how both SqueezeNet's scores and many networks' features end
+
+    @property
+    def scores(self) -> str:
+        return (self.add or self.node).outputs[-1]
+
+    @property
+    def axis(self) -> int:
+        """Of the classes, in `scores`."""
+        return 1 if self.node.op_type == "Conv" else -1
+
+
+@dataclass(frozen=True)
+class HeadTail:
+    """All that is computed from the last layer's scores."""
+
+    nodes: list[Node]
+    axes: dict[str, int]  # the values that have a number for each class, with the axis of the classes
+    labels: set[str]  # the values that hold the winning class's label
+
+
+def find_last_layer(program: Program, output: str) -> LastLayer | None:
+    name, pooled, rectified = output, False, False
+    while node := program.producers.get(name):
+        fed = _fed(program, node)
+        add = node if node.kind == "Add" and len(fed) == 1 else None
+        layer = program.producers.get(fed[0]) if add else node
+        if layer and layer.kind in _LAYERS and _fed(program, layer) == layer.inputs[:1]:
+            plain = layer.attributes.get("group", 1) == 1 and name == (add or layer).outputs[-1]
+            matrix = program.stored.get(layer.inputs[1])
+            is_no_matrix = layer.op_type == "MatMul" and matrix is not None and len(matrix.shape) != 2
+            makes_features = rectified and (matrix is None or set(matrix.shape[2:]) != {1})
+            return LastLayer(layer, add, rectified) if plain and not is_no_matrix and not makes_features else None
+        pooled, rectified = pooled or node.op_type in _POOLING, rectified or node.op_type == "Relu"
+        if not (source := _source(program, node)) or (rectified and not pooled):
+            break
+        name = source
+    return None
+
+
+def follow(program: Program, layer: LastLayer, shapes: Shapes) -> HeadTail:
+    """Raises `InvalidSpec` at a node that may depend on the number of classes in a way that is not known here."""
+    axes = {layer.scores: layer.axis % len(shapes[layer.scores])}
+    labels, positions = set(layer.node.outputs[:-1]), set[str]()
+    nodes = nodes_after(program, layer)
+    for node in nodes:
+        first, made, source = node.inputs[0], node.outputs[0], _source(program, node)
+        keeps = node.op_type in (*RESHAPING, "Identity", "Cast")
+        if source in axes and (axis := _axis_after(node, source, axes[source], shapes)) is not None:
+            axes[made] = axis
+        elif (node.op_type == "ArgMax" and first in axes) or (keeps and first in positions):
+            positions.add(made)
+        elif (keeps and first in labels) or (is_lookup(program, node) and node.inputs[1] in positions):
+            labels.add(made)
+        elif not _only_completes_a_pair(program, node):
+            raise _cannot_follow(node)
+    if layer.add:
+        for taker, _ in program.consumers[layer.node.outputs[0]]:
+            if taker is not layer.add:
+                raise _cannot_follow(taker)
+    return HeadTail(nodes, axes, labels)
+
+
+def nodes_after(program: Program, layer: LastLayer) -> list[Node]:
+    after = downstream(program, (layer.add or layer.node).outputs)
+    return [node for node in program.graph.nodes if node.outputs[0] in after and node not in (layer.node, layer.add)]
+
+
+def is_lookup(program: Program, node: Node) -> bool:
+    return node.op_type in ("ArrayFeatureExtractor", "Gather") and node.inputs[0] in program.stored
+
+
+def _cannot_follow(node: Node) -> InvalidSpec:
+    return InvalidSpec(
+        f"The last layer cannot be replaced, since {node.label} uses its scores in a way that cannot be carried over "
+        'to other classes. Export the model without that step, or give "head": {"kind": "add"}.',
+        "head_unsupported",
+    )
+
+
+def _fed(program: Program, node: Node) -> list[str]:
+    return [name for name in node.inputs if name and not program.is_constant(name)]
+
+
+def _source(program: Program, node: Node) -> str | None:
+    """The input whose classes the node hands on one by one."""
+    if node.op_type in _PASSING or node.op_type == "Relu":
+        return node.inputs[0]
+    if node.op_type in ("Mul", "Div") and program.number(node.inputs[1]) is not None:
+        return node.inputs[0]
+    return node.inputs[1] if _is_pair(program, node) else None
+
+
+def _is_pair(program: Program, node: Node) -> bool:
+    """Whether it joins `1 - p` and a sigmoid's `p`, as scikit-learn does for two classes."""
+    if node.op_type != "Concat" or len(node.inputs) != 2:
+        return False
+    rest, chance = (program.producers.get(name) for name in node.inputs)
+    if rest is None or chance is None or (rest.op_type, chance.op_type) != ("Sub", "Sigmoid"):
+        return False
+    return rest.inputs[1] == node.inputs[1] and program.number(rest.inputs[0]) == 1
+
+
+def _only_completes_a_pair(program: Program, node: Node) -> bool:
+    takers = program.consumers.get(node.outputs[0], [])
+    is_inner = node.op_type == "Sub" and node.outputs[0] not in program.graph.outputs
+    return is_inner and all(_is_pair(program, taker) for taker, _ in takers)
+
+
+def _axis_after(node: Node, source: str, axis: int, shapes: Shapes) -> int | None:
+    if source not in shapes or node.outputs[0] not in shapes:  # a ZipMap's dictionaries
+        return axis
+    before, after = shapes[source], shapes[node.outputs[0]]
+    if node.op_type == "Concat":
+        return 1 if before[1:] == (1,) and after[1:] == (2,) else None
+    if node.op_type in RESHAPING and before[1:] in ((), (1,)) and before[axis:] in ((), (1,)):
+        return 1  # a row's single score, whose axis may come and go
+    if node.op_type == "Transpose":
+        return list(node.attributes.get("perm", reversed(range(len(before))))).index(axis)
+    fitting = [place for place, size in enumerate(after) if size == before[axis]]
+    if node.op_type in RESHAPING:
+        fitting = [place for place in fitting if math.prod(after[place:]) == math.prod(before[axis:])]
+        return next((place for place in fitting if place), fitting[0] if fitting else None)
+    kept = axis if len(after) == len(before) or axis == 1 else axis - len(before) + len(after)
+    return kept if kept in fitting else None

@@ -1,0 +1,175 @@
+"""Replaces a model's last layer with one for other classes, and fits the rest of the graph to it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto, TensorProto, ValueInfoProto
+
+from onnxfit.graph.estimators.mirrored_rows import is_mirrored
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import Label
+from onnxfit.graph.reference_runner import ReferenceRunner
+from onnxfit.graph.stored import Array
+from onnxfit.planning.head.editing import Editor, set_attributes
+from onnxfit.planning.head.last_layer import RESHAPING, HeadTail, LastLayer, Shapes, is_lookup
+
+_SIZES_AT = {"Reshape": 1, "Resize": 3}
+
+
+def fresh_rows(classes: int, width: int, seed: int) -> Array:
+    """Small, so that the first gradients of an untrained head do little harm to the layers below it."""
+    return np.random.default_rng([seed, 6]).normal(0, 0.01, (classes, width))
+
+
+@dataclass
+class Replacement:
+    model: OnnxFile  # as it was; only read from
+    editor: Editor
+    layer: LastLayer
+    tail: HeadTail
+    shapes: Shapes  # of the old values, on real rows
+    known: list[Label] | None
+    classes: list[Label]
+    seed: int
+
+    def apply(self) -> list[str]:
+        """The names of the new weights."""
+        self._fit_the_tail()
+        self._fit_class_list_outputs()
+        weights = self._linear_classifier() if self.layer.node.domain else self._product()
+        changed = {name for node in (self.layer.node, *self.tail.nodes) for name in node.outputs} | {self.layer.scores}
+        self.editor.forget_shapes(changed)
+        for value in self.editor.graph.output:
+            if value.name in changed:
+                self._declare(value)
+        self.editor.sort()
+        return weights
+
+    @property
+    def _labels(self) -> Array:
+        if all(isinstance(label, int) for label in self.classes):
+            return np.array(self.classes, np.int64)
+        return np.array([str(label) for label in self.classes], object)
+
+    def _read(self, name: str) -> Array:
+        """A constant, which may be computed, as a tied matrix's transpose is."""
+        stored = self.model.program.stored.get(name)
+        return stored.read() if stored else np.asarray(ReferenceRunner(self.model, [name]).run({})[name])
+
+    def _new_rows(self, rows: Array, bias: Array) -> tuple[Array, Array]:
+        """From the old weights to the new, each with a row for a class."""
+        if len(rows) == 1:  # the softmax of these halves is the sigmoid of the whole
+            rows, bias = rows * [[-0.5], [0.5]], bias * [-0.5, 0.5]
+        new_rows, new_bias = fresh_rows(len(self.classes), rows.shape[1], self.seed), np.zeros(len(self.classes))
+        names = [str(label) for label in self.known or ()]
+        places = {name: place for place, name in enumerate(names)} if len(names) == len(rows) else {}
+        for place, label in enumerate(self.classes):
+            if (old := places.get(str(label))) is not None:
+                new_rows[place], new_bias[place] = rows[old], bias[old]
+        return new_rows, new_bias
+
+    def _product(self) -> list[str]:
+        node, add, editor = self.layer.node, self.layer.add, self.editor
+        matrix = self._read(node.inputs[1])
+        by_column = node.op_type != "Conv" and not node.attributes.get("transB")
+        rows = (matrix.T if by_column else matrix).astype(np.float64)
+        places = [(node, 2)] if any(node.inputs[2:]) else []
+        places += [(add, 1 - add.inputs.index(node.outputs[0]))] if add else []
+        biases = [self._read(owner.inputs[position]) for owner, position in places]
+        new_rows, _ = self._new_rows(rows.reshape(len(rows), -1), np.zeros(len(rows)))
+        new_rows = new_rows.reshape(-1, *rows.shape[1:]).astype(matrix.dtype)
+        names = [
+            editor.store_as_input(
+                editor.maker(node.outputs[0]), 1, "head.weight", new_rows.T if by_column else new_rows
+            )
+        ]
+        for (owner, position), bias in zip(places, biases, strict=True):
+            # Exporters may repeat a bias for each row of a fixed batch, or store one number for all classes.
+            old = np.resize(bias.astype(np.float64), len(rows))
+            new = self._new_rows(rows.reshape(len(rows), -1), old)[1].astype(bias.dtype)
+            spatial = rows.ndim - 2 if owner is add else 0
+            values = new.reshape(-1, *[1] * spatial)
+            names.append(editor.store_as_input(editor.maker(owner.outputs[0]), position, "head.bias", values))
+        return names
+
+    def _linear_classifier(self) -> list[str]:
+        node, proto = self.layer.node, self.editor.maker(self.layer.scores)
+        rows = self._read(node.inputs[1]).reshape(-1, self.shapes[node.inputs[0]][-1])
+        bias = self._read(node.inputs[2]) if node.inputs[2] else np.zeros(len(rows))
+        mirrored = is_mirrored(self.model.program, node)
+        if node.attributes.get("post_transform") == "LOGISTIC" and (mirrored or len(rows) == 1):
+            rows, bias = rows[-1:], bias[-1:]
+            set_attributes(proto, post_transform="SOFTMAX", multi_class=1)
+        rows, bias = self._new_rows(rows, bias)
+        set_attributes(proto, coefficients=rows.reshape(-1).tolist(), intercepts=bias.tolist())
+        self._name_classes(proto, "classlabels_ints")
+        proto.name = "" if proto.name == "head" else proto.name
+        proto.name = self.editor.unused("head")
+        return [f"{proto.name}.coefficients", f"{proto.name}.intercepts"]
+
+    def _name_classes(self, node: NodeProto, for_integers: str) -> None:
+        used = "classlabels_strings" if self._labels.dtype == object else for_integers
+        set_attributes(node, **{"classlabels_strings": None, for_integers: None, used: self._labels.tolist()})
+
+    def _fit_the_tail(self) -> None:
+        editor, tail = self.editor, self.tail
+        one_score = self.shapes[self.layer.scores][1:] == (1,)
+        for node in tail.nodes:
+            made, proto = node.outputs[0], editor.maker(node.outputs[0])
+            if made in tail.labels and is_lookup(self.model.program, node):
+                editor.store_as_input(proto, 0, "class_labels", self._labels)
+            elif made in tail.labels and node.op_type == "Cast":
+                editor.turn(proto, "Identity", node.inputs)
+            elif made not in tail.axes:
+                continue
+            elif node.op_type == "ZipMap":
+                self._name_classes(proto, "classlabels_int64s")
+            elif node.op_type == "Concat":
+                editor.turn(proto, "Identity", node.inputs[1:])
+            elif one_score and node.op_type == "Sigmoid":
+                editor.turn(proto, "Softmax", node.inputs, axis=1)
+            elif one_score and node.op_type in RESHAPING:
+                editor.turn(proto, "Identity", node.inputs[:1])
+            elif (position := _SIZES_AT.get(node.op_type)) and any(node.inputs[position:]):
+                self._fit_sizes(proto, position, tail.axes[made], len(self.shapes[made]))
+
+    def _fit_sizes(self, node: NodeProto, position: int, axis: int, rank: int) -> None:
+        editor, name, is_classes = self.editor, node.input[position], np.arange(rank) == axis
+        if any(each.name == "axes" for each in node.attribute):  # a Resize that lists only the axes that it changes
+            return
+        if self.model.program.is_constant(name):
+            sizes = self._read(name)
+            if len(sizes) and sizes[axis] > 0:
+                editor.store_as_input(node, position, "head.shape", np.where(is_classes, len(self.classes), sizes))
+            return
+        others = editor.add("Mul", [name, editor.store("head.other_axes", (~is_classes).astype(np.int64))])
+        count = editor.store("head.class_axis", is_classes.astype(np.int64) * len(self.classes))
+        node.input[position] = editor.add("Add", [others, count])
+
+    def _fit_class_list_outputs(self) -> None:
+        """scikit-learn's converter can give the class list itself as an output."""
+        program = self.model.program
+        for value in self.editor.graph.output:
+            lists_classes = value.name in program.producers and program.is_constant(value.name)
+            if lists_classes and self._read(value.name).tolist() == self.known:
+                labels = self.editor.store("class_labels", self._labels)
+                self.editor.turn(self.editor.maker(value.name), "Identity", [labels])
+                self.editor.forget_shapes([value.name])
+                value.type.tensor_type.elem_type = self._label_type
+                for dim in value.type.tensor_type.shape.dim:
+                    dim.dim_value = len(self.classes)
+
+    @property
+    def _label_type(self) -> int:
+        return TensorProto.STRING if self._labels.dtype == object else TensorProto.INT64
+
+    def _declare(self, output: ValueInfoProto) -> None:
+        if output.type.HasField("sequence_type"):
+            output.type.sequence_type.elem_type.map_type.key_type = self._label_type
+        elif output.name in self.tail.labels:
+            output.type.tensor_type.elem_type = self._label_type
+        elif output.name in self.tail.axes and (dims := output.type.tensor_type.shape.dim):
+            axis = self.tail.axes[output.name]
+            if self.shapes[self.layer.scores][1:] == (1,):
+                del dims[1:]
+            (dims[axis] if axis < len(dims) else dims.add()).dim_value = len(self.classes)

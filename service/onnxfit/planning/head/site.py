@@ -1,0 +1,147 @@
+"""Chooses where a new head goes: which output, and in place of its last layer or on top of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.outputs.class_lists import classes_of
+from onnxfit.graph.outputs.readings import final_activation
+from onnxfit.graph.stored import Array, is_float
+from onnxfit.graph.tokens import attention_mask
+from onnxfit.planning.head.add import feature_axis
+from onnxfit.planning.head.classes import Target
+from onnxfit.planning.head.last_layer import HeadTail, LastLayer, Shapes, find_last_layer, follow, nodes_after
+from onnxfit.runtime.reference import reference_runner_for
+from onnxfit.spec import Head, Pooling
+from onnxfit.targets.ml_classifiers import comes_from_a_classifier
+
+_ENCODER_OUTPUTS = ("last_hidden_state", "token_embeddings")
+
+
+@dataclass(frozen=True)
+class HeadSample:
+    """All inputs for one call of the graph."""
+
+    feeds: dict[str, Array]
+    rows: int
+
+    def run(self, model: OnnxFile, names: Iterable[str]) -> dict[str, Any]:
+        return reference_runner_for(model.for_inference(), list(names)).run(self.feeds)
+
+
+@dataclass(frozen=True)
+class Replacing:
+    output: str
+    positions: tuple[int, ...]  # the axes of a row, other than the classes'
+    layer: LastLayer
+    tail: HeadTail
+    shapes: Shapes
+
+
+@dataclass(frozen=True)
+class Adding:
+    output: str
+    positions: tuple[int, ...]
+    features: Array
+    pooling: Pooling
+    mask: str | None
+
+
+def choose_site(
+    head: Head, model: OnnxFile, outputs: list[str], sample: HeadSample, target: Target
+) -> Replacing | Adding:
+    program = model.program
+    layers = {name: layer for name in outputs if head.kind != "add" and (layer := find_last_layer(program, name))}
+    wanted = list(outputs)
+    for layer in layers.values():
+        wanted += [layer.node.inputs[0], layer.scores, *(node.outputs[0] for node in nodes_after(program, layer))]
+    computable = [name for name in wanted if set(program.graph.pruned([name]).inputs) <= sample.feeds.keys()]
+    values = {name: each for name, each in sample.run(model, computable).items() if isinstance(each, np.ndarray)}
+    shapes = {name: each.shape for name, each in values.items()}
+    floats = [name for name in outputs if name in values and is_float(values[name].dtype)]
+
+    sites = [
+        _replacing(model, name, layer, shapes, sample.rows)
+        for name, layer in layers.items()
+        if name in floats or name not in values
+    ]
+    fitting = [site for site in sites if target.fits(site.positions)] or (sites if head.kind == "replace" else [])
+    if len({site.layer for site in fitting}) > 1:
+        raise _ambiguous([site.output for site in fitting])
+    if fitting:
+        site = max(fitting, key=lambda site: final_activation(program, site.output) is not None)
+        if site.layer.rectified and head.kind is None and not _holds_scores(model, site.output):
+            raise InvalidSpec(
+                f"The output {site.output!r} could hold scores or features. Set `head.kind` to `replace` for scores, "
+                "or to `add` for features.",
+                "ambiguous_head",
+            )
+        return site
+    if head.kind == "replace":
+        raise InvalidSpec(
+            f"No output among {listed(outputs)} comes from a last layer that can be replaced: a Gemm, MatMul, Conv or "
+            'LinearClassifier. To put a head on top of an output, give "head": {"kind": "add"}.',
+            "head_unsupported",
+        )
+    features = [name for name in floats if values[name].ndim > 1 and len(values[name]) == sample.rows]
+    features = [name for name in features if name in _ENCODER_OUTPUTS] or features
+    if not features:
+        raise InvalidSpec(
+            f"No output among {listed(outputs)} comes from a last layer that can be replaced, or is a tensor with a "
+            "row of floats for each row of data, so none can take a head.",
+            "head_unsupported",
+        )
+    if len(features) > 1:
+        raise _ambiguous(features)
+    output = features[0]
+    if head.kind is None and (_holds_scores(model, output) or values[output][0].size == 1):
+        why = "they do not line up with the target" if output in layers else "its last layer cannot be replaced"
+        raise InvalidSpec(
+            f"The output {output!r} seems to hold scores, not features, but {why}. To put a head on top of it even "
+            "so, set `head.kind` to `add`.",
+            "ambiguous_head",
+        )
+    return _adding(head, model, output, values[output], sample, target)
+
+
+def _holds_scores(model: OnnxFile, output: str) -> bool:
+    classifies = comes_from_a_classifier(model.program, output)
+    return classifies or bool(final_activation(model.program, output) or classes_of(model, output))
+
+
+def _ambiguous(outputs: list[str]) -> InvalidSpec:
+    return InvalidSpec(f"The outputs {listed(outputs)} could each take the head. Give `head.output`.", "ambiguous_head")
+
+
+def _replacing(model: OnnxFile, output: str, layer: LastLayer, shapes: Shapes, rows: int) -> Replacing:
+    tail = follow(model.program, layer, shapes)
+    shape, axis = shapes.get(output, shapes[layer.scores]), tail.axes[output]
+    others = shape[:axis] + shape[axis + 1 :]
+    return Replacing(output, others[1:] if others[:1] == (rows,) else others, layer, tail, shapes)
+
+
+def _adding(head: Head, model: OnnxFile, output: str, features: Array, sample: HeadSample, target: Target) -> Adding:
+    mask = attention_mask(sample.feeds)
+    if mask and (features.ndim != 3 or sample.feeds[mask].shape != features.shape[:2]):
+        mask = None
+    pooling = head.pooling
+    if pooling is None:
+        axis = -1 if mask or features.ndim == 2 else feature_axis(model.program, output)
+        if axis is None:
+            raise InvalidSpec(
+                f"The graph does not show which axis of the output {output!r} holds the features. Set `head.pooling` "
+                "to `mean` if it is the last, or to `global_average` if it is the second.",
+                "ambiguous_head",
+            )
+        unpooled = features.ndim == 2 or (target.shape and target.holds_labels_at(features.shape[1:-1]))
+        pooling = "global_average" if axis == 1 else "none" if unpooled else "mean"
+    if (pooling != "none" and features.ndim == 2) or (pooling == "first" and features.ndim != 3):
+        raise InvalidSpec(
+            f"The `head.pooling` {pooling!r} does not suit the output {output!r}, whose rows have the shape "
+            f"{list(features.shape[1:])}. Leave it out to have it chosen."
+        )
+    return Adding(output, features.shape[1:-1] if pooling == "none" else (), features, pooling, mask)

@@ -1,0 +1,1 @@
+"""Turns a dataset's columns into what a model's inputs take."""

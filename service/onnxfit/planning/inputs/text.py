@@ -1,0 +1,145 @@
+"""Turns columns of text into the token columns that a model takes."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from onnxfit.data.binding import Source, column_like, columns_of
+from onnxfit.data.casts import numpy_dtype, refuse_lists
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.tokens import Sequences, TokenColumn, Tokenizer
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile, new_folder
+from onnxfit.graph.tokens import TokenInputs, longest_sequence, table_rows, token_inputs
+from onnxfit.planning.inputs.preprocessing import Prepared
+from onnxfit.planning.inputs.text_choice import default_text, given_source, given_text
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.job_protocol import TOKENIZER
+from onnxfit.spec import JobSpec, Text
+
+_MASK = "attention_mask"  # where `next_token` finds the padding if the graph takes no mask
+
+
+def tokenise(given: Prepared, model: OnnxFile, files: Mapping[str, Path], scratch: Path) -> Prepared:
+    """Adds a column for each of the model's token inputs, called like it, and says so in the spec."""
+    spec, dataset, inputs = given.spec, given.dataset, token_inputs(model)
+    choice = given_text(spec, dataset) or (inputs and default_text(spec, dataset, model, inputs, TOKENIZER in files))
+    if not choice:
+        return given
+    column, entry = choice
+    texts = [name for name in (column, entry.pair) if name is not None]
+    for name in texts:
+        refuse_lists(name, dataset.columns[name])
+    if inputs is None:
+        raise InvalidSpec(
+            f"`preprocess` tokenises {column!r}, but none of the model's inputs ({listed(model.program.graph.inputs)}) "
+            "is called `input_ids` or is its only row of integers. A string input takes the text as it is.",
+            "type_mismatch",
+        )
+    if TOKENIZER not in files:
+        raise InvalidSpec(
+            f"Column {column!r} holds text, and the input {inputs.ids.name!r} takes tokens, but the model has no "
+            "tokenizer. Upload the model again with one: with curl, add -F tokenizer=@tokenizer.json.",
+            "no_tokenizer",
+        )
+    tokenizer = Tokenizer(files[TOKENIZER])
+    max_length = _max_length(entry, tokenizer, inputs, model)
+    sequences = tokenizer.encode([dataset.columns[name] for name in texts], max_length, new_folder(scratch))
+    width, pads_left = inputs.fixed_length or int(sequences.lengths.max()), False
+    if _sees_the_padding(spec, inputs, model):
+        # Then it must be padded as its callers pad it, and the tokenizer's file tells how.
+        pads_left = tokenizer.pads_left
+        if tokenizer.padded_length and not inputs.fixed_length:
+            width = max(width, min(tokenizer.padded_length, longest_sequence(model.program) or tokenizer.padded_length))
+    _check_tables(sequences, width, tokenizer, inputs, model)
+    made = _columns(sequences, width, pads_left, tokenizer, inputs)
+    if clashing := [name for name in made if name in dataset.columns and name not in texts]:
+        raise InvalidSpec(
+            f"Tokenising {column!r} makes the columns {listed(clashing)}, which the dataset already has. Upload it "
+            "without them, or to train on its own tokens, leave out `preprocess`."
+        )
+    others = {name: each for name, each in spec.preprocess.items() if not isinstance(each, Text)}
+    preprocess = others | {column: entry.model_copy(update={"max_length": max_length})}
+    filled = spec.model_copy(update={"preprocess": preprocess, "inputs": _sources(spec, dataset, texts, inputs)})
+    warnings = _warnings(sequences, width, texts, inputs)
+    return Prepared(filled, ColumnDataset(dataset.columns | made), (*given.warnings, *warnings))
+
+
+def _sees_the_padding(spec: JobSpec, inputs: TokenInputs, model: OnnxFile) -> bool:
+    """Whether padding may change the model's outputs. Neither a mask nor a decoder lets that on the right count."""
+    has_a_cache = any(name.startswith("past") for name in model.program.graph.inputs)
+    return not (inputs.mask or has_a_cache or any(loss.kind == "next_token" for loss in spec.losses))
+
+
+def _max_length(entry: Text, tokenizer: Tokenizer, inputs: TokenInputs, model: OnnxFile) -> int | None:
+    most = inputs.fixed_length or longest_sequence(model.program)
+    if most and entry.max_length and entry.max_length > most:
+        raise InvalidSpec(f"`max_length` is {entry.max_length}, but the model takes at most {most} tokens.")
+    length = entry.max_length or inputs.fixed_length or min(filter(None, (tokenizer.max_length, most)), default=None)
+    if length and length < (least := tokenizer.shortest(entry.pair is not None)):
+        raise InvalidSpec(f"A `max_length` of {length} leaves no room for text. With special tokens, it takes {least}.")
+    return length
+
+
+def _check_tables(sequences: Sequences, width: int, tokenizer: Tokenizer, inputs: TokenInputs, model: OnnxFile) -> None:
+    is_padded = bool(sequences.lengths.min() < width)
+    # The whole vocabulary counts, since a few rows may happen to use only its start.
+    highest_id = max(int(sequences.ids.max()), tokenizer.vocabulary - 1, tokenizer.pad_id if is_padded else 0)
+    highest_type = max(int(sequences.types.max()), tokenizer.pad_type if is_padded else 0)
+    for info, highest in ((inputs.ids, highest_id), (inputs.types, highest_type)):
+        if info is None:
+            continue
+        dtype, rows = numpy_dtype(info.dtype), table_rows(model.program, info.name)
+        most = rows - 1 if rows else highest
+        if highest > (most := min(most, np.iinfo(dtype).max) if dtype.kind in "iu" else most):
+            raise InvalidSpec(
+                f"The tokenizer gives the input {info.name!r} values up to {highest}, but the model takes only up to "
+                f"{most}. Upload the model with the tokenizer.json that it was trained with.",
+                "wrong_tokenizer",
+            )
+
+
+def _columns(
+    sequences: Sequences, width: int, pads_left: bool, tokenizer: Tokenizer, inputs: TokenInputs
+) -> dict[str, TokenColumn]:
+    made = {} if inputs.mask else {_MASK: TokenColumn(sequences, None, 0, width, np.dtype(np.int64), pads_left)}
+    for info, values, pad in (
+        (inputs.ids, sequences.ids, tokenizer.pad_id),
+        (inputs.mask, None, 0),
+        (inputs.types, sequences.types, tokenizer.pad_type),
+    ):
+        if info:
+            made[info.name] = TokenColumn(sequences, values, pad, width, numpy_dtype(info.dtype), pads_left)
+    return made
+
+
+def _sources(spec: JobSpec, dataset: ColumnDataset, texts: list[str], inputs: TokenInputs) -> dict[str, Source]:
+    """The spec's `inputs` with the token columns bound, whichever columns the model was last trained with."""
+    sources = dict(spec.inputs)
+    for info in filter(None, (inputs.ids, inputs.mask, inputs.types)):
+        source = given_source(spec, info.name)
+        if source is None or [column_like(dataset, name) or name for name in columns_of(source)] in (
+            [info.name],
+            texts,
+        ):
+            sources[info.name] = info.name
+        elif info is inputs.ids:
+            raise InvalidSpec(f"Both `inputs` and the text of {listed(texts)} feed {info.name!r}. Leave one out.")
+    return sources
+
+
+def _warnings(sequences: Sequences, width: int, texts: list[str], inputs: TokenInputs) -> Iterator[Notice]:
+    lengths = sequences.lengths
+    if sequences.cut_rows:
+        detail = (
+            f"{sequences.cut_rows} of {len(lengths)} rows of {listed(texts)} were cut to {lengths.max()} tokens. The "
+            f"longest had {sequences.longest_uncut}."
+        )
+        yield Notice(code="text_truncated", detail=detail)
+    if not inputs.mask and (padded := int((lengths < width).sum())):
+        detail = (
+            f"{padded} of {len(lengths)} rows are padded to {width} tokens, and the model takes no attention mask. "
+            "Unless it is causal or masks the padding itself, that changes its outputs: pad alike at inference."
+        )
+        yield Notice(code="padding_unmasked", detail=detail)

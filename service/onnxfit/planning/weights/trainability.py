@@ -1,0 +1,147 @@
+"""Says which of a model's weights can train, or why none can."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+
+from onnxfit.errors import listed
+from onnxfit.graph.estimators.smoothing import calibrated_scores, smoothed
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.gradient_flow import differentiated, downstream
+from onnxfit.graph.interface import inputs_of, outputs_of
+from onnxfit.graph.ir import TREES, Node, Program
+from onnxfit.graph.outputs.decomposed_activations import with_whole_sigmoids
+from onnxfit.graph.outputs.readings import Reading, nodes_for
+from onnxfit.graph.protos import opsets_of
+from onnxfit.graph.roles import QUANTISED, Role
+from onnxfit.graph.stored import StoredTensor
+from onnxfit.graph.weights import find_weights
+from onnxfit.graph.weights.neighbours import neighbour_lookups
+from onnxfit.runtime.support import onnxruntime_knows, unsupported_nodes
+from onnxfit.schemas.descriptions import ModelDescription, Notice, WeightInfo
+
+_MOST_PROBLEMS = 200
+
+
+class Trainability:
+    def __init__(self, model: OnnxFile) -> None:
+        self.model, self.program = model, model.program
+        self.weights = find_weights(self.program)
+        for name in differentiated(self.program, calibrated_scores(self.program)) & self.weights.keys():
+            self.weights[name] = replace(self.weights[name], needs_solver=True)  # only it sees through the table
+        self.unsupported = unsupported_nodes(self.program)
+        for node in (node for node in self.unsupported if node.op_type in TREES):
+            for name in self.weights.keys() & node.inputs[1:]:
+                reason = f"onnxfit does not support {self.unsupported[node]}"
+                self.weights[name] = replace(self.weights[name], fixed_because=reason)
+        self.learned = {name for name, weight in self.weights.items() if not weight.fixed_because}
+        self._stable = with_whole_sigmoids(self.program)
+
+    def part(self, outputs: Iterable[Reading | str]) -> Program:
+        """What a loss on these outputs computes. Its outputs are the readings."""
+        readings = list(dict.fromkeys(Reading(each) if isinstance(each, str) else each for each in outputs))
+        added = [node for reading in readings for node in nodes_for(self.program, reading) or ()]
+        return self._stable.extended(added).pruned(reading.name for reading in readings)
+
+    def reached(self, outputs: Iterable[Reading | str]) -> set[str]:
+        """The weights that a loss on these outputs has a gradient for."""
+        part = smoothed(self.part(outputs))
+        return differentiated(part, part.graph.outputs, self.unsupported) & self.weights.keys()
+
+    def cut_off(self, outputs: Iterable[Reading | str]) -> set[str]:
+        """The weights that would have a gradient, but for an operator that the runtime lacks."""
+        part = self.part(outputs)
+        possible, reached = (differentiated(part, part.graph.outputs, opaque) for opaque in ((), self.unsupported))
+        return (possible - reached) & self.weights.keys()
+
+    def unknown_nodes(self, output: str) -> list[Node]:
+        """The nodes that this output needs and that nothing here can run."""
+        needed = self.part([output]).graph.walk()
+        return [node for node in needed if node in self.unsupported and not onnxruntime_knows(node)]
+
+    @cached_property
+    def trainable_outputs(self) -> list[str]:
+        return [name for name in self.program.graph.outputs if self._is_trainable(name)]
+
+    def describe(self) -> ModelDescription:
+        reached = self.reached(Reading(name, keeps_noise=True) for name in self.trainable_outputs)
+        cut_off = self.cut_off(self.trainable_outputs) & self.learned
+        weights = []
+        for name, weight in self.weights.items():
+            stored = weight.stored
+            if not stored.shape and not (isinstance(stored, StoredTensor) and stored.proto.name == name):
+                continue  # exporters write hundreds of single numbers as Constant nodes
+            reason = weight.fixed_because or (None if name in reached else "no output has a usable gradient for it")
+            shape: list[int | str | None] = list(stored.shape)
+            weights.append(
+                WeightInfo(
+                    name=name,
+                    dtype=stored.dtype.name,
+                    shape=shape,
+                    trainable=reason is None,
+                    aliases=weight.aliases,
+                    reason=reason,
+                )
+            )
+        return ModelDescription(
+            opsets={key or "ai.onnx": version for key, version in opsets_of(self.model.proto.opset_import).items()},
+            inputs=inputs_of(self.model),
+            outputs=outputs_of(self.model),
+            weights=weights,
+            trainable=bool(self.trainable_outputs),
+            problems=self._problems() if cut_off or not self.trainable_outputs else [],
+        )
+
+    def blockers(self, outputs: Iterable[Reading | str]) -> list[Notice]:
+        """Every node that keeps these outputs from being computed, or keeps a gradient from a weight."""
+        needed = list(self.part(outputs).graph.walk())
+        fed = downstream(self.program, self.learned)
+        neighbours, found = neighbour_lookups(self.program), []
+        for node in needed:
+            if node in neighbours:
+                cause = "fetches the labels of the nearest stored rows. Such a model has no weights: it is its rows"
+                advice = "New rows would change the file's shapes, so fit it again on the old and the new rows"
+                found.append(Notice(code="nearest_neighbours", detail=f"The {_name(node)} {cause}. {advice}."))
+            elif node.op_type in TREES and node in self.unsupported:
+                detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}."
+                found.append(Notice(code="unsupported_operator", detail=detail))
+            elif node.op_type in TREES and node.inputs[0] in fed:
+                cause = "sorts rows into the leaves of trees, so no gradient reaches what it is given"
+                found.append(Notice(code="no_gradient", detail=f"The {_name(node)} {cause}."))
+            elif node.op_type in QUANTISED and not self.program.stored.keys().isdisjoint(node.inputs[:4]):
+                advice = (
+                    "works on quantised weights, which cannot be trained. Retrain the float model, then quantise it"
+                )
+                found.append(Notice(code="quantised", detail=f"The {_name(node)} {advice}."))
+            elif node in self.unsupported and (not fed.isdisjoint(node.reads) or not onnxruntime_knows(node)):
+                advice = "Export the model without it, or install a converter for it"
+                detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}. {advice}."
+                found.append(Notice(code="unsupported_operator", detail=detail))
+        return found
+
+    def _is_trainable(self, output: str) -> bool:
+        reached = self.reached([output]) & self.learned
+        if not reached or self.unknown_nodes(output):
+            return False
+        # Where the matrices are out of reach, moving the biases that are left would only look like retraining.
+        return any(self.weights[name].role is Role.MATRIX for name in reached) or not self.blockers([output])
+
+    def _problems(self) -> list[Notice]:
+        problems = self.blockers(self.program.graph.outputs)
+        if len(problems) > _MOST_PROBLEMS:
+            rest = f"{len(problems) - _MOST_PROBLEMS} more nodes have such problems."
+            return [*problems[:_MOST_PROBLEMS], Notice(code="more_problems", detail=rest)]
+        if problems:
+            return problems
+        if self.learned:
+            detail = (
+                f"No output has a gradient for the weights {listed(sorted(self.learned))}: each output passes through "
+                "a step such as rounding, a vote or a cast to integers. Export the scores before it as an output too."
+            )
+            return [Notice(code="no_gradient", detail=detail)]
+        constants = f" Its tensors {listed(self.weights)} are taken for constants." if self.weights else ""
+        return [Notice(code="no_weights", detail=f"The model stores no floating-point weights to train.{constants}")]
+
+
+def _name(node: Node) -> str:
+    return node.label.removeprefix("the ")

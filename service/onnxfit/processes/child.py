@@ -1,0 +1,212 @@
+"""Starts a task in a child process, holds it to its limits, and ends it with all that it started."""
+
+import logging
+import multiprocessing.connection
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import psutil
+
+from onnxfit.errors import CannotStart, TaskDied
+from onnxfit.processes.forkserver import fresh_process
+from onnxfit.processes.framing import Inbox
+from onnxfit.processes.inside import SHOW_STACKS, Alive, Raised, TaskOrder
+from onnxfit.processes.inside import Returned as Returned
+from onnxfit.processes.output import PrintedOutput
+from onnxfit.processes.usage import descendants_of, processor_seconds, require_memory_within
+from onnxfit.schemas.job_protocol import Report
+from onnxfit.settings import Settings
+from onnxfit.system.model_limits import ModelLimits
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 0.25
+_STACKS_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float | None
+    memory_bytes: int
+    setting_prefix: str  # of the variables that raise them, as in ONNXFIT_TASK_SECONDS
+    threads: int | None = None  # None for all that the process can run
+    of_models: ModelLimits = field(default_factory=ModelLimits)
+    hang_seconds: float | None = None
+
+    @classmethod
+    def for_tasks(cls, settings: Settings) -> Self:
+        return cls(settings.task_seconds, settings.task_memory, "ONNXFIT_TASK", settings.threads, settings.model_limits)
+
+    @classmethod
+    def for_jobs(cls, settings: Settings, threads: int) -> Self:
+        of_models, hang_seconds = settings.model_limits, settings.hang_seconds
+        return cls(settings.job_seconds, settings.job_memory, "ONNXFIT_JOB", threads, of_models, hang_seconds)
+
+
+class Child:
+    """Runs `run(**arguments)` of the module `task`. With `reports`, that also gets a `channel`.
+
+    What it prints goes to `hear`, or else to the log.
+    """
+
+    def __init__(
+        self,
+        task: str,
+        arguments: dict[str, Any],
+        limits: Limits,
+        *,
+        reports: bool = False,
+        hear: Callable[[str], object] | None = None,
+    ) -> None:
+        self.seconds_excused = 0.0  # that do not count towards its time limit
+        self._hear = hear or (lambda text: log.warning("%s printed: %s", self._subject, text))
+        self._silent_seconds = self._helpers_seconds = 0.0
+        self._subject = f"The process that ran {task.rpartition('.')[2]}"
+        self._limits = limits
+        self._descendants: list[psutil.Process] = []
+        self._killed = False
+        self._passed_limit: TaskDied | None = None
+        try:
+            self._process = fresh_process()
+        except CannotStart:
+            log.exception("Could not start a process for %s", task)
+            raise
+        self._pipe, self._handle = self._process.pipe, self._process.handle
+        self._inbox, self._output = Inbox(self._pipe.fileno()), PrintedOutput(self._process.output.fileno(), self._hear)
+        try:
+            with suppress(ConnectionError):  # it has died, as `poll` will tell
+                self._pipe.send(TaskOrder(task, arguments, reports, limits.threads, limits.of_models))
+        except BaseException:
+            self.close()
+            raise
+        self._started_at = self._checked_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def kill(self) -> None:
+        """It runs no further, but the system takes a while to free its memory."""
+        if self._killed:
+            return
+        self._killed = True
+        self._find_descendants()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._handle.pid, signal.SIGKILL)
+        for process in self._descendants:  # those that left the group
+            with suppress(psutil.Error):
+                process.kill()
+        self._output.finish()
+
+    def close(self) -> None:
+        """Kill it, and wait until it is gone."""
+        self.kill()
+        self._process.close()
+
+    def poll(self) -> Report | Returned | None:
+        """Wait a moment for the task's next message. Raises what the task raised, or `TaskDied`."""
+        try:
+            if not self._passed_limit:
+                self._enforce_limits()
+        except TaskDied as passed:  # what it has sent already still counts, and may be its last checkpoint
+            self._passed_limit = passed
+            self.kill()
+        try:
+            message = self._receive()
+        except (EOFError, OSError):
+            death = self._passed_limit or TaskDied(f"{self._subject} {cause_of_death(self._process.exit_code())}")
+            raise death from None
+        if self._passed_limit and not isinstance(message, Report):
+            raise self._passed_limit
+        if isinstance(message, Raised):
+            if message.traceback:
+                self._output.finish()
+                self._hear(message.traceback.rstrip())
+            raise message.kind(message.detail, message.code)
+        return message
+
+    def request_stop(self) -> None:
+        with suppress(psutil.Error):
+            self._handle.terminate()
+
+    def _receive(self) -> Report | Returned | Raised | None:
+        pipe, deadline = self._pipe.fileno(), time.monotonic() + _CHECK_SECONDS
+        while (seconds := deadline - time.monotonic()) > 0:
+            sources = [pipe, self._output.descriptor] if self._output.is_open else [pipe]
+            ready = multiprocessing.connection.wait(sources, seconds)
+            if self._output.descriptor in ready:
+                self._output.read()
+            if pipe in ready:
+                self._silent_seconds = 0
+                if (message := self._inbox.read()) and not isinstance(message, Alive):
+                    return message
+        return None
+
+    def _enforce_limits(self) -> None:
+        now, limits = time.monotonic(), self._limits
+        if (elapsed := now - self._checked_at) < _CHECK_SECONDS:
+            return
+        self._checked_at = now
+        if limits.seconds and now - self._started_at - self.seconds_excused > limits.seconds:
+            limit = f"{limits.seconds:g} s ({limits.setting_prefix}_SECONDS)"
+            raise TaskDied(f"{self._subject} passed its time limit of {limit}.", "timed_out")
+        self._find_descendants()
+        processes = [self._handle, *self._descendants]
+        require_memory_within(limits.memory_bytes, processes, self._subject, f"{limits.setting_prefix}_MEMORY")
+        if limits.hang_seconds:
+            self._notice_hang(elapsed, limits.hang_seconds)
+
+    def _notice_hang(self, elapsed: float, most_seconds: float) -> None:
+        """Signs of life are messages, ticks, and the work of subprocesses such as the compiler. Printing is none."""
+        helpers_seconds = sum(map(processor_seconds, self._descendants))
+        if helpers_seconds != self._helpers_seconds:
+            self._helpers_seconds, self._silent_seconds = helpers_seconds, 0
+        # Time in which no one listened does not count: the supervisor may have been frozen along with the task.
+        self._silent_seconds += min(elapsed, 2 * _CHECK_SECONDS)
+        if self._silent_seconds <= most_seconds:
+            return
+        with suppress(psutil.Error):
+            self._handle.send_signal(SHOW_STACKS)
+        deadline = time.monotonic() + _STACKS_SECONDS
+        while self._output.is_open and (seconds := deadline - time.monotonic()) > 0:
+            multiprocessing.connection.wait([self._output.descriptor], seconds)
+            self._output.read()
+        raise TaskDied(f"{self._subject} made no progress for {most_seconds:g} s (ONNXFIT_HANG_SECONDS).", "hung")
+
+    def _find_descendants(self) -> None:
+        with suppress(psutil.Error):
+            if self._handle.is_running() and self._handle.status() != psutil.STATUS_ZOMBIE:
+                self._descendants = descendants_of(self._handle)
+
+
+def run_task(task: str, limits: Limits, meanwhile: Callable[[], None] = lambda: None, /, **arguments: Any) -> Any:
+    """Return what `run(**arguments)` of the module `task` returns in a child process, or raise what it raises.
+
+    `meanwhile` is called a few times a second, and ends the process by raising.
+    """
+    child = Child(task, arguments, limits)
+    try:
+        while not isinstance(message := child.poll(), Returned):
+            meanwhile()
+    except BaseException:
+        child.close()
+        raise
+    child.kill()
+    threading.Thread(target=child.close, name="reaper", daemon=True).start()
+    return message.value
+
+
+def cause_of_death(exit_code: int | None) -> str:
+    if exit_code == -signal.SIGKILL:
+        return "was killed (SIGKILL), which often means that the machine ran out of memory."
+    if exit_code and exit_code < 0:
+        return f"crashed with signal {-exit_code} ({signal.strsignal(-exit_code)})."
+    return "ended with no result." if exit_code is None else f"ended with exit code {exit_code} and no result."

@@ -1,0 +1,225 @@
+"""The processes that tasks run in. Each serves one task, and some are forked before they are needed."""
+
+import json
+import logging
+import multiprocessing.connection
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import IO
+
+import psutil
+
+from onnxfit.errors import CannotStart
+from onnxfit.processes.output import PrintedOutput
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 60  # from the fork, which comes after the forkserver's imports
+_LULL_SECONDS = 0.25  # tasks come in bursts, and forking would compete with them
+
+
+class _Forkserver:
+    """Starts the process in `__main__.py`, and starts it again if it has died."""
+
+    def __init__(self, preloads: Sequence[str]) -> None:
+        self._preloads = preloads
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self.has_failed = False  # at the latest try
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def fork(self, connections: Sequence[Connection]) -> None:
+        socket.send_fds(self.start(), [b"f"], [each.fileno() for each in connections])
+
+    def start(self) -> socket.socket:
+        """Returns the line to it."""
+        with self._lock:
+            if self._is_closed:
+                raise BrokenPipeError("The forkserver has been ended.")
+            if self._running and self._running[0].poll() is not None:
+                log.warning("The forkserver has died, and is started again")
+                self._running[1].close()
+                self._running = None
+            self._running = self._running or self._launch()
+            return self._running[1]
+
+    def close(self) -> None:
+        """End it, with all its children."""
+        with self._lock:
+            self._is_closed = True
+            if not self._running:
+                return
+            (process, line), self._running = self._running, None
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children():
+                with suppress(psutil.Error):
+                    child.kill()
+        process.kill()
+        process.wait()
+        line.close()
+
+    def _launch(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        ours, theirs = socket.socketpair()
+        variables = {
+            "PYTHONSAFEPATH": "1",  # else a file in the working directory could stand in for a library
+            "OPENBLAS_NUM_THREADS": "1",  # NumPy sizes this pool on import, by the machine, and has little for it
+        }
+        with theirs:
+            arguments = [str(theirs.fileno()), json.dumps(sys.path), *self._preloads]
+            process = subprocess.Popen(
+                [sys.executable, "-m", "onnxfit.processes", *arguments],
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+            )
+        threading.Thread(target=_log_output, args=(process.stdout,), name="forkserver output", daemon=True).start()
+        return process, ours
+
+
+def _log_output(stream: IO[bytes]) -> None:
+    with stream:
+        output = PrintedOutput(stream.fileno(), lambda text: log.warning("The forkserver printed: %s", text))
+        while output.is_open:
+            multiprocessing.connection.wait([stream.fileno()])
+            output.read()
+        output.finish()
+
+
+class Process:
+    """Waits for an `inside.Order` on `pipe`."""
+
+    def __init__(self, forkserver: _Forkserver) -> None:
+        self._exit_code: int | None = None
+        try:
+            with ExitStack() as ours:
+                self._fork(forkserver, ours)
+                self.handle = psutil.Process(self._status.recv())
+                if not self.pipe.poll(_START_SECONDS):
+                    self.handle.kill()
+                self.pipe.recv()  # `inside.Started`
+                self._connections = ours.pop_all()
+        except (OSError, EOFError, psutil.Error) as error:
+            forkserver.has_failed = True
+            raise CannotStart("The service could not start a child process. Its log has the details.") from error
+        forkserver.has_failed = False
+
+    def _fork(self, forkserver: _Forkserver, ours: ExitStack) -> None:
+        with ExitStack() as theirs:
+            self._status, their_status = Pipe(duplex=False)
+            self.pipe, their_pipe = Pipe()
+            their_lifeline, self._lifeline = Pipe(duplex=False)
+            self.output, their_output = Pipe(duplex=False)
+            for each in (self._status, self.pipe, self._lifeline, self.output):
+                ours.enter_context(each)
+            passed = (their_status, their_pipe, their_lifeline, their_output)
+            forkserver.fork([theirs.enter_context(each) for each in passed])
+
+    def exit_code(self) -> int | None:
+        """Waits for the process to end. None if the forkserver has died, which alone could tell."""
+        if self._exit_code is None:
+            with suppress(EOFError, OSError):
+                self._exit_code = self._status.recv()
+        return self._exit_code
+
+    def close(self) -> None:
+        self._lifeline.close()  # this ends it, if nothing else has
+        self.exit_code()
+        self._connections.close()
+
+
+class _Spares:
+    """Forking a process that has imported torch takes longer than many a task."""
+
+    def __init__(self, forkserver: _Forkserver, count: int) -> None:
+        self.forkserver, self._count = forkserver, count
+        self._waiting: deque[Process] = deque()
+        self._changed = threading.Condition()
+        self._refilling = False
+        self._lull_at = 0.0
+
+    def take(self) -> Process:
+        try:
+            while process := self._next():
+                if not process.pipe.poll():  # one that waits sends nothing, so this one has died
+                    return process
+                process.close()
+            return Process(self.forkserver)
+        finally:
+            with self._changed:
+                self._lull_at = time.monotonic() + _LULL_SECONDS
+                self._changed.notify_all()
+                if self._count and not self._refilling:
+                    self._refilling = True
+                    threading.Thread(target=self._refill, name="spares", daemon=True).start()
+
+    def close(self) -> None:
+        with self._changed:
+            self._count = 0
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._refilling)
+        while process := self._next():
+            process.close()
+
+    def _next(self) -> Process | None:
+        with self._changed:
+            return self._waiting.popleft() if self._waiting else None
+
+    def _refill(self) -> None:
+        try:
+            with suppress(CannotStart):  # the next task meets the same fault, and tells of it
+                while self._another_is_due():
+                    self._waiting.append(Process(self.forkserver))
+        finally:
+            with self._changed:
+                self._refilling = False
+                self._changed.notify_all()
+
+    def _another_is_due(self) -> bool:
+        """At once if none is left, and else only after a lull."""
+        with self._changed:
+            while 0 < len(self._waiting) < self._count and (rest := self._lull_at - time.monotonic()) > 0:
+                self._changed.wait(rest)
+            return len(self._waiting) < self._count
+
+
+_spares = _Spares(_Forkserver([]), 0)
+
+
+def fresh_process() -> Process:
+    """One that has run no task."""
+    return _spares.take()
+
+
+def require_processes() -> None:
+    """Raise `CannotStart` if the latest process could not be started, and another cannot either."""
+    if _spares.forkserver.has_failed:
+        Process(_spares.forkserver).close()
+
+
+@contextmanager
+def forkserver(*preloads: str, spares: int = 0) -> Iterator[None]:
+    """Start importing `preloads` in the process that children are forked from. On leaving, end every child.
+
+    From the first task on, `spares` children are kept ready.
+    """
+    global _spares
+    server, before = _Forkserver(preloads), _spares
+    server.start()
+    _spares = _Spares(server, spares)
+    try:
+        yield
+    finally:
+        ours, _spares = _spares, before
+        server.close()  # first, as a spare may be waiting for its imports
+        ours.close()

@@ -1,0 +1,107 @@
+"""Compiled steps and layer kernels on disk. Jobs on one machine share them, and the least recently used go first."""
+
+import hashlib
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from uuid import uuid4
+
+import torch
+
+from onnxfit.archives import ZIP_DAMAGE
+from onnxfit.runtime.kernels import toolchain
+
+Entry = Mapping[str, bytes]  # files, by name
+
+_LIBRARY = "library.so"
+
+
+@dataclass(frozen=True)
+class CodeCache:
+    folder: Path
+    most_bytes: int
+
+    @property
+    def entries_folder(self) -> Path:
+        return self.folder / "compiled"
+
+    @property
+    def inductor_folder(self) -> Path:
+        """Where torch keeps the kernels that it compiles for a GPU. It counts as one entry."""
+        return self.entries_folder / "inductor"
+
+    def has(self, key: str) -> bool:
+        return self._path(key).exists()
+
+    def get(self, key: str) -> Entry | None:
+        """None if it is missing or damaged."""
+        path = self._path(key)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                entry = {name: archive.read(name) for name in archive.namelist()}
+        except (OSError, *ZIP_DAMAGE):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return entry
+
+    def put(self, key: str, entry: Entry) -> None:
+        """A cache that cannot be written costs time, and fails no job."""
+        path = self._path(key)
+        partial = path.with_name(f"{uuid4().hex}.partial")
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds code that jobs run
+            try:
+                with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                    for name, content in entry.items():
+                        archive.writestr(name, content)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            self._trim()
+
+    def library(self, key: str, build: Callable[[], bytes]) -> bytes:
+        """An entry of one file, which is built if it is missing."""
+        if entry := self.get(key):
+            return entry[_LIBRARY]
+        code = build()
+        self.put(key, {_LIBRARY: code})
+        return code
+
+    def _path(self, key: str) -> Path:
+        return self.entries_folder / f"{key}.zip"
+
+    def _trim(self) -> None:
+        room = self.most_bytes
+        for _, size, path in sorted(map(_use_of, self.entries_folder.iterdir()), reverse=True):
+            room -= size
+            if room < 0 and path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            elif room < 0:
+                path.unlink(missing_ok=True)
+
+
+def key_for_code_of(package: Path, parts: object) -> str:
+    """Compiled code uses this processor's instructions, this torch's internals, and the sources in `package`."""
+    machine = torch.__version__, toolchain.described(toolchain.INSTRUCTIONS)
+    return hashlib.sha256(repr((_version_of(package), machine, parts)).encode()).hexdigest()
+
+
+def _use_of(path: Path) -> tuple[float, int, Path]:
+    """When it was last used, and its size. Another job may remove it meanwhile."""
+    found = []
+    for each in (path, *path.rglob("*")):
+        with suppress(OSError):
+            found.append(each.stat())
+    return max((each.st_mtime for each in found), default=0), sum(each.st_size for each in found), path
+
+
+@cache
+def _version_of(package: Path) -> str:
+    sources = sorted(each for each in package.rglob("*") if each.suffix in (".py", ".cpp", ".h"))
+    return hashlib.sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()

@@ -1,0 +1,84 @@
+"""Kernels in C++, for layers that torch's operators leave far from the processor's limit.
+
+They are built once on each machine, when a job first has a large layer for them. Without a compiler, or outside
+`built_on_demand`, the same layers run on torch's operators.
+"""
+
+import ctypes
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from onnxfit.errors import first_line
+from onnxfit.runtime.kernels import toolchain
+from onnxfit.runtime.kernels.code_cache import CodeCache, key_for_code_of
+
+log = logging.getLogger(__name__)
+
+_BY_CAPABILITY = {"AVX2": (16, "-mavx2"), "AVX512": (32, "-mavx512f")}
+PANEL, _INSTRUCTIONS = _BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), (0, ""))  # two vectors of floats
+MOST_THREADS = 4  # they share out coarse pieces of work, of which a layer has few
+_FLAGS = ("-std=c++17", "-O2", "-mfma", "-ffp-contract=fast", "-fopenmp", _INSTRUCTIONS, f"-DPANEL={PANEL}")
+_BUILD_SECONDS = 300
+_SOURCES = Path(__file__).parent
+
+
+class _Kernels:
+    def __init__(self, cache: CodeCache, scratch: Path) -> None:
+        self.cache, self.scratch = cache, scratch
+
+    @cached_property
+    def library(self) -> ctypes.CDLL | None:
+        try:
+            code = self.cache.library(key_for_code_of(_SOURCES, _FLAGS), self._build)
+            return toolchain.load_library(code, self.scratch)
+        except (OSError, toolchain.BuildFailed) as error:
+            log.warning("Large layers run on torch's slower operators: %s", first_line(error))
+            return None
+
+    def _build(self) -> bytes:
+        return toolchain.build_library(sorted(_SOURCES.glob("*.cpp")), _FLAGS, self.scratch, _BUILD_SECONDS)
+
+
+_kernels: _Kernels | None = None
+
+
+@contextmanager
+def built_on_demand(cache: CodeCache, scratch: Path) -> Iterator[None]:
+    global _kernels
+    before, _kernels = _kernels, _Kernels(cache, scratch)
+    try:
+        yield
+    finally:
+        _kernels = before
+
+
+def takes(x: Tensor, *sizes: int) -> bool:
+    """Whether the kernels are there for a layer on `x` with these numbers of channels."""
+    if _kernels is None or not PANEL or not x.is_cpu or x.dtype != torch.float32 or not x.numel():
+        return False
+    fits = all(size and size % PANEL == 0 for size in sizes) and torch.get_num_threads() <= MOST_THREADS
+    return fits and _kernels.library is not None
+
+
+def call(name: str, *arguments: Tensor | int | None) -> None:
+    """Only where `takes` says so. A tensor stands for its address, so its shape and layout must be the kernel's."""
+    library = _kernels and _kernels.library
+    assert library
+    function = getattr(library, name)
+    function.restype = ctypes.c_bool
+    words = (
+        each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in (torch.get_num_threads(), *arguments)
+    )
+    if not function(*map(ctypes.c_ssize_t, words)):
+        raise MemoryError
+
+
+def panels(matrix: Tensor) -> Tensor:
+    """The right side of a product, as the kernels read it."""
+    return matrix.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()

@@ -1,0 +1,1 @@
+"""The standard's attention operators, and rotary position embeddings."""

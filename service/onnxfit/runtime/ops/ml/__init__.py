@@ -1,0 +1,1 @@
+"""The operators of `ai.onnx.ml`, which scikit-learn's and other estimators are exported to."""

@@ -1,0 +1,84 @@
+"""The tree ensembles of ai.onnx.ml. Their leaf values have a gradient, and their features none."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxfit.graph.estimators.trees import Ensemble, Malformed
+from onnxfit.graph.ir import ML, TREES, Node
+from onnxfit.runtime.ops.ml.leaf_sums import Reached
+from onnxfit.runtime.ops.ml.models import regressor_scores
+from onnxfit.runtime.registry import Kernel, Operator, register
+from onnxfit.runtime.values import Unsupported, is_concrete, to_device, to_numpy
+
+# `TreeEnsemble` numbers what the older operators name.
+_AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
+_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
+
+
+def share_of_a_tree(node: Node) -> float:
+    """What the sum over the trees is multiplied by."""
+    return 1 / Ensemble.of(node).trees if _setting(node, "aggregate_function", _AGGREGATES, "SUM") == "AVERAGE" else 1
+
+
+def transform_of(node: Node) -> str:
+    return _setting(node, "post_transform", _TRANSFORMS, "NONE")
+
+
+def tree_scores(node: Node, sums: Tensor, has_negative_values: bool) -> Tensor:
+    """The node's scores, from the sums of its leaves and base values."""
+    transform = transform_of(node)
+    if sums.shape[1] > 1 or node.op_type != "TreeEnsembleClassifier":
+        return regressor_scores(sums, transform)
+    if transform == "LOGISTIC":
+        return torch.cat([-sums, sums], 1).sigmoid()
+    return torch.cat([-sums if has_negative_values else 1 - sums, sums], 1)
+
+
+def _setting(node: Node, name: str, names: tuple[str, ...], default: str) -> str:
+    given = node.attributes.get(name, default)
+    return dict(enumerate(names)).get(given, given)
+
+
+def _run(node: Node, x: Tensor, values: Tensor, base: Tensor | None = None) -> Tensor | tuple[None, Tensor]:
+    ensemble = Ensemble.of(node)
+    if not is_concrete(x):
+        raise Unsupported("tracing the walk through a tree")
+    if base is not None and base.numel() not in (0, ensemble.scores):
+        raise Unsupported(f"{base.numel()} base values for {ensemble.scores} scores")
+    leaves = torch.from_numpy(ensemble.leaves_reached(to_numpy(x))).to(values.device)
+    cells = torch.from_numpy(ensemble.cells).to(values.device)
+    by_leaf = values.new_zeros(ensemble.leaves * ensemble.width).index_add(0, cells, values.reshape(-1))
+    sums = Reached(ensemble, leaves).sums(by_leaf.view(ensemble.leaves, -1)).flatten(1) * share_of_a_tree(node)
+    if base is not None and base.numel():
+        sums = sums + base.reshape(-1)
+    scores = tree_scores(node, sums, bool((values < 0).any()))
+    if node.op_type == "TreeEnsemble":
+        return scores.to(x.dtype)
+    return (None, scores.float()) if node.op_type == "TreeEnsembleClassifier" else scores.float()
+
+
+def _run_classifier(node: Node, *inputs: Tensor) -> Any:
+    """onnxruntime's label has rules of its own, so it is left to compute one that the graph goes on with."""
+    if node.outputs[0]:
+        raise Unsupported("a gradient beside the label of a tree ensemble")
+    return _run(node, *inputs)
+
+
+def _fit(node: Node) -> Kernel:
+    try:
+        ensemble = Ensemble.of(node)
+    except Malformed as fault:
+        raise Unsupported(str(fault)) from None
+    if (aggregate := _setting(node, "aggregate_function", _AGGREGATES, "SUM")) not in ("SUM", "AVERAGE"):
+        raise Unsupported(f"the aggregate_function {aggregate}")
+    is_classifier = node.op_type == "TreeEnsembleClassifier"
+    if is_classifier and ensemble.scores == 1 and transform_of(node) == "PROBIT":
+        raise Unsupported("PROBIT on one score for two classes")
+    return Kernel(partial(_run_classifier if is_classifier else _run, node), [to_device] * len(node.inputs))
+
+
+for _name in TREES:
+    register(Operator(ML, _name, 5 if _name == "TreeEnsemble" else 1, _fit))

@@ -1,0 +1,1 @@
+"""Normalisation layers, with and without running statistics."""

@@ -1,0 +1,1 @@
+"""Operators on images and volumes: convolutions, pools, resizing and sampling."""

@@ -1,0 +1,190 @@
+"""Pools over sliding windows and over whole images, and the inverse of max pooling."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnxfit.runtime.kernels.custom_ops import is_exporting
+from onnxfit.runtime.ops.common import table_along
+from onnxfit.runtime.ops.spatial.conv_dispatch import channels_last
+from onnxfit.runtime.ops.spatial.windows import SAME, Window, padded, sliding, spatial_rank
+from onnxfit.runtime.registry import Ints, operator
+from onnxfit.runtime.rows import on_all_rows
+from onnxfit.runtime.values import Unsupported, widened
+
+_MAX_POOL: dict[int, Callable[..., Any]] = {1: F.max_pool1d, 2: F.max_pool2d, 3: F.max_pool3d}
+_AVERAGE_POOL: dict[int, Callable[..., Tensor]] = {1: F.avg_pool1d, 2: F.avg_pool2d, 3: F.avg_pool3d}
+_CHANNELS_WORTH_MOVING = 4  # torch's MaxPool uses vector instructions only across channels that lie last in memory
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    storage_order: int = 0,
+    strides: list[int] | None = None,
+    n_outputs: int = 1,
+) -> Tensor | tuple[Tensor, Tensor]:
+    pool = _MAX_POOL[spatial_rank(x)]
+    windows = sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = [_as_in_onnxruntime(each, auto_pad) for each in windows]
+    source = x if x.is_floating_point() else x.float()  # the 8-bit integers, which not every device pools
+    rounds_up = _torch_ceil_mode(windows)
+    if rounds_up is None:
+        margins, padding = [(each.before, each.overhang) for each in windows], [0] * len(windows)
+    else:
+        margins, padding = [(0, 0)] * len(windows), [each.before for each in windows]
+    source = padded(source, margins, -math.inf)
+    settings = kernel_shape, strides or 1, padding, dilations or 1, bool(rounds_up)
+    if n_outputs > 1:
+        y, places = pool(source, *settings, return_indices=True)
+        return y.to(x.dtype), _flat_indices(places, x.shape, margins, column_major=bool(storage_order))
+    moves = x.ndim == 4 and x.is_cpu and x.shape[1] >= _CHANNELS_WORTH_MOVING and not is_exporting()
+    y = on_all_rows(lambda rows: pool(channels_last(rows) if moves else rows, *settings), [source], [0], 0)
+    return y.to(x.dtype)
+
+
+def _as_in_onnxruntime(window: Window, auto_pad: str) -> Window:
+    """onnxruntime's pools depart from the standard in two corners."""
+    if auto_pad in SAME:  # it pads as if there were no dilation, and crops where the windows leave elements over
+        total = window.kernel - 1 - (window.length - 1) % window.stride
+        before = math.trunc((total if auto_pad == "SAME_UPPER" else total + 1) / 2)
+        window = replace(window, before=before, after=total - before)
+    # A window that overshoots the whole padded axis by less than a stride still takes one place.
+    return replace(window, ceil_mode=True) if window.count < 1 else window
+
+
+def _torch_ceil_mode(windows: list[Window]) -> bool | None:
+    """The `ceil_mode` with which torch's own padding gives these windows, if there is one.
+
+    Rounding up often stands in for one more element of padding at the far end, which saves a padded copy.
+    """
+    if all(each.before <= each.kernel // 2 for each in windows):
+        for ceil_mode in (False, True):
+            if all(each.fits_even_padding(ceil_mode) for each in windows):
+                return ceil_mode
+    return None
+
+
+def _flat_indices(places: Tensor, shape: torch.Size, margins: list[tuple[int, int]], column_major: bool) -> Tensor:
+    """torch counts within one padded image; ONNX counts through the whole unpadded tensor."""
+    lengths = shape[2:]
+    images = torch.arange(shape[0] * shape[1], device=places.device).reshape(*shape[:2], *[1] * len(lengths))
+    indices = images * math.prod(lengths)
+    for axis in reversed(range(len(lengths))):
+        before, after = margins[axis]
+        padded_length = before + lengths[axis] + after
+        position = (places % padded_length - before).clamp(0, lengths[axis] - 1)
+        indices = indices + position * math.prod(lengths[:axis] if column_major else lengths[axis + 1 :])
+        places = places // padded_length
+    return indices
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    rank = spatial_rank(x)
+    windows = sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = [_as_in_onnxruntime(each, auto_pad) for each in windows]
+    if count_include_pad and not ceil_mode and any(each.ceil_mode for each in windows):
+        # The standard gives it no output, and onnxruntime's kernels disagree on the divisor.
+        raise Unsupported("count_include_pad with a window larger than the padded input")
+    rounds_up = _torch_ceil_mode(windows)
+    plain = all(each.dilation == 1 and each.kernel <= each.length for each in windows)
+    same_divisors = not count_include_pad or all(each.before == each.after for each in windows)
+    if rounds_up is not None and plain and same_divisors:
+        source = widened(x) if rank == 3 else x  # torch has no half-precision kernel for volumes on the CPU
+        padding = [each.before for each in windows]
+        y = _AVERAGE_POOL[rank](source, kernel_shape, strides or 1, padding, rounds_up, bool(count_include_pad))
+        return y.to(x.dtype)
+
+    y = _window_sums(widened(x), windows)
+    for axis, window in enumerate(windows, start=2):
+        start, end = (-window.before, window.length + window.after) if count_include_pad else (0, window.length)
+        positions = window.positions()
+        counted = np.count_nonzero((start <= positions) & (positions < end), axis=1)
+        y = y * table_along(1 / np.maximum(counted, 1), axis, y)
+    return y.to(x.dtype)
+
+
+@operator("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: list[int] | None = None,
+    p: float = 2,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    windows = sliding(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = [_as_in_onnxruntime(each, auto_pad) for each in windows]
+    sums = _window_sums(widened(x).abs() ** p, windows)
+    empty = sums == 0  # where the root's slope is infinite
+    return (sums.masked_fill(empty, 1) ** (1 / p)).masked_fill(empty, 0).to(x.dtype)
+
+
+def _window_sums(x: Tensor, windows: list[Window]) -> Tensor:
+    x = padded(x, [(each.before, each.overhang) for each in windows])
+    for axis, window in enumerate(windows, start=2):
+        x = x.unfold(axis, window.extent, window.stride)[..., :: window.dilation].sum(-1)
+    return x
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(_spatial_axes(x), keepdim=True) if x.ndim > 2 else x
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.amax(_spatial_axes(x), keepdim=True) if x.ndim > 2 else x
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
+    return torch.linalg.vector_norm(x, p, _spatial_axes(x), keepdim=True) if x.ndim > 2 else x.abs()
+
+
+def _spatial_axes(x: Tensor) -> list[int]:
+    return list(range(2, x.ndim))
+
+
+@operator("MaxUnpool", since=9)
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Ints | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    """As in onnxruntime, the indices count through `output_shape` where that is given."""
+    if not output_shape:
+        windows = sliding(x.shape[2:], kernel_shape, strides, None, pads)
+        lengths = [(each.length - 1) * each.stride + each.kernel - each.before - each.after for each in windows]
+        output_shape = [*x.shape[:2], *lengths]
+    return x.new_zeros(math.prod(output_shape)).scatter(0, indices.flatten(), x.flatten()).reshape(output_shape)

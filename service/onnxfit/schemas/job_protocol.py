@@ -1,0 +1,119 @@
+"""What passes between the service and the tasks in its child processes. Tasks see files, never the store."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxfit.errors import about_unusable
+from onnxfit.schemas.descriptions import (
+    DatasetDescription,
+    ModelDescription,
+    Notice,
+    Outcome,
+    Progress,
+    Rank,
+    RunProgress,
+)
+from onnxfit.spec import JobSpec
+
+TOKENIZER = "tokenizer"  # among a job's files, the key of its model's `tokenizer.json`
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model as it is stored and downloaded: one ONNX file, or above 2 GB a zip of it and its data file."""
+
+    path: Path
+    description: ModelDescription
+    zipped: bool
+
+
+@dataclass(frozen=True)
+class DatasetFile:
+    """An upload converted to typed columns."""
+
+    path: Path
+    description: DatasetDescription
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One attempt at a job."""
+
+    spec: JobSpec
+    files: dict[str, Path]  # by `TOKENIZER` and each id of `spec.references()`; a job's file is its last checkpoint
+    checkpoint: Path | None  # this job's own, from an earlier attempt
+    device: str  # the worker's: "auto", "cpu" or "cuda:N"; for replicas, "cpu" or "cuda"
+    threads: int
+    checkpoint_seconds: float
+    cache_dir: Path
+    cache_bytes: int = 2**31
+    report_seconds: float = 0.2
+    ray_address: str | None = None  # where its replicas run, if not on this machine
+    memory_bytes: int | None = None  # for each replica there, where the supervisor cannot see it
+    resumes_cut_short: bool = False  # whether the job in `resume_from` failed or was cancelled
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """Those of one machine, named as in `cuda:0`."""
+
+    usable: list[str] = field(default_factory=list)
+    unusable: dict[str, str] = field(default_factory=dict)  # with why torch cannot compute on each
+
+    def warnings_on_cpu(self) -> list[Notice]:
+        """For a job that has left the choice to `auto`, and has got the CPU."""
+        detail = " ".join(["The job runs on the CPU.", *about_unusable(self.unusable)])
+        return [Notice(code="gpu_unusable", detail=detail)] if self.unusable else []
+
+
+@dataclass(frozen=True)
+class ClusterSize:
+    """The most replicas that a Ray cluster holds when it is idle."""
+
+    on_cpus: int
+    on_gpus: int
+
+
+@dataclass(frozen=True)
+class CurvePoints:
+    """Further points of one curve, in step order. Values need not be finite."""
+
+    name: str
+    per: Literal["epoch", "step"]
+    epoch: NDArray[np.int64]
+    step: NDArray[np.int64]
+    value: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Report:
+    """News from a running job. None means unchanged."""
+
+    progress: Progress | None = None
+    rows_trained: int | None = None
+    curves: list[CurvePoints] = field(default_factory=list)
+    checkpoint: Path | None = None  # the state at `progress.step`; the receiver takes the file over
+    spec: JobSpec | None = None
+    device: str | None = None
+    warnings: list[Notice] = field(default_factory=list)
+    ranks: list[Rank] | None = None  # of a job with replicas
+    run: RunProgress | None = None
+
+
+@dataclass(frozen=True)
+class Retrained:
+    model: ModelFile
+    outcome: Outcome
+
+
+class Channel(Protocol):
+    """A running job's line to its supervisor."""
+
+    def send(self, report: Report) -> None: ...
+
+    def stop_requested(self) -> bool:
+        """Whether to report a checkpoint and return."""

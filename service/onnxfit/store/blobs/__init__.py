@@ -1,0 +1,1 @@
+"""Stored files, by content hash, on a disk or in a bucket."""

@@ -1,0 +1,256 @@
+"""Who uses which stored file. Equal content is stored once, and goes when its last reference does.
+
+A reference is made before its file is written, and a file is listed as dead before it is removed. So a crash leaves
+no file that a later `collect` misses. Content that comes back after its death gets a new location, so a removal that
+comes late, as from a process that was frozen, cannot take it.
+"""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from onnxfit.errors import Conflict, NotFound, StorageAway, Unavailable, first_line
+from onnxfit.store.blobs.storage import Content, FileUse, Storage, StoredFile
+from onnxfit.store.blobs.storage_id import pair
+from onnxfit.store.db.database import Database, Now, draw_on_reserve, lock, owning_project
+from onnxfit.store.db.queries import new_id
+from onnxfit.store.db.tables import dead_files
+from onnxfit.store.db.tables import file_references as references
+
+log = logging.getLogger(__name__)
+
+FILE = "file"
+CHECKPOINT = "checkpoint"
+EARLIER_CHECKPOINT = "earlier checkpoint"
+TOKENIZER = "tokenizer"
+_HOLD_SECONDS = 24 * 3600  # matters only if the holder dies, and no process on its machine notices
+_MOST_BYTES_HASHED_FOR_A_REQUEST = 2**28
+_LATE_ARRIVAL_SECONDS = 15 * 60  # for so long, S3 honours a signed request
+_RELEASED = {"owner": None, "name": None, "project": None, "expires_at": 0}
+_FILES = sa.select(references.c.sha256, references.c.size_bytes, references.c.location)
+
+
+class Files:
+    def __init__(self, database: Database, storage: Storage, process: str) -> None:
+        self._database = database
+        self._storage = storage
+        self._storage_id = pair(database, storage)
+        self._process = process
+        self._unreleased: set[str] = set()  # holds that the database was not there to drop
+        self._in_doubt: dict[str, float] = {}  # where an upload that was given up may yet arrive, and until when
+
+    def path(self, file: StoredFile) -> Path | str:
+        """Or URL. To read the file, `fetch` it."""
+        return self._storage.path(file.location)
+
+    def is_empty(self) -> bool:
+        return not self._storage.has_files()
+
+    def blocks(self, file: StoredFile) -> Iterator[bytes]:
+        """As the storage has them, unchecked."""
+        return self._storage.blocks(file)
+
+    def fetch(self, file: StoredFile, folder: Path, use: FileUse) -> Path | None:
+        """A local path to read while the scratch folder `folder` lasts. None if the file is damaged or missing."""
+        return self._storage.fetch(file, folder, use)
+
+    def checked_path(self, file: StoredFile, id: str, folder: Path) -> Path:
+        """For a request, which cannot wait for the hash of a large file: of that, only the size is checked."""
+        if path := self.fetch(file, folder, FileUse(by_size_alone=file.size_bytes > _MOST_BYTES_HASHED_FOR_A_REQUEST)):
+            return path
+        self.require_storage()
+        with self._database.read() as tx:
+            owned = sa.exists().where(references.c.sha256 == file.sha256, references.c.expires_at.is_(None))
+            raise damaged(id) if tx.scalar(sa.select(owned)) else NotFound(f"{id} has just been deleted.")
+
+    def paths(self, files: Mapping[str, StoredFile], folder: Path) -> dict[str, Path]:
+        return {id: self.checked_path(file, id, folder) for id, file in files.items()}
+
+    def has_storage(self) -> bool:
+        try:
+            self.require_storage()
+        except StorageAway:
+            return False
+        return True
+
+    def require_storage(self) -> None:
+        """Ask before taking a file for lost."""
+        with suppress(OSError):
+            if self._storage.read_id() == self._storage_id:
+                return
+        raise StorageAway("The storage cannot be reached, or is no longer mounted. Try again shortly.")
+
+    @contextmanager
+    def adding(
+        self,
+        file: Path,
+        content: Content | None = None,
+        trying: Callable[[Callable[[], Any]], Any] = lambda do: do(),
+        keep_copy: bool = True,
+    ) -> Iterator[Content]:
+        """Move `file` into the storage. It stays only if a transaction within the block calls `attach`.
+
+        `trying` takes each step, and may take it again if it fails.
+        """
+        content = content or Content.of(file)
+        holder, stored = new_id("hold"), None
+        try:
+            stored = trying(partial(self._hold, holder, content))
+            trying(partial(self._put, file, stored, keep_copy))
+            yield content
+        finally:
+            if not (stored and self._drop_hold(holder, stored)):
+                self._unreleased.add(holder)
+
+    def collect(self) -> None:
+        """Drop released and expired references, and remove the files that then have none.
+
+        What is left goes next time, so a failure is no concern of the caller's.
+        """
+        try:
+            self._collect()
+        except (sa.exc.SQLAlchemyError, OSError) as error:
+            log.warning("Unused files could not be removed, and will be later: %s", first_line(error))
+
+    def collect_late_arrivals(self) -> None:
+        """The network may deliver an upload after its location has died, and nothing else would know of it."""
+        for location, until in self._in_doubt.copy().items():
+            is_last_look = time.monotonic() > until
+            with self._database.read() as tx:
+                is_used = tx.scalar(sa.select(sa.exists().where(_at(location.partition("-")[0], location))))
+            if not is_used:
+                self._storage.remove(location)
+            if is_last_look:
+                self._in_doubt.pop(location, None)
+
+    def _put(self, file: Path, stored: StoredFile, keep_copy: bool) -> None:
+        if self._storage.is_remote:  # some stores make a bucket anew for whoever writes to it
+            self.require_storage()
+        try:
+            self._storage.put(file, stored, keep_copy)
+        except StorageAway:
+            self._in_doubt[stored.location] = time.monotonic() + _LATE_ARRIVAL_SECONDS
+            raise
+
+    def _hold(self, holder: str, content: Content) -> StoredFile:
+        with self._database.write() as tx:
+            lock(tx, content.sha256)
+            if held := find(tx, holder, self._process):
+                return held
+            known = tx.scalar(sa.select(references.c.location).where(references.c.sha256 == content.sha256).limit(1))
+            stored = StoredFile(content.sha256, content.size_bytes, known or f"{content.sha256}-{secrets.token_hex(4)}")
+            hold(tx, stored, holder, self._process, _HOLD_SECONDS)
+        return stored
+
+    def _drop_hold(self, holder: str, stored: StoredFile) -> bool:
+        try:
+            with self._database.write() as tx:
+                _drop(tx, stored.sha256, stored.location, references.c.owner == holder)
+        except sa.exc.SQLAlchemyError:
+            return False
+        self.collect()
+        return True
+
+    def _collect(self) -> None:
+        for holder in self._unreleased.copy():
+            with self._database.write() as tx:
+                draw_on_reserve(tx)
+                release(tx, holder)
+            self._unreleased.discard(holder)
+        expired = references.c.expires_at < Now()
+        with self._database.read() as tx:
+            unwanted = set(tx.execute(sa.select(references.c.sha256, references.c.location).where(expired)))
+        for sha256, location in unwanted:
+            with self._database.write() as tx:
+                _drop(tx, sha256, location, expired)
+        with self._database.read() as tx:
+            dead = tx.execute(sa.select(dead_files)).all()
+        for seq, location in dead if dead and self.has_storage() else ():
+            try:
+                self._storage.remove(location)
+            except (OSError, StorageAway) as error:
+                log.warning("An unused file could not be removed: %s", error)
+                if self.has_storage():  # it must not keep the others from going
+                    continue
+                return
+            with self._database.write() as tx:
+                tx.execute(sa.delete(dead_files).where(dead_files.c.seq == seq, dead_files.c.location == location))
+
+
+def damaged(id: str) -> Conflict:
+    if id.startswith("job_"):
+        detail = (
+            f"The stored checkpoint of {id} is damaged or missing. Restore it from a backup, or run that job again."
+        )
+    else:
+        detail = f"The stored file of {id} is damaged or missing. Upload it again, or restore it from a backup."
+    return Conflict(detail, "file_damaged")
+
+
+def hold(tx: sa.Connection, file: StoredFile, holder: str, process: str, seconds: float) -> None:
+    """Keep a file until `holder` releases it, its process is found dead, or `seconds` have passed."""
+    tx.execute(sa.insert(references).values(**vars(file), owner=holder, name=process, expires_at=Now() + seconds))
+
+
+def attach(tx: sa.Connection, owner: str, name: str, content: Content) -> None:
+    """Make `content`, which is being added, the owner's file of that name, in place of any earlier one."""
+    release(tx, owner, name)
+    refer(tx, owner, name, content.sha256)
+
+
+def refer(tx: sa.Connection, owner: str, name: str, sha256: str) -> None:
+    """Give a new owner a file that is being added, or whose other owner outlasts this transaction."""
+    holds_first = sa.func.coalesce(references.c.expires_at, 1).desc()  # locking one cannot keep an owner waiting
+    other = _FILES.where(references.c.sha256 == sha256).order_by(holds_first).limit(1)
+    if not (file := tx.execute(other.with_for_update(read=True, key_share=True)).mappings().first()):
+        raise Unavailable("Storing a file took so long that it was taken for a leftover. Try again.")
+    tx.execute(sa.insert(references).values(**file, owner=owner, name=name, project=owning_project(tx)))
+
+
+def rename(tx: sa.Connection, owner: str, name: str, new_name: str) -> None:
+    """The owner gives up any file that had the new name."""
+    release(tx, owner, new_name)
+    tx.execute(sa.update(references).filter_by(owner=owner, name=name).values(name=new_name))
+
+
+def release(tx: sa.Connection, owner: str, name: str | None = None) -> None:
+    """Give up one of the owner's files, or all. The next `collect` frees them."""
+    owned = sa.update(references).filter_by(owner=owner).values(_RELEASED)
+    tx.execute(owned.filter_by(name=name) if name else owned)
+
+
+def release_holds_of(tx: sa.Connection, processes: Collection[str]) -> None:
+    """Give up what these dead processes were adding."""
+    held = sa.update(references).where(references.c.expires_at > 0, references.c.name.in_(processes))
+    tx.execute(held.values(_RELEASED))
+
+
+def find(tx: sa.Connection, owner: str, name: str) -> StoredFile | None:
+    row = tx.execute(_FILES.filter_by(owner=owner, name=name)).first()
+    return StoredFile(*row) if row else None
+
+
+def bytes_of(tx: sa.Connection, project: str) -> int:
+    """Shared content counts for each owner, so that the sum tells a project nothing of the others."""
+    return int(tx.scalar(sa.select(sa.func.sum(references.c.size_bytes)).filter_by(project=project)) or 0)
+
+
+def _at(sha256: str, location: str) -> sa.ColumnElement[bool]:
+    return sa.and_(references.c.sha256 == sha256, references.c.location == location)
+
+
+def _drop(tx: sa.Connection, sha256: str, location: str, which: sa.ColumnElement[bool]) -> None:
+    """Drop some of a file's references. With its last, the file is dead."""
+    of_this_file = _at(sha256, location)
+    draw_on_reserve(tx)
+    lock(tx, sha256)
+    tx.execute(sa.delete(references).where(of_this_file, which))
+    if not tx.scalar(sa.select(sa.exists().where(of_this_file))):
+        tx.execute(sa.insert(dead_files).values(location=location))

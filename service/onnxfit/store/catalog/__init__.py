@@ -1,0 +1,1 @@
+"""What projects own and may own: models, datasets, keys and quotas."""

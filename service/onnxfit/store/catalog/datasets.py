@@ -1,0 +1,47 @@
+"""Stored datasets."""
+
+import sqlalchemy as sa
+
+from onnxfit.schemas.descriptions import DatasetDescription
+from onnxfit.schemas.resources import Dataset, Page
+from onnxfit.store.blobs import references
+from onnxfit.store.blobs.storage import Content
+from onnxfit.store.catalog import inputs
+from onnxfit.store.db.database import Now, owning_project
+from onnxfit.store.db.queries import page_of, row_of
+from onnxfit.store.db.tables import datasets
+
+
+def add(
+    tx: sa.Connection, id: str, name: str, description: DatasetDescription, *, uploaded: Content, converted: Content
+) -> Dataset:
+    """Users know a dataset by what they uploaded, but only its converted columns are kept."""
+    tx.execute(
+        sa.insert(datasets).values(
+            id=id,
+            created_at=Now(),
+            project=owning_project(tx),
+            name=name,
+            sha256=uploaded.sha256,
+            size_bytes=uploaded.size_bytes,
+            description=description,
+        )
+    )
+    references.attach(tx, id, references.FILE, converted)
+    return get(tx, id)
+
+
+def get(tx: sa.Connection, id: str) -> Dataset:
+    return _dataset(row_of(tx, datasets, id))
+
+
+def page(tx: sa.Connection, cursor: str | None, limit: int) -> Page[Dataset]:
+    return page_of(tx, sa.select(datasets), _dataset, cursor, limit)
+
+
+def delete(tx: sa.Connection, id: str) -> None:
+    inputs.delete_unless_needed(tx, datasets, id)
+
+
+def _dataset(row: sa.RowMapping) -> Dataset:
+    return Dataset.model_validate({**row, **row["description"]})

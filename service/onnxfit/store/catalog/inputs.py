@@ -1,0 +1,64 @@
+"""What jobs read: models, datasets and other jobs' checkpoints. None of it goes while an unfinished job needs it."""
+
+import sqlalchemy as sa
+
+from onnxfit.errors import Conflict, NotFound, listed
+from onnxfit.schemas.job_protocol import TOKENIZER
+from onnxfit.schemas.resources import UNFINISHED
+from onnxfit.spec import JobSpec
+from onnxfit.store.blobs import references
+from onnxfit.store.blobs.storage import StoredFile
+from onnxfit.store.db import tables
+from onnxfit.store.db.database import draw_on_reserve, lock
+from onnxfit.store.db.queries import row_of
+from onnxfit.store.db.tables import job_inputs, jobs
+
+_TABLES = {"model": tables.models, "data": tables.datasets, "job": jobs}
+
+
+def file_of(tx: sa.Connection, id: str) -> StoredFile:
+    """The stored file that an id in a spec stands for."""
+    table = _TABLES.get(id.partition("_")[0])
+    if table is None:
+        raise NotFound(f"{id[:100]!r} is not the id of a model, a dataset or a job.")
+    row = row_of(tx, table, id)
+    if table is jobs and row["status"] in UNFINISHED:
+        raise Conflict(f"Job {id} is still {row['status']}. Wait for it or cancel it first.", "job_unfinished")
+    if file := references.find(tx, id, references.CHECKPOINT if table is jobs else references.FILE):
+        return file
+    row_of(tx, table, id)  # it may have been deleted just now
+    raise Conflict(f"{id} has no checkpoint to go on from.", "no_checkpoint")
+
+
+def files_of(tx: sa.Connection, spec: JobSpec) -> dict[str, StoredFile]:
+    """All that a job reads, by the keys of `Assignment.files`."""
+    return {id: file_of(tx, id) for id in spec.references()} | tokenizer_of(tx, spec.model_id)
+
+
+def resumes_cut_short(tx: sa.Connection, spec: JobSpec) -> bool:
+    """Whether the job in `resume_from` failed or was cancelled."""
+    return spec.resume_from is not None and row_of(tx, jobs, spec.resume_from)["status"] != "succeeded"
+
+
+def tokenizer_of(tx: sa.Connection, model_id: str) -> dict[str, StoredFile]:
+    """What a model's tokenizer adds to a job's files: nothing, if it has none."""
+    file = references.find(tx, model_id, references.TOKENIZER)
+    return {TOKENIZER: file} if file else {}
+
+
+def reserve(tx: sa.Connection, job_id: str, ids: list[str]) -> None:
+    lock(tx, *ids)
+    for id in ids:
+        file_of(tx, id)
+    tx.execute(sa.insert(job_inputs), [{"job_id": job_id, "input_id": id} for id in ids])
+
+
+def delete_unless_needed(tx: sa.Connection, table: sa.Table, id: str) -> None:
+    draw_on_reserve(tx)
+    lock(tx, id)
+    row_of(tx, table, id)
+    users = sa.select(jobs.c.id).join(job_inputs).where(job_inputs.c.input_id == id, jobs.c.status.in_(UNFINISHED))
+    if needed_by := tx.scalars(users).all():
+        raise Conflict(f"{id} is needed by unfinished jobs: {listed(needed_by)}. Wait for or cancel them.", "in_use")
+    tx.execute(sa.delete(table).where(table.c.id == id))
+    references.release(tx, id)

@@ -1,0 +1,61 @@
+"""Stored models."""
+
+import sqlalchemy as sa
+
+from onnxfit.schemas.job_protocol import ModelFile
+from onnxfit.schemas.resources import Model, Page
+from onnxfit.store.blobs import references
+from onnxfit.store.blobs.storage import Content
+from onnxfit.store.catalog import inputs, lineage
+from onnxfit.store.db.database import Now, owning_project
+from onnxfit.store.db.queries import page_of, row_of
+from onnxfit.store.db.tables import models
+
+
+def add(
+    tx: sa.Connection,
+    id: str,
+    name: str,
+    file: ModelFile,
+    content: Content,
+    tokenizer_sha256: str | None = None,
+    parent_id: str | None = None,
+    job_id: str | None = None,
+) -> Model:
+    tx.execute(
+        sa.insert(models).values(
+            id=id,
+            created_at=Now(),
+            project=owning_project(tx),
+            name=name,
+            sha256=content.sha256,
+            size_bytes=content.size_bytes,
+            description=file.description.model_dump() | {"tokenizer_sha256": tokenizer_sha256},
+            zipped=file.zipped,
+            parent_id=parent_id,
+            job_id=job_id,
+        )
+    )
+    references.attach(tx, id, references.FILE, content)
+    if tokenizer_sha256:
+        references.refer(tx, id, references.TOKENIZER, tokenizer_sha256)
+    return get(tx, id)
+
+
+def get(tx: sa.Connection, id: str) -> Model:
+    return _model(row_of(tx, models, id))
+
+
+def page(tx: sa.Connection, cursor: str | None, limit: int, parent_id: str | None = None) -> Page[Model]:
+    query = sa.select(models).where(models.c.parent_id == parent_id) if parent_id else sa.select(models)
+    return page_of(tx, query, _model, cursor, limit)
+
+
+def delete(tx: sa.Connection, id: str) -> None:
+    row = row_of(tx, models, id)
+    inputs.delete_unless_needed(tx, models, id)
+    lineage.note_deletion(tx, row)
+
+
+def _model(row: sa.RowMapping) -> Model:
+    return Model.model_validate({**row, **row["description"]})

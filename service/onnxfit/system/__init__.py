@@ -1,0 +1,1 @@
+"""What a process may use of its machine, and how it shows that it is alive."""

@@ -1,0 +1,1 @@
+"""Matches a model's output to a target in the data. The losses share these parts to say what fits them."""

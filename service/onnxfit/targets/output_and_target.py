@@ -1,0 +1,174 @@
+"""An output of the model beside a target in the data: the facts that a loss is chosen and checked by."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxfit.data.binding import columns_of
+from onnxfit.data.casts import check_cast
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.feeds import ColumnFeed
+from onnxfit.data.lazy import Array, Column, blocks
+from onnxfit.errors import InvalidSpec
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.outputs.decisions import decisions_behind
+from onnxfit.graph.outputs.readings import final_activation, is_sampled
+from onnxfit.spec import Loss
+from onnxfit.targets.labels import distinct
+from onnxfit.targets.ml_classifiers import classes_by_score
+from onnxfit.targets.probing import ProbedOutput, rows_to_try
+
+_WHITE = 255  # in a mask that was stored as an image
+
+
+class TokenColumns(NamedTuple):
+    """The columns that feed a language model."""
+
+    ids: str
+    mask: str | None
+
+
+class OutputAndTarget:
+    def __init__(
+        self, output: ProbedOutput, loss: Loss, model: OnnxFile, dataset: ColumnDataset, tokens: TokenColumns | None
+    ) -> None:
+        self.loss, self.tokens = loss, tokens
+        self.output, self.target, self.model, self.dataset = output, loss.target, model, dataset
+        self.decisions = decisions_behind(model.program, output.name)  # if it is a label
+        self.is_sampled = is_sampled(model.program, output.name)
+        self.activation = final_activation(model.program, output.name)
+        self.columns = columns_of(loss.target)
+        self.given_shape = dataset.row_shape(self.columns)
+        self.target_shape, self.shape = squeezed(self.given_shape), squeezed(output.row_shape or ())
+        self.float = np.dtype(np.float64 if output.dtype == np.float64 else np.float32)
+
+    @property
+    def values(self) -> Column:
+        return self.dataset.columns[self.columns[0]]
+
+    @property
+    def is_text(self) -> bool:
+        return len(self.columns) == 1 and self.values.dtype.kind == "U"
+
+    @property
+    def lines_up(self) -> bool:
+        """Whether the target has a number for each number of the output."""
+        flattened = 1 in (len(self.shape), len(self.target_shape))
+        return self.shape == self.target_shape or (flattened and math.prod(self.shape) == math.prod(self.target_shape))
+
+    @property
+    def label_axes(self) -> list[int]:
+        """The axes of `shape` that could hold the classes, if the target has a label for each position."""
+        if (axis := self.decided_axis) is not None:
+            rest = self.without(axis)
+            is_reshaped = len(rest) == 1 and rest[0] == math.prod(self.target_shape)
+            return [axis] if rest == self.target_shape or is_reshaped else []
+        return [axis for axis in range(len(self.shape)) if self.without(axis) == self.target_shape]
+
+    @property
+    def decided_axis(self) -> int | None:
+        """The axis of `shape` along which the graph chooses the label."""
+        axis = self.decisions[0].axis if self.decisions else None
+        if axis is None:
+            return None
+        return self.squeezed_axis(axis + 1 if self.output.reading.branches and axis >= 0 else axis)
+
+    def without(self, axis: int) -> tuple[int, ...]:
+        return self.shape[:axis] + self.shape[axis + 1 :]
+
+    def squeezed_axis(self, axis: int) -> int | None:
+        """An axis of the whole output, as one of `shape`. None for the rows, or one of size 1."""
+        in_row, row_shape = self.output.axes[axis] if self.output.axes else None, self.output.row_shape or ()
+        return None if in_row is None or row_shape[in_row] == 1 else len(squeezed(row_shape[:in_row]))
+
+    @cached_property
+    def numbers(self) -> ColumnFeed:
+        """The target, in the output's shape if it lines up with that."""
+        for name in self.columns:
+            check_cast(name, self.dataset.columns[name], self.float, "the loss")
+        return ColumnFeed(tuple(self.columns), self.float, self.shape if self.lines_up else self.target_shape)
+
+    @cached_property
+    def two_values(self) -> list[float] | None:
+        """The target's values, if it has no more than two."""
+        found = np.unique(np.concatenate([distinct(self.dataset.columns[name], 2) for name in self.numbers.columns]))
+        return found.tolist() if len(found) <= 2 else None
+
+    @cached_property
+    def extremes(self) -> tuple[float, float]:
+        parts = (block for name in self.numbers.columns for _, block in blocks(self.dataset.columns[name]))
+        found = np.array([(block.min(), block.max()) for block in parts], np.float64)
+        return float(found.min()), float(found.max())
+
+    @cached_property
+    def scale(self) -> float:
+        """The number in the target that stands for a probability of 1: 255 for a mask, unless that names a class."""
+        if self.loss.target_scale or self.is_text or self.loss.classes:
+            return self.loss.target_scale or 1
+        if self.extremes not in ((0, _WHITE), (_WHITE, _WHITE)):
+            return 1
+        values = self._spread_target()
+        grey = values[(values > 0) & (values < _WHITE)]
+        # Soft edges take all shades. Small numbers alone are classes, beside which 255 marks what to leave out.
+        has_soft_edges = 0 < grey.size < values.size / 2 and grey.max() > _WHITE / 2 and (grey % 1 == 0).all()
+        is_mask = self.two_values is not None or (has_soft_edges and bool(self.target_shape))
+        return _WHITE if is_mask and _WHITE not in (classes_by_score(self.model, self.output.name) or ()) else 1
+
+    @property
+    def holds_probabilities(self) -> bool:
+        return not self.is_text and self.extremes[0] >= 0 and self.extremes[1] <= self.scale
+
+    @property
+    def holds_fractions(self) -> bool:
+        return bool((self._spread_target() % 1).any())
+
+    def holds_labels(self, most: int) -> bool:
+        """Whether the target is text, or whole numbers of at most so many values."""
+        columns = [self.dataset.columns[name] for name in self.columns]
+        if any(each.dtype.kind not in "biuf" for each in columns):
+            return self.is_text
+        found = [distinct(each, most) for each in columns]
+        return all(len(each) <= most and not (each % 1).any() for each in found)
+
+    @cached_property
+    def tried(self) -> tuple[Array, Array]:
+        """Rows from all over the dataset, and the output for them."""
+        feeds = self.output.probe.binding.rows.values()
+        numbers = math.prod(self.shape) + sum(feed.take(self.dataset, np.arange(1)).size for feed in feeds)
+        rows = rows_to_try(self.model.program, np.arange(self.dataset.rows), numbers)
+        return rows, self.output.on_rows(rows).astype(np.float64).reshape(-1, *self.shape)
+
+    def target_sample(self) -> Array:
+        """Of the first rows, on the scale of probabilities."""
+        return self.numbers.take(self.dataset, np.arange(self._rows_in_a_sample)) / self.scale
+
+    def _spread_target(self) -> Array:
+        rows = np.linspace(0, self.dataset.rows - 1, self._rows_in_a_sample).astype(np.int64)
+        return self.numbers.take(self.dataset, rows)
+
+    @property
+    def _rows_in_a_sample(self) -> int:
+        return min(self.dataset.rows, 1 + 2**20 // math.prod(self.target_shape))
+
+    def output_sample(self) -> Array:
+        return self.output.sample.astype(np.float64).reshape(-1, *self.shape)
+
+    def mismatch(self, why: str) -> InvalidSpec:
+        shape = "" if self.output.row_shape is None else f", with rows of shape {list(self.output.row_shape)},"
+        return InvalidSpec(
+            f"The output {self.output.name!r}{shape} does not fit the target {self.target!r}, with rows of shape "
+            f"{list(self.given_shape)}: {why}.",
+            "shape_mismatch",
+        )
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Axes of size 1 say nothing about how an output and a target line up."""
+    return tuple(size for size in shape if size != 1)
+
+
+def sums_to_one(rows: Array, axis: int) -> bool:
+    """`axis` counts within a row."""
+    return bool((rows >= 0).all()) and np.allclose(rows.sum(axis + 1), 1, atol=5e-3)

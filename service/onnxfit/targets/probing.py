@@ -1,0 +1,137 @@
+"""Runs the model on a few real rows, to learn what its outputs look like. Declared shapes may be missing or wrong."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.feeds import Binding
+from onnxfit.data.lazy import Array
+from onnxfit.errors import InvalidSpec
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.ir import Program
+from onnxfit.graph.outputs.decisions import decisions_behind
+from onnxfit.graph.outputs.readings import Reading, RowLayout
+from onnxfit.graph.reference_runner import ReferenceRunFailed
+from onnxfit.graph.stored import is_float
+from onnxfit.runtime.batches import run_reference
+from onnxfit.runtime.reference import reference_runner_for
+from onnxfit.targets.row_layouts import Placement, find_rows, rows_first
+
+_MOST_ROWS, _FEWEST_ROWS = 256, 32
+_MOST_NUMBERS, _MOST_PRODUCTS = 2**22, 2**30
+
+
+class Probe:
+    """Computes `readings` for any rows of a dataset."""
+
+    def __init__(self, model: OnnxFile, readings: list[Reading], binding: Binding, dataset: ColumnDataset) -> None:
+        self.readings, self.binding, self.dataset = readings, binding, dataset
+        self.judge = reference_runner_for(model, readings)
+
+    def run(self, rows: Array, fixed_rows: int | None) -> dict[str, Any]:
+        """By output. With `fixed_rows`, each has a first axis for the groups of that size."""
+        inputs = {name: feed.take(self.dataset, rows) for name, feed in self.binding.rows.items()}
+        found = run_reference(self.judge, replace(self.binding, fixed_rows=fixed_rows), inputs, len(rows))
+        return {reading.output: found[reading.name] for reading in self.readings}
+
+
+@dataclass(frozen=True)
+class ProbedOutput:
+    """What a loss would read of an output. For a label, that is its scores."""
+
+    reading: Reading
+    dtype: np.dtype[Any]
+    row_shape: tuple[int, ...] | None  # None for one number that stands for the whole batch
+    needs_single_rows: bool  # the graph claims to take any batch, but only one row at a time comes out right
+    sample: Array  # of a few rows
+    axes: tuple[int | None, ...]  # for each of its axes, the one in `row_shape`; None for that of the rows
+    probe: Probe
+
+    @property
+    def name(self) -> str:
+        return self.reading.output
+
+    def on_rows(self, rows: Array) -> Array:
+        """With an entry for each row."""
+        assert self.row_shape is not None
+        try:
+            found = self.probe.run(rows, 1 if self.needs_single_rows else self.probe.binding.fixed_rows)[self.name]
+        except ReferenceRunFailed as failure:
+            raise InvalidSpec(f"The model does not run on this data: {failure}", "model_fails") from None
+        return rows_first(found, self.reading.layout).reshape(-1, *self.row_shape)[: len(rows)]
+
+
+def probe_outputs(model: OnnxFile, names: list[str], binding: Binding, dataset: ColumnDataset) -> list[ProbedOutput]:
+    """Those of the outputs `names` that are float tensors, or labels with such scores."""
+    try:
+        readings = [_with_branches(model, name, binding, dataset) for name in names]
+        probe = Probe(model, readings, binding, dataset)
+        outputs, is_complete = _in_any_batch(probe) if binding.fixed_rows is None else ({}, False)
+        outputs = outputs if is_complete else _in_groups(probe) | outputs
+    except ReferenceRunFailed as failure:
+        raise InvalidSpec(f"The model does not run on the first rows of this data: {failure}", "model_fails") from None
+    return [outputs[name] for name in names if name in outputs]
+
+
+def rows_to_try(program: Program, rows: Array, numbers_in_a_row: int) -> Array:
+    """As many of `rows` as a model of this size computes in moments, evenly spread, since data may be sorted."""
+    weights = sum(math.prod(each.shape) for each in program.stored.values())
+    by_work = max(_MOST_PRODUCTS // (weights + 1), _FEWEST_ROWS)
+    by_size = max(_MOST_NUMBERS // (numbers_in_a_row + 1), 2)
+    return rows[_spread(len(rows), min(len(rows), by_work, by_size, _MOST_ROWS))]
+
+
+def _spread(rows: int, count: int) -> Array:
+    return np.linspace(0, rows - 1, count).round().astype(np.int64)
+
+
+def _with_branches(model: OnnxFile, name: str, binding: Binding, dataset: ColumnDataset) -> Reading:
+    decisions = decisions_behind(model.program, name)
+    if len(decisions) < 2 or decisions[0].axis is None:
+        return Reading(name)
+    probe = Probe(model, [Reading(name, "branch_shapes")], binding, dataset)
+    shapes = probe.run(np.arange(1), binding.fixed_rows or 1)[name].reshape(len(decisions), -1)
+    return Reading(name, branches=tuple(shapes[:, decisions[0].axis].tolist()))
+
+
+def _in_any_batch(probe: Probe) -> tuple[dict[str, ProbedOutput], bool]:
+    """The outputs that grow with the rows along their first axis, or are one number; and whether all do."""
+    try:
+        pairs, triples = (_floats(probe.run(np.arange(count) % probe.dataset.rows, None)) for count in (2, 3))
+    except ReferenceRunFailed:
+        return {}, False
+    outputs = {}
+    for reading in (each for each in probe.readings if each.output in pairs):
+        pair, triple = pairs[reading.output], triples[reading.output]
+        of_two, of_three = Placement.in_front(pair.shape, 2), Placement.in_front(triple.shape, 3)
+        if pair.size == triple.size == 1:
+            outputs[reading.output] = ProbedOutput(reading, pair.dtype, None, False, triple, (), probe)
+        elif of_two and of_three and of_two.layout.row_shape == of_three.layout.row_shape:
+            shape = of_two.layout.row_shape
+            outputs[reading.output] = ProbedOutput(reading, pair.dtype, shape, False, triple, of_two.axes, probe)
+    return outputs, bool(pairs) and len(outputs) == len(pairs)
+
+
+def _in_groups(probe: Probe) -> dict[str, ProbedOutput]:
+    size, is_free = probe.binding.fixed_rows or 1, probe.binding.fixed_rows is None
+    rows = _spread(probe.dataset.rows, size)
+    # The second group is the first with each row moved on by one place, which shows where an output has its rows.
+    both = np.concatenate([rows, np.roll(rows, 1)]) if size > 1 else np.arange(2) % probe.dataset.rows
+    groups, outputs = _floats(probe.run(both, size)), {}
+    for reading in (each for each in probe.readings if each.output in groups):
+        found = groups[reading.output]
+        if placed := find_rows(found, size, inputs_have_rows_first=not probe.binding.row_axes):
+            layout: RowLayout | None = placed.layout if placed.layout.outer > 1 else None
+            shape, sample = placed.layout.row_shape, rows_first(found, layout)
+            moved = replace(reading, layout=layout)
+            outputs[reading.output] = ProbedOutput(moved, found.dtype, shape, is_free, sample, placed.axes, probe)
+        elif found[0].size == 1:
+            outputs[reading.output] = ProbedOutput(reading, found.dtype, None, is_free, found, (), probe)
+    return outputs
+
+
+def _floats(found: dict[str, Any]) -> dict[str, Array]:
+    return {name: each for name, each in found.items() if isinstance(each, np.ndarray) and is_float(each.dtype)}

@@ -1,0 +1,1 @@
+"""One attempt at a job. `attempt.py` has its steps from top to bottom."""

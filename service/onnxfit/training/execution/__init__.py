@@ -1,0 +1,1 @@
+"""Runs steps, eagerly or compiled, and decides when to change over."""

@@ -1,0 +1,155 @@
+"""Runs steps: eagerly, or compiled once that is ready and worth it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from onnxfit.graph.stored import Array
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.plan import Plan
+from onnxfit.runtime.values import on_device
+from onnxfit.system import liveness
+from onnxfit.training.compiling.runners import EagerRunner, Runner, runner_for, seed_draws
+from onnxfit.training.cuda.gpu import gpu_for
+from onnxfit.training.cuda.runners import GpuRunners
+from onnxfit.training.cuda.unrepeatable import unrepeatable_operators
+from onnxfit.training.evaluation.scoring import Summary, evaluate_module
+from onnxfit.training.execution.compile_policy import CompileContext, CompilePolicy
+from onnxfit.training.replicas.additivity import refuse_groups_in_turn
+from onnxfit.training.replicas.feeding import SharedFeeder
+from onnxfit.training.replicas.step import ReplicatedStep
+from onnxfit.training.step.batches import Batches, Feeder
+from onnxfit.training.step.step import Step
+
+
+class Engine:
+    def __init__(
+        self,
+        plan: Plan,
+        step: Step,
+        workshop: CompileContext | None = None,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """With no `workshop`, it never compiles. Measuring raises `Stopped` once it `should_stop`."""
+        self.plan, self.step, self._should_stop = plan, step, should_stop
+        self.batch_size = plan.length.rows_per_step
+        gpu = gpu_for(step.device) if step.team.size == 1 else None  # it may take a step twice, and a replica may not
+        self._on_gpu = on_gpu = GpuRunners(plan, step, gpu) if gpu else None
+        self.feeder = on_gpu.feeder if on_gpu else _feeder(plan, step)
+        self._eager: Runner = on_gpu.eager if on_gpu else EagerRunner(step, plan.train.padding)
+        self._switch: CompilePolicy | None = None
+        if workshop and plan.spec.compile != "off":
+            self._switch = CompilePolicy(plan, step, self._eager, workshop, on_gpu.runner_for if on_gpu else runner_for)
+
+    @property
+    def compiled(self) -> bool:
+        return bool(self._switch and self._switch.compiled)
+
+    @property
+    def why_eager(self) -> str | None:
+        """Set once compiling has been tried, and has failed."""
+        return self._switch.why_eager if self._switch else None
+
+    @property
+    def why_uncaptured(self) -> str | None:
+        """Set once a GPU's step is known not to run as a CUDA graph."""
+        if self.step.team.size > 1 and self.step.device.type == "cuda":
+            return "a replica's step waits for the others"
+        return self._on_gpu.why_uncaptured if self._on_gpu else None
+
+    def unrepeatable_operators(self) -> list[str]:
+        """Those that round differently from run to run on this device."""
+        is_on_gpu = self._on_gpu or self.step.device.type == "cuda"
+        return unrepeatable_operators(self.plan, self.step.objective) if is_on_gpu else []
+
+    def scores(self, examples: Examples) -> dict[str, float]:
+        """The loss and the job's metrics, for the weights as they are."""
+        plan = self.plan
+        return self._measure(["loss", *plan.reported], lambda: evaluate_module(plan, self.step.module, examples).scores)
+
+    def summary(self, examples: Examples) -> Summary:
+        """How good the weights are as they are, without the cost of the metrics."""
+        plan = replace(self.plan, reported={})
+
+        def measure() -> dict[str, float]:
+            return evaluate_module(plan, self.step.module, examples).summary()._asdict()
+
+        seed_draws(self.step, 0)  # some models draw in inference too
+        return Summary(**self._measure(Summary._fields, measure))
+
+    def objective(self, examples: Examples) -> float:
+        """What the steps minimise, but for penalties on the weights, as a mean over these rows."""
+        objective = self.step.objective
+
+        @torch.no_grad()
+        def measure() -> dict[str, float]:
+            objective.network.eval()
+            total = 0.0
+            for arrays in examples.in_order(self.plan.spec.batch_size):
+                liveness.tick()
+                batch = on_device(examples.unpadded(arrays), self.step.device)
+                total += len(arrays[0]) * float(
+                    objective.weighted(objective.values(batch, None, objective.counts(batch)))
+                )
+            return {"objective": total / len(examples.rows)}
+
+        return self._measure(["objective"], measure)["objective"]
+
+    def _measure(self, names: Sequence[str], measure: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """If a GPU has too little memory, that held only for speed is given up."""
+        with liveness.stoppable(self._should_stop):
+            if self._on_gpu:
+                return self._on_gpu.spares.with_room(measure)
+            return self.step.team.by_the_leader(names, measure)
+
+    def prepare(self, should_stop: Callable[[], bool]) -> None:
+        """With `compile: on`, wait for the compiled step."""
+        if self._switch and self.plan.spec.compile == "on":
+            self._switch.wait_until_compiled(should_stop)
+
+    def calibrate(self) -> None:
+        """Find fp16's first loss scale."""
+        seed_draws(self.step, 0)
+        self.step.calibrate(self.step.batch(self.plan.train.rows[: self.batch_size]))
+
+    def rehearse(self) -> None:
+        """Find out whether groups of rows can run side by side, on copies of the statistics.
+
+        The pass that fails at it has drawn numbers and changed statistics. Were it a real step, the result would depend
+        on the step at which an attempt began.
+        """
+        plan, module = self.plan, self.step.module
+        if plan.train.binding.fixed_rows and (module.draws_random_numbers or plan.statistics):
+            copies = {name: module.weights[name].clone() for names in plan.statistics.values() for name in names}
+            objective, batch = self.step.objective, self.step.batch(plan.train.rows[: plan.spec.batch_size])
+            objective.values(batch, {**module.weights, **copies}, objective.counts(batch))
+            if self.step.team.size > 1:
+                refuse_groups_in_turn(plan, objective)
+
+    def close(self) -> None:
+        if self._switch:
+            self._switch.close()
+        self._switch = None
+        if self._on_gpu:
+            self._on_gpu.close()
+        self._on_gpu = None
+
+    def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        """Returns the measures, as [steps, 2, width]. A batch in which nothing counts is skipped, and has zeros."""
+        liveness.tick()
+        if not self.step.module.training:
+            self.step.objective.network.train()
+        is_full = (batches.rows_of_all or batches.places.shape[1]) == self.batch_size
+        runner: Runner = self._switch if self._switch and is_full else self._eager
+        if (taken := batches.counted) is None:
+            return runner.run(batches, steps, rates).reshape(len(steps), 2, -1)
+        measures = np.zeros((len(steps), 2 * self.step.curves.width))
+        if taken.any():
+            measures[taken] = runner.run(batches.only(taken), steps[taken], rates[taken])
+        return measures.reshape(len(steps), 2, -1)
+
+
+def _feeder(plan: Plan, step: Step) -> Feeder:
+    return SharedFeeder(plan, step.team, step.share_of) if isinstance(step, ReplicatedStep) else Feeder(plan)

@@ -1,0 +1,75 @@
+"""Pulls training back towards the starting model: for `preserve`, and for classes that the data lacks."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from onnxfit.planning.classes.absent import has_nothing_to_learn
+from onnxfit.planning.plan import Plan
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.spec import Preserve
+from onnxfit.targets.labels import IGNORED
+from onnxfit.training.objective.losses import LossFunction
+
+# Leaving absent classes out of the loss is not enough: shared layers drift, and the other classes' scores outgrow
+# theirs. The pull on a logit is bounded, and well below a wrong label's, so real errors are still corrected.
+_ON_ABSENT, _ON_PRESENT = 0.1, 0.015
+
+
+class Anchor:
+    def __init__(self, plan: Plan, module: OnnxModule) -> None:
+        """The module must hold the weights that the job starts from."""
+        self._preserve, self._trained = plan.spec.preserve or Preserve(), plan.trained
+        pairs = zip(plan.train.terms, plan.absent, strict=True)
+        keeps_classes = any(absent and not has_nothing_to_learn(term, absent) for term, absent in pairs)
+        self.holds_weights = bool(self._preserve.weights)
+        self.holds_outputs = bool(self._preserve.outputs or keeps_classes)
+        held = plan.changing if self.holds_weights or self.holds_outputs else []
+        self.weights = {name: module.weights[name].detach().clone() for name in held}
+
+    def pull_on_weights(self, weights: Mapping[str, Tensor]) -> Tensor:
+        distances = [(weights[name] - self.weights[name]).square().sum() for name in self._trained]
+        return self._preserve.weights * torch.stack(distances).sum()
+
+    def pull_on_output(self, loss: LossFunction, output: Tensor, at_start: Tensor, target: Tensor | None) -> Tensor:
+        """Each row's pull, for one loss."""
+        pull = output.new_zeros(output.shape[0], 1)
+        if self._preserve.outputs:
+            pull = pull + self._preserve.outputs * _by_position(_distance(loss, output, at_start))
+        if loss.present is not None and not loss.has_nothing_to_learn:
+            pull = pull + _by_position(_drift(loss, loss.present, loss.logits(output) - loss.logits(at_start)))
+        if loss.term.class_axis is None or loss.term.soft_labels or target is None:
+            return loss.spec.weight * pull.mean(dim=1)
+        counted = _by_position(target != IGNORED)  # padding has no output to keep
+        return loss.spec.weight * ((pull * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1))
+
+
+def _distance(loss: LossFunction, output: Tensor, at_start: Tensor) -> Tensor:
+    """The KL divergence for classes, and else the squared difference."""
+    if not loss.term.classifies:
+        return (output - at_start).square()
+    now, then = loss.logits(output), loss.logits(at_start)
+    if loss.spec.kind == "binary_cross_entropy":
+        now, then = (torch.stack([torch.zeros_like(each), each], dim=-1) for each in (now, then))
+    found = F.kl_div(now.log_softmax(-1), then.log_softmax(-1), reduction="none", log_target=True).sum(dim=-1)
+    return found.sum(dim=-1) if loss.term.is_one_against_the_rest else found
+
+
+def _drift(loss: LossFunction, present: Tensor, change: Tensor) -> Tensor:
+    """How far the logits have moved against each other. `change` has the classes last."""
+    shares = present.to(change.dtype) / present.sum()
+    absent_shares = (~present).to(change.dtype) / (~present).sum()
+    if loss.spec.kind == "binary_cross_entropy":  # each class has a score of its own
+        return _ON_ABSENT * _huber(change) @ absent_shares
+    change = change - (change * shares).sum(dim=-1, keepdim=True)
+    return (_huber(change) * (_ON_ABSENT * absent_shares + _ON_PRESENT * shares)).sum(dim=-1)
+
+
+def _huber(values: Tensor) -> Tensor:
+    return F.huber_loss(values, torch.zeros_like(values), reduction="none")
+
+
+def _by_position(values: Tensor) -> Tensor:
+    return values.reshape(values.shape[0], -1)

@@ -1,0 +1,45 @@
+"""Turns the measures of single batches into the values of curves."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxfit.graph.stored import Array
+from onnxfit.targets.terms import LossTerm
+
+
+@dataclass(frozen=True)
+class CurveLayout:
+    """A step measures each loss, then each penalty, as a pair: its value, and how much the batch counts."""
+
+    terms: list[LossTerm]
+    penalties: list[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.terms) + len(self.penalties)
+
+    def named(self, values: Array) -> dict[str, Array]:
+        """From values whose last axis has an entry for each measure."""
+        losses = {f"train/loss/{term.name}": values[..., at] for at, term in enumerate(self.terms)}
+        penalties = {f"train/penalty/{name}": values[..., len(losses) + at] for at, name in enumerate(self.penalties)}
+        with np.errstate(invalid="ignore"):
+            weighted = sum(term.spec.weight * values[..., at] for at, term in enumerate(self.terms))
+        return {"train/loss": np.asarray(weighted), **losses, **penalties}
+
+
+class RunningMeans:
+    """Weighted means over batches."""
+
+    def __init__(self, width: int) -> None:
+        self.sums = np.zeros((2, width))
+
+    def add(self, measures: Array) -> None:
+        """`measures` is [batches, 2, width]. They are added one by one, so the sum is the same however they arrive."""
+        terms = np.concatenate([self.sums[None], measures])
+        with np.errstate(invalid="ignore", over="ignore"):
+            terms[1:, 0] *= measures[:, 1]
+            self.sums = terms.cumsum(axis=0)[-1]
+
+    def means(self) -> Array:
+        return self.sums[0] / np.where(self.sums[1] > 0, self.sums[1], 1)

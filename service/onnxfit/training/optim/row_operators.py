@@ -1,0 +1,29 @@
+"""Operators on whole rows of a table. Each stays one node in a trace, which a replay runs as one native call."""
+
+import torch
+from torch import Tensor
+
+from onnxfit.runtime.kernels.custom_ops import whole_kernel
+
+
+def _shared_places(indices: Tensor) -> Tensor:
+    """For each index, a place below their count, which it shares with its repeats and with no other."""
+    return torch.searchsorted(indices.sort().values, indices)
+
+
+def _take_rows(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices).contiguous()
+
+
+def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+    """Each row added to zeros, at its place."""
+    return rows.new_zeros(rows.shape).index_add_(0, places, rows)
+
+
+shared_places = whole_kernel(
+    "shared_places", _shared_places, lambda indices: indices.new_empty(indices.shape, dtype=torch.int64)
+)
+take_rows = whole_kernel(
+    "take_rows", _take_rows, lambda table, indices: table.new_empty((len(indices), *table.shape[1:]))
+)
+sum_rows = whole_kernel("sum_rows", _sum_rows, lambda rows, _: rows.new_empty(rows.shape))
