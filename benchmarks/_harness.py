@@ -9,9 +9,8 @@ from tempfile import mkdtemp
 import numpy as np
 
 from onnxfit.schemas.job_protocol import Assignment
+from onnxfit.schemas.tasks import CheckSpec, InspectModel, ReadDataset, Train
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec, inspect_model, read_dataset
-from onnxfit.tasks.train import attempt
 
 
 @dataclass
@@ -55,15 +54,15 @@ def run_job(model, data, folder, threads=1, device="cpu", listener=Run, checked=
         np.savez(scratch / "data.npz", **data)
         data = scratch / "data.npz"
     files = {
-        "model": inspect_model.run(model, {path.name: path for path in model.parent.glob("*.data")}, scratch).path,
-        "data": read_dataset.run(data, data.name, scratch).path,
+        "model": InspectModel(model, {path.name: path for path in model.parent.glob("*.data")}, scratch).run().path,
+        "data": ReadDataset(data, data.name, scratch).run().path,
     }
     job = JobSpec.model_validate({"model_id": "model", "dataset_id": "data", **spec})
     if checked:
-        job = check_spec.run(job, files, scratch).spec
+        job = CheckSpec(job, files, scratch).run().spec
     worker = "cuda:0" if device == "cuda" else device
     run = listener(time.perf_counter())
-    retrained = attempt.run(Assignment(job, files, None, worker, threads, 600, folder / "cache"), run, scratch)
+    retrained = Train(Assignment(job, files, None, worker, threads, 600, folder / "cache"), scratch).run(run)
     run.result = retrained and retrained.outcome
     run.model = retrained.model.path.read_bytes() if checked else None
     shutil.rmtree(scratch)

@@ -15,7 +15,7 @@ from skl2onnx import to_onnx
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from onnxfit.errors import InvalidInput, TrainingFailed
-from onnxfit.tasks import inspect_model
+from onnxfit.schemas.tasks import InspectModel
 
 GRID = [1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0]
 FLOOR = 1e-12  # a loss can round to exactly 0
@@ -36,7 +36,7 @@ def made_cases():
 def stored_cases(folder, scratch):
     for path in sorted(folder.glob("*/model.onnx")):
         side_files = {each.name: each for each in path.parent.glob("*.data")}
-        if inspect_model.run(path, side_files, scratch).description.trainable:
+        if InspectModel(path, side_files, scratch).run().description.trainable:
             yield path.parent.name, path, dict(np.load(path.with_name("data.npz")))
 
 

@@ -17,8 +17,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnxfit.data.columns import ColumnSource, write_dataset
 from onnxfit.schemas.job_protocol import Assignment
+from onnxfit.schemas.tasks import Train
 from onnxfit.spec import JobSpec
-from onnxfit.tasks.train import attempt
 
 WIDTH, BLOCK, SIZES = 1000, 10_000, (100_000, 1_000_000)
 
@@ -44,7 +44,7 @@ def job(folder, seconds):
     spec = {"model_id": "model", "dataset_id": "data", "epochs": 1, "batch_size": 256, "compile": "off"}
     spec = JobSpec.model_validate(spec | {"optimizer": {"learning_rate": 0.01}})
     files, start = {name: folder / name for name in ("model", "data")}, time.process_time()
-    assert attempt.run(Assignment(spec, files, None, "cpu", 1, 600, folder), Run(start), folder).outcome.improved
+    assert Train(Assignment(spec, files, None, "cpu", 1, 600, folder), folder).run(Run(start)).outcome.improved
     seconds.value = time.process_time() - start
 
 

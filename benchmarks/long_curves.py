@@ -9,6 +9,7 @@ import resource
 import statistics
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from onnxfit.api.jobs.narration import epochs_after
 from onnxfit.processes import Child, Limits, Returned, forkserver
 from onnxfit.schemas.descriptions import Progress
 from onnxfit.schemas.job_protocol import CurvePoints, Report
+from onnxfit.schemas.tasks import ReportingTask
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 from onnxfit.store.jobs import curves, queue, records
@@ -30,8 +32,16 @@ STEPS_PER_EPOCH, STEPS_PER_REPORT, REPORT_SECONDS = 500, 100_000, 0.2
 SERVED_STEPS, TARGET_SECONDS = 1_000_000, 1
 
 
-def run(channel, total):
-    """The task. Returns how long each report held it up."""
+@dataclass
+class SendCurves(ReportingTask):
+    steps: int
+
+    def run(self, channel):
+        return send_curves(channel, self.steps)
+
+
+def send_curves(channel, total):
+    """Returns how long each report held it up."""
     random, held = np.random.default_rng(0), []
     for done in range(0, total, STEPS_PER_REPORT):
         steps = np.arange(done, done + STEPS_PER_REPORT) + 1
@@ -78,11 +88,13 @@ def main():
     parser.add_argument("--millions", type=int, default=10, help="of steps")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
+    import long_curves  # a child finds the task by this name, and not in `__main__`
+
     steps = options.millions * 1_000_000
     with tempfile.TemporaryDirectory() as name, Store(Settings(data_dir=Path(name, "data"))) as store, forkserver():
         with store.database.write() as tx:
             lease = claimed_job(tx)
-        with Child("long_curves", {"total": steps}, Limits(None, 2**40, "ONNXFIT_JOB"), reports=True) as child:
+        with Child(long_curves.SendCurves(steps), Limits(None, 2**40, "ONNXFIT_JOB")) as child:
             start = time.process_time()
             while not isinstance(message := child.poll(), Returned):
                 if message:

@@ -18,9 +18,8 @@ from _machine import processor
 from _service import make_files, serving
 
 from onnxfit.schemas.job_protocol import Assignment
+from onnxfit.schemas.tasks import CheckSpec, InspectModel, ReadDataset, Train
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec, inspect_model, read_dataset
-from onnxfit.tasks.train import attempt
 
 PAUSE_SECONDS = 1  # before each job, as between a person's requests
 
@@ -65,12 +64,12 @@ def in_process(folder, spec, model, data):
     for name, content in (model, data):
         (scratch / name).write_bytes(content)
     files = {
-        "model": inspect_model.run(scratch / model[0], {}, scratch).path,
-        "data": read_dataset.run(scratch / data[0], data[0], scratch).path,
+        "model": InspectModel(scratch / model[0], {}, scratch).run().path,
+        "data": ReadDataset(scratch / data[0], data[0], scratch).run().path,
     }
-    spec = check_spec.run(JobSpec(model_id="model", dataset_id="data", **spec), files, scratch).spec
+    spec = CheckSpec(JobSpec(model_id="model", dataset_id="data", **spec), files, scratch).run().spec
     assignment = Assignment(spec, files, None, "cpu", 1, 60, folder / "cache")
-    return attempt.run(assignment, Unheard(), scratch).model.path.read_bytes()
+    return Train(assignment, scratch).run(Unheard()).model.path.read_bytes()
 
 
 def line(label, times):

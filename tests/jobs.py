@@ -12,9 +12,8 @@ import torch
 
 from onnxfit.processes import Child, Limits, Returned
 from onnxfit.schemas.job_protocol import Assignment
+from onnxfit.schemas.tasks import CheckSpec, InspectModel, ReadDataset, Replicate, Train
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec, inspect_model, read_dataset
-from onnxfit.tasks.train import attempt as train
 from tests.service import as_bytes
 
 
@@ -69,10 +68,10 @@ class Bench:
         """`model` is a ModelProto, bytes, or a path whose `.data` files lie beside it."""
         if isinstance(model, Path) and external_data is None:
             external_data = {path.name: path for path in model.parent.glob("*.data")}
-        return inspect_model.run(self._file(model), external_data or {}, self.scratch())
+        return InspectModel(self._file(model), external_data or {}, self.scratch()).run()
 
     def read(self, data):
-        return read_dataset.run(self._file(data), "data.npz", self.scratch())
+        return ReadDataset(self._file(data), "data.npz", self.scratch()).run()
 
     def model_id(self, model):
         return self._keep("model", self.inspect(model).path)
@@ -89,7 +88,7 @@ class Bench:
     def check(self, model, data, **spec):
         ids = {"model_id": self.model_id(model), "dataset_id": self.dataset_id(data)}
         spec = JobSpec.model_validate(ids | {"compile": "off"} | spec)
-        return check_spec.run(spec, self.files, self.scratch(), spec.resume_from in self._cut_short)
+        return CheckSpec(spec, self.files, self.scratch(), spec.resume_from in self._cut_short).run()
 
     def train(self, model, data, stop_at=None, **spec):
         checked = self.check(model, data, **spec)
@@ -103,7 +102,10 @@ class Bench:
         assignment = Assignment(job.spec, self.files, job.checkpoint, "auto", 1, seconds, self.cache_dir)
         assignment = replace(assignment, resumes_cut_short=job.spec.resume_from in self._cut_short)
         try:
-            retrained = (train.run if job.spec.replicas == 1 else _replicated)(assignment, job, self.scratch())
+            if job.spec.replicas == 1:
+                retrained = Train(assignment, self.scratch()).run(job)
+            else:
+                retrained = _replicated(assignment, job, self.scratch())
         finally:
             torch.set_num_threads(threads)
             torch.use_deterministic_algorithms(False)
@@ -123,14 +125,11 @@ class Bench:
         return key
 
 
-REPLICATING_TASK = "onnxfit.tasks.train.replicate"
-
-
 def _replicated(assignment, job, scratch):
     """In real processes, so the test needs the fixture `forking`."""
-    arguments = {"assignment": replace(assignment, device="cpu"), "scratch": scratch}
+    task = Replicate(replace(assignment, device="cpu"), scratch)
     limits = Limits(600, 2**40, "ONNXFIT_JOB", 1)
-    with Child(REPLICATING_TASK, arguments, limits, reports=True, hear=print) as child:
+    with Child(task, limits, hear=print) as child:
         while not isinstance(message := child.poll(), Returned):
             if message:
                 job.send(message)

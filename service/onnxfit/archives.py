@@ -17,6 +17,11 @@ from onnxfit.errors import InvalidInput, TooLarge
 ENTRY_BYTES = 512  # the least that an archive's entry counts for, so that empty ones cannot go on for ever
 
 
+def is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
 def check_unpacked_size(size: int, most_bytes: int, what: str) -> None:
     """`size` is what is known so far, so a reader can ask again as it goes."""
     if size > most_bytes:

@@ -3,8 +3,8 @@ import pytest
 
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.tables import fast_csv, json_records
+from onnxfit.schemas.tasks import ReadDataset
 from onnxfit.spec.tables import TableOptions
-from onnxfit.tasks import read_dataset
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def read(tmp_path, monkeypatch):
         for name, each in (content if isinstance(content, dict) else {"data": content}).items():
             (tmp_path / name).write_bytes(each.encode() if isinstance(each, str) else each)
             files.append((tmp_path / name, name))
-        stored = read_dataset.run(*files[0], tmp_path, TableOptions(**options), most_bytes, files[1:])
+        stored = ReadDataset(*files[0], tmp_path, TableOptions(**options), most_bytes, files[1:]).run()
         read.warnings = {each.code: each.detail for each in stored.description.warnings}
         read.dataset, read.description = open_dataset(stored.path), stored.description
         return {name: np.array(column[:]) for name, column in read.dataset.columns.items()}

@@ -7,7 +7,7 @@ from safetensors.torch import save
 
 from onnxfit.data.columns import open_dataset
 from onnxfit.errors import InvalidDataset, InvalidSpec
-from onnxfit.tasks import read_dataset
+from onnxfit.schemas.tasks import ReadDataset
 from tests import models
 from tests.service import refusal
 
@@ -19,7 +19,7 @@ def npy(array):
 
 def columns(bench, content, name="upload"):
     (path := bench.scratch() / "upload").write_bytes(content)
-    return open_dataset(read_dataset.run(path, name, scratch=bench.scratch()).path).columns
+    return open_dataset(ReadDataset(path, name, scratch=bench.scratch()).run().path).columns
 
 
 def test_a_plain_array_is_a_column_called_like_its_file(bench):

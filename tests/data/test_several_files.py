@@ -11,8 +11,8 @@ import pytest
 
 from onnxfit.data.preview import preview
 from onnxfit.errors import InvalidDataset, InvalidInput, InvalidSpec, TooLarge
+from onnxfit.schemas.tasks import CheckSpec, ReadDataset
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec, read_dataset
 from tests import models
 from tests.data.files import assert_same, parquet, workbook
 from tests.data.images import pictures
@@ -155,12 +155,12 @@ def test_a_refusal_names_the_file_and_the_column(read, second, why):
 def test_a_job_that_needs_numbers_names_the_file_that_has_a_word(bench, tmp_path):
     (jan := tmp_path / "jan.csv").write_text("x,y\n1,1\n2,2\n")
     (feb := tmp_path / "feb.csv").write_text("x,y\n3,1\nmany,2\n4,1\n")
-    joined = read_dataset.run(jan, jan.name, bench.scratch(), more=[(feb, feb.name)])
+    joined = ReadDataset(jan, jan.name, bench.scratch(), more=[(feb, feb.name)]).run()
     model = bench.model_id(models.mlp((1, 1)))
     files = bench.files | {"data_joined": joined.path}
 
     with pytest.raises(InvalidSpec, match=r"'x', row 2 of 'feb\.csv': 'many' is not a number"):
-        check_spec.run(JobSpec(model_id=model, dataset_id="data_joined"), files, bench.scratch())
+        CheckSpec(JobSpec(model_id=model, dataset_id="data_joined"), files, bench.scratch()).run()
 
 
 def test_percentages_beside_plain_numbers_are_pointed_out(read):

@@ -18,7 +18,7 @@ from onnxfit.errors import InvalidModel, OnnxfitError
 from onnxfit.export.step_views import TracedStep
 from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.values import CPU
-from onnxfit.tasks import draw_model, export_graph, predict, read_dataset
+from onnxfit.schemas.tasks import DrawModel, ExportGraph, Predict, ReadDataset
 from onnxfit.training.compiling import graph_pickle
 from onnxfit.training.objective.module import build_module
 from onnxfit.training.step.step import Step
@@ -71,7 +71,7 @@ def checked(bench, text):
     text = text.replace("\0", "")[:200]  # tables refuse more
     table = json.dumps([{f"x{text}x": x, f"t{text}t": target} for x, target in rows]).encode()
     (path := bench.scratch() / "table").write_bytes(table)
-    read = read_dataset.run(path, "table.json", bench.scratch())
+    read = ReadDataset(path, "table.json", bench.scratch()).run()
     bench.files["data_named"] = read.path
     target = read.description.columns[1].name
     assert MARK in target
@@ -86,7 +86,7 @@ def traced(bench, spec):
 def exported(bench, spec, name):
     threads = torch.get_num_threads()
     try:
-        return export_graph.run(name, spec, bench.files, 1, bench.cache_dir, 2**30, bench.scratch()).read_bytes()
+        return ExportGraph(name, spec, bench.files, 1, bench.cache_dir, 2**30, bench.scratch()).run().read_bytes()
     finally:
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(False)
@@ -107,7 +107,7 @@ def test_names_stay_text_in_a_models_drawings(bench, text):
     model.opset_import.append(helper.make_opsetid(text, 1))
     path = bench.inspect(model).path
     listing, dot, svg = (
-        draw_model.run(path, each, bench.scratch()).read_bytes().decode() for each in ("text", "dot", "svg")
+        DrawModel(path, each, bench.scratch()).run().read_bytes().decode() for each in ("text", "dot", "svg")
     )
 
     assert all(line.isprintable() for line in listing.split("\n"))
@@ -174,7 +174,7 @@ def test_predict_answers_under_the_outputs_name(bench, text):
     model, data = named(text)
     (request := bench.scratch() / "request").write_text(json.dumps({"inputs": {"X" + text: DATA["X"].tolist()}}))
 
-    answer = json.loads(predict.run(bench.inspect(model).path, request, 2**20, bench.scratch()).read_bytes())
+    answer = json.loads(Predict(bench.inspect(model).path, request, 2**20, bench.scratch()).run().read_bytes())
 
     np.testing.assert_allclose(answer["outputs"]["y" + text], jobs.predict(model, data), rtol=1e-6)
 
@@ -190,5 +190,5 @@ def test_text_that_is_not_utf8_is_refused_or_else_never_used(bench):
             continue
         accepted += 1
         assert bench.check(stored.path, {"X" + MARK: DATA["X"], "target": DATA["target"]}).spec.model_dump_json()
-        assert MARK in draw_model.run(stored.path, "text", bench.scratch()).read_text()
+        assert MARK in DrawModel(stored.path, "text", bench.scratch()).run().read_text()
     assert accepted <= 4 < len(places)  # the producer, the doc string, and the metadata's key and value

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from onnxfit.tasks import export_graph
+from onnxfit.schemas.tasks import ExportGraph
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def export(bench):
     def make(spec, name):
         threads = torch.get_num_threads()
         try:
-            return export_graph.run(name, spec, bench.files, 1, bench.cache_dir, 2**30, bench.scratch()).read_bytes()
+            return ExportGraph(name, spec, bench.files, 1, bench.cache_dir, 2**30, bench.scratch()).run().read_bytes()
         finally:
             torch.set_num_threads(threads)
             torch.use_deterministic_algorithms(False)

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxfit.graph.files import open_model
-from onnxfit.tasks import draw_model
+from onnxfit.schemas.tasks import DrawModel
 from tests.models import mlp, model_of, node, random, value
 
 
@@ -14,7 +14,7 @@ from tests.models import mlp, model_of, node, random, value
 def draw(tmp_path):
     def run(model, format):
         (tmp_path / "upload").write_bytes(model.SerializeToString())
-        return draw_model.run(tmp_path / "upload", format, tmp_path).read_text()
+        return DrawModel(tmp_path / "upload", format, tmp_path).run().read_text()
 
     return run
 
@@ -112,7 +112,7 @@ def test_a_zipped_model_is_listed_like_a_plain_one(draw, tmp_path):
     model = open_model(tmp_path / "upload", tmp_path)
     model.zipped = True
 
-    assert draw_model.run(model.save(), "text", tmp_path).read_text() == plain
+    assert DrawModel(model.save(), "text", tmp_path).run().read_text() == plain
 
 
 def test_a_transformer_of_two_thousand_nodes_is_drawn_in_seconds(draw):

@@ -2,7 +2,9 @@
 
 from onnxfit.launchers.local import LocalRanks
 from onnxfit.launchers.relay import relay
+from onnxfit.schemas.tasks import Replicate
 
 
-def run(assignment, channel, scratch):
-    return relay(LocalRanks(assignment, scratch, "spawn"), channel)
+class SpawnReplicas(Replicate):
+    def run(self, channel):
+        return relay(LocalRanks(self.assignment, self.scratch, "spawn"), channel)

@@ -1,4 +1,4 @@
-"""A task for the tests of child processes. It does whichever of these it is told to."""
+"""What the tests of child processes have them do."""
 
 import ctypes
 import os
@@ -16,10 +16,6 @@ from onnxfit.system import liveness
 
 class OddModel(InvalidModel):
     pass
-
-
-def run(action, **arguments):
-    return globals()[action](**arguments)
 
 
 def echo(name):

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from onnxfit.errors import InvalidInput
-from onnxfit.tasks import predict as task
+from onnxfit.schemas.tasks import Predict
 from tests import jobs
 from tests.models import mlp, model_of, node, random, value
 
@@ -20,7 +20,7 @@ def ask(tmp_path):
         (tmp_path / "model").write_bytes(model.SerializeToString())
         body = inputs if isinstance(inputs, bytes) else json.dumps({"inputs": inputs}).encode()
         (tmp_path / "request").write_bytes(body)
-        answer = task.run(tmp_path / "model", tmp_path / "request", max_bytes, tmp_path)
+        answer = Predict(tmp_path / "model", tmp_path / "request", max_bytes, tmp_path).run()
         return json.loads(answer.read_bytes(), parse_constant=pytest.fail)["outputs"]
 
     return run

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxfit.errors import InvalidSpec
+from onnxfit.schemas.tasks import CheckSpec, Evaluate
 from onnxfit.spec import EvaluationSpec
-from onnxfit.tasks import check_spec, evaluate
 from tests import models
 from tests.jobs import predict, without_numbers
 from tests.models import model_of, node, random, value
@@ -44,7 +44,7 @@ def binary_cross_entropy(scores, labels):
 
 def evaluation(bench, model, data, **fields):
     spec = EvaluationSpec(model_id=bench.model_id(model), dataset_id=bench.dataset_id(data), **fields)
-    return evaluate.run(spec, bench.files, bench.scratch())
+    return Evaluate(spec, bench.files, bench.scratch()).run()
 
 
 ARGMAX = node("ArgMax", ["z"], ["at"], axis=1)
@@ -92,7 +92,7 @@ def test_labels_train_the_scores_behind_them_and_never_a_state_that_fits(bench, 
     given, wanted = (each.reshape(len(X), -1) for each in (predict(job.model, {"X": X}), target))
     assert job.result.after.accuracy == np.mean((given[:, : wanted.shape[1]] == wanted).all(axis=1)) > 0.9
     assert without_numbers(job.model) == without_numbers(model)
-    assert check_spec.run(job.spec, bench.files, bench.scratch()).spec == job.spec
+    assert CheckSpec(job.spec, bench.files, bench.scratch()).run().spec == job.spec
     assert "classes_guessed" not in job.warnings
 
 
@@ -275,7 +275,7 @@ def test_a_sampled_action_trains_its_mean(bench, with_mean, named, chosen):
     assert (job.spec.losses[0].output, job.result.trained_weights) == (chosen, ["A"])
     assert job.result.before.loss == pytest.approx(np.mean((STATE - target) ** 2), rel=1e-5)
     np.testing.assert_allclose(models.initializers(job.model)["A"], np.eye(4, 3), atol=0.05)
-    assert check_spec.run(job.spec, bench.files, bench.scratch()).spec == job.spec
+    assert CheckSpec(job.spec, bench.files, bench.scratch()).run().spec == job.spec
 
 
 @pytest.mark.parametrize("fields", [{"keep_noise": True}, {"kind": "mse", "keep_noise": True}])

@@ -8,8 +8,8 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.svm import SVC, LinearSVC, NuSVC
 
 from onnxfit.errors import InvalidSpec
+from onnxfit.schemas.tasks import Evaluate
 from onnxfit.spec import EvaluationSpec
-from onnxfit.tasks import evaluate
 from tests import models
 from tests.jobs import predict
 
@@ -28,7 +28,7 @@ def fitted(estimator, names, **options):
 
 def evaluation(bench, model, data, **fields):
     spec = EvaluationSpec(model_id=bench.model_id(model), dataset_id=bench.dataset_id(data), **fields)
-    return evaluate.run(spec, bench.files, bench.scratch())
+    return Evaluate(spec, bench.files, bench.scratch()).run()
 
 
 def accuracy(bench, model, data, **fields):

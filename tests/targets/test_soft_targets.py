@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from onnxfit.errors import InvalidSpec
-from onnxfit.tasks import check_spec
+from onnxfit.schemas.tasks import CheckSpec
 from tests.jobs import predict
 from tests.models import model_of, node, random
 
@@ -114,7 +114,7 @@ def test_white_in_a_mask_is_a_probability_of_one(bench, kernel, ending, mask, wh
     is_white = found.argmax(1) == 1 if len(kernel) == 2 else found[:, 0] > (0.5 if ending == "Sigmoid" else 0)
     assert np.mean(is_white == WHITE) > 0.95
     assert "classes_guessed" not in job.warnings
-    assert check_spec.run(job.spec, bench.files, bench.scratch()).spec == job.spec
+    assert CheckSpec(job.spec, bench.files, bench.scratch()).run().spec == job.spec
 
 
 def test_a_model_that_gives_0_to_255_itself_stays_a_regression(bench):

@@ -10,8 +10,8 @@ import torch
 from onnx import TensorProto, helper
 
 from onnxfit.schemas.job_protocol import Report
+from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec
 from onnxfit.tasks.train import fit, reporting
 from onnxfit.training import trunk
 from onnxfit.training.compiling.compilation import Compilation
@@ -260,7 +260,7 @@ def test_resuming_a_job_that_failed_at_any_point_gives_the_undisturbed_result(be
     for sent in (saved[len(saved) // 2], saved[-1]):
         failed = whole.killed_after(sent, spec)
         again = failed.spec.model_copy(update={"resume_from": bench.job_id(failed)})
-        job = attempt(History(check_spec.run(again, bench.files, bench.scratch(), resumes_cut_short=True).spec, {}))
+        job = attempt(History(CheckSpec(again, bench.files, bench.scratch(), resumes_cut_short=True).run().spec, {}))
 
         assert (job.path.read_bytes(), job.result) == (whole.path.read_bytes(), whole.result)
         assert len(job.step_curves.get("train/loss", [])) == whole.progress.step - failed.progress.step
@@ -275,7 +275,7 @@ def test_resuming_a_stopped_job_with_another_schedule_leaves_its_plateau_behind(
 
     changes = {"schedule": {"kind": "constant"}, "resume_from": bench.job_id(stopped)}
     again = JobSpec.model_validate(stopped.spec.model_dump() | changes)
-    job = attempt(History(check_spec.run(again, bench.files, bench.scratch(), resumes_cut_short=True).spec, {}))
+    job = attempt(History(CheckSpec(again, bench.files, bench.scratch(), resumes_cut_short=True).run().spec, {}))
 
     assert set(job.step_curves["learning_rate"]) == {0.05}
 

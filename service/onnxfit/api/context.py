@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import anyio
 from fastapi import Depends, Request
@@ -18,6 +18,7 @@ from onnxfit.api.access import project_of
 from onnxfit.api.watcher import Watcher
 from onnxfit.errors import Unauthorized
 from onnxfit.processes import Limits, run_task
+from onnxfit.schemas.tasks import Returns, Task
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 from onnxfit.system.open_files import raise_open_file_limit
@@ -62,15 +63,15 @@ class Context:
             asyncio.get_running_loop().call_later(_KEY_TRUSTED_SECONDS, self._key_checks.pop, self._secret)
         await asyncio.shield(check)
 
-    async def run_task(self, name: str, folder: Path, /, **arguments: Any) -> Any:
-        """Run `onnxfit.tasks.<name>` in a child process. Its scratch lies in `folder`, and lasts as long.
-
-        If the request is cut off, the process is killed.
-        """
-        scratch = Path(tempfile.mkdtemp(dir=folder))
-        task, limits = f"onnxfit.tasks.{name}", Limits.for_tasks(self.settings)
-        run = partial(run_task, task, limits, anyio.from_thread.check_cancelled, scratch=scratch, **arguments)
+    async def run_task(self, task: Task[Returns]) -> Returns:
+        """Run a task in a child process. If the request is cut off, the process is killed."""
+        run = partial(run_task, task, Limits.for_tasks(self.settings), anyio.from_thread.check_cancelled)
         return await anyio.to_thread.run_sync(run, limiter=self._task_slots)
+
+
+def scratch_in(folder: Path) -> Path:
+    """An empty folder for one task, which lasts as long as the request's `folder`."""
+    return Path(tempfile.mkdtemp(dir=folder))
 
 
 async def authenticate(

@@ -1,14 +1,14 @@
 """Runs a task on stored models and datasets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 
 from onnxfit.api.context import Context
 from onnxfit.api.http.thread_pools import FETCHING
 from onnxfit.errors import InvalidSpec, NotFound, OnnxfitError
+from onnxfit.schemas.tasks import Returns, Task
 from onnxfit.spec import EvaluationSpec
 from onnxfit.spec.reading import texts_in
 from onnxfit.store.blobs.storage import StoredFile
@@ -17,30 +17,32 @@ from onnxfit.store.catalog import inputs
 _PREFIXES = {"model_id": "model_", "dataset_id": "data_", "resume_from": "job_"}
 
 
-async def run_on_fetched(
-    service: Context, task: str, folder: Path, fetch: Callable[[], Mapping[str, Any]], **arguments: Any
-) -> Any:
-    """`fetch` gives those of the task's arguments that come from the store."""
-    fetched = await FETCHING.run(fetch)
+async def run_on_fetched(service: Context, fetch: Callable[[], Task[Returns]]) -> Returns:
+    """Run the task that `fetch` puts together from the store."""
+    task = await FETCHING.run(fetch)
     try:
-        return await service.run_task(task, folder, **fetched, **arguments)
+        return await service.run_task(task)
     except OnnxfitError:
         await FETCHING.run(fetch)  # if something was deleted meanwhile, that is the cause
         raise
 
 
 async def run_on_stored(
-    service: Context, get: Callable[[sa.Connection, str], object], id: str, task: str, folder: Path, **arguments: Any
-) -> Any:
-    """`get` is the store's for the kind that the route is about, and refuses an id of any other."""
+    service: Context,
+    get: Callable[[sa.Connection, str], object],
+    id: str,
+    folder: Path,
+    task_for: Callable[[Path], Task[Returns]],
+) -> Returns:
+    """Run a task on the file of one model or dataset. `get` looks up that kind, and refuses an id of any other."""
 
-    def fetch() -> dict[str, Path]:
+    def fetch() -> Task[Returns]:
         with service.database.read() as tx:
             get(tx, id)
             stored = inputs.file_of(tx, id)
-        return {"file": service.files.checked_path(stored, id, folder)}
+        return task_for(service.files.checked_path(stored, id, folder))
 
-    return await run_on_fetched(service, task, folder, fetch, **arguments)
+    return await run_on_fetched(service, fetch)
 
 
 def files_named(tx: sa.Connection, spec: EvaluationSpec, ids: list[str]) -> dict[str, StoredFile]:

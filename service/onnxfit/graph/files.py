@@ -15,6 +15,7 @@ from typing import BinaryIO
 import numpy as np
 from onnx import ModelProto, TensorProto
 
+from onnxfit.archives import is_zip
 from onnxfit.graph.hollow import hollow_tensors, place_of, read_hollow, write_filled
 from onnxfit.graph.ir import Program
 from onnxfit.graph.limits.declared import check_declared
@@ -67,11 +68,6 @@ class OnnxFile:
                 with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
                     member.writelines(chunks(self.folder / name))
         return self.folder / "model.zip"
-
-
-def is_zip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PK\x03\x04"
 
 
 def new_folder(scratch: Path) -> Path:

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from onnxfit.processes import inside
-from onnxfit.schemas.job_protocol import Assignment, Channel
+from onnxfit.schemas.job_protocol import Assignment, Channel, Retrained
+from onnxfit.schemas.tasks import Train
 from onnxfit.system import cores
 from onnxfit.system.model_limits import ModelLimits, grant_limits
 
@@ -18,8 +19,6 @@ def begin(rank: int, threads: int, model_limits: ModelLimits) -> None:
     grant_limits(model_limits)
 
 
-def train(assignment: Assignment, channel: Channel, scratch: Path) -> inside.Returned | inside.Raised:
+def train(assignment: Assignment, channel: Channel, scratch: Path) -> inside.Returned[Retrained | None] | inside.Raised:
     """It needs torch's default process group."""
-    return inside.outcome_of(
-        "onnxfit.tasks.train.attempt", {"assignment": assignment, "channel": channel, "scratch": scratch}
-    )
+    return inside.outcome_of(lambda: Train(assignment, scratch).run(channel))

@@ -11,7 +11,7 @@ from onnxfit.processes.inside import Alive, Raised, Returned
 from onnxfit.schemas.job_protocol import Channel, Report, Retrained
 from onnxfit.system import liveness
 
-Message = Report | Alive | Returned | Raised
+Message = Report | Alive | Returned[Retrained | None] | Raised
 _SECONDS_FOR_A_CAUSE = 3
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Generic, Self
 
 import psutil
 
@@ -21,6 +21,7 @@ from onnxfit.processes.inside import Returned as Returned
 from onnxfit.processes.output import PrintedOutput
 from onnxfit.processes.usage import descendants_of, processor_seconds, require_memory_within
 from onnxfit.schemas.job_protocol import Report
+from onnxfit.schemas.tasks import AnyTask, Returns, Task
 from onnxfit.settings import Settings
 from onnxfit.system.model_limits import ModelLimits
 
@@ -49,25 +50,14 @@ class Limits:
         return cls(settings.job_seconds, settings.job_memory, "ONNXFIT_JOB", threads, of_models, hang_seconds)
 
 
-class Child:
-    """Runs `run(**arguments)` of the module `task`. With `reports`, that also gets a `channel`.
+class Child(Generic[Returns]):
+    """Runs a task in a child process. What it prints goes to `hear`, or else to the log."""
 
-    What it prints goes to `hear`, or else to the log.
-    """
-
-    def __init__(
-        self,
-        task: str,
-        arguments: dict[str, Any],
-        limits: Limits,
-        *,
-        reports: bool = False,
-        hear: Callable[[str], object] | None = None,
-    ) -> None:
+    def __init__(self, task: AnyTask[Returns], limits: Limits, *, hear: Callable[[str], object] | None = None) -> None:
         self.seconds_excused = 0.0  # that do not count towards its time limit
         self._hear = hear or (lambda text: log.warning("%s printed: %s", self._subject, text))
         self._silent_seconds = self._helpers_seconds = 0.0
-        self._subject = f"The process that ran {task.rpartition('.')[2]}"
+        self._subject = f"The process that ran {task.name}"
         self._limits = limits
         self._descendants: list[psutil.Process] = []
         self._killed = False
@@ -75,13 +65,13 @@ class Child:
         try:
             self._process = fresh_process()
         except CannotStart:
-            log.exception("Could not start a process for %s", task)
+            log.exception("Could not start a process for %s", task.name)
             raise
         self._pipe, self._handle = self._process.pipe, self._process.handle
         self._inbox, self._output = Inbox(self._pipe.fileno()), PrintedOutput(self._process.output.fileno(), self._hear)
         try:
             with suppress(ConnectionError):  # it has died, as `poll` will tell
-                self._pipe.send(TaskOrder(task, arguments, reports, limits.threads, limits.of_models))
+                self._pipe.send(TaskOrder(task, limits.threads, limits.of_models))
         except BaseException:
             self.close()
             raise
@@ -111,7 +101,7 @@ class Child:
         self.kill()
         self._process.close()
 
-    def poll(self) -> Report | Returned | None:
+    def poll(self) -> Report | Returned[Returns] | None:
         """Wait a moment for the task's next message. Raises what the task raised, or `TaskDied`."""
         try:
             if not self._passed_limit:
@@ -137,7 +127,7 @@ class Child:
         with suppress(psutil.Error):
             self._handle.terminate()
 
-    def _receive(self) -> Report | Returned | Raised | None:
+    def _receive(self) -> Report | Returned[Returns] | Raised | None:
         pipe, deadline = self._pipe.fileno(), time.monotonic() + _CHECK_SECONDS
         while (seconds := deadline - time.monotonic()) > 0:
             sources = [pipe, self._output.descriptor] if self._output.is_open else [pipe]
@@ -187,12 +177,12 @@ class Child:
                 self._descendants = descendants_of(self._handle)
 
 
-def run_task(task: str, limits: Limits, meanwhile: Callable[[], None] = lambda: None, /, **arguments: Any) -> Any:
-    """Return what `run(**arguments)` of the module `task` returns in a child process, or raise what it raises.
+def run_task(task: Task[Returns], limits: Limits, meanwhile: Callable[[], None] = lambda: None) -> Returns:
+    """Run a task in a child process. Returns what it returns, or raises what it raises.
 
     `meanwhile` is called a few times a second, and ends the process by raising.
     """
-    child = Child(task, arguments, limits)
+    child = Child(task, limits)
     try:
         while not isinstance(message := child.poll(), Returned):
             meanwhile()

@@ -3,7 +3,6 @@
 import errno
 import faulthandler
 import fcntl
-import importlib
 import os
 import queue
 import signal
@@ -15,13 +14,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 from uuid import uuid4
 
 from onnxfit import errors
 from onnxfit.errors import OnnxfitError, StorageFull, TaskDied, first_line
 from onnxfit.processes import framing
 from onnxfit.schemas.job_protocol import Report
+from onnxfit.schemas.tasks import AnyTask, ReportingTask, Returns
 from onnxfit.system import cores, liveness
 from onnxfit.system.model_limits import ModelLimits, grant_limits
 
@@ -38,9 +38,7 @@ class Started:
 
 @dataclass(frozen=True)
 class TaskOrder:
-    task: str
-    arguments: dict[str, Any]
-    reports: bool
+    task: AnyTask[Any]
     threads: int | None
     model_limits: ModelLimits
 
@@ -51,8 +49,8 @@ class Alive:
 
 
 @dataclass(frozen=True)
-class Returned:
-    value: Any
+class Returned(Generic[Returns]):
+    value: Returns
 
 
 @dataclass(frozen=True)
@@ -113,15 +111,21 @@ def main(pipe: Connection, lifeline: Connection, output: Connection) -> None:
     pipe.send(Started())
     order: TaskOrder = pipe.recv()
 
-    _tell_linux("comm", order.task.rpartition(".")[2])  # its name in `ps` and `top`
+    _tell_linux("comm", order.task.name)  # its name in `ps` and `top`
     _tell_linux("oom_score_adj", "1000")  # short of memory, Linux kills this and not the service
     cores.grant(order.threads or cores.usable_threads())
     grant_limits(order.model_limits)
-    outcome = outcome_of(order.task, order.arguments | {"channel": channel} if order.reports else order.arguments)
+    outcome = outcome_of(lambda: _run(order.task, channel))
     sys.stdout.flush()
     sys.stderr.flush()
     channel.post(outcome)
     lifeline.poll(None)  # the parent ends the whole group, and finds subprocesses more easily while this one lives
+
+
+def _run(task: AnyTask[Returns], channel: PipeChannel) -> Returns:
+    if isinstance(task, ReportingTask):
+        return task.run(channel)
+    return task.run()
 
 
 def become_a_rank(rank: int) -> None:
@@ -129,11 +133,8 @@ def become_a_rank(rank: int) -> None:
     _tell_linux("oom_score_adj", "1000")
 
 
-def outcome_of(task: str, arguments: dict[str, Any]) -> Returned | Raised:
-    return outcome_of_call(lambda: importlib.import_module(task).run(**arguments))
-
-
-def outcome_of_call(call: Callable[[], object]) -> Returned | Raised:
+def outcome_of(call: Callable[[], Returns]) -> Returned[Returns] | Raised:
+    """What `call` returns or raises, in a form that can be sent to the parent."""
     try:
         return Returned(call())
     except OnnxfitError as error:

@@ -1,1 +1,1 @@
-"""What runs in child processes. A task is a module with a `run` function, which the API or a worker starts by name."""
+"""What runs in child processes. `schemas/tasks.py` declares each task, and says which module here implements it."""

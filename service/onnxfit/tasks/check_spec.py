@@ -1,5 +1,6 @@
 """Refuses at submission whatever can be known to fail."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from onnxfit.planning.validation import without_folds
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU, on_device
 from onnxfit.schemas.resources import JobPlan
+from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
 from onnxfit.training.disk import require_room
@@ -26,13 +28,12 @@ from onnxfit.training.solving.checkpoint import starting_weights
 from onnxfit.training.step.step import Step
 
 
-def run(
-    spec: JobSpec, files: dict[str, Path], scratch: Path, resumes_cut_short: bool = False, shares_disk: bool = True
-) -> JobPlan:
-    """Unless the workers share this disk, it says nothing of the room that the job will have."""
+@CheckSpec.implementation
+def check_spec(task: CheckSpec) -> JobPlan:
+    spec, files, scratch = task.spec, task.files, task.scratch
     torch.set_num_threads(1)
     plan = _planned(spec, files, scratch)
-    if shares_disk:
+    if task.shares_disk:
         require_room(plan, scratch)
     spec = plan.spec
     warnings = [*plan.warnings, *check_data_belongs(plan, files), *stranded_splits(plan)]
@@ -56,13 +57,13 @@ def run(
         starting_weights(plan, checkpoint.origin_of(plan.source), files[spec.resume_from])
     elif spec.resume_from:
         trainer = Trainer(plan, Engine(plan, Step(plan, module)))
-        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from], resumes_cut_short)
+        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from], task.resumes_cut_short)
     if spec.replicas > 1:
         warnings += try_sharing(plan, module).warnings
     return JobPlan(spec=spec, warnings=warnings, progress=plan.progress())
 
 
-def _planned(spec: JobSpec, files: dict[str, Path], scratch: Path) -> Plan:
+def _planned(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     """A job with `resume_from` takes over the earlier job's choices, as far as they still hold."""
     asks_for_folds = bool(spec.split and spec.split.folds)
     if spec.resume_from:

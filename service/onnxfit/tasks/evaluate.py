@@ -1,19 +1,19 @@
 """Scores a model on a dataset in onnxruntime, with no training."""
 
-from pathlib import Path
-
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.planning.planner import plan_evaluation
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.schemas.resources import Evaluation
+from onnxfit.schemas.tasks import Evaluate
 from onnxfit.spec import EvaluationSpec
 from onnxfit.training.evaluation.label_check import where_labels_differ
 from onnxfit.training.evaluation.scoring import by_reference, evaluate
 
 
-def run(spec: EvaluationSpec, files: dict[str, Path], scratch: Path) -> Evaluation:
-    plan = plan_evaluation(spec, files, scratch)
+@Evaluate.implementation
+def score_model(task: Evaluate) -> Evaluation:
+    plan = plan_evaluation(task.spec, task.files, task.scratch)
     examples = plan.examples
     judge = reference_runner_for(plan.model, [term.reading for term in examples.terms])
     try:

@@ -1,6 +1,5 @@
 """Writes one of a job's graphs, from its spec and its input files."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +14,8 @@ from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.values import CPU
-from onnxfit.spec import JobSpec, Sgd
+from onnxfit.schemas.tasks import ExportGraph
+from onnxfit.spec import Sgd
 from onnxfit.training import checkpoint
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.initialisation import initialise
@@ -25,13 +25,12 @@ from onnxfit.training.step.step import Step
 from onnxfit.training.torch_setup import fastest_kernels, make_repeatable, useful_threads
 
 
-def run(
-    name: str, spec: JobSpec, files: Mapping[str, Path], threads: int, cache_dir: Path, cache_bytes: int, scratch: Path
-) -> Path:
-    """`threads` are those that a worker offers a job. They are part of what names a compiled step in the cache."""
+@ExportGraph.implementation
+def export_graph(task: ExportGraph) -> Path:
+    name, files, scratch = task.graph, task.files, task.scratch
     make_repeatable()
     torch.set_num_threads(1)
-    plan = make_plan(spec, files, scratch)
+    plan = make_plan(task.spec, files, scratch)
     if plan.is_solved:
         plan = _for_a_step(name, plan)
     step = Step(plan, build_module(plan, CPU))
@@ -43,7 +42,7 @@ def run(
         initialise(plan, step.module)
     path = scratch / "graph"
     try:
-        path.write_bytes(_content(name, plan, step, threads, CodeCache(cache_dir, cache_bytes), scratch))
+        path.write_bytes(_content(name, plan, step, task.threads, CodeCache(task.cache_dir, task.cache_bytes), scratch))
     except NodeFailed as failure:
         raise NotExportable(f"the model fails on this data, at {failure}") from failure
     return path

@@ -16,17 +16,7 @@ import scipy.special  # noqa: F401
 import torch._dynamo
 import torch._inductor.config  # noqa: F401
 
-from onnxfit.tasks import (  # noqa: F401
-    check_spec,
-    compare_models,
-    devices,
-    draw_model,
-    evaluate,
-    inspect_model,
-    predict,
-    preview_dataset,
-    read_dataset,
-)
+from onnxfit.tasks import check_spec, datasets, evaluate, hardware, models  # noqa: F401
 from onnxfit.tasks.train import attempt  # noqa: F401
 
 # A collection in a child would take a tenth of a second to visit all that is loaded here, and copy every page of it.

@@ -9,6 +9,7 @@ from onnxfit.errors import InvalidInput, OnnxfitError
 from onnxfit.processes import Limits, run_task
 from onnxfit.schemas.job_protocol import ClusterSize
 from onnxfit.schemas.resources import Capacity
+from onnxfit.schemas.tasks import AskCluster
 from onnxfit.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,10 @@ class Cluster:
 
     def ask(self, *, at_start: bool = False) -> None:
         """At the start a wrong setting is raised. Later, and for an outage, jobs with one replica go on."""
+        assert self._settings.ray_address
         limits = Limits(_SECONDS_TO_ANSWER, self._settings.task_memory, "ONNXFIT_TASK")
         try:
-            self._size = size = run_task("onnxfit.tasks.ask_cluster", limits, address=self._settings.ray_address)
+            self._size = size = run_task(AskCluster(self._settings.ray_address), limits)
         except OnnxfitError as error:
             if at_start and isinstance(error, InvalidInput):
                 raise

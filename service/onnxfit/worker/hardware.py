@@ -10,6 +10,7 @@ from onnxfit.processes import Limits, run_task
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Gpus
 from onnxfit.schemas.resources import Capacity
+from onnxfit.schemas.tasks import FindGpus
 from onnxfit.settings import Settings
 from onnxfit.spec import JobSpec
 from onnxfit.store import Store
@@ -83,5 +84,4 @@ def share_of_cores(tx: sa.Connection, store: Store, worker_id: str, own: Cores) 
 
 
 def _gpus(settings: Settings) -> Gpus:
-    found: Gpus = run_task("onnxfit.tasks.devices", Limits.for_tasks(settings))
-    return found
+    return run_task(FindGpus(), Limits.for_tasks(settings))

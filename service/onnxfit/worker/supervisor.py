@@ -23,6 +23,7 @@ from onnxfit.errors import (
 from onnxfit.processes import Child, Limits, Returned
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Assignment, Report, Retrained
+from onnxfit.schemas.tasks import Replicate, Train
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 from onnxfit.store.blobs import references
@@ -115,9 +116,8 @@ class Supervisor:
         """False if the job was stopped."""
         limits = Limits.for_jobs(self._settings, self._threads)
         with self._store.scratch.folder() as scratch:
-            arguments = {"assignment": assignment, "scratch": scratch}
-            task = "onnxfit.tasks.train.replicate" if assignment.spec.replicas > 1 else "onnxfit.tasks.train.attempt"
-            with Child(task, arguments, limits, reports=True, hear=self._hear) as child:
+            task = Replicate if assignment.spec.replicas > 1 else Train
+            with Child(task(assignment, scratch), limits, hear=self._hear) as child:
                 try:
                     retrained = self._follow(child, must_compile=assignment.spec.compile == "on")
                 except (OnnxfitError, OSError) as error:
@@ -136,7 +136,7 @@ class Supervisor:
                     self._log.info("The job succeeded")
         return retrained is not None
 
-    def _follow(self, child: Child, must_compile: bool) -> Retrained | None:
+    def _follow(self, child: Child[Retrained | None], must_compile: bool) -> Retrained | None:
         kill_at, waited_before = math.inf, self._recorder.seconds_waited
         while time.monotonic() < kill_at:
             if self._should_stop() and kill_at == math.inf:

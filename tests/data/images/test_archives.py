@@ -13,7 +13,7 @@ from PIL import Image
 
 from onnxfit.data.columns import open_dataset
 from onnxfit.errors import InvalidDataset, TooLarge
-from onnxfit.tasks import read_dataset
+from onnxfit.schemas.tasks import ReadDataset
 from tests.data.images.pictures import noise, saved, tarred, zipped
 
 A, B, C = (saved(noise(seed)) for seed in range(3))
@@ -25,7 +25,7 @@ packers = pytest.mark.parametrize("pack", [zipped, tarred, partial(tarred, mode=
 def read(tmp_path):
     def columns_and_description(content, **options):
         (tmp_path / "upload").write_bytes(content)
-        stored = read_dataset.run(tmp_path / "upload", "upload", tmp_path, **options)
+        stored = ReadDataset(tmp_path / "upload", "upload", tmp_path, **options).run()
         columns = open_dataset(stored.path).columns
         return {name: column[:].tolist() for name, column in columns.items()}, stored.description
 

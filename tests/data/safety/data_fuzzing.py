@@ -18,8 +18,8 @@ import psutil
 import pyarrow as pa
 
 from onnxfit.errors import OnnxfitError
+from onnxfit.schemas.tasks import PreviewDataset, ReadDataset
 from onnxfit.spec.tables import TableOptions
-from onnxfit.tasks import preview_dataset, read_dataset
 from tests.data.safety import data_files as files
 
 MOST_BYTES = 2**24
@@ -277,14 +277,14 @@ def outcome_of(content, options, folder):
     """Raises if it is neither read nor refused. Whatever the user is told must be fit to store and to send."""
     (file := folder / "upload").write_bytes(content)
     try:
-        stored = read_dataset.run(file, "data", folder, options, MOST_BYTES)
+        stored = ReadDataset(file, "data", folder, options or TableOptions(), MOST_BYTES).run()
     except OnnxfitError as error:
         if not 400 <= error.status < 500:
             raise
         error.detail.encode()
         return "refused"
     stored.description.model_dump_json()
-    shown = preview_dataset.run(stored.path, 5, folder)
+    shown = PreviewDataset(stored.path, 5).run()
     shown.model_dump_json()
     assert len(shown.rows) == min(5, stored.description.rows) > 0
     return "read"

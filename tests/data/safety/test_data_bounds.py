@@ -12,6 +12,7 @@ import pytest
 
 from onnxfit.errors import InvalidInput, TooLarge
 from onnxfit.processes import Limits, forkserver, run_task
+from onnxfit.schemas.tasks import PreviewDataset, ReadDataset
 from tests.data.safety import data_files as files
 from tests.data.safety.data_files import gzipped, npy_claiming, tar_entry, tar_of, understated, zipped
 
@@ -24,7 +25,7 @@ ROWS = [["x", "y"], [1, 2]]
 
 @pytest.fixture(scope="module", autouse=True)
 def _forkserver():
-    with forkserver("onnxfit.tasks.read_dataset", "onnxfit.tasks.preview_dataset"):
+    with forkserver("onnxfit.tasks.datasets"):
         yield
 
 
@@ -32,9 +33,7 @@ def _forkserver():
 def read(tmp_path):
     def read(content, most_bytes=64 * GIB):
         (file := tmp_path / "upload").write_bytes(content)
-        return run_task(
-            "onnxfit.tasks.read_dataset", TIGHT, file=file, name="data", scratch=tmp_path, most_bytes=most_bytes
-        )
+        return run_task(ReadDataset(file, "data", tmp_path, most_bytes=most_bytes), TIGHT)
 
     return read
 
@@ -186,7 +185,7 @@ def test_empty_cells_that_fill_up_an_opendocument_sheet_are_harmless(read):
 
 def test_one_long_text_does_not_widen_the_values_beside_it(read, tmp_path):
     stored = read(records({"x": ["a" * MIB, *[1] * 9999], "y": 0}, *[{"x": "b", "y": 1}] * 9999))
-    shown = run_task("onnxfit.tasks.preview_dataset", TIGHT, file=stored.path, rows=2, scratch=tmp_path)
+    shown = run_task(PreviewDataset(stored.path, rows=2), TIGHT)
     assert shown.rows[1] == {"x": "b", "y": 1}
     assert len(shown.columns[0].distinct) == 2
 

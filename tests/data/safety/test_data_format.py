@@ -8,8 +8,8 @@ import pytest
 
 from onnxfit.data.columns import FORMAT_VERSION
 from onnxfit.errors import InvalidDataset
+from onnxfit.schemas.tasks import PreviewDataset
 from onnxfit.store.blobs.storage import Content
-from onnxfit.tasks import preview_dataset
 from tests import models
 from tests.jobs import Job
 from tests.service import refusal
@@ -33,7 +33,7 @@ def test_a_job_that_was_queued_with_it_fails_with_the_cause(bench, role):
     with pytest.raises(InvalidDataset, match=MESSAGE):
         bench.attempt(Job(spec, {}))
     with pytest.raises(InvalidDataset, match=MESSAGE):
-        preview_dataset.run(path, 1, bench.scratch())
+        PreviewDataset(path, 1).run()
 
 
 def test_preview_and_submission_refuse_it_and_it_can_be_deleted(service):

@@ -11,6 +11,8 @@ import pytest
 
 from onnxfit.errors import InvalidDataset, TaskDied
 from onnxfit.processes import Limits, forkserver, run_task
+from onnxfit.schemas.tasks import ReadDataset
+from tests.calls import Call
 from tests.data.safety import data_files as files
 from tests.data.safety import data_fuzzing
 
@@ -19,7 +21,7 @@ LIMITS = Limits(seconds=600, memory_bytes=2**30, setting_prefix="ONNXFIT_TASK")
 
 @pytest.fixture(scope="module", autouse=True)
 def _forkserver():
-    with forkserver("onnxfit.tasks.read_dataset", "onnxfit.tasks.preview_dataset"):
+    with forkserver("onnxfit.tasks.datasets"):
         yield
 
 
@@ -29,7 +31,7 @@ def _forkserver():
 )
 def test_a_damaged_file_is_read_or_refused(tmp_path, kind, seeds):
     try:
-        outcomes, findings = run_task(data_fuzzing.__name__, LIMITS, kind=kind, seeds=seeds, folder=tmp_path)
+        outcomes, findings = run_task(Call(data_fuzzing.run, kind=kind, seeds=seeds, folder=tmp_path), LIMITS)
     except TaskDied as death:
         pytest.fail(f"Seed {(tmp_path / 'seed').read_text()}: {death.detail}")
     assert findings == {}
@@ -74,4 +76,4 @@ FINDINGS = {
 def test_damage_that_slips_past_a_librarys_checks_is_refused(tmp_path, make, cause):
     (file := tmp_path / "upload").write_bytes(make())
     with pytest.raises(InvalidDataset, match=cause):
-        run_task("onnxfit.tasks.read_dataset", LIMITS, file=file, name="data", scratch=tmp_path)
+        run_task(ReadDataset(file, "data", tmp_path), LIMITS)

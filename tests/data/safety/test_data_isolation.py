@@ -13,7 +13,7 @@ import pytest
 
 from onnxfit.data.columns import open_dataset
 from onnxfit.errors import InvalidDataset
-from onnxfit.tasks import read_dataset
+from onnxfit.schemas.tasks import ReadDataset
 from tests.data.safety import data_files as files
 
 TWO = {"cat/a.png": files.picture(), "dog/b.png": files.picture()}
@@ -23,7 +23,7 @@ TWO = {"cat/a.png": files.picture(), "dog/b.png": files.picture()}
 def read(tmp_path):
     def read(content):
         (file := tmp_path / "upload").write_bytes(content)
-        columns = open_dataset(read_dataset.run(file, "data", tmp_path).path).columns
+        columns = open_dataset(ReadDataset(file, "data", tmp_path).run().path).columns
         return {name: column[:].tolist() for name, column in columns.items()}
 
     return read

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 
 from onnxfit.processes import Child, Limits, Returned
 from onnxfit.schemas.job_protocol import Assignment
+from onnxfit.schemas.tasks import Train
 from tests import models
 
 MEGABYTES = 64
@@ -41,10 +42,10 @@ def test_writing_and_checking_the_result_takes_no_more_memory_than_the_job_has_t
             peaks[-1] = max(peaks[-1], (memory.rss - memory.shared) / 2**20)
 
     checked = bench.check(large(form), models.regression(64), **spec).spec
-    arguments = {"assignment": Assignment(checked, bench.files, None, "cpu", 1, 600, bench.cache_dir)}
+    assignment = Assignment(checked, bench.files, None, "cpu", 1, 600, bench.cache_dir)
     peaks, has_ended = [0], threading.Event()
     limits = Limits(600, 2**40, "ONNXFIT_JOB", 1)
-    with Child("onnxfit.tasks.train.attempt", arguments | {"scratch": bench.scratch()}, limits, reports=True) as child:
+    with Child(Train(assignment, bench.scratch()), limits) as child:
         (watcher := threading.Thread(target=watch)).start()
         while not isinstance(message := child.poll(), Returned):
             if message and message.checkpoint:

@@ -277,7 +277,7 @@ def test_worker_frozen_within_a_transaction_on_postgresql_loses_it_with_its_leas
         pytest.skip("SQLite cannot end another's transaction; to all others it is a locked database")
     freeze_within_a_write = """
 import os, signal, sys
-from onnxfit.records import Notice
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.settings import Settings
 from onnxfit.store import Store, queue
 from onnxfit.store.outages import outage_of

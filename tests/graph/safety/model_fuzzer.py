@@ -16,8 +16,8 @@ import onnx
 from onnx import AttributeProto, NodeProto, TensorProto, defs, numpy_helper
 
 from onnxfit.errors import OnnxfitError
+from onnxfit.schemas.tasks import CheckSpec, DrawModel, Predict
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec, draw_model, predict
 from tests.graph.safety.model_samples import DATA, samples
 from tests.jobs import Bench
 
@@ -70,16 +70,16 @@ def _stages(number, bench, dataset, request):
         stored[0].description.model_dump_json()
 
     def draw(format):
-        path = draw_model.run(stored[0].path, format, bench.scratch())
+        path = DrawModel(stored[0].path, format, bench.scratch()).run()
         return ElementTree.parse(path) if format == "svg" else path
 
     def check():
         spec = JobSpec(model_id="model_0", dataset_id="data_0", inputs={"X": "X"}, **_SPECS[number % len(_SPECS)])
-        check_spec.run(spec, {"model_0": stored[0].path, "data_0": dataset}, bench.scratch()).spec.model_dump_json()
+        CheckSpec(spec, {"model_0": stored[0].path, "data_0": dataset}, bench.scratch()).run().spec.model_dump_json()
 
     yield "inspect", inspect
     yield from ((format, lambda format=format: draw(format)) for format in ("text", "dot", "svg"))
-    yield "predict", lambda: json.loads(predict.run(stored[0].path, request, 2**20, bench.scratch()).read_bytes())
+    yield "predict", lambda: json.loads(Predict(stored[0].path, request, 2**20, bench.scratch()).run().read_bytes())
     yield "check_spec", check
 
 

@@ -14,7 +14,7 @@ import pytest
 from onnx import AttributeProto, TensorProto, helper
 
 from onnxfit.errors import InvalidInput, InvalidModel, TooLarge
-from onnxfit.tasks import draw_model, inspect_model, inspect_tokenizer
+from onnxfit.schemas.tasks import DrawModel, InspectModel, InspectTokenizer
 from tests import models
 from tests.graph.safety.model_samples import DATA, function, parsed
 
@@ -141,7 +141,7 @@ def test_a_zip_may_not_unpack_without_bounds(bench):
     with pytest.raises(TooLarge, match="100 times"):
         bench.inspect(zipped(members | {"zeros": bytes(2**26)}))
     with pytest.raises(TooLarge, match="ONNXFIT_MAX_UNPACKED_SIZE"):
-        inspect_model.run(side_file(bench, zipped(members)), {}, bench.scratch(), most_bytes=100)
+        InspectModel(side_file(bench, zipped(members)), {}, bench.scratch(), most_bytes=100).run()
     with pytest.raises(InvalidInput, match="Deflate"):
         bench.inspect(zipped(members, zipfile.ZIP_BZIP2))
 
@@ -190,7 +190,7 @@ def test_a_foreign_operator_is_only_a_name(bench, canary, domain, operator):
     stored = bench.inspect(model)
 
     assert [each.code for each in stored.description.problems] == ["unsupported_operator"]
-    assert node.op_type in draw_model.run(stored.path, "text", bench.scratch()).read_text()
+    assert node.op_type in DrawModel(stored.path, "text", bench.scratch()).run().read_text()
     with pytest.raises(InvalidInput):
         bench.check(model, DATA)
 
@@ -201,7 +201,7 @@ def test_a_tokenizer_cannot_name_a_file_for_its_vocabulary(bench, canary, kind):
     file = side_file(bench, json.dumps({"version": "1.0", "model": {"type": kind, **paths}}).encode())
 
     with pytest.raises(InvalidInput, match="tokenizer"):
-        inspect_tokenizer.run(file, bench.scratch())
+        InspectTokenizer(file).run()
 
 
 @pytest.mark.parametrize(
@@ -216,4 +216,4 @@ def test_a_tokenizer_on_which_its_library_panics_is_refused(bench, change):
     saved = {"version": "1.0", "model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}} | change
 
     with pytest.raises(InvalidInput, match="tokenizer"):
-        inspect_tokenizer.run(side_file(bench, json.dumps(saved).encode()), bench.scratch())
+        InspectTokenizer(side_file(bench, json.dumps(saved).encode())).run()

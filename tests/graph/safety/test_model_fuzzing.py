@@ -8,8 +8,9 @@ from onnx import TensorProto
 
 from onnxfit.errors import InvalidInput, InvalidModel, TaskDied
 from onnxfit.processes import Limits, forkserver, run_task
+from onnxfit.schemas.tasks import Predict
 from onnxfit.system import model_limits
-from onnxfit.tasks import predict
+from tests.calls import Call
 from tests.graph.safety import model_fuzzer
 from tests.graph.safety.model_samples import DATA, function, loop, parsed
 
@@ -33,14 +34,14 @@ def test_many_damaged_models_under_a_cap_on_memory_and_time(tmp_path):
     held = Limits(seconds=900, memory_bytes=2**30, setting_prefix="ONNXFIT_TASK", threads=1, of_models=SMALL)
     with forkserver(model_fuzzer.__name__, spares=1):
         try:
-            assert_sound(*run_task(model_fuzzer.__name__, held, cases=range(150, 3500), scratch=tmp_path))
+            assert_sound(*run_task(Call(model_fuzzer.run, cases=range(150, 3500), scratch=tmp_path), held))
         except TaskDied as death:
             pytest.fail(f"Case {(tmp_path / 'case').read_text()}: {death.detail}")
 
 
 def predicted(bench, model):
     (request := bench.scratch() / "request").write_text(json.dumps({"inputs": {"X": DATA["X"].tolist()}}))
-    return predict.run(bench.inspect(model).path, request, 2**20, bench.scratch())
+    return Predict(bench.inspect(model).path, request, 2**20, bench.scratch()).run()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from onnxfit.graph.limits.declared import check_declared
 from onnxfit.graph.lowering import lower
 from onnxfit.processes import Limits, forkserver, run_task
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.schemas.tasks import CheckSpec, DrawModel, ExportGraph, InspectModel, Predict
 from onnxfit.spec import JobSpec
 from onnxfit.system import model_limits
 from onnxfit.system.model_limits import ModelLimits
@@ -42,7 +43,7 @@ WHILE_FINITE = {
 def in_child():
     def run(task, bench, granted, **arguments):
         held = replace(TIGHT, of_models=granted)
-        return run_task(f"onnxfit.tasks.{task}", held, scratch=bench.scratch(), **arguments)
+        return run_task(task(scratch=bench.scratch(), **arguments), held)
 
     with forkserver("onnxfit.tasks.preload", spares=1):
         yield run
@@ -155,7 +156,7 @@ PAST_THE_DEFAULTS = {
 def test_an_upload_past_a_default_limit_is_refused(in_child, bench, code, model):
     (path := bench.scratch() / "upload").write_bytes(model.SerializeToString())
 
-    refused(code, in_child, "inspect_model", bench, ModelLimits(), file=path, external_data={})
+    refused(code, in_child, InspectModel, bench, ModelLimits(), file=path, external_data={})
 
 
 def tasks_on(bench, model):
@@ -164,10 +165,10 @@ def tasks_on(bench, model):
     (request := bench.scratch() / "request").write_text(json.dumps({"inputs": {"X": DATA["X"].tolist()}}))
     job = {"spec": JobSpec(model_id="model_0", dataset_id="data_0"), "files": files}
     return {
-        "draw_model": {"file": files["model_0"], "format": "svg"},
-        "predict": {"file": files["model_0"], "request": request, "max_bytes": 2**20},
-        "check_spec": job,
-        "export_graph": job | {"name": "step.txt", "threads": 1, "cache_dir": bench.cache_dir, "cache_bytes": 2**30},
+        DrawModel: {"file": files["model_0"], "format": "svg"},
+        Predict: {"file": files["model_0"], "request": request, "max_bytes": 2**20},
+        CheckSpec: job,
+        ExportGraph: job | {"graph": "step.txt", "threads": 1, "cache_dir": bench.cache_dir, "cache_bytes": 2**30},
     }
 
 
@@ -188,7 +189,7 @@ def test_a_limit_that_was_lowered_holds_for_a_stored_model(in_child, bench, code
 def test_a_loop_that_never_ends_on_the_data_is_stopped(in_child, bench):
     tasks = tasks_on(bench, parsed(loop("h", "X", MOST, **WHILE_FINITE) + LAYER))
 
-    for task in ("predict", "check_spec", "export_graph"):
+    for task in (Predict, CheckSpec, ExportGraph):
         refused("too_many_trips", in_child, task, bench, ModelLimits(max_loop_trips=1000), **tasks[task])
 
 

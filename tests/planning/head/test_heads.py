@@ -14,6 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.tree import DecisionTreeClassifier
 
+from onnxfit.archives import is_zip
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph import files
 from tests import models
@@ -201,7 +202,7 @@ def test_a_model_too_large_for_one_file_gets_a_head(bench, monkeypatch, tmp_path
     monkeypatch.setattr(files, "LARGEST_PROTO", 1000)
     onnx.save(models.mlp((10, 600, 30)), path := tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
     job = bench.train(path, models.classification(), **QUICK)
-    assert files.is_zip(job.path)
+    assert is_zip(job.path)
     assert bench.inspect(job.path).description.outputs[0].shape == ["N", 3]
 
 

@@ -16,8 +16,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from onnxfit.errors import InvalidSpec
+from onnxfit.schemas.tasks import ReadDataset
 from onnxfit.spec.tables import TableOptions
-from onnxfit.tasks import read_dataset
 from tests import models
 from tests.models import model_of, node, value
 
@@ -143,7 +143,7 @@ def test_a_category_on_which_the_model_would_fail_is_refused_by_name(bench):
 @pytest.mark.parametrize(("known", "options"), [(["a", "b"], {}), (["a", "NA"], {"missing_values": "NA"})])
 def test_na_is_missing_where_the_model_lacks_it_or_the_upload_says_so(bench, known, options, monkeypatch):
     def read(content):
-        return read_dataset.run(bench._file(content), "rows.csv", bench.scratch(), TableOptions(**options))
+        return ReadDataset(bench._file(content), "rows.csv", bench.scratch(), TableOptions(**options)).run()
 
     monkeypatch.setattr(bench, "read", read)
 

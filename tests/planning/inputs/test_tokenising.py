@@ -11,8 +11,8 @@ from onnxfit.data import tokens
 from onnxfit.errors import InvalidInput, InvalidSpec
 from onnxfit.planning.planner import make_plan
 from onnxfit.schemas.job_protocol import TOKENIZER
+from onnxfit.schemas.tasks import InspectTokenizer
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import inspect_tokenizer
 from tests.jobs import predict
 from tests.models import model_of, node, value
 from tests.planning.inputs.tiny import BERT, VOCABULARY, WORDS, encoded, language_model, reviews, tokenizer
@@ -212,4 +212,4 @@ def test_another_models_tokenizer_is_refused_even_if_these_rows_fit(bench):
 def test_without_the_package_the_error_gives_the_install_command(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(InvalidInput, match=r"pip install '\.\[text\]'"):
-        inspect_tokenizer.run(bench.files[TOKENIZER], bench.scratch())
+        InspectTokenizer(bench.files[TOKENIZER]).run()

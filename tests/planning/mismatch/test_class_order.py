@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from onnxfit.schemas.tasks import Evaluate
 from onnxfit.spec import EvaluationSpec
-from onnxfit.tasks import evaluate
 from tests import models
 from tests.jobs import predict
 from tests.models import model_of, node, random
@@ -98,7 +98,7 @@ def test_an_evaluation_finds_the_same_order(bench):
     data = labelled(model, NAMES)
     spec = EvaluationSpec(model_id=bench.model_id(model), dataset_id=bench.dataset_id(data))
 
-    found = evaluate.run(spec, bench.files, bench.scratch())
+    found = Evaluate(spec, bench.files, bench.scratch()).run()
 
     assert found.spec.classes == NAMES
     answers = np.array(NAMES)[predict(model, data).argmax(axis=1)]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from onnxfit.errors import TrainingFailed
-from onnxfit.tasks.train import attempt
+from onnxfit.tasks.train import result
 from tests import models
 from tests.models import model_of, node, random
 from tests.training import plain_torch
@@ -75,13 +75,13 @@ def test_the_real_compiler_makes_a_step_that_is_captured_and_repeats(cuda):
 @pytest.mark.parametrize(("precision", "least", "most"), [("fp32", 0, 1e-5), ("tf32", 1e-5, 1e-2), ("bf16", 1e-4, 0.1)])
 def test_precision_rounds_the_steps_and_never_the_checks(cuda, monkeypatch, precision, least, most):
     model, data = models.mlp((256, 256)), {"X": random(1, 512, 256), "target": random(2, 512, 256)}
-    verify, allowed = attempt.verify, []
+    verify, allowed = result.verify, []
 
     def watched(*arguments):
         allowed.extend([torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32])
         verify(*arguments)
 
-    monkeypatch.setattr(attempt, "verify", watched)
+    monkeypatch.setattr(result, "verify", watched)
     optimizer = {"kind": "sgd", "learning_rate": 50}
     job = cuda.train(model, data, optimizer=optimizer, precision=precision, epochs=3, batch_size=128, shuffle=False)
 

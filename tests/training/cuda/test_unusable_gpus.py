@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from onnxfit.errors import InvalidInput, TrainingFailed
+from onnxfit.schemas.tasks import FindGpus
 from onnxfit.settings import Settings
 from onnxfit.spec import JobSpec
 from onnxfit.store.jobs.matching import why_waiting
-from onnxfit.tasks import devices
 from onnxfit.training.torch_setup import choose_device
 from onnxfit.worker import hardware
 from tests import models
@@ -44,7 +44,7 @@ def plug_in(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: f"Card {index}")
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capabilities[index])
-        monkeypatch.setattr(hardware, "run_task", lambda *_: devices.run())
+        monkeypatch.setattr(hardware, "run_task", lambda *_: FindGpus().run())
 
     return plug_in
 
@@ -181,6 +181,6 @@ def test_the_command_line_on_a_stub_of_an_old_driver(tmp_path):
 def test_a_real_gpu_is_offered_and_taken(bench):
     job = bench.train(models.mlp(), models.regression(), **SPEC)
 
-    assert devices.run().usable
+    assert FindGpus().run().usable
     assert job.spec.device == "cuda"
     assert "gpu_unusable" not in job.warnings

@@ -9,9 +9,8 @@ from onnx import TensorProto, helper
 from onnxfit.errors import TrainingFailed
 from onnxfit.runtime import registry
 from onnxfit.runtime.batches import BatchedModule
+from onnxfit.schemas.tasks import Evaluate, Predict
 from onnxfit.spec import EvaluationSpec
-from onnxfit.tasks import evaluate
-from onnxfit.tasks import predict as predicting
 from tests import models
 from tests.graph.weights.networks_with_constants import fourier_basis
 from tests.jobs import predict, without_numbers
@@ -105,7 +104,7 @@ def in_training_mode(layer, switch_is_an_input=False):
 def predicted(bench, model, **inputs):
     request = bench.scratch() / "request"
     request.write_text(json.dumps({"inputs": inputs}))
-    answer = predicting.run(bench.inspect(model).path, request, 2**24, bench.scratch())
+    answer = Predict(bench.inspect(model).path, request, 2**24, bench.scratch()).run()
     return np.array(json.loads(answer.read_text())["outputs"]["Y"])
 
 
@@ -114,7 +113,7 @@ def test_a_training_mode_export_is_scored_as_it_runs(bench, layer, tolerance):
     model = in_training_mode(layer)
     job = bench.train(model, ROWS, batch_size=len(X), **SPEC)
     ids = {"model_id": bench.model_id(model), "dataset_id": bench.dataset_id(ROWS)}
-    evaluation = evaluate.run(EvaluationSpec(**ids, batch_size=len(X)), bench.files, bench.scratch())
+    evaluation = Evaluate(EvaluationSpec(**ids, batch_size=len(X)), bench.files, bench.scratch()).run()
 
     before, after = (np.mean((predict(each, ROWS) - ROWS["target"]) ** 2) for each in (model, job.model))
     assert without_numbers(job.model) == without_numbers(model)

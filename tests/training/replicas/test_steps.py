@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 
 from onnxfit.errors import InvalidSpec, TrainingFailed
 from tests import jobs, models
+from tests.launchers.spawning_task import SpawnReplicas
 from tests.training import plain_torch
 from tests.training.cuda.samples import looked_up, noisy, padded, taking_strings
 from tests.training.replicas import samples
@@ -94,7 +95,7 @@ def test_replicas_that_are_spawned_as_for_gpus_end_like_forked_ones(bench, monke
     model, data = models.mlp(), models.regression(65)
     forked = bench.train(model, data, replicas=2, **SPEC)
 
-    monkeypatch.setattr(jobs, "REPLICATING_TASK", "tests.launchers.spawning_task")
+    monkeypatch.setattr(jobs, "Replicate", SpawnReplicas)
 
     assert bench.train(model, data, replicas=2, **SPEC).path.read_bytes() == forked.path.read_bytes()
 

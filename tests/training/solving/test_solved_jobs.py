@@ -8,8 +8,8 @@ from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 
 from onnxfit.errors import InvalidSpec
+from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
-from onnxfit.tasks import check_spec
 from tests import models
 from tests.jobs import Job
 from tests.training.solving.estimators import THREE, fitted_before_the_drift, quality, rows, scaled
@@ -27,7 +27,7 @@ def trees():
 def test_the_resolved_spec_gives_the_same_bytes(bench, trees):
     first = bench.train(trees, NEW)
 
-    again = check_spec.run(JobSpec.model_validate_json(first.spec.model_dump_json()), bench.files, bench.scratch())
+    again = CheckSpec(JobSpec.model_validate_json(first.spec.model_dump_json()), bench.files, bench.scratch()).run()
     second = bench.attempt(Job(again.spec, {}))
 
     assert isinstance(first.spec.optimizer.pull, float)
@@ -51,7 +51,7 @@ def test_resuming_a_job_that_failed_after_its_last_epoch_takes_no_epoch_again(be
     whole = bench.train(trees, NEW, **SLOWLY)
     spec = whole.spec.model_copy(update={"resume_from": bench.job_id(replace(whole, result=None))})
 
-    resumed = bench.attempt(Job(check_spec.run(spec, bench.files, bench.scratch(), resumes_cut_short=True).spec, {}))
+    resumed = bench.attempt(Job(CheckSpec(spec, bench.files, bench.scratch(), resumes_cut_short=True).run().spec, {}))
 
     assert (resumed.path.read_bytes(), resumed.curves) == (whole.path.read_bytes(), {})
 
@@ -61,7 +61,7 @@ def test_another_job_goes_on_from_a_short_one(bench, trees):
     short = bench.train(trees, NEW, epochs=1, **SLOWLY)
     spec = short.spec.model_copy(update={"epochs": 40, "resume_from": bench.job_id(short)})
 
-    resumed = bench.attempt(Job(check_spec.run(spec, bench.files, bench.scratch()).spec, {}))
+    resumed = bench.attempt(Job(CheckSpec(spec, bench.files, bench.scratch()).run().spec, {}))
 
     assert resumed.path.read_bytes() == whole.path.read_bytes()
     assert resumed.curves["train/loss"] == whole.curves["train/loss"][1:]

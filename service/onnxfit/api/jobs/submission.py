@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 from starlette.concurrency import run_in_threadpool
 
-from onnxfit.api.context import Context
+from onnxfit.api.context import Context, scratch_in
 from onnxfit.api.http.bodies import FormField, Upload
 from onnxfit.api.stored_tasks import files_named, run_on_fetched
 from onnxfit.api.uploading import intake
@@ -17,6 +17,7 @@ from onnxfit.errors import InvalidInput, InvalidModel, InvalidSpec
 from onnxfit.schemas.descriptions import ModelDescription
 from onnxfit.schemas.job_protocol import TOKENIZER
 from onnxfit.schemas.resources import Job, JobPlan
+from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
 from onnxfit.spec.reading import MAX_SPEC_BYTES, read_json, spec_from
 from onnxfit.spec.tables import TableOptions
@@ -98,16 +99,18 @@ async def check(
         if isinstance(each, NewModel) and each.tokenizer:
             files[TOKENIZER] = each.tokenizer
 
-    def fetch() -> dict[str, Any]:
+    def fetch() -> CheckSpec:
         with service.database.read() as tx:
             found = files_named(tx, spec, stored)
             resumes_cut_short = inputs.resumes_cut_short(tx, spec)
             if spec.model_id in stored:
                 _refuse_untrainable(spec.model_id, models.get(tx, spec.model_id))
-        return {"files": files | service.files.paths(found, folder), "resumes_cut_short": resumes_cut_short}
+        paths = files | service.files.paths(found, folder)
+        return CheckSpec(
+            spec, paths, scratch_in(folder), resumes_cut_short, shares_disk=not service.settings.bucket_url
+        )
 
-    shares_disk = not service.settings.bucket_url
-    return await run_on_fetched(service, "check_spec", folder, fetch, spec=spec, shares_disk=shares_disk)
+    return await run_on_fetched(service, fetch)
 
 
 def _refuse_untrainable(name: str, model: ModelDescription) -> None:

@@ -1,13 +1,12 @@
 """Scoring a model on a dataset, with no training."""
 
-from pathlib import Path
-
 from fastapi import APIRouter, Request
 
-from onnxfit.api.context import RequestFolder, Service
+from onnxfit.api.context import RequestFolder, Service, scratch_in
 from onnxfit.api.http import bodies
 from onnxfit.api.stored_tasks import files_named, run_on_fetched
 from onnxfit.schemas.resources import Evaluation
+from onnxfit.schemas.tasks import Evaluate
 from onnxfit.spec import EvaluationSpec
 
 router = APIRouter(prefix="/v1/evaluations", tags=["models"])
@@ -21,9 +20,9 @@ async def evaluate_model(request: Request, service: Service, folder: RequestFold
     """
     spec = await bodies.receive_spec(request, folder, EvaluationSpec)
 
-    def fetch() -> dict[str, dict[str, Path]]:
+    def fetch() -> Evaluate:
         with service.database.read() as tx:
             found = files_named(tx, spec, spec.references())
-        return {"files": service.files.paths(found, folder)}
+        return Evaluate(spec, service.files.paths(found, folder), scratch_in(folder))
 
-    return await run_on_fetched(service, "evaluate", folder, fetch, spec=spec)
+    return await run_on_fetched(service, fetch)

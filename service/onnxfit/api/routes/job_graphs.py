@@ -9,12 +9,13 @@ from fastapi import Path as InPath
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from onnxfit.api.context import Context, RequestFolder, Service
+from onnxfit.api.context import Context, RequestFolder, Service, scratch_in
 from onnxfit.api.http.downloads import task_download
 from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id, Limit
 from onnxfit.api.stored_tasks import run_on_fetched
 from onnxfit.errors import Conflict, NotFound, listed
 from onnxfit.schemas.resources import Page
+from onnxfit.schemas.tasks import ExportGraph
 from onnxfit.store.catalog import inputs
 from onnxfit.store.jobs import records, workers
 
@@ -76,13 +77,11 @@ async def get_job_graph(service: Service, folder: RequestFolder, id: Id, name: G
     if name not in _GRAPHS:
         raise NotFound(f"A job has no graph {name[:100]!r}. It has {listed(_GRAPHS)}.")
     threads = await run_in_threadpool(_threads_of_a_job, service)
-    cache = {"cache_dir": service.settings.cache_folder, "cache_bytes": int(service.settings.cache_size)}
-    fetch = partial(_inputs_of, service, id, folder)
-    path = await run_on_fetched(service, "export_graph", folder, fetch, name=name, threads=threads, **cache)
+    path = await run_on_fetched(service, partial(_export_task, service, id, name, threads, folder))
     return task_download(path, _GRAPHS[name][0])
 
 
-def _inputs_of(service: Context, job_id: str, folder: Path) -> dict[str, object]:
+def _export_task(service: Context, job_id: str, name: str, threads: int, folder: Path) -> ExportGraph:
     with service.database.read() as tx:
         spec = records.get(tx, job_id).spec
         for id in spec.references():
@@ -92,7 +91,8 @@ def _inputs_of(service: Context, job_id: str, folder: Path) -> dict[str, object]
                 detail = f"The graphs of job {job_id} are made from {id}, which has been deleted."
                 raise Conflict(detail, "input_deleted") from None
         stored = inputs.files_of(tx, spec)
-    return {"spec": spec, "files": service.files.paths(stored, folder)}
+    files, settings = service.files.paths(stored, folder), service.settings
+    return ExportGraph(name, spec, files, threads, settings.cache_folder, int(settings.cache_size), scratch_in(folder))
 
 
 def _threads_of_a_job(service: Context) -> int:

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 
-from onnxfit.api.context import RequestFolder, Service
+from onnxfit.api.context import RequestFolder, Service, scratch_in
 from onnxfit.api.http.downloads import task_download
 from onnxfit.api.http.parameters import Id
 from onnxfit.api.stored_tasks import run_on_stored
+from onnxfit.schemas.tasks import DrawModel
 from onnxfit.store.catalog import models
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
@@ -38,5 +39,7 @@ async def get_model_graph(service: Service, folder: RequestFolder, id: Id, forma
 
     SVG is refused past 10,000 boxes. Text and DOT have no limit.
     """
-    drawn = await run_on_stored(service, models.get, id, "draw_model", folder, format=format)
+    drawn = await run_on_stored(
+        service, models.get, id, folder, lambda file: DrawModel(file, format, scratch_in(folder))
+    )
     return task_download(drawn, _MEDIA_TYPES[format])

@@ -5,11 +5,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from onnxfit.api.context import RequestFolder, Service
+from onnxfit.api.context import RequestFolder, Service, scratch_in
 from onnxfit.api.http import bodies
 from onnxfit.api.http.downloads import task_download
 from onnxfit.api.http.parameters import Id
 from onnxfit.api.stored_tasks import run_on_stored
+from onnxfit.schemas.tasks import Predict
 from onnxfit.store.catalog import models
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
@@ -46,5 +47,7 @@ async def predict(request: Request, service: Service, folder: RequestFolder, id:
     """
     most = int(service.settings.max_predict_size)
     body = await bodies.receive_raw(request, folder, most, "ONNXFIT_MAX_PREDICT_SIZE")
-    answer = await run_on_stored(service, models.get, id, "predict", folder, request=body, max_bytes=most)
+    answer = await run_on_stored(
+        service, models.get, id, folder, lambda file: Predict(file, body, most, scratch_in(folder))
+    )
     return task_download(answer, "application/json")

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from onnxfit.api.context import Context
+from onnxfit.api.context import Context, scratch_in
 from onnxfit.api.http.bodies import FormField, Upload, UploadedPart
 from onnxfit.api.http.parameters import MAX_NAME_LENGTH
 from onnxfit.api.uploading.creation import Stored
 from onnxfit.errors import InvalidInput, TooLarge
 from onnxfit.schemas.job_protocol import DatasetFile, ModelFile
 from onnxfit.schemas.resources import Dataset, Model
+from onnxfit.schemas.tasks import InspectModel, InspectTokenizer, ReadDataset
 from onnxfit.spec.tables import TableOptions
 from onnxfit.store.blobs.storage import Content
 from onnxfit.store.catalog import datasets, models
@@ -68,11 +69,9 @@ async def inspect_model(
             raise InvalidInput(f"Two external_data parts have the file name {data.filename!r}. Send each file once.")
         external_data[data.filename] = data.path
     if tokenizer := upload.optional(TOKENIZER_PART):
-        await service.run_task("inspect_tokenizer", folder, file=tokenizer.path)
+        await service.run_task(InspectTokenizer(tokenizer.path))
     most_bytes = int(service.settings.max_unpacked_size)
-    file = await service.run_task(
-        "inspect_model", folder, file=part.path, external_data=external_data, most_bytes=most_bytes
-    )
+    file = await service.run_task(InspectModel(part.path, external_data, scratch_in(folder), most_bytes))
     return NewModel(id, name, file, tokenizer.path if tokenizer else None)
 
 
@@ -83,15 +82,15 @@ async def read_dataset(
     if len(parts) > MOST_DATA_FILES:
         raise TooLarge(f"The dataset has {len(parts):,} files, and the limit is {MOST_DATA_FILES}. Join some of them.")
     first, *others = parts
-    file = await service.run_task(
-        "read_dataset",
-        folder,
+    task = ReadDataset(
         file=first.path,
-        name=name if name and not others else first.filename,
+        filename=name if name and not others else first.filename,
+        scratch=scratch_in(folder),
         options=options,
         most_bytes=int(service.settings.max_unpacked_size),
         more=[(part.path, part.filename) for part in others],
     )
+    file = await service.run_task(task)
     if not others:
         return NewDataset(id, name or first.filename, file, first.content)
     rest = f" and {len(others)} more"

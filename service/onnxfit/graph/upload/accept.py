@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from onnxfit.archives import ZIP_DAMAGE, check_unpacked_size, open_zip
+from onnxfit.archives import ZIP_DAMAGE, check_unpacked_size, is_zip, open_zip
 from onnxfit.errors import InvalidModel, TooLarge, first_line, listed
 from onnxfit.graph import files
 from onnxfit.graph.files import OnnxFile
@@ -65,7 +65,7 @@ class _Allowance:
 def accept_upload(file: Path, external_data: Mapping[str, Path], scratch: Path, most_bytes: int) -> Path:
     """The path of the model in stored form: `file` itself, if that holds all its weights."""
     allowance = _Allowance(sum(path.stat().st_size for path in (file, *external_data.values())), most_bytes)
-    if files.is_zip(file):
+    if is_zip(file):
         file, external_data = _unzip(file, files.new_folder(scratch), allowance)
     proto = _parse(file)
     outside = [tensor for tensor in all_tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]

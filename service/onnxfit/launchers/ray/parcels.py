@@ -31,5 +31,5 @@ def file_of(message: object) -> Path | None:
 def with_file(message: Message, path: Path) -> Message:
     if isinstance(message, Report):
         return replace(message, checkpoint=path)
-    assert isinstance(message, Returned)
+    assert isinstance(message, Returned) and message.value
     return Returned(replace(message.value, model=replace(message.value.model, path=path)))

@@ -18,7 +18,7 @@ from onnxfit.launchers import rank
 from onnxfit.launchers.ray import parcels
 from onnxfit.launchers.ray.folders import Folders
 from onnxfit.launchers.ray.rank_link import Courier
-from onnxfit.processes.inside import Raised, Returned, outcome_of_call
+from onnxfit.processes.inside import Raised, Returned, outcome_of
 from onnxfit.runtime import collectives
 from onnxfit.schemas.job_protocol import Assignment
 from onnxfit.system.model_limits import ModelLimits
@@ -43,7 +43,7 @@ class Rank:
 
     def live(self) -> None:
         """It never returns: Ray ends it together with the driver."""
-        outcome = outcome_of_call(self._move_in)
+        outcome = outcome_of(self._move_in)
         if isinstance(outcome, Returned):
             outcome = rank.train(outcome.value, self._courier.channel, self._folders.work)
         if isinstance(outcome, Raised):

@@ -19,7 +19,7 @@ from onnxfit.launchers.ray import parcels
 from onnxfit.launchers.ray.message_actor import CHUNK_BYTES, Arrived, Chunk, Wanted
 from onnxfit.processes import usage
 from onnxfit.processes.framing import Inbox, packed
-from onnxfit.processes.inside import PipeChannel, Raised, outcome_of_call
+from onnxfit.processes.inside import PipeChannel, Raised, outcome_of
 from onnxfit.schemas.job_protocol import Report
 from onnxfit.system import liveness
 
@@ -85,7 +85,7 @@ class Courier:
 
     def _watch(self) -> None:
         """It does here what the supervisor does for the processes on its own machine."""
-        while not isinstance(outcome := outcome_of_call(self._check), Raised):
+        while not isinstance(outcome := outcome_of(self._check), Raised):
             time.sleep(_MOMENT_SECONDS)
         self.channel.post(outcome)
 

@@ -16,6 +16,7 @@ from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.schemas.job_protocol import Assignment, Channel, Report, Retrained
+from onnxfit.schemas.tasks import Train
 from onnxfit.system.liveness import Stopped, stoppable
 from onnxfit.tasks.train.fit import fit
 from onnxfit.tasks.train.reporting import RunReporter
@@ -41,10 +42,11 @@ from onnxfit.training.torch_setup import (
 from onnxfit.training.trials.runs import RunSetup
 
 
-def run(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | None:
+@Train.implementation
+def train(task: Train, channel: Channel) -> Retrained | None:
     """Train one attempt of a job. Returns None if it was asked to stop, and on every replica but the first."""
     try:
-        return _blaming_the_model(assignment, channel, scratch)
+        return _blaming_the_model(task.assignment, channel, task.scratch)
     except Stopped:
         return None
     except Exception as error:

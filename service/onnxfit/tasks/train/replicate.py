@@ -1,15 +1,15 @@
 """One attempt at a job with several replicas."""
 
-from pathlib import Path
-
 from onnxfit.launchers.local import LocalRanks
 from onnxfit.launchers.ray.cluster import RayHead
 from onnxfit.launchers.relay import relay
-from onnxfit.schemas.job_protocol import Assignment, Channel, Retrained
+from onnxfit.schemas.job_protocol import Channel, Retrained
+from onnxfit.schemas.tasks import Replicate
 
 
-def run(assignment: Assignment, channel: Channel, scratch: Path) -> Retrained | None:
-    """None if it stopped on request."""
+@Replicate.implementation
+def replicate(task: Replicate, channel: Channel) -> Retrained | None:
+    assignment, scratch = task.assignment, task.scratch
     if not assignment.ray_address:
         return relay(LocalRanks(assignment, scratch), channel)
     head = RayHead(assignment.ray_address)

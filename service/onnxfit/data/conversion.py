@@ -1,25 +1,21 @@
 """Converts an uploaded dataset, of one file or several, to typed columns."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from onnxfit.archives import check_unpacked_size
+from onnxfit.archives import check_unpacked_size, is_zip
 from onnxfit.data.arrays.npy import convert_npy, is_npy
 from onnxfit.data.arrays.npz import convert_npz
 from onnxfit.data.arrays.safetensors import convert_safetensors, is_safetensors
 from onnxfit.data.columns import open_dataset
-from onnxfit.data.dates import date_notices
 from onnxfit.data.images.upload import convert_images, is_image_archive
 from onnxfit.data.joining import ReadFile, matched_names, write_joined
 from onnxfit.data.tables import convert_table, is_table
 from onnxfit.errors import InvalidDataset, InvalidInput, TooLarge
-from onnxfit.graph.files import is_zip
-from onnxfit.schemas.descriptions import DatasetDescription, FileInfo, Notice
-from onnxfit.schemas.job_protocol import DatasetFile
-from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
+from onnxfit.schemas.descriptions import FileInfo, Notice
 from onnxfit.spec.tables import TableOptions, UnusedOptions
 
 _MOST_OF_A_KIND = 3
@@ -74,40 +70,19 @@ def _converter(file: Path, most_bytes: int) -> Callable[[Conversion], list[Notic
     return _npz if is_zip(file) else None
 
 
-def run(
-    file: Path,
-    name: str,
-    scratch: Path,
-    options: TableOptions | None = None,
-    most_bytes: int = DEFAULT_MAX_UNPACKED_SIZE,
-    more: Sequence[tuple[Path, str]] = (),
-) -> DatasetFile:
-    """`more` are the files whose rows follow, each with its name."""
-    whole = Conversion(file, name, scratch / "columns.tar", options or TableOptions(), most_bytes)
-    files: list[FileInfo] = []
-    if more:
-        files, warnings = _convert_several(whole, [(file, name), *more])
-    else:
-        warnings = _convert(whole)
-    dataset = open_dataset(whole.target)
-    warnings += date_notices(dataset)
-    description = DatasetDescription(rows=dataset.rows, columns=dataset.describe(), warnings=warnings, files=files)
-    return DatasetFile(whole.target, description)
-
-
-def _convert(each: Conversion) -> list[Notice]:
+def convert(each: Conversion) -> list[Notice]:
     if not each.source.stat().st_size:
         raise InvalidDataset(f"The dataset {each.name!r} is empty.")
-    if not (convert := _converter(each.source, each.most_bytes)):
+    if not (converter := _converter(each.source, each.most_bytes)):
         raise InvalidDataset(
             f"The dataset {each.name!r} is in no format that onnxfit reads. Send a table (CSV, TSV, Parquet, Excel or "
             "JSON), arrays (such as .npz), or an archive of images.",
             "unsupported_format",
         )
-    return convert(each)
+    return converter(each)
 
 
-def _convert_several(whole: Conversion, sources: list[tuple[Path, str]]) -> tuple[list[FileInfo], list[Notice]]:
+def convert_several(whole: Conversion, sources: list[tuple[Path, str]]) -> tuple[list[FileInfo], list[Notice]]:
     """Each file is read by itself, and refused as soon as it is seen not to fit."""
     names = [name for _, name in sources]
     files: list[ReadFile] = []
@@ -136,7 +111,7 @@ def _convert_several(whole: Conversion, sources: list[tuple[Path, str]]) -> tupl
 
 def _convert_with_the_options_that_apply(each: Conversion) -> tuple[TableOptions, list[Notice]]:
     try:
-        return each.options, _convert(each)
+        return each.options, convert(each)
     except UnusedOptions as unused:
         return _convert_with_the_options_that_apply(replace(each, options=each.options.without(unused.names)))
 

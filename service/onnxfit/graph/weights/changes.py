@@ -1,26 +1,17 @@
 """Measures how far each weight of a retrained model is from its parent's."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 
-from onnxfit.graph.files import open_model
 from onnxfit.graph.stored import StoredValue
 from onnxfit.schemas.descriptions import WeightChange
-from onnxfit.schemas.resources import Changes, Model
 
 _NUMBERS_AT_ONCE = 2**22  # in double precision, a whole weight may not fit in memory
 
 
-def run(model: Model, files: dict[str, Path], scratch: Path) -> Changes:
-    assert model.parent_id is not None
-    now, before = (open_model(files[id], scratch).program.stored for id in (model.id, model.parent_id))
-    weights = [_change(each.name, now[each.name], before.get(each.name)) for each in model.weights]
-    return Changes(parent_id=model.parent_id, weights=weights)
-
-
-def _change(name: str, now: StoredValue, before: StoredValue | None) -> WeightChange:
+def weight_change(name: str, now: StoredValue, before: StoredValue | None) -> WeightChange:
+    """The distances between two versions of a weight. It has none if the weight is new, or has another shape."""
     if before is None or before.shape != now.shape:
         return WeightChange(name=name)
     new, old = now.read().reshape(-1), before.read().reshape(-1)

@@ -1,0 +1,28 @@
+"""The tasks on a dataset alone. They need no torch."""
+
+from onnxfit.data.columns import open_dataset
+from onnxfit.data.conversion import Conversion, convert, convert_several
+from onnxfit.data.dates import date_notices
+from onnxfit.data.preview import preview
+from onnxfit.schemas.descriptions import DatasetDescription, FileInfo, Preview
+from onnxfit.schemas.job_protocol import DatasetFile
+from onnxfit.schemas.tasks import PreviewDataset, ReadDataset
+
+
+@ReadDataset.implementation
+def read_dataset(task: ReadDataset) -> DatasetFile:
+    whole = Conversion(task.file, task.filename, task.scratch / "columns.tar", task.options, task.most_bytes)
+    files: list[FileInfo] = []
+    if task.more:
+        files, warnings = convert_several(whole, [(task.file, task.filename), *task.more])
+    else:
+        warnings = convert(whole)
+    dataset = open_dataset(whole.target)
+    warnings += date_notices(dataset)
+    description = DatasetDescription(rows=dataset.rows, columns=dataset.describe(), warnings=warnings, files=files)
+    return DatasetFile(whole.target, description)
+
+
+@PreviewDataset.implementation
+def preview_dataset(task: PreviewDataset) -> Preview:
+    return preview(open_dataset(task.file), task.rows)

@@ -1,0 +1,77 @@
+"""The tasks on a model alone: check it, draw it, compare it with its parent, and run it."""
+
+from pathlib import Path
+
+from onnxfit.data.json_inputs import read_inputs
+from onnxfit.data.json_outputs import write_outputs
+from onnxfit.data.tokens import Tokenizer
+from onnxfit.drawing.dot import to_dot
+from onnxfit.drawing.svg import to_svg
+from onnxfit.errors import InvalidInput, InvalidModel, first_line
+from onnxfit.graph.files import open_model
+from onnxfit.graph.interface import inputs_of, outputs_of
+from onnxfit.graph.upload.accept import accept_upload, check
+from onnxfit.graph.views.listing import listing_of
+from onnxfit.graph.views.notation import read_outline
+from onnxfit.graph.views.picture import picture_of
+from onnxfit.graph.weights.changes import weight_change
+from onnxfit.planning.weights.trainability import Trainability
+from onnxfit.runtime import prediction
+from onnxfit.runtime.reference import reference_runner_for
+from onnxfit.schemas.job_protocol import ModelFile
+from onnxfit.schemas.resources import Changes
+from onnxfit.schemas.tasks import CompareModels, DrawModel, InspectModel, InspectTokenizer, Predict
+
+
+@InspectModel.implementation
+def inspect_model(task: InspectModel) -> ModelFile:
+    path = accept_upload(task.file, task.external_data, task.scratch, task.most_bytes)
+    model = open_model(path, task.scratch)
+    check(model)
+    try:
+        description = Trainability(model).describe()
+    except (ValueError, KeyError, IndexError, TypeError) as error:  # the checker stops at an operator it does not know
+        raise InvalidModel(f"The file is not a valid ONNX model: {first_line(error)}") from error
+    return ModelFile(path, description, model.zipped)
+
+
+@InspectTokenizer.implementation
+def inspect_tokenizer(task: InspectTokenizer) -> None:
+    if not Tokenizer(task.file).vocabulary:
+        raise InvalidInput("The part 'tokenizer' has an empty vocabulary. Save it once trained.", "invalid_tokenizer")
+
+
+@DrawModel.implementation
+def draw_model(task: DrawModel) -> Path:
+    model = read_outline(task.file)
+    match task.format:
+        case "text":
+            text = listing_of(model)
+        case "dot":
+            text = to_dot(picture_of(model))
+        case "svg":
+            text = to_svg(picture_of(model))
+    path = task.scratch / "graph"
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+@CompareModels.implementation
+def compare_models(task: CompareModels) -> Changes:
+    model = task.model
+    assert model.parent_id is not None
+    now = open_model(task.files[model.id], task.scratch).program.stored
+    before = open_model(task.files[model.parent_id], task.scratch).program.stored
+    weights = [weight_change(each.name, now[each.name], before.get(each.name)) for each in model.weights]
+    return Changes(parent_id=model.parent_id, weights=weights)
+
+
+@Predict.implementation
+def predict(task: Predict) -> Path:
+    model = open_model(task.file, task.scratch)
+    inputs = inputs_of(model)
+    arrays = read_inputs(task.request.read_bytes(), inputs)
+    runner = reference_runner_for(model, [output.name for output in outputs_of(model)])
+    path = task.scratch / "answer.json"
+    write_outputs(path, prediction.predict(runner, inputs, arrays, task.max_bytes), task.max_bytes)
+    return path
