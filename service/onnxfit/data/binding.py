@@ -10,13 +10,14 @@ import numpy as np
 from onnxfit.data.casts import check_cast, numpy_dtype
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed, ConstantFeed, PositionFeed, RowFeed
+from onnxfit.data.token_mask import find_token_mask
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Constant
+from onnxfit.transformer_names import INPUT_IDS, POSITION_IDS, is_cache_input
 
 Source = str | list[str] | Constant
 Shape = Sequence[int | str | None]
-_CACHE = re.compile(r"past_key_values[._]|past_(key_|value_)?\d")
 _BATCH_NAME = re.compile(r"N|[bB]|.*[bB]atch.*")
 _FEEDABLE = re.compile(r"str|bool|u?int(8|16|32|64)|b?float16|float(32|64)")
 
@@ -106,7 +107,7 @@ def bind(
 
     `imputed` ones may take NaN. `sequence_first` ones have their rows along axis 1.
     """
-    rows: dict[str, RowFeed] = {}
+    fed: dict[str, ColumnFeed] = {}
     axes: dict[str, int | None] = {}
     batch_dims = []
     for info in inputs:
@@ -114,7 +115,7 @@ def bind(
             raise InvalidSpec(f"The input {info.name!r} has the type {info.dtype}, which no column can feed.")
         if columns := columns_of(sources.get(info.name)):
             shown = 1 if info.name in sequence_first else _named_batch_axis(info.shape or [])
-            rows[info.name], axis = _column_feed(info, columns, dataset, info.name in imputed, shown)
+            fed[info.name], axis = _column_feed(info, columns, dataset, info.name in imputed, shown)
             if axis != 0:
                 axes[info.name] = axis
             if info.shape and axis is not None:
@@ -124,26 +125,28 @@ def bind(
         fixed.add(1)
     if len(fixed) > 1:
         raise InvalidSpec(
-            f"The inputs {listed(rows)} do not agree on a batch size: {sorted(fixed)}. Give those that have no rows "
+            f"The inputs {listed(fed)} do not agree on a batch size: {sorted(fixed)}. Give those that have no rows "
             'as constants in `inputs`, such as {"value": 0}.',
             "shape_mismatch",
         )
     batch_names = {size for size in batch_dims if isinstance(size, str)}
+    mask = find_token_mask(fed, dataset)
+    tokens = mask.feed if mask else fed.get(INPUT_IDS)
+    rows: dict[str, RowFeed] = dict(fed)
     constants = {}
-    tokens = rows.get("attention_mask") or rows.get("input_ids")
     for info in inputs:
         source = sources.get(info.name)
         if isinstance(source, Constant):
             constants[info.name] = _constant_feed(info, source, batch_names)
-        elif source is None and _CACHE.match(info.name) and (empty := _empty_cache(info, batch_names)):
+        elif source is None and is_cache_input(info.name) and (empty := _empty_cache(info, batch_names)):
             constants[info.name] = empty
-        elif source is None and info.name == "position_ids" and tokens:
-            rows[info.name] = PositionFeed(tokens, "attention_mask" in rows, numpy_dtype(info.dtype))
-    return Binding(rows, constants, axes, min(fixed, default=None))
+        elif source is None and info.name == POSITION_IDS and tokens:
+            rows[info.name] = PositionFeed(tokens, mask, numpy_dtype(info.dtype))
+    return Binding(rows, constants, axes, min(fixed, default=None), mask)
 
 
 def _is_automatic(name: str) -> bool:
-    return name == "position_ids" or bool(_CACHE.match(name))
+    return name == POSITION_IDS or is_cache_input(name)
 
 
 def columns_of(source: Source | None) -> list[str]:

@@ -1,7 +1,7 @@
 """Where each input of a model gets its values from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -63,17 +63,35 @@ class LabelFeed:
 
 
 @dataclass(frozen=True)
+class TokenMask:
+    """The input or column that tells a row's real tokens from its padding."""
+
+    name: str
+    feed: ColumnFeed
+    marks_padding: bool  # whether it is set on the padding, and not on the real tokens
+
+    def is_real(self, values: Any) -> Any:
+        """Where the real tokens are, given the mask's values as an array or a tensor."""
+        return values == 0 if self.marks_padding else values != 0
+
+    def real_tokens(self, dataset: ColumnDataset, rows: Array) -> Array:
+        return self.is_real(self.feed.take(dataset, rows))
+
+
+@dataclass(frozen=True)
 class PositionFeed:
-    """A decoder's `position_ids`: each token's place among those that the mask keeps."""
+    """A decoder's `position_ids`: each token's place among the real ones."""
 
     tokens: RowFeed
-    is_mask: bool  # otherwise `tokens` only gives the length
+    mask: TokenMask | None
     dtype: np.dtype[Any]
 
     def take(self, dataset: ColumnDataset, rows: Array) -> Array:
-        found = self.tokens.take(dataset, rows)
-        kept = found != 0 if self.is_mask else np.ones(found.shape[:2], bool)
-        return np.maximum(kept.cumsum(axis=-1) - 1, 0).astype(self.dtype)
+        if self.mask:
+            is_real = self.mask.real_tokens(dataset, rows)
+        else:
+            is_real = np.ones(self.tokens.take(dataset, rows).shape[:2], bool)
+        return np.maximum(is_real.cumsum(axis=-1) - 1, 0).astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -81,7 +99,7 @@ class NextTokenFeed:
     """At each position, the token that follows. `ignored` where there is none, or where either one is padding."""
 
     tokens: RowFeed
-    mask: RowFeed | None
+    mask: TokenMask | None
     ignored: int
 
     def take(self, dataset: ColumnDataset, rows: Array) -> Array:
@@ -89,7 +107,7 @@ class NextTokenFeed:
         labels = np.full_like(tokens, self.ignored)
         labels[:, :-1] = tokens[:, 1:]
         if self.mask:
-            padding = self.mask.take(dataset, rows) == 0
+            padding = ~self.mask.real_tokens(dataset, rows)
             labels[:, :-1][padding[:, :-1] | padding[:, 1:]] = self.ignored
         return labels
 
@@ -114,11 +132,12 @@ class Binding:
     # Rows lie along axis 0 of most inputs. These have them elsewhere, or (None) take a single row with no such axis.
     row_axes: Mapping[str, int | None]
     fixed_rows: int | None  # how many rows the graph takes at a time, if it cannot take any number
+    mask: TokenMask | None = None  # among the inputs that were bound, even if `only` has left it out since
 
     def only(self, names: list[str]) -> "Binding":
         rows = {name: feed for name, feed in self.rows.items() if name in names}
         constants = {name: feed for name, feed in self.constants.items() if name in names}
-        return Binding(rows, constants, self.row_axes, self.fixed_rows)
+        return replace(self, rows=rows, constants=constants)
 
     def columns(self) -> dict[str, list[str]]:
         return {name: list(feed.columns) for name, feed in self.rows.items() if isinstance(feed, ColumnFeed)}

@@ -5,6 +5,7 @@ import numpy as np
 from onnxfit.data.casts import refuse_first
 from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec
+from onnxfit.random_streams import Stream, generator
 
 Split = tuple[Array, Array]  # the rows to train on and those to validate on, each in order
 _LATEST_SHARE = 0.4  # of a series, which its folds divide among them
@@ -21,7 +22,7 @@ def hold_out(units: Array, fraction: float, seed: int, classes: Array | None = N
 def hold_out_groups(groups: Array, fraction: float, seed: int) -> Split:
     """Whole groups, as near to the fraction as their sizes allow. `groups` numbers them from 0."""
     sizes = np.bincount(groups)
-    order = np.random.default_rng([seed, 1]).permutation(len(sizes))
+    order = generator(seed, Stream.VALIDATION_SPLIT).permutation(len(sizes))
     left = _count(len(groups), fraction)
     held: list[int] = []
     for group in order.tolist():
@@ -73,7 +74,7 @@ def _shuffled(units: Array, seed: int) -> Array:
     firsts = np.full(units.max() + 1, len(units))
     np.minimum.at(firsts, units, np.arange(len(units)))
     firsts = np.sort(firsts[firsts < len(units)])
-    return firsts[np.random.default_rng([seed, 1]).permutation(len(firsts))]
+    return firsts[generator(seed, Stream.VALIDATION_SPLIT).permutation(len(firsts))]
 
 
 def _first_held(moments: Array, fraction: float) -> int:

@@ -34,7 +34,7 @@ def fed(feed: RowFeed, columns: Mapping[str, Tensor]) -> Tensor:
     if isinstance(feed, NextTokenFeed):
         following = fed(feed.tokens, columns)[:, 1:]
         if feed.mask:
-            padding = fed(feed.mask, columns) == 0
+            padding = ~feed.mask.is_real(fed(feed.mask.feed, columns))
             following = following.masked_fill(padding[:, :-1] | padding[:, 1:], feed.ignored)
         return F.pad(following, (0, 1), value=feed.ignored)
     assert isinstance(feed, LabelFeed | ColumnFeed)
@@ -61,7 +61,8 @@ def _positions(labels: Tensor, feed: LabelFeed) -> Tensor:
 
 def _columns_of(feed: RowFeed) -> Iterator[str]:
     if isinstance(feed, NextTokenFeed):
-        yield from (name for each in (feed.tokens, feed.mask) if each for name in _columns_of(each))
+        yield from _columns_of(feed.tokens)
+        yield from feed.mask.feed.columns if feed.mask else ()
     elif isinstance(feed, LabelFeed):
         yield feed.column
     else:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +15,8 @@ from onnxfit.export.refusal import NotExportable
 from onnxfit.export.text import TextNodes
 from onnxfit.export.tracer import trace
 from onnxfit.graph.stored import Array
+from onnxfit.planning.examples import Batch
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.batches import arranged
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Unsupported, from_numpy, on_device, to_numpy
 from onnxfit.training.objective.objective import Objective
@@ -32,6 +31,8 @@ _GRADIENT = " `<name>_grad` is its gradient for a trained weight or a float inpu
 
 def loss_graph(plan: Plan, module: OnnxModule, with_gradients: bool) -> bytes:
     """`module` holds the job's starting weights."""
+    if any(term.views for term in plan.train.terms):
+        raise NotExportable("its loss runs the model several times")
     refuse_oversize(sum(each.nbytes for each in module.weights.values()))
     loss = _Loss(plan, module, with_gradients)
     example = loss.inputs(2 * (plan.train.binding.fixed_rows or 1) + 3)
@@ -44,7 +45,7 @@ def loss_graph(plan: Plan, module: OnnxModule, with_gradients: bool) -> bytes:
     def function(*flat: Tensor) -> list[Tensor]:
         return loss.outputs(dict(zip(names, flat, strict=True)))
 
-    modules = [loss.rest, *(each.graph for each in loss.objective.losses if each.graph)]
+    modules = [loss.rest, *(each.graph for each in loss.after_text.losses if each.graph)]
     traced = trace(function, arguments, with_rows, modules)
     model = to_onnx(traced, arguments, with_rows, names, outputs, [*example, *loss.text.names])
     loss.text.put_before(model)
@@ -59,7 +60,7 @@ def loss_graph(plan: Plan, module: OnnxModule, with_gradients: bool) -> bytes:
 
 
 class _Loss:
-    """What `Objective` computes, but from the dataset's own columns, and never reading the number of rows."""
+    """The job's objective, as a function of the dataset's own columns and the weights."""
 
     def __init__(self, plan: Plan, module: OnnxModule, with_gradients: bool) -> None:
         self.examples, self.module, self.binding = plan.train, module, plan.train.binding
@@ -71,6 +72,8 @@ class _Loss:
         self.targets = [self.text.numbered(term.target) for term in plan.train.terms]
         self.rest = OnnxModule(replace(self.text.rest, stored={}), options=module.options)
         self.rest.constants = module.constants
+        self.after_text = Objective(plan, self.rest)
+        self.after_text.low_precision = None
         floats = [name for name in self.binding.rows if example[name].dtype.kind == "f"]
         self.varied = [*plan.trained, *floats] if with_gradients else []
 
@@ -91,7 +94,7 @@ class _Loss:
         weights = {name: each.detach() for name, each in self.module.weights.items()}
         found = dict(zip(names, self.outputs(_tensors(self.text.as_numbers(inputs)) | weights), strict=True))
         batch = on_device(self.examples.take(np.resize(self.examples.rows, rows)), self.objective.device)
-        loss = found["loss"] = self.objective.weighted(self.objective.values(batch, None, self.objective.counts(batch)))
+        loss = found["loss"] = self.objective.weighted(self.objective.values(batch))
         if trained := {name: self.module.weights[name] for name in self.varied if name in weights}:
             gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
             found |= {f"{name}_grad": each for name, each in zip(trained, gradients, strict=True)}
@@ -99,41 +102,12 @@ class _Loss:
 
     def _value(self, values: Mapping[str, Tensor]) -> Tensor:
         rows = next(iter(values.values())).shape[0]
-        outputs = self._forward(values, rows)
-        row_weights = fed(self.examples.weights, values) if self.examples.weights else None
-        losses = []
-        for loss, feed in zip(self.objective.losses, self.targets, strict=True):
-            target = fed(feed, values) if feed else None
-            total = loss.total(loss.as_rows(outputs[loss.term.reading.name], rows), target, row_weights)
-            losses.append(loss.reduced(total, loss.count(target, row_weights, rows)))
-        return self.objective.weighted(losses)
-
-    def _forward(self, values: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:
-        weights = {name: values[name] for name in self.module.weights}
         inputs = {name: values[name] for name in self.rest.input_names if name in values}
-        size = self.binding.fixed_rows
-        constants = self._constants(size or rows)
-
-        def run(group: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            return self.rest(arranged(group, self.binding) | constants, weights)
-
-        if size is None:
-            return run(inputs)
-        groups = (rows + size - 1) // size
-        if size > 1:  # the last group is filled up with earlier rows, as in training
-            filled = torch.arange(groups * size) % torch.full((), rows, dtype=torch.int64)
-            inputs = {name: each.index_select(0, filled) for name, each in inputs.items()}
-        return torch.func.vmap(run)(
-            {name: each.reshape(groups, size, *each.shape[1:]) for name, each in inputs.items()}
-        )
-
-    def _constants(self, rows: int) -> dict[str, Any]:
-        found: dict[str, Any] = dict(self.objective.network.constants(self.binding.fixed_rows or 1))
-        for name, feed in self.binding.constants.items():
-            if None in feed.shape and not self.binding.fixed_rows:
-                one_row = found[name].on(self.objective.device)
-                found[name] = one_row.expand([rows if size is None else size for size in feed.shape])
-        return found
+        targets = [fed(feed, values) if feed else None for feed in self.targets]
+        row_weights = fed(self.examples.weights, values) if self.examples.weights else None
+        batch = Batch(rows, inputs, targets, row_weights, views=[[] for _ in targets])
+        weights = {name: values[name] for name in self.module.weights}
+        return self.after_text.weighted(self.after_text.values_of(batch, weights))
 
 
 def _tensors(arrays: Mapping[str, Array]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """A language model's inputs: which take a tokenizer's output, how many tokens it knows, and how long a row may be."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,11 @@ from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.roles import CARRIERS
 from onnxfit.graph.stored import is_float
 from onnxfit.schemas.descriptions import TensorInfo
+from onnxfit.transformer_names import POSITION_IDS, attention_mask
 
 # TensorFlow's exporter may add a signature's name before, and ":0" after.
 _IDS = re.compile(r"(serving_default_)?(input_(word_|token_)?ids|token_ids|(input_)?tokens)(:0)?", re.IGNORECASE)
 _TYPES = re.compile(r"(serving_default_)?((token_|input_)?type_ids|segment_ids|token_types)(:0)?", re.IGNORECASE)
-_MASK_NAMES = ("mask", "input_mask", "input_mask:0", "serving_default_input_mask:0")
 _INTEGER = re.compile(r"u?int(8|16|32|64)")
 
 
@@ -29,18 +29,13 @@ class TokenInputs:
     fixed_length: int | None
 
 
-def attention_mask(inputs: Iterable[str]) -> str | None:
-    """The input that is 1 for a real token. A padding mask is the other way round, so it does not count."""
-    return next((name for name in inputs if "attention_mask" in name.lower() or name in _MASK_NAMES), None)
-
-
 def token_inputs(model: OnnxFile) -> TokenInputs | None:
     inputs = {each.name: each for each in inputs_of(model)}
-    mask = inputs.get(attention_mask(name for name in inputs if "decoder" not in name and "global" not in name) or "")
+    mask = inputs.get(attention_mask(inputs) or "")
     types = next((each for each in inputs.values() if _TYPES.fullmatch(each.name)), None)
     integers = [each for each in inputs.values() if _INTEGER.fullmatch(each.dtype) and each not in (mask, types)]
     named = [each for each in integers if _IDS.fullmatch(each.name)]
-    rows = [each for each in integers if each.name != "position_ids" and (each.shape is None or len(each.shape) == 2)]
+    rows = [each for each in integers if each.name != POSITION_IDS and (each.shape is None or len(each.shape) == 2)]
     if len(found := named or rows) != 1:
         return None
     length = _fixed_length(found[0], found[0].name in sequence_first_inputs(model.program))
@@ -105,7 +100,7 @@ def _first_position(program: Program, name: str) -> int | None:
         values = stored.read().ravel()
         return int(values[0]) if stored.dtype.kind == "i" and len(values) > 1 and (np.diff(values) == 1).all() else None
     if (node := program.producers.get(name)) is None:
-        return 0 if name == "position_ids" else None
+        return 0 if name == POSITION_IDS else None
     if node.op_type == "Range":
         return _number(program, node.inputs[0]) or 0
     if node.op_type == "CumSum":

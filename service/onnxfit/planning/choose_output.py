@@ -8,15 +8,15 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.interface import outputs_of
 from onnxfit.graph.outputs.decisions import decisions_behind, labels_of
+from onnxfit.losses import fit_loss
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.spec import Loss
 from onnxfit.targets.labels import IGNORED, distinct
 from onnxfit.targets.output_and_target import OutputAndTarget, TokenColumns, sums_to_one
 from onnxfit.targets.probing import ProbedOutput
-from onnxfit.targets.terms import LossTerm, wire
+from onnxfit.targets.terms import LossTerm
 
 _PREDICTION = re.compile(r"logit|prob|score|predict", re.IGNORECASE)
-_ON_LABELS = (None, "cross_entropy", "binary_cross_entropy", "next_token")
 
 
 def choose_term(
@@ -34,11 +34,12 @@ def choose_term(
     if not outputs:
         what = "No output of the model is" if loss.output is None else f"The output {loss.output!r} is not"
         raise InvalidSpec(f"{what} a float tensor with an entry for each row, so no loss can be taken on it.")
-    pairs = [OutputAndTarget(output, loss, survey.model, dataset, tokens) for output in outputs]
-    deciding = [pair for pair in pairs if len(pairs) > 1 and loss.kind in _ON_LABELS and _decides_the_target(pair)]
+    pairs = [OutputAndTarget(output, loss, survey.model, dataset, tokens, graph) for output in outputs]
+    may_take_labels = loss.target_type in (None, "classes", "tokens")
+    deciding = [pair for pair in pairs if len(pairs) > 1 and may_take_labels and _decides_the_target(pair)]
     if deciding:
         pairs = [pair for pair in pairs if pair in deciding or _may_rival(pair, deciding)]
-    terms = _fitting(loss, pairs, graph)
+    terms = _fitting(pairs)
     best = _best(terms, deciding, survey)
     if loss.output is None and best not in deciding:
         _check_no_label_is_meant(best, terms[best], survey)
@@ -62,11 +63,11 @@ def _best(
     return best[0]
 
 
-def _fitting(loss: Loss, pairs: list[OutputAndTarget], graph: OnnxFile | None) -> dict[OutputAndTarget, LossTerm]:
+def _fitting(pairs: list[OutputAndTarget]) -> dict[OutputAndTarget, LossTerm]:
     terms, refusals = {}, []
     for pair in pairs:
         try:
-            terms[pair] = wire(loss, pair, graph)
+            terms[pair] = fit_loss(pair)
         except InvalidSpec as refusal:
             refusals.append(refusal)
     if not terms:

@@ -8,9 +8,10 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.feeds import Binding, RowFeed
+from onnxfit.data.feeds import Binding, ColumnFeed, RowFeed
 from onnxfit.data.lazy import Array, LazyColumn
 from onnxfit.planning.inputs.padding import Padding
+from onnxfit.random_streams import Stream, generator
 from onnxfit.targets.terms import LossTerm
 
 Values = TypeVar("Values")
@@ -19,10 +20,13 @@ _TARGETS_AT_ONCE = 2**22
 
 @dataclass(frozen=True)
 class Batch(Generic[Values]):
+    """Some rows, as arrays or as tensors."""
+
     rows: int
     inputs: dict[str, Values]
     targets: list[Values | None]  # one for each loss
     weights: Values | None  # one for each row
+    views: list[list[dict[str, Values]]]  # for each loss, all inputs of each further pass that it needs
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Examples:
         if not self.replay:
             return self.rows
         new, old = self.new.rows, self.rows[self.rows >= self.replay.first_row]
-        drawn = np.resize(np.random.default_rng([seed, 8, epoch]).permutation(old), self.rows_per_epoch - len(new))
+        drawn = np.resize(generator(seed, Stream.OLD_ROWS, epoch).permutation(old), self.rows_per_epoch - len(new))
         return np.insert(new, np.linspace(0, len(new), len(drawn), endpoint=False).astype(int), drawn)
 
     def labels(self, term: LossTerm) -> Array:
@@ -73,7 +77,14 @@ class Examples:
 
     @cached_property
     def feeds(self) -> list[RowFeed]:
-        return [*self.binding.rows.values(), *filter(None, [*(term.target for term in self.terms), self.weights])]
+        """Where each array of a flat batch comes from: the inputs, the targets, the row weights, and the views."""
+        targets = [term.target for term in self.terms if term.target]
+        weights = [self.weights] if self.weights else []
+        return [*self.binding.rows.values(), *targets, *weights, *self._view_feeds]
+
+    @property
+    def _view_feeds(self) -> list[RowFeed]:
+        return [feed for term in self.terms for view in term.views for feed in view.values()]
 
     def take(self, rows: Array) -> list[Array]:
         """A flat list, as a compiled step takes it. `batch` says which array is which."""
@@ -83,7 +94,9 @@ class Examples:
         rest = iter(flat)
         inputs = {name: next(rest) for name in self.binding.rows}
         targets = [next(rest) if term.target else None for term in self.terms]
-        return Batch(len(flat[0]), inputs, targets, next(rest, None))
+        weights = next(rest) if self.weights else None
+        views = [[inputs | {name: next(rest) for name in view} for view in term.views] for term in self.terms]
+        return Batch(len(flat[0]), inputs, targets, weights, views)
 
     def counting(self, flat: list[Array]) -> Array:
         """For each row, whether it has any weight in any loss."""
@@ -116,7 +129,8 @@ class Examples:
 
     @cached_property
     def _lazy(self) -> list[LazyColumn]:
-        fed = (self.dataset.columns[name] for names in self.binding.columns().values() for name in names)
+        feeds = [feed for feed in (*self.binding.rows.values(), *self._view_feeds) if isinstance(feed, ColumnFeed)]
+        fed = (self.dataset.columns[name] for feed in feeds for name in feed.columns)
         return [column for column in fed if isinstance(column, LazyColumn)]
 
     def in_order(self, size: int) -> Iterator[list[Array]]:
@@ -128,4 +142,4 @@ class Examples:
     def sample(self, most: int, seed: int) -> "Examples":
         if len(self.rows) <= most:
             return self
-        return replace(self, rows=np.sort(np.random.default_rng([seed, 2]).choice(self.rows, most, replace=False)))
+        return replace(self, rows=np.sort(generator(seed, Stream.MEASURED_ROWS).choice(self.rows, most, replace=False)))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.losses import loss_class
 from onnxfit.planning.examples import Examples
 from onnxfit.spec import JobSpec
-from onnxfit.spec.losses import ON_NUMBERS
 from onnxfit.targets.terms import LossTerm
 
 _MOST_SCORES_RANKED = 2**25  # AUC sorts them all, so they must fit in memory
@@ -74,14 +74,7 @@ def top_k(metric: str) -> int | None:
 
 
 def _usual(term: LossTerm, rows: int) -> list[str]:
-    if term.spec.kind == "next_token":
-        names = ["accuracy", "perplexity"]
-    elif term.classifies:
-        names = ["accuracy", *(["top_5_accuracy"] if (term.class_count or 0) > 5 else []), "f1", "auc"]
-        names += ["perplexity"] if len(term.row_shape or ()) == 2 else []
-    else:
-        names = ["mae", "rmse", "r2"] if term.spec.kind in ON_NUMBERS else []
-    return [name for name in names if _fits(name, term, rows)]
+    return [name for name in loss_class(term).usual_metrics(term) if _fits(name, term, rows)]
 
 
 def _fits(metric: str, term: LossTerm, rows: int) -> bool:

@@ -151,7 +151,7 @@ def _with_defaults(spec: JobSpec, is_automatic: bool, trainable: Trainable, keep
         filled["batch_norm"] = "fixed"
     elif spec.batch_norm == "auto" and not (has_trials and trainable.statistics and spec.init == "keep"):
         filled["batch_norm"] = "update"
-    if spec.preserve and spec.preserve.outputs and any(loss.kind == "output" for loss in spec.losses):
+    if spec.preserve and spec.preserve.outputs and any(loss.target_type == "none" for loss in spec.losses):
         raise InvalidSpec("`preserve.outputs` needs a loss on the model's predictions, not an `output` loss.")
     return spec.model_copy(update=filled)
 

@@ -8,6 +8,7 @@ import numpy as np
 from onnxfit.data.binding import Source, bind, column_like, columns_of, find_column
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed
+from onnxfit.data.token_mask import token_mask
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import imputed_inputs, inputs_of, sequence_first_inputs
@@ -26,6 +27,14 @@ from onnxfit.spec import JobSpec, Loss
 from onnxfit.targets.output_and_target import TokenColumns
 from onnxfit.targets.probing import probe_outputs
 from onnxfit.targets.terms import LossTerm
+from onnxfit.transformer_names import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    POSITION_IDS,
+    is_decoder,
+    is_mask,
+    without_cache_outputs,
+)
 
 
 def wire_up(
@@ -54,9 +63,9 @@ def wire_up(
         graph_takes_the_label = has_own_loss and set(columns_of(loss.target)) <= fed
         if loss.kind is None and loss.output is None and not (given.target or spec.target) and graph_takes_the_label:
             loss = loss.model_copy(update={"kind": "output", "target": None})
-        elif loss.target is None and tokens and (loss.kind == "next_token" or _is_decoder(loss, binding)):
-            loss = loss.model_copy(update={"kind": "next_token", "target": tokens.ids})
-        if loss.target is None and loss.kind != "output":
+        elif loss.target is None and tokens and (loss.target_type == "tokens" or _predicts_next_tokens(loss, binding)):
+            loss = loss.model_copy(update={"kind": loss.kind or "next_token", "target": tokens.ids})
+        if loss.target is None and loss.target_type != "none":
             raise InvalidSpec(f"{NO_TARGET} The dataset has {listed(dataset.columns, 30)}.", "unknown_column")
         terms.append(choose_term(loss, outputs, survey, dataset, tokens, loss_graphs.get(loss.model_id or "")))
     terms = _named_apart(terms, spec.losses)
@@ -68,8 +77,9 @@ def wire_up(
     if not binding.rows:
         raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
     same_inputs = list(probed.rows) == list(binding.rows) and probed.fixed_rows == binding.fixed_rows
+    may_cut = same_inputs and not any(term.views for term in terms)  # a view's rows have lengths of their own
     judge, chosen = outputs[0].probe.judge, [term.reading.output for term in terms]
-    padding = needless_padding(judge, chosen, probed, dataset) if same_inputs else None
+    padding = needless_padding(judge, chosen, probed, dataset) if may_cut else None
     examples = Examples(
         dataset, np.arange(dataset.rows), binding, terms, sample_weights(weights, dataset, terms), padding
     )
@@ -80,32 +90,38 @@ def wire_up(
 
 
 def _tokens(binding: Binding, dataset: ColumnDataset) -> TokenColumns | None:
-    """The input `input_ids`, or the only one that takes a row of integers."""
-    feeds = {
-        name: feed for name, feed in binding.rows.items() if isinstance(feed, ColumnFeed) and len(feed.columns) == 1
+    """The column that feeds `input_ids`, or the only input that takes a row of integers, with its mask."""
+    candidates = {
+        name: feed
+        for name, feed in binding.rows.items()
+        if isinstance(feed, ColumnFeed) and len(feed.columns) == len(feed.row_shape) == 1 and feed.dtype.kind == "i"
     }
-    masks = [name for name in feeds if "mask" in name.lower()]
-    rows = [name for name, feed in feeds.items() if feed.dtype.kind == "i" and len(feed.row_shape) == 1]
-    ids = ["input_ids"] if "input_ids" in rows else [name for name in rows if name not in (*masks, "position_ids")]
+    if INPUT_IDS in candidates:
+        ids = [candidates[INPUT_IDS]]
+    else:
+        ids = [feed for name, feed in candidates.items() if not is_mask(name) and name != POSITION_IDS]
     if len(ids) != 1:
         return None
-    mask = feeds[masks[0]].columns[0] if masks else column_like(dataset, "attention_mask")
-    return TokenColumns(feeds[ids[0]].columns[0], mask)
+    mask = binding.mask
+    if mask is None and (column := column_like(dataset, ATTENTION_MASK)):  # the data may have one that the graph lacks
+        feed = ColumnFeed((column,), np.dtype(np.int64), (dataset.columns[column][0].size,))
+        mask = token_mask(column, feed, [], dataset)
+    return TokenColumns(ids[0].columns[0], mask)
 
 
-def _is_decoder(loss: Loss, binding: Binding) -> bool:
+def _predicts_next_tokens(loss: Loss, binding: Binding) -> bool:
     """An encoder would see the next token, so that loss is chosen unasked only for a model with a decoder's cache."""
-    return loss.kind is None and any(name.startswith("past") for name in binding.constants)
+    return loss.kind is None and is_decoder(binding.constants)
 
 
 def _with_target(loss: Loss, spec: JobSpec, dataset: ColumnDataset) -> Loss:
-    if loss.kind == "output":
+    if loss.target_type == "none":
         if loss.target is not None:
             raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
         return loss
     target = target_of(loss, spec, dataset)
     shares_the_target = target == job_target(spec, dataset) or len(spec.losses) == 1
-    takes_classes = loss.kind in (None, "cross_entropy", "binary_cross_entropy")
+    takes_classes = loss.target_type in (None, "classes")
     classes = loss.classes or (spec.classes if shares_the_target and takes_classes else None)
     return loss.model_copy(update={"target": target, "classes": classes})
 
@@ -126,10 +142,10 @@ def _candidates(losses: list[Loss], survey: Trainability) -> list[str]:
     usable = survey.trainable_outputs or [name for name in outputs if not survey.unknown_nodes(name)]  # to evaluate
     if not usable:
         raise InvalidSpec(" ".join(each.detail for each in survey.blockers(outputs)[:10]), "unsupported_operator")
-    likely = [name for name in usable if not name.startswith("present")]  # a decoder's new cache
+    likely = without_cache_outputs(usable)
     scores = [name for name in likely if not decisions_behind(survey.program, name)]
     redundant = {label for name in scores for label in labels_of(survey.program, name)}
-    return list(dict.fromkeys([*named, *(name for name in likely or usable if name not in redundant)]))
+    return list(dict.fromkeys([*named, *(name for name in likely if name not in redundant)]))
 
 
 def _computable(

@@ -18,7 +18,8 @@ from onnxfit.runtime.values import Known, Value, untraced, value_of
 class BatchedModule(nn.Module):
     """Where the batch size is fixed, each output gains a first axis, with an entry for each group of that size.
 
-    The groups run side by side under `torch.func.vmap`, which keeps the graph's own meaning at batched speed.
+    The groups run side by side under `torch.func.vmap`, which keeps the graph's own meaning at batched speed. While
+    a graph is exported, the number of rows is a symbol, so nothing here may depend on its value.
     """
 
     def __init__(self, module: OnnxModule, binding: Binding) -> None:
@@ -53,12 +54,23 @@ class BatchedModule(nn.Module):
         return {name: torch.stack([result[name] for result in results]) for name in results[0]}
 
     def constants(self, rows: int) -> dict[str, Value]:
+        """The inputs that no column feeds, for one call on so many rows."""
+        if not isinstance(rows, int):
+            return self._for_symbolic_rows(rows)
         if rows not in self._constants:
             arrays = {name: feed.for_rows(rows) for name, feed in self.binding.constants.items()}
             with untraced():
                 found = {name: value_of(a.astype(np.float32) if is_half(a.dtype) else a) for name, a in arrays.items()}
             self._constants[rows] = {name: Known(v) if isinstance(v, Tensor) else v for name, v in found.items()}
         return self._constants[rows]
+
+    def _for_symbolic_rows(self, rows: int) -> dict[str, Value]:
+        found: dict[str, Any] = dict(self.constants(1))
+        for name, feed in self.binding.constants.items():
+            if None in feed.shape:
+                one_row = found[name].on(self.module.options.device)
+                found[name] = one_row.expand([rows if size is None else size for size in feed.shape])
+        return found
 
 
 def run_reference(judge: ReferenceRunner, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
@@ -98,6 +110,10 @@ def as_values(inputs: Mapping[str, Tensor | Array]) -> dict[str, Value]:
 
 def _grouped(values: Any, size: int) -> Any:
     """The last group is filled up with earlier rows, whose results are then dropped."""
-    if len(values) % size:
-        values = values[[at % len(values) for at in range(len(values) + -len(values) % size)]]
-    return values.reshape(len(values) // size, size, *values.shape[1:])
+    rows = values.shape[0]
+    groups = (rows + size - 1) // size
+    if not isinstance(rows, int) and size > 1:
+        values = values.index_select(0, torch.arange(groups * size) % torch.full((), rows, dtype=torch.int64))
+    elif isinstance(rows, int) and rows % size:
+        values = values[[at % rows for at in range(groups * size)]]
+    return values.reshape(groups, size, *values.shape[1:])

@@ -15,6 +15,7 @@ from onnxfit.errors import InvalidInput, InvalidSpec, listed
 from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.runtime.batches import feeds_for
 from onnxfit.schemas.descriptions import TensorInfo
+from onnxfit.transformer_names import INPUT_IDS, POSITION_IDS
 
 
 def predict(
@@ -126,9 +127,9 @@ def _in_groups(
             raise AnswerTooLarge(max_bytes)
         picked = np.arange(start, start + size) % count  # earlier rows fill up the last group
         group = {name: feed.take(rows, picked) for name, feed in binding.rows.items()}
-        if "position_ids" in group.keys() - rows.columns.keys() and "input_ids" in group:
+        if POSITION_IDS in group.keys() - rows.columns.keys() and INPUT_IDS in group:
             # The mask also covers the tokens in a cache that was given.
-            group["position_ids"] = group["position_ids"][:, -group["input_ids"].shape[-1] :]
+            group[POSITION_IDS] = group[POSITION_IDS][:, -group[INPUT_IDS].shape[-1] :]
         results.append(judge.run(feeds_for(group, binding, size)))
         least += sum(map(least_bytes, results[-1].values()))
     if count == size and not binding.row_axes:

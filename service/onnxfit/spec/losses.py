@@ -1,26 +1,46 @@
 """The spec of one loss."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from onnxfit.spec.base import Classes, Columns, Fraction, NonNegative, Positive, Section
 
-LossKind = Literal[
-    "mse", "mae", "huber", "poisson", "cross_entropy", "binary_cross_entropy", "next_token", "cosine", "output", "onnx"
-]
-ON_NUMBERS = ("mse", "mae", "huber", "poisson")
 OutputKind = Literal["values", "logits", "probabilities", "log_probabilities"]
+TargetType = Literal["numbers", "classes", "tokens", "none"]
 
-_ON_LABELS = ("cross_entropy", "binary_cross_entropy", "next_token")
-_KINDS_THAT_TAKE = {
-    "classes": _ON_LABELS[:2],
-    "target_scale": _ON_LABELS[:2],
-    "class_axis": _ON_LABELS,
-    "class_weights": _ON_LABELS,
-    "label_smoothing": _ON_LABELS,
-    "delta": ("huber",),
-    "model_id": ("onnx",),
+
+class LossEntry(NamedTuple):
+    """What must be known of a kind of loss without loading torch. The rest is in `losses/<kind>.py`."""
+
+    target: TargetType
+    options: tuple[str, ...] = ()  # the fields of `Loss` that only this kind takes
+
+
+LOSS_KINDS = {
+    "mse": LossEntry("numbers"),
+    "mae": LossEntry("numbers"),
+    "huber": LossEntry("numbers", ("delta",)),
+    "poisson": LossEntry("numbers"),
+    "cross_entropy": LossEntry("classes"),
+    "binary_cross_entropy": LossEntry("classes"),
+    "focal": LossEntry("classes", ("gamma",)),
+    "next_token": LossEntry("tokens"),
+    "cosine": LossEntry("numbers"),
+    "output": LossEntry("none"),
+    "onnx": LossEntry("numbers", ("model_id",)),
+}
+
+if TYPE_CHECKING:
+    LossKind = str
+else:
+    LossKind = Literal[tuple(LOSS_KINDS)]
+
+# The fields of `Loss` that all kinds with such a target take.
+_OPTIONS_BY_TARGET = {
+    "classes": ("classes", "target_scale", "class_axis", "class_weights", "label_smoothing"),
+    "tokens": ("class_axis", "class_weights", "label_smoothing"),
 }
 
 
@@ -57,27 +77,42 @@ class Loss(Section):
     """The share of each label that is spread evenly over all classes."""
     delta: Positive | None = None
     """Where `huber` turns from square to linear. Default: 1."""
+    gamma: Annotated[float, Field(ge=0, le=100)] | None = None
+    """How strongly `focal` discounts the labels that the model already gets right. At 0 it is cross-entropy.
+    Default: 2."""
     model_id: str | None = None
     """The uploaded graph of an `onnx` loss."""
 
     @model_validator(mode="after")
     def _fields_suit_the_kind(self) -> Self:
-        if self.kind is None and (self.model_id or self.delta):
-            self.kind = "onnx" if self.model_id else "huber"
+        if self.kind is None:
+            implied = [kind for kind, entry in LOSS_KINDS.items() if self._given(entry.options)]
+            self.kind = implied[0] if implied else None
         if self.kind == "onnx" and self.model_id is None:
             raise ValueError("an onnx loss needs the model_id of its graph")
         if self.kind and (field := self.foreign_field()):
             raise ValueError(f"the loss {self.kind} takes no {field}")
         return self
 
+    @property
+    def target_type(self) -> TargetType | None:
+        """What the target holds, once the kind is known."""
+        return LOSS_KINDS[self.kind].target if self.kind else None
+
     def keeps_noise(self) -> bool:
+        """Whether a sampled output is judged by its draws, and not by their mean."""
         return self.kind == "output" if self.keep_noise is None else self.keep_noise
 
     def has_options_for_labels(self) -> bool:
-        fields = (field for field, kinds in _KINDS_THAT_TAKE.items() if "cross_entropy" in kinds)
-        return any(getattr(self, field) is not None for field in fields)
+        return bool(self._given(_OPTIONS_BY_TARGET["classes"]))
 
     def foreign_field(self) -> str | None:
-        """One that is set, but means nothing to this kind of loss."""
-        given = (field for field in _KINDS_THAT_TAKE if getattr(self, field) is not None)
-        return next((field for field in given if self.kind not in _KINDS_THAT_TAKE[field]), None)
+        """A field that is set, but means nothing to this kind of loss."""
+        assert self.kind
+        entry = LOSS_KINDS[self.kind]
+        allowed = (*entry.options, *_OPTIONS_BY_TARGET.get(entry.target, ()))
+        special = [*_OPTIONS_BY_TARGET["classes"], *(field for each in LOSS_KINDS.values() for field in each.options)]
+        return next((field for field in self._given(special) if field not in allowed), None)
+
+    def _given(self, fields: Iterable[str]) -> list[str]:
+        return [field for field in fields if getattr(self, field) is not None]

@@ -26,7 +26,7 @@ def loss_kind(loss: Loss, pair: OutputAndTarget) -> tuple[LossKind, Notice | Non
         return "output", None
     if _repeats_the_tokens(pair):
         return "next_token", None
-    if not pair.lines_up and _scores_each_class_alone(pair):
+    if not pair.lines_up and scores_each_class_alone(pair):
         return "binary_cross_entropy", None
     if not pair.lines_up or (_ends_in_softmax(pair) and not _lacks_classes(pair)):
         return "cross_entropy", None
@@ -70,7 +70,7 @@ def output_kind(pair: OutputAndTarget, axis: int | None) -> OutputKind:
     return "logits"
 
 
-def _scores_each_class_alone(pair: OutputAndTarget) -> bool:
+def scores_each_class_alone(pair: OutputAndTarget) -> bool:
     """Callers cut such sigmoids at 0.5. Cross-entropy would only teach them which is highest."""
     sample = pair.output_sample()
     return pair.activation == "sigmoid" and not any(sums_to_one(sample, axis) for axis in pair.label_axes)

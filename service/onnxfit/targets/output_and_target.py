@@ -9,7 +9,7 @@ import numpy as np
 from onnxfit.data.binding import columns_of
 from onnxfit.data.casts import check_cast
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.feeds import ColumnFeed
+from onnxfit.data.feeds import ColumnFeed, TokenMask
 from onnxfit.data.lazy import Array, Column, blocks
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
@@ -27,13 +27,20 @@ class TokenColumns(NamedTuple):
     """The columns that feed a language model."""
 
     ids: str
-    mask: str | None
+    mask: TokenMask | None
 
 
 class OutputAndTarget:
     def __init__(
-        self, output: ProbedOutput, loss: Loss, model: OnnxFile, dataset: ColumnDataset, tokens: TokenColumns | None
+        self,
+        output: ProbedOutput,
+        loss: Loss,
+        model: OnnxFile,
+        dataset: ColumnDataset,
+        tokens: TokenColumns | None,
+        loss_graph: OnnxFile | None = None,
     ) -> None:
+        self.loss_graph = loss_graph  # the upload that the loss's `model_id` names
         self.loss, self.tokens = loss, tokens
         self.output, self.target, self.model, self.dataset = output, loss.target, model, dataset
         self.decisions = decisions_behind(model.program, output.name)  # if it is a label

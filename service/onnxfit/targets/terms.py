@@ -1,24 +1,18 @@
-"""Wires one loss to an output of the model and a target in the data."""
+"""One term of what a job minimises: a loss, with the output and the target that it compares."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from onnxfit.data.casts import check_cast, refuse_first
-from onnxfit.data.feeds import ColumnFeed, LabelFeed, NextTokenFeed, ProbabilityFeed, RowFeed
+from onnxfit.data.feeds import RowFeed
 from onnxfit.data.lazy import Array
-from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.outputs.readings import Reading, nodes_for
+from onnxfit.graph.outputs.readings import Reading
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import Loss, OutputKind
-from onnxfit.targets import defaults
-from onnxfit.targets.labels import IGNORED, match_classes
-from onnxfit.targets.loss_graphs import LossGraph, fit_loss_graph
-from onnxfit.targets.ml_classifiers import check_scores_are_by_class, classes_by_score
-from onnxfit.targets.output_and_target import OutputAndTarget, sums_to_one
+from onnxfit.targets.labels import IGNORED
+from onnxfit.targets.loss_graphs import LossGraph
 
 
 @dataclass(frozen=True)
@@ -31,6 +25,11 @@ class LossTerm:
     target: RowFeed | None = None
     class_axis: int | None = None  # within `row_shape`
     soft_labels: bool = False  # the target has a probability for each class
+    uses_sigmoids: bool = False  # each class has a probability of its own, and not a share of a softmax
+    is_regression: bool = False  # the output is meant to equal the target
+    couples_rows: bool = False  # a row's loss depends on the other rows of its batch
+    # Further passes of the model, on other columns. Each has feeds that take the place of some inputs' own.
+    views: tuple[Mapping[str, RowFeed], ...] = ()
     graph: LossGraph | None = None  # of an `onnx` loss
     warnings: tuple[Notice, ...] = ()
 
@@ -45,12 +44,12 @@ class LossTerm:
 
     @property
     def classifies(self) -> bool:
-        return self.class_axis is not None or self.spec.kind == "binary_cross_entropy"
+        return self.class_axis is not None or self.uses_sigmoids
 
     @property
     def is_one_against_the_rest(self) -> bool:
         """Whether labels train a sigmoid for each class."""
-        return self.class_axis is not None and self.spec.kind == "binary_cross_entropy"
+        return self.class_axis is not None and self.uses_sigmoids
 
     @property
     def labels_rows(self) -> bool:
@@ -59,8 +58,25 @@ class LossTerm:
 
     @property
     def is_per_row(self) -> bool:
-        """False for a loss that a graph has already summed up over the batch."""
-        return self.row_shape is not None and (self.graph is None or self.graph.is_per_row)
+        """Whether each row has a loss of its own, whichever rows share its batch."""
+        return self.row_shape is not None and not self.couples_rows
+
+    @property
+    def is_multi_label(self) -> bool:
+        """Whether a classifier answers several yes-or-no questions for each row."""
+        return self.class_axis is None and len(self.row_shape or ()) == 1
+
+    @property
+    def classes_to_keep(self) -> int:
+        """How many classes could be absent from the data. Several yes-or-no outputs count as a class each."""
+        if self.is_multi_label and self.row_shape:
+            return self.row_shape[0]
+        return self.class_count or 2
+
+    def has_nothing_to_learn(self, absent: tuple[int, ...]) -> bool:
+        """Whether, without the `absent` classes, no two are left that the rows could tell apart."""
+        fewest = 1 if self.is_multi_label else 2
+        return bool(absent) and self.classes_to_keep - len(absent) < fewest
 
     def labels(self, target: Array) -> Array:
         """The class that each entry of a classifier's target stands for."""
@@ -81,181 +97,3 @@ class LossTerm:
         """With these fields of its spec filled in."""
         warnings = (*self.warnings, warning) if warning else self.warnings
         return replace(self, spec=self.spec.model_copy(update=fields), warnings=warnings)
-
-
-def wire(loss: Loss, pair: OutputAndTarget, graph: OnnxFile | None = None) -> LossTerm:
-    """Raises `InvalidSpec` if the loss, the output and the target do not go together. `graph` is an `onnx` loss's."""
-    output = pair.output
-    if output.row_shape is None and pair.columns:
-        raise pair.mismatch("it is one number for the whole batch")
-    kind, warning = (loss.kind, None) if loss.kind else defaults.loss_kind(loss, pair)
-    term = LossTerm(loss, output.reading, pair.shape, output.needs_single_rows)
-    term = term.choosing(warning, kind=kind, output=output.name, name=loss.name or output.name[:200])
-    if field := term.spec.foreign_field():
-        raise InvalidSpec(f"The loss chosen for the output {output.name!r} is `{kind}`, which takes no `{field}`.")
-    if pair.is_sampled and not pair.decisions:
-        keeps_noise = term.spec.keeps_noise()
-        term = replace(term.choosing(keep_noise=keeps_noise), reading=replace(term.reading, keeps_noise=keeps_noise))
-    if kind == "cross_entropy" or (kind == "binary_cross_entropy" and not pair.lines_up and pair.label_axes):
-        return _cross_entropy(term, pair)
-    if kind == "next_token":
-        return _next_token(term, pair)
-    if kind not in ("output", "onnx") and not pair.lines_up:
-        raise pair.mismatch(f"`{kind}` needs the same shape in both")
-    if kind == "binary_cross_entropy":
-        return _binary_cross_entropy(term, pair)
-    if kind == "cosine" and not pair.shape:
-        raise pair.mismatch("`cosine` compares vectors, not single numbers")
-    if kind == "poisson":
-        why = "is below 0, so it is no count or amount that `poisson` could fit"
-        for name in pair.numbers.columns:
-            refuse_first(name, pair.dataset.columns[name], lambda block: block < 0, why, "bad_target")
-    term = term.choosing(output_kind="values" if loss.output_kind == "auto" else loss.output_kind)
-    if graph:
-        fitted, target = fit_loss_graph(graph, pair)
-        return replace(term, row_shape=output.row_shape, graph=fitted, target=target)
-    if kind == "output":
-        return replace(term, row_shape=output.row_shape)
-    return replace(term.choosing(delta=loss.delta or 1.0) if kind == "huber" else term, target=pair.numbers)
-
-
-def _next_token(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
-    if len(pair.shape) != 2 or len(pair.target_shape) != 1 or pair.is_text:
-        raise pair.mismatch("`next_token` needs a row of token ids, and scores for each of its positions")
-    term = _cross_entropy(term, pair)
-    assert term.target is not None
-    mask = None
-    if pair.tokens and pair.tokens.mask:
-        if pair.dataset.columns[pair.tokens.mask][0].size != pair.target_shape[0]:
-            raise pair.mismatch(f"the mask {pair.tokens.mask!r} has another length")
-        mask = ColumnFeed((pair.tokens.mask,), np.dtype(np.int64), pair.target_shape)
-    return replace(term, target=NextTokenFeed(term.target, mask, IGNORED))
-
-
-def _cross_entropy(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
-    shape, soft = pair.shape, pair.lines_up
-    if not shape:
-        raise pair.mismatch("a single score needs `binary_cross_entropy`")
-    check_scores_are_by_class(pair.model, pair.output.name)
-    branches = term.reading.branches
-    axes = pair.label_axes
-    if soft:
-        axes = [axis for axis in range(len(shape)) if pair.decided_axis in (None, axis)]
-    if not axes or (len(pair.columns) > 1 and not soft and not branches):
-        raise pair.mismatch("the target must have the output's shape, or for labels, that shape less one axis")
-    if soft:
-        term = replace(_with_probabilities(term, pair), soft_labels=True)
-        if not (axes := [axis for axis in axes if sums_to_one(pair.target_sample(), axis)]):
-            raise pair.mismatch("a target of the output's shape must sum to 1 over the classes, in every row")
-    # The spec counts the output's axes as they are, batch included; a term leaves out those of size 1.
-    places = [place for place, size in enumerate(pair.output.row_shape or (), start=1) if size != 1]
-    if (given := term.spec.class_axis) is not None:
-        axes = [axis for axis in axes if places[axis] == given % (len(pair.output.row_shape or ()) + 1)]
-        if not axes:
-            raise pair.mismatch(f"its classes cannot lie along the `class_axis` {given}")
-    axis, warning = defaults.class_axis(pair, axes)
-    term = replace(term.choosing(warning, class_axis=places[axis]), class_axis=axis)
-    if term.spec.kind == "next_token":  # token ids are positions in the vocabulary, whichever of them occur
-        match_classes(pair.columns[0], pair.values, shape[axis], None, list(range(shape[axis])))
-        term = replace(term, target=ColumnFeed(tuple(pair.columns), np.dtype(np.int64), pair.target_shape))
-    elif branches and not soft:
-        term = _with_branch_labels(term, pair)
-    elif not soft and shape[axis] == 2 and term.spec.kind == "cross_entropy" and _gives_one_probability(term, pair):
-        term = replace(_with_probabilities(term, pair, axis), soft_labels=True)
-    elif not soft:
-        term = _with_labels(term, pair, shape[axis], np.dtype(np.int64), pair.without(axis))
-    elif term.spec.classes and len(term.spec.classes) != shape[axis]:
-        raise InvalidSpec(f"`classes` must name {shape[axis]} classes, as the model's output has that many.")
-    return _reading_scores(term, pair, "logits" if term.is_one_against_the_rest else "log_probabilities")
-
-
-def _binary_cross_entropy(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
-    if term.spec.class_axis is not None:
-        raise pair.mismatch("`class_axis` is for labels, which lack one of the output's axes")
-    values = [] if pair.is_text else pair.two_values or []
-    other_labels = len(values) == 2 and not pair.holds_probabilities
-    if values and (not pair.shape or pair.decisions) and (own := classes_by_score(pair.model, pair.output.name)):
-        other_labels |= len(own) == 2 and own != [0, 1] and set(values) <= set(own)  # such as only 1, of 1 and 2
-    if not pair.is_text:
-        why = "marks a label to ignore, which only `cross_entropy` can do"
-        refuse_first(pair.columns[0], pair.values, lambda block: block == IGNORED, why, "bad_target")
-    if len(pair.columns) == 1 and (pair.is_text or term.spec.classes or other_labels):
-        term = _with_labels(term, pair, 2, pair.float, pair.shape)
-    else:
-        term = _with_probabilities(term, pair)
-    return _reading_scores(term, pair, "logits")
-
-
-def _gives_one_probability(term: LossTerm, pair: OutputAndTarget) -> bool:
-    """Whether the target holds that of the second of two classes, as a mask does, in place of a label."""
-    if term.spec.target_scale or pair.is_text or term.spec.classes:
-        return term.spec.target_scale is not None
-    return pair.holds_probabilities and (pair.scale != 1 or pair.holds_fractions)
-
-
-def _with_probabilities(term: LossTerm, pair: OutputAndTarget, class_axis: int | None = None) -> LossTerm:
-    """With a `class_axis`, the target lacks that axis, and has the probability of the second class."""
-    numbers, scale = pair.numbers, pair.scale
-    why = f"is outside 0 to {scale:g}, so it is no probability. To predict such numbers, set the loss's `kind` to `mse`"
-    for name in numbers.columns:
-        refuse_first(name, pair.dataset.columns[name], lambda block: (block < 0) | (block > scale), why, "bad_target")
-    if scale == 1 and class_axis is None:
-        return replace(term, target=numbers)
-    shape = numbers.row_shape if class_axis is None else pair.without(class_axis)
-    feed = ProbabilityFeed(numbers.columns, numbers.dtype, shape, scale, class_axis)
-    return replace(term.choosing(target_scale=float(scale)), target=feed)
-
-
-def _with_branch_labels(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
-    """Each branch numbers its own classes from 0."""
-    sizes, dtype = np.array(term.reading.branches), np.dtype(np.int64)
-    if term.spec.classes or (term.spec.label_smoothing and sizes.min() < sizes.max()):
-        raise InvalidSpec(
-            f"The output {pair.output.name!r} has branches of {sizes.tolist()} classes, so it takes no `classes`, and "
-            "`label_smoothing` only if they are equal."
-        )
-    why = f"is not a class of its branch. The branches have {sizes.tolist()} classes, numbered from 0"
-    widths = [pair.dataset.columns[name][0].size for name in pair.columns]
-    for name, counts in zip(pair.columns, np.split(sizes, np.cumsum(widths)[:-1]), strict=True):
-        check_cast(name, pair.dataset.columns[name], dtype, "a class label")
-        refuse_first(name, pair.dataset.columns[name], partial(_is_no_class, counts), why, "unknown_class")
-    return replace(term, target=ColumnFeed(tuple(pair.columns), dtype, pair.target_shape))
-
-
-def _is_no_class(counts: Array, labels: Array) -> Array:
-    is_too_high = (labels.reshape(-1, len(counts)) >= counts).reshape(labels.shape)
-    return (is_too_high | (labels < 0)) & (labels != IGNORED)
-
-
-def _with_labels(
-    term: LossTerm, pair: OutputAndTarget, count: int, dtype: np.dtype[Any], shape: tuple[int, ...]
-) -> LossTerm:
-    column, own = pair.columns[0], classes_by_score(pair.model, pair.output.name, count)
-    classes = match_classes(column, pair.values, count, term.spec.classes, own)
-    feed: RowFeed = ColumnFeed((column,), dtype, shape)
-    if classes.in_column is not None:
-        feed = LabelFeed(column, classes.in_column, dtype, shape)
-    detail = (
-        f"The model does not name its classes, so they were taken in sorted order: {listed(classes.names or ())}. If "
-        "its output has another order, give that in `classes`."
-    )
-    warning = Notice(code="classes_guessed", detail=detail) if classes.guessed else None
-    return replace(term.choosing(warning, classes=classes.names), target=feed)
-
-
-def _reading_scores(term: LossTerm, pair: OutputAndTarget, before: Literal["log_probabilities", "logits"]) -> LossTerm:
-    """`before` is the form to take probabilities in, if the graph shows how they were made."""
-    name, sample, kind = pair.output.name, pair.output_sample(), term.spec.output_kind
-    if kind == "auto":
-        kind = defaults.output_kind(pair, term.class_axis)
-    low, high = {"probabilities": (0, 1), "log_probabilities": (-np.inf, 0)}.get(kind, (-np.inf, np.inf))
-    if kind == "values" or sample.min() < low - 1e-3 or sample.max() > high + 1e-3:
-        raise InvalidSpec(
-            f"The `output_kind` {kind!r} does not suit `{term.spec.kind}` on the output {name!r}, which holds numbers "
-            f"from {sample.min():.3g} to {sample.max():.3g}. Leave it out to have it chosen."
-        )
-    term = replace(term.choosing(output_kind=kind), holds=kind)
-    earlier = replace(term.reading, form=before)
-    if kind != "logits" and nodes_for(pair.model.program, earlier):
-        return replace(term, reading=earlier, holds=before)
-    return term

@@ -41,7 +41,7 @@ def check_spec(task: CheckSpec) -> JobPlan:
     # Some forms of an operator show that they are unsupported only when they run.
     objective, batch = Objective(plan, module), on_device(next(plan.train.in_order(2)), CPU)
     try:
-        losses = objective.values(batch, None, objective.counts(batch))
+        losses = objective.values(batch)
     except NodeFailed as failure:
         raise InvalidSpec(f"The model cannot be trained. At {failure}.", "unsupported_operator") from failure
     except (AttributeError, RuntimeError) as error:  # the reference evaluator runs some graphs whose types are wrong

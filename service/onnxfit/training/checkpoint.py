@@ -205,7 +205,8 @@ def _course(trainer: Trainer) -> dict[str, Any]:
     """What two jobs must share for one's scores so far, and its place in its epochs, to hold for the other."""
     plan = trainer.plan
     return {
-        "spec": plan.spec.model_dump(mode="json", include=_SCORING),
+        # Without the defaults, a field that a later release adds to the spec makes no difference.
+        "spec": plan.spec.model_dump(mode="json", include=_SCORING, exclude_defaults=True),
         "steps": [plan.length.steps_per_epoch, plan.length.steps],
         "groups": [
             [part.model_dump(mode="json", exclude={"learning_rate"}) for part in (group.optimizer, group.schedule)]

@@ -10,6 +10,7 @@ from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
+from onnxfit.random_streams import Stream, generator
 from onnxfit.spec import EarlyStopping
 from onnxfit.system.liveness import Stopped
 from onnxfit.training.compiling.runners import seed_draws
@@ -110,7 +111,7 @@ class Trainer:
     def _order(self, epoch: int) -> Array:
         spec = self.plan.spec
         rows = self.plan.train.epoch_rows(spec.seed, epoch)
-        return np.random.default_rng([spec.seed, 0, epoch]).permutation(rows) if spec.shuffle else rows
+        return generator(spec.seed, Stream.EPOCH_ORDER, epoch).permutation(rows) if spec.shuffle else rows
 
     def _take_steps(self, examples: Examples, epoch: int, order: Array, end: int) -> tuple[StepsDone, Array, bool]:
         """One run. Also returns the rates of its last step, and whether that step's loss is no longer finite."""

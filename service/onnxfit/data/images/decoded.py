@@ -9,11 +9,11 @@ import numpy as np
 
 from onnxfit.data.images.transform import Transform
 from onnxfit.data.lazy import Array, ImageFiles, LazyColumn
+from onnxfit.random_streams import row_generator
 from onnxfit.system.cores import usable_threads
 
 _MOST_THREADS = 4
 MOST_BYTES_AHEAD = 2**28
-_AUGMENTATION_STREAM = 0x696D67  # keeps these draws apart from others that follow from the job's seed
 
 
 def decoding_threads() -> int:
@@ -68,5 +68,5 @@ class DecodedImages(LazyColumn):
         return DecodedImages(self.files, self.transform, self.dtype, (seed, epoch)) if self.transform.varies else self
 
     def _decode(self, row: int) -> Array:
-        chance = np.random.default_rng([_AUGMENTATION_STREAM, row, *self.variation]) if self.variation else None
+        chance = row_generator(*self.variation, row) if self.variation else None
         return self.transform.apply(self.files[row], self.dtype, chance)

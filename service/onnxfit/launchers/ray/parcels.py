@@ -31,5 +31,6 @@ def file_of(message: object) -> Path | None:
 def with_file(message: Message, path: Path) -> Message:
     if isinstance(message, Report):
         return replace(message, checkpoint=path)
-    assert isinstance(message, Returned) and message.value
+    assert isinstance(message, Returned)
+    assert message.value
     return Returned(replace(message.value, model=replace(message.value.model, path=path)))

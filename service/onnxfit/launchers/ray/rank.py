@@ -43,9 +43,10 @@ class Rank:
 
     def live(self) -> None:
         """It never returns: Ray ends it together with the driver."""
-        outcome = outcome_of(self._move_in)
-        if isinstance(outcome, Returned):
-            outcome = rank.train(outcome.value, self._courier.channel, self._folders.work)
+        moved = outcome_of(self._move_in)
+        outcome = (
+            rank.train(moved.value, self._courier.channel, self._folders.work) if isinstance(moved, Returned) else moved
+        )
         if isinstance(outcome, Raised):
             if outcome.code == StorageFull.code:
                 print(f"Replica {self._rank} has no room in the temporary folder of {socket.gethostname()}.")

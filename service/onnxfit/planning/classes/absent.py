@@ -16,25 +16,11 @@ def absent_classes(spec: JobSpec, train: Examples, head: NewHead | None) -> list
     found: list[tuple[int, ...]] = []
     for place, term in enumerate(train.terms):
         keeps = spec.absent_classes == "keep" and spec.init == "keep"
-        absent = _without_rows(term, train) if keeps and term.classifies and term.spec.kind != "next_token" else []
+        absent = _without_rows(term, train) if keeps and term.spec.target_type == "classes" else []
         if head and head.loss == place:
             absent = [each for each in absent if each in head.kept]
         found.append(tuple(absent))
     return found
-
-
-def count_of_classes(term: LossTerm) -> int:
-    """As `absent_classes` numbers them."""
-    return term.class_count or (term.row_shape[0] if has_many_labels(term) and term.row_shape else 2)
-
-
-def has_many_labels(term: LossTerm) -> bool:
-    return term.class_axis is None and len(term.row_shape or ()) == 1
-
-
-def has_nothing_to_learn(term: LossTerm, absent: tuple[int, ...]) -> bool:
-    """Whether no two classes are left that the rows could tell apart."""
-    return bool(absent) and count_of_classes(term) - len(absent) < (1 if has_many_labels(term) else 2)
 
 
 def absence_warnings(terms: list[LossTerm], absent: list[tuple[int, ...]], adds_classes: bool) -> list[Notice]:
@@ -42,9 +28,9 @@ def absence_warnings(terms: list[LossTerm], absent: list[tuple[int, ...]], adds_
     for term, places in zip(terms, absent, strict=True):
         if not places:
             continue
-        names = term.spec.classes if term.spec.classes and not has_many_labels(term) else range(count_of_classes(term))
+        names = term.spec.classes if term.spec.classes and not term.is_multi_label else range(term.classes_to_keep)
         outcome = "The model keeps what it knew of them."
-        if has_nothing_to_learn(term, places) and not adds_classes:
+        if term.has_nothing_to_learn(places) and not adds_classes:
             outcome = "The other rows alone could only teach the model one answer, so it learns nothing from them."
         detail = (
             f"No training row of {term.spec.target!r} has the classes {listed(names[place] for place in places)}. "
@@ -57,9 +43,9 @@ def absence_warnings(terms: list[LossTerm], absent: list[tuple[int, ...]], adds_
 def _without_rows(term: LossTerm, examples: Examples) -> list[int]:
     if term.class_axis is not None and not term.soft_labels:
         return np.flatnonzero(class_counts(term, examples) == 0).tolist()
-    present = np.zeros(count_of_classes(term), bool)
+    present = np.zeros(term.classes_to_keep, bool)
     for targets in examples.targets(term):
-        if term.class_axis is not None or has_many_labels(term):
+        if term.class_axis is not None or term.is_multi_label:
             by_class = np.moveaxis(targets, (term.class_axis or 0) + 1, 0)
             present |= by_class.reshape(len(present), -1).any(axis=1)
         else:

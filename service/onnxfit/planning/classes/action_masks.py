@@ -8,18 +8,18 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.outputs.decisions import decisions_behind
 from onnxfit.graph.reference_runner import ReferenceRunFailed
-from onnxfit.graph.tokens import attention_mask
 from onnxfit.planning.examples import Examples
 from onnxfit.targets.labels import IGNORED
 from onnxfit.targets.probing import Probe
 from onnxfit.targets.terms import LossTerm
+from onnxfit.transformer_names import attention_mask, is_mask
 
 _FORBIDDEN = 5e3  # masks lower a score by at least 10,000, where a model's own opinion differs by tens
 _ROWS_AT_ONCE, _MOST_ROWS = 2**10, 2**17
 
 
 def check_labels_are_allowed(model: OnnxFile, examples: Examples) -> None:
-    masks = [name for name in examples.binding.rows if "mask" in name.lower()]
+    masks = [name for name in examples.binding.rows if is_mask(name)]
     masks = [name for name in masks if "action" in name.lower() or not attention_mask([name])]
     for term in examples.terms:
         chooses = term.class_axis is not None and decisions_behind(model.program, term.reading.output)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import TensorProto, helper
 
+from onnxfit.data.feeds import TokenMask
 from onnxfit.graph.ir import Program
 from onnxfit.graph.protos import import_standard_domain
 from onnxfit.graph.stored import Array
@@ -38,7 +39,7 @@ def feature_axis(program: Program, name: str) -> int | None:
 
 
 def add_head(
-    editor: Editor, source: str, sample: Array, pooling: str, mask: str | None, classes: int, seed: int
+    editor: Editor, source: str, sample: Array, pooling: str, mask: TokenMask | None, classes: int, seed: int
 ) -> tuple[str, list[str]]:
     """The new output, and the names of its weights. `sample` is the output `source` on some rows."""
     import_standard_domain(editor.proto)
@@ -52,7 +53,10 @@ def add_head(
         features = _reduce(editor, "ReduceMean", features, range(2, sample.ndim))
     elif pooling == "mean" and mask:
         shape = editor.store("head.mask_shape", np.array([0, 0, 1], np.int64))
-        kept = editor.add("Reshape", [editor.add("Cast", [mask], to=kind), shape])
+        is_real = mask.name
+        if mask.marks_padding:
+            is_real = editor.add("Not", [editor.add("Cast", [mask.name], to=TensorProto.BOOL)])
+        kept = editor.add("Reshape", [editor.add("Cast", [is_real], to=kind), shape])
         total = _reduce(editor, "ReduceSum", editor.add("Mul", [features, kept]), [1])
         tiny = editor.store("head.epsilon", np.array(1e-9, dtype))  # for a row that is all padding
         features = editor.add("Div", [total, editor.add("Add", [_reduce(editor, "ReduceSum", kept, [1]), tiny])])

@@ -15,7 +15,6 @@ from onnxfit.graph.files import OnnxFile, open_model, open_whole
 from onnxfit.graph.interface import Label, inputs_of, sequence_first_inputs
 from onnxfit.graph.outputs.class_lists import classes_of, record_classes, renew_exporters_lists
 from onnxfit.graph.reference_runner import ReferenceRunFailed
-from onnxfit.graph.tokens import attention_mask
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.head.add import add_head
 from onnxfit.planning.head.classes import Target, choose_classes
@@ -28,6 +27,7 @@ from onnxfit.planning.inputs.columns import sources_of, target_of
 from onnxfit.planning.weight_patterns import matching
 from onnxfit.runtime.batches import feeds_for
 from onnxfit.spec import Head, JobSpec, Loss
+from onnxfit.transformer_names import attention_mask, without_cache_outputs
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ def _outputs(head: Head, loss: Loss, model: OnnxFile) -> list[str]:
         raise InvalidSpec(detail, "unknown_output")
     if (named := head.output or loss.output) and named in outputs:
         return [named]
-    return [name for name in outputs if not name.startswith("present")] or outputs  # a decoder's new cache
+    return without_cache_outputs(outputs)
 
 
 def _given_classes(spec: JobSpec, head: Head, loss: Loss) -> list[Label] | int | None:
@@ -201,7 +201,7 @@ def _sample(spec: JobSpec, model: OnnxFile, outputs: list[str], target: Target) 
 
     def first(count: int) -> HeadSample:
         taken = {name: feed.take(dataset, np.arange(count) % dataset.rows) for name, feed in binding.rows.items()}
-        return HeadSample(feeds_for(taken, binding, count), count)
+        return HeadSample(feeds_for(taken, binding, count), count, binding.mask)
 
     sample = first(binding.fixed_rows or 2)
     try:

@@ -12,13 +12,14 @@ from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.head.editing import Editor, set_attributes
 from onnxfit.planning.head.last_layer import RESHAPING, HeadTail, LastLayer, Shapes, is_lookup
+from onnxfit.random_streams import Stream, generator
 
 _SIZES_AT = {"Reshape": 1, "Resize": 3}
 
 
 def fresh_rows(classes: int, width: int, seed: int) -> Array:
     """Small, so that the first gradients of an untrained head do little harm to the layers below it."""
-    return np.random.default_rng([seed, 6]).normal(0, 0.01, (classes, width))
+    return generator(seed, Stream.HEAD_WEIGHTS).normal(0, 0.01, (classes, width))
 
 
 @dataclass

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from onnxfit.data.feeds import TokenMask
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.outputs.class_lists import classes_of
 from onnxfit.graph.outputs.readings import final_activation
 from onnxfit.graph.stored import Array, is_float
-from onnxfit.graph.tokens import attention_mask
 from onnxfit.planning.head.add import feature_axis
 from onnxfit.planning.head.classes import Target
 from onnxfit.planning.head.last_layer import HeadTail, LastLayer, Shapes, find_last_layer, follow, nodes_after
@@ -28,6 +28,7 @@ class HeadSample:
 
     feeds: dict[str, Array]
     rows: int
+    mask: TokenMask | None
 
     def run(self, model: OnnxFile, names: Iterable[str]) -> dict[str, Any]:
         return reference_runner_for(model.for_inference(), list(names)).run(self.feeds)
@@ -48,7 +49,7 @@ class Adding:
     positions: tuple[int, ...]
     features: Array
     pooling: Pooling
-    mask: str | None
+    mask: TokenMask | None
 
 
 def choose_site(
@@ -125,8 +126,8 @@ def _replacing(model: OnnxFile, output: str, layer: LastLayer, shapes: Shapes, r
 
 
 def _adding(head: Head, model: OnnxFile, output: str, features: Array, sample: HeadSample, target: Target) -> Adding:
-    mask = attention_mask(sample.feeds)
-    if mask and (features.ndim != 3 or sample.feeds[mask].shape != features.shape[:2]):
+    mask = sample.mask
+    if mask and (features.ndim != 3 or sample.feeds[mask.name].shape != features.shape[:2]):
         mask = None
     pooling = head.pooling
     if pooling is None:

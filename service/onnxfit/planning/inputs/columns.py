@@ -10,6 +10,7 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
 from onnxfit.spec import Columns, JobSpec, Loss
+from onnxfit.transformer_names import is_decoder
 
 TARGET_NAMES = ("target", "label", "class", "y", "labels", "targets")  # beside a class, `y` is a coordinate
 NO_TARGET = f"No column is called {listed(TARGET_NAMES[:4])}. Say which to predict with `target`."
@@ -56,9 +57,12 @@ def suspecting_the_target(spec: JobSpec, dataset: ColumnDataset, model: OnnxFile
     try:
         yield
     except InvalidSpec as refusal:
-        is_decoder = any(name.startswith("past") for name in model.program.graph.inputs)
-        needing = [loss for loss in spec.losses if loss.kind not in ("output", "next_token")]
-        if spec.inputs or is_decoder or all(target_of(loss, spec, dataset) for loss in needing):
+        needing = [loss for loss in spec.losses if loss.target_type not in ("none", "tokens")]
+        if (
+            spec.inputs
+            or is_decoder(model.program.graph.inputs)
+            or all(target_of(loss, spec, dataset) for loss in needing)
+        ):
             raise
         raise InvalidSpec(f"{NO_TARGET} {refusal.detail}", refusal.code) from None
 

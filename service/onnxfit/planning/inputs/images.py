@@ -111,7 +111,7 @@ def _refuse_positions(column: str, pixels: int, spec: JobSpec, model: OnnxFile, 
     """A mask, a box or a key point would stay in place while its image moves."""
     targets = [columns_of(target_of(loss, spec, dataset)) for loss in spec.losses]
     # A graph with a loss of its own takes its targets as inputs.
-    if any(loss.kind == "output" for loss in spec.losses):
+    if any(loss.target_type == "none" for loss in spec.losses):
         fed = map(columns_of, sources_of(spec, model, dataset, model.program.graph.inputs).values())
         targets += [[name for name in names if not isinstance(dataset.columns[name], DecodedImages)] for names in fed]
     for names in targets:

@@ -1,16 +1,17 @@
 """Rows of tokens are stored at one length. A batch of short ones need not be computed at that length."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.feeds import Binding
+from onnxfit.data.feeds import Binding, TokenMask
 from onnxfit.data.lazy import Array
 from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.runtime.batches import run_reference
+from onnxfit.transformer_names import is_mask
 
 _MULTIPLE = 8  # few different lengths let the matrix library reuse its plans
 _ROWS_TRIED = 256
@@ -18,36 +19,42 @@ _ROWS_TRIED = 256
 
 @dataclass(frozen=True)
 class Padding:
-    """By place in a flat batch: the attention mask, and all inputs that have an entry for each token."""
+    """Cuts a batch to its longest row. Places are those in a flat batch."""
 
-    mask: int
-    inputs: tuple[int, ...]
+    mask: TokenMask
+    mask_place: int
+    inputs: tuple[int, ...]  # the places of all inputs that have an entry for each token
 
     def lengths(self, flat: list[Array]) -> Array:
-        """For each row, a length that holds all its tokens."""
-        kept = flat[self.mask] != 0
-        last = kept.shape[1] - kept[:, ::-1].argmax(axis=1)
-        return np.minimum(-(-last // _MULTIPLE) * _MULTIPLE, kept.shape[1])
+        """For each row of a flat batch, a length that holds all its tokens."""
+        return lengths_of(self.mask.is_real(flat[self.mask_place]))
 
     def cut(self, flat: Any, length: int) -> list[Any]:
         return [each[:, :length] if at in self.inputs else each for at, each in enumerate(flat)]
 
 
+def lengths_of(is_real: Array) -> Array:
+    """For each row, a round length that holds all its real tokens."""
+    width = is_real.shape[1]
+    last = width - is_real[:, ::-1].argmax(axis=1)
+    return np.minimum(-(-last // _MULTIPLE) * _MULTIPLE, width)
+
+
 def needless_padding(
     judge: ReferenceRunner, outputs: list[str], binding: Binding, dataset: ColumnDataset
 ) -> Padding | None:
-    """None unless the model is seen to give the same outputs for a row without its padding."""
-    names = list(binding.rows)
-    masks = [at for at, name in enumerate(names) if "mask" in name.lower()]
-    if len(masks) != 1 or binding.fixed_rows or len(getattr(binding.rows[names[masks[0]]], "row_shape", ())) != 1:
+    """How to cut batches, if the model is seen to give the same outputs for a row without its padding."""
+    names, mask = list(binding.rows), binding.mask
+    if mask is None or binding.fixed_rows or binding.rows[mask.name] != mask.feed:
+        return None
+    if sum(map(is_mask, names)) > 1:  # the other may belong to a second sequence, whose rows are longer
         return None
     rows = np.arange(min(dataset.rows, _ROWS_TRIED))
-    mask = binding.rows[names[masks[0]]].take(dataset, rows)
-    shortest = rows[np.argsort(Padding(0, ()).lengths([mask]))[:2]]
+    shortest = rows[np.argsort(lengths_of(mask.real_tokens(dataset, rows)))[:2]]
     flat = [feed.take(dataset, shortest) for feed in binding.rows.values()]
-    padding = Padding(masks[0], ())
-    padding = replace(padding, inputs=tuple(at for at, each in enumerate(flat) if each.shape[1:] == mask.shape[1:]))
-    if (length := int(padding.lengths(flat).max())) == mask.shape[1]:
+    by_token = tuple(at for at, each in enumerate(flat) if each.shape[1:] == mask.feed.row_shape)
+    padding = Padding(mask, names.index(mask.name), by_token)
+    if (length := int(padding.lengths(flat).max())) == mask.feed.row_shape[0]:
         return None
     try:
         whole, cut = (

@@ -36,7 +36,7 @@ def settle_spelling(dataset: ColumnDataset, spec: JobSpec, model: OnnxFile) -> t
         else:
             _check_numbered_categories(dataset.columns[name], name, known, warnings)
     for loss in spec.losses:
-        if loss.kind == "next_token":
+        if loss.target_type == "tokens":
             continue  # its target is a column of tokens, which may be yet to be made
         target = target_of(loss, spec, dataset)
         if isinstance(target, str) and (labels := _labels(dataset, target, loss, spec, model, warnings)) is not None:
@@ -166,7 +166,7 @@ def _are_names(typed: TextColumn, column: Column, loss: Loss, spec: JobSpec, mod
     """Whether a target that reads as numbers has labels of unnamed classes, which would not survive as numbers."""
     texts = [text for text in Cells.of(typed).spelt_as([]) if text]
     widths = [info.shape[-1] for info in outputs_of(model) if info.shape and len(info.shape) > 1]
-    fits_an_output = loss.kind is None and len(texts) > 1 and len(texts) in widths
+    fits_an_output = loss.target_type in (None, "classes") and len(texts) > 1 and len(texts) in widths
     if column.dtype.kind in "Ub" or not (spec.head or loss.kind == "cross_entropy" or fits_an_output):
         return False
     numbers = [value for value in Cells.of(column).values if not math.isnan(value)]

@@ -17,8 +17,7 @@ from onnxfit.planning.inputs.text_choice import default_text, given_source, give
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import TOKENIZER
 from onnxfit.spec import JobSpec, Text
-
-_MASK = "attention_mask"  # where `next_token` finds the padding if the graph takes no mask
+from onnxfit.transformer_names import ATTENTION_MASK, is_decoder
 
 
 def tokenise(given: Prepared, model: OnnxFile, files: Mapping[str, Path], scratch: Path) -> Prepared:
@@ -68,8 +67,8 @@ def tokenise(given: Prepared, model: OnnxFile, files: Mapping[str, Path], scratc
 
 def _sees_the_padding(spec: JobSpec, inputs: TokenInputs, model: OnnxFile) -> bool:
     """Whether padding may change the model's outputs. Neither a mask nor a decoder lets that on the right count."""
-    has_a_cache = any(name.startswith("past") for name in model.program.graph.inputs)
-    return not (inputs.mask or has_a_cache or any(loss.kind == "next_token" for loss in spec.losses))
+    has_a_cache = is_decoder(model.program.graph.inputs)
+    return not (inputs.mask or has_a_cache or any(loss.target_type == "tokens" for loss in spec.losses))
 
 
 def _max_length(entry: Text, tokenizer: Tokenizer, inputs: TokenInputs, model: OnnxFile) -> int | None:
@@ -103,7 +102,10 @@ def _check_tables(sequences: Sequences, width: int, tokenizer: Tokenizer, inputs
 def _columns(
     sequences: Sequences, width: int, pads_left: bool, tokenizer: Tokenizer, inputs: TokenInputs
 ) -> dict[str, TokenColumn]:
-    made = {} if inputs.mask else {_MASK: TokenColumn(sequences, None, 0, width, np.dtype(np.int64), pads_left)}
+    # `next_token` needs a mask to find the padding, even if the graph takes none.
+    made = (
+        {} if inputs.mask else {ATTENTION_MASK: TokenColumn(sequences, None, 0, width, np.dtype(np.int64), pads_left)}
+    )
     for info, values, pad in (
         (inputs.ids, sequences.ids, tokenizer.pad_id),
         (inputs.mask, None, 0),

@@ -27,7 +27,6 @@ from onnxfit.planning.mismatch.totals import find_totals
 from onnxfit.planning.plan import Plan
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import JobSpec
-from onnxfit.spec.losses import ON_NUMBERS
 from onnxfit.targets.terms import LossTerm
 
 _CODE = "data_mismatch"
@@ -119,7 +118,7 @@ def _first_finding(model: OnnxFile, examples: Examples, keeps_weights: bool) -> 
 
 def _can_be_judged(term: LossTerm) -> bool:
     """Tell whether the loss compares one label, or a few numbers, for each row."""
-    if term.spec.kind in (*ON_NUMBERS, "binary_cross_entropy"):
+    if term.is_regression or term.uses_sigmoids:
         return term.spec.weight > 0 and math.prod(term.row_shape or ()) <= _MOST_OUTPUTS
     return term.spec.weight > 0 and term.labels_rows
 

@@ -12,6 +12,7 @@ from onnxfit.graph.roles import Role
 from onnxfit.graph.stored import Array, StoredLiteral, StoredValue
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.weight_patterns import matching
+from onnxfit.random_streams import Stream, generator
 from onnxfit.spec import Lora
 
 
@@ -52,7 +53,7 @@ def adapt(
 ) -> tuple[Program, dict[str, Weight], list[Adapter]]:
     """The factors are weights that answer to their matrix's names. `up` starts at 0, so the model starts unchanged."""
     stored: dict[str, StoredValue] = dict(program.stored)
-    found, random = dict(weights), np.random.default_rng([seed, 4])
+    found, random = dict(weights), generator(seed, Stream.LORA_WEIGHTS)
     adapters = {name: Adapter(name, lora.alpha / lora.rank, name in pruned) for name in matrices}
     for name, adapter in adapters.items():
         base = stored[adapter.part("base")] = stored.pop(name)

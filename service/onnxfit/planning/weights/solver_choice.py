@@ -12,6 +12,7 @@ from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.ir import Program
 from onnxfit.graph.roles import Role, role_of
 from onnxfit.graph.weights import Weight
+from onnxfit.losses import loss_class
 from onnxfit.planning.classes.absent import absent_classes
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.build import StartingModel
@@ -22,7 +23,6 @@ from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import draws_in_inference
 from onnxfit.spec import JobSpec, Lbfgs
-from onnxfit.spec.losses import ON_NUMBERS
 from onnxfit.spec.schedules import Steady
 from onnxfit.targets.terms import LossTerm
 
@@ -30,7 +30,6 @@ _MOST_EPOCHS = 40
 _MOST_LINEAR_WEIGHTS = 2**20  # L-BFGS keeps dozens of copies of them
 _MOST_NETWORK_WEIGHTS = 2**15
 _MOST_FEATURES_KEPT = 2**32  # numbers, over all rows
-_CONVEX_LOSSES = (*ON_NUMBERS, "cross_entropy", "binary_cross_entropy")
 _KEEPING_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Mul")
 
 # Settings that only gradient steps can follow.
@@ -132,7 +131,7 @@ def _obstacle(
         return "an `init` other than keep"
     if examples.varies:
         return "flips or crops that change from epoch to epoch"
-    if not all(term.is_per_row and not term.reading.keeps_noise for term in examples.terms):
+    if not all(term.is_per_row and not term.views and not term.reading.keeps_noise for term in examples.terms):
         return "a loss that is random, or known only for a whole batch"
     if copied_weights((weights[name] for name in trained), examples.binding.fixed_rows):
         return "weights that the file stores once for each row of a batch"
@@ -144,7 +143,7 @@ def _obstacle(
 def _suits(program: Program, weights: Mapping[str, Weight], trained: list[str], examples: Examples) -> bool:
     """Whether it is a linear model, or a small dense network whose scales no one rate would suit."""
     size = sum(math.prod(weights[name].stored.shape) for name in trained)
-    if size > _MOST_LINEAR_WEIGHTS or any(term.spec.kind not in _CONVEX_LOSSES for term in examples.terms):
+    if size > _MOST_LINEAR_WEIGHTS or not all(loss_class(term).suits_the_solver for term in examples.terms):
         return False
     if any(map(draws_in_inference, program.graph.walk())) or not _has_only_dense_layers(program, weights, trained):
         return False

@@ -13,13 +13,14 @@ from onnxfit.errors import NotFound
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.resources import Comparison, Contest, Job, ScoreComparison
 from onnxfit.spec import JobSpec, Loss
+from onnxfit.spec.losses import LOSS_KINDS
 from onnxfit.store.blobs import references
 from onnxfit.store.catalog import datasets
 from onnxfit.store.jobs import records
 
 _LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity")
 _MOST_TRAINING_ROWS_MEASURED = 10_000  # of more, a job measures a sample that follows from its seed
-_LOSS_OPTIONS = {"kind", "weight", "reduction", "label_smoothing", "delta", "keep_noise"}
+_LOSS_OPTIONS = {"kind", "weight", "reduction", "label_smoothing", "keep_noise"}
 _DIFFERENCES = {
     "different_rows": "The jobs were measured on different rows. Their data or their `validation` differs, or the "
     "`seed` or the input columns that decide which rows are measured.",
@@ -121,7 +122,7 @@ class _Measuring:
         if not split.by_time:
             rows["seed"] = spec.seed
         if not split.by_time and not split.group_by:  # each class gives up its share
-            rows["classes"] = [loss.target for loss in spec.losses if loss.kind and "cross_entropy" in loss.kind]
+            rows["classes"] = [loss.target for loss in spec.losses if loss.target_type == "classes"]
         if split.duplicates == "together" and not split.group_by:  # and the inputs tell which rows are copies
             rows["copies"] = _input_columns(spec)
         return rows
@@ -133,13 +134,14 @@ class _Measuring:
 
     def _target(self, loss: Loss) -> dict[str, Any]:
         target: dict[str, Any] = {"columns": loss.target, "scale": loss.target_scale, "classes": _class_names(loss)}
-        if loss.kind == "next_token":  # the labels are the tokens themselves
+        if loss.target_type == "tokens":  # the labels are the tokens themselves
             tokenizer = references.find(self._tx, self._spec.model_id, references.TOKENIZER)
             target["tokens"] = self._spec.preprocess, tokenizer and tokenizer.sha256
         return target
 
     def _formula(self, loss: Loss) -> dict[str, Any]:
-        formula = loss.model_dump(include=_LOSS_OPTIONS)
+        own_options = set(LOSS_KINDS[loss.kind].options) if loss.kind else set()
+        formula = loss.model_dump(include=_LOSS_OPTIONS | own_options, exclude={"model_id"})
         formula["label_smoothing"] = loss.label_smoothing or None
         if loss.model_id:
             formula["graph"] = self._content(loss.model_id)

@@ -86,7 +86,7 @@ def seconds_on_gpu(replayed_seconds: float, batches: Batches, padding: Padding |
 def _growth(batches: Batches, padding: Padding | None) -> float:
     """A compiled step computes the padding that an eager one cuts off."""
     if padding and batches.lengths is not None:
-        return float(batches.columns[padding.mask].shape[1] / batches.lengths.mean())
+        return float(batches.columns[padding.mask_place].shape[1] / batches.lengths.mean())
     return 1.0
 
 

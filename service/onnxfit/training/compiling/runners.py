@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from onnxfit.graph.stored import Array
 from onnxfit.planning.inputs.padding import Padding
+from onnxfit.random_streams import Stream, torch_seed
 from onnxfit.training.compiling.loading import CompiledStep, StepFunction
 from onnxfit.training.compiling.replay import Replay
 from onnxfit.training.compiling.tracing import Trace
@@ -85,5 +85,5 @@ def seed_draws(step: Step, number: int) -> None:
     if step.module.draws_random_numbers:
         device = step.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        entropy = [step.spec.seed, 3, int(number), *([step.team.rank] if step.team.rank else [])]
-        generator.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        rank = [step.team.rank] if step.team.rank else []  # the first replica draws as a single process does
+        generator.manual_seed(torch_seed(step.spec.seed, Stream.MODEL_DRAWS, int(number), *rank))

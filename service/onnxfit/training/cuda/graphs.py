@@ -52,7 +52,7 @@ class GraphRunner:
         for at, batch in enumerate(batches.each(self.step.device)):
             length = None
             if self.padding and batches.lengths is not None:
-                length = min(rounded_length(int(batches.lengths[at])), batch[self.padding.mask].shape[1])
+                length = min(rounded_length(int(batches.lengths[at])), batch[self.padding.mask_place].shape[1])
                 batch = self.padding.cut(batch, length)
             if is_full and length in self._captured:
                 self._replay(self._captured[length], [*batch, factors[at]], steps[at], results[at])

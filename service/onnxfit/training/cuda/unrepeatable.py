@@ -42,7 +42,7 @@ def _losses_of_a_few_rows(plan: Plan, objective: Objective) -> list[Tensor]:
     rows = np.resize(plan.train.rows, min(2, plan.spec.batch_size))
     batch = on_device(plan.train.take(rows), objective.device)
     objective.network.eval()  # so that no statistics change
-    return objective.values(batch, None, objective.counts(batch))
+    return objective.values(batch)
 
 
 def _backward_kernels(losses: list[Tensor]) -> set[str]:

@@ -1,11 +1,10 @@
 """How many steps' rows a small model can be measured on at once. In small batches, Python would take all the time."""
 
-from onnxfit.graph.roles import QUANTISED
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.registry import draws_in_inference
 from onnxfit.training.objective.module import numbers_in_a_call
+from onnxfit.training.row_independence import known_to_depend_on_the_batch
 
 _FEWEST_STEPS = 8  # below that, finding out costs more than it saves
 _MOST_ROWS = 4096
@@ -20,8 +19,7 @@ def steps_to_join(plan: Plan, module: OnnxModule, examples: Examples) -> int:
         steps < _FEWEST_STEPS
         or examples.padding
         or plan.spec.batch_size % (fixed_rows or 1)
-        or any(term.row_shape is None or term.graph for term in examples.terms)
-        or any(draws_in_inference(node) or node.op_type in QUANTISED for node in plan.program.graph.walk())
+        or known_to_depend_on_the_batch(plan, examples)
     ):
         return 1
     rows = fixed_rows or 2

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from onnxfit.graph.stored import Array
+from onnxfit.losses.classification import ClassificationLoss
 from onnxfit.planning.metrics import top_k
 from onnxfit.schemas.descriptions import ClassScores, Predictions
 from onnxfit.targets.labels import IGNORED
-from onnxfit.training.objective.losses import LossFunction
 
 _MOST_CLASSES_LISTED = 1000
 _MOST_CLASSES_CONFUSED = 50
@@ -72,10 +72,10 @@ class Regression:
 class Classification:
     """A single yes-or-no output has two classes. With several, each is a class that rows are in or not."""
 
-    def __init__(self, loss: LossFunction, metrics: Collection[str]) -> None:
+    def __init__(self, loss: ClassificationLoss, metrics: Collection[str]) -> None:
         self.loss, self.term, self.metrics = loss, loss.term, metrics
         shape = self.term.row_shape or ()
-        self.multi_label = self.term.class_axis is None and len(shape) == 1
+        self.multi_label = self.term.is_multi_label
         classes = shape[0] if self.multi_label else self.term.class_count or 2
         self.counts = np.zeros((3, classes), np.int64)  # how often each was the truth, the prediction, and both
         is_small = classes <= _MOST_CLASSES_CONFUSED and not self.multi_label

@@ -1,9 +1,9 @@
 """Scores a model on examples: the torch module while it trains, and a file through the judge."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,25 +11,23 @@ from torch import Tensor
 
 from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.graph.stored import Array
-from onnxfit.planning.examples import Examples
+from onnxfit.losses import build_loss
+from onnxfit.losses.classification import ClassificationLoss
+from onnxfit.planning.examples import Batch, Examples
 from onnxfit.planning.metrics import ReportedMetric
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule, run_reference
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.values import CPU, from_numpy, on_device
+from onnxfit.runtime.values import CPU, from_numpy, on_device, to_numpy
 from onnxfit.schemas.descriptions import Breakdown, Scores
 from onnxfit.spec import JobSpec
-from onnxfit.spec.losses import ON_NUMBERS
 from onnxfit.system import liveness
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.metrics import Classification, Regression
-from onnxfit.training.objective.losses import LossFunction
+from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
-
-Predict = Callable[[list[Array]], Mapping[str, Tensor]]
-
-_ROUNDING = 1e-5  # of an output's scale
+from onnxfit.training.row_independence import rows_are_independent
 
 
 class Summary(NamedTuple):
@@ -84,24 +82,26 @@ class Measurement:
         return found
 
 
-def by_module(module: OnnxModule, examples: Examples) -> Predict:
+def by_module(module: OnnxModule, examples: Examples) -> Network:
+    """Run the torch module on inputs that are arrays."""
     network = BatchedModule(module, examples.binding)
 
     @torch.no_grad()
-    def predict(arrays: list[Array]) -> Mapping[str, Tensor]:
-        batch = examples.batch(on_device(arrays, module.options.device))
-        return network(batch.inputs, batch.rows)
+    def run(inputs: Mapping[str, Array], rows: int) -> Mapping[str, Tensor]:
+        tensors = on_device(list(inputs.values()), module.options.device)
+        return network(dict(zip(inputs, tensors, strict=True)), rows)
 
-    return predict
+    return run
 
 
-def by_reference(judge: ReferenceRunner, examples: Examples) -> Predict:
-    def predict(arrays: list[Array]) -> Mapping[str, Tensor]:
-        batch = examples.batch(arrays)
-        found = run_reference(judge, examples.binding, batch.inputs, batch.rows)
+def by_reference(judge: ReferenceRunner, examples: Examples) -> Network:
+    """Run the file, in onnxruntime, on inputs that are arrays."""
+
+    def run(inputs: Mapping[str, Array], rows: int) -> Mapping[str, Tensor]:
+        found = run_reference(judge, examples.binding, inputs, rows)
         return {name: from_numpy(np.asarray(values)) for name, values in found.items()}
 
-    return predict
+    return run
 
 
 def evaluate_module(plan: Plan, module: OnnxModule, examples: Examples) -> Measurement:
@@ -118,13 +118,13 @@ def evaluate_file(plan: Plan, module: OnnxModule, judge: ReferenceRunner, exampl
 def evaluate(
     spec: JobSpec,
     reported: dict[str, ReportedMetric],
-    predict: Predict,
+    network: Network,
     examples: Examples,
     device: torch.device = CPU,
     joined: int = 1,
 ) -> Measurement:
     scorer = Scorer(spec, reported, examples, device)
-    scorer.add(predict, examples, joined)
+    scorer.add(network, examples, joined)
     return scorer.measured()
 
 
@@ -135,27 +135,27 @@ class Scorer:
         self, spec: JobSpec, reported: dict[str, ReportedMetric], examples: Examples, device: torch.device = CPU
     ) -> None:
         self._spec, self._reported, self._terms, self._device = spec, reported, examples.terms, device
-        self._losses = [LossFunction(term, device) for term in examples.terms]
+        self._losses = [build_loss(term, device) for term in examples.terms]
         self._tally = RunningMeans(len(self._losses))
         self._row_losses: list[Array] = []  # each is [losses, rows]
         self._row_hits: list[Array] = []
         self._gatherers: dict[int, Classification | Regression] = {}
         for at, loss in enumerate(self._losses):
             metrics = {each.metric for each in reported.values() if each.term == at} - {"loss"}
-            if loss.term.classifies:
+            if isinstance(loss, ClassificationLoss):
                 self._gatherers[at] = Classification(loss, metrics)
-            elif metrics or loss.spec.kind in ON_NUMBERS:
+            elif metrics or loss.term.is_regression:
                 self._gatherers[at] = Regression(len(examples.rows))
 
     @torch.no_grad()
-    def add(self, predict: Predict, examples: Examples, joined: int = 1) -> None:
+    def add(self, network: Network, examples: Examples, joined: int = 1) -> None:
         """Score these rows as if in batches of the job's size, since a summed loss or the graph's own depends on it.
 
         `joined` steps make one batch, unless the model's outputs show that its rows affect each other.
         """
         losses, size = self._losses, self._spec.batch_size
         step_rows = size * self._spec.accumulation
-        if joined > 1 and not _rows_stay_apart(predict, losses, next(examples.in_order(joined * step_rows)), size):
+        if joined > 1 and not self._may_join(network, examples, joined * step_rows):
             joined = 1
         summed = np.array([loss.spec.reduction == "sum" for loss in losses])
         # A step's loss is summed over all its batches, so it is the steps that a mean of sums is taken over.
@@ -164,7 +164,7 @@ class Scorer:
             at_once = rows if rows > step_rows else size
             for start in range(0, rows, at_once):
                 liveness.tick()
-                sums += self._add_batch(predict, examples, [array[start : start + at_once] for array in arrays])
+                sums += self._add_batch(network, examples, [array[start : start + at_once] for array in arrays])
             totals = zip(losses, sums.T, strict=True)
             sums[0] = [float(loss.reduced(*torch.from_numpy(pair))) for loss, pair in totals]
             sums[0, summed] /= max(1, rows // step_rows)
@@ -181,12 +181,34 @@ class Scorer:
         row_hits = np.concatenate(self._row_hits) if any(term.classifies for term in self._terms) else None
         return Measurement(scores, {self._terms[at].name: each for at, each in gatherers.items()}, row_losses, row_hits)
 
-    def _add_batch(self, predict: Predict, examples: Examples, arrays: list[Array]) -> Array:
+    def _batch(self, examples: Examples, arrays: list[Array]) -> Batch[Any]:
+        """The inputs stay arrays, as a network takes them. What the losses take goes to the device."""
+
+        def moved(array: Array | None) -> Any:
+            return None if array is None else on_device([array], self._device)[0]
+
+        batch = examples.batch(examples.unpadded(arrays))
+        return replace(batch, targets=list(map(moved, batch.targets)), weights=moved(batch.weights))
+
+    def _may_join(self, network: Network, examples: Examples, rows: int) -> bool:
+        """Whether so many rows at once give the same outputs as they do in batches of the job's size."""
+
+        def outputs(arrays: list[Array]) -> dict[str, Array]:
+            compared = forward(network, self._losses, self._batch(examples, arrays))
+            return {term.name: to_numpy(output) for term, (output, _) in zip(self._terms, compared, strict=True)}
+
+        try:
+            return rows_are_independent(outputs, next(examples.in_order(rows)), self._spec.batch_size)
+        except (ReferenceRunFailed, NodeFailed):
+            return False
+
+    def _add_batch(self, network: Network, examples: Examples, arrays: list[Array]) -> Array:
         """Returns each loss's total, above what its mean divides by."""
-        outputs, batch = predict(examples.unpadded(arrays)), examples.batch(on_device(arrays, self._device))
+        batch = self._batch(examples, arrays)
+        compared = forward(network, self._losses, batch)
         row_losses, counts, hits = [], [], np.zeros(batch.rows)
-        for at, (loss, target) in enumerate(zip(self._losses, batch.targets, strict=True)):
-            output, gatherer = loss.as_rows(outputs[loss.term.reading.name], batch.rows), self._gatherers.get(at)
+        for at, (loss, (output, target)) in enumerate(zip(self._losses, compared, strict=True)):
+            gatherer = self._gatherers.get(at)
             row_losses.append(loss.by_row(output, target, batch.weights).double().cpu().numpy())
             counts.append(float(loss.count(target, batch.weights, batch.rows)))
             if isinstance(gatherer, Classification) and target is not None:
@@ -203,20 +225,3 @@ def _in_steps(examples: Examples, step_rows: int, joined: int) -> Iterator[list[
     end = len(examples.rows) // step_rows * step_rows if joined > 1 else len(examples.rows)
     for rows in np.split(examples.rows, [end]):
         yield from replace(examples, rows=rows).in_order(joined * step_rows)
-
-
-def _rows_stay_apart(predict: Predict, losses: list[LossFunction], arrays: list[Array], size: int) -> bool:
-    """Whether the first and the last batch in `arrays` give the same outputs alone as they do with the rest."""
-    rows = len(arrays[0])
-    try:
-        together = predict(arrays)
-    except (ReferenceRunFailed, NodeFailed):
-        return False
-    for start in (0, rows - size):
-        alone = predict([array[start : start + size] for array in arrays])
-        for loss in losses:
-            name = loss.term.reading.name
-            part, expected = loss.as_rows(together[name], rows)[start : start + size], loss.as_rows(alone[name], size)
-            if part.shape != expected.shape or not (part - expected).abs().max() <= _ROUNDING * expected.abs().max():
-                return False
-    return True

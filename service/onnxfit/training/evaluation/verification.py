@@ -52,8 +52,9 @@ def verify(plan: Plan, module: OnnxModule, model: OnnxFile, judge: ReferenceRunn
         differences = _compare_nodes(plan, module, model, follows_the_judge=draws_in_inference)
         gap = max(differences[reading.name].gap for reading in plan.readings)
     else:
-        arrays = next(plan.train.in_order(_row_count(plan)))
-        gap = _largest_gap(by_module(module, plan.train)(arrays), by_reference(judge, plan.train)(arrays))
+        batch = plan.train.batch(next(plan.train.in_order(_row_count(plan))))
+        found = by_module(module, plan.train)(batch.inputs, batch.rows)
+        gap = _largest_gap(found, by_reference(judge, plan.train)(batch.inputs, batch.rows))
     if gap <= tolerance:
         return
 

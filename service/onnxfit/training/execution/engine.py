@@ -90,9 +90,7 @@ class Engine:
             for arrays in examples.in_order(self.plan.spec.batch_size):
                 liveness.tick()
                 batch = on_device(examples.unpadded(arrays), self.step.device)
-                total += len(arrays[0]) * float(
-                    objective.weighted(objective.values(batch, None, objective.counts(batch)))
-                )
+                total += len(arrays[0]) * float(objective.weighted(objective.values(batch)))
             return {"objective": total / len(examples.rows)}
 
         return self._measure(["objective"], measure)["objective"]
@@ -124,7 +122,7 @@ class Engine:
         if plan.train.binding.fixed_rows and (module.draws_random_numbers or plan.statistics):
             copies = {name: module.weights[name].clone() for names in plan.statistics.values() for name in names}
             objective, batch = self.step.objective, self.step.batch(plan.train.rows[: plan.spec.batch_size])
-            objective.values(batch, {**module.weights, **copies}, objective.counts(batch))
+            objective.values(batch, {**module.weights, **copies})
             if self.step.team.size > 1:
                 refuse_groups_in_turn(plan, objective)
 

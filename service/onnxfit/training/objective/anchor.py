@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.planning.classes.absent import has_nothing_to_learn
+from onnxfit.losses.base import LossFunction
+from onnxfit.losses.classification import ClassificationLoss
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.spec import Preserve
 from onnxfit.targets.labels import IGNORED
-from onnxfit.training.objective.losses import LossFunction
 
 # Leaving absent classes out of the loss is not enough: shared layers drift, and the other classes' scores outgrow
 # theirs. The pull on a logit is bounded, and well below a wrong label's, so real errors are still corrected.
@@ -23,7 +23,7 @@ class Anchor:
         """The module must hold the weights that the job starts from."""
         self._preserve, self._trained = plan.spec.preserve or Preserve(), plan.trained
         pairs = zip(plan.train.terms, plan.absent, strict=True)
-        keeps_classes = any(absent and not has_nothing_to_learn(term, absent) for term, absent in pairs)
+        keeps_classes = any(absent and not term.has_nothing_to_learn(absent) for term, absent in pairs)
         self.holds_weights = bool(self._preserve.weights)
         self.holds_outputs = bool(self._preserve.outputs or keeps_classes)
         held = plan.changing if self.holds_weights or self.holds_outputs else []
@@ -38,7 +38,7 @@ class Anchor:
         pull = output.new_zeros(output.shape[0], 1)
         if self._preserve.outputs:
             pull = pull + self._preserve.outputs * _by_position(_distance(loss, output, at_start))
-        if loss.present is not None and not loss.has_nothing_to_learn:
+        if isinstance(loss, ClassificationLoss) and loss.present is not None and not loss.has_nothing_to_learn:
             pull = pull + _by_position(_drift(loss, loss.present, loss.logits(output) - loss.logits(at_start)))
         if loss.term.class_axis is None or loss.term.soft_labels or target is None:
             return loss.spec.weight * pull.mean(dim=1)
@@ -48,10 +48,10 @@ class Anchor:
 
 def _distance(loss: LossFunction, output: Tensor, at_start: Tensor) -> Tensor:
     """The KL divergence for classes, and else the squared difference."""
-    if not loss.term.classifies:
+    if not isinstance(loss, ClassificationLoss):
         return (output - at_start).square()
     now, then = loss.logits(output), loss.logits(at_start)
-    if loss.spec.kind == "binary_cross_entropy":
+    if loss.term.uses_sigmoids:
         now, then = (torch.stack([torch.zeros_like(each), each], dim=-1) for each in (now, then))
     found = F.kl_div(now.log_softmax(-1), then.log_softmax(-1), reduction="none", log_target=True).sum(dim=-1)
     return found.sum(dim=-1) if loss.term.is_one_against_the_rest else found
@@ -61,7 +61,7 @@ def _drift(loss: LossFunction, present: Tensor, change: Tensor) -> Tensor:
     """How far the logits have moved against each other. `change` has the classes last."""
     shares = present.to(change.dtype) / present.sum()
     absent_shares = (~present).to(change.dtype) / (~present).sum()
-    if loss.spec.kind == "binary_cross_entropy":  # each class has a score of its own
+    if loss.term.uses_sigmoids:  # each class has a score of its own
         return _ON_ABSENT * _huber(change) @ absent_shares
     change = change - (change * shares).sum(dim=-1, keepdim=True)
     return (_huber(change) * (_ON_ABSENT * absent_shares + _ON_PRESENT * shares)).sum(dim=-1)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from onnxfit.graph.stored import Array
+from onnxfit.losses.base import Count
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.collectives import SharedBatch, Sums, sharing
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.training.objective.losses import Count
 from onnxfit.training.objective.objective import total
 from onnxfit.training.optim.gradients import Accumulator, LossScale
 from onnxfit.training.replicas.reduction import gather_rows, sum_dense

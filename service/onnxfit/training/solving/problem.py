@@ -15,13 +15,14 @@ from torch import Tensor
 from onnxfit.graph.ir import Program
 from onnxfit.graph.outputs.activation import activation_of, unzipped
 from onnxfit.graph.outputs.decomposed_activations import normalised
+from onnxfit.losses.base import LossFunction
+from onnxfit.losses.classification import ClassificationLoss
+from onnxfit.random_streams import Stream, generator
 from onnxfit.runtime.values import from_numpy
 from onnxfit.spec import Preserve
-from onnxfit.spec.losses import ON_NUMBERS
 from onnxfit.system import liveness
 from onnxfit.system.liveness import Stopped
 from onnxfit.targets.terms import LossTerm
-from onnxfit.training.objective.losses import LossFunction
 from onnxfit.training.objective.objective import total
 from onnxfit.training.solving.model import SolverModel, Tensors
 from onnxfit.training.solving.rows import Chunk, FeatureRows
@@ -43,7 +44,7 @@ class Runs:
     def sample(self, most: int, seed: int) -> "Runs":
         if len(self.rows) <= most:
             return self
-        places = np.sort(np.random.default_rng([seed, 9]).choice(len(self.rows), most, replace=False))
+        places = np.sort(generator(seed, Stream.SOLVER_SAMPLE).choice(len(self.rows), most, replace=False))
         return Runs(self.rows.only(places), self.shares[places])
 
 
@@ -127,7 +128,7 @@ class SolverProblem:
             for chunk in self._chunks(rows, len(coordinates)):
                 outputs = zip(self._losses, self.model.outputs(rows, chunk, tensors), self._spreads, strict=True)
                 for loss, output, spread in outputs:
-                    scaled = loss.logits(output) if loss.term.classifies else output / spread
+                    scaled = loss.logits(output) if isinstance(loss, ClassificationLoss) else output / spread
                     ((scaled * _signs(scaled, random)).sum() / scaled[0].numel() ** 0.5).backward(retain_graph=True)
             assert coordinates.grad is not None
             squares += coordinates.grad.nan_to_num(0, 0, 0).square().sum(0)
@@ -202,7 +203,7 @@ def _smooth_size(weight: Tensor, old: Tensor) -> Tensor:
 
 def _constant_guess(loss: LossFunction, target: Tensor | None, weights: Tensor | None) -> tuple[float, float]:
     """A regression target's spread, and a row's mean loss under the target's mean. For any other loss, 1 and 0."""
-    if target is None or loss.spec.kind not in ON_NUMBERS:
+    if target is None or not loss.term.is_regression:
         return 1.0, 0.0
     every = -(-len(target) // _ROWS_FOR_THE_SCALE)
     target, weights = target[::every].double(), None if weights is None else weights[::every]

@@ -9,13 +9,13 @@ from torch import Tensor
 from onnxfit.graph.estimators.layers import Layer
 from onnxfit.graph.estimators.smoothing import smoothed
 from onnxfit.graph.ir import Program
+from onnxfit.losses import build_loss
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, on_device
-from onnxfit.training.objective.losses import LossFunction
 from onnxfit.training.solving.rows import Chunk
 
 _OPTIONS = RunOptions(CPU, widen_halves=True, onnxruntime_helps=True)
@@ -39,7 +39,7 @@ class Tail:
         self._network = BatchedModule(self._module, binding.only([] if self._side else program.graph.inputs))
         self._takes_runs_in_turn = False
         terms = zip(plan.train.terms, plan.absent, strict=True)
-        self.losses = [LossFunction(term, CPU, absent) for term, absent in terms]
+        self.losses = [build_loss(term, CPU, absent) for term, absent in terms]
 
     @property
     def takes_inputs(self) -> bool:

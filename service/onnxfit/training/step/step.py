@@ -10,13 +10,13 @@ from torch import Tensor
 
 from onnxfit.errors import TrainingFailed
 from onnxfit.graph.stored import Array
+from onnxfit.losses.base import Count
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.sparse import SparseTable
 from onnxfit.runtime.values import is_concrete, on_device
 from onnxfit.training.initialisation import nonzero_places
 from onnxfit.training.objective.anchor import Anchor
-from onnxfit.training.objective.losses import Count
 from onnxfit.training.objective.objective import Objective, total
 from onnxfit.training.objective.tally import CurveLayout
 from onnxfit.training.optim.gradients import Accumulator, Gradients, LossScale, clip, mask, numbers

@@ -9,12 +9,12 @@ import numpy as np
 
 from onnxfit.errors import InvalidSpec, TrainingFailed
 from onnxfit.graph.roles import Role
-from onnxfit.planning.classes.absent import has_nothing_to_learn
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.validation import held_out
 from onnxfit.planning.weights.groups import GroupPlan
 from onnxfit.spec import Sgd
+from onnxfit.targets.terms import LossTerm
 from onnxfit.training.compiling.runners import seed_draws
 from onnxfit.training.evaluation.scoring import Summary
 from onnxfit.training.execution.engine import Engine
@@ -54,7 +54,7 @@ class Trials:
         self.untrained_loss = self._mean([self._judged(each, self._old_at_start) for each in starts])
         self.constant_loss = self._mean([each.loss / max(1 - each.skill, 1e-12) for each in starts])  # or NaN
         is_exact = all(each.is_exact for each in starts) and not self._old
-        self.has_nothing_to_learn = is_exact or all(map(has_nothing_to_learn, plan.train.terms, plan.absent))
+        self.has_nothing_to_learn = is_exact or all(map(LossTerm.has_nothing_to_learn, plan.train.terms, plan.absent))
 
     def job_for(self, recipe: Recipe, epochs: int) -> RunSetup:
         """The job itself, with the recipe's rates and `batch_norm`."""

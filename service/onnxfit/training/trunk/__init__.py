@@ -45,6 +45,7 @@ def _may_cache(plan: Plan) -> bool:
         and plan.length.steps >= plan.length.steps_per_epoch
         and len(plan.train.rows) >= _FEWEST_ROWS
         and not any(isinstance(each, LazyColumn) and each.varies for each in plan.train.dataset.columns.values())
+        and not any(term.views for term in plan.train.terms)
         and has_frozen_layers(plan)
     )
 

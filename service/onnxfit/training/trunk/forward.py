@@ -1,6 +1,7 @@
 """Runs the trunk, and checks on real rows that each one's results are its own."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,20 +10,20 @@ from onnxfit.data.columns import ColumnDataset
 from onnxfit.graph.ir import Graph, Program
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.inputs.padding import Padding
+from onnxfit.planning.inputs.padding import Padding, lengths_of
 from onnxfit.planning.plan import Plan
+from onnxfit.random_streams import Stream, generator
 from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import on_device, to_numpy
 from onnxfit.system import liveness
+from onnxfit.training.row_independence import rows_are_independent, same_but_for_rounding
 from onnxfit.training.trunk.cut import Cut
 
 _NUMBERS_IN_A_BLOCK, _MOST_ROWS_IN_A_BLOCK = 2**20, 256  # in its widest value; a block is never smaller than a batch
 _FEWEST_ROWS_TRIED = 8
 _MASKS_AT_ONCE = 2**12
-_ROUNDING = 1e-4  # of a value's scale
-_MASKED = 1e8  # numbers beyond this stand for infinity, and say nothing of the scale
 
 
 class NotRowWise(Exception):
@@ -42,24 +43,21 @@ class Trunk:
         self.cut, self.train, self.module = cut, plan.train, part_of(module, cut.trunk)
         size, rows = plan.spec.batch_size, plan.train.rows
         self._block = max(size, min(int(_NUMBERS_IN_A_BLOCK / cut.widest), _MOST_ROWS_IN_A_BLOCK))
-        self._tried = np.random.default_rng([plan.spec.seed, 7]).permutation(rows)[: max(size, _FEWEST_ROWS_TRIED)]
-        self._together: dict[str, Array] = {}
+        self._tried = generator(plan.spec.seed, Stream.TRUNK_CHECK).permutation(rows)[: max(size, _FEWEST_ROWS_TRIED)]
         self.share_of_tokens, self.skips_padding = 1.0, False  # of a typical batch that is cut to its longest row
         if padding := plan.train.padding:
             lengths = _lengths(plan.train, padding)
-            full = plan.train.take(rows[:1])[padding.mask].shape[1]
+            full = padding.mask.feed.row_shape[0]
             self.share_of_tokens = float(np.maximum.reduceat(lengths, np.arange(0, len(rows), size)).mean() / full)
             self.skips_padding = lengths.min() < full and self._ignores_padding(rows[np.argsort(lengths)[:1]])
 
     def check_rows_stay_apart(self) -> None:
-        """Rows must give the same results in batches of other sizes, in other places and beside other rows."""
-        self._together = self._run(self.train, self.train.take(self._tried))
-        for places in ([len(self._tried) - 1], [3, 0], [1, 2, 1]):
-            found = self._run(self.train, self.train.take(self._tried[places]))
-            _require(all(_same(found[name], values[places]) for name, values in self._together.items()))
+        _require(rows_are_independent(partial(self._run, self.train), self.train.take(self._tried)))
 
     def check_filled(self, cache: ColumnDataset) -> None:
-        _require(all(_same(cache.columns[name][self._tried], values) for name, values in self._together.items()))
+        """The cache was filled in other batches than any step takes, which must have made no difference."""
+        for name, values in self._run(self.train, self.train.take(self._tried)).items():
+            _require(same_but_for_rounding(cache.columns[name][self._tried], values))
 
     def fill(self, cache: ColumnDataset, examples: Examples, should_stop: Callable[[], bool]) -> bool:
         """In blocks that follow from the plan alone, so every attempt rounds alike. False if told to stop."""
@@ -87,7 +85,7 @@ class Trunk:
             cut = self._run(self.train, self.train.unpadded(flat))
         except (NotRowWise, NodeFailed):
             return False
-        return all(_same(cut[name], values) for name, values in whole.items())
+        return all(same_but_for_rounding(cut[name], values) for name, values in whole.items())
 
     @torch.no_grad()
     def _run(self, examples: Examples, flat: list[Array]) -> dict[str, Array]:
@@ -111,17 +109,9 @@ class Trunk:
 
 
 def _lengths(examples: Examples, padding: Padding) -> Array:
-    mask, rows = examples.feeds[padding.mask], examples.rows
+    rows = examples.rows
     blocks = np.split(rows, range(_MASKS_AT_ONCE, len(rows), _MASKS_AT_ONCE))
-    return np.concatenate([Padding(0, ()).lengths([mask.take(examples.dataset, block)]) for block in blocks])
-
-
-def _same(found: Array, expected: Array) -> bool:
-    if expected.dtype.kind != "f":
-        return np.array_equal(found, expected)
-    ordinary = expected[np.abs(expected) < _MASKED]
-    scale = np.sqrt(np.square(ordinary).mean()) if ordinary.size else 0
-    return np.allclose(found, expected, rtol=_ROUNDING, atol=_ROUNDING * scale, equal_nan=True)
+    return np.concatenate([lengths_of(padding.mask.real_tokens(examples.dataset, block)) for block in blocks])
 
 
 def _require(condition: bool) -> None:

@@ -1,0 +1,26 @@
+"""The forward pass up to the losses. Training, scoring and the exported graphs all take this one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnxfit.losses.base import LossFunction
+from onnxfit.planning.examples import Batch
+
+# From a batch's inputs and its number of rows to the model's outputs: the torch module, or the file in onnxruntime.
+Network = Callable[[Mapping[str, Any], int], Mapping[str, Tensor]]
+
+
+def forward(network: Network, losses: Sequence[LossFunction], batch: Batch[Any]) -> list[tuple[Tensor, Tensor | None]]:
+    """Run the model on a batch. Gives each loss the two things that it compares, with an entry for each row."""
+    outputs = network(batch.inputs, batch.rows)
+    compared: list[tuple[Tensor, Tensor | None]] = []
+    for loss, target, views in zip(losses, batch.targets, batch.views, strict=True):
+        name = loss.term.reading.name
+        if views:
+            by_view = [loss.as_rows(network(view, batch.rows)[name], batch.rows) for view in views]
+            target = torch.stack(by_view, dim=1)
+        compared.append((loss.as_rows(outputs[name], batch.rows), target))
+    return compared
