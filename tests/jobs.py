@@ -24,6 +24,7 @@ class Job:
     spec: JobSpec
     warnings: dict
     stop_at: int | None = None
+    prepared: dict = field(default_factory=dict)
     curves: dict = field(default_factory=dict)
     step_curves: dict = field(default_factory=dict)
     progress: object = None
@@ -93,13 +94,13 @@ class Bench:
     def train(self, model, data, stop_at=None, **spec):
         checked = self.check(model, data, **spec)
         warnings = {notice.code: notice.detail for notice in checked.warnings}
-        return self.attempt(Job(checked.spec, warnings, stop_at))
+        return self.attempt(Job(checked.spec, warnings, stop_at, checked.prepared))
 
     def attempt(self, job):
         """Goes on from the job's checkpoint, if it has one."""
         self.job, threads = job, torch.get_num_threads()
         seconds = 600 if job.stop_at is None else 0  # a report after every few steps lets it stop in time
-        assignment = Assignment(job.spec, self.files, job.checkpoint, "auto", 1, seconds, self.cache_dir)
+        assignment = Assignment(job.spec, self.files | job.prepared, job.checkpoint, "auto", 1, seconds, self.cache_dir)
         assignment = replace(assignment, resumes_cut_short=job.spec.resume_from in self._cut_short)
         try:
             if job.spec.replicas == 1:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.jobs import predict
 from tests.planning.inputs.tiny import VOCABULARY, encoded, language_model, reviews, tokenizer
-from tests.service import as_bytes, environment, expect, refusal
+from tests.service import Service, as_bytes, environment, eventually, expect, refusal
 
 MODEL, DATA = ("model.onnx", as_bytes(language_model())), reviews()
 SAVED = tokenizer().to_str().encode()
@@ -44,6 +44,21 @@ def test_one_request_trains_on_a_table_of_text_and_the_result_inherits_the_token
         assert sha256 in {path.name.partition("-")[0] for path in service.stored_files()}
         expect(service.http.delete(f"/v1/models/{id}"), 204)
     assert sha256 not in {path.name.partition("-")[0] for path in service.stored_files()}
+
+
+def test_a_job_holds_its_tokens_until_it_ends_and_survives_their_damage(tmp_path):
+    parts = {"model": MODEL, "tokenizer": ("tokenizer.json", SAVED), "dataset": ("reviews.csv", table(DATA))}
+    with Service(tmp_path, workers=0) as service:
+        posted = [service.http.post("/v1/jobs", files=parts, data={"spec": json.dumps(SPEC)}) for _ in range(2)]
+        cancelled, kept = (expect(each, 202).json()["id"] for each in posted)
+        expect(service.http.post(f"/v1/jobs/{cancelled}/cancel"), 200)
+        (tokens,) = [path for path in service.stored_files() if b"longest_uncut" in path.read_bytes()]
+    tokens.chmod(0o600)
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+
+    with Service(tmp_path) as service:
+        assert service.wait(kept)["status"] == "succeeded"
+        eventually(lambda: not tokens.exists())
 
 
 def test_an_uploaded_tokenizer_comes_back_as_it_was_sent(service):

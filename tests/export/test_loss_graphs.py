@@ -17,6 +17,13 @@ VALUES, LABELS = random(2, 40, 3, scale=2), np.arange(40) % 3
 LOSSES = {
     "mae": ({"kind": "mae"}, VALUES, F.l1_loss),
     "huber": ({"kind": "huber", "delta": 0.7}, VALUES, lambda out, to: F.huber_loss(out, to, delta=0.7)),
+    "focal": (
+        {"kind": "focal"},
+        LABELS,
+        lambda out, to: (
+            (1 - out.softmax(1)[range(len(to)), to]) ** 2 * F.cross_entropy(out, to, reduction="none")
+        ).mean(),
+    ),
     "cosine": ({"kind": "cosine"}, VALUES, lambda out, to: (1 - F.cosine_similarity(out, to)).mean()),
     "binary": (
         {"kind": "binary_cross_entropy"},

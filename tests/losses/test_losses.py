@@ -5,6 +5,7 @@ import pytest
 import torch
 from onnx import TensorProto
 from torch.nn import functional as F
+from torchvision.ops import sigmoid_focal_loss
 
 from onnxfit.errors import InvalidSpec
 from tests import models
@@ -29,7 +30,25 @@ def weighted_bits(output, target):
     ).sum() / weights.sum()
 
 
+def softmax_focal(output, target, gamma=2, weights=None):
+    losses = F.cross_entropy(output, target, reduction="none")
+    weights = torch.ones(len(target)) if weights is None else weights[target]
+    return (weights * (1 - torch.exp(-losses)) ** gamma * losses).sum() / weights.sum()
+
+
 LOSSES = {
+    "focal": ({"kind": "focal"}, "labels", softmax_focal),
+    "mild focal, class weights": (
+        {"gamma": 0.5, "class_weights": [0.5, 2, 1]},
+        "labels",
+        lambda *pair: softmax_focal(*pair, 0.5, WEIGHTS),
+    ),
+    "focal with no discount, smoothed": (
+        {"kind": "focal", "gamma": 0, "label_smoothing": 0.2, "class_weights": [0.5, 2, 1]},
+        "labels",
+        lambda *pair: F.cross_entropy(*pair, WEIGHTS, label_smoothing=0.2),
+    ),
+    "focal bits": ({"kind": "focal"}, "bits", lambda *pair: sigmoid_focal_loss(*pair, alpha=-1, reduction="mean")),
     "mae": ({"kind": "mae"}, "numbers", F.l1_loss),
     "huber": ({"kind": "huber"}, "numbers", F.huber_loss),
     "narrow huber": ({"delta": 0.3}, "numbers", lambda *pair: F.huber_loss(*pair, delta=0.3)),
@@ -56,6 +75,21 @@ def test_a_loss_trains_and_is_measured_as_in_torch(bench, mode, name):
     output = forward({name: torch.tensor(each) for name, each in wanted.items()}, torch.tensor(X).double())
     truth = torch.tensor(data["target"], dtype=torch.long if target == "labels" else torch.double)
     assert job.result.after.loss == pytest.approx(function(output, truth).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("ending", "target"), [("Softmax", "labels"), ("Sigmoid", "bits")])
+def test_focal_stays_finite_where_the_model_is_certain(bench, ending, target):
+    nodes = [node("MatMul", ["X", "W"], ["scores"]), node(ending, ["scores"], ["output"])]
+    model = model_of(nodes, {"X": ["N", 10]}, {"output": ["N", 3]}, {"W": random(0, 10, 3, scale=200)})
+
+    job = bench.train(model, {"X": X, "target": TARGETS[target]}, losses=[{"gamma": 0.3}], mismatch="train", **SPEC)
+
+    assert job.result.after.loss < job.result.before.loss
+
+
+def test_gamma_belongs_to_focal_alone(bench):
+    with pytest.raises(ValueError, match="the loss cross_entropy takes no gamma"):
+        bench.check(models.mlp(), models.regression(), losses=[{"kind": "cross_entropy", "gamma": 1}])
 
 
 def test_balanced_weights_and_the_warning_that_suggests_them(bench):

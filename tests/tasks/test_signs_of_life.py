@@ -4,14 +4,14 @@ import pytest
 
 from onnxfit.system import liveness
 from onnxfit.tasks.train import fit
-from onnxfit.tasks.train import result as referee
+from onnxfit.tasks.train import result as checking
 from onnxfit.training import trunk
 from onnxfit.training.evaluation import scoring
 from onnxfit.training.execution import engine
 from tests import models
 
 
-@pytest.mark.parametrize(("module", "phase"), [(referee, "evaluate_file"), (fit, "without_trunk"), (fit, "search")])
+@pytest.mark.parametrize(("module", "phase"), [(checking, "evaluate_file"), (fit, "without_trunk"), (fit, "search")])
 def test_a_silent_phase_ticks_as_it_goes(bench, monkeypatch, module, phase):
     ticks, run = [], getattr(module, phase)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfit.data.binding import column_like
 from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource, write_dataset
-from onnxfit.data.lazy import Column, ImageFiles, Picked, Ragged, TextColumn, blocks
+from onnxfit.data.lazy import Column, FileColumn, Picked, Ragged, TextColumn, blocks, common_shape
 
 
 def write_appended(path: Path, first: ColumnDataset, second: ColumnDataset) -> frozenset[str]:
@@ -34,6 +34,8 @@ def _counterpart(column: Column, dataset: ColumnDataset, name: str) -> Column | 
     for other in (dataset.columns.get(name), dataset.as_typed.get(name)):
         if other is None or type(other) is not type(column) or other.size // len(other) != column.size // len(column):
             continue
+        if isinstance(other, FileColumn) and isinstance(column, FileColumn) and other.kind != column.kind:
+            continue
         if (other.dtype.kind == "U") == (column.dtype.kind == "U"):
             return other
     return None
@@ -52,9 +54,8 @@ def _one_after_the_other(
     else:  # a filler: the first row, again and again
         offsets, content = np.arange(len(second) + 1) * first.offsets[1], first.content[: first.offsets[1]]
         content = np.tile(content, len(second))
-    if isinstance(second, ImageFiles):
-        sizes = zip(facts["shape"], second.facts["shape"], strict=True)
-        facts["shape"] = [size if size == other else None for size, other in sizes]
+    if isinstance(first, FileColumn) and isinstance(second, FileColumn):
+        facts["shape"] = common_shape([first, second])
     joined = np.concatenate([first.offsets, first.offsets[-1] + offsets[1:]])
     cells = [first.content.data, content.data]
-    return RaggedSource(name, "image" if isinstance(first, ImageFiles) else "text", joined, cells, facts)
+    return RaggedSource(name, first.kind, joined, cells, facts)

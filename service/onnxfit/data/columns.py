@@ -1,6 +1,6 @@
 """A stored dataset: typed columns in one file, mapped into memory and never read whole.
 
-The file is a plain tar of `manifest.json` and one `.npy` for each column. For text and images that holds offsets into a
+The file is a plain tar of `manifest.json` and one `.npy` for each column. For text and files that holds offsets into a
 `.bytes` member. Tar aligns its members, so they can be mapped where they lie.
 """
 
@@ -11,12 +11,12 @@ import tarfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from onnxfit.data.lazy import Array, Column, ImageFiles, LazyColumn, Picked, TextColumn, missing_rows
+from onnxfit.data.lazy import Array, Column, FileColumn, LazyColumn, Picked, TextColumn, missing_rows
 from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.schemas.descriptions import ColumnInfo
 from onnxfit.user_text import is_unicode
@@ -26,7 +26,6 @@ MOST_COLUMNS = 100_000
 MOST_AXES = 32  # as in some of NumPy's functions
 _LONGEST_NAME = 4096
 _MANIFEST = "manifest.json"
-_RAGGED = {"text": TextColumn, "image": ImageFiles}
 Bytes = bytes | memoryview
 
 
@@ -42,10 +41,10 @@ class ColumnSource:
 
 @dataclass(frozen=True)
 class RaggedSource:
-    """Text or image files on their way to disk, as `lazy.Ragged` describes them."""
+    """Text or files on their way to disk, as `lazy.Ragged` describes them."""
 
     name: str
-    kind: Literal["text", "image"]
+    kind: str  # "text", or the kind of a `FileColumn`
     offsets: Array  # int64, from 0, and one more than there are rows
     content: Iterable[Bytes]
     facts: dict[str, Any] = field(default_factory=dict)
@@ -84,8 +83,8 @@ class ColumnDataset:
         described = []
         for name, column in self.as_uploaded.items():
             dtype, shape = "str" if column.dtype.kind == "U" else column.dtype.name, list[int | None](column.shape[1:])
-            if isinstance(column, ImageFiles):
-                dtype, shape = "image", column.facts["shape"]
+            if isinstance(column, FileColumn):
+                dtype, shape = column.kind, column.facts["shape"]
             described.append(ColumnInfo(name=name, dtype=dtype, shape=shape, missing=int(missing_rows(column).sum())))
         return described
 
@@ -155,8 +154,10 @@ def open_dataset(path: Path) -> ColumnDataset:
             rows = np.ndarray(member.size, np.uint8, content, member.offset_data)
             if entry["facts"].get("as_typed"):
                 as_typed[entry["name"]] = TextColumn(array, rows, entry["facts"])
+            elif entry["kind"] == TextColumn.kind:
+                columns[entry["name"]] = TextColumn(array, rows, entry["facts"])
             else:
-                columns[entry["name"]] = _RAGGED[entry["kind"]](array, rows, entry["facts"])
+                columns[entry["name"]] = FileColumn(entry["kind"], array, rows, entry["facts"])
     return ColumnDataset(columns, as_typed, manifest.get("units", {}))
 
 

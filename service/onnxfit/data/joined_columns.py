@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource
-from onnxfit.data.lazy import Column, ImageFiles, TextColumn, blocks, missing_rows
+from onnxfit.data.lazy import Column, FileColumn, TextColumn, blocks, common_shape, missing_rows
 from onnxfit.data.tables.amounts import PERCENT
 from onnxfit.data.tables.cells import TEXT, TRUTH, CellReader
 from onnxfit.data.tables.store import ColumnStore
@@ -49,8 +49,8 @@ class Piece:
     @property
     def kind(self) -> str:
         """What it holds, for a message."""
-        if isinstance(self.values, ImageFiles):
-            return "images"
+        if isinstance(self.values, FileColumn):
+            return f"{self.values.kind} files"
         if self.values.ndim > 1:
             return f"{'text' if self.is_text else 'numbers'} in rows of shape {list(self.values.shape[1:])}"
         if self.is_text:
@@ -89,8 +89,8 @@ class ColumnJoiner:
                 raise _differing(name, piece, filled[0])
         self._check_units(name, filled)
         first = filled[0]
-        if isinstance(first.values, ImageFiles):
-            self._add_images(name, pieces, first)
+        if isinstance(first.values, FileColumn):
+            self._add_files(name, pieces, first)
         elif first.is_text and first.values.size > len(first.values):
             self._add_arrays_of_text(name, pieces, first)
         elif all(piece.is_text for piece in filled):
@@ -169,15 +169,13 @@ class ColumnJoiner:
                 self._store.add(position, block.reshape(-1, *first.values.shape[1:]))
         self.sources.append(self._store.source(position, name, {}))
 
-    def _add_images(self, name: str, pieces: Sequence[Piece], first: Piece) -> None:
-        images = [piece.values for piece in pieces if isinstance(piece.values, ImageFiles)]
-        if len(images) < len(pieces):
+    def _add_files(self, name: str, pieces: Sequence[Piece], first: Piece) -> None:
+        files = [piece.values for piece in pieces if isinstance(piece.values, FileColumn)]
+        if len(files) < len(pieces):
             raise _differing(name, next(each for each in pieces if _form(each) != _form(first)), first)
-        sides = zip(*(each.facts["shape"] for each in images), strict=True)
-        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in sides]
-        offsets = np.cumsum(np.concatenate([[0], *(np.diff(each.offsets) for each in images)]))
-        content = [each.content.data for each in images]
-        self.sources.append(RaggedSource(name, "image", offsets, content, {"shape": shape}))
+        offsets = np.cumsum(np.concatenate([[0], *(np.diff(each.offsets) for each in files)]))
+        content = [each.content.data for each in files]
+        self.sources.append(RaggedSource(name, files[0].kind, offsets, content, {"shape": common_shape(files)}))
 
 
 def _filled(pieces: Sequence[Piece]) -> list[Piece]:
@@ -187,7 +185,8 @@ def _filled(pieces: Sequence[Piece]) -> list[Piece]:
 def _form(piece: Piece) -> tuple[object, ...]:
     """What pieces must share. Axes of size 1 do not count, and single numbers may join text."""
     sizes = tuple(size for size in piece.values.shape[1:] if size != 1)
-    return isinstance(piece.values, ImageFiles), sizes, bool(sizes) and piece.is_text
+    kind_of_files = piece.values.kind if isinstance(piece.values, FileColumn) else None
+    return kind_of_files, sizes, bool(sizes) and piece.is_text
 
 
 def _differing(name: str, piece: Piece, other: Piece) -> InvalidDataset:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ class LazyColumn(ABC):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     is_checked = False  # it was made for the input that it feeds, so its values need no scan
+    files: "FileColumn | None" = None  # that it decodes; reading these is far quicker
 
     @abstractmethod
     def take(self, rows: Array, axis: int = 0) -> Array:
@@ -66,6 +67,8 @@ Column = Array | LazyColumn
 class Ragged(LazyColumn):
     """Rows of bytes. Row i is `content[offsets[i] : offsets[i + 1]]`, and an empty one is missing."""
 
+    kind: str
+
     def __init__(self, offsets: Array, content: Array, facts: dict[str, Any]) -> None:
         self.offsets, self.content, self.facts = offsets, content, facts
         self.shape = (len(offsets) - 1,)
@@ -87,6 +90,7 @@ class TextColumn(Ragged):
     - `files`: for a dataset of several files, the name of each and the index of its first row.
     """
 
+    kind = "text"
     dtype = np.dtype("U1")
 
     @property
@@ -130,10 +134,17 @@ class Categories(LazyColumn):
         return np.asarray(self._is_missing[self._codes].reshape(len(self), -1).any(axis=1))
 
 
-class ImageFiles(Ragged):
-    """Image files as they were uploaded. `facts["shape"]` is [height, width, channels], with None where they differ."""
+class FileColumn(Ragged):
+    """Files of one `kind`, such as images, as they were uploaded. A job decodes them for whichever model it trains.
+
+    `facts["shape"]` is the shape of a decoded file, with None where the files differ.
+    """
 
     dtype = np.dtype(object)
+
+    def __init__(self, kind: str, offsets: Array, content: Array, facts: dict[str, Any]) -> None:
+        super().__init__(offsets, content, facts)
+        self.kind = kind
 
     def take(self, rows: Array, axis: int = 0) -> Array:
         """Each row's bytes."""
@@ -168,6 +179,12 @@ class Picked(LazyColumn):
     @property
     def row_bytes(self) -> int:
         return row_bytes(self.source)
+
+
+def common_shape(columns: Sequence[FileColumn]) -> list[int | None]:
+    """The shape of the files of all these columns, with None where they differ."""
+    by_axis = zip(*(column.facts["shape"] for column in columns), strict=True)
+    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in by_axis]
 
 
 def row_bytes(column: Column) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lazy import Column, ImageFiles, TextColumn, blocks
+from onnxfit.data.lazy import Column, FileColumn, TextColumn, blocks
 from onnxfit.schemas.descriptions import ColumnPreview, Preview
 
 _MOST_VALUES, _MOST_LETTERS, _MOST_DISTINCT = 64, 500, 100
@@ -27,7 +27,7 @@ def preview(dataset: ColumnDataset, rows: int) -> Preview:
 
 
 def _range(column: Column) -> dict[str, Any]:
-    if isinstance(column, ImageFiles) or not column.size:
+    if isinstance(column, FileColumn) or not column.size:
         return {}
     if column.dtype.kind == "U":
         distinct: set[str] = set()
@@ -51,9 +51,9 @@ def _texts(column: Column) -> Iterator[list[str]]:
 
 def _cell(column: Column, row: int) -> Any:
     """A row too long to read is flattened and cut."""
-    if isinstance(column, ImageFiles):
+    if isinstance(column, FileColumn):
         size = int(column.offsets[row + 1] - column.offsets[row])
-        return f"image of {size:,} bytes" if size else None
+        return f"{column.kind} of {size:,} bytes" if size else None
     values = np.asarray(column[row])
     return _plain((values if values.size <= _MOST_VALUES else values.reshape(-1)[:_MOST_VALUES]).tolist())
 

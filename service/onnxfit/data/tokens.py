@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, Self
 
 import numpy as np
 
+from onnxfit.data.columns import ColumnSource, open_dataset, write_dataset
 from onnxfit.data.lazy import Array, Column, LazyColumn, TextColumn, missing_rows, row_bytes
 from onnxfit.errors import InvalidInput, InvalidSpec, first_line, missing_extra
 
@@ -29,6 +31,19 @@ class Sequences:
     @property
     def lengths(self) -> Array:
         return np.diff(self.offsets)
+
+    def write(self, path: Path) -> None:
+        """Store them in the container of datasets, with an array for each field."""
+        arrays = {name: np.atleast_1d(value) for name, value in vars(self).items()}
+        write_dataset(path, [ColumnSource(name, each.dtype, each.shape, [each.data]) for name, each in arrays.items()])
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Map a file that `write` has made."""
+        arrays: dict[str, Any] = open_dataset(path).columns
+        for count in ("cut_rows", "longest_uncut"):
+            arrays[count] = int(arrays[count][0])
+        return cls(**arrays)
 
 
 class TokenColumn(LazyColumn):
@@ -90,8 +105,12 @@ class Tokenizer:
         """The length that holds the special tokens, and one token of each text."""
         return self._library.num_special_tokens_to_add(pair) + 1 + pair
 
-    def encode(self, columns: Sequence[Column], max_length: int | None, folder: Path) -> Sequences:
-        """`columns` is one column of text, or a pair."""
+    def encode(self, columns: Sequence[Column], max_length: int | None, path: Path) -> None:
+        """Tokenise one column of text, or a pair, into a file for `Sequences.read`."""
+        with TemporaryDirectory(dir=path.parent) as folder:
+            self._encode_all(columns, max_length, Path(folder)).write(path)
+
+    def _encode_all(self, columns: Sequence[Column], max_length: int | None, folder: Path) -> Sequences:
         offsets, cut_rows, longest, done = np.zeros(len(columns[0]) + 1, np.int64), 0, 0, 0
         with (folder / "ids").open("wb") as ids, (folder / "types").open("wb") as types:
             for texts in _chunks(columns):

@@ -19,8 +19,7 @@ class GraphLoss(LossFunction):
     def fit(cls, term: LossTerm, pair: OutputAndTarget) -> LossTerm:
         assert pair.loss_graph is not None
         graph, target = fit_loss_graph(pair.loss_graph, pair)
-        shape = pair.output.row_shape
-        return replace(on_values(term), row_shape=shape, graph=graph, target=target, couples_rows=not graph.is_per_row)
+        return replace(on_values(term), row_shape=pair.output.row_shape, graph=graph, target=target)
 
     def __init__(self, term: LossTerm, device: torch.device, absent: tuple[int, ...] = ()) -> None:
         super().__init__(term, device)

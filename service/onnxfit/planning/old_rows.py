@@ -14,9 +14,10 @@ from onnxfit.data.lazy import Picked
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import new_folder
 from onnxfit.planning.examples import Examples, OldRowReplay
+from onnxfit.planning.inputs.prepare import columns_preprocessed
 from onnxfit.planning.validation import held_out
 from onnxfit.planning.validation.duplicates import units_of
-from onnxfit.spec import JobSpec, Text
+from onnxfit.spec import JobSpec
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,7 @@ class Joined:
         """The new rows and the old ones. Refuses old rows that lack a column which the job reads."""
         if self.new_rows is None:
             return examples, None
-        pairs = [each.pair for each in spec.preprocess.values() if isinstance(each, Text)]
-        sources = [*spec.inputs.values(), *spec.preprocess, *pairs, spec.sample_weight]
+        sources = [*spec.inputs.values(), *columns_preprocessed(spec.preprocess), spec.sample_weight]
         sources += [loss.target for loss in spec.losses]
         read = {column_like(examples.dataset, name) for source in sources for name in columns_of(source)}
         if lacking := sorted(self.lacking & read):

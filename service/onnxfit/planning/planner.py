@@ -1,7 +1,12 @@
-"""Makes a plan from a spec."""
+"""Makes a plan from a spec, in three stages: what is learned from what, on which rows, and how.
+
+A stage's helpers give their choices back as values, and only this module writes them into the spec. The spec that
+results is stored with the job, and each attempt plans it again. That is cheap, as every search has been settled, and
+what was slow to prepare is among the job's files.
+"""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxfit.errors import InvalidSpec, listed
@@ -13,14 +18,15 @@ from onnxfit.planning.classes.absent import absence_warnings, absent_classes
 from onnxfit.planning.classes.balance import with_the_models_balance
 from onnxfit.planning.cost import Cost
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.head.build import starting_model
+from onnxfit.planning.head.build import StartingModel, starting_model
 from onnxfit.planning.head.new_classes import NewClasses
+from onnxfit.planning.inputs.kinds.base import Preparation
 from onnxfit.planning.inputs.prepare import prepare
 from onnxfit.planning.length import USUAL_EPOCHS, Length
 from onnxfit.planning.metrics import check_watched, choose_metrics
 from onnxfit.planning.old_rows import Joined, replaying, with_old_rows
 from onnxfit.planning.plan import EvaluationPlan, Plan
-from onnxfit.planning.validation import divide
+from onnxfit.planning.validation import RowSplit, divide
 from onnxfit.planning.weights.choose import Trainable, choose_trainable
 from onnxfit.planning.weights.groups import has_auto_rate, plan_groups, with_groups
 from onnxfit.planning.weights.solver_choice import with_poisson_losses
@@ -30,42 +36,118 @@ from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import EvaluationSpec, JobSpec, Lbfgs
 
 
-def make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
-    """Raises `InvalidSpec` for whatever does not fit. Planning the resulting spec again gives the same plan."""
-    with with_old_rows(spec, files, scratch) as joined:
-        return _plan(spec, joined, scratch)
+@dataclass(frozen=True)
+class _Problem:
+    """What is learned from what."""
+
+    spec: JobSpec  # with its columns, head and losses filled in
+    start: StartingModel
+    survey: Trainability
+    examples: Examples  # all rows, old ones included
+    loss_graphs: Mapping[str, OnnxFile]
+    warnings: tuple[Notice, ...]
 
 
-def _plan(spec: JobSpec, joined: Joined, scratch: Path) -> Plan:
-    files = joined.files
-    uploaded = open_model(files[spec.model_id], scratch)
-    data = prepare(spec, spec.dataset_id, uploaded, files, scratch)
-    start = starting_model(data.spec, files[spec.model_id], uploaded, data.dataset, scratch)
+@dataclass(frozen=True)
+class _Rows:
+    """Which rows train, and which are measured."""
+
+    train: Examples
+    validation: Examples | None
+    preserved: Examples | None
+    split: RowSplit
+    warnings: tuple[Notice, ...]
+
+
+def make_plan(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
+    """Plan a job. Raises `InvalidSpec` for whatever does not fit. Planning the resulting spec gives the same plan."""
+    with with_old_rows(request, files, scratch) as joined:
+        problem = _pose(request, joined.files, scratch)
+        trainable = choose_trainable(problem.spec, problem.start, problem.survey, problem.examples)
+        is_automatic = has_auto_rate(trainable.spec, trainable.weights, trainable.trained)
+        rows = _choose_rows(problem, trainable, is_automatic, joined, scratch)
+        plan = _plan_training(problem, trainable, is_automatic, rows)
+        return replace(plan, warnings=[*plan.warnings, *_warnings(plan, joined.files)])
+
+
+def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> EvaluationPlan:
+    """Plan to measure a model as a job would before training. It need not be trainable."""
+    problem = _pose(JobSpec(**dict(request)), files, scratch)
+    examples = weighting.with_class_weights(problem.examples)
+    weighting.check_some_row_counts(examples, "training")
+    metrics, reported = choose_metrics(problem.spec, examples.terms, len(examples.rows))
+    spec = problem.spec.model_copy(update={"losses": [term.spec for term in examples.terms], "metrics": metrics})
+    warnings = [*problem.warnings, *(warning for term in examples.terms for warning in term.warnings)]
+    return EvaluationPlan(spec, problem.start.model, examples, reported, warnings)
+
+
+def _pose(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> _Problem:
+    source = files[request.model_id]
+    uploaded = open_model(source, scratch)
+    data = prepare(Preparation(request, request.dataset_id, uploaded, files, scratch))
+    start = starting_model(request, source, uploaded, data, scratch)
     survey = Trainability(start.model)
-    graphs = _loss_graphs(spec, files, scratch)
-    spec, examples = wire_up(start.spec, survey, data.dataset, graphs)
-    trainable = choose_trainable(spec, start, survey, examples)
-    spec = trainable.spec
-    is_automatic = has_auto_rate(spec, trainable.weights, trainable.trained)
-    if isinstance(spec.optimizer, Lbfgs):
-        examples = with_poisson_losses(start.spec, trainable.program, examples)
+    graphs = {loss.model_id: open_model(files[loss.model_id], scratch) for loss in request.losses if loss.model_id}
+    wiring = wire_up(request, start.losses, survey, data, graphs)
+    choices = {
+        "preprocess": dict(data.preprocess),
+        "head": start.head,
+        "inputs": wiring.inputs,
+        "target": wiring.main_loss.target,
+        "classes": wiring.main_loss.classes,
+        "losses": wiring.losses,
+    }
+    return _Problem(request.model_copy(update=choices), start, survey, wiring.examples, graphs, data.warnings)
 
+
+def _choose_rows(problem: _Problem, trainable: Trainable, is_automatic: bool, joined: Joined, scratch: Path) -> _Rows:
+    spec, examples = trainable.spec, problem.examples
+    if isinstance(spec.optimizer, Lbfgs):
+        examples = with_poisson_losses(problem.start.losses, trainable.program, examples)
     new, old = joined.apart(spec, examples)
     cost = Cost.lazily(trainable.program, new, trainable.trained)
-    division = divide(spec, new, is_automatic, lambda: cost().of_job(spec, len(new.rows)))
-    train = replace(new, rows=division.train)
+    split = divide(spec, new, is_automatic, lambda: cost().of_job(spec, len(new.rows)))
+
+    train = replace(new, rows=split.train)
     if is_automatic and spec.init == "keep" and not spec.head:
-        train = with_the_models_balance(train, start.model, cost)
+        train = with_the_models_balance(train, problem.start.model, cost)
     train, preserved = replaying(spec, train, old)
     train = weighting.with_class_weights(train)
-    spec = spec.model_copy(update={"losses": [term.spec for term in train.terms], "validation": division.validation})
-    validation, validation_warnings = _validation_dataset(spec, survey, train, graphs, files, scratch)
-    if division.held is not None:
-        validation = replace(train.new, rows=division.held)
+    if preserved:
+        preserved = replace(preserved, terms=train.terms)
+
+    validation, warnings = None, tuple[Notice, ...]()
+    if split.held is not None:
+        validation = replace(train.new, rows=split.held)
+    elif spec.split and spec.split.dataset_id:
+        validation, warnings = _validation_dataset(spec.split.dataset_id, problem, train, joined.files, scratch)
     weighting.check_some_row_counts(train, "training")
     if validation:
         weighting.check_some_row_counts(validation, "validation")
+    return _Rows(train, validation, preserved, split, warnings)
 
+
+def _validation_dataset(
+    dataset_id: str, problem: _Problem, train: Examples, files: Mapping[str, Path], scratch: Path
+) -> tuple[Examples, tuple[Notice, ...]]:
+    """The rows of `validation.dataset_id`, wired as training's are, and the warnings on them."""
+    losses = [term.spec for term in train.terms]
+    spec = problem.spec.model_copy(update={"losses": losses, "ignore": []})  # it need not have the ignored columns
+    try:
+        data = prepare(Preparation(spec, dataset_id, problem.start.model, files, scratch))
+        wiring = wire_up(spec, losses, problem.survey, data, problem.loss_graphs)
+        for loss, own in zip(losses, wiring.losses, strict=True):
+            if own.classes != loss.classes:
+                raise InvalidSpec(f"its labels are {listed(own.classes or ())}, unlike training's.", "unknown_class")
+    except InvalidSpec as refusal:
+        raise InvalidSpec(f"In the validation dataset: {refusal.detail}", refusal.code) from None
+    return wiring.examples, data.warnings
+
+
+def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, rows: _Rows) -> Plan:
+    start, train = problem.start, rows.train
+    choices = {"losses": [term.spec for term in train.terms], "validation": rows.split.validation}
+    spec = trainable.spec.model_copy(update=choices)
     absent = absent_classes(spec, train, start.new_head)
     spec = _with_defaults(spec, is_automatic, trainable, any(absent))
     length = Length.of(spec, train.rows_per_epoch)
@@ -80,62 +162,22 @@ def _plan(spec: JobSpec, joined: Joined, scratch: Path) -> Plan:
         adapters=trainable.adapters,
         statistics={} if spec.batch_norm == "fixed" else trainable.statistics,
         train=train,
-        validation=validation,
+        validation=rows.validation,
         length=length,
         reported={},
-        warnings=[*data.warnings, *validation_warnings, *trainable.warnings],
-        folds=division.folds,
-        units=division.units,
-        preserved=preserved and replace(preserved, terms=train.terms),
+        warnings=[*problem.warnings, *rows.warnings, *trainable.warnings],
+        folds=rows.split.folds,
+        units=rows.split.units,
+        preserved=rows.preserved,
         absent=absent,
         zeros_kept=trainable.zeros_kept,
         unlearned=start.head_weights if start.new_head and not start.new_head.kept else [],
         new_classes=NewClasses.among(absent, start.new_head, start.model, train),
     )
+    # Which metrics fit depends on how many rows are measured, which only the plan tells.
     metrics, reported = choose_metrics(spec, train.terms, len(plan.measured.rows))
     check_watched(spec, reported, plan.measured)
-    warnings = [*plan.warnings, *_warnings(plan, files)]
-    return replace(plan, spec=plan.spec.model_copy(update={"metrics": metrics}), reported=reported, warnings=warnings)
-
-
-def plan_evaluation(spec: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> EvaluationPlan:
-    """As a job would measure the model before training, but it need not be trainable."""
-    model = open_model(files[spec.model_id], scratch)
-    data = prepare(JobSpec(**dict(spec)), spec.dataset_id, model, files, scratch)
-    filled, examples = wire_up(data.spec, Trainability(model), data.dataset, _loss_graphs(spec, files, scratch))
-    examples = weighting.with_class_weights(examples)
-    weighting.check_some_row_counts(examples, "training")
-    metrics, reported = choose_metrics(filled, examples.terms, len(examples.rows))
-    filled = filled.model_copy(update={"losses": [term.spec for term in examples.terms], "metrics": metrics})
-    warnings = [*data.warnings, *(warning for term in examples.terms for warning in term.warnings)]
-    return EvaluationPlan(filled, model, examples, reported, warnings)
-
-
-def _loss_graphs(spec: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> dict[str, OnnxFile]:
-    return {loss.model_id: open_model(files[loss.model_id], scratch) for loss in spec.losses if loss.model_id}
-
-
-def _validation_dataset(
-    spec: JobSpec,
-    survey: Trainability,
-    train: Examples,
-    graphs: Mapping[str, OnnxFile],
-    files: Mapping[str, Path],
-    scratch: Path,
-) -> tuple[Examples | None, tuple[Notice, ...]]:
-    """The rows of `validation.dataset_id`, wired as training's are, and the warnings on them."""
-    if not spec.split or not spec.split.dataset_id:
-        return None, ()
-    try:
-        other = prepare(spec.model_copy(update={"ignore": []}), spec.split.dataset_id, survey.model, files, scratch)
-        _, validation = wire_up(other.spec, survey, other.dataset, graphs)
-        for term, own in zip(train.terms, validation.terms, strict=True):
-            if own.spec.classes != term.spec.classes:
-                detail = f"its labels are {listed(own.spec.classes or ())}, unlike training's."
-                raise InvalidSpec(detail, "unknown_class")
-    except InvalidSpec as refusal:
-        raise InvalidSpec(f"In the validation dataset: {refusal.detail}", refusal.code) from None
-    return validation, other.warnings
+    return replace(plan, spec=plan.spec.model_copy(update={"metrics": metrics}), reported=reported)
 
 
 def _with_defaults(spec: JobSpec, is_automatic: bool, trainable: Trainable, keeps_classes: bool) -> JobSpec:

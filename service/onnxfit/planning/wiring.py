@@ -1,11 +1,11 @@
 """Wires a spec's inputs and losses to one dataset."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxfit.data.binding import Source, bind, column_like, columns_of, find_column
+from onnxfit.data.binding import Source, bind, column_like, columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed
 from onnxfit.data.token_mask import token_mask
@@ -19,13 +19,14 @@ from onnxfit.planning.classes.action_masks import check_labels_are_allowed
 from onnxfit.planning.classes.weighting import sample_weights
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.index_checks import check_indices
-from onnxfit.planning.inputs.columns import NO_TARGET, job_target, sources_of, suspecting_the_target, target_of
+from onnxfit.planning.inputs.kinds.base import Prepared
 from onnxfit.planning.inputs.padding import needless_padding
+from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
 from onnxfit.planning.mismatch.class_order import with_class_order
 from onnxfit.planning.weights.trainability import Trainability
-from onnxfit.spec import JobSpec, Loss
+from onnxfit.spec import Columns, JobSpec, Loss
 from onnxfit.targets.output_and_target import TokenColumns
-from onnxfit.targets.probing import probe_outputs
+from onnxfit.targets.probing import ProbedOutput, probe_outputs
 from onnxfit.targets.terms import LossTerm
 from onnxfit.transformer_names import (
     ATTENTION_MASK,
@@ -37,56 +38,93 @@ from onnxfit.transformer_names import (
 )
 
 
-def wire_up(
-    spec: JobSpec, survey: Trainability, dataset: ColumnDataset, loss_graphs: Mapping[str, OnnxFile]
-) -> tuple[JobSpec, Examples]:
-    """The spec with its inputs, target, classes and losses filled in, and all of the dataset's rows."""
-    model = survey.model
-    losses = [_with_target(loss, spec, dataset) for loss in spec.losses]
-    weights = find_column(dataset, spec.sample_weight, "sample_weight") if spec.sample_weight is not None else None
-    keeps_noise = any(loss.keeps_noise() for loss in losses)
-    wanted = {
-        name: survey.part([Reading(name, keeps_noise=keeps_noise)]).graph.inputs for name in _candidates(losses, survey)
-    }
-    needed = [name for name in model.program.graph.inputs if any(name in inputs for inputs in wanted.values())]
-    sources = sources_of(spec, model, dataset, needed)
-    used = [each for each in inputs_of(model) if each.name in needed]
-    with suspecting_the_target(spec, dataset, model):
-        binding = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
-    names = _computable(wanted, losses, survey, binding, dataset)
-    outputs = probe_outputs(model, names, binding, dataset)
+@dataclass(frozen=True)
+class Wiring:
+    examples: Examples  # all of the dataset's rows
+    inputs: dict[str, Source]  # what feeds each input that the losses need
 
-    fed = {column for columns in binding.columns().values() for column in columns}
-    has_own_loss = any(output.row_shape is None or "loss" in output.name.lower() for output in outputs)
-    tokens, terms = _tokens(binding, dataset), []
-    for loss, given in zip(losses, spec.losses, strict=True):
-        graph_takes_the_label = has_own_loss and set(columns_of(loss.target)) <= fed
-        if loss.kind is None and loss.output is None and not (given.target or spec.target) and graph_takes_the_label:
-            loss = loss.model_copy(update={"kind": "output", "target": None})
-        elif loss.target is None and tokens and (loss.target_type == "tokens" or _predicts_next_tokens(loss, binding)):
-            loss = loss.model_copy(update={"kind": loss.kind or "next_token", "target": tokens.ids})
+    @property
+    def losses(self) -> list[Loss]:
+        return [term.spec for term in self.examples.terms]
+
+    @property
+    def main_loss(self) -> Loss:
+        """The first that has a target. Its target and its classes stand for the job's."""
+        return next((loss for loss in self.losses if loss.target is not None), self.losses[0])
+
+
+def wire_up(
+    spec: JobSpec, given: list[Loss], survey: Trainability, data: Prepared, loss_graphs: Mapping[str, OnnxFile]
+) -> Wiring:
+    """Bind the model's inputs to columns, and each of the `given` losses to an output and a target."""
+    model, dataset, roles = survey.model, data.dataset, data.roles
+    losses = [_with_target(loss, target, spec, roles) for loss, target in zip(given, roles.loss_targets, strict=True)]
+
+    # Until the outputs have been seen, any that a loss could mean must be computable.
+    wanted = _inputs_by_output(losses, survey)
+    needed = [name for name in model.program.graph.inputs if any(name in inputs for inputs in wanted.values())]
+    sources = roles.sources(dataset, needed)
+    used = [each for each in inputs_of(model) if each.name in needed]
+    with roles.suspecting_the_target():
+        probed = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
+    outputs = probe_outputs(model, _computable(wanted, losses, survey, probed, dataset), probed, dataset)
+
+    tokens, terms = _tokens(probed, dataset), []
+    for loss, as_given in zip(losses, given, strict=True):
+        names_a_target = bool(as_given.target or spec.target)
+        loss = _with_implied_kind(loss, names_a_target, probed, outputs, tokens)
         if loss.target is None and loss.target_type != "none":
             raise InvalidSpec(f"{NO_TARGET} The dataset has {listed(dataset.columns, 30)}.", "unknown_column")
         terms.append(choose_term(loss, outputs, survey, dataset, tokens, loss_graphs.get(loss.model_id or "")))
-    terms = _named_apart(terms, spec.losses)
+    terms = _named_apart(terms, given)
 
     read = survey.part(term.reading for term in terms).graph.inputs
-    probed, binding = binding, binding.only(read)
+    binding = probed.only(read)
     if any(term.needs_single_rows for term in terms):
         binding = replace(binding, fixed_rows=1)
     if not binding.rows:
         raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
-    same_inputs = list(probed.rows) == list(binding.rows) and probed.fixed_rows == binding.fixed_rows
-    may_cut = same_inputs and not any(term.views for term in terms)  # a view's rows have lengths of their own
-    judge, chosen = outputs[0].probe.judge, [term.reading.output for term in terms]
-    padding = needless_padding(judge, chosen, probed, dataset) if may_cut else None
-    examples = Examples(
-        dataset, np.arange(dataset.rows), binding, terms, sample_weights(weights, dataset, terms), padding
-    )
+    padding = None
+    # A view's rows have lengths of their own.
+    if binding.rows.keys() == probed.rows.keys() and not any(term.views for term in terms):
+        padding = needless_padding(
+            outputs[0].probe.judge,
+            [term.reading.output for term in terms],
+            replace(probed, fixed_rows=binding.fixed_rows),
+            dataset,
+        )
+    weights = sample_weights(roles.sample_weight, dataset, terms)
+    examples = Examples(dataset, np.arange(dataset.rows), binding, terms, weights, padding)
+
     check_indices(survey, examples)
     check_labels_are_allowed(model, examples)
-    examples = with_class_order(model, examples)
-    return _filled_in(spec, dataset, sources, read, examples.terms), examples
+    wiring = Wiring(with_class_order(model, examples), {name: each for name, each in sources.items() if name in read})
+    _refuse_unused_fields(spec, roles, wiring)
+    return wiring
+
+
+def _inputs_by_output(losses: list[Loss], survey: Trainability) -> dict[str, list[str]]:
+    """For each output that a loss could mean, the inputs that it needs."""
+    keeps_noise = any(loss.keeps_noise() for loss in losses)
+    readings = [Reading(name, keeps_noise=keeps_noise) for name in _candidates(losses, survey)]
+    return {reading.output: survey.part([reading]).graph.inputs for reading in readings}
+
+
+def _with_implied_kind(
+    loss: Loss, names_a_target: bool, binding: Binding, outputs: list[ProbedOutput], tokens: TokenColumns | None
+) -> Loss:
+    """Recognise the losses that need no column of their own: one that the graph computes, and the next token."""
+    fed = {column for columns in binding.columns().values() for column in columns}
+    has_own_loss = any(output.row_shape is None or "loss" in output.name.lower() for output in outputs)
+    graph_takes_the_label = has_own_loss and set(columns_of(loss.target)) <= fed
+    if loss.kind is None and loss.output is None and not names_a_target and graph_takes_the_label:
+        return loss.model_copy(update={"kind": "output", "target": None})
+    if loss.target is not None or tokens is None:
+        return loss
+    # An encoder would see the next token, so that loss is chosen unasked only for a decoder.
+    if loss.target_type == "tokens" or (loss.kind is None and is_decoder(binding.constants)):
+        return loss.model_copy(update={"kind": loss.kind or "next_token", "target": tokens.ids})
+    return loss
 
 
 def _tokens(binding: Binding, dataset: ColumnDataset) -> TokenColumns | None:
@@ -109,18 +147,12 @@ def _tokens(binding: Binding, dataset: ColumnDataset) -> TokenColumns | None:
     return TokenColumns(ids[0].columns[0], mask)
 
 
-def _predicts_next_tokens(loss: Loss, binding: Binding) -> bool:
-    """An encoder would see the next token, so that loss is chosen unasked only for a model with a decoder's cache."""
-    return loss.kind is None and is_decoder(binding.constants)
-
-
-def _with_target(loss: Loss, spec: JobSpec, dataset: ColumnDataset) -> Loss:
+def _with_target(loss: Loss, target: Columns | None, spec: JobSpec, roles: ColumnRoles) -> Loss:
     if loss.target_type == "none":
         if loss.target is not None:
             raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
         return loss
-    target = target_of(loss, spec, dataset)
-    shares_the_target = target == job_target(spec, dataset) or len(spec.losses) == 1
+    shares_the_target = target == roles.target or len(spec.losses) == 1
     takes_classes = loss.target_type in (None, "classes")
     classes = loss.classes or (spec.classes if shares_the_target and takes_classes else None)
     return loss.model_copy(update={"target": target, "classes": classes})
@@ -189,22 +221,10 @@ def _named_apart(terms: list[LossTerm], given: list[Loss]) -> list[LossTerm]:
     return terms
 
 
-def _filled_in(
-    spec: JobSpec, dataset: ColumnDataset, sources: dict[str, Source], read: list[str], terms: list[LossTerm]
-) -> JobSpec:
-    first = next((term.spec for term in terms if term.spec.target is not None), terms[0].spec)
-    meant = [job_target(spec, dataset)] if spec.target else []
-    if meant and first.target is not None and not any(term.spec.target in meant for term in terms):
-        raise InvalidSpec("`target` is given, but every loss has a target of its own.")
-    if spec.target and first.target is None:
+def _refuse_unused_fields(spec: JobSpec, roles: ColumnRoles, wiring: Wiring) -> None:
+    if spec.target and wiring.main_loss.target is None:
         raise InvalidSpec("`target` is given, but an `output` loss takes none. Bind the graph's label with `inputs`.")
-    if spec.classes and not any(term.spec.classes == spec.classes for term in terms):
+    if spec.target and not any(loss.target == roles.target for loss in wiring.losses):
+        raise InvalidSpec("`target` is given, but every loss has a target of its own.")
+    if spec.classes and not any(loss.classes == spec.classes for loss in wiring.losses):
         raise InvalidSpec("`classes` is given, but no loss takes class labels from the job's `target`.")
-    return spec.model_copy(
-        update={
-            "inputs": {name: source for name, source in sources.items() if name in read},
-            "target": first.target,
-            "classes": first.classes,
-            "losses": [term.spec for term in terms],
-        }
-    )

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from onnxfit.errors import about_unusable
 from onnxfit.schemas.descriptions import (
@@ -17,9 +18,11 @@ from onnxfit.schemas.descriptions import (
     Rank,
     RunProgress,
 )
+from onnxfit.schemas.resources import JobPlan
 from onnxfit.spec import JobSpec
 
 TOKENIZER = "tokenizer"  # among a job's files, the key of its model's `tokenizer.json`
+PREPARED = "prepared-"  # begins the key of each file that was made from the data at the job's submission
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,20 @@ class DatasetFile:
     description: DatasetDescription
 
 
+class CheckedJob(JobPlan):
+    """A job that has been planned and found sound, with the work on its data that its attempts need not repeat."""
+
+    prepared: dict[str, Path] = Field(default={}, exclude=True)  # by their keys among a job's files
+
+
 @dataclass(frozen=True)
 class Assignment:
     """One attempt at a job."""
 
     spec: JobSpec
-    files: dict[str, Path]  # by `TOKENIZER` and each id of `spec.references()`; a job's file is its last checkpoint
+    # By each id of `spec.references()`, `TOKENIZER`, and keys that begin with `PREPARED`. A job's file is its last
+    # checkpoint.
+    files: dict[str, Path]
     checkpoint: Path | None  # this job's own, from an earlier attempt
     device: str  # the worker's: "auto", "cpu" or "cuda:N"; for replicas, "cpu" or "cuda"
     threads: int

@@ -20,8 +20,17 @@ from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 from pydantic.alias_generators import to_snake
 
 from onnxfit.schemas.descriptions import Preview
-from onnxfit.schemas.job_protocol import Assignment, Channel, ClusterSize, DatasetFile, Gpus, ModelFile, Retrained
-from onnxfit.schemas.resources import Changes, Evaluation, JobPlan, Model
+from onnxfit.schemas.job_protocol import (
+    Assignment,
+    Channel,
+    CheckedJob,
+    ClusterSize,
+    DatasetFile,
+    Gpus,
+    ModelFile,
+    Retrained,
+)
+from onnxfit.schemas.resources import Changes, Evaluation, Model
 from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
 from onnxfit.spec import EvaluationSpec, JobSpec
 from onnxfit.spec.tables import TableOptions
@@ -160,7 +169,7 @@ class Evaluate(Task[Evaluation]):
 
 
 @dataclass(frozen=True)
-class CheckSpec(Task[JobPlan]):
+class CheckSpec(Task[CheckedJob]):
     """Plan a job at its submission, and refuse whatever can be known to fail."""
 
     module = "onnxfit.tasks.check_spec"

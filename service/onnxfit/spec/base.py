@@ -17,6 +17,14 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
+class ColumnSettings(Section):
+    """An entry of `preprocess`."""
+
+    def columns_read(self, column: str) -> list[str]:
+        """All columns that the entry for `column` reads."""
+        return [column]
+
+
 def with_kind(given: Any, default: str) -> Any:
     """A section whose fields depend on its `kind` may still leave that out."""
     return {"kind": default, **given} if isinstance(given, dict) else given

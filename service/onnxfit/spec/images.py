@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from onnxfit.spec.base import Positive, Section
+from onnxfit.spec.base import ColumnSettings, Positive
 
 Side = Annotated[int, Field(ge=1, le=8192, strict=True)]
 Size = Annotated[list[Side], Field(min_length=2, max_length=2)]
 Offset = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
-class Image(Section):
+class Image(ColumnSettings):
     """Decode the column's files: resize, crop, then `(pixel * scale - mean) / std`, with pixels from 0 to 255."""
 
     kind: Literal["image"]

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from onnxfit.spec.base import Section
+from onnxfit.spec.base import ColumnSettings
 
 
-class Text(Section):
+class Text(ColumnSettings):
     """Tokenise the column with the model's `tokenizer.json`."""
 
     kind: Literal["text"]
@@ -16,3 +16,6 @@ class Text(Section):
     max_length: Annotated[int, Field(ge=1, le=2**20, strict=True)] | None = None
     """Longer rows are cut. It overrides the tokenizer's own padding and truncation. Default: the model's fixed length,
     else the tokenizer's truncation, else as many tokens as the model has positions."""
+
+    def columns_read(self, column: str) -> list[str]:
+        return [column] if self.pair is None else [column, self.pair]

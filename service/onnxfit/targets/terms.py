@@ -57,9 +57,14 @@ class LossTerm:
         return self.classifies and len(self.row_shape or ()) == (self.class_axis is not None)
 
     @property
+    def is_one_number(self) -> bool:
+        """Whether a graph has already reduced it over the batch, by a sum, a mean or anything else."""
+        return self.row_shape is None or (self.graph is not None and not self.graph.is_per_row)
+
+    @property
     def is_per_row(self) -> bool:
         """Whether each row has a loss of its own, whichever rows share its batch."""
-        return self.row_shape is not None and not self.couples_rows
+        return not self.is_one_number and not self.couples_rows
 
     @property
     def is_multi_label(self) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from onnxfit.errors import InvalidSpec, first_line
+from onnxfit.planning.inputs.kept import files_to_keep
 from onnxfit.planning.mismatch import check_data_belongs, explain_refusal
 from onnxfit.planning.mismatch.splits import stranded_splits
 from onnxfit.planning.plan import Plan
@@ -14,7 +15,7 @@ from onnxfit.planning.planner import make_plan
 from onnxfit.planning.validation import without_folds
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU, on_device
-from onnxfit.schemas.resources import JobPlan
+from onnxfit.schemas.job_protocol import CheckedJob
 from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
@@ -29,7 +30,7 @@ from onnxfit.training.step.step import Step
 
 
 @CheckSpec.implementation
-def check_spec(task: CheckSpec) -> JobPlan:
+def check_spec(task: CheckSpec) -> CheckedJob:
     spec, files, scratch = task.spec, task.files, task.scratch
     torch.set_num_threads(1)
     plan = _planned(spec, files, scratch)
@@ -60,7 +61,7 @@ def check_spec(task: CheckSpec) -> JobPlan:
         checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from], task.resumes_cut_short)
     if spec.replicas > 1:
         warnings += try_sharing(plan, module).warnings
-    return JobPlan(spec=spec, warnings=warnings, progress=plan.progress())
+    return CheckedJob(spec=spec, warnings=warnings, progress=plan.progress(), prepared=files_to_keep(scratch))
 
 
 def _planned(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:

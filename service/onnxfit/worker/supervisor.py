@@ -175,6 +175,9 @@ class Supervisor:
             if not (path := self._fetch(file, folder, keep_copy=True)):
                 raise references.damaged(id)
             paths[id] = path
+        for key, file in self._recorder.read(inputs.prepared_files, self._lease.job_id).items():
+            if path := self._fetch(file, folder, keep_copy=True):  # the attempt makes a damaged one anew
+                paths[key] = path
         checkpoint = self._last_intact_checkpoint(folder)
         return Assignment(
             spec=spec,

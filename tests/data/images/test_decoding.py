@@ -8,11 +8,11 @@ from torchvision import transforms
 from torchvision.models import ResNet18_Weights
 
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lazy import ImageFiles
+from onnxfit.data.lazy import FileColumn
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import open_model
-from onnxfit.planning.inputs.images import decode
-from onnxfit.planning.inputs.preprocessing import Prepared
+from onnxfit.planning.inputs.kinds.base import Prepared
+from onnxfit.planning.inputs.kinds.image import decode
 from onnxfit.spec import JobSpec
 from tests.data.images.pictures import noise, saved, taking
 
@@ -25,7 +25,7 @@ def decoded(tmp_path):
         """Also checks that the filled-in spec, posted again, does the same."""
         files = [each if isinstance(each, bytes) else saved(each) for each in images]
         offsets, content = np.cumsum([0, *map(len, files)]), np.frombuffer(b"".join(files), np.uint8)
-        dataset = ColumnDataset({"image": ImageFiles(offsets, content, {"shape": list(stored_shape)})})
+        dataset = ColumnDataset({"image": FileColumn(offsets, content, {"shape": list(stored_shape)})})
         helper.set_model_props(proto := taking(shape, kind), metadata or {})
         (tmp_path / "model").write_bytes(proto.SerializeToString())
         model = open_model(tmp_path / "model", tmp_path)

@@ -8,12 +8,13 @@ import pytest
 from onnx import TensorProto
 
 from onnxfit.data import tokens
+from onnxfit.data.tokens import Tokenizer
 from onnxfit.errors import InvalidInput, InvalidSpec
 from onnxfit.planning.planner import make_plan
 from onnxfit.schemas.job_protocol import TOKENIZER
 from onnxfit.schemas.tasks import InspectTokenizer
 from onnxfit.spec import JobSpec
-from tests.jobs import predict
+from tests.jobs import Job, predict
 from tests.models import model_of, node, value
 from tests.planning.inputs.tiny import BERT, VOCABULARY, WORDS, encoded, language_model, reviews, tokenizer
 
@@ -128,6 +129,20 @@ def test_rows_are_cut_to_what_the_table_of_positions_allows(bench, positions, mo
         predict(model, encoded(data["text"], most + 1))
     with pytest.raises(InvalidSpec, match=f"at most {most} tokens"):
         plan_of(bench, model, data, **text(max_length=most + 1))
+
+
+def test_text_is_tokenised_once_and_not_again_by_an_attempt(bench, monkeypatch):
+    encode, calls = Tokenizer.encode, []
+    monkeypatch.setattr(Tokenizer, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
+    other = {name: column[::-1][:-1] for name, column in PAIRS.items()}
+    spec = {"head": {}, "validation": {"dataset_id": bench.dataset_id(other)}, **text("reply"), **QUICK}
+
+    job = bench.train(language_model(), PAIRS, **spec)
+
+    assert len(calls) == 2  # once for each dataset
+    without_them = bench.attempt(Job(job.spec, {}))
+    assert len(calls) == 4
+    assert without_them.path.read_bytes() == job.path.read_bytes()
 
 
 def test_text_trains_as_its_tokens_do_and_the_result_remembers_how(bench):

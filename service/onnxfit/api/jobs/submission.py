@@ -15,8 +15,8 @@ from onnxfit.api.uploading.creation import Creation, Stored
 from onnxfit.api.uploading.intake import EXTERNAL_DATA, TOKENIZER_PART, NewDataset, NewModel
 from onnxfit.errors import InvalidInput, InvalidModel, InvalidSpec
 from onnxfit.schemas.descriptions import ModelDescription
-from onnxfit.schemas.job_protocol import TOKENIZER
-from onnxfit.schemas.resources import Job, JobPlan
+from onnxfit.schemas.job_protocol import TOKENIZER, CheckedJob
+from onnxfit.schemas.resources import Job
 from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
 from onnxfit.spec.reading import MAX_SPEC_BYTES, read_json, spec_from
@@ -52,9 +52,12 @@ async def submit(service: Context, folder: Path, upload: Upload, key: str | None
         quotas.require_place_in_queue(tx, service.settings.project_queue)
         for each in brought:
             each.insert(tx, stored)
-        return records.submit(tx, checked, request)
+        prepared = {key: stored[path].sha256 for key, path in checked.prepared.items()}
+        return records.submit(tx, checked, request, prepared)
 
-    return await creation.commit([path for each in brought for path in each.paths], insert)
+    return await creation.commit(
+        [path for each in brought for path in each.paths], insert, list(checked.prepared.values())
+    )
 
 
 def _request_of(upload: Upload) -> dict[str, Any]:
@@ -91,7 +94,7 @@ async def _read_files(
 
 async def check(
     service: Context, folder: Path, spec: JobSpec, brought: Sequence[NewModel | NewDataset] = ()
-) -> JobPlan:
+) -> CheckedJob:
     """`brought` are the request's own files, which are not stored yet."""
     files = {each.id: each.file.path for each in brought}
     stored = [id for id in spec.references() if id not in files]

@@ -5,7 +5,7 @@ An upload or a job for which there is no room is refused before its body is read
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,21 +64,29 @@ class Creation(Generic[Resource]):
         finally:
             leaving.cancel()
 
-    async def commit(self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource]) -> Resource:
-        """Move `files` into the storage, then write the rows that name them."""
-        return await TRANSFERS.run(self._commit, files, insert)
+    async def commit(
+        self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource], derived: Sequence[Path] = ()
+    ) -> Resource:
+        """Move `files` into the storage, then write the rows that name them.
 
-    def _commit(self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource]) -> Resource:
+        `derived` files are stored too. The client did not send them, so they cannot take it past its quota.
+        """
+        return await TRANSFERS.run(self._commit, files, insert, derived)
+
+    def _commit(
+        self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource], derived: Sequence[Path]
+    ) -> Resource:
         hashed = {part.path: part.content for part in self.upload.parts}
         with ExitStack() as stack:
-            stored = {file: stack.enter_context(self.service.files.adding(file, hashed.get(file))) for file in files}
+            stored: Stored = {}
+            for file in (*files, *derived):
+                stored[file] = stack.enter_context(self.service.files.adding(file, hashed.get(file)))
             tx = stack.enter_context(self.service.database.write())
             if answer := self._first_answer(tx):
                 return answer
             quotas.take_turn(tx)
-            quotas.require_storage(
-                tx, self.service.settings.project_storage, sum(each.size_bytes for each in stored.values())
-            )
+            size = sum(stored[file].size_bytes for file in set(files))
+            quotas.require_storage(tx, self.service.settings.project_storage, size)
             answer = insert(tx, stored)
             if request := self._keyed_request():
                 idempotency.remember(tx, request, answer)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.images.transform import Transform
-from onnxfit.data.lazy import Array, ImageFiles, LazyColumn
+from onnxfit.data.lazy import Array, FileColumn, LazyColumn
 from onnxfit.random_streams import row_generator
 from onnxfit.system.cores import usable_threads
 
@@ -30,9 +30,10 @@ class DecodedImages(LazyColumn):
     """A row's values depend on neither the thread that decodes it nor the rows that are taken with it."""
 
     is_checked = True
+    files: FileColumn
 
     def __init__(
-        self, files: ImageFiles, transform: Transform, dtype: np.dtype[Any], variation: tuple[int, int] | None = None
+        self, files: FileColumn, transform: Transform, dtype: np.dtype[Any], variation: tuple[int, int] | None = None
     ) -> None:
         self.files, self.transform, self.variation = files, transform, variation
         self.dtype, self.shape = dtype, (len(files), *transform.shape)

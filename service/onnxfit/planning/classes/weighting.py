@@ -25,7 +25,7 @@ def sample_weights(column: str | None, dataset: ColumnDataset, terms: list[LossT
         raise InvalidSpec(f"`sample_weight` needs one number for each row, but {column!r} has {values[0].size}.")
     check_cast(column, values, np.dtype(np.float32), "`sample_weight`")
     refuse_first(column, values, lambda block: block < 0, "is negative, so it is no sample weight", "bad_weight")
-    if whole := [term.name for term in terms if not term.is_per_row]:
+    if whole := [term.name for term in terms if term.is_one_number]:
         raise InvalidSpec(f"`sample_weight` needs a loss for each row, but {listed(whole)} is one number for a batch.")
     return ColumnFeed((column,), dtype, ())
 

@@ -23,10 +23,11 @@ from onnxfit.planning.head.last_layer import find_last_layer
 from onnxfit.planning.head.new_classes import NewHead
 from onnxfit.planning.head.replace import Replacement
 from onnxfit.planning.head.site import Adding, HeadSample, Replacing, choose_site
-from onnxfit.planning.inputs.columns import sources_of, target_of
+from onnxfit.planning.inputs.kinds.base import Prepared
+from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.planning.weight_patterns import matching
 from onnxfit.runtime.batches import feeds_for
-from onnxfit.spec import Head, JobSpec, Loss
+from onnxfit.spec import Columns, Head, JobSpec, Loss
 from onnxfit.transformer_names import attention_mask, without_cache_outputs
 
 
@@ -34,40 +35,43 @@ from onnxfit.transformer_names import attention_mask, without_cache_outputs
 class StartingModel:
     """The model that training starts from."""
 
-    spec: JobSpec
     source: Path
     model: OnnxFile
+    head: Head | None  # with every choice made
+    losses: list[Loss]  # the spec's, with the head's output named in one of them
     head_weights: list[str]
     new_head: NewHead | None = None
 
-    def head_to_train(self, weights: Mapping[str, Weight]) -> list[str]:
+    def head_to_train(self, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
         """Only a pattern that starts with `head` freezes the head, so that `*` freezes all the rest."""
-        patterns = [pattern for pattern in self.spec.freeze if pattern.startswith("head")]
+        patterns = [pattern for pattern in freeze if pattern.startswith("head")]
         frozen = {name for pattern in patterns for name in matching(weights, pattern, "freeze")}
         return [name for name in self.head_weights if name not in frozen]
 
 
-def starting_model(
-    spec: JobSpec, source: Path, model: OnnxFile, dataset: ColumnDataset, scratch: Path
-) -> StartingModel:
+def starting_model(spec: JobSpec, source: Path, model: OnnxFile, data: Prepared, scratch: Path) -> StartingModel:
+    """The uploaded model, or a copy of it with the head that the spec asks for."""
     if spec.head is None:
-        return StartingModel(spec, source, model, [])
+        return StartingModel(source, model, None, spec.losses, [])
     try:
-        return _with_head(spec, spec.head, source, model, dataset, scratch)
+        return _with_head(spec, spec.head, source, model, data, scratch)
     except ReferenceRunFailed as failure:
         raise InvalidSpec(f"The model does not run on the first rows of this data: {failure}", "model_fails") from None
 
 
 def _with_head(
-    spec: JobSpec, head: Head, source: Path, model: OnnxFile, dataset: ColumnDataset, scratch: Path
+    spec: JobSpec, head: Head, source: Path, model: OnnxFile, data: Prepared, scratch: Path
 ) -> StartingModel:
     if head.kind != "add" and _ends_in_a_function(model):
         whole = open_whole(source, scratch)
         source = OnnxFile(inliner.inline_local_functions(whole.proto), whole.folder, whole.zipped).save()
         model = open_model(source, scratch)
     loss = _loss_of_head(spec, head, model)
-    target, outputs = _target(spec, loss, dataset), _outputs(head, loss, model)
-    sample, outputs = _sample(spec, model, outputs, target)
+    target, outputs = (
+        _target(data.roles.loss_targets[spec.losses.index(loss)], data.dataset),
+        _outputs(head, loss, model),
+    )
+    sample, outputs = _sample(data.roles, model, outputs, target)
     site = choose_site(head, model, outputs, sample, target)
     classes = choose_classes(target, site.positions, _given_classes(spec, head, loss))
 
@@ -94,7 +98,7 @@ def _with_head(
     wired = loss.model_copy(update={"output": loss.output or output})
     losses = [wired if each is loss else each for each in spec.losses]
     new_head = NewHead(spec.losses.index(loss), site.layer if isinstance(site, Replacing) else None, weights, kept)
-    return StartingModel(spec.model_copy(update={"head": chosen, "losses": losses}), path, edited, weights, new_head)
+    return StartingModel(path, edited, chosen, losses, weights, new_head)
 
 
 def _known_classes(
@@ -155,8 +159,8 @@ def _loss_of_head(spec: JobSpec, head: Head, model: OnnxFile) -> Loss:
     return max(spec.losses, key=rank)
 
 
-def _target(spec: JobSpec, loss: Loss, dataset: ColumnDataset) -> Target:
-    if not (names := columns_of(target_of(loss, spec, dataset))):
+def _target(columns: Columns | None, dataset: ColumnDataset) -> Target:
+    if not (names := columns_of(columns)):
         raise InvalidSpec(
             f"A head needs labels. Name their column in `target`. The dataset has {listed(dataset.columns, 30)}.",
             "unknown_column",
@@ -182,13 +186,13 @@ def _given_classes(spec: JobSpec, head: Head, loss: Loss) -> list[Label] | int |
     return others or head.classes
 
 
-def _sample(spec: JobSpec, model: OnnxFile, outputs: list[str], target: Target) -> tuple[HeadSample, list[str]]:
+def _sample(roles: ColumnRoles, model: OnnxFile, outputs: list[str], target: Target) -> tuple[HeadSample, list[str]]:
     """The first rows as the model takes them, and those of the outputs that need no other input."""
     graph, dataset, inputs = model.program.graph, target.dataset, inputs_of(model)
     needed = graph.pruned(outputs).inputs
     if (mask := attention_mask(graph.inputs)) and mask not in needed:
         needed = [*needed, mask]
-    sources = sources_of(spec, model, dataset, needed)
+    sources = roles.sources(dataset, needed)
     used = [each for each in inputs if each.name in needed]
     binding = bind(used, sources, dataset, needed, sequence_first_inputs(model.program))
     bound = {*binding.rows, *binding.constants}

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from onnxfit.data.binding import column_like, columns_of
+from onnxfit.data.binding import Source, columns_of, find_column
 from onnxfit.data.casts import refuse_lists
 from onnxfit.data.columns import ColumnDataset, open_dataset
 from onnxfit.data.lazy import missing_rows
@@ -14,45 +13,58 @@ from onnxfit.data.parts import with_parts
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, imputed_inputs, recorded
-from onnxfit.planning.inputs import images, text
-from onnxfit.planning.inputs.columns import columns_apart, sources_of, suspecting_the_target
-from onnxfit.planning.inputs.preprocessing import Prepared
+from onnxfit.planning.inputs.kinds import KINDS
+from onnxfit.planning.inputs.kinds.base import Preparation, Prepared
+from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.planning.inputs.spelling import settle_spelling
 from onnxfit.schemas.descriptions import Notice
-from onnxfit.spec import JobSpec, Text
+from onnxfit.spec import JobSpec, Preprocess
 
 
-def prepare(spec: JobSpec, dataset_id: str, model: OnnxFile, files: Mapping[str, Path], scratch: Path) -> Prepared:
+def prepare(job: Preparation) -> Prepared:
+    """Open a dataset, settle what each column is for, and prepare those that are in use."""
+    spec, model = job.spec, job.model
+    stored = with_parts(open_dataset(job.files[job.dataset_id]), _columns_named(spec, model))
+    roles = ColumnRoles.of(spec, model, stored, [name for kind in KINDS for name in kind.columns_to_make(model)])
+    with roles.suspecting_the_target():
+        as_text = [name for kind in KINDS for name in kind.text_columns(spec)]
+        stored, warnings = settle_spelling(stored, roles, spec, as_text)
+        data = Prepared(stored, roles, {}, warnings)
+        for kind in KINDS:
+            data = kind.prepare(data, job)
+        for name in sorted(roles.reserved):  # one that was to be made may not have been
+            find_column(data.dataset, name, "target")
+        sources = data.roles.sources(data.dataset)
+        _refuse_lists_in_use(data, sources)
+        return _without_gaps(data, stored, sources, job)
+
+
+def columns_preprocessed(preprocess: Mapping[str, Preprocess]) -> list[str]:
+    """All columns that these entries read."""
+    return [column for name, entry in preprocess.items() for column in entry.columns_read(name)]
+
+
+def _columns_named(spec: JobSpec, model: OnnxFile) -> list[str]:
+    """By the spec, and by the model's record of its last training. Some may be parts of a column, such as `x[0]`."""
     named = [spec.target, spec.sample_weight, *spec.inputs.values(), *(loss.target for loss in spec.losses)]
-    named += [[str(each) for each in columns] for columns in recorded(model, INPUTS_KEY).values()]
-    stored = with_parts(open_dataset(files[dataset_id]), (column for each in named for column in columns_of(each)))
-    with suspecting_the_target(spec, stored, model):
-        stored, warnings = settle_spelling(stored, spec, model)
-        prepared = images.decode(text.tokenise(Prepared(spec, stored, warnings), model, files, scratch), model)
-        _refuse_lists_in_use(prepared, model)
-        return _without_gaps(prepared, stored, model, is_validation=dataset_id != spec.dataset_id)
+    earlier = [str(column) for columns in recorded(model, INPUTS_KEY).values() for column in columns]
+    return [*(column for each in named for column in columns_of(each)), *earlier]
 
 
-def _refuse_lists_in_use(prepared: Prepared, model: OnnxFile) -> None:
-    spec, dataset = prepared.spec, prepared.dataset
-    sources = sources_of(spec, model, dataset, model.program.graph.inputs)
-    in_use = columns_apart(spec, dataset).union(*map(columns_of, sources.values()))
-    for name, column in dataset.columns.items():
+def _refuse_lists_in_use(data: Prepared, sources: Mapping[str, Source]) -> None:
+    in_use = data.roles.reserved.union(*map(columns_of, sources.values()))
+    for name, column in data.dataset.columns.items():
         if name in in_use:
             refuse_lists(name, column)
 
 
-def _without_gaps(prepared: Prepared, stored: ColumnDataset, model: OnnxFile, is_validation: bool) -> Prepared:
-    """Refuses or drops the rows that lack a value in a column in use. `stored` is the dataset before preprocessing."""
-    spec, dataset, imputed = prepared.spec, prepared.dataset, imputed_inputs(model.program)
-    sources = sources_of(spec, model, dataset, model.program.graph.inputs)
+def _without_gaps(
+    prepared: Prepared, stored: ColumnDataset, sources: Mapping[str, Source], job: Preparation
+) -> Prepared:
+    """Refuse or drop the rows that lack a value in a column in use. `stored` is the dataset before preprocessing."""
+    spec, dataset, imputed = job.spec, prepared.dataset, imputed_inputs(job.model.program)
     in_use = {column for name, source in sources.items() if name not in imputed for column in columns_of(source)}
-    in_use |= columns_apart(spec, dataset) | spec.preprocess.keys()
-    in_use |= {
-        column_like(stored, each.pair) or ""
-        for each in spec.preprocess.values()
-        if isinstance(each, Text) and each.pair
-    }
+    in_use.update(prepared.roles.reserved, columns_preprocessed(prepared.preprocess))
     lacking, counts = np.zeros(dataset.rows, bool), {}
     for name, column in (dataset.columns | stored.columns).items():
         if name in in_use and (gaps := missing_rows(column)).any():
@@ -70,7 +82,7 @@ def _without_gaps(prepared: Prepared, stored: ColumnDataset, model: OnnxFile, is
     where = ", ".join(f"{count} in {name!r}" for name, count in list(counts.items())[:10])
     if lacking.all():
         raise InvalidSpec(f"Every row lacks a value ({where}), so none is left.", "missing_values")
-    which = " of the validation dataset" if is_validation else ""
+    which = " of the validation dataset" if job.dataset_id != spec.dataset_id else ""
     dropped = Notice(
         code="rows_dropped", detail=f"{lacking.sum()} of {dataset.rows} rows{which} lack a value: {where}."
     )

@@ -19,40 +19,33 @@ from onnxfit.graph.estimators.vocabulary import Vocabulary, has_encoders, vocabu
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.graph.outputs.class_lists import classes_of
-from onnxfit.planning.inputs.columns import sources_of, target_of
+from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.schemas.descriptions import Notice
-from onnxfit.spec import JobSpec, Loss, Text
+from onnxfit.spec import JobSpec, Loss
 
 _MOST_NAMED = 10
 
 
-def settle_spelling(dataset: ColumnDataset, spec: JobSpec, model: OnnxFile) -> tuple[ColumnDataset, tuple[Notice, ...]]:
+def settle_spelling(
+    dataset: ColumnDataset, roles: ColumnRoles, spec: JobSpec, as_text: list[str]
+) -> tuple[ColumnDataset, tuple[Notice, ...]]:
     """The dataset with text in each column that the job takes as text, and warnings on what did not match."""
-    settled = {name: _as_typed(dataset, name) for name in _named_as_text(dataset, spec)}
+    model = roles.model
+    if spec.split and spec.split.group_by:
+        as_text = [spec.split.group_by, *as_text]
+    settled = {column: _as_typed(dataset, column) for name in as_text if (column := column_like(dataset, name))}
     warnings: list[Notice] = []
-    for name, known, is_text in _categorical_inputs(dataset, spec, model):
+    for name, known, is_text in _categorical_inputs(dataset, roles):
         if is_text:
             settled[name] = _categories(dataset, name, known, warnings)
         else:
             _check_numbered_categories(dataset.columns[name], name, known, warnings)
-    for loss in spec.losses:
-        if loss.target_type == "tokens":
-            continue  # its target is a column of tokens, which may be yet to be made
-        target = target_of(loss, spec, dataset)
-        if isinstance(target, str) and (labels := _labels(dataset, target, loss, spec, model, warnings)) is not None:
+    for loss, target in zip(spec.losses, roles.loss_targets, strict=True):
+        if not isinstance(target, str) or target not in dataset.columns or loss.target_type == "tokens":
+            continue
+        if (labels := _labels(dataset, target, loss, spec, model, warnings)) is not None:
             settled[target] = labels
     return replace(dataset, columns=dataset.columns | settled), tuple(warnings)
-
-
-def _named_as_text(dataset: ColumnDataset, spec: JobSpec) -> list[str]:
-    """The columns that group the rows, or that are to be tokenised."""
-    named = []
-    if spec.split and spec.split.group_by:
-        named.append(spec.split.group_by)
-    for name, entry in spec.preprocess.items():
-        if isinstance(entry, Text):
-            named += filter(None, (name, entry.pair))
-    return [column for name in named if (column := column_like(dataset, name))]
 
 
 def _as_typed(dataset: ColumnDataset, name: str) -> Column:
@@ -65,13 +58,14 @@ def _as_typed(dataset: ColumnDataset, name: str) -> Column:
 
 
 def _categorical_inputs(
-    dataset: ColumnDataset, spec: JobSpec, model: OnnxFile
+    dataset: ColumnDataset, roles: ColumnRoles
 ) -> Iterator[tuple[str, list[Vocabulary | None], bool]]:
     """Each column that feeds a string input or an encoder: its name, its values' vocabularies, and if it is text."""
+    model = roles.model
     text_inputs = {info.name for info in inputs_of(model) if info.dtype == "str"}
     if not text_inputs and not has_encoders(model.program):
         return
-    sources = sources_of(spec, model, dataset, model.program.graph.inputs)
+    sources = roles.sources(dataset)
     columns = {name: columns_of(source) for name, source in sources.items() if columns_of(source)}
     widths = {name: math.prod(dataset.row_shape(each)) for name, each in columns.items()}
     found = vocabularies(model.program, widths, text_inputs)

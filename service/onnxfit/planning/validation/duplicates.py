@@ -5,8 +5,7 @@ import zlib
 
 import numpy as np
 
-from onnxfit.data.images.decoded import DecodedImages
-from onnxfit.data.lazy import Array, Column, Picked, blocks
+from onnxfit.data.lazy import Array, Column, LazyColumn, Picked, blocks
 from onnxfit.planning.examples import Examples
 
 _ROWS_SAMPLED, _WIDEST_SAMPLED = 2000, 1024
@@ -28,7 +27,7 @@ def units_of(examples: Examples) -> Array:
 def _hashes(column: Column) -> Array:
     if isinstance(column, Picked):
         return _hashes(column.source)[column.rows]
-    if isinstance(column, DecodedImages):
+    if isinstance(column, LazyColumn) and column.files is not None:
         column = column.files  # decoding them all would take an epoch's time
     return np.concatenate([_hashes_of_block(block) for _, block in blocks(column)])
 

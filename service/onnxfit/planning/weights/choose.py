@@ -43,7 +43,7 @@ def choose_trainable(spec: JobSpec, start: StartingModel, survey: Trainability, 
     if any(survey.weights[name].fixed_because == STORED_ROWS for name in picked) and not survey.learned:
         reasons = " ".join(each.detail for each in survey.blockers(term.reading for term in examples.terms))
         raise InvalidSpec(f"The model cannot be trained. {reasons}", "nearest_neighbours")
-    selected += start.head_to_train(survey.weights)
+    selected += start.head_to_train(survey.weights, spec.freeze)
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
     reached, warnings = _within_reach([*selected, *matrices], survey, examples)

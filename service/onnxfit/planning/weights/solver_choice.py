@@ -22,7 +22,7 @@ from onnxfit.planning.weights.tied_copies import copied_weights
 from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import draws_in_inference
-from onnxfit.spec import JobSpec, Lbfgs
+from onnxfit.spec import JobSpec, Lbfgs, Loss
 from onnxfit.spec.schedules import Steady
 from onnxfit.targets.terms import LossTerm
 
@@ -104,11 +104,11 @@ def with_the_solver(
     return spec.model_copy(update={"optimizer": optimizer, **filled})
 
 
-def with_poisson_losses(given: JobSpec, program: Program, examples: Examples) -> Examples:
+def with_poisson_losses(given: list[Loss], program: Program, examples: Examples) -> Examples:
     """Where the spec names no loss, an exponential output with no negative target gets the one that is convex."""
     terms = [
         term.choosing(kind="poisson") if loss.kind is None and _predicts_counts(program, term, examples) else term
-        for loss, term in zip(given.losses, examples.terms, strict=True)
+        for loss, term in zip(given, examples.terms, strict=True)
     ]
     return replace(examples, terms=terms)
 

@@ -232,6 +232,12 @@ def release_holds_of(tx: sa.Connection, processes: Collection[str]) -> None:
     tx.execute(held.values(_RELEASED))
 
 
+def owned_by(tx: sa.Connection, owner: str) -> dict[str, StoredFile]:
+    """All files of one model, dataset or job, by name."""
+    rows = tx.execute(_FILES.add_columns(references.c.name).where(references.c.owner == owner))
+    return {name: StoredFile(*file) for *file, name in rows}
+
+
 def find(tx: sa.Connection, owner: str, name: str) -> StoredFile | None:
     row = tx.execute(_FILES.filter_by(owner=owner, name=name)).first()
     return StoredFile(*row) if row else None

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from onnxfit.errors import Conflict, NotFound, listed
-from onnxfit.schemas.job_protocol import TOKENIZER
+from onnxfit.schemas.job_protocol import PREPARED, TOKENIZER
 from onnxfit.schemas.resources import UNFINISHED
 from onnxfit.spec import JobSpec
 from onnxfit.store.blobs import references
@@ -33,6 +33,11 @@ def file_of(tx: sa.Connection, id: str) -> StoredFile:
 def files_of(tx: sa.Connection, spec: JobSpec) -> dict[str, StoredFile]:
     """All that a job reads, by the keys of `Assignment.files`."""
     return {id: file_of(tx, id) for id in spec.references()} | tokenizer_of(tx, spec.model_id)
+
+
+def prepared_files(tx: sa.Connection, job_id: str) -> dict[str, StoredFile]:
+    """What was made from a job's data at its submission, by key. The job holds these until it ends."""
+    return {name: file for name, file in references.owned_by(tx, job_id).items() if name.startswith(PREPARED)}
 
 
 def resumes_cut_short(tx: sa.Connection, spec: JobSpec) -> bool:

@@ -1,6 +1,6 @@
 """Jobs as users see them: submit, read, cancel, delete. What workers do to them is in `queue`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,13 @@ from onnxfit.store.jobs import earlier_curves, logs, matching
 QUEUED_TOPIC = "queued"  # a job's end is announced under its id
 
 
-def submit(tx: sa.Connection, checked: JobPlan, request: dict[str, Any] | None = None) -> Job:
+def submit(
+    tx: sa.Connection,
+    checked: JobPlan,
+    request: dict[str, Any] | None = None,
+    prepared: Mapping[str, str] | None = None,
+) -> Job:
+    """Queue a job. `prepared` has the hash of each file that was made from its data, by its key."""
     id = new_id("job")
     tx.execute(
         sa.insert(jobs).values(
@@ -41,6 +47,8 @@ def submit(tx: sa.Connection, checked: JobPlan, request: dict[str, Any] | None =
         )
     )
     inputs.reserve(tx, id, checked.spec.references())
+    for key, sha256 in (prepared or {}).items():
+        references.refer(tx, id, key, sha256)
     logs.append(tx, id, 1, "info", "The job was accepted.")
     counters.add(tx, {("jobs_submitted", ""): 1})
     announce(tx, QUEUED_TOPIC)
@@ -91,6 +99,9 @@ def end(
     finished_at = tx.execute(_END, {"ended_seq": row.seq, **changes}).scalar_one()
     if row.earlier_checkpoint:
         references.release(tx, row.id, references.EARLIER_CHECKPOINT)
+    if row.spec.get("preprocess"):  # no other job has any, and most are spared the query
+        for key in inputs.prepared_files(tx, row.id):
+            references.release(tx, row.id, key)
     counters.add(tx, {("jobs_ended", status): 1})
     if row.started_at is not None:
         counters.observe(tx, "job_run_seconds", finished_at - row.started_at)

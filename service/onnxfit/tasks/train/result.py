@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +17,11 @@ from onnxfit.planning.plan import Plan
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.reference import reference_runner_for
-from onnxfit.schemas.descriptions import Notice, Outcome, Preserved
-from onnxfit.schemas.job_protocol import Channel, ModelFile, Report, Retrained
+from onnxfit.schemas.descriptions import Outcome, Preserved
+from onnxfit.schemas.job_protocol import ModelFile, Report, Retrained
+from onnxfit.system.liveness import Stopped, stoppable
+from onnxfit.tasks.train.context import Attempt
+from onnxfit.training.disk import require_room
 from onnxfit.training.evaluation import requirements
 from onnxfit.training.evaluation.comparison import is_clearly_better
 from onnxfit.training.evaluation.joined_batches import steps_to_join
@@ -32,7 +36,7 @@ _FEWEST_ROWS_TO_SOLVE_ON = 7
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _ScoredFile:
     """A file with its scores."""
 
     path: Path
@@ -41,32 +45,43 @@ class _Entry:
     on_old_rows: Measurement | None
 
 
-class Referee:
-    """Use its methods in order. Each reads the module's weights as they are then."""
+class ResultCheck:
+    """Holds a job to its promises. Call its methods in order; each reads the module's weights as they are then."""
 
-    def __init__(self, plan: Plan, module: OnnxModule, channel: Channel, scratch: Path) -> None:
-        """Checks the module against the uploaded file, and measures that."""
-        self._plan, self._module, self._channel, self._scratch = plan, module, channel, scratch
+    _before: Measurement  # the uploaded file's scores
+    _old_rows_before: Measurement | None
+
+    def __init__(self, plan: Plan, module: OnnxModule, attempt: Attempt) -> None:
+        self._plan, self._module, self._attempt = plan, module, attempt
         # With a new head there is no original to go back to.
         self._may_keep_original = bool(plan.spec.keep_best) and not plan.spec.head
         self._folds = Scorer(plan.spec, plan.reported, plan.measured)
-        self._result: _Entry | None = None
-        self._result_folder = new_folder(scratch)
+        self._has_measured_upload = False
+        self._result: _ScoredFile | None = None
+        self._result_folder = new_folder(attempt.scratch)
         self._fault: TrainingFailed | None = None
 
-        verify_loss_graphs(plan)
-        judge = self._checked(plan.model, "the model with its new head" if plan.spec.head else "the uploaded model")
-        self._before = evaluate_file(plan, module, judge, plan.measured)
-        self._old_rows_before = self._on_old_rows(judge)
-        if (far_off := self._before.far_off()) and plan.spec.init == "keep" and not plan.spec.head:
-            self._warn(
-                "inputs_may_need_scaling",
-                f"Before training, the model does far worse on {listed(far_off)} than a constant guess would. Its "
-                "inputs may need the scaling or the column order that it was trained with, or the target other units.",
-            )
+    def measure_upload(self) -> None:
+        """Check the module against the uploaded file, and score that file."""
+        plan = self._plan
+        require_room(plan, self._attempt.scratch, self._checkpoints_to_come())
+        # A job that is stopped here goes on as far as its first checkpoint.
+        with suppress(Stopped), stoppable(self._attempt.stop_requested):
+            verify_loss_graphs(plan)
+            judge = self._checked(plan.model, "the model with its new head" if plan.spec.head else "the uploaded model")
+            self._before = evaluate_file(plan, self._module, judge, plan.measured)
+            self._old_rows_before = self._on_old_rows(judge)
+            self._has_measured_upload = True
+            self._warn_if_far_off()
 
     def write_result(self) -> None:
-        """Write the trained weights into a copy of the file, check that, and measure it."""
+        """Write the trained weights into a copy of the file, check that, and score it."""
+        if not self._has_measured_upload:
+            raise Stopped
+        with stoppable(self._attempt.stop_requested):
+            self._write_and_score()
+
+    def _write_and_score(self) -> None:
         plan, module = self._plan, self._module
         weights = trained_values(plan, module)
         if broken := [name for name, values in weights.items() if not np.isfinite(values).all()]:
@@ -80,15 +95,16 @@ class Referee:
             self._disqualify(TrainingFailed(detail, "structure_broken"))
             return
         scores = evaluate_file(plan, module, judge, plan.measured)
-        self._result = _Entry(path, model, scores, self._on_old_rows(judge))
+        self._result = _ScoredFile(path, model, scores, self._on_old_rows(judge))
 
     def score_fold(self, place: int) -> None:
         """Measure a fold's weights, as a file, on the rows that it held out."""
-        plan, folder = self._plan, new_folder(self._scratch)
+        plan, folder = self._plan, new_folder(self._attempt.scratch)
         model = open_model(write_back(plan.source, trained_values(plan, self._module), {}, folder), folder)
         _, held = plan.fold(place)
-        joined = steps_to_join(plan, self._module, held)
-        self._folds.add(by_reference(reference_runner_for(model, plan.readings), held), held, joined)
+        with stoppable(self._attempt.stop_requested):
+            joined = steps_to_join(plan, self._module, held)
+            self._folds.add(by_reference(reference_runner_for(model, plan.readings), held), held, joined)
         shutil.rmtree(folder)
 
     def verdict(self, best_epoch: int | None) -> Retrained:
@@ -110,9 +126,9 @@ class Referee:
         before = self._before
         if not spec.head and after.scores["loss"] > before.scores["loss"]:
             rise = f"{before.scores['loss']:.4g} to {after.scores['loss']:.4g}"
-            self._warn("got_worse", f"The loss rose from {rise}. Try a lower rate, or leave it to `auto`.")
+            self._attempt.warn("got_worse", f"The loss rose from {rise}. Try a lower rate, or leave it to `auto`.")
         if self._forgets(result):
-            self._warn(
+            self._attempt.warn(
                 "old_rows_got_worse",
                 "The model lost more than `preserve.max_drop` on the old rows; see `result.preserved`. Try a lower "
                 "rate, a larger `preserve.share`, or more old rows.",
@@ -120,7 +136,7 @@ class Referee:
         outcome = self._outcome(after, result.on_old_rows, best_epoch, kept_original=False)
         return Retrained(ModelFile(result.path, Trainability(result.model).describe(), result.model.zipped), outcome)
 
-    def _wins(self, result: _Entry, after: Measurement) -> bool:
+    def _wins(self, result: _ScoredFile, after: Measurement) -> bool:
         """Whether the retrained weights take the uploaded ones' place."""
         if self._plan.is_solved and len(self._plan.measured.rows) < _FEWEST_ROWS_TO_SOLVE_ON:
             return False
@@ -129,7 +145,7 @@ class Referee:
             return False
         return not self._forgets(result) and is_clearly_better(self._before, after, self._units())
 
-    def _forgets(self, result: _Entry) -> bool:
+    def _forgets(self, result: _ScoredFile) -> bool:
         preserve, before, after = self._plan.spec.preserve, self._old_rows_before, result.on_old_rows
         if not (preserve and before and after):
             return False
@@ -149,12 +165,12 @@ class Referee:
     def _original(self) -> Retrained:
         plan = self._plan
         cause = self._fault.detail.partition(". ")[0] + "." if self._fault else "Nothing beat the uploaded weights."
-        self._warn("kept_original", f"{cause} The model comes back with the weights that it had.")
+        self._attempt.warn("kept_original", f"{cause} The model comes back with the weights that it had.")
         shutil.rmtree(self._result_folder)  # the job was given no room for both
         # Planning mends mirrored rows that have drifted apart, and those are the ones that were measured.
         program = plan.model.program
         mended = {name: program.stored[name].read() for name in mirrored_weights(program)}
-        path = write_back(plan.source, mended, plan.metadata(), self._scratch)
+        path = write_back(plan.source, mended, plan.metadata(), self._attempt.scratch)
         outcome = self._outcome(self._before, self._old_rows_before, 0 if plan.validation else None, kept_original=True)
         return Retrained(ModelFile(path, Trainability(plan.model).describe(), plan.model.zipped), outcome)
 
@@ -163,7 +179,7 @@ class Referee:
     ) -> Outcome:
         plan, before = self._plan, self._before
         if useless := after.no_better_than_a_constant():
-            self._warn(
+            self._attempt.warn(
                 "no_better_than_constant",
                 f"On {listed(useless)}, the model does no better than always giving the same answer. Check the target "
                 "and the inputs' order and units, or add rows.",
@@ -198,9 +214,38 @@ class Referee:
     def _checked(self, model: OnnxFile, what: str) -> ReferenceRunner:
         judge = reference_runner_for(model, self._plan.readings)
         if judge.warning:
-            self._channel.send(Report(warnings=[judge.warning]))
+            self._attempt.channel.send(Report(warnings=[judge.warning]))
         verify(self._plan, self._module, model, judge, what)
         return judge
 
-    def _warn(self, code: str, detail: str) -> None:
-        self._channel.send(Report(warnings=[Notice(code=code, detail=detail)]))
+    def _checkpoints_to_come(self) -> int:
+        """How many more checkpoints the disk must have room for. A job may hold two at once."""
+        earlier = self._attempt.earlier
+        if not earlier:
+            return 2
+        return 0 if earlier.is_finished else 1
+
+    def _warn_if_far_off(self) -> None:
+        spec = self._plan.spec
+        if (far_off := self._before.far_off()) and spec.init == "keep" and not spec.head:
+            self._attempt.warn(
+                "inputs_may_need_scaling",
+                f"Before training, the model does far worse on {listed(far_off)} than a constant guess would. Its "
+                "inputs may need the scaling or the column order that it was trained with, or the target other units.",
+            )
+
+
+class FollowerCheck:
+    """Takes the place of `ResultCheck` on every replica but the first, which checks and writes for all."""
+
+    def measure_upload(self) -> None:
+        pass
+
+    def write_result(self) -> None:
+        pass
+
+    def score_fold(self, place: int) -> None:
+        pass
+
+    def verdict(self, best_epoch: int | None) -> None:
+        pass

@@ -1,9 +1,11 @@
-"""The part of an attempt that solves for the weights: choose the pull, restore, and take epochs until it converges."""
+"""Fits a job's weights with the solver: choose the pull, restore, and take epochs until it converges."""
 
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
@@ -11,44 +13,78 @@ from onnxfit.schemas.descriptions import Progress
 from onnxfit.schemas.job_protocol import Assignment, Channel, CurvePoints, Report
 from onnxfit.spec import Lbfgs
 from onnxfit.system.liveness import Stopped
+from onnxfit.tasks.train.context import Attempt
 from onnxfit.tasks.train.reporting import RunReporter, curve_points
-from onnxfit.training.checkpoint import CheckpointHeader, origin_of
+from onnxfit.training.checkpoint import origin_of
+from onnxfit.training.early_stopping import Snapshot
 from onnxfit.training.solving import checkpoint
 from onnxfit.training.solving.rows import FeatureReader
 from onnxfit.training.solving.solver import Solver
+from onnxfit.training.torch_setup import keeping_freed_memory, solver_threads
 from onnxfit.training.trunk import without_trunk
 
 
-def solve(
-    plan: Plan,
-    module: OnnxModule,
-    assignment: Assignment,
-    earlier: CheckpointHeader | None,
-    channel: Channel,
-    scratch: Path,
-) -> Solver:
-    """Returns the finished solver, or raises `Stopped`."""
-    if not earlier or earlier.cached_trunk:
-        plan, module = without_trunk(plan, module, scratch, channel.stop_requested)
-    origin, resume_from = origin_of(plan.source), plan.spec.resume_from
-    start = checkpoint.starting_weights(plan, origin, assignment.files[resume_from]) if resume_from else {}
-    solver = Solver(FeatureReader(plan, module, scratch, channel.stop_requested), start)
-    plan = _with_every_choice(solver, assignment, channel)
-    if assignment.checkpoint:
-        checkpoint.restore(solver, assignment.checkpoint)
-    elif resume_from and checkpoint.lies_on_the_way(plan, assignment.files[resume_from]):
-        checkpoint.restore(solver, assignment.files[resume_from])
+class SolverFitter:
+    """A `Fitter` that runs L-BFGS. The job's own run and its folds are solved together."""
 
-    epochs = _Epochs(solver, plan, origin, assignment, channel, scratch)
-    channel.send(Report(epochs.progress(), spec=plan.spec))
-    try:
-        while not solver.is_finished:
-            epochs.take_one()
-    except Stopped:
+    def __init__(self, plan: Plan, module: OnnxModule, attempt: Attempt) -> None:
+        self.best_epoch: int | None = None  # it never goes back to an earlier one
+        self._plan, self._module, self._attempt = plan, module, attempt
+        self._changing = {name: module.weights[name] for name in plan.changing}
+        self._origin = origin_of(plan.source)
+        self._solver: Solver | None = None
+        self._folds: list[Snapshot] = []
+        self._while_solving = ExitStack()
+
+    def choose_settings(self) -> None:
+        plan, module, attempt, assignment = self._plan, self._module, self._attempt, self._attempt.assignment
+        if attempt.stop_requested():
+            raise Stopped
+        earlier = attempt.earlier
+        torch.set_num_threads(earlier.threads if earlier else solver_threads(plan, assignment.threads))
+        self._while_solving.enter_context(keeping_freed_memory())
+        if not earlier or earlier.cached_trunk:
+            plan, module = without_trunk(plan, module, attempt.scratch, attempt.stop_requested)
+        start = {}
+        if plan.spec.resume_from:
+            start = checkpoint.starting_weights(plan, self._origin, assignment.files[plan.spec.resume_from])
+        self._solver = Solver(FeatureReader(plan, module, attempt.scratch, attempt.stop_requested), start)
+        self._plan = _with_every_choice(self._solver, assignment, attempt.channel)
+
+    def restore(self) -> None:
+        assert self._solver is not None
+        assignment, resume_from = self._attempt.assignment, self._plan.spec.resume_from
+        if assignment.checkpoint:
+            checkpoint.restore(self._solver, assignment.checkpoint)
+        elif resume_from and checkpoint.lies_on_the_way(self._plan, assignment.files[resume_from]):
+            checkpoint.restore(self._solver, assignment.files[resume_from])
+
+    def train(self) -> None:
+        solver, attempt = self._solver, self._attempt
+        assert solver is not None
+        epochs = _Epochs(solver, self._plan, self._origin, attempt.assignment, attempt.channel, attempt.scratch)
+        attempt.channel.send(Report(epochs.progress(), spec=self._plan.spec))
+        try:
+            while not solver.is_finished:
+                epochs.take_one()
+        except Stopped:
+            epochs.save()
+            raise
         epochs.save()
-        raise
-    epochs.save()
-    return solver
+
+        # The folds' weights are copied out now, so that the solver's features need not outlive training.
+        for place in range(len(self._plan.folds)):
+            solver.load(place)
+            self._folds.append(Snapshot(self._changing))
+            self._folds[place].take()
+        solver.load(None)
+
+    def close(self) -> None:
+        self._solver = None  # before the allocator hands memory back
+        self._while_solving.close()
+
+    def train_fold(self, place: int) -> None:
+        self._folds[place].restore()
 
 
 def _with_every_choice(solver: Solver, assignment: Assignment, channel: Channel) -> Plan:

@@ -91,7 +91,7 @@ def _powers(plan: Plan, trials: list[_Trial]) -> list[int | None]:
         one, copies = sizes[np.isfinite(sizes).all(axis=1)].sum(axis=0)
         return int(np.clip(round(math.log(copies / one, _COPIES)) - 1, -1, 1)) if one and copies else None
 
-    return [0 if term.is_per_row else power(at) for at, term in enumerate(plan.train.terms)]
+    return [power(at) if term.is_one_number else 0 for at, term in enumerate(plan.train.terms)]
 
 
 def _refuse_statistics_out_of_step(plan: Plan) -> None:

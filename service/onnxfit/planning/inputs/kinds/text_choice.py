@@ -3,24 +3,20 @@
 import json
 from fnmatch import fnmatchcase
 
-import numpy as np
-
 from onnxfit.data.binding import Source, column_like, columns_of, find_column
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.dates import date_columns
 from onnxfit.data.lazy import Column, TextColumn
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
 from onnxfit.graph.tokens import TokenInputs
-from onnxfit.planning.inputs.columns import columns_apart, ignored_columns
-from onnxfit.planning.inputs.preprocessing import recorded_preprocess
+from onnxfit.planning.inputs.kinds.base import Prepared, recorded_preprocess
 from onnxfit.spec import JobSpec, Text
 
 Choice = tuple[str, Text]  # with the columns named as the dataset spells them
 
 
-def given_text(spec: JobSpec, dataset: ColumnDataset) -> Choice | None:
+def given_text(spec: JobSpec, data: Prepared) -> Choice | None:
     """The spec's own entry."""
     entries = {name: each for name, each in spec.preprocess.items() if isinstance(each, Text)}
     if len(entries) > 1:
@@ -28,30 +24,31 @@ def given_text(spec: JobSpec, dataset: ColumnDataset) -> Choice | None:
             f"`preprocess` tokenises {listed(entries)}, but only one sequence can be made. To join two columns, write "
             f"{_example(*list(entries)[:2])}."
         )
-    return next((_checked(spec, dataset, name, entry) for name, entry in entries.items()), None)
+    return next((_checked(data, name, entry) for name, entry in entries.items()), None)
 
 
 def default_text(
-    spec: JobSpec, dataset: ColumnDataset, model: OnnxFile, inputs: TokenInputs, has_tokenizer: bool
+    spec: JobSpec, data: Prepared, model: OnnxFile, inputs: TokenInputs, has_tokenizer: bool
 ) -> Choice | None:
     """None if something else feeds the model's tokens, or if there is no text."""
+    dataset = data.dataset
     earlier = {name: each for name, each in recorded_preprocess(model).items() if isinstance(each, Text)}
     column, entry = next(iter(earlier.items()), (None, Text(kind="text")))
     if (source := given_source(spec, inputs.ids.name)) is not None:
         named = [find_column(dataset, name, "inputs") for name in columns_of(source)]
         if len(named) not in (1, 2) or not all(_is_text(dataset.columns[name]) for name in named):
             return None
-        return _checked(spec, dataset, named[0], entry.model_copy(update={"pair": named[1] if named[1:] else None}))
+        return _checked(data, named[0], entry.model_copy(update={"pair": named[1] if named[1:] else None}))
     if any(each.dtype == "str" for each in inputs_of(model)):
         return None
-    free = _free_columns(spec, dataset, inputs)
+    free = _free_columns(spec, data)
     texts = [name for name, values in free.columns.items() if _is_prose(values)]
     if not texts or _has_tokens(dataset, free, model, inputs, has_tokenizer):
         return None
     if column is not None:
-        found = [column_like(free, name) for name in (column, entry.pair) if name is not None]
+        found = [column_like(free, name) for name in entry.columns_read(column)]
         if all(found):
-            return _checked(spec, dataset, column, entry)
+            return _checked(data, column, entry)
         if entry.pair is not None:
             raise InvalidSpec(
                 f"The model was last trained on the columns {column!r} and {entry.pair!r} as a pair, but the text here "
@@ -73,11 +70,10 @@ def given_source(spec: JobSpec, input_name: str) -> Source | None:
     return spec.inputs.get(input_name, next(by_pattern, None))
 
 
-def _free_columns(spec: JobSpec, dataset: ColumnDataset, inputs: TokenInputs) -> ColumnDataset:
+def _free_columns(spec: JobSpec, data: Prepared) -> ColumnDataset:
     """Those that have no other use."""
-    # A language model's target is the column of ids, which is yet to be made.
-    taken = columns_apart(spec, ColumnDataset({inputs.ids.name: np.empty(0)} | dataset.columns))
-    taken |= ignored_columns(spec, dataset).union(date_columns(dataset))
+    dataset, roles = data.dataset, data.roles
+    taken = {*roles.reserved, *roles.ignored, *roles.dates}
     named = [*spec.preprocess, *(name for source in spec.inputs.values() for name in columns_of(source))]
     taken |= {column_like(dataset, name) or "" for name in named}
     return ColumnDataset({name: values for name, values in dataset.columns.items() if name not in taken})
@@ -96,15 +92,16 @@ def _has_tokens(
     return len(inputs_of(model)) == 1 and are_tokens
 
 
-def _checked(spec: JobSpec, dataset: ColumnDataset, column: str, entry: Text) -> Choice:
-    names = [find_column(dataset, name, "preprocess") for name in (column, entry.pair) if name is not None]
+def _checked(data: Prepared, column: str, entry: Text) -> Choice:
+    dataset = data.dataset
+    names = [find_column(dataset, name, "preprocess") for name in entry.columns_read(column)]
     for name in names:
         if not _is_text(dataset.columns[name]):
             raise InvalidSpec(
                 f"`preprocess` tokenises the column {name!r}, which does not hold one text for each row.",
                 "type_mismatch",
             )
-        if name in ignored_columns(spec, dataset):
+        if name in data.roles.ignored:
             raise InvalidSpec(f"The column {name!r} is to be tokenised, but is also in `ignore`.")
     return names[0], entry.model_copy(update={"pair": names[1] if names[1:] else None})
 

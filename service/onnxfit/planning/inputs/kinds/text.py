@@ -1,7 +1,7 @@
 """Turns columns of text into the token columns that a model takes."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,59 +10,98 @@ from onnxfit.data.casts import numpy_dtype, refuse_lists
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.tokens import Sequences, TokenColumn, Tokenizer
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.files import OnnxFile, new_folder
+from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.tokens import TokenInputs, longest_sequence, table_rows, token_inputs
-from onnxfit.planning.inputs.preprocessing import Prepared
-from onnxfit.planning.inputs.text_choice import default_text, given_source, given_text
+from onnxfit.planning.inputs.kept import kept_file
+from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
+from onnxfit.planning.inputs.kinds.text_choice import default_text, given_source, given_text
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import TOKENIZER
 from onnxfit.spec import JobSpec, Text
 from onnxfit.transformer_names import ATTENTION_MASK, is_decoder
 
 
-def tokenise(given: Prepared, model: OnnxFile, files: Mapping[str, Path], scratch: Path) -> Prepared:
-    """Adds a column for each of the model's token inputs, called like it, and says so in the spec."""
-    spec, dataset, inputs = given.spec, given.dataset, token_inputs(model)
-    choice = given_text(spec, dataset) or (inputs and default_text(spec, dataset, model, inputs, TOKENIZER in files))
-    if not choice:
-        return given
-    column, entry = choice
-    texts = [name for name in (column, entry.pair) if name is not None]
-    for name in texts:
-        refuse_lists(name, dataset.columns[name])
-    if inputs is None:
-        raise InvalidSpec(
-            f"`preprocess` tokenises {column!r}, but none of the model's inputs ({listed(model.program.graph.inputs)}) "
-            "is called `input_ids` or is its only row of integers. A string input takes the text as it is.",
-            "type_mismatch",
+class TextKind(ColumnKind):
+    """Text becomes a new column for each of the model's token inputs, called like that input."""
+
+    def columns_to_make(self, model: OnnxFile) -> list[str]:
+        inputs = token_inputs(model)
+        return [inputs.ids.name] if inputs else []
+
+    def text_columns(self, spec: JobSpec) -> list[str]:
+        entries = [(name, entry) for name, entry in spec.preprocess.items() if isinstance(entry, Text)]
+        return [column for name, entry in entries for column in entry.columns_read(name)]
+
+    def prepare(self, data: Prepared, job: Preparation) -> Prepared:
+        spec, model, dataset = job.spec, job.model, data.dataset
+        inputs = token_inputs(model)
+        choice = given_text(spec, data)
+        if inputs and not choice:
+            choice = default_text(spec, data, model, inputs, has_tokenizer=TOKENIZER in job.files)
+        if not choice:
+            return data
+        column, entry = choice
+        texts = entry.columns_read(column)
+        for name in texts:
+            refuse_lists(name, dataset.columns[name])
+        if inputs is None:
+            raise InvalidSpec(
+                f"`preprocess` tokenises {column!r}, but none of the model's inputs "
+                f"({listed(model.program.graph.inputs)}) is called `input_ids` or is its only row of integers. A "
+                "string input takes the text as it is.",
+                "type_mismatch",
+            )
+
+        tokenizer = _tokenizer(column, inputs, job)
+        entry = entry.model_copy(update={"max_length": _max_length(entry, tokenizer, inputs, model)})
+        sequences = _tokenised(tokenizer, dataset, texts, entry.max_length, job)
+        width, pads_left = _padding(sequences, tokenizer, inputs, job)
+        _check_tables(sequences, width, tokenizer, inputs, model)
+
+        made = _columns(sequences, width, pads_left, tokenizer, inputs)
+        if clashing := [name for name in made if name in dataset.columns and name not in texts]:
+            raise InvalidSpec(
+                f"Tokenising {column!r} makes the columns {listed(clashing)}, which the dataset already has. Upload it "
+                "without them, or to train on its own tokens, leave out `preprocess`."
+            )
+        return Prepared(
+            dataset=ColumnDataset(dataset.columns | made),
+            roles=replace(data.roles, given_inputs=_sources(spec, dataset, texts, inputs)),
+            preprocess={**data.preprocess, column: entry},
+            warnings=(*data.warnings, *_warnings(sequences, width, texts, inputs)),
         )
-    if TOKENIZER not in files:
+
+
+def _tokenizer(column: str, inputs: TokenInputs, job: Preparation) -> Tokenizer:
+    if TOKENIZER not in job.files:
         raise InvalidSpec(
             f"Column {column!r} holds text, and the input {inputs.ids.name!r} takes tokens, but the model has no "
             "tokenizer. Upload the model again with one: with curl, add -F tokenizer=@tokenizer.json.",
             "no_tokenizer",
         )
-    tokenizer = Tokenizer(files[TOKENIZER])
-    max_length = _max_length(entry, tokenizer, inputs, model)
-    sequences = tokenizer.encode([dataset.columns[name] for name in texts], max_length, new_folder(scratch))
-    width, pads_left = inputs.fixed_length or int(sequences.lengths.max()), False
-    if _sees_the_padding(spec, inputs, model):
-        # Then it must be padded as its callers pad it, and the tokenizer's file tells how.
-        pads_left = tokenizer.pads_left
-        if tokenizer.padded_length and not inputs.fixed_length:
-            width = max(width, min(tokenizer.padded_length, longest_sequence(model.program) or tokenizer.padded_length))
-    _check_tables(sequences, width, tokenizer, inputs, model)
-    made = _columns(sequences, width, pads_left, tokenizer, inputs)
-    if clashing := [name for name in made if name in dataset.columns and name not in texts]:
-        raise InvalidSpec(
-            f"Tokenising {column!r} makes the columns {listed(clashing)}, which the dataset already has. Upload it "
-            "without them, or to train on its own tokens, leave out `preprocess`."
-        )
-    others = {name: each for name, each in spec.preprocess.items() if not isinstance(each, Text)}
-    preprocess = others | {column: entry.model_copy(update={"max_length": max_length})}
-    filled = spec.model_copy(update={"preprocess": preprocess, "inputs": _sources(spec, dataset, texts, inputs)})
-    warnings = _warnings(sequences, width, texts, inputs)
-    return Prepared(filled, ColumnDataset(dataset.columns | made), (*given.warnings, *warnings))
+    return Tokenizer(job.files[TOKENIZER])
+
+
+def _tokenised(
+    tokenizer: Tokenizer, dataset: ColumnDataset, texts: list[str], max_length: int | None, job: Preparation
+) -> Sequences:
+    """The tokens of all rows. They are made at the job's submission, and its attempts read them from that file."""
+    columns = [dataset.columns[name] for name in texts]
+    key = ["tokens", job.dataset_id, texts, max_length]
+    path = kept_file(key, job.files, job.scratch, lambda path: tokenizer.encode(columns, max_length, path))
+    return Sequences.read(path)
+
+
+def _padding(sequences: Sequences, tokenizer: Tokenizer, inputs: TokenInputs, job: Preparation) -> tuple[int, bool]:
+    """The length that rows are padded to, and whether on the left."""
+    width = inputs.fixed_length or int(sequences.lengths.max())
+    if not _sees_the_padding(job.spec, inputs, job.model):
+        return width, False
+    # Then it must be padded as its callers pad it, and the tokenizer's file tells how.
+    if tokenizer.padded_length and not inputs.fixed_length:
+        longest = longest_sequence(job.model.program) or tokenizer.padded_length
+        width = max(width, min(tokenizer.padded_length, longest))
+    return width, tokenizer.pads_left
 
 
 def _sees_the_padding(spec: JobSpec, inputs: TokenInputs, model: OnnxFile) -> bool:

@@ -1,0 +1,90 @@
+"""Turns columns of image files into the arrays that a model takes."""
+
+import math
+from dataclasses import asdict
+
+import numpy as np
+from pydantic import ValidationError
+
+from onnxfit.data.binding import columns_of
+from onnxfit.data.images.decoded import DecodedImages
+from onnxfit.data.images.transform import Transform
+from onnxfit.data.lazy import Column, FileColumn, LazyColumn, blocks
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import INPUTS_KEY, recorded
+from onnxfit.planning.inputs.kinds.base import FileKind, Preparation, Prepared, recorded_preprocess
+from onnxfit.planning.inputs.kinds.image_settings import Settling, inherit
+from onnxfit.schemas.descriptions import TensorInfo
+from onnxfit.spec import Image, JobSpec
+
+
+class ImageKind(FileKind[Image]):
+    name = "image"
+    default_settings = Image(kind="image")
+
+    def as_input(
+        self, column: str, files: FileColumn, settings: Image, taker: TensorInfo, job: Preparation
+    ) -> tuple[LazyColumn, Image]:
+        settings = inherit(settings, _recorded(job.model, taker.name, column))
+        settling = Settling(column, settings, taker, files.facts["shape"], _takes_bgr(job.model))
+        transform = settling.transform()
+        return DecodedImages(files, transform, settling.dtype()), _as_spec(column, transform, settings)
+
+    def could_take(self, info: TensorInfo) -> bool:
+        return len(info.shape or ()) == 4
+
+    def prepare(self, data: Prepared, job: Preparation) -> Prepared:
+        data = super().prepare(data, job)
+        for name, column in data.dataset.columns.items():
+            if isinstance(column, DecodedImages) and column.varies:
+                _refuse_positions(name, math.prod(column.transform.crop), job.spec, data)
+        return data
+
+
+def _takes_bgr(model: OnnxFile) -> bool:
+    """By ONNX's own metadata for images, in which letter case does not count."""
+    entries = {key.lower(): value.lower() for key, value in model.metadata.items()}
+    return entries.get("image.bitmappixelformat") == "bgr8"
+
+
+def _recorded(model: OnnxFile, input_name: str, column: str) -> Image | None:
+    """What this input last got, whatever its column was called then."""
+    entries = recorded_preprocess(model)
+    found = (entries.get(str(name)) for name in recorded(model, INPUTS_KEY).get(input_name, [column]))
+    return next((each for each in found if isinstance(each, Image)), None)
+
+
+def _as_spec(column: str, transform: Transform, settings: Image) -> Image:
+    try:
+        return Image.model_validate({"kind": "image", "preset": settings.preset, **asdict(transform)})
+    except ValidationError:
+        detail = f"The images of {column!r} would be too large, at {list(transform.crop)}. Set a smaller `resize`."
+        raise InvalidSpec(detail, "shape_mismatch") from None
+
+
+def _refuse_positions(column: str, pixels: int, spec: JobSpec, data: Prepared) -> None:
+    """A mask, a box or a key point would stay in place while its image moves."""
+    dataset = data.dataset
+    targets = [columns_of(target) for target in data.roles.loss_targets]
+    # A graph with a loss of its own takes its targets as inputs.
+    if any(loss.target_type == "none" for loss in spec.losses):
+        fed = map(columns_of, data.roles.sources(dataset).values())
+        targets += [[name for name in names if not isinstance(dataset.columns[name], DecodedImages)] for names in fed]
+    for names in targets:
+        if not _are_labels_or_one_number([dataset.columns[name] for name in names], pixels):
+            raise InvalidSpec(
+                f"`flip` and `random_crop` move what the images of {column!r} show, but the target {listed(names)} may "
+                "hold positions, such as a mask, a box or key points. Leave them out: they need labels, or a single "
+                "number, for each row.",
+                "target_has_positions",
+            )
+
+
+def _are_labels_or_one_number(columns: list[Column], pixels: int) -> bool:
+    values = sum(math.prod(each.shape[1:]) for each in columns)
+    if values <= 1:
+        return True
+    if values >= pixels or any(each.ndim > 2 or each.dtype.kind not in "biuf" for each in columns):
+        return False
+    return all(((block == 0) | (block == 1) | np.isnan(block)).all() for each in columns for _, block in blocks(each))

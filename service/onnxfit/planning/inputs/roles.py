@@ -1,0 +1,102 @@
+"""Which of a dataset's columns a spec means as inputs, and which as targets."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from onnxfit.data.binding import Source, choose_sources, column_like, columns_of, find_column
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.dates import date_columns
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
+from onnxfit.spec import Columns, JobSpec, Loss
+from onnxfit.transformer_names import is_decoder
+
+TARGET_NAMES = ("target", "label", "class", "y", "labels", "targets")  # beside a class, `y` is a coordinate
+NO_TARGET = f"No column is called {listed(TARGET_NAMES[:4])}. Say which to predict with `target`."
+
+
+@dataclass(frozen=True)
+class ColumnRoles:
+    """What a spec means each of one dataset's columns for. Names are spelt as in the dataset."""
+
+    target: Columns | None  # the job's
+    loss_targets: list[Columns | None]  # for each loss
+    sample_weight: str | None
+    reserved: frozenset[str]  # the targets, and the columns that weight or split the rows
+    ignored: frozenset[str]
+    dates: frozenset[str]
+    given_inputs: Mapping[str, Source]  # the spec's `inputs`, and those that a column kind has bound
+    model: OnnxFile
+    may_lack_a_target: bool  # whether a loss needs one, and nothing names it
+
+    @classmethod
+    def of(cls, spec: JobSpec, model: OnnxFile, dataset: ColumnDataset, to_be_made: Iterable[str] = ()) -> Self:
+        """Resolve a spec's names. It may name columns that are yet `to_be_made`, as a language model's target is."""
+        dates = frozenset(date_columns(dataset))
+        placeholders = {name: np.empty(0) for name in to_be_made if not column_like(dataset, name)}
+        dataset = ColumnDataset(dataset.columns | placeholders)
+
+        ignored = frozenset(find_column(dataset, name, "ignore") for name in spec.ignore)
+        target = _found(dataset, spec.target, "target") or _usual_target(dataset, ignored)
+        loss_targets = [_own_target(loss, spec, dataset) or target for loss in spec.losses]
+        reserved = {column for each in (target, *loss_targets) for column in columns_of(each)}
+        sample_weight = None
+        if spec.sample_weight is not None:
+            sample_weight = find_column(dataset, spec.sample_weight, "sample_weight")
+            reserved.add(sample_weight)
+        for field in ("group_by", "order_by"):
+            if spec.split and (name := getattr(spec.split, field)) is not None:
+                reserved.add(find_column(dataset, name, f"validation.{field}"))
+
+        needs = [
+            each
+            for loss, each in zip(spec.losses, loss_targets, strict=True)
+            if loss.target_type not in ("none", "tokens")
+        ]
+        may_lack = not all(needs) and not spec.inputs and not is_decoder(model.program.graph.inputs)
+        return cls(
+            target, loss_targets, sample_weight, frozenset(reserved), ignored, dates, spec.inputs, model, may_lack
+        )
+
+    def sources(self, dataset: ColumnDataset, needed: list[str] | None = None) -> dict[str, Source]:
+        """What feeds each of the `needed` inputs, by default all. The columns that are left over feed the last one."""
+        inputs, earlier = inputs_of(self.model), recorded(self.model, INPUTS_KEY)
+        if needed is None:
+            needed = self.model.program.graph.inputs
+        no_features = self.reserved | self.dates
+        return choose_sources(inputs, needed, self.given_inputs, earlier, dataset, no_features, self.ignored)
+
+    @contextmanager
+    def suspecting_the_target(self) -> Iterator[None]:
+        """Put the likelier cause before a refusal: an unnamed target is taken for one more feature, and refused so."""
+        try:
+            yield
+        except InvalidSpec as refusal:
+            if not self.may_lack_a_target:
+                raise
+            raise InvalidSpec(f"{NO_TARGET} {refusal.detail}", refusal.code) from None
+
+
+def _usual_target(dataset: ColumnDataset, ignored: frozenset[str]) -> str | None:
+    for name in TARGET_NAMES:
+        if (column := column_like(dataset, name)) and column not in ignored:
+            return column
+    return None
+
+
+def _own_target(loss: Loss, spec: JobSpec, dataset: ColumnDataset) -> Columns | None:
+    """The target that a loss names, or among several losses, the column that is named like its output."""
+    own = _found(dataset, loss.target, "losses.target")
+    if own is None and len(spec.losses) > 1 and loss.output is not None and not spec.target:
+        return column_like(dataset, loss.output)
+    return own
+
+
+def _found(dataset: ColumnDataset, columns: Columns | None, field: str) -> Columns | None:
+    found = [find_column(dataset, name, field) for name in columns_of(columns)]
+    return found[0] if len(found) == 1 else found or None

@@ -1,0 +1,56 @@
+"""What the parts of an attempt share, and what each way of fitting the weights provides."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from onnxfit.runtime.kernels.code_cache import CodeCache
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.job_protocol import Assignment, Channel, Report
+from onnxfit.training.checkpoint import CheckpointHeader
+from onnxfit.training.team import Team
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One process's part in one attempt at a job."""
+
+    assignment: Assignment
+    channel: Channel
+    scratch: Path
+    team: Team
+    earlier: CheckpointHeader | None  # of the checkpoint that an earlier attempt left
+
+    @property
+    def code_cache(self) -> CodeCache:
+        return CodeCache(self.assignment.cache_dir, self.assignment.cache_bytes)
+
+    def stop_requested(self) -> bool:
+        return self.channel.stop_requested()
+
+    def warn(self, code: str, detail: str) -> None:
+        self.channel.send(Report(warnings=[Notice(code=code, detail=detail)]))
+
+
+class Fitter(Protocol):
+    """Finds a job's weights, by gradient steps or by the solver. Its methods are called in this order.
+
+    Any of them may raise `Stopped`. Those that have made progress report a checkpoint first.
+    """
+
+    best_epoch: int | None  # whose weights were kept, once it has trained
+
+    def choose_settings(self) -> None:
+        """Settle what the spec leaves to `auto` and only trial runs can tell."""
+
+    def restore(self) -> None:
+        """Go on from an earlier attempt's checkpoint or from `resume_from`, if there is one."""
+
+    def train(self) -> None:
+        """Train to the end, validating on the way. The module is left with the weights to return."""
+
+    def close(self) -> None:
+        """Free the optimizer's state, so that writing the result needs no more memory than training did."""
+
+    def train_fold(self, place: int) -> None:
+        """Leave the module with the weights that the job gives without this fold's held-out rows."""
