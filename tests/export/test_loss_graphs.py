@@ -14,16 +14,17 @@ from tests.training import plain_torch
 SGD = {"kind": "sgd", "learning_rate": 0.05}
 X = random(1, 40, 10, scale=1)
 VALUES, LABELS = random(2, 40, 3, scale=2), np.arange(40) % 3
+
+
+def focal(output, labels):
+    losses = F.cross_entropy(output, labels, reduction="none")
+    return ((1 - torch.exp(-losses)) ** 2 * losses).mean()
+
+
 LOSSES = {
     "mae": ({"kind": "mae"}, VALUES, F.l1_loss),
     "huber": ({"kind": "huber", "delta": 0.7}, VALUES, lambda out, to: F.huber_loss(out, to, delta=0.7)),
-    "focal": (
-        {"kind": "focal"},
-        LABELS,
-        lambda out, to: (
-            (1 - out.softmax(1)[range(len(to)), to]) ** 2 * F.cross_entropy(out, to, reduction="none")
-        ).mean(),
-    ),
+    "focal": ({"kind": "focal"}, LABELS, focal),
     "cosine": ({"kind": "cosine"}, VALUES, lambda out, to: (1 - F.cosine_similarity(out, to)).mean()),
     "binary": (
         {"kind": "binary_cross_entropy"},
