@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the FastAPI application from the routers and the middleware."""
 
 import threading
 from importlib.metadata import version
@@ -6,31 +6,15 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 from starlette.types import ASGIApp
 
-from onnxfit.api import dashboard
+from onnxfit.api import dashboard, datasets, models, operations
 from onnxfit.api.access import OnlyThisMachine, needs_keys
-from onnxfit.api.context import Context, authenticate
+from onnxfit.api.context import Context, authenticate, note_project
 from onnxfit.api.http import problems
 from onnxfit.api.http.deadlines import Deadlines
 from onnxfit.api.http.parameters import check_url
-from onnxfit.api.http.request_log import RequestLog, note_project
+from onnxfit.api.http.request_log import RequestLog
+from onnxfit.api.jobs import checks, graphs, logs, routes
 from onnxfit.api.metrics import Metrics
-from onnxfit.api.routes import (
-    dataset_previews,
-    datasets,
-    evaluations,
-    health,
-    job_graphs,
-    job_logs,
-    jobs,
-    metrics,
-    model_changes,
-    model_graphs,
-    models,
-    plans,
-    predictions,
-    projects,
-    workers,
-)
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 
@@ -41,21 +25,18 @@ Upload a model and a dataset, submit a job that names them, wait for it, and dow
 Or send all of it to `POST /v1/jobs` in one multipart request. Every error is `application/problem+json`.
 """
 
-_GUARDED = (
-    models,
-    model_graphs,
-    model_changes,
-    predictions,
-    datasets,
-    dataset_previews,
-    jobs,
-    job_graphs,
-    job_logs,
-    evaluations,
-    plans,
-    projects,
-    workers,
-    metrics,
+# A request is matched against these in order. The health checks are not among them, since they need no key.
+_AUTHENTICATED_ROUTERS = (
+    models.router,
+    datasets.router,
+    routes.router,
+    graphs.router,
+    logs.router,
+    checks.evaluations_router,
+    checks.plans_router,
+    operations.project_router,
+    operations.workers_router,
+    operations.metrics_router,
 )
 
 
@@ -86,10 +67,10 @@ def create_app(store: Store, settings: Settings, stopping: threading.Event) -> F
     app.state.context = Context(store, settings, stopping)
     app.state.metrics = Metrics(store)
     app.state.running = set()
-    checks = [Depends(authenticate), Depends(note_project), Depends(check_url)]
-    for module in _GUARDED:
-        app.include_router(module.router, dependencies=checks)
-    app.include_router(health.router, dependencies=[Depends(check_url)])
+    dependencies = [Depends(authenticate), Depends(note_project), Depends(check_url)]
+    for router in _AUTHENTICATED_ROUTERS:
+        app.include_router(router, dependencies=dependencies)
+    app.include_router(operations.health_router, dependencies=[Depends(check_url)])
     dashboard.install(app)
     if not needs_keys(settings):
         app.add_middleware(OnlyThisMachine)

@@ -14,6 +14,7 @@ import anyio
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from onnxfit import logs
 from onnxfit.api.access import project_of
 from onnxfit.api.watcher import Watcher
 from onnxfit.errors import Unauthorized
@@ -100,3 +101,7 @@ def _download_folder(service: Service) -> Iterator[Path]:
 
 
 DownloadFolder = Annotated[Path, Depends(_download_folder, scope="request")]  # lasts until the answer is sent
+
+
+async def note_project(service: Service) -> None:
+    logs.note(project=service.database.project)

@@ -1,13 +1,14 @@
-"""A model and a dataset, for people to read."""
+"""Shows a model, a dataset, or a list of jobs, models or datasets, for people to read."""
 
 import json
 import math
 from collections.abc import Sequence
+from datetime import datetime
 
 from onnxfit.cli.printing import Printer
 from onnxfit.client.results import figure
 from onnxfit.schemas.descriptions import ColumnPreview, Preview, TensorInfo, WeightInfo
-from onnxfit.schemas.resources import Dataset, Model
+from onnxfit.schemas.resources import Dataset, Job, Model
 
 _MOST_ROWS = 40
 _MOST_NAMED = 8
@@ -96,3 +97,35 @@ def _values_text(column: ColumnPreview) -> str:
 
 def _cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def list_any(out: Printer, items: Sequence[Job | Model | Dataset]) -> None:
+    """They are all of one kind."""
+    rows = [{"id": each.id, "created": _time_text(each.created_at), **_row(each)} for each in items]
+    out.table(list(rows[0]), (list(row.values()) for row in rows))
+
+
+def _row(item: Job | Model | Dataset) -> dict[str, str]:
+    match item:
+        case Job():
+            return {"status": _status_text(item), "loss": _loss_text(item), "name": item.spec.name or ""}
+        case Model():
+            kind = "retrained" if item.parent_id else "uploaded" if item.trainable else "untrainable"
+            return {"kind": kind, "size": size_text(item.size_bytes), "name": item.name}
+        case Dataset():
+            return {"rows": f"{item.rows:,}", "size": size_text(item.size_bytes), "name": item.name}
+
+
+def _status_text(job: Job) -> str:
+    progress = job.progress
+    return f"running {progress.step * 100 // max(progress.steps, 1)}%" if job.status == "running" else job.status
+
+
+def _loss_text(job: Job) -> str:
+    if job.result:
+        return " to ".join(figure(each.loss) for each in (job.result.before, job.result.after) if each)
+    return "" if job.progress.loss is None else figure(job.progress.loss)
+
+
+def _time_text(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M}"

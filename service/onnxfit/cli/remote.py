@@ -41,7 +41,7 @@ def list_items(
 ) -> None:
     """List a service's jobs, models or datasets, newest first."""
     with _connected(url, as_json) as client:
-        from onnxfit.cli.listings import list_any
+        from onnxfit.cli.descriptions import list_any
         from onnxfit.cli.printing import Printer, print_json
 
         if status and kind != Kind.JOBS:

@@ -6,13 +6,14 @@ import logging
 import socket
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import FrameType
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from onnxfit.api import create_app
 from onnxfit.api.access import HOW_TO_MAKE_A_KEY, needs_keys
 from onnxfit.api.http.deadlines import RunningRequest
-from onnxfit.cli.connections import connection_with_limit
 from onnxfit.cli.process import ServiceProcess
 from onnxfit.worker import run_workers
 
@@ -38,7 +39,7 @@ class _Server(uvicorn.Server):
         app = create_app(process.store, process.settings, process.stop)
         config = uvicorn.Config(
             app,
-            http=connection_with_limit(process.settings.stall_seconds),
+            http=_protocol_with_stall_limit(process.settings.stall_seconds),
             lifespan="off",
             log_config=None,
             access_log=False,  # the API logs its requests itself
@@ -81,3 +82,27 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._process.stop.set()  # jobs write their checkpoints while the last requests finish
         super().handle_exit(sig, frame)
+
+
+def _protocol_with_stall_limit(stall_seconds: float) -> type[asyncio.Protocol]:
+    """Make an HTTP protocol that closes a connection which stalls where no route sees it.
+
+    That is in a request's headers, or in a body that has been refused. uvicorn closes an idle connection only after an
+    answer, and not once any further byte has come.
+    """
+
+    class StallLimitedProtocol(H11Protocol):
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._close_if_silent()
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            self._close_if_silent()
+
+        def _close_if_silent(self) -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                # In the place of uvicorn's own timer, which it cancels when more data comes.
+                self.timeout_keep_alive_task = self.loop.call_later(stall_seconds, self.transport.close)
+
+    return StallLimitedProtocol

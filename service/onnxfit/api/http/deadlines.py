@@ -1,6 +1,7 @@
 """Ends the requests that cannot be waited for: those whose body has stalled, and all when the service stops."""
 
 import anyio
+from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from onnxfit.api.http.problems import problem
@@ -61,3 +62,9 @@ class RunningRequest:
         if not (self._route_has_answered or self._is_refused):
             self._is_refused = True
             await problem(status, code, detail, {"Connection": "close"})(self._scope, self._receive, self._send)
+
+
+async def until_client_leaves(request: Request) -> None:
+    """Call it only once the body has been read, or if it is not needed."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass

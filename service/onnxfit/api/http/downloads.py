@@ -1,6 +1,5 @@
-"""Files as answers: stored models and tokenizers, and what tasks write."""
+"""Responses that send a file: a stored one, or one that a task wrote."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -8,12 +7,8 @@ from typing import Any, BinaryIO
 from fastapi.responses import FileResponse, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from onnxfit.api.context import Context
 from onnxfit.api.http.problems import problem
 from onnxfit.api.http.thread_pools import TRANSFERS
-from onnxfit.errors import NotFound
-from onnxfit.store.blobs import references
-from onnxfit.store.catalog import inputs, models
 
 BYTES_AT_ONCE = 2**18  # what a client that stalls holds in memory, about twice over
 # Plots and what tasks write hold names from users, and a browser must never run them.
@@ -30,32 +25,6 @@ TOKENIZER_RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 
-def model_download(service: Context, id: str, folder: Path) -> FileResponse:
-    with service.database.read() as tx:
-        model, file = models.get(tx, id), inputs.file_of(tx, id)
-    path = service.files.checked_path(file, id, folder)
-    stem = re.sub(r"[^\w .-]", "_", model.name.removesuffix(".onnx")).lstrip(".") or "model"
-    return _FileDownload(
-        path,
-        media_type="application/zip" if model.zipped else "application/octet-stream",
-        filename=f"{stem}.zip" if model.zipped else f"{stem}.onnx",
-        headers={"ETag": f'"{model.sha256}"'},
-        stat_result=path.stat(),
-    )
-
-
-def tokenizer_download(service: Context, id: str, folder: Path) -> FileResponse:
-    with service.database.read() as tx:
-        models.get(tx, id)
-        file = references.find(tx, id, references.TOKENIZER)
-    if file is None:
-        raise NotFound(f"The model {id} has no tokenizer. One is uploaded with a model, as the part 'tokenizer'.")
-    path, headers = service.files.checked_path(file, id, folder), INERT | {"ETag": f'"{file.sha256}"'}
-    return _FileDownload(
-        path, media_type="application/json", filename="tokenizer.json", headers=headers, stat_result=path.stat()
-    )
-
-
 def task_download(path: Path, media_type: str) -> StreamingResponse:
     """A file in the request's folder. It is opened now, since that folder goes before the answer is sent."""
     headers = INERT | {"Content-Length": str(path.stat().st_size)}
@@ -68,7 +37,7 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
             yield block
 
 
-class _FileDownload(FileResponse):
+class FileDownload(FileResponse):
     """Starlette refuses a bad `Range` in plain text, past the error handlers. This sends a problem instead.
 
     It also reads in the framework's threads, between one send and the next. For that time this holds a slot of the

@@ -11,7 +11,6 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from onnxfit import logs
-from onnxfit.api.context import Service
 from onnxfit.api.metrics import RequestMetrics
 
 log = logging.getLogger(__name__)
@@ -21,10 +20,6 @@ _WELL_FORMED = re.compile(rb"[A-Za-z0-9._:=+/-]{1,128}")
 _JOB_IN_PATH = re.compile(r"/v1/jobs/(job_[0-9a-f]{16})(?:/|$)")
 _READS = ("GET", "HEAD", "OPTIONS")
 _MOST_LETTERS = 500
-
-
-async def note_project(service: Service) -> None:
-    logs.note(project=service.database.project)
 
 
 class RequestLog:

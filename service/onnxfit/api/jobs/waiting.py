@@ -1,4 +1,4 @@
-"""Waits, without holding a thread, for a job to end or a client to leave."""
+"""Waits for a job to end, without holding a thread."""
 
 import asyncio
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from onnxfit.api.context import Context
+from onnxfit.api.http.deadlines import until_client_leaves
 from onnxfit.schemas.resources import UNFINISHED, Job
 from onnxfit.store.jobs import records
 from onnxfit.store.jobs.records import JobState
@@ -47,9 +48,3 @@ async def job_once_ended(service: Context, request: Request, id: str, seconds: f
     ended = ending.result()
     await service.check_key()
     return ended or await run_in_threadpool(read)
-
-
-async def until_client_leaves(request: Request) -> None:
-    """Call it only once the body has been read, or if it is not needed."""
-    while (await request.receive())["type"] != "http.disconnect":
-        pass

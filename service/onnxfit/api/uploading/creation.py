@@ -19,9 +19,9 @@ from starlette.requests import ClientDisconnect
 
 from onnxfit.api.context import Context, Service
 from onnxfit.api.http.bodies import Upload
+from onnxfit.api.http.deadlines import until_client_leaves
 from onnxfit.api.http.parameters import IdempotencyKey
 from onnxfit.api.http.thread_pools import TRANSFERS
-from onnxfit.api.jobs.waiting import until_client_leaves
 from onnxfit.spec.tables import TableOptions
 from onnxfit.store.blobs.storage import Content
 from onnxfit.store.catalog import idempotency, quotas

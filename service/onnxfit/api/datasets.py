@@ -1,3 +1,5 @@
+"""The routes of datasets: upload, list, preview and delete."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
@@ -5,9 +7,12 @@ from fastapi import APIRouter, Query, Request
 from onnxfit.api.context import RequestFolder, Service
 from onnxfit.api.http import bodies
 from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
+from onnxfit.api.stored_tasks import run_on_stored
 from onnxfit.api.uploading import intake
 from onnxfit.api.uploading.creation import FOR_AN_UPLOAD, Creation
+from onnxfit.schemas.descriptions import Preview
 from onnxfit.schemas.resources import Dataset, Page
+from onnxfit.schemas.tasks import PreviewDataset
 from onnxfit.spec.tables import TableOptions
 from onnxfit.store.catalog import datasets
 from onnxfit.store.db.queries import new_id
@@ -67,3 +72,12 @@ def delete_dataset(service: Service, id: Id) -> None:
     with service.database.write() as tx:
         datasets.delete(tx, id)
     service.files.collect()
+
+
+Rows = Annotated[int, Query(ge=0, le=100, description="How many rows to show.")]
+
+
+@router.get("/{id}/preview")
+async def preview_dataset(service: Service, folder: RequestFolder, id: Id, rows: Rows = 10) -> Preview:
+    """The first rows as they were understood, and each column's range over all rows."""
+    return await run_on_stored(service, datasets.get, id, folder, lambda file: PreviewDataset(file, rows))

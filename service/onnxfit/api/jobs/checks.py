@@ -1,18 +1,19 @@
-"""Scoring a model on a dataset, with no training."""
+"""The routes that take a spec and train nothing: scoring a model, and planning a job without queueing it."""
 
 from fastapi import APIRouter, Request
 
 from onnxfit.api.context import RequestFolder, Service, scratch_in
 from onnxfit.api.http import bodies
+from onnxfit.api.jobs import submission
 from onnxfit.api.stored_tasks import files_named, run_on_fetched
-from onnxfit.schemas.resources import Evaluation
+from onnxfit.schemas.resources import Evaluation, JobPlan
 from onnxfit.schemas.tasks import Evaluate
-from onnxfit.spec import EvaluationSpec
+from onnxfit.spec import EvaluationSpec, JobSpec
 
-router = APIRouter(prefix="/v1/evaluations", tags=["models"])
+evaluations_router = APIRouter(prefix="/v1/evaluations", tags=["models"])
 
 
-@router.post("", openapi_extra=bodies.documented_spec(EvaluationSpec))
+@evaluations_router.post("", openapi_extra=bodies.documented_spec(EvaluationSpec))
 async def evaluate_model(request: Request, service: Service, folder: RequestFolder) -> Evaluation:
     """Score a model on all rows of a dataset, in onnxruntime. The model need not be trainable.
 
@@ -26,3 +27,12 @@ async def evaluate_model(request: Request, service: Service, folder: RequestFold
         return Evaluate(spec, service.files.paths(found, folder), scratch_in(folder))
 
     return await run_on_fetched(service, fetch)
+
+
+plans_router = APIRouter(prefix="/v1/plans", tags=["jobs"])
+
+
+@plans_router.post("", openapi_extra=bodies.documented_spec(JobSpec))
+async def plan_job(request: Request, service: Service, folder: RequestFolder) -> JobPlan:
+    """What a job with this spec would do, or why it would be refused. Nothing is queued or stored."""
+    return await submission.check(service, folder, await bodies.receive_spec(request, folder, JobSpec))

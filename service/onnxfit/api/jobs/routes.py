@@ -1,3 +1,5 @@
+"""The routes of jobs: submit, follow, compare, cancel and delete, and download the retrained model."""
+
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,7 +8,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 
 from onnxfit.api.context import Context, DownloadFolder, RequestFolder, Service
 from onnxfit.api.http import bodies
-from onnxfit.api.http.downloads import MODEL_RESPONSES, model_download
+from onnxfit.api.http.downloads import MODEL_RESPONSES
 from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit
 from onnxfit.api.http.thread_pools import FETCHING, RENDERING, TRANSFERS
 from onnxfit.api.jobs import events, submission
@@ -18,6 +20,7 @@ from onnxfit.api.jobs.curves.downloads import (
 )
 from onnxfit.api.jobs.curves.thinning import FEWEST_POINTS, at_most
 from onnxfit.api.jobs.waiting import job_once_ended
+from onnxfit.api.models import model_download
 from onnxfit.api.uploading import creation
 from onnxfit.errors import Conflict, NotFound
 from onnxfit.schemas.resources import Comparison, Curves, Job, Page, Status

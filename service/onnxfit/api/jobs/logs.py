@@ -1,3 +1,5 @@
+"""The route of a job's log."""
+
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response

@@ -1,1 +1,0 @@
-"""One router for each resource. A route's docstring is its description in the OpenAPI schema."""
