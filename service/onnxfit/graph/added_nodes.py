@@ -11,9 +11,11 @@ from onnxfit.graph.stored import Array
 
 
 class AddedNodes:
-    """Each method adds a node, and returns the name of its result.
+    """A builder of extra nodes for a program.
 
-    onnxruntime runs them in the opset of the file, so a new one must mean the same in every opset.
+    `add`, `constant` and `repeat` each add one, and return its output's name.
+
+    onnxruntime runs the nodes in the opset of the file, so use only operators that mean the same in every opset.
     """
 
     def __init__(self, program: Program, prefix: str) -> None:
@@ -29,15 +31,16 @@ class AddedNodes:
         return self.add("Constant", value=values)
 
     def repeat(self, node: Node, inputs: list[str], result: int = 0) -> str:
-        """A copy of `node` on other inputs. `result` picks among its outputs."""
+        """Add a copy of `node` with other inputs. `result` is the index of the output whose name is returned."""
         outputs = [f"{self.prefix}.{len(self.nodes)}.{position}" for position in range(len(node.outputs))]
         self.nodes.append(replace(node, name="", inputs=inputs, outputs=outputs))
         return outputs[result]
 
     def take_in(self) -> None:
-        """Make the nodes so far a part of `program`, so that patterns are found among them too."""
+        """Append the nodes added so far to `self.program`, so that pattern matching sees them too."""
         if fresh := self.nodes[self._taken_in :]:
-            self.program, self._taken_in = self.program.extended(fresh), len(self.nodes)
+            self.program = self.program.extended(fresh)
+            self._taken_in = len(self.nodes)
 
 
 def _storable(value: Any) -> Any:

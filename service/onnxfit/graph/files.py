@@ -30,12 +30,12 @@ _ALIGNMENT = 4096
 
 @dataclass
 class OnnxFile:
-    """A model in a folder of its own, which holds its data file if it has one."""
+    """An opened model: its protobuf message, and the folder that holds its data file if it has one."""
 
     proto: ModelProto
     folder: Path
     zipped: bool = False
-    # Where `proto` has had training mode switched off, the model as it was, which is what its callers run.
+    # The model as uploaded, which is what its users run. Set only if training mode was switched off in `proto`.
     with_training_mode: ModelProto | None = None
 
     @cached_property
@@ -44,20 +44,26 @@ class OnnxFile:
 
     @property
     def metadata(self) -> dict[str, str]:
-        """Without the values that are not UTF-8, which protobuf hands over as bytes."""
+        """The model's metadata, without values that are not UTF-8, which protobuf returns as bytes."""
         return {entry.key: entry.value for entry in self.proto.metadata_props if isinstance(entry.value, str)}
 
     def for_inference(self) -> "OnnxFile":
-        """The model for a judge that must not drop values or use a batch's statistics, to compare it with another."""
-        return self if self.with_training_mode is None else OnnxFile(self.proto, self.folder, self.zipped)
+        """Return the model without its training-mode original.
+
+        A reference run of it then uses no dropout or batch statistics, so that two results can be compared.
+        """
+        if self.with_training_mode is None:
+            return self
+        return OnnxFile(self.proto, self.folder, self.zipped)
 
     def set_metadata(self, values: Mapping[str, str]) -> None:
         entries = {entry.key: entry for entry in self.proto.metadata_props}
         for key, value in values.items():
-            (entries.get(key) or self.proto.metadata_props.add(key=key)).value = value
+            entry = entries.get(key) or self.proto.metadata_props.add(key=key)
+            entry.value = value
 
     def save(self) -> Path:
-        """Write it in the stored form."""
+        """Write the model into its folder in the stored form, and return the path."""
         path = self.folder / MODEL_NAME
         path.write_bytes(self.proto.SerializeToString(deterministic=True))
         if not self.zipped:
@@ -75,7 +81,7 @@ def new_folder(scratch: Path) -> Path:
 
 
 def read_proto(path: Path) -> ModelProto:
-    """Of a stored model. It is held to the limits anew, since they may have been lowered."""
+    """Parse a stored model. The limits are checked again, since they may have been lowered after the upload."""
     if is_zip(path):
         with zipfile.ZipFile(path) as archive:
             proto = ModelProto.FromString(archive.read(MODEL_NAME))
@@ -86,7 +92,7 @@ def read_proto(path: Path) -> ModelProto:
 
 
 def open_whole(path: Path, scratch: Path) -> OnnxFile:
-    """The model exactly as it is stored."""
+    """Open a model exactly as it is stored."""
     folder = new_folder(scratch)
     if not is_zip(path):
         return OnnxFile(read_proto(path), folder)
@@ -97,7 +103,9 @@ def open_whole(path: Path, scratch: Path) -> OnnxFile:
 
 
 def open_model(path: Path, scratch: Path) -> OnnxFile:
-    """The model to compute with. Its large tensors stay on disk, so opening, holding or copying it costs little memory.
+    """Open a model to compute with.
+
+    Its large tensors stay on disk, so opening, holding or copying it costs little memory.
 
     Training mode is switched off in it, since the trainer sets the mode itself.
     """
@@ -113,7 +121,10 @@ def open_model(path: Path, scratch: Path) -> OnnxFile:
 
 
 def write_back(path: Path, weights: Mapping[str, Array], metadata: Mapping[str, str], scratch: Path) -> Path:
-    """A copy of the stored model with these weights and these further metadata entries. Nothing else changes."""
+    """Write a copy of the stored model with new weights and extra metadata, and return its path.
+
+    Nothing else changes.
+    """
     model = open_whole(path, scratch) if is_zip(path) else OnnxFile(_read_hollow(path), path.parent)
     changed = {}
     for name, values in weights.items():
@@ -127,12 +138,14 @@ def write_back(path: Path, weights: Mapping[str, Array], metadata: Mapping[str, 
         written = model.save()
         (model.folder / DATA_NAME).unlink()
         return written
-    write_filled(model.proto, path, changed, written := new_folder(scratch) / MODEL_NAME)
+    written = new_folder(scratch) / MODEL_NAME
+    write_filled(model.proto, path, changed, written)
     return written
 
 
 def _read_hollow(path: Path) -> ModelProto:
-    check_declared(proto := read_hollow(path))
+    proto = read_hollow(path)
+    check_declared(proto)
     return proto
 
 
@@ -149,6 +162,7 @@ def move_out(tensor: TensorProto, content: Iterable[bytes], data: BinaryIO) -> N
 
 
 def chunks(path: Path, offset: int = 0, length: int | None = None) -> Iterable[bytes]:
+    """Yield `length` bytes of a file from `offset`, or all the rest, a mebibyte at a time."""
     left = path.stat().st_size - offset if length is None else length
     with path.open("rb") as file:
         file.seek(offset)

@@ -20,7 +20,7 @@ NO_GRADIENT = frozenset(
 
 
 def differentiated(program: Program, outputs: Iterable[str], opaque: Collection[Node] = ()) -> set[str]:
-    """Every value that a gradient of `outputs` may reach. None passes through the `opaque` nodes."""
+    """Return every value that a gradient of `outputs` may reach. No gradient passes through the `opaque` nodes."""
     owners = {name: node for node in program.graph.walk() for body in node.subgraphs.values() for name in body.inputs}
     reached: set[str] = set()
     pending = list(outputs)
@@ -37,34 +37,42 @@ def differentiated(program: Program, outputs: Iterable[str], opaque: Collection[
 
 
 def downstream(program: Program, sources: Iterable[str]) -> set[str]:
-    """`sources`, and every value whose numbers (not only its shape) may depend on them."""
-    found = set(sources)
+    """Return `sources`, and every value whose numbers (not only its shape) may depend on them."""
+    reached = set(sources)
 
     def visit(nodes: list[Node]) -> None:
         for node in nodes:
-            fed = node.op_type not in SHAPE_READERS and not found.isdisjoint(node.reads)
+            is_reached = node.op_type not in SHAPE_READERS and not reached.isdisjoint(node.reads)
             for body in node.subgraphs.values():
-                found.update(body.inputs if fed else ())
+                if is_reached:
+                    reached.update(body.inputs)
                 visit(body.nodes)
-            if fed:
-                found.update(filter(None, node.outputs))
+            if is_reached:
+                reached.update(filter(None, node.outputs))
 
     visit(program.graph.nodes)
-    return found
+    return reached
 
 
 def _sources(node: Node, output: str) -> Iterator[str]:
+    """Yield the values to which the node passes the gradient of this output."""
     position = node.outputs.index(output)
     if node.op_type in NO_GRADIENT or (node.op_type == "Cast" and node.attributes.get("to") not in FLOAT_TYPES):
         return
     is_label = node.op_type.endswith("Classifier") and position == 0
-    if is_label or node.attributes.get("one_class") or (node.op_type in ("TopK", "MaxPool", "Dropout") and position):
+    is_index_or_mask = node.op_type in ("TopK", "MaxPool", "Dropout") and position > 0
+    if is_label or is_index_or_mask or node.attributes.get("one_class"):
         return
     if node.op_type in TREES:
-        yield from node.inputs[1:]
+        yield from node.inputs[1:]  # the leaf values, but not the features
     elif node.op_type == "If":
-        yield from (name for body in node.subgraphs.values() for name in body.outputs[position : position + 1])
+        for body in node.subgraphs.values():
+            yield from body.outputs[position : position + 1]
     elif node.subgraphs:
-        yield from (*node.inputs, *(name for body in node.subgraphs.values() for name in body.outputs))
+        yield from node.inputs
+        for body in node.subgraphs.values():
+            yield from body.outputs
+    elif node.op_type == "CastLike":
+        yield from node.inputs[:1]
     else:
-        yield from node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        yield from node.inputs

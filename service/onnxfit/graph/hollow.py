@@ -1,7 +1,8 @@
 """Reads and writes a model's file without holding its large tensors in memory.
 
-Protobuf needs twice a file's size to parse it, and three times to write it. So the tensors' bytes are cut out before
-it parses, and put back after it has written. In between, each is an external tensor that lies in the file itself.
+Protobuf needs twice a file's size to parse it, and three times to write it. So the tensors' bytes are cut out before it
+parses, and put back after it has written. In between, the model is "hollow": each large tensor is external data that
+points into the model's own file.
 """
 
 import mmap
@@ -20,14 +21,14 @@ _Bytes = bytes | memoryview
 _SPAN = f"span {secrets.token_hex(8)}"
 _VARINT, _WITH_LENGTH, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types; the others begin and end a group
 # The fields that lead to the main graph's initializers and constants
-_WAYS: dict[type, dict[int, type]] = {
+_FIELDS_TO_TENSORS: dict[type, dict[int, type]] = {
     ModelProto: {ModelProto.GRAPH_FIELD_NUMBER: GraphProto},
     GraphProto: {GraphProto.INITIALIZER_FIELD_NUMBER: TensorProto, GraphProto.NODE_FIELD_NUMBER: NodeProto},
     NodeProto: {NodeProto.ATTRIBUTE_FIELD_NUMBER: AttributeProto},
     AttributeProto: {AttributeProto.T_FIELD_NUMBER: TensorProto},
 }
 # Packed floats and doubles have the very bytes that raw data would.
-_CONTENTS = (
+_DATA_FIELDS = (
     TensorProto.RAW_DATA_FIELD_NUMBER,
     TensorProto.FLOAT_DATA_FIELD_NUMBER,
     TensorProto.DOUBLE_DATA_FIELD_NUMBER,
@@ -35,19 +36,21 @@ _CONTENTS = (
 
 
 class _Field(NamedTuple):
+    """The position of one protobuf field in a buffer."""
+
     number: int
     has_length: bool
     start: int
-    content: int  # where that starts
+    content: int  # where the payload starts, after the key and any length
     end: int
 
 
 def read_hollow(path: Path) -> ModelProto:
-    """The model, with its large tensors left in the file, whose folder is then the model's."""
+    """Parse a model, leaving its large tensors in the file. They are external data relative to the file's folder."""
     file = _mapped(path)
 
     def hollowed(tensor: _Field) -> list[_Bytes]:
-        contents = list(islice((each for each in _fields(file, tensor) if each.number in _CONTENTS), 2))
+        contents = list(islice((field for field in _fields(file, tensor) if field.number in _DATA_FIELDS), 2))
         if len(contents) != 1 or (length := contents[0].end - contents[0].content) <= SMALL_TENSOR:
             return [file[tensor.content : tensor.end]]
         (cut,) = contents
@@ -57,18 +60,22 @@ def read_hollow(path: Path) -> ModelProto:
             pointer.external_data.add(key=key, value=str(value))
         return [file[tensor.content : cut.start], file[cut.end : tensor.end], pointer.SerializeToString()]
 
-    pieces = _replacing(file, _whole(file), ModelProto, lambda each: each.end - each.content > SMALL_TENSOR, hollowed)
+    pieces = _replacing(
+        file, _whole(file), ModelProto, lambda field: field.end - field.content > SMALL_TENSOR, hollowed
+    )
     return ModelProto.FromString(b"".join(pieces))
 
 
 def place_of(tensor: TensorProto) -> tuple[int, int] | None:
-    """The offset and the length of the bytes that `read_hollow` left in the file, if it did."""
+    """Return the offset and length of the bytes that `read_hollow` left in the file, or None if it left none."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    return (int(entries["offset"]), int(entries["length"])) if _SPAN in entries else None
+    if _SPAN not in entries:
+        return None
+    return int(entries["offset"]), int(entries["length"])
 
 
 def hollow_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, tuple[int, int]]]:
-    """Each with its place."""
+    """Yield each tensor whose bytes were left in the file, with their offset and length."""
     in_nodes = (attribute.t for node in model.graph.node if node.op_type == "Constant" for attribute in node.attribute)
     for tensor in (*model.graph.initializer, *in_nodes):
         if place := place_of(tensor):
@@ -76,8 +83,12 @@ def hollow_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, tuple[int, 
 
 
 def write_filled(model: ModelProto, source: Path, changed: Mapping[tuple[int, int], memoryview], path: Path) -> None:
-    """Write a model that was read from `source`, whole again. `changed` has new bytes, by their tensor's place."""
-    file, content = _mapped(source), model.SerializeToString(deterministic=True)
+    """Write a hollow model to `path`, with its tensors' bytes copied back from `source`.
+
+    `changed` has new bytes for some tensors, by their offset and length.
+    """
+    file = _mapped(source)
+    content = model.SerializeToString(deterministic=True)
     skeleton = memoryview(content)
 
     def filled(field: _Field) -> list[_Bytes]:
@@ -104,7 +115,7 @@ def _replacing(
     enters: Callable[[_Field], bool],
     replace: Callable[[_Field], list[_Bytes]],
 ) -> list[_Bytes]:
-    """A message's bytes, in pieces, with those tensors replaced that lie in the fields that it `enters`."""
+    """Return a message's bytes in pieces, with `replace` applied to each tensor in the fields that `enters` accepts."""
     if kind is TensorProto:
         return replace(message)
     if kind is NodeProto and not _is_constant(data, message):
@@ -112,8 +123,8 @@ def _replacing(
     pieces: list[_Bytes] = []
     done = message.content
     for field in _fields(data, message):
-        if field.has_length and field.number in _WAYS[kind] and enters(field):
-            inner = _replacing(data, field, _WAYS[kind][field.number], enters, replace)
+        if field.has_length and field.number in _FIELDS_TO_TENSORS[kind] and enters(field):
+            inner = _replacing(data, field, _FIELDS_TO_TENSORS[kind][field.number], enters, replace)
             header = _varint(field.number << 3 | _WITH_LENGTH) + _varint(sum(map(len, inner)))
             pieces += [data[done : field.start], header, *inner]
             done = field.end
@@ -121,12 +132,15 @@ def _replacing(
 
 
 def _is_constant(data: memoryview, node: _Field) -> bool:
-    kinds = (each for each in _fields(data, node) if each.number == NodeProto.OP_TYPE_FIELD_NUMBER)
-    return any(bytes(data[each.content : each.end]) == b"Constant" for each in kinds)
+    op_types = (field for field in _fields(data, node) if field.number == NodeProto.OP_TYPE_FIELD_NUMBER)
+    return any(bytes(data[field.content : field.end]) == b"Constant" for field in op_types)
 
 
 def _fields(data: memoryview, message: _Field) -> Iterator[_Field]:
-    """They end early at a group, which ONNX does not use, and at a fault, which is for protobuf to name."""
+    """Yield a message's fields.
+
+    It stops at a group, which ONNX does not use, and at damage, which protobuf will report.
+    """
     start = message.content
     while start < message.end:
         key, content = _read_varint(data, start)
@@ -147,7 +161,7 @@ def _fields(data: memoryview, message: _Field) -> Iterator[_Field]:
 
 
 def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
-    """The number and its end. One that does not end in time ends beyond the data."""
+    """Return a varint's value and where it ends. An unterminated one is said to end beyond the data."""
     number = 0
     for place, byte in enumerate(data[start : start + 10]):
         number |= (byte & 0x7F) << 7 * place
@@ -157,7 +171,9 @@ def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
 
 
 def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def _whole(data: memoryview) -> _Field:

@@ -1,4 +1,4 @@
-"""What a model takes and gives, and what retraining has recorded of that."""
+"""A model's inputs and outputs, and the metadata that retraining has recorded about them."""
 
 import json
 from typing import Any
@@ -22,7 +22,7 @@ Label = str | int
 
 
 def inputs_of(model: OnnxFile) -> list[TensorInfo]:
-    """Without the initializers, which old files list as inputs too."""
+    """Describe the model's inputs. Initializers, which old files list as inputs too, are left out."""
     return [_info(value) for value in model.proto.graph.input if value.name in model.program.graph.inputs]
 
 
@@ -31,34 +31,38 @@ def outputs_of(model: OnnxFile) -> list[TensorInfo]:
 
 
 def sequence_first_inputs(program: Program) -> set[str]:
-    """The inputs that reach a recurrent node with their first two axes in place.
+    """Return the inputs whose batch axis comes second, because they reach an RNN with their first two axes in place.
 
-    That takes time, then rows; and for its first states the direction, then rows.
+    A recurrent node takes its sequence as `[time, batch, ...]`, and its initial states as `[direction, batch, ...]`.
     """
-    found = set()
+    sources = set()
     for node in program.graph.nodes:
         if node.op_type in ("LSTM", "GRU", "RNN") and not node.attributes.get("layout"):
-            found |= {_with_the_same_leading_axes(program, name) for name in (node.inputs[0], *node.inputs[5:7])}
-    return found.intersection(program.graph.inputs)
+            sources |= {_with_the_same_leading_axes(program, name) for name in (node.inputs[0], *node.inputs[5:7])}
+    return sources.intersection(program.graph.inputs)
 
 
 def _with_the_same_leading_axes(program: Program, name: str) -> str:
-    while (maker := program.producers.get(name)) and maker.op_type in _KEEPING_LEADING_AXES:
-        fed = [each for each in maker.inputs if each and each not in program.stored]
-        if len(fed) != 1 or (maker.op_type == "Gather" and fed != maker.inputs[1:]):
+    """Trace a value back through the operators that keep its first two axes in place."""
+    while (producer := program.producers.get(name)) and producer.op_type in _KEEPING_LEADING_AXES:
+        computed = [source for source in producer.inputs if source and source not in program.stored]
+        if len(computed) != 1 or (producer.op_type == "Gather" and computed != producer.inputs[1:]):
             break
-        name = fed[0]
+        name = computed[0]
     return name
 
 
 def imputed_inputs(program: Program) -> list[str]:
-    """The inputs whose missing values the graph fills in itself before any layer, or that only trees read."""
-    fillers = [
+    """Return the inputs that may have missing values.
+
+    The graph imputes them before any layer, or only trees read them.
+    """
+    imputers = [
         node
         for node in program.graph.nodes
         if node.op_type in ("Imputer", "IsNaN") or "" in node.attributes.get("keys_strings", ())
     ]
-    parts = (program.graph.pruned(node.inputs[:1]) for node in fillers)
+    parts = (program.graph.pruned(node.inputs[:1]) for node in imputers)
     before_layers = (part for part in parts if not any(Role.MATRIX is role_of(node, 1) for node in part.nodes))
     # A split says which way a missing value goes.
     trees = [name for node in program.graph.nodes if node.op_type in TREES for name in node.outputs if name]
@@ -72,16 +76,19 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def recorded(model: OnnxFile, key: str) -> dict[str, list[Any]]:
-    """One of the metadata entries that retraining leaves: lists, by the name of an input or output."""
+    """Read a metadata entry that retraining leaves: a list for each input or output. Malformed ones are ignored."""
     try:
-        found = json.loads(model.metadata.get(key, "{}"))
+        entry = json.loads(model.metadata.get(key, "{}"))
     except (ValueError, RecursionError):
         return {}
-    return {name: each for name, each in found.items() if are_labels(each)} if isinstance(found, dict) else {}
+    if not isinstance(entry, dict):
+        return {}
+    return {name: labels for name, labels in entry.items() if are_labels(labels)}
 
 
-def are_labels(found: object) -> bool:
-    return isinstance(found, list) and bool(found) and all(isinstance(each, str | int) for each in found)
+def are_labels(value: object) -> bool:
+    """Whether a parsed value is a non-empty list of strings or integers."""
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str | int) for item in value)
 
 
 def _info(value: ValueInfoProto) -> TensorInfo:
@@ -89,7 +96,10 @@ def _info(value: ValueInfoProto) -> TensorInfo:
     tensor = value.type.tensor_type
     if kind != "tensor_type":
         return TensorInfo(name=value.name, dtype=kind.removesuffix("_type"), shape=None)
-    known = tensor.elem_type != TensorProto.UNDEFINED and tensor.elem_type in TensorProto.DataType.values()
-    dtype = dtype_name(helper.tensor_dtype_to_np_dtype(tensor.elem_type)) if known else "unknown"
+    dtype = "unknown"
+    if tensor.elem_type != TensorProto.UNDEFINED and tensor.elem_type in TensorProto.DataType.values():
+        dtype = dtype_name(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    if not tensor.HasField("shape"):
+        return TensorInfo(name=value.name, dtype=dtype, shape=None)
     shape = [dim.dim_value if dim.dim_value > 0 else dim.dim_param or None for dim in tensor.shape.dim]
-    return TensorInfo(name=value.name, dtype=dtype, shape=shape if tensor.HasField("shape") else None)
+    return TensorInfo(name=value.name, dtype=dtype, shape=shape)

@@ -1,7 +1,4 @@
-"""A model as onnxfit reads it: functions inlined, every name unique, and all stored numbers in one table.
-
-This view is only ever read from. What goes back to the user is their own file, written through `Program.stored`.
-"""
+"""The intermediate representation (IR) that onnxfit reads a model in: a `Program` of `Node`s."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -33,15 +30,17 @@ WEIGHT_ATTRIBUTES = {
 
 @dataclass(eq=False)
 class Node:
+    """One operator call, with its attributes as Python values. Nodes compare and hash by identity."""
+
     op_type: str
-    inputs: list[str]  # "" stands for one that is left out
+    inputs: list[str]  # "" stands for an optional input that is left out
     outputs: list[str]
     opset: int
     domain: str = ""
     name: str = ""
     attributes: dict[str, Any] = field(default_factory=dict)  # numbers, text, lists, arrays and `Graph`s
     attribute_protos: list[AttributeProto] = field(default_factory=list)
-    derived: dict[str, Any] = field(default_factory=dict)  # slow to work out from its attributes, so copies share it
+    derived: dict[str, Any] = field(default_factory=dict)  # a cache of slow results, which copies share
 
     @property
     def kind(self) -> str:
@@ -66,12 +65,13 @@ class Node:
         return [name for name in dict.fromkeys(names) if name]
 
     def walk(self) -> Iterator["Node"]:
-        """Itself, and the nodes of its subgraphs."""
+        """Yield this node, and then the nodes of its subgraphs."""
         yield self
         for graph in self.subgraphs.values():
             yield from graph.walk()
 
     def to_proto(self) -> NodeProto:
+        """Convert the node back to ONNX. Weight attributes, which are extra inputs here, become attributes again."""
         inputs = self.inputs[:1] if (self.domain, self.op_type) in WEIGHT_ATTRIBUTES else self.inputs
         proto = helper.make_node(self.op_type, inputs, self.outputs, self.name, domain=self.domain)
         proto.attribute.extend(self.attribute_protos)
@@ -80,6 +80,8 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
+    """The main graph or a subgraph, with its nodes in topological order. Initializers are not among its `inputs`."""
+
     inputs: list[str]
     outputs: list[str]
     nodes: list[Node]
@@ -96,9 +98,10 @@ class Graph:
         return [name for name in dict.fromkeys(read) if name not in defined]
 
     def pruned(self, outputs: Iterable[str]) -> "Graph":
-        """The part that computes `outputs`, with only the inputs that it needs."""
+        """Return the part of the graph that computes `outputs`, with only the inputs that it needs."""
         outputs = list(outputs)
-        needed, kept = set(outputs), []
+        needed = set(outputs)
+        kept = []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
                 needed.update(node.reads)
@@ -106,7 +109,10 @@ class Graph:
         return Graph([name for name in self.inputs if name in needed], outputs, kept[::-1])
 
     def cut_at(self, names: list[str]) -> "Graph":
-        """The graph with these values as further inputs. Their nodes stay only for any other results."""
+        """Return the graph with these values as extra inputs.
+
+        The nodes that produced them stay, for any other outputs.
+        """
         nodes = []
         for node in self.nodes:
             outputs = ["" if name in names else name for name in node.outputs]
@@ -116,40 +122,59 @@ class Graph:
 
 @dataclass(eq=False)
 class Program:
+    """A model's graph, simplified for analysis, together with the tensors that its file stores.
+
+    `lowering.lower` builds it. Local functions are inlined, every value has a unique name, and all stored numbers are
+    in `stored`, however the file holds them. For a model that computes `y = Softmax(Gemm(x, w, b))`:
+
+        program.graph.inputs       # ["x"]
+        program.producers["y"]     # the Softmax node
+        program.consumers["w"]     # [(the Gemm node, 1)]
+        program.stored["w"].read() # the weight, as a NumPy array
+
+    A program is never serialised. The user gets their own file back, in which `stored[name].write` has replaced
+    numbers. So the graph is treated as read-only, and methods such as `pruned` return a new program.
+    """
+
     graph: Graph
     stored: dict[str, StoredValue]  # initializers, Constant nodes and weight attributes, of every scope
 
     def pruned(self, outputs: Iterable[str]) -> "Program":
+        """Return the part of the program that computes `outputs`, with only the stored tensors that it reads."""
         graph = self.graph.pruned(outputs)
         return Program(graph, {name: self.stored[name] for name in graph.captured()})
 
     def extended(self, nodes: list[Node]) -> "Program":
+        """Return the program with these nodes appended to its main graph."""
         return Program(replace(self.graph, nodes=[*self.graph.nodes, *nodes]), self.stored)
 
     def origin(self, name: str, through: Collection[str] = ("Identity",)) -> str:
-        """The value that became this one, as the first input of a chain of these operators."""
+        """Trace a value back through the first inputs of the operators in `through`, and return where that ends."""
         while (node := self.producers.get(name)) and node.op_type in through:
             name = node.inputs[0]
         return name
 
     def is_constant(self, name: str) -> bool:
-        """Whether no input of the model bears on it."""
+        """Whether the value depends on none of the model's inputs."""
         return name in self.stored or not self.graph.pruned([name]).inputs
 
     def number(self, name: str) -> Any:
-        """The one element of a stored tensor. None for any other value."""
+        """Return the value of a stored tensor that has one element, or None for any other value."""
         stored = self.stored.get(name)
-        return stored.read().item() if stored and math.prod(stored.shape) == 1 else None
+        if not stored or math.prod(stored.shape) != 1:
+            return None
+        return stored.read().item()
 
     @cached_property
     def producers(self) -> dict[str, Node]:
+        """For each value, the node that computes it."""
         return {name: node for node in self.graph.walk() for name in node.outputs if name}
 
     @cached_property
     def consumers(self) -> dict[str, list[tuple[Node, int]]]:
         """For each value, the nodes that take it, and as which input."""
-        found: dict[str, list[tuple[Node, int]]] = {}
+        consumers: dict[str, list[tuple[Node, int]]] = {}
         for node in self.graph.walk():
             for position, name in enumerate(node.inputs):
-                found.setdefault(name, []).append((node, position))
-        return found
+                consumers.setdefault(name, []).append((node, position))
+        return consumers

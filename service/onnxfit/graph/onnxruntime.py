@@ -14,11 +14,13 @@ _IR_VERSION = 10  # has every type that a node may be given, and every supported
 
 
 def open_session(model: Path | bytes, threads: int = 1) -> onnxruntime.InferenceSession:
-    # So that a model which draws gets the same scores each time, and the same draws before and after training.
+    """Open a CPU session that runs the model exactly as it is written, with a fixed seed and little memory."""
+    # With a fixed seed, random operators give the same values on every run, and so before and after training.
     onnxruntime.set_seed(_SEED)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    # The file is judged as it is written. Fusions approximate, and with prepacking they copy every weight.
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # only fatal errors
+    # The file is measured as it is written. Fusions approximate, and with prepacking they copy every weight.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.disable_prepacking", "1")
@@ -40,24 +42,24 @@ class NodeRunner:
     def run(self, inputs: list[Any]) -> list[Any]:
         feeds = {name: value for name, value in zip(self.node.inputs, inputs, strict=True) if name}
         self.session = self.session or self._open(feeds)
-        found = iter(self.session.run(None, {name: _fed(value) for name, value in feeds.items()}))
-        return [next(found) if name else None for name in self.node.outputs]
+        results = iter(self.session.run(None, {name: _as_feed(value) for name, value in feeds.items()}))
+        return [next(results) if name else None for name in self.node.outputs]
 
     def _open(self, feeds: dict[str, Any]) -> onnxruntime.InferenceSession:
         node = self.node
-        inputs = [_declared(name, value) for name, value in feeds.items()]
+        inputs = [_value_info(name, value) for name, value in feeds.items()]
         outputs = [ValueInfoProto(name=name) for name in node.outputs if name]
         opsets = [helper.make_opsetid(*entry) for entry in ({"": 17} | {node.domain: node.opset}).items()]
         graph = helper.make_graph([node.to_proto()], "node", inputs, outputs)
         return open_session(helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION).SerializeToString())
 
 
-def _declared(name: str, value: Any) -> ValueInfoProto:
+def _value_info(name: str, value: Any) -> ValueInfoProto:
     if isinstance(value, list):
         kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else TensorProto.FLOAT
         return helper.make_tensor_sequence_value_info(name, kind, None)
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
 
 
-def _fed(value: Any) -> Any:
+def _as_feed(value: Any) -> Any:
     return value if isinstance(value, list) else np.asarray(value, order="C")

@@ -1,4 +1,4 @@
-"""Walks over ONNX's protobuf messages."""
+"""Helpers that walk and edit ONNX's protobuf messages directly."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -21,15 +21,17 @@ TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64
 
 
 def plain_domain(name: str) -> str:
+    """Normalise a domain's name. The standard domain may be written as "" or as "ai.onnx"."""
     return "" if name == "ai.onnx" else name
 
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    """Return the opset version of each imported domain."""
     return {plain_domain(entry.domain): entry.version for entry in imports}
 
 
 def import_standard_domain(model: ModelProto) -> None:
-    """So that standard nodes can be added to a file that has only those of other domains."""
+    """Import the standard domain if the file lacks it, so that standard nodes can be added."""
     if "" not in opsets_of(model.opset_import):
         model.opset_import.add(domain="", version=13)
 
@@ -49,13 +51,15 @@ def all_bodies(model: ModelProto) -> Iterator[GraphProto | FunctionProto]:
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    """Those of subgraphs and functions too."""
+    """Yield every node in the file, including those of subgraphs and functions."""
     return (node for body in all_bodies(model) for node in body.node)
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Yield every tensor in the file: initializers, attributes, and the parts of sparse tensors."""
     for body in all_bodies(model):
-        yield from body.initializer if isinstance(body, GraphProto) else ()
+        if isinstance(body, GraphProto):
+            yield from body.initializer
         for attribute in _attributes(body):
             yield from attribute.tensors
             if attribute.HasField("t"):
@@ -66,7 +70,8 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 def all_sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
     for body in all_bodies(model):
-        yield from body.sparse_initializer if isinstance(body, GraphProto) else ()
+        if isinstance(body, GraphProto):
+            yield from body.sparse_initializer
         for attribute in _attributes(body):
             yield from attribute.sparse_tensors
             if attribute.HasField("sparse_tensor"):
@@ -74,7 +79,7 @@ def all_sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
 
 
 def graphs_in(attributes: Iterable[AttributeProto]) -> list[GraphProto]:
-    """Whatever type an attribute claims to have."""
+    """Return the subgraphs that the attributes hold, whatever type each attribute declares."""
     graphs: list[GraphProto] = []
     for attribute in attributes:
         if attribute.HasField("g"):
@@ -84,18 +89,20 @@ def graphs_in(attributes: Iterable[AttributeProto]) -> list[GraphProto]:
 
 
 def reads(node: NodeProto) -> set[str]:
-    """Its inputs, and what its subgraphs take from outside."""
+    """Return the names that a node reads: its inputs, and what its subgraphs take from outside."""
     names = set(node.input)
     for graph in graphs_in(node.attribute):
         inner = {value.name for value in graph.output}.union(*map(reads, graph.node))
-        names |= inner.difference((value.name for value in (*graph.input, *graph.initializer)), _made(graph.node))
+        names |= inner.difference((value.name for value in (*graph.input, *graph.initializer)), _outputs_of(graph.node))
     return names - {""}
 
 
 def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """Each node after those it reads from. The standard asks for that, but onnxruntime's own tools may ignore it."""
-    maker = {name: position for position, node in enumerate(nodes) for name in node.output if name}
-    needs = {position: {maker[name] for name in reads(node) if name in maker} for position, node in enumerate(nodes)}
+    """Sort nodes topologically. The standard requires that order, but onnxruntime's own tools may ignore it."""
+    producer = {name: position for position, node in enumerate(nodes) for name in node.output if name}
+    needs = {
+        position: {producer[name] for name in reads(node) if name in producer} for position, node in enumerate(nodes)
+    }
     if all(needed < position for position, earlier in needs.items() for needed in earlier):
         return list(nodes)
     try:
@@ -107,7 +114,8 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
 
 def prune(graph: GraphProto) -> None:
     """Drop the nodes, inputs and initializers that the graph's outputs do not need."""
-    needed, kept = {value.name for value in graph.output}, []
+    needed = {value.name for value in graph.output}
+    kept = []
     for node in reversed(in_order(graph.node)):
         if needed.intersection(node.output):
             needed |= reads(node)
@@ -137,11 +145,12 @@ def switch_off_training(proto: ModelProto) -> bool:
     return changed
 
 
-def _made(nodes: Iterable[NodeProto]) -> set[str]:
+def _outputs_of(nodes: Iterable[NodeProto]) -> set[str]:
     return {name for node in nodes for name in node.output}
 
 
 def _attributes(body: GraphProto | FunctionProto) -> Iterator[AttributeProto]:
-    yield from body.attribute_proto if isinstance(body, FunctionProto) else ()
+    if isinstance(body, FunctionProto):
+        yield from body.attribute_proto
     for node in body.node:
         yield from node.attribute

@@ -26,7 +26,13 @@ class ReferenceRunFailed(Exception):
 
 
 class ReferenceRunner:
-    """Computes `wanted` (readings, or any values of the main graph) from just the part of the file that they need."""
+    """Runs the user's file in onnxruntime.
+
+    Training in torch is checked and measured against its results.
+
+    It computes `wanted`, which are `Reading`s or any values of the main graph, and runs only the nodes that they need.
+    If onnxruntime cannot load the model, onnx's reference evaluator runs it, and `warning` says so.
+    """
 
     def __init__(
         self,
@@ -36,7 +42,7 @@ class ReferenceRunner:
         custom_operators: Sequence[type[OpRun]] = (),
         defaults: Mapping[str, Array] | None = None,
     ) -> None:
-        """`defaults` has values for the inputs that a caller may leave out."""
+        """Load the model. `defaults` has values for the inputs that a caller may leave out."""
         self.names = list(dict.fromkeys(each if isinstance(each, str) else each.name for each in wanted))
         proto = _working_copy(model, [each for each in dict.fromkeys(wanted) if isinstance(each, Reading)])
         declared = {value.name: value for value in model.proto.graph.output}
@@ -44,9 +50,11 @@ class ReferenceRunner:
         proto.graph.output.extend(declared.get(name) or ValueInfoProto(name=name) for name in self.names)
         prune(proto.graph)
         proto = with_counted_loops(proto)
-        self._taken = {value.name for value in proto.graph.input} - {each.name for each in proto.graph.initializer}
+        self._graph_inputs = {value.name for value in proto.graph.input} - {
+            each.name for each in proto.graph.initializer
+        }
         self._defaults = dict(defaults or {})
-        self.inputs = self._taken - self._defaults.keys()
+        self.inputs = self._graph_inputs - self._defaults.keys()
         self.warning: Notice | None = None
         path = model.folder / "judged.onnx"  # beside the data file
         path.write_bytes(proto.SerializeToString())
@@ -54,7 +62,7 @@ class ReferenceRunner:
         try:
             self._run = open_session(path, threads).run
         except Exception as refusal:
-            self._run = _reference(path, custom_operators, refusal).run
+            self._run = _open_reference_evaluator(path, custom_operators, refusal).run
             self.warning = Notice(
                 code="judged_by_reference",
                 detail=f"onnxruntime cannot load this model ({first_line(refusal)}), so onnx's reference evaluator "
@@ -62,20 +70,23 @@ class ReferenceRunner:
             )
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        """Return the wanted values by name. Feeds that they do not depend on are ignored."""
         feeds = {**self._defaults, **feeds}
         try:
-            found = self._run(None, {name: value for name, value in feeds.items() if name in self._taken})
+            results = self._run(None, {name: value for name, value in feeds.items() if name in self._graph_inputs})
         except MemoryError:
             raise
         except Exception as error:
             if stopped_a_loop(error):
                 raise too_many_trips("On these inputs, a loop of the model") from None
             raise ReferenceRunFailed(" ".join(str(error).split())[:600]) from error
-        return dict(zip(self.names, found, strict=True))
+        return dict(zip(self.names, results, strict=True))
 
 
 def _working_copy(model: OnnxFile, readings: list[Reading]) -> ModelProto:
-    proto, program = ModelProto(), model.program
+    """Copy the model, and add the nodes that compute `readings`."""
+    program = model.program
+    proto = ModelProto()
     proto.CopyFrom(model.proto)
     if proto.functions and any(reaches_inside(program, reading) for reading in readings):
         proto = inliner.inline_local_functions(proto, convert_version=True)  # what it reads may be inside one
@@ -85,7 +96,9 @@ def _working_copy(model: OnnxFile, readings: list[Reading]) -> ModelProto:
     return proto
 
 
-def _reference(path: Path, custom_operators: Sequence[type[OpRun]], refusal: Exception) -> ReferenceEvaluator:
+def _open_reference_evaluator(
+    path: Path, custom_operators: Sequence[type[OpRun]], refusal: Exception
+) -> ReferenceEvaluator:
     try:
         return ReferenceEvaluator(onnx.load(path), new_ops=list(custom_operators))
     except Exception as error:

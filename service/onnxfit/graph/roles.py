@@ -1,4 +1,4 @@
-"""What a stored tensor is to the operator that takes it."""
+"""The role that a stored tensor has for the operator that takes it, such as weight matrix, bias or setting."""
 
 from enum import Enum, auto
 
@@ -6,6 +6,8 @@ from onnxfit.graph.ir import SVMS, TREES, Node
 
 
 class Role(Enum):
+    """What an operator uses one of its inputs for."""
+
     MATRIX = auto()  # of a product, a convolution or a lookup
     BIAS = auto()
     SCALE = auto()  # of a normalisation or an activation
@@ -62,6 +64,7 @@ QUANTISED = frozenset(
 
 
 def role_of(node: Node, position: int) -> Role:
+    """Return the role of the node's input at this position."""
     roles = _ROLES.get(node.kind, _ROLES.get(node.op_type))
     if roles is None:
         return Role.UNCLEAR
@@ -69,4 +72,5 @@ def role_of(node: Node, position: int) -> Role:
 
 
 def carries(node: Node, position: int) -> bool:
+    """Whether the node only rearranges or retypes this input, so that a weight stays the same weight."""
     return position == 0 and node.op_type in CARRIERS

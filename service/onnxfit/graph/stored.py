@@ -1,4 +1,4 @@
-"""The numbers that a file stores, each read and written in the place and the form that the file gave it."""
+"""Reads and writes the numbers that a file stores, each in the place and the encoding that the file gave it."""
 
 import re
 from abc import ABC, abstractmethod
@@ -25,21 +25,24 @@ def is_half(dtype: np.dtype[Any]) -> bool:
 
 @cache
 def bits_of(kind: int) -> int:
-    """Of one element of this `TensorProto.DataType`, in a file. A type that is not known counts as a byte."""
+    """Return how many bits one element of this `TensorProto.DataType` takes in a file. An unknown type counts as 8."""
     if kind == TensorProto.UNDEFINED or kind not in TensorProto.DataType.values():
         return 8
-    packed = re.match(r"(?:U?INT|FLOAT)([1-7])(?!\d)", TensorProto.DataType.Name(kind))
-    return int(packed[1]) if packed else 8 * helper.tensor_dtype_to_np_dtype(kind).itemsize
+    if packed := re.match(r"(?:U?INT|FLOAT)([1-7])(?!\d)", TensorProto.DataType.Name(kind)):
+        return int(packed[1])
+    return 8 * helper.tensor_dtype_to_np_dtype(kind).itemsize
 
 
 class StoredValue(ABC):
+    """An array that the file stores. `write` changes it in place, in the protobuf message or the data file."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     writable = True
 
     @abstractmethod
     def read(self) -> Array:
-        """The values. The array may be read-only."""
+        """Return the values. The array may be read-only."""
 
     def write(self, values: Array) -> None:
         """Replace the values, rounding them to the stored type."""
@@ -101,7 +104,7 @@ class StoredFloats(StoredValue):
 
 
 class StoredLiteral(StoredValue):
-    """A value in a form that never holds a weight."""
+    """A read-only constant, such as an integer attribute or a sparse tensor. It is never trained."""
 
     writable = False
 
@@ -113,6 +116,7 @@ class StoredLiteral(StoredValue):
 
 
 def densified(sparse: SparseTensorProto, folder: Path | None) -> StoredLiteral:
+    """Expand a sparse tensor to a dense, read-only one."""
     values, indices = (StoredTensor(part, folder).read() for part in (sparse.values, sparse.indices))
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     if indices.ndim == 1:

@@ -19,30 +19,65 @@ _IDS = re.compile(r"(serving_default_)?(input_(word_|token_)?ids|token_ids|(inpu
 _TYPES = re.compile(r"(serving_default_)?((token_|input_)?type_ids|segment_ids|token_types)(:0)?", re.IGNORECASE)
 _INTEGER = re.compile(r"u?int(8|16|32|64)")
 
+_REARRANGING = CARRIERS - {"CastLike", "Split", "Pad", "Neg"}
+_RETYPING = ("Identity", "Cast", "DequantizeLinear")
+_FUSED = "EmbedLayerNormalization"  # takes ids and types, then the tables of words, positions and types
+
 
 @dataclass(frozen=True)
 class TokenInputs:
+    """The inputs of a model that take a tokenizer's output."""
+
     ids: TensorInfo
     mask: TensorInfo | None
     types: TensorInfo | None
-    is_named: bool  # otherwise `ids` is just the only input that could take tokens
+    is_named: bool  # `ids` has a usual name. Otherwise it is merely the only input that could take tokens.
     fixed_length: int | None
 
 
 def token_inputs(model: OnnxFile) -> TokenInputs | None:
-    inputs = {each.name: each for each in inputs_of(model)}
+    """Find the inputs for token ids, the attention mask and token types. Returns None if no one input takes the ids."""
+    inputs = {info.name: info for info in inputs_of(model)}
     mask = inputs.get(attention_mask(inputs) or "")
-    types = next((each for each in inputs.values() if _TYPES.fullmatch(each.name)), None)
-    integers = [each for each in inputs.values() if _INTEGER.fullmatch(each.dtype) and each not in (mask, types)]
-    named = [each for each in integers if _IDS.fullmatch(each.name)]
-    rows = [each for each in integers if each.name != POSITION_IDS and (each.shape is None or len(each.shape) == 2)]
-    if len(found := named or rows) != 1:
+    types = next((info for info in inputs.values() if _TYPES.fullmatch(info.name)), None)
+    integers = [info for info in inputs.values() if _INTEGER.fullmatch(info.dtype) and info not in (mask, types)]
+    named = [info for info in integers if _IDS.fullmatch(info.name)]
+    sequences = [
+        info for info in integers if info.name != POSITION_IDS and (info.shape is None or len(info.shape) == 2)
+    ]
+    candidates = named or sequences
+    if len(candidates) != 1:
         return None
-    length = _fixed_length(found[0], found[0].name in sequence_first_inputs(model.program))
-    return TokenInputs(found[0], mask, types, bool(named), length) if named or length != 1 else None
+    ids = candidates[0]
+    length = _fixed_length(ids, ids.name in sequence_first_inputs(model.program))
+    if not named and length == 1:
+        return None
+    return TokenInputs(ids, mask, types, bool(named), length)
+
+
+def table_rows(program: Program, input_name: str) -> int | None:
+    """Return the size of the smallest embedding table that this input indexes, or None if it indexes none."""
+    sizes = [rows for indices, rows in _lookups(program) if program.origin(indices, _REARRANGING) == input_name]
+    return min(sizes, default=None)
+
+
+def longest_sequence(program: Program) -> int | None:
+    """Return the longest sequence that the model's table of position embeddings allows.
+
+    Returns None if there is no such table, as with rotary or relative positions.
+    """
+    limits = []
+    for indices, rows in _lookups(program):
+        first = _first_position(program, indices)
+        if first is not None:
+            limits.append(rows - first)
+    fused = [_row_count(program, node.inputs[3]) for node in program.graph.walk() if node.op_type == _FUSED]
+    sliced = [_sliced_positions(program, node) for node in program.graph.walk() if node.op_type == "Slice"]
+    return min(filter(None, [*limits, *fused, *sliced]), default=None)
 
 
 def _fixed_length(ids: TensorInfo, sequence_first: bool) -> int | None:
+    """Return the sequence length that the input declares, or None if it is dynamic."""
     shape = ids.shape or [None]
     # An export for one row at a time may have that row's axis last.
     has_rows_last = "batch" in str(shape[-1]).lower() or (shape[-1] == 1 and isinstance(shape[0], int))
@@ -50,45 +85,25 @@ def _fixed_length(ids: TensorInfo, sequence_first: bool) -> int | None:
     return size if isinstance(size, int) else None
 
 
-_REARRANGING = CARRIERS - {"CastLike", "Split", "Pad", "Neg"}
-_RETYPING = ("Identity", "Cast", "DequantizeLinear")
-_FUSED = "EmbedLayerNormalization"  # takes ids and types, then the tables of words, positions and types
-
-
-def table_rows(program: Program, input_name: str) -> int | None:
-    """The size of the smallest table that this input's values are looked up in."""
-    return min(
-        (rows for index, rows in _lookups(program) if program.origin(index, _REARRANGING) == input_name), default=None
-    )
-
-
-def longest_sequence(program: Program) -> int | None:
-    """What the table of positions allows. None without one, as with rotary or relative positions."""
-    limits = [
-        rows - first for index, rows in _lookups(program) if (first := _first_position(program, index)) is not None
-    ]
-    fused = [_rows(program, node.inputs[3]) for node in program.graph.walk() if node.op_type == _FUSED]
-    sliced = [_sliced_positions(program, node) for node in program.graph.walk() if node.op_type == "Slice"]
-    return min(filter(None, [*limits, *fused, *sliced]), default=None)
-
-
 def _lookups(program: Program) -> Iterator[tuple[str, int]]:
-    """Each lookup's indices, and how many rows its table has."""
+    """Yield the indices of each embedding lookup, with the number of rows in its table."""
     for node in program.graph.walk():
         pairs = []
         if node.op_type == "Gather" and not node.attributes.get("axis"):
             pairs = [(node.inputs[1], node.inputs[0])]
         elif node.op_type == _FUSED:
             pairs = [(node.inputs[0], node.inputs[2]), (node.inputs[1], node.inputs[4])]
-        yield from ((index, rows) for index, table in pairs if (rows := _rows(program, table)))
+        for indices, table in pairs:
+            if rows := _row_count(program, table):
+                yield indices, rows
 
 
-def _rows(program: Program, table: str) -> int | None:
+def _row_count(program: Program, table: str) -> int | None:
     stored = program.stored.get(program.origin(table, _RETYPING))
     return stored.shape[0] if stored and len(stored.shape) == 2 else None
 
 
-def _number(program: Program, name: str) -> int | None:
+def _stored_int(program: Program, name: str) -> int | None:
     number = program.number(program.origin(name, ("Identity", "Cast", "Unsqueeze")))
     return number if type(number) is int else None
 
@@ -98,27 +113,31 @@ def _first_position(program: Program, name: str) -> int | None:
     name = program.origin(name, _REARRANGING)
     if stored := program.stored.get(name):
         values = stored.read().ravel()
-        return int(values[0]) if stored.dtype.kind == "i" and len(values) > 1 and (np.diff(values) == 1).all() else None
+        counts_up = stored.dtype.kind == "i" and len(values) > 1 and (np.diff(values) == 1).all()
+        return int(values[0]) if counts_up else None
     if (node := program.producers.get(name)) is None:
         return 0 if name == POSITION_IDS else None
     if node.op_type == "Range":
-        return _number(program, node.inputs[0]) or 0
+        return _stored_int(program, node.inputs[0]) or 0
     if node.op_type == "CumSum":
         return 0 if node.attributes.get("exclusive") else 1
     if node.op_type in ("Add", "Sub", "Mul") and (first := _first_position(program, node.inputs[0])) is not None:
-        shift = _number(program, node.inputs[1])
+        shift = _stored_int(program, node.inputs[1])
         if node.op_type == "Mul":  # by the mask
             return first if shift is None else None
-        return None if shift is None else first + (shift if node.op_type == "Add" else -shift)
+        if shift is not None:
+            return first + shift if node.op_type == "Add" else first - shift
     return None
 
 
 def _sliced_positions(program: Program, node: Node) -> int | None:
-    """The rows of a table whose start, as long as the input, is added to the tokens' vectors."""
+    """Return the length of a position table that this Slice cuts to the input's length, to add to the embeddings."""
     table = program.stored.get(node.inputs[0])
     if not table or not is_float(table.dtype) or len(table.shape) < 2 or len(node.inputs) < 4:
         return None
     is_added = any(user.op_type == "Add" for user, _ in program.consumers.get(node.outputs[0], ()))
-    follows_input = program.graph.pruned(node.inputs[2:3]).inputs and _number(program, node.inputs[1]) == 0
-    axis = _number(program, node.inputs[3])
-    return table.shape[axis] if is_added and follows_input and axis is not None else None
+    follows_input = program.graph.pruned(node.inputs[2:3]).inputs and _stored_int(program, node.inputs[1]) == 0
+    axis = _stored_int(program, node.inputs[3])
+    if is_added and follows_input and axis is not None:
+        return table.shape[axis]
+    return None

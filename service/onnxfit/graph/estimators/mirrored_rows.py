@@ -1,6 +1,6 @@
-"""scikit-learn writes a linear classifier of two classes as one row of weights and its negative.
+"""Keeps the two rows of a binary linear classifier each other's negative, which is how scikit-learn exports them.
 
-The two must stay so, or the probabilities no longer sum to 1, and the label parts ways with the score.
+If they drift apart, the probabilities no longer sum to 1, and the label may disagree with the score.
 """
 
 from collections.abc import Collection
@@ -24,11 +24,12 @@ def is_mirrored(program: Program, node: Node) -> bool:
 
 
 def mirrored_weights(program: Program) -> set[str]:
+    """Return the coefficients and intercepts of every classifier whose rows are mirrored."""
     return {name for node in program.graph.walk() if is_mirrored(program, node) for name in node.inputs[1:]}
 
 
 def mirrored(values: Array) -> Array:
-    """The nearest two rows that are exactly each other's negative. Their difference, and so the label, stays."""
+    """Return the nearest two rows that are exactly each other's negative. Their difference, and so the label, stays."""
     rows = values.reshape(2, -1)
     return ((rows - rows[::-1]) / 2).reshape(values.shape)
 
@@ -37,7 +38,7 @@ def mend_mirrored_rows(model: OnnxFile, trained: Collection[str]) -> None:
     """In the working copy, undo the drift that an earlier retraining has left between rows that train again."""
     program = model.program
     for node in program.graph.walk():
-        # However far apart they are now, that exporter gave no other two rows a sigmoid each.
+        # skl2onnx gives two rows a sigmoid each only if they are mirrored, however far they have drifted since.
         was_mirrored = model.proto.producer_name == "skl2onnx" and node.attributes.get("post_transform") == "LOGISTIC"
         if is_mirrored(program, node) or (was_mirrored and _has_two_rows(program, node)):
             for stored in (program.stored[name] for name in node.inputs[1:] if name in trained):
@@ -45,9 +46,10 @@ def mend_mirrored_rows(model: OnnxFile, trained: Collection[str]) -> None:
 
 
 def tie_mirrored_rows(program: Program, trained: Collection[str]) -> Program:
-    """Read each such weight through `mirrored`, so that both rows get the one gradient, whichever the loss reads."""
+    """Return a program that mirrors these weights as it reads them, so that both rows share one gradient."""
     names = sorted(mirrored_weights(program).intersection(trained))
-    stored, nodes = dict(program.stored), []
+    stored = dict(program.stored)
+    nodes = []
     for name in names:
         size = stored[name].shape[0]
         stored[f"{name}::other_row"] = StoredLiteral(np.roll(np.arange(size), size // 2))

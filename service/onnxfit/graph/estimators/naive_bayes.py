@@ -11,6 +11,8 @@ from onnxfit.graph.stored import is_float
 
 @dataclass(frozen=True)
 class NaiveBayes:
+    """A naive Bayes classifier in a graph, with the names of its input and its stored tensors."""
+
     kind: Literal["gaussian", "bernoulli"]
     features: str
     last: Node  # it gives each class's joint log-likelihood
@@ -24,21 +26,24 @@ class NaiveBayes:
 
 
 def find_naive_bayes(program: Program) -> list[NaiveBayes]:
-    """Multinomial and complement naive Bayes are plain linear layers, and are not among these."""
+    """Find the Gaussian and Bernoulli classifiers. Multinomial and complement naive Bayes are plain linear layers."""
     starts = (node for node in program.graph.nodes if node.op_type == "Sub")
-    found = (_gaussian(program, node) or _bernoulli(program, node) for node in starts)
-    return [each for each in found if each and all(name in program.stored for name in each.weights)]
+    matches = (_gaussian(program, node) or _bernoulli(program, node) for node in starts)
+    return [match for match in matches if match and all(name in program.stored for name in match.weights)]
 
 
 def category_tables(program: Program) -> list[str]:
-    """Those of a categorical naive Bayes: for each class, the log-probabilities of a feature's categories."""
-    found = []
-    for node in (node for node in program.graph.nodes if node.op_type == "ArrayFeatureExtractor"):
+    """Find the tables of a categorical naive Bayes: for each class, the log-probabilities of a feature's categories."""
+    tables = []
+    for node in program.graph.nodes:
+        if node.op_type != "ArrayFeatureExtractor":
+            continue
         table = program.stored.get(node.inputs[0])
-        if table and is_float(table.dtype) and len(table.shape) == 2 and not program.is_constant(node.inputs[1]):
-            onward = _chain(program, node, "Transpose", "Sum")
-            found += node.inputs[:1] if onward and np.isfinite(table.read()).all() else []
-    return found
+        if not table or not is_float(table.dtype) or len(table.shape) != 2 or program.is_constant(node.inputs[1]):
+            continue
+        if _chain(program, node, "Transpose", "Sum") and np.isfinite(table.read()).all():
+            tables.append(node.inputs[0])
+    return tables
 
 
 def _gaussian(program: Program, centring: Node) -> NaiveBayes | None:
@@ -51,7 +56,8 @@ def _gaussian(program: Program, centring: Node) -> NaiveBayes | None:
 
 
 def _bernoulli(program: Program, log_odds: Node) -> NaiveBayes | None:
-    chain, table = _chain(program, log_odds, "MatMul", "Add", "Add"), log_odds.inputs[0]
+    chain = _chain(program, log_odds, "MatMul", "Add", "Add")
+    table = log_odds.inputs[0]
     exponentials = [node for node, _ in program.consumers.get(table, ()) if node.op_type == "Exp"]
     if not chain or not any(_chain(program, node, "Sub", "Log") for node in exponentials):
         return None
@@ -59,11 +65,15 @@ def _bernoulli(program: Program, log_odds: Node) -> NaiveBayes | None:
 
 
 def _chain(program: Program, node: Node, *operators: str) -> list[Node]:
-    """The nodes that follow this one, if each is the only reader of the one before and they are these operators."""
-    found = []
+    """Match these operators after `node`, each the only consumer of the one before.
+
+    The list is empty if they differ.
+    """
+    chain = []
     for operator in operators:
         readers = program.consumers.get(node.outputs[0], [])
         if len(readers) != 1 or readers[0][0].op_type != operator:
             return []
-        found.append(node := readers[0][0])
-    return found
+        node = readers[0][0]
+        chain.append(node)
+    return chain

@@ -1,1 +1,1 @@
-"""Holds a model to the limits on tensor sizes, nodes and loop trips."""
+"""Enforces the limits on a model's tensor sizes, node count and loop trips."""

@@ -1,4 +1,4 @@
-"""Holds a file to the granted limits by what it declares. Nothing is expanded or allocated to find out."""
+"""Checks what a file declares against the limits, without inlining a function or allocating a tensor."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,10 +20,15 @@ class LimitPassed(InvalidModel):
 
 
 def check_declared(model: ModelProto) -> None:
+    """Raise `LimitPassed` if the model declares too many nodes, too deep a nesting or too large a tensor."""
     written = 0
     for body in all_bodies(model):
-        check_nodes(written := written + len(body.node))
-        for value in (*body.value_info, *((*body.input, *body.output) if isinstance(body, GraphProto) else ())):
+        written += len(body.node)
+        check_nodes(written)
+        values = list(body.value_info)
+        if isinstance(body, GraphProto):
+            values += [*body.input, *body.output]
+        for value in values:
             _check_type(value.name, value.type)
     _Expansion(model).check()
     for tensor in all_tensors(model):
@@ -50,7 +55,10 @@ def check_nesting(depth: int) -> None:
 
 
 def check_tensor(what: str, shape: Sequence[int], bits: int) -> None:
-    """A size that is free or 0 counts as 1, since code that walks along the other axes is no quicker for it."""
+    """Refuse a shape that is too large at `bits` for each element.
+
+    A dynamic or zero size counts as 1, since code that loops over the other axes is no faster for it.
+    """
     if len(shape) > _MOST_AXES:
         raise InvalidModel(f"{what} has {len(shape):,} axes, and no tensor can have more than {_MOST_AXES}.")
     for size in shape:
@@ -64,6 +72,7 @@ def check_tensor(what: str, shape: Sequence[int], bits: int) -> None:
 
 
 def too_many_trips(what: str) -> LimitPassed:
+    """Build the error for a loop that passes the limit. `what` is the subject of its sentence."""
     return LimitPassed(
         f"{what} makes more than {granted_limits().max_loop_trips:,} trips, the limit that ONNXFIT_MAX_LOOP_TRIPS "
         "sets. The trips of nested loops multiply.",
@@ -83,15 +92,15 @@ def _check_type(name: str, kind: TypeProto) -> None:
 
 
 @dataclass
-class _Extent:
-    """Of some nodes, with their functions inlined."""
+class _InlinedSize:
+    """How many nodes there would be, and how deeply nested, if all functions were inlined."""
 
     nodes: int = 0
     depth: int = 0
     # A caller may hand graphs to a function. For each attribute's name: how often it is used, and how deep.
     uses: dict[str, tuple[int, int]] = field(default_factory=dict)
 
-    def add(self, other: "_Extent", times: int = 1, deeper: int = 0) -> None:
+    def add(self, other: "_InlinedSize", times: int = 1, deeper: int = 0) -> None:
         self.nodes += times * other.nodes
         self.depth = max(self.depth, deeper + other.depth)
         for name, (count, depth) in other.uses.items():
@@ -102,14 +111,17 @@ class _Extent:
 
 
 class _Expansion:
-    """Measures each function once, however often it is called."""
+    """Checks the size that a model would have once inlined.
+
+    It measures each function once, however often it is called.
+    """
 
     def __init__(self, model: ModelProto) -> None:
         self.model = model
         self.functions = {_key(each): each for each in model.functions}
         if len(self.functions) < len(model.functions):  # readers differ in which one they take
             raise InvalidModel("The model defines a function twice.")
-        self.measured: dict[_FunctionKey, tuple[_Extent, Mapping[str, _Extent]] | None] = {}
+        self.measured: dict[_FunctionKey, tuple[_InlinedSize, Mapping[str, _InlinedSize]] | None] = {}
 
     def check(self) -> None:
         for graph in roots_of(self.model):
@@ -117,9 +129,9 @@ class _Expansion:
         for key in self.functions:
             self._function(key, 0)
 
-    def _nodes(self, nodes: Iterable[NodeProto], level: int) -> _Extent:
+    def _nodes(self, nodes: Iterable[NodeProto], level: int) -> _InlinedSize:
         check_nesting(level)
-        extent = _Extent()
+        extent = _InlinedSize()
         for node in nodes:
             extent.nodes += 1
             given = {each.name: self._attribute(each, level) for each in node.attribute if _may_hold_nodes(each)}
@@ -127,7 +139,7 @@ class _Expansion:
                 raise InvalidModel(f"The {node.op_type!r} node {node.name!r} has an attribute twice.")
             if (key := (plain_domain(node.domain), node.op_type, node.overload)) in self.functions:
                 body, defaults = self._function(key, level)
-                extent.add(_Extent(body.nodes, body.depth), deeper=1)
+                extent.add(_InlinedSize(body.nodes, body.depth), deeper=1)
                 for name, (times, depth) in body.uses.items():
                     for argument in filter(None, (given.get(name), defaults.get(name))):
                         extent.add(argument, times, 1 + depth)
@@ -137,21 +149,23 @@ class _Expansion:
         check_nodes(extent.nodes)
         return extent
 
-    def _attribute(self, attribute: AttributeProto, level: int) -> _Extent:
-        extent = _Extent(uses={attribute.ref_attr_name: (1, 0)} if attribute.ref_attr_name else {})
+    def _attribute(self, attribute: AttributeProto, level: int) -> _InlinedSize:
+        extent = _InlinedSize()
+        if attribute.ref_attr_name:
+            extent.uses[attribute.ref_attr_name] = (1, 0)
         for graph in graphs_in([attribute]):
             extent.add(self._nodes(graph.node, level + 1), deeper=1)
         return extent
 
-    def _function(self, key: _FunctionKey, level: int) -> tuple[_Extent, Mapping[str, _Extent]]:
-        """Its body, and the defaults of its attributes."""
+    def _function(self, key: _FunctionKey, level: int) -> tuple[_InlinedSize, Mapping[str, _InlinedSize]]:
+        """Measure a function's body, and the defaults of its attributes."""
         function = self.functions[key]
         if key not in self.measured:
-            self.measured[key] = None
+            self.measured[key] = None  # in progress, which is how recursion is detected
             defaults = {each.name: self._attribute(each, level) for each in function.attribute_proto}
             self.measured[key] = self._nodes(function.node, level + 1), defaults
-        if found := self.measured[key]:
-            return found
+        if extents := self.measured[key]:
+            return extents
         raise LimitPassed(
             f"The function {function.name!r} calls itself, so it nests deeper than any ONNXFIT_MAX_NESTING allows.",
             "nested_too_deep",

@@ -1,4 +1,4 @@
-"""Holds a program to the granted limits by what its constants imply: the sizes of tensors, and the trips of loops.
+"""Checks the tensor sizes and loop trips that a program's constants imply against the limits.
 
 Only small constants are computed. What depends on the data is left to the checks at run time.
 """
@@ -39,11 +39,14 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 def check_implied(program: Program) -> None:
+    """Raise `LimitPassed` if the constants alone show that a tensor is too large or a loop too long."""
     with np.errstate(all="ignore"):
-        _Constants(program).visit(program.graph)
+        _ConstantFolder(program).visit(program.graph)
 
 
-class _Constants:
+class _ConstantFolder:
+    """Propagates shapes and small constant values through a graph, checking each result's size."""
+
     def __init__(self, program: Program) -> None:
         self.stored = program.stored
         self.values: dict[str, Array] = {}
@@ -51,7 +54,7 @@ class _Constants:
         self.item_bytes = {name: each.dtype.itemsize for name, each in self.stored.items()}
 
     def visit(self, graph: Graph) -> int:
-        """Returns the most trips that a nest of loops in `graph` is sure to make, or 1."""
+        """Check a graph, and return the most trips that any nest of loops in it is sure to make, or 1."""
         most = 1
         for node in graph.nodes:
             if node.kind == "Loop" and "body" in node.subgraphs:
@@ -65,10 +68,15 @@ class _Constants:
         return most
 
     def _sure_trips(self, node: Node, body: Graph) -> int:
-        """A `while` loop is exported with the largest count there is, so a count alone says nothing."""
+        """Return how many trips a loop and those inside it are sure to make, or 0 if it may stop early.
+
+        A `while` loop is exported with the largest possible count, so the count alone says nothing.
+        """
         count, condition, *_ = (*node.inputs, "", "")
         if len(body.inputs) > 1:
-            self.values[body.inputs[1]], self.shapes[body.inputs[1]] = np.array(True), []  # or the body would not run
+            # The condition is true on entry, or the body would not run.
+            self.values[body.inputs[1]] = np.array(True)
+            self.shapes[body.inputs[1]] = []
         inner = self.visit(body)
         trips = self._number(count) if count else math.inf
         if not (trips and trips > 0 and all(self._number(name) for name in (condition, *body.outputs[:1]) if name)):
@@ -95,8 +103,12 @@ class _Constants:
         return [int(each) for each in self._value(name).reshape(-1)]
 
     def _follow(self, node: Node) -> None:
-        """Raises KeyError as soon as it needs something that is not known."""
-        output, shape = node.outputs[0], self._shape(node)
+        """Infer and check a node's shape, and compute its value if that is small.
+
+        Raises KeyError if an input is unknown.
+        """
+        output = node.outputs[0]
+        shape = self._shape(node)
         if shape is None:
             return
         self.item_bytes[output] = self._item_bytes(node)
@@ -107,7 +119,7 @@ class _Constants:
                 self.values[output] = np.reshape(values, shape)
 
     def _item_bytes(self, node: Node) -> int:
-        """1 where the type is not known."""
+        """Return the size of one element of the node's result, or 1 if its type is unknown."""
         match node.op_type:
             case "ConstantOfShape":
                 return node.attributes["value"].itemsize if "value" in node.attributes else 4
@@ -115,10 +127,11 @@ class _Constants:
                 return helper.tensor_dtype_to_np_dtype(node.attributes["to"]).itemsize
             case "Equal" | "Less" | "Greater" | "RandomNormal" | "RandomUniform":
                 return 1
-        return self.item_bytes.get(node.inputs[-1 if node.op_type in ("Where", "OneHot") else 0], 1)
+        typed_input = -1 if node.op_type in ("Where", "OneHot") else 0
+        return self.item_bytes.get(node.inputs[typed_input], 1)
 
     def _shape(self, node: Node) -> list[int] | None:
-        """Exact if the shapes of all its inputs are known. Otherwise the result is no smaller than this."""
+        """Infer the result's shape. It is exact if all the inputs' shapes are known, and a lower bound otherwise."""
         inputs, attributes = node.inputs, node.attributes
         first = self.shapes.get(inputs[0], []) if inputs else []
         match node.op_type:
@@ -145,10 +158,13 @@ class _Constants:
             case "Resize" | "Upsample" if not any(inputs[3:]) and not attributes.keys() & {"axes", "scales"}:
                 scales = self._value(next(filter(None, reversed(inputs)), "")).tolist()
                 return [int(a * b) for a, b in zip_longest(first, scales, fillvalue=1)]
-        return self._shape_from_shapes(node) if all(name in self.shapes for name in inputs) else None
+        if all(name in self.shapes for name in inputs):
+            return self._shape_from_shapes(node)
+        return None
 
     def _shape_from_shapes(self, node: Node) -> list[int] | None:
-        shapes, attributes = [self.shapes[name] for name in node.inputs], node.attributes
+        shapes = [self.shapes[name] for name in node.inputs]
+        attributes = node.attributes
         first = list(shapes[0])
         match node.op_type:
             case kind if kind in _ELEMENTWISE or kind == "Cast":

@@ -30,23 +30,30 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def activation_of(program: Program, name: str) -> Activation | None:
-    """`bounded` is any other ending that gives numbers from 0 to 1."""
+    """Return the activation that produces this value, if any.
+
+    `bounded` is any other ending that gives numbers from 0 to 1.
+    """
     node = program.producers.get(name)
     while node and (_passes_on(node) or node.op_type in ("QuantizeLinear", "DequantizeLinear")):
         node = program.producers.get(node.inputs[0])
     if node is None:
         return None
-    last, trial = node.outputs[0], AddedNodes(program, name)
+    last = node.outputs[0]
+    trial = AddedNodes(program, name)  # discarded: it only shows whether the activation can be undone
     if known := _ACTIVATIONS.get(node.attributes.get("post_transform", node.op_type)):
         return known
     if node.op_type == "Clip":  # of anything but probabilities, it only limits a regression
-        return "bounded" if activation_of(program, node.inputs[0]) in ("softmax", "sigmoid") else None
+        inner = activation_of(program, node.inputs[0])
+        return "bounded" if inner in ("softmax", "sigmoid") else None
     if log_normalised(program, last):
         return "log_softmax"
     if node.op_type == "Log":
-        return "log_softmax" if activation_of(program, unguarded(program, node.inputs[0])) == "softmax" else None
+        inner = activation_of(program, unguarded(program, node.inputs[0]))
+        return "log_softmax" if inner == "softmax" else None
     if node.op_type == "Exp":
-        return "softmax" if activation_of(program, node.inputs[0]) == "log_softmax" else None
+        inner = activation_of(program, node.inputs[0])
+        return "softmax" if inner == "log_softmax" else None
     if (normalised(program, last) or _joins_complements(program, node)) and logarithm(trial, last):
         return "softmax"
     if logits(trial, last):
@@ -55,15 +62,16 @@ def activation_of(program: Program, name: str) -> Activation | None:
 
 
 def unzipped(program: Program, name: str) -> str:
-    """The tensor itself, or the one that a ZipMap turns into dictionaries."""
+    """Return the tensor that a ZipMap turns into this value's dictionaries, or else the value itself."""
     source = program.producers.get(program.origin(name))
     return source.inputs[0] if source and source.op_type == "ZipMap" else name
 
 
 def logits(added: AddedNodes, name: str) -> str | None:
-    """What a sigmoid turns into this value."""
+    """Return the logits whose sigmoid is this value, adding nodes as needed. Returns None if it is not a sigmoid."""
     program = added.program
-    node = program.producers.get(name := unzipped(program, name))
+    name = unzipped(program, name)
+    node = program.producers.get(name)
     if node is None:
         return None
     if node.op_type == "Sigmoid":
@@ -74,22 +82,26 @@ def logits(added: AddedNodes, name: str) -> str | None:
     if node.attributes.get("post_transform") == "LOGISTIC":
         return _raw_scores(added, node)
     if node.op_type == "Sub" and program.number(node.inputs[0]) == 1:
-        return (inner := logits(added, node.inputs[1])) and added.add("Neg", inner)
+        inner = logits(added, node.inputs[1])  # 1 - sigmoid(x) is sigmoid(-x)
+        return inner and added.add("Neg", inner)
     if node.op_type == "Concat":
         parts = [part for each in node.inputs if (part := logits(added, each))]
         return added.repeat(node, parts) if len(parts) == len(node.inputs) else None
     if _passes_on(node):
-        return (inner := logits(added, node.inputs[0])) and added.repeat(node, [inner, *node.inputs[1:]])
+        inner = logits(added, node.inputs[0])
+        return inner and added.repeat(node, [inner, *node.inputs[1:]])
     return None
 
 
 def logarithm(added: AddedNodes, name: str) -> str | None:
-    """The logarithm of probabilities, up to a constant for each row. Cross-entropy does not see that constant.
+    """Return the logarithm of these probabilities, adding nodes as needed, or None if the graph does not allow it.
 
-    Of a value that is the Log of probabilities, it is the same numbers with a gradient that stays finite.
+    It may be off by a constant for each row, which cross-entropy does not see. For a value that already is the Log of
+    probabilities, it is the same numbers with a gradient that stays finite.
     """
     program = added.program
-    node = program.producers.get(name := unzipped(program, name))
+    name = unzipped(program, name)
+    node = program.producers.get(name)
     if node is None:
         return None
     if node.op_type == "Softmax":
@@ -105,12 +117,15 @@ def logarithm(added: AddedNodes, name: str) -> str | None:
     if scores := log_normalised(program, name):
         return scores
     if _passes_on(node):
-        return (inner := logarithm(added, node.inputs[0])) and added.repeat(node, [inner, *node.inputs[1:]])
-    found = logits(added, name)
-    return found and added.add("Neg", added.add("Softplus", added.add("Neg", found)))
+        inner = logarithm(added, node.inputs[0])
+        return inner and added.repeat(node, [inner, *node.inputs[1:]])
+    raw = logits(added, name)
+    # log(sigmoid(x)) is -softplus(-x).
+    return raw and added.add("Neg", added.add("Softplus", added.add("Neg", raw)))
 
 
 def _raw_scores(added: AddedNodes, node: Node) -> str | None:
+    """Add a copy of a classifier of `ai.onnx.ml` without its `post_transform`, and return its scores."""
     if node.domain != ML or node.op_type not in ("LinearClassifier", "TreeEnsembleClassifier"):
         return None
     attributes = node.attributes | {"post_transform": "NONE"}
@@ -127,6 +142,7 @@ def _raw_scores(added: AddedNodes, node: Node) -> str | None:
 
 
 def _passes_on(node: Node) -> bool:
+    """Whether the node only rearranges or retypes its first input."""
     retypes = node.op_type == "Cast" and node.attributes["to"] in FLOAT_TYPES
     return retypes or node.op_type in _REARRANGING or node.op_type == "ZipMap"
 
@@ -135,5 +151,9 @@ def _joins_complements(program: Program, node: Node) -> bool:
     """Whether it joins a probability and one minus that."""
     if node.op_type != "Concat" or len(node.inputs) != 2:
         return False
-    differences = [maker for name in node.inputs if (maker := program.producers.get(name)) and maker.op_type == "Sub"]
-    return any(program.number(each.inputs[0]) == 1 and each.inputs[1] in node.inputs for each in differences)
+    differences = [
+        producer for name in node.inputs if (producer := program.producers.get(name)) and producer.op_type == "Sub"
+    ]
+    return any(
+        program.number(difference.inputs[0]) == 1 and difference.inputs[1] in node.inputs for difference in differences
+    )

@@ -1,4 +1,4 @@
-"""The classes that a model knows, from its graph or its metadata, and their renewal for a new head."""
+"""Reads the classes that a model knows from its graph or its metadata, and updates them for a new head."""
 
 import ast
 import json
@@ -19,14 +19,21 @@ _COUNTS = ("nc", "num_classes", "num_labels")
 
 
 def classes_of(model: OnnxFile, output: str, count: int | None = None) -> list[Label] | None:
-    """The model's own class list, in the order of `output` or of its scores. `count` is their number, if known."""
+    """Return the model's own class list, in the order of `output` or of its scores.
+
+    `count` is their number, if known.
+    """
     return _recorded_for(model, output) or _in_graph(model.program, output, count) or _in_metadata(model)
 
 
 def _recorded_for(model: OnnxFile, output: str) -> list[Label] | None:
-    """A list holds for a label, its scores and their probabilities alike, whichever of them was trained."""
-    lists, source = recorded(model, CLASSES_KEY), ranking_source(model.program, output)
-    related = (each for name, each in lists.items() if ranking_source(model.program, name) == source)
+    """Return the classes that an earlier retraining recorded.
+
+    One list serves a label, its scores and their probabilities alike, whichever of them was trained.
+    """
+    lists = recorded(model, CLASSES_KEY)
+    source = ranking_source(model.program, output)
+    related = (classes for name, classes in lists.items() if ranking_source(model.program, name) == source)
     return lists.get(output) or next(related, None)
 
 
@@ -42,9 +49,11 @@ def _in_graph(program: Program, output: str, count: int | None) -> list[Label] |
     upstream = program.graph.pruned([output]).nodes
     scores = {name for node in upstream for name in node.outputs}
     for node in reversed(program.graph.nodes):
-        decision = decision_behind(program, node.outputs[0]) if node.op_type == "ArrayFeatureExtractor" else None
-        if decision and decision.scores in scores:  # an exporter may rescale the scores after it has taken their label
-            return decision.labels(program)
+        if node.op_type == "ArrayFeatureExtractor":
+            # An exporter may rescale the scores after it has taken their label.
+            decision = decision_behind(program, node.outputs[0])
+            if decision and decision.scores in scores:
+                return decision.labels(program)
         if node.domain == ML and node.op_type in _WITH_CLASS_LISTS and scores.intersection(node.outputs):
             for name, labels in node.attributes.items():
                 if name.startswith("classlabels_") and labels:
@@ -54,22 +63,26 @@ def _in_graph(program: Program, output: str, count: int | None) -> list[Label] |
 
 def _in_metadata(model: OnnxFile) -> list[Label] | None:
     for key in _BY_POSITION:
-        found = _parsed(model.metadata.get(key, ""))[0]
-        if isinstance(found, dict):
+        entry = _parsed(model.metadata.get(key, ""))[0]
+        if isinstance(entry, dict):
             with suppress(ValueError, TypeError, OverflowError):
-                found = [found[index] for index in sorted(found, key=int)]
-        if are_labels(found):
-            return found
+                entry = [entry[index] for index in sorted(entry, key=int)]
+        if are_labels(entry):
+            return entry
     return None
 
 
 def record_classes(model: OnnxFile, outputs: Iterable[str], classes: list[Label]) -> None:
+    """Record the classes of these outputs in the model's metadata."""
     text = json.dumps(recorded(model, CLASSES_KEY) | dict.fromkeys(outputs, classes), ensure_ascii=False)
     model.set_metadata({CLASSES_KEY: text})
 
 
 def renew_exporters_lists(model: OnnxFile, old_count: int, classes: list[Label]) -> None:
-    """Each keeps its form. One of another length belongs to some other output."""
+    """Rewrite the class lists and counts that exporters left in the metadata, each in the form that it had.
+
+    One whose length is not `old_count` belongs to some other output, and stays.
+    """
     lengths = (1, 2) if old_count == 1 else (old_count,)
     for entry in model.proto.metadata_props:
         if entry.key in _COUNTS and entry.value in map(str, lengths):
@@ -84,7 +97,10 @@ def renew_exporters_lists(model: OnnxFile, old_count: int, classes: list[Label])
 
 
 def _parsed(text: str) -> tuple[Any, Callable[[Any], str]]:
-    """JSON, or a Python literal as Ultralytics writes it; None for other text. With it, what writes the same form."""
+    """Parse JSON, or a Python literal as Ultralytics writes it.
+
+    Returns the value, which is None for any other text, and a function that writes the same form.
+    """
     with suppress(ValueError, RecursionError):
         return json.loads(text), partial(json.dumps, ensure_ascii=False)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -25,25 +25,31 @@ class Decision:
     scores: str
     axis: int | None  # of the classes; None for a threshold
     is_reversed: bool = False  # the lower score wins
-    threshold: str | None = None  # the value that the scores are compared with, unless it is the natural one
+    threshold: str | None = (
+        None  # the value that the scores are compared with, unless it is 0, noise or a probability's cut-off
+    )
     is_sampled: bool = False
     renamings: tuple[Node, ...] = ()  # the nodes that turn the position into the label
 
     def labels(self, program: Program, count: int | None = None) -> list[Label] | None:
-        """What the output gives for each class, if that is more than its position. `count` is for lack of a table."""
+        """Return the label that the output gives for each class, or None if that is only the class's position.
+
+        `count` is the number of classes, which is needed where no table shows it.
+        """
         lists = (each for name, each in self.node.attributes.items() if name.startswith("classlabels_") and each)
         own = next(lists, None)
         if not self.renamings:
             return own and list(own)
         table = _table(program, self.renamings[0])
-        labels = own or range(2 if self.axis is None else count or len(table or ()))
+        positions = range(2 if self.axis is None else count or len(table or ()))
+        labels = own or positions
         for node in self.renamings:
             labels = [_renamed(program, node, label) for label in labels]
         return list(labels) if labels and None not in labels else None
 
 
 def decisions_behind(program: Program, name: str, depth: int = 0) -> list[Decision]:
-    """One for a label, several for a label of each branch of a policy, and none for any other value."""
+    """Return the decisions that make a value: one for a label, one for each branch of a policy, and otherwise none."""
     node = program.producers.get(name)
     if node is None or not node.inputs or depth == _DEEPEST:
         return []
@@ -51,28 +57,32 @@ def decisions_behind(program: Program, name: str, depth: int = 0) -> list[Decisi
         return [decision]
     if node.op_type == "Concat":
         parts = [decisions_behind(program, each, depth + 1) for each in node.inputs]
-        found = [decision for part in parts for decision in part]
-        return found if all(parts) and len({each.axis is None for each in found}) == 1 else []
+        joined = [decision for part in parts for decision in part]
+        are_of_one_kind = len({decision.axis is None for decision in joined}) == 1
+        return joined if all(parts) and are_of_one_kind else []
     if node.op_type == "Where" and _is_a_coin(program, node.inputs[0]):  # an epsilon-greedy policy
-        options = [found for each in node.inputs[1:] if (found := decisions_behind(program, each, depth + 1))]
+        options = [decisions for each in node.inputs[1:] if (decisions := decisions_behind(program, each, depth + 1))]
         if len(options) == 1:
             return [replace(each, is_sampled=True) for each in options[0]]
     if source := _renaming_source(program, node):
-        found = decisions_behind(program, source, depth + 1)
-        return [replace(each, renamings=(*each.renamings, node)) for each in found]
+        decisions = decisions_behind(program, source, depth + 1)
+        return [replace(each, renamings=(*each.renamings, node)) for each in decisions]
     swaps_rows = node.op_type == "Transpose" and len(node.attributes.get("perm", ())) == 2
-    return decisions_behind(program, node.inputs[0], depth + 1) if swaps_rows or node.op_type in _KEEPING_LABELS else []
+    if swaps_rows or node.op_type in _KEEPING_LABELS:
+        return decisions_behind(program, node.inputs[0], depth + 1)
+    return []
 
 
 def decision_behind(program: Program, name: str) -> Decision | None:
-    """The one decision that makes a label."""
-    found = decisions_behind(program, name)
-    return found[0] if len(found) == 1 else None
+    """Return the decision that makes a label, or None unless there is exactly one."""
+    decisions = decisions_behind(program, name)
+    return decisions[0] if len(decisions) == 1 else None
 
 
 def labels_of(program: Program, scores: str) -> dict[str, Decision]:
-    """The outputs that are labels of these scores, or of the same ones before or after an activation."""
-    source, found = ranking_source(program, scores), {}
+    """Return the outputs that are labels of these scores, or of the same ones before or after an activation."""
+    source = ranking_source(program, scores)
+    labels = {}
     for output in program.graph.outputs:
         decision = decision_behind(program, output)
         if decision is None or decision.is_reversed or decision.threshold:
@@ -82,12 +92,12 @@ def labels_of(program: Program, scores: str) -> dict[str, Decision]:
         else:
             is_same = ranking_source(program, decision.scores) == source
         if is_same:
-            found[output] = decision
-    return found
+            labels[output] = decision
+    return labels
 
 
 def ranking_source(program: Program, name: str) -> str:
-    """The earliest value that puts the classes in the same order as this one, or as the scores of this label."""
+    """Return the earliest value that ranks the classes as this one does, or as the scores of this label do."""
     if decision := decision_behind(program, name):
         name = decision.scores
     while (node := program.producers.get(name)) and (earlier := _same_order(program, node)):
@@ -96,6 +106,7 @@ def ranking_source(program: Program, name: str) -> str:
 
 
 def _same_order(program: Program, node: Node) -> str | None:
+    """Return the node's input, if the node keeps the classes in the same rank order."""
     name = node.outputs[0]
     if node.op_type in _KEEPING_ORDER:
         return node.inputs[0]
@@ -124,7 +135,9 @@ def _decision_at(program: Program, node: Node, name: str) -> Decision | None:
         case "Multinomial":
             return Decision(node, scores, 1, is_sampled=True)
         case "LinearClassifier" | "SVMClassifier" | "TreeEnsembleClassifier" if name == node.outputs[0]:
-            return Decision(node, node.outputs[-1], 1) if node.outputs[-1] not in ("", name) else None
+            if node.outputs[-1] in ("", name):  # it gives no scores
+                return None
+            return Decision(node, node.outputs[-1], 1)
         case "Bernoulli":
             return Decision(node, scores, None, is_sampled=True)
         case "Sign":
@@ -137,17 +150,21 @@ def _decision_at(program: Program, node: Node, name: str) -> Decision | None:
 
 
 def _comparison(program: Program, node: Node) -> Decision:
-    (scores, other), is_reversed, noise = node.inputs, node.op_type.startswith("Less"), noise_means(program)
+    scores, other = node.inputs
+    is_reversed = node.op_type.startswith("Less")
+    noise = noise_means(program)
     if scores in noise or program.is_constant(scores):
-        scores, other, is_reversed = other, scores, not is_reversed
+        scores, other = other, scores
+        is_reversed = not is_reversed
     # Where to cut a probability is the caller's choice, and the probability should stay true whatever that is.
     cuts_a_probability = _is_probability(program, scores) and program.is_constant(other)
     is_natural = other in noise or program.number(other) == 0 or cuts_a_probability
-    return Decision(node, scores, None, is_reversed, None if is_natural else other, is_sampled=other in noise)
+    threshold = None if is_natural else other
+    return Decision(node, scores, None, is_reversed, threshold, is_sampled=other in noise)
 
 
 def _is_a_coin(program: Program, name: str) -> bool:
-    """Whether it compares noise with a number that is stored or fed."""
+    """Whether the value is a coin flip: a comparison of noise with a number that is stored or fed."""
     node = program.producers.get(program.origin(name, _RESHAPING))
     if node is None or node.op_type not in _COMPARISONS:
         return False
@@ -160,7 +177,7 @@ def _is_probability(program: Program, name: str) -> bool:
 
 
 def _renaming_source(program: Program, node: Node) -> str | None:
-    """The input whose labels the node replaces with others."""
+    """If the node maps labels to other labels, return the input that has them."""
     if node.op_type in ("Gather", "ArrayFeatureExtractor"):
         return node.inputs[1] if _table(program, node) else None
     if node.op_type in ("LabelEncoder", "CategoryMapper"):
@@ -172,6 +189,7 @@ def _renaming_source(program: Program, node: Node) -> str | None:
 
 
 def _renamed(program: Program, node: Node, label: Any) -> Any:
+    """Return what the node maps this label to, or None if that is unknown."""
     if table := _table(program, node):
         return table.get(label)
     constants = [each for name in node.inputs if (each := _label(program.number(name))) is not None]
@@ -179,14 +197,16 @@ def _renamed(program: Program, node: Node, label: Any) -> Any:
         return constants[0 if label else 1]
     if not isinstance(label, int):
         return None
-    if node.op_type in ("Not", "Sign"):
-        return 1 - label if node.op_type == "Not" else 2 * label - 1
+    if node.op_type == "Not":
+        return 1 - label
+    if node.op_type == "Sign":
+        return 2 * label - 1
     number = int(constants[0])
     return {"Add": label + number, "Sub": label - number, "Mul": label * number}[node.op_type]
 
 
 def _table(program: Program, node: Node) -> dict[Any, Label] | None:
-    """What a lookup gives for each key, if all are labels."""
+    """Return a lookup node's table, if all its values are labels."""
     given = node.attributes
     if node.op_type in ("LabelEncoder", "CategoryMapper"):
         names = ("values_strings", "values_int64s", "values_floats", "cats_strings", "classes_strings")
@@ -203,7 +223,9 @@ def _table(program: Program, node: Node) -> dict[Any, Label] | None:
 
 
 def _label(value: Any) -> Label | None:
-    """Text or a whole number as it is. None for anything else."""
+    """Return text or a whole number as a label, and None for anything else."""
     if isinstance(value, float):
         return int(value) if value.is_integer() else None
-    return int(value) if isinstance(value, int) else value if isinstance(value, str) else None
+    if isinstance(value, int):
+        return int(value)
+    return value if isinstance(value, str) else None

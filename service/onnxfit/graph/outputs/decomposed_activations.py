@@ -9,19 +9,20 @@ _LARGEST_EPSILON = 1e-4
 
 
 def normalised(program: Program, name: str) -> str | None:
-    """The `x` of a value that is `x / sum(x)`."""
+    """If the value is `x / sum(x)`, return `x`."""
     node = program.producers.get(name)
     if node and node.op_type == "Normalizer":
         return node.inputs[0] if node.attributes.get("norm") == "L1" else None
     for numerator, denominator in _quotients(program, name):
-        parts, total = unguarded(program, numerator), _maker(program, unguarded(program, denominator), "ReduceSum")
+        parts = unguarded(program, numerator)
+        total = _producer(program, unguarded(program, denominator), "ReduceSum")
         if total and _same(program, parts, program.origin(total.inputs[0], ("Identity", "Abs"))):
             return parts
     return None
 
 
 def log_normalised(program: Program, name: str) -> str | None:
-    """The `x` of a value that is `x - log(sum(exp(x)))`."""
+    """If the value is `x - log(sum(exp(x)))`, return `x`."""
     node = program.producers.get(name)
     if node is None or node.op_type != "Sub":
         return None
@@ -30,7 +31,7 @@ def log_normalised(program: Program, name: str) -> str | None:
         return scores
     # The stable form: m + log(sum(exp(x - m))).
     for shift, rest in _operands(program, program.origin(total, _BROADCASTING), "Add"):
-        shifted = _maker(program, _exponent_in_log_sum(program, rest) or "", "Sub")
+        shifted = _producer(program, _exponent_in_log_sum(program, rest) or "", "Sub")
         if shifted and _same(program, shifted.inputs[0], scores):
             added, taken = (program.origin(each, _BROADCASTING) for each in (shift, shifted.inputs[1]))
             if _same(program, added, taken):
@@ -39,8 +40,9 @@ def log_normalised(program: Program, name: str) -> str | None:
 
 
 def sigmoid_exponent(program: Program, name: str) -> tuple[str, bool] | None:
-    """The `x` of a value that is `exp(x) / (1 + exp(x))` or `1 / (1 + exp(x))`, and whether it is the latter."""
-    quotients = [("", inverted)] if (inverted := _inverted(program, name)) else _quotients(program, name)
+    """If the value is `exp(x) / (1 + exp(x))` or `1 / (1 + exp(x))`, return `x` and whether it is the latter."""
+    inverted = _inverted(program, name)
+    quotients = [("", inverted)] if inverted else _quotients(program, name)  # "" stands for a numerator of 1
     for numerator, denominator in quotients:
         for one, power in _operands(program, denominator, "Add"):
             exponential = program.producers.get(program.origin(power))
@@ -52,7 +54,10 @@ def sigmoid_exponent(program: Program, name: str) -> tuple[str, bool] | None:
 
 
 def with_whole_sigmoids(program: Program) -> Program:
-    """Each spelt-out sigmoid as the operator. Once its Exp overflows, the value is right, but the gradient NaN."""
+    """Return the program with a Sigmoid node for each decomposed sigmoid.
+
+    Once the Exp of a decomposed one overflows, its value is still right, but its gradient is NaN.
+    """
     nodes = []
     for node in program.graph.nodes:
         if not node.outputs or (spelt := sigmoid_exponent(program, node.outputs[0])) is None:
@@ -66,11 +71,12 @@ def with_whole_sigmoids(program: Program) -> Program:
 
 
 def unguarded(program: Program, name: str) -> str:
-    """The value before the step that keeps it from being zero, if there is one."""
+    """Return the value before the Clip, Add or Max that keeps it from being zero, or the value itself."""
     node = program.producers.get(program.origin(name, _BROADCASTING))
     if node and node.op_type == "Clip":
         low, high = clip_bounds(program, node)
-        return node.inputs[0] if 0 <= low <= _LARGEST_EPSILON and high >= 1 - _LARGEST_EPSILON else name
+        is_guard = 0 <= low <= _LARGEST_EPSILON and high >= 1 - _LARGEST_EPSILON
+        return node.inputs[0] if is_guard else name
     for value, guard in _operands(program, node.outputs[0] if node else "", "Add", "Max"):
         epsilon = program.number(guard)
         is_tiny = epsilon is not None and 0 <= epsilon <= _LARGEST_EPSILON
@@ -82,25 +88,32 @@ def unguarded(program: Program, name: str) -> str:
 
 
 def clip_bounds(program: Program, node: Node) -> tuple[float, float]:
-    """Infinite where a Clip node has no bound, or computes it."""
+    """Return the lower and upper bounds of a Clip node. One that is missing or computed counts as infinite."""
     given = [program.number(name) for name in (*node.inputs[1:], "", "")]
-    low, high = node.attributes.get("min", given[0]), node.attributes.get("max", given[1])
-    return -float("inf") if low is None else low, float("inf") if high is None else high
+    low = node.attributes.get("min", given[0])
+    high = node.attributes.get("max", given[1])
+    if low is None:
+        low = -float("inf")
+    if high is None:
+        high = float("inf")
+    return low, high
 
 
 def _exponent_in_log_sum(program: Program, name: str) -> str | None:
-    """The `x` of a value that is `log(sum(exp(x)))`."""
-    if whole := _maker(program, name, "ReduceLogSumExp"):
+    """If the value is `log(sum(exp(x)))`, return `x`."""
+    if whole := _producer(program, name, "ReduceLogSumExp"):
         return whole.inputs[0]
-    total = _maker(program, name, "ReduceLogSum")
-    if logarithm := _maker(program, name, "Log"):
-        total = _maker(program, unguarded(program, logarithm.inputs[0]), "ReduceSum")
-    exponential = _maker(program, total.inputs[0], "Exp") if total else None
+    total = _producer(program, name, "ReduceLogSum")
+    if logarithm := _producer(program, name, "Log"):
+        total = _producer(program, unguarded(program, logarithm.inputs[0]), "ReduceSum")
+    if total is None:
+        return None
+    exponential = _producer(program, total.inputs[0], "Exp")
     return exponential.inputs[0] if exponential else None
 
 
 def _quotients(program: Program, name: str) -> list[tuple[str, str]]:
-    """The ways to read a value as a numerator and a denominator."""
+    """Return the ways to read a value as a numerator and a denominator."""
     node = program.producers.get(name)
     if node and node.op_type == "Div":
         return [(node.inputs[0], node.inputs[1])]
@@ -109,7 +122,7 @@ def _quotients(program: Program, name: str) -> list[tuple[str, str]]:
 
 
 def _inverted(program: Program, name: str) -> str | None:
-    """The `x` of a value that is `1 / x`."""
+    """If the value is `1 / x`, return `x`."""
     node = program.producers.get(name)
     if node and node.op_type == "Div" and program.number(node.inputs[0]) == 1:
         return node.inputs[1]
@@ -119,7 +132,7 @@ def _inverted(program: Program, name: str) -> str | None:
 
 
 def _operands(program: Program, name: str, *op_types: str) -> list[tuple[str, str]]:
-    """The two inputs of a commutative node, in both orders."""
+    """If one of these commutative operators computes the value, return its two inputs in both orders."""
     node = program.producers.get(name)
     if node is None or node.op_type not in op_types or len(node.inputs) != 2:
         return []
@@ -127,13 +140,13 @@ def _operands(program: Program, name: str, *op_types: str) -> list[tuple[str, st
     return [(first, second), (second, first)]
 
 
-def _maker(program: Program, name: str, op_type: str) -> Node | None:
+def _producer(program: Program, name: str, op_type: str) -> Node | None:
     node = program.producers.get(program.origin(name, _BROADCASTING))
     return node if node and node.op_type == op_type else None
 
 
 def _same(program: Program, first: str, second: str, depth: int = 4) -> bool:
-    """Whether two values are one. An exporter writes an expression again each time that the source repeats it."""
+    """Whether two values are the same expression. An exporter writes one again each time that the source repeats it."""
     first, second = program.origin(first), program.origin(second)
     if first == second or (program.number(first) is not None and program.number(first) == program.number(second)):
         return True

@@ -9,42 +9,48 @@ from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.outputs.activation import activation_of
 from onnxfit.graph.roles import CARRIERS, Role, role_of
 
-_DRAWING = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_RANDOM_OPERATORS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
 
 def without_noise(added: AddedNodes, name: str) -> str:
-    """The value as it is when each draw is its mean. Noise that passes through a layer is part of the model."""
+    """Return a value like `name` in which each random draw is replaced by its mean, adding nodes as needed.
+
+    Noise that passes through a layer is part of the model, and stays.
+    """
     program = added.program
     if not (means := noise_means(program)):
         return name
-    quiet: dict[str, str] = {}
+    denoised: dict[str, str] = {}
     for node in program.graph.pruned([name]).nodes:
         if node.outputs[0] in means or _is_layer(node):
             continue
-        if signal := _signal(program, node, means) or _soft_sample(program, node, quiet):
-            quiet[node.outputs[0]] = quiet.get(signal, signal)
-        elif not quiet.keys().isdisjoint(node.inputs):
-            added.repeat(node, [quiet.get(each, each) for each in node.inputs])
-            quiet.update(zip(node.outputs, added.nodes[-1].outputs, strict=True))
-            quiet.pop("", None)
+        if signal := _signal(program, node, means) or _soft_sample(program, node, denoised):
+            denoised[node.outputs[0]] = denoised.get(signal, signal)
+        elif not denoised.keys().isdisjoint(node.inputs):
+            added.repeat(node, [denoised.get(source, source) for source in node.inputs])
+            denoised.update(zip(node.outputs, added.nodes[-1].outputs, strict=True))
+            denoised.pop("", None)
     added.take_in()
-    return quiet.get(name, name)
+    return denoised.get(name, name)
 
 
 def noise_means(program: Program) -> dict[str, float]:
-    """The values that are nothing but noise, each with its mean."""
+    """Return the values that are pure noise, each with its mean."""
     means: dict[str, float] = {}
     for node in program.graph.nodes:
-        if node.op_type in _DRAWING:
+        if node.op_type in _RANDOM_OPERATORS:
             given = node.attributes
-            middle = (given.get("low", 0.0) + given.get("high", 1.0)) / 2
-            means[node.outputs[0]] = middle if "Uniform" in node.op_type else given.get("mean", 0.0)
+            if "Uniform" in node.op_type:
+                means[node.outputs[0]] = (given.get("low", 0.0) + given.get("high", 1.0)) / 2
+            else:
+                means[node.outputs[0]] = given.get("mean", 0.0)
         elif not means.keys().isdisjoint(node.inputs) and (mean := _mean_after(program, node, means)) is not None:
             means[node.outputs[0]] = mean
     return means
 
 
 def _mean_after(program: Program, node: Node, means: dict[str, float]) -> float | None:
+    """Return the mean of the node's result, if that is still pure noise."""
     operands = [means.get(name, _fill(program, name)) for name in node.inputs]
     first, last = operands[0], operands[-1]
     if node.op_type == "Mul" and 0 in (means.get(name) for name in node.inputs):
@@ -54,16 +60,20 @@ def _mean_after(program: Program, node: Node, means: dict[str, float]) -> float 
     if node.op_type == "Log":  # Gumbel noise is not centred, but it shifts the scores of all classes alike
         return 0.0 if node.inputs[0] in means else None
     if node.op_type in CARRIERS or node.op_type in ("Clip", "Max"):
-        return (-first if node.op_type == "Neg" else first) if node.inputs[0] in means else None
+        if node.inputs[0] not in means:
+            return None
+        return -first if node.op_type == "Neg" else first
     if node.op_type == "Div" and node.inputs[1] not in means:
-        return first / last if last else None if first else 0.0
+        if last:
+            return first / last
+        return 0.0 if first == 0 else None
     if last is None:
         return None
     return {"Add": first + last, "Sub": first - last, "Mul": first * last}.get(node.op_type)
 
 
 def _fill(program: Program, name: str) -> Any:
-    """The one number that a value is made of. None for any other value."""
+    """Return the one number that a constant is filled with, or None for any other value."""
     node = program.producers.get(name)
     if node and node.op_type == "ConstantOfShape":
         return np.ravel(node.attributes.get("value", 0.0))[0].item()
@@ -71,23 +81,27 @@ def _fill(program: Program, name: str) -> Any:
 
 
 def _signal(program: Program, node: Node, means: dict[str, float]) -> str | None:
-    """The input that the node adds centred noise to, or divides by exponential noise to sample a class."""
+    """Return the input that the node adds centred noise to, or divides by exponential noise to sample a class."""
     if node.op_type not in ("Add", "Sum", "Sub", "Div") or len(node.inputs) != 2:
         return None
     first, second = node.inputs
     if means.get(second) == 0:
-        return first if node.op_type != "Div" or activation_of(program, first) else None
-    return second if node.op_type in ("Add", "Sum") and means.get(first) == 0 else None
+        if node.op_type == "Div" and not activation_of(program, first):
+            return None
+        return first
+    if node.op_type in ("Add", "Sum") and means.get(first) == 0:
+        return second
+    return None
 
 
-def _soft_sample(program: Program, node: Node, quiet: dict[str, str]) -> str | None:
-    """The `soft` of `hard - soft + soft`, with which a Gumbel-softmax gives one class and keeps a gradient."""
+def _soft_sample(program: Program, node: Node, denoised: dict[str, str]) -> str | None:
+    """Return the `soft` of `hard - soft + soft`, the straight-through form of a Gumbel-softmax."""
     if node.op_type != "Add":
         return None
     for difference, soft in (node.inputs, node.inputs[::-1]):
-        maker = program.producers.get(difference)
-        cancels = maker is not None and maker.op_type == "Sub" and program.origin(maker.inputs[1]) == soft
-        if cancels and soft in quiet and activation_of(program, soft) == "softmax":
+        producer = program.producers.get(difference)
+        cancels = producer is not None and producer.op_type == "Sub" and program.origin(producer.inputs[1]) == soft
+        if cancels and soft in denoised and activation_of(program, soft) == "softmax":
             return soft
     return None
 

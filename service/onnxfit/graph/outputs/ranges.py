@@ -1,4 +1,4 @@
-"""The range that a graph holds a value to, whatever its inputs and its layers' weights are."""
+"""Works out the range that a graph confines a value to, whatever its inputs and its layers' weights are."""
 
 import math
 from functools import cache
@@ -9,7 +9,9 @@ from onnxfit.graph.outputs.decomposed_activations import clip_bounds, log_normal
 from onnxfit.graph.stored import FLOAT_TYPES, is_float
 
 
-class Range(NamedTuple):
+class ValueRange(NamedTuple):
+    """A closed interval. It is unbounded by default."""
+
     low: float = -math.inf
     high: float = math.inf
 
@@ -19,12 +21,12 @@ class Range(NamedTuple):
         return self.low >= -1e-6 and self.high <= 1 + 1e-6
 
 
-_UNIT, _POSITIVE = Range(0, 1), Range(0)
+_UNIT, _POSITIVE = ValueRange(0, 1), ValueRange(0)
 _OF_OPERATORS = {
     **dict.fromkeys(("Softmax", "Sigmoid", "HardSigmoid", "SOFTMAX", "SOFTMAX_ZERO", "LOGISTIC"), _UNIT),
     **dict.fromkeys(("Relu", "Softplus", "Exp", "Abs", "Sqrt"), _POSITIVE),
-    "Tanh": Range(-1, 1),
-    "LogSoftmax": Range(high=0),
+    "Tanh": ValueRange(-1, 1),
+    "LogSoftmax": ValueRange(high=0),
 }
 _WITHIN_FIRST_INPUT = frozenset(
     {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "ZipMap"}
@@ -33,18 +35,21 @@ _WITHIN_FIRST_INPUT = frozenset(
 _DEEPEST = 32
 
 
-def range_of(program: Program, name: str) -> Range:
-    """Of stored tensors only single numbers and calibration tables count, since the others may be learned."""
+def range_of(program: Program, name: str) -> ValueRange:
+    """Return bounds on a value.
+
+    Of stored tensors only single numbers and calibration tables count, since the others may be learned.
+    """
 
     @cache
-    def find(name: str, depth: int) -> Range:
+    def find(name: str, depth: int) -> ValueRange:
         if isinstance(number := program.number(name), int | float):
-            return Range(number, number)
+            return ValueRange(number, number)
         node = program.producers.get(name)
         if node is None or not node.inputs or depth == _DEEPEST:
-            return Range()
+            return ValueRange()
         if parts := normalised(program, name):
-            return _UNIT if find(parts, depth + 1).low >= 0 else Range()
+            return _UNIT if find(parts, depth + 1).low >= 0 else ValueRange()
         if known := _by_pattern(program, node):
             return known
         is_cast = node.op_type == "Cast" and node.attributes.get("to") in FLOAT_TYPES
@@ -52,15 +57,16 @@ def range_of(program: Program, name: str) -> Range:
             return find(node.inputs[0], depth + 1)
         if node.op_type == "Clip":
             low, high = clip_bounds(program, node)
-            return Range(*(min(max(each, low), high) for each in find(node.inputs[0], depth + 1)))
+            return ValueRange(*(min(max(each, low), high) for each in find(node.inputs[0], depth + 1)))
         if node.op_type in ("Concat", "Mean", "Max", "Min", "Add", "Sum", "Sub", "Mul", "Div"):
             return _combined(node.op_type, [find(each, depth + 1) for each in node.inputs])
-        return Range()
+        return ValueRange()
 
     return find(name, 0)
 
 
-def _by_pattern(program: Program, node: Node) -> Range | None:
+def _by_pattern(program: Program, node: Node) -> ValueRange | None:
+    """Return the range that an activation or a calibration table has, whatever its input is."""
     name = node.outputs[0]
     if sigmoid_exponent(program, name) or (node.op_type == "Exp" and log_normalised(program, node.inputs[0])):
         return _UNIT
@@ -68,25 +74,27 @@ def _by_pattern(program: Program, node: Node) -> Range | None:
         picker = program.producers.get(node.inputs[-1])
         if picker and picker.op_type == "ArgMin" and is_float(table.dtype) and math.prod(table.shape):
             values = table.read()
-            return Range(float(values.min()), float(values.max()))
+            return ValueRange(float(values.min()), float(values.max()))
     return _OF_OPERATORS.get(str(node.attributes.get("post_transform", node.op_type)))
 
 
-def _combined(op_type: str, parts: list[Range]) -> Range:
+def _combined(op_type: str, parts: list[ValueRange]) -> ValueRange:
     lows, highs = [part.low for part in parts], [part.high for part in parts]
     first, last = parts[0], parts[-1]
     match op_type:
         case "Add" | "Sum":
-            return Range(sum(lows), sum(highs))
+            return ValueRange(sum(lows), sum(highs))
         case "Sub":
-            return Range(first.low - last.high, first.high - last.low)
+            return ValueRange(first.low - last.high, first.high - last.low)
         case "Mul":
             return _product(first, last)
         case "Div":
-            return _product(first, Range(1 / last.high, 1 / last.low)) if 0 < last.low <= last.high else Range()
-    return Range(min(lows), max(highs))
+            if 0 < last.low <= last.high:
+                return _product(first, ValueRange(1 / last.high, 1 / last.low))
+            return ValueRange()
+    return ValueRange(min(lows), max(highs))
 
 
-def _product(first: Range, second: Range) -> Range:
-    corners = [a * b if a and b else 0.0 for a in first for b in second]
-    return Range(min(corners), max(corners))
+def _product(first: ValueRange, second: ValueRange) -> ValueRange:
+    corners = [a * b if a and b else 0.0 for a in first for b in second]  # 0 times infinity is 0 here
+    return ValueRange(min(corners), max(corners))

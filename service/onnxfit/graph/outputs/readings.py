@@ -15,7 +15,7 @@ from onnxfit.graph.outputs.noise import without_noise
 
 Form = Literal["values", "log_probabilities", "logits", "branch_shapes"]
 
-_NEVER = 100.0  # how far below a real class's score one lies that only fills up a branch
+_PADDING_PENALTY = 100.0  # how far the score of a class that only pads a branch lies below a real one
 
 
 class RowLayout(NamedTuple):
@@ -27,12 +27,25 @@ class RowLayout(NamedTuple):
 
     @property
     def blocks(self) -> tuple[int, int, int]:
+        """The sizes `(outer, rows, inner)`."""
         return self.outer, self.rows, math.prod(self.row_shape) // self.outer
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A value of the graph in the form that a loss wants."""
+    """Says which value a loss takes from a model's output, and in which form.
+
+    An output is often unfit for a loss as it is. A label has no gradient, and probabilities lose theirs once they round
+    to 0 or 1. So a reading reaches back into the graph. For a model with `probs = Softmax(z)` and `label =
+    ArgMax(probs)`:
+
+        Reading("probs")                       # probs itself
+        Reading("probs", "log_probabilities")  # LogSoftmax(z)
+        Reading("label")                       # probs, the scores that decide the label
+
+    A reading is only a description. `nodes_for` builds the nodes that compute it, which are added to a working copy of
+    the graph, so that torch and the reference runner compute the same value.
+    """
 
     output: str
     form: Form = "values"
@@ -42,45 +55,50 @@ class Reading:
 
     @property
     def name(self) -> str:
+        """The name of the value that `nodes_for` computes, such as `probs::log_probabilities`."""
         return f"{self.output}::{'sampled_' * self.keeps_noise}{self.form}"
 
 
 def final_activation(program: Program, output: str) -> Activation | None:
-    """The activation that ends what a loss reads of this output."""
+    """Return the activation that ends this output, or its scores if it is a label."""
     added = AddedNodes(program, output)
     name = _source(added, Reading(output))
     return activation_of(added.program, name)
 
 
 def is_sampled(program: Program, output: str) -> bool:
-    """Whether it is drawn at random, from what the last layer gives."""
+    """Whether the output is drawn at random, from what the last layer gives."""
     decisions = decisions_behind(program, output)
-    names = [each.scores for each in decisions] or [output]
+    names = [decision.scores for decision in decisions] or [output]
     has_noise = any(without_noise(AddedNodes(program, name), name) != name for name in names)
-    return has_noise or any(each.is_sampled for each in decisions)
+    return has_noise or any(decision.is_sampled for decision in decisions)
 
 
 def nodes_for(program: Program, reading: Reading) -> list[Node] | None:
-    """Nodes that compute `reading.name`, or None if the graph does not end in a way that allows it."""
+    """Return the nodes that compute `reading.name`, or None if the graph does not end in a way that allows it."""
     added = AddedNodes(program, reading.name)
-    found: str | None = (source := _source(added, reading))
-    if reading.form in ("log_probabilities", "logits"):
-        found = (logits if reading.form == "logits" else logarithm)(added, source)
-    if found is None:
+    source = _source(added, reading)
+    value: str | None = source
+    if reading.form == "logits":
+        value = logits(added, source)
+    elif reading.form == "log_probabilities":
+        value = logarithm(added, source)
+    if value is None:
         return None
     if layout := reading.layout:
-        blocks = added.add("Reshape", found, added.constant(np.array(layout.blocks)))
-        turned = added.add("Transpose", blocks, perm=[1, 0, 2])
-        found = added.add("Reshape", turned, added.constant(np.array([layout.rows, *layout.row_shape])))
-    return [*added.nodes, Node("Identity", [found], [reading.name], opset=16)]
+        blocks = added.add("Reshape", value, added.constant(np.array(layout.blocks)))
+        rows_first = added.add("Transpose", blocks, perm=[1, 0, 2])
+        value = added.add("Reshape", rows_first, added.constant(np.array([layout.rows, *layout.row_shape])))
+    return [*added.nodes, Node("Identity", [value], [reading.name], opset=16)]
 
 
 def reaches_inside(program: Program, reading: Reading) -> bool:
-    """Whether it is computed from values that come before the output."""
+    """Whether the reading is computed from values that come before the output."""
     return reading.form != "values" or _source(AddedNodes(program, reading.name), reading) != reading.output
 
 
 def _source(added: AddedNodes, reading: Reading) -> str:
+    """Return the value that a reading starts from: a label's scores, or else the output, normally without its noise."""
     if decisions := decisions_behind(added.program, reading.output):
         scores = [_scores(added, each) for each in decisions]
         name = scores[0] if len(scores) == 1 else _joined(added, scores, decisions[0].axis, reading)
@@ -91,7 +109,7 @@ def _source(added: AddedNodes, reading: Reading) -> str:
 
 
 def _scores(added: AddedNodes, decision: Decision) -> str:
-    """So that the highest one wins, or a threshold lies at 0."""
+    """Return a decision's scores, shifted or negated so that the highest one wins, or the threshold lies at 0."""
     scores = without_noise(added, decision.scores)
     if decision.threshold:
         scores = added.add("Sub", scores, decision.threshold)
@@ -108,26 +126,33 @@ def _log_odds(added: AddedNodes, probabilities: str) -> str:
 
 
 def _joined(added: AddedNodes, scores: list[str], axis: int | None, reading: Reading) -> str:
-    """The logits of several decisions as one tensor, with an axis for the branches before that of the classes."""
+    """Join the logits of several decisions into one tensor, with a branch axis before the class axis."""
     added.take_in()
     if reading.form == "branch_shapes":
         return added.add("Concat", *(added.add("Shape", each) for each in scores), axis=0)
     if axis is None:
         return added.add("Concat", *(added.add("Flatten", _as_logits(added, each), axis=1) for each in scores), axis=1)
-    parts = [(activation_of(added.program, each) and logarithm(added, each)) or each for each in scores]
+    parts = []
+    for branch in scores:
+        log_probabilities = activation_of(added.program, branch) and logarithm(added, branch)
+        parts.append(log_probabilities or branch)
     joined = added.add("Cast", added.add("Concat", *parts, axis=axis), to=TensorProto.FLOAT)
     if not reading.branches:
         return joined
-    # A short branch is filled up with its first class, at a score that takes no share of the probability.
+    # A short branch is padded with its first class, at a score that takes no share of the probability.
     sizes = np.array(reading.branches)[:, None]
-    positions, starts = np.arange(sizes.max()), sizes.cumsum()[:, None] - sizes
+    positions = np.arange(sizes.max())
+    starts = sizes.cumsum()[:, None] - sizes
     is_filler = positions >= sizes
     stacked = added.add("Gather", joined, added.constant(starts + np.where(is_filler, 0, positions)), axis=axis)
-    return added.add("Sub", stacked, added.constant(np.float32(_NEVER) * is_filler)) if is_filler.any() else stacked
+    if not is_filler.any():
+        return stacked
+    return added.add("Sub", stacked, added.constant(np.float32(_PADDING_PENALTY) * is_filler))
 
 
 def _as_logits(added: AddedNodes, scores: str) -> str:
     if activation_of(added.program, scores) in (None, "log_softmax"):
         return added.add("Cast", scores, to=TensorProto.FLOAT)
-    found = logits(added, scores)
-    return added.add("Cast", found, to=TensorProto.FLOAT) if found else _log_odds(added, scores)
+    if raw := logits(added, scores):
+        return added.add("Cast", raw, to=TensorProto.FLOAT)
+    return _log_odds(added, scores)

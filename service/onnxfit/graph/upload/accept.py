@@ -43,6 +43,8 @@ _CONVERTED_FORMATS = {
 
 @dataclass(frozen=True)
 class _Span:
+    """Where the bytes of an external tensor lie in an uploaded data file."""
+
     tensor: TensorProto
     path: Path
     offset: int
@@ -51,7 +53,7 @@ class _Span:
 
 @dataclass(frozen=True)
 class _Allowance:
-    """How far an upload may grow."""
+    """Limits how far an upload may grow when it is unpacked."""
 
     uploaded_bytes: int
     most_bytes: int
@@ -63,7 +65,10 @@ class _Allowance:
 
 
 def accept_upload(file: Path, external_data: Mapping[str, Path], scratch: Path, most_bytes: int) -> Path:
-    """The path of the model in stored form: `file` itself, if that holds all its weights."""
+    """Check an upload, and return the path of the model in stored form.
+
+    That is `file` itself, if it holds all its weights.
+    """
     allowance = _Allowance(sum(path.stat().st_size for path in (file, *external_data.values())), most_bytes)
     if is_zip(file):
         file, external_data = _unzip(file, files.new_folder(scratch), allowance)
@@ -104,6 +109,7 @@ def check(model: OnnxFile) -> None:
 
 
 def _parse(file: Path) -> ModelProto:
+    """Parse and validate an uploaded file. If it is in another well-known format, the error says which."""
     if not (size := file.stat().st_size):
         raise InvalidModel("The model file is empty.")
     if size >= 2**31:
@@ -134,6 +140,7 @@ def _parse(file: Path) -> ModelProto:
 
 
 def _locate(tensors: list[TensorProto], uploaded: Mapping[str, Path]) -> list[_Span]:
+    """Find each external tensor in the uploaded files. Its `location` is only matched to their names, never opened."""
     by_name = {PureWindowsPath(name).name: path for name, path in uploaded.items()} | dict(uploaded)
     spans, missing = [], {}
     for tensor in tensors:
@@ -154,7 +161,7 @@ def _locate(tensors: list[TensorProto], uploaded: Mapping[str, Path]) -> list[_S
 
 def _span(tensor: TensorProto, entries: dict[str, str], path: Path) -> _Span:
     try:
-        wanted = -(-math.prod(tensor.dims) * bits_of(tensor.data_type) // 8)
+        wanted = -(-math.prod(tensor.dims) * bits_of(tensor.data_type) // 8)  # bytes, rounded up
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", wanted))
     except ValueError:
         raise InvalidModel(f"The tensor {tensor.name!r} has a broken offset or length.") from None
@@ -168,12 +175,12 @@ def _span(tensor: TensorProto, entries: dict[str, str], path: Path) -> _Span:
 
 
 def _unzip(file: Path, folder: Path, allowance: _Allowance) -> tuple[Path, dict[str, Path]]:
-    """The one model in a zip, and the other members as its data files."""
+    """Unpack a zip, and return the path of its one model and those of the other members by name."""
     try:
         with open_zip(file, allowance.most_bytes, "The zip") as archive:
-            members = [each for each in archive.infolist() if not each.filename.endswith("/")]
-            members = [each for each in members if "__MACOSX" not in each.filename]
-            models = [each.filename for each in members if each.filename.lower().endswith(".onnx")]
+            members = [member for member in archive.infolist() if not member.filename.endswith("/")]
+            members = [member for member in members if "__MACOSX" not in member.filename]
+            models = [member.filename for member in members if member.filename.lower().endswith(".onnx")]
             if len(models) != 1:
                 raise InvalidModel(
                     f"The file is a zip with {len(models)} ONNX models in it, not one. Export a PyTorch or Keras "
@@ -181,8 +188,8 @@ def _unzip(file: Path, folder: Path, allowance: _Allowance) -> tuple[Path, dict[
                 )
             if len(members) > _MOST_MEMBERS:
                 raise TooLarge(f"The zip holds more than {_MOST_MEMBERS:,} files. Save the weights in one data file.")
-            allowance.check(sum(each.file_size for each in members), "The zip")
-            paths = {each.filename: folder / str(position) for position, each in enumerate(members)}
+            allowance.check(sum(member.file_size for member in members), "The zip")
+            paths = {member.filename: folder / str(position) for position, member in enumerate(members)}
             for name, path in paths.items():
                 with archive.open(name) as source, path.open("wb") as target:
                     shutil.copyfileobj(source, target)

@@ -1,4 +1,4 @@
-"""What an upload must be before any library sees it: whole, readable, and with no pointer to anything outside."""
+"""Checks that an upload is complete, readable and self-contained, before onnxruntime or ONNX's checker sees it."""
 
 import math
 from typing import Any
@@ -17,6 +17,7 @@ _COMPILED = ("EPContext", "Snpe")  # each holds a program for an accelerator, or
 
 
 def check_names_are_utf8(model: ModelProto) -> None:
+    """Refuse a model in which any string, other than its notes and metadata, is not UTF-8."""
     pending: list[Message] = [model]
     while pending:
         message = pending.pop()
@@ -40,8 +41,11 @@ def check_self_contained(model: ModelProto) -> None:
                 "the model from which it was compiled.",
                 "unsafe_model",
             )
-        locales = [each for each in node.attribute if node.op_type == "StringNormalizer" and each.name == "locale"]
-        if any(each.ref_attr_name or b"/" in each.s for each in locales):  # the C library takes a path for a locale
+        if node.op_type != "StringNormalizer":
+            continue
+        locales = [attribute for attribute in node.attribute if attribute.name == "locale"]
+        # The C library takes a path for a locale.
+        if any(locale.ref_attr_name or b"/" in locale.s for locale in locales):
             raise InvalidModel(
                 f"The StringNormalizer node {node.name!r} must name its locale itself, as in 'en_US', with no path.",
                 "unsafe_model",
@@ -49,7 +53,7 @@ def check_self_contained(model: ModelProto) -> None:
 
 
 def check_tensor_data(model: ModelProto) -> None:
-    """Each tensor has a known type, and the numbers that its shape promises."""
+    """Refuse a tensor whose type is unknown, or whose data does not match its shape."""
     for tensor in all_tensors(model):
         what = f"The tensor {tensor.name!r}"
         if tensor.data_type == TensorProto.UNDEFINED or tensor.data_type not in TensorProto.DataType.values():
@@ -63,7 +67,8 @@ def check_tensor_data(model: ModelProto) -> None:
 
 
 def _check_filled(tensor: TensorProto, what: str) -> None:
-    count, bits = math.prod(tensor.dims), bits_of(tensor.data_type)
+    count = math.prod(tensor.dims)
+    bits = bits_of(tensor.data_type)
     if tensor.HasField("raw_data") and tensor.data_type != TensorProto.STRING:
         fits = len(tensor.raw_data) == -(-count * bits // 8)
     elif fits := count <= 4 * sum(len(getattr(tensor, name)) for name in TYPED_FIELDS):  # 2-bit types are packed
@@ -76,7 +81,7 @@ def _check_filled(tensor: TensorProto, what: str) -> None:
 
 
 def _fields(message: Message) -> list[tuple[Any, Any]]:
-    """Those that are set. Listing a tensor's would copy its data."""
+    """Return a message's populated fields. For a tensor, only those with names: `ListFields` would copy its data."""
     if isinstance(message, TensorProto):
         return [(message.DESCRIPTOR.fields_by_name[name], getattr(message, name)) for name in ("name", "external_data")]
     return message.ListFields()

@@ -1,4 +1,4 @@
-"""A model as text to read."""
+"""Renders a model as a text listing."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -9,6 +9,7 @@ from onnxfit.user_text import printable
 
 
 def listing_of(model: ModelProto) -> str:
+    """Return the listing of the main graph and each function, with one line for each node."""
     opsets = ", ".join(f"{each.domain or 'ai.onnx'} {each.version}" for each in model.opset_import)
     lines = [f"ir_version: {model.ir_version}", f"opsets: {opsets}"]
     if model.producer_name:
@@ -22,7 +23,8 @@ def listing_of(model: ModelProto) -> str:
 
 
 def _body(body: Body) -> Iterator[str]:
-    types, (inputs, outputs) = types_in(body), ends_of(body)
+    types = types_in(body)
+    inputs, outputs = ends_of(body)
     yield from _section("inputs", (_typed(name, types) for name in inputs))
     yield from _section("outputs", (_typed(name, types) for name in outputs))
     yield from _section("stored", (f"{name}: {text}" for name, text in stored_in(body).items()))

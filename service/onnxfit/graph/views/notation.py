@@ -1,4 +1,4 @@
-"""Short words for the parts of a model, as its listing and its picture show them."""
+"""Short descriptions of a model's types, tensors and attributes, which its listing and its picture share."""
 
 import math
 import re
@@ -15,6 +15,7 @@ from onnx import (
     NodeProto,
     SparseTensorProto,
     TensorProto,
+    TensorShapeProto,
     TypeProto,
     helper,
     numpy_helper,
@@ -36,7 +37,7 @@ _LIST_TYPES = {AttributeProto.FLOATS: "float32", AttributeProto.INTS: "int64", A
 
 
 def read_outline(path: Path) -> ModelProto:
-    """A stored model without the values of its large tensors, and with every type that can be inferred."""
+    """Read a stored model for display: without the values of its large tensors, and with all inferable types."""
     model = read_proto(path)
     _check_implied(model)
     for tensor in all_tensors(model):
@@ -58,13 +59,15 @@ def _check_implied(model: ModelProto) -> None:
 
 
 def types_in(body: Body) -> dict[str, str]:
-    """Of the values that have a known one."""
-    values = [*body.value_info, *((*body.input, *body.output) if isinstance(body, GraphProto) else ())]
+    """Describe the type of each value in `body` that has a known one."""
+    values = list(body.value_info)
+    if isinstance(body, GraphProto):
+        values += [*body.input, *body.output]
     return {value.name: text for value in values if (text := type_text(value.type))}
 
 
 def stored_in(body: Body) -> dict[str, str]:
-    """Its initializers, described."""
+    """Describe each initializer of `body`, by name."""
     if isinstance(body, FunctionProto):
         return {}
     dense = {tensor.name: _tensor_text(tensor) for tensor in body.initializer}
@@ -72,7 +75,10 @@ def stored_in(body: Body) -> dict[str, str]:
 
 
 def ends_of(body: Body) -> tuple[list[str], list[str]]:
-    """The names of its inputs and outputs. Old files list their initializers as inputs too; those are left out."""
+    """Return the names of the inputs and the outputs.
+
+    Initializers, which old files list as inputs too, are left out.
+    """
     if isinstance(body, FunctionProto):
         return list(body.input), list(body.output)
     stored = {tensor.name for tensor in body.initializer}
@@ -80,29 +86,38 @@ def ends_of(body: Body) -> tuple[list[str], list[str]]:
 
 
 def subgraphs_of(node: NodeProto) -> list[tuple[str, GraphProto]]:
-    return [
-        (each.name, graph) for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)
-    ]
+    """Return a node's subgraphs, each with the name of its attribute."""
+    subgraphs = []
+    for attribute in node.attribute:
+        graphs = [attribute.g] if attribute.HasField("g") else attribute.graphs
+        subgraphs += [(attribute.name, graph) for graph in graphs]
+    return subgraphs
 
 
 def settings_of(attributes: Sequence[AttributeProto]) -> list[tuple[str, str]]:
-    """The attributes other than subgraphs, described."""
+    """Return the name and description of each attribute that is not a subgraph."""
     return [(each.name, _attribute_text(each)) for each in attributes if not (each.HasField("g") or each.graphs)]
 
 
 def qualified(domain: str, name: str, overload: str) -> str:
     """The full name of an operator or function."""
-    return (f"{domain}." if domain else "") + str(name) + (f":{overload}" if overload else "")
+    text = str(name)
+    if domain:
+        text = f"{domain}.{text}"
+    if overload:
+        text = f"{text}:{overload}"
+    return text
 
 
 def type_text(kind: TypeProto) -> str:
-    """Empty if it is not known."""
+    """Describe a type, as in `float32[N, 3]`. The text is empty if the type is unknown."""
     match kind.WhichOneof("value"):
         case "tensor_type" | "sparse_tensor_type" as which:
             tensor = getattr(kind, which)
-            sizes = [dim.dim_value if dim.HasField("dim_value") else str(dim.dim_param) for dim in tensor.shape.dim]
-            shown = ["?" if size == "" or _UNNAMED_SIZE.fullmatch(str(size)) else size for size in sizes]
-            return _dtype_text(tensor.elem_type) + (_bracketed(shown) if tensor.HasField("shape") else "")
+            text = _dtype_text(tensor.elem_type)
+            if tensor.HasField("shape"):
+                text += _bracketed([_size_text(dim) for dim in tensor.shape.dim])
+            return text
         case "sequence_type":
             return f"sequence({type_text(kind.sequence_type.elem_type)})"
         case "optional_type":
@@ -110,6 +125,13 @@ def type_text(kind: TypeProto) -> str:
         case "map_type":
             return f"map({_dtype_text(kind.map_type.key_type)}, {type_text(kind.map_type.value_type)})"
     return ""
+
+
+def _size_text(dim: TensorShapeProto.Dimension) -> str:
+    if dim.HasField("dim_value"):
+        return str(dim.dim_value)
+    name = str(dim.dim_param)
+    return "?" if not name or _UNNAMED_SIZE.fullmatch(name) else name
 
 
 def _dtype_text(kind: int) -> str:
@@ -120,14 +142,18 @@ def _dtype_text(kind: int) -> str:
 
 
 def _tensor_text(tensor: TensorProto) -> str:
-    """With its values only where they are a setting, such as a shape or an epsilon, rather than weights."""
+    """Describe a tensor. Its values are shown only if they look like a setting, such as a shape or an epsilon."""
     dtype = _dtype_text(tensor.data_type)
     text = dtype + _bracketed(tensor.dims)
-    is_setting = not tensor.dims if "float" in dtype else math.prod(tensor.dims) <= _MOST_VALUES
+    is_scalar = not tensor.dims
+    is_short = math.prod(tensor.dims) <= _MOST_VALUES
+    is_setting = is_scalar if "float" in dtype else is_short
     if is_setting and tensor.data_location != TensorProto.EXTERNAL:
         with suppress(ValueError, TypeError, KeyError):  # a damaged tensor still has its type
             values = [_value_text(each) for each in numpy_helper.to_array(tensor).reshape(-1).tolist()]
-            return f"{text} = {_bracketed(values)}" if tensor.dims else f"{dtype} = {values[0]}"
+            if tensor.dims:
+                return f"{text} = {_bracketed(values)}"
+            return f"{dtype} = {values[0]}"
     return text
 
 

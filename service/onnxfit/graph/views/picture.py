@@ -14,17 +14,18 @@ _MOST_LINES, _LONGEST_NAME = 8, 28
 
 
 def picture_of(model: ModelProto) -> Picture:
+    """Return the picture of the main graph, with an extra box for each function."""
     opset = opsets_of(model.opset_import).get("", 0)
-    picture = _Scope(model.graph, opset, {}, {}).draw(f"{model.graph.name}")
+    picture = _GraphDrawer(model.graph, opset, {}, {}).draw(f"{model.graph.name}")
     for function in model.functions:
         name = qualified(function.domain, function.name, function.overload)
-        body = _Scope(function, opset, {}, {}).draw("function")
+        body = _GraphDrawer(function, opset, {}, {}).draw("function")
         picture.boxes.append(Box(f"{function.name}", tone=Tone.VIOLET, tooltip=name, insets=[body]))
     return picture
 
 
-class _Scope:
-    """One graph or function, with what it knows of the graphs around it."""
+class _GraphDrawer:
+    """Draws one graph or function. It also knows the types and constants of the graphs around it."""
 
     def __init__(
         self, body: Body, opset: int, outer_types: MutableMapping[str, str], outer_constants: MutableMapping[str, str]
@@ -32,14 +33,14 @@ class _Scope:
         self.body, self.opset = body, opset
         self.types = ChainMap(types_in(body), outer_types)
         self.constants = ChainMap(stored_in(body), outer_constants)
-        self.makers: dict[str, Box] = {}
+        self.producers: dict[str, Box] = {}
         self.boxes: list[Box] = []
         self.edges: list[Edge] = []
 
     def draw(self, title: str) -> Picture:
         inputs, outputs = ends_of(self.body)
         for name in inputs:
-            self.makers[name] = self._add_terminal(name, Tone.GREEN)
+            self.producers[name] = self._add_terminal(name, Tone.GREEN)
         for node in in_order(self.body.node):
             if node.op_type == "Constant" and not node.domain and len(node.output) == len(node.attribute) == 1:
                 self.constants[node.output[0]] = "".join(text for _, text in settings_of(node.attribute))
@@ -50,47 +51,53 @@ class _Scope:
             if self._is_constant(name):
                 box.lines = [self.constants[name]]
             else:
-                self.edges.append(Edge(self._maker(name), box))
+                self.edges.append(Edge(self._producer(name), box))
         return Picture(title, self.boxes, self.edges)
 
     def _add_node(self, node: NodeProto) -> None:
         names = [name for name in node.input if name]
         folded = [name for name in names if self._is_constant(name)]
         lines = [self._constant_line(name) for name in folded]
-        lines += [f"{name}={text}" for name, text in settings_of(_telling(node, self.opset))]
+        lines += [f"{name}={text}" for name, text in settings_of(_non_default_attributes(node, self.opset))]
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES - 1 :] = [f"and {len(lines) - _MOST_LINES + 1} more"]
         insets = [
-            _Scope(graph, self.opset, self.types, self.constants).draw(f"{name}") for name, graph in subgraphs_of(node)
+            _GraphDrawer(graph, self.opset, self.types, self.constants).draw(f"{name}")
+            for name, graph in subgraphs_of(node)
         ]
         has_weights = any("float" in self.constants[name] and "=" not in self.constants[name] for name in folded)
-        tone = Tone.VIOLET if insets else Tone.BLUE if has_weights else Tone.GREY
+        if insets:
+            tone = Tone.VIOLET
+        elif has_weights:
+            tone = Tone.BLUE
+        else:
+            tone = Tone.GREY
         tooltip = f"{qualified(node.domain, node.op_type, node.overload)} {node.name}".rstrip()
         box = Box(node.op_type, lines, tone, tooltip=tooltip, insets=insets)
         for name in [*names, *sorted(reads(node).difference(names), key=str)]:
             if not self._is_constant(name):
-                maker = self._maker(name)
-                self.edges.append(Edge(maker, box, "" if maker.terminal else self._shape(name)))
+                producer = self._producer(name)
+                self.edges.append(Edge(producer, box, "" if producer.terminal else self._shape(name)))
         self.boxes.append(box)
-        self.makers |= dict.fromkeys(node.output, box)
+        self.producers |= dict.fromkeys(node.output, box)
 
     def _is_constant(self, name: str) -> bool:
-        return name in self.constants and name not in self.makers
+        return name in self.constants and name not in self.producers
 
     def _constant_line(self, name: str) -> str:
-        """Where the values are shown, they say more than the name that an exporter made up."""
+        """Describe a constant input. Values that are shown replace its name, which an exporter usually made up."""
         described = self.constants[name]
         return described.partition(" = ")[2] or f"{shortened(f'{name}', _LONGEST_NAME)}: {described}"
 
     def _shape(self, name: str) -> str:
-        """Nearly everything is float32, so only other types are named."""
+        """Return the label of a value's edge. Nearly everything is float32, so only other types are named."""
         shape = self.types.get(name, "").removeprefix("float32")
         return "scalar" if shape == "[]" else shape
 
-    def _maker(self, name: str) -> Box:
-        if name not in self.makers:  # it comes from a graph around this one
-            self.makers[name] = self._add_terminal(name, Tone.VIOLET)
-        return self.makers[name]
+    def _producer(self, name: str) -> Box:
+        if name not in self.producers:  # it comes from a graph around this one
+            self.producers[name] = self._add_terminal(name, Tone.VIOLET)
+        return self.producers[name]
 
     def _add_terminal(self, name: str, tone: Tone) -> Box:
         lines = [self.types[name]] if name in self.types else []
@@ -98,14 +105,14 @@ class _Scope:
         return self.boxes[-1]
 
 
-def _telling(node: NodeProto, opset: int) -> list[AttributeProto]:
-    """Its attributes, without those that only spell out a default, as exporters like to."""
+def _non_default_attributes(node: NodeProto, opset: int) -> list[AttributeProto]:
+    """Return a node's attributes, without those that only repeat a default, as exporters often write."""
     if node.domain or not defs.has(node.op_type, opset):
         return list(node.attribute)
     known = defs.get_schema(node.op_type, opset).attributes
-    defaults = {name: helper.get_attribute_value(each.default_value) for name, each in known.items()}
+    defaults = {name: helper.get_attribute_value(attribute.default_value) for name, attribute in known.items()}
     return [
-        each
-        for each in node.attribute
-        if each.ref_attr_name or helper.get_attribute_value(each) != defaults.get(each.name)
+        attribute
+        for attribute in node.attribute
+        if attribute.ref_attr_name or helper.get_attribute_value(attribute) != defaults.get(attribute.name)
     ]

@@ -8,7 +8,7 @@ from onnxfit.graph.roles import QUANTISED, Role
 from onnxfit.graph.stored import StoredValue, is_float
 from onnxfit.graph.weights import constants
 from onnxfit.graph.weights.neighbours import STORED_ROWS, stored_rows
-from onnxfit.graph.weights.places import LOOKUPS, Layers, Places
+from onnxfit.graph.weights.places import LOOKUPS, GraphContext, LayerOrder
 from onnxfit.graph.weights.uses import Use, UseFinder
 
 SHARED = "the file stores it once for both a weight and a setting or statistic"
@@ -23,64 +23,72 @@ class Weight:
     stored: StoredValue
     role: Role
     uses: list[Use]
-    aliases: list[str]
+    aliases: list[str]  # the names of the nodes that read it, in dotted form
     fixed_because: str | None  # a guess that it is a constant after all, which a spec may overrule
-    # Gradient steps would break what its numbers must keep to, such as a sum of 1 or a variance above 0.
+    # Gradient steps would break a constraint on its numbers, such as a sum of 1 or a variance above 0.
     needs_solver: bool = False
 
 
 def find_weights(program: Program) -> dict[str, Weight]:
-    places = Places(program)
-    weights = _candidates(program, places)
+    """Return every tensor that could be trained, by name. Those that look like constants have `fixed_because` set."""
+    context = GraphContext(program)
+    weights = _candidates(program, context)
     matrices = [weight for weight in weights.values() if weight.role is Role.MATRIX]
     others = [weight for weight in weights.values() if weight.role is not Role.MATRIX]
     bayes = find_naive_bayes(program)
     without_matrix = [*(node for node in program.graph.walk() if node.op_type in QUANTISED), *(b.last for b in bayes)]
 
-    # The matrices come first, since the others are judged by where they lie among those that were learned.
-    products = [node for node in _nodes_of(matrices) if node not in places.front_end or node.op_type in LOOKUPS]
-    layers = Layers(program, [*products, *without_matrix])
-    reasons = _judge_matrices(matrices, places, layers, has_other_layers=bool(without_matrix))
+    # The matrices come first, since the others are classified by where they lie among those that were learned.
+    products = [node for node in _nodes_of(matrices) if node not in context.front_end or node.op_type in LOOKUPS]
+    layers = LayerOrder(program, [*products, *without_matrix])
+    reasons = _classify_matrices(matrices, context, layers, has_other_layers=bool(without_matrix))
     learned = [weight for weight in matrices if not reasons[weight.name]]
     scales = [weight for weight in others if weight.role is Role.SCALE]
-    layers = Layers(program, [*_nodes_of([*learned, *scales]), *without_matrix])
+    layers = LayerOrder(program, [*_nodes_of([*learned, *scales]), *without_matrix])
     fixed_filters = set(_nodes_of([weight for weight in matrices if reasons[weight.name]])) - layers.nodes
     for weight in others:
         if all(use.node in fixed_filters for use in weight.uses):
             reasons[weight.name] = "it belongs to a fixed filter"
         else:
-            by_place = constants.by_place(weight.stored, weight.uses, places, layers)
-            reasons[weight.name] = by_place or constants.operand(weight.stored, weight.uses, places, layers)
+            by_place = constants.by_place(weight.stored, weight.uses, context, layers)
+            reasons[weight.name] = by_place or constants.operand(weight.stored, weight.uses, context, layers)
 
     if not layers.nodes and all(reasons.values()):
         # With no layer anywhere, a model such as `a * x + b` has nothing else that could be its weights.
         for weight in others:
-            reasons[weight.name] = constants.by_place(weight.stored, weight.uses, places, layers)
+            reasons[weight.name] = constants.by_place(weight.stored, weight.uses, context, layers)
     reasons |= dict.fromkeys(stored_rows(program), STORED_ROWS)
-    found = {name: replace(each, fixed_because=reasons[name] or each.fixed_because) for name, each in weights.items()}
-    needy = {name for node in program.graph.walk() if node.op_type in (*TREES, *SVMS) for name in node.inputs[1:]}
-    for name in needy.union(category_tables(program), *(each.weights for each in bayes)) & found.keys():
-        found[name] = replace(found[name], fixed_because=None, needs_solver=True)
-    return found
+    for name, weight in weights.items():
+        weights[name] = replace(weight, fixed_because=reasons[name] or weight.fixed_because)
+
+    estimators = [node for node in program.graph.walk() if node.op_type in (*TREES, *SVMS)]
+    for_the_solver = {name for node in estimators for name in node.inputs[1:]}
+    for_the_solver.update(category_tables(program), *(classifier.weights for classifier in bayes))
+    for name in for_the_solver & weights.keys():
+        weights[name] = replace(weights[name], fixed_because=None, needs_solver=True)
+    return weights
 
 
 def statistics_of(program: Program, node: Node) -> list[str]:
-    """The stored mean and variance of a BatchNormalization node. Empty if they are computed, or shared with others."""
+    """Return the stored mean and variance of a BatchNormalization node, or nothing if they are computed or shared."""
     names = [program.origin(name) for name in node.inputs[3:5]]
     finder = UseFinder(program)
-    own = all(name in program.stored and program.stored[name].writable for name in names) and all(
-        use.role is Role.STATISTIC and use.position == position
-        for position, name in enumerate(names, start=3)
-        for use in finder.follow(name)[0]
-    )
+    if not all(name in program.stored and program.stored[name].writable for name in names):
+        return []
+    layers: set[tuple[str, ...]] = set()
+    for position, name in enumerate(names, start=3):
+        uses, _ = finder.follow(name)
+        if not all(use.role is Role.STATISTIC and use.position == position for use in uses):
+            return []
+        layers.update(tuple(use.node.inputs[1:5]) for use in uses)
     # One layer may be called twice, but an exporter may also merge equal tensors of different layers.
-    layers = {tuple(use.node.inputs[1:5]) for name in names for use in finder.follow(name)[0]} if own else ()
     return names if len(layers) == 1 else []
 
 
-def _candidates(program: Program, places: Places) -> dict[str, Weight]:
-    """Every stored tensor of floats, but for those that serve only as settings or statistics."""
-    finder, found = UseFinder(program), {}
+def _candidates(program: Program, context: GraphContext) -> dict[str, Weight]:
+    """Return every stored float tensor, except those that serve only as settings or statistics."""
+    finder = UseFinder(program)
+    candidates = {}
     for name, stored in program.stored.items():
         if not (stored.writable and is_float(stored.dtype) and all(stored.shape)):
             continue
@@ -91,30 +99,30 @@ def _candidates(program: Program, places: Places) -> dict[str, Weight]:
             continue
         nodes = [*passed, *(use.node for use in uses)]
         aliases = list(dict.fromkeys(node.name.strip("/").replace("/", ".") for node in nodes if node.name))
-        found[name] = Weight(name, stored, _role(uses, places), uses, aliases, SHARED if shared else None)
-    return found
+        candidates[name] = Weight(name, stored, _role(uses, context), uses, aliases, SHARED if shared else None)
+    return candidates
 
 
-def _role(uses: list[Use], places: Places) -> Role:
+def _role(uses: list[Use], context: GraphContext) -> Role:
     for role in _LAYER_ROLES:
         if any(use.role is role for use in uses):
             return role
-    if any(places.layer_biased_by(use) for use in uses):
+    if any(context.layer_biased_by(use) for use in uses):
         return Role.BIAS
     return Role.UNCLEAR
 
 
-def _judge_matrices(
-    matrices: list[Weight], places: Places, layers: Layers, has_other_layers: bool
+def _classify_matrices(
+    matrices: list[Weight], context: GraphContext, layers: LayerOrder, has_other_layers: bool
 ) -> dict[str, str | None]:
-    """For each matrix, why it is taken for a constant, or None."""
-    by_place = {each.name: constants.by_place(each.stored, each.uses, places, layers) for each in matrices}
-    doubtful = [each for each in matrices if not by_place[each.name]]
+    """Return, for each matrix, why it is taken for a constant, or None."""
+    by_place = {weight.name: constants.by_place(weight.stored, weight.uses, context, layers) for weight in matrices}
+    doubtful = [weight for weight in matrices if not by_place[weight.name]]
     if len(doubtful) == 1 and not has_other_layers:
         return by_place  # with no other, this one is the model, and a table of gigabytes need not be read
-    by_values = {each.name: constants.matrix(each.stored, each.uses, places, layers) for each in doubtful}
+    by_values = {weight.name: constants.matrix(weight.stored, weight.uses, context, layers) for weight in doubtful}
     if all(by_values.values()) and not has_other_layers:
-        return by_place  # some must be the model's weights, so all were typed in as a start
+        return by_place  # some must be the model's weights, so all are hand-written initial values
     return by_place | by_values
 
 

@@ -1,4 +1,4 @@
-"""Patterns in a tensor's values which show that it was computed or typed in. What was learned looks like noise."""
+"""Patterns in a tensor's values which show that it was computed or typed in. Learned values look like noise."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -18,8 +18,8 @@ def is_uniform(values: Array) -> bool:
     return bool((values == values.flat[0]).all())
 
 
-def is_a_start(values: Array) -> bool:
-    """Whether it is one number throughout, or an identity, as a matrix or a kernel may be before training."""
+def looks_initialised(values: Array) -> bool:
+    """Whether it looks freshly initialised: one number throughout, or an identity matrix or kernel."""
     if is_uniform(values):
         return True
     if values.ndim < 2 or np.count_nonzero(values) > len(values):
@@ -31,7 +31,7 @@ def is_a_start(values: Array) -> bool:
 
 
 def looks_learned(bias: Array) -> bool:
-    """Whether it is neither a start, nor typed in, nor the tiny number that guards a logarithm."""
+    """Whether a bias is neither an initial value, nor typed in, nor the epsilon that guards a logarithm."""
     if not bias.shape or not bias.size:
         return False
     bias = bias.astype(np.float64)
@@ -41,12 +41,12 @@ def looks_learned(bias: Array) -> bool:
 
 
 def is_mask(values: Array) -> bool:
-    """Zeros and hugely negative numbers, or anything that is not finite."""
+    """Whether it holds only zeros and hugely negative numbers, or anything that is not finite."""
     return not np.isfinite(values).all() or bool(values.min() <= -_MASKING and len(np.unique(values)) <= 3)
 
 
 def is_round(values: Array) -> bool:
-    """Short decimals, not all alike: training does not leave those."""
+    """Whether it holds short decimals that are not all equal. Training does not produce those."""
     return _has_short_decimals(values) and not is_uniform(values)
 
 
@@ -54,11 +54,12 @@ def is_grid(values: Array) -> bool:
     """Whether it repeats a few numbers. Zeros do not count, since a pruned weight repeats those."""
     if values.ndim > 1 and len(values) > 1 and (values == values[0]).all():  # a copy for each row of a fixed batch
         values = values[0]
-    is_table, filled = values.squeeze().ndim > 1, values[values != 0]
+    is_table = values.squeeze().ndim > 1
+    filled = values[values != 0]
     if is_uniform(values) or (not is_table and filled.size < _SHORTEST_LINE):
         return False
     distinct = len(np.unique(filled))
-    if (filled.astype(np.float32).view(np.uint32) & 0xFF).any():
+    if (filled.astype(np.float32).view(np.uint32) & 0xFF).any():  # half precision leaves these bits 0
         return distinct <= filled.size / 2
     # Weights that were once in half precision repeat their numbers too, and most of all gains that are near 1.
     return is_table and distinct <= min(filled.size / 4, 16)
@@ -73,7 +74,10 @@ def follows_a_formula(values: Array) -> bool:
 
 
 def is_sinusoid(values: Array) -> bool:
-    """Position 0 holds sin 0 and cos 0; the other positions hold other numbers up to 1."""
+    """Whether it is a sinusoidal position encoding.
+
+    It lies within -1 to 1, and its first rows have the sine and cosine of 0 and of 1.
+    """
     table = values.squeeze()
     if table.ndim < 2 or np.abs(table).max() > 1.001 or is_uniform(table):
         return False
@@ -83,6 +87,7 @@ def is_sinusoid(values: Array) -> bool:
 
 
 def is_falling(values: Array) -> bool:
+    """Whether it is a vector of positive numbers that strictly decrease."""
     values = values.squeeze()
     return bool(values.ndim == 1 and (values > 0).all() and (np.diff(values) < 0).all())
 
@@ -105,7 +110,10 @@ def is_filter_bank(values: Array) -> bool:
 
 
 def is_symmetric(values: Array) -> bool:
-    """Whether it equals its transpose, as a Laplacian or a whitening does. A 2 by 2 orthogonal start may too."""
+    """Whether it equals its transpose, as a Laplacian or a whitening matrix does.
+
+    A 2 by 2 matrix does not count, since an orthogonal initialisation of that size may be symmetric too.
+    """
     square = values.squeeze()
     if square.ndim != 2 or not 2 < len(square) == square.shape[1]:
         return False
@@ -133,13 +141,13 @@ def is_adjacency(values: Array, on_the_left: bool) -> bool:
 
 
 def is_projection(values: Array) -> bool:
-    """Columns at right angles, as principal components are."""
+    """Whether its columns are orthogonal, as principal components are."""
     if values.ndim != 2 or not 1 < values.shape[1] <= values.shape[0]:
         return False
     lengths = np.linalg.norm(values, axis=0)
-    return bool(lengths.all()) and np.allclose(
-        (values / lengths).T @ (values / lengths), np.eye(len(lengths)), atol=1e-4
-    )
+    if not lengths.all():
+        return False
+    return np.allclose((values / lengths).T @ (values / lengths), np.eye(len(lengths)), atol=1e-4)
 
 
 def is_symmetric_kernel(kernel: Array) -> bool:
@@ -154,6 +162,7 @@ def is_symmetric_kernel(kernel: Array) -> bool:
 
 
 def repeats_its_filters(kernel: Array) -> bool:
+    """Whether at most half of its non-zero filters are distinct."""
     filters = _filters_of(kernel)
     filters = filters[filters.any(axis=1)]
     return len(np.unique(filters, axis=0)) <= len(filters) / 2
@@ -174,7 +183,10 @@ def scales_each_channel(kernel: Array) -> bool:
 
 
 def _filters_of(kernel: Array) -> Array:
-    """A row for each pair of channels. A kernel that is stored without the channels' axes is one filter."""
+    """Reshape a kernel to a row for each pair of channels.
+
+    One that is stored without channel axes is a single filter.
+    """
     count = kernel.shape[0] * kernel.shape[1] if kernel.ndim > 2 else 1
     return kernel.reshape(count, -1)
 
@@ -205,7 +217,7 @@ def _has_bands(filled: Array) -> bool:
 
 
 def _lines_follow_a_formula(values: Array) -> bool:
-    """Whether most of a few lines along the last axis do."""
+    """Whether most of a few evenly spaced lines along the last axis follow a formula."""
     count = values.size // values.shape[-1]
     hits = misses = 0
     for number in np.unique(np.linspace(0, count - 1, _LINES_TRIED).astype(int)):

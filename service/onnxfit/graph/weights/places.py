@@ -20,8 +20,8 @@ _SIGNAL_STEPS = (CARRIERS | ARITHMETIC | SCATTERS) | {
 }
 
 
-class Layers:
-    """What lies before and after the nodes that are taken for a model's layers."""
+class LayerOrder:
+    """Tells what lies before and after the nodes that are taken for a model's layers."""
 
     def __init__(self, program: Program, nodes: Iterable[Node]) -> None:
         self.nodes = set(nodes)
@@ -37,14 +37,15 @@ class Layers:
         return not self._before.isdisjoint(node.outputs)
 
 
-class Places:
-    """Answers questions on the nodes around a tensor's use."""
+class GraphContext:
+    """Answers questions about the nodes around a tensor's use."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
 
     @cached_property
     def from_inputs(self) -> set[str]:
+        """The values that depend on the model's inputs."""
         return downstream(self.program, self.program.graph.inputs)
 
     @cached_property
@@ -55,6 +56,7 @@ class Places:
 
     @cached_property
     def from_trees(self) -> set[str]:
+        """The values that depend on the result of a tree ensemble."""
         trees = [node for node in self.program.graph.walk() if node.op_type in TREES]
         return downstream(self.program, (name for node in trees for name in node.outputs if name))
 
@@ -64,15 +66,15 @@ class Places:
         nodes = list(self.program.graph.walk())
         returned = {name for node in nodes for body in node.subgraphs.values() for name in body.outputs}
         returned.update(self.program.graph.outputs)
-        found: set[Node] = set()
+        front_end: set[Node] = set()
         for node in reversed(nodes):
             if node.op_type == "Log" or self._is_magnitude(node):
-                found.add(node)
+                front_end.add(node)
             elif node.op_type in _SIGNAL_STEPS and returned.isdisjoint(node.outputs):
-                takers = self.takers(node)
-                if takers and found.issuperset(takers) and not self.has_learned_bias(node):
-                    found.add(node)
-        return found
+                consumers = self.consumers(node)
+                if consumers and front_end.issuperset(consumers) and not self.has_learned_bias(node):
+                    front_end.add(node)
+        return front_end
 
     @cached_property
     def _before_estimators(self) -> set[Node]:
@@ -81,65 +83,71 @@ class Places:
         return set(self.program.graph.pruned(node.inputs[0] for node in estimators).nodes) - set(estimators)
 
     def transforms_features(self, use: Use) -> bool:
-        """Whether it is a projection or a kernel map in a pipeline. A stack's members have a bias, and no cosine."""
+        """Whether the tensor is a projection or a kernel map before the estimator of a pipeline.
+
+        The members of a stacked ensemble lie there too, but they have a bias and no cosine.
+        """
         if use.role is not Role.MATRIX or use.node not in self._before_estimators:
             return False
         return not self.biases(use.node) or self.feeds(use.node, ("Cos",))
 
-    def takers(self, node: Node) -> list[Node]:
-        """The nodes that read the numbers of its results."""
-        found = [taker for name in node.outputs if name for taker, _ in self.program.consumers.get(name, ())]
-        return [taker for taker in found if taker.op_type not in SHAPE_READERS]
+    def consumers(self, node: Node) -> list[Node]:
+        """Return the nodes that read the numbers of this node's results, and not only their shape."""
+        readers = [consumer for name in node.outputs if name for consumer, _ in self.program.consumers.get(name, ())]
+        return [consumer for consumer in readers if consumer.op_type not in SHAPE_READERS]
 
     def feeds(self, node: Node, operators: Collection[str], depth: int = 4) -> bool:
         """Whether its result reaches one of the operators with no layer in between."""
-        for taker in self.takers(node):
-            passes = taker.op_type in CARRIERS or taker.op_type in ("Concat", "Add")
-            if taker.op_type in operators or (depth and passes and self.feeds(taker, operators, depth - 1)):
+        for consumer in self.consumers(node):
+            passes = consumer.op_type in CARRIERS or consumer.op_type in ("Concat", "Add")
+            if consumer.op_type in operators or (depth and passes and self.feeds(consumer, operators, depth - 1)):
                 return True
         return False
 
-    def makers(self, use: Use) -> list[Node]:
-        """The nodes that make the data which the tensor meets, back through rearranging and through fixed factors."""
-        found: dict[Node, None] = {}
+    def data_producers(self, use: Use) -> list[Node]:
+        """Return the nodes that compute the data which the tensor meets.
+
+        It looks back through rearranging operators and through fixed factors.
+        """
+        producers: dict[Node, None] = {}
         pending = use.other_inputs
         while pending:
             name = pending.pop()
             node = self.program.producers.get(name)
-            if name not in self.from_inputs or node is None or node in found:
+            if name not in self.from_inputs or node is None or node in producers:
                 continue
-            found[node] = None
-            data = [each for each in node.inputs if each in self.from_inputs]
+            producers[node] = None
+            data = [source for source in node.inputs if source in self.from_inputs]
             rescales = node.op_type in ARITHMETIC | {"Pow", "Sqrt"} and len(data) == 1
             if rescales and node.op_type == "Mul" and 0 in map(self.program.number, node.inputs):
                 continue  # `x * 0` only lends its shape
             if rescales or node.op_type in CARRIERS | {"Concat"}:
                 pending += data
-        return list(found)
+        return list(producers)
 
     def reads_magnitudes(self, use: Use) -> bool:
         """Whether the data that the tensor meets is a spectrum."""
-        makers = self.makers(use)
-        sums = [node for node in makers if node.op_type in ("Add", "ReduceSum")]
+        producers = self.data_producers(use)
+        sums = [node for node in producers if node.op_type in ("Add", "ReduceSum")]
         summed = [self.program.producers.get(name) for node in sums for name in node.inputs]
-        return any(self._is_magnitude(node) for node in (*makers, *summed) if node)
+        return any(self._is_magnitude(node) for node in (*producers, *summed) if node)
 
     def layer_biased_by(self, use: Use) -> Node | None:
-        """The product with a stored matrix to whose result an Add joins the tensor."""
+        """If this use adds the tensor to a product with a stored matrix, return the product's node."""
         if use.node.op_type != "Add":
             return None
-        maker = self.program.producers.get(self.program.origin(use.node.inputs[1 - use.position], CARRIERS))
-        if maker is None or maker.op_type in LOOKUPS or not self.stored_inputs(maker, Role.MATRIX):
+        product = self.program.producers.get(self.program.origin(use.node.inputs[1 - use.position], CARRIERS))
+        if product is None or product.op_type in LOOKUPS or not self.stored_inputs(product, Role.MATRIX):
             return None
-        return maker
+        return product
 
     def biases(self, node: Node) -> list[StoredValue]:
-        """What is added to a product's result, by the node itself or straight after it."""
-        found = self.stored_inputs(node, Role.BIAS)
-        for taker in self.takers(node):
-            if taker.op_type == "Add":
-                found += self.stored_inputs(taker, Role.UNCLEAR)
-        return found
+        """Return the stored tensors that are added to a product's result, by the node itself or straight after it."""
+        biases = self.stored_inputs(node, Role.BIAS)
+        for consumer in self.consumers(node):
+            if consumer.op_type == "Add":
+                biases += self.stored_inputs(consumer, Role.UNCLEAR)
+        return biases
 
     def has_learned_bias(self, node: Node) -> bool:
         """Whether it is a product whose bias shows that it was trained, or made to be."""
@@ -148,6 +156,7 @@ class Places:
         return any(patterns.looks_learned(bias.read()) for bias in self.biases(node))
 
     def stored_inputs(self, node: Node, role: Role) -> list[StoredValue]:
+        """Return the stored tensors behind the node's inputs that have this role."""
         inputs = [name for position, name in enumerate(node.inputs) if role_of(node, position) is role]
         names = [stored_behind(self.program, name) for name in inputs]
         return [self.program.stored[name] for name in names if name]
@@ -156,7 +165,7 @@ class Places:
         """Whether it is a norm, or a square that is only summed with other squares."""
         if node.op_type in ("ReduceL2", "ReduceSumSquare"):
             return True
-        return self._is_square(node) and all(map(self._sums_squares, self.takers(node) or [node]))
+        return self._is_square(node) and all(map(self._sums_squares, self.consumers(node) or [node]))
 
     def _is_square(self, node: Node | None) -> bool:
         if node is None or len(node.inputs) != 2:

@@ -9,8 +9,10 @@ from onnxfit.graph.roles import CARRIERS, Role, carries, role_of
 
 @dataclass(frozen=True)
 class Use:
+    """A place where a node computes with a stored tensor."""
+
     node: Node
-    position: int
+    position: int  # among the node's inputs; -1 if one of its subgraphs returns the tensor
     role: Role
 
     @property
@@ -19,18 +21,23 @@ class Use:
 
 
 def stored_behind(program: Program, value: str) -> str | None:
-    """The stored tensor of which this value is only a rearranged or retyped form."""
+    """Return the stored tensor of which this value is only a rearranged or retyped form, if there is one."""
     name = program.origin(value, CARRIERS | {"DequantizeLinear"})
     return name if name in program.stored else None
 
 
 class UseFinder:
+    """Follows stored tensors through reshapes, casts and loop states to their uses."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
 
     def follow(self, name: str) -> tuple[list[Use], list[Node]]:
-        """Where the tensor ends up, and the nodes that only hand it on."""
-        uses, passed, pending, seen = [], [], [name], {name}
+        """Return the tensor's uses, and the nodes on the way that only pass it on."""
+        uses = []
+        passed = []
+        pending = [name]
+        seen = {name}
         while pending:
             value = pending.pop()
             for node, position in self.program.consumers.get(value, ()):
@@ -46,14 +53,14 @@ class UseFinder:
 
     @cached_property
     def _returned_by(self) -> dict[str, list[Node]]:
-        found: dict[str, list[Node]] = {}
+        owners: dict[str, list[Node]] = {}
         for node in self.program.graph.walk():
             for name in (name for body in node.subgraphs.values() for name in body.outputs):
-                found.setdefault(name, []).append(node)
-        return found
+                owners.setdefault(name, []).append(node)
+        return owners
 
     def _onward(self, node: Node, position: int) -> list[str] | None:
-        """The values that are still this tensor after the node, or None if the node puts it to use."""
+        """Return the values that are still this tensor after the node, or None if the node computes with it."""
         if node.op_type in SHAPE_READERS or (node.op_type, position) == ("CastLike", 1):
             return []
         if carries(node, position):
