@@ -35,7 +35,9 @@ def fit_sigmoids(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
 
 
 def _along_a_class_axis(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
-    shape, soft = pair.shape, pair.lines_up
+    """Choose the axis that holds the classes, and then how the target is read against it."""
+    shape = pair.shape
+    soft = pair.lines_up  # the target has a probability for each class
     if not shape:
         raise pair.mismatch("a single score needs `binary_cross_entropy`")
     check_scores_are_by_class(pair.model, pair.output.name)
@@ -47,7 +49,8 @@ def _along_a_class_axis(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
         raise pair.mismatch("the target must have the output's shape, or for labels, that shape less one axis")
     if soft:
         term = replace(_with_probabilities(term, pair), soft_labels=True)
-        if not (axes := [axis for axis in axes if sums_to_one(pair.target_sample(), axis)]):
+        axes = [axis for axis in axes if sums_to_one(pair.target_sample(), axis)]
+        if not axes:
             raise pair.mismatch("a target of the output's shape must sum to 1 over the classes, in every row")
     # The spec counts the output's axes as they are, batch included; a term leaves out those of size 1.
     places = [place for place, size in enumerate(pair.output.row_shape or (), start=1) if size != 1]
@@ -68,10 +71,13 @@ def _along_a_class_axis(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
         term = _with_labels(term, pair, shape[axis], np.dtype(np.int64), pair.without(axis))
     elif term.spec.classes and len(term.spec.classes) != shape[axis]:
         raise InvalidSpec(f"`classes` must name {shape[axis]} classes, as the model's output has that many.")
-    return _reading_scores(term, pair, "logits" if term.is_one_against_the_rest else "log_probabilities")
+    if term.is_one_against_the_rest:
+        return _reading_scores(term, pair, "logits")
+    return _reading_scores(term, pair, "log_probabilities")
 
 
 def _score_by_score(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
+    """Fit a target that has a binary label or a probability for each score."""
     if term.spec.class_axis is not None:
         raise pair.mismatch("`class_axis` is for labels, which lack one of the output's axes")
     values = [] if pair.is_text else pair.two_values or []
@@ -89,14 +95,17 @@ def _score_by_score(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
 
 
 def _gives_one_probability(term: LossTerm, pair: OutputAndTarget) -> bool:
-    """Whether the target holds that of the second of two classes, as a mask does, in place of a label."""
+    """Whether the target holds the probability of the second of two classes, as a mask does, and not a label."""
     if term.spec.target_scale or pair.is_text or term.spec.classes:
         return term.spec.target_scale is not None
     return pair.holds_probabilities and (pair.scale != 1 or pair.holds_fractions)
 
 
 def _with_probabilities(term: LossTerm, pair: OutputAndTarget, class_axis: int | None = None) -> LossTerm:
-    """With a `class_axis`, the target lacks that axis, and has the probability of the second class."""
+    """Give the term a target of probabilities.
+
+    With a `class_axis`, the target lacks that axis, and has the probability of the second class.
+    """
     numbers, scale = pair.numbers, pair.scale
     why = f"is outside 0 to {scale:g}, so it is no probability. To predict such numbers, set the loss's `kind` to `mse`"
     for name in numbers.columns:
@@ -109,8 +118,9 @@ def _with_probabilities(term: LossTerm, pair: OutputAndTarget, class_axis: int |
 
 
 def _with_branch_labels(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
-    """Each branch numbers its own classes from 0."""
-    sizes, dtype = np.array(term.reading.branches), np.dtype(np.int64)
+    """Give the term a target with a label for each branch. Each branch numbers its own classes from 0."""
+    sizes = np.array(term.reading.branches)
+    dtype = np.dtype(np.int64)
     if term.spec.classes or (term.spec.label_smoothing and sizes.min() < sizes.max()):
         raise InvalidSpec(
             f"The output {pair.output.name!r} has branches of {sizes.tolist()} classes, so it takes no `classes`, and "
@@ -132,7 +142,9 @@ def _is_no_class(counts: Array, labels: Array) -> Array:
 def _with_labels(
     term: LossTerm, pair: OutputAndTarget, count: int, dtype: np.dtype[Any], shape: tuple[int, ...]
 ) -> LossTerm:
-    column, own = pair.columns[0], classes_by_score(pair.model, pair.output.name, count)
+    """Give the term a target of labels, matched to the model's `count` classes."""
+    column = pair.columns[0]
+    own = classes_by_score(pair.model, pair.output.name, count)
     classes = match_classes(column, pair.values, count, term.spec.classes, own)
     feed: RowFeed = ColumnFeed((column,), dtype, shape)
     if classes.in_column is not None:
@@ -146,8 +158,13 @@ def _with_labels(
 
 
 def _reading_scores(term: LossTerm, pair: OutputAndTarget, before: Literal["log_probabilities", "logits"]) -> LossTerm:
-    """`before` is the form to take probabilities in, if the graph shows how they were made."""
-    name, sample, kind = pair.output.name, pair.output_sample(), term.spec.output_kind
+    """Settle whether the output holds logits or probabilities, and what the term reads of it.
+
+    Probabilities are read in the form `before`, if the graph shows how they were made.
+    """
+    name = pair.output.name
+    sample = pair.output_sample()
+    kind = term.spec.output_kind
     if kind == "auto":
         kind = defaults.output_kind(pair, term.class_axis)
     low, high = {"probabilities": (0, 1), "log_probabilities": (-np.inf, 0)}.get(kind, (-np.inf, np.inf))

@@ -1,4 +1,4 @@
-"""Chooses what a loss's spec leaves open. Where the signs are weak, the choice comes with a warning."""
+"""Chooses what a loss's spec leaves open. Where the evidence is weak, the choice comes with a warning."""
 
 from collections.abc import Iterator
 
@@ -22,6 +22,7 @@ _NO_LOGITS = ("Relu", "Tanh", "Softplus", "Exp", "Clip", "LinearRegressor", "SVM
 
 
 def loss_kind(loss: Loss, pair: OutputAndTarget) -> tuple[LossKind, Notice | None]:
+    """Choose the loss that suits this output and target, with a warning if it is a guess."""
     if not pair.columns:
         return "output", None
     if _repeats_the_tokens(pair):
@@ -40,11 +41,17 @@ def loss_kind(loss: Loss, pair: OutputAndTarget) -> tuple[LossKind, Notice | Non
         return "mse" if fractions else "binary_cross_entropy", None
     if not pair.shape and pair.two_values and comes_from_a_classifier(pair.model.program, pair.output.name):
         return "binary_cross_entropy", None
-    return _on_raw_numbers(loss, pair) if pair.holds_probabilities else ("mse", None)
+    if pair.holds_probabilities:
+        return _on_raw_numbers(loss, pair)
+    return "mse", None
 
 
 def class_axis(pair: OutputAndTarget, possible: list[int]) -> tuple[int, Notice | None]:
-    """Where sizes alone cannot tell: the axis that sums to 1, that has the last layer's channels, or that fits."""
+    """Choose which of the `possible` axes holds the classes, with a warning if it is a guess.
+
+    In order of preference, it is the axis that sums to 1, that has the last layer's channels, or that best predicts the
+    labels.
+    """
     sample = pair.output_sample()
     shares = np.exp(sample) if pair.activation == "log_softmax" else sample
     possible = [axis for axis in possible if sums_to_one(shares, axis)] or possible
@@ -63,6 +70,7 @@ def class_axis(pair: OutputAndTarget, possible: list[int]) -> tuple[int, Notice 
 
 
 def output_kind(pair: OutputAndTarget, axis: int | None) -> OutputKind:
+    """Tell whether a classifier's output holds logits, probabilities or log-probabilities."""
     if pair.activation == "log_softmax":
         return "log_probabilities"
     if pair.activation or (axis is not None and sums_to_one(pair.output_sample(), axis)):
@@ -71,13 +79,19 @@ def output_kind(pair: OutputAndTarget, axis: int | None) -> OutputKind:
 
 
 def scores_each_class_alone(pair: OutputAndTarget) -> bool:
-    """Callers cut such sigmoids at 0.5. Cross-entropy would only teach them which is highest."""
+    """Whether the output has an independent sigmoid for each class.
+
+    Its users threshold those at 0.5, and cross-entropy would only teach the model which is highest.
+    """
     sample = pair.output_sample()
     return pair.activation == "sigmoid" and not any(sums_to_one(sample, axis) for axis in pair.label_axes)
 
 
 def _on_raw_numbers(loss: Loss, pair: OutputAndTarget) -> tuple[LossKind, Notice | None]:
-    """For a target from 0 to 1, and an output with no activation: it holds either logits or those numbers."""
+    """Choose the loss for a target from 0 to 1 and an output with no activation.
+
+    The output holds either logits or those numbers themselves.
+    """
     axes = [axis for axis in range(len(pair.shape)) if sums_to_one(pair.target_sample(), axis)]
     on_logits: LossKind = "cross_entropy" if axes else "binary_cross_entropy"
     if loss.output_kind != "auto" or loss.has_options_for_labels() or (axes and pair.decisions):
@@ -107,7 +121,8 @@ def _cannot_be_logits(pair: OutputAndTarget, has_classes: bool) -> bool:
     if pair.model.proto.producer_name == "skl2onnx":  # its classifiers give a label too
         return not labels_of(program, name) and not pair.decisions
     is_never_negative = not has_classes and range_of(program, name).low >= 0
-    last, sample = next(_makers(pair)).op_type, pair.output_sample()
+    last = next(_final_nodes(pair)).op_type
+    sample = pair.output_sample()
     is_a_forest = last == "TreeEnsemble" and 0 <= sample.min() <= sample.max() <= 1  # it serves for classes too
     return is_never_negative or is_a_forest or last in _NO_LOGITS
 
@@ -126,7 +141,7 @@ def _lacks_classes(pair: OutputAndTarget) -> bool:
 
 
 def _repeats_the_tokens(pair: OutputAndTarget) -> bool:
-    """Predicting the very token that was given would be no task, so such a target means the next one."""
+    """Whether the target repeats the input's tokens. Copying them would be no task, so it means the next token."""
     if not pair.tokens or len(pair.shape) != 2 or pair.lines_up or pair.is_text:
         return False
     ids, labels = pair.dataset.columns[pair.tokens.ids][:256], pair.values[:256]
@@ -134,19 +149,20 @@ def _repeats_the_tokens(pair: OutputAndTarget) -> bool:
 
 
 def _channel_axis(pair: OutputAndTarget) -> int | None:
-    """The axis that the last layer's channels end up on."""
+    """Return the axis that the last layer's channels end up on."""
     order = list(range(len(pair.output.axes)))  # for each of the output's axes, the one that it was
-    for node in _makers(pair):
+    for node in _final_nodes(pair):
         if node.op_type == "Transpose":
             moves = node.attributes.get("perm") or range(len(order))[::-1]
             order = [moves[axis] for axis in order]
         elif node.op_type in (*_CHANNELS_FIRST, *_CHANNELS_LAST):
-            return pair.squeezed_axis(order.index(1 if node.op_type in _CHANNELS_FIRST else len(order) - 1))
+            channels = 1 if node.op_type in _CHANNELS_FIRST else len(order) - 1
+            return pair.squeezed_axis(order.index(channels))
     return None
 
 
-def _makers(pair: OutputAndTarget) -> Iterator[Node]:
-    """The nodes that end the graph, last first, back to one that is more than elementwise or a Transpose."""
+def _final_nodes(pair: OutputAndTarget) -> Iterator[Node]:
+    """Yield the nodes that end the graph, last first, back to one that is neither elementwise nor a Transpose."""
     program = pair.model.program
     node = program.producers.get(pair.output.name) or Node("Constant", [], [], 1)
     while node.op_type in (*_KEEPING_AXES, "Transpose"):

@@ -1,4 +1,4 @@
-"""What a model's own outputs on real rows say about a choice that its graph leaves open."""
+"""Uses a model's outputs on real rows to settle the choices that its graph leaves open."""
 
 import numpy as np
 
@@ -9,36 +9,38 @@ from onnxfit.targets.output_and_target import OutputAndTarget
 _MARGIN = 0.25  # by which a regression's outputs may leave the range of its target
 _CLOSE_FIT = 0.25  # of a constant guess's error
 _FAR_OUT = 1.5  # from the middle of the range; further than the outputs of a fresh layer go
-_SURE = 2.5  # standard errors
+_STANDARD_ERRORS = 2.5  # by which one explanation must beat another
 
 
 def holds_logits(pair: OutputAndTarget, class_axis: int | None) -> bool | None:
-    """Whether a target from 0 to 1 is predicted by the outputs' sigmoid or softmax, or by the outputs themselves.
+    """Whether the outputs' sigmoid or softmax predicts a target from 0 to 1 better than the outputs do.
 
-    None where neither beats a constant guess, as for an untrained model.
+    Returns None if neither beats a constant guess, as for an untrained model.
     """
-    outputs, target = _side_by_side(pair)
+    outputs, target = _outputs_and_target(pair)
     values = outputs / pair.scale
-    by_constant, by_values, by_logits = (
-        np.square(guess - target) for guess in (target.mean(), values, _activated(outputs, class_axis))
-    )
+    by_constant = np.square(target.mean() - target)
+    by_values = np.square(values - target)
+    by_logits = np.square(_activated(outputs, class_axis) - target)
     if by_values.mean() < min(by_logits.mean(), by_constant.mean()):
         return False
     # A regression that has drifted upwards comes near its own sigmoid, so that must also have the target's slope.
     stays_in_range = pair.scale == 1 and np.mean(np.abs(values - 0.5) <= 0.5 + _MARGIN) >= 0.9
     gains = by_constant * (_CLOSE_FIT if stays_in_range else 1) - by_logits
-    return True if gains.mean() > _SURE * gains.std() / np.sqrt(gains.size) else None
+    if gains.mean() > _STANDARD_ERRORS * gains.std() / np.sqrt(gains.size):
+        return True
+    return None
 
 
 def spreads_like_logits(pair: OutputAndTarget) -> bool:
     """Whether the outputs go far beyond 0 to 1, while their sigmoid is spread as the target is."""
-    outputs, target = (np.sort(each, axis=None) for each in _side_by_side(pair))
+    outputs, target = (np.sort(each, axis=None) for each in _outputs_and_target(pair))
     goes_far = np.mean(np.abs(outputs - 0.5) > _FAR_OUT) >= 0.1
     return bool(goes_far and np.mean((_activated(outputs, None) - target) ** 2) < target.var())
 
 
 def class_axis_by_outputs(pair: OutputAndTarget, possible: list[int]) -> int | None:
-    """The axis along which the highest score is clearly more often the label than any other's, or a constant."""
+    """Return the axis whose argmax matches the labels clearly more often than any other axis's, or a constant guess."""
     if pair.is_text or pair.lines_up:
         return None
     rows, outputs = pair.tried
@@ -48,10 +50,12 @@ def class_axis_by_outputs(pair: OutputAndTarget, possible: list[int]) -> int | N
     values, counts = np.unique(labels, return_counts=True)
     rivals = (hits[second], labels == values[counts.argmax()])
     leads = (hits[best].astype(np.int64) - rival for rival in rivals)
-    return best if all(lead.sum() > _SURE * np.sqrt(np.count_nonzero(lead)) for lead in leads) else None
+    if all(lead.sum() > _STANDARD_ERRORS * np.sqrt(np.count_nonzero(lead)) for lead in leads):
+        return best
+    return None
 
 
-def _side_by_side(pair: OutputAndTarget) -> tuple[Array, Array]:
+def _outputs_and_target(pair: OutputAndTarget) -> tuple[Array, Array]:
     rows, outputs = pair.tried
     return outputs, pair.numbers.take(pair.dataset, rows).astype(np.float64) / pair.scale
 

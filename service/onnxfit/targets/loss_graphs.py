@@ -20,6 +20,8 @@ from onnxfit.targets.output_and_target import OutputAndTarget
 
 @dataclass(frozen=True)
 class LossGraph:
+    """An uploaded loss graph, checked against the output and the target that it will be given."""
+
     program: Program
     output_input: str  # the names of its two inputs
     target_input: str
@@ -29,23 +31,27 @@ class LossGraph:
 
 
 def fit_loss_graph(graph: OnnxFile, pair: OutputAndTarget) -> tuple[LossGraph, RowFeed]:
-    """The graph, and the feed of its target."""
-    inputs, results = inputs_of(graph), graph.program.graph.outputs
+    """Check that the graph is a differentiable loss of this output and target. Returns it with the target's feed."""
+    inputs = inputs_of(graph)
+    results = graph.program.graph.outputs
     if len(inputs) != 2 or (len(results) != 1 and "loss" not in results):
         raise InvalidSpec(
             "The graph of an `onnx` loss must take the output and then the target, and give the loss. This one takes "
             f"{listed(each.name for each in inputs)} and gives {listed(results)}."
         )
-    output, target = inputs[::-1] if inputs[0].name == "target" or inputs[1].name == "output" else inputs
+    output, target = inputs
+    if output.name == "target" or target.name == "output":
+        output, target = target, output
     result = "loss" if "loss" in results else results[0]
     program = graph.program.pruned([result])
-    lacking = unsupported_nodes(program)
-    if output.name not in differentiated(program, [result], lacking) or not output.dtype.startswith("float"):
-        blockers = "".join(f" At {node.label}, onnxfit does not support {what}." for node, what in lacking.items())
+    unsupported = unsupported_nodes(program)
+    if output.name not in differentiated(program, [result], unsupported) or not output.dtype.startswith("float"):
+        blockers = "".join(f" At {node.label}, onnxfit does not support {what}." for node, what in unsupported.items())
         raise InvalidSpec(f"The loss graph has no gradient for its input {output.name!r}.{blockers}", "no_gradient")
 
     assert pair.output.row_shape is not None
-    if pair.lines_up and len(target.shape or [0] * (len(pair.output.row_shape) + 1)) == len(pair.output.row_shape) + 1:
+    has_output_rank = not target.shape or len(target.shape) == len(pair.output.row_shape) + 1
+    if pair.lines_up and has_output_rank:
         # Left to broadcasting, a target of [N] against an output of [N, 1] would give a loss over all pairs.
         target = target.model_copy(update={"shape": [None, *pair.output.row_shape]})
     feed = bind([target], {target.name: pair.columns}, pair.dataset).rows[target.name]
@@ -53,11 +59,14 @@ def fit_loss_graph(graph: OnnxFile, pair: OutputAndTarget) -> tuple[LossGraph, R
     outputs = np.resize(pair.output.sample, (3, *pair.output.row_shape)).astype(output.dtype)
     example = {output.name: outputs, target.name: feed.take(pair.dataset, rows)}
     try:
-        found = np.asarray(reference_runner_for(graph.for_inference(), [result]).run(example)[result])
+        loss = np.asarray(reference_runner_for(graph.for_inference(), [result]).run(example)[result])
     except ReferenceRunFailed as failure:
-        raise pair.mismatch(f"the loss graph must take a batch of any size of them, but says: {failure}") from None
-    if found.size != 1 and found.shape[:1] != (3,):
+        raise pair.mismatch(
+            f"the loss graph must take a batch of any size, but it fails on 3 rows: {failure}"
+        ) from None
+    if loss.size != 1 and loss.shape[:1] != (3,):
         raise InvalidSpec(
-            f"For 3 rows, the loss graph gives the shape {list(found.shape)}: no number, nor one for each row."
+            f"For 3 rows, the loss graph gives the shape {list(loss.shape)}. It must give one number for the batch, or "
+            "one for each row."
         )
-    return LossGraph(program, output.name, target.name, outputs.dtype, found.size > 1, example | {result: found}), feed
+    return LossGraph(program, output.name, target.name, outputs.dtype, loss.size > 1, example | {result: loss}), feed

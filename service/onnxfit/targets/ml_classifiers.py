@@ -1,4 +1,7 @@
-"""The classifiers of ai.onnx.ml compute their label beside their scores, so the two may part ways."""
+"""Matches the scores of an `ai.onnx.ml` classifier to its classes.
+
+It computes its label separately, so they may disagree.
+"""
 
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
@@ -15,16 +18,19 @@ def comes_from_a_classifier(program: Program, output: str) -> bool:
 
 
 def classes_by_score(model: OnnxFile, output: str, count: int | None = None) -> list[Label] | None:
-    """The model's own classes. A two-class SVM gives its winner the lower margin, and exporters may negate either
-    that or the probabilities."""
-    classes, (svm, is_negated) = classes_of(model, output, count), _svm_behind(model.program, output)
+    """Return the model's own classes, in the order that its scores favour them.
+
+    A two-class SVM gives its winner the lower margin, and exporters may negate either that or the probabilities.
+    """
+    classes = classes_of(model, output, count)
+    svm, is_negated = _svm_behind(model.program, output)
     if classes and len(classes) == 2 and svm and _gives_margins(svm) != is_negated:
         return classes[::-1]
     return classes
 
 
 def check_scores_are_by_class(model: OnnxFile, output: str) -> None:
-    """Three classes make three pairs, so the shape does not give it away."""
+    """Refuse an SVM's one-against-one scores. Three classes make three pairs, so the shape alone does not show them."""
     svm, _ = _svm_behind(model.program, output)
     if svm and _gives_margins(svm) and len(classes_of(model, output) or ()) > 2:
         raise InvalidSpec(
@@ -34,13 +40,16 @@ def check_scores_are_by_class(model: OnnxFile, output: str) -> None:
 
 
 def _svm_behind(program: Program, output: str) -> tuple[Node | None, bool]:
-    """The SVM whose scores these are, and whether their sign was changed on the way."""
+    """Return the SVM whose scores these are, if any, and whether their sign was changed on the way."""
     decision = decision_behind(program, output)
-    node = program.producers.get(program.origin(decision.scores if decision else output, _KEEPING_SCORES))
+    scores = decision.scores if decision else output
+    node = program.producers.get(program.origin(scores, _KEEPING_SCORES))
     if node and (node.op_type == "Neg" or (node.op_type == "Mul" and program.number(node.inputs[1]) == -1)):
         svm, is_negated = _svm_behind(program, node.inputs[0])
         return svm, not is_negated
-    return node if node and node.op_type == "SVMClassifier" else None, False
+    if node and node.op_type == "SVMClassifier":
+        return node, False
+    return None, False
 
 
 def _gives_margins(svm: Node) -> bool:

@@ -31,6 +31,18 @@ class TokenColumns(NamedTuple):
 
 
 class OutputAndTarget:
+    """One output of the model beside its target in the data, with the facts that a loss is chosen and checked by.
+
+    Shapes describe one row, and leave out axes of size 1. For a classifier whose output is `[batch, 10]`:
+
+        target column              shape   target_shape   lines_up   label_axes
+        an integer in each row     (10,)   ()             False      [0]
+        ten probabilities in each  (10,)   (10,)          True       []
+
+    `defaults.loss_kind` chooses a loss from such facts, and the loss then uses them to build its `LossTerm`, or raises
+    `mismatch`. Facts that need a pass over the data or a run of the model are computed on first use.
+    """
+
     def __init__(
         self,
         output: ProbedOutput,
@@ -41,18 +53,24 @@ class OutputAndTarget:
         loss_graph: OnnxFile | None = None,
     ) -> None:
         self.loss_graph = loss_graph  # the upload that the loss's `model_id` names
-        self.loss, self.tokens = loss, tokens
-        self.output, self.target, self.model, self.dataset = output, loss.target, model, dataset
+        self.output = output
+        self.loss = loss
+        self.target = loss.target
+        self.model = model
+        self.dataset = dataset
+        self.tokens = tokens
         self.decisions = decisions_behind(model.program, output.name)  # if it is a label
         self.is_sampled = is_sampled(model.program, output.name)
         self.activation = final_activation(model.program, output.name)
         self.columns = columns_of(loss.target)
-        self.given_shape = dataset.row_shape(self.columns)
-        self.target_shape, self.shape = squeezed(self.given_shape), squeezed(output.row_shape or ())
+        self.given_shape = dataset.row_shape(self.columns)  # of the target, with its axes of size 1
+        self.target_shape = squeezed(self.given_shape)
+        self.shape = squeezed(output.row_shape or ())  # of the output
         self.float = np.dtype(np.float64 if output.dtype == np.float64 else np.float32)
 
     @property
     def values(self) -> Column:
+        """The target's first column."""
         return self.dataset.columns[self.columns[0]]
 
     @property
@@ -80,34 +98,42 @@ class OutputAndTarget:
         axis = self.decisions[0].axis if self.decisions else None
         if axis is None:
             return None
-        return self.squeezed_axis(axis + 1 if self.output.reading.branches and axis >= 0 else axis)
+        if self.output.reading.branches and axis >= 0:
+            axis += 1  # the axis of the branches comes before it
+        return self.squeezed_axis(axis)
 
     def without(self, axis: int) -> tuple[int, ...]:
+        """Return `shape` without this axis."""
         return self.shape[:axis] + self.shape[axis + 1 :]
 
     def squeezed_axis(self, axis: int) -> int | None:
-        """An axis of the whole output, as one of `shape`. None for the rows, or one of size 1."""
-        in_row, row_shape = self.output.axes[axis] if self.output.axes else None, self.output.row_shape or ()
-        return None if in_row is None or row_shape[in_row] == 1 else len(squeezed(row_shape[:in_row]))
+        """Convert an axis of the whole output to one of `shape`. Returns None for the batch axis, or one of size 1."""
+        in_row = self.output.axes[axis] if self.output.axes else None
+        row_shape = self.output.row_shape or ()
+        if in_row is None or row_shape[in_row] == 1:
+            return None
+        return len(squeezed(row_shape[:in_row]))
 
     @cached_property
     def numbers(self) -> ColumnFeed:
-        """The target, in the output's shape if it lines up with that."""
+        """A feed of the target as floats, in the output's shape if it lines up with that."""
         for name in self.columns:
             check_cast(name, self.dataset.columns[name], self.float, "the loss")
-        return ColumnFeed(tuple(self.columns), self.float, self.shape if self.lines_up else self.target_shape)
+        shape = self.shape if self.lines_up else self.target_shape
+        return ColumnFeed(tuple(self.columns), self.float, shape)
 
     @cached_property
     def two_values(self) -> list[float] | None:
         """The target's values, if it has no more than two."""
-        found = np.unique(np.concatenate([distinct(self.dataset.columns[name], 2) for name in self.numbers.columns]))
-        return found.tolist() if len(found) <= 2 else None
+        values = np.unique(np.concatenate([distinct(self.dataset.columns[name], 2) for name in self.numbers.columns]))
+        return values.tolist() if len(values) <= 2 else None
 
     @cached_property
     def extremes(self) -> tuple[float, float]:
+        """The target's smallest and largest numbers."""
         parts = (block for name in self.numbers.columns for _, block in blocks(self.dataset.columns[name]))
-        found = np.array([(block.min(), block.max()) for block in parts], np.float64)
-        return float(found.min()), float(found.max())
+        bounds = np.array([(block.min(), block.max()) for block in parts], np.float64)
+        return float(bounds.min()), float(bounds.max())
 
     @cached_property
     def scale(self) -> float:
@@ -121,34 +147,38 @@ class OutputAndTarget:
         # Soft edges take all shades. Small numbers alone are classes, beside which 255 marks what to leave out.
         has_soft_edges = 0 < grey.size < values.size / 2 and grey.max() > _WHITE / 2 and (grey % 1 == 0).all()
         is_mask = self.two_values is not None or (has_soft_edges and bool(self.target_shape))
-        return _WHITE if is_mask and _WHITE not in (classes_by_score(self.model, self.output.name) or ()) else 1
+        if is_mask and _WHITE not in (classes_by_score(self.model, self.output.name) or ()):
+            return _WHITE
+        return 1
 
     @property
     def holds_probabilities(self) -> bool:
+        """Whether all of the target lies from 0 to `scale`."""
         return not self.is_text and self.extremes[0] >= 0 and self.extremes[1] <= self.scale
 
     @property
     def holds_fractions(self) -> bool:
+        """Whether a sample of the target has numbers that are not whole."""
         return bool((self._spread_target() % 1).any())
 
     def holds_labels(self, most: int) -> bool:
         """Whether the target is text, or whole numbers of at most so many values."""
         columns = [self.dataset.columns[name] for name in self.columns]
-        if any(each.dtype.kind not in "biuf" for each in columns):
+        if any(column.dtype.kind not in "biuf" for column in columns):
             return self.is_text
-        found = [distinct(each, most) for each in columns]
-        return all(len(each) <= most and not (each % 1).any() for each in found)
+        by_column = [distinct(column, most) for column in columns]
+        return all(len(values) <= most and not (values % 1).any() for values in by_column)
 
     @cached_property
     def tried(self) -> tuple[Array, Array]:
-        """Rows from all over the dataset, and the output for them."""
+        """The indices of some rows from all over the dataset, and the model's output for them."""
         feeds = self.output.probe.binding.rows.values()
         numbers = math.prod(self.shape) + sum(feed.take(self.dataset, np.arange(1)).size for feed in feeds)
         rows = rows_to_try(self.model.program, np.arange(self.dataset.rows), numbers)
         return rows, self.output.on_rows(rows).astype(np.float64).reshape(-1, *self.shape)
 
     def target_sample(self) -> Array:
-        """Of the first rows, on the scale of probabilities."""
+        """Return the target of the first rows, divided by `scale`."""
         return self.numbers.take(self.dataset, np.arange(self._rows_in_a_sample)) / self.scale
 
     def _spread_target(self) -> Array:
@@ -160,10 +190,14 @@ class OutputAndTarget:
         return min(self.dataset.rows, 1 + 2**20 // math.prod(self.target_shape))
 
     def output_sample(self) -> Array:
+        """Return the output for the few rows that it was probed with."""
         return self.output.sample.astype(np.float64).reshape(-1, *self.shape)
 
     def mismatch(self, why: str) -> InvalidSpec:
-        shape = "" if self.output.row_shape is None else f", with rows of shape {list(self.output.row_shape)},"
+        """Build the error which says that the output and the target do not fit, and `why`."""
+        shape = ""
+        if self.output.row_shape is not None:
+            shape = f", with rows of shape {list(self.output.row_shape)},"
         return InvalidSpec(
             f"The output {self.output.name!r}{shape} does not fit the target {self.target!r}, with rows of shape "
             f"{list(self.given_shape)}: {why}.",
@@ -172,10 +206,10 @@ class OutputAndTarget:
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Axes of size 1 say nothing about how an output and a target line up."""
+    """Drop the axes of size 1, which say nothing about how an output and a target line up."""
     return tuple(size for size in shape if size != 1)
 
 
 def sums_to_one(rows: Array, axis: int) -> bool:
-    """`axis` counts within a row."""
+    """Whether the numbers are probabilities along `axis`, which does not count the batch axis."""
     return bool((rows >= 0).all()) and np.allclose(rows.sum(axis + 1), 1, atol=5e-3)

@@ -18,29 +18,32 @@ from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.graph.stored import is_float
 from onnxfit.runtime.batches import run_reference
 from onnxfit.runtime.reference import reference_runner_for
-from onnxfit.targets.row_layouts import Placement, find_rows, rows_first
+from onnxfit.targets.row_layouts import RowPlacement, find_rows, rows_first
 
 _MOST_ROWS, _FEWEST_ROWS = 256, 32
 _MOST_NUMBERS, _MOST_PRODUCTS = 2**22, 2**30
 
 
 class Probe:
-    """Computes `readings` for any rows of a dataset."""
+    """Computes `readings` for any rows of a dataset, with the reference runner."""
 
     def __init__(self, model: OnnxFile, readings: list[Reading], binding: Binding, dataset: ColumnDataset) -> None:
         self.readings, self.binding, self.dataset = readings, binding, dataset
         self.judge = reference_runner_for(model, readings)
 
     def run(self, rows: Array, fixed_rows: int | None) -> dict[str, Any]:
-        """By output. With `fixed_rows`, each has a first axis for the groups of that size."""
+        """Return the readings for these rows, by output.
+
+        With `fixed_rows`, the model runs on groups of that size, and each result has a first axis for the groups.
+        """
         inputs = {name: feed.take(self.dataset, rows) for name, feed in self.binding.rows.items()}
-        found = run_reference(self.judge, replace(self.binding, fixed_rows=fixed_rows), inputs, len(rows))
-        return {reading.output: found[reading.name] for reading in self.readings}
+        results = run_reference(self.judge, replace(self.binding, fixed_rows=fixed_rows), inputs, len(rows))
+        return {reading.output: results[reading.name] for reading in self.readings}
 
 
 @dataclass(frozen=True)
 class ProbedOutput:
-    """What a loss would read of an output. For a label, that is its scores."""
+    """The type, shape and layout of an output, as seen on real rows. For a label, they are those of its scores."""
 
     reading: Reading
     dtype: np.dtype[Any]
@@ -55,29 +58,37 @@ class ProbedOutput:
         return self.reading.output
 
     def on_rows(self, rows: Array) -> Array:
-        """With an entry for each row."""
+        """Run the model on these rows of the dataset, and return the output with an entry for each row."""
         assert self.row_shape is not None
         try:
-            found = self.probe.run(rows, 1 if self.needs_single_rows else self.probe.binding.fixed_rows)[self.name]
+            fixed_rows = 1 if self.needs_single_rows else self.probe.binding.fixed_rows
+            output = self.probe.run(rows, fixed_rows)[self.name]
         except ReferenceRunFailed as failure:
             raise InvalidSpec(f"The model does not run on this data: {failure}", "model_fails") from None
-        return rows_first(found, self.reading.layout).reshape(-1, *self.row_shape)[: len(rows)]
+        return rows_first(output, self.reading.layout).reshape(-1, *self.row_shape)[: len(rows)]
 
 
 def probe_outputs(model: OnnxFile, names: list[str], binding: Binding, dataset: ColumnDataset) -> list[ProbedOutput]:
-    """Those of the outputs `names` that are float tensors, or labels with such scores."""
+    """Probe the outputs `names`, and return those that are float tensors, or labels with float scores."""
     try:
         readings = [_with_branches(model, name, binding, dataset) for name in names]
         probe = Probe(model, readings, binding, dataset)
-        outputs, is_complete = _in_any_batch(probe) if binding.fixed_rows is None else ({}, False)
-        outputs = outputs if is_complete else _in_groups(probe) | outputs
+        outputs: dict[str, ProbedOutput] = {}
+        is_complete = False
+        if binding.fixed_rows is None:
+            outputs, is_complete = _in_any_batch(probe)
+        if not is_complete:
+            outputs = _in_groups(probe) | outputs
     except ReferenceRunFailed as failure:
         raise InvalidSpec(f"The model does not run on the first rows of this data: {failure}", "model_fails") from None
     return [outputs[name] for name in names if name in outputs]
 
 
 def rows_to_try(program: Program, rows: Array, numbers_in_a_row: int) -> Array:
-    """As many of `rows` as a model of this size computes in moments, evenly spread, since data may be sorted."""
+    """Pick as many of `rows` as a model of this size computes quickly.
+
+    They are evenly spread, since data may be sorted.
+    """
     weights = sum(math.prod(each.shape) for each in program.stored.values())
     by_work = max(_MOST_PRODUCTS // (weights + 1), _FEWEST_ROWS)
     by_size = max(_MOST_NUMBERS // (numbers_in_a_row + 1), 2)
@@ -89,6 +100,7 @@ def _spread(rows: int, count: int) -> Array:
 
 
 def _with_branches(model: OnnxFile, name: str, binding: Binding, dataset: ColumnDataset) -> Reading:
+    """Return the output's reading. For a label with several branches, it runs the model to count their classes."""
     decisions = decisions_behind(model.program, name)
     if len(decisions) < 2 or decisions[0].axis is None:
         return Reading(name)
@@ -98,7 +110,10 @@ def _with_branches(model: OnnxFile, name: str, binding: Binding, dataset: Column
 
 
 def _in_any_batch(probe: Probe) -> tuple[dict[str, ProbedOutput], bool]:
-    """The outputs that grow with the rows along their first axis, or are one number; and whether all do."""
+    """Probe with batches of 2 and 3 rows.
+
+    Returns the outputs that grow along their first axis or are one number, and whether that is all of them.
+    """
     try:
         pairs, triples = (_floats(probe.run(np.arange(count) % probe.dataset.rows, None)) for count in (2, 3))
     except ReferenceRunFailed:
@@ -106,7 +121,7 @@ def _in_any_batch(probe: Probe) -> tuple[dict[str, ProbedOutput], bool]:
     outputs = {}
     for reading in (each for each in probe.readings if each.output in pairs):
         pair, triple = pairs[reading.output], triples[reading.output]
-        of_two, of_three = Placement.in_front(pair.shape, 2), Placement.in_front(triple.shape, 3)
+        of_two, of_three = RowPlacement.in_front(pair.shape, 2), RowPlacement.in_front(triple.shape, 3)
         if pair.size == triple.size == 1:
             outputs[reading.output] = ProbedOutput(reading, pair.dtype, None, False, triple, (), probe)
         elif of_two and of_three and of_two.layout.row_shape == of_three.layout.row_shape:
@@ -116,22 +131,26 @@ def _in_any_batch(probe: Probe) -> tuple[dict[str, ProbedOutput], bool]:
 
 
 def _in_groups(probe: Probe) -> dict[str, ProbedOutput]:
-    size, is_free = probe.binding.fixed_rows or 1, probe.binding.fixed_rows is None
+    """Probe with batches of the model's fixed size, or else with single rows."""
+    size = probe.binding.fixed_rows or 1
+    is_free = probe.binding.fixed_rows is None
     rows = _spread(probe.dataset.rows, size)
     # The second group is the first with each row moved on by one place, which shows where an output has its rows.
     both = np.concatenate([rows, np.roll(rows, 1)]) if size > 1 else np.arange(2) % probe.dataset.rows
-    groups, outputs = _floats(probe.run(both, size)), {}
+    groups = _floats(probe.run(both, size))
+    outputs = {}
     for reading in (each for each in probe.readings if each.output in groups):
-        found = groups[reading.output]
-        if placed := find_rows(found, size, inputs_have_rows_first=not probe.binding.row_axes):
+        values = groups[reading.output]
+        if placed := find_rows(values, size, inputs_have_rows_first=not probe.binding.row_axes):
             layout: RowLayout | None = placed.layout if placed.layout.outer > 1 else None
-            shape, sample = placed.layout.row_shape, rows_first(found, layout)
+            shape = placed.layout.row_shape
+            sample = rows_first(values, layout)
             moved = replace(reading, layout=layout)
-            outputs[reading.output] = ProbedOutput(moved, found.dtype, shape, is_free, sample, placed.axes, probe)
-        elif found[0].size == 1:
-            outputs[reading.output] = ProbedOutput(reading, found.dtype, None, is_free, found, (), probe)
+            outputs[reading.output] = ProbedOutput(moved, values.dtype, shape, is_free, sample, placed.axes, probe)
+        elif values[0].size == 1:
+            outputs[reading.output] = ProbedOutput(reading, values.dtype, None, is_free, values, (), probe)
     return outputs
 
 
-def _floats(found: dict[str, Any]) -> dict[str, Array]:
-    return {name: each for name, each in found.items() if isinstance(each, np.ndarray) and is_float(each.dtype)}
+def _floats(results: dict[str, Any]) -> dict[str, Array]:
+    return {name: value for name, value in results.items() if isinstance(value, np.ndarray) and is_float(value.dtype)}

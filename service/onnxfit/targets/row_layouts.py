@@ -12,32 +12,45 @@ from onnxfit.graph.outputs.readings import RowLayout
 _ROUNDING = 1e-2  # of the most that a number changes when the rows change places
 
 
-class Placement(NamedTuple):
+class RowPlacement(NamedTuple):
+    """Where an output holds the rows of a batch, and how its other axes map to those of one row."""
+
     layout: RowLayout
     axes: tuple[int | None, ...]  # for each of the output's axes, the one in a row; None for that of the rows
 
     @classmethod
-    def in_front(cls, shape: tuple[int, ...], rows: int) -> "Placement | None":
-        """With each row's numbers together, as most graphs have them."""
+    def in_front(cls, shape: tuple[int, ...], rows: int) -> "RowPlacement | None":
+        """Return the usual placement, with each row's numbers together, or None if the shape does not allow it."""
         if not shape:
             return cls(RowLayout(1, 1, ()), ()) if rows == 1 else None
-        return cls.along(shape, rows, 0) if math.prod(shape) and not shape[0] % rows else None
+        if math.prod(shape) == 0 or shape[0] % rows:
+            return None
+        return cls.along(shape, rows, 0)
 
     @classmethod
-    def along(cls, shape: tuple[int, ...], rows: int, axis: int, interleaved: bool = False) -> "Placement":
-        """The axis may have been merged with another, in either order."""
-        outer, rest = math.prod(shape[:axis]), shape[axis] // rows
+    def along(cls, shape: tuple[int, ...], rows: int, axis: int, interleaved: bool = False) -> "RowPlacement":
+        """Return the placement with the rows on this axis.
+
+        It may have been merged with another axis. `interleaved` says that the rows then vary fastest.
+        """
+        outer = math.prod(shape[:axis])
+        rest = shape[axis] // rows
         if rest == 1:
             layout = RowLayout(outer, rows, (*shape[:axis], *shape[axis + 1 :]))
             return cls(layout, (*range(axis), None, *range(axis, len(shape) - 1)))
-        layout = RowLayout(outer * rest if interleaved else outer, rows, (*shape[:axis], rest, *shape[axis + 1 :]))
+        if interleaved:
+            outer *= rest
+        layout = RowLayout(outer, rows, (*shape[:axis], rest, *shape[axis + 1 :]))
         return cls(layout, tuple(range(len(shape))))
 
 
-def find_rows(groups: Array, rows: int, inputs_have_rows_first: bool) -> Placement | None:
-    """`groups` has the output for some rows, and for the same ones rolled on by one place. Sizes alone can mislead."""
+def find_rows(groups: Array, rows: int, inputs_have_rows_first: bool) -> RowPlacement | None:
+    """Find where an output holds its rows, by its values, since sizes alone can mislead.
+
+    `groups` has the output for some rows, and for the same rows rolled by one place.
+    """
     shape = groups.shape[1:]
-    usual = Placement.in_front(shape, rows)
+    usual = RowPlacement.in_front(shape, rows)
     if rows == 1 or not groups.size:
         return usual
     first, rolled = np.nan_to_num(groups.astype(np.float64), posinf=0, neginf=0)
@@ -52,15 +65,15 @@ def find_rows(groups: Array, rows: int, inputs_have_rows_first: bool) -> Placeme
 
 
 def rows_first(groups: Array, layout: RowLayout | None) -> Array:
-    """The outputs of several groups, with each row's numbers together."""
+    """Rearrange the outputs of several groups so that each row's numbers lie together."""
     if layout is None:
         return groups
     return groups.reshape(-1, *layout.blocks).swapaxes(1, 2).reshape(-1, *layout.row_shape)
 
 
-def _placements(shape: tuple[int, ...], rows: int, axes: list[int]) -> Iterator[Placement]:
-    yield from (Placement.along(shape, rows, axis) for axis in axes if shape[axis] == rows)
+def _placements(shape: tuple[int, ...], rows: int, axes: list[int]) -> Iterator[RowPlacement]:
+    yield from (RowPlacement.along(shape, rows, axis) for axis in axes if shape[axis] == rows)
     for axis in axes:
         if shape[axis] > rows and not shape[axis] % rows:
-            yield Placement.along(shape, rows, axis)
-            yield Placement.along(shape, rows, axis, interleaved=True)
+            yield RowPlacement.along(shape, rows, axis)
+            yield RowPlacement.along(shape, rows, axis, interleaved=True)

@@ -17,10 +17,26 @@ from onnxfit.targets.loss_graphs import LossGraph
 
 @dataclass(frozen=True)
 class LossTerm:
+    """One loss of a job, fully resolved: what it reads of the model, what it reads of the data, and how they line up.
+
+    A `Loss` in the spec may leave almost everything open. Planning fills that in, and the trainer computes the loss and
+    its metrics from the term alone. For an output `probs` that is a softmax over 3 classes, and a column of their
+    names:
+
+        spec.kind   "cross_entropy"
+        reading     Reading("probs", "log_probabilities")
+        holds       "log_probabilities"
+        row_shape   (3,)
+        class_axis  0
+        target      a `LabelFeed`, which turns each name into its position
+
+    A job minimises the weighted sum of its terms.
+    """
+
     spec: Loss  # with every choice filled in
     reading: Reading
     row_shape: tuple[int, ...] | None  # how the loss views each row of it
-    needs_single_rows: bool
+    needs_single_rows: bool  # the output is only right when the model is given one row at a time
     holds: OutputKind = "values"  # what the reading gives
     target: RowFeed | None = None
     class_axis: int | None = None  # within `row_shape`
@@ -40,7 +56,9 @@ class LossTerm:
 
     @property
     def class_count(self) -> int | None:
-        return None if self.class_axis is None or self.row_shape is None else self.row_shape[self.class_axis]
+        if self.class_axis is None or self.row_shape is None:
+            return None
+        return self.row_shape[self.class_axis]
 
     @property
     def classifies(self) -> bool:
@@ -53,12 +71,13 @@ class LossTerm:
 
     @property
     def labels_rows(self) -> bool:
-        """Whether each row is of one class."""
-        return self.classifies and len(self.row_shape or ()) == (self.class_axis is not None)
+        """Whether each row has a single label, and not one for each pixel, token or question."""
+        class_axes = 0 if self.class_axis is None else 1
+        return self.classifies and len(self.row_shape or ()) == class_axes
 
     @property
     def is_one_number(self) -> bool:
-        """Whether a graph has already reduced it over the batch, by a sum, a mean or anything else."""
+        """Whether a graph has already reduced the loss over the batch, by a sum, a mean or anything else."""
         return self.row_shape is None or (self.graph is not None and not self.graph.is_per_row)
 
     @property
@@ -84,13 +103,16 @@ class LossTerm:
         return bool(absent) and self.classes_to_keep - len(absent) < fewest
 
     def labels(self, target: Array) -> Array:
-        """The class that each entry of a classifier's target stands for."""
+        """Return the class that each entry of a classifier's target stands for."""
         if self.class_axis is None:
             return (target >= 0.5).astype(np.int64)
         return target.argmax(self.class_axis + 1) if self.soft_labels else target
 
     def counts(self, target: Array) -> Array | bool:
-        """For each row, whether it has a label that is neither ignored nor of weight 0."""
+        """Return, for each row, whether it has a label that is neither ignored nor of weight 0.
+
+        True stands for all rows.
+        """
         if self.class_axis is None or self.soft_labels:
             return True
         kept = target != IGNORED
@@ -99,6 +121,6 @@ class LossTerm:
         return np.asarray(kept.reshape(len(kept), -1).any(axis=1))
 
     def choosing(self, warning: Notice | None = None, **fields: Any) -> "LossTerm":
-        """With these fields of its spec filled in."""
+        """Return a copy with these fields of its spec filled in, and with the warning added if there is one."""
         warnings = (*self.warnings, warning) if warning else self.warnings
         return replace(self, spec=self.spec.model_copy(update=fields), warnings=warnings)
