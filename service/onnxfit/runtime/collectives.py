@@ -10,12 +10,14 @@ from torch import Tensor
 
 from onnxfit.runtime.kernels.custom_ops import whole_kernel
 
-# Kept, since callers in between wrap an error as the model's or the compiler's.
+# The first failed collective. It is kept here because callers in between report an error as the model's or the
+# compiler's.
 lost_contact: RuntimeError | None = None
 
 
 @contextmanager
 def exchanging() -> Iterator[None]:
+    """Wrap a collective call, and record its failure in `lost_contact`. After one failure, all later calls fail."""
     global lost_contact
     if lost_contact:
         raise lost_contact
@@ -39,9 +41,10 @@ _SUM = whole_kernel("sum_over_replicas", _sum_over_replicas, lambda values, _: v
 
 
 class Sums:
-    """Those of one step. Each takes the one before as an argument, so that no compiler can reorder or drop it.
+    """The all-reduce sums of one training step.
 
-    All replicas then keep to one order, even if some run compiled code and others do not.
+    Each sum takes the previous one as an argument, so that no compiler can reorder or drop it. All replicas then keep
+    to one order, even if some run compiled code and others do not.
     """
 
     def __init__(self) -> None:
@@ -54,6 +57,8 @@ class Sums:
 
 @dataclass(frozen=True)
 class SharedBatch:
+    """A batch whose rows are spread over the replicas."""
+
     sums: Sums
     rows_of_all: int
     is_stand_in: bool  # this replica has none of the rows, and runs another's only to take part in the sums
@@ -64,6 +69,7 @@ current: SharedBatch | None = None
 
 @contextmanager
 def sharing(batch: SharedBatch) -> Iterator[None]:
+    """Make `batch` the `current` one, so that BatchNormalization takes its statistics over all replicas."""
     global current
     current = batch
     try:

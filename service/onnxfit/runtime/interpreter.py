@@ -18,18 +18,18 @@ from onnxfit.graph.limits.declared import LimitPassed
 from onnxfit.graph.onnxruntime import NodeRunner
 from onnxfit.graph.stored import is_half
 from onnxfit.runtime.fusion import find_fusions
-from onnxfit.runtime.fusion.rules import DoesNotFit, Fused
+from onnxfit.runtime.fusion.rules import DoesNotFit, FusedGroup
 from onnxfit.runtime.registry import Kernel, find
 from onnxfit.runtime.values import CPU, Known, Unsupported, Value, to_numpy, untraced, value_of
 
-Watch = Callable[[Node, Sequence[Value]], Mapping[str, Value]]  # sees a node's results, and may replace some
-_ON_THE_HOST = frozenset({Known, type(None)})
+NodeHook = Callable[[Node, Sequence[Value]], Mapping[str, Value]]  # sees a node's results, and may replace some
+_HOST_TYPES = frozenset({Known, type(None)})
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision")
-_MOST_REMEMBERED = 2  # shapes. One step has two, where the last of its accumulated batches is short.
+_MAX_CACHED_RESULTS = 2  # for each node. A step sees two shapes where the last of its accumulated batches is short.
 
 
 class NodeFailed(Exception):
-    """Names the node in which a forward pass stopped. The cause is chained."""
+    """A forward pass failed in `node`. The original exception is chained as the cause."""
 
     def __init__(self, node: Node, cause: Exception) -> None:
         reason = f"onnxfit does not support {cause}" if isinstance(cause, Unsupported) else first_line(cause)
@@ -39,50 +39,58 @@ class NodeFailed(Exception):
 
 @dataclass(frozen=True)
 class RunOptions:
+    """Where and how a graph is run."""
+
     device: torch.device = CPU
     widen_halves: bool = False  # compute in single precision where the file says half
-    onnxruntime_helps: bool = False  # with nodes that the runtime lacks and that need no gradient
+    onnxruntime_helps: bool = False  # it runs the nodes that the runtime lacks and that need no gradient
     inference_nodes: frozenset[Node] = frozenset()  # these never run in training mode
 
 
 @dataclass
 class CallFrame:
-    """One forward pass. Names are unique in a program, so subgraphs share it."""
+    """The state of one forward pass. Names are unique in a program, so subgraphs share the frame."""
 
     values: dict[str, Value]
     training: bool = False
-    watch: Watch | None = None
+    watch: NodeHook | None = None
 
 
 class Interpreter:
+    """Runs one graph or subgraph, and frees each intermediate value after its last use."""
+
     def __init__(self, graph: Graph, options: RunOptions) -> None:
         self.graph = graph
         self.used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
-        self.calls = [_Call(node, self.used, options) for node in graph.nodes]
+        self.calls = [_NodeCall(node, self.used, options) for node in graph.nodes]
         self.device = options.device
-        self.fusions: list[Fused] = []
+        self.fusions: list[FusedGroup] = []
         self._stages: list[_Stage] = []
-        for call, names in zip(self.calls, self._releases([[node] for node in graph.nodes]), strict=True):
+        for call, names in zip(self.calls, self._values_to_release([[node] for node in graph.nodes]), strict=True):
             call.releases = names
 
     def fuse(self, constants: Collection[str]) -> None:
-        """From now on, a pass that nobody watches runs each group of nodes that has a kernel of its own as that."""
+        """Run each group of nodes that matches a fusion rule as one kernel from now on.
+
+        A pass with a `watch` still runs node by node. `constants` are the stored tensors that never change.
+        """
         self.fusions = find_fusions(self.graph, constants)
         calls = {call.node: call for call in self.calls}
         groups = {node: group for group in self.fusions for node in group.nodes}
-        ends = [node for node in calls if node not in groups or node is groups[node].nodes[-1]]
-        members = [groups[node].nodes if node in groups else [node] for node in ends]
+        last_nodes = [node for node in calls if node not in groups or node is groups[node].nodes[-1]]
+        members = [groups[node].nodes if node in groups else [node] for node in last_nodes]
         self._stages = [
-            _Stage(groups.get(end), [calls[node] for node in nodes], releases)
-            for end, nodes, releases in zip(ends, members, self._releases(members), strict=True)
+            _Stage(groups.get(last), [calls[node] for node in nodes], releases)
+            for last, nodes, releases in zip(last_nodes, members, self._values_to_release(members), strict=True)
         ]
 
     def run(self, frame: CallFrame, *inputs: Value) -> list[Value]:
+        """Compute the graph's outputs from its inputs. `frame` already holds the weights and constants."""
         values = frame.values
         values.update(zip(self.graph.inputs, inputs, strict=True))
         if self.fusions and not frame.watch:
             for fused, calls, releases in self._stages:
-                if not (fused and self._ran_fused(fused, frame)):
+                if not (fused and self._try_fused(fused, frame)):
                     for call in calls:
                         _run_node(call, frame)
                 for name in releases:
@@ -94,7 +102,8 @@ class Interpreter:
                     values.pop(name, None)
         return [values[name] for name in self.graph.outputs]
 
-    def _ran_fused(self, fused: Fused, frame: CallFrame) -> bool:
+    def _try_fused(self, fused: FusedGroup, frame: CallFrame) -> bool:
+        """Run a group as one kernel. Returns False if its nodes have to run one by one instead."""
         last = fused.nodes[-1]
         try:
             frame.values[last.outputs[0]] = fused.compute(frame.values, self.device, frame.training)
@@ -104,11 +113,13 @@ class Interpreter:
             return False
         return True
 
-    def _releases(self, stages: list[list[Node]]) -> list[list[str]]:
-        """For each stage, the results that no later one reads."""
-        last_use = {
-            name: at for at, nodes in enumerate(stages) for node in nodes for name in (*node.reads, *node.outputs)
-        }
+    def _values_to_release(self, stages: list[list[Node]]) -> list[list[str]]:
+        """List, for each stage, the results that no later stage reads."""
+        last_use = {}
+        for position, nodes in enumerate(stages):
+            for node in nodes:
+                for name in (*node.reads, *node.outputs):
+                    last_use[name] = position
         releases: list[list[str]] = [[] for _ in stages]
         for name in {name for node in self.graph.nodes for name in node.outputs} - {"", *self.graph.outputs}:
             releases[last_use[name]].append(name)
@@ -116,14 +127,14 @@ class Interpreter:
 
 
 class _Stage(NamedTuple):
-    """One node, or a group of them. A group runs where its last node stands."""
+    """One node, or a fused group of them. A group runs at the position of its last node."""
 
-    fused: Fused | None
-    calls: list["_Call"]
+    fused: FusedGroup | None
+    calls: list["_NodeCall"]
     releases: list[str]
 
 
-def _run_node(call: "_Call", frame: CallFrame) -> None:
+def _run_node(call: "_NodeCall", frame: CallFrame) -> None:
     node, values = call.node, frame.values
     try:
         results = call(frame, [values[name] if name else None for name in node.inputs])
@@ -136,37 +147,45 @@ def _run_node(call: "_Call", frame: CallFrame) -> None:
         values.update(frame.watch(node, results))
 
 
-class _Call:
-    """One node, with the kernel that computes it."""
+class _NodeCall:
+    """One node, with the kernel that computes it. A node that has no kernel may fall back to onnxruntime."""
 
     def __init__(self, node: Node, used: set[str], options: RunOptions) -> None:
         self.node, self.options = node, options
         self.releases: list[str] = []
         self.bodies = {name: Interpreter(graph, options) for name, graph in node.subgraphs.items()}
+        # How many outputs the kernel must return: up to the last one that anything reads.
         self.wanted = max((position + 1 for position, name in enumerate(node.outputs) if name in used), default=0)
         self.may_train = node not in options.inference_nodes
-        self.remembered: list[tuple[list[Value], Sequence[Value]]] = []  # inputs and results, the latest first
-        self.helper: NodeRunner | None = None
+        self.cached_results: list[tuple[list[Value], Sequence[Value]]] = []  # inputs and results, the latest first
+        self.fallback: NodeRunner | None = None
         self.kernel: Kernel | None = None
-        self.refusal, self.random = "", False
+        self.unsupported_reason = ""
+        self.random = False
         try:
             operator = find(node)
             if operator.source == "onnxfit":
+                # Blanking the unread outputs lets an operator skip them, through its `used` keyword.
                 node = replace(node, outputs=[name if name in used else "" for name in node.outputs])
-            self.kernel, self.random = operator.fit(_widened(node) if options.widen_halves else node), operator.random
+            if options.widen_halves:
+                node = _with_float32_attributes(node)
+            self.kernel = operator.fit(node)
+            self.random = operator.random
         except Unsupported as refusal:
-            self.refusal = str(refusal)
+            self.unsupported_reason = str(refusal)
 
     def __call__(self, frame: CallFrame, inputs: list[Value]) -> Sequence[Value]:
-        if self.random or self.bodies or not _ON_THE_HOST.issuperset(map(type, inputs)):
+        """Compute the node's outputs. If all its inputs are `Known`, it runs on the CPU and its results are cached."""
+        if self.random or self.bodies or not _HOST_TYPES.issuperset(map(type, inputs)):
             return self._compute(frame, inputs, self.options.device)
-        for earlier, results in self.remembered:
+        # Comparing by identity is enough: a constant is one object, and so are equal shapes (see `ops/shapes.py`).
+        for earlier, results in self.cached_results:
             if all(map(is_, inputs, earlier)):
                 return results
         with untraced():
             computed = self._compute(frame, inputs, CPU)
-        results = [Known(each) if isinstance(each, Tensor | list) else each for each in computed]
-        self.remembered = [(inputs, results), *self.remembered[: _MOST_REMEMBERED - 1]]
+        results = [Known(result) if isinstance(result, Tensor | list) else result for result in computed]
+        self.cached_results = [(inputs, results), *self.cached_results[: _MAX_CACHED_RESULTS - 1]]
         return results
 
     def _compute(self, frame: CallFrame, inputs: list[Value], device: torch.device) -> Sequence[Value]:
@@ -181,34 +200,43 @@ class _Call:
             try:
                 arguments = [read(value, device) for read, value in zip(kernel.readers, inputs, strict=False)]
                 results = kernel.function(*arguments, **keywords)
-                results = results if isinstance(results, tuple) else (results,)
+                if not isinstance(results, tuple):
+                    results = (results,)
                 if len(results) < self.wanted:
                     raise Unsupported(f"the output {self.node.outputs[len(results)]!r}")
                 return results
             except Unsupported as refusal:
-                self.refusal = str(refusal)
-        return self._ask_onnxruntime(inputs, device)
+                self.unsupported_reason = str(refusal)
+        return self._run_in_onnxruntime(inputs, device)
 
-    def _ask_onnxruntime(self, inputs: list[Value], device: torch.device) -> Sequence[Value]:
-        tensors = [each for value in inputs for each in (value if isinstance(value, list) else [value])]
+    def _run_in_onnxruntime(self, inputs: list[Value], device: torch.device) -> Sequence[Value]:
         if not self.options.onnxruntime_helps or self.bodies:
-            raise Unsupported(self.refusal)
-        if any(isinstance(each, Tensor) and each.requires_grad for each in tensors):
-            raise Unsupported(f"{self.refusal}, and a trained weight needs a gradient through it")
-        self.helper = self.helper or NodeRunner(self.node)
-        arrays = self.helper.run([to_numpy(value) for value in inputs])
+            raise Unsupported(self.unsupported_reason)
+        if any(map(_needs_gradient, inputs)):
+            raise Unsupported(f"{self.unsupported_reason}, and a trained weight needs a gradient through it")
+        self.fallback = self.fallback or NodeRunner(self.node)
+        arrays = self.fallback.run([to_numpy(value) for value in inputs])
         return [self._from_onnxruntime(array, device) for array in arrays]
 
-    def _from_onnxruntime(self, found: Any, device: torch.device) -> Any:
-        if isinstance(found, list):
-            return [self._from_onnxruntime(each, device) for each in found]
-        if not isinstance(found, np.ndarray):
-            return found
-        value = value_of(found.astype(np.float32) if self.options.widen_halves and is_half(found.dtype) else found)
+    def _from_onnxruntime(self, output: Any, device: torch.device) -> Any:
+        if isinstance(output, list):
+            return [self._from_onnxruntime(element, device) for element in output]
+        if not isinstance(output, np.ndarray):
+            return output
+        if self.options.widen_halves and is_half(output.dtype):
+            output = output.astype(np.float32)
+        value = value_of(output)
         return value.to(device) if isinstance(value, Tensor) else value
 
 
-def _widened(node: Node) -> Node:
+def _needs_gradient(value: Value) -> bool:
+    if isinstance(value, list):
+        return any(map(_needs_gradient, value))
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _with_float32_attributes(node: Node) -> Node:
+    """Return the node with single precision in place of half, in the types that it names and the tensors it holds."""
     changes: dict[str, Any] = {}
     for name, value in node.attributes.items():
         if name in _TYPE_ATTRIBUTES and value in (TensorProto.FLOAT16, TensorProto.BFLOAT16):

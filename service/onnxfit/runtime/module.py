@@ -6,13 +6,15 @@ from typing import Self
 from torch import Tensor, nn
 
 from onnxfit.graph.ir import Program
-from onnxfit.runtime.interpreter import CallFrame, Interpreter, RunOptions, Watch
-from onnxfit.runtime.registry import may_draw
+from onnxfit.runtime.interpreter import CallFrame, Interpreter, NodeHook, RunOptions
+from onnxfit.runtime.registry import may_be_random
 from onnxfit.runtime.values import Known, Value, to_device, value_of, widened
 
 
 class OnnxModule(nn.Module):
-    """Each of `trained` is one parameter, and each of `buffers` one buffer. Other stored tensors are constants.
+    """Runs an ONNX program in torch, with gradients.
+
+    Each stored tensor named in `trained` becomes a parameter, and each in `buffers` a buffer. The others are constants.
 
     It starts in inference mode. In training mode, Dropout is active and BatchNormalization updates its buffers.
     """
@@ -29,11 +31,11 @@ class OnnxModule(nn.Module):
         self.input_names, self.output_names = program.graph.inputs, program.graph.outputs
         self.interpreter = Interpreter(program.graph, options)
         self.used_values = self.interpreter.used
-        self.draws_random_numbers = any(map(may_draw, program.graph.walk()))
+        self.draws_random_numbers = any(map(may_be_random, program.graph.walk()))
         self.constants: dict[str, Value] = {}
         self.weights: dict[str, Tensor] = {}  # parameters and buffers, by ONNX name
         for name, stored in program.stored.items():
-            value = self._adapted(value_of(stored.read()))
+            value = self._in_compute_precision(value_of(stored.read()))
             key = f"weight_{len(self.weights)}"  # torch forbids dots in names
             if not isinstance(value, Tensor):
                 self.constants[name] = value
@@ -48,7 +50,7 @@ class OnnxModule(nn.Module):
         self.eval()
 
     def fused(self) -> Self:
-        """Let it run the layers that an exporter has expanded, such as LayerNorm and attention, as single kernels."""
+        """Run the layers that an exporter has expanded, such as LayerNorm and attention, as single kernels."""
         self.interpreter.fuse(self.constants)
         return self
 
@@ -56,13 +58,18 @@ class OnnxModule(nn.Module):
         self,
         inputs: Mapping[str, Value],
         weights: Mapping[str, Tensor] | None = None,
-        watch: Watch | None = None,
+        watch: NodeHook | None = None,
     ) -> dict[str, Tensor]:
-        """`weights` stand in for the module's own."""
+        """Compute the outputs, by name.
+
+        `weights` replace the module's own for this pass. `watch` sees each node's results, and may replace them.
+        """
         frame = CallFrame({**self.constants, **self.weights, **(weights or {})}, self.training, watch)
-        outputs = self.interpreter.run(frame, *(self._adapted(inputs[name]) for name in self.input_names))
+        outputs = self.interpreter.run(frame, *(self._in_compute_precision(inputs[name]) for name in self.input_names))
         device = self.options.device
         return {name: to_device(value, device) for name, value in zip(self.output_names, outputs, strict=True)}
 
-    def _adapted(self, value: Value) -> Value:
-        return widened(value) if self.options.widen_halves and isinstance(value, Tensor) else value
+    def _in_compute_precision(self, value: Value) -> Value:
+        if self.options.widen_halves and isinstance(value, Tensor):
+            return widened(value)
+        return value

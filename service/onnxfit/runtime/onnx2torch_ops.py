@@ -1,4 +1,4 @@
-"""Fills the registry from onnx2torch's converters: a list of its own, and those that users add."""
+"""Fills the registry from onnx2torch's converters: the built-in ones that we trust, and those that plugins add."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -74,6 +74,7 @@ def load_plugins() -> None:
 
 
 def _converters_added_by(entry: EntryPoint) -> dict[tuple[str, str, int], Converter]:
+    """Import a plugin, and return the converters that it added, by domain, operator and version."""
     # `add_converter` refuses to replace a converter, so onnx2torch's own are set aside during the import.
     present = dict(_CONVERTER_REGISTRY)
     _CONVERTER_REGISTRY.clear()
@@ -92,6 +93,7 @@ def _fit_trusted(converter: Converter, attributes: Collection[str], node: Node) 
 
 
 def _fit_plugin(converter: Converter, node: Node) -> Kernel:
+    """Build a node's kernel from a plugin's converter, which must keep the node's inputs and outputs."""
     if node.subgraphs:
         raise Unsupported("a plugin's converter for a node with a subgraph")
     module, mapping = _convert(converter, node)
@@ -107,17 +109,24 @@ def _fit_plugin(converter: Converter, node: Node) -> Kernel:
     def run(*inputs: Any, training: bool, device: torch.device) -> Any:
         module.to(device).train(training)
         results = module(*(None if position is None else inputs[position] for position in positions))
-        return tuple(results) if len(node.outputs) > 1 and isinstance(results, list) else results
+        if len(node.outputs) > 1 and isinstance(results, list):
+            return tuple(results)  # several outputs, where a list would be one sequence
+        return results
 
     return Kernel(run, [to_device] * len(node.inputs), frozenset({"training", "device"}))
 
 
 def _convert(converter: Converter, node: Node) -> Any:
-    """The converter sees a graph of this one node, with no initializers, so it cannot take over a weight."""
+    """Call a converter, and return its torch module and its mapping of inputs and outputs.
+
+    The converter sees a graph of this one node, with no initializers, so it cannot take over a weight.
+    """
     proto = node.to_proto()
     stated = {attribute.name for attribute in proto.attribute}
     # A node that was made in code has its attributes as values only.
-    proto.attribute.extend(helper.make_attribute(*each) for each in node.attributes.items() if each[0] not in stated)
+    for name, value in node.attributes.items():
+        if name not in stated:
+            proto.attribute.append(helper.make_attribute(name, value))
     inputs = [ValueInfoProto(name=name) for name in node.inputs if name]
     outputs = [ValueInfoProto(name=name) for name in node.outputs if name]
     graph = OnnxGraph(helper.make_graph([proto], "node", inputs, outputs))

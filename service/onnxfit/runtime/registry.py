@@ -26,14 +26,16 @@ from onnxfit.errors import listed
 from onnxfit.graph.ir import Node
 from onnxfit.runtime.values import Unsupported, Value, to_device, to_number, to_python
 
-Reader = Callable[[Value, torch.device], Any]
-Function = TypeVar("Function", bound=Callable[..., Any])
-Source = Literal["onnxfit", "onnx2torch", "plugin"]
+Reader = Callable[[Value, torch.device], Any]  # turns an input into the form that an operator takes
+OperatorFunction = TypeVar("OperatorFunction", bound=Callable[..., Any])
+OperatorSource = Literal["onnxfit", "onnx2torch", "plugin"]
 
 
 def _read_list(value: Value, _: torch.device) -> Any:
-    found = to_python(value)
-    return found if found is None or isinstance(found, list) else [found]
+    numbers = to_python(value)
+    if numbers is None or isinstance(numbers, list):
+        return numbers
+    return [numbers]
 
 
 def read_number(value: Value, _: torch.device) -> Any:
@@ -49,7 +51,7 @@ Floats = Annotated[list[float], _read_list]
 Number = Annotated[Any, read_number]  # the one element of a tensor; None if it has none
 Raw = Annotated[Any, read_raw]
 _READERS = (_read_list, read_number, read_raw)
-_CONTEXT = frozenset({"n_outputs", "used", "training", "device"})
+_CONTEXT_KEYWORDS = frozenset({"n_outputs", "used", "training", "device"})
 
 
 class Subgraph(Protocol):
@@ -60,7 +62,7 @@ class Subgraph(Protocol):
 
 @dataclass(frozen=True)
 class Kernel:
-    """An operator, fitted to one node."""
+    """An operator's function, with one node's attributes bound to it."""
 
     function: Callable[..., Any]
     readers: list[Reader]  # one for each input of the node
@@ -69,11 +71,13 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Operator:
+    """One version of an operator: an entry in the registry, which applies from the opset `since`."""
+
     domain: str
     name: str
     since: int
     fit: Callable[[Node], Kernel]  # raises `Unsupported`
-    source: Source = "onnxfit"
+    source: OperatorSource = "onnxfit"
     random: bool = False
 
 
@@ -84,10 +88,12 @@ def register(entry: Operator) -> None:
     _OPERATORS.setdefault((entry.domain, entry.name), {})[entry.since] = entry
 
 
-def operator(name: str, *, since: int = 1, domain: str = "", random: bool = False) -> Callable[[Function], Function]:
+def operator(
+    name: str, *, since: int = 1, domain: str = "", random: bool = False
+) -> Callable[[OperatorFunction], OperatorFunction]:
     """Register a function as `name`, from opset `since` up to the next one registered."""
 
-    def add(function: Function) -> Function:
+    def add(function: OperatorFunction) -> OperatorFunction:
         register(Operator(domain, name, since, partial(_fit, function, inspect.signature(function)), random=random))
         return function
 
@@ -95,11 +101,12 @@ def operator(name: str, *, since: int = 1, domain: str = "", random: bool = Fals
 
 
 def operators() -> list[Operator]:
+    """List every registered version of every operator, by domain, name and opset."""
     return [versions[since] for _, versions in sorted(_OPERATORS.items()) for since in sorted(versions)]
 
 
 def find(node: Node) -> Operator:
-    """The newest version of the node's operator that is not above its opset."""
+    """Look up the newest version of the node's operator that is not above its opset. Raises `Unsupported`."""
     versions = _OPERATORS.get((node.domain, node.op_type), {})
     usable = [since for since in versions if since <= node.opset]
     if not usable:
@@ -110,25 +117,28 @@ def find(node: Node) -> Operator:
 
 
 def is_random(node: Node) -> bool:
-    return any(each.random for each in _OPERATORS.get((node.domain, node.op_type), {}).values())
+    """Whether the node's operator is declared to draw random numbers."""
+    return any(version.random for version in _OPERATORS.get((node.domain, node.op_type), {}).values())
 
 
-def may_draw(node: Node) -> bool:
-    """Nothing says whether a plugin's module does."""
+def may_be_random(node: Node) -> bool:
+    """Whether the node may draw random numbers. A plugin's module may, since it does not declare that."""
     versions = _OPERATORS.get((node.domain, node.op_type), {})
-    return any(each.random or each.source == "plugin" for each in versions.values())
+    return any(version.random or version.source == "plugin" for version in versions.values())
 
 
 def draws_in_inference(node: Node) -> bool:
+    """Whether the node draws random numbers outside training too, which Dropout does not."""
     return is_random(node) and "Dropout" not in node.op_type
 
 
 def _fit(function: Callable[..., Any], signature: inspect.Signature, node: Node) -> Kernel:
+    """Bind a node's attributes to an operator's function, and refuse a node that the signature does not cover."""
     parameters = list(signature.parameters.values())
-    keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-    if unknown := node.attributes.keys() - (keywords - _CONTEXT):
+    keywords = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+    if unknown := node.attributes.keys() - (keywords - _CONTEXT_KEYWORDS):
         raise Unsupported(f"the attribute {listed(sorted(unknown))}")
-    positional = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    positional = [parameter for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY]
     if positional and positional[-1].kind is inspect.Parameter.VAR_POSITIONAL:
         positional += positional[-1:] * len(node.inputs)
     if any(node.inputs[len(positional) :]):
@@ -138,11 +148,12 @@ def _fit(function: Callable[..., Any], signature: inspect.Signature, node: Node)
         bound["n_outputs"] = len(node.outputs)
     if "used" in keywords:
         bound["used"] = [bool(name) for name in node.outputs]
-    readers = [_reader(each.annotation) for each in positional[: len(node.inputs)]]
+    readers = [_reader(parameter.annotation) for parameter in positional[: len(node.inputs)]]
     return Kernel(partial(function, **bound), readers, frozenset(keywords & {"training", "device"}))
 
 
 def _reader(annotation: Any) -> Reader:
+    """Find the reader that a parameter's annotation names. Without one, the input arrives as a tensor."""
     for part in get_args(annotation):
         if any(part is reader for reader in _READERS):
             return part

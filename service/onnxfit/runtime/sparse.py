@@ -1,4 +1,4 @@
-"""A table whose gradient is only the rows that were looked up."""
+"""Sparse gradients for embedding tables: only the rows that were looked up get one."""
 
 from torch import Tensor
 
@@ -17,6 +17,10 @@ class SparseTable:
         self.rows: list[Tensor] = []
 
     def look_up(self, indices: Tensor) -> Tensor:
+        """Gather the rows at `indices`.
+
+        Their copies are kept in `rows`, where the backward pass leaves the gradient.
+        """
         rows = on_all_rows(self._copy_out, [indices.reshape(-1)], [0], 0)
         return rows.reshape(indices.shape + self.table.shape[1:])
 

@@ -12,7 +12,7 @@ from onnxfit.runtime.values import Unsupported
 
 
 def unsupported_nodes(program: Program) -> dict[Node, str]:
-    """Each node that the runtime refuses before seeing any data, with what it lacks."""
+    """Find the nodes that the runtime refuses before seeing any data, each with what it lacks."""
     refused = {}
     for node in program.graph.walk():
         try:
@@ -23,6 +23,7 @@ def unsupported_nodes(program: Program) -> dict[Node, str]:
 
 
 def onnxruntime_knows(node: Node) -> bool:
+    """Whether onnxruntime has the node's operator, so that the node could fall back to it."""
     newer_than_known = not node.domain and node.opset > onnx.defs.onnx_opset_version()
     return not newer_than_known and (node.domain, node.op_type) in _onnxruntime_operators()
 

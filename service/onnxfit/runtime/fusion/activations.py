@@ -1,4 +1,4 @@
-"""GELU, exact and approximated by tanh, and SiLU."""
+"""Fuses GELU, exact and approximated by tanh, and SiLU."""
 
 import math
 
@@ -11,21 +11,21 @@ _X = Pattern()
 
 
 def _gated(curve: Pattern) -> Pattern:
-    """x * (1 + curve) / 2, multiplied in any order."""
+    """Match x * (1 + curve) / 2, multiplied in any order."""
     gate, half = add(curve, ConstantPattern(1)), ConstantPattern(0.5)
     return OneOf(mul(mul(_X, gate), half), mul(mul(_X, half), gate), mul(_X, mul(gate, half)))
 
 
 _ERF = Op("Erf", OneOf(Op("Div", _X, ConstantPattern(math.sqrt(2))), mul(_X, ConstantPattern(math.sqrt(0.5)))))
 
-_SLOPE, _BEND = ConstantPattern(math.sqrt(2 / math.pi)), ConstantPattern(0.044715)
+_TANH_SCALE, _CUBE_FACTOR = ConstantPattern(math.sqrt(2 / math.pi)), ConstantPattern(0.044715)
 _CUBE = OneOf(Op("Pow", _X, ConstantPattern(3)), mul(mul(_X, _X), _X))
-_MULTIPLIED_OUT = mul(add(_X, mul(_CUBE, _BEND)), _SLOPE)
-_FACTORED = mul(mul(_X, _SLOPE), add(mul(mul(_X, _BEND), _X), ConstantPattern(1)))
+_MULTIPLIED_OUT = mul(add(_X, mul(_CUBE, _CUBE_FACTOR)), _TANH_SCALE)
+_FACTORED = mul(mul(_X, _TANH_SCALE), add(mul(mul(_X, _CUBE_FACTOR), _X), ConstantPattern(1)))
 _TANH = Op("Tanh", OneOf(_MULTIPLIED_OUT, _FACTORED))
 
 RULES = [
-    FusionRule("gelu", _gated(_ERF), lambda found: F.gelu(found.floats(_X))),
-    FusionRule("tanh gelu", _gated(_TANH), lambda found: F.gelu(found.floats(_X), approximate="tanh")),
-    FusionRule("silu", mul(_X, Op("Sigmoid", _X)), lambda found: F.silu(found.floats(_X))),
+    FusionRule("gelu", _gated(_ERF), lambda match: F.gelu(match.floats(_X))),
+    FusionRule("tanh gelu", _gated(_TANH), lambda match: F.gelu(match.floats(_X), approximate="tanh")),
+    FusionRule("silu", mul(_X, Op("Sigmoid", _X)), lambda match: F.silu(match.floats(_X))),
 ]

@@ -1,17 +1,18 @@
-"""A matrix product, with the bias that is added to it."""
+"""Fuses a matrix product with the bias that is added to it."""
 
 from torch import Tensor
 
 from onnxfit.runtime.fusion.patterns import OneOf, Op, Pattern, add
-from onnxfit.runtime.fusion.rules import Found, FusionRule
+from onnxfit.runtime.fusion.rules import FusionRule, MatchedValues
 from onnxfit.runtime.kernels.products import linear
 
 _X, _MATRIX, _BIAS = Pattern(), Pattern(), Pattern()
 _PRODUCT = Op("MatMul", _X, _MATRIX)
 
 
-def _dense(found: Found) -> Tensor:
-    x, matrix, bias = found.floats(_X), found.tensor(_MATRIX), found.tensor(_BIAS) if _BIAS in found else None
+def _dense(match: MatchedValues) -> Tensor:
+    x, matrix = match.floats(_X), match.tensor(_MATRIX)
+    bias = match.tensor(_BIAS) if _BIAS in match else None
     if x.ndim < 2 or matrix.ndim != 2:
         product = x @ matrix
     elif bias is not None and bias.shape == matrix.shape[1:]:

@@ -7,25 +7,28 @@ from dataclasses import dataclass
 
 
 class Pattern:
-    """Any value from outside the group."""
+    """Matches any value from outside the group."""
 
 
 @dataclass(eq=False)
 class ConstantPattern(Pattern):
-    """A value that no batch or weight touches. With a `number`, the group fuses only while it holds just that."""
+    """Matches a value that no batch or weight touches. With a `number`, the group fuses only if the value equals it."""
 
     number: float | None = None
 
 
 class Op(Pattern):
-    """The first result of a node of the default domain. Inputs after these, such as axes, must be constants."""
+    """Matches the first result of a default-domain node.
+
+    Inputs after the given ones, such as axes, must be constants.
+    """
 
     def __init__(self, op_type: str, *inputs: Pattern) -> None:
         self.op_type, self.inputs = op_type, inputs
 
 
 class OneOf(Pattern):
-    """The earlier ones are tried first."""
+    """Matches any of several patterns. The earlier ones are tried first."""
 
     def __init__(self, *choices: Pattern) -> None:
         self.choices = choices

@@ -1,4 +1,7 @@
-"""A pattern with its kernel. What the graph alone cannot tell (numbers, shapes, types) is checked in each pass."""
+"""Fusion rules, and the groups of nodes that match them.
+
+What the graph alone cannot tell (numbers, shapes, types) is checked in each pass.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -13,7 +16,7 @@ from onnxfit.graph.ir import Node
 from onnxfit.runtime.fusion.patterns import ConstantPattern, Op, Pattern
 from onnxfit.runtime.values import Known, Value, to_device, to_number
 
-Names = dict[Pattern, str]
+MatchedNames = dict[Pattern, str]  # the name of the value that each part of a pattern has matched
 
 
 class DoesNotFit(Exception):
@@ -21,55 +24,67 @@ class DoesNotFit(Exception):
 
 
 def require(condition: object) -> None:
+    """Give up fusing for this pass unless the condition holds."""
     if not condition:
         raise DoesNotFit
 
 
 @dataclass(frozen=True)
 class FusionRule:
+    """A pattern of nodes, with the function that computes them as one kernel."""
+
     name: str
     pattern: Pattern
-    compute: Callable[["Found"], Tensor]  # raises `DoesNotFit`
+    compute: Callable[["MatchedValues"], Tensor]  # raises `DoesNotFit`
 
 
 @dataclass(eq=False)
-class Fused:
-    """A place where a rule's pattern stands. Nothing outside it reads any result but the last."""
+class FusedGroup:
+    """A group of nodes that matches a rule's pattern. Nothing outside it reads any result but the last."""
 
     rule: FusionRule
     nodes: list[Node]  # in the graph's order
-    names: Names
+    names: MatchedNames
 
     @cached_property
     def _numbers(self) -> list[ConstantPattern]:
-        return [each for each in self.names if isinstance(each, ConstantPattern) and each.number is not None]
+        return [
+            pattern for pattern in self.names if isinstance(pattern, ConstantPattern) and pattern.number is not None
+        ]
 
     @cached_property
     def _operands(self) -> list[str]:
         return [name for pattern, name in self.names.items() if type(pattern) is Pattern]
 
     def compute(self, values: Mapping[str, Value], device: torch.device, training: bool) -> Tensor:
+        """Compute the group's last result as one kernel.
+
+        Raises `DoesNotFit` if this pass's values do not allow that.
+        """
         for name in self._operands:
             if type(values[name]) is not Known:
                 break
         else:
-            raise DoesNotFit  # the result has to stay on the host
-        found = Found(self, values, device, training)
+            raise DoesNotFit  # all operands are `Known`, so the result has to stay on the host
+        match = MatchedValues(self, values, device, training)
         for constant in self._numbers:
             assert constant.number is not None
-            require(math.isclose(found.number(constant), constant.number, rel_tol=found.rounding(constant)))
-        result = self.rule.compute(found)
-        if found.least_rank:
-            require(result.ndim >= found.least_rank)
+            require(math.isclose(match.number(constant), constant.number, rel_tol=match.rounding(constant)))
+        result = self.rule.compute(match)
+        if match.least_rank:
+            require(result.ndim >= match.least_rank)
         return result
 
 
-class Found:
-    """What the parts of a pattern stand for, in one pass."""
+class MatchedValues:
+    """The values that the parts of a matched pattern have in one pass.
+
+    Each accessor raises `DoesNotFit` if the value is not of the kind asked for.
+    """
 
     __slots__ = ("device", "fused", "least_rank", "names", "training", "values")
 
-    def __init__(self, fused: Fused, values: Mapping[str, Value], device: torch.device, training: bool) -> None:
+    def __init__(self, fused: FusedGroup, values: Mapping[str, Value], device: torch.device, training: bool) -> None:
         self.fused, self.names, self.values, self.device, self.training = fused, fused.names, values, device, training
         self.least_rank = 0  # a constant of one number still adds its axes to a result that has fewer
 
@@ -94,17 +109,18 @@ class Found:
         return tensor
 
     def number(self, pattern: Pattern) -> float:
+        """Read a constant of one element, and note its rank in `least_rank`."""
         known = self._known(self.names[pattern])
         require(math.prod(known.shape) == 1)
         self.least_rank = max(self.least_rank, known.ndim)
         return float(to_number(self.values[self.names[pattern]]))
 
     def rounding(self, pattern: Pattern) -> float:
-        """How far an exporter's constant may be from the number that it stands for."""
+        """Return the relative tolerance between an exporter's constant and the number that it stands for."""
         return 2.5e-7 if self._known(self.names[pattern]).dtype != torch.float64 else 1e-15
 
     def setting(self, op: Op, attribute: str, position: int, default: Any = None) -> Any:
-        """What earlier opsets give as an attribute, and later ones as an input."""
+        """Read a setting that earlier opsets give as an attribute, and later ones as the input at `position`."""
         node = self.node(op)
         if len(node.inputs) > position and node.inputs[position]:
             return self.python(node.inputs[position])

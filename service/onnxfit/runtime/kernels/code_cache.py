@@ -1,4 +1,7 @@
-"""Compiled steps and layer kernels on disk. Jobs on one machine share them, and the least recently used go first."""
+"""The disk cache of compiled steps and layer kernels.
+
+Jobs on one machine share it, and the least recently used entries are evicted first.
+"""
 
 import hashlib
 import os
@@ -23,6 +26,8 @@ _LIBRARY = "library.so"
 
 @dataclass(frozen=True)
 class CodeCache:
+    """A folder with a zip file for each entry, kept within `most_bytes`."""
+
     folder: Path
     most_bytes: int
 
@@ -39,7 +44,7 @@ class CodeCache:
         return self._path(key).exists()
 
     def get(self, key: str) -> Entry | None:
-        """None if it is missing or damaged."""
+        """Read an entry and mark it as recently used. Returns None if it is missing or damaged."""
         path = self._path(key)
         try:
             with zipfile.ZipFile(path) as archive:
@@ -51,7 +56,10 @@ class CodeCache:
         return entry
 
     def put(self, key: str, entry: Entry) -> None:
-        """A cache that cannot be written costs time, and fails no job."""
+        """Store an entry atomically.
+
+        Write errors are ignored: a cache that cannot be written costs time, and fails no job.
+        """
         path = self._path(key)
         partial = path.with_name(f"{uuid4().hex}.partial")
         with suppress(OSError):
@@ -63,10 +71,10 @@ class CodeCache:
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-            self._trim()
+            self._evict()
 
     def library(self, key: str, build: Callable[[], bytes]) -> bytes:
-        """An entry of one file, which is built if it is missing."""
+        """Return the shared library stored under `key`, building and storing it first if it is missing."""
         if entry := self.get(key):
             return entry[_LIBRARY]
         code = build()
@@ -76,9 +84,9 @@ class CodeCache:
     def _path(self, key: str) -> Path:
         return self.entries_folder / f"{key}.zip"
 
-    def _trim(self) -> None:
+    def _evict(self) -> None:
         room = self.most_bytes
-        for _, size, path in sorted(map(_use_of, self.entries_folder.iterdir()), reverse=True):
+        for _, size, path in sorted(map(_usage_of, self.entries_folder.iterdir()), reverse=True):
             room -= size
             if room < 0 and path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
@@ -87,21 +95,25 @@ class CodeCache:
 
 
 def key_for_code_of(package: Path, parts: object) -> str:
-    """Compiled code uses this processor's instructions, this torch's internals, and the sources in `package`."""
+    """Make a cache key from `parts` and from all else that compiled code depends on.
+
+    That is this processor's instructions, this torch's internals, and the sources in `package`.
+    """
     machine = torch.__version__, toolchain.described(toolchain.INSTRUCTIONS)
-    return hashlib.sha256(repr((_version_of(package), machine, parts)).encode()).hexdigest()
+    return hashlib.sha256(repr((_source_hash(package), machine, parts)).encode()).hexdigest()
 
 
-def _use_of(path: Path) -> tuple[float, int, Path]:
-    """When it was last used, and its size. Another job may remove it meanwhile."""
-    found = []
-    for each in (path, *path.rglob("*")):
+def _usage_of(path: Path) -> tuple[float, int, Path]:
+    """Return when an entry was last used, its size and its path. Another job may remove it meanwhile."""
+    stats = []
+    for member in (path, *path.rglob("*")):
         with suppress(OSError):
-            found.append(each.stat())
-    return max((each.st_mtime for each in found), default=0), sum(each.st_size for each in found), path
+            stats.append(member.stat())
+    last_used = max((stat.st_mtime for stat in stats), default=0)
+    return last_used, sum(stat.st_size for stat in stats), path
 
 
 @cache
-def _version_of(package: Path) -> str:
-    sources = sorted(each for each in package.rglob("*") if each.suffix in (".py", ".cpp", ".h"))
-    return hashlib.sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()
+def _source_hash(package: Path) -> str:
+    sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".cpp", ".h"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,4 +1,4 @@
-"""Activations that onnx2torch lacks or gets wrong. The adapter lists the rest."""
+"""Activations that onnx2torch lacks or gets wrong. `onnx2torch_ops` lists the rest."""
 
 from collections.abc import Callable
 
@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.runtime.ops.common import along, from_front
+from onnxfit.runtime.ops.common import along, normalise_axis
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported
 
-# As other operators name them in an attribute, in lower case. Each takes its parameters by position.
+# Activations by the name that other operators' attributes use, in lower case. Each takes its parameters by position.
 BY_NAME: dict[str, Callable[..., Tensor]] = {
     "affine": lambda x, alpha, beta: alpha * x + beta,
     "clip": torch.clamp,
@@ -38,7 +38,7 @@ def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
 
 
 def _is_single_or_per_channel(slope: Tensor, x: Tensor) -> bool:
-    """ONNX aligns the slope with the last axes, and torch with the second."""
+    """Whether torch's PReLU takes this slope. ONNX aligns a slope with the last axes, and torch with the second."""
     missing_axes = x.dim() - slope.dim()
     if missing_axes < 0:
         return False
@@ -100,5 +100,5 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 @operator("Hardmax")
 def hardmax_flattened(x: Tensor, *, axis: int = 1) -> Tensor:
-    """Before opset 13, `axis` and every axis after it count as one."""
-    return hardmax(x.flatten(from_front(axis, x.dim()))).reshape(x.shape)
+    """Hardmax on a flattened input. Before opset 13, `axis` and every axis after it count as one."""
+    return hardmax(x.flatten(normalise_axis(axis, x.dim()))).reshape(x.shape)

@@ -12,6 +12,8 @@ from torch import Tensor
 from onnxfit.runtime.registry import Raw, operator
 from onnxfit.runtime.values import Known, Unsupported, Value, to_device, to_number, torch_dtype, widened
 
+# Arithmetic
+
 
 def _register_function(name: str, since: int, function: Callable[[Tensor], Tensor]) -> None:
     @operator(name, since=since)
@@ -30,13 +32,13 @@ _register_function("Log1p", 29, torch.log1p)
 
 @operator("Erf", since=9)
 def erf(x: Tensor) -> Tensor:
-    """Before opset 13 it took integers too, and kept their type."""
+    """Erf before opset 13, which took integers too and kept their type."""
     return x.erf().to(x.dtype)
 
 
 @operator("Pow", since=7)
 def power(x: Tensor, exponent: Raw) -> Tensor:
-    """The result has the type of the base, whatever that of the exponent."""
+    """Raise `x` to a power. The result has the type of the base, whatever that of the exponent."""
     number = _constant_number(exponent, x)
     if number is not None and x.is_floating_point():
         return x.pow(number)  # torch turns squares and cubes into products
@@ -82,7 +84,7 @@ def clip_by_attributes(x: Tensor, *, min: float | None = None, max: float | None
 
 @operator("Clip", since=11)
 def clip(x: Tensor, low: Raw = None, high: Raw = None) -> Tensor:
-    """A bound that is not a constant stays a tensor: it may be learned."""
+    """Clip `x` to bounds that are inputs. A bound that is not a constant stays a tensor: it may be learned."""
     low_number, high_number = _constant_number(low, x), _constant_number(high, x)
     if low_number is not None and high_number is not None:
         return x.clamp(low_number, high_number)
@@ -94,7 +96,7 @@ def clip(x: Tensor, low: Raw = None, high: Raw = None) -> Tensor:
 
 
 def _constant_number(value: Raw, other: Tensor) -> float | None:
-    """The one element of a constant, if a Python number would broadcast with `other` as the constant does."""
+    """Return a constant's one element, if a Python number would broadcast with `other` as the constant does."""
     if not (isinstance(value, Known) and isinstance(value.value, Tensor)):
         return None
     if value.value.numel() != 1 or value.value.dim() > other.dim():
@@ -102,11 +104,15 @@ def _constant_number(value: Raw, other: Tensor) -> float | None:
     return to_number(value)
 
 
-# `saturate` and `round_mode` only bear on 8-bit floats, which `torch_dtype` refuses.
+# Casts
 
 
 @operator("Cast", since=6)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """Convert `x` to another type.
+
+    `saturate` and `round_mode` only bear on 8-bit floats, which `torch_dtype` refuses.
+    """
     return x.to(torch_dtype(to))
 
 
@@ -133,9 +139,12 @@ def _dtype_of(value: Raw) -> torch.dtype:
     return held.dtype
 
 
+# Tests of floats
+
+
 @operator("IsNaN", since=9)
 def is_nan(x: Tensor) -> Tensor:
-    """onnx2torch's converter starts at opset 13."""
+    """IsNaN before opset 13, where onnx2torch's converter starts."""
     return x.isnan()
 
 
@@ -143,9 +152,14 @@ def is_nan(x: Tensor) -> Tensor:
 def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     if detect_negative and detect_positive:
         return x.isinf()
-    if detect_negative or detect_positive:
-        return x == (math.inf if detect_positive else -math.inf)
+    if detect_positive:
+        return x == math.inf
+    if detect_negative:
+        return x == -math.inf
     return torch.zeros_like(x, dtype=torch.bool)
+
+
+# Bitwise logic
 
 
 @operator("BitwiseAnd", since=18)
@@ -170,6 +184,8 @@ def bitwise_not(x: Tensor) -> Tensor:
 
 @operator("BitShift", since=11)
 def bit_shift(x: Tensor, places: Tensor, *, direction: str) -> Tensor:
-    if direction not in ("LEFT", "RIGHT"):
-        raise Unsupported(f"the direction {direction!r}")
-    return torch.bitwise_left_shift(x, places) if direction == "LEFT" else torch.bitwise_right_shift(x, places)
+    if direction == "LEFT":
+        return torch.bitwise_left_shift(x, places)
+    if direction == "RIGHT":
+        return torch.bitwise_right_shift(x, places)
+    raise Unsupported(f"the direction {direction!r}")

@@ -6,20 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.runtime.ops.common import along, from_front, wrapped
+from onnxfit.runtime.ops.common import along, normalise_axis, normalise_indices
 from onnxfit.runtime.registry import Raw, operator
 from onnxfit.runtime.sparse import SparseTable
 from onnxfit.runtime.values import Known, Unsupported, to_device, widened
+
+_TORCH_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}  # torch's names for those of the Scatter operators
 
 
 @operator("Gather")
 def gather(x: Tensor | SparseTable, indices: Raw, *, axis: int = 0) -> Tensor:
     if isinstance(x, SparseTable):
-        return x.look_up(wrapped(to_device(indices, x.table.device), len(x.table)))
-    axis = from_front(axis, x.dim())
+        return x.look_up(normalise_indices(to_device(indices, x.table.device), len(x.table)))
+    axis = normalise_axis(axis, x.dim())
     if isinstance(indices, Known) and isinstance(indices.python(), int):
         return x.select(axis, indices.python())
-    positions = wrapped(to_device(indices, x.device), x.shape[axis])
+    positions = normalise_indices(to_device(indices, x.device), x.shape[axis])
     if axis == 0 and x.dim() == 2:
         return F.embedding(positions, x)
     picked = x.index_select(axis, positions.reshape(-1))
@@ -28,7 +30,7 @@ def gather(x: Tensor | SparseTable, indices: Raw, *, axis: int = 0) -> Tensor:
 
 @operator("GatherElements", since=11)
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.gather(axis, wrapped(indices, x.shape[axis]))
+    return x.gather(axis, normalise_indices(indices, x.shape[axis]))
 
 
 @operator("GatherND", since=11)
@@ -52,7 +54,10 @@ def non_zero(x: Tensor) -> Tensor:
 
 @operator("Unique", since=11)
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The values are picked from the input where they first occur, since `torch.unique` has no gradient."""
+    """Find the distinct values or slices.
+
+    The values are picked from the input where they first occur, since `torch.unique` has no gradient.
+    """
     if axis is None:
         x, axis = x.reshape(-1), 0
     slices = x.detach().movedim(axis, 0)
@@ -65,20 +70,21 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
     return x.index_select(axis, firsts), firsts, groups, counts
 
 
-_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
-
-
 @operator("Scatter", since=9)
 @operator("ScatterElements", since=11)
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
-    return _scatter(x, axis, wrapped(indices, x.shape[axis]), updates, reduction)
+    return _scatter(x, axis, normalise_indices(indices, x.shape[axis]), updates, reduction)
 
 
 @operator("ScatterND", since=11)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    """The indexed axes are flattened into one, so that each tuple of indices names a row of a matrix."""
+    """Update the slices that `indices` name.
+
+    The indexed axes are flattened into one, so that each tuple of indices names a row of a matrix.
+    """
     indexed, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
-    height, width, count = math.prod(indexed), math.prod(rest), math.prod(indices.shape[:-1])
+    height, width = math.prod(indexed), math.prod(rest)
+    count = math.prod(indices.shape[:-1])
     # Looking the rows up, where arithmetic would do, has torch check each index against its own axis.
     row_numbers = torch.arange(height, device=x.device).reshape(indexed)
     rows = row_numbers[indices.long().unbind(-1)].expand(indices.shape[:-1])
@@ -93,7 +99,7 @@ def tensor_scatter(
     if mode not in ("linear", "circular"):
         raise Unsupported(f"the mode {mode!r}")
     rank = cache.dim()
-    axis = from_front(axis, rank)
+    axis = normalise_axis(axis, rank)
     positions = along(torch.arange(update.shape[axis], device=cache.device), axis, rank)
     if starts is not None:
         positions = positions + along(starts, 0, rank)
@@ -109,8 +115,8 @@ def _scatter(x: Tensor, axis: int, positions: Tensor, updates: Tensor, reduction
     if reduction == "add":
         return x.scatter_add(axis, positions, updates)
     if reduction == "mean":
-        roomy = widened(x) if x.is_floating_point() else x.long()  # the sum may not fit the type
-        return roomy.scatter_reduce(axis, positions, updates.to(roomy.dtype), "mean").to(x.dtype)
-    if reduction not in _REDUCTIONS:
+        wide = widened(x) if x.is_floating_point() else x.long()  # the sum may not fit the type
+        return wide.scatter_reduce(axis, positions, updates.to(wide.dtype), "mean").to(x.dtype)
+    if reduction not in _TORCH_REDUCTIONS:
         raise Unsupported(f"the reduction {reduction!r}")
-    return x.scatter_reduce(axis, positions, updates, _REDUCTIONS[reduction])
+    return x.scatter_reduce(axis, positions, updates, _TORCH_REDUCTIONS[reduction])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.ops.common import along, from_front
+from onnxfit.runtime.ops.common import along, normalise_axis
 from onnxfit.runtime.registry import Ints, Number, operator
 from onnxfit.runtime.values import Unsupported
 
@@ -23,11 +23,12 @@ def split_by_input(
     x: Tensor, sizes: Ints | None = None, *, n_outputs: int, axis: int = 0, num_outputs: int | None = None
 ) -> tuple[Tensor, ...]:
     if not sizes:
-        length, count = x.shape[axis], num_outputs or n_outputs
+        length = x.shape[axis]
+        count = num_outputs or n_outputs
         if num_outputs is None and length % count:
             raise ValueError(f"cannot split {length} elements into {count} equal parts")
-        most = -(-length // count)
-        sizes = [max(0, min(most, length - part * most)) for part in range(count)]
+        part_size = -(-length // count)
+        sizes = [max(0, min(part_size, length - part * part_size)) for part in range(count)]
     return tuple(x.split_with_sizes(sizes, axis))
 
 
@@ -42,7 +43,7 @@ def split_by_attribute(
 def slice_by_inputs(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
     bounds = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
     for axis, start, end, step in bounds:
-        x = _slice_axis(x, from_front(axis, x.dim()), start, end, step)
+        x = _slice_axis(x, normalise_axis(axis, x.dim()), start, end, step)
     return x
 
 
@@ -56,8 +57,11 @@ def _slice_axis(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor
     if step < 0:
         start = max(start, -size)  # ONNX clamps to the first element, where Python would select nothing
     chosen = range(size)[start:end:step]
-    if len(chosen) <= 1:
-        return x.narrow(axis, chosen[0] if chosen else 0, len(chosen))
+    if not chosen:
+        return x.narrow(axis, 0, 0)
+    if len(chosen) == 1:
+        return x.narrow(axis, chosen[0], 1)
+    # torch has no negative steps, so the same elements are taken in ascending order and then flipped.
     first, last = sorted((chosen[0], chosen[-1]))
     ascending = x[(slice(None),) * axis + (slice(first, last + 1, abs(step)),)]
     return ascending if step > 0 else ascending.flip(axis)

@@ -19,11 +19,13 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    """From opset 29, `a` may have any rank."""
-    a = a.mT if transA and a.dim() > 1 else a
-    b = b.t() if transB else b
-    plain = alpha == 1 and (c is None or (beta == 1 and c.shape == b.shape[1:]))
-    if plain and a.dim() == b.dim() == 2 and a.is_floating_point():
+    """Compute alpha * a @ b + beta * c. From opset 29, `a` may have any rank."""
+    if transA and a.dim() > 1:
+        a = a.mT
+    if transB:
+        b = b.t()
+    is_dense_layer = alpha == 1 and (c is None or (beta == 1 and c.shape == b.shape[1:]))
+    if is_dense_layer and a.dim() == b.dim() == 2 and a.is_floating_point():
         return linear(a, b, c)
     if c is not None and a.dim() == 2 and a.is_floating_point():
         return torch.addmm(c, a, b, beta=beta, alpha=alpha)
@@ -43,7 +45,10 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 def grouped_matmul(
     x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *, transB: int = 0
 ) -> Tensor:
-    """Every row meets every group, so that no shape depends on the data and no weight is copied for each row."""
+    """Multiply each row by the weights of its groups.
+
+    Every row is multiplied with every group, so that no shape depends on the data and no weight is copied for each row.
+    """
     products = torch.einsum("mk,gnk->mgn" if transB else "mk,gkn->mgn", x, weights)
     if bias is not None:
         products = products + bias

@@ -11,13 +11,15 @@ from onnxfit.runtime.registry import Ints, Raw, operator
 from onnxfit.runtime.values import Known, Unsupported
 
 Margins = list[tuple[int, int]]  # for each axis, what is added before and after it; a negative amount crops
-_TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}  # its "circular" is no kernel, but copies made in place
+# "wrap" is left out: torch's "circular" has no kernel of its own, and is made of in-place copies.
+_TORCH_MODES = {"reflect": "reflect", "edge": "replicate"}
 
 
 @operator("Pad", since=11)
 def pad(x: Tensor, pads: Ints, value: Raw = None, axes: Ints | None = None, *, mode: str = "constant") -> Tensor:
     margins = [(0, 0)] * x.ndim
-    axes = list(range(x.ndim)) if axes is None else axes
+    if axes is None:
+        axes = list(range(x.ndim))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         margins[axis] = (before, after)
     if mode != "constant":
@@ -32,10 +34,13 @@ def pad(x: Tensor, pads: Ints, value: Raw = None, axes: Ints | None = None, *, m
 @operator("Pad", since=2)
 def pad_by_attributes(x: Tensor, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Tensor:
     margins = list(zip(pads[: x.ndim], pads[x.ndim :], strict=True))
-    return padded(x, margins, value) if mode == "constant" else _pad_with_own_values(x, margins, mode)
+    if mode != "constant":
+        return _pad_with_own_values(x, margins, mode)
+    return padded(x, margins, value)
 
 
 def _pad_with_own_values(x: Tensor, margins: Margins, mode: str) -> Tensor:
+    """Pad by reflecting, repeating the edge or wrapping around: with torch's kernel if it fits, or else by indexing."""
     if mode not in ("reflect", "edge", "wrap"):
         raise Unsupported(f"the padding mode {mode!r}")
     # As in onnxruntime, cropping comes first: what is cropped is not reflected or wrapped.

@@ -6,7 +6,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnxfit.runtime.ops.common import along, from_front
+from onnxfit.runtime.ops.common import along, normalise_axis
 from onnxfit.runtime.ops.spatial.convolution import conv
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported, torch_dtype, widened
@@ -24,13 +24,16 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """Like onnxruntime, it divides in single precision whatever the types. `saturate` only bears on 8-bit floats."""
+    """Round `x` to integer levels.
+
+    Like onnxruntime, it divides in single precision whatever the types. `saturate` only bears on 8-bit floats.
+    """
     if precision not in (0, TensorProto.FLOAT):
         raise Unsupported(f"dividing with the precision {TensorProto.DataType.Name(precision)}")
     dtype = torch_dtype(output_dtype or TensorProto.UINT8) if zero is None else zero.dtype
-    levels = (x.detach().float() / _spread(scale.detach().float(), x, axis, block_size)).round()
+    levels = (x.detach().float() / _broadcastable(scale.detach().float(), x, axis, block_size)).round()
     if zero is not None:
-        levels = levels + _spread(zero, x, axis, block_size)
+        levels = levels + _broadcastable(zero, x, axis, block_size)
     return levels.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
@@ -38,16 +41,16 @@ def quantize(
 def dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
-    levels = x if zero is None else x.int() - _spread(zero, x, axis, block_size)
-    values = levels * _spread(widened(scale), x, axis, block_size)
+    levels = x if zero is None else x.int() - _broadcastable(zero, x, axis, block_size)
+    values = levels * _broadcastable(widened(scale), x, axis, block_size)
     return values.to(torch_dtype(output_dtype) if output_dtype else scale.dtype)
 
 
-def _spread(setting: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """A scale or zero point for the whole tensor, each slice or each block, shaped to broadcast against `x`."""
+def _broadcastable(setting: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    """Shape a scale or zero point, for the whole tensor, each slice or each block, to broadcast against `x`."""
     if setting.numel() == 1:
         return setting.reshape(())
-    axis = from_front(axis, x.dim())
+    axis = normalise_axis(axis, x.dim())
     if not block_size:
         return along(setting, axis, x.dim())
     return setting.index_select(axis, torch.arange(x.shape[axis], device=x.device) // block_size)
@@ -67,7 +70,7 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     if a_zero is not None and a_zero.dim() == 1 and len(a_zero) > 1:  # one for each row
         a_zero = a_zero.unsqueeze(1)
-    return _as_int32(_centred(a, a_zero) @ _centred(b, b_zero))
+    return _as_int32(_minus_zero_point(a, a_zero) @ _minus_zero_point(b, b_zero))
 
 
 @operator("ConvInteger", since=10)
@@ -85,17 +88,23 @@ def conv_integer(
     strides: list[int] | None = None,
 ) -> Tensor:
     if weight_zero is not None:
-        weight_zero = _spread(weight_zero, weight, 0, 0)
+        weight_zero = _broadcastable(weight_zero, weight, 0, 0)
     window: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    centred = _centred(x, x_zero), _centred(weight, weight_zero)
+    centred = _minus_zero_point(x, x_zero), _minus_zero_point(weight, weight_zero)
     return _as_int32(conv(*centred, group=group, kernel_shape=kernel_shape, **window))
 
 
-def _centred(levels: Tensor, zero: Tensor | None) -> Tensor:
-    """In double precision, which holds these sums exactly. CUDA has no general products of integers."""
+def _minus_zero_point(levels: Tensor, zero: Tensor | None) -> Tensor:
+    """Subtract the zero point in double precision, which holds the sums that follow exactly.
+
+    CUDA has no general products of integers.
+    """
     return levels.double() if zero is None else levels.double() - zero
 
 
 def _as_int32(sums: Tensor) -> Tensor:
-    """A convolution may take a route that is not exact. Going through int64 makes an overflow wrap around."""
+    """Round the sums, since a convolution's algorithm may be inexact.
+
+    Going through int64 makes an overflow wrap around.
+    """
     return sums.round().long().int()

@@ -1,6 +1,7 @@
 """Random draws and Dropout, from torch's default generator.
 
-Dropout is active while onnxfit trains, even in a file that was exported for inference.
+A node's `seed` is not used: draws follow from the job's seed and step, so that a resumed job repeats them. Dropout is
+active while onnxfit trains, even in a file that was exported for inference.
 """
 
 import torch
@@ -53,23 +54,22 @@ def random_uniform_like(
 
 
 @operator("Bernoulli", since=15, random=True)
-def bernoulli(chances: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
-    draws = torch.rand(chances.shape, dtype=widened(chances).dtype, device=chances.device)
-    return (draws < chances).to(_type_for(chances, dtype))
+def bernoulli(probabilities: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
+    draws = torch.rand(probabilities.shape, dtype=widened(probabilities).dtype, device=probabilities.device)
+    return (draws < probabilities).to(_type_for(probabilities, dtype))
 
 
 @operator("Multinomial", since=7, random=True)
 def multinomial(
     logits: Tensor, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
 ) -> Tensor:
-    """By inverting the distribution, since `torch.multinomial` checks its input on the host."""
-    reached = widened(logits.detach()).softmax(-1).cumsum(-1)
-    draws = torch.rand(len(logits), sample_size, dtype=reached.dtype, device=logits.device) * reached[:, -1:]
-    return torch.searchsorted(reached, draws, right=True).clamp(max=logits.shape[1] - 1).to(torch_dtype(dtype))
+    """Sample classes by inverting the cumulative distribution.
 
-
-def _type_for(like: Tensor, dtype: int | None) -> torch.dtype:
-    return like.dtype if dtype is None else torch_dtype(dtype)
+    `torch.multinomial` would check its input on the host.
+    """
+    cumulative = widened(logits.detach()).softmax(-1).cumsum(-1)
+    draws = torch.rand(len(logits), sample_size, dtype=cumulative.dtype, device=logits.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws, right=True).clamp(max=logits.shape[1] - 1).to(torch_dtype(dtype))
 
 
 @operator("Dropout", since=12, random=True)
@@ -82,11 +82,14 @@ def dropout(
     training: bool,
     n_outputs: int = 1,
 ) -> tuple[Tensor, ...]:
-    """The node's `seed` is not used: draws follow from the job's seed and step, so that a resumed job repeats them."""
-    ratio = 0.5 if ratio is None else ratio
-    if ratio and (training or training_mode):
-        return torch.native_dropout(x, ratio, True) if n_outputs > 1 else (F.dropout(x, ratio),)
-    return (x, torch.ones_like(x, dtype=torch.bool)) if n_outputs > 1 else (x,)
+    if ratio is None:
+        ratio = 0.5
+    is_active = ratio and (training or training_mode)
+    if n_outputs <= 1:
+        return (F.dropout(x, ratio) if is_active else x,)
+    if is_active:
+        return torch.native_dropout(x, ratio, True)
+    return x, torch.ones_like(x, dtype=torch.bool)
 
 
 @operator("Dropout", since=10, random=True)
@@ -98,4 +101,8 @@ def dropout_with_fixed_ratio(
 
 @operator("Dropout", since=7, random=True)
 def dropout_with_float_mask(x: Tensor, *, ratio: float = 0.5, training: bool, n_outputs: int = 1) -> tuple[Tensor, ...]:
-    return tuple(each.to(x.dtype) for each in dropout(x, ratio, training=training, n_outputs=n_outputs))
+    return tuple(output.to(x.dtype) for output in dropout(x, ratio, training=training, n_outputs=n_outputs))
+
+
+def _type_for(like: Tensor, dtype: int | None) -> torch.dtype:
+    return like.dtype if dtype is None else torch_dtype(dtype)

@@ -31,7 +31,8 @@ def sequence_at(sequence: list[Tensor], position: Number) -> Tensor:
 
 @operator("SequenceInsert", since=11)
 def sequence_insert(sequence: list[Tensor], tensor: Tensor, position: Number = None) -> list[Tensor]:
-    position = len(sequence) if position is None else position
+    if position is None:
+        position = len(sequence)
     if abs(position) > len(sequence):
         raise IndexError(f"position {position} is out of range for a sequence of {len(sequence)}")
     return [*sequence[:position], tensor, *sequence[position:]]
@@ -46,14 +47,16 @@ def sequence_erase(sequence: list[Tensor], position: Number = None) -> list[Tens
 
 @operator("SplitToSequence", since=11)
 def split_to_sequence(x: Tensor, split: Ints | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Tensor]:
-    """A scalar `split` is the size of every part, and a vector has each part's own."""
+    """Split `x` along an axis. A scalar `split` is the size of every part, and a vector has each part's own."""
     if split == [1] and not keepdims and x.shape[axis] == 1:
         raise Unsupported("keepdims=0 with a split of 1 on an axis of size 1")  # a scalar drops the axis, a vector not
     if split is None or split == [1]:  # against the standard, onnxruntime heeds `keepdims` with a scalar 1
-        return [each.unsqueeze(axis) if keepdims else each for each in x.unbind(axis)]
+        return [part.unsqueeze(axis) if keepdims else part for part in x.unbind(axis)]
     if len(split) != 1 or split == [0]:
         return list(x.split(split, axis))
-    return list(x.split(split[0], axis)) if x.shape[axis] else []
+    if not x.shape[axis]:
+        return []
+    return list(x.split(split[0], axis))
 
 
 @operator("ConcatFromSequence", since=11)

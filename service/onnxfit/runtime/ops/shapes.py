@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.ops.common import from_front
+from onnxfit.runtime.ops.common import normalise_axis
 from onnxfit.runtime.registry import Ints, Raw, operator
 from onnxfit.runtime.values import Known, Value, known
 
@@ -19,12 +19,12 @@ def identity(x: Raw) -> Value:
 
 @operator("Shape")
 def shape_of(x: Raw, *, start: int = 0, end: int | None = None) -> Known:
-    return _known(_dimensions(x)[start:end])
+    return _interned(_dimensions(x)[start:end])
 
 
 @operator("Size")
 def size_of(x: Raw) -> Known:
-    return _known(math.prod(_dimensions(x)))
+    return _interned(math.prod(_dimensions(x)))
 
 
 def _dimensions(x: Raw) -> tuple[int, ...]:
@@ -33,8 +33,8 @@ def _dimensions(x: Raw) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _known(numbers: int | tuple[int, ...]) -> Known:
-    """Equal shapes give the same object, by which the interpreter knows that its arithmetic on them still holds."""
+def _interned(numbers: int | tuple[int, ...]) -> Known:
+    """Return one `Known` object for equal shapes, so that the interpreter can reuse its cached arithmetic on them."""
     return known(numbers, torch.int64)
 
 
@@ -48,7 +48,7 @@ def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
 @operator("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     if axis != x.dim():
-        axis = from_front(axis, x.dim())
+        axis = normalise_axis(axis, x.dim())
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
@@ -69,7 +69,7 @@ def squeeze_by_attribute(x: Tensor, *, axes: list[int] | None = None) -> Tensor:
 @operator("Unsqueeze", since=13)
 def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     rank = x.dim() + len(axes)
-    for axis in sorted(from_front(axis, rank) for axis in axes):
+    for axis in sorted(normalise_axis(axis, rank) for axis in axes):
         x = x.unsqueeze(axis)
     return x
 
@@ -81,7 +81,7 @@ def unsqueeze_by_attribute(x: Tensor, *, axes: list[int]) -> Tensor:
 
 @operator("Expand", since=8)
 def expand(x: Tensor, shape: Ints) -> Tensor:
-    """The broadcast goes both ways: a 1 in `shape`, or a missing axis, keeps the input's size."""
+    """Broadcast `x` and `shape` against each other: a 1 in `shape`, or a missing axis, keeps the input's size."""
     if min(shape, default=0) < 0:
         raise ValueError(f"cannot expand to the shape {shape}")
     rank = max(x.dim(), len(shape))

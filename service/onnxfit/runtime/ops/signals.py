@@ -7,23 +7,28 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from onnxfit.runtime.ops.common import from_front
+from onnxfit.runtime.ops.common import normalise_axis
 from onnxfit.runtime.registry import Number, operator
 from onnxfit.runtime.values import Unsupported, torch_dtype, widened
 
 
 @operator("DFT", since=20)
 def dft(x: Tensor, length: Number = None, axis: Number = None, *, inverse: int = 0, onesided: int = 0) -> Tensor:
-    axis = from_front(-2 if axis is None else axis, x.dim())
-    signal = _as_numbers(x)
+    axis = normalise_axis(-2 if axis is None else axis, x.dim())
+    signal = _real_or_complex(x)
     if onesided and signal.is_complex() != bool(inverse):
         raise Unsupported("a one-sided transform " + ("from a real spectrum" if inverse else "of a complex signal"))
     if onesided and inverse:
         if length is not None and length // 2 + 1 != x.shape[axis]:  # onnxruntime and NumPy disagree here
             raise Unsupported("an inverse one-sided transform whose length does not fit the spectrum")
         return torch.fft.irfft(signal, length, axis).unsqueeze(-1).to(x.dtype)
-    transform = torch.fft.rfft if onesided else torch.fft.ifft if inverse else torch.fft.fft
-    return torch.view_as_real(transform(signal, length, axis).resolve_conj()).to(x.dtype)
+    if onesided:
+        result = torch.fft.rfft(signal, length, axis)
+    elif inverse:
+        result = torch.fft.ifft(signal, length, axis)
+    else:
+        result = torch.fft.fft(signal, length, axis)
+    return torch.view_as_real(result.resolve_conj()).to(x.dtype)
 
 
 @operator("DFT", since=17)
@@ -40,10 +45,12 @@ def stft(x: Tensor, step: Number, window: Tensor | None = None, length: Number =
     if length is None:
         length = x.shape[1] if window is None else len(window)
     frames = widened(x).unfold(1, length, step).transpose(-1, -2)
-    return dft(frames if window is None else frames * window.reshape(length, 1), onesided=onesided).to(x.dtype)
+    if window is not None:
+        frames = frames * window.reshape(length, 1)
+    return dft(frames, onesided=onesided).to(x.dtype)
 
 
-def _as_numbers(x: Tensor) -> Tensor:
+def _real_or_complex(x: Tensor) -> Tensor:
     parts = widened(x).unbind(-1)
     return parts[0] if len(parts) == 1 else torch.complex(*parts)
 
@@ -81,7 +88,8 @@ def blackman(
 
 
 def _cosine_sum(terms: tuple[float, ...], size: int, periodic: int, kind: int, device: torch.device) -> Tensor:
-    angles = 2 * math.pi * torch.arange(size, dtype=torch.float64, device=device) / (size if periodic else size - 1)
+    period = size if periodic else size - 1
+    angles = 2 * math.pi * torch.arange(size, dtype=torch.float64, device=device) / period
     waves = [term * torch.cos(order * angles) for order, term in enumerate(terms)]
     return torch.stack(waves).sum(0).to(torch_dtype(kind))
 
@@ -97,7 +105,10 @@ def mel_weight_matrix(
     device: torch.device,
     output_datatype: int = TensorProto.FLOAT,
 ) -> Tensor:
-    """As in onnxruntime, the triangles' corners lie on whole bins, and the last is one step short of the top."""
+    """Build triangular filters that are evenly spaced on the mel scale, 2595 log10(1 + hertz / 700).
+
+    As in onnxruntime, the triangles' corners lie on whole bins, and the last is one step short of the top.
+    """
     mels = 2595 * np.log10(1 + np.array([lowest_hertz, highest_hertz]) / 700)
     hertz = 700 * (10 ** (np.linspace(mels[0], mels[1], filters + 2, endpoint=False) / 2595) - 1)
     corners = np.floor((dft_length + 1) * hertz / sample_rate)

@@ -21,14 +21,17 @@ from onnxfit.runtime.kernels.code_cache import CodeCache, key_for_code_of
 log = logging.getLogger(__name__)
 
 _BY_CAPABILITY = {"AVX2": (16, "-mavx2"), "AVX512": (32, "-mavx512f")}
-PANEL, _INSTRUCTIONS = _BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), (0, ""))  # two vectors of floats
-MOST_THREADS = 4  # they share out coarse pieces of work, of which a layer has few
+# A panel is two vectors of floats wide. It is 0 on a processor that the kernels do not support.
+PANEL, _INSTRUCTIONS = _BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), (0, ""))
+MOST_THREADS = 4  # the kernels share out coarse pieces of work, of which a layer has few
 _FLAGS = ("-std=c++17", "-O2", "-mfma", "-ffp-contract=fast", "-fopenmp", _INSTRUCTIONS, f"-DPANEL={PANEL}")
 _BUILD_SECONDS = 300
 _SOURCES = Path(__file__).parent
 
 
-class _Kernels:
+class _LazyLibrary:
+    """The kernels' shared library, built or taken from the cache at its first use. It is None if that fails."""
+
     def __init__(self, cache: CodeCache, scratch: Path) -> None:
         self.cache, self.scratch = cache, scratch
 
@@ -45,13 +48,14 @@ class _Kernels:
         return toolchain.build_library(sorted(_SOURCES.glob("*.cpp")), _FLAGS, self.scratch, _BUILD_SECONDS)
 
 
-_kernels: _Kernels | None = None
+_kernels: _LazyLibrary | None = None
 
 
 @contextmanager
 def built_on_demand(cache: CodeCache, scratch: Path) -> Iterator[None]:
+    """Enable the kernels within this block. Nothing is compiled until a layer needs them."""
     global _kernels
-    before, _kernels = _kernels, _Kernels(cache, scratch)
+    before, _kernels = _kernels, _LazyLibrary(cache, scratch)
     try:
         yield
     finally:
@@ -59,7 +63,7 @@ def built_on_demand(cache: CodeCache, scratch: Path) -> Iterator[None]:
 
 
 def takes(x: Tensor, *sizes: int) -> bool:
-    """Whether the kernels are there for a layer on `x` with these numbers of channels."""
+    """Whether the kernels can run a layer on `x` with these numbers of channels. This may build them."""
     if _kernels is None or not PANEL or not x.is_cpu or x.dtype != torch.float32 or not x.numel():
         return False
     fits = all(size and size % PANEL == 0 for size in sizes) and torch.get_num_threads() <= MOST_THREADS
@@ -67,18 +71,21 @@ def takes(x: Tensor, *sizes: int) -> bool:
 
 
 def call(name: str, *arguments: Tensor | int | None) -> None:
-    """Only where `takes` says so. A tensor stands for its address, so its shape and layout must be the kernel's."""
+    """Call a kernel by name, which is allowed only where `takes` says so.
+
+    A tensor is passed as its address, so its shape and layout must be those that the kernel expects.
+    """
     library = _kernels and _kernels.library
     assert library
     function = getattr(library, name)
     function.restype = ctypes.c_bool
-    words = (
-        each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in (torch.get_num_threads(), *arguments)
-    )
+    words = [torch.get_num_threads()]
+    for argument in arguments:
+        words.append(argument.data_ptr() if isinstance(argument, Tensor) else argument or 0)
     if not function(*map(ctypes.c_ssize_t, words)):
         raise MemoryError
 
 
 def panels(matrix: Tensor) -> Tensor:
-    """The right side of a product, as the kernels read it."""
+    """Pack the right side of a matrix product as the kernels read it: in panels of `PANEL` columns."""
     return matrix.unflatten(1, (-1, PANEL)).transpose(0, 1).contiguous()

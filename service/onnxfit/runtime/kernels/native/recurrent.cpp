@@ -1,4 +1,4 @@
-// The loops of ops/recurrent_loops.py, which describes the arguments. All arrays are contiguous.
+// The loops of ops/recurrent/loops.py, which describes the arguments. All arrays are contiguous.
 
 #include "vectors.h"
 
@@ -35,7 +35,7 @@ bool share_out(Size threads, Size rows, Size size, Loop loop) {
 
 }  // namespace
 
-extern "C" bool rnn(Size threads, Size steps, Size rows, Size size, Size rectified, const float* projected,
+extern "C" bool rnn(Size threads, Size steps, Size rows, Size size, Size use_relu, const float* projected,
                     const float* panels, float* states) {
   const Size step = rows * size;
   return share_out(threads, rows, size, [=](Share share) {
@@ -43,7 +43,7 @@ extern "C" bool rnn(Size threads, Size steps, Size rows, Size size, Size rectifi
       share.multiply(states + t * step, size, panels, projected + t * step, states + (t + 1) * step, size);
       share.vectors(t + 1, 1, [=](Size s, Size) {
         const Vector sum = at(states + s);
-        put(states + s, rectified ? (sum < 0.f ? Vector{} : sum) : tanh(sum));
+        put(states + s, use_relu ? (sum < 0.f ? Vector{} : sum) : tanh(sum));
       });
     }
   });
@@ -67,62 +67,63 @@ extern "C" bool gru(Size threads, Size steps, Size rows, Size size, const float*
   });
 }
 
-extern "C" bool recurrent_backward(Size threads, Size steps, Size rows, Size size, Size count, const float* gains,
-                                   const float* kept, const float* panels, float* of_gates, float* of_states) {
+extern "C" bool recurrent_backward(Size threads, Size steps, Size rows, Size size, Size count, const float* derivatives,
+                                   const float* carry, const float* panels, float* grad_gates, float* grad_states) {
   const Size step = rows * size;
   return share_out(threads, rows, size, [=](Share share) {
     for (Size t = steps - 1; t >= 0; --t) {
       share.vectors(t, count, [=](Size s, Size g) {
-        const Vector slope = at(of_states + s + step);
-        for (Size place = g; place < g + count * size; place += size) put(of_gates + place, at(gains + place) * slope);
-        if (kept) put(of_states + s, at(of_states + s) + at(kept + s) * slope);
+        const Vector grad = at(grad_states + s + step);
+        for (Size place = g; place < g + count * size; place += size)
+          put(grad_gates + place, at(derivatives + place) * grad);
+        if (carry) put(grad_states + s, at(grad_states + s) + at(carry + s) * grad);
       });
-      float* earlier = of_states + t * step;
-      share.multiply(of_gates + count * t * step, count * size, panels, earlier, earlier, size);
+      float* earlier = grad_states + t * step;
+      share.multiply(grad_gates + count * t * step, count * size, panels, earlier, earlier, size);
     }
   });
 }
 
 extern "C" bool lstm(Size threads, Size steps, Size rows, Size size, const float* projected, const float* panels,
-                     float* states, float* memories, float* gates, float* squashed) {
+                     float* states, float* cells, float* gates, float* tanh_cells) {
   const Size step = rows * size;
   return share_out(threads, rows, size, [=](Share share) {
     for (Size t = 0; t < steps; ++t) {
       share.multiply(states + t * step, size, panels, projected + 4 * t * step, gates + 4 * t * step, 4 * size);
       // In two passes, as the processor overlaps short chains of dependent results better than long ones.
       share.vectors(t, 4, [=](Size s, Size g) {
-        const Vector admit = sigmoid(at(gates + g)), keep = sigmoid(at(gates + g + 2 * size));
+        const Vector input = sigmoid(at(gates + g)), forget = sigmoid(at(gates + g + 2 * size));
         const Vector candidate = tanh(at(gates + g + 3 * size));
-        put(gates + g, admit), put(gates + g + 2 * size, keep), put(gates + g + 3 * size, candidate);
-        put(memories + s + step, keep * at(memories + s) + admit * candidate);
+        put(gates + g, input), put(gates + g + 2 * size, forget), put(gates + g + 3 * size, candidate);
+        put(cells + s + step, forget * at(cells + s) + input * candidate);
       });
       share.vectors(t, 4, [=](Size s, Size g) {
-        const Vector emit = sigmoid(at(gates + g + size)), shown = tanh(at(memories + s + step));
-        put(gates + g + size, emit), put(squashed + s, shown), put(states + s + step, emit * shown);
+        const Vector output = sigmoid(at(gates + g + size)), tanh_cell = tanh(at(cells + s + step));
+        put(gates + g + size, output), put(tanh_cells + s, tanh_cell), put(states + s + step, output * tanh_cell);
       });
     }
   });
 }
 
-// `of_state` and `of_memory` start as the slopes of the last states, and end as those of the first.
-extern "C" bool lstm_backward(Size threads, Size steps, Size rows, Size size, const float* given, const float* panels,
-                              const float* memories, const float* gates, const float* squashed, float* of_gates,
-                              float* of_state, float* of_memory) {
+// `grad_state` and `grad_cell` start as the gradients of the last states, and end as those of the first.
+extern "C" bool lstm_backward(Size threads, Size steps, Size rows, Size size, const float* grad_output,
+                              const float* panels, const float* cells, const float* gates, const float* tanh_cells,
+                              float* grad_gates, float* grad_state, float* grad_cell) {
   const Size step = rows * size;
   return share_out(threads, rows, size, [=](Share share) {
     for (Size t = steps - 1; t >= 0; --t) {
       share.vectors(t, 4, [=](Size s, Size g) {
-        const Vector admit = at(gates + g), emit = at(gates + g + size), keep = at(gates + g + 2 * size);
-        const Vector candidate = at(gates + g + 3 * size), shown = at(squashed + s);
-        const Vector slope = at(of_state + s - t * step);
-        const Vector memory_slope = at(of_memory + s - t * step) + slope * emit * (1.f - shown * shown);
-        put(of_gates + g, memory_slope * candidate * admit * (1.f - admit));
-        put(of_gates + g + size, slope * shown * emit * (1.f - emit));
-        put(of_gates + g + 2 * size, memory_slope * at(memories + s) * keep * (1.f - keep));
-        put(of_gates + g + 3 * size, memory_slope * admit * (1.f - candidate * candidate));
-        put(of_memory + s - t * step, memory_slope * keep);
+        const Vector input = at(gates + g), output = at(gates + g + size), forget = at(gates + g + 2 * size);
+        const Vector candidate = at(gates + g + 3 * size), tanh_cell = at(tanh_cells + s);
+        const Vector grad = at(grad_state + s - t * step);
+        const Vector cell_grad = at(grad_cell + s - t * step) + grad * output * (1.f - tanh_cell * tanh_cell);
+        put(grad_gates + g, cell_grad * candidate * input * (1.f - input));
+        put(grad_gates + g + size, grad * tanh_cell * output * (1.f - output));
+        put(grad_gates + g + 2 * size, cell_grad * at(cells + s) * forget * (1.f - forget));
+        put(grad_gates + g + 3 * size, cell_grad * input * (1.f - candidate * candidate));
+        put(grad_cell + s - t * step, cell_grad * forget);
       });
-      share.multiply(of_gates + 4 * t * step, 4 * size, panels, given + t * step, of_state, size);
+      share.multiply(grad_gates + 4 * t * step, 4 * size, panels, grad_output + t * step, grad_state, size);
     }
   });
 }

@@ -1,4 +1,4 @@
-// Winograd's convolution with tiles of 4x4, as in ops/winograd_tiles.py.
+// Winograd's convolution with tiles of 4x4, as in ops/spatial/winograd_tiles.py.
 // Images are contiguous with their channels last, and those are a multiple of `kWidth`.
 
 #include <omp.h>
@@ -165,24 +165,24 @@ bool convolve(int threads, Size images, Images x, Filters filters, const float* 
   return true;
 }
 
-bool weight_gradient(int threads, Size images, Images x, Images slope, float* result) {
-  const Tiles tiles(images, slope);
-  const Size data_stride = tiles.stride(x.channels), slope_stride = tiles.stride(slope.channels);
+bool weight_gradient(int threads, Size images, Images x, Images grad, float* result) {
+  const Tiles tiles(images, grad);
+  const Size data_stride = tiles.stride(x.channels), grad_stride = tiles.stride(grad.channels);
   constexpr Size kSumStride = (kWidth + 1) * kWidth;
-  const Space space = space_for(kPoints * (data_stride + slope_stride + threads * kSumStride));
+  const Space space = space_for(kPoints * (data_stride + grad_stride + threads * kSumStride));
   if (!space) return false;
 #pragma omp parallel num_threads(threads)
   for (Size first = 0; first < tiles.count; first += tiles.block) {
-    float *data = space.get(), *slopes = data + kPoints * data_stride;
-    float* sums = slopes + kPoints * (slope_stride + omp_get_thread_num() * kSumStride);
+    float *data = space.get(), *grads = data + kPoints * data_stride;
+    float* sums = grads + kPoints * (grad_stride + omp_get_thread_num() * kSumStride);
     const Size taken = std::min(tiles.block, tiles.count - first);
     tiles.spread<kSide, kInput>(x, first, taken, data);
-    tiles.spread<kTile, kOutput>(slope, first, taken, slopes);
+    tiles.spread<kTile, kOutput>(grad, first, taken, grads);
 #pragma omp for collapse(2)
-    for (Size k = 0; k < slope.channels; k += kWidth)
+    for (Size k = 0; k < grad.channels; k += kWidth)
       for (Size c = 0; c < x.channels; c += kWidth) {
         for (int p = 0; p < kPoints; ++p)
-          times_panel({slopes + p * slope_stride + k * tiles.block, 1, kWidth, taken}, kWidth,
+          times_panel({grads + p * grad_stride + k * tiles.block, 1, kWidth, taken}, kWidth,
                       data + p * data_stride + c * tiles.block, nullptr, sums + p * kSumStride, kWidth);
         for (int row = 0; row < kWidth; ++row) {
           float taps[9][kWidth];
@@ -210,12 +210,12 @@ extern "C" bool winograd(Size threads, Size images, Size inputs, Size height, Si
 
 // The input's gradient is a convolution too, with the filters turned round. Either result may be null.
 extern "C" bool winograd_backward(Size threads, Size images, Size inputs, Size height, Size width, Size outputs,
-                                  Size above, Size before, float* x, const float* weight, float* slope, float* x_slope,
-                                  float* weight_slope) {
+                                  Size above, Size before, float* x, const float* weight, float* grad, float* grad_x,
+                                  float* grad_weight) {
   const Size rows = height + 2 * above - 2, columns = width + 2 * before - 2;
-  if (x_slope && !convolve(threads, images, {slope, rows, columns, outputs, 2 - above, 2 - before},
-                           {weight + 8, 9, inputs * 9, -1}, nullptr, {x_slope, height, width, inputs, 0, 0}))
+  if (grad_x && !convolve(threads, images, {grad, rows, columns, outputs, 2 - above, 2 - before},
+                          {weight + 8, 9, inputs * 9, -1}, nullptr, {grad_x, height, width, inputs, 0, 0}))
     return false;
-  return !weight_slope || weight_gradient(threads, images, {x, height, width, inputs, above, before},
-                                          {slope, rows, columns, outputs, 0, 0}, weight_slope);
+  return !grad_weight || weight_gradient(threads, images, {x, height, width, inputs, above, before},
+                                         {grad, rows, columns, outputs, 0, 0}, grad_weight);
 }

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.runtime.ops.attention.common import merge_heads, shared_among, split_heads
+from onnxfit.runtime.ops.attention.common import merge_heads, repeat_heads, split_heads
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported, widened
 
-# Whether each rule takes a decay, and whether a rate.
+# For each update rule: whether it takes the `decay` input, and whether it takes `rate`.
 _RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
 
 
@@ -31,34 +31,41 @@ def linear_attention(
     update_rule: str = "gated_delta",
     v_num_heads: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Token by token. `chunk_size` is only a hint."""
+    """Run linear attention token by token. Returns the output, the last state, and the state after each token.
+
+    `chunk_size` is only a hint, and is ignored.
+    """
     if _RULES.get(update_rule) != (decay is not None, rate is not None):
         raise Unsupported(f"the rule {update_rule!r} with these inputs")
-    heads, state_type = v_num_heads or kv_num_heads, (query if past_state is None else past_state).dtype
-    queries = shared_among(split_heads(widened(query), q_num_heads), max(heads, q_num_heads))
+    heads = v_num_heads or kv_num_heads
+    state_type = query.dtype if past_state is None else past_state.dtype
+    queries = repeat_heads(split_heads(widened(query), q_num_heads), max(heads, q_num_heads))
     queries = (queries * (scale or queries.shape[3] ** -0.5)).unflatten(1, (heads, queries.shape[1] // heads))
-    keys = shared_among(split_heads(widened(key), kv_num_heads), heads)
+    keys = repeat_heads(split_heads(widened(key), kv_num_heads), heads)
     values = split_heads(widened(value), heads)
     batch, _, length, width = values.shape
-    state = keys.new_zeros(batch, heads, keys.shape[3], width) if past_state is None else past_state.to(keys.dtype)
+    if past_state is None:
+        past_state = keys.new_zeros(batch, heads, keys.shape[3], width)
+    state = past_state.to(keys.dtype)
     # Unbinding once keeps the backward pass linear in the length, which indexing in the loop would not.
-    kept = None if decay is None else split_heads(widened(decay), heads).exp().unsqueeze(4).unbind(2)
+    decays = None if decay is None else split_heads(widened(decay), heads).exp().unsqueeze(4).unbind(2)
     rates = None if rate is None else widened(rate)[..., None, None].unbind(1)
     tokens = zip(queries.unbind(3), keys.unsqueeze(3).unbind(2), values.unsqueeze(3).unbind(2), strict=True)
     outputs, states = [], []
-    for time, (asking, address, content) in enumerate(tokens):
-        if kept is not None:
-            state = state * kept[time]
+    for time, (token_query, token_key, token_value) in enumerate(tokens):
+        if decays is not None:
+            state = state * decays[time]
         if rates is not None:
-            content = rates[time] * (content - address @ state)
-        state = state + address.mT * content
-        outputs.append(asking @ state)
+            token_value = rates[time] * (token_value - token_key @ state)
+        state = state + token_key.mT * token_value
+        outputs.append(token_query @ state)
         if any(used[2:]):
             states.append(state)
     y = torch.stack(outputs, 3) if length else state.new_zeros(*queries.shape[:4], width)
     history = None
     if any(used[2:]):
-        history = (torch.stack(states, 1) if length else state.unsqueeze(1)[:, :0]).to(state_type)
+        history = torch.stack(states, 1) if length else state.unsqueeze(1)[:, :0]
+        history = history.to(state_type)
     return merge_heads(y.flatten(1, 2)).to(query.dtype), state.to(state_type), history
 
 
@@ -74,6 +81,12 @@ def causal_conv_with_state(
 ) -> tuple[Tensor, Tensor]:
     if activation not in ("none", "silu", "swish"):
         raise Unsupported(f"the activation {activation!r}")
-    joined = F.pad(x, ((weight.shape[2] - 1) * dilation, 0)) if past_state is None else torch.cat([past_state, x], 2)
+    if past_state is None:
+        reach = (weight.shape[2] - 1) * dilation
+        joined = F.pad(x, (reach, 0))
+    else:
+        joined = torch.cat([past_state, x], 2)
     y = F.conv1d(joined, weight, bias, dilation=dilation, groups=x.shape[1]) if x.shape[2] else x
-    return y if activation == "none" else F.silu(y), joined[:, :, x.shape[2] :]
+    if activation != "none":
+        y = F.silu(y)
+    return y, joined[:, :, x.shape[2] :]

@@ -27,13 +27,16 @@ def rotary_embedding(
     if position_ids is not None:
         cos, sin = cos[position_ids], sin[position_ids]
     cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
-    turning, resting = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
-    pair_axis = -1 if interleaved else -2
-    first, second = turning.unflatten(3, (pairs, 2) if interleaved else (2, pairs)).unbind(pair_axis)
-    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], pair_axis).flatten(3).to(x.dtype)
-    if resting.shape[3]:
-        turned = torch.cat([turned, resting], 3)
-    return turned if x.ndim == 4 else merge_heads(turned)
+    to_rotate, unrotated = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
+    if interleaved:
+        pair_axis, pair_shape = -1, (pairs, 2)
+    else:
+        pair_axis, pair_shape = -2, (2, pairs)
+    first, second = to_rotate.unflatten(3, pair_shape).unbind(pair_axis)
+    rotated = torch.stack([first * cos - second * sin, first * sin + second * cos], pair_axis).flatten(3).to(x.dtype)
+    if unrotated.shape[3]:
+        rotated = torch.cat([rotated, unrotated], 3)
+    return rotated if x.ndim == 4 else merge_heads(rotated)
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT)
@@ -49,13 +52,18 @@ def microsoft_rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
-    """A lone position is that of the first token. onnxruntime ignores `scale`."""
+    """onnxruntime's form of the operator.
+
+    A single position is that of the first token, and `scale` is ignored, as it is there.
+    """
     if is_packed_batching:
         raise Unsupported("packed batches")
-    heads = split_heads(x, num_heads if rotary_embedding_dim else x.shape[-1] // (2 * cos.shape[1]))
+    if not rotary_embedding_dim:  # each head is rotated whole, so the angles give its width
+        num_heads = x.shape[-1] // (2 * cos.shape[1])
+    heads = split_heads(x, num_heads)
     if position_ids.ndim < 2:
         position_ids = position_ids.reshape(1, 1) + positions(heads)
-    turned = rotary_embedding(
+    rotated = rotary_embedding(
         heads, cos, sin, position_ids, interleaved=interleaved, rotary_embedding_dim=rotary_embedding_dim
     )
-    return turned if x.ndim == 4 else merge_heads(turned)
+    return rotated if x.ndim == 4 else merge_heads(rotated)

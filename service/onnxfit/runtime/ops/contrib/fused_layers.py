@@ -13,7 +13,7 @@ from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported
 
 # How many parameters each activation has. There are no defaults: the optimizers write them all.
-_PARAMETERS = {
+_PARAMETER_COUNTS = {
     **dict.fromkeys(("", "HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), 0),
     **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), 1),
     **dict.fromkeys(("Clip", "HardSigmoid", "ParametricSoftplus", "ScaledTanh", "Selu"), 2),
@@ -21,7 +21,7 @@ _PARAMETERS = {
 
 
 def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    if _PARAMETERS.get(name) != len(parameters):
+    if _PARAMETER_COUNTS.get(name) != len(parameters):
         raise Unsupported(f"the activation {name!r} with {len(parameters)} parameters")
     return BY_NAME[name.lower()](x, *parameters) if name else x
 
@@ -87,13 +87,16 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Tensor:
-    product = _arranged(a, transA, transBatchA) @ _arranged(b, transB, transBatchB)
+    product = _transposed(a, transA, transBatchA) @ _transposed(b, transB, transBatchB)
     return product if alpha == 1 else product * alpha
 
 
-def _arranged(x: Tensor, transposed: int, rows_come_first: int) -> Tensor:
-    x = x.movedim(0, -2) if rows_come_first else x
-    return x.mT if transposed and x.ndim > 1 else x
+def _transposed(x: Tensor, transposed: int, rows_come_first: int) -> Tensor:
+    if rows_come_first:
+        x = x.movedim(0, -2)
+    if transposed and x.ndim > 1:
+        x = x.mT
+    return x
 
 
 @operator("Gelu", domain=MICROSOFT)

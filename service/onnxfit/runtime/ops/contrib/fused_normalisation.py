@@ -13,6 +13,11 @@ from onnxfit.runtime.values import widened
 _EPSILON = 1e-12
 
 
+def _residual_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    total = x + skip
+    return total if bias is None else total + bias
+
+
 @operator("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
     x: Tensor,
@@ -24,7 +29,7 @@ def skip_layer_normalization(
     used: Sequence[bool],
     epsilon: float = _EPSILON,
 ) -> tuple[Tensor | None, ...]:
-    total = x + skip if bias is None else x + skip + bias
+    total = _residual_sum(x, skip, bias)
     y = F.layer_norm(total, scale.shape, scale, shift, epsilon)
     if not any(used[1:3]):
         return y, None, None, total
@@ -42,7 +47,7 @@ def skip_rms_normalization(
     used: Sequence[bool],
     epsilon: float = _EPSILON,
 ) -> tuple[Tensor | None, ...]:
-    total = x + skip if bias is None else x + skip + bias
+    total = _residual_sum(x, skip, bias)
     y = F.rms_norm(total, scale.shape, scale, epsilon)
     if not any(used[1:3]):
         return y, None, None, total
@@ -55,7 +60,7 @@ def embed_layer_normalization(
     word_ids: Tensor,
     segment_ids: Tensor | None,
     words: Tensor,
-    places: Tensor,
+    positions: Tensor,
     segments: Tensor | None,
     scale: Tensor,
     shift: Tensor,
@@ -65,9 +70,14 @@ def embed_layer_normalization(
     epsilon: float = _EPSILON,
     mask_index_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The second result counts the tokens of each row that the mask keeps."""
-    placed = places[: word_ids.shape[1]] if position_ids is None else F.embedding(position_ids, places)
-    total = F.embedding(word_ids, words) + placed
+    """Add up word, position and segment embeddings, and normalise the sum.
+
+    The second result counts the tokens of each row that the mask keeps. The third is the sum itself.
+    """
+    position_embeddings = (
+        positions[: word_ids.shape[1]] if position_ids is None else F.embedding(position_ids, positions)
+    )
+    total = F.embedding(word_ids, words) + position_embeddings
     if segment_ids is not None and segments is not None:
         total = total + F.embedding(segment_ids, segments)
     kept = torch.zeros_like(word_ids) if mask is None else mask == 1

@@ -17,7 +17,9 @@ from onnxfit.runtime.values import Unsupported
 
 @operator("Scaler", domain=ML)
 def scaler(x: Tensor, *, offset: Sequence[float] = (0.0,), scale: Sequence[float] = (1.0,)) -> Tensor:
-    rows = (x if x.dtype == torch.float64 else x.float()).reshape(-1, max(len(offset), len(scale)))
+    if x.dtype != torch.float64:
+        x = x.float()
+    rows = x.reshape(-1, max(len(offset), len(scale)))
     return ((rows - table(np.array(offset), rows)) * table(np.array(scale), rows)).float().reshape(x.shape)
 
 
@@ -26,8 +28,11 @@ def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
     if norm not in ("MAX", "L1", "L2") or x.ndim > 2:
         raise Unsupported(f"the norm {norm!r} on {x.ndim} axes")
     x = x.float()
-    # The maximum is the signed one, not that of the magnitudes.
-    size = x.amax(-1, keepdim=True) if norm == "MAX" else torch.linalg.vector_norm(x, int(norm[1]), -1, keepdim=True)
+    if norm == "MAX":
+        size = x.amax(-1, keepdim=True)  # the signed maximum, not that of the magnitudes
+    else:
+        order = int(norm[1])
+        size = torch.linalg.vector_norm(x, order, -1, keepdim=True)
     return x / size.masked_fill(size == 0, 1)
 
 
@@ -40,8 +45,11 @@ def imputer(
     replaced_value_float: float = 0.0,
     replaced_value_int64: int = 0,
 ) -> Tensor:
-    imputed = imputed_value_floats if x.is_floating_point() else imputed_value_int64s
-    replaced = replaced_value_float if x.is_floating_point() else replaced_value_int64
+    imputed: Sequence[float]
+    if x.is_floating_point():
+        imputed, replaced = imputed_value_floats, replaced_value_float
+    else:
+        imputed, replaced = imputed_value_int64s, replaced_value_int64
     if len(imputed) != x.shape[min(1, x.ndim - 1)]:
         imputed = imputed[:1]  # as onnxruntime does
     rows = x.reshape(-1, len(imputed))
@@ -56,13 +64,18 @@ def binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
 
 @operator("OneHotEncoder", domain=ML)
 def one_hot_encoder(x: Tensor, *, cats_int64s: Sequence[int], zeros: int = 1) -> Tensor:
-    """Where `zeros` forbids an unknown category, its row is NaN: raising an error would mean reading the device."""
-    last_places = {category: place for place, category in enumerate(cats_int64s)}
-    is_last = np.array([last_places[category] == place for place, category in enumerate(cats_int64s)])
+    """One-hot encode integer categories. Of a category that is listed twice, the last position counts.
+
+    Where `zeros` forbids an unknown category, its row is NaN: raising an error would mean reading the device.
+    """
+    last_positions = {category: position for position, category in enumerate(cats_int64s)}
+    is_last = np.array([last_positions[category] == position for position, category in enumerate(cats_int64s)])
     matches = (x.long().unsqueeze(-1) == table(np.array(cats_int64s, np.int64), x)) & table(is_last, x)
     if x.is_floating_point():
         matches = matches & x.isfinite().unsqueeze(-1)  # what these become as integers depends on the device
-    return matches.float() if zeros else matches.float() / matches.any(-1, keepdim=True)
+    if zeros:
+        return matches.float()
+    return matches.float() / matches.any(-1, keepdim=True)
 
 
 @operator("LabelEncoder", domain=ML, since=2)
@@ -77,10 +90,10 @@ def label_encoder_of_lists(
     values_floats: Sequence[float] = (),
     values_int64s: Sequence[int] = (),
 ) -> Tensor:
-    """Before opset 4, NaN matches no key."""
+    """LabelEncoder before opset 4, where NaN matches no key."""
     keys, values = _array(keys_floats, keys_int64s), _array(values_floats, values_int64s)
     default = default_float if values_floats else default_int64
-    return _looked_up(x, keys[~np.isnan(keys)], values[~np.isnan(keys)], default)
+    return _look_up(x, keys[~np.isnan(keys)], values[~np.isnan(keys)], default)
 
 
 @operator("LabelEncoder", domain=ML, since=4)
@@ -102,28 +115,37 @@ def label_encoder(
     values = _array(values_floats, values_int64s) if values_tensor is None else values_tensor
     if keys.dtype.kind not in "if" or values.dtype.kind not in "if":
         raise Unsupported("text keys or values")
-    default = default_float if values.dtype.kind == "f" else default_int64
-    return _looked_up(x, keys, values, default if default_tensor is None else default_tensor.item())
+    if default_tensor is not None:
+        default = default_tensor.item()
+    elif values.dtype.kind == "f":
+        default = default_float
+    else:
+        default = default_int64
+    return _look_up(x, keys, values, default)
 
 
 def _array(floats: Sequence[float], integers: Sequence[int]) -> Array:
     return np.array(floats, np.float32) if floats else np.array(integers, np.int64)
 
 
-def _looked_up(x: Tensor, keys: Array, values: Array, default: float) -> Tensor:
-    """By bisection, as a vocabulary may be large. Of equal keys, the first counts."""
+def _look_up(x: Tensor, keys: Array, values: Array, default: float) -> Tensor:
+    """Map each element of `x` to its key's value, by bisection since a vocabulary may be large.
+
+    Of equal keys, the first counts.
+    """
     keys, firsts = np.unique(keys, return_index=True)  # NaN sorts last
     choices = np.append(values[firsts], np.array(default, values.dtype))
-    numbers, x = keys[~np.isnan(keys)], x.detach()
-    places = torch.full_like(x, len(keys), dtype=torch.int64)
+    numbers = keys[~np.isnan(keys)]
+    x = x.detach()
+    positions = torch.full_like(x, len(keys), dtype=torch.int64)
     if len(numbers):
         ordered = table(numbers, x)
         nearest = torch.searchsorted(ordered, x.contiguous()).clamp(max=len(numbers) - 1)
-        places = torch.where(ordered[nearest] == x, nearest, places)
+        positions = torch.where(ordered[nearest] == x, nearest, positions)
     if len(numbers) < len(keys):
-        places = places.masked_fill(x.isnan(), len(numbers))
+        positions = positions.masked_fill(x.isnan(), len(numbers))
     like = x.new_empty(0, dtype=torch.float64 if values.dtype == np.float64 else torch.float32)
-    return table(choices, like)[places]
+    return table(choices, like)[positions]
 
 
 @operator("ArrayFeatureExtractor", domain=ML)
@@ -133,6 +155,9 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
 
 @operator("FeatureVectorizer", domain=ML)
 def feature_vectorizer(*inputs: Tensor, inputdimensions: Sequence[int]) -> Tensor:
-    """Each input is cut, or filled up with zeros, to its stated width."""
-    parts = zip((torch.atleast_2d(x).flatten(1).float() for x in inputs), inputdimensions, strict=True)
-    return torch.cat([F.pad(part, (0, width - part.shape[1])) for part, width in parts], 1)
+    """Concatenate the inputs, each cut or padded with zeros to its stated width."""
+    parts = []
+    for x, width in zip(inputs, inputdimensions, strict=True):
+        part = torch.atleast_2d(x).flatten(1).float()
+        parts.append(F.pad(part, (0, width - part.shape[1])))
+    return torch.cat(parts, 1)

@@ -14,7 +14,7 @@ from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported, widened
 
 _WINITZKI = 0.147  # the constant of his approximation to the inverse error function
-_COUNTS_AS_ZERO = 1e-7
+_COUNTS_AS_ZERO = 1e-7  # for SOFTMAX_ZERO, which leaves such scores out
 
 
 @operator("LinearRegressor", domain=ML)
@@ -49,16 +49,18 @@ def linear_classifier(
     if used[0]:
         winners = scores.argmax(1) if rows == classes else (scores[:, 0] > 0).long()
         label = table(np.array(classlabels_ints, np.int64), x)[winners]
-    return label, classifier_scores(scores, post_transform) if classes > 1 else transformed(scores, post_transform)
+    if classes > 1:
+        return label, classifier_scores(scores, post_transform)
+    return label, transformed(scores, post_transform)
 
 
 def regressor_scores(sums: Tensor, transform: str) -> Tensor:
-    """Of the transforms, onnxruntime applies only the probit to a single column."""
+    """Apply a regressor's `post_transform`. To a single column, onnxruntime applies only the probit."""
     return transformed(sums, transform) if sums.shape[1] > 1 or transform == "PROBIT" else sums
 
 
 def classifier_scores(sums: Tensor, transform: str) -> Tensor:
-    """A single column is the second of two classes."""
+    """Apply a classifier's `post_transform`. A single column is the second of two classes, and becomes two columns."""
     return transformed(sums, transform) if sums.shape[1] > 1 else _both_classes(sums, transform)
 
 
@@ -67,7 +69,10 @@ def _scores(x: Tensor, coefficients: Tensor, intercepts: Tensor | None, rows: in
 
 
 def _both_classes(score: Tensor, transform: str) -> Tensor:
-    """From the second class's score. onnxruntime takes it for a probability unless the transform is the logistic."""
+    """Score both classes from the second one's score.
+
+    onnxruntime takes that for a probability unless the transform is the logistic.
+    """
     if transform == "PROBIT":
         raise Unsupported("PROBIT on one row of coefficients, where onnxruntime leaves half of the scores unwritten")
     if transform == "LOGISTIC":
@@ -92,7 +97,10 @@ def transformed(scores: Tensor, transform: str) -> Tensor:
 
 
 def _probit(probability: Tensor) -> Tensor:
-    """By Winitzki's approximation, as in onnxruntime, rearranged to keep its digits and its gradient around 0.5."""
+    """Compute the normal distribution's quantile by Winitzki's approximation, as onnxruntime does.
+
+    The formula is rearranged to keep its digits and its gradient around 0.5.
+    """
     centred = 2 * probability - 1
     square = centred.square().clamp(min=1e-12)
     logarithm = torch.log1p(-square)

@@ -1,4 +1,4 @@
-"""Trees on many rows, with the kernels in C++. They take trees of up to 256 leaves, in single precision."""
+"""Runs tree ensembles on the kernels in C++, which take trees of up to 256 leaves, in single precision."""
 
 import numpy as np
 import torch
@@ -9,11 +9,11 @@ from onnxfit.graph.stored import Array
 from onnxfit.runtime.kernels import native
 from onnxfit.runtime.ops.ml.leaf_sums import Reached
 
-_NODE = np.dtype([("feature", "i4"), ("threshold", "f4"), ("next", "i4", 3), ("leaf", "i4")])
+_NODE = np.dtype([("feature", "i4"), ("threshold", "f4"), ("next", "i4", 3), ("leaf", "i4")])  # as in trees.cpp
 
 
 def has_kernels(ensemble: Ensemble) -> bool:
-    """This builds them, if that has not been done."""
+    """Whether the kernels can run this ensemble. This builds them, if that has not been done."""
     return ensemble.sizes.max() <= 256 and native.takes(torch.zeros(1))
 
 
@@ -30,19 +30,21 @@ class Walker:
             self._roots = torch.from_numpy(splits.roots.astype(np.int32))
 
     def leaves_reached(self, features: Array) -> Array:
-        splits, (rows, width) = self._splits, features.shape
-        if (
-            not splits
-            or features.dtype != np.float32
-            or not 0 <= splits.features.min() <= splits.features.max() < width
-        ):
+        splits = self._splits
+        rows, width = features.shape
+        if not splits or features.dtype != np.float32:
             return self._ensemble.leaves_reached(features)
-        x, leaves = torch.from_numpy(features).contiguous(), torch.empty(rows, len(self._roots), dtype=torch.uint8)
+        if not 0 <= splits.features.min() <= splits.features.max() < width:  # the kernel does not check its indices
+            return self._ensemble.leaves_reached(features)
+        x = torch.from_numpy(features).contiguous()
+        leaves = torch.empty(rows, len(self._roots), dtype=torch.uint8)
         native.call("walk_trees", self._nodes, self._roots, len(self._roots), x, rows, width, leaves)
         return leaves.numpy()
 
 
 class NativelyReached(Reached):
+    """A `Reached` whose sums and gradients are computed in C++."""
+
     def forward(self, values: Tensor) -> Tensor:
         sums = torch.empty(len(self._leaves), self._ensemble.bags, values.shape[1])
         self._call("sum_leaves", values.detach(), sums)
@@ -54,6 +56,8 @@ class NativelyReached(Reached):
         return sums
 
     def _call(self, name: str, given: Tensor, sums: Tensor) -> None:
-        leaves, given, bags = self._leaves.contiguous(), given.float().contiguous(), self._ensemble.bags
+        leaves = self._leaves.contiguous()
+        given = given.float().contiguous()
+        bags = self._ensemble.bags
         per_bag = self._ensemble.trees // bags
-        native.call(name, leaves, len(leaves), self._firsts, bags, per_bag, given, given.shape[-1], sums)
+        native.call(name, leaves, len(leaves), self._first_leaves, bags, per_bag, given, given.shape[-1], sums)

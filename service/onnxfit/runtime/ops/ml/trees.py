@@ -19,8 +19,10 @@ _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
 def share_of_a_tree(node: Node) -> float:
-    """What the sum over the trees is multiplied by."""
-    return 1 / Ensemble.of(node).trees if _setting(node, "aggregate_function", _AGGREGATES, "SUM") == "AVERAGE" else 1
+    """Return the factor on the sum over the trees: 1, unless the ensemble averages them."""
+    if _setting(node, "aggregate_function", _AGGREGATES, "SUM") == "AVERAGE":
+        return 1 / Ensemble.of(node).trees
+    return 1
 
 
 def transform_of(node: Node) -> str:
@@ -28,16 +30,19 @@ def transform_of(node: Node) -> str:
 
 
 def tree_scores(node: Node, sums: Tensor, has_negative_values: bool) -> Tensor:
-    """The node's scores, from the sums of its leaves and base values."""
+    """Compute the node's scores from the sums of its leaves and base values."""
     transform = transform_of(node)
     if sums.shape[1] > 1 or node.op_type != "TreeEnsembleClassifier":
         return regressor_scores(sums, transform)
     if transform == "LOGISTIC":
         return torch.cat([-sums, sums], 1).sigmoid()
-    return torch.cat([-sums if has_negative_values else 1 - sums, sums], 1)
+    # With one column for two classes, onnxruntime takes it for a probability unless some leaf is negative.
+    first_class = -sums if has_negative_values else 1 - sums
+    return torch.cat([first_class, sums], 1)
 
 
 def _setting(node: Node, name: str, names: tuple[str, ...], default: str) -> str:
+    """Read an attribute as a name, whether the node gives the name or its index in `names`."""
     given = node.attributes.get(name, default)
     return dict(enumerate(names)).get(given, given)
 
@@ -45,7 +50,7 @@ def _setting(node: Node, name: str, names: tuple[str, ...], default: str) -> str
 def _run(node: Node, x: Tensor, values: Tensor, base: Tensor | None = None) -> Tensor | tuple[None, Tensor]:
     ensemble = Ensemble.of(node)
     if not is_concrete(x):
-        raise Unsupported("tracing the walk through a tree")
+        raise Unsupported("a tree ensemble in a traced step")
     if base is not None and base.numel() not in (0, ensemble.scores):
         raise Unsupported(f"{base.numel()} base values for {ensemble.scores} scores")
     leaves = torch.from_numpy(ensemble.leaves_reached(to_numpy(x))).to(values.device)
@@ -57,13 +62,18 @@ def _run(node: Node, x: Tensor, values: Tensor, base: Tensor | None = None) -> T
     scores = tree_scores(node, sums, bool((values < 0).any()))
     if node.op_type == "TreeEnsemble":
         return scores.to(x.dtype)
-    return (None, scores.float()) if node.op_type == "TreeEnsembleClassifier" else scores.float()
+    if node.op_type == "TreeEnsembleClassifier":
+        return None, scores.float()
+    return scores.float()
 
 
 def _run_classifier(node: Node, *inputs: Tensor) -> Any:
-    """onnxruntime's label has rules of its own, so it is left to compute one that the graph goes on with."""
+    """Run a classifier whose label nothing reads.
+
+    The label has rules of its own, so a node that needs it is left to onnxruntime.
+    """
     if node.outputs[0]:
-        raise Unsupported("a gradient beside the label of a tree ensemble")
+        raise Unsupported("a tree ensemble whose label is used")
     return _run(node, *inputs)
 
 
@@ -77,7 +87,8 @@ def _fit(node: Node) -> Kernel:
     is_classifier = node.op_type == "TreeEnsembleClassifier"
     if is_classifier and ensemble.scores == 1 and transform_of(node) == "PROBIT":
         raise Unsupported("PROBIT on one score for two classes")
-    return Kernel(partial(_run_classifier if is_classifier else _run, node), [to_device] * len(node.inputs))
+    run = _run_classifier if is_classifier else _run
+    return Kernel(partial(run, node), [to_device] * len(node.inputs))
 
 
 for _name in TREES:

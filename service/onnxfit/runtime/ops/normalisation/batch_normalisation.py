@@ -13,8 +13,8 @@ from onnxfit.runtime.registry import operator
 from onnxfit.runtime.rows import is_mapped, on_all_rows
 from onnxfit.runtime.values import widened
 
-_ROWS_THEN_WEIGHTS = (0, None, None, None, None)
-_MOST_SUMMED_IN_TURN = 2**15
+_ROWS_THEN_WEIGHTS = (0, None, None, None, None)  # the batch axis of each input, for `on_all_rows`
+_MAX_SEQUENTIAL_SUM = 2**15  # values in a channel. Beyond that, `_WithExactStatistics` takes over.
 
 
 @operator("BatchNormalization", since=14)
@@ -31,7 +31,11 @@ def batch_normalization(
     training: bool,
     n_outputs: int = 1,
 ) -> tuple[Tensor, ...]:
-    """`training_mode` is what the file asks for, and has no lasting effect. `training` updates the statistics."""
+    """Normalise each channel, by the batch's statistics or by the running ones.
+
+    `training` is onnxfit's mode, and updates the running statistics in place. `training_mode` is what the file asks
+    for, and has no lasting effect.
+    """
     channels = x if x.ndim > 1 else x.unsqueeze(1)
     statistics: tuple[Tensor, ...] = ()
     if training_mode and (n_outputs > 1 or not training):
@@ -47,12 +51,14 @@ def batch_normalization(
             mean, variance = batch_mean, batch_variance
     arguments = (channels, scale, bias, mean, variance)
     if training:
-        y = on_all_rows(partial(_learn, epsilon=epsilon, momentum=momentum), arguments, _ROWS_THEN_WEIGHTS, 0)
-    elif any(each.requires_grad or is_mapped(each) for each in (mean, variance)):
-        y = _apply_differentiably(*arguments, epsilon=epsilon)
+        y = on_all_rows(partial(_train, epsilon=epsilon, momentum=momentum), arguments, _ROWS_THEN_WEIGHTS, 0)
+    elif any(tensor.requires_grad or is_mapped(tensor) for tensor in (mean, variance)):
+        y = _infer_differentiably(*arguments, epsilon=epsilon)
     else:
-        y = on_all_rows(partial(_apply, epsilon=epsilon), arguments, _ROWS_THEN_WEIGHTS, 0)
-    return (y if x.ndim > 1 else y.squeeze(1), *statistics[: n_outputs - 1])
+        y = on_all_rows(partial(_infer, epsilon=epsilon), arguments, _ROWS_THEN_WEIGHTS, 0)
+    if x.ndim <= 1:
+        y = y.squeeze(1)
+    return (y, *statistics[: n_outputs - 1])
 
 
 @operator("BatchNormalization", since=7)
@@ -69,7 +75,7 @@ def batch_normalization_by_outputs(
     training: bool,
     n_outputs: int = 1,
 ) -> tuple[Tensor, ...]:
-    """Before opset 14, a node asks for training mode by having more than one output."""
+    """BatchNormalization before opset 14, where a node asks for training mode by having more than one output."""
     normalise = partial(
         batch_normalization,
         epsilon=epsilon,
@@ -82,28 +88,35 @@ def batch_normalization_by_outputs(
         return normalise(x, scale, bias, mean, variance)
     # Every element of a row is a channel. The statistics are passed as views, so that updates reach them.
     y, *statistics = normalise(x.flatten(1), scale.flatten(), bias.flatten(), mean.view(-1), variance.view(-1))
-    return (y.reshape_as(x), *(each.reshape_as(mean) for each in statistics))
+    return (y.reshape_as(x), *(tensor.reshape_as(mean) for tensor in statistics))
 
 
-def _learn(
+def _train(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float, momentum: float
 ) -> Tensor:
-    mean, variance, shared = mean.detach(), variance.detach(), collectives.current
+    """Normalise by the batch's statistics, and update `mean` and `variance` in place.
+
+    ONNX's momentum weighs the old statistics, and torch's the new ones.
+    """
+    mean, variance = mean.detach(), variance.detach()
+    shared = collectives.current
     has_no_variance = x.numel() <= x.shape[1] and not (shared and shared.rows_of_all > 1)  # one value in a channel
     if has_no_variance:
-        return _apply(x, scale, bias, mean, variance, epsilon=epsilon)
+        return _infer(x, scale, bias, mean, variance, epsilon=epsilon)
     scale, bias, new_mean, new_variance = _in_one_type(x, scale, bias, mean, variance)
     count = x.numel() // x.shape[1]
     if shared:
         y, batch_mean, batch_variance = WithSharedStatistics.apply(x, scale, bias, epsilon, shared)
         new_mean = new_mean.lerp(batch_mean, 1 - momentum)
         new_variance = new_variance.lerp(batch_variance, 1 - momentum)
-    elif x.is_cpu and x.ndim == 4 and whole_kernels_allowed() and x.stride(1) == 1 and count > _MOST_SUMMED_IN_TURN:
+    elif x.is_cpu and x.ndim == 4 and whole_kernels_allowed() and x.stride(1) == 1 and count > _MAX_SEQUENTIAL_SUM:
         y, batch_mean, batch_variance = _WithExactStatistics.apply(x, scale, bias, epsilon)
         new_mean = new_mean.lerp(batch_mean, 1 - momentum)
         new_variance = new_variance.lerp(batch_variance * (count / (count - 1)), 1 - momentum)
     else:
-        y = _kernel(x, scale, bias, new_mean, new_variance, True, 1 - momentum, epsilon, torch.backends.cudnn.enabled)
+        y = _torch_batch_norm(
+            x, scale, bias, new_mean, new_variance, True, 1 - momentum, epsilon, torch.backends.cudnn.enabled
+        )
     for stored, updated in ((mean, new_mean), (variance, new_variance)):
         if updated is not stored:
             stored.copy_(updated)
@@ -111,7 +124,10 @@ def _learn(
 
 
 class _WithExactStatistics(torch.autograd.Function):
-    """Where the channels lie last, torch's kernel adds values up one by one: a million of them are 0.1% off."""
+    """Batch normalisation in training, with accurate statistics for large images.
+
+    Where the channels lie last, torch's kernel adds values up one by one: a million of them are 0.1% off.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,22 +140,23 @@ class _WithExactStatistics(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, slope: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, *statistics = ctx.saved_tensors
-        slope, wanted = slope.contiguous(memory_format=torch.channels_last), [True] * 3
+        gradient = gradient.contiguous(memory_format=torch.channels_last)
+        wanted = [True] * 3
         backward = torch.ops.aten.native_batch_norm_backward
-        return *backward(slope, x, scale, None, None, *statistics, True, ctx.epsilon, wanted), None
+        return *backward(gradient, x, scale, None, None, *statistics, True, ctx.epsilon, wanted), None
 
 
-def _apply(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float) -> Tensor:
+def _infer(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float) -> Tensor:
     scale, bias, mean, variance = _in_one_type(x, scale, bias, mean, variance)
-    return _kernel(x, scale, bias, mean, variance, False, 0.0, epsilon, torch.backends.cudnn.enabled)
+    return _torch_batch_norm(x, scale, bias, mean, variance, False, 0.0, epsilon, torch.backends.cudnn.enabled)
 
 
-def _kernel(x: Tensor, *arguments: Any) -> Tensor:
-    """torch's, with images flattened where the stride of an axis of one could hide that the channels lie last.
+def _torch_batch_norm(x: Tensor, *arguments: Any) -> Tensor:
+    """Call torch's kernel, with images flattened where an axis of length 1 could hide that the channels lie last.
 
-    On the CPU, its backward pass would then read `x` and the gradient in one order, though they lie in two.
+    On the CPU, its backward pass would then read `x` and the gradient in one memory order, though they lie in two.
     """
     if not x.is_cpu or x.ndim < 4 or is_exporting() or 1 not in (len(x), *x.shape[2:]):
         return torch.batch_norm(x, *arguments)
@@ -149,16 +166,19 @@ def _kernel(x: Tensor, *arguments: Any) -> Tensor:
     return torch.batch_norm(pixels.flatten(end_dim=-2), *arguments).reshape(pixels.shape).movedim(-1, 1)
 
 
-def _apply_differentiably(
+def _infer_differentiably(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float
 ) -> Tensor:
-    """For statistics that the graph computes: torch's kernel passes no gradient to them."""
+    """Normalise by statistics that the graph computes, to which torch's kernel would pass no gradient."""
     per_channel = (-1, *[1] * (x.ndim - 2))
     gain = scale * (widened(variance) + epsilon).rsqrt()
     return ((x - mean.reshape(per_channel)) * gain.reshape(per_channel) + bias.reshape(per_channel)).to(x.dtype)
 
 
 def _in_one_type(x: Tensor, *weights: Tensor) -> list[Tensor]:
-    """From opset 15 the types may all differ. torch takes single precision beside half, and otherwise that of `x`."""
+    """Convert the weights to the type that torch's kernel takes: single precision beside half, else that of `x`.
+
+    From opset 15, their types may all differ.
+    """
     dtype = torch.promote_types(x.dtype, torch.float32)
-    return [each.to(dtype) for each in weights]
+    return [tensor.to(dtype) for tensor in weights]

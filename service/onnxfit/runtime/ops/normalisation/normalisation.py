@@ -35,7 +35,7 @@ def group_normalization(
 def group_normalization_scaled_by_group(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Tensor:
-    """Before opset 21, there is a scale and a bias for each group, not for each channel."""
+    """GroupNormalization before opset 21, with a scale and a bias for each group, not for each channel."""
     scale, bias = (each.reshape(num_groups).repeat_interleave(x.shape[1] // num_groups) for each in (scale, bias))
     return group_normalization(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
@@ -56,7 +56,8 @@ def layer_normalization(
         y = F.layer_norm(x, shape, scale, bias, epsilon)
     else:
         y = F.layer_norm(x, shape, eps=epsilon) * scale
-        y = y if bias is None else y + bias
+        if bias is not None:
+            y = y + bias
     if n_outputs == 1:
         return y
     variance, mean = torch.var_mean(widened(x), _axes_from(axis, x), correction=0, keepdim=True)
@@ -105,7 +106,9 @@ def experimental_mean_variance_normalization(
     x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1
 ) -> Tensor:
     axes = [axis for axis in range(x.ndim) if across_channels or axis != 1]
-    return mean_variance_normalization(x, axes=axes) if normalize_variance else _centred(x, axes).to(x.dtype)
+    if normalize_variance:
+        return mean_variance_normalization(x, axes=axes)
+    return _centred(x, axes).to(x.dtype)
 
 
 def _centred(x: Tensor, axes: list[int]) -> Tensor:
@@ -117,7 +120,10 @@ def _centred(x: Tensor, axes: list[int]) -> Tensor:
 def local_response_normalization(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    """torch's own function puts a window of even size one channel earlier, and has no single kernel either."""
+    """Normalise across neighbouring channels.
+
+    torch's own function puts a window of even size one channel earlier, and has no single kernel either.
+    """
     squares = F.pad(widened(x).square(), [0, 0] * (x.ndim - 2) + [(size - 1) // 2, size // 2])
     sums = squares.unfold(1, size, 1).sum(-1)
     return (x / (bias + sums * (alpha / size)) ** beta).to(x.dtype)

@@ -1,8 +1,11 @@
-"""The plain cells over all time steps, with their backward passes written out.
+"""Runs the plain RNN, GRU and LSTM cells over all time steps, with their backward passes written out.
 
-A loop holds only what one step needs from the step before. The rest (the input's product, the slopes of the gates, the
-weights' gradients) is computed for all steps at once. The gates are in ONNX's order, and a trace holds each loop as one
-call. `projected` is the input through its weights and bias; `states` has the first state, then one for each step.
+A loop holds only what one step needs from the step before. The rest (the input's product, the derivatives of the gates,
+the weights' gradients) is computed for all steps at once. The gates are in ONNX's order, and a trace holds each loop as
+one call; the `_*_outputs` functions allocate the results, which also gives a trace their shapes.
+
+`projected` is the input through its weights and bias. `states` has the initial state, then one for each step. `grad_*`
+is a gradient of the loss, and `d_*` a local derivative.
 """
 
 from typing import Any
@@ -25,200 +28,228 @@ def is_native(sequence: Tensor, weight: Tensor) -> bool:
 
 
 class RnnLoop(torch.autograd.Function):
+    """An RNN with tanh or ReLU. It gives the hidden states."""
+
     @staticmethod
-    def forward(ctx: Any, projected: Tensor, weight: Tensor, first: Tensor, rectified: bool) -> Tensor:
-        states = _RNN(projected, weight, first, rectified)
+    def forward(ctx: Any, projected: Tensor, weight: Tensor, initial: Tensor, use_relu: bool) -> Tensor:
+        states = _RNN(projected, weight, initial, use_relu)
         ctx.save_for_backward(weight, states)
-        ctx.rectified = rectified
+        ctx.use_relu = use_relu
         return states
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         weight, states = ctx.saved_tensors
-        gains = (states[1:] > 0).to(states.dtype) if ctx.rectified else 1 - states[1:].square()
-        of_gates, of_states = _BACK(given, gains, None, weight)
-        return of_gates, _of_weight(ctx, of_gates, states), of_states[0], None
+        derivatives = (states[1:] > 0).to(states.dtype) if ctx.use_relu else 1 - states[1:].square()
+        grad_gates, grad_states = _BACKWARD(grad_output, derivatives, None, weight)
+        return grad_gates, _weight_gradient(ctx, grad_gates, states), grad_states[0], None
 
 
 class GruLoop(torch.autograd.Function):
-    """With `linear_before_reset`."""
+    """A GRU with `linear_before_reset`. It gives the hidden states."""
 
     @staticmethod
-    def forward(ctx: Any, projected: Tensor, weight: Tensor, first: Tensor, bias: Tensor) -> Tensor:
-        states, gates, candidates = _GRU(projected, weight, first, bias)
+    def forward(ctx: Any, projected: Tensor, weight: Tensor, initial: Tensor, bias: Tensor) -> Tensor:
+        states, gates, candidates = _GRU(projected, weight, initial, bias)
         ctx.save_for_backward(weight, states, gates, candidates)
         return states
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         weight, states, gates, candidates = ctx.saved_tensors
-        update, reset, recalled = gates.chunk(3, 2)
-        to_candidate = aten.tanh_backward(1 - update, candidates)
-        to_update = aten.sigmoid_backward(states[:-1] - candidates, update)
-        to_reset = aten.sigmoid_backward(to_candidate * recalled, reset)
-        of_gates, of_states = _BACK(given, torch.cat([to_update, to_reset, to_candidate * reset], 2), update, weight)
-        of_projected = torch.cat([of_gates[:, :, : 2 * states.shape[2]], to_candidate * of_states[1:]], 2)
-        return of_projected, _of_weight(ctx, of_gates, states), of_states[0], of_gates.sum((0, 1))
+        update, reset, hidden_part = gates.chunk(3, 2)
+        d_candidate = aten.tanh_backward(1 - update, candidates)
+        d_update = aten.sigmoid_backward(states[:-1] - candidates, update)
+        d_reset = aten.sigmoid_backward(d_candidate * hidden_part, reset)
+        grad_gates, grad_states = _BACKWARD(
+            grad_output, torch.cat([d_update, d_reset, d_candidate * reset], 2), update, weight
+        )
+        grad_projected = torch.cat([grad_gates[:, :, : 2 * states.shape[2]], d_candidate * grad_states[1:]], 2)
+        return grad_projected, _weight_gradient(ctx, grad_gates, states), grad_states[0], grad_gates.sum((0, 1))
 
 
 class LstmLoop(torch.autograd.Function):
-    """It gives the hidden states, and the last cell state."""
+    """An LSTM. It gives the hidden states, and the last cell state."""
 
     @staticmethod
-    def forward(ctx: Any, projected: Tensor, weight: Tensor, first: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        states, memories, gates, squashed = _LSTM(projected, weight, first, memory)
-        ctx.save_for_backward(weight, states, memories, gates, squashed)
-        return states, memories[-1].clone()
+    def forward(ctx: Any, projected: Tensor, weight: Tensor, initial: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        states, cells, gates, tanh_cells = _LSTM(projected, weight, initial, cell)
+        ctx.save_for_backward(weight, states, cells, gates, tanh_cells)
+        return states, cells[-1].clone()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, given: Tensor, of_memory: Tensor) -> tuple[Tensor | None, ...]:
-        weight, states, *kept = ctx.saved_tensors
-        of_gates, of_first, of_memory = _LSTM_BACK(given, of_memory, weight, *kept)
-        return of_gates, _of_weight(ctx, of_gates, states), of_first, of_memory
+    def backward(ctx: Any, grad_output: Tensor, grad_cell: Tensor) -> tuple[Tensor | None, ...]:
+        weight, states, *saved = ctx.saved_tensors
+        grad_gates, grad_initial, grad_cell = _LSTM_BACKWARD(grad_output, grad_cell, weight, *saved)
+        return grad_gates, _weight_gradient(ctx, grad_gates, states), grad_initial, grad_cell
 
 
-def _of_weight(ctx: Any, of_gates: Tensor, states: Tensor) -> Tensor | None:
-    return linear(of_gates.flatten(0, 1).t(), states[:-1].flatten(0, 1)) if ctx.needs_input_grad[1] else None
+def _weight_gradient(ctx: Any, grad_gates: Tensor, states: Tensor) -> Tensor | None:
+    if not ctx.needs_input_grad[1]:
+        return None
+    return linear(grad_gates.flatten(0, 1).t(), states[:-1].flatten(0, 1))
 
 
-def _rnn(projected: Tensor, weight: Tensor, first: Tensor, rectified: bool) -> Tensor:
-    states = _empty_states(projected, first)
-    states[0] = first
+def _rnn(projected: Tensor, weight: Tensor, initial: Tensor, use_relu: bool) -> Tensor:
+    states = _empty_states(projected, initial)
+    states[0] = initial
     if is_native(projected, weight):
-        native.call("rnn", *projected.shape, rectified, projected.contiguous(), native.panels(weight.t()), states)
+        native.call("rnn", *projected.shape, use_relu, projected.contiguous(), native.panels(weight.t()), states)
         return states
     states[1:] = projected
-    across, activate, state = weight.t().contiguous(), torch.relu_ if rectified else torch.tanh_, states[0]
-    for following in states[1:]:
-        state = activate(following.addmm_(state, across))
+    weight_t = weight.t().contiguous()
+    activate = torch.relu_ if use_relu else torch.tanh_
+    state = states[0]
+    for next_state in states[1:]:
+        state = activate(next_state.addmm_(state, weight_t))
     return states
 
 
-def _gru(projected: Tensor, weight: Tensor, first: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The third part of `gates` is what the reset gate multiplies."""
-    states, gates, candidates = results = _gru_outline(projected, weight, first, bias)
-    state = states[0].copy_(first)
+def _gru(projected: Tensor, weight: Tensor, initial: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Run a GRU forward.
+
+    Returns the states, gates and candidates. The third part of `gates` is what the reset gate multiplies.
+    """
+    states, gates, candidates = results = _gru_outputs(projected, weight, initial, bias)
+    state = states[0].copy_(initial)
     if is_native(projected, weight):
         gates.copy_(bias)
         native.call("gru", *candidates.shape, projected.contiguous(), native.panels(weight.t()), *results)
         return results
-    size, across = first.shape[1], weight.t().contiguous()
-    both, recalled = gates.split(2 * size, 2)
-    torch.add(projected[:, :, : 2 * size], bias[: 2 * size], out=both)
-    recalled.copy_(bias[2 * size :])
-    steps = zip(gates, both, *gates.chunk(3, 2), projected[:, :, 2 * size :], candidates, states[1:], strict=True)
-    for every, sigmoids, update, reset, from_state, from_input, candidate, following in steps:
-        every.addmm_(state, across)
+    size = initial.shape[1]
+    weight_t = weight.t().contiguous()
+    update_and_reset, hidden_part = gates.split(2 * size, 2)
+    torch.add(projected[:, :, : 2 * size], bias[: 2 * size], out=update_and_reset)
+    hidden_part.copy_(bias[2 * size :])
+    steps = zip(
+        gates, update_and_reset, *gates.chunk(3, 2), projected[:, :, 2 * size :], candidates, states[1:], strict=True
+    )
+    for step_gates, sigmoids, update, reset, from_state, from_input, candidate, next_state in steps:
+        step_gates.addmm_(state, weight_t)
         sigmoids.sigmoid_()
         torch.addcmul(from_input, reset, from_state, out=candidate).tanh_()
-        state = torch.lerp(candidate, state, update, out=following)
+        state = torch.lerp(candidate, state, update, out=next_state)
     return results
 
 
-def _back(given: Tensor, gains: Tensor, kept: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """For RNN and GRU. `gains` are a new state's slopes by its gates, and `kept` its direct slope by the old state."""
-    of_gates, of_states = _back_outline(given, gains, kept, weight)
-    of_states.copy_(given)
-    if is_native(gains, weight):
-        sizes = *gains.shape[:2], given.shape[2], gains.shape[2] // given.shape[2]
-        inputs = gains.contiguous(), None if kept is None else kept.contiguous(), native.panels(weight)
-        native.call("recurrent_backward", *sizes, *inputs, of_gates, of_states)
-        return of_gates, of_states
-    by_gate = (-1, given.shape[2])
-    slopes, widened = of_states.unbind(), of_states.unsqueeze(2).unbind()
-    factors, products, flat = (
-        each.unbind() for each in (gains.unflatten(2, by_gate), of_gates.unflatten(2, by_gate), of_gates)
-    )
-    for at in reversed(range(len(gains))):
-        torch.mul(factors[at], widened[at + 1], out=products[at])
-        slopes[at].addmm_(flat[at], weight)
-        if kept is not None:
-            slopes[at].addcmul_(kept[at], slopes[at + 1])
-    return of_gates, of_states
+def _backward(grad_output: Tensor, derivatives: Tensor, carry: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Backpropagate through the steps of an RNN or a GRU. Returns the gradients of the gates and of the states.
+
+    `derivatives` are those of a new state by its gates, and `carry` is its direct derivative by the old state.
+    """
+    grad_gates, grad_states = _backward_outputs(grad_output, derivatives, carry, weight)
+    grad_states.copy_(grad_output)
+    if is_native(derivatives, weight):
+        sizes = *derivatives.shape[:2], grad_output.shape[2], derivatives.shape[2] // grad_output.shape[2]
+        inputs = derivatives.contiguous(), None if carry is None else carry.contiguous(), native.panels(weight)
+        native.call("recurrent_backward", *sizes, *inputs, grad_gates, grad_states)
+        return grad_gates, grad_states
+    by_gate = (-1, grad_output.shape[2])
+    step_grads, broadcast_grads = grad_states.unbind(), grad_states.unsqueeze(2).unbind()
+    factors = derivatives.unflatten(2, by_gate).unbind()
+    products = grad_gates.unflatten(2, by_gate).unbind()
+    flat = grad_gates.unbind()
+    for step in reversed(range(len(derivatives))):
+        torch.mul(factors[step], broadcast_grads[step + 1], out=products[step])
+        step_grads[step].addmm_(flat[step], weight)
+        if carry is not None:
+            step_grads[step].addcmul_(carry[step], step_grads[step + 1])
+    return grad_gates, grad_states
 
 
-def _lstm(projected: Tensor, weight: Tensor, first: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    states, memories, gates, squashed = results = _lstm_outline(projected, weight, first, memory)
-    state, memory = states[0].copy_(first), memories[0].copy_(memory)
+def _lstm(projected: Tensor, weight: Tensor, initial: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Run an LSTM forward.
+
+    Returns the hidden states, the cell states, the gates, and the tanh of the new cell states.
+    """
+    states, cells, gates, tanh_cells = results = _lstm_outputs(projected, weight, initial, cell)
+    state, cell = states[0].copy_(initial), cells[0].copy_(cell)
     if is_native(projected, weight):
-        native.call("lstm", *squashed.shape, projected.contiguous(), native.panels(weight.t()), *results)
+        native.call("lstm", *tanh_cells.shape, projected.contiguous(), native.panels(weight.t()), *results)
         return results
-    across, sigmoids = weight.t().contiguous(), gates[:, :, : 3 * first.shape[1]]
-    steps = zip(projected, gates, sigmoids, *gates.chunk(4, 2), memories[1:], squashed, states[1:], strict=True)
-    for from_input, every, three, admit, emit, keep, candidate, next_memory, shown, following in steps:
-        torch.addmm(from_input, state, across, out=every)
-        three.sigmoid_()
-        memory = torch.mul(keep, memory, out=next_memory).addcmul_(admit, candidate.tanh_())
-        state = torch.mul(emit, torch.tanh(memory, out=shown), out=following)
+    weight_t = weight.t().contiguous()
+    sigmoids = gates[:, :, : 3 * initial.shape[1]]
+    gate_steps = zip(*gates.chunk(4, 2), strict=True)
+    steps = zip(projected, gates, sigmoids, gate_steps, cells[1:], tanh_cells, states[1:], strict=True)
+    for from_input, step_gates, step_sigmoids, each_gate, next_cell, tanh_cell, next_state in steps:
+        input_gate, output_gate, forget_gate, candidate = each_gate
+        torch.addmm(from_input, state, weight_t, out=step_gates)
+        step_sigmoids.sigmoid_()
+        cell = torch.mul(forget_gate, cell, out=next_cell).addcmul_(input_gate, candidate.tanh_())
+        state = torch.mul(output_gate, torch.tanh(cell, out=tanh_cell), out=next_state)
     return results
 
 
-def _lstm_back(
-    given: Tensor, of_last_memory: Tensor, weight: Tensor, memories: Tensor, gates: Tensor, squashed: Tensor
+def _lstm_backward(
+    grad_output: Tensor, grad_last_cell: Tensor, weight: Tensor, cells: Tensor, gates: Tensor, tanh_cells: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    of_gates, of_state, of_memory = results = _lstm_back_outline(
-        given, of_last_memory, weight, memories, gates, squashed
+    """Backpropagate through the steps of an LSTM. Returns the gradients of the gates and of both initial states."""
+    grad_gates, grad_state, grad_cell = results = _lstm_backward_outputs(
+        grad_output, grad_last_cell, weight, cells, gates, tanh_cells
     )
-    of_state.copy_(given[-1])
-    of_memory.copy_(of_last_memory)
+    grad_state.copy_(grad_output[-1])
+    grad_cell.copy_(grad_last_cell)
     if is_native(gates, weight):
-        saved = (each.contiguous() for each in (memories, gates, squashed))
-        native.call("lstm_backward", *squashed.shape, given.contiguous(), native.panels(weight), *saved, *results)
+        saved = (tensor.contiguous() for tensor in (cells, gates, tanh_cells))
+        native.call(
+            "lstm_backward", *tanh_cells.shape, grad_output.contiguous(), native.panels(weight), *saved, *results
+        )
         return results
-    admit, emit, keep, candidate = gates.chunk(4, 2)
-    to_admit, to_emit, to_keep, to_candidate = of_gates.chunk(4, 2)
-    aten.sigmoid_backward(candidate, admit, grad_input=to_admit)
-    aten.sigmoid_backward(squashed, emit, grad_input=to_emit)
-    aten.sigmoid_backward(memories[:-1], keep, grad_input=to_keep)
-    aten.tanh_backward(admit, candidate, grad_input=to_candidate)
-    last_two, for_both = of_gates.unflatten(2, (4, -1))[:, :, 2:], of_memory.unsqueeze(1)
-    steps = zip(
-        given[:-1], of_gates, to_admit, to_emit, last_two, keep, aten.tanh_backward(emit, squashed), strict=True
-    )
-    for direct, every, of_admit, of_emit, of_last_two, kept, to_memory in reversed(list(steps)):
-        of_admit.mul_(of_memory.addcmul_(of_state, to_memory))
-        of_emit.mul_(of_state)
-        of_last_two.mul_(for_both)
-        of_memory.mul_(kept)
-        torch.addmm(direct, every, weight, out=of_state)
+    # `grad_gates` first gets the local derivatives of all steps. The loop then multiplies each step's gradient in.
+    input_gate, output_gate, forget_gate, candidate = gates.chunk(4, 2)
+    d_input, d_output, d_forget, d_candidate = grad_gates.chunk(4, 2)
+    aten.sigmoid_backward(candidate, input_gate, grad_input=d_input)
+    aten.sigmoid_backward(tanh_cells, output_gate, grad_input=d_output)
+    aten.sigmoid_backward(cells[:-1], forget_gate, grad_input=d_forget)
+    aten.tanh_backward(input_gate, candidate, grad_input=d_candidate)
+    last_two = grad_gates.unflatten(2, (4, -1))[:, :, 2:]  # the forget gate and the candidate
+    for_both = grad_cell.unsqueeze(1)  # a view, so it follows the updates in the loop
+    d_cells = aten.tanh_backward(output_gate, tanh_cells)
+    steps = zip(grad_output[:-1], grad_gates, d_input, d_output, last_two, forget_gate, d_cells, strict=True)
+    for direct, step_gates, grad_input_gate, grad_output_gate, grad_last_two, forget, d_cell in reversed(list(steps)):
+        grad_input_gate.mul_(grad_cell.addcmul_(grad_state, d_cell))
+        grad_output_gate.mul_(grad_state)
+        grad_last_two.mul_(for_both)
+        grad_cell.mul_(forget)
+        torch.addmm(direct, step_gates, weight, out=grad_state)
     return results
 
 
-def _empty_states(projected: Tensor, first: Tensor) -> Tensor:
-    return projected.new_empty(len(projected) + 1, *first.shape)
+def _empty_states(projected: Tensor, initial: Tensor) -> Tensor:
+    return projected.new_empty(len(projected) + 1, *initial.shape)
 
 
 def _empty(*like: Tensor) -> Any:
-    return tuple(each.new_empty(each.shape) for each in like)
+    return tuple(tensor.new_empty(tensor.shape) for tensor in like)
 
 
-def _gru_outline(projected: Tensor, _weight: Tensor, first: Tensor, _bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    states = _empty_states(projected, first)
+def _gru_outputs(projected: Tensor, _weight: Tensor, initial: Tensor, _bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    states = _empty_states(projected, initial)
     return _empty(states, projected, states[1:])
 
 
-def _back_outline(given: Tensor, gains: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _empty(gains, given)
+def _backward_outputs(grad_output: Tensor, derivatives: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _empty(derivatives, grad_output)
 
 
-def _lstm_outline(
-    projected: Tensor, _weight: Tensor, first: Tensor, _memory: Tensor
+def _lstm_outputs(
+    projected: Tensor, _weight: Tensor, initial: Tensor, _cell: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    states = _empty_states(projected, first)
+    states = _empty_states(projected, initial)
     return _empty(states, states, projected, states[1:])
 
 
-def _lstm_back_outline(
-    _given: Tensor, of_memory: Tensor, _weight: Tensor, _memories: Tensor, gates: Tensor, _squashed: Tensor
+def _lstm_backward_outputs(
+    _grad_output: Tensor, grad_cell: Tensor, _weight: Tensor, _cells: Tensor, gates: Tensor, _tanh_cells: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _empty(gates, of_memory, of_memory)
+    return _empty(gates, grad_cell, grad_cell)
 
 
-_RNN = whole_kernel("rnn", _rnn, lambda projected, _weight, first, _rectified: _empty_states(projected, first))
-_GRU = whole_kernel("gru", _gru, _gru_outline)
-_BACK = whole_kernel("recurrent_backward", _back, _back_outline)
-_LSTM = whole_kernel("lstm", _lstm, _lstm_outline)
-_LSTM_BACK = whole_kernel("lstm_backward", _lstm_back, _lstm_back_outline)
+_RNN = whole_kernel("rnn", _rnn, lambda projected, _weight, initial, _use_relu: _empty_states(projected, initial))
+_GRU = whole_kernel("gru", _gru, _gru_outputs)
+_BACKWARD = whole_kernel("recurrent_backward", _backward, _backward_outputs)
+_LSTM = whole_kernel("lstm", _lstm, _lstm_outputs)
+_LSTM_BACKWARD = whole_kernel("lstm_backward", _lstm_backward, _lstm_backward_outputs)

@@ -35,9 +35,9 @@ def conv(
 ) -> Tensor:
     convolve = _CONVOLVE[spatial_rank(x)]
     windows = sliding(x.shape[2:], kernel_shape or weight.shape[2:], strides, dilations, pads, auto_pad)
-    padding = [each.before for each in windows]
-    if not all(each.fits_even_padding() for each in windows):
-        x = padded(x, [(each.before, each.after) for each in windows])
+    padding = [window.before for window in windows]
+    if not all(window.fits_even_padding() for window in windows):
+        x = padded(x, [(window.before, window.after) for window in windows])
         padding = [0] * len(windows)
     if len(windows) == 2 and not is_exporting():
         return convolve_images(x, weight, bias, ConvOptions(strides or [1, 1], padding, dilations or [1, 1], group))
@@ -69,16 +69,16 @@ def conv_transpose(
     crops = [_cropping(window, extra, length, auto_pad) for window, extra, length in axes]
 
     # torch crops both ends alike, and can give back less than a stride at the far one.
-    if all(0 <= each.before - each.after < each.stride for each in crops):
-        padding, given_back = [each.before for each in crops], [each.before - each.after for each in crops]
+    if all(0 <= crop.before - crop.after < crop.stride for crop in crops):
+        padding, given_back = [crop.before for crop in crops], [crop.before - crop.after for crop in crops]
         return convolve(x, weight, bias, strides or 1, padding, given_back, group, dilations or 1)
     whole = convolve(x, weight, None, strides or 1, 0, 0, group, dilations or 1)
-    y = padded(whole, [(-each.before, -each.after) for each in crops])
+    y = padded(whole, [(-crop.before, -crop.after) for crop in crops])
     return y if bias is None else y + bias.reshape(-1, *[1] * rank)
 
 
 def _cropping(window: Window, extra: int, length: int | None, auto_pad: str) -> Window:
-    """The window, with what is cut from each end of the whole transposed convolution in place of its padding."""
+    """Return the window with its padding replaced by what is cut from each end of the full transposed convolution."""
     uncropped = (window.length - 1) * window.stride + window.extent + extra
     before, after = window.before, window.after
     if length is not None:
@@ -100,13 +100,13 @@ def col2im(
     strides: list[int] | None = None,
 ) -> Tensor:
     windows = sliding(image_shape, block_shape, strides, dilations, pads)
-    if len(windows) == 2 and columns.is_floating_point() and all(each.fits_even_padding() for each in windows):
-        padding = [each.before for each in windows]
+    if len(windows) == 2 and columns.is_floating_point() and all(window.fits_even_padding() for window in windows):
+        padding = [window.before for window in windows]
         return torch.ops.aten.col2im(columns, image_shape, block_shape, dilations or [1, 1], padding, strides or [1, 1])
 
     # The blocks overlap along each axis independently, so they are added up one axis at a time.
     channels = columns.shape[1] // math.prod(block_shape)
-    image = columns.reshape(len(columns), channels, *block_shape, *(each.count for each in windows))
+    image = columns.reshape(len(columns), channels, *block_shape, *(window.count for window in windows))
     for done, window in enumerate(windows):
         blocks = image.movedim((2, 2 + len(windows) - done), (-2, -1)).flatten(-2)
         targets = table(np.ravel(window.positions().T + window.before), columns)

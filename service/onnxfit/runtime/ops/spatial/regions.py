@@ -79,6 +79,7 @@ def roi_align_unshifted(
 
 
 def _taps(starts: Tensor, extents: Tensor, bins: int, sampling_ratio: int, length: int) -> _Taps:
+    """Find the positions and weights that RoiAlign's samples read along one axis."""
     bin_size = (extents / bins).reshape(-1, 1, 1)
     bin_starts = starts.reshape(-1, 1, 1) + torch.arange(bins, device=starts.device).unsqueeze(1) * bin_size
     if sampling_ratio:
@@ -91,17 +92,20 @@ def _taps(starts: Tensor, extents: Tensor, bins: int, sampling_ratio: int, lengt
         samples = skipped + torch.arange(2 * length + 6, device=starts.device)
     divisor = count.clamp(min=1)
     coordinates = bin_starts + (samples + 0.5) * bin_size / divisor
-    share = ((samples < count) & (coordinates >= -1) & (coordinates <= length)) / divisor
+    sample_weight = ((samples < count) & (coordinates >= -1) & (coordinates <= length)) / divisor
 
     coordinates = coordinates.clamp(0, length - 1)
     low = coordinates.detach().floor()
     positions = torch.cat([low, (low + 1).clamp(max=length - 1)], dim=-1).long()
     fraction = coordinates - low
-    return _Taps(positions, torch.cat([(1 - fraction) * share, fraction * share], dim=-1))
+    return _Taps(positions, torch.cat([(1 - fraction) * sample_weight, fraction * sample_weight], dim=-1))
 
 
 def _average_by_matrices(image: Tensor, batch_indices: Tensor, rows: _Taps, columns: _Taps) -> Tensor:
-    """With that many taps, it is cheaper to weigh every row and column of the images."""
+    """Average the bins by two matrix products.
+
+    With the many taps of adaptive sampling, it is cheaper to weigh every row and column.
+    """
     images, _, height, width = image.shape
     stacked_rows = rows._replace(positions=rows.positions + batch_indices.reshape(-1, 1, 1) * height)
     down = _matrix(stacked_rows, images * height).unflatten(2, (images, height))
@@ -126,7 +130,7 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: list[int], spatial_sc
 
 
 def _bin_masks(first: Tensor, last: Tensor, bins: int, length: int) -> Tensor:
-    """By region, bin and position along one axis: whether the bin covers the position."""
+    """Tell, by region, bin and position along one axis, whether the bin covers the position."""
     bin_size = (last - first + 1).clamp(min=1).reshape(-1, 1, 1) / bins
     edges = torch.arange(bins + 1, device=first.device).unsqueeze(1) * bin_size
     positions = torch.arange(length, device=first.device) - first.reshape(-1, 1, 1)
@@ -134,6 +138,9 @@ def _bin_masks(first: Tensor, last: Tensor, bins: int, length: int) -> Tensor:
 
 
 def _bin_maxima(images: Tensor, masks: Tensor) -> Tensor:
-    """Pools the rows of each region's image. One bin at a time, and `max` saves only indices, to spare memory."""
+    """Pool the rows of each region's image.
+
+    To spare memory it takes one bin at a time, and uses `max`, which saves only indices.
+    """
     maxima = [torch.where(mask[:, None, :, None], images, -math.inf).max(2).values for mask in masks.unbind(1)]
     return torch.stack(maxima, dim=2)

@@ -43,28 +43,28 @@ def resize(
         plan[axis] = replace(plan[axis], resized=int(resized[entry]), scale=factors[entry])
         if crops and roi:
             plan[axis] = replace(plan[axis], crop=(roi[entry], roi[len(chosen) + entry]))
-    if all(each.resized == each.length for each in plan):
+    if all(planned.resized == planned.length for planned in plan):
         return x  # as in onnxruntime, even if a scale is not quite 1
 
     if mode == "nearest":
         y = _nearest(x, plan, nearest_mode)
     elif mode in ("linear", "cubic"):
-        y = _interpolated(
-            x, plan, Interpolation(mode == "cubic", cubic_coeff_a, bool(antialias), bool(exclude_outside))
-        )
+        interpolation = Interpolation(mode == "cubic", cubic_coeff_a, bool(antialias), bool(exclude_outside))
+        y = _interpolated(x, plan, interpolation)
     else:
         raise Unsupported(f"the mode {mode!r}")
-    for axis, each in enumerate(plan):
-        if crops and each.outside().any():
-            y = y.masked_fill(table_along(each.outside(), axis, y), extrapolation_value)
+    for axis, planned in enumerate(plan):
+        if crops and planned.outside().any():
+            y = y.masked_fill(table_along(planned.outside(), axis, y), extrapolation_value)
     return y
 
 
 @operator("Resize", since=10)
 @operator("Upsample", since=9)
 def resize_asymmetrically(x: Tensor, scales: Floats, *, mode: str = "nearest") -> Tensor:
-    """The standard leaves the coordinates of these versions open. They are those of onnxruntime."""
-    mode = "linear" if mode == "bilinear" else mode
+    """The early Resize and Upsample, whose coordinates the standard leaves open. These are onnxruntime's."""
+    if mode == "bilinear":
+        mode = "linear"
     return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="simple")
 
 
@@ -76,6 +76,7 @@ def upsample_by_attribute(x: Tensor, *, scales: list[float], mode: str = "neares
 def _sizes_and_scales(
     lengths: Array, scales: list[float] | None, sizes: list[int] | None, policy: str
 ) -> tuple[Array, Array]:
+    """Work out the output length and the scale of each axis, from whichever of the two the node gives."""
     if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(lengths):
         raise ValueError(f"Either scales or sizes must be given, with one entry for each of {len(lengths)} axes.")
     if scales:
@@ -92,20 +93,20 @@ def _sizes_and_scales(
 
 
 def _nearest(x: Tensor, plan: list[ResizedAxis], rounding: str) -> Tensor:
-    sources = {axis: each.nearest(rounding) for axis, each in enumerate(plan) if not each.is_kept}
-    if _is_image(x, plan) and all(_torch_picks(picked, plan[axis]) for axis, picked in sources.items()):
-        return F.interpolate(x, [each.resized for each in plan[2:]], mode="nearest")
+    sources = {axis: planned.nearest(rounding) for axis, planned in enumerate(plan) if not planned.is_kept}
+    if _is_image(x, plan) and all(_torch_picks_same(picked, plan[axis]) for axis, picked in sources.items()):
+        return F.interpolate(x, [planned.resized for planned in plan[2:]], mode="nearest")
     for axis, picked in sources.items():
         x = x.index_select(axis, table(picked, x))
     return x
 
 
-def _torch_picks(sources: Array, axis: ResizedAxis) -> bool:
+def _torch_picks_same(sources: Array, axis: ResizedAxis) -> bool:
     """Whether torch picks these positions too, in whichever precision its kernel works."""
-    places = np.arange(axis.resized)
+    positions = np.arange(axis.resized)
     step = axis.length / axis.resized
-    in_single = places.astype(np.float32) * np.float32(step)
-    return np.array_equal(sources, np.floor(places * step)) and np.array_equal(sources, np.floor(in_single))
+    in_single = positions.astype(np.float32) * np.float32(step)
+    return np.array_equal(sources, np.floor(positions * step)) and np.array_equal(sources, np.floor(in_single))
 
 
 def _interpolated(x: Tensor, plan: list[ResizedAxis], interpolation: Interpolation) -> Tensor:
@@ -113,18 +114,19 @@ def _interpolated(x: Tensor, plan: list[ResizedAxis], interpolation: Interpolati
         raise Unsupported("linear or cubic resizing of integers")
     if _is_image(x, plan) and (mode := _torch_mode(plan, interpolation)):
         aligned = plan[0].transformation == "align_corners"
-        if all(_torch_samples(each, aligned) for each in plan[2:]):
-            return F.interpolate(x, [each.resized for each in plan[2:]], mode=mode, align_corners=aligned)
+        if all(_torch_samples_same(planned, aligned) for planned in plan[2:]):
+            return F.interpolate(x, [planned.resized for planned in plan[2:]], mode=mode, align_corners=aligned)
     y = widened(x)
-    for axis, each in enumerate(plan):
+    for axis, planned in enumerate(plan):
         # With antialiasing, onnxruntime skips every axis that keeps its length.
-        if not (each.is_kept or (interpolation.antialias and each.resized == each.length)):
-            y = _blended(y, axis, *each.taps(interpolation))
+        if not (planned.is_kept or (interpolation.antialias and planned.resized == planned.length)):
+            y = _weighted_taps(y, axis, *planned.taps(interpolation))
     return y.to(x.dtype)
 
 
 def _torch_mode(plan: list[ResizedAxis], interpolation: Interpolation) -> str | None:
-    if interpolation.antialias and any(each.scale < 1 for each in plan):
+    """Name the mode of `F.interpolate` that has the same weights. Returns None if there is none."""
+    if interpolation.antialias and any(planned.scale < 1 for planned in plan):
         return None
     if not interpolation.cubic:
         return _TORCH_LINEAR_MODES[len(plan)]
@@ -132,15 +134,14 @@ def _torch_mode(plan: list[ResizedAxis], interpolation: Interpolation) -> str | 
     return "bicubic" if same_weights and len(plan) == 4 else None
 
 
-def _torch_samples(axis: ResizedAxis, aligned: bool) -> bool:
+def _torch_samples_same(axis: ResizedAxis, aligned: bool) -> bool:
     """Whether torch, given only the two lengths, samples at the same coordinates but for rounding."""
-    by_lengths = ResizedAxis(
-        axis.length, axis.resized, np.float32(axis.resized / axis.length), "align_corners" if aligned else "half_pixel"
-    )
+    transformation = "align_corners" if aligned else "half_pixel"
+    by_lengths = ResizedAxis(axis.length, axis.resized, np.float32(axis.resized / axis.length), transformation)
     return np.allclose(axis.coordinates(), by_lengths.coordinates(), rtol=1e-6, atol=1e-6)
 
 
-def _blended(x: Tensor, axis: int, positions: Array, weights: Array) -> Tensor:
+def _weighted_taps(x: Tensor, axis: int, positions: Array, weights: Array) -> Tensor:
     y = x.index_select(axis, table(positions[0], x)) * table_along(weights[0], axis, x)
     for tap_positions, tap_weights in zip(positions[1:], weights[1:], strict=True):
         y = torch.addcmul(y, x.index_select(axis, table(tap_positions, x)), table_along(tap_weights, axis, x))
@@ -149,5 +150,5 @@ def _blended(x: Tensor, axis: int, positions: Array, weights: Array) -> Tensor:
 
 def _is_image(x: Tensor, plan: list[ResizedAxis]) -> bool:
     """Whether only spatial axes change, in a tensor that torch can interpolate."""
-    filled = all(each.length and each.resized for each in plan)
+    filled = all(planned.length and planned.resized for planned in plan)
     return 3 <= x.ndim <= 5 and x.is_floating_point() and plan[0].is_kept and plan[1].is_kept and filled

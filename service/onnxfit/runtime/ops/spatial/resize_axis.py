@@ -17,12 +17,15 @@ _TIE = 1e-6  # onnxruntime counts a coordinate this close to a half as exactly b
 
 @dataclass(frozen=True)
 class Interpolation:
+    """The filter of a linear or cubic Resize."""
+
     cubic: bool  # or else linear
     coefficient: float
     antialias: bool
     exclude_outside: bool
 
     def at(self, distance: Array) -> Array:
+        """Return the weight of a tap at each distance."""
         if not self.cubic:
             return np.maximum(1 - distance, 0)
         near = (distance - 1) * ((self.coefficient + 2) * distance**2 - distance - 1)
@@ -32,6 +35,8 @@ class Interpolation:
 
 @dataclass(frozen=True)
 class ResizedAxis:
+    """One axis of a Resize, which goes from `length` to `resized` positions."""
+
     length: int
     resized: int
     scale: np.float32
@@ -40,40 +45,42 @@ class ResizedAxis:
 
     @property
     def is_kept(self) -> bool:
-        """onnxruntime leaves an axis of scale 1 alone, whatever the transformation says."""
+        """Whether the axis is unchanged. onnxruntime leaves one of scale 1 alone, whatever the transformation says."""
         return bool(self.scale == 1)
 
     def coordinates(self) -> Array:
         """Where each output position lies on the input axis."""
-        places = np.arange(self.resized, dtype=np.float32)
+        positions = np.arange(self.resized, dtype=np.float32)
         if self.is_kept:
-            return places
+            return positions
         match self.transformation:
             case "pytorch_half_pixel" | "align_corners" if self.resized == 1:
-                return places
+                return positions
             case "half_pixel" | "pytorch_half_pixel":
-                return (places + 0.5) / self.scale - 0.5
+                return (positions + 0.5) / self.scale - 0.5
             case "half_pixel_symmetric":
                 offset = self.length / 2 * (1 - self.resized / (self.scale * self.length))
-                return (offset + (places.astype(np.float64) + 0.5) / self.scale - 0.5).astype(np.float32)
+                return (offset + (positions.astype(np.float64) + 0.5) / self.scale - 0.5).astype(np.float32)
             case "align_corners":
-                return places * (self.length - 1) / (self.resized - 1)
+                return positions * (self.length - 1) / (self.resized - 1)
             case "asymmetric":
-                return places / self.scale
+                return positions / self.scale
             case "tf_half_pixel_for_nn":
-                return (places + 0.5) / self.scale
+                return (positions + 0.5) / self.scale
             case "tf_crop_and_resize":
                 start, end = np.array(self.crop, np.float32)
                 if self.resized == 1:
-                    return places + 0.5 * (start + end) * (self.length - 1)
-                return start * (self.length - 1) + places * (end - start) * (self.length - 1) / (self.resized - 1)
+                    return positions + 0.5 * (start + end) * (self.length - 1)
+                return start * (self.length - 1) + positions * (end - start) * (self.length - 1) / (self.resized - 1)
         raise Unsupported(f"the coordinate transformation {self.transformation!r}")
 
     def outside(self) -> Array:
+        """Whether each output position lies outside the input."""
         coordinates = self.coordinates()
         return (coordinates < 0) | (coordinates > self.length - 1)
 
     def nearest(self, rounding: str) -> Array:
+        """Return the input position that is nearest to each output position."""
         coordinates = self.coordinates().astype(np.float64)
         match rounding:
             case "round_prefer_floor":
@@ -91,10 +98,11 @@ class ResizedAxis:
         return self._clipped(rounded)
 
     def taps(self, interpolation: Interpolation) -> tuple[Array, Array]:
-        """Positions and weights. Each has a row for each tap, and a column for each output position."""
+        """Return the input positions and their weights, both as [tap, output position]."""
         coordinates = self.coordinates().astype(np.float64)
         squeeze = min(float(self.scale), 1.0) if interpolation.antialias else 1.0
-        reach = math.ceil((2 if interpolation.cubic else 1) / squeeze)
+        radius = 2 if interpolation.cubic else 1
+        reach = math.ceil(radius / squeeze)
         positions = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
         weights = interpolation.at(np.abs(positions - coordinates) * squeeze)
         # Two taps come to the edge's value anyway.

@@ -41,9 +41,15 @@ def grid_sample(
 
 @operator("AffineGrid", since=20)
 def affine_grid(theta: Tensor, size: Ints, *, align_corners: int = 0) -> Tensor:
-    """F.affine_grid differs: with aligned corners it puts an axis of length 1 at 0, where onnxruntime puts it at 1."""
+    """Build the sampling grid of an affine transformation.
+
+    `F.affine_grid` differs: with aligned corners it puts an axis of length 1 at 0, where onnxruntime puts it at 1.
+    """
     lengths = size[2:]
-    lines = [np.linspace(1, -1, length)[::-1] * (1 if align_corners else 1 - 1 / length) for length in lengths]
+    lines = []
+    for length in lengths:
+        extent = 1 if align_corners else 1 - 1 / length
+        lines.append(np.linspace(1, -1, length)[::-1] * extent)
     wide = widened(theta)
     coordinates = torch.meshgrid([table(line, wide) for line in lines], indexing="ij")
     points = torch.stack([*reversed(coordinates), torch.ones_like(coordinates[0])], dim=-1)
@@ -68,23 +74,23 @@ def deform_conv(
     """Samples what each element of the kernel sees, and then mixes those columns as channels."""
     rank, rows = spatial_rank(x), len(x)
     windows = sliding(x.shape[2:], kernel_shape or weight.shape[2:], strides, dilations, pads)
-    counts = [each.count for each in windows]
-    taps, places = math.prod(weight.shape[2:]), math.prod(counts)
+    counts = [window.count for window in windows]
+    taps, outputs = math.prod(weight.shape[2:]), math.prod(counts)
 
-    shifts = widened(offset).reshape(rows * offset_group, taps, rank, places)
+    shifts = widened(offset).reshape(rows * offset_group, taps, rank, outputs)
     coordinates = [_deformed(shifts[:, :, axis], windows, axis) for axis in reversed(range(rank))]
-    grid = torch.stack(coordinates, dim=-1).reshape(len(shifts), *[1] * (rank - 1), taps * places, rank)
+    grid = torch.stack(coordinates, dim=-1).reshape(len(shifts), *[1] * (rank - 1), taps * outputs, rank)
     columns = grid_sample(x.reshape(len(shifts), x.shape[1] // offset_group, *x.shape[2:]), grid)
     if mask is not None:
-        columns = columns * mask.reshape(len(shifts), *[1] * rank, taps * places)
-    columns = columns.reshape(rows, x.shape[1] * taps, places)
+        columns = columns * mask.reshape(len(shifts), *[1] * rank, taps * outputs)
+    columns = columns.reshape(rows, x.shape[1] * taps, outputs)
     return F.conv1d(columns, weight.flatten(1).unsqueeze(2), bias, groups=group).unflatten(2, counts)
 
 
 def _deformed(shifts: Tensor, windows: list[Window], axis: int) -> Tensor:
-    """Along one axis, GridSample's coordinate for each element of the kernel at each of its places."""
+    """Compute GridSample's coordinate along one axis, for each element of the kernel at each output position."""
     rank, window = len(windows), windows[axis]
-    shape = [each.kernel for each in windows] + [each.count for each in windows]
+    shape = [other.kernel for other in windows] + [other.count for other in windows]
     other_axes = [other for other in range(2 * rank) if other % rank != axis]
     regular = table(np.expand_dims(window.positions().T.astype(float), other_axes), shifts)
     positions = shifts.reshape(len(shifts), *shape) + regular

@@ -27,11 +27,12 @@ class Window:
 
     @property
     def extent(self) -> int:
+        """The length that the dilated kernel spans."""
         return (self.kernel - 1) * self.dilation + 1
 
     @property
     def count(self) -> int:
-        """How many places it takes, which is the length of the output."""
+        """How many positions the window takes, which is the length of the output."""
         room = self.before + self.length + self.after - self.extent
         if not self.ceil_mode:
             return room // self.stride + 1
@@ -41,16 +42,16 @@ class Window:
 
     @property
     def overhang(self) -> int:
-        """How far its last place reaches beyond the axis. Negative if the axis has elements to spare."""
+        """How far the last window reaches beyond the axis. Negative if the axis has elements to spare."""
         return (self.count - 1) * self.stride + self.extent - self.before - self.length
 
     def positions(self) -> Array:
-        """For each place and each element of the kernel, the position on the unpadded axis."""
+        """Return, for each output and each element of the kernel, the position on the unpadded axis."""
         starts = np.arange(self.count) * self.stride - self.before
         return starts[:, None] + np.arange(self.kernel) * self.dilation
 
     def fits_even_padding(self, ceil_mode: bool = False) -> bool:
-        """Whether it takes the same places when both ends are padded like the first, which is all that torch offers."""
+        """Whether the windows stay the same with both ends padded like the first, which is all that torch offers."""
         return self.before >= 0 and replace(self, after=self.before, ceil_mode=ceil_mode).count == self.count
 
 
@@ -63,7 +64,7 @@ def sliding(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> list[Window]:
-    """A window for each spatial axis, from a node's attributes."""
+    """Build a window for each spatial axis, from a node's attributes."""
     rank = len(lengths)
     if auto_pad not in ("", "NOTSET", "VALID", *SAME):
         raise Unsupported(f"auto_pad {auto_pad!r}")
@@ -71,7 +72,9 @@ def sliding(
         pads = [0] * (2 * rank)
     axes = zip(lengths, kernel, strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:], strict=True)
     windows = [replace(Window(*axis), ceil_mode=bool(ceil_mode)) for axis in axes]
-    return [_padded_to_same(window, auto_pad) for window in windows] if auto_pad in SAME else windows
+    if auto_pad in SAME:
+        return [_padded_to_same(window, auto_pad) for window in windows]
+    return windows
 
 
 def _padded_to_same(window: Window, auto_pad: str) -> Window:
@@ -81,6 +84,7 @@ def _padded_to_same(window: Window, auto_pad: str) -> Window:
 
 
 def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
+    """Split padding between the two ends. The odd element goes last for SAME_UPPER, and otherwise first."""
     half = total // 2
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
 

@@ -15,14 +15,17 @@ _FILTERS_AT_ONCE = 2**16  # where each is used once, they are turned into points
 
 
 def convolve_by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int], tile: int) -> Tensor:
-    """`tile` is 2 or 4, and the padding at most 2. The result has its channels last in memory."""
+    """Convolve images with 3x3 filters, in tiles of `tile` outputs a side.
+
+    `tile` is 2 or 4, and the padding at most 2. The result has its channels last in memory.
+    """
     return _Winograd.apply(x, weight, bias, list(padding), tile)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], tile: int) -> Tensor:
     y = _empty_output(x, weight, bias, padding, tile)
     if _is_native(x, weight, tile):
-        inputs = _as_stored(x), weight.contiguous(), None if bias is None else bias.contiguous()
+        inputs = _as_nhwc(x), weight.contiguous(), None if bias is None else bias.contiguous()
         native.call("winograd", *x.shape, len(weight), *padding, *inputs, y)
         return y
     source, target = x.permute(0, 2, 3, 1), y.permute(0, 2, 3, 1)
@@ -40,41 +43,45 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int],
 
 
 def _backward(
-    slope: Tensor, x: Tensor, weight: Tensor, padding: list[int], tile: int, for_x: bool, for_weight: bool
+    grad_output: Tensor, x: Tensor, weight: Tensor, padding: list[int], tile: int, needs_x: bool, needs_weight: bool
 ) -> tuple[Tensor, Tensor]:
-    """The input's points are computed again: keeping them would more than double a network's memory."""
-    x_slope, weight_slope = _empty_slopes(slope, x, weight, padding, tile, for_x, for_weight)
+    """Compute the gradients of the input and of the weight.
+
+    The input's points are computed again: keeping them would more than double a network's memory.
+    """
+    grad_x, grad_weight = _empty_gradients(grad_output, x, weight, padding, tile, needs_x, needs_weight)
     if _is_native(x, weight, tile):
-        inputs = _as_stored(x), weight.contiguous(), _as_stored(slope)
-        results = x_slope if for_x else None, weight_slope if for_weight else None
+        inputs = _as_nhwc(x), weight.contiguous(), _as_nhwc(grad_output)
+        results = grad_x if needs_x else None, grad_weight if needs_weight else None
         native.call("winograd_backward", *x.shape, len(weight), *padding, *inputs, *results)
-        return x_slope, weight_slope
-    x_slope.zero_()
-    source, slope = x.permute(0, 2, 3, 1), slope.permute(0, 2, 3, 1)
+        return grad_x, grad_weight
+    grad_x.zero_()
+    source, grad_output = x.permute(0, 2, 3, 1), grad_output.permute(0, 2, 3, 1)
     every_patch = patches(len(x), x.shape[2:], tuple(padding), tile)
     filters = _Filters(weight, tile, reused=len(every_patch) > 1)
-    for_filters = None
+    grad_filters = None
     for patch in every_patch:
-        slopes, for_data = patch.output_at_points(slope), None
-        data = patch.input_at_points(source) if for_weight else None
+        grad_points = patch.output_at_points(grad_output)
+        grad_data = None
+        data = patch.input_at_points(source) if needs_weight else None
         for block in filters.blocks:
-            if for_x:
-                for_data = _add_product(for_data, slopes[:, :, block], filters.at_points(block))
+            if needs_x:
+                grad_data = _add_product(grad_data, grad_points[:, :, block], filters.at_points(block))
             if data is not None:
-                for_filters = _add_product(for_filters, slopes[:, :, block].mT, data)
+                grad_filters = _add_product(grad_filters, grad_points[:, :, block].mT, data)
                 if patch is every_patch[-1]:
-                    filters.write_taps(for_filters, weight_slope[block])
-                    for_filters = None
-        if for_data is not None:
-            patch.input_part(x_slope.permute(0, 2, 3, 1)).add_(patch.as_input_part(for_data))
-    return x_slope, weight_slope
+                    filters.write_taps(grad_filters, grad_weight[block])
+                    grad_filters = None
+        if grad_data is not None:
+            patch.input_part(grad_x.permute(0, 2, 3, 1)).add_(patch.as_input_part(grad_data))
+    return grad_x, grad_weight
 
 
 def _is_native(x: Tensor, weight: Tensor, tile: int) -> bool:
     return tile == NATIVE_TILE and native.takes(x, *weight.shape[:2])
 
 
-def _as_stored(images: Tensor) -> Tensor:
+def _as_nhwc(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1).contiguous()
 
 
@@ -83,7 +90,10 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Filters:
-    """Blocks of output channels, as [point, output channel, input channel]. Reused, they are all one block."""
+    """The filters at Winograd's points, in blocks of output channels, as [point, output channel, input channel].
+
+    Where several patches reuse them, they are all one block, which is transformed once.
+    """
 
     def __init__(self, weight: Tensor, tile: int, reused: bool) -> None:
         self.weight, self.matrix, self.reused = weight, filter_matrix(tile), reused
@@ -104,7 +114,7 @@ class _Filters:
 
 
 def _product_with_gaps(left: Tensor, right: Tensor) -> Tensor:
-    """Rows that lay a power of two apart would drive each other out of the cache."""
+    """Multiply into a padded buffer: rows that lay a power of two apart would drive each other out of the cache."""
     columns = right.shape[1]
     return torch.mm(left, right, out=left.new_empty(len(left), columns + 16)[:, :columns])
 
@@ -114,10 +124,12 @@ def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[
     return _channels_last(x, [len(x), len(weight), *lengths])
 
 
-def _empty_slopes(
-    slope: Tensor, x: Tensor, weight: Tensor, padding: list[int], tile: int, for_x: bool, for_weight: bool
+def _empty_gradients(
+    grad_output: Tensor, x: Tensor, weight: Tensor, padding: list[int], tile: int, needs_x: bool, needs_weight: bool
 ) -> tuple[Tensor, Tensor]:
-    return _channels_last(x, x.shape) if for_x else x.new_empty(0), x.new_empty(weight.shape if for_weight else 0)
+    grad_x = _channels_last(x, x.shape) if needs_x else x.new_empty(0)
+    grad_weight = x.new_empty(weight.shape if needs_weight else 0)
+    return grad_x, grad_weight
 
 
 def _channels_last(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -125,10 +137,12 @@ def _channels_last(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 _FORWARD = whole_kernel("winograd", _forward, _empty_output)
-_BACKWARD = whole_kernel("winograd_backward", _backward, _empty_slopes)
+_BACKWARD = whole_kernel("winograd_backward", _backward, _empty_gradients)
 
 
 class _Winograd(torch.autograd.Function):
+    """Joins the two kernels for autograd."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], tile: int) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -137,10 +151,14 @@ class _Winograd(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        x_slope = weight_slope = None
-        if for_x or for_weight:
-            x_slope, weight_slope = _BACKWARD(slope, *ctx.saved_tensors, *ctx.layout, for_x, for_weight)
-        bias_slope = slope.sum((0, 2, 3)) if for_bias else None
-        return x_slope if for_x else None, weight_slope if for_weight else None, bias_slope, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        grad_x = grad_weight = None
+        if needs_x or needs_weight:
+            grad_x, grad_weight = _BACKWARD(grad_output, *ctx.saved_tensors, *ctx.layout, needs_x, needs_weight)
+        grad_bias = grad_output.sum((0, 2, 3)) if needs_bias else None
+        if not needs_x:
+            grad_x = None
+        if not needs_weight:
+            grad_weight = None
+        return grad_x, grad_weight, grad_bias, None, None

@@ -17,12 +17,15 @@ from onnxfit.graph.stored import Array
 TAPS = 3
 _POINTS = (0, 1, -1, 1 / 2, -2)  # with infinity. These round less than the usual 0, ±1, ±2.
 _ROWS_OF_A_PRODUCT = 128  # enough for the matrix library's full speed, and few enough to stay in the cache
-_MOST_TILES = 4  # along one side of a patch: its matrices are dense, so their cost grows with the side
+_MAX_TILES = 4  # along one side of a patch: its matrices are dense, so their cost grows with the side
 
 
 @dataclass(frozen=True)
-class Side:
-    """Some tiles along one axis. Each matrix has a row for every point and tile, and a column for every position."""
+class AxisTiles:
+    """The tiles of a patch along one axis.
+
+    Each matrix has a row for every point and tile, and a column for every position.
+    """
 
     read: slice
     written: slice
@@ -32,11 +35,14 @@ class Side:
 
 @dataclass(frozen=True)
 class Patch:
-    """Images come as [image, row, column, channel], and values at points as [point, tile, channel]."""
+    """A block of tiles from some images, which is transformed in one go.
+
+    Images come as [image, row, column, channel], and values at points as [point, tile, channel].
+    """
 
     images: slice
-    down: Side
-    across: Side
+    down: AxisTiles
+    across: AxisTiles
     points: int  # along one axis
 
     def input_part(self, x: Tensor) -> Tensor:
@@ -66,7 +72,8 @@ class Patch:
         return whole.view(self.points**2, -1, channels)
 
     def _collect(self, values: Tensor, down: Tensor, across: Tensor) -> Tensor:
-        rows, columns, by_point = down.shape[1], across.shape[1], values.view(self.points, len(down), -1)
+        rows, columns = down.shape[1], across.shape[1]
+        by_point = values.view(self.points, len(down), -1)
         half = values.new_empty(rows, self.points, by_point.shape[2])
         torch.bmm(down.t().expand(self.points, -1, -1), by_point, out=half.transpose(0, 1))
         whole = torch.bmm(across.t().expand(rows, -1, -1), half.view(rows, len(across), -1))
@@ -75,7 +82,7 @@ class Patch:
 
 @lru_cache(maxsize=256)
 def patches(images: int, lengths: tuple[int, ...], padding: tuple[int, ...], tile: int) -> list[Patch]:
-    """They cover the output once."""
+    """Cut a batch of images into patches that cover the output exactly once."""
     down, across = (_sides(length, margin, tile) for length, margin in zip(lengths, padding, strict=True))
     tiles = len(down[0].from_input) * len(across[0].from_input) // (tile + TAPS - 1) ** 2
     groups = _even_parts(images, max(1, _ROWS_OF_A_PRODUCT // tiles))
@@ -84,39 +91,49 @@ def patches(images: int, lengths: tuple[int, ...], padding: tuple[int, ...], til
 
 @cache
 def filter_matrix(tile: int) -> Tensor:
-    """From a filter's nine taps to its points, in the order of `Patch`: the point across counts first."""
+    """Build the matrix from a filter's nine taps to its points.
+
+    In the order of `Patch`, the point across counts first.
+    """
     one_axis = _powers(tile, TAPS)
     return _tensor(np.einsum("ia,jb->jiab", one_axis, one_axis).reshape(-1, TAPS**2))
 
 
-def _sides(length: int, margin: int, tile: int) -> list[Side]:
-    points, outputs = tile + TAPS - 1, length + 2 * margin - TAPS + 1
-    from_input, from_output = np.linalg.inv(_powers(tile, points)).T.round(12), _powers(tile, tile)
+def _sides(length: int, margin: int, tile: int) -> list[AxisTiles]:
+    points = tile + TAPS - 1
+    outputs = length + 2 * margin - TAPS + 1
+    from_input = np.linalg.inv(_powers(tile, points)).T.round(12)
+    from_output = _powers(tile, tile)
     sides = []
-    for tiles in _even_parts(-(-outputs // tile), _MOST_TILES):
+    for tiles in _even_parts(-(-outputs // tile), _MAX_TILES):
         count, start = tiles.stop - tiles.start, tiles.start * tile
         written = slice(start, min(start + count * tile, outputs))
         read = slice(max(start - margin, 0), min(written.stop + TAPS - 1 - margin, length))
         inputs = _tiled(from_input, count, tile)[:, read.start + margin - start : read.stop + margin - start]
         results = _tiled(from_output, count, tile)[:, : written.stop - start]
-        sides.append(Side(read, written, _tensor(inputs), _tensor(results)))
+        sides.append(AxisTiles(read, written, _tensor(inputs), _tensor(results)))
     return sides
 
 
 def _powers(tile: int, count: int) -> Array:
-    """Evaluates a polynomial of `count` coefficients at each point. At infinity, that gives the last one."""
+    """Build the matrix that evaluates a polynomial of `count` coefficients at each point.
+
+    At infinity, that gives the last one.
+    """
     return np.vstack([np.vander(_POINTS[: tile + TAPS - 2], count, increasing=True), np.eye(count)[-1]])
 
 
 def _tiled(matrix: Array, count: int, tile: int) -> Array:
+    """Repeat one tile's matrix for `count` tiles, each `tile` positions further along."""
     points, width = matrix.shape
     whole = np.zeros((points, count, (count - 1) * tile + width))
-    for at in range(count):
-        whole[:, at, at * tile : at * tile + width] = matrix
+    for index in range(count):
+        whole[:, index, index * tile : index * tile + width] = matrix
     return whole.reshape(points * count, -1)
 
 
 def _even_parts(total: int, most: int) -> list[slice]:
+    """Cut `total` into as few slices of at most `most` as possible, of about equal size."""
     size = -(-total // -(-total // most))
     return [slice(start, min(start + size, total)) for start in range(0, total, size)]
 
