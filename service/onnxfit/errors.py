@@ -5,7 +5,11 @@ from collections.abc import Iterable, Mapping
 
 
 class OnnxfitError(Exception):
-    """`code` is stable, for programs. `detail` names the thing at fault and what to do about it."""
+    """The base class of all errors that a user is told about.
+
+    `code` is stable, for programs. `detail` names the thing at fault and what to do about it. `status` is the HTTP
+    status that the API answers with.
+    """
 
     status = 500
     code = "internal_error"
@@ -18,53 +22,75 @@ class OnnxfitError(Exception):
 
 
 class InvalidInput(OnnxfitError):
+    """Something that the user gave was refused."""
+
     status = 422
     code = "invalid_input"
 
 
 class InvalidModel(InvalidInput):
+    """The model cannot be read, or cannot be used as asked."""
+
     code = "invalid_model"
 
 
 class InvalidDataset(InvalidInput):
+    """The data cannot be read, or cannot be used as asked."""
+
     code = "invalid_dataset"
 
 
 class InvalidSpec(InvalidInput):
+    """The spec is malformed, or does not fit its model and data."""
+
     code = "invalid_spec"
 
 
 class Unauthorized(OnnxfitError):
+    """The request lacks a valid key."""
+
     status = 401
     code = "unauthorized"
 
 
 class Forbidden(OnnxfitError):
+    """The request is not allowed from where it comes."""
+
     status = 403
     code = "forbidden"
 
 
 class NotFound(OnnxfitError):
+    """What was asked for does not exist in the caller's project."""
+
     status = 404
     code = "not_found"
 
 
 class Conflict(OnnxfitError):
+    """The request does not fit the present state of a job, a model or a dataset."""
+
     status = 409
     code = "conflict"
 
 
 class TooLarge(OnnxfitError):
+    """Something exceeds a size limit."""
+
     status = 413
     code = "too_large"
 
 
 class QueueFull(OnnxfitError):
+    """The project has as many unfinished jobs as it may."""
+
     status = 429
     code = "queue_full"
 
 
 class Unavailable(OnnxfitError):
+    """The service, or something that it depends on, cannot be used at present."""
+
     status = 503
     code = "unavailable"
 
@@ -82,6 +108,8 @@ class CannotStart(Unavailable):
 
 
 class StorageFull(Unavailable):
+    """The storage has no room left."""
+
     status = 507
     code = "storage_full"
     advice = "The storage is full. Delete models, datasets or jobs, or add space."
@@ -94,18 +122,23 @@ class TrainingFailed(OnnxfitError):
 
 
 class TaskDied(OnnxfitError):
-    """A child process crashed, or was ended for passing a limit. As a rule the input is to blame."""
+    """A child process crashed, or was killed for exceeding a limit. The input is usually to blame."""
 
     status = 422
     code = "crashed"
 
 
 class ReplicaLost(TaskDied):
+    """One of a job's replicas has died, or cannot be reached."""
+
     code = "replica_lost"
 
 
 def missing_extra(subject: str, extra: str) -> InvalidInput:
-    """The advice names a folder. onnxfit is not on PyPI, so to install it by name could fetch a stranger's package."""
+    """Make the error for a feature whose optional dependencies are not installed.
+
+    The advice names a folder. onnxfit is not on PyPI, so to install it by name could fetch a stranger's package.
+    """
     return InvalidInput(
         f"{subject} needs onnxfit's `{extra}` extra. In the clone that the service was installed from, run: "
         f"pip install '.[{extra}]'",
@@ -114,7 +147,7 @@ def missing_extra(subject: str, extra: str) -> InvalidInput:
 
 
 def refuse_windows() -> None:
-    """Call it before importing any part of the service, which needs modules that Windows lacks."""
+    """Raise on Windows. Call it before importing any part of the service, which needs modules that Windows lacks."""
     if sys.platform == "win32":
         raise Unavailable("The service does not run on Windows. Use WSL, or give the URL of one.", "no_service")
 
@@ -122,12 +155,14 @@ def refuse_windows() -> None:
 def listed(names: Iterable[object], most: int = 10) -> str:
     """Quote names for a message, cutting a long list short."""
     quoted = [repr(name) for name in names]
+    if not quoted:
+        return "none"
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + rest if quoted else "none"
+    return ", ".join(quoted[:most]) + rest
 
 
 def about_unusable(gpus: Mapping[str, str]) -> list[str]:
-    """A sentence for each reason why torch cannot use some of these GPUs."""
+    """Return a sentence for each reason why torch cannot use some of these GPUs."""
     by_reason: dict[str, list[str]] = {}
     for name, reason in gpus.items():
         by_reason.setdefault(reason, []).append(name)
@@ -135,6 +170,6 @@ def about_unusable(gpus: Mapping[str, str]) -> list[str]:
 
 
 def first_line(error: BaseException, most: int = 400) -> str:
-    """The gist of a library's error, which may run to pages."""
+    """Return the first line of a library's error, which may run to pages."""
     lines = str(error).strip().splitlines()
     return lines[0][:most] if lines else type(error).__name__

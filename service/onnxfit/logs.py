@@ -30,7 +30,7 @@ _SECRETS = re.compile(
 
 
 def configure(format: str, level: str) -> None:
-    """Libraries' warnings, Python's own, and uncaught exceptions go the same way as onnxfit's lines."""
+    """Set up this process's log. Libraries' warnings, Python's own, and uncaught exceptions go to it too."""
     handler = logging.StreamHandler()
     as_text = format == "text" or (format == "auto" and sys.stderr.isatty())
     handler.setFormatter(TextFormat() if as_text else JsonFormat())
@@ -60,28 +60,39 @@ def note(**fields: Any) -> None:
 
 
 def for_a_terminal(text: str) -> str:
-    """Text that can neither pass for a line of its own nor drive a terminal: later lines are indented behind a bar."""
+    """Make untrusted text safe to print.
+
+    It can then neither drive a terminal nor pass for a log line of its own, since later lines are indented behind a
+    bar.
+    """
     return "\n  | ".join(map(printable, text.rstrip("\n").split("\n")))
 
 
 def timestamp(time: datetime) -> str:
+    """Format a time as ISO 8601 in UTC, to the millisecond."""
     return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class JsonFormat(logging.Formatter):
+    """Formats a record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         return json.dumps(_entry(record, self))  # in ASCII, so that no reader finds a line break in it
 
 
 class TextFormat(logging.Formatter):
+    """Formats a record for a person: time, level, ids and message."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = _entry(record, self)
         ids = printable(" ".join(f"{name}={entry[name]}" for name in _IDS if name in entry))
         message = "\n".join(entry[part] for part in ("message", "exception") if part in entry)
-        return f"{entry['time']} {record.levelname:7} {f'[{ids}] ' if ids else ''}{for_a_terminal(message)}"
+        prefix = f"[{ids}] " if ids else ""
+        return f"{entry['time']} {record.levelname:7} {prefix}{for_a_terminal(message)}"
 
 
 def _entry(record: logging.LogRecord, formatter: logging.Formatter) -> dict[str, Any]:
+    """Collect a record's fields and those of the enclosing `concerning`, with secrets masked."""
     entry = {
         "time": timestamp(datetime.fromtimestamp(record.created, UTC)),
         "level": record.levelname.lower(),

@@ -20,82 +20,86 @@ def _most_of_the_memory() -> ByteSize:
 
 
 class Settings(BaseSettings):
+    """The settings of the API and the workers. Each attribute's docstring is its description in the manual."""
+
     model_config = SettingsConfigDict(
         env_prefix="ONNXFIT_", env_ignore_empty=True, allow_inf_nan=False, frozen=True, use_attribute_docstrings=True
     )
 
     data_dir: Path = Path("onnxfit-data")
-    """Holds the database, the storage and the cache unless they are set. Default: `./onnxfit-data`."""
+    """The folder for the database, the storage and the cache, unless they are set separately. Default:
+    `./onnxfit-data`."""
     database_url: str | None = None
-    """`sqlite:///PATH`, or `postgresql://USER:PASSWORD@HOST/DATABASE` with the `postgres`
+    """The database: `sqlite:///PATH`, or `postgresql://USER:PASSWORD@HOST/DATABASE` with the `postgres`
     [extra](quickstart.md#install). SQLite serves one machine only. Default: SQLite, in `onnxfit.db`."""
     storage_url: str | None = None
-    """Models, datasets and checkpoints, by content hash. A path, `file:///PATH`, or `s3://BUCKET/PREFIX` with the
-    `s3` extra ([object storage](operations.md#object-storage)). Uploads in progress lie in that folder, or with a
-    bucket in the data directory. Default: `storage/`."""
+    """Where models, datasets and checkpoints are stored, by content hash: a path, `file:///PATH`, or
+    `s3://BUCKET/PREFIX` with the `s3` extra ([object storage](operations.md#object-storage)). Uploads in progress are
+    kept in that folder, or with a bucket in the data directory. Default: `storage/`."""
     storage_seconds: PositiveFloat = 10
-    """How long a call to the bucket may take, and as long again for each 2 MiB that it may carry. Past that, the store
-    counts as away."""
+    """The time limit of a call to the bucket, with as much again for each 2 MiB that the call may carry. Past that, the
+    storage counts as unavailable."""
     file_cache_size: Size = ByteSize(20 * 2**30)
-    """The limit for the copies of a bucket's files, in the data directory's `storage/cache/`. The least recently used
-    go first."""
+    """The size limit of the local copies of a bucket's files, in the data directory's `storage/cache/`. The least
+    recently used are evicted first."""
     cache_dir: Path | None = None
-    """Compiled steps and [layer kernels](layer-kernels.md). Jobs run the code in it, so let no one else write there. It
-    can be deleted while no job runs. Default: `cache/`."""
+    """The folder for compiled steps and [layer kernels](layer-kernels.md). Jobs run the code in it, so let no one else
+    write there. It can be deleted while no job runs. Default: `cache/`."""
     cache_size: Size = ByteSize(2 * 2**30)
-    """The limit for the compiled code in that cache. The least recently used go first."""
+    """The size limit of that cache. The least recently used code is evicted first."""
 
     host: str = "127.0.0.1"
-    """The address to listen on. Any but loopback needs [keys](access.md)."""
+    """The address to listen on. Any address but loopback needs [keys](access.md)."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """The port to listen on."""
     require_keys: bool = False
-    """Need keys on loopback too: behind a proxy, or on a machine with other users."""
+    """Whether keys are required on loopback too. Set it behind a proxy, or on a machine with other users."""
     stall_seconds: PositiveFloat = 60
-    """How long a client may send no more of its request, or take none of its answer, before it is dropped."""
+    """How long a client may stall, in sending its request or in reading the response, before it is dropped."""
     log_format: Literal["auto", "json", "text"] = "auto"
-    """`json`, `text`, or `auto` for text on a terminal and JSON elsewhere. Workers take it too."""
+    """The log's format, for workers too: `json`, `text`, or `auto` for text on a terminal and JSON elsewhere."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """`debug`, `info`, `warning` or `error`."""
+    """The lowest level that is logged: `debug`, `info`, `warning` or `error`."""
 
     project_storage: Size = ByteSize(2**40)
-    """The most that one project's models, datasets and checkpoints may take, each counted whole. Past it, uploads and
-    new jobs are refused; accepted jobs still finish."""
+    """The storage quota of one project. Its models, datasets and checkpoints each count at their full size. Past the
+    quota, uploads and new jobs are refused; accepted jobs still finish."""
     project_queue: PositiveInt = 100_000
-    """The most unfinished jobs of one project."""
+    """The most unfinished jobs that one project may have."""
     max_upload_size: Size = ByteSize(32 * 2**30)
     """The largest request body."""
     max_unpacked_size: Size = ByteSize(DEFAULT_MAX_UNPACKED_SIZE)
-    """The most that a dataset may take when it is unpacked (gzip, a workbook, Parquet, an archive), and as stored
+    """The largest size of a dataset once it is unpacked (gzip, a workbook, Parquet, an archive), and as stored
     columns."""
     max_predict_size: Size = ByteSize(64 * 2**20)
-    """The largest request to `predict`, and its largest answer."""
+    """The largest request to `predict`, and its largest response."""
     max_nodes: PositiveInt = ModelLimits.max_nodes
-    """The most nodes of a model, with its subgraphs, and with its functions expanded."""
+    """The most nodes that a model may have, counting its subgraphs, and with its functions expanded."""
     max_nesting: Annotated[int, Field(ge=1, le=100)] = ModelLimits.max_nesting
-    """How deep subgraphs and functions may lie in each other."""
+    """How deeply subgraphs and functions may be nested."""
     max_tensor_size: Size = ByteSize(ModelLimits.max_tensor_size)
     """The largest tensor that a model may hold or declare."""
     max_loop_trips: PositiveInt = ModelLimits.max_loop_trips
-    """The most trips of a `Loop`."""
+    """The most iterations of a `Loop`."""
     task_processes: PositiveInt = 4
     """How many child processes read uploads, check specs, draw graphs and predict at once. Further requests wait their
     turn."""
     task_seconds: PositiveFloat = 600
-    """The time limit of each of them."""
+    """The time limit of each of those processes."""
     task_memory: Size = Field(default_factory=_most_of_the_memory)
-    """The memory limit of each of them. Default: 90% of the machine's or the container's."""
+    """The memory limit of each of those processes. Default: 90% of the machine's or the container's."""
     job_seconds: PositiveFloat | None = None
-    """The time limit of one attempt at a job. One that passes it fails without a retry."""
+    """The time limit of one attempt at a job. A job that exceeds it fails without a retry."""
     job_memory: Size = Field(default_factory=_most_of_the_memory)
     """The memory limit of a job. Default: 90% of the machine's or the container's."""
 
     workers: NonNegativeInt = 1
-    """Workers embedded in `serve`. Each runs one job at a time."""
+    """The number of workers embedded in `serve`. Each runs one job at a time."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda:\d{1,3})$")] = "auto"
-    """`auto` offers every device that is present, `cuda:N` that one and the CPU, `cpu` only the CPU."""
+    """The devices that a worker offers: `auto` for all that are present, `cuda:N` for that one and the CPU, or `cpu`
+    for only the CPU."""
     worker_per_gpu: bool = False
-    """As `--per-gpu`: start the workers once for each GPU, each with that GPU alone."""
+    """Whether the workers are started once for each GPU, each with that GPU alone, as with `--per-gpu`."""
     max_replicas: PositiveInt | None = None
     """The most [replicas](scaling.md#one-job-on-many-devices) that a worker starts for a job on CPUs. With Ray the
     default is the cluster's CPUs, and this can only lower it. Default: the worker's cores, and at least 4."""
@@ -109,17 +113,18 @@ class Settings(BaseSettings):
     checkpoint_seconds: PositiveFloat = 60
     """The time between checkpoints, and so the most work that a crash costs."""
     report_seconds: PositiveFloat = 0.2
-    """The time between a job's progress reports, and between its looks for a cancel. An idle worker looks for a job
-    this often, and at most twice a second. Curves keep every point. Raise it for [hundreds of
+    """The time between a job's progress reports, and between its checks for a cancel. An idle worker polls for a job
+    this often, but at most twice a second. Curves keep every point. Raise it for [hundreds of
     workers](scaling.md#at-1000-workers)."""
     lease_seconds: PositiveFloat = 30
-    """How long a silent worker keeps its job. A worker renews it four times in that span."""
+    """The length of a worker's lease: how long a silent worker keeps its job. A worker renews it four times in that
+    span."""
     retries: NonNegativeInt = 3
-    """How often a job is taken up again after its process or its worker died. The count starts anew whenever the job
-    gets to a later checkpoint."""
+    """How many times a job is retried after its process or its worker died. The count is reset whenever the job reaches
+    a later checkpoint."""
     stop_seconds: PositiveFloat = 15
     """How long a job has to write its checkpoint after a cancel or SIGTERM, before it is killed. After SIGTERM,
-    requests have a third of it to finish, and the whole process has 10 s more than it."""
+    requests have a third of this time to finish, and the whole process has this time plus 10 s."""
     hang_seconds: PositiveFloat = 1800
     """How long a job may give no sign of progress before it is killed and retried."""
 
@@ -158,20 +163,22 @@ class Settings(BaseSettings):
 
     @property
     def database(self) -> str | Path:
-        """A URL, or a SQLite file."""
+        """The database's URL, or the path of its SQLite file."""
         return self.database_url or _absolute(self.data_dir) / "onnxfit.db"
 
     @property
     def bucket_url(self) -> str | None:
+        """The storage's URL if it is a bucket, and otherwise None."""
         return self.storage_url if self.storage_url and self.storage_url.startswith("s3://") else None
 
     @property
     def storage_place(self) -> str:
+        """Where files are stored, for messages: the bucket's URL, or the folder."""
         return self.bucket_url or str(self.storage_folder)
 
     @property
     def storage_folder(self) -> Path:
-        """Beside a bucket, it holds only this machine's scratch folders and copies."""
+        """The local storage folder. With a bucket, it holds only this machine's scratch folders and cached copies."""
         if not self.storage_url or self.bucket_url:
             return _absolute(self.data_dir) / "storage"
         is_url = self.storage_url.startswith("file://")

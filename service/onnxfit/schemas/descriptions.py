@@ -8,17 +8,18 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 class Notice(BaseModel):
     """A warning, a problem or an error."""
 
-    code: str = Field(description="Stable, for programs.", examples=["not_validated"])
-    detail: str = Field(description="Names the thing at fault, and what to do about it.")
+    code: str = Field(description="A stable code for the cause, for programs to match on.", examples=["not_validated"])
+    detail: str = Field(description="A message that names the thing at fault, and what to do about it.")
 
 
 class TensorInfo(BaseModel):
     """An input or output of a model."""
 
-    name: str = Field(examples=["X"])
+    name: str = Field(description="The tensor's name in the graph.", examples=["X"])
     dtype: str = Field(description="NumPy's name for the type, or `str`, `sequence` or `map`.", examples=["float32"])
     shape: list[int | str | None] | None = Field(
-        description="A free dimension is a string or null. Null as a whole where the file declares no shape.",
+        description="The size of each axis. A dynamic axis is a string or null. The whole is null if the file "
+        "declares no shape.",
         examples=[["batch", 10]],
     )
 
@@ -26,91 +27,113 @@ class TensorInfo(BaseModel):
 class WeightInfo(TensorInfo):
     """A stored tensor that training may change."""
 
-    trainable: bool = Field(description="Whether a job trains it unless told otherwise.")
-    aliases: list[str] = Field(description="The nodes that use it, with slashes as dots. Patterns match these too.")
-    reason: str | None = Field(default=None, description="Why it is not trainable.")
+    trainable: bool = Field(description="Whether a job trains this weight by default.")
+    aliases: list[str] = Field(
+        description="Other names that patterns match: those of the nodes that use the weight, with slashes as dots."
+    )
+    reason: str | None = Field(default=None, description="Why the weight is not trainable.")
 
 
 class ModelDescription(BaseModel):
-    opsets: dict[str, int] = Field(description="Version by domain.", examples=[{"ai.onnx": 17}])
-    inputs: list[TensorInfo]
-    outputs: list[TensorInfo]
-    weights: list[WeightInfo]
-    trainable: bool = Field(description="False if a job on this model would be refused.")
+    """What a model's file holds, and whether it can be trained."""
+
+    opsets: dict[str, int] = Field(description="The opset version of each operator domain.", examples=[{"ai.onnx": 17}])
+    inputs: list[TensorInfo] = Field(description="The graph's inputs.")
+    outputs: list[TensorInfo] = Field(description="The graph's outputs.")
+    weights: list[WeightInfo] = Field(description="The stored tensors that training may change.")
+    trainable: bool = Field(description="Whether the model can be trained. If not, a job on it is refused.")
     problems: list[Notice] = Field(description="Every reason why the model, or a part of it, cannot be trained.")
 
 
 class ColumnInfo(BaseModel):
-    name: str = Field(examples=["target"])
+    """A column of a dataset."""
+
+    name: str = Field(description="The column's name.", examples=["target"])
     dtype: str = Field(description="NumPy's name for the type, or `str`.", examples=["float32"])
     shape: list[int | None] = Field(description="The shape of one row.", examples=[[10]])
     missing: int = Field(description="How many rows lack a value.")
 
 
 class FileInfo(BaseModel):
-    name: str = Field(examples=["january.csv"])
-    rows: int
+    """One of the files that a dataset was uploaded as."""
+
+    name: str = Field(description="The file's name.", examples=["january.csv"])
+    rows: int = Field(description="How many rows came from this file.")
 
 
 class DatasetDescription(BaseModel):
-    rows: int
-    columns: list[ColumnInfo]
-    warnings: list[Notice]
-    files: list[FileInfo] = Field(default=[], description="For an upload of several files, each in its rows' order.")
+    """What an uploaded dataset holds."""
+
+    rows: int = Field(description="The number of rows.")
+    columns: list[ColumnInfo] = Field(description="The columns, with their types and shapes.")
+    warnings: list[Notice] = Field(description="Warnings from reading the upload.")
+    files: list[FileInfo] = Field(
+        default=[], description="The files of an upload of several, in the order of their rows."
+    )
 
 
 class ColumnPreview(ColumnInfo):
-    min: int | float | None = Field(default=None, description="Of a column of numbers.")
-    max: int | float | None = None
-    distinct: list[str] | None = Field(default=None, description="The values of a text column with up to 100 of them.")
+    """A column of a dataset, with the range of its values over all rows."""
+
+    min: int | float | None = Field(default=None, description="The smallest value of a numeric column.")
+    max: int | float | None = Field(default=None, description="The largest value of a numeric column.")
+    distinct: list[str] | None = Field(
+        default=None, description="The distinct values of a text column, if it has at most 100."
+    )
 
 
 class Preview(BaseModel):
-    columns: list[ColumnPreview]
+    """A dataset's first rows as they were parsed, and a summary of each column."""
+
+    columns: list[ColumnPreview] = Field(description="The columns, each with the range of its values.")
     rows: list[dict[str, JsonValue]] = Field(
-        description="By column. Null is a missing value. A row is cut to its first 64 values, or 500 letters.",
+        description="The first rows, each keyed by column. Null is a missing value. A cell is cut to its first 64 "
+        "values, or 500 characters.",
         examples=[[{"X": [5.1, 3.5], "target": "setosa"}]],
     )
 
 
 class RunProgress(BaseModel):
-    """Of a run that is not the job's own. All 0 while there is none."""
+    """The progress of a learning-rate trial or a cross-validation fold. All fields are 0 while neither is running."""
 
-    trial: int = Field(default=0, description="The trial under way, from 1, while a rate of `auto` is chosen; else 0.")
-    fold: int = Field(default=0, description="The fold under way, from 1, while the job is cross-validated; else 0.")
+    trial: int = Field(
+        default=0,
+        description="The learning-rate trial under way, from 1, while a rate of `auto` is chosen. Otherwise 0.",
+    )
+    fold: int = Field(default=0, description="The cross-validation fold under way, from 1. Otherwise 0.")
     run_step: int = Field(default=0, description="Updates made so far in that trial or fold.")
-    run_steps: int = 0
+    run_steps: int = Field(default=0, description="The total number of updates in that trial or fold.")
 
 
 class Progress(RunProgress):
     """How far a job has got."""
 
     epoch: int = Field(default=0, description="The epoch under way, from 1; 0 until the job starts.")
-    epochs: int = 0
+    epochs: int = Field(default=0, description="The total number of epochs.")
     step: int = Field(default=0, description="Updates made so far.")
-    steps: int = 0
-    samples_per_second: float | None = None
-    eta_seconds: float | None = None
+    steps: int = Field(default=0, description="The total number of updates.")
+    samples_per_second: float | None = Field(default=None, description="The recent training speed, in rows per second.")
+    eta_seconds: float | None = Field(default=None, description="The estimated seconds until the last step.")
     compiled: bool = Field(default=False, description="Whether the compiled step is in use.")
     loss: float | None = Field(default=None, description="The mean training loss of the latest steps.")
 
 
 class Rank(BaseModel):
-    """One process of a job."""
+    """One process of a job with replicas."""
 
-    rank: int
-    host: str
-    device: str
-    rows: int = Field(description="Rows that it has trained on.")
+    rank: int = Field(description="The process's number, from 0.")
+    host: str = Field(description="The machine that it runs on.")
+    device: str = Field(description="The device that it trains on.")
+    rows: int = Field(description="How many rows it has trained on.")
 
 
 class Scores(BaseModel):
-    """The loss, weighted as in the curves and without penalties, and each metric under its name."""
+    """A model's loss, and each metric under its name."""
 
     model_config = ConfigDict(extra="allow", json_schema_extra={"examples": [{"loss": 0.31, "accuracy": 0.92}]})
     __pydantic_extra__: dict[str, float | None] = Field(init=False)
 
-    loss: float | None
+    loss: float | None = Field(description="The loss, weighted as in the curves and without penalties.")
 
     def __getitem__(self, name: str) -> float | None:
         return dict(self)[name]
@@ -122,64 +145,84 @@ class Scores(BaseModel):
 class ClassScores(BaseModel):
     """How a model does on one class."""
 
-    name: str | int
-    rows: int
-    precision: float | None
-    recall: float | None
-    f1: float | None
-    auc: float | None = None
+    name: str | int = Field(description="The class's label.")
+    rows: int = Field(description="How many rows belong to the class.")
+    precision: float | None = Field(description="The share of the predictions of this class that are right.")
+    recall: float | None = Field(description="The share of the class's rows that are predicted as this class.")
+    f1: float | None = Field(description="The harmonic mean of precision and recall.")
+    auc: float | None = Field(
+        default=None, description="The area under the ROC curve, for this class against the rest."
+    )
 
 
 class Predictions(BaseModel):
-    """One number of the target from each of up to 200 rows, picked at random, beside the model's output for it."""
+    """A sample of a regression's targets and predictions: one number from each of up to 200 random rows."""
 
-    true: list[float | None] = Field(examples=[[3.0, 4.5]])
-    predicted: list[float | None] = Field(examples=[[2.9, 4.8]])
+    true: list[float | None] = Field(description="The target's values.", examples=[[3.0, 4.5]])
+    predicted: list[float | None] = Field(
+        description="The model's outputs for them, in the same order.", examples=[[2.9, 4.8]]
+    )
 
 
 class Breakdown(BaseModel):
-    """Where a model is right and wrong, for the first loss that each field fits."""
+    """Where a model is right and wrong. Each field describes the first loss that it applies to."""
 
-    per_class: list[ClassScores] | None = Field(default=None, description="For a classifier of up to 1,000 classes.")
+    per_class: list[ClassScores] | None = Field(
+        default=None, description="The scores of each class, for a classifier of up to 1,000 classes."
+    )
     confusion: list[list[int]] | None = Field(
         default=None,
-        description="For a classifier of up to 50 classes: how often each true class (a row) was taken for each class "
-        "(a column), in the order of `per_class`.",
+        description="The confusion matrix, for a classifier of up to 50 classes. It has a row for each true class and"
+        " a column for each predicted one, in the order of `per_class`.",
         examples=[[[48, 2], [5, 45]]],
     )
-    predictions: Predictions | None = Field(default=None, description="For a regression.")
+    predictions: Predictions | None = Field(
+        default=None, description="A sample of targets and predictions, for a regression."
+    )
 
 
 class Preserved(BaseModel):
     """The scores on old rows, from `preserve.dataset_id`, that the job did not train on."""
 
-    rows: int
-    before: Scores
-    after: Scores
+    rows: int = Field(description="How many old rows were measured.")
+    before: Scores = Field(description="The original model's scores on them.")
+    after: Scores = Field(description="The retrained model's scores on them.")
 
 
 class _OutcomeHead(BaseModel):
-    before: Scores | None
-    after: Scores
-    measured_on: Literal["validation", "cross_validation", "train"]
+    """The fields of `Outcome` that come first in its JSON. pydantic lists the last base class's fields first."""
+
+    before: Scores | None = Field(description="The original model's scores. Null for a job with a new head.")
+    after: Scores = Field(description="The retrained model's scores, on the same rows.")
+    measured_on: Literal["validation", "cross_validation", "train"] = Field(
+        description="Which rows the scores were measured on."
+    )
     improved: bool = Field(description="Whether the loss fell.")
-    kept_original: bool = Field(default=False, description="Whether the model has the uploaded weights.")
-    trained_weights: list[str]
+    kept_original: bool = Field(
+        default=False, description="Whether the result has the uploaded weights, since training did not beat them."
+    )
+    trained_weights: list[str] = Field(
+        description="The names of the weights that were trained. Empty if the original was kept."
+    )
     best_epoch: int | None = Field(
         default=None,
-        description="With early stopping or `keep_best`, the epoch of these weights. 0 is the start.",
+        description="The epoch that these weights are from, with early stopping or `keep_best`. 0 is the start.",
     )
-    preserved: Preserved | None = None
+    preserved: Preserved | None = Field(
+        default=None, description="The scores on old rows, for a job with `preserve.dataset_id`."
+    )
 
 
 class Outcome(Breakdown, _OutcomeHead):
-    """What onnxruntime measured on the uploaded file and on the retrained one. The breakdown is the latter's."""
+    """What onnxruntime measured on the uploaded model and on the retrained one. The breakdown is the latter's."""
 
 
 class WeightChange(BaseModel):
     """How far a weight is from the parent's. Each figure is null if the parent has no such weight of that shape."""
 
-    name: str
+    name: str = Field(description="The weight's name.")
     distance: float | None = Field(default=None, description="The Euclidean norm of the difference.")
-    relative: float | None = Field(default=None, description="`distance` over the parent's norm. Null if that is 0.")
-    largest: float | None = Field(default=None, description="The largest change of one number.")
+    relative: float | None = Field(
+        default=None, description="`distance` divided by the norm of the parent's weight. Null if that norm is 0."
+    )
+    largest: float | None = Field(default=None, description="The largest change of any one element.")

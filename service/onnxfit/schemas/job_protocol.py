@@ -22,7 +22,7 @@ from onnxfit.schemas.resources import JobPlan
 from onnxfit.spec import JobSpec
 
 TOKENIZER = "tokenizer"  # among a job's files, the key of its model's `tokenizer.json`
-PREPARED = "prepared-"  # begins the key of each file that was made from the data at the job's submission
+PREPARED = "prepared-"  # the key prefix of each file that was made from the data when the job was submitted
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,18 @@ class DatasetFile:
 
 
 class CheckedJob(JobPlan):
-    """A job that has been planned and found sound, with the work on its data that its attempts need not repeat."""
+    """A job's checked plan, with the files prepared from its data so that its attempts need not repeat that work."""
 
     prepared: dict[str, Path] = Field(default={}, exclude=True)  # by their keys among a job's files
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """One attempt at a job."""
+    """Everything that one attempt at a job is given: the spec, the input files and the worker's resources."""
 
     spec: JobSpec
-    # By each id of `spec.references()`, `TOKENIZER`, and keys that begin with `PREPARED`. A job's file is its last
-    # checkpoint.
+    # The input files. The keys are the ids in `spec.references()`, `TOKENIZER`, and those that begin with `PREPARED`.
+    # The file under a job's id is that job's last checkpoint.
     files: dict[str, Path]
     checkpoint: Path | None  # this job's own, from an earlier attempt
     device: str  # the worker's: "auto", "cpu" or "cuda:N"; for replicas, "cpu" or "cuda"
@@ -64,19 +64,19 @@ class Assignment:
     cache_bytes: int = 2**31
     report_seconds: float = 0.2
     ray_address: str | None = None  # where its replicas run, if not on this machine
-    memory_bytes: int | None = None  # for each replica there, where the supervisor cannot see it
+    memory_bytes: int | None = None  # the limit of each replica on Ray, which the supervisor cannot watch
     resumes_cut_short: bool = False  # whether the job in `resume_from` failed or was cancelled
 
 
 @dataclass(frozen=True)
 class Gpus:
-    """Those of one machine, named as in `cuda:0`."""
+    """The GPUs of one machine, with names such as `cuda:0`."""
 
     usable: list[str] = field(default_factory=list)
     unusable: dict[str, str] = field(default_factory=dict)  # with why torch cannot compute on each
 
     def warnings_on_cpu(self) -> list[Notice]:
-        """For a job that has left the choice to `auto`, and has got the CPU."""
+        """Return the warnings for a job with the device `auto` that runs on the CPU."""
         detail = " ".join(["The job runs on the CPU.", *about_unusable(self.unusable)])
         return [Notice(code="gpu_unusable", detail=detail)] if self.unusable else []
 
@@ -91,7 +91,7 @@ class ClusterSize:
 
 @dataclass(frozen=True)
 class CurvePoints:
-    """Further points of one curve, in step order. Values need not be finite."""
+    """New points of one curve, in step order. Values need not be finite."""
 
     name: str
     per: Literal["epoch", "step"]
@@ -102,7 +102,7 @@ class CurvePoints:
 
 @dataclass(frozen=True)
 class Report:
-    """News from a running job. None means unchanged."""
+    """An update from a running job to its supervisor. A field that is None is unchanged."""
 
     progress: Progress | None = None
     rows_trained: int | None = None
@@ -117,14 +117,16 @@ class Report:
 
 @dataclass(frozen=True)
 class Retrained:
+    """What a finished attempt returns: the new model's file and its scores."""
+
     model: ModelFile
     outcome: Outcome
 
 
 class Channel(Protocol):
-    """A running job's line to its supervisor."""
+    """A running job's connection to its supervisor."""
 
     def send(self, report: Report) -> None: ...
 
     def stop_requested(self) -> bool:
-        """Whether to report a checkpoint and return."""
+        """Whether the job has been asked to stop. If so, it should report a checkpoint and return."""

@@ -43,7 +43,7 @@ _implementations: dict[type, Callable[..., Any]] = {}
 class Declaration(Generic[Returns]):
     """What the two kinds of task share."""
 
-    module: ClassVar[str]  # that has the implementation
+    module: ClassVar[str]  # the module that holds the implementation
 
     @property
     def name(self) -> str:
@@ -56,7 +56,7 @@ class Declaration(Generic[Returns]):
 
 
 class Task(Declaration[Returns]):
-    """Work that gives one answer at its end."""
+    """A task that returns one result when it ends."""
 
     @classmethod
     def implementation(cls, function: Callable[[Self], Returns]) -> Callable[[Self], Returns]:
@@ -70,7 +70,7 @@ class Task(Declaration[Returns]):
 
 
 class ReportingTask(Declaration[Returns]):
-    """Work that reports on a channel as it goes, and that can be asked to stop."""
+    """A task that reports its progress on a channel, and that can be asked to stop."""
 
     @classmethod
     def implementation(cls, function: Callable[[Self, Channel], Returns]) -> Callable[[Self, Channel], Returns]:
@@ -94,7 +94,7 @@ class InspectModel(Task[ModelFile]):
     file: Path
     external_data: dict[str, Path]  # by the name that the model has for each file
     scratch: Path
-    most_bytes: int = DEFAULT_MAX_UNPACKED_SIZE  # that a zip may unpack to
+    most_bytes: int = DEFAULT_MAX_UNPACKED_SIZE  # the limit on a zip's unpacked size
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Predict(Task[Path]):
     module = "onnxfit.tasks.models"
     file: Path
     request: Path
-    max_bytes: int  # of the answer
+    max_bytes: int  # the limit on the response's size
     scratch: Path
 
 
@@ -145,7 +145,7 @@ class ReadDataset(Task[DatasetFile]):
     filename: str
     scratch: Path
     options: TableOptions = field(default_factory=TableOptions)
-    most_bytes: int = DEFAULT_MAX_UNPACKED_SIZE  # that the files may unpack to
+    most_bytes: int = DEFAULT_MAX_UNPACKED_SIZE  # the limit on the files' unpacked size
     more: Sequence[tuple[Path, str]] = ()  # the files whose rows follow, each with its name
 
 
@@ -177,7 +177,7 @@ class CheckSpec(Task[CheckedJob]):
     files: Mapping[str, Path]  # as in an `Assignment`
     scratch: Path
     resumes_cut_short: bool = False  # whether the job in `resume_from` failed or was cancelled
-    shares_disk: bool = True  # with the workers; otherwise the room here says nothing of the job's
+    shares_disk: bool = True  # whether the workers use this disk; if not, its free space says nothing of the job's
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ class ExportGraph(Task[Path]):
     graph: str  # such as "loss.onnx"
     spec: JobSpec
     files: Mapping[str, Path]  # as in an `Assignment`
-    threads: int  # that a worker offers a job; they are part of a compiled step's key in the cache
+    threads: int  # a job's thread count on a worker, which is part of a compiled step's cache key
     cache_dir: Path
     cache_bytes: int
     scratch: Path
@@ -196,7 +196,7 @@ class ExportGraph(Task[Path]):
 
 @dataclass(frozen=True)
 class Train(ReportingTask[Retrained | None]):
-    """Run one attempt at a job. Gives None if it was asked to stop, and on every replica but the first."""
+    """Run one attempt at a job. Returns None if it was asked to stop, and on every replica but the first."""
 
     module = "onnxfit.tasks.train.attempt"
     assignment: Assignment
@@ -205,7 +205,7 @@ class Train(ReportingTask[Retrained | None]):
 
 @dataclass(frozen=True)
 class Replicate(ReportingTask[Retrained | None]):
-    """Start the replicas of a job, each of which runs `Train`. Gives None if it was asked to stop."""
+    """Start the replicas of a job, each of which runs `Train`. Returns None if it was asked to stop."""
 
     module = "onnxfit.tasks.train.replicate"
     assignment: Assignment

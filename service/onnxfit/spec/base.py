@@ -1,4 +1,4 @@
-"""What the parts of the spec share."""
+"""The base classes and the field types that the sections of the spec share."""
 
 from typing import Annotated, Any
 
@@ -14,6 +14,8 @@ Classes = Annotated[list[StrictInt | str], Field(min_length=2)]
 
 
 class Section(BaseModel):
+    """A part of the spec. It refuses unknown fields, and its attribute docstrings become the fields' descriptions."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
@@ -21,10 +23,10 @@ class ColumnSettings(Section):
     """An entry of `preprocess`."""
 
     def columns_read(self, column: str) -> list[str]:
-        """All columns that the entry for `column` reads."""
+        """Return all the columns that the entry for `column` reads."""
         return [column]
 
 
 def with_kind(given: Any, default: str) -> Any:
-    """A section whose fields depend on its `kind` may still leave that out."""
+    """Fill in a section's `kind` if it was left out, since its other fields depend on that."""
     return {"kind": default, **given} if isinstance(given, dict) else given

@@ -17,11 +17,11 @@ class Constant(Section):
     """An input that is the same for every batch."""
 
     value: JsonValue
-    """A number, a truth value or a text, which fills the input's shape; or nested lists of them."""
+    """The input's value: a number, a boolean or a string, which fills the input's shape; or nested lists of them."""
 
 
 class EvaluationSpec(Section):
-    """What to score, on what, and by which measures. Only `model_id` and `dataset_id` are required."""
+    """Which model to score, on which data, and by which measures. Only `model_id` and `dataset_id` are required."""
 
     model_config = ConfigDict(
         json_schema_extra={
@@ -30,30 +30,32 @@ class EvaluationSpec(Section):
     )
 
     model_id: str
-    """An uploaded or retrained model."""
+    """The id of an uploaded or retrained model."""
     dataset_id: str
-    """An uploaded dataset."""
+    """The id of an uploaded dataset."""
     inputs: dict[str, Columns | Constant] = {}
-    """For an input's name or a pattern: a column, a list of columns or a constant. Default: columns named like the
-    inputs; a single input takes all other columns."""
+    """What feeds each input of the model. A key is an input's name or a pattern, and a value is a column, a list of
+    columns or a constant. Default: columns named like the inputs; a single input takes all other columns."""
     ignore: list[str] = []
-    """Columns that are no input, such as an id."""
+    """Columns that are not used as inputs, such as an id."""
     preprocess: dict[str, Preprocess] = {}
-    """By column: how its text or images become the model's inputs. Default: as the model was last trained."""
+    """How each column of text or images becomes the model's inputs, by the column's name. Default: as the model was
+    last trained."""
     missing: Literal["error", "drop"] = "error"
-    """Whether rows that lack a value in a column in use are refused or left out."""
+    """What to do with rows that lack a value in a column in use: refuse them (`error`) or leave them out (`drop`)."""
     classes: Classes | None = None
-    """The labels, in the order of the model's output. Default: the model's own list."""
+    """The class labels, in the order of the model's output. Default: the model's own list."""
     target: Columns | None = None
     """The column or columns to predict. Default: the one called target, label, y or class."""
     sample_weight: str | None = None
-    """A column. Each loss is then `sum(weight * row's loss) / sum(weight)`."""
+    """A column that holds a weight for each row. Each loss is then `sum(weight * row's loss) / sum(weight)`."""
     losses: Annotated[list[Loss], Field(min_length=1)] = [Loss()]
-    """Their weighted sum is the loss, which a job minimises."""
+    """The terms of the loss. A job minimises their weighted sum."""
     metrics: list[Metric] | None = None
-    """`accuracy`, `top_<k>_accuracy`, `f1`, `auc`, `mae`, `rmse`, `r2` or `perplexity`. Default: all that fit."""
+    """The metrics to report: `accuracy`, `top_<k>_accuracy`, `f1`, `auc`, `mae`, `rmse`, `r2` or `perplexity`. Default:
+    all that fit."""
     batch_size: Count = 32
-    """Rows that go through the model together."""
+    """How many rows go through the model together."""
 
     @model_validator(mode="after")
     def _some_loss_counts(self) -> Self:
@@ -62,6 +64,6 @@ class EvaluationSpec(Section):
         return self
 
     def references(self) -> list[str]:
-        """The ids of all that it reads. None of it may be deleted while a job with this spec is unfinished."""
+        """Return the ids of everything that the spec reads. None may be deleted while a job with it is unfinished."""
         ids = [self.model_id, self.dataset_id, *(loss.model_id for loss in self.losses)]
-        return list(dict.fromkeys(each for each in ids if each is not None))
+        return list(dict.fromkeys(id for id in ids if id is not None))

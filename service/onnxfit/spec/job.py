@@ -13,7 +13,7 @@ from onnxfit.spec.schedules import Schedule
 
 
 class JobSpec(EvaluationSpec):
-    """What to train, on what, and how. Only `model_id` and `dataset_id` are required."""
+    """Which model to train, on which data, and how. Only `model_id` and `dataset_id` are required."""
 
     model_config = ConfigDict(
         json_schema_extra={
@@ -30,88 +30,97 @@ class JobSpec(EvaluationSpec):
     )
 
     name: Annotated[str, Field(max_length=200)] | None = None
-    """For people to recognise the job by."""
+    """A name for people to recognise the job by."""
     optimizer: Optimizer = Adam()
-    """How weights are updated. Default: a rate of `auto`, with `lbfgs` for linear models and trees, and else `adam`."""
+    """How weights are updated. Default: a learning rate of `auto`, with `lbfgs` for linear models and trees, and
+    otherwise `adam`."""
     schedule: Schedule | None = None
-    """How the rate changes. Default: `cosine` with a short warm-up if the rate is `auto`, else `constant`."""
+    """How the learning rate changes. Default: `cosine` with a short warm-up if the rate is `auto`, else `constant`."""
     penalty: Penalty = Penalty()
-    """Keeps the trained weights small. Default: none."""
+    """An L1 or L2 penalty that keeps the trained weights small. Default: none."""
     groups: list[Group] = []
-    """Weights with an optimizer, a schedule or a penalty of their own."""
+    """Groups of weights with an optimizer, a schedule or a penalty of their own."""
     clip_norm: Positive | None = None
-    """Scale the gradients down to this norm, taken over all of them together."""
+    """The largest norm of all gradients together. Larger gradients are scaled down to it."""
     clip_value: Positive | None = None
-    """Clamp each number of the gradients to this size, before `clip_norm`."""
+    """The largest absolute value of a gradient's elements. They are clamped to it before `clip_norm`."""
     accumulation: Count = 1
-    """How many batches make one update. The result is that of a batch so many times as large, in less memory."""
+    """How many batches make one update. The result is that of a batch that many times as large, in less memory."""
     train: list[str] | None = None
-    """Shell-style patterns over the weights' names and aliases. One that matches nothing is an error. Default: all,
-    or with `lora`, none."""
+    """The weights to train, as shell-style patterns over their names and aliases. A pattern that matches nothing is an
+    error. Default: all, or with `lora`, none."""
     freeze: list[str] = []
     """Patterns for weights to leave as they are, even if `train` matches them."""
     batch_norm: Literal["auto", "update", "fixed"] = "auto"
-    """`update`: a BatchNorm layer's statistics follow the data while its weights train. `fixed`: none change. `auto`
-    is chosen along with a rate of `auto`, and is else `update`; where absent classes are kept, it is `fixed`."""
+    """Whether BatchNorm statistics change. With `update`, a layer's statistics follow the data while its weights train.
+    With `fixed`, none change. `auto` is chosen along with a learning rate of `auto`, and otherwise means `update`;
+    where absent classes are kept, it means `fixed`."""
     absent_classes: Literal["keep", "forget"] = "keep"
-    """Whether classes that no training row has are kept as the model knew them, or unlearned by the plain loss."""
+    """What happens to classes that no training row has: `keep` them as the model knew them, or let the plain loss
+    `forget` them."""
     keep_zeros: Literal["auto"] | bool | list[str] = "auto"
-    """Whether the zeros of matrices stay zeros, or patterns for those whose zeros do. `auto`: those of a pruned matrix
-    or a sparse linear model."""
+    """Whether the zeros in weight matrices stay zero, or patterns for the matrices whose zeros do. `auto` keeps those
+    of a pruned matrix or a sparse linear model."""
     preserve: Preserve | None = None
-    """A pull towards the starting weights or outputs, and old rows to stay good on."""
+    """Ways to limit forgetting: a pull towards the starting weights or outputs, and old rows to replay."""
     init: Literal["keep", "glorot", "normal"] = "keep"
-    """To train from scratch: `glorot` (with zero biases) or `normal` (all from N(0, 1))."""
+    """The starting weights. `keep` takes the model's own. To train from scratch, give `glorot` (with zero biases) or
+    `normal` (all from N(0, 1))."""
     head: Head | None = None
     """A new last layer, for the target's classes."""
     lora: Lora | None = None
     """Train low-rank updates in place of whole matrices."""
     epochs: Count | None = None
-    """Passes over the training rows. Default: chosen along with a rate of `auto`, and else 10. `lbfgs` stops once it
-    has converged, and at 40 by default."""
+    """The number of passes over the training rows. Default: chosen along with a learning rate of `auto`, and otherwise
+    10. `lbfgs` stops once it has converged, and at 40 by default."""
     max_steps: Count | None = None
     """Stop after this many updates, even within an epoch."""
     shuffle: bool = True
     """Whether each epoch visits the rows in a new order."""
     seed: Annotated[int, Field(ge=0, lt=2**63, strict=True)] = 0
-    """Fixes every random draw."""
+    """The seed of every random draw."""
     validation: Validation | Literal["auto"] | None = "auto"
-    """Rows to measure on. `auto`: with a rate of `auto`, rows held out or folds; with a given rate, none. With null,
-    the result is measured on training rows."""
+    """The rows to measure on. `auto` holds rows out or uses folds if the learning rate is `auto`, and does not validate
+    if a rate is given. With null, the result is measured on training rows."""
     keep_best: bool | None = None
-    """Return the best epoch's weights, and the uploaded ones unless those beat them by more than chance. Default:
-    with a rate of `auto`."""
+    """Whether to return the best epoch's weights. The uploaded weights are returned instead, unless those of the best
+    epoch beat them by more than chance. Default: true with a learning rate of `auto`."""
     back_off: bool | None = None
-    """If training diverges or collapses, go back to earlier weights and go on at a lower rate, instead of failing.
-    Default: with a rate of `auto`."""
+    """Whether a job that diverges or collapses goes back to earlier weights and continues at a lower learning rate,
+    instead of failing. Default: true with a rate of `auto`."""
     early_stopping: EarlyStopping | None = None
     """Stop when validation stops improving."""
     require: list[Requirement] = []
     """What the result must achieve, or the job fails."""
     mismatch: Literal["error", "train"] = "error"
-    """Whether data that does not belong to the model is refused with `data_mismatch`, or trained on all the same."""
+    """What to do with data that does not belong to the model: refuse it with `data_mismatch` (`error`), or `train` on
+    it anyway."""
     resume_from: str | None = None
-    """A job to go on from, with its weights and its optimizer's state. `epochs` is the total, and this spec's rate
-    holds."""
+    """The id of a job to resume, with its weights and its optimizer's state. `epochs` is the total of both jobs, and
+    this spec's learning rate applies."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$")] = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` takes CUDA where there is one."""
+    """The device to train on: `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA where it is available."""
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
     """The type that matrix products and convolutions compute in. Weights and updates keep their full precision.
     `tf32` is `fp32` on a device that lacks it."""
     compile: Literal["auto", "on", "off"] = "auto"
-    """`on` waits for the compiled step, `off` never uses it, `auto` starts at once and switches when it is ready."""
+    """Whether the training step is compiled. `on` waits for the compiled step, `off` never uses it, and `auto` starts
+    at once and switches when it is ready."""
     replicas: Annotated[int, Field(ge=1, le=512, strict=True)] = 1
-    """Processes that share each batch, with a GPU each where there are enough. They take the steps that one would,
-    but for random draws such as dropout's."""
+    """The number of data-parallel processes that share each batch, with a GPU each where there are enough. They take
+    the same steps as a single process, except for random draws such as dropout's."""
 
     @model_validator(mode="before")
     @classmethod
-    def _kinds_that_are_left_out(cls, given: Any) -> Any:
-        """A group's optimizer is of the job's kind, and a schedule for a rate of `auto` is cosine.
+    def _fill_in_kinds(cls, given: Any) -> Any:
+        """Fill in each missing `kind`: a group's optimizer takes the job's, and a rate of `auto` a cosine schedule.
 
         An optimizer that says nothing counts as left out, so that the model decides its kind.
         """
-        if not isinstance(given, dict) or not isinstance(optimizer := given.get("optimizer", {}), dict):
+        if not isinstance(given, dict):
+            return given
+        optimizer = given.get("optimizer", {})
+        if not isinstance(optimizer, dict):
             return given
         if optimizer in ({}, {"learning_rate": "auto"}):
             given = {field: value for field, value in given.items() if field != "optimizer"}
@@ -127,18 +136,21 @@ class JobSpec(EvaluationSpec):
             }
             return part | {name: section for name, section in filled.items() if part.get(name)}
 
-        groups = given.get("groups")
-        return completed(given) | ({"groups": list(map(completed, groups))} if isinstance(groups, list) else {})
+        spec = completed(given)
+        if isinstance(given.get("groups"), list):
+            spec["groups"] = [completed(group) for group in given["groups"]]
+        return spec
 
     @model_validator(mode="after")
     def _sections_go_together(self) -> Self:
-        if self.early_stopping and (not self.validation or (self.split and (self.split.folds or self.split.refit))):
+        trains_on_all_rows = not self.validation or (self.split and (self.split.folds or self.split.refit))
+        if self.early_stopping and trains_on_all_rows:
             raise ValueError("early_stopping needs validation with a fraction or a dataset, to have something to watch")
         if self.preserve and self.init != "keep":
             raise ValueError("preserve keeps what the model knew, so init must be keep")
         if self.lora and self.init != "keep":
             raise ValueError("lora adapts the weights that the model has, so init must be keep")
-        if self.head and any(each.min_gain is not None for each in self.require):
+        if self.head and any(requirement.min_gain is not None for requirement in self.require):
             raise ValueError("a new head has no score before training to gain on, so require takes at_least or at_most")
         if self.replicas > 1 and ":" in self.device:
             raise ValueError(f"each of the replicas needs a GPU of its own, so device must be cuda, not {self.device}")
@@ -148,10 +160,10 @@ class JobSpec(EvaluationSpec):
 
     @property
     def split(self) -> Validation | None:
-        """`validation`, if it is a section."""
+        """The `validation` section, or None if that field is `auto` or null."""
         return self.validation if isinstance(self.validation, Validation) else None
 
     def references(self) -> list[str]:
         datasets = [section.dataset_id for section in (self.split, self.preserve) if section]
         ids = [*super().references(), *datasets, self.resume_from]
-        return list(dict.fromkeys(each for each in ids if each is not None))
+        return list(dict.fromkeys(id for id in ids if id is not None))

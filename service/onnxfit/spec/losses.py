@@ -45,30 +45,31 @@ _OPTIONS_BY_TARGET = {
 
 
 class Loss(Section):
-    """One term of what is minimised."""
+    """One term of the loss that a job minimises."""
 
     kind: LossKind | None = None
-    """`output` takes a graph output as the loss itself, and `onnx` an uploaded graph from (output, target) to a loss.
-    Default: chosen from the graph and the target."""
+    """The loss function. `output` takes a graph output as the loss itself, and `onnx` an uploaded graph from (output,
+    target) to a loss. Default: chosen from the graph and the target."""
     output: str | None = None
-    """The graph output or inner tensor to judge. For a label, the loss is taken on the scores behind it. Default: the
-    output that fits."""
+    """The graph output or inner tensor that the loss is computed on. For a label output, it is computed on the scores
+    behind it. Default: the output that fits."""
     target: Columns | None = None
-    """The column to compare it with, or several side by side. Default: the job's `target`."""
+    """The column to compare the output with, or several side by side. Default: the job's `target`."""
     target_scale: Positive | None = None
     """The number in the target that stands for a probability of 1. Default: 255 for a mask of 0 and 255."""
     name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
-    """Names its curve, `train/loss/<name>`. Default: the output's name."""
+    """The name of this term's curve, `train/loss/<name>`. Default: the output's name."""
     weight: NonNegative = 1.0
-    """Its factor in the sum of the losses."""
+    """This term's factor in the sum of the losses."""
     reduction: Literal["mean", "sum"] = "mean"
-    """Over all elements of a batch; for `cross_entropy`, over its labels."""
+    """How the loss is reduced over all elements of a batch; for `cross_entropy`, over its labels."""
     output_kind: Literal["auto"] | OutputKind = "auto"
     """What the output holds. `auto` recognises a Softmax, LogSoftmax or Sigmoid that ends the graph."""
     keep_noise: bool | None = None
-    """Judge a sampled output's draws, in place of their mean. Default: only for the kind `output`."""
+    """Whether the loss of a sampled output is computed on its random draws, instead of on their mean. Default: only for
+    the kind `output`."""
     classes: Classes | None = None
-    """Default: the job's `classes`, for the job's `target`."""
+    """The class labels, in the order of the output. Default: the job's `classes`, for the job's `target`."""
     class_axis: Annotated[int, Field(ge=-16, le=16)] | None = None
     """The output's axis that holds the classes. Default: the one that the target lacks."""
     class_weights: Literal["balanced"] | list[NonNegative] | dict[str, NonNegative] | None = None
@@ -76,12 +77,12 @@ class Loss(Section):
     label_smoothing: Fraction | None = None
     """The share of each label that is spread evenly over all classes."""
     delta: Positive | None = None
-    """Where `huber` turns from square to linear. Default: 1."""
+    """The error at which `huber` turns from quadratic to linear. Default: 1."""
     gamma: Annotated[float, Field(ge=0, le=100)] | None = None
     """How strongly `focal` discounts the labels that the model already gets right. At 0 it is cross-entropy.
     Default: 2."""
     model_id: str | None = None
-    """The uploaded graph of an `onnx` loss."""
+    """The id of the uploaded graph that computes an `onnx` loss."""
 
     @model_validator(mode="after")
     def _fields_suit_the_kind(self) -> Self:
@@ -100,19 +101,22 @@ class Loss(Section):
         return LOSS_KINDS[self.kind].target if self.kind else None
 
     def keeps_noise(self) -> bool:
-        """Whether a sampled output is judged by its draws, and not by their mean."""
+        """Whether the loss of a sampled output is computed on its random draws, and not on their mean."""
         return self.kind == "output" if self.keep_noise is None else self.keep_noise
 
     def has_options_for_labels(self) -> bool:
+        """Whether any field is set that only a loss on class labels takes."""
         return bool(self._given(_OPTIONS_BY_TARGET["classes"]))
 
     def foreign_field(self) -> str | None:
-        """A field that is set, but means nothing to this kind of loss."""
+        """Return the first field that is set but does not apply to this kind of loss, if any."""
         assert self.kind
         entry = LOSS_KINDS[self.kind]
         allowed = (*entry.options, *_OPTIONS_BY_TARGET.get(entry.target, ()))
-        special = [*_OPTIONS_BY_TARGET["classes"], *(field for each in LOSS_KINDS.values() for field in each.options)]
-        return next((field for field in self._given(special) if field not in allowed), None)
+        kind_specific = list(_OPTIONS_BY_TARGET["classes"])
+        for other in LOSS_KINDS.values():
+            kind_specific += other.options
+        return next((field for field in self._given(kind_specific) if field not in allowed), None)
 
     def _given(self, fields: Iterable[str]) -> list[str]:
         return [field for field in fields if getattr(self, field) is not None]

@@ -12,39 +12,44 @@ Score = Annotated[str, Field(pattern=f"^(loss|{_METRICS})(/.+)?$")]  # perhaps o
 
 
 class Validation(Section):
-    """Rows to measure on and not to train on. With no `fraction`, `folds` or `dataset_id`, one is chosen: by the size
-    of the job if its rate is `auto`, and else a `fraction` of 0.2."""
+    """The rows that are held out of training, to measure on.
+
+    With no `fraction`, `folds` or `dataset_id`, one is chosen: by the size of the job if its learning rate is `auto`,
+    and otherwise a `fraction` of 0.2.
+    """
 
     fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of the rows to hold out, stratified by class."""
     folds: Annotated[int, Field(ge=2, le=100, strict=True)] | None = None
-    """Cross-validate: the model trains on all rows, and is measured by so many more runs that each hold some out."""
+    """The number of cross-validation folds. The model trains on all rows, and is measured by this many more runs, each
+    of which holds some rows out."""
     refit: bool = False
-    """With a `fraction`: the model trains on all rows, and is measured by one more run that holds the fraction out."""
+    """Whether the model trains on all rows, and is measured by one more run that holds the `fraction` out. It needs a
+    `fraction`."""
     dataset_id: str | None = None
-    """Another dataset with the same columns."""
+    """The id of another dataset, with the same columns, to validate on."""
     every_epochs: Count = 1
-    """The last epoch is always measured."""
+    """The number of epochs between validations. The last epoch is always measured."""
     group_by: str | None = None
-    """A column. Rows that share its value stay on one side."""
+    """A column that groups the rows. Rows that share its value stay on one side of the split."""
     order_by: str | None = None
-    """A column of numbers or dates. The latest rows are held out."""
+    """A column of numbers or dates that orders the rows. The latest rows are held out."""
     by_time: bool | None = None
-    """Hold the latest rows out: by `order_by`, a date column, or else the rows' own order. Default: with a rate of
-    `auto`, if the data has a date column or is a series."""
+    """Whether the latest rows are held out: by `order_by`, a date column, or else the rows' own order. Default: true
+    with a learning rate of `auto`, if the data has a date column or is a series."""
     duplicates: Literal["together", "apart"] = "together"
     """Whether copies of a row stay on one side of a random split, or are split like any other rows."""
 
     @property
     def needs_size(self) -> bool:
-        """Whether it is yet to be chosen how many rows are held out."""
+        """Whether the number of rows to hold out has yet to be chosen."""
         return self.fraction is None and self.folds is None and self.dataset_id is None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if sum(each is not None for each in (self.fraction, self.folds, self.dataset_id)) > 1:
+        if sum(value is not None for value in (self.fraction, self.folds, self.dataset_id)) > 1:
             raise ValueError("give only one of fraction, folds and dataset_id")
-        if sum(each is not None for each in (self.group_by, self.order_by, self.dataset_id)) > 1:
+        if sum(value is not None for value in (self.group_by, self.order_by, self.dataset_id)) > 1:
             raise ValueError("give only one of group_by, order_by and dataset_id")
         if self.refit and self.fraction is None:
             raise ValueError("refit needs a fraction")
@@ -59,21 +64,23 @@ class EarlyStopping(Section):
     patience: Count = 5
     """How many validations in a row may fail to improve."""
     metric: Score = "loss"
-    """`loss`, or one of the job's `metrics`."""
+    """The score to watch: `loss`, or one of the job's `metrics`."""
     min_delta: NonNegative = 0.0
-    """A smaller improvement does not renew the patience."""
+    """The smallest improvement that resets the patience."""
 
 
 class Requirement(Section):
     """What the result must achieve. A miss fails the job with `requirement_not_met`, and no model is returned."""
 
     metric: Score = "loss"
-    """`loss`, or one of the job's `metrics`."""
+    """The score to check: `loss`, or one of the job's `metrics`."""
     min_gain: float | None = None
-    """How much better than before: a fall in a loss or an error, a rise in any other metric. Default: 0, unless a
-    bound is given. A job that keeps the original misses it."""
+    """The least improvement on the original model: a fall in a loss or an error, a rise in any other metric. Default:
+    0, unless a bound is given. A job that keeps the original misses it."""
     at_least: float | None = None
+    """The lowest value that the score may have."""
     at_most: float | None = None
+    """The highest value that the score may have."""
 
     @model_validator(mode="after")
     def _asks_something(self) -> Self:

@@ -27,6 +27,7 @@ def read_spec(kind: type[Spec], text: bytes) -> Spec:
 
 
 def read_json(text: bytes | str) -> dict[str, Any]:
+    """Parse a spec's JSON, which must be an object with no repeated key."""
     try:
         given = json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
@@ -37,6 +38,7 @@ def read_json(text: bytes | str) -> dict[str, Any]:
 
 
 def spec_from(kind: type[Spec], given: dict[str, Any]) -> Spec:
+    """Validate `given` as a spec of this `kind`. A refusal names each field at fault."""
     for field, value in texts_in(given):
         check_text(field, value)
     try:
@@ -46,7 +48,7 @@ def spec_from(kind: type[Spec], given: dict[str, Any]) -> Spec:
 
 
 def check_text(field: str, text: str) -> None:
-    """Refuse what databases, JSON encoders and file systems cannot hold."""
+    """Refuse text that databases, JSON encoders and file systems cannot hold."""
     if "\0" in text:
         raise InvalidInput(f"{field} holds a NUL character. Remove it.")
     if not is_unicode(text):
@@ -54,7 +56,7 @@ def check_text(field: str, text: str) -> None:
 
 
 def texts_in(value: Any, field: str = "", level: int = 0) -> Iterator[tuple[str, str]]:
-    """Each string of a JSON value, keys included, with the field where it stands."""
+    """Yield the field and the text of each string in a JSON value, keys included."""
     if level > _MOST_LEVELS:
         raise InvalidSpec(f"{field[:200]}: the spec is nested more than {_MOST_LEVELS} levels deep.")
     if isinstance(value, str):
@@ -76,22 +78,31 @@ def _within(field: str, step: str | int) -> str:
 
 def _describe(error: ValidationError, given: dict[str, Any], names: set[str]) -> str:
     messages: dict[str, list[str]] = defaultdict(list)  # a field that takes several types has one for each
-    for each in error.errors():
-        if (field := _field_of(each, given)) not in messages and len(messages) == _MOST_FIELDS_NAMED:
+    for fault in error.errors():
+        field = _field_of(fault, given)
+        if field not in messages and len(messages) == _MOST_FIELDS_NAMED:
             break  # looking for a similar name is slow
         if len(messages[field]) < _MOST_REASONS:
-            messages[field].append(_message_of(each, names))
+            messages[field].append(_message_of(fault, names))
     described = [f"{field or 'spec'}: {', or '.join(reasons)}" for field, reasons in messages.items()]
     return "; ".join(described)
 
 
 def _field_of(error: ErrorDetails, given: Any) -> str:
-    """pydantic's location also names the branches of unions, so keep only the steps that the user's JSON has."""
+    """Return the path of the field at fault.
+
+    pydantic's location also names the branches of unions, so only the steps that the user's JSON has are kept.
+    """
     field = ""
     for step in error["loc"]:
-        if step in (given if isinstance(given, dict) else range(len(given)) if isinstance(given, list) else ()):
-            field, given = _within(field, step), given[step]
-    return _within(field, error["loc"][-1]) if error["type"] == "missing" else field
+        is_key = isinstance(given, dict) and step in given
+        is_index = isinstance(given, list) and step in range(len(given))
+        if is_key or is_index:
+            field = _within(field, step)
+            given = given[step]
+    if error["type"] == "missing":
+        return _within(field, error["loc"][-1])
+    return field
 
 
 def _message_of(error: ErrorDetails, names: set[str]) -> str:

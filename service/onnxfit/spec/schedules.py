@@ -12,11 +12,11 @@ Factor = Annotated[float, Field(gt=0, le=1)]
 class _Schedule(Section):
     kind: str
     warmup_steps: Annotated[int, Field(ge=0, le=2**53, strict=True)] = 0
-    """The rate rises in equal steps to its full value, which the last of these steps uses."""
+    """The number of warm-up steps. The rate rises linearly to its full value, which the last of these steps uses."""
 
 
 class Steady(_Schedule):
-    """The rate stays as it is."""
+    """The learning rate stays constant."""
 
     kind: Literal["constant"] = "constant"
 
@@ -26,6 +26,7 @@ class InverseScaling(_Schedule):
 
     kind: Literal["inverse_scaling"]
     power: NonNegative = 0.25
+    """The exponent of the epoch's number."""
 
 
 class Stepwise(_Schedule):
@@ -33,7 +34,9 @@ class Stepwise(_Schedule):
 
     kind: Literal["step"]
     step_size: Count = 10
+    """The number of epochs between reductions."""
     gamma: Factor = 0.1
+    """The factor of each reduction."""
 
 
 class Exponential(_Schedule):
@@ -41,6 +44,7 @@ class Exponential(_Schedule):
 
     kind: Literal["exponential"]
     gamma: Factor = 0.95
+    """The factor that is applied after each epoch."""
 
 
 class Annealing(_Schedule):
@@ -48,16 +52,22 @@ class Annealing(_Schedule):
 
     kind: Literal["linear", "cosine"]
     end_factor: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of the rate that it falls to."""
+    """The final learning rate, as a share of the full one."""
 
 
 class Plateau(_Schedule):
-    """As `torch.optim.lr_scheduler.ReduceLROnPlateau`, on the validation loss, or else the training loss."""
+    """The rate falls when the validation loss, or without one the training loss, stops improving.
+
+    It follows `torch.optim.lr_scheduler.ReduceLROnPlateau`.
+    """
 
     kind: Literal["plateau"]
     factor: Factor = 0.1
+    """The factor of each reduction."""
     patience: Annotated[int, Field(ge=0, strict=True)] = 10
+    """How many times in a row the loss may fail to improve before the rate is reduced."""
     threshold: Annotated[float, Field(ge=0, lt=1)] = 1e-4
+    """The smallest relative fall in the loss that counts as an improvement."""
 
 
 Schedule = Annotated[

@@ -11,13 +11,13 @@ _DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "p
 
 
 class UnusedOptions(InvalidInput):
-    """Options that do not apply to a file. Of several files, another may yet take them."""
+    """The refusal of upload options that do not apply to a file. Another file of the upload may still take them."""
 
     names: tuple[str, ...] = ()
 
 
 class TableOptions(Section):
-    """Each is worked out from the file unless it is given."""
+    """How to read an uploaded table. An option that is not given is detected from the file."""
 
     delimiter: str | None = None
     """What separates cells: `comma`, `semicolon`, `tab`, `pipe`, `space` (any run of blanks), or one character."""
@@ -34,7 +34,7 @@ class TableOptions(Section):
     skip_rows: Annotated[int, Field(ge=0, le=10**9)] | None = None
     """How many lines come before the table, counting empty ones."""
     max_rows: Annotated[int, Field(ge=1, le=2**53)] | None = None
-    """Read only this many rows of data, which leaves out totals and notes below them."""
+    """The most rows of data to read, which leaves out totals and notes below them."""
     sheet: Annotated[str, Field(min_length=1, max_length=255)] | None = None
     """The name of the workbook's sheet."""
     missing_values: Annotated[str, Field(max_length=1000)] | None = None
@@ -61,19 +61,21 @@ class TableOptions(Section):
         try:
             "a".encode(given if given is not None else "utf-8")
         except (LookupError, ValueError):
-            raise ValueError(f"{given!r} is no known text encoding") from None
+            raise ValueError(f"{given!r} is not a known text encoding") from None
         return given
 
     @property
     def given(self) -> dict[str, object]:
+        """The options that are set, by name."""
         return {name: value for name in TableOptions.model_fields if (value := getattr(self, name)) is not None}
 
     def allow_only(self, what: str, *allowed: str) -> None:
-        """An option that would have no effect is refused, never ignored."""
+        """Refuse every option but the `allowed` ones, since it would have no effect on `what`."""
         if unused := [name for name in self.given if name not in allowed]:
             refusal = UnusedOptions(f"Remove the upload option {listed(unused)}, which does not apply to {what}.")
             refusal.names = tuple(unused)
             raise refusal
 
     def without(self, names: tuple[str, ...]) -> "TableOptions":
+        """Return a copy in which the options `names` are unset."""
         return self.model_copy(update=dict.fromkeys(names))
