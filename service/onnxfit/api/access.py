@@ -1,4 +1,4 @@
-"""Who may send a request, and for which project. It is settled before anything else is read."""
+"""Decides who may send a request, and for which project. That happens before anything else is read."""
 
 import ipaddress
 import re
@@ -20,11 +20,12 @@ _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9.-]+)
 
 
 def needs_keys(settings: Settings) -> bool:
+    """Whether every request must have a key."""
     return settings.require_keys or not _is_loopback(settings.host)
 
 
 async def project_of(secret: str | None, database: Database, settings: Settings) -> str:
-    """A key that is sent counts even where none is needed."""
+    """Return the project that a key gives access to. A key that is sent is checked even where none is needed."""
     if secret is None:
         if needs_keys(settings):
             raise Unauthorized(f"This service needs a key, sent as `Authorization: Bearer KEY`. {HOW_TO_MAKE_A_KEY}")
@@ -40,14 +41,19 @@ async def project_of(secret: str | None, database: Database, settings: Settings)
 
 
 class OnlyThisMachine:
-    """With no keys, any web page could have the browser drive the service: by a form, or by DNS rebinding."""
+    """Middleware for a service without keys, which refuses requests from other sites' pages.
+
+    Otherwise any web page could have the browser drive the service: by a form, or by DNS rebinding.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = _refusal(scope["method"], Headers(scope=scope)) if scope["type"] == "http" else None
-        await (problem_for(refusal) if refusal else self._app)(scope, receive, send)
+        if scope["type"] == "http" and (refusal := _refusal(scope["method"], Headers(scope=scope))):
+            await problem_for(refusal)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
 
 def _refusal(method: str, headers: Headers) -> Forbidden | None:
@@ -70,7 +76,10 @@ def _refusal(method: str, headers: Headers) -> Forbidden | None:
 
 
 def _is_loopback(host: str) -> bool:
-    """Other names are not looked up: whoever answers for one can change what it stands for."""
+    """Whether `host` is a loopback address or `localhost`.
+
+    Other names are not resolved, since whoever controls one can change what it resolves to.
+    """
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

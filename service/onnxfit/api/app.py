@@ -42,15 +42,16 @@ _AUTHENTICATED_ROUTERS = (
 
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        # `add_middleware` would put these inside the part that answers an unexpected exception.
+        # `add_middleware` would put these inside the middleware that handles unexpected exceptions.
         app = Deadlines(super().build_middleware_stack(), self.state.running, self.state.context.settings.stall_seconds)
         return RequestLog(app, self.state.metrics.requests)
 
 
 def create_app(store: Store, settings: Settings, stopping: threading.Event) -> FastAPI:
-    """Once `stopping` is set, waiting requests are answered and event streams end, so as not to delay a shutdown.
+    """Build the API on a store.
 
-    The server cuts off the rest, which it finds in `state.running`.
+    Once `stopping` is set, waiting requests are answered and event streams end, so as not to delay a shutdown. The
+    server cuts off the other requests, which it finds in `state.running`.
     """
     app = _App(
         title="onnxfit",

@@ -25,12 +25,16 @@ from onnxfit.store import Store
 from onnxfit.system.open_files import raise_open_file_limit
 
 _BEARER = HTTPBearer(
-    scheme_name="key", description="From `onnxfit keys create`. On loopback, none is needed.", auto_error=False
+    scheme_name="key",
+    description="An access key from `onnxfit keys create`. On loopback, none is needed.",
+    auto_error=False,
 )
 _KEY_TRUSTED_SECONDS = 4
 
 
 class Context:
+    """The service's shared state. Each request gets a copy, from `for_key`, that is limited to its project."""
+
     def __init__(self, store: Store, settings: Settings, stopping: threading.Event) -> None:
         self.store = store
         self.database = store.database
@@ -39,24 +43,26 @@ class Context:
         self.stopping = stopping
         self.watcher = Watcher(store.database, stopping, raise_open_file_limit())
         self._secret: str | None = None
-        self._opened_at = 0.0
-        self._key_checks: dict[str, asyncio.Task[str]] = {}  # the recent ones, of all requests
+        self._authenticated_at = 0.0
+        self._key_checks: dict[str, asyncio.Task[str]] = {}  # the recent checks by key, shared by all requests
         # Tasks have threads of their own, so that slow ones cannot keep other requests waiting.
         self._task_slots = anyio.CapacityLimiter(settings.task_processes)
 
-    async def opened_by(self, secret: str | None) -> Self:
-        """The context of one request. Its `database` shows only what belongs to the key's project."""
-        opened = copy.copy(self)
-        opened.database = self.store.database.of(await project_of(secret, self.store.database, self.settings))
-        opened._secret, opened._opened_at = secret, time.monotonic()
-        return opened
+    async def for_key(self, secret: str | None) -> Self:
+        """Return the context of one request. Its `database` shows only what belongs to the key's project."""
+        project = await project_of(secret, self.store.database, self.settings)
+        context = copy.copy(self)
+        context.database = self.store.database.of(project)
+        context._secret = secret
+        context._authenticated_at = time.monotonic()
+        return context
 
     async def check_key(self) -> None:
-        """For a request that lasts, since its key may be revoked meanwhile.
+        """Raise if the key has been revoked since this long-running request began.
 
-        It may be called often. All requests with one key share a look at the database every few seconds.
+        It may be called often. All requests with one key share one database query every few seconds.
         """
-        if self._secret is None or time.monotonic() - self._opened_at < _KEY_TRUSTED_SECONDS:
+        if self._secret is None or time.monotonic() - self._authenticated_at < _KEY_TRUSTED_SECONDS:
             return
         if not (check := self._key_checks.get(self._secret)):
             check = asyncio.create_task(project_of(self._secret, self.store.database, self.settings))
@@ -71,17 +77,18 @@ class Context:
 
 
 def scratch_in(folder: Path) -> Path:
-    """An empty folder for one task, which lasts as long as the request's `folder`."""
+    """Make an empty folder for one task, which lasts as long as the request's `folder`."""
     return Path(tempfile.mkdtemp(dir=folder))
 
 
 async def authenticate(
     request: Request, key: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
 ) -> Context:
+    """Check the request's key, and return the context of its project."""
     # Another scheme is for a proxy in front. An empty key is a mistake, which must not open the default project.
     if not key and request.headers.get("authorization", "").strip().lower() == "bearer":
         raise Unauthorized("The header `Authorization: Bearer` has no key after it.", "invalid_key")
-    return await request.app.state.context.opened_by(key.credentials if key else None)
+    return await request.app.state.context.for_key(key.credentials if key else None)
 
 
 Service = Annotated[Context, Depends(authenticate)]
@@ -100,8 +107,9 @@ def _download_folder(service: Service) -> Iterator[Path]:
         yield folder
 
 
-DownloadFolder = Annotated[Path, Depends(_download_folder, scope="request")]  # lasts until the answer is sent
+DownloadFolder = Annotated[Path, Depends(_download_folder, scope="request")]  # lasts until the response is sent
 
 
 async def note_project(service: Service) -> None:
+    """Add the request's project to its log lines."""
     logs.note(project=service.database.project)

@@ -29,6 +29,8 @@ FIELDS = [FILE]
 
 
 class UploadQuery(TableOptions):
+    """The query of a dataset's upload: its name, and how to read it."""
+
     name: Name = None
 
 
@@ -40,9 +42,10 @@ async def upload_dataset(
     query: Annotated[UploadQuery, Query()],
     key: IdempotencyKey = None,
 ) -> Dataset:
-    """Store a dataset, sent as multipart, or as the raw body with `name`."""
+    """Upload a dataset, as multipart, or as the raw body with `name`."""
     upload = await bodies.receive(request, folder, FIELDS, service.settings.max_upload_size, "dataset")
-    name, options = query.name, TableOptions.model_validate(query.given)
+    name = query.name
+    options = TableOptions.model_validate(query.given)
     creation = Creation(service, Dataset, upload, key, name, options)
     if answer := await creation.earlier_answer():
         return answer
@@ -54,14 +57,14 @@ async def upload_dataset(
 
 @router.get("")
 def list_datasets(service: Service, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT) -> Page[Dataset]:
-    """Datasets, newest first."""
+    """List the datasets, newest first."""
     with service.database.read() as tx:
         return datasets.page(tx, cursor, limit)
 
 
 @router.get("/{id}")
 def get_dataset(service: Service, id: Id) -> Dataset:
-    """A dataset's size and columns."""
+    """Get a dataset's size, columns and warnings."""
     with service.database.read() as tx:
         return datasets.get(tx, id)
 
@@ -79,5 +82,5 @@ Rows = Annotated[int, Query(ge=0, le=100, description="How many rows to show.")]
 
 @router.get("/{id}/preview")
 async def preview_dataset(service: Service, folder: RequestFolder, id: Id, rows: Rows = 10) -> Preview:
-    """The first rows as they were understood, and each column's range over all rows."""
+    """Show a dataset's first rows as they were parsed, and each column's range over all rows."""
     return await run_on_stored(service, datasets.get, id, folder, lambda file: PreviewDataset(file, rows))

@@ -1,4 +1,4 @@
-"""What `/metrics` tells: the service's state from SQL, and this process's requests. No label holds users' text."""
+"""The Prometheus metrics: the service's state from SQL, and this process's requests. No label holds users' text."""
 
 import logging
 import time
@@ -19,13 +19,15 @@ log = logging.getLogger(__name__)
 _METHODS = frozenset(HTTPMethod)
 _LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 15, 60, 300)
 _SHARE_OF_TIME_FOR_SUMMING = 0.001
+_LONGEST_CACHED_SECONDS = 300
 
 _COUNTERS = {
     "jobs_submitted": "Jobs that were accepted.",
     "steps_trained": "Updates made, with those that were repeated after a crash.",
     "rows_trained": "Rows trained on, once for each epoch.",
 }
-# With the label, and the values that are shown from 0: `increase` misses the count with which a series first appears.
+# Each has a description, a label, and the label's values that are exported even at 0. Prometheus's `increase` would
+# miss the count with which a series first appears.
 _LABELLED_COUNTERS = {
     "jobs_ended": ("Jobs that have ended.", "status", ("succeeded", "failed", "cancelled")),
     "job_failures": ("Failed jobs, by their error's code.", "code", ("crashed", "diverged", "out_of_memory")),
@@ -38,6 +40,8 @@ _HISTOGRAMS = {
 
 
 class RequestMetrics(Collector):
+    """Counts and times the requests that this process answers."""
+
     def __init__(self) -> None:
         prometheus.disable_created_metrics()
         self._count = prometheus.Counter(
@@ -68,6 +72,8 @@ class RequestMetrics(Collector):
 
 
 class Metrics(Collector):
+    """Collects everything that `/metrics` reports."""
+
     def __init__(self, store: Store) -> None:
         self.requests = RequestMetrics()
         self._store = store
@@ -75,13 +81,15 @@ class Metrics(Collector):
         self._sum_again_at = 0.0
 
     def collect(self) -> Iterator[Metric]:
-        """It raises if the database is down."""
+        """Yield all metrics. Raises if the database is down."""
         with self._store.database.read() as tx:
             now = statistics.read(tx)
-            # This sum alone grows with what is stored, so the longer it takes, the longer it is kept.
-            if (start := time.monotonic()) >= self._sum_again_at:
+            # Only this query slows down as the store grows, so the longer it takes, the longer its result is cached.
+            start = time.monotonic()
+            if start >= self._sum_again_at:
                 self._stored_bytes = statistics.stored_bytes(tx)
-                self._sum_again_at = start + min((time.monotonic() - start) / _SHARE_OF_TIME_FOR_SUMMING, 300)
+                seconds = time.monotonic() - start
+                self._sum_again_at = start + min(seconds / _SHARE_OF_TIME_FOR_SUMMING, _LONGEST_CACHED_SECONDS)
         yield _database_up(True)
         yield _gauge("jobs_queued", "Jobs that wait for a worker.", now.queued)
         yield _gauge("jobs_running", "Jobs that a worker holds.", now.running)
@@ -92,6 +100,7 @@ class Metrics(Collector):
         yield from self.of_this_process()
 
     def of_this_process(self) -> Iterator[Metric]:
+        """Yield the metrics that need no database."""
         yield from self.requests.collect()
         try:
             free = self._store.scratch.free_bytes()
@@ -102,7 +111,10 @@ class Metrics(Collector):
 
 
 class WithoutDatabase(Collector):
-    """`metrics` is None for a caller whose key could not be checked, who learns no more than `/readyz` tells."""
+    """Collects what can be reported while the database is down.
+
+    `metrics` is None for a caller whose key could not be checked, who then learns no more than `/readyz` tells.
+    """
 
     def __init__(self, metrics: Metrics | None) -> None:
         self._metrics = metrics

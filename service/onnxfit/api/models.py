@@ -33,7 +33,7 @@ FIELDS = [FILE, EXTERNAL_DATA, TOKENIZER_PART]
 async def upload_model(
     request: Request, service: Service, folder: RequestFolder, name: Name = None, key: IdempotencyKey = None
 ) -> Model:
-    """Store a model, sent as multipart or as the raw body.
+    """Upload a model, as multipart or as the raw body.
 
     A valid model that cannot be trained is stored too, with `trainable: false` and every reason in `problems`.
     """
@@ -50,42 +50,48 @@ async def upload_model(
 @router.get("")
 def list_models(
     service: Service,
-    parent_id: Annotated[str | None, Query(min_length=1, description="Only those retrained from this model.")] = None,
+    parent_id: Annotated[
+        str | None, Query(min_length=1, description="List only the models retrained from this one.")
+    ] = None,
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[Model]:
-    """Uploaded and retrained models, newest first."""
+    """List the uploaded and retrained models, newest first."""
     with service.database.read() as tx:
         return models.page(tx, cursor, limit, parent_id)
 
 
 @router.get("/{id}")
 def get_model(service: Service, id: Id) -> Model:
-    """A model's inputs, outputs and weights, and whether it can be trained."""
+    """Get a model's inputs, outputs and weights, and whether it can be trained."""
     with service.database.read() as tx:
         return models.get(tx, id)
 
 
 @router.get("/{id}/lineage")
 def get_lineage(service: Service, id: Id) -> Lineage:
-    """The models that it was retrained from, and those that were retrained from it, with deleted ones between."""
+    """List the models that this one was retrained from, and those retrained from it.
+
+    Deleted models keep their place between those that exist.
+    """
     with service.database.read() as tx:
         return lineage.of(tx, id)
 
 
 @router.get("/{id}/file", response_class=Response, responses=MODEL_RESPONSES)
 async def download_model(service: Service, folder: DownloadFolder, id: Id) -> Response:
-    """The model's file. Takes a `Range` header."""
+    """Download a model's file. A `Range` header resumes a download."""
     return await FETCHING.run(model_download, service, id, folder)
 
 
 @router.get("/{id}/tokenizer", response_class=Response, responses=TOKENIZER_RESPONSES)
 async def download_tokenizer(service: Service, folder: DownloadFolder, id: Id) -> Response:
-    """The `tokenizer.json` that the model was uploaded with, or has inherited. 404 if it has none."""
-    return await FETCHING.run(tokenizer_download, service, id, folder)
+    """Download the `tokenizer.json` that a model was uploaded with, or has inherited. 404 if it has none."""
+    return await FETCHING.run(_tokenizer_download, service, id, folder)
 
 
 def model_download(service: Context, id: str, folder: Path) -> Response:
+    """Make the response with a stored model's file: ONNX, or a zip above 2 GB."""
     with service.database.read() as tx:
         model, file = models.get(tx, id), inputs.file_of(tx, id)
     path = service.files.checked_path(file, id, folder)
@@ -99,13 +105,14 @@ def model_download(service: Context, id: str, folder: Path) -> Response:
     )
 
 
-def tokenizer_download(service: Context, id: str, folder: Path) -> Response:
+def _tokenizer_download(service: Context, id: str, folder: Path) -> Response:
     with service.database.read() as tx:
         models.get(tx, id)
         file = references.find(tx, id, references.TOKENIZER)
     if file is None:
         raise NotFound(f"The model {id} has no tokenizer. One is uploaded with a model, as the part 'tokenizer'.")
-    path, headers = service.files.checked_path(file, id, folder), INERT | {"ETag": f'"{file.sha256}"'}
+    path = service.files.checked_path(file, id, folder)
+    headers = INERT | {"ETag": f'"{file.sha256}"'}
     return FileDownload(
         path, media_type="application/json", filename="tokenizer.json", headers=headers, stat_result=path.stat()
     )
@@ -120,7 +127,7 @@ def delete_model(service: Service, id: Id) -> None:
 
 
 GraphFormat = Annotated[
-    Literal["text", "dot", "svg"], Query(description="A listing to read, Graphviz's language, or a drawing.")
+    Literal["text", "dot", "svg"], Query(description="The format: a text listing, Graphviz DOT, or an SVG drawing.")
 ]
 _MEDIA_TYPES = {"text": "text/plain", "dot": "text/vnd.graphviz", "svg": "image/svg+xml"}
 _GRAPH_EXAMPLES = {
@@ -141,7 +148,7 @@ _GRAPH_RESPONSE = {
 
 @router.get("/{id}/graph", response_class=Response, responses={200: _GRAPH_RESPONSE})
 async def get_model_graph(service: Service, folder: RequestFolder, id: Id, format: GraphFormat = "text") -> Response:
-    """The model's graph with its subgraphs and functions, and with inferred shapes, but without the weights' values.
+    """Show a model's graph with its subgraphs, functions and inferred shapes, but without the weights' values.
 
     SVG is refused past 10,000 boxes. Text and DOT have no limit.
     """
@@ -153,7 +160,7 @@ async def get_model_graph(service: Service, folder: RequestFolder, id: Id, forma
 
 @router.get("/{id}/changes")
 async def get_model_changes(service: Service, folder: RequestFolder, id: Id) -> Changes:
-    """How far each weight of a retrained model is from its parent's.
+    """Measure how far each weight of a retrained model is from its parent's.
 
     409 for an uploaded model (`no_parent`), and if the parent has been deleted (`input_deleted`).
     """
@@ -175,17 +182,23 @@ async def get_model_changes(service: Service, folder: RequestFolder, id: Id) -> 
 
 
 class PredictionRequest(BaseModel):
+    """The rows to run a model on."""
+
     model_config = ConfigDict(extra="forbid")
 
     inputs: dict[str, Any] = Field(
-        description="By name, a list of rows: nested lists of numbers, booleans or text. Null stands for NaN.",
+        description="A list of rows for each input, by name: nested lists of numbers, booleans or text. Null stands "
+        "for NaN.",
         examples=[{"X": [[5.1, 3.5, 1.4, 0.2], [6.7, 3.0, 5.2, 2.3]]}],
     )
 
 
 class Prediction(BaseModel):
+    """A model's outputs for the rows that were sent."""
+
     outputs: dict[str, Any] = Field(
-        description="By name. Tensors and sequences are lists, maps are objects. What is not finite is null.",
+        description="Each output, by name. Tensors and sequences are lists, and maps are objects. A number that is "
+        "not finite is null.",
         examples=[{"label": ["setosa", "virginica"], "probabilities": [[0.98, 0.02, 0.0], [0.0, 0.08, 0.92]]}],
     )
 
@@ -198,14 +211,14 @@ _PREDICTION_BODY = {
 
 @router.post("/{id}/predict", response_model=Prediction, openapi_extra={"requestBody": _PREDICTION_BODY})
 async def predict(request: Request, service: Service, folder: RequestFolder, id: Id) -> Response:
-    """Run the model in onnxruntime, to try it. Each request loads the model anew.
+    """Run a model on a few rows in onnxruntime, to try it. Each request loads the model again.
 
     A model with a fixed batch size takes any number of rows. A decoder's `past_key_values.*` and `position_ids` may be
-    left out. `ONNXFIT_MAX_PREDICT_SIZE` limits the request (413) and the answer (422).
+    left out. `ONNXFIT_MAX_PREDICT_SIZE` limits the request (413) and the response (422).
     """
-    most = int(service.settings.max_predict_size)
-    body = await bodies.receive_raw(request, folder, most, "ONNXFIT_MAX_PREDICT_SIZE")
-    answer = await run_on_stored(
-        service, models.get, id, folder, lambda file: Predict(file, body, most, scratch_in(folder))
+    max_bytes = int(service.settings.max_predict_size)
+    body = await bodies.receive_raw(request, folder, max_bytes, "ONNXFIT_MAX_PREDICT_SIZE")
+    outputs = await run_on_stored(
+        service, models.get, id, folder, lambda file: Predict(file, body, max_bytes, scratch_in(folder))
     )
-    return task_download(answer, "application/json")
+    return task_download(outputs, "application/json")

@@ -24,14 +24,14 @@ project_router = APIRouter(prefix="/v1/project", tags=["projects"])
 
 
 class Project(BaseModel):
-    """What a key opens."""
+    """The project that a key gives access to."""
 
-    name: str = Field(examples=["vision"])
+    name: str = Field(description="The project's name.", examples=["vision"])
 
 
 @project_router.get("")
 async def get_project(service: Service) -> Project:
-    """The project that this request works in: its key's, or `default` without one."""
+    """Get the project that this request works in: its key's, or `default` without a key."""
     assert service.database.project is not None
     return Project(name=service.database.project)
 
@@ -41,7 +41,7 @@ workers_router = APIRouter(prefix="/v1/workers", tags=["workers"])
 
 @workers_router.get("")
 def list_workers(service: Service, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT) -> Page[Worker]:
-    """The live workers with their devices, newest first."""
+    """List the live workers with their devices, newest first."""
     with service.database.read() as tx:
         return workers.page(tx, cursor, limit)
 
@@ -52,7 +52,10 @@ _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class _EvenWithoutDatabase(APIRoute):
-    """The failure is caught around the route's dependencies, since checking a key takes the database too."""
+    """A route that still answers with metrics when the database is down.
+
+    The failure is caught around the route's dependencies, since checking a key needs the database too.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
@@ -62,7 +65,8 @@ class _EvenWithoutDatabase(APIRoute):
                 return await handler(request)
             except sa.exc.SQLAlchemyError as error:
                 log.error("The database failed: %s", first_line(error))
-                metrics = request.app.state.metrics if getattr(request.state, "was_let_in", False) else None
+                is_authenticated = getattr(request.state, "is_authenticated", False)
+                metrics = request.app.state.metrics if is_authenticated else None
                 return await run_in_threadpool(_exposition, WithoutDatabase(metrics))
 
         return answer
@@ -73,11 +77,11 @@ metrics_router = APIRouter(tags=["health"], route_class=_EvenWithoutDatabase)
 
 @metrics_router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def get_metrics(request: Request) -> Response:
-    """The queue, throughput, failures and storage of the whole service, and this process's requests, for Prometheus.
+    """Get Prometheus metrics: the service's queue, throughput, failures and storage, and this process's requests.
 
     If the database is down it still answers, with `onnxfit_database_up 0`.
     """
-    request.state.was_let_in = True
+    request.state.is_authenticated = True
     return _exposition(request.app.state.metrics)
 
 
@@ -89,18 +93,20 @@ health_router = APIRouter(tags=["health"])
 
 
 class Health(BaseModel):
-    status: Literal["ok"]
+    """The response to a health check that has passed."""
+
+    status: Literal["ok"] = Field(description="Always `ok`, since a check that fails answers with an error.")
 
 
 @health_router.get("/healthz")
 async def check_alive() -> Health:
-    """Whether the process answers."""
+    """Check that the process answers, as a liveness probe."""
     return Health(status="ok")
 
 
 @health_router.get("/readyz")
 def check_ready(request: Request) -> Health:
-    """Whether the database and the storage can be used, and tasks can start. If not, a 5xx says which."""
+    """Check that the database and the storage can be used, and that tasks can start. If not, a 5xx says which."""
     request.app.state.context.store.check()
     require_processes()
     return Health(status="ok")

@@ -18,7 +18,7 @@ _PREFIXES = {"model_id": "model_", "dataset_id": "data_", "resume_from": "job_"}
 
 
 async def run_on_fetched(service: Context, fetch: Callable[[], Task[Returns]]) -> Returns:
-    """Run the task that `fetch` puts together from the store."""
+    """Run the task that `fetch` builds from stored files."""
     task = await FETCHING.run(fetch)
     try:
         return await service.run_task(task)
@@ -46,16 +46,19 @@ async def run_on_stored(
 
 
 def files_named(tx: sa.Connection, spec: EvaluationSpec, ids: list[str]) -> dict[str, StoredFile]:
-    """The files for these of a spec's references. A refusal names the field."""
+    """Return the stored files for `ids`, which are among the spec's references. A refusal names the field."""
     fields = [(field, text) for field, text in texts_in(spec.model_dump()) if text in ids]
     for field, id in fields:
-        if not id.startswith(prefix := _PREFIXES.get(field.rpartition(".")[2], "")):
-            raise InvalidSpec(f"{field}: {id[:100]!r} is not such an id; those begin with {prefix!r}.")
-    found = {}
+        prefix = _PREFIXES.get(field.rpartition(".")[2], "")
+        if not id.startswith(prefix):
+            raise InvalidSpec(f"{field}: {id[:100]!r} is the wrong kind of id; it must begin with {prefix!r}.")
+    files = {}
     for id in ids:
         try:
-            found[id] = inputs.file_of(tx, id)
+            files[id] = inputs.file_of(tx, id)
         except NotFound as error:
             field = next(field for field, text in fields if text == id)
             raise InvalidSpec(f"{field}: {error.detail}", error.code) from None
-    return found | inputs.tokenizer_of(tx, spec.model_id) if spec.model_id in ids else found
+    if spec.model_id in ids:
+        files |= inputs.tokenizer_of(tx, spec.model_id)
+    return files

@@ -19,6 +19,8 @@ _SWAGGER_POLICY = f"{_OWN_FILES_ONLY}; style-src 'self' 'unsafe-inline'; img-src
 
 
 class _Files(StaticFiles):
+    """Static files, served with a strict content security policy."""
+
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
         response.headers["Content-Security-Policy"] = _SWAGGER_POLICY if path == "docs.html" else _DASHBOARD_POLICY
@@ -28,6 +30,7 @@ class _Files(StaticFiles):
 
 
 def install(app: FastAPI) -> None:
+    """Add the routes of the dashboard, of `/docs` and of their static files."""
     files = _Files(directory=Path(__file__).with_name("static"))
 
     async def dashboard(request: Request) -> Response:

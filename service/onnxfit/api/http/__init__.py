@@ -1,1 +1,1 @@
-"""What all routes share: request bodies, parameters, deadlines, logging and the shape of errors."""
+"""What all routes share: request bodies, downloads, parameters, deadlines, logging, thread pools and errors."""

@@ -26,7 +26,7 @@ _MAX_PARTS = 20_000  # some exporters write a data file for each tensor
 
 @dataclass(frozen=True)
 class FormField:
-    """A part that a route takes."""
+    """A multipart field that a route accepts."""
 
     name: str
     description: str
@@ -37,6 +37,8 @@ class FormField:
 
 @dataclass(frozen=True)
 class UploadedPart:
+    """One part of a request's body, saved to disk."""
+
     field: str
     filename: str
     path: Path
@@ -46,6 +48,8 @@ class UploadedPart:
 
 @dataclass(frozen=True)
 class Upload:
+    """All the parts of a request's body."""
+
     parts: list[UploadedPart]
 
     def all(self, field: FormField) -> list[UploadedPart]:
@@ -60,58 +64,57 @@ class Upload:
         raise InvalidInput(f"The part {field.name!r} is missing. With curl, add -F {field.name}=@PATH.")
 
     def fingerprint(self) -> str:
-        """The same for the same parts, whatever the multipart boundary, and whatever their order unless it matters."""
+        """Hash the parts, ignoring the multipart boundary, and their order unless it matters."""
 
-        def place(part: UploadedPart) -> tuple[str, ...]:
+        def sort_key(part: UploadedPart) -> tuple[str, ...]:
             return (part.field,) if part.is_ordered else (part.field, part.filename, part.content.sha256)
 
-        parts = [(part.field, part.filename, part.content.sha256) for part in sorted(self.parts, key=place)]
+        parts = [(part.field, part.filename, part.content.sha256) for part in sorted(self.parts, key=sort_key)]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 async def receive(
     request: Request, folder: Path, fields: list[FormField], max_bytes: int, raw_name: str = ""
 ) -> Upload:
-    """Take a multipart body. Any other, whatever its type, counts as the first of `fields`, named `raw_name`."""
+    """Save a multipart body in `folder`. A body of any other type counts as the first of `fields`, named `raw_name`."""
     media_type, options = parse_options_header(request.headers.get("content-type"))
     if media_type.lower() != b"multipart/form-data":
         with closing(_PartWriter(fields[0], raw_name, folder)) as writer:
-            await _pour(request, writer.write, max_bytes)
+            await _stream_body(request, writer.write, max_bytes)
             return Upload([writer.finish()])
     if not options.get(b"boundary"):
         raise InvalidInput("The Content-Type is multipart/form-data but names no boundary. Let your client set it.")
     try:
         with closing(_MultipartReader(options[b"boundary"], fields, folder)) as reader:
-            await _pour(request, reader.parser.write, max_bytes)
+            await _stream_body(request, reader.parser.write, max_bytes)
             return reader.finish()
     except FormParserError as error:
         raise InvalidInput(f"The multipart body is malformed: {first_line(error)}") from None
 
 
 async def receive_raw(request: Request, folder: Path, max_bytes: int, setting: str) -> Path:
-    """Take the body as it is, whatever its type. `setting` says what sets `max_bytes`."""
+    """Save the body as it is, whatever its type. `setting` names the source of `max_bytes`, for the error."""
     path = folder / uuid4().hex
     with path.open("xb") as file:
-        await _pour(request, file.write, max_bytes, setting)
+        await _stream_body(request, file.write, max_bytes, setting)
     return path
 
 
 def documented(fields: list[FormField], raw: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The OpenAPI of a route that calls `receive`. `raw` describes the body that is not multipart."""
+    """Describe, for OpenAPI, the body of a route that calls `receive`. `raw` describes its non-multipart form."""
     binary = {"type": "string", "format": "binary"}
     properties = {}
     for field in fields:
-        one = {"type": "string"} if field.max_text_bytes else binary
-        properties[field.name] = {
-            "description": field.description,
-            **({"type": "array", "items": one} if field.repeats else one),
-        }
+        schema: dict[str, Any] = {"type": "string"} if field.max_text_bytes else binary
+        if field.repeats:
+            schema = {"type": "array", "items": schema}
+        properties[field.name] = {"description": field.description, **schema}
     multipart = {"schema": {"type": "object", "properties": properties, "additionalProperties": False}}
     raw = raw or {"application/octet-stream": {"schema": binary | {"description": fields[0].description}}}
     return {"requestBody": {"required": True, "content": raw | {"multipart/form-data": multipart}}}
 
 
-async def _pour(
+async def _stream_body(
     request: Request, write: Callable[[bytes], object], max_bytes: int, setting: str = "ONNXFIT_MAX_UPLOAD_SIZE"
 ) -> None:
     async for block in _blocks(request, max_bytes, setting):
@@ -122,7 +125,8 @@ async def _blocks(request: Request, max_bytes: int, setting: str) -> AsyncIterat
     too_large = TooLarge(f"The request is larger than the limit of {max_bytes:,} bytes ({setting}).")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
-    received, block = 0, bytearray()
+    received = 0
+    block = bytearray()
     async for chunk in request.stream():
         received += len(chunk)
         if received > max_bytes:
@@ -135,6 +139,8 @@ async def _blocks(request: Request, max_bytes: int, setting: str) -> AsyncIterat
 
 
 class _PartWriter:
+    """Writes one part to a file, and hashes it on the way."""
+
     def __init__(self, field: FormField, filename: str, folder: Path) -> None:
         self._field = field
         self._filename = filename
@@ -160,6 +166,8 @@ class _PartWriter:
 
 
 class _MultipartReader:
+    """Splits a multipart body into files as it arrives, and refuses parts that the route does not accept."""
+
     def __init__(self, boundary: bytes, fields: list[FormField], folder: Path) -> None:
         self._fields = {field.name: field for field in fields}
         self._folder = folder
@@ -218,15 +226,16 @@ class _MultipartReader:
 
 
 async def receive_spec(request: Request, folder: Path, kind: type[Spec]) -> Spec:
+    """Read the body as a JSON spec of this `kind`."""
     body = await receive_raw(request, folder, MAX_SPEC_BYTES, "that of any spec")
     return await run_in_threadpool(lambda: read_spec(kind, body.read_bytes()))
 
 
 def spec_content(kind: type[Spec]) -> dict[str, Any]:
-    """In OpenAPI's terms. Some route must answer with a `kind`, or the schema has nothing of that name."""
+    """Describe a JSON spec for OpenAPI. Some route must return a `kind`, or the reference will not resolve."""
     return {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
 
 
 def documented_spec(kind: type[Spec]) -> dict[str, Any]:
-    """The OpenAPI of a route that calls `receive_spec`."""
+    """Describe, for OpenAPI, the body of a route that calls `receive_spec`."""
     return {"requestBody": {"required": True, "content": spec_content(kind)}}

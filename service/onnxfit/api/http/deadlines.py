@@ -1,4 +1,4 @@
-"""Ends the requests that cannot be waited for: those whose body has stalled, and all when the service stops."""
+"""Ends requests early: when the body has stalled, when the service stops, or when the client has disconnected."""
 
 import anyio
 from fastapi import Request
@@ -9,6 +9,8 @@ from onnxfit.errors import Unavailable
 
 
 class Deadlines:
+    """Middleware that wraps each request in a `RunningRequest`, and keeps those in progress in `running`."""
+
     def __init__(self, app: ASGIApp, running: set["RunningRequest"], stall_seconds: float) -> None:
         self._app = app
         self._running = running
@@ -28,7 +30,10 @@ class Deadlines:
 
 
 class RunningRequest:
-    """It can be answered in its route's place, since a route that waits for a thread cannot be interrupted."""
+    """A request in progress, which can be refused on its route's behalf.
+
+    That is needed because a route that waits for a thread cannot be interrupted.
+    """
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, stall_seconds: float) -> None:
         self.work = anyio.CancelScope()
@@ -54,7 +59,7 @@ class RunningRequest:
             await self._send(message)
 
     async def cut_off(self) -> None:
-        """For a service that stops. An answer that has begun just breaks off."""
+        """End the request, because the service is stopping. A response that has begun just breaks off."""
         await self._refuse(Unavailable.status, Unavailable.code, "The service is stopping. Try again shortly.")
         self.work.cancel()
 
@@ -65,6 +70,6 @@ class RunningRequest:
 
 
 async def until_client_leaves(request: Request) -> None:
-    """Call it only once the body has been read, or if it is not needed."""
+    """Wait until the client disconnects. Call it only once the body has been read, or if the body is not needed."""
     while (await request.receive())["type"] != "http.disconnect":
         pass

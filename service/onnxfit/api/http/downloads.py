@@ -11,7 +11,7 @@ from onnxfit.api.http.problems import problem
 from onnxfit.api.http.thread_pools import TRANSFERS
 
 BYTES_AT_ONCE = 2**18  # what a client that stalls holds in memory, about twice over
-# Plots and what tasks write hold names from users, and a browser must never run them.
+# Plots and tasks' files hold names from users, so these headers forbid a browser to run anything in them.
 INERT = {"Content-Security-Policy": "default-src 'none'; script-src 'none'", "X-Content-Type-Options": "nosniff"}
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 MODEL_RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -26,7 +26,7 @@ TOKENIZER_RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def task_download(path: Path, media_type: str) -> StreamingResponse:
-    """A file in the request's folder. It is opened now, since that folder goes before the answer is sent."""
+    """Stream a file from the request's folder. It is opened now, since that folder goes before the response is sent."""
     headers = INERT | {"Content-Length": str(path.stat().st_size)}
     return StreamingResponse(TRANSFERS.iterate(_blocks(path.open("rb"))), headers=headers, media_type=media_type)
 
@@ -38,10 +38,11 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
 
 
 class FileDownload(FileResponse):
-    """Starlette refuses a bad `Range` in plain text, past the error handlers. This sends a problem instead.
+    """A `FileResponse` that refuses a bad `Range` with a problem document, and that shares the transfer threads.
 
-    It also reads in the framework's threads, between one send and the next. For that time this holds a slot of the
-    lane, so that downloads together take only a few.
+    Starlette refuses a bad `Range` in plain text, past the error handlers. It also reads in the framework's threads,
+    between one send and the next. For that time this holds a slot of `TRANSFERS`, so that all downloads together take
+    only a few threads.
     """
 
     chunk_size = BYTES_AT_ONCE
@@ -52,7 +53,8 @@ class FileDownload(FileResponse):
         async def send_or_refuse(message: Message) -> None:
             nonlocal refused
             if message["type"] == "http.response.start" and message["status"] >= 400:
-                refused, size = True, self.headers["content-length"]
+                refused = True
+                size = self.headers["content-length"]
                 detail = f"The Range header does not fit this file of {size} bytes."
                 refusal = problem(message["status"], "invalid_range", detail, {"Content-Range": f"bytes */{size}"})
                 await refusal(scope, receive, send)

@@ -9,26 +9,29 @@ from onnxfit.spec.reading import check_text
 
 MAX_NAME_LENGTH = 255
 
-Id = Annotated[str, Path(description="As given when it was created.")]
-Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="`next_cursor` of the page before.")]
+Id = Annotated[str, Path(description="The `id` that was returned when it was created.")]
+Cursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The `next_cursor` of the previous page.")]
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items on a page.")]
 Name = Annotated[
     str | None,
-    Query(min_length=1, max_length=MAX_NAME_LENGTH, description="Its file name. Default: the `file` part's."),
+    Query(min_length=1, max_length=MAX_NAME_LENGTH, description="The file name to store. Default: the `file` part's."),
 ]
 IdempotencyKey = Annotated[
     str | None,
     Header(
         alias="Idempotency-Key",
         pattern=r"^[ -~]{1,255}$",
-        description="Makes a retry safe: for a day, the same key and body get the first answer again.",
+        description="A key that makes a retry safe: for a day, the same key and body get the first response again.",
     ),
 ]
 DEFAULT_LIMIT = 100
 
 
 async def check_url(request: Request) -> None:
-    """A misspelt query key is refused, never ignored. So routes declare theirs directly, not in dependencies."""
+    """Refuse unknown or repeated query keys, and text that cannot be stored.
+
+    Only the keys that a route declares directly are known, so do not declare any in a dependency.
+    """
     known: list[str] = []
     for parameter in request.scope["route"].dependant.query_params:
         known += getattr(parameter.field_info.annotation, "model_fields", [parameter.alias])  # a model has many keys

@@ -22,15 +22,15 @@ _RETRY_AFTER_SECONDS = {HTTPStatus.SERVICE_UNAVAILABLE: 5, HTTPStatus.INSUFFICIE
 
 
 class Problem(BaseModel):
-    """Every error has this shape."""
+    """The body of every error response (RFC 9457)."""
 
-    status: int = Field(examples=[422])
-    title: str = Field(examples=["Unprocessable Entity"])
+    status: int = Field(description="The HTTP status code.", examples=[422])
+    title: str = Field(description="The standard phrase for that status.", examples=["Unprocessable Entity"])
     detail: str = Field(
-        description="Names the thing at fault, and what to do about it.",
+        description="A message that names the thing at fault, and what to do about it.",
         examples=["epoch: no such field; did you mean 'epochs'?"],
     )
-    code: str = Field(description="Stable, for programs.", examples=["invalid_spec"])
+    code: str = Field(description="A stable code for the cause, for programs to match on.", examples=["invalid_spec"])
 
 
 RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -39,7 +39,8 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def install(app: FastAPI) -> None:
-    app.exception_handler(OnnxfitError)(_ours)
+    """Register the exception handlers."""
+    app.exception_handler(OnnxfitError)(_onnxfit_error)
     app.exception_handler(RequestValidationError)(_bad_parameter)
     app.exception_handler(HTTPException)(_from_the_framework)
     app.exception_handler(ClientDisconnect)(_client_left)
@@ -50,6 +51,7 @@ def install(app: FastAPI) -> None:
 
 
 def problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    """Make an error response. An outage's has a `Retry-After` header."""
     encodable = detail.encode(errors="backslashreplace").decode()
     document = Problem(status=status, title=HTTPStatus(status).phrase, detail=encodable, code=code)
     if seconds := _RETRY_AFTER_SECONDS.get(HTTPStatus(status)):
@@ -62,12 +64,12 @@ def problem_for(error: OnnxfitError) -> Response:
     return problem(error.status, error.code, error.detail, headers)
 
 
-async def _ours(_: Request, error: OnnxfitError) -> Response:
+async def _onnxfit_error(_: Request, error: OnnxfitError) -> Response:
     return problem_for(error)
 
 
 async def _bad_parameter(_: Request, error: RequestValidationError) -> Response:
-    detail = "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
+    detail = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
     return problem(InvalidInput.status, InvalidInput.code, detail)
 
 
@@ -88,7 +90,9 @@ async def _client_left(_: Request, __: ClientDisconnect) -> Response:
 async def _database_down(request: Request, error: sa.exc.SQLAlchemyError) -> Response:
     outage = outage_of(error)
     log.error("The database failed: %s", first_line(error), exc_info=None if outage else error)
-    return problem_for(outage) if outage else await _unexpected(request, error)
+    if outage:
+        return problem_for(outage)
+    return await _unexpected(request, error)
 
 
 async def _storage_down(_: Request, error: OSError) -> Response:

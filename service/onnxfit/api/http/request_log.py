@@ -19,11 +19,14 @@ _HEADER = b"x-request-id"
 _WELL_FORMED = re.compile(rb"[A-Za-z0-9._:=+/-]{1,128}")
 _JOB_IN_PATH = re.compile(r"/v1/jobs/(job_[0-9a-f]{16})(?:/|$)")
 _READS = ("GET", "HEAD", "OPTIONS")
-_MOST_LETTERS = 500
+_MOST_CHARACTERS = 500
 
 
 class RequestLog:
-    """It goes outside all other middleware, so that it also sees the answer to an unexpected exception."""
+    """Middleware that logs and counts each request.
+
+    It goes outside all other middleware, so that it also sees the response to an unexpected exception.
+    """
 
     def __init__(self, app: ASGIApp, metrics: RequestMetrics) -> None:
         self._app = app
@@ -34,35 +37,39 @@ class RequestLog:
             await self._app(scope, receive, send)
             return
         id = _request_id(scope)
-        answer, failure = _Answer(send, id), None
+        response = _ResponseRecorder(send, id)
+        failure = None
         with logs.concerning(request_id=id.decode()):
             _note_job(scope["path"])
             try:
-                await self._app(scope, receive, answer.send)
+                await self._app(scope, receive, response.send)
             except Exception as error:
                 failure = error  # it has been answered, or the server closes the connection when this returns
             finally:
-                self._metrics.count(scope, answer.status, answer.seconds)
-                _log(scope, answer, failure)
+                self._metrics.count(scope, response.status, response.seconds)
+                _log(scope, response, failure)
 
 
-class _Answer:
+class _ResponseRecorder:
+    """Wraps `send`, to add the request's id to the response and to record its status, timing and error."""
+
     def __init__(self, send: Send, id: bytes) -> None:
         self._send = send
         self._id = id
-        self._asked_at = time.perf_counter()
+        self._received_at = time.perf_counter()
         self._answered_at: float | None = None
         self.status = 500  # as the server answers where the application does not
         self.error_body = b""
 
     @property
     def seconds(self) -> float:
-        """Until the headers, since a download or a stream lasts as long as its reader likes."""
-        return (self._answered_at or time.perf_counter()) - self._asked_at
+        """The time until the response's headers, since a download or a stream lasts as long as its reader likes."""
+        return (self._answered_at or time.perf_counter()) - self._received_at
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.status, self._answered_at = message["status"], time.perf_counter()
+            self.status = message["status"]
+            self._answered_at = time.perf_counter()
             message = {**message, "headers": [*message.get("headers", ()), (_HEADER, self._id)]}
             if self.status == 202:
                 _note_job(dict(message["headers"]).get(b"location", b"").decode("latin-1"))
@@ -72,6 +79,7 @@ class _Answer:
 
 
 def _request_id(scope: Scope) -> bytes:
+    """Return the client's `X-Request-ID` if it is well formed, and otherwise a new id."""
     for name, value in scope["headers"]:
         if name == _HEADER and _WELL_FORMED.fullmatch(value):
             return value
@@ -79,26 +87,29 @@ def _request_id(scope: Scope) -> bytes:
 
 
 def _note_job(path: str) -> None:
-    if found := _JOB_IN_PATH.match(path):
-        logs.note(job_id=found[1])
+    if match := _JOB_IN_PATH.match(path):
+        logs.note(job_id=match[1])
 
 
-def _log(scope: Scope, answer: _Answer, failure: Exception | None) -> None:
-    method, status = scope["method"], answer.status
+def _log(scope: Scope, response: _ResponseRecorder, failure: Exception | None) -> None:
+    method, status = scope["method"], response.status
     if failure or status >= 500:
         level = logging.ERROR
     elif status >= 400:
         level = logging.WARNING
+    elif method in _READS:
+        level = logging.DEBUG
     else:
-        level = logging.DEBUG if method in _READS else logging.INFO
+        level = logging.INFO
     if not log.isEnabledFor(level):
         return
-    path, client = scope["path"][:_MOST_LETTERS], scope.get("client")
+    path = scope["path"][:_MOST_CHARACTERS]
+    client = scope.get("client")
     fields: dict[str, Any] = {"method": method[:20], "path": path, "status": status}
-    fields |= {"seconds": round(answer.seconds, 4), "client": client[0] if client else None}
-    message = f"{fields['method']} {path!r}: {status} in {answer.seconds * 1000:.0f} ms"
+    fields |= {"seconds": round(response.seconds, 4), "client": client[0] if client else None}
+    message = f"{fields['method']} {path!r}: {status} in {response.seconds * 1000:.0f} ms"
     with suppress(ValueError, KeyError):  # no problem document
-        problem = json.loads(answer.error_body)
+        problem = json.loads(response.error_body)
         fields["code"] = problem["code"]
-        message += f", {problem['code']}: {problem['detail'][:_MOST_LETTERS]}"
+        message += f", {problem['code']}: {problem['detail'][:_MOST_CHARACTERS]}"
     log.log(level, "%s", message, extra=fields, exc_info=failure)

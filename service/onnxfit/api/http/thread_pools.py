@@ -1,4 +1,4 @@
-"""Threads for bulk work. However much of it there is, it leaves the framework's 40 to the quick requests."""
+"""Thread pools for bulk work, so that the framework's 40 threads stay free for quick requests."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar, TypeVarTuple
@@ -10,6 +10,8 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class ThreadPool:
+    """Runs blocking functions for async code, in a limited number of threads."""
+
     def __init__(self, threads: int) -> None:
         self.slots = anyio.CapacityLimiter(threads)
 
@@ -17,7 +19,7 @@ class ThreadPool:
         return await anyio.to_thread.run_sync(function, *arguments, limiter=self.slots)
 
     async def iterate(self, pieces: Iterator[Result]) -> AsyncIterator[Result]:
-        """A thread is held only while a piece is made, and never while a client is slow to take it."""
+        """Advance a blocking iterator in the pool. No thread is held while a client is slow to take a piece."""
         while (piece := await self.run(next, pieces, None)) is not None:
             yield piece
 

@@ -17,14 +17,14 @@ evaluations_router = APIRouter(prefix="/v1/evaluations", tags=["models"])
 async def evaluate_model(request: Request, service: Service, folder: RequestFolder) -> Evaluation:
     """Score a model on all rows of a dataset, in onnxruntime. The model need not be trainable.
 
-    The answer comes when all rows are done, within `ONNXFIT_TASK_SECONDS`. Nothing is stored.
+    The response comes when all rows are done, within `ONNXFIT_TASK_SECONDS`. Nothing is stored.
     """
     spec = await bodies.receive_spec(request, folder, EvaluationSpec)
 
     def fetch() -> Evaluate:
         with service.database.read() as tx:
-            found = files_named(tx, spec, spec.references())
-        return Evaluate(spec, service.files.paths(found, folder), scratch_in(folder))
+            files = files_named(tx, spec, spec.references())
+        return Evaluate(spec, service.files.paths(files, folder), scratch_in(folder))
 
     return await run_on_fetched(service, fetch)
 
@@ -34,5 +34,6 @@ plans_router = APIRouter(prefix="/v1/plans", tags=["jobs"])
 
 @plans_router.post("", openapi_extra=bodies.documented_spec(JobSpec))
 async def plan_job(request: Request, service: Service, folder: RequestFolder) -> JobPlan:
-    """What a job with this spec would do, or why it would be refused. Nothing is queued or stored."""
-    return await submission.check(service, folder, await bodies.receive_spec(request, folder, JobSpec))
+    """Check a job's spec, and show what the job would do or why it would be refused. Nothing is queued or stored."""
+    spec = await bodies.receive_spec(request, folder, JobSpec)
+    return await submission.check(service, folder, spec)

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from onnxfit.api.context import Context
 from onnxfit.api.http.thread_pools import RENDERING, TRANSFERS
-from onnxfit.api.jobs.narration import Narrator, News, epochs_after
+from onnxfit.api.jobs.narration import EventCursor, JobUpdate, epochs_after
 from onnxfit.errors import InvalidInput, OnnxfitError, first_line
 from onnxfit.schemas.resources import UNFINISHED
 
@@ -44,12 +44,12 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 class EventStream(Response):
-    """The job is watched for just as long as the answer lasts, however that ends."""
+    """The response that streams a job's events. The job is watched for exactly as long as the response lasts."""
 
     def __init__(self, service: Context, id: str, last_id: int) -> None:
         super().__init__()
         self._service, self._id, self._last_id = service, id, last_id
-        self._narrator = Narrator(last_id, service.store.scratch.share)
+        self._cursor = EventCursor(last_id, service.store.scratch.share)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._service.watcher.watching(self._id):
@@ -57,22 +57,28 @@ class EventStream(Response):
             await answer(scope, receive, send)
 
     async def _begin(self) -> Response:
-        """The first read comes before the answer begins, while a refusal can still have its status."""
-        narrator, news = self._narrator, await TRANSFERS.run(self._read)
-        if narrator.question.epoch > news.job.progress.epochs or (narrator.has_ended and news.job.status in UNFINISHED):
+        """Read the job before the response starts, while a refusal can still set the HTTP status."""
+        cursor = self._cursor
+        update = await TRANSFERS.run(self._read)
+        is_past_last_epoch = cursor.question.epoch > update.job.progress.epochs
+        ends_too_early = cursor.has_ended and update.job.status in UNFINISHED
+        if is_past_last_epoch or ends_too_early:
             raise InvalidInput(
                 f"Last-Event-ID: job {self._id} has sent no event {self._last_id}. Leave it out to start again."
             )
-        if narrator.has_ended:
+        if cursor.has_ended:
             return Response(status_code=204)
-        return EventSourceResponse(self._while_allowed(self._follow(news)), headers=_UNBUFFERED)
+        return EventSourceResponse(self._while_allowed(self._follow(update)), headers=_UNBUFFERED)
 
-    def _read(self) -> News:
+    def _read(self) -> JobUpdate:
         with self._service.database.read() as tx:
-            return self._narrator.question.read(tx, self._id)
+            return self._cursor.question.read(tx, self._id)
 
     async def _while_allowed(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        """It is too late for an error's status, so the stream just ends. A client that reconnects is told why."""
+        """Pass events on, with keep-alives, until the key is revoked, the service stops or something fails.
+
+        It is too late for an error status by then, so the stream just ends. A client that reconnects is told why.
+        """
         now = asyncio.get_running_loop().time
         last_sent = now()
         try:
@@ -88,13 +94,19 @@ class EventStream(Response):
         except (sa.exc.SQLAlchemyError, OSError) as error:
             log.error("An event stream was cut short: %s", first_line(error))
 
-    async def _follow(self, news: News | None) -> AsyncIterator[bytes]:
-        narrator = self._narrator
+    async def _follow(self, update: JobUpdate | None) -> AsyncIterator[bytes]:
+        """Yield the events of each update until the job ends, and empty bytes whenever a wait brings none."""
+        cursor = self._cursor
         while True:
-            if news and news.epochs is None and news.per_epoch:
-                async for epochs in RENDERING.iterate(epochs_after(narrator.question.epoch, news.per_epoch)):
-                    yield narrator.tell_epochs(epochs)
-            yield b"".join([*map(narrator.tell_epochs, news.epochs or []), narrator.tell_job(news)]) if news else b""
-            if narrator.has_ended:
+            if update is None:
+                yield b""
+            else:
+                if update.epochs is None and update.per_epoch:  # not rendered by the watcher, so render them here
+                    async for epochs in RENDERING.iterate(epochs_after(cursor.question.epoch, update.per_epoch)):
+                        yield cursor.take_epochs(epochs)
+                events = [cursor.take_epochs(epochs) for epochs in update.epochs or []]
+                events.append(cursor.take_job(update))
+                yield b"".join(events)
+            if cursor.has_ended:
                 return
-            news = await self._service.watcher.ask(self._id, narrator.question, _KEEPALIVE_SECONDS)
+            update = await self._service.watcher.ask(self._id, cursor.question, _KEEPALIVE_SECONDS)

@@ -1,4 +1,4 @@
-"""What a job computes, as files."""
+"""The routes that export what a job computes: its loss, gradient and update graphs, and its traced step."""
 
 from functools import partial
 from pathlib import Path
@@ -40,22 +40,27 @@ _GRAPH_RESPONSE: dict[str, Any] = {
     },
 }
 GraphName = Annotated[
-    str, InPath(description="As in the job's list of graphs.", json_schema_extra={"enum": [*_GRAPHS]})
+    str, InPath(description="The graph's `name` in the job's list of graphs.", json_schema_extra={"enum": [*_GRAPHS]})
 ]
 
 
 class JobGraph(BaseModel):
     """A file that shows what a job computes."""
 
-    name: str = Field(examples=["gradient.onnx"])
-    description: str
-    media_type: str = Field(examples=[_ONNX])
-    url: str = Field(examples=["/v1/jobs/job_4a9e1f6c27d0b853/graphs/gradient.onnx"])
+    name: str = Field(description="The graph's file name.", examples=["gradient.onnx"])
+    description: str = Field(description="What the graph computes.")
+    media_type: str = Field(description="The file's media type.", examples=[_ONNX])
+    url: str = Field(
+        description="The path to download it from.", examples=["/v1/jobs/job_4a9e1f6c27d0b853/graphs/gradient.onnx"]
+    )
 
 
 @router.get("/{id}/graphs")
 def list_job_graphs(service: Service, id: Id, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT) -> Page[JobGraph]:
-    """The graphs that can be asked for, in a fixed order. Whether one can be made shows only once it is."""
+    """List the graphs that can be requested for a job, in a fixed order.
+
+    Whether a graph can be exported is only known once it is requested.
+    """
     with service.database.read() as tx:
         records.get(tx, id)
     graphs = [
@@ -69,7 +74,7 @@ def list_job_graphs(service: Service, id: Id, cursor: Cursor = None, limit: Limi
 
 @router.get("/{id}/graphs/{name}", response_class=Response, responses={200: _GRAPH_RESPONSE})
 async def get_job_graph(service: Service, folder: RequestFolder, id: Id, name: GraphName) -> Response:
-    """One graph, made now from the job's spec, model and data. The job may be in any state.
+    """Export one of a job's graphs, built now from its spec, model and data. The job may be in any state.
 
     An ONNX graph is checked in onnxruntime against torch before it is sent. Where a graph cannot be made, a 422
     (`not_exportable`) says why. 409 (`input_deleted`) if something that the job read has been deleted.
@@ -91,11 +96,15 @@ def _export_task(service: Context, job_id: str, name: str, threads: int, folder:
                 detail = f"The graphs of job {job_id} are made from {id}, which has been deleted."
                 raise Conflict(detail, "input_deleted") from None
         stored = inputs.files_of(tx, spec)
-    files, settings = service.files.paths(stored, folder), service.settings
+    files = service.files.paths(stored, folder)
+    settings = service.settings
     return ExportGraph(name, spec, files, threads, settings.cache_folder, int(settings.cache_size), scratch_in(folder))
 
 
 def _threads_of_a_job(service: Context) -> int:
+    """Return the thread count that a job would get, which is part of a compiled step's cache key."""
     with service.database.read() as tx:
         live = workers.page(tx, None, 1).items
-    return live[0].threads if live else service.settings.threads or 1
+    if live:
+        return live[0].threads
+    return service.settings.threads or 1

@@ -15,7 +15,8 @@ from onnxfit.store.jobs.logs import MOST_LINES
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 Lines = Annotated[
-    int | None, Query(ge=1, le=MOST_LINES, description=f"The most lines. Default: {DEFAULT_LIMIT}, or all as text.")
+    int | None,
+    Query(ge=1, le=MOST_LINES, description=f"The most lines to return. Default: {DEFAULT_LIMIT}, or all as text."),
 ]
 
 
@@ -23,18 +24,19 @@ Lines = Annotated[
 def get_job_logs(
     service: Service,
     id: Id,
-    format: Annotated[Literal["json", "text"], Query(description="A list, or text for a terminal.")] = "json",
+    format: Annotated[Literal["json", "text"], Query(description="The format: a JSON page, or plain text.")] = "json",
     cursor: Cursor = None,
     limit: Lines = None,
 ) -> Page[LogLine] | Response:
-    """What happened to the job: its attempts, checkpoints, warnings and end, and what its process printed.
+    """Get a job's log: its attempts, checkpoints, warnings and end, and what its process printed.
 
-    The list is newest first, and the text oldest first. A long log keeps its first and its latest lines, and a line
-    between them tells how many were dropped.
+    JSON lists the newest line first, and text the oldest. A long log keeps its first and its latest lines, and a line
+    between them says how many were dropped.
     """
     with service.database.read() as tx:
         records.get(tx, id)
-        page = logs.page(tx, id, cursor, limit or (DEFAULT_LIMIT if format == "json" else MOST_LINES))
+        default_limit = DEFAULT_LIMIT if format == "json" else MOST_LINES
+        page = logs.page(tx, id, cursor, limit or default_limit)
     if format == "json":
         return page
     return PlainTextResponse(

@@ -46,7 +46,7 @@ async def submit_job(
     options: Annotated[TableOptions, Query()],
     key: IdempotencyKey = None,
 ) -> Job:
-    """Queue a retraining: a JSON spec, or multipart with the files themselves.
+    """Submit a retraining job: as a JSON spec, or as multipart with the model and the data themselves.
 
     The spec is checked against the model and the data first. A refused request stores nothing.
     """
@@ -59,11 +59,11 @@ async def submit_job(
 @router.get("")
 def list_jobs(
     service: Service,
-    status: Annotated[Status | None, Query(description="Only jobs in this state.")] = None,
+    status: Annotated[Status | None, Query(description="List only the jobs in this state.")] = None,
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[Job]:
-    """Jobs, newest first."""
+    """List the jobs, newest first."""
     with service.database.read() as tx:
         return records.page(tx, cursor, limit, status)
 
@@ -72,10 +72,10 @@ def list_jobs(
 def compare_jobs(
     service: Service,
     ids: Annotated[
-        str, Query(pattern=r"^([^,]+(,[^,]+){0,99})?$", description="Up to 100 ids, with commas between them.")
+        str, Query(pattern=r"^([^,]+(,[^,]+){0,99})?$", description="Up to 100 job ids, separated by commas.")
     ] = "",
 ) -> Comparison:
-    """The jobs, and for each score which is best among those that measure the same thing on the same rows.
+    """Compare jobs: for each score, find the best among those that measured the same thing on the same rows.
 
     An id that names no job is listed in `missing`, and the others are compared.
     """
@@ -90,7 +90,7 @@ async def get_job(
     id: Id,
     wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the job to end.")] = 0,
 ) -> Job:
-    """A job's state, progress and result. With `wait`, answers as soon as it has ended."""
+    """Get a job's state, progress and result. With `wait`, the response comes as soon as the job has ended."""
     return await job_once_ended(service, request, id, wait)
 
 
@@ -100,21 +100,25 @@ async def get_curves(
     id: Id,
     per: Annotated[Literal["epoch", "step"], Query(description="A point for each epoch or for each step.")] = "epoch",
     after_step: Annotated[int | None, Query(ge=0, lt=2**63, description="Only points after this step.")] = None,
-    format: Annotated[Literal["json", "csv", "svg"], Query(description="Lists, a table or a plot.")] = "json",
+    format: Annotated[
+        Literal["json", "csv", "svg"], Query(description="The format: lists, a table or a plot.")
+    ] = "json",
     max_points: Annotated[
-        int | None, Query(ge=FEWEST_POINTS, le=100_000, description="Thin each curve to at most so many points.")
+        int | None,
+        Query(ge=FEWEST_POINTS, le=100_000, description="Downsample each curve to at most this many points."),
     ] = None,
     earlier: Annotated[
-        bool | None, Query(description="Begin with the curves of the jobs that it went on from. Default: in SVG.")
+        bool | None,
+        Query(description="Whether to begin with the curves of the jobs that it resumed. Default: only for SVG."),
     ] = None,
 ) -> Response:
-    """The job's losses, metrics and learning rate so far. An epoch's loss is the mean over its rows.
+    """Get a job's losses, metrics and learning rate so far. An epoch's loss is the mean over its rows.
 
     CSV has a row for each epoch or step and a column for each curve. SVG plots the losses on a log axis, with metrics
     and the learning rate in panels of their own. Per step, both also have validation, at the steps where epochs end.
 
-    A thinned curve has only real points: its first and its last, and of each equal stretch the lowest, the highest and
-    the first that is not finite. Each curve is thinned by itself, so their steps differ.
+    A downsampled curve has only real points: its first and its last, and from each equal interval the lowest, the
+    highest and the first that is not finite. Each curve is downsampled separately, so their steps differ.
     """
 
     if earlier is None:
@@ -125,22 +129,22 @@ async def get_curves(
         read_curves = earlier_curves.read_joined if earlier else curves.read
         with service.database.read() as tx:
             job = records.get(tx, id)
-            found: dict[str, Iterable[Points]] = dict(read_curves(tx, id, per, after_step, folder))
+            by_name: dict[str, Iterable[Points]] = dict(read_curves(tx, id, per, after_step, folder))
             if per == "step" and format != "json":  # validation has points only where epochs end
                 for name, curve in read_curves(tx, id, "epoch", after_step, folder).items():
-                    found.setdefault(name, curve)
-        return job, found
+                    by_name.setdefault(name, curve)
+        return job, by_name
 
-    job, found = await TRANSFERS.run(read)
+    job, by_name = await TRANSFERS.run(read)
     if max_points:
-        found = {name: [await RENDERING.run(at_most, max_points, chunks)] for name, chunks in found.items()}
+        by_name = {name: [await RENDERING.run(at_most, max_points, chunks)] for name, chunks in by_name.items()}
     match format:
         case "json":
-            return curves_download(found)
+            return curves_download(by_name)
         case "csv":
-            return curves_csv_download(job.id, found, per)
+            return curves_csv_download(job.id, by_name, per)
         case "svg":
-            return await RENDERING.run(curves_svg_download, job.spec.name or job.id, found, per)
+            return await RENDERING.run(curves_svg_download, job.spec.name or job.id, by_name, per)
 
 
 @router.get("/{id}/events", response_class=Response, responses=events.RESPONSES)
@@ -149,10 +153,10 @@ async def follow_job(
     id: Id,
     last_id: Annotated[
         str,
-        Header(alias="Last-Event-ID", pattern=r"^[0-9]{0,26}$", description="Go on after the event with this id."),
+        Header(alias="Last-Event-ID", pattern=r"^[0-9]{0,26}$", description="Resume after the event with this id."),
     ] = "",
 ) -> Response:
-    """Server-sent events, each with its `epoch` and `step`. A job that has ended replays its epochs.
+    """Follow a job as server-sent events, each with its `epoch` and `step`. An ended job replays its epochs.
 
     - `epoch`: each epoch once and in order, with its curves' `values`.
     - `status`: the job's `status` and `attempt`, on connecting and when they change.
@@ -164,7 +168,7 @@ async def follow_job(
 
 @router.get("/{id}/model", response_class=Response, responses=MODEL_RESPONSES)
 async def download_retrained_model(service: Service, folder: DownloadFolder, id: Id) -> Response:
-    """The retrained model's file. 409 until there is one."""
+    """Download a job's retrained model. 409 until there is one."""
     return await FETCHING.run(_retrained_model_download, service, id, folder)
 
 
@@ -181,7 +185,7 @@ def _retrained_model_download(service: Context, id: str, folder: Path) -> Respon
 
 @router.post("/{id}/cancel")
 def cancel_job(service: Service, id: Id) -> Job:
-    """Stop a job. A running one stops at its next step and keeps a checkpoint, so wait for it to end."""
+    """Cancel a job. A running job stops at its next step and keeps a checkpoint, so wait for it to end."""
     with service.database.write() as tx:
         return records.cancel(tx, id)
 
@@ -190,7 +194,7 @@ def cancel_job(service: Service, id: Id) -> Job:
 def delete_job(service: Service, id: Id) -> None:
     """Delete an ended job with its curves and checkpoint.
 
-    Its retrained model stays, and the jobs that went on from it keep their earlier curves.
+    Its retrained model stays, and the jobs that resumed from it keep their earlier curves.
     """
     with service.database.write() as tx:
         records.delete(tx, id, service.store.scratch.share)

@@ -26,7 +26,7 @@ from onnxfit.store.db.queries import new_id
 from onnxfit.store.jobs import records
 
 SPEC = FormField(
-    "spec", "The job spec as JSON, without the ids of what this request brings.", max_text_bytes=MAX_SPEC_BYTES
+    "spec", "The job spec as JSON, without ids for the files that are in this request.", max_text_bytes=MAX_SPEC_BYTES
 )
 MODEL = FormField("model", "The ONNX file, unless the spec has a `model_id`.")
 DATASET = FormField(
@@ -38,6 +38,7 @@ _MOST_PROBLEMS_NAMED = 20
 
 
 async def submit(service: Context, folder: Path, upload: Upload, key: str | None, options: TableOptions) -> Job:
+    """Check and queue a job, and store the model and the dataset that came with it."""
     if not upload.optional(DATASET):
         options.allow_only("a request without the part 'dataset'")
     creation = Creation(service, Job, upload, key, options=options)
@@ -45,23 +46,22 @@ async def submit(service: Context, folder: Path, upload: Upload, key: str | None
         return answer
     request = await run_in_threadpool(_request_of, upload)
     spec = await run_in_threadpool(spec_from, JobSpec, request)
-    brought = await _read_files(service, folder, upload, spec, options)
-    checked = await check(service, folder, spec, brought)
+    uploaded = await _read_files(service, folder, upload, spec, options)
+    checked = await check(service, folder, spec, uploaded)
 
     def insert(tx: sa.Connection, stored: Stored) -> Job:
         quotas.require_place_in_queue(tx, service.settings.project_queue)
-        for each in brought:
-            each.insert(tx, stored)
+        for resource in uploaded:
+            resource.insert(tx, stored)
         prepared = {key: stored[path].sha256 for key, path in checked.prepared.items()}
         return records.submit(tx, checked, request, prepared)
 
-    return await creation.commit(
-        [path for each in brought for path in each.paths], insert, list(checked.prepared.values())
-    )
+    files = [path for resource in uploaded for path in resource.paths]
+    return await creation.commit(files, insert, list(checked.prepared.values()))
 
 
 def _request_of(upload: Upload) -> dict[str, Any]:
-    """The spec as it was posted, with ids for the files that came with it."""
+    """Return the spec as it was posted, with new ids for the files that came with it."""
     ids = {}
     if upload.optional(MODEL):
         ids["model_id"] = new_id("model")
@@ -82,33 +82,33 @@ def _request_of(upload: Upload) -> dict[str, Any]:
 async def _read_files(
     service: Context, folder: Path, upload: Upload, spec: JobSpec, options: TableOptions
 ) -> list[NewModel | NewDataset]:
-    brought: list[NewModel | NewDataset] = []
+    uploaded: list[NewModel | NewDataset] = []
     if part := upload.optional(MODEL):
         model = await intake.inspect_model(service, folder, spec.model_id, part.filename, part, upload)
         _refuse_untrainable(model.name, model.file.description)
-        brought.append(model)
+        uploaded.append(model)
     if parts := upload.all(DATASET):
-        brought.append(await intake.read_dataset(service, folder, spec.dataset_id, parts, options))
-    return brought
+        uploaded.append(await intake.read_dataset(service, folder, spec.dataset_id, parts, options))
+    return uploaded
 
 
 async def check(
-    service: Context, folder: Path, spec: JobSpec, brought: Sequence[NewModel | NewDataset] = ()
+    service: Context, folder: Path, spec: JobSpec, uploaded: Sequence[NewModel | NewDataset] = ()
 ) -> CheckedJob:
-    """`brought` are the request's own files, which are not stored yet."""
-    files = {each.id: each.file.path for each in brought}
+    """Plan a job in a child process, which refuses a spec that does not fit. `uploaded` files are not stored yet."""
+    files = {resource.id: resource.file.path for resource in uploaded}
     stored = [id for id in spec.references() if id not in files]
-    for each in brought:
-        if isinstance(each, NewModel) and each.tokenizer:
-            files[TOKENIZER] = each.tokenizer
+    for resource in uploaded:
+        if isinstance(resource, NewModel) and resource.tokenizer:
+            files[TOKENIZER] = resource.tokenizer
 
     def fetch() -> CheckSpec:
         with service.database.read() as tx:
-            found = files_named(tx, spec, stored)
+            stored_files = files_named(tx, spec, stored)
             resumes_cut_short = inputs.resumes_cut_short(tx, spec)
             if spec.model_id in stored:
                 _refuse_untrainable(spec.model_id, models.get(tx, spec.model_id))
-        paths = files | service.files.paths(found, folder)
+        paths = files | service.files.paths(stored_files, folder)
         return CheckSpec(
             spec, paths, scratch_in(folder), resumes_cut_short, shares_disk=not service.settings.bucket_url
         )

@@ -17,12 +17,14 @@ from onnxfit.store.jobs.records import JobState
 
 @dataclass(frozen=True)
 class _HasItEnded:
+    """Asks the watcher for the job once it has ended."""
+
     def answer(self, tx: sa.Connection, id: str, state: JobState) -> Job | None:
         return None if state.status in UNFINISHED else records.get(tx, id)
 
 
 async def job_once_ended(service: Context, request: Request, id: str, seconds: float) -> Job:
-    """The job as it is when it ends, when `seconds` have passed, or when the service stops."""
+    """Return the job as it is when it ends, when `seconds` have passed, or when the service stops."""
 
     def read() -> Job:
         with service.database.read() as tx:
@@ -42,7 +44,7 @@ async def job_once_ended(service: Context, request: Request, id: str, seconds: f
             await asyncio.wait([ending, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
             leaving.cancel()
-            has_left = ending.cancel()
+            has_left = ending.cancel()  # true only if it was still waiting, so the client has gone
     if has_left:
         raise ClientDisconnect
     ended = ending.result()

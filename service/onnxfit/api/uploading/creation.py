@@ -34,6 +34,8 @@ Stored = dict[Path, Content]
 
 @dataclass(frozen=True)
 class Creation(Generic[Resource]):
+    """One request to create a model, a dataset or a job: call `earlier_answer`, do the slow work, then `commit`."""
+
     service: Context
     kind: type[Resource]
     upload: Upload
@@ -42,13 +44,15 @@ class Creation(Generic[Resource]):
     options: TableOptions | None = None  # likewise
 
     async def earlier_answer(self) -> Resource | None:
-        """Ask before the slow work. `commit` asks again, which settles a race."""
+        """Return the response that this `Idempotency-Key` already got, if any. `commit` checks again, for races."""
 
         def read() -> Resource | None:
             with self.service.database.read() as tx:
                 return self._first_answer(tx)
 
-        return await run_in_threadpool(read) if self.key else None
+        if not self.key:
+            return None
+        return await run_in_threadpool(read)
 
     async def unless_abandoned(self, request: Request, reading: Awaitable[Read]) -> Read:
         """Await `reading`, but give up after it if the client has hung up, as nobody would learn of the resource.
@@ -76,6 +80,7 @@ class Creation(Generic[Resource]):
     def _commit(
         self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource], derived: Sequence[Path]
     ) -> Resource:
+        """Do the work of `commit`, in a thread."""
         hashed = {part.path: part.content for part in self.upload.parts}
         with ExitStack() as stack:
             stored: Stored = {}
@@ -94,7 +99,9 @@ class Creation(Generic[Resource]):
 
     def _first_answer(self, tx: sa.Connection) -> Resource | None:
         request = self._keyed_request()
-        answer = idempotency.first_answer(tx, request) if request else None
+        if not request:
+            return None
+        answer = idempotency.first_answer(tx, request)
         return self.kind.model_validate(answer) if answer else None
 
     def _keyed_request(self) -> KeyedRequest | None:
@@ -107,7 +114,7 @@ class Creation(Generic[Resource]):
 def _require_room_for_an_upload(request: Request, service: Service, key: IdempotencyKey = None) -> None:
     size = int(request.headers.get("content-length", 0))
     if size > service.settings.max_upload_size:
-        return  # that limit is the one to name
+        return  # reading the body refuses it, and names that limit
     service.store.scratch.require_room(size)
     with service.database.read() as tx:
         if not idempotency.is_known(tx, key):  # a retry adds nothing

@@ -1,4 +1,4 @@
-"""Has uploaded models and datasets read in child processes, ready to be stored."""
+"""Reads uploaded models and datasets in child processes, and gets them ready to be stored."""
 
 import hashlib
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ TOKENIZER_PART = FormField(
 
 @dataclass(frozen=True)
 class NewModel:
+    """An uploaded model that has been checked, and is not stored yet."""
+
     id: str
     name: str
     file: ModelFile
@@ -45,6 +47,8 @@ class NewModel:
 
 @dataclass(frozen=True)
 class NewDataset:
+    """An uploaded dataset that has been converted, and is not stored yet."""
+
     id: str
     name: str
     file: DatasetFile
@@ -62,7 +66,7 @@ class NewDataset:
 async def inspect_model(
     service: Context, folder: Path, id: str, name: str, part: UploadedPart, upload: Upload
 ) -> NewModel:
-    """`part` is the ONNX file. The files that go with it are taken from `upload`."""
+    """Check and describe the ONNX file `part`. Its data files and its tokenizer are taken from `upload`."""
     external_data: dict[str, Path] = {}
     for data in upload.all(EXTERNAL_DATA):
         if data.filename in external_data:
@@ -78,7 +82,7 @@ async def inspect_model(
 async def read_dataset(
     service: Context, folder: Path, id: str, parts: list[UploadedPart], options: TableOptions, name: str | None = None
 ) -> NewDataset:
-    """One dataset of all of `parts`. Without a `name`, it is called after them."""
+    """Convert all of `parts` into one dataset. Without a `name`, it is named after the first file."""
     if len(parts) > MOST_DATA_FILES:
         raise TooLarge(f"The dataset has {len(parts):,} files, and the limit is {MOST_DATA_FILES}. Join some of them.")
     first, *others = parts

@@ -1,4 +1,4 @@
-"""The answer to a request for curves, in each format."""
+"""The response to a request for curves, in each format."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +24,7 @@ CURVES_RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def curves_download(curves: Chunked) -> StreamingResponse:
-    """The JSON of `Curves`."""
+    """Stream the curves as JSON, in the shape of `Curves`."""
     return StreamingResponse(RENDERING.iterate(_gathered(curves_json(curves))), media_type="application/json")
 
 
@@ -38,6 +38,7 @@ def curves_svg_download(title: str, curves: Chunked, per: str) -> Response:
 
 
 def curves_json(curves: Chunked) -> Iterator[bytes]:
+    """Write the JSON of `Curves` piece by piece, so that no curve is in memory whole."""
     yield b'{"curves":{'
     for index, (name, chunks) in enumerate(curves.items()):
         yield (b"," if index else b"") + to_json(name)
@@ -50,7 +51,7 @@ def curves_json(curves: Chunked) -> Iterator[bytes]:
 
 
 def _gathered(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """Each piece of an answer costs a trip to a thread, so small ones are joined."""
+    """Join small pieces, since each piece of a response costs a trip to a thread."""
     gathered = bytearray()
     for piece in pieces:
         gathered += piece

@@ -1,4 +1,4 @@
-"""Which of a job's curves share a panel of its plot."""
+"""Plots a job's curves, and decides which of them share a panel."""
 
 from onnxfit.api.jobs.curves.thinning import at_most
 from onnxfit.drawing.plot import Panel, Series, plot_svg
@@ -8,13 +8,14 @@ _LOSS, _PARTS, _PENALTIES, _RATE = "Loss", "Each loss, unweighted", "Penalties",
 # These fall by orders of magnitude. Other metrics lie near 0 to 1, and schedules are known by their linear shape.
 _ON_LOG_AXES = (_LOSS, _PARTS, _PENALTIES, "MAE", "RMSE", "Perplexity")
 _METRIC_TITLES = {"auc": "AUC", "mae": "MAE", "rmse": "RMSE", "r2": "R²"}
-_OUTLINE_POINTS = 3 * 2048  # for more stretches than a plot has pixels across; the plot thins what is left
+_MOST_POINTS = 3 * 2048  # enough for more intervals than a plot has pixels across; the plot thins what is left
 
 
 def curves_svg(title: str, curves: Chunked, per: str) -> str:
+    """Plot the curves as SVG: the losses first, then the metrics, and the learning rate last."""
     panels: dict[str, list[Series]] = {_LOSS: [], _PARTS: [], _PENALTIES: []}
     for name, chunks in sorted(curves.items(), key=lambda curve: (_panel_of(curve[0]) == _RATE, curve[0])):
-        points = at_most(_OUTLINE_POINTS, chunks)
+        points = at_most(_MOST_POINTS, chunks)
         panels.setdefault(_panel_of(name), []).append(Series(name, points[per], points["value"]))
     if len(panels[_PARTS]) == 1:
         del panels[_PARTS]  # a lone loss has the shape of the sum

@@ -17,39 +17,42 @@ _ROWS_AT_ONCE = 4096
 _FORMULA_START = re.compile(r'(?:^|[,;])[ "]*(?=[=+\-@])')
 
 
-class Block(NamedTuple):
-    """Some rows of the table."""
+class CurveRows(NamedTuple):
+    """Consecutive rows of the table."""
 
     epochs: NDArray[np.int64]
     steps: NDArray[np.int64]
     columns: dict[str, tuple[NDArray[np.intp], NDArray[np.float64]]]  # the rows where a curve has a point; its values
 
 
-def blocks_of(curves: Chunked) -> Iterator[Block]:
-    """In step order, some rows at a time, since a job may have millions."""
+def blocks_of(curves: Chunked) -> Iterator[CurveRows]:
+    """Merge the curves into rows, in step order. They come a block at a time, since a job may have millions."""
     chunks = {name: iter(curve) for name, curve in curves.items()}
-    left: dict[str, Points] = {}
+    pending: dict[str, Points] = {}
     while True:
-        for name in curves.keys() - left.keys():
+        for name in curves.keys() - pending.keys():
             if (points := next(chunks[name], None)) is not None:
-                left[name] = points
-        if not left:
+                pending[name] = points
+        if not pending:
             return
-        last_step = min(points["step"][:_ROWS_AT_ONCE][-1] for points in left.values())
+        # Up to this step, every curve's points are at hand.
+        last_step = min(points["step"][:_ROWS_AT_ONCE][-1] for points in pending.values())
         taken = {}
-        for name in filter(left.__contains__, curves):
-            points = left.pop(name)
+        for name in filter(pending.__contains__, curves):
+            points = pending.pop(name)
             count = np.searchsorted(points["step"][:_ROWS_AT_ONCE], last_step, side="right")
             taken[name] = points[:count]
             if count < len(points):
-                left[name] = points[count:]
-        epochs, steps = (np.concatenate([points[column] for points in taken.values()]) for column in ("epoch", "step"))
+                pending[name] = points[count:]
+        epochs = np.concatenate([points["epoch"] for points in taken.values()])
+        steps = np.concatenate([points["step"] for points in taken.values()])
         steps, first = np.unique(steps, return_index=True)
         columns = {name: (np.searchsorted(steps, points["step"]), points["value"]) for name, points in taken.items()}
-        yield Block(epochs[first], steps, columns)
+        yield CurveRows(epochs[first], steps, columns)
 
 
 def curves_csv(curves: Chunked) -> Iterator[bytes]:
+    """Write the table as CSV, a block of rows at a time."""
     yield (",".join(["epoch", "step", *map(_text_cell, curves)]) + "\r\n").encode()
     for epochs, steps, columns in blocks_of(curves):
         cells = {name: np.full(len(steps), b"", object) for name in curves}
@@ -62,10 +65,11 @@ def curves_csv(curves: Chunked) -> Iterator[bytes]:
 
 
 def _text_cell(text: str) -> str:
+    """Quote a text for CSV, so that no spreadsheet runs it as a formula."""
     inert = _FORMULA_START.sub(r"\g<0>'", printable(text))
     return '"' + inert.replace('"', '""') + '"' if re.search(r'[",;]', inert) else inert
 
 
 def _number_cells(numbers: NDArray[Any]) -> list[bytes]:
-    """Several times as fast as `repr`, and as exact."""
+    """Format numbers through JSON, which is several times as fast as `repr`, and as exact."""
     return to_json(numbers.tolist(), inf_nan_mode="constants")[1:-1].split(b",")
