@@ -15,12 +15,12 @@ _MOST_NAMED = 8
 
 
 def describe_model(out: Printer, model: Model, every_weight: bool) -> None:
-    trainable = [each for each in model.weights if each.trainable]
-    numbers = sum(math.prod(size for size in each.shape or () if isinstance(size, int)) for each in trainable)
+    trainable = [weight for weight in model.weights if weight.trainable]
+    elements = sum(map(_element_count, trainable))
     facts = {
         "Model": f"{model.name}, {size_text(model.size_bytes)}",
         "Opsets": ", ".join(f"{domain} {version}" for domain, version in model.opsets.items()),
-        "Trainable": f"yes, {numbers:,} numbers in {counted(len(trainable), 'weight')}" if model.trainable else "no",
+        "Trainable": f"yes, {elements:,} numbers in {counted(len(trainable), 'weight')}" if model.trainable else "no",
         "Parent": model.parent_id and f"{model.parent_id}, by {model.job_id}",
     }
     out.facts((name, fact) for name, fact in facts.items() if fact)
@@ -34,7 +34,7 @@ def describe_model(out: Printer, model: Model, every_weight: bool) -> None:
             out.line(f"and {more:,} more, which --all shows")
     if model.problems:
         out.line()
-        out.table(["problem", ""], ([each.code, each.detail] for each in model.problems))
+        out.table(["problem", ""], ([problem.code, problem.detail] for problem in model.problems))
 
 
 def describe_dataset(out: Printer, dataset: Dataset, preview: Preview, every_column: bool) -> None:
@@ -45,16 +45,7 @@ def describe_dataset(out: Printer, dataset: Dataset, preview: Preview, every_col
     out.facts(facts)
     out.line()
     shown = preview.columns[: None if every_column else _MOST_ROWS]
-    rows = (
-        [
-            each.name,
-            f"{each.dtype} {_shape_text(each.shape)}" if each.shape else each.dtype,
-            f"{each.missing:,}",
-            _values_text(each),
-            _cut(json.dumps(preview.rows[0][each.name], ensure_ascii=False), 30),
-        ]
-        for each in shown
-    )
+    rows = (_column_row(column, preview) for column in shown)
     out.table(["column", "type", "missing", "values", "first row"], rows)
     if more := len(preview.columns) - len(shown):
         out.line(f"and {more:,} more, which --all shows")
@@ -66,14 +57,27 @@ def counted(count: int, noun: str) -> str:
 
 
 def some_of(names: Sequence[object]) -> str:
+    """Join names with commas, and cut a long list short."""
     most = len(names) if len(names) <= 2 * _MOST_NAMED else _MOST_NAMED
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + more
 
 
 def size_text(size: int) -> str:
-    unit, scale = next(each for each in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0)) if size >= each[1])
-    return f"{size / scale:.1f} {unit}" if scale else f"{size} {unit}"
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} bytes"
+
+
+def _element_count(weight: WeightInfo) -> int:
+    return math.prod(size for size in weight.shape or () if isinstance(size, int))
+
+
+def _column_row(column: ColumnPreview, preview: Preview) -> list[str]:
+    dtype = f"{column.dtype} {_shape_text(column.shape)}" if column.shape else column.dtype
+    first_value = json.dumps(preview.rows[0][column.name], ensure_ascii=False)
+    return [column.name, dtype, f"{column.missing:,}", _values_text(column), _cut(first_value, 30)]
 
 
 def _tensor_row(tensor: TensorInfo) -> list[str]:
@@ -85,14 +89,18 @@ def _weight_row(weight: WeightInfo) -> list[str]:
 
 
 def _shape_text(shape: Sequence[int | str | None] | None) -> str:
-    return "any" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    if shape is None:
+        return "any"
+    sizes = ["?" if size is None else str(size) for size in shape]
+    return f"[{', '.join(sizes)}]"
 
 
 def _values_text(column: ColumnPreview) -> str:
     if column.distinct:
         return _cut(some_of(column.distinct), 50)
-    ends = (str(end) if isinstance(end, int) else figure(end) for end in (column.min, column.max))
-    return "" if column.min is None else " to ".join(ends)
+    if column.min is None:
+        return ""
+    return " to ".join(str(end) if isinstance(end, int) else figure(end) for end in (column.min, column.max))
 
 
 def _cut(text: str, most: int) -> str:
@@ -100,8 +108,8 @@ def _cut(text: str, most: int) -> str:
 
 
 def list_any(out: Printer, items: Sequence[Job | Model | Dataset]) -> None:
-    """They are all of one kind."""
-    rows = [{"id": each.id, "created": _time_text(each.created_at), **_row(each)} for each in items]
+    """Print a table with a row for each item. The items must all be of one kind."""
+    rows = [{"id": item.id, "created": _time_text(item.created_at), **_row(item)} for item in items]
     out.table(list(rows[0]), (list(row.values()) for row in rows))
 
 
@@ -110,15 +118,21 @@ def _row(item: Job | Model | Dataset) -> dict[str, str]:
         case Job():
             return {"status": _status_text(item), "loss": _loss_text(item), "name": item.spec.name or ""}
         case Model():
-            kind = "retrained" if item.parent_id else "uploaded" if item.trainable else "untrainable"
-            return {"kind": kind, "size": size_text(item.size_bytes), "name": item.name}
+            return {"kind": _model_kind(item), "size": size_text(item.size_bytes), "name": item.name}
         case Dataset():
             return {"rows": f"{item.rows:,}", "size": size_text(item.size_bytes), "name": item.name}
 
 
+def _model_kind(model: Model) -> str:
+    if model.parent_id:
+        return "retrained"
+    return "uploaded" if model.trainable else "untrainable"
+
+
 def _status_text(job: Job) -> str:
-    progress = job.progress
-    return f"running {progress.step * 100 // max(progress.steps, 1)}%" if job.status == "running" else job.status
+    if job.status != "running":
+        return job.status
+    return f"running {job.progress.step * 100 // max(job.progress.steps, 1)}%"
 
 
 def _loss_text(job: Job) -> str:

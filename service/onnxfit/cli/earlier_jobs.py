@@ -1,30 +1,30 @@
-"""What a new job takes from an earlier one."""
+"""Decides what a new job takes from an earlier job that is given as its spec."""
 
 from typing import Any
 
 from onnxfit.errors import InvalidSpec
 from onnxfit.schemas.descriptions import Notice
 
-# A resolved spec has all of these, and hardly a request that someone wrote.
+# A resolved spec has all of these fields, which a spec that someone wrote hardly ever does.
 _ALWAYS_RESOLVED = {"inputs", "preprocess", "losses", "groups", "penalty", "seed", "shuffle"}
 _OF_ONE_RUN = ("name", "resume_from", "mismatch")
-_FOLLOW_FROM_THE_FILES = (
+_CHOSEN_FOR_THE_FILES = (
     *("inputs", "preprocess", "classes", "losses", "metrics", "optimizer", "schedule", "epochs"),
     *("batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off"),
 )
-_IN_SECTIONS = {
+_CHOSEN_IN_SECTIONS = {
     "head": ("classes", "numbered", "kind", "output", "pooling"),
     "validation": ("folds", "refit", "by_time"),
 }
 
 
 def is_job(content: dict[str, Any]) -> bool:
-    """As `--json` prints one. No spec has these fields."""
+    """Whether a file holds a whole job, as `--json` prints one. No spec has these fields."""
     return {"id", "spec"} <= content.keys()
 
 
 def spec_to_repeat(job: dict[str, Any]) -> tuple[dict[str, Any], list[Notice]]:
-    """What its user asked for, to be trained from the model's own weights; and warnings of what could not be kept."""
+    """Return the spec that a job's user asked for, to train afresh, and warnings about what could not be kept."""
     request = job.get("request") or job["spec"]  # a job from 0.1.0 has none
     if not isinstance(request, dict):
         raise InvalidSpec("The job that was given as a spec has no fields under `request` or `spec`.")
@@ -32,14 +32,14 @@ def spec_to_repeat(job: dict[str, Any]) -> tuple[dict[str, Any], list[Notice]]:
     if not _is_resolved(spec):
         return spec, []
     detail = (
-        "That job does not tell your settings from the choices that were made for its files. So its optimizer, rate, "
+        "That job does not record which settings you gave and which were chosen for it. So its optimizer, rate, "
         "length, inputs, classes and losses are chosen anew. To keep them all, give only its `spec`."
     )
     return _without_choices(spec), [Notice(code="choices_made_anew", detail=detail)]
 
 
 def warnings_on_copy(spec: dict[str, Any]) -> list[Notice]:
-    """A job's resolved spec holds as it is, which is seldom meant if the files are others."""
+    """Warn if the spec is a job's resolved one. Its choices apply as they are, which seldom suits other files."""
     if not _is_resolved(spec):
         return []
     resumes = f" It also goes on from {spec['resume_from']}." if spec.get("resume_from") else ""
@@ -55,8 +55,8 @@ def _is_resolved(spec: dict[str, Any]) -> bool:
 
 
 def _without_choices(resolved: dict[str, Any]) -> dict[str, Any]:
-    spec = _without(resolved, _FOLLOW_FROM_THE_FILES)
-    for section, fields in _IN_SECTIONS.items():
+    spec = _without(resolved, _CHOSEN_FOR_THE_FILES)
+    for section, fields in _CHOSEN_IN_SECTIONS.items():
         spec[section] = _without(spec.get(section), fields)
     if isinstance(spec["groups"], list):
         spec["groups"] = [_without(group, ("optimizer", "schedule")) for group in spec["groups"]]
@@ -64,7 +64,7 @@ def _without_choices(resolved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without(section: Any, fields: tuple[str, ...]) -> Any:
-    """What is no section stays as it is, for the spec's check to judge."""
+    """Remove `fields` from a section. Anything else is returned as it is, for the spec's validation to refuse."""
     if not isinstance(section, dict):
         return section
     return {field: value for field, value in section.items() if field not in fields}

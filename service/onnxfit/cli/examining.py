@@ -10,7 +10,7 @@ from onnxfit.cli.failures import errors_as_messages
 
 app = typer.Typer()
 
-_OF_A_STORED_ONE = {"id", "created_at"}
+_ONLY_IF_STORED = {"id", "created_at"}  # left out for a file, whose upload is deleted again
 Everything = Annotated[bool, typer.Option("--all", help="Do not cut a long list short.")]
 
 
@@ -32,7 +32,7 @@ def evaluate(
 ) -> None:
     """Score a model on data, with no training.
 
-    onnxruntime measures all rows. The spec may be a job's: what it says of training is left out.
+    onnxruntime measures all rows. The spec may be a job's, whose training fields are then ignored.
     """
     with errors_as_messages(as_json):
         from onnxfit.cli import specs
@@ -43,11 +43,11 @@ def evaluate(
 
         fields = specs.common_fields(target, ignore, loss, drop_missing, batch_size)
         given = specs.without_training(specs.compose(spec, fields, assignments))
-        reading = options_given(upload_option)
+        upload_options = options_given(upload_option)
         with scratch_folder() as scratch:
             files = model_given(model, url, scratch, tokenizer), data_given(data, url, scratch)
             with client_for(url, progress=True) as client:
-                evaluation = client.evaluate(*files, upload_options=reading, **given)
+                evaluation = client.evaluate(*files, upload_options=upload_options, **given)
         if as_json:
             print_json(evaluation)
         else:
@@ -71,13 +71,14 @@ def inspect(
         given = model_given(model, url, stack.enter_context(scratch_folder()))
         client = stack.enter_context(client_for(url, progress=True))
         if isinstance(given, str):
-            found = client.model(given)
+            inspected = client.model(given)
         else:
-            client.delete(found := client.upload_model(given))
+            inspected = client.upload_model(given)
+            client.delete(inspected)
         if as_json:
-            print_json(found.model_dump(exclude=None if isinstance(given, str) else _OF_A_STORED_ONE))
+            print_json(inspected.model_dump(exclude=None if isinstance(given, str) else _ONLY_IF_STORED))
         else:
-            describe_model(Printer(), found, everything)
+            describe_model(Printer(), inspected, everything)
 
 
 @app.command()
@@ -88,23 +89,24 @@ def preview(
     url: options.OptionalUrl = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show how data is read: its columns, types and gaps."""
+    """Show how data is read: its columns, types and missing values."""
     with errors_as_messages(as_json), ExitStack() as stack:
         from onnxfit.cli.descriptions import describe_dataset
         from onnxfit.cli.inputs import client_for, data_given, options_given
         from onnxfit.cli.printing import Printer, print_json
         from onnxfit.client.files import scratch_folder
 
-        given, reading = data_given(data, url, stack.enter_context(scratch_folder())), options_given(upload_option)
+        given = data_given(data, url, stack.enter_context(scratch_folder()))
+        upload_options = options_given(upload_option)
         client = stack.enter_context(client_for(url, progress=True))
         if isinstance(given, str):
             dataset = client.dataset(given)
         else:
-            stack.callback(client.delete, dataset := client.upload_dataset(given, upload_options=reading))
-        seen = client.preview(dataset)
+            dataset = client.upload_dataset(given, upload_options=upload_options)
+            stack.callback(client.delete, dataset)
+        first_rows = client.preview(dataset)
         if as_json:
-            print_json(
-                dataset.model_dump(exclude=None if isinstance(given, str) else _OF_A_STORED_ONE) | {"preview": seen}
-            )
+            left_out = None if isinstance(given, str) else _ONLY_IF_STORED
+            print_json(dataset.model_dump(exclude=left_out) | {"preview": first_rows})
         else:
-            describe_dataset(Printer(), dataset, seen, everything)
+            describe_dataset(Printer(), dataset, first_rows, everything)

@@ -1,4 +1,4 @@
-"""How a command ends badly: with one message, and an exit code that tells a script the kind of fault."""
+"""How a command fails: with one message, and an exit code that tells a script the kind of fault."""
 
 import json
 import os
@@ -32,6 +32,8 @@ _OPTIONS = {
 
 
 class Exit(IntEnum):
+    """The exit codes of a command that fails."""
+
     FAILED = 1
     BAD_INPUT = 2  # as for a wrong option
     REQUIREMENT_MISSED = 3
@@ -39,7 +41,7 @@ class Exit(IntEnum):
 
 
 class Interrupted(KeyboardInterrupt):
-    """By Ctrl-C, SIGTERM or a closed terminal. Whoever knows how to go on sets `advice`."""
+    """The command was stopped by Ctrl-C, SIGTERM or a closed terminal. Code that knows how to resume sets `advice`."""
 
     def __init__(self, number: int) -> None:
         self.number, self.advice = number, ""
@@ -47,7 +49,10 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def errors_as_messages(as_json: bool = False) -> Iterator[None]:
-    """Signals unwind the stack, so that nothing is left half done. `as_json` also prints the error for a script."""
+    """Turn any failure in the block into one message and an exit code. `as_json` also prints it for a script.
+
+    Signals become exceptions that unwind the stack, so that nothing is left half done.
+    """
 
     def fail(code: str, detail: str, status: int, shown: dict[str, Any] | None = None) -> NoReturn:
         if as_json:
@@ -74,7 +79,7 @@ def errors_as_messages(as_json: bool = False) -> Iterator[None]:
 
 @contextmanager
 def running_service_code() -> Iterator[None]:
-    """`errors_as_messages` for a command that is no client. Import the service's modules within it."""
+    """`errors_as_messages` for a command that runs the service's own code. Import those modules inside the block."""
     with errors_as_messages():
         errors.refuse_windows()
         yield
@@ -82,7 +87,7 @@ def running_service_code() -> Iterator[None]:
 
 @contextmanager
 def misuse_as_json() -> Iterator[None]:
-    """Typer refuses a misused option before any command runs, and only in words."""
+    """With `--json`, also print a usage error as JSON. Typer raises those before any command runs, and only as text."""
     try:
         yield
     except SystemExit as ending:
@@ -92,9 +97,15 @@ def misuse_as_json() -> Iterator[None]:
 
 
 def stop_signals() -> list[int]:
-    """SIGINT counts even where a shell has started the command with it ignored. SIGHUP does not, for `nohup`."""
-    hangup = getattr(signal, "SIGHUP", None)
-    return [signal.SIGINT, signal.SIGTERM, *([hangup] if hangup and signal.getsignal(hangup) != signal.SIG_IGN else [])]
+    """Return the signals that stop a command.
+
+    SIGINT counts even where a shell has started the command with it ignored. An ignored SIGHUP does not, for `nohup`.
+    """
+    signals: list[int] = [signal.SIGINT, signal.SIGTERM]
+    hangup = getattr(signal, "SIGHUP", None)  # Windows has none
+    if hangup and signal.getsignal(hangup) != signal.SIG_IGN:
+        signals.append(hangup)
+    return signals
 
 
 def _print_for_a_script(code: str, detail: str, shown: dict[str, Any] | None = None) -> None:
@@ -103,11 +114,16 @@ def _print_for_a_script(code: str, detail: str, shown: dict[str, Any] | None = N
 
 
 def _options_for(detail: str) -> str:
-    """The service's advice names fields of the spec."""
-    named = [option for field, option in _OPTIONS.items() if f"`{field}`" in detail or field in detail.split('"')]
-    named = [option for option in named if option.startswith("--set") or option.split()[0] not in sys.argv]
-    named += ["--upload-option NAME=VALUE"] * bool(re.search("upload option|Upload the table with", detail))
-    return f" (Here: {', '.join(named)}.)" if named else ""
+    """Return a hint with the command-line options for the spec fields that an error's message names."""
+    options = []
+    for field, option in _OPTIONS.items():
+        is_named = f"`{field}`" in detail or field in detail.split('"')
+        is_given = not option.startswith("--set") and option.split()[0] in sys.argv
+        if is_named and not is_given:
+            options.append(option)
+    if re.search("upload option|Upload the table with", detail):
+        options.append("--upload-option NAME=VALUE")
+    return f" (Here: {', '.join(options)}.)" if options else ""
 
 
 def _exit_for(error: OnnxfitError) -> Exit:

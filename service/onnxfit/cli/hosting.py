@@ -94,7 +94,7 @@ def restore(
 ) -> None:
     """Fill an empty database and storage from a backup.
 
-    The database may be of the other kind.
+    A backup of SQLite can be restored into PostgreSQL, and the other way round.
     """
     with running_service_code():
         from onnxfit.cli.process import settings_with

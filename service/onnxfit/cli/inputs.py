@@ -18,6 +18,8 @@ Given = Staged | str  # a file, or an id
 
 @dataclass(frozen=True)
 class Inputs:
+    """The files, ids and upload options that `onnxfit train` was given."""
+
     model: Given
     data: Given
     validation: Given | None
@@ -26,24 +28,32 @@ class Inputs:
     spec_file: Path | None
 
     def files(self) -> list[Path | None]:
-        """The model's, and then all others."""
+        """List the local files, with the model's first. None stands for an input that is not a file."""
         paths: list[Path | None] = []
         for given in (self.model, self.data, self.validation, self.preserved):
-            paths += [each.path for _, each in given.parts("file")] if isinstance(given, Staged) else [None]
+            if isinstance(given, Staged):
+                paths += [staged.path for _, staged in given.parts("file")]
+            else:
+                paths.append(None)
         return [*paths, self.spec_file]
 
     def identity(self) -> list[object]:
-        given = (self.model, self.data, self.validation, *filter(None, [self.preserved]))
-        return [self.options, *(each.digest() if isinstance(each, Staged) else each for each in given)]
+        """Return the options and each input's hash or id, by which a repeated command is recognised."""
+        inputs = [self.model, self.data, self.validation]
+        if self.preserved:
+            inputs.append(self.preserved)
+        return [self.options, *(given.digest() if isinstance(given, Staged) else given for given in inputs)]
 
 
 def model_given(text: str, url: str | None, scratch: Path, tokenizer: Path | None = None) -> Given:
-    return _on(url, text) if stored_model_id(text, tokenizer) else stage_model(text, scratch, tokenizer)
+    if stored_model_id(text, tokenizer):
+        return _id_on_service(url, text)
+    return stage_model(text, scratch, tokenizer)
 
 
 def data_given(texts: list[str], url: str | None, scratch: Path) -> Given:
     if len(texts) == 1 and is_id(texts[0], "data"):
-        return _on(url, texts[0])
+        return _id_on_service(url, texts[0])
     return stage_data(texts, scratch)
 
 
@@ -52,10 +62,11 @@ def options_given(texts: list[str] | None) -> dict[str, Any]:
 
 
 def client_for(url: str | None, progress: bool) -> Client:
+    """Return a client of the service at `url`, or without one, of a private service on this machine."""
     return Client(url, progress=progress) if url else Client.local(progress=progress)
 
 
-def _on(url: str | None, id: str) -> str:
+def _id_on_service(url: str | None, id: str) -> str:
     if not url:
         raise InvalidInput(f"{id} is an id, so say with --url which service has it.")
     return id

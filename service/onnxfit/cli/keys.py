@@ -21,7 +21,7 @@ app = typer.Typer(
 
 @app.command()
 def create(
-    project: Annotated[str, typer.Option(help="Whose models, datasets and jobs the key opens.")] = "default",
+    project: Annotated[str, typer.Option(help="The project that the key gives access to.")] = "default",
     name: Annotated[str, typer.Option(help="A note on who holds it.")] = "",
     data_dir: DataDir = None,
     as_json: AsJson = False,
@@ -38,7 +38,7 @@ def create(
 
 @app.command("list")
 def list_keys(
-    project: Annotated[str | None, typer.Option(help="Only this project's.")] = None,
+    project: Annotated[str | None, typer.Option(help="List only this project's keys.")] = None,
     data_dir: DataDir = None,
     as_json: AsJson = False,
 ) -> None:
@@ -48,12 +48,12 @@ def list_keys(
     with _transaction(data_dir) as tx:
         from onnxfit.store.catalog import keys
 
-        found = keys.every(tx, project)
+        listed = keys.every(tx, project)
     if as_json:
-        typer.echo(json.dumps([key.model_dump(mode="json") for key in found]))
+        typer.echo(json.dumps([key.model_dump(mode="json") for key in listed]))
         return
     rows = []
-    for key in found:
+    for key in listed:
         dates = (f"{time:%Y-%m-%d}" if time else "" for time in (key.created_at, key.revoked_at))
         rows.append([key.id, key.project, key.name, key.ends_with, *dates])
     Printer().table(["id", "project", "name", "ends with", "created", "revoked"], rows)
@@ -61,7 +61,7 @@ def list_keys(
 
 @app.command()
 def revoke(
-    id: Annotated[str, typer.Argument(help="As `onnxfit keys list` shows it.")], data_dir: DataDir = None
+    id: Annotated[str, typer.Argument(help="The key's id, as `onnxfit keys list` shows it.")], data_dir: DataDir = None
 ) -> None:
     """Stop a key from working, at once. Its project's jobs and files stay."""
     with _transaction(data_dir) as tx:

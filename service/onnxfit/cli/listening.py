@@ -1,4 +1,4 @@
-"""The sockets of `serve`. They are opened first, so that a second `serve` by mistake changes nothing."""
+"""Opens the sockets of `serve`. That comes first, so that a second `serve` started by mistake changes nothing."""
 
 import errno
 import socket
@@ -11,15 +11,15 @@ _MOST_MILLISECONDS = 2**31 - 1
 
 
 def open_listeners(settings: Settings) -> list[socket.socket]:
-    """One for each address that the host's name stands for."""
+    """Open a listening socket for each address that the host's name resolves to."""
     try:
-        found = socket.getaddrinfo(
+        addresses = socket.getaddrinfo(
             settings.host or None, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )
     except (socket.gaierror, UnicodeError):
-        found = []
+        addresses = []
     listeners = []
-    for family, _, _, _, address in dict.fromkeys(found):
+    for family, _, _, _, address in dict.fromkeys(addresses):
         try:
             listeners.append(socket.create_server(address, family=family))
         except OSError as error:
@@ -40,7 +40,7 @@ def _refusal(settings: Settings, error: OSError) -> InvalidInput:
 
 
 def _tune(listener: socket.socket, stall_seconds: float) -> None:
-    """Its connections inherit these options."""
+    """Set the socket options that the listener's connections inherit."""
     # asyncio sets this only on the sockets that it opens itself. Without it, a short answer waits 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that has stopped taking its answer

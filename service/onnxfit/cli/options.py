@@ -7,7 +7,7 @@ import typer
 
 
 def option(name: str, metavar: str, help: str, *short: str, default: str = "") -> Any:
-    """`default` only describes what holds without it."""
+    """Declare an option. `default` is only text for the help, and does not set a value."""
     return typer.Option(*short, name, metavar=metavar, help=f"{help} Default: {default}." if default else help)
 
 
@@ -19,7 +19,7 @@ DataDir = Annotated[
 _URL_HELP = "Its key is read from ONNXFIT_KEY."
 Url = Annotated[
     str | None,
-    option("--url", "URL", f"The service. {_URL_HELP}", default="ONNXFIT_URL, else http://127.0.0.1:8000"),
+    option("--url", "URL", f"The service's address. {_URL_HELP}", default="ONNXFIT_URL, else http://127.0.0.1:8000"),
 ]
 OptionalUrl = Annotated[
     str | None,
@@ -45,7 +45,7 @@ Output = Annotated[str, option("--output", "FILE", "Where to write the model.", 
 SpecFile = Annotated[Path | None, option("--spec", "FILE", "A spec, in JSON or YAML. Options override it.")]
 Assignments = Annotated[
     list[str] | None,
-    option("--set", "FIELD=VALUE", "Any field of the spec, as in optimizer.momentum=0.9. May be repeated."),
+    option("--set", "FIELD=VALUE", "Set any field of the spec, as in optimizer.momentum=0.9. May be repeated."),
 ]
 UploadOptions = Annotated[
     list[str] | None,
@@ -53,12 +53,15 @@ UploadOptions = Annotated[
 ]
 Target = Annotated[
     list[str] | None,
-    option("--target", "COLUMN", "What to predict. May be repeated.", default="target, label, class or y"),
+    option("--target", "COLUMN", "The column to predict. May be repeated.", default="target, label, class or y"),
 ]
-Ignore = Annotated[list[str] | None, option("--ignore", "COLUMN", "A column that is no input. May be repeated.")]
+Ignore = Annotated[
+    list[str] | None, option("--ignore", "COLUMN", "A column to leave out of the inputs. May be repeated.")
+]
 LossKind = Annotated[
-    str | None, option("--loss", "KIND", "Such as mse, mae or cross_entropy.", default="by the model and the target")
+    str | None,
+    option("--loss", "KIND", "The loss, such as mse, mae or cross_entropy.", default="by the model and the target"),
 ]
 DropMissing = Annotated[bool, typer.Option("--drop-missing", help="Leave out the rows that lack a value.")]
-BatchSize = Annotated[int | None, option("--batch-size", "N", "Rows at a time.", default="32")]
+BatchSize = Annotated[int | None, option("--batch-size", "N", "Rows in each batch.", default="32")]
 Tokenizer = Annotated[Path | None, option("--tokenizer", "FILE", "The model's tokenizer.json, for raw text.")]

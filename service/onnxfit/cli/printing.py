@@ -19,7 +19,7 @@ Cell = str | Text
 
 
 class Printer:
-    """A `quiet` one prints only warnings."""
+    """Prints lines and tables to stdout, and warnings to stderr. A `quiet` printer prints only the warnings."""
 
     def __init__(self, quiet: bool = False) -> None:
         self._out = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_FILE)
@@ -31,21 +31,22 @@ class Printer:
         self._write(styled(text))
 
     def facts(self, facts: Iterable[tuple[str, str]]) -> None:
+        """Print pairs of a title and a text, in two columns."""
         table = Table(Column(style="bold", width=13), Column(overflow="fold"), show_header=False)
         self._print(table, facts)
 
     def table(self, titles: Sequence[str], rows: Iterable[Sequence[Cell]], numbers_from: int | None = None) -> None:
-        """Columns from `numbers_from` on are set to the right."""
+        """Print a table. The columns from `numbers_from` on are aligned to the right."""
         table = Table(header_style="bold")
-        for place, title in enumerate(titles):
-            is_number = numbers_from is not None and place >= numbers_from
+        for index, title in enumerate(titles):
+            is_number = numbers_from is not None and index >= numbers_from
             table.add_column(
                 styled(title), justify="right" if is_number else "left", overflow="fold", no_wrap=title == "id"
             )
         self._print(table, rows)
 
     def warn(self, notices: Iterable[Notice]) -> None:
-        """Of each only once."""
+        """Print each warning that has not been printed yet."""
         for notice in notices:
             if notice not in self._warned:
                 self._warned.append(notice)
@@ -56,7 +57,7 @@ class Printer:
         for row in rows:
             table.add_row(*(cell if isinstance(cell, Text) else styled(cell) for cell in row))
         for segments in self._out.render_lines(table, pad=False):
-            line = Text.assemble(*((each.text, each.style or "") for each in segments))
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             line.rstrip()
             self._write(line)
 

@@ -31,6 +31,8 @@ _SPLIT_PASSWORD = re.compile(r"postgres[^:]*://[^:/]*:[^@]*@[^/?]*@")
 
 @dataclass(frozen=True)
 class ServiceProcess:
+    """What the API and the workers of one process share."""
+
     settings: Settings
     store: Store
     stop: threading.Event  # set by SIGTERM, Ctrl-C and a closed terminal
@@ -38,6 +40,7 @@ class ServiceProcess:
 
 @contextmanager
 def service_process(settings: Settings, *, with_api: bool) -> Iterator[ServiceProcess]:
+    """Set up logging, the store, the forkserver and the signal handlers, for the length of the block."""
     logs.configure(settings.log_format, settings.log_level)
     spares = _SPARES_WITH_API if with_api else 1
     with Store(settings) as store, forkserver("onnxfit.tasks.preload", spares=spares):
@@ -50,12 +53,15 @@ def service_process(settings: Settings, *, with_api: bool) -> Iterator[ServicePr
             yield ServiceProcess(settings, store, stop)
         except Exception as error:
             if not isinstance(error, OnnxfitError):
-                log.critical("The service stops, for a fault of its own", exc_info=error)
+                log.critical("The service is stopping because of an internal error", exc_info=error)
             raise
 
 
 def _end_in_time(stop: threading.Event, seconds: float) -> None:
-    """A thread that waits for the database or the storage cannot be interrupted. What it leaves is as after a kill."""
+    """Exit `seconds` after `stop` is set, which leaves things as a kill would.
+
+    A thread that waits for the database or the storage cannot be interrupted in any other way.
+    """
     stop.wait()
     threading.Event().wait(min(seconds, threading.TIMEOUT_MAX))
     log.error("The service has not stopped within %g s, and ends now. See ONNXFIT_STOP_SECONDS", seconds)
@@ -64,7 +70,10 @@ def _end_in_time(stop: threading.Event, seconds: float) -> None:
 
 @contextmanager
 def ending_with_parent(leftovers: list[Path]) -> Iterator[None]:
-    """The parent holds the other end of the standard input. It removes `leftovers` itself, unless it has died."""
+    """Stop this process if its parent dies, and then remove `leftovers`.
+
+    The parent holds the other end of the standard input. While it lives, it removes `leftovers` itself.
+    """
     orphaned = threading.Event()
 
     def watch() -> None:
@@ -77,21 +86,22 @@ def ending_with_parent(leftovers: list[Path]) -> Iterator[None]:
         threading.Thread(target=watch, name="parent", daemon=True).start()
         yield
     finally:
-        for folder in leftovers if orphaned.is_set() else ():
-            shutil.rmtree(folder, ignore_errors=True)
+        if orphaned.is_set():
+            for folder in leftovers:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def settings_with(**options: Any) -> Settings:
-    """`options` are the command line's, and override the variables where they are given."""
+    """Read the settings from the environment. The command line's `options` override it where they are not None."""
     options = {name: value for name, value in options.items() if value is not None}
     try:
         settings = Settings(**options)
     except ValidationError as error:
         faults = []
-        for each in error.errors():
-            name = str(each["loc"][0])
+        for fault in error.errors():
+            name = str(fault["loc"][0])
             source = f"--{name.replace('_', '-')}" if name in options else f"ONNXFIT_{name.upper()}"
-            faults.append(f"{source}: {each['msg'].removeprefix('Value error, ')}")
+            faults.append(f"{source}: {fault['msg'].removeprefix('Value error, ')}")
         raise InvalidInput("; ".join(faults)) from None
     if _SPLIT_PASSWORD.match(settings.database_url or ""):
         raise InvalidInput("ONNXFIT_DATABASE_URL has an @ in its password. Write it as %40.")

@@ -1,6 +1,6 @@
 """The commands for the jobs, models and datasets on a service."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from itertools import islice
@@ -23,7 +23,7 @@ AnyId = Annotated[str, typer.Argument(metavar="ID", help="The id of a job, a mod
 _CANCEL_SECONDS = 30
 
 
-class Kind(StrEnum):
+class ResourceKind(StrEnum):
     JOBS = "jobs"
     MODELS = "models"
     DATASETS = "datasets"
@@ -31,7 +31,7 @@ class Kind(StrEnum):
 
 @app.command("list")
 def list_items(
-    kind: Annotated[Kind, typer.Argument(help="What to list.")] = Kind.JOBS,
+    kind: Annotated[ResourceKind, typer.Argument(help="What to list.")] = ResourceKind.JOBS,
     status: Annotated[
         str | None, options.option("--status", "STATE", "Only jobs that are running, failed, and so on.")
     ] = None,
@@ -44,18 +44,24 @@ def list_items(
         from onnxfit.cli.descriptions import list_any
         from onnxfit.cli.printing import Printer, print_json
 
-        if status and kind != Kind.JOBS:
+        if status and kind != ResourceKind.JOBS:
             raise InvalidInput(f"--status is for jobs, not for {kind}.")
-        items: Iterator[Job | Model | Dataset] = client.models() if kind == Kind.MODELS else client.datasets()
-        if kind == Kind.JOBS:
+        items: Iterator[Job | Model | Dataset]
+        if kind == ResourceKind.JOBS:
             items = client.jobs(status=cast("Status | None", status))
-        found, has_more = list(islice(items, limit)), next(items, None) is not None
-        if as_json:
-            print_json({"items": found, "has_more": has_more})
-        elif found:
-            list_any(Printer(), found)
+        elif kind == ResourceKind.MODELS:
+            items = client.models()
         else:
-            typer.echo(f"{client.url} has no {f'{status} ' if status else ''}{kind}.", err=True)
+            items = client.datasets()
+        newest: list[Job | Model | Dataset] = list(islice(items, limit))
+        has_more = next(items, None) is not None
+        if as_json:
+            print_json({"items": newest, "has_more": has_more})
+        elif newest:
+            list_any(Printer(), newest)
+        else:
+            wanted = f"{status} {kind}" if status else kind
+            typer.echo(f"{client.url} has no {wanted}.", err=True)
         if has_more and not as_json:
             typer.echo(f"These are the newest {limit}. --limit lists more.", err=True)
 
@@ -74,14 +80,20 @@ def show(
         from onnxfit.cli.reports import describe_job
         from onnxfit.client.ids import kind_of
 
-        kind, out = kind_of(id), Printer()
+        kind = kind_of(id)
+        out = Printer()
         if log and as_json:
             print_json({"log": client.log(id)})
         elif log:
             for line in client.log(id).splitlines():
                 out.line(line)
         elif as_json:
-            print_json(client.job(id) if kind == "job" else client.model(id) if kind == "model" else client.dataset(id))
+            getters: dict[str, Callable[[str], object]] = {
+                "job": client.job,
+                "model": client.model,
+                "data": client.dataset,
+            }
+            print_json(getters[kind](id))
         elif kind == "job":
             describe_job(out, client, client.job(id))
         elif kind == "model":
@@ -96,7 +108,7 @@ def watch(job: JobId, url: options.Url = None, as_json: options.AsJson = False) 
 
     The exit code is as for `train`. Ctrl-C leaves the job running.
     """
-    with _connected(url, as_json) as client, _leaving(job):
+    with _connected(url, as_json) as client, _advising_on_interrupt(job):
         from onnxfit.cli.printing import Printer, print_json
         from onnxfit.cli.reports import follow_job, report_result
 
@@ -139,7 +151,7 @@ def download(
 
         check_writable(named_for(output, zipped=False))
         if kind_of(id) == "job":
-            with _leaving(id):
+            with _advising_on_interrupt(id):
                 client.wait(id)
         written = client.download(id, output)
         if as_json:
@@ -171,7 +183,8 @@ def _connected(url: str | None, as_json: bool) -> Iterator["Client"]:
 
 
 @contextmanager
-def _leaving(job: str) -> Iterator[None]:
+def _advising_on_interrupt(job: str) -> Iterator[None]:
+    """If the block is interrupted, tell the user that the job is still running."""
     try:
         yield
     except Interrupted as stop:

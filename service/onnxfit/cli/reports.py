@@ -1,20 +1,19 @@
-"""What was chosen for a job or an evaluation, and what came of it, for people to read."""
+"""Prints what was chosen for a job or an evaluation, and its results, for people to read."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 
 from onnxfit.cli.descriptions import counted, some_of
 from onnxfit.cli.printing import Printer
 from onnxfit.client import Client, JobFailed
-from onnxfit.client.progress import progress_bar, state_of
+from onnxfit.client.progress import follow_progress, state_of
 from onnxfit.client.results import figure
 from onnxfit.errors import NotFound
-from onnxfit.schemas.descriptions import Breakdown
-from onnxfit.schemas.resources import UNFINISHED, Evaluation, Job
-from onnxfit.spec import Columns, Constant, EvaluationSpec, Lbfgs
+from onnxfit.schemas.descriptions import Breakdown, Notice
+from onnxfit.schemas.resources import Evaluation, Job
+from onnxfit.spec import Columns, Constant, EvaluationSpec, Lbfgs, Validation
 
 _MOST_CLASSES_SHOWN = 30
-_LOOK_SECONDS = 0.3
+_POLL_SECONDS = 0.3
 _MEASURED_ON = {
     "validation": "on the validation rows",
     "cross_validation": "cross-validated",
@@ -23,44 +22,46 @@ _MEASURED_ON = {
 
 
 def follow_job(out: Printer, client: Client, job: Job, progress: bool) -> Job:
-    """Report on it until it has ended. Raises `JobFailed` unless it has succeeded."""
+    """Print a job's choices, progress and warnings until it ends. Raises `JobFailed` unless it succeeds."""
+
+    def refresh(job: Job) -> Job:
+        return client.job(job, wait=_POLL_SECONDS)
+
+    def warn(_: Job, warnings: list[Notice]) -> None:
+        out.warn(warnings)
+
     out.facts(_choices(job, client))
-    job = _watch(out, client, job, progress, _is_choosing)
-    out.facts(_pace(job))
-    job = _watch(out, client, job, progress, lambda _: True)
+    out.warn(job.warnings)
+    job = follow_progress(job, refresh, warn, show_bar=progress, until=_has_chosen_its_rate)
+    out.facts(_rate_and_length(job))
+    job = follow_progress(job, refresh, warn, show_bar=progress)
     if job.status != "succeeded":
         raise JobFailed(job)
     return job
 
 
-def _is_choosing(job: Job) -> bool:
-    return job.spec.optimizer.learning_rate == "auto" and not job.progress.step
-
-
-def _watch(out: Printer, client: Client, job: Job, progress: bool, goes_on: Callable[[Job], bool]) -> Job:
-    """Show its progress and its warnings for as long as it `goes_on`, or until it ends."""
-    out.warn(job.warnings)
-    with progress_bar(progress) as bar:
-        while job.status in UNFINISHED and goes_on(job):
-            bar.show(state_of(job))
-            known, job = job.warnings, client.job(job, wait=_LOOK_SECONDS)
-            if job.warnings != known:
-                bar.hide()
-                out.warn(job.warnings)
-    return job
+def _has_chosen_its_rate(job: Job) -> bool:
+    return job.spec.optimizer.learning_rate != "auto" or job.progress.step > 0
 
 
 def describe_job(out: Printer, client: Client, job: Job) -> None:
-    status = f"{job.status}: {state_of(job)}" if job.status == "running" else job.status
-    reason = job.error or job.waiting
+    status: str = job.status
+    if job.status == "running":
+        status += f": {state_of(job)}"
+    if reason := job.error or job.waiting:
+        status += f": {reason.detail}"
+    model = job.spec.model_id
+    if job.result:
+        model += f", retrained as {job.result.model_id}"
     facts = {
         "Job": f"{job.id}, {job.spec.name}" if job.spec.name else job.id,
-        "Status": f"{status}: {reason.detail}" if reason else status,
+        "Status": status,
         "Device": job.device,
-        "Model": job.spec.model_id + (f", retrained as {job.result.model_id}" if job.result else ""),
+        "Model": model,
         "Data": job.spec.dataset_id,
     }
-    out.facts([*((name, fact) for name, fact in facts.items() if fact), *_choices(job, client), *_pace(job)])
+    known = [(name, fact) for name, fact in facts.items() if fact]
+    out.facts([*known, *_choices(job, client), *_rate_and_length(job)])
     out.warn(job.warnings)
     report_result(out, job)
 
@@ -68,10 +69,14 @@ def describe_job(out: Printer, client: Client, job: Job) -> None:
 def report_result(out: Printer, job: Job) -> None:
     if not (result := job.result):
         return
-    before = result.before
-    rows = [[name, *([figure(before[name])] if before else []), figure(value)] for name, value in result.after]
+    if before := result.before:
+        titles = ["before", "after"]
+        rows = [[name, figure(before[name]), figure(value)] for name, value in result.after]
+    else:
+        titles = ["after"]
+        rows = [[name, figure(value)] for name, value in result.after]
     out.line()
-    out.table([_MEASURED_ON[result.measured_on], *(["before"] if before else []), "after"], rows, numbers_from=1)
+    out.table([_MEASURED_ON[result.measured_on], *titles], rows, numbers_from=1)
     if old := result.preserved:
         out.line()
         rows = [[name, figure(old.before[name]), figure(value)] for name, value in old.after]
@@ -92,7 +97,7 @@ def report_evaluation(out: Printer, evaluation: Evaluation) -> None:
 
 
 def after_cancel(job: Job) -> str:
-    """What became of it, and how to go on."""
+    """Say what became of a job that was asked to stop, and how to resume it."""
     if job.status == "succeeded":
         return f"The job had just succeeded. `onnxfit download {job.id} -o FILE` saves its model."
     if job.status == "failed":
@@ -108,57 +113,75 @@ def after_cancel(job: Job) -> str:
 def _report_classes(out: Printer, breakdown: Breakdown) -> None:
     if breakdown.per_class and len(breakdown.per_class) <= _MOST_CLASSES_SHOWN:
         rows = (
-            [str(each.name), f"{each.rows:,}", *map(figure, (each.precision, each.recall, each.f1))]
-            for each in breakdown.per_class
+            [str(scores.name), f"{scores.rows:,}", *map(figure, (scores.precision, scores.recall, scores.f1))]
+            for scores in breakdown.per_class
         )
         out.line()
         out.table(["class", "rows", "precision", "recall", "f1"], rows, numbers_from=1)
 
 
 def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
-    for place, (name, source) in enumerate(spec.inputs.items()):
-        fed = f"is always {source.value}" if isinstance(source, Constant) else f"from {_columns(source)}"
-        yield "" if place else "Inputs", f"{name} {fed}"
-    for column, way in spec.preprocess.items():
-        yield way.kind.capitalize(), f"from the column {column}"
-    for place, loss in enumerate(spec.losses):
-        against = f" against {_columns(target)}" if (target := loss.target or spec.target) else ""
-        yield "" if place else "Loss", f"{loss.kind} of the output {loss.output}{against}"
-        if classes := loss.classes or (spec.classes if len(spec.losses) == 1 else None):
+    """Yield a title and a text for each input and each loss. Only the first of a kind has its title."""
+    for index, (name, source) in enumerate(spec.inputs.items()):
+        title = "" if index else "Inputs"
+        if isinstance(source, Constant):
+            yield title, f"{name} is always {source.value}"
+        else:
+            yield title, f"{name} from {_columns(source)}"
+    for column, settings in spec.preprocess.items():
+        yield settings.kind.capitalize(), f"from the column {column}"
+    job_classes = spec.classes if len(spec.losses) == 1 else None
+    for index, loss in enumerate(spec.losses):
+        text = f"{loss.kind} of the output {loss.output}"
+        if target := loss.target or spec.target:
+            text += f" against {_columns(target)}"
+        yield "" if index else "Loss", text
+        if classes := loss.classes or job_classes:
             yield "Classes", some_of(classes)
 
 
 def _choices(job: Job, client: Client) -> Iterator[tuple[str, str]]:
-    spec, validation = job.spec, job.spec.split
-    yield from _measures(spec)
-    in_time = f", the latest by {validation.order_by or 'their order'}" if validation and validation.by_time else ""
-    if validation and validation.fraction:
+    """Yield what was chosen when the job was submitted."""
+    yield from _measures(job.spec)
+    yield "Validation", _validation_text(job.spec.split, client)
+    if job.spec.resume_from:
+        yield "Resumes", f"{job.spec.resume_from}, from its checkpoint, whose epochs count too"
+
+
+def _validation_text(validation: Validation | None, client: Client) -> str:
+    if not validation:
+        return "none"
+    in_time = f", the latest by {validation.order_by or 'their order'}" if validation.by_time else ""
+    if validation.fraction:
         refit = "; the model then has all rows" if validation.refit else ""
-        yield "Validation", f"{validation.fraction * 100:g}% of the rows, held out{in_time}{refit}"
-    elif validation and validation.folds:
-        yield "Validation", f"{validation.folds} folds of the rows{in_time}; the model then has all of them"
-    elif validation and (other := validation.dataset_id):
-        with suppress(NotFound):
-            other = f"{(dataset := client.dataset(other)).name}, {counted(dataset.rows, 'row')} ({other})"
-        yield "Validation", other
-    else:
-        yield "Validation", "none"
-    if spec.resume_from:
-        yield "Resumes", f"{spec.resume_from}, from its checkpoint, whose epochs count too"
+        return f"{validation.fraction * 100:g}% of the rows, held out{in_time}{refit}"
+    if validation.folds:
+        return f"{validation.folds} folds of the rows{in_time}; the model then has all of them"
+    if not validation.dataset_id:
+        return "none"
+    try:
+        dataset = client.dataset(validation.dataset_id)
+    except NotFound:
+        return validation.dataset_id
+    return f"{dataset.name}, {counted(dataset.rows, 'row')} ({dataset.id})"
 
 
-def _pace(job: Job) -> Iterator[tuple[str, str]]:
-    """What trials may have to choose first."""
+def _rate_and_length(job: Job) -> Iterator[tuple[str, str]]:
+    """Yield the learning rate and the number of epochs, which trials may have to choose first."""
     spec = job.spec
     if isinstance(spec.optimizer, Lbfgs):
-        pull = spec.optimizer.pull
-        yield "Solver", f"lbfgs, with a pull of {pull if pull == 'auto' else f'{pull:g}'} towards the uploaded weights"
+        yield "Solver", f"lbfgs, with a pull of {_number_or_auto(spec.optimizer.pull)} towards the uploaded weights"
         return
     length = "auto" if spec.epochs is None else counted(job.progress.epochs, "epoch")
     yield "Length", f"{length}, in batches of {spec.batch_size:,}"
-    rate = spec.optimizer.learning_rate
-    schedule = f" and a {spec.schedule.kind} schedule" if spec.schedule and spec.schedule.kind != "constant" else ""
-    yield "Learning rate", f"{rate if rate == 'auto' else f'{rate:g}'}, with {spec.optimizer.kind}{schedule}"
+    rate = f"{_number_or_auto(spec.optimizer.learning_rate)}, with {spec.optimizer.kind}"
+    if spec.schedule and spec.schedule.kind != "constant":
+        rate += f" and a {spec.schedule.kind} schedule"
+    yield "Learning rate", rate
+
+
+def _number_or_auto(value: float | str | None) -> str:
+    return "auto" if value == "auto" else f"{value:g}"
 
 
 def _columns(columns: Columns) -> str:

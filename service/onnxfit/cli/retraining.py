@@ -20,12 +20,14 @@ from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, refuse_windows
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.resources import Job
 
-# A job may get past these under other settings, which are no part of the command.
+# A job may get past these errors with other ONNXFIT_* settings, which are not part of the command.
 _WORTH_RESUMING = ("timed_out", "out_of_memory", "crashed", "hung", "replica_lost", "worker_lost", "worker_failed")
 
 
 @dataclass
 class Retraining:
+    """One run of `onnxfit train`: submit or resume the job, follow it, and save its model."""
+
     inputs: Inputs
     spec: dict[str, Any]
     output: Path
@@ -35,10 +37,11 @@ class Retraining:
     job: Job | None = None
 
     def run(self, url: str | None) -> Job:
-        """The job, once its model has been written. `output` is then where."""
+        """Train, and return the job once its model is written. `output` is then the path that was written."""
         self._check_outputs()
         self.out.warn(warnings_on_copy(self.spec))
-        with self._on_service(url) if url else self._on_this_machine() as client:
+        session = self._on_service(url) if url else self._on_this_machine()
+        with session as client:
             self.job = self.job or self._submit(client)
             if url:
                 self.out.facts([("Job", f"{client.url}/#/jobs/{self.job.id}")])
@@ -59,7 +62,7 @@ class Retraining:
         return self.job
 
     def _check_outputs(self) -> None:
-        """The model may be retrained in place, but no other file that was given may be lost."""
+        """Refuse outputs that cannot be written, or would replace an input. Only the model may be replaced."""
         model, *others = self.inputs.files()
         if self.plot and self.plot.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf"):
             raise InvalidInput(f"--plot writes SVG, so end its name with .svg, not {self.plot.suffix}.")
@@ -68,12 +71,15 @@ class Retraining:
             check_writable(path)
             if path.resolve() in taken:
                 raise InvalidInput(f"Writing {str(path)!r} would replace a file that this command needs. Name another.")
-            taken += [path.resolve(), *([model.resolve()] if model else [])]
+            taken.append(path.resolve())
+            if model:  # the output, which comes first, may replace the model, but the plot may not
+                taken.append(model.resolve())
 
     def _refuse_to_replace_with_worse(self, job: Job) -> None:
-        """The file may be the only copy of the model, or the one in use."""
+        """Refuse to overwrite a file with a worse model. It may be the only copy, or the one in use."""
         assert job.result
-        before, after = job.result.before.loss if job.result.before else None, job.result.after.loss
+        before = job.result.before.loss if job.result.before else None
+        after = job.result.after.loss
         exists = any(named_for(self.output, zipped).is_file() for zipped in (False, True))
         if exists and before is not None and after is not None and after > before:
             detail = (
@@ -103,6 +109,7 @@ class Retraining:
 
     @contextmanager
     def _on_service(self, url: str) -> Iterator[Client]:
+        """Provide a client of a remote service. An interrupt cancels the job."""
         with Client(url, progress=self.progress) as client:
             try:
                 yield client
@@ -117,14 +124,18 @@ class Retraining:
 
     @contextmanager
     def _on_this_machine(self) -> Iterator[Client]:
+        """Provide a client of a private service. Its folder is kept if the same command could resume the job."""
         refuse_windows()
         from onnxfit.cli.runs import run_folder  # it locks in a way that Windows, where --url works, lacks
 
         with run_folder(self.spec, *self.inputs.identity()) as folder:
-            unread, is_kept = bool(folder and (folder / "onnxfit.db").exists()), False
+            has_earlier_run = bool(folder and (folder / "onnxfit.db").exists())
+            is_kept = False
             try:
                 with Client.local(folder, progress=self.progress) as client:
-                    self.job, unread = self._go_on(client) if unread else None, False
+                    if has_earlier_run:
+                        self.job = self._earlier_job(client)
+                        has_earlier_run = False  # from here on, `self.job` says whether there is anything to keep
                     try:
                         yield client
                     except Interrupted:
@@ -133,7 +144,7 @@ class Retraining:
                         raise
             except BaseException as stop:
                 is_over = isinstance(stop, JobFailed) and not _is_worth_resuming(stop.job)
-                is_kept = bool(folder and (unread or self.job)) and not is_over
+                is_kept = bool(folder and (has_earlier_run or self.job)) and not is_over
                 advice = f"Run the same command again to go on from here, or delete {folder} to start anew."
                 if is_kept and isinstance(stop, Interrupted):
                     stop.advice = advice
@@ -144,8 +155,11 @@ class Retraining:
                 if folder and not is_kept:
                     shutil.rmtree(folder, ignore_errors=True)
 
-    def _go_on(self, client: Client) -> Job | None:
-        """A stopped job is taken up by itself. A failed one needs a new job, if it has a checkpoint."""
+    def _earlier_job(self, client: Client) -> Job | None:
+        """Find the job of an earlier run of this command, if it can continue.
+
+        A job that was stopped resumes by itself. One that failed needs a new job, which resumes from its checkpoint.
+        """
         for earlier in client.jobs():
             step = earlier.checkpoint.step if earlier.checkpoint else 0
             if earlier.status == "failed" and not earlier.checkpoint:
@@ -161,19 +175,19 @@ class Retraining:
         return None
 
     def _resume(self, client: Client, failed: Job) -> Job:
-        """With the choices that the failed job had made."""
+        """Submit a job that resumes a failed one, with the choices that it had made."""
         spec: dict[str, Any] = failed.spec.model_dump(mode="json") | {"resume_from": failed.id}
         return client.submit(failed.spec.model_id, failed.spec.dataset_id, **spec)
 
 
 def _is_worth_resuming(failed: Job) -> bool:
-    """One that failed before a checkpoint of its own leaves that of the job which it went on from."""
+    """Whether a failed job may succeed from a checkpoint: its own, or that of the job which it resumed."""
     has_checkpoint = failed.checkpoint or failed.spec.resume_from
     return bool(has_checkpoint and failed.error and failed.error.code in _WORTH_RESUMING)
 
 
 def _cancel(url: str, job: Job) -> str:
-    """Whoever pressed Ctrl-C is waiting, so this is not patient."""
+    """Cancel a job, and say what became of it. The timeouts are short, since whoever pressed Ctrl-C is waiting."""
     with suppress(OnnxfitError), Client(url, timeout=10, retry_seconds=0) as client:
         with suppress(Conflict):  # it has ended
             client.cancel(job)

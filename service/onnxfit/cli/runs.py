@@ -1,4 +1,4 @@
-"""Where `onnxfit train` keeps a job on this machine, so that the same command can go on with it."""
+"""Where `onnxfit train` keeps a job on this machine, so that the same command can resume it."""
 
 import fcntl
 import hashlib
@@ -18,7 +18,7 @@ _KEPT_DAYS = 30
 
 @contextmanager
 def run_folder(*identity: object) -> Iterator[Path | None]:
-    """The same one for the same `identity`. None if it cannot be made, or the same command is running already."""
+    """Lock and provide the folder for this `identity`. It is None if it cannot be made, or another process has it."""
     runs = user_cache() / "runs"
     folder = runs / hashlib.sha256(json.dumps([__version__, *identity], sort_keys=True).encode()).hexdigest()[:16]
     if not make_private_folder(folder):

@@ -24,6 +24,7 @@ _SECONDS_TO_UNWIND = 1  # for requests that are cut off to send their 503, and t
 
 
 def run_server(process: ServiceProcess, listeners: list[socket.socket]) -> None:
+    """Serve on `listeners` until the process is stopped. Raises what the workers raised."""
     with ThreadPoolExecutor(1) as pool:
         server = _Server(process, pool)
         try:
@@ -35,6 +36,8 @@ def run_server(process: ServiceProcess, listeners: list[socket.socket]) -> None:
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that starts the embedded workers, and stops together with them."""
+
     def __init__(self, process: ServiceProcess, pool: ThreadPoolExecutor) -> None:
         app = create_app(process.store, process.settings, process.stop)
         config = uvicorn.Config(
@@ -65,7 +68,10 @@ class _Server(uvicorn.Server):
             self.workers.add_done_callback(lambda _: stop.set())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn's own time limit would answer with a plain 500, and leave threads and child processes running."""
+        """Give requests some time to finish, and then cut them off with a 503.
+
+        uvicorn's own time limit would answer with a plain 500, and leave threads and child processes running.
+        """
         closing = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([closing], timeout=self._process.settings.stop_seconds * _SHARE_FOR_REQUESTS)
         if cutting := [asyncio.create_task(request.cut_off()) for request in self._running]:

@@ -21,7 +21,10 @@ _MOST_YAML_VALUES = 10**6  # aliases let a short file stand for any number
 
 
 def compose(file: Path | None, fields: dict[str, Any], assignments: list[str] | None) -> dict[str, Any]:
-    """`fields` are by dotted path, and None or empty where the option was not given."""
+    """Build a spec from a file, then the options' `fields`, then the `--set` assignments.
+
+    `fields` are keyed by dotted path, and are None or empty where the option was not given.
+    """
     spec = spelt_out(_spec_in(file)) if file else {}
     for path, value in fields.items():
         if path in _ADDED_TO and isinstance(spec.get(path), list):
@@ -37,7 +40,7 @@ def compose(file: Path | None, fields: dict[str, Any], assignments: list[str] | 
 def common_fields(
     target: list[str] | None, ignore: list[str] | None, loss: str | None, drop_missing: bool, batch_size: int | None
 ) -> dict[str, Any]:
-    """Those of both training and evaluation."""
+    """Map the options that `train` and `evaluate` share to fields of the spec."""
     return {
         "target": target[0] if target and len(target) == 1 else target,
         "ignore": ignore,
@@ -48,7 +51,7 @@ def common_fields(
 
 
 def hold_rows_out(spec: dict[str, Any], *, wanted: bool) -> None:
-    """Validate even if a rate is given, unless the spec says how, or that it does not."""
+    """Turn validation on, even with a given rate, unless the spec decides it. Turn it off if it is not `wanted`."""
     if not wanted:
         spec["validation"] = None
     elif spec.get("validation", "auto") == "auto":
@@ -59,7 +62,7 @@ def hold_rows_out(spec: dict[str, Any], *, wanted: bool) -> None:
 
 
 def without_training(spec: dict[str, Any]) -> dict[str, Any]:
-    """What an evaluation takes of a job's spec, checked. Columns that only split the rows still feed no input."""
+    """Return the checked part of a job's spec that an evaluation takes. Columns that split the rows are ignored."""
     of_training = JobSpec.model_fields.keys() - EvaluationSpec.model_fields.keys()
     kept = checked_spec(EvaluationSpec, {field: value for field, value in spec.items() if field not in of_training})
     validation = spec.get("validation")
@@ -70,6 +73,7 @@ def without_training(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 def requirement(text: str) -> dict[str, Any]:
+    """Parse a `--require` rule, such as `accuracy>=0.9`."""
     if parts := _REQUIREMENT.fullmatch(text):
         bound = {_BOUNDS[parts["sign"]]: _read_yaml(parts["number"], "--require")} if parts["sign"] else {}
         return {"metric": parts["metric"], **bound}
@@ -77,6 +81,7 @@ def requirement(text: str) -> dict[str, Any]:
 
 
 def pairs(option: str, texts: list[str] | None) -> list[tuple[str, str]]:
+    """Split each `NAME=VALUE` that was given to `option`."""
     for text in texts or ():
         if "=" not in text:
             raise InvalidInput(f"{option} {text!r}: write it as NAME=VALUE.")
@@ -84,7 +89,7 @@ def pairs(option: str, texts: list[str] | None) -> list[tuple[str, str]]:
 
 
 def _spec_in(file: Path) -> dict[str, Any]:
-    """The file holds a spec, or a whole job to run again."""
+    """Read the spec in a file, which holds either a spec or a whole job to run again."""
     content = _read_file(file)
     if not earlier_jobs.is_job(content):
         return content
@@ -110,7 +115,7 @@ def _read_file(file: Path) -> dict[str, Any]:
 
 
 def _read_yaml(text: bytes | str, source: str) -> Any:
-    """YAML 1.2, in which `on` is a text and 1e-3 a number. The result shares no parts, whatever the file's aliases."""
+    """Parse YAML 1.2, in which `on` is a string and 1e-3 a number. Aliases are expanded into copies."""
     try:
         value = YAML(typ="safe", pure=True).load(text)
     except MarkedYAMLError as error:
@@ -118,24 +123,30 @@ def _read_yaml(text: bytes | str, source: str) -> Any:
         raise InvalidSpec(f"{source} is not valid YAML{place}: {error.problem}.", "invalid_yaml") from None
     except (YAMLError, ValueError, RecursionError) as error:
         raise InvalidSpec(f"{source} is not valid YAML: {first_line(error)}.", "invalid_yaml") from None
-    waiting, count = [value], 0
+    waiting = [value]
+    count = 0
     while waiting:
-        part, count = waiting.pop(), count + 1
-        waiting += part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
+        part = waiting.pop()
+        count += 1
+        if isinstance(part, dict):
+            waiting += part.values()
+        elif isinstance(part, list | tuple):
+            waiting += part
         if count + len(waiting) > _MOST_YAML_VALUES:
             raise InvalidSpec(f"{source} has aliases that repeat it past {_MOST_YAML_VALUES:,} values.", "invalid_yaml")
     return as_json({"value": value})["value"]
 
 
 def _assign(spec: dict[str, Any], path: str, value: Any) -> None:
-    """Makes the sections on the way. A number picks from a list, or is the place after its end."""
+    """Set the field at a dotted path, making sections on the way. A number indexes a list, or appends at its end."""
     steps = path.split(".")
     section: Any = spec
     for step, following in zip(steps, [*steps[1:], None], strict=True):
         key: str | int = step
         if isinstance(section, list) and step.isdecimal() and int(step) <= len(section):
             key = int(step)
-            section += [None] * (key == len(section))
+            if key == len(section):
+                section.append(None)
         elif isinstance(section, dict):
             section.setdefault(key, None)
         else:

@@ -1,4 +1,4 @@
-"""The standard output, which may be closed, full, or unable to show a letter."""
+"""The standard output, which may be closed, full, or unable to encode a character."""
 
 import io
 import os
@@ -6,6 +6,7 @@ import sys
 
 
 def prepare_streams() -> None:
+    """Replace closed streams with the null device, and have stdout escape what it cannot encode."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
@@ -14,7 +15,7 @@ def prepare_streams() -> None:
 
 
 def write_out(text: str) -> None:
-    """It fails only once. All that follows is dropped, or Python's own last flush would fail too."""
+    """Write to stdout. After a failure, later output is dropped, or Python's own last flush would fail too."""
     try:
         sys.stdout.write(text)
         sys.stdout.flush()

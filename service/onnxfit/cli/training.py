@@ -1,4 +1,4 @@
-"""`onnxfit train`: its options, as a spec."""
+"""`onnxfit train`: turns its options into a spec, which `retraining.py` runs."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,7 +29,7 @@ def train(
     ] = None,
     batch_size: options.BatchSize = None,
     learning_rate: Annotated[
-        str | None, option("--learning-rate", "RATE", "A number, or auto for trial runs.", "--lr", default="auto")
+        str | None, option("--learning-rate", "RATE", "A number, or auto to choose by trials.", "--lr", default="auto")
     ] = None,
     optimizer: Annotated[
         str | None,
@@ -48,7 +48,7 @@ def train(
     ] = None,
     no_validation: Annotated[bool, typer.Option("--no-validation", help="Train and measure on all rows.")] = False,
     preserve_data: Annotated[
-        list[str] | None, option("--preserve-data", "DATA", "Old rows to stay good on. May be repeated.")
+        list[str] | None, option("--preserve-data", "DATA", "Old rows to replay, against forgetting. May be repeated.")
     ] = None,
     patience: Annotated[
         int | None, option("--patience", "N", "Stop after N epochs without a gain, and keep the best.")
@@ -62,9 +62,11 @@ def train(
             "than before). May be repeated.",
         ),
     ] = None,
-    seed: Annotated[int | None, option("--seed", "N", "Fixes every random draw.", default="0")] = None,
+    seed: Annotated[int | None, option("--seed", "N", "The random seed.", default="0")] = None,
     device: Annotated[str | None, option("--device", "DEVICE", "cpu, cuda or cuda:N.", default="a GPU if any")] = None,
-    compile: Annotated[str | None, option("--compile", "MODE", "auto, on or off.", default="auto")] = None,
+    compile: Annotated[
+        str | None, option("--compile", "MODE", "Compile the training step: auto, on or off.", default="auto")
+    ] = None,
     tokenizer: options.Tokenizer = None,
     upload_option: options.UploadOptions = None,
     spec: options.SpecFile = None,
@@ -72,7 +74,7 @@ def train(
     plot: Annotated[Path | None, option("--plot", "FILE", "Also write the curves, as SVG.")] = None,
     url: options.OptionalUrl = None,
     name: Annotated[str | None, option("--name", "NAME", "What to call the job on the service.")] = None,
-    resume_from: Annotated[str | None, option("--resume-from", "JOB", "A job on the service to go on from.")] = None,
+    resume_from: Annotated[str | None, option("--resume-from", "JOB", "A job on the service to resume.")] = None,
     quiet: options.Quiet = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -102,7 +104,7 @@ def train(
             "freeze": freeze,
             "validation.fraction": validation,
             "early_stopping.patience": patience,
-            "require": [specs.requirement(each) for each in require or ()],
+            "require": [specs.requirement(rule) for rule in require or ()],
             "seed": seed,
             "device": device,
             "compile": compile,
@@ -117,8 +119,7 @@ def train(
         if given.get("resume_from") and not url:
             raise InvalidInput("--resume-from needs the --url of the job's service. Here, run the same command again.")
         if url:
-            name = " on ".join(for_a_terminal(Path(each).stem)[:90] for each in (model, data[0]))
-            given.setdefault("name", name + (f" and {len(data) - 1} more" if len(data) > 1 else ""))
+            given.setdefault("name", _default_name(model, data))
 
         with scratch_folder() as scratch:
             inputs = Inputs(
@@ -135,3 +136,11 @@ def train(
             job = run.run(url)
         if as_json:
             print_json(job.model_dump(mode="json") | {"output": str(run.output)})
+
+
+def _default_name(model: str, data: list[str]) -> str:
+    """Name a job after its files, within the 200 characters that a name may have."""
+    name = " on ".join(for_a_terminal(Path(file).stem)[:90] for file in (model, data[0]))
+    if len(data) > 1:
+        name += f" and {len(data) - 1} more"
+    return name

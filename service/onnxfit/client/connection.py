@@ -34,14 +34,14 @@ _ERRORS: dict[int, type[OnnxfitError]] = {
 
 
 class Connection:
-    """With `socket`, the path of a Unix socket, the host in `url` is only a name."""
+    """The HTTP connection to one service. With `socket`, a Unix socket's path, the host in `url` is only a name."""
 
     def __init__(self, url: str, key: str | None, timeout: float, retry_seconds: float, socket: str | None = None):
         address = _address(url)
         headers = {"User-Agent": f"onnxfit/{__version__}"}
         if key := (key or "").strip():
             if not (key.isascii() and key.isprintable()):
-                raise InvalidInput("The key has characters that no key has. Copy it again.")
+                raise InvalidInput("The key has characters that are not printable ASCII. Copy it again.")
             headers["Authorization"] = f"Bearer {key}"
         self.url = str(address.copy_with(userinfo=b"")).rstrip("/")
         self.explain_silence: Callable[[], str | None] = lambda: None  # why no retry can help, if that is known
@@ -62,7 +62,7 @@ class Connection:
         return self.parse(kind, self.send("GET", path, params=query))
 
     def create(self, kind: type[Answer], path: str, **request: Any) -> Answer:
-        """Every try has the same key, so the service creates it once."""
+        """Post a new resource. Every retry has the same `Idempotency-Key`, so the service creates it once."""
         return self.parse(kind, self.send("POST", path, headers={"Idempotency-Key": uuid4().hex}, **request))
 
     def delete(self, path: str) -> None:
@@ -81,6 +81,8 @@ class Connection:
         self.retrying(attempt)
 
     def send(self, method: str, path: str, **request: Any) -> httpx.Response:
+        """Send a request, with retries, and read the whole response."""
+
         def attempt() -> httpx.Response:
             with self.open(method, path, **request) as response:
                 response.read()
@@ -92,7 +94,7 @@ class Connection:
     def open(
         self, method: str, path: str, params: dict[str, Any] | None = None, **request: Any
     ) -> Iterator[httpx.Response]:
-        """One try, with the body still to be read."""
+        """Send a request once, and yield the response with its body unread. An error status is raised."""
         query = {key: value for key, value in (params or {}).items() if value is not None}
         with self._http.stream(method, path, params=query, **request) as response:
             self.has_answered = True
@@ -101,24 +103,28 @@ class Connection:
             yield response
 
     def retrying(self, attempt: Callable[[], Value]) -> Value:
-        patience = self.patience()
+        """Call `attempt` until it succeeds, or it is time to give up."""
+        backoff = self.backoff()
         while True:
             try:
                 return attempt()
             except (httpx.RequestError, Unavailable) as error:
-                patience(error)
+                backoff(error)
 
-    def patience(self) -> Callable[[Exception], None]:
-        """A function that pauses after each failure of one request, and raises once it is time to give up."""
-        pause, give_up_at = _FIRST_PAUSE_SECONDS, 0.0
+    def backoff(self) -> Callable[[Exception], None]:
+        """Return a function to call after each failure of one request. It pauses, or raises when it is time to stop."""
+        pause = _FIRST_PAUSE_SECONDS
+        give_up_at = 0.0  # set at the first failure
 
         def after(error: Exception) -> None:
             nonlocal pause, give_up_at
             give_up_at = give_up_at or time.monotonic() + self._retry_seconds
             if cause := self.explain_silence():
                 raise Unavailable(cause, "no_service") from None
-            if not self._may_pass(error) or time.monotonic() + pause > give_up_at:
-                raise error if isinstance(error, Unavailable) else self._no_answer(error) from None
+            if not self._is_transient(error) or time.monotonic() + pause > give_up_at:
+                if isinstance(error, Unavailable):
+                    raise error from None
+                raise self._no_answer(error) from None
             time.sleep(pause * random.uniform(0.5, 1))  # so that many clients do not return together
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
@@ -135,8 +141,8 @@ class Connection:
                 "bad_answer",
             ) from None
 
-    def _may_pass(self, error: Exception) -> bool:
-        """An address that has never answered is more likely wrong than away."""
+    def _is_transient(self, error: Exception) -> bool:
+        """Whether a retry may help. An address that has never answered is more likely wrong than down."""
         if isinstance(error, Unavailable):
             return error.status in _WORTH_A_RETRY
         return self.has_answered or not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
@@ -146,10 +152,12 @@ class Connection:
         return Unavailable(f"No answer from {self.url}: {first_line(error).rstrip('.')}. {advice}", "no_service")
 
     def _error_in(self, response: httpx.Response) -> OnnxfitError:
+        """Turn an error response into the exception that the service raised."""
         response.read()
         status = response.status_code
         moved = f", and points to {response.headers['location']}" if response.has_redirect_location else ""
-        detail, code = f"{self.url} answered {status} {response.reason_phrase}{moved}.", "bad_answer"
+        detail = f"{self.url} answered {status} {response.reason_phrase}{moved}."
+        code = "bad_answer"
         with suppress(ValueError, KeyError, TypeError):  # a proxy's errors have other shapes
             problem = response.json()
             detail, code = str(problem["detail"]), str(problem["code"])

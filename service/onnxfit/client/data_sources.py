@@ -21,32 +21,36 @@ _FEATURES, _TARGET = "X", "target"
 _WHAT_DATA_IS = "Data is a path, a data frame, a dict of arrays, a tuple (features, target) or a list of these"
 
 
-class Frame(Protocol):
+class DataFrame(Protocol):
     """A data frame of pandas or Polars, or an Arrow table."""
 
     @property
     def columns(self) -> Any: ...
 
 
-Features: TypeAlias = "Frame | Mapping[str, ArrayLike] | NDArray[Any]"
+Features: TypeAlias = "DataFrame | Mapping[str, ArrayLike] | NDArray[Any]"
 OneSource: TypeAlias = "FileSource | Features | tuple[Features | ArrayLike, ArrayLike]"
 DataSource: TypeAlias = "OneSource | Sequence[OneSource]"
 
 
 def stage_data(data: Any, scratch: Path) -> Staged:
-    """A list is several sources, whose rows follow each other. So is a tuple of files, which can be no pair."""
+    """Write data to files in `scratch`, unless it is in files already.
+
+    A list is several sources, whose rows follow each other. So is a tuple of files, which cannot be a pair of features
+    and target.
+    """
     is_several = isinstance(data, list) or (isinstance(data, tuple) and all(map(_is_file, data)))
     if not is_several:
         return _stage_one(data, scratch)
     if not data:
         raise InvalidDataset("The list of data files is empty.")
-    for each in data:
-        if id := stored_id(each, "data"):
+    for source in data:
+        if id := stored_id(source, "data"):
             raise InvalidDataset(f"{id} is stored already, so it cannot be one of several files. Give its file.")
         # Bare arrays are more likely rows, or features and a target, than parts of a dataset.
-        if not (_is_file(each) or _is_frame(each) or isinstance(each, Mapping | tuple)):
-            raise InvalidDataset(f"{_WHAT_DATA_IS}, not list of {type(each).__name__}.")
-    first, *others = (_stage_one(each, scratch) for each in data)
+        if not (_is_file(source) or _is_frame(source) or isinstance(source, Mapping | tuple)):
+            raise InvalidDataset(f"{_WHAT_DATA_IS}, not list of {type(source).__name__}.")
+    first, *others = (_stage_one(source, scratch) for source in data)
     return replace(first, following=tuple(others))
 
 
@@ -79,20 +83,20 @@ def _is_frame(data: object) -> bool:
 
 
 def _from_folder(folder: Path, scratch: Path) -> Staged:
-    def shown(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    def unless_hidden(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         return None if Path(member.name).name.startswith(".") else member  # .git alone may outweigh the images
 
     staged = new_file(f"{os.fsencode(folder.resolve().name).decode(errors='replace')}.tar", scratch)
     try:
         with tarfile.open(staged.path, "w", dereference=True) as archive:
-            archive.add(folder, "images", filter=shown)
+            archive.add(folder, "images", filter=unless_hidden)
     except OSError as error:
         raise InvalidDataset(f"The folder {str(folder)!r} cannot be packed: {error}", "unreadable_file") from None
     return staged
 
 
 def _from_pair(features: Any, target: Any, scratch: Path) -> Staged:
-    """Rows are paired by position, whatever a frame's index."""
+    """Stage features with their target. Rows are paired by position, whatever a frame's index."""
     values = _array_of(_TARGET, target)
     table = _table_of(features) if _is_frame(features) else None
     columns = features if isinstance(features, Mapping) else {_FEATURES: features}
@@ -158,28 +162,33 @@ def _array_of(name: str, values: Any) -> "NDArray[Any]":
         array = np.asarray(values)
         if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
             array = np.asarray(values, object)  # or a NaN among texts would become the text "nan"
-        return _typed(array) if array.dtype.kind in "OT" else array
+        if array.dtype.kind in "OT":  # objects, or strings of variable width
+            return _typed(array)
+        return array
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidDataset(f"The column {name!r} is no array of numbers or texts: {first_line(error)}") from None
 
 
 def _typed(objects: "NDArray[Any]") -> "NDArray[Any]":
-    """A missing number becomes NaN. An array of texts has no way to lack one."""
+    """Convert an array of Python objects to numbers or strings.
+
+    A missing number becomes NaN. A missing string is refused, since an array of strings cannot mark one.
+    """
     import numpy as np
 
-    cells = [None if _is_missing(each) else each for each in objects.flat]
-    present = [each for each in cells if each is not None]
-    if present and all(isinstance(each, str) for each in present):
+    cells = [None if _is_missing(cell) else cell for cell in objects.flat]
+    present = [cell for cell in cells if cell is not None]
+    if present and all(isinstance(cell, str) for cell in present):
         if None in cells:
             raise ValueError(
                 f"value {cells.index(None) + 1:,} is missing. Only a data frame may have gaps in its texts."
             )
         return np.array(cells, str).reshape(objects.shape)
-    if all(isinstance(each, Real | np.bool_) for each in present):
-        return np.array([np.nan if each is None else each for each in cells]).reshape(objects.shape)
-    if objects.ndim == 1 and all(isinstance(each, np.ndarray | list | tuple) for each in cells):
-        return np.stack([np.asarray(each) for each in cells])
-    raise TypeError(f"it holds {' and '.join(sorted({type(each).__name__ for each in present}))}.")
+    if all(isinstance(cell, Real | np.bool_) for cell in present):
+        return np.array([np.nan if cell is None else cell for cell in cells]).reshape(objects.shape)
+    if objects.ndim == 1 and all(isinstance(cell, np.ndarray | list | tuple) for cell in cells):
+        return np.stack([np.asarray(cell) for cell in cells])
+    raise TypeError(f"it holds {' and '.join(sorted({type(cell).__name__ for cell in present}))}.")
 
 
 def _is_missing(cell: object) -> bool:

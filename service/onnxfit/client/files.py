@@ -1,4 +1,4 @@
-"""Files on the caller's machine: downloads that resume, saving whole or not at all, and temporary ones."""
+"""Files on the caller's machine: downloads that resume, atomic writes, and temporary folders."""
 
 import hashlib
 import os
@@ -19,14 +19,14 @@ from onnxfit.schemas.resources import Model
 
 
 def check_writable(path: Path) -> None:
-    """So that a typo shows before the training, and not after it."""
+    """Refuse a path that cannot be written, so that a typo shows before the training and not after it."""
     with _explaining_failures(path), _draft_for(path):
         pass
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """`path` is untouched unless the block ends well."""
+    """Write a file atomically. `path` is untouched unless the block ends without an error."""
     with _explaining_failures(path), _draft_for(path) as (file, target):
         yield file
         file.flush()
@@ -38,7 +38,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def named_for(path: str | os.PathLike[str], zipped: bool) -> Path:
-    """A zip must not pass for an ONNX file."""
+    """Return the path to save a model at. A zip gains `.zip`, so that it cannot pass for an ONNX file."""
     if os.fspath(path).endswith(("/", os.sep)):  # which Path would drop
         raise InvalidInput(f"{os.fspath(path)!r} is a folder. Name a file.", "unwritable_file")
     path = Path(path).expanduser()
@@ -47,6 +47,7 @@ def named_for(path: str | os.PathLike[str], zipped: bool) -> Path:
 
 @contextmanager
 def _draft_for(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
+    """Open a temporary file beside `path`. Yields it with the real path that it is to replace."""
     if path.exists() and not path.is_file():
         raise InvalidInput(f"{str(path)!r} is a folder or a device. Name a file.", "unwritable_file")
     target = Path(os.path.realpath(path))  # a link stays a link
@@ -68,11 +69,15 @@ def _explaining_failures(path: Path) -> Iterator[None]:
         raise InvalidInput(f"The file {str(path)!r} cannot be written: {cause}.", "unwritable_file") from None
 
 
-def download_model(connection: Connection, model: Model, path: Path, tell: Callable[[int, int], None]) -> None:
-    digest, patience = hashlib.sha256(), connection.patience()
+def download_model(connection: Connection, model: Model, path: Path, on_progress: Callable[[int, int], None]) -> None:
+    """Download a model to `path`, resuming after a broken connection, and check its hash."""
+    digest = hashlib.sha256()
+    backoff = connection.backoff()
     with replacing(path) as file:
         while (start := file.tell()) < model.size_bytes:
-            headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+            headers = {"Accept-Encoding": "identity"}
+            if start:
+                headers["Range"] = f"bytes={start}-"
             try:
                 with connection.open("GET", f"/v1/models/{model.id}/file", headers=headers) as response:
                     if response.status_code != httpx.codes.PARTIAL_CONTENT:  # a proxy may ignore the range
@@ -81,12 +86,12 @@ def download_model(connection: Connection, model: Model, path: Path, tell: Calla
                     for block in response.iter_bytes():
                         digest.update(block)
                         file.write(block)
-                        tell(file.tell(), model.size_bytes)
+                        on_progress(file.tell(), model.size_bytes)
                     break
             except (httpx.RequestError, Unavailable) as error:
                 if file.tell() > start:
-                    patience = connection.patience()
-                patience(error)
+                    backoff = connection.backoff()  # it made progress, so the time for retries starts again
+                backoff(error)
         if digest.hexdigest() != model.sha256:
             raise OnnxfitError(f"The download of {model.id} arrived damaged, so it was not saved.", "file_damaged")
 

@@ -12,13 +12,14 @@ _COLLECTIONS = {"model": "/v1/models", "data": "/v1/datasets", "job": "/v1/jobs"
 
 
 def kind_of(id: str) -> str:
+    """Return an id's prefix: `job`, `model` or `data`."""
     if (kind := id.partition("_")[0]) not in _COLLECTIONS:
         raise InvalidInput(f"{id[:100]!r} is no id. Ids start with job_, model_ or data_.")
     return kind
 
 
 def is_id(text: object, kind: str) -> bool:
-    """Where a path could stand too."""
+    """Whether `text` is an id of this `kind`, in a place that also takes paths. An existing file takes precedence."""
     return isinstance(text, str) and bool(re.fullmatch(rf"{kind}_[0-9a-z]{{16,}}", text)) and not Path(text).exists()
 
 
@@ -33,12 +34,15 @@ def id_of(item: Job | Model | Dataset | str) -> str:
 
 
 def path_of(item: Job | Model | Dataset | str, kind: str) -> str:
-    if not re.fullmatch(rf"{kind}_\w+", id := id_of(item), re.ASCII):
+    """Return the URL path of a stored item, which must be of this `kind`."""
+    id = id_of(item)
+    if not re.fullmatch(rf"{kind}_\w+", id, re.ASCII):
         raise InvalidInput(f"{id[:100]!r} is no {kind} id, which is like {kind}_4a9e1f6c27d0b853.")
     return f"{_COLLECTIONS[kind]}/{id}"
 
 
 def stored_id(item: Any, kind: str) -> str | None:
+    """Return the id of a model or a dataset that is stored on the service, or None for content to upload."""
     if isinstance(item, Model | Dataset):
         return item.id
     return item if is_id(item, kind) else None

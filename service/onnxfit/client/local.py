@@ -1,4 +1,4 @@
-"""A service of this program's own, in a subprocess. Its socket lies in a folder that no other user can enter."""
+"""A private service for one program, in a subprocess. Its socket is in a folder that no other user can enter."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ def user_cache() -> Path:
 
 
 def make_private_folder(folder: Path) -> bool:
-    """False where it cannot be written, as in a container without a home."""
+    """Make a folder in the user's cache. Returns False if it cannot be written, as in a container without a home."""
     with suppress(OSError):
         user_cache().mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -31,7 +31,10 @@ def make_private_folder(folder: Path) -> bool:
 
 
 class LocalService:
-    """It takes requests at once, and answers them when it has started. It ends with this process, however that ends."""
+    """A service in a subprocess, which ends with this process, however that ends.
+
+    Its socket accepts requests at once, and they are answered when it has started.
+    """
 
     def __init__(self, data_dir: Path | None) -> None:
         refuse_windows()
@@ -58,16 +61,19 @@ class LocalService:
         return {self._folder, self._socket_folder}
 
     def why_it_ended(self) -> str | None:
+        """Explain why the service has stopped, or return None if it is still running."""
         try:
             code = self._process.wait(0.2)
         except subprocess.TimeoutExpired:
             return None
         lines = self._log.read_text(errors="replace").strip().splitlines() if self._log.exists() else []
-        cause = lines[-1].removeprefix("onnxfit: ").removeprefix("  | ") if lines else f"its exit code is {code}."
+        if not lines:
+            return f"The local service stopped: its exit code is {code}."
+        cause = lines[-1].removeprefix("onnxfit: ").removeprefix("  | ")
         return f"The local service stopped: {cause}"
 
     def close(self, *, gently: bool) -> None:
-        """`gently` lets a running job write a checkpoint, unless this is interrupted too."""
+        """Stop the service. `gently` lets a running job write a checkpoint first, unless this call is interrupted."""
         assert self._process.stdin
         try:
             if gently:

@@ -24,7 +24,7 @@ def stage_model(
     tokenizer: FileSource | None = None,
     external_data: Iterable[str | os.PathLike[str]] | None = None,
 ) -> Staged:
-    """Unless `external_data` is given, a path brings along the data files that the model names."""
+    """Stage a model with its tokenizer and data files: `external_data` if given, else those that the model names."""
     if isinstance(model, Staged):
         return model
     staged = stage_file(model, "model", "model.onnx", scratch) if is_file_source(model) else _from_proto(model, scratch)
@@ -32,7 +32,7 @@ def stage_model(
         data_files = [stage_file(path, "data file", "", scratch) for path in external_data]
     else:
         data_files = [Staged(name, _beside(staged.path, name)) for name in _data_file_names(staged.path)]
-    companions = [("external_data", each) for each in data_files]
+    companions = [("external_data", file) for file in data_files]
     if tokenizer is not None:
         companions.append(("tokenizer", stage_file(tokenizer, "tokenizer", "tokenizer.json", scratch)))
     return replace(staged, companions=tuple(companions))
@@ -62,7 +62,7 @@ def _from_proto(model: object, scratch: Path) -> Staged:
 
 
 def _data_file_names(path: Path) -> list[str]:
-    """None for a file that is no model, which the service explains better."""
+    """List the external data files that a model names. A file that is no model has none; the service refuses it."""
     if not 0 < path.stat().st_size <= _LARGEST_PROTO:
         return []
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -78,17 +78,22 @@ def _data_file_names(path: Path) -> list[str]:
         tensors = all_tensors(ModelProto.FromString(path.read_bytes()))
     except DecodeError:
         return []
-    entries = (entry for each in tensors if each.data_location == TensorProto.EXTERNAL for entry in each.external_data)
-    return list(dict.fromkeys(str(entry.value) for entry in entries if entry.key == "location"))
+    names = []
+    for tensor in tensors:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            names += [str(entry.value) for entry in tensor.external_data if entry.key == "location"]
+    return list(dict.fromkeys(names))
 
 
 def _beside(model: Path, name: str) -> Path:
-    """A model from a stranger must not make the client send whichever file it names."""
+    """Find a data file in the model's folder. An untrusted model must not make the client send any file it names."""
     location = PureWindowsPath(name)  # which takes either kind of slash
     candidates = [model.parent / location.name]
     if not location.anchor and ".." not in location.parts:
         candidates.insert(0, model.parent.joinpath(*location.parts))
-    for path in candidates if "\0" not in name else ():
+    if "\0" in name:  # no path can hold it
+        candidates = []
+    for path in candidates:
         real = Path(os.path.realpath(path))
         # A model hub's cache links both files into one other folder.
         if real.is_file() and (real.is_relative_to(model.parent.resolve()) or real.parent == model.resolve().parent):

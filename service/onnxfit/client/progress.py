@@ -3,7 +3,7 @@
 import html
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,13 +11,15 @@ from typing import Any
 
 from onnxfit.logs import for_a_terminal
 from onnxfit.schemas.descriptions import Notice
-from onnxfit.schemas.resources import Job
+from onnxfit.schemas.resources import UNFINISHED, Job
 
 _SMALL_TRANSFER = 2**23  # bytes; a bar for less would only flicker
 
 
 @dataclass(frozen=True)
-class State:
+class BarState:
+    """What a progress bar shows."""
+
     label: str
     done: int = 0
     total: int = 0  # 0 while it is unknown
@@ -28,38 +30,39 @@ class State:
         return "  ".join(filter(None, (self.label, share, self.note)))
 
 
-def state_of(job: Job) -> State:
+def state_of(job: Job) -> BarState:
+    """Describe a job's progress for a bar."""
     progress = job.progress
     if job.status == "queued":
-        return State("Queued", note=for_a_terminal(job.waiting.detail) if job.waiting else "")
+        return BarState("Queued", note=for_a_terminal(job.waiting.detail) if job.waiting else "")
     if job.status == "running" and progress.trial:
-        return State(f"Choosing the rate: trial {progress.trial}", progress.run_step, progress.run_steps)
+        return BarState(f"Choosing the rate: trial {progress.trial}", progress.run_step, progress.run_steps)
     if job.status == "running" and progress.fold:
-        return State(f"Cross-validating: fold {progress.fold}", progress.run_step, progress.run_steps)
+        return BarState(f"Cross-validating: fold {progress.fold}", progress.run_step, progress.run_steps)
     if job.status == "running" and not progress.step:
-        return State("Preparing")
+        return BarState("Preparing")
     if job.status == "running" and progress.step == progress.steps:
-        return State("Checking the result")
+        return BarState("Checking the result")
     notes = [f"loss {progress.loss:.4g}"] if progress.loss is not None else []
     if progress.eta_seconds is not None:
         notes.append(f"{timedelta(seconds=round(progress.eta_seconds))} left")
-    return State(f"Epoch {progress.epoch}/{progress.epochs}", progress.step, progress.steps, "  ".join(notes))
+    return BarState(f"Epoch {progress.epoch}/{progress.epochs}", progress.step, progress.steps, "  ".join(notes))
 
 
-class Bar:
-    """This one shows nothing."""
+class ProgressBar:
+    """A progress bar that shows nothing. Each subclass draws on one kind of output."""
 
     _seconds_between = 0.0
     _drawn_at = 0.0
 
-    def show(self, state: State) -> None:
+    def show(self, state: BarState) -> None:
         if (now := time.monotonic()) >= self._drawn_at + self._seconds_between:
             self._drawn_at = now
             self._draw(state)
 
     def sending(self, done: int, total: int) -> None:
         if done == total:
-            self.show(State("Reading the files"))
+            self.show(BarState("Reading the files"))
         else:
             self._transfer("Uploading", done, total)
 
@@ -70,35 +73,32 @@ class Bar:
         pass
 
     def hide(self) -> None:
-        """For printing something else. The next `show` brings it back."""
-
-    def warn(self, notices: Iterable[Notice]) -> None:
-        for notice in notices:
-            self.hide()
-            print(f"Warning: {for_a_terminal(notice.detail)}", file=sys.stderr, flush=True)
+        """Clear the bar, so that something else can be printed. The next `show` brings it back."""
 
     def _transfer(self, label: str, done: int, total: int) -> None:
         if total > _SMALL_TRANSFER:
-            self.show(State(label, done, total, f"of {total / 1e6:,.0f} MB"))
+            self.show(BarState(label, done, total, f"of {total / 1e6:,.0f} MB"))
 
-    def _draw(self, state: State) -> None:
+    def _draw(self, state: BarState) -> None:
         pass
 
 
-class _Lines(Bar):
+class _LogLines(ProgressBar):
+    """Prints a line now and then, for output that is not a terminal."""
+
     _seconds_between = 5.0
 
     def __init__(self) -> None:
         self._drawn_at = time.monotonic()
         self._last = ""
 
-    def _draw(self, state: State) -> None:
+    def _draw(self, state: BarState) -> None:
         if str(state) != self._last:
             self._last = str(state)
             print(state, file=sys.stderr, flush=True)
 
 
-class _Terminal(Bar):
+class _Terminal(ProgressBar):
     def __init__(self) -> None:
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -112,7 +112,7 @@ class _Terminal(Bar):
         )
         self._task = self._progress.add_task("", total=None, label="", note="")
 
-    def _draw(self, state: State) -> None:
+    def _draw(self, state: BarState) -> None:
         self._progress.tasks[0].total = state.total or None  # `update` cannot take a total away again
         self._progress.update(self._task, completed=state.done, label=state.label, note=state.note)
         self._progress.start()
@@ -124,15 +124,15 @@ class _Terminal(Bar):
         self.close()
 
 
-class _Notebook(Bar):
-    """Plain HTML, so it needs no widgets."""
+class _Notebook(ProgressBar):
+    """Draws in a notebook. It uses plain HTML, so it needs no widgets."""
 
     _seconds_between = 0.2
 
     def __init__(self) -> None:
         self._handle: Any = None
 
-    def _draw(self, state: State) -> None:
+    def _draw(self, state: BarState) -> None:
         amount = f' value="{state.done}" max="{state.total}"' if state.total else ""
         self._display(str(state), f"<progress{amount}></progress> {html.escape(str(state))}")
 
@@ -149,16 +149,45 @@ class _Notebook(Bar):
 
 
 @contextmanager
-def progress_bar(wanted: bool) -> Iterator[Bar]:
-    """It leaves nothing behind, except in a log file."""
-    bar = _for_this_place() if wanted and sys.stderr else Bar()
+def progress_bar(wanted: bool) -> Iterator[ProgressBar]:
+    """Provide a bar that suits the output, if one is `wanted`. It leaves nothing behind, except in a log file."""
+    bar = _bar_for_this_output() if wanted and sys.stderr else ProgressBar()
     try:
         yield bar
     finally:
         bar.close()
 
 
-def _for_this_place() -> Bar:
+def follow_progress(
+    job: Job,
+    refresh: Callable[[Job], Job],
+    warn: Callable[[Job, list[Notice]], None],
+    *,
+    show_bar: bool,
+    until: Callable[[Job], bool] = lambda _: False,
+) -> Job:
+    """Poll a job with `refresh` and show its progress, until it ends or `until` holds. Returns its latest state.
+
+    `warn` gets each warning when a poll first brings it, while the bar is hidden.
+    """
+    seen: list[Notice] = []
+    with progress_bar(show_bar) as bar:
+        while job.status in UNFINISHED and not until(job):
+            bar.show(state_of(job))
+            job = refresh(job)
+            if new := [warning for warning in job.warnings if warning not in seen]:
+                bar.hide()
+                warn(job, new)
+            seen = job.warnings
+    return job
+
+
+def print_warnings(warnings: Iterable[Notice]) -> None:
+    for warning in warnings:
+        print(f"Warning: {for_a_terminal(warning.detail)}", file=sys.stderr, flush=True)
+
+
+def _bar_for_this_output() -> ProgressBar:
     if "IPython.display" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
         return _Notebook()
-    return _Terminal() if sys.stderr.isatty() else _Lines()
+    return _Terminal() if sys.stderr.isatty() else _LogLines()

@@ -1,4 +1,4 @@
-"""What a job comes to, for a Python caller: the model with its scores and curves, or an error."""
+"""A job's outcome for a Python caller: the model with its scores and curves, or an error."""
 
 import html
 import os
@@ -36,33 +36,39 @@ class Plot:
 
 
 class Fitted:
-    """A retrained model, with how its training went."""
+    """A retrained model, with its scores and training curves."""
 
     job: Job
-    """Its `spec` holds every choice that was made."""
+    """The job that trained it. Its `spec` holds every choice that was made."""
     result: Result
+    """The job's result."""
     warnings: list[Notice]
-    """Those of the data and of the job."""
+    """The warnings about the data and about the job."""
     curves: dict[str, Curve]
-    """Per epoch, by name, such as `train/loss`."""
+    """The curves, with a point for each epoch, by name, such as `train/loss`."""
     plot: Plot
+    """The curves as a picture."""
 
     before: Scores | None
     """The loss and each metric of the model that was given, as in `before["accuracy"]`. None with a new head."""
     after: Scores
-    """And of the retrained one, on the same rows."""
+    """The loss and each metric of the retrained model, on the same rows."""
 
     def __init__(self, job: Job, warnings: list[Notice], curves: dict[str, Curve], plot: Plot, file: Path) -> None:
-        """`file` is moved to a folder that lasts as long as this does, since a model may be larger than the memory."""
+        """Take over `file`. It stays on disk for as long as this object lives, since a model may not fit in memory."""
         assert job.result
-        self.job, self.result, self.warnings, self.curves, self.plot = job, job.result, warnings, curves, plot
+        self.job = job
+        self.result = job.result
+        self.warnings = warnings
+        self.curves = curves
+        self.plot = plot
         self.before, self.after = job.result.before, job.result.after
         folder = mkdtemp(prefix="onnxfit-")
         at_the_end_of(self, lambda: shutil.rmtree(folder, ignore_errors=True))
         self._file = Path(shutil.move(file, folder))
 
     def __fspath__(self) -> str:
-        """So that it can be trained or evaluated like any model's file."""
+        """Return the model's path, so that a result can be trained or evaluated like any model file."""
         return str(self._file)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,7 +86,7 @@ class Fitted:
             return onnx.load(folder / "model.onnx")
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the very file that onnxruntime checked. Returns its path, which gains `.zip` above 2 GB."""
+        """Save the exact file that onnxruntime checked. Returns its path, which gains `.zip` above 2 GB."""
         path = named_for(path, self._file.suffix == ".zip")
         with self._file.open("rb") as source, replacing(path) as file:
             shutil.copyfileobj(source, file)
@@ -101,10 +107,9 @@ class Fitted:
         return self.result.measured_on.replace("_", "-")
 
     def _changes(self) -> list[str]:
-        before = self.before
-        return [
-            f"{name} {f'{figure(before[name])} to ' if before else ''}{figure(value)}" for name, value in self.after
-        ]
+        if not self.before:
+            return [f"{name} {figure(value)}" for name, value in self.after]
+        return [f"{name} {figure(self.before[name])} to {figure(value)}" for name, value in self.after]
 
 
 def _unpickled(
@@ -116,7 +121,7 @@ def _unpickled(
 
 
 class JobFailed(OnnxfitError):
-    """`code` and `detail` are those of the `job`'s error, or `cancelled`."""
+    """A job failed or was cancelled. `code` and `detail` are those of the `job`'s error, or the code is `cancelled`."""
 
     def __init__(self, job: Job) -> None:
         if job.error:
@@ -130,4 +135,5 @@ class JobFailed(OnnxfitError):
 
 
 def figure(value: float | None) -> str:
+    """Format a score to four significant digits."""
     return "n/a" if value is None else f"{value:.4g}"

@@ -26,8 +26,8 @@ def fit(
     Args:
         model: A path, bytes, an `onnx.ModelProto` or an earlier result. It is left as it is.
         data: A path, a data frame, a dict of arrays, a tuple `(features, target)`, or a list of these.
-        validation_data: More of the same, to measure on, in place of rows that are held out.
-        preserve_data: Old rows, which the model is to stay good on.
+        validation_data: Data to validate on, instead of rows that are held out of `data`.
+        preserve_data: Old rows that the model should stay good on.
         tokenizer: The model's `tokenizer.json`, to train on raw text.
         upload_options: How to read a table's file, such as `{"sheet": "2026"}`.
         progress: Whether to show a progress bar.

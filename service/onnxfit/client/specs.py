@@ -14,7 +14,7 @@ _IDS = ("model_id", "dataset_id")
 
 
 def checked_spec(kind: type[Section], given: Mapping[str, Any], *, validates_elsewhere: bool = False) -> dict[str, Any]:
-    """Without the ids, so that an earlier job's spec can be used with other files."""
+    """Validate a spec and return it as JSON. The ids are dropped, so that an earlier job's can serve other files."""
     spec = {field: value for field, value in spelt_out(as_json(given)).items() if field not in _IDS}
     whole = with_validation_on(spec, "") if validates_elsewhere else spec
     spec_from(kind, whole | dict.fromkeys(_IDS, ""))
@@ -22,7 +22,7 @@ def checked_spec(kind: type[Section], given: Mapping[str, Any], *, validates_els
 
 
 def spelt_out(given: dict[str, Any]) -> dict[str, Any]:
-    """Without the shorthands: `learning_rate`, `loss`, an optimizer's or a schedule's bare kind, a bare fraction."""
+    """Expand the shorthands: `learning_rate`, `loss`, an optimizer's or a schedule's bare kind, and a bare fraction."""
     spec = dict(given)
     for section in ("optimizer", "schedule"):
         if isinstance(spec.get(section), str):
@@ -40,6 +40,7 @@ def spelt_out(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_validation_on(spec: dict[str, Any], dataset_id: str) -> dict[str, Any]:
+    """Return the spec with validation on this dataset, in place of any split."""
     given = spec.get("validation")
     if given in (None, "auto"):
         given = {}
@@ -50,6 +51,7 @@ def with_validation_on(spec: dict[str, Any], dataset_id: str) -> dict[str, Any]:
 
 
 def checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Validate upload options, and return them as JSON."""
     options = as_json(given or {})
     try:
         spec_from(TableOptions, options)
@@ -66,7 +68,7 @@ def as_json(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _listed(value: Any) -> Any:
-    """NumPy's arrays and numbers, and data frames."""
+    """Convert NumPy's arrays and numbers, and data frames, to plain Python values."""
     if not hasattr(value, "__array__"):
         raise TypeError(f"it is a {type(value).__name__}.")
     return value.__array__().tolist()

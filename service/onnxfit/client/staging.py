@@ -18,7 +18,7 @@ FileSource = str | os.PathLike[str] | bytes | IO[bytes]
 
 @dataclass(frozen=True)
 class Staged:
-    """A regular file, which can be read again for a retry."""
+    """A file that is ready to upload. It is a regular file, so that it can be read again for a retry."""
 
     name: str
     path: Path
@@ -29,14 +29,15 @@ class Staged:
         return str(self.path)
 
     def parts(self, field: str) -> list[tuple[str, "Staged"]]:
-        return [(field, self), *((field, each) for each in self.following), *self.companions]
+        """List the multipart parts to send: this file and the following ones under `field`, then its companions."""
+        return [(field, self), *((field, staged) for staged in self.following), *self.companions]
 
     def digest(self) -> str:
-        """Of the content, with that of the files that go with it."""
+        """Hash the file's content, and that of the files that go with it."""
         with self.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        for field, each in self.parts("data")[1:]:
-            digest.update(f"{field} {each.digest()}".encode())
+        for field, staged in self.parts("data")[1:]:
+            digest.update(f"{field} {staged.digest()}".encode())
         return digest.hexdigest()
 
 
@@ -45,6 +46,7 @@ def is_file_source(source: object) -> bool:
 
 
 def stage_file(source: Any, what: str, default_name: str, scratch: Path) -> Staged:
+    """Stage a path, bytes or an open file. All but a regular file's path is copied into `scratch`."""
     if isinstance(source, str | os.PathLike):
         return _stage_path(Path(source).expanduser(), what, scratch)
     staged = new_file(default_name, scratch)
@@ -57,6 +59,7 @@ def stage_file(source: Any, what: str, default_name: str, scratch: Path) -> Stag
 
 
 def new_file(name: str, scratch: Path) -> Staged:
+    """Reserve a path in `scratch` for a file that will be uploaded as `name`."""
     return Staged(name, Path(mkdtemp(dir=scratch), "content"))
 
 
@@ -72,29 +75,33 @@ def _stage_path(path: Path, what: str, scratch: Path) -> Staged:
         raise InvalidInput(f"The {what} {str(path)[:300]!r} cannot be read: {cause}.", "unreadable_file") from None
 
 
-class Body:
-    """The file parts of one request. `tell` gets the bytes sent so far and those in all."""
+class MultipartFiles:
+    """The file parts of one request. `on_progress` gets the bytes sent so far, and the total."""
 
-    def __init__(self, parts: Iterable[tuple[str, Staged]], tell: Callable[[int, int], None]) -> None:
-        self._tell = tell
-        self._readers = [(field, each.name, _Reader(each.path, self._advance)) for field, each in parts]
-        self._sent, self._size = 0, sum(reader.size for _, _, reader in self._readers)
+    def __init__(self, parts: Iterable[tuple[str, Staged]], on_progress: Callable[[int, int], None]) -> None:
+        self._on_progress = on_progress
+        self._readers = [(field, staged.name, _Reader(staged.path, self._advance)) for field, staged in parts]
+        self._sent = 0
+        self._size = sum(reader.size for _, _, reader in self._readers)
 
     @property
     def files(self) -> list[tuple[str, tuple[str | None, Any, str]]]:
         return [(field, (name, reader, "application/octet-stream")) for field, name, reader in self._readers]
 
     def _advance(self, count: int) -> None:
-        self._sent = (self._sent if self._sent < self._size else 0) + count
-        self._tell(min(self._sent, self._size), self._size)
+        if self._sent >= self._size:  # a retry sends everything again
+            self._sent = 0
+        self._sent += count
+        self._on_progress(min(self._sent, self._size), self._size)
 
 
 class _Reader(io.RawIOBase):
-    """Holds no file open between reads, since a model may have thousands of data files."""
+    """Reads a file without keeping it open between reads, since a model may have thousands of data files."""
 
     def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
         self._path, self._advance = path, advance
-        self.size, self._position = path.stat().st_size, 0
+        self.size = path.stat().st_size
+        self._position = 0
 
     def tell(self) -> int:
         return self._position
