@@ -15,13 +15,15 @@ _LEAST_LOG_RATIO = 3  # below it, round numbers at equal distances make better t
 
 @dataclass(frozen=True)
 class Axis:
+    """The range and the ticks of one axis of a plot."""
+
     low: float
     high: float
     ticks: dict[float, str]  # with their labels
     log: bool = False
 
     def share(self, values: ArrayLike) -> Numbers:
-        """How far along the axis they lie, from 0 to 1."""
+        """How far along the axis the values lie, from 0 to 1."""
         held = np.clip(np.asarray(values, np.float64), self.low, self.high)
         if self.log:
             return (np.log10(held) - math.log10(self.low)) / (math.log10(self.high) - math.log10(self.low))
@@ -29,7 +31,7 @@ class Axis:
 
 
 def counting_axis(low: float, high: float, intervals: int) -> Axis:
-    """For whole numbers, such as epochs."""
+    """Make an axis for whole numbers, such as epochs, with about `intervals` gaps between its ticks."""
     if low == high:
         return Axis(low - 1, high + 1, {low: f"{low:,.0f}"})
     step = max(1, _round_step((high - low) / intervals))
@@ -40,7 +42,7 @@ def counting_axis(low: float, high: float, intervals: int) -> Axis:
 
 
 def value_axis(low: float, high: float, intervals: int, log: bool) -> Axis:
-    """From tick to tick. It is linear, whatever `log` says, unless all values are positive."""
+    """Make an axis that starts and ends on a tick. `log` applies only if all values are positive."""
     log = log and low > 0
     low, high = (min(max(end, _TINY if log else -_HUGE), _HUGE) for end in (low, high))
     if log and high / low >= _LEAST_LOG_RATIO:
@@ -74,6 +76,7 @@ def _log_ticks(low: float, high: float, intervals: int) -> list[float]:
 
 
 def _round_step(least: float) -> float:
+    """The smallest step of 1, 2 or 5 times a power of ten that is at least `least`."""
     unit = 10.0 ** math.floor(math.log10(least))
     return next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= least * (1 - 1e-9))
 

@@ -1,4 +1,4 @@
-"""A picture in Graphviz's language."""
+"""Writes a picture in DOT, Graphviz's language."""
 
 from collections.abc import Iterator, Mapping
 
@@ -56,6 +56,6 @@ def _node(box: Box, ids: Mapping[Box, str]) -> str:
 
 
 def _quoted(*lines: str) -> str:
-    """Graphviz reads both backslash escapes and HTML entities in a string."""
+    """Quote lines as one DOT string. Graphviz reads both backslash escapes and HTML entities in it."""
     escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
     return '"' + "\\n".join(escaped) + '"'

@@ -18,6 +18,8 @@ _SWEEPS = 8
 
 
 class TooLargeToDraw(InvalidInput):
+    """A graph passes the limits of the SVG layout."""
+
     code = "too_large_to_draw"
 
     def __init__(self, why: str) -> None:
@@ -53,12 +55,14 @@ def below(slot: Slot) -> list[Slot]:
 
 
 def layered(edges: Sequence[Edge]) -> Layers:
+    """Arrange the edges' boxes in layers from top to bottom, each in an order with few crossings."""
     slots = {box: Slot(2 * rank, box) for box, rank in _ranks(edges).items()}
     _join(slots, edges)
     return _untangled(_depth_first([slot for slot in slots.values() if not slot.below]))
 
 
 def _ranks(edges: Sequence[Edge]) -> dict[Box, int]:
+    """Give each box a rank below all of its sources."""
     sources: dict[Box, list[Box]] = defaultdict(list)
     targets: dict[Box, list[Box]] = defaultdict(list)
     for edge in edges:
@@ -74,6 +78,7 @@ def _ranks(edges: Sequence[Edge]) -> dict[Box, int]:
 
 
 def _join(slots: dict[Box, Slot], edges: Sequence[Edge]) -> None:
+    """Link the boxes' slots, with a new slot in each layer that an edge passes through."""
     lines: dict[tuple[Box, str], list[Slot]] = {}
     count = len(slots)
     for edge in edges:
@@ -94,9 +99,10 @@ def _link(upper: Slot, lower: Slot) -> None:
 
 
 def _depth_first(ends: list[Slot]) -> Layers:
-    """A first order, in which a tree has no crossings and a box's sources stand in the order of its edges."""
+    """Make a first order, in which a tree has no crossings and a box's sources stand in the order of its edges."""
     layers: Layers = [[] for _ in range(max((slot.layer + 1 for slot in ends), default=0))]
-    pending, seen = sorted(ends, key=lambda slot: slot.layer), set()
+    pending = sorted(ends, key=lambda slot: slot.layer)
+    seen = set()
     while pending:
         if (slot := pending.pop()) not in seen:
             seen.add(slot)
@@ -107,13 +113,17 @@ def _depth_first(ends: list[Slot]) -> Layers:
 
 
 def _untangled(layers: Layers) -> Layers:
-    """Sweeps down and up, moving each slot to the mean of its neighbours, and keeps the order that crosses least."""
+    """Reduce crossings by the barycentre method: sweep down and up, and keep the order that crosses least."""
     best, fewest = [*map(list, layers)], _crossings(layers)
     for sweep in range(_SWEEPS):
         if not fewest:
             break
-        for layer in reversed(layers) if sweep % 2 else layers:
-            _sort(layer, below if sweep % 2 else above)
+        if sweep % 2:
+            for layer in reversed(layers):
+                _sort(layer, below)
+        else:
+            for layer in layers:
+                _sort(layer, above)
         if (crossings := _crossings(layers)) < fewest:
             best, fewest = [*map(list, layers)], crossings
     for layer in best:
@@ -122,8 +132,11 @@ def _untangled(layers: Layers) -> Layers:
 
 
 def _sort(layer: list[Slot], neighbours: Neighbours) -> None:
-    """Slots with no neighbours on that side stay where they are."""
-    means = {slot: sum(each.position for each in near) / len(near) for slot in layer if (near := neighbours(slot))}
+    """Sort a layer by the mean position of each slot's neighbours. Slots with none on that side stay where they are."""
+    means = {}
+    for slot in layer:
+        if near := neighbours(slot):
+            means[slot] = sum(neighbour.position for neighbour in near) / len(near)
     moved = iter(sorted(means, key=means.__getitem__))
     layer[:] = [next(moved) if slot in means else slot for slot in layer]
     _number(layer)
@@ -135,6 +148,7 @@ def _number(layer: list[Slot]) -> None:
 
 
 def _crossings(layers: Layers) -> int:
+    """Count the pairs of lines that cross between neighbouring layers."""
     count = 0
     for layer in layers:
         ends: list[int] = []

@@ -1,4 +1,4 @@
-"""What to draw, with no word on where."""
+"""A graph to draw, as boxes and edges without coordinates."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ class Tone(Enum):
 
 @dataclass(eq=False)
 class Box:
+    """A node of the drawing. Boxes are compared by identity."""
+
     title: str
     lines: Sequence[str] = ()
     tone: Tone = Tone.GREY
@@ -32,6 +34,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Edge:
+    """An arrow from one box to another."""
+
     source: Box
     target: Box
     label: str = ""
@@ -39,7 +43,10 @@ class Edge:
 
 @dataclass(eq=False)
 class Picture:
-    """Edges join its own boxes, never those of an inset, and form no cycle. Any text is safe: the writers escape it."""
+    """A graph of boxes. Any text in it is safe, as the writers escape it.
+
+    Its edges join its own boxes, never those of an inset, and form no cycle.
+    """
 
     title: str
     boxes: list[Box] = field(default_factory=list)

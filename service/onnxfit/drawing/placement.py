@@ -1,4 +1,4 @@
-"""The second half of a layered layout: coordinates. Those across follow Brandes and Köpf, for straight lines."""
+"""The second half of a layered layout: coordinates. The x axis follows Brandes and Köpf, for straight lines."""
 
 import math
 from collections import defaultdict
@@ -24,7 +24,9 @@ def place(layers: Layers) -> tuple[float, float]:
 
 
 def _bands(layers: Layers) -> Iterator[Layers]:
-    """Cut where the picture is thin. Placed as one, a stack of lopsided blocks would drift ever further sideways."""
+    """Cut a tall picture into bands, where it is thin. Placed as one, lopsided blocks would drift ever further
+    sideways.
+    """
     start = 0
     while len(layers) - start > _BAND_LAYERS:
         cuts = range(start + _BAND_LAYERS // 2, start + _BAND_LAYERS, 2)
@@ -36,7 +38,10 @@ def _bands(layers: Layers) -> Iterator[Layers]:
 
 
 def _place_across(layers: Layers) -> float:
-    """Each of four layouts leans towards one corner. The mean of the middle two leans nowhere."""
+    """Give each slot its `x`, and return the width.
+
+    Each of four layouts leans towards one corner. The mean of the middle two leans nowhere.
+    """
     layouts = []
     for ordered, neighbours in ((layers, above), (layers[::-1], below)):
         for sign in (1, -1):
@@ -54,27 +59,30 @@ def _place_across(layers: Layers) -> float:
 
 
 def _columns(layers: Layers, neighbours: Neighbours, sign: int) -> dict[Slot, Slot]:
-    """Line each slot up with a median neighbour, unless that crosses a column. Maps it to its column's first slot."""
+    """Align each slot with a median neighbour, unless that crosses a column. Maps each slot to its column's first."""
     heads = {slot: slot for slot in layers[0]}
     for layer in layers[1:]:
         limits, limit = {}, math.inf
         for slot in reversed(layer):  # long lines have the right of way
             if _passes(slot) and len(near := neighbours(slot)) == 1 and _passes(near[0]):
-                limits[slot], limit = math.inf, sign * near[0].position
+                limits[slot] = math.inf
+                limit = sign * near[0].position
             else:
                 limits[slot] = limit
         taken = -math.inf
         for slot in layer:
             heads[slot] = slot
-            near = sorted(neighbours(slot), key=lambda each: sign * each.position)
+            near = sorted(neighbours(slot), key=lambda neighbour: sign * neighbour.position)
             for median in near[(len(near) - 1) // 2 : len(near) // 2 + 1]:
                 if taken < sign * median.position < limits[slot]:
-                    heads[slot], taken = heads[median], sign * median.position
+                    heads[slot] = heads[median]
+                    taken = sign * median.position
                     break
     return heads
 
 
 def _passes(slot: Slot) -> bool:
+    """Whether a slot is the inner part of a long line: neither it nor the slot above it is a box."""
     return not slot.box and not slot.above[0].box
 
 
@@ -97,10 +105,13 @@ def _packed(layers: Layers, heads: dict[Slot, Slot]) -> dict[Slot, float]:
 
 
 def _place_down(layers: Layers) -> float:
-    """Lines bend only between layers, so those gaps grow with the widest bend."""
+    """Give each slot its `y`, and return the height.
+
+    Lines bend only between layers, so those gaps grow with the widest bend.
+    """
     top = 0.0
     for layer in layers:
-        if shifts := [abs(slot.x - each.x) for slot in layer for each in slot.above]:
+        if shifts := [abs(slot.x - upper.x) for slot in layer for upper in slot.above]:
             top += min(_LEAST_DROP + 1.6 * math.sqrt(max(shifts)), _MOST_DROP)
         height = max((slot.height for slot in layer), default=0)
         for slot in layer:

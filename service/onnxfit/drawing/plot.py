@@ -1,4 +1,4 @@
-"""Curves as SVG, in panels that share their x axis. It has no scripts, links or style sheets."""
+"""Plots curves as SVG, in panels that share their x axis. The SVG has no scripts, links or style sheets."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ _STROKES = [(colour, dashes) for dashes in ("none", "6 4", "1 4") for colour in 
 
 @dataclass(frozen=True)
 class Series:
+    """One curve."""
+
     name: str
     x: NDArray[Any]  # rising whole numbers
     y: NDArray[Any]  # what is not finite leaves a gap
@@ -33,6 +35,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Panel:
+    """Curves that share a y axis."""
+
     title: str
     series: Sequence[Series]
     log: bool = True  # where all values are positive
@@ -63,12 +67,17 @@ class _Area:
 
 
 def plot_svg(title: str, x_name: str, panels: Sequence[Panel]) -> str:
-    """The first panel is large. The others follow in pairs."""
-    ends = [float(end) for panel in panels for each in panel.series if len(each.x) for end in each.x[[0, -1]]]
+    """Plot the panels as one SVG document. The first is large, and the others follow in pairs."""
+    ends = []
+    for panel in panels:
+        for series in panel.series:
+            if len(series.x):
+                ends += [float(series.x[0]), float(series.x[-1])]
     x_range = min(ends, default=0), max(ends, default=0)
     parts = [_text(caption(title), _MARGIN, _MARGIN + 12, f'font-size="16" font-weight="bold" fill="{INK}"')]
     top = _MARGIN + 28
-    for number, row in enumerate([panels[:1], *(panels[at : at + 2] for at in range(1, len(panels), 2))]):
+    pairs = [panels[start : start + 2] for start in range(1, len(panels), 2)]
+    for number, row in enumerate([panels[:1], *pairs]):
         width = (_WIDTH - 2 * _MARGIN - _GUTTER * (len(row) - 1)) / len(row)
         height = _SMALL_HEIGHT if number else _MAIN_HEIGHT
         legends = [_legend(panel, width) for panel in row]
@@ -91,9 +100,11 @@ def plot_svg(title: str, x_name: str, panels: Sequence[Panel]) -> str:
 
 
 def _area(panel: Panel, x_range: tuple[float, float], top: float, width: float, height: float) -> _Area:
-    finite = (each.y[np.isfinite(each.y)] for each in panel.series)
+    finite = (series.y[np.isfinite(series.y)] for series in panel.series)
     ends = [float(end) for values in finite if len(values) for end in (values.min(), values.max())]
-    y_axis = value_axis(min(ends), max(ends), int(height / _TICK_GAP_Y), panel.log) if ends else Axis(0, 1, {})
+    y_axis = Axis(0, 1, {})
+    if ends:
+        y_axis = value_axis(min(ends), max(ends), int(height / _TICK_GAP_Y), panel.log)
     inner = width - _TICK_ROOM - 12  # the last label on the x axis sticks out
     return _Area(_TICK_ROOM, top, inner, height, counting_axis(*x_range, round(inner / _TICK_GAP_X)), y_axis)
 
@@ -124,8 +135,11 @@ def _line(series: Series, area: _Area, colour: str, dashes: str) -> str:
     points = zip(np.isfinite(series.y[kept]), area.x(series.x[kept]), area.y(series.y[kept]), strict=True)
     runs = [[(x, y) for _, x, y in run] for finite, run in groupby(points, key=lambda point: point[0]) if finite]
     path = "".join("M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in run) for run in runs)
-    # A point between two gaps has no line to show it.
-    dots = [point for run in runs if len(run) == 1 or len(kept) * _DOT_GAP <= area.width for point in run]
+    has_room = len(kept) * _DOT_GAP <= area.width
+    dots = []
+    for run in runs:
+        if has_room or len(run) == 1:  # a point between two gaps has no line to show it
+            dots += run
     return (
         f'<g fill="{colour}"><title>{xml_text(series.name)}</title>'
         f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="1.75" stroke-dasharray="{dashes}"/>'
@@ -135,10 +149,10 @@ def _line(series: Series, area: _Area, colour: str, dashes: str) -> str:
 
 
 def _legend(panel: Panel, width: float) -> tuple[str, int]:
-    """Its markup, and how many lines it takes."""
+    """Lay out a panel's legend. Returns its markup, and how many lines it takes."""
     parts, left, line = [], 0.0, 1
-    for each, colour, dashes in panel.styled():
-        name = caption(each.name)
+    for series, colour, dashes in panel.styled():
+        name = caption(series.name)
         room = _SWATCH + 6 + text_width(name, _TEXT_SIZE)
         if left and left + room > width:
             left, line = 0, line + 1

@@ -1,7 +1,8 @@
-"""A picture as SVG. It has no scripts, links or style sheets, so it shows under the strictest content policy."""
+"""Draws a picture as SVG. It has no scripts, links or style sheets, so it shows under the strictest content policy."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from onnxfit.drawing.layers import Layers, Slot, TooLargeToDraw, layered
 from onnxfit.drawing.picture import FAINT_INK, INK, LINE, PAPER, Box, Picture
@@ -28,7 +29,7 @@ class _Figure:
 
 
 def to_svg(picture: Picture) -> str:
-    """Raises `TooLargeToDraw` past `MOST_BOXES` boxes or `layers.MOST_SLOTS` pieces of line."""
+    """Lay out and draw a picture. Raises `TooLargeToDraw` past `MOST_BOXES` boxes or `layers.MOST_SLOTS` slots."""
     if (count := sum(1 for _ in picture.walk())) > MOST_BOXES:
         raise TooLargeToDraw(f"it has {count:,} boxes, and the limit is {MOST_BOXES:,}")
     figure = _picture(picture)
@@ -42,7 +43,7 @@ def to_svg(picture: Picture) -> str:
 
 
 def _picture(picture: Picture) -> _Figure:
-    """The boxes that have edges, and the others in rows below them."""
+    """Draw the boxes that have edges, and the others in rows below them."""
     joined = {box for edge in picture.edges for box in (edge.source, edge.target)}
     flow = _flow(layered(picture.edges))
     shelves: list[list[_Figure]] = []
@@ -50,13 +51,23 @@ def _picture(picture: Picture) -> _Figure:
         if not shelves or sum(each.width + _PADDING for each in shelves[-1]) + figure.width > _SHELF_WIDTH:
             shelves.append([])
         shelves[-1].append(figure)
-    return _stacked([*([flow] if joined else []), *map(_side_by_side, shelves)], _MARGIN)
+    rows = [_side_by_side(shelf) for shelf in shelves]
+    if joined:
+        rows.insert(0, flow)
+    return _stacked(rows, _MARGIN)
 
 
 def _flow(layers: Layers) -> _Figure:
+    """Measure, place and draw the boxes and labels of a layered graph, with the lines between them."""
     figures = {}
-    for slot in (slot for layer in layers for slot in layer if slot.box or slot.label):
-        figures[slot] = figure = _box(slot.box) if slot.box else _label(slot.label)
+    for slot in chain.from_iterable(layers):
+        if slot.box:
+            figure = _box(slot.box)
+        elif slot.label:
+            figure = _label(slot.label)
+        else:
+            continue
+        figures[slot] = figure
         slot.width, slot.height = figure.width, figure.height
     width, height = place(layers)
     placed = (figure.at(slot.x - slot.width / 2, slot.y - slot.height / 2) for slot, figure in figures.items())
@@ -64,12 +75,15 @@ def _flow(layers: Layers) -> _Figure:
 
 
 def _lines(layers: Layers) -> Iterator[str]:
-    """For each box, the lines that come to it, and their arrowheads."""
+    """Draw the lines that come to each box, and their arrowheads."""
     reaches = [max((slot.height for slot in layer), default=0) / 2 for layer in layers]
     drawn: set[Slot] = set()
-    for target in (slot for layer in layers for slot in layer if slot.box and slot.above):
+    for target in chain.from_iterable(layers):
+        if not target.box or not target.above:
+            continue
         lines, heads = [], []
-        tip, step = target.y - target.height / 2, min(_PORT_GAP, target.width / (len(target.above) + 1))
+        tip = target.y - target.height / 2
+        step = min(_PORT_GAP, target.width / (len(target.above) + 1))
         for port, upper in enumerate(sorted(target.above, key=lambda slot: slot.x)):
             x = target.x + step * (port - (len(target.above) - 1) / 2)
             heads.append(f"M{x:.1f} {tip:.1f}l-3.5 -{_ARROW}h7z")
@@ -79,7 +93,7 @@ def _lines(layers: Layers) -> Iterator[str]:
 
 
 def _climb(x: float, y: float, slot: Slot, reaches: list[float], drawn: set[Slot]) -> Iterator[str]:
-    """Path commands up through `slot`, to the line's source or to a part of it that is drawn already."""
+    """Yield path commands up through `slot`, to the line's source or to a part of it that is already drawn."""
     while True:
         if abs(slot.x - x) > 0.05:
             end = slot.y + reaches[slot.layer]
@@ -92,7 +106,8 @@ def _climb(x: float, y: float, slot: Slot, reaches: list[float], drawn: set[Slot
 
 
 def _label(label: str) -> _Figure:
-    width = text_width(text := caption(label), _TEXT_SIZE)
+    text = caption(label)
+    width = text_width(text, _TEXT_SIZE)
     ground = f'<rect width="{width:.1f}" height="{_LINE_HEIGHT}" fill="{PAPER}"/>'
     return _Figure(width, _LINE_HEIGHT, ground + _text(text, width / 2, 10.5))
 
@@ -103,14 +118,17 @@ def _box(box: Box) -> _Figure:
     widths = [text_width(title, _TITLE_WIDTH), *(text_width(line, _TEXT_SIZE) for line in lines), insets.width, 28]
     width = max(widths) + 2 * _PADDING
     head = _TITLE_HEIGHT + _LINE_HEIGHT * len(lines)
-    height = head + (insets.height + _PADDING if box.insets else 0)
+    height: float = head
+    if box.insets:
+        height += insets.height + _PADDING
     parts = [
         f"<title>{xml_text(box.tooltip or box.title)}</title>",
         _frame(width, height, _TITLE_HEIGHT / 2 if box.terminal else 4, box.tone.fill, box.tone.border),
         _text(title, width / 2, 17, f' font-size="{_TITLE_SIZE}" font-weight="bold" fill="{INK}"'),
         *(_text(line, width / 2, 17 + _LINE_HEIGHT * number) for number, line in enumerate(lines, 1)),
-        insets.at((width - insets.width) / 2, head) if box.insets else "",
     ]
+    if box.insets:
+        parts.append(insets.at((width - insets.width) / 2, head))
     return _Figure(width, height, "".join(parts))
 
 
@@ -132,12 +150,14 @@ def _side_by_side(figures: Iterable[_Figure]) -> _Figure:
     parts, left, height = [], 0.0, 0.0
     for figure in figures:
         parts.append(figure.at(left, 0))
-        left, height = left + figure.width + _PADDING, max(height, figure.height)
+        left = left + figure.width + _PADDING
+        height = max(height, figure.height)
     return _Figure(max(left - _PADDING, 0), height, "".join(parts))
 
 
 def _stacked(figures: list[_Figure], gap: float) -> _Figure:
-    parts, top, width = [], 0.0, max((figure.width for figure in figures), default=0)
+    width = max((figure.width for figure in figures), default=0)
+    parts, top = [], 0.0
     for figure in figures:
         parts.append(figure.at((width - figure.width) / 2, top))
         top += figure.height + gap

@@ -1,4 +1,4 @@
-"""Makes any text fit to show."""
+"""Shortens, escapes and measures text for a drawing."""
 
 import html
 from unicodedata import east_asian_width
@@ -10,23 +10,25 @@ _NARROW, _WIDE = frozenset(" !'(),./:;I[]fijlrt|"), frozenset("%@MWmw…")
 
 
 def shortened(text: str, most: int) -> str:
-    """Cuts out the middle, since long names tend to differ at their ends."""
+    """Shorten text by cutting out its middle, since long names tend to differ at their ends."""
+    if len(text) <= most:
+        return text
     head = most // 3
-    return text if len(text) <= most else f"{text[:head]}…{text[head + 1 - most :]}"
+    return f"{text[:head]}…{text[head + 1 - most :]}"
 
 
 def caption(text: str) -> str:
-    """One short line."""
+    """Make text into one short, printable line."""
     return shortened(printable(text), _LONGEST_CAPTION)
 
 
 def xml_text(text: str) -> str:
-    """For an element's content or an attribute's value."""
+    """Escape text for an XML element's content or an attribute's value."""
     return html.escape(printable(text))
 
 
 def text_width(text: str, font_size: float) -> float:
-    """A generous guess for a sans-serif font. Only the viewer knows the real one."""
+    """Estimate the width of text in a sans-serif font, generously. Only the viewer knows the real font."""
     return font_size * sum(map(_ems, text))
 
 
