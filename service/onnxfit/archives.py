@@ -23,7 +23,7 @@ def is_zip(path: Path) -> bool:
 
 
 def check_unpacked_size(size: int, most_bytes: int, what: str) -> None:
-    """`size` is what is known so far, so a reader can ask again as it goes."""
+    """Refuse an upload that unpacks past the limit. `size` is the total so far, so call it as you read."""
     if size > most_bytes:
         raise TooLarge(
             f"{what} unpacks to more than {most_bytes:,} bytes, the limit that ONNXFIT_MAX_UNPACKED_SIZE sets."
@@ -39,11 +39,15 @@ _CHUNK_BYTES = 2**20
 
 
 class _ZipSource(io.BufferedReader):
-    """zipfile takes the directory in one read, and makes an object of each entry before they can be counted."""
+    """A zip file that limits the size of its own directory.
+
+    zipfile takes the directory in one read, and makes an object of each entry before they can be counted.
+    """
 
     def __init__(self, path: Path, most_bytes: int) -> None:
         super().__init__(io.FileIO(path))
-        self.most_bytes, self.is_listed = most_bytes, False
+        self.most_bytes = most_bytes
+        self.is_listed = False  # whether the directory has been read
 
     def read(self, size: int | None = -1, /) -> bytes:
         if self.is_listed:
@@ -58,8 +62,8 @@ class _ZipSource(io.BufferedReader):
 
 @contextmanager
 def open_zip(path: Path, most_bytes: int, what: str) -> Iterator[zipfile.ZipFile]:
-    """Raises one of `ZIP_DAMAGE` for a damaged file."""
-    with _ZipSource(path, most_bytes) as source, _listed(source) as packed:
+    """Open a zip whose members are sure to unpack within the limit. Raises one of `ZIP_DAMAGE` if it is damaged."""
+    with _ZipSource(path, most_bytes) as source, _read_directory(source) as packed:
         source.is_listed = True
         entries = sorted(packed.infolist(), key=lambda entry: entry.header_offset)
         check_unpacked_size(sum(entry.file_size for entry in entries), most_bytes, what)
@@ -67,8 +71,8 @@ def open_zip(path: Path, most_bytes: int, what: str) -> Iterator[zipfile.ZipFile
             # zipfile unpacks bzip2 and LZMA without a bound, whatever the header says.
             if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InvalidInput(
-                    f"The zip's member {entry.filename[:200]!r} is compressed by another method than Deflate. Pack "
-                    "it again with the usual one.",
+                    f"The zip's member {entry.filename[:200]!r} is compressed by a method other than Deflate. Pack "
+                    "it again with Deflate, which is the default of most zip tools.",
                     "unsupported_format",
                 )
         starts = [*(entry.header_offset for entry in entries), path.stat().st_size]
@@ -79,16 +83,20 @@ def open_zip(path: Path, most_bytes: int, what: str) -> Iterator[zipfile.ZipFile
 
 
 def names_in_zip(path: Path, most_bytes: int) -> list[str] | None:
-    """None if they cannot be read."""
-    with suppress(*ZIP_DAMAGE), _ZipSource(path, most_bytes) as source, _listed(source) as packed:
+    """List a zip's members. Returns None if its directory cannot be read."""
+    with suppress(*ZIP_DAMAGE), _ZipSource(path, most_bytes) as source, _read_directory(source) as packed:
         return packed.namelist()
     return None
 
 
 def checked_chunks(packed: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[bytes]:
-    """A member's content, which must end where its header says. zipfile stops there, but other readers go on."""
-    longer, size = copy.copy(entry), 0
-    longer.file_size += 1
+    """Read a member in chunks, and check that it ends where its header says.
+
+    zipfile stops at the stated size, but other readers of the same file go on.
+    """
+    longer = copy.copy(entry)
+    longer.file_size += 1  # so that zipfile shows whether there is more
+    size = 0
     with packed.open(longer) as file:
         while chunk := file.read(_CHUNK_BYTES):
             size += len(chunk)
@@ -97,7 +105,7 @@ def checked_chunks(packed: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[
         raise zipfile.BadZipFile(f"its member {entry.filename[:200]!r} has another size than its header says")
 
 
-def _listed(source: _ZipSource) -> zipfile.ZipFile:
+def _read_directory(source: _ZipSource) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(source)
     except (ValueError, OverflowError) as error:  # offsets that no file can have

@@ -1,1 +1,1 @@
-"""Users' files to typed columns on disk, and columns to a model's inputs. No torch."""
+"""Converts uploaded files to typed columns on disk, and feeds columns to a model's inputs. It does not use torch."""

@@ -12,7 +12,10 @@ from onnxfit.data.lazy import Column, FileColumn, Picked, Ragged, TextColumn, bl
 
 
 def write_appended(path: Path, first: ColumnDataset, second: ColumnDataset) -> frozenset[str]:
-    """Returns the columns that `second` lacks, or has another kind of value in. Its rows get a filler there."""
+    """Write the rows of `first` and then those of `second`, with the columns of `first`.
+
+    Returns the columns that `second` lacks, or has another kind of value in. Its rows get a filler there.
+    """
     sources, lacking = [], set()
     for name, column in first.columns.items():
         other_name = column_like(second, name) or ""
@@ -20,17 +23,17 @@ def write_appended(path: Path, first: ColumnDataset, second: ColumnDataset) -> f
         if other is None:
             lacking.add(name)
             other = Picked(column, np.zeros(second.rows, np.int64))
-        sources.append(_one_after_the_other(name, column, other))
+        sources.append(_concatenated(name, column, other))
         typed = [first.as_typed.get(name, column), second.as_typed.get(other_name, other)]
         keeps_text = name in first.as_typed or other_name in second.as_typed
         if keeps_text and all(isinstance(each, TextColumn) for each in typed):
-            sources.append(_one_after_the_other(name, typed[0], typed[1], {"as_typed": True}))
+            sources.append(_concatenated(name, typed[0], typed[1], {"as_typed": True}))
     write_dataset(path, sources)
     return frozenset(lacking)
 
 
 def _counterpart(column: Column, dataset: ColumnDataset, name: str) -> Column | None:
-    """The dataset's column of that name, if it holds the same kind of values."""
+    """Find the dataset's column of that name, if it holds the same kind of values as `column`."""
     for other in (dataset.columns.get(name), dataset.as_typed.get(name)):
         if other is None or type(other) is not type(column) or other.size // len(other) != column.size // len(column):
             continue
@@ -41,19 +44,20 @@ def _counterpart(column: Column, dataset: ColumnDataset, name: str) -> Column | 
     return None
 
 
-def _one_after_the_other(
+def _concatenated(
     name: str, first: Column, second: Column, facts: dict[str, Any] | None = None
 ) -> ColumnSource | RaggedSource:
     if not isinstance(first, Ragged):
-        dtype, shape = np.promote_types(first.dtype, second.dtype), (len(first) + len(second), *first.shape[1:])
+        dtype = np.promote_types(first.dtype, second.dtype)
+        shape = (len(first) + len(second), *first.shape[1:])
         parts = chain(blocks(first), blocks(second))
         return ColumnSource(name, dtype, shape, (np.ascontiguousarray(block, dtype).data for _, block in parts))
     facts = first.facts | (facts or {})
     if isinstance(second, Ragged):
         offsets, content = second.offsets, second.content
     else:  # a filler: the first row, again and again
-        offsets, content = np.arange(len(second) + 1) * first.offsets[1], first.content[: first.offsets[1]]
-        content = np.tile(content, len(second))
+        offsets = np.arange(len(second) + 1) * first.offsets[1]
+        content = np.tile(first.content[: first.offsets[1]], len(second))
     if isinstance(first, FileColumn) and isinstance(second, FileColumn):
         facts["shape"] = common_shape([first, second])
     joined = np.concatenate([first.offsets, first.offsets[-1] + offsets[1:]])

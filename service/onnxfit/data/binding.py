@@ -23,9 +23,9 @@ _FEEDABLE = re.compile(r"str|bool|u?int(8|16|32|64)|b?float16|float(32|64)")
 
 
 def find_column(dataset: ColumnDataset, name: str, field: str) -> str:
-    """The column that a spec's `field` means by `name`."""
-    if found := column_like(dataset, name):
-        return found
+    """Find the column that a spec's `field` means by `name`, or refuse the spec."""
+    if column := column_like(dataset, name):
+        return column
     raise InvalidSpec(
         f"`{field}` names the column {name!r}, which the dataset lacks. It has {listed(dataset.columns, 30)}.",
         "unknown_column",
@@ -49,7 +49,12 @@ def choose_sources(
     targets: Collection[str],
     ignored: Collection[str],
 ) -> dict[str, Source]:
-    """What feeds each `needed` input, if anything. `targets`, weights and the like feed one only by its name."""
+    """Choose the columns or the constant that feed each `needed` input. An input that nothing fits is left out.
+
+    The spec's `given` sources come first, then the columns `recorded` when the model was last trained, then a column
+    with the input's name. A single input that is still open takes all remaining columns. `targets`, which include row
+    weights and the like, feed an input only by its name.
+    """
     sources = _expand_patterns([each.name for each in inputs], given)
     for name, source in sources.items():
         if not isinstance(source, Constant):
@@ -62,9 +67,10 @@ def choose_sources(
         if columns := _by_name(info.name, [str(each) for each in recorded.get(info.name, ())], usable, targets):
             sources[info.name] = columns
     # A table may happen to have a column called like the input, as one of many.
-    if len(needed) == 1 == len(open_inputs) and (shape := open_inputs[0].shape) and needed[0] not in recorded:
+    if len(needed) == 1 and len(open_inputs) == 1 and needed[0] not in recorded:
+        shape = open_inputs[0].shape
         named = columns_of(sources.get(needed[0]))
-        if named and usable.columns[named[0]].ndim == 1 and not _fit((), shape, None):
+        if shape and named and usable.columns[named[0]].ndim == 1 and not _fit((), shape, None):
             del sources[needed[0]]
     unbound = [name for name in needed if name not in sources and not _is_automatic(name)]
     used = {column for source in sources.values() for column in columns_of(source)}
@@ -75,18 +81,19 @@ def choose_sources(
 
 
 def _by_name(name: str, recorded: list[str], dataset: ColumnDataset, targets: Collection[str]) -> Source | None:
-    """The columns that fed this input when the model was last trained, or else the one called like it."""
-    found = {each: column_like(dataset, each) for each in recorded}
+    """Find the columns that fed this input when the model was last trained, or else the one with its name."""
+    matches = {old_name: column_like(dataset, old_name) for old_name in recorded}
     if len(recorded) > 1:
-        found = {each: None if column in targets else column for each, column in found.items()}
-    present = [column for column in found.values() if column]
-    if recorded and len(present) == len(found):
-        return _one_or_list([found[each] or each for each in recorded])
+        matches = {old_name: None if column in targets else column for old_name, column in matches.items()}
+    present = [column for column in matches.values() if column]
+    if recorded and len(present) == len(matches):
+        return _one_or_list([matches[old_name] or old_name for old_name in recorded])
     if present and name not in dataset.columns:
+        lacking = [old_name for old_name, column in matches.items() if not column]
         raise InvalidSpec(
             f"The model was last trained with the columns {listed(recorded, 30)} as its input {name!r}, but the "
-            f"dataset lacks {listed(each for each in found if not found[each])}, or the spec makes it a target or "
-            "ignores it. Say in `inputs` which columns to use.",
+            f"dataset lacks {listed(lacking)}, or the spec makes it a target or ignores it. Say in `inputs` which "
+            "columns to use.",
             "unknown_column",
         )
     return column_like(dataset, name)
@@ -103,9 +110,10 @@ def bind(
     imputed: Collection[str] = (),
     sequence_first: Collection[str] = (),
 ) -> Binding:
-    """Inputs with no source are left out, but for a decoder's cache and positions.
+    """Build a feed for each input from its source, and check that the columns fit the input's shape and type.
 
-    `imputed` ones may take NaN. `sequence_first` ones have their rows along axis 1.
+    Inputs with no source are left out, except for a decoder's cache and positions. `imputed` inputs may take NaN.
+    `sequence_first` inputs have their rows along axis 1.
     """
     fed: dict[str, ColumnFeed] = {}
     axes: dict[str, int | None] = {}
@@ -114,8 +122,8 @@ def bind(
         if info.name in sources and not _FEEDABLE.fullmatch(info.dtype):
             raise InvalidSpec(f"The input {info.name!r} has the type {info.dtype}, which no column can feed.")
         if columns := columns_of(sources.get(info.name)):
-            shown = 1 if info.name in sequence_first else _named_batch_axis(info.shape or [])
-            fed[info.name], axis = _column_feed(info, columns, dataset, info.name in imputed, shown)
+            declared_axis = 1 if info.name in sequence_first else _named_batch_axis(info.shape or [])
+            fed[info.name], axis = _column_feed(info, columns, dataset, info.name in imputed, declared_axis)
             if axis != 0:
                 axes[info.name] = axis
             if info.shape and axis is not None:
@@ -131,7 +139,7 @@ def bind(
         )
     batch_names = {size for size in batch_dims if isinstance(size, str)}
     mask = find_token_mask(fed, dataset)
-    tokens = mask.feed if mask else fed.get(INPUT_IDS)
+    tokens = mask.feed if mask else fed.get(INPUT_IDS)  # either one gives the positions their shape
     rows: dict[str, RowFeed] = dict(fed)
     constants = {}
     for info in inputs:
@@ -150,10 +158,18 @@ def _is_automatic(name: str) -> bool:
 
 
 def columns_of(source: Source | None) -> list[str]:
-    return [source] if isinstance(source, str) else source if isinstance(source, list) else []
+    """The columns that a source names. A constant has none."""
+    if isinstance(source, str):
+        return [source]
+    if isinstance(source, list):
+        return source
+    return []
 
 
 def _expand_patterns(names: list[str], given: Mapping[str, Source]) -> dict[str, Source]:
+    """Give each input its source. An exact name wins over a pattern such as `past.*`, and an earlier pattern over a
+    later.
+    """
     sources = {name: given[name] for name in names if name in given}
     for pattern, source in given.items():
         matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
@@ -168,8 +184,11 @@ def _expand_patterns(names: list[str], given: Mapping[str, Source]) -> dict[str,
 def _column_feed(
     info: TensorInfo, columns: list[str], dataset: ColumnDataset, imputed: bool, row_axis: int | None
 ) -> tuple[ColumnFeed, int | None]:
+    """Build the feed for one input. Returns it with the input's batch axis, or None if the input has none."""
     given = dataset.row_shape(columns)
-    fitted = (given, 0) if info.shape is None else _fit(given, info.shape, row_axis)
+    fitted: tuple[tuple[int, ...], int | None] | None = given, 0
+    if info.shape is not None:
+        fitted = _fit(given, info.shape, row_axis)
     if fitted is None:
         what = f"column {columns[0]!r} has" if len(columns) == 1 else f"columns {listed(columns, 30)} together have"
         raise InvalidSpec(
@@ -180,7 +199,8 @@ def _column_feed(
     dtype = numpy_dtype(info.dtype)
     for name in columns:
         check_cast(name, dataset.columns[name], dtype, f"the input {info.name!r}", imputed and dtype.kind == "f")
-    return ColumnFeed(tuple(columns), dtype, fitted[0]), fitted[1]
+    row_shape, axis = fitted
+    return ColumnFeed(tuple(columns), dtype, row_shape), axis
 
 
 def _named_batch_axis(declared: Shape) -> int | None:
@@ -188,7 +208,10 @@ def _named_batch_axis(declared: Shape) -> int | None:
 
 
 def _fit(row: tuple[int, ...], declared: Shape, row_axis: int | None) -> tuple[tuple[int, ...], int | None] | None:
-    """The shape to give a row, and the input's axis that the rows go along: `row_axis`, if the model shows it."""
+    """Fit a row to an input's declared shape. Returns the row's new shape and the batch axis, or None if it cannot fit.
+
+    `row_axis` is the batch axis, if the model shows it. The axis returned is None for an input that takes a single row.
+    """
     axis = row_axis or 0
     if declared and (shape := _reshaped(row, [*declared[:axis], *declared[axis + 1 :]])) is not None:
         return shape, axis
@@ -197,7 +220,9 @@ def _fit(row: tuple[int, ...], declared: Shape, row_axis: int | None) -> tuple[t
     may_be_time_first = len(declared) > 1 and (declared[1] == 1 or (len(declared) == 3 and declared[0] != 1))
     if may_be_time_first and _agrees(row, [declared[0], *declared[2:]]):
         return row, 1
-    return (row, None) if _agrees(row, declared) else None
+    if _agrees(row, declared):
+        return row, None
+    return None
 
 
 def _agrees(row: Sequence[int], declared: Shape) -> bool:
@@ -207,10 +232,14 @@ def _agrees(row: Sequence[int], declared: Shape) -> bool:
 
 
 def _reshaped(row: tuple[int, ...], declared: Shape) -> tuple[int, ...] | None:
-    """Axes of size 1 may come and go, and a row may be flattened or unflattened. Anything else could mix up axes."""
+    """The shape that makes a row fit `declared`, or None if there is no safe one.
+
+    Axes of size 1 may come and go, and a row may be flattened or unflattened. Anything else could mix up axes.
+    """
     if _agrees(row, declared):
         return row
-    have, want = [size for size in row if size != 1], [size for size in declared if size != 1]
+    have = [size for size in row if size != 1]
+    want = [size for size in declared if size != 1]
     if _agrees(have, want):
         sizes = iter(have)
         return tuple(1 if size == 1 else next(sizes) for size in declared)
@@ -223,28 +252,34 @@ def _reshaped(row: tuple[int, ...], declared: Shape) -> tuple[int, ...] | None:
 
 
 def _constant_feed(info: TensorInfo, constant: Constant, batch_names: set[str]) -> ConstantFeed:
-    dtype, fault = numpy_dtype(info.dtype), f"The constant for the input {info.name!r}"
+    """Build the feed for a constant in the spec, which is broadcast to the input's shape."""
+    dtype = numpy_dtype(info.dtype)
+    subject = f"The constant for the input {info.name!r}"
     try:
         given = np.array(constant.value)
         value = given.astype(dtype)
-        fits = given.dtype.kind in ("U" if dtype.kind == "O" else "biuf")
-        fits = fits and bool(np.isfinite(value).all() if dtype.kind in "fV" else (value == given).all())
+        if given.dtype.kind not in ("U" if dtype.kind == "O" else "biuf"):
+            fits = False
+        elif dtype.kind in "fV":  # to NumPy, bfloat16 is of the kind V
+            fits = bool(np.isfinite(value).all())
+        else:
+            fits = bool((value == given).all())
     except (ValueError, TypeError, OverflowError):
         fits = False
     if not fits:
-        raise InvalidSpec(f"{fault} does not fit its type, {info.dtype}.", "type_mismatch")
+        raise InvalidSpec(f"{subject} does not fit its type, {info.dtype}.", "type_mismatch")
     if info.shape is None:
         return ConstantFeed(value, value.shape)
     own = (None,) * (len(info.shape) - value.ndim) + value.shape
-    shape = [size if isinstance(size, int) else its for size, its in zip(info.shape, own, strict=False)]
+    shape = [size if isinstance(size, int) else own_size for size, own_size in zip(info.shape, own, strict=False)]
     for axis, size in enumerate(info.shape):
         if size in batch_names and shape[axis] == 1:
             shape[axis] = None
     free = [size for size, fixed in zip(info.shape, shape, strict=True) if fixed is None and size not in batch_names]
-    matches = all(its in (None, 1, size) for size, its in zip(shape, own, strict=False))
+    matches = all(own_size in (None, 1, size) for size, own_size in zip(shape, own, strict=False))
     if value.ndim > len(shape) or not matches or (free and shape.count(None) > 1):
         raise InvalidSpec(
-            f"{fault} has the shape {list(value.shape)}, which does not settle the input's shape, {info.shape}. "
+            f"{subject} has the shape {list(value.shape)}, which does not settle the input's shape, {info.shape}. "
             "Give it as nested lists.",
             "shape_mismatch",
         )
@@ -252,11 +287,15 @@ def _constant_feed(info: TensorInfo, constant: Constant, batch_names: set[str]) 
 
 
 def _empty_cache(info: TensorInfo, batch_names: set[str]) -> ConstantFeed | None:
-    """A cache of no tokens: the free axis that is not the batch has size 0."""
+    """Build a key-value cache of no tokens: any free axis that is not the batch has size 0."""
     declared = info.shape or []
     free = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
     if not free or not _FEEDABLE.fullmatch(info.dtype):
         return None
-    batch = next((axis for axis in free if declared[axis] in batch_names), free[0] if len(free) > 1 else None)
-    shape = [size if isinstance(size, int) else None if axis == batch else 0 for axis, size in enumerate(declared)]
+    batch = next((axis for axis in free if declared[axis] in batch_names), None)
+    if batch is None and len(free) > 1:
+        batch = free[0]
+    shape: list[int | None] = [size if isinstance(size, int) else 0 for size in declared]
+    if batch is not None:
+        shape[batch] = None
     return ConstantFeed(np.zeros((), numpy_dtype(info.dtype)), tuple(shape))

@@ -45,14 +45,18 @@ def refuse_lists(column: str, values: Column) -> None:
 
 
 def check_cast(column: str, values: Column, dtype: np.dtype[Any], taker: str, allow_missing: bool = False) -> None:
-    """`taker` names what the column feeds. Rounding a float is no loss; overflow, or dropping a fraction, is."""
+    """Refuse a column that cannot be cast to `dtype` without loss. `taker` names what it feeds, for the message.
+
+    Rounding a float is no loss. Overflow is, and so is dropping a fraction.
+    """
     if isinstance(values, LazyColumn) and values.is_checked:
         return
     if values.dtype.kind == "O":
         raise InvalidSpec(
             f"Column {column!r} holds image files, which {taker} cannot take as they are.", "type_mismatch"
         )
-    is_text, whole = values.dtype.kind == "U", values.source if isinstance(values, Picked) else values
+    is_text = values.dtype.kind == "U"
+    whole = values.source if isinstance(values, Picked) else values
     if dtype.kind != "O" and isinstance(whole, TextColumn) and (row := whole.facts.get("odd_cell")) is not None:
         fault = "is not a number"
         if (other := whole.facts.get("other_unit")) is not None:
@@ -70,7 +74,9 @@ def check_cast(column: str, values: Column, dtype: np.dtype[Any], taker: str, al
     def is_lost(block: Array) -> Array:
         with np.errstate(invalid="ignore", over="ignore"):
             cast = block.astype(dtype)
-            return cast != block if dtype.kind in "biu" else np.isinf(cast)
+            if dtype.kind in "biu":
+                return cast != block
+            return np.isinf(cast)
 
     if values.dtype.kind == "f" or not np.can_cast(values.dtype, dtype):
         refuse_first(column, values, is_lost, f"does not fit {taker}, which takes finite {dtype.name}", "lossy_cast")

@@ -16,7 +16,7 @@ from onnxfit.data.tables import spellings
 
 @dataclass(frozen=True)
 class Cells:
-    """A column with one value in a row, as its distinct values and each row's position among them."""
+    """A column of single values, dictionary-encoded: its distinct values, and each row's position among them."""
 
     values: list[Any]
     codes: Array
@@ -34,14 +34,14 @@ class Cells:
         return cls(values.tolist(), codes, guesses_gaps=False)
 
     def count(self, names: Sequence[Any]) -> Counter[Any]:
-        """How many rows each name has. `names` has one for each of the values."""
+        """Count the rows of each name. `names` has one for each of the distinct values."""
         counts: Counter[Any] = Counter()
         for name, rows in zip(names, np.bincount(self.codes).tolist(), strict=True):
             counts[name] += rows
         return counts
 
     def spelt_as(self, known: Sequence[str]) -> list[str | None]:
-        """For each value, the known name that it means, else its own text, or None where it is missing."""
+        """Map each distinct value to the known name that it means, else to its own text, or to None if missing."""
         exact = set(known)
         by_letters = _unambiguous(known, _letters)
         # Where the file tells 1.1 from 1.10, they are two codes, and only the very spelling counts.
@@ -49,7 +49,10 @@ class Cells:
         by_number = {number: name for number, name in _unambiguous(known, _number).items() if number in in_file}
         names: list[str | None] = []
         for text in map(text_of, self.values):
-            name = text if text in exact else by_letters.get(_letters(text), by_number.get(_number(text)))
+            if text in exact:
+                names.append(text)
+                continue
+            name = by_letters.get(_letters(text), by_number.get(_number(text)))
             if name is not None:
                 names.append(name)
             elif not text or (self.guesses_gaps and text in spellings.MISSING):
@@ -60,13 +63,16 @@ class Cells:
 
 
 def text_of(value: Any) -> str:
-    """A value as it would be typed. Whole numbers become floats beside a gap, so those have no decimals."""
+    """Write a value as it would be typed. Whole floats get no decimals, as a missing value makes integers floats."""
     if isinstance(value, float):
-        return "" if math.isnan(value) else repr(value).removesuffix(".0")
+        if math.isnan(value):
+            return ""
+        return repr(value).removesuffix(".0")
     return str(value)
 
 
 def _letters(text: str) -> str:
+    """Normalise text, so that letter case and spacing do not count."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
@@ -79,8 +85,8 @@ def _number(text: str) -> Decimal | None:
 
 
 def _unambiguous(names: Iterable[str], key: Callable[[str], Hashable]) -> dict[Hashable, str]:
-    """Each name by its key, unless it has none or shares it."""
+    """Index names by `key`, leaving out those whose key is None or is shared."""
     groups = defaultdict(set)
     for name in names:
         groups[key(name)].add(name)
-    return {found: group.pop() for found, group in groups.items() if found is not None and len(group) == 1}
+    return {value: group.pop() for value, group in groups.items() if value is not None and len(group) == 1}

@@ -52,6 +52,8 @@ class RaggedSource:
 
 @dataclass(frozen=True)
 class ColumnDataset:
+    """A dataset: columns by name, all with the same number of rows."""
+
     columns: dict[str, Column]
     # For a table's columns whose values do not tell their spelling, such as `007`, `yes` or `NA`: the cells as text.
     as_typed: dict[str, TextColumn] = field(default_factory=dict)
@@ -63,26 +65,32 @@ class ColumnDataset:
 
     @property
     def as_uploaded(self) -> dict[str, Column]:
-        """The columns to show. Numbers in quotes are strings, until a job needs them as numbers; amounts are not."""
-        quoted = {name: each for name, each in self.as_typed.items() if "quoted" in each.facts}
-        return self.columns | {name: each for name, each in quoted.items() if "unit" not in each.facts}
+        """The columns as a user is shown them.
+
+        Numbers in quotes count as strings until a job needs them as numbers. Amounts always count as numbers.
+        """
+        quoted = {name: text for name, text in self.as_typed.items() if "quoted" in text.facts}
+        return self.columns | {name: text for name, text in quoted.items() if "unit" not in text.facts}
 
     def row_shape(self, names: Sequence[str]) -> tuple[int, ...]:
-        """That of one column, or of several side by side."""
+        """The shape of a row of one column, or of several columns flattened side by side."""
         shapes = [self.columns[name].shape[1:] for name in names]
         return shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
 
     def only(self, rows: Array) -> "ColumnDataset":
+        """A view of these rows."""
         return ColumnDataset({name: Picked(column, rows) for name, column in self.columns.items()})
 
     def varied(self, seed: int, epoch: int) -> "ColumnDataset":
+        """The dataset as augmented for one epoch."""
         lazy = {name: each.varied(seed, epoch) for name, each in self.columns.items() if isinstance(each, LazyColumn)}
         return ColumnDataset(self.columns | lazy)
 
     def describe(self) -> list[ColumnInfo]:
         described = []
         for name, column in self.as_uploaded.items():
-            dtype, shape = "str" if column.dtype.kind == "U" else column.dtype.name, list[int | None](column.shape[1:])
+            dtype = "str" if column.dtype.kind == "U" else column.dtype.name
+            shape: list[int | None] = list(column.shape[1:])
             if isinstance(column, FileColumn):
                 dtype, shape = column.kind, column.facts["shape"]
             described.append(ColumnInfo(name=name, dtype=dtype, shape=shape, missing=int(missing_rows(column).sum())))
@@ -97,7 +105,7 @@ def check_column_count(count: int) -> None:
 
 
 def check_column_name(name: str) -> None:
-    """Refuse what databases and JSON cannot hold, and what would swell every list of datasets."""
+    """Refuse a name that databases and JSON cannot hold, or one so long that it would swell every list of datasets."""
     if len(name) > _LONGEST_NAME:
         raise InvalidDataset(f"The column name that begins {name[:100]!r} has over {_LONGEST_NAME:,} characters.")
     if "\0" in name:
@@ -109,10 +117,13 @@ def check_column_name(name: str) -> None:
 def write_dataset(
     path: Path, columns: Sequence[ColumnSource | RaggedSource], units: dict[str, str] | None = None
 ) -> None:
-    entries = [
-        {"name": each.name, **({"kind": each.kind, "facts": each.facts} if isinstance(each, RaggedSource) else {})}
-        for each in columns
-    ]
+    """Write columns to a dataset file, streaming each in turn. `units` are by column name."""
+    entries = []
+    for column in columns:
+        entry: dict[str, Any] = {"name": column.name}
+        if isinstance(column, RaggedSource):
+            entry |= {"kind": column.kind, "facts": column.facts}
+        entries.append(entry)
     manifest = json.dumps({"version": FORMAT_VERSION, "columns": entries, "units": units or {}}).encode()
     with path.open("wb") as file:
         _write_member(file, _MANIFEST, len(manifest), [manifest])
@@ -130,6 +141,7 @@ def write_dataset(
 
 
 def open_dataset(path: Path) -> ColumnDataset:
+    """Map a dataset file into memory. No values are read until they are used."""
     content = np.memmap(path, np.uint8, "r")
     with tarfile.open(path, "r:") as archive, path.open("rb") as file:
         members = {member.name: member for member in archive}
@@ -162,6 +174,7 @@ def open_dataset(path: Path) -> ColumnDataset:
 
 
 def _write_member(file: IO[bytes], name: str, size: int, *parts: Iterable[Bytes]) -> None:
+    """Write one tar member from streams of bytes, which tarfile itself could only take from a file."""
     member = tarfile.TarInfo(name)
     member.size = size
     file.write(member.tobuf(tarfile.GNU_FORMAT))

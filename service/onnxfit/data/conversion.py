@@ -12,7 +12,7 @@ from onnxfit.data.arrays.npz import convert_npz
 from onnxfit.data.arrays.safetensors import convert_safetensors, is_safetensors
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.images.upload import convert_images, is_image_archive
-from onnxfit.data.joining import ReadFile, matched_names, write_joined
+from onnxfit.data.joining import ConvertedFile, matched_names, write_joined
 from onnxfit.data.tables import convert_table, is_table
 from onnxfit.errors import InvalidDataset, InvalidInput, TooLarge
 from onnxfit.schemas.descriptions import FileInfo, Notice
@@ -23,6 +23,8 @@ _MOST_OF_A_KIND = 3
 
 @dataclass(frozen=True)
 class Conversion:
+    """One file to convert: where it is, what the user called it, and where its dataset goes."""
+
     source: Path
     name: str
     target: Path
@@ -31,34 +33,34 @@ class Conversion:
     first_name: str | None = None  # of several files; an .npy's column is called like it in all
 
 
-def _table(each: Conversion) -> list[Notice]:
-    return convert_table(each.source, each.name, each.target, each.options, each.most_bytes)
+def _table(upload: Conversion) -> list[Notice]:
+    return convert_table(upload.source, upload.name, upload.target, upload.options, upload.most_bytes)
 
 
-def _images(each: Conversion) -> list[Notice]:
-    return convert_images(each.source, each.target, each.options, each.most_bytes)
+def _images(upload: Conversion) -> list[Notice]:
+    return convert_images(upload.source, upload.target, upload.options, upload.most_bytes)
 
 
-def _npz(each: Conversion) -> list[Notice]:
-    each.options.allow_only("an .npz file")
-    convert_npz(each.source, each.target, each.most_bytes)
+def _npz(upload: Conversion) -> list[Notice]:
+    upload.options.allow_only("an .npz file")
+    convert_npz(upload.source, upload.target, upload.most_bytes)
     return []
 
 
-def _npy(each: Conversion) -> list[Notice]:
-    each.options.allow_only("an .npy file")
-    convert_npy(each.source, each.first_name or each.name, each.target, each.most_bytes)
+def _npy(upload: Conversion) -> list[Notice]:
+    upload.options.allow_only("an .npy file")
+    convert_npy(upload.source, upload.first_name or upload.name, upload.target, upload.most_bytes)
     return []
 
 
-def _safetensors(each: Conversion) -> list[Notice]:
-    each.options.allow_only("a safetensors file")
-    convert_safetensors(each.source, each.target, each.most_bytes)
+def _safetensors(upload: Conversion) -> list[Notice]:
+    upload.options.allow_only("a safetensors file")
+    convert_safetensors(upload.source, upload.target, upload.most_bytes)
     return []
 
 
 def _converter(file: Path, most_bytes: int) -> Callable[[Conversion], list[Notice]] | None:
-    """Any text passes for a table, so formats with a signature go before it."""
+    """Choose a file's converter by its content. Any text passes for a table, so formats with a signature go first."""
     if is_image_archive(file, most_bytes):
         return _images
     if is_npy(file):
@@ -67,62 +69,75 @@ def _converter(file: Path, most_bytes: int) -> Callable[[Conversion], list[Notic
         return _safetensors
     if is_table(file, most_bytes):
         return _table
-    return _npz if is_zip(file) else None
+    if is_zip(file):
+        return _npz
+    return None
 
 
-def convert(each: Conversion) -> list[Notice]:
-    if not each.source.stat().st_size:
-        raise InvalidDataset(f"The dataset {each.name!r} is empty.")
-    if not (converter := _converter(each.source, each.most_bytes)):
+def convert(upload: Conversion) -> list[Notice]:
+    """Store one file as a dataset, and return the warnings."""
+    if not upload.source.stat().st_size:
+        raise InvalidDataset(f"The dataset {upload.name!r} is empty.")
+    if not (converter := _converter(upload.source, upload.most_bytes)):
         raise InvalidDataset(
-            f"The dataset {each.name!r} is in no format that onnxfit reads. Send a table (CSV, TSV, Parquet, Excel or "
-            "JSON), arrays (such as .npz), or an archive of images.",
+            f"The dataset {upload.name!r} is in no format that onnxfit reads. Send a table (CSV, TSV, Parquet, Excel "
+            "or JSON), arrays (such as .npz), or an archive of images.",
             "unsupported_format",
         )
-    return converter(each)
+    return converter(upload)
 
 
 def convert_several(whole: Conversion, sources: list[tuple[Path, str]]) -> tuple[list[FileInfo], list[Notice]]:
-    """Each file is read by itself, and refused as soon as it is seen not to fit."""
+    """Store several files as one dataset. Returns each file's description, and the warnings.
+
+    Each file is read by itself, and refused as soon as its columns are seen not to match the first one's.
+    """
     names = [name for _, name in sources]
-    files: list[ReadFile] = []
-    told: dict[tuple[str, str], list[str]] = {}  # for each warning's code and detail, the files that have it
-    unused, size = set(whole.options.given), 0
+    files: list[ConvertedFile] = []
+    warned: dict[tuple[str, str], list[str]] = {}  # for each warning's code and detail, the files that have it
+    unused = set(whole.options.given)
+    size = 0
     with TemporaryDirectory(dir=whole.target.parent) as folder:
         for number, (source, name) in enumerate(sources, 1):
-            label = repr(name) if names.count(name) == 1 else f"{name!r} (file {number})"
-            each = replace(whole, source=source, name=name, target=Path(folder, str(number)), first_name=names[0])
+            label = repr(name)
+            if names.count(name) > 1:
+                label += f" (file {number})"
+            part = replace(whole, source=source, name=name, target=Path(folder, str(number)), first_name=names[0])
             try:
-                options, notices = _convert_with_the_options_that_apply(each)
+                options, notices = _convert_with_the_options_that_apply(part)
             except (InvalidInput, TooLarge) as refusal:
                 raise type(refusal)(f"In {label}: {refusal.detail}", refusal.code) from None
-            size += each.target.stat().st_size
+            size += part.target.stat().st_size
             check_unpacked_size(size, whole.most_bytes, f"With {label}, the dataset")
-            files.append(ReadFile(label, open_dataset(each.target)))
+            files.append(ConvertedFile(label, open_dataset(part.target)))
             matched_names(files[0], files[-1])
             unused -= set(options.given)
             for notice in notices:
-                told.setdefault((notice.code, notice.detail), []).append(label)
+                warned.setdefault((notice.code, notice.detail), []).append(label)
         whole.options.allow_only("any of the files", *(set(whole.options.given) - unused))
         on_joining = write_joined(whole.target, files, whole.most_bytes)
     infos = [FileInfo(name=name, rows=file.dataset.rows) for name, file in zip(names, files, strict=True)]
-    return infos, [*_by_file(told), *on_joining]
+    return infos, [*_by_file(warned), *on_joining]
 
 
-def _convert_with_the_options_that_apply(each: Conversion) -> tuple[TableOptions, list[Notice]]:
+def _convert_with_the_options_that_apply(upload: Conversion) -> tuple[TableOptions, list[Notice]]:
+    """Convert one of several files, dropping the options that its format does not take."""
     try:
-        return each.options, convert(each)
+        return upload.options, convert(upload)
     except UnusedOptions as unused:
-        return _convert_with_the_options_that_apply(replace(each, options=each.options.without(unused.names)))
+        return _convert_with_the_options_that_apply(replace(upload, options=upload.options.without(unused.names)))
 
 
-def _by_file(told: dict[tuple[str, str], list[str]]) -> list[Notice]:
-    """A year of files would have the same warning twelve times, so only the first few of each kind are spelt out."""
-    notices, counts = [], Counter(code for code, _ in told)
+def _by_file(warned: dict[tuple[str, str], list[str]]) -> list[Notice]:
+    """Name the files in each warning. Only the first few of each kind are kept, as a year of files may have twelve."""
+    notices = []
+    counts = Counter(code for code, _ in warned)
     seen: Counter[str] = Counter()
-    for (code, detail), labels in told.items():
+    for (code, detail), labels in warned.items():
         seen[code] += 1
-        where = labels[0] + (f" and {len(labels) - 1} more" if len(labels) > 1 else "")
+        where = labels[0]
+        if len(labels) > 1:
+            where += f" and {len(labels) - 1} more"
         if seen[code] == _MOST_OF_A_KIND < counts[code]:
             detail += f" There are {counts[code] - seen[code]:,} more warnings of this kind."
         if seen[code] <= _MOST_OF_A_KIND:

@@ -1,4 +1,4 @@
-"""Where each input of a model gets its values from."""
+"""Feeds, which turn rows of a dataset into the values of a model's input or of a loss's target."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,13 +11,15 @@ from onnxfit.data.lazy import Array
 
 
 class RowFeed(Protocol):
+    """Anything that gives a value for each row of a dataset."""
+
     def take(self, dataset: ColumnDataset, rows: Array) -> Array:
-        """A fresh array, with one entry for each of `rows`."""
+        """Return a new array, with one entry for each of `rows`."""
 
 
 @dataclass(frozen=True)
 class ColumnFeed:
-    """One column, or several side by side."""
+    """Feeds one column, or several side by side, cast to `dtype` and reshaped to `row_shape`."""
 
     columns: tuple[str, ...]
     dtype: np.dtype[Any]
@@ -25,28 +27,34 @@ class ColumnFeed:
 
     def take(self, dataset: ColumnDataset, rows: Array) -> Array:
         parts = [self._cast(dataset.columns[name].take(rows, axis=0)) for name in self.columns]
-        joined = parts[0] if len(parts) == 1 else np.hstack([part.reshape(len(rows), -1) for part in parts])
+        joined = parts[0]
+        if len(parts) > 1:
+            joined = np.hstack([part.reshape(len(rows), -1) for part in parts])
         return joined.reshape(len(rows), *self.row_shape)
 
     def _cast(self, values: Array) -> Array:
-        return (values.astype(str) if self.dtype.kind == "O" else values).astype(self.dtype, copy=False)
+        if self.dtype.kind == "O":  # a string input, which may be fed whole numbers
+            values = values.astype(str)
+        return values.astype(self.dtype, copy=False)
 
 
 @dataclass(frozen=True)
 class ProbabilityFeed(ColumnFeed):
-    """Columns in which `scale` stands for 1. With a `class_axis`, each probability `p` becomes `[1 - p, p]`."""
+    """Feeds columns divided by `scale`. With a `class_axis`, each probability `p` becomes `[1 - p, p]`."""
 
     scale: float
     class_axis: int | None  # within a row
 
     def take(self, dataset: ColumnDataset, rows: Array) -> Array:
-        found = super().take(dataset, rows) / self.scale
-        return found if self.class_axis is None else np.stack([1 - found, found], self.class_axis + 1)
+        probabilities = super().take(dataset, rows) / self.scale
+        if self.class_axis is None:
+            return probabilities
+        return np.stack([1 - probabilities, probabilities], self.class_axis + 1)
 
 
 @dataclass(frozen=True)
 class LabelFeed:
-    """A column of labels, as each one's position in `classes`. Labels that are not among them stay as they are."""
+    """Feeds labels as their positions in `classes`. Numbers that are not among the classes stay as they are."""
 
     column: str
     classes: tuple[Any, ...]
@@ -54,7 +62,8 @@ class LabelFeed:
     row_shape: tuple[int, ...]
 
     def take(self, dataset: ColumnDataset, rows: Array) -> Array:
-        labels, classes = dataset.columns[self.column].take(rows, axis=0), np.array(self.classes)
+        labels = dataset.columns[self.column].take(rows, axis=0)
+        classes = np.array(self.classes)
         order = np.argsort(classes)
         positions = order[np.searchsorted(classes, labels, sorter=order).clip(max=len(classes) - 1)]
         if labels.dtype.kind != "U":
@@ -80,7 +89,7 @@ class TokenMask:
 
 @dataclass(frozen=True)
 class PositionFeed:
-    """A decoder's `position_ids`: each token's place among the real ones."""
+    """Feeds a decoder's `position_ids`: each token's position among the real tokens of its row."""
 
     tokens: RowFeed
     mask: TokenMask | None
@@ -96,7 +105,7 @@ class PositionFeed:
 
 @dataclass(frozen=True)
 class NextTokenFeed:
-    """At each position, the token that follows. `ignored` where there is none, or where either one is padding."""
+    """Feeds the token that follows each position, or `ignored` where there is none or either token is padding."""
 
     tokens: RowFeed
     mask: TokenMask | None
@@ -114,7 +123,7 @@ class NextTokenFeed:
 
 @dataclass(frozen=True)
 class ConstantFeed:
-    """The same value for every batch, repeated along the axes that `shape` leaves as None."""
+    """Feeds the same value to every batch, repeated along the axes that `shape` leaves as None."""
 
     value: Array
     shape: tuple[int | None, ...]
@@ -135,9 +144,11 @@ class Binding:
     mask: TokenMask | None = None  # among the inputs that were bound, even if `only` has left it out since
 
     def only(self, names: list[str]) -> "Binding":
+        """The binding of just these inputs."""
         rows = {name: feed for name, feed in self.rows.items() if name in names}
         constants = {name: feed for name, feed in self.constants.items() if name in names}
         return replace(self, rows=rows, constants=constants)
 
     def columns(self) -> dict[str, list[str]]:
+        """The columns that feed each input."""
         return {name: list(feed.columns) for name, feed in self.rows.items() if isinstance(feed, ColumnFeed)}

@@ -21,8 +21,8 @@ _ROWS_TRIED = 1000
 
 
 @dataclass(frozen=True)
-class Piece:
-    """One file's rows of a column."""
+class ColumnPiece:
+    """The rows of a column that come from one file."""
 
     file: str  # as a message names it
     start: int  # the index of its first row in the whole
@@ -32,7 +32,7 @@ class Piece:
     is_empty: bool  # then it suits any type
 
     @classmethod
-    def of(cls, dataset: ColumnDataset, name: str, file: str, start: int) -> "Piece":
+    def of(cls, dataset: ColumnDataset, name: str, file: str, start: int) -> "ColumnPiece":
         values = dataset.columns[name]
         is_empty = values.ndim == 1 and bool(missing_rows(values).all())
         return cls(file, start, values, dataset.as_typed.get(name), dataset.units.get(name), is_empty)
@@ -43,8 +43,11 @@ class Piece:
 
     @property
     def facts(self) -> dict[str, Any]:
-        text = self.values if isinstance(self.values, TextColumn) else self.typed
-        return text.facts if text is not None else {}
+        if isinstance(self.values, TextColumn):
+            return self.values.facts
+        if self.typed is None:
+            return {}
+        return self.typed.facts
 
     @property
     def kind(self) -> str:
@@ -54,35 +57,39 @@ class Piece:
         if self.values.ndim > 1:
             return f"{'text' if self.is_text else 'numbers'} in rows of shape {list(self.values.shape[1:])}"
         if self.is_text:
-            return f"text, such as {str(self.values[self.telling_row])[:60]!r} in row {self.telling_row + 1},"
+            return f"text, such as {str(self.values[self.first_text_row])[:60]!r} in row {self.first_text_row + 1},"
         return "truth values" if self.values.dtype.kind == "b" else "numbers"
 
     @property
-    def telling_row(self) -> int:
-        """Of text: the first row that is no number."""
+    def first_text_row(self) -> int:
+        """In a piece of text, the first row that is not a number."""
         return self.facts.get("odd_cell", int(missing_rows(self.values).argmin()))
 
     def cells(self, as_typed: bool) -> Iterator[pa.Array]:
-        """As text, in blocks. Only `as_typed` keeps the spelling of a gap, such as `NA`."""
+        """Yield its cells as text, in blocks. Only `as_typed` keeps the spelling of a missing value, such as `NA`."""
         if self.typed is None or (self.is_text and not as_typed):
             yield from _texts(self.values)
             return
-        gaps, start = missing_rows(self.values), 0
+        if as_typed:
+            yield from _texts(self.typed)
+            return
+        gaps = missing_rows(self.values)
+        start = 0
         for cells in _texts(self.typed):
-            yield cells if as_typed else pc.if_else(gaps[start : start + len(cells)], "", cells)
+            yield pc.if_else(gaps[start : start + len(cells)], "", cells)
             start += len(cells)
 
 
 class ColumnJoiner:
-    """Collects the `sources` of a dataset, and warnings on them."""
+    """Joins columns one at a time, and collects the dataset's `sources` and any warnings."""
 
     def __init__(self, store: ColumnStore) -> None:
         self._store = store
         self.sources: list[ColumnSource | RaggedSource] = []
         self.notices: list[Notice] = []
 
-    def add(self, name: str, pieces: Sequence[Piece]) -> None:
-        """Refuses pieces that hold different kinds of values."""
+    def add(self, name: str, pieces: Sequence[ColumnPiece]) -> None:
+        """Join the pieces of one column. Refuses pieces that hold different kinds of values."""
         filled = _filled(pieces)
         for piece in filled:
             if _form(piece) != _form(filled[0]):
@@ -103,15 +110,15 @@ class ColumnJoiner:
             else:
                 self._add_numbers(name, pieces)
 
-    def _check_units(self, name: str, pieces: list[Piece]) -> None:
-        for units in ([each.stated_unit for each in pieces], [each.facts.get("unit") for each in pieces]):
+    def _check_units(self, name: str, pieces: list[ColumnPiece]) -> None:
+        for units in ([piece.stated_unit for piece in pieces], [piece.facts.get("unit") for piece in pieces]):
             files = {unit: piece.file for piece, unit in zip(pieces, units, strict=True) if unit}
             if len(files) > 1:
                 (unit, file), (other_unit, other_file), *_ = files.items()
                 detail = f"Column {name!r} is in {unit!r} in {file}, but in {other_unit!r} in {other_file}."
                 raise InvalidDataset(f"{detail} Give all files in one unit.", "files_differ")
-        shares = next((each for each in pieces if each.facts.get("unit") == PERCENT), None)
-        plain = next((each for each in pieces if not each.is_text and "unit" not in each.facts), None)
+        shares = next((piece for piece in pieces if piece.facts.get("unit") == PERCENT), None)
+        plain = next((piece for piece in pieces if not piece.is_text and "unit" not in piece.facts), None)
         if shares and plain:  # a workbook's are shares too, but a text file's may not be
             detail = (
                 f"Column {name!r} has percentages in {shares.file}, where 12% is 0.12, and plain numbers in "
@@ -119,23 +126,26 @@ class ColumnJoiner:
             )
             self.notices.append(Notice(code="mixed_units", detail=detail))
 
-    def _add_numbers(self, name: str, pieces: Sequence[Piece]) -> None:
+    def _add_numbers(self, name: str, pieces: Sequence[ColumnPiece]) -> None:
         filled = _filled(pieces)
-        if truths := next((each for each in filled if each.values.dtype.kind == "b"), None):
+        if truths := next((piece for piece in filled if piece.values.dtype.kind == "b"), None):
             for piece in filled:
                 if not all(np.isin(block[~np.isnan(block)], (0, 1)).all() for _, block in blocks(piece.values)):
                     raise _differing(name, piece, truths)
-        position, row_shape = len(self.sources), filled[0].values.shape[1:]
+        position = len(self.sources)
+        row_shape = filled[0].values.shape[1:]
         for piece in pieces:
-            values = np.broadcast_to(np.nan, (len(piece.values), *row_shape)) if piece.is_empty else piece.values
+            values = piece.values
+            if piece.is_empty:
+                values = np.broadcast_to(np.nan, (len(values), *row_shape))
             for _, block in blocks(values):
                 self._store.add(position, block.reshape(-1, *row_shape))
         self.sources.append(self._store.source(position, name, {}))
         if not row_shape:
             self._add_spelling(name, pieces)
 
-    def _add_numbers_as_text(self, name: str, pieces: Sequence[Piece], text: Piece) -> None:
-        """Categories and dates may happen to be all digits in one file. Measurements are never text."""
+    def _add_numbers_as_text(self, name: str, pieces: Sequence[ColumnPiece], text: ColumnPiece) -> None:
+        """Join numbers with text. Categories and dates may be all digits in one file, but measurements are refused."""
         numbers = [piece for piece in _filled(pieces) if not piece.is_text]
         for piece in numbers:
             if _are_measurements(piece.values):
@@ -143,24 +153,25 @@ class ColumnJoiner:
         if numbers:
             detail = f"Column {name!r} was read as text: it holds {text.kind} in {text.file}, but only"
             self.notices.append(Notice(code="odd_cell", detail=f"{detail} {numbers[0].kind} in {numbers[0].file}."))
-        self._add_text(name, pieces, {"odd_cell": text.start + text.telling_row})
+        self._add_text(name, pieces, {"odd_cell": text.start + text.first_text_row})
 
-    def _add_text(self, name: str, pieces: Sequence[Piece], facts: dict[str, Any] | None = None) -> None:
+    def _add_text(self, name: str, pieces: Sequence[ColumnPiece], facts: dict[str, Any] | None = None) -> None:
         self._add_cells(name, pieces, _joined_facts(pieces) | (facts or {}))
         self._add_spelling(name, pieces)
 
-    def _add_spelling(self, name: str, pieces: Sequence[Piece]) -> None:
+    def _add_spelling(self, name: str, pieces: Sequence[ColumnPiece]) -> None:
+        """Store the column's text beside its values, if any file kept it."""
         if any(piece.typed is not None for piece in pieces):
             self._add_cells(name, pieces, _joined_facts(pieces) | {"as_typed": True})
 
-    def _add_cells(self, name: str, pieces: Sequence[Piece], facts: dict[str, Any]) -> None:
+    def _add_cells(self, name: str, pieces: Sequence[ColumnPiece], facts: dict[str, Any]) -> None:
         position = len(self.sources)
         for piece in pieces:
             for cells in piece.cells(as_typed="as_typed" in facts):
                 self._store.add(position, cells)
         self.sources.append(self._store.source(position, name, facts))
 
-    def _add_arrays_of_text(self, name: str, pieces: Sequence[Piece], first: Piece) -> None:
+    def _add_arrays_of_text(self, name: str, pieces: Sequence[ColumnPiece], first: ColumnPiece) -> None:
         position = len(self.sources)
         for piece in pieces:
             if _form(piece) != _form(first):  # an array has no way to lack a text
@@ -169,7 +180,7 @@ class ColumnJoiner:
                 self._store.add(position, block.reshape(-1, *first.values.shape[1:]))
         self.sources.append(self._store.source(position, name, {}))
 
-    def _add_files(self, name: str, pieces: Sequence[Piece], first: Piece) -> None:
+    def _add_files(self, name: str, pieces: Sequence[ColumnPiece], first: ColumnPiece) -> None:
         files = [piece.values for piece in pieces if isinstance(piece.values, FileColumn)]
         if len(files) < len(pieces):
             raise _differing(name, next(each for each in pieces if _form(each) != _form(first)), first)
@@ -178,30 +189,35 @@ class ColumnJoiner:
         self.sources.append(RaggedSource(name, files[0].kind, offsets, content, {"shape": common_shape(files)}))
 
 
-def _filled(pieces: Sequence[Piece]) -> list[Piece]:
+def _filled(pieces: Sequence[ColumnPiece]) -> list[ColumnPiece]:
+    """The pieces that hold any value, or the first piece if none does."""
     return [piece for piece in pieces if not piece.is_empty] or [pieces[0]]
 
 
-def _form(piece: Piece) -> tuple[object, ...]:
-    """What pieces must share. Axes of size 1 do not count, and single numbers may join text."""
+def _form(piece: ColumnPiece) -> tuple[object, ...]:
+    """What a column's pieces must have in common. Axes of size 1 do not count, and single numbers may join text."""
     sizes = tuple(size for size in piece.values.shape[1:] if size != 1)
     kind_of_files = piece.values.kind if isinstance(piece.values, FileColumn) else None
     return kind_of_files, sizes, bool(sizes) and piece.is_text
 
 
-def _differing(name: str, piece: Piece, other: Piece) -> InvalidDataset:
+def _differing(name: str, piece: ColumnPiece, other: ColumnPiece) -> InvalidDataset:
     detail = f"Column {name!r} holds {piece.kind} in {piece.file}, but {other.kind} in {other.file}."
     return InvalidDataset(f"{detail} Give it the same kind of value in all files.", "files_differ")
 
 
-def _as_numbers(piece: Piece, among_truths: bool) -> Piece:
-    """Text, if it spells numbers, as Parquet's strings may, or truth values, as a month of nothing but `N` does."""
+def _as_numbers(piece: ColumnPiece, among_truths: bool) -> ColumnPiece:
+    """Convert a piece of text that spells numbers, as Parquet's strings may. Any other piece is returned as it is.
+
+    With `among_truths`, truth values are converted too: a file of nothing but `N` is read as text by itself.
+    """
     if not piece.is_text or piece.is_empty:
         return piece
-    reader, parts = CellReader(decimal="."), []
+    reader = CellReader(decimal=".")
+    parts = []
     for cells in _texts(piece.values):
-        tally, reading, values = reader.survey(cells)
-        is_in_doubt = tally.units or (tally.doubt and "," in tally.doubt[1])
+        counts, reading, values = reader.scan(cells)
+        is_in_doubt = counts.units or (counts.doubt and "," in counts.doubt[1])
         if reading == TEXT or is_in_doubt or (reading == TRUTH and not among_truths):
             return piece
         parts.append(values)
@@ -218,7 +234,7 @@ def _text_column(values: Column) -> TextColumn:
 
 
 def _texts(column: Column) -> Iterator[pa.Array]:
-    """A column of single values as Arrow strings, in blocks. A gap is empty."""
+    """Yield a column of single values as Arrow strings, in blocks. A missing value is empty."""
     if isinstance(column, TextColumn):
         step = max(1, 2**26 // column.row_bytes) if len(column.content) else len(column)
         for start in range(0, len(column), step):
@@ -232,13 +248,13 @@ def _texts(column: Column) -> Iterator[pa.Array]:
 
 
 def _are_measurements(values: Column) -> bool:
-    """Whether it has fractions, and too many distinct ones for codes such as 1.2."""
+    """Whether a column has fractions, and too many distinct ones to be codes such as 1.2."""
     sample = np.asarray(values[:_ROWS_TRIED], np.float64)
     sample = sample[np.isfinite(sample)]
     return bool((sample % 1).any()) and 2 * len(np.unique(sample)) > len(sample)
 
 
-def _joined_facts(pieces: Sequence[Piece]) -> dict[str, Any]:
+def _joined_facts(pieces: Sequence[ColumnPiece]) -> dict[str, Any]:
     facts: dict[str, Any] = {"files": [[piece.file, piece.start] for piece in pieces]}
     for key, value in chain.from_iterable(piece.facts.items() for piece in pieces):
         if key in ("lists", "unit", "date_order"):

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxfit.data.binding import column_like
 from onnxfit.data.columns import ColumnDataset, write_dataset
-from onnxfit.data.joined_columns import ColumnJoiner, Piece
+from onnxfit.data.joined_columns import ColumnJoiner, ColumnPiece
 from onnxfit.data.lazy import Column, Ragged, blocks
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.errors import InvalidDataset, listed
@@ -21,13 +21,15 @@ _MOST_NOTICES = 10
 
 
 @dataclass(frozen=True)
-class ReadFile:
+class ConvertedFile:
+    """One of several uploaded files, converted to a dataset of its own."""
+
     label: str  # how a message names it
     dataset: ColumnDataset
 
 
-def write_joined(target: Path, files: Sequence[ReadFile], most_bytes: int) -> list[Notice]:
-    """The columns have the first file's names and order."""
+def write_joined(target: Path, files: Sequence[ConvertedFile], most_bytes: int) -> list[Notice]:
+    """Write the files' rows as one dataset, with the first file's column names and order. Returns the warnings."""
     own_names = [matched_names(files[0], file) for file in files]
     _refuse_repeats(files, own_names)
     starts = list(accumulate((file.dataset.rows for file in files), initial=0))
@@ -35,7 +37,7 @@ def write_joined(target: Path, files: Sequence[ReadFile], most_bytes: int) -> li
         joiner = ColumnJoiner(store)
         for name in files[0].dataset.columns:
             pieces = [
-                Piece.of(file.dataset, names[name], file.label, start)
+                ColumnPiece.of(file.dataset, names[name], file.label, start)
                 for file, names, start in zip(files, own_names, starts, strict=False)
             ]
             joiner.add(name, pieces)
@@ -43,7 +45,7 @@ def write_joined(target: Path, files: Sequence[ReadFile], most_bytes: int) -> li
     return joiner.notices[:_MOST_NOTICES]
 
 
-def matched_names(first: ReadFile, other: ReadFile) -> dict[str, str]:
+def matched_names(first: ConvertedFile, other: ConvertedFile) -> dict[str, str]:
     """The other file's name for each of the first one's columns. Refuses files whose columns differ."""
     names: dict[str, str] = {}
     lacking = []
@@ -57,22 +59,22 @@ def matched_names(first: ReadFile, other: ReadFile) -> dict[str, str]:
     surplus = [name for name in other.dataset.columns if name not in matched]
     if lacking:
         instead = f" It has {listed(surplus)} instead." if surplus else ""
-        raise _unlike(other, lacking, first, instead)
+        raise _columns_differ(other, lacking, first, instead)
     if surplus:
-        raise _unlike(first, surplus, other)
+        raise _columns_differ(first, surplus, other)
     return names
 
 
-def _unlike(file: ReadFile, lacking: list[str], other: ReadFile, more: str = "") -> InvalidDataset:
+def _columns_differ(file: ConvertedFile, lacking: list[str], other: ConvertedFile, more: str = "") -> InvalidDataset:
     what = f"the column{'s' * (len(lacking) > 1)} {listed(lacking)}"
     detail = f"{file.label} lacks {what}, which {other.label} has.{more} Give all files the same columns, in any order."
     return InvalidDataset(detail, "files_differ")
 
 
-def _refuse_repeats(files: Sequence[ReadFile], own_names: list[dict[str, str]]) -> None:
-    """Values are compared, not bytes, so a table beside its own export counts too."""
+def _refuse_repeats(files: Sequence[ConvertedFile], own_names: list[dict[str, str]]) -> None:
+    """Refuse a file that was given twice. Values are compared, not bytes, so the same table in two formats counts."""
     files_by_rows = Counter(file.dataset.rows for file in files)
-    seen: dict[bytes, ReadFile] = {}
+    seen: dict[bytes, ConvertedFile] = {}
     for file, names in zip(files, own_names, strict=True):
         if files_by_rows[file.dataset.rows] == 1:
             continue

@@ -18,7 +18,10 @@ _FORM = 'Send {"inputs": {name: rows}}, with nested lists for rows.'
 
 
 def read_inputs(text: bytes, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
-    """Those that the request gives, in the model's order. Text comes as a `U` array, like a dataset's column."""
+    """Parse a request's body into arrays, in the order of the model's inputs. Inputs that it lacks are left out.
+
+    Text comes as a `U` array, like a dataset's column.
+    """
     try:
         body = json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
@@ -27,13 +30,15 @@ def read_inputs(text: bytes, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
         raise InvalidInput(f"The body has no object `inputs`. {_FORM}")
     if unknown := [key[:100] for key in body if key != "inputs"]:
         raise InvalidInput(f"This route has no field {listed(unknown)}. {_FORM}")
-    given, names = body["inputs"], [info.name for info in inputs]
+    given = body["inputs"]
+    names = [info.name for info in inputs]
     if unknown := [name[:100] for name in given if name not in names]:
         raise InvalidInput(f"The model has no input {listed(unknown)}. It takes {listed(names)}.", "unknown_input")
     return {info.name: _array(info, given[info.name]) for info in inputs if info.name in given}
 
 
 def _array(info: TensorInfo, nested: Any) -> Array:
+    """Convert one input's nested lists to its type, and refuse any value that the cast would change."""
     if info.dtype != "str" and info.dtype not in _NUMBER_TYPES:
         raise InvalidInput(
             f"The input {info.name!r} has the type {info.dtype}, which lists cannot feed.", "type_mismatch"
@@ -43,8 +48,8 @@ def _array(info: TensorInfo, nested: Any) -> Array:
     def require(holds: Callable[[Any], bool], code: str) -> None:
         if not all(map(holds, values)):
             at = next(at for at, value in enumerate(values) if not holds(value))
-            found = json.dumps(values[at])[:60] + _place(at, shape)
-            raise InvalidInput(f"The input {info.name!r} takes {info.dtype}, but has {found}.", code)
+            offender = json.dumps(values[at])[:60] + _place(at, shape)
+            raise InvalidInput(f"The input {info.name!r} takes {info.dtype}, but has {offender}.", code)
 
     if info.dtype == "str":
         require(lambda value: type(value) in (str, int), "type_mismatch")
@@ -58,17 +63,20 @@ def _array(info: TensorInfo, nested: Any) -> Array:
         bound = int(largest) + int(largest - np.nextafter(largest, 0)) // 2
         require(lambda value: value is None or not abs(value) >= bound, "lossy_cast")
     else:
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = 0, 1
+        if dtype.kind != "b":
+            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         require(lambda value: value is not None and low <= value <= high and value == int(value), "lossy_cast")
     return np.array(values, dtype).reshape(shape)
 
 
 def _survives_as_text(text: str) -> bool:
-    """NumPy drops trailing NULs."""
+    """Whether NumPy and UTF-8 can both hold the text. NumPy drops trailing NULs."""
     return "\0" not in text and is_unicode(text)
 
 
 def _flattened(name: str, nested: Any) -> tuple[list[Any], list[int]]:
+    """Flatten nested lists into their values and their shape. Refuses ragged lists."""
     values: list[Any] = [nested]
     shape: list[int] = []
     while list in set(map(type, values)):
@@ -91,4 +99,6 @@ def _flattened(name: str, nested: Any) -> tuple[list[Any], list[int]]:
 
 
 def _place(at: int, shape: list[int]) -> str:
-    return " at " + "".join(f"[{index}]" for index in np.unravel_index(at, shape)) if shape else ""
+    if not shape:
+        return ""
+    return " at " + "".join(f"[{index}]" for index in np.unravel_index(at, shape))

@@ -13,6 +13,8 @@ _VALUES_AT_ONCE = 2**16
 
 
 class AnswerTooLarge(InvalidInput):
+    """The JSON of a prediction would pass the limit on its size."""
+
     code = "answer_too_large"
 
     def __init__(self, max_bytes: int) -> None:
@@ -23,6 +25,7 @@ class AnswerTooLarge(InvalidInput):
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Any], max_bytes: int) -> None:
+    """Write the outputs to a JSON file. Raises `AnswerTooLarge` before the file would pass `max_bytes`."""
     with path.open("wb") as file:
         for piece in _pieces({"outputs": dict(outputs)}):
             if file.tell() + len(piece) > max_bytes:
@@ -31,17 +34,21 @@ def write_outputs(path: Path, outputs: Mapping[str, Any], max_bytes: int) -> Non
 
 
 def least_bytes(value: Any) -> int:
-    """What the JSON of one output takes at the very least."""
+    """A lower bound on the size of one output's JSON."""
     if isinstance(value, list):
         return sum(map(least_bytes, value))
-    return len(value) if isinstance(value, dict) else int(np.size(value))
+    if isinstance(value, dict):
+        return len(value)
+    return int(np.size(value))
 
 
 def _pieces(value: Any) -> Iterator[bytes]:
     if isinstance(value, dict):
         yield b"{"
         for index, (key, item) in enumerate(value.items()):
-            yield (b"," if index else b"") + to_json(str(key)) + b":"
+            if index:
+                yield b","
+            yield to_json(str(key)) + b":"
             yield from _pieces(item)
         yield b"}"
     elif isinstance(value, list) or (isinstance(value, np.ndarray) and value.size > _VALUES_AT_ONCE):
@@ -53,11 +60,18 @@ def _pieces(value: Any) -> Iterator[bytes]:
 
 
 def _items(values: Any) -> Iterator[bytes]:
+    """Yield the JSON of a list's or an array's items, with commas. An array's small rows go several at a time."""
     together = _VALUES_AT_ONCE // values[:1].size if isinstance(values, np.ndarray) else 0
     for start in range(0, len(values), together or 1):
-        yield b"," if start else b""
-        yield from [_json(values[start : start + together])[1:-1]] if together else _pieces(values[start])
+        if start:
+            yield b","
+        if together:
+            yield _json(values[start : start + together])[1:-1]  # without its brackets
+        else:
+            yield from _pieces(values[start])
 
 
 def _json(value: Any) -> bytes:
-    return to_json(value.tolist() if isinstance(value, np.ndarray | np.generic) else value, inf_nan_mode="null")
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return to_json(value, inf_nan_mode="null")

@@ -1,4 +1,4 @@
-"""Columns that are no plain array. Each makes an array for the rows asked of it, and otherwise acts like one."""
+"""Columns that are not plain arrays. Each makes an array for the rows asked of it, and otherwise acts like one."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,14 +15,16 @@ _BLOCK_BYTES = 2**24
 
 
 class LazyColumn(ABC):
+    """A column whose rows are made on demand. A subclass sets `dtype` and `shape`, and implements `take`."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     is_checked = False  # it was made for the input that it feeds, so its values need no scan
-    files: "FileColumn | None" = None  # that it decodes; reading these is far quicker
+    files: "FileColumn | None" = None  # the files that it decodes, which are far quicker to read undecoded
 
     @abstractmethod
     def take(self, rows: Array, axis: int = 0) -> Array:
-        """A fresh array. `axis` is always 0, and is there to match NumPy."""
+        """Return these rows as a new array. `axis` is always 0, and is there to match NumPy."""
 
     def missing(self) -> Array:
         """For each row, whether it lacks a value."""
@@ -30,15 +32,15 @@ class LazyColumn(ABC):
 
     @property
     def varies(self) -> bool:
-        """Whether a row differs from epoch to epoch."""
+        """Whether it is augmented, so that a row differs from epoch to epoch."""
         return False
 
     def varied(self, seed: int, epoch: int) -> "LazyColumn":
-        """The column as this epoch of training sees it. A row's variation follows from these and its index alone."""
+        """Return the column as augmented for one epoch. A row depends only on the seed, the epoch and its index."""
         return self
 
     def expect(self, rows: Array) -> None:  # noqa: B027  (most columns have nothing to prepare)
-        """These rows will be taken next, so slow work on them may start in the background."""
+        """Announce the rows that will be taken next, so that slow work on them may start in the background."""
 
     @property
     def row_bytes(self) -> int:
@@ -58,14 +60,16 @@ class LazyColumn(ABC):
     def __getitem__(self, key: int | slice | Array) -> Any:
         if isinstance(key, slice):
             return self.take(np.arange(*key.indices(len(self))))
-        return self.take(np.array([key]))[0] if isinstance(key, int) else self.take(key)
+        if isinstance(key, int):
+            return self.take(np.array([key]))[0]
+        return self.take(key)
 
 
 Column = Array | LazyColumn
 
 
 class Ragged(LazyColumn):
-    """Rows of bytes. Row i is `content[offsets[i] : offsets[i + 1]]`, and an empty one is missing."""
+    """Rows of bytes, of any lengths. Row i is `content[offsets[i] : offsets[i + 1]]`, and an empty one is missing."""
 
     kind: str
 
@@ -78,12 +82,12 @@ class Ragged(LazyColumn):
 
 
 class TextColumn(Ragged):
-    """UTF-8. Its `facts` may have these entries:
+    """A column of text in UTF-8. Its `facts` may have these entries:
 
     - `odd_cell`: where most cells were numbers, the index of the first that was not.
     - `quoted`: the file has types, and this column's is text.
-    - `lists`: the file has lists here, which are no numbers of one shape. Each is stored as JSON.
-    - `as_typed`: it has the spelling of another column, as in `Dataset.as_typed`.
+    - `lists`: the file has lists here, which are not numbers of one shape. Each is stored as JSON.
+    - `as_typed`: it has the spelling of another column, as in `ColumnDataset.as_typed`.
     - `unit`: that column holds amounts, and this is their currency, or `%`.
     - `other_unit`: the index of a cell whose unit is not that of the `odd_cell`.
     - `date_order`: the upload option, for any dates in it.
@@ -95,17 +99,18 @@ class TextColumn(Ragged):
 
     @property
     def file_starts(self) -> list[int]:
+        """The index of the first row of each uploaded file."""
         return [start for _, start in self.facts.get("files", [])] or [0]
 
     def place(self, row: int) -> str:
-        """Where a user finds the row with this index."""
+        """Say where a user finds the row with this index, such as `row 7 of 'a.csv'`."""
         for name, start in reversed(self.facts.get("files", [])):
             if start <= row:
                 return f"row {row - start + 1} of {name}"
         return f"row {row + 1}"
 
     def in_arrow(self) -> pa.Array:
-        """The whole column, without a copy."""
+        """The whole column as an Arrow array, without a copy."""
         return pa.LargeStringArray.from_buffers(len(self), pa.py_buffer(self.offsets), pa.py_buffer(self.content))
 
     def texts(self, rows: Array) -> list[str]:
@@ -116,14 +121,16 @@ class TextColumn(Ragged):
 
     @cached_property
     def row_bytes(self) -> int:
+        # NumPy takes four bytes for a character, and makes every row as wide as the longest.
         return 4 * int(np.diff(self.offsets).max(initial=1))
 
 
 class Categories(LazyColumn):
-    """Text, as positions in a list of `names`. None in that list is a missing value."""
+    """A column of text, stored as positions in a list of `names`. None in that list is a missing value."""
 
     def __init__(self, names: list[str | None], codes: Array) -> None:
-        self._names, self._codes = np.array([name or "" for name in names], str), codes
+        self._names = np.array([name or "" for name in names], str)
+        self._codes = codes
         self._is_missing = np.array([name is None for name in names])
         self.dtype, self.shape = self._names.dtype, codes.shape
 
@@ -152,7 +159,7 @@ class FileColumn(Ragged):
 
 
 class Picked(LazyColumn):
-    """Some rows of another column."""
+    """A view of some rows of another column."""
 
     def __init__(self, source: Column, rows: Array) -> None:
         self.source, self.rows = source, rows
@@ -170,7 +177,9 @@ class Picked(LazyColumn):
         return isinstance(self.source, LazyColumn) and self.source.varies
 
     def varied(self, seed: int, epoch: int) -> LazyColumn:
-        return Picked(self.source.varied(seed, epoch), self.rows) if isinstance(self.source, LazyColumn) else self
+        if not isinstance(self.source, LazyColumn):
+            return self
+        return Picked(self.source.varied(seed, epoch), self.rows)
 
     def expect(self, rows: Array) -> None:
         if isinstance(self.source, LazyColumn):
@@ -188,17 +197,21 @@ def common_shape(columns: Sequence[FileColumn]) -> list[int | None]:
 
 
 def row_bytes(column: Column) -> int:
-    return max(1, column.row_bytes if isinstance(column, LazyColumn) else column[:1].nbytes)
+    """The bytes that one row takes as an array, and at least 1."""
+    if isinstance(column, LazyColumn):
+        return max(1, column.row_bytes)
+    return max(1, column[:1].nbytes)
 
 
 def blocks(column: Column) -> Iterator[tuple[int, Array]]:
-    """A column in pieces of bounded size, each with the index of its first row."""
+    """Read a column in blocks of bounded size, each with the index of its first row."""
     step = max(1, _BLOCK_BYTES // row_bytes(column))
     for start in range(0, len(column), step):
         yield start, column[start : start + step]
 
 
 def missing_rows(column: Column) -> Array:
+    """For each row of any column, whether it lacks a value."""
     if isinstance(column, LazyColumn):
         return column.missing()
     return rows_with_nan(column)
@@ -211,5 +224,7 @@ def rows_with_nan(column: Column) -> Array:
 
 
 def row_number(column: Column, index: int) -> int:
-    """How a message counts this row: from 1, in the dataset as it was uploaded."""
-    return int(column.rows[index] if isinstance(column, Picked) else index) + 1
+    """The number that a message gives this row: counted from 1, in the dataset as it was uploaded."""
+    if isinstance(column, Picked):
+        index = column.rows[index]
+    return int(index) + 1

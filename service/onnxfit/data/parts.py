@@ -1,4 +1,4 @@
-"""A part of a column's rows as a column of its own: `data[-1]` is each row's last value, and `data[:-1]` the rest."""
+"""Slices of a column's rows, as columns of their own: `data[-1]` is each row's last value, and `data[:-1]` the rest."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from onnxfit.errors import InvalidSpec
 _PART = re.compile(r"(?P<column>.+)\[(?:(?P<index>-?\d{1,9})|(?P<start>-?\d{1,9})?:(?P<stop>-?\d{1,9})?)\]")
 
 
-class _Part(LazyColumn):
+class _SlicedColumn(LazyColumn):
     def __init__(self, source: Array, key: int | slice) -> None:
         self.view = source[:, key]
         self.dtype, self.shape = source.dtype, self.view.shape
@@ -25,15 +25,25 @@ class _Part(LazyColumn):
 
 
 def with_parts(dataset: ColumnDataset, names: Iterable[str]) -> ColumnDataset:
-    """The dataset with a column for each of `names` that means a part."""
+    """Return the dataset with an extra column for each of `names` that is a slice, such as `data[:-1]`."""
     columns = dict(dataset.columns)
     for name in names:
-        found = _PART.fullmatch(name)
-        if name in columns or not found or not isinstance(source := columns.get(found["column"]), np.ndarray):
+        match = _PART.fullmatch(name)
+        if name in columns or not match:
             continue
-        index, start, stop = (None if found[part] is None else int(found[part]) for part in ("index", "start", "stop"))
+        source = columns.get(match["column"])
+        if not isinstance(source, np.ndarray):
+            continue
+        index, start, stop = (None if match[part] is None else int(match[part]) for part in ("index", "start", "stop"))
         width = source.shape[1] if source.ndim > 1 else 0
-        if not (range(width)[start:stop] if index is None else -width <= index < width):
+        key: int | slice
+        if index is None:
+            key = slice(start, stop)
+            picks_values = bool(range(width)[key])
+        else:
+            key = index
+            picks_values = -width <= index < width
+        if not picks_values:
             raise InvalidSpec(f"{name!r} picks nothing from rows of shape {list(source.shape[1:])}.", "unknown_column")
-        columns[name] = _Part(source, slice(start, stop) if index is None else index)
+        columns[name] = _SlicedColumn(source, key)
     return ColumnDataset(columns, dataset.as_typed)

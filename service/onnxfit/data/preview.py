@@ -16,6 +16,7 @@ _TEXTS_AT_ONCE = 4096
 
 
 def preview(dataset: ColumnDataset, rows: int) -> Preview:
+    """Describe each column, and show up to `rows` rows. A wide dataset shows fewer."""
     count = min(rows, dataset.rows, max(1, _MOST_CELLS // len(dataset.columns)))
     shown = dataset.as_uploaded
     columns = [
@@ -27,13 +28,15 @@ def preview(dataset: ColumnDataset, rows: int) -> Preview:
 
 
 def _range(column: Column) -> dict[str, Any]:
+    """The minimum and maximum of a column of numbers, or the distinct values of text if there are few."""
     if isinstance(column, FileColumn) or not column.size:
         return {}
     if column.dtype.kind == "U":
         distinct: set[str] = set()
         for texts in _texts(column):
             distinct.update(texts)
-            if len(distinct := distinct - {""}) > _MOST_DISTINCT:
+            distinct.discard("")
+            if len(distinct) > _MOST_DISTINCT:
                 return {}
         return {"distinct": [_plain(text) for text in sorted(distinct)]}
     finite = (block[np.isfinite(block)] for _, block in blocks(column))
@@ -50,15 +53,18 @@ def _texts(column: Column) -> Iterator[list[str]]:
 
 
 def _cell(column: Column, row: int) -> Any:
-    """A row too long to read is flattened and cut."""
+    """One cell, as JSON can hold it. A row with too many values to read is flattened and cut short."""
     if isinstance(column, FileColumn):
         size = int(column.offsets[row + 1] - column.offsets[row])
         return f"{column.kind} of {size:,} bytes" if size else None
     values = np.asarray(column[row])
-    return _plain((values if values.size <= _MOST_VALUES else values.reshape(-1)[:_MOST_VALUES]).tolist())
+    if values.size > _MOST_VALUES:
+        values = values.reshape(-1)[:_MOST_VALUES]
+    return _plain(values.tolist())
 
 
 def _plain(value: Any) -> Any:
+    """Make a value fit for JSON: text is shortened, and NaN, infinity and empty text become None."""
     if isinstance(value, list):
         return [_plain(each) for each in value]
     if isinstance(value, str):

@@ -12,7 +12,7 @@ _LATEST_SHARE = 0.4  # of a series, which its folds divide among them
 
 
 def hold_out(units: Array, fraction: float, seed: int, classes: Array | None = None) -> Split:
-    """Random rows, of which every class gives up its share. Rows with the same number in `units` stay together."""
+    """Hold out random rows, stratified by `classes` if given. Rows with the same number in `units` stay together."""
     order = _shuffled(units, seed)
     if classes is not None:
         order = order[np.argsort(_place_within_class(classes[order]), kind="stable")]
@@ -20,12 +20,13 @@ def hold_out(units: Array, fraction: float, seed: int, classes: Array | None = N
 
 
 def hold_out_groups(groups: Array, fraction: float, seed: int) -> Split:
-    """Whole groups, as near to the fraction as their sizes allow. `groups` numbers them from 0."""
+    """Hold out whole groups, as near to the fraction as their sizes allow. `groups` numbers them from 0."""
     sizes = np.bincount(groups)
     order = generator(seed, Stream.VALIDATION_SPLIT).permutation(len(sizes))
     left = _count(len(groups), fraction)
     held: list[int] = []
     for group in order.tolist():
+        # A group is taken if that brings the count nearer to its target, and leaves a group to train on.
         if sizes[group] < 2 * left and len(held) < len(sizes) - 1:
             held.append(group)
             left -= sizes[group]
@@ -33,12 +34,12 @@ def hold_out_groups(groups: Array, fraction: float, seed: int) -> Split:
 
 
 def hold_out_latest(moments: Array, fraction: float) -> Split:
-    """The latest rows. `moments` numbers them in time from 0, and rows of one moment stay together."""
+    """Hold out the latest rows. `moments` ranks them in time from 0, and rows of one moment stay together."""
     return _split(moments >= _first_held(moments, fraction))
 
 
 def folds(units: Array, count: int, seed: int, classes: Array | None = None) -> list[Split]:
-    """Random folds, in which each row is held out once. Classes are spread evenly, and units stay together."""
+    """Make random folds that hold out each row once, stratified by `classes` if given. Units stay together."""
     order = _shuffled(units, seed)
     if len(order) < count:
         raise InvalidSpec(f"`validation.folds` is {count}, but the data has only {len(order)} distinct rows or groups.")
@@ -48,17 +49,21 @@ def folds(units: Array, count: int, seed: int, classes: Array | None = None) -> 
 
 
 def folds_in_time(moments: Array, count: int) -> list[Split]:
-    """Folds that each train on the past and hold out what follows it, the latest first. Few moments make fewer."""
+    """Make folds that each train on the past and hold out what follows it, the latest fold first.
+
+    There are fewer than `count` if the rows have too few distinct moments.
+    """
     firsts = {_first_held(moments, _LATEST_SHARE * (fold + 1) / count) for fold in range(count)}
-    found, end = [], moments.max() + 1
+    splits = []
+    end = moments.max() + 1
     for first in sorted(firsts, reverse=True):
-        found.append((np.flatnonzero(moments < first), np.flatnonzero((first <= moments) & (moments < end))))
+        splits.append((np.flatnonzero(moments < first), np.flatnonzero((first <= moments) & (moments < end))))
         end = first
-    return found
+    return splits
 
 
 def numbered(name: str, values: Array, field: str) -> Array:
-    """For each row, the place of its value among the column's sorted values."""
+    """Rank each row's value among the column's distinct values, from 0. `field` is the spec's, for messages."""
     if values.size != len(values):
         raise InvalidSpec(f"`validation.{field}` needs one value for each row, but {name!r} has {values[0].size}.")
     if values.dtype.kind == "f":
@@ -78,12 +83,15 @@ def _shuffled(units: Array, seed: int) -> Array:
 
 
 def _first_held(moments: Array, fraction: float) -> int:
-    count, sizes = _count(len(moments), fraction), np.bincount(moments)
+    """The earliest moment to hold out, so that the held-out share comes nearest to `fraction`."""
+    count = _count(len(moments), fraction)
+    sizes = np.bincount(moments)
     later = sizes[::-1].cumsum()[:-1]
     return len(sizes) - 1 - int(np.abs(later - count).argmin())
 
 
 def _count(rows: int, fraction: float) -> int:
+    """How many rows to hold out: at least one, and never all."""
     if rows < 2:
         raise InvalidSpec("`validation.fraction` needs a dataset of at least 2 rows that differ.")
     return min(max(1, round(rows * fraction)), rows - 1)
@@ -94,7 +102,10 @@ def _split(held: Array) -> Split:
 
 
 def _place_within_class(classes: Array) -> Array:
-    """From 0 to 1, evenly spaced within each class. A class's last row comes last of all, so that it still trains."""
+    """Spread each class's rows evenly from 0 to 1, so that sorting by the result interleaves the classes.
+
+    A class's last row gets 1, which comes last of all, so that every class keeps a row to train on.
+    """
     _, index, sizes = np.unique(classes, return_inverse=True, return_counts=True)
     rank = np.empty(len(classes))
     rank[np.argsort(index, kind="stable")] = np.arange(len(classes)) - np.repeat(sizes.cumsum() - sizes, sizes)

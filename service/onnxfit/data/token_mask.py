@@ -38,7 +38,8 @@ def token_mask(name: str, feed: ColumnFeed, sequences: list[ColumnFeed], dataset
     for sequence in sequences:
         count = min(dataset.rows, _MOST_ROWS, 1 + _MOST_NUMBERS // max(1, math.prod(sequence.row_shape)))
         rows = np.linspace(0, dataset.rows - 1, count).astype(np.int64)
-        is_set, values = feed.take(dataset, rows) != 0, sequence.take(dataset, rows)
+        is_set = feed.take(dataset, rows) != 0
+        values = sequence.take(dataset, rows)
         if is_set.all() or not is_set.any():  # there is no padding in these rows
             return TokenMask(name, feed, marks_padding=not is_set.any())
         alike_where_set, alike_elsewhere = _are_alike(values[is_set]), _are_alike(values[~is_set])

@@ -19,7 +19,10 @@ _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|endoftext|>", "</s>")
 
 @dataclass(frozen=True)
 class Sequences:
-    """Row i has the tokens `ids[offsets[i] : offsets[i + 1]]`, and their `types` likewise."""
+    """Tokenised text, without padding.
+
+    Row i has the tokens `ids[offsets[i] : offsets[i + 1]]`, and their `types` likewise.
+    """
 
     offsets: Array
     ids: Array
@@ -35,7 +38,9 @@ class Sequences:
     def write(self, path: Path) -> None:
         """Store them in the container of datasets, with an array for each field."""
         arrays = {name: np.atleast_1d(value) for name, value in vars(self).items()}
-        write_dataset(path, [ColumnSource(name, each.dtype, each.shape, [each.data]) for name, each in arrays.items()])
+        write_dataset(
+            path, [ColumnSource(name, array.dtype, array.shape, [array.data]) for name, array in arrays.items()]
+        )
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -47,7 +52,7 @@ class Sequences:
 
 
 class TokenColumn(LazyColumn):
-    """One number for each token, padded to `width`. With no `values`, the mask."""
+    """A column with one of `values` for each token, padded to `width`. With no `values`, it is the attention mask."""
 
     def __init__(
         self,
@@ -62,18 +67,25 @@ class TokenColumn(LazyColumn):
         self.dtype, self.shape = dtype, (len(sequences.offsets) - 1, width)
 
     def take(self, rows: Array, axis: int = 0) -> Array:
-        starts, ends = self.sequences.offsets[:-1][rows, None], self.sequences.offsets[1:][rows, None]
-        places = (ends - self.shape[1] if self.pads_left else starts) + np.arange(self.shape[1])
+        starts = self.sequences.offsets[:-1][rows, None]
+        ends = self.sequences.offsets[1:][rows, None]
+        width = self.shape[1]
+        firsts = ends - width if self.pads_left else starts
+        places = firsts + np.arange(width)
         real = (starts <= places) & (places < ends)
         taken = np.full(real.shape, self.pad, self.dtype)
         taken[real] = 1 if self.values is None else self.values[places[real]]
         return taken
 
     def missing(self) -> Array:
-        return self.sequences.tokenless if self.values is self.sequences.ids else super().missing()
+        if self.values is self.sequences.ids:
+            return self.sequences.tokenless
+        return super().missing()
 
 
 class Tokenizer:
+    """A `tokenizer.json`, with its settings for padding and truncation read out, so that a job can override them."""
+
     def __init__(self, path: Path) -> None:
         try:
             import tokenizers
@@ -82,13 +94,14 @@ class Tokenizer:
         try:
             self._library = library = tokenizers.Tokenizer.from_file(str(path))
         except BaseException as error:
-            _raise_unless_the_librarys(error)
+            _reraise_interrupts(error)
             raise InvalidInput(
-                f"The part 'tokenizer' is no tokenizer.json of the `tokenizers` library ({first_line(error)}). Files "
-                "such as vocab.txt and tokenizer_config.json will not do.",
+                f"The part 'tokenizer' is not a tokenizer.json of the `tokenizers` library ({first_line(error)}). "
+                "Files such as vocab.txt and tokenizer_config.json will not do.",
                 "invalid_tokenizer",
             ) from None
-        truncation, self.vocabulary = library.truncation or {}, library.get_vocab_size(with_added_tokens=False)
+        self.vocabulary = library.get_vocab_size(with_added_tokens=False)
+        truncation = library.truncation or {}
         self.max_length: int | None = truncation.get("max_length")
         self._cut_side = truncation.get("direction", "right")
         usual = (id for token in _PAD_TOKENS if (id := library.token_to_id(token)) is not None)
@@ -102,7 +115,7 @@ class Tokenizer:
             library.model.dropout = None  # it would give other tokens on every attempt
 
     def shortest(self, pair: bool) -> int:
-        """The length that holds the special tokens, and one token of each text."""
+        """The shortest length that holds the special tokens, and one token of each text."""
         return self._library.num_special_tokens_to_add(pair) + 1 + pair
 
     def encode(self, columns: Sequence[Column], max_length: int | None, path: Path) -> None:
@@ -111,7 +124,8 @@ class Tokenizer:
             self._encode_all(columns, max_length, Path(folder)).write(path)
 
     def _encode_all(self, columns: Sequence[Column], max_length: int | None, folder: Path) -> Sequences:
-        offsets, cut_rows, longest, done = np.zeros(len(columns[0]) + 1, np.int64), 0, 0, 0
+        offsets = np.zeros(len(columns[0]) + 1, np.int64)
+        cut_rows = longest = done = 0
         with (folder / "ids").open("wb") as ids, (folder / "types").open("wb") as types:
             for texts in _chunks(columns):
                 encodings = self._encode(texts, None)
@@ -139,21 +153,36 @@ class Tokenizer:
         try:
             return self._library.encode_batch_fast(texts)
         except BaseException as error:
-            _raise_unless_the_librarys(error)
+            _reraise_interrupts(error)
             raise InvalidSpec(
                 f"The model's tokenizer fails on this text: {first_line(error)}", "tokenizer_fails"
             ) from None
 
 
-def _raise_unless_the_librarys(error: BaseException) -> None:
-    """It raises nothing narrower than `Exception`. A panic of its Rust is not even that, and cannot be imported."""
+def _reraise_interrupts(error: BaseException) -> None:
+    """Re-raise an error such as `KeyboardInterrupt`, which is not a failure of the `tokenizers` library.
+
+    The library raises nothing narrower than `Exception`. A Rust panic is not even that, and its class cannot be
+    imported.
+    """
     if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
         raise error
 
 
 def _chunks(columns: Sequence[Column]) -> Iterator[list[str] | list[tuple[str, ...]]]:
-    count, step = len(columns[0]), min(_MOST_CHUNK_ROWS, 1 + _CHUNK_BYTES // sum(map(row_bytes, columns)))
+    """Yield the rows' texts in chunks of bounded size. A row of two columns is a pair."""
+    count = len(columns[0])
+    step = min(_MOST_CHUNK_ROWS, 1 + _CHUNK_BYTES // sum(map(row_bytes, columns)))
     for start in range(0, count, step):
         rows = np.arange(start, min(start + step, count))
-        texts = [each.texts(rows) if isinstance(each, TextColumn) else each[rows].ravel().tolist() for each in columns]
-        yield texts[0] if len(texts) == 1 else list(zip(*texts, strict=True))
+        texts = [_texts(column, rows) for column in columns]
+        if len(texts) == 1:
+            yield texts[0]
+        else:
+            yield list(zip(*texts, strict=True))
+
+
+def _texts(column: Column, rows: Array) -> list[str]:
+    if isinstance(column, TextColumn):
+        return column.texts(rows)
+    return column[rows].ravel().tolist()

@@ -1,4 +1,4 @@
-"""Reads a `.npy` file where it lies."""
+"""Reads a `.npy` file by mapping it into memory."""
 
 import io
 import math
@@ -22,7 +22,9 @@ def is_npy(path: Path) -> bool:
 
 
 def convert_npy(source: Path, name: str, target: Path, most_bytes: int) -> None:
-    """A structured array gives a column for each field. Any other is one column, called like the file."""
+    """Store an array as a dataset. A structured array gives a column for each field, any other one named after the
+    file.
+    """
     try:
         with source.open("rb") as file:
             shape, _, dtype, start = read_header(file)
@@ -30,14 +32,22 @@ def convert_npy(source: Path, name: str, target: Path, most_bytes: int) -> None:
             raise ValueError(f"it does not hold as many values as its shape {list(shape)} says")
         array = np.load(source, mmap_mode="r", allow_pickle=False)
     except BAD_HEADER as error:
-        why = "holds Python objects, which only a pickle can store" if "object" in str(error).lower() else "is damaged"
+        why = "is damaged"
+        if "object" in str(error).lower():
+            why = "holds Python objects, which only a pickle can store"
         raise InvalidDataset(f"The .npy file {why}: {first_line(error)}") from None
-    whole = {PureWindowsPath(name).stem or "data": array}
-    write_mapped(target, {field: array[field] for field in array.dtype.names or ()} or whole, most_bytes)
+    if array.dtype.names:
+        columns = {field: array[field] for field in array.dtype.names}
+    else:
+        columns = {PureWindowsPath(name).stem or "data": array}
+    write_mapped(target, columns, most_bytes)
 
 
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
-    """An array's shape, whether it is column-major, its type, and where its values start. Raises `BAD_HEADER`."""
+    """Read an array's shape, whether it is column-major, its type, and where its values start.
+
+    Raises one of `BAD_HEADER` if the header is invalid.
+    """
     head = io.BytesIO(file.read(_LONGEST_HEADER))
     read = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read(head)

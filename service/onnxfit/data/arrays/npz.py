@@ -28,6 +28,7 @@ def convert_npz(source: Path, target: Path, most_bytes: int) -> None:
 
 
 def _column(archive: zipfile.ZipFile, member: zipfile.ZipInfo, scratch: Path) -> ColumnSource:
+    """Check one array's header, and return a column that streams its values when it is written."""
     name = member.filename.removesuffix(".npy")
     with archive.open(member) as file:
         try:
@@ -43,7 +44,9 @@ def _column(archive: zipfile.ZipFile, member: zipfile.ZipInfo, scratch: Path) ->
             file.read(start)
             size = member.file_size - start
             pieces = _pieces(file, dtype, size)
-            yield from converted(name, _transposed(pieces, dtype, shape, scratch) if fortran_order else pieces, stored)
+            if fortran_order:
+                pieces = _transposed(pieces, dtype, shape, scratch)
+            yield from converted(name, pieces, stored)
 
     return ColumnSource(name, stored, shape, content())
 
@@ -57,7 +60,7 @@ def _pieces(file: IO[bytes], dtype: np.dtype[Any], size: int) -> Iterator[Any]:
 
 
 def _transposed(pieces: Iterator[Any], dtype: np.dtype[Any], shape: tuple[int, ...], scratch: Path) -> Iterator[Any]:
-    """A column-major array, as pandas gives them, in blocks of rows."""
+    """Yield a column-major array, as pandas saves them, in blocks of rows. It goes through a temporary file."""
     path = scratch / "column-major"
     with path.open("wb") as copy:
         copy.writelines(piece.tobytes() for piece in pieces)

@@ -1,4 +1,4 @@
-"""Reads a safetensors file where it lies."""
+"""Reads a safetensors file by mapping it into memory."""
 
 import json
 import math
@@ -20,6 +20,7 @@ _LARGEST_HEADER = 100 * 2**20
 
 
 def is_safetensors(path: Path) -> bool:
+    """Whether a file begins with a plausible header length and a JSON object. The format has no signature."""
     with path.open("rb") as file:
         start = file.read(9)
     return start[8:] == b"{" and int.from_bytes(start[:8], "little") <= _LARGEST_HEADER
@@ -35,7 +36,8 @@ def convert_safetensors(source: Path, target: Path, most_bytes: int) -> None:
         for name, entry in sorted(entries.items(), key=lambda each: each[1]["data_offsets"]):
             if entry["dtype"] not in _TYPES:
                 raise InvalidDataset(f"The tensor {name!r} has the type {entry['dtype']}. Use a wider one.")
-            dtype, (first, end) = np.dtype(_TYPES[entry["dtype"]]), entry["data_offsets"]
+            dtype = np.dtype(_TYPES[entry["dtype"]])
+            first, end = entry["data_offsets"]
             if not all(isinstance(each, int) and each >= 0 for each in (first, end, *entry["shape"])):
                 raise ValueError(f"the shape and offsets of {name!r} must be whole numbers")
             if end - first != math.prod(entry["shape"]) * dtype.itemsize:

@@ -18,17 +18,19 @@ CHUNK_BYTES = 2**24  # of a stream, and so the most that one value may take
 
 
 def write_mapped(target: Path, arrays: dict[str, Array], most_bytes: int) -> None:
-    """For arrays that are mapped from the upload."""
+    """Store arrays that are memory-mapped from the upload, a block at a time."""
     check_column_count(len(arrays))
     columns = []
     for name, array in arrays.items():
         given = np.dtype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array.dtype
-        dtype, pieces = stored_dtype(name, given, array.shape), (block for _, block in blocks(array))
+        dtype = stored_dtype(name, given, array.shape)
+        pieces = (block for _, block in blocks(array))
         columns.append(ColumnSource(name, dtype, array.shape, converted(name, pieces, dtype)))
     write_arrays(target, columns, most_bytes)
 
 
 def write_arrays(target: Path, columns: list[ColumnSource], most_bytes: int) -> None:
+    """Store columns, after checking their names, their numbers of rows and their total size."""
     _check_rows(columns)
     size = sum(math.prod(column.shape) * column.dtype.itemsize for column in columns)
     check_unpacked_size(size, most_bytes, "The dataset")
@@ -36,7 +38,7 @@ def write_arrays(target: Path, columns: list[ColumnSource], most_bytes: int) -> 
 
 
 def stored_dtype(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.dtype[Any]:
-    """The type of the column that such an array becomes. Refuses one that cannot be a column."""
+    """Return the type in which such an array is stored. Refuses an array that cannot be a column."""
     check_column_name(name)
     if dtype.hasobject:
         raise InvalidDataset(
@@ -53,10 +55,13 @@ def stored_dtype(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.
         raise InvalidDataset(f"The array {name!r} has the shape {list(shape)}, so its rows hold no values.")
     if dtype.itemsize > CHUNK_BYTES:
         raise InvalidDataset(f"Each text in the array {name!r} takes more than {CHUNK_BYTES:,} bytes.")
-    return np.dtype(f"U{dtype.itemsize}") if dtype.kind == "S" else dtype.newbyteorder("=")
+    if dtype.kind == "S":
+        return np.dtype(f"U{dtype.itemsize}")
+    return dtype.newbyteorder("=")
 
 
 def converted(name: str, pieces: Iterator[Any], stored: np.dtype[Any]) -> Iterator[bytes]:
+    """Cast an array's pieces to the stored type, and yield their bytes."""
     for piece in pieces:
         if piece.dtype.kind == "S":
             piece = np.strings.decode(piece, "utf-8", "replace")
@@ -71,7 +76,8 @@ def converted(name: str, pieces: Iterator[Any], stored: np.dtype[Any]) -> Iterat
 def _check_rows(columns: list[ColumnSource]) -> None:
     if not columns:
         raise InvalidDataset("The file holds no arrays.")
-    first, seen = columns[0], set()
+    first = columns[0]
+    seen = set()
     for column in columns:
         if not column.name:
             raise InvalidDataset("An array in the file has no name.")

@@ -30,8 +30,12 @@ def holds_numbered_days(column: Column) -> bool:
 
 
 def moments(column: Column, rows: Array | None = None) -> Array:
-    """Numbers that put these rows, of one value each, in order of time. Raises `NoDates` for text that is no dates."""
-    rows = np.arange(len(column)) if rows is None else rows
+    """Return numbers that sort these rows by time. Raises `NoDates` for text that is not dates.
+
+    The column must have one value in each row.
+    """
+    if rows is None:
+        rows = np.arange(len(column))
     if column.dtype.kind == "U":
         return _timeline(column, rows).seconds
     values = column[rows].reshape(-1)
@@ -85,7 +89,9 @@ def _timeline(column: Column, rows: Array) -> Timeline:
         files = np.searchsorted(column.file_starts, rows, "right")
         return read_timeline(column.in_arrow().take(rows), files, column.facts.get("date_order"))
     values = column[rows].reshape(-1)
-    cells = values.tolist() if values.dtype.kind == "U" else map(_as_written, values.tolist())
+    cells = values.tolist()
+    if values.dtype.kind != "U":
+        cells = [_as_written(number) for number in cells]
     return read_timeline(pa.array([cell.encode(errors="replace") for cell in cells], pa.string()))
 
 
@@ -96,11 +102,13 @@ def _ends_with_a_year(values: Array) -> bool:
     numbers = values.astype(np.float64)
     if not ((numbers >= 1) & (numbers < 1e8)).all():
         return False
-    digits = numbers if (numbers > 1e6).all() else (numbers * 1e4).round(6)
+    digits = numbers
+    if not (numbers > 1e6).all():  # as in 12.2025, where the decimals are the year
+        digits = (numbers * 1e4).round(6)
     years = digits % 1e4
     return bool(((years >= _YEARS[0]) & (years <= _YEARS[1]) & (years % 1 == 0)).all())
 
 
 def _as_written(number: float) -> str:
-    """With the zeros that a date loses when it is read as a number."""
+    """Write a number as the date that it was read from, with the zeros that it lost."""
     return f"{number:.4f}" if number % 1 else f"{number:08.0f}"

@@ -29,32 +29,38 @@ _WITHOUT_COLONS = re.compile(r"(?<=\d[ T_])(\d\d?)[.-](\d\d)(?:[.-](\d\d))?")
 
 
 def without_clock(text: str) -> tuple[str, float, str]:
-    """What is left of the text, the seconds after that day's start in UTC, and any zone whose offset is not known.
+    """Split the time of day off a date.
 
-    A time that no clock shows stays in the text, which is then no date.
+    Returns the rest of the text, the seconds after that day's start in UTC, and any zone whose offset is not known. An
+    impossible time stays in the text, which then fails to read as a date.
     """
     if ":" not in text:
-        text = _COMPACT.sub(lambda found: f"{found[1]} {found[2]}:{found[3]}:{found[4] or '00'}", text)
-        text = _WITHOUT_COLONS.sub(lambda found: f"{found[1]}:{found[2]}:{found[3] or '00'}", text)
-    found = _CLOCK.search(text)
-    if not found or not (clock := _seconds(*found.groups(""))):
+        text = _COMPACT.sub(lambda match: f"{match[1]} {match[2]}:{match[3]}:{match[4] or '00'}", text)
+        text = _WITHOUT_COLONS.sub(lambda match: f"{match[1]}:{match[2]}:{match[3] or '00'}", text)
+    match = _CLOCK.search(text)
+    if not match or not (clock := _seconds(*match.groups(""))):
         return text, 0, ""
-    return f"{text[: found.start()]} {text[found.end() :]}", *clock
+    return f"{text[: match.start()]} {text[match.end() :]}", *clock
 
 
 @lru_cache(2**17)  # a long table has the same times day after day
 def _seconds(
     hour: str, minute: str, second: str, half: str, zone: str, sign: str, hours_off: str, minutes_off: str
 ) -> tuple[float, str] | None:
+    """Convert the groups of `_CLOCK` to seconds in UTC and any unknown zone. Returns None for an impossible time."""
     hours, minutes, seconds = int(hour), int(minute or 0), float(second.replace(",", ".") or 0)
     if hours > (12 if half else 24) or minutes > 59 or seconds >= 61:
         return None
     if half:
-        hours = hours % 12 + (12 if half[0] in "pP" else 0)
+        hours %= 12
+        if half[0] in "pP":
+            hours += 12
     seconds += 3600 * hours + 60 * minutes
     if sign:
         ahead = 3600 * int(hours_off) + 60 * int(minutes_off or 0)
-        return seconds - ahead if sign == "+" else seconds + ahead, ""
+        if sign == "-":
+            ahead = -ahead
+        return seconds - ahead, ""
     if zone in _HOURS_AHEAD:
         return seconds - 3600 * _HOURS_AHEAD[zone], ""
     return seconds, zone

@@ -1,4 +1,4 @@
-"""The days that a date without its time of day may mean, such as `3rd Feb 2026`, `03/02/26` or `Q1 2026`."""
+"""Parses a date without its time of day, such as `3rd Feb 2026`, `03/02/26` or `Q1 2026`, in every possible way."""
 
 import re
 import unicodedata
@@ -47,7 +47,7 @@ _FIRST_OF_LAST_CENTURY = 50
 
 @dataclass(frozen=True)
 class Day:
-    """By the order of its parts, the day that a text means. A period means its first day."""
+    """The dates that a text may mean, one for each possible order of its parts. A period means its first day."""
 
     readings: dict[str, date]
     form: str = ""  # dates of one form share their order; empty where the text itself tells it
@@ -55,12 +55,13 @@ class Day:
 
 
 def read_day(text: str) -> Day | None:
+    """Parse a date that has no time of day. Returns None if the text is not one."""
     text = _without_accents(text).strip(" ,")
     if not _ALLOWED.fullmatch(text):
         return None
     tokens = _tokens(text)
     kinds = "".join(map(_kind, tokens))
-    numbers = [int(each) if each.isdigit() else _month(each) for each in tokens if each not in _PERIODS]
+    numbers = [int(token) if token.isdigit() else _month(token) for token in tokens if token not in _PERIODS]
     form = ""
     orders: dict[str, Callable[[], date]]
     match kinds, numbers:
@@ -90,11 +91,16 @@ def read_day(text: str) -> Day | None:
     for order, make in orders.items():
         with suppress(ValueError, OverflowError):
             readings[order] = make()
-    return Day(readings, form, bool(_LIKE_A_VERSION.fullmatch(text))) if readings else None
+    if not readings:
+        return None
+    return Day(readings, form, bool(_LIKE_A_VERSION.fullmatch(text)))
 
 
 def _start_of_period(kinds: str, numbers: list[int]) -> date:
-    """Raises ValueError unless the parts are those of a month, a quarter, a half, a week, or a day by its number."""
+    """The first day of a month, a quarter, a half-year or a week, or a day given by its number.
+
+    Raises ValueError if the parts are none of these.
+    """
     match kinds, numbers:
         case (("YN" | "YM" | "YPN"), [year, month]) | (("NY" | "MY"), [month, year]):
             return date(year, month, 1)
@@ -114,7 +120,7 @@ def _start_of_period(kinds: str, numbers: list[int]) -> date:
 
 
 def _start_of_week(year: int, week: int) -> date:
-    """Calendars other than ISO's have a week 0 or 53 in any year, which then lies at that end of it."""
+    """The first day of an ISO week. Other calendars have a week 0 or 53 in any year, which goes at that end of it."""
     if week == 0:
         return date.fromisocalendar(year, 1, 1) - timedelta(1)
     if week == 53:
@@ -124,9 +130,9 @@ def _start_of_week(year: int, week: int) -> date:
 
 def _tokens(text: str) -> list[str]:
     """The numbers and the words that tell the day."""
-    tokens = [each for each in _TOKEN.findall(text) if each not in _FILLERS]
-    if len(tokens) == 1 and (found := _COMPACT.fullmatch(tokens[0]) or _COMPACT_YEAR_LAST.fullmatch(tokens[0])):
-        return [part for part in found.groups() if part]
+    tokens = [token for token in _TOKEN.findall(text) if token not in _FILLERS]
+    if len(tokens) == 1 and (match := _COMPACT.fullmatch(tokens[0]) or _COMPACT_YEAR_LAST.fullmatch(tokens[0])):
+        return [part for part in match.groups() if part]
     if len(tokens) == 4 and _is_weekday(tokens[0]):
         return tokens[1:]
     if len(tokens) == 4 and _is_weekday(tokens[-1]):
@@ -135,11 +141,17 @@ def _tokens(text: str) -> list[str]:
 
 
 def _kind(token: str) -> str:
-    """Y is a year, D a day of the year, N a shorter number, M a month's name, and Q, H, W and P name a period."""
+    """Classify a token with one letter.
+
+    Y is a year, D a day of the year, N a shorter number, and M a month's name. Q, H, W and P name a period.
+    """
     if token.isdigit():
-        is_year = len(token) == 4 and (token[0] in "12" or token == "9999")  # which databases use for "never"
-        return "Y" if is_year else {1: "N", 2: "N", 3: "D"}.get(len(token), "?")
-    return _PERIODS.get(token) or ("M" if _month(token) else "?")
+        if len(token) == 4 and (token[0] in "12" or token == "9999"):  # databases use 9999 for "never"
+            return "Y"
+        return {1: "N", 2: "N", 3: "D"}.get(len(token), "?")
+    if token in _PERIODS:
+        return _PERIODS[token]
+    return "M" if _month(token) else "?"
 
 
 def _month(word: str) -> int:
@@ -153,6 +165,7 @@ def _is_weekday(word: str) -> bool:
 
 
 def _in_full(year: int) -> int:
+    """Expand a two-digit year, to one from 1950 to 2049."""
     if year >= 100:
         return year
     return year + (1900 if year >= _FIRST_OF_LAST_CENTURY else 2000)

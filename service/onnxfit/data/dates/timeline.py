@@ -25,7 +25,10 @@ Readings = dict[str, Array]  # by order, each row's day as an ordinal, or NaN wh
 
 
 class NoDates(ValueError):
-    """Its text goes on from a column's name. `are_dates` is true where each cell is one, but they do not agree."""
+    """A column cannot be put in order of time.
+
+    The message goes on from the column's name. `are_dates` is true if each cell is a date, but the cells do not agree.
+    """
 
     def __init__(self, why: str, are_dates: bool = False) -> None:
         super().__init__(why)
@@ -33,8 +36,8 @@ class NoDates(ValueError):
 
 
 @dataclass(frozen=True)
-class Guess:
-    """A cell that could be another day, which would put the rows in another order."""
+class DateGuess:
+    """An ambiguous cell, and the date that it was taken for. Another reading would put the rows in another order."""
 
     cell: str
     taken: date
@@ -42,18 +45,24 @@ class Guess:
 
 @dataclass(frozen=True)
 class Timeline:
+    """A column of dates, as seconds since 1970."""
+
     seconds: Array  # for each row; an empty cell comes before all others
-    guess: Guess | None = None
+    guess: DateGuess | None = None
     is_certain: bool = True  # whether there was only one way to read each cell
 
 
 def read_timeline(cells: pa.Array, files: Array | None = None, order: str | None = None) -> Timeline:
-    """Raises `NoDates`. `files` numbers each row's file, and `order` is that of day, month and year, if it is known."""
+    """Read a column of text as dates, or raise `NoDates`.
+
+    `files` numbers each row's file. `order` is that of day, month and year, if it is known.
+    """
     cells = pc.utf8_trim_whitespace(cells)
     rows = np.flatnonzero(pc.not_equal(cells, "").to_numpy(zero_copy_only=False))
     if not len(rows):
         raise NoDates("is empty")
-    filled, seconds = cells.take(rows), np.full(len(cells), -np.inf)
+    filled = cells.take(rows)
+    seconds = np.full(len(cells), -np.inf)
     if (plain := _iso_seconds(filled)) is not None:
         seconds[rows] = plain
         return Timeline(seconds)
@@ -64,21 +73,23 @@ def read_timeline(cells: pa.Array, files: Array | None = None, order: str | None
     forms = {form: np.flatnonzero((form_of_day == form)[day_of_row]) for form in set(form_of_day.tolist()) - {""}}
     chosen = np.fmax.reduce(list(readings.values()))  # right for the rows that have one reading
     rival = chosen.copy()
-    for group, best, second in _choices(filled, readings, forms, None if files is None else files[rows], order):
+    if files is not None:
+        files = files[rows]
+    for group, best, second in _choices(filled, readings, forms, files, order):
         chosen[group], rival[group] = readings[best][group], readings[second][group]
     seconds[rows] = (chosen - _EPOCH) * _DAY_SECONDS + clocks
 
     differing = np.flatnonzero(chosen != rival)
     if not len(differing):
         return Timeline(seconds)
-    if np.array_equal(_places(seconds[rows]), _places(rival * _DAY_SECONDS + clocks)):
+    if np.array_equal(_ranks(seconds[rows]), _ranks(rival * _DAY_SECONDS + clocks)):
         return Timeline(seconds, is_certain=False)
     row = int(differing[0])
-    return Timeline(seconds, Guess(filled[row].as_py(), date.fromordinal(int(chosen[row]))), is_certain=False)
+    return Timeline(seconds, DateGuess(filled[row].as_py(), date.fromordinal(int(chosen[row]))), is_certain=False)
 
 
 def _iso_seconds(cells: pa.Array) -> Array | None:
-    """The quick way, for dates as a program writes them."""
+    """The fast path, for dates in ISO 8601. Returns None for any others."""
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         with suppress(pa.ArrowInvalid):
             cells[:1].cast(kind)  # a cast that fails is slow
@@ -87,7 +98,7 @@ def _iso_seconds(cells: pa.Array) -> Array | None:
 
 
 def _parts(cells: pa.Array) -> tuple[list[Day], Array, Array]:
-    """The distinct days, each row's position among them, and each row's seconds after its day's start."""
+    """Parse the cells into the distinct days, each row's index among them, and its time of day in seconds."""
     encoded = cells.dictionary_encode()
     days: list[Day] = []
     positions: dict[str, int] = {}
@@ -122,12 +133,17 @@ def _ordinals(days: list[Day], order: str) -> Array:
 def _choices(
     cells: pa.Array, readings: Readings, forms: dict[str, Array], files: Array | None, given: str | None
 ) -> Iterator[tuple[Array, str, str]]:
-    """For the rows of each form in each file: the order to take, and one that is possible too, or else the same."""
+    """Choose the order of day, month and year for the rows of each form in each file.
+
+    Yields the rows, the order to take, and another that is possible too, or else the same one again.
+    """
     for form, rows in sorted(forms.items()):
         shared = _fitting(readings, rows)
-        usual = min(shared, key=lambda each: _oddness(readings[each][rows], each, form), default=None)
+        usual = min(shared, key=lambda order: _unlikeliness(readings[order][rows], order, form), default=None)
         is_proven = len(set(shared) - {YMD}) == 1 and usual != YMD
-        groups = [rows] if files is None else [rows[files[rows] == file] for file in np.unique(files[rows])]
+        groups = [rows]
+        if files is not None:
+            groups = [rows[files[rows] == file] for file in np.unique(files[rows])]
         for group in groups:
             fitting = _fitting(readings, group)
             if given in fitting:
@@ -135,19 +151,23 @@ def _choices(
                 continue
             if not fitting or (given and form not in (NAMED_DAY, NAMED_MONTH)):
                 raise _misfit(cells, readings, group, given)
-            best = min(fitting, key=lambda each: _oddness(readings[each][group], each, form))
+            best = min(fitting, key=lambda order: _unlikeliness(readings[order][group], order, form))
             if usual and np.ptp(readings[usual][group]) <= _FAR_CLOSER * np.ptp(readings[best][group]):
                 best = usual
-            rivals = [each for each in fitting if each not in (best, YMD)]
-            yield group, best, best if not rivals or (is_proven and best == usual) else rivals[0]
+            rivals = [order for order in fitting if order not in (best, YMD)]
+            if not rivals or (is_proven and best == usual):
+                yield group, best, best
+            else:
+                yield group, best, rivals[0]
 
 
 def _fitting(readings: Readings, rows: Array) -> list[str]:
+    """The orders that give a valid date for all these rows."""
     return [order for order, days in readings.items() if not np.isnan(days[rows]).any()]
 
 
-def _oddness(days: Array, order: str, form: str) -> tuple[bool, bool, float]:
-    """The likeliest order has the rows sorted, or else has their days closest together."""
+def _unlikeliness(days: Array, order: str, form: str) -> tuple[bool, bool, float]:
+    """A sort key for orders. The likeliest has the rows sorted, or else has their days closest together."""
     is_unheard_of = order == NO_YEAR or (order == MDY and form == ".")
     steps = np.diff(days)
     is_sorted = (steps >= 0).all() or (steps <= 0).all()
@@ -155,6 +175,8 @@ def _oddness(days: Array, order: str, form: str) -> tuple[bool, bool, float]:
 
 
 def _misfit(cells: pa.Array, readings: Readings, rows: Array, given: str | None) -> NoDates:
+    """The error for rows that no single order fits, or that the `given` order does not."""
+
     def first_against(order: str) -> str:
         return cells[int(rows[np.isnan(readings[order][rows]).argmax()])].as_py()
 
@@ -164,5 +186,5 @@ def _misfit(cells: pa.Array, readings: Readings, rows: Array, given: str | None)
     return NoDates(why, are_dates=True)
 
 
-def _places(values: Array) -> Array:
+def _ranks(values: Array) -> Array:
     return np.unique(values, return_inverse=True)[1]

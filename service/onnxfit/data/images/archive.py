@@ -1,4 +1,7 @@
-"""The files of a zip or tar, checked and readable in any order. Nothing is written under a name from the archive."""
+"""Opens a zip or a tar, checks its entries, and reads its files in any order.
+
+Nothing is ever written to disk under a name from the archive.
+"""
 
 import gzip
 import re
@@ -20,7 +23,7 @@ from onnxfit.data.tables.text_file import GZIP, head_of
 from onnxfit.errors import InvalidDataset, TooLarge, first_line
 
 _DAMAGE = (*ZIP_DAMAGE, tarfile.TarError, gzip.BadGzipFile)
-_LITTER = ("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin")
+_JUNK = ("__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin")
 _LARGEST_READ = 2**30
 _LONGEST_PADDING = 2**24
 _LONGEST_PATH = 1024
@@ -30,21 +33,25 @@ _UTF8_FLAG = 0x800
 
 
 @dataclass(frozen=True)
-class Member:
+class ArchiveMember:
+    """A regular file in an archive."""
+
     path: str
     size: int
     open: Callable[[], IO[bytes]]
 
 
 class Archive:
-    """`members` are the regular files by path, without what operating systems leave in folders."""
+    """An open zip or tar. `members` are its regular files by path, without the junk that operating systems add."""
 
     def __init__(self, most_bytes: int) -> None:
-        self.members: dict[str, Member] = {}
-        self.most_bytes, self._unpacked = most_bytes, 0
+        self.members: dict[str, ArchiveMember] = {}
+        self.most_bytes = most_bytes
+        self._unpacked = 0
         self._lock = threading.Lock()  # the members share one file
 
     def read(self, path: str, most: int | None = None) -> bytes:
+        """Read a member, or at `most` that many of its first bytes."""
         member = self.members[path]
         size = member.size if most is None else min(most, member.size)
         if size > _LARGEST_READ:
@@ -59,7 +66,7 @@ class Archive:
         return content
 
     def admit(self, name: str, size: int, is_folder: bool, is_file: bool) -> str | None:
-        """Check an entry before its content is read. Gives its path, unless it is to be skipped."""
+        """Check an entry before its content is read. Returns its path, or None if it is to be skipped."""
         if len(name) > _LONGEST_PATH:
             raise InvalidDataset(
                 f"The archive's path that begins {name[:100]!r} has over {_LONGEST_PATH:,} characters."
@@ -74,20 +81,23 @@ class Archive:
                 "unsafe_archive",
             )
         self.count(max(size, ENTRY_BYTES))
-        if is_folder or is_litter(path):
+        if is_folder or is_junk(path):
             return None
         if path in self.members:
             raise InvalidDataset(f"The archive holds two files called {path!r}.")
         return path
 
     def count(self, size: int) -> None:
-        """All that is unpacked shares one limit."""
+        """Count unpacked bytes against the limit, which the whole archive shares."""
         self._unpacked += size
         check_unpacked_size(self._unpacked, self.most_bytes, "The archive")
 
 
 class _TarSource:
-    """tarfile reads an entry's extended headers whole, however many and long they claim to be."""
+    """A tar file that limits the size of each entry's headers.
+
+    tarfile reads an entry's extended headers whole, however many and however long they claim to be.
+    """
 
     def __init__(self, file: IO[bytes] | gzip.GzipFile) -> None:
         self._file, self.seek, self.tell = file, file.seek, file.tell
@@ -101,13 +111,14 @@ class _TarSource:
 
 
 def clean_path(name: str) -> str:
-    """One spelling for a path, whichever system wrote it."""
+    """Normalise a path, so that it has one spelling whichever system wrote it."""
     parts = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
     return "/".join(part for part in parts if part not in ("", "."))
 
 
-def is_litter(path: str) -> bool:
-    return any(part.startswith(".") or part.casefold() in _LITTER for part in path.split("/"))
+def is_junk(path: str) -> bool:
+    """Whether a path is hidden, or junk from an operating system, such as `Thumbs.db`."""
+    return any(part.startswith(".") or part.casefold() in _JUNK for part in path.split("/"))
 
 
 def is_tar(path: Path) -> bool:
@@ -118,6 +129,7 @@ def is_tar(path: Path) -> bool:
 
 @contextmanager
 def open_archive(source: Path, scratch: Path, most_bytes: int) -> Iterator[Archive]:
+    """Open a zip or a tar, which may be gzipped. A tar's files are copied into the folder `scratch`."""
     archive = Archive(most_bytes)
     with ExitStack() as stack:
         try:
@@ -138,18 +150,22 @@ def _list_zip(archive: Archive, packed: zipfile.ZipFile) -> None:
                 name = name.encode("cp437").decode()
         is_file = stat.S_IFMT(entry.external_attr >> 16) in (0, stat.S_IFREG)
         if path := archive.admit(name, entry.file_size, name.endswith(("/", "\\")), is_file):
-            archive.members[path] = Member(path, entry.file_size, partial(packed.open, entry))
+            archive.members[path] = ArchiveMember(path, entry.file_size, partial(packed.open, entry))
 
 
 def _list_tar(archive: Archive, source: Path, spool: IO[bytes]) -> None:
-    """A gzipped tar reads only from front to back, so its files are copied end to end into `spool`."""
+    """Add a tar's files to `archive`. A gzipped tar reads only front to back, so they are copied into `spool`."""
     with _unzipped(source) as file:
         for entry, header_bytes in _tar_entries(file):
             archive.count(max(0, header_bytes - ENTRY_BYTES))
             if path := archive.admit(entry.name, entry.size, entry.isdir(), entry.isfile() and not entry.issparse()):
-                archive.members[path] = Member(path, entry.size, partial(_open_at, Path(spool.name), spool.tell()))
+                archive.members[path] = ArchiveMember(
+                    path, entry.size, partial(_open_at, Path(spool.name), spool.tell())
+                )
                 for start in range(0, entry.size, _CHUNK_BYTES):
-                    spool.write(chunk := file.read(size := min(_CHUNK_BYTES, entry.size - start)))
+                    size = min(_CHUNK_BYTES, entry.size - start)
+                    chunk = file.read(size)
+                    spool.write(chunk)
                     if len(chunk) < size:
                         raise tarfile.ReadError(f"it ends inside {path!r}")
         # tarfile takes a missing or spoilt header for the end. A true end is followed by zeros alone.
@@ -159,8 +175,9 @@ def _list_tar(archive: Archive, source: Path, spool: IO[bytes]) -> None:
 
 
 def _tar_entries(file: IO[bytes] | gzip.GzipFile) -> Iterator[tuple[tarfile.TarInfo, int]]:
-    """Each entry and the size of its headers, with `file` at the start of its content."""
-    source, end = _TarSource(file), 0
+    """Yield each entry and the size of its headers, with `file` at the start of the entry's content."""
+    source = _TarSource(file)
+    end = 0  # of the previous entry
     try:
         with tarfile.TarFile(fileobj=cast(IO[bytes], source), encoding="utf-8", errors="replace") as packed:
             while entry := packed.next():
@@ -169,7 +186,8 @@ def _tar_entries(file: IO[bytes] | gzip.GzipFile) -> Iterator[tuple[tarfile.TarI
                 if entry.size < 0 or not start <= packed.offset <= start + entry.size + tarfile.BLOCKSIZE:
                     raise ValueError(f"the size of {entry.name[:200]!r} is impossible")
                 yield entry, start - end
-                source.header_bytes, end = 0, packed.offset
+                source.header_bytes = 0
+                end = packed.offset
                 packed.members.clear()  # type: ignore[attr-defined]  # it would keep them all
     except (ValueError, IndexError, OverflowError) as error:
         raise tarfile.ReadError(first_line(error)) from None
@@ -182,4 +200,6 @@ def _open_at(path: Path, offset: int) -> IO[bytes]:
 
 
 def _unzipped(path: Path) -> IO[bytes] | gzip.GzipFile:
-    return gzip.open(path) if head_of(path).startswith(GZIP) else path.open("rb")
+    if head_of(path).startswith(GZIP):
+        return gzip.open(path)
+    return path.open("rb")

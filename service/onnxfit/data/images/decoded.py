@@ -1,4 +1,4 @@
-"""A column that decodes image files as they are asked for, and ahead of that where it is told to."""
+"""A column that decodes image files on demand, and prefetches the rows that it is told to expect."""
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,12 +22,16 @@ def decoding_threads() -> int:
 
 @cache
 def _pool(process_id: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
+    """The decoding threads of this process. Threads do not survive a fork, so each process has its own."""
     return ThreadPoolExecutor(decoding_threads(), "decode")
 
 
 class DecodedImages(LazyColumn):
-    """A row's values depend on neither the thread that decodes it nor the rows that are taken with it."""
+    """A column of image files, as the arrays that a model takes.
+
+    `variation` is the seed and the epoch of random augmentation, if there is any. A row's values depend neither on the
+    thread that decodes it nor on the rows that are taken with it.
+    """
 
     is_checked = True
     files: FileColumn
@@ -40,15 +44,20 @@ class DecodedImages(LazyColumn):
         self._ahead: dict[tuple[int, int], Future[Array]] = {}  # by process and row
 
     def take(self, rows: Array, axis: int = 0) -> Array:
-        taken, process = np.empty((len(rows), *self.shape[1:]), self.dtype), os.getpid()
+        taken = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        process = os.getpid()
         # From the back, so that this thread decodes what the pool has not come to, instead of waiting.
         for place, row in reversed(list(enumerate(rows.tolist()))):
             started = self._ahead.pop((process, row), None)
-            taken[place] = started.result() if started and not started.cancel() else self._decode(row)
+            if started and not started.cancel():
+                taken[place] = started.result()
+            else:
+                taken[place] = self._decode(row)
         return taken
 
     def expect(self, rows: Array) -> None:
-        earlier, process = self._ahead, os.getpid()
+        earlier = self._ahead
+        process = os.getpid()
         wanted = dict.fromkeys(rows[: max(1, MOST_BYTES_AHEAD // self.row_bytes)].tolist())
         self._ahead = {}
         for row in wanted:
@@ -66,8 +75,10 @@ class DecodedImages(LazyColumn):
         return self.transform.varies
 
     def varied(self, seed: int, epoch: int) -> LazyColumn:
-        return DecodedImages(self.files, self.transform, self.dtype, (seed, epoch)) if self.transform.varies else self
+        if not self.transform.varies:
+            return self
+        return DecodedImages(self.files, self.transform, self.dtype, (seed, epoch))
 
     def _decode(self, row: int) -> Array:
-        chance = row_generator(*self.variation, row) if self.variation else None
-        return self.transform.apply(self.files[row], self.dtype, chance)
+        rng = row_generator(*self.variation, row) if self.variation else None
+        return self.transform.apply(self.files[row], self.dtype, rng)

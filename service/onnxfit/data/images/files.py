@@ -12,7 +12,7 @@ MOST_PIXELS = 80_000_000
 SIGNATURE_BYTES = 12
 # Pillow knows many more, some of which it hands to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-# With those that cannot be read, so that they are refused rather than left out.
+# It includes formats that cannot be read, so that such files are refused and not silently left out.
 _SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif|jp2|jxl)\Z", re.IGNORECASE)
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP", re.DOTALL)
 _GREY_MODES = ("1", "L", "LA", "F")
@@ -31,22 +31,24 @@ def has_image_signature(start: bytes) -> bool:
 
 
 def open_upright(content: bytes) -> Image.Image:
-    """The first frame, turned as its EXIF data says. 16-bit grey comes as floats from 0 to 255."""
+    """Decode an image's first frame, rotated as its EXIF data says. 16-bit grey comes as floats from 0 to 255."""
     image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
     if image.width * image.height > MOST_PIXELS:
         raise Image.DecompressionBombError
-    is_deep = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
-    if image.mode in ("I", "F") and not is_deep:
+    is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
+    if image.mode in ("I", "F") and not is_16_bit:
         raise ValueError("its pixels are signed or have 32 bits, so their range is unknown")
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
-    if is_deep:  # Pillow's own conversion would cut off all above 255
+    if is_16_bit:  # Pillow's own conversion would cut off all above 255
         return Image.fromarray(np.asarray(image, np.float32) / 257)
-    return image.convert("RGB") if image.mode in ("CMYK", "YCbCr", "LAB") else image
+    if image.mode in ("CMYK", "YCbCr", "LAB"):
+        return image.convert("RGB")
+    return image
 
 
 def checked_shape(name: str, content: bytes) -> tuple[int, int, int]:
-    """Height, width and channels. It decodes the whole file, so that none fails in the middle of training."""
+    """Return an image's height, width and channels. It decodes the whole file, so that none fails during training."""
     try:
         image = open_upright(content)
     except Image.DecompressionBombError:

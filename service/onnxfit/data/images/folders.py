@@ -19,7 +19,7 @@ _LAYOUTS = "Give each class a folder, such as `cat/1.jpg`, or add a table with a
 
 
 def refuse_splits(paths: Iterable[str]) -> None:
-    """Folders such as train/ and val/ are no classes, and merging them would train on the validation images."""
+    """Refuse folders such as train/ and val/. They are not classes, and merged they would leak validation images."""
     splits = defaultdict(set)
     for folder in {posixpath.dirname(path) for path in paths}:
         parts = folder.split("/")
@@ -38,7 +38,10 @@ def refuse_splits(paths: Iterable[str]) -> None:
 
 
 def folder_labels(paths: list[str]) -> ColumnSource | RaggedSource:
-    """The column `label`. Folders that all have whole numbers for names give numbers, so that 10 sorts after 9."""
+    """Make the column `label` from each image's folder.
+
+    If all folders have whole numbers for names, the labels are numbers, so that 10 sorts after 9.
+    """
     folders = [posixpath.dirname(path) for path in paths]
     wrapper = posixpath.commonpath(folders)
     labels = [folder.removeprefix(wrapper).lstrip("/") for folder in folders]

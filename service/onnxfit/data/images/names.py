@@ -17,7 +17,8 @@ class ImageIndex:
     """Finds an image by its path from the table's folder, or by any ending of its path, with or without the suffix."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._paths, self._by_ending = set(paths), defaultdict[str, list[str]](list)
+        self._paths = set(paths)
+        self._by_ending: defaultdict[str, list[str]] = defaultdict(list)
         for path in sorted(self._paths):
             parts = path.split("/")
             for ending in ("/".join(parts[start:]) for start in range(len(parts))):
@@ -27,22 +28,25 @@ class ImageIndex:
     def matches(self, name: str, table_path: str) -> list[str]:
         name = clean_path(name.strip())
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(table_path), name))
-        return [beside] if beside in self._paths else self._by_ending.get(name, [])
+        if beside in self._paths:
+            return [beside]
+        return self._by_ending.get(name, [])
 
 
 def name_columns(table: ColumnDataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:
-    """The cells of the columns that mostly hold names of images. Names may lack their suffix if no column has any."""
+    """Find the columns that mostly hold names of images, and return their cells.
+
+    Names may lack their suffix, if no column has suffixes.
+    """
     rows = np.arange(table.rows)
     texts = {name: column.texts(rows) for name, column in table.columns.items() if isinstance(column, TextColumn)}
-    if suffixed := {
-        name: cells for name, cells in texts.items() if _mostly(has_image_suffix(each) for each in _distinct(cells))
-    }:
+    suffixed = {name: cells for name, cells in texts.items() if _mostly(map(has_image_suffix, _distinct(cells)))}
+    if suffixed:
         return suffixed
-    bare = {
-        name: cells
-        for name, cells in texts.items()
-        if _mostly(bool(index.matches(each, table_path)) for each in _distinct(cells))
-    }
+    bare = {}
+    for name, cells in texts.items():
+        if _mostly(bool(index.matches(cell, table_path)) for cell in _distinct(cells)):
+            bare[name] = cells
     bare = bare or _numbered(table, table_path, index)
     if len(bare) > 1:
         raise InvalidDataset(
@@ -53,24 +57,26 @@ def name_columns(table: ColumnDataset, table_path: str, index: ImageIndex) -> di
 
 
 def _numbered(table: ColumnDataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:
-    """The first column of whole numbers in which each row has its own, and names an image by it. Labels repeat."""
+    """Find the first column of distinct whole numbers that name images. Numbers that repeat are labels."""
     for name, column in table.columns.items():
         if column.dtype.kind in "iu" and column.ndim == 1:
-            cells = [str(each) for each in table.as_typed.get(name, column)[:].tolist()]
-            if len(set(cells)) == len(cells) and _mostly(bool(index.matches(each, table_path)) for each in cells):
+            cells = [str(cell) for cell in table.as_typed.get(name, column)[:].tolist()]
+            if len(set(cells)) == len(cells) and _mostly(bool(index.matches(cell, table_path)) for cell in cells):
                 return {name: cells}
     return {}
 
 
 def named_files(column: str, cells: list[str], table_path: str, index: ImageIndex) -> list[str | None]:
-    """Each row's image, or None where its cell is empty."""
+    """Look up each row's image. A row whose cell is empty gets None."""
     files: list[str | None] = []
     for row, cell in enumerate(cells, 1):
-        found = index.matches(cell, table_path)
-        if cell.strip() and len(found) != 1:
-            fault = f"could be any of {listed(found)}. Give its folder too" if found else "is no image in the archive"
+        paths = index.matches(cell, table_path)
+        if cell.strip() and len(paths) != 1:
+            fault = "is no image in the archive"
+            if paths:
+                fault = f"could be any of {listed(paths)}. Give its folder too"
             raise InvalidDataset(f"{table_path!r}, column {column!r}, row {row}: {cell!r} {fault}.", "unknown_image")
-        files.append(found[0] if found else None)
+        files.append(paths[0] if paths else None)
     return files
 
 

@@ -12,7 +12,7 @@ from PIL.Image import DecompressionBombWarning
 
 from onnxfit.archives import check_unpacked_size, names_in_zip
 from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource, open_dataset, write_dataset
-from onnxfit.data.images.archive import Archive, clean_path, is_litter, is_tar, open_archive
+from onnxfit.data.images.archive import Archive, clean_path, is_junk, is_tar, open_archive
 from onnxfit.data.images.decoded import decoding_threads
 from onnxfit.data.images.files import SIGNATURE_BYTES, checked_shape, has_image_signature, has_image_suffix
 from onnxfit.data.images.folders import folder_labels, refuse_splits
@@ -30,7 +30,9 @@ _FILES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class _Table:
+class _NamesTable:
+    """A table in the archive that names its images."""
+
     path: str
     dataset: ColumnDataset
     files: dict[str, list[str | None]]  # for each column of names, each row's image
@@ -38,7 +40,7 @@ class _Table:
 
 
 def is_image_archive(source: Path, most_bytes: int) -> bool:
-    """Any tar, and a zip of images. A workbook is a zip too, and may have pictures in it."""
+    """Whether a file is a tar, or a zip of images. A workbook is a zip too, and may have pictures in it."""
     if is_tar(source):
         return True
     with source.open("rb") as file:
@@ -47,7 +49,7 @@ def is_image_archive(source: Path, most_bytes: int) -> bool:
         return False
     if (names := names_in_zip(source, most_bytes)) is None:  # then only the first entry's header can tell
         names = [start[30 : 30 + int.from_bytes(start[26:28], "little")].decode(errors="replace")]
-    names = [name for name in names if not is_litter(clean_path(name))]
+    names = [name for name in names if not is_junk(clean_path(name))]
     if _WORKBOOK_PARTS.intersection(names):
         return False
     lacks_suffixes = bool(names) and all("/" in name and not posixpath.splitext(name)[1] for name in names)
@@ -55,6 +57,7 @@ def is_image_archive(source: Path, most_bytes: int) -> bool:
 
 
 def convert_images(source: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
+    """Store an archive of images as a dataset, and return the warnings. Labels come from a table or the folders."""
     with (
         tempfile.TemporaryDirectory(dir=target.parent) as scratch,
         open_archive(source, Path(scratch), most_bytes) as archive,
@@ -70,51 +73,70 @@ def convert_images(source: Path, target: Path, options: TableOptions, most_bytes
             others.remove(table.path)
             named = {path for files in table.files.values() for path in files if path}
             refuse_splits(named)
-            columns = [
-                _images(name, table.files[name], archive) if name in table.files else _copied(name, column)
-                for name, column in table.dataset.columns.items()
-            ]
-            columns += [_copied(name, each) for name, each in table.dataset.as_typed.items() if name not in table.files]
+            columns = _table_columns(table, archive)
             unnamed = [path for path in images if path not in named]
             notices = [*table.warnings, *_left_out("images_unused", f"{table.path!r} does not name", unnamed)]
         else:
             options.allow_only("an archive with no table of file names")
             refuse_splits(images)
             labels = folder_labels(images)
-            columns, notices = [_images("image", list(images), archive), labels], []
+            columns = [_images("image", list(images), archive), labels]
+            notices = []
         write_dataset(target, columns)
-    return [*notices, *_left_out("files_skipped", "are no images", others)]
+    return [*notices, *_left_out("files_skipped", "are not images", others)]
 
 
 def _table_of_names(
     archive: Archive, others: list[str], images: list[str], scratch: Path, options: TableOptions
-) -> _Table | None:
-    if not (candidates := [path for path in others if path.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)]):
+) -> _NamesTable | None:
+    """Find the one table among the `others` that names the images. Returns None if there is none."""
+    candidates = [path for path in others if path.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)]
+    if not candidates:
         return None
-    index, found = ImageIndex(images), list[_Table]()
+    index = ImageIndex(images)
+    chosen = None
     for number, path in enumerate(candidates):
-        (copy := scratch / "table").write_bytes(archive.read(path))
+        copy = scratch / "table"
+        stored = scratch / f"table-{number}"
+        copy.write_bytes(archive.read(path))
         try:
             if head_of(copy).startswith(GZIP):
-                archive.count(gunzip(copy, scratch, archive.most_bytes).replace(copy).stat().st_size)
-            notices = convert_table(copy, path, stored := scratch / f"table-{number}", options, archive.most_bytes)
+                gunzip(copy, scratch, archive.most_bytes).replace(copy)
+                archive.count(copy.stat().st_size)
+            notices = convert_table(copy, path, stored, options, archive.most_bytes)
         except InvalidDataset as refusal:
             if path.lower().endswith(".json"):  # most such files are no table at all
                 continue
             raise InvalidDataset(f"In the archive's table {path!r}: {refusal.detail}", refusal.code) from None
         archive.count(stored.stat().st_size)
-        if names := name_columns(dataset := open_dataset(stored), path, index):
-            if found:
+        dataset = open_dataset(stored)
+        if names := name_columns(dataset, path, index):
+            if chosen:
                 raise InvalidDataset(
-                    f"Both {found[0].path!r} and {path!r} name images. Keep one in the archive, and upload any images "
+                    f"Both {chosen.path!r} and {path!r} name images. Keep one in the archive, and upload any images "
                     "for validation as a dataset of their own."
                 )
             files = {column: named_files(column, cells, path, index) for column, cells in names.items()}
-            found.append(_Table(path, dataset, files, notices))
-    return found[0] if found else None
+            chosen = _NamesTable(path, dataset, files, notices)
+    return chosen
+
+
+def _table_columns(table: _NamesTable, archive: Archive) -> list[ColumnSource | RaggedSource]:
+    """The table's columns, with the images themselves in place of their names."""
+    columns: list[ColumnSource | RaggedSource] = []
+    for name, column in table.dataset.columns.items():
+        if name in table.files:
+            columns.append(_images(name, table.files[name], archive))
+        else:
+            columns.append(_copied(name, column))
+    for name, text in table.dataset.as_typed.items():
+        if name not in table.files:
+            columns.append(_copied(name, text))
+    return columns
 
 
 def _images(column: str, paths: list[str | None], archive: Archive) -> RaggedSource:
+    """Make a column of image files, after checking that each can be decoded."""
     sizes = [archive.members[path].size if path else 0 for path in paths]
     check_unpacked_size(sum(sizes), archive.most_bytes, "With a copy of an image for each of its rows, the archive")
     shapes = _checked_shapes(sorted(set(filter(None, paths))), archive)
@@ -124,6 +146,7 @@ def _images(column: str, paths: list[str | None], archive: Archive) -> RaggedSou
 
 
 def _checked_shapes(paths: list[str], archive: Archive) -> set[tuple[int, int, int]]:
+    """Decode every image, and return the distinct shapes."""
     shapes: set[tuple[int, int, int]] = set()
     with ThreadPoolExecutor(decoding_threads()) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", DecompressionBombWarning)  # such an image is refused
@@ -140,5 +163,7 @@ def _copied(name: str, column: Column) -> ColumnSource | RaggedSource:
 
 
 def _left_out(code: str, which: str, paths: list[str]) -> list[Notice]:
+    if not paths:
+        return []
     detail = f"Left out: {len(paths):,} of the archive's files, which {which}: {listed(paths, 5)}."
-    return [Notice(code=code, detail=detail)] if paths else []
+    return [Notice(code=code, detail=detail)]

@@ -21,23 +21,23 @@ _NUMBER = f"[-+{MINUS}(]?[.,]?[0-9](?:[0-9.,{GROUP_SPACES}]*[0-9])?[)]?|-"
 # Letters need a blank beside the number, or an id such as CAD12 would pass.
 _UNIT_FIRST = f"(?P<sign>[-+{MINUS}(]?)(?P<before>(?:{_SIGNS}){_BLANK}*|(?:{_CODES}){_BLANK}+)(?P<second>{_NUMBER})"
 _UNIT_LAST = f"(?P<first>{_NUMBER})(?P<after>{_BLANK}*(?:{_SIGNS})|{_BLANK}+(?:{_CODES}))(?P<bracket>[)]?)"
-_AMOUNT = re.compile(f"^(?:{_UNIT_FIRST}|{_UNIT_LAST})$")  # suits Arrow too
+_AMOUNT = re.compile(f"^(?:{_UNIT_FIRST}|{_UNIT_LAST})$")  # Arrow's regex engine takes this pattern too
 _NUMBER_PARTS = ("sign", "second", "first", "bracket")
 
 
 @dataclass(frozen=True)
 class Amounts:
-    """Cells, parted into numbers and units. A cell that is no amount stays as it is, and has a null for its unit."""
+    """Cells, split into numbers and units. A cell that is not an amount stays as it is, with a null unit."""
 
     numbers: pa.Array  # as text
     units: pa.Array
 
     @classmethod
     def of(cls, cells: pa.Array) -> "Amounts":
-        found = pc.extract_regex(cells, _AMOUNT.pattern)
+        matches = pc.extract_regex(cells, _AMOUNT.pattern)
 
         def joined(*groups: str) -> pa.Array:
-            return pc.binary_join_element_wise(*(pc.struct_field(found, group) for group in groups), "")
+            return pc.binary_join_element_wise(*(pc.struct_field(matches, group) for group in groups), "")
 
         numbers = pc.replace_substring_regex(joined(*_NUMBER_PARTS), r"^\((.*)\)$", r"-\1")
         numbers = pc.if_else(pc.equal(numbers, "-"), "0", numbers)
@@ -51,7 +51,10 @@ class Amounts:
         return rows
 
     def scaled(self) -> pa.Array:
-        """The numbers, with percentages as shares. Dividing would miss a workbook's 0.123 for 12.3% by a rounding."""
+        """The numbers as text, with percentages as fractions.
+
+        It appends an exponent, because dividing 12.3 by 100 would differ from a workbook's 0.123 by a rounding error.
+        """
         is_percent = pc.equal(self.units, PERCENT).fill_null(False)
         if not is_percent.true_count:
             return self.numbers
@@ -59,15 +62,15 @@ class Amounts:
 
 
 def is_amount(cell: str) -> bool:
-    if not (found := _AMOUNT.match(cell)):
+    if not (match := _AMOUNT.match(cell)):
         return False
-    number = "".join(found[group] or "" for group in _NUMBER_PARTS)
+    number = "".join(match[group] or "" for group in _NUMBER_PARTS)
     return number == "-" or is_number(number.strip("()"))
 
 
 def has_a_decimal_point(cell: str, points_are_usual: bool) -> bool:
-    """Whether custom settles an amount that could have either decimal mark, as it does `$1,200` but not `1.200 €`."""
-    found = _AMOUNT.match(cell)
-    if not found or PERCENT in cell:
+    """Whether convention gives an ambiguous amount a decimal point, as it does `$1,200` but not `1.200 €`."""
+    match = _AMOUNT.match(cell)
+    if not match or PERCENT in cell:
         return points_are_usual and "." in cell
-    return found["before"] in ("$", "£") or (bool(found["before"]) and "," in cell)
+    return match["before"] in ("$", "£") or (bool(match["before"]) and "," in cell)

@@ -17,7 +17,7 @@ import pyarrow as pa
 from onnxfit.data.columns import check_column_count, check_column_name, write_dataset
 from onnxfit.data.lazy import Array
 from onnxfit.data.tables.cells import AS_TYPED, EITHER_MARK, TEXT, TRUTH, CellCounts, CellReader
-from onnxfit.data.tables.findings import Findings, mark_of_amounts
+from onnxfit.data.tables.reporting import ColumnReporter, mark_of_amounts
 from onnxfit.data.tables.spellings import MARKS, are_truth_values
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.data.tables.threads import map_ahead
@@ -32,6 +32,8 @@ _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.IGNORECASE
 
 @dataclass(frozen=True)
 class CellTable:
+    """A table whose cells are text, from a CSV, a sheet or JSON, ready to be given types."""
+
     names: list[str]  # as the header has them, so some may be empty
     blocks: Callable[[], Iterator[Block]]  # may be called twice
     place: Callable[[int], str]  # where a row of data is in the file, such as "line 7"
@@ -43,62 +45,73 @@ class CellTable:
 
 
 @dataclass
-class _Column:
+class _PendingColumn:
+    """A column while its type is being chosen."""
+
     position: int
     name: str
     facts: dict[str, Any]
-    tally: CellCounts = field(default_factory=CellCounts)
+    counts: CellCounts = field(default_factory=CellCounts)
     stored_as: set[str] = field(default_factory=set)
     reading: str = EITHER_MARK
 
     @property
     def is_stale(self) -> bool:
-        return bool(self.stored_as - ({self.reading, EITHER_MARK} if self.reading in MARKS else {self.reading}))
+        """Whether some blocks were stored by a reading other than the one chosen in the end."""
+        compatible = {self.reading}
+        if self.reading in MARKS:
+            compatible.add(EITHER_MARK)
+        return bool(self.stored_as - compatible)
 
     @property
     def is_an_index(self) -> bool:
-        return bool(_INDEX_NAME.fullmatch(self.name)) and self.stored_as == {EITHER_MARK} and not self.tally.units
+        return bool(_INDEX_NAME.fullmatch(self.name)) and self.stored_as == {EITHER_MARK} and not self.counts.units
 
     def loses_its_spelling(self, is_typed: bool) -> bool:
-        """Whether its values lack something that a model's categories or classes might speak of."""
+        """Whether its text must be kept beside its values, to match a model's categories or classes."""
         if self.reading == TEXT:
-            return self.tally.has_named_gaps and not is_typed
+            return self.counts.has_named_gaps and not is_typed
         is_a_word = self.reading == TRUTH or "quoted" in self.facts
-        return is_a_word or self.tally.has_codes or self.tally.has_named_gaps
+        return is_a_word or self.counts.has_codes or self.counts.has_named_gaps
 
 
 def write_cells(table: CellTable, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
+    """Choose each column's type, write the dataset to `target`, and return the warnings."""
     check_column_count(len(table.names))
     is_typed = table.facts is not None
     reader = CellReader(options.decimal, options.missing_values, is_typed)
     columns = [
-        _Column(position, " ".join(name.split()), dict(table.facts[position]) if table.facts else {})
+        _PendingColumn(position, " ".join(name.split()), dict(table.facts[position]) if table.facts else {})
         for position, name in enumerate(table.names)
     ]
     with ColumnStore(target.parent, most_bytes) as store:
         notices = _read_once(table, columns, reader, store)
         notices += _choose_readings(table, columns, reader.marks)
-        columns = [column for column in columns if column.name or column.tally.filled]
+        columns = [column for column in columns if column.name or column.counts.filled]
         if table.has_header:
             notices += _drop_index(columns)
-        notices += _name(columns, table.has_header)
+        notices += _name_columns(columns, table.has_header)
         stale = [column for column in columns if column.is_stale]
         for column in stale:
             store.forget(column.position)
         respelled = [column for column in columns if column.loses_its_spelling(is_typed)]
-        twins = {~each.position: replace(each, reading=AS_TYPED) for each in respelled}  # stored beside the values
-        _read_again(table, {each.position: each for each in stale} | twins, reader, store)
-        findings = Findings(reader, options.date_order)
+        # A column's text is stored under the complement of its position, which no other column has.
+        text_copies = {~column.position: replace(column, reading=AS_TYPED) for column in respelled}
+        _read_again(table, {column.position: column for column in stale} | text_copies, reader, store)
+        reporter = ColumnReporter(reader, options.date_order)
         for column in columns:
-            column.facts |= findings.facts_of(column.name, column.tally, column.reading)
-        sources = [store.source(each.position, each.name, each.facts) for each in columns]
-        sources += [store.source(~each.position, each.name, each.facts | {"as_typed": True}) for each in respelled]
-        units = dict(enumerate(table.units))
-        write_dataset(target, sources, {each.name: unit for each in columns if (unit := units.get(each.position))})
-    return notices + findings.notices()
+            column.facts |= reporter.facts_of(column.name, column.counts, column.reading)
+        sources = [store.source(column.position, column.name, column.facts) for column in columns]
+        for column in respelled:
+            sources.append(store.source(~column.position, column.name, column.facts | {"as_typed": True}))
+        stated = dict(enumerate(table.units))
+        units = {column.name: stated[column.position] for column in columns if stated.get(column.position)}
+        write_dataset(target, sources, units)
+    return notices + reporter.notices()
 
 
 def check_names(names: Sequence[str]) -> None:
+    """Refuse a table with no columns, too many, or names that are invalid or repeated."""
     if not names:
         raise InvalidDataset("The table has no columns that hold values.")
     check_column_count(len(names))
@@ -108,42 +121,50 @@ def check_names(names: Sequence[str]) -> None:
         raise InvalidDataset(f"The table has more than one column called {listed(repeated)}. Give each its own name.")
 
 
-def _read_once(table: CellTable, columns: list[_Column], reader: CellReader, store: ColumnStore) -> list[Notice]:
-    def survey(block: Block) -> tuple[Block, list[tuple[CellCounts, str, Array | pa.Array]]]:
-        return block, [
-            (CellCounts(len(cells), len(cells)), EITHER_MARK, cells)
-            if isinstance(cells, np.ndarray)
-            else reader.survey(cells)
-            for cells in block
-        ]
+def _read_once(table: CellTable, columns: list[_PendingColumn], reader: CellReader, store: ColumnStore) -> list[Notice]:
+    """Store each block by its own likeliest reading, and count what each column holds."""
+
+    def scan_column(cells: Array | pa.Array) -> tuple[CellCounts, str, Array | pa.Array]:
+        if isinstance(cells, np.ndarray):  # already numbers
+            return CellCounts(len(cells), len(cells)), EITHER_MARK, cells
+        return reader.scan(cells)
+
+    def scan_block(block: Block) -> tuple[Block, list[tuple[CellCounts, str, Array | pa.Array]]]:
+        return block, [scan_column(cells) for cells in block]
 
     last = None
-    for block, surveyed in map_ahead(survey, (block for block in table.blocks() if block and len(block[0]))):
+    for block, scanned in map_ahead(scan_block, (block for block in table.blocks() if block and len(block[0]))):
         last = block[0]
-        for column, (tally, reading, values) in zip(columns, surveyed, strict=True):
-            column.tally.extend(tally)
+        for column, (counts, reading, values) in zip(columns, scanned, strict=True):
+            column.counts.extend(counts)
             column.stored_as.add(reading)
             store.add(column.position, values)
     if last is None:
         raise InvalidDataset("The table has no rows of data.")
     if isinstance(last, pa.Array) and _TOTAL.fullmatch(cell := (last[-1].as_py() or "").strip()):
-        rows = columns[0].tally.rows - 1
-        detail = f"The last row begins with {cell!r}. If it is no data, upload the table with max_rows={rows}."
+        rows = columns[0].counts.rows - 1
+        detail = f"The last row begins with {cell!r}. If it is not data, upload the table with max_rows={rows}."
         return [Notice(code="total_row", detail=detail)]
     return []
 
 
-def _choose_readings(table: CellTable, columns: list[_Column], allowed: tuple[str, ...]) -> list[Notice]:
-    """A column that could have either decimal mark follows the columns that can have only one."""
-    plain = [column for column in columns if not column.tally.units]
-    proven = {marks[0]: column for column in plain if len(marks := column.tally.marks(allowed)) == 1}
-    proven_by_any = {marks[0] for column in columns if len(marks := column.tally.marks(allowed)) == 1}
+def _choose_readings(table: CellTable, columns: list[_PendingColumn], allowed: tuple[str, ...]) -> list[Notice]:
+    """Choose each column's reading. One that could have either decimal mark follows those that can have only one."""
+    proven: dict[str, _PendingColumn] = {}  # for each mark, a column of plain numbers that can have no other
+    proven_by_any = set()  # by amounts too
     for column in columns:
-        marks, doubt = column.tally.marks(allowed), column.tally.doubt
+        marks = column.counts.marks(allowed)
+        if len(marks) == 1:
+            proven_by_any.add(marks[0])
+            if not column.counts.units:
+                proven[marks[0]] = column
+    for column in columns:
+        marks = column.counts.marks(allowed)
+        doubt = column.counts.doubt
         if not marks:
-            column.reading = TRUTH if are_truth_values(column.tally.words) else TEXT
-        elif column.tally.units:
-            column.reading = mark_of_amounts(column.tally, allowed, proven_by_any, table.points_are_usual) or TEXT
+            column.reading = TRUTH if are_truth_values(column.counts.words) else TEXT
+        elif column.counts.units:
+            column.reading = mark_of_amounts(column.counts, allowed, proven_by_any, table.points_are_usual) or TEXT
         elif len(marks) == 1 or not doubt:
             column.reading = marks[0]
         elif len(proven) == 1:
@@ -163,8 +184,8 @@ def _choose_readings(table: CellTable, columns: list[_Column], allowed: tuple[st
     return [Notice(code="mixed_decimal_marks", detail=f"{detail} The upload option `decimal` allows only one.")]
 
 
-def _drop_index(columns: list[_Column]) -> list[Notice]:
-    """pandas and R save row numbers in a first column that has no name."""
+def _drop_index(columns: list[_PendingColumn]) -> list[Notice]:
+    """Remove the row numbers that pandas and R save in a first column with no name."""
     notices = []
     while len(columns) > 1 and columns[0].is_an_index:
         del columns[0]
@@ -173,7 +194,8 @@ def _drop_index(columns: list[_Column]) -> list[Notice]:
     return notices
 
 
-def _name(columns: list[_Column], has_header: bool) -> list[Notice]:
+def _name_columns(columns: list[_PendingColumn], has_header: bool) -> list[Notice]:
+    """Give the unnamed columns the names column_1 and so on, and check all names."""
     given = []
     for number, column in enumerate(columns, 1):
         if not column.name:
@@ -185,13 +207,16 @@ def _name(columns: list[_Column], has_header: bool) -> list[Notice]:
     return [Notice(code="unnamed_columns", detail=f"The header has no name for what is now {listed(given)}.")]
 
 
-def _read_again(table: CellTable, columns: dict[int, _Column], reader: CellReader, store: ColumnStore) -> None:
-    """`columns` are by their place in the store."""
+def _read_again(table: CellTable, columns: dict[int, _PendingColumn], reader: CellReader, store: ColumnStore) -> None:
+    """Read some columns a second time, by their chosen readings. The keys are their positions in the store."""
     if not columns:
         return
 
     def read(block: Block) -> Block:
-        return [reader.read(block[each.position], each.reading, bool(each.tally.units)) for each in columns.values()]
+        return [
+            reader.read(block[column.position], column.reading, bool(column.counts.units))
+            for column in columns.values()
+        ]
 
     for block in map_ahead(read, (block for block in table.blocks() if len(block[0]))):
         for place, values in zip(columns, block, strict=True):

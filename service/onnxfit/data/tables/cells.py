@@ -1,4 +1,7 @@
-"""Turns a block of one column's cells into values, and tallies the readings that the cells allow."""
+"""Turns a block of one column's cells into values, and counts which readings the cells allow.
+
+A reading is a way to interpret a column: as numbers with a given decimal mark, as truth values, or as text.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -16,7 +19,7 @@ from onnxfit.data.tables.store import string_buffers
 # A reading is a decimal mark, or one of these.
 EITHER_MARK, TRUTH, TEXT, AS_TYPED = "either mark", "truth", "text", "as typed"
 
-_GLANCE = 8  # cells that tell whether Arrow's own conversion is worth a try; a failed one is slow
+_PROBE_CELLS = 8  # cells that tell whether Arrow's own conversion is worth a try; a failed one is slow
 _SAMPLE = 256  # cells that tell codes from measurements
 _LONGEST_CATEGORY = 200  # in bytes
 _PADDED_DECIMALS = re.compile(r"\s*[0-9]*(?P<mark>[.,])(?P<decimals>[0-9]+0)")
@@ -26,12 +29,12 @@ _STARTS_A_NUMBER = np.isin(np.arange(256), list(f"0123456789+-.,iI{spellings.MIN
 
 @dataclass
 class CellCounts:
-    """What some rows of a column hold. Rows count from 0."""
+    """Statistics of some rows of a column, from which its type is chosen. Rows count from 0."""
 
     rows: int = 0
     filled: int = 0
     numbers: dict[str, int] = field(default_factory=lambda: dict.fromkeys(MARKS, 0))  # by decimal mark
-    misfits: dict[str, tuple[int, str]] = field(default_factory=dict)  # the first cell that is none, likewise
+    misfits: dict[str, tuple[int, str]] = field(default_factory=dict)  # by mark, the first cell that is no number
     doubt: tuple[int, str] | None = None  # the first cell whose value depends on the mark
     words: set[str] = field(default_factory=set)  # in lower case, and complete only while all are truth values
     has_codes: bool = False  # numbers that say more than their value does, such as 007 or 1.10
@@ -40,6 +43,7 @@ class CellCounts:
     bare: tuple[int, str] | None = None  # the first number other than 0 that has no unit
 
     def extend(self, later: "CellCounts") -> None:
+        """Add the counts of the rows that follow these."""
         for mark, (row, cell) in later.misfits.items():
             self.misfits.setdefault(mark, (self.rows + row, cell))
         if later.doubt and not self.doubt:
@@ -58,25 +62,36 @@ class CellCounts:
 
     def marks(self, allowed: tuple[str, ...] = MARKS) -> list[str]:
         """The decimal marks with which every cell is a number, and of one unit."""
-        return [] if self.clash() else [mark for mark in allowed if mark not in self.misfits]
+        if self.clash():
+            return []
+        return [mark for mark in allowed if mark not in self.misfits]
 
     def clash(self) -> list[tuple[int, str]]:
-        """The first two cells whose units differ, if any do. Among percentages, a bare 12 may be 12% or 1,200%."""
+        """Find the first two cells whose units differ, if any do. Among percentages, a bare 12 may be 12% or 1,200%."""
         firsts = list(self.units.values())
         if PERCENT in self.units and self.bare:
             firsts.append(self.bare)
-        return sorted(firsts)[:2] if len(firsts) > 1 else []
+        if len(firsts) < 2:
+            return []
+        return sorted(firsts)[:2]
 
     def odd_cell(self, allowed: tuple[str, ...] = MARKS) -> tuple[int, str] | None:
-        """Where most cells are numbers, the first that is not."""
+        """Find the first cell that is not a number, in a column where most cells are."""
         mark = max(allowed, key=self.numbers.__getitem__)
-        return self.misfits.get(mark) if 2 * self.numbers[mark] > self.filled else None
+        if 2 * self.numbers[mark] <= self.filled:
+            return None
+        return self.misfits.get(mark)
 
 
 class CellReader:
+    """Parses cells of text.
+
+    `is_typed` is for a format that marks its own strings and missing values, such as JSON. Its text stays as written.
+    """
+
     def __init__(self, decimal: str | None = None, missing_values: str | None = None, is_typed: bool = False) -> None:
-        """`is_typed` is for a format that marks its strings and its gaps itself. Its text stays as it is written."""
-        self._is_typed, self._guesses_gaps = is_typed, missing_values is None
+        self._is_typed = is_typed
+        self._guesses_gaps = missing_values is None
         self.marks = (decimal,) if decimal else MARKS
         among_words = among_numbers = ["", *(each.strip() for each in (missing_values or "").split(","))]
         self._certain_gaps = pa.array(among_words)
@@ -86,60 +101,69 @@ class CellReader:
         self._gaps_in_text, self._gaps = pa.array(among_words), pa.array(among_numbers)
         self._has_numeric_gaps = any(map(spellings.is_number, among_numbers))
 
-    def survey(self, cells: pa.Array) -> tuple[CellCounts, str, Array | pa.Array]:
-        """The tally, the likeliest reading of this block alone, and the values by that reading."""
-        tally, reading, values = self._survey(cells)
-        if tally.units:
-            tally.has_codes = True
+    def scan(self, cells: pa.Array) -> tuple[CellCounts, str, Array | pa.Array]:
+        """Parse a block by its own likeliest reading. Returns the counts, that reading and the values."""
+        counts, reading, values = self._scan(cells)
+        if counts.units:
+            counts.has_codes = True
         elif reading == EITHER_MARK:
-            tally.has_codes, tally.bare = _has_whole_codes(cells), _first_but_zero(cells, values)
+            counts.has_codes = _has_whole_codes(cells)
+            counts.bare = _first_nonzero(cells, values)
         elif reading in MARKS:
-            tally.has_codes, tally.bare = _has_decimal_codes(cells, values), _first_but_zero(cells, values)
-        # Measurements and prose are no categories, and would be large to store twice.
-        if self._guesses_gaps and tally.filled < tally.rows and reading not in MARKS:
+            counts.has_codes = _has_decimal_codes(cells, values)
+            counts.bare = _first_nonzero(cells, values)
+        # Measurements and prose are not categories, and would be large to store twice.
+        if self._guesses_gaps and counts.filled < counts.rows and reading not in MARKS:
             lengths = np.diff(string_buffers(cells)[0])
             is_short = int(lengths.max()) <= _LONGEST_CATEGORY
-            tally.has_named_gaps = is_short and int(np.count_nonzero(lengths)) > tally.filled
-        return tally, reading, values
+            counts.has_named_gaps = is_short and int(np.count_nonzero(lengths)) > counts.filled
+        return counts, reading, values
 
-    def _survey(self, cells: pa.Array) -> tuple[CellCounts, str, Array | pa.Array]:
+    def _scan(self, cells: pa.Array) -> tuple[CellCounts, str, Array | pa.Array]:
         if not self._has_numeric_gaps and (plain := self._plain(cells)):
             return plain
         trimmed = pc.utf8_trim_whitespace(cells)
-        filled = _without(trimmed, self._gaps)
+        filled = _with_nulls(trimmed, self._gaps)
         if plain := self._plain(filled):
             return plain
-        tally, numbers = _tally(filled), filled
-        if any(is_amount(cell) for _, cell in tally.misfits.values()):
+        counts, numbers = _count_cells(filled), filled
+        if any(is_amount(cell) for _, cell in counts.misfits.values()):
             amounts = Amounts.of(filled)
-            tally, numbers = _tally_of_amounts(filled, amounts), amounts.scaled()
-        if marks := tally.marks(self.marks):
-            reading = EITHER_MARK if len(tally.marks()) == 2 and not tally.doubt else marks[0]
-            return tally, reading, _numbers(numbers, marks[0])
-        if tally.words <= spellings.TRUTH_WORDS:
-            return tally, TRUTH, _truth_values(filled)
+            counts, numbers = _count_amounts(filled, amounts), amounts.scaled()
+        if marks := counts.marks(self.marks):
+            reading = EITHER_MARK if len(counts.marks()) == 2 and not counts.doubt else marks[0]
+            return counts, reading, _numbers(numbers, marks[0])
+        if counts.words <= spellings.TRUTH_WORDS:
+            return counts, TRUTH, _truth_values(filled)
         if self._is_typed:
-            return tally, TEXT, self.read(cells, TEXT)
-        has_gaps = filled.null_count > 0
-        return tally, TEXT, _without(trimmed, self._gaps_in_text) if has_gaps else trimmed
+            return counts, TEXT, self.read(cells, TEXT)
+        if filled.null_count:
+            return counts, TEXT, _with_nulls(trimmed, self._gaps_in_text)
+        return counts, TEXT, trimmed
 
     def read(self, cells: pa.Array, reading: str, has_units: bool = False) -> Array | pa.Array:
-        trimmed = pc.utf8_trim_whitespace(cells)
+        """Parse a block by a reading that was chosen for the whole column."""
         if self._is_typed and reading in (TEXT, AS_TYPED):
-            return _without(cells, self._certain_gaps)
-        if reading in (TEXT, AS_TYPED):
-            return _without(trimmed, self._gaps_in_text if reading == TEXT else self._certain_gaps)
-        filled = _without(trimmed, self._gaps)
+            return _with_nulls(cells, self._certain_gaps)
+        trimmed = pc.utf8_trim_whitespace(cells)
+        if reading == TEXT:
+            return _with_nulls(trimmed, self._gaps_in_text)
+        if reading == AS_TYPED:
+            return _with_nulls(trimmed, self._certain_gaps)
+        filled = _with_nulls(trimmed, self._gaps)
         if reading == TRUTH:
             return _truth_values(filled)
-        return _numbers(Amounts.of(filled).scaled() if has_units else filled, "," if reading == "," else ".")
+        if has_units:
+            filled = Amounts.of(filled).scaled()
+        return _numbers(filled, "," if reading == "," else ".")
 
     def _plain(self, cells: pa.Array) -> tuple[CellCounts, str, Array] | None:
-        """The quick way, for numbers as a program writes them."""
-        first = [(row, cell) for row, cell in enumerate(cells[:_GLANCE].to_pylist()) if cell is not None]
+        """The fast path, for numbers as a program writes them. Returns None for any other cells."""
+        first = [(row, cell) for row, cell in enumerate(cells[:_PROBE_CELLS].to_pylist()) if cell is not None]
         if not first or not all(_PLAIN.fullmatch(cell) for _, cell in first):
             return None
-        proof = next((each for each in first if not spellings.is_number(each[1], (",",))), None)
+        # A cell that rules out the decimal comma.
+        proof = next(((row, cell) for row, cell in first if not spellings.is_number(cell, (",",))), None)
         is_whole = all(cell.lstrip("-").isdigit() for _, cell in first)
         if not is_whole and not (proof and "." in self.marks):
             return None
@@ -150,31 +174,34 @@ class CellReader:
         if is_whole and (string_buffers(cells)[1] | 32 == ord("x")).any():  # Arrow takes 0x1F for a number
             return None
         filled = len(cells) - cells.null_count
-        numbers, misfits = {".": filled, ",": 0 if proof else filled}, {",": proof} if proof else {}
-        return (
-            CellCounts(len(cells), filled, numbers, misfits, words={first[0][1]}),
-            "." if proof else EITHER_MARK,
-            values,
-        )
+        counts = CellCounts(len(cells), filled, dict.fromkeys(MARKS, filled), words={first[0][1]})
+        if not proof:
+            return counts, EITHER_MARK, values
+        counts.numbers[","] = 0
+        counts.misfits[","] = proof
+        return counts, ".", values
 
 
 def _has_whole_codes(cells: pa.Array) -> bool:
-    """A leading zero or plus, or more digits than a float keeps."""
+    """Whether whole numbers look like codes: with a leading zero or plus, or more digits than a float keeps."""
     offsets, content = string_buffers(cells)
     if not len(content):
         return False
-    first, lengths = content.take(offsets[:-1], mode="clip"), np.diff(offsets)
+    first = content.take(offsets[:-1], mode="clip")
+    lengths = np.diff(offsets)
     return bool(((lengths > 15) | ((lengths > 1) & np.isin(first, list(b"0+ ")))).any())
 
 
 def _has_decimal_codes(cells: pa.Array, values: Array) -> bool:
-    """Whether a needless last zero, as in 1.10, may be more than a fixed number of decimals."""
+    """Whether decimals look like codes: with a trailing zero, as in 1.10, that is not just fixed-width padding."""
     offsets, content = string_buffers(cells)
     ends = offsets[1:]
     last, before = content.take(ends - 1, mode="clip"), content.take(ends - 2, mode="clip")
     is_filled = ~np.isnan(values)
     rows = np.flatnonzero((last == ord("0")) & (before >= ord("0")) & is_filled & (values != values.round()))
-    padded = next(filter(None, (_PADDED_DECIMALS.fullmatch(cells[int(row)].as_py()) for row in rows[:_GLANCE])), None)
+    padded = next(
+        filter(None, (_PADDED_DECIMALS.fullmatch(cells[int(row)].as_py()) for row in rows[:_PROBE_CELLS])), None
+    )
     if not padded:
         return False
     sample = values[:_SAMPLE][is_filled[:_SAMPLE]]
@@ -185,61 +212,70 @@ def _has_decimal_codes(cells: pa.Array, values: Array) -> bool:
     return not (marks == ord(padded["mark"])).all()
 
 
-def _without(cells: pa.Array, gaps: pa.Array) -> pa.Array:
+def _with_nulls(cells: pa.Array, gaps: pa.Array) -> pa.Array:
+    """Replace the cells that spell a missing value with nulls."""
     is_gap = pc.is_in(cells, gaps)
-    return pc.if_else(is_gap, None, cells) if is_gap.true_count else cells
+    if not is_gap.true_count:
+        return cells
+    return pc.if_else(is_gap, None, cells)
 
 
-def _tally(cells: pa.Array) -> CellCounts:
-    tally = CellCounts(len(cells), len(cells) - cells.null_count)
-    if not tally.filled:
-        return tally
+def _count_cells(cells: pa.Array) -> CellCounts:
+    """Count the numbers among trimmed cells, for each decimal mark. Missing cells must be null."""
+    counts = CellCounts(len(cells), len(cells) - cells.null_count)
+    if not counts.filled:
+        return counts
     first = _first(cells, cells.is_valid())
-    tally.words = {first[1].lower()}
-    if tally.words <= spellings.TRUTH_WORDS:
-        tally.words = {word.lower() for word in cells.unique().drop_null().to_pylist()}
+    counts.words = {first[1].lower()}
+    if counts.words <= spellings.TRUTH_WORDS:
+        counts.words = {word.lower() for word in cells.unique().drop_null().to_pylist()}
     offsets, content = string_buffers(cells)
     if not _STARTS_A_NUMBER[content.take(offsets[:-1], mode="clip")].any():
-        tally.misfits = dict.fromkeys(MARKS, first)
-        return tally
+        counts.misfits = dict.fromkeys(MARKS, first)
+        return counts
     for mark in MARKS:
         fits = pc.match_substring_regex(cells, spellings.NUMBER[mark])
-        tally.numbers[mark] = fits.true_count
+        counts.numbers[mark] = fits.true_count
         if fits.false_count:
-            tally.misfits[mark] = _first(cells, pc.invert(fits))
-    if not tally.misfits and (doubtful := pc.match_substring_regex(cells, spellings.DOUBTFUL)).true_count:
-        tally.doubt = _first(cells, doubtful)
-    return tally
+            counts.misfits[mark] = _first(cells, pc.invert(fits))
+    if not counts.misfits and (doubtful := pc.match_substring_regex(cells, spellings.DOUBTFUL)).true_count:
+        counts.doubt = _first(cells, doubtful)
+    return counts
 
 
-def _tally_of_amounts(cells: pa.Array, amounts: Amounts) -> CellCounts:
-    """That of their numbers, but it quotes the cells as they are written."""
+def _count_amounts(cells: pa.Array, amounts: Amounts) -> CellCounts:
+    """Count the amounts' numbers. Any cell that the result quotes is as it was written, with its unit."""
 
     def at(row: int) -> tuple[int, str]:
         return row, cells[row].as_py()
 
-    tally = _tally(amounts.numbers)
-    tally.misfits = {mark: at(row) for mark, (row, _) in tally.misfits.items()}
-    tally.doubt = at(tally.doubt[0]) if tally.doubt else None
-    tally.units = {unit: at(row) for unit, row in amounts.first_rows().items()}
+    counts = _count_cells(amounts.numbers)
+    counts.misfits = {mark: at(row) for mark, (row, _) in counts.misfits.items()}
+    if counts.doubt:
+        counts.doubt = at(counts.doubt[0])
+    counts.units = {unit: at(row) for unit, row in amounts.first_rows().items()}
     is_bare = pc.and_(amounts.units.is_null(), pc.match_substring_regex(cells, "^[^a-zA-Z]*[1-9]"))
-    tally.bare = _first(cells, is_bare) if is_bare.true_count else None
-    return tally
+    if is_bare.true_count:
+        counts.bare = _first(cells, is_bare)
+    return counts
 
 
-def _first_but_zero(cells: pa.Array, values: Array) -> tuple[int, str] | None:
-    for some in (values[:_GLANCE], values):
+def _first_nonzero(cells: pa.Array, values: Array) -> tuple[int, str] | None:
+    """Find the first cell whose value is not 0. It is usually among the first few, so those are tried first."""
+    for some in (values[:_PROBE_CELLS], values):
         if len(rows := np.flatnonzero(np.abs(some) > 0)):
             return int(rows[0]), cells[int(rows[0])].as_py()
     return None
 
 
 def _first(cells: pa.Array, chosen: pa.Array) -> tuple[int, str]:
+    """The row and the text of the first cell that is `chosen`."""
     row = pc.index(chosen, True).as_py()
     return row, cells[row].as_py()
 
 
 def _numbers(cells: pa.Array, mark: str) -> Array:
+    """Parse cells that are known to be numbers with this decimal mark, as int64 if possible."""
     present = string_buffers(cells)[1].tobytes()
     changes = dict.fromkeys(spellings.GROUP_SPACES + ("," if mark == "." else "."), "")
     for old, new in (changes | {spellings.MINUS: "-", "+": "", mark: "."}).items():
@@ -255,4 +291,6 @@ def _numbers(cells: pa.Array, mark: str) -> Array:
 
 def _truth_values(cells: pa.Array) -> Array:
     values = pc.is_in(pc.utf8_lower(cells), pa.array(spellings.TRUE_WORDS)).to_numpy(zero_copy_only=False)
-    return np.where(cells.is_null().to_numpy(zero_copy_only=False), np.nan, values) if cells.null_count else values
+    if not cells.null_count:
+        return values
+    return np.where(cells.is_null().to_numpy(zero_copy_only=False), np.nan, values)

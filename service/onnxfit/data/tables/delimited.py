@@ -22,21 +22,27 @@ from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
 _DELIMITERS = "\t;|,"  # a tie goes to the one that is least often part of a value
-_ONE_COLUMN = "\x1f"
+_ONE_COLUMN = "\x1f"  # a control character, as the delimiter of a table whose lines must not be split
 _STATED_DELIMITER = re.compile(r'"?sep=([\t -/:-@|~^])"?[\s,;]*', re.IGNORECASE)
 _SAMPLE_CHARACTERS = 2**21
 
 
 def convert_delimited(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
-    """`path` is in UTF-8."""
+    """Store a delimited text file as a dataset, and return the warnings. The file must be in UTF-8."""
     options.allow_only("a text file", *(name for name in TableOptions.model_fields if name != "sheet"))
-    text = _Text(path)
+    text = _TextLines(path)
     stated = _STATED_DELIMITER.fullmatch(next(text.lines(text.start), ""))
     first_line = max(options.skip_rows or 0, bool(stated)) + 1
     lines = _sample(text.lines(text.offset_of(first_line)))
-    delimiter = options.delimiter or (stated[1] if stated else _find_delimiter(lines, options.quotes is not False))
+    has_quotes = options.quotes is not False
+    if options.delimiter:
+        delimiter = options.delimiter
+    elif stated:
+        delimiter = stated[1]
+    else:
+        delimiter = _find_delimiter(lines, has_quotes)
     # Free text between tabs is often saved without any quoting.
-    dialect = Dialect(delimiter, options.quotes is not False, options.quotes is None and delimiter == "\t")
+    dialect = Dialect(delimiter, has_quotes, doubts_quotes=options.quotes is None and delimiter == "\t")
     try:
         return _convert(text, first_line, dialect, target, options, most_bytes)
     except StrayQuote as stray:
@@ -47,8 +53,11 @@ def convert_delimited(path: Path, target: Path, options: TableOptions, most_byte
         return [notice, *_convert(text, first_line, replace(dialect, quotes=False), target, options, most_bytes)]
 
 
-class _Text:
-    """Lines, and the offsets in bytes at which they begin."""
+class _TextLines:
+    """A UTF-8 file as lines, with the byte offsets at which they begin.
+
+    Offsets are counted by reading it as Latin-1, which has one character for each byte.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -66,29 +75,34 @@ class _Text:
                     yield line
 
     def offset_of(self, line: int) -> int:
+        """The byte offset at which a line begins. Lines count from 1."""
         return self.start + sum(map(len, islice(self.lines(self.start, "latin-1", ""), line - 1)))
 
     def line_at(self, offset: int) -> int:
+        """The number of the line that begins at this byte offset."""
         number, position = 1, self.start
         for line in self.lines(self.start, "latin-1", ""):
             if position >= offset:
                 break
-            number, position = number + 1, position + len(line)
+            number += 1
+            position += len(line)
         return number
 
 
 def _convert(
-    text: _Text, first_line: int, dialect: Dialect, target: Path, options: TableOptions, most_bytes: int
+    text: _TextLines, first_line: int, dialect: Dialect, target: Path, options: TableOptions, most_bytes: int
 ) -> list[Notice]:
     sample = sample_of(dialect.rows(text.lines(text.offset_of(first_line)), first_line))
     layout = find_layout(sample, options)
-    start, width = text.offset_of(layout.first_line), len(layout.names)
+    start = text.offset_of(layout.first_line)
+    width = len(layout.names)
     length = usual_length([row for row in sample if row[0] >= layout.first_line])
 
     def rows(offset: int) -> Iterator[Row]:
         return islice(dialect.rows(text.lines(offset), text.line_at(offset)), options.max_rows)
 
     def blocks() -> Iterator[Block]:
+        """Read with Arrow for as long as the rows are regular, and the rest with the slower, strict parser."""
         rest: int | None = start
         if dialect.delimiter != BLANKS and not options.max_rows and length >= width:
             rest = yield from regular_blocks(text.path, start, dialect, length, width)
@@ -104,22 +118,25 @@ def _convert(
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
+    """The first lines that are not blank, and fewer of them if they are long."""
     taken, size = [], 0
     for line in islice((line for line in lines if line.strip()), SAMPLE_ROWS):
         taken.append(line)
-        if (size := size + len(line)) > _SAMPLE_CHARACTERS and (len(taken) > 10 or size > LONGEST_ROW):
+        size += len(line)
+        if size > _SAMPLE_CHARACTERS and (len(taken) > 10 or size > LONGEST_ROW):
             break
     return taken
 
 
 def _find_delimiter(lines: list[str], quotes: bool) -> str:
-    """The one that gives the most rows the same number of cells."""
+    """Choose the delimiter that gives the most rows the same number of cells."""
     if len(lines) > 1 and "," not in lines[0]:
         cells = [line.strip() for line in lines[1:]]
         if is_units_row(cells[:1], [[cell] for cell in cells[1:]]):
             del cells[0]
         if all(is_number(cell) or is_amount(cell) or is_missing(cell) for cell in cells):
-            if {len(line.split(" ")) for line in cells} == {len(lines[0].strip().split(" "))} != {1}:
+            header_words = len(lines[0].strip().split(" "))
+            if header_words > 1 and {len(cell.split(" ")) for cell in cells} == {header_words}:
                 raise InvalidDataset(
                     f"{cells[0][:100]!r} may be one number or several, as the first line has as many words. Upload the "
                     "table with delimiter=space, or with delimiter=comma for a single column.",
@@ -138,7 +155,10 @@ def _find_delimiter(lines: list[str], quotes: bool) -> str:
 
 
 def _split(lines: list[str], delimiter: str, quotes: bool) -> list[Row]:
-    """Where quotes fail, the sample may just end inside a quoted cell, or they may be ordinary characters."""
+    """Split a sample of lines into rows, even if its quotes do not match.
+
+    The sample may just end inside a quoted cell, or the quotes may be ordinary characters.
+    """
     rows: list[Row] = []
     with suppress(StrayQuote):
         rows.extend(Dialect(delimiter, quotes).rows(lines))
@@ -146,10 +166,13 @@ def _split(lines: list[str], delimiter: str, quotes: bool) -> list[Row]:
     if 2 * len(rows) > len(lines):
         return rows
     plain = list(Dialect(delimiter, quotes=False).rows(lines))
-    return rows if len(rows) > 1 and _regular_share(rows) > _regular_share(plain) else plain
+    if len(rows) > 1 and _regular_share(rows) > _regular_share(plain):
+        return rows
+    return plain
 
 
 def _regular_share(rows: list[Row]) -> float:
+    """The share of rows that have the most common number of cells. It is 0 for a single column."""
     if not rows or (length := usual_length(rows)) < 2:
         return 0
     return sum(len(cells) == length for _, cells in rows) / len(rows)

@@ -18,9 +18,9 @@ CHUNK_BYTES = 2**22
 def regular_blocks(
     path: Path, start: int, dialect: Dialect, length: int, width: int
 ) -> Generator[Block, None, int | None]:
-    """Blocks from the byte `start` on, while rows have `length` cells, of which the first `width` hold values.
+    """Parse blocks from the byte `start` on, while rows have `length` cells with values in the first `width`.
 
-    Returns the offset of the first chunk that needs a closer look, if there is one.
+    Returns the offset of the first chunk that the strict parser must take over, or None at the end of the file.
     """
     names = [str(position) for position in range(length)]
     types = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False)
@@ -41,7 +41,7 @@ def regular_blocks(
         reading = csv.ReadOptions(use_threads=False, block_size=len(chunk) + 1, column_names=names)
         with suppress(pa.ArrowInvalid):
             table = csv.read_csv(pa.BufferReader(chunk), reading, parsing, types)
-            columns = [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table.columns]
+            columns = [_in_one_piece(column) for column in table.columns]
             if not any(_is_blank(cells).false_count for cells in columns[width:]):
                 return offset, _without_empty_rows(columns[:width])
         return offset, None
@@ -53,7 +53,14 @@ def regular_blocks(
     return None
 
 
+def _in_one_piece(column: pa.ChunkedArray) -> pa.Array:
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    return column.combine_chunks()
+
+
 def _well_quoted(dialect: Dialect) -> str:
+    """A pattern that matches a whole chunk if each of its quotes encloses a whole cell."""
     mark = f"\\x{ord(dialect.delimiter):02x}"
     inside = '[^"\\n]' if dialect.doubts_quotes else '[^"]'
     cell = f'(?:"(?:{inside}|"")*"| *(?:[^ "\\n{mark}][^\\n{mark}]*)?)'
@@ -61,7 +68,7 @@ def _well_quoted(dialect: Dialect) -> str:
 
 
 def _chunks(path: Path, offset: int, quotes: bool) -> Iterator[tuple[int, bytes]]:
-    """Whole rows, with their offset. An empty chunk means that no row ended in it."""
+    """Read chunks of whole rows, each with its offset. An empty chunk means that no row ended in it."""
     size = path.stat().st_size
     with path.open("rb") as file:
         while offset < size:
@@ -76,12 +83,16 @@ def _chunks(path: Path, offset: int, quotes: bool) -> Iterator[tuple[int, bytes]
 
 
 def _end_of_rows(chunk: bytes, quotes: bool) -> int:
-    """A guess, where quotes are stray. The check of the chunk's quotes then fails, or proves it right."""
+    """Find the end of the chunk's last whole row: a line break outside quotes.
+
+    With stray quotes this is a guess. The check of the chunk's quotes then either fails or proves it right.
+    """
     end = last = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
     is_open = quotes and b'"' in chunk and chunk.count(b'"', 0, end) % 2
     while is_open and end:
-        end, later = chunk.rfind(b"\n", 0, end - 1) + 1, end
-        is_open = not chunk.count(b'"', end, later) % 2
+        line_end = end
+        end = chunk.rfind(b"\n", 0, end - 1) + 1
+        is_open = not chunk.count(b'"', end, line_end) % 2
     return end or last
 
 

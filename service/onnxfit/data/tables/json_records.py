@@ -35,13 +35,14 @@ _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
 def is_json(path: Path) -> bool:
+    """Whether a UTF-8 file begins like JSON, and not like a delimited table."""
     with path.open(encoding="utf-8-sig") as file:
         head = file.read(4096)
     return any(start.match(head) for start in (_OBJECTS_OR_ROWS, _LIST_ON_A_LINE, _BELOW_A_COMMENT))
 
 
 def convert_json(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
-    """`path` is in UTF-8."""
+    """Store a JSON table as a dataset, and return the warnings. The file must be in UTF-8."""
     options.allow_only("JSON", "encoding", "max_rows", "decimal", "missing_values", "date_order")
     try:
         return _convert(path, target, options, most_bytes)
@@ -53,7 +54,7 @@ def _convert(path: Path, target: Path, options: TableOptions, most_bytes: int) -
     def records() -> Iterator[Record]:
         return islice(_records(path), options.max_rows)
 
-    shapes, types, rows = _survey(records())
+    shapes, types, rows = _scan_records(records())
     row_values = sum(map(math.prod, shapes.values()))
     # A key that one record has takes room in every row.
     check_unpacked_size(rows * row_values, most_bytes, "With a value for each key in each record, the JSON")
@@ -74,12 +75,16 @@ def _convert(path: Path, target: Path, options: TableOptions, most_bytes: int) -
 
 
 def _facts(types: set[type]) -> dict[str, bool]:
+    """The `TextColumn.facts` that follow from the JSON types in a column."""
     if list in types:
         return {"lists": True}
-    return {"quoted": True} if types == {str} else {}
+    if types == {str}:
+        return {"quoted": True}
+    return {}
 
 
 def _records(path: Path) -> Iterator[Record]:
+    """Read each row as a flat dict. A row that is a list gets the keys column_1 and so on."""
     with path.open(encoding="utf-8-sig") as file:
         values = _values(file)
         first = list(islice(values, 2))
@@ -96,11 +101,11 @@ def _records(path: Path) -> Iterator[Record]:
 
 
 def _unwrapped(only: Record) -> list[Any]:
-    """The rows of a file that is one object, such as {"data": [...]}."""
-    lists = [each for each in only.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+    """Find the rows of a file that is one object, such as {"data": [...]}."""
+    lists = [value for value in only.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) == 1:
         return lists[0]
-    if only and all(isinstance(each, list | dict) for each in only.values()):
+    if only and all(isinstance(value, list | dict) for value in only.values()):
         raise InvalidDataset(
             "The JSON is a single object, but a table is an array of objects or has one on each line. With pandas, "
             "save it with orient='records'."
@@ -109,6 +114,7 @@ def _unwrapped(only: Record) -> list[Any]:
 
 
 def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a record's values, with dotted names for those of nested objects."""
     if prefix:
         check_column_name(prefix)  # before each key within repeats it
     for key, value in record.items():
@@ -119,9 +125,10 @@ def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _values(file: IO[str]) -> Iterator[Any]:
-    """The elements of the file's array, or else the values that follow one another in it."""
+    """Stream the elements of the file's array, or else the values that follow one another in it."""
     decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
-    text, line = file.read(_CHUNK_CHARACTERS), 1
+    text = file.read(_CHUNK_CHARACTERS)
+    line = 1  # on which `text` begins
     # Rows of lists, a line each, begin like an array of rows.
     in_array = bool(_ARRAY.match(text)) and not re.match(r"[^\n]*\][^\S\n]*+\n\s*+\[", text)
     position = text.index("[") + 1 if in_array else 0
@@ -129,7 +136,8 @@ def _values(file: IO[str]) -> Iterator[Any]:
         if between := _BETWEEN_RECORDS.match(text, position):
             position = between.end()
         if in_array and text.startswith("]", position):
-            in_array, position = False, position + 1
+            in_array = False
+            position += 1
             continue
         try:
             value, position = decoder.raw_decode(text, position)
@@ -142,7 +150,9 @@ def _values(file: IO[str]) -> Iterator[Any]:
                         f"The JSON value that begins {text[position : position + 60]!r} does not end within the limit "
                         f"of {_LONGEST_VALUE:,} characters. Save the table with one record on each line."
                     ) from None
-                text, line, position = text[position:] + more, line + text.count("\n", 0, position), 0
+                line += text.count("\n", 0, position)
+                text = text[position:] + more
+                position = 0
                 continue
             if position == len(text) and not in_array:
                 return
@@ -156,44 +166,50 @@ def _values(file: IO[str]) -> Iterator[Any]:
         yield value
 
 
-def _survey(records: Iterator[Record]) -> tuple[dict[str, tuple[int, ...]], dict[str, set[type]], int]:
-    """Each column's shape, the types of each column's values, and the count of rows.
+def _scan_records(records: Iterator[Record]) -> tuple[dict[str, tuple[int, ...]], dict[str, set[type]], int]:
+    """Find each column's row shape, the types of each column's values, and the number of rows.
 
-    A column has a shape if all its rows are lists of numbers that have the same.
+    A column has a shape if all its rows are lists of numbers of that one shape. Otherwise its shape is `()`.
     """
-    found: dict[str, set[tuple[int, ...]]] = {}
+    seen_shapes: dict[str, set[tuple[int, ...]]] = {}
     types: defaultdict[str, set[type]] = defaultdict(set)
     rows = 0
     for record in records:
         rows += 1
         for name, value in record.items():
-            shapes = found.setdefault(name, set())
+            shapes = seen_shapes.setdefault(name, set())
             if value is None:
                 continue
             types[name].add(type(value))
             if len(shapes) < 2:
                 numbers = _as_numbers(value) if isinstance(value, list) else None
                 shapes.add(() if numbers is None else numbers.shape)
-        check_column_count(len(found))
+        check_column_count(len(seen_shapes))
     # A null in place of an object is a gap in that object's columns, and no column itself.
-    parents = {name.rpartition(".")[0] for name in found}
-    columns = {
-        name: next(iter(shapes)) if len(shapes) == 1 else ()
-        for name, shapes in found.items()
-        if shapes or name not in parents
-    }
+    parents = {name.rpartition(".")[0] for name in seen_shapes}
+    columns = {}
+    for name, shapes in seen_shapes.items():
+        if len(shapes) == 1:
+            columns[name] = next(iter(shapes))
+        elif shapes or name not in parents:
+            columns[name] = ()
     return columns, types, rows
 
 
 def _as_numbers(value: list[Any]) -> Array | None:
+    """Convert nested lists to an array of numbers. Returns None if they are ragged, empty or not numbers."""
     try:
         cells = np.array(value, object)  # else one long text would make all cells as wide
-        numbers = np.array(value) if set(map(type, cells.ravel().tolist())) <= {bool, int, float} else cells
+        numbers = cells
+        if set(map(type, cells.ravel().tolist())) <= {bool, int, float}:
+            numbers = np.array(value)
         if numbers.dtype.kind == "O":
             numbers = numbers.astype(np.float64)  # null becomes NaN, and "2.5" a number
     except (ValueError, TypeError, OverflowError):
         return None
-    return numbers if numbers.size and numbers.ndim < MOST_AXES else None
+    if not numbers.size or numbers.ndim >= MOST_AXES:
+        return None
+    return numbers
 
 
 def _column(name: str, values: list[Any], shape: tuple[int, ...], decimal: str) -> Array | pa.Array:
@@ -210,5 +226,7 @@ def _cell_text(value: Any, decimal: str) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, float):
-        return float_text(value, decimal) if value == value else ""
-    return "" if value is None else json.dumps(value, ensure_ascii=False)
+        return "" if math.isnan(value) else float_text(value, decimal)
+    if value is None:
+        return ""
+    return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Finds a table among the first rows of a text file or a sheet: below which titles, and with which header."""
+"""Finds where a table starts among the first rows of a text file or a sheet, and whether it has a header."""
 
 import re
 from collections import Counter
@@ -27,6 +27,8 @@ _DIGITS = re.compile(r"\d+")
 
 @dataclass(frozen=True)
 class TableLayout:
+    """A table's column names, and the line on which its data starts."""
+
     names: list[str]
     has_header: bool
     first_line: int  # of the data
@@ -39,12 +41,13 @@ def is_empty(cells: list[str]) -> bool:
 
 
 def usual_length(rows: list[Row]) -> int:
+    """The most common number of cells in a row."""
     counts = Counter(len(cells) for _, cells in reversed(rows))  # a tie goes to the later rows, as titles come first
     return counts.most_common(1)[0][0]
 
 
 def sample_of(rows: Iterable[Row]) -> list[Row]:
-    """The first rows, and fewer of them if they are long."""
+    """Take the first rows, and fewer of them if they are long."""
     sample, size = [], 0
     for row in islice(rows, SAMPLE_ROWS):
         check_column_count(len(row[1]))
@@ -56,7 +59,7 @@ def sample_of(rows: Iterable[Row]) -> list[Row]:
 
 
 def find_layout(sample: list[Row], options: TableOptions) -> TableLayout:
-    """`sample` has no empty rows."""
+    """Find the titles, the header and the row of units among a table's first rows. `sample` has no empty rows."""
     rows = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
     if not rows:
         raise InvalidDataset("The table has no rows.")
@@ -66,14 +69,15 @@ def find_layout(sample: list[Row], options: TableOptions) -> TableLayout:
         detail = f"The lines above line {rows[titles][0]} were left out as a title, beginning with {title!r}."
         notices.append(Notice(code="title_skipped", detail=f"{detail} The upload option skip_rows overrides that."))
         rows = rows[titles:]
-    (line, first), below = rows[0], rows[1:]
+    line, first = rows[0]
+    below = rows[1:]
     has_units = bool(below) and _has_units_row(below, options)
     has_header = options.header
     if has_header is None:
         has_header = options.units_row or _is_header([rows[0], *below[has_units:]], notices)
     units = []
     if has_header and has_units:
-        (units_line, cells), below = below[0], below[1:]
+        units_line, cells = below.pop(0)
         units = [unit_of(cell) for cell in cells]
         detail = f"Line {units_line} was left out as a row of units: {listed(cell[:40] for cell in cells if cell)}."
         notices.append(Notice(code="units_skipped", detail=f"{detail} The upload option units_row overrides that."))
@@ -89,6 +93,7 @@ def find_layout(sample: list[Row], options: TableOptions) -> TableLayout:
 
 
 def blocks_of(rows: Iterable[Row], width: int) -> Iterator[Block]:
+    """Collect rows into blocks of columns. Refuses a row with too few or too many cells."""
     held: list[list[str]] = []
     size = 0
     for line, cells in rows:
@@ -96,7 +101,7 @@ def blocks_of(rows: Iterable[Row], width: int) -> Iterator[Block]:
             count = len(cells) if len(cells) < width else _last_filled(cells)
             raise InvalidDataset(
                 f"Line {line} has {count} cell{'s' * (count != 1)}, but the table has {width} "
-                f"column{'s' * (width != 1)}. It begins with {cells[0][:60]!r}. Mend the row, or set the upload option "
+                f"column{'s' * (width != 1)}. It begins with {cells[0][:60]!r}. Fix the row, or set the upload option "
                 "delimiter, skip_rows (for lines above the table) or max_rows (for lines below it)."
             )
         held.append(cells[:width])
@@ -109,6 +114,7 @@ def blocks_of(rows: Iterable[Row], width: int) -> Iterator[Block]:
 
 
 def _last_filled(cells: list[str]) -> int:
+    """The number of cells up to the last one that is not blank."""
     return next((number for number in range(len(cells), 0, -1) if cells[number - 1].strip()), 0)
 
 
@@ -117,7 +123,7 @@ def _is_value(cell: str) -> bool:
 
 
 def _has_units_row(below: list[Row], options: TableOptions) -> bool:
-    """Whether the rows below a header would begin with one."""
+    """Whether the rows below a header begin with a row of units."""
     if options.units_row and options.header is False:
         raise InvalidDataset("A row of units lies below a header. Without one, leave it out with skip_rows.")
     if options.units_row is not None:
@@ -127,13 +133,16 @@ def _has_units_row(below: list[Row], options: TableOptions) -> bool:
 
 
 def _count_titles(rows: list[Row]) -> int:
+    """Count the rows above the table, such as titles and comments. They have fewer cells than its rows."""
     length = usual_length(rows)
     filled = [sum(map(bool, cells)) for _, cells in rows]
     most = max(count for count, (_, cells) in zip(filled, rows, strict=True) if len(cells) == length)
+    # The first well-filled row is the header, unless it holds values.
     dense = next(row for count, (_, row) in zip(filled, rows, strict=True) if len(row) == length and 2 * count > most)
     names_follow = not any(map(_is_value, dense))
     for index, ((line, cells), (next_line, _)) in enumerate(pairwise(rows)):
-        count, is_apart = filled[index], next_line > line + 1
+        count = filled[index]
+        is_apart = next_line > line + 1  # an empty line follows
         if len(cells) == length and not cells[0] and count == most - 1 and cells[-1]:
             return index  # the header of a table with an index column
         if _is_value(next(filter(None, cells))):
@@ -148,33 +157,34 @@ def _count_titles(rows: list[Row]) -> int:
 
 
 def _is_header(rows: list[Row], notices: list[Notice]) -> bool:
+    """Whether the first row is a header. It adds a warning if that is a guess, and refuses if it could be either."""
     line, first = rows[0]
     below = [cells for _, cells in rows[1:] if cells != first]
-    columns = [
-        (head, [cells[position] for cells in below if position < len(cells) and not is_missing(cells[position])])
-        for position, head in enumerate(first)
-        if not is_missing(head)
-    ]
-    of_values = [(head, cells) for head, cells in columns if 2 * sum(map(_is_value, cells[:20])) > len(cells[:20])]
-    numbers = [head for head, _ in of_values if is_number(head)]
-    words = [head for head, _ in of_values if not _is_value(head)]
+    columns = []
+    for position, head in enumerate(first):
+        if not is_missing(head):
+            column = [row[position] for row in below if position < len(row)]
+            columns.append((head, [cell for cell in column if not is_missing(cell)]))
+    value_columns = [(head, cells) for head, cells in columns if 2 * sum(map(_is_value, cells[:20])) > len(cells[:20])]
+    numbers = [head for head, _ in value_columns if is_number(head)]
+    words = [head for head, _ in value_columns if not _is_value(head)]
     is_rising = all(map(str.isdecimal, numbers)) and all(float(a) < float(b) for a, b in pairwise(numbers))
     if words and is_rising:
         return True
     is_counting = is_rising and len(numbers) > 1 and float(numbers[-1]) - float(numbers[0]) == len(numbers) - 1
     if is_counting and numbers[0] == "0":  # what pandas calls columns that have no names
-        if not first[0] or not all(cell.isdecimal() for _, cells in of_values for cell in cells):
+        if not first[0] or not all(cell.isdecimal() for _, cells in value_columns for cell in cells):
             return _assume_header(line, notices)
         is_counting = len(numbers) > 2
     elif is_counting:
-        is_counting = 1900 < float(numbers[0]) < 2100
+        is_counting = 1900 < float(numbers[0]) < 2100  # a column for each year
     if words or is_counting:
         raise InvalidDataset(
             f"Line {line} may be a header or data: {', '.join(first)[:100]!r}. Upload the table with header=true or "
             "header=false.",
             "ambiguous_table",
         )
-    if of_values or (not below and any(map(_is_value, first))):
+    if value_columns or (not below and any(map(_is_value, first))):
         return False
     if any(head in cells or _is_like(head, cells) for head, cells in columns):
         return False
@@ -182,12 +192,13 @@ def _is_header(rows: list[Row], notices: list[Notice]) -> bool:
 
 
 def _is_like(head: str, cells: list[str]) -> bool:
-    """Whether it differs from the cells below only in its digits, as a date or a numbered file does."""
+    """Whether a first cell differs from those below only in its digits, as a date or a numbered file does."""
     pattern = _DIGITS.sub("0", head)
     return "0" in pattern and 2 * sum(_DIGITS.sub("0", cell) == pattern for cell in cells) > len(cells)
 
 
 def _stands_out(head: str, cells: list[str]) -> bool:
+    """Whether a first cell looks like a name: it stands above repeated classes, or has no digits above digits."""
     are_classes = 2 * len(set(cells)) <= len(cells)
     return bool(cells) and (are_classes or (not _DIGITS.search(head) and all(map(_DIGITS.search, cells))))
 

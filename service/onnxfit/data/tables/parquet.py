@@ -15,8 +15,8 @@ from onnxfit.data.columns import MOST_AXES, check_column_count, write_dataset
 from onnxfit.data.lazy import Array
 from onnxfit.data.tables.assembly import check_names
 from onnxfit.data.tables.cells import TEXT, CellCounts, CellReader
-from onnxfit.data.tables.findings import Findings, mark_of_amounts
 from onnxfit.data.tables.parquet_size import checked_batch_rows
+from onnxfit.data.tables.reporting import ColumnReporter, mark_of_amounts
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.errors import InvalidDataset, first_line, listed
 from onnxfit.schemas.descriptions import Notice
@@ -28,6 +28,7 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def convert_parquet(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
+    """Store a Parquet file as a dataset, and return the warnings."""
     options.allow_only("Parquet", "date_order")
     try:
         with (
@@ -48,7 +49,7 @@ def _convert(
     if not file.metadata.num_rows:
         raise InvalidDataset("The table has no rows of data.")
     fields = _flat(pa.Table.from_batches([], file.schema_arrow)).schema
-    left_out = [each.name for each in fields if _holds_bytes(each.type)]
+    left_out = [field.name for field in fields if _holds_bytes(field.type)]
     names = [name for name in fields.names if name not in left_out and not _PANDAS_INDEX.fullmatch(name)]
     check_names([name.strip() for name in names])
 
@@ -61,38 +62,50 @@ def _convert(
         if rows != file.metadata.num_rows:
             raise pa.ArrowInvalid(f"it holds {rows:,} rows, but says {file.metadata.num_rows:,}")
 
-    shapes = _shapes([each.name for each in fields if isinstance(each.type, _LISTS) and each.name in names], batches())
-    reader, tallies = CellReader(), {name: CellCounts() for name in names}
+    shapes = _shapes(
+        [field.name for field in fields if isinstance(field.type, _LISTS) and field.name in names], batches()
+    )
+    reader = CellReader()
+    counts = {name: CellCounts() for name in names}
     for batch in batches():
         for position, name in enumerate(names):
             values = _values(batch[name].combine_chunks(), shapes.get(name))
             if isinstance(values, pa.Array):
-                tallies[name].extend(reader.survey(values)[0])
+                counts[name].extend(reader.scan(values)[0])
             store.add(position, values)
     # No type of Parquet's holds 12% or $5, so such strings are read as in a CSV.
-    marks = {name: mark for name, tally in tallies.items() if tally.units and (mark := mark_of_amounts(tally))}
-    for batch in batches() if marks else ():
-        for position, name in enumerate(names):
-            if name in marks:
-                cells = _values(batch[name].combine_chunks(), None)
-                store.add(~position, reader.read(cells, marks[name], has_units=True))
+    marks = {}
+    for name in names:
+        if counts[name].units and (mark := mark_of_amounts(counts[name])):
+            marks[name] = mark
+    if marks:
+        for batch in batches():
+            for position, name in enumerate(names):
+                if name in marks:  # the numbers go beside the text, under the complement of its position
+                    cells = _values(batch[name].combine_chunks(), None)
+                    store.add(~position, reader.read(cells, marks[name], has_units=True))
 
-    findings, sources = Findings(reader, date_order), []
-    are_lists = {each.name for each in fields if pa.types.is_nested(each.type)}
+    reporter = ColumnReporter(reader, date_order)
+    sources = []
+    are_lists = {field.name for field in fields if pa.types.is_nested(field.type)}
     for position, name in enumerate(names):
         facts: dict[str, Any] = {"lists": True} if name in are_lists else {"quoted": True}
-        facts |= findings.facts_of(name, tallies[name], marks.get(name, TEXT))
+        facts |= reporter.facts_of(name, counts[name], marks.get(name, TEXT))
         if name in marks:
             sources.append(store.source(~position, name.strip(), {}))
             facts["as_typed"] = True
         sources.append(store.source(position, name.strip(), facts))
     write_dataset(target, sources)
-    detail = f"Raw bytes cannot feed a model, so {listed(left_out)} was left out."
-    return findings.notices() + ([Notice(code="columns_left_out", detail=detail)] if left_out else [])
+    notices = reporter.notices()
+    if left_out:
+        detail = f"Raw bytes cannot feed a model, so {listed(left_out)} was left out."
+        notices.append(Notice(code="columns_left_out", detail=detail))
+    return notices
 
 
 def _flat(table: pa.Table) -> pa.Table:
-    while any(pa.types.is_struct(each.type) for each in table.schema):
+    """Replace each struct column with a column for each of its fields."""
+    while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
     return table
 
@@ -106,16 +119,19 @@ def _holds_bytes(kind: pa.DataType) -> bool:
 
 
 def _shapes(names: list[str], batches: Iterator[pa.Table]) -> dict[str, tuple[int, ...]]:
-    """Of those columns of lists whose rows are numbers of one shape."""
-    found: dict[str, set[tuple[int, ...] | None]] = {name: set() for name in names}
-    for batch in batches if names else ():
-        for name, shapes in found.items():
+    """Find the row shape of each list column whose rows are all numbers of one shape."""
+    if not names:
+        return {}
+    seen_shapes: dict[str, set[tuple[int, ...] | None]] = {name: set() for name in names}
+    for batch in batches:
+        for name, shapes in seen_shapes.items():
             if len(lists := batch[name].combine_chunks().drop_null()):
                 shapes.add(_shape(lists))
-    return {name: shape for name, shapes in found.items() if len(shapes) == 1 and (shape := shapes.pop())}
+    return {name: shape for name, shapes in seen_shapes.items() if len(shapes) == 1 and (shape := shapes.pop())}
 
 
 def _shape(lists: pa.Array) -> tuple[int, ...] | None:
+    """The shape that all these lists share, or None if they are ragged or not numbers."""
     shape = []
     while isinstance(lists.type, _LISTS):
         lengths = pc.list_value_length(lists).unique().to_pylist()
@@ -123,10 +139,13 @@ def _shape(lists: pa.Array) -> tuple[int, ...] | None:
             return None
         shape.append(lengths[0])
         lists = lists.flatten()
-    return tuple(shape) if _is_number(lists.type) and len(shape) < MOST_AXES else None
+    if not _is_number(lists.type) or len(shape) >= MOST_AXES:
+        return None
+    return tuple(shape)
 
 
 def _values(cells: pa.Array, shape: tuple[int, ...] | None) -> Array | pa.Array:
+    """Convert a column to a NumPy array of numbers, or else to Arrow strings. `shape` is that of a list column."""
     if shape:
         flat = cells.drop_null()
         for _ in shape:
@@ -158,6 +177,7 @@ def _values(cells: pa.Array, shape: tuple[int, ...] | None) -> Array | pa.Array:
 
 
 def _numbers(cells: pa.Array) -> Array:
+    """Convert to NumPy, with NaN for nulls."""
     if cells.null_count and not pa.types.is_floating(cells.type):
         cells = cells.cast(pa.float64(), safe=False)
     return cells.to_numpy(zero_copy_only=False)

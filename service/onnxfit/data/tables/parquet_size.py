@@ -1,4 +1,4 @@
-"""What a Parquet file takes once it is decoded. Repeated values take next to no room even in uncompressed pages."""
+"""Measures a Parquet file's decoded size. Repeated values take almost no room, even in uncompressed pages."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4, "INT64": 8, "D
 
 
 def checked_batch_rows(path: Path, file: pq.ParquetFile, most_bytes: int) -> int:
-    """How many rows to decode at once. Refuses a file that unpacks past the limit, before any is decoded."""
+    """Choose how many rows to decode at once. Refuses a file that unpacks past the limit, before decoding it."""
     metadata = file.metadata
     for number in range(metadata.num_row_groups):
         # Looking at a column's damaged metadata aborts the process, whereas a read of no rows raises an error.
@@ -24,13 +24,15 @@ def checked_batch_rows(path: Path, file: pq.ParquetFile, most_bytes: int) -> int
     leaves = [metadata.schema.column(position) for position in range(metadata.num_columns)]
     widths = [_WIDTHS.get(leaf.physical_type) or max(1, leaf.length) for leaf in leaves]
     texts = {position: leaf.path for position, leaf in enumerate(leaves) if leaf.physical_type == "BYTE_ARRAY"}
-    size, batch_rows = 0, _MOST_BATCH_ROWS
+    size = 0
+    batch_rows = _MOST_BATCH_ROWS
 
     def count(more: int, rows: int) -> None:
         nonlocal size, batch_rows
         size += more
         check_unpacked_size(size, most_bytes, "The Parquet file")
-        batch_rows = max(1, min(batch_rows, _BATCH_BYTES * rows // max(1, more))) if rows > 0 else batch_rows
+        if rows > 0:
+            batch_rows = max(1, min(batch_rows, _BATCH_BYTES * rows // max(1, more)))
 
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     for group in groups:
@@ -40,7 +42,8 @@ def checked_batch_rows(path: Path, file: pq.ParquetFile, most_bytes: int) -> int
         count(max(0, values, group.total_byte_size), group.num_rows)
         for at in [at for at in texts if any(name.startswith("DELTA") for name in group.column(at).encodings)]:
             del texts[at]  # Arrow cannot read these as a dictionary
-    if coded := [name for at, name in texts.items() if any(group.column(at).has_dictionary_page for group in groups)]:
+    coded = [name for at, name in texts.items() if any(group.column(at).has_dictionary_page for group in groups)]
+    if coded:
         with pq.ParquetFile(
             path, metadata=metadata, read_dictionary=coded, pre_buffer=False, buffer_size=2**20
         ) as undecoded:
@@ -51,7 +54,10 @@ def checked_batch_rows(path: Path, file: pq.ParquetFile, most_bytes: int) -> int
 
 
 def _while_coded(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Once its dictionary is full, a writer spells the rest of a column out. Arrow would gather all that in memory."""
+    """Yield a column's batches for as long as they are dictionary-encoded.
+
+    Once its dictionary is full, a writer stores the remaining values plainly. Arrow would gather them all in memory.
+    """
     known = None
     for batch in batches:
         yield batch
@@ -62,6 +68,7 @@ def _while_coded(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _dictionaries(cells: pa.Array) -> Iterator[pa.DictionaryArray]:
+    """Find the dictionary-encoded arrays within a column, however it is nested."""
     if isinstance(cells, pa.ExtensionArray):
         yield from _dictionaries(cells.storage)
     elif isinstance(cells, pa.StructArray):
@@ -73,6 +80,6 @@ def _dictionaries(cells: pa.Array) -> Iterator[pa.DictionaryArray]:
 
 
 def _repeated_bytes(cells: pa.DictionaryArray) -> int:
-    """What decoding adds."""
+    """The bytes that a dictionary-encoded array grows by when it is decoded."""
     lengths = pc.binary_length(cells.dictionary)
     return max(0, int(pc.sum(lengths.take(cells.indices), min_count=0).as_py() - cells.dictionary.nbytes))

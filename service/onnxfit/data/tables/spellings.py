@@ -8,6 +8,7 @@ MINUS = "\u2212"
 
 
 def _number(decimal: str, thousands: str) -> str:
+    """The pattern of a number with this decimal mark and this thousands separator."""
     groupings = [f"[1-9][0-9]{{0,2}}(?:[{marks}][0-9]{{3}})+" for marks in (thousands, GROUP_SPACES)]
     if thousands == ",":
         groupings.append("[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}")  # as in India
@@ -17,7 +18,7 @@ def _number(decimal: str, thousands: str) -> str:
 
 
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}  # by decimal mark
-DOUBTFUL = f"^[-+{MINUS}]?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"  # a number with either mark, but not the same
+DOUBTFUL = f"^[-+{MINUS}]?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"  # such as 1.234, whose value depends on the decimal mark
 
 MISSING = (
     *("NA", "N/A", "n/a", "N/a", "na", "n.a.", "N.A.", "<NA>", "NaN", "nan", "NAN", "-nan", "NaT", "NULL", "null"),
@@ -46,12 +47,17 @@ def is_missing(cell: str) -> bool:
 
 
 def are_truth_values(words: set[str]) -> bool:
-    """Letters count only as a pair: a column of nothing but F more likely holds a sex or a grade."""
+    """Whether a column's distinct words, in lower case, all mean true or false.
+
+    Single letters count only as a pair: a column of nothing but F more likely holds a sex or a grade.
+    """
     letters = {word for word in words if len(word) == 1}
     return bool(words) and words <= TRUTH_WORDS and letters in (set(), {"t", "f"}, {"y", "n"})
 
 
 def float_text(value: float, decimal: str) -> str:
-    """Written so that it reads back as the same number, whatever marks the cells around it have."""
+    """Write a float so that it reads back as the same number, whatever marks the cells around it have."""
     text = repr(value).replace(".", decimal)
-    return text + "0" if _DOUBTFUL.match(text) else text  # four decimals are no group of thousands
+    if _DOUBTFUL.match(text):
+        return text + "0"  # four decimals cannot be mistaken for a group of thousands
+    return text

@@ -1,4 +1,4 @@
-"""Splits lines into cells, strictly and with line numbers. It is the judge of what Arrow's parser may skim."""
+"""The strict CSV parser, which knows line numbers. It defines what Arrow's faster parser must agree with."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,8 @@ _MOST_LINES_IN_A_CELL = 100_000
 
 
 class StrayQuote(InvalidDataset):
+    """A quote that does not enclose a whole cell."""
+
     def __init__(self, line: int, text: str) -> None:
         super().__init__(
             f"Line {line} has a quote that does not enclose a whole cell: {text.strip()[:100]!r}. Double each quote "
@@ -26,12 +28,14 @@ class StrayQuote(InvalidDataset):
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a file separates and quotes its cells."""
+
     delimiter: str
     quotes: bool = True
     doubts_quotes: bool = False  # quotes that span lines which are whole rows by themselves count as stray
 
     def rows(self, lines: Iterable[str], first_line: int = 1) -> Iterator[Row]:
-        """All rows but the empty ones. Splitting stops once a row has more cells than any table may have."""
+        """Split lines into rows, and skip the empty ones. A row is cut off once it has too many cells for any table."""
         numbered = enumerate(lines, first_line)
         for number, line in numbered:
             if self.quotes and '"' in line:
@@ -42,27 +46,38 @@ class Dialect:
                 yield number, cells
 
     def _quoted_cells(self, number: int, first: str, later: Iterator[tuple[int, str]]) -> list[str]:
+        """Split a row that has quotes. A quoted cell may go on in the `later` lines, which it then consumes."""
         cells: list[str] = []
-        lines, size, delimiter = [first], len(first), self.delimiter
-        text, at = first.replace("\t", " ").strip() if delimiter == BLANKS else first, 0
+        lines, size = [first], len(first)
+        delimiter = self.delimiter
+        text, at = first, 0
+        if delimiter == BLANKS:
+            text = first.replace("\t", " ").strip()
         while len(cells) <= MOST_COLUMNS:
             if spaces := _SPACES.match(text, at):
                 at = spaces.end()
             quoted = None
             if text.startswith('"', at):
-                at, parts = at + 1, []
+                at += 1
+                parts = []
                 while not (closed := _UP_TO_CLOSING_QUOTE.match(text, at)):
                     parts.append(text[at:])
-                    text, at = next(later, (0, ""))[1], 0
+                    _, text = next(later, (0, ""))
+                    at = 0
+                    size += len(text)
                     lines.append(text)
-                    if not text or len(parts) > _MOST_LINES_IN_A_CELL or (size := size + len(text)) > LONGEST_ROW:
+                    if not text or len(parts) > _MOST_LINES_IN_A_CELL or size > LONGEST_ROW:
                         raise StrayQuote(number, first)
-                quoted, at = "".join([*parts, closed[0][:-1]]).replace('""', '"'), closed.end()
+                quoted = "".join([*parts, closed[0][:-1]]).replace('""', '"')
+                at = closed.end()
             end = text.find(delimiter, at)
             plain = text[at:] if end < 0 else text[at:end]
-            if quoted is not None and plain.strip():
+            if quoted is None:
+                cells.append(plain.rstrip("\n"))
+            elif plain.strip():
                 raise StrayQuote(number, first)
-            cells.append(plain.rstrip("\n") if quoted is None else quoted)
+            else:
+                cells.append(quoted)
             if end < 0:
                 break
             at = end + 1

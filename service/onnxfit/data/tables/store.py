@@ -16,27 +16,35 @@ from onnxfit.data.lazy import Array
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _StoredBlock:
+    """Where one block's values lie in the temporary file."""
+
     start: int
     size: int
     dtype: np.dtype[Any]
 
 
 @dataclass
-class _Column:
+class _StoredColumn:
+    """The blocks of one column, in order."""
+
     rows: int = 0
     row_shape: tuple[int, ...] = ()
-    values: list[_Piece] = field(default_factory=list)
-    lengths: list[_Piece] = field(default_factory=list)  # of each text
+    values: list[_StoredBlock] = field(default_factory=list)
+    lengths: list[_StoredBlock] = field(default_factory=list)  # of each text
 
 
 class ColumnStore:
-    """All columns share one temporary file, so a wide table needs no more open files than a narrow one."""
+    """Holds a table's blocks on disk until its columns are complete.
+
+    All columns share one temporary file, so a wide table needs no more open files than a narrow one.
+    """
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (closed by __exit__)
-        self._columns: dict[int, _Column] = {}
-        self._size, self._most_bytes = 0, most_bytes
+        self._columns: dict[int, _StoredColumn] = {}
+        self._size = 0
+        self._most_bytes = most_bytes
 
     def __enter__(self) -> Self:
         return self
@@ -45,8 +53,8 @@ class ColumnStore:
         self._file.close()
 
     def add(self, position: int, values: Array | pa.Array) -> None:
-        """Numbers come as a NumPy array, and text as Arrow strings."""
-        column = self._columns.setdefault(position, _Column())
+        """Append rows to a column. Numbers come as a NumPy array, and text as Arrow strings."""
+        column = self._columns.setdefault(position, _StoredColumn())
         column.rows += len(values)
         if isinstance(values, np.ndarray):
             column.row_shape = values.shape[1:]
@@ -60,37 +68,39 @@ class ColumnStore:
         del self._columns[position]
 
     def source(self, position: int, name: str, facts: dict[str, Any]) -> ColumnSource | RaggedSource:
-        """`facts` are kept for a column of text."""
+        """Return a finished column, for `write_dataset`. `facts` are kept only for a column of text."""
         column = self._columns[position]
         self._file.flush()
         if column.lengths:
             offsets = self._offsets(column)
             return RaggedSource(name, "text", offsets, self._content(column, np.dtype(np.uint8)), facts)
-        dtype = np.result_type(*{piece.dtype for piece in column.values})  # one gap makes whole numbers floats
+        dtype = np.result_type(*{block.dtype for block in column.values})  # one gap makes whole numbers floats
         return ColumnSource(name, dtype, (column.rows, *column.row_shape), self._content(column, dtype))
 
-    def _offsets(self, column: _Column) -> Array:
-        """Mapped from the file, as they take eight bytes a row for each column of text."""
-        start, end = self._write(np.zeros(1, np.int64)).start, 0
-        for piece in column.lengths:
-            ends = np.cumsum(self._read(piece), dtype=np.int64) + end
-            end = int(ends[-1]) if len(ends) else end
+    def _offsets(self, column: _StoredColumn) -> Array:
+        """Compute a text column's offsets. They take eight bytes a row, so they are kept in the file and mapped."""
+        start = self._write(np.zeros(1, np.int64)).start
+        end = 0
+        for block in column.lengths:
+            ends = np.cumsum(self._read(block), dtype=np.int64) + end
+            if len(ends):
+                end = int(ends[-1])
             self._write(ends)
         self._file.flush()
         return np.memmap(self._file, np.int64, "r", start, (column.rows + 1,))
 
-    def _content(self, column: _Column, dtype: np.dtype[Any]) -> Iterator[memoryview]:
-        for piece in column.values:
-            yield self._read(piece).astype(dtype, copy=False).data
+    def _content(self, column: _StoredColumn, dtype: np.dtype[Any]) -> Iterator[memoryview]:
+        for block in column.values:
+            yield self._read(block).astype(dtype, copy=False).data
 
-    def _write(self, values: Array) -> _Piece:
-        piece = _Piece(self._size, values.nbytes, values.dtype)
-        check_unpacked_size(self._size + piece.size, self._most_bytes, "The table")
+    def _write(self, values: Array) -> _StoredBlock:
+        block = _StoredBlock(self._size, values.nbytes, values.dtype)
+        check_unpacked_size(self._size + block.size, self._most_bytes, "The table")
         self._size += self._file.write(np.ascontiguousarray(values).reshape(-1).data)
-        return piece
+        return block
 
-    def _read(self, piece: _Piece) -> Array:
-        return np.frombuffer(os.pread(self._file.fileno(), piece.size, piece.start), piece.dtype)
+    def _read(self, block: _StoredBlock) -> Array:
+        return np.frombuffer(os.pread(self._file.fileno(), block.size, block.start), block.dtype)
 
 
 def string_buffers(cells: pa.Array) -> tuple[Array, Array]:

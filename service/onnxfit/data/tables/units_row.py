@@ -28,14 +28,18 @@ _LONGEST = 40
 
 
 def unit_of(cell: str) -> str:
-    """The cell without its brackets, or nothing where it stands for no unit."""
-    found = _IN_BRACKETS.fullmatch(cell)
-    unit = (found[1] or found[2] or "").strip() if found else cell
+    """The unit in a cell, without its brackets. It is empty where the cell stands for no unit."""
+    unit = cell
+    if match := _IN_BRACKETS.fullmatch(cell):
+        unit = (match[1] or match[2] or "").strip()
     return "" if is_missing(unit) else unit
 
 
 def is_units_row(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether no cell could be data, and units stand above the numbers. In doubt, a row is data."""
+    """Whether a row holds units: none of its cells could be data, and units stand above the numbers.
+
+    In doubt, a row is data.
+    """
     if all(_NO_UNIT.fullmatch(cell) for cell in cells):  # unless that is how the table writes its gaps
         return bool(below) and not any(cell and cell in row for cell in set(cells) for row in below)
     above_numbers = []
@@ -64,15 +68,16 @@ def _is_quantity(cell: str) -> bool:
 
 
 def _is_unit_of_text(cell: str, column: list[str]) -> bool:
-    """Above words, even `m` may be one of them."""
+    """Whether a cell above a column of text is a unit or a date format. Above words, even `m` may be a word."""
     if _IN_BRACKETS.fullmatch(cell):
         return not any(map(_IN_BRACKETS.fullmatch, column))
-    if all(re.search(r"\d", each) for each in column):  # dates, or nothing yet
+    if all(re.search(r"\d", text) for text in column):  # dates, or nothing yet
         return bool(_TIME_FORMAT.fullmatch(cell)) or _is_known(cell)
     return False
 
 
 def _is_known(unit: str) -> bool:
+    """Whether a unit is a product or a quotient of known ones, such as `kg/m²`."""
     plain = unicodedata.normalize("NFKC", unit).removeprefix("1/")  # ² becomes 2, and ℃ becomes °C
-    factors = [each for each in _BETWEEN_FACTORS.split(plain) if each]
+    factors = [factor for factor in _BETWEEN_FACTORS.split(plain) if factor]
     return bool(factors) and all(map(_ONE_UNIT.fullmatch, factors))

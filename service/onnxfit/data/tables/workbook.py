@@ -23,6 +23,7 @@ _MAIN_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 
 
 def is_workbook(path: Path, most_bytes: int) -> bool:
+    """Whether a file is an Excel or OpenDocument workbook, even a damaged one."""
     if not (head := head_of(path)).startswith(b"PK"):
         return head.startswith(_OLD_EXCEL)
     if (names := names_in_zip(path, most_bytes)) is None:
@@ -31,6 +32,7 @@ def is_workbook(path: Path, most_bytes: int) -> bool:
 
 
 def convert_workbook(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
+    """Store one sheet of a workbook as a dataset, and return the warnings."""
     of_layout = ("sheet", "header", "units_row", "skip_rows", "max_rows")
     options.allow_only("a workbook", *of_layout, "decimal", "missing_values", "date_order")
     with _damage_refused():
@@ -59,6 +61,7 @@ def convert_workbook(path: Path, target: Path, options: TableOptions, most_bytes
 
 @contextmanager
 def _damage_refused() -> Iterator[None]:
+    """Turn any failure of the workbook reader into `InvalidDataset`."""
     try:
         yield
     except BaseException as error:
@@ -69,22 +72,27 @@ def _damage_refused() -> Iterator[None]:
 
 
 def _cell_text(value: object, decimal: str) -> str:
-    """A typed cell, written so that it reads back as the same value."""
+    """Write a typed cell as text that reads back as the same value."""
     if isinstance(value, float):
-        return str(int(value)) if value.is_integer() and abs(value) < 2**53 else float_text(value, decimal)
+        if value.is_integer() and abs(value) < 2**53:  # a float64 holds whole numbers exactly up to there
+            return str(int(value))
+        return float_text(value, decimal)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
-    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return str(value)
 
 
 def _choose_sheet(workbook: CalamineWorkbook, wanted: str | None) -> CalamineSheet:
-    sheets = [each for each in workbook.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+    """Return the sheet that was asked for, or else the only visible one that has data."""
+    sheets = [info for info in workbook.sheets_metadata if info.typ == SheetTypeEnum.WorkSheet]
     if wanted is not None:
-        if wanted not in (names := [each.name for each in sheets]):
+        if wanted not in (names := [info.name for info in sheets]):
             raise InvalidDataset(f"The workbook has no sheet {wanted!r}. Its sheets are {listed(names)}.")
         names = [wanted]
     else:
-        names = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
+        names = [info.name for info in sheets if info.visible == SheetVisibleEnum.Visible]
     filled = [sheet for name in names if (sheet := workbook.get_sheet_by_name(name)).height]
     filled = [sheet for sheet in filled if sheet.height > 1] or filled  # one line is a note
     if not filled:

@@ -18,8 +18,8 @@ _ODS_REPEATS = re.compile(rb"""-repeated=["'](\d{1,20})""")
 
 
 @dataclass
-class _Extent:
-    """Of the cells that hold a value."""
+class _SheetExtent:
+    """How many of a sheet's cells hold a value, and the last column and row that do."""
 
     count: int = 0
     columns: int = 0
@@ -27,13 +27,14 @@ class _Extent:
 
 
 def check_workbook_size(path: Path, most_bytes: int) -> None:
-    """Raises one of `ZIP_DAMAGE` for a damaged file."""
+    """Refuse a workbook whose grids would take too much memory. Raises one of `ZIP_DAMAGE` if it is damaged."""
     with open_zip(path, most_bytes, "The workbook") as packed:
         cells = 0
         for entry in packed.infolist():
             measure = _ods_extents if entry.filename == "content.xml" else _xlsx_extents
             for filled in measure(_whole_tags(checked_chunks(packed, entry))):
-                cells += (grid := filled.rows * filled.columns)
+                grid = filled.rows * filled.columns
+                cells += grid
                 reach = f"column {filled.columns:,} and row {filled.rows:,} in {entry.filename[:200]!r}"
                 check_unpacked_size(cells * _CELL_BYTES, most_bytes, f"With cells up to {reach}, the workbook")
                 if grid > max(_SMALL_GRID, filled.count * _MOST_CELLS_FOR_A_VALUE):
@@ -44,42 +45,53 @@ def check_workbook_size(path: Path, most_bytes: int) -> None:
 
 
 def _whole_tags(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Pieces of XML that cut no tag in two. Each also has the start of the next tag, to look ahead at."""
+    """Regroup chunks of XML so that no tag is cut in two. Each also has the start of the next tag, to look ahead."""
     rest = b""
     for chunk in chunks:
         text = rest + chunk
         end = text.rfind(b"<", -_LONGEST_TAG, -1)
-        yield text if end < 0 else text[: end + 2]
-        rest = text[-1:] if end < 0 else text[end:]
+        if end < 0:
+            yield text
+            rest = text[-1:]
+        else:
+            yield text[: end + 2]
+            rest = text[end:]
     yield rest
 
 
-def _xlsx_extents(pieces: Iterator[bytes]) -> Iterator[_Extent]:
-    filled = _Extent()
-    for found in filter(None, map(_XLSX_FILLED_CELL.findall, pieces)):
-        columns, rows = zip(*found, strict=True)
-        filled.count += len(found)
+def _xlsx_extents(pieces: Iterator[bytes]) -> Iterator[_SheetExtent]:
+    filled = _SheetExtent()
+    for cells in filter(None, map(_XLSX_FILLED_CELL.findall, pieces)):
+        columns, rows = zip(*cells, strict=True)
+        filled.count += len(cells)
         filled.columns = max(filled.columns, *map(_column_number, set(columns)))
         filled.rows = max(filled.rows, *map(int, set(rows)))
     yield filled
 
 
 def _column_number(letters: bytes) -> int:
+    """Convert a column's letters to its number: A is 1, and AA is 27."""
     return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters.upper())))
 
 
-def _ods_extents(pieces: Iterator[bytes]) -> Iterator[_Extent]:
-    filled, row, column = _Extent(), 0, 0
+def _ods_extents(pieces: Iterator[bytes]) -> Iterator[_SheetExtent]:
+    """Measure each sheet of an OpenDocument file, in which one tag may stand for many rows or cells."""
+    filled, row, column = _SheetExtent(), 0, 0
     for piece in pieces:
         for part, attributes in _ODS_TAG.findall(piece):
-            repeats = int(found[1]) if (found := _ODS_REPEATS.search(attributes)) else 1
+            repeats = 1
+            if match := _ODS_REPEATS.search(attributes):
+                repeats = int(match[1])
             if part == b"-cell":
                 column += repeats
                 if b"value" in attributes:
-                    filled.count, filled.columns, filled.rows = filled.count + 1, max(filled.columns, column), row
+                    filled.count += 1
+                    filled.columns = max(filled.columns, column)
+                    filled.rows = row
             elif part == b"-row":
-                row, column = row + repeats, 0
-            else:
+                row += repeats
+                column = 0
+            else:  # a new sheet begins
                 yield filled
-                filled, row = _Extent(), 0
+                filled, row = _SheetExtent(), 0
     yield filled
