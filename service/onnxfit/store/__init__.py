@@ -33,9 +33,9 @@ _LEASES_BETWEEN_SWEEPS = 2
 
 
 def open_database(settings: Settings) -> Database:
-    """Migrated, and without its storage."""
+    """Open and migrate the database, without its storage."""
     with _explaining_failures():
-        Reserve(_scratch_root(settings)).draw()  # SQLite makes files as it opens
+        Reserve(_scratch_root(settings)).draw()  # SQLite makes files as it opens, even on a full disk
         move_misplaced_home(settings)
         if not (settings.database_url and settings.storage_url):
             settings.data_dir.expanduser().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -68,7 +68,10 @@ def _open_storage(settings: Settings, scratch: Scratch) -> Storage:
 
 
 class Store:
-    """Opening one migrates the database. While it is open, it clears away what dead processes leave."""
+    """The database, the stored files and this process's scratch space.
+
+    Opening it migrates the database. While it is open, a thread clears away what dead processes leave.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.database = open_database(settings)
@@ -80,8 +83,8 @@ class Store:
             self.files = Files(self.database, _open_storage(settings, self.scratch), self.scratch.share.name)
             self.database.draw_on_reserve = self._reserve.draw
             self.sweep()
-            self._bell = Wakeups(self.scratch.share, self.database.hear)
-            self.database.pass_on = self._bell.ring_others
+            self._wakeups = Wakeups(self.scratch.share, self.database.notify_listeners)
+            self.database.notify_others = self._wakeups.notify_others
         log.info("The database is %s", self.database.version)
         self._closing = threading.Event()
         seconds = _LEASES_BETWEEN_SWEEPS * settings.lease_seconds
@@ -94,7 +97,7 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self._closing.set()
         self._sweeper.join()
-        self._bell.close()
+        self._wakeups.close()
         self.scratch.close()
         self.database.engine.dispose()
 

@@ -12,6 +12,8 @@ from onnxfit.store.db.tables import jobs, workers
 
 @dataclass(frozen=True)
 class ServiceStatistics:
+    """The numbers behind the service's metrics."""
+
     queued: int
     running: int
     longest_wait_seconds: float
@@ -20,7 +22,10 @@ class ServiceStatistics:
 
 
 def read(tx: sa.Connection) -> ServiceStatistics:
-    """It reads no job that has ended."""
+    """Count the waiting and running jobs and the live workers.
+
+    It reads no job that has ended, so history does not slow it.
+    """
     waiting = sa.select(sa.func.count(), Now() - sa.func.min(jobs.c.queued_at)).where(jobs.c.status == "queued")
     queued, longest_wait = tx.execute(waiting).one()
     return ServiceStatistics(
@@ -33,6 +38,6 @@ def read(tx: sa.Connection) -> ServiceStatistics:
 
 
 def stored_bytes(tx: sa.Connection) -> int:
-    """Shared content counts once. It reads a row for each stored file."""
+    """The size of all stored files, with shared content counted once. It reads a row for each file."""
     files = sa.select(references.c.location, references.c.size_bytes).distinct().subquery()
     return int(tx.scalar(sa.select(sa.func.sum(files.c.size_bytes))) or 0)

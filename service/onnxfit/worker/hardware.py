@@ -1,4 +1,4 @@
-"""What a worker has to train on."""
+"""Finds the devices and the cores that a worker trains on."""
 
 import logging
 from dataclasses import dataclass
@@ -21,21 +21,23 @@ from onnxfit.worker.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
-_REPLICAS_ANYWHERE = 4  # so that a spec can be tried on a small machine
+_REPLICAS_ANYWHERE = 4  # CPU replicas that even a small machine offers, so that a spec can be tried on it
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """What one worker trains on: its own machine's devices, and a Ray cluster if it has one."""
+
     device: str  # what it was told to use: "auto", "cpu" or "cuda:N"
     own: Capacity
-    cluster: Cluster | None = None  # it then runs all jobs with replicas
+    cluster: Cluster | None = None  # if there is one, it runs every job that has several replicas
 
     @property
     def capacity(self) -> Capacity:
         return self.cluster.capacity_with(self.own) if self.cluster else self.own
 
     def device_for(self, spec: JobSpec) -> str:
-        """As an `Assignment` takes it."""
+        """The device that the job trains on here, in the form that an `Assignment` takes."""
         if spec.replicas > 1:
             # A cluster may have shrunk since the claim, and a job that asks for GPUs must not get CPUs then.
             otherwise = "cuda" if spec.device == "cuda" else "cpu"
@@ -43,17 +45,20 @@ class Hardware:
         return "cpu" if spec.device == "cpu" else self.device
 
     def warnings_for(self, spec: JobSpec) -> list[Notice]:
-        """Replicas on CPUs are shown no GPU, so they cannot tell why they have none, as a job in one process does."""
+        """Warn if a job's replicas run on CPUs because this machine's GPUs are unusable.
+
+        A job in one process warns by itself. Replicas on CPUs are shown no GPU, so they cannot.
+        """
         if spec.replicas == 1 or spec.device != "auto" or self.cluster or self.device_for(spec) != "cpu":
             return []
         return Gpus(unusable=self.own.unusable_gpus).warnings_on_cpu()
 
 
 def find_hardware(settings: Settings, cluster: Cluster | None = None) -> list[Hardware]:
-    """One entry, or with `worker_per_gpu` one for each GPU."""
-    found = Gpus() if settings.device == "cpu" else _gpus(settings)
-    gpus = found.usable
-    unusable = {name: reason for name, reason in found.unusable.items() if settings.device in ("auto", name)}
+    """Check the device settings against this machine. Returns one entry, or with `worker_per_gpu` one for each GPU."""
+    detected = _gpus(settings)
+    gpus = detected.usable
+    unusable = {name: reason for name, reason in detected.unusable.items() if settings.device in ("auto", name)}
     if settings.device in unusable or (settings.worker_per_gpu and unusable and not gpus):
         raise InvalidInput(" ".join(about_unusable(unusable)))
     if settings.device not in ("auto", "cpu", *gpus):
@@ -69,19 +74,27 @@ def find_hardware(settings: Settings, cluster: Cluster | None = None) -> list[Ha
     on_cpus = settings.max_replicas or max(Cores.of_this_process().share_beside([]), _REPLICAS_ANYWHERE)
 
     def hardware(device: str) -> Hardware:
-        own = [each for each in gpus if device in ("auto", each)]
+        own = [gpu for gpu in gpus if device in ("auto", gpu)]
         capacity = Capacity(devices=["cpu", *own], cpu_replicas=on_cpus, cuda_replicas=len(own), unusable_gpus=unusable)
         return Hardware(device, capacity, cluster)
 
-    return list(map(hardware, gpus if settings.worker_per_gpu else [settings.device]))
+    if settings.worker_per_gpu:
+        return [hardware(gpu) for gpu in gpus]
+    return [hardware(settings.device)]
 
 
 def share_of_cores(tx: sa.Connection, store: Store, worker_id: str, own: Cores) -> int:
-    """Idle workers count too: the number changes how sums are rounded, and a job's result must not hang on the load."""
-    # A worker that was killed stays listed for a while, and its successor must not take it for a rival.
+    """How many threads a worker gets, given the other workers on its machine.
+
+    Idle workers count too: the thread count changes how sums are rounded, and a job's result must not depend on the
+    load.
+    """
+    # A worker that was killed stays listed for a while, and must not take cores from its successor.
     neighbours = workers.on_machine(tx, own.machine, but=worker_id)
     return own.share_beside([cores for process, cores in neighbours if store.scratch.is_in_use(process)])
 
 
 def _gpus(settings: Settings) -> Gpus:
+    if settings.device == "cpu":
+        return Gpus()
     return run_task(FindGpus(), Limits.for_tasks(settings))

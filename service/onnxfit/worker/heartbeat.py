@@ -19,8 +19,8 @@ _BEATS_PER_LEASE = 4
 _RETRY_SECONDS = 0.5
 
 
-class Contact:
-    """For how long beats have reached the database without a break."""
+class BeatHistory:
+    """Tracks for how long heartbeats have reached the database without a break."""
 
     def __init__(self, lease_seconds: float) -> None:
         self._half_lease = lease_seconds / 2
@@ -33,7 +33,7 @@ class Contact:
         self._last = now
 
     def is_steady(self) -> bool:
-        """Whether every other live worker must have had the chance to renew its lease."""
+        """Whether the database has been up long enough for every other live worker to have renewed its lease."""
         return self._is_recent(time.time()) and self._last - self._since >= self._half_lease
 
     def _is_recent(self, now: float) -> bool:
@@ -42,14 +42,22 @@ class Contact:
 
 @contextmanager
 def heartbeat(
-    database: Database, renew: Callable[[sa.Connection], object], lease_seconds: float, contact: Contact | None = None
+    database: Database,
+    renew: Callable[[sa.Connection], object],
+    lease_seconds: float,
+    history: BeatHistory | None = None,
 ) -> Iterator[None]:
+    """Call `renew` in a write transaction several times per lease, while the block lasts.
+
+    A beat that fails is tried again soon. Those that succeed are noted in `history`.
+    """
     done = threading.Event()
-    usual = lease_seconds / _BEATS_PER_LEASE
+    interval = lease_seconds / _BEATS_PER_LEASE
+    retry_interval = min(interval, _RETRY_SECONDS)
 
     def beat() -> None:
         is_failing = False
-        while not done.wait(min(usual, _RETRY_SECONDS) if is_failing else usual):
+        while not done.wait(retry_interval if is_failing else interval):
             try:
                 with database.write() as tx:
                     renew(tx)
@@ -61,8 +69,8 @@ def heartbeat(
                 is_failing = True
             else:
                 is_failing = False
-                if contact:
-                    contact.note_beat()
+                if history:
+                    history.note_beat()
 
     thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
     thread.start()

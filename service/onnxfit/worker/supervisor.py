@@ -1,11 +1,14 @@
-"""One attempt at one job: start its process, keep what it reports, and record how it ended."""
+"""Supervises one attempt at one job: starts its process, stores what it reports, and records how it ended.
+
+`Supervisor._attempt` is the normal course, and `Supervisor._handle_failure` decides what becomes of a job that leaves
+it.
+"""
 
 import errno
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -32,21 +35,28 @@ from onnxfit.store.catalog import inputs
 from onnxfit.store.db.outages import outage_of
 from onnxfit.store.jobs import queue, records
 from onnxfit.store.jobs.queue import Lease, LeaseLost
-from onnxfit.worker.fitness import why_unfit
+from onnxfit.worker.freeze_detector import FreezeDetector
 from onnxfit.worker.hardware import Hardware
+from onnxfit.worker.health import why_unhealthy
 from onnxfit.worker.heartbeat import heartbeat
-from onnxfit.worker.recorder import PAUSE_SECONDS, AttemptRecorder, Interrupted
-from onnxfit.worker.wakefulness import Wakefulness
+from onnxfit.worker.recorder import PAUSE_SECONDS, AttemptRecorder, WaitInterrupted
 
 log = logging.getLogger(__name__)
 
-_MORE_ROOM = 2**20  # that is worth another attempt
-_CHECKPOINTS_TO_SPARE = 3  # of room, below which a job keeps only its last one
-_MOST_SECONDS_BETWEEN_ATTEMPTS, _MOST_DOUBLINGS = 3600, 12
+_MORE_ROOM_BYTES = 2**20  # a job that ran out of disk space tries again once this much more is free
+_CHECKPOINTS_TO_SPARE = 3  # with room for fewer than these, a job keeps only its last checkpoint
+_MOST_BACKOFF_SECONDS = 3600
+_MOST_DOUBLINGS = 12
 _SECONDS_AFTER_A_STORAGE_FAULT = 5
 
 
 class Supervisor:
+    """Runs one attempt at a job that a worker has claimed, and keeps its lease alive meanwhile.
+
+    The attempt ends in one of four ways: the job succeeds, it fails, it goes back to the queue (or ends, if it was
+    cancelled), or the lease is lost and nothing more is written.
+    """
+
     def __init__(
         self, store: Store, settings: Settings, hardware: Hardware, threads: int, lease: Lease, stop: threading.Event
     ) -> None:
@@ -56,129 +66,152 @@ class Supervisor:
         self._threads = threads
         self._lease = lease
         self._stop = stop
-        about = {"job_id": lease.job_id, "attempt": lease.attempt, "worker_id": lease.worker_id}
-        self._log = logging.LoggerAdapter(log, about)
-        self._awake = Wakefulness(settings.lease_seconds)
-        self._recorder = AttemptRecorder(store, settings, lease, stop, self._awake, self._log)
-        self._printed: list[str] = []
-        self._look_for_cancel_at = -math.inf
-        self._is_cancelled = self._has_saved = False
+        context = {"job_id": lease.job_id, "attempt": lease.attempt, "worker_id": lease.worker_id}
+        self._log = logging.LoggerAdapter(log, context)
+        self._freeze_detector = FreezeDetector(settings.lease_seconds)
+        self._recorder = AttemptRecorder(store, settings, lease, stop, self._freeze_detector, self._log)
+        self._unsaved_output: list[str] = []
+        self._poll_cancel_at = -math.inf
+        self._is_cancelled = False
+        self._has_checkpointed = False
 
     def run(self) -> None:
+        """See the attempt through to its end."""
         self._log.info("The attempt starts")
         try:
-            with self._awake, heartbeat(self._store.database, self._renew, self._settings.lease_seconds):
+            with self._freeze_detector, heartbeat(self._store.database, self._renew, self._settings.lease_seconds):
                 try:
                     self._attempt()
-                except Interrupted:
+                except WaitInterrupted:
                     self._hand_back()
         except LeaseLost:
             self._log.warning("The lease was lost, so the attempt is dropped")
-        except Interrupted:
+        except WaitInterrupted:
             self._log.warning("The job could not be handed back. It goes on once its lease has run out")
         self._store.files.collect()
 
     def _renew(self, tx: sa.Connection) -> None:
-        self._awake.require()
+        self._freeze_detector.check()
         queue.renew(tx, self._lease, self._settings.lease_seconds)
 
     def _attempt(self) -> None:
+        """Wait for disk space, fetch the job's files, and train."""
         started = time.monotonic()
         try:
-            self._wait_until(self._store.scratch.has_room)
+            self._wait_for_room()
             started = time.monotonic()
             with self._store.scratch.place() as fetched:
-                has_finished = self._train(self._assignment(fetched))
+                has_finished = self._train(self._prepare_assignment(fetched))
             if not has_finished:
                 self._hand_back()
-        except (LeaseLost, Interrupted):
+        except (LeaseLost, WaitInterrupted):
             raise
         except Exception as error:  # no job may take its worker down
-            if isinstance(full := outage_of(error), StorageFull):
-                self._give_way_to_full_storage(full, time.monotonic() - started)
-            elif isinstance(error, StorageAway) or not self._store.files.has_storage():
-                self._log.warning("The storage failed: %s", first_line(error))
-                self._give_way_to_absent_storage()
-            elif isinstance(error, ClusterAway) and self._hardware.cluster:
-                self._hardware.cluster.withdraw()
-                self._hand_back(f"{error.detail} The job is queued again.")
-            elif isinstance(error, CannotStart) or why_unfit(self._store):
-                self._hand_back("The worker cannot run jobs at present, and has handed the job back.")
-            elif isinstance(error, OnnxfitError):
-                may_pass = isinstance(error, TaskDied | Unavailable) and error.code != "timed_out"
-                self._fail(Notice(code=error.code, detail=error.detail), retry=may_pass)
-            else:
-                self._log.exception("The supervisor failed")
-                detail = f"The worker could not go on ({type(error).__name__}: {first_line(error)})."
-                self._fail(Notice(code="worker_failed", detail=detail), retry=True)
+            self._handle_failure(error, seconds_spent=time.monotonic() - started)
+
+    def _handle_failure(self, error: Exception, seconds_spent: float) -> None:
+        """Decide what becomes of the job after its attempt raised `error`.
+
+        Faults of the worker's surroundings come first, since they can show as any error. They put the job back in the
+        queue and cost it no retry. Only what is left counts against the job.
+        """
+        outage = outage_of(error)
+        if isinstance(outage, StorageFull):
+            self._requeue_for_lack_of_room(outage, seconds_spent)
+        elif isinstance(error, StorageAway) or not self._store.files.has_storage():
+            self._log.warning("The storage failed: %s", first_line(error))
+            self._hand_back_and_wait_for_storage()
+        elif isinstance(error, ClusterAway) and self._hardware.cluster:
+            self._hardware.cluster.withdraw()
+            self._hand_back(f"{error.detail} The job is queued again.")
+        elif isinstance(error, CannotStart) or why_unhealthy(self._store):
+            self._hand_back("The worker cannot run jobs at present, and has handed the job back.")
+        elif isinstance(error, OnnxfitError):
+            # A crash or an outage may not recur. Bad input or the time limit would end the next attempt too.
+            is_transient = isinstance(error, TaskDied | Unavailable) and error.code != "timed_out"
+            self._fail(Notice(code=error.code, detail=error.detail), retry=is_transient)
+        else:
+            self._log.exception("The supervisor failed")
+            detail = f"The worker could not go on ({type(error).__name__}: {first_line(error)})."
+            self._fail(Notice(code="worker_failed", detail=detail), retry=True)
 
     def _train(self, assignment: Assignment) -> bool:
-        """False if the job was stopped."""
+        """Train in a child process, and store the retrained model. Returns False if the job was stopped first."""
         limits = Limits.for_jobs(self._settings, self._threads)
         with self._store.scratch.folder() as scratch:
             task = Replicate if assignment.spec.replicas > 1 else Train
-            with Child(task(assignment, scratch), limits, hear=self._hear) as child:
+            with Child(task(assignment, scratch), limits, hear=self._on_output) as child:
                 try:
                     retrained = self._follow(child, must_compile=assignment.spec.compile == "on")
                 except (OnnxfitError, OSError) as error:
-                    if not scratch.exists():
-                        raise StorageAway("The job's scratch folder was removed.") from error
-                    if not isinstance(error, OnnxfitError):
-                        raise
-                    # A full disk has many faces, such as SIGBUS from a mapped file.
-                    if error.code in (TaskDied.code, OnnxfitError.code) and not self._store.scratch.has_room():
-                        raise StorageFull(StorageFull.advice) from error
+                    self._raise_if_disk_is_at_fault(error, scratch)
                     raise
                 if retrained:
                     child.kill()
-                    self._keep_output()
-                    self._recorder.succeed(retrained)  # while the system clears the process away
+                    self._save_output()
+                    self._recorder.succeed(retrained)  # overlaps with freeing the process's memory
                     self._log.info("The job succeeded")
         return retrained is not None
 
+    def _raise_if_disk_is_at_fault(self, error: Exception, scratch: Path) -> None:
+        """Raise the storage's fault in place of `error`, where that is the likelier cause."""
+        if not scratch.exists():
+            raise StorageAway("The job's scratch folder was removed.") from error
+        # A full disk can show as a crash or an unexpected error, such as SIGBUS from a mapped file.
+        is_unexplained = isinstance(error, OnnxfitError) and error.code in (TaskDied.code, OnnxfitError.code)
+        if is_unexplained and not self._store.scratch.has_room():
+            raise StorageFull(StorageFull.advice) from error
+
     def _follow(self, child: Child[Retrained | None], must_compile: bool) -> Retrained | None:
-        kill_at, waited_before = math.inf, self._recorder.seconds_waited
+        """Record the child's reports until it returns. Returns None if it was stopped or had to be killed."""
+        kill_at = math.inf
+        waited_before = self._recorder.seconds_waited
         while time.monotonic() < kill_at:
             if self._should_stop() and kill_at == math.inf:
                 child.request_stop()
                 kill_at = time.monotonic() + self._settings.stop_seconds
+            # Time spent waiting for the database or the storage does not count towards the job's time limit.
             child.seconds_excused = self._recorder.seconds_waited - waited_before
             message = child.poll()
-            self._keep_output()
+            self._save_output()
             if isinstance(message, Returned):
                 return message.value
             if message:
-                # To go on eagerly would round differently, for a cause that will pass.
-                goes_eagerly = must_compile and any(each.code == "not_compiled" for each in message.warnings)
-                if goes_eagerly and not self._store.scratch.has_room():
+                # If a full disk broke the compiler, wait for room: eager steps would round differently.
+                fell_back = must_compile and any(notice.code == "not_compiled" for notice in message.warnings)
+                if fell_back and not self._store.scratch.has_room():
                     raise StorageFull(StorageFull.advice)
                 self._record(message)
         self._log.warning("The job did not stop within %g s, and was killed", self._settings.stop_seconds)
         return None
 
     def _record(self, report: Report) -> None:
+        """Store a report, and free the job's earlier checkpoint if the disk is nearly full."""
         checkpoint_bytes = report.checkpoint.stat().st_size if report.checkpoint else 0
         self._recorder.record(report)
-        self._has_saved |= bool(checkpoint_bytes)
+        self._has_checkpointed |= bool(checkpoint_bytes)
         if checkpoint_bytes and self._store.scratch.free_bytes() < _CHECKPOINTS_TO_SPARE * checkpoint_bytes:
             self._recorder.write(queue.drop_earlier_checkpoint)
             self._store.files.collect()
 
-    def _assignment(self, folder: Path) -> Assignment:
+    def _prepare_assignment(self, folder: Path) -> Assignment:
+        """Fetch the job's files into `folder`, and gather all that the training process needs."""
         spec = self._recorder.read(records.get, self._lease.job_id).spec
         for notice in self._hardware.warnings_for(spec):
             self._recorder.write(queue.warn, notice)
         stored = self._recorder.read(inputs.files_of, spec)
-        # These come first: if all of the storage is out of reach, no checkpoint is given up for lost.
+        # The inputs come first, so that if all of the storage is out of reach, no checkpoint is discarded as damaged.
         paths = {}
         for id, file in stored.items():
             if not (path := self._fetch(file, folder, keep_copy=True)):
                 raise references.damaged(id)
             paths[id] = path
         for key, file in self._recorder.read(inputs.prepared_files, self._lease.job_id).items():
-            if path := self._fetch(file, folder, keep_copy=True):  # the attempt makes a damaged one anew
+            if path := self._fetch(file, folder, keep_copy=True):  # if it is damaged, the attempt makes it again
                 paths[key] = path
         checkpoint = self._last_intact_checkpoint(folder)
+        # The default follows from this machine's size, which says nothing of a cluster's nodes.
+        is_memory_set = "job_memory" in self._settings.model_fields_set
         return Assignment(
             spec=spec,
             files=paths,
@@ -190,12 +223,12 @@ class Supervisor:
             cache_bytes=int(self._settings.cache_size),
             report_seconds=self._settings.report_seconds,
             ray_address=self._settings.ray_address,
-            # The default follows from this machine's size, which says nothing of a cluster's nodes.
-            memory_bytes=int(self._settings.job_memory) if "job_memory" in self._settings.model_fields_set else None,
+            memory_bytes=int(self._settings.job_memory) if is_memory_set else None,
             resumes_cut_short=self._recorder.read(inputs.resumes_cut_short, spec),
         )
 
     def _last_intact_checkpoint(self, folder: Path) -> Path | None:
+        """Fetch the job's newest checkpoint that is intact, and discard any newer ones."""
         while checkpoint := self._recorder.read(references.find, self._lease.job_id, references.CHECKPOINT):
             if path := self._fetch(checkpoint, folder, keep_copy=False):
                 return path
@@ -204,65 +237,74 @@ class Supervisor:
         return None
 
     def _fetch(self, file: StoredFile, folder: Path, keep_copy: bool) -> Path | None:
-        """A read error may pass, as on a network share. It counts as damage only once it has lasted for a lease."""
+        """Get a checked local path for a stored file. Returns None if the file is damaged or missing.
+
+        A read error may be transient, as on a network share. It counts as damage only once it has lasted for a lease.
+        """
         give_up_at = time.monotonic() + self._settings.lease_seconds
         while time.monotonic() < give_up_at:
             try:
-                if path := self._store.files.fetch(file, folder, FileUse(self._heed_stop, keep_copy)):
+                if path := self._store.files.fetch(file, folder, FileUse(self._raise_if_stopping, keep_copy)):
                     return path
                 break
             except OSError as error:
                 if error.errno != errno.EIO:
                     raise
                 self._stop.wait(PAUSE_SECONDS)
-                self._heed_stop()
+                self._raise_if_stopping()
         self._store.files.require_storage()
         return None
 
-    def _heed_stop(self) -> None:
+    def _raise_if_stopping(self) -> None:
         if self._should_stop():
-            raise Interrupted
+            raise WaitInterrupted
 
     def _should_stop(self) -> bool:
-        if time.monotonic() >= self._look_for_cancel_at:
+        """Whether the job was cancelled or the worker is stopping. It polls the database once per report interval."""
+        if time.monotonic() >= self._poll_cancel_at:
             self._is_cancelled = self._recorder.read(queue.cancel_requested, self._lease)
-            self._look_for_cancel_at = time.monotonic() + self._settings.report_seconds
+            self._poll_cancel_at = time.monotonic() + self._settings.report_seconds
         return self._is_cancelled or self._stop.is_set()
 
-    def _hear(self, printed: str) -> None:
+    def _on_output(self, printed: str) -> None:
         self._log.warning("The job's process printed: %s", printed)
-        self._printed.append(printed)
+        self._unsaved_output.append(printed)
 
-    def _keep_output(self) -> None:
-        if self._printed:
-            self._recorder.write(queue.log_output, self._printed)
-            self._printed.clear()
+    def _save_output(self) -> None:
+        if self._unsaved_output:
+            self._recorder.write(queue.log_output, self._unsaved_output)
+            self._unsaved_output.clear()
 
-    def _wait_until(self, has_room: Callable[[], bool]) -> None:
-        if has_room():
+    def _wait_for_room(self) -> None:
+        """Wait while the disk is so full that no job could run."""
+        scratch = self._store.scratch
+        if scratch.has_room():
             return
         self._log.warning("The job waits, since the storage is full")
-        while not has_room():
+        while not scratch.has_room():
             self._recorder.warn_of_full_storage()
-            self._heed_stop()
+            self._raise_if_stopping()
             self._stop.wait(PAUSE_SECONDS)
 
-    def _give_way_to_full_storage(self, cause: StorageFull, seconds_spent: float) -> None:
-        """Other jobs may fit, and go first. This one tries again once there is more room, and else ever more seldom."""
+    def _requeue_for_lack_of_room(self, cause: StorageFull, seconds_spent: float) -> None:
+        """Set the job aside, so that others, which may fit, go first.
+
+        It tries again once there is more room, or else after an exponential backoff.
+        """
         scratch = self._store.scratch
-        enough = scratch.free_bytes() + _MORE_ROOM
+        enough = scratch.free_bytes() + _MORE_ROOM_BYTES
         scratch.make_room()
-        self._wait_until(scratch.has_room)  # no job could run
-        self._keep_output()
+        self._wait_for_room()
+        self._save_output()
         by_attempts = self._settings.lease_seconds * 2 ** min(self._lease.attempt - 1, _MOST_DOUBLINGS)
-        pause = min(max(by_attempts, 4 * seconds_spent), _MOST_SECONDS_BETWEEN_ATTEMPTS)
-        if self._has_saved:  # it has got further, and what is left may need less
-            pause = 0
-        self._recorder.write(queue.set_aside, Notice(code=cause.code, detail=cause.detail), enough, pause)
+        backoff = min(max(by_attempts, 4 * seconds_spent), _MOST_BACKOFF_SECONDS)
+        if self._has_checkpointed:  # it has got further, and what is left may need less
+            backoff = 0
+        self._recorder.write(queue.set_aside, Notice(code=cause.code, detail=cause.detail), enough, backoff)
         self._log.warning("The job lacks room, and is queued again: %s", cause.detail)
 
-    def _give_way_to_absent_storage(self) -> None:
-        """Another worker may reach it. This one takes no job until it does too."""
+    def _hand_back_and_wait_for_storage(self) -> None:
+        """Leave the job to a worker that can reach the storage. This one takes no job until it can too."""
         self._hand_back("The worker cannot reach the storage, and has handed the job back.")
         if self._store.files.has_storage():  # it may refuse only this job's files, and again at once
             self._stop.wait(_SECONDS_AFTER_A_STORAGE_FAULT)
@@ -270,13 +312,15 @@ class Supervisor:
             pass
 
     def _hand_back(self, why: str = "The job was stopped on request, and handed back.") -> None:
-        self._keep_output()
+        """Return the job to the queue without using up a retry. A job that was cancelled ends instead."""
+        self._save_output()
         self._recorder.write(queue.hand_back, why)
         self._log.info(why.removesuffix("."))
 
     def _fail(self, cause: Notice, *, retry: bool) -> None:
+        """End the job as failed, or with `retry`, queue it again if it has retries left."""
         self._log.warning("The attempt failed (%s): %s", cause.code, cause.detail)
-        self._keep_output()
+        self._save_output()
         if not retry:
             self._recorder.write(queue.fail, cause)
         elif self._stop.is_set():

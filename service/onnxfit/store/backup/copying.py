@@ -1,4 +1,4 @@
-"""Copies rows, in either direction."""
+"""What saving and restoring share: copying rows between two databases, and explaining failures."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,25 +11,27 @@ from onnxfit.errors import StorageAway, Unavailable, first_line
 from onnxfit.store.db import tables
 from onnxfit.store.db.database import Database
 
-# The others hold what means nothing without the running processes, and file references, which take special care.
+# The tables that are copied as they are. File references need special care, and the other three mean nothing
+# without the running processes and their storage.
 PLAIN_TABLES = [
     table
     for table in tables.metadata.sorted_tables
     if table not in (tables.workers, tables.dead_files, tables.storage_ids, tables.file_references)
 ]
-OWNED = tables.file_references.c.expires_at.is_(None)  # neither a passing hold nor released
+OWNED = tables.file_references.c.expires_at.is_(None)  # neither a temporary hold nor released
 
 _ROWS_AT_ONCE = 100  # a row of a curve may have a megabyte
 
 
 def copy_rows(source: sa.Connection, target: sa.Connection, table: sa.Table, *which: Any) -> None:
+    """Copy the rows of a table that meet the conditions `which`, a batch at a time."""
     with source.execute(sa.select(table).where(*which).execution_options(yield_per=_ROWS_AT_ONCE)) as rows:
         for batch in rows.mappings().partitions():
             target.execute(sa.insert(table), [dict(row) for row in batch])
 
 
 def allow_a_long_transaction(tx: sa.Connection) -> None:
-    """It stands idle while the other side of a copy works."""
+    """Lift PostgreSQL's timeouts for this transaction, which stands idle while the other side of a copy works."""
     if tx.dialect.name == "postgresql":
         tx.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
         tx.exec_driver_sql("SET LOCAL statement_timeout = 0")
@@ -37,7 +39,7 @@ def allow_a_long_transaction(tx: sa.Connection) -> None:
 
 @contextmanager
 def opened(database: str | Path) -> Iterator[Database]:
-    """A database by its URL, or a SQLite file. It is not migrated."""
+    """Open a database by its URL or its SQLite file, without migrating it."""
     connected = Database(database)
     try:
         yield connected
@@ -47,6 +49,7 @@ def opened(database: str | Path) -> Iterator[Database]:
 
 @contextmanager
 def explaining_failures(outcome: str) -> Iterator[None]:
+    """Turn failures of the database, the storage or the disk into errors whose message ends with `outcome`."""
     try:
         yield
     except sa.exc.SQLAlchemyError as error:

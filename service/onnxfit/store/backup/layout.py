@@ -17,6 +17,8 @@ FILES = "files"
 
 
 class Contents(BaseModel):
+    """How much a backup holds."""
+
     models: int
     datasets: int
     jobs: int
@@ -30,6 +32,8 @@ class Contents(BaseModel):
 
 
 class Manifest(BaseModel):
+    """A backup's `backup.json`: its versions, the hash of its database file, and its contents."""
+
     format: int
     schema_revision: str
     onnxfit_version: str
@@ -39,12 +43,14 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read a backup's manifest. One that is missing, damaged or from a newer release is refused."""
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
-            # First, since a newer format may have other fields.
-            if isinstance(fields, dict) and isinstance(found := fields.get("format"), int) and found > FORMAT:
+            # The format is checked before the rest, since a newer one may have other fields.
+            version = fields.get("format") if isinstance(fields, dict) else None
+            if isinstance(version, int) and version > FORMAT:
                 raise Conflict(
-                    f"The backup has format {found}, from a newer onnxfit; this one knows up to {FORMAT}. "
+                    f"The backup has format {version}, from a newer onnxfit; this one knows up to {FORMAT}. "
                     "Upgrade onnxfit to use it.",
                     "newer_format",
                 )

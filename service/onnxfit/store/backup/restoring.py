@@ -28,6 +28,7 @@ _WHERE_TO = "Restore into a new --data-dir, or give an empty database and storag
 
 
 def restore_from(settings: Settings, source: Path) -> layout.Contents:
+    """Restore the backup in the folder `source`. The database and the storage must be empty."""
     with copying.explaining_failures("Nothing was restored."), ExitStack() as stack:
         manifest = layout.Manifest.read(source)
         with copying.opened(find_misplaced(settings) or settings.database) as database, database.read() as tx:
@@ -38,7 +39,9 @@ def restore_from(settings: Settings, source: Path) -> layout.Contents:
             raise Conflict(f"The storage {settings.storage_place} holds files. {_WHERE_TO}", "not_empty")
 
         scratch = stack.enter_context(store.scratch.folder())
-        saved = stack.enter_context(copying.opened(_checked_copy(source / layout.DATABASE, manifest.database, scratch)))
+        # A copy, since an older backup has to be migrated.
+        database_copy = _checked_copy(source / layout.DATABASE, manifest.database, scratch)
+        saved = stack.enter_context(copying.opened(database_copy))
         migrate(saved)
         rows = stack.enter_context(saved.read())
         for sha256, size in rows.execute(sa.select(references.c.sha256, references.c.size_bytes).distinct()).all():
@@ -55,6 +58,7 @@ def restore_from(settings: Settings, source: Path) -> layout.Contents:
 
 
 def _checked_copy(file: Path, content: Content, folder: Path) -> Path:
+    """Copy a file of the backup into `folder`, and check that it has this content."""
     if not file.is_file():
         raise layout.damaged(file, "is missing")
     if write_blocks(read_blocks(file), folder / file.name) != content:
@@ -63,14 +67,18 @@ def _checked_copy(file: Path, content: Content, folder: Path) -> Path:
 
 
 def _require_no_rows(tx: sa.Connection) -> None:
-    """An idle service's workers do not count, and neither do the holds of a restore that was killed."""
-    passing = {"alembic_version", tables.workers.name, tables.dead_files.name, tables.storage_ids.name, references.name}
-    names = sorted(set(sa.inspect(tx).get_table_names()) - passing)
+    """Raise `Conflict` unless the database is empty.
+
+    An idle service's workers do not count, and neither do the holds of a restore that was killed.
+    """
+    ignored = {"alembic_version", tables.workers.name, tables.dead_files.name, tables.storage_ids.name, references.name}
+    names = sorted(set(sa.inspect(tx).get_table_names()) - ignored)
     if filled := [name for name in names if tx.scalar(sa.select(1).select_from(sa.table(name)).limit(1))]:
         raise Conflict(f"The database is not empty: it has rows in {', '.join(filled)}. {_WHERE_TO}", "not_empty")
 
 
 def _write_rows(saved: sa.Connection, tx: sa.Connection) -> None:
+    """Copy all rows of the backup, and give its files their owners."""
     on_postgresql = tx.dialect.name == "postgresql"
     copying.allow_a_long_transaction(tx)
     if on_postgresql:
@@ -88,7 +96,10 @@ def _write_rows(saved: sa.Connection, tx: sa.Connection) -> None:
 
 
 def _requeue_running_jobs(tx: sa.Connection) -> None:
-    """They have no worker here. Waiting for their leases to run out would cost each a retry."""
+    """Queue the jobs that were running at the backup.
+
+    They have no worker here, and an expired lease would cost a retry.
+    """
     for row in tx.execute(sa.select(tables.jobs).filter_by(status="running")).all():
         logs.append(tx, row.id, row.attempt, "info", "The job was restored from a backup, made while it ran.")
         if row.cancel_requested:

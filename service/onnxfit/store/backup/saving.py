@@ -33,12 +33,13 @@ _HOLD_SECONDS = 7 * 24 * 3600  # matters only if the backup dies, and no process
 
 
 def back_up(settings: Settings, destination: Path) -> layout.Contents:
+    """Write a backup to the new folder `destination`. The folder appears whole or not at all."""
     with copying.explaining_failures("No backup was made."):
         if os.path.lexists(destination):
             raise Conflict(f"{destination} exists already. Name a new folder, so that no earlier backup is lost.")
         revision = _current_revision(settings)
-        with Store(settings) as store, _made_whole(destination) as folder:
-            contents = _fill(folder, store)
+        with Store(settings) as store, _atomic_folder(destination) as folder:
+            contents = _write_backup(folder, store)
             manifest = layout.Manifest(
                 format=layout.FORMAT,
                 schema_revision=revision,
@@ -52,9 +53,14 @@ def back_up(settings: Settings, destination: Path) -> layout.Contents:
 
 
 def _current_revision(settings: Settings) -> str:
-    """Opening the store would make a database that is missing, and migrate one under an older service."""
+    """The database's schema revision, which must be this release's.
+
+    It is checked first, since opening the store would make a missing database, or migrate one that an older service
+    uses.
+    """
     place = find_misplaced(settings) or settings.database
-    url, revision = url_of(place), None
+    url = url_of(place)
+    revision = None
     if url.drivername != "sqlite" or Path(str(url.database)).exists():
         with copying.opened(place) as database, database.read() as tx:
             revision = revision_of(tx)
@@ -71,8 +77,8 @@ def _current_revision(settings: Settings) -> str:
 
 
 @contextmanager
-def _made_whole(destination: Path) -> Iterator[Path]:
-    """A private folder that gets its name once all in it is on the disk."""
+def _atomic_folder(destination: Path) -> Iterator[Path]:
+    """Yield a private temporary folder, and rename it to `destination` once all in it is on the disk."""
     destination = destination.absolute()
     destination.parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f".{destination.name[:100]}.partial-", dir=destination.parent))
@@ -87,11 +93,16 @@ def _made_whole(destination: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _fill(folder: Path, store: Store) -> layout.Contents:
-    (copies := folder / layout.FILES).mkdir()
+def _write_backup(folder: Path, store: Store) -> layout.Contents:
+    """Copy the stored files and the rows into `folder`."""
+    copies = folder / layout.FILES
+    copies.mkdir()
     with store.database.read() as tx:
         present = _owned_files(tx)
-    copied = {file.sha256 for file in present if _copied(store, file, copies)}
+    copied = set()
+    for file in present:
+        if _copy_file(store, file, copies):  # one that fails may just have been deleted; the snapshot will tell
+            copied.add(file.sha256)
 
     with _snapshot(store, copied) as (snapshot, wanted), copying.opened(folder / layout.DATABASE) as database:
         migrate(database)
@@ -101,8 +112,8 @@ def _fill(folder: Path, store: Store) -> layout.Contents:
             copying.copy_rows(snapshot, tx, references, OWNED)
         with database.read() as tx:
             for file in wanted:
-                if file.sha256 not in copied and not _copied(store, file, copies):
-                    raise _lost(tx, store, file)
+                if file.sha256 not in copied and not _copy_file(store, file, copies):
+                    raise _lost_file_error(tx, store, file)
             counts = {
                 table.name: tx.execute(sa.select(sa.func.count()).select_from(table)).scalar_one()
                 for table in (tables.models, tables.datasets, tables.jobs)
@@ -114,7 +125,10 @@ def _fill(folder: Path, store: Store) -> layout.Contents:
 
 @contextmanager
 def _snapshot(store: Store, copied: set[str]) -> Iterator[tuple[sa.Connection, list[StoredFile]]]:
-    """A transaction that sees one moment, and the files of that moment. Those not `copied` stay to the block's end."""
+    """Yield a transaction that sees one moment, and the files of that moment.
+
+    Those that are not `copied` yet are held until the block ends.
+    """
     with ExitStack() as stack:
         snapshot = stack.enter_context(store.database.engine.connect())
         holders: list[str] = []
@@ -142,13 +156,13 @@ def _release(store: Store, holders: list[str]) -> None:
 
 
 def _owned_files(tx: sa.Connection) -> list[StoredFile]:
-    """Each content once."""
+    """The files that models, datasets and jobs own, with each content once."""
     rows = tx.execute(sa.select(references.c.sha256, references.c.size_bytes, references.c.location).where(OWNED))
     return list({row.sha256: StoredFile(*row) for row in rows}.values())
 
 
-def _copied(store: Store, file: StoredFile, copies: Path) -> bool:
-    """False if the file is gone, or is not what it should be."""
+def _copy_file(store: Store, file: StoredFile, copies: Path) -> bool:
+    """Copy a stored file into the backup. Returns False if it is missing or damaged."""
     with suppress(FileNotFoundError):
         if write_blocks(store.files.blocks(file), copies / file.sha256).sha256 == file.sha256:
             return True
@@ -156,10 +170,12 @@ def _copied(store: Store, file: StoredFile, copies: Path) -> bool:
     return False
 
 
-def _lost(tx: sa.Connection, store: Store, file: StoredFile) -> InvalidInput:
+def _lost_file_error(tx: sa.Connection, store: Store, file: StoredFile) -> InvalidInput:
+    """The error for a file that the backup needs and cannot copy. It names the file's owners."""
     owners = tx.execute(sa.select(references.c.owner, references.c.name).filter_by(sha256=file.sha256)).all()
     store.files.require_storage()
-    path, fault = store.files.path(file), "does not have its hash"
+    path = store.files.path(file)
+    fault = "does not have its hash"
     try:
         next(store.files.blocks(file), None)
     except FileNotFoundError:

@@ -7,17 +7,21 @@ from pathlib import Path
 from onnxfit.store.blobs.bucket import Bucket
 from onnxfit.store.blobs.file_cache import FileCache
 from onnxfit.store.blobs.scratch import Scratch
-from onnxfit.store.blobs.storage import Checker, Content, FileUse, StoredFile, write_blocks
+from onnxfit.store.blobs.storage import Content, FileUse, HashChecker, StoredFile, write_blocks
 
-_DOWNLOADS_BEFORE_DAMAGE = 2  # the fault may lie on the way
+_DOWNLOADS_BEFORE_DAMAGE = 2  # a wrong hash may be the network's fault, so it gets a second try
 
 
 class ObjectStorage:
+    """A `Storage` in a bucket, with a cache of local copies."""
+
     is_remote = True
 
     def __init__(self, bucket: Bucket, cache: FileCache, scratch: Scratch) -> None:
-        self._bucket, self._cache, self._scratch = bucket, cache, scratch
-        self._checker = Checker(changed_at=lambda status: status.st_mtime_ns)  # each new link changes the ctime
+        self._bucket = bucket
+        self._cache = cache
+        self._scratch = scratch
+        self._checker = HashChecker(changed_at=lambda status: status.st_mtime_ns)  # each new link changes the ctime
         self.id_place = f"{bucket.url}/id"
 
     def read_id(self) -> str | None:
@@ -30,19 +34,19 @@ class ObjectStorage:
         self._bucket.create("id", f"{id}\n".encode())
 
     def path(self, location: str) -> str:
-        return f"{self._bucket.url}/{_name(location)}"
+        return f"{self._bucket.url}/{_object_name(location)}"
 
     def has_files(self) -> bool:
         return self._bucket.has_any("files")
 
     def put(self, file: Path, stored: StoredFile, keep_copy: bool) -> None:
-        self._bucket.upload(file, _name(stored.location))  # even if it is there, which mends a damaged one
+        self._bucket.upload(file, _object_name(stored.location))  # even if it is there, which mends a damaged one
         if keep_copy:
             self._cache.admit(file, stored)
         file.unlink()
 
     def blocks(self, file: StoredFile) -> Iterator[bytes]:
-        return self._bucket.blocks(_name(file.location), file.size_bytes)
+        return self._bucket.blocks(_object_name(file.location), file.size_bytes)
 
     def fetch(self, file: StoredFile, folder: Path, use: FileUse) -> Path | None:
         folder.mkdir(exist_ok=True)
@@ -50,7 +54,7 @@ class ObjectStorage:
         if target.exists() or self._from_cache(file, target, use):
             return target
         with self._cache.filling(file, use.meanwhile) as show_progress:
-            if self._from_cache(file, target, use):
+            if self._from_cache(file, target, use):  # another process may have downloaded it meanwhile
                 return target
             self._scratch.require_room(file.size_bytes)
             for _ in range(_DOWNLOADS_BEFORE_DAMAGE):
@@ -63,9 +67,13 @@ class ObjectStorage:
 
     def remove(self, location: str) -> None:
         self._cache.discard(location.partition("-")[0])
-        self._bucket.remove(_name(location))
+        self._bucket.remove(_object_name(location))
 
     def _from_cache(self, file: StoredFile, target: Path, use: FileUse) -> bool:
+        """Link the cached copy to `target`.
+
+        Returns False if there is none, or if it is damaged, which also discards it.
+        """
         if not self._cache.link(file.sha256, target):
             return False
         with suppress(OSError):  # a copy that cannot be read says nothing of the original
@@ -76,6 +84,11 @@ class ObjectStorage:
         return False
 
     def _download(self, file: StoredFile, target: Path, *after_each_block: Callable[[], None]) -> bool:
+        """Download a file to `target`.
+
+        Returns False, and leaves nothing there, if it is missing or has the wrong hash.
+        """
+
         def blocks() -> Iterator[bytes]:
             for block in self.blocks(file):
                 yield block
@@ -92,5 +105,5 @@ class ObjectStorage:
         return is_intact
 
 
-def _name(location: str) -> str:
+def _object_name(location: str) -> str:
     return f"files/{location[:2]}/{location}"

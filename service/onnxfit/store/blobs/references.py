@@ -1,7 +1,10 @@
-"""Who uses which stored file. Equal content is stored once, and goes when its last reference does.
+"""Counts the references to stored files. Equal content is stored once, and is removed with its last reference.
 
-A reference is made before its file is written, and a file is listed as dead before it is removed. So a crash leaves
-no file that a later `collect` misses. Content that comes back after its death gets a new location, so a removal that
+A reference is either owned, by a model, a dataset or a job, or it is a hold: a temporary one that keeps a file while it
+is being added or backed up.
+
+A reference is made before its file is written, and a file is listed as dead before it is removed. So a crash leaves no
+file that a later `collect` misses. Content that is added again after its death gets a new location, so a removal that
 comes late, as from a process that was frozen, cannot take it.
 """
 
@@ -18,7 +21,7 @@ import sqlalchemy as sa
 
 from onnxfit.errors import Conflict, NotFound, StorageAway, Unavailable, first_line
 from onnxfit.store.blobs.storage import Content, FileUse, Storage, StoredFile
-from onnxfit.store.blobs.storage_id import pair
+from onnxfit.store.blobs.storage_id import link_storage
 from onnxfit.store.db.database import Database, Now, draw_on_reserve, lock, owning_project
 from onnxfit.store.db.queries import new_id
 from onnxfit.store.db.tables import dead_files
@@ -26,6 +29,7 @@ from onnxfit.store.db.tables import file_references as references
 
 log = logging.getLogger(__name__)
 
+# The names under which an owner has its files.
 FILE = "file"
 CHECKPOINT = "checkpoint"
 EARLIER_CHECKPOINT = "earlier checkpoint"
@@ -33,47 +37,61 @@ TOKENIZER = "tokenizer"
 _HOLD_SECONDS = 24 * 3600  # matters only if the holder dies, and no process on its machine notices
 _MOST_BYTES_HASHED_FOR_A_REQUEST = 2**28
 _LATE_ARRIVAL_SECONDS = 15 * 60  # for so long, S3 honours a signed request
+# A released reference has no owner and has expired, so the next `collect` drops it.
 _RELEASED = {"owner": None, "name": None, "project": None, "expires_at": 0}
 _FILES = sa.select(references.c.sha256, references.c.size_bytes, references.c.location)
 
 
 class Files:
+    """The stored files: adds them, fetches them, and removes those that have no reference left."""
+
     def __init__(self, database: Database, storage: Storage, process: str) -> None:
         self._database = database
         self._storage = storage
-        self._storage_id = pair(database, storage)
+        self._storage_id = link_storage(database, storage)
         self._process = process
-        self._unreleased: set[str] = set()  # holds that the database was not there to drop
+        self._unreleased: set[str] = set()  # holds that could not be dropped, as the database was away
         self._in_doubt: dict[str, float] = {}  # where an upload that was given up may yet arrive, and until when
 
     def path(self, file: StoredFile) -> Path | str:
-        """Or URL. To read the file, `fetch` it."""
+        """The file's path or URL, for messages. To read the file, `fetch` it."""
         return self._storage.path(file.location)
 
     def is_empty(self) -> bool:
         return not self._storage.has_files()
 
     def blocks(self, file: StoredFile) -> Iterator[bytes]:
-        """As the storage has them, unchecked."""
+        """Read a file as the storage has it, without checking its hash."""
         return self._storage.blocks(file)
 
     def fetch(self, file: StoredFile, folder: Path, use: FileUse) -> Path | None:
-        """A local path to read while the scratch folder `folder` lasts. None if the file is damaged or missing."""
+        """Get a checked local path, valid while the scratch folder `folder` lasts.
+
+        None if the file is damaged or missing.
+        """
         return self._storage.fetch(file, folder, use)
 
     def checked_path(self, file: StoredFile, id: str, folder: Path) -> Path:
-        """For a request, which cannot wait for the hash of a large file: of that, only the size is checked."""
-        if path := self.fetch(file, folder, FileUse(by_size_alone=file.size_bytes > _MOST_BYTES_HASHED_FOR_A_REQUEST)):
+        """Fetch the file of the resource `id` for a request, or raise the error that explains why it is gone.
+
+        A request cannot wait for the hash of a large file, so of that only the size is checked.
+        """
+        use = FileUse(by_size_alone=file.size_bytes > _MOST_BYTES_HASHED_FOR_A_REQUEST)
+        if path := self.fetch(file, folder, use):
             return path
         self.require_storage()
         with self._database.read() as tx:
             owned = sa.exists().where(references.c.sha256 == file.sha256, references.c.expires_at.is_(None))
-            raise damaged(id) if tx.scalar(sa.select(owned)) else NotFound(f"{id} has just been deleted.")
+            if tx.scalar(sa.select(owned)):
+                raise damaged(id)
+        raise NotFound(f"{id} has just been deleted.")
 
     def paths(self, files: Mapping[str, StoredFile], folder: Path) -> dict[str, Path]:
+        """Call `checked_path` for each of these files, by id."""
         return {id: self.checked_path(file, id, folder) for id, file in files.items()}
 
     def has_storage(self) -> bool:
+        """Whether the storage can be reached."""
         try:
             self.require_storage()
         except StorageAway:
@@ -81,7 +99,10 @@ class Files:
         return True
 
     def require_storage(self) -> None:
-        """Ask before taking a file for lost."""
+        """Raise `StorageAway` unless the storage answers with this database's id.
+
+        Call it before taking a file for lost.
+        """
         with suppress(OSError):
             if self._storage.read_id() == self._storage_id:
                 return
@@ -92,18 +113,19 @@ class Files:
         self,
         file: Path,
         content: Content | None = None,
-        trying: Callable[[Callable[[], Any]], Any] = lambda do: do(),
+        retrying: Callable[[Callable[[], Any]], Any] = lambda do: do(),
         keep_copy: bool = True,
     ) -> Iterator[Content]:
         """Move `file` into the storage. It stays only if a transaction within the block calls `attach`.
 
-        `trying` takes each step, and may take it again if it fails.
+        Each step is run through `retrying`, which may run it again if it fails.
         """
         content = content or Content.of(file)
-        holder, stored = new_id("hold"), None
+        holder = new_id("hold")
+        stored = None
         try:
-            stored = trying(partial(self._hold, holder, content))
-            trying(partial(self._put, file, stored, keep_copy))
+            stored = retrying(partial(self._hold, holder, content))
+            retrying(partial(self._put, file, stored, keep_copy))
             yield content
         finally:
             if not (stored and self._drop_hold(holder, stored)):
@@ -120,14 +142,17 @@ class Files:
             log.warning("Unused files could not be removed, and will be later: %s", first_line(error))
 
     def collect_late_arrivals(self) -> None:
-        """The network may deliver an upload after its location has died, and nothing else would know of it."""
+        """Remove uploads that timed out, yet reached the storage after their location had died.
+
+        Nothing else would know of them.
+        """
         for location, until in self._in_doubt.copy().items():
-            is_last_look = time.monotonic() > until
+            is_last_check = time.monotonic() > until
             with self._database.read() as tx:
                 is_used = tx.scalar(sa.select(sa.exists().where(_at(location.partition("-")[0], location))))
             if not is_used:
                 self._storage.remove(location)
-            if is_last_look:
+            if is_last_check:
                 self._in_doubt.pop(location, None)
 
     def _put(self, file: Path, stored: StoredFile, keep_copy: bool) -> None:
@@ -140,6 +165,7 @@ class Files:
             raise
 
     def _hold(self, holder: str, content: Content) -> StoredFile:
+        """Hold the content's location, which is new unless the content is stored already. It is safe to repeat."""
         with self._database.write() as tx:
             lock(tx, content.sha256)
             if held := find(tx, holder, self._process):
@@ -150,6 +176,7 @@ class Files:
         return stored
 
     def _drop_hold(self, holder: str, stored: StoredFile) -> bool:
+        """Drop a hold, and collect what that frees. Returns False if the database failed."""
         try:
             with self._database.write() as tx:
                 _drop(tx, stored.sha256, stored.location, references.c.owner == holder)
@@ -170,14 +197,19 @@ class Files:
         for sha256, location in unwanted:
             with self._database.write() as tx:
                 _drop(tx, sha256, location, expired)
+        self._remove_dead_files()
+
+    def _remove_dead_files(self) -> None:
         with self._database.read() as tx:
             dead = tx.execute(sa.select(dead_files)).all()
-        for seq, location in dead if dead and self.has_storage() else ():
+        if not dead or not self.has_storage():
+            return
+        for seq, location in dead:
             try:
                 self._storage.remove(location)
             except (OSError, StorageAway) as error:
                 log.warning("An unused file could not be removed: %s", error)
-                if self.has_storage():  # it must not keep the others from going
+                if self.has_storage():  # only this file fails, which must not hold up the others
                     continue
                 return
             with self._database.write() as tx:
@@ -185,6 +217,7 @@ class Files:
 
 
 def damaged(id: str) -> Conflict:
+    """The error for a model, dataset or job whose stored file is damaged or missing."""
     if id.startswith("job_"):
         detail = (
             f"The stored checkpoint of {id} is damaged or missing. Restore it from a backup, or run that job again."
@@ -207,7 +240,8 @@ def attach(tx: sa.Connection, owner: str, name: str, content: Content) -> None:
 
 def refer(tx: sa.Connection, owner: str, name: str, sha256: str) -> None:
     """Give a new owner a file that is being added, or whose other owner outlasts this transaction."""
-    holds_first = sa.func.coalesce(references.c.expires_at, 1).desc()  # locking one cannot keep an owner waiting
+    # Lock one of the file's references, so that it cannot die meanwhile. Prefer a hold, which keeps no owner waiting.
+    holds_first = sa.func.coalesce(references.c.expires_at, 1).desc()
     other = _FILES.where(references.c.sha256 == sha256).order_by(holds_first).limit(1)
     if not (file := tx.execute(other.with_for_update(read=True, key_share=True)).mappings().first()):
         raise Unavailable("Storing a file took so long that it was taken for a leftover. Try again.")
@@ -215,7 +249,7 @@ def refer(tx: sa.Connection, owner: str, name: str, sha256: str) -> None:
 
 
 def rename(tx: sa.Connection, owner: str, name: str, new_name: str) -> None:
-    """The owner gives up any file that had the new name."""
+    """Rename one of the owner's files. It gives up any file that had the new name."""
     release(tx, owner, new_name)
     tx.execute(sa.update(references).filter_by(owner=owner, name=name).values(name=new_name))
 
@@ -223,7 +257,9 @@ def rename(tx: sa.Connection, owner: str, name: str, new_name: str) -> None:
 def release(tx: sa.Connection, owner: str, name: str | None = None) -> None:
     """Give up one of the owner's files, or all. The next `collect` frees them."""
     owned = sa.update(references).filter_by(owner=owner).values(_RELEASED)
-    tx.execute(owned.filter_by(name=name) if name else owned)
+    if name:
+        owned = owned.filter_by(name=name)
+    tx.execute(owned)
 
 
 def release_holds_of(tx: sa.Connection, processes: Collection[str]) -> None:
@@ -239,12 +275,16 @@ def owned_by(tx: sa.Connection, owner: str) -> dict[str, StoredFile]:
 
 
 def find(tx: sa.Connection, owner: str, name: str) -> StoredFile | None:
+    """The owner's file of that name, if it has one."""
     row = tx.execute(_FILES.filter_by(owner=owner, name=name)).first()
     return StoredFile(*row) if row else None
 
 
 def bytes_of(tx: sa.Connection, project: str) -> int:
-    """Shared content counts for each owner, so that the sum tells a project nothing of the others."""
+    """The size of a project's files.
+
+    Shared content counts for each owner, so the sum reveals nothing of other projects.
+    """
     return int(tx.scalar(sa.select(sa.func.sum(references.c.size_bytes)).filter_by(project=project)) or 0)
 
 

@@ -1,4 +1,7 @@
-"""What a storage is, and the one on a local disk. A file's location begins with the hash of its content."""
+"""The interface of a storage, and its implementation on a local disk.
+
+A file's location begins with its content's hash.
+"""
 
 import fcntl
 import hashlib
@@ -12,11 +15,14 @@ from typing import Protocol, Self
 
 _BLOCK_BYTES = 2**20
 # Hashing a large dataset takes as long as an epoch, so one that is unchanged is hashed at most once a day.
-_TRUSTED_FROM_BYTES, _TRUSTED_SECONDS = 2**24, 24 * 3600
+_TRUSTED_FROM_BYTES = 2**24
+_TRUSTED_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
 class Content:
+    """A file's content, identified by its hash and its size."""
+
     sha256: str
     size_bytes: int
 
@@ -28,29 +34,33 @@ class Content:
 
 @dataclass(frozen=True)
 class StoredFile(Content):
+    """Content that is in the storage."""
+
     location: str  # its name in the storage
 
 
 @dataclass(frozen=True)
 class FileUse:
-    """How a file is fetched."""
+    """The options for fetching a stored file."""
 
     meanwhile: Callable[[], None] = lambda: None  # is called between blocks, and may raise
     keep_copy: bool = True  # whether this machine may need it again
-    by_size_alone: bool = False  # a file that is on this machine already is not hashed
+    by_size_alone: bool = False  # if the file is on this machine already, check its size and skip the hash
 
 
 class Storage(Protocol):
+    """Where stored files are kept: `LocalStorage` or `ObjectStorage`."""
+
     is_remote: bool
-    id_place: str
+    id_place: str  # the path or URL of its id, for messages
 
     def read_id(self) -> str | None: ...
 
     def offer_id(self, id: str) -> None:
-        """It takes the first that is offered."""
+        """Write the storage's id, unless it has one already."""
 
     def path(self, location: str) -> Path | str:
-        """Or URL."""
+        """The file's path or URL, for messages."""
 
     def has_files(self) -> bool: ...
 
@@ -58,16 +68,19 @@ class Storage(Protocol):
         """Move `file` in from the scratch folder. Even after a power cut it is there whole or not at all."""
 
     def blocks(self, file: StoredFile) -> Iterator[bytes]:
-        """Unchecked, and never from a copy."""
+        """Read a file from the storage itself, never from a cached copy, and without checking its hash."""
 
     def fetch(self, file: StoredFile, folder: Path, use: FileUse) -> Path | None:
-        """A local path to read while the scratch folder `folder` lasts. None if the file is damaged or missing."""
+        """Get a checked local path, valid while the scratch folder `folder` lasts.
+
+        None if the file is damaged or missing.
+        """
 
     def remove(self, location: str) -> None: ...
 
 
-class Checker:
-    """Holds local files against their hashes."""
+class HashChecker:
+    """Checks local files against their hashes. A large file that has passed is trusted for a day, unless it changes."""
 
     def __init__(self, changed_at: Callable[[os.stat_result], int]) -> None:
         self._changed_at = changed_at
@@ -80,34 +93,39 @@ class Checker:
                 status = os.fstat(stream.fileno())
                 if status.st_size != content.size_bytes:
                     return False
-                if use.by_size_alone or time.monotonic() < self._trusted.get(self._stamp(status, content), 0):
+                if use.by_size_alone or time.monotonic() < self._trusted.get(self._identity(status, content), 0):
                     return True
                 while block := stream.read(_BLOCK_BYTES):
                     digest.update(block)
                     use.meanwhile()
         except FileNotFoundError:
             return False
-        if is_intact := digest.hexdigest() == content.sha256:
+        is_intact = digest.hexdigest() == content.sha256
+        if is_intact:
             self.trust(status, content)
         return is_intact
 
     def trust(self, status: os.stat_result, content: Content) -> None:
+        """Note that a file has this content, so that it need not be hashed again soon."""
         if content.size_bytes >= _TRUSTED_FROM_BYTES:
             now = time.monotonic()
-            lasting = {stamp: until for stamp, until in self._trusted.copy().items() if now < until}
-            self._trusted = lasting | {self._stamp(status, content): now + _TRUSTED_SECONDS}
+            lasting = {identity: until for identity, until in self._trusted.copy().items() if now < until}
+            self._trusted = lasting | {self._identity(status, content): now + _TRUSTED_SECONDS}
 
-    def _stamp(self, status: os.stat_result, content: Content) -> tuple[str, int, int]:
+    def _identity(self, status: os.stat_result, content: Content) -> tuple[str, int, int]:
         return content.sha256, status.st_ino, self._changed_at(status)
 
 
 class LocalStorage:
+    """A storage in a folder, which may be a network share. Its files are read in place."""
+
     is_remote = False
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._id_file = folder / "files", folder / "id"
+        self._folder = folder / "files"
+        self._id_file = folder / "id"
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._checker = Checker(changed_at=lambda status: status.st_ctime_ns)
+        self._checker = HashChecker(changed_at=lambda status: status.st_ctime_ns)
         self.id_place = str(self._id_file)
 
     def read_id(self) -> str | None:
@@ -158,7 +176,7 @@ def read_blocks(file: Path) -> Iterator[bytes]:
 
 
 def write_blocks(blocks: Iterable[bytes], target: Path) -> Content:
-    """What was written. `target` is new, and closed to other users."""
+    """Write blocks to a new file that other users cannot read, and return its hash and size."""
     digest = hashlib.sha256()
     with open(target, "xb", opener=partial(os.open, mode=0o600)) as stream:
         for block in blocks:
@@ -168,6 +186,7 @@ def write_blocks(blocks: Iterable[bytes], target: Path) -> Content:
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

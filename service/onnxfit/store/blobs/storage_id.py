@@ -13,8 +13,11 @@ from onnxfit.store.db.database import Database, lock
 from onnxfit.store.db.tables import storage_ids
 
 
-def pair(database: Database, storage: Storage) -> str:
-    """The id that both have. A new database adopts the storage that it is first opened with."""
+def link_storage(database: Database, storage: Storage) -> str:
+    """Check that the database and the storage have the same id, and return it.
+
+    A new database adopts the storage that it is first opened with.
+    """
     with database.read() as tx:
         id = tx.scalar(sa.select(storage_ids.c.id))
     if id is None:
@@ -23,9 +26,11 @@ def pair(database: Database, storage: Storage) -> str:
         if not (offered := storage.read_id()):
             raise StorageAway(f"{storage.id_place} holds no id. Delete it, and start again.")
         with database.write() as tx:
-            lock(tx, "pairing")
-            if (id := tx.scalar(sa.select(storage_ids.c.id))) is None:
-                tx.execute(sa.insert(storage_ids).values(id=(id := offered)))
+            lock(tx, "pairing")  # another process may be adopting a storage too
+            id = tx.scalar(sa.select(storage_ids.c.id))
+            if id is None:
+                id = offered
+                tx.execute(sa.insert(storage_ids).values(id=id))
     if storage.read_id() != id:
         raise StorageAway(
             f"{storage.id_place} does not hold this database's id. Give every process the same --data-dir or "

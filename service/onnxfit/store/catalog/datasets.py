@@ -15,7 +15,10 @@ from onnxfit.store.db.tables import datasets
 def add(
     tx: sa.Connection, id: str, name: str, description: DatasetDescription, *, uploaded: Content, converted: Content
 ) -> Dataset:
-    """Users know a dataset by what they uploaded, but only its converted columns are kept."""
+    """Record a dataset whose converted file is being added to the storage.
+
+    Users know it by the hash and size of what they uploaded, but only its converted columns are kept.
+    """
     tx.execute(
         sa.insert(datasets).values(
             id=id,
@@ -40,6 +43,7 @@ def page(tx: sa.Connection, cursor: str | None, limit: int) -> Page[Dataset]:
 
 
 def delete(tx: sa.Connection, id: str) -> None:
+    """Delete a dataset, unless an unfinished job needs it."""
     inputs.delete_unless_needed(tx, datasets, id)
 
 

@@ -1,4 +1,7 @@
-"""What jobs read: models, datasets and other jobs' checkpoints. None of it goes while an unfinished job needs it."""
+"""The inputs of jobs: models, datasets and other jobs' checkpoints.
+
+None can be deleted while an unfinished job needs it.
+"""
 
 import sqlalchemy as sa
 
@@ -17,26 +20,27 @@ _TABLES = {"model": tables.models, "data": tables.datasets, "job": jobs}
 
 
 def file_of(tx: sa.Connection, id: str) -> StoredFile:
-    """The stored file that an id in a spec stands for."""
+    """The stored file that an id in a spec stands for. For a job, that is its last checkpoint."""
     table = _TABLES.get(id.partition("_")[0])
     if table is None:
         raise NotFound(f"{id[:100]!r} is not the id of a model, a dataset or a job.")
     row = row_of(tx, table, id)
     if table is jobs and row["status"] in UNFINISHED:
         raise Conflict(f"Job {id} is still {row['status']}. Wait for it or cancel it first.", "job_unfinished")
-    if file := references.find(tx, id, references.CHECKPOINT if table is jobs else references.FILE):
+    name = references.CHECKPOINT if table is jobs else references.FILE
+    if file := references.find(tx, id, name):
         return file
     row_of(tx, table, id)  # it may have been deleted just now
     raise Conflict(f"{id} has no checkpoint to go on from.", "no_checkpoint")
 
 
 def files_of(tx: sa.Connection, spec: JobSpec) -> dict[str, StoredFile]:
-    """All that a job reads, by the keys of `Assignment.files`."""
+    """The stored files that a spec refers to, by the keys of `Assignment.files`."""
     return {id: file_of(tx, id) for id in spec.references()} | tokenizer_of(tx, spec.model_id)
 
 
 def prepared_files(tx: sa.Connection, job_id: str) -> dict[str, StoredFile]:
-    """What was made from a job's data at its submission, by key. The job holds these until it ends."""
+    """The files that were made from a job's data at its submission, by key. The job holds them until it ends."""
     return {name: file for name, file in references.owned_by(tx, job_id).items() if name.startswith(PREPARED)}
 
 
@@ -46,12 +50,13 @@ def resumes_cut_short(tx: sa.Connection, spec: JobSpec) -> bool:
 
 
 def tokenizer_of(tx: sa.Connection, model_id: str) -> dict[str, StoredFile]:
-    """What a model's tokenizer adds to a job's files: nothing, if it has none."""
+    """A model's tokenizer, as an entry for a job's files. It is empty if the model has none."""
     file = references.find(tx, model_id, references.TOKENIZER)
     return {TOKENIZER: file} if file else {}
 
 
 def reserve(tx: sa.Connection, job_id: str, ids: list[str]) -> None:
+    """Record a new job's inputs, which keeps them from being deleted. Raises if one is gone already."""
     lock(tx, *ids)
     for id in ids:
         file_of(tx, id)
@@ -59,6 +64,7 @@ def reserve(tx: sa.Connection, job_id: str, ids: list[str]) -> None:
 
 
 def delete_unless_needed(tx: sa.Connection, table: sa.Table, id: str) -> None:
+    """Delete a model, dataset or job and release its files. Raises `Conflict` if an unfinished job needs it."""
     draw_on_reserve(tx)
     lock(tx, id)
     row_of(tx, table, id)

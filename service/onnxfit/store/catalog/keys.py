@@ -15,9 +15,12 @@ from onnxfit.store.db.tables import access_keys as keys
 
 _PREFIX = "onnxfit_"  # so that a scanner for leaked secrets can know one
 _MOST_NAME_LENGTH = 100
+_PROJECT_OF_A_HASH = sa.select(keys.c.project).where(keys.c.sha256 == sa.bindparam("hash"), keys.c.revoked_at.is_(None))
 
 
 class Key(BaseModel):
+    """The record of an access key, without its secret."""
+
     id: str
     project: str
     name: str
@@ -27,10 +30,10 @@ class Key(BaseModel):
 
 
 def create(tx: sa.Connection, project: str, name: str = "") -> tuple[Key, str]:
-    """The key's record, and its secret, which cannot be had again."""
+    """Make a key for a project. Returns its record and its secret, which cannot be read again."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,63}", project):
         raise InvalidInput(
-            f"{project[:100]!r} cannot name a project. Use up to 64 small letters, digits, dots, dashes and "
+            f"{project[:100]!r} cannot name a project. Use up to 64 lowercase letters, digits, dots, dashes and "
             "underscores, and begin with a letter or a digit."
         )
     if len(name) > _MOST_NAME_LENGTH or not name.isprintable():
@@ -41,12 +44,15 @@ def create(tx: sa.Connection, project: str, name: str = "") -> tuple[Key, str]:
 
 
 def every(tx: sa.Connection, project: str | None = None) -> list[Key]:
+    """List the keys of one project or of all, newest first."""
     query = sa.select(keys).order_by(keys.c.seq.desc())
-    return [_key(row) for row in tx.execute(query.filter_by(project=project) if project else query)]
+    if project:
+        query = query.filter_by(project=project)
+    return [_key(row) for row in tx.execute(query)]
 
 
 def revoke(tx: sa.Connection, id: str) -> Key:
-    """Its project keeps all that it holds."""
+    """Stop a key from working. Its project keeps all that it holds."""
     if id.startswith(_PREFIX):
         raise InvalidInput("That is a key's secret. Give its id, which `onnxfit keys list` shows.")
     revoked = sa.update(keys).filter_by(id=id).values(revoked_at=sa.func.coalesce(keys.c.revoked_at, Now()))
@@ -56,14 +62,12 @@ def revoke(tx: sa.Connection, id: str) -> Key:
 
 
 def project_opened_by(tx: sa.Connection, secret: str) -> str | None:
+    """The project that a secret gives access to, or None if it is unknown or revoked."""
     return tx.scalar(_PROJECT_OF_A_HASH, {"hash": _hash(secret)})
 
 
-_PROJECT_OF_A_HASH = sa.select(keys.c.project).where(keys.c.sha256 == sa.bindparam("hash"), keys.c.revoked_at.is_(None))
-
-
 def _hash(secret: str) -> str:
-    """A secret has 192 random bits, so a slow or salted hash would add nothing."""
+    """Hash a secret. It has 192 random bits, so a slow or salted hash would add nothing."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 

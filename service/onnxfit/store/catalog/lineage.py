@@ -1,6 +1,6 @@
-"""Which model was retrained from which.
+"""Tracks which model was retrained from which.
 
-A deleted model keeps its place for as long as a model that descends from it exists, so that no line is cut.
+A deleted model leaves a tombstone in `deleted_models` for as long as a descendant exists, so that no lineage is cut.
 """
 
 from typing import Any
@@ -26,9 +26,9 @@ def of(tx: sa.Connection, id: str) -> Lineage:
         parent_id = ancestors[-1].parent_id
 
     descendants = _children(tx, model["project"], id)
-    for each in descendants:  # it grows meanwhile
-        if each.deleted and len(descendants) <= MOST_RELATIVES:
-            descendants += _children(tx, model["project"], each.id)
+    for descendant in descendants:  # the list grows, as the children of a deleted model are added
+        if descendant.deleted and len(descendants) <= MOST_RELATIVES:
+            descendants += _children(tx, model["project"], descendant.id)
     return Lineage(
         ancestors=ancestors,
         descendants=descendants[:MOST_RELATIVES],
@@ -37,7 +37,7 @@ def of(tx: sa.Connection, id: str) -> Lineage:
 
 
 def note_deletion(tx: sa.Connection, model: sa.RowMapping) -> None:
-    """Keep the place of a model that was just deleted, or else give up the places that were only kept for it."""
+    """Leave a tombstone for a deleted model that has children. If it has none, drop the tombstones kept only for it."""
     lock(tx, f"lineage of {owning_project(tx)}")  # or two deletions could each count on the other's model
     project = model["project"]
     if _children(tx, project, model["id"], limit=1):
@@ -53,11 +53,11 @@ def _relative(tx: sa.Connection, id: str) -> Relative:
     for table in (models, deleted_models):
         if row := tx.execute(_select(table).filter_by(id=id)).mappings().first():
             return Relative.model_validate(row)
-    return Relative(id=id, deleted=True)  # by a release that kept nothing of it
+    return Relative(id=id, deleted=True)  # an earlier release deleted it, and left no tombstone
 
 
 def _children(tx: sa.Connection, project: str, parent_id: str, limit: int = MOST_RELATIVES + 1) -> list[Relative]:
-    """The newest that exist, and then the newest that were deleted."""
+    """A model's children, newest first: those that exist, and then those that were deleted."""
     children = []
     for table in (models, deleted_models):
         query = _select(table).filter_by(project=project, parent_id=parent_id).order_by(table.c.seq.desc())

@@ -22,6 +22,7 @@ def add(
     parent_id: str | None = None,
     job_id: str | None = None,
 ) -> Model:
+    """Record a model whose file is being added to the storage. A retrained one names its parent and its job."""
     tx.execute(
         sa.insert(models).values(
             id=id,
@@ -47,11 +48,14 @@ def get(tx: sa.Connection, id: str) -> Model:
 
 
 def page(tx: sa.Connection, cursor: str | None, limit: int, parent_id: str | None = None) -> Page[Model]:
-    query = sa.select(models).where(models.c.parent_id == parent_id) if parent_id else sa.select(models)
+    query = sa.select(models)
+    if parent_id:
+        query = query.where(models.c.parent_id == parent_id)
     return page_of(tx, query, _model, cursor, limit)
 
 
 def delete(tx: sa.Connection, id: str) -> None:
+    """Delete a model, unless an unfinished job needs it. It stays in the lineage of its descendants."""
     row = row_of(tx, models, id)
     inputs.delete_unless_needed(tx, models, id)
     lineage.note_deletion(tx, row)

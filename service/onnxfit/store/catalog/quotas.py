@@ -10,11 +10,12 @@ from onnxfit.store.db.tables import jobs
 
 
 def take_turn(tx: sa.Connection) -> None:
-    """Keep the project's other uploads and submissions waiting, so that racing ones cannot pass a limit together."""
+    """Lock the project's quotas for this transaction, so that concurrent requests cannot pass a limit together."""
     lock(tx, f"quotas of {owning_project(tx)}")
 
 
 def require_storage(tx: sa.Connection, most_bytes: int, further_bytes: int) -> None:
+    """Raise `TooLarge` if `further_bytes` more would take the project past its storage quota."""
     project = owning_project(tx)
     if (held := references.bytes_of(tx, project)) + further_bytes > most_bytes:
         more = f", and this request would add {further_bytes:,}" if further_bytes else ""
@@ -26,6 +27,7 @@ def require_storage(tx: sa.Connection, most_bytes: int, further_bytes: int) -> N
 
 
 def require_place_in_queue(tx: sa.Connection, most_jobs: int) -> None:
+    """Raise `QueueFull` if the project has as many unfinished jobs as it may."""
     project = owning_project(tx)
     unfinished = sa.select(sa.func.count()).where(jobs.c.project == project, jobs.c.status.in_(UNFINISHED))
     if (tx.scalar(unfinished) or 0) >= most_jobs:

@@ -36,7 +36,7 @@ class Now(FunctionElement[float]):
 
 @compiles(Now, "sqlite")
 def _now_in_sqlite(*_: Any, **__: Any) -> str:
-    return "((julianday('now') - 2440587.5) * 86400.0)"
+    return "((julianday('now') - 2440587.5) * 86400.0)"  # 2440587.5 is the Julian day of 1970-01-01
 
 
 @compiles(Now, "postgresql")
@@ -45,22 +45,26 @@ def _now_in_postgresql(*_: Any, **__: Any) -> str:
 
 
 class Database:
+    """A pool of connections to SQLite or PostgreSQL, used through `read` and `write`."""
+
     def __init__(self, place: str | Path, lease_seconds: float = 30) -> None:
-        """`place` is a URL, or a SQLite file."""
+        """Prepare to connect to `place`, which is a URL or the path of a SQLite file."""
         self.engine = _engine_for(url_of(place), lease_seconds)
         # SQLite's own wait for the write lock sleeps and retries, which can starve a heartbeat.
-        self._writer = threading.Lock() if self.engine.dialect.name == "sqlite" else None
+        self._write_lock = threading.Lock() if self.engine.dialect.name == "sqlite" else None
         self._listeners: dict[str, list[Callable[[], object]]] = {}
         self._listeners_lock = threading.Lock()
         self.project: str | None = None
-        self.pass_on: Callable[[str], None] = lambda topic: None  # an announcement, to other processes
+        # `Store` sets these two: one passes an announcement to other processes, and one frees space on a full disk.
+        self.notify_others: Callable[[str], None] = lambda topic: None
         self.draw_on_reserve: Callable[[], None] = lambda: None
 
     @property
     def version(self) -> str:
         dialect = self.engine.dialect
         number = ".".join(map(str, dialect.server_version_info or ()))
-        return f"{'SQLite' if dialect.name == 'sqlite' else 'PostgreSQL'} {number}"
+        product = "SQLite" if dialect.name == "sqlite" else "PostgreSQL"
+        return f"{product} {number}"
 
     def of(self, project: str) -> Self:
         """A view whose transactions find only this project's resources, and make them for it."""
@@ -70,42 +74,50 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
+        """A transaction that only reads."""
         with self.engine.connect() as tx, tx.execution_options(project=self.project).begin():
             yield tx
 
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
-        """A transaction that may write. Keep it short, and never nest it: SQLite has one writer at a time."""
+        """A transaction that may write. It commits on leaving, and then makes its announcements.
+
+        Keep it short, and never nest it: SQLite has one writer at a time.
+        """
         topics: list[str] = []
         counts: dict[counters.Counter, float] = {}
         options: dict[str, Any] = {"writes": True, "project": self.project, "topics": topics, "counts": counts}
         options["draw_on_reserve"] = self.draw_on_reserve
-        with self._turn_to_write(), self.engine.connect() as tx, tx.execution_options(**options).begin():
+        with self._holding_write_lock(), self.engine.connect() as tx, tx.execution_options(**options).begin():
             yield tx
             if counts:
                 counters.flush(tx, counts)
         for topic in topics:
-            self.hear(topic)
-            self.pass_on(topic)
+            self.notify_listeners(topic)
+            self.notify_others(topic)
 
     @contextmanager
-    def _turn_to_write(self) -> Iterator[None]:
-        if self._writer and not self._writer.acquire(timeout=_wait_of(self.engine.url)):
+    def _holding_write_lock(self) -> Iterator[None]:
+        if self._write_lock and not self._write_lock.acquire(timeout=_lock_timeout(self.engine.url)):
             raise sa.exc.TimeoutError("The database is locked.")
         try:
             yield
         finally:
-            if self._writer:
-                self._writer.release()
+            if self._write_lock:
+                self._write_lock.release()
 
-    def hear(self, topic: str) -> None:
+    def notify_listeners(self, topic: str) -> None:
+        """Call this process's listeners for a topic."""
         with self._listeners_lock:
             for callback in self._listeners.get(topic, []):
                 callback()
 
     @contextmanager
     def listening(self, topic: str, callback: Callable[[], object]) -> Iterator[None]:
-        """Hear of `announce` on this machine. Others' changes go unheard, so this only shortens a polling wait."""
+        """Call `callback` whenever a process on this machine announces `topic`.
+
+        Other machines' announcements do not arrive, so this only shortens a polling wait.
+        """
         with self._listeners_lock:
             self._listeners.setdefault(topic, []).append(callback)
         try:
@@ -118,7 +130,7 @@ class Database:
 
 
 def viewing_project(tx: sa.Connection) -> str | None:
-    """None if the transaction is the service's own."""
+    """The project whose resources this transaction sees. It is None for the service's own, which see all."""
     return tx.get_execution_options().get("project")
 
 
@@ -139,20 +151,23 @@ def announce(tx: sa.Connection, topic: str) -> None:
 
 
 def draw_on_reserve(tx: sa.Connection) -> None:
-    """Let this write through on a full disk. It is for those that free space, or tell of the lack of it."""
+    """Let this write through on a full disk. It is for writes that free space, or that report the lack of it."""
     tx.get_execution_options()["draw_on_reserve"]()
 
 
 def lock(tx: sa.Connection, *names: str) -> None:
-    """Keep other holders of these names waiting until the transaction ends. SQLite's writers take turns anyway."""
+    """Take named locks until the transaction ends. On SQLite it does nothing, as writers take turns anyway."""
     if tx.dialect.name == "postgresql":
-        for name in sorted(names):
+        for name in sorted(names):  # in one order, so that two callers cannot deadlock
             key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], signed=True)
             tx.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.literal(key, sa.BigInteger))))
 
 
 def url_of(place: str | Path) -> sa.URL:
-    """A path never passes through a URL's text, where `?` and `%` have a meaning."""
+    """Check a database URL, or make one for a SQLite file.
+
+    A path is never parsed as a URL's text, where `?` and `%` have a meaning.
+    """
     if isinstance(place, Path):
         return sa.URL.create("sqlite", database=str(place.resolve()))
     try:
@@ -172,7 +187,9 @@ def url_of(place: str | Path) -> sa.URL:
 
 
 def _engine_for(url: sa.URL, lease_seconds: float) -> sa.Engine:
-    return _sqlite_engine(url) if url.drivername == "sqlite" else _postgresql_engine(url, lease_seconds)
+    if url.drivername == "sqlite":
+        return _sqlite_engine(url)
+    return _postgresql_engine(url, lease_seconds)
 
 
 def _postgresql_engine(url: sa.URL, lease_seconds: float) -> sa.Engine:
@@ -197,7 +214,7 @@ def _postgresql_engine(url: sa.URL, lease_seconds: float) -> sa.Engine:
         raise missing_extra("PostgreSQL", "postgres") from None
 
 
-def _wait_of(url: sa.URL) -> float:
+def _lock_timeout(url: sa.URL) -> float:
     return float(str(url.query.get("timeout", _SQLITE_WAIT_SECONDS)))
 
 
@@ -209,7 +226,7 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
             "old_sqlite",
         )
     Path(str(url.database)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    engine = sa.create_engine(url, connect_args={"timeout": _wait_of(url)}, **_POOL)
+    engine = sa.create_engine(url, connect_args={"timeout": _lock_timeout(url)}, **_POOL)
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:

@@ -20,6 +20,7 @@ _IN_CHECKOUT = _PACKAGE.parents[1] / "alembic"
 
 
 def migrate(database: Database) -> None:
+    """Upgrade the database to the newest schema, in one transaction."""
     with database.engine.connect() as connection:
         if connection.dialect.name == "sqlite":
             _prepare_sqlite(connection.connection.driver_connection)
@@ -32,12 +33,12 @@ def migrate(database: Database) -> None:
 
 
 def known_revisions() -> list[str]:
-    """Newest first."""
+    """The schema revisions that this release has, newest first."""
     return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
 
 
 def revision_of(tx: sa.Connection) -> str | None:
-    """None if onnxfit has never opened the database. One from a newer release is refused."""
+    """The database's schema revision, or None if onnxfit has never opened it. One from a newer release is refused."""
     revisions = MigrationContext.configure(tx).get_current_heads()
     for revision in revisions:
         refuse_newer("The database", revision)
@@ -45,6 +46,7 @@ def revision_of(tx: sa.Connection) -> str | None:
 
 
 def refuse_newer(subject: str, revision: str) -> None:
+    """Raise `Conflict` if this release does not know the revision. `subject` begins the message."""
     if revision not in (known := known_revisions()):
         raise Conflict(
             f"{subject} has schema {revision[:40]!r}, from a newer onnxfit; this one knows up to {known[0]!r}. "

@@ -21,7 +21,7 @@ metadata = sa.MetaData(
 
 
 class Document(sa.TypeDecorator[Any]):
-    """JSON that takes pydantic models, and whatever numbers and text a user's file held."""
+    """A JSON column that takes pydantic models, and whatever numbers and text a user's file held."""
 
     impl = sa.JSON(none_as_null=True)
     cache_ok = True
@@ -31,6 +31,7 @@ class Document(sa.TypeDecorator[Any]):
 
 
 def _storable(value: Any) -> Any:
+    """Convert a value to plain JSON. NaN and infinity become null, and text that is not valid Unicode is mended."""
     match value:
         case BaseModel():
             return _storable(value.model_dump())
@@ -112,7 +113,9 @@ jobs = sa.Table(
     sa.Column("warnings", Document, nullable=False),
     sa.Column("error", Document),
     sa.Column("result", Document),
-    sa.Column("queued_at", sa.Double, nullable=False),  # the latest time, as is the next
+    sa.Column(
+        "queued_at", sa.Double, nullable=False
+    ),  # the latest time that it was queued; `claimed_at` is the latest too
     sa.Column("claimed_at", sa.Double),
     sa.Column("started_at", sa.Double),
     sa.Column("finished_at", sa.Double),
@@ -123,11 +126,11 @@ jobs = sa.Table(
     sa.Column("worker_id", sa.Text),
     sa.Column("host", sa.Text),
     sa.Column("device", sa.Text),
-    sa.Column("ranks", Document),  # if it has several
+    sa.Column("ranks", Document),  # only for a job with several replicas
     sa.Column("threads", sa.Integer),
     sa.Column("checkpoint_progress", Document),
     sa.Column("checkpoint_rows_trained", sa.BigInteger),
-    sa.Column("earlier_checkpoint", Document),  # where the one before the last stood
+    sa.Column("earlier_checkpoint", Document),  # the progress and rows of the checkpoint before the last
     sa.Column("request", Document),  # the spec as it was posted
     sa.Index(None, "project", "status", "seq"),
     sa.Index(None, "project", "claimed_at"),
@@ -168,7 +171,7 @@ curve_chunks = sa.Table(
     sa.Index(None, "job_id", "per", "name", "seq"),
 )
 
-# A stored file stays while a row here names it. A row with an expiry is a passing hold, or has been released.
+# A stored file stays while a row here names it. A row with an expiry is a temporary hold, or has been released.
 file_references = sa.Table(
     "file_references",
     metadata,
@@ -178,12 +181,13 @@ file_references = sa.Table(
     sa.Column("location", sa.Text, nullable=False),
     sa.Column("project", sa.Text),
     sa.Column("owner", sa.Text),
-    sa.Column("name", sa.Text),  # of a hold, its process
+    sa.Column("name", sa.Text),  # for a hold, the name of its process
     sa.Column("expires_at", sa.Double, index=True),
     sa.UniqueConstraint("owner", "name"),
     sa.Index(None, "project", "size_bytes"),
 )
 
+# Files that have lost their last reference, and are yet to be removed from the storage.
 dead_files = sa.Table("dead_files", metadata, _seq(), sa.Column("location", sa.Text, nullable=False))
 
 storage_ids = sa.Table("storage_ids", metadata, sa.Column("id", sa.Text, primary_key=True))  # one row
@@ -215,7 +219,7 @@ workers = sa.Table(
     sa.Column("host", sa.Text, nullable=False),
     sa.Column("process", sa.Text, nullable=False),
     sa.Column("machine", sa.Text, nullable=False),
-    sa.Column("capacity", sa.Text, nullable=False),  # JSON, as text so that the database can tell the distinct ones
+    sa.Column("capacity", sa.Text, nullable=False),  # JSON, kept as text so that DISTINCT works on it
     sa.Column("cores", Document, nullable=False),
     sa.Column("threads", sa.Integer, nullable=False),
     sa.Column("last_seen_at", sa.Double, nullable=False),

@@ -1,6 +1,6 @@
 """Compares the results of jobs. A score only competes with those that measure the same thing on the same rows.
 
-That is judged from the jobs' resolved specs. Where those leave a doubt, the scores count as different.
+That is decided from the jobs' resolved specs. Where those leave a doubt, the scores count as different.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from onnxfit.store.catalog import datasets
 from onnxfit.store.jobs import records
 
 _LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity")
-_MOST_TRAINING_ROWS_MEASURED = 10_000  # of more, a job measures a sample that follows from its seed
+_MOST_TRAINING_ROWS_MEASURED = 10_000  # with more, a job measures a sample that depends on its seed
 _LOSS_OPTIONS = {"kind", "weight", "reduction", "label_smoothing", "keep_noise"}
 _DIFFERENCES = {
     "different_rows": "The jobs were measured on different rows. Their data or their `validation` differs, or the "
@@ -34,58 +34,66 @@ Basis = dict[str, Any]  # what a score depends on besides the model, by the code
 
 
 def compare(tx: sa.Connection, ids: Sequence[str]) -> Comparison:
-    """Jobs that do not exist are named, and the others compared."""
-    found, missing = [], []
+    """Compare the scores of these jobs. Ids that do not exist are listed as missing."""
+    jobs, missing = [], []
     for id in dict.fromkeys(ids):
         try:
-            found.append(records.get(tx, id))
+            jobs.append(records.get(tx, id))
         except NotFound:
             missing.append(id)
 
     entries: dict[str, list[tuple[str, float, Basis]]] = {}
-    for job in found:
+    for job in jobs:
         if not job.result:
             continue
-        measuring = _Measuring(tx, job)
+        measurement = _Measurement(tx, job)
         for name, value in job.result.after:
             if value is not None:
-                entries.setdefault(name, []).append((job.id, value, measuring.basis_of(name)))
-    scores = {name: _compare_score(name, of_one_score) for name, of_one_score in entries.items()}
-    return Comparison(jobs=found, missing=missing, scores=scores)
+                entries.setdefault(name, []).append((job.id, value, measurement.basis_of(name)))
+    scores = {name: _compare_score(name, score_entries) for name, score_entries in entries.items()}
+    return Comparison(jobs=jobs, missing=missing, scores=scores)
 
 
 def _compare_score(name: str, entries: list[tuple[str, float, Basis]]) -> ScoreComparison:
+    """Group the jobs whose values of one score are comparable, and say what sets the groups apart."""
     bases: list[Basis] = []
     for _, _, basis in entries:
         if basis not in bases:
             bases.append(basis)
-    contests = [_contest(name, {id: value for id, value, own in entries if own == basis}) for basis in bases]
-    differences = [
-        Notice(code=code, detail=detail)
-        for code, detail in _DIFFERENCES.items()
-        if any(basis.get(code) != bases[0].get(code) for basis in bases)
-    ]
+    contests = []
+    for basis in bases:
+        comparable = {id: value for id, value, own_basis in entries if own_basis == basis}
+        contests.append(_contest(name, comparable))
+    differences = []
+    for code, detail in _DIFFERENCES.items():
+        if any(basis.get(code) != bases[0].get(code) for basis in bases):
+            differences.append(Notice(code=code, detail=detail))
     return ScoreComparison(groups=contests, differences=differences)
 
 
 def _contest(name: str, values: dict[str, float]) -> Contest:
-    """No job is the best if none is worse."""
+    """Find the best of these comparable values. If all are equal, none is the best."""
     lowest, highest = min(values.values()), max(values.values())
     best = lowest if name.partition("/")[0] in _LOWER_IS_BETTER else highest
     winners = [id for id, value in values.items() if value == best and lowest != highest]
     return Contest(job_ids=list(values), best_job_ids=winners)
 
 
-class _Measuring:
-    """How one job came by its scores."""
+class _Measurement:
+    """How one job's scores were measured: on which rows, against which targets, and with which losses."""
 
     def __init__(self, tx: sa.Connection, job: Job) -> None:
         assert job.result
-        self._tx, self._spec, self._result = tx, job.spec, job.result
+        self._tx = tx
+        self._spec = job.spec
+        self._result = job.result
         self._rows = self._rows_measured()
 
     def basis_of(self, score: str) -> Basis:
-        """Metrics count every row alike, whatever the loss, so more of them can be compared."""
+        """What a score depends on besides the model.
+
+        A metric counts every row alike, whatever the loss, so only a loss depends on its formula and its weights.
+        """
         losses = self._losses_behind(score)
         basis: Basis = {"different_rows": self._rows, "different_targets": [self._target(loss) for loss in losses]}
         if score.partition("/")[0] == "loss":
@@ -95,7 +103,11 @@ class _Measuring:
         return basis
 
     def _losses_behind(self, score: str) -> list[Loss]:
-        """A metric's bare name is for the first loss that it fits. With several, each also has its own name."""
+        """The losses whose targets a score was measured against.
+
+        A metric's bare name belongs to the first loss that it fits. With several losses, it also appears as
+        `metric/loss`.
+        """
         losses = self._spec.losses
         if score == "loss" or len(losses) == 1:
             return losses
@@ -104,6 +116,7 @@ class _Measuring:
         return (own or fitting)[:1]
 
     def _rows_measured(self) -> dict[str, Any]:
+        """Everything that decides which rows the job was measured on."""
         spec, split = self._spec, self._spec.split
         dataset_id = split.dataset_id if split and split.dataset_id else spec.dataset_id
         rows: dict[str, Any] = {"measured_on": self._result.measured_on, "data": self._content(dataset_id)}
@@ -121,7 +134,7 @@ class _Measuring:
         rows["split"] = split.model_dump(include={"fraction", "folds", "group_by", "order_by"})
         if not split.by_time:
             rows["seed"] = spec.seed
-        if not split.by_time and not split.group_by:  # each class gives up its share
+        if not split.by_time and not split.group_by:  # the split is stratified by class
             rows["classes"] = [loss.target for loss in spec.losses if loss.target_type == "classes"]
         if split.duplicates == "together" and not split.group_by:  # and the inputs tell which rows are copies
             rows["copies"] = _input_columns(spec)
@@ -140,6 +153,9 @@ class _Measuring:
         return target
 
     def _formula(self, loss: Loss) -> dict[str, Any]:
+        """Everything that decides a loss's value for given outputs and targets, apart from the weights of rows and
+        classes.
+        """
         own_options = set(LOSS_KINDS[loss.kind].options) if loss.kind else set()
         formula = loss.model_dump(include=_LOSS_OPTIONS | own_options, exclude={"model_id"})
         formula["label_smoothing"] = loss.label_smoothing or None
@@ -152,7 +168,10 @@ class _Measuring:
         return formula
 
     def _content(self, id: str) -> str:
-        """A hash, since one file may be uploaded again for each job. Of one that was deleted, only the id is left."""
+        """Identify a model or dataset by its hash, since one file may be uploaded again for each job.
+
+        One that was deleted has only its id left.
+        """
         file = references.find(self._tx, id, references.FILE)
         return file.sha256 if file else id
 
@@ -168,14 +187,17 @@ def _input_columns(spec: JobSpec) -> set[str]:
 
 
 def _class_names(loss: Loss) -> set[str] | None:
-    """None for classes that only have their numbers, whether or not the spec lists those."""
-    names = [str(each) for each in loss.classes or []]
+    """The names of a loss's classes. It is None if they only have numbers, whether or not the spec lists those."""
+    names = [str(label) for label in loss.classes or []]
     is_numbered = names == [str(number) for number in range(len(names))]
     return None if is_numbered else set(names)
 
 
 def _class_weights(loss: Loss) -> dict[str, float] | None:
-    """By class, since two models may order their classes differently. A resolved spec has them as a list."""
+    """A loss's weights by class name, or None if it has none or all are 1.
+
+    A resolved spec has them as a list, and two models may order their classes differently.
+    """
     if not isinstance(weights := loss.class_weights, list) or set(weights) == {1}:
         return None
     return {str(name): weight for name, weight in zip(loss.classes or range(len(weights)), weights, strict=False)}

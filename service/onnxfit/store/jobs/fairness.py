@@ -1,4 +1,7 @@
-"""Which waiting job is next. Projects take turns, so that one's long queue does not starve another's."""
+"""Picks the next waiting job. Projects take turns, so that one's long queue does not starve another's.
+
+A line is one project's waiting jobs that have the same `wanted_device`, oldest first.
+"""
 
 from collections.abc import Container
 from functools import cache, lru_cache
@@ -11,42 +14,44 @@ from onnxfit.store.db.tables import jobs
 
 _QUEUED: dict[sa.ColumnElement[Any], Any] = {jobs.c.status: inline("queued")}
 _MOST_LINES = 64  # each is a column of one query
-_MOST_RACING = 64  # for one line at one moment; one more finds nothing, and polls again
+_MOST_RACING = 64  # workers that can claim from one line at once; one more finds nothing, and polls again
 
 
 def lines(tx: sa.Connection, runnable: Container[str]) -> list[dict[str, str]]:
-    """The lines of jobs that want what is `runnable`, as the parameters of `first_free`, in the order to serve them.
+    """The lines that a worker can serve, in the order to try them, each as the parameters of `first_free`.
 
     First is the project with the fewest running jobs. On a tie, the one served longest ago goes first.
     """
     dialect = tx.dialect.name
-    on_offer = (each for each in tx.scalars(_wanted(dialect)).all() if each in runnable)
-    # Each job that has stepped aside for room is a line of its own, with a longer name than any that wants a device.
-    if not (wanted := tuple(sorted(on_offer, key=len)[:_MOST_LINES])):
+    servable = [device for device in tx.scalars(_wanted_devices(dialect)).all() if device in runnable]
+    # Each job that was set aside for room is a line of its own. Those have the longest names, and are cut first.
+    devices = tuple(sorted(servable, key=len)[:_MOST_LINES])
+    if not devices:
         return []
-    standings = [
-        (running, last_served or 0, oldest, project, device)
-        for project, running, last_served, *by_device in tx.execute(_standings(dialect, wanted))
-        for device, oldest in zip(wanted, by_device, strict=True)
-        if oldest is not None
-    ]
-    return [{"line_project": project, "line_device": device} for *_, project, device in sorted(standings)]
+    ranked = []
+    for project, running, last_served, *oldest_by_device in tx.execute(_project_stats(dialect, devices)):
+        for device, oldest in zip(devices, oldest_by_device, strict=True):
+            if oldest is not None:
+                ranked.append((running, last_served or 0, oldest, project, device))
+    return [{"line_project": project, "line_device": device} for *_, project, device in sorted(ranked)]
 
 
 def first_free(dialect: str) -> sa.ScalarSelect[Any]:
-    """The `seq` of a line's oldest job that no racing worker is taking. It stays locked until the transaction ends."""
+    """Select the `seq` of a line's oldest job that no other worker is taking, and lock it for the transaction."""
     line = sa.bindparam("line_project", type_=sa.Text), sa.bindparam("line_device", type_=sa.Text)
     if dialect != "postgresql":
         return _front_of_line(dialect, *line, 1).scalar_subquery()
-    front, job = _front_of_line(dialect, *line, _MOST_RACING).scalar_subquery(), jobs.alias("free")
-    # Hidden from the planner, which with old statistics would go through all queued jobs by another index.
+    front = _front_of_line(dialect, *line, _MOST_RACING).scalar_subquery()
+    job = jobs.alias("free")
+    # Adding "" and 0 hides these columns from the planner. With stale statistics, it would otherwise scan all
+    # queued jobs by another index.
     is_still_queued = job.c.status + inline("") == inline("queued")
     free = sa.select(job.c.seq).where(job.c.seq == sa.any_(sa.func.array(front)), is_still_queued)
     return free.order_by(job.c.seq + inline(0)).limit(inline(1)).with_for_update(skip_locked=True).scalar_subquery()
 
 
 def _distinct(dialect: str, column: sa.Column[str]) -> sa.CTE:
-    """The column's values among waiting jobs, and then a null.
+    """Select the column's distinct values among waiting jobs, and then a null.
 
     Hopping through the index from value to value costs the same for any length of queue, where DISTINCT does not.
     """
@@ -57,22 +62,25 @@ def _distinct(dialect: str, column: sa.Column[str]) -> sa.CTE:
 
 
 @cache
-def _wanted(dialect: str) -> sa.Select[Any]:
+def _wanted_devices(dialect: str) -> sa.Select[Any]:
     (wanted,) = _distinct(dialect, jobs.c.wanted_device).c
     return sa.select(wanted).where(wanted.is_not(None))
 
 
 @lru_cache
-def _standings(dialect: str, devices: tuple[str, ...]) -> sa.Select[*tuple[Any, ...]]:
-    """For each project with waiting jobs: how many run, when it was last served, and its oldest job for each device."""
+def _project_stats(dialect: str, devices: tuple[str, ...]) -> sa.Select[*tuple[Any, ...]]:
+    """Select the standing of each project that has waiting jobs.
+
+    That is how many of its jobs run, when it was last served, and its oldest waiting job for each device.
+    """
     waiting = _distinct(dialect, jobs.c.project)
     its_jobs = jobs.c.project == waiting.c.project
-    facts = [
+    subqueries = [
         sa.select(sa.func.count()).where(its_jobs, jobs.c.status == inline("running")).correlate(waiting),
         sa.select(sa.func.max(jobs.c.claimed_at)).where(its_jobs).correlate(waiting),
         *(_front_of_line(dialect, waiting.c.project, device, 1) for device in devices),
     ]
-    columns = (fact.scalar_subquery() for fact in facts)
+    columns = (query.scalar_subquery() for query in subqueries)
     return sa.select(waiting.c.project, *columns).where(waiting.c.project.is_not(None))
 
 

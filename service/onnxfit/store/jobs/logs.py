@@ -1,4 +1,4 @@
-"""What happened to each job, in words: its attempts, its checkpoints, and what its process printed.
+"""Each job's log: its attempts, its checkpoints, and what its process printed.
 
 A long log keeps its first and its latest lines. One row between them counts those that were dropped.
 """
@@ -13,24 +13,8 @@ from onnxfit.store.db.tables import job_logs
 MOST_LINES = 1000
 _FIRST_KEPT = 100
 _LATEST_KEPT = 800  # fewer than would fit, so that lines are dropped many at a time
-_MOST_LETTERS = 8000
+_MOST_CHARACTERS = 8000
 _GAP = "gap"  # the level of the row whose message is that count
-
-
-def append(tx: sa.Connection, job_id: str, attempt: int, level: Level, message: str) -> None:
-    """The caller has made or locked the job's row."""
-    storable = message[:_MOST_LETTERS].replace("\0", "\\0").encode(errors="backslashreplace").decode()
-    line = {"job_id": job_id, "attempt": attempt, "level": level, "message": storable}
-    if tx.scalar(_INSERT_IF_ROOM, line) is None:
-        tx.execute(sa.insert(job_logs).values(created_at=Now()), line)
-        _drop_the_middle(tx, job_id)
-
-
-def page(tx: sa.Connection, job_id: str, cursor: str | None, limit: int) -> Page[LogLine]:
-    """The caller has made sure that the job is its project's."""
-    return page_of(tx, sa.select(job_logs).filter_by(job_id=job_id), _line, cursor, limit)
-
-
 _LINE = {name: sa.bindparam(name, type_=job_logs.c[name].type) for name in ("job_id", "attempt", "level", "message")}
 _COUNT = sa.select(sa.func.count()).where(job_logs.c.job_id == _LINE["job_id"]).scalar_subquery()
 _INSERT_IF_ROOM = (
@@ -40,14 +24,30 @@ _INSERT_IF_ROOM = (
 )
 
 
+def append(tx: sa.Connection, job_id: str, attempt: int, level: Level, message: str) -> None:
+    """Add a line to a job's log. The caller has inserted or locked the job's row."""
+    storable = message[:_MOST_CHARACTERS].replace("\0", "\\0").encode(errors="backslashreplace").decode()
+    line = {"job_id": job_id, "attempt": attempt, "level": level, "message": storable}
+    if tx.scalar(_INSERT_IF_ROOM, line) is None:
+        tx.execute(sa.insert(job_logs).values(created_at=Now()), line)
+        _drop_the_middle(tx, job_id)
+
+
+def page(tx: sa.Connection, job_id: str, cursor: str | None, limit: int) -> Page[LogLine]:
+    """List a job's log, newest first. The caller has checked that the job belongs to its project."""
+    return page_of(tx, sa.select(job_logs).filter_by(job_id=job_id), _line, cursor, limit)
+
+
 def _drop_the_middle(tx: sa.Connection, job_id: str) -> None:
+    """Shorten a full log, and turn the first of the dropped lines into the row that counts them."""
     in_order = tx.scalars(sa.select(job_logs.c.seq).filter_by(job_id=job_id).order_by(job_logs.c.seq)).all()
     gap, first_of_the_latest = in_order[_FIRST_KEPT], in_order[-_LATEST_KEPT]
     level, message = tx.execute(sa.select(job_logs.c.level, job_logs.c.message).filter_by(seq=gap)).one()
     between = (
         sa.delete(job_logs).filter_by(job_id=job_id).where(job_logs.c.seq.between(gap + 1, first_of_the_latest - 1))
     )
-    dropped = (int(message) if level == _GAP else 1) + tx.execute(between).rowcount
+    dropped_before = int(message) if level == _GAP else 1  # a line that becomes the gap is dropped too
+    dropped = dropped_before + tx.execute(between).rowcount
     tx.execute(sa.update(job_logs).filter_by(seq=gap).values(level=_GAP, message=str(dropped)))
 
 

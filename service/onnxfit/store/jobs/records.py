@@ -18,6 +18,17 @@ from onnxfit.store.db.tables import jobs
 from onnxfit.store.jobs import earlier_curves, logs, matching
 
 QUEUED_TOPIC = "queued"  # a job's end is announced under its id
+_END = sa.update(jobs).where(jobs.c.seq == sa.bindparam("ended_seq")).values(finished_at=Now())
+_END = _END.returning(jobs.c.finished_at)
+_IDS_AT_ONCE = 10_000  # both databases limit a statement's parameters
+
+
+class JobState(NamedTuple):
+    """The little that a watcher needs to tell whether a job has changed."""
+
+    status: str
+    claims: int  # how often it has been claimed
+    progress: str  # as stored, since it is only compared
 
 
 def submit(
@@ -26,7 +37,10 @@ def submit(
     request: dict[str, Any] | None = None,
     prepared: Mapping[str, str] | None = None,
 ) -> Job:
-    """Queue a job. `prepared` has the hash of each file that was made from its data, by its key."""
+    """Queue a job, and keep its inputs from being deleted until it ends.
+
+    `prepared` has the hash of each file that was made from its data, by its key.
+    """
     id = new_id("job")
     tx.execute(
         sa.insert(jobs).values(
@@ -62,15 +76,33 @@ def get(tx: sa.Connection, id: str) -> Job:
 
 
 def page(tx: sa.Connection, cursor: str | None, limit: int, status: Status | None = None) -> Page[Job]:
-    query = sa.select(jobs).where(jobs.c.status == status) if status else sa.select(jobs)
-    found = page_of(tx, query, _job, cursor, limit)
-    _explain_waiting(tx, found.items)
-    return found
+    """List jobs, newest first."""
+    query = sa.select(jobs)
+    if status:
+        query = query.where(jobs.c.status == status)
+    listing = page_of(tx, query, _job, cursor, limit)
+    _explain_waiting(tx, listing.items)
+    return listing
+
+
+def states_of(tx: sa.Connection, ids: Sequence[str]) -> dict[str, JobState]:
+    """Read the state of many jobs at once, by id. Jobs that do not exist are left out."""
+    query = sa.select(jobs.c.id, jobs.c.status, jobs.c.attempt, sa.cast(jobs.c.progress, sa.Text))
+    query = query.where(visible(tx, jobs))
+    states = {}
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        batch = ids[start : start + _IDS_AT_ONCE]
+        for id, status, claims, progress in tx.execute(query.where(jobs.c.id.in_(batch))):
+            states[id] = JobState(status, claims, progress)
+    return states
 
 
 def cancel(tx: sa.Connection, id: str) -> Job:
-    """A job that a worker holds only gets a flag: the worker ends it, after a checkpoint."""
-    row_of(tx, jobs, id)
+    """Cancel a job. It ends at once if it is queued, or its lease has expired.
+
+    A job that a worker holds only gets a flag: the worker ends it, after a checkpoint.
+    """
+    row_of(tx, jobs, id)  # raises unless this project has such a job
     draw_on_reserve(tx)
     unattended = sa.or_(jobs.c.status == "queued", jobs.c.lease_expires_at < Now()).label("unattended")
     unfinished = sa.select(jobs, unattended).where(jobs.c.id == id, jobs.c.status.in_(UNFINISHED))
@@ -86,20 +118,19 @@ def cancel(tx: sa.Connection, id: str) -> Job:
     return job
 
 
-_END = sa.update(jobs).where(jobs.c.seq == sa.bindparam("ended_seq")).values(finished_at=Now())
-_END = _END.returning(jobs.c.finished_at)
-
-
 def end(
     tx: sa.Connection, row: sa.Row[Any], status: Status, result: Result | None = None, error: Notice | None = None
 ) -> None:
-    """The one way in which a job ends. The caller has locked its row."""
+    """Give a job its final status, and free what only a running job needs.
+
+    Every job ends through this function. The caller has locked its row.
+    """
     progress = row.progress | {"eta_seconds": None, **dict(RunProgress())}
     changes = {"status": status, "progress": progress, "result": result, "error": error, "earlier_checkpoint": None}
     finished_at = tx.execute(_END, {"ended_seq": row.seq, **changes}).scalar_one()
     if row.earlier_checkpoint:
         references.release(tx, row.id, references.EARLIER_CHECKPOINT)
-    if row.spec.get("preprocess"):  # no other job has any, and most are spared the query
+    if row.spec.get("preprocess"):  # only such jobs have prepared files, so most are spared the query
         for key in inputs.prepared_files(tx, row.id):
             references.release(tx, row.id, key)
     counters.add(tx, {("jobs_ended", status): 1})
@@ -109,15 +140,17 @@ def end(
     if error:
         counters.add(tx, {("job_failures", error.code): 1})
         logs.append(tx, row.id, attempt, "error", f"The job failed ({error.code}): {error.detail}")
+    elif result:
+        logs.append(tx, row.id, attempt, "info", "The job succeeded.")
     else:
-        logs.append(tx, row.id, attempt, "info", "The job succeeded." if result else "The job was cancelled.")
+        logs.append(tx, row.id, attempt, "info", "The job was cancelled.")
     announce(tx, row.id)
 
 
 def delete(tx: sa.Connection, id: str, folder: Path | None = None) -> None:
-    """Delete an ended job with its curves and checkpoint. Long curves pass through `folder`.
+    """Delete an ended job with its curves and checkpoint. Long curves are spooled through `folder`.
 
-    Its retrained model stays, and the jobs that went on from it keep their earlier curves.
+    Its retrained model stays, and the jobs that resumed from it keep their earlier curves.
     """
     lock(tx, f"jobs of {owning_project(tx)}")  # or its successor could be deleted while it is handed the curves
     if (status := row_of(tx, jobs, id)["status"]) in UNFINISHED:
@@ -128,37 +161,20 @@ def delete(tx: sa.Connection, id: str, folder: Path | None = None) -> None:
 
 
 def _job(row: sa.RowMapping) -> Job:
-    rank = {"rank": 0, "host": row["host"], "device": row["device"], "rows": row["rows_trained"]}
-    is_alone = row["device"] and row["spec"].get("replicas", 1) == 1
-    ranks = [rank] if is_alone else row["ranks"] or []
+    """Turn a row into the job that the API shows."""
+    if row["device"] and row["spec"].get("replicas", 1) == 1:  # ranks are stored only for a job with several
+        ranks = [{"rank": 0, "host": row["host"], "device": row["device"], "rows": row["rows_trained"]}]
+    else:
+        ranks = row["ranks"] or []
     derived = {"ranks": ranks, "attempt": max(row["attempt"], 1), "checkpoint": row["checkpoint_progress"]}
     if row["status"] == "queued":
         derived["waiting"] = matching.why_set_aside(row["wanted_device"])
     return Job.model_validate({**row, **derived})
 
 
-def _explain_waiting(tx: sa.Connection, found: list[Job]) -> None:
-    if queued := [job for job in found if job.status == "queued"]:
+def _explain_waiting(tx: sa.Connection, shown: list[Job]) -> None:
+    """Set `waiting` on each queued job that no live worker can run."""
+    if queued := [job for job in shown if job.status == "queued"]:
         offers = matching.on_offer(tx)
         for job in queued:
             job.waiting = matching.why_waiting(job.spec, offers) or job.waiting
-
-
-_IDS_AT_ONCE = 10_000  # both databases limit a statement's parameters
-
-
-class JobState(NamedTuple):
-    status: str
-    claims: int
-    progress: str  # as stored, since it is only compared
-
-
-def states_of(tx: sa.Connection, ids: Sequence[str]) -> dict[str, JobState]:
-    """Jobs that do not exist are left out."""
-    query = sa.select(jobs.c.id, jobs.c.status, jobs.c.attempt, sa.cast(jobs.c.progress, sa.Text))
-    query = query.where(visible(tx, jobs))
-    return {
-        id: JobState(status, claims, progress)
-        for start in range(0, len(ids), _IDS_AT_ONCE)
-        for id, status, claims, progress in tx.execute(query.where(jobs.c.id.in_(ids[start : start + _IDS_AT_ONCE])))
-    }

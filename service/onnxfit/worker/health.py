@@ -1,4 +1,4 @@
-"""Whether a worker can run any job at all. One that cannot takes none, since it would fail each in turn."""
+"""Checks that a worker can run jobs at all. One that cannot takes none, since it would fail each in turn."""
 
 import logging
 import threading
@@ -13,8 +13,11 @@ log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 2
 
 
-def why_unfit(store: Store) -> str | None:
-    """A full disk is no such fault: a job says that it waits for room."""
+def why_unhealthy(store: Store) -> str | None:
+    """Why this worker cannot run any job, or None if it can.
+
+    A full disk does not count: the job is taken, and reports that it waits for room.
+    """
     try:
         require_processes()
         store.scratch.probe()
@@ -26,12 +29,12 @@ def why_unfit(store: Store) -> str | None:
     return None
 
 
-def wait_until_fit(store: Store, stop: threading.Event) -> bool:
-    """False once `stop` is set."""
-    if cause := why_unfit(store):
+def wait_until_healthy(store: Store, stop: threading.Event) -> bool:
+    """Block until this worker can run jobs. Returns False once `stop` is set."""
+    if cause := why_unhealthy(store):
         log.error("The worker takes no job, and keeps trying to recover: %s", cause)
         while not stop.wait(_PAUSE_SECONDS):
-            if not why_unfit(store):
+            if not why_unhealthy(store):
                 log.info("The worker has recovered")
                 break
     return not stop.is_set()
