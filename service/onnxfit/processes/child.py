@@ -1,4 +1,7 @@
-"""Starts a task in a child process, holds it to its limits, and ends it with all that it started."""
+"""Runs a task in a child process: starts it, enforces its limits, and kills it with all that it started.
+
+This is the parent's side. The child's side is in `inside`.
+"""
 
 import logging
 import multiprocessing.connection
@@ -28,47 +31,63 @@ from onnxfit.system.model_limits import ModelLimits
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.25
-_STACKS_SECONDS = 2
+_STACKS_SECONDS = 2  # for a hung child to print its stack traces
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What a child process may use. One that passes its time, memory or hang limit is killed."""
+
     seconds: float | None
     memory_bytes: int
-    setting_prefix: str  # of the variables that raise them, as in ONNXFIT_TASK_SECONDS
+    setting_prefix: str  # of the variables that errors name: "ONNXFIT_TASK" for ONNXFIT_TASK_SECONDS
     threads: int | None = None  # None for all that the process can run
     of_models: ModelLimits = field(default_factory=ModelLimits)
-    hang_seconds: float | None = None
+    hang_seconds: float | None = None  # the longest that it may show no sign of life
 
     @classmethod
     def for_tasks(cls, settings: Settings) -> Self:
+        """The limits for short tasks, such as reading an upload."""
         return cls(settings.task_seconds, settings.task_memory, "ONNXFIT_TASK", settings.threads, settings.model_limits)
 
     @classmethod
     def for_jobs(cls, settings: Settings, threads: int) -> Self:
-        of_models, hang_seconds = settings.model_limits, settings.hang_seconds
-        return cls(settings.job_seconds, settings.job_memory, "ONNXFIT_JOB", threads, of_models, hang_seconds)
+        """The limits for one attempt at a training job."""
+        return cls(
+            seconds=settings.job_seconds,
+            memory_bytes=settings.job_memory,
+            setting_prefix="ONNXFIT_JOB",
+            threads=threads,
+            of_models=settings.model_limits,
+            hang_seconds=settings.hang_seconds,
+        )
 
 
 class Child(Generic[Returns]):
-    """Runs a task in a child process. What it prints goes to `hear`, or else to the log."""
+    """A task that runs in a child process. Call `poll` until it returns, since that also enforces the limits.
+
+    What the task prints goes to `hear`, or else to the log.
+    """
 
     def __init__(self, task: AnyTask[Returns], limits: Limits, *, hear: Callable[[str], object] | None = None) -> None:
-        self.seconds_excused = 0.0  # that do not count towards its time limit
-        self._hear = hear or (lambda text: log.warning("%s printed: %s", self._subject, text))
-        self._silent_seconds = self._helpers_seconds = 0.0
+        self.seconds_excused = 0.0  # the caller sets this to time that must not count towards the limit
+        self._on_output = hear or (lambda text: log.warning("%s printed: %s", self._subject, text))
+        self._silent_seconds = 0.0  # since the last sign of life
+        self._descendants_seconds = 0.0  # their CPU time at the last check
         self._subject = f"The process that ran {task.name}"
         self._limits = limits
         self._descendants: list[psutil.Process] = []
         self._killed = False
-        self._passed_limit: TaskDied | None = None
+        self._limit_error: TaskDied | None = None
         try:
             self._process = fresh_process()
         except CannotStart:
             log.exception("Could not start a process for %s", task.name)
             raise
-        self._pipe, self._handle = self._process.pipe, self._process.handle
-        self._inbox, self._output = Inbox(self._pipe.fileno()), PrintedOutput(self._process.output.fileno(), self._hear)
+        self._pipe = self._process.pipe
+        self._handle = self._process.handle
+        self._inbox = Inbox(self._pipe.fileno())
+        self._output = PrintedOutput(self._process.output.fileno(), self._on_output)
         try:
             with suppress(ConnectionError):  # it has died, as `poll` will tell
                 self._pipe.send(TaskOrder(task, limits.threads, limits.of_models))
@@ -84,7 +103,7 @@ class Child(Generic[Returns]):
         self.close()
 
     def kill(self) -> None:
-        """It runs no further, but the system takes a while to free its memory."""
+        """Kill the process and its descendants, without waiting for the system to free their memory."""
         if self._killed:
             return
         self._killed = True
@@ -97,40 +116,49 @@ class Child(Generic[Returns]):
         self._output.finish()
 
     def close(self) -> None:
-        """Kill it, and wait until it is gone."""
+        """Kill the process, and wait until it is gone."""
         self.kill()
         self._process.close()
 
     def poll(self) -> Report | Returned[Returns] | None:
-        """Wait a moment for the task's next message. Raises what the task raised, or `TaskDied`."""
+        """Wait a moment for the task's next message, and return None if there is none.
+
+        Raises what the task raised, or `TaskDied` if its process crashed or passed a limit.
+        """
         try:
-            if not self._passed_limit:
+            if not self._limit_error:
                 self._enforce_limits()
-        except TaskDied as passed:  # what it has sent already still counts, and may be its last checkpoint
-            self._passed_limit = passed
+        except TaskDied as error:
+            # It is raised only once the reports in the pipe have been read: one may hold the last checkpoint.
+            self._limit_error = error
             self.kill()
         try:
             message = self._receive()
         except (EOFError, OSError):
-            death = self._passed_limit or TaskDied(f"{self._subject} {cause_of_death(self._process.exit_code())}")
+            death = self._limit_error or TaskDied(f"{self._subject} {cause_of_death(self._process.exit_code())}")
             raise death from None
-        if self._passed_limit and not isinstance(message, Report):
-            raise self._passed_limit
+        if self._limit_error and not isinstance(message, Report):
+            raise self._limit_error
         if isinstance(message, Raised):
             if message.traceback:
                 self._output.finish()
-                self._hear(message.traceback.rstrip())
+                self._on_output(message.traceback.rstrip())
             raise message.kind(message.detail, message.code)
         return message
 
     def request_stop(self) -> None:
+        """Ask the task to stop soon, by SIGTERM."""
         with suppress(psutil.Error):
             self._handle.terminate()
 
     def _receive(self) -> Report | Returned[Returns] | Raised | None:
-        pipe, deadline = self._pipe.fileno(), time.monotonic() + _CHECK_SECONDS
+        """Read the child's messages and its output for a moment. `Alive` only resets the hang timer."""
+        pipe = self._pipe.fileno()
+        deadline = time.monotonic() + _CHECK_SECONDS
         while (seconds := deadline - time.monotonic()) > 0:
-            sources = [pipe, self._output.descriptor] if self._output.is_open else [pipe]
+            sources = [pipe]
+            if self._output.is_open:
+                sources.append(self._output.descriptor)
             ready = multiprocessing.connection.wait(sources, seconds)
             if self._output.descriptor in ready:
                 self._output.read()
@@ -141,7 +169,8 @@ class Child(Generic[Returns]):
         return None
 
     def _enforce_limits(self) -> None:
-        now, limits = time.monotonic(), self._limits
+        now = time.monotonic()
+        limits = self._limits
         if (elapsed := now - self._checked_at) < _CHECK_SECONDS:
             return
         self._checked_at = now
@@ -152,13 +181,17 @@ class Child(Generic[Returns]):
         processes = [self._handle, *self._descendants]
         require_memory_within(limits.memory_bytes, processes, self._subject, f"{limits.setting_prefix}_MEMORY")
         if limits.hang_seconds:
-            self._notice_hang(elapsed, limits.hang_seconds)
+            self._check_for_hang(elapsed, limits.hang_seconds)
 
-    def _notice_hang(self, elapsed: float, most_seconds: float) -> None:
-        """Signs of life are messages, ticks, and the work of subprocesses such as the compiler. Printing is none."""
-        helpers_seconds = sum(map(processor_seconds, self._descendants))
-        if helpers_seconds != self._helpers_seconds:
-            self._helpers_seconds, self._silent_seconds = helpers_seconds, 0
+    def _check_for_hang(self, elapsed: float, most_seconds: float) -> None:
+        """Raise `TaskDied` if the child has shown no sign of life for too long, after it has printed its stacks.
+
+        Signs of life are messages, ticks, and CPU time used by subprocesses such as the compiler. Printing is not one.
+        """
+        descendants_seconds = sum(map(processor_seconds, self._descendants))
+        if descendants_seconds != self._descendants_seconds:
+            self._descendants_seconds = descendants_seconds
+            self._silent_seconds = 0
         # Time in which no one listened does not count: the supervisor may have been frozen along with the task.
         self._silent_seconds += min(elapsed, 2 * _CHECK_SECONDS)
         if self._silent_seconds <= most_seconds:
@@ -195,8 +228,11 @@ def run_task(task: Task[Returns], limits: Limits, meanwhile: Callable[[], None] 
 
 
 def cause_of_death(exit_code: int | None) -> str:
+    """Explain an exit code, as the rest of a sentence that begins with "The process"."""
     if exit_code == -signal.SIGKILL:
         return "was killed (SIGKILL), which often means that the machine ran out of memory."
     if exit_code and exit_code < 0:
         return f"crashed with signal {-exit_code} ({signal.strsignal(-exit_code)})."
-    return "ended with no result." if exit_code is None else f"ended with exit code {exit_code} and no result."
+    if exit_code is None:
+        return "ended with no result."
+    return f"ended with exit code {exit_code} and no result."

@@ -1,4 +1,7 @@
-"""The processes that tasks run in. Each serves one task, and some are forked before they are needed."""
+"""Provides the processes that tasks run in. Each serves one task, and a few are forked before they are needed.
+
+They are forked from the forkserver (`__main__.py`), which has done the slow imports once.
+"""
 
 import json
 import logging
@@ -24,24 +27,25 @@ from onnxfit.processes.output import PrintedOutput
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 60  # from the fork, which comes after the forkserver's imports
-_LULL_SECONDS = 0.25  # tasks come in bursts, and forking would compete with them
+_IDLE_SECONDS = 0.25  # to wait before a refill: tasks come in bursts, and forking would compete with them
 
 
 class _Forkserver:
-    """Starts the process in `__main__.py`, and starts it again if it has died."""
+    """The service's handle on the forkserver process. It starts that again if it has died."""
 
     def __init__(self, preloads: Sequence[str]) -> None:
         self._preloads = preloads
         self._lock = threading.Lock()
         self._is_closed = False
-        self.has_failed = False  # at the latest try
+        self.has_failed = False  # whether the latest try to start a child failed
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def fork(self, connections: Sequence[Connection]) -> None:
-        socket.send_fds(self.start(), [b"f"], [each.fileno() for each in connections])
+        """Ask for a new child, which gets these connections."""
+        socket.send_fds(self.start(), [b"f"], [connection.fileno() for connection in connections])
 
     def start(self) -> socket.socket:
-        """Returns the line to it."""
+        """Start the forkserver unless it is running, and return the socket to it."""
         with self._lock:
             if self._is_closed:
                 raise BrokenPipeError("The forkserver has been ended.")
@@ -53,25 +57,26 @@ class _Forkserver:
             return self._running[1]
 
     def close(self) -> None:
-        """End it, with all its children."""
+        """Kill the forkserver and all its children."""
         with self._lock:
             self._is_closed = True
             if not self._running:
                 return
-            (process, line), self._running = self._running, None
+            process, control = self._running
+            self._running = None
         with suppress(psutil.Error):
             for child in psutil.Process(process.pid).children():
                 with suppress(psutil.Error):
                     child.kill()
         process.kill()
         process.wait()
-        line.close()
+        control.close()
 
     def _launch(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         ours, theirs = socket.socketpair()
         variables = {
             "PYTHONSAFEPATH": "1",  # else a file in the working directory could stand in for a library
-            "OPENBLAS_NUM_THREADS": "1",  # NumPy sizes this pool on import, by the machine, and has little for it
+            "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread per core on import, and has little use for them
         }
         with theirs:
             arguments = [str(theirs.fileno()), json.dumps(sys.path), *self._preloads]
@@ -97,7 +102,10 @@ def _log_output(stream: IO[bytes]) -> None:
 
 
 class Process:
-    """Waits for an `inside.Order` on `pipe`."""
+    """A forked child that waits for an `inside.TaskOrder` on `pipe`.
+
+    `output` carries what it prints. It dies when its lifeline, a pipe that only this process holds open, closes.
+    """
 
     def __init__(self, forkserver: _Forkserver) -> None:
         self._exit_code: int | None = None
@@ -115,18 +123,22 @@ class Process:
         forkserver.has_failed = False
 
     def _fork(self, forkserver: _Forkserver, ours: ExitStack) -> None:
+        """Make the child's pipes and have it forked. Our ends go into `ours`, and its ends are closed here."""
         with ExitStack() as theirs:
             self._status, their_status = Pipe(duplex=False)
             self.pipe, their_pipe = Pipe()
             their_lifeline, self._lifeline = Pipe(duplex=False)
             self.output, their_output = Pipe(duplex=False)
-            for each in (self._status, self.pipe, self._lifeline, self.output):
-                ours.enter_context(each)
+            for connection in (self._status, self.pipe, self._lifeline, self.output):
+                ours.enter_context(connection)
             passed = (their_status, their_pipe, their_lifeline, their_output)
-            forkserver.fork([theirs.enter_context(each) for each in passed])
+            forkserver.fork([theirs.enter_context(connection) for connection in passed])
 
     def exit_code(self) -> int | None:
-        """Waits for the process to end. None if the forkserver has died, which alone could tell."""
+        """Wait for the process to end, and return its exit code.
+
+        It is None if the forkserver has died, as only that knows it.
+        """
         if self._exit_code is None:
             with suppress(EOFError, OSError):
                 self._exit_code = self._status.recv()
@@ -138,26 +150,28 @@ class Process:
         self._connections.close()
 
 
-class _Spares:
-    """Forking a process that has imported torch takes longer than many a task."""
+class _SparePool:
+    """Keeps children forked in advance, since forking with torch imported takes longer than many tasks."""
 
     def __init__(self, forkserver: _Forkserver, count: int) -> None:
-        self.forkserver, self._count = forkserver, count
+        self.forkserver = forkserver
+        self._count = count
         self._waiting: deque[Process] = deque()
         self._changed = threading.Condition()
         self._refilling = False
-        self._lull_at = 0.0
+        self._idle_at = 0.0
 
     def take(self) -> Process:
+        """Hand out a spare, or fork a child if none is left. The pool refills in the background."""
         try:
             while process := self._next():
-                if not process.pipe.poll():  # one that waits sends nothing, so this one has died
+                if not process.pipe.poll():  # a spare sends nothing, so a readable pipe means that it has died
                     return process
                 process.close()
             return Process(self.forkserver)
         finally:
             with self._changed:
-                self._lull_at = time.monotonic() + _LULL_SECONDS
+                self._idle_at = time.monotonic() + _IDLE_SECONDS
                 self._changed.notify_all()
                 if self._count and not self._refilling:
                     self._refilling = True
@@ -186,18 +200,18 @@ class _Spares:
                 self._changed.notify_all()
 
     def _another_is_due(self) -> bool:
-        """At once if none is left, and else only after a lull."""
+        """Whether to fork another spare. While some are left, it first waits for a pause between tasks."""
         with self._changed:
-            while 0 < len(self._waiting) < self._count and (rest := self._lull_at - time.monotonic()) > 0:
+            while 0 < len(self._waiting) < self._count and (rest := self._idle_at - time.monotonic()) > 0:
                 self._changed.wait(rest)
             return len(self._waiting) < self._count
 
 
-_spares = _Spares(_Forkserver([]), 0)
+_spares = _SparePool(_Forkserver([]), 0)
 
 
 def fresh_process() -> Process:
-    """One that has run no task."""
+    """A child process that has run no task yet."""
     return _spares.take()
 
 
@@ -214,12 +228,14 @@ def forkserver(*preloads: str, spares: int = 0) -> Iterator[None]:
     From the first task on, `spares` children are kept ready.
     """
     global _spares
-    server, before = _Forkserver(preloads), _spares
+    server = _Forkserver(preloads)
+    outer_pool = _spares
     server.start()
-    _spares = _Spares(server, spares)
+    _spares = _SparePool(server, spares)
     try:
         yield
     finally:
-        ours, _spares = _spares, before
+        own_pool = _spares
+        _spares = outer_pool
         server.close()  # first, as a spare may be waiting for its imports
-        ours.close()
+        own_pool.close()

@@ -1,4 +1,4 @@
-"""What runs inside a child process, around its task."""
+"""The child's side of a task: sets the process up, runs the task, and sends its messages to the parent."""
 
 import errno
 import faulthandler
@@ -26,18 +26,20 @@ from onnxfit.system import cores, liveness
 from onnxfit.system.model_limits import ModelLimits, grant_limits
 
 _MOST_MESSAGES_WAITING = 16  # three seconds of reports
-_PULSE_SECONDS = 0.25
-SHOW_STACKS = signal.SIGUSR1
-RANK_NAME = "replica"
+_LIVENESS_SECONDS = 0.25
+SHOW_STACKS = signal.SIGUSR1  # makes the child print its stack traces and end
+RANK_NAME = "replica"  # begins the process name of each replica
 
 
 @dataclass(frozen=True)
 class Started:
-    """The child has its own process group, and takes SIGTERM as a request to stop."""
+    """The child's first message: it has its own process group, and takes SIGTERM as a request to stop."""
 
 
 @dataclass(frozen=True)
 class TaskOrder:
+    """The parent's only message: the task to run, and the limits that the child enforces on itself."""
+
     task: AnyTask[Any]
     threads: int | None
     model_limits: ModelLimits
@@ -45,16 +47,20 @@ class TaskOrder:
 
 @dataclass(frozen=True)
 class Alive:
-    """The task has done some work, of which there is nothing to report."""
+    """A sign of life: the task has done some work, but has nothing to report."""
 
 
 @dataclass(frozen=True)
 class Returned(Generic[Returns]):
+    """The task's last message, if it returned."""
+
     value: Returns
 
 
 @dataclass(frozen=True)
 class Raised:
+    """The task's last message, if it raised. The parent raises `kind(detail, code)`."""
+
     kind: type[OnnxfitError]
     detail: str
     code: str
@@ -62,22 +68,26 @@ class Raised:
 
 
 class PipeChannel:
-    """A thread writes to the pipe, so that training goes on while the supervisor is busy with the store."""
+    """A task's channel to its supervisor.
+
+    A thread writes to the pipe, so that training goes on while the supervisor is busy with the store.
+    """
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._stop_requested = False
         self._outbox: queue.Queue[bytes] = queue.Queue(_MOST_MESSAGES_WAITING)
-        threading.Thread(target=self._deliver, name="outbox", daemon=True).start()
+        threading.Thread(target=self._send_messages, name="outbox", daemon=True).start()
 
     def send(self, report: Report) -> None:
         if report.checkpoint:
             # The supervisor gets to the file later, when the task may have used its name again.
-            report = replace(report, checkpoint=report.checkpoint.rename(report.checkpoint.with_name(uuid4().hex)))
+            unique_path = report.checkpoint.with_name(uuid4().hex)
+            report = replace(report, checkpoint=report.checkpoint.rename(unique_path))
         self.post(report)
 
     def post(self, message: object) -> None:
-        self._outbox.put(framing.packed(message))  # at once, as the task may reuse its arrays
+        self._outbox.put(framing.packed(message))  # pickled at once, as the task may reuse its arrays
 
     def stop_requested(self) -> bool:
         return self._stop_requested
@@ -85,41 +95,45 @@ class PipeChannel:
     def request_stop(self) -> None:
         self._stop_requested = True
 
-    def _deliver(self) -> None:
-        told = liveness.ticks()
+    def _send_messages(self) -> None:
+        """Send what is posted. While nothing is, send `Alive` whenever the task has ticked."""
+        ticks_sent = liveness.ticks()
         try:
             while True:
                 try:
-                    payload = self._outbox.get(timeout=_PULSE_SECONDS)
+                    payload = self._outbox.get(timeout=_LIVENESS_SECONDS)
                 except queue.Empty:
-                    if told == liveness.ticks():
+                    if ticks_sent == liveness.ticks():
                         continue
-                    told, payload = liveness.ticks(), framing.packed(Alive())
+                    ticks_sent = liveness.ticks()
+                    payload = framing.packed(Alive())
                 framing.send(self._pipe.fileno(), payload)
         finally:
             os.killpg(0, signal.SIGKILL)  # else the task and its supervisor would wait for each other
 
 
 def main(pipe: Connection, lifeline: Connection, output: Connection) -> None:
+    """Set up a newly forked child, wait for its task, run it, and send the outcome."""
     os.setpgid(0, 0)
-    _print_to(output)
+    _redirect_output(output)
     _die_with_parent(lifeline)
     _keep_from_subprocesses(pipe)
-    _tell_linux("comm", "spare")
+    _write_proc_file("comm", "spare")
     channel = PipeChannel(pipe)
     signal.signal(signal.SIGTERM, lambda *_: channel.request_stop())
     pipe.send(Started())
     order: TaskOrder = pipe.recv()
 
-    _tell_linux("comm", order.task.name)  # its name in `ps` and `top`
-    _tell_linux("oom_score_adj", "1000")  # short of memory, Linux kills this and not the service
+    _write_proc_file("comm", order.task.name)  # its name in `ps` and `top`
+    _write_proc_file("oom_score_adj", "1000")  # short of memory, Linux kills this and not the service
     cores.grant(order.threads or cores.usable_threads())
     grant_limits(order.model_limits)
     outcome = outcome_of(lambda: _run(order.task, channel))
     sys.stdout.flush()
     sys.stderr.flush()
     channel.post(outcome)
-    lifeline.poll(None)  # the parent ends the whole group, and finds subprocesses more easily while this one lives
+    # Wait to be killed. The parent kills the whole group, and finds subprocesses more easily while this one lives.
+    lifeline.poll(None)
 
 
 def _run(task: AnyTask[Returns], channel: PipeChannel) -> Returns:
@@ -129,12 +143,13 @@ def _run(task: AnyTask[Returns], channel: PipeChannel) -> Returns:
 
 
 def become_a_rank(rank: int) -> None:
-    _tell_linux("comm", f"{RANK_NAME} {rank}")
-    _tell_linux("oom_score_adj", "1000")
+    """Name this process as a replica, and have Linux kill it before the service when memory runs out."""
+    _write_proc_file("comm", f"{RANK_NAME} {rank}")
+    _write_proc_file("oom_score_adj", "1000")
 
 
 def outcome_of(call: Callable[[], Returns]) -> Returned[Returns] | Raised:
-    """What `call` returns or raises, in a form that can be sent to the parent."""
+    """Run `call`, and wrap what it returns or raises in a form that can be sent to the parent."""
     try:
         return Returned(call())
     except OnnxfitError as error:
@@ -144,14 +159,15 @@ def outcome_of(call: Callable[[], Returns]) -> Returned[Returns] | Raised:
     except MemoryError as error:
         return Raised(TaskDied, f"The process ran out of memory: {first_line(error)}", "out_of_memory")
     except Exception as error:
-        # By its text, since libraries wrap the OSError in their own.
+        # A full disk is recognised by its text, since libraries wrap the OSError in their own errors.
         if any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
             return Raised(StorageFull, StorageFull.advice, StorageFull.code)
         detail = f"onnxfit failed unexpectedly ({type(error).__name__}: {first_line(error)}). Its log has the details."
         return Raised(OnnxfitError, detail, OnnxfitError.code, traceback.format_exc())
 
 
-def _print_to(output: Connection) -> None:
+def _redirect_output(output: Connection) -> None:
+    """Send all that this process prints to the parent, with stack traces after a crash."""
     with output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
@@ -160,7 +176,8 @@ def _print_to(output: Connection) -> None:
     faulthandler.register(SHOW_STACKS, 2, chain=True)  # which ends it, so that the stacks are the last it prints
 
 
-def _tell_linux(file: str, text: str) -> None:
+def _write_proc_file(file: str, text: str) -> None:
+    """Set a property of this process on Linux. Elsewhere it does nothing."""
     with suppress(OSError):
         Path("/proc/self", file).write_text(text)
 
@@ -181,7 +198,7 @@ def _die_with_parent(lifeline: Connection) -> None:
 
 
 def _keep_from_subprocesses(pipe: Connection) -> None:
-    """The parent learns of a crash by the end of `pipe`, so no other process may hold it open."""
+    """Keep subprocesses from inheriting `pipe`, since the parent learns of a crash when it closes."""
 
     def after_fork() -> None:
         pipe.close()

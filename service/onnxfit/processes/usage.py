@@ -1,4 +1,4 @@
-"""What a task's process and its subprocesses use."""
+"""Measures the memory and CPU time that a task's process and its subprocesses use."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,34 +11,40 @@ from onnxfit.processes.inside import RANK_NAME
 
 
 def require_memory_within(most_bytes: int, processes: Iterable[psutil.Process], subject: str, setting: str) -> None:
+    """Raise `TaskDied` if the processes together use more than `most_bytes`.
+
+    The message names `subject` and `setting`.
+    """
     if sum(map(_private_memory, processes)) > most_bytes:
         limit = f"{most_bytes / 2**20:,.0f} MiB ({setting})"
         raise TaskDied(f"{subject} passed its memory limit of {limit}.", "out_of_memory")
 
 
 def descendants_of(process: psutil.Process) -> list[psutil.Process]:
+    """All that a process has started, directly or not."""
     if not Path("/proc/thread-self/children").exists():
-        return process.children(recursive=True)  # slow, as it reads of every process on the machine
-    found, parents = [], [process.pid]
+        return process.children(recursive=True)  # slow, as it reads about every process on the machine
+    descendants = []
+    parents = [process.pid]
     while parents:
         for pid in _children_of(parents.pop()):
             with suppress(psutil.Error):
-                found.append(psutil.Process(pid))
+                descendants.append(psutil.Process(pid))
                 parents.append(pid)
-    return found
+    return descendants
 
 
 def _children_of(pid: int) -> list[int]:
-    found: list[int] = []
+    children: list[int] = []
     with suppress(OSError):
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError):
-                found += map(int, (thread / "children").read_bytes().split())
-    return found
+                children += map(int, (thread / "children").read_bytes().split())
+    return children
 
 
 def _private_memory(process: psutil.Process) -> int:
-    """Leaves out mapped files, such as a dataset, which the system can drop at any time."""
+    """The process's resident bytes without mapped files, such as a dataset, which the system can drop at any time."""
     try:
         memory = process.memory_info()
     except psutil.Error:
@@ -47,7 +53,10 @@ def _private_memory(process: psutil.Process) -> int:
 
 
 def processor_seconds(process: psutil.Process) -> float:
-    """A replica's do not count, since it may spin while it waits for one that hangs. It sends ticks instead."""
+    """The CPU time that a process has used, as a sign of life.
+
+    A replica counts as 0, since it may spin while it waits for one that hangs. It sends ticks instead.
+    """
     try:
         if process.name().startswith(RANK_NAME):
             return 0

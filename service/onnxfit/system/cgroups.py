@@ -14,12 +14,13 @@ _OWN_PROCESS = Path("/proc/self")
 
 
 def cpu_quotas(process: Path = _OWN_PROCESS) -> dict[str, float]:
-    """Each quota on the process, in cores, by a key that is the same for all on this machine that share it."""
+    """The CPU quotas on the process, in cores. Processes on this machine that share a quota get the same key for it."""
     quotas = {}
     for group in _groups("cpu", process):
         with suppress(OSError, ValueError, ZeroDivisionError):  # with no quota, a file is missing or says "max"
             names = ["cpu.max"] if (group / "cpu.max").exists() else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-            quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+            text = " ".join((group / name).read_text() for name in names)
+            quota, period = map(int, text.split())
             if quota > 0:
                 status = group.stat()  # not its path, which differs between containers
                 quotas[f"{status.st_dev}:{status.st_ino}"] = quota / period
@@ -27,7 +28,7 @@ def cpu_quotas(process: Path = _OWN_PROCESS) -> dict[str, float]:
 
 
 def usable_memory(process: Path = _OWN_PROCESS) -> int:
-    """In bytes: the machine's, or the lowest limit on the process."""
+    """The bytes of memory that the process may use: the machine's, or the lowest limit on the process."""
     limits = [psutil.virtual_memory().total]
     for group in _groups("memory", process):
         for name in ("memory.max", "memory.limit_in_bytes"):
@@ -39,24 +40,35 @@ def usable_memory(process: Path = _OWN_PROCESS) -> int:
 
 
 def _groups(controller: str, process: Path) -> Iterator[Path]:
-    """The folders of the process's group and of all that it can see above that, whose limits hold for it too."""
+    """Yield the folders of the process's control group and of its visible ancestors, whose limits hold for it too."""
     try:
-        memberships, mounts = (
-            (process / name).read_text(errors="surrogateescape").splitlines() for name in ("cgroup", "mountinfo")
-        )
+        memberships = (process / "cgroup").read_text(errors="surrogateescape").splitlines()
+        mounts = (process / "mountinfo").read_text(errors="surrogateescape").splitlines()
     except OSError:
         return
-    paths = {name: path for line in memberships for _, names, path in [line.split(":", 2)] for name in names.split(",")}
+    paths: dict[str, str] = {}  # by controller; version 2 has one group for all, under ""
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), group)
+
     for mount in mounts:
-        place, _, system = mount.partition(" - ")
-        kind, options = system.split()[0], system.split()[-1].split(",")
-        path = paths.get("" if kind == "cgroup2" else controller)
-        if path is None or not (kind == "cgroup2" or (kind == "cgroup" and controller in options)):
+        # As in "30 25 0:26 ROOT MOUNT_POINT rw - TYPE SOURCE OPTIONS".
+        place, _, file_system = mount.partition(" - ")
+        kind, *_, options = file_system.split()
+        if kind == "cgroup2":
+            path = paths.get("")
+        elif kind == "cgroup" and controller in options.split(","):
+            path = paths.get(controller)
+        else:
             continue
-        root, folder = map(_unescaped, place.split()[3:5])
-        if (own := PurePosixPath(path)).is_relative_to(root) and ".." not in (below := own.relative_to(root)).parts:
-            yield from (Path(folder, each) for each in (below, *below.parents))
+        root, mount_point = map(_unescaped, place.split()[3:5])
+        if path is None or not PurePosixPath(path).is_relative_to(root):
+            continue
+        below_root = PurePosixPath(path).relative_to(root)
+        if ".." not in below_root.parts:
+            yield from (Path(mount_point, folder) for folder in (below_root, *below_root.parents))
 
 
 def _unescaped(path: str) -> str:
+    """Undo the octal escapes that `mountinfo` writes for spaces and the like."""
     return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)

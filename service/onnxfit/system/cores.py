@@ -17,7 +17,7 @@ _granted: int | None = None
 
 
 class Cores(BaseModel, frozen=True):
-    """Where a process may run, and for how much of the time."""
+    """The cores that a process may run on, and the quotas on its CPU time."""
 
     machine: str
     numbers: frozenset[int]
@@ -29,35 +29,42 @@ class Cores(BaseModel, frozen=True):
         return cls(machine=_machine(), numbers=frozenset(numbers), quotas=cgroups.cpu_quotas())
 
     def share_beside(self, others: Sequence["Cores"]) -> int:
-        """Each core and each quota is divided evenly among those that can use it.
+        """How many threads this process gets if it shares the machine with `others`.
 
-        The sum is rounded down: a thread too many has the whole group stopped for part of every period.
+        Each core and each quota is divided evenly among those that can use it. The sum is rounded down: with a thread
+        too many, the whole control group is throttled for part of every period.
         """
-        rivals = [each for each in others if each.machine == self.machine]
-        cores = sum(Fraction(1, 1 + sum(number in each.numbers for each in rivals)) for number in self.numbers)
-        quotas = (quota / (1 + sum(group in each.quotas for each in rivals)) for group, quota in self.quotas.items())
-        return max(1, math.floor(min([float(cores), *quotas])))
+        neighbours = [other for other in others if other.machine == self.machine]
+        cores = Fraction(0)
+        for number in self.numbers:
+            users = 1 + sum(number in neighbour.numbers for neighbour in neighbours)
+            cores += Fraction(1, users)
+        share = float(cores)
+        for group, quota in self.quotas.items():
+            users = 1 + sum(group in neighbour.quotas for neighbour in neighbours)
+            share = min(share, quota / users)
+        return max(1, math.floor(share))
 
 
 def usable_threads() -> int:
-    """For this process: what it was granted, or else all that it can run."""
+    """How many threads this process may use: what it was granted, or else all that it can run."""
     return _granted or Cores.of_this_process().share_beside([])
 
 
 def grant(threads: int) -> None:
-    """Hold this process to `threads`. Call it before any work, since a pool keeps the size that it starts with."""
+    """Limit this process to `threads`. Call it before any work, since a pool keeps the size that it starts with."""
     global _granted
     _granted = threads
     for variable in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):  # for pools yet to start, the tokenizer's among them
         os.environ[variable] = str(threads)
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(threads)  # the judge follows torch
+        torch.set_num_threads(threads)  # the reference runner takes its count from torch
     if arrow := sys.modules.get("pyarrow"):
         arrow.set_cpu_count(threads)
 
 
 def _machine() -> str:
-    """Containers have host names of their own, but share their kernel's id."""
+    """An id for this machine. Containers have host names of their own, but share their kernel's boot id."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

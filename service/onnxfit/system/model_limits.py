@@ -1,11 +1,11 @@
-"""The most that a model may ask for. The service grants these to each child process, whose readers enforce them."""
+"""The limits on a model's size and work. The service grants them to each child process, whose readers enforce them."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class ModelLimits:
-    """Each field is the setting of that name."""
+    """The most that a model may ask for. Each field is the setting of that name."""
 
     max_nodes: int = 1_000_000
     max_nesting: int = 24
@@ -17,9 +17,11 @@ _granted = ModelLimits()
 
 
 def grant_limits(limits: ModelLimits) -> None:
+    """Set the limits for this process."""
     global _granted
     _granted = limits
 
 
 def granted_limits() -> ModelLimits:
+    """The limits for this process: those that it was granted, or else the defaults."""
     return _granted

@@ -7,7 +7,7 @@ _WANTED = 2**16
 
 
 def raise_open_file_limit() -> int:
-    """As far as the system lets this process, up to what is useful. Returns the limit."""
+    """Raise this process's limit on open files to 65,536, or as near as the system allows. Returns the limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         return _WANTED
