@@ -1,4 +1,4 @@
-"""Declares an exported model's inputs and outputs, and holds it against torch."""
+"""Declares an exported model's inputs and outputs, and checks its results against torch's."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +17,7 @@ Case = tuple[Mapping[str, Array], Mapping[str, Array]]  # inputs, and torch's ou
 
 
 def declared(name: str, example: Array, with_rows: bool = False) -> ValueInfoProto:
+    """Declare an input or output with the example's type and shape. `with_rows` leaves its first axis open."""
     shape: Sequence[str | int] = ["rows", *example.shape[1:]] if with_rows else example.shape
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(example.dtype), shape)
 
@@ -32,8 +33,9 @@ def refuse_oversize(size_bytes: int) -> None:
 
 
 def checked(model: ModelProto, name: str, description: str, cases: Iterable[Case]) -> bytes:
-    """The file, once onnxruntime has given torch's numbers in every case."""
-    model.graph.name, model.graph.doc_string, model.doc_string = name, description, description
+    """Serialise the model. Raises `NotExportable` unless onnxruntime gives torch's numbers in every case."""
+    model.graph.name = name
+    model.graph.doc_string = model.doc_string = description
     content = model.SerializeToString()
     try:
         onnx.checker.check_model(content)
@@ -42,21 +44,24 @@ def checked(model: ModelProto, name: str, description: str, cases: Iterable[Case
         raise NotExportable(f"onnxruntime cannot load what torch exported: {first_line(error)}") from error
     for inputs, wanted in cases:
         try:
-            found = session.run(list(wanted), inputs)
+            actual = session.run(list(wanted), inputs)
         except Exception as error:
             raise NotExportable(f"onnxruntime cannot run what torch exported: {first_line(error)}") from error
-        largest = max(_size(each) for each in wanted.values())
-        for (output, expected), values in zip(wanted.items(), found, strict=True):
+        largest = max(_largest_magnitude(each) for each in wanted.values())
+        for (output, expected), values in zip(wanted.items(), actual, strict=True):
             if not _agree(values, expected, largest):
                 raise NotExportable(f"onnxruntime and torch disagree on its output {output!r}")
     return content
 
 
-def _agree(found: Array, wanted: Array, largest: float) -> bool:
-    """A gradient that cancels to 0 is all rounding, so the `largest` number of any output sets a floor."""
-    floor = 1e-3 * _size(wanted) + 1e-6 * largest + float(np.finfo(wanted.dtype).smallest_subnormal)
-    return found.shape == wanted.shape and np.allclose(found, wanted, rtol=1e-3, atol=floor, equal_nan=True)
+def _agree(actual: Array, wanted: Array, largest: float) -> bool:
+    """Whether two outputs are equal but for rounding.
+
+    A gradient that cancels to 0 is all rounding, so the `largest` number of any output sets a floor.
+    """
+    floor = 1e-3 * _largest_magnitude(wanted) + 1e-6 * largest + float(np.finfo(wanted.dtype).smallest_subnormal)
+    return actual.shape == wanted.shape and np.allclose(actual, wanted, rtol=1e-3, atol=floor, equal_nan=True)
 
 
-def _size(values: Array) -> float:
+def _largest_magnitude(values: Array) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))

@@ -14,27 +14,29 @@ from onnxfit.runtime.values import from_numpy, untraced
 
 
 def input_feeds(examples: Examples) -> dict[str, RowFeed]:
-    """By name: the model's inputs, then the columns of targets and sample weights, as they are stored."""
+    """The graph's inputs by name: the model's own, then the stored columns of targets and sample weights."""
     feeds = dict(examples.binding.rows)
-    for name in (name for feed in _loss_feeds(examples) for name in _columns_of(feed)):
-        column = examples.dataset.columns[name]
-        dtype = np.dtype(object) if column.dtype.kind == "U" else column.dtype.newbyteorder("=")
-        feed = feeds.setdefault(name, ColumnFeed((name,), dtype, column.shape[1:]))
-        if not isinstance(feed, ColumnFeed) or feed.columns != (name,):
-            raise NotExportable(f"{name!r} names both a column that the loss reads and another input of the model")
+    for loss_feed in _loss_feeds(examples):
+        for name in _columns_of(loss_feed):
+            column = examples.dataset.columns[name]
+            dtype = np.dtype(object) if column.dtype.kind == "U" else column.dtype.newbyteorder("=")
+            feed = feeds.setdefault(name, ColumnFeed((name,), dtype, column.shape[1:]))
+            if not isinstance(feed, ColumnFeed) or feed.columns != (name,):
+                raise NotExportable(f"{name!r} names both a column that the loss reads and another input of the model")
     return feeds
 
 
 def _loss_feeds(examples: Examples) -> list[RowFeed]:
-    return [feed for feed in (*(term.target for term in examples.terms), examples.weights) if feed]
+    targets = [term.target for term in examples.terms]
+    return [feed for feed in (*targets, examples.weights) if feed]
 
 
-def fed(feed: RowFeed, columns: Mapping[str, Tensor]) -> Tensor:
-    """What `feed.take` gives, in torch."""
+def take_in_torch(feed: RowFeed, columns: Mapping[str, Tensor]) -> Tensor:
+    """Compute what `feed.take` gives, but in torch, so that it becomes part of the exported graph."""
     if isinstance(feed, NextTokenFeed):
-        following = fed(feed.tokens, columns)[:, 1:]
+        following = take_in_torch(feed.tokens, columns)[:, 1:]
         if feed.mask:
-            padding = ~feed.mask.is_real(fed(feed.mask.feed, columns))
+            padding = ~feed.mask.is_real(take_in_torch(feed.mask.feed, columns))
             following = following.masked_fill(padding[:, :-1] | padding[:, 1:], feed.ignored)
         return F.pad(following, (0, 1), value=feed.ignored)
     assert isinstance(feed, LabelFeed | ColumnFeed)
@@ -45,15 +47,20 @@ def fed(feed: RowFeed, columns: Mapping[str, Tensor]) -> Tensor:
     else:
         parts = [columns[name] for name in feed.columns]
     rows = parts[0].shape[0]
-    joined = parts[0] if len(parts) == 1 else torch.cat([part.to(dtype).reshape(rows, -1) for part in parts], 1)
-    found = joined.to(dtype).reshape(rows, *feed.row_shape)
+    joined = parts[0]
+    if len(parts) > 1:
+        joined = torch.cat([part.to(dtype).reshape(rows, -1) for part in parts], 1)
+    values = joined.to(dtype).reshape(rows, *feed.row_shape)
     if not isinstance(feed, ProbabilityFeed):
-        return found
-    found = found / feed.scale
-    return found if feed.class_axis is None else torch.stack([1 - found, found], feed.class_axis + 1)
+        return values
+    values = values / feed.scale
+    if feed.class_axis is None:
+        return values
+    return torch.stack([1 - values, values], feed.class_axis + 1)
 
 
 def _positions(labels: Tensor, feed: LabelFeed) -> Tensor:
+    """Map each label to its position among the classes. One that is no class, such as the ignored label, stays."""
     wide = labels.double() if labels.is_floating_point() else labels.long()
     matches = wide.unsqueeze(-1) == torch.tensor(feed.classes, dtype=wide.dtype)
     return torch.where(matches.any(-1), matches.int().argmax(-1), labels.long())
@@ -62,7 +69,8 @@ def _positions(labels: Tensor, feed: LabelFeed) -> Tensor:
 def _columns_of(feed: RowFeed) -> Iterator[str]:
     if isinstance(feed, NextTokenFeed):
         yield from _columns_of(feed.tokens)
-        yield from feed.mask.feed.columns if feed.mask else ()
+        if feed.mask:
+            yield from feed.mask.feed.columns
     elif isinstance(feed, LabelFeed):
         yield feed.column
     else:

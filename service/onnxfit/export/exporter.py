@@ -26,7 +26,11 @@ def to_onnx(
     outputs: Sequence[str],
     reserved: Iterable[str] = (),
 ) -> ModelProto:
-    """No value inside gets one of the `reserved` names. The inputs and outputs are left for the caller to declare."""
+    """Convert a traced graph to ONNX. The caller must declare the model's inputs and outputs.
+
+    `with_rows` are the positions of the arguments whose first axis is the batch. No value inside the model gets one of
+    the `reserved` names.
+    """
     shapes = tuple({0: torch.export.Dim.AUTO} if at in with_rows else None for at in range(len(arguments)))
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -55,9 +59,10 @@ def to_onnx(
 
 
 def _name_values(model: ir.Model, inputs: Sequence[str], taken: set[str]) -> None:
-    """torch's names might clash with the model's. Its notes on each node hold paths of this machine."""
+    """Rename all values, as torch's names might clash with the model's. Drop its notes, which hold local paths."""
     in_use = {*taken, *model.graph.initializers}
-    fresh = (name for number in count() if (name := f"value_{number}") not in in_use)
+    candidates = (f"value_{number}" for number in count())
+    fresh = (name for name in candidates if name not in in_use)
     for value in list(model.graph.initializers.values()):
         value.name = next(fresh)
     for node in model.graph.all_nodes():
@@ -69,14 +74,16 @@ def _name_values(model: ir.Model, inputs: Sequence[str], taken: set[str]) -> Non
 
 
 def _reason(error: BaseException, graph: fx.GraphModule) -> str:
-    """The exporter names the operator only in the text of its errors, the innermost of which says most."""
+    """Explain a failure of the exporter, which names the operator only in the text of its chain of errors."""
     chain = [error]
     while cause := chain[-1].__cause__:
         chain.append(cause)
-    for each in reversed(chain):
-        if found := re.search(r"\b(?:aten|prims)\.\w+", str(each)):
-            name = found.group()
+    for link in reversed(chain):  # the innermost says most
+        if match := re.search(r"\b(?:aten|prims)\.\w+", str(link)):
+            name = match.group()
             origins = (node.meta.get(ORIGIN) for node in graph.graph.nodes if str(node.target).startswith(f"{name}."))
-            origin = next(filter(None, origins), None)
-            return f"torch's exporter cannot write the operator {name}" + (f", which {origin} needs" if origin else "")
+            reason = f"torch's exporter cannot write the operator {name}"
+            if origin := next(filter(None, origins), None):
+                reason += f", which {origin} needs"
+            return reason
     return f"torch's exporter failed: {first_line(chain[-1])}"

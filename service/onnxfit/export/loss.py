@@ -9,7 +9,7 @@ from onnx import numpy_helper
 from torch import Tensor
 
 from onnxfit.export.assembly import Case, checked, declared, refuse_clashes, refuse_oversize
-from onnxfit.export.columns import fed, input_feeds
+from onnxfit.export.columns import input_feeds, take_in_torch
 from onnxfit.export.exporter import to_onnx
 from onnxfit.export.refusal import NotExportable
 from onnxfit.export.text import TextNodes
@@ -30,16 +30,18 @@ _GRADIENT = " `<name>_grad` is its gradient for a trained weight or a float inpu
 
 
 def loss_graph(plan: Plan, module: OnnxModule, with_gradients: bool) -> bytes:
-    """`module` holds the job's starting weights."""
+    """Export the job's loss, with or without its gradients. `module` holds the job's starting weights."""
     if any(term.views for term in plan.train.terms):
         raise NotExportable("its loss runs the model several times")
     refuse_oversize(sum(each.nbytes for each in module.weights.values()))
-    loss = _Loss(plan, module, with_gradients)
+    loss = _ExportedLoss(plan, module, with_gradients)
     example = loss.inputs(2 * (plan.train.binding.fixed_rows or 1) + 3)
     weights = {name: each.detach() for name, each in module.weights.items()}
     columns = _tensors(loss.text.as_numbers(example))
-    names, arguments, with_rows = [*columns, *weights], [*columns.values(), *weights.values()], range(len(columns))
-    outputs = ["loss", *(f"{name}_grad" for name in loss.varied)]
+    names = [*columns, *weights]
+    arguments = [*columns.values(), *weights.values()]
+    with_rows = range(len(columns))
+    outputs = ["loss", *(f"{name}_grad" for name in loss.differentiated)]
     refuse_clashes([*example, *weights, *loss.text.names, *outputs])
 
     def function(*flat: Tensor) -> list[Tensor]:
@@ -51,15 +53,18 @@ def loss_graph(plan: Plan, module: OnnxModule, with_gradients: bool) -> bytes:
     loss.text.put_before(model)
 
     cases = [loss.case(rows, outputs) for rows in _CHECKED_ROWS]
-    graph, results = model.graph, cases[0][1]
+    graph = model.graph
+    _, results = cases[0]
     graph.initializer.extend(numpy_helper.from_array(to_numpy(each), name) for name, each in weights.items())
     graph.input.extend(declared(name, each, with_rows=True) for name, each in example.items())
     graph.input.extend(declared(name, to_numpy(weights[name])) for name in plan.trained)
     graph.output.extend(declared(name, each, name.removesuffix("_grad") in example) for name, each in results.items())
-    return checked(model, "gradient" if with_gradients else "loss", _LOSS + _GRADIENT * with_gradients, cases)
+    if with_gradients:
+        return checked(model, "gradient", _LOSS + _GRADIENT, cases)
+    return checked(model, "loss", _LOSS, cases)
 
 
-class _Loss:
+class _ExportedLoss:
     """The job's objective, as a function of the dataset's own columns and the weights."""
 
     def __init__(self, plan: Plan, module: OnnxModule, with_gradients: bool) -> None:
@@ -75,46 +80,51 @@ class _Loss:
         self.after_text = Objective(plan, self.rest)
         self.after_text.low_precision = None
         floats = [name for name in self.binding.rows if example[name].dtype.kind == "f"]
-        self.varied = [*plan.trained, *floats] if with_gradients else []
+        self.differentiated = [*plan.trained, *floats] if with_gradients else []
 
     def inputs(self, rows: int) -> dict[str, Array]:
+        """Example inputs, from the first training rows."""
         picked = np.resize(self.examples.rows, rows)
         return {name: feed.take(self.examples.dataset, picked) for name, feed in self.feeds.items()}
 
     def outputs(self, values: Mapping[str, Tensor]) -> list[Tensor]:
-        """The loss and its gradients, from the inputs and the weights."""
-        leaves = {name: values[name].detach().requires_grad_() for name in self.varied}
+        """Compute the loss and its gradients from the inputs and the weights. This is what gets traced."""
+        leaves = {name: values[name].detach().requires_grad_() for name in self.differentiated}
         loss = self._value({**values, **leaves})
         gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True) if leaves else ()
         return [loss.detach(), *gradients]
 
     def case(self, rows: int, names: Sequence[str]) -> Case:
-        """The loss and the weights' gradients are those of the trainer itself."""
+        """Make inputs, and the outputs that the exported graph must give for them.
+
+        The loss and the weights' gradients come from the trainer's own objective, and not from the traced function.
+        """
         inputs = self.inputs(rows)
         weights = {name: each.detach() for name, each in self.module.weights.items()}
-        found = dict(zip(names, self.outputs(_tensors(self.text.as_numbers(inputs)) | weights), strict=True))
+        expected = dict(zip(names, self.outputs(_tensors(self.text.as_numbers(inputs)) | weights), strict=True))
         batch = on_device(self.examples.take(np.resize(self.examples.rows, rows)), self.objective.device)
-        loss = found["loss"] = self.objective.weighted(self.objective.values(batch))
-        if trained := {name: self.module.weights[name] for name in self.varied if name in weights}:
+        loss = expected["loss"] = self.objective.weighted(self.objective.values(batch))
+        trained = {name: self.module.weights[name] for name in self.differentiated if name in weights}
+        if trained:
             gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
-            found |= {f"{name}_grad": each for name, each in zip(trained, gradients, strict=True)}
-        return inputs, {name: to_numpy(each) for name, each in found.items()}
+            expected |= {f"{name}_grad": each for name, each in zip(trained, gradients, strict=True)}
+        return inputs, {name: to_numpy(each) for name, each in expected.items()}
 
     def _value(self, values: Mapping[str, Tensor]) -> Tensor:
         rows = next(iter(values.values())).shape[0]
         inputs = {name: values[name] for name in self.rest.input_names if name in values}
-        targets = [fed(feed, values) if feed else None for feed in self.targets]
-        row_weights = fed(self.examples.weights, values) if self.examples.weights else None
+        targets = [take_in_torch(feed, values) if feed else None for feed in self.targets]
+        row_weights = take_in_torch(self.examples.weights, values) if self.examples.weights else None
         batch = Batch(rows, inputs, targets, row_weights, views=[[] for _ in targets])
         weights = {name: values[name] for name in self.module.weights}
         return self.after_text.weighted(self.after_text.values_of(batch, weights))
 
 
 def _tensors(arrays: Mapping[str, Array]) -> dict[str, Tensor]:
-    found = {}
+    tensors = {}
     for name, array in arrays.items():
         try:
-            found[name] = from_numpy(array)
+            tensors[name] = from_numpy(array)
         except Unsupported as refusal:
             raise NotExportable(f"the input {name!r} has {refusal}, which torch lacks") from None
-    return found
+    return tensors

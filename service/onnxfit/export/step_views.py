@@ -16,6 +16,8 @@ from onnxfit.training.step.step import Step
 
 
 class TracedStep:
+    """A job's traced step, in the forms that a user can download."""
+
     def __init__(self, plan: Plan, step: Step) -> None:
         try:
             self.trace: Trace = trace(plan, step)
@@ -25,6 +27,7 @@ class TracedStep:
         self.arguments = dict(zip(self.trace.graph.graph.find_nodes(op="placeholder"), meanings, strict=True))
 
     def listing(self) -> str:
+        """The trace as Python code, after a list of what its arguments mean."""
         lines = [
             "# One training step: forward, backward, and the update of weights and state in place.",
             "# It returns the losses and penalties, then what each is a mean over.",
@@ -34,6 +37,7 @@ class TracedStep:
         return "\n".join(lines) + "\n"
 
     def compiled_source(self, cache: CodeCache, scratch: Path) -> str:
+        """The Python and C++ that the compiler writes for the step. It compiles the step if the cache lacks it."""
         compilation = Compilation(self.trace, cache, scratch)
         try:
             if compilation.entry is None:
@@ -48,6 +52,7 @@ class TracedStep:
         return "\n".join(f"==== {name} ====\n{compilation.entry[name].decode()}" for name in sources)
 
     def dot(self) -> str:
+        """The trace as a picture, in Graphviz's language."""
         boxes = {node: self._box(node) for node in self.trace.graph.graph.nodes}
         edges = [Edge(boxes[each], box, _type_of(each)) for node, box in boxes.items() for each in node.all_input_nodes]
         return to_dot(Picture("step", list(boxes.values()), edges))
@@ -59,14 +64,13 @@ class TracedStep:
             return Box("losses and penalties", tone=Tone.AMBER, terminal=True)
         name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
         settings = [str(each) for each in node.args if not _holds_values(each)]
-        writes = name.endswith("_")
-        return Box(
-            name, [", ".join(settings)] if settings else (), Tone.BLUE if writes else Tone.GREY, tooltip=node.name
-        )
+        lines = [", ".join(settings)] if settings else ()
+        is_in_place = name.endswith("_")
+        return Box(name, lines, Tone.BLUE if is_in_place else Tone.GREY, tooltip=node.name)
 
 
 def _meanings(plan: Plan, step: Step) -> Iterator[str]:
-    """Of `Step.whole`'s arguments, in order. `repr` keeps a name on its line."""
+    """Describe each of `Step.whole`'s arguments, in order. `repr` keeps a name with a line break on its line."""
     yield from (f"weight {name!r}" for name in step.module.weights)
     if step.loss_scale is not None:
         yield "the loss scale"
@@ -80,9 +84,14 @@ def _meanings(plan: Plan, step: Step) -> Iterator[str]:
 
 
 def _holds_values(argument: object) -> bool:
-    return any(map(_holds_values, argument)) if isinstance(argument, list | tuple) else isinstance(argument, fx.Node)
+    """Whether a node's argument is, or contains, the result of another node."""
+    if isinstance(argument, list | tuple):
+        return any(map(_holds_values, argument))
+    return isinstance(argument, fx.Node)
 
 
 def _type_of(node: fx.Node) -> str:
     value = node.meta.get("val")
-    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}" if isinstance(value, Tensor) else ""
+    if not isinstance(value, Tensor):
+        return ""
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"

@@ -1,4 +1,4 @@
-"""torch has no text, so the nodes that turn text into numbers go before the exported part as they are."""
+"""Exports models that take text. torch has none, so the nodes that turn text into numbers are copied as they are."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,10 @@ from onnxfit.graph.stored import Array
 
 
 class TextNodes:
-    """Splits `program`, given an example of each input. `rest` takes the `numbers` that these nodes make."""
+    """The nodes of a program that read text, split off from it with the help of an example of each input.
+
+    `rest` is the remaining program, which torch can trace. It takes the `numbers` that these nodes make.
+    """
 
     def __init__(self, program: Program, example: Mapping[str, Array]) -> None:
         self.nodes: list[NodeProto] = []
@@ -31,7 +34,7 @@ class TextNodes:
             if text.isdisjoint(node.reads):
                 others.append(node)
                 continue
-            self._take(node, program)
+            self._copy_node(node, program)
             try:
                 made = self._run([name for name in node.outputs if name], example)
             except Exception as error:
@@ -42,7 +45,10 @@ class TextNodes:
         self.rest = Program(graph, program.stored).pruned(graph.outputs)
 
     def numbered(self, feed: RowFeed | None) -> RowFeed | None:
-        """A feed of text labels, as one of their positions. onnxruntime fails on a label that is not a class."""
+        """Turn a feed of text labels into one of class positions, by adding the nodes that look them up.
+
+        onnxruntime then fails on a label that is not a class. Any other feed is returned as it is.
+        """
         if not (isinstance(feed, LabelFeed) and isinstance(feed.classes[0], str)):
             return feed
         prefix = f"{feed.column}::{len(self.numbers)}::"
@@ -69,21 +75,23 @@ class TextNodes:
 
     @property
     def names(self) -> list[str]:
+        """The names that these nodes and their constants take up."""
         return [*self.stored, *(name for node in self.nodes for name in node.output if name)]
 
     def as_numbers(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """What the exported part takes."""
+        """Run these nodes, and return the inputs as the traced part takes them."""
         made = self._run(self.numbers, inputs) if self.numbers else {}
         return {name: each for name, each in inputs.items() if each.dtype != object} | made
 
     def put_before(self, model: ModelProto) -> None:
+        """Put these nodes at the start of the model."""
         nodes = [*self.nodes, *model.graph.node]
         del model.graph.node[:], model.opset_import[:]
         model.graph.node.extend(nodes)
         model.graph.initializer.extend(numpy_helper.from_array(each, name) for name, each in self.stored.items())
         model.opset_import.extend(helper.make_opsetid(*each) for each in self.opsets.items())
 
-    def _take(self, node: Node, program: Program) -> None:
+    def _copy_node(self, node: Node, program: Program) -> None:
         if node.domain not in ("", ML):
             raise NotExportable(f"{node.label} takes text, and is not a standard operator")
         self.opsets.setdefault(node.domain, node.opset)

@@ -23,6 +23,7 @@ _PENALTY = (
 
 
 def penalty_graph(step: Step) -> bytes:
+    """Export the sum of the job's penalties, and its gradients."""
     weights = {name: each.detach() for group in step.groups for name, each in group.weights.items()}
 
     def penalty(values: Mapping[str, Tensor]) -> Tensors:
@@ -39,16 +40,18 @@ def penalty_graph(step: Step) -> bytes:
 
 
 def update_graph(step: Step) -> bytes:
+    """Export one update of all groups: clipping, the optimizers, and any penalty in `decay` mode."""
+
     def update(values: Mapping[str, Tensor]) -> Tensors:
         gradients: Gradients = {name: values[f"{name}_grad"] for group in step.groups for name in group.weights}
         clip(gradients, step.spec.clip_value, step.spec.clip_norm)
-        found: Tensors = {}
+        outputs: Tensors = {}
         for group in step.groups:
-            number = values["step"].double() if _counts_steps(group) else torch.ones((), dtype=torch.float64)
+            number = values["step"].double() if _needs_step_number(group) else torch.ones((), dtype=torch.float64)
             factors = group.rule.factors(values[_rate_name(group)], number)
             for name in group.weights:
-                found |= _updated(group, name, values, numbers(gradients[name]), factors)
-        return found
+                outputs |= _updated(group, name, values, numbers(gradients[name]), factors)
+        return outputs
 
     return _export("update", _description(step), update, [_example(step, number) for number in (1, 3)])
 
@@ -56,39 +59,42 @@ def update_graph(step: Step) -> bytes:
 def _updated(
     group: WeightGroup, name: str, values: Mapping[str, Tensor], gradient: Tensor, factors: list[Tensor]
 ) -> Tensors:
-    weight, slots = values[name], {slot: values[f"{name}_{slot}"] for slot in group.slots[name]}
+    """Compute the outputs for one weight. A sparse table changes only in the rows that `<name>_touched` marks."""
+    weight = values[name]
+    slots = {slot: values[f"{name}_{slot}"] for slot in group.slots[name]}
     if name in group.plan.sparse:
-        moved, new_slots = group.rule.for_rows().update(weight, gradient, slots, [f.to(weight.dtype) for f in factors])
+        factors = [factor.to(weight.dtype) for factor in factors]
+        new_weight, new_slots = group.rule.for_rows().update(weight, gradient, slots, factors)
         touched = values[f"{name}_touched"].reshape(-1, *[1] * (weight.ndim - 1))
-        moved = torch.where(touched, moved, weight)
+        new_weight = torch.where(touched, new_weight, weight)
         new_slots = {slot: torch.where(touched, each, slots[slot]) for slot, each in new_slots.items()}
     else:
-        moved, new_slots = group.updated(weight, gradient, slots, factors)
-    return {f"{name}_next": moved} | {f"{name}_{slot}_next": each for slot, each in new_slots.items()}
+        new_weight, new_slots = group.updated(weight, gradient, slots, factors)
+    return {f"{name}_next": new_weight} | {f"{name}_{slot}_next": each for slot, each in new_slots.items()}
 
 
 def _example(step: Step, number: int) -> Tensors:
-    """Inputs for the step `number`. After the first, the state is as earlier gradients might have left it."""
-    found: list[tuple[str, Tensor]] = []
+    """Make inputs for the step `number`. After the first, the state is as earlier gradients might have left it."""
+    inputs: list[tuple[str, Tensor]] = []
     for group in step.groups:
         for name, weight in group.weights.items():
-            found += [(name, weight.detach()), (f"{name}_grad", _noise(weight))]
+            inputs += [(name, weight.detach()), (f"{name}_grad", _noise(weight))]
             for slot, start in group.rule.slots().items():
-                found.append((f"{name}_{slot}", torch.full_like(weight.detach(), start + 0.25 * (number > 1))))
+                inputs.append((f"{name}_{slot}", torch.full_like(weight.detach(), start + 0.25 * (number > 1))))
             if name in group.plan.sparse:
-                found.append((f"{name}_touched", torch.arange(len(weight)) % 2 == 0))
-    found += [(_rate_name(group), torch.tensor(0.5, dtype=torch.float64)) for group in step.groups]
-    if any(map(_counts_steps, step.groups)):
-        found.append(("step", torch.tensor(number)))
-    refuse_clashes(name for name, _ in found)
-    return dict(found)
+                inputs.append((f"{name}_touched", torch.arange(len(weight)) % 2 == 0))
+    inputs += [(_rate_name(group), torch.tensor(0.5, dtype=torch.float64)) for group in step.groups]
+    if any(map(_needs_step_number, step.groups)):
+        inputs.append(("step", torch.tensor(number)))
+    refuse_clashes(name for name, _ in inputs)
+    return dict(inputs)
 
 
 def _description(step: Step) -> str:
     lines = ["One update, from each `<weight>`, its `<weight>_grad` and its state, to `<name>_next` for each of them."]
     if step.spec.clip_value is not None or step.spec.clip_norm is not None:
         lines.append("It clips the gradients first.")
-    if any(map(_counts_steps, step.groups)):
+    if any(map(_needs_step_number, step.groups)):
         lines.append("`step` counts updates, from 1.")
     for group in step.groups:
         lines.append(f"`{_rate_name(group)}` is the rate of {group.plan.optimizer.kind} for {group.plan.weights}.")
@@ -101,7 +107,7 @@ def _rate_name(group: WeightGroup) -> str:
     return "learning_rate" if group.plan.place is None else f"learning_rate_{group.plan.place}"
 
 
-def _counts_steps(group: WeightGroup) -> bool:
+def _needs_step_number(group: WeightGroup) -> bool:
     first, second = (group.rule.factors(np.float64(1), np.float64(number)) for number in (1, 2))
     return first != second
 
@@ -111,8 +117,10 @@ def _noise(like: Tensor) -> Tensor:
 
 
 def _export(name: str, description: str, compute: Callable[[Tensors], Tensors], examples: list[Tensors]) -> bytes:
+    """Trace `compute` on the first example, convert it to ONNX, and check it on all examples."""
     cases = [(_arrays(each), _arrays(compute(each))) for each in examples]
-    (inputs, outputs), arguments = cases[0], list(examples[0].values())
+    inputs, outputs = cases[0]
+    arguments = list(examples[0].values())
     refuse_clashes([*inputs, *outputs])
     traced = trace(lambda *flat: list(compute(dict(zip(inputs, flat, strict=True))).values()), arguments, (), ())
     model = to_onnx(traced, arguments, (), list(inputs), list(outputs))

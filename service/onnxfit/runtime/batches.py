@@ -13,13 +13,16 @@ from onnxfit.graph.stored import Array, is_half
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Known, Value, untraced, value_of
+from onnxfit.torch_internals.dispatch import in_dispatch_mode
 
 
 class BatchedModule(nn.Module):
-    """Where the batch size is fixed, each output gains a first axis, with an entry for each group of that size.
+    """Runs a model on a batch of any size.
 
-    The groups run side by side under `torch.func.vmap`, which keeps the graph's own meaning at batched speed. While
-    a graph is exported, the number of rows is a symbol, so nothing here may depend on its value.
+    Where the model's batch size is fixed, the rows are split into groups of that size, and each output gains a first
+    axis with an entry for each group. The groups run side by side under `torch.func.vmap`, which keeps the graph's own
+    meaning at batched speed. While a graph is exported, the number of rows is a symbol, so nothing here may depend on
+    its value.
     """
 
     def __init__(self, module: OnnxModule, binding: Binding) -> None:
@@ -47,7 +50,7 @@ class BatchedModule(nn.Module):
             try:
                 return torch.func.vmap(run, randomness="different")(groups)
             except NodeFailed as failure:
-                if torch.utils._python_dispatch.is_in_torch_dispatch_mode():  # a failure to trace, not to map
+                if in_dispatch_mode():  # a failure to trace, not to map
                     raise
                 self.one_by_one = f"{failure.node.label} cannot take several at once"
         results = [run({name: values[at] for name, values in groups.items()}) for at in range(-(-rows // size))]
@@ -60,59 +63,70 @@ class BatchedModule(nn.Module):
         if rows not in self._constants:
             arrays = {name: feed.for_rows(rows) for name, feed in self.binding.constants.items()}
             with untraced():
-                found = {name: value_of(a.astype(np.float32) if is_half(a.dtype) else a) for name, a in arrays.items()}
-            self._constants[rows] = {name: Known(v) if isinstance(v, Tensor) else v for name, v in found.items()}
+                self._constants[rows] = {name: _as_constant(array) for name, array in arrays.items()}
         return self._constants[rows]
 
     def _for_symbolic_rows(self, rows: int) -> dict[str, Value]:
-        found: dict[str, Any] = dict(self.constants(1))
+        constants: dict[str, Any] = dict(self.constants(1))
         for name, feed in self.binding.constants.items():
             if None in feed.shape:
-                one_row = found[name].on(self.module.options.device)
-                found[name] = one_row.expand([rows if size is None else size for size in feed.shape])
-        return found
+                one_row = constants[name].on(self.module.options.device)
+                constants[name] = one_row.expand([rows if size is None else size for size in feed.shape])
+        return constants
 
 
-def run_reference(judge: ReferenceRunner, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
-    """What `BatchedModule` computes, by the judge."""
+def run_reference(runner: ReferenceRunner, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
+    """Compute what `BatchedModule` does, but by the reference runner."""
     size = binding.fixed_rows
     if size is None:
-        return judge.run(feeds_for(inputs, binding, rows))
+        return runner.run(feeds_for(inputs, binding, rows))
     groups = {name: _grouped(values, size) for name, values in inputs.items()}
     results = [
-        judge.run(feeds_for({name: values[at] for name, values in groups.items()}, binding, size))
+        runner.run(feeds_for({name: values[at] for name, values in groups.items()}, binding, size))
         for at in range(-(-rows // size))
     ]
     return {name: np.stack([result[name] for result in results]) for name in results[0]}
 
 
 def feeds_for(group: Mapping[str, Array], binding: Binding, rows: int) -> dict[str, Array]:
-    """All that the graph takes for one call."""
+    """All inputs of the graph for one call: the group's own, and the constant ones."""
     constants = {name: feed.for_rows(rows) for name, feed in binding.constants.items()}
     return {name: np.asarray(values, order="C") for name, values in arranged(group, binding).items()} | constants
 
 
 def arranged(group: Mapping[str, Any], binding: Binding) -> dict[str, Any]:
-    """Each input with its rows along the axis where the graph has them."""
-    placed = dict(group)
+    """Move each input's rows to the axis where the graph has them."""
+    inputs = dict(group)
     for name, axis in binding.row_axes.items():
-        if name in group and axis is None:
-            placed[name] = group[name].reshape(tuple(group[name].shape[1:]))
-        elif name in group and axis is not None:
-            values = group[name]
-            placed[name] = values.movedim(0, axis) if isinstance(values, Tensor) else np.moveaxis(values, 0, axis)
-    return placed
+        if name not in group:
+            continue
+        values = group[name]
+        if axis is None:  # the graph takes a single row, with no axis for rows
+            inputs[name] = values.reshape(tuple(values.shape[1:]))
+        elif isinstance(values, Tensor):
+            inputs[name] = values.movedim(0, axis)
+        else:
+            inputs[name] = np.moveaxis(values, 0, axis)
+    return inputs
 
 
 def as_values(inputs: Mapping[str, Tensor | Array]) -> dict[str, Value]:
     return {name: value_of(each) if isinstance(each, np.ndarray) else each for name, each in inputs.items()}
 
 
+def _as_constant(array: Array) -> Known:
+    """Wrap an array as a constant on the host, with half precision widened to single."""
+    if is_half(array.dtype):
+        array = array.astype(np.float32)
+    value = value_of(array)
+    return Known(value) if isinstance(value, Tensor) else value
+
+
 def _grouped(values: Any, size: int) -> Any:
-    """The last group is filled up with earlier rows, whose results are then dropped."""
+    """Split rows into groups of `size`. The last is filled up with earlier rows, whose results are then dropped."""
     rows = values.shape[0]
     groups = (rows + size - 1) // size
-    if not isinstance(rows, int) and size > 1:
+    if not isinstance(rows, int) and size > 1:  # a symbol, during an export
         values = values.index_select(0, torch.arange(groups * size) % torch.full((), rows, dtype=torch.int64))
     elif isinstance(rows, int) and rows % size:
         values = values[[at % rows for at in range(groups * size)]]

@@ -7,13 +7,12 @@ fused kernels that have no batching rule would run in a loop, or not at all.
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
+
+from onnxfit.torch_internals import vmap
 
 Results = TypeVar("Results", bound=Tensor | tuple[Tensor | None, ...])
 Axes = Sequence[int | None]
-_FUNCTORCH: Any = torch._C._functorch
 
 
 def on_all_rows(
@@ -22,7 +21,7 @@ def on_all_rows(
     batch_axes: Axes,
     output_axes: int | Axes,
 ) -> Results:
-    """`function(*arguments)`. Under vmap it is called once, outside the map, on the rows of all groups together.
+    """Call `function(*arguments)`. Under vmap it is called once, outside the map, on the rows of all groups together.
 
     `batch_axes` has each argument's batch axis, or None for a weight. `output_axes` is the batch axis of the one
     result, or has an entry for each of a tuple of results, with None for one that all rows share. `function` must not
@@ -33,11 +32,9 @@ def on_all_rows(
         return function(*arguments)
 
     # An `autograd.Function` with a vmap rule is the public way to do this, but costs far more for each call.
-    innermost = retrieve_current_functorch_interpreter()
-    assert isinstance(innermost, VmapInterpreter), "Groups of rows can only be joined directly under vmap."
-    level, groups = innermost.level(), innermost.batch_size()
-    unmapped = [(None, None) if each is None else _FUNCTORCH._unwrap_batched(each, level) for each in arguments]
-    with innermost.lower():
+    level, groups, outside_the_map = vmap.innermost()
+    unmapped = [(None, None) if each is None else vmap.unwrap(each, level) for each in arguments]
+    with outside_the_map():
         if all(group_axis is None for _, group_axis in unmapped):  # only a vmap further out maps them
             return on_all_rows(function, arguments, batch_axes, output_axes)
         folded = [_fold(each, at, axis, groups) for (each, at), axis in zip(unmapped, batch_axes, strict=True)]
@@ -49,11 +46,12 @@ def on_all_rows(
 
 
 def is_mapped(argument: Tensor | None) -> bool:
-    """Whether vmap maps over it. Such a tensor never admits to `requires_grad`."""
-    return argument is not None and _FUNCTORCH.is_batchedtensor(argument)
+    """Whether vmap maps over it. `requires_grad` is always False on such a tensor, even if it has a gradient."""
+    return argument is not None and vmap.is_batched(argument)
 
 
 def _fold(argument: Tensor | None, group_axis: int | None, batch_axis: int | None, groups: int) -> Tensor | None:
+    """Merge the axis of groups into the batch axis. An argument that all groups share is repeated for each."""
     if argument is None or batch_axis is None:
         return argument
     if group_axis is None:
@@ -63,9 +61,9 @@ def _fold(argument: Tensor | None, group_axis: int | None, batch_axis: int | Non
 
 
 def _unfold(result: Tensor | None, batch_axis: int | None, groups: int, level: int) -> Any:
-    """The result as the vmap at `level` sees it: the rows of one group."""
+    """Split a result's batch axis into groups again, and hand it back to the vmap at `level`."""
     if result is None or batch_axis is None:
         return result
     batch_axis %= result.ndim
     by_group = result.unflatten(batch_axis, (groups, result.shape[batch_axis] // groups))
-    return _FUNCTORCH._add_batch_dim(by_group, batch_axis, level)
+    return vmap.wrap(by_group, batch_axis, level)

@@ -9,6 +9,8 @@ from onnx import TensorProto, helper
 from torch import Tensor
 
 from onnxfit.graph.stored import Array
+from onnxfit.torch_internals import vmap
+from onnxfit.torch_internals.dispatch import in_dispatch_mode, suspending_guards
 
 DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT16: torch.float16,
@@ -46,25 +48,30 @@ class Known:
         self._placed: dict[torch.device, Any] = {}
 
     def python(self) -> Any:
+        """The value as a Python number, or nested lists of them."""
         if self._python is None:
             with untraced():
                 self._python = to_python(self.on(CPU))
         return self._python
 
     def on(self, device: torch.device) -> Any:
+        """The value as a tensor, or a list of tensors, on this device. It is copied there once."""
         if device not in self._placed:
             if isinstance(self.value, np.ndarray):
                 raise Unsupported(f"values of type {'str' if self.value.dtype == object else self.value.dtype}")
             with untraced():
-                value = self.value
-                self._placed[device] = (
-                    [_placed(each, device) for each in value] if isinstance(value, list) else _placed(value, device)
-                )
+                if isinstance(self.value, list):
+                    self._placed[device] = [_placed(each, device) for each in self.value]
+                else:
+                    self._placed[device] = _placed(self.value, device)
         return self._placed[device]
 
 
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
-    """A loop makes its counters anew in each pass. To copy them each time would keep a step out of a CUDA graph."""
+    """Copy a constant to a device. Small ones with equal content share one copy.
+
+    A loop makes its counters anew in each pass, and to copy them each time would keep a step out of a CUDA graph.
+    """
     if tensor.device == device or not 0 < tensor.numel() <= _MOST_SHARED:
         return tensor.to(device)
     return shared_copy(to_numpy(tensor).tobytes(), tensor.dtype, tensor.shape, device)
@@ -72,6 +79,7 @@ def _placed(tensor: Tensor, device: torch.device) -> Tensor:
 
 @lru_cache(maxsize=4096)
 def shared_copy(content: bytes, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The device's one tensor with this content."""
     with torch.inference_mode(False):  # whichever mode the first caller is in, later ones need an ordinary tensor
         return torch.frombuffer(bytearray(content), dtype=dtype).reshape(shape).to(device)
 
@@ -81,14 +89,10 @@ CPU = torch.device("cpu")
 
 
 class untraced:
-    """Within this, torch computes real values even while a step is being traced, and nothing is recorded."""
+    """A context in which torch computes real values even while a step is being traced, and nothing is recorded."""
 
     def __enter__(self) -> None:
-        self._guards = (
-            torch.utils._python_dispatch._disable_current_modes(),
-            torch._C._DisableFuncTorch(),
-            torch._C._DisableAutocast(),
-        )
+        self._guards = suspending_guards()
         for guard in self._guards:
             guard.__enter__()
 
@@ -99,17 +103,16 @@ class untraced:
 
 def is_concrete(tensor: Tensor) -> bool:
     """Whether its numbers can be read: it is neither being traced nor mapped over."""
-    traced = torch.utils._python_dispatch.is_in_torch_dispatch_mode()
-    return not (traced or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+    return not (in_dispatch_mode() or vmap.is_wrapped(tensor))
 
 
 def to_device(value: Value, device: torch.device) -> Any:
-    """A tensor, a list of them, or None."""
+    """The value as a tensor, a list of them, or None. Only a `Known` one has to be moved to the device."""
     return value.on(device) if isinstance(value, Known) else value
 
 
 def to_python(value: Value) -> Any:
-    """A number or nested lists. Unless the value is `Known`, this waits for the device and cannot be traced."""
+    """The value as a number or nested lists. Unless it is `Known`, this waits for the device and cannot be traced."""
     if isinstance(value, Known):
         return value.python()
     if isinstance(value, list):
@@ -118,15 +121,15 @@ def to_python(value: Value) -> Any:
 
 
 def to_number(value: Value) -> Any:
-    """Its first element, or None if it has none. It waits as `to_python` does."""
-    found = to_python(value)
-    while isinstance(found, list):
-        found = found[0] if found else None
-    return found
+    """The value's first element, or None if it has none. It waits as `to_python` does."""
+    first = to_python(value)
+    while isinstance(first, list):
+        first = first[0] if first else None
+    return first
 
 
 def known(numbers: Any, dtype: torch.dtype | None = None) -> Known:
-    """From a Python number, or nested lists of them."""
+    """Make a constant from a Python number, or nested lists of them."""
     with untraced():
         return Known(torch.tensor(numbers, dtype=dtype, device=CPU))
 
@@ -139,7 +142,7 @@ def torch_dtype(kind: int) -> torch.dtype:
 
 
 def from_numpy(array: Array) -> Tensor:
-    """Shares the array's memory where it can."""
+    """Convert an array to a tensor, which shares its memory where it can."""
     if array.dtype not in _NUMPY_DTYPES:
         raise Unsupported(f"values of type {array.dtype}")
     array = np.require(array, requirements=["C", "W"])
@@ -149,21 +152,21 @@ def from_numpy(array: Array) -> Tensor:
 
 
 def on_device(arrays: list[Array], device: torch.device) -> list[Any]:
-    """A batch as tensors. Text, and the wider unsigned types, stay arrays."""
-    return [each if _stays(each) else from_numpy(each).to(device) for each in arrays]
+    """Convert a batch to tensors on the device. Text, and the wider unsigned types, stay arrays."""
+    return [each if _stays_an_array(each) else from_numpy(each).to(device) for each in arrays]
 
 
-def _stays(array: Array) -> bool:
+def _stays_an_array(array: Array) -> bool:
     return array.dtype.kind == "O" or (array.dtype.kind == "u" and array.dtype.itemsize > 1)
 
 
 def value_of(array: Array) -> Tensor | Known:
-    """A tensor where torch has the array's type."""
+    """Convert an array to a tensor, or to a `Known` if torch lacks its type."""
     return from_numpy(array) if array.dtype in _NUMPY_DTYPES else Known(array)
 
 
 def to_numpy(value: "Value | Array") -> Any:
-    """An array, a list of them, or None."""
+    """The value as an array, a list of them, or None."""
     if isinstance(value, Known):
         return to_numpy(value.value)
     if isinstance(value, list):
@@ -171,9 +174,11 @@ def to_numpy(value: "Value | Array") -> Any:
     if not isinstance(value, Tensor):
         return value
     tensor = value.detach().cpu()
-    return tensor.view(torch.int16).numpy().view(_BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    if tensor.dtype == torch.bfloat16:  # torch cannot convert it, so it passes as its bits
+        return tensor.view(torch.int16).numpy().view(_BFLOAT16)
+    return tensor.numpy()
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """Half precision as single; any other type as it is."""
+    """Convert half precision to single, and leave any other type as it is."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

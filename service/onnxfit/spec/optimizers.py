@@ -1,6 +1,6 @@
 """The spec of how weights are updated. Optimizers have `torch.optim`'s maths, option names and defaults."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -22,6 +22,13 @@ class _Optimizer(Section):
             raise ValueError("sparse updates leave most rows alone, so they cannot apply weight_decay; set it to 0")
         return self
 
+    def ignores_zero_gradients(self) -> bool:
+        """Whether a gradient of 0 changes neither its weight nor the state, weight decay aside.
+
+        Sparse updates then change no result, so tables get them by default.
+        """
+        return False
+
 
 class Sgd(_Optimizer):
     """As `torch.optim.SGD`."""
@@ -38,6 +45,9 @@ class Sgd(_Optimizer):
         if self.nesterov and self.dampening:
             raise ValueError("nesterov takes no dampening")
         return self
+
+    def ignores_zero_gradients(self) -> bool:
+        return not self.momentum
 
 
 class _Adam(_Optimizer):
@@ -85,6 +95,9 @@ class Adagrad(_Optimizer):
             raise ValueError("with an eps of 0, initial_accumulator_value must be above 0")
         return self
 
+    def ignores_zero_gradients(self) -> bool:
+        return True
+
 
 class Lbfgs(_Optimizer):
     """Solves for the weights with `torch.optim.LBFGS`, on all rows at once. An epoch is up to 25 passes over them."""
@@ -104,8 +117,12 @@ class Lbfgs(_Optimizer):
         return self
 
 
+# The optimizers that take gradient steps. Each has a module in `training/optim/rules/`, named after its kind.
+_WithUpdateRule = Sgd | Adam | AdamW | RmsProp | Adagrad
+UPDATE_RULE_KINDS: list[str] = [get_args(each.model_fields["kind"].annotation)[0] for each in get_args(_WithUpdateRule)]
+
 Optimizer = Annotated[
-    Sgd | Adam | AdamW | RmsProp | Adagrad | Lbfgs,
+    _WithUpdateRule | Lbfgs,
     Field(discriminator="kind"),
     BeforeValidator(lambda given: with_kind(given, "adam")),
 ]

@@ -1,4 +1,7 @@
-"""Imported by the forkserver, so that a task starts at once. It computes nothing: threads do not survive a fork."""
+"""Imports what tasks need in the forkserver, so that each starts at once.
+
+It must compute nothing, as torch's threads do not survive a fork.
+"""
 
 import gc
 import os
@@ -13,9 +16,8 @@ import encodings.cp437  # noqa: F401
 import numpy.ctypeslib
 import numpy.ma  # noqa: F401
 import scipy.special  # noqa: F401
-import torch._dynamo
-import torch._inductor.config  # noqa: F401
 
+import onnxfit.torch_internals.preload  # noqa: F401
 from onnxfit.tasks import check_spec, datasets, evaluate, hardware, models  # noqa: F401
 from onnxfit.tasks.train import attempt  # noqa: F401
 

@@ -1,9 +1,12 @@
-"""Has torch add up in a fixed order. The compiler's process needs this too, and imports little."""
+"""Makes torch's results repeatable. It is a module of its own, so that the compiler's process imports little."""
 
 import torch
 
 
 def use_deterministic_kernels(wanted: bool) -> None:
-    """Where torch has none, it only warns. New tensors are not filled, which would slow every step."""
+    """Have torch use kernels that add up in a fixed order. Where it has none, it only warns.
+
+    That mode would also fill every new tensor, which slows each step, so the filling is turned off.
+    """
     torch.use_deterministic_algorithms(wanted, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ import torch
 
 from onnxfit.runtime.kernels.toolchain import build_library, load_library
 from onnxfit.training.compiling import native as module
-from onnxfit.training.compiling.native import KernelFailed, Native
+from onnxfit.training.compiling.native import KernelFailed, NativeLibrary
 from tests.toolchains import using
 
 BUILDS = [
@@ -23,7 +23,7 @@ def native(request, tmp_path_factory):
     compiler, instructions = request.param
     scratch, source = tmp_path_factory.mktemp("native"), Path(module.__file__).with_suffix(".cpp")
     with using(compiler):
-        return Native(load_library(build_library([source], ["-O1", instructions], scratch), scratch))
+        return NativeLibrary(load_library(build_library([source], ["-O1", instructions], scratch), scratch))
 
 
 def matrix(random, rows, columns):

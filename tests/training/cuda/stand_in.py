@@ -28,7 +28,7 @@ class StandInGpu:
 
 
 class StandInRecorder:
-    def rehearse(self, work):
+    def warm_up(self, work):
         work()
 
     def capture(self, work):

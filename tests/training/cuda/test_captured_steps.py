@@ -9,7 +9,7 @@ import torch
 from onnxfit.training import loop
 from onnxfit.training.cuda import updates
 from onnxfit.training.cuda.graphs import rounded_length
-from onnxfit.training.execution.compile_policy import CompilePolicy
+from onnxfit.training.execution.compile_policy import CompilePolicy, CompileState
 from onnxfit.training.execution.engine import Engine
 from tests import models
 from tests.training import plain_torch
@@ -44,7 +44,7 @@ def test_replayed_steps_follow_torch_as_the_rate_changes(device, monkeypatch, ki
 
     made = lambda weights: kind(weights.values(), 0.01, **options)  # noqa: E731
     plain_torch.assert_same(job, *plain_torch.train(model, data, plain_torch.mse, made, before_step=set_rate))
-    assert (device.seen["graphs"], device.seen["replays"]) == (1, 7)  # two rehearsals, and three short batches
+    assert (device.seen["graphs"], device.seen["replays"]) == (1, 7)  # two warm-ups, and three short batches
     assert "not_captured" not in job.warnings
 
 
@@ -84,7 +84,7 @@ def test_a_failed_capture_changes_no_byte_and_says_why(device, monkeypatch):
 @pytest.mark.parametrize(("objections", "is_captured"), [(2, True), (3, False)])
 def test_a_step_that_goes_on_waiting_for_the_host_is_not_captured(device, monkeypatch, objections, is_captured):
     left = ["it waits"] * objections
-    monkeypatch.setattr(device.recorder, "rehearse", lambda _, work: work() or (left.pop() if left else None))
+    monkeypatch.setattr(device.recorder, "warm_up", lambda _, work: work() or (left.pop() if left else None))
     job = device.train(*samples.noisy(), **SPEC)
 
     assert bool(device.seen["graphs"]) == is_captured == ("not_captured" not in job.warnings)
@@ -136,12 +136,12 @@ def test_compiled_and_uncompiled_steps_agree(device, mode):
 def test_a_job_may_change_to_the_compiled_step_and_back(device, mode, monkeypatch):
     run, runs = CompilePolicy.run, itertools.count()
 
-    def changing(switch, *arguments):
+    def changing(policy, *arguments):
         if (at := next(runs)) == 2:
-            switch.wait_until_compiled(lambda: False)
+            policy.wait_until_compiled(lambda: False)
         elif at == 4:
-            switch.compiled = None
-        return run(switch, *arguments)
+            policy.enter(CompileState.EAGER)
+        return run(policy, *arguments)
 
     model, data = models.mlp(), models.regression(96)
     wanted = device.train_on_cpu(model, data, **SPEC | {"epochs": 6})

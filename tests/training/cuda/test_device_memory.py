@@ -104,7 +104,7 @@ def test_rows_can_be_given_up_in_the_middle_of_a_run(device, monkeypatch):
         for batch in original(feeder, rows):
             yield batch
             if len(rows) > 1:
-                feeder.spares.give_up()
+                feeder.spare_memory.release()
 
     monkeypatch.setattr(feeding.DeviceFeeder, "_from_resident", giving_up)
 

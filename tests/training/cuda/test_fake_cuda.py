@@ -9,7 +9,6 @@ from onnx import TensorProto
 from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Known
-from onnxfit.training.objective.objective import Objective
 from tests import models
 from tests.runtime.ops.forms.node_cases import as_value, node_cases
 from tests.training.cuda import samples
@@ -73,26 +72,14 @@ def test_a_branch_on_the_batch_is_found(bench):
     assert "reads the device's values" in waits_of(bench, *samples.branching())[0]
 
 
-@pytest.mark.parametrize(
-    ("fault", "found"),
-    [
-        (lambda loss: loss * torch.ones(1).to(CUDA).sum(), "takes a tensor from the host"),
-        (lambda loss: loss * torch.tensor(2.0, device=CUDA), "takes a tensor from the host"),
-        (lambda loss: (loss.detach().cpu(), loss)[1], "copies to the host"),
-        (lambda loss: loss[None][loss[None] > 0].sum(), "reads the device's values"),
-    ],
-)
-def test_a_planted_wait_is_found(bench, monkeypatch, fault, found):
-    monkeypatch.setattr(Objective, "weighted", lambda _, values: fault(values[0]))
+def test_a_constant_is_copied_to_the_device_only_once():
+    constant = Known(torch.ones(100))
+    with fake_cuda() as watch:
+        constant.on(CUDA)
+        constant.on(CUDA)
 
-    assert found in waits_of(bench, models.mlp((10, 1)), models.regression())[0]
-
-
-def test_a_planted_tensor_on_the_wrong_device_is_found(bench, monkeypatch):
-    monkeypatch.setattr(Objective, "weighted", lambda _, values: (values[0][None] * torch.ones(2)).sum())
-
-    with pytest.raises(RuntimeError, match="device"):
-        waits_of(bench, models.mlp((10, 1)), models.regression())
+    (wait,) = watch.waits
+    assert "takes a tensor from the host" in wait
 
 
 def waits_in(case):

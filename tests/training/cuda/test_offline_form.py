@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-import tomllib
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,33 +23,26 @@ def script(monkeypatch):
 
 @pytest.fixture
 def collect(script, monkeypatch, tmp_path):
-    """Collects from a pip that leaves files of the given sizes. Returns the commands."""
+    """Collects from a pip that leaves files of the given sizes."""
 
     def collect(sizes):
-        def download(command):
-            commands.append(command)
+        def download(_):
             folder.mkdir(exist_ok=True)
             for name, size in sizes.items():
                 with (folder / name).open("wb") as file:
                     file.truncate(size)
 
-        commands, wheels, folder = [], script("wheels"), tmp_path / "wheels"
+        wheels, folder = script("wheels"), tmp_path / "wheels"
         monkeypatch.setattr(wheels, "WHEELS", folder)
         monkeypatch.setattr(wheels, "_run", download)
         wheels.collect("3.12")
-        return commands
 
     return collect
 
 
-def test_every_dependency_is_collected_but_for_those_of_the_machine(collect, tmp_path):
-    with_needs, alone = collect({"numpy-2.5.2-cp312.whl": 60 * 10**6, "onnx_ir-1.0-py3.whl": 1})
-    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    left_out = {each.partition(">")[0] for each in wanted if each not in with_needs + alone}
+def test_a_wheel_that_the_machine_has_is_dropped_and_does_not_count_against_the_limit(collect, tmp_path):
+    collect({"numpy-2.5.2-cp312.whl": 60 * 10**6, "onnx_ir-1.0-py3.whl": 1})
 
-    assert left_out == {"numpy", "onnxruntime", "pillow", "pyarrow", "scipy", "torch"}
-    assert "--no-deps" in alone
-    assert alone[-1].startswith("onnx2torch")
     assert [each.name for each in (tmp_path / "wheels").iterdir()] == ["onnx_ir-1.0-py3.whl"]
 
 

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -51,7 +49,8 @@ def test_autocast_reaches_cudnns_recurrent_layers_only_in_fp16(monkeypatch, laye
         seen.append(torch.is_autocast_enabled("cuda"))
         return x, *(state if isinstance(state, list) else [state])
 
-    monkeypatch.setattr(cells, "_KERNELS", SimpleNamespace(rnn_tanh=noting, gru=noting, lstm=noting))
+    for kernel in ("rnn_tanh", "gru", "lstm"):
+        monkeypatch.setattr(torch, kernel, noting)
     for module in (layers, cells):
         monkeypatch.setattr(module, "has_cudnn", lambda _: True)
     monkeypatch.setattr("torch.cuda.amp.common.amp_definitely_not_available", lambda: False)

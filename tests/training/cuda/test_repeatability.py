@@ -143,7 +143,7 @@ def test_a_job_on_the_cpu_names_none(bench):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [case for case, (named, _) in CASES.items() if not named])
 def test_torch_itself_warns_of_no_kernel_in_a_job_that_names_none(cuda, monkeypatch, case):
-    monkeypatch.setattr(cuda.recorder, "rehearse", lambda _, work: work() or "a rehearsal would hide the warnings")
+    monkeypatch.setattr(cuda.recorder, "warm_up", lambda _, work: work() or "a warm-up would hide the warnings")
     with warnings.catch_warnings(record=True, action="always") as heard:
         cuda.train(*CASES[case][1], **SPEC)
 

@@ -23,13 +23,13 @@ def objecting_to_copies(device, monkeypatch):
             copies.append(tensor.shape)
         return place(tensor, target)
 
-    def rehearse(_, work):
+    def warm_up(_, work):
         copies.clear()
         work()
         return "it copies from the host" if copies else None
 
     monkeypatch.setattr(values, "_placed", noting)
-    monkeypatch.setattr(device.recorder, "rehearse", rehearse)
+    monkeypatch.setattr(device.recorder, "warm_up", warm_up)
 
 
 def train_as_on_the_cpu(device, model, data, **spec):

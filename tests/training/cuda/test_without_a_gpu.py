@@ -39,12 +39,12 @@ def graph(monkeypatch):
     return made
 
 
-def test_a_rehearsal_objects_to_waits_and_to_draws_on_the_host(graph):
+def test_a_warm_up_objects_to_waits_and_to_draws_on_the_host(graph):
     recorder = gpu.GraphRecorder(CPU)
 
-    assert recorder.rehearse(lambda: warnings.warn("something else", stacklevel=1)) is None
-    assert "needs the host" in recorder.rehearse(lambda: warnings.warn(WAITED, stacklevel=1))
-    assert "random" in recorder.rehearse(lambda: torch.rand(1))
+    assert recorder.warm_up(lambda: warnings.warn("something else", stacklevel=1)) is None
+    assert "needs the host" in recorder.warm_up(lambda: warnings.warn(WAITED, stacklevel=1))
+    assert "random" in recorder.warm_up(lambda: torch.rand(1))
 
 
 def test_the_runs_of_a_job_share_their_streams(graph):

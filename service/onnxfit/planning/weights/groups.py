@@ -7,12 +7,14 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.ir import Program
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.weight_patterns import matching
-from onnxfit.spec import Adagrad, JobSpec, Optimizer, Penalty, Schedule, Sgd
+from onnxfit.spec import JobSpec, Optimizer, Penalty, Schedule
 from onnxfit.spec.schedules import Annealing, Steady
 
 
 @dataclass(frozen=True)
 class GroupPlan:
+    """Trained weights that share an optimizer, a schedule and a penalty."""
+
     place: int | None  # in the spec's `groups`; None for the weights that no group matches
     weights: list[str]
     sparse: list[str]  # those of them that are updated row by row
@@ -24,31 +26,15 @@ class GroupPlan:
 def plan_groups(
     spec: JobSpec, weights: Mapping[str, Weight], trained: list[str], program: Program, warmup_steps: int
 ) -> list[GroupPlan]:
-    """The job's own group comes first, unless it is empty. `warmup_steps` goes with a rate of `auto`."""
-    pulls = bool(spec.preserve and spec.preserve.weights)
+    """Sort the trained weights into groups. The job's own group comes first, unless it is empty.
 
-    def planned(place: int | None, names: list[str]) -> GroupPlan:
-        own = spec if place is None else spec.groups[place]
-        optimizer, penalty = own.optimizer or spec.optimizer, own.penalty or spec.penalty
-        annealed = Annealing(kind="cosine", warmup_steps=warmup_steps)
-        schedule = own.schedule or spec.schedule or (annealed if optimizer.learning_rate == "auto" else Steady())
-        tables = [name for name in names if _is_only_looked_up(program, name)]
-        if optimizer.sparse and tables and (penalty.l1 or penalty.l2 or pulls):
-            raise InvalidSpec(
-                f"`sparse` updates leave most rows of {listed(tables)} alone, so they cannot apply a `penalty` or "
-                "`preserve.weights`."
-            )
-        if place is not None and own.optimizer and optimizer.sparse and not tables:
-            raise InvalidSpec(f"`groups[{place}]` is `sparse`, but has no table that the graph only looks rows up in.")
-        wanted = optimizer.sparse
-        if wanted is None:
-            wanted = _changes_no_result(optimizer, penalty) and not pulls
-        sparse = tables if wanted else []
-        return GroupPlan(place, names, sparse, optimizer.model_copy(update={"sparse": bool(sparse)}), schedule, penalty)
-
-    groups = [planned(place, names) for place, names in _members(spec, weights, trained).items()]
-    asked = any(each and each.sparse for each in (spec.optimizer, *(group.optimizer for group in spec.groups)))
-    if asked and not any(group.sparse for group in groups):
+    `warmup_steps` is for the default schedule of a rate of `auto`.
+    """
+    members = _members(spec, weights, trained)
+    groups = [_plan_group(spec, place, names, program, warmup_steps) for place, names in members.items()]
+    optimizers = [spec.optimizer, *(group.optimizer for group in spec.groups)]
+    asks_for_sparse = any(optimizer and optimizer.sparse for optimizer in optimizers)
+    if asks_for_sparse and not any(group.sparse for group in groups):
         raise InvalidSpec("`sparse` needs a trained table that the graph only looks rows up in, and there is none.")
     return groups
 
@@ -75,28 +61,53 @@ def with_groups(spec: JobSpec, groups: list[GroupPlan]) -> JobSpec:
 
 def _members(spec: JobSpec, weights: Mapping[str, Weight], trained: list[str]) -> dict[int | None, list[str]]:
     """Each group's weights, by its place in the spec. The job's own group, None, comes first unless it is empty."""
-    left = list(trained)
+    unmatched = list(trained)
     members: dict[int | None, list[str]] = {}
     for place, group in enumerate(spec.groups):
         matched = {name for pattern in group.match for name in matching(weights, pattern, f"groups[{place}].match")}
-        members[place] = [name for name in left if name in matched]
-        left = [name for name in left if name not in matched]
+        members[place] = [name for name in unmatched if name in matched]
+        unmatched = [name for name in unmatched if name not in matched]
         if not members[place]:
             why = "each is frozen, out of the loss's reach, or in an earlier group"
             raise InvalidSpec(f"`groups[{place}]` has no weights to train: of {listed(sorted(matched))}, {why}.")
-    return {None: left, **members} if left else members
+    return {None: unmatched, **members} if unmatched else members
 
 
-def _changes_no_result(optimizer: Optimizer, penalty: Penalty) -> bool:
-    """Whether a row with no gradient stays as it is anyway."""
-    still = isinstance(optimizer, Adagrad) or (isinstance(optimizer, Sgd) and not optimizer.momentum)
-    return still and not (optimizer.weight_decay or penalty.l1 or penalty.l2)
+def _plan_group(spec: JobSpec, place: int | None, names: list[str], program: Program, warmup_steps: int) -> GroupPlan:
+    """Fill in one group's settings: its own where it has them, and else the job's."""
+    own = spec if place is None else spec.groups[place]
+    optimizer = own.optimizer or spec.optimizer
+    penalty = own.penalty or spec.penalty
+    schedule = own.schedule or spec.schedule or _default_schedule(optimizer, warmup_steps)
+
+    tables = [name for name in names if _is_only_looked_up(program, name)]
+    moves_all_rows = bool(penalty.l1 or penalty.l2 or (spec.preserve and spec.preserve.weights))
+    if optimizer.sparse and tables and moves_all_rows:
+        raise InvalidSpec(
+            f"`sparse` updates leave most rows of {listed(tables)} alone, so they cannot apply a `penalty` or "
+            "`preserve.weights`."
+        )
+    if place is not None and own.optimizer and optimizer.sparse and not tables:
+        raise InvalidSpec(f"`groups[{place}]` is `sparse`, but has no table that the graph only looks rows up in.")
+    is_sparse = optimizer.sparse
+    if is_sparse is None:  # by default, only where a row with no gradient would stay as it is anyway
+        is_sparse = optimizer.ignores_zero_gradients() and not (optimizer.weight_decay or moves_all_rows)
+    sparse = tables if is_sparse else []
+    return GroupPlan(place, names, sparse, optimizer.model_copy(update={"sparse": bool(sparse)}), schedule, penalty)
+
+
+def _default_schedule(optimizer: Optimizer, warmup_steps: int) -> Schedule:
+    if optimizer.learning_rate == "auto":
+        return Annealing(kind="cosine", warmup_steps=warmup_steps)
+    return Steady()
 
 
 def _is_only_looked_up(program: Program, name: str) -> bool:
-    takers, rank = program.consumers.get(name, []), len(program.stored[name].shape)
-    returned = any(name in body.outputs for node in program.graph.walk() for body in node.subgraphs.values())
-    return not returned and all(
+    """Whether the graph uses a weight only to gather whole rows from it, as from an embedding table."""
+    rank = len(program.stored[name].shape)
+    if any(name in body.outputs for node in program.graph.walk() for body in node.subgraphs.values()):
+        return False
+    return all(
         (node.kind, position) == ("Gather", 0) and node.attributes.get("axis", 0) in (0, -rank)
-        for node, position in takers
+        for node, position in program.consumers.get(name, [])
     )

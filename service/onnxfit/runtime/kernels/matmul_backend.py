@@ -18,6 +18,7 @@ from torch import Tensor
 from onnxfit.runtime.kernels import toolchain
 from onnxfit.runtime.kernels.custom_ops import whole_kernel
 from onnxfit.runtime.values import untraced
+from onnxfit.torch_internals.kernels import has_onednn_linear, onednn_linear
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # left @ right + bias
 
@@ -34,34 +35,41 @@ def blas_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     weight = right.t() if right.is_contiguous() else right.t().contiguous()  # it reads either order in place
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, bias, "none", [], "")
+    return onednn_linear(left.contiguous(), weight, bias)
 
 
-def _outline(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+def _fake_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[1])
 
 
 # An operator of our own, since torch's compiler takes oneDNN's only with a weight that never changes.
-onednn_product: Product = whole_kernel("onednn_product", _onednn_product, _outline)
+onednn_product: Product = whole_kernel("onednn_product", _onednn_product, _fake_product)
 
 
 class Libraries:
-    """One job's choices. Each is a file of its own in `folder`, so that the first to write it wins."""
+    """One job's choice of library for each class of shape.
+
+    Each choice is a file of its own in `folder`, so that the first job to write it wins.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.chosen: dict[str, str] = {}  # "blas" or "onednn", by class of shape
 
     def product_for(self, rows: int, inner: int, columns: int, transposed: tuple[bool, bool]) -> Product:
-        """`transposed` says whether the left and the right matrix lie in memory column by column."""
+        """The faster function for a product of this shape.
+
+        `transposed` says whether the left and the right matrix lie in memory column by column.
+        """
         sizes = [_timed_size(each) for each in (rows, inner, columns)]
         layout = "".join("t" if each else "n" for each in transposed)
         name = f"{'x'.join(map(str, sizes))}-{layout}-{torch.get_num_threads()}"
         if name not in self.chosen:
-            self.chosen[name] = self._settled(name, lambda: _faster(sizes, transposed))
+            self.chosen[name] = self._stored_choice(name, lambda: _faster(sizes, transposed))
         return onednn_product if self.chosen[name] == "onednn" else blas_product
 
-    def _settled(self, name: str, measure: Callable[[], str]) -> str:
+    def _stored_choice(self, name: str, measure: Callable[[], str]) -> str:
+        """Read this machine's choice for a class of shape, after measuring and storing it if there is none."""
         path = self.folder / _machine() / name
         try:
             if not path.exists():
@@ -70,7 +78,7 @@ class Libraries:
                     file.write(measure())
                     file.flush()
                     os.fsync(file.fileno())
-                    os.link(file.name, path)
+                    os.link(file.name, path)  # unlike a rename, it fails if another job was first
             return path.read_text(errors="replace")
         except OSError:  # a choice that cannot be kept would not be repeated
             return "blas"
@@ -81,8 +89,10 @@ current: Libraries | None = None  # outside `chosen_by_timing`, every product go
 
 @contextmanager
 def chosen_by_timing(cache_dir: Path) -> Iterator[None]:
+    """Within this, large products go to the library that is faster on this machine."""
     global current
-    before, current = current, Libraries(cache_dir / "matrix-libraries") if has_onednn() else None
+    before = current
+    current = Libraries(cache_dir / "matrix-libraries") if has_onednn() else None
     try:
         yield
     finally:
@@ -90,18 +100,19 @@ def chosen_by_timing(cache_dir: Path) -> Iterator[None]:
 
 
 def choices() -> dict[str, str]:
-    """Those made so far, for a checkpoint."""
+    """The choices made so far, for a checkpoint."""
     return dict(current.chosen) if current else {}
 
 
 def adopt(earlier: dict[str, str]) -> None:
-    """Round as an earlier attempt at this job did, whatever is stored for this machine."""
+    """Take over an earlier attempt's choices, so that the job rounds as before, whatever this machine has stored."""
     if current:
         current.chosen |= earlier
 
 
 def has_onednn() -> bool:
-    return bool(torch.backends.mkldnn.is_available()) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    """Whether there is a second library to choose."""
+    return has_onednn_linear()
 
 
 def _timed_size(size: int) -> int:
@@ -109,13 +120,14 @@ def _timed_size(size: int) -> int:
 
 
 def _faster(sizes: list[int], transposed: tuple[bool, bool]) -> str:
-    """They take turns, and each is judged by its best time, since other work on the machine only ever adds to one."""
+    """Time both libraries in turn, and name the faster one.
+
+    The best time of each counts, since other work on the machine only ever adds to a time.
+    """
     best = dict.fromkeys((blas_product, onednn_product), float("inf"))
     with untraced():
-        left, right = (
-            torch.ones(shape[::-1]).t() if is_transposed else torch.ones(shape)
-            for shape, is_transposed in zip((sizes[:2], sizes[1:]), transposed, strict=True)
-        )
+        left = _ones(sizes[:2], transposed[0])
+        right = _ones(sizes[1:], transposed[1])
         try:
             for product in [*best] * _ROUNDS:
                 start = time.perf_counter()
@@ -124,6 +136,10 @@ def _faster(sizes: list[int], transposed: tuple[bool, bool]) -> str:
         except RuntimeError:  # some builds have the operator, but no kernel for this processor
             return "blas"
     return "onednn" if best[onednn_product] * _MARGIN < best[blas_product] else "blas"
+
+
+def _ones(shape: list[int], is_transposed: bool) -> Tensor:
+    return torch.ones(shape[::-1]).t() if is_transposed else torch.ones(shape)
 
 
 def _machine() -> str:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from onnxfit.runtime.kernels import matmul_backend
 from onnxfit.runtime.kernels.matmul_backend import Product, blas_product
+from onnxfit.torch_internals import vmap
 
 _LARGE = 2**22  # multiplications. Below this, the way round through Python costs more than a library can save.
 
@@ -16,19 +17,23 @@ def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.ndim > 2:
         return linear(x.flatten(end_dim=-2), matrix, bias).unflatten(0, x.shape[:-1])
     products = _products(x, matrix, bias)
-    return _Linear.apply(x, matrix, bias, *products) if products else blas_product(x, matrix, bias)
+    if products is None:
+        return blas_product(x, matrix, bias)
+    return _Linear.apply(x, matrix, bias, *products)
 
 
 def _products(x: Tensor, matrix: Tensor, bias: Tensor | None) -> tuple[Product, Product, Product] | None:
-    """For the result, the gradient of `x` and that of `matrix`. None if all three are torch's own."""
+    """Choose the functions for the result, the gradient of `x` and that of `matrix`. None if all are torch's own."""
     chooser = matmul_backend.current
     if chooser is None or x.shape[0] * matrix.numel() < _LARGE or x.shape[1] != matrix.shape[0]:
         return None
     if not all(each is None or (each.is_cpu and each.dtype == torch.float32) for each in (x, matrix, bias)):
         return None
-    if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
+    if torch.is_autocast_enabled("cpu") or vmap.in_transform():
         return None
-    (rows, inner), columns, transposed = x.shape, matrix.shape[1], not matrix.is_contiguous()
+    rows, inner = x.shape
+    columns = matrix.shape[1]
+    transposed = not matrix.is_contiguous()
     for_x: Product = blas_product
     for_matrix: Product = blas_product
     forward = chooser.product_for(rows, inner, columns, (not x.is_contiguous(), transposed))
@@ -37,23 +42,27 @@ def _products(x: Tensor, matrix: Tensor, bias: Tensor | None) -> tuple[Product, 
     if torch.is_grad_enabled() and matrix.requires_grad:
         first, last = (columns, inner) if transposed else (inner, columns)
         for_matrix = chooser.product_for(first, rows, last, (True, False))
-    return None if forward is for_x is for_matrix is blas_product else (forward, for_x, for_matrix)
+    if forward is for_x is for_matrix is blas_product:
+        return None
+    return forward, for_x, for_matrix
 
 
 class _Linear(torch.autograd.Function):
-    """oneDNN's product has no derivative of its own."""
+    """A dense layer whose three products may each use another library. oneDNN's has no derivative of its own."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None, forward: Product, *back: Product) -> Tensor:
         wants_x, wants_matrix, *_ = ctx.needs_input_grad
         ctx.save_for_backward(x if wants_matrix else None, matrix if wants_x else None)
-        ctx.products, ctx.transposed = back, not matrix.is_contiguous()
+        ctx.products = back
+        ctx.transposed = not matrix.is_contiguous()
         return forward(x, matrix, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, matrix), (for_x, for_matrix) = ctx.saved_tensors, ctx.products
+        x, matrix = ctx.saved_tensors
+        for_x, for_matrix = ctx.products
         gradient = gradient.contiguous()
         of_x = None if matrix is None else for_x(gradient, matrix.t(), None)
         if x is None:
@@ -62,4 +71,5 @@ class _Linear(torch.autograd.Function):
             of_matrix = for_matrix(gradient.t(), x, None).t()
         else:
             of_matrix = for_matrix(x.t(), gradient, None)
-        return of_x, of_matrix, gradient.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
+        of_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
+        return of_x, of_matrix, of_bias, None, None, None

@@ -9,7 +9,7 @@ from pathlib import Path
 from onnxfit.errors import first_line
 
 if __name__ == "__main__":
-    gc.set_threshold(500_000)  # collecting takes a fifth of the time, most of it during imports
+    gc.set_threshold(500_000)  # garbage collection would take a fifth of the time, most of it during imports
     try:
         from onnxfit.training.compiling.inductor import compile_step
 
@@ -17,4 +17,4 @@ if __name__ == "__main__":
     except Exception as error:
         traceback.print_exc()
         sys.exit(first_line(error))  # the last line of the log is what the job reports
-    os._exit(0)  # taking torch down in order takes a second or more
+    os._exit(0)  # an orderly shutdown of torch takes a second or more

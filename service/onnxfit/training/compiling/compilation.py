@@ -14,12 +14,16 @@ from onnxfit.runtime.kernels import toolchain
 from onnxfit.runtime.kernels.code_cache import CodeCache, Entry
 from onnxfit.training.compiling import graph_pickle
 from onnxfit.training.compiling.loading import CompiledStep, load
-from onnxfit.training.compiling.request import Request, inductor_settings
+from onnxfit.training.compiling.request import CompileRequest, inductor_settings
 from onnxfit.training.compiling.tracing import NotCompilable, Trace
 
 
 class Compilation:
-    """torch's compiler takes a process-wide lock and rewinds the random generator, so it never runs beside training."""
+    """One trace on its way to a compiled step.
+
+    torch's compiler takes a process-wide lock and rewinds the random generator, so it never runs in the training
+    process.
+    """
 
     def __init__(self, trace: Trace, cache: CodeCache, scratch: Path) -> None:
         self.trace, self.cache, self.scratch = trace, cache, scratch
@@ -27,18 +31,23 @@ class Compilation:
         self.process: subprocess.Popen[bytes] | None = None
 
     def load(self) -> CompiledStep | None:
-        """None while it has yet to be compiled."""
-        return None if self.entry is None else load(self.entry, self.cache, self.scratch)
+        """Load the compiled step. Returns None if it has yet to be compiled."""
+        if self.entry is None:
+            return None
+        return load(self.entry, self.cache, self.scratch)
 
     def start(self) -> None:
+        """Start the compiler's process. Raises `NotCompilable` if this machine has no C++ compiler."""
         try:
             toolchain.compiler()
         except toolchain.BuildFailed as missing:
             raise NotCompilable(str(missing)) from missing
-        trace, self.folder = self.trace, Path(mkdtemp(dir=self.scratch))
+        self.folder = Path(mkdtemp(dir=self.scratch))
+        trace = self.trace
         graph = graph_pickle.dumps(trace.graph)
-        request = Request(graph, trace.signatures, trace.results, trace.threads, self.cache)
+        request = CompileRequest(graph, trace.signatures, trace.results, trace.threads, self.cache)
         (self.folder / "request.pickle").write_bytes(pickle.dumps(request))
+        # Triton's kernels stay in Inductor's folder, where the job loads them from. C++ kernels go into the entry.
         inductor_folder = self.folder / "inductor" if request.on_cpu else self.cache.inductor_folder
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
@@ -50,24 +59,27 @@ class Compilation:
             )
 
     def wait(self, seconds: float) -> bool:
-        """Whether it is compiled by then."""
+        """Wait up to `seconds` for the compiler, and cache its result. Returns whether it has finished."""
         assert self.process is not None
         try:
             status = self.process.wait(seconds)
         except subprocess.TimeoutExpired:
             return False
         if status:
-            last = (self.folder / "log").read_text(errors="replace").strip().splitlines()[-1:]
-            reason = last[0][:400] if status > 0 and last else f"status {status}"
+            log = (self.folder / "log").read_text(errors="replace").strip().splitlines()
+            reason = f"status {status}"
+            if status > 0 and log:  # a process that a signal has killed has not logged why
+                reason = log[-1][:400]
             raise NotCompilable(f"torch's compiler failed: {reason}")
         self.entry = {path.name: path.read_bytes() for path in (self.folder / "made").iterdir()}
         self.cache.put(self.trace.key, self.entry)
         return True
 
     def stop(self) -> None:
+        """Kill the compiler's process and its children, if it still runs."""
         if self.process is None or self.process.poll() is not None:
             return
-        for each in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+        for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
             with suppress(psutil.NoSuchProcess):
-                each.kill()
+                process.kill()
         self.process.wait()

@@ -12,58 +12,64 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
-# The last is slow to import.
+from onnxfit.torch_internals.dispatch import is_operator
+
+# The modules that define the operators in `torch.ops.onnxfit`. The last is slow to import, so it is tried last.
 _DEFINING_MODULES = (
     "onnxfit.training.optim.row_operators",
-    "onnxfit.training.compiling.kept_whole",
+    "onnxfit.training.compiling.opaque_operators",
     "onnxfit.runtime.module",
 )
 
 
 @dataclass(frozen=True)
-class _Result:
-    of_node: int
+class _NodeReference:
+    """Stands for the result of an earlier node."""
+
+    position: int
 
 
 @dataclass(frozen=True)
 class _MemoryFormat:
-    """pickle would take one from the first module that imported torch, which the other process may not have."""
+    """Stands for a memory format.
+
+    pickle would look a real one up in the first module that imported torch, which the other process may not have.
+    """
 
     name: str
 
 
 def dumps(module: fx.GraphModule) -> bytes:
-    results = {node: _Result(at) for at, node in enumerate(module.graph.nodes)}
+    """Serialise a graph that holds no tensors. Operators go by their names."""
+    references = {node: _NodeReference(position) for position, node in enumerate(module.graph.nodes)}
 
     def portable(argument: Any) -> Any:
         if isinstance(argument, torch.memory_format):
             return _MemoryFormat(str(argument).removeprefix("torch."))
-        return results[argument] if isinstance(argument, fx.Node) else argument
+        if isinstance(argument, fx.Node):
+            return references[argument]
+        return argument
 
-    return pickle.dumps(
-        [
-            (
-                node.op,
-                node.name,
-                str(node.target).split(".") if isinstance(node.target, OpOverload) else node.target,
-                map_aggregate((node.args, node.kwargs), portable),
-            )
-            for node in results
-        ]
-    )
+    records = []
+    for node in references:
+        target = str(node.target).split(".") if is_operator(node.target) else node.target
+        records.append((node.op, node.name, target, map_aggregate((node.args, node.kwargs), portable)))
+    return pickle.dumps(records)
 
 
 def loads(content: bytes) -> fx.GraphModule:
+    """Rebuild a graph from `dumps`, and define those of our operators that it calls."""
     graph = fx.Graph()
     nodes: list[fx.Node] = []
 
     def resolved(argument: Any) -> Any:
         if isinstance(argument, _MemoryFormat):
             return getattr(torch, argument.name)
-        return nodes[argument.of_node] if isinstance(argument, _Result) else argument
+        if isinstance(argument, _NodeReference):
+            return nodes[argument.position]
+        return argument
 
     for kind, name, target, arguments in pickle.loads(content):
         if isinstance(target, list):

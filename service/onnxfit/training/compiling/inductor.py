@@ -1,22 +1,17 @@
-"""Compiles a traced step with Inductor. It reads the request in a folder, and leaves its files in `made` there."""
+"""The work of the compiler's process: compiles a traced step with Inductor."""
 
 import pickle
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch import Tensor, fx
-from torch._inductor import config
-from torch._inductor.codecache import PyCodeCache
-from torch._inductor.graph import GraphLowering
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch._subclasses import FakeTensorMode
+from torch import Tensor
 
+from onnxfit.torch_internals import inductor
+from onnxfit.torch_internals.dispatch import fake_tensor_mode
 from onnxfit.training.compiling import cpp, graph_pickle
-from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, Request, key_of
-from onnxfit.training.compiling.wrapper import take_apart
+from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, CompileRequest, cache_key
+from onnxfit.training.compiling.wrapper import split_module
 from onnxfit.training.determinism import use_deterministic_kernels
 
 _OPTIONS: dict[str, Any] = {
@@ -30,63 +25,40 @@ _OPTIONS: dict[str, Any] = {
 
 
 def compile_step(folder: Path) -> None:
-    request: Request = pickle.loads((folder / "request.pickle").read_bytes())  # from the job that started this process
+    """Read the request in `folder`, and write the compiled step's files to `folder/made`."""
+    # The job that started this process wrote the pickle, so it can be trusted.
+    request: CompileRequest = pickle.loads((folder / "request.pickle").read_bytes())
     graph = graph_pickle.loads(request.graph)
     torch.set_num_threads(request.threads)
     # On one thread, sums into indexed rows have one order anyway, and this setting would keep them out of the kernels.
     use_deterministic_kernels(request.threads > 1 or not request.on_cpu)
     made = folder / "made"
     made.mkdir()
-    with config.patch(_options(request)), cpp.using_our_toolchain(folder):
-        source, constants = _lower(graph, request)
+    with inductor.configured(_options(request)), cpp.using_our_toolchain(folder):
+        source, constants = inductor.generate_source(graph, _example_arguments(request), request.results)
         if request.on_cpu:
-            parts = take_apart(source, request.threads)
-            source = parts.python
-            kernels = (made / KERNELS).with_suffix(".cpp")
-            kernels.write_text(parts.cpp)
-            (made / KERNELS).write_bytes(cpp.build_kernels(kernels, folder))
-            (made / NATIVE).write_bytes(request.cache.library(key_of(NATIVE), lambda: cpp.build_native(folder)))
+            source, kernels = split_module(source, request.threads)
+            kernels_file = (made / KERNELS).with_suffix(".cpp")
+            kernels_file.write_text(kernels)
+            (made / KERNELS).write_bytes(cpp.build_kernels(kernels_file, folder))
+            (made / NATIVE).write_bytes(request.cache.library(cache_key(NATIVE), lambda: cpp.build_native(folder)))
         else:
-            _build_triton_kernels(source)
+            inductor.build_triton_kernels(source)
     (made / WRAPPER).write_text(source)
     if constants:
         torch.save(constants, made / CONSTANTS)
 
 
-def _options(request: Request) -> dict[str, Any]:
+def _options(request: CompileRequest) -> dict[str, Any]:
     options = _OPTIONS | {"cpp.threads": request.threads}
     if not request.on_cpu:
         options["shape_padding"] = False  # it is chosen by timing, too
     return options
 
 
-def _lower(graph: fx.GraphModule, request: Request) -> tuple[str, dict[str, Tensor]]:
-    """The module that Inductor writes for the graph, and the tensors that it expects among its globals."""
-    found = []
-
-    def capture(lowering: GraphLowering) -> SimpleNamespace:
-        # Where they differ, torch would finish a call in code of its own, outside the module.
-        ends = len(lowering.graph_input_names), len(lowering.graph_outputs)
-        if ends != (len(request.signatures), request.results):
-            raise ValueError("the compiler changed the step's arguments or results")
-        found.append((lowering.codegen()[0].value, dict(lowering.constants)))
-        return SimpleNamespace(call=lambda _: None)  # Inductor wraps it, but nothing calls it
-
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        examples: list[Any] = [
-            torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=each.device)
-            for each in request.signatures
+def _example_arguments(request: CompileRequest) -> list[Tensor]:
+    with fake_tensor_mode():
+        return [
+            torch.empty_strided(signature.shape, signature.strides, dtype=signature.dtype, device=signature.device)
+            for signature in request.signatures
         ]
-    with patch.object(GraphLowering, "compile_to_module", capture):
-        torch._inductor.compile(graph, examples)
-    (lowered,) = found
-    return lowered
-
-
-def _build_triton_kernels(source: str) -> None:
-    """Into Triton's cache, where the job finds them."""
-    module = PyCodeCache.load(source)
-    # Loading builds them in some releases of torch. Others would leave that to the job's first step.
-    for each in vars(module).values():
-        if isinstance(each, CachingAutotuner) and not each.launchers:
-            each.precompile()

@@ -13,7 +13,9 @@ class KernelFailed(Exception):
     """A check in compiled code failed, such as that of an index."""
 
 
-class Function:
+class NativeFunction:
+    """A function in a shared library. It returns null, or a message that is raised as `KernelFailed`."""
+
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self._call = _FUNCTION((name, library))
         self.address = ctypes.cast(self._call, ctypes.c_void_p).value or 0
@@ -23,7 +25,7 @@ class Function:
             raise KernelFailed(failure.decode(errors="replace").partition("\n")[0])
 
 
-class Native:
+class NativeLibrary:
     """The functions of native.cpp.
 
     `multiply` takes rows, depth and columns; then the address and the two strides of a, b, the result and a bias.
@@ -35,11 +37,15 @@ class Native:
     """
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        self.multiply, self.replay = Function(library, "multiply"), Function(library, "replay")
-        self.take_rows, self.write_rows = Function(library, "take_rows"), Function(library, "write_rows")
-        self.sum_rows, self.shared_places = Function(library, "sum_rows"), Function(library, "shared_places")
+        self.multiply = NativeFunction(library, "multiply")
+        self.take_rows = NativeFunction(library, "take_rows")
+        self.write_rows = NativeFunction(library, "write_rows")
+        self.sum_rows = NativeFunction(library, "sum_rows")
+        self.shared_places = NativeFunction(library, "shared_places")
+        self.replay = NativeFunction(library, "replay")
 
 
 def words(arguments: Sequence[Tensor | int]) -> Any:
-    """A tensor stands for its address. The caller keeps it alive."""
-    return (ctypes.c_ssize_t * len(arguments))(*[each if type(each) is int else each.data_ptr() for each in arguments])  # type: ignore[union-attr]
+    """Pack arguments into a C array. A tensor stands for its address, so the caller must keep it alive."""
+    values = [each if type(each) is int else each.data_ptr() for each in arguments]  # type: ignore[union-attr]
+    return (ctypes.c_ssize_t * len(values))(*values)

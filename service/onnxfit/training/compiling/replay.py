@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnxfit.graph.stored import Array
+from onnxfit.torch_internals.dispatch import DispatchMode
 from onnxfit.training.compiling.loading import CpuCode
-from onnxfit.training.compiling.native import Function, Native, words
+from onnxfit.training.compiling.native import NativeFunction, NativeLibrary, words
 from onnxfit.training.compiling.tracing import Trace
 from onnxfit.training.optim import row_operators
 
@@ -23,45 +23,56 @@ _MOST_BUFFER_BYTES = 2**26  # a step frees its buffers as it goes, and a replay 
 
 
 class _NotReplayable(Exception):
-    pass
+    """Ends a recording that cannot be replayed."""
 
 
 class Replay:
+    """A compiled step as a fixed list of native calls, which native.cpp repeats for a whole run of steps."""
+
     @classmethod
     def record(cls, code: CpuCode, trace: Trace, state: list[Tensor]) -> "Replay | None":
-        """None if the step needs torch, or is too large to gain. Recording computes nothing."""
+        """Record a step's calls, without computing anything.
+
+        Returns None if the step needs torch, or is too large to gain.
+        """
         try:
             return cls(code, trace, state)
         except _NotReplayable:
             return None
 
     def __init__(self, code: CpuCode, trace: Trace, state: list[Tensor]) -> None:
-        self._native, lasting = code.native, [*trace.constants, *state]
-        recorder = self._recorder = _Recorder(code.native, lasting)
+        self._native = code.native
+        persistent = [*trace.constants, *state]
+        recorder = self._recorder = _CallRecorder(code.native, persistent)
         *self._batch, self._factors = [
-            torch.empty(each.shape, dtype=each.dtype) for each in trace.signatures[len(lasting) :]
+            torch.empty(signature.shape, dtype=signature.dtype) for signature in trace.signatures[len(persistent) :]
         ]
         function = code.bound_to(recorder.record)
         with recorder:
-            self._measures, *new_rows = function([*lasting, *self._batch, self._factors])
+            self._measures, *new_rows = function([*persistent, *self._batch, self._factors])
         for place, indices, rows in zip(trace.tables, new_rows[::2], new_rows[1::2], strict=True):
             recorder.record_rows(code.native.write_rows, state[place], indices, rows)
-        self._calls = words([word for call, own in recorder.calls for word in (call.address, ctypes.addressof(own))])
+        addresses: list[int] = []
+        for call, arguments in recorder.calls:
+            addresses += [call.address, ctypes.addressof(arguments)]
+        self._calls = words(addresses)
 
     def run(self, columns: Sequence[Array], places: Array, factors: Tensor) -> Array:
-        """One step for each row of `places`, on those rows of the columns. Returns each step's measures."""
-        places, factors = np.ascontiguousarray(places, np.int64), factors.contiguous()
+        """Take a step for each row of `places`, on those rows of the columns. Returns each step's measures."""
+        places = np.ascontiguousarray(places, np.int64)
+        factors = factors.contiguous()
         columns = [np.ascontiguousarray(each) for each in columns]
         steps, size = places.shape
         # Compiled code checks none of this.
         assert factors.nbytes == steps * self._factors.nbytes
-        assert places.view(np.uint64).max() < min(map(len, columns))
-        described: list[Tensor | int] = []
+        assert places.view(np.uint64).max() < min(map(len, columns))  # as unsigned, a negative place is too large
+        column_words: list[Tensor | int] = []
         for buffer, column in zip(self._batch, columns, strict=True):
             assert (size, *column.shape[1:]) == buffer.shape
             assert column.itemsize == buffer.itemsize
-            described += [buffer, column.ctypes.data, buffer.nbytes // size]
-        sources, measures = words(described), np.empty((steps, len(self._measures)))
+            column_words += [buffer, column.ctypes.data, buffer.nbytes // size]
+        sources = words(column_words)
+        measures = np.empty((steps, len(self._measures)))
         self._native.replay(
             [
                 *(steps, size, places.ctypes.data),
@@ -74,24 +85,27 @@ class Replay:
         return measures
 
 
-class _Recorder(TorchDispatchMode):
+class _CallRecorder(DispatchMode):
     """Notes calls in place of making them, and keeps their tensors alive."""
 
-    def __init__(self, native: Native, lasting: list[Tensor]) -> None:
+    def __init__(self, native: NativeLibrary, persistent: list[Tensor]) -> None:
         super().__init__()
-        self.calls: list[tuple[Function, Any]] = []
-        self._native, self._buffer_bytes = native, 0
-        self._storages = {each.untyped_storage().data_ptr(): each for each in lasting}
+        self.calls: list[tuple[NativeFunction, Any]] = []
+        self._native = native
+        self._buffer_bytes = 0
+        self._storages = {each.untyped_storage().data_ptr(): each for each in persistent}
 
-    def record(self, function: Function, arguments: Sequence[Tensor | int]) -> None:
+    def record(self, function: NativeFunction, arguments: Sequence[Tensor | int]) -> None:
         self.calls.append((function, words(arguments)))
         for tensor in (each for each in arguments if isinstance(each, Tensor)):
-            if (storage := tensor.untyped_storage()).data_ptr() not in self._storages:
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in self._storages:
                 self._storages[storage.data_ptr()] = tensor
                 self._buffer_bytes += storage.nbytes()
         _require(self._buffer_bytes <= _MOST_BUFFER_BYTES)
 
-    def record_rows(self, function: Function, table: Tensor, indices: Tensor, rows: Tensor) -> None:
+    def record_rows(self, function: NativeFunction, table: Tensor, indices: Tensor, rows: Tensor) -> None:
+        """Record a call of `take_rows`, `write_rows` or `sum_rows`."""
         _require(indices.dtype == torch.int64 and all(each.is_contiguous() for each in (table, indices, rows)))
         self.record(function, [table, indices, rows, len(table), len(rows), table.nbytes // max(len(table), 1)])
 
@@ -110,7 +124,7 @@ class _Recorder(TorchDispatchMode):
             _require(indices.dtype == torch.int64 and indices.is_contiguous())
             result = torch.empty_like(indices)
             self.record(self._native.shared_places, [indices, result, len(indices)])
-        else:
+        else:  # views and allocations compute nothing, so a replay need not repeat them
             _require(operator.is_view or operator is torch.ops.aten.empty_strided.default)
             result = operator(*args, **(kwargs or {}))
         return result

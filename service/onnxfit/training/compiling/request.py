@@ -6,12 +6,18 @@ from typing import NamedTuple
 
 import torch
 
+from onnxfit import torch_internals
 from onnxfit.runtime.kernels.code_cache import CodeCache, key_for_code_of
 
-WRAPPER, CONSTANTS, KERNELS, NATIVE = "step.py", "constants.pt", "kernels.so", "native.so"
+WRAPPER = "step.py"  # the Python function that calls the kernels in order
+CONSTANTS = "constants.pt"  # the tensors that it expects among its globals, if any
+KERNELS = "kernels.so"  # Inductor's C++ kernels. A step for a GPU has neither this nor the next.
+NATIVE = "native.so"  # native.cpp
 
 
-class Signature(NamedTuple):
+class TensorSignature(NamedTuple):
+    """All that compiled code assumes about one of its arguments."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -19,10 +25,12 @@ class Signature(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
-    graph: bytes
-    signatures: list[Signature]
-    results: int
+class CompileRequest:
+    """A traced step on its way to the compiler's process."""
+
+    graph: bytes  # from `graph_pickle.dumps`
+    signatures: list[TensorSignature]
+    results: int  # how many tensors the graph returns
     threads: int
     cache: CodeCache
 
@@ -32,12 +40,17 @@ class Request:
 
 
 def inductor_settings(folder: Path) -> dict[str, str]:
-    """For the environment. A job finds the Triton kernels in `folder` only with the settings that made them."""
+    """Environment variables that put Inductor's cache in `folder`.
+
+    A job finds the Triton kernels there only with the settings that built them.
+    """
     return {
         "TORCHINDUCTOR_CACHE_DIR": str(folder),
         "TRITON_DISABLE_LINE_INFO": "1",  # it puts the folder's path into the assembly, where a quote is a syntax error
     }
 
 
-def key_of(*parts: object) -> str:
-    return key_for_code_of(Path(__file__).parent, parts)
+def cache_key(*parts: object) -> str:
+    """A key for the code cache, which also covers the sources of this folder and of `torch_internals`."""
+    internals = key_for_code_of(Path(torch_internals.__file__).parent, ())
+    return key_for_code_of(Path(__file__).parent, (internals, parts))

@@ -17,15 +17,22 @@ from onnxfit.training.step.batches import Batches
 from onnxfit.training.step.step import Step
 
 
-class Runner(Protocol):
+class StepRunner(Protocol):
+    """Takes a run of consecutive training steps."""
+
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
-        """`steps` are the steps' numbers, and `rates` is [steps, groups]. Returns a row of measures for each."""
+        """Take a step for each batch, and return a row of measures (losses, penalties and their counts) for each.
+
+        `steps` are the steps' numbers, and `rates` are the learning rates as [steps, groups].
+        """
 
 
-RunnerMaker = Callable[[Step, Trace, CompiledStep], Runner]
+RunnerMaker = Callable[[Step, Trace, CompiledStep], StepRunner]
 
 
 class EagerRunner:
+    """Takes each step with torch's autograd, without compiling. It cuts off the padding that a batch does not need."""
+
     def __init__(self, step: Step, padding: Padding | None) -> None:
         self.step, self.padding = step, padding
 
@@ -40,15 +47,17 @@ class EagerRunner:
 
 
 class CallingRunner:
-    """One call of the compiled function for each step."""
+    """Calls the compiled function once for each step."""
 
     def __init__(self, step: Step, trace: Trace, function: StepFunction) -> None:
         state = step.state()
         self.step, self.function = step, function
-        self.lasting, self.tables = [*trace.constants, *state], [state[at] for at in trace.tables]
+        self.persistent = [*trace.constants, *state]
+        self.tables = [state[at] for at in trace.tables]
 
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
-        measures, factors = [], self.step.factors(rates)
+        measures = []
+        factors = self.step.factors(rates)
         for at, batch in enumerate(batches.each(self.step.device)):
             seed_draws(self.step, steps[at])
             measures.append(self.take_step(batch, factors[at].clone()))  # compiled kernels count on aligned arguments
@@ -56,14 +65,15 @@ class CallingRunner:
         return torch.stack(measures).cpu().numpy()
 
     def take_step(self, batch: list[Tensor], factors: Tensor) -> Tensor:
-        measures, *new_rows = self.function([*self.lasting, *batch, factors])
+        """Take one step, write the new rows of its sparse tables, and return its measures."""
+        measures, *new_rows = self.function([*self.persistent, *batch, factors])
         for table, indices, rows in zip(self.tables, new_rows[::2], new_rows[1::2], strict=True):
             NewRows(table, indices, rows).write()
         return measures
 
 
 class ReplayRunner:
-    """One call of compiled code for all the steps."""
+    """Takes a whole run of steps in one call of compiled code."""
 
     def __init__(self, step: Step, replay: Replay) -> None:
         self.step, self.replay = step, replay
@@ -74,16 +84,22 @@ class ReplayRunner:
         return measures
 
 
-def runner_for(step: Step, trace: Trace, compiled: CompiledStep) -> Runner:
+def runner_for(step: Step, trace: Trace, compiled: CompiledStep) -> StepRunner:
+    """The fastest runner that this compiled step allows."""
     if compiled.cpu_code and (replay := Replay.record(compiled.cpu_code, trace, step.state())):
         return ReplayRunner(step, replay)
     return CallingRunner(step, trace, compiled.function)
 
 
 def seed_draws(step: Step, number: int) -> None:
-    """Draws follow from the seed, the step and the rank alone, so a resumed job repeats them."""
-    if step.module.draws_random_numbers:
-        device = step.device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        rank = [step.team.rank] if step.team.rank else []  # the first replica draws as a single process does
-        generator.manual_seed(torch_seed(step.spec.seed, Stream.MODEL_DRAWS, int(number), *rank))
+    """Seed the model's random operators for the step `number`.
+
+    Their numbers follow from the job's seed, the step and the rank alone, so a resumed job repeats them.
+    """
+    if not step.module.draws_random_numbers:
+        return
+    generator = torch.default_generator
+    if step.device.type == "cuda":
+        generator = torch.cuda.default_generators[step.device.index]
+    rank = [step.team.rank] if step.team.rank else []  # the first replica draws as a single process does
+    generator.manual_seed(torch_seed(step.spec.seed, Stream.MODEL_DRAWS, int(number), *rank))

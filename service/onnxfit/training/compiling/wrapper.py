@@ -5,7 +5,6 @@ module keeps only what a call needs.
 """
 
 import ast
-from dataclasses import dataclass
 
 PROVIDED = ("extern_kernels", "native_kernel")  # names that the module expects to be given
 
@@ -21,13 +20,11 @@ extern "C" const char* call_{number}(void* const* arguments) {{
 """
 
 
-@dataclass(frozen=True)
-class Parts:
-    python: str  # defines `call`, and gets the function `call_N` of the C++ as `native_kernel(N)`
-    cpp: str
+def split_module(source: str, threads: int) -> tuple[str, str]:
+    """Split Inductor's module into Python and C++.
 
-
-def take_apart(source: str, threads: int) -> Parts:
+    The Python defines `call`, and gets the function `call_N` of the C++ as `native_kernel(N)`.
+    """
     kernels: dict[tuple[str, tuple[str, ...]], int] = {}  # layers of one shape share their code
     statements = ast.parse(source).body
     for statement in statements:
@@ -46,15 +43,21 @@ def take_apart(source: str, threads: int) -> Parts:
         body = [_with_threads(line, threads) for line in code.splitlines() if not line.startswith("#include")]
         cpp += [*includes, f"#define kernel kernel_{number}", *body, "#undef kernel"]
         cpp.append(_ENTRY.format(number=number, arguments=arguments))
-    return Parts(python + "\n", "\n".join(cpp))
+    return python + "\n", "\n".join(cpp)
 
 
 def _with_threads(line: str, threads: int) -> str:
-    """Inductor may leave their number to OpenMP, but clang's does not know the one that torch was given."""
-    return f"{line} num_threads({threads})" if line.strip() == "#pragma omp parallel" else line
+    """Give a parallel region its number of threads.
+
+    Inductor may leave that to OpenMP, but clang's OpenMP does not know the number that torch was given.
+    """
+    if line.strip() == "#pragma omp parallel":
+        return f"{line} num_threads({threads})"
+    return line
 
 
 def _needed_for(name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
+    """The statements that define `name` and all that it uses, in their order."""
     needed, kept = {name}, []
     for statement in reversed(statements):
         if _binds(statement) & needed.difference(PROVIDED):
@@ -64,6 +67,7 @@ def _needed_for(name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
 
 
 def _binds(statement: ast.stmt) -> set[str]:
+    """The names that a top-level statement defines."""
     match statement:
         case ast.Import(names=names) | ast.ImportFrom(names=names):
             return {each.asname or each.name.partition(".")[0] for each in names}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from onnxfit.graph.stored import Array
 from onnxfit.runtime.values import from_numpy
+from onnxfit.torch_internals.cuda import stop_allocating_to_pool
 
 Work = Callable[[], None]
 
@@ -21,16 +22,22 @@ _BROKEN_GRAPHS: list[torch.cuda.CUDAGraph] = []
 
 @cache
 def _stream_for(purpose: str, device: torch.device) -> torch.cuda.Stream:
-    """One for all of a job's trials and folds, as torch keeps free memory and cuBLAS's workspaces for each stream."""
+    """The device's one stream for this purpose.
+
+    All of a job's trials and folds share it, as torch keeps free memory and cuBLAS's workspaces for each stream.
+    """
     return torch.cuda.Stream(device)
 
 
 class Gpu:
+    """One CUDA device: its memory, and uploads to it."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._copies = _stream_for("copies", device)
 
     def free_bytes(self) -> int:
+        """The memory that torch could still use, including what it has cached."""
         unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + unused
 
@@ -46,7 +53,7 @@ class Gpu:
         torch.cuda.empty_cache()
 
     def start_upload(self, arrays: list[Array]) -> list[Tensor]:
-        """The copies run beside the steps under way. Call `await_uploads` before using the tensors."""
+        """Start copying arrays to the device, beside the steps under way. Call `await_uploads` before using them."""
         with torch.cuda.stream(self._copies):
             # torch keeps a pinned block from reuse until the copy out of it has ended.
             tensors = [from_numpy(each).pin_memory().to(self.device, non_blocking=True) for each in arrays]
@@ -55,7 +62,7 @@ class Gpu:
         return tensors
 
     def await_uploads(self) -> None:
-        """It is the device that waits, and not the host."""
+        """Have later kernels wait for the uploads. The host does not wait."""
         torch.cuda.current_stream(self.device).wait_stream(self._copies)
 
     def recorder(self) -> "GraphRecorder":
@@ -67,34 +74,41 @@ def gpu_for(device: torch.device) -> Gpu | None:
 
 
 class GraphRecorder:
-    """Makes graphs that share one pool of memory. That is sound if none leaves a result there, and all go together."""
+    """Captures CUDA graphs that share one pool of memory.
+
+    That is sound if none of them leaves a result in the pool, and all are freed together.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._stream, self._pool = _stream_for("steps", device), torch.cuda.graph_pool_handle()
+        self._stream = _stream_for("steps", device)
+        self._pool = torch.cuda.graph_pool_handle()
 
-    def rehearse(self, work: Work) -> str | None:
-        """Do the work on the stream that will capture it. Returns what it did that a graph could not repeat."""
-        main, draws, mode = (
-            torch.cuda.current_stream(self.device),
-            torch.get_rng_state(),
-            torch.cuda.get_sync_debug_mode(),
-        )
-        self._stream.wait_stream(main)
-        with warnings.catch_warnings(record=True) as heard, torch.cuda.stream(self._stream):
+    def warm_up(self, work: Work) -> str | None:
+        """Do the work on the stream that will capture it. Returns why a graph could not repeat it, or None."""
+        main_stream = torch.cuda.current_stream(self.device)
+        host_random_state = torch.get_rng_state()
+        debug_mode = torch.cuda.get_sync_debug_mode()
+        self._stream.wait_stream(main_stream)
+        with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(self._stream):
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")  # an error would end a real step half way
             try:
                 work()
             finally:
-                torch.cuda.set_sync_debug_mode(mode)
-                main.wait_stream(self._stream)
-        if any("called a synchronizing" in str(each.message) for each in heard):
+                torch.cuda.set_sync_debug_mode(debug_mode)
+                main_stream.wait_stream(self._stream)
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
             return "the model needs the host in the middle of a step"
-        return None if torch.equal(draws, torch.get_rng_state()) else "the model draws random numbers on the host"
+        if not torch.equal(host_random_state, torch.get_rng_state()):
+            return "the model draws random numbers on the host"
+        return None
 
     def capture(self, work: Work) -> Work:
-        """Nothing runs until the result is called. After a failure, no graph of this recorder may run again."""
+        """Capture the work without running it, and return the function that replays it.
+
+        After a failure, no graph of this recorder may run again.
+        """
         gc.collect()  # to free an older graph during a capture would break it
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()
@@ -106,15 +120,14 @@ class GraphRecorder:
                 work()
             finally:
                 self._end_capture(graph)
-        return _Graph(graph, tensors_on(self.device))
+        return _ReplayableGraph(graph, tensors_on(self.device))
 
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
             _BROKEN_GRAPHS.append(graph)
-            with suppress(RuntimeError, AttributeError):  # some versions of torch have done this by now
-                torch._C._cuda_endAllocateToPool(self.device.index, self._pool)
+            stop_allocating_to_pool(self.device, self._pool)
             # The generator may still take a capture to be under way, and refuse to draw. A copy of its state does not.
             generator = torch.cuda.default_generators[self.device.index]
             generator.graphsafe_set_state(generator.clone_state())
@@ -124,7 +137,9 @@ class GraphRecorder:
 
 
 @dataclass(frozen=True)
-class _Graph:
+class _ReplayableGraph:
+    """A captured graph, with the tensors that it may read."""
+
     graph: torch.cuda.CUDAGraph
     # A graph holds bare addresses, some of them of constants that the runtime's caches drop when shapes change.
     kept_alive: list[Tensor]
@@ -134,5 +149,5 @@ class _Graph:
 
 
 def tensors_on(device: torch.device) -> list[Tensor]:
-    """All that Python holds."""
+    """Every tensor on this device that Python holds."""
     return [each for each in gc.get_objects() if type(each) is Tensor and each.device == device]

@@ -9,7 +9,7 @@ from onnxfit.errors import TrainingFailed
 
 
 def require_precision(device: torch.device, precision: str) -> None:
-    """Before compute capability 8, torch would emulate bf16 slowly, or fail in the middle of a step."""
+    """Refuse bf16 on a GPU before compute capability 8, where torch would emulate it slowly or fail in a step."""
     if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         name = torch.cuda.get_device_name(device)
         raise TrainingFailed(
@@ -23,7 +23,7 @@ def allow_tf32(wanted: bool) -> None:
 
 @contextmanager
 def training_in(device: torch.device, precision: str) -> Iterator[None]:
-    """TF32 holds only within this, so the checks against onnxruntime never have it."""
+    """Allow TF32 if the job asks for it. That holds only within this, so checks against onnxruntime never use it."""
     allow_tf32(device.type == "cuda" and precision == "tf32")
     try:
         yield

@@ -8,41 +8,50 @@ from torch import Tensor
 
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
+from onnxfit.torch_internals.kernels import foreach_copy
 from onnxfit.training.cuda.updates import update_for
 from onnxfit.training.optim.gradients import Gradients
 from onnxfit.training.step.step import Step
 
 
 class DeviceStep(Protocol):
+    """A step that a `GraphRunner` can capture."""
+
     def factors(self, rates: Array) -> Tensor:
-        """For the next steps, from their rates by group: one row each."""
+        """Compute the optimizers' factors for the next steps, one row each, from their rates by group."""
 
     def place_constants(self, batch: list[Any]) -> None:
         """Bring to the device the constants that follow from this batch's shape. The state stays as it is."""
 
     def take(self, batch: list[Any], factors: Tensor) -> Tensor:
-        """Returns the measures."""
+        """Take one step, and return its measures."""
 
     def count(self, made: int) -> None:
         """Do the host's part of these steps, which a replay leaves out."""
 
     def undo(self) -> bool:
-        """After `take` has failed: whether the state could be put back as it was."""
+        """Put the state back after `take` has failed. Returns whether that was possible."""
 
 
 class AutogradStep:
-    """Every uncompiled step on a GPU, captured or not. So the moment of capture has no bearing on the result."""
+    """The uncompiled step on a GPU.
+
+    It serves both captured and uncaptured steps, so the moment of capture has no bearing on the result.
+    """
 
     def __init__(self, plan: Plan, step: Step) -> None:
         self.step = step
         self._updates = [update_for(group) for group in step.groups]
         statistics = [step.module.weights[name] for name in plan.changing if name not in plan.trained]
+        # The tensors that a step changes before its update, and which `undo` therefore restores.
         self._changed_early = statistics if step.loss_scale is None else [*statistics, step.loss_scale]
         self._before = [each.clone() for each in self._changed_early]
         self._can_undo = False
 
     def factors(self, rates: Array) -> Tensor:
-        return torch.cat([torch.tensor(rates, dtype=torch.float64).to(self.step.device), self.step.factors(rates)], 1)
+        """Each row starts with the rates themselves, which the fused kernels take."""
+        on_device = torch.tensor(rates, dtype=torch.float64).to(self.step.device)
+        return torch.cat([on_device, self.step.factors(rates)], 1)
 
     def place_constants(self, batch: list[Any]) -> None:
         self._gradients(batch)
@@ -52,9 +61,9 @@ class AutogradStep:
         step = self.step
         gradients, finite, measures = self._gradients(batch)
         self._can_undo = False
-        rates, *own = factors.split([len(step.groups), *(group.factor_count for group in step.groups)])
-        for update, rate, numbers in zip(self._updates, rates.unbind(), own, strict=True):
-            update(gradients, rate, numbers.unbind(), finite)
+        rates, *by_group = factors.split([len(step.groups), *(group.factor_count for group in step.groups)])
+        for update, rate, group_factors in zip(self._updates, rates.unbind(), by_group, strict=True):
+            update(gradients, rate, group_factors.unbind(), finite)
         return measures
 
     def count(self, made: int) -> None:
@@ -68,7 +77,7 @@ class AutogradStep:
         return self._can_undo
 
     def _gradients(self, batch: list[Any]) -> tuple[Gradients, Tensor | None, Tensor]:
-        """All of a step that `undo` can take back."""
+        """Run the forward and the backward pass, which are all of a step that `undo` can take back."""
         step, network = self.step, self.step.objective.network
         _copy(self._before, self._changed_early)
         self._can_undo = True
@@ -83,7 +92,7 @@ class AutogradStep:
 
 
 class TritonStep:
-    """The compiled step."""
+    """The compiled step on a GPU."""
 
     def __init__(self, step: Step, take: Callable[[list[Any], Tensor], Tensor]) -> None:
         self.step, self._take = step, take
@@ -92,7 +101,7 @@ class TritonStep:
         return self.step.factors(rates)
 
     def place_constants(self, batch: list[Any]) -> None:
-        """They are among its arguments, and have been on the device since the trace."""
+        """Do nothing: the constants are among its arguments, and have been on the device since the trace."""
 
     def take(self, batch: list[Any], factors: Tensor) -> Tensor:
         return self._take(batch, factors)
@@ -101,10 +110,10 @@ class TritonStep:
         self.step.count_updates(made)
 
     def undo(self) -> bool:
-        """The compiler may update one weight before it has the gradient of another."""
+        """It cannot undo, as the compiler may update one weight before it has the gradient of another."""
         return False
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(targets, sources)
+        foreach_copy(targets, sources)

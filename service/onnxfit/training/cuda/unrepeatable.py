@@ -26,16 +26,19 @@ if torch.__version__ < "2.14":
 
 
 def unrepeatable_operators(plan: Plan, objective: Objective) -> list[str]:
-    """Of the model and its losses. A pass over a few rows shows which kernels a gradient goes through."""
+    """Name the operators of the model and its losses that have no deterministic CUDA kernel.
+
+    A pass over a few rows shows which kernels a gradient goes through.
+    """
     programs = [plan.program, *(term.graph.program for term in plan.train.terms if term.graph)]
     nodes = [node for program in programs for node in program.graph.walk()]
     # Products into indexed places have no fixed order in the forward pass either.
-    found = {node.op_type for node in nodes if node.attributes.get("reduction") == "mul"}
+    unrepeatable = {node.op_type for node in nodes if node.attributes.get("reduction") == "mul"}
     suspects = {node.op_type for node in nodes} & {name for names in _CALLERS.values() for name in names}
     if suspects:
         for kernel in _backward_kernels(_losses_of_a_few_rows(plan, objective)):
-            found |= suspects.intersection(_CALLERS.get(kernel, ()))
-    return sorted(found)
+            unrepeatable |= suspects.intersection(_CALLERS.get(kernel, ()))
+    return sorted(unrepeatable)
 
 
 def _losses_of_a_few_rows(plan: Plan, objective: Objective) -> list[Tensor]:
@@ -46,9 +49,12 @@ def _losses_of_a_few_rows(plan: Plan, objective: Objective) -> list[Tensor]:
 
 
 def _backward_kernels(losses: list[Tensor]) -> set[str]:
-    seen, pending = set(), [each.grad_fn for each in losses]
+    """Autograd's names for all kernels in these losses' backward pass."""
+    seen = set()
+    pending = [loss.grad_fn for loss in losses]
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        node = pending.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return {node.name().partition("Backward")[0] for node in seen}

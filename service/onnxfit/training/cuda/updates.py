@@ -5,76 +5,82 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from onnxfit.torch_internals.kernels import foreach_add, foreach_copy
 from onnxfit.training.optim.gradients import Gradients
 from onnxfit.training.optim.groups import WeightGroup, laid_out_as
-from onnxfit.training.optim.rules import AdamRule, SgdRule
 
 _MOST_JOINED = 2**16  # numbers in a weight that takes longer to launch a kernel for than to update
 
 
 class FusedUpdate:
-    """The dense weights in one of torch's fused kernels."""
+    """Updates a group's dense weights in one of torch's fused kernels."""
 
     def __init__(self, group: WeightGroup) -> None:
         self.group = group
 
     @staticmethod
     def suits(group: WeightGroup) -> bool:
-        """The kernels take the rate in single precision, and SGD's first, undamped step as a flag on the host."""
-        rule = group.rule
-        has_kernel = isinstance(rule, AdamRule) or (isinstance(rule, SgdRule) and not rule.options.dampening)
-        return has_kernel and not group.decays and all(each.dtype == torch.float32 for each in group.weights.values())
+        """Whether the kernel can make this group's whole update. It takes the rate in single precision only."""
+        is_single = all(weight.dtype == torch.float32 for weight in group.weights.values())
+        return group.rule.is_capturable() and is_single and not group.decays
 
     def __call__(self, gradients: Gradients, rate: Tensor, factors: Sequence[Tensor], finite: Tensor | None) -> None:
-        found = {name: gradients.pop(name) for name in self.group.weights if name in gradients}
-        if dense := {name: each for name, each in found.items() if isinstance(each, Tensor)}:
+        own = {name: gradients.pop(name) for name in self.group.weights if name in gradients}
+        dense = {name: gradient for name, gradient in own.items() if isinstance(gradient, Tensor)}
+        if dense:
             self._run_kernel(dense, rate.float(), None if finite is None else (~finite).float())
-        for name in (name for name in found if name not in dense):
-            _update_alone(self.group, name, found, factors, finite)
+        for name in own:
+            if name not in dense:
+                _update_alone(self.group, name, own, factors, finite)
 
     def count(self, made: int) -> None:
-        """It has counted them on the device."""
+        """Do nothing, as each update has already counted itself on the device."""
 
     def _run_kernel(self, gradients: dict[str, Tensor], rate: Tensor, skipped: Tensor | None) -> None:
-        bundle = self.group.bundle(list(gradients))
-        if bundle.counts:
-            torch._foreach_add_(bundle.counts, 1)
-        laid_out = list(map(laid_out_as, bundle.weights, gradients.values()))
-        # Any step number will do, since only dampening reads it.
-        self.group.rule.run_kernel(bundle._replace(gradients=laid_out, skipped=skipped), rate, step=1)
+        tensors = self.group.kernel_arguments(list(gradients))
+        if tensors.counts:
+            foreach_add(tensors.counts, 1)
+        laid_out = list(map(laid_out_as, tensors.weights, gradients.values()))
+        # Any step number will do, since a capturable kernel ignores it.
+        self.group.rule.run_kernel(tensors._replace(gradients=laid_out, skipped=skipped), rate, step=1)
 
 
 class JoinedUpdate:
-    """Any rule, as its pure function. Small weights are joined into one vector, so that they share its kernels."""
+    """Updates a group by its rule's pure function.
+
+    If the rule is elementwise, small weights are joined into one vector, so that they share its kernel launches.
+    """
 
     def __init__(self, group: WeightGroup) -> None:
         self.group = group
 
     def __call__(self, gradients: Gradients, rate: Tensor, factors: Sequence[Tensor], finite: Tensor | None) -> None:
+        may_join = self.group.rule.is_elementwise
         small: dict[torch.dtype, dict[str, Tensor]] = {}
         for name, weight in self.group.weights.items():
-            if isinstance(gradient := gradients.get(name), Tensor) and weight.numel() <= _MOST_JOINED:
+            gradient = gradients.get(name)
+            if may_join and isinstance(gradient, Tensor) and weight.numel() <= _MOST_JOINED:
                 small.setdefault(weight.dtype, {})[name] = gradient
             else:
                 _update_alone(self.group, name, gradients, factors, finite)
-        for each in small.values():
-            self._update_together(each, factors, finite)
+        for of_one_dtype in small.values():
+            self._update_together(of_one_dtype, factors, finite)
 
     def count(self, made: int) -> None:
         self.group.count_updates(made)
 
     def _update_together(self, gradients: dict[str, Tensor], factors: Sequence[Tensor], finite: Tensor | None) -> None:
-        group = self.group
-        bundle = group.bundle(list(gradients))
-        weights, slots = bundle.weights, bundle.slots
-        weight, state = _joined(weights), {slot: _joined(each) for slot, each in slots.items()}
-        group.apply(weight, _joined(list(gradients.values())), state, factors, finite)
-        for stored, new in zip([weights, *slots.values()], [weight, *state.values()], strict=True):
-            parts = new.split([each.numel() for each in stored])
-            torch._foreach_copy_(stored, [part.view(each.shape) for part, each in zip(parts, stored, strict=True)])
+        tensors = self.group.kernel_arguments(list(gradients))
+        weight = _joined(tensors.weights)
+        slots = {slot: _joined(each) for slot, each in tensors.slots.items()}
+        self.group.apply(weight, _joined(list(gradients.values())), slots, factors, finite)
+        _copy_back(weight, tensors.weights)
+        for slot, joined in slots.items():
+            _copy_back(joined, tensors.slots[slot])
 
 
 def update_for(group: WeightGroup) -> FusedUpdate | JoinedUpdate:
+    """The fastest update for a group that a CUDA graph can hold."""
     return FusedUpdate(group) if FusedUpdate.suits(group) else JoinedUpdate(group)
 
 
@@ -86,4 +92,9 @@ def _update_alone(
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([each.reshape(-1) for each in tensors])
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _copy_back(joined: Tensor, tensors: list[Tensor]) -> None:
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    foreach_copy(tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])

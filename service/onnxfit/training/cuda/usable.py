@@ -18,7 +18,10 @@ _DRIVER_FAULTS = (_TOO_OLD, "driver initialization failed", "CUDA unknown error"
 
 
 def find_gpus() -> Gpus:
-    """Where there are any, this starts CUDA, which a process that is forked afterwards cannot use."""
+    """List the usable GPUs, and the unusable ones with their reasons.
+
+    Where there are any, this starts CUDA, which a process that is forked afterwards cannot use.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return Gpus()
     with warnings.catch_warnings(action="ignore"):  # they say at length what is worked out here
@@ -28,8 +31,8 @@ def find_gpus() -> Gpus:
             torch.cuda.init()
         except Exception as error:
             # NVML may fail with the driver, as after an upgrade without a restart, and then it lists none.
-            has_driver = any(sign in str(error) for sign in _DRIVER_FAULTS)
-            names = names or (["cuda:0"] if has_driver else [])
+            if not names and any(fault in str(error) for fault in _DRIVER_FAULTS):
+                names = ["cuda:0"]
             return Gpus(unusable=dict.fromkeys(names, _why_cuda_does_not_start(error)))
     reasons = {name: _why_unusable(index) for index, name in enumerate(names)}
     return Gpus(
@@ -44,8 +47,9 @@ def _why_cuda_does_not_start(error: Exception) -> str:
             f"the NVIDIA driver is too old for torch {torch.__version__}, which needs CUDA {torch.version.cuda}. "
             "Update the driver, or install a torch that is built for an older CUDA"
         )
-    cause = re.search(r"Error \d+: .*", str(error))  # torch puts a guess of its own before it
-    return f"CUDA does not start: {(cause[0] if cause else first_line(error)).rstrip('.')}"
+    cuda_error = re.search(r"Error \d+: .*", str(error))  # torch puts a guess of its own before it
+    cause = cuda_error[0] if cuda_error else first_line(error)
+    return f"CUDA does not start: {cause.rstrip('.')}"
 
 
 def _why_unusable(index: int) -> str | None:
@@ -53,7 +57,7 @@ def _why_unusable(index: int) -> str | None:
         name, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
     except Exception as error:
         return f"CUDA cannot open it: {first_line(error).rstrip('.')}"
-    built_for = [found for each in torch.cuda.get_arch_list() if (found := _ARCHITECTURE.fullmatch(each))]
+    built_for = [match for match in map(_ARCHITECTURE.fullmatch, torch.cuda.get_arch_list()) if match]
     if not built_for or any(_runs_on(each, capability) for each in built_for):
         return None
     versions = ", ".join(dict.fromkeys(f"{each[2]}.{each[3]}" for each in built_for))
@@ -64,6 +68,7 @@ def _why_unusable(index: int) -> str | None:
 
 
 def _runs_on(architecture: re.Match[str], capability: Capability) -> bool:
+    """Whether code that was built for this architecture runs on a GPU of this compute capability."""
     kind, major, minor, suffix = architecture.groups()
     built_for = int(major), int(minor)
     if suffix == "a":  # it uses instructions of that one chip

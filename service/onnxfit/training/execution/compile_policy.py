@@ -1,4 +1,4 @@
-"""Takes a job from its eager step to a compiled one: at once, or when that promises to pay."""
+"""Decides when a job changes from its eager step to a compiled one: at once, or when that promises to save time."""
 
 import statistics
 import time
@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 
@@ -17,40 +18,70 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.training.compiling import forecast
 from onnxfit.training.compiling.compilation import Compilation
-from onnxfit.training.compiling.forecast import Experience, StepProfile
-from onnxfit.training.compiling.runners import Runner, RunnerMaker, runner_for
+from onnxfit.training.compiling.forecast import PastTimings, StepProfile
+from onnxfit.training.compiling.runners import RunnerMaker, StepRunner, runner_for
 from onnxfit.training.compiling.tracing import NotCompilable, trace
 from onnxfit.training.step.batches import Batches
 from onnxfit.training.step.step import Step
 
-_RISKED = 0.07  # the share of the time left that may go into a trace that comes to nothing
+_RISKED_SHARE = 0.07  # of the time left, that may go into a trace that comes to nothing
+_LEAST_GAIN = 3  # for a trace to be tried, as a multiple of the time that tracing takes
 _WAITS_PER_RUN = 20  # on a single core, the compiler gets this many times the time that training gets
-_RUNS_TO_JUDGE, _SLOWER = 3, 1.03
+_RUNS_TO_COMPARE = 3  # of the compiled step, before its speed is compared with the eager one's
+_MOST_SLOWDOWN = 1.03  # a compiled step that takes longer than this, against the eager one, is dropped
 _MOST_PROFILES = 3
 _MOST_BYTES_TO_UNDO = 2**27  # of state that is copied, so that a compiled step's first run may fail
 
 
+class CompileState(Enum):
+    """How far a job has come towards a compiled step."""
+
+    REQUESTED = auto()  # `compile: on`, until the job has waited for the compiler
+    WARMING_UP = auto()  # `compile: auto` starts here, and stays until one eager run has been timed
+    DECIDING = auto()  # eager runs are timed and profiled, to forecast the gain
+    COMPILING = auto()  # eager runs go on beside the compiler's process
+    COMPARING = auto()  # compiled runs are timed against the eager ones
+    COMPILED = auto()  # for the rest of the job, unless the very first compiled run fails
+    EAGER = auto()  # for the rest of the job
+
+
+# Where each state may lead. Any of them also leads to EAGER: if compiling fails, would not pay, or turns out slower.
+_TRANSITIONS = {
+    CompileState.REQUESTED: {CompileState.COMPILED},
+    CompileState.WARMING_UP: {CompileState.DECIDING},
+    CompileState.DECIDING: {CompileState.COMPILING, CompileState.COMPARING},  # the latter if the cache has the step
+    CompileState.COMPILING: {CompileState.COMPARING},
+    CompileState.COMPARING: {CompileState.COMPILED},
+    CompileState.COMPILED: set(),
+    CompileState.EAGER: set(),
+}
+
+
 @dataclass(frozen=True)
 class CompileContext:
+    """What a job needs in order to compile its step."""
+
     cache: CodeCache
     scratch: Path
     threads: int  # that the job may use, for training and compiling together
 
 
-class _Pace:
-    """Seconds for a step, from the latest runs. The first run pays for warming up, so it does not count."""
+class _StepTimer:
+    """Measures the seconds for a step, over the latest runs. The first run pays for warming up, and does not count."""
 
     def __init__(self) -> None:
-        self.runs = -1
+        self.has_run = False
+        self.timed_runs = 0
         self._latest: deque[float] = deque(maxlen=9)
 
     @contextmanager
     def timing(self, steps: int) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.runs += 1
-        if self.runs:
+        if self.has_run:
+            self.timed_runs += 1
             self._latest.append((time.perf_counter() - start) / steps)
+        self.has_run = True
 
     @property
     def seconds(self) -> float:
@@ -58,169 +89,250 @@ class _Pace:
 
 
 class CompilePolicy:
+    """A `StepRunner` that takes each run of steps eagerly or compiled, as its `state` says."""
+
     def __init__(
-        self, plan: Plan, step: Step, eager: Runner, workshop: CompileContext, make_runner: RunnerMaker = runner_for
+        self, plan: Plan, step: Step, eager: StepRunner, context: CompileContext, make_runner: RunnerMaker = runner_for
     ) -> None:
+        self.plan, self.step, self.eager, self.context = plan, step, eager, context
         self._make_runner = make_runner
-        self.plan, self.step, self.eager, self.workshop = plan, step, eager, workshop
-        self.compiled: Runner | None = None
-        self.why_eager: str | None = None
+        self.state = _first_state(plan, step.device)
+        self.why_eager: str | None = None  # set if compiling has failed
         self._compilation: Compilation | None = None
-        self._eager_pace, self._compiled_pace = _Pace(), _Pace()
-        self._is_open = plan.spec.compile == "auto" and forecast.may_gain(plan, step.device)  # to a change of runner
-        self._tracing_seconds = forecast.tracing_seconds(plan) if self._is_open else 0.0
+        self._compiled: StepRunner | None = None
+        self._eager_timer, self._compiled_timer = _StepTimer(), _StepTimer()
+        self._tracing_seconds = forecast.tracing_seconds(plan) if self.state is CompileState.WARMING_UP else 0.0
         self._expected_seconds: float | None = None  # of a compiled step
         self._profiles = 0
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.state in (CompileState.COMPARING, CompileState.COMPILED)
+
+    def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        match self.state:
+            case CompileState.COMPILED | CompileState.COMPARING:
+                return self._run_compiled(batches, steps, rates)
+            case CompileState.EAGER | CompileState.REQUESTED:
+                return self.eager.run(batches, steps, rates)
+            case CompileState.WARMING_UP:
+                return self._warm_up(batches, steps, rates)
+            case CompileState.DECIDING:
+                return self._run_and_decide(batches, steps, rates)
+            case CompileState.COMPILING:
+                return self._run_beside_compiler(batches, steps, rates)
+
+    def close(self) -> None:
+        """Stop the compiler, and leave the compiled step's timings for later jobs."""
+        compilation = self._compilation
+        if compilation is None:
+            return
+        compilation.stop()
+        if self._compiled_timer.timed_runs:
+            timings = PastTimings(compilation.trace.key, compilation.trace.seconds, self._compiled_timer.seconds)
+            timings.save(self.context.cache, self._job_key)
+
+    def enter(self, state: CompileState) -> None:
+        """Change the state. Nothing else does."""
+        assert state is CompileState.EAGER or state in _TRANSITIONS[self.state], f"{self.state} cannot lead to {state}"
+        self.state = state
+        if state is CompileState.EAGER:
+            self._compiled = None
+
+    # REQUESTED
+
     def wait_until_compiled(self, should_stop: Callable[[], bool]) -> None:
+        """Load the compiled step from the cache, or else compile it and wait for that."""
         if should_stop():
             return
-        with self._giving_up_on_failure():
+        with self._eager_on_failure():
             compilation = self._trace()
-            if not self._adopt(compilation):
+            if not self._load(compilation, CompileState.COMPILED):
                 compilation.start()
-                while not (should_stop() or (compilation.wait(0.1) and self._adopt(compilation))):
-                    pass
+            while not (self.is_compiled or should_stop()):
+                if compilation.wait(0.1):
+                    self._load(compilation, CompileState.COMPILED)
         if should_stop():  # the signal may have ended the compiler too, which says nothing of the next attempt
             self.why_eager = None
 
-    def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
-        if self.compiled and self._compiled_pace.runs < 0 and self._can_undo():
-            return self._try_compiled(self.compiled, batches, steps, rates)
-        if self.compiled:
-            return self._run_compiled(self.compiled, batches, steps, rates)
-        if not self._is_open:
-            return self.eager.run(batches, steps, rates)
-        if self._compilation and self._compilation.process:
-            return self._run_beside_compiler(self._compilation, batches, steps, rates)
-        if self._eager_pace.runs > 0:
-            return self._run_and_decide(batches, steps, rates)
-        with self._eager_pace.timing(len(steps)):
+    # WARMING_UP
+
+    def _warm_up(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        with self._eager_timer.timing(len(steps)):
             measures = self.eager.run(batches, steps, rates)
-        if self._eager_pace.runs > 0:
-            self._follow_experience(int(steps[-1]) + 1)
+        if self._eager_timer.timed_runs:
+            self.enter(CompileState.DECIDING)
+            self._follow_earlier_job(int(steps[-1]) + 1)
         return measures
 
-    def close(self) -> None:
-        if compilation := self._compilation:
-            compilation.stop()
-            if self._compiled_pace.runs > 0:
-                found = Experience(compilation.trace.key, compilation.trace.seconds, self._compiled_pace.seconds)
-                found.keep(self.workshop.cache, self._form)
+    # DECIDING
 
-    @cached_property
-    def _form(self) -> str:
-        return forecast.form_of(self.plan, self.step.device)
-
-    def _follow_experience(self, steps_done: int) -> None:
-        """Where a job like this one has left its compiled step, only the trace has to be paid for."""
-        cache = self.workshop.cache
-        if (earlier := Experience.recall(cache, self._form)) is None:
+    def _follow_earlier_job(self, steps_done: int) -> None:
+        """Take the compiled step that a job like this one has left, if that gains more than the trace costs."""
+        cache = self.context.cache
+        earlier = PastTimings.load(cache, self._job_key)
+        if earlier is None:
             return
         self._expected_seconds = earlier.step_seconds
         if cache.has(earlier.key) and self._gain(steps_done) > earlier.tracing_seconds:
-            with self._giving_up_on_failure():
-                self._adopt(self._trace())
+            with self._eager_on_failure():
+                self._load(self._trace(), CompileState.COMPARING)
 
     def _run_and_decide(self, batches: Batches, steps: Array, rates: Array) -> Array:
-        """The time left only shrinks, so what does not pay now never will, unless the first steps were too few."""
-        done = int(steps[-1]) + 1
-        tracing = 0 if self._compilation else self._tracing_seconds
-        if self._seconds_left(done) * _RISKED < tracing or self._eager_pace.runs < 2:
-            with self._eager_pace.timing(len(steps)):
+        """Run eagerly, and decide once the timings allow it.
+
+        The time left only shrinks, so a job that is too short to risk a trace stays so, unless its first timings were
+        too low. It therefore stays in this state, and goes on timing.
+        """
+        steps_done, padding = int(steps[-1]) + 1, self.plan.train.padding
+        tracing_seconds = 0 if self._compilation else self._tracing_seconds
+        is_too_short = self._seconds_left(steps_done) * _RISKED_SHARE < tracing_seconds
+        if is_too_short or self._eager_timer.timed_runs < 2:
+            with self._eager_timer.timing(len(steps)):
                 return self.eager.run(batches, steps, rates)
+
+        eager_seconds = self._eager_timer.seconds
         if self._expected_seconds is None and self.step.device.type == "cuda":
-            self._expected_seconds = forecast.seconds_on_gpu(self._eager_pace.seconds, batches, self.plan.train.padding)
+            self._expected_seconds = forecast.seconds_on_gpu(eager_seconds, batches, padding)
         if self._expected_seconds is None:
-            with StepProfile(batches, self.plan.train.padding) as profile:
+            with StepProfile(batches, padding) as profile:
                 measures = self.eager.run(batches, steps, rates)
             self._profiles += 1
-            if self._profiles < _MOST_PROFILES and profile.was_disturbed(self._eager_pace.seconds):
+            if self._profiles < _MOST_PROFILES and profile.was_disturbed(eager_seconds):
                 return measures
-            self._expected_seconds = profile.compiled_seconds(self._eager_pace.seconds)
+            self._expected_seconds = profile.compiled_seconds(eager_seconds)
         else:
             measures = self.eager.run(batches, steps, rates)
-        self._is_open = False
-        if self._gain(done) > 3 * tracing:
-            with self._giving_up_on_failure():
-                compilation = self._compilation or self._trace()
-                self._is_open = self._adopt(compilation) or self._is_worth_compiling(compilation, done)
-                if self._is_open and not self.compiled:
-                    compilation.start()
+
+        if self._gain(steps_done) > _LEAST_GAIN * tracing_seconds:
+            self._load_or_start_compiler(steps_done)
+        else:
+            self.enter(CompileState.EAGER)
         return measures
 
-    def _is_worth_compiling(self, compilation: Compilation, steps_done: int) -> bool:
-        seconds, left = forecast.compiling_seconds(compilation.trace), self._seconds_left(steps_done)
-        threads = torch.get_num_threads()
-        if threads < self.workshop.threads:  # a spare core costs the job nothing, so even a poor chance will do
-            return left > seconds / 2
-        trained_meanwhile = seconds * (threads - 1) / threads
-        return self._gain(steps_done) * (1 - trained_meanwhile / left) > seconds / threads
+    def _load_or_start_compiler(self, steps_done: int) -> None:
+        with self._eager_on_failure():
+            compilation = self._compilation or self._trace()
+            if self._load(compilation, CompileState.COMPARING):
+                return
+            if self._is_worth_compiling(compilation, steps_done):
+                compilation.start()
+                self.enter(CompileState.COMPILING)
+            else:
+                self.enter(CompileState.EAGER)
 
-    def _run_beside_compiler(self, compilation: Compilation, batches: Batches, steps: Array, rates: Array) -> Array:
-        threads, start = torch.get_num_threads(), time.perf_counter()
-        torch.set_num_threads(max(1, min(threads, self.workshop.threads - 1)))
+    def _is_worth_compiling(self, compilation: Compilation, steps_done: int) -> bool:
+        compiling_seconds = forecast.compiling_seconds(compilation.trace)
+        seconds_left = self._seconds_left(steps_done)
+        threads = torch.get_num_threads()
+        if threads < self.context.threads:  # a spare core costs the job nothing, so even a poor chance will do
+            return seconds_left > compiling_seconds / 2
+        # The compiler takes one of the job's threads, and the steps that are taken meanwhile gain nothing.
+        trained_meanwhile = compiling_seconds * (threads - 1) / threads
+        return self._gain(steps_done) * (1 - trained_meanwhile / seconds_left) > compiling_seconds / threads
+
+    def _seconds_left(self, steps_done: int) -> float:
+        """The time of the eager steps that a compiled one could still replace. A short last batch is always eager."""
+        length = self.plan.length
+        full_share = self.plan.train.rows_per_epoch // length.rows_per_step / length.steps_per_epoch
+        return (length.steps - steps_done) * full_share * self._eager_timer.seconds
+
+    def _gain(self, steps_done: int) -> float:
+        """The seconds that the rest of the job would save, if it ran compiled from now on."""
+        assert self._expected_seconds is not None
+        return self._seconds_left(steps_done) * (1 - self._expected_seconds / self._eager_timer.seconds)
+
+    # COMPILING
+
+    def _run_beside_compiler(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        """Run eagerly with a thread left free for the compiler, and take its step if that is ready."""
+        assert self._compilation is not None
+        threads = torch.get_num_threads()
+        start = time.perf_counter()
+        torch.set_num_threads(max(1, min(threads, self.context.threads - 1)))
         try:
             measures = self.eager.run(batches, steps, rates)
         finally:
             torch.set_num_threads(threads)
-        patience = min(1, _WAITS_PER_RUN * (time.perf_counter() - start)) if self.workshop.threads == 1 else 0
-        with self._giving_up_on_failure():
-            if compilation.wait(patience):
-                self._adopt(compilation)
+        wait_seconds = 0.0
+        if self.context.threads == 1:
+            wait_seconds = min(1, _WAITS_PER_RUN * (time.perf_counter() - start))
+        with self._eager_on_failure():
+            if self._compilation.wait(wait_seconds):
+                self._load(self._compilation, CompileState.COMPARING)
         return measures
 
+    # COMPARING and COMPILED
+
+    def _run_compiled(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        if not self._compiled_timer.has_run and self._can_undo():
+            return self._try_first_run(batches, steps, rates)
+        measures = self._time_compiled(batches, steps, rates)
+        if self.state is CompileState.COMPARING and self._compiled_timer.timed_runs >= _RUNS_TO_COMPARE:
+            is_slower = self._compiled_timer.seconds > _MOST_SLOWDOWN * self._eager_timer.seconds
+            self.enter(CompileState.EAGER if is_slower else CompileState.COMPILED)
+        return measures
+
+    def _try_first_run(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        """Run the compiled step. If it fails, put the weights and the optimizer's state back, and run eagerly.
+
+        If the data is at fault, the eager step fails too, and names the node.
+        """
+        tensors = self.step.state()
+        copies = [tensor.clone() for tensor in tensors]
+        with self._eager_on_failure():
+            return self._time_compiled(batches, steps, rates)
+        for tensor, copy in zip(tensors, copies, strict=True):
+            tensor.copy_(copy)
+        return self.eager.run(batches, steps, rates)
+
     def _can_undo(self) -> bool:
-        if self.step.team.size > 1:  # the others would have gone on
+        if self.step.team.size > 1:  # the other replicas would have gone on
             return False
         return self.step.device.type == "cpu" and sum(each.nbytes for each in self.step.state()) <= _MOST_BYTES_TO_UNDO
 
-    def _try_compiled(self, compiled: Runner, batches: Batches, steps: Array, rates: Array) -> Array:
-        """If the data is at fault, the eager step fails too, and names the node."""
-        state = self.step.state()
-        before = [each.clone() for each in state]
-        with self._giving_up_on_failure():
-            return self._run_compiled(compiled, batches, steps, rates)
-        for tensor, values in zip(state, before, strict=True):
-            tensor.copy_(values)
-        self.compiled = None
-        return self.eager.run(batches, steps, rates)
+    def _time_compiled(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        assert self._compiled is not None
+        with self._compiled_timer.timing(len(steps)):
+            return self._compiled.run(batches, steps, rates)
 
-    def _run_compiled(self, compiled: Runner, batches: Batches, steps: Array, rates: Array) -> Array:
-        with self._compiled_pace.timing(len(steps)):
-            measures = compiled.run(batches, steps, rates)
-        if self._is_open and self._compiled_pace.runs >= _RUNS_TO_JUDGE:
-            self._is_open = False
-            if self._compiled_pace.seconds > _SLOWER * self._eager_pace.seconds:
-                self.compiled = None
-        return measures
+    # Several states
 
-    def _seconds_left(self, steps_done: int) -> float:
-        """Of eager steps that a compiled one could replace. A short last batch is always eager."""
-        length = self.plan.length
-        full = self.plan.train.rows_per_epoch // length.rows_per_step / length.steps_per_epoch
-        return (length.steps - steps_done) * full * self._eager_pace.seconds
-
-    def _gain(self, steps_done: int) -> float:
-        assert self._expected_seconds is not None
-        return self._seconds_left(steps_done) * (1 - self._expected_seconds / self._eager_pace.seconds)
+    @cached_property
+    def _job_key(self) -> str:
+        return forecast.job_key(self.plan, self.step.device)
 
     def _trace(self) -> Compilation:
-        self._compilation = Compilation(trace(self.plan, self.step), self.workshop.cache, self.workshop.scratch)
+        self._compilation = Compilation(trace(self.plan, self.step), self.context.cache, self.context.scratch)
         return self._compilation
 
-    def _adopt(self, compilation: Compilation) -> bool:
-        if compiled := compilation.load():
-            self.compiled = self._make_runner(self.step, compilation.trace, compiled)
-        return compiled is not None
+    def _load(self, compilation: Compilation, then: CompileState) -> bool:
+        """If the step has been compiled, make its runner and enter the state `then`. Returns whether it has."""
+        compiled = compilation.load()
+        if compiled is None:
+            return False
+        self._compiled = self._make_runner(self.step, compilation.trace, compiled)
+        self.enter(then)
+        return True
 
     @contextmanager
-    def _giving_up_on_failure(self) -> Iterator[None]:
+    def _eager_on_failure(self) -> Iterator[None]:
+        """Turn any failure but a lack of memory into the state EAGER, and note its reason."""
         try:
             yield
         except NotCompilable as reason:
-            self.why_eager, self._is_open = str(reason), False
+            self.why_eager = str(reason)
+            self.enter(CompileState.EAGER)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # such as a full disk, or a check in the compiler's own code
-            self.why_eager, self._is_open = f"the compiled step failed: {first_line(error)}", False
+            self.why_eager = f"the compiled step failed: {first_line(error)}"
+            self.enter(CompileState.EAGER)
+
+
+def _first_state(plan: Plan, device: torch.device) -> CompileState:
+    if plan.spec.compile == "on":
+        return CompileState.REQUESTED
+    if plan.spec.compile == "auto" and forecast.may_gain(plan, device):
+        return CompileState.WARMING_UP
+    return CompileState.EAGER

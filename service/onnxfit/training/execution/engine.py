@@ -11,7 +11,8 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.values import on_device
 from onnxfit.system import liveness
-from onnxfit.training.compiling.runners import EagerRunner, Runner, runner_for, seed_draws
+from onnxfit.training.compiling.runners import EagerRunner, RunnerMaker, StepRunner, runner_for, seed_draws
+from onnxfit.training.cuda.feeding import DeviceFeeder
 from onnxfit.training.cuda.gpu import gpu_for
 from onnxfit.training.cuda.runners import GpuRunners
 from onnxfit.training.cuda.unrepeatable import unrepeatable_operators
@@ -25,52 +26,68 @@ from onnxfit.training.step.step import Step
 
 
 class Engine:
+    """Runs one job's steps, and scores its weights.
+
+    It chooses the feeder and the runners for the device. Full batches go through the `CompilePolicy`, and a short last
+    batch always runs eagerly.
+    """
+
     def __init__(
         self,
         plan: Plan,
         step: Step,
-        workshop: CompileContext | None = None,
+        context: CompileContext | None = None,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
-        """With no `workshop`, it never compiles. Measuring raises `Stopped` once it `should_stop`."""
+        """With no `context`, it never compiles. Scoring raises `Stopped` once it `should_stop`."""
         self.plan, self.step, self._should_stop = plan, step, should_stop
         self.batch_size = plan.length.rows_per_step
-        gpu = gpu_for(step.device) if step.team.size == 1 else None  # it may take a step twice, and a replica may not
-        self._on_gpu = on_gpu = GpuRunners(plan, step, gpu) if gpu else None
-        self.feeder = on_gpu.feeder if on_gpu else _feeder(plan, step)
-        self._eager: Runner = on_gpu.eager if on_gpu else EagerRunner(step, plan.train.padding)
-        self._switch: CompilePolicy | None = None
-        if workshop and plan.spec.compile != "off":
-            self._switch = CompilePolicy(plan, step, self._eager, workshop, on_gpu.runner_for if on_gpu else runner_for)
+        self._on_gpu: GpuRunners | None = None
+        self.feeder: Feeder | DeviceFeeder
+        self._eager: StepRunner
+        make_runner: RunnerMaker
+        # The GPU's runners take a step again if it runs out of memory, which a replica cannot do alone.
+        if step.team.size == 1 and (gpu := gpu_for(step.device)):
+            self._on_gpu = GpuRunners(plan, step, gpu)
+            self.feeder = self._on_gpu.feeder
+            self._eager = self._on_gpu.eager
+            make_runner = self._on_gpu.runner_for
+        else:
+            self.feeder = _feeder(plan, step)
+            self._eager = EagerRunner(step, plan.train.padding)
+            make_runner = runner_for
+        self._policy: CompilePolicy | None = None
+        if context and plan.spec.compile != "off":
+            self._policy = CompilePolicy(plan, step, self._eager, context, make_runner)
 
     @property
     def compiled(self) -> bool:
-        return bool(self._switch and self._switch.compiled)
+        return bool(self._policy and self._policy.is_compiled)
 
     @property
     def why_eager(self) -> str | None:
-        """Set once compiling has been tried, and has failed."""
-        return self._switch.why_eager if self._switch else None
+        """Why the step is not compiled, once compiling has been tried and has failed."""
+        return self._policy.why_eager if self._policy else None
 
     @property
     def why_uncaptured(self) -> str | None:
-        """Set once a GPU's step is known not to run as a CUDA graph."""
+        """Why a GPU's step does not run as a CUDA graph, once that is known."""
         if self.step.team.size > 1 and self.step.device.type == "cuda":
             return "a replica's step waits for the others"
         return self._on_gpu.why_uncaptured if self._on_gpu else None
 
     def unrepeatable_operators(self) -> list[str]:
-        """Those that round differently from run to run on this device."""
+        """The model's operators that round differently from run to run on this device."""
         is_on_gpu = self._on_gpu or self.step.device.type == "cuda"
         return unrepeatable_operators(self.plan, self.step.objective) if is_on_gpu else []
 
     def scores(self, examples: Examples) -> dict[str, float]:
-        """The loss and the job's metrics, for the weights as they are."""
+        """Compute the loss and the job's metrics, for the weights as they are."""
         plan = self.plan
         return self._measure(["loss", *plan.reported], lambda: evaluate_module(plan, self.step.module, examples).scores)
 
     def summary(self, examples: Examples) -> Summary:
-        """How good the weights are as they are, without the cost of the metrics."""
+        """Score the weights as they are, without the cost of the job's metrics."""
         plan = replace(self.plan, reported={})
 
         def measure() -> dict[str, float]:
@@ -80,7 +97,7 @@ class Engine:
         return Summary(**self._measure(Summary._fields, measure))
 
     def objective(self, examples: Examples) -> float:
-        """What the steps minimise, but for penalties on the weights, as a mean over these rows."""
+        """Compute what the steps minimise, without the penalties on weights, as a mean over these rows."""
         objective = self.step.objective
 
         @torch.no_grad()
@@ -96,16 +113,19 @@ class Engine:
         return self._measure(["objective"], measure)["objective"]
 
     def _measure(self, names: Sequence[str], measure: Callable[[], dict[str, float]]) -> dict[str, float]:
-        """If a GPU has too little memory, that held only for speed is given up."""
+        """Run `measure` so that it can be stopped. Of several replicas, the first one runs it for all.
+
+        If a GPU runs out of memory, the memory that is held only for speed is freed, and it runs again.
+        """
         with liveness.stoppable(self._should_stop):
             if self._on_gpu:
-                return self._on_gpu.spares.with_room(measure)
+                return self._on_gpu.spare_memory.with_retry(measure)
             return self.step.team.by_the_leader(names, measure)
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
         """With `compile: on`, wait for the compiled step."""
-        if self._switch and self.plan.spec.compile == "on":
-            self._switch.wait_until_compiled(should_stop)
+        if self._policy and self.plan.spec.compile == "on":
+            self._policy.wait_until_compiled(should_stop)
 
     def calibrate(self) -> None:
         """Find fp16's first loss scale."""
@@ -113,10 +133,10 @@ class Engine:
         self.step.calibrate(self.step.batch(self.plan.train.rows[: self.batch_size]))
 
     def rehearse(self) -> None:
-        """Find out whether groups of rows can run side by side, on copies of the statistics.
+        """Find out whether a fixed-batch model's groups of rows can run under `vmap`, on copies of the statistics.
 
-        The pass that fails at it has drawn numbers and changed statistics. Were it a real step, the result would depend
-        on the step at which an attempt began.
+        A pass that fails at it has drawn random numbers and changed statistics. Were it a real step, the result would
+        depend on the step at which an attempt began.
         """
         plan, module = self.plan, self.step.module
         if plan.train.binding.fixed_rows and (module.draws_random_numbers or plan.statistics):
@@ -127,21 +147,25 @@ class Engine:
                 refuse_groups_in_turn(plan, objective)
 
     def close(self) -> None:
-        if self._switch:
-            self._switch.close()
-        self._switch = None
+        if self._policy:
+            self._policy.close()
+        self._policy = None
         if self._on_gpu:
             self._on_gpu.close()
         self._on_gpu = None
 
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
-        """Returns the measures, as [steps, 2, width]. A batch in which nothing counts is skipped, and has zeros."""
+        """Take a run of steps, and return their measures as [steps, 2, width].
+
+        A batch in which no row counts is skipped, and its measures are zeros.
+        """
         liveness.tick()
         if not self.step.module.training:
             self.step.objective.network.train()
         is_full = (batches.rows_of_all or batches.places.shape[1]) == self.batch_size
-        runner: Runner = self._switch if self._switch and is_full else self._eager
-        if (taken := batches.counted) is None:
+        runner: StepRunner = self._policy if self._policy and is_full else self._eager
+        taken = batches.counted
+        if taken is None:  # all of them
             return runner.run(batches, steps, rates).reshape(len(steps), 2, -1)
         measures = np.zeros((len(steps), 2 * self.step.curves.width))
         if taken.any():
@@ -150,4 +174,6 @@ class Engine:
 
 
 def _feeder(plan: Plan, step: Step) -> Feeder:
-    return SharedFeeder(plan, step.team, step.share_of) if isinstance(step, ReplicatedStep) else Feeder(plan)
+    if isinstance(step, ReplicatedStep):
+        return SharedFeeder(plan, step.team, step.share_of)
+    return Feeder(plan)

@@ -12,7 +12,10 @@ from onnxfit.training.optim.row_operators import shared_places, sum_rows
 
 @dataclass(frozen=True)
 class SparseRows:
-    """A sparse gradient. Its shapes do not depend on how many indices repeat, so it can be compiled."""
+    """The gradient of a table, as the rows that a batch looked up.
+
+    Its shapes do not depend on how many indices repeat, so it can be compiled.
+    """
 
     indices: Tensor
     values: Tensor  # with the sum for an index at one of its places, and zeros at the others
@@ -20,10 +23,12 @@ class SparseRows:
 
     @classmethod
     def summed(cls, indices: Tensor, values: Tensor) -> "SparseRows":
+        """Add up the rows of `values` that have the same index."""
         places = shared_places(indices)
         return cls(indices, sum_rows(values, places), places)
 
     def for_each_index(self) -> Tensor:
+        """The summed row for each entry of `indices`, repeats included."""
         return self.values.index_select(0, self.places)
 
 
@@ -38,39 +43,45 @@ class Accumulator:
         self.rows: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def add(self, loss: Tensor, dense: dict[str, Tensor], tables: dict[str, SparseTable]) -> None:
+        """Run the backward pass, and add its gradients for the dense weights and for the tables' looked-up rows."""
         if not loss.requires_grad:  # a branch with no weights was taken
             return
-        looked_up = [
-            (name, *each) for name, table in tables.items() for each in zip(table.indices, table.rows, strict=True)
-        ]
-        found = torch.autograd.grad(loss, [*dense.values(), *(rows for *_, rows in looked_up)], allow_unused=True)
-        for name, gradient in zip(dense, found, strict=False):
+        lookups: list[tuple[str, Tensor]] = []
+        leaves = list(dense.values())
+        for name, table in tables.items():
+            for indices, rows in zip(table.indices, table.rows, strict=True):
+                lookups.append((name, indices))
+                leaves.append(rows)
+        gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
+        for name, gradient in zip(dense, gradients, strict=False):
             if gradient is not None:
                 self.dense[name] = self.dense[name] + gradient if name in self.dense else gradient
-        for (name, indices, _), gradient in zip(looked_up, found[len(dense) :], strict=True):
+        for (name, indices), gradient in zip(lookups, gradients[len(dense) :], strict=True):
             if gradient is not None:
                 self.rows.setdefault(name, []).append((indices, gradient))
 
     def gradients(self) -> Gradients:
-        """It hands them over, and keeps none."""
-        found: Gradients = dict(self.dense)
+        """Hand over the sums, and keep none."""
+        sums: Gradients = dict(self.dense)
         for name, parts in self.rows.items():
-            found[name] = SparseRows.summed(*(torch.cat(each) for each in zip(*parts, strict=True)))
+            indices, values = zip(*parts, strict=True)
+            sums[name] = SparseRows.summed(torch.cat(indices), torch.cat(values))
         self.dense, self.rows = {}, {}
-        return found
+        return sums
 
 
 def numbers(gradient: Tensor | SparseRows) -> Tensor:
+    """The tensor that holds a gradient's values, whether it is dense or sparse."""
     return gradient.values if isinstance(gradient, SparseRows) else gradient
 
 
 def change(gradients: Gradients, function: Callable[[Tensor], Tensor]) -> None:
-    """One at a time, so that the old and the new never both fill memory."""
+    """Replace each gradient's values by `function` of them, one at a time, so that memory never holds all twice."""
     for name, gradient in gradients.items():
-        changed = function(numbers(gradient))
-        gradients[name] = (
-            SparseRows(gradient.indices, changed, gradient.places) if isinstance(gradient, SparseRows) else changed
-        )
+        if isinstance(gradient, SparseRows):
+            gradients[name] = SparseRows(gradient.indices, function(gradient.values), gradient.places)
+        else:
+            gradients[name] = function(gradient)
 
 
 def mask(gradients: Gradients, masks: Mapping[str, Tensor]) -> None:
@@ -85,7 +96,7 @@ def mask(gradients: Gradients, masks: Mapping[str, Tensor]) -> None:
 
 
 def clip(gradients: Gradients, value: float | None, norm: float | None) -> None:
-    """As `torch.nn.utils.clip_grad_value_` and then `clip_grad_norm_`, which take no sparse gradients."""
+    """Clip by value and then by norm, as `torch.nn.utils` does. Its functions take no sparse gradients."""
     if value is not None:
         change(gradients, lambda each: each.clamp(-value, value))
     if norm is not None and gradients:
@@ -95,12 +106,13 @@ def clip(gradients: Gradients, value: float | None, norm: float | None) -> None:
 
 
 class LossScale:
-    """Small gradients vanish in fp16, so the loss is scaled up for the backward pass.
+    """Dynamic loss scaling. Small gradients vanish in fp16, so the loss is scaled up for the backward pass.
 
     A step whose gradients overflow changes no weight, and halves the scale. A long run of good steps doubles it.
     """
 
-    _FIRST, _GOOD_STEPS_TO_GROW = 2.0**12, 1000
+    _FIRST, _LARGEST = 2.0**12, 2.0**24
+    _GOOD_STEPS_TO_GROW = 1000
 
     def __init__(self, state: Tensor) -> None:
         self.state = state  # the scale, and the good steps since it changed
@@ -113,11 +125,14 @@ class LossScale:
         return loss * self.state[0].clone()
 
     def unscale(self, gradients: Gradients) -> Tensor:
-        """Whether all are finite."""
-        scale, good = self.state.clone()
+        """Divide the gradients by the scale, and adjust the scale. Returns whether all gradients are finite."""
+        scale, good_steps = self.state.clone()
         change(gradients, lambda each: each / scale)
         finite = torch.stack([scale > 0, *(numbers(each).isfinite().all() for each in gradients.values())]).all()
-        grows = good + 1 >= self._GOOD_STEPS_TO_GROW
-        scale = torch.where(finite, torch.where(grows, (scale * 2).clamp(max=2.0**24), scale), scale / 2)
-        self.state.copy_(torch.stack([scale, torch.where(finite & ~grows, good + 1, 0)]))
+        # No `if` here: a compiled or captured step cannot read these values.
+        grows = good_steps + 1 >= self._GOOD_STEPS_TO_GROW
+        after_good_step = torch.where(grows, (scale * 2).clamp(max=self._LARGEST), scale)
+        scale = torch.where(finite, after_good_step, scale / 2)
+        good_steps = torch.where(finite & ~grows, good_steps + 1, 0)
+        self.state.copy_(torch.stack([scale, good_steps]))
         return finite

@@ -7,7 +7,7 @@ from onnxfit.runtime.kernels.custom_ops import whole_kernel
 
 
 def _shared_places(indices: Tensor) -> Tensor:
-    """For each index, a place below their count, which it shares with its repeats and with no other."""
+    """Give each index a place below their count, which it shares with its repeats and with no other index."""
     return torch.searchsorted(indices.sort().values, indices)
 
 
@@ -16,7 +16,7 @@ def _take_rows(table: Tensor, indices: Tensor) -> Tensor:
 
 
 def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
-    """Each row added to zeros, at its place."""
+    """Add up the rows that have the same place, at that place. All other places are zeros."""
     return rows.new_zeros(rows.shape).index_add_(0, places, rows)
 
 

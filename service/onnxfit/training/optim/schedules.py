@@ -12,12 +12,16 @@ from onnxfit.spec.schedules import Annealing, Exponential, InverseScaling, Plate
 
 @dataclass
 class PlateauState:
+    """What the `plateau` schedule remembers between epochs. Checkpoints store these fields by name."""
+
     best: float = math.inf
     misses: int = 0
     factor: float = 1.0
 
 
 class Scheduler:
+    """Computes a group's schedule, as factors on its learning rate."""
+
     def __init__(self, schedule: Schedule, total_steps: int) -> None:
         self.schedule, self.total_steps = schedule, total_steps
         self.plateau = PlateauState()
@@ -25,28 +29,30 @@ class Scheduler:
     def factors(self, epoch: int, steps: Array) -> Array:
         """What the rate is multiplied by at these steps (from 0) of this epoch (from 1)."""
         schedule, warmup = self.schedule, self.schedule.warmup_steps
-        rising = np.minimum((steps + 1) / warmup, 1) if warmup else np.ones(len(steps))
+        warmed = np.minimum((steps + 1) / warmup, 1) if warmup else np.ones(len(steps))
         match schedule:
             case InverseScaling():
-                return rising * epoch**-schedule.power
+                return warmed * epoch**-schedule.power
             case Stepwise():
-                return rising * schedule.gamma ** ((epoch - 1) // schedule.step_size)
+                return warmed * schedule.gamma ** ((epoch - 1) // schedule.step_size)
             case Exponential():
-                return rising * schedule.gamma ** (epoch - 1)
+                return warmed * schedule.gamma ** (epoch - 1)
             case Annealing():
                 done = np.maximum(steps - warmup, 0) / max(self.total_steps - warmup, 1)
                 left = 1 - done if schedule.kind == "linear" else (1 + np.cos(np.pi * done)) / 2
-                return rising * (schedule.end_factor + (1 - schedule.end_factor) * left)
-        return rising * self.plateau.factor
+                return warmed * (schedule.end_factor + (1 - schedule.end_factor) * left)
+        return warmed * self.plateau.factor
 
     def observe(self, loss: float) -> None:
-        """Tell it the loss of an epoch."""
+        """Take note of an epoch's loss. Only the `plateau` schedule reacts to it."""
         schedule, state = self.schedule, self.plateau
         if not isinstance(schedule, Plateau):
             return
         if state.best == math.inf or loss < state.best - schedule.threshold * abs(state.best):
-            state.best, state.misses = loss, 0
+            state.best = loss
+            state.misses = 0
         elif state.misses < schedule.patience:
             state.misses += 1
         else:
-            state.factor, state.misses = state.factor * schedule.factor, 0
+            state.factor *= schedule.factor
+            state.misses = 0

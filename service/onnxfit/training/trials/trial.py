@@ -1,4 +1,4 @@
-"""One trial: a short job from the first weights, judged on rows that it does not train on."""
+"""One trial: a short job from the starting weights, scored on rows that it does not train on."""
 
 import math
 from collections.abc import Callable
@@ -13,23 +13,21 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.validation import held_out
 from onnxfit.planning.weights.groups import GroupPlan
-from onnxfit.spec import Sgd
 from onnxfit.targets.terms import LossTerm
 from onnxfit.training.compiling.runners import seed_draws
 from onnxfit.training.evaluation.scoring import Summary
 from onnxfit.training.execution.engine import Engine
+from onnxfit.training.optim.rules import rule_for
 from onnxfit.training.trials.runs import RunSetup
 from onnxfit.training.trials.statistics import settle_statistics
 
-RUNG = math.sqrt(10)
-# Against Adam's rate. SGD's also depends on the size of the gradients, which is measured.
-_RELATIVE_RATE = {"adam": 1.0, "adamw": 1.0, "rmsprop": 0.3, "adagrad": 10.0, "sgd": 1.0}
-Part = tuple[Examples, Examples]  # the rows that a trial trains on, and those that judge it
+RUNG = math.sqrt(10)  # the ratio between neighbouring learning rates in the search
+Part = tuple[Examples, Examples]  # the rows that a trial trains on, and those that it is scored on
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What the trials choose."""
+    """The settings that the trials choose between."""
 
     rung: float  # each one up multiplies the rates by `RUNG`
     steps: int
@@ -37,32 +35,40 @@ class Recipe:
 
 
 class Trials:
+    """Runs trials of one job, and scores them. It first scores the untrained model, for comparison."""
+
     def __init__(self, setup: RunSetup, parts: list[Part], judged_rows: int, show: Callable[[int, int], None]) -> None:
-        """A trial runs once for each of the `parts`. `show` is told how far it is."""
+        """A trial runs once for each of the `parts`, and is scored on up to `judged_rows` rows of each.
+
+        `show` is told the steps that a trial has taken, and all its steps.
+        """
         self._setup, self._show = setup, show
         plan, seed = setup.plan, setup.plan.spec.seed
         self.parts = [(train, held.sample(judged_rows, seed)) for train, held in parts]
+        # Where the trials choose the length, the job takes at least one epoch.
         self._fewest_steps_of_the_job = plan.length.steps if plan.spec.epochs else plan.length.steps_per_epoch
-        self._old = plan.preserved.sample(judged_rows, seed) if plan.preserved else None
+        self._old_rows = plan.preserved.sample(judged_rows, seed) if plan.preserved else None
 
+        automatic = [group for group in plan.groups if group.optimizer.learning_rate == "auto"]
         starts = []
         for train, held in self.parts:
             with closing(setup.on_rows(train).engine()) as engine:
                 starts.append(_summary(engine, held))
                 self._old_at_start = self._on_old_rows(engine)
-                self._first_rates = {group.place: _first_rate(plan, group, engine) for group in plan.groups}
-        self.untrained_loss = self._mean([self._judged(each, self._old_at_start) for each in starts])
-        self.constant_loss = self._mean([each.loss / max(1 - each.skill, 1e-12) for each in starts])  # or NaN
-        is_exact = all(each.is_exact for each in starts) and not self._old
+                self._first_rates = {group.place: _first_rate(plan, group, engine) for group in automatic}
+        self.untrained_loss = self._mean([self._score(each, self._old_at_start) for each in starts])
+        # The loss of the best constant prediction, worked out from the skill. It may be NaN.
+        self.constant_loss = self._mean([each.loss / max(1 - each.skill, 1e-12) for each in starts])
+        is_exact = all(each.is_exact for each in starts) and not self._old_rows
         self.has_nothing_to_learn = is_exact or all(map(LossTerm.has_nothing_to_learn, plan.train.terms, plan.absent))
 
     def job_for(self, recipe: Recipe, epochs: int) -> RunSetup:
-        """The job itself, with the recipe's rates and `batch_norm`."""
+        """Set up the job itself, with the recipe's rates and `batch_norm`."""
         setup = self._setup.with_batch_norm(recipe.batch_norm).lasting(epochs, self._setup.plan.spec.max_steps)
-        return setup.with_groups([self._at_rung(group, recipe.rung) for group in setup.plan.groups])
+        return setup.with_groups([self._with_rate(group, recipe.rung) for group in setup.plan.groups])
 
     def loss(self, recipe: Recipe) -> float:
-        """Infinite if it diverges, or forgets the old rows."""
+        """Run a trial and return its loss, which is infinite if it diverges, or forgets the rows in `preserve`."""
         losses = []
         for train, held in self.parts:
             losses.append(self._loss_on(recipe, train, held))
@@ -72,7 +78,7 @@ class Trials:
 
     def _loss_on(self, recipe: Recipe, train: Examples, held: Examples) -> float:
         setup = self._setup.with_batch_norm(recipe.batch_norm).on_rows(train).lasting(recipe.steps, recipe.steps)
-        groups = [self._at_rung(_warming_within(group, recipe.steps), recipe.rung) for group in setup.plan.groups]
+        groups = [self._with_rate(_with_short_warmup(group, recipe.steps), recipe.rung) for group in setup.plan.groups]
         setup = setup.with_groups(groups)
         with closing(setup.engine()) as engine:
             try:
@@ -83,18 +89,20 @@ class Trials:
                 return math.inf
             if setup.plan.spec.init == "keep":
                 settle_statistics(setup.plan, setup.module, recipe.steps, self._fewest_steps_of_the_job)
-            return self._judged(_summary(engine, held), self._on_old_rows(engine))
+            return self._score(_summary(engine, held), self._on_old_rows(engine))
 
-    def _at_rung(self, group: GroupPlan, rung: float) -> GroupPlan:
+    def _with_rate(self, group: GroupPlan, rung: float) -> GroupPlan:
+        """Replace a rate of `auto` by the one at this rung, rounded to two digits."""
         if group.optimizer.learning_rate != "auto":
             return group
         rate = float(f"{self._first_rates[group.place] * RUNG**rung:.2g}")
         return replace(group, optimizer=group.optimizer.model_copy(update={"learning_rate": rate}))
 
     def _on_old_rows(self, engine: Engine) -> Summary | None:
-        return engine.summary(self._old) if self._old else None
+        return engine.summary(self._old_rows) if self._old_rows else None
 
-    def _judged(self, new: Summary, old: Summary | None) -> float:
+    def _score(self, new: Summary, old: Summary | None) -> float:
+        """Mix the loss on the new rows with that on the preserved ones. It is infinite if those lose too much."""
         loss, preserve = new.loss, self._setup.plan.spec.preserve
         if old and preserve and self._old_at_start:
             if self._old_at_start.quality - old.quality > preserve.max_drop:
@@ -107,16 +115,21 @@ class Trials:
 
 
 def _summary(engine: Engine, held: Examples) -> Summary:
-    """The held rows alone would not show what is forgotten. The pull towards the starting outputs does."""
-    found = engine.summary(held)
-    return found._replace(loss=engine.objective(held)) if engine.step.anchor.holds_outputs else found
+    """Score the model on the held-out rows.
+
+    Their loss alone would not show what is forgotten, so any pull towards the starting outputs counts too.
+    """
+    summary = engine.summary(held)
+    if engine.step.anchor.holds_outputs:
+        return summary._replace(loss=engine.objective(held))
+    return summary
 
 
 def parts_of(plan: Plan) -> list[Part]:
-    """Each of the job's folds, or else its one division of the rows.
+    """Split the rows for trials: into each of the job's folds, or else once.
 
     A job with no validation is to fit its own rows, but not by ruining the model for all others. So half of the rows
-    that judge its trials are trained on, and half are not.
+    that score its trials are trained on, and half are not.
     """
     if plan.folds:
         return [plan.fold(place) for place in range(len(plan.folds))]
@@ -127,25 +140,26 @@ def parts_of(plan: Plan) -> list[Part]:
         seen, unseen = held_out(new, plan.spec.seed)
     except InvalidSpec:  # the rows are all alike
         return [(plan.train, new)]
-    judged = np.concatenate([seen.sample(len(unseen.rows), plan.spec.seed).rows, unseen.rows])
-    return [(replace(plan.train, rows=np.setdiff1d(plan.train.rows, unseen.rows)), replace(new, rows=judged))]
+    scored = np.concatenate([seen.sample(len(unseen.rows), plan.spec.seed).rows, unseen.rows])
+    return [(replace(plan.train, rows=np.setdiff1d(plan.train.rows, unseen.rows)), replace(new, rows=scored))]
 
 
-def _warming_within(group: GroupPlan, steps: int) -> GroupPlan:
-    """The job's own warm-up could outlast a trial."""
+def _with_short_warmup(group: GroupPlan, steps: int) -> GroupPlan:
+    """Cut the warm-up to an eighth of the trial, which the job's own warm-up could outlast."""
     warmup = min(group.schedule.warmup_steps, steps // 8)
     return replace(group, schedule=group.schedule.model_copy(update={"warmup_steps": warmup}))
 
 
 def _first_rate(plan: Plan, group: GroupPlan, engine: Engine) -> float:
-    """Wide layers add up many small changes, so they need smaller ones."""
-    rate = 0.15 / _width(plan, group.weights) * _RELATIVE_RATE[group.optimizer.kind]
-    if isinstance(group.optimizer, Sgd) and group.optimizer.learning_rate == "auto":
+    """Guess a group's learning rate, for the search to start from."""
+
+    def gradient_size() -> float:
         seed_draws(engine.step, 0)
         rows = engine.plan.train.sample(engine.batch_size, plan.spec.seed).rows
-        size = engine.step.gradient_size(engine.step.batch(rows), group.weights)
-        rate *= (1 - group.optimizer.momentum) / size if 0 < size < math.inf else 1
-    return rate
+        return engine.step.gradient_size(engine.step.batch(rows), group.weights)
+
+    adam_rate = 0.15 / _width(plan, group.weights)  # wide layers add up many small changes, so they need smaller ones
+    return adam_rate * rule_for(group.optimizer).relative_rate(gradient_size)
 
 
 def _width(plan: Plan, names: list[str]) -> float:

@@ -13,6 +13,7 @@ from onnxfit.runtime.kernels.custom_ops import whole_kernels_allowed
 from onnxfit.runtime.kernels.products import linear
 from onnxfit.runtime.ops.spatial.winograd import NATIVE_TILE, convolve_by_tiles
 from onnxfit.runtime.rows import on_all_rows
+from onnxfit.torch_internals import vmap
 
 # These two are for Winograd's method on torch's operators. Wider vectors speed up oneDNN's direct kernel, but not that.
 _WINOGRAD_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -23,6 +24,8 @@ _WIDEST_WITH_CHANNELS_LAST = 11  # for a wider kernel, oneDNN's backward pass ma
 
 
 class ConvOptions(NamedTuple):
+    """The arguments of `F.conv2d` that follow the tensors, in its order."""
+
     strides: list[int]
     padding: list[int]
     dilations: list[int]
@@ -30,12 +33,16 @@ class ConvOptions(NamedTuple):
 
 
 def convolve_images(x: Tensor, weight: Tensor, bias: Tensor | None, settings: ConvOptions) -> Tensor:
+    """Compute `F.conv2d`, by the method that is fastest for these shapes."""
     return on_all_rows(partial(_convolve, settings=settings), (x, weight, bias), (0, None, None), 0)
 
 
 def channels_last(images: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """In one copy at most. Elementwise operators, pools and BatchNorm keep this order, so a network changes it once."""
-    if torch._C._are_functorch_transforms_active():  # vmap knows only the default order
+    """Put images in channels-last memory order, and in `dtype`, with one copy at most.
+
+    Elementwise operators, pools and BatchNorm keep this order, so a network changes it only once.
+    """
+    if vmap.in_transform():  # vmap knows only the default order
         return images
     # `contiguous` would leave an image of one channel as it is, and torch would take that for the default order.
     return images.to(dtype or images.dtype, memory_format=torch.channels_last)
@@ -58,24 +65,29 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *, settings: ConvO
 
 
 def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None, settings: ConvOptions) -> bool:
-    """Whatever is not, torch computes or refuses."""
+    """Whether our own methods can take it: ungrouped, in float32, with shapes that fit. torch takes all others."""
     fits = settings.groups == 1 and weight.ndim == 4 and x.shape[1] == weight.shape[1] and x.numel() > 0
     fits = fits and (bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype))
     return fits and x.dtype == weight.dtype == torch.float32 and whole_kernels_allowed()
 
 
 def _is_small_and_pointwise(x: Tensor, weight: Tensor, settings: ConvOptions) -> bool:
+    """Whether it is a 1x1 convolution that is faster as a matrix product."""
     pixels = x.numel() // x.shape[1] // math.prod(settings.strides)
     pointwise = weight.shape[2:] == (1, 1) and not any(settings.padding)
     return pointwise and pixels <= _FEW_PIXELS and min(weight.shape[:2]) >= _MANY_CHANNELS
 
 
 def _winograd_tile(x: Tensor, weight: Tensor, settings: ConvOptions) -> int | None:
-    """None where the direct way is as fast. The costs were measured on a Zen 3, and are counted in multiplications."""
+    """Choose the tile size for Winograd's method, or None where the direct one is as fast.
+
+    The costs were measured on a Zen 3, and are counted in multiplications.
+    """
     if weight.shape[2:] != (3, 3) or {*settings.strides, *settings.dilations} != {1} or max(settings.padding) > 2:
         return None
     lengths = [length + 2 * margin - 2 for length, margin in zip(x.shape[2:], settings.padding, strict=True)]
-    filters, channels = math.prod(weight.shape[:2]), sum(weight.shape[:2])
+    filters = math.prod(weight.shape[:2])  # one for each pair of an input and an output channel
+    channels = sum(weight.shape[:2])
     direct = 9 * filters * (len(x) * math.prod(lengths) + 100)
     if min(lengths) < 1 or direct < _WORTH_A_CALL:
         return None

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from onnxfit.runtime.kernels.custom_ops import whole_kernel
+from onnxfit.torch_internals.dispatch import schema_of
 
 
 def _alias_of(operator: Any) -> Any:
-    name, bracket, rest = str(operator._schema).removeprefix("aten::").partition("(")
+    """Define `onnxfit::<name>`, which has the operator's signature and calls it."""
+    name, bracket, rest = schema_of(operator).removeprefix("aten::").partition("(")
     return whole_kernel(name, operator, lambda *args, **kwargs: operator(*args, **kwargs), bracket + rest)
 
 

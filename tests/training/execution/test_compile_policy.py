@@ -12,6 +12,7 @@ from onnxfit.runtime.values import CPU
 from onnxfit.training.compiling.forecast import StepProfile
 from onnxfit.training.compiling.loading import CompiledStep
 from onnxfit.training.execution import compile_policy
+from onnxfit.training.execution.compile_policy import CompileState
 from onnxfit.training.objective.module import build_module
 from onnxfit.training.step.step import Step
 from tests import models
@@ -59,18 +60,21 @@ class Machine:
         return SimpleNamespace(run=run)
 
     def job(self, steps, cores):
-        """Its seconds."""
+        """Run a job and return its seconds. `states` then lists those that it was in between its runs."""
         spec = self.bench.check(
             models.mlp(), models.regression(320), compile="auto", epochs=steps // 10, validation=None
         ).spec
         plan = make_plan(spec, self.bench.files, self.bench.scratch())
-        workshop = compile_policy.CompileContext(self.cache, self.bench.scratch(), cores)
+        context = compile_policy.CompileContext(self.cache, self.bench.scratch(), cores)
         step = Step(plan, build_module(plan, CPU))
-        job = compile_policy.CompilePolicy(plan, step, self.runner(EAGER), workshop, lambda *_: self.runner(self.truly))
+        job = compile_policy.CompilePolicy(plan, step, self.runner(EAGER), context, lambda *_: self.runner(self.truly))
         start, done, count, self.cores = self.now, 0, 1, cores
+        self.states = [job.state]
         while done < steps:
             numbers = np.arange(done, min(done + count, steps))
             job.run(SimpleNamespace(places=numbers, lengths=None), numbers, None)
+            if job.state is not self.states[-1]:
+                self.states.append(job.state)
             done, count = done + count, min(4 * count, 50)
         job.close()
         return self.now - start
@@ -106,6 +110,22 @@ def test_it_goes_back_from_a_step_that_turns_out_slower_and_remembers(bench, mon
 
     assert 60 + TRACING < machine.job(60_000, 2) < 61
     assert machine.job(60_000, 2) == pytest.approx(60)
+
+
+@pytest.mark.parametrize(
+    ("steps", "truly", "expected", "after_deciding"),
+    [
+        pytest.param(100, 0.1, 0.1, [], id="too short to risk a trace"),
+        pytest.param(60_000, 1.5, 1.5, ["EAGER"], id="no gain in sight"),
+        pytest.param(60_000, 0.1, 0.1, ["COMPILING", "COMPARING", "COMPILED"], id="faster"),
+        pytest.param(60_000, 2, 0.1, ["COMPILING", "COMPARING", "EAGER"], id="slower than expected"),
+    ],
+)
+def test_the_states_that_a_job_goes_through(bench, monkeypatch, steps, truly, expected, after_deciding):
+    machine = Machine(bench, monkeypatch, truly * EAGER, expected * EAGER)
+    machine.job(steps, 2)
+
+    assert machine.states == [CompileState[name] for name in ("WARMING_UP", "DECIDING", *after_deciding)]
 
 
 def test_a_recurrent_layer_that_unrolls_counts_as_slow_to_trace_and_a_gpu_compiles_none(bench):
