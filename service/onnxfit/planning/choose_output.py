@@ -22,37 +22,46 @@ _PREDICTION = re.compile(r"logit|prob|score|predict", re.IGNORECASE)
 def choose_term(
     loss: Loss,
     outputs: list[ProbedOutput],
-    survey: Trainability,
+    trainability: Trainability,
     dataset: ColumnDataset,
     tokens: TokenColumns | None,
     graph: OnnxFile | None,
 ) -> LossTerm:
+    """Fit one loss to the output that it most likely means.
+
+    Raises `InvalidSpec` if no output fits, or if several fit equally well.
+    """
     if loss.output is not None:
         outputs = [output for output in outputs if output.name == loss.output]
     elif loss.target is None:
-        outputs = [each for each in outputs if each.row_shape is None or "loss" in each.name.lower()] or outputs
+        outputs = [output for output in outputs if output.row_shape is None or "loss" in output.name.lower()] or outputs
     if not outputs:
-        what = "No output of the model is" if loss.output is None else f"The output {loss.output!r} is not"
+        what = "No output of the model is"
+        if loss.output is not None:
+            what = f"The output {loss.output!r} is not"
         raise InvalidSpec(f"{what} a float tensor with an entry for each row, so no loss can be taken on it.")
-    pairs = [OutputAndTarget(output, loss, survey.model, dataset, tokens, graph) for output in outputs]
+    pairs = [OutputAndTarget(output, loss, trainability.model, dataset, tokens, graph) for output in outputs]
     may_take_labels = loss.target_type in (None, "classes", "tokens")
-    deciding = [pair for pair in pairs if len(pairs) > 1 and may_take_labels and _decides_the_target(pair)]
+    deciding = []
+    if len(pairs) > 1 and may_take_labels:
+        deciding = [pair for pair in pairs if _decides_the_target(pair)]
     if deciding:
         pairs = [pair for pair in pairs if pair in deciding or _may_rival(pair, deciding)]
     terms = _fitting(pairs)
-    best = _best(terms, deciding, survey)
+    best = _best(terms, deciding, trainability)
     if loss.output is None and best not in deciding:
-        _check_no_label_is_meant(best, terms[best], survey)
+        _check_no_label_is_meant(best, terms[best], trainability)
     return terms[best]
 
 
 def _best(
-    terms: dict[OutputAndTarget, LossTerm], deciding: list[OutputAndTarget], survey: Trainability
+    terms: dict[OutputAndTarget, LossTerm], deciding: list[OutputAndTarget], trainability: Trainability
 ) -> OutputAndTarget:
+    """Pick the highest-ranked of the outputs that fit. A tie is refused as ambiguous."""
     if len(terms) == 1:
         return next(iter(terms))
     ranks = {pair: _rank(term, pair, pair in deciding) for pair, term in terms.items()}
-    rivals = _without_twins(sorted(ranks, key=ranks.__getitem__, reverse=True), survey)
+    rivals = _without_twins(sorted(ranks, key=ranks.__getitem__, reverse=True), trainability)
     best = [pair for pair in rivals if ranks[pair] == ranks[rivals[0]]]
     if len(best) > 1:
         raise InvalidSpec(
@@ -64,6 +73,7 @@ def _best(
 
 
 def _fitting(pairs: list[OutputAndTarget]) -> dict[OutputAndTarget, LossTerm]:
+    """Fit the loss to each output that can take it. If none can, raise the most informative refusals."""
     terms, refusals = {}, []
     for pair in pairs:
         try:
@@ -72,8 +82,8 @@ def _fitting(pairs: list[OutputAndTarget]) -> dict[OutputAndTarget, LossTerm]:
             refusals.append(refusal)
     if not terms:
         # An output that only has another shape was probably not meant, so its refusal says least.
-        telling = [each for each in refusals if each.code != "shape_mismatch"] or refusals
-        raise InvalidSpec(" ".join(dict.fromkeys(each.detail for each in telling[:3])), telling[0].code)
+        informative = [error for error in refusals if error.code != "shape_mismatch"] or refusals
+        raise InvalidSpec(" ".join(dict.fromkeys(error.detail for error in informative[:3])), informative[0].code)
     return terms
 
 
@@ -91,14 +101,17 @@ def _decides_the_target(pair: OutputAndTarget) -> bool:
     return any(pair.holds_labels(2 * pair.shape[axis]) for axis in pair.label_axes)
 
 
-def _check_no_label_is_meant(pair: OutputAndTarget, term: LossTerm, survey: Trainability) -> None:
-    """Refuse to put labels on a state, where another layer gives whole numbers that no gradient comes back from."""
-    name, program = pair.output.name, survey.program
+def _check_no_label_is_meant(pair: OutputAndTarget, term: LossTerm, trainability: Trainability) -> None:
+    """Refuse to train a hidden state on labels that may be meant for another output.
+
+    That is an output of whole numbers, which other weights compute and which passes no gradient back.
+    """
+    name, program = pair.output.name, trainability.program
     is_plain = pair.activation is None and name != pair.target and not _PREDICTION.search(name)
     if not is_plain or term.class_axis is None or term.soft_labels or pair.decisions:
         return
-    others = survey.learned - survey.reached([name])
-    for output in outputs_of(survey.model):
+    others = trainability.learned - trainability.reached([name])
+    for output in outputs_of(trainability.model):
         is_whole = output.dtype.startswith(("int", "uint", "bool", "str"))
         if is_whole and not decisions_behind(program, output.name) and output.name in downstream(program, others):
             raise InvalidSpec(
@@ -109,17 +122,20 @@ def _check_no_label_is_meant(pair: OutputAndTarget, term: LossTerm, survey: Trai
 
 
 def _may_rival(pair: OutputAndTarget, deciding: list[OutputAndTarget]) -> bool:
-    """A state or a value may happen to fit labels. Only another classifier, or the target's namesake, may be meant."""
+    """Tell whether an output may be meant although the `deciding` ones make labels like the target's.
+
+    A state or a value may happen to fit labels. Only another classifier, or an output named like the target, counts.
+    """
     program, name = pair.model.program, pair.output.name
     if name == pair.target:
         return True
-    before = program.graph.pruned(each.output.name for each in deciding).nodes
+    before = program.graph.pruned(other.output.name for other in deciding).nodes
     is_attention = program.producers.get(program.origin(name)) in before
     return pair.activation in ("softmax", "log_softmax") and not is_attention
 
 
 def _rank(term: LossTerm, pair: OutputAndTarget, decides: bool) -> tuple[bool, ...]:
-    """Signs that this is the output that was meant, the strongest first."""
+    """Build a sort key from the signs that this output was meant, the strongest sign first."""
     output, target = term.reading.output, term.spec.target
     has_every_class = False
     if term.class_axis is not None and not term.soft_labels and isinstance(target, str):
@@ -131,12 +147,15 @@ def _rank(term: LossTerm, pair: OutputAndTarget, decides: bool) -> tuple[bool, .
     return output == target, not is_last_resort, *signs
 
 
-def _without_twins(ranked: list[OutputAndTarget], survey: Trainability) -> list[OutputAndTarget]:
-    """Of outputs that train the same weights, a sampled one gives way to a deterministic one, and labels are one."""
-    weights = {pair: survey.reached([pair.output.name]) & survey.learned for pair in ranked}
+def _without_twins(ranked: list[OutputAndTarget], trainability: Trainability) -> list[OutputAndTarget]:
+    """Drop the outputs that duplicate another, with the same shape and the same weights behind them.
+
+    A sampled output gives way to a deterministic one, and of several that give labels only the first stays.
+    """
+    weights = {pair: trainability.reached([pair.output.name]) & trainability.learned for pair in ranked}
     kept: list[OutputAndTarget] = []
     for pair in ranked:
-        twins = [each for each in ranked if (weights[each], each.shape) == (weights[pair], pair.shape)]
+        twins = [other for other in ranked if (weights[other], other.shape) == (weights[pair], pair.shape)]
         gives_way = pair.is_sampled and any(not twin.is_sampled for twin in twins)
         repeats = bool(pair.decisions) and any(twin in kept for twin in twins)
         if pair.output.name == pair.target or not (gives_way or repeats):

@@ -17,17 +17,21 @@ from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.spec import JobSpec
 
+# Seconds for each step, for each node that runs, for each weight that is updated, and for each multiplication.
 _STEP, _NODE, _WEIGHT, _MULTIPLICATION = 2.5e-4, 4e-5, 2e-9, 5e-11
 _PASSES_IN_A_STEP = 3  # forward, and backward for both the inputs and the weights
 
 
 @dataclass(frozen=True)
 class Cost:
+    """The estimated seconds of a training step: a fixed part, and a part for each row."""
+
     per_step: float
     per_row: float
 
     @classmethod
     def of(cls, program: Program, examples: Examples, trained: Iterable[str], module: OnnxModule) -> Self:
+        """Estimate the cost from the sizes of the values in a pass over a few rows."""
         sizes = ValueSizes(program, examples, module)
         weights = sum(math.prod(program.stored[name].shape) for name in trained)
         multiplications = _PASSES_IN_A_STEP * sum(map(sizes.work, program.graph.nodes))
@@ -35,7 +39,10 @@ class Cost:
 
     @classmethod
     def lazily(cls, program: Program, examples: Examples, trained: Iterable[str]) -> Callable[[], "Cost"]:
-        """For a planner, which has no module, and builds one only if it needs to know."""
+        """Give a function that makes the estimate on its first call.
+
+        The estimate needs a module, which the planner builds only if a choice depends on the cost.
+        """
 
         def estimate() -> Cost:
             try:
@@ -50,5 +57,6 @@ class Cost:
         return self.per_step + self.per_row * rows
 
     def of_job(self, spec: JobSpec, rows: int) -> float:
+        """Estimate the seconds of a whole run with `rows` in each epoch."""
         length = Length.of(spec, rows)
         return length.steps * self.of_step(length.rows_per_step)

@@ -1,4 +1,10 @@
-"""Rows of a dataset, with all that turns them into batches for the model and its losses."""
+"""Rows of a dataset, with all that turns them into batches for the model and its losses.
+
+A batch has two forms. A *flat batch* is a plain list of arrays, each with the rows as its first axis: the model's
+inputs, then the targets, the row weights, and the inputs of any further views. Code that only slices, moves or compiles
+a batch works on that list, and need not know what is in it. A `Batch` has the same arrays by their meaning.
+`Examples.take` makes the first form, and `Examples.batch` turns it into the second.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +26,7 @@ _TARGETS_AT_ONCE = 2**22
 
 @dataclass(frozen=True)
 class Batch(Generic[Values]):
-    """Some rows, as arrays or as tensors."""
+    """The arrays or tensors of a flat batch, sorted into inputs, targets, row weights and views."""
 
     rows: int
     inputs: dict[str, Values]
@@ -39,28 +45,40 @@ class OldRowReplay:
 
 @dataclass(frozen=True)
 class Examples:
+    """Some rows of a dataset, and how to make batches of them.
+
+    It holds row numbers, and reads values only in `take`. So a subset is as cheap as `replace(examples, rows=...)`,
+    which is how the training rows, the validation rows and each fold share one dataset.
+    """
+
     dataset: ColumnDataset
-    rows: Array
-    binding: Binding
-    terms: list[LossTerm]
-    weights: RowFeed | None = None
+    rows: Array  # row numbers in the dataset
+    binding: Binding  # what feeds each of the model's inputs
+    terms: list[LossTerm]  # the losses, each with its output and its target
+    weights: RowFeed | None = None  # each row's weight in the losses
     padding: Padding | None = None  # if batches may be cut to their longest row
     replay: OldRowReplay | None = None  # if `rows` include old ones
 
     @property
     def new(self) -> "Examples":
-        """Without the old rows."""
-        return replace(self, rows=self.rows[self.rows < self.replay.first_row], replay=None) if self.replay else self
+        """These examples without the replayed old rows."""
+        if not self.replay:
+            return self
+        return replace(self, rows=self.rows[self.rows < self.replay.first_row], replay=None)
 
     @property
     def rows_per_epoch(self) -> int:
-        return round(len(self.new.rows) / (1 - self.replay.share)) if self.replay else len(self.rows)
+        """How many rows an epoch has, its draw of old rows included."""
+        if not self.replay:
+            return len(self.rows)
+        return round(len(self.new.rows) / (1 - self.replay.share))
 
     def epoch_rows(self, seed: int, epoch: int) -> Array:
-        """Each new row once and in order, with a fresh draw of old rows spread evenly among them."""
+        """List an epoch's rows: each new row once and in order, with a fresh draw of old rows spread among them."""
         if not self.replay:
             return self.rows
-        new, old = self.new.rows, self.rows[self.rows >= self.replay.first_row]
+        new = self.new.rows
+        old = self.rows[self.rows >= self.replay.first_row]
         drawn = np.resize(generator(seed, Stream.OLD_ROWS, epoch).permutation(old), self.rows_per_epoch - len(new))
         return np.insert(new, np.linspace(0, len(new), len(drawn), endpoint=False).astype(int), drawn)
 
@@ -87,10 +105,11 @@ class Examples:
         return [feed for term in self.terms for view in term.views for feed in view.values()]
 
     def take(self, rows: Array) -> list[Array]:
-        """A flat list, as a compiled step takes it. `batch` says which array is which."""
+        """Read these rows of the dataset as a flat batch, with one array for each of the `feeds`."""
         return [feed.take(self.dataset, rows) for feed in self.feeds]
 
     def batch(self, flat: Sequence[Any]) -> Batch[Any]:
+        """Sort a flat batch, of arrays or of tensors, into inputs, targets, row weights and views."""
         rest = iter(flat)
         inputs = {name: next(rest) for name in self.binding.rows}
         targets = [next(rest) if term.target else None for term in self.terms]
@@ -99,15 +118,23 @@ class Examples:
         return Batch(len(flat[0]), inputs, targets, weights, views)
 
     def counting(self, flat: list[Array]) -> Array:
-        """For each row, whether it has any weight in any loss."""
+        """Tell for each row of a flat batch whether it has any weight in any loss."""
         batch = self.batch(flat)
         counts = np.zeros(batch.rows, bool)
         for term, target in zip(self.terms, batch.targets, strict=True):
-            counts |= True if target is None else term.counts(target)
-        return counts if batch.weights is None else counts & (batch.weights > 0)
+            if target is None:
+                counts[:] = True
+            else:
+                counts |= term.counts(target)
+        if batch.weights is not None:
+            return counts & (batch.weights > 0)
+        return counts
 
     def unpadded(self, flat: list[Array]) -> list[Array]:
-        return self.padding.cut(flat, self.padding.lengths(flat).max()) if self.padding else flat
+        """Cut a flat batch to its longest row, if the model does not need the padding."""
+        if not self.padding:
+            return flat
+        return self.padding.cut(flat, self.padding.lengths(flat).max())
 
     @property
     def is_lazy(self) -> bool:
@@ -116,14 +143,17 @@ class Examples:
 
     @property
     def varies(self) -> bool:
+        """Whether an input is augmented, and so differs from epoch to epoch."""
         return any(column.varies for column in self._lazy)
 
     def in_epoch(self, seed: int, epoch: int) -> "Examples":
-        """With this epoch's flips and crops."""
-        return replace(self, dataset=self.dataset.varied(seed, epoch)) if self._lazy else self
+        """Give these examples with one epoch's augmentation, such as flips and crops."""
+        if not self._lazy:
+            return self
+        return replace(self, dataset=self.dataset.varied(seed, epoch))
 
     def expect(self, rows: Array) -> None:
-        """Let columns that are slow to take start on these rows."""
+        """Announce the rows that are taken next, so that slow columns can prefetch them."""
         for column in self._lazy:
             column.expect(rows)
 
@@ -134,12 +164,14 @@ class Examples:
         return [column for column in fed if isinstance(column, LazyColumn)]
 
     def in_order(self, size: int) -> Iterator[list[Array]]:
+        """Yield all rows in order, as flat batches of up to `size` rows."""
         for start in range(0, len(self.rows), size):
             batch = self.take(self.rows[start : start + size])
             self.expect(self.rows[start + size : start + 2 * size])
             yield batch
 
     def sample(self, most: int, seed: int) -> "Examples":
+        """Draw a random subset of at most `most` rows."""
         if len(self.rows) <= most:
             return self
         return replace(self, rows=np.sort(generator(seed, Stream.MEASURED_ROWS).choice(self.rows, most, replace=False)))

@@ -19,10 +19,13 @@ _PICKING = (*_KEEPING_VALUES, "Gather", "Slice", "Split", "ArrayFeatureExtractor
 _ROWS_AT_ONCE, _MOST_CALLS = 2**14, 2**14
 
 
-def check_indices(survey: Trainability, examples: Examples) -> None:
-    """A negative index is refused too: ONNX would count it from the table's end, which data never means."""
-    program, columns = survey.program, examples.binding.columns()
-    for table, indices in _lookups(survey, survey.part(term.reading for term in examples.terms)):
+def check_indices(trainability: Trainability, examples: Examples) -> None:
+    """Refuse data with an index outside the embedding table that it is looked up in.
+
+    A negative index is refused too: ONNX would count it from the table's end, which data never means.
+    """
+    program, columns = trainability.program, examples.binding.columns()
+    for table, indices in _lookups(trainability, trainability.part(term.reading for term in examples.terms)):
         size = program.stored[table].shape[0]
         why = f"is outside the table {table!r}, which has the rows 0 to {size - 1}"
         if (source := _source(program, indices, _KEEPING_VALUES)) in columns:
@@ -30,44 +33,51 @@ def check_indices(survey: Trainability, examples: Examples) -> None:
                 values = examples.dataset.columns[name]
                 refuse_first(name, values, lambda block, size=size: (block < 0) | (block >= size), why, "bad_index")  # type: ignore[misc]
         elif (source := _source(program, indices, _PICKING)) in columns:
-            _check_picked(survey, examples, indices, source, size, why)
+            _check_picked(trainability, examples, indices, source, size, why)
 
 
-def _lookups(survey: Trainability, needed: Program) -> Iterator[tuple[str, str]]:
+def _lookups(trainability: Trainability, needed: Program) -> Iterator[tuple[str, str]]:
+    """Yield the names of the table and the indices of each lookup in a weight."""
     for node in needed.graph.nodes:
         if node.op_type == "Gather" and not node.attributes.get("axis"):
             pairs = [(node.inputs[0], node.inputs[1])]
+        elif node.op_type == "EmbedLayerNormalization":  # words and segments
+            pairs = [(node.inputs[2], node.inputs[0]), (node.inputs[4], node.inputs[1])]
         else:
-            fused = node.op_type == "EmbedLayerNormalization"
-            pairs = [(node.inputs[2], node.inputs[0]), (node.inputs[4], node.inputs[1])] if fused else []
-        yield from (pair for pair in pairs if pair[0] in survey.weights)
+            continue
+        yield from (pair for pair in pairs if pair[0] in trainability.weights)
 
 
 def _source(program: Program, name: str, through: tuple[str, ...]) -> str:
+    """Follow a value back to where it comes from, through these operators only."""
     while (node := program.producers.get(name)) and node.op_type in through:
         name = node.inputs[0]
     return name
 
 
-def _check_picked(survey: Trainability, examples: Examples, indices: str, source: str, size: int, why: str) -> None:
-    """Only a part of the input is looked up, so the graph itself has to say which."""
+def _check_picked(
+    trainability: Trainability, examples: Examples, indices: str, source: str, size: int, why: str
+) -> None:
+    """Check indices that are only a part of an input. The graph is run up to them, since only it knows which part."""
     dataset, binding = examples.dataset, examples.binding
-    if indices not in {name for node in survey.model.proto.graph.node for name in node.output}:
+    if indices not in {name for node in trainability.model.proto.graph.node for name in node.output}:
         return
-    judge, columns = reference_runner_for(survey.model, [indices]), binding.columns()[source]
-    feeds = {name: feed for name, feed in binding.rows.items() if name in judge.inputs}
+    runner = reference_runner_for(trainability.model, [indices])
+    columns = binding.columns()[source]
+    feeds = {name: feed for name, feed in binding.rows.items() if name in runner.inputs}
 
     def outside(rows: np.ndarray) -> list[int]:
         inputs = {name: feed.take(dataset, rows) for name, feed in feeds.items()}
-        found = run_reference(judge, binding, inputs, len(rows))[indices]
-        return found[(found < 0) | (found >= size)][:1].tolist()
+        values = run_reference(runner, binding, inputs, len(rows))[indices]
+        return values[(values < 0) | (values >= size)][:1].tolist()
 
     checked = min(dataset.rows, _MOST_CALLS * (binding.fixed_rows or _ROWS_AT_ONCE))
     try:
         for rows in np.split(np.arange(checked), range(_ROWS_AT_ONCE, checked, _ROWS_AT_ONCE)):
             if outside(rows):
                 row = next(row for row in rows if outside(np.array([row])))
-                number, value = row_number(dataset.columns[columns[0]], row), outside(np.array([row]))[0]
+                number = row_number(dataset.columns[columns[0]], row)
+                value = outside(np.array([row]))[0]
                 holding = [name for name in columns if (dataset.columns[name][int(row)] == value).any()] or columns
                 raise InvalidSpec(f"Column {holding[0]!r}, row {number}: {value} {why}.", "bad_index")
     except ReferenceRunFailed as failure:

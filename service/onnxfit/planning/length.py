@@ -19,7 +19,7 @@ class Length:
 
     @classmethod
     def of(cls, spec: JobSpec, rows: int) -> "Length":
-        """`rows` are those of an epoch. Until the epochs have been chosen, it has the usual number."""
+        """Count the steps of a job with `rows` in each epoch. Until the epochs are chosen, it has the usual number."""
         if isinstance(spec.optimizer, Lbfgs):
             return cls(rows, PASSES_IN_AN_EPOCH, PASSES_IN_AN_EPOCH * (spec.epochs or USUAL_EPOCHS))
         rows_per_step = min(spec.batch_size * spec.accumulation, rows)
@@ -28,7 +28,7 @@ class Length:
 
     @property
     def warmup_steps(self) -> int:
-        """For a rate of `auto`."""
+        """The steps of warm-up for a learning rate of `auto`."""
         return min(self.steps // 20, self.steps_per_epoch, _LONGEST_WARMUP)
 
     @property

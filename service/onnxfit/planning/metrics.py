@@ -24,20 +24,24 @@ class ReportedMetric:
 
 
 def gain(name: str, before: float, after: float) -> float:
-    """Positive if the score called `name` got better."""
-    return before - after if name.partition("/")[0] in _LOWER_IS_BETTER else after - before
+    """Compute how much the metric called `name` improved. It is negative if the metric got worse."""
+    if name.partition("/")[0] in _LOWER_IS_BETTER:
+        return before - after
+    return after - before
 
 
 def choose_metrics(spec: JobSpec, terms: list[LossTerm], rows: int) -> tuple[list[str], dict[str, ReportedMetric]]:
-    """The spec's `metrics`, and all scores by name.
+    """Choose a job's metrics. Returns the value for the spec's `metrics`, and every reported score by its name.
 
     A metric's bare name is for the first loss that it fits. With several losses, each also has `<metric>/<its name>`.
     """
-    watched = [each.metric for each in (*spec.require, spec.early_stopping) if each]
-    chosen = spec.metrics if spec.metrics is not None else [name for term in terms for name in _usual(term, rows)]
+    watched = _watched(spec)
+    chosen = spec.metrics
+    if chosen is None:
+        chosen = [name for term in terms for name in _usual(term, rows)]
     chosen = list(dict.fromkeys([*chosen, *(name.partition("/")[0] for name in watched)]))
     reported = {}
-    for metric in chosen if "loss" in chosen else [*chosen, "loss"]:
+    for metric in dict.fromkeys([*chosen, "loss"]):
         fitting = [at for at, term in enumerate(terms) if metric == "loss" or _fits(metric, term, rows)]
         if not fitting:
             usual = listed(dict.fromkeys(["loss", *(name for term in terms for name in _usual(term, rows))]))
@@ -52,25 +56,35 @@ def choose_metrics(spec: JobSpec, terms: list[LossTerm], rows: int) -> tuple[lis
 
 
 def check_watched(spec: JobSpec, reported: dict[str, ReportedMetric], examples: Examples) -> None:
-    """A score that decides something must be defined on the rows that it is measured on."""
-    for name in (each.metric for each in (*spec.require, spec.early_stopping) if each):
-        if name in reported and reported[name].metric in ("auc", "r2"):
-            term = examples.terms[reported[name].term]
-            assert term.target is not None
-            first = term.target.take(examples.dataset, examples.rows[:1])
-            parts = np.array_split(examples.rows, 1 + len(examples.rows) * first.size // 2**22)
-            if (first == first.flat[0]).all() and all(
-                (term.target.take(examples.dataset, rows) == first).all() for rows in parts
-            ):
-                raise InvalidSpec(
-                    f"{name!r} is not defined: the {len(examples.rows)} rows that it is measured on all have the same "
-                    "target. Validate on more rows, or watch another metric."
-                )
+    """Refuse a metric of `require` or `early_stopping` that is undefined because the measured target is constant."""
+    for name in _watched(spec):
+        if name not in reported or reported[name].metric not in ("auc", "r2"):
+            continue
+        if _has_constant_target(examples.terms[reported[name].term], examples):
+            raise InvalidSpec(
+                f"{name!r} is not defined: the {len(examples.rows)} rows that it is measured on all have the same "
+                "target. Validate on more rows, or watch another metric."
+            )
 
 
 def top_k(metric: str) -> int | None:
+    """Read k from a name such as `top_5_accuracy`. None for any other metric."""
     k = metric.removeprefix("top_").removesuffix("_accuracy")
     return int(k) if k.isdecimal() and metric == f"top_{int(k)}_accuracy" else None
+
+
+def _watched(spec: JobSpec) -> list[str]:
+    """List the metrics that decide something: those of `require` and `early_stopping`."""
+    return [rule.metric for rule in (*spec.require, spec.early_stopping) if rule]
+
+
+def _has_constant_target(term: LossTerm, examples: Examples) -> bool:
+    assert term.target is not None
+    first = term.target.take(examples.dataset, examples.rows[:1])
+    if not (first == first.flat[0]).all():
+        return False
+    parts = np.array_split(examples.rows, 1 + len(examples.rows) * first.size // 2**22)  # to bound the memory
+    return all((term.target.take(examples.dataset, rows) == first).all() for rows in parts)
 
 
 def _usual(term: LossTerm, rows: int) -> list[str]:

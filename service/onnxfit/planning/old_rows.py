@@ -21,7 +21,7 @@ from onnxfit.spec import JobSpec
 
 
 @dataclass(frozen=True)
-class Joined:
+class JoinedFiles:
     """A job's files, in which its dataset has any old rows after its own."""
 
     files: Mapping[str, Path]
@@ -29,7 +29,7 @@ class Joined:
     lacking: frozenset[str] = frozenset()  # the columns that the old rows only have a filler for
 
     def apart(self, spec: JobSpec, examples: Examples) -> tuple[Examples, Examples | None]:
-        """The new rows and the old ones. Refuses old rows that lack a column which the job reads."""
+        """Separate the new rows from the old ones. Refuses old rows that lack a column which the job reads."""
         if self.new_rows is None:
             return examples, None
         sources = [*spec.inputs.values(), *columns_preprocessed(spec.preprocess), spec.sample_weight]
@@ -39,7 +39,9 @@ class Joined:
             detail = f"The old rows lack the columns {listed(lacking)}, or have another kind of value in them."
             raise InvalidSpec(detail, "unknown_column")
         column = next(iter(examples.dataset.columns.values()))
-        count = int(np.searchsorted(column.rows, self.new_rows)) if isinstance(column, Picked) else self.new_rows
+        count = self.new_rows
+        if isinstance(column, Picked):  # rows with missing values were dropped
+            count = int(np.searchsorted(column.rows, self.new_rows))
         # A whole history holds the new rows too. Replaying those would train on the ones that are held out.
         units = units_of(examples)
         old_rows = examples.rows[count:][~np.isin(units[count:], units[:count])]
@@ -52,23 +54,23 @@ class Joined:
 
 
 @contextmanager
-def with_old_rows(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Iterator[Joined]:
-    """Within this, a refusal also says how the rows are counted."""
+def with_old_rows(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Iterator[JoinedFiles]:
+    """Append any old rows to the job's dataset. A refusal inside the block also says how the rows are numbered."""
     if not spec.preserve or not spec.preserve.dataset_id:
-        yield Joined(files)
+        yield JoinedFiles(files)
         return
     new, old = open_dataset(files[spec.dataset_id]), open_dataset(files[spec.preserve.dataset_id])
     path = new_folder(scratch) / "joined"
     lacking = write_appended(path, new, old)
     try:
-        yield Joined({**files, spec.dataset_id: path}, new.rows, lacking)
+        yield JoinedFiles({**files, spec.dataset_id: path}, new.rows, lacking)
     except InvalidSpec as refusal:
         counting = f"The rows of `preserve.dataset_id` are counted from {new.rows + 1}."
         raise InvalidSpec(f"{refusal.detail} {counting}", refusal.code) from None
 
 
 def replaying(spec: JobSpec, train: Examples, old: Examples | None) -> tuple[Examples, Examples | None]:
-    """The training rows with the old ones that are replayed, and the old ones that are measured."""
+    """Add old rows to the training rows. Returns those, and the old rows that are held out to be measured."""
     if old is None or not spec.preserve or not spec.preserve.share:
         return train, old
     replayed, measured = held_out(old, spec.seed)

@@ -29,21 +29,29 @@ MOST_TRAINING_ROWS_MEASURED = 10_000
 
 @dataclass(frozen=True)
 class Plan:
-    spec: JobSpec
+    """Everything that is decided about a job before its first step: what trains, on which rows, and for how long.
+
+    A request may leave almost all of that open. `planner.make_plan` settles it against the model and the data, and the
+    trainer only follows the result. Only the choices that need trial runs, such as a rate of `auto`, remain.
+
+    A plan holds open files and is never stored. Its `spec` is, and planning that spec again gives the same plan.
+    """
+
+    spec: JobSpec  # the request, with the planner's choices filled in
     source: Path  # the stored model that the result is a copy of
-    model: OnnxFile
+    model: OnnxFile  # that model, opened
     program: Program  # the part of the model that the losses read; its outputs are the `readings`
     weights: dict[str, Weight]  # all of the model's, with an adapted matrix as its base and its factors
-    groups: list[GroupPlan]
-    adapters: list[Adapter]
+    groups: list[GroupPlan]  # the weights that train, grouped by their optimizer settings
+    adapters: list[Adapter]  # one for each matrix that LoRA updates
     statistics: dict[Node, list[str]]  # the BatchNormalization nodes whose mean and variance follow the data
-    train: Examples
-    validation: Examples | None
+    train: Examples  # the training rows, any replayed old ones included
+    validation: Examples | None  # held-out rows, or a validation dataset's; None with folds
     length: Length
-    reported: dict[str, ReportedMetric]
+    reported: dict[str, ReportedMetric]  # by the name that each score is reported under
     warnings: list[Notice]
     folds: list[Split]  # of the new training rows, for cross-validation
-    units: Array | None  # by new row of the dataset: the same number for rows that are no independent evidence
+    units: Array | None  # for each new row, a number that it shares with its copies or its group
     preserved: Examples | None  # old rows that are only measured
     absent: list[tuple[int, ...]]  # for each loss, the classes to keep although no training row has them
     zeros_kept: list[str]  # the matrices whose zeros stay
@@ -53,16 +61,17 @@ class Plan:
 
     @property
     def readings(self) -> list[Reading]:
+        """The tensor that each loss is computed on."""
         return [term.reading for term in self.train.terms]
 
     @property
     def trained(self) -> list[str]:
-        """The module's parameters."""
+        """The names of the module's parameters, which the optimizer updates."""
         return [name for group in self.groups for name in group.weights]
 
     @property
     def changing(self) -> list[str]:
-        """The module's parameters, and the statistics that follow the data."""
+        """The names of all tensors that training changes: the parameters, and the batch statistics that are updated."""
         return list(dict.fromkeys([*self.trained, *(name for names in self.statistics.values() for name in names)]))
 
     @property
@@ -73,7 +82,7 @@ class Plan:
 
     @property
     def measured(self) -> Examples:
-        """What `before` and `after` are measured on."""
+        """The rows that a job's `before` and `after` scores are measured on."""
         if self.folds:
             return replace(self.train.new, rows=np.concatenate([held for _, held in self.folds]))
         return self.validation or self.train.new.sample(MOST_TRAINING_ROWS_MEASURED, self.spec.seed)
@@ -82,7 +91,9 @@ class Plan:
     def measured_on(self) -> Literal["validation", "cross_validation", "train"]:
         if self.folds:
             return "cross_validation"
-        return "validation" if self.validation else "train"
+        if self.validation:
+            return "validation"
+        return "train"
 
     @property
     def is_solved(self) -> bool:
@@ -101,7 +112,7 @@ class Plan:
         return replace(self.train, rows=np.concatenate([kept, old])), replace(self.train.new, rows=held)
 
     def progress(self) -> Progress:
-        """Before the first step."""
+        """Give the job's progress as it is before the first step."""
         return Progress(epochs=self.length.epochs, steps=self.length.steps)
 
     def metadata(self) -> dict[str, str]:
@@ -111,14 +122,14 @@ class Plan:
         entries = {key: {**recorded(self.model, key), **entry} for key, entry in entries.items() if entry}
         if self.spec.preprocess:
             entries[PREPROCESS_KEY] = {
-                name: each.model_dump(mode="json") for name, each in self.spec.preprocess.items()
+                name: settings.model_dump(mode="json") for name, settings in self.spec.preprocess.items()
             }
         return {key: json.dumps(entry, ensure_ascii=False) for key, entry in entries.items()}
 
 
 @dataclass(frozen=True)
 class EvaluationPlan:
-    """The plan of an evaluation."""
+    """What is needed to measure a model on a dataset without training it."""
 
     spec: JobSpec  # with the defaults of all that only training reads
     model: OnnxFile

@@ -24,7 +24,7 @@ from onnxfit.planning.inputs.kinds.base import Preparation
 from onnxfit.planning.inputs.prepare import prepare
 from onnxfit.planning.length import USUAL_EPOCHS, Length
 from onnxfit.planning.metrics import check_watched, choose_metrics
-from onnxfit.planning.old_rows import Joined, replaying, with_old_rows
+from onnxfit.planning.old_rows import JoinedFiles, replaying, with_old_rows
 from onnxfit.planning.plan import EvaluationPlan, Plan
 from onnxfit.planning.validation import RowSplit, divide
 from onnxfit.planning.weights.choose import Trainable, choose_trainable
@@ -38,11 +38,11 @@ from onnxfit.spec import EvaluationSpec, JobSpec, Lbfgs
 
 @dataclass(frozen=True)
 class _Problem:
-    """What is learned from what."""
+    """The first stage's result: the model, the data, and the losses that connect them."""
 
     spec: JobSpec  # with its columns, head and losses filled in
     start: StartingModel
-    survey: Trainability
+    trainability: Trainability
     examples: Examples  # all rows, old ones included
     loss_graphs: Mapping[str, OnnxFile]
     warnings: tuple[Notice, ...]
@@ -50,7 +50,7 @@ class _Problem:
 
 @dataclass(frozen=True)
 class _Rows:
-    """Which rows train, and which are measured."""
+    """The second stage's result: which rows train, and which are measured."""
 
     train: Examples
     validation: Examples | None
@@ -62,8 +62,9 @@ class _Rows:
 def make_plan(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
     """Plan a job. Raises `InvalidSpec` for whatever does not fit. Planning the resulting spec gives the same plan."""
     with with_old_rows(request, files, scratch) as joined:
-        problem = _pose(request, joined.files, scratch)
-        trainable = choose_trainable(problem.spec, problem.start, problem.survey, problem.examples)
+        problem = _define_problem(request, joined.files, scratch)
+        trainable = choose_trainable(problem.spec, problem.start, problem.trainability, problem.examples)
+        # With a rate of `auto`, onnxfit also chooses the validation and the safeguards that the spec leaves open.
         is_automatic = has_auto_rate(trainable.spec, trainable.weights, trainable.trained)
         rows = _choose_rows(problem, trainable, is_automatic, joined, scratch)
         plan = _plan_training(problem, trainable, is_automatic, rows)
@@ -72,7 +73,7 @@ def make_plan(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> Pla
 
 def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> EvaluationPlan:
     """Plan to measure a model as a job would before training. It need not be trainable."""
-    problem = _pose(JobSpec(**dict(request)), files, scratch)
+    problem = _define_problem(JobSpec(**dict(request)), files, scratch)
     examples = weighting.with_class_weights(problem.examples)
     weighting.check_some_row_counts(examples, "training")
     metrics, reported = choose_metrics(problem.spec, examples.terms, len(examples.rows))
@@ -81,14 +82,15 @@ def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch:
     return EvaluationPlan(spec, problem.start.model, examples, reported, warnings)
 
 
-def _pose(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> _Problem:
+def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> _Problem:
+    """Prepare the data, give the model any new head, and wire its inputs and losses to columns."""
     source = files[request.model_id]
     uploaded = open_model(source, scratch)
     data = prepare(Preparation(request, request.dataset_id, uploaded, files, scratch))
     start = starting_model(request, source, uploaded, data, scratch)
-    survey = Trainability(start.model)
+    trainability = Trainability(start.model)
     graphs = {loss.model_id: open_model(files[loss.model_id], scratch) for loss in request.losses if loss.model_id}
-    wiring = wire_up(request, start.losses, survey, data, graphs)
+    wiring = wire_up(request, start.losses, trainability, data, graphs)
     choices = {
         "preprocess": dict(data.preprocess),
         "head": start.head,
@@ -97,10 +99,13 @@ def _pose(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> _Proble
         "classes": wiring.main_loss.classes,
         "losses": wiring.losses,
     }
-    return _Problem(request.model_copy(update=choices), start, survey, wiring.examples, graphs, data.warnings)
+    return _Problem(request.model_copy(update=choices), start, trainability, wiring.examples, graphs, data.warnings)
 
 
-def _choose_rows(problem: _Problem, trainable: Trainable, is_automatic: bool, joined: Joined, scratch: Path) -> _Rows:
+def _choose_rows(
+    problem: _Problem, trainable: Trainable, is_automatic: bool, joined: JoinedFiles, scratch: Path
+) -> _Rows:
+    """Split the rows, mix in any old ones, and settle the class weights on the rows that train."""
     spec, examples = trainable.spec, problem.examples
     if isinstance(spec.optimizer, Lbfgs):
         examples = with_poisson_losses(problem.start.losses, trainable.program, examples)
@@ -116,7 +121,8 @@ def _choose_rows(problem: _Problem, trainable: Trainable, is_automatic: bool, jo
     if preserved:
         preserved = replace(preserved, terms=train.terms)
 
-    validation, warnings = None, tuple[Notice, ...]()
+    validation = None
+    warnings: tuple[Notice, ...] = ()
     if split.held is not None:
         validation = replace(train.new, rows=split.held)
     elif spec.split and spec.split.dataset_id:
@@ -135,7 +141,7 @@ def _validation_dataset(
     spec = problem.spec.model_copy(update={"losses": losses, "ignore": []})  # it need not have the ignored columns
     try:
         data = prepare(Preparation(spec, dataset_id, problem.start.model, files, scratch))
-        wiring = wire_up(spec, losses, problem.survey, data, problem.loss_graphs)
+        wiring = wire_up(spec, losses, problem.trainability, data, problem.loss_graphs)
         for loss, own in zip(losses, wiring.losses, strict=True):
             if own.classes != loss.classes:
                 raise InvalidSpec(f"its labels are {listed(own.classes or ())}, unlike training's.", "unknown_class")
@@ -145,6 +151,7 @@ def _validation_dataset(
 
 
 def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, rows: _Rows) -> Plan:
+    """Settle how the job trains (its length, its parameter groups and its metrics), and assemble the plan."""
     start, train = problem.start, rows.train
     choices = {"losses": [term.spec for term in train.terms], "validation": rows.split.validation}
     spec = trainable.spec.model_copy(update=choices)
@@ -152,6 +159,12 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
     spec = _with_defaults(spec, is_automatic, trainable, any(absent))
     length = Length.of(spec, train.rows_per_epoch)
     groups = plan_groups(spec, trainable.weights, trainable.trained, trainable.program, length.warmup_steps)
+    statistics = trainable.statistics
+    if spec.batch_norm == "fixed":
+        statistics = {}
+    unlearned = []
+    if start.new_head and not start.new_head.kept:
+        unlearned = start.head_weights
     plan = Plan(
         spec=with_groups(spec, groups),
         source=start.source,
@@ -160,7 +173,7 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
         weights=trainable.weights,
         groups=groups,
         adapters=trainable.adapters,
-        statistics={} if spec.batch_norm == "fixed" else trainable.statistics,
+        statistics=statistics,
         train=train,
         validation=rows.validation,
         length=length,
@@ -171,7 +184,7 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
         preserved=rows.preserved,
         absent=absent,
         zeros_kept=trainable.zeros_kept,
-        unlearned=start.head_weights if start.new_head and not start.new_head.kept else [],
+        unlearned=unlearned,
         new_classes=NewClasses.among(absent, start.new_head, start.model, train),
     )
     # Which metrics fit depends on how many rows are measured, which only the plan tells.
@@ -181,7 +194,10 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
 
 
 def _with_defaults(spec: JobSpec, is_automatic: bool, trainable: Trainable, keeps_classes: bool) -> JobSpec:
-    """Fill in what follows from who answers for the result. Trial runs choose what is still open after this."""
+    """Fill in the defaults that depend on whether the rate is `auto`.
+
+    Trial runs choose what is still open after this.
+    """
     has_trials = is_automatic and not spec.resume_from
     filled: dict[str, object] = {"keep_zeros": trainable.keep_zeros}
     for field in ("keep_best", "back_off"):
@@ -199,18 +215,24 @@ def _with_defaults(spec: JobSpec, is_automatic: bool, trainable: Trainable, keep
 
 
 def _warnings(plan: Plan, files: Mapping[str, Path]) -> list[Notice]:
+    """Collect the warnings that follow from the finished plan."""
     spec, examples = plan.spec, plan.train
     warnings = [*(warning for term in examples.terms for warning in term.warnings), *weighting.imbalance(examples)]
-    size, whole_batch = examples.binding.fixed_rows or 1, any(term.row_shape is None for term in examples.terms)
+    size = examples.binding.fixed_rows or 1
+    whole_batch = any(term.row_shape is None for term in examples.terms)
     if (whole_batch or plan.statistics) and (spec.batch_size % size or len(examples.rows) % size):
         detail = (
             f"The model takes exactly {size} rows at a time, so a short group is filled up with repeated rows. They "
             f"count in its own loss and in batch statistics. Make `batch_size` and the rows multiples of {size}."
         )
         if spec.replicas > 1:
-            detail += " Replicas repeat other rows than one process does, so their steps differ from its."
+            detail += (
+                " With replicas, different rows fill the short batch, so the result differs slightly from a single "
+                "process's."
+            )
         warnings.append(Notice(code="rows_repeated", detail=detail))
-    if (busy := -(-min(spec.batch_size, len(examples.rows)) // size)) < spec.replicas:
+    busy = -(-min(spec.batch_size, len(examples.rows)) // size)  # a replica takes whole groups of `size` rows
+    if busy < spec.replicas:
         detail = (
             f"A batch has rows for only {busy} of the {spec.replicas} replicas, which share it. Raise `batch_size`."
         )

@@ -45,16 +45,18 @@ class ShapeFeed(ConstantFeed):
 
 
 def one_call(examples: Examples, module: OnnxModule, rows: int) -> tuple[dict[str, Array], dict[str, Value]]:
-    """All inputs for one call of the graph on the first rows: for the judge, and for the module."""
+    """Make all inputs for one call of the graph on the first rows: as arrays for onnxruntime, and for the module."""
     feeds = feeds_for(examples.batch(examples.take(np.resize(examples.rows, rows))).inputs, examples.binding, rows)
     return feeds, as_values(dict(zip(feeds, on_device(list(feeds.values()), module.options.device), strict=True)))
 
 
 class _Pass:
+    """One forward pass on some rows, which records the shape and the size of every value."""
+
     @torch.no_grad()
     def __init__(self, program: Program, examples: Examples, module: OnnxModule, rows: int) -> None:
         self.rows = rows
-        self.shapes = {name: tuple(each.shape) for name, each in program.stored.items()}
+        self.shapes = {name: tuple(stored.shape) for name, stored in program.stored.items()}
         self.types: dict[str, torch.dtype] = {}  # of the tensors among the values
         self.numbers: dict[str, int] = {}  # of tensors and sequences, over all turns of a loop
         self.shapes_read: dict[str, Array] = {}
@@ -75,17 +77,24 @@ class _Pass:
     def _note(self, name: str, value: Value) -> None:
         if isinstance(value, Tensor):
             self.shapes[name], self.types[name] = tuple(value.shape), value.dtype
-        if isinstance(value, Tensor | list):
-            tensors = value if isinstance(value, list) else [value]
-            self.numbers[name] = self.numbers.get(name, 0) + sum(each.numel() for each in tensors)
+            self._count(name, [value])
+        elif isinstance(value, list):
+            self._count(name, value)
+
+    def _count(self, name: str, tensors: Sequence[Tensor]) -> None:
+        self.numbers[name] = self.numbers.get(name, 0) + sum(tensor.numel() for tensor in tensors)
 
 
 class ValueSizes:
+    """The sizes of a graph's values. It compares passes over two and three rows to see which axis is the batch."""
+
     def __init__(self, program: Program, examples: Examples, module: OnnxModule) -> None:
         fixed_rows = examples.binding.fixed_rows
         self._one_at_a_time = fixed_rows == 1
         self._few = _Pass(program, examples, module, fixed_rows or 2)
-        self._more = self._few if fixed_rows else _Pass(program, examples, module, 3)
+        self._more = self._few
+        if not fixed_rows:
+            self._more = _Pass(program, examples, module, 3)
 
     @property
     def calls(self) -> int:
@@ -93,12 +102,12 @@ class ValueSizes:
         return self._few.calls
 
     def grows_with_rows(self, name: str) -> bool:
-        """False for a sum over the batch, or a table of its pairs of rows."""
+        """Tell whether a value's size is proportional to the rows. A sum over the batch or a table of pairs is not."""
         few, more = self._few, self._more
         return few.numbers.get(name, 0) * more.rows == more.numbers.get(name, 0) * few.rows
 
     def layout(self, name: str) -> BatchLayout | None:
-        """None unless it is a tensor with numbers in it, and an axis that is the rows and nothing else."""
+        """Find the batch axis of a value. None unless it is a non-empty tensor with an axis for the rows alone."""
         if name not in self._few.types or name not in self._more.types or not self._few.numbers[name]:
             return None
         few, more = self._few.shapes[name], self._more.shapes[name]
@@ -111,23 +120,25 @@ class ValueSizes:
         return None
 
     def shape_feed(self, name: str) -> ShapeFeed | None:
-        """For the result of a Shape or Size node."""
+        """Make a feed that gives a Shape or Size node's result for any number of rows. None if its rank varies."""
         few, more = self._few.shapes_read[name], self._more.shapes_read[name]
-        return (
-            ShapeFeed(few - self._few.rows * (more - few), few.shape, more - few) if few.shape == more.shape else None
-        )
+        if few.shape != more.shape:
+            return None
+        per_row = more - few
+        return ShapeFeed(few - self._few.rows * per_row, few.shape, per_row)
 
     def numbers(self, name: str) -> float:
-        """For one row."""
+        """Count a value's elements for one row."""
         return self._few.numbers.get(name, 0) / self._few.rows
 
     def work(self, node: Node) -> float:
-        """Roughly the multiplications for one row, its subgraphs' included."""
-        inner = [each for body in node.subgraphs.values() for each in body.nodes]
+        """Estimate a node's multiplications for one row, its subgraphs' included."""
+        inner = [child for body in node.subgraphs.values() for child in body.nodes]
         own = sum(map(self.numbers, node.outputs)) * (_WORK_OF_A_RESULT + self._terms_in_a_result(node))
         return own + sum(map(self.work, inner))
 
     def _terms_in_a_result(self, node: Node) -> float:
+        """Count the products that are summed into each element of a node's result."""
         shapes = self._few.shapes
         matrices = [shapes.get(name, ()) for at, name in enumerate(node.inputs) if role_of(node, at) is Role.MATRIX]
         if not matrices or node.op_type.startswith("Gather") or node.op_type == "EmbedLayerNormalization":

@@ -40,6 +40,8 @@ from onnxfit.transformer_names import (
 
 @dataclass(frozen=True)
 class Wiring:
+    """A dataset's columns, bound to the model's inputs and to the losses."""
+
     examples: Examples  # all of the dataset's rows
     inputs: dict[str, Source]  # what feeds each input that the losses need
 
@@ -49,36 +51,38 @@ class Wiring:
 
     @property
     def main_loss(self) -> Loss:
-        """The first that has a target. Its target and its classes stand for the job's."""
+        """The first loss that has a target. Its target and its classes stand for the job's."""
         return next((loss for loss in self.losses if loss.target is not None), self.losses[0])
 
 
 def wire_up(
-    spec: JobSpec, given: list[Loss], survey: Trainability, data: Prepared, loss_graphs: Mapping[str, OnnxFile]
+    spec: JobSpec, given: list[Loss], trainability: Trainability, data: Prepared, loss_graphs: Mapping[str, OnnxFile]
 ) -> Wiring:
     """Bind the model's inputs to columns, and each of the `given` losses to an output and a target."""
-    model, dataset, roles = survey.model, data.dataset, data.roles
+    model = trainability.model
+    dataset, roles = data.dataset, data.roles
     losses = [_with_target(loss, target, spec, roles) for loss, target in zip(given, roles.loss_targets, strict=True)]
 
     # Until the outputs have been seen, any that a loss could mean must be computable.
-    wanted = _inputs_by_output(losses, survey)
+    wanted = _inputs_by_output(losses, trainability)
     needed = [name for name in model.program.graph.inputs if any(name in inputs for inputs in wanted.values())]
     sources = roles.sources(dataset, needed)
-    used = [each for each in inputs_of(model) if each.name in needed]
+    used = [info for info in inputs_of(model) if info.name in needed]
     with roles.suspecting_the_target():
         probed = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
-    outputs = probe_outputs(model, _computable(wanted, losses, survey, probed, dataset), probed, dataset)
+    outputs = probe_outputs(model, _computable(wanted, losses, trainability, probed, dataset), probed, dataset)
 
-    tokens, terms = _tokens(probed, dataset), []
+    tokens = _tokens(probed, dataset)
+    terms = []
     for loss, as_given in zip(losses, given, strict=True):
         names_a_target = bool(as_given.target or spec.target)
         loss = _with_implied_kind(loss, names_a_target, probed, outputs, tokens)
         if loss.target is None and loss.target_type != "none":
             raise InvalidSpec(f"{NO_TARGET} The dataset has {listed(dataset.columns, 30)}.", "unknown_column")
-        terms.append(choose_term(loss, outputs, survey, dataset, tokens, loss_graphs.get(loss.model_id or "")))
+        terms.append(choose_term(loss, outputs, trainability, dataset, tokens, loss_graphs.get(loss.model_id or "")))
     terms = _named_apart(terms, given)
 
-    read = survey.part(term.reading for term in terms).graph.inputs
+    read = trainability.part(term.reading for term in terms).graph.inputs
     binding = probed.only(read)
     if any(term.needs_single_rows for term in terms):
         binding = replace(binding, fixed_rows=1)
@@ -96,18 +100,19 @@ def wire_up(
     weights = sample_weights(roles.sample_weight, dataset, terms)
     examples = Examples(dataset, np.arange(dataset.rows), binding, terms, weights, padding)
 
-    check_indices(survey, examples)
+    check_indices(trainability, examples)
     check_labels_are_allowed(model, examples)
-    wiring = Wiring(with_class_order(model, examples), {name: each for name, each in sources.items() if name in read})
+    inputs = {name: source for name, source in sources.items() if name in read}
+    wiring = Wiring(with_class_order(model, examples), inputs)
     _refuse_unused_fields(spec, roles, wiring)
     return wiring
 
 
-def _inputs_by_output(losses: list[Loss], survey: Trainability) -> dict[str, list[str]]:
+def _inputs_by_output(losses: list[Loss], trainability: Trainability) -> dict[str, list[str]]:
     """For each output that a loss could mean, the inputs that it needs."""
     keeps_noise = any(loss.keeps_noise() for loss in losses)
-    readings = [Reading(name, keeps_noise=keeps_noise) for name in _candidates(losses, survey)]
-    return {reading.output: survey.part([reading]).graph.inputs for reading in readings}
+    readings = [Reading(name, keeps_noise=keeps_noise) for name in _candidates(losses, trainability)]
+    return {reading.output: trainability.part([reading]).graph.inputs for reading in readings}
 
 
 def _with_implied_kind(
@@ -148,47 +153,65 @@ def _tokens(binding: Binding, dataset: ColumnDataset) -> TokenColumns | None:
 
 
 def _with_target(loss: Loss, target: Columns | None, spec: JobSpec, roles: ColumnRoles) -> Loss:
+    """Fill in a loss's target, and the job's `classes` if they apply to it."""
     if loss.target_type == "none":
         if loss.target is not None:
             raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
         return loss
     shares_the_target = target == roles.target or len(spec.losses) == 1
     takes_classes = loss.target_type in (None, "classes")
-    classes = loss.classes or (spec.classes if shares_the_target and takes_classes else None)
+    classes = loss.classes or None
+    if not classes and shares_the_target and takes_classes:
+        classes = spec.classes
     return loss.model_copy(update={"target": target, "classes": classes})
 
 
-def _candidates(losses: list[Loss], survey: Trainability) -> list[str]:
+def _candidates(losses: list[Loss], trainability: Trainability) -> list[str]:
     """The outputs that the losses name, and if one names none, all that could be meant."""
-    outputs = survey.program.graph.outputs
+    outputs = trainability.program.graph.outputs
     named = [loss.output for loss in losses if loss.output is not None]
-    inner = {name for node in survey.model.proto.graph.node for name in node.output if name}
+    inner = {name for node in trainability.model.proto.graph.node for name in node.output if name}
     for name in named:
         if name not in outputs and name not in inner:
             detail = f"The model has no output {name!r}, nor an inner tensor of that name. It has {listed(outputs)}."
             raise InvalidSpec(detail, "unknown_output")
-        if survey.unknown_nodes(name):
-            raise InvalidSpec(" ".join(each.detail for each in survey.blockers([name])[:10]), "unsupported_operator")
+        if trainability.unknown_nodes(name):
+            raise InvalidSpec(
+                " ".join(blocker.detail for blocker in trainability.blockers([name])[:10]), "unsupported_operator"
+            )
     if len(named) == len(losses):
         return list(dict.fromkeys(named))
-    usable = survey.trainable_outputs or [name for name in outputs if not survey.unknown_nodes(name)]  # to evaluate
+    usable = trainability.trainable_outputs or [
+        name for name in outputs if not trainability.unknown_nodes(name)
+    ]  # to evaluate
     if not usable:
-        raise InvalidSpec(" ".join(each.detail for each in survey.blockers(outputs)[:10]), "unsupported_operator")
+        raise InvalidSpec(
+            " ".join(blocker.detail for blocker in trainability.blockers(outputs)[:10]), "unsupported_operator"
+        )
     likely = without_cache_outputs(usable)
-    scores = [name for name in likely if not decisions_behind(survey.program, name)]
-    redundant = {label for name in scores for label in labels_of(survey.program, name)}
+    scores = [name for name in likely if not decisions_behind(trainability.program, name)]
+    redundant = {label for name in scores for label in labels_of(trainability.program, name)}
     return list(dict.fromkeys([*named, *(name for name in likely if name not in redundant)]))
 
 
 def _computable(
-    wanted: dict[str, list[str]], losses: list[Loss], survey: Trainability, binding: Binding, dataset: ColumnDataset
+    wanted: dict[str, list[str]],
+    losses: list[Loss],
+    trainability: Trainability,
+    binding: Binding,
+    dataset: ColumnDataset,
 ) -> list[str]:
-    """The outputs whose inputs are all bound. `wanted` has those inputs for each."""
+    """List the outputs whose inputs are all bound, and refuse the job if one that is needed is not.
+
+    `wanted` has the inputs of each output.
+    """
     bound = {*binding.rows, *binding.constants}
-    lacks = {name: [each for each in inputs if each not in bound] for name, inputs in wanted.items()}
+    lacks = {output: [name for name in inputs if name not in bound] for output, inputs in wanted.items()}
     names = [name for name in wanted if not lacks[name]]
-    blocking = [loss.output for loss in losses if loss.output and lacks[loss.output]] if names else list(wanted)
-    labels = [name for name in wanted if decisions_behind(survey.program, name)]
+    blocking = [loss.output for loss in losses if loss.output and lacks[loss.output]]
+    if not names:
+        blocking = list(wanted)
+    labels = [name for name in wanted if decisions_behind(trainability.program, name)]
     if all(lacks[name] for name in labels) and any(_may_mean_a_label(loss, dataset) for loss in losses):
         blocking += labels  # or a state, which needs no mask, would be trained in a policy's place
     if blocking:
@@ -203,22 +226,23 @@ def _computable(
 
 
 def _may_mean_a_label(loss: Loss, dataset: ColumnDataset) -> bool:
+    """Tell whether the loss names no output, and its target starts with whole numbers or text."""
     columns = [dataset.columns[name] for name in columns_of(loss.target)]
-    are_whole = (each.dtype.kind != "f" or not (each[:256] % 1).any() for each in columns)
+    are_whole = (column.dtype.kind != "f" or not (column[:256] % 1).any() for column in columns)
     return loss.output is None and bool(columns) and all(are_whole)
 
 
 def _named_apart(terms: list[LossTerm], given: list[Loss]) -> list[LossTerm]:
+    """Give losses that share a default name their kind as a suffix. Names that still clash are refused."""
     names = [term.name for term in terms]
-    terms = [
-        term.choosing(name=f"{term.name[:150]}_{term.spec.kind}")
-        if loss.name is None and names.count(term.name) > 1
-        else term
-        for term, loss in zip(terms, given, strict=True)
-    ]
-    if len({term.name for term in terms}) < len(terms):
-        raise InvalidSpec(f"The losses are called {listed(term.name for term in terms)}. Give each its own `name`.")
-    return terms
+    renamed = []
+    for term, loss in zip(terms, given, strict=True):
+        if loss.name is None and names.count(term.name) > 1:
+            term = term.choosing(name=f"{term.name[:150]}_{term.spec.kind}")
+        renamed.append(term)
+    if len({term.name for term in renamed}) < len(renamed):
+        raise InvalidSpec(f"The losses are called {listed(term.name for term in renamed)}. Give each its own `name`.")
+    return renamed
 
 
 def _refuse_unused_fields(spec: JobSpec, roles: ColumnRoles, wiring: Wiring) -> None:

@@ -12,18 +12,24 @@ from onnxfit.targets.terms import LossTerm
 
 
 def absent_classes(spec: JobSpec, train: Examples, head: NewHead | None) -> list[tuple[int, ...]]:
-    """For each loss, the places of the classes to keep. Several yes-or-no outputs count as a class each."""
-    found: list[tuple[int, ...]] = []
+    """List, for each loss, the positions of the classes that no row has and that the model is to keep.
+
+    Several yes-or-no outputs count as a class each.
+    """
+    keeps = spec.absent_classes == "keep" and spec.init == "keep"
+    by_loss: list[tuple[int, ...]] = []
     for place, term in enumerate(train.terms):
-        keeps = spec.absent_classes == "keep" and spec.init == "keep"
-        absent = _without_rows(term, train) if keeps and term.spec.target_type == "classes" else []
+        absent = []
+        if keeps and term.spec.target_type == "classes":
+            absent = _without_rows(term, train)
         if head and head.loss == place:
-            absent = [each for each in absent if each in head.kept]
-        found.append(tuple(absent))
-    return found
+            absent = [position for position in absent if position in head.kept]
+        by_loss.append(tuple(absent))
+    return by_loss
 
 
 def absence_warnings(terms: list[LossTerm], absent: list[tuple[int, ...]], adds_classes: bool) -> list[Notice]:
+    """Warn of each loss's absent classes, and say what becomes of them."""
     warnings = []
     for term, places in zip(terms, absent, strict=True):
         if not places:

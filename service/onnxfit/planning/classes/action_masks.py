@@ -19,6 +19,7 @@ _ROWS_AT_ONCE, _MOST_ROWS = 2**10, 2**17
 
 
 def check_labels_are_allowed(model: OnnxFile, examples: Examples) -> None:
+    """Refuse a row whose label is an action that the row's mask forbids."""
     masks = [name for name in examples.binding.rows if is_mask(name)]
     masks = [name for name in masks if "action" in name.lower() or not attention_mask([name])]
     for term in examples.terms:
@@ -31,14 +32,18 @@ def check_labels_are_allowed(model: OnnxFile, examples: Examples) -> None:
 
 
 def _check(model: OnnxFile, examples: Examples, term: LossTerm, masks: list[str]) -> None:
+    """Run the model on the rows that mask some actions, and look for a label whose score the mask has lowered."""
     assert term.target is not None
     assert term.class_axis is not None
     assert term.row_shape is not None
-    dataset, binding, axis = examples.dataset, examples.binding, term.class_axis + 1
-    probe, checked = Probe(model, [term.reading], binding, dataset), examples.rows[:_MOST_ROWS]
+    dataset, binding = examples.dataset, examples.binding
+    axis = term.class_axis + 1
+    probe = Probe(model, [term.reading], binding, dataset)
+    checked = examples.rows[:_MOST_ROWS]
     for rows in np.split(checked, range(_ROWS_AT_ONCE, len(checked), _ROWS_AT_ONCE)):
         given = np.hstack([binding.rows[name].take(dataset, rows).reshape(len(rows), -1) for name in masks])
-        if not len(rows := rows[(given != given[:, :1]).any(axis=1)]):
+        rows = rows[(given != given[:, :1]).any(axis=1)]
+        if not len(rows):
             continue
         scores = probe.run(rows, binding.fixed_rows)[term.reading.output].reshape(-1, *term.row_shape)[: len(rows)]
         labels = np.expand_dims(term.target.take(dataset, rows), axis)

@@ -27,7 +27,7 @@ _EVIDENCE = 2  # the logarithm of how much likelier the labels must be if the mo
 
 
 def with_the_models_balance(train: Examples, model: OnnxFile, cost: Callable[[], Cost]) -> Examples:
-    """The rows, with `class_weights` of `balanced` for each loss whose scores show that the model had those."""
+    """Set `class_weights` to `balanced` for each loss whose scores show that the model was trained so."""
     terms = list(train.terms)
     for place, term in enumerate(terms):
         if not term.labels_rows or term.soft_labels or term.spec.class_weights is not None or train.weights:
@@ -46,15 +46,18 @@ def with_the_models_balance(train: Examples, model: OnnxFile, cost: Callable[[],
 
 
 def _log_probabilities(term: LossTerm, sample: Examples, model: OnnxFile) -> Array:
-    """For each row and class, up to a constant for the row."""
-    judge, parts = reference_runner_for(model, [term.reading]), []
+    """Compute the model's log-probability of each class for each row, up to a constant for the row."""
+    runner = reference_runner_for(model, [term.reading])
+    parts = []
     for arrays in sample.in_order(_FEWEST_ROWS):
         batch = sample.batch(arrays)
-        found = run_reference(judge, sample.binding, batch.inputs, batch.rows)[term.reading.name]
-        parts.append(np.reshape(found, (-1, term.class_count or 1))[: batch.rows])
+        outputs = run_reference(runner, sample.binding, batch.inputs, batch.rows)[term.reading.name]
+        parts.append(np.reshape(outputs, (-1, term.class_count or 1))[: batch.rows])
     scores = np.concatenate(parts).astype(np.float64)
-    if term.holds == "logits" or (term.class_count and term.holds == "log_probabilities"):
-        return scores if term.class_count else np.hstack([np.zeros_like(scores), scores])
+    if term.class_count and term.holds in ("logits", "log_probabilities"):
+        return scores
+    if term.holds == "logits":  # a sigmoid's single logit is that of class 1 against a 0 for class 0
+        return np.hstack([np.zeros_like(scores), scores])
     probabilities = np.exp(scores) if term.holds == "log_probabilities" else scores
     if not term.class_count:
         probabilities = np.hstack([1 - probabilities, probabilities])

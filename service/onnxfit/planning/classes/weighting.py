@@ -18,6 +18,7 @@ _IMBALANCE = 10
 
 
 def sample_weights(column: str | None, dataset: ColumnDataset, terms: list[LossTerm]) -> ColumnFeed | None:
+    """Check the `sample_weight` column, and make its feed."""
     if column is None:
         return None
     values, dtype = dataset.columns[column], np.dtype(np.float64)
@@ -31,15 +32,17 @@ def sample_weights(column: str | None, dataset: ColumnDataset, terms: list[LossT
 
 
 def with_class_weights(examples: Examples) -> Examples:
-    """Each loss's class weights as a list, in the order of its output. `balanced` goes by these rows."""
-    terms = [
-        term.choosing(class_weights=_class_weights(term, examples)) if term.spec.class_weights is not None else term
-        for term in examples.terms
-    ]
+    """Turn each loss's class weights into a list in the order of its output. `balanced` goes by these rows."""
+    terms = []
+    for term in examples.terms:
+        if term.spec.class_weights is not None:
+            term = term.choosing(class_weights=_class_weights(term, examples))
+        terms.append(term)
     return replace(examples, terms=terms)
 
 
 def check_some_row_counts(examples: Examples, which: str) -> None:
+    """Refuse rows of which none counts in a loss. `which` names them in the message."""
     if not any(examples.counting(batch).any() for batch in examples.in_order(64)):
         raise InvalidSpec(
             f"None of the {which} rows counts in the loss: each has a weight of 0, or only ignored labels."
@@ -47,6 +50,7 @@ def check_some_row_counts(examples: Examples, which: str) -> None:
 
 
 def imbalance(examples: Examples) -> list[Notice]:
+    """Warn of each unweighted loss whose commonest class far outnumbers its rarest."""
     warnings = []
     for term in examples.terms:
         if term.labels_rows and term.spec.class_weights is None and examples.weights is None:

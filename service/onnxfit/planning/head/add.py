@@ -9,7 +9,7 @@ from onnxfit.data.feeds import TokenMask
 from onnxfit.graph.ir import Program
 from onnxfit.graph.protos import import_standard_domain
 from onnxfit.graph.stored import Array
-from onnxfit.planning.head.editing import Editor
+from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.planning.head.replace import fresh_rows
 
 _FEATURES_FIRST = ("Conv", "ConvTranspose", "FusedConv", "MaxPool", "AveragePool", "GlobalAveragePool")
@@ -18,7 +18,10 @@ _AXES_ARE_AN_INPUT_SINCE = {"ReduceSum": 13, "ReduceMean": 18}
 
 
 def feature_axis(program: Program, name: str) -> int | None:
-    """1 or -1, as the nearest layer left it. None if the graph does not show it."""
+    """Find the axis of a value that holds its features: 1 or -1, as the nearest layer left it.
+
+    Returns None if the graph does not show it.
+    """
     orders, reshaped = [], False
     while (node := program.producers.get(name)) and node.op_type not in (*_FEATURES_FIRST, *_FEATURES_LAST):
         if "LayerNormalization" in node.op_type:
@@ -26,27 +29,33 @@ def feature_axis(program: Program, name: str) -> int | None:
         if node.op_type == "Transpose":
             orders.append(node.attributes.get("perm"))
         reshaped = reshaped or node.op_type in ("Reshape", "Flatten")
-        name = next((each for each in node.inputs if each and not program.is_constant(each)), "")
+        name = next((source for source in node.inputs if source and not program.is_constant(source)), "")
     if node is None or (reshaped and node.op_type in _FEATURES_FIRST):
         return None
     axis = 1 if node.op_type in _FEATURES_FIRST else -1
     for order in reversed(orders):
         if not order:
             return None
-        place = order.index(axis % len(order))
-        axis = -1 if place == len(order) - 1 else place
+        axis = order.index(axis % len(order))
+        if axis == len(order) - 1:
+            axis = -1
     return axis if axis in (1, -1) else None
 
 
 def add_head(
-    editor: Editor, source: str, sample: Array, pooling: str, mask: TokenMask | None, classes: int, seed: int
+    editor: GraphEditor, source: str, sample: Array, pooling: str, mask: TokenMask | None, classes: int, seed: int
 ) -> tuple[str, list[str]]:
-    """The new output, and the names of its weights. `sample` is the output `source` on some rows."""
+    """Add a head on top of the output `source`. Returns the new output's name, and the names of its weights.
+
+    `sample` holds the values of `source` on some rows.
+    """
     import_standard_domain(editor.proto)
     # A sum over many tokens or pixels overflows in half precision.
     dtype = np.dtype(np.float64 if sample.dtype == np.float64 else np.float32)
     kind = helper.np_dtype_to_tensor_dtype(dtype)
-    features = source if sample.dtype == dtype else editor.add("Cast", [source], to=TensorProto.FLOAT)
+    features = source
+    if sample.dtype != dtype:
+        features = editor.add("Cast", [source], to=TensorProto.FLOAT)
     if pooling == "first":
         features = editor.add("Gather", [features, editor.store("head.position", np.array(0, np.int64))], axis=1)
     elif pooling == "global_average":
@@ -69,12 +78,14 @@ def add_head(
     output = editor.add("Add", [editor.add("MatMul", [features, weight]), bias], editor.unused("logits"))
     declared = next(value for value in editor.graph.output if value.name == source).type.tensor_type.shape.dim
     leading = [dim.dim_value or dim.dim_param or None for dim in declared] or [None] * sample.ndim
-    shape_out = [*leading[: sample.ndim - 1 if pooling == "none" else 1], classes]
+    shape_out = [*leading[:1], classes]
+    if pooling == "none":
+        shape_out = [*leading[: sample.ndim - 1], classes]
     editor.graph.output.append(helper.make_tensor_value_info(output, kind, shape_out))
     return output, [weight, bias]
 
 
-def _reduce(editor: Editor, op_type: str, value: str, axes: Iterable[int]) -> str:
+def _reduce(editor: GraphEditor, op_type: str, value: str, axes: Iterable[int]) -> str:
     if editor.opset < _AXES_ARE_AN_INPUT_SINCE[op_type]:
         return editor.add(op_type, [value], axes=list(axes), keepdims=0)
     return editor.add(op_type, [value, editor.store("head.axes", np.array(list(axes), np.int64))], keepdims=0)

@@ -17,12 +17,12 @@ from onnxfit.graph.outputs.class_lists import classes_of, record_classes, renew_
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.head.add import add_head
-from onnxfit.planning.head.classes import Target, choose_classes
-from onnxfit.planning.head.editing import Editor
+from onnxfit.planning.head.classes import HeadTarget, choose_classes
+from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.planning.head.last_layer import find_last_layer
 from onnxfit.planning.head.new_classes import NewHead
-from onnxfit.planning.head.replace import Replacement
-from onnxfit.planning.head.site import Adding, HeadSample, Replacing, choose_site
+from onnxfit.planning.head.replace import LayerReplacement
+from onnxfit.planning.head.site import AddSite, HeadSample, ReplaceSite, choose_site
 from onnxfit.planning.inputs.kinds.base import Prepared
 from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.planning.weight_patterns import matching
@@ -43,7 +43,10 @@ class StartingModel:
     new_head: NewHead | None = None
 
     def head_to_train(self, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
-        """Only a pattern that starts with `head` freezes the head, so that `*` freezes all the rest."""
+        """List the head's weights that train.
+
+        Only a pattern that starts with `head` freezes the head, so that `*` freezes all the rest.
+        """
         patterns = [pattern for pattern in freeze if pattern.startswith("head")]
         frozen = {name for pattern in patterns for name in matching(weights, pattern, "freeze")}
         return [name for name in self.head_weights if name not in frozen]
@@ -62,15 +65,14 @@ def starting_model(spec: JobSpec, source: Path, model: OnnxFile, data: Prepared,
 def _with_head(
     spec: JobSpec, head: Head, source: Path, model: OnnxFile, data: Prepared, scratch: Path
 ) -> StartingModel:
+    """Choose the head's place and classes, edit a copy of the model, and check that the copy runs."""
     if head.kind != "add" and _ends_in_a_function(model):
         whole = open_whole(source, scratch)
         source = OnnxFile(inliner.inline_local_functions(whole.proto), whole.folder, whole.zipped).save()
         model = open_model(source, scratch)
     loss = _loss_of_head(spec, head, model)
-    target, outputs = (
-        _target(data.roles.loss_targets[spec.losses.index(loss)], data.dataset),
-        _outputs(head, loss, model),
-    )
+    target = _target(data.roles.loss_targets[spec.losses.index(loss)], data.dataset)
+    outputs = _outputs(head, loss, model)
     sample, outputs = _sample(data.roles, model, outputs, target)
     site = choose_site(head, model, outputs, sample, target)
     classes = choose_classes(target, site.positions, _given_classes(spec, head, loss))
@@ -85,53 +87,58 @@ def _with_head(
     path = whole.save()
     edited = open_model(path, scratch)
     _check(edited, model, sample)
-    if loss.output and output != loss.output and not (isinstance(site, Replacing) and loss.output in site.tail.axes):
+    if loss.output and output != loss.output and not (isinstance(site, ReplaceSite) and loss.output in site.tail.axes):
         raise InvalidSpec(f"The new head's output is {output!r}, but no loss is taken on it. Name that in `losses`.")
 
-    chosen = Head(
-        kind="add" if isinstance(site, Adding) else "replace",
-        output=site.output,
-        pooling=site.pooling if isinstance(site, Adding) else None,
-        classes=classes,
-        numbered=numbered,
-    )
+    if isinstance(site, AddSite):
+        chosen = Head(kind="add", output=site.output, pooling=site.pooling, classes=classes, numbered=numbered)
+        replaced = None
+    else:
+        chosen = Head(kind="replace", output=site.output, pooling=None, classes=classes, numbered=numbered)
+        replaced = site.layer
     wired = loss.model_copy(update={"output": loss.output or output})
-    losses = [wired if each is loss else each for each in spec.losses]
-    new_head = NewHead(spec.losses.index(loss), site.layer if isinstance(site, Replacing) else None, weights, kept)
+    losses = [wired if other is loss else other for other in spec.losses]
+    new_head = NewHead(spec.losses.index(loss), replaced, weights, kept)
     return StartingModel(path, edited, chosen, losses, weights, new_head)
 
 
 def _known_classes(
-    head: Head, model: OnnxFile, site: Replacing | Adding, classes: list[Label]
+    head: Head, model: OnnxFile, site: ReplaceSite | AddSite, classes: list[Label]
 ) -> tuple[list[Label] | None, bool]:
     """The classes of the layer that is replaced, and whether they are only taken to be 0, 1, 2 and so on."""
-    if isinstance(site, Adding):
+    if isinstance(site, AddSite):
         return None, False
     count = max(2, site.shapes[site.layer.scores][site.layer.axis])
     outputs = [site.output, *(name for name in model.program.graph.outputs if name in site.tail.axes)]
     if named := next(filter(None, (classes_of(model, name) for name in outputs)), None):
-        return named if len(named) == count else None, False
+        if len(named) != count:
+            return None, False
+        return named, False
     numbers: list[Label] = list(range(count))
-    extends = set(map(str, numbers)) < set(map(str, classes))
-    return (numbers, True) if (extends if head.numbered is None else head.numbered) else (None, False)
+    numbered = head.numbered
+    if numbered is None:  # guessed where the new classes are those numbers and more
+        numbered = set(map(str, numbers)) < set(map(str, classes))
+    if numbered:
+        return numbers, True
+    return None, False
 
 
 def _edit(
     whole: OnnxFile,
     model: OnnxFile,
-    site: Replacing | Adding,
+    site: ReplaceSite | AddSite,
     known: list[Label] | None,
     classes: list[Label],
     seed: int,
 ) -> tuple[str, list[str]]:
-    """The output that has the head's scores, and the head's weights."""
-    editor = Editor(whole.proto)
-    if isinstance(site, Adding):
+    """Put the head into `whole`. Returns the output that has the head's scores, and the head's weights."""
+    editor = GraphEditor(whole.proto)
+    if isinstance(site, AddSite):
         output, weights = add_head(editor, site.output, site.features, site.pooling, site.mask, len(classes), seed)
         record_classes(whole, [output], classes)
         return output, weights
     outputs = [name for name in model.program.graph.outputs if name in site.tail.axes]
-    weights = Replacement(model, editor, site.layer, site.tail, site.shapes, known, classes, seed).apply()
+    weights = LayerReplacement(model, editor, site.layer, site.tail, site.shapes, known, classes, seed).apply()
     record_classes(whole, outputs, classes)
     renew_exporters_lists(whole, site.shapes[site.layer.scores][site.layer.axis], classes)
     return site.output, weights
@@ -139,9 +146,12 @@ def _edit(
 
 def _ends_in_a_function(model: OnnxFile) -> bool:
     """Whether a last layer, or a step after it, lies where the main graph cannot be edited."""
-    program, calls = model.program, {(function.domain, function.name) for function in model.proto.functions}
+    program = model.program
+    calls = {(function.domain, function.name) for function in model.proto.functions}
     called = {name for node in model.proto.graph.node if (node.domain, node.op_type) in calls for name in node.output}
-    for output in program.graph.outputs if called else ():
+    if not called:
+        return False
+    for output in program.graph.outputs:
         if layer := find_last_layer(program, output):
             nodes = program.graph.pruned([output]).nodes
             if any(called.intersection(node.outputs) for node in nodes[nodes.index(layer.node) :]):
@@ -150,6 +160,7 @@ def _ends_in_a_function(model: OnnxFile) -> bool:
 
 
 def _loss_of_head(spec: JobSpec, head: Head, model: OnnxFile) -> Loss:
+    """Pick the loss that trains the head: one on a new output, then one on the head's, then one that names none."""
     old = model.program.graph.outputs
 
     def rank(loss: Loss) -> tuple[bool, ...]:
@@ -159,16 +170,17 @@ def _loss_of_head(spec: JobSpec, head: Head, model: OnnxFile) -> Loss:
     return max(spec.losses, key=rank)
 
 
-def _target(columns: Columns | None, dataset: ColumnDataset) -> Target:
+def _target(columns: Columns | None, dataset: ColumnDataset) -> HeadTarget:
     if not (names := columns_of(columns)):
         raise InvalidSpec(
             f"A head needs labels. Name their column in `target`. The dataset has {listed(dataset.columns, 30)}.",
             "unknown_column",
         )
-    return Target(dataset, names)
+    return HeadTarget(dataset, names)
 
 
 def _outputs(head: Head, loss: Loss, model: OnnxFile) -> list[str]:
+    """List the outputs that could take the head."""
     outputs = model.program.graph.outputs
     if head.output is not None and head.output not in outputs:
         detail = f"`head.output` names {head.output!r}, but the model's outputs are {listed(outputs)}."
@@ -179,21 +191,26 @@ def _outputs(head: Head, loss: Loss, model: OnnxFile) -> list[str]:
 
 
 def _given_classes(spec: JobSpec, head: Head, loss: Loss) -> list[Label] | int | None:
+    """Read the head's classes, or their number, from wherever the spec gives them."""
     shares_the_target = len(spec.losses) == 1 or loss.target in (None, spec.target)
-    others = loss.classes or (spec.classes if shares_the_target else None)
+    others = loss.classes or None
+    if not others and shares_the_target:
+        others = spec.classes
     if others and head.classes not in (None, others, len(others)):
         raise InvalidSpec("`head.classes` and `classes` differ. Give only one of them.")
     return others or head.classes
 
 
-def _sample(roles: ColumnRoles, model: OnnxFile, outputs: list[str], target: Target) -> tuple[HeadSample, list[str]]:
+def _sample(
+    roles: ColumnRoles, model: OnnxFile, outputs: list[str], target: HeadTarget
+) -> tuple[HeadSample, list[str]]:
     """The first rows as the model takes them, and those of the outputs that need no other input."""
     graph, dataset, inputs = model.program.graph, target.dataset, inputs_of(model)
     needed = graph.pruned(outputs).inputs
     if (mask := attention_mask(graph.inputs)) and mask not in needed:
         needed = [*needed, mask]
     sources = roles.sources(dataset, needed)
-    used = [each for each in inputs if each.name in needed]
+    used = [info for info in inputs if info.name in needed]
     binding = bind(used, sources, dataset, needed, sequence_first_inputs(model.program))
     bound = {*binding.rows, *binding.constants}
     if not (outputs := [name for name in outputs if bound.issuperset(graph.pruned([name]).inputs)]):
@@ -216,11 +233,13 @@ def _sample(roles: ColumnRoles, model: OnnxFile, outputs: list[str], target: Tar
 
 
 def _check(edited: OnnxFile, model: OnnxFile, sample: HeadSample) -> None:
+    """Refuse an edited model that fails to run, or that ONNX's checker rejects although it accepts the original."""
     graph = edited.program.graph
     try:
         sample.run(edited, [name for name in graph.outputs if set(graph.pruned([name]).inputs) <= sample.feeds.keys()])
         fault = _checkers_fault(edited)
-        fault = None if fault and _checkers_fault(model) else fault  # the checker rejects some files that work
+        if fault and _checkers_fault(model):  # the checker rejects some files that work
+            fault = None
     except ReferenceRunFailed as failure:
         fault = str(failure)
     if fault:

@@ -9,7 +9,9 @@ from onnxfit.graph.protos import all_nodes, in_order, opsets_of, reads
 from onnxfit.graph.stored import Array
 
 
-class Editor:
+class GraphEditor:
+    """Adds, changes and removes the nodes and initializers of a model's main graph, in place."""
+
     def __init__(self, proto: ModelProto) -> None:
         self.proto, self.graph = proto, proto.graph
 
@@ -18,18 +20,21 @@ class Editor:
         return opsets_of(self.proto.opset_import)[""]
 
     def maker(self, value: str) -> NodeProto:
+        """Find the node that produces a value."""
         return next(node for node in self.graph.node if value in node.output)
 
     def unused(self, wanted: str) -> str:
-        """A name that no value and no node has."""
+        """Make a name like `wanted` that no value and no node has."""
         taken = {value.name for value in (*self.graph.input, *self.graph.initializer)}
         taken |= {name for node in all_nodes(self.proto) for name in (node.name, *node.output)}
         name, number = wanted, 1
         while name in taken:
-            name = f"{wanted}_{(number := number + 1)}"
+            number += 1
+            name = f"{wanted}_{number}"
         return name
 
     def store(self, wanted: str, values: Array) -> str:
+        """Add an initializer with a name like `wanted`, and return its name."""
         tensor = numpy_helper.from_array(values, self.unused(wanted))
         self.graph.initializer.append(tensor)
         if self.proto.ir_version < 4:  # where every initializer must be an input too
@@ -37,6 +42,7 @@ class Editor:
         return tensor.name
 
     def add(self, op_type: str, inputs: list[str], output: str = "", **attributes: Any) -> str:
+        """Append a node, and return the name of its output."""
         name = self.unused(f"head/{op_type}")
         output = output or self.unused(f"{name}_output")
         self.graph.node.append(helper.make_node(op_type, inputs, [output], name, **attributes))
@@ -50,7 +56,8 @@ class Editor:
 
     def store_as_input(self, node: NodeProto, position: int, wanted: str, values: Array) -> str:
         """Give the node a tensor of its own. The one that it had stays only if something else reads it."""
-        old, node.input[position] = node.input[position], ""
+        old = node.input[position]
+        node.input[position] = ""
         self.drop_if_unread([old])
         node.input[position] = self.store(wanted, values)
         return node.input[position]
@@ -65,25 +72,28 @@ class Editor:
         self.forget_shapes(unread)
         sources: set[str] = set()
         for position in reversed(range(len(graph.node))):
-            if unread.intersection(made := graph.node[position].output) and needed.isdisjoint(made):
+            made = graph.node[position].output
+            if unread.intersection(made) and needed.isdisjoint(made):
                 sources |= reads(graph.node[position])
                 del graph.node[position]
         if sources:
             self.drop_if_unread(sources)
 
     def forget_shapes(self, values: Collection[str]) -> None:
+        """Remove the declared shapes of these inner values, which an edit has made stale."""
         _remove(self.graph.value_info, values)
 
     def sort(self) -> None:
+        """Put the nodes back in topological order."""
         nodes = in_order(self.graph.node)
         del self.graph.node[:]
         self.graph.node.extend(nodes)
 
 
 def set_attributes(node: NodeProto, **values: Any) -> None:
-    """None removes one."""
+    """Set a node's attributes. A value of None removes one."""
     _remove(node.attribute, values)
-    node.attribute.extend(helper.make_attribute(name, each) for name, each in values.items() if each is not None)
+    node.attribute.extend(helper.make_attribute(name, value) for name, value in values.items() if value is not None)
 
 
 def _remove(entries: Any, names: Collection[str]) -> None:

@@ -19,6 +19,8 @@ _LAYERS = ("Gemm", "MatMul", "Conv", "ai.onnx.ml.LinearClassifier")
 
 @dataclass(frozen=True)
 class LastLayer:
+    """The linear layer or convolution that makes an output's scores."""
+
     node: Node
     add: Node | None  # adds a bias right after it
     rectified: bool  # and then pooled, which is how both SqueezeNet's scores and many networks' features end
@@ -29,7 +31,7 @@ class LastLayer:
 
     @property
     def axis(self) -> int:
-        """Of the classes, in `scores`."""
+        """The axis of `scores` that holds the classes."""
         return 1 if self.node.op_type == "Conv" else -1
 
 
@@ -43,18 +45,25 @@ class HeadTail:
 
 
 def find_last_layer(program: Program, output: str) -> LastLayer | None:
+    """Walk back from an output to its last layer. None if it has none that can be replaced."""
     name, pooled, rectified = output, False, False
     while node := program.producers.get(name):
         fed = _fed(program, node)
-        add = node if node.kind == "Add" and len(fed) == 1 else None
-        layer = program.producers.get(fed[0]) if add else node
+        layer: Node | None = node
+        add = None
+        if node.kind == "Add" and len(fed) == 1:  # a bias
+            add = node
+            layer = program.producers.get(fed[0])
         if layer and layer.kind in _LAYERS and _fed(program, layer) == layer.inputs[:1]:
             plain = layer.attributes.get("group", 1) == 1 and name == (add or layer).outputs[-1]
             matrix = program.stored.get(layer.inputs[1])
             is_no_matrix = layer.op_type == "MatMul" and matrix is not None and len(matrix.shape) != 2
             makes_features = rectified and (matrix is None or set(matrix.shape[2:]) != {1})
-            return LastLayer(layer, add, rectified) if plain and not is_no_matrix and not makes_features else None
-        pooled, rectified = pooled or node.op_type in _POOLING, rectified or node.op_type == "Relu"
+            if not plain or is_no_matrix or makes_features:
+                return None
+            return LastLayer(layer, add, rectified)
+        pooled = pooled or node.op_type in _POOLING
+        rectified = rectified or node.op_type == "Relu"
         if not (source := _source(program, node)) or (rectified and not pooled):
             break
         name = source
@@ -62,12 +71,17 @@ def find_last_layer(program: Program, output: str) -> LastLayer | None:
 
 
 def follow(program: Program, layer: LastLayer, shapes: Shapes) -> HeadTail:
-    """Raises `InvalidSpec` at a node that may depend on the number of classes in a way that is not known here."""
+    """Follow the classes from a last layer to the graph's outputs.
+
+    Raises `InvalidSpec` at a node that may depend on the number of classes in a way that is not known here.
+    """
     axes = {layer.scores: layer.axis % len(shapes[layer.scores])}
-    labels, positions = set(layer.node.outputs[:-1]), set[str]()
+    labels = set(layer.node.outputs[:-1])
+    positions: set[str] = set()  # the values that hold the winning class's index
     nodes = nodes_after(program, layer)
     for node in nodes:
-        first, made, source = node.inputs[0], node.outputs[0], _source(program, node)
+        first, made = node.inputs[0], node.outputs[0]
+        source = _source(program, node)
         keeps = node.op_type in (*RESHAPING, "Identity", "Cast")
         if source in axes and (axis := _axis_after(node, source, axes[source], shapes)) is not None:
             axes[made] = axis
@@ -78,18 +92,20 @@ def follow(program: Program, layer: LastLayer, shapes: Shapes) -> HeadTail:
         elif not _only_completes_a_pair(program, node):
             raise _cannot_follow(node)
     if layer.add:
-        for taker, _ in program.consumers[layer.node.outputs[0]]:
-            if taker is not layer.add:
-                raise _cannot_follow(taker)
+        for consumer, _ in program.consumers[layer.node.outputs[0]]:
+            if consumer is not layer.add:
+                raise _cannot_follow(consumer)
     return HeadTail(nodes, axes, labels)
 
 
 def nodes_after(program: Program, layer: LastLayer) -> list[Node]:
+    """List the nodes that depend on a layer's results, in the graph's order."""
     after = downstream(program, (layer.add or layer.node).outputs)
     return [node for node in program.graph.nodes if node.outputs[0] in after and node not in (layer.node, layer.add)]
 
 
 def is_lookup(program: Program, node: Node) -> bool:
+    """Tell whether a node picks entries from a stored table, such as the list of labels."""
     return node.op_type in ("ArrayFeatureExtractor", "Gather") and node.inputs[0] in program.stored
 
 
@@ -102,20 +118,23 @@ def _cannot_follow(node: Node) -> InvalidSpec:
 
 
 def _fed(program: Program, node: Node) -> list[str]:
+    """List a node's inputs that depend on the data."""
     return [name for name in node.inputs if name and not program.is_constant(name)]
 
 
 def _source(program: Program, node: Node) -> str | None:
-    """The input whose classes the node hands on one by one."""
+    """Find the input whose classes a node passes on, without mixing them."""
     if node.op_type in _PASSING or node.op_type == "Relu":
         return node.inputs[0]
     if node.op_type in ("Mul", "Div") and program.number(node.inputs[1]) is not None:
         return node.inputs[0]
-    return node.inputs[1] if _is_pair(program, node) else None
+    if _is_pair(program, node):
+        return node.inputs[1]
+    return None
 
 
 def _is_pair(program: Program, node: Node) -> bool:
-    """Whether it joins `1 - p` and a sigmoid's `p`, as scikit-learn does for two classes."""
+    """Tell whether a node joins `1 - p` and a sigmoid's `p`, as scikit-learn does for two classes."""
     if node.op_type != "Concat" or len(node.inputs) != 2:
         return False
     rest, chance = (program.producers.get(name) for name in node.inputs)
@@ -125,12 +144,13 @@ def _is_pair(program: Program, node: Node) -> bool:
 
 
 def _only_completes_a_pair(program: Program, node: Node) -> bool:
-    takers = program.consumers.get(node.outputs[0], [])
+    consumers = program.consumers.get(node.outputs[0], [])
     is_inner = node.op_type == "Sub" and node.outputs[0] not in program.graph.outputs
-    return is_inner and all(_is_pair(program, taker) for taker, _ in takers)
+    return is_inner and all(_is_pair(program, consumer) for consumer, _ in consumers)
 
 
 def _axis_after(node: Node, source: str, axis: int, shapes: Shapes) -> int | None:
+    """Find the class axis of a node's result, given that of its input. None if the classes do not pass through."""
     if source not in shapes or node.outputs[0] not in shapes:  # a ZipMap's dictionaries
         return axis
     before, after = shapes[source], shapes[node.outputs[0]]
@@ -143,6 +163,8 @@ def _axis_after(node: Node, source: str, axis: int, shapes: Shapes) -> int | Non
     fitting = [place for place, size in enumerate(after) if size == before[axis]]
     if node.op_type in RESHAPING:
         fitting = [place for place in fitting if math.prod(after[place:]) == math.prod(before[axis:])]
-        return next((place for place in fitting if place), fitting[0] if fitting else None)
-    kept = axis if len(after) == len(before) or axis == 1 else axis - len(before) + len(after)
-    return kept if kept in fitting else None
+        # Axis 0 is usually the batch, which may have that size by chance.
+        return min(fitting, key=lambda place: (place == 0, place), default=None)
+    if len(after) != len(before) and axis != 1:  # counted from the end, since axes before it have gone
+        axis += len(after) - len(before)
+    return axis if axis in fitting else None

@@ -38,28 +38,33 @@ class NewHead:
 
 
 class NewClasses:
+    """Fits the starting weights of a head's new classes, against stand-ins for the old ones."""
+
     def __init__(self, head: NewHead, layer: LastLayer, model: OnnxFile, train: Examples) -> None:
         self._head, self._layer, self._model, self._train = head, layer, model, train
         self._term = train.terms[head.loss]
         self._fitted: dict[bytes, dict[str, Array]] = {}
         labels = train.labels(self._term)
-        new = [each for each in np.unique(labels).tolist() if each >= 0 and each not in head.kept]
-        places = [np.random.default_rng(0).permutation(np.flatnonzero(labels == each)) for each in new]
-        picked = np.sort(np.concatenate([[], *(each[:_ROWS_OF_A_CLASS] for each in places)])).astype(np.int64)
+        new = [label for label in np.unique(labels).tolist() if label >= 0 and label not in head.kept]
+        places = [np.random.default_rng(0).permutation(np.flatnonzero(labels == label)) for label in new]
+        picked = np.sort(np.concatenate([[], *(own[:_ROWS_OF_A_CLASS] for own in places)])).astype(np.int64)
         self._rows, self._labels = train.rows[picked], labels[picked]
 
     @classmethod
     def among(
         cls, absent: list[tuple[int, ...]], head: NewHead | None, model: OnnxFile, train: Examples
     ) -> Self | None:
-        """None unless the rows bring a new class and lack an old one, and the head is a matrix on one vector a row."""
+        """Make one if the job needs it.
+
+        It does if the rows bring a new class and lack an old one, and the head is a matrix on one vector for each row.
+        """
         if head is None or head.layer is None or not absent[head.loss] or len(head.kept) < 2:
             return None
         term, shape = train.terms[head.loss], model.program.stored[head.weights[0]].shape
         if not term.labels_rows or term.class_axis is None or set(shape[2:]) - {1}:
             return None
-        found = cls(head, head.layer, model, train)
-        return found if len(found._rows) else None
+        new_classes = cls(head, head.layer, model, train)
+        return new_classes if len(new_classes._rows) else None
 
     def head_for(self, rows: Array) -> dict[str, Array]:
         """The head's starting weights, from those of the new classes' rows that are among `rows`."""
@@ -71,13 +76,15 @@ class NewClasses:
     @cached_property
     def _features(self) -> Array:
         """What the head is given for each of the rows. A map of features counts by its mean."""
-        name, train, parts = self._layer.node.inputs[0], self._train, []
-        judge, width = reference_runner_for(self._model, [name]), self._matrix().shape[1]
+        name, train = self._layer.node.inputs[0], self._train
+        runner = reference_runner_for(self._model, [name])
+        width = self._matrix().shape[1]
+        parts = []
         for rows in np.split(self._rows, range(_BATCH, len(self._rows), _BATCH)):
             liveness.tick()
-            found = run_reference(judge, train.binding, train.batch(train.take(rows)).inputs, len(rows))[name]
+            features = run_reference(runner, train.binding, train.batch(train.take(rows)).inputs, len(rows))[name]
             filled_up = len(rows) + -len(rows) % (train.binding.fixed_rows or 1)
-            parts.append(np.reshape(found, (filled_up, width, -1))[: len(rows)].astype(np.float64).mean(axis=2))
+            parts.append(np.reshape(features, (filled_up, width, -1))[: len(rows)].astype(np.float64).mean(axis=2))
         return np.concatenate(parts)
 
     @property
@@ -86,27 +93,33 @@ class NewClasses:
         return node.op_type in ("MatMul", "Gemm") and not node.attributes.get("transB")
 
     def _matrix(self) -> Array:
-        """With a row for each class."""
+        """Read the head's matrix, with a row for each class."""
         matrix = self._model.program.stored[self._head.weights[0]].read().astype(np.float64)
-        return matrix.T.copy() if self._by_column else matrix.reshape(self._term.class_count or 2, -1)
+        if self._by_column:
+            return matrix.T.copy()
+        return matrix.reshape(self._term.class_count or 2, -1)
 
     def _fit(self, features: Array, labels: Array) -> dict[str, Array]:
-        stored, (matrix_name, *bias_names) = self._model.program.stored, self._head.weights
-        matrix, old = self._matrix(), list(self._head.kept)
+        stored = self._model.program.stored
+        matrix_name, *bias_names = self._head.weights
+        matrix = self._matrix()
+        old = list(self._head.kept)
         biases = [stored[name].read().astype(np.float64).reshape(-1) for name in bias_names]
         new, places = np.unique(labels, return_inverse=True)
         old_bias = sum(biases, np.zeros(len(matrix)))[old]
         rows, wanted, old_rows, old_shifts = map(torch.from_numpy, (features, places, matrix[old], old_bias))
         matrix[new], bias = _fit_rows(rows, wanted, old_rows, old_shifts, has_bias=bool(biases))
-        for place, each in enumerate(biases):
-            each[new] = 0 if place else bias
-        values = {matrix_name: matrix.T if self._by_column else matrix, **dict(zip(bias_names, biases, strict=True))}
-        return {name: each.reshape(stored[name].shape) for name, each in values.items()}
+        for place, vector in enumerate(biases):
+            vector[new] = 0 if place else bias  # several biases add up, so the first takes it all
+        if self._by_column:
+            matrix = matrix.T
+        values = {matrix_name: matrix, **dict(zip(bias_names, biases, strict=True))}
+        return {name: array.reshape(stored[name].shape) for name, array in values.items()}
 
 
 @torch.enable_grad()
 def _fit_rows(features: Tensor, labels: Tensor, old: Tensor, old_bias: Tensor, has_bias: bool) -> tuple[Array, Array]:
-    """Each new class's row and bias. They start at the old classes' mean, and are pulled towards that."""
+    """Fit each new class's row and bias. They start at the old classes' mean, and are pulled towards that."""
     mean_row = old.mean(dim=0)
     row_size = (old - mean_row).square().sum(dim=1).mean().sqrt()
     centre = features.mean(dim=0) * has_bias
@@ -135,7 +148,7 @@ def _fit_rows(features: Tensor, labels: Tensor, old: Tensor, old_bias: Tensor, h
 
 
 def _stand_ins(features: Tensor, old: Tensor, old_bias: Tensor) -> Tensor:
-    """Features as the old classes might have them. `old` and `old_bias` have a mean of 0 over the classes."""
+    """Make features as the old classes might have them. `old` and `old_bias` have a mean of 0 over the classes."""
     random, count = torch.Generator().manual_seed(0), len(old)
     mean = features.mean(dim=0)
     deviations = features - mean
@@ -146,5 +159,7 @@ def _stand_ins(features: Tensor, old: Tensor, old_bias: Tensor) -> Tensor:
     amounts = (wanted - F.linear(mean, old, old_bias)) @ torch.linalg.pinv(directions @ old.T, rtol=1e-4)
     means = mean + amounts @ directions
     classes, rows = (torch.randint(size, (_STAND_INS,), generator=random) for size in (count, len(features)))
-    found = means[classes] + deviations[rows]
-    return found.clamp(min=0) if features.min() >= 0 else found
+    stand_ins = means[classes] + deviations[rows]
+    if features.min() >= 0:  # as after a ReLU
+        return stand_ins.clamp(min=0)
+    return stand_ins

@@ -10,7 +10,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import Label
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
-from onnxfit.planning.head.editing import Editor, set_attributes
+from onnxfit.planning.head.editing import GraphEditor, set_attributes
 from onnxfit.planning.head.last_layer import RESHAPING, HeadTail, LastLayer, Shapes, is_lookup
 from onnxfit.random_streams import Stream, generator
 
@@ -18,23 +18,28 @@ _SIZES_AT = {"Reshape": 1, "Resize": 3}
 
 
 def fresh_rows(classes: int, width: int, seed: int) -> Array:
-    """Small, so that the first gradients of an untrained head do little harm to the layers below it."""
+    """Draw the starting weights of new classes, with a row for each.
+
+    They are small, so that the first gradients of an untrained head do little harm to the layers below it.
+    """
     return generator(seed, Stream.HEAD_WEIGHTS).normal(0, 0.01, (classes, width))
 
 
 @dataclass
-class Replacement:
+class LayerReplacement:
+    """The edit that gives a last layer other classes. A class that it already knew keeps its weights."""
+
     model: OnnxFile  # as it was; only read from
-    editor: Editor
+    editor: GraphEditor
     layer: LastLayer
     tail: HeadTail
     shapes: Shapes  # of the old values, on real rows
-    known: list[Label] | None
+    known: list[Label] | None  # the old layer's classes, if the model names them
     classes: list[Label]
     seed: int
 
     def apply(self) -> list[str]:
-        """The names of the new weights."""
+        """Edit the graph, and return the names of the new weights."""
         self._fit_the_tail()
         self._fit_class_list_outputs()
         weights = self._linear_classifier() if self.layer.node.domain else self._product()
@@ -53,37 +58,44 @@ class Replacement:
         return np.array([str(label) for label in self.classes], object)
 
     def _read(self, name: str) -> Array:
-        """A constant, which may be computed, as a tied matrix's transpose is."""
+        """Read a constant. It may have to be computed, as a tied matrix's transpose is."""
         stored = self.model.program.stored.get(name)
-        return stored.read() if stored else np.asarray(ReferenceRunner(self.model, [name]).run({})[name])
+        if stored:
+            return stored.read()
+        return np.asarray(ReferenceRunner(self.model, [name]).run({})[name])
 
     def _new_rows(self, rows: Array, bias: Array) -> tuple[Array, Array]:
-        """From the old weights to the new, each with a row for a class."""
+        """Make the new matrix and bias from the old ones. Both matrices have a row for each class."""
         if len(rows) == 1:  # the softmax of these halves is the sigmoid of the whole
             rows, bias = rows * [[-0.5], [0.5]], bias * [-0.5, 0.5]
-        new_rows, new_bias = fresh_rows(len(self.classes), rows.shape[1], self.seed), np.zeros(len(self.classes))
+        new_rows = fresh_rows(len(self.classes), rows.shape[1], self.seed)
+        new_bias = np.zeros(len(self.classes))
         names = [str(label) for label in self.known or ()]
-        places = {name: place for place, name in enumerate(names)} if len(names) == len(rows) else {}
+        places = {}
+        if len(names) == len(rows):
+            places = {name: place for place, name in enumerate(names)}
         for place, label in enumerate(self.classes):
             if (old := places.get(str(label))) is not None:
                 new_rows[place], new_bias[place] = rows[old], bias[old]
         return new_rows, new_bias
 
     def _product(self) -> list[str]:
+        """Replace the matrix and the biases of a Gemm, a MatMul or a Conv."""
         node, add, editor = self.layer.node, self.layer.add, self.editor
         matrix = self._read(node.inputs[1])
         by_column = node.op_type != "Conv" and not node.attributes.get("transB")
         rows = (matrix.T if by_column else matrix).astype(np.float64)
-        places = [(node, 2)] if any(node.inputs[2:]) else []
-        places += [(add, 1 - add.inputs.index(node.outputs[0]))] if add else []
+        places = []  # of the biases: a node, and the position among its inputs
+        if any(node.inputs[2:]):
+            places.append((node, 2))
+        if add:
+            places.append((add, 1 - add.inputs.index(node.outputs[0])))
         biases = [self._read(owner.inputs[position]) for owner, position in places]
         new_rows, _ = self._new_rows(rows.reshape(len(rows), -1), np.zeros(len(rows)))
         new_rows = new_rows.reshape(-1, *rows.shape[1:]).astype(matrix.dtype)
-        names = [
-            editor.store_as_input(
-                editor.maker(node.outputs[0]), 1, "head.weight", new_rows.T if by_column else new_rows
-            )
-        ]
+        if by_column:
+            new_rows = new_rows.T
+        names = [editor.store_as_input(editor.maker(node.outputs[0]), 1, "head.weight", new_rows)]
         for (owner, position), bias in zip(places, biases, strict=True):
             # Exporters may repeat a bias for each row of a fixed batch, or store one number for all classes.
             old = np.resize(bias.astype(np.float64), len(rows))
@@ -94,6 +106,7 @@ class Replacement:
         return names
 
     def _linear_classifier(self) -> list[str]:
+        """Replace the coefficients, intercepts and labels of a LinearClassifier, which are attributes."""
         node, proto = self.layer.node, self.editor.maker(self.layer.scores)
         rows = self._read(node.inputs[1]).reshape(-1, self.shapes[node.inputs[0]][-1])
         bias = self._read(node.inputs[2]) if node.inputs[2] else np.zeros(len(rows))
@@ -104,7 +117,8 @@ class Replacement:
         rows, bias = self._new_rows(rows, bias)
         set_attributes(proto, coefficients=rows.reshape(-1).tolist(), intercepts=bias.tolist())
         self._name_classes(proto, "classlabels_ints")
-        proto.name = "" if proto.name == "head" else proto.name
+        if proto.name == "head":  # from an earlier replacement: free the name, so that it gets no suffix
+            proto.name = ""
         proto.name = self.editor.unused("head")
         return [f"{proto.name}.coefficients", f"{proto.name}.intercepts"]
 
@@ -113,6 +127,7 @@ class Replacement:
         set_attributes(node, **{"classlabels_strings": None, for_integers: None, used: self._labels.tolist()})
 
     def _fit_the_tail(self) -> None:
+        """Change the nodes after the layer that depend on the classes' names or their number."""
         editor, tail = self.editor, self.tail
         one_score = self.shapes[self.layer.scores][1:] == (1,)
         for node in tail.nodes:
@@ -135,8 +150,10 @@ class Replacement:
                 self._fit_sizes(proto, position, tail.axes[made], len(self.shapes[made]))
 
     def _fit_sizes(self, node: NodeProto, position: int, axis: int, rank: int) -> None:
-        editor, name, is_classes = self.editor, node.input[position], np.arange(rank) == axis
-        if any(each.name == "axes" for each in node.attribute):  # a Resize that lists only the axes that it changes
+        """Put the new number of classes into the sizes that a Reshape or a Resize is given."""
+        editor, name = self.editor, node.input[position]
+        is_classes = np.arange(rank) == axis
+        if any(attribute.name == "axes" for attribute in node.attribute):  # a Resize of only the axes that it lists
             return
         if self.model.program.is_constant(name):
             sizes = self._read(name)
@@ -148,7 +165,7 @@ class Replacement:
         node.input[position] = editor.add("Add", [others, count])
 
     def _fit_class_list_outputs(self) -> None:
-        """scikit-learn's converter can give the class list itself as an output."""
+        """Renew any output that is the class list itself, as scikit-learn's converter can write one."""
         program = self.model.program
         for value in self.editor.graph.output:
             lists_classes = value.name in program.producers and program.is_constant(value.name)
@@ -165,6 +182,7 @@ class Replacement:
         return TensorProto.STRING if self._labels.dtype == object else TensorProto.INT64
 
     def _declare(self, output: ValueInfoProto) -> None:
+        """Update an output's declared type and shape."""
         if output.type.HasField("sequence_type"):
             output.type.sequence_type.elem_type.map_type.key_type = self._label_type
         elif output.name in self.tail.labels:
@@ -173,4 +191,5 @@ class Replacement:
             axis = self.tail.axes[output.name]
             if self.shapes[self.layer.scores][1:] == (1,):
                 del dims[1:]
-            (dims[axis] if axis < len(dims) else dims.add()).dim_value = len(self.classes)
+            dim = dims[axis] if axis < len(dims) else dims.add()
+            dim.dim_value = len(self.classes)

@@ -13,7 +13,7 @@ from onnxfit.graph.outputs.class_lists import classes_of
 from onnxfit.graph.outputs.readings import final_activation
 from onnxfit.graph.stored import Array, is_float
 from onnxfit.planning.head.add import feature_axis
-from onnxfit.planning.head.classes import Target
+from onnxfit.planning.head.classes import HeadTarget
 from onnxfit.planning.head.last_layer import HeadTail, LastLayer, Shapes, find_last_layer, follow, nodes_after
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.spec import Head, Pooling
@@ -35,7 +35,9 @@ class HeadSample:
 
 
 @dataclass(frozen=True)
-class Replacing:
+class ReplaceSite:
+    """The place of a head that replaces an output's last layer."""
+
     output: str
     positions: tuple[int, ...]  # the axes of a row, other than the classes'
     layer: LastLayer
@@ -44,7 +46,9 @@ class Replacing:
 
 
 @dataclass(frozen=True)
-class Adding:
+class AddSite:
+    """The place of a head that goes on top of an output."""
+
     output: str
     positions: tuple[int, ...]
     features: Array
@@ -53,16 +57,19 @@ class Adding:
 
 
 def choose_site(
-    head: Head, model: OnnxFile, outputs: list[str], sample: HeadSample, target: Target
-) -> Replacing | Adding:
+    head: Head, model: OnnxFile, outputs: list[str], sample: HeadSample, target: HeadTarget
+) -> ReplaceSite | AddSite:
+    """Choose the output that takes the head. Its last layer is replaced if that fits the target."""
     program = model.program
-    layers = {name: layer for name in outputs if head.kind != "add" and (layer := find_last_layer(program, name))}
+    layers = {}
+    if head.kind != "add":
+        layers = {name: layer for name in outputs if (layer := find_last_layer(program, name))}
     wanted = list(outputs)
     for layer in layers.values():
         wanted += [layer.node.inputs[0], layer.scores, *(node.outputs[0] for node in nodes_after(program, layer))]
     computable = [name for name in wanted if set(program.graph.pruned([name]).inputs) <= sample.feeds.keys()]
-    values = {name: each for name, each in sample.run(model, computable).items() if isinstance(each, np.ndarray)}
-    shapes = {name: each.shape for name, each in values.items()}
+    values = {name: value for name, value in sample.run(model, computable).items() if isinstance(value, np.ndarray)}
+    shapes = {name: value.shape for name, value in values.items()}
     floats = [name for name in outputs if name in values and is_float(values[name].dtype)]
 
     sites = [
@@ -70,7 +77,9 @@ def choose_site(
         for name, layer in layers.items()
         if name in floats or name not in values
     ]
-    fitting = [site for site in sites if target.fits(site.positions)] or (sites if head.kind == "replace" else [])
+    fitting = [site for site in sites if target.fits(site.positions)]
+    if not fitting and head.kind == "replace":
+        fitting = sites
     if len({site.layer for site in fitting}) > 1:
         raise _ambiguous([site.output for site in fitting])
     if fitting:
@@ -100,7 +109,9 @@ def choose_site(
         raise _ambiguous(features)
     output = features[0]
     if head.kind is None and (_holds_scores(model, output) or values[output][0].size == 1):
-        why = "they do not line up with the target" if output in layers else "its last layer cannot be replaced"
+        why = "its last layer cannot be replaced"
+        if output in layers:
+            why = "they do not line up with the target"
         raise InvalidSpec(
             f"The output {output!r} seems to hold scores, not features, but {why}. To put a head on top of it even "
             "so, set `head.kind` to `add`.",
@@ -118,31 +129,43 @@ def _ambiguous(outputs: list[str]) -> InvalidSpec:
     return InvalidSpec(f"The outputs {listed(outputs)} could each take the head. Give `head.output`.", "ambiguous_head")
 
 
-def _replacing(model: OnnxFile, output: str, layer: LastLayer, shapes: Shapes, rows: int) -> Replacing:
+def _replacing(model: OnnxFile, output: str, layer: LastLayer, shapes: Shapes, rows: int) -> ReplaceSite:
     tail = follow(model.program, layer, shapes)
     shape, axis = shapes.get(output, shapes[layer.scores]), tail.axes[output]
     others = shape[:axis] + shape[axis + 1 :]
-    return Replacing(output, others[1:] if others[:1] == (rows,) else others, layer, tail, shapes)
+    if others[:1] == (rows,):
+        others = others[1:]
+    return ReplaceSite(output, others, layer, tail, shapes)
 
 
-def _adding(head: Head, model: OnnxFile, output: str, features: Array, sample: HeadSample, target: Target) -> Adding:
+def _adding(
+    head: Head, model: OnnxFile, output: str, features: Array, sample: HeadSample, target: HeadTarget
+) -> AddSite:
+    """Settle the pooling of a head that goes on top of `output`."""
     mask = sample.mask
     if mask and (features.ndim != 3 or sample.feeds[mask.name].shape != features.shape[:2]):
         mask = None
     pooling = head.pooling
     if pooling is None:
-        axis = -1 if mask or features.ndim == 2 else feature_axis(model.program, output)
+        axis: int | None = -1
+        if not mask and features.ndim != 2:
+            axis = feature_axis(model.program, output)
         if axis is None:
             raise InvalidSpec(
                 f"The graph does not show which axis of the output {output!r} holds the features. Set `head.pooling` "
                 "to `mean` if it is the last, or to `global_average` if it is the second.",
                 "ambiguous_head",
             )
-        unpooled = features.ndim == 2 or (target.shape and target.holds_labels_at(features.shape[1:-1]))
-        pooling = "global_average" if axis == 1 else "none" if unpooled else "mean"
+        if axis == 1:
+            pooling = "global_average"
+        elif features.ndim == 2 or (target.shape and target.holds_labels_at(features.shape[1:-1])):
+            pooling = "none"
+        else:
+            pooling = "mean"
     if (pooling != "none" and features.ndim == 2) or (pooling == "first" and features.ndim != 3):
         raise InvalidSpec(
             f"The `head.pooling` {pooling!r} does not suit the output {output!r}, whose rows have the shape "
             f"{list(features.shape[1:])}. Leave it out to have it chosen."
         )
-    return Adding(output, features.shape[1:-1] if pooling == "none" else (), features, pooling, mask)
+    positions = features.shape[1:-1] if pooling == "none" else ()
+    return AddSite(output, positions, features, pooling, mask)

@@ -9,7 +9,7 @@ from onnxfit.schemas.job_protocol import PREPARED
 
 
 def kept_file(key: object, files: Mapping[str, Path], scratch: Path, write: Callable[[Path], None]) -> Path:
-    """The job's file for `key`, written now unless the job has it already.
+    """Return the job's file for `key`, and write it first if the job does not have it yet.
 
     `key` is JSON, and holds all that the content depends on within one job. Change it when the file's format changes.
     """

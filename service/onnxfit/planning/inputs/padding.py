@@ -1,4 +1,7 @@
-"""Rows of tokens are stored at one length. A batch of short ones need not be computed at that length."""
+"""Cuts needless padding off batches.
+
+Rows of tokens are stored at one length, but short ones can be computed shorter.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +22,7 @@ _ROWS_TRIED = 256
 
 @dataclass(frozen=True)
 class Padding:
-    """Cuts a batch to its longest row. Places are those in a flat batch."""
+    """Cuts a flat batch (see `examples.py`) to its longest row. Places are positions in that list."""
 
     mask: TokenMask
     mask_place: int
@@ -30,7 +33,8 @@ class Padding:
         return lengths_of(self.mask.is_real(flat[self.mask_place]))
 
     def cut(self, flat: Any, length: int) -> list[Any]:
-        return [each[:, :length] if at in self.inputs else each for at, each in enumerate(flat)]
+        """Cut the inputs of a flat batch to `length` tokens."""
+        return [values[:, :length] if at in self.inputs else values for at, values in enumerate(flat)]
 
 
 def lengths_of(is_real: Array) -> Array:
@@ -41,9 +45,12 @@ def lengths_of(is_real: Array) -> Array:
 
 
 def needless_padding(
-    judge: ReferenceRunner, outputs: list[str], binding: Binding, dataset: ColumnDataset
+    runner: ReferenceRunner, outputs: list[str], binding: Binding, dataset: ColumnDataset
 ) -> Padding | None:
-    """How to cut batches, if the model is seen to give the same outputs for a row without its padding."""
+    """Find out whether batches may be cut, by running the model on two short rows with and without their padding.
+
+    Returns how to cut them, or None if the outputs differ or nothing would be saved.
+    """
     names, mask = list(binding.rows), binding.mask
     if mask is None or binding.fixed_rows or binding.rows[mask.name] != mask.feed:
         return None
@@ -52,15 +59,14 @@ def needless_padding(
     rows = np.arange(min(dataset.rows, _ROWS_TRIED))
     shortest = rows[np.argsort(lengths_of(mask.real_tokens(dataset, rows)))[:2]]
     flat = [feed.take(dataset, shortest) for feed in binding.rows.values()]
-    by_token = tuple(at for at, each in enumerate(flat) if each.shape[1:] == mask.feed.row_shape)
+    by_token = tuple(at for at, values in enumerate(flat) if values.shape[1:] == mask.feed.row_shape)
     padding = Padding(mask, names.index(mask.name), by_token)
-    if (length := int(padding.lengths(flat).max())) == mask.feed.row_shape[0]:
+    length = int(padding.lengths(flat).max())
+    if length == mask.feed.row_shape[0]:
         return None
     try:
-        whole, cut = (
-            run_reference(judge, binding, dict(zip(names, each, strict=True)), len(shortest))
-            for each in (flat, padding.cut(flat, length))
-        )
+        whole = run_reference(runner, binding, dict(zip(names, flat, strict=True)), len(shortest))
+        cut = run_reference(runner, binding, dict(zip(names, padding.cut(flat, length), strict=True)), len(shortest))
     except ReferenceRunFailed:
         return None
     pairs = [(whole[Reading(name).name], cut[Reading(name).name]) for name in outputs]

@@ -45,10 +45,13 @@ def columns_preprocessed(preprocess: Mapping[str, Preprocess]) -> list[str]:
 
 
 def _columns_named(spec: JobSpec, model: OnnxFile) -> list[str]:
-    """By the spec, and by the model's record of its last training. Some may be parts of a column, such as `x[0]`."""
+    """List the columns that the spec or the model's record of its last training names.
+
+    Some may be parts of a column, such as `x[0]`.
+    """
     named = [spec.target, spec.sample_weight, *spec.inputs.values(), *(loss.target for loss in spec.losses)]
     earlier = [str(column) for columns in recorded(model, INPUTS_KEY).values() for column in columns]
-    return [*(column for each in named for column in columns_of(each)), *earlier]
+    return [*(column for source in named for column in columns_of(source)), *earlier]
 
 
 def _refuse_lists_in_use(data: Prepared, sources: Mapping[str, Source]) -> None:
@@ -62,21 +65,27 @@ def _without_gaps(
     prepared: Prepared, stored: ColumnDataset, sources: Mapping[str, Source], job: Preparation
 ) -> Prepared:
     """Refuse or drop the rows that lack a value in a column in use. `stored` is the dataset before preprocessing."""
-    spec, dataset, imputed = job.spec, prepared.dataset, imputed_inputs(job.model.program)
+    spec, dataset = job.spec, prepared.dataset
+    imputed = imputed_inputs(job.model.program)
     in_use = {column for name, source in sources.items() if name not in imputed for column in columns_of(source)}
     in_use.update(prepared.roles.reserved, columns_preprocessed(prepared.preprocess))
-    lacking, counts = np.zeros(dataset.rows, bool), {}
+    lacking = np.zeros(dataset.rows, bool)
+    counts = {}
     for name, column in (dataset.columns | stored.columns).items():
-        if name in in_use and (gaps := missing_rows(column)).any():
-            lacking |= gaps
-            counts[name] = int(gaps.sum())
-            if spec.missing == "error":
-                others = f", as in {counts[name]} rows in all" if counts[name] > 1 else ""
-                raise InvalidSpec(
-                    f"Column {name!r}, row {gaps.argmax() + 1}: a value is missing{others}. "
-                    'Fill them in, or leave those rows out with "missing": "drop".',
-                    "missing_values",
-                )
+        if name not in in_use:
+            continue
+        gaps = missing_rows(column)
+        if not gaps.any():
+            continue
+        lacking |= gaps
+        counts[name] = int(gaps.sum())
+        if spec.missing == "error":
+            others = f", as in {counts[name]} rows in all" if counts[name] > 1 else ""
+            raise InvalidSpec(
+                f"Column {name!r}, row {gaps.argmax() + 1}: a value is missing{others}. "
+                'Fill them in, or leave those rows out with "missing": "drop".',
+                "missing_values",
+            )
     if not counts:
         return prepared
     where = ", ".join(f"{count} in {name!r}" for name, count in list(counts.items())[:10])

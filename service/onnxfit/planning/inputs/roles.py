@@ -22,7 +22,7 @@ NO_TARGET = f"No column is called {listed(TARGET_NAMES[:4])}. Say which to predi
 
 @dataclass(frozen=True)
 class ColumnRoles:
-    """What a spec means each of one dataset's columns for. Names are spelt as in the dataset."""
+    """What each of a dataset's columns is for in one job. Names are spelt as in the dataset."""
 
     target: Columns | None  # the job's
     loss_targets: list[Columns | None]  # for each loss
@@ -42,9 +42,9 @@ class ColumnRoles:
         dataset = ColumnDataset(dataset.columns | placeholders)
 
         ignored = frozenset(find_column(dataset, name, "ignore") for name in spec.ignore)
-        target = _found(dataset, spec.target, "target") or _usual_target(dataset, ignored)
+        target = _find_columns(dataset, spec.target, "target") or _usual_target(dataset, ignored)
         loss_targets = [_own_target(loss, spec, dataset) or target for loss in spec.losses]
-        reserved = {column for each in (target, *loss_targets) for column in columns_of(each)}
+        reserved = {column for columns in (target, *loss_targets) for column in columns_of(columns)}
         sample_weight = None
         if spec.sample_weight is not None:
             sample_weight = find_column(dataset, spec.sample_weight, "sample_weight")
@@ -53,12 +53,11 @@ class ColumnRoles:
             if spec.split and (name := getattr(spec.split, field)) is not None:
                 reserved.add(find_column(dataset, name, f"validation.{field}"))
 
-        needs = [
-            each
-            for loss, each in zip(spec.losses, loss_targets, strict=True)
-            if loss.target_type not in ("none", "tokens")
-        ]
-        may_lack = not all(needs) and not spec.inputs and not is_decoder(model.program.graph.inputs)
+        lacks_target = any(
+            not own and loss.target_type not in ("none", "tokens")
+            for loss, own in zip(spec.losses, loss_targets, strict=True)
+        )
+        may_lack = lacks_target and not spec.inputs and not is_decoder(model.program.graph.inputs)
         return cls(
             target, loss_targets, sample_weight, frozenset(reserved), ignored, dates, spec.inputs, model, may_lack
         )
@@ -73,7 +72,10 @@ class ColumnRoles:
 
     @contextmanager
     def suspecting_the_target(self) -> Iterator[None]:
-        """Put the likelier cause before a refusal: an unnamed target is taken for one more feature, and refused so."""
+        """Add a hint to a refusal inside the block, if no target was found.
+
+        A target that nothing names is taken for one more feature, so the refusal itself speaks of the features.
+        """
         try:
             yield
         except InvalidSpec as refusal:
@@ -91,12 +93,15 @@ def _usual_target(dataset: ColumnDataset, ignored: frozenset[str]) -> str | None
 
 def _own_target(loss: Loss, spec: JobSpec, dataset: ColumnDataset) -> Columns | None:
     """The target that a loss names, or among several losses, the column that is named like its output."""
-    own = _found(dataset, loss.target, "losses.target")
+    own = _find_columns(dataset, loss.target, "losses.target")
     if own is None and len(spec.losses) > 1 and loss.output is not None and not spec.target:
         return column_like(dataset, loss.output)
     return own
 
 
-def _found(dataset: ColumnDataset, columns: Columns | None, field: str) -> Columns | None:
-    found = [find_column(dataset, name, field) for name in columns_of(columns)]
-    return found[0] if len(found) == 1 else found or None
+def _find_columns(dataset: ColumnDataset, columns: Columns | None, field: str) -> Columns | None:
+    """Spell these columns as the dataset does. A single one is given as its name, and not as a list."""
+    names = [find_column(dataset, name, field) for name in columns_of(columns)]
+    if len(names) == 1:
+        return names[0]
+    return names or None

@@ -29,7 +29,7 @@ _MOST_NAMED = 10
 def settle_spelling(
     dataset: ColumnDataset, roles: ColumnRoles, spec: JobSpec, as_text: list[str]
 ) -> tuple[ColumnDataset, tuple[Notice, ...]]:
-    """The dataset with text in each column that the job takes as text, and warnings on what did not match."""
+    """Give each column that the job takes as text the model's spelling. Returns the dataset, and any warnings."""
     model = roles.model
     if spec.split and spec.split.group_by:
         as_text = [spec.split.group_by, *as_text]
@@ -49,7 +49,7 @@ def settle_spelling(
 
 
 def _as_typed(dataset: ColumnDataset, name: str) -> Column:
-    """The column for a use that has no list of names."""
+    """Read a column as it was typed, for a use that has no list of names to match it to."""
     column, typed = dataset.columns[name], dataset.as_typed.get(name)
     if typed is None or isinstance(column, TextColumn):
         return column
@@ -67,19 +67,20 @@ def _categorical_inputs(
         return
     sources = roles.sources(dataset)
     columns = {name: columns_of(source) for name, source in sources.items() if columns_of(source)}
-    widths = {name: math.prod(dataset.row_shape(each)) for name, each in columns.items()}
-    found = vocabularies(model.program, widths, text_inputs)
-    for name, each in columns.items():
+    widths = {name: math.prod(dataset.row_shape(fed)) for name, fed in columns.items()}
+    by_position = vocabularies(model.program, widths, text_inputs)
+    for name, fed in columns.items():
         start = 0
-        for column in each:
+        for column in fed:
             end = start + math.prod(dataset.row_shape([column]))
-            known = [found.get((name, position)) for position in range(start, end)]
+            known = [by_position.get((name, position)) for position in range(start, end)]
             if dataset.columns[column].dtype.kind != "O" and (name in text_inputs or any(known)):
                 yield column, known, name in text_inputs
             start = end
 
 
 def _categories(dataset: ColumnDataset, name: str, known: list[Vocabulary | None], warnings: list[Notice]) -> Column:
+    """Respell a column by the model's vocabularies, one for each value in a row. Appends to `warnings`."""
     if not any(known):
         return _as_typed(dataset, name)
     refuse_lists(name, dataset.columns[name])
@@ -103,6 +104,7 @@ def _categories(dataset: ColumnDataset, name: str, known: list[Vocabulary | None
 def _check_numbered_categories(
     column: Column, name: str, known: list[Vocabulary | None], warnings: list[Notice]
 ) -> None:
+    """Check a column of numbered categories against the model's vocabularies. Appends to `warnings`."""
     if column.dtype.kind not in "iuf":
         return  # binding refuses it
     for position, vocabulary in enumerate(known):
@@ -116,11 +118,13 @@ def _as_a_key(number: float) -> float | None:
     """The number as an encoder holds it, which is in single precision unless it is whole. None if it is missing."""
     if math.isnan(number):
         return None
-    return np.float32(number).item() if number % 1 else number
+    if number % 1:
+        return np.float32(number).item()
+    return number
 
 
 def _at_position(column: Column, name: str, position: int) -> tuple[str, Cells]:
-    """One value of each row, and how a message names it."""
+    """Take the value at one position of each row. Returns its name for messages, and the cells."""
     if column.size == len(column):
         return repr(name), Cells.of(column)
     return repr(f"{name}[{position}]"), Cells.of(column[:].reshape(len(column), -1)[:, position])
@@ -129,18 +133,23 @@ def _at_position(column: Column, name: str, position: int) -> tuple[str, Cells]:
 def _labels(
     dataset: ColumnDataset, target: str, loss: Loss, spec: JobSpec, model: OnnxFile, warnings: list[Notice]
 ) -> Column | None:
-    """The target as text, or None where its own values serve."""
+    """Respell a target as the classes are named. Returns None where its own values serve."""
     column, typed = dataset.columns[target], dataset.as_typed.get(target)
     # Whole numbers and truth values are matched to the classes later, as they may be positions too.
     if column.size != len(column) or (typed is None and column.dtype.kind not in "Uf"):
         return None
     outputs = [loss.output] if loss.output else model.program.graph.outputs
     own = next(filter(None, (classes_of(model, name) for name in outputs)), None)
-    given = loss.classes or spec.classes or (spec.head.classes if spec.head else own)
-    known = [name for name in given if isinstance(name, str)] if isinstance(given, list) else []
+    given: Sequence[str | int] | int | None = loss.classes or spec.classes
+    if not given:
+        given = spec.head.classes if spec.head else own
+    known = []
+    if isinstance(given, list):
+        known = [name for name in given if isinstance(name, str)]
+    elif typed is not None and _are_names(typed, column, loss, spec, model):
+        return _as_typed(dataset, target)
     if not known:
-        is_named = typed is not None and not isinstance(given, list) and _are_names(typed, column, loss, spec, model)
-        return _as_typed(dataset, target) if is_named else None
+        return None
 
     refuse_lists(target, column)
     cells = Cells.of(column if typed is None else typed)
@@ -149,7 +158,7 @@ def _labels(
     spelt = cells.spelt_as(known)
     if _are_measurements(cells, spelt, known):
         return None
-    words = [{str(each).lower() for each in side} for side in (known, cells.values)]
+    words = [{str(word).lower() for word in side} for side in (known, cells.values)]
     if set(spelt).isdisjoint(known) and not all(side & TRUTH_WORDS for side in words):
         return None
     warnings += _respelt(repr(target), cells, spelt, known)
@@ -176,7 +185,9 @@ def _are_measurements(cells: Cells, spelt: list[str | None], known: Sequence[str
 
 
 def _respelt(where: str, cells: Cells, spelt: list[str | None], known: Sequence[str]) -> list[Notice]:
-    pairs, names = zip(map(text_of, cells.values), spelt, strict=True), set(known)
+    """Warn of the values that were changed to the model's spelling."""
+    pairs = zip(map(text_of, cells.values), spelt, strict=True)
+    names = set(known)
     changes = [f"{text!r} as {name!r}" for text, name in pairs if name in names and text and name != text]
     if not changes:
         return []
@@ -185,7 +196,7 @@ def _respelt(where: str, cells: Cells, spelt: list[str | None], known: Sequence[
 
 
 def _unknown(where: str, counts: Counter[Any], vocabulary: Vocabulary) -> list[Notice]:
-    """A warning on the categories that the model lacks. Raises if the model fails on those."""
+    """Warn of the categories that the model lacks. Raises `InvalidSpec` if the model fails on those."""
     known = {None, *vocabulary.categories}
     lacking = [(name, rows) for name, rows in counts.most_common() if name not in known]
     if not lacking:
@@ -193,7 +204,7 @@ def _unknown(where: str, counts: Counter[Any], vocabulary: Vocabulary) -> list[N
     named = _first_few([f"{text_of(name)[:60]!r} ({rows:,})" for name, rows in lacking])
     detail = (
         f"In column {where}, {sum(rows for _, rows in lacking):,} of {counts.total():,} rows have a category that the "
-        f"model lacks: {named}. It knows {_first_few([repr(each) for each in vocabulary.categories])}."
+        f"model lacks: {named}. It knows {_first_few(list(map(repr, vocabulary.categories)))}."
     )
     if vocabulary.is_strict:
         advice = "Its encoder fails on any other. Leave those rows out, or export it with handle_unknown='ignore'."
@@ -203,5 +214,7 @@ def _unknown(where: str, counts: Counter[Any], vocabulary: Vocabulary) -> list[N
 
 
 def _first_few(parts: list[str]) -> str:
-    rest = f" and {len(parts) - _MOST_NAMED:,} more" if len(parts) > _MOST_NAMED else ""
-    return ", ".join(parts[:_MOST_NAMED]) + rest
+    text = ", ".join(parts[:_MOST_NAMED])
+    if len(parts) > _MOST_NAMED:
+        text += f" and {len(parts) - _MOST_NAMED:,} more"
+    return text

@@ -67,6 +67,7 @@ def explain_refusal(
 
 
 def _surplus_ids(spec: JobSpec, files: Mapping[str, Path], make_plan: Callable[[JobSpec], Plan]) -> list[str]:
+    """Find id columns without which the job can be planned, by trying to plan it."""
     dataset = open_dataset(files[spec.dataset_id])
     ids = [name for name in id_columns(dataset) if name not in spec.ignore][:_MOST_IDS_TRIED]
     for count in range(1, len(ids) + 1):
@@ -79,13 +80,16 @@ def _surplus_ids(spec: JobSpec, files: Mapping[str, Path], make_plan: Callable[[
 
 
 def _datasets(spec: JobSpec) -> Iterator[tuple[str, str]]:
+    """Yield the id of each of the job's datasets, after the prefix for messages about it."""
     yield "", spec.dataset_id
     if spec.split and spec.split.dataset_id:
         yield _IN_VALIDATION, spec.split.dataset_id
 
 
 def _findings(plan: Plan, files: Mapping[str, Path]) -> Iterator[str]:
-    spec, parts = plan.spec, [plan.train.new]
+    """Yield a description of each mismatch, lazily, since only the first is reported."""
+    spec = plan.spec
+    parts = [plan.train.new]
     if plan.validation and plan.validation.dataset is plan.train.dataset:
         parts = [replace(plan.train.new, rows=np.union1d(plan.train.new.rows, plan.validation.rows))]
     elif plan.validation:
@@ -108,7 +112,9 @@ def _first_finding(model: OnnxFile, examples: Examples, keeps_weights: bool) -> 
     if count < _FEWEST_ROWS:
         return None
     examples = replace(examples, rows=random.choice(examples.rows, count, replace=False))
-    terms = [term for term in examples.terms if keeps_weights and _can_be_judged(term)]
+    terms = []
+    if keeps_weights:  # the scores of a model that is about to lose its weights show nothing
+        terms = [term for term in examples.terms if _can_be_scored(term)]
     samples = [Sample(model, examples, SampleScorer(model, examples, term)) for term in terms]
     for sample in samples or [Sample(model, examples, None)]:
         if sample.rows >= _FEWEST_ROWS and (detail := _examine(sample)):
@@ -116,7 +122,7 @@ def _first_finding(model: OnnxFile, examples: Examples, keeps_weights: bool) -> 
     return None
 
 
-def _can_be_judged(term: LossTerm) -> bool:
+def _can_be_scored(term: LossTerm) -> bool:
     """Tell whether the loss compares one label, or a few numbers, for each row."""
     if term.is_regression or term.uses_sigmoids:
         return term.spec.weight > 0 and math.prod(term.row_shape or ()) <= _MOST_OUTPUTS
@@ -124,7 +130,10 @@ def _can_be_judged(term: LossTerm) -> bool:
 
 
 def _examine(sample: Sample) -> str | None:
-    evidence = Evidence(sample) if sample.scorer and sample.truth.var(axis=0).any() else None
+    """Run the checks on one sample, and describe the first mismatch."""
+    evidence = None
+    if sample.scorer and sample.truth.var(axis=0).any():
+        evidence = Evidence(sample)
     stored = stored_statistics(sample)
     for by_statistics in (id_for_a_feature, order_by_statistics, scaled_twice):
         if detail := by_statistics(sample, stored, evidence):

@@ -28,7 +28,8 @@ def with_class_order(model: OnnxFile, examples: Examples) -> Examples:
         if any(warning.code == _GUESSED for warning in term.warnings):
             with np.errstate(all="ignore"):  # scores that overflow support no order
                 order = _supported_order(model, examples, term)
-            term = term if order is None else _reordered(term, order)
+            if order is not None:
+                term = _reordered(term, order)
         terms.append(term)
     return replace(examples, terms=terms)
 
@@ -43,13 +44,18 @@ def _reordered(term: LossTerm, order: Array) -> LossTerm:
 
 def _supported_order(model: OnnxFile, examples: Examples, term: LossTerm) -> Array | None:
     """Find, for each output, the position of its class in sorted order."""
-    count, affordable = term.class_count or 2, affordable_rows(model, examples)
+    count = term.class_count or 2
+    affordable = affordable_rows(model, examples)
     if count * _ROWS_FOR_A_CLASS > 8 * affordable:
         return None
     examples = replace(examples, rows=_rows_of_every_class(examples, term, affordable))
     scorer = SampleScorer(model, examples, term)
-    sample = Sample(model, examples, scorer) if term.labels_rows else None
-    scores, labels = (sample.scores, sample.truth) if sample else _at_some_positions(examples, scorer)
+    sample = None
+    if term.labels_rows:
+        sample = Sample(model, examples, scorer)
+        scores, labels = sample.scores, sample.truth
+    else:
+        scores, labels = _at_some_positions(examples, scorer)
     if term.class_axis is None:
         scores, labels = np.hstack([0 * scores, scores]), np.hstack([1 - labels, labels])
     # Only one class may be missing, as it takes the output that is left.
@@ -70,7 +76,8 @@ def _is_supported(probabilities: Array, labels: Array, sample: Sample | None) ->
     """Tell whether the outputs follow these labels better than the best of all orders would for an untrained model."""
     rows, count = labels.shape
     log_orders = math.lgamma(count + 1)
-    spread, variation = probabilities - probabilities.mean(axis=0), ((labels - labels.mean(axis=0)) ** 2).sum()
+    spread = probabilities - probabilities.mean(axis=0)
+    variation = ((labels - labels.mean(axis=0)) ** 2).sum()
     correlation = (spread * labels).sum() / np.sqrt((spread**2).sum() * variation)
     if not correlation * math.sqrt(rows * (count - 1)) > math.sqrt(2 * (log_orders + 3)):
         return False  # the noise of so few rows
@@ -98,8 +105,10 @@ def _rows_of_every_class(examples: Examples, term: LossTerm, count: int) -> Arra
 
 def _at_some_positions(examples: Examples, scorer: SampleScorer) -> tuple[Array, Array]:
     """Gather scores and one-hot labels from rows that have a label for each token or pixel."""
-    term, random = scorer.term, np.random.default_rng(0)
-    examples, scores, labels = replace(examples, terms=[term]), [], []
+    term = scorer.term
+    random = np.random.default_rng(0)
+    examples = replace(examples, terms=[term])
+    scores, labels = [], []
     for flat in examples.in_order(max(1, _SCORES_AT_ONCE // math.prod(term.row_shape or ()))):
         batch = examples.batch(flat)
         target = np.asarray(batch.targets[0]).ravel()

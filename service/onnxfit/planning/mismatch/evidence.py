@@ -19,14 +19,14 @@ RARE = 3e-3  # a repair must also get the scale and the offset right, which make
 
 
 class Evidence:
-    """Judges a model's scores against one target. Scores are [rows, outputs], or a stack of such."""
+    """Measures a model's scores against one target. Scores are [rows, outputs], or a stack of such."""
 
     def __init__(self, sample: Sample, truth: Array | None = None) -> None:
         self.sample, self.term = sample, sample.term
         self.truth = sample.truth if truth is None else truth
 
     def skill(self, scores: Array) -> Array:
-        """Compute 1 - squared error / a constant guess's, of values or of probabilities."""
+        """Compute the skill, as R² is: 1 - squared error / that of a constant guess. Classifiers use probabilities."""
         truth = self.truth[: scores.shape[-2]]
         error = ((self.predictions(scores) - truth) ** 2).sum(axis=(-2, -1))
         return np.nan_to_num(1 - error / _variation(truth), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
@@ -46,7 +46,9 @@ class Evidence:
         """Turn a classifier's logits into probabilities."""
         if self.term.class_axis is not None:
             return np.exp(log_softmax(scores))
-        return 0.5 + 0.5 * np.tanh(scores / 2) if self.term.classifies else scores
+        if self.term.classifies:
+            return 0.5 + 0.5 * np.tanh(scores / 2)  # a sigmoid that cannot overflow
+        return scores
 
     def correlation(self, scores: Array) -> Array:
         """Correlate scores with the target. Its square is their skill after the best change of scale and offset."""
@@ -65,10 +67,9 @@ class Evidence:
 
     def most_rows_gain(self, scores: Array) -> bool:
         """Tell whether the gain over the scores as given is more than that on a few outliers."""
-        given, found = (
-            ((self.predictions(each) - self.truth) ** 2).sum(axis=1) for each in (self.sample.scores, scores)
-        )
-        gains = np.sort(np.nan_to_num(given - found))
+        given = ((self.predictions(self.sample.scores) - self.truth) ** 2).sum(axis=1)
+        repaired = ((self.predictions(scores) - self.truth) ** 2).sum(axis=1)
+        gains = np.sort(np.nan_to_num(given - repaired))
         rest = gains[: -max(2, len(gains) // 20)]
         return bool(rest.sum() > 0.05 * _variation(self.truth))
 
@@ -86,12 +87,15 @@ class Evidence:
         Few or strongly correlated features leave few directions, so an untrained model often points the right way.
         Unless `with_offset`, a right mean counts for nothing.
         """
+        is_softmax = self.term.class_axis is not None
         # However few the features, random weights do not put the borders between three classes in the right places.
-        classes = np.count_nonzero(self.truth.mean(axis=0) > 0.1) if self.term.class_axis is not None else 0
-        tells_classes_apart = classes >= 3 and self.skill(scores) > 0.75
+        has_three_classes = is_softmax and np.count_nonzero(self.truth.mean(axis=0) > 0.1) >= 3
+        tells_classes_apart = has_three_classes and self.skill(scores) > 0.75
         truth = self._refit[1]
-        if self.term.classifies:
-            truth = truth - (truth.mean(axis=1, keepdims=True) if self.term.class_axis is not None else 0.5)
+        if self.term.classifies and is_softmax:
+            truth = truth - truth.mean(axis=1, keepdims=True)
+        elif self.term.classifies:
+            truth = truth - 0.5
         if with_offset:
             regressors = np.hstack([regressors, np.ones((len(regressors), 1))])
         else:
@@ -102,18 +106,20 @@ class Evidence:
         outputs = np.argsort(-truth.var(axis=0), kind="stable")[:_MOST_OUTPUTS]
         surprises = [_surprise(variances, basis.T @ scores[:, at], basis.T @ truth[:, at]) for at in outputs]
         # A softmax's last score follows from the others, and the outputs of one model may all follow one feature.
-        independent = max(1, len(outputs) - 1) if self.term.class_axis is not None else 1
+        independent = max(1, len(outputs) - 1) if is_softmax else 1
         surprise = independent * float(np.mean(surprises))
         # Fisher's method for several p-values.
-        found = math.exp(-surprise) * sum(surprise**each / math.factorial(each) for each in range(independent))
+        p_value = math.exp(-surprise) * sum(surprise**power / math.factorial(power) for power in range(independent))
         if len(scores) < _FEW_ROWS or (len(variances) < _FEW_FEATURES and not with_offset):
-            found *= 10  # a margin, as a right scale and offset are then an easy accident too
-        return min(found, RARE / 8) if tells_classes_apart else found
+            p_value *= 10  # a margin, as a right scale and offset are then an easy accident too
+        if tells_classes_apart:
+            return min(p_value, RARE / 8)
+        return p_value
 
     def chance_on_any_scale(self, scores: Array, features: Array, with_offset: bool = False) -> float:
         """Estimate `chance` for a model that may or may not standardise its features."""
         regressors = self.sample.regressors(features)
-        return max(self.chance(scores, each, with_offset) for each in (regressors, standardised(regressors)))
+        return max(self.chance(scores, table, with_offset) for table in (regressors, standardised(regressors)))
 
 
 def _ridge(regressors: Array, truth: Array) -> tuple[float, Array]:
@@ -149,10 +155,10 @@ def cheapest_assignment(costs: Array) -> Array:
     return np.asarray(linear_sum_assignment(costs)[1])
 
 
-def likeliest(found: list[float]) -> int:
+def likeliest(repaired_skills: list[float]) -> int:
     """Pick, from the skills under several repairs, the first that is about as high as any. Usual repairs come first."""
-    best = max(found)
-    return next(at for at, skill in enumerate(found) if skill >= min(best, 0.9 * best))
+    best = max(repaired_skills)
+    return next(at for at, skill in enumerate(repaired_skills) if skill >= min(best, 0.9 * best))
 
 
 def skills(given: float, repaired: float) -> str:
@@ -171,9 +177,9 @@ def _principal_axes(regressors: Array) -> tuple[Array, Array]:
     return variances[kept], basis[:, kept]
 
 
-def _surprise(variances: Array, found: Array, wanted: Array) -> float:
-    """Bound -log P(a normal vector with these variances lies at most as far in angle from `wanted` as `found`)."""
-    cosine = found @ wanted / (np.linalg.norm(found) * np.linalg.norm(wanted))
+def _surprise(variances: Array, actual: Array, wanted: Array) -> float:
+    """Bound -log P(a normal vector with these variances lies at most as far in angle from `wanted` as `actual`)."""
+    cosine = actual @ wanted / (np.linalg.norm(actual) * np.linalg.norm(wanted))
     if not cosine > 0:
         return 0.0
     # That event is a quadratic form with one positive eigenvalue being positive. Craig's formula bounds it.

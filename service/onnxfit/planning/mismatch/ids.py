@@ -19,19 +19,20 @@ _LEAST_ID_DEVIATION = 3  # that of ten consecutive numbers
 
 def id_columns(dataset: ColumnDataset) -> list[str]:
     """List a dataset's columns that look like ids, those with an id's name first."""
-    found = [
+    ids = [
         name
         for name, column in dataset.columns.items()
         if column.ndim == 1 and column.dtype.kind in "fiuU" and _looks_like_an_id(name, column, dataset.rows)
     ]
-    return sorted(found, key=lambda name: not _ID_NAME.fullmatch(name))
+    return sorted(ids, key=lambda name: not _ID_NAME.fullmatch(name))
 
 
 def id_for_a_feature(sample: Sample, stored: list[ScalerStatistics], evidence: Evidence | None) -> str | None:
     """Describe an id that stands where the model was trained with a feature."""
     if not 2 <= sample.features.shape[1] <= _MOST_FEATURES:
         return None
-    columns, rows = sample.features[sample.row_numbers.argsort()].T, sample.examples.dataset.rows
+    columns = sample.features[sample.row_numbers.argsort()].T
+    rows = sample.examples.dataset.rows
     ids = [at for at, name in enumerate(sample.names) if _looks_like_an_id(name, columns[at], rows)]
     if ids and evidence and evidence.is_real(float(evidence.skill(sample.scores))):
         return None
@@ -62,12 +63,16 @@ def _looks_like_an_id(name: str, column: Column, rows: int) -> bool:
 
 
 def _against_the_scaler(sample: Sample, stored: list[ScalerStatistics], at: int) -> str | None:
+    """Describe how the graph's scaler shows that the column at `at` is no feature, if it does."""
     mean, deviation = column_statistics(sample.features)
-    statistics, order = min(
-        ((each, order) for each in stored for order in _places(sample, at)),
-        key=lambda pair: np.log1p(pair[0].distances(mean[pair[1]], deviation[pair[1]]))[pair[1] != at].sum(),
-    )
-    distances, place = statistics.distances(mean[order], deviation[order]), order.tolist().index(at)
+
+    def misfit_of_others(statistics: ScalerStatistics, order: Array) -> float:
+        return float(np.log1p(statistics.distances(mean[order], deviation[order]))[order != at].sum())
+
+    candidates = [(statistics, order) for statistics in stored for order in _places(sample, at)]
+    statistics, order = min(candidates, key=lambda candidate: misfit_of_others(*candidate))
+    distances = statistics.distances(mean[order], deviation[order])
+    place = order.tolist().index(at)
     if np.mean(np.delete(distances, place) > FAR_OFF) > 0.25 or distances[place] < FAR_OFF:
         return None
     displaced = place != at and np.delete(statistics.distances(mean, deviation), at).max() > FAR_OFF
@@ -90,6 +95,7 @@ def _may_have_counted(mean: float, deviation: float, sample: Sample, at: int) ->
 
 
 def _against_the_scores(evidence: Evidence, at: int) -> str | None:
+    """Describe how the model does better without the column at `at`, if it clearly does."""
     sample = evidence.sample
     without = sample.features.copy()
     without[:, at] = 0
@@ -97,20 +103,27 @@ def _against_the_scores(evidence: Evidence, at: int) -> str | None:
     tried = sample.scores_for(np.stack([without[:SEARCH_ROWS, order] for order in orders]))
     best = orders[evidence.correlation(tried).argmax()]
     in_place, scores = sample.scores_for(np.stack([without, without[:, best]]))
-    given, found = evidence.correlation(np.stack([sample.scores, scores]))
-    if given > NEAR * found or found**2 < evidence.refit_skill / 2:
+    given, repaired = evidence.correlation(np.stack([sample.scores, scores]))
+    if given > NEAR * repaired or repaired**2 < evidence.refit_skill / 2:
         return None
     # A model that was trained with an id or a time gives one step of it little weight.
-    step, spread = (sample.scores - in_place).std() / sample.features[:, at].std(), scores.std(axis=0).mean()
+    step = (sample.scores - in_place).std() / sample.features[:, at].std()
+    spread = scores.std(axis=0).mean()
     drowns = sample.scores.std(axis=0).mean() > 5 * spread and step > 0.05 * spread
-    displaces = evidence.correlation(in_place) < NEAR * found
+    displaces = evidence.correlation(in_place) < NEAR * repaired
+    if not (drowns or displaces):
+        return None
+    if drowns:
+        effect, margin = "drowns", 1
+    else:
+        effect, margin = "displaces", 5
     # An id's name is evidence too.
     most = RARE * (5 if _ID_NAME.fullmatch(sample.names[at]) else 0.1)
-    if not (drowns or displaces) or evidence.chance_on_any_scale(scores, without) * (1 if drowns else 5) > most:
+    if evidence.chance_on_any_scale(scores, without) * margin > most:
         return None
     return (
-        f"It {'drowns' if drowns else 'displaces'} the other features: the model's scores correlate with the target by "
-        f"{given:.2f} as given, and by {found:.2f} without it."
+        f"It {effect} the other features: the model's scores correlate with the target by "
+        f"{given:.2f} as given, and by {repaired:.2f} without it."
     )
 
 

@@ -31,9 +31,10 @@ def order_by_statistics(sample: Sample, stored: list[ScalerStatistics], evidence
     if not stored or not _may_be_reordered(sample):
         return None
     mean, deviation = column_statistics(sample.features)
-    fits = [_assigned(each, mean, deviation) for each in stored]
-    _, order, statistics = min(fits, key=lambda each: each[0])
-    before, after = statistics.distances(mean, deviation), statistics.distances(mean[order], deviation[order])
+    fits = [_assigned(statistics, mean, deviation) for statistics in stored]
+    _, order, statistics = min(fits, key=lambda fit: fit[0])
+    before = statistics.distances(mean, deviation)
+    after = statistics.distances(mean[order], deviation[order])
     mended = (before > FITS / 2) & (after < FITS) & (after < before / 4)
     # Some columns may have drifted besides, but only where most others were plainly out of place.
     drifted = mended.sum() / 4 if mended.mean() >= 0.4 else 0
@@ -57,7 +58,8 @@ def order_by_statistics(sample: Sample, stored: list[ScalerStatistics], evidence
             return None
         is_plain |= are_close and far_off >= 2 and skill > 0
         is_plain |= evidence.is_real(skill) and 1 - given > 1.2 * (1 - skill) and after.max() < FITS / 2
-        how = f" In the order below, {skills(given, skill)}." if skill > 0 else ""
+        if skill > 0:
+            how = f" In the order below, {skills(given, skill)}."
     if not is_plain:
         return None
     worst = int((before - after).argmax())
@@ -106,10 +108,11 @@ def _drift_explains(evidence: Evidence, scores: Array, order: Array) -> bool:
 
 
 def _misfit(stored: list[ScalerStatistics], features: Array) -> float:
-    return min(np.log1p(each.misfit(features)).sum() for each in stored)
+    return min(np.log1p(statistics.misfit(features)).sum() for statistics in stored)
 
 
 def _may_be_reordered(sample: Sample) -> bool:
+    """Tell whether the features are the columns of one table input, whose order a user could have got wrong."""
     if len(sample.feeds) != 1 or not 2 <= sample.features.shape[1] <= _MOST_COLUMNS:
         return False
     (feed,) = sample.feeds.values()
@@ -132,7 +135,9 @@ def _assigned(statistics: ScalerStatistics, mean: Array, deviation: Array) -> tu
     costs -= 0.05 * np.eye(len(costs))  # of two columns that are alike, neither moves
     # Under drift some columns fit badly, but no better in another's place.
     movers = (costs.diagonal() > FITS / 4) & (costs.min(axis=0) < costs.diagonal() / 4)
-    order = cheapest_assignment(costs) if movers.sum() >= 2 else np.arange(len(costs))
+    order = np.arange(len(costs))
+    if movers.sum() >= 2:
+        order = cheapest_assignment(costs)
     return float(costs[:, order].trace()), order, statistics
 
 
@@ -141,11 +146,11 @@ def _candidates(evidence: Evidence) -> list[tuple[Array, float]]:
     sample = evidence.sample
     count = sample.features.shape[1]
     given = np.arange(count)
-    found: list[tuple[Array, float]] = [(given[::-1], 1), (_by_name(sample.names), 1)]
-    found += [(np.roll(given, 1), 4), (np.roll(given, -1), 4)]
+    candidates: list[tuple[Array, float]] = [(given[::-1], 1), (_by_name(sample.names), 1)]
+    candidates += [(np.roll(given, 1), 4), (np.roll(given, -1), 4)]
     work = count**3 * SEARCH_ROWS * work_per_row(sample.model, sample.examples)
     if count > _MOST_SEARCHED or work > MOST_SEARCH_WORK:
-        return found
+        return candidates
     swaps = np.tile(given, (math.comb(count, 2), 1))
     for swap, (a, b) in zip(swaps, combinations(given, 2), strict=True):
         swap[[a, b]] = b, a
@@ -156,20 +161,21 @@ def _candidates(evidence: Evidence) -> list[tuple[Array, float]]:
 
     def descend(order: Array, cost: Callable[[Array], Array]) -> Array:
         for _ in range(count):
-            order, last = best_of(np.vstack([order, order[swaps]]), cost), order
+            last = order
+            order = best_of(np.vstack([order, order[swaps]]), cost)
             if np.array_equal(order, last):
                 break
         return order
 
     moves = np.array([np.insert(np.delete(given, a), b, a) for a, b in permutations(given, 2)])
-    found.append((best_of(np.vstack([swaps, moves]), evidence.loss), len(swaps) + len(moves)))
+    candidates.append((best_of(np.vstack([swaps, moves]), evidence.loss), len(swaps) + len(moves)))
     if count <= _MOST_SHUFFLED:
         # Correlation ignores the offset, which every swap upsets. The loss then settles it.
         starts = [given, _by_sensitivity(sample)]
         ends = [descend(start, lambda scores: -evidence.correlation(scores)) for start in starts]
         order = best_of(np.stack([descend(end, evidence.loss) for end in ends]), evidence.loss)
-        found.append((order, math.factorial(count)))
-    return found
+        candidates.append((order, math.factorial(count)))
+    return candidates
 
 
 def _by_sensitivity(sample: Sample) -> Array:

@@ -58,7 +58,7 @@ class SampleScorer:
         self.work_per_row = work_per_row(model, examples)
 
     @cached_property
-    def _judge(self) -> ReferenceRunner:
+    def _runner(self) -> ReferenceRunner:
         return reference_runner_for(self.model, [self.term.reading])
 
     def scores(self, inputs: dict[str, Array], rows: int) -> Array:
@@ -69,26 +69,33 @@ class SampleScorer:
         for start in range(0, rows, step):
             part = {name: values[start : start + step] for name, values in inputs.items()}
             parts.append(self._run(part, min(step, rows - start)))
-        found, term = np.concatenate(parts), self.term
+        term = self.term
+        scores = np.concatenate(parts)
         if term.classifies and term.holds != "logits":
-            found = _logits(found, term)
+            scores = _logits(scores, term)
         if term.class_axis is not None:
-            found = np.moveaxis(found, term.class_axis + 1, -1)
-            found = found - found.mean(axis=-1, keepdims=True)
-        return found.reshape(rows, -1)
+            scores = np.moveaxis(scores, term.class_axis + 1, -1)
+            scores = scores - scores.mean(axis=-1, keepdims=True)
+        return scores.reshape(rows, -1)
 
     def _run(self, inputs: dict[str, Array], rows: int) -> Array:
         shape = self.term.row_shape or ()
         try:
-            found = run_reference(self._judge, self.binding, inputs, rows)[self.term.reading.name]
-            return np.asarray(found, np.float64).reshape(-1, *shape)[:rows]
+            outputs = run_reference(self._runner, self.binding, inputs, rows)[self.term.reading.name]
+            return np.asarray(outputs, np.float64).reshape(-1, *shape)[:rows]
         except (ReferenceRunFailed, InvalidInput, ValueError):  # changed features may break a lookup, a loop or a shape
             return np.full((rows, *shape), np.nan)
 
 
 def _logits(outputs: Array, term: LossTerm) -> Array:
-    """Turn probabilities, or their logarithms, into finite logits."""
-    logarithms = outputs if term.holds == "log_probabilities" else np.log(outputs.clip(0))
+    """Turn probabilities, or their logarithms, into finite logits.
+
+    A loss's own `logits` clamps at the limits of the output's type. These bounds are fixed, and also hold for
+    log-probabilities of -inf, since the checks take sums of squares of the result.
+    """
+    logarithms = outputs
+    if term.holds != "log_probabilities":
+        logarithms = np.log(outputs.clip(0))
     logarithms = np.where(np.isneginf(logarithms), math.log(_LEAST_PROBABILITY), logarithms)
     if term.class_axis is not None:
         return logarithms
@@ -102,7 +109,7 @@ class Sample:
         self.model, self.examples, self.scorer = model, examples, scorer
         flat = examples.take(examples.rows)
         counted = examples.counting(flat)
-        self._batch = examples.batch([each[counted] for each in flat])
+        self._batch = examples.batch([values[counted] for values in flat])
         self.rows = self._batch.rows
         self.row_numbers = examples.rows[counted]
         self.feeds = {
@@ -117,9 +124,13 @@ class Sample:
     def names(self) -> list[str]:
         """How `inputs` would name each feature."""
         names = []
-        for column in (column for feed in self.feeds.values() for column in feed.columns):
-            width = math.prod(self.examples.dataset.columns[column].shape[1:])
-            names += [column] if width == 1 else [f"{column}[{at}]" for at in range(width)]
+        for feed in self.feeds.values():
+            for column in feed.columns:
+                width = math.prod(self.examples.dataset.columns[column].shape[1:])
+                if width == 1:
+                    names.append(column)
+                else:
+                    names += [f"{column}[{at}]" for at in range(width)]
         return names
 
     @property
@@ -131,7 +142,9 @@ class Sample:
     def truth(self) -> Array:
         """The target as [rows, outputs]. Labels are one-hot."""
         term = self.term
-        (target,) = (each for own, each in zip(self.examples.terms, self._batch.targets, strict=True) if own is term)
+        (target,) = (
+            values for own, values in zip(self.examples.terms, self._batch.targets, strict=True) if own is term
+        )
         assert target is not None
         if term.class_count and not term.soft_labels:
             target = target.reshape(-1, 1) == np.arange(term.class_count)
@@ -162,17 +175,19 @@ class Sample:
     def scores_in_other_units(self) -> Array:
         """Score the first rows with each column in turn multiplied by each of a few factors: the simplest drift."""
         features, count = self.features[:SEARCH_ROWS], self.features.shape[1]
-        found = [self.scores[None, :SEARCH_ROWS]]
+        scores = [self.scores[None, :SEARCH_ROWS]]
         work = count * len(_UNITS) * len(features) * work_per_row(self.model, self.examples)
         if count <= _MOST_RESCALED and work <= MOST_SEARCH_WORK:
             for at in range(count):
-                found.append(self.scores_for(features * np.where(np.arange(count) == at, _UNITS, 1)))
-        return np.concatenate(found)
+                scores.append(self.scores_for(features * np.where(np.arange(count) == at, _UNITS, 1)))
+        return np.concatenate(scores)
 
     def regressors(self, features: Array) -> Array:
         """Gather what a linear model could use: these features without gaps, integers, and text as one-hot columns."""
         gaps = np.isnan(features)
-        parts = [np.where(gaps, column_statistics(features)[0], features) if gaps.any() else features]
+        if gaps.any():
+            features = np.where(gaps, column_statistics(features)[0], features)
+        parts = [features]
         for name, values in self._batch.inputs.items():
             if values.dtype.kind in "biu":
                 parts.append(values)

@@ -31,8 +31,8 @@ class ScalerStatistics:
         # A rare value may be absent from a sample, which makes its column constant.
         deviation = np.where(deviation > 0, deviation, self.deviation / 2)
         variance = deviation**2 + self.deviation**2
-        found = (mean - self.mean) ** 2 / (4 * variance) + np.log(variance / (2 * deviation * self.deviation)) / 2
-        return np.where(self.known, found, 0)
+        distances = (mean - self.mean) ** 2 / (4 * variance) + np.log(variance / (2 * deviation * self.deviation)) / 2
+        return np.where(self.known, distances, 0)
 
     def misfit(self, features: Array) -> Array:
         """Compute each column's distance to the statistics of its place."""
@@ -72,7 +72,10 @@ def _scaling(sample: Sample) -> tuple[Array, Array]:
             tensors[name] = np.stack([np.arange(start, start + width), np.ones(width), np.zeros(width)])
         start += width
     for node in program.graph.nodes:
-        if tensors.keys().isdisjoint(node.inputs) or (columns := _follow(node, tensors, program)) is None:
+        if tensors.keys().isdisjoint(node.inputs):
+            continue
+        columns = _follow(node, tensors, program)
+        if columns is None:
             continue
         tensors[node.outputs[0]] = columns
         changed = columns[:, (columns[1] != 1) | (columns[2] != 0)]
@@ -90,19 +93,20 @@ def _follow(node: Node, tensors: dict[str, Array], program: Program) -> Array | 
         return columns
     width = columns.shape[1]
     stored = [program.stored.get(program.origin(name)) for name in node.inputs[1:]]
-    constants = [each.read().ravel() for each in stored if each and math.prod(each.shape) <= width]
+    constants = [value.read().ravel() for value in stored if value and math.prod(value.shape) <= width]
     if len(constants) < len(stored):
         return None
     if node.op_type == "ArrayFeatureExtractor" or (node.op_type == "Gather" and node.attributes.get("axis")):
         return columns.take(constants[0], axis=1, mode="wrap")
     change = _factor_and_shift(node, constants)
-    if change is None or any(np.size(each) not in (1, width) for each in change):
+    if change is None or any(np.size(value) not in (1, width) for value in change):
         return None
     factor, shift = change
     return np.stack([columns[0], columns[1] * factor, columns[2] * factor + shift])
 
 
 def _factor_and_shift(node: Node, constants: list[Array]) -> tuple[Array | float, Array | float] | None:
+    """Read a node as `x * factor + shift`. None if it is another kind of operator."""
     match node.op_type:
         case "Add":
             return 1, constants[0]

@@ -14,7 +14,8 @@ _FEWEST_PIXELS = 64
 
 def scaler_left_outside(evidence: Evidence) -> str | None:
     """Describe the scaling of the features under which the model does far better, if there is one."""
-    sample, found = evidence.sample, []
+    sample = evidence.sample
+    repairs = []
     given = float(evidence.skill(sample.scores))
     # Pixels that are too large may leave a classifier's answers right, but make its mistakes very confident.
     given_loss, guessing = evidence.loss(np.stack([sample.scores, 0 * sample.scores]))
@@ -23,10 +24,10 @@ def scaler_left_outside(evidence: Evidence) -> str | None:
         return None
     for fix, features in _scalings(sample.features):
         (scores,) = sample.scores_for(features[None])
-        found.append((float(evidence.skill(scores)), fix, features, scores))
-    if not found:
+        repairs.append((float(evidence.skill(scores)), fix, features, scores))
+    if not repairs:
         return None
-    skill, fix, features, scores = found[likeliest([each[0] for each in found])]
+    skill, fix, features, scores = repairs[likeliest([repair[0] for repair in repairs])]
     loss = evidence.loss(scores)
     if not evidence.is_real(skill) or loss > given_loss:
         return None
@@ -41,7 +42,9 @@ def scaler_left_outside(evidence: Evidence) -> str | None:
         return None
     if evidence.chance(scores, sample.regressors(features)) > RARE:
         return None
-    where = " For image files, that is the `scale` in `preprocess`." if sample.examples.is_lazy else ""
+    where = ""
+    if sample.examples.is_lazy:
+        where = " For image files, that is the `scale` in `preprocess`."
     return (
         f"The model was trained on features that were scaled outside its graph. These run {_range(sample.features)}. "
         f"With {fix}, {how}. Scale the data as for the model's first training.{where}"
@@ -62,18 +65,20 @@ def scaled_twice(sample: Sample, stored: list[ScalerStatistics], evidence: Evide
     is_min_max = np.nanmin(features) > -0.2 and np.nanmax(features) < 1.2 and _look_min_max_scaled(deviation)
     # Features such as shares lie from 0 to 1 by nature, and then the scaler shows it.
     is_min_max &= not _look_min_max_scaled(standard.deviation[known])
-    misfits = min((each.misfit(sample.features)[known] for each in stored), key=np.median)
-    if not (is_standard or is_min_max) or np.mean(misfits > (FITS / 2 if evidence else FAR_OFF)) <= 0.5:
+    misfits = min((statistics.misfit(sample.features)[known] for statistics in stored), key=np.median)
+    limit = FITS / 2 if evidence else FAR_OFF  # without the scores to confirm it, the misfit must be plainer
+    if not (is_standard or is_min_max) or np.mean(misfits > limit) <= 0.5:
         return None
     how = ""
     if evidence:
-        restored = [standardised(sample.features) * each.deviation + each.mean for each in stored]
+        restored = [standardised(sample.features) * statistics.deviation + statistics.mean for statistics in stored]
         scores = sample.scores_for(np.where(standard.known, np.stack(restored), sample.features))
         given, skill = float(evidence.skill(sample.scores)), float(evidence.skill(scores).max())
         if skill < LEAST_SKILL or 1 - given < 1.25 * (1 - skill):
             return None
         how = f" With the scaling undone, {skills(given, skill)}."
-    worst, at = misfits.argmax(), np.flatnonzero(known)[misfits.argmax()]
+    worst = misfits.argmax()
+    at = np.flatnonzero(known)[worst]
     return (
         f"The features are scaled already, but the graph has a scaler of its own. {sample.names[at]!r} has a mean of "
         f"{mean[worst]:.3g} and a standard deviation of {deviation[worst]:.3g}, where the scaler subtracts "

@@ -27,39 +27,46 @@ _MOST_NAMED = 3
 
 @dataclass(frozen=True)
 class _Stranded:
+    """A feature whose values lie outside the thresholds at which the trees split it."""
+
     name: str
     values: Array
     thresholds: Array
 
     def __str__(self) -> str:
-        rows, splits = (f"{each.min():.3g} to {each.max():.3g}" for each in (self.values, self.thresholds))
+        rows, splits = (f"{array.min():.3g} to {array.max():.3g}" for array in (self.values, self.thresholds))
         return f"{self.name} reaches the trees as {rows}, and they split it at {splits}"
 
 
 def stranded_splits(plan: Plan) -> list[Notice]:
+    """Warn of the features that the trained trees' splits no longer divide."""
     trees = [node for node in plan.program.graph.nodes if node.op_type in TREES and node.inputs[1] in plan.trained]
     if not trees:
         return []
     sample = plan.train.new.sample(_ROWS, 0)
     batch = sample.batch(sample.take(sample.rows))
     try:
-        judge = reference_runner_for(plan.model, [node.inputs[0] for node in trees])
-        given = run_reference(judge, sample.binding, batch.inputs, batch.rows)
+        runner = reference_runner_for(plan.model, [node.inputs[0] for node in trees])
+        given = run_reference(runner, sample.binding, batch.inputs, batch.rows)
     except ReferenceRunFailed:  # the job itself will say where
         return []
-    found, splits = list[_Stranded](), 0
+    stranded: list[_Stranded] = []
+    splits = 0
     for name, values in given.items():
         pairs = [Ensemble.of(node).thresholds() for node in trees if node.inputs[0] == name]
-        features, thresholds = (np.concatenate(each) for each in zip(*pairs, strict=True))
-        found += _stranded(sample, values.reshape(-1, values.shape[-1])[: batch.rows], features, thresholds)
+        features, thresholds = (np.concatenate(arrays) for arrays in zip(*pairs, strict=True))
+        stranded += _stranded(sample, values.reshape(-1, values.shape[-1])[: batch.rows], features, thresholds)
         splits += len(thresholds)
-    if not found:
+    if not stranded:
         return []
-    found.sort(key=lambda each: -len(each.thresholds))
-    others = f" The same holds for {len(found) - _MOST_NAMED} more." if len(found) > _MOST_NAMED else ""
+    stranded.sort(key=lambda feature: -len(feature.thresholds))
+    share = sum(len(feature.thresholds) for feature in stranded) / splits
+    others = ""
+    if len(stranded) > _MOST_NAMED:
+        others = f" The same holds for {len(stranded) - _MOST_NAMED} more."
     detail = (
-        f"{sum(len(each.thresholds) for each in found) / splits:.0%} of the trees' splits no longer divide the rows: "
-        f"{'; '.join(map(str, found[:_MOST_NAMED]))}.{others} Retraining keeps the splits, so the model cannot tell "
+        f"{share:.0%} of the trees' splits no longer divide the rows: "
+        f"{'; '.join(map(str, stranded[:_MOST_NAMED]))}.{others} Retraining keeps the splits, so the model cannot tell "
         "such values apart. If their units have changed, send them in the old ones. Otherwise grow new trees."
     )
     return [Notice(code="splits_do_not_divide", detail=detail)]
@@ -67,8 +74,10 @@ def stranded_splits(plan: Plan) -> list[Notice]:
 
 def _stranded(sample: Examples, table: Array, features: Array, thresholds: Array) -> Iterator[_Stranded]:
     for feature in np.unique(features[features < table.shape[1]]).tolist():
-        column, own = table[:, feature].astype(np.float64), thresholds[features == feature]
-        values, own = column[np.isfinite(column)], own[np.isfinite(own)]
+        column = table[:, feature].astype(np.float64)
+        values = column[np.isfinite(column)]
+        own = thresholds[features == feature]
+        own = own[np.isfinite(own)]
         if len(np.unique(values)) < _FEWEST_VALUES or len(np.unique(own)) < _FEWEST_THRESHOLDS:
             continue
         low, high = np.quantile(values, [0.01, 0.99])
@@ -78,7 +87,7 @@ def _stranded(sample: Examples, table: Array, features: Array, thresholds: Array
 
 
 def _column_behind(sample: Examples, feature: Array) -> str | None:
-    """The one that puts the rows in the same order, as it does through any scaler."""
+    """Name the column that a feature comes from: the one that sorts the rows alike, as it does through any scaler."""
     known = np.isfinite(feature)
     for name in (name for names in sample.binding.columns().values() for name in names):
         column = sample.dataset.columns[name]

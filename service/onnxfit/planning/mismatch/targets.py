@@ -23,13 +23,13 @@ def transformed_target(evidence: Evidence, stored: list[ScalerStatistics]) -> st
     given = float(evidence.skill(scores))
     if given > 0:
         return None
-    found = []
+    repairs = []
     for cause, fix, repaired in _repairs(evidence, stored):
         after = Evidence(sample, repaired)
-        found.append((float(after.skill(scores)), cause, fix, after))
-    if not found:
+        repairs.append((float(after.skill(scores)), cause, fix, after))
+    if not repairs:
         return None
-    skill, cause, fix, after = found[likeliest([each[0] for each in found])]
+    skill, cause, fix, after = repairs[likeliest([repair[0] for repair in repairs])]
     if not after.is_real(skill):
         return None
     if np.allclose(after.truth.mean(), scores.mean()):
@@ -72,7 +72,9 @@ def _repairs(evidence: Evidence, stored: list[ScalerStatistics]) -> Iterator[tup
 def _allowed(drift: float, raw: Array) -> float:
     """Give the part of a drift to forgive, so that a target that has also grown is still recognised."""
     # Small values could be matched to their logarithms by that freedom alone.
-    return 0.9 * drift if abs(drift) < _DRIFT and raw.mean() > _VERY_FAR else 0
+    if abs(drift) < _DRIFT and raw.mean() > _VERY_FAR:
+        return 0.9 * drift
+    return 0
 
 
 def _is_no_linear_drift(evidence: Evidence, transformed: Array) -> bool:
@@ -81,7 +83,8 @@ def _is_no_linear_drift(evidence: Evidence, transformed: Array) -> bool:
     if not _FAR < factor < np.inf or max(evidence.truth.mean(), transformed.mean()) < _FAR:
         return False
     scores = evidence.sample.scores
-    straight, curved = evidence.correlation(scores), Evidence(evidence.sample, transformed).correlation(scores)
+    straight = evidence.correlation(scores)
+    curved = Evidence(evidence.sample, transformed).correlation(scores)
     return bool(factor > _VERY_FAR or 1 - curved**2 < 1.05 * (1 - straight**2))
 
 
@@ -93,7 +96,7 @@ def _predicts_other_units(evidence: Evidence, stored: list[ScalerStatistics]) ->
         return False
     if not stored:
         return _is_far_from_standard(sample.scores) and evidence.skill(sample.scores_in_other_units()).max() < 0
-    features_fit = min(each.misfit(sample.features).max() for each in stored) < FITS
+    features_fit = min(statistics.misfit(sample.features).max() for statistics in stored) < FITS
     return bool(features_fit) and (_is_far_from_standard(sample.scores) or abs(sample.scores.mean()) > 5)
 
 

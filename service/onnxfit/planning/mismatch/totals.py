@@ -17,7 +17,9 @@ _ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
-class Totals:
+class TotalsRow:
+    """A row that holds the totals of the others, with the message that says so."""
+
     row: int
     column: str  # one of those that it sums up
     value: float
@@ -29,8 +31,11 @@ class Totals:
         return column is not None and bool((column[examples.rows] == self.value).any())
 
 
-def find_totals(dataset: ColumnDataset) -> Totals | None:
-    """Look through a dataset as it is stored, where such a row's label and gaps have not yet been refused."""
+def find_totals(dataset: ColumnDataset) -> TotalsRow | None:
+    """Find a row of totals.
+
+    Look through a dataset as it is stored, where such a row's label and gaps have not yet been refused.
+    """
     rows = dataset.rows
     columns = list(islice(_number_columns(dataset), min(_MOST_COLUMNS, _MOST_CELLS // rows)))
     summing = [(row, name, values) for name, values in columns if (row := _row_of_sum(values)) is not None]
@@ -41,13 +46,15 @@ def find_totals(dataset: ColumnDataset) -> Totals | None:
     # Some row may be the sum of one sparse column by accident, but hardly the last one.
     if not is_last and count < max(2, len(columns) / 4):
         return None
-    name, value = next((name, float(values[row])) for found, name, values in summing if found == row)
-    fix = f"Remove it, or upload a table with the option max_rows={rows - 1}." if is_last else "Remove it."
+    name, value = next((name, float(values[row])) for own_row, name, values in summing if own_row == row)
+    fix = "Remove it."
+    if is_last:
+        fix = f"Remove it, or upload a table with the option max_rows={rows - 1}."
     detail = (
         f"Row {row + 1} is a row of totals. In {count} of {len(columns)} columns of numbers it is the sum of all other "
         f"rows, as {value:.7g} is in {name!r}. {fix}"
     )
-    return Totals(row, name, value, detail)
+    return TotalsRow(row, name, value, detail)
 
 
 def _number_columns(dataset: ColumnDataset) -> Iterator[tuple[str, Array]]:
@@ -59,9 +66,13 @@ def _number_columns(dataset: ColumnDataset) -> Iterator[tuple[str, Array]]:
 
 
 def _row_of_sum(values: Array) -> int | None:
+    """Find the row whose value is the sum of a column's other values."""
     values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0).clip(-1e300, 1e300)
     row = int(np.abs(values).argmax())
-    total, values[row] = values[row], 0
+    total = values[row]
+    values[row] = 0
     # Each term of a series that doubles is nearly the sum of those before it, but a total stands further out.
     stands_out = abs(total) > 2.5 * np.abs(values).max() and np.count_nonzero(values) >= _FEWEST_SUMMED
-    return row if stands_out and abs(values.sum() - total) <= _ROUNDING * abs(total) else None
+    if stands_out and abs(values.sum() - total) <= _ROUNDING * abs(total):
+        return row
+    return None

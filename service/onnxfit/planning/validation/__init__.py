@@ -1,4 +1,4 @@
-"""Divides the rows between training and validation, so that a model is judged on rows that it never saw."""
+"""Divides the rows between training and validation, so that a model is measured on rows that it never saw."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ class RowSplit:
     train: Array
     held: Array | None = None
     folds: list[splits.Split] = field(default_factory=list)
-    units: Array | None = None  # by row of the dataset: the same number for rows that are no independent evidence
+    units: Array | None = None  # for each row, a number that it shares with its copies or its group
 
 
 def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: Callable[[], float]) -> RowSplit:
@@ -42,18 +42,20 @@ def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: C
         return RowSplit(validation, examples.rows)
 
     validation = _with_time_order(validation, examples, is_automatic)
-    sides = _sides(validation, examples)
-    distinct = int(np.count_nonzero(np.bincount(sides)))
+    groups = _row_groups(validation, examples)
+    distinct = int(np.count_nonzero(np.bincount(groups)))
     if validation.needs_size and is_automatic and distinct < 2:
         return RowSplit(None, examples.rows)
     if validation.needs_size:
         size = {"fraction": _FRACTION}
         if is_automatic and isinstance(spec.optimizer, Lbfgs):
-            size = _size_for_the_solver(validation, len(sides), distinct)
+            size = _size_for_the_solver(validation, len(groups), distinct)
+        elif is_automatic and spec.early_stopping:
+            size = {"fraction": _usual_fraction(len(groups))}
         elif is_automatic:
-            size = _size(validation, len(sides), distinct, None if spec.early_stopping else job_seconds)
+            size = _size(validation, len(groups), distinct, job_seconds)
         validation = validation.model_copy(update=size)
-    return _divided(validation, examples, sides, spec.seed)
+    return _divided(validation, examples, groups, spec.seed)
 
 
 def without_folds(validation: Validation) -> Validation:
@@ -62,15 +64,18 @@ def without_folds(validation: Validation) -> Validation:
 
 
 def held_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
-    """Rows to train on and rows to measure on, in the usual proportion."""
+    """Split the examples into rows to train on and rows to measure on, in the usual proportion."""
     kept, held = splits.hold_out(units_of(examples), _usual_fraction(len(examples.rows)), seed, _classes(examples))
     return replace(examples, rows=examples.rows[kept]), replace(examples, rows=examples.rows[held])
 
 
 def _with_time_order(validation: Validation, examples: Examples, is_automatic: bool) -> Validation:
+    """Settle `by_time` and `order_by`, looking for a time column or a series where the spec leaves them open."""
     if validation.order_by:
         return validation.model_copy(update={"by_time": True})
-    may_be_by_time = is_automatic and not validation.group_by if validation.by_time is None else validation.by_time
+    may_be_by_time = validation.by_time
+    if may_be_by_time is None:
+        may_be_by_time = is_automatic and not validation.group_by
     if not may_be_by_time:
         return validation.model_copy(update={"by_time": False})
     column = time_column(examples)
@@ -78,50 +83,58 @@ def _with_time_order(validation: Validation, examples: Examples, is_automatic: b
     return validation.model_copy(update={"by_time": by_time, "order_by": column})
 
 
-def _sides(validation: Validation, examples: Examples) -> Array:
-    """For each row, a number that it shares with the rows that must stay on its side. In time, that is its moment."""
+def _row_groups(validation: Validation, examples: Examples) -> Array:
+    """Number the groups of rows that must stay on one side of the split. In time, a group is a moment."""
     if validation.group_by is not None:
         name = find_column(examples.dataset, validation.group_by, "validation.group_by")
         return splits.numbered(name, examples.dataset.columns[name][examples.rows], "group_by")
     if validation.order_by is not None:
         return moments_of(find_column(examples.dataset, validation.order_by, "validation.order_by"), examples)
-    return np.arange(len(examples.rows)) if validation.by_time else _copies(validation, examples)
+    if validation.by_time:
+        return np.arange(len(examples.rows))
+    return _copies(validation, examples)
 
 
 def _copies(validation: Validation, examples: Examples) -> Array:
-    return units_of(examples) if validation.duplicates == "together" else np.arange(len(examples.rows))
+    """Give each row a number, which its copies share if the spec keeps them together."""
+    if validation.duplicates == "together":
+        return units_of(examples)
+    return np.arange(len(examples.rows))
 
 
-def _size(
-    validation: Validation, rows: int, distinct: int, job_seconds: Callable[[], float] | None
-) -> dict[str, float]:
-    """Folds where they are affordable and rows are scarce, and else a fraction."""
+def _size(validation: Validation, rows: int, distinct: int, job_seconds: Callable[[], float]) -> dict[str, float]:
+    """Choose folds where rows are scarce and the runs are affordable, and otherwise a fraction to hold out."""
     if validation.by_time:
         folds, affordable = _FOLDS_IN_TIME, _SECONDS_FOR_FOLDS_IN_TIME
     else:
         folds = min(_FOLDS, distinct)
         affordable = next((seconds for most, seconds in _SECONDS_FOR_FOLDS if distinct <= most), 0)
-    if job_seconds and affordable and job_seconds() <= affordable:
+    if affordable and job_seconds() <= affordable:
         return {"folds": folds}
     return {"fraction": _usual_fraction(rows)}
 
 
 def _size_for_the_solver(validation: Validation, rows: int, distinct: int) -> dict[str, float]:
-    """It fits all rows either way, since the runs that hold some out share its passes."""
+    """Choose folds or a fraction for L-BFGS. It fits all rows either way, as the held-out runs share its passes."""
     if rows > _MOST_ROWS_IN_SOLVED_FOLDS:
         return {"fraction": _usual_fraction(rows), "refit": True}
-    return {"folds": _FOLDS_IN_TIME if validation.by_time else min(_FOLDS, distinct)}
+    if validation.by_time:
+        return {"folds": _FOLDS_IN_TIME}
+    return {"folds": min(_FOLDS, distinct)}
 
 
 def _usual_fraction(rows: int) -> float:
     return round(min(_FRACTION, max(_LEAST_FRACTION, _ROWS_ENOUGH / rows)), 2)
 
 
-def _divided(validation: Validation, examples: Examples, sides: Array, seed: int) -> RowSplit:
-    parts = _splits(validation, examples, sides, seed)
+def _divided(validation: Validation, examples: Examples, groups: Array, seed: int) -> RowSplit:
+    """Make the split that a fully settled `validation` describes."""
+    parts = _splits(validation, examples, groups, seed)
     measured = np.concatenate([held for _, held in parts])
-    has_few_groups = validation.group_by and len(np.unique(sides[measured])) < _GROUPS_TO_TEST
-    units = _copies(validation, examples) if validation.by_time or has_few_groups else sides
+    has_few_groups = validation.group_by and len(np.unique(groups[measured])) < _GROUPS_TO_TEST
+    units = groups
+    if validation.by_time or has_few_groups:
+        units = _copies(validation, examples)
     if validation.by_time:
         parts = [(kept, _unseen(held, kept, units)) for kept, held in parts]
     rows = examples.rows
@@ -131,24 +144,25 @@ def _divided(validation: Validation, examples: Examples, sides: Array, seed: int
     return RowSplit(validation, *parts[0], units=units)
 
 
-def _splits(validation: Validation, examples: Examples, sides: Array, seed: int) -> list[splits.Split]:
+def _splits(validation: Validation, examples: Examples, groups: Array, seed: int) -> list[splits.Split]:
     if validation.folds and validation.by_time:
-        return splits.folds_in_time(sides, validation.folds)
+        return splits.folds_in_time(groups, validation.folds)
     if validation.folds:
-        return splits.folds(sides, validation.folds, seed, _classes(examples))
+        return splits.folds(groups, validation.folds, seed, _classes(examples))
     assert validation.fraction is not None
     if validation.by_time:
-        return [splits.hold_out_latest(sides, validation.fraction)]
+        return [splits.hold_out_latest(groups, validation.fraction)]
     if validation.group_by:
-        return [splits.hold_out_groups(sides, validation.fraction, seed)]
-    return [splits.hold_out(sides, validation.fraction, seed, _classes(examples))]
+        return [splits.hold_out_groups(groups, validation.fraction, seed)]
+    return [splits.hold_out(groups, validation.fraction, seed, _classes(examples))]
 
 
 def _unseen(held: Array, kept: Array, units: Array) -> Array:
-    """The held rows that are no later copy of a training row, if there are any."""
+    """Drop the held-out rows that are copies of a training row, unless that would leave none."""
     is_new = ~np.isin(units[held], units[kept])
     return held[is_new] if is_new.any() else held
 
 
 def _classes(examples: Examples) -> Array | None:
+    """Give the labels to stratify a split by, if some loss has one for each row."""
     return next((examples.labels(term) for term in examples.terms if term.labels_rows and term.target), None)

@@ -1,4 +1,4 @@
-"""Finds rows that are copies of each other. One on each side of a split would pass memory off as skill."""
+"""Finds rows that are copies of each other. A copy on each side of a split would reward memorising."""
 
 import math
 import zlib
@@ -14,7 +14,7 @@ _LONGEST_NAME = 24  # characters, on average. Longer texts are no categories.
 
 
 def units_of(examples: Examples) -> Array:
-    """For each row, a number that only its copies share. They have the same inputs, whatever their targets."""
+    """Give each row a number that only its copies share. Copies have the same inputs, whatever their targets."""
     hashes = np.zeros(examples.dataset.rows, np.uint64)
     for name in dict.fromkeys(name for names in examples.binding.columns().values() for name in names):
         hashes = _mixed(hashes + _hashes(examples.dataset.columns[name]))
@@ -41,7 +41,7 @@ def _hashes_of_block(block: Array) -> Array:
 
 
 def _mixed(numbers: Array) -> Array:
-    """Spreads each bit over all the others. The products wrap around."""
+    """Mix the bits of hashes, so that each affects all the others. The products wrap around."""
     for _ in range(2):
         numbers = (numbers ^ (numbers >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
     return numbers
@@ -56,7 +56,8 @@ def _repeat_by_chance(examples: Examples, hashes: Array, distinct: int) -> bool:
     feeds = examples.binding.rows.values()
     if sum(feed.take(sample.dataset, sample.rows[:1]).size for feed in feeds) > _WIDEST_SAMPLED:
         return False
-    chance_of_a_match, distinct_in_sample = 1.0, len(np.unique(hashes[sample.rows]))
+    chance_of_a_match = 1.0
+    distinct_in_sample = len(np.unique(hashes[sample.rows]))
     for feed in feeds:
         for values in feed.take(sample.dataset, sample.rows).reshape(len(sample.rows), -1).T:
             shares = np.unique(values, return_counts=True)[1] / len(values)
@@ -68,7 +69,7 @@ def _repeat_by_chance(examples: Examples, hashes: Array, distinct: int) -> bool:
 
 
 def _are_categories(values: Array) -> bool:
-    """Whole numbers and short names may be. Measurements and sentences are not."""
+    """Tell whether values may be categories: whole numbers and short names may, measurements and sentences not."""
     if values.dtype.kind in "OU":
         return bool(np.mean([len(text) for text in values.tolist()]) <= _LONGEST_NAME)
     return values.dtype.kind != "f" or np.array_equal(values, values.round(), equal_nan=True)

@@ -19,15 +19,18 @@ _SMOOTH = 0.7  # the correlation of each row with the next
 
 
 def time_column(examples: Examples) -> str | None:
-    """The column that tells each row's time, if one divides the rows usefully. One that they are sorted by is best."""
+    """Find a column of times that would divide the rows usefully. One that they are sorted by is preferred."""
     dataset = examples.dataset
     targets = {name for term in examples.terms for name in columns_of(term.spec.target)}
-    numbers = [name for name, each in dataset.columns.items() if each.dtype.kind in "iuf" and each.ndim == 1]
+    numbers = [name for name, column in dataset.columns.items() if column.dtype.kind in "iuf" and column.ndim == 1]
     certain = [*dates.date_columns(dataset), *filter(_ALWAYS_TIME.fullmatch, numbers)]
     certain += [name for name in numbers if dates.holds_numbered_days(dataset.columns[name])]
     unsorted = []
     for name in (*certain, *filter(_TIME_IF_SORTED.fullmatch, numbers)):
-        if name in targets or (moments := _usable_moments(name, examples)) is None:
+        if name in targets:
+            continue
+        moments = _usable_moments(name, examples)
+        if moments is None:
             continue
         if _is_sorted(moments):
             return name
@@ -37,7 +40,7 @@ def time_column(examples: Examples) -> str | None:
 
 
 def moments_of(name: str, examples: Examples) -> Array:
-    """For each row, the place of its moment among all of the column's."""
+    """Rank the rows by a column of times. Rows of the same moment get the same number."""
     column = examples.dataset.columns[name]
     try:
         values = dates.moments(column, examples.rows) if column.size == len(column) else column[examples.rows]
@@ -54,10 +57,11 @@ def is_series(examples: Examples) -> bool:
         return False  # images, which lie in the order of their folders
     width = sum(feed.take(examples.dataset, examples.rows[:1]).size for feed in feeds)
     rows = examples.rows[: min(_ROWS_TRIED, max(_FEWEST_ROWS, _NUMBERS_TRIED // max(width, 1)))]
-    taken = [each for feed in feeds if (each := feed.take(examples.dataset, rows)).dtype.kind == "f"]
+    taken = [feed.take(examples.dataset, rows) for feed in feeds]
+    taken = [values for values in taken if values.dtype.kind == "f"]
     if len(rows) < _FEWEST_ROWS or not taken:
         return False
-    inputs = np.hstack([each.reshape(len(rows), -1) for each in taken]).astype(np.float64)
+    inputs = np.hstack([values.reshape(len(rows), -1) for values in taken]).astype(np.float64)
     inputs = inputs[np.r_[True, (inputs[1:] != inputs[:-1]).any(axis=1)]]  # copies side by side are no series
     if len(inputs) < _FEWEST_ROWS:
         return False
@@ -65,6 +69,7 @@ def is_series(examples: Examples) -> bool:
 
 
 def _usable_moments(name: str, examples: Examples) -> Array | None:
+    """Rank the rows by a column, if it holds times whose latest ones make a validation set of a sensible size."""
     try:
         moments = moments_of(name, examples)
     except InvalidSpec:
@@ -88,6 +93,7 @@ def _overlap(inputs: Array) -> bool:
 
 
 def _is_smooth(inputs: Array) -> bool:
+    """Tell whether most features change little from one row to the next."""
     varying = inputs[:, inputs.std(axis=0) > 0]
     if all(map(_is_sorted, varying.T)):  # a grid of points, as for a curve to fit
         return False
@@ -96,7 +102,7 @@ def _is_smooth(inputs: Array) -> bool:
 
 
 def _is_sorted_by_target(examples: Examples) -> bool:
-    """A table that is sorted by class or by value looks smooth too, but its last rows are another class."""
+    """Tell whether the rows are sorted by class or by value. Such a table looks smooth too, but is no series."""
     for term in examples.terms:
         if term.labels_rows and term.target:
             labels = examples.labels(term)

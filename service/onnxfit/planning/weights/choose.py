@@ -23,6 +23,8 @@ from onnxfit.spec import JobSpec
 
 @dataclass(frozen=True)
 class Trainable:
+    """The weights that a job trains, and the working copy of the graph that trains them."""
+
     spec: JobSpec  # with the solver's choices made, if it is to be used
     program: Program  # the part of the model that the losses read
     weights: dict[str, Weight]  # all of the model's, with an adapted matrix as its base and its factors
@@ -34,31 +36,38 @@ class Trainable:
     warnings: list[Notice]
 
 
-def choose_trainable(spec: JobSpec, start: StartingModel, survey: Trainability, examples: Examples) -> Trainable:
-    """Raises `InvalidSpec` if nothing would train, or if a weight that was picked cannot."""
-    matrices = lora.pick_matrices(spec.lora, survey.weights, spec.freeze) if spec.lora else []
-    matrices = [name for name in matrices if name not in start.head_weights]
-    picked = select(survey.weights, spec.train or [], spec.freeze)
+def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainability, examples: Examples) -> Trainable:
+    """Choose the weights that train, and whether by L-BFGS or by gradient steps.
+
+    Raises `InvalidSpec` if nothing would train, or if a weight that was picked cannot.
+    """
+    matrices = []
+    if spec.lora:
+        matrices = lora.pick_matrices(spec.lora, trainability.weights, spec.freeze)
+        matrices = [name for name in matrices if name not in start.head_weights]
+    picked = select(trainability.weights, spec.train or [], spec.freeze)
     selected = [name for name in picked if name not in (*matrices, *start.head_weights)]
-    if any(survey.weights[name].fixed_because == STORED_ROWS for name in picked) and not survey.learned:
-        reasons = " ".join(each.detail for each in survey.blockers(term.reading for term in examples.terms))
+    if any(trainability.weights[name].fixed_because == STORED_ROWS for name in picked) and not trainability.learned:
+        blockers = trainability.blockers(term.reading for term in examples.terms)
+        reasons = " ".join(blocker.detail for blocker in blockers)
         raise InvalidSpec(f"The model cannot be trained. {reasons}", "nearest_neighbours")
-    selected += start.head_to_train(survey.weights, spec.freeze)
+    selected += start.head_to_train(trainability.weights, spec.freeze)
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
-    reached, warnings = _within_reach([*selected, *matrices], survey, examples)
+    reached, warnings = _within_reach([*selected, *matrices], trainability, examples)
     trained = [name for name in reached if name not in matrices]
-    zeros_kept, keep_zeros = zeros_to_keep(spec, survey.weights, reached)
+    zeros_kept, keep_zeros = zeros_to_keep(spec, trainability.weights, reached)
 
     mend_mirrored_rows(start.model, trained)
-    program = survey.part(term.reading for term in examples.terms)
-    if solved := with_the_solver(spec, start, program, survey.weights, trained, examples):
-        return Trainable(solved, program, survey.weights, trained, [], {}, zeros_kept, keep_zeros, warnings)
-    trained, left_out = _by_steps(trained, survey, has_adapters=bool(matrices))
-    copied = copied_weights((survey.weights[name] for name in trained), examples.binding.fixed_rows)
+    program = trainability.part(term.reading for term in examples.terms)
+    if solved := with_the_solver(spec, start, program, trainability.weights, trained, examples):
+        return Trainable(solved, program, trainability.weights, trained, [], {}, zeros_kept, keep_zeros, warnings)
+    trained, left_out = _by_steps(trained, trainability, has_adapters=bool(matrices))
+    copied = copied_weights((trainability.weights[name] for name in trained), examples.binding.fixed_rows)
     program = tie_mirrored_rows(tie_copies(program, copied), trained)
-    statistics = _statistics(program, survey, trained)
-    weights, adapters = survey.weights, list[lora.Adapter]()
+    statistics = _statistics(program, trainability, trained)
+    weights = trainability.weights
+    adapters: list[lora.Adapter] = []
     if spec.lora:
         matrices = [name for name in matrices if name in reached]
         program, weights, adapters = lora.adapt(program, weights, matrices, zeros_kept, spec.lora, spec.seed)
@@ -69,40 +78,48 @@ def choose_trainable(spec: JobSpec, start: StartingModel, survey: Trainability, 
     return Trainable(spec, program, weights, trained, adapters, statistics, zeros_kept, keep_zeros, warnings + left_out)
 
 
-def _by_steps(trained: list[str], survey: Trainability, has_adapters: bool) -> tuple[list[str], list[Notice]]:
-    """Those of the weights that gradient steps may train."""
-    needy = [name for name in trained if survey.weights[name].needs_solver]
-    if not needy:
+def _by_steps(trained: list[str], trainability: Trainability, has_adapters: bool) -> tuple[list[str], list[Notice]]:
+    """Leave out the weights that only the solver can train, with a warning. Refuses a job that has no others."""
+    solver_only = [name for name in trained if trainability.weights[name].needs_solver]
+    if not solver_only:
         return trained, []
-    cause = f"The weights {listed(needy)} are solved for, and take no gradient steps"
-    if len(needy) == len(trained) and not has_adapters:
+    cause = f"The weights {listed(solver_only)} are solved for, and take no gradient steps"
+    if len(solver_only) == len(trained) and not has_adapters:
         raise InvalidSpec(f"{cause}. Leave `optimizer` and its rate out, or give it the kind `lbfgs`.")
     detail = f"{cause}, so they stay as they are. To train them, leave out `optimizer` and other settings of steps."
-    return [name for name in trained if name not in needy], [Notice(code="weights_unreached", detail=detail)]
+    others = [name for name in trained if name not in solver_only]
+    return others, [Notice(code="weights_unreached", detail=detail)]
 
 
-def _within_reach(selected: list[str], survey: Trainability, examples: Examples) -> tuple[list[str], list[Notice]]:
+def _within_reach(
+    selected: list[str], trainability: Trainability, examples: Examples
+) -> tuple[list[str], list[Notice]]:
+    """Keep the selected weights that the losses have a gradient for, and warn of the others.
+
+    Refuses the job if none is left, or if an unsupported operator is what stops a gradient.
+    """
     outputs = [term.reading for term in examples.terms]
-    reached = survey.reached(outputs)
+    reached = trainability.reached(outputs)
     trained = [name for name in selected if name in reached]
     if len(trained) == len(selected):
         return trained, []
     unreached = listed((name for name in selected if name not in reached), 50)
-    blockers = "".join(f" {each.detail}" for each in survey.blockers(outputs)[:3])
-    if cut_off := sorted(survey.cut_off(outputs).intersection(selected)):
+    blockers = "".join(f" {blocker.detail}" for blocker in trainability.blockers(outputs)[:3])
+    if cut_off := sorted(trainability.cut_off(outputs).intersection(selected)):
         raise InvalidSpec(
             f"No gradient can reach the weights {listed(cut_off, 50)}.{blockers} To train only the others, "
             "`freeze` these.",
             "unsupported_operator",
         )
     if not trained:
-        names = listed(each.output for each in outputs)
+        names = listed(reading.output for reading in outputs)
         raise InvalidSpec(f"The loss on {names} has no gradient for {unreached}.{blockers}", "no_gradient")
     detail = f"The loss has no gradient for these weights, so they stay as they are: {unreached}.{blockers}"
     return trained, [Notice(code="weights_unreached", detail=detail)]
 
 
-def _statistics(needed: Program, survey: Trainability, trained: list[str]) -> dict[Node, list[str]]:
-    learning = {use.node for name in trained for use in survey.weights[name].uses if use.position in (1, 2)}
+def _statistics(needed: Program, trainability: Trainability, trained: list[str]) -> dict[Node, list[str]]:
+    """Find the running mean and variance of each BatchNormalization node whose scale or bias trains."""
+    learning = {use.node for name in trained for use in trainability.weights[name].uses if use.position in (1, 2)}
     layers = [node for node in needed.graph.walk() if node.op_type == "BatchNormalization" and node in learning]
-    return {node: names for node in layers if (names := statistics_of(survey.program, node))}
+    return {node: names for node in layers if (names := statistics_of(trainability.program, node))}

@@ -18,13 +18,14 @@ _LARGE, _SMALL = 32.0, 0.02  # a typical value and a spread, beside the 1 of sta
 
 @torch.no_grad()
 def has_uneven_scales(program: Program, first_layers: list[Layer], examples: Examples) -> bool:
+    """Tell whether a feature of the first layers, or a regression target, is far from standardised."""
     sample = examples.sample(_ROWS, 0)
     arrays = sample.take(sample.rows)
     trunk = program.pruned(layer.features for layer in first_layers)
     module = OnnxModule(trunk, options=RunOptions(widen_halves=True, onnxruntime_helps=True))
     batch = sample.batch(on_device(arrays, CPU))
     features = BatchedModule(module, sample.binding)(batch.inputs, batch.rows).values()
-    tables = [to_numpy(each).reshape(-1, each.shape[-1]) for each in features]
+    tables = [to_numpy(values).reshape(-1, values.shape[-1]) for values in features]
     for term, target in zip(sample.terms, sample.batch(arrays).targets, strict=True):
         if target is not None and not term.classifies:
             tables.append(target.reshape(len(target), -1))
@@ -32,7 +33,10 @@ def has_uneven_scales(program: Program, first_layers: list[Layer], examples: Exa
 
 
 def _is_uneven(table: Array) -> bool:
-    """A column that is mostly the same, such as a rare category or a pixel at the edge, is not small."""
+    """Tell whether some column is very large, or varies very little.
+
+    A column that is mostly the same, such as a rare category or a pixel at the edge, does not count as small.
+    """
     table = table.astype(np.float64)
     low, high = np.quantile(table, [0.1, 0.9], axis=0)
     varies = (table != np.median(table, axis=0)).mean(axis=0) > 0.5

@@ -59,6 +59,7 @@ class SolvedLayers:
 
     @classmethod
     def of(cls, program: Program, trained: list[str], examples: Examples) -> "SolvedLayers":
+        """Find the layers among the trained weights. It runs the model on a few rows, to see the features' shapes."""
         layers = find_layers(program, trained)
         if first := first_layers(program, layers, trained):
             module = OnnxModule(program, options=RunOptions(widen_halves=True, onnxruntime_helps=True))
@@ -67,6 +68,7 @@ class SolvedLayers:
         return cls(layers, first, last_layers(program, layers, trained))
 
     def are_all_first(self, trained: list[str]) -> bool:
+        """Tell whether every trained weight belongs to a first layer."""
         return {name for layer in self.first for name in layer.weights}.issuperset(trained)
 
 
@@ -78,38 +80,45 @@ def with_the_solver(
     trained: list[str],
     examples: Examples,
 ) -> JobSpec | None:
-    """The spec with its choices for L-BFGS made, or None for a job of gradient steps.
+    """Decide whether L-BFGS trains the job. Returns the spec with its choices made, or None for gradient steps.
 
     Raises `InvalidSpec` if the spec or the model needs the solver, and something rules it out.
     """
-    needy = [name for name in trained if weights[name].needs_solver]
-    is_asked_for, is_open = isinstance(spec.optimizer, Lbfgs), "optimizer" not in spec.model_fields_set
+    solver_only = [name for name in trained if weights[name].needs_solver]
+    is_asked_for = isinstance(spec.optimizer, Lbfgs)
+    is_open = "optimizer" not in spec.model_fields_set
     if not (is_asked_for or is_open):
         return None
     if obstacle := _obstacle(spec, start, weights, trained, examples):
         if is_asked_for:
             raise InvalidSpec(f"The optimizer `lbfgs` cannot go with {obstacle}.")
-        if needy and all(weights[name].needs_solver for name in trained if weights[name].role is Role.MATRIX):
-            raise InvalidSpec(f"The weights {listed(needy)} are solved for, which cannot go with {obstacle}.")
+        if solver_only and all(weights[name].needs_solver for name in trained if weights[name].role is Role.MATRIX):
+            raise InvalidSpec(f"The weights {listed(solver_only)} are solved for, which cannot go with {obstacle}.")
         return None
-    if not (is_asked_for or needy or _suits(program, weights, trained, examples)):
+    # Once chosen, the solver is named in the stored spec, so a job's attempts do not run `_suits` again.
+    if not (is_asked_for or solver_only or _suits(program, weights, trained, examples)):
         return None
     for layer in find_layers(program, trained):
         if layer.others and not set(layer.weights).issubset(trained):
             raise InvalidSpec(f"The weights {listed(layer.weights)} only train together. Train or `freeze` them all.")
     optimizer = spec.optimizer if isinstance(spec.optimizer, Lbfgs) else Lbfgs(kind="lbfgs")
     if optimizer.pull is None:
-        optimizer = optimizer.model_copy(update={"pull": "auto" if optimizer.learning_rate == "auto" else 0.0})
+        pull = "auto" if optimizer.learning_rate == "auto" else 0.0
+        optimizer = optimizer.model_copy(update={"pull": pull})
     filled = {"epochs": spec.epochs or _MOST_EPOCHS, "schedule": Steady(), "batch_norm": "fixed", "back_off": False}
     return spec.model_copy(update={"optimizer": optimizer, **filled})
 
 
 def with_poisson_losses(given: list[Loss], program: Program, examples: Examples) -> Examples:
-    """Where the spec names no loss, an exponential output with no negative target gets the one that is convex."""
-    terms = [
-        term.choosing(kind="poisson") if loss.kind is None and _predicts_counts(program, term, examples) else term
-        for loss, term in zip(given, examples.terms, strict=True)
-    ]
+    """Use the Poisson loss for an exponential output with no negative target, where the spec names no loss.
+
+    For such an output it is convex, and the squared error is not.
+    """
+    terms = []
+    for loss, term in zip(given, examples.terms, strict=True):
+        if loss.kind is None and _predicts_counts(program, term, examples):
+            term = term.choosing(kind="poisson")
+        terms.append(term)
     return replace(examples, terms=terms)
 
 
@@ -123,6 +132,7 @@ def _predicts_counts(program: Program, term: LossTerm, examples: Examples) -> bo
 def _obstacle(
     spec: JobSpec, start: StartingModel, weights: Mapping[str, Weight], trained: list[str], examples: Examples
 ) -> str | None:
+    """Describe what rules the solver out, for a message. None if nothing does."""
     if field := next((field for field, is_given in _OF_STEPS.items() if is_given(spec)), None):
         return f"this `{field}`, a setting of gradient steps"
     if spec.batch_norm == "update" and _trains_batch_norm(weights, trained):
@@ -141,7 +151,7 @@ def _obstacle(
 
 
 def _suits(program: Program, weights: Mapping[str, Weight], trained: list[str], examples: Examples) -> bool:
-    """Whether it is a linear model, or a small dense network whose scales no one rate would suit."""
+    """Tell whether the model suits the solver: it is linear, or a small dense network with uneven scales."""
     size = sum(math.prod(weights[name].stored.shape) for name in trained)
     if size > _MOST_LINEAR_WEIGHTS or not all(loss_class(term).suits_the_solver for term in examples.terms):
         return False
@@ -153,7 +163,8 @@ def _suits(program: Program, weights: Mapping[str, Weight], trained: list[str], 
         layers = SolvedLayers.of(program, trained, examples)
     except NodeFailed:  # the job is about to be refused, with the reason
         return False
-    if not layers.first or len(examples.rows) * sum(map(_features_of(program), layers.first)) > _MOST_FEATURES_KEPT:
+    features_per_row = sum(_feature_count(program, layer) for layer in layers.first)
+    if not layers.first or len(examples.rows) * features_per_row > _MOST_FEATURES_KEPT:
         return False
     if layers.are_all_first(trained) and len(layers.last) == len(layers.all):
         return not _has_frozen_layers_after(program, layers.all)
@@ -165,7 +176,7 @@ def _trains_batch_norm(weights: Mapping[str, Weight], trained: list[str]) -> boo
 
 
 def _has_only_dense_layers(program: Program, weights: Mapping[str, Weight], trained: list[str]) -> bool:
-    """Among the trained ones."""
+    """Tell whether every trained matrix belongs to a layer that the solver knows."""
     matrices = {name for name in trained if weights[name].role is Role.MATRIX}
     return matrices.issubset(layer.matrix for layer in find_layers(program, trained))
 
@@ -176,15 +187,13 @@ def _has_frozen_layers_after(program: Program, layers: list[Layer]) -> bool:
     return any(role_of(node, 1) is Role.MATRIX for node in later)
 
 
-def _features_of(program: Program) -> Callable[[Layer], int]:
-    def count(layer: Layer) -> int:
-        shape = program.stored[layer.matrix].shape
-        return shape[-1 if layer.by_output else 0]
-
-    return count
+def _feature_count(program: Program, layer: Layer) -> int:
+    shape = program.stored[layer.matrix].shape
+    return shape[-1] if layer.by_output else shape[0]
 
 
 def _is_a_vector(sizes: ValueSizes, name: str) -> bool:
+    """Tell whether a value holds one vector of numbers for each row."""
     layout = sizes.layout(name)
     if layout is None or not np.issubdtype(layout.dtype, np.number):
         return False

@@ -1,4 +1,4 @@
-"""With a fixed batch size, an exporter may store a weight once for each row, as it does a class token."""
+"""Ties the copies of a weight that is stored once for each row of a fixed batch, as a class token may be."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,13 +12,15 @@ from onnxfit.graph.weights import Weight
 
 
 def copied_weights(weights: Iterable[Weight], fixed_rows: int | None) -> list[str]:
-    found = []
+    """List the weights that hold the same values once for each row of a fixed batch."""
+    names = []
     for weight in weights:
         shape = weight.stored.shape
         if (fixed_rows or 1) > 1 and len(shape) > 1 and shape[0] == fixed_rows and weight.role is not Role.MATRIX:
             values = weight.stored.read()
-            found += [weight.name] if (values == values[0]).all() else []
-    return found
+            if (values == values[0]).all():
+                names.append(weight.name)
+    return names
 
 
 def tie_copies(program: Program, names: list[str]) -> Program:
@@ -31,5 +33,7 @@ def tie_copies(program: Program, names: list[str]) -> Program:
         nodes.append(Node("Expand", [f"{name}::mean", f"{name}::shape"], [f"{name}::tied"], 13))
     for node in program.graph.nodes:
         inputs = [f"{name}::tied" if name in names else name for name in node.inputs]
-        nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
+        if inputs != node.inputs:
+            node = replace(node, inputs=inputs)
+        nodes.append(node)
     return Program(replace(program.graph, nodes=nodes), stored)

@@ -24,6 +24,11 @@ _MOST_PROBLEMS = 200
 
 
 class Trainability:
+    """A model's weights, which of them each output has a gradient for, and what blocks the others.
+
+    `learned` names the weights that are not taken for constants. `unsupported` has the nodes that the runtime lacks.
+    """
+
     def __init__(self, model: OnnxFile) -> None:
         self.model, self.program = model, model.program
         self.weights = find_weights(self.program)
@@ -38,8 +43,8 @@ class Trainability:
         self._stable = with_whole_sigmoids(self.program)
 
     def part(self, outputs: Iterable[Reading | str]) -> Program:
-        """What a loss on these outputs computes. Its outputs are the readings."""
-        readings = list(dict.fromkeys(Reading(each) if isinstance(each, str) else each for each in outputs))
+        """Cut out the part of the graph that losses on these outputs need. Its outputs are the readings."""
+        readings = list(dict.fromkeys(Reading(output) if isinstance(output, str) else output for output in outputs))
         added = [node for reading in readings for node in nodes_for(self.program, reading) or ()]
         return self._stable.extended(added).pruned(reading.name for reading in readings)
 
@@ -61,9 +66,11 @@ class Trainability:
 
     @cached_property
     def trainable_outputs(self) -> list[str]:
+        """The outputs on which a loss could train the model."""
         return [name for name in self.program.graph.outputs if self._is_trainable(name)]
 
     def describe(self) -> ModelDescription:
+        """Describe the model as the API shows it: its inputs, outputs and weights, and any problems."""
         reached = self.reached(Reading(name, keeps_noise=True) for name in self.trainable_outputs)
         cut_off = self.cut_off(self.trainable_outputs) & self.learned
         weights = []
@@ -71,7 +78,9 @@ class Trainability:
             stored = weight.stored
             if not stored.shape and not (isinstance(stored, StoredTensor) and stored.proto.name == name):
                 continue  # exporters write hundreds of single numbers as Constant nodes
-            reason = weight.fixed_because or (None if name in reached else "no output has a usable gradient for it")
+            reason = weight.fixed_because or None
+            if not reason and name not in reached:
+                reason = "no output has a usable gradient for it"
             shape: list[int | str | None] = list(stored.shape)
             weights.append(
                 WeightInfo(
@@ -83,41 +92,44 @@ class Trainability:
                     reason=reason,
                 )
             )
+        problems = []
+        if cut_off or not self.trainable_outputs:
+            problems = self._problems()
         return ModelDescription(
             opsets={key or "ai.onnx": version for key, version in opsets_of(self.model.proto.opset_import).items()},
             inputs=inputs_of(self.model),
             outputs=outputs_of(self.model),
             weights=weights,
             trainable=bool(self.trainable_outputs),
-            problems=self._problems() if cut_off or not self.trainable_outputs else [],
+            problems=problems,
         )
 
     def blockers(self, outputs: Iterable[Reading | str]) -> list[Notice]:
-        """Every node that keeps these outputs from being computed, or keeps a gradient from a weight."""
+        """Describe each node that keeps these outputs from being computed, or keeps a gradient from a weight."""
         needed = list(self.part(outputs).graph.walk())
         fed = downstream(self.program, self.learned)
-        neighbours, found = neighbour_lookups(self.program), []
+        neighbours = neighbour_lookups(self.program)
+        notices = []
         for node in needed:
             if node in neighbours:
                 cause = "fetches the labels of the nearest stored rows. Such a model has no weights: it is its rows"
                 advice = "New rows would change the file's shapes, so fit it again on the old and the new rows"
-                found.append(Notice(code="nearest_neighbours", detail=f"The {_name(node)} {cause}. {advice}."))
+                notices.append(Notice(code="nearest_neighbours", detail=f"The {_name(node)} {cause}. {advice}."))
             elif node.op_type in TREES and node in self.unsupported:
                 detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}."
-                found.append(Notice(code="unsupported_operator", detail=detail))
+                notices.append(Notice(code="unsupported_operator", detail=detail))
             elif node.op_type in TREES and node.inputs[0] in fed:
                 cause = "sorts rows into the leaves of trees, so no gradient reaches what it is given"
-                found.append(Notice(code="no_gradient", detail=f"The {_name(node)} {cause}."))
+                notices.append(Notice(code="no_gradient", detail=f"The {_name(node)} {cause}."))
             elif node.op_type in QUANTISED and not self.program.stored.keys().isdisjoint(node.inputs[:4]):
-                advice = (
-                    "works on quantised weights, which cannot be trained. Retrain the float model, then quantise it"
-                )
-                found.append(Notice(code="quantised", detail=f"The {_name(node)} {advice}."))
+                cause = "works on quantised weights, which cannot be trained"
+                advice = "Retrain the float model, then quantise it"
+                notices.append(Notice(code="quantised", detail=f"The {_name(node)} {cause}. {advice}."))
             elif node in self.unsupported and (not fed.isdisjoint(node.reads) or not onnxruntime_knows(node)):
                 advice = "Export the model without it, or install a converter for it"
                 detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}. {advice}."
-                found.append(Notice(code="unsupported_operator", detail=detail))
-        return found
+                notices.append(Notice(code="unsupported_operator", detail=detail))
+        return notices
 
     def _is_trainable(self, output: str) -> bool:
         reached = self.reached([output]) & self.learned
@@ -139,8 +151,10 @@ class Trainability:
                 "a step such as rounding, a vote or a cast to integers. Export the scores before it as an output too."
             )
             return [Notice(code="no_gradient", detail=detail)]
-        constants = f" Its tensors {listed(self.weights)} are taken for constants." if self.weights else ""
-        return [Notice(code="no_weights", detail=f"The model stores no floating-point weights to train.{constants}")]
+        detail = "The model stores no floating-point weights to train."
+        if self.weights:
+            detail += f" Its tensors {listed(self.weights)} are taken for constants."
+        return [Notice(code="no_weights", detail=detail)]
 
 
 def _name(node: Node) -> str:

@@ -27,7 +27,9 @@ def zeros_to_keep(
     if asked is False or (asked == "auto" and spec.init != "keep"):
         return [], False
     with_zeros, pruned = [], []
-    for name in (name for name in trained if weights[name].role is Role.MATRIX and not weights[name].needs_solver):
+    for name in trained:
+        if weights[name].role is not Role.MATRIX or weights[name].needs_solver:
+            continue
         values = weights[name].stored.read()
         if 0 < np.count_nonzero(values) < values.size:  # a matrix of nothing but zeros is yet to be learned
             with_zeros.append(name)
@@ -39,18 +41,26 @@ def zeros_to_keep(
 
 
 def _as_matrix(weight: Weight, values: Array) -> Array:
-    """With a line for each input or output. The linear models of `ai.onnx.ml` store their rows end to end."""
+    """Reshape a weight to have a line for each input or output.
+
+    The linear models of `ai.onnx.ml` store their rows end to end.
+    """
     attributes = weight.uses[0].node.attributes
     if values.ndim == 1:
         labels = attributes.get("classlabels_ints") or attributes.get("classlabels_strings") or ()
         rows = attributes.get("targets", len(labels)) or 1
         values = values.reshape(rows if values.size % rows == 0 else 1, -1)
-        return values[:1] if rows == len(labels) == 2 else values  # one row, and its negative
+        if rows == len(labels) == 2:  # one row, and its negative
+            return values[:1]
+        return values
     values = values.squeeze()
-    return np.atleast_2d(values) if values.ndim < 2 else values.reshape(len(values), -1)
+    if values.ndim < 2:
+        return np.atleast_2d(values)
+    return values.reshape(len(values), -1)
 
 
 def _is_pruned(matrix: Array) -> bool:
+    """Tell whether a matrix's zeros look like pruning, and not like quantisation or unused features."""
     zeros = matrix == 0
     if zeros.mean() < _SCATTERED:
         return False

@@ -29,7 +29,7 @@ Settings = TypeVar("Settings", bound=Preprocess)
 
 @dataclass(frozen=True)
 class Preparation:
-    """What a dataset is prepared for, and with."""
+    """What preparing a dataset needs: the job's spec, its model, and its files."""
 
     spec: JobSpec
     dataset_id: str  # the job's own, or its validation dataset
@@ -49,6 +49,8 @@ class Prepared:
 
 
 class ColumnKind(ABC):
+    """A kind of column, such as text or images, that must be turned into arrays before a model can take it."""
+
     def columns_to_make(self, model: OnnxFile) -> list[str]:
         """The new columns that `prepare` may add for this model, so that a spec can name them."""
         return []
@@ -70,9 +72,9 @@ class FileKind(ColumnKind, Generic[Settings]):
 
     @abstractmethod
     def as_input(
-        self, column: str, files: FileColumn, settings: Settings, taker: TensorInfo, job: Preparation
+        self, column: str, files: FileColumn, settings: Settings, model_input: TensorInfo, job: Preparation
     ) -> tuple[LazyColumn, Settings]:
-        """The column as the input `taker` takes it, and the settings with every choice made."""
+        """The column as the input `model_input` takes it, and the settings with every choice made."""
 
     def as_target(
         self, column: str, files: FileColumn, settings: Settings, job: Preparation
@@ -85,7 +87,7 @@ class FileKind(ColumnKind, Generic[Settings]):
         return False
 
     def prepare(self, data: Prepared, job: Preparation) -> Prepared:
-        """A column that nothing uses stays as it is."""
+        """Decode each column of this kind as an input or a target. A column that nothing uses stays as it is."""
         asked = self._asked(data, job.spec)
         if both := data.roles.ignored.intersection(asked):
             raise InvalidSpec(f"The column {listed(both)} is in both `preprocess` and `ignore`.")
@@ -97,12 +99,12 @@ class FileKind(ColumnKind, Generic[Settings]):
         if not stored:
             return data
 
-        takers = self._takers(data, list(stored))
+        inputs_fed = self._inputs_fed(data, list(stored))
         columns, preprocess = dict(data.dataset.columns), dict(data.preprocess)
         for name, files in stored.items():
             settings = asked.get(name, self.default_settings)
-            if name in takers:
-                columns[name], preprocess[name] = self.as_input(name, files, settings, takers[name], job)
+            if name in inputs_fed:
+                columns[name], preprocess[name] = self.as_input(name, files, settings, inputs_fed[name], job)
             elif name in data.roles.reserved:
                 columns[name], preprocess[name] = self.as_target(name, files, settings, job)
             elif name in asked:
@@ -128,18 +130,18 @@ class FileKind(ColumnKind, Generic[Settings]):
             asked[name] = settings
         return asked
 
-    def _takers(self, data: Prepared, names: list[str]) -> dict[str, TensorInfo]:
+    def _inputs_fed(self, data: Prepared, names: list[str]) -> dict[str, TensorInfo]:
         """The input that each of these columns feeds."""
         dataset, inputs = data.dataset, inputs_of(data.roles.model)
         # Undecoded, a column has one value for each row, and would pass for one feature among many.
         stand_ins = dict.fromkeys(names, np.broadcast_to(0, (dataset.rows, 1, 1, 1)))
-        sources = data.roles.sources(ColumnDataset(dataset.columns | stand_ins), [each.name for each in inputs])
-        takers = {name: each for each in reversed(inputs) for name in columns_of(sources.get(each.name))}
+        sources = data.roles.sources(ColumnDataset(dataset.columns | stand_ins), [info.name for info in inputs])
+        inputs_fed = {name: info for info in reversed(inputs) for name in columns_of(sources.get(info.name))}
         # With inputs that the loss does not need, binding settles only later which one is left for the files.
-        left = [each for each in inputs if each.name not in sources and self.could_take(each)]
+        left = [info for info in inputs if info.name not in sources and self.could_take(info)]
         if len(left) == len(names) == 1 and names[0] not in data.roles.reserved:
-            takers.setdefault(names[0], left[0])
-        return takers
+            inputs_fed.setdefault(names[0], left[0])
+        return inputs_fed
 
     def _unbound(self, column: str, job: Preparation) -> InvalidSpec:
         return InvalidSpec(

@@ -14,22 +14,24 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, recorded
 from onnxfit.planning.inputs.kinds.base import FileKind, Preparation, Prepared, recorded_preprocess
-from onnxfit.planning.inputs.kinds.image_settings import Settling, inherit
+from onnxfit.planning.inputs.kinds.image_settings import ImageResolver, inherit
 from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Image, JobSpec
 
 
 class ImageKind(FileKind[Image]):
+    """Image files are decoded, resized and normalised for the input that they feed, a batch at a time."""
+
     name = "image"
     default_settings = Image(kind="image")
 
     def as_input(
-        self, column: str, files: FileColumn, settings: Image, taker: TensorInfo, job: Preparation
+        self, column: str, files: FileColumn, settings: Image, model_input: TensorInfo, job: Preparation
     ) -> tuple[LazyColumn, Image]:
-        settings = inherit(settings, _recorded(job.model, taker.name, column))
-        settling = Settling(column, settings, taker, files.facts["shape"], _takes_bgr(job.model))
-        transform = settling.transform()
-        return DecodedImages(files, transform, settling.dtype()), _as_spec(column, transform, settings)
+        settings = inherit(settings, _recorded(job.model, model_input.name, column))
+        resolver = ImageResolver(column, settings, model_input, files.facts["shape"], _takes_bgr(job.model))
+        transform = resolver.transform()
+        return DecodedImages(files, transform, resolver.dtype()), _as_spec(column, transform, settings)
 
     def could_take(self, info: TensorInfo) -> bool:
         return len(info.shape or ()) == 4
@@ -43,16 +45,16 @@ class ImageKind(FileKind[Image]):
 
 
 def _takes_bgr(model: OnnxFile) -> bool:
-    """By ONNX's own metadata for images, in which letter case does not count."""
+    """Read the channel order from ONNX's own metadata for images, in which letter case does not count."""
     entries = {key.lower(): value.lower() for key, value in model.metadata.items()}
     return entries.get("image.bitmappixelformat") == "bgr8"
 
 
 def _recorded(model: OnnxFile, input_name: str, column: str) -> Image | None:
-    """What this input last got, whatever its column was called then."""
+    """Read the settings that this input was last trained with, whatever its column was called then."""
     entries = recorded_preprocess(model)
-    found = (entries.get(str(name)) for name in recorded(model, INPUTS_KEY).get(input_name, [column]))
-    return next((each for each in found if isinstance(each, Image)), None)
+    candidates = (entries.get(str(name)) for name in recorded(model, INPUTS_KEY).get(input_name, [column]))
+    return next((entry for entry in candidates if isinstance(entry, Image)), None)
 
 
 def _as_spec(column: str, transform: Transform, settings: Image) -> Image:
@@ -64,7 +66,10 @@ def _as_spec(column: str, transform: Transform, settings: Image) -> Image:
 
 
 def _refuse_positions(column: str, pixels: int, spec: JobSpec, data: Prepared) -> None:
-    """A mask, a box or a key point would stay in place while its image moves."""
+    """Refuse flips and random crops if a target may hold positions.
+
+    A mask, a box or a key point would stay in place while its image moves.
+    """
     dataset = data.dataset
     targets = [columns_of(target) for target in data.roles.loss_targets]
     # A graph with a loss of its own takes its targets as inputs.
@@ -82,9 +87,13 @@ def _refuse_positions(column: str, pixels: int, spec: JobSpec, data: Prepared) -
 
 
 def _are_labels_or_one_number(columns: list[Column], pixels: int) -> bool:
-    values = sum(math.prod(each.shape[1:]) for each in columns)
+    values = sum(math.prod(column.shape[1:]) for column in columns)
     if values <= 1:
         return True
-    if values >= pixels or any(each.ndim > 2 or each.dtype.kind not in "biuf" for each in columns):
+    if values >= pixels or any(column.ndim > 2 or column.dtype.kind not in "biuf" for column in columns):
         return False
-    return all(((block == 0) | (block == 1) | np.isnan(block)).all() for each in columns for _, block in blocks(each))
+    for column in columns:
+        for _, block in blocks(column):
+            if not ((block == 0) | (block == 1) | np.isnan(block)).all():
+                return False
+    return True

@@ -12,53 +12,6 @@ from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Image
 
 _USUAL_CHANNELS = (1, 3, 4)
-
-
-@dataclass(frozen=True)
-class ImageInput:
-    """None is what the model leaves free."""
-
-    layout: str | None = None
-    channels: int | None = None
-    height: int | None = None
-    width: int | None = None
-    values: int | None = None  # of an input that takes each image as one flat row
-
-
-def image_input(info: TensorInfo, layout: str | None) -> ImageInput:
-    """`layout` is the spec's, and decides only where the shape fits both."""
-    if info.shape is None:
-        return ImageInput(layout)
-    sizes = [size if isinstance(size, int) else None for size in info.shape]
-    if len(sizes) == 2:
-        return ImageInput(layout, values=sizes[1])
-    if len(sizes) == 3:
-        lacks_batch = None not in sizes and (sizes[0] in (3, 4) or sizes[2] in _USUAL_CHANNELS)
-        if not lacks_batch:
-            return ImageInput(layout, 1, sizes[1], sizes[2])
-        sizes = [1, *sizes]
-    readings = []
-    if len(sizes) == 4:
-        readings = [ImageInput("nchw", sizes[1], sizes[2], sizes[3]), ImageInput("nhwc", sizes[3], sizes[1], sizes[2])]
-    likely = [each for each in readings if each.channels in _USUAL_CHANNELS]
-    likely = likely or [each for each in readings if each.channels is None]
-    chosen = [each for each in likely if layout in (None, each.layout)]
-    if len(chosen) == 1:
-        return chosen[0]
-    if not likely:
-        fault = "which fits no images of 1, 3 or 4 channels"
-    elif chosen:
-        fault = 'which does not show where the channels are. In `preprocess`, set `layout` to "nchw" or "nhwc"'
-    else:
-        fault = f"which is {likely[0].layout}, but `preprocess` sets `layout` to {layout}"
-    raise InvalidSpec(f"The input {info.name!r} has the shape {info.shape}, {fault}.", "shape_mismatch")
-
-
-def flat_channels(values: int | None, size: tuple[int, int]) -> int | None:
-    """How many channels of this size fill a flat row, if a usual number does."""
-    return next((count for count in _USUAL_CHANNELS if count * math.prod(size) == values), None)
-
-
 _IMAGENET_MEAN, _IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _IMAGENET_RESIZE, _IMAGENET_CROP = 256, 224
 _CHANNELS_BY_COUNT = {1: "grey", 2: "grey", 3: "rgb", 4: "rgba"}
@@ -73,8 +26,19 @@ _INHERITED = (
 )
 
 
+@dataclass(frozen=True)
+class ImageInput:
+    """What the shape of a model's input says about its images. A field is None where the model leaves it free."""
+
+    layout: str | None = None
+    channels: int | None = None
+    height: int | None = None
+    width: int | None = None
+    values: int | None = None  # of an input that takes each image as one flat row
+
+
 def inherit(given: Image, recorded: Image | None) -> Image:
-    """`given`, with what it leaves open as the model was last trained. Augmentation is never inherited."""
+    """Fill in what `given` leaves open from the model's last training. Augmentation is never inherited."""
     if recorded is None or given.preset:
         return given
     if given.channels not in (None, recorded.channels):  # the recorded means are for other channels
@@ -84,7 +48,9 @@ def inherit(given: Image, recorded: Image | None) -> Image:
 
 
 @dataclass(frozen=True)
-class Settling:
+class ImageResolver:
+    """Resolves the settings of one column of images against the input that it feeds."""
+
     column: str
     given: Image
     info: TensorInfo
@@ -92,9 +58,11 @@ class Settling:
     takes_bgr: bool = False  # by the model's metadata
 
     def transform(self) -> Transform:
-        given, taken = self.given, image_input(self.info, self.given.layout)
+        """Settle every step of the preprocessing. Raises `InvalidSpec` where the settings and the input disagree."""
+        given, taken = self.given, _image_input(self.info, self.given.layout)
         crop = self._crop(taken)
-        resize, channels = self._resize(crop), self._channels(taken, crop)
+        resize = self._resize(crop)
+        channels = self._channels(taken, crop)
         if taken.layout is None and (channels != "grey" or self.info.shape is None):
             raise self._contradiction('does not show where the channels go: set `layout` to "nchw" or "nhwc"')
         are_square = self.stored_shape[0] is not None and self.stored_shape[0] == self.stored_shape[1]
@@ -116,58 +84,79 @@ class Settling:
         )
 
     def dtype(self) -> np.dtype[np.generic]:
+        """Choose the type of the decoded pixels."""
+        if self.info.dtype == "float64":
+            return np.dtype(np.float64)
         if "float" in self.info.dtype:
-            return np.dtype(np.float64 if self.info.dtype == "float64" else np.float32)
+            return np.dtype(np.float32)
         if self.info.dtype != "uint8":
             fault = f"the input {self.info.name!r} takes {self.info.dtype}, but images come as floats or uint8"
             raise self._refusal(fault, "type_mismatch")
         return np.dtype(np.uint8)
 
     def _crop(self, taken: ImageInput) -> tuple[int, int]:
+        """Choose the height and the width that the model is given."""
         given, fixed = self.given, (taken.height, taken.width)
-        field = "resize" if given.crop is None and isinstance(given.resize, list) and not given.preset else "crop"
+        field = "crop"
+        if given.crop is None and isinstance(given.resize, list) and not given.preset:
+            field = "resize"
         if asked := getattr(given, field):
             size = _pair(asked)
             if any(side not in (None, wanted) for side, wanted in zip(fixed, size, strict=True)):
                 raise self._contradiction(f"does not take the size that `{field}` gives, {list(size)}")
             return size
-        side = _IMAGENET_CROP if given.preset else given.resize if isinstance(given.resize, int) else None
-        height, width = taken.height or side or self.stored_shape[0], taken.width or side or self.stored_shape[1]
+        side = None
+        if given.preset:
+            side = _IMAGENET_CROP
+        elif isinstance(given.resize, int):
+            side = given.resize
+        height = taken.height or side or self.stored_shape[0]
+        width = taken.width or side or self.stored_shape[1]
         if height is None or width is None:
             raise self._contradiction("leaves the size free, and the images differ: set `resize` to [height, width]")
         return height, width
 
     def _resize(self, crop: tuple[int, int]) -> int | tuple[int, int]:
         asked = self.given.resize
+        if asked is None and self.given.preset:
+            return round(max(crop) * _IMAGENET_RESIZE / _IMAGENET_CROP)
         if asked is None:
-            return round(max(crop) * _IMAGENET_RESIZE / _IMAGENET_CROP) if self.given.preset else crop
+            return crop
         if any(side < needed for side, needed in zip(_pair(asked), crop, strict=True)):
             raise self._refusal(f"`resize` is {asked}, which is too small for a crop of {list(crop)}", "shape_mismatch")
         return asked if isinstance(asked, int) else _pair(asked)
 
     def _channels(self, taken: ImageInput, crop: tuple[int, int]) -> str:
-        count = taken.channels or flat_channels(taken.values, crop)
+        count = taken.channels or _flat_channels(taken.values, crop)
         if taken.values and not count:
             raise self._contradiction(f"does not fit images of {list(crop)}: set `resize` to [height, width]")
         stored = 1 if self.stored_shape[2] in (1, 2) and not self.given.preset else 3
         usual = _CHANNELS_BY_COUNT[count or stored]
-        channels = self.given.channels or ("bgr" if usual == "rgb" and self.takes_bgr else usual)
+        if usual == "rgb" and self.takes_bgr:
+            usual = "bgr"
+        channels = self.given.channels or usual
         if count not in (None, CHANNEL_COUNTS[channels]):
             raise self._contradiction(f"does not take the {CHANNEL_COUNTS[channels]} of `channels` {channels}")
         return channels
 
     def _normalisation(self, channels: str) -> tuple[float, tuple[float, ...], tuple[float, ...]]:
-        given, count, is_raw = self.given, CHANNEL_COUNTS[channels], self.dtype().kind == "u"
+        """Choose the scale, and each channel's mean and standard deviation."""
+        given = self.given
+        count = CHANNEL_COUNTS[channels]
+        is_raw = self.dtype().kind == "u"
         scale, mean, std = given.scale, given.mean, given.std
         if given.preset:
             if count != 3 and (mean is None or std is None):
                 raise self._contradiction("does not take the three channels that the preset has means for")
             order = -1 if channels == "bgr" else 1
-            scale, std = scale or 1 / 255, std or _IMAGENET_STD[::order]
-            mean = _IMAGENET_MEAN[::order] if mean is None else mean
+            scale = scale or 1 / 255
+            std = std or _IMAGENET_STD[::order]
+            if mean is None:
+                mean = _IMAGENET_MEAN[::order]
         if scale is None and not is_raw:
             raise self._unknown_normalisation()
-        means, stds = self._for_channels("mean", mean or 0.0, count), self._for_channels("std", std or 1.0, count)
+        means = self._for_channels("mean", mean or 0.0, count)
+        stds = self._for_channels("std", std or 1.0, count)
         if is_raw and (scale not in (None, 1) or any(means) or set(stds) != {1}):
             fault = (
                 f"the input {self.info.name!r} takes raw uint8 pixels, so leave out `preset`, `scale`, `mean`, `std`"
@@ -195,6 +184,40 @@ class Settling:
 
     def _refusal(self, fault: str, code: str | None = None) -> InvalidSpec:
         return InvalidSpec(f"In `preprocess` for the column {self.column!r}: {fault}.", code)
+
+
+def _image_input(info: TensorInfo, layout: str | None) -> ImageInput:
+    """Read an input's shape as that of images. `layout` is the spec's, and decides only where the shape fits both."""
+    if info.shape is None:
+        return ImageInput(layout)
+    sizes = [size if isinstance(size, int) else None for size in info.shape]
+    if len(sizes) == 2:
+        return ImageInput(layout, values=sizes[1])
+    if len(sizes) == 3:
+        lacks_batch = None not in sizes and (sizes[0] in (3, 4) or sizes[2] in _USUAL_CHANNELS)
+        if not lacks_batch:
+            return ImageInput(layout, 1, sizes[1], sizes[2])
+        sizes = [1, *sizes]
+    readings = []
+    if len(sizes) == 4:
+        readings = [ImageInput("nchw", sizes[1], sizes[2], sizes[3]), ImageInput("nhwc", sizes[3], sizes[1], sizes[2])]
+    likely = [reading for reading in readings if reading.channels in _USUAL_CHANNELS]
+    likely = likely or [reading for reading in readings if reading.channels is None]
+    chosen = [reading for reading in likely if layout in (None, reading.layout)]
+    if len(chosen) == 1:
+        return chosen[0]
+    if not likely:
+        fault = "which fits no images of 1, 3 or 4 channels"
+    elif chosen:
+        fault = 'which does not show where the channels are. In `preprocess`, set `layout` to "nchw" or "nhwc"'
+    else:
+        fault = f"which is {likely[0].layout}, but `preprocess` sets `layout` to {layout}"
+    raise InvalidSpec(f"The input {info.name!r} has the shape {info.shape}, {fault}.", "shape_mismatch")
+
+
+def _flat_channels(values: int | None, size: tuple[int, int]) -> int | None:
+    """How many channels of this size fill a flat row, if a usual number does."""
+    return next((count for count in _USUAL_CHANNELS if count * math.prod(size) == values), None)
 
 
 def _pair(size: int | list[int]) -> tuple[int, int]:

@@ -85,7 +85,7 @@ def _tokenizer(column: str, inputs: TokenInputs, job: Preparation) -> Tokenizer:
 def _tokenised(
     tokenizer: Tokenizer, dataset: ColumnDataset, texts: list[str], max_length: int | None, job: Preparation
 ) -> Sequences:
-    """The tokens of all rows. They are made at the job's submission, and its attempts read them from that file."""
+    """Tokenise all rows. That is done once, at the job's submission, and its attempts read the kept file."""
     columns = [dataset.columns[name] for name in texts]
     key = ["tokens", job.dataset_id, texts, max_length]
     path = kept_file(key, job.files, job.scratch, lambda path: tokenizer.encode(columns, max_length, path))
@@ -105,12 +105,13 @@ def _padding(sequences: Sequences, tokenizer: Tokenizer, inputs: TokenInputs, jo
 
 
 def _sees_the_padding(spec: JobSpec, inputs: TokenInputs, model: OnnxFile) -> bool:
-    """Whether padding may change the model's outputs. Neither a mask nor a decoder lets that on the right count."""
+    """Tell whether padding may change the outputs. On the right, it cannot with a mask or in a decoder."""
     has_a_cache = is_decoder(model.program.graph.inputs)
     return not (inputs.mask or has_a_cache or any(loss.target_type == "tokens" for loss in spec.losses))
 
 
 def _max_length(entry: Text, tokenizer: Tokenizer, inputs: TokenInputs, model: OnnxFile) -> int | None:
+    """Choose the length in tokens at which rows are cut. None if nothing limits it."""
     most = inputs.fixed_length or longest_sequence(model.program)
     if most and entry.max_length and entry.max_length > most:
         raise InvalidSpec(f"`max_length` is {entry.max_length}, but the model takes at most {most} tokens.")
@@ -121,16 +122,23 @@ def _max_length(entry: Text, tokenizer: Tokenizer, inputs: TokenInputs, model: O
 
 
 def _check_tables(sequences: Sequences, width: int, tokenizer: Tokenizer, inputs: TokenInputs, model: OnnxFile) -> None:
+    """Refuse a tokenizer whose ids or token types do not fit the model's embedding tables."""
     is_padded = bool(sequences.lengths.min() < width)
     # The whole vocabulary counts, since a few rows may happen to use only its start.
-    highest_id = max(int(sequences.ids.max()), tokenizer.vocabulary - 1, tokenizer.pad_id if is_padded else 0)
-    highest_type = max(int(sequences.types.max()), tokenizer.pad_type if is_padded else 0)
+    highest_id = max(int(sequences.ids.max()), tokenizer.vocabulary - 1)
+    highest_type = int(sequences.types.max())
+    if is_padded:
+        highest_id = max(highest_id, tokenizer.pad_id)
+        highest_type = max(highest_type, tokenizer.pad_type)
     for info, highest in ((inputs.ids, highest_id), (inputs.types, highest_type)):
         if info is None:
             continue
-        dtype, rows = numpy_dtype(info.dtype), table_rows(model.program, info.name)
+        dtype = numpy_dtype(info.dtype)
+        rows = table_rows(model.program, info.name)
         most = rows - 1 if rows else highest
-        if highest > (most := min(most, np.iinfo(dtype).max) if dtype.kind in "iu" else most):
+        if dtype.kind in "iu":
+            most = min(most, np.iinfo(dtype).max)
+        if highest > most:
             raise InvalidSpec(
                 f"The tokenizer gives the input {info.name!r} values up to {highest}, but the model takes only up to "
                 f"{most}. Upload the model with the tokenizer.json that it was trained with.",
@@ -141,10 +149,10 @@ def _check_tables(sequences: Sequences, width: int, tokenizer: Tokenizer, inputs
 def _columns(
     sequences: Sequences, width: int, pads_left: bool, tokenizer: Tokenizer, inputs: TokenInputs
 ) -> dict[str, TokenColumn]:
-    # `next_token` needs a mask to find the padding, even if the graph takes none.
-    made = (
-        {} if inputs.mask else {ATTENTION_MASK: TokenColumn(sequences, None, 0, width, np.dtype(np.int64), pads_left)}
-    )
+    """Make a column for each of the model's token inputs."""
+    made = {}
+    if not inputs.mask:  # `next_token` needs a mask to find the padding, even if the graph takes none
+        made[ATTENTION_MASK] = TokenColumn(sequences, None, 0, width, np.dtype(np.int64), pads_left)
     for info, values, pad in (
         (inputs.ids, sequences.ids, tokenizer.pad_id),
         (inputs.mask, None, 0),
@@ -160,10 +168,8 @@ def _sources(spec: JobSpec, dataset: ColumnDataset, texts: list[str], inputs: To
     sources = dict(spec.inputs)
     for info in filter(None, (inputs.ids, inputs.mask, inputs.types)):
         source = given_source(spec, info.name)
-        if source is None or [column_like(dataset, name) or name for name in columns_of(source)] in (
-            [info.name],
-            texts,
-        ):
+        named = [column_like(dataset, name) or name for name in columns_of(source)]
+        if source is None or named in ([info.name], texts):
             sources[info.name] = info.name
         elif info is inputs.ids:
             raise InvalidSpec(f"Both `inputs` and the text of {listed(texts)} feed {info.name!r}. Leave one out.")

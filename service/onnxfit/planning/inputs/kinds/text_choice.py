@@ -13,12 +13,12 @@ from onnxfit.graph.tokens import TokenInputs
 from onnxfit.planning.inputs.kinds.base import Prepared, recorded_preprocess
 from onnxfit.spec import JobSpec, Text
 
-Choice = tuple[str, Text]  # with the columns named as the dataset spells them
+TextChoice = tuple[str, Text]  # with the columns named as the dataset spells them
 
 
-def given_text(spec: JobSpec, data: Prepared) -> Choice | None:
-    """The spec's own entry."""
-    entries = {name: each for name, each in spec.preprocess.items() if isinstance(each, Text)}
+def given_text(spec: JobSpec, data: Prepared) -> TextChoice | None:
+    """Find the text column that the spec's `preprocess` names, with its settings."""
+    entries = {name: settings for name, settings in spec.preprocess.items() if isinstance(settings, Text)}
     if len(entries) > 1:
         raise InvalidSpec(
             f"`preprocess` tokenises {listed(entries)}, but only one sequence can be made. To join two columns, write "
@@ -29,25 +29,27 @@ def given_text(spec: JobSpec, data: Prepared) -> Choice | None:
 
 def default_text(
     spec: JobSpec, data: Prepared, model: OnnxFile, inputs: TokenInputs, has_tokenizer: bool
-) -> Choice | None:
-    """None if something else feeds the model's tokens, or if there is no text."""
+) -> TextChoice | None:
+    """Choose a text column where `preprocess` names none.
+
+    Returns None if something else feeds the model's tokens, or if there is no text.
+    """
     dataset = data.dataset
-    earlier = {name: each for name, each in recorded_preprocess(model).items() if isinstance(each, Text)}
+    earlier = {name: entry for name, entry in recorded_preprocess(model).items() if isinstance(entry, Text)}
     column, entry = next(iter(earlier.items()), (None, Text(kind="text")))
     if (source := given_source(spec, inputs.ids.name)) is not None:
         named = [find_column(dataset, name, "inputs") for name in columns_of(source)]
         if len(named) not in (1, 2) or not all(_is_text(dataset.columns[name]) for name in named):
             return None
         return _checked(data, named[0], entry.model_copy(update={"pair": named[1] if named[1:] else None}))
-    if any(each.dtype == "str" for each in inputs_of(model)):
+    if any(info.dtype == "str" for info in inputs_of(model)):
         return None
     free = _free_columns(spec, data)
     texts = [name for name, values in free.columns.items() if _is_prose(values)]
     if not texts or _has_tokens(dataset, free, model, inputs, has_tokenizer):
         return None
     if column is not None:
-        found = [column_like(free, name) for name in entry.columns_read(column)]
-        if all(found):
+        if all(column_like(free, name) for name in entry.columns_read(column)):
             return _checked(data, column, entry)
         if entry.pair is not None:
             raise InvalidSpec(
@@ -71,7 +73,7 @@ def given_source(spec: JobSpec, input_name: str) -> Source | None:
 
 
 def _free_columns(spec: JobSpec, data: Prepared) -> ColumnDataset:
-    """Those that have no other use."""
+    """Keep the columns that have no other use."""
     dataset, roles = data.dataset, data.roles
     taken = {*roles.reserved, *roles.ignored, *roles.dates}
     named = [*spec.preprocess, *(name for source in spec.inputs.values() for name in columns_of(source))]
@@ -88,11 +90,12 @@ def _has_tokens(
             return True
     # A model's single input takes all other columns. Beside a tokenizer, plain ones are rather ids, dates or the like.
     numbers = [values for values in free.columns.values() if values.dtype.kind in "iu"]
-    are_tokens = any(each.ndim > 1 or not (has_tokenizer or inputs.is_named) for each in numbers)
+    are_tokens = any(values.ndim > 1 or not (has_tokenizer or inputs.is_named) for values in numbers)
     return len(inputs_of(model)) == 1 and are_tokens
 
 
-def _checked(data: Prepared, column: str, entry: Text) -> Choice:
+def _checked(data: Prepared, column: str, entry: Text) -> TextChoice:
+    """Check that an entry's columns hold text and are not ignored, and spell them as the dataset does."""
     dataset = data.dataset
     names = [find_column(dataset, name, "preprocess") for name in entry.columns_read(column)]
     for name in names:
@@ -116,5 +119,7 @@ def _is_prose(column: Column) -> bool:
 
 
 def _example(column: str, pair: str | None = None) -> str:
-    entry = {"kind": "text"} | ({} if pair is None else {"pair": pair})
+    entry = {"kind": "text"}
+    if pair is not None:
+        entry["pair"] = pair
     return f'"preprocess": {json.dumps({column: entry}, ensure_ascii=False)}'
