@@ -11,8 +11,9 @@ from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import FileColumn
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import open_model
-from onnxfit.planning.inputs.kinds.base import Prepared
-from onnxfit.planning.inputs.kinds.image import decode
+from onnxfit.planning.inputs.kinds.base import Preparation, Prepared
+from onnxfit.planning.inputs.kinds.image import ImageKind
+from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.spec import JobSpec
 from tests.data.images.pictures import noise, saved, taking
 
@@ -25,14 +26,20 @@ def decoded(tmp_path):
         """Also checks that the filled-in spec, posted again, does the same."""
         files = [each if isinstance(each, bytes) else saved(each) for each in images]
         offsets, content = np.cumsum([0, *map(len, files)]), np.frombuffer(b"".join(files), np.uint8)
-        dataset = ColumnDataset({"image": FileColumn(offsets, content, {"shape": list(stored_shape)})})
+        dataset = ColumnDataset({"image": FileColumn("image", offsets, content, {"shape": list(stored_shape)})})
         helper.set_model_props(proto := taking(shape, kind), metadata or {})
         (tmp_path / "model").write_bytes(proto.SerializeToString())
         model = open_model(tmp_path / "model", tmp_path)
         spec = JobSpec(model_id="m", dataset_id="d", preprocess={"image": {"kind": "image", **settings}})
-        first = decode(Prepared(spec, dataset), model)
-        again = decode(Prepared(JobSpec.model_validate_json(first.spec.model_dump_json()), dataset), model)
-        assert again.spec == first.spec
+
+        def prepared(spec):
+            data = Prepared(dataset, ColumnRoles.of(spec, model, dataset), {})
+            return ImageKind().prepare(data, Preparation(spec, "d", model, {}, tmp_path))
+
+        first = prepared(spec)
+        filled_in = spec.model_copy(update={"preprocess": first.preprocess})
+        again = prepared(JobSpec.model_validate_json(filled_in.model_dump_json()))
+        assert again.preprocess == first.preprocess
         assert again.dataset.columns["image"].transform == first.dataset.columns["image"].transform
         return first.dataset.columns["image"]
 
