@@ -7,11 +7,10 @@ import shutil
 import socket
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import tomllib
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import pytest
 import typer
@@ -22,11 +21,12 @@ from onnxfit.settings import Settings
 from onnxfit.store import Store
 from onnxfit.store.jobs import workers
 from onnxfit.system.cores import Cores
-from tests.service import environment
+from tests.service import Service, environment
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker" / "Dockerfile").read_text()
 OUR_SERVICES = ["api", "worker", "gpu-worker"]
+EXTRAS_LEFT_OUT = {"test", "slow", "bench", "ray"}  # those for development, and Ray, which needs a cluster
 PASSWORDS = "POSTGRES_PASSWORD=for-rows\nSTORAGE_PASSWORD=for-files\n"
 
 Services = dict[str, dict[str, Any]]
@@ -44,24 +44,6 @@ def compose() -> list[str]:
 @pytest.fixture(scope="module")
 def services(compose: list[str], tmp_path_factory: pytest.TempPathFactory) -> Services:
     return resolve(compose, tmp_path_factory.mktemp("compose"), "--profile", "gpu")
-
-
-@pytest.fixture
-def fake_api() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Its URL, and its answers by path for the test to fill in. Any other path gets 503."""
-    answers: dict[str, Any] = {}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
-            self.send_response(200 if path in answers else 503)
-            self.end_headers()
-            self.wfile.write(json.dumps(answers.get(path)).encode())
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", answers
-        server.shutdown()
 
 
 def run(*command: str | Path, **options: Any) -> subprocess.CompletedProcess[str]:
@@ -86,16 +68,33 @@ def mounts(service: dict[str, Any]) -> dict[str, str]:
     return {volume["target"]: volume["source"] for volume in service["volumes"]}
 
 
+def reserves_a_gpu(service: dict[str, Any]) -> bool:
+    devices = service.get("deploy", {}).get("resources", {}).get("reservations", {}).get("devices", [])
+    return any("gpu" in device["capabilities"] for device in devices)
+
+
+def stage(target: str) -> str:
+    return DOCKERFILE.partition(f" AS {target}\n")[2].partition("\nFROM ")[0]
+
+
 def check_health(*arguments: str, **settings: object) -> subprocess.CompletedProcess[str]:
     return run(sys.executable, ROOT / "docker" / "healthcheck.py", *arguments, env=environment(**settings))
 
 
 def test_gpu_worker_starts_only_with_its_profile(compose: list[str], services: Services, tmp_path: Path) -> None:
-    assert set(resolve(compose, tmp_path)) == {"postgres", "storage", "api", "worker"}
-    gpu_worker = services["gpu-worker"]
-    assert gpu_worker["build"]["target"] == "cuda"
-    (devices,) = gpu_worker["deploy"]["resources"]["reservations"]["devices"]
-    assert (devices["capabilities"], devices["count"], gpu_worker["command"]) == (["gpu"], -1, ["worker", "--per-gpu"])
+    """Without the profile, the stack must start on a machine that has no GPU."""
+    plain = resolve(compose, tmp_path)
+
+    assert services.keys() - plain.keys() == {"gpu-worker"}
+    assert [name for name, service in services.items() if reserves_a_gpu(service)] == ["gpu-worker"]
+
+
+def test_each_image_is_a_stage_of_the_dockerfile_and_a_gpu_gets_the_one_with_cuda(services: Services) -> None:
+    for service in services.values():
+        if "build" in service:
+            instructions = stage(service["build"]["target"])
+            assert instructions
+            assert ("NVIDIA_DRIVER_CAPABILITIES" in instructions) == reserves_a_gpu(service)
 
 
 @pytest.mark.parametrize("name", ["POSTGRES_PASSWORD", "STORAGE_PASSWORD"])
@@ -110,17 +109,27 @@ def test_only_the_api_is_published_and_only_on_loopback(services: Services) -> N
     assert published == [("api", "127.0.0.1")]
 
 
-def test_each_service_waits_for_a_healthy_predecessor(services: Services) -> None:
-    assert all(service["healthcheck"]["test"] for service in services.values())
-    assert services["api"]["depends_on"]["postgres"]["condition"] == "service_healthy"
-    assert services["api"]["depends_on"]["storage"]["condition"] == "service_healthy"
-    assert services["worker"]["depends_on"]["api"]["condition"] == "service_healthy"
+@pytest.mark.parametrize("name", OUR_SERVICES)
+def test_a_service_starts_after_a_health_check_of_all_that_it_connects_to(services: Services, name: str) -> None:
+    def awaited_by(waiting: str) -> set[str]:
+        conditions = services[waiting].get("depends_on", {})
+        healthy = {other for other, wait in conditions.items() if wait["condition"] == "service_healthy"}
+        return healthy.union(*map(awaited_by, healthy))
+
+    settings = services[name]["environment"]
+    hosts = {urlsplit(settings[variable]).hostname for variable in ("ONNXFIT_DATABASE_URL", "AWS_ENDPOINT_URL")}
+
+    assert hosts <= awaited_by(name)
+    assert all(services[other]["healthcheck"]["test"] for other in {name, *awaited_by(name)})
 
 
 @pytest.mark.parametrize("name", OUR_SERVICES)
 def test_api_and_workers_share_the_database_and_the_files(services: Services, name: str) -> None:
     settings = services[name]["environment"]
-    assert settings["ONNXFIT_DATABASE_URL"] == "postgresql+psycopg://onnxfit@postgres/onnxfit"
+    database, postgres = urlsplit(settings["ONNXFIT_DATABASE_URL"]), services["postgres"]["environment"]
+    user = postgres["POSTGRES_USER"]
+    assert (database.hostname, database.username) == ("postgres", user)
+    assert database.path == f"/{postgres.get('POSTGRES_DB', user)}"
     _, bucket, _, port = services["storage"]["command"]
     assert settings["ONNXFIT_STORAGE_URL"] == f"s3://{bucket}"
     assert settings["AWS_ENDPOINT_URL"] == f"http://storage:{port}"
@@ -157,16 +166,19 @@ def test_env_file_reaches_the_containers(compose: list[str], tmp_path: Path) -> 
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_image_does_not_run_as_root(target: str) -> None:
-    stage = DOCKERFILE.partition(f" AS {target}\n")[2].partition("\nFROM ")[0]
-    assert re.findall(r"^USER (.+)", stage, re.MULTILINE) == ["10001"]
+def test_image_runs_as_the_unprivileged_user_that_owns_its_volumes(target: str) -> None:
+    (owner,) = re.findall(r"useradd --uid (\d+)", DOCKERFILE)
+
+    assert re.findall(r"^USER (.+)", stage(target), re.MULTILINE)[-1:] == [owner] != ["0"]
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_image_has_the_extras_that_a_service_needs(target: str) -> None:
-    stage = DOCKERFILE.partition(f" AS {target}\n")[2].partition("\nFROM ")[0]
-    (extras,) = re.findall(r"\.whl\)\[(.+)\]", stage)
-    assert set(extras.split(",")) == {"postgres", "s3", "text"}
+def test_image_installs_every_extra_that_a_service_can_use(target: str) -> None:
+    """pip only warns of an extra that does not exist."""
+    offered = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    (installed,) = re.findall(r"\.whl\)\[(.+)\]", stage(target))
+
+    assert set(installed.split(",")) == offered.keys() - EXTRAS_LEFT_OUT
 
 
 def test_build_context_holds_all_that_is_copied() -> None:
@@ -176,12 +188,13 @@ def test_build_context_holds_all_that_is_copied() -> None:
     assert all((ROOT / path).exists() for path in copied)
 
 
-def test_api_is_healthy_once_it_is_ready(fake_api: tuple[str, dict[str, Any]]) -> None:
-    url, answers = fake_api
-    assert check_health("api", url).returncode == 1
+def test_api_is_healthy_only_while_it_is_ready(service: Service) -> None:
+    assert check_health("api", service.url).returncode == 0
+    assert "404" in check_health("api", f"{service.url}/elsewhere").stderr
 
-    answers["/readyz"] = {"status": "ok"}
-    assert check_health("api", url).returncode == 0
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        assert check_health("api", f"http://127.0.0.1:{not_listening.getsockname()[1]}").returncode == 1
 
 
 def test_worker_is_healthy_only_while_its_own_host_is_listed(tmp_path: Path) -> None:

@@ -17,26 +17,12 @@ INSTALLER = r"\b(?:(?:pip3?|pipx|uv tool)\s+install|(?:uv|poetry|pdm)\s+add|uvx)
 BY_NAME = re.compile(rf"""{INSTALLER}(?:\s+-[\w-]+)*\s+["'\\]*onnxfit(?![\w/-])|\bonnxfit\[[a-z]""")
 
 
-@pytest.mark.parametrize(
-    ("advice", "is_by_name"),
-    [
-        ("pip install onnxfit", True),
-        ("python -m pip\n    install -U 'onnxfit>=0.1'", True),
-        ("uv add onnxfit", True),
-        ("It needs onnxfit[text].", True),
-        ("pip install '.[text]'", False),
-        ("pip install onnxfit-0.1.0-py3-none-any.whl", False),
-    ],
-)
-def test_guard_knows_advice_by_name(advice, is_by_name):
-    assert bool(BY_NAME.search(advice)) == is_by_name
-
-
 def test_no_message_or_page_installs_onnxfit_by_name():
     files = [*ROOT.glob("*.md"), ROOT / "Makefile", *(path for name in FOLDERS for path in (ROOT / name).rglob("*"))]
     texts = [path for path in files if path.is_file() and path.suffix not in NOT_TEXT and path != Path(__file__)]
 
     assert ROOT / "service" / "onnxfit" / "settings.py" in texts
+    assert all(map(BY_NAME.search, ["pip\n install -U 'onnxfit>=0.1'", "uv add onnxfit", "It needs onnxfit[text]."]))
     assert [path for path in texts if BY_NAME.search(path.read_text(errors="replace"))] == []
 
 

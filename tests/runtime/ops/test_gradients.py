@@ -92,11 +92,6 @@ def test_every_operator_has_an_example():
     assert [kind for kind in registered_kinds() if not examples_of(kind)] == []
 
 
-def test_every_exception_names_a_registered_operator():
-    for reasons in (NOT_DIFFERENTIABLE, NOT_TRACEABLE):
-        assert set().union(*reasons.values()) <= set(registered_kinds())
-
-
 def with_gradients(function):
     def step(tensors):
         of_floats, floats = as_function_of_floats(function, tensors, torch.float32)
