@@ -69,7 +69,7 @@ def test_json_is_the_job_and_options_override_the_spec_file(shell):
 def test_job_without_a_model_leaves_the_output_alone(shell, options, exit_code, code):
     (shell.folder / "better.onnx").write_text("old")
 
-    out, _ = shell.run(*TRAIN, *options, "--json", code=exit_code)
+    out, _ = shell.run(*TRAIN, *options, "--epochs", "5", "--json", code=exit_code)
 
     assert (json.loads(out)["status"], json.loads(out)["error"]["code"]) == ("failed", code)
     assert (shell.folder / "better.onnx").read_text() == "old"

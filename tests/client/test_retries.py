@@ -43,7 +43,8 @@ def test_job_whose_answers_are_lost_is_created_once_and_deleted_without_an_error
 
 
 def test_events_and_a_download_go_on_where_they_were_cut(proxy, shaky, client, tmp_path):
-    job = client.wait(client.submit(models.mlp(), models.regression(), epochs=60, compile="off"))
+    spec = {"optimizer": {"learning_rate": 0.01}, "epochs": 60, "compile": "off"}
+    job = client.wait(client.submit(models.mlp(), models.regression(), **spec))
     proxy.faults += [("/events", cut_in_half), ("/file", cut_in_half), ("/file", cut_in_half)]
 
     assert list(shaky.events(job)) == list(client.events(job))

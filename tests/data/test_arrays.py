@@ -62,9 +62,11 @@ def test_a_bad_file_is_refused_with_the_cause(bench, content, cause):
 def test_parts_of_one_array_are_the_inputs_and_the_target(bench):
     model, data = models.mlp(), models.regression()
     whole = {"data": np.hstack([data["X"], data["target"]])}
-    job = bench.train(model, whole, inputs={"X": "data[:-1]"}, target="data[-1]")
+    job = bench.train(model, whole, inputs={"X": "data[:-1]"}, target="data[-1]", epochs=2)
 
-    np.testing.assert_equal(models.initializers(job.model), models.initializers(bench.train(model, data).model))
+    apart = bench.train(model, data, epochs=2)
+    assert job.result.improved
+    np.testing.assert_equal(models.initializers(job.model), models.initializers(apart.model))
     with pytest.raises(InvalidSpec, match=r"'data\[11\]' picks nothing"):
         bench.check(model, whole, inputs={"X": "data[:-1]"}, target="data[11]")
 

@@ -79,7 +79,7 @@ def test_damaged_files_are_described_or_refused_but_never_crash(bench):
 def test_nodes_out_of_order_train_and_stay_in_their_order(bench):
     model = models.mlp()
     model.graph.node.reverse()
-    job = bench.train(model, models.regression())
+    job = bench.train(model, models.regression(), epochs=2)
 
     assert job.result.improved
     assert without_numbers(job.model) == without_numbers(model)
@@ -87,9 +87,11 @@ def test_nodes_out_of_order_train_and_stay_in_their_order(bench):
 
 def test_a_side_file_comes_back_inside_the_model(bench, tmp_path):
     model, data = models.mlp(), models.regression()
-    job = bench.train(saved_with_side_file(model, tmp_path), data)
+    job = bench.train(saved_with_side_file(model, tmp_path), data, epochs=2)
 
-    np.testing.assert_equal(models.initializers(job.model), models.initializers(bench.train(model, data).model))
+    in_one_file = bench.train(model, data, epochs=2)
+    assert job.result.improved
+    np.testing.assert_equal(models.initializers(job.model), models.initializers(in_one_file.model))
 
 
 def test_a_missing_or_short_side_file_is_named(bench, tmp_path):

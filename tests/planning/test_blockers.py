@@ -145,7 +145,7 @@ def test_the_reference_evaluator_judges_what_onnxruntime_cannot_load(bench):
     model = models.mlp(dtype=np.float64)
     for each in model.graph.node:
         each.op_type = each.op_type.replace("Tanh", "Softsign")  # onnxruntime has no kernel for it in double precision
-    job = bench.train(model, models.regression())
+    job = bench.train(model, models.regression(), epochs=2)
 
     assert job.result.improved
     assert "judged_by_reference" in job.warnings

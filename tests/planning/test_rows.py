@@ -17,9 +17,11 @@ def test_dropping_rows_with_gaps_equals_training_without_them(bench):
     model, data = models.mlp(), models.regression()
     gappy = {name: column.copy() for name, column in data.items()} | {"unused": np.full(100, np.nan)}
     gappy["X"][3, 2] = gappy["target"][[3, 50]] = np.nan
-    job = bench.train(model, gappy, missing="drop")
+    job = bench.train(model, gappy, missing="drop", epochs=2)
 
-    assert job.model == bench.train(model, {name: np.delete(each, [3, 50], 0) for name, each in data.items()}).model
+    whole_rows = {name: np.delete(column, [3, 50], 0) for name, column in data.items()}
+    assert job.result.improved
+    assert job.model == bench.train(model, whole_rows, epochs=2).model
     assert "2 of 100 rows" in job.warnings["rows_dropped"]
     gappy["X"][70, 0] = np.inf
     with pytest.raises(InvalidSpec, match="'X', row 71: inf"):

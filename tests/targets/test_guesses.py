@@ -88,9 +88,9 @@ def test_a_class_axis_that_the_graph_hides_is_the_one_that_fits_or_is_pointed_ou
     model, data = square_scores(node("Einsum", ["a"], ["Y"], equation="ntc->nct"))
     unrelated = data | {"target": random(2, 30, 4, 4).argmax(axis=1)}
 
-    job = bench.train(model, data)
+    job = bench.train(model, data, epochs=2)
     assert (job.result.before.accuracy, "class_axis_guessed" in job.warnings) == (1, False)
-    assert "class_axis_guessed" in bench.train(model, unrelated).warnings
+    assert "class_axis_guessed" in bench.train(model, unrelated, epochs=2).warnings
     assert bench.check(model, unrelated, losses=[{"class_axis": 1}]).spec.losses[0].class_axis == 1
 
 
@@ -101,7 +101,7 @@ def test_a_grey_image_s_channel_is_never_taken_for_the_batch(bench):
     images = random(1, 6, 1, 8, 8)
     data = {"X": images.reshape(6, 8, 8, 1), "target": predict(model, {"X": images})}
 
-    assert bench.train(model, data).result.before.loss < 1e-12
+    assert bench.train(model, data, epochs=2).result.before.loss < 1e-12
     with pytest.raises(InvalidSpec, match=r"rows of shape \[3, 8, 8\]"):
         bench.check(model, data | {"X": random(1, 6, 3, 8, 8)})
 
@@ -123,7 +123,7 @@ def test_a_recorded_input_never_includes_the_target(bench):
 def test_a_summed_loss_in_the_graph_is_reported_as_it_is(bench):
     nodes = [node("MatMul", ["X", "W"], ["a"]), node("ReduceSumSquare", ["a"], ["loss"], keepdims=0)]
     model = model_of(nodes, {"X": ["N", 10]}, {"loss": []}, {"W": random(1, 10, 1)})
-    job = bench.train(model, {"X": X}, losses=[{"kind": "output", "reduction": "sum"}])
+    job = bench.train(model, {"X": X}, losses=[{"kind": "output", "reduction": "sum"}], epochs=2)
 
     assert job.result.before.loss == pytest.approx(predict(model, {"X": X}), rel=1e-5)
 
@@ -132,7 +132,7 @@ def test_a_model_with_no_layer_trains_its_elementwise_weights(bench):
     nodes = [node("Mul", ["X", "a"], ["m"]), node("Add", ["m", "b"], ["Y"])]
     model = model_of(nodes, {"X": ["N", 1]}, {"Y": ["N", 1]}, {"a": random(1, 1), "b": random(2, 1)})
 
-    assert bench.train(model, {"X": X[:, 0], "target": 2 * X[:, 0]}).result.trained_weights == ["a", "b"]
+    assert bench.train(model, {"X": X[:, 0], "target": 2 * X[:, 0]}, epochs=5).result.trained_weights == ["a", "b"]
 
 
 def test_a_tensor_that_is_both_a_gain_and_a_variance_stays_with_a_warning(bench):

@@ -68,9 +68,9 @@ def test_a_last_batch_of_one_row_passes_batch_norm(bench):
     nodes = [node("BatchNormalization", ["X", "g", "s", "m", "v"], ["a"]), node("MatMul", ["a", "W"], ["Y"])]
     stored = {name: 1 + random(seed, 10, scale=0.1) for seed, name in enumerate("gsmv")} | {"W": random(5, 10, 1)}
 
-    assert bench.train(
-        model_of(nodes, {"X": ["N", 10]}, {"Y": ["N", 1]}, stored), models.regression(33)
-    ).result.improved
+    model = model_of(nodes, {"X": ["N", 10]}, {"Y": ["N", 1]}, stored)
+
+    assert bench.train(model, models.regression(33), optimizer={"learning_rate": 0.01}).result.improved
 
 
 @pytest.mark.parametrize(("declared", "reshaped"), [(1, 1), ("N", 1), (2, 2)])

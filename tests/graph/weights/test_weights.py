@@ -90,7 +90,8 @@ def test_principal_components_in_front_of_a_model_are_fixed(bench):
 def test_a_token_stored_once_for_each_row_of_a_fixed_batch_stays_one_token(bench, init):
     nodes = [node("Concat", ["token", "X"], ["both"], axis=1), node("MatMul", ["both", "W"], ["Y"])]
     stored = {"token": np.tile(random(0, 1, 2), (4, 1)), "W": random(1, 12, 1)}
-    job = bench.train(model_of(nodes, {"X": [4, 10]}, {"Y": [4, 1]}, stored), models.regression(), init=init)
+    model = model_of(nodes, {"X": [4, 10]}, {"Y": [4, 1]}, stored)
+    job = bench.train(model, models.regression(), init=init, optimizer={"learning_rate": 0.01}, epochs=2)
 
     token = models.initializers(job.model)["token"]
     assert (token == token[0]).all()

@@ -78,7 +78,7 @@ def test_a_wide_model_that_already_fits_is_not_ruined(bench):
 def test_a_group_with_its_own_rate_keeps_it(bench):
     groups = [{"match": ["W0"], "optimizer": {"kind": "sgd", "learning_rate": 0}}]
     model = models.mlp()
-    job = bench.train(model, models.regression(320), groups=groups)
+    job = bench.train(model, models.regression(320), groups=groups, epochs=3)
 
     assert (job.spec.groups[0].optimizer.learning_rate, job.spec.groups[0].schedule.kind) == (0, "constant")
     assert job.spec.optimizer.learning_rate > 0
