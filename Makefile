@@ -12,18 +12,24 @@ DEVICE ?= cpu
 PEERS_FLAGS ?=
 # For `make test-gpu-offline`: all, job, tests or bench
 STAGE ?= all
+# For `make test` and `make test-end-to-end`: one for each core, up to 4. With 0, the tests run in pytest's own process.
+PROCESSES ?= logical
 # For `make chaos`
 SEED ?= 0
 WITH_POSTGRES := $(if $(ONNXFIT_TEST_POSTGRES_URL),,bash .ci/with-postgres)
+# A file's tests share their fixtures, so they stay in one process. The files keep their order, from tests/tiers.py.
+IN_PARALLEL := --numprocesses $(PROCESSES) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # onnxruntime-training replaces onnxruntime, so it has an environment of its own.
 ORT_TRAINING := .venv-onnxruntime-training-$(DEVICE)
 
 # For the benchmarks' peers and other scripts that import these libraries without onnxfit.
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests start hundreds of processes, and without bytecode each would compile its imports anew.
+test test-end-to-end: export PYTHONDONTWRITEBYTECODE :=
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo serve test test-slow test-gpu gpu-wheels test-gpu-offline chaos lint docs bench bench-peers
+.PHONY: help install demo serve test test-end-to-end test-slow test-gpu gpu-wheels test-gpu-offline chaos lint docs bench bench-peers
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -36,8 +42,11 @@ demo: install ## Make a model and drifted data in out/demo, and retrain it
 serve: install ## Run the service and its dashboard on http://127.0.0.1:8000
 	$(BIN)/onnxfit serve
 
-test: install ## Run the tests
-	$(BIN)/pytest
+test: install ## Run the tests, in under 10 minutes on two cores
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not end_to_end and not slow and not gpu'
+
+test-end-to-end: install ## Run the tests of whole programs: faults, the browser, replicas, the compiler; they need PostgreSQL
+	$(WITH_POSTGRES) $(BIN)/pytest $(IN_PARALLEL) -m 'end_to_end and not slow and not gpu'
 
 test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they need PostgreSQL, and download two models from huggingface.co
 	$(WITH_POSTGRES) $(BIN)/pytest -m 'slow and not gpu'

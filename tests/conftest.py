@@ -1,3 +1,4 @@
+import gc
 import os
 from uuid import uuid4
 
@@ -6,11 +7,37 @@ import sqlalchemy as sa
 
 # Before any test module imports the libraries that read them.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0")
+# As a service does for its tasks. Tests run side by side, so a thread that spins takes the core from another test.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("tests.service", "tests.end_to_end.faults.rig")
 
 from onnxfit.processes import forkserver  # noqa: E402
 from tests.service import Service  # noqa: E402
+from tests.tiers import END_TO_END, place_among_end_to_end  # noqa: E402
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector away from all that is imported. It would take a quarter of the time to collect."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Marks the end-to-end tests, and puts them first."""
+    places = {}
+    for item in items:
+        if (place := place_among_end_to_end(item.nodeid)) is not None:
+            item.add_marker(pytest.mark.end_to_end)
+            places[item] = place
+    items.sort(key=lambda item: places.get(item, len(END_TO_END)))
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +67,7 @@ def mode(request, monkeypatch):
     """The `compile` field for each way to run a step.
 
     `traced` runs the very graph that would be compiled, in torch's interpreter, since compiling takes many seconds.
+    `end_to_end/test_compiled_steps.py` has the real compiler take each kind of step, in a few combined jobs.
     """
     if request.param == "traced":
         from onnxfit.training.compiling.compilation import Compilation, CompiledStep

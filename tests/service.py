@@ -21,11 +21,15 @@ ENDED = ("succeeded", "failed", "cancelled")
 
 
 def eventually(condition, seconds=180):
-    """The first true value of `condition()`. The deadline only keeps a broken test from hanging."""
-    deadline = time.monotonic() + seconds
+    """The first true value of `condition()`. The deadline only keeps a broken test from hanging.
+
+    It looks less often as the wait grows, since each look takes time from the processes that it waits for.
+    """
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, "gave up waiting"
+        time.sleep(min(0.02 + waited / 20, 0.1))
     return value
 
 

@@ -20,8 +20,10 @@ AMPLE = Limits(seconds=None, memory_bytes=2**40, setting_prefix="ONNXFIT_TASK")
 
 @pytest.fixture(scope="module", autouse=True)
 def _forkserver():
-    with forkserver(spares=1):
-        yield
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENBLAS_NUM_THREADS", "2")  # which the forkserver must override
+        with forkserver(spares=1):
+            yield
 
 
 def assert_all_end(pids):
