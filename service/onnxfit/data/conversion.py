@@ -59,7 +59,7 @@ def _safetensors(upload: Conversion) -> list[Notice]:
     return []
 
 
-def _converter(file: Path, most_bytes: int) -> Callable[[Conversion], list[Notice]] | None:
+def _converter(file: Path, options: TableOptions, most_bytes: int) -> Callable[[Conversion], list[Notice]] | None:
     """Choose a file's converter by its content. Any text passes for a table, so formats with a signature go first."""
     if is_image_archive(file, most_bytes):
         return _images
@@ -67,7 +67,7 @@ def _converter(file: Path, most_bytes: int) -> Callable[[Conversion], list[Notic
         return _npy
     if is_safetensors(file):
         return _safetensors
-    if is_table(file, most_bytes):
+    if is_table(file, options, most_bytes):
         return _table
     if is_zip(file):
         return _npz
@@ -78,7 +78,7 @@ def convert(upload: Conversion) -> list[Notice]:
     """Store one file as a dataset, and return the warnings."""
     if not upload.source.stat().st_size:
         raise InvalidDataset(f"The dataset {upload.name!r} is empty.")
-    if not (converter := _converter(upload.source, upload.most_bytes)):
+    if not (converter := _converter(upload.source, upload.options, upload.most_bytes)):
         raise InvalidDataset(
             f"The dataset {upload.name!r} is in no format that onnxfit reads. Send a table (CSV, TSV, Parquet, Excel "
             "or JSON), arrays (such as .npz), or an archive of images.",

@@ -18,7 +18,8 @@ from onnxfit.spec.tables import TableOptions
 _DOCUMENT = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml|<!doctype|<html|<table|%PDF|PK\x03\x04)", re.IGNORECASE)
 
 
-def is_table(source: Path, most_bytes: int) -> bool:
+def is_table(source: Path, options: TableOptions, most_bytes: int) -> bool:
+    """Whether a file, which may be gzipped, is Parquet, a workbook, or any text but a document such as HTML."""
     head = head_of(source)
     if head.startswith(GZIP):
         try:
@@ -26,7 +27,9 @@ def is_table(source: Path, most_bytes: int) -> bool:
                 head = file.read(HEAD_BYTES)
         except GZIP_DAMAGE:
             return True  # reading it names the damage
-    return _is_parquet(head) or is_workbook(source, most_bytes) or (is_text(head) and not _DOCUMENT.match(head))
+    if _is_parquet(head) or is_workbook(source, most_bytes):
+        return True
+    return _reads_as_text(head, options) and not _DOCUMENT.match(head)
 
 
 def convert_table(
@@ -41,14 +44,22 @@ def convert_table(
     with TemporaryDirectory(dir=target.parent) as temporary:
         if head_of(source).startswith(GZIP):
             source = gunzip(source, Path(temporary), most_bytes)
-        if _is_parquet(head := head_of(source)):
+        head = head_of(source)
+        if _is_parquet(head):
             return convert_parquet(source, target, options, most_bytes)
         if is_workbook(source, most_bytes):
             return convert_workbook(source, target, options, most_bytes)
-        if not is_text(head):
+        if not _reads_as_text(head, options):
             raise InvalidDataset(f"{name!r} is not a table in CSV, TSV, Parquet, Excel or JSON.", "unsupported_format")
         text, notices = as_utf8(source, Path(temporary), options.encoding)
-        return notices + (convert_json if is_json(text) else convert_delimited)(text, target, options, most_bytes)
+        if is_json(text):
+            return notices + convert_json(text, target, options, most_bytes)
+        return notices + convert_delimited(text, target, options, most_bytes)
+
+
+def _reads_as_text(head: bytes, options: TableOptions) -> bool:
+    """A file whose encoding is named is text, even if it has enough control characters to look binary."""
+    return bool(options.encoding) or is_text(head)
 
 
 def _is_parquet(head: bytes) -> bool:

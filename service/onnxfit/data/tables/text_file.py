@@ -1,4 +1,4 @@
-"""Brings an uploaded text to one form: unpacked, and in UTF-8."""
+"""Unpacks an uploaded text file, and converts it to UTF-8. chardet finds its encoding."""
 
 import codecs
 import gzip
@@ -6,6 +6,8 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+import chardet
 
 from onnxfit.archives import check_unpacked_size
 from onnxfit.errors import InvalidDataset, first_line
@@ -15,15 +17,12 @@ GZIP = b"\x1f\x8b"
 GZIP_DAMAGE = (gzip.BadGzipFile, zlib.error, EOFError)
 HEAD_BYTES = 4096
 _CHUNK_BYTES = 2**20
-_BEST_GZIP_RATIO = 1032
-_MARKED = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19]")
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe2-\xe8][\x80-\xbf]{2}")
+_BEST_GZIP_RATIO = 1032  # Deflate cannot compress further
+# Those that docs/tables.md lists. A table has too little prose to tell one code page from another.
+_ENCODINGS = ("ascii", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+_NON_ASCII = re.compile(rb"[\x80-\xff]")
+_UP_TO_A_NON_ASCII_LINE = re.compile(rb"[\x00-\x7f]*+[^\r\n]*+.?", re.DOTALL)
+_DOS_END_OF_FILE = b"\x1a"
 
 
 def head_of(path: Path) -> bytes:
@@ -32,11 +31,12 @@ def head_of(path: Path) -> bytes:
 
 
 def is_text(head: bytes) -> bool:
-    """A few control characters may have strayed into a text, but binary formats begin with them."""
-    return bool(_wide_encoding(head)) or (b"\0" not in head[:8] and 50 * len(_CONTROL.findall(head)) <= len(head))
+    """Whether a file that begins with these bytes is text, and not binary."""
+    return _encoding_of(head) is not None
 
 
 def gunzip(source: Path, folder: Path, most_bytes: int) -> Path:
+    """Unpack a gzip file into `folder`, and return the new file. Refuses one that unpacks past the limit."""
     with source.open("rb") as file:
         size = file.seek(0, 2)
         file.seek(max(0, size - 4))
@@ -54,20 +54,58 @@ def gunzip(source: Path, folder: Path, most_bytes: int) -> Path:
 
 
 def as_utf8(source: Path, folder: Path, encoding: str | None) -> tuple[Path, list[Notice]]:
-    """The text in UTF-8, perhaps with a byte order mark. Most files are that already, and are not copied."""
-    head, notices = head_of(source), []
-    encoding = encoding or _wide_encoding(head)
+    """Return the text as a UTF-8 file, perhaps with a byte order mark, and any warning.
+
+    Most files are UTF-8 already, and are not copied. Others are converted into `folder`.
+    """
+    notices = []
     if not encoding:
-        if _is_utf8(source):
+        sample = _sample(source)
+        encoding = _encoding_of(sample) or "utf-8"
+        if encoding == "ascii" or (encoding == "utf-8" and _is_utf8(source)):
             return source, []
-        encoding = "utf-8"  # a file that has some UTF-8 in it is damaged, which the copying will say
-        if not head.startswith(codecs.BOM_UTF8) and not any(map(_UTF8_LETTER.search, _chunks(source))):
-            encoding = "cp1252"
+        if encoding == "cp1252" and not sample.isascii():
             detail = "The text is not UTF-8, and was read as cp1252. If letters look wrong, set the upload option "
             notices.append(Notice(code="encoding_assumed", detail=f"{detail}encoding."))
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    target = folder / "utf-8"
+    _convert(source, encoding, target)
+    return target, notices
+
+
+def _encoding_of(sample: bytes) -> str | None:
+    """The name of the sample's codec, or None if it is binary."""
+    sample = sample.removesuffix(_DOS_END_OF_FILE)
+    return chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, prefer_superset=False)["encoding"]
+
+
+def _sample(path: Path) -> bytes:
+    """Read the part of a file that shows its encoding: the first line that is not ASCII, and a little before it.
+
+    That line may come after gigabytes. Later lines are left out, so that UTF-8 with damage further down is still taken
+    for UTF-8 and refused, and not read as cp1252. A file that is all ASCII gives its first bytes.
+    """
+    offset = 0
+    for chunk in _chunks(path):
+        if not chunk.isascii():
+            offset += next(_NON_ASCII.finditer(chunk)).start()
+            break
+        offset += len(chunk)
+    else:
+        return head_of(path)
+    with path.open("rb") as file:
+        file.seek(max(0, offset // HEAD_BYTES - 1) * HEAD_BYTES)  # in whole blocks, which split no wide character
+        sample = file.read(3 * HEAD_BYTES)
+    if b"\0" in sample:  # in UTF-16 and UTF-32, the byte of a line break may be part of a letter
+        return sample
+    return next(_UP_TO_A_NON_ASCII_LINE.finditer(sample))[0]
+
+
+def _convert(source: Path, encoding: str, target: Path) -> None:
+    """Copy a text to UTF-8, a chunk at a time. Refuses it at the first line that is not valid in `encoding`."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
     try:
-        with (path := folder / "utf-8").open("wb") as copy:
+        with target.open("wb") as copy:
             for chunk in _chunks(source):
                 text = decoder.decode(chunk, final=not chunk)
                 line += text.count("\n")
@@ -78,19 +116,10 @@ def as_utf8(source: Path, folder: Path, encoding: str | None) -> tuple[Path, lis
         raise InvalidDataset(
             f"Line {line} is not valid {encoding}. Name the file's encoding with the upload option encoding."
         ) from None
-    return path, notices
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if marked := next((name for mark, name in _MARKED.items() if head.startswith(mark)), None):
-        return marked
-    for name, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if 2 * high.count(0) > len(high) and not _CONTROL.search(low):
-            return name
-    return None
 
 
 def _is_utf8(path: Path) -> bool:
+    """Whether the whole file is valid UTF-8. Chunks of ASCII are skipped, unless a letter was cut off before them."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     try:
         for chunk in _chunks(path):
@@ -102,7 +131,7 @@ def _is_utf8(path: Path) -> bool:
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
-    """The last is empty, to tell a decoder that the text has ended."""
+    """Read a file in chunks. The last is empty, to tell a decoder that the text has ended."""
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             yield chunk
