@@ -33,7 +33,7 @@ def free_port(host):
 
 
 class Node:
-    def __init__(self, cluster, number, *options):
+    def __init__(self, cluster, number, *options, **own_variables):
         self.host, self.folder = f"127.0.0.{number}", Path(tempfile.mkdtemp(prefix="", dir=cluster.folder))
         # Even with usage statistics off, a head asks the clouds' metadata servers unless it has this file, and
         # reports that they are off unless the address for that is none.
@@ -41,7 +41,7 @@ class Node:
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "none"}
         quiet["RES_OPTIONS"] = "attempts:0"  # torch would ask the name server about the nodes' addresses
         own = {"HOME": str(self.folder), "TMPDIR": str(self.folder), "NODE_ADDRESS": self.host}
-        variables = environment(cache_dir=cluster.cache_dir) | cluster.token | quiet | own
+        variables = environment(cache_dir=cluster.cache_dir) | cluster.token | quiet | own | own_variables
         variables["RAY_worker_niceness"] = "0"  # or other tests would starve the ranks
         variables = {name: value for name, value in variables.items() if name not in NO_ROUTE_PROBE}
         command = [
@@ -101,17 +101,17 @@ class RayCluster:
         self._add(2, "--head", f"--port={self.port}", "--include-dashboard=false")
         self.add_node()
 
-    def add_node(self):
-        self._add(3, f"--address={self.address}")
+    def add_node(self, number=3, **variables):
+        self._add(number, f"--address={self.address}", **variables)
 
     def replicas(self):
         """Each with its node, in the order of the nodes."""
-        return [(each, node) for node in self.nodes for each in node.named("ray::RayTrainWorker")]
+        return [(each, node) for node in self.nodes for each in node.named("ray::RankActor")]
 
     def actors(self):
-        """Those of jobs. Ray keeps idle workers, and one actor for its autoscaler."""
-        kinds = ("Mailbox", "RayTrainWorker", "TrainController", "Synchronization", "DatasetManager", "PlacementGroup")
-        return [each for node in self.nodes for each in node.named(*(f"ray::{kind}" for kind in kinds))]
+        """Every process that Ray runs for a job. It also keeps idle workers, and agents of its own."""
+        kinds = ("ray::RankActor", "ray::host_and_code")
+        return [process for node in self.nodes for process in node.named(*kinds)]
 
     def wait_until_nothing_is_left(self):
         eventually(lambda: not self.actors() and not any(node.scratch_files() for node in self.nodes), 90)
@@ -121,6 +121,6 @@ class RayCluster:
             node.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _add(self, number, *options):
-        self.nodes.append(node := Node(self, number, *options))
+    def _add(self, number, *options, **variables):
+        self.nodes.append(node := Node(self, number, *options, **variables))
         node.wait_until_up()

@@ -13,6 +13,10 @@ import onnx
 import psutil
 import pytest
 
+import onnxfit
+from onnxfit.processes import Limits
+from onnxfit.schemas.job_protocol import ClusterSize
+from onnxfit.settings import Settings
 from onnxfit.store.jobs import matching, records
 from onnxfit.worker import cluster as watching
 from tests import models
@@ -146,6 +150,35 @@ def test_worker_without_the_token_is_refused(cluster, tmp_path, token):
     assert secret not in ended.stdout + ended.stderr
 
 
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("ray.__version__ = '2.0.0'", r"InvalidInput: .* need the same Ray and Python\..* Ray: 2\.0\.0 "),
+        (
+            "psutil.process_iter = lambda *_: []; cluster._JOIN_SECONDS = 3",  # Ray looks for a node's processes
+            r"ClusterAway: .* no node on this machine.* `ray start --address=",
+        ),
+    ],
+    ids=["another Ray", "no node here"],
+)
+@pytest.mark.slow
+def test_worker_that_cannot_join_is_told_why(cluster, tmp_path, fault, expected):
+    script = f"""
+import os, pathlib, ray, psutil
+from onnxfit.launchers.ray import cluster
+{fault}
+try:
+    cluster.RayConnection({cluster.address!r}, pathlib.Path({str(tmp_path)!r}))
+except Exception as error:
+    print(f"{{type(error).__name__}}: {{error}}", flush=True)
+os._exit(0)
+"""
+    ended = subprocess.run(
+        [sys.executable, "-c", script], env=environment(), capture_output=True, text=True, timeout=180
+    )
+    assert re.search(expected, ended.stdout), ended.stdout + ended.stderr
+
+
 @pytest.mark.slow
 def test_unreachable_cluster_costs_no_retry_and_leaves_other_jobs_alone(rig, monkeypatch, caplog):
     nowhere = {"ray_address": f"127.0.0.2:{free_port('127.0.0.2')}"}
@@ -156,7 +189,7 @@ def test_unreachable_cluster_costs_no_retry_and_leaves_other_jobs_alone(rig, mon
     assert "cannot be reached" in caplog.text
     assert "attempt" not in rig.log(id).lower()
 
-    monkeypatch.setattr(watching, "run_task", lambda *_, **__: watching.ClusterSize(2, 0))  # as if it has just gone
+    monkeypatch.setattr(watching, "run_task", lambda *_, **__: ClusterSize(2, 0))  # as if it has just gone
     with rig.worker(**nowhere):
         rig.wait(id, lambda _: "queued again" in rig.log(id))
     assert "cannot be reached" in rig.log(id)
@@ -169,6 +202,7 @@ def test_killed_driver_leaves_nothing_and_a_stopped_worker_hands_back(rig, clust
     with rig.worker():
         rig.wait_for_checkpoints(id)
         everyone = cluster.actors()
+        assert len(everyone) >= 2
         cluster.replicas()[1][0].suspend()  # even one that cannot end itself
         driver().kill()
         eventually(lambda: all(map(is_gone, everyone)), 90)
@@ -184,6 +218,7 @@ def test_killed_driver_leaves_nothing_and_a_stopped_worker_hands_back(rig, clust
 @pytest.mark.slow
 def test_job_outlives_a_node(rig, cluster, monkeypatch):
     monkeypatch.setattr(watching, "_SECONDS_BETWEEN_QUESTIONS", 3)
+    monkeypatch.setattr(watching, "_SECONDS_BETWEEN_QUESTIONS_IF_STEADY", 6)
     id = rig.submit()
     with rig.worker():
         rig.wait_for_checkpoints(id)
@@ -212,6 +247,17 @@ def test_limits_and_errors_of_a_rank_keep_their_codes(rig):
 
 
 @pytest.mark.slow
+def test_memory_limit_holds_for_each_replica(rig, monkeypatch):
+    """Only the replicas get the low limit, since the supervisor would otherwise kill the driver first."""
+    generous = Limits.for_jobs(rig.settings, 1)
+    monkeypatch.setattr(Limits, "for_jobs", lambda *_: generous)
+    with rig.worker(retries=0, job_memory=50 * 2**20):
+        job = rig.wait(rig.submit(**ENDLESS))
+    assert job.error.code == "out_of_memory"
+    assert re.search(r"Replica \d passed its memory limit of 50 MiB", job.error.detail)
+
+
+@pytest.mark.slow
 def test_job_waits_for_a_busy_cluster_and_can_be_cancelled_meanwhile(rig):
     first, second = rig.submit(**ENDLESS), rig.submit(**ENDLESS)
     with rig.worker(checkpoint_seconds=3600):
@@ -221,3 +267,41 @@ def test_job_waits_for_a_busy_cluster_and_can_be_cancelled_meanwhile(rig):
             rig.do(records.cancel, second)
             assert rig.wait(second).status == "cancelled"
     assert rig.retries() == {}
+
+
+@pytest.mark.slow
+def test_node_with_other_code_of_the_same_version_is_named(rig, cluster, tmp_path):
+    """It comes last, since Ray takes a while to notice that its extra node has gone."""
+    (tmp_path / "onnxfit").mkdir()
+    (tmp_path / "onnxfit" / "__init__.py").write_text(f"__version__ = {onnxfit.__version__!r}")
+    cluster.add_node(4, PYTHONPATH=str(tmp_path))
+    try:
+        with rig.worker():
+            job = rig.wait(rig.submit(replicas=3))
+    finally:
+        cluster.nodes.pop().kill()
+    assert (job.error.code, rig.retries()) == ("training_failed", {})
+    code = rf"onnxfit {onnxfit.__version__} \(source \w+\)"
+    assert re.match(rf"The Ray node \S+ has {code}, and the worker has {code}. Install the same", job.error.detail)
+
+
+def test_rank_sees_the_jobs_gpus_on_its_node_and_trains_on_its_own(tmp_path):
+    from onnxfit.launchers.ray.driver import device_of
+    from onnxfit.launchers.ray.rank import RankPlace
+
+    places = [RankPlace(node, [gpu], tmp_path) for node, gpu in [("a", "5"), ("b", "2"), ("a", "2")]]
+    devices = [device_of(place, places) for place in places]
+    assert devices == [("cuda:1", ["2", "5"]), ("cuda:0", ["2"]), ("cuda:0", ["2", "5"])]
+
+
+def test_steady_cluster_is_joined_less_often_until_a_job_finds_it_away(monkeypatch):
+    questions = []
+    monkeypatch.setattr(watching, "run_task", lambda task, _: questions.append(task) or ClusterSize(2, 0))
+    cluster = watching.Cluster(Settings(ray_address="127.0.0.2:1"))
+    for _ in range(5):
+        cluster.ask_if_due()
+    assert len(questions) == 2
+
+    cluster.withdraw()
+    cluster.ask_if_due()
+    assert len(questions) == 3

@@ -1,1 +1,1 @@
-"""Starts the replicas of a job, and stands in for them towards its supervisor, who sees one process as ever."""
+"""Starts the replicas of a job and passes on their messages, so that the supervisor deals with a single process."""

@@ -1,4 +1,4 @@
-"""Passes on what the ranks say, wherever they run."""
+"""Passes the ranks' messages on to the supervisor, and its stop request to the ranks, wherever they run."""
 
 import math
 import sys
@@ -12,20 +12,27 @@ from onnxfit.schemas.job_protocol import Channel, Report, Retrained
 from onnxfit.system import liveness
 
 Message = Report | Alive | Returned[Retrained | None] | Raised
-_SECONDS_FOR_A_CAUSE = 3
 
 
 class Ranks(Protocol):
+    """The running ranks of a job, as a launcher presents them."""
+
+    seconds_to_notice_a_death: float  # the longest that `receive` may take to raise after a rank has died
+
     def receive(self) -> Iterator[tuple[int, Message]]:
-        """Waits a moment, and gives each message with its rank. Raises `TaskDied` once a rank has died."""
+        """Wait a moment for messages, and yield each with its rank. Raises `TaskDied` once a rank has died."""
 
     def request_stop(self) -> None:
-        """It is called again and again, so that it reaches the ranks that have yet to start."""
+        """Ask the ranks to save a checkpoint and return. It is called repeatedly, to reach those that start late."""
 
 
 def relay(ranks: Ranks, channel: Channel) -> Retrained | None:
-    """The first rank's result, or the first error of any. Ranks wait to be ended, so that none is missed too early."""
-    lost, give_up_at = None, math.inf
+    """Forward rank 0's reports until it returns its result. Raises the first error of any rank.
+
+    A rank that has finished waits to be killed, so that the others do not take its exit for a death.
+    """
+    lost_contact = None
+    give_up_at = math.inf
     while time.monotonic() < give_up_at:
         if channel.stop_requested():
             ranks.request_stop()
@@ -36,11 +43,13 @@ def relay(ranks: Ranks, channel: Channel) -> Retrained | None:
                     channel.send(message)
                 case Returned(result) if rank == 0:
                     return result
-                case Raised(code=ReplicaLost.code):  # only a consequence
-                    lost, give_up_at = message, min(give_up_at, time.monotonic() + _SECONDS_FOR_A_CAUSE)
+                case Raised(code=ReplicaLost.code):
+                    # This follows from another rank's death or error, which tells the user more. So wait for that.
+                    lost_contact = message
+                    give_up_at = min(give_up_at, time.monotonic() + ranks.seconds_to_notice_a_death)
                 case Raised(kind, detail, code, traceback):
                     if traceback:
                         print(f"In replica {rank}: {traceback}", file=sys.stderr)
                     raise kind(detail, code)
-    assert lost
-    raise ReplicaLost(lost.detail)
+    assert lost_contact
+    raise ReplicaLost(lost_contact.detail)

@@ -1,6 +1,8 @@
 """The tasks that tell a worker what it has to train on."""
 
-from onnxfit.launchers.ray.cluster import RayHead
+from pathlib import Path
+
+from onnxfit.launchers.ray.cluster import RayConnection
 from onnxfit.schemas.job_protocol import ClusterSize, Gpus
 from onnxfit.schemas.tasks import AskCluster, FindGpus
 from onnxfit.training.cuda import usable
@@ -13,4 +15,4 @@ def find_gpus(task: FindGpus) -> Gpus:
 
 @AskCluster.implementation
 def ask_cluster(task: AskCluster) -> ClusterSize:
-    return RayHead(task.address).size()
+    return RayConnection(task.address, Path("/")).size()  # it starts no actor, so any folder will do

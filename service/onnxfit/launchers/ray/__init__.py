@@ -1,4 +1,1 @@
-"""Replicas across machines, placed by Ray Train. They share no files with the worker, and know nothing of the store.
-
-supervisor ── driver ── mailbox ── courier ── rank
-"""
+"""Replicas across machines, as one Ray actor for each rank. They share no files with the worker, and see no store."""
