@@ -267,9 +267,10 @@ def test_waits_leave_half_of_the_open_files_to_others_and_one_that_left_frees_it
 def test_low_limit_on_open_files_is_raised():
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     program = f"""if True:
-        import resource, runpy
+        import resource
+        from onnxfit.system.open_files import raise_open_file_limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, {min(hard, 900)}))
-        runpy.run_path({context.__file__.replace("context.py", "open_files.py")!r})["raise_open_file_limit"]()
+        raise_open_file_limit()
         print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
     """
 

@@ -66,7 +66,7 @@ from onnxfit.graph.lowering import lower
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.registry import operators
-from tests.runtime.one_node import Constant, one_node
+from tests.runtime.ops.forms.one_node import Constant, one_node
 
 def run(op_type, *weights, **node):
     model, _ = one_node(op_type, [np.float32(-2), *(Constant(np.float32(each)) for each in weights)], **node)
@@ -135,9 +135,11 @@ def test_a_plugins_random_draws_follow_from_the_jobs_seed(bench, monkeypatch):
         layers = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Dropout())
         return OperationConverterResult(layers, onnx_mapping_from_node(node))
 
+    spec = {"epochs": 1, "shuffle": False, "optimizer": {"learning_rate": 0.01}}
+    built_in = bench.train(models.mlp(), models.regression(), **spec)  # which also fills the registry
     plugin = registry.Operator("", "Tanh", 6, partial(onnx2torch_ops._fit_plugin, with_dropout), "plugin")
     monkeypatch.setitem(registry._OPERATORS, ("", "Tanh"), {6: plugin})
-    spec = {"epochs": 1, "shuffle": False, "optimizer": {"learning_rate": 0.01}}
     first, again, other = (bench.train(models.mlp(), models.regression(), seed=seed, **spec) for seed in (1, 1, 2))
 
     assert first.curves["train/loss"] == again.curves["train/loss"] != other.curves["train/loss"]
+    assert first.curves["train/loss"] != built_in.curves["train/loss"]

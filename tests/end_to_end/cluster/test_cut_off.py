@@ -19,7 +19,7 @@ LEASE_SECONDS = 3
 # Stands for a worker that is cut off within a write, which its own short ones leave to chance. It is never idle.
 KEEP_THE_JOB_LOCKED = f"""
 import sys
-from onnxfit.store.database import Database
+from onnxfit.store.db.database import Database
 
 with Database(sys.argv[1], {LEASE_SECONDS}).write() as tx:
     print(tx.exec_driver_sql("SELECT 'ready'").scalar(), flush=True)

@@ -279,8 +279,9 @@ def test_worker_frozen_within_a_transaction_on_postgresql_loses_it_with_its_leas
 import os, signal, sys
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.settings import Settings
-from onnxfit.store import Store, queue
-from onnxfit.store.outages import outage_of
+from onnxfit.store import Store
+from onnxfit.store.db.outages import outage_of
+from onnxfit.store.jobs import queue
 with Store(Settings()) as store:
     with store.database.write() as tx:
         lease = queue.claim(tx, "worker_frozen", "host", ["auto", "cpu"], 1)

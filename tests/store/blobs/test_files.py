@@ -181,7 +181,7 @@ def test_new_data_directory_is_closed_to_others_and_an_existing_one_is_left_alon
 def test_scratch_of_a_dead_process_is_cleared_and_that_of_a_live_one_is_not(tmp_path):
     leave_a_file = """
 import os, pathlib, sys
-from onnxfit.store.scratch import Scratch
+from onnxfit.store.blobs.scratch import Scratch
 with Scratch(pathlib.Path(sys.argv[1])).folder() as folder:
     (folder / "left").touch()
     os._exit(0)
