@@ -1,4 +1,4 @@
-"""Refuses at submission whatever can be known to fail."""
+"""Checks a job when it is submitted, and refuses one that is sure to fail."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -14,33 +14,45 @@ from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
 from onnxfit.planning.validation import without_folds
 from onnxfit.runtime.interpreter import NodeFailed
+from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, on_device
 from onnxfit.schemas.job_protocol import CheckedJob
 from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
-from onnxfit.training import checkpoint
+from onnxfit.training import checkpoint, resuming
 from onnxfit.training.disk import require_room
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.loop import Trainer
 from onnxfit.training.objective.module import build_module
 from onnxfit.training.objective.objective import Objective
-from onnxfit.training.replicas.additivity import try_sharing
+from onnxfit.training.replicas.additivity import probe_additivity
 from onnxfit.training.solving.checkpoint import starting_weights
 from onnxfit.training.step.step import Step
 
 
 @CheckSpec.implementation
 def check_spec(task: CheckSpec) -> CheckedJob:
-    spec, files, scratch = task.spec, task.files, task.scratch
+    """Plan a job and try it on a few rows. Returns its resolved spec and its warnings."""
+    files, scratch = task.files, task.scratch
     torch.set_num_threads(1)
-    plan = _planned(spec, files, scratch)
+    plan = _make_plan(task.spec, files, scratch)
     if task.shares_disk:
         require_room(plan, scratch)
     spec = plan.spec
     warnings = [*plan.warnings, *check_data_belongs(plan, files), *stranded_splits(plan)]
     module = build_module(plan, CPU)
-    # Some forms of an operator show that they are unsupported only when they run.
-    objective, batch = Objective(plan, module), on_device(next(plan.train.in_order(2)), CPU)
+    _try_first_rows(plan, module)
+    if spec.resume_from:
+        _try_resuming(plan, module, files[spec.resume_from], task.resumes_cut_short)
+    if spec.replicas > 1:
+        warnings += probe_additivity(plan, module).warnings
+    return CheckedJob(spec=spec, warnings=warnings, progress=plan.progress(), prepared=files_to_keep(scratch))
+
+
+def _try_first_rows(plan: Plan, module: OnnxModule) -> None:
+    """Compute the loss on two rows. Some forms of an operator show that they are unsupported only when they run."""
+    objective = Objective(plan, module)
+    batch = on_device(next(plan.train.in_order(2)), CPU)
     try:
         losses = objective.values(batch)
     except NodeFailed as failure:
@@ -48,34 +60,36 @@ def check_spec(task: CheckSpec) -> CheckedJob:
     except (AttributeError, RuntimeError) as error:  # the reference evaluator runs some graphs whose types are wrong
         detail = f"The loss cannot be computed from what the model gives on this data: {first_line(error)}"
         raise InvalidSpec(detail, "model_fails") from error
-    if spec.init == "keep" and any(loss.isnan() for loss in losses):
+    if plan.spec.init == "keep" and any(loss.isnan() for loss in losses):
         raise InvalidSpec(
             "The loss is NaN on the first rows of this data, before any training. Check the model's weights, its "
             "inputs and the job's `precision`.",
             "model_fails",
         )
-    if spec.resume_from and plan.is_solved:
-        starting_weights(plan, checkpoint.origin_of(plan.source), files[spec.resume_from])
-    elif spec.resume_from:
+
+
+def _try_resuming(plan: Plan, module: OnnxModule, path: Path, was_cut_short: bool) -> None:
+    """Load the checkpoint of the job in `resume_from`, which raises `InvalidSpec` if it does not fit."""
+    origin = checkpoint.origin_of(plan.source)
+    if plan.is_solved:
+        starting_weights(plan, origin, path)
+    else:
         trainer = Trainer(plan, Engine(plan, Step(plan, module)))
-        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[spec.resume_from], task.resumes_cut_short)
-    if spec.replicas > 1:
-        warnings += try_sharing(plan, module).warnings
-    return CheckedJob(spec=spec, warnings=warnings, progress=plan.progress(), prepared=files_to_keep(scratch))
+        resuming.resume(trainer, origin, path, was_cut_short)
 
 
-def _planned(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
-    """A job with `resume_from` takes over the earlier job's choices, as far as they still hold."""
+def _make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
+    """Plan the job. With `resume_from`, it inherits those of the earlier job's choices that still hold."""
     asks_for_folds = bool(spec.split and spec.split.folds)
     if spec.resume_from:
-        spec = checkpoint.inherit(spec, files[spec.resume_from])
+        spec = resuming.inherit(spec, files[spec.resume_from])
     plan_for = partial(make_plan, files=files, scratch=scratch)
     try:
         plan = plan_for(spec)
     except InvalidSpec as refusal:
         raise explain_refusal(refusal, spec, files, plan_for) from None
-    repeats_steps = spec.resume_from and plan.folds and not plan.is_solved
-    if spec.resume_from and repeats_steps and not checkpoint.can_cross_validate(plan, files[spec.resume_from]):
+    has_gradient_folds = spec.resume_from and plan.folds and not plan.is_solved
+    if spec.resume_from and has_gradient_folds and not resuming.can_cross_validate(plan, files[spec.resume_from]):
         if asks_for_folds:
             raise InvalidSpec(
                 "`validation.folds` needs the job in `resume_from` to have had folds, the same rows and the same rate, "

@@ -11,16 +11,17 @@ from onnxfit.schemas.tasks import PreviewDataset, ReadDataset
 
 @ReadDataset.implementation
 def read_dataset(task: ReadDataset) -> DatasetFile:
-    whole = Conversion(task.file, task.filename, task.scratch / "columns.tar", task.options, task.most_bytes)
+    """Convert uploaded files into the stored column format, and describe the columns."""
+    conversion = Conversion(task.file, task.filename, task.scratch / "columns.tar", task.options, task.most_bytes)
     files: list[FileInfo] = []
     if task.more:
-        files, warnings = convert_several(whole, [(task.file, task.filename), *task.more])
+        files, warnings = convert_several(conversion, [(task.file, task.filename), *task.more])
     else:
-        warnings = convert(whole)
-    dataset = open_dataset(whole.target)
+        warnings = convert(conversion)
+    dataset = open_dataset(conversion.target)
     warnings += date_notices(dataset)
     description = DatasetDescription(rows=dataset.rows, columns=dataset.describe(), warnings=warnings, files=files)
-    return DatasetFile(whole.target, description)
+    return DatasetFile(conversion.target, description)
 
 
 @PreviewDataset.implementation

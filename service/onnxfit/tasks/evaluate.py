@@ -15,15 +15,15 @@ from onnxfit.training.evaluation.scoring import by_reference, evaluate
 def score_model(task: Evaluate) -> Evaluation:
     plan = plan_evaluation(task.spec, task.files, task.scratch)
     examples = plan.examples
-    judge = reference_runner_for(plan.model, [term.reading for term in examples.terms])
+    runner = reference_runner_for(plan.model, [term.reading for term in examples.terms])
     try:
-        measured = evaluate(plan.spec, plan.reported, by_reference(judge, examples), examples)
+        measured = evaluate(plan.spec, plan.reported, by_reference(runner, examples), examples)
     except ReferenceRunFailed as failure:
         raise InvalidSpec(f"The model failed on this data in onnxruntime: {failure}", "model_fails") from failure
     return Evaluation(
         spec=EvaluationSpec(**{field: getattr(plan.spec, field) for field in EvaluationSpec.model_fields}),
         rows=len(examples.rows),
         scores=measured.finite_scores(),
-        warnings=[*plan.warnings, *filter(None, [judge.warning]), *where_labels_differ(plan, measured)],
+        warnings=[*plan.warnings, *filter(None, [runner.warning]), *where_labels_differ(plan, measured)],
         **dict(measured.breakdown()),
     )

@@ -16,7 +16,7 @@ from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.values import CPU
 from onnxfit.schemas.tasks import ExportGraph
 from onnxfit.spec import Sgd
-from onnxfit.training import checkpoint
+from onnxfit.training import checkpoint, resuming
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.initialisation import initialise
 from onnxfit.training.loop import Trainer
@@ -32,12 +32,12 @@ def export_graph(task: ExportGraph) -> Path:
     torch.set_num_threads(1)
     plan = make_plan(task.spec, files, scratch)
     if plan.is_solved:
-        plan = _for_a_step(name, plan)
+        plan = _as_gradient_job(name, plan)
     step = Step(plan, build_module(plan, CPU))
     if plan.spec.resume_from:
         trainer = Trainer(plan, Engine(plan, step))
-        # The job was accepted, so if it goes on from after a last step, the earlier job was cut short.
-        checkpoint.resume(trainer, checkpoint.origin_of(plan.source), files[plan.spec.resume_from], was_cut_short=True)
+        # The job was accepted, so if it resumes after a last step, the earlier job was cut short.
+        resuming.resume(trainer, checkpoint.origin_of(plan.source), files[plan.spec.resume_from], was_cut_short=True)
     else:
         initialise(plan, step.module)
     path = scratch / "graph"
@@ -48,8 +48,8 @@ def export_graph(task: ExportGraph) -> Path:
     return path
 
 
-def _for_a_step(name: str, plan: Plan) -> Plan:
-    """A job that is solved has a loss, gradients and a penalty like any other, and a step is what exports them."""
+def _as_gradient_job(name: str, plan: Plan) -> Plan:
+    """Recast an `lbfgs` job with `sgd`, since it takes a `Step` to export the loss, gradients and penalty."""
     if name not in ("loss.onnx", "gradient.onnx", "penalty.onnx"):
         raise NotExportable("`lbfgs` searches along a line over all rows, so it has no single step or update to show")
     groups = [replace(group, optimizer=Sgd(kind="sgd")) for group in plan.groups]
@@ -57,6 +57,7 @@ def _for_a_step(name: str, plan: Plan) -> Plan:
 
 
 def _content(name: str, plan: Plan, step: Step, threads: int, cache: CodeCache, scratch: Path) -> bytes:
+    """Return the bytes of the graph with this file name."""
     match name:
         case "loss.onnx" | "gradient.onnx":
             return loss_graph(plan, step.module, with_gradients=name == "gradient.onnx")
@@ -69,4 +70,6 @@ def _content(name: str, plan: Plan, step: Step, threads: int, cache: CodeCache, 
         traced = TracedStep(plan, step)
     if name == "step.optimized.txt":
         return traced.compiled_source(cache, scratch).encode()
-    return (traced.dot() if name == "step.dot" else traced.listing()).encode()
+    if name == "step.dot":
+        return traced.dot().encode()
+    return traced.listing().encode()

@@ -25,6 +25,7 @@ from onnxfit.schemas.tasks import CompareModels, DrawModel, InspectModel, Inspec
 
 @InspectModel.implementation
 def inspect_model(task: InspectModel) -> ModelFile:
+    """Check an uploaded model, and describe it."""
     path = accept_upload(task.file, task.external_data, task.scratch, task.most_bytes)
     model = open_model(path, task.scratch)
     check(model)
@@ -58,16 +59,18 @@ def draw_model(task: DrawModel) -> Path:
 
 @CompareModels.implementation
 def compare_models(task: CompareModels) -> Changes:
+    """Measure how far each weight of a retrained model has moved from its parent's."""
     model = task.model
     assert model.parent_id is not None
-    now = open_model(task.files[model.id], task.scratch).program.stored
+    after = open_model(task.files[model.id], task.scratch).program.stored
     before = open_model(task.files[model.parent_id], task.scratch).program.stored
-    weights = [weight_change(each.name, now[each.name], before.get(each.name)) for each in model.weights]
+    weights = [weight_change(weight.name, after[weight.name], before.get(weight.name)) for weight in model.weights]
     return Changes(parent_id=model.parent_id, weights=weights)
 
 
 @Predict.implementation
 def predict(task: Predict) -> Path:
+    """Run a model on a JSON request, and return the path of the JSON answer."""
     model = open_model(task.file, task.scratch)
     inputs = inputs_of(model)
     arrays = read_inputs(task.request.read_bytes(), inputs)

@@ -1,4 +1,8 @@
-"""A trainer's whole state, as one safetensors file. Random draws follow from the seed and the step."""
+"""Saves and restores a trainer's whole state, as one safetensors file.
+
+The tensors are the weights and the optimizer's state. Everything else is JSON in the file's metadata. No random state
+is saved, since random draws follow from the seed and the step.
+"""
 
 import hashlib
 import json
@@ -14,27 +18,26 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from onnxfit.errors import Conflict, InvalidSpec, first_line, listed
+from onnxfit.errors import Conflict, first_line
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.kernels import matmul_backend
-from onnxfit.spec import JobSpec, Validation
 from onnxfit.training.divergence import GuardState
 from onnxfit.training.early_stopping import EarlyStoppingState
 from onnxfit.training.loop import Trainer
-from onnxfit.training.meaning import check_meaning, meaning_of
+from onnxfit.training.meaning import meaning_of
 from onnxfit.training.optim.schedules import PlateauState
 
 FORMAT_VERSION = 1
+# The fields of the spec that a job with `resume_from` may inherit.
 _INHERITED = {"validation", "batch_norm", "epochs", "absent_classes", "keep_zeros", "head", "init"}
+# The fields of the spec that bear on a job's scores.
 _SCORING = {"dataset_id", "losses", "sample_weight", "penalty", "preserve", "seed", "shuffle", "precision"}
 _SCORING |= {"validation", "early_stopping", "keep_best", "back_off"}
-# What a checkpoint that records no choices was trained with.
-_UNRECORDED = {"validation": None, "absent_classes": "forget", "keep_zeros": False, "head": {"numbered": False}}
 
 
 @dataclass(frozen=True)
 class CheckpointHeader:
-    """What an attempt needs to know of the one before it, ahead of having a trainer."""
+    """What an attempt needs to know about the one before it, before it has a trainer to restore."""
 
     has_trained: bool
     is_finished: bool
@@ -45,164 +48,154 @@ class CheckpointHeader:
 
     @classmethod
     def of(cls, path: Path) -> "CheckpointHeader":
-        with opened(path) as (_, position):
-            return cls(**position["outline"])
+        """Read the header of a checkpoint file."""
+        with opened(path) as (_, metadata):
+            return cls(**metadata["outline"])
 
-    def round_alike(self) -> None:
+    def restore_rounding(self) -> None:
+        """Use the threads and matrix libraries that the earlier attempt did, so that sums round the same way."""
         torch.set_num_threads(self.threads)
         matmul_backend.adopt(self.matrix_libraries)
 
 
 def origin_of(model: Path) -> str:
-    """What tells the model that a checkpoint was trained from."""
+    """Hash a model's file, to identify the model that a checkpoint was trained from."""
     with model.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def save(trainer: Trainer, origin: str, path: Path) -> None:
+    """Write the trainer's state to `path`. `origin` is the uploaded model's hash."""
     step, stopper = trainer.step, trainer.stopper
-    outline = CheckpointHeader(
-        has_trained=trainer.is_under_way,
+    header = CheckpointHeader(
+        has_trained=trainer.has_trained,
         is_finished=trainer.is_finished,
         cached_trunk=trainer.plan.whole is not None,
         threads=torch.get_num_threads(),
         matrix_libraries=matmul_backend.choices(),
     )
-    position = {
+    metadata = {
         "rates": {name: group.rate for group in step.groups for name in group.weights},
         "steps_done": trainer.steps_done,
         "steps_per_epoch": trainer.plan.length.steps_per_epoch,
         "rows_by_rank": trainer.rows_by_rank.tolist(),
         "updates": step.updates,
-        "epoch_sums": trainer.tally.sums.tolist(),
+        "epoch_sums": trainer.epoch_means.sums.tolist(),
         "plateaus": [asdict(group.scheduler.plateau) for group in step.groups],
-        "early_stopping": asdict(stopper.standing) if stopper else None,
+        "early_stopping": asdict(stopper.state) if stopper else None,
         "guard": asdict(trainer.guard.state) if trainer.guard else None,
-        "unreviewed": None if trainer.unreviewed is None else trainer.unreviewed.tolist(),
-        "course": _course(trainer),
-        "outline": asdict(outline),
+        "unreviewed": None if trainer.pending_rates is None else trainer.pending_rates.tolist(),
+        "course": course_of(trainer),
+        "outline": asdict(header),
     }
-    tensors = {name: tensor.detach().cpu() for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items()}
-    tensors |= {name: each.clone() for name, each in tensors.items() if not each.ndim}  # step counts share memory
-    write(trainer.plan, origin, position, tensors, path)
+    tensors = learned_tensors(trainer) | bookkeeping_tensors(trainer)
+    tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+    # The step counts share memory, which safetensors refuses to save.
+    tensors |= {name: tensor.clone() for name, tensor in tensors.items() if not tensor.ndim}
+    write(trainer.plan, origin, metadata, tensors, path)
 
 
-def write(plan: Plan, origin: str, position: dict[str, Any], tensors: dict[str, Tensor], path: Path) -> None:
-    """With what every checkpoint says of its job."""
+def write(plan: Plan, origin: str, metadata: dict[str, Any], tensors: dict[str, Tensor], path: Path) -> None:
+    """Write a checkpoint file, adding the metadata that the trainer's and the solver's have in common."""
     job = {
         "version": FORMAT_VERSION,
         "origin": origin,
-        "optimizers": _optimizers(plan),
+        "optimizers": optimizer_kinds(plan),
         "meaning": meaning_of(plan),
         "choices": plan.spec.model_dump(mode="json", include=_INHERITED),
     }
-    save_file(tensors, path, {"onnxfit": json.dumps(job | position)})
+    save_file(tensors, path, {"onnxfit": json.dumps(job | metadata)})
 
 
 @torch.no_grad()
 def restore(trainer: Trainer, path: Path) -> None:
-    """Go on with the same job, exactly where it was."""
-    with opened(path) as (file, position):
-        for name, tensor in (_learned(trainer) | _bookkeeping(trainer)).items():
+    """Put the trainer back exactly where an earlier attempt at the same job was."""
+    with opened(path) as (file, metadata):
+        for name, tensor in (learned_tensors(trainer) | bookkeeping_tensors(trainer)).items():
             tensor.copy_(file.get_tensor(name))
-    trainer.rows_by_rank = np.array(position["rows_by_rank"])
-    _go_to(trainer, position)
+    trainer.rows_by_rank = np.array(metadata["rows_by_rank"])
+    restore_position(trainer, metadata)
 
 
-def _go_to(trainer: Trainer, position: dict[str, Any]) -> None:
-    trainer.steps_done, trainer.is_under_way = position["steps_done"], True
-    if rates := position.get("unreviewed"):
-        trainer.unreviewed = np.array(rates)
-    trainer.tally.sums = np.array(position["epoch_sums"])
-    for group, plateau in zip(trainer.step.groups, position["plateaus"], strict=True):
+def restore_position(trainer: Trainer, metadata: dict[str, Any]) -> None:
+    """Restore all that is not a tensor: the step, the epoch's means, the schedulers, early stopping and the guard."""
+    trainer.steps_done = metadata["steps_done"]
+    trainer.has_trained = True
+    if rates := metadata.get("unreviewed"):
+        trainer.pending_rates = np.array(rates)
+    trainer.epoch_means.sums = np.array(metadata["epoch_sums"])
+    for group, plateau in zip(trainer.step.groups, metadata["plateaus"], strict=True):
         group.scheduler.plateau = PlateauState(**plateau)
     if trainer.stopper:
-        trainer.stopper.standing = EarlyStoppingState(**position["early_stopping"])
+        trainer.stopper.state = EarlyStoppingState(**metadata["early_stopping"])
     if trainer.guard:
-        trainer.guard.state = GuardState(**position["guard"])
-    _take_over(trainer, position)
+        trainer.guard.state = GuardState(**metadata["guard"])
+    restore_rates(trainer, metadata)
 
 
-def inherit(spec: JobSpec, path: Path) -> JobSpec:
-    """The spec of a job that goes on from this checkpoint, with what it leaves open as that job chose it."""
-    with opened(path) as (_, position):
-        earlier = position.get("choices", _UNRECORDED)
-    if None in position["rates"].values():  # it was stopped in its trials, so there is nothing to go on from
-        return spec.model_copy(update={"resume_from": None, "init": earlier.get("init", spec.init)})
-    filled = {field: earlier[field] for field in ("batch_norm", "keep_zeros") if field in earlier}
-    filled = {field: choice for field, choice in filled.items() if getattr(spec, field) == "auto"}
-    if "absent_classes" not in spec.model_fields_set:
-        filled["absent_classes"] = earlier["absent_classes"]
-    if spec.head and spec.head.numbered is None and earlier["head"]:
-        filled["head"] = spec.head.model_copy(update={"numbered": earlier["head"]["numbered"]})
-    if "optimizer" not in spec.model_fields_set and "solved" not in position:
-        filled["optimizer"] = spec.optimizer  # whatever would suit the model now
-    if spec.optimizer.learning_rate == "auto":
-        filled["epochs"] = spec.epochs or earlier.get("epochs")
-        split = earlier["validation"] and Validation(**earlier["validation"])
-        if spec.validation == "auto" and not spec.early_stopping:
-            filled["validation"] = split if split and not split.dataset_id else None
-    return spec.model_copy(update=filled)
+def restore_rates(trainer: Trainer, metadata: dict[str, Any]) -> None:
+    """Restore the count of updates, and the learning rates that this job leaves to `auto`."""
+    trainer.step.updates = metadata["updates"]
+    for group in trainer.step.groups:
+        if group.rate is None:
+            group.rate = metadata["rates"][group.plan.weights[0]]
 
 
-def can_cross_validate(plan: Plan, path: Path) -> bool:
-    """Folds repeat a job from the uploaded weights, so they only speak for a checkpoint that this very job led to."""
-    with opened(path) as (_, position):
-        now, earlier = meaning_of(plan), position["meaning"]
-    validation = position.get("choices", _UNRECORDED)["validation"]
-    has_same_rows = (now["dataset"], now["rows"]) == (earlier["dataset"], earlier["rows"])
-    return bool(validation and validation["folds"]) and has_same_rows and _has_same_rates(plan, position)
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Open a checkpoint, and yield the file with its metadata. Raises `Conflict` if it is damaged or too new."""
+    try:
+        with safe_open(path, "pt") as file:
+            yield file, _read_metadata(file.metadata())
+    except SafetensorError as error:
+        raise _damaged(first_line(error)) from error
 
 
-@torch.no_grad()
-def resume(trainer: Trainer, origin: str, path: Path, was_cut_short: bool) -> None:
-    """Go on from another job, with its weights and its optimizer's state. Raises `InvalidSpec` if they do not fit.
-
-    A job that `was_cut_short`, by a failure or a cancel, may be this very job under another id. Then its best weights
-    and its patience carry over too, even from after its last step.
-    """
-    plan, tensors = trainer.plan, _learned(trainer)
-    with opened(path) as (file, position):
-        check_origin(position, origin)
-        check_meaning(plan, position["meaning"])
-        ours, theirs, stored = _optimizers(plan), position["optimizers"], set(file.keys())
-        differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
-        differing = differing or [
-            name.partition("/")[2]
-            for name, tensor in tensors.items()
-            if not name.startswith("step/")
-            and (name not in stored or file.get_slice(name).get_shape() != list(tensor.shape))
-        ]
-        if differing:
-            raise InvalidSpec(
-                "`resume_from` needs the same weights to train, each with the same kind of optimizer and of state. "
-                f"That differs for {listed(dict.fromkeys(differing))}."
-            )
-        if any(name.startswith("weight/") and name not in tensors for name in stored):
-            raise InvalidSpec("`resume_from` needs the same `batch_norm`, since that job changed the statistics.")
-        is_same = was_cut_short and position.get("course") == _course(trainer) and _has_same_rates(plan, position)
-        is_same = is_same and position["outline"]["has_trained"]  # else it may not have measured its start
-        for name, tensor in (tensors | (_bookkeeping(trainer) if is_same else {})).items():
-            tensor.copy_(file.get_tensor(name) if name in stored else position["updates"])
-    if is_same:
-        _go_to(trainer, position)
-        return
-    done, per_epoch = position["steps_done"], position["steps_per_epoch"]
-    if per_epoch != plan.length.steps_per_epoch:  # other data or batches, so only whole epochs carry over
-        done = done // per_epoch * plan.length.steps_per_epoch
-    if done >= plan.length.steps:
-        epochs = position["steps_done"] / per_epoch
-        raise InvalidSpec(
-            f"The job in `resume_from` has trained {epochs:g} epochs. `epochs` and `max_steps` are totals."
+def _read_metadata(entries: dict[str, str] | None) -> dict[str, Any]:
+    """Parse the metadata and check its version. Every format must keep its version in this place."""
+    try:
+        metadata = json.loads((entries or {})["onnxfit"])
+        is_newer = metadata["version"] > FORMAT_VERSION
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged("it does not say which format it has") from error
+    if is_newer:
+        raise Conflict(
+            f"The checkpoint has format version {metadata['version']}, and this onnxfit reads up to {FORMAT_VERSION}. "
+            "A newer onnxfit wrote it, so upgrade this one.",
+            "newer_format",
         )
-    trainer.steps_done = done
-    if trainer.guard and position.get("guard") and _has_same_rates(plan, position):
-        trainer.guard.state.factor = position["guard"]["factor"]  # the full rate is known to go wrong
-    _take_over(trainer, position)
+    return metadata
 
 
-def _course(trainer: Trainer) -> dict[str, Any]:
-    """What two jobs must share for one's scores so far, and its place in its epochs, to hold for the other."""
+def _damaged(cause: str) -> Conflict:
+    return Conflict(f"The checkpoint is damaged, and cannot be read: {cause}.", "bad_checkpoint")
+
+
+def learned_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    """Return the weights and the optimizer's state, by their names in the file. Another job may resume from these."""
+    tensors = {f"weight/{name}": trainer.step.module.weights[name] for name in trainer.plan.changing}
+    for group in trainer.step.groups:
+        for name, slots in group.slots.items():
+            tensors |= {f"{slot}/{name}": tensor for slot, tensor in slots.items()}
+        tensors |= {f"step/{name}": count for name, count in group.step_counts.items()}
+    return tensors
+
+
+def bookkeeping_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    """Return the tensors that only the same job can continue with: the best weights, and the loss scale."""
+    tensors = {f"best/{name}": tensor for name, tensor in trainer.best.copies.items()}
+    if trainer.step.loss_scale is not None:
+        tensors["loss_scale"] = trainer.step.loss_scale
+    return tensors
+
+
+def optimizer_kinds(plan: Plan) -> dict[str, str]:
+    """Return the kind of optimizer of each trained weight."""
+    return {name: group.optimizer.kind for group in plan.groups for name in group.weights}
+
+
+def course_of(trainer: Trainer) -> dict[str, Any]:
+    """Return the settings that two jobs must share for one to take over the other's scores and position."""
     plan = trainer.plan
     return {
         # Without the defaults, a field that a later release adds to the spec makes no difference.
@@ -214,69 +207,3 @@ def _course(trainer: Trainer) -> dict[str, Any]:
         ],
         "curves": trainer.step.curves.width,
     }
-
-
-def check_origin(position: dict[str, Any], origin: str) -> None:
-    if position["origin"] != origin:
-        raise InvalidSpec(
-            "`resume_from` names a job on another model, or with another `head` or seed for it. Give that job's "
-            "own; or, to start from its result with a fresh optimizer, leave `resume_from` out."
-        )
-
-
-def _has_same_rates(plan: Plan, position: dict[str, Any]) -> bool:
-    earlier = position["rates"]
-    return all(group.optimizer.learning_rate in ("auto", earlier.get(group.weights[0])) for group in plan.groups)
-
-
-def _take_over(trainer: Trainer, position: dict[str, Any]) -> None:
-    trainer.step.updates = position["updates"]
-    for group in trainer.step.groups:
-        group.rate = position["rates"][group.plan.weights[0]] if group.rate is None else group.rate
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file, _position(file.metadata())
-    except SafetensorError as error:
-        raise _damaged(first_line(error)) from error
-
-
-def _position(metadata: dict[str, str] | None) -> dict[str, Any]:
-    """Every format keeps its version in this place, whatever else it changes."""
-    try:
-        position = json.loads((metadata or {})["onnxfit"])
-        is_newer = position["version"] > FORMAT_VERSION
-    except (KeyError, TypeError, ValueError) as error:
-        raise _damaged("it does not say which format it has") from error
-    if is_newer:
-        raise Conflict(
-            f"The checkpoint has format version {position['version']}, and this onnxfit reads up to {FORMAT_VERSION}. "
-            "A newer onnxfit wrote it, so upgrade this one.",
-            "newer_format",
-        )
-    return position
-
-
-def _damaged(cause: str) -> Conflict:
-    return Conflict(f"The checkpoint is damaged, and cannot be read: {cause}.", "bad_checkpoint")
-
-
-def _optimizers(plan: Plan) -> dict[str, str]:
-    return {name: group.optimizer.kind for group in plan.groups for name in group.weights}
-
-
-def _learned(trainer: Trainer) -> dict[str, Tensor]:
-    """What another job may go on from."""
-    tensors = {f"weight/{name}": trainer.step.module.weights[name] for name in trainer.plan.changing}
-    for group in trainer.step.groups:
-        tensors |= {f"{slot}/{name}": each for name, slots in group.slots.items() for slot, each in slots.items()}
-        tensors |= {f"step/{name}": count for name, count in group.step_counts.items()}
-    return tensors
-
-
-def _bookkeeping(trainer: Trainer) -> dict[str, Tensor]:
-    scale, best = trainer.step.loss_scale, {f"best/{name}": each for name, each in trainer.best.copies.items()}
-    return best if scale is None else best | {"loss_scale": scale}

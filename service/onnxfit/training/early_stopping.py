@@ -31,33 +31,38 @@ class Snapshot:
 
 @dataclass
 class EarlyStoppingState:
+    """The best score so far, and how long it has stood. Checkpoints store these fields by name."""
+
     best: float | None = None
     best_epoch: int | None = None
     to_beat: float | None = None  # the score that last renewed the patience
-    misses: int = 0
+    misses: int = 0  # validations since then
 
 
 class EarlyStopper:
+    """Watches the validation scores, takes a snapshot at each best one, and counts down the patience."""
+
     def __init__(self, spec: EarlyStopping, best: Snapshot) -> None:
         self.spec, self.best = spec, best
-        self.standing = EarlyStoppingState()
+        self.state = EarlyStoppingState()
 
     @property
-    def has_given_up(self) -> bool:
-        return self.standing.misses >= self.spec.patience
+    def is_out_of_patience(self) -> bool:
+        return self.state.misses >= self.spec.patience
 
     def observe(self, epoch: int, scores: Mapping[str, float]) -> None:
-        standing, score = self.standing, scores[self.spec.metric]
-        if self._beats(score, standing.best, 0):
-            standing.best, standing.best_epoch = score, epoch
+        """Record an epoch's validation scores. Epoch 0 is the starting weights, and uses up no patience."""
+        state, score = self.state, scores[self.spec.metric]
+        if self._beats(score, state.best, 0):
+            state.best, state.best_epoch = score, epoch
             self.best.take()
-        if self._beats(score, standing.to_beat, self.spec.min_delta):
-            standing.to_beat, standing.misses = score, 0
+        if self._beats(score, state.to_beat, self.spec.min_delta):
+            state.to_beat, state.misses = score, 0
         elif epoch:
-            standing.misses += 1
+            state.misses += 1
 
     def restore_best(self) -> None:
-        if self.standing.best is not None:
+        if self.state.best is not None:
             self.best.restore()
 
     def _beats(self, score: float, other: float | None, margin: float) -> bool:

@@ -1,4 +1,4 @@
-"""How the trainer tells others of its progress."""
+"""The events by which the trainer reports its progress."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from onnxfit.graph.stored import Array
 
 @dataclass(frozen=True)
 class StepsDone:
-    """One or more steps of an epoch. Fast steps are told of together, each with its own values."""
+    """One or more steps of an epoch have been taken. Fast steps are reported together, each with its own values."""
 
     epoch: int
     steps: Array  # their numbers, from 1; without those that were skipped, so perhaps none
@@ -16,19 +16,21 @@ class StepsDone:
 
 @dataclass(frozen=True)
 class EpochDone:
+    """An epoch has ended, at this step."""
+
     epoch: int
     step: int
     values: dict[str, float]  # by curve
 
 
 class Listener:
-    """Override what you need."""
+    """Receives a trainer's events. Override the methods that you need."""
 
     def on_steps(self, event: StepsDone) -> None:
-        """The steps' updates have been made."""
+        """Called after the steps' updates have been made."""
 
     def on_epoch(self, event: EpochDone) -> None:
-        """The epoch has ended, and has been validated if that was due."""
+        """Called when an epoch has ended, after its validation if one was due."""
 
     def on_pause(self) -> None:
-        """Between steps, with all events told: the trainer's state is whole, and may be saved."""
+        """Called between steps, after all other events. The trainer's state is consistent, and may be saved."""

@@ -1,8 +1,8 @@
-"""The training loop."""
+"""The training loop: epochs of steps, with a divergence check, validation and early stopping between them."""
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,29 +20,44 @@ from onnxfit.training.execution.engine import Engine
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
 from onnxfit.training.objective.tally import RunningMeans
 
-# Steps are taken in runs, so that gathering rows and telling listeners cost little even beside a very fast step.
-_RUN_SECONDS, _RUN_STEPS = 0.05, 2**13
+# Steps are taken in runs, so that gathering rows and calling listeners cost little even beside a very fast step.
+_RUN_SECONDS = 0.05
 _RUN_SECONDS_OF_REPLICAS = 0.5  # between two runs they wait for each other three times
+_RUN_STEPS = 2**13
 _GROWTH = 4  # the first runs are short, so that `compile: auto` can decide early
-_NEVER_STOPPING = EarlyStopping(patience=2**53)
+_NEVER_STOPPING = EarlyStopping(patience=2**53)  # tracks the best epoch, for `keep_best` alone
+
+
+class _StepRun(NamedTuple):
+    """The result of one run of steps."""
+
+    event: StepsDone
+    last_rates: Array  # by weight group
+    diverged: bool  # whether the last step's loss is not finite
 
 
 class Trainer:
+    """Runs a job's epochs, and holds its position in them. The `Engine` runs the steps themselves."""
+
     def __init__(self, plan: Plan, engine: Engine) -> None:
         self.plan, self.engine, self.step = plan, engine, engine.step
         self.steps_done = 0
-        self.is_under_way = False  # whether it has taken a step, or has taken over the state after one
-        self.unreviewed: Array | None = None  # the latest step's rates, until all that follows that step is done
+        self.has_trained = False  # whether it has taken a step, or has restored the state after one
+        self.pending_rates: Array | None = None  # the latest step's rates, until `_after_steps` has finished with it
         self.rows_by_rank = np.zeros(self.step.team.size, np.int64)
-        self.tally = RunningMeans(self.step.curves.width)  # of the epoch under way
+        self.epoch_means = RunningMeans(self.step.curves.width)
+
+        # Early stopping and the divergence guard share one copy of the best weights.
+        stopping = _early_stopping(plan)
         changing = {name: self.step.module.weights[name] for name in plan.changing}
-        stopping = plan.spec.early_stopping or (_NEVER_STOPPING if plan.spec.keep_best else None)
-        stopping = stopping if plan.validation else None
         self.best = Snapshot(changing if stopping or plan.spec.back_off else {})
-        self.stopper = EarlyStopper(stopping, self.best) if stopping else None
-        self.guard = (
-            DivergenceGuard(plan, engine, self.best, takes_snapshots=not stopping) if plan.spec.back_off else None
-        )
+        self.stopper: EarlyStopper | None = None
+        if stopping:
+            self.stopper = EarlyStopper(stopping, self.best)
+        self.guard: DivergenceGuard | None = None
+        if plan.spec.back_off:
+            self.guard = DivergenceGuard(plan, engine, self.best, takes_snapshots=not stopping)
+
         self._run_length = 1
         self._run_seconds = _RUN_SECONDS if self.step.team.size == 1 else _RUN_SECONDS_OF_REPLICAS
 
@@ -52,117 +67,177 @@ class Trainer:
 
     @property
     def epoch(self) -> int:
-        """That of the latest step."""
+        """The epoch of the latest step, counted from 1. It is 0 before the first step."""
         return -(-self.steps_done // self.plan.length.steps_per_epoch)
 
     @property
     def is_finished(self) -> bool:
-        is_at_the_end = self.steps_done >= self.plan.length.steps or bool(self.stopper and self.stopper.has_given_up)
-        return is_at_the_end and self.unreviewed is None
+        if self.pending_rates is not None:
+            return False
+        if self.stopper and self.stopper.is_out_of_patience:
+            return True
+        return self.steps_done >= self.plan.length.steps
 
-    def note_the_start(self) -> None:
-        """Let the weights as they are compete with those of every later epoch."""
+    def record_baseline(self) -> None:
+        """Score and copy the starting weights, so that they compete with those of every later epoch."""
         self.best.take()
         if self.stopper and self.plan.validation:
             seed_draws(self.step, self.steps_done)
             self.stopper.observe(self.epoch, self.engine.scores(self.plan.validation))
         if self.guard:
-            self.guard.note_the_start()
+            self.guard.record_baseline()
 
     def train(self, listeners: Sequence[Listener], should_stop: Callable[[], bool]) -> bool:
-        """Go on from `steps_done`. False if it was stopped before the end."""
-        per_epoch, steps = self.plan.length.steps_per_epoch, self.plan.length.steps
+        """Train from `steps_done` to the end. Returns False if it was asked to stop first."""
+        length = self.plan.length
         should_stop = self.step.team.jointly(should_stop)
         try:
-            if self.unreviewed is not None:
-                self._review(listeners, diverged=False)
+            if self.pending_rates is not None:  # an earlier attempt was stopped during a check or a validation
+                self._after_steps(listeners, diverged=False)
+
             while not self.is_finished:
-                epoch = self.steps_done // per_epoch + 1
-                order, end = self._order(epoch), min(epoch * per_epoch, steps)
+                epoch = self.steps_done // length.steps_per_epoch + 1
+                epoch_end = min(epoch * length.steps_per_epoch, length.steps)
+                order = self._row_order(epoch)
                 examples = self.plan.train.in_epoch(self.plan.spec.seed, epoch)
-                while self.steps_done < end:
+
+                while self.steps_done < epoch_end:
                     if should_stop():
                         return False
-                    pause = min(end, self.guard.next_check(self.steps_done)) if self.guard else end
-                    event, self.unreviewed, diverged = self._take_steps(examples, epoch, order, pause)
+                    run = self._take_steps(examples, epoch, order, self._next_pause(epoch_end))
+                    self.pending_rates = run.last_rates
                     for listener in listeners:
-                        listener.on_steps(event)
-                    self._review(listeners, diverged)
+                        listener.on_steps(run.event)
+                    self._after_steps(listeners, run.diverged)
         except Stopped:
             return False
         return True
 
-    def _review(self, listeners: Sequence[Listener], diverged: bool) -> None:
-        """What follows a run of steps: the guard's check and the epoch's end. If it is stopped, it stays due."""
-        assert self.unreviewed is not None
+    def _take_steps(self, examples: Examples, epoch: int, order: Array, end: int) -> _StepRun:
+        """Take one run of steps, up to step `end` at the most. `order` has all the rows of the epoch."""
+        started = time.perf_counter()
+
+        # Choose the rows and the learning rates of each step.
+        size = self.engine.batch_size
+        remaining = order[self.steps_done % self.plan.length.steps_per_epoch * size :]
+        count = min(self._run_length, end - self.steps_done, len(remaining) // size)
+        count = max(1, count)  # a short last batch is a run of its own
+        rows = remaining[: count * size].reshape(count, -1)
+        steps = np.arange(self.steps_done, self.steps_done + count)
+        rates = self._rates(epoch, steps)
+
+        # Forward, backward and update, for each step.
+        following = remaining[rows.size : 2 * rows.size]  # these may be prefetched
+        batches = self.engine.feeder.batches(examples, rows, following)
+        measures = self.engine.run(batches, steps, rates)
+
+        # Count the steps, up to the first one whose loss is not finite.
+        diverged = not np.isfinite(measures).all()
+        if diverged:
+            count = int(np.isfinite(measures).all(axis=(1, 2)).argmin()) + 1
+        if diverged and self.guard:  # it will undo that step
+            self.epoch_means.add(measures[: count - 1])
+        else:
+            self.epoch_means.add(measures[:count])
+        self.steps_done += count
+        self.has_trained = True
+        self.rows_by_rank += count * self.step.rows_by_rank(rows.shape[1])
+        self._adapt_run_length(count, time.perf_counter() - started)
+
+        # A step in which no row has any weight is skipped, and gets no point on the curves.
+        taken = slice(count) if batches.counted is None else np.flatnonzero(batches.counted[:count])
+        values = self.step.curves.named(measures[taken, 0]) | self._rate_curves(rates[taken].T)
+        return _StepRun(StepsDone(epoch, steps[taken] + 1, values), rates[count - 1], diverged)
+
+    def _after_steps(self, listeners: Sequence[Listener], diverged: bool) -> None:
+        """Check for divergence, end the epoch if it is over, and let the listeners save a checkpoint.
+
+        If this is stopped, `pending_rates` stays set, so that the next attempt begins here.
+        """
+        assert self.pending_rates is not None
         length = self.plan.length
         if self.guard:
             diverged = not self.guard.recover(self.steps_done, diverged)
         if diverged or self.steps_done % length.steps_per_epoch == 0 or self.steps_done == length.steps:
-            summary = self._end_epoch(self.epoch, self.unreviewed, validate=not diverged)
+            event = self._end_epoch(self.epoch, self.pending_rates, validate=not diverged)
             for listener in listeners:
-                listener.on_epoch(summary)
+                listener.on_epoch(event)
         if diverged:
             raise divergence(f"The loss stopped being finite at step {self.steps_done}, in epoch {self.epoch}")
-        self.unreviewed = None
+        self.pending_rates = None
         for listener in listeners:
             listener.on_pause()
 
-    def _order(self, epoch: int) -> Array:
-        spec = self.plan.spec
-        rows = self.plan.train.epoch_rows(spec.seed, epoch)
-        return generator(spec.seed, Stream.EPOCH_ORDER, epoch).permutation(rows) if spec.shuffle else rows
-
-    def _take_steps(self, examples: Examples, epoch: int, order: Array, end: int) -> tuple[StepsDone, Array, bool]:
-        """One run. Also returns the rates of its last step, and whether that step's loss is no longer finite."""
-        started, size = time.perf_counter(), self.engine.batch_size
-        left = order[self.steps_done % self.plan.length.steps_per_epoch * size :]
-        count = max(1, min(self._run_length, end - self.steps_done, len(left) // size))  # a short batch runs alone
-        rows = left[: count * size].reshape(count, -1)
-        steps = np.arange(self.steps_done, self.steps_done + count)
-        rates = np.array([group.rate * group.scheduler.factors(epoch, steps) for group in self.step.groups]).T
-        if self.guard:
-            rates = rates * self.guard.state.factor
-        batches = self.engine.feeder.batches(examples, rows, left[rows.size : 2 * rows.size])
-        measures = self.engine.run(batches, steps, rates)
-        if diverged := not np.isfinite(measures).all():
-            count = int(np.isfinite(measures).all(axis=(1, 2)).argmin()) + 1
-        self.tally.add(measures[: count - 1 if diverged and self.guard else count])  # a guard undoes that step
-        self.steps_done += count
-        self.is_under_way = True
-        self.rows_by_rank += count * self.step.rows_by_rank(rows.shape[1])
-        if count == self._run_length or time.perf_counter() - started > self._run_seconds:
-            fitting = int(count * self._run_seconds / (time.perf_counter() - started))
-            most = min(_RUN_STEPS, _GROWTH * count, self.engine.feeder.most_steps(size) or _RUN_STEPS)
-            self._run_length = max(1, min(fitting, most))
-        self._run_length = self.step.team.least(self._run_length)
-        taken = slice(count) if batches.counted is None else np.flatnonzero(batches.counted[:count])
-        values = self.step.curves.named(measures[taken, 0]) | self._rate_curves(rates[taken].T)
-        return StepsDone(epoch, steps[taken] + 1, values), rates[count - 1], diverged
-
-    def _rate_curves(self, by_group: Array) -> dict[str, Any]:
-        places = [group.place for group in self.plan.groups]
-        own = {
-            f"learning_rate/{place}": rates for place, rates in zip(places, by_group, strict=True) if place is not None
-        }
-        return {"learning_rate": by_group[0], **own}
-
     def _end_epoch(self, epoch: int, rates: Array, validate: bool) -> EpochDone:
+        """Validate if that is due, and pass the epoch's scores to early stopping and the schedulers."""
         plan = self.plan
-        values = self.step.curves.named(self.tally.means()) | self._rate_curves(rates)
+        values = self.step.curves.named(self.epoch_means.means()) | self._rate_curves(rates)
         every = plan.spec.split.every_epochs if plan.spec.split else 1
-        if validate and plan.validation and (epoch % every == 0 or self.steps_done == plan.length.steps):
-            seed_draws(self.step, self.steps_done)  # some models draw in inference too
+        is_due = epoch % every == 0 or self.steps_done == plan.length.steps
+        if validate and plan.validation and is_due:
+            seed_draws(self.step, self.steps_done)  # some models use random operators in inference too
             scores = self.engine.scores(plan.validation)
             values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
             if self.stopper:
                 self.stopper.observe(epoch, scores)
-        self.tally = RunningMeans(self.step.curves.width)  # only now, as the validation may be stopped
-        if (watched := values.get("validation/loss" if plan.validation else "train/loss")) is not None:
+        self.epoch_means = RunningMeans(self.step.curves.width)  # only now, as the validation may be stopped
+
+        monitored = "validation/loss" if plan.validation else "train/loss"
+        if monitored in values:
             for group in self.step.groups:
-                group.scheduler.observe(float(watched))
+                group.scheduler.observe(float(values[monitored]))
         return EpochDone(epoch, self.steps_done, {name: float(value) for name, value in values.items()})
+
+    def _row_order(self, epoch: int) -> Array:
+        """Return the epoch's rows in training order. That depends only on the seed and the epoch."""
+        spec = self.plan.spec
+        rows = self.plan.train.epoch_rows(spec.seed, epoch)
+        if not spec.shuffle:
+            return rows
+        return generator(spec.seed, Stream.EPOCH_ORDER, epoch).permutation(rows)
+
+    def _next_pause(self, epoch_end: int) -> int:
+        """Return the step that the next run must not pass: the epoch's end, or the guard's next check."""
+        if not self.guard:
+            return epoch_end
+        return min(epoch_end, self.guard.next_check(self.steps_done))
+
+    def _rates(self, epoch: int, steps: Array) -> Array:
+        """Return the learning rates, as [steps, weight groups]."""
+        rates = np.array([group.rate * group.scheduler.factors(epoch, steps) for group in self.step.groups]).T
+        if self.guard:
+            rates = rates * self.guard.state.factor
+        return rates
+
+    def _adapt_run_length(self, count: int, seconds: float) -> None:
+        """Size the next run to take about `_run_seconds`, given that `count` steps took `seconds`."""
+        # A run that was cut short by a pause says little about the speed, unless it was too slow even so.
+        if count == self._run_length or seconds > self._run_seconds:
+            fitting = int(count * self._run_seconds / seconds)
+            most_fed = self.engine.feeder.most_steps(self.engine.batch_size) or _RUN_STEPS
+            self._run_length = max(1, min(fitting, _RUN_STEPS, _GROWTH * count, most_fed))
+        self._run_length = self.step.team.least(self._run_length)  # replicas must pause at the same step
+
+    def _rate_curves(self, by_group: Array) -> dict[str, Any]:
+        """Name the rates as curves: the first group's, and one for each group that the spec lists."""
+        curves = {"learning_rate": by_group[0]}
+        for group, rates in zip(self.plan.groups, by_group, strict=True):
+            if group.place is not None:
+                curves[f"learning_rate/{group.place}"] = rates
+        return curves
+
+
+def _early_stopping(plan: Plan) -> EarlyStopping | None:
+    """Return the rule by which the best epoch is tracked, or None if the job tracks none."""
+    if not plan.validation:
+        return None
+    if plan.spec.early_stopping:
+        return plan.spec.early_stopping
+    if plan.spec.keep_best:
+        return _NEVER_STOPPING
+    return None
 
 
 def divergence(what: str) -> TrainingFailed:
+    """Make the error for a job that has diverged, from a sentence that says how."""
     return TrainingFailed(f"{what}. Lower `optimizer.learning_rate`, or scale the inputs and the target.", "diverged")

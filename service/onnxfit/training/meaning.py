@@ -1,4 +1,4 @@
-"""What a job's weights were trained to mean, and on which rows. A job that goes on from them must keep to that."""
+"""What a job's weights mean: its input columns, classes, adapters and rows. `resume_from` must keep to these."""
 
 import hashlib
 from typing import Any
@@ -10,9 +10,10 @@ from onnxfit.planning.plan import Plan
 
 
 def meaning_of(plan: Plan) -> dict[str, Any]:
-    """As a checkpoint records it."""
+    """Describe a job's columns, classes, adapters and rows, as a checkpoint records them."""
     train = (plan.whole or plan).train
-    first_rows = [each.tolist() if each.dtype == object else each.tobytes() for each in train.take(np.arange(1))]
+    # A dataset is recognised by its size and its first row, which is far cheaper than hashing all of it.
+    first_rows = [array.tolist() if array.dtype == object else array.tobytes() for array in train.take(np.arange(1))]
     return {
         "columns": train.binding.columns(),
         "classes": {term.reading.output: term.spec.classes for term in train.terms},
@@ -23,14 +24,17 @@ def meaning_of(plan: Plan) -> dict[str, Any]:
 
 
 def check_meaning(plan: Plan, earlier: dict[str, Any]) -> None:
+    """Raise `InvalidSpec` if this job would give the earlier job's weights another meaning."""
     now = meaning_of(plan)
     for name, columns in now["columns"].items():
-        if columns != (before := earlier["columns"].get(name, columns)) and set(columns) & set(before):
+        before = earlier["columns"].get(name, columns)
+        if columns != before and set(columns) & set(before):  # columns that all have new names are allowed
             raise InvalidSpec(
                 f"The job in `resume_from` fed {name!r} with {listed(before, 30)}. Give those in `inputs`."
             )
     for output, classes in now["classes"].items():
-        if classes and classes != (before := earlier["classes"].get(output) or classes):
+        before = earlier["classes"].get(output) or classes
+        if classes and classes != before:
             raise InvalidSpec(
                 f"The job in `resume_from` had the classes {listed(before, 30)}. Give those in `classes`."
             )

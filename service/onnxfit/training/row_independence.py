@@ -1,4 +1,4 @@
-"""Whether the rows of a batch affect each other's results. Work may be batched otherwise only where they do not."""
+"""Tells whether the rows of a batch affect each other's results. Rows may be rebatched only if they do not."""
 
 from collections.abc import Callable, Mapping
 
@@ -25,9 +25,10 @@ def known_to_depend_on_the_batch(plan: Plan, examples: Examples) -> bool:
 
 
 def rows_are_independent(run: Callable[[list[Array]], Mapping[str, Array]], flat: list[Array], unit: int = 1) -> bool:
-    """Try whether the rows of a flat batch give the same results in other batches.
+    """Test whether the rows of a flat batch give the same results in other batches.
 
-    `run` gives results with their rows first. Runs of `unit` rows stay together, so only those need be independent.
+    `run` returns results with their rows first. Groups of `unit` rows stay together, so only the groups need be
+    independent.
     """
     together = run(flat)
     units = np.arange(len(flat[0])).reshape(-1, unit)
@@ -39,11 +40,12 @@ def rows_are_independent(run: Callable[[list[Array]], Mapping[str, Array]], flat
     return True
 
 
-def same_but_for_rounding(found: Array, expected: Array) -> bool:
-    if found.shape != expected.shape:
+def same_but_for_rounding(actual: Array, expected: Array) -> bool:
+    """Whether two arrays are equal, to within floating-point rounding at the scale of `expected`."""
+    if actual.shape != expected.shape:
         return False
     if expected.dtype.kind != "f":
-        return np.array_equal(found, expected)
+        return np.array_equal(actual, expected)
     ordinary = expected[np.abs(expected) < _MASKED]
     scale = np.sqrt(np.square(ordinary).mean()) if ordinary.size else 0
-    return np.allclose(found, expected, rtol=_ROUNDING, atol=_ROUNDING * scale, equal_nan=True)
+    return np.allclose(actual, expected, rtol=_ROUNDING, atol=_ROUNDING * scale, equal_nan=True)

@@ -1,8 +1,4 @@
-"""Sets torch up for a job: its device, its threads, repeatable arithmetic, and the memory allocator.
-
-glibc hands large blocks back to the kernel at once, which then has to map and zero each page again in every step. So
-while a job trains, the memory that one step frees is kept for the next.
-"""
+"""Sets torch up for a job: its device, repeatable arithmetic, its kernels, its threads, and the allocator."""
 
 import ctypes
 import math
@@ -28,71 +24,92 @@ from onnxfit.training.cuda.usable import find_gpus
 from onnxfit.training.determinism import use_deterministic_kernels
 from onnxfit.training.objective.module import numbers_in_a_call
 
-_NUMBERS_WORTH_THREADS, _ROWS_WORTH_THREADS = 2**19, 2**13
+# Below these sizes, one thread is quicker than several.
+_NUMBERS_WORTH_THREADS = 2**19
+_ROWS_WORTH_THREADS = 2**13
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # options of `mallopt`, from malloc.h
+_NEVER = -1
+# Once a threshold has been set, glibc stops adapting them. These are the values that it would have reached.
+_USUAL_MALLOC_SETTINGS = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
 
 
 def choose_device(wanted: str, own: str) -> torch.device:
-    """`wanted` is the spec's, and `own` the worker's. The driver may have changed since the worker last looked."""
-    name = wanted if own == "auto" or wanted not in ("auto", "cuda") else own
+    """Return the device to train on, given the one `wanted` by the spec and the worker's `own`.
+
+    The GPUs are looked for again, since the driver may have changed since the worker last did.
+    """
+    name = wanted
+    if own != "auto" and wanted in ("auto", "cuda"):
+        name = own
     if name == "cpu":
         return CPU
     gpus = find_gpus()
-    if suitable := [each for each in gpus.usable if name in ("auto", "cuda", each)]:
+    if suitable := [gpu for gpu in gpus.usable if name in ("auto", "cuda", gpu)]:
         device = torch.device(suitable[0])
         torch.cuda.set_device(device)
         return device
     if name == "auto":
         return CPU
-    unusable = {each: reason for each, reason in gpus.unusable.items() if name in ("cuda", each)}
+    unusable = {gpu: reason for gpu, reason in gpus.unusable.items() if name in ("cuda", gpu)}
     detail = " ".join(about_unusable(unusable)) or f"torch does not find the device {name!r}."
     raise TrainingFailed(detail, "unusable_device")
 
 
-def gpus_passed_over(spec: JobSpec, own: str, device: torch.device) -> list[Notice]:
-    """A warning if `auto` has taken the CPU on a machine with a GPU that torch cannot use."""
+def unused_gpu_warnings(spec: JobSpec, own: str, device: torch.device) -> list[Notice]:
+    """Warn if `auto` has chosen the CPU on a machine with a GPU that torch cannot use."""
     if (spec.device, own, device) != ("auto", "auto", CPU):
         return []
     return find_gpus().warnings_on_cpu()
 
 
 def make_repeatable() -> None:
-    """Full single precision, and the same bytes from every run."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    """Make torch compute in full single precision, and give the same bytes in every run."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs this to be deterministic
     use_deterministic_kernels(True)
     allow_tf32(False)
 
 
 @contextmanager
 def fastest_kernels(cache: CodeCache, scratch: Path) -> Iterator[None]:
-    """For large layers. A job's checks against onnxruntime run within this too, so that they cover these kernels."""
+    """Within this block, large layers use native kernels and the matrix library that was timed fastest.
+
+    A job's checks against onnxruntime run within it too, so that they cover these kernels.
+    """
     with chosen_by_timing(cache.folder), native.built_on_demand(cache, scratch):
         yield
 
 
 def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
-    """A small step is quickest on one thread. Sizes decide and not timing, since the count changes the rounding."""
+    """Choose the number of threads for a job's steps. A small step is quickest on one.
+
+    Sizes decide and not timing, since the number of threads changes the rounding.
+    """
     rows = plan.train.binding.fixed_rows or 2
     _, computed = numbers_in_a_call(plan, module, rows)
     batch = computed * min(plan.spec.batch_size, len(plan.train.rows)) / rows
     sparse = {name for group in plan.groups for name in group.sparse}
-    weights = sum(each.numel() for name, each in module.weights.items() if name not in sparse)
-    return available if batch + weights > _NUMBERS_WORTH_THREADS else 1
+    weights = sum(weight.numel() for name, weight in module.weights.items() if name not in sparse)
+    if batch + weights > _NUMBERS_WORTH_THREADS:
+        return available
+    return 1
 
 
 def solver_threads(plan: Plan, available: int) -> int:
-    """The solver's passes are over all rows."""
+    """Choose the number of threads for the solver, whose passes are over all rows."""
     weights = sum(math.prod(plan.program.stored[name].shape) for name in plan.trained)
-    return available if len(plan.train.rows) > _ROWS_WORTH_THREADS or weights > _NUMBERS_WORTH_THREADS // 8 else 1
-
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
-_NEVER = -1
-# Once a threshold has been set, glibc stops adapting them. These are the values that it would have reached.
-_USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
+    if len(plan.train.rows) > _ROWS_WORTH_THREADS or weights > _NUMBERS_WORTH_THREADS // 8:
+        return available
+    return 1
 
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
+    """Within this block, the memory that one step frees is kept for the next.
+
+    Otherwise glibc hands large blocks back to the kernel at once, which then has to map and zero each page again in
+    every step.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return
@@ -102,6 +119,6 @@ def keeping_freed_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        for setting, value in _USUAL.items():
+        for setting, value in _USUAL_MALLOC_SETTINGS.items():
             libc.mallopt(setting, value)
         libc.malloc_trim(0)

@@ -28,18 +28,21 @@ from onnxfit.training.team import Team
 from onnxfit.training.torch_setup import (
     choose_device,
     fastest_kernels,
-    gpus_passed_over,
     make_repeatable,
+    unused_gpu_warnings,
     useful_threads,
 )
 
 
 @Train.implementation
 def train(task: Train, channel: Channel) -> Retrained | None:
+    """Run one attempt at a job. Returns None if it was asked to stop, and on every replica but the first."""
     assignment = task.assignment
-    with suppress(Stopped), _naming_failures():
+    with suppress(Stopped), _explaining_failures():
         device = _set_up_torch(assignment, channel)
-        earlier = CheckpointHeader.of(assignment.checkpoint) if assignment.checkpoint else None
+        earlier = None
+        if assignment.checkpoint:
+            earlier = CheckpointHeader.of(assignment.checkpoint)
         attempt = Attempt(assignment, channel, task.scratch, Team.of(assignment.spec.replicas), earlier)
         with fastest_kernels(attempt.code_cache, attempt.scratch):
             return _retrain(attempt, device)
@@ -59,9 +62,7 @@ def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
         check.measure_upload()
 
         # Restore and train. Validation follows each epoch, and the best epoch's weights are kept.
-        fitter: Fitter = (
-            SolverFitter(plan, module, attempt) if plan.is_solved else GradientFitter(plan, module, attempt)
-        )
+        fitter = _choose_fitter(plan, module, attempt)
         with closing(fitter):
             fitter.choose_settings()
             fitter.restore()
@@ -71,9 +72,9 @@ def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
         check.write_result()
 
         # A small job trains on all its rows, so its score comes from further runs that each hold some out.
-        for place in range(len(plan.folds)):
-            fitter.train_fold(place)
-            check.score_fold(place)
+        for fold in range(len(plan.folds)):
+            fitter.train_fold(fold)
+            check.score_fold(fold)
 
         # Return the new file if it is better on unseen rows, and else the uploaded weights.
         return check.verdict(fitter.best_epoch)
@@ -85,7 +86,7 @@ def _set_up_torch(assignment: Assignment, channel: Channel) -> torch.device:
     torch.set_num_threads(1)
     with out_of_memory_as(weights_do_not_fit()):  # other processes may have filled the device
         device = choose_device(assignment.spec.device, assignment.device)
-    channel.send(Report(device=str(device), warnings=gpus_passed_over(assignment.spec, assignment.device, device)))
+    channel.send(Report(device=str(device), warnings=unused_gpu_warnings(assignment.spec, assignment.device, device)))
     require_precision(device, assignment.spec.precision)
     return device
 
@@ -95,15 +96,22 @@ def _build(plan: Plan, device: torch.device) -> OnnxModule:
         return build_module(plan, device)
 
 
+def _choose_fitter(plan: Plan, module: OnnxModule, attempt: Attempt) -> Fitter:
+    """Return the L-BFGS solver if the job's optimizer is `lbfgs`, and the gradient loop otherwise."""
+    if plan.is_solved:
+        return SolverFitter(plan, module, attempt)
+    return GradientFitter(plan, module, attempt)
+
+
 def _set_threads(plan: Plan, module: OnnxModule, attempt: Attempt) -> None:
-    """Choose the number of threads. It changes how sums are rounded, so a later attempt keeps to the first one's."""
+    """Choose the number of threads. It changes how sums are rounded, so a later attempt reuses the first one's."""
     torch.set_num_threads(useful_threads(plan, module, attempt.assignment.threads))
     if attempt.earlier:
-        attempt.earlier.round_alike()
+        attempt.earlier.restore_rounding()
 
 
 @contextmanager
-def _naming_failures() -> Iterator[None]:
+def _explaining_failures() -> Iterator[None]:
     """Turn what goes wrong inside the model, or between replicas, into an error that tells the user its cause."""
     try:
         yield

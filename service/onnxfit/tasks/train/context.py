@@ -19,7 +19,7 @@ class Attempt:
     channel: Channel
     scratch: Path
     team: Team
-    earlier: CheckpointHeader | None  # of the checkpoint that an earlier attempt left
+    earlier: CheckpointHeader | None  # the header of an earlier attempt's checkpoint, if it left one
 
     @property
     def code_cache(self) -> CodeCache:
@@ -38,13 +38,13 @@ class Fitter(Protocol):
     Any of them may raise `Stopped`. Those that have made progress report a checkpoint first.
     """
 
-    best_epoch: int | None  # whose weights were kept, once it has trained
+    best_epoch: int | None  # the epoch whose weights were kept; set by `train`
 
     def choose_settings(self) -> None:
-        """Settle what the spec leaves to `auto` and only trial runs can tell."""
+        """Choose the `auto` settings that need trial runs, such as the learning rate."""
 
     def restore(self) -> None:
-        """Go on from an earlier attempt's checkpoint or from `resume_from`, if there is one."""
+        """Load an earlier attempt's checkpoint, or that of the job in `resume_from`, if there is one."""
 
     def train(self) -> None:
         """Train to the end, validating on the way. The module is left with the weights to return."""
@@ -52,5 +52,5 @@ class Fitter(Protocol):
     def close(self) -> None:
         """Free the optimizer's state, so that writing the result needs no more memory than training did."""
 
-    def train_fold(self, place: int) -> None:
+    def train_fold(self, fold: int) -> None:
         """Leave the module with the weights that the job gives without this fold's held-out rows."""

@@ -1,4 +1,4 @@
-"""Carries a trainer's curves, progress and checkpoints to the job's supervisor."""
+"""Sends a job's curves, progress and checkpoints to its supervisor."""
 
 import math
 import time
@@ -17,7 +17,32 @@ from onnxfit.training.loop import Trainer
 _MOST_TIME_SAVING = 0.2  # a large model waits longer between checkpoints, rather than spend more than this on them
 
 
+class ReportTimers:
+    """Says when a job's next report and its next checkpoint are due."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._report_seconds = assignment.report_seconds
+        self._checkpoint_seconds = assignment.checkpoint_seconds
+        now = time.monotonic()
+        self._next_report = now
+        self._next_checkpoint = now + self._checkpoint_seconds
+
+    def report_is_due(self) -> bool:
+        return time.monotonic() >= self._next_report
+
+    def checkpoint_is_due(self) -> bool:
+        return time.monotonic() >= self._next_checkpoint
+
+    def reported(self) -> None:
+        self._next_report = time.monotonic() + self._report_seconds
+
+    def saved(self, least_wait: float = 0) -> None:
+        self._next_checkpoint = time.monotonic() + max(self._checkpoint_seconds, least_wait)
+
+
 class Reporter(Listener):
+    """Listens to a `Trainer`, and sends reports and saves checkpoints when they are due."""
+
     def __init__(
         self,
         trainer: Trainer,
@@ -27,17 +52,17 @@ class Reporter(Listener):
         scratch: Path,
         places: list[tuple[str, str]],
     ) -> None:
-        """`places` has each rank's host and device."""
-        self.origin, self._places = origin, places
-        self.trainer, self.channel, self.scratch = trainer, channel, scratch
-        self.checkpoint_seconds, self.report_seconds = assignment.checkpoint_seconds, assignment.report_seconds
-        self._steps: list[StepsDone] = []
+        """`origin` is the uploaded model's hash, and `places` has each rank's host and device."""
+        self.trainer, self.channel = trainer, channel
+        self._origin, self._scratch, self._places = origin, scratch, places
+        self._timers = ReportTimers(assignment)
+        self._steps: list[StepsDone] = []  # these events have not been reported yet
         self._epochs: list[EpochDone] = []
         self._progress = trainer.plan.progress()
-        self._told: set[str] = set()
-        self._saved_at = self._position() if assignment.checkpoint and trainer.is_under_way else None  # as restored
-        now = time.monotonic()
-        self._next_report, self._next_checkpoint = now, now + self.checkpoint_seconds
+        self._warned_of: set[str] = set()
+        self._saved_at: tuple[int, bool] | None = None
+        if assignment.checkpoint and trainer.has_trained:  # it was just restored from that checkpoint
+            self._saved_at = self._position()
         self._last_seen: tuple[float, int, int] | None = None  # the time, the steps and the rows
 
     @property
@@ -55,30 +80,31 @@ class Reporter(Listener):
     def on_pause(self) -> None:
         if self.trainer.is_finished:  # the last report follows, with the checkpoint and the final spec in one
             return
-        now = time.monotonic()
-        # A retry keeps the curves up to its checkpoint's step, so that step's review must not come twice.
-        if now >= self._next_checkpoint or self._saved_at == (self.trainer.steps_done, False):
+        # The checkpoint may be from this very step, before its check and validation. It is replaced at once: a retry
+        # keeps the curves up to the checkpoint's step, and would report that validation twice.
+        if self._timers.checkpoint_is_due() or self._saved_at == (self.trainer.steps_done, False):
+            started = time.monotonic()
             self.report(with_checkpoint=True)
-            saving = time.monotonic() - now
-            self._next_checkpoint = now + saving + max(self.checkpoint_seconds, saving / _MOST_TIME_SAVING)
-        elif now >= self._next_report:
+            self._timers.saved(least_wait=(time.monotonic() - started) / _MOST_TIME_SAVING)
+        elif self._timers.report_is_due():
             self.report()
 
     def report(self, with_checkpoint: bool = False, spec: JobSpec | None = None) -> None:
-        trainer, progress, path = self.trainer, self._progress, None
+        """Send the progress, with the curves and warnings that are new since the last report."""
+        trainer = self.trainer
         self._measure_speed()
+        path = None
         if with_checkpoint and not self.is_saved:
             self._saved_at = self._position()
-            checkpoint.save(trainer, self.origin, path := self.scratch / f"checkpoint-{trainer.steps_done}.safetensors")
-        if self._steps:
-            progress.loss = _finite(self._steps[-1].values["train/loss"].mean())
-        if self._epochs and progress.loss is None:  # an attempt may begin with the end of an epoch, and take no step
-            progress.loss = _finite(self._epochs[-1].values["train/loss"])
+            path = self._scratch / f"checkpoint-{trainer.steps_done}.safetensors"
+            checkpoint.save(trainer, self._origin, path)
+        self._update_loss()
         curves = curve_points(self._steps, self._epochs)
         self._steps, self._epochs = [], []
-        warnings, ranks = self._warnings(), self.ranks() if len(self._places) > 1 else None
+        warnings = self._new_warnings()
+        ranks = self.ranks() if len(self._places) > 1 else None
         self.channel.send(Report(self.progress(), trainer.rows_trained, curves, path, spec, None, warnings, ranks))
-        self._next_report = time.monotonic() + self.report_seconds
+        self._timers.reported()
 
     def progress(self) -> Progress:
         trainer = self.trainer
@@ -86,12 +112,18 @@ class Reporter(Listener):
         return self._progress.model_copy(update=now)
 
     def ranks(self) -> list[Rank]:
-        standing = enumerate(zip(self._places, self.trainer.rows_by_rank.tolist(), strict=True))
-        return [Rank(rank=rank, host=host, device=device, rows=rows) for rank, ((host, device), rows) in standing]
+        by_rank = enumerate(zip(self._places, self.trainer.rows_by_rank.tolist(), strict=True))
+        return [Rank(rank=rank, host=host, device=device, rows=rows) for rank, ((host, device), rows) in by_rank]
 
     def _position(self) -> tuple[int, bool]:
-        """The steps taken, and whether the last one has been reviewed."""
-        return self.trainer.steps_done, self.trainer.unreviewed is None
+        """Return the steps taken, and whether the check and validation after the last one are done."""
+        return self.trainer.steps_done, self.trainer.pending_rates is None
+
+    def _update_loss(self) -> None:
+        if self._steps:
+            self._progress.loss = _finite(self._steps[-1].values["train/loss"].mean())
+        if self._epochs and self._progress.loss is None:  # an attempt may begin at an epoch's end, and take no step
+            self._progress.loss = _finite(self._epochs[-1].values["train/loss"])
 
     def _measure_speed(self) -> None:
         seen = (time.monotonic(), self.trainer.steps_done, self.trainer.rows_trained)
@@ -101,34 +133,39 @@ class Reporter(Listener):
             self._progress.eta_seconds = (self._progress.steps - seen[1]) * seconds / steps
         self._last_seen = seen
 
-    def _warnings(self) -> list[Notice]:
-        why_eager, one_by_one = self.trainer.engine.why_eager, self.trainer.step.objective.network.one_by_one
-        why_uncaptured, guard = self.trainer.engine.why_uncaptured, self.trainer.guard
-        details = {
-            "not_compiled": why_eager and f"The step runs eagerly: {why_eager}.",
-            "not_captured": why_uncaptured and f"The step is not replayed as a CUDA graph: {why_uncaptured}.",
-            "backed_off": guard and guard.account(),
-            "not_batched": one_by_one and f"The model's batch size is fixed and {one_by_one}, so training is slow.",
-        }
-        new = [Notice(code=code, detail=text) for code, text in details.items() if text and code not in self._told]
-        self._told.update(notice.code for notice in new)
+    def _new_warnings(self) -> list[Notice]:
+        """Return each warning about the way that steps run, the first time that it applies."""
+        engine, guard = self.trainer.engine, self.trainer.guard
+        details = {}
+        if engine.why_eager:
+            details["not_compiled"] = f"The step runs eagerly: {engine.why_eager}."
+        if engine.why_uncaptured:
+            details["not_captured"] = f"The step is not replayed as a CUDA graph: {engine.why_uncaptured}."
+        if guard and (warning := guard.warning()):
+            details["backed_off"] = warning
+        if cause := self.trainer.step.objective.network.one_by_one:
+            details["not_batched"] = f"The model's batch size is fixed and {cause}, so training is slow."
+        new = [Notice(code=code, detail=detail) for code, detail in details.items() if code not in self._warned_of]
+        self._warned_of.update(details)
         return new
 
 
 class RunReporter:
-    """Tells the supervisor how far the runs have got that are not the job's own: its trials and its folds."""
+    """Reports the progress of a job's extra runs: its trials and its folds."""
 
     def __init__(self, channel: Channel, report_seconds: float) -> None:
         self._channel, self._report_seconds = channel, report_seconds
         self._next_report: float | None = None
 
     def show(self, kind: str, number: int, step: int, steps: int) -> None:
-        """`kind` is `trial` or `fold`."""
-        if (now := time.monotonic()) >= (self._next_report or now):
+        """Report a run's position, if a report is due. `kind` is `trial` or `fold`."""
+        now = time.monotonic()
+        if self._next_report is None or now >= self._next_report:
             self._next_report = now + self._report_seconds
             self._channel.send(Report(run=RunProgress(**{kind: number}, run_step=step, run_steps=steps)))
 
     def close(self) -> None:
+        """Clear the run from the job's progress, if one was shown."""
         if self._next_report is not None:
             self._channel.send(Report(run=RunProgress()))
 
@@ -138,19 +175,20 @@ def _finite(loss: float) -> float | None:
 
 
 def curve_points(steps: list[StepsDone], epochs: list[EpochDone]) -> list[CurvePoints]:
+    """Turn the trainer's events into one array of points for each curve."""
     return [*_step_curves(steps), *_epoch_curves(epochs)]
 
 
 def _step_curves(events: list[StepsDone]) -> Iterator[CurvePoints]:
     if events:
-        epochs = np.repeat([each.epoch for each in events], [len(each.steps) for each in events])
-        steps = np.concatenate([each.steps for each in events])
+        epochs = np.repeat([event.epoch for event in events], [len(event.steps) for event in events])
+        steps = np.concatenate([event.steps for event in events])
         for name in events[0].values:
-            yield CurvePoints(name, "step", epochs, steps, np.concatenate([each.values[name] for each in events]))
+            yield CurvePoints(name, "step", epochs, steps, np.concatenate([event.values[name] for event in events]))
 
 
 def _epoch_curves(events: list[EpochDone]) -> Iterator[CurvePoints]:
-    """Not every epoch is validated."""
-    for name in dict.fromkeys(name for each in events for name in each.values):
-        points = [(each.epoch, each.step, each.values[name]) for each in events if name in each.values]
+    """Yield each curve over the epochs that have a value for it, since not every epoch is validated."""
+    for name in dict.fromkeys(name for event in events for name in event.values):
+        points = [(event.epoch, event.step, event.values[name]) for event in events if name in event.values]
         yield CurvePoints(name, "epoch", *map(np.array, zip(*points, strict=True)))

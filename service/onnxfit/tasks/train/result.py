@@ -23,16 +23,13 @@ from onnxfit.system.liveness import Stopped, stoppable
 from onnxfit.tasks.train.context import Attempt
 from onnxfit.training.disk import require_room
 from onnxfit.training.evaluation import requirements
-from onnxfit.training.evaluation.comparison import is_clearly_better
+from onnxfit.training.evaluation.comparison import has_too_few_rows, is_clearly_better
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.output_invariants import broken_promises
 from onnxfit.training.evaluation.scoring import Measurement, Scorer, by_reference, evaluate_file
 from onnxfit.training.evaluation.verification import verify, verify_loss_graphs
 from onnxfit.training.loop import divergence
 from onnxfit.training.objective.module import free_weights, trained_values
-
-# The solver can move a model all the way to a few rows, and fewer than these may all agree by chance, at 1%.
-_FEWEST_ROWS_TO_SOLVE_ON = 7
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,10 @@ class _ScoredFile:
 
 
 class ResultCheck:
-    """Holds a job to its promises. Call its methods in order; each reads the module's weights as they are then."""
+    """Checks and scores the uploaded file and the retrained one, and chooses which to return.
+
+    Call its methods in order. Each reads the module's weights as they are at that time.
+    """
 
     _before: Measurement  # the uploaded file's scores
     _old_rows_before: Measurement | None
@@ -55,7 +55,7 @@ class ResultCheck:
         self._plan, self._module, self._attempt = plan, module, attempt
         # With a new head there is no original to go back to.
         self._may_keep_original = bool(plan.spec.keep_best) and not plan.spec.head
-        self._folds = Scorer(plan.spec, plan.reported, plan.measured)
+        self._fold_scorer = Scorer(plan.spec, plan.reported, plan.measured)
         self._has_measured_upload = False
         self._result: _ScoredFile | None = None
         self._result_folder = new_folder(attempt.scratch)
@@ -65,12 +65,13 @@ class ResultCheck:
         """Check the module against the uploaded file, and score that file."""
         plan = self._plan
         require_room(plan, self._attempt.scratch, self._checkpoints_to_come())
-        # A job that is stopped here goes on as far as its first checkpoint.
+        # A job that is stopped here continues, to save a checkpoint at step 0.
         with suppress(Stopped), stoppable(self._attempt.stop_requested):
             verify_loss_graphs(plan)
-            judge = self._checked(plan.model, "the model with its new head" if plan.spec.head else "the uploaded model")
-            self._before = evaluate_file(plan, self._module, judge, plan.measured)
-            self._old_rows_before = self._on_old_rows(judge)
+            what = "the model with its new head" if plan.spec.head else "the uploaded model"
+            runner = self._verified_runner(plan.model, what)
+            self._before = evaluate_file(plan, self._module, runner, plan.measured)
+            self._old_rows_before = self._on_old_rows(runner)
             self._has_measured_upload = True
             self._warn_if_far_off()
 
@@ -89,37 +90,39 @@ class ResultCheck:
             return
         path = write_back(plan.source, weights, plan.metadata(), self._result_folder)
         model = open_model(path, self._result_folder)
-        judge = self._checked(model, "the retrained model")
-        if breaches := broken_promises(plan, model):
-            detail = f"{breaches[0]} No model is returned. Lower the rate, or `freeze` the tensors that are no weights."
+        runner = self._verified_runner(model, "the retrained model")
+        if violations := broken_promises(plan, model):
+            detail = (
+                f"{violations[0]} No model is returned. Lower the rate, or `freeze` tensors that are not weights."
+            )
             self._disqualify(TrainingFailed(detail, "structure_broken"))
             return
-        scores = evaluate_file(plan, module, judge, plan.measured)
-        self._result = _ScoredFile(path, model, scores, self._on_old_rows(judge))
+        scores = evaluate_file(plan, module, runner, plan.measured)
+        self._result = _ScoredFile(path, model, scores, self._on_old_rows(runner))
 
-    def score_fold(self, place: int) -> None:
+    def score_fold(self, fold: int) -> None:
         """Measure a fold's weights, as a file, on the rows that it held out."""
         plan, folder = self._plan, new_folder(self._attempt.scratch)
         model = open_model(write_back(plan.source, trained_values(plan, self._module), {}, folder), folder)
-        _, held = plan.fold(place)
+        _, held_out = plan.fold(fold)
         with stoppable(self._attempt.stop_requested):
-            joined = steps_to_join(plan, self._module, held)
-            self._folds.add(by_reference(reference_runner_for(model, plan.readings), held), held, joined)
+            joined = steps_to_join(plan, self._module, held_out)
+            self._fold_scorer.add(by_reference(reference_runner_for(model, plan.readings), held_out), held_out, joined)
         shutil.rmtree(folder)
 
     def verdict(self, best_epoch: int | None) -> Retrained:
-        """The retrained model, or the uploaded weights where they are to be kept. Fails a job that misses `require`."""
+        """Return the retrained model, or the uploaded weights if they win. Fails a job that misses `require`."""
         plan, spec, result = self._plan, self._plan.spec, self._result
         free_weights(self._module)  # describing a model reads its tensors, which must not raise the job's peak
         if result is None:
             return self._original()
-        after = self._folds.measured() if plan.folds else result.scores
+        after = self._fold_scorer.measured() if plan.folds else result.scores
         if not math.isfinite(after.scores["loss"] + result.scores.scores["loss"]):
             self._disqualify(divergence("The retrained model's loss is not finite"))
             return self._original()
-        # A job that goes on from another starts from the upload only if it has taken over that job's start.
-        began_there = not spec.resume_from or result.scores.scores["loss"] == self._before.scores["loss"]
-        is_the_upload = best_epoch == 0 and spec.init == "keep" and not spec.head and began_there
+        # Epoch 0 of a job with `resume_from` is the upload only if it took over the other job's baseline.
+        began_at_upload = not spec.resume_from or result.scores.scores["loss"] == self._before.scores["loss"]
+        is_the_upload = best_epoch == 0 and spec.init == "keep" and not spec.head and began_at_upload
         if is_the_upload or (self._may_keep_original and not self._wins(result, after)):
             return self._original()
 
@@ -137,8 +140,8 @@ class ResultCheck:
         return Retrained(ModelFile(result.path, Trainability(result.model).describe(), result.model.zipped), outcome)
 
     def _wins(self, result: _ScoredFile, after: Measurement) -> bool:
-        """Whether the retrained weights take the uploaded ones' place."""
-        if self._plan.is_solved and len(self._plan.measured.rows) < _FEWEST_ROWS_TO_SOLVE_ON:
+        """Whether the retrained weights should replace the uploaded ones."""
+        if has_too_few_rows(self._plan):
             return False
         # Folds are other runs, which may have gone well where the returned one did not.
         if result.scores.scores["loss"] >= self._before.scores["loss"]:
@@ -146,37 +149,48 @@ class ResultCheck:
         return not self._forgets(result) and is_clearly_better(self._before, after, self._units())
 
     def _forgets(self, result: _ScoredFile) -> bool:
+        """Whether the result lost more than `preserve.max_drop` on the old rows."""
         preserve, before, after = self._plan.spec.preserve, self._old_rows_before, result.on_old_rows
         if not (preserve and before and after):
             return False
         return before.summary().quality - after.summary().quality > preserve.max_drop
 
     def _units(self) -> Array | None:
-        """Of the measured rows. None if those were trained on, where a gain says nothing of chance either way."""
+        """Label each measured row with its unit of independent evidence, for the t-test.
+
+        Returns None if the rows were trained on, where a test of significance would mean nothing.
+        """
         plan = self._plan
         if plan.measured_on == "train":
             return None
         rows = plan.measured.rows
         if all(term.is_per_row for term in plan.train.terms):
-            return rows if plan.units is None else plan.units[rows]
+            if plan.units is None:
+                return rows
+            return plan.units[rows]
         parts = [held for _, held in plan.folds] or [rows]  # such a loss is known only for whole batches
         return np.concatenate([held[np.arange(len(held)) // plan.spec.batch_size] for held in parts])
 
     def _original(self) -> Retrained:
+        """Return the uploaded weights as the job's result, with a warning that says why."""
         plan = self._plan
-        cause = self._fault.detail.partition(". ")[0] + "." if self._fault else "Nothing beat the uploaded weights."
+        cause = "Nothing beat the uploaded weights."
+        if self._fault:
+            cause = self._fault.detail.partition(". ")[0] + "."  # its first sentence
         self._attempt.warn("kept_original", f"{cause} The model comes back with the weights that it had.")
         shutil.rmtree(self._result_folder)  # the job was given no room for both
         # Planning mends mirrored rows that have drifted apart, and those are the ones that were measured.
         program = plan.model.program
         mended = {name: program.stored[name].read() for name in mirrored_weights(program)}
         path = write_back(plan.source, mended, plan.metadata(), self._attempt.scratch)
-        outcome = self._outcome(self._before, self._old_rows_before, 0 if plan.validation else None, kept_original=True)
+        best_epoch = 0 if plan.validation else None
+        outcome = self._outcome(self._before, self._old_rows_before, best_epoch, kept_original=True)
         return Retrained(ModelFile(path, Trainability(plan.model).describe(), plan.model.zipped), outcome)
 
     def _outcome(
         self, after: Measurement, on_old: Measurement | None, best_epoch: int | None, kept_original: bool
     ) -> Outcome:
+        """Describe the result for the user. Fails a job that misses `require`."""
         plan, before = self._plan, self._before
         if useless := after.no_better_than_a_constant():
             self._attempt.warn(
@@ -202,28 +216,33 @@ class ResultCheck:
         )
 
     def _disqualify(self, fault: TrainingFailed) -> None:
-        """The trained weights cannot be returned, which fails a job that has no original to go back to."""
+        """Rule out the trained weights. That fails a job that has no original to fall back on."""
         if not self._may_keep_original:
             raise fault
         self._fault = fault
 
-    def _on_old_rows(self, judge: ReferenceRunner) -> Measurement | None:
-        plan = self._plan
-        return evaluate_file(plan, self._module, judge, plan.preserved) if plan.preserved else None
+    def _on_old_rows(self, runner: ReferenceRunner) -> Measurement | None:
+        """Score a file on the rows of `preserve`, if the job has any."""
+        if not self._plan.preserved:
+            return None
+        return evaluate_file(self._plan, self._module, runner, self._plan.preserved)
 
-    def _checked(self, model: OnnxFile, what: str) -> ReferenceRunner:
-        judge = reference_runner_for(model, self._plan.readings)
-        if judge.warning:
-            self._attempt.channel.send(Report(warnings=[judge.warning]))
-        verify(self._plan, self._module, model, judge, what)
-        return judge
+    def _verified_runner(self, model: OnnxFile, what: str) -> ReferenceRunner:
+        """Open a file in onnxruntime, and fail the job unless the module computes the same outputs."""
+        runner = reference_runner_for(model, self._plan.readings)
+        if runner.warning:
+            self._attempt.channel.send(Report(warnings=[runner.warning]))
+        verify(self._plan, self._module, model, runner, what)
+        return runner
 
     def _checkpoints_to_come(self) -> int:
         """How many more checkpoints the disk must have room for. A job may hold two at once."""
         earlier = self._attempt.earlier
         if not earlier:
             return 2
-        return 0 if earlier.is_finished else 1
+        if earlier.is_finished:
+            return 0
+        return 1
 
     def _warn_if_far_off(self) -> None:
         spec = self._plan.spec
@@ -244,7 +263,7 @@ class FollowerCheck:
     def write_result(self) -> None:
         pass
 
-    def score_fold(self, place: int) -> None:
+    def score_fold(self, fold: int) -> None:
         pass
 
     def verdict(self, best_epoch: int | None) -> None:

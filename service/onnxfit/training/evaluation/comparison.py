@@ -5,20 +5,29 @@ import math
 import numpy as np
 
 from onnxfit.graph.stored import Array
+from onnxfit.planning.plan import Plan
 from onnxfit.training.evaluation.scoring import Measurement
 
-# The chance allowed that no gain passes for one. With few rows, a wrong choice costs more, and the trials had more
-# luck to pick from.
-_LEAST_DOUBT, _MOST_DOUBT, _DOUBT_PER_UNIT = 0.01, 0.05, 1e-4
+# The significance level grows with the number of units. With few rows, a wrong choice costs more, and the trials had
+# more luck to pick from.
+_LEAST_ALPHA, _MOST_ALPHA, _ALPHA_PER_UNIT = 0.01, 0.05, 1e-4
 # A large gain often comes from a few rows, which makes a t-test slow to believe it.
-_LARGE_GAIN, _UNITS_FOR_A_LARGE_GAIN, _DOUBT_OF_A_LARGE_GAIN = 0.2, 64, 0.1
+_LARGE_GAIN, _UNITS_FOR_A_LARGE_GAIN, _ALPHA_OF_A_LARGE_GAIN = 0.2, 64, 0.1
 _ROUNDING = 1e-6  # of the loss
+# The solver can move a model all the way to a few rows, and fewer than these may all agree by chance, at 1%.
+_FEWEST_ROWS_TO_SOLVE_ON = 7
+
+
+def has_too_few_rows(plan: Plan) -> bool:
+    """Whether a job is measured on so few rows that no gain counts as evidence."""
+    return plan.is_solved and len(plan.measured.rows) < _FEWEST_ROWS_TO_SOLVE_ON
 
 
 def is_clearly_better(before: Measurement, after: Measurement, units: Array | None) -> bool:
-    """`units` has the same number for rows that are no independent evidence. With None, any gain is clear.
+    """Whether `after` is significantly better than `before`, on the same rows.
 
-    A classifier's loss also falls when it only grows less sure of itself, so its answers must not get worse.
+    `units` gives the same number to rows that are not independent evidence. With None, any gain counts. A classifier's
+    loss also falls when it only grows less confident, so its answers must not get worse.
     """
     old, new = before.scores["loss"], after.scores["loss"]
     if not math.isfinite(old) or not math.isfinite(new):
@@ -27,22 +36,23 @@ def is_clearly_better(before: Measurement, after: Measurement, units: Array | No
         return False
     if units is None:
         return True
-    loss_fell = _is_clear(before.row_losses - after.row_losses, units, is_large=old - new > _LARGE_GAIN * abs(old))
+    is_large = old - new > _LARGE_GAIN * abs(old)
+    loss_fell = _is_significant(before.row_losses - after.row_losses, units, is_large)
     if before.row_hits is None or after.row_hits is None:
         return loss_fell
     hits = after.row_hits - before.row_hits
-    return _is_clear(hits, units) or (loss_fell and hits.sum() >= 0)
+    return _is_significant(hits, units) or (loss_fell and hits.sum() >= 0)
 
 
-def _is_clear(gains: Array, units: Array, is_large: bool = False) -> bool:
+def _is_significant(gains: Array, units: Array, is_large: bool = False) -> bool:
     """A one-sided t-test of the units' gains."""
     from scipy.special import stdtrit  # slow to import, and only a job that validates needs it
 
     by_unit = np.bincount(np.unique(units, return_inverse=True)[1], gains)
     if len(by_unit) < 2:
         return False
-    error = by_unit.std(ddof=1) / math.sqrt(len(by_unit))
-    doubt = np.clip(_DOUBT_PER_UNIT * len(by_unit), _LEAST_DOUBT, _MOST_DOUBT)
+    standard_error = by_unit.std(ddof=1) / math.sqrt(len(by_unit))
+    alpha = np.clip(_ALPHA_PER_UNIT * len(by_unit), _LEAST_ALPHA, _MOST_ALPHA)
     if is_large and len(by_unit) >= _UNITS_FOR_A_LARGE_GAIN:
-        doubt = _DOUBT_OF_A_LARGE_GAIN
-    return bool(by_unit.mean() > stdtrit(len(by_unit) - 1, 1 - doubt) * error)
+        alpha = _ALPHA_OF_A_LARGE_GAIN
+    return bool(by_unit.mean() > stdtrit(len(by_unit) - 1, 1 - alpha) * standard_error)

@@ -1,4 +1,4 @@
-"""How many steps' rows a small model can be measured on at once. In small batches, Python would take all the time."""
+"""Lets a small model be scored on several steps' rows at once. In small batches, Python would take all the time."""
 
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
@@ -12,7 +12,7 @@ _MOST_NUMBERS = 2**22  # in all values of a pass
 
 
 def steps_to_join(plan: Plan, module: OnnxModule, examples: Examples) -> int:
-    """1 where a loss or an output is known to depend on which rows share a batch."""
+    """Return how many steps' rows to score in one batch. That is 1 if results may depend on the batch."""
     step_rows, fixed_rows = plan.spec.batch_size * plan.spec.accumulation, examples.binding.fixed_rows
     steps = min(len(examples.rows), _MOST_ROWS) // step_rows
     if (

@@ -24,16 +24,20 @@ from onnxfit.training.evaluation.scoring import Measurement
 
 
 def where_labels_differ(plan: EvaluationPlan, measured: Measurement) -> list[Notice]:
+    """Warn of each classifier whose label output has another accuracy than its scores have."""
     warnings = []
-    for at, term in enumerate(plan.examples.terms):
+    for index, term in enumerate(plan.examples.terms):
         scores = term.reading.output
-        if not term.labels_rows or not (labels := _label_output(plan.model, scores)):
+        if not term.labels_rows:
+            continue
+        labels = _label_output(plan.model, scores)
+        if not labels:
             continue
         try:
-            by_labels = _accuracy(plan, at, labels)
+            by_labels = _accuracy(plan, index, labels)
         except (InvalidModel, ReferenceRunFailed):  # the scores stand without it
             continue
-        by_scores = measured.gatherers[term.name].score("accuracy")
+        by_scores = measured.metrics[term.name].score("accuracy")
         if by_labels is not None and not math.isclose(by_labels, by_scores):
             where = "behind it" if labels == scores else f"in {scores!r}"
             detail = (
@@ -44,16 +48,20 @@ def where_labels_differ(plan: EvaluationPlan, measured: Measurement) -> list[Not
     return warnings
 
 
-def positions(classes: Iterable[Label], labels: Any) -> Array | None:
-    """Each of a label output's values as its place among the classes. None if one has none."""
-    places, given = {str(name): place for place, name in enumerate(classes)}, np.ravel(labels)
-    given = given if given.dtype.kind in "OU" else given.astype(np.int64)
-    found = np.array([places.get(str(label), -1) for label in given.tolist()])
-    return None if (found < 0).any() else found
+def class_indices(classes: Iterable[Label], labels: Any) -> Array | None:
+    """Map the values of a label output to class indices. Returns None if one of them is not a class."""
+    index_of = {str(name): index for index, name in enumerate(classes)}
+    given = np.ravel(labels)
+    if given.dtype.kind not in "OU":
+        given = given.astype(np.int64)
+    indices = np.array([index_of.get(str(label), -1) for label in given.tolist()])
+    if (indices < 0).any():
+        return None
+    return indices
 
 
 def _label_output(model: OnnxFile, scores: str) -> str | None:
-    """A label, not drawn at random, that is decided by these scores or by what makes them."""
+    """Find an output with labels that these scores, or what makes them, decide. Sampled labels do not count."""
     program = model.program
     behind = {name for node in program.graph.pruned([scores]).nodes for name in node.outputs}
     for output in program.graph.outputs:
@@ -63,21 +71,22 @@ def _label_output(model: OnnxFile, scores: str) -> str | None:
     return None
 
 
-def _accuracy(plan: EvaluationPlan, at: int, output: str) -> float | None:
-    """None unless `output` holds one of the classes for each row."""
-    examples, term = plan.examples, plan.examples.terms[at]
+def _accuracy(plan: EvaluationPlan, index: int, output: str) -> float | None:
+    """Measure the accuracy of a label output. Returns None unless it holds one of the classes for each row."""
+    examples, term = plan.examples, plan.examples.terms[index]
     count = term.class_count or 2
     classes = classes_by_score(plan.model, term.reading.output, count) or range(count)
-    judge, right, rows = reference_runner_for(plan.model, [output]), 0, 0
+    runner = reference_runner_for(plan.model, [output])
+    right = rows = 0
     for arrays in examples.in_order(plan.spec.batch_size):
         liveness.tick()
         batch = examples.batch(arrays)
-        found = run_reference(judge, examples.binding, batch.inputs, batch.rows)[output]
-        given = positions(classes, found)
+        labels = run_reference(runner, examples.binding, batch.inputs, batch.rows)[output]
+        given = class_indices(classes, labels)
         filler = -batch.rows % (examples.binding.fixed_rows or 1)
         if given is None or len(given) != batch.rows + filler:
             return None
-        true = term.labels(np.asarray(batch.targets[at])).reshape(-1)
+        true = term.labels(np.asarray(batch.targets[index])).reshape(-1)
         right += int(np.count_nonzero(given[: batch.rows] == true))
         rows += int(np.count_nonzero(true != IGNORED))
     return right / rows if rows else None

@@ -1,7 +1,7 @@
-"""Measures of a model's quality other than its loss, gathered batch by batch. Every row counts alike in them."""
+"""Metrics other than the loss, accumulated batch by batch. Every row has the same weight in them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import torch
@@ -20,7 +20,9 @@ _FAR_OFF = 5  # times the error of a constant guess
 _LEAST_SKILL = 0.01
 
 
-class Regression:
+class RegressionMetrics:
+    """Accumulates the errors of one regression output, and a random sample of its predictions."""
+
     def __init__(self, all_rows: int) -> None:
         self.rows = 0
         self.random = np.random.default_rng(0)
@@ -31,10 +33,11 @@ class Regression:
 
     def add(self, output: Tensor, target: Tensor) -> None:
         output, target = (each.reshape(len(each), -1).double() for each in (output, target))
-        self.origin = target[0].clone() if self.origin is None else self.origin
+        if self.origin is None:
+            self.origin = target[0].clone()
         error, offset = output - target, target - self.origin
         self.sums += torch.stack([each.sum(0) for each in (error.abs(), error.square(), offset, offset.square())])
-        first, end = self.picked.searchsorted([self.rows, self.rows + len(target)])
+        first, end = self.picked.searchsorted([self.rows, self.rows + len(target)])  # the sampled rows in this batch
         if first < end:
             rows = torch.from_numpy(self.picked[first:end] - self.rows)
             places = torch.from_numpy(self.random.integers(target.shape[1], size=len(rows)))
@@ -42,14 +45,17 @@ class Regression:
         self.rows += len(target)
 
     def score(self, metric: str) -> float:
+        """Return `r2`, `mae` or `rmse`."""
         absolute, square, offset, square_offset = torch.as_tensor(self.sums) / self.rows
         if metric == "r2":  # the mean over the outputs whose target varies
             variance = square_offset - offset.square()
             return float((1 - square / variance)[variance > 0].mean())
-        return float(absolute.mean() if metric == "mae" else square.mean().sqrt())
+        if metric == "mae":
+            return float(absolute.mean())
+        return float(square.mean().sqrt())
 
     def skill(self) -> float:
-        """1 less the squared error's share of a constant guess's. NaN if the target never varies."""
+        """Return 1 minus the squared error over that of a constant guess, or NaN if the target never varies."""
         _, square, offset, square_offset = torch.as_tensor(self.sums) / self.rows
         variance = float((square_offset - offset.square()).sum())
         return 1 - float(square.sum()) / variance if variance > 0 else math.nan
@@ -58,19 +64,20 @@ class Regression:
         return not self.skill() <= _LEAST_SKILL
 
     def is_far_off(self) -> bool:
+        """Whether the error is several times that of a constant guess."""
         return self.score("r2") < -(_FAR_OFF**2)
 
     def predictions(self) -> Predictions:
-        """To the digits of single precision, as each list of jobs carries them."""
-        true, predicted = (
-            [float(f"{each:.7g}") if math.isfinite(each) else None for each in side]
-            for side in torch.cat(self.pairs, dim=1).tolist()
-        )
-        return Predictions(true=true, predicted=predicted)
+        """Return the sampled targets and predictions, rounded to single precision since every list of jobs has them."""
+        true, predicted = torch.cat(self.pairs, dim=1).tolist()
+        return Predictions(true=list(map(_rounded, true)), predicted=list(map(_rounded, predicted)))
 
 
-class Classification:
-    """A single yes-or-no output has two classes. With several, each is a class that rows are in or not."""
+class ClassificationMetrics:
+    """Accumulates the counts and scores of one classifier output.
+
+    A single yes-or-no output has two classes. With several such outputs, each is a class that a row is in or not.
+    """
 
     def __init__(self, loss: ClassificationLoss, metrics: Collection[str]) -> None:
         self.loss, self.term, self.metrics = loss, loss.term, metrics
@@ -78,31 +85,36 @@ class Classification:
         self.multi_label = self.term.is_multi_label
         classes = shape[0] if self.multi_label else self.term.class_count or 2
         self.counts = np.zeros((3, classes), np.int64)  # how often each was the truth, the prediction, and both
-        is_small = classes <= _MOST_CLASSES_CONFUSED and not self.multi_label
-        self.confusion = np.zeros((classes, classes), np.int64) if is_small else None  # by truth, then prediction
-        self.sums = dict.fromkeys([*metrics, "accuracy", "perplexity"], 0.0)
+        self.confusion: Array | None = None  # by truth, then prediction
+        if classes <= _MOST_CLASSES_CONFUSED and not self.multi_label:
+            self.confusion = np.zeros((classes, classes), np.int64)
+        self.sums = dict.fromkeys([*metrics, "accuracy", "perplexity"], 0.0)  # the last sums the cross-entropy
         self.entries = 0
         self.ranked: list[tuple[Array, Array]] = []  # scores and truths, for AUC
 
     def add(self, output: Tensor, target: Tensor) -> Array:
-        """Returns how many of each row's labels are right, each as much as its class weighs."""
+        """Add a batch. Returns how many of each row's labels are right, weighted by class."""
         logits, labels = self.loss.logits(output), self.term.labels(target.cpu().numpy())
         if self.multi_label:
-            self._add_many_labels(scores := logits.cpu().numpy(), labels == 1)
+            scores = logits.cpu().numpy()
+            self._add_many_labels(scores, labels == 1)
             return np.asarray(((scores > 0) == (labels == 1)).sum(axis=1))
         if self.term.class_axis is None:
             logits = torch.stack([torch.zeros_like(logits), logits], dim=-1)
         kept = labels.reshape(-1) != IGNORED
         logits, labels = logits.flatten(end_dim=-2), labels.reshape(-1)[kept]
+        if not kept.all():
+            logits = logits[torch.from_numpy(kept)]
         hits = np.zeros(len(kept))
-        hits[kept] = self._add_one_label(logits if kept.all() else logits[torch.from_numpy(kept)], labels)
+        hits[kept] = self._add_one_label(logits, labels)
         if isinstance(class_weights := self.term.spec.class_weights, list):
             hits[kept] *= np.array(class_weights)[labels]
         return np.asarray(hits.reshape(len(output), -1).sum(axis=1))
 
     def _add_one_label(self, logits: Tensor, labels: Array) -> Array:
-        """Returns whether each label was predicted."""
-        predicted, places = logits.argmax(1).cpu().numpy(), torch.as_tensor(labels, device=logits.device)[:, None]
+        """Add entries that have one class each. Returns whether each was predicted correctly."""
+        predicted = logits.argmax(1).cpu().numpy()
+        places = torch.as_tensor(labels, device=logits.device)[:, None]
         for row, each in zip(self.counts, (labels, predicted, labels[predicted == labels]), strict=True):
             row += np.bincount(each, minlength=len(row))
         if (confusion := self.confusion) is not None:
@@ -129,36 +141,46 @@ class Classification:
             self.ranked.append((logits, true))
 
     def score(self, metric: str) -> float:
-        """`f1` and `auc` are means over the classes for which they are defined."""
-        if metric in ("f1", "auc"):
-            each = self._f1() if metric == "f1" else self._auc()
-            return math.nan if np.isnan(each).all() else float(np.nanmean(each))
-        mean = self.sums[metric] / self.entries if self.entries else math.nan
-        return math.exp(min(mean, 700)) if metric == "perplexity" else float(mean)
+        """Return a metric by name. `f1` and `auc` are means over the classes for which they are defined."""
+        if metric == "f1":
+            return _mean_where_defined(self._f1())
+        if metric == "auc":
+            return _mean_where_defined(self._auc())
+        if not self.entries:
+            return math.nan
+        mean = self.sums[metric] / self.entries
+        if metric == "perplexity":
+            return math.exp(min(mean, 700))  # a little more would overflow
+        return float(mean)
 
     def skill(self) -> float:
-        """1 less the cross-entropy's share of that of guessing the classes' frequencies. NaN with a single class."""
-        true = self.counts[0]
-        rows = self.entries / len(true) if self.multi_label else self.entries
-        counts = np.concatenate([true, rows - true]) if self.multi_label else true
+        """Return 1 minus the cross-entropy over that of guessing the class frequencies, or NaN with a single class."""
+        counts, rows = self.counts[0], self._rows()
+        if self.multi_label:
+            counts = np.concatenate([counts, rows - counts])
         counts = counts[counts > 0]
         entropy = -float(np.sum(counts * np.log(counts / rows)))
         return 1 - self.sums["perplexity"] / entropy if entropy > 0 else math.nan
 
     def beats_a_constant(self) -> bool:
-        """A model that is too sure of itself, or balanced, may have a poor loss and still tell classes apart."""
+        """Whether the loss shows skill, or the answers are right clearly more often than by chance.
+
+        A model that is overconfident, or trained with balanced classes, may have a poor loss and still tell them apart.
+        """
         if not self.skill() <= _LEAST_SKILL:
             return True
         true, predicted, right = self.counts
-        rows = self.entries / len(true) if self.multi_label else self.entries
+        rows = self._rows()
         by_chance = true * predicted / rows
         spread = math.sqrt(np.sum(by_chance * (1 - true / rows) * (1 - predicted / rows)))
         return bool(np.sum(right - by_chance) > 3 * spread + 1)
 
     def is_far_off(self) -> bool:
+        """Whether the cross-entropy is several times that of a uniform guess."""
         return self.sums["perplexity"] > _FAR_OFF * math.log(self.term.class_count or 2) * self.entries
 
     def per_class(self) -> list[ClassScores] | None:
+        """Return each class's scores, or None if there are too many classes to list."""
         true, predicted, right = self.counts
         if len(true) > _MOST_CLASSES_LISTED:
             return None
@@ -168,16 +190,25 @@ class Classification:
             "f1": self._f1(),
             "auc": self._auc(),
         }
-        names = (not self.multi_label and self.term.spec.classes) or range(len(true))
-        if self.multi_label and isinstance(self.term.spec.target, list) and len(self.term.spec.target) == len(true):
-            names = list(self.term.spec.target)
-        return [
-            ClassScores.model_validate(
-                {"name": name, "rows": true[at]}
-                | {key: None if np.isnan(each[at]) else each[at] for key, each in columns.items()}
-            )
-            for at, name in enumerate(names)
-        ]
+        scores = []
+        for index, name in enumerate(self._class_names()):
+            defined = {key: None if np.isnan(values[index]) else values[index] for key, values in columns.items()}
+            scores.append(ClassScores.model_validate({"name": name, "rows": true[index]} | defined))
+        return scores
+
+    def _class_names(self) -> Iterable[object]:
+        """Return the classes' names, which are the target's columns for a multi-label output, or else their numbers."""
+        spec, count = self.term.spec, self.counts.shape[1]
+        if not self.multi_label:
+            return spec.classes or range(count)
+        if isinstance(spec.target, list) and len(spec.target) == count:
+            return spec.target
+        return range(count)
+
+    def _rows(self) -> float:
+        if self.multi_label:  # each row has an entry for every class
+            return self.entries / self.counts.shape[1]
+        return self.entries
 
     def _f1(self) -> Array:
         true, predicted, right = self.counts
@@ -188,6 +219,16 @@ class Classification:
             return np.full(self.counts.shape[1], np.nan)
         scores, true = (np.concatenate(part) for part in zip(*self.ranked, strict=True))
         return np.array([_area_under_curve(*each) for each in zip(scores.T, true.T, strict=True)])
+
+
+def _rounded(number: float) -> float | None:
+    return float(f"{number:.7g}") if math.isfinite(number) else None
+
+
+def _mean_where_defined(by_class: Array) -> float:
+    if np.isnan(by_class).all():
+        return math.nan
+    return float(np.nanmean(by_class))
 
 
 def _share(part: Array, whole: Array) -> Array:

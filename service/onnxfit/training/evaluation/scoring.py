@@ -1,4 +1,4 @@
-"""Scores a model on examples: the torch module while it trains, and a file through the judge."""
+"""Scores a model on examples: the torch module while it trains, and a file in onnxruntime."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,14 +24,14 @@ from onnxfit.schemas.descriptions import Breakdown, Scores
 from onnxfit.spec import JobSpec
 from onnxfit.system import liveness
 from onnxfit.training.evaluation.joined_batches import steps_to_join
-from onnxfit.training.evaluation.metrics import Classification, Regression
+from onnxfit.training.evaluation.metrics import ClassificationMetrics, RegressionMetrics
 from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
 from onnxfit.training.row_independence import rows_are_independent
 
 
 class Summary(NamedTuple):
-    """What decisions in training go by. The last two are NaN for a loss that has no such measure."""
+    """The three numbers that decisions in training go by. The last two are NaN for a loss that has no such measure."""
 
     loss: float
     skill: float  # 1 for a perfect model, and 0 for one as good as a constant guess
@@ -45,45 +45,54 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
-    scores: dict[str, float]  # the loss, and each metric
-    gatherers: dict[str, Classification | Regression]  # by the name of their loss
+    """A model's scores on some rows, with the detail that comparing two models needs."""
+
+    scores: dict[str, float]  # the loss, and each reported metric
+    metrics: dict[str, ClassificationMetrics | RegressionMetrics]  # by the name of their loss
     row_losses: Array  # each row's part of the loss
     row_hits: Array | None  # how many of each row's labels are right, if any loss classifies
 
     def summary(self) -> Summary:
-        gatherers = self.gatherers.values()
-        skills = [each.skill() for each in gatherers]
-        qualities = [each.skill() if isinstance(each, Regression) else each.score("accuracy") for each in gatherers]
-        if not gatherers:
+        """Average the skill and the quality over the losses that have them."""
+        if not self.metrics:
             return Summary(self.scores["loss"], math.nan, math.nan)
+        skills, qualities = [], []
+        for metrics in self.metrics.values():
+            skills.append(metrics.skill())
+            if isinstance(metrics, RegressionMetrics):
+                qualities.append(metrics.skill())
+            else:
+                qualities.append(metrics.score("accuracy"))
         return Summary(self.scores["loss"], float(np.mean(skills)), float(np.mean(qualities)))
 
     def no_better_than_a_constant(self) -> list[str]:
         """The losses on which always giving the same answer would do as well."""
-        return [name for name, each in self.gatherers.items() if not each.beats_a_constant()]
+        return [name for name, each in self.metrics.items() if not each.beats_a_constant()]
 
     def far_off(self) -> list[str]:
         """The losses on which the model does far worse than a constant guess."""
-        return [name for name, each in self.gatherers.items() if each.is_far_off()]
+        return [name for name, each in self.metrics.items() if each.is_far_off()]
 
     def finite_scores(self) -> Scores:
+        """Return the scores for JSON, with None for those that are not finite."""
         return Scores.model_validate(
             {name: each if math.isfinite(each) else None for name, each in self.scores.items()}
         )
 
     def breakdown(self) -> Breakdown:
-        found = Breakdown()
-        for each in reversed(self.gatherers.values()):  # so that the first of each kind stays
-            if isinstance(each, Regression):
-                found.predictions = each.predictions()
+        """Return the details of the first regression and of the first classification."""
+        breakdown = Breakdown()
+        for metrics in reversed(self.metrics.values()):  # so that the first of each kind stays
+            if isinstance(metrics, RegressionMetrics):
+                breakdown.predictions = metrics.predictions()
             else:
-                found.per_class = each.per_class()
-                found.confusion = None if each.confusion is None else each.confusion.tolist()
-        return found
+                breakdown.per_class = metrics.per_class()
+                breakdown.confusion = None if metrics.confusion is None else metrics.confusion.tolist()
+        return breakdown
 
 
 def by_module(module: OnnxModule, examples: Examples) -> Network:
-    """Run the torch module on inputs that are arrays."""
+    """Wrap the torch module as a `Network` whose inputs are arrays."""
     network = BatchedModule(module, examples.binding)
 
     @torch.no_grad()
@@ -94,25 +103,26 @@ def by_module(module: OnnxModule, examples: Examples) -> Network:
     return run
 
 
-def by_reference(judge: ReferenceRunner, examples: Examples) -> Network:
-    """Run the file, in onnxruntime, on inputs that are arrays."""
+def by_reference(runner: ReferenceRunner, examples: Examples) -> Network:
+    """Wrap a file in onnxruntime as a `Network` whose inputs are arrays."""
 
     def run(inputs: Mapping[str, Array], rows: int) -> Mapping[str, Tensor]:
-        found = run_reference(judge, examples.binding, inputs, rows)
-        return {name: from_numpy(np.asarray(values)) for name, values in found.items()}
+        outputs = run_reference(runner, examples.binding, inputs, rows)
+        return {name: from_numpy(np.asarray(values)) for name, values in outputs.items()}
 
     return run
 
 
 def evaluate_module(plan: Plan, module: OnnxModule, examples: Examples) -> Measurement:
+    """Score the torch module on these examples."""
     joined = steps_to_join(plan, module, examples)
     return evaluate(plan.spec, plan.reported, by_module(module, examples), examples, module.options.device, joined)
 
 
-def evaluate_file(plan: Plan, module: OnnxModule, judge: ReferenceRunner, examples: Examples) -> Measurement:
-    """`module` only tells how large a batch may be."""
+def evaluate_file(plan: Plan, module: OnnxModule, runner: ReferenceRunner, examples: Examples) -> Measurement:
+    """Score a file on these examples. `module` only tells how large a batch may be."""
     joined = steps_to_join(plan, module, examples)
-    return evaluate(plan.spec, plan.reported, by_reference(judge, examples), examples, CPU, joined)
+    return evaluate(plan.spec, plan.reported, by_reference(runner, examples), examples, CPU, joined)
 
 
 def evaluate(
@@ -123,6 +133,7 @@ def evaluate(
     device: torch.device = CPU,
     joined: int = 1,
 ) -> Measurement:
+    """Score any network on these examples, with `joined` steps' rows in a batch."""
     scorer = Scorer(spec, reported, examples, device)
     scorer.add(network, examples, joined)
     return scorer.measured()
@@ -136,16 +147,16 @@ class Scorer:
     ) -> None:
         self._spec, self._reported, self._terms, self._device = spec, reported, examples.terms, device
         self._losses = [build_loss(term, device) for term in examples.terms]
-        self._tally = RunningMeans(len(self._losses))
+        self._means = RunningMeans(len(self._losses))
         self._row_losses: list[Array] = []  # each is [losses, rows]
         self._row_hits: list[Array] = []
-        self._gatherers: dict[int, Classification | Regression] = {}
-        for at, loss in enumerate(self._losses):
-            metrics = {each.metric for each in reported.values() if each.term == at} - {"loss"}
+        self._metrics: dict[int, ClassificationMetrics | RegressionMetrics] = {}
+        for index, loss in enumerate(self._losses):
+            names = {metric.metric for metric in reported.values() if metric.term == index} - {"loss"}
             if isinstance(loss, ClassificationLoss):
-                self._gatherers[at] = Classification(loss, metrics)
-            elif metrics or loss.term.is_regression:
-                self._gatherers[at] = Regression(len(examples.rows))
+                self._metrics[index] = ClassificationMetrics(loss, names)
+            elif names or loss.term.is_regression:
+                self._metrics[index] = RegressionMetrics(len(examples.rows))
 
     @torch.no_grad()
     def add(self, network: Network, examples: Examples, joined: int = 1) -> None:
@@ -161,28 +172,35 @@ class Scorer:
         # A step's loss is summed over all its batches, so it is the steps that a mean of sums is taken over.
         for arrays in _in_steps(examples, step_rows, joined):
             sums, rows = np.zeros((2, len(losses))), len(arrays[0])
-            at_once = rows if rows > step_rows else size
+            at_once = rows if rows > step_rows else size  # joined steps make one batch
             for start in range(0, rows, at_once):
                 liveness.tick()
                 sums += self._add_batch(network, examples, [array[start : start + at_once] for array in arrays])
             totals = zip(losses, sums.T, strict=True)
             sums[0] = [float(loss.reduced(*torch.from_numpy(pair))) for loss, pair in totals]
             sums[0, summed] /= max(1, rows // step_rows)
-            self._tally.add(sums[None])
+            self._means.add(sums[None])
 
     def measured(self) -> Measurement:
-        means, gatherers = self._tally.means(), self._gatherers
+        """Return the scores of all the rows that were added."""
+        means, metrics = self._means.means(), self._metrics
         scores = {"loss": float(CurveLayout(self._terms, []).named(means)["train/loss"])}
-        for name, each in self._reported.items():
-            scores[name] = float(means[each.term]) if each.metric == "loss" else gatherers[each.term].score(each.metric)
-        shares = np.array([term.spec.weight for term in self._terms]) / self._tally.sums[1].clip(1e-30)
+        for name, reported in self._reported.items():
+            if reported.metric == "loss":
+                scores[name] = float(means[reported.term])
+            else:
+                scores[name] = metrics[reported.term].score(reported.metric)
+        shares = np.array([term.spec.weight for term in self._terms]) / self._means.sums[1].clip(1e-30)
         with np.errstate(invalid="ignore"):
             row_losses = shares @ np.hstack(self._row_losses)
-        row_hits = np.concatenate(self._row_hits) if any(term.classifies for term in self._terms) else None
-        return Measurement(scores, {self._terms[at].name: each for at, each in gatherers.items()}, row_losses, row_hits)
+        row_hits = None
+        if any(term.classifies for term in self._terms):
+            row_hits = np.concatenate(self._row_hits)
+        by_name = {self._terms[index].name: of_loss for index, of_loss in metrics.items()}
+        return Measurement(scores, by_name, row_losses, row_hits)
 
     def _batch(self, examples: Examples, arrays: list[Array]) -> Batch[Any]:
-        """The inputs stay arrays, as a network takes them. What the losses take goes to the device."""
+        """Lay out a batch, with its targets and weights on the device. The inputs stay arrays, for the network."""
 
         def moved(array: Array | None) -> Any:
             return None if array is None else on_device([array], self._device)[0]
@@ -203,25 +221,30 @@ class Scorer:
             return False
 
     def _add_batch(self, network: Network, examples: Examples, arrays: list[Array]) -> Array:
-        """Returns each loss's total, above what its mean divides by."""
+        """Score one batch. Returns [2, losses]: each loss's total, and the denominator of its mean."""
         batch = self._batch(examples, arrays)
         compared = forward(network, self._losses, batch)
-        row_losses, counts, hits = [], [], np.zeros(batch.rows)
-        for at, (loss, (output, target)) in enumerate(zip(self._losses, compared, strict=True)):
-            gatherer = self._gatherers.get(at)
+        row_losses, counts = [], []
+        hits = np.zeros(batch.rows)
+        for index, (loss, (output, target)) in enumerate(zip(self._losses, compared, strict=True)):
+            metrics = self._metrics.get(index)
             row_losses.append(loss.by_row(output, target, batch.weights).double().cpu().numpy())
             counts.append(float(loss.count(target, batch.weights, batch.rows)))
-            if isinstance(gatherer, Classification) and target is not None:
-                hits += gatherer.add(output, target)
-            elif gatherer and target is not None:
-                gatherer.add(output, target)
+            if isinstance(metrics, ClassificationMetrics) and target is not None:
+                hits += metrics.add(output, target)
+            elif metrics and target is not None:
+                metrics.add(output, target)
         self._row_losses.append(np.stack(row_losses))
-        self._row_hits.append(hits if batch.weights is None else hits * batch.weights.cpu().numpy())
+        if batch.weights is not None:
+            hits = hits * batch.weights.cpu().numpy()
+        self._row_hits.append(hits)
         return np.array([self._row_losses[-1].sum(axis=1), counts])
 
 
 def _in_steps(examples: Examples, step_rows: int, joined: int) -> Iterator[list[Array]]:
-    """The rows of up to `joined` whole steps at a time. A short last step comes alone."""
-    end = len(examples.rows) // step_rows * step_rows if joined > 1 else len(examples.rows)
+    """Yield the rows of up to `joined` whole steps at a time. A short last step comes alone."""
+    end = len(examples.rows)
+    if joined > 1:
+        end -= end % step_rows
     for rows in np.split(examples.rows, [end]):
         yield from replace(examples, rows=rows).in_order(joined * step_rows)

@@ -1,4 +1,4 @@
-"""Holds the torch module against the judge, on a real batch."""
+"""Checks that the torch module computes what the file does in onnxruntime, on a real batch."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -28,46 +28,48 @@ _MOST_ROWS = 16
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 2e-2  # of the output's scale
 _NODE_TOLERANCE = 1e-4  # of the scale of one node's result
 _NOISE = 1e-6
-_NUDGE = 3e-7  # a few units in the last place of a float32
+_PERTURBATION = 3e-7  # a few units in the last place of a float32
 _MARGIN = 5  # between two samples of the same rounding error
 
 
 @dataclass(frozen=True)
 class _Difference:
-    """Between the module's result of a node and the judge's."""
+    """How far the module's result of a node is from onnxruntime's."""
 
     node: Node
     gap: float
     on_equal_inputs: bool
 
 
-def verify(plan: Plan, module: OnnxModule, model: OnnxFile, judge: ReferenceRunner, what: str) -> None:
-    """Fail the job unless the module computes what `model` does. `judge` runs that, and `what` names it."""
+def verify(plan: Plan, module: OnnxModule, model: OnnxFile, runner: ReferenceRunner, what: str) -> None:
+    """Fail the job unless the module computes what `model` does. `runner` runs that file, and `what` names it."""
     if model.with_training_mode is not None:  # two runs can be compared only if neither drops values at random
         model = model.for_inference()
-        judge = reference_runner_for(model, plan.readings)
+        runner = reference_runner_for(model, plan.readings)
     tolerance = _tolerance(plan)
-    draws = any(draws_in_inference(node) for node in plan.program.graph.walk())
-    if draws:
-        differences = _compare_nodes(plan, module, model, follows_the_judge=draws_in_inference)
+    is_random = any(draws_in_inference(node) for node in plan.program.graph.walk())
+    if is_random:
+        differences = _compare_nodes(plan, module, model, adopts_reference=draws_in_inference)
         gap = max(differences[reading.name].gap for reading in plan.readings)
     else:
         batch = plan.train.batch(next(plan.train.in_order(_row_count(plan))))
-        found = by_module(module, plan.train)(batch.inputs, batch.rows)
-        gap = _largest_gap(found, by_reference(judge, plan.train)(batch.inputs, batch.rows))
+        outputs = by_module(module, plan.train)(batch.inputs, batch.rows)
+        gap = _largest_gap(outputs, by_reference(runner, plan.train)(batch.inputs, batch.rows))
     if gap <= tolerance:
         return
 
-    # Some graphs magnify rounding, as the logarithm of a spectrum does. Then each node is right on the judge's own
+    # Some graphs magnify rounding, as the logarithm of a spectrum does. Then each node is right on onnxruntime's
     # inputs, and the gap is no wider than rounding makes it.
     node_tolerance = _NODE_TOLERANCE if tolerance == _TOLERANCE else tolerance
-    differences = _compare_nodes(plan, module, model, follows_the_judge=lambda _: True)
-    differing = [each for each in differences.values() if each.gap > node_tolerance]
-    wrong = [each for each in differing if each.on_equal_inputs]
-    if draws and not differing:
+    differences = _compare_nodes(plan, module, model, adopts_reference=lambda _: True)
+    differing = [difference for difference in differences.values() if difference.gap > node_tolerance]
+    wrong = [difference for difference in differing if difference.on_equal_inputs]
+    if is_random and not differing:
         return
-    if not draws and not wrong and gap <= _MARGIN * _gap_from_rounding(plan, module, judge, nodes_agree=not differing):
-        return
+    if not is_random and not wrong:
+        rounding_gap = _gap_from_rounding(plan, module, runner, nodes_agree=not differing)
+        if gap <= _MARGIN * rounding_gap:
+            return
     if differing:
         place = f"The first to differ is {(wrong or differing)[0].node.label}."
     else:
@@ -84,19 +86,21 @@ def verify_loss_graphs(plan: Plan) -> None:
     """Fail the job unless each custom loss gives what onnxruntime gave for its example."""
     for graph in filter(None, (term.graph for term in plan.train.terms)):
         inputs = as_values({name: graph.example[name] for name in graph.program.graph.inputs})
-        ((name, found),) = OnnxModule(graph.program)(inputs).items()
-        if _gap(to_numpy(found), graph.example[name]) > (
-            _COARSE_TOLERANCE if is_half(graph.output_dtype) else _TOLERANCE
-        ):
+        ((name, loss),) = OnnxModule(graph.program)(inputs).items()
+        tolerance = _COARSE_TOLERANCE if is_half(graph.output_dtype) else _TOLERANCE
+        if _gap(to_numpy(loss), graph.example[name]) > tolerance:
             raise TrainingFailed(
                 "onnxfit and onnxruntime disagree on the graph of the custom loss.", "onnxruntime_mismatch"
             )
 
 
 def _tolerance(plan: Plan) -> float:
+    """Return the gap that is allowed, which is wider for a model in half precision or with quantised operators."""
     halves = any(is_half(stored.dtype) for stored in plan.program.stored.values())
     rounds = any(node.op_type in QUANTISED for node in plan.program.graph.walk())
-    return _COARSE_TOLERANCE if halves or rounds else _TOLERANCE
+    if halves or rounds:
+        return _COARSE_TOLERANCE
+    return _TOLERANCE
 
 
 def _largest_gap(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> float:
@@ -104,7 +108,7 @@ def _largest_gap(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> float:
 
 
 def _gap(ours: Array, theirs: Array) -> float:
-    """The largest difference, as a share of the largest value."""
+    """Return the largest difference, as a share of the largest value. It is infinite if they cannot be compared."""
     if ours.shape != theirs.shape:
         return np.inf
     if theirs.dtype.kind in "OU":
@@ -114,7 +118,9 @@ def _gap(ours: Array, theirs: Array) -> float:
     if not np.isfinite(ours[finite]).all() or not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
         return np.inf
     difference = np.abs(ours[finite] - theirs[finite]).max(initial=0)
-    return 0.0 if difference <= _NOISE else float(difference / max(np.abs(theirs[finite]).max(), _NOISE))
+    if difference <= _NOISE:
+        return 0.0
+    return float(difference / max(np.abs(theirs[finite]).max(), _NOISE))
 
 
 def _row_count(plan: Plan) -> int:
@@ -123,9 +129,12 @@ def _row_count(plan: Plan) -> int:
 
 @torch.no_grad()
 def _compare_nodes(
-    plan: Plan, module: OnnxModule, model: OnnxFile, follows_the_judge: Callable[[Node], bool]
+    plan: Plan, module: OnnxModule, model: OnnxFile, adopts_reference: Callable[[Node], bool]
 ) -> dict[str, _Difference]:
-    """Compare each value of the main graph, in order. After the chosen nodes, the module goes on with the judge's."""
+    """Compare each value of the main graph, in order.
+
+    After each node for which `adopts_reference` is true, the module continues with onnxruntime's value.
+    """
     graph = plan.program.graph
     in_file = {name for node in model.proto.graph.node for name in node.output}
     in_file -= model.program.stored.keys()
@@ -144,7 +153,7 @@ def _compare_nodes(
             on_equal_inputs = equal.issuperset(node.inputs) and not node.subgraphs
             gap = 0.0 if draws_in_inference(node) else _gap(to_numpy(ours), theirs[name])
             differences[name] = _Difference(node, gap, on_equal_inputs)
-            if follows_the_judge(node) and math.isfinite(gap):
+            if adopts_reference(node) and math.isfinite(gap):
                 equal.add(name)
                 if isinstance(ours, Tensor):
                     replaced[name] = from_numpy(theirs[name]).to(ours)
@@ -155,8 +164,8 @@ def _compare_nodes(
 
 
 @torch.no_grad()
-def _gap_from_rounding(plan: Plan, module: OnnxModule, judge: ReferenceRunner, nodes_agree: bool) -> float:
-    """The widest gap in the outputs that is known to come from rounding alone."""
+def _gap_from_rounding(plan: Plan, module: OnnxModule, runner: ReferenceRunner, nodes_agree: bool) -> float:
+    """Measure the widest gap in the outputs that is known to come from rounding alone."""
     random = np.random.default_rng(0)
     count = _row_count(plan)
     rows_in_a_call = plan.train.binding.fixed_rows or count
@@ -164,18 +173,18 @@ def _gap_from_rounding(plan: Plan, module: OnnxModule, judge: ReferenceRunner, n
     for start in range(0, count, rows_in_a_call):
         later_rows = replace(plan.train, rows=plan.train.rows[start:])
         feeds, inputs = one_call(later_rows, module, rows_in_a_call)
-        theirs = judge.run(feeds)
-        nudged = {name: _nudged(values, random) for name, values in feeds.items()}
-        gaps.append(_largest_gap(judge.run(nudged), theirs))
+        theirs = runner.run(feeds)
+        perturbed = {name: _perturbed(values, random) for name, values in feeds.items()}
+        gaps.append(_largest_gap(runner.run(perturbed), theirs))
         if nodes_agree:
             # A watched pass runs just the nodes that were compared, with no fused kernel and no vmap.
             gaps.append(_largest_gap(module.eval()(inputs, watch=lambda *_: {}), theirs))
     return max(filter(math.isfinite, gaps), default=0.0)
 
 
-def _nudged(values: Array, random: np.random.Generator) -> Array:
-    """The values with their last bits changed. Whole numbers stay, since they may be codes or counts."""
+def _perturbed(values: Array, random: np.random.Generator) -> Array:
+    """Change the last bits of the values. Whole numbers stay, since they may be codes or counts."""
     if values.dtype.kind != "f":
         return values
-    nudged = values * (1 + _NUDGE * random.standard_normal(values.shape))
-    return np.where(values == values.round(), values, nudged).astype(values.dtype)
+    perturbed = values * (1 + _PERTURBATION * random.standard_normal(values.shape))
+    return np.where(values == values.round(), values, perturbed).astype(values.dtype)

@@ -19,6 +19,8 @@ _ON_ABSENT, _ON_PRESENT = 0.1, 0.015
 
 
 class Anchor:
+    """Holds a copy of the starting weights, and computes the penalties for moving away from them."""
+
     def __init__(self, plan: Plan, module: OnnxModule) -> None:
         """The module must hold the weights that the job starts from."""
         self._preserve, self._trained = plan.spec.preserve or Preserve(), plan.trained
@@ -26,15 +28,17 @@ class Anchor:
         keeps_classes = any(absent and not term.has_nothing_to_learn(absent) for term, absent in pairs)
         self.holds_weights = bool(self._preserve.weights)
         self.holds_outputs = bool(self._preserve.outputs or keeps_classes)
-        held = plan.changing if self.holds_weights or self.holds_outputs else []
-        self.weights = {name: module.weights[name].detach().clone() for name in held}
+        self.weights: dict[str, Tensor] = {}
+        if self.holds_weights or self.holds_outputs:
+            self.weights = {name: module.weights[name].detach().clone() for name in plan.changing}
 
     def pull_on_weights(self, weights: Mapping[str, Tensor]) -> Tensor:
+        """Return the penalty on the squared distance from the starting weights."""
         distances = [(weights[name] - self.weights[name]).square().sum() for name in self._trained]
         return self._preserve.weights * torch.stack(distances).sum()
 
     def pull_on_output(self, loss: LossFunction, output: Tensor, at_start: Tensor, target: Tensor | None) -> Tensor:
-        """Each row's pull, for one loss."""
+        """Return each row's penalty for the change in one loss's output. `at_start` is the starting model's."""
         pull = output.new_zeros(output.shape[0], 1)
         if self._preserve.outputs:
             pull = pull + self._preserve.outputs * _by_position(_distance(loss, output, at_start))
@@ -47,18 +51,20 @@ class Anchor:
 
 
 def _distance(loss: LossFunction, output: Tensor, at_start: Tensor) -> Tensor:
-    """The KL divergence for classes, and else the squared difference."""
+    """Measure how far an output has moved: the KL divergence for classes, and the squared difference otherwise."""
     if not isinstance(loss, ClassificationLoss):
         return (output - at_start).square()
     now, then = loss.logits(output), loss.logits(at_start)
     if loss.term.uses_sigmoids:
         now, then = (torch.stack([torch.zeros_like(each), each], dim=-1) for each in (now, then))
-    found = F.kl_div(now.log_softmax(-1), then.log_softmax(-1), reduction="none", log_target=True).sum(dim=-1)
-    return found.sum(dim=-1) if loss.term.is_one_against_the_rest else found
+    divergence = F.kl_div(now.log_softmax(-1), then.log_softmax(-1), reduction="none", log_target=True).sum(dim=-1)
+    if loss.term.is_one_against_the_rest:
+        return divergence.sum(dim=-1)
+    return divergence
 
 
 def _drift(loss: LossFunction, present: Tensor, change: Tensor) -> Tensor:
-    """How far the logits have moved against each other. `change` has the classes last."""
+    """Penalise logits for moving against each other, mainly those of absent classes. `change` has the classes last."""
     shares = present.to(change.dtype) / present.sum()
     absent_shares = (~present).to(change.dtype) / (~present).sum()
     if loss.term.uses_sigmoids:  # each class has a score of its own

@@ -1,4 +1,4 @@
-"""The forward pass up to the losses. Training, scoring and the exported graphs all take this one."""
+"""The forward pass up to the losses, which training, scoring and the exported graphs all share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ Network = Callable[[Mapping[str, Any], int], Mapping[str, Tensor]]
 
 
 def forward(network: Network, losses: Sequence[LossFunction], batch: Batch[Any]) -> list[tuple[Tensor, Tensor | None]]:
-    """Run the model on a batch. Gives each loss the two things that it compares, with an entry for each row."""
+    """Run the model on a batch. Returns the output and the target of each loss, with the rows first."""
     outputs = network(batch.inputs, batch.rows)
     compared: list[tuple[Tensor, Tensor | None]] = []
     for loss, target, views in zip(losses, batch.targets, batch.views, strict=True):

@@ -1,4 +1,4 @@
-"""The torch side of a plan: its module, and the numbers that it leaves for the file."""
+"""Builds a plan's torch module, and reads the trained weights back out of it."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.graph.estimators.mirrored_rows import mirrored, mirrored_weights
-from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.ir import Graph, Node, Program
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.sizes import one_call
@@ -17,23 +17,26 @@ from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy, widened
 
 
 def build_module(plan: Plan, device: torch.device) -> OnnxModule:
-    """Frozen weights are buffers and not constants, so that a compiled step takes them as arguments."""
+    """Turn a plan's graph into a torch module, with the trained weights as its parameters.
+
+    Frozen weights are buffers and not constants, so that a compiled step takes them as arguments.
+    """
     frozen = [name for name, weight in plan.weights.items() if not weight.fixed_because]
     return OnnxModule(plan.program, set(plan.trained), {*frozen, *plan.changing}, _options(plan, device)).fused()
 
 
 def free_weights(module: OnnxModule) -> None:
-    """Give back their memory, whoever else still holds the tensors. The module runs no more."""
+    """Release the weights' memory, even if other objects still hold the tensors. The module cannot run again."""
     for weight in module.weights.values():
         weight.data = weight.new_empty(0)
 
 
 def with_fixed_statistics(plan: Plan, module: OnnxModule, statistics: Collection[str]) -> OnnxModule:
-    """The module for a plan in which these statistics no longer follow the data. It shares the weights' tensors."""
+    """Return a module in which these BatchNorm statistics are constants. It shares the other weights' tensors."""
     fixed = OnnxModule(Program(plan.program.graph, {}), options=_options(plan, module.options.device))
-    held = {name: Known(widened(from_numpy(plan.program.stored[name].read()))) for name in statistics}
-    fixed.constants = module.constants | held
-    fixed.weights = {name: each for name, each in module.weights.items() if name not in held}
+    constants = {name: Known(widened(from_numpy(plan.program.stored[name].read()))) for name in statistics}
+    fixed.constants = module.constants | constants
+    fixed.weights = {name: weight for name, weight in module.weights.items() if name not in constants}
     return fixed.fused()
 
 
@@ -46,7 +49,7 @@ def _options(plan: Plan, device: torch.device) -> RunOptions:
 
 @torch.no_grad()
 def numbers_in_a_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[int, int]:
-    """How many its inputs hold, and how many the results of all its nodes."""
+    """Run the model on this many rows, and count the elements in its inputs and in all its nodes' results."""
     feeds, inputs = one_call(plan.train, module, rows)
     sizes: list[int] = []
 
@@ -60,16 +63,31 @@ def numbers_in_a_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[int, i
 
 @torch.no_grad()
 def trained_values(plan: Plan, module: OnnxModule) -> dict[str, Array]:
-    """What goes into the file, in the file's own types. The module is left computing with exactly these numbers."""
-    stored, tensors = plan.model.program.stored, {name: to_numpy(each) for name, each in module.weights.items()}
+    """Return the trained weights as the file will store them, with LoRA adapters merged in.
+
+    The module's weights are rounded to the same numbers, so that it can be checked against that file.
+    """
+    stored = plan.model.program.stored
+    tensors = {name: to_numpy(weight) for name, weight in module.weights.items()}
     with np.errstate(over="ignore", invalid="ignore"):
-        found = {name: tensors[name].astype(stored[name].dtype, copy=False) for name in plan.changing if name in stored}
-        found |= {name: mirrored(found[name]) for name in mirrored_weights(plan.model.program) & found.keys()}
-        for name, values in found.items():
+        arrays = {
+            name: tensors[name].astype(stored[name].dtype, copy=False) for name in plan.changing if name in stored
+        }
+        arrays |= {name: mirrored(arrays[name]) for name in mirrored_weights(plan.model.program) & arrays.keys()}
+        for name, values in arrays.items():
             module.weights[name].copy_(from_numpy(values))
         for adapter in plan.adapters:
             base = module.weights[adapter.part("base")]
             base.copy_(from_numpy(adapter.merged(tensors).astype(stored[adapter.matrix].dtype, copy=False)))
             module.weights[adapter.part("up")].zero_()
-            found[adapter.matrix] = to_numpy(base).astype(stored[adapter.matrix].dtype, copy=False)
-    return found
+            arrays[adapter.matrix] = to_numpy(base).astype(stored[adapter.matrix].dtype, copy=False)
+    return arrays
+
+
+def submodule(module: OnnxModule, graph: Graph) -> OnnxModule:
+    """Return a module for a part of this one's graph, which shares its tensors."""
+    part = OnnxModule(Program(graph, {}), options=module.options)
+    read = set(graph.captured())
+    part.constants = {name: each for name, each in module.constants.items() if name in read}
+    part.weights = {name: each for name, each in module.weights.items() if name in read}
+    return part.fused()

@@ -1,7 +1,6 @@
-"""A batch's weighted losses, through the model."""
+"""Runs the model on a batch, and computes the job's losses."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,9 +19,15 @@ _LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Objective:
+    """Computes a job's losses on a batch.
+
+    If the `anchor` holds the outputs, its penalty comes after the losses in every list, as one more of them.
+    """
+
     def __init__(self, plan: Plan, module: OnnxModule, anchor: Anchor | None = None) -> None:
-        """Where the `anchor` holds the outputs, its pull follows the losses, as one more of them."""
-        self.anchor = anchor if anchor and anchor.holds_outputs else None
+        self.anchor: Anchor | None = None
+        if anchor and anchor.holds_outputs:
+            self.anchor = anchor
         self.examples, self.device = plan.train, module.options.device
         self.network = BatchedModule(module, plan.train.binding)
         self.losses = [
@@ -31,22 +36,24 @@ class Objective:
         self.low_precision = _LOW_PRECISION.get(plan.spec.precision)
 
     def counts(self, flat_batch: Sequence[Any], rows: int | None = None) -> list[Count]:
-        """What each loss's mean over these rows divides by. Where all rows weigh the same, `rows` may be any number."""
+        """Return the denominator of each loss's mean. If all rows weigh the same, `rows` may give another size."""
         batch = self.examples.batch(flat_batch)
         return self._counts(batch, rows or batch.rows)
 
     def values(
         self, flat_batch: Sequence[Any], weights: Mapping[str, Any] | None = None, counts: list[Count] | None = None
     ) -> list[Tensor]:
-        """Each loss, unweighted. With the `counts` of a larger batch, it is these rows' share of that batch's loss."""
+        """Compute each loss, unweighted. With the `counts` of a larger batch, it is these rows' share of that loss."""
         return self.values_of(self.examples.batch(flat_batch), weights, counts)
 
     def values_of(
         self, batch: Batch[Any], weights: Mapping[str, Any] | None = None, counts: list[Count] | None = None
     ) -> list[Tensor]:
-        """As `values`, for a batch that is laid out already. `weights` stand in for the module's own."""
+        """Do what `values` does, for a batch that is already laid out. `weights` replace the module's own."""
         counts = counts or self._counts(batch, batch.rows)
-        at_start = self._outputs_at_start(batch, weights, self.anchor) if self.anchor else []
+        at_start = []
+        if self.anchor:
+            at_start = self._outputs_at_start(batch, weights, self.anchor)
         compared = forward(self._with_weights(weights), self.losses, batch)
         values = [
             loss.value(output, target, batch.weights, count)
@@ -59,26 +66,37 @@ class Objective:
         return values
 
     def weighted(self, values: list[Tensor]) -> Tensor:
-        """The one number that is minimised, but for the penalties on the weights."""
+        """Sum the losses with their weights. That, plus the penalties on the weights, is what training minimises."""
         factors = [*(loss.spec.weight for loss in self.losses), 1]
-        return total([value if factor == 1 else factor * value for value, factor in zip(values, factors, strict=False)])
+        terms = []
+        for value, factor in zip(values, factors, strict=False):
+            if factor != 1:  # a product with 1 would only cost time
+                value = factor * value
+            terms.append(value)
+        return total(terms)
 
     def _counts(self, batch: Batch[Any], rows: int) -> list[Count]:
         counts = [
             loss.count(target, batch.weights, rows) for loss, target in zip(self.losses, batch.targets, strict=True)
         ]
-        return [*counts, rows] if self.anchor else counts
+        if self.anchor:
+            counts.append(rows)
+        return counts
 
     def _with_weights(self, weights: Mapping[str, Any] | None) -> Network:
+        """Return the model as a function that uses these weights, in the job's precision."""
+
         def run(inputs: Mapping[str, Any], rows: int) -> Mapping[str, Tensor]:
-            low = self.low_precision
-            with torch.autocast(self.device.type, low, cache_enabled=False) if low else nullcontext():
+            if self.low_precision is None:
+                return self.network(inputs, rows, weights)
+            with torch.autocast(self.device.type, self.low_precision, cache_enabled=False):
                 return self.network(inputs, rows, weights)
 
         return run
 
     @torch.no_grad()
     def _outputs_at_start(self, batch: Batch[Any], weights: Mapping[str, Any] | None, anchor: Anchor) -> list[Tensor]:
+        """Run the starting model on the batch, in inference mode."""
         was_training = self.network.training
         self.network.eval()
         try:
@@ -89,4 +107,10 @@ class Objective:
 
 
 def total(parts: list[Tensor]) -> Tensor:
+    """Sum tensors, without the extra addition of 0 that `sum` starts with."""
     return sum(parts[1:], parts[0])
+
+
+def sum_over_batches(by_batch: list[list[Tensor]]) -> list[Tensor]:
+    """Add up each loss over the batches of a step."""
+    return [total(list(values)) for values in zip(*by_batch, strict=True)]

@@ -10,7 +10,10 @@ from onnxfit.targets.terms import LossTerm
 
 @dataclass(frozen=True)
 class CurveLayout:
-    """A step measures each loss, then each penalty, as a pair: its value, and how much the batch counts."""
+    """Says which curve each of a step's measures belongs to.
+
+    The measures are each loss and then each penalty. Each has a value, and a count that weighs it in an epoch's mean.
+    """
 
     terms: list[LossTerm]
     penalties: list[str]
@@ -20,11 +23,13 @@ class CurveLayout:
         return len(self.terms) + len(self.penalties)
 
     def named(self, values: Array) -> dict[str, Array]:
-        """From values whose last axis has an entry for each measure."""
-        losses = {f"train/loss/{term.name}": values[..., at] for at, term in enumerate(self.terms)}
-        penalties = {f"train/penalty/{name}": values[..., len(losses) + at] for at, name in enumerate(self.penalties)}
+        """Split values into curves by name. Their last axis has an entry for each measure."""
+        losses = {f"train/loss/{term.name}": values[..., index] for index, term in enumerate(self.terms)}
+        penalties = {
+            f"train/penalty/{name}": values[..., len(losses) + index] for index, name in enumerate(self.penalties)
+        }
         with np.errstate(invalid="ignore"):
-            weighted = sum(term.spec.weight * values[..., at] for at, term in enumerate(self.terms))
+            weighted = sum(term.spec.weight * values[..., index] for index, term in enumerate(self.terms))
         return {"train/loss": np.asarray(weighted), **losses, **penalties}
 
 
@@ -32,10 +37,13 @@ class RunningMeans:
     """Weighted means over batches."""
 
     def __init__(self, width: int) -> None:
-        self.sums = np.zeros((2, width))
+        self.sums = np.zeros((2, width))  # the weighted values, and the counts
 
     def add(self, measures: Array) -> None:
-        """`measures` is [batches, 2, width]. They are added one by one, so the sum is the same however they arrive."""
+        """Add the measures of some batches, given as [batches, 2, width].
+
+        They are added one by one, so that the rounding does not depend on how the batches are grouped into runs.
+        """
         terms = np.concatenate([self.sums[None], measures])
         with np.errstate(invalid="ignore", over="ignore"):
             terms[1:, 0] *= measures[:, 1]

@@ -13,32 +13,44 @@ _BUCKET_BYTES = 2**25  # small tensors travel together, and no copy holds all gr
 
 
 def sum_dense(own: Accumulator, weights: Mapping[str, Tensor], losses: list[Tensor], sums: Sums) -> list[Tensor]:
-    """Leaves the sums in `own`, and returns those of `losses`.
+    """All-reduce the dense gradients in `own`, in place, together with the losses. Returns the summed losses.
 
     A replica whose rows took another branch has no gradient for a weight. If none has one, the weight gets no update.
     """
     lacking = [name for name in weights if name not in own.dense]
     ones, zeros = losses[0].new_ones(1), losses[0].new_zeros(1)
-    has = torch.cat([zeros if name in lacking else ones for name in weights]) if lacking else ones.expand(len(weights))
-    tensors = [own.dense.pop(name) if name in own.dense else torch.zeros_like(each) for name, each in weights.items()]
-    tensors += [has, *losses]
+    if lacking:
+        has_gradient = torch.cat([zeros if name in lacking else ones for name in weights])
+    else:
+        has_gradient = ones.expand(len(weights))
+    tensors = []
+    for name, weight in weights.items():
+        if name in lacking:
+            tensors.append(torch.zeros_like(weight))
+        else:
+            tensors.append(own.dense.pop(name))
+    tensors += [has_gradient, *losses]
     for bucket in _buckets(tensors):
-        flat = [tensors[at].reshape(-1) for at in bucket]
+        flat = [tensors[index].reshape(-1) for index in bucket]
         total = sums.over_replicas(torch.cat(flat) if len(flat) > 1 else flat[0])
-        for at, part in zip(bucket, total.split([len(each) for each in flat]), strict=True):
-            tensors[at] = part.view(tensors[at].shape)
-    *gradients, has = tensors[: len(weights) + 1]
-    wanted = has.tolist() if lacking else [True] * len(weights)  # reading it waits for the device
-    own.dense = {name: each for name, each, is_wanted in zip(weights, gradients, wanted, strict=True) if is_wanted}
+        for index, part in zip(bucket, total.split([len(each) for each in flat]), strict=True):
+            tensors[index] = part.view(tensors[index].shape)
+
+    *gradients, has_gradient = tensors[: len(weights) + 1]
+    own.dense = dict(zip(weights, gradients, strict=True))
+    if lacking:  # reading this waits for the device, so it is read only if it can matter
+        for name, replicas in zip(weights, has_gradient.tolist(), strict=True):
+            if not replicas:
+                del own.dense[name]
     return tensors[len(weights) + 1 :]
 
 
 def gather_rows(own: Accumulator, tables: Mapping[str, Tensor], team: Team) -> None:
-    """Gives `own` the touched rows of all replicas. The tables themselves never travel."""
+    """Give `own` the gradient rows that any replica has for the sparse tables. Whole tables are never sent."""
     mine: list[Tensor] = []
     for name, table in tables.items():
-        none = table.new_empty(0, dtype=torch.int64), table.detach()[:0]
-        mine += [torch.cat(each) for each in zip(none, *own.rows.pop(name, []), strict=True)]
+        empty = table.new_empty(0, dtype=torch.int64), table.detach()[:0]
+        mine += [torch.cat(each) for each in zip(empty, *own.rows.pop(name, []), strict=True)]
     gathered = team.gathered(mine) if mine else []
     for name, indices, rows in zip(tables, gathered[::2], gathered[1::2], strict=True):
         if any(map(len, indices)):
@@ -46,14 +58,17 @@ def gather_rows(own: Accumulator, tables: Mapping[str, Tensor], team: Team) -> N
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Places in `tensors`, of one type each."""
-    sizes, types = [each.numel() * each.itemsize for each in tensors], [each.dtype for each in tensors]
+    """Group the tensors' indices into buckets of one dtype and a limited size."""
+    sizes = [tensor.numel() * tensor.itemsize for tensor in tensors]
+    types = [tensor.dtype for tensor in tensors]
     for dtype in dict.fromkeys(types):
         bucket, filled = list[int](), 0
-        for at in (at for at, each in enumerate(types) if each == dtype):
-            if bucket and filled + sizes[at] > _BUCKET_BYTES:
+        for index in range(len(tensors)):
+            if types[index] != dtype:
+                continue
+            if bucket and filled + sizes[index] > _BUCKET_BYTES:
                 yield bucket
                 bucket, filled = [], 0
-            bucket.append(at)
-            filled += sizes[at]
+            bucket.append(index)
+            filled += sizes[index]
         yield bucket

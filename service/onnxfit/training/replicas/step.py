@@ -12,22 +12,27 @@ from onnxfit.losses.base import Count
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.collectives import SharedBatch, Sums, sharing
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.training.objective.objective import total
+from onnxfit.training.objective.objective import sum_over_batches, total
 from onnxfit.training.optim.gradients import Accumulator, LossScale
 from onnxfit.training.replicas.reduction import gather_rows, sum_dense
-from onnxfit.training.replicas.shares import BatchPart, Share
-from onnxfit.training.step.step import Step, Summed
+from onnxfit.training.replicas.shares import BatchPart, ReplicaShare
+from onnxfit.training.step.step import Step, StepTotals
 from onnxfit.training.team import Team
 
 
 class ReplicatedStep(Step):
+    """A `Step` that trains on this replica's share of the rows, and sums the gradients over all replicas."""
+
     def __init__(self, plan: Plan, module: OnnxModule, team: Team, powers: Sequence[int]) -> None:
         """`powers` are those of `additivity.Additivity`."""
         super().__init__(plan, module)
-        self.team, self._full_size = team, plan.length.rows_per_step
-        self._powers = [*powers, 0] if self.anchor.holds_outputs else powers
+        self.team = team
+        self._full_size = plan.length.rows_per_step
+        self._powers = list(powers)
+        if self.anchor.holds_outputs:  # its penalty counts as one more loss
+            self._powers.append(0)
         unit = plan.train.binding.fixed_rows or 1
-        self.share_of = cache(lambda rows: Share(rows, plan.spec.batch_size, unit, team.rank, team.size))
+        self.share_of = cache(lambda rows: ReplicaShare(rows, plan.spec.batch_size, unit, team.rank, team.size))
 
     def own_rows(self, rows: Array) -> Array:
         return rows[self.share_of(len(rows)).places]
@@ -35,43 +40,54 @@ class ReplicatedStep(Step):
     def rows_by_rank(self, rows: int) -> Array:
         return self.share_of(rows).rows_by_rank
 
-    def _summed(
+    def _accumulate(
         self,
         flat_batch: Sequence[Any],
         weights: Mapping[str, Tensor],
         penalties: list[Tensor],
         scale: LossScale | None,
         rows_of_all: int | None,
-    ) -> Summed:
-        share, sums, own = self.share_of(rows_of_all or self._full_size), Sums(), Accumulator()
-        batches = _cut(flat_batch, share)
-        counts, losses = self._counts(batches, share, sums), []
-        for at, (part, batch) in enumerate(batches):
+    ) -> StepTotals:
+        share = self.share_of(rows_of_all or self._full_size)
+        sums, own = Sums(), Accumulator()
+        batches = _split_batches(flat_batch, share)
+        counts = self._counts(batches, share, sums)
+
+        by_batch: list[list[Tensor]] = []
+        for part, batch in batches:
             tables = self._tables(weights)
             with sharing(SharedBatch(sums, part.rows_of_all, part.is_stand_in)):
                 values = self.objective.values(batch, {**weights, **tables}, counts)
-            losses.append([_as_share(value, power, part) for value, power in zip(values, self._powers, strict=True)])
-            parts_of_penalties = [] if at else [each / self.team.size for each in penalties]
-            self._differentiate(own, losses[-1], parts_of_penalties, weights, tables, scale)
-        values = [total(list(each)) for each in zip(*losses, strict=True)]
+            losses = [_as_share(value, power, part) for value, power in zip(values, self._powers, strict=True)]
+            own_penalties = [penalty / self.team.size for penalty in penalties]  # every replica adds its part
+            self._backward(own, losses, own_penalties, weights, tables, scale)
+            by_batch.append(losses)
+            penalties = []  # they count once in a step
+
+        values = sum_over_batches(by_batch)
         values = sum_dense(own, {name: weights[name] for name in self.dense}, values, sums)
         gather_rows(own, {name: weights[name] for name in self.sparse}, self.team)
-        return Summed(own.gradients(), values, counts, share.rows_of_all)
+        return StepTotals(own.gradients(), values, counts, share.rows_of_all)
 
-    def _counts(self, batches: list[tuple[BatchPart, list[Any]]], share: Share, sums: Sums) -> list[Count]:
-        """Of the whole step. Those that are plain numbers follow from its size, and need no exchange."""
+    def _counts(self, batches: list[tuple[BatchPart, list[Any]]], share: ReplicaShare, sums: Sums) -> list[Count]:
+        """Return each loss's count over all replicas.
+
+        Counts that are plain numbers follow from the step's size, and need no exchange.
+        """
         counts = self.objective.counts(batches[0][1], share.rows_of_all)
-        if weighed := [at for at, count in enumerate(counts) if isinstance(count, Tensor)]:
+        if weighed := [index for index, count in enumerate(counts) if isinstance(count, Tensor)]:
             own = []
             for part, batch in batches:
-                found = self.objective.counts(batch)
-                own.append(torch.stack([self._as_measure(found[at]) for at in weighed]) * int(not part.is_stand_in))
-            for at, count in zip(weighed, sums.over_replicas(total(own)).unbind(), strict=True):
-                counts[at] = count
+                of_batch = self.objective.counts(batch)
+                stacked = torch.stack([self._as_measure(of_batch[index]) for index in weighed])
+                own.append(stacked * int(not part.is_stand_in))
+            for index, count in zip(weighed, sums.over_replicas(total(own)).unbind(), strict=True):
+                counts[index] = count
         return counts
 
 
-def _cut(flat_batch: Sequence[Any], share: Share) -> list[tuple[BatchPart, list[Any]]]:
+def _split_batches(flat_batch: Sequence[Any], share: ReplicaShare) -> list[tuple[BatchPart, list[Any]]]:
+    """Split a replica's rows of a step into its part of each batch."""
     batches, start = [], 0
     for part in share.parts:
         stop = start + part.stop - part.start
@@ -81,5 +97,8 @@ def _cut(flat_batch: Sequence[Any], share: Share) -> list[tuple[BatchPart, list[
 
 
 def _as_share(value: Tensor, power: int, part: BatchPart) -> Tensor:
-    factor = 0 if part.is_stand_in else (part.rows_of_all / (part.stop - part.start)) ** power
+    """Scale a loss on this replica's rows, so that the replicas' values add up to the batch's."""
+    if part.is_stand_in:
+        return value * 0
+    factor = (part.rows_of_all / (part.stop - part.start)) ** power
     return value if factor == 1 else value * factor

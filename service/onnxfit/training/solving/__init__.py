@@ -1,6 +1,10 @@
-"""Solves for the weights of linear models, trees and small networks with L-BFGS, drawn towards the uploaded ones.
+"""Fits linear models, trees and small networks with L-BFGS, regularised towards the uploaded weights.
 
-`parts` moves each layer by coordinates that do not depend on the data's units. `problem` gives the loss and its
-gradient for several runs at once: the one on all rows, and those that hold a fold out. `descent` minimises that,
-`pull` chooses how strongly the uploaded weights hold, and `solver` takes a job through its epochs.
+The solver moves coordinates: changes from the starting weights, scaled so that they do not depend on the data's units.
+A run is one fit. The run on all rows and those that hold out a fold are solved together. The `pull` is the strength of
+the regularisation.
+
+`parts` turns coordinates into each layer's weights, and `model` into the whole model's outputs. `problem` gives the
+loss and its gradient, `descent` minimises that, `pull` chooses the regularisation, and `solver` takes a job through its
+epochs.
 """

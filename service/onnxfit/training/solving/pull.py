@@ -1,4 +1,4 @@
-"""Chooses how strongly the weights are drawn towards the uploaded ones, by the loss on rows that are held out."""
+"""Chooses how strongly the weights are regularised towards the uploaded ones, by the loss on held-out rows."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.training.solving.descent import Descent
-from onnxfit.training.solving.problem import Runs
+from onnxfit.training.solving.problem import WeightedRows
 
 _PULLS = [10.0**power for power in range(2, -9, -1)]
 _OUTLYING = 20  # times a high loss at the first pull. No row counts for more, or one outlier would make the choice.
@@ -16,10 +16,13 @@ _NO_CHANGE = 1e-3  # of the loss
 _CLEAR, _VERY_CLEAR = 0.3, 2.0  # standard errors
 
 
-def choose_pull(descent: Descent, held: Runs, allows: Callable[[Tensor], bool], show: Callable[[int], None]) -> float:
-    """Each of the descent's runs is judged on its share of `held`. `allows` may rule a run's coordinates out.
+def choose_pull(
+    descent: Descent, held: WeightedRows, allows: Callable[[Tensor], bool], show: Callable[[int], None]
+) -> float:
+    """Return the strongest `pull` that is about as good as the best.
 
-    It goes from strong to weak for as long as that helps, and takes the strongest that is about as good as the best.
+    It tries pulls from strong to weak, for as long as that helps. Each run is scored on its share of `held`. `allows`
+    may rule a run's coordinates out, and `show` is told each trial's number.
     """
     problem, counted = descent.problem, held.shares.sum(1) > 0
     coordinates = problem.model.origin(held.shares.shape[1])
@@ -35,9 +38,11 @@ def choose_pull(descent: Descent, held: Runs, allows: Callable[[Tensor], bool], 
         if not tried:
             ceiling = _OUTLYING * float(losses.abs().quantile(0.98, interpolation="lower")) or math.inf
         losses = losses.clamp(max=ceiling)
-        best, tried[pull] = _lowest(tried) if tried else None, losses
-        if best is None:
+        if not tried:
+            tried[pull] = losses
             continue
+        best = _lowest(tried)
+        tried[pull] = losses
         # A pull above 1 may change so little that weaker ones must still be tried.
         has_gained = losses.sum() < best.sum() - _NO_CHANGE * best.sum().abs()
         if _is_behind(losses, best, _VERY_CLEAR) or not (has_gained or pull >= 1):
@@ -51,6 +56,6 @@ def _lowest(tried: dict[float, Tensor]) -> Tensor:
 
 
 def _is_behind(losses: Tensor, others: Tensor, standard_errors: float) -> bool:
-    """By the same rows' differences."""
+    """Whether `losses` are worse than `others` by more than so many standard errors, paired by row."""
     behind = losses - others
     return not behind.mean() <= standard_errors * behind.std(correction=0) / math.sqrt(len(behind))

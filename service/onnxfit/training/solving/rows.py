@@ -19,16 +19,18 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, from_numpy, on_device
 from onnxfit.system import liveness
 from onnxfit.system.liveness import Stopped
+from onnxfit.training.disk import mapped_array
 from onnxfit.training.evaluation.joined_batches import steps_to_join
+from onnxfit.training.objective.module import submodule
 from onnxfit.training.solving.parts import LayerPart
-from onnxfit.training.trunk.cache import mapped_array
-from onnxfit.training.trunk.forward import part_of
 
 _MOST_NUMBERS_REUSED = 2**23
 _MOST_BYTES_IN_MEMORY = 2**26  # of one array. A larger one is a mapped file, which the system can drop and read again.
 
 
-class Chunk(NamedTuple):
+class RowChunk(NamedTuple):
+    """Consecutive rows, as the tensors that one forward pass takes."""
+
     span: slice
     features: list[Any]  # as each first layer takes them
     targets: list[Tensor | None]
@@ -39,18 +41,20 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class FeatureRows:
+    """Rows with their features for each of the first layers, their targets and their weights."""
+
     examples: Examples
     parts: Sequence[LayerPart]
     features: list[Array]
     targets: list[Array | None]
     weights: Array | None
-    _kept: dict[tuple[int, int], Chunk] = field(default_factory=dict, init=False)
+    _kept: dict[tuple[int, int], RowChunk] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.examples.rows)
 
     def only(self, places: Array) -> Self:
-        """A copy of those at these places, in memory."""
+        """Return a copy of the rows at these indices, in memory."""
         return replace(
             self,
             examples=replace(self.examples, rows=self.examples.rows[places]),
@@ -60,14 +64,16 @@ class FeatureRows:
         )
 
     def typical(self) -> Self:
-        """Without the rows that have an outlier, unless most have one."""
+        """Leave out the rows that have an outlier, unless most have one."""
         kept = np.ones(len(self), bool)
         for part, features in zip(self.parts, self.features, strict=True):
             kept &= part.are_typical(features)
-        return self if kept.all() or kept.mean() < 0.5 else self.only(np.flatnonzero(kept))
+        if kept.all() or kept.mean() < 0.5:
+            return self
+        return self.only(np.flatnonzero(kept))
 
-    def chunks(self, size: int) -> Iterator[Chunk]:
-        """Few rows come as the same chunks in each pass, so that whatever is worked out for them lasts."""
+    def chunks(self, size: int) -> Iterator[RowChunk]:
+        """Split the rows into chunks. A small dataset reuses them in each pass, with whatever they have cached."""
         spans = [slice(start, min(start + size, len(self))) for start in range(0, len(self), size)]
         if self._numbers > _MOST_NUMBERS_REUSED:
             return (self._chunk(span, is_reused=False) for span in spans)
@@ -78,15 +84,15 @@ class FeatureRows:
 
     @cached_property
     def _numbers(self) -> int:
-        """In the features or in the inputs, whichever has more."""
+        """The number of elements in the features or in the inputs, whichever has more."""
         inputs = len(self) * sum(each.size for each in self.examples.take(self.examples.rows[:1]))
         return max(inputs, sum(each.size for each in self.features))
 
-    def _chunk(self, span: slice, is_reused: bool) -> Chunk:
+    def _chunk(self, span: slice, is_reused: bool) -> RowChunk:
         features = [part.prepared(each[span], is_reused) for part, each in zip(self.parts, self.features, strict=True)]
         targets = [None if each is None else from_numpy(each[span]) for each in self.targets]
         weights = None if self.weights is None else from_numpy(self.weights[span])
-        return Chunk(span, features, targets, weights, is_reused, {})
+        return RowChunk(span, features, targets, weights, is_reused, {})
 
 
 @dataclass(frozen=True)
@@ -100,34 +106,37 @@ class FeatureReader:
 
     @torch.no_grad()
     def read(self, examples: Examples, parts: Sequence[LayerPart]) -> FeatureRows:
-        """Raises `Stopped` if it is asked to."""
+        """Compute these layers' features for all of `examples`. Raises `Stopped` if it is asked to stop."""
         graph = self.plan.program.graph.pruned(dict.fromkeys(part.layer.features for part in parts))
-        trunk = BatchedModule(part_of(self.module, graph), examples.binding)
-        kept: list[Array | None] = []
+        trunk = BatchedModule(submodule(self.module, graph), examples.binding)
+        stored: list[Array | None] = []
         start = 0
         for arrays in examples.in_order(self.rows_at_once(examples)):
             if self.should_stop():
                 raise Stopped
             liveness.tick()
-            batch, found = examples.batch(arrays), list[Array | None]()
+            batch = examples.batch(arrays)
+            columns: list[Array | None] = []
             if parts:
                 inputs = examples.batch(on_device(examples.unpadded(arrays), self.module.options.device)).inputs
                 given = trunk(inputs, batch.rows)
-                found += [part.features(_as_vectors(given[part.layer.features])) for part in parts]
-            found += [*batch.targets, batch.weights]
-            kept = kept or [None if each is None else self._room_for(each, len(examples.rows)) for each in found]
-            for whole, each in zip(kept, found, strict=True):
-                if whole is not None and each is not None:
-                    whole[start : start + batch.rows] = each[: batch.rows]
+                columns += [part.features(_as_vectors(given[part.layer.features])) for part in parts]
+            columns += [*batch.targets, batch.weights]
+            if not stored:  # the first batch shows the shapes and the types
+                stored = [None if column is None else self._room_for(column, len(examples.rows)) for column in columns]
+            for whole, column in zip(stored, columns, strict=True):
+                if whole is not None and column is not None:
+                    whole[start : start + batch.rows] = column[: batch.rows]
             start += batch.rows
-        features = [each for each in kept[: len(parts)] if each is not None]
-        return FeatureRows(examples, parts, features, kept[len(parts) : -1], kept[-1])
+        features = [column for column in stored[: len(parts)] if column is not None]
+        return FeatureRows(examples, parts, features, stored[len(parts) : -1], stored[-1])
 
     def rows_at_once(self, examples: Examples) -> int:
-        """For a pass through the whole model."""
+        """Return how many rows a pass through the whole model may take."""
         return self.plan.spec.batch_size * steps_to_join(self.plan, self.module, examples)
 
     def _room_for(self, first: Array, rows: int) -> Array:
+        """Allocate an array of this many rows like those of `first`: in memory if it is small, and else in a file."""
         shape = (rows, *first.shape[1:])
         if first[0].nbytes * rows <= _MOST_BYTES_IN_MEMORY:
             return np.empty(shape, first.dtype)
@@ -138,5 +147,9 @@ class FeatureReader:
 
 
 def _as_vectors(value: Tensor) -> Tensor:
-    """Where a row has several, as inner layers may have for tokens, as many are kept as there are rows."""
+    """Flatten a value to [vectors, features].
+
+    An inner layer may have several vectors for a row, such as one for each token. The caller then keeps only as many as
+    there are rows.
+    """
     return value.reshape(-1, value.shape[-1]).to(CPU)

@@ -1,4 +1,4 @@
-"""Takes a job that is solved through its epochs. Its first run is the job's own, and each fold is one more."""
+"""Takes an `lbfgs` job through its epochs. Its first run is the job's own, and each fold is one more."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from onnxfit.training.listeners import EpochDone, StepsDone
 from onnxfit.training.loop import divergence
 from onnxfit.training.solving.descent import Descent, Prior
 from onnxfit.training.solving.model import SolverModel
-from onnxfit.training.solving.problem import Runs, SolverProblem
+from onnxfit.training.solving.problem import SolverProblem, WeightedRows
 from onnxfit.training.solving.pull import choose_pull
 from onnxfit.training.solving.rows import FeatureReader
 from onnxfit.training.trials.trial import parts_of
@@ -25,7 +25,7 @@ from onnxfit.training.trials.trial import parts_of
 # Trees have far more coordinates than the rows can tell apart, and most further steps would only shuffle those.
 _EXACT, _EXACT_ON_MANY_ROWS, _NEAR, _NEAR_FOR_TREES = 1e-9, 1e-6, 2e-4, 2e-3
 _WORK_OF_A_SAMPLE, _FEWEST_SAMPLED, _MOST_SAMPLED = 3e7, 10_000, 30_000  # nanoseconds for a pass, and rows
-_ROWS_TO_JUDGE_BY = 900  # more folds than hold these out would hardly change the choice
+_ROWS_TO_SCORE = 900  # more folds than hold these out would hardly change the choice
 _WORTH_A_START = 4  # times as many rows as a sample has
 _SECOND_SAMPLE, _MOST_BYTES_SAMPLED = 1 / 8, 2**27  # a share of the rows, and what its features may take
 
@@ -41,12 +41,14 @@ class SolverState:
 
 
 class Solver:
+    """Holds a job's problem and its coordinates. Its constructor and methods raise `Stopped` if asked to stop."""
+
     def __init__(self, reader: FeatureReader, start: Mapping[str, Tensor]) -> None:
-        """`start` takes the uploaded weights' place. Like the methods, this raises `Stopped` if it is asked to."""
+        """Read the training rows. The weights in `start` take the place of the uploaded ones."""
         self.plan, self._module, self.start = reader.plan, reader.module, start
         self._model = SolverModel(reader, start)
         self._problem = SolverProblem(self._model, self._model.rows, reader.should_stop)
-        runs = [self.plan.train, *(self.plan.fold(place)[0] for place in range(len(self.plan.folds)))]
+        runs = [self.plan.train, *(self.plan.fold(fold)[0] for fold in range(len(self.plan.folds)))]
         self._runs = self._among_training_rows(runs)
         self._prior = Prior(self._problem, self._runs)
         self._sampled = int(np.clip(_WORK_OF_A_SAMPLE / self._model.work, _FEWEST_SAMPLED, _MOST_SAMPLED))
@@ -54,7 +56,7 @@ class Solver:
 
     @property
     def device(self) -> torch.device:
-        """That of the layers before the solved ones. The solver itself computes on the processor."""
+        """The device of the layers before the solved ones. The solver itself computes on the CPU."""
         return self._module.options.device
 
     @property
@@ -62,9 +64,12 @@ class Solver:
         return self.state.has_converged or self.state.epochs >= self.plan.length.epochs
 
     def best_pull(self, show: Callable[[int], None]) -> float:
-        """A large dataset's is chosen on a sample. A pull weighs against the sum of the losses, so it carries over."""
+        """Choose the `pull` by trials, on a sample if the dataset is large.
+
+        A pull weighs against the sum of the losses and not their mean, so the sample's carries over to all rows.
+        """
         plan, parts = self.plan, parts_of(self.plan)
-        parts = parts[: -(-_ROWS_TO_JUDGE_BY // len(parts[0][1].rows))]
+        parts = parts[: -(-_ROWS_TO_SCORE // len(parts[0][1].rows))]
         runs = self._among_training_rows([train for train, _ in parts]).sample(self._sampled, plan.spec.seed)
         if plan.validation:
             held = self._validation
@@ -72,17 +77,21 @@ class Solver:
             held = self._among_training_rows([held for _, held in parts])
             if len(parts) == 1:
                 places = np.flatnonzero(held.shares[:, 0])
-                held = Runs(held.rows.only(places), held.shares[places])
-        descent = Descent(self._problem, runs, self._prior, 0, self._near)
+                held = WeightedRows(held.rows.only(places), held.shares[places])
+        descent = Descent(self._problem, runs, self._prior, 0, self._loose_tolerance)
         return choose_pull(descent, held.sample(self._sampled, plan.spec.seed), self._keeps_old_rows, show)
 
-    def take_an_epoch(self, optimizer: Lbfgs, on_pass: Callable[[int], None]) -> tuple[StepsDone, EpochDone]:
+    def run_epoch(self, optimizer: Lbfgs, on_pass: Callable[[int], None]) -> tuple[StepsDone, EpochDone]:
+        """Run one epoch of L-BFGS on all runs, and return its curves as a trainer's events."""
         assert isinstance(optimizer.pull, float)
         assert isinstance(optimizer.learning_rate, float)
-        state, exact = self.state, _EXACT_ON_MANY_ROWS if self._has_many_rows else _EXACT
-        tolerance = exact if self._model.is_linear else self._near
-        descent = Descent(self._problem, self._runs, self._prior, optimizer.pull, tolerance, optimizer.learning_rate)
-        start = state.coordinates if state.epochs else self._rough_solution(descent)
+        state = self.state
+        descent = Descent(
+            self._problem, self._runs, self._prior, optimizer.pull, self._tolerance, optimizer.learning_rate
+        )
+        start = state.coordinates
+        if not state.epochs:
+            start = self._rough_solution(descent)
         coordinates, curves, has_converged = descent.epoch(start, on_pass)
         if not np.isfinite(list(curves[-1].values())).all():
             raise divergence("The loss is not finite")
@@ -93,7 +102,7 @@ class Solver:
         return StepsDone(state.epochs, steps, by_step), EpochDone(state.epochs, state.passes, at_the_end)
 
     def weights(self) -> dict[str, Tensor]:
-        """The job's own."""
+        """Return the weights of the job's own run."""
         return {name: each[0] for name, each in self._model.weights(self.state.coordinates[:1]).items()}
 
     def load(self, fold: int | None = None) -> None:
@@ -105,30 +114,44 @@ class Solver:
         return len(self._runs.rows) >= _WORTH_A_START * self._sampled
 
     @property
-    def _near(self) -> float:
+    def _tolerance(self) -> float:
+        if not self._model.is_linear:
+            return self._loose_tolerance
+        return _EXACT_ON_MANY_ROWS if self._has_many_rows else _EXACT
+
+    @property
+    def _loose_tolerance(self) -> float:
         return _NEAR_FOR_TREES if self._model.has_trees else _NEAR
 
     def _rough_solution(self, descent: Descent) -> Tensor:
-        """Most of the way can be gone on samples, in a fraction of the time."""
+        """Return a start for the first epoch. With many rows, samples get most of the way in a fraction of the time."""
         coordinates, rows = self.state.coordinates, self._runs.rows
         if not self._has_many_rows:
             return coordinates
         row_bytes = 1 + sum(each[0].nbytes for each in rows.features)
         larger = int(min(_SECOND_SAMPLE * len(rows), _MOST_BYTES_SAMPLED / row_bytes))
-        for size in [self._sampled, *([larger] if larger > 2 * self._sampled else [])]:
-            on_a_sample = replace(descent, runs=self._runs.sample(size, self.plan.spec.seed), tolerance=self._near)
+        sizes = [self._sampled]
+        if larger > 2 * self._sampled:
+            sizes.append(larger)
+        for size in sizes:
+            on_a_sample = replace(
+                descent, runs=self._runs.sample(size, self.plan.spec.seed), tolerance=self._loose_tolerance
+            )
             coordinates = on_a_sample.epoch(coordinates).coordinates
         return coordinates
 
-    def _among_training_rows(self, parts: list[Examples]) -> Runs:
+    def _among_training_rows(self, parts: list[Examples]) -> WeightedRows:
+        """Return the training rows with a run for each of these subsets of them."""
         rows = self.plan.train.rows
-        return Runs(self._model.rows, torch.from_numpy(np.stack([_shares(rows, each) for each in parts], axis=1)))
+        return WeightedRows(
+            self._model.rows, torch.from_numpy(np.stack([_shares(rows, each) for each in parts], axis=1))
+        )
 
     @cached_property
-    def _validation(self) -> Runs:
+    def _validation(self) -> WeightedRows:
         assert self.plan.validation
         rows = self._model.read(self.plan.validation.sample(self._sampled, self.plan.spec.seed))
-        return Runs(rows, torch.ones(len(rows), 1))
+        return WeightedRows(rows, torch.ones(len(rows), 1))
 
     def _validation_curves(self) -> dict[str, float]:
         plan = self.plan
@@ -140,6 +163,7 @@ class Solver:
         return {f"validation/{name}": score for name, score in scores.items()}
 
     def _keeps_old_rows(self, coordinates: Tensor) -> bool:
+        """Whether these coordinates lose no more than `preserve.max_drop` on the old rows."""
         preserve = self.plan.spec.preserve
         if not (preserve and self.plan.preserved):
             return True
@@ -156,7 +180,7 @@ class Solver:
 
 
 def _shares(rows: Array, part: Examples) -> Array:
-    """How much a part counts each of these rows. Old rows together weigh as their share of an epoch would."""
+    """Return the weight that a subset gives each of these rows. Old rows together weigh their share of an epoch."""
     shares = np.isin(rows, part.rows, kind="table").astype(np.float32)
     if part.replay and (old := np.count_nonzero(part.rows >= part.replay.first_row)):
         shares[rows >= part.replay.first_row] *= (part.rows_per_epoch - len(part.new.rows)) / old

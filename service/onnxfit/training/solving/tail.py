@@ -16,12 +16,14 @@ from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, on_device
-from onnxfit.training.solving.rows import Chunk
+from onnxfit.training.solving.rows import RowChunk
 
 _OPTIONS = RunOptions(CPU, widen_halves=True, onnxruntime_helps=True)
 
 
-class Tail:
+class ModelTail:
+    """Runs the graph from the first layers' results to the outputs, for several runs at once."""
+
     def __init__(self, plan: Plan, first_layers: list[Layer]) -> None:
         self._results, binding = [layer.result for layer in first_layers], plan.train.binding
         program = smoothed(plan.program)
@@ -50,10 +52,14 @@ class Tail:
         return self._module.weights[name].dtype
 
     def outputs(
-        self, examples: Examples, chunk: Chunk, results: list[Tensor], weights: Mapping[str, Tensor], runs: int
+        self, examples: Examples, chunk: RowChunk, results: list[Tensor], weights: Mapping[str, Tensor], runs: int
     ) -> list[Tensor]:
-        """As in the first layers' `results`, each row's runs follow each other. `weights` have the runs first."""
-        rows, given = chunk.span.stop - chunk.span.start, dict(zip(self._results, results, strict=True))
+        """Return the output that each loss reads.
+
+        Each row's runs follow each other, as they do in the first layers' `results`. `weights` have the runs first.
+        """
+        rows = chunk.span.stop - chunk.span.start
+        given = dict(zip(self._results, results, strict=True))
         if not self.takes_inputs and not weights:  # then the runs are just more rows
             return self._run(given, rows * runs, {})
         inputs = chunk.side_inputs or self._side_inputs(examples, chunk)
@@ -67,28 +73,32 @@ class Tail:
                 return [each.flatten(0, 1) for each in torch.func.vmap(run, out_dims=1)(by_run, dict(weights))]
             except NodeFailed:  # if the model is at fault, it fails again below
                 self._takes_runs_in_turn = True
-        found = [
-            run(*({name: each[at] for name, each in part.items()} for part in (by_run, weights))) for at in range(runs)
-        ]
-        return [torch.stack(each, dim=1).flatten(0, 1) for each in zip(*found, strict=True)]
+        outputs = []
+        for index in range(runs):
+            own = {name: values[index] for name, values in by_run.items()}
+            own_weights = {name: values[index] for name, values in weights.items()}
+            outputs.append(run(own, own_weights))
+        return [torch.stack(of_loss, dim=1).flatten(0, 1) for of_loss in zip(*outputs, strict=True)]
 
     @torch.no_grad()
-    def _side_inputs(self, examples: Examples, chunk: Chunk) -> dict[str, Any]:
+    def _side_inputs(self, examples: Examples, chunk: RowChunk) -> dict[str, Any]:
+        """Compute what the tail reads from the inputs by other ways than through the first layers."""
         rows = examples.rows[chunk.span]
         arrays = [examples.binding.rows[name].take(examples.dataset, rows) for name in self._feeds]
         inputs = dict(zip(self._feeds, on_device(arrays, CPU), strict=True))
-        found = self._side(inputs, len(rows)) if self._side else inputs
+        if self._side:
+            inputs = self._side(inputs, len(rows))
         if chunk.is_reused:
-            chunk.side_inputs.update(found)
-        return found
+            chunk.side_inputs.update(inputs)
+        return inputs
 
     def _run(self, inputs: dict[str, Any], rows: int, weights: Mapping[str, Tensor]) -> list[Tensor]:
-        found = self._network(inputs, rows, weights)
-        return [loss.as_rows(found[loss.term.reading.name], rows) for loss in self.losses]
+        outputs = self._network(inputs, rows, weights)
+        return [loss.as_rows(outputs[loss.term.reading.name], rows) for loss in self.losses]
 
 
 def _side_values(program: Program, changing: list[str]) -> list[str]:
-    """The last values that follow from the inputs alone. All runs share them, and so do all passes."""
+    """Return the last values that follow from the inputs alone. All runs share them, and so do all passes."""
     graph = program.graph
     moving, fed = set(changing), {name for name in graph.inputs if name not in changing}
     for node in graph.nodes:
@@ -97,5 +107,9 @@ def _side_values(program: Program, changing: list[str]) -> list[str]:
             moving.update(node.outputs)
         elif reads & fed:
             fed.update(filter(None, node.outputs))
-    read = [*(name for node in graph.nodes if moving.intersection(node.reads) for name in node.reads), *graph.outputs]
+    read: list[str] = []
+    for node in graph.nodes:
+        if moving.intersection(node.reads):
+            read += node.reads
+    read += graph.outputs
     return [name for name in dict.fromkeys(read) if name in fed]

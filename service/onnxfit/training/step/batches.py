@@ -1,4 +1,4 @@
-"""Gets rows to the steps that train on them."""
+"""Feeds the dataset's rows to the training steps, in batches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,13 +13,13 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.values import on_device
 
-_GATHERED_BYTES = 2**22  # at a time
+_GATHERED_BYTES = 2**22  # the most that is gathered at a time
 _MOST_COPIED_BYTES = 2**27  # of columns that are converted once, to be read in every epoch
 
 
 @dataclass(frozen=True)
 class Batches:
-    """The batches of a run of steps, as places in columns that are what the step takes."""
+    """The batches of a run of steps, as row indices into columns. Taking those rows gives a step's flat batch."""
 
     columns: Sequence[Array]
     places: Array  # [steps, rows]
@@ -31,48 +31,67 @@ class Batches:
     def of(
         cls, columns: Sequence[Array], places: Array, counts: Array | None, lengths: Array | None, **more: Any
     ) -> Self:
-        """From whether each row counts (None if all do), and each row's length."""
-        counted = None if counts is None else np.asarray(counts[places].any(axis=1))
+        """Make the batches, given whether each row has any weight (None if all have) and each row's length."""
+        counted = None
+        if counts is not None:
+            counted = np.asarray(counts[places].any(axis=1))
+            if counted.all():
+                counted = None
         longest = None if lengths is None else lengths[places].max(axis=1)
-        return cls(columns, places, None if counted is None or counted.all() else counted, longest, **more)
+        return cls(columns, places, counted, longest, **more)
 
     def only(self, steps: Array) -> "Batches":
+        """Return the batches of these steps, which must all have rows with weight."""
         lengths = None if self.lengths is None else self.lengths[steps]
         return replace(self, places=self.places[steps], counted=None, lengths=lengths)
 
     def each(self, device: torch.device) -> Iterator[list[Any]]:
+        """Yield each step's flat batch, on the device."""
         for places in self.places:
             yield on_device([column.take(places, axis=0) for column in self.columns], device)
 
 
 @dataclass(frozen=True)
-class _Columns:
+class _ResidentColumns:
+    """All rows of the dataset, in the form that a step takes."""
+
     arrays: list[Array]
     counts: Array | None  # by row; None if all count
     lengths: Array | None
 
 
 class Feeder:
-    """Where it can, it reads the dataset in place, or converts it once. Otherwise it gathers the rows of each run."""
+    """Provides the batches for each run of steps.
+
+    Where it can, it reads the dataset in place, or converts it once. Otherwise it gathers the rows of each run.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.examples = examples = plan.train
         self._samples = examples.take(examples.rows[:1])
         self._block = max(1, _GATHERED_BYTES // max(sum(each.nbytes for each in self._samples), 1))
-        self._resident: _Columns | None = None
+        self._resident: _ResidentColumns | None = None
         self._rows_gathered = 0
         stored = [self._stored(feed) for feed in examples.feeds]
         copied = sum(sample.nbytes for sample, column in zip(self._samples, stored, strict=True) if column is None)
-        worth_it = plan.length.epochs > 2 and not examples.is_lazy
-        self._in_place = stored if worth_it and copied * examples.dataset.rows <= _MOST_COPIED_BYTES else None
+        is_worth_it = plan.length.epochs > 2 and not examples.is_lazy
+        self._in_place: list[Array | None] | None = None  # None if the rows are always gathered
+        if is_worth_it and copied * examples.dataset.rows <= _MOST_COPIED_BYTES:
+            self._in_place = stored
 
     def most_steps(self, size: int) -> int | None:
-        """In one run, with batches of this size."""
-        return None if self._resident else max(1, self._block // size)
+        """Return how many steps a run may have with batches of this size, or None if there is no limit."""
+        if self._resident:
+            return None
+        return max(1, self._block // size)
 
     def batches(self, examples: Examples, rows: Array, following: Array) -> Batches:
-        """`examples` are the plan's, as this epoch varies them. `rows` is [steps, rows], and `following` come next."""
-        # The pass over all rows waits until the job has shown that it can afford one.
+        """Return the batches for `rows`, which is [steps, rows].
+
+        `examples` are the plan's, with this epoch's augmentation. The `following` rows come next, and may be
+        prefetched.
+        """
+        # Converting all rows waits until a quarter of them have been used, so that a short job never pays for it.
         if self._in_place and not self._resident and self._rows_gathered >= len(examples.rows) // 4:
             self._resident = self._make_resident(self._in_place)
         if resident := self._resident:
@@ -80,18 +99,21 @@ class Feeder:
         self._rows_gathered += rows.size
         arrays = examples.take(rows.reshape(-1))
         examples.expect(following)
-        counts, lengths = examples.counting(arrays), examples.padding.lengths(arrays) if examples.padding else None
+        counts = examples.counting(arrays)
+        lengths = examples.padding.lengths(arrays) if examples.padding else None
         return Batches.of(arrays, np.arange(rows.size).reshape(rows.shape), counts, lengths)
 
     def _stored(self, feed: RowFeed) -> Array | None:
-        """The dataset's own column, if the step takes it as it is."""
+        """Return the dataset's own column, if the step can take it with no conversion."""
         if not isinstance(feed, ColumnFeed) or len(feed.columns) > 1:
             return None
         column = self.examples.dataset.columns[feed.columns[0]]
-        fits = isinstance(column, np.ndarray) and column.dtype == feed.dtype and column.flags.c_contiguous
-        return np.reshape(column, (len(column), *feed.row_shape)) if fits else None  # type: ignore[arg-type]
+        if not (isinstance(column, np.ndarray) and column.dtype == feed.dtype and column.flags.c_contiguous):
+            return None
+        return np.reshape(column, (len(column), *feed.row_shape))
 
-    def _make_resident(self, stored: list[Array | None]) -> _Columns:
+    def _make_resident(self, stored: list[Array | None]) -> _ResidentColumns:
+        """Convert, for all training rows, the columns that are None in `stored`."""
         examples, total = self.examples, self.examples.dataset.rows
         arrays = [
             np.zeros((total, *sample.shape[1:]), sample.dtype) if column is None else column
@@ -102,10 +124,11 @@ class Feeder:
             for array, feed, column in zip(arrays, examples.feeds, stored, strict=True):
                 if column is None:
                     array[rows] = feed.take(examples.dataset, rows)
-        counts, lengths = np.empty(total, bool), np.empty(total, np.int64) if examples.padding else None
+        counts = np.empty(total, bool)
+        lengths = np.empty(total, np.int64) if examples.padding else None
         for start in range(0, total, self._block):
             block = [each[start : start + self._block] for each in arrays]
             counts[start : start + self._block] = examples.counting(block)
             if examples.padding and lengths is not None:
                 lengths[start : start + self._block] = examples.padding.lengths(block)
-        return _Columns(arrays, None if counts[examples.rows].all() else counts, lengths)
+        return _ResidentColumns(arrays, None if counts[examples.rows].all() else counts, lengths)

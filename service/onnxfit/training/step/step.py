@@ -17,7 +17,7 @@ from onnxfit.runtime.sparse import SparseTable
 from onnxfit.runtime.values import is_concrete, on_device
 from onnxfit.training.initialisation import nonzero_places
 from onnxfit.training.objective.anchor import Anchor
-from onnxfit.training.objective.objective import Objective, total
+from onnxfit.training.objective.objective import Objective, sum_over_batches, total
 from onnxfit.training.objective.tally import CurveLayout
 from onnxfit.training.optim.gradients import Accumulator, Gradients, LossScale, clip, mask, numbers
 from onnxfit.training.optim.groups import NewRows, WeightGroup
@@ -26,8 +26,8 @@ from onnxfit.training.team import Team
 _MOST_HALVINGS = 50
 
 
-class Summed(NamedTuple):
-    """Over all the batches of a step."""
+class StepTotals(NamedTuple):
+    """Gradients and losses, accumulated over all the batches of a step."""
 
     gradients: Gradients
     losses: list[Tensor]
@@ -36,21 +36,38 @@ class Summed(NamedTuple):
 
 
 class Step:
+    """Computes a batch's gradients and updates the weights. It holds the optimizer's state.
+
+    A flat batch is the list of tensors that `Examples.batch` lays out as inputs, targets and row weights. A step's
+    measures are its losses and penalties, with the count that each stands for: see `CurveLayout`.
+    """
+
     def __init__(self, plan: Plan, module: OnnxModule) -> None:
-        self.spec, self.module, self.device = plan.spec, module, module.options.device
+        self.spec, self.module = plan.spec, module
+        self.device = module.options.device
         self.anchor = Anchor(plan, module)
         self.objective = Objective(plan, module, self.anchor)
         self.groups = [WeightGroup(group, module.weights, plan.length.steps) for group in plan.groups]
-        self.sparse = [name for group in plan.groups for name in group.sparse]
+        self.sparse = [name for group in plan.groups for name in group.sparse]  # tables with row-wise gradients
         self.dense = [name for name in plan.trained if name not in self.sparse]
-        penalties = [name for name in ("l1", "l2") if any(getattr(group.penalty, name) for group in self.groups)]
-        self._penalty_names = penalties
-        on_outputs = ["outputs"] if self.anchor.holds_outputs else []
-        on_weights = ["weights"] if self.anchor.holds_weights else []
-        self.curves = CurveLayout(plan.train.terms, [*on_outputs, *penalties, *on_weights])
+        self._penalty_names = [
+            name for name in ("l1", "l2") if any(getattr(group.penalty, name) for group in self.groups)
+        ]
+
+        # In the order in which `gradients` measures them.
+        penalty_curves = list(self._penalty_names)
+        if self.anchor.holds_outputs:
+            penalty_curves.insert(0, "outputs")
+        if self.anchor.holds_weights:
+            penalty_curves.append("weights")
+        self.curves = CurveLayout(plan.train.terms, penalty_curves)
+
         self._nonzero = {name: nonzero_places(plan, name).to(self.device) for name in plan.zeros_kept}
-        self.loss_scale = LossScale.first_state(self.device) if plan.spec.precision == "fp16" else None
-        self._first_scale = None if self.loss_scale is None else self.loss_scale.clone()
+        self.loss_scale: Tensor | None = None
+        self._first_scale: Tensor | None = None
+        if plan.spec.precision == "fp16":
+            self.loss_scale = LossScale.first_state(self.device)
+            self._first_scale = self.loss_scale.clone()
         self.updates = 0
         self.team = Team()
 
@@ -60,19 +77,24 @@ class Step:
             return
         self.objective.network.eval()
         for _ in range(_MOST_HALVINGS):
-            if self.gradients(flat_batch, self.module.weights, self.loss_scale)[1]:
+            _, finite, _ = self.gradients(flat_batch, self.module.weights, self.loss_scale)  # overflow halves the scale
+            if finite:
                 self._first_scale.copy_(self.loss_scale)
                 return
         raise TrainingFailed("The model's gradients overflow in fp16 at any scale. Use bf16 or fp32.", "diverged")
 
     def state(self) -> list[Tensor]:
-        """Every tensor that lasts from step to step, in the order that `whole` takes them."""
-        slots = [slot for group in self.groups for each in group.slots.values() for slot in each.values()]
-        scale = [] if self.loss_scale is None else [self.loss_scale]
-        return [*(weight.detach() for weight in self.module.weights.values()), *scale, *slots]
+        """Return every tensor that lasts from step to step, in the order that `whole` takes them."""
+        tensors = [weight.detach() for weight in self.module.weights.values()]
+        if self.loss_scale is not None:
+            tensors.append(self.loss_scale)
+        for group in self.groups:
+            for slots in group.slots.values():
+                tensors += slots.values()
+        return tensors
 
     def forget(self) -> None:
-        """Set all but the weights back to the state before the first step."""
+        """Reset the optimizer and the loss scale to their state before the first step. The weights stay."""
         self.updates = 0
         for group in self.groups:
             group.forget()
@@ -80,10 +102,10 @@ class Step:
             self.loss_scale.copy_(self._first_scale)
 
     def eager(self, flat_batch: Sequence[Any], rates: Sequence[float], rows_of_all: int | None = None) -> Tensor:
-        """Returns the measures, as `CurveLayout` lays them out."""
+        """Take one step in eager mode, with a rate for each group. Returns its measures."""
         gradients, finite, measures = self.gradients(flat_batch, self.module.weights, self.loss_scale, rows_of_all)
         if finite is not None and not finite:
-            self.count_updates(1)  # as `whole` does, which cannot tell the host
+            self.count_updates(1)  # the skipped update still counts, as it must in `whole`
             return measures
         self.updates += 1
         for group, rate in zip(self.groups, rates, strict=True):
@@ -93,52 +115,59 @@ class Step:
     def whole(
         self, state: Sequence[Tensor], flat_batch: Sequence[Tensor], factors: Tensor
     ) -> tuple[Tensor, list[NewRows]]:
-        """What `eager` does, touching nothing but its arguments. It updates `state` in place, but for sparse tables."""
-        rest, each_factor = iter(state), iter(factors.unbind())
-        weights = {name: next(rest) for name in self.module.weights}
+        """Take the same step as `eager`, touching nothing but the arguments, so that it can be traced.
+
+        It updates `state` in place. The new rows of sparse tables are returned instead, after the measures.
+        """
+        tensors, next_factors = iter(state), iter(factors.unbind())
+        weights = {name: next(tensors) for name in self.module.weights}
         leaves = {name: weights[name].detach().requires_grad_() for name in self.dense}
-        scale = None if self.loss_scale is None else next(rest)
+        scale = None if self.loss_scale is None else next(tensors)
         gradients, finite, measures = self.gradients(flat_batch, weights | leaves, scale)
-        left = []
+        new_rows = []
         for group in self.groups:
-            own = [next(each_factor) for _ in range(group.factor_count)]
-            for name, slots in group.slots.items():
-                left += group.apply(
-                    weights[name], gradients.get(name), {slot: next(rest) for slot in slots}, own, finite
-                )
-        return measures, left
+            group_factors = [next(next_factors) for _ in range(group.factor_count)]
+            for name, slot_names in group.slots.items():
+                slots = {slot: next(tensors) for slot in slot_names}
+                new_rows += group.apply(weights[name], gradients.get(name), slots, group_factors, finite)
+        return measures, new_rows
 
     def factors(self, rates: Array) -> Tensor:
-        """For the next steps, from their rates by group: one row each, as `whole` takes it."""
+        """Compute the optimizers' scalar factors for the next steps: a row for each step, as `whole` takes it.
+
+        `rates` is [steps, weight groups].
+        """
         steps = np.arange(self.updates + 1, self.updates + 1 + len(rates), dtype=np.float64)
-        columns = [each for at, group in enumerate(self.groups) for each in group.rule.factors(rates[:, at], steps)]
+        columns: list[Array] = []
+        for index, group in enumerate(self.groups):
+            columns += group.rule.factors(rates[:, index], steps)
         return torch.from_numpy(np.stack(columns, axis=1)).to(self.device)
 
     def count_updates(self, made: int) -> None:
-        """Tell the groups of updates that they did not make, so that they can take the next one."""
+        """Count updates that were made or skipped outside `eager`, so that the groups can take the next one."""
         self.updates += made
         for group in self.groups:
             group.count_updates(made)
 
     def gradient_size(self, flat_batch: Sequence[Any], names: Sequence[str]) -> float:
-        """The root mean square of these weights' gradients."""
+        """Return the root mean square of these weights' gradients."""
         gradients, _, _ = self.gradients(flat_batch, self.module.weights, None)
-        found = [numbers(gradients[name]) for name in names if name in gradients]
-        return math.sqrt(
-            sum(float(each.double().square().sum()) for each in found) / max(sum(map(torch.numel, found)), 1)
-        )
+        tensors = [numbers(gradients[name]) for name in names if name in gradients]
+        squares = sum(float(tensor.double().square().sum()) for tensor in tensors)
+        count = sum(map(torch.numel, tensors))
+        return math.sqrt(squares / max(count, 1))
 
     def batch(self, rows: Array) -> list[Any]:
-        """This process's part of these rows as a step takes it, with the module set to training."""
+        """Return this process's part of these rows as a flat batch, and put the module in training mode."""
         self.objective.network.train()
         return on_device(self.objective.examples.take(self.own_rows(rows)), self.device)
 
     def own_rows(self, rows: Array) -> Array:
-        """Those of a step's rows that this process takes."""
+        """Return those of a step's rows that this process trains on."""
         return rows
 
     def rows_by_rank(self, rows: int) -> Array:
-        """How a step's rows are divided."""
+        """Return how many of a step's rows each replica trains on."""
         return np.array([rows])
 
     def gradients(
@@ -148,56 +177,82 @@ class Step:
         scale_state: Tensor | None,
         rows_of_all: int | None = None,
     ) -> tuple[Gradients, Tensor | None, Tensor]:
-        """The gradients as the update takes them; in fp16, whether they are finite; and the measures.
+        """Run the forward and backward passes, and prepare the gradients for the update.
 
-        A replica needs `rows_of_all` for a step that is not full, since its own rows do not tell.
+        Returns the gradients, whether they are finite (None unless in fp16), and the measures. A replica needs
+        `rows_of_all` for a short step, since its own rows do not tell the step's size.
         """
-        scale, penalties = None if scale_state is None else LossScale(scale_state), self._penalties(weights)
-        gradients, losses, counts, rows = self._summed(flat_batch, weights, penalties, scale, rows_of_all)
-        finite = scale.unscale(gradients) if scale else None
-        mask(gradients, self._nonzero)
-        clip(gradients, self.spec.clip_value, self.spec.clip_norm)
-        return gradients, finite, self._stacked([*losses, *penalties, *counts, *[rows] * len(penalties)])
+        scale = None if scale_state is None else LossScale(scale_state)
+        penalties = self._penalties(weights)
+        gradients, losses, counts, rows = self._accumulate(flat_batch, weights, penalties, scale, rows_of_all)
 
-    def _summed(
+        finite = None
+        if scale:
+            finite = scale.unscale(gradients)
+        mask(gradients, self._nonzero)  # for `keep_zeros`
+        clip(gradients, self.spec.clip_value, self.spec.clip_norm)
+
+        penalty_counts = [rows] * len(penalties)
+        measures = self._stack_measures([*losses, *penalties, *counts, *penalty_counts])
+        return gradients, finite, measures
+
+    def _accumulate(
         self,
         flat_batch: Sequence[Any],
         weights: Mapping[str, Tensor],
         penalties: list[Tensor],
         scale: LossScale | None,
         rows_of_all: int | None,
-    ) -> Summed:
+    ) -> StepTotals:
+        """Add up the gradients of a step's batches, of which there are several with `accumulation`."""
         rows, size = len(flat_batch[0]), self.spec.batch_size
-        counts, sums, losses = self.objective.counts(flat_batch), Accumulator(), []
+        counts = self.objective.counts(flat_batch)  # of the whole step, so that the batches' losses add up to its mean
+        accumulator = Accumulator()
+        by_batch = []
         for start in range(0, rows, size):
-            part = flat_batch if rows <= size else [column[start : start + size] for column in flat_batch]
+            batch = flat_batch
+            if rows > size:
+                batch = [column[start : start + size] for column in flat_batch]
             tables = self._tables(weights)
-            losses.append(self.objective.values(part, {**weights, **tables}, counts))
-            self._differentiate(sums, losses[-1], [] if start else penalties, weights, tables, scale)
-        return Summed(sums.gradients(), [total(list(each)) for each in zip(*losses, strict=True)], counts, rows)
+            losses = self.objective.values(batch, {**weights, **tables}, counts)
+            self._backward(accumulator, losses, penalties, weights, tables, scale)
+            by_batch.append(losses)
+            penalties = []  # they count once in a step
+        return StepTotals(accumulator.gradients(), sum_over_batches(by_batch), counts, rows)
 
     def _tables(self, weights: Mapping[str, Tensor]) -> dict[str, SparseTable]:
         return {name: SparseTable(weights[name]) for name in self.sparse}
 
-    def _differentiate(
+    def _backward(
         self,
-        sums: Accumulator,
+        accumulator: Accumulator,
         losses: list[Tensor],
         penalties: list[Tensor],
         weights: Mapping[str, Tensor],
         tables: dict[str, SparseTable],
         scale: LossScale | None,
     ) -> None:
+        """Add the gradients of one batch's losses, and of the penalties, to the accumulator."""
         minimised = total([self.objective.weighted(losses), *penalties])
-        sums.add(scale.scaled(minimised) if scale else minimised, {name: weights[name] for name in self.dense}, tables)
+        if scale:
+            minimised = scale.scaled(minimised)
+        accumulator.add(minimised, {name: weights[name] for name in self.dense}, tables)
 
     def _penalties(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
-        by_group = [group.penalties(weights) for group in self.groups] if self._penalty_names else []
-        found = [total([each[name] for each in by_group if name in each]) for name in self._penalty_names]
-        return [*found, self.anchor.pull_on_weights(weights)] if self.anchor.holds_weights else found
+        """Compute the penalties on the weights that the job has: `l1`, `l2` and `preserve.weights`."""
+        penalties = []
+        if self._penalty_names:
+            by_group = [group.penalties(weights) for group in self.groups]
+            for name in self._penalty_names:
+                penalties.append(total([of_group[name] for of_group in by_group if name in of_group]))
+        if self.anchor.holds_weights:
+            penalties.append(self.anchor.pull_on_weights(weights))
+        return penalties
 
-    def _stacked(self, measures: list[Count]) -> Tensor:
-        if isinstance(first := measures[0], Tensor) and first.is_cpu and is_concrete(first):
+    def _stack_measures(self, measures: list[Count]) -> Tensor:
+        """Join tensors and plain numbers into one vector of doubles."""
+        first = measures[0]
+        if isinstance(first, Tensor) and first.is_cpu and is_concrete(first):
             # Reading a number costs less than any kernel, where there is no device to wait for.
             read = [each.item() if isinstance(each, Tensor) else each for each in measures]
             return torch.from_numpy(np.array(read, np.float64))

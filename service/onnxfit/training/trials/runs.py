@@ -24,6 +24,8 @@ from onnxfit.training.team import Team
 
 @dataclass(frozen=True)
 class RunSetup:
+    """Everything that a run of a job needs. Its methods derive the variants that trials and folds train."""
+
     plan: Plan
     module: OnnxModule
     team: Team
@@ -31,12 +33,12 @@ class RunSetup:
     should_stop: Callable[[], bool]
 
     def on_rows(self, train: Examples) -> Self:
-        """The same job on other rows."""
+        """Return the same job on other training rows."""
         length = Length.of(self.plan.spec, train.rows_per_epoch)
         return replace(self, plan=replace(self.plan, train=train, length=length))
 
     def lasting(self, epochs: int, max_steps: int | None) -> Self:
-        """The same job with another length. A schedule that was left open follows that."""
+        """Return the same job with another length. A schedule that was left open follows that length."""
         plan = self.plan
         spec = plan.spec.model_copy(update={"epochs": epochs, "max_steps": max_steps})
         length = Length.of(spec, plan.train.rows_per_epoch)
@@ -44,10 +46,11 @@ class RunSetup:
         return replace(self, plan=replace(plan, spec=spec, length=length)).with_groups(groups)
 
     def with_groups(self, groups: list[GroupPlan]) -> Self:
+        """Return the same job with these weight groups, in both its plan and its spec."""
         return replace(self, plan=replace(self.plan, spec=with_groups(self.plan.spec, groups), groups=groups))
 
     def with_batch_norm(self, batch_norm: str) -> Self:
-        """Its module shares the weights' tensors with this one's."""
+        """Return the same job with this `batch_norm`. Its module shares the weights' tensors with this one's."""
         plan = replace(self.plan, spec=self.plan.spec.model_copy(update={"batch_norm": batch_norm}))
         if batch_norm != "fixed" or not plan.statistics:
             return replace(self, plan=plan)
@@ -55,13 +58,16 @@ class RunSetup:
         plan = replace(plan, statistics={})
         return replace(self, plan=plan, module=with_fixed_statistics(plan, self.module, statistics))
 
-    def engine(self, workshop: CompileContext | None = None) -> Engine:
-        """With the job's first weights put back, and an optimizer that has not stepped. Close it after use."""
+    def engine(self, compile_context: CompileContext | None = None) -> Engine:
+        """Put the job's first weights back, and return an engine with a fresh optimizer. Close it after use."""
         plan, module = self.plan, self.module
         initialisation.start_over(plan, module)
         with out_of_memory_as(weights_do_not_fit()):
-            step = ReplicatedStep(plan, module, self.team, self.powers) if self.team.size > 1 else Step(plan, module)
-        return Engine(plan, step, workshop, self.should_stop)
+            if self.team.size > 1:
+                step: Step = ReplicatedStep(plan, module, self.team, self.powers)
+            else:
+                step = Step(plan, module)
+        return Engine(plan, step, compile_context, self.should_stop)
 
     def run(self, engine: Engine, show: Callable[[int, int], None], back_off: bool) -> None:
         """Train from the start to the end, with no validation. `show` is told the steps taken, and all steps."""
@@ -69,12 +75,12 @@ class RunSetup:
         trainer = Trainer(replace(self.plan, spec=spec, validation=None), engine)
         engine.calibrate()
         engine.rehearse()
-        trainer.note_the_start()
-        if not trainer.train([_Showing(trainer, show)], self.should_stop):
+        trainer.record_baseline()
+        if not trainer.train([_ProgressListener(trainer, show)], self.should_stop):
             raise Stopped
 
 
-class _Showing(Listener):
+class _ProgressListener(Listener):
     def __init__(self, trainer: Trainer, show: Callable[[int, int], None]) -> None:
         self._trainer, self._show = trainer, show
 

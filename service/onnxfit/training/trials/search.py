@@ -11,13 +11,14 @@ from dataclasses import replace
 from onnxfit.planning.cost import Cost
 from onnxfit.planning.length import USUAL_EPOCHS
 from onnxfit.training import initialisation
-from onnxfit.training.trials.budget import FEWEST_TRIALS, Budget
+from onnxfit.training.trials.budget import FEWEST_TRIALS, TrialBudget
 from onnxfit.training.trials.runs import RunSetup
 from onnxfit.training.trials.trial import Recipe, Trials, parts_of
 
 _MOST_TRIALS_OF_A_LENGTH = 16
-_UNCHANGED, _WORTH_LONGER = 0.002, 0.03  # shares of the loss
-_BY_CHANCE = 6  # over the rows that judge it: the share of the loss that a lucky trial gains
+_UNCHANGED = 0.002  # a loss that moves by a smaller share has not changed
+_WORTH_LONGER = 0.03  # the share of the loss that a trial must gain for a longer one to be tried
+_BY_CHANCE = 6  # over the rows that score it: the share of the loss that a lucky trial gains
 _FITTED, _SOLVED = 0.7, 1e-3  # of the untrained loss
 _BEGUN = 0.95  # of a constant guess's loss
 _SURE = 0.03  # a cross-entropy below which a classifier only grows surer
@@ -26,21 +27,28 @@ _MUCH_LONGER, _NEARLY = 8, 0.75  # and the share of the best gain that a lower r
 
 
 def search(setup: RunSetup, show: Callable[[int, int, int], None]) -> RunSetup:
-    """The job with everything chosen that was `auto`. Its module is left with the first weights."""
-    job = _Search(setup, show).best_job()
+    """Run the trials, and return the job with a value for each `auto`. Its module is left with the first weights.
+
+    `show` is told the trial's number, its steps so far, and all its steps.
+    """
+    job = _RateSearch(setup, show).best_job()
     initialisation.start_over(setup.plan, setup.module)
     return job
 
 
-class _Search:
+class _RateSearch:
+    """One job's search. Rates are rungs on a geometric ladder, and each recipe is tried at most once."""
+
     def __init__(self, setup: RunSetup, show: Callable[[int, int, int], None]) -> None:
         plan = setup.plan
-        self.setup, self.spec, self.show, self.count = setup, plan.spec, show, 0
-        self.budget = Budget(plan, Cost.of(plan.program, plan.train, plan.trained, setup.module), parts_of(plan))
+        self.setup, self.spec, self.show = setup, plan.spec, show
+        self.count = 0  # of the trials so far
+        self.budget = TrialBudget(plan, Cost.of(plan.program, plan.train, plan.trained, setup.module), parts_of(plan))
         self.trials = Trials(setup, self.budget.parts, self.budget.judged_rows, self._show)
         self.losses: dict[Recipe, float] = {}
 
     def best_job(self) -> RunSetup:
+        """Choose the rate, then `batch_norm`, then the length."""
         chooses_batch_norm = self.spec.batch_norm == "auto"
         first = Recipe(0, self.budget.first_steps, "fixed" if chooses_batch_norm else self.spec.batch_norm)
         if self.trials.has_nothing_to_learn:
@@ -54,7 +62,7 @@ class _Search:
         return self._job_like(best, wants_longer)
 
     def _lengthened(self, latest: Recipe) -> tuple[Recipe, bool]:
-        """The best of longer and longer trials, and whether it was only the budget that ended them."""
+        """Try longer and longer trials. Returns the best, and whether only the budget ended them."""
         best, direction = latest, self._better_side(latest)
         wants_longer = self._wants_longer(self.trials.untrained_loss, self._loss(latest))
         has_length = self.spec.epochs is not None
@@ -71,9 +79,13 @@ class _Search:
         return best, wants_longer
 
     def _fitting_own_rows(self, recipe: Recipe) -> Recipe:
-        """For a job with no validation, whose rows teach little about others: the lowest rate that fits them."""
+        """Find the lowest rate that fits the training rows.
+
+        This is for a job with no validation, whose rows teach little about others.
+        """
         train = self.setup.plan.train
-        self.trials, self.losses = Trials(self.setup, [(train, train.new)], self.budget.judged_rows, self._show), {}
+        self.trials = Trials(self.setup, [(train, train.new)], self.budget.judged_rows, self._show)
+        self.losses = {}
         while self._loss(recipe) > _FITTED * self.trials.untrained_loss and len(self.losses) < _MOST_TRIALS_OF_A_LENGTH:
             higher = replace(recipe, rung=recipe.rung + 1)
             if not (self._loss(higher) < self._loss(recipe) or self._is_unchanged(higher)):
@@ -87,15 +99,16 @@ class _Search:
             return True
         least = max(_WORTH_LONGER, _BY_CHANCE / sum(len(held.rows) for _, held in self.trials.parts))
         classifies = all(term.classifies for term in self.trials.parts[0][0].terms)
-        is_solved = 0 <= after < (_SURE if classifies else _SOLVED * self.trials.untrained_loss)
+        low_enough = _SURE if classifies else _SOLVED * self.trials.untrained_loss
+        is_solved = 0 <= after < low_enough
         return before - after > least * abs(after) and not is_solved
 
     def _better_side(self, recipe: Recipe) -> int:
-        """The way to the neighbouring rate that came closer."""
+        """Return -1 or 1, for the neighbouring rate that had the lower loss."""
         return min((-1, 1), key=lambda way: self.losses.get(replace(recipe, rung=recipe.rung + way), math.inf))
 
     def _harmless(self, recipe: Recipe) -> Recipe:
-        """Go down until a trial is no worse than not training. A model that nearly fits may need a tiny rate."""
+        """Lower the rate until a trial is no worse than not training. A model that nearly fits may need a tiny one."""
         for _ in range(FEWEST_TRIALS - 2):
             if self._loss(recipe) < self.trials.untrained_loss or self._is_unchanged(recipe):
                 break
@@ -117,12 +130,16 @@ class _Search:
         return min(alike, key=lambda each: (self.losses[each], each.rung))
 
     def _with_better_statistics(self, fixed: Recipe) -> Recipe:
+        """Try moving BatchNorm statistics, and return whichever recipe does better."""
         moving = replace(fixed, batch_norm="update")
         # Statistics that follow the data bear higher rates.
         moving = min(moving, replace(moving, rung=moving.rung + 1), key=self._loss)
-        return self._climb(moving) if self._loss(moving) < self._loss(fixed) else fixed
+        if self._loss(moving) < self._loss(fixed):
+            return self._climb(moving)
+        return fixed
 
     def _job_like(self, best: Recipe, wants_longer: bool) -> RunSetup:
+        """Turn the best trial into a job: choose its epochs, and adjust the rate for that length."""
         epochs = max(1, round(best.steps / self.budget.steps_per_epoch))
         if self.spec.epochs is not None:
             epochs = self.spec.epochs
@@ -132,7 +149,7 @@ class _Search:
         return self.trials.job_for(replace(best, rung=self._rung_for(best, steps / best.steps)), epochs)
 
     def _rung_for(self, best: Recipe, times_as_long: float) -> float:
-        """A job that is longer than its trial has more chances to go wrong, and less need to hurry."""
+        """Lower the rate for a job that is longer than its trial: it has more chances to diverge, and more time."""
         rung, untrained = best.rung, self.trials.untrained_loss
         slower = self.losses.get(replace(best, rung=rung - 1), math.inf)
         if times_as_long >= _MUCH_LONGER and untrained - slower > _NEARLY * (untrained - self._loss(best)):
@@ -140,6 +157,7 @@ class _Search:
         return rung - min(_RUNGS_PER_DECADE * math.log10(max(times_as_long, 1)), _MOST_RUNGS_DOWN)
 
     def _loss(self, recipe: Recipe) -> float:
+        """Return a recipe's loss, running its trial if that has not been done."""
         if recipe not in self.losses:
             self.count += 1
             self.budget.spend(recipe.steps)
@@ -150,10 +168,12 @@ class _Search:
         self.show(self.count, step, steps)
 
     def _is_unchanged(self, recipe: Recipe) -> bool:
+        """Whether the recipe's loss is about that of the untrained model."""
         untrained = self.trials.untrained_loss
         return abs(self._loss(recipe) - untrained) <= _UNCHANGED * abs(untrained) < math.inf
 
     def _may_try(self, recipe: Recipe) -> bool:
+        """Whether the recipe's loss is known already, or the budget allows its trial."""
         if recipe in self.losses or len(self.losses) < FEWEST_TRIALS:
             return True
         tried = sum(each.steps == recipe.steps for each in self.losses)

@@ -17,7 +17,7 @@ _USUAL_MOMENTUM = 0.9  # ONNX's default
 
 @torch.no_grad()
 def settle_statistics(plan: Plan, module: OnnxModule, steps_taken: int, steps_of_the_job: int) -> None:
-    """Move each statistic on, the way that it was going, to where the whole job would take it."""
+    """Extrapolate each running statistic from the trial's steps to where the whole job would take it."""
     if steps_of_the_job <= steps_taken:
         return
     calls = Counter(tuple(names) for names in plan.statistics.values())  # a layer may be used several times

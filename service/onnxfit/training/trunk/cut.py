@@ -1,4 +1,4 @@
-"""Where a graph parts into a trunk, which gives a row the same values in every step, and the rest."""
+"""Splits a graph into a trunk, which gives a row the same values in every step, and the rest."""
 
 from dataclasses import dataclass
 
@@ -16,14 +16,16 @@ _SCALED_BY_BATCH = frozenset({"DynamicQuantizeLinear", *(name for name in QUANTI
 
 
 @dataclass(frozen=True)
-class Cut:
+class TrunkCut:
+    """A graph split in two, with the values that cross from the trunk to the rest."""
+
     trunk: Graph  # its outputs are the `values` and the `shapes`
     rest: Program  # it takes each of the `values` under its `input_name`, with the rows first
     values: dict[str, BatchLayout]
     shapes: dict[str, ShapeFeed]
     trunk_work: float  # for a row
     rest_work: float  # for a row, in a step
-    widest: float  # the numbers for a row, in the trunk's largest value
+    widest: float  # the elements for a row, in the trunk's largest value
 
     @property
     def row_bytes(self) -> int:
@@ -31,31 +33,35 @@ class Cut:
 
 
 def input_name(name: str, layout: BatchLayout) -> str:
+    """Return the name under which the rest takes a cached value. It differs if the value must be transposed."""
     return f"{name}::rows_first" if layout.axis else name
 
 
 def has_frozen_layers(plan: Plan) -> bool:
-    """Whether a layer with weights comes before all that changes. The graph alone tells."""
+    """Whether some layer with weights comes before everything that changes. This looks only at the graph."""
     from_rows = downstream(plan.program, plan.train.binding.rows)
-    return bool(_after_a_layer(plan, from_rows) - _unsteady(plan, set()))
+    return bool(_after_a_layer(plan, from_rows) - _varying_values(plan, set()))
 
 
-def find_cut(plan: Plan, sizes: ValueSizes) -> Cut | None:
-    """The latest one at which every value can be stored by row."""
+def find_cut(plan: Plan, sizes: ValueSizes) -> TrunkCut | None:
+    """Find the latest cut at which every value can be stored by row, or None if there is none."""
     graph, binding = plan.program.graph, plan.train.binding
     from_rows = downstream(plan.program, binding.rows)
-    unsteady = _unsteady(plan, {name for name in from_rows if not sizes.grows_with_rows(name)})
+    varying = _varying_values(plan, {name for name in from_rows if not sizes.grows_with_rows(name)})
     # What comes straight from the inputs, such as an attention mask, is quick to make again, and often large.
-    storable = _after_a_layer(plan, from_rows) - unsteady
+    storable = _after_a_layer(plan, from_rows) - varying
 
-    needed, kept = set(graph.outputs), list[Node]()
+    # Walk back from the outputs, keeping nodes for the rest until all that they need can be stored.
+    needed = set(graph.outputs)
+    kept: list[Node] = []
     values: dict[str, BatchLayout] = {}
     shapes: dict[str, ShapeFeed] = {}
     for node in reversed(graph.nodes):
-        if not (wanted := [name for name in node.outputs if name in needed]):
+        wanted = [name for name in node.outputs if name in needed]
+        if not wanted:
             continue
         layouts = {name: layout for name in wanted if name in storable and (layout := sizes.layout(name))}
-        reads_a_shape = node.op_type in SHAPE_READERS and node.inputs[0] in from_rows and wanted[0] not in unsteady
+        reads_a_shape = node.op_type in SHAPE_READERS and node.inputs[0] in from_rows and wanted[0] not in varying
         if len(layouts) == len(wanted):
             values |= layouts
         elif reads_a_shape and (feed := sizes.shape_feed(wanted[0])):
@@ -65,35 +71,39 @@ def find_cut(plan: Plan, sizes: ValueSizes) -> Cut | None:
             needed.update(node.reads)
     if not values:
         return None
-    for name in (name for name in binding.rows if name in needed):
+    for name in binding.rows:  # inputs that the rest still reads are cached too
+        if name not in needed:
+            continue
         if (layout := sizes.layout(name)) is None:
             return None
         values[name] = layout
 
     constants = [name for name in binding.constants if name in needed]
     inputs = [*(input_name(*each) for each in values.items()), *shapes, *constants]
-    turned = [_rows_to_their_axis(name, layout) for name, layout in values.items() if layout.axis]
-    rest = Program(Graph(inputs, graph.outputs, [*turned, *kept]), plan.program.stored).pruned(graph.outputs)
+    transposes = [_rows_to_their_axis(name, layout) for name, layout in values.items() if layout.axis]
+    rest = Program(Graph(inputs, graph.outputs, [*transposes, *kept]), plan.program.stored).pruned(graph.outputs)
     trunk = graph.pruned([*values, *shapes])
     trunk_work, rest_work = (
         sum(sizes.work(node) for node in nodes if from_rows.intersection(node.outputs)) for nodes in (trunk.nodes, kept)
     )
     widest = max(sizes.numbers(name) for node in trunk.nodes for name in node.outputs if name in from_rows)
-    return Cut(trunk, rest, values, shapes, trunk_work, _PASSES_IN_A_STEP * rest_work, widest)
+    return TrunkCut(trunk, rest, values, shapes, trunk_work, _PASSES_IN_A_STEP * rest_work, widest)
 
 
-def _unsteady(plan: Plan, mixing: set[str]) -> set[str]:
-    """The values that may differ between two steps on the same row. Those in `mixing` combine several rows."""
-    found = set(plan.changing)
+def _varying_values(plan: Plan, mixing: set[str]) -> set[str]:
+    """Return the values that may differ between two steps on the same row. Those in `mixing` combine rows."""
+    varying = set(plan.changing)
     for node in plan.program.graph.nodes:
         parts = node.walk()
-        if found.intersection(node.reads) or any(mixing.intersection(n.outputs) or _differs(n, plan) for n in parts):
-            found.update(filter(None, node.outputs))
-    return found
+        if varying.intersection(node.reads) or any(
+            mixing.intersection(part.outputs) or _differs(part, plan) for part in parts
+        ):
+            varying.update(filter(None, node.outputs))
+    return varying
 
 
 def _differs(node: Node, plan: Plan) -> bool:
-    """Whether the same inputs may give it other results, or a row's results depend on the batch."""
+    """Whether a node may give other results for the same inputs, or results for a row that depend on its batch."""
     try:
         if find(node).source == "plugin":  # nothing says what it does while training
             return True
@@ -103,26 +113,29 @@ def _differs(node: Node, plan: Plan) -> bool:
         return node in plan.statistics or bool(node.attributes.get("training_mode")) or len(node.outputs) > 1
     if node.op_type == "Dropout":
         ratio = plan.program.stored.get(node.inputs[1]) if len(node.inputs) > 1 else None
-        return bool(node.attributes.get("ratio", 0.5) if ratio is None else ratio.read().any())
+        if ratio is None:
+            return bool(node.attributes.get("ratio", 0.5))
+        return bool(ratio.read().any())
     return is_random(node) or node.op_type in _SHAPED_BY_VALUES or node.op_type in _SCALED_BY_BATCH
 
 
 def _after_a_layer(plan: Plan, from_rows: set[str]) -> set[str]:
-    """The values that a row reaches through a product, a convolution or a lookup with a stored matrix."""
+    """Return the values that a row reaches through a product, a convolution or a lookup with a stored matrix."""
     from_weights = downstream(plan.program, (name for name, each in plan.weights.items() if each.role is Role.MATRIX))
-    found: set[str] = set()
+    reached: set[str] = set()
     for node in plan.program.graph.nodes:
         is_layer = any(
             name in from_weights and role_of(part, at) is Role.MATRIX
             for part in node.walk()
             for at, name in enumerate(part.inputs)
         )
-        if is_layer or found.intersection(node.reads):
-            found.update(from_rows.intersection(node.outputs))
-    return found
+        if is_layer or reached.intersection(node.reads):
+            reached.update(from_rows.intersection(node.outputs))
+    return reached
 
 
 def _rows_to_their_axis(name: str, layout: BatchLayout) -> Node:
+    """Make the node that moves a cached value's rows from the first axis to where the graph has them."""
     order = list(range(1, len(layout.row_shape) + 1))
     order.insert(layout.axis or 0, 0)
     return Node("Transpose", [input_name(name, layout)], [name], 13, attributes={"perm": order})

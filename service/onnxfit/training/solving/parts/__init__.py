@@ -1,18 +1,22 @@
 """The coordinates that the solver moves, for each kind of layer."""
 
 from onnxfit.graph.estimators.layers import Layer
-from onnxfit.training.solving.parts.base import LayerPart, Parametrisation, Plain, Surroundings
-from onnxfit.training.solving.parts.dense import Dense
-from onnxfit.training.solving.parts.forest import Forest, says_of_trees
-from onnxfit.training.solving.parts.leaves import Leaves
-from onnxfit.training.solving.parts.naive_bayes import Bernoulli, Gaussian
-from onnxfit.training.solving.parts.svm import Svm
+from onnxfit.training.solving.parts.base import LayerContext, LayerPart, Parametrisation, PlainTensor
+from onnxfit.training.solving.parts.dense import DensePart
+from onnxfit.training.solving.parts.forest import ForestPart, tree_weights
+from onnxfit.training.solving.parts.leaves import LeavesPart
+from onnxfit.training.solving.parts.naive_bayes import BernoulliBayesPart, GaussianBayesPart
+from onnxfit.training.solving.parts.svm import SvmPart
 
-__all__ = ["LayerPart", "Parametrisation", "Plain", "Surroundings", "part_for"]
+__all__ = ["LayerContext", "LayerPart", "Parametrisation", "PlainTensor", "part_for"]
 
 
-def part_for(layer: Layer, around: Surroundings) -> LayerPart:
+def part_for(layer: Layer, context: LayerContext) -> LayerPart:
+    """Return the part that moves this kind of layer."""
     if layer.kind == "trees":
-        says = says_of_trees(layer, around)
-        return Leaves(layer, around) if says is None else Forest(layer, around, says)
-    return {"dense": Dense, "kernel": Svm, "gaussian": Gaussian, "bernoulli": Bernoulli}[layer.kind](layer, around)
+        tree_shares = tree_weights(layer, context)
+        if tree_shares is None:
+            return LeavesPart(layer, context)
+        return ForestPart(layer, context, tree_shares)
+    classes = {"dense": DensePart, "kernel": SvmPart, "gaussian": GaussianBayesPart, "bernoulli": BernoulliBayesPart}
+    return classes[layer.kind](layer, context)

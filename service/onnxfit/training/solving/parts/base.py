@@ -1,4 +1,4 @@
-"""What all parts share. A part turns coordinates into weights, for several runs at once, and 0 into the old ones."""
+"""What all parts share. A part turns coordinates into weights for several runs at once; 0 gives the old weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from onnxfit.planning.plan import Plan
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class LayerContext:
     """What a layer's part needs to know of the job."""
 
     plan: Plan
@@ -33,25 +33,30 @@ class CoordinateSizes(NamedTuple):
 
 
 class Parametrisation(ABC):
+    """Turns a slice of the solver's coordinates into some of the model's weights."""
+
     sizes: CoordinateSizes
 
     @abstractmethod
     def weights(self, coordinates: Tensor) -> dict[str, Tensor]:
-        """As the file stores them. The coordinates and each weight have a first axis for the runs."""
+        """Return the weights as the file stores them. Like the coordinates, they have a first axis for the runs."""
 
 
 class LayerPart(Parametrisation):
-    """A layer's scores are `features @ table + bias`. If the features are fixed, the solver computes just that."""
+    """The parametrisation of a layer whose scores are `features @ table + bias`.
 
-    def __init__(self, layer: Layer, around: Surroundings) -> None:
-        self.layer, self.plan, self.start, self.is_last = layer, around.plan, around.start, around.is_last
+    If the features are fixed, the solver computes just that product.
+    """
+
+    def __init__(self, layer: Layer, context: LayerContext) -> None:
+        self.layer, self.plan, self.start, self.is_last = layer, context.plan, context.start, context.is_last
         self.trains_matrix, self.trains_bias = (name in self.plan.trained for name in (layer.matrix, layer.bias))
-        # Scaling the old scores would also move those of classes that no row speaks for.
+        # Scaling the old scores would also move those of classes that the data lacks.
         self.has_factor = self.is_last and self.trains_matrix and not any(self.plan.absent)
 
     @abstractmethod
     def features(self, given: Tensor) -> Array:
-        """What is kept of each row, from the value that the layer takes."""
+        """Compute the features to keep for each row, from the layer's input."""
 
     @abstractmethod
     def standardise(self, features: Array) -> None:
@@ -61,20 +66,20 @@ class LayerPart(Parametrisation):
         """Shift the features that are kept, in place."""
 
     def are_typical(self, features: Array) -> Array:
-        """For each row of kept features, False if one of them is an outlier."""
+        """Return a mask of the rows that have no outlier among their features."""
         return np.ones(len(features), bool)
 
     def prepared(self, features: Array, is_reused: bool) -> Any:
-        """Some rows' features, as `result` takes them."""
+        """Convert some rows' features to the form that `result` takes."""
         return torch.from_numpy(features)
 
     @abstractmethod
     def tables(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
-        """The runs' tables in the layout that `result` takes, and their biases as [runs, scores]."""
+        """Return the runs' tables in the layout that `result` takes, and their biases as [runs, scores]."""
 
     @abstractmethod
     def result(self, features: Any, table: Tensor, bias: Tensor) -> Tensor:
-        """What the layer gives, with each row's runs one after the other along the first axis."""
+        """Compute the layer's output, with each row's runs one after the other along the first axis."""
 
     @property
     @abstractmethod
@@ -82,11 +87,12 @@ class LayerPart(Parametrisation):
         """Roughly what a row costs in a pass, in nanoseconds."""
 
 
-class Plain(Parametrisation):
-    """A tensor of no layer that the solver knows."""
+class PlainTensor(Parametrisation):
+    """A tensor that belongs to no layer that the solver knows. Its coordinates are added to it as they are."""
 
     def __init__(self, name: str, plan: Plan, start: Tensor) -> None:
-        self._name, self._start, self.sizes = name, start, CoordinateSizes(start.numel())
+        self._name, self._start = name, start
+        self.sizes = CoordinateSizes(start.numel())
         self._moves = start != 0 if name in plan.zeros_kept else torch.ones_like(start)
 
     def weights(self, coordinates: Tensor) -> dict[str, Tensor]:
@@ -94,24 +100,28 @@ class Plain(Parametrisation):
 
 
 class Packing:
-    """Where a stored tensor's numbers lie in a table. Several may share a cell, and a cell may have none."""
+    """Maps a stored tensor's elements to a table's cells. Several may share a cell, and a cell may have none."""
 
     def __init__(self, cells: Tensor, shape: tuple[int, ...], signs: Tensor | None = None) -> None:
         """Numbers that share a cell add up to it. With `signs`, each is the whole cell or its negative instead."""
         self._cells, self._shape = cells.reshape(-1), shape
         self.counts = torch.bincount(self._cells, minlength=torch.Size(shape).numel()).view(shape)
         shares = 1 / self.counts.view(-1)[self._cells].double()
-        self._into, self._out_of = (torch.ones_like(shares), shares) if signs is None else (signs * shares, signs)
+        if signs is None:
+            self._into, self._out_of = torch.ones_like(shares), shares
+        else:
+            self._into, self._out_of = signs * shares, signs
 
     def packed(self, stored: Tensor) -> Tensor:
+        """Turn a stored tensor into a table."""
         table = stored.new_zeros(self.counts.numel())
         return table.index_add(0, self._cells, stored.reshape(-1) * self._into).view(self._shape)
 
     def unpacked(self, tables: Tensor, like: Tensor) -> Tensor:
-        """The tables and the result have a first axis for the runs."""
+        """Turn tables back into stored tensors of the shape of `like`. Both have a first axis for the runs."""
         return (tables.flatten(1)[:, self._cells] * self._out_of).view(-1, *like.shape)
 
 
 def mirroring(cells: Tensor, shape: tuple[int, ...], is_first_class: Tensor) -> Packing:
-    """For one score that a file stores twice: as it is for the second class, and negated for the first."""
+    """Pack a score that a file stores twice: as it is for the second class, and negated for the first."""
     return Packing(cells, shape, 1 - 2 * is_first_class.double())

@@ -19,34 +19,37 @@ _OUTLYING = 2  # times the range of the middle 96% of the rows. A value further 
 _ROWS_FOR_THE_MIDDLE = 4096
 
 
-class Dense(LayerPart):
-    """A change of the table turns about the features' mean, so that it leaves the mean score to the bias."""
+class DensePart(LayerPart):
+    """A dense layer. A change of its table pivots about the features' mean, leaving the mean score to the bias."""
 
     def features(self, given: Tensor) -> Array:
         return to_numpy(given if given.dtype == torch.float64 else given.float())
 
     def standardise(self, features: Array) -> None:
         low, high = _ranges(features)
-        some = features[:: -(-len(features) // _ROWS_FOR_THE_MIDDLE)]
-        first, last = np.quantile(some, [0.02, 0.98], axis=0, method="nearest")
+        sample = features[:: -(-len(features) // _ROWS_FOR_THE_MIDDLE)]
+        first, last = np.quantile(sample, [0.02, 0.98], axis=0, method="nearest")
         reach = np.where(last > first, _OUTLYING * (last - first), np.inf)
         low, high = np.maximum(low, first - reach), np.minimum(high, last + reach)
-        mean = np.asarray(some.clip(low, high).mean(axis=0), features.dtype)
+        mean = np.asarray(sample.clip(low, high).mean(axis=0), features.dtype)
         self.mean, self.ranges = torch.from_numpy(mean).double(), torch.from_numpy(high - low)
         self._bounds = low - mean - (high - low), high - mean + (high - low)
         self.old_table, self.old_bias = self._read()
+        # With no bias to take up the mean, a feature's whole size counts.
         spreads = self._spreads() if self.trains_bias else torch.from_numpy(np.maximum(high, -low))
         self._units = torch.where(spreads > 0, 1 / spreads, 0)[:, None] * self._moves()
         # Most of an SVM's table is empty, since a vector bears only on the pairs of its own class.
         moving = self._units.reshape(-1).nonzero()[:, 0]
-        self._moving = moving if 0 < len(moving) < self._units.numel() / 2 else None
-        self._cells = self._units.numel() if self._moving is None else len(moving)
+        self._moving: Tensor | None = None  # None if every cell has a coordinate
+        self._cells = self._units.numel()
+        if 0 < len(moving) < self._units.numel() / 2:
+            self._moving, self._cells = moving, len(moving)
         biases = self.old_bias.numel() * self.trains_bias
         free = biases * self.is_last
         self.sizes = CoordinateSizes(self._cells + biases - free, self.has_factor, free)
 
     def centre(self, features: Array) -> None:
-        """A large mean would take up the digits of single precision."""
+        """Subtract the mean in place, since a large one would use up the digits of single precision."""
         torch.from_numpy(features).sub_(self.mean.to(torch.from_numpy(features).dtype))
 
     def are_typical(self, features: Array) -> Array:
@@ -71,7 +74,7 @@ class Dense(LayerPart):
         return len(self.old_table) * (1 + self.old_table.shape[1] // 8)
 
     def _moved(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
-        """The table, and the bias for features that are not centred."""
+        """Return the table at these coordinates, and the bias for features that are not centred."""
         pulled, factor, free, _ = coordinates.double().split(list(self.sizes), dim=1)
         cells, change = self._cells, pulled[:, : self._cells]
         if self._moving is not None:
@@ -81,21 +84,25 @@ class Dense(LayerPart):
             change = change + factor[:, :, None] * self.old_table
         bias = self.old_bias.expand(len(coordinates), -1)
         if self.trains_bias:
-            bias = bias + (free if self.is_last else pulled[:, cells:]) - self.mean @ change
+            bias_change = free if self.is_last else pulled[:, cells:]
+            bias = bias + bias_change - self.mean @ change
         return self.old_table + change, bias
 
-    # The kinds of layer differ in what follows.
+    # Subclasses override the methods below.
 
     def _spreads(self) -> Tensor:
+        """Return each feature's unit."""
         return self.ranges / _UNITS_IN_A_RANGE
 
     def _moves(self) -> Tensor:
-        """Which cells of the table may change."""
+        """Return a mask of the table's cells that may change."""
         moves = (self._matrix.counts > 0) & self.trains_matrix
-        return moves & (self.old_table != 0) if self.layer.matrix in self.plan.zeros_kept else moves
+        if self.layer.matrix in self.plan.zeros_kept:
+            moves = moves & (self.old_table != 0)
+        return moves
 
     def _read(self) -> tuple[Tensor, Tensor]:
-        """The old table and bias."""
+        """Read the old table and bias from the stored weights."""
         layer, features = self.layer, len(self.mean)
         matrix = self.start[layer.matrix]
         places, scores = torch.arange(matrix.numel()), matrix.numel() // features
@@ -114,22 +121,27 @@ class Dense(LayerPart):
         return table, self._bias.packed(stored_bias)
 
     def _written(self, table: Tensor, bias: Tensor) -> dict[str, Tensor]:
-        layer, found = self.layer, {}
+        """Turn the runs' tables and biases back into stored weights."""
+        layer, weights = self.layer, {}
         if self.trains_matrix:
-            found[layer.matrix] = self._matrix.unpacked(table, self.start[layer.matrix])
+            weights[layer.matrix] = self._matrix.unpacked(table, self.start[layer.matrix])
         if self.trains_bias:
-            found[layer.bias] = self._bias.unpacked(bias, self.start[layer.bias])
-        return found
+            weights[layer.bias] = self._bias.unpacked(bias, self.start[layer.bias])
+        return weights
 
     def _finished(self, scores: Tensor) -> Tensor:
-        """What the layer's last node makes of the scores."""
+        """Apply what the layer's last node does to the scores."""
         node = self.layer.node
         transform = node.attributes.get("post_transform", "NONE")
         if node.op_type == "LinearClassifier":
-            return classifier_scores(torch.cat([-scores, scores], 1) if self._is_mirrored else scores, transform)
+            if self._is_mirrored:
+                scores = torch.cat([-scores, scores], 1)
+            return classifier_scores(scores, transform)
         if node.op_type == "LinearRegressor":
             return regressor_scores(scores, transform)
-        return scores if self.start[self.layer.matrix].ndim > 1 else scores[:, 0]
+        if self.start[self.layer.matrix].ndim > 1:
+            return scores
+        return scores[:, 0]  # a product with a vector has no axis for the scores
 
 
 def _ranges(features: Array) -> tuple[Array, Array]:

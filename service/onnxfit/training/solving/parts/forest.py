@@ -8,29 +8,29 @@ from onnxfit.graph.estimators.layers import Layer
 from onnxfit.graph.estimators.trees import Ensemble
 from onnxfit.graph.stored import Array
 from onnxfit.runtime.ops.ml.trees import share_of_a_tree, transform_of
-from onnxfit.training.solving.parts.base import CoordinateSizes, Packing, Surroundings
-from onnxfit.training.solving.parts.leaves import Leaves
+from onnxfit.training.solving.parts.base import CoordinateSizes, LayerContext, Packing
+from onnxfit.training.solving.parts.leaves import LeavesPart
 
 _ROUNDING = 1e-4
-_DOUBT = 0.02  # the share of a leaf's probability that is first spread over all classes, so that none is at 0
+_SMOOTHING = 0.02  # the share of a leaf's probability that is first spread over all classes, so that none is at 0
 
 
-class Forest(Leaves):
-    """A leaf stores its probabilities times its tree's say, and the trees' says add up to 1.
+class ForestPart(LeavesPart):
+    """Trees whose leaves store class probabilities times the tree's weight, where those weights add up to 1.
 
-    It is the logarithms of both that move. So any row's output is a mean of probabilities, and a tree whose splits
-    have lost their use can give way to the others. `TreeEnsemble` has one value for each leaf, so there a tree is
-    written once for each class. Coordinates of 0 give the old probabilities to within `_DOUBT`, and not exactly.
+    The logarithms of both are what moves. So any row's output is a mean of probabilities, and a tree whose splits have
+    lost their use can give way to the others. `TreeEnsemble` has one value for each leaf, so there a tree is written
+    once for each class. Coordinates of 0 give the old probabilities to within `_SMOOTHING`, and not exactly.
     """
 
-    def __init__(self, layer: Layer, around: Surroundings, says: Tensor) -> None:
-        super().__init__(layer, around)
+    def __init__(self, layer: Layer, context: LayerContext, tree_shares: Tensor) -> None:
+        super().__init__(layer, context)
         classes = self.ensemble.scores
         self._tree_of_leaf = torch.from_numpy(self.ensemble.tree_of_leaf[: self.ensemble.leaves // self.ensemble.bags])
-        self._old_says = says.float()
-        shares = self._old_table.view(classes, -1) * self._share / self._old_says[self._tree_of_leaf]
-        doubtful = (1 - _DOUBT) * shares.clamp(max=1) + _DOUBT / max(classes, 2)
-        self._old_logits = doubtful.logit() if classes == 1 else doubtful.log()
+        self._old_tree_shares = tree_shares.float()
+        shares = self._old_table.view(classes, -1) * self._share / self._old_tree_shares[self._tree_of_leaf]
+        smoothed = (1 - _SMOOTHING) * shares.clamp(max=1) + _SMOOTHING / max(classes, 2)
+        self._old_logits = smoothed.logit() if classes == 1 else smoothed.log()
         self._never = self._moves.view(classes, -1).log()  # for a class that a leaf stores no value for
         # A class that no row has keeps its share of each leaf, and the others divide the rest.
         self._kept = torch.zeros_like(shares)
@@ -41,7 +41,7 @@ class Forest(Leaves):
         self.trains_bias = False
 
     def standardise(self, features: Array) -> None:
-        self.sizes = CoordinateSizes(self._pulled, self.has_factor, self.ensemble.scores, len(self._old_says))
+        self.sizes = CoordinateSizes(self._pulled, self.has_factor, self.ensemble.scores, len(self._old_tree_shares))
 
     def _moved(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         pulled, factor, shift, by_tree = coordinates.split(list(self.sizes), dim=1)
@@ -49,19 +49,20 @@ class Forest(Leaves):
         logits = self._old_logits + self._never + change + shift[:, :, None]
         if self.has_factor:
             logits = logits.addcmul(factor[:, :, None], self._old_logits)
-        shares = self._kept.addcmul(logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1), self._rest)
-        says = (self._old_says.log() + by_tree * (not any(self.plan.absent))).softmax(1) / self._share
-        table = shares * says.gather(1, self._tree_of_leaf.expand(len(says), -1))[:, None]
+        probabilities = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
+        shares = self._kept.addcmul(probabilities, self._rest)
+        tree_shares = (self._old_tree_shares.log() + by_tree * (not any(self.plan.absent))).softmax(1) / self._share
+        table = shares * tree_shares.gather(1, self._tree_of_leaf.expand(len(tree_shares), -1))[:, None]
         return table.view(-1, *self._old_table.shape), self._base.expand(len(table), -1)
 
 
-def says_of_trees(layer: Layer, around: Surroundings) -> Tensor | None:
-    """Each tree's weight, if the trees' sum is a weighted mean of probabilities.
+def tree_weights(layer: Layer, context: LayerContext) -> Tensor | None:
+    """Return each tree's weight if the trees' sum is a weighted mean of probabilities, and else None.
 
     A loss may read a copy of the node, with no transform, so it is the file's own node that tells.
     """
-    node, ensemble = around.plan.weights[layer.matrix].uses[0].node, Ensemble.of(layer.node)
-    values, base = around.start[layer.matrix], around.start.get(layer.bias, torch.zeros(0))
+    node, ensemble = context.plan.weights[layer.matrix].uses[0].node, Ensemble.of(layer.node)
+    values, base = context.start[layer.matrix], context.start.get(layer.bias, torch.zeros(0))
     sizes = torch.from_numpy(ensemble.sizes).view(ensemble.bags, -1)
     if transform_of(node) != "NONE" or (values < 0).any() or base.any() or (sizes != sizes[0]).any():
         return None
@@ -70,14 +71,17 @@ def says_of_trees(layer: Layer, around: Surroundings) -> Tensor | None:
     least, most = (torch.segment_reduce(totals, kind, lengths=sizes[0]) for kind in ("min", "max"))
     spare = float(1 - most.sum())
     if ensemble.scores > 1:
-        return most if abs(spare) <= _ROUNDING and (most - least).sum() <= _ROUNDING and most.all() else None
-    if spare < -_ROUNDING or not (node.op_type == "TreeEnsembleClassifier" or _predicts_probabilities(around)):
+        sums_to_one = abs(spare) <= _ROUNDING and (most - least).sum() <= _ROUNDING
+        return most if sums_to_one and most.all() else None
+    if spare < -_ROUNDING or not (node.op_type == "TreeEnsembleClassifier" or _predicts_probabilities(context)):
         return None
-    is_even = most.max() * len(most) <= 1 + _ROUNDING
-    return torch.full_like(most, 1 / len(most)) if is_even else most + max(spare, 1e-9) / len(most)
+    if most.max() * len(most) <= 1 + _ROUNDING:  # equal weights fit all the leaves
+        return torch.full_like(most, 1 / len(most))
+    return most + max(spare, 1e-9) / len(most)
 
 
-def _predicts_probabilities(around: Surroundings) -> bool:
-    train = around.plan.train
+def _predicts_probabilities(context: LayerContext) -> bool:
+    """Whether all the job's numeric targets are 0 or 1."""
+    train = context.plan.train
     on_numbers = (term for term in train.terms if term.target and not term.classifies)
     return all(np.isin(each, (0, 1)).all() for term in on_numbers for each in train.targets(term))

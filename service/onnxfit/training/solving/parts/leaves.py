@@ -13,21 +13,21 @@ from onnxfit.runtime.ops.ml.leaf_sums import Reached
 from onnxfit.runtime.ops.ml.tree_kernels import NativelyReached, Walker, has_kernels
 from onnxfit.runtime.ops.ml.trees import share_of_a_tree, tree_scores
 from onnxfit.runtime.values import to_numpy
-from onnxfit.training.solving.parts.base import CoordinateSizes, LayerPart, Packing, Surroundings, mirroring
+from onnxfit.training.solving.parts.base import CoordinateSizes, LayerContext, LayerPart, Packing, mirroring
 
 _ROWS_FOR_THE_MEAN = 2048
 _WORTH_KERNELS = 2**22  # rows times trees. Building them takes seconds, once on each machine.
 
 
-class Leaves(LayerPart):
-    """For leaves whose values add up to a score.
+class LeavesPart(LayerPart):
+    """The leaves of trees whose values add up to a score, as in gradient boosting.
 
     A leaf moves by a coordinate of its own, and by one for each branch above it. So a leaf that few rows reach, or
     none, follows its neighbours.
     """
 
-    def __init__(self, layer: Layer, around: Surroundings) -> None:
-        super().__init__(layer, around)
+    def __init__(self, layer: Layer, context: LayerContext) -> None:
+        super().__init__(layer, context)
         self.ensemble = ensemble = Ensemble.of(layer.node)
         values, cells = self.start[layer.matrix], torch.from_numpy(ensemble.cells)
         self._values = Packing(cells, (ensemble.leaves, ensemble.width))
@@ -50,12 +50,13 @@ class Leaves(LayerPart):
         return (self._walker or self.ensemble).leaves_reached(to_numpy(given))
 
     def standardise(self, features: Array) -> None:
-        some = self.prepared(np.array(features[:: -(-len(features) // _ROWS_FOR_THE_MEAN)]), is_reused=False)
-        self._mean_sum = some.sums(self._old_table.T).flatten(1).mean(0)
+        sample = self.prepared(np.array(features[:: -(-len(features) // _ROWS_FOR_THE_MEAN)]), is_reused=False)
+        self._mean_sum = sample.sums(self._old_table.T).flatten(1).mean(0)
         self.sizes = CoordinateSizes(self._pulled, self.has_factor, len(self._base))
 
     def prepared(self, features: Array, is_reused: bool) -> Reached:
-        return (NativelyReached if self._walker else Reached)(self.ensemble, torch.from_numpy(features), is_reused)
+        reached = NativelyReached if self._walker else Reached
+        return reached(self.ensemble, torch.from_numpy(features), is_reused)
 
     def tables(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         table, base = self._moved(coordinates.float())
@@ -70,15 +71,17 @@ class Leaves(LayerPart):
 
     def weights(self, coordinates: Tensor) -> dict[str, Tensor]:
         table, base = self._moved(coordinates.float())
-        found = {self.layer.matrix: self._values.unpacked(table.mT.double(), self.start[self.layer.matrix])}
-        return found | {self.layer.bias: base} if self.trains_bias else found
+        weights = {self.layer.matrix: self._values.unpacked(table.mT.double(), self.start[self.layer.matrix])}
+        if self.trains_bias:
+            weights[self.layer.bias] = base
+        return weights
 
     @property
     def work(self) -> int:
         return self.ensemble.trees * (3 + len(self._old_table))
 
     def _moved(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
-        """The table of leaf values, and the base values."""
+        """Return the table of leaf values at these coordinates, and the base values."""
         pulled, factor, shift, _ = coordinates.split(list(self.sizes), dim=1)
         change, base = self._by_leaf(pulled), self._base.expand(len(coordinates), -1)
         if self.has_factor:
@@ -91,7 +94,10 @@ class Leaves(LayerPart):
         return self._old_table.addcmul(change, self._moves), base
 
     def _by_leaf(self, pulled: Tensor) -> Tensor:
-        """Each leaf's own coordinate, plus those of its branches. A branch covers a span of leaves."""
+        """Sum each leaf's own coordinate and those of the branches above it.
+
+        A branch covers a span of leaves, so a running sum of steps at the spans' ends does that for all at once.
+        """
         leaves, shape = self.ensemble.leaves, (len(pulled), len(self._old_table))
         own, by_branch = pulled.unflatten(1, (shape[1], -1)).split([leaves, len(self._firsts)], dim=2)
         steps = own.new_zeros(*shape, leaves + 1).scatter_add_(2, self._firsts.expand(*shape, -1), by_branch)
@@ -107,6 +113,6 @@ class Leaves(LayerPart):
 
 
 def _is_mirrored(layer: Layer, table: Tensor) -> bool:
-    """CatBoost writes one score for two classes, and its negative."""
+    """Whether the leaves hold one score for two classes, and its negative, as CatBoost writes them."""
     is_a_pair = layer.node.op_type == "TreeEnsembleClassifier" and table.shape[1] == 2 and not layer.bias
     return is_a_pair and not table.sum(1).any()

@@ -12,25 +12,29 @@ from torch import Tensor
 
 from onnxfit.graph.stored import Array
 from onnxfit.runtime.values import to_numpy
-from onnxfit.training.solving.parts.dense import Dense
+from onnxfit.training.solving.parts.dense import DensePart
 
 # Of a feature's range. A class in which a feature never varied has a variance that would outweigh all else.
 _NARROWEST, _WIDEST = 0.02, 1.0
 _MOST_LOG_ODDS = 4.0  # above that, single precision loses the digits of `1 - p`
 
 
-class _NaiveBayes(Dense):
+class _NaiveBayesPart(DensePart):
+    """What the kinds of naive Bayes share: every cell of the table moves, and the scores are the result."""
+
     def _moves(self) -> Tensor:
         return torch.full(self.old_table.shape, self.trains_matrix)
 
     def _finished(self, scores: Tensor) -> Tensor:
         return scores
 
-    def _as_stored(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: each.reshape(-1, *self.start[name].shape) for name, each in found.items()}
+    def _as_stored(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: weight.reshape(-1, *self.start[name].shape) for name, weight in weights.items()}
 
 
-class Gaussian(_NaiveBayes):
+class GaussianBayesPart(_NaiveBayesPart):
+    """Gaussian naive Bayes, as a dense layer on the centred features and their squares."""
+
     @property
     def _centre(self) -> Tensor:
         return self.start[self.layer.matrix][0].mean(0)
@@ -61,7 +65,9 @@ class Gaussian(_NaiveBayes):
         return self._as_stored(dict(zip(self.layer.weights, values, strict=True)))
 
 
-class Bernoulli(_NaiveBayes):
+class BernoulliBayesPart(_NaiveBayesPart):
+    """Bernoulli naive Bayes, as a dense layer whose table holds each feature's log-odds."""
+
     def _read(self) -> tuple[Tensor, Tensor]:
         if_set = self.start[self.layer.matrix]
         if_not_set = torch.log1p(-if_set.exp())
