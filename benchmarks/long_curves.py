@@ -19,7 +19,7 @@ from _service import serving
 from onnxfit.api.jobs.curves.downloads import curves_json
 from onnxfit.api.jobs.curves.plot import curves_svg
 from onnxfit.api.jobs.curves.table import curves_csv
-from onnxfit.api.jobs.narration import epochs_after
+from onnxfit.api.jobs.event_rendering import epochs_after
 from onnxfit.processes import Child, Limits, Returned, forkserver
 from onnxfit.schemas.descriptions import Progress
 from onnxfit.schemas.job_protocol import CurvePoints, Report

@@ -95,11 +95,11 @@ class Unavailable(OnnxfitError):
     code = "unavailable"
 
 
-class StorageAway(Unavailable):
+class StorageUnreachable(Unavailable):
     """The storage cannot be reached, which says nothing of the files in it."""
 
 
-class ClusterAway(Unavailable):
+class ClusterUnavailable(Unavailable):
     """The Ray cluster cannot take a job at present, which is no fault of the job."""
 
 
@@ -161,7 +161,7 @@ def listed(names: Iterable[object], most: int = 10) -> str:
     return ", ".join(quoted[:most]) + rest
 
 
-def about_unusable(gpus: Mapping[str, str]) -> list[str]:
+def explain_unusable_gpus(gpus: Mapping[str, str]) -> list[str]:
     """Return a sentence for each reason why torch cannot use some of these GPUs."""
     by_reason: dict[str, list[str]] = {}
     for name, reason in gpus.items():

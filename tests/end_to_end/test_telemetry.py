@@ -54,7 +54,7 @@ def test_a_job_queues_nothing_and_reaches_for_no_address(offline, tmp_path):
 
 @pytest.mark.parametrize("module", ["onnxfit.graph.reference_runner", "onnxfit.launchers.ray.rank"])
 def test_a_process_that_someone_else_starts_queues_nothing(offline, module):
-    if "on_ray" in module and not find_spec("ray"):
+    if ".ray." in module and not find_spec("ray"):
         pytest.skip("Ray is not tested: pip install '.[ray]'")
 
     assert offline(sys.executable, "-c", f"import {module}, onnxruntime") == []

@@ -156,7 +156,7 @@ def test_worker_without_the_token_is_refused(cluster, tmp_path, token):
         ("ray.__version__ = '2.0.0'", r"InvalidInput: .* need the same Ray and Python\..* Ray: 2\.0\.0 "),
         (
             "psutil.process_iter = lambda *_: []; cluster._JOIN_SECONDS = 3",  # Ray looks for a node's processes
-            r"ClusterAway: .* no node on this machine.* `ray start --address=",
+            r"ClusterUnavailable: .* no node on this machine.* `ray start --address=",
         ),
     ],
     ids=["another Ray", "no node here"],

@@ -125,7 +125,7 @@ class WithoutDatabase(Collector):
             yield from self._metrics.of_this_process()
 
 
-def _totals(totals: Mapping[counters.Counter, float]) -> Iterator[Metric]:
+def _totals(totals: Mapping[counters.CounterKey, float]) -> Iterator[Metric]:
     for name, description in _COUNTERS.items():
         yield CounterMetricFamily(f"onnxfit_{name}", description, totals.get((name, ""), 0))
     for name, (description, label, usual) in _LABELLED_COUNTERS.items():

@@ -33,7 +33,7 @@ def train(
     ] = None,
     optimizer: Annotated[
         str | None,
-        option("--optimizer", "KIND", "lbfgs, adam, adamw, sgd, rmsprop or adagrad.", default="by the model"),
+        option("--optimizer", "KIND", "Such as lbfgs, adam, adamw, sgd, rmsprop or adagrad.", default="by the model"),
     ] = None,
     loss: options.LossKind = None,
     only: Annotated[Patterns, option("--train", "PATTERN", "Train only these weights. May be repeated.")] = None,

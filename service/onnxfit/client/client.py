@@ -21,7 +21,7 @@ from onnxfit.client.results import Fitted, JobFailed, Plot
 from onnxfit.client.specs import as_json, checked_spec
 from onnxfit.client.staging import FileSource
 from onnxfit.client.uploads import Uploader
-from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, about_unusable, listed
+from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, explain_unusable_gpus, listed
 from onnxfit.schemas.descriptions import Notice, Preview
 from onnxfit.schemas.resources import (
     UNFINISHED,
@@ -338,7 +338,9 @@ class Client:
             f"has {listed(worker.devices)}, and starts up to {worker.cpu_replicas} replicas on CPUs "
             "(ONNXFIT_MAX_REPLICAS)."
         )
-        raise InvalidInput(" ".join([detail, *about_unusable(worker.unusable_for(job.spec.device))]), job.waiting.code)
+        raise InvalidInput(
+            " ".join([detail, *explain_unusable_gpus(worker.unusable_for(job.spec.device))]), job.waiting.code
+        )
 
     def _items(self, kind: type[Page[Answer]], path: str, **query: Any) -> Iterator[Answer]:
         page = self._connection.get(kind, path, **query)

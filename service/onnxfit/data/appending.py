@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfit.data.binding import column_like
 from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource, write_dataset
-from onnxfit.data.lazy import Column, FileColumn, Picked, Ragged, TextColumn, blocks, common_shape
+from onnxfit.data.lazy import Column, FileColumn, Ragged, RowSubset, TextColumn, blocks, common_shape
 
 
 def write_appended(path: Path, first: ColumnDataset, second: ColumnDataset) -> frozenset[str]:
@@ -22,7 +22,7 @@ def write_appended(path: Path, first: ColumnDataset, second: ColumnDataset) -> f
         other = _counterpart(column, second, other_name)
         if other is None:
             lacking.add(name)
-            other = Picked(column, np.zeros(second.rows, np.int64))
+            other = RowSubset(column, np.zeros(second.rows, np.int64))
         sources.append(_concatenated(name, column, other))
         typed = [first.as_typed.get(name, column), second.as_typed.get(other_name, other)]
         keeps_text = name in first.as_typed or other_name in second.as_typed

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.lazy import Array, Column, LazyColumn, Picked, TextColumn, blocks, row_number
+from onnxfit.data.lazy import Array, Column, LazyColumn, RowSubset, TextColumn, blocks, row_number
 from onnxfit.errors import InvalidSpec
 
 # As JSON and pandas write a list of strings or of objects into a cell. `[0, 10]` may well be a class.
@@ -56,7 +56,7 @@ def check_cast(column: str, values: Column, dtype: np.dtype[Any], taker: str, al
             f"Column {column!r} holds image files, which {taker} cannot take as they are.", "type_mismatch"
         )
     is_text = values.dtype.kind == "U"
-    whole = values.source if isinstance(values, Picked) else values
+    whole = values.source if isinstance(values, RowSubset) else values
     if dtype.kind != "O" and isinstance(whole, TextColumn) and (row := whole.facts.get("odd_cell")) is not None:
         fault = "is not a number"
         if (other := whole.facts.get("other_unit")) is not None:

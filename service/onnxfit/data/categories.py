@@ -15,7 +15,7 @@ from onnxfit.data.tables import spellings
 
 
 @dataclass(frozen=True)
-class Cells:
+class DistinctValues:
     """A column of single values, dictionary-encoded: its distinct values, and each row's position among them."""
 
     values: list[Any]
@@ -23,7 +23,7 @@ class Cells:
     guesses_gaps: bool  # whether `NA` and the like are missing, unless they are known names
 
     @classmethod
-    def of(cls, column: Column) -> "Cells":
+    def of(cls, column: Column) -> "DistinctValues":
         if isinstance(column, TextColumn):
             encoded = column.in_arrow().dictionary_encode()
             guesses_gaps = "as_typed" in column.facts and "quoted" not in column.facts

@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from onnxfit.data.lazy import Array, Column, FileColumn, LazyColumn, Picked, TextColumn, missing_rows
+from onnxfit.data.lazy import Array, Column, FileColumn, LazyColumn, RowSubset, TextColumn, missing_rows
 from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.schemas.descriptions import ColumnInfo
 from onnxfit.user_text import is_unicode
@@ -79,7 +79,7 @@ class ColumnDataset:
 
     def only(self, rows: Array) -> "ColumnDataset":
         """A view of these rows."""
-        return ColumnDataset({name: Picked(column, rows) for name, column in self.columns.items()})
+        return ColumnDataset({name: RowSubset(column, rows) for name, column in self.columns.items()})
 
     def varied(self, seed: int, epoch: int) -> "ColumnDataset":
         """The dataset as augmented for one epoch."""

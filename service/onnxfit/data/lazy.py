@@ -158,7 +158,7 @@ class FileColumn(Ragged):
         return np.array([self.content[self.offsets[row] : self.offsets[row + 1]].tobytes() for row in rows], object)
 
 
-class Picked(LazyColumn):
+class RowSubset(LazyColumn):
     """A view of some rows of another column."""
 
     def __init__(self, source: Column, rows: Array) -> None:
@@ -179,7 +179,7 @@ class Picked(LazyColumn):
     def varied(self, seed: int, epoch: int) -> LazyColumn:
         if not isinstance(self.source, LazyColumn):
             return self
-        return Picked(self.source.varied(seed, epoch), self.rows)
+        return RowSubset(self.source.varied(seed, epoch), self.rows)
 
     def expect(self, rows: Array) -> None:
         if isinstance(self.source, LazyColumn):
@@ -225,6 +225,6 @@ def rows_with_nan(column: Column) -> Array:
 
 def row_number(column: Column, index: int) -> int:
     """The number that a message gives this row: counted from 1, in the dataset as it was uploaded."""
-    if isinstance(column, Picked):
+    if isinstance(column, RowSubset):
         index = column.rows[index]
     return int(index) + 1

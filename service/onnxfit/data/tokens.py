@@ -18,7 +18,7 @@ _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|endoftext|>", "</s>")
 
 
 @dataclass(frozen=True)
-class Sequences:
+class TokenSequences:
     """Tokenised text, without padding.
 
     Row i has the tokens `ids[offsets[i] : offsets[i + 1]]`, and their `types` likewise.
@@ -56,7 +56,7 @@ class TokenColumn(LazyColumn):
 
     def __init__(
         self,
-        sequences: Sequences,
+        sequences: TokenSequences,
         values: Array | None,
         pad: int,
         width: int,
@@ -119,11 +119,11 @@ class Tokenizer:
         return self._library.num_special_tokens_to_add(pair) + 1 + pair
 
     def encode(self, columns: Sequence[Column], max_length: int | None, path: Path) -> None:
-        """Tokenise one column of text, or a pair, into a file for `Sequences.read`."""
+        """Tokenise one column of text, or a pair, into a file for `TokenSequences.read`."""
         with TemporaryDirectory(dir=path.parent) as folder:
             self._encode_all(columns, max_length, Path(folder)).write(path)
 
-    def _encode_all(self, columns: Sequence[Column], max_length: int | None, folder: Path) -> Sequences:
+    def _encode_all(self, columns: Sequence[Column], max_length: int | None, folder: Path) -> TokenSequences:
         offsets = np.zeros(len(columns[0]) + 1, np.int64)
         cut_rows = longest = done = 0
         with (folder / "ids").open("wb") as ids, (folder / "types").open("wb") as types:
@@ -143,7 +143,7 @@ class Tokenizer:
             raise InvalidSpec("The tokenizer finds no token in any row of the text.", "missing_values")
         tokenless = (np.diff(offsets) == 0) & ~missing_rows(columns[0])
         all_ids, all_types = (np.memmap(folder / name, np.uint32, "r") for name in ("ids", "types"))
-        return Sequences(offsets, all_ids, all_types, cut_rows, longest, tokenless)
+        return TokenSequences(offsets, all_ids, all_types, cut_rows, longest, tokenless)
 
     def _encode(self, texts: list[Any], max_length: int | None) -> list[Any]:
         if max_length:

@@ -10,7 +10,7 @@ import numpy as np
 from onnxfit.data.appending import write_appended
 from onnxfit.data.binding import column_like, columns_of
 from onnxfit.data.columns import open_dataset
-from onnxfit.data.lazy import Picked
+from onnxfit.data.lazy import RowSubset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import new_folder
 from onnxfit.planning.examples import Examples, OldRowReplay
@@ -40,7 +40,7 @@ class JoinedFiles:
             raise InvalidSpec(detail, "unknown_column")
         column = next(iter(examples.dataset.columns.values()))
         count = self.new_rows
-        if isinstance(column, Picked):  # rows with missing values were dropped
+        if isinstance(column, RowSubset):  # rows with missing values were dropped
             count = int(np.searchsorted(column.rows, self.new_rows))
         # A whole history holds the new rows too. Replaying those would train on the ones that are held out.
         units = units_of(examples)

@@ -92,7 +92,7 @@ def wire_up(
     # A view's rows have lengths of their own.
     if binding.rows.keys() == probed.rows.keys() and not any(term.views for term in terms):
         padding = needless_padding(
-            outputs[0].probe.judge,
+            outputs[0].probe.runner,
             [term.reading.output for term in terms],
             replace(probed, fixed_rows=binding.fixed_rows),
             dataset,
@@ -228,7 +228,7 @@ def _computable(
 def _may_mean_a_label(loss: Loss, dataset: ColumnDataset) -> bool:
     """Tell whether the loss names no output, and its target starts with whole numbers or text."""
     columns = [dataset.columns[name] for name in columns_of(loss.target)]
-    are_whole = (column.dtype.kind != "f" or not (column[:256] % 1).any() for column in columns)
+    are_whole = (column.dtype.kind != "f" or not np.modf(column[:256])[0].any() for column in columns)
     return loss.output is None and bool(columns) and all(are_whole)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from onnxfit.runtime.kernels.custom_ops import whole_kernel
+from onnxfit.runtime.kernels.custom_ops import define_custom_op
 
 # The first failed collective. It is kept here because callers in between report an error as the model's or the
 # compiler's.
@@ -16,7 +16,7 @@ lost_contact: RuntimeError | None = None
 
 
 @contextmanager
-def exchanging() -> Iterator[None]:
+def recording_lost_contact() -> Iterator[None]:
     """Wrap a collective call, and record its failure in `lost_contact`. After one failure, all later calls fail."""
     global lost_contact
     if lost_contact:
@@ -32,15 +32,15 @@ def exchanging() -> Iterator[None]:
 
 def _sum_over_replicas(values: Tensor, after: Tensor | None) -> Tensor:
     total = values.clone(memory_format=torch.contiguous_format)
-    with exchanging():
+    with recording_lost_contact():
         dist.all_reduce(total)
     return total
 
 
-_SUM = whole_kernel("sum_over_replicas", _sum_over_replicas, lambda values, _: values.new_empty(values.shape))
+_SUM = define_custom_op("sum_over_replicas", _sum_over_replicas, lambda values, _: values.new_empty(values.shape))
 
 
-class Sums:
+class ReplicaSums:
     """The all-reduce sums of one training step.
 
     Each sum takes the previous one as an argument, so that no compiler can reorder or drop it. All replicas then keep
@@ -59,7 +59,7 @@ class Sums:
 class SharedBatch:
     """A batch whose rows are spread over the replicas."""
 
-    sums: Sums
+    sums: ReplicaSums
     rows_of_all: int
     is_stand_in: bool  # this replica has none of the rows, and runs another's only to take part in the sums
 
@@ -68,7 +68,7 @@ current: SharedBatch | None = None
 
 
 @contextmanager
-def sharing(batch: SharedBatch) -> Iterator[None]:
+def sharing_batch(batch: SharedBatch) -> Iterator[None]:
     """Make `batch` the `current` one, so that BatchNormalization takes its statistics over all replicas."""
     global current
     current = batch

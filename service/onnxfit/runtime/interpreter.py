@@ -14,7 +14,7 @@ from torch import Tensor
 import onnxfit.runtime.ops  # noqa: F401  (fills the registry)
 from onnxfit.errors import first_line
 from onnxfit.graph.ir import Graph, Node
-from onnxfit.graph.limits.declared import LimitPassed
+from onnxfit.graph.limits.declared import LimitExceeded
 from onnxfit.graph.onnxruntime import NodeRunner
 from onnxfit.graph.stored import is_half
 from onnxfit.runtime.fusion import find_fusions
@@ -138,7 +138,7 @@ def _run_node(call: "_NodeCall", frame: CallFrame) -> None:
     node, values = call.node, frame.values
     try:
         results = call(frame, [values[name] if name else None for name in node.inputs])
-    except (NodeFailed, LimitPassed, MemoryError, torch.OutOfMemoryError):
+    except (NodeFailed, LimitExceeded, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise NodeFailed(node, error) from error

@@ -127,7 +127,7 @@ def may_be_random(node: Node) -> bool:
     return any(version.random or version.source == "plugin" for version in versions.values())
 
 
-def draws_in_inference(node: Node) -> bool:
+def is_random_in_inference(node: Node) -> bool:
     """Whether the node draws random numbers outside training too, which Dropout does not."""
     return is_random(node) and "Dropout" not in node.op_type
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from onnxfit.errors import about_unusable
+from onnxfit.errors import explain_unusable_gpus
 from onnxfit.schemas.descriptions import (
     DatasetDescription,
     ModelDescription,
@@ -77,7 +77,7 @@ class Gpus:
 
     def warnings_on_cpu(self) -> list[Notice]:
         """Return the warnings for a job with the device `auto` that runs on the CPU."""
-        detail = " ".join(["The job runs on the CPU.", *about_unusable(self.unusable)])
+        detail = " ".join(["The job runs on the CPU.", *explain_unusable_gpus(self.unusable)])
         return [Notice(code="gpu_unusable", detail=detail)] if self.unusable else []
 
 

@@ -12,7 +12,7 @@ from typing import Self
 
 import sqlalchemy as sa
 
-from onnxfit.errors import StorageAway, Unavailable, first_line
+from onnxfit.errors import StorageUnreachable, Unavailable, first_line
 from onnxfit.settings import Settings
 from onnxfit.store.blobs.bucket import Bucket
 from onnxfit.store.blobs.file_cache import FileCache
@@ -108,7 +108,7 @@ class Store:
             if self.database.engine.dialect.name == "sqlite":  # with it, even deleting needs room on this disk
                 self._reserve.fill()
             self.files.collect_late_arrivals()
-        except (sa.exc.SQLAlchemyError, OSError, StorageAway) as error:
+        except (sa.exc.SQLAlchemyError, OSError, StorageUnreachable) as error:
             log.warning("Leftovers could not be removed, and will be later: %s", first_line(error))
         self.files.collect()
 

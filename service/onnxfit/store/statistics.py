@@ -18,7 +18,7 @@ class ServiceStatistics:
     running: int
     longest_wait_seconds: float
     live_workers: int
-    totals: dict[counters.Counter, float]
+    totals: dict[counters.CounterKey, float]
 
 
 def read(tx: sa.Connection) -> ServiceStatistics:

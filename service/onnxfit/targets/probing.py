@@ -29,7 +29,7 @@ class Probe:
 
     def __init__(self, model: OnnxFile, readings: list[Reading], binding: Binding, dataset: ColumnDataset) -> None:
         self.readings, self.binding, self.dataset = readings, binding, dataset
-        self.judge = reference_runner_for(model, readings)
+        self.runner = reference_runner_for(model, readings)
 
     def run(self, rows: Array, fixed_rows: int | None) -> dict[str, Any]:
         """Return the readings for these rows, by output.
@@ -37,7 +37,7 @@ class Probe:
         With `fixed_rows`, the model runs on groups of that size, and each result has a first axis for the groups.
         """
         inputs = {name: feed.take(self.dataset, rows) for name, feed in self.binding.rows.items()}
-        results = run_reference(self.judge, replace(self.binding, fixed_rows=fixed_rows), inputs, len(rows))
+        results = run_reference(self.runner, replace(self.binding, fixed_rows=fixed_rows), inputs, len(rows))
         return {reading.output: results[reading.name] for reading in self.readings}
 
 

@@ -12,7 +12,7 @@ from onnxfit.graph.files import open_model
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.graph.upload.accept import accept_upload, check
 from onnxfit.graph.views.listing import listing_of
-from onnxfit.graph.views.notation import read_outline
+from onnxfit.graph.views.notation import read_for_display
 from onnxfit.graph.views.picture import picture_of
 from onnxfit.graph.weights.changes import weight_change
 from onnxfit.planning.weights.trainability import Trainability
@@ -44,7 +44,7 @@ def inspect_tokenizer(task: InspectTokenizer) -> None:
 
 @DrawModel.implementation
 def draw_model(task: DrawModel) -> Path:
-    model = read_outline(task.file)
+    model = read_for_display(task.file)
     match task.format:
         case "text":
             text = listing_of(model)

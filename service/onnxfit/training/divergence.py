@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnxfit.planning.plan import Plan
 from onnxfit.training.early_stopping import Snapshot
-from onnxfit.training.evaluation.scoring import Summary
+from onnxfit.training.evaluation.scoring import ScoreSummary
 from onnxfit.training.execution.engine import Engine
 
 _CHECKS = 20  # in a job
@@ -96,7 +96,7 @@ class DivergenceGuard:
         state.is_suspicious = self._has_collapsed(summary)
         return not (state.is_suspicious and (was_suspicious or steps_done == self._steps))
 
-    def _has_collapsed(self, summary: Summary) -> bool:
+    def _has_collapsed(self, summary: ScoreSummary) -> bool:
         """Whether the scores are far worse than the best ones. The comparisons are negated so that NaN counts too."""
         state = self.state
         if state.best_skill >= _SOME_SKILL:  # near a perfect fit, the loss may multiply by chance
@@ -115,6 +115,6 @@ class DivergenceGuard:
         state.is_noted = False  # in case the scoring below is stopped
         self.record_baseline()
 
-    def _record_best(self, summary: Summary) -> None:
+    def _record_best(self, summary: ScoreSummary) -> None:
         self.state.best_loss = summary.loss if math.isfinite(summary.loss) else math.inf
         self.state.best_skill = summary.skill

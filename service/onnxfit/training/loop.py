@@ -13,7 +13,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.random_streams import Stream, generator
 from onnxfit.spec import EarlyStopping
 from onnxfit.system.liveness import Stopped
-from onnxfit.training.compiling.runners import seed_draws
+from onnxfit.training.compiling.runners import seed_random_operators
 from onnxfit.training.divergence import DivergenceGuard
 from onnxfit.training.early_stopping import EarlyStopper, Snapshot
 from onnxfit.training.execution.engine import Engine
@@ -82,7 +82,7 @@ class Trainer:
         """Score and copy the starting weights, so that they compete with those of every later epoch."""
         self.best.take()
         if self.stopper and self.plan.validation:
-            seed_draws(self.step, self.steps_done)
+            seed_random_operators(self.step, self.steps_done)
             self.stopper.observe(self.epoch, self.engine.scores(self.plan.validation))
         if self.guard:
             self.guard.record_baseline()
@@ -175,7 +175,7 @@ class Trainer:
         every = plan.spec.split.every_epochs if plan.spec.split else 1
         is_due = epoch % every == 0 or self.steps_done == plan.length.steps
         if validate and plan.validation and is_due:
-            seed_draws(self.step, self.steps_done)  # some models use random operators in inference too
+            seed_random_operators(self.step, self.steps_done)  # some models use random operators in inference too
             scores = self.engine.scores(plan.validation)
             values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
             if self.stopper:

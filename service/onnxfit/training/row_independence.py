@@ -8,7 +8,7 @@ from onnxfit.graph.roles import QUANTISED
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.registry import draws_in_inference
+from onnxfit.runtime.registry import is_random_in_inference
 
 _ROUNDING = 1e-4  # of a value's scale
 _MASKED = 1e8  # numbers beyond this stand for infinity, and say nothing of the scale
@@ -21,7 +21,7 @@ def known_to_depend_on_the_batch(plan: Plan, examples: Examples) -> bool:
     if any(not term.is_per_row or term.graph for term in examples.terms):
         return True
     # Dynamic quantisation takes its scale from the whole batch.
-    return any(draws_in_inference(node) or node.op_type in QUANTISED for node in plan.program.graph.walk())
+    return any(is_random_in_inference(node) or node.op_type in QUANTISED for node in plan.program.graph.walk())
 
 
 def rows_are_independent(run: Callable[[list[Array]], Mapping[str, Array]], flat: list[Array], unit: int = 1) -> bool:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from onnxfit.graph.stored import Array
-from onnxfit.runtime.collectives import exchanging
+from onnxfit.runtime.collectives import recording_lost_contact
 from onnxfit.system.liveness import Stopped
 
 # The timeout of a collective. Validating or compiling may take any time; the launcher notices a death or a hang.
@@ -36,7 +36,7 @@ class Team:
         if replicas == 1:
             return cls()
         assert dist.get_world_size() == replicas
-        with exchanging():  # a wait in NCCL keeps a GPU spinning, and these waits may be long
+        with recording_lost_contact():  # a wait in NCCL keeps a GPU spinning, and these waits may be long
             on_host = dist.new_group(backend="gloo", timeout=PATIENCE)
         assert isinstance(on_host, dist.ProcessGroup)
         _stop_gloo_preempting()
@@ -80,7 +80,7 @@ class Team:
         if scores:
             numbers = [scores[name] for name in names]
         values = torch.tensor([scores is not None, *numbers], dtype=torch.float64)
-        with exchanging():
+        with recording_lost_contact():
             dist.broadcast(values, 0, self._on_host)
         is_measured, *numbers = values.tolist()
         if not is_measured:
@@ -96,7 +96,7 @@ class Team:
             padded = tensor.new_zeros((max(*by_rank, 1), *tensor.shape[1:]))
             padded[: len(tensor)] = tensor
             parts = [torch.empty_like(padded) for _ in by_rank]
-            with exchanging():
+            with recording_lost_contact():
                 dist.all_gather(parts, padded, self._on_host if tensor.is_cpu else None)
             gathered.append([part[:length] for part, length in zip(parts, by_rank, strict=True)])
         return gathered
@@ -110,7 +110,7 @@ class Team:
 
     def _all_reduce(self, values: Array, operation: "dist.ReduceOp.RedOpType") -> Array:
         tensor = torch.from_numpy(values)
-        with exchanging():
+        with recording_lost_contact():
             dist.all_reduce(tensor, operation, self._on_host)
         return tensor.numpy()
 

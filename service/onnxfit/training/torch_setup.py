@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from onnxfit.errors import TrainingFailed, about_unusable
+from onnxfit.errors import TrainingFailed, explain_unusable_gpus
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.kernels import native
 from onnxfit.runtime.kernels.code_cache import CodeCache
@@ -52,7 +52,7 @@ def choose_device(wanted: str, own: str) -> torch.device:
     if name == "auto":
         return CPU
     unusable = {gpu: reason for gpu, reason in gpus.unusable.items() if name in ("cuda", gpu)}
-    detail = " ".join(about_unusable(unusable)) or f"torch does not find the device {name!r}."
+    detail = " ".join(explain_unusable_gpus(unusable)) or f"torch does not find the device {name!r}."
     raise TrainingFailed(detail, "unusable_device")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from onnxfit.errors import InvalidInput, about_unusable, listed
+from onnxfit.errors import InvalidInput, explain_unusable_gpus, listed
 from onnxfit.processes import Limits, run_task
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Gpus
@@ -60,7 +60,7 @@ def find_hardware(settings: Settings, cluster: Cluster | None = None) -> list[Ha
     gpus = detected.usable
     unusable = {name: reason for name, reason in detected.unusable.items() if settings.device in ("auto", name)}
     if settings.device in unusable or (settings.worker_per_gpu and unusable and not gpus):
-        raise InvalidInput(" ".join(about_unusable(unusable)))
+        raise InvalidInput(" ".join(explain_unusable_gpus(unusable)))
     if settings.device not in ("auto", "cpu", *gpus):
         raise InvalidInput(f"This machine has no device {settings.device!r}. It has {listed(['cpu', *gpus])}.")
     if settings.worker_per_gpu and settings.device != "auto":
@@ -69,7 +69,7 @@ def find_hardware(settings: Settings, cluster: Cluster | None = None) -> list[Ha
         )
     if settings.worker_per_gpu and not gpus:
         raise InvalidInput("--per-gpu found no GPU. Check the driver, CUDA_VISIBLE_DEVICES and torch's CUDA build.")
-    for sentence in about_unusable(unusable):
+    for sentence in explain_unusable_gpus(unusable):
         log.warning("%s Jobs run on %s", sentence, "the other GPUs" if gpus else "the CPU")
     on_cpus = settings.max_replicas or max(Cores.of_this_process().share_beside([]), _REPLICAS_ANYWHERE)
 

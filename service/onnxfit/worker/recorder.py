@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from onnxfit.errors import StorageAway, StorageFull, first_line
+from onnxfit.errors import StorageFull, StorageUnreachable, first_line
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Report, Retrained
 from onnxfit.schemas.resources import Result
@@ -144,14 +144,14 @@ class AttemptRecorder:
             except Exception as error:
                 if not (outage := outage_of(error)):
                     raise
-                if isinstance(outage, StorageAway) and time.monotonic() > hand_back_at:
+                if isinstance(outage, StorageUnreachable) and time.monotonic() > hand_back_at:
                     raise
                 if not has_logged:
                     self._log.warning("The job waits for the store: %s", first_line(error))
                     has_logged = True
             if isinstance(outage, StorageFull):
                 self.warn_of_full_storage()
-            if isinstance(outage, StorageFull | StorageAway):
+            if isinstance(outage, StorageFull | StorageUnreachable):
                 self._raise_if_cancelled()
             if self._stop.is_set():
                 self._give_up_at = min(self._give_up_at, time.monotonic() + self._stop_seconds)

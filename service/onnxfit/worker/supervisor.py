@@ -15,10 +15,10 @@ import sqlalchemy as sa
 
 from onnxfit.errors import (
     CannotStart,
-    ClusterAway,
+    ClusterUnavailable,
     OnnxfitError,
-    StorageAway,
     StorageFull,
+    StorageUnreachable,
     TaskDied,
     Unavailable,
     first_line,
@@ -118,10 +118,10 @@ class Supervisor:
         outage = outage_of(error)
         if isinstance(outage, StorageFull):
             self._requeue_for_lack_of_room(outage, seconds_spent)
-        elif isinstance(error, StorageAway) or not self._store.files.has_storage():
+        elif isinstance(error, StorageUnreachable) or not self._store.files.has_storage():
             self._log.warning("The storage failed: %s", first_line(error))
             self._hand_back_and_wait_for_storage()
-        elif isinstance(error, ClusterAway) and self._hardware.cluster:
+        elif isinstance(error, ClusterUnavailable) and self._hardware.cluster:
             self._hardware.cluster.withdraw()
             self._hand_back(f"{error.detail} The job is queued again.")
         elif isinstance(error, CannotStart) or why_unhealthy(self._store):
@@ -156,7 +156,7 @@ class Supervisor:
     def _raise_if_disk_is_at_fault(self, error: Exception, scratch: Path) -> None:
         """Raise the storage's fault in place of `error`, where that is the likelier cause."""
         if not scratch.exists():
-            raise StorageAway("The job's scratch folder was removed.") from error
+            raise StorageUnreachable("The job's scratch folder was removed.") from error
         # A full disk can show as a crash or an unexpected error, such as SIGBUS from a mapped file.
         is_unexplained = isinstance(error, OnnxfitError) and error.code in (TaskDied.code, OnnxfitError.code)
         if is_unexplained and not self._store.scratch.has_room():

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from onnxfit.errors import StorageAway
+from onnxfit.errors import StorageUnreachable
 from onnxfit.store.blobs.bucket import Bucket
 from onnxfit.store.catalog import inputs
 from onnxfit.store.jobs import records
@@ -85,7 +85,7 @@ def test_job_outlasts_outages_and_a_second_one_downloads_nothing(rig, seaweed, d
 @pytest.mark.slow
 def test_job_whose_uploads_are_refused_can_be_cancelled_and_is_else_handed_back(rig, monkeypatch, caplog):
     def refuse(*_):
-        raise StorageAway("Access denied.")
+        raise StorageUnreachable("Access denied.")
 
     cancelled, handed_back = rig.submit(), rig.submit()
     monkeypatch.setattr(Bucket, "upload", refuse)

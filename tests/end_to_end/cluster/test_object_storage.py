@@ -12,7 +12,7 @@ import psutil
 import pytest
 from pydantic import ValidationError
 
-from onnxfit.errors import Conflict, InvalidInput, StorageAway
+from onnxfit.errors import Conflict, InvalidInput, StorageUnreachable
 from onnxfit.settings import Settings
 from onnxfit.store.backup import back_up, restore_from
 from onnxfit.store.blobs.bucket import PART_BYTES, Bucket
@@ -69,11 +69,11 @@ def test_upload_that_breaks_off_leaves_no_object_and_no_parts(host, prefix, monk
 
     def failing_later(*arguments, **options):
         if options.get("PartNumber") == 2:
-            raise StorageAway("Gone.")
+            raise StorageUnreachable("Gone.")
         return send(*arguments, **options)
 
     monkeypatch.setattr(Bucket, "_send", failing_later)
-    with pytest.raises(StorageAway):
+    with pytest.raises(StorageUnreachable):
         bench.model(bytes(PART_BYTES + 1))
 
     assert not prefix.objects()
@@ -85,10 +85,10 @@ def test_upload_that_arrives_after_it_was_given_up_is_removed(host, prefix, monk
 
     def timing_out(bucket, file, name):
         names.append(name)
-        raise StorageAway("No answer.")
+        raise StorageUnreachable("No answer.")
 
     monkeypatch.setattr(Bucket, "upload", timing_out)
-    with pytest.raises(StorageAway):
+    with pytest.raises(StorageUnreachable):
         bench.model(b"late")
     monkeypatch.setattr(Bucket, "upload", upload)
     id = bench.model(b"late")
@@ -124,7 +124,7 @@ def test_store_that_never_answers_is_an_outage_and_deletes_catch_up(host, seawee
         tries = [pool.submit(read, b, kept), pool.submit(b.model, b"new"), pool.submit(b.store.check)]
         delete(b, doomed)
         for each in tries:
-            with pytest.raises(StorageAway, match="no answer in time"):
+            with pytest.raises(StorageUnreachable, match="no answer in time"):
                 each.result()
 
     a.store.sweep()
@@ -140,7 +140,7 @@ def test_bucket_that_vanishes_is_an_outage_and_is_not_made_anew(host, prefix):
     prefix.s3.rmdir("vanishing")
 
     for action in (lambda: read(b, id), lambda: b.model(b"new"), b.store.check):
-        with pytest.raises(StorageAway, match="NoSuchBucket"):
+        with pytest.raises(StorageUnreachable, match="NoSuchBucket"):
             action()
 
 
@@ -157,7 +157,7 @@ def test_wrong_variables_are_named_at_the_start(host, monkeypatch, variables, ca
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
 
-    with pytest.raises(StorageAway, match=cause) as refusal:
+    with pytest.raises(StorageUnreachable, match=cause) as refusal:
         host("a")
 
     assert "wrong" not in refusal.value.detail
@@ -165,14 +165,14 @@ def test_wrong_variables_are_named_at_the_start(host, monkeypatch, variables, ca
 
 def test_closed_port_missing_bucket_other_prefix_and_missing_extra_are_named(host, prefix, monkeypatch):
     host("a")
-    with pytest.raises(StorageAway, match="NoSuchBucket"):
+    with pytest.raises(StorageUnreachable, match="NoSuchBucket"):
         host("b", storage_url="s3://missing")
-    with pytest.raises(StorageAway, match="other/id does not hold this database's id"):
+    with pytest.raises(StorageUnreachable, match="other/id does not hold this database's id"):
         host("b", storage_url=f"{prefix.url}/other")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        with pytest.raises(StorageAway, match="EndpointConnectionError"):
+        with pytest.raises(StorageUnreachable, match="EndpointConnectionError"):
             host("b")
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(InvalidInput, match=r"pip install '\.\[s3\]'"):

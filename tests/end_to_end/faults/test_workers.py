@@ -12,7 +12,7 @@ import psutil
 import pytest
 import sqlalchemy as sa
 
-from onnxfit.errors import StorageAway
+from onnxfit.errors import StorageUnreachable
 from onnxfit.store import Store
 from onnxfit.store.blobs import references
 from onnxfit.store.catalog import models
@@ -120,7 +120,7 @@ def test_job_fails_clearly_on_a_damaged_input(rig):
 
 
 def test_process_with_another_storage_refuses_to_start(rig, tmp_path):
-    with pytest.raises(StorageAway, match="same --data-dir"):
+    with pytest.raises(StorageUnreachable, match="same --data-dir"):
         Store(rig.settings.model_copy(update={"data_dir": tmp_path / "elsewhere"}))
 
 

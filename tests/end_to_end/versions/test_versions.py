@@ -27,7 +27,7 @@ from tests.service import environment
 
 ROOT = Path(__file__).parents[3]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-EXTRAS = ("text", "postgres", "s3")  # Ray is held to one release, which needs a pyarrow above our floor
+EXTRAS = ("text", "postgres", "s3")  # Ray is held to one release, so it has no range to try
 
 
 def floors():

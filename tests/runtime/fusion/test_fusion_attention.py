@@ -6,7 +6,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from onnxfit.runtime.fusion.attention import attend_without_looking
+from onnxfit.runtime.fusion.attention import attend_without_sync
 from onnxfit.runtime.interpreter import Interpreter, RunOptions
 from tests.runtime.fusion.expanded_forms import Form
 from tests.runtime.ops.forms.one_node import floats
@@ -96,7 +96,7 @@ def test_the_way_of_a_gpu_gives_the_plain_results_for_such_rows_too(number, zero
     mask = torch.tensor(masked_whole(number))
     shares = (q @ k / 2 + mask).softmax(-1)
     wanted = (shares.nan_to_num(0) if zero_if_blind else shares) @ v
-    found = attend_without_looking(q, k.mT.contiguous(), v, mask, 0.5, 0.0, zero_if_blind)
+    found = attend_without_sync(q, k.mT.contiguous(), v, mask, 0.5, 0.0, zero_if_blind)
 
     torch.testing.assert_close(found, wanted, equal_nan=True, rtol=0, atol=2e-3 if number == -1e4 else 1e-5)
     if np.isfinite(number):

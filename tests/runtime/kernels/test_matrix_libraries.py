@@ -89,7 +89,7 @@ def test_onednn_must_win_clearly(tmp_path, monkeypatch, seconds, winner):
     monkeypatch.setattr(matmul_backend, "blas_product", lambda *_: clock.append(seconds))
     monkeypatch.setattr(matmul_backend, "onednn_product", lambda *_: clock.append(1.0))
     monkeypatch.setattr("time.perf_counter", lambda: sum(clock))
-    (chooser := matmul_backend.Libraries(tmp_path)).product_for(ROWS, INNER, COLUMNS, (False, False))
+    (chooser := matmul_backend.LibraryChoices(tmp_path)).product_for(ROWS, INNER, COLUMNS, (False, False))
 
     assert list(chooser.chosen.values()) == [winner]
 
@@ -109,13 +109,13 @@ def test_timing_works_while_tracing_and_is_done_once(tmp_path, monkeypatch):
 def test_the_first_to_write_a_choice_wins(tmp_path, monkeypatch):
     def overtaken(*_):
         monkeypatch.setattr(matmul_backend, "_faster", lambda *_: "onednn")
-        matmul_backend.Libraries(tmp_path).product_for(ROWS, INNER, COLUMNS, (False, False))
+        matmul_backend.LibraryChoices(tmp_path).product_for(ROWS, INNER, COLUMNS, (False, False))
         return "blas"
 
     monkeypatch.setattr(matmul_backend, "_faster", overtaken)
 
     assert (
-        matmul_backend.Libraries(tmp_path).product_for(ROWS, INNER, COLUMNS, (False, False))
+        matmul_backend.LibraryChoices(tmp_path).product_for(ROWS, INNER, COLUMNS, (False, False))
         is matmul_backend.onednn_product
     )
     assert len([each for each in tmp_path.rglob("*") if each.is_file()]) == 1

@@ -14,13 +14,13 @@ from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier,
 from sklearn.svm import SVC
 from xgboost import XGBClassifier
 
-from onnxfit.graph.estimators.trees import Ensemble, Malformed
+from onnxfit.graph.estimators.trees import Ensemble, MalformedTrees
 from onnxfit.graph.lowering import lower
 from onnxfit.runtime.kernels import native
 from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.ops.ml.leaf_sums import Reached
-from onnxfit.runtime.ops.ml.tree_kernels import NativelyReached, Walker
+from onnxfit.runtime.ops.ml.leaf_sums import ReachedLeaves
+from onnxfit.runtime.ops.ml.tree_kernels import NativeReachedLeaves, TreeWalker
 from tests.toolchains import COMPILERS, using
 from tests.training.solving.estimators import (
     NUMBERS,
@@ -71,7 +71,7 @@ def test_the_gradient_of_the_leaves_is_that_of_indexing(estimator, is_reused):
     leaves = torch.from_numpy(ensemble.leaves_reached(FEATURES))
     values = torch.randn(ensemble.leaves, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
 
-    found = Reached(ensemble, leaves, is_reused).sums(values)
+    found = ReachedLeaves(ensemble, leaves, is_reused).sums(values)
 
     expected = values[leaves + torch.from_numpy(ensemble.first_leaves)].unflatten(1, (ensemble.bags, -1)).sum(2)
     torch.testing.assert_close(found, expected)
@@ -102,7 +102,7 @@ def test_damaged_lists_are_refused_or_give_a_sound_layout(is_newer):
             del damaged[random.integers(len(damaged)) :]
         else:
             damaged[random.integers(len(damaged))] = int(random.choice([-1, 0, 1, 2, 7, 40, 2**40, -(2**62)]))
-        with suppress(Malformed):
+        with suppress(MalformedTrees):
             ensemble, laid_out = ensemble_of(model), laid_out + 1
             assert 0 <= ensemble.cells.min() <= ensemble.cells.max() < ensemble.leaves * ensemble.width
             assert 0 <= ensemble.branches.min() <= ensemble.branches.max() <= ensemble.leaves
@@ -139,7 +139,7 @@ def test_the_kernel_walks_as_onnxruntime_does_with_ties_and_missing_values(kerne
         features[random.random(features.shape) < 0.03] = odd
 
     assert ensemble.plain_splits()
-    np.testing.assert_array_equal(Walker(ensemble).leaves_reached(features), ensemble.leaves_reached(features))
+    np.testing.assert_array_equal(TreeWalker(ensemble).leaves_reached(features), ensemble.leaves_reached(features))
 
 
 @pytest.mark.parametrize("line", [1, 2, 9])
@@ -149,7 +149,7 @@ def test_the_kernels_sums_and_their_gradient_equal_torchs(kernels, trees, line):
     leaves = torch.from_numpy(ensemble.leaves_reached(rows(TWO, 300, seed=1)["X"]))
     values = torch.randn(ensemble.leaves, line, generator=torch.Generator().manual_seed(0), requires_grad=True)
 
-    found, expected = (kind(ensemble, leaves).sums(values) for kind in (NativelyReached, Reached))
+    found, expected = (kind(ensemble, leaves).sums(values) for kind in (NativeReachedLeaves, ReachedLeaves))
 
     gradients = (torch.autograd.grad(each.square().mean(), values) for each in (found, expected))
     torch.testing.assert_close(found, expected)

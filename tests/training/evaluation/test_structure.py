@@ -15,7 +15,7 @@ from sklearn.svm import LinearSVC
 from onnxfit.errors import TrainingFailed
 from onnxfit.graph.files import open_model, write_back
 from onnxfit.planning.planner import make_plan
-from onnxfit.training.evaluation.output_invariants import broken_promises
+from onnxfit.training.evaluation.output_invariants import broken_invariants
 from tests import models
 from tests.jobs import predict
 from tests.models import model_of, node, random
@@ -81,7 +81,7 @@ def test_scikit_learns_classifiers_keep_their_structure_over_refreshes(bench, na
         labels, scores = outputs(model, data)
         assert job.result.after.accuracy == np.mean(labels == data["target"]) > 0.85
         assert (
-            broken_promises(make_plan(job.spec, bench.files, bench.scratch()), open_model(job.path, bench.scratch()))
+            broken_invariants(make_plan(job.spec, bench.files, bench.scratch()), open_model(job.path, bench.scratch()))
             == []
         )
         if name in WITH_PROBABILITIES:
@@ -115,7 +115,7 @@ def broken_by(bench, model, data, change, **spec):
     checked = bench.check(model, data, optimizer={"learning_rate": 0.1}, **spec)
     plan = make_plan(checked.spec, bench.files, bench.scratch())
     weights = {name: change(plan.model.program.stored[name].read()) for name in plan.trained_in_file}
-    return broken_promises(plan, open_model(write_back(plan.source, weights, {}, bench.scratch()), bench.scratch()))
+    return broken_invariants(plan, open_model(write_back(plan.source, weights, {}, bench.scratch()), bench.scratch()))
 
 
 def test_a_sum_that_is_no_longer_one_is_told(bench):

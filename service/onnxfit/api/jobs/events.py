@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from onnxfit.api.context import Context
 from onnxfit.api.http.thread_pools import RENDERING, TRANSFERS
-from onnxfit.api.jobs.narration import EventCursor, JobUpdate, epochs_after
+from onnxfit.api.jobs.event_rendering import EventCursor, JobUpdate, epochs_after
 from onnxfit.errors import InvalidInput, OnnxfitError, first_line
 from onnxfit.schemas.resources import UNFINISHED
 

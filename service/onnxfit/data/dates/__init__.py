@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.dates.timeline import NoDates, Timeline, read_timeline
-from onnxfit.data.lazy import Array, Column, Picked, TextColumn
+from onnxfit.data.lazy import Array, Column, RowSubset, TextColumn
 from onnxfit.schemas.descriptions import Notice
 
 __all__ = ["NoDates", "date_columns", "date_notices", "holds_numbered_days", "moments"]
@@ -83,7 +83,7 @@ def _sample(column: Column) -> Array:
 
 
 def _timeline(column: Column, rows: Array) -> Timeline:
-    if isinstance(column, Picked):
+    if isinstance(column, RowSubset):
         return _timeline(column.source, column.rows[rows])
     if isinstance(column, TextColumn):
         files = np.searchsorted(column.file_starts, rows, "right")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.images.transform import Transform
+from onnxfit.data.images.transform import ImageTransform
 from onnxfit.data.lazy import Array, FileColumn, LazyColumn
 from onnxfit.random_streams import row_generator
 from onnxfit.system.cores import usable_threads
@@ -37,7 +37,11 @@ class DecodedImages(LazyColumn):
     files: FileColumn
 
     def __init__(
-        self, files: FileColumn, transform: Transform, dtype: np.dtype[Any], variation: tuple[int, int] | None = None
+        self,
+        files: FileColumn,
+        transform: ImageTransform,
+        dtype: np.dtype[Any],
+        variation: tuple[int, int] | None = None,
     ) -> None:
         self.files, self.transform, self.variation = files, transform, variation
         self.dtype, self.shape = dtype, (len(files), *transform.shape)

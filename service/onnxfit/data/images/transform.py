@@ -14,7 +14,7 @@ _MOST_RESIZED_PIXELS = 2**26
 
 
 @dataclass(frozen=True)
-class Transform:
+class ImageTransform:
     """How to resize, crop, augment and normalise an image.
 
     It is the spec's `Image`, with every choice made. Sizes are (height, width).

@@ -13,7 +13,7 @@ from onnxfit.graph.stored import Array
 _FEWEST_LEAVES = 4  # for `Ensemble.branches`. Most branches are smaller, and say little that their leaves do not.
 
 
-class Malformed(Exception):
+class MalformedTrees(Exception):
     """The node's attributes do not describe trees. The text says what is wrong with them."""
 
 
@@ -40,11 +40,11 @@ class Ensemble:
             self._links = read_links(node)
             self._number_leaves(self._links)
         except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise Malformed("trees whose lists of nodes and leaves do not fit each other") from error
+            raise MalformedTrees("trees whose lists of nodes and leaves do not fit each other") from error
 
     @classmethod
     def of(cls, node: Node) -> "Ensemble":
-        """Return the node's ensemble, which is built once and cached on it. Raises `Malformed`."""
+        """Return the node's ensemble, which is built once and cached on it. Raises `MalformedTrees`."""
         if "ensemble" not in node.derived:
             node.derived["ensemble"] = cls(node)
         return node.derived["ensemble"]
@@ -134,7 +134,7 @@ class Ensemble:
         layout = _lay_out(links)
         voting_trees = layout.trees[links.voters]
         if voting_trees.min() < 0 or links.children[links.voters].max() >= 0:
-            raise Malformed("a value that belongs to no leaf")
+            raise MalformedTrees("a value that belongs to no leaf")
 
         score_of_tree = np.zeros(len(links.roots), np.int64)
         score_of_tree[voting_trees] = links.targets
@@ -177,7 +177,7 @@ def _lay_out(links: TreeLinks) -> _Layout:
     trees = np.full(len(links.children), -1)
     trees[links.roots] = np.arange(len(links.roots))
     if len(np.unique(links.roots)) < len(links.roots):
-        raise Malformed("a node that several trees share")
+        raise MalformedTrees("a node that several trees share")
     levels = []
     nodes = links.roots
     while len(branches := nodes[links.children[nodes, 0] >= 0]):
@@ -187,7 +187,7 @@ def _lay_out(links: TreeLinks) -> _Layout:
         nodes = children[new]
         trees[nodes] = trees[parents[new]]
         if (trees[children] != trees[parents]).any():
-            raise Malformed("a node that several trees share")
+            raise MalformedTrees("a node that several trees share")
         levels.append((parents[new], nodes))
 
     counts = ((links.children[:, 0] < 0) & (trees >= 0)).astype(np.int64)

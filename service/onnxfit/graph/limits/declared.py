@@ -15,12 +15,12 @@ _DEEPEST = 100  # whatever the setting: Python's stack must hold several frames 
 _FunctionKey = tuple[str, str, str]
 
 
-class LimitPassed(InvalidModel):
+class LimitExceeded(InvalidModel):
     """The model may be valid, but asks for more than the settings allow."""
 
 
 def check_declared(model: ModelProto) -> None:
-    """Raise `LimitPassed` if the model declares too many nodes, too deep a nesting or too large a tensor."""
+    """Raise `LimitExceeded` if the model declares too many nodes, too deep a nesting or too large a tensor."""
     written = 0
     for body in all_bodies(model):
         written += len(body.node)
@@ -39,7 +39,7 @@ def check_declared(model: ModelProto) -> None:
 
 def check_nodes(count: int) -> None:
     if count > (most := granted_limits().max_nodes):
-        raise LimitPassed(
+        raise LimitExceeded(
             f"The model has more than {most:,} nodes, the limit that ONNXFIT_MAX_NODES sets. Those of subgraphs "
             "count, and those of a function count for each call.",
             "too_many_nodes",
@@ -48,7 +48,7 @@ def check_nodes(count: int) -> None:
 
 def check_nesting(depth: int) -> None:
     if depth > (most := min(granted_limits().max_nesting, _DEEPEST)):
-        raise LimitPassed(
+        raise LimitExceeded(
             f"The model's subgraphs and functions nest more than {most} deep, the limit that ONNXFIT_MAX_NESTING sets.",
             "nested_too_deep",
         )
@@ -64,16 +64,16 @@ def check_tensor(what: str, shape: Sequence[int], bits: int) -> None:
     for size in shape:
         bits *= max(size, 1)
     if bits > 8 * (most := granted_limits().max_tensor_size):
-        raise LimitPassed(
+        raise LimitExceeded(
             f"{what} has the shape {list(shape)}, which takes more than {most:,} bytes, the limit that "
             "ONNXFIT_MAX_TENSOR_SIZE sets.",
             "tensor_too_large",
         )
 
 
-def too_many_trips(what: str) -> LimitPassed:
+def too_many_trips(what: str) -> LimitExceeded:
     """Build the error for a loop that passes the limit. `what` is the subject of its sentence."""
-    return LimitPassed(
+    return LimitExceeded(
         f"{what} makes more than {granted_limits().max_loop_trips:,} trips, the limit that ONNXFIT_MAX_LOOP_TRIPS "
         "sets. The trips of nested loops multiply.",
         "too_many_trips",
@@ -166,7 +166,7 @@ class _Expansion:
             self.measured[key] = self._nodes(function.node, level + 1), defaults
         if extents := self.measured[key]:
             return extents
-        raise LimitPassed(
+        raise LimitExceeded(
             f"The function {function.name!r} calls itself, so it nests deeper than any ONNXFIT_MAX_NESTING allows.",
             "nested_too_deep",
         )

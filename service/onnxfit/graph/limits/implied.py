@@ -39,7 +39,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 def check_implied(program: Program) -> None:
-    """Raise `LimitPassed` if the constants alone show that a tensor is too large or a loop too long."""
+    """Raise `LimitExceeded` if the constants alone show that a tensor is too large or a loop too long."""
     with np.errstate(all="ignore"):
         _ConstantFolder(program).visit(program.graph)
 

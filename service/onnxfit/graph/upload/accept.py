@@ -15,7 +15,7 @@ from onnxfit.errors import InvalidModel, TooLarge, first_line, listed
 from onnxfit.graph import files
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.hollow import SMALL_TENSOR
-from onnxfit.graph.limits.declared import LimitPassed, check_declared
+from onnxfit.graph.limits.declared import LimitExceeded, check_declared
 from onnxfit.graph.onnxruntime import open_session
 from onnxfit.graph.protos import all_tensors
 from onnxfit.graph.stored import bits_of
@@ -124,7 +124,7 @@ def _parse(file: Path) -> ModelProto:
         proto = ModelProto.FromString(content)
     except DecodeError as error:
         if "depth" in str(error).lower():
-            raise LimitPassed(
+            raise LimitExceeded(
                 "The model's subgraphs or types nest deeper than protobuf can read, whatever ONNXFIT_MAX_NESTING "
                 "allows. That is about 30 subgraphs.",
                 "nested_too_deep",

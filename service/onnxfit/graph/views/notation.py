@@ -26,7 +26,7 @@ from onnxfit.drawing.text import shortened
 from onnxfit.graph.files import read_proto
 from onnxfit.graph.hollow import SMALL_TENSOR
 from onnxfit.graph.interface import dtype_name
-from onnxfit.graph.limits.declared import LimitPassed
+from onnxfit.graph.limits.declared import LimitExceeded
 from onnxfit.graph.lowering import lower
 from onnxfit.graph.protos import TYPED_FIELDS, all_tensors
 
@@ -36,7 +36,7 @@ _UNNAMED_SIZE = re.compile(r"unk__\d+")  # as shape inference invents them
 _LIST_TYPES = {AttributeProto.FLOATS: "float32", AttributeProto.INTS: "int64", AttributeProto.STRINGS: "str"}
 
 
-def read_outline(path: Path) -> ModelProto:
+def read_for_display(path: Path) -> ModelProto:
     """Read a stored model for display: without the values of its large tensors, and with all inferable types."""
     model = read_proto(path)
     _check_implied(model)
@@ -52,7 +52,7 @@ def read_outline(path: Path) -> ModelProto:
 def _check_implied(model: ModelProto) -> None:
     try:
         lower(model)
-    except LimitPassed:
+    except LimitExceeded:
         raise
     except Exception:  # it needs its data file, or is broken. It can still be drawn.
         return

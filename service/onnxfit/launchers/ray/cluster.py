@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from onnxfit.errors import ClusterAway, InvalidInput, first_line, missing_extra
+from onnxfit.errors import ClusterUnavailable, InvalidInput, first_line, missing_extra
 from onnxfit.schemas.job_protocol import ClusterSize
 
 _CONNECT_SECONDS = 10
@@ -26,7 +26,7 @@ _DRIVER_VARIABLES = {
 class RayConnection:
     """Makes this process a Ray driver. All that it starts in the cluster ends with it.
 
-    Raises `InvalidInput` for what a person must put right, and `ClusterAway` for what may pass.
+    Raises `InvalidInput` for what a person must put right, and `ClusterUnavailable` for what may pass.
     """
 
     def __init__(self, address: str, empty_folder: Path) -> None:
@@ -39,7 +39,7 @@ class RayConnection:
                 (head.hostname, head.port or 0), _CONNECT_SECONDS
             ).close()  # Ray is slow to give up
         except OSError as error:
-            raise ClusterAway(f"{self.name} cannot be reached: {error.strerror or error}.") from error
+            raise ClusterUnavailable(f"{self.name} cannot be reached: {error.strerror or error}.") from error
         os.environ.update(_DRIVER_VARIABLES)
         if token_path := os.environ.get("RAY_AUTH_TOKEN_PATH"):
             os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(token_path).absolute())
@@ -55,7 +55,7 @@ class RayConnection:
         try:
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         except ray.exceptions.RayError as error:
-            raise ClusterAway(f"{self.name} does not answer: {first_line(error)}.") from error
+            raise ClusterUnavailable(f"{self.name} does not answer: {first_line(error)}.") from error
         counts = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
         return ClusterSize(on_cpus=sum(cpus for cpus, _ in counts), on_gpus=sum(map(min, counts)))
 
@@ -72,7 +72,7 @@ class RayConnection:
                 "ray_token_refused",
             ) from None
         except TimeoutError:
-            raise ClusterAway(
+            raise ClusterUnavailable(
                 f"{self.name} seems to have no node on this machine, and a worker must run on one. Run `ray start "
                 f"--address={address}` beside the worker, with `--num-cpus=0` to keep replicas off this machine."
             ) from None
@@ -80,4 +80,4 @@ class RayConnection:
             if "Version mismatch" in str(error):
                 versions = " ".join(str(error).split())
                 raise InvalidInput(f"{self.name} and this worker need the same Ray and Python. {versions}.") from None
-            raise ClusterAway(f"{self.name} could not be joined: {first_line(error)}.") from error
+            raise ClusterUnavailable(f"{self.name} could not be joined: {first_line(error)}.") from error

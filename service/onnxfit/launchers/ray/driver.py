@@ -13,7 +13,7 @@ from uuid import uuid4
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from onnxfit.errors import ClusterAway, StorageFull, TaskDied, TrainingFailed, first_line
+from onnxfit.errors import ClusterUnavailable, StorageFull, TaskDied, TrainingFailed, first_line
 from onnxfit.launchers.ray.cluster import RayConnection
 from onnxfit.launchers.ray.files import chunks_of, file_of, with_file
 from onnxfit.launchers.ray.rank import RankActor, RankPlace
@@ -163,7 +163,9 @@ class RayRanks:
         size, replicas = self._cluster.size(), self._assignment.spec.replicas
         most = size.on_cpus if self._assignment.device == "cpu" else size.on_gpus
         if most < replicas:
-            raise ClusterAway(f"{self._cluster.name} has shrunk, and holds only {most} of the {replicas} replicas.")
+            raise ClusterUnavailable(
+                f"{self._cluster.name} has shrunk, and holds only {most} of the {replicas} replicas."
+            )
 
     def _result(self, rank: int, call: Any) -> Any:
         """What a call has returned. Raises the rank's own error, or `TaskDied` if the rank is gone."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxfit.data.binding import column_like, columns_of
 from onnxfit.data.casts import refuse_lists
-from onnxfit.data.categories import Cells, text_of
+from onnxfit.data.categories import DistinctValues, text_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Categories, Column, TextColumn
 from onnxfit.data.tables.spellings import TRUTH_WORDS
@@ -53,7 +53,7 @@ def _as_typed(dataset: ColumnDataset, name: str) -> Column:
     column, typed = dataset.columns[name], dataset.as_typed.get(name)
     if typed is None or isinstance(column, TextColumn):
         return column
-    cells = Cells.of(typed)
+    cells = DistinctValues.of(typed)
     return Categories(cells.spelt_as([]), cells.codes)
 
 
@@ -123,11 +123,11 @@ def _as_a_key(number: float) -> float | None:
     return number
 
 
-def _at_position(column: Column, name: str, position: int) -> tuple[str, Cells]:
+def _at_position(column: Column, name: str, position: int) -> tuple[str, DistinctValues]:
     """Take the value at one position of each row. Returns its name for messages, and the cells."""
     if column.size == len(column):
-        return repr(name), Cells.of(column)
-    return repr(f"{name}[{position}]"), Cells.of(column[:].reshape(len(column), -1)[:, position])
+        return repr(name), DistinctValues.of(column)
+    return repr(f"{name}[{position}]"), DistinctValues.of(column[:].reshape(len(column), -1)[:, position])
 
 
 def _labels(
@@ -152,7 +152,7 @@ def _labels(
         return None
 
     refuse_lists(target, column)
-    cells = Cells.of(column if typed is None else typed)
+    cells = DistinctValues.of(column if typed is None else typed)
     if typed is None and column.dtype.kind == "f" and not any(value % 1 > 0 for value in cells.values):
         return None
     spelt = cells.spelt_as(known)
@@ -167,24 +167,24 @@ def _labels(
 
 def _are_names(typed: TextColumn, column: Column, loss: Loss, spec: JobSpec, model: OnnxFile) -> bool:
     """Whether a target that reads as numbers has labels of unnamed classes, which would not survive as numbers."""
-    texts = [text for text in Cells.of(typed).spelt_as([]) if text]
+    texts = [text for text in DistinctValues.of(typed).spelt_as([]) if text]
     widths = [info.shape[-1] for info in outputs_of(model) if info.shape and len(info.shape) > 1]
     fits_an_output = loss.target_type in (None, "classes") and len(texts) > 1 and len(texts) in widths
     if column.dtype.kind in "Ub" or not (spec.head or loss.kind == "cross_entropy" or fits_an_output):
         return False
-    numbers = [value for value in Cells.of(column).values if not math.isnan(value)]
+    numbers = [value for value in DistinctValues.of(column).values if not math.isnan(value)]
     has_fractions = any(number % 1 for number in numbers)
     return has_fractions or ("quoted" in typed.facts and set(texts) != set(map(text_of, numbers)))
 
 
-def _are_measurements(cells: Cells, spelt: list[str | None], known: Sequence[str]) -> bool:
+def _are_measurements(cells: DistinctValues, spelt: list[str | None], known: Sequence[str]) -> bool:
     """Whether the column has fractions, none of which is a known code."""
     pairs = zip(cells.values, spelt, strict=True)
     fractions = {name for value, name in pairs if isinstance(value, float) and value % 1 > 0}
     return bool(fractions) and fractions.isdisjoint(known)
 
 
-def _respelt(where: str, cells: Cells, spelt: list[str | None], known: Sequence[str]) -> list[Notice]:
+def _respelt(where: str, cells: DistinctValues, spelt: list[str | None], known: Sequence[str]) -> list[Notice]:
     """Warn of the values that were changed to the model's spelling."""
     pairs = zip(map(text_of, cells.values), spelt, strict=True)
     names = set(known)

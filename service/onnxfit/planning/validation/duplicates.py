@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from onnxfit.data.lazy import Array, Column, LazyColumn, Picked, blocks
+from onnxfit.data.lazy import Array, Column, LazyColumn, RowSubset, blocks
 from onnxfit.planning.examples import Examples
 
 _ROWS_SAMPLED, _WIDEST_SAMPLED = 2000, 1024
@@ -25,7 +25,7 @@ def units_of(examples: Examples) -> Array:
 
 
 def _hashes(column: Column) -> Array:
-    if isinstance(column, Picked):
+    if isinstance(column, RowSubset):
         return _hashes(column.source)[column.rows]
     if isinstance(column, LazyColumn) and column.files is not None:
         column = column.files  # decoding them all would take an epoch's time

@@ -21,7 +21,7 @@ from onnxfit.planning.weights.scales import has_uneven_scales
 from onnxfit.planning.weights.tied_copies import copied_weights
 from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.registry import draws_in_inference
+from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.spec import JobSpec, Lbfgs, Loss
 from onnxfit.spec.schedules import Steady
 from onnxfit.targets.terms import LossTerm
@@ -155,7 +155,7 @@ def _suits(program: Program, weights: Mapping[str, Weight], trained: list[str], 
     size = sum(math.prod(weights[name].stored.shape) for name in trained)
     if size > _MOST_LINEAR_WEIGHTS or not all(loss_class(term).suits_the_solver for term in examples.terms):
         return False
-    if any(map(draws_in_inference, program.graph.walk())) or not _has_only_dense_layers(program, weights, trained):
+    if any(map(is_random_in_inference, program.graph.walk())) or not _has_only_dense_layers(program, weights, trained):
         return False
     if _trains_batch_norm(weights, trained):  # its statistics can follow the scales, but only in steps
         return False

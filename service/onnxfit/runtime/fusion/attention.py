@@ -93,7 +93,7 @@ def _attention(match: MatchedValues) -> Tensor:
     key = key.mT if key.stride(-2) == 1 else key.mT.contiguous()
 
     if not query.is_cpu:
-        return attend_without_looking(query, key, value, bias, scale, dropout, zero_if_all_masked=_WITHOUT_NAN in match)
+        return attend_without_sync(query, key, value, bias, scale, dropout, zero_if_all_masked=_WITHOUT_NAN in match)
     # The CPU's kernel has no dropout and no gradient for a bias. Rows that are masked whole are left to the nodes.
     require(not dropout)
     if bias is not None:
@@ -109,7 +109,7 @@ def _dropout_ratio(match: MatchedValues) -> float:
     return float(ratio)
 
 
-def attend_without_looking(
+def attend_without_sync(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -19,7 +19,7 @@ import torch
 from onnxfit.archives import ZIP_DAMAGE
 from onnxfit.runtime.kernels import toolchain
 
-Entry = Mapping[str, bytes]  # files, by name
+CacheEntry = Mapping[str, bytes]  # files, by name
 
 _LIBRARY = "library.so"
 
@@ -43,7 +43,7 @@ class CodeCache:
     def has(self, key: str) -> bool:
         return self._path(key).exists()
 
-    def get(self, key: str) -> Entry | None:
+    def get(self, key: str) -> CacheEntry | None:
         """Read an entry and mark it as recently used. Returns None if it is missing or damaged."""
         path = self._path(key)
         try:
@@ -55,7 +55,7 @@ class CodeCache:
             os.utime(path)
         return entry
 
-    def put(self, key: str, entry: Entry) -> None:
+    def put(self, key: str, entry: CacheEntry) -> None:
         """Store an entry atomically.
 
         Write errors are ignored: a cache that cannot be written costs time, and fails no job.
@@ -99,7 +99,7 @@ def key_for_code_of(package: Path, parts: object) -> str:
 
     That is this processor's instructions, this torch's internals, and the sources in `package`.
     """
-    machine = torch.__version__, toolchain.described(toolchain.INSTRUCTIONS)
+    machine = torch.__version__, toolchain.describe_cpu(toolchain.CPU_INSTRUCTION_FIELDS)
     return hashlib.sha256(repr((_source_hash(package), machine, parts)).encode()).hexdigest()
 
 

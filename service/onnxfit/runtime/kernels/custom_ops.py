@@ -13,7 +13,7 @@ from onnxfit.torch_internals.dispatch import in_dispatch_mode
 _LIBRARY = torch.library.Library("onnxfit", "FRAGMENT")
 
 
-def whole_kernel(name: str, compute: Callable[..., Any], fake: Callable[..., Any], schema: str = "") -> Any:
+def define_custom_op(name: str, compute: Callable[..., Any], fake: Callable[..., Any], schema: str = "") -> Any:
     """Register `compute` as the custom operator `onnxfit::<name>`, and return that operator.
 
     `fake` serves tracing: it gives empty tensors with the shapes and strides of the results, none of which may be an
@@ -25,7 +25,7 @@ def whole_kernel(name: str, compute: Callable[..., Any], fake: Callable[..., Any
     return getattr(torch.ops.onnxfit, name).default
 
 
-def whole_kernels_allowed() -> bool:
+def custom_ops_allowed() -> bool:
     """Whether custom operators may be called here. They have no rule for vmap, and no form in ONNX."""
     return not (vmap.in_transform() or is_exporting())
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.runtime.kernels import toolchain
-from onnxfit.runtime.kernels.custom_ops import whole_kernel
+from onnxfit.runtime.kernels.custom_ops import define_custom_op
 from onnxfit.runtime.values import untraced
 from onnxfit.torch_internals.kernels import has_onednn_linear, onednn_linear
 
@@ -43,10 +43,10 @@ def _fake_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 
 # An operator of our own, since torch's compiler takes oneDNN's only with a weight that never changes.
-onednn_product: Product = whole_kernel("onednn_product", _onednn_product, _fake_product)
+onednn_product: Product = define_custom_op("onednn_product", _onednn_product, _fake_product)
 
 
-class Libraries:
+class LibraryChoices:
     """One job's choice of library for each class of shape.
 
     Each choice is a file of its own in `folder`, so that the first job to write it wins.
@@ -84,7 +84,7 @@ class Libraries:
             return "blas"
 
 
-current: Libraries | None = None  # outside `chosen_by_timing`, every product goes to torch's own BLAS
+current: LibraryChoices | None = None  # outside `chosen_by_timing`, every product goes to torch's own BLAS
 
 
 @contextmanager
@@ -92,7 +92,7 @@ def chosen_by_timing(cache_dir: Path) -> Iterator[None]:
     """Within this, large products go to the library that is faster on this machine."""
     global current
     before = current
-    current = Libraries(cache_dir / "matrix-libraries") if has_onednn() else None
+    current = LibraryChoices(cache_dir / "matrix-libraries") if has_onednn() else None
     try:
         yield
     finally:
@@ -143,4 +143,6 @@ def _ones(shape: list[int], is_transposed: bool) -> Tensor:
 
 
 def _machine() -> str:
-    return hashlib.sha256(repr((toolchain.described(toolchain.MODEL), torch.__version__)).encode()).hexdigest()[:16]
+    return hashlib.sha256(
+        repr((toolchain.describe_cpu(toolchain.CPU_MODEL_FIELDS), torch.__version__)).encode()
+    ).hexdigest()[:16]

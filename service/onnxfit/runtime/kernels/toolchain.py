@@ -18,8 +18,8 @@ from tempfile import TemporaryDirectory
 import torch
 
 # The fields of /proc/cpuinfo that give the processor's model, and its instruction sets, on x86 and on Arm.
-MODEL = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
-INSTRUCTIONS = ("flags", "Features")
+CPU_MODEL_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+CPU_INSTRUCTION_FIELDS = ("flags", "Features")
 
 _USUAL_COMPILERS = ("g++", "clang++")
 _LIBRARY = "library.so"
@@ -74,7 +74,7 @@ def load_library(code: bytes, scratch: Path) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
 
 
-def described(fields: tuple[str, ...]) -> list[str]:
+def describe_cpu(fields: tuple[str, ...]) -> list[str]:
     """Describe the processor for a cache key: its architecture, and these fields of its first core in /proc/cpuinfo."""
     architecture = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:

@@ -11,7 +11,7 @@ from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported
 
 # Activations by the name that other operators' attributes use, in lower case. Each takes its parameters by position.
-BY_NAME: dict[str, Callable[..., Tensor]] = {
+ACTIVATIONS_BY_NAME: dict[str, Callable[..., Tensor]] = {
     "affine": lambda x, alpha, beta: alpha * x + beta,
     "clip": torch.clamp,
     "elu": F.elu,

@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from onnxfit.errors import StorageAway, Unavailable, first_line
+from onnxfit.errors import StorageUnreachable, Unavailable, first_line
 from onnxfit.store.db import tables
 from onnxfit.store.db.database import Database
 
@@ -54,7 +54,7 @@ def explaining_failures(outcome: str) -> Iterator[None]:
         yield
     except sa.exc.SQLAlchemyError as error:
         raise Unavailable(f"The database failed: {first_line(error)}. {outcome}") from error
-    except StorageAway as error:
-        raise StorageAway(f"{error.detail} {outcome}") from error
+    except StorageUnreachable as error:
+        raise StorageUnreachable(f"{error.detail} {outcome}") from error
     except OSError as error:
         raise Unavailable(f"A file cannot be read or written: {error}. {outcome}") from error

@@ -2,7 +2,7 @@
 
 s3fs opens and closes the connection, and runs its event loop. The requests go to the aiobotocore client that it
 returns, since a file system's interface has no place for checksums or for a deadline on each request. Every failure is
-raised as `StorageAway`.
+raised as `StorageUnreachable`.
 """
 
 import base64
@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnxfit.errors import StorageAway, missing_extra
+from onnxfit.errors import StorageUnreachable, missing_extra
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ _ADVICE = {
 }
 
 
-class _RequestFailed(StorageAway):
+class _RequestFailed(StorageUnreachable):
     """A request to the store failed. `kind` is S3's error code, or else the name of the exception.
 
     The message gives only that kind: the store's own words may quote a key, and `/readyz` is open to all.
@@ -114,7 +114,7 @@ class Bucket:
             parts = {"Parts": list(_map_in_parallel(send, part_numbers))}
             self._call("complete_multipart_upload", name, _SLOW_CALL_BYTES, MultipartUpload=parts, **upload)
         except BaseException:
-            with suppress(StorageAway):
+            with suppress(StorageUnreachable):
                 self._call("abort_multipart_upload", name, **upload)
             raise
 

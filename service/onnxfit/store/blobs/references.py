@@ -19,7 +19,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from onnxfit.errors import Conflict, NotFound, StorageAway, Unavailable, first_line
+from onnxfit.errors import Conflict, NotFound, StorageUnreachable, Unavailable, first_line
 from onnxfit.store.blobs.storage import Content, FileUse, Storage, StoredFile
 from onnxfit.store.blobs.storage_id import link_storage
 from onnxfit.store.db.database import Database, Now, draw_on_reserve, lock, owning_project
@@ -94,19 +94,19 @@ class Files:
         """Whether the storage can be reached."""
         try:
             self.require_storage()
-        except StorageAway:
+        except StorageUnreachable:
             return False
         return True
 
     def require_storage(self) -> None:
-        """Raise `StorageAway` unless the storage answers with this database's id.
+        """Raise `StorageUnreachable` unless the storage answers with this database's id.
 
         Call it before taking a file for lost.
         """
         with suppress(OSError):
             if self._storage.read_id() == self._storage_id:
                 return
-        raise StorageAway("The storage cannot be reached, or is no longer mounted. Try again shortly.")
+        raise StorageUnreachable("The storage cannot be reached, or is no longer mounted. Try again shortly.")
 
     @contextmanager
     def adding(
@@ -160,7 +160,7 @@ class Files:
             self.require_storage()
         try:
             self._storage.put(file, stored, keep_copy)
-        except StorageAway:
+        except StorageUnreachable:
             self._in_doubt[stored.location] = time.monotonic() + _LATE_ARRIVAL_SECONDS
             raise
 
@@ -207,7 +207,7 @@ class Files:
         for seq, location in dead:
             try:
                 self._storage.remove(location)
-            except (OSError, StorageAway) as error:
+            except (OSError, StorageUnreachable) as error:
                 log.warning("An unused file could not be removed: %s", error)
                 if self.has_storage():  # only this file fails, which must not hold up the others
                     continue

@@ -9,19 +9,19 @@ import sqlalchemy as sa
 
 from onnxfit.store.db.tables import counters
 
-Counter = tuple[str, str]  # a name, and the value of its one label or ""
+CounterKey = tuple[str, str]  # a name, and the value of its one label or ""
 
 BUCKET_SECONDS = (0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 24 * 3600, 7 * 24 * 3600)
 BOUNDS = (*map(str, BUCKET_SECONDS), "+Inf")  # the labels of a histogram
 _SHARDS = 64  # a row stays locked until its transaction ends, so on PostgreSQL one row would make workers take turns
 
 
-def add(tx: sa.Connection, amounts: Mapping[Counter, float]) -> None:
+def add(tx: sa.Connection, amounts: Mapping[CounterKey, float]) -> None:
     """Add to counters when this transaction commits.
 
     They are written last, and in one order, so that they cannot cause a deadlock.
     """
-    pending: dict[Counter, float] = tx.get_execution_options()["counts"]
+    pending: dict[CounterKey, float] = tx.get_execution_options()["counts"]
     for counter, amount in amounts.items():
         pending[counter] = pending.get(counter, 0) + amount
 
@@ -32,7 +32,7 @@ def observe(tx: sa.Connection, name: str, seconds: float) -> None:
     add(tx, {(name, bound): 1, (f"{name}_sum", ""): max(seconds, 0)})
 
 
-def flush(tx: sa.Connection, amounts: Mapping[Counter, float]) -> None:
+def flush(tx: sa.Connection, amounts: Mapping[CounterKey, float]) -> None:
     """Write a transaction's pending amounts. `Database.write` calls it just before the commit."""
     shard = random.randrange(_SHARDS) if tx.dialect.name == "postgresql" else 0
     values: dict[str, object] = {"shard": shard}
@@ -41,7 +41,7 @@ def flush(tx: sa.Connection, amounts: Mapping[Counter, float]) -> None:
     tx.execute(_upsert(len(amounts)), values)
 
 
-def totals(tx: sa.Connection) -> dict[Counter, float]:
+def totals(tx: sa.Connection) -> dict[CounterKey, float]:
     """Every counter's value, summed over its shards."""
     query = sa.select(counters.c.name, counters.c.label, sa.func.sum(counters.c.value))
     return {(name, label): total for name, label, total in tx.execute(query.group_by("name", "label"))}

@@ -85,7 +85,7 @@ class Database:
         Keep it short, and never nest it: SQLite has one writer at a time.
         """
         topics: list[str] = []
-        counts: dict[counters.Counter, float] = {}
+        counts: dict[counters.CounterKey, float] = {}
         options: dict[str, Any] = {"writes": True, "project": self.project, "topics": topics, "counts": counts}
         options["draw_on_reserve"] = self.draw_on_reserve
         with self._holding_write_lock(), self.engine.connect() as tx, tx.execution_options(**options).begin():

@@ -5,7 +5,7 @@ import sqlite3
 
 import sqlalchemy as sa
 
-from onnxfit.errors import StorageAway, StorageFull, Unavailable
+from onnxfit.errors import StorageFull, StorageUnreachable, Unavailable
 
 _POSTGRESQL_FULL = "53100"
 _POSTGRESQL_TRANSIENT = ("25006", "25P03")  # read-only, as in a failover; ended for being idle in a transaction
@@ -14,7 +14,7 @@ _POSTGRESQL_PAST_A_LIMIT = "54"  # the class of statements that are too large or
 
 def outage_of(error: BaseException) -> Unavailable | None:
     """The error to show a user if `error` is an outage, so that trying again later may help. None for any other."""
-    if isinstance(error, StorageFull | StorageAway):
+    if isinstance(error, StorageFull | StorageUnreachable):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return StorageFull(StorageFull.advice)

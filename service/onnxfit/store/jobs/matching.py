@@ -9,7 +9,7 @@ from functools import cache
 
 import sqlalchemy as sa
 
-from onnxfit.errors import StorageFull, about_unusable, listed
+from onnxfit.errors import StorageFull, explain_unusable_gpus, listed
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.resources import Capacity
 from onnxfit.spec import JobSpec
@@ -107,5 +107,5 @@ def why_waiting(spec: JobSpec, offers: Collection[Capacity]) -> Notice | None:
         )
     reasons: list[str] = []
     for offer in offers:
-        reasons += about_unusable(offer.unusable_for(spec.device))
+        reasons += explain_unusable_gpus(offer.unusable_for(spec.device))
     return Notice(code="no_suitable_worker", detail=" ".join([detail, *dict.fromkeys(reasons)]))

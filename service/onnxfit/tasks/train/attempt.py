@@ -72,8 +72,7 @@ def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
         check.write_result()
 
         # A small job trains on all its rows, so its score comes from further runs that each hold some out.
-        for fold in range(len(plan.folds)):
-            fitter.train_fold(fold)
+        for fold in fitter.train_folds():
             check.score_fold(fold)
 
         # Return the new file if it is better on unseen rows, and else the uploaded weights.

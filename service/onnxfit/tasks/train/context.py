@@ -1,5 +1,6 @@
 """What the parts of an attempt share, and what each way of fitting the weights provides."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -52,5 +53,5 @@ class Fitter(Protocol):
     def close(self) -> None:
         """Free the optimizer's state, so that writing the result needs no more memory than training did."""
 
-    def train_fold(self, fold: int) -> None:
-        """Leave the module with the weights that the job gives without this fold's held-out rows."""
+    def train_folds(self) -> Iterator[int]:
+        """Yield each fold's number, while the module holds the weights that the job gives without that fold's rows."""

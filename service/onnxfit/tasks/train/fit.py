@@ -95,11 +95,18 @@ class GradientFitter:
         self._trainer = None
         self._while_training.close()
 
-    def train_fold(self, fold: int) -> None:
+    def train_folds(self) -> Iterator[int]:
+        plan = self._setup.plan
+        with closing(self._run_reporter()) as run_reporter:
+            for fold in range(len(plan.folds)):
+                self._train_fold(fold, run_reporter)
+                yield fold
+
+    def _train_fold(self, fold: int, run_reporter: RunReporter) -> None:
         plan = self._setup.plan
         train_rows, _ = plan.fold(fold)
         setup = self._setup.on_rows(train_rows)
-        with self._training_mode(), closing(self._run_reporter()) as run_reporter, closing(setup.engine()) as engine:
+        with self._training_mode(), closing(setup.engine()) as engine:
             setup.run(engine, partial(run_reporter.show, "fold", fold + 1), bool(plan.spec.back_off))
 
     @contextmanager

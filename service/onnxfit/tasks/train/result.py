@@ -25,7 +25,7 @@ from onnxfit.training.disk import require_room
 from onnxfit.training.evaluation import requirements
 from onnxfit.training.evaluation.comparison import has_too_few_rows, is_clearly_better
 from onnxfit.training.evaluation.joined_batches import steps_to_join
-from onnxfit.training.evaluation.output_invariants import broken_promises
+from onnxfit.training.evaluation.output_invariants import broken_invariants
 from onnxfit.training.evaluation.scoring import Measurement, Scorer, by_reference, evaluate_file
 from onnxfit.training.evaluation.verification import verify, verify_loss_graphs
 from onnxfit.training.loop import divergence
@@ -91,10 +91,8 @@ class ResultCheck:
         path = write_back(plan.source, weights, plan.metadata(), self._result_folder)
         model = open_model(path, self._result_folder)
         runner = self._verified_runner(model, "the retrained model")
-        if violations := broken_promises(plan, model):
-            detail = (
-                f"{violations[0]} No model is returned. Lower the rate, or `freeze` tensors that are not weights."
-            )
+        if violations := broken_invariants(plan, model):
+            detail = f"{violations[0]} No model is returned. Lower the rate, or `freeze` tensors that are not weights."
             self._disqualify(TrainingFailed(detail, "structure_broken"))
             return
         scores = evaluate_file(plan, module, runner, plan.measured)

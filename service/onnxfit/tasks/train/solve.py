@@ -1,6 +1,7 @@
 """Fits a job's weights with the L-BFGS solver: choose the `pull`, restore, and run epochs until it converges."""
 
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -90,8 +91,10 @@ class SolverFitter:
         self._solver = None  # before the allocator hands memory back
         self._while_solving.close()
 
-    def train_fold(self, fold: int) -> None:
-        self._folds[fold].restore()
+    def train_folds(self) -> Iterator[int]:
+        for fold, weights in enumerate(self._folds):
+            weights.restore()
+            yield fold
 
 
 def _with_auto_resolved(solver: Solver, assignment: Assignment, channel: Channel) -> Plan:

@@ -11,7 +11,7 @@ from tempfile import mkdtemp
 import psutil
 
 from onnxfit.runtime.kernels import toolchain
-from onnxfit.runtime.kernels.code_cache import CodeCache, Entry
+from onnxfit.runtime.kernels.code_cache import CacheEntry, CodeCache
 from onnxfit.training.compiling import graph_pickle
 from onnxfit.training.compiling.loading import CompiledStep, load
 from onnxfit.training.compiling.request import CompileRequest, inductor_settings
@@ -27,7 +27,7 @@ class Compilation:
 
     def __init__(self, trace: Trace, cache: CodeCache, scratch: Path) -> None:
         self.trace, self.cache, self.scratch = trace, cache, scratch
-        self.entry: Entry | None = cache.get(trace.key)
+        self.entry: CacheEntry | None = cache.get(trace.key)
         self.process: subprocess.Popen[bytes] | None = None
 
     def load(self) -> CompiledStep | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.errors import first_line
-from onnxfit.runtime.kernels.code_cache import CodeCache, Entry
+from onnxfit.runtime.kernels.code_cache import CacheEntry, CodeCache
 from onnxfit.runtime.kernels.toolchain import load_library
 from onnxfit.torch_internals.generated_code import extern_kernel, load_triton_module
 from onnxfit.training.compiling.native import NativeFunction, NativeLibrary
@@ -56,7 +56,7 @@ class CompiledStep:
     cpu_code: CpuCode | None = None
 
 
-def load(entry: Entry, cache: CodeCache, scratch: Path) -> CompiledStep:
+def load(entry: CacheEntry, cache: CodeCache, scratch: Path) -> CompiledStep:
     """Load a compiled step from its files. Raises `NotCompilable` if that fails."""
     try:
         constants = {}

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from onnxfit.runtime.kernels.custom_ops import whole_kernel
+from onnxfit.runtime.kernels.custom_ops import define_custom_op
 from onnxfit.torch_internals.dispatch import schema_of
 
 
 def _alias_of(operator: Any) -> Any:
     """Define `onnxfit::<name>`, which has the operator's signature and calls it."""
     name, bracket, rest = schema_of(operator).removeprefix("aten::").partition("(")
-    return whole_kernel(name, operator, lambda *args, **kwargs: operator(*args, **kwargs), bracket + rest)
+    return define_custom_op(name, operator, lambda *args, **kwargs: operator(*args, **kwargs), bracket + rest)
 
 
 _OPERATORS = (torch.ops.aten.max_pool2d_with_indices.default, torch.ops.aten.max_pool2d_with_indices_backward.default)

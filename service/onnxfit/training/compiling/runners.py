@@ -39,7 +39,7 @@ class EagerRunner:
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
         measures = []
         for at, (batch, rate) in enumerate(zip(batches.each(self.step.device), rates.tolist(), strict=True)):
-            seed_draws(self.step, steps[at])
+            seed_random_operators(self.step, steps[at])
             if self.padding and batches.lengths is not None:
                 batch = self.padding.cut(batch, batches.lengths[at])
             measures.append(self.step.eager(batch, rate, batches.rows_of_all))
@@ -59,7 +59,7 @@ class CallingRunner:
         measures = []
         factors = self.step.factors(rates)
         for at, batch in enumerate(batches.each(self.step.device)):
-            seed_draws(self.step, steps[at])
+            seed_random_operators(self.step, steps[at])
             measures.append(self.take_step(batch, factors[at].clone()))  # compiled kernels count on aligned arguments
         self.step.count_updates(len(steps))
         return torch.stack(measures).cpu().numpy()
@@ -91,7 +91,7 @@ def runner_for(step: Step, trace: Trace, compiled: CompiledStep) -> StepRunner:
     return CallingRunner(step, trace, compiled.function)
 
 
-def seed_draws(step: Step, number: int) -> None:
+def seed_random_operators(step: Step, number: int) -> None:
     """Seed the model's random operators for the step `number`.
 
     Their numbers follow from the job's seed, the step and the rank alone, so a resumed job repeats them.

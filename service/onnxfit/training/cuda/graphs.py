@@ -11,7 +11,7 @@ from torch import Tensor
 from onnxfit.errors import first_line
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
-from onnxfit.training.compiling.runners import seed_draws
+from onnxfit.training.compiling.runners import seed_random_operators
 from onnxfit.training.cuda.gpu import GraphRecorder, Work
 from onnxfit.training.cuda.memory import SpareMemory, is_out_of_memory
 from onnxfit.training.cuda.steps import DeviceStep
@@ -84,7 +84,7 @@ class GraphRunner:
     def _replay(self, captured: _CapturedStep, arguments: list[Tensor], number: int, result: Tensor) -> None:
         for buffer, argument in zip(captured.arguments, arguments, strict=True):
             buffer.copy_(argument)
-        seed_draws(self.step, number)  # a replay starts from the generator's present seed and offset
+        seed_random_operators(self.step, number)  # a replay starts from the generator's present seed and offset
         captured.replay()
         result.copy_(captured.measures)
 
@@ -102,7 +102,7 @@ class GraphRunner:
                 # The runtime keeps the constants of its latest shapes only, and other lengths or a validation may have
                 # come between. To copy them again is no wait that the graph would have.
                 self.device_step.place_constants(arguments[:-1])
-            seed_draws(self.step, number)
+            seed_random_operators(self.step, number)
             work = partial(self._work, arguments, result)
             if self._recorder and is_full:
                 return self._recorder.warm_up(work)

@@ -42,7 +42,7 @@ class _Invariant:
     is_evidence: Callable[[list[CallOutputs]], bool] = lambda _: True  # whether keeping it here is no accident
 
 
-def broken_promises(plan: Plan, retrained: OnnxFile) -> list[str]:
+def broken_invariants(plan: Plan, retrained: OnnxFile) -> list[str]:
     """Return a sentence for each invariant of `plan.model` that `retrained` breaks.
 
     Outputs that need inputs which the job does not feed are left out.

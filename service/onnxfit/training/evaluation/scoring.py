@@ -30,7 +30,7 @@ from onnxfit.training.objective.tally import CurveLayout, RunningMeans
 from onnxfit.training.row_independence import rows_are_independent
 
 
-class Summary(NamedTuple):
+class ScoreSummary(NamedTuple):
     """The three numbers that decisions in training go by. The last two are NaN for a loss that has no such measure."""
 
     loss: float
@@ -52,10 +52,10 @@ class Measurement:
     row_losses: Array  # each row's part of the loss
     row_hits: Array | None  # how many of each row's labels are right, if any loss classifies
 
-    def summary(self) -> Summary:
+    def summary(self) -> ScoreSummary:
         """Average the skill and the quality over the losses that have them."""
         if not self.metrics:
-            return Summary(self.scores["loss"], math.nan, math.nan)
+            return ScoreSummary(self.scores["loss"], math.nan, math.nan)
         skills, qualities = [], []
         for metrics in self.metrics.values():
             skills.append(metrics.skill())
@@ -63,7 +63,7 @@ class Measurement:
                 qualities.append(metrics.skill())
             else:
                 qualities.append(metrics.score("accuracy"))
-        return Summary(self.scores["loss"], float(np.mean(skills)), float(np.mean(qualities)))
+        return ScoreSummary(self.scores["loss"], float(np.mean(skills)), float(np.mean(qualities)))
 
     def no_better_than_a_constant(self) -> list[str]:
         """The losses on which always giving the same answer would do as well."""

@@ -20,7 +20,7 @@ from onnxfit.planning.sizes import one_call
 from onnxfit.runtime.batches import as_values
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.reference import reference_runner_for
-from onnxfit.runtime.registry import draws_in_inference
+from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy
 from onnxfit.training.evaluation.scoring import by_module, by_reference
 
@@ -47,9 +47,9 @@ def verify(plan: Plan, module: OnnxModule, model: OnnxFile, runner: ReferenceRun
         model = model.for_inference()
         runner = reference_runner_for(model, plan.readings)
     tolerance = _tolerance(plan)
-    is_random = any(draws_in_inference(node) for node in plan.program.graph.walk())
+    is_random = any(is_random_in_inference(node) for node in plan.program.graph.walk())
     if is_random:
-        differences = _compare_nodes(plan, module, model, adopts_reference=draws_in_inference)
+        differences = _compare_nodes(plan, module, model, adopts_reference=is_random_in_inference)
         gap = max(differences[reading.name].gap for reading in plan.readings)
     else:
         batch = plan.train.batch(next(plan.train.in_order(_row_count(plan))))
@@ -151,7 +151,7 @@ def _compare_nodes(
                 continue
             # A node with a body may magnify the rounding of the nodes inside it.
             on_equal_inputs = equal.issuperset(node.inputs) and not node.subgraphs
-            gap = 0.0 if draws_in_inference(node) else _gap(to_numpy(ours), theirs[name])
+            gap = 0.0 if is_random_in_inference(node) else _gap(to_numpy(ours), theirs[name])
             differences[name] = _Difference(node, gap, on_equal_inputs)
             if adopts_reference(node) and math.isfinite(gap):
                 equal.add(name)

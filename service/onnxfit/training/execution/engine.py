@@ -11,12 +11,12 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.values import on_device
 from onnxfit.system import liveness
-from onnxfit.training.compiling.runners import EagerRunner, RunnerMaker, StepRunner, runner_for, seed_draws
+from onnxfit.training.compiling.runners import EagerRunner, RunnerMaker, StepRunner, runner_for, seed_random_operators
 from onnxfit.training.cuda.feeding import DeviceFeeder
 from onnxfit.training.cuda.gpu import gpu_for
 from onnxfit.training.cuda.runners import GpuRunners
 from onnxfit.training.cuda.unrepeatable import unrepeatable_operators
-from onnxfit.training.evaluation.scoring import Summary, evaluate_module
+from onnxfit.training.evaluation.scoring import ScoreSummary, evaluate_module
 from onnxfit.training.execution.compile_policy import CompileContext, CompilePolicy
 from onnxfit.training.replicas.additivity import refuse_groups_in_turn
 from onnxfit.training.replicas.feeding import SharedFeeder
@@ -86,15 +86,15 @@ class Engine:
         plan = self.plan
         return self._measure(["loss", *plan.reported], lambda: evaluate_module(plan, self.step.module, examples).scores)
 
-    def summary(self, examples: Examples) -> Summary:
+    def summary(self, examples: Examples) -> ScoreSummary:
         """Score the weights as they are, without the cost of the job's metrics."""
         plan = replace(self.plan, reported={})
 
         def measure() -> dict[str, float]:
             return evaluate_module(plan, self.step.module, examples).summary()._asdict()
 
-        seed_draws(self.step, 0)  # some models draw in inference too
-        return Summary(**self._measure(Summary._fields, measure))
+        seed_random_operators(self.step, 0)  # some models draw in inference too
+        return ScoreSummary(**self._measure(ScoreSummary._fields, measure))
 
     def objective(self, examples: Examples) -> float:
         """Compute what the steps minimise, without the penalties on weights, as a mean over these rows."""
@@ -129,7 +129,7 @@ class Engine:
 
     def calibrate(self) -> None:
         """Find fp16's first loss scale."""
-        seed_draws(self.step, 0)
+        seed_random_operators(self.step, 0)
         self.step.calibrate(self.step.batch(self.plan.train.rows[: self.batch_size]))
 
     def rehearse(self) -> None:

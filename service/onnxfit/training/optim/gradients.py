@@ -35,7 +35,7 @@ class SparseRows:
 Gradients = dict[str, Tensor | SparseRows]
 
 
-class Accumulator:
+class GradientAccumulator:
     """Gradients, added up over the batches of one step."""
 
     def __init__(self) -> None:

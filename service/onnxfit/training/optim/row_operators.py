@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.kernels.custom_ops import whole_kernel
+from onnxfit.runtime.kernels.custom_ops import define_custom_op
 
 
 def _shared_places(indices: Tensor) -> Tensor:
@@ -20,10 +20,10 @@ def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     return rows.new_zeros(rows.shape).index_add_(0, places, rows)
 
 
-shared_places = whole_kernel(
+shared_places = define_custom_op(
     "shared_places", _shared_places, lambda indices: indices.new_empty(indices.shape, dtype=torch.int64)
 )
-take_rows = whole_kernel(
+take_rows = define_custom_op(
     "take_rows", _take_rows, lambda table, indices: table.new_empty((len(indices), *table.shape[1:]))
 )
-sum_rows = whole_kernel("sum_rows", _sum_rows, lambda rows, _: rows.new_empty(rows.shape))
+sum_rows = define_custom_op("sum_rows", _sum_rows, lambda rows, _: rows.new_empty(rows.shape))

@@ -14,7 +14,7 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.registry import draws_in_inference
+from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.runtime.values import on_device
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.training.objective.objective import Objective
@@ -39,7 +39,7 @@ def probe_additivity(plan: Plan, module: OnnxModule) -> Additivity:
     _refuse_statistics_out_of_step(plan)
     objective = Objective(plan, module)
     objective.low_precision = None
-    is_random = any(map(draws_in_inference, plan.program.graph.walk()))
+    is_random = any(map(is_random_in_inference, plan.program.graph.walk()))
     probes: list[_Probe] = []
     random = np.random.default_rng(0)
     torch.manual_seed(0)  # every step seeds its own draws

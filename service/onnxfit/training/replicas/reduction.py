@@ -5,14 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.collectives import Sums
-from onnxfit.training.optim.gradients import Accumulator
+from onnxfit.runtime.collectives import ReplicaSums
+from onnxfit.training.optim.gradients import GradientAccumulator
 from onnxfit.training.team import Team
 
 _BUCKET_BYTES = 2**25  # small tensors travel together, and no copy holds all gradients at once
 
 
-def sum_dense(own: Accumulator, weights: Mapping[str, Tensor], losses: list[Tensor], sums: Sums) -> list[Tensor]:
+def sum_dense(
+    own: GradientAccumulator, weights: Mapping[str, Tensor], losses: list[Tensor], sums: ReplicaSums
+) -> list[Tensor]:
     """All-reduce the dense gradients in `own`, in place, together with the losses. Returns the summed losses.
 
     A replica whose rows took another branch has no gradient for a weight. If none has one, the weight gets no update.
@@ -45,7 +47,7 @@ def sum_dense(own: Accumulator, weights: Mapping[str, Tensor], losses: list[Tens
     return tensors[len(weights) + 1 :]
 
 
-def gather_rows(own: Accumulator, tables: Mapping[str, Tensor], team: Team) -> None:
+def gather_rows(own: GradientAccumulator, tables: Mapping[str, Tensor], team: Team) -> None:
     """Give `own` the gradient rows that any replica has for the sparse tables. Whole tables are never sent."""
     mine: list[Tensor] = []
     for name, table in tables.items():

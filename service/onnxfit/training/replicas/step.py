@@ -10,10 +10,10 @@ from torch import Tensor
 from onnxfit.graph.stored import Array
 from onnxfit.losses.base import Count
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.collectives import SharedBatch, Sums, sharing
+from onnxfit.runtime.collectives import ReplicaSums, SharedBatch, sharing_batch
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.training.objective.objective import sum_over_batches, total
-from onnxfit.training.optim.gradients import Accumulator, LossScale
+from onnxfit.training.optim.gradients import GradientAccumulator, LossScale
 from onnxfit.training.replicas.reduction import gather_rows, sum_dense
 from onnxfit.training.replicas.shares import BatchPart, ReplicaShare
 from onnxfit.training.step.step import Step, StepTotals
@@ -49,14 +49,14 @@ class ReplicatedStep(Step):
         rows_of_all: int | None,
     ) -> StepTotals:
         share = self.share_of(rows_of_all or self._full_size)
-        sums, own = Sums(), Accumulator()
+        sums, own = ReplicaSums(), GradientAccumulator()
         batches = _split_batches(flat_batch, share)
         counts = self._counts(batches, share, sums)
 
         by_batch: list[list[Tensor]] = []
         for part, batch in batches:
             tables = self._tables(weights)
-            with sharing(SharedBatch(sums, part.rows_of_all, part.is_stand_in)):
+            with sharing_batch(SharedBatch(sums, part.rows_of_all, part.is_stand_in)):
                 values = self.objective.values(batch, {**weights, **tables}, counts)
             losses = [_as_share(value, power, part) for value, power in zip(values, self._powers, strict=True)]
             own_penalties = [penalty / self.team.size for penalty in penalties]  # every replica adds its part
@@ -69,7 +69,9 @@ class ReplicatedStep(Step):
         gather_rows(own, {name: weights[name] for name in self.sparse}, self.team)
         return StepTotals(own.gradients(), values, counts, share.rows_of_all)
 
-    def _counts(self, batches: list[tuple[BatchPart, list[Any]]], share: ReplicaShare, sums: Sums) -> list[Count]:
+    def _counts(
+        self, batches: list[tuple[BatchPart, list[Any]]], share: ReplicaShare, sums: ReplicaSums
+    ) -> list[Count]:
         """Return each loss's count over all replicas.
 
         Counts that are plain numbers follow from the step's size, and need no exchange.

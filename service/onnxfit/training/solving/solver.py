@@ -19,7 +19,7 @@ from onnxfit.training.solving.model import SolverModel
 from onnxfit.training.solving.problem import SolverProblem, WeightedRows
 from onnxfit.training.solving.pull import choose_pull
 from onnxfit.training.solving.rows import FeatureReader
-from onnxfit.training.trials.trial import parts_of
+from onnxfit.training.trials.trial import trial_splits
 
 # The share of the objective that a pass must gain. Only a linear model has one best solution, worth finding exactly.
 # Trees have far more coordinates than the rows can tell apart, and most further steps would only shuffle those.
@@ -68,7 +68,7 @@ class Solver:
 
         A pull weighs against the sum of the losses and not their mean, so the sample's carries over to all rows.
         """
-        plan, parts = self.plan, parts_of(self.plan)
+        plan, parts = self.plan, trial_splits(self.plan)
         parts = parts[: -(-_ROWS_TO_SCORE // len(parts[0][1].rows))]
         runs = self._among_training_rows([train for train, _ in parts]).sample(self._sampled, plan.spec.seed)
         if plan.validation:

@@ -19,7 +19,7 @@ from onnxfit.training.initialisation import nonzero_places
 from onnxfit.training.objective.anchor import Anchor
 from onnxfit.training.objective.objective import Objective, sum_over_batches, total
 from onnxfit.training.objective.tally import CurveLayout
-from onnxfit.training.optim.gradients import Accumulator, Gradients, LossScale, clip, mask, numbers
+from onnxfit.training.optim.gradients import GradientAccumulator, Gradients, LossScale, clip, mask, numbers
 from onnxfit.training.optim.groups import NewRows, WeightGroup
 from onnxfit.training.team import Team
 
@@ -207,7 +207,7 @@ class Step:
         """Add up the gradients of a step's batches, of which there are several with `accumulation`."""
         rows, size = len(flat_batch[0]), self.spec.batch_size
         counts = self.objective.counts(flat_batch)  # of the whole step, so that the batches' losses add up to its mean
-        accumulator = Accumulator()
+        accumulator = GradientAccumulator()
         by_batch = []
         for start in range(0, rows, size):
             batch = flat_batch
@@ -225,7 +225,7 @@ class Step:
 
     def _backward(
         self,
-        accumulator: Accumulator,
+        accumulator: GradientAccumulator,
         losses: list[Tensor],
         penalties: list[Tensor],
         weights: Mapping[str, Tensor],

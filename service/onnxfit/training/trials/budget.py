@@ -3,7 +3,7 @@
 from onnxfit.planning.cost import Cost
 from onnxfit.planning.length import USUAL_EPOCHS, Length
 from onnxfit.planning.plan import Plan
-from onnxfit.training.trials.trial import Part
+from onnxfit.training.trials.trial import TrialSplit
 
 # Trials may take this long, plus this share of the job's own steps.
 _FREE_SECONDS, _SHARE_OF_THE_JOB = 2.5, 0.25
@@ -18,7 +18,7 @@ _FORWARD_PASS = 1 / 3  # of a step
 class TrialBudget:
     """Counts down the steps that trials may still take, and chooses their lengths."""
 
-    def __init__(self, plan: Plan, cost: Cost, parts: list[Part]) -> None:
+    def __init__(self, plan: Plan, cost: Cost, parts: list[TrialSplit]) -> None:
         size, job_per_epoch = plan.length.rows_per_step, plan.length.steps_per_epoch
         step_seconds = cost.of_step(size)
         self.most_epochs = plan.length.epochs

@@ -13,7 +13,7 @@ from onnxfit.planning.length import USUAL_EPOCHS
 from onnxfit.training import initialisation
 from onnxfit.training.trials.budget import FEWEST_TRIALS, TrialBudget
 from onnxfit.training.trials.runs import RunSetup
-from onnxfit.training.trials.trial import Recipe, Trials, parts_of
+from onnxfit.training.trials.trial import Recipe, Trials, trial_splits
 
 _MOST_TRIALS_OF_A_LENGTH = 16
 _UNCHANGED = 0.002  # a loss that moves by a smaller share has not changed
@@ -43,7 +43,9 @@ class _RateSearch:
         plan = setup.plan
         self.setup, self.spec, self.show = setup, plan.spec, show
         self.count = 0  # of the trials so far
-        self.budget = TrialBudget(plan, Cost.of(plan.program, plan.train, plan.trained, setup.module), parts_of(plan))
+        self.budget = TrialBudget(
+            plan, Cost.of(plan.program, plan.train, plan.trained, setup.module), trial_splits(plan)
+        )
         self.trials = Trials(setup, self.budget.parts, self.budget.judged_rows, self._show)
         self.losses: dict[Recipe, float] = {}
 

@@ -14,15 +14,15 @@ from onnxfit.planning.plan import Plan
 from onnxfit.planning.validation import held_out
 from onnxfit.planning.weights.groups import GroupPlan
 from onnxfit.targets.terms import LossTerm
-from onnxfit.training.compiling.runners import seed_draws
-from onnxfit.training.evaluation.scoring import Summary
+from onnxfit.training.compiling.runners import seed_random_operators
+from onnxfit.training.evaluation.scoring import ScoreSummary
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.optim.rules import rule_for
 from onnxfit.training.trials.runs import RunSetup
 from onnxfit.training.trials.statistics import settle_statistics
 
 RUNG = math.sqrt(10)  # the ratio between neighbouring learning rates in the search
-Part = tuple[Examples, Examples]  # the rows that a trial trains on, and those that it is scored on
+TrialSplit = tuple[Examples, Examples]  # the rows that a trial trains on, and those that it is scored on
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Recipe:
 class Trials:
     """Runs trials of one job, and scores them. It first scores the untrained model, for comparison."""
 
-    def __init__(self, setup: RunSetup, parts: list[Part], judged_rows: int, show: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, setup: RunSetup, parts: list[TrialSplit], judged_rows: int, show: Callable[[int, int], None]
+    ) -> None:
         """A trial runs once for each of the `parts`, and is scored on up to `judged_rows` rows of each.
 
         `show` is told the steps that a trial has taken, and all its steps.
@@ -98,10 +100,10 @@ class Trials:
         rate = float(f"{self._first_rates[group.place] * RUNG**rung:.2g}")
         return replace(group, optimizer=group.optimizer.model_copy(update={"learning_rate": rate}))
 
-    def _on_old_rows(self, engine: Engine) -> Summary | None:
+    def _on_old_rows(self, engine: Engine) -> ScoreSummary | None:
         return engine.summary(self._old_rows) if self._old_rows else None
 
-    def _score(self, new: Summary, old: Summary | None) -> float:
+    def _score(self, new: ScoreSummary, old: ScoreSummary | None) -> float:
         """Mix the loss on the new rows with that on the preserved ones. It is infinite if those lose too much."""
         loss, preserve = new.loss, self._setup.plan.spec.preserve
         if old and preserve and self._old_at_start:
@@ -114,7 +116,7 @@ class Trials:
         return float(np.average(losses, weights=[len(held.rows) for _, held in self.parts]))
 
 
-def _summary(engine: Engine, held: Examples) -> Summary:
+def _summary(engine: Engine, held: Examples) -> ScoreSummary:
     """Score the model on the held-out rows.
 
     Their loss alone would not show what is forgotten, so any pull towards the starting outputs counts too.
@@ -125,7 +127,7 @@ def _summary(engine: Engine, held: Examples) -> Summary:
     return summary
 
 
-def parts_of(plan: Plan) -> list[Part]:
+def trial_splits(plan: Plan) -> list[TrialSplit]:
     """Split the rows for trials: into each of the job's folds, or else once.
 
     A job with no validation is to fit its own rows, but not by ruining the model for all others. So half of the rows
@@ -154,7 +156,7 @@ def _first_rate(plan: Plan, group: GroupPlan, engine: Engine) -> float:
     """Guess a group's learning rate, for the search to start from."""
 
     def gradient_size() -> float:
-        seed_draws(engine.step, 0)
+        seed_random_operators(engine.step, 0)
         rows = engine.plan.train.sample(engine.batch_size, plan.spec.seed).rows
         return engine.step.gradient_size(engine.step.batch(rows), group.weights)
 

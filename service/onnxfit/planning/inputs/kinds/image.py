@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from onnxfit.data.binding import columns_of
 from onnxfit.data.images.decoded import DecodedImages
-from onnxfit.data.images.transform import Transform
+from onnxfit.data.images.transform import ImageTransform
 from onnxfit.data.lazy import Column, FileColumn, LazyColumn, blocks
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
@@ -57,7 +57,7 @@ def _recorded(model: OnnxFile, input_name: str, column: str) -> Image | None:
     return next((entry for entry in candidates if isinstance(entry, Image)), None)
 
 
-def _as_spec(column: str, transform: Transform, settings: Image) -> Image:
+def _as_spec(column: str, transform: ImageTransform, settings: Image) -> Image:
     try:
         return Image.model_validate({"kind": "image", "preset": settings.preset, **asdict(transform)})
     except ValidationError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfit.data.images.transform import CHANNEL_COUNTS, Transform
+from onnxfit.data.images.transform import CHANNEL_COUNTS, ImageTransform
 from onnxfit.errors import InvalidSpec
 from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Image
@@ -57,7 +57,7 @@ class ImageResolver:
     stored_shape: list[int | None]  # the images' height, width and channels, where they all agree
     takes_bgr: bool = False  # by the model's metadata
 
-    def transform(self) -> Transform:
+    def transform(self) -> ImageTransform:
         """Settle every step of the preprocessing. Raises `InvalidSpec` where the settings and the input disagree."""
         given, taken = self.given, _image_input(self.info, self.given.layout)
         crop = self._crop(taken)
@@ -69,7 +69,7 @@ class ImageResolver:
         if given.random_crop and (resize == crop or (are_square and (resize, resize) == crop)):
             raise self._refusal(f"`random_crop` needs a `resize` that is larger than the crop, {list(crop)}")
         scale, mean, std = self._normalisation(channels)
-        return Transform(
+        return ImageTransform(
             resize=resize,
             crop=crop,
             interpolation=given.interpolation or "bilinear",

@@ -8,7 +8,7 @@ import numpy as np
 from onnxfit.data.binding import Source, column_like, columns_of
 from onnxfit.data.casts import numpy_dtype, refuse_lists
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.tokens import Sequences, TokenColumn, Tokenizer
+from onnxfit.data.tokens import TokenColumn, Tokenizer, TokenSequences
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.tokens import TokenInputs, longest_sequence, table_rows, token_inputs
@@ -84,15 +84,17 @@ def _tokenizer(column: str, inputs: TokenInputs, job: Preparation) -> Tokenizer:
 
 def _tokenised(
     tokenizer: Tokenizer, dataset: ColumnDataset, texts: list[str], max_length: int | None, job: Preparation
-) -> Sequences:
+) -> TokenSequences:
     """Tokenise all rows. That is done once, at the job's submission, and its attempts read the kept file."""
     columns = [dataset.columns[name] for name in texts]
     key = ["tokens", job.dataset_id, texts, max_length]
     path = kept_file(key, job.files, job.scratch, lambda path: tokenizer.encode(columns, max_length, path))
-    return Sequences.read(path)
+    return TokenSequences.read(path)
 
 
-def _padding(sequences: Sequences, tokenizer: Tokenizer, inputs: TokenInputs, job: Preparation) -> tuple[int, bool]:
+def _padding(
+    sequences: TokenSequences, tokenizer: Tokenizer, inputs: TokenInputs, job: Preparation
+) -> tuple[int, bool]:
     """The length that rows are padded to, and whether on the left."""
     width = inputs.fixed_length or int(sequences.lengths.max())
     if not _sees_the_padding(job.spec, inputs, job.model):
@@ -121,7 +123,9 @@ def _max_length(entry: Text, tokenizer: Tokenizer, inputs: TokenInputs, model: O
     return length
 
 
-def _check_tables(sequences: Sequences, width: int, tokenizer: Tokenizer, inputs: TokenInputs, model: OnnxFile) -> None:
+def _check_tables(
+    sequences: TokenSequences, width: int, tokenizer: Tokenizer, inputs: TokenInputs, model: OnnxFile
+) -> None:
     """Refuse a tokenizer whose ids or token types do not fit the model's embedding tables."""
     is_padded = bool(sequences.lengths.min() < width)
     # The whole vocabulary counts, since a few rows may happen to use only its start.
@@ -147,7 +151,7 @@ def _check_tables(sequences: Sequences, width: int, tokenizer: Tokenizer, inputs
 
 
 def _columns(
-    sequences: Sequences, width: int, pads_left: bool, tokenizer: Tokenizer, inputs: TokenInputs
+    sequences: TokenSequences, width: int, pads_left: bool, tokenizer: Tokenizer, inputs: TokenInputs
 ) -> dict[str, TokenColumn]:
     """Make a column for each of the model's token inputs."""
     made = {}
@@ -176,7 +180,7 @@ def _sources(spec: JobSpec, dataset: ColumnDataset, texts: list[str], inputs: To
     return sources
 
 
-def _warnings(sequences: Sequences, width: int, texts: list[str], inputs: TokenInputs) -> Iterator[Notice]:
+def _warnings(sequences: TokenSequences, width: int, texts: list[str], inputs: TokenInputs) -> Iterator[Notice]:
     lengths = sequences.lengths
     if sequences.cut_rows:
         detail = (

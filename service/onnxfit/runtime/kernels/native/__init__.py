@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _BY_CAPABILITY = {"AVX2": (16, "-mavx2"), "AVX512": (32, "-mavx512f")}
 # A panel is two vectors of floats wide. It is 0 on a processor that the kernels do not support.
 PANEL, _INSTRUCTIONS = _BY_CAPABILITY.get(torch.backends.cpu.get_cpu_capability(), (0, ""))
-MOST_THREADS = 4  # the kernels share out coarse pieces of work, of which a layer has few
+MAX_THREADS = 4  # the kernels share out coarse pieces of work, of which a layer has few
 _FLAGS = ("-std=c++17", "-O2", "-mfma", "-ffp-contract=fast", "-fopenmp", _INSTRUCTIONS, f"-DPANEL={PANEL}")
 _BUILD_SECONDS = 300
 _SOURCES = Path(__file__).parent
@@ -66,7 +66,7 @@ def takes(x: Tensor, *sizes: int) -> bool:
     """Whether the kernels can run a layer on `x` with these numbers of channels. This may build them."""
     if _kernels is None or not PANEL or not x.is_cpu or x.dtype != torch.float32 or not x.numel():
         return False
-    fits = all(size and size % PANEL == 0 for size in sizes) and torch.get_num_threads() <= MOST_THREADS
+    fits = all(size and size % PANEL == 0 for size in sizes) and torch.get_num_threads() <= MAX_THREADS
     return fits and _kernels.library is not None
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.graph.ir import MICROSOFT
-from onnxfit.runtime.ops.activations import BY_NAME, swish
+from onnxfit.runtime.ops.activations import ACTIVATIONS_BY_NAME, swish
 from onnxfit.runtime.ops.linear_algebra import gemm
 from onnxfit.runtime.ops.spatial.convolution import conv
 from onnxfit.runtime.registry import operator
@@ -23,7 +23,7 @@ _PARAMETER_COUNTS = {
 def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
     if _PARAMETER_COUNTS.get(name) != len(parameters):
         raise Unsupported(f"the activation {name!r} with {len(parameters)} parameters")
-    return BY_NAME[name.lower()](x, *parameters) if name else x
+    return ACTIVATIONS_BY_NAME[name.lower()](x, *parameters) if name else x
 
 
 @operator("FusedConv", domain=MICROSOFT)

@@ -10,7 +10,7 @@ from torch import Tensor
 from onnxfit.graph.estimators.trees import Ensemble
 
 
-class Reached:
+class ReachedLeaves:
     """The leaf that each row reaches in each tree, numbered within its tree.
 
     The trees come in bags of equal size, and each bag has a sum of its own.
@@ -70,10 +70,10 @@ class Reached:
 
 
 class _LeafSum(torch.autograd.Function):
-    """Hands both passes to a `Reached`, whose subclass may run them in C++."""
+    """Hands both passes to a `ReachedLeaves`, whose subclass may run them in C++."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, reached: Reached) -> Tensor:
+    def forward(ctx: Any, values: Tensor, reached: ReachedLeaves) -> Tensor:
         ctx.reached = reached
         return reached.forward(values)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from onnxfit.graph.estimators.trees import Ensemble
 from onnxfit.graph.stored import Array
 from onnxfit.runtime.kernels import native
-from onnxfit.runtime.ops.ml.leaf_sums import Reached
+from onnxfit.runtime.ops.ml.leaf_sums import ReachedLeaves
 
 _NODE = np.dtype([("feature", "i4"), ("threshold", "f4"), ("next", "i4", 3), ("leaf", "i4")])  # as in trees.cpp
 
@@ -17,7 +17,7 @@ def has_kernels(ensemble: Ensemble) -> bool:
     return ensemble.sizes.max() <= 256 and native.takes(torch.zeros(1))
 
 
-class Walker:
+class TreeWalker:
     """Finds the leaves that onnxruntime would, several times as fast. Splits on categories are left to it."""
 
     def __init__(self, ensemble: Ensemble) -> None:
@@ -42,8 +42,8 @@ class Walker:
         return leaves.numpy()
 
 
-class NativelyReached(Reached):
-    """A `Reached` whose sums and gradients are computed in C++."""
+class NativeReachedLeaves(ReachedLeaves):
+    """A `ReachedLeaves` whose sums and gradients are computed in C++."""
 
     def forward(self, values: Tensor) -> Tensor:
         sums = torch.empty(len(self._leaves), self._ensemble.bags, values.shape[1])

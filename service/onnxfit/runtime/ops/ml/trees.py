@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxfit.graph.estimators.trees import Ensemble, Malformed
+from onnxfit.graph.estimators.trees import Ensemble, MalformedTrees
 from onnxfit.graph.ir import ML, TREES, Node
-from onnxfit.runtime.ops.ml.leaf_sums import Reached
+from onnxfit.runtime.ops.ml.leaf_sums import ReachedLeaves
 from onnxfit.runtime.ops.ml.models import regressor_scores
 from onnxfit.runtime.registry import Kernel, Operator, register
 from onnxfit.runtime.values import Unsupported, is_concrete, to_device, to_numpy
@@ -18,7 +18,7 @@ _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
-def share_of_a_tree(node: Node) -> float:
+def tree_weight(node: Node) -> float:
     """Return the factor on the sum over the trees: 1, unless the ensemble averages them."""
     if _setting(node, "aggregate_function", _AGGREGATES, "SUM") == "AVERAGE":
         return 1 / Ensemble.of(node).trees
@@ -56,7 +56,7 @@ def _run(node: Node, x: Tensor, values: Tensor, base: Tensor | None = None) -> T
     leaves = torch.from_numpy(ensemble.leaves_reached(to_numpy(x))).to(values.device)
     cells = torch.from_numpy(ensemble.cells).to(values.device)
     by_leaf = values.new_zeros(ensemble.leaves * ensemble.width).index_add(0, cells, values.reshape(-1))
-    sums = Reached(ensemble, leaves).sums(by_leaf.view(ensemble.leaves, -1)).flatten(1) * share_of_a_tree(node)
+    sums = ReachedLeaves(ensemble, leaves).sums(by_leaf.view(ensemble.leaves, -1)).flatten(1) * tree_weight(node)
     if base is not None and base.numel():
         sums = sums + base.reshape(-1)
     scores = tree_scores(node, sums, bool((values < 0).any()))
@@ -80,7 +80,7 @@ def _run_classifier(node: Node, *inputs: Tensor) -> Any:
 def _fit(node: Node) -> Kernel:
     try:
         ensemble = Ensemble.of(node)
-    except Malformed as fault:
+    except MalformedTrees as fault:
         raise Unsupported(str(fault)) from None
     if (aggregate := _setting(node, "aggregate_function", _AGGREGATES, "SUM")) not in ("SUM", "AVERAGE"):
         raise Unsupported(f"the aggregate_function {aggregate}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.runtime import collectives
-from onnxfit.runtime.kernels.custom_ops import is_exporting, whole_kernels_allowed
+from onnxfit.runtime.kernels.custom_ops import custom_ops_allowed, is_exporting
 from onnxfit.runtime.ops.normalisation.shared_statistics import WithSharedStatistics
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.rows import is_mapped, on_all_rows
@@ -109,7 +109,7 @@ def _train(
         y, batch_mean, batch_variance = WithSharedStatistics.apply(x, scale, bias, epsilon, shared)
         new_mean = new_mean.lerp(batch_mean, 1 - momentum)
         new_variance = new_variance.lerp(batch_variance, 1 - momentum)
-    elif x.is_cpu and x.ndim == 4 and whole_kernels_allowed() and x.stride(1) == 1 and count > _MAX_SEQUENTIAL_SUM:
+    elif x.is_cpu and x.ndim == 4 and custom_ops_allowed() and x.stride(1) == 1 and count > _MAX_SEQUENTIAL_SUM:
         y, batch_mean, batch_variance = _WithExactStatistics.apply(x, scale, bias, epsilon)
         new_mean = new_mean.lerp(batch_mean, 1 - momentum)
         new_variance = new_variance.lerp(batch_variance * (count / (count - 1)), 1 - momentum)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.runtime.kernels.products import linear
-from onnxfit.runtime.ops.activations import BY_NAME
+from onnxfit.runtime.ops.activations import ACTIVATIONS_BY_NAME
 from onnxfit.runtime.ops.recurrent import onednn_lstm
 from onnxfit.runtime.ops.recurrent.loops import GruLoop, LstmLoop, RnnLoop, is_native
 from onnxfit.runtime.values import Unsupported
@@ -40,7 +40,7 @@ class GateActivation:
     settings: tuple[float, ...] = ()
 
     def __call__(self, x: Tensor, clip: float | None = None) -> Tensor:
-        return BY_NAME[self.name](x if clip is None else x.clamp(-clip, clip), *self.settings)
+        return ACTIVATIONS_BY_NAME[self.name](x if clip is None else x.clamp(-clip, clip), *self.settings)
 
 
 def activations_of(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[GateActivation]:

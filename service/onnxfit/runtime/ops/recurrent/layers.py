@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.graph.ir import Node
-from onnxfit.runtime.kernels.custom_ops import is_exporting, whole_kernels_allowed
+from onnxfit.runtime.kernels.custom_ops import custom_ops_allowed, is_exporting
 from onnxfit.runtime.ops.layout import reverse_sequence
 from onnxfit.runtime.ops.recurrent.cells import (
     Cell,
@@ -246,7 +246,7 @@ def _run_direction(
     As in onnxruntime, the last state of a row of length 0 is zero.
     """
     fuse = fuse and not is_exporting() and not any(map(is_mapped, weights))
-    fuse = fuse and (whole_kernels_allowed() or any(map(is_mapped, (x, *state))))  # `_fused` then leaves the vmap
+    fuse = fuse and (custom_ops_allowed() or any(map(is_mapped, (x, *state))))  # `_fused` then leaves the vmap
     if lengths is None:
         if fuse:
             return _fused(cell, x, state, weights)

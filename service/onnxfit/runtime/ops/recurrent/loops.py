@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from onnxfit.runtime.kernels import native
-from onnxfit.runtime.kernels.custom_ops import whole_kernel
+from onnxfit.runtime.kernels.custom_ops import define_custom_op
 from onnxfit.runtime.kernels.products import linear
 
 aten = torch.ops.aten
@@ -248,8 +248,8 @@ def _lstm_backward_outputs(
     return _empty(gates, grad_cell, grad_cell)
 
 
-_RNN = whole_kernel("rnn", _rnn, lambda projected, _weight, initial, _use_relu: _empty_states(projected, initial))
-_GRU = whole_kernel("gru", _gru, _gru_outputs)
-_BACKWARD = whole_kernel("recurrent_backward", _backward, _backward_outputs)
-_LSTM = whole_kernel("lstm", _lstm, _lstm_outputs)
-_LSTM_BACKWARD = whole_kernel("lstm_backward", _lstm_backward, _lstm_backward_outputs)
+_RNN = define_custom_op("rnn", _rnn, lambda projected, _weight, initial, _use_relu: _empty_states(projected, initial))
+_GRU = define_custom_op("gru", _gru, _gru_outputs)
+_BACKWARD = define_custom_op("recurrent_backward", _backward, _backward_outputs)
+_LSTM = define_custom_op("lstm", _lstm, _lstm_outputs)
+_LSTM_BACKWARD = define_custom_op("lstm_backward", _lstm_backward, _lstm_backward_outputs)

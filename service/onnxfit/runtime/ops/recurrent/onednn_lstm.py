@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.kernels.custom_ops import whole_kernel
+from onnxfit.runtime.kernels.custom_ops import define_custom_op
 from onnxfit.runtime.values import untraced
 
 aten = torch.ops.aten
@@ -84,5 +84,5 @@ def _workspace_size(shapes: tuple[torch.Size, ...]) -> torch.Size:
         return _forward([torch.zeros(shape) for shape in shapes])[-1].shape
 
 
-_FORWARD = whole_kernel("onednn_lstm", _forward, _fake_forward)
-_BACKWARD = whole_kernel("onednn_lstm_backward", _backward, _fake_backward)
+_FORWARD = define_custom_op("onednn_lstm", _forward, _fake_forward)
+_BACKWARD = define_custom_op("onednn_lstm_backward", _backward, _fake_backward)

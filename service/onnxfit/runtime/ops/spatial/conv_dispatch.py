@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.runtime.kernels import native
-from onnxfit.runtime.kernels.custom_ops import whole_kernels_allowed
+from onnxfit.runtime.kernels.custom_ops import custom_ops_allowed
 from onnxfit.runtime.kernels.products import linear
 from onnxfit.runtime.ops.spatial.winograd import NATIVE_TILE, convolve_by_tiles
 from onnxfit.runtime.rows import on_all_rows
@@ -68,7 +68,7 @@ def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None, settings: ConvOpti
     """Whether our own methods can take it: ungrouped, in float32, with shapes that fit. torch takes all others."""
     fits = settings.groups == 1 and weight.ndim == 4 and x.shape[1] == weight.shape[1] and x.numel() > 0
     fits = fits and (bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype))
-    return fits and x.dtype == weight.dtype == torch.float32 and whole_kernels_allowed()
+    return fits and x.dtype == weight.dtype == torch.float32 and custom_ops_allowed()
 
 
 def _is_small_and_pointwise(x: Tensor, weight: Tensor, settings: ConvOptions) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.runtime.kernels import native
-from onnxfit.runtime.kernels.custom_ops import whole_kernel
+from onnxfit.runtime.kernels.custom_ops import define_custom_op
 from onnxfit.runtime.ops.spatial.winograd_tiles import TAPS, filter_matrix, patches
 
 NATIVE_TILE = 4  # the one that the kernel in C++ has
@@ -136,8 +136,8 @@ def _channels_last(like: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
-_FORWARD = whole_kernel("winograd", _forward, _empty_output)
-_BACKWARD = whole_kernel("winograd_backward", _backward, _empty_gradients)
+_FORWARD = define_custom_op("winograd", _forward, _empty_output)
+_BACKWARD = define_custom_op("winograd_backward", _backward, _empty_gradients)
 
 
 class _Winograd(torch.autograd.Function):

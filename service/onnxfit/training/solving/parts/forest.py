@@ -7,7 +7,7 @@ from torch import Tensor
 from onnxfit.graph.estimators.layers import Layer
 from onnxfit.graph.estimators.trees import Ensemble
 from onnxfit.graph.stored import Array
-from onnxfit.runtime.ops.ml.trees import share_of_a_tree, transform_of
+from onnxfit.runtime.ops.ml.trees import transform_of, tree_weight
 from onnxfit.training.solving.parts.base import CoordinateSizes, LayerContext, Packing
 from onnxfit.training.solving.parts.leaves import LeavesPart
 
@@ -67,7 +67,7 @@ def tree_weights(layer: Layer, context: LayerContext) -> Tensor | None:
     if transform_of(node) != "NONE" or (values < 0).any() or base.any() or (sizes != sizes[0]).any():
         return None
     table = Packing(torch.from_numpy(ensemble.cells), (ensemble.leaves, ensemble.width)).packed(values)
-    totals = table.T.reshape(ensemble.scores, -1).sum(0) * share_of_a_tree(node)
+    totals = table.T.reshape(ensemble.scores, -1).sum(0) * tree_weight(node)
     least, most = (torch.segment_reduce(totals, kind, lengths=sizes[0]) for kind in ("min", "max"))
     spare = float(1 - most.sum())
     if ensemble.scores > 1:

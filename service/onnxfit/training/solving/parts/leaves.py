@@ -9,9 +9,9 @@ from torch import Tensor
 from onnxfit.graph.estimators.layers import Layer
 from onnxfit.graph.estimators.trees import Ensemble
 from onnxfit.graph.stored import Array
-from onnxfit.runtime.ops.ml.leaf_sums import Reached
-from onnxfit.runtime.ops.ml.tree_kernels import NativelyReached, Walker, has_kernels
-from onnxfit.runtime.ops.ml.trees import share_of_a_tree, tree_scores
+from onnxfit.runtime.ops.ml.leaf_sums import ReachedLeaves
+from onnxfit.runtime.ops.ml.tree_kernels import NativeReachedLeaves, TreeWalker, has_kernels
+from onnxfit.runtime.ops.ml.trees import tree_scores, tree_weight
 from onnxfit.runtime.values import to_numpy
 from onnxfit.training.solving.parts.base import CoordinateSizes, LayerContext, LayerPart, Packing, mirroring
 
@@ -37,13 +37,13 @@ class LeavesPart(LayerPart):
         # Tables are [width, leaves] here, since sums along the leaves are quickest along the last axis.
         self._old_table = self._values.packed(values).T.contiguous().float()
         self._moves = ((self._values.counts.T > 0) & self.trains_matrix).float()
-        self._has_negative_values, self._share = bool((values < 0).any()), share_of_a_tree(layer.node)
+        self._has_negative_values, self._share = bool((values < 0).any()), tree_weight(layer.node)
         base = self.start.get(layer.bias, values.new_zeros(0))
         self._base = base if len(base) else values.new_zeros(ensemble.bags * len(self._old_table))
         self.trains_bias = self.trains_bias and len(base) > 0
         self._firsts, self._ends = torch.from_numpy(ensemble.branches.T.copy())
         is_large = len(self.plan.train.rows) * ensemble.trees >= _WORTH_KERNELS
-        self._walker = Walker(ensemble) if is_large and has_kernels(ensemble) else None
+        self._walker = TreeWalker(ensemble) if is_large and has_kernels(ensemble) else None
         self._pulled = (ensemble.leaves + len(self._firsts)) * len(self._old_table)
 
     def features(self, given: Tensor) -> Array:
@@ -54,15 +54,15 @@ class LeavesPart(LayerPart):
         self._mean_sum = sample.sums(self._old_table.T).flatten(1).mean(0)
         self.sizes = CoordinateSizes(self._pulled, self.has_factor, len(self._base))
 
-    def prepared(self, features: Array, is_reused: bool) -> Reached:
-        reached = NativelyReached if self._walker else Reached
+    def prepared(self, features: Array, is_reused: bool) -> ReachedLeaves:
+        reached = NativeReachedLeaves if self._walker else ReachedLeaves
         return reached(self.ensemble, torch.from_numpy(features), is_reused)
 
     def tables(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         table, base = self._moved(coordinates.float())
         return table.permute(2, 0, 1), base
 
-    def result(self, features: Reached, table: Tensor, bias: Tensor) -> Tensor:
+    def result(self, features: ReachedLeaves, table: Tensor, bias: Tensor) -> Tensor:
         by_run = features.sums(table.flatten(1)).unflatten(2, table.shape[1:]).transpose(1, 2).flatten(2)
         scores = torch.add(bias, by_run, alpha=self._share).flatten(0, 1)
         if self._is_mirrored:
