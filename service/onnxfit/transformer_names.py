@@ -25,13 +25,13 @@ def is_mask(name: str) -> bool:
 
 
 def is_cache_input(name: str) -> bool:
-    """Whether an input takes the keys or values that a decoder has kept of earlier tokens."""
+    """Whether an input takes a decoder's keys or values of earlier tokens, in a layout known to start empty."""
     return bool(_CACHE_INPUT.match(name))
 
 
 def is_decoder(inputs: Iterable[str]) -> bool:
     """Whether a model with these inputs has a decoder's cache, so that no token sees those after it."""
-    return any(map(is_cache_input, inputs))
+    return any(name.startswith("past") for name in inputs)
 
 
 def without_cache_outputs(outputs: list[str]) -> list[str]:

@@ -63,13 +63,63 @@ def test_rows_with_no_padding_count_whole(bench, marks_padding):
     assert job.result.before.loss == pytest.approx(next_token_loss(ids, is_real), rel=1e-5)
 
 
-def test_where_the_data_cannot_tell_a_padding_mask_marks_the_padding(bench):
-    ids = RANDOM.integers(1, WORDS, size=IS_REAL.shape)
-    data = {"input_ids": ids, "padding_mask": ~IS_REAL}
+@pytest.mark.parametrize("marks_padding", [False, True])
+@pytest.mark.parametrize("layout", ["right", "left", "no full row"])
+def test_padding_that_holds_leftover_tokens_is_told_by_its_position(bench, marks_padding, layout):
+    ids = np.random.default_rng(1).integers(1, WORDS, size=IS_REAL.shape)
+    with_a_full_row = np.vstack([np.ones(WIDTH, bool), IS_REAL[1:]])
+    is_real = {
+        "right": with_a_full_row,
+        "left": with_a_full_row[:, ::-1],
+        "no full row": IS_REAL & (np.arange(WIDTH) < 15),
+    }[layout]
+    data = {"input_ids": ids, "padding_mask": marks_padding != is_real}
 
-    job = bench.train(masked_table("padding_mask", True), data, losses=[{"kind": "next_token"}], **SPEC)
+    job = bench.train(masked_table("padding_mask", marks_padding), data, losses=[{"kind": "next_token"}], **SPEC)
 
-    assert job.result.before.loss == pytest.approx(next_token_loss(ids, IS_REAL), rel=1e-5)
+    assert job.result.before.loss == pytest.approx(next_token_loss(ids, is_real), rel=1e-5)
+
+
+def with_an_idle_input(model, name):
+    """The input is read, and changes nothing."""
+    model.graph.node[-1].output[0] = "plain"
+    model.graph.input.append(value(name, ["N", f"{name}_width"]))
+    nodes = [
+        node("Sub", [name, name], ["zeros"]),
+        node("ReduceSum", ["zeros"], ["zero"]),
+        node("Add", ["plain", "zero"], ["logits"]),
+    ]
+    model.graph.node.extend(nodes)
+    return model
+
+
+def test_of_two_masks_the_one_that_covers_the_padding_is_taken(bench):
+    model = with_an_idle_input(masked_table("src_mask", False), "loss_mask")
+    model.graph.input.reverse()
+    data = {"input_ids": IDS, "src_mask": IS_REAL, "loss_mask": 1.0 * IS_REAL * (np.arange(WIDTH) > 3)}
+
+    job = bench.train(model, data, losses=[{"kind": "next_token"}], **SPEC)
+
+    assert job.result.before.loss == pytest.approx(next_token_loss(IDS, IS_REAL), rel=1e-5)
+
+
+def test_a_model_with_a_cache_of_an_unusual_name_still_predicts_the_next_token(bench):
+    model = with_an_idle_input(masked_table("attention_mask", False), "past")
+    data = {"input_ids": IDS, "attention_mask": IS_REAL}
+
+    assert bench.check(model, data, inputs={"past": {"value": [[0]]}}).spec.losses[0].kind == "next_token"
+
+
+def test_a_new_head_does_not_pool_by_a_mask_of_something_else(bench):
+    data = {
+        "input_ids": IDS,
+        "span_mask": np.broadcast_to(np.arange(WIDTH) % 2 == 0, IDS.shape),
+        "label": np.arange(40) % 2,
+    }
+
+    job = bench.train(masked_table("span_mask", False), data, head={"kind": "add", "pooling": "mean"}, **SPEC)
+
+    assert "ReduceMean" in {each.op_type for each in job.model.graph.node}
 
 
 @pytest.mark.parametrize(("name", "marks_padding"), MASKS)

@@ -61,6 +61,21 @@ def test_a_job_holds_its_tokens_until_it_ends_and_survives_their_damage(tmp_path
         eventually(lambda: not tokens.exists())
 
 
+def test_the_tokens_of_queued_jobs_fill_no_quota(tmp_path):
+    with Service(tmp_path, workers=0, project_storage=100_000) as service:
+        parts = {"file": MODEL, "tokenizer": ("tokenizer.json", SAVED)}
+        ids = {
+            "model_id": expect(service.http.post("/v1/models", files=parts), 201).json()["id"],
+            "dataset_id": service.upload_dataset(DATA)["id"],
+        }
+
+        for _ in range(12):
+            expect(service.http.post("/v1/jobs", json=SPEC | ids), 202)
+
+        (tokens,) = [path for path in service.stored_files() if b"longest_uncut" in path.read_bytes()]
+        assert 12 * tokens.stat().st_size > 100_000
+
+
 def test_an_uploaded_tokenizer_comes_back_as_it_was_sent(service):
     parts = {"file": MODEL, "tokenizer": ("tokenizer.json", SAVED)}
     model = expect(service.http.post("/v1/models", files=parts), 201).json()

@@ -87,6 +87,17 @@ def test_focal_stays_finite_where_the_model_is_certain(bench, ending, target):
     assert job.result.after.loss < job.result.before.loss
 
 
+def test_focal_takes_one_hot_rows_as_it_takes_labels(bench):
+    model, labels = models.mlp((10, 6, 3)), TARGETS["labels"]
+
+    by_label, one_hot = (
+        bench.train(model, {"X": X, "target": each}, losses=[{"kind": "focal"}], **SPEC)
+        for each in (labels, np.eye(3)[labels])
+    )
+
+    plain_torch.assert_same(one_hot, models.initializers(by_label.model))
+
+
 def test_gamma_belongs_to_focal_alone(bench):
     with pytest.raises(ValueError, match="the loss cross_entropy takes no gamma"):
         bench.check(models.mlp(), models.regression(), losses=[{"kind": "cross_entropy", "gamma": 1}])

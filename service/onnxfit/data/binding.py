@@ -139,7 +139,8 @@ def bind(
         )
     batch_names = {size for size in batch_dims if isinstance(size, str)}
     mask = find_token_mask(fed, dataset)
-    tokens = mask.feed if mask else fed.get(INPUT_IDS)  # either one gives the positions their shape
+    known_mask = None if mask and mask.is_guessed else mask
+    tokens = known_mask.feed if known_mask else fed.get(INPUT_IDS)  # either one gives the positions their shape
     rows: dict[str, RowFeed] = dict(fed)
     constants = {}
     for info in inputs:
@@ -149,7 +150,7 @@ def bind(
         elif source is None and is_cache_input(info.name) and (empty := _empty_cache(info, batch_names)):
             constants[info.name] = empty
         elif source is None and info.name == POSITION_IDS and tokens:
-            rows[info.name] = PositionFeed(tokens, mask, numpy_dtype(info.dtype))
+            rows[info.name] = PositionFeed(tokens, known_mask, numpy_dtype(info.dtype))
     return Binding(rows, constants, axes, min(fixed, default=None), mask)
 
 

@@ -78,6 +78,7 @@ class TokenMask:
     name: str
     feed: ColumnFeed
     marks_padding: bool  # whether it is set on the padding, and not on the real tokens
+    is_guessed: bool = False  # neither its name nor the data shows that it is about padding at all
 
     def is_real(self, values: Any) -> Any:
         """Where the real tokens are, given the mask's values as an array or a tensor."""

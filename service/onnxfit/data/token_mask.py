@@ -18,34 +18,49 @@ _MOST_ROWS, _MOST_NUMBERS = 256, 2**20  # that are looked at
 
 
 def find_token_mask(feeds: Mapping[str, ColumnFeed], dataset: ColumnDataset) -> TokenMask | None:
-    """The attention mask among a model's inputs, or else its only mask that has an entry for each token."""
+    """The attention mask among a model's inputs, or else its likeliest mask with an entry for each token."""
     masks = {}
     for name, feed in feeds.items():
         width = math.prod(feed.row_shape)
         if is_mask(name) and width in feed.row_shape:  # it may have further axes of size 1, to broadcast over heads
             masks[name] = replace(feed, row_shape=(width,))
-    chosen = attention_mask(masks)
-    if chosen is None:
-        others = [each for each in masks if _sequences(masks[each], feeds)]
-        if len(others) != 1:
-            return None
-        (chosen,) = others
-    return token_mask(chosen, masks[chosen], _sequences(masks[chosen], feeds), dataset)
+    if name_given := attention_mask(masks):
+        return token_mask(name_given, masks[name_given], _sequences(masks[name_given], feeds), dataset)
+    candidates = [
+        token_mask(name, feed, sequences, dataset)
+        for name, feed in masks.items()
+        if (sequences := _sequences(feed, feeds))
+    ]
+    return min(candidates, key=lambda mask: mask.is_guessed, default=None)
 
 
 def token_mask(name: str, feed: ColumnFeed, sequences: list[ColumnFeed], dataset: ColumnDataset) -> TokenMask:
-    """Work out which way round a mask is, from the `sequences` that it covers: padding is the same everywhere."""
-    for sequence in sequences:
-        count = min(dataset.rows, _MOST_ROWS, 1 + _MOST_NUMBERS // max(1, math.prod(sequence.row_shape)))
-        rows = np.linspace(0, dataset.rows - 1, count).astype(np.int64)
-        is_set = feed.take(dataset, rows) != 0
+    """Work out which way round a mask is, from its own values and those of the `sequences` that it covers."""
+    numbers_in_a_row = max(math.prod(each.row_shape) for each in (feed, *sequences))
+    count = min(dataset.rows, _MOST_ROWS, 1 + _MOST_NUMBERS // max(1, numbers_in_a_row))
+    rows = np.linspace(0, dataset.rows - 1, count).astype(np.int64)
+    is_set = feed.take(dataset, rows) != 0
+    says_padding = "pad" in name.lower()
+    is_named = says_padding or attention_mask([name]) is not None
+
+    if is_set.all() or not is_set.any():  # these rows have no padding
+        return TokenMask(name, feed, marks_padding=not is_set.any(), is_guessed=not is_named)
+    for sequence in sequences:  # padding is the same everywhere, and real tokens are not
         values = sequence.take(dataset, rows)
-        if is_set.all() or not is_set.any():  # there is no padding in these rows
-            return TokenMask(name, feed, marks_padding=not is_set.any())
         alike_where_set, alike_elsewhere = _are_alike(values[is_set]), _are_alike(values[~is_set])
         if alike_where_set != alike_elsewhere:
             return TokenMask(name, feed, marks_padding=alike_where_set)
-    return TokenMask(name, feed, marks_padding="pad" in name.lower())
+    if says_padding:
+        return TokenMask(name, feed, marks_padding=_is_set_on_padding_by_position(is_set))
+    return TokenMask(name, feed, marks_padding=False, is_guessed=not is_named)
+
+
+def _is_set_on_padding_by_position(is_set: Array) -> bool:
+    """A row that is all on one side has no padding. Failing that, rows start with real tokens, as is usual."""
+    rows_all_set, rows_all_unset = is_set.all(axis=1).sum(), (~is_set).all(axis=1).sum()
+    if rows_all_set != rows_all_unset:
+        return bool(rows_all_unset > rows_all_set)
+    return bool(is_set[:, 0].mean() < 0.5)
 
 
 def _sequences(mask: ColumnFeed, feeds: Mapping[str, ColumnFeed]) -> list[ColumnFeed]:

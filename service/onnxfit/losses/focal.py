@@ -11,7 +11,7 @@ from onnxfit.losses.base import implements
 from onnxfit.losses.classification import ClassificationLoss
 from onnxfit.targets.classification import fit_sigmoids, fit_softmax
 from onnxfit.targets.defaults import scores_each_class_alone
-from onnxfit.targets.output_and_target import OutputAndTarget
+from onnxfit.targets.output_and_target import OutputAndTarget, sums_to_one
 from onnxfit.targets.terms import LossTerm
 
 _USUAL_GAMMA = 2.0
@@ -52,9 +52,14 @@ class FocalLoss(ClassificationLoss):
 
 
 def _has_a_softmax(pair: OutputAndTarget) -> bool:
-    """Whether the classes exclude each other. The rows have no say, so that training and validation agree."""
+    """Whether the classes exclude each other."""
     if not pair.lines_up:
         return not scores_each_class_alone(pair)
     if not pair.shape or pair.activation == "sigmoid":
         return False
-    return pair.activation is not None or pair.decided_axis is not None or pair.loss.class_axis is not None
+    if pair.activation or pair.decided_axis is not None or pair.loss.class_axis is not None:
+        return True
+    # A spec that has been filled in has made its choice, and a validation dataset's rows must not change it.
+    if pair.loss.output_kind != "auto":
+        return False
+    return any(sums_to_one(pair.target_sample(), axis) for axis in range(len(pair.shape)))

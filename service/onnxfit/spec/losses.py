@@ -79,8 +79,8 @@ class Loss(Section):
     delta: Positive | None = None
     """The error at which `huber` turns from quadratic to linear. Default: 1."""
     gamma: Annotated[float, Field(ge=0, le=100)] | None = None
-    """How strongly `focal` discounts the labels that the model already gets right. At 0 it is cross-entropy.
-    Default: 2."""
+    """How strongly `focal` discounts the labels that the model already gets right. At 0 it is the plain
+    cross-entropy, of a softmax or of sigmoids. Default: 2."""
     model_id: str | None = None
     """The id of the uploaded graph that computes an `onnx` loss."""
 

@@ -143,7 +143,7 @@ def _adding(
 ) -> AddSite:
     """Settle the pooling of a head that goes on top of `output`."""
     mask = sample.mask
-    if mask and (features.ndim != 3 or sample.feeds[mask.name].shape != features.shape[:2]):
+    if mask and (mask.is_guessed or features.ndim != 3 or sample.feeds[mask.name].shape != features.shape[:2]):
         mask = None
     pooling = head.pooling
     if pooling is None:

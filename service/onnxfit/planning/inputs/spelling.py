@@ -169,7 +169,9 @@ def _are_names(typed: TextColumn, column: Column, loss: Loss, spec: JobSpec, mod
     """Whether a target that reads as numbers has labels of unnamed classes, which would not survive as numbers."""
     texts = [text for text in DistinctValues.of(typed).spelt_as([]) if text]
     widths = [info.shape[-1] for info in outputs_of(model) if info.shape and len(info.shape) > 1]
-    fits_an_output = loss.target_type in (None, "classes") and len(texts) > 1 and len(texts) in widths
+    # With `binary_cross_entropy`, such numbers are probabilities.
+    may_take_names = loss.target_type in (None, "classes") and loss.kind != "binary_cross_entropy"
+    fits_an_output = may_take_names and len(texts) > 1 and len(texts) in widths
     if column.dtype.kind in "Ub" or not (spec.head or loss.kind == "cross_entropy" or fits_an_output):
         return False
     numbers = [value for value in DistinctValues.of(column).values if not math.isnan(value)]

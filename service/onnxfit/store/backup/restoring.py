@@ -91,7 +91,7 @@ def _write_rows(saved: sa.Connection, tx: sa.Connection) -> None:
             tx.execute(sa.select(sa.func.setval(sequence, sa.func.max(table.c.seq))))
     for reference in saved.execute(sa.select(references).order_by(references.c.seq)):
         tx.execution_options(project=reference.project)
-        refer(tx, reference.owner, reference.name, reference.sha256)
+        refer(tx, reference.owner, reference.name, reference.sha256, counts=reference.project is not None)
     _requeue_running_jobs(tx)
 
 

@@ -238,14 +238,18 @@ def attach(tx: sa.Connection, owner: str, name: str, content: Content) -> None:
     refer(tx, owner, name, content.sha256)
 
 
-def refer(tx: sa.Connection, owner: str, name: str, sha256: str) -> None:
-    """Give a new owner a file that is being added, or whose other owner outlasts this transaction."""
+def refer(tx: sa.Connection, owner: str, name: str, sha256: str, counts: bool = True) -> None:
+    """Give a new owner a file that is being added, or whose other owner outlasts this transaction.
+
+    `counts` says whether it is part of what the project holds, for its quota.
+    """
     # Lock one of the file's references, so that it cannot die meanwhile. Prefer a hold, which keeps no owner waiting.
     holds_first = sa.func.coalesce(references.c.expires_at, 1).desc()
     other = _FILES.where(references.c.sha256 == sha256).order_by(holds_first).limit(1)
     if not (file := tx.execute(other.with_for_update(read=True, key_share=True)).mappings().first()):
         raise Unavailable("Storing a file took so long that it was taken for a leftover. Try again.")
-    tx.execute(sa.insert(references).values(**file, owner=owner, name=name, project=owning_project(tx)))
+    project = owning_project(tx) if counts else None
+    tx.execute(sa.insert(references).values(**file, owner=owner, name=name, project=project))
 
 
 def rename(tx: sa.Connection, owner: str, name: str, new_name: str) -> None:

@@ -62,7 +62,7 @@ def submit(
     )
     inputs.reserve(tx, id, checked.spec.references())
     for key, sha256 in (prepared or {}).items():
-        references.refer(tx, id, key, sha256)
+        references.refer(tx, id, key, sha256, counts=False)
     logs.append(tx, id, 1, "info", "The job was accepted.")
     counters.add(tx, {("jobs_submitted", ""): 1})
     announce(tx, QUEUED_TOPIC)
@@ -130,9 +130,8 @@ def end(
     finished_at = tx.execute(_END, {"ended_seq": row.seq, **changes}).scalar_one()
     if row.earlier_checkpoint:
         references.release(tx, row.id, references.EARLIER_CHECKPOINT)
-    if row.spec.get("preprocess"):  # only such jobs have prepared files, so most are spared the query
-        for key in inputs.prepared_files(tx, row.id):
-            references.release(tx, row.id, key)
+    for key in inputs.prepared_files(tx, row.id):
+        references.release(tx, row.id, key)
     counters.add(tx, {("jobs_ended", status): 1})
     if row.started_at is not None:
         counters.observe(tx, "job_run_seconds", finished_at - row.started_at)

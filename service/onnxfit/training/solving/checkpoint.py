@@ -74,4 +74,6 @@ def is_same_job(plan: Plan, path: Path) -> bool:
 
 def _settings(plan: Plan) -> dict[str, object]:
     """Return the settings that give the coordinates their meaning, or decide where they converge."""
-    return plan.spec.model_dump(mode="json", exclude={"name", "epochs", "resume_from", "require", "metrics", "device"})
+    others = {"name", "epochs", "resume_from", "require", "metrics", "device"}
+    # Without the defaults, a field that a later release adds to the spec makes no difference.
+    return plan.spec.model_dump(mode="json", exclude=others, exclude_defaults=True)
