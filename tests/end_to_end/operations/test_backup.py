@@ -252,7 +252,7 @@ def test_damaged_or_newer_backup_is_refused_and_the_target_stays_empty(bench, ta
         damage(folder := shutil.copytree(tmp_path / "good", tmp_path / f"bad{number}"))
         assert named in _refused(command("restore", folder, **_variables(target)))
     with monkeypatch.context() as patch:
-        patch.setattr(restoring, "refer", lambda tx, *_: tx.exec_driver_sql("SELECT * FROM nowhere"))
+        patch.setattr(restoring, "refer", lambda tx, *_, **__: tx.exec_driver_sql("SELECT * FROM nowhere"))
         broken_off = command("restore", tmp_path / "good", **_variables(target))
         assert "Nothing was restored" in _refused(broken_off, Exit.NO_SERVICE)
 
