@@ -70,6 +70,7 @@ class Case:
             "optimizer": self.recipe.optimizer,
             "batch_size": self.recipe.batch_size,
             "precision": self.recipe.precision,
+            "absent_classes": "forget",  # the peers take a softmax over all classes, whichever the few rows have
             "epochs": 100_000,
             "seed": SEED,
             "compile": compile,
