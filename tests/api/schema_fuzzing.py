@@ -7,9 +7,11 @@ from contextlib import suppress
 
 import hypothesis
 import schemathesis
+from hypothesis import strategies as st
 from requests.exceptions import InvalidHeader
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
+from schemathesis.core.errors import UnsupportedSchema
 from schemathesis.specs.openapi import checks
 
 from tests import models
@@ -28,6 +30,15 @@ _SHORT_JOB = {"model_id": "", "dataset_id": "", "compile": "off", "max_steps": 2
 _OUR_FAULTS = ("internal_error", "crashed", "timed_out")
 
 
+@st.composite
+def _where_supported(draw, strategy):
+    """schemathesis breaks a schema at random, and cannot make values for some of the results. Those are drawn again."""
+    try:
+        return draw(strategy)
+    except UnsupportedSchema:
+        hypothesis.reject()
+
+
 def each_example(strategy, count, seed, act):
     """Nothing is shrunk, as that would take minutes, and nothing is stored."""
     settings = hypothesis.settings(
@@ -37,7 +48,7 @@ def each_example(strategy, count, seed, act):
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    hypothesis.seed(seed)(settings(hypothesis.given(strategy)(lambda example: act(example))))()
+    hypothesis.seed(seed)(settings(hypothesis.given(_where_supported(strategy))(lambda example: act(example))))()
 
 
 class Fuzzer:

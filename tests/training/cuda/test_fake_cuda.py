@@ -21,6 +21,8 @@ pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="fake CUDA tensor
 SIZED_BY_VALUES = {"Compress", "Unique"}
 # The standard's cases give them a setting, such as a ratio or scales, as an input. Models give a constant.
 SET_BY_INPUTS = {"Dropout", "MelWeightMatrix", "OneHot", "Range", "Resize", "Upsample"}
+# Each row's values decide its way through a tree.
+WALKING_TREES = {"TreeEnsemble"}
 
 
 def waits_of(bench, model, data, **spec):
@@ -100,7 +102,9 @@ def waits_in(case):
                 assert all(each.device == CUDA for each in outputs)
                 if moved := [each.sum() for each in outputs if each.requires_grad]:
                     torch.autograd.grad(sum(moved), list(leaves.values()))
-        except NodeFailed:
+        except NodeFailed as failure:
+            if "in a traced step" in str(failure):  # it saw that the tensor has no values, and did not try to read them
+                return [str(failure)]
             if not any("reads" in each for each in watch.waits):
                 raise
         return watch.waits
@@ -118,4 +122,4 @@ def test_only_operators_that_must_read_values_wait_for_the_device():
             checked += 1
 
     assert checked > 1000
-    assert waiting.keys() == SIZED_BY_VALUES | SET_BY_INPUTS, waiting
+    assert waiting.keys() == SIZED_BY_VALUES | SET_BY_INPUTS | WALKING_TREES, waiting
