@@ -18,8 +18,12 @@ import numpy.ma  # noqa: F401
 import scipy.special  # noqa: F401
 
 import onnxfit.torch_internals.preload  # noqa: F401
+from onnxfit.data.tables.text_file import is_text
 from onnxfit.tasks import check_spec, datasets, evaluate, hardware, models  # noqa: F401
 from onnxfit.tasks.train import attempt  # noqa: F401
+
+# chardet reads its tables on first use, which would take each child longer than reading a small dataset does.
+is_text("café\n".encode("cp1252"))
 
 # A collection in a child would take a tenth of a second to visit all that is loaded here, and copy every page of it.
 gc.freeze()
