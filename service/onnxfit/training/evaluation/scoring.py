@@ -29,6 +29,8 @@ from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
 from onnxfit.training.row_independence import rows_are_independent
 
+_ROUNDING = 1e-5  # of an output's scale
+
 
 class ScoreSummary(NamedTuple):
     """The three numbers that decisions in training go by. The last two are NaN for a loss that has no such measure."""
@@ -216,7 +218,7 @@ class Scorer:
             return {term.name: to_numpy(output) for term, (output, _) in zip(self._terms, compared, strict=True)}
 
         try:
-            return rows_are_independent(outputs, next(examples.in_order(rows)), self._spec.batch_size)
+            return rows_are_independent(outputs, next(examples.in_order(rows)), _same_outputs, self._spec.batch_size)
         except (ReferenceRunFailed, NodeFailed):
             return False
 
@@ -248,3 +250,9 @@ def _in_steps(examples: Examples, step_rows: int, joined: int) -> Iterator[list[
         end -= end % step_rows
     for rows in np.split(examples.rows, [end]):
         yield from replace(examples, rows=rows).in_order(joined * step_rows)
+
+
+def _same_outputs(actual: Array, expected: Array) -> bool:
+    """Whether two batches' outputs differ only by rounding."""
+    with np.errstate(invalid="ignore"):
+        return actual.shape == expected.shape and np.abs(actual - expected).max() <= _ROUNDING * np.abs(expected).max()

@@ -18,12 +18,14 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import on_device, to_numpy
 from onnxfit.system import liveness
 from onnxfit.training.objective.module import submodule
-from onnxfit.training.row_independence import rows_are_independent, same_but_for_rounding
+from onnxfit.training.row_independence import rows_are_independent
 from onnxfit.training.trunk.cut import TrunkCut
 
 _NUMBERS_IN_A_BLOCK, _MOST_ROWS_IN_A_BLOCK = 2**20, 256  # in its widest value; a block is never smaller than a batch
 _FEWEST_ROWS_TRIED = 8
 _MASKS_AT_ONCE = 2**12
+_ROUNDING = 1e-4  # of a value's scale
+_MASKED = 1e8  # numbers beyond this stand for infinity, and say nothing of the scale
 
 
 class NotRowWise(Exception):
@@ -48,12 +50,14 @@ class TrunkRunner:
             self.skips_padding = lengths.min() < full and self._ignores_padding(rows[np.argsort(lengths)[:1]])
 
     def check_rows_independent(self) -> None:
-        _require(rows_are_independent(partial(self._run, self.train), self.train.take(self._tried)))
+        _require(
+            rows_are_independent(partial(self._run, self.train), self.train.take(self._tried), _same_but_for_rounding)
+        )
 
     def check_filled(self, cache: ColumnDataset) -> None:
         """Check a few cached rows against a fresh run, since the cache was filled in other batches than a step's."""
         for name, values in self._run(self.train, self.train.take(self._tried)).items():
-            _require(same_but_for_rounding(cache.columns[name][self._tried], values))
+            _require(_same_but_for_rounding(cache.columns[name][self._tried], values))
 
     def fill(self, cache: ColumnDataset, examples: Examples, should_stop: Callable[[], bool]) -> bool:
         """Run the trunk on all of `examples`, and store its results. Returns False if it was asked to stop.
@@ -87,7 +91,7 @@ class TrunkRunner:
             unpadded = self._run(self.train, self.train.unpadded(flat))
         except (NotRowWise, NodeFailed):
             return False
-        return all(same_but_for_rounding(unpadded[name], values) for name, values in padded.items())
+        return all(_same_but_for_rounding(unpadded[name], values) for name, values in padded.items())
 
     @torch.no_grad()
     def _run(self, examples: Examples, flat: list[Array]) -> dict[str, Array]:
@@ -122,3 +126,14 @@ def _lengths(examples: Examples, padding: Padding) -> Array:
 def _require(condition: bool) -> None:
     if not condition:
         raise NotRowWise
+
+
+def _same_but_for_rounding(actual: Array, expected: Array) -> bool:
+    """Whether two arrays are equal, to within floating-point rounding at the scale of `expected`."""
+    if actual.shape != expected.shape:
+        return False
+    if expected.dtype.kind != "f":
+        return np.array_equal(actual, expected)
+    ordinary = expected[np.abs(expected) < _MASKED]
+    scale = np.sqrt(np.square(ordinary).mean()) if ordinary.size else 0
+    return np.allclose(actual, expected, rtol=_ROUNDING, atol=_ROUNDING * scale, equal_nan=True)
