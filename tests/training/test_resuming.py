@@ -43,6 +43,8 @@ class History(Job):
     stops_in_batch: int | None = None
 
     def send(self, report):
+        if report.is_only_activity:  # it leaves nothing for the next attempt
+            return
         super().send(report)
         self.reports.append(report)
         self.spec = JobSpec.model_validate_json(self.spec.model_dump_json())

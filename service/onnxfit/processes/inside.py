@@ -27,6 +27,7 @@ from onnxfit.system.model_limits import ModelLimits, grant_limits
 
 _MOST_MESSAGES_WAITING = 16  # three seconds of reports
 _LIVENESS_SECONDS = 0.25
+_MOST_SECONDS_SENDING = 0.02  # that a task waits for a report to leave, when the pipe is full
 SHOW_STACKS = signal.SIGUSR1  # makes the child print its stack traces and end
 RANK_NAME = "replica"  # begins the process name of each replica
 
@@ -77,6 +78,7 @@ class PipeChannel:
         self._pipe = pipe
         self._stop_requested = False
         self._outbox: queue.Queue[bytes] = queue.Queue(_MOST_MESSAGES_WAITING)
+        self._has_sent_all = threading.Event()
         threading.Thread(target=self._send_messages, name="outbox", daemon=True).start()
 
     def send(self, report: Report) -> None:
@@ -84,7 +86,11 @@ class PipeChannel:
             # The supervisor gets to the file later, when the task may have used its name again.
             unique_path = report.checkpoint.with_name(uuid4().hex)
             report = replace(report, checkpoint=report.checkpoint.rename(unique_path))
+        self._has_sent_all.clear()
         self.post(report)
+        if report.activity:
+            # The phase may be one long call that holds the interpreter's lock, and so keeps the thread from sending.
+            self._has_sent_all.wait(_MOST_SECONDS_SENDING)
 
     def post(self, message: object) -> None:
         self._outbox.put(framing.packed(message))  # pickled at once, as the task may reuse its arrays
@@ -108,6 +114,8 @@ class PipeChannel:
                     ticks_sent = liveness.ticks()
                     payload = framing.packed(Alive())
                 framing.send(self._pipe.fileno(), payload)
+                if self._outbox.empty():
+                    self._has_sent_all.set()
         finally:
             os.killpg(0, signal.SIGKILL)  # else the task and its supervisor would wait for each other
 

@@ -1,5 +1,6 @@
 """What is known about a model, a dataset and a job: made by the tasks, kept by the store, shown by the API."""
 
+from enum import StrEnum
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
@@ -93,9 +94,48 @@ class Preview(BaseModel):
     )
 
 
-class RunProgress(BaseModel):
-    """The progress of a learning-rate trial or a cross-validation fold. All fields are 0 while neither is running."""
+class Phase(StrEnum):
+    """The phases of an attempt, in their order. Each value is shown to the user as it is."""
 
+    FETCHING = "fetching the files"
+    STARTING = "starting"
+    STARTING_REPLICAS = "starting the replicas"
+    PLANNING = "planning"
+    LOADING = "loading the model"
+    CHECKING_UPLOAD = "checking the model against onnxruntime"
+    SCORING_UPLOAD = "scoring the uploaded model"
+    FROZEN_LAYERS = "computing the frozen layers"
+    FEATURES = "computing the features"
+    TRYING_RATES = "trying learning rates"
+    TRYING_PULLS = "trying values for the pull"
+    PREPARING = "preparing to train"
+    RESTORING = "restoring the checkpoint"
+    SCORING_START = "scoring the starting weights"
+    COMPILING = "compiling"
+    TRAINING = "training"
+    SAVING = "saving the checkpoint"
+    WRITING = "writing the retrained model"
+    CHECKING_RESULT = "checking the retrained model"
+    SCORING_RESULT = "scoring the retrained model"
+    FOLDS = "cross-validating"
+    JUDGING = "judging the result"
+    STORING = "storing the result"
+
+
+class Activity(BaseModel):
+    """What a running job is doing. For any other job, the phase is null and the numbers are 0."""
+
+    # Not a `Phase`, so that a client can read the phases of a newer service.
+    phase: str | None = Field(
+        default=None,
+        description="What the job is doing, in plain words. Null unless it is running. A phase of less than half a "
+        "second may never show.",
+        examples=[Phase.TRAINING.value],
+    )
+    phase_rows_done: int = Field(default=0, description="How many of `phase_rows` are done.")
+    phase_rows: int = Field(
+        default=0, description="How many rows the phase is going through, if it scores or computes them. Otherwise 0."
+    )
     trial: int = Field(
         default=0,
         description="The learning-rate trial under way, from 1, while a rate of `auto` is chosen. Otherwise 0.",
@@ -105,7 +145,7 @@ class RunProgress(BaseModel):
     run_steps: int = Field(default=0, description="The total number of updates in that trial or fold.")
 
 
-class Progress(RunProgress):
+class Progress(Activity):
     """How far a job has got."""
 
     epoch: int = Field(default=0, description="The epoch under way, from 1; 0 until the job starts.")

@@ -10,13 +10,13 @@ from pydantic import Field
 
 from onnxfit.errors import explain_unusable_gpus
 from onnxfit.schemas.descriptions import (
+    Activity,
     DatasetDescription,
     ModelDescription,
     Notice,
     Outcome,
     Progress,
     Rank,
-    RunProgress,
 )
 from onnxfit.schemas.resources import JobPlan
 from onnxfit.spec import JobSpec
@@ -112,7 +112,14 @@ class Report:
     device: str | None = None
     warnings: list[Notice] = field(default_factory=list)
     ranks: list[Rank] | None = None  # of a job with replicas
-    run: RunProgress | None = None
+    activity: Activity | None = None  # it replaces those fields of the progress
+    last_phase_seconds: float | None = None  # with a new phase; timed by the job, since its reports may be read late
+    log_lines: list[str] = field(default_factory=list)
+
+    @property
+    def is_only_activity(self) -> bool:
+        """Whether it says what the job is doing and no more, so that nothing is lost if it is never stored."""
+        return self == Report(activity=self.activity, last_phase_seconds=self.last_phase_seconds)
 
 
 @dataclass(frozen=True)

@@ -100,21 +100,23 @@ class AttemptRecorder:
         with self._files.adding(report.checkpoint, retrying=self._with_retries, keep_copy=False) as checkpoint:
             self.write(change, checkpoint)
 
-    def succeed(self, retrained: Retrained) -> None:
-        """Store the retrained model and end the job, in one transaction."""
+    def succeed(self, retrained: Retrained, last_lines: Callable[[], list[str]]) -> None:
+        """Store the retrained model and end the job, in one transaction. `last_lines` gives the end of its log."""
         result = Result(**retrained.outcome.model_dump(), model_id=new_id("model"))
 
-        def finish(tx: sa.Connection, lease: Lease) -> None:
+        def finish(tx: sa.Connection, lease: Lease, lines: list[str]) -> None:
             job = records.get(tx, lease.job_id)
             if job.result and job.result.model_id == result.model_id:
                 return  # an earlier try was committed, and only its answer was lost
+            if lines:
+                queue.log_lines(tx, lease, lines)
             queue.succeed(tx, lease, result)
             parent = models.get(tx, job.spec.model_id)
             name = parent.name.removesuffix(".onnx").removesuffix("-retrained") + "-retrained.onnx"
             models.add(tx, result.model_id, name, retrained.model, content, parent.tokenizer_sha256, parent.id, job.id)
 
         with self._files.adding(retrained.model.path, retrying=self._with_retries) as content:
-            self.write(finish)
+            self.write(finish, last_lines())
 
     def warn_of_full_storage(self) -> None:
         """Add a warning to the job, once, that it waits for room.

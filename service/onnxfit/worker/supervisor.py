@@ -24,7 +24,7 @@ from onnxfit.errors import (
     first_line,
 )
 from onnxfit.processes import Child, Limits, Returned
-from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.descriptions import Notice, Phase
 from onnxfit.schemas.job_protocol import Assignment, Report, Retrained
 from onnxfit.schemas.tasks import Replicate, Train
 from onnxfit.settings import Settings
@@ -39,6 +39,7 @@ from onnxfit.worker.freeze_detector import FreezeDetector
 from onnxfit.worker.hardware import Hardware
 from onnxfit.worker.health import why_unhealthy
 from onnxfit.worker.heartbeat import heartbeat
+from onnxfit.worker.phases import PhaseTracker
 from onnxfit.worker.recorder import PAUSE_SECONDS, AttemptRecorder, WaitInterrupted
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ _CHECKPOINTS_TO_SPARE = 3  # with room for fewer than these, a job keeps only it
 _MOST_BACKOFF_SECONDS = 3600
 _MOST_DOUBLINGS = 12
 _SECONDS_AFTER_A_STORAGE_FAULT = 5
+_SLOW_TO_STORE_BYTES = 2**26
 
 
 class Supervisor:
@@ -70,6 +72,7 @@ class Supervisor:
         self._log = logging.LoggerAdapter(log, context)
         self._freeze_detector = FreezeDetector(settings.lease_seconds)
         self._recorder = AttemptRecorder(store, settings, lease, stop, self._freeze_detector, self._log)
+        self._phases = PhaseTracker()
         self._unsaved_output: list[str] = []
         self._poll_cancel_at = -math.inf
         self._is_cancelled = False
@@ -100,6 +103,7 @@ class Supervisor:
         try:
             self._wait_for_room()
             started = time.monotonic()
+            self._phases.begin(Phase.FETCHING)
             with self._store.scratch.place() as fetched:
                 has_finished = self._train(self._prepare_assignment(fetched))
             if not has_finished:
@@ -137,6 +141,7 @@ class Supervisor:
 
     def _train(self, assignment: Assignment) -> bool:
         """Train in a child process, and store the retrained model. Returns False if the job was stopped first."""
+        self._phases.begin(Phase.STARTING)
         limits = Limits.for_jobs(self._settings, self._threads)
         with self._store.scratch.folder() as scratch:
             task = Replicate if assignment.spec.replicas > 1 else Train
@@ -149,9 +154,16 @@ class Supervisor:
                 if retrained:
                     child.kill()
                     self._save_output()
-                    self._recorder.succeed(retrained)  # overlaps with freeing the process's memory
+                    self._store_result(retrained)  # overlaps with freeing the process's memory
                     self._log.info("The job succeeded")
         return retrained is not None
+
+    def _store_result(self, retrained: Retrained) -> None:
+        self._phases.begin(Phase.STORING)
+        # Nothing can be shown from inside that call, so the size has to tell whether it will be long.
+        if retrained.model.path.stat().st_size >= _SLOW_TO_STORE_BYTES:
+            self._record(Report())
+        self._recorder.succeed(retrained, self._phases.finish)
 
     def _raise_if_disk_is_at_fault(self, error: Exception, scratch: Path) -> None:
         """Raise the storage's fault in place of `error`, where that is the likelier cause."""
@@ -181,18 +193,25 @@ class Supervisor:
                 fell_back = must_compile and any(notice.code == "not_compiled" for notice in message.warnings)
                 if fell_back and not self._store.scratch.has_room():
                     raise StorageFull(StorageFull.advice)
-                self._record(message)
+                self._phases.hear(message)
+                if not message.is_only_activity:
+                    self._record(message)
+            self._show_phase()
         self._log.warning("The job did not stop within %g s, and was killed", self._settings.stop_seconds)
         return None
 
     def _record(self, report: Report) -> None:
         """Store a report, and free the job's earlier checkpoint if the disk is nearly full."""
         checkpoint_bytes = report.checkpoint.stat().st_size if report.checkpoint else 0
-        self._recorder.record(report)
+        self._recorder.record(self._phases.added_to(report))
         self._has_checkpointed |= bool(checkpoint_bytes)
         if checkpoint_bytes and self._store.scratch.free_bytes() < _CHECKPOINTS_TO_SPARE * checkpoint_bytes:
             self._recorder.write(queue.drop_earlier_checkpoint)
             self._store.files.collect()
+
+    def _show_phase(self) -> None:
+        if self._phases.is_due():
+            self._record(Report())
 
     def _prepare_assignment(self, folder: Path) -> Assignment:
         """Fetch the job's files into `folder`, and gather all that the training process needs."""
@@ -244,7 +263,7 @@ class Supervisor:
         give_up_at = time.monotonic() + self._settings.lease_seconds
         while time.monotonic() < give_up_at:
             try:
-                if path := self._store.files.fetch(file, folder, FileUse(self._raise_if_stopping, keep_copy)):
+                if path := self._store.files.fetch(file, folder, FileUse(self._while_fetching, keep_copy)):
                     return path
                 break
             except OSError as error:
@@ -254,6 +273,10 @@ class Supervisor:
                 self._raise_if_stopping()
         self._store.files.require_storage()
         return None
+
+    def _while_fetching(self) -> None:
+        self._raise_if_stopping()
+        self._show_phase()
 
     def _raise_if_stopping(self) -> None:
         if self._should_stop():
@@ -275,6 +298,13 @@ class Supervisor:
             self._recorder.write(queue.log_output, self._unsaved_output)
             self._unsaved_output.clear()
 
+    def _save_last_words(self) -> None:
+        """Log what is left to say of an attempt that ends early: what it printed, and the phase that it was in."""
+        self._save_output()
+        self._phases.cut_short()
+        if lines := self._phases.take_lines():
+            self._recorder.write(queue.log_lines, lines)
+
     def _wait_for_room(self) -> None:
         """Wait while the disk is so full that no job could run."""
         scratch = self._store.scratch
@@ -295,7 +325,7 @@ class Supervisor:
         enough = scratch.free_bytes() + _MORE_ROOM_BYTES
         scratch.make_room()
         self._wait_for_room()
-        self._save_output()
+        self._save_last_words()
         by_attempts = self._settings.lease_seconds * 2 ** min(self._lease.attempt - 1, _MOST_DOUBLINGS)
         backoff = min(max(by_attempts, 4 * seconds_spent), _MOST_BACKOFF_SECONDS)
         if self._has_checkpointed:  # it has got further, and what is left may need less
@@ -313,14 +343,14 @@ class Supervisor:
 
     def _hand_back(self, why: str = "The job was stopped on request, and handed back.") -> None:
         """Return the job to the queue without using up a retry. A job that was cancelled ends instead."""
-        self._save_output()
+        self._save_last_words()
         self._recorder.write(queue.hand_back, why)
         self._log.info(why.removesuffix("."))
 
     def _fail(self, cause: Notice, *, retry: bool) -> None:
         """End the job as failed, or with `retry`, queue it again if it has retries left."""
         self._log.warning("The attempt failed (%s): %s", cause.code, cause.detail)
-        self._save_output()
+        self._save_last_words()
         if not retry:
             self._recorder.write(queue.fail, cause)
         elif self._stop.is_set():

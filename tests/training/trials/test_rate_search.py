@@ -39,9 +39,9 @@ def test_trials_and_folds_show_their_progress(bench):
     job.send = reports.append
     bench.attempt(job)
 
-    runs = [each.run for each in reports if each.run]
+    runs = [each.activity for each in reports if each.activity]
     phases = ["trial" if each.trial else "fold" if each.fold else "none" for each in runs]
-    assert [phase for phase, _ in groupby(phases)] == ["trial", "none", "fold", "none"]
+    assert [phase for phase, _ in groupby(phases)] == ["none", "trial", "none", "fold", "none"]
     assert all(0 < each.run_step <= each.run_steps for each in runs if each.trial or each.fold)
 
 

@@ -27,7 +27,7 @@ from onnxfit.store.db import counters
 from onnxfit.store.db.database import Now, announce, draw_on_reserve
 from onnxfit.store.db.tables import curve_chunks, jobs, workers
 from onnxfit.store.jobs import curves, fairness, logs, matching
-from onnxfit.store.jobs.records import QUEUED_TOPIC, end
+from onnxfit.store.jobs.records import QUEUED_TOPIC, at_rest, end
 
 # These are built once, since building a statement takes longer than PostgreSQL takes to run it.
 _LEASE_STANDS = sa.and_(jobs.c.id == sa.bindparam("held_id"), jobs.c.attempt == sa.bindparam("held_attempt"))
@@ -121,10 +121,12 @@ def record(
     """
     row = _lock_job(tx, lease)
     progress = report.progress or Progress.model_validate(row.progress)
-    if report.run:
-        progress = progress.model_copy(update=dict(report.run))
     rows_trained = row.rows_trained if report.rows_trained is None else report.rows_trained
     changes: dict[str, Any] = {"progress": progress, "rows_trained": rows_trained}
+    if report.activity:  # it is kept out of `progress`, which a checkpoint takes
+        changes["progress"] = progress.model_copy(update=dict(report.activity))
+    for line in report.log_lines:
+        _log(tx, row, "info", line)
     if report.spec:
         changes |= {"spec": report.spec, "wanted_device": matching.wanted_by(report.spec)}
     if report.ranks:
@@ -158,6 +160,14 @@ def log_output(tx: sa.Connection, lease: Lease, printed: list[str]) -> None:
     row = _lock_job(tx, lease)
     for text in printed:
         _log(tx, row, "warning", f"The job's process printed: {text}")
+
+
+def log_lines(tx: sa.Connection, lease: Lease, lines: list[str]) -> None:
+    """Add an attempt's last lines to the job's log. This works on a full disk too, as handing the job back does."""
+    draw_on_reserve(tx)
+    row = _lock_job(tx, lease)
+    for line in lines:
+        _log(tx, row, "info", line)
 
 
 def discard_checkpoint(tx: sa.Connection, lease: Lease, damaged: Content) -> None:
@@ -302,7 +312,8 @@ def _requeue(tx: sa.Connection, row: sa.Row[Any], **changes: Any) -> None:
     if row.cancel_requested:
         end(tx, row, "cancelled")
     else:
-        tx.execute(_UPDATE.values(status="queued", queued_at=Now(), **changes), {"held_seq": row.seq})
+        queued = _UPDATE.values(status="queued", queued_at=Now(), progress=at_rest(row.progress), **changes)
+        tx.execute(queued, {"held_seq": row.seq})
         announce(tx, QUEUED_TOPIC)
 
 

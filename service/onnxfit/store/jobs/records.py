@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from onnxfit.errors import Conflict
-from onnxfit.schemas.descriptions import Notice, RunProgress
+from onnxfit.schemas.descriptions import Activity, Notice
 from onnxfit.schemas.resources import UNFINISHED, Job, JobPlan, Page, Result, Status
 from onnxfit.store.blobs import references
 from onnxfit.store.catalog import inputs
@@ -125,7 +125,7 @@ def end(
 
     Every job ends through this function. The caller has locked its row.
     """
-    progress = row.progress | {"eta_seconds": None, **dict(RunProgress())}
+    progress = at_rest(row.progress)
     changes = {"status": status, "progress": progress, "result": result, "error": error, "earlier_checkpoint": None}
     finished_at = tx.execute(_END, {"ended_seq": row.seq, **changes}).scalar_one()
     if row.earlier_checkpoint:
@@ -144,6 +144,11 @@ def end(
     else:
         logs.append(tx, row.id, attempt, "info", "The job was cancelled.")
     announce(tx, row.id)
+
+
+def at_rest(progress: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored progress without what holds only while an attempt runs."""
+    return progress | {"eta_seconds": None, **dict(Activity())}
 
 
 def delete(tx: sa.Connection, id: str, folder: Path | None = None) -> None:

@@ -12,11 +12,13 @@ from onnxfit.planning.planner import make_plan
 from onnxfit.runtime import collectives
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.schemas.descriptions import Phase
 from onnxfit.schemas.job_protocol import Assignment, Channel, Report, Retrained
 from onnxfit.schemas.tasks import Train
-from onnxfit.system.liveness import Stopped
+from onnxfit.system.liveness import Stopped, counting_rows
 from onnxfit.tasks.train.context import Attempt, Fitter
 from onnxfit.tasks.train.fit import GradientFitter
+from onnxfit.tasks.train.reporting import PhaseReporter
 from onnxfit.tasks.train.result import FollowerCheck, ResultCheck
 from onnxfit.tasks.train.solve import SolverFitter
 from onnxfit.training.checkpoint import CheckpointHeader
@@ -43,15 +45,18 @@ def train(task: Train, channel: Channel) -> Retrained | None:
         earlier = None
         if assignment.checkpoint:
             earlier = CheckpointHeader.of(assignment.checkpoint)
-        attempt = Attempt(assignment, channel, task.scratch, Team.of(assignment.spec.replicas), earlier)
-        with fastest_kernels(attempt.code_cache, attempt.scratch):
+        phases = PhaseReporter(channel, assignment.report_seconds)
+        attempt = Attempt(assignment, channel, task.scratch, Team.of(assignment.spec.replicas), earlier, phases)
+        with fastest_kernels(attempt.code_cache, attempt.scratch), counting_rows(phases.show_rows):
             return _retrain(attempt, device)
     return None
 
 
 def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
     # Plan the job, and turn its graph into a torch module.
+    attempt.phases.begin(Phase.PLANNING)
     plan = make_plan(attempt.assignment.spec, attempt.assignment.files, attempt.scratch)
+    attempt.phases.begin(Phase.LOADING)
     module = _build(plan, device)
 
     with out_of_memory_as(batch_does_not_fit(plan.spec.batch_size, plan.spec.accumulation, len(plan.train.rows))):
@@ -72,10 +77,12 @@ def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
         check.write_result()
 
         # A small job trains on all its rows, so its score comes from further runs that each hold some out.
+        attempt.phases.begin(Phase.FOLDS)
         for fold in fitter.train_folds():
             check.score_fold(fold)
 
         # Return the new file if it is better on unseen rows, and else the uploaded weights.
+        attempt.phases.begin(Phase.JUDGING)
         return check.verdict(fitter.best_epoch)
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Assignment, Channel, Report
+from onnxfit.tasks.train.reporting import PhaseReporter
 from onnxfit.training.checkpoint import CheckpointHeader
 from onnxfit.training.team import Team
 
@@ -21,6 +22,7 @@ class Attempt:
     scratch: Path
     team: Team
     earlier: CheckpointHeader | None  # the header of an earlier attempt's checkpoint, if it left one
+    phases: PhaseReporter
 
     @property
     def code_cache(self) -> CodeCache:

@@ -10,11 +10,12 @@ from onnxfit.errors import TrainingFailed, listed
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.weights.groups import with_groups
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.schemas.descriptions import Phase
 from onnxfit.schemas.job_protocol import Channel, Report
 from onnxfit.spec import JobSpec
 from onnxfit.system.liveness import Stopped
 from onnxfit.tasks.train.context import Attempt
-from onnxfit.tasks.train.reporting import Reporter, RunReporter
+from onnxfit.tasks.train.reporting import PhaseReporter, Reporter
 from onnxfit.training import checkpoint, resuming
 from onnxfit.training.checkpoint import CheckpointHeader
 from onnxfit.training.cuda.precision import training_in
@@ -45,6 +46,8 @@ class GradientFitter:
 
     def choose_settings(self) -> None:
         plan, module = self._setup.plan, self._setup.module
+        phases = self._attempt.phases
+        phases.begin(Phase.PREPARING)
         self._while_training.enter_context(self._training_mode())
         powers = []
         if self._team.size > 1:
@@ -53,18 +56,22 @@ class GradientFitter:
         plan, module = self._without_frozen_trunk(plan, module)
         self._setup = replace(self._setup, plan=plan, module=module, powers=powers)
         if plan.needs_trials:
+            phases.begin(Phase.TRYING_RATES)
             # A job that is stopped during its trials continues without a rate, to save a checkpoint at step 0.
-            with suppress(Stopped), closing(self._run_reporter()) as run_reporter:
-                self._setup = search(self._setup, partial(run_reporter.show, "trial"))
+            with suppress(Stopped):
+                self._setup = search(self._setup, phases.show_trial)
 
     def restore(self) -> None:
         attempt, assignment, plan = self._attempt, self._attempt.assignment, self._setup.plan
+        attempt.phases.begin(Phase.PREPARING)
         compile_context = CompileContext(attempt.code_cache, attempt.scratch, assignment.threads)
         engine = self._while_training.enter_context(closing(self._setup.engine(compile_context)))
         self._trainer = Trainer(plan, engine)
         if self._earlier and assignment.checkpoint:
+            attempt.phases.begin(Phase.RESTORING)
             checkpoint.restore(self._trainer, assignment.checkpoint)
         elif plan.spec.resume_from:
+            attempt.phases.begin(Phase.RESTORING)
             path = assignment.files[plan.spec.resume_from]
             resuming.resume(self._trainer, self._origin, path, assignment.resumes_cut_short)
 
@@ -81,8 +88,10 @@ class GradientFitter:
             raise Stopped  # save nothing: that job has this checkpoint, and the preparation may be half done
         self._setup = self._setup.with_groups([group.with_its_rate() for group in trainer.step.groups])
 
+        attempt.phases.begin(Phase.TRAINING)
         if team.leads:
-            _lead(Reporter(trainer, attempt.channel, attempt.assignment, self._origin, attempt.scratch, places))
+            reporter = Reporter(trainer, attempt.channel, attempt.assignment, self._origin, attempt.scratch, places)
+            _lead(reporter, attempt.phases)
         else:
             _follow(trainer, attempt.channel)
         if not trainer.is_finished:
@@ -96,27 +105,22 @@ class GradientFitter:
         self._while_training.close()
 
     def train_folds(self) -> Iterator[int]:
-        plan = self._setup.plan
-        with closing(self._run_reporter()) as run_reporter:
-            for fold in range(len(plan.folds)):
-                self._train_fold(fold, run_reporter)
-                yield fold
+        for fold in range(len(self._setup.plan.folds)):
+            self._train_fold(fold)
+            yield fold
 
-    def _train_fold(self, fold: int, run_reporter: RunReporter) -> None:
+    def _train_fold(self, fold: int) -> None:
         plan = self._setup.plan
         train_rows, _ = plan.fold(fold)
         setup = self._setup.on_rows(train_rows)
         with self._training_mode(), closing(setup.engine()) as engine:
-            setup.run(engine, partial(run_reporter.show, "fold", fold + 1), bool(plan.spec.back_off))
+            setup.run(engine, partial(self._attempt.phases.show_fold, fold + 1), bool(plan.spec.back_off))
 
     @contextmanager
     def _training_mode(self) -> Iterator[None]:
         """Apply the job's `precision`, and tune the allocator for steps. The result check runs outside this."""
         with keeping_freed_memory(), training_in(self._setup.module.options.device, self._setup.plan.spec.precision):
             yield
-
-    def _run_reporter(self) -> RunReporter:
-        return RunReporter(self._attempt.channel, self._attempt.assignment.report_seconds)
 
     def _without_frozen_trunk(self, plan: Plan, module: OnnxModule) -> tuple[Plan, OnnxModule]:
         """Cache the frozen layers' results where that pays, and return what is left to train.
@@ -126,6 +130,7 @@ class GradientFitter:
         attempt, earlier = self._attempt, self._earlier
         if earlier and (not earlier.cached_trunk or (earlier.is_finished and not plan.folds)):
             return plan, module
+        attempt.phases.begin(Phase.FROZEN_LAYERS)
         rest_plan, rest_module = without_trunk(plan, module, attempt.scratch, attempt.stop_requested)
         if self._team.least(rest_plan.whole is not None):  # all replicas, or none
             return rest_plan, rest_module
@@ -142,6 +147,7 @@ class GradientFitter:
         engine = trainer.engine
         if not trainer.has_trained:
             engine.calibrate()
+            self._attempt.phases.begin(Phase.SCORING_START)
             with suppress(Stopped):  # a stopped job continues, to save a checkpoint at step 0
                 trainer.record_baseline()
         if trainer.is_finished:
@@ -152,8 +158,10 @@ class GradientFitter:
                 f"On a GPU, torch sums in no fixed order for {listed(operators)}. Another run of this job, or one "
                 "that was interrupted, may differ by rounding. With `device: cpu` it repeats exactly.",
             )
+        self._attempt.phases.begin(Phase.COMPILING)
         engine.prepare(self._attempt.stop_requested)
         self._warn_of_eager_followers(engine)
+        self._attempt.phases.begin(Phase.PREPARING)
         engine.rehearse()
 
     def _warn_of_eager_followers(self, engine: Engine) -> None:
@@ -164,7 +172,7 @@ class GradientFitter:
             self._attempt.warn("not_compiled", f"The step of replica {eager[0]} runs eagerly: {reasons[eager[0]]}.")
 
 
-def _lead(reporter: Reporter) -> None:
+def _lead(reporter: Reporter, phases: PhaseReporter) -> None:
     """Run the loop as the replica that reports curves, progress and checkpoints."""
     trainer, channel = reporter.trainer, reporter.channel
     if trainer.step.team.size > 1:
@@ -178,6 +186,7 @@ def _lead(reporter: Reporter) -> None:
     except Exception:
         reporter.report()  # the curves that led to the failure
         raise
+    phases.begin(Phase.SAVING)
     if finished:
         reporter.report(with_checkpoint=True, spec=_with_final_choices(spec, trainer))
     else:

@@ -3,7 +3,8 @@
 from onnxfit.launchers.local import LocalRanks
 from onnxfit.launchers.ray.cluster import RayConnection
 from onnxfit.launchers.relay import relay
-from onnxfit.schemas.job_protocol import Channel, Retrained
+from onnxfit.schemas.descriptions import Activity, Phase
+from onnxfit.schemas.job_protocol import Channel, Report, Retrained
 from onnxfit.schemas.tasks import Replicate
 from onnxfit.system.liveness import Stopped
 
@@ -12,6 +13,7 @@ from onnxfit.system.liveness import Stopped
 def replicate(task: Replicate, channel: Channel) -> Retrained | None:
     """Start the ranks, here or on Ray, and relay their messages. Returns None if the job was asked to stop."""
     assignment, scratch = task.assignment, task.scratch
+    channel.send(Report(activity=Activity(phase=Phase.STARTING_REPLICAS)))
     if not assignment.ray_address:
         return relay(LocalRanks(assignment, scratch), channel)
     cluster = RayConnection(assignment.ray_address, scratch)

@@ -1,4 +1,4 @@
-"""Sends a job's curves, progress and checkpoints to its supervisor."""
+"""Sends a job's phases, curves, progress and checkpoints to its supervisor."""
 
 import math
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxfit.schemas.descriptions import Notice, Progress, Rank, RunProgress
+from onnxfit.schemas.descriptions import Activity, Notice, Phase, Progress, Rank
 from onnxfit.schemas.job_protocol import Assignment, Channel, CurvePoints, Report
 from onnxfit.spec import JobSpec
 from onnxfit.training import checkpoint
@@ -15,6 +15,8 @@ from onnxfit.training.listeners import EpochDone, Listener, StepsDone
 from onnxfit.training.loop import Trainer
 
 _MOST_TIME_SAVING = 0.2  # a large model waits longer between checkpoints, rather than spend more than this on them
+# These score rows now and then, which says nothing of how far they are.
+_PHASES_OF_STEPS = (Phase.TRYING_RATES, Phase.TRYING_PULLS, Phase.TRAINING, Phase.FOLDS)
 
 
 class ReportTimers:
@@ -150,24 +152,42 @@ class Reporter(Listener):
         return new
 
 
-class RunReporter:
-    """Reports the progress of a job's extra runs: its trials and its folds."""
+class PhaseReporter:
+    """Says what an attempt is doing. A phase lasts until the next one begins.
+
+    Naming a phase is cheap, as the supervisor stores only those that turn out to be long.
+    """
 
     def __init__(self, channel: Channel, report_seconds: float) -> None:
         self._channel, self._report_seconds = channel, report_seconds
-        self._next_report: float | None = None
+        self._phase: Phase | None = None
+        self._began_at = self._next_report = time.monotonic()
 
-    def show(self, kind: str, number: int, step: int, steps: int) -> None:
-        """Report a run's position, if a report is due. `kind` is `trial` or `fold`."""
+    def begin(self, phase: Phase) -> None:
+        if phase == self._phase:
+            return
         now = time.monotonic()
-        if self._next_report is None or now >= self._next_report:
-            self._next_report = now + self._report_seconds
-            self._channel.send(Report(run=RunProgress(**{kind: number}, run_step=step, run_steps=steps)))
+        last_seconds = now - self._began_at if self._phase else None
+        self._phase, self._began_at, self._next_report = phase, now, now
+        self._channel.send(Report(activity=Activity(phase=phase), last_phase_seconds=last_seconds))
 
-    def close(self) -> None:
-        """Clear the run from the job's progress, if one was shown."""
-        if self._next_report is not None:
-            self._channel.send(Report(run=RunProgress()))
+    def show_rows(self, done: int, total: int) -> None:
+        """Report how far the phase's pass over rows has got, if a report is due."""
+        if self._phase not in _PHASES_OF_STEPS:
+            self._show(phase_rows_done=done, phase_rows=total)
+
+    def show_trial(self, number: int, step: int, steps: int) -> None:
+        """Report a trial's position, if a report is due."""
+        self._show(trial=number, run_step=step, run_steps=steps)
+
+    def show_fold(self, number: int, step: int, steps: int) -> None:
+        """Report a fold's position, if a report is due."""
+        self._show(fold=number, run_step=step, run_steps=steps)
+
+    def _show(self, **position: int) -> None:
+        if (now := time.monotonic()) >= self._next_report:
+            self._next_report = now + self._report_seconds
+            self._channel.send(Report(activity=Activity(phase=self._phase, **position)))
 
 
 def _finite(loss: float) -> float | None:

@@ -17,7 +17,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.reference import reference_runner_for
-from onnxfit.schemas.descriptions import Outcome, Preserved
+from onnxfit.schemas.descriptions import Outcome, Phase, Preserved
 from onnxfit.schemas.job_protocol import ModelFile, Report, Retrained
 from onnxfit.system.liveness import Stopped, stoppable
 from onnxfit.tasks.train.context import Attempt
@@ -64,12 +64,14 @@ class ResultCheck:
     def measure_upload(self) -> None:
         """Check the module against the uploaded file, and score that file."""
         plan = self._plan
+        self._attempt.phases.begin(Phase.CHECKING_UPLOAD)
         require_room(plan, self._attempt.scratch, self._checkpoints_to_come())
         # A job that is stopped here continues, to save a checkpoint at step 0.
         with suppress(Stopped), stoppable(self._attempt.stop_requested):
             verify_loss_graphs(plan)
             what = "the model with its new head" if plan.spec.head else "the uploaded model"
             runner = self._verified_runner(plan.model, what)
+            self._attempt.phases.begin(Phase.SCORING_UPLOAD)
             self._before = evaluate_file(plan, self._module, runner, plan.measured)
             self._old_rows_before = self._on_old_rows(runner)
             self._has_measured_upload = True
@@ -84,17 +86,20 @@ class ResultCheck:
 
     def _write_and_score(self) -> None:
         plan, module = self._plan, self._module
+        self._attempt.phases.begin(Phase.WRITING)
         weights = trained_values(plan, module)
         if broken := [name for name, values in weights.items() if not np.isfinite(values).all()]:
             self._disqualify(divergence(f"The weights {listed(broken)} grew past what the file's type can hold"))
             return
         path = write_back(plan.source, weights, plan.metadata(), self._result_folder)
+        self._attempt.phases.begin(Phase.CHECKING_RESULT)
         model = open_model(path, self._result_folder)
         runner = self._verified_runner(model, "the retrained model")
         if violations := broken_invariants(plan, model):
             detail = f"{violations[0]} No model is returned. Lower the rate, or `freeze` tensors that are not weights."
             self._disqualify(TrainingFailed(detail, "structure_broken"))
             return
+        self._attempt.phases.begin(Phase.SCORING_RESULT)
         scores = evaluate_file(plan, module, runner, plan.measured)
         self._result = _ScoredFile(path, model, scores, self._on_old_rows(runner))
 

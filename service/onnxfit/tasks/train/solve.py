@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +10,12 @@ import torch
 
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.schemas.descriptions import Progress
-from onnxfit.schemas.job_protocol import Assignment, Channel, CurvePoints, Report
+from onnxfit.schemas.descriptions import Phase, Progress
+from onnxfit.schemas.job_protocol import CurvePoints, Report
 from onnxfit.spec import Lbfgs
 from onnxfit.system.liveness import Stopped
 from onnxfit.tasks.train.context import Attempt
-from onnxfit.tasks.train.reporting import ReportTimers, RunReporter, curve_points
+from onnxfit.tasks.train.reporting import PhaseReporter, ReportTimers, curve_points
 from onnxfit.training.checkpoint import origin_of
 from onnxfit.training.early_stopping import Snapshot
 from onnxfit.training.listeners import EpochDone, StepsDone
@@ -49,16 +49,20 @@ class SolverFitter:
             torch.set_num_threads(solver_threads(plan, assignment.threads))
         self._while_solving.enter_context(keeping_freed_memory())
         if not earlier or earlier.cached_trunk:
+            attempt.phases.begin(Phase.FROZEN_LAYERS)
             plan, module = without_trunk(plan, module, attempt.scratch, attempt.stop_requested)
         start = {}
         if plan.spec.resume_from:
+            attempt.phases.begin(Phase.RESTORING)
             start = checkpoint.starting_weights(plan, self._origin, assignment.files[plan.spec.resume_from])
+        attempt.phases.begin(Phase.FEATURES)
         self._solver = Solver(FeatureReader(plan, module, attempt.scratch, attempt.stop_requested), start)
-        self._plan = _with_auto_resolved(self._solver, assignment, attempt.channel)
+        self._plan = _with_auto_resolved(self._solver, attempt.phases)
 
     def restore(self) -> None:
         assert self._solver is not None
         assignment, resume_from = self._attempt.assignment, self._plan.spec.resume_from
+        self._attempt.phases.begin(Phase.RESTORING)
         if assignment.checkpoint:
             checkpoint.restore(self._solver, assignment.checkpoint)
         elif resume_from and checkpoint.is_same_job(self._plan, assignment.files[resume_from]):
@@ -67,6 +71,7 @@ class SolverFitter:
     def train(self) -> None:
         solver, attempt = self._solver, self._attempt
         assert solver is not None
+        attempt.phases.begin(Phase.TRAINING)
         reporter = _SolverReporter(solver, self._plan, self._origin, attempt)
         attempt.channel.send(Report(reporter.progress(), spec=self._plan.spec))
         optimizer = self._plan.spec.optimizer
@@ -78,6 +83,7 @@ class SolverFitter:
         except Stopped:
             reporter.save()
             raise
+        attempt.phases.begin(Phase.SAVING)
         reporter.save()
 
         # The folds' weights are copied out now, so that the solver's features need not outlive training.
@@ -97,7 +103,7 @@ class SolverFitter:
             yield fold
 
 
-def _with_auto_resolved(solver: Solver, assignment: Assignment, channel: Channel) -> Plan:
+def _with_auto_resolved(solver: Solver, phases: PhaseReporter) -> Plan:
     """Return the solver's plan with a value for each `auto`. Choosing the `pull` takes trial runs."""
     plan, optimizer = solver.plan, solver.plan.spec.optimizer
     assert isinstance(optimizer, Lbfgs)
@@ -105,8 +111,8 @@ def _with_auto_resolved(solver: Solver, assignment: Assignment, channel: Channel
     if optimizer.learning_rate == "auto":
         chosen["learning_rate"] = 1.0
     if optimizer.pull == "auto":
-        with closing(RunReporter(channel, assignment.report_seconds)) as run_reporter:
-            chosen["pull"] = solver.best_pull(lambda trial: run_reporter.show("trial", trial, 0, 1))
+        phases.begin(Phase.TRYING_PULLS)
+        chosen["pull"] = solver.best_pull(lambda trial: phases.show_trial(trial, 0, 1))
     update = {"optimizer": optimizer.model_copy(update=chosen), "compile": "off"}
     if plan.spec.device == "auto":
         update["device"] = solver.device.type

@@ -171,13 +171,16 @@ class Scorer:
         if joined > 1 and not self._may_join(network, examples, joined * step_rows):
             joined = 1
         summed = np.array([loss.spec.reduction == "sum" for loss in losses])
+        rows_done = 0
         # A step's loss is summed over all its batches, so it is the steps that a mean of sums is taken over.
         for arrays in _in_steps(examples, step_rows, joined):
             sums, rows = np.zeros((2, len(losses))), len(arrays[0])
             at_once = rows if rows > step_rows else size  # joined steps make one batch
             for start in range(0, rows, at_once):
                 liveness.tick()
+                liveness.count_rows(rows_done + start, len(examples.rows))
                 sums += self._add_batch(network, examples, [array[start : start + at_once] for array in arrays])
+            rows_done += rows
             totals = zip(losses, sums.T, strict=True)
             sums[0] = [float(loss.reduced(*torch.from_numpy(pair))) for loss, pair in totals]
             sums[0, summed] /= max(1, rows // step_rows)

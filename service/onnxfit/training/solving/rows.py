@@ -115,6 +115,7 @@ class FeatureReader:
             if self.should_stop():
                 raise Stopped
             liveness.tick()
+            liveness.count_rows(start, len(examples.rows))
             batch = examples.batch(arrays)
             columns: list[Array | None] = []
             if parts:

@@ -72,6 +72,7 @@ class TrunkRunner:
             if should_stop():
                 return False
             liveness.tick()
+            liveness.count_rows(start, len(rows))
             block = rows[start : start + self._block]
             flat = examples.take(block)
             examples.expect(rows[start + self._block : start + 2 * self._block])
