@@ -116,11 +116,8 @@ def _operators():
 
     parts = []
     for domain, entries in groupby([each for each in operators() if each.source != "plugin"], lambda each: each.domain):
-        rows = []
-        for name, found in groupby(entries, lambda each: each.name):
-            versions = list(found)
-            rows.append([name, str(versions[0].since), ", ".join(dict.fromkeys(each.source for each in versions))])
-        parts += [f"### {domain or 'ai.onnx'}", _table(["operator", "from opset", "computed by"], rows)]
+        rows = [[name, str(next(versions).since)] for name, versions in groupby(entries, lambda each: each.name)]
+        parts += [f"### {domain or 'ai.onnx'}", _table(["operator", "from opset"], rows)]
     return "\n\n".join(parts)
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from onnx2torch.utils.common import OperationConverterResult, onnx_mapping_from_node
 
-from onnxfit.runtime import onnx2torch_ops, registry
+from onnxfit.runtime import plugins, registry
 from tests import models
 
 ROOT = Path(__file__).parents[2]
@@ -137,7 +137,7 @@ def test_a_plugins_random_draws_follow_from_the_jobs_seed(bench, monkeypatch):
 
     spec = {"epochs": 1, "shuffle": False, "optimizer": {"learning_rate": 0.01}}
     built_in = bench.train(models.mlp(), models.regression(), **spec)  # which also fills the registry
-    plugin = registry.Operator("", "Tanh", 6, partial(onnx2torch_ops._fit_plugin, with_dropout), "plugin")
+    plugin = registry.Operator("", "Tanh", 6, partial(plugins._fit_plugin, with_dropout), "plugin")
     monkeypatch.setitem(registry._OPERATORS, ("", "Tanh"), {6: plugin})
     first, again, other = (bench.train(models.mlp(), models.regression(), seed=seed, **spec) for seed in (1, 1, 2))
 

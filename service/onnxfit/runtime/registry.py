@@ -28,7 +28,7 @@ from onnxfit.runtime.values import Unsupported, Value, to_device, to_number, to_
 
 Reader = Callable[[Value, torch.device], Any]  # turns an input into the form that an operator takes
 OperatorFunction = TypeVar("OperatorFunction", bound=Callable[..., Any])
-OperatorSource = Literal["onnxfit", "onnx2torch", "plugin"]
+OperatorSource = Literal["onnxfit", "plugin"]
 
 
 def _read_list(value: Value, _: torch.device) -> Any:

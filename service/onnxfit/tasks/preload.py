@@ -15,7 +15,6 @@ import encodings.cp437  # noqa: F401
 
 import numpy.ctypeslib
 import numpy.ma  # noqa: F401
-import scipy.special  # noqa: F401
 
 import onnxfit.torch_internals.preload  # noqa: F401
 from onnxfit.data.tables.text_file import is_text

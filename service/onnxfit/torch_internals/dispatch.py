@@ -3,17 +3,27 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _python_dispatch
 
-# The base class for code that sees every operator call, also those of the backward pass. The public
-# `TorchFunctionMode` sees only calls from Python.
-DispatchMode = _python_dispatch.TorchDispatchMode
+if TYPE_CHECKING:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # it loads sympy
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """The base class for code that sees every operator call, also those of the backward pass.
+
+    The public `TorchFunctionMode` sees only calls from Python.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import `torch.compile`'s front end, only to hide from it
+
 
 # Whether such a mode is active, as it is while `make_fx` traces. `torch.compiler.is_compiling` does not see `make_fx`.
 in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
@@ -34,7 +44,7 @@ def suspending_guards() -> tuple[AbstractContextManager[Any], ...]:
     return _python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch(), autocast_disabled()
 
 
-def fake_tensor_mode(shape_env: ShapeEnv | None = None) -> FakeTensorMode:
+def fake_tensor_mode(shape_env: "ShapeEnv | None" = None) -> FakeTensorMode:
     """A mode whose tensors have shapes, types and devices, but no data. It accepts real tensors too.
 
     `make_fx` makes one by itself, but has no option to keep some axes fixed and make others symbolic.

@@ -8,5 +8,6 @@ def use_deterministic_kernels(wanted: bool) -> None:
 
     That mode would also fill every new tensor, which slows each step, so the filling is turned off.
     """
-    torch.use_deterministic_algorithms(wanted, warn_only=True)
+    # `use_deterministic_algorithms` does the same, but takes over a second to import Inductor and set an option there.
+    torch.set_deterministic_debug_mode("warn" if wanted else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -4,13 +4,12 @@ import json
 import math
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from onnxfit.data.arrays.writing import write_mapped
 from onnxfit.errors import InvalidDataset, first_line
 
-_TYPES = {"BOOL": "?", "BF16": ml_dtypes.bfloat16} | {
+_TYPES = {"BOOL": "?", "BF16": "bfloat16"} | {
     f"{letter}{8 * size}": f"<{letter.lower()}{size}"
     for letter in "FIU"
     for size in (1, 2, 4, 8)
@@ -36,6 +35,8 @@ def convert_safetensors(source: Path, target: Path, most_bytes: int) -> None:
         for name, entry in sorted(entries.items(), key=lambda each: each[1]["data_offsets"]):
             if entry["dtype"] not in _TYPES:
                 raise InvalidDataset(f"The tensor {name!r} has the type {entry['dtype']}. Use a wider one.")
+            if entry["dtype"] == "BF16":
+                import ml_dtypes  # noqa: F401  (it adds that type to NumPy, which is slow)
             dtype = np.dtype(_TYPES[entry["dtype"]])
             first, end = entry["data_offsets"]
             if not all(isinstance(each, int) and each >= 0 for each in (first, end, *entry["shape"])):

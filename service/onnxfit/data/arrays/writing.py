@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from onnxfit.archives import check_unpacked_size
@@ -22,7 +21,7 @@ def write_mapped(target: Path, arrays: dict[str, Array], most_bytes: int) -> Non
     check_column_count(len(arrays))
     columns = []
     for name, array in arrays.items():
-        given = np.dtype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array.dtype
+        given = np.dtype(np.float32) if array.dtype.name == "bfloat16" else array.dtype
         dtype = stored_dtype(name, given, array.shape)
         pieces = (block for _, block in blocks(array))
         columns.append(ColumnSource(name, dtype, array.shape, converted(name, pieces, dtype)))

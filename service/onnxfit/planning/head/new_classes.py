@@ -21,6 +21,7 @@ from onnxfit.planning.head.last_layer import LastLayer
 from onnxfit.runtime.batches import run_reference
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.system import liveness
+from onnxfit.torch_internals.eager import LBFGS
 
 _ROWS_OF_A_CLASS, _BATCH, _STAND_INS = 256, 32, 2000
 _LEAST_LEAD = 4.0  # of a stand-in's logit over the mean
@@ -141,7 +142,7 @@ def _fit_rows(features: Tensor, labels: Tensor, old: Tensor, old_bias: Tensor, h
         loss.backward()
         return loss
 
-    optimizer = torch.optim.LBFGS([change, shift], max_iter=100, line_search_fn="strong_wolfe")
+    optimizer = LBFGS([change, shift], max_iter=100, line_search_fn="strong_wolfe")
     optimizer.step(closure)
     rows, bias = head()
     return rows.detach().numpy(), bias.detach().numpy()

@@ -1,6 +1,6 @@
 """The operators, one module for each family. Importing this package registers them all."""
 
-from onnxfit.runtime import onnx2torch_ops
+from onnxfit.runtime import plugins
 from onnxfit.runtime.ops import (  # noqa: F401
     activations,
     control_flow,
@@ -25,5 +25,4 @@ from onnxfit.runtime.ops.normalisation import batch_normalisation, normalisation
 from onnxfit.runtime.ops.recurrent import layers  # noqa: F401
 from onnxfit.runtime.ops.spatial import convolution, pooling, regions, resize, sampling  # noqa: F401
 
-onnx2torch_ops.register_trusted_converters()
-onnx2torch_ops.load_plugins()  # last, so that a plugin's operator replaces any other
+plugins.load_plugins()  # last, so that a plugin's operator replaces any other

@@ -1,4 +1,4 @@
-"""Activations that onnx2torch lacks or gets wrong. `onnx2torch_ops` lists the rest."""
+"""Activation functions, and the softmax with its relatives."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.runtime.ops.common import along, normalise_axis
+from onnxfit.runtime.ops.elementwise import register_unary
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import Unsupported
 
@@ -28,6 +29,33 @@ ACTIVATIONS_BY_NAME: dict[str, Callable[..., Tensor]] = {
     "tanh": torch.tanh,
     "thresholdedrelu": lambda x, alpha: F.threshold(x, alpha, 0.0),
 }
+
+register_unary("HardSwish", 14, F.hardswish)
+register_unary("Relu", 6, torch.relu)
+register_unary("Sigmoid", 6, torch.sigmoid)
+register_unary("Softplus", 1, F.softplus)
+register_unary("Softsign", 1, F.softsign)
+register_unary("Tanh", 6, torch.tanh)
+
+
+@operator("Elu", since=6)
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return F.elu(x, alpha)
+
+
+@operator("Celu", since=12)
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return F.celu(x, alpha)
+
+
+@operator("HardSigmoid", since=6)
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return (x * alpha + beta).clamp(0.0, 1.0)
+
+
+@operator("LeakyRelu", since=6)
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return F.leaky_relu(x, alpha)
 
 
 @operator("PRelu", since=7)
@@ -90,6 +118,16 @@ def gated_swish(gate: Tensor, value: Tensor, *, alpha: float = 1.0) -> Tensor:
     return swish(gate, alpha=alpha) * value
 
 
+@operator("Softmax", since=13)
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return x.softmax(axis)
+
+
+@operator("LogSoftmax", since=13)
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    return x.log_softmax(axis)
+
+
 @operator("Hardmax", since=13)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     if not x.numel():
@@ -98,7 +136,19 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     return (positions == x.argmax(axis, keepdim=True)).to(x.dtype)
 
 
+# Before opset 13, `axis` and every axis after it count as one.
+
+
+@operator("Softmax")
+def softmax_flattened(x: Tensor, *, axis: int = 1) -> Tensor:
+    return softmax(x.flatten(axis)).reshape(x.shape)
+
+
+@operator("LogSoftmax")
+def log_softmax_flattened(x: Tensor, *, axis: int = 1) -> Tensor:
+    return log_softmax(x.flatten(axis)).reshape(x.shape)
+
+
 @operator("Hardmax")
 def hardmax_flattened(x: Tensor, *, axis: int = 1) -> Tensor:
-    """Hardmax on a flattened input. Before opset 13, `axis` and every axis after it count as one."""
     return hardmax(x.flatten(normalise_axis(axis, x.dim()))).reshape(x.shape)

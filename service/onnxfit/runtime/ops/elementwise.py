@@ -1,4 +1,4 @@
-"""Elementwise operators that onnx2torch lacks or gets wrong: arithmetic, casts, tests of floats and bitwise logic."""
+"""Elementwise operators: arithmetic, casts, comparisons, logic and bitwise logic."""
 
 import math
 from collections.abc import Callable
@@ -12,27 +12,61 @@ from torch import Tensor
 from onnxfit.runtime.registry import Raw, operator
 from onnxfit.runtime.values import Known, Unsupported, Value, to_device, to_number, torch_dtype, widened
 
-# Arithmetic
 
+def register_unary(name: str, since: int, function: Callable[[Tensor], Tensor]) -> None:
+    """Register one of torch's functions as an operator with one input and no attributes."""
 
-def _register_function(name: str, since: int, function: Callable[[Tensor], Tensor]) -> None:
     @operator(name, since=since)
     def apply(x: Tensor) -> Tensor:
         return function(x)
 
 
-_register_function("Acosh", 9, torch.acosh)
-_register_function("Asinh", 9, torch.asinh)
-_register_function("Atanh", 9, torch.atanh)
-_register_function("Cosh", 9, torch.cosh)
-_register_function("Sinh", 9, torch.sinh)
-_register_function("Expm1", 29, torch.expm1)
-_register_function("Log1p", 29, torch.log1p)
+def _register_binary(name: str, since: int, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @operator(name, since=since)
+    def apply(a: Tensor, b: Tensor) -> Tensor:
+        return function(a, b)
+
+
+# Arithmetic
+
+register_unary("Abs", 6, torch.abs)
+register_unary("Acos", 7, torch.acos)
+register_unary("Acosh", 9, torch.acosh)
+register_unary("Asin", 7, torch.asin)
+register_unary("Asinh", 9, torch.asinh)
+register_unary("Atan", 7, torch.atan)
+register_unary("Atanh", 9, torch.atanh)
+register_unary("Ceil", 6, torch.ceil)
+register_unary("Cos", 7, torch.cos)
+register_unary("Cosh", 9, torch.cosh)
+register_unary("Exp", 6, torch.exp)
+register_unary("Expm1", 29, torch.expm1)
+register_unary("Floor", 6, torch.floor)
+register_unary("Log", 6, torch.log)
+register_unary("Log1p", 29, torch.log1p)
+register_unary("Neg", 6, torch.neg)
+register_unary("Reciprocal", 6, torch.reciprocal)
+register_unary("Round", 11, torch.round)
+register_unary("Sign", 9, torch.sign)
+register_unary("Sin", 7, torch.sin)
+register_unary("Sinh", 9, torch.sinh)
+register_unary("Sqrt", 6, torch.sqrt)
+register_unary("Tan", 7, torch.tan)
+_register_binary("Add", 7, torch.add)
+_register_binary("Mul", 7, torch.mul)
+_register_binary("Sub", 7, torch.sub)
+
+
+@operator("Div", since=7)
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_floating_point() or b.is_floating_point():
+        return torch.div(a, b)
+    return torch.div(a, b, rounding_mode="trunc")
 
 
 @operator("Erf", since=9)
 def erf(x: Tensor) -> Tensor:
-    """Erf before opset 13, which took integers too and kept their type."""
+    """Before opset 13, it takes integers too, and keeps their type."""
     return x.erf().to(x.dtype)
 
 
@@ -139,12 +173,26 @@ def _dtype_of(value: Raw) -> torch.dtype:
     return held.dtype
 
 
-# Tests of floats
+# Comparisons and logic
+
+_register_binary("Equal", 7, torch.eq)
+_register_binary("Greater", 7, torch.greater)
+_register_binary("GreaterOrEqual", 12, torch.greater_equal)
+_register_binary("Less", 7, torch.less)
+_register_binary("LessOrEqual", 12, torch.less_equal)
+_register_binary("And", 7, torch.logical_and)
+_register_binary("Or", 7, torch.logical_or)
+_register_binary("Xor", 7, torch.logical_xor)
+register_unary("Not", 1, torch.logical_not)
+
+
+@operator("Where", since=9)
+def where(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+    return torch.where(condition, if_true, if_false)
 
 
 @operator("IsNaN", since=9)
 def is_nan(x: Tensor) -> Tensor:
-    """IsNaN before opset 13, where onnx2torch's converter starts."""
     return x.isnan()
 
 

@@ -1,4 +1,4 @@
-"""Matrix products and determinants. MatMul comes from onnx2torch."""
+"""Matrix products and determinants."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,11 @@ from torch import Tensor
 from onnxfit.runtime.kernels.products import linear
 from onnxfit.runtime.registry import operator
 from onnxfit.runtime.values import widened
+
+
+@operator("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return torch.matmul(a, b)
 
 
 @operator("Gemm", since=7)

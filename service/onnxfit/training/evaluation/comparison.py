@@ -46,8 +46,6 @@ def is_clearly_better(before: Measurement, after: Measurement, units: Array | No
 
 def _is_significant(gains: Array, units: Array, is_large: bool = False) -> bool:
     """A one-sided t-test of the units' gains."""
-    from scipy.special import stdtrit  # slow to import, and only a job that validates needs it
-
     by_unit = np.bincount(np.unique(units, return_inverse=True)[1], gains)
     if len(by_unit) < 2:
         return False
@@ -55,4 +53,19 @@ def _is_significant(gains: Array, units: Array, is_large: bool = False) -> bool:
     alpha = np.clip(_ALPHA_PER_UNIT * len(by_unit), _LEAST_ALPHA, _MOST_ALPHA)
     if is_large and len(by_unit) >= _UNITS_FOR_A_LARGE_GAIN:
         alpha = _ALPHA_OF_A_LARGE_GAIN
-    return bool(by_unit.mean() > stdtrit(len(by_unit) - 1, 1 - alpha) * standard_error)
+    return bool(chance_of_exceeding(by_unit.mean(), standard_error, len(by_unit) - 1) < alpha)
+
+
+def chance_of_exceeding(mean: float, standard_error: float, degrees: int) -> float:
+    """The chance that Student's t exceeds `mean / standard_error`. scipy has it too, but is slow to import.
+
+    With whole degrees of freedom, it is a finite series in powers of a cosine.
+    """
+    angle = math.atan2(mean, standard_error * math.sqrt(degrees))
+    sine, cosine = math.sin(angle), math.cos(angle)
+    powers = np.arange(degrees % 2, degrees - 1, 2)
+    factors = cosine**2 * (powers[1:] - 1) / powers[1:]  # from each term to the next
+    series = 1 + np.cumprod(factors).sum() if len(powers) else 0.0
+    if degrees % 2:
+        return float(0.5 - (angle + sine * cosine * series) / math.pi)
+    return float(0.5 - sine * series / 2)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.planning.length import PASSES_IN_AN_EPOCH
+from onnxfit.torch_internals.eager import LBFGS
 from onnxfit.training.solving.problem import PassResult, SolverProblem, WeightedRows
 
 _MOST_FOR_WHOLE_CURVATURE = 256  # coordinates. With more, only the stiffest directions are found.
@@ -170,7 +171,7 @@ class Descent:
         if not (is_linear and preconditioner.is_whole):
             least_gain *= _SMALL_STEP
         with suppress(_Stalled):
-            torch.optim.LBFGS(
+            LBFGS(
                 [whitened],
                 lr=self.first_step,
                 max_iter=PASSES_IN_AN_EPOCH,

@@ -23,6 +23,7 @@ from onnxfit.spec import Preserve
 from onnxfit.system import liveness
 from onnxfit.system.liveness import Stopped
 from onnxfit.targets.terms import LossTerm
+from onnxfit.torch_internals.eager import carry_back
 from onnxfit.training.objective.objective import total
 from onnxfit.training.solving.model import RunTensors, SolverModel
 from onnxfit.training.solving.rows import FeatureRows, RowChunk
@@ -111,7 +112,7 @@ class SolverProblem:
         if penalties:
             outputs.append(penalty)
             output_gradients.append(torch.ones_like(penalty))
-        (gradient,) = torch.autograd.grad(outputs, coordinates, output_gradients)
+        gradient = carry_back(outputs, output_gradients, coordinates)
 
         means = sums / counts.clamp(min=1e-30)
         curves = {f"train/loss/{loss.term.name}": mean for loss, mean in zip(self._losses, means, strict=False)}

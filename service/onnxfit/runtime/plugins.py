@@ -1,15 +1,16 @@
-"""Fills the registry from onnx2torch's converters: the built-in ones that we trust, and those that plugins add."""
+"""Registers the operators that installed packages add, as onnx2torch converters.
+
+onnx2torch loads torchvision and torch's compiler, which takes seconds. So it is imported only where there is a plugin.
+"""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import torch
 from onnx import ValueInfoProto, helper
-from onnx2torch.node_converters.registry import _CONVERTER_REGISTRY, get_converter
-from onnx2torch.onnx_graph import OnnxGraph
 
 from onnxfit.errors import first_line, listed
 from onnxfit.graph.ir import Node
@@ -19,43 +20,7 @@ from onnxfit.runtime.values import Unsupported, to_device
 PLUGIN_GROUP = "onnxfit.operators"
 Converter = Callable[..., Any]
 
-# The converters that give the standard's results, trace, and take over no weights, under the opset from which each
-# applies. Later opsets only added types, unless the operator is listed again.
-_TRUSTED = {
-    1: ("LogSoftmax", "MatMul", "Not", "Softmax", "Softplus", "Softsign"),
-    6: (
-        *("Abs", "Ceil", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Sqrt"),
-        *("Elu", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Tanh"),
-    ),
-    7: (
-        *("Add", "Div", "Mul", "Sub"),
-        *("Acos", "Asin", "Atan", "Cos", "Sin", "Tan"),
-        *("And", "Equal", "Greater", "Less", "Or", "Xor"),
-    ),
-    9: ("Sign", "Where"),
-    11: ("Round",),
-    12: ("Celu", "GreaterOrEqual", "LessOrEqual"),
-    13: ("Erf", "IsNaN", "LogSoftmax", "Softmax"),
-    14: ("HardSwish",),
-}
-# What those converters read. They would ignore any other attribute.
-_ATTRIBUTES = {
-    "Celu": ("alpha",),
-    "Elu": ("alpha",),
-    "HardSigmoid": ("alpha", "beta"),
-    "LeakyRelu": ("alpha",),
-    "LogSoftmax": ("axis",),
-    "Softmax": ("axis",),
-}
-
 log = logging.getLogger(__name__)
-
-
-def register_trusted_converters() -> None:
-    for since, names in _TRUSTED.items():
-        for name in names:
-            fit = partial(_fit_trusted, get_converter(name, since), _ATTRIBUTES.get(name, ()))
-            register(Operator("", name, since, fit, source="onnx2torch"))
 
 
 def load_plugins() -> None:
@@ -75,6 +40,8 @@ def load_plugins() -> None:
 
 def _converters_added_by(entry: EntryPoint) -> dict[tuple[str, str, int], Converter]:
     """Import a plugin, and return the converters that it added, by domain, operator and version."""
+    from onnx2torch.node_converters.registry import _CONVERTER_REGISTRY
+
     # `add_converter` refuses to replace a converter, so onnx2torch's own are set aside during the import.
     present = dict(_CONVERTER_REGISTRY)
     _CONVERTER_REGISTRY.clear()
@@ -83,13 +50,6 @@ def _converters_added_by(entry: EntryPoint) -> dict[tuple[str, str, int], Conver
         return dict(_CONVERTER_REGISTRY)
     finally:
         _CONVERTER_REGISTRY.update(present)
-
-
-def _fit_trusted(converter: Converter, attributes: Collection[str], node: Node) -> Kernel:
-    if unknown := node.attributes.keys() - set(attributes):
-        raise Unsupported(f"the attribute {listed(sorted(unknown))}")
-    module, _ = _convert(converter, node)
-    return Kernel(module.forward, [to_device] * len(node.inputs))
 
 
 def _fit_plugin(converter: Converter, node: Node) -> Kernel:
@@ -121,6 +81,8 @@ def _convert(converter: Converter, node: Node) -> Any:
 
     The converter sees a graph of this one node, with no initializers, so it cannot take over a weight.
     """
+    from onnx2torch.onnx_graph import OnnxGraph
+
     proto = node.to_proto()
     stated = {attribute.name for attribute in proto.attribute}
     # A node that was made in code has its attributes as values only.
