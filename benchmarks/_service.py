@@ -1,6 +1,7 @@
 """A real `onnxfit serve` on loopback, and a tiny job for it: an MLP (10-10-10-1) on 100 rows."""
 
 import io
+import math
 import os
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from onnxfit.store import Store
 from onnxfit.store.catalog import keys
 
 SIZES, ROWS = (10, 10, 10, 1), 100
+_IDLE_SECONDS, _IDLE_SHARE = 0.5, 0.05
 
 
 def make_mlp(sizes, random):
@@ -54,6 +56,20 @@ class Service:
     port: int
     process: psutil.Process
     data_dir: Path
+
+    def wait_until_idle(self):
+        """Wait until the service has done what it does ahead of a request, and uses next to no processor time."""
+        before, now = -math.inf, self._processor_seconds()
+        while abs(now - before) > _IDLE_SHARE * _IDLE_SECONDS:
+            time.sleep(_IDLE_SECONDS)
+            before, now = now, self._processor_seconds()
+
+    def _processor_seconds(self):
+        seconds = 0.0
+        for process in (self.process, *self.process.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                seconds += sum(process.cpu_times()[:2])
+        return seconds
 
     def new_key(self, project):
         """As headers."""

@@ -25,7 +25,7 @@ _CANNOT = {
 }
 
 
-def _write_artifacts(case, folder):
+def write_artifacts(case, folder):
     model, options = onnx.load(case.model), case.recipe.optimizer
     weights = [each.name for each in model.graph.initializer if each.data_type == onnx.TensorProto.FLOAT and each.dims]
     decay = options.get("weight_decay", 0.01 if options["kind"] == "adamw" else 0.0)
@@ -40,7 +40,7 @@ def _write_artifacts(case, folder):
     onnx.save(update, path)
 
 
-def _train_epoch(module, optimizer, columns, batches):
+def train_epoch(module, optimizer, columns, batches):
     total = 0.0
     for rows in batches:
         total += float(module(*(column[rows] for column in columns)))
@@ -57,7 +57,7 @@ def _round(case, folder, data):
     optimizer = api.Optimizer(folder / "optimizer_model.onnx", module)
     optimizer.set_learning_rate(options["learning_rate"])
     columns = [data.get(name, data["target"]) for name in module.input_names()]
-    result = time_epochs(case, partial(_train_epoch, module, optimizer, columns))
+    result = time_epochs(case, partial(train_epoch, module, optimizer, columns))
     if options.get("momentum"):
         result.same_maths = False
         result.note = "it has no momentum, so it ran plain SGD at the same rate; its loss is not compared"
@@ -77,7 +77,7 @@ def rounds(case):
         raise Unable(_CANNOT[case.name])
     _check_device(case.device)
     with tempfile.TemporaryDirectory(dir=case.folder) as name:
-        _write_artifacts(case, Path(name))
+        write_artifacts(case, Path(name))
         data = case.data()
         while True:
             yield _round(case, Path(name), data)
