@@ -12,9 +12,16 @@ import onnxruntime
 import psutil
 import pytest
 
+from onnxfit.schemas.descriptions import Phase
 from tests.service import eventually, is_gone
 
 TRAIN = ["train", "model.onnx", "data.csv", "-o", "better.onnx", "--target", "kind", "--compile", "off"]
+
+
+def without_progress(err):
+    """Leave out the lines of the phases that lasted a second, as any may on a busy machine."""
+    waits = ["Uploading", "Checking the", "Queued", "Epoch ", *(phase.capitalize() for phase in Phase)]
+    return "".join(line for line in err.splitlines(keepends=True) if not line.startswith(tuple(waits)))
 
 
 def loss_of(shell, name):
@@ -95,7 +102,7 @@ def test_job_without_a_model_leaves_the_output_alone(shell, options, exit_code, 
 def test_bad_input_gives_one_line_and_exit_code_2(shell, arguments, named):
     out, err = shell.run(*arguments, code=2)
 
-    assert re.fullmatch(rf"onnxfit: .*{named}.*\n", err)
+    assert re.fullmatch(rf"onnxfit: .*{named}.*\n", without_progress(err))
     assert (out, shell.files()) == ("", ["data.csv", "model.onnx"])
 
 
@@ -137,7 +144,7 @@ def test_old_rows_get_scores_of_their_own(shell):
 def test_closed_pipe_costs_no_model_and_a_full_output_is_one_message(shell):
     with shell.start(*TRAIN, "--lr", "0.05") as process:
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == ("", 0)
+        assert (without_progress(process.stderr.read()), process.wait()) == ("", 0)
     assert loss_of(shell, "better.onnx") < loss_of(shell, "model.onnx")
 
     with Path("/dev/full").open("w") as full, shell.start("list", "--json", stdout=full) as process:

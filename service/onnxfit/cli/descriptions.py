@@ -7,7 +7,7 @@ from datetime import datetime
 
 from onnxfit.cli.printing import Printer
 from onnxfit.client.results import figure
-from onnxfit.schemas.descriptions import ColumnPreview, Preview, TensorInfo, WeightInfo
+from onnxfit.schemas.descriptions import ColumnPreview, Phase, Preview, TensorInfo, WeightInfo
 from onnxfit.schemas.resources import Dataset, Job, Model
 
 _MOST_ROWS = 40
@@ -132,6 +132,8 @@ def _model_kind(model: Model) -> str:
 def _status_text(job: Job) -> str:
     if job.status != "running":
         return job.status
+    if job.progress.phase not in (None, Phase.TRAINING):
+        return f"running: {job.progress.phase}"
     return f"running {job.progress.step * 100 // max(job.progress.steps, 1)}%"
 
 

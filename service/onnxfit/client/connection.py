@@ -47,6 +47,7 @@ class Connection:
         self.explain_silence: Callable[[], str | None] = lambda: None  # why no retry can help, if that is known
         self._retry_seconds = retry_seconds
         self.has_answered = False
+        self._is_private = socket is not None
         self._http = httpx.Client(
             base_url=address,
             headers=headers,
@@ -54,6 +55,11 @@ class Connection:
             # Without a transport of its own, it would send even a loopback request to HTTP_PROXY.
             transport=httpx.HTTPTransport(uds=socket) if socket or _is_this_machine(address.host) else None,
         )
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether this is a private service that has not answered yet. Its socket takes requests all the same."""
+        return self._is_private and not self.has_answered
 
     def close(self) -> None:
         self._http.close()

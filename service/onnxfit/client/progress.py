@@ -2,6 +2,7 @@
 
 import html
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,20 +11,26 @@ from datetime import timedelta
 from typing import Any
 
 from onnxfit.logs import for_a_terminal
-from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.descriptions import Notice, Phase, Progress
 from onnxfit.schemas.resources import UNFINISHED, Job
 
 _SMALL_TRANSFER = 2**23  # bytes; a bar for less would only flicker
+_SECONDS_BEFORE_A_LINE = 1.0  # that a phase must last, to get a line of its own in a log file
 
 
 @dataclass(frozen=True)
 class BarState:
     """What a progress bar shows."""
 
-    label: str
+    phase: str
     done: int = 0
     total: int = 0  # 0 while it is unknown
     note: str = ""
+    title: str = ""  # shown in place of the phase, such as its epoch
+
+    @property
+    def label(self) -> str:
+        return self.title or self.phase
 
     def __str__(self) -> str:
         share = f"{self.done * 100 // self.total}%" if self.total else ""
@@ -35,18 +42,25 @@ def state_of(job: Job) -> BarState:
     progress = job.progress
     if job.status == "queued":
         return BarState("Queued", note=for_a_terminal(job.waiting.detail) if job.waiting else "")
-    if job.status == "running" and progress.trial:
-        return BarState(f"Choosing the rate: trial {progress.trial}", progress.run_step, progress.run_steps)
-    if job.status == "running" and progress.fold:
-        return BarState(f"Cross-validating: fold {progress.fold}", progress.run_step, progress.run_steps)
-    if job.status == "running" and not progress.step:
-        return BarState("Preparing")
-    if job.status == "running" and progress.step == progress.steps:
-        return BarState("Checking the result")
+    phase = for_a_terminal(progress.phase or _likely_phase(progress)).capitalize()
+    if progress.trial:
+        return BarState(phase, progress.run_step, progress.run_steps, title=f"{phase}: trial {progress.trial}")
+    if progress.fold:
+        return BarState(phase, progress.run_step, progress.run_steps, title=f"{phase}: fold {progress.fold}")
+    if progress.phase_rows:
+        rows = f"{progress.phase_rows_done:,} of {progress.phase_rows:,} rows"
+        return BarState(phase, progress.phase_rows_done, progress.phase_rows, rows)
+    if phase.lower() != Phase.TRAINING or not progress.step:
+        return BarState(phase)
     notes = [f"loss {progress.loss:.4g}"] if progress.loss is not None else []
     if progress.eta_seconds is not None:
         notes.append(f"{timedelta(seconds=round(progress.eta_seconds))} left")
-    return BarState(f"Epoch {progress.epoch}/{progress.epochs}", progress.step, progress.steps, "  ".join(notes))
+    return BarState(phase, progress.step, progress.steps, "  ".join(notes), f"Epoch {progress.epoch}/{progress.epochs}")
+
+
+def _likely_phase(progress: Progress) -> Phase:
+    """Stand in for the phase of a job that has only just been claimed, or that runs on an older service."""
+    return Phase.TRAINING if progress.step else Phase.STARTING
 
 
 class ProgressBar:
@@ -54,15 +68,20 @@ class ProgressBar:
 
     _seconds_between = 0.0
     _drawn_at = 0.0
+    _state = BarState("")  # the latest, drawn or not
 
     def show(self, state: BarState) -> None:
-        if (now := time.monotonic()) >= self._drawn_at + self._seconds_between:
-            self._drawn_at = now
-            self._draw(state)
+        is_new_phase = state.phase != self._state.phase
+        self._state = state
+        if is_new_phase:
+            self._begin_phase()
+        elif time.monotonic() >= self._drawn_at + self._seconds_between:
+            self._draw_latest()
 
-    def sending(self, done: int, total: int) -> None:
+    def sending(self, done: int, total: int, afterwards: str) -> None:
+        """Show an upload, and once all is sent, what the service does `afterwards`."""
         if done == total:
-            self.show(BarState("Reading the files"))
+            self.show(BarState(afterwards))
         else:
             self._transfer("Uploading", done, total)
 
@@ -79,23 +98,43 @@ class ProgressBar:
         if total > _SMALL_TRANSFER:
             self.show(BarState(label, done, total, f"of {total / 1e6:,.0f} MB"))
 
+    def _begin_phase(self) -> None:
+        self._draw_latest()  # at once, since no further state may come while it lasts
+
+    def _draw_latest(self) -> None:
+        self._drawn_at = time.monotonic()
+        self._draw(self._state)
+
     def _draw(self, state: BarState) -> None:
         pass
 
 
 class _LogLines(ProgressBar):
-    """Prints a line now and then, for output that is not a terminal."""
+    """Prints a line for each phase that lasts, and now and then within it, for output that is not a terminal."""
 
     _seconds_between = 5.0
 
     def __init__(self) -> None:
-        self._drawn_at = time.monotonic()
         self._last = ""
+        self._timer: threading.Timer | None = None
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer.join()
+
+    def _begin_phase(self) -> None:
+        """Have a thread print the line, since this one may be waiting for the service by then."""
+        self.close()
+        self._drawn_at = time.monotonic()
+        self._timer = threading.Timer(_SECONDS_BEFORE_A_LINE, self._draw_latest)
+        self._timer.daemon = True
+        self._timer.start()
 
     def _draw(self, state: BarState) -> None:
         if str(state) != self._last:
             self._last = str(state)
-            print(state, file=sys.stderr, flush=True)
+            print(f"{state}\n", end="", file=sys.stderr, flush=True)  # in one write, so that no warning cuts into it
 
 
 class _Terminal(ProgressBar):

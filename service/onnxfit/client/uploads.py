@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from onnxfit.client.connection import Answer, Connection
@@ -11,13 +12,21 @@ from onnxfit.client.data_sources import stage_data
 from onnxfit.client.files import scratch_folder
 from onnxfit.client.ids import kind_of, path_of, stored_id, stored_model_id
 from onnxfit.client.model_sources import stage_model
-from onnxfit.client.progress import BarState, progress_bar
+from onnxfit.client.progress import BarState, ProgressBar, progress_bar
 from onnxfit.client.specs import checked_options, with_validation_on
 from onnxfit.client.staging import FileSource, MultipartFiles, Staged
 from onnxfit.errors import InvalidInput, OnnxfitError
-from onnxfit.schemas.resources import Dataset, Job, Model
+from onnxfit.schemas.resources import Dataset, Job, JobPlan, Model
 
 Options = Mapping[str, Any] | None
+
+# What the service does before it answers a job's request, by whether that brings a model and whether it brings data.
+_JOB_CHECKS = {
+    (True, True): "Checking the model, the data and the job",
+    (True, False): "Checking the model and the job",
+    (False, True): "Checking the data and the job",
+    (False, False): "Checking the job",
+}
 
 
 class Uploader:
@@ -36,13 +45,13 @@ class Uploader:
     ) -> Model:
         with scratch_folder() as folder:
             parts = stage_model(model, folder, tokenizer, external_data).parts("file")
-            return self._post_files(Model, "/v1/models", parts, {"name": name})
+            return self._post_files(Model, "/v1/models", parts, {"name": name}, "Checking the model")
 
     def upload_dataset(self, data: Any, options: Options, name: str | None = None) -> Dataset:
         query = checked_options(options) | {"name": name}
         with scratch_folder() as folder:
             parts = stage_data(data, folder).parts("file")
-            return self._post_files(Dataset, "/v1/datasets", parts, query)
+            return self._post_files(Dataset, "/v1/datasets", parts, query, "Reading the data")
 
     def submit(
         self,
@@ -70,7 +79,8 @@ class Uploader:
             others = [source for source in (validation_data, preserve_data) if source is not None]
             if dataset_id and not all(stored_id(source, "data") for source in others):
                 query = {}  # the options were for those uploads, and the service refuses them without a dataset
-            job = self._post_files(Job, "/v1/jobs", parts, query, spec)
+            checks = _JOB_CHECKS[not model_id, not dataset_id]
+            job = self._post_files(Job, "/v1/jobs", parts, query, checks, spec)
             undo.pop_all()  # the job needs its datasets
         return job
 
@@ -93,8 +103,8 @@ class Uploader:
                 model_id = self.upload_model(model, tokenizer).id
                 undo.callback(self._delete_if_possible, model_id)
             ids = {"model_id": model_id, "dataset_id": self._dataset_id(data, options, undo)}
-            with progress_bar(self._progress) as bar:
-                bar.show(BarState("Running the model"))
+            with self._bar() as bar:
+                bar.show(BarState("Checking the job" if kind is JobPlan else "Scoring the model"))
                 response = self._connection.send("POST", path, content=json.dumps(spec | ids))
             return self._connection.parse(kind, response)
 
@@ -122,14 +132,25 @@ class Uploader:
         path: str,
         parts: list[tuple[str, Staged]],
         query: dict[str, Any],
+        checks: str,
         spec: dict[str, Any] | None = None,
     ) -> Answer:
-        with progress_bar(self._progress and bool(parts)) as bar:
-            bar.show(BarState("Starting"))
-            files = MultipartFiles(parts, bar.sending).files
+        """Post files. `checks` says what the service does with them, for the bar to show until it answers."""
+        with self._bar() as bar:
+            bar.show(BarState("Uploading" if parts else checks))
+            files = MultipartFiles(parts, partial(bar.sending, afterwards=checks)).files
             if spec is not None:
                 files.append(("spec", (None, json.dumps(spec).encode(), "application/json")))
             return self._connection.create(kind, path, files=files, params=query)
+
+    @contextmanager
+    def _bar(self) -> Iterator[ProgressBar]:
+        """Provide a bar for one request. If a private service is still starting, the bar first shows that wait."""
+        with progress_bar(self._progress) as bar:
+            if self._progress and self._connection.is_starting:
+                bar.show(BarState("Starting a private service"))
+                self._connection.send("GET", "/healthz")
+            yield bar
 
     def _delete_if_possible(self, id: str) -> None:
         with suppress(OnnxfitError):

@@ -12,6 +12,22 @@ HELD_OUT = {"validation": {"fraction": 0.2}}
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
+def test_job_page_says_what_the_job_is_doing(page, project):
+    job, _ = project.train(models.mlp(), models.regression(), **QUICK)
+    activities = {
+        "Loading the model": {"phase": "loading the model"},
+        "Scoring1,500 of 4,000 rows": {"phase": "scoring", "phase_rows_done": 1500, "phase_rows": 4000},
+        "Cross-validating: fold 2step 1 of 9": {"phase": "cross-validating", "fold": 2, "run_step": 1, "run_steps": 9},
+    }
+    running = job | {"status": "running", "result": None, "finished_at": None}
+    page.route(f"**/v1/jobs/{job['id']}", lambda route: route.fulfill(json=running))
+    visit(page, f"/jobs/{job['id']}")
+
+    for text, activity in activities.items():
+        running["progress"] = job["progress"] | activity
+        expect(page.locator(".progress")).to_contain_text(text)
+
+
 @pytest.mark.slow
 def test_running_job_is_followed_cancelled_and_resumed(page, project):
     id = project.submit(models.mlp(), models.regression(), **QUICK | HELD_OUT | {"epochs": 10**7})

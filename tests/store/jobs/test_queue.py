@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from onnxfit.errors import Conflict, NotFound
-from onnxfit.schemas.descriptions import Notice, Progress, Scores
+from onnxfit.schemas.descriptions import Activity, Notice, Progress, Scores
 from onnxfit.schemas.job_protocol import CurvePoints, Report
 from onnxfit.schemas.resources import Capacity, Result
 from onnxfit.store import Store
@@ -80,6 +80,18 @@ def test_lease_that_ran_out_unnoticed_can_be_renewed(bench):
 
     assert bench.claim() is None
     assert (bench.job(id).status, bench.job(id).attempt) == ("running", 1)
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_phase_shows_only_while_its_attempt_runs(bench, retries):
+    id, scoring = bench.submit(), Activity(phase="scoring", phase_rows=9)
+    bench.checkpoint(lease := bench.claim(), 4, activity=scoring)
+    assert (bench.job(id).progress.phase, bench.job(id).progress.phase_rows) == ("scoring", 9)
+
+    bench.do(queue.retry_or_fail, lease, CRASH, retries)
+    assert (bench.job(id).progress.phase, bench.job(id).progress.phase_rows) == (None, 0)
+    bench.claim()
+    assert (bench.job(id).progress.phase, bench.job(id).progress.step) == (None, 4)
 
 
 def test_counters_tell_of_the_work_done_even_if_it_was_done_twice(bench):

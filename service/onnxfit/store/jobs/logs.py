@@ -1,4 +1,4 @@
-"""Each job's log: its attempts, its checkpoints, and what its process printed.
+"""Each job's log: its attempts, their long phases and checkpoints, and what its process printed.
 
 A long log keeps its first and its latest lines. One row between them counts those that were dropped.
 """

@@ -1,6 +1,6 @@
 import { find, get, post } from "../../core/api.js";
 import { el, refresh } from "../../core/dom.js";
-import { count, duration, number, when, whole } from "../../core/format.js";
+import { count, duration, when, whole } from "../../core/format.js";
 import { poll } from "../../core/polling.js";
 import { deleteButton, modelDownload } from "../../parts/controls.js";
 import { card, codeBlock, facts, linkTo, pageHead } from "../../parts/frames.js";
@@ -9,6 +9,7 @@ import { specFacts } from "../../parts/spec-summary.js";
 import { failureSlot, notice, notices } from "../../parts/states.js";
 import { curvesCard } from "./curves.js";
 import { logCard } from "./log.js";
+import { progressCard } from "./progress.js";
 import { breakdown, scoreTiles } from "./result.js";
 
 export async function jobPage({ id, signal }) {
@@ -40,7 +41,7 @@ export async function jobPage({ id, signal }) {
     refresh(head, pageHead(jobTitle(job), { badge, about, actions: actions(job, retrained, refusal.report) }));
     refresh(
       summary,
-      isUnfinished(job) && (job.progress.run_steps ? runProgress(job.progress) : progress(job)),
+      isUnfinished(job) && progressCard(job),
       job.waiting && notice("info", job.waiting),
       job.error && notice("error", job.error),
       job.result && scoreTiles(job.result),
@@ -80,36 +81,6 @@ function actions(job, retrained, report) {
     el("a.button", { href: `#/?like=${job.id}` }, "Run again"),
     deleteButton({ kind: "jobs", id: job.id, name: jobTitle(job), consequence, report }),
   ];
-}
-
-function progress({ status, progress: { epoch, epochs, step, steps, loss, samples_per_second, eta_seconds } }) {
-  const waiting = status === "queued" ? "Waiting for a worker" : "Getting ready";
-  const figures = [
-    step ? `step ${whole(step)} of ${whole(steps)}` : count(steps, "step"),
-    loss !== null && `loss ${number(loss, 3)}`,
-    samples_per_second !== null && `${number(samples_per_second, 3)} rows a second`,
-    eta_seconds !== null && `${duration(eta_seconds)} left`,
-  ];
-  const isUnderWay = status === "running" && step > 0;
-  return el(
-    "div.card.progress",
-    el("b", isUnderWay ? `Epoch ${whole(epoch)} of ${whole(epochs)}` : waiting),
-    el(
-      "p.about",
-      figures.filter(Boolean).map((figure) => el("span", figure)),
-    ),
-    el("progress", { max: steps, value: step, "aria-label": "Progress" }),
-  );
-}
-
-/** Of a trial or a fold. */
-function runProgress({ trial, fold, run_step, run_steps }) {
-  return el(
-    "div.card.progress",
-    el("b", trial ? `Choosing the rate: trial ${whole(trial)}` : `Cross-validating: fold ${whole(fold)}`),
-    el("p.about", el("span", `step ${whole(run_step)} of ${whole(run_steps)}`)),
-    el("progress", { max: run_steps, value: run_step, "aria-label": "Progress" }),
-  );
 }
 
 function runFacts(job, retrained) {
