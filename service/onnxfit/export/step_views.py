@@ -5,11 +5,11 @@ from pathlib import Path
 
 from torch import Tensor, fx
 
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.drawing.dot import to_dot
 from onnxfit.drawing.picture import Box, Edge, Picture, Tone
 from onnxfit.export.refusal import NotExportable
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.tracing import NotCompilable, Trace, trace
 from onnxfit.training.step.step import Step

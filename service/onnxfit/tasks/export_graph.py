@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.export.loss import loss_graph
 from onnxfit.export.refusal import NotExportable
 from onnxfit.export.step_views import TracedStep
@@ -12,7 +13,6 @@ from onnxfit.export.update import penalty_graph, update_graph
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.interpreter import NodeFailed
-from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.values import CPU
 from onnxfit.schemas.tasks import ExportGraph
 from onnxfit.spec import Sgd

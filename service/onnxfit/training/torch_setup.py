@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.errors import TrainingFailed, explain_unusable_gpus
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.kernels import native
-from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.kernels.matmul_backend import chosen_by_timing
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU

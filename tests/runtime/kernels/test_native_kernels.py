@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.runtime.kernels import native
-from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.ops.recurrent import loops
 from onnxfit.runtime.ops.recurrent.layers import gru, lstm, rnn
 from onnxfit.runtime.ops.spatial.convolution import conv

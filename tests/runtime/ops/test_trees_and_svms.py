@@ -14,10 +14,10 @@ from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier,
 from sklearn.svm import SVC
 from xgboost import XGBClassifier
 
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.graph.estimators.trees import Ensemble, MalformedTrees
 from onnxfit.graph.lowering import lower
 from onnxfit.runtime.kernels import native
-from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.ops.ml.leaf_sums import ReachedLeaves
 from onnxfit.runtime.ops.ml.tree_kernels import NativeReachedLeaves, TreeWalker

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from onnxfit.runtime.kernels.code_cache import CodeCache
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.request import WRAPPER
 from onnxfit.training.compiling.tracing import trace

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnxfit.runtime.kernels.code_cache import CodeCache
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.runtime.values import CPU
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.tracing import trace

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnxfit.runtime.kernels.toolchain import build_library, load_library
+from onnxfit.cpp.toolchain import build_library, load_library
 from onnxfit.training.compiling import native as module
 from onnxfit.training.compiling.native import KernelFailed, NativeLibrary
 from tests.toolchains import using

@@ -9,7 +9,7 @@ from unittest.mock import MagicMock, create_autospec
 import pytest
 import torch
 
-from onnxfit.runtime.kernels.code_cache import CodeCache
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.training.compiling.loading import load
 from onnxfit.training.compiling.request import CONSTANTS, WRAPPER
 from onnxfit.training.cuda import gpu

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.planning.planner import make_plan
-from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.values import CPU
 from onnxfit.training.compiling.forecast import StepProfile
 from onnxfit.training.compiling.loading import CompiledStep

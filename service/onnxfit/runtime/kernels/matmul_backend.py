@@ -15,7 +15,7 @@ from tempfile import NamedTemporaryFile
 import torch
 from torch import Tensor
 
-from onnxfit.runtime.kernels import toolchain
+from onnxfit.cpp import toolchain
 from onnxfit.runtime.kernels.custom_ops import define_custom_op
 from onnxfit.runtime.values import untraced
 from onnxfit.torch_internals.kernels import has_onednn_linear, onednn_linear
@@ -144,5 +144,11 @@ def _ones(shape: list[int], is_transposed: bool) -> Tensor:
 
 def _machine() -> str:
     return hashlib.sha256(
-        repr((toolchain.describe_cpu(toolchain.CPU_MODEL_FIELDS), torch.__version__)).encode()
+        repr(
+            (
+                toolchain.describe_cpu(toolchain.CPU_MODEL_FIELDS),
+                torch.backends.cpu.get_cpu_capability(),
+                torch.__version__,
+            )
+        ).encode()
     ).hexdigest()[:16]

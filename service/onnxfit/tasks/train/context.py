@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from onnxfit.runtime.kernels.code_cache import CodeCache
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Assignment, Channel, Report
 from onnxfit.tasks.train.reporting import PhaseReporter

@@ -10,8 +10,8 @@ from tempfile import mkdtemp
 
 import psutil
 
-from onnxfit.runtime.kernels import toolchain
-from onnxfit.runtime.kernels.code_cache import CacheEntry, CodeCache
+from onnxfit.cpp import toolchain
+from onnxfit.cpp.code_cache import CacheEntry, CodeCache
 from onnxfit.training.compiling import graph_pickle
 from onnxfit.training.compiling.loading import CompiledStep, load
 from onnxfit.training.compiling.request import CompileRequest, inductor_settings

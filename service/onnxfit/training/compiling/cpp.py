@@ -1,11 +1,11 @@
-"""Builds a step's C++ with the flags that Inductor's kernels need, but through `runtime/kernels/toolchain.py`."""
+"""Builds a step's C++ with the flags that Inductor's kernels need, but through `cpp/toolchain.py`."""
 
 import shutil
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
-from onnxfit.runtime.kernels import toolchain
+from onnxfit.cpp import toolchain
 from onnxfit.torch_internals.inductor_cpp import kernel_flags, using_compiler
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.planning.inputs.padding import Padding
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.runtime.ops.recurrent.layers import is_recurrent, unrolls
 from onnxfit.torch_internals.dispatch import DispatchMode
 from onnxfit.training.compiling.request import cache_key

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnxfit.cpp.code_cache import CacheEntry, CodeCache
+from onnxfit.cpp.toolchain import load_library
 from onnxfit.errors import first_line
-from onnxfit.runtime.kernels.code_cache import CacheEntry, CodeCache
-from onnxfit.runtime.kernels.toolchain import load_library
 from onnxfit.torch_internals.generated_code import extern_kernel, load_triton_module
 from onnxfit.training.compiling.native import NativeFunction, NativeLibrary
 from onnxfit.training.compiling.request import CONSTANTS, KERNELS, NATIVE, WRAPPER, inductor_settings

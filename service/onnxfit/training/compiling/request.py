@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from onnxfit import torch_internals
-from onnxfit.runtime.kernels.code_cache import CodeCache, key_for_code_of
+from onnxfit.cpp.code_cache import CodeCache, key_for_code_of
 
 WRAPPER = "step.py"  # the Python function that calls the kernels in order
 CONSTANTS = "constants.pt"  # the tensors that it expects among its globals, if any
@@ -53,4 +53,4 @@ def inductor_settings(folder: Path) -> dict[str, str]:
 def cache_key(*parts: object) -> str:
     """A key for the code cache, which also covers the sources of this folder and of `torch_internals`."""
     internals = key_for_code_of(Path(torch_internals.__file__).parent, ())
-    return key_for_code_of(Path(__file__).parent, (internals, parts))
+    return key_for_code_of(Path(__file__).parent, (torch.__version__, internals, parts))

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
+from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.errors import first_line
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.kernels.code_cache import CodeCache
 from onnxfit.training.compiling import forecast
 from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.compiling.forecast import PastTimings, StepProfile

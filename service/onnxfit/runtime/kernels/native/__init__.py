@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from onnxfit.cpp import toolchain
+from onnxfit.cpp.code_cache import CodeCache, key_for_code_of
 from onnxfit.errors import first_line
-from onnxfit.runtime.kernels import toolchain
-from onnxfit.runtime.kernels.code_cache import CodeCache, key_for_code_of
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from onnxfit.runtime.kernels.toolchain import BuildFailed, build_library, compiler, load_library
+from onnxfit.cpp.toolchain import BuildFailed, build_library, compiler, load_library
 from tests.toolchains import ODD, installed
 
 

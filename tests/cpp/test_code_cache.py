@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from onnxfit.runtime.kernels.code_cache import CodeCache
+from onnxfit.cpp.code_cache import CodeCache
 
 
 def entry(seed):

@@ -15,8 +15,6 @@ from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
-
 # The fields of /proc/cpuinfo that give the processor's model, and its instruction sets, on x86 and on Arm.
 CPU_MODEL_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
 CPU_INSTRUCTION_FIELDS = ("flags", "Features")
@@ -76,7 +74,7 @@ def load_library(code: bytes, scratch: Path) -> ctypes.CDLL:
 
 def describe_cpu(fields: tuple[str, ...]) -> list[str]:
     """Describe the processor for a cache key: its architecture, and these fields of its first core in /proc/cpuinfo."""
-    architecture = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
+    architecture = [platform.machine()]
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         return architecture + [line for line in takewhile(str.strip, lines) if line.startswith(fields)]
     return [*architecture, platform.processor()]

@@ -1,23 +1,22 @@
-"""The disk cache of compiled steps and layer kernels.
+"""The disk cache of compiled code.
 
 Jobs on one machine share it, and the least recently used entries are evicted first.
 """
 
+import fcntl
 import hashlib
 import os
 import shutil
 import zipfile
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from uuid import uuid4
 
-import torch
-
 from onnxfit.archives import ZIP_DAMAGE
-from onnxfit.runtime.kernels import toolchain
+from onnxfit.cpp import toolchain
 
 CacheEntry = Mapping[str, bytes]  # files, by name
 
@@ -63,7 +62,7 @@ class CodeCache:
         path = self._path(key)
         partial = path.with_name(f"{uuid4().hex}.partial")
         with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds code that jobs run
+            self._make_folder()
             try:
                 with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
                     for name, content in entry.items():
@@ -77,9 +76,26 @@ class CodeCache:
         """Return the shared library stored under `key`, building and storing it first if it is missing."""
         if entry := self.get(key):
             return entry[_LIBRARY]
-        code = build()
-        self.put(key, {_LIBRARY: code})
+        with self._turn_to_build():
+            if entry := self.get(key):  # another process has built it meanwhile
+                return entry[_LIBRARY]
+            code = build()
+            self.put(key, {_LIBRARY: code})
         return code
+
+    @contextmanager
+    def _turn_to_build(self) -> Iterator[None]:
+        """Wait while another process builds a library. Where the folder cannot be locked, both build."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                self._make_folder()
+                folder = os.open(self.entries_folder, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+
+    def _make_folder(self) -> None:
+        self.entries_folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # it holds code that jobs run
 
     def _path(self, key: str) -> Path:
         return self.entries_folder / f"{key}.zip"
@@ -97,9 +113,9 @@ class CodeCache:
 def key_for_code_of(package: Path, parts: object) -> str:
     """Make a cache key from `parts` and from all else that compiled code depends on.
 
-    That is this processor's instructions, this torch's internals, and the sources in `package`.
+    That is this processor's instructions, and the sources in `package`.
     """
-    machine = torch.__version__, toolchain.describe_cpu(toolchain.CPU_INSTRUCTION_FIELDS)
+    machine = toolchain.describe_cpu(toolchain.CPU_INSTRUCTION_FIELDS)
     return hashlib.sha256(repr((_source_hash(package), machine, parts)).encode()).hexdigest()
 
 

@@ -1,0 +1,1 @@
+"""Builds C++ on the machine that runs it, and keeps the result. None of this needs torch."""
