@@ -20,7 +20,8 @@ from onnxfit.api.jobs.curves.downloads import curves_json
 from onnxfit.api.jobs.curves.plot import curves_svg
 from onnxfit.api.jobs.curves.table import curves_csv
 from onnxfit.api.jobs.event_rendering import epochs_after
-from onnxfit.processes import Child, Limits, Returned, forkserver
+from onnxfit.processes import forkserver
+from onnxfit.processes.child import Child, Limits, Returned
 from onnxfit.schemas.descriptions import Progress
 from onnxfit.schemas.job_protocol import CurvePoints, Report
 from onnxfit.schemas.tasks import ReportingTask

@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 import torch
 
-from onnxfit.processes import Child, Limits, Returned
+from onnxfit.processes.child import Child, Limits, Returned
 from onnxfit.schemas.job_protocol import Assignment
 from onnxfit.schemas.tasks import CheckSpec, InspectModel, ReadDataset, Replicate, Train
 from onnxfit.spec import JobSpec

@@ -15,7 +15,10 @@ from typing import TYPE_CHECKING
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
-    from onnxfit.client import Client, Event, Fitted, JobFailed, Plot, fit
+    from onnxfit.client.client import Client
+    from onnxfit.client.events import Event
+    from onnxfit.client.results import Fitted, JobFailed, Plot
+    from onnxfit.client.serverless import fit
     from onnxfit.errors import (
         Conflict,
         Forbidden,
@@ -61,7 +64,8 @@ __all__ = [
     "fit",
 ]
 
-_HOMES = ("errors", "schemas.descriptions", "schemas.resources", "client")  # the quickest to import first
+# The modules that have these names, with the quickest to import first.
+_HOMES = ("errors", "client.serverless", "schemas.descriptions", "schemas.resources", "client.client")
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 

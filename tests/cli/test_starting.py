@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from onnxfit.cli.listening import open_listeners
+from onnxfit.serving.listening import open_listeners
 from onnxfit.settings import Settings
 from tests import models
 from tests.cli.test_commands import run

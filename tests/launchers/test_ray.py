@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import onnxfit
-from onnxfit.processes import Limits
+from onnxfit.processes.child import Limits
 from onnxfit.schemas.job_protocol import ClusterSize
 from onnxfit.settings import Settings
 from onnxfit.store.jobs import matching, records

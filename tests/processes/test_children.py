@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from onnxfit.errors import InvalidModel, OnnxfitError, TaskDied
-from onnxfit.processes import Child, Limits, Returned, forkserver, run_task
+from onnxfit.processes import forkserver
+from onnxfit.processes.child import Child, Limits, Returned, run_task
 from tests.calls import Call, ReportingCall
 from tests.processes import sample_task
 from tests.service import eventually, is_gone
@@ -171,7 +172,9 @@ def test_subprocesses_end_with_their_task():
 def test_task_and_its_subprocesses_die_with_their_supervisor(pytestconfig, tmp_path):
     (told := tmp_path / "pids").touch()
     arguments = f"Call(hang_in_native_code, pids={str(told)!r}), Limits(None, 2**40, '')"
-    imports = "from onnxfit.processes import *; from tests.calls import *; from tests.processes.sample_task import *"
+    imports = (
+        "from onnxfit.processes.child import *; from tests.calls import *; from tests.processes.sample_task import *"
+    )
     supervise = f"{imports}; run_task({arguments})"
     variables = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
     with subprocess.Popen([sys.executable, "-c", supervise], env=variables) as parent:

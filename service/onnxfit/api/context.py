@@ -18,7 +18,7 @@ from onnxfit import logs
 from onnxfit.api.access import project_of
 from onnxfit.api.watcher import Watcher
 from onnxfit.errors import Unauthorized
-from onnxfit.processes import Limits, run_task
+from onnxfit.processes.child import Limits, run_task
 from onnxfit.schemas.tasks import Returns, Task
 from onnxfit.settings import Settings
 from onnxfit.store import Store

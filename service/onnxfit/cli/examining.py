@@ -7,6 +7,8 @@ import typer
 
 from onnxfit.cli import options
 from onnxfit.cli.failures import errors_as_messages
+from onnxfit.cli.services import client_of, service_for
+from onnxfit.system.imports import lasting_imports
 
 app = typer.Typer()
 
@@ -34,19 +36,20 @@ def evaluate(
 
     onnxruntime measures all rows. The spec may be a job's, whose training fields are then ignored.
     """
-    with errors_as_messages(as_json):
-        from onnxfit.cli import specs
-        from onnxfit.cli.inputs import client_for, data_given, model_given, options_given
-        from onnxfit.cli.printing import Printer, print_json
-        from onnxfit.cli.reports import report_evaluation
-        from onnxfit.client.files import scratch_folder
+    with errors_as_messages(as_json), service_for(url, "models") as service:
+        with lasting_imports():
+            from onnxfit.cli import specs
+            from onnxfit.cli.inputs import data_given, model_given, options_given
+            from onnxfit.cli.printing import Printer, print_json
+            from onnxfit.cli.reports import report_evaluation
+            from onnxfit.client.files import scratch_folder
 
         fields = specs.common_fields(target, ignore, loss, drop_missing, batch_size)
         given = specs.without_training(specs.compose(spec, fields, assignments))
         upload_options = options_given(upload_option)
         with scratch_folder() as scratch:
             files = model_given(model, url, scratch, tokenizer), data_given(data, url, scratch)
-            with client_for(url, progress=True) as client:
+            with client_of(service) as client:
                 evaluation = client.evaluate(*files, upload_options=upload_options, **given)
         if as_json:
             print_json(evaluation)
@@ -62,14 +65,15 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, weights and problems."""
-    with errors_as_messages(as_json), ExitStack() as stack:
-        from onnxfit.cli.descriptions import describe_model
-        from onnxfit.cli.inputs import client_for, model_given
-        from onnxfit.cli.printing import Printer, print_json
-        from onnxfit.client.files import scratch_folder
+    with errors_as_messages(as_json), service_for(url, "models") as service, ExitStack() as stack:
+        with lasting_imports():
+            from onnxfit.cli.descriptions import describe_model
+            from onnxfit.cli.inputs import model_given
+            from onnxfit.cli.printing import Printer, print_json
+            from onnxfit.client.files import scratch_folder
 
         given = model_given(model, url, stack.enter_context(scratch_folder()))
-        client = stack.enter_context(client_for(url, progress=True))
+        client = stack.enter_context(client_of(service))
         if isinstance(given, str):
             inspected = client.model(given)
         else:
@@ -90,15 +94,16 @@ def preview(
     as_json: options.AsJson = False,
 ) -> None:
     """Show how data is read: its columns, types and missing values."""
-    with errors_as_messages(as_json), ExitStack() as stack:
-        from onnxfit.cli.descriptions import describe_dataset
-        from onnxfit.cli.inputs import client_for, data_given, options_given
-        from onnxfit.cli.printing import Printer, print_json
-        from onnxfit.client.files import scratch_folder
+    with errors_as_messages(as_json), service_for(url, "datasets") as service, ExitStack() as stack:
+        with lasting_imports():
+            from onnxfit.cli.descriptions import describe_dataset
+            from onnxfit.cli.inputs import data_given, options_given
+            from onnxfit.cli.printing import Printer, print_json
+            from onnxfit.client.files import scratch_folder
 
         given = data_given(data, url, stack.enter_context(scratch_folder()))
         upload_options = options_given(upload_option)
-        client = stack.enter_context(client_for(url, progress=True))
+        client = stack.enter_context(client_of(service))
         if isinstance(given, str):
             dataset = client.dataset(given)
         else:

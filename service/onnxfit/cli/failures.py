@@ -16,6 +16,7 @@ from onnxfit import errors
 from onnxfit.cli.streams import write_out
 from onnxfit.errors import OnnxfitError, first_line
 from onnxfit.logs import for_a_terminal
+from onnxfit.system.signals import stop_signals
 
 _OPTIONS = {
     "target": "--target COLUMN",
@@ -94,18 +95,6 @@ def misuse_as_json() -> Iterator[None]:
         if "--json" in sys.argv and (message := getattr(ending.__context__, "format_message", None)):
             _print_for_a_script("bad_option", message())
         raise
-
-
-def stop_signals() -> list[int]:
-    """Return the signals that stop a command.
-
-    SIGINT counts even where a shell has started the command with it ignored. An ignored SIGHUP does not, for `nohup`.
-    """
-    signals: list[int] = [signal.SIGINT, signal.SIGTERM]
-    hangup = getattr(signal, "SIGHUP", None)  # Windows has none
-    if hangup and signal.getsignal(hangup) != signal.SIG_IGN:
-        signals.append(hangup)
-    return signals
 
 
 def _print_for_a_script(code: str, detail: str, shown: dict[str, Any] | None = None) -> None:

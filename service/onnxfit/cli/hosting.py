@@ -1,12 +1,11 @@
 """The commands for whoever runs a service."""
 
-import socket
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from onnxfit.cli.failures import errors_as_messages, running_service_code
+from onnxfit.cli.failures import running_service_code
 from onnxfit.cli.options import DataDir, option
 
 app = typer.Typer()
@@ -27,30 +26,16 @@ def serve(
     It migrates the database first. Further settings are ONNXFIT_* variables.
     """
     with running_service_code():
-        from onnxfit.cli.listening import open_listeners
-        from onnxfit.cli.process import service_process, settings_with
+        from onnxfit.serving.children import lasting_forkserver
+        from onnxfit.serving.listening import open_listeners
+        from onnxfit.serving.process import service_process, settings_with
 
         settings = settings_with(host=host, port=port, data_dir=data_dir, workers=workers, worker_per_gpu=per_gpu)
         listeners = open_listeners(settings)
-        with service_process(settings, with_api=True) as process:
-            from onnxfit.cli.server import run_server
+        with lasting_forkserver(with_api=True), service_process(settings) as process:
+            from onnxfit.serving.server import run_server
 
             run_server(process, listeners)
-
-
-@app.command(hidden=True)
-def serve_parent(listener: int, leftovers: list[Path]) -> None:
-    """Serve the inherited socket `listener` for `Client.local`. If the parent dies, stop and remove `leftovers`."""
-    from onnxfit.cli.process import ending_with_parent, service_process, settings_with
-
-    with (
-        errors_as_messages(),
-        ending_with_parent(leftovers),
-        service_process(settings_with(), with_api=True) as process,
-    ):
-        from onnxfit.cli.server import run_server
-
-        run_server(process, [socket.socket(fileno=listener)])
 
 
 @app.command()
@@ -63,10 +48,11 @@ def worker(
 ) -> None:
     """Run one more worker, on the API's database and storage."""
     with running_service_code():
-        from onnxfit.cli.process import service_process, settings_with
+        from onnxfit.serving.children import lasting_forkserver
+        from onnxfit.serving.process import service_process, settings_with
 
         settings = settings_with(data_dir=data_dir, device=device, worker_per_gpu=per_gpu)
-        with service_process(settings, with_api=False) as process:
+        with lasting_forkserver(with_api=False), service_process(settings) as process:
             from onnxfit.worker import run_workers
 
             run_workers(process.store, settings, 1, process.stop)
@@ -81,7 +67,7 @@ def backup(
     They are copied as they are at one moment, so the service may keep running.
     """
     with running_service_code():
-        from onnxfit.cli.process import settings_with
+        from onnxfit.serving.process import settings_with
         from onnxfit.store.backup import back_up
 
         contents = back_up(settings_with(data_dir=data_dir), dest)
@@ -97,7 +83,7 @@ def restore(
     A backup of SQLite can be restored into PostgreSQL, and the other way round.
     """
     with running_service_code():
-        from onnxfit.cli.process import settings_with
+        from onnxfit.serving.process import settings_with
         from onnxfit.store.backup import restore_from
 
         contents = restore_from(settings_with(data_dir=data_dir), source)

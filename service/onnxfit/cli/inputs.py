@@ -1,11 +1,10 @@
-"""The model and the data that a command was given, checked before any service is started or called."""
+"""The model and the data that a command was given, checked before any service is called."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onnxfit.cli.specs import pairs
-from onnxfit.client import Client
 from onnxfit.client.data_sources import stage_data
 from onnxfit.client.ids import is_id, stored_model_id
 from onnxfit.client.model_sources import stage_model
@@ -59,11 +58,6 @@ def data_given(texts: list[str], url: str | None, scratch: Path) -> Given:
 
 def options_given(texts: list[str] | None) -> dict[str, Any]:
     return checked_options(dict(pairs("--upload-option", texts)))
-
-
-def client_for(url: str | None, progress: bool) -> Client:
-    """Return a client of the service at `url`, or without one, of a private service on this machine."""
-    return Client(url, progress=progress) if url else Client.local(progress=progress)
 
 
 def _id_on_service(url: str | None, id: str) -> str:

@@ -74,7 +74,7 @@ def revoke(
 @contextmanager
 def _transaction(data_dir: Path | None) -> Iterator["sa.Connection"]:
     with running_service_code():
-        from onnxfit.cli.process import settings_with
+        from onnxfit.serving.process import settings_with
         from onnxfit.store import open_database
 
         with open_database(settings_with(data_dir=data_dir)).write() as tx:

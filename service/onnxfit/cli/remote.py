@@ -13,7 +13,7 @@ from onnxfit.cli.failures import Interrupted, errors_as_messages
 from onnxfit.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from onnxfit.client import Client
+    from onnxfit.client.client import Client
     from onnxfit.schemas.resources import Dataset, Job, Model, Status
 
 app = typer.Typer()
@@ -176,7 +176,7 @@ def delete(id: AnyId, url: options.Url = None, as_json: options.AsJson = False) 
 @contextmanager
 def _connected(url: str | None, as_json: bool) -> Iterator["Client"]:
     with errors_as_messages(as_json):
-        from onnxfit.client import Client
+        from onnxfit.client.client import Client
 
         with Client(url) as client:
             yield client

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from onnxfit.cli.descriptions import counted, some_of
 from onnxfit.cli.printing import Printer
-from onnxfit.client import Client, JobFailed
+from onnxfit.client.client import Client
 from onnxfit.client.progress import follow_progress, state_of
-from onnxfit.client.results import figure
+from onnxfit.client.results import JobFailed, figure
 from onnxfit.errors import NotFound
 from onnxfit.schemas.descriptions import Breakdown, Notice
 from onnxfit.schemas.resources import Evaluation, Job

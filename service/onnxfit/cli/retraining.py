@@ -14,9 +14,11 @@ from onnxfit.cli.failures import Interrupted
 from onnxfit.cli.inputs import Inputs
 from onnxfit.cli.printing import Printer
 from onnxfit.cli.reports import after_cancel, follow_job, report_result
-from onnxfit.client import Client, JobFailed
+from onnxfit.client.client import Client, local_client
 from onnxfit.client.files import check_writable, named_for
-from onnxfit.errors import Conflict, InvalidInput, OnnxfitError, refuse_windows
+from onnxfit.client.local import LocalService
+from onnxfit.client.results import JobFailed
+from onnxfit.errors import Conflict, InvalidInput, OnnxfitError
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.resources import Job
 
@@ -36,14 +38,17 @@ class Retraining:
     progress: bool
     job: Job | None = None
 
-    def run(self, url: str | None) -> Job:
-        """Train, and return the job once its model is written. `output` is then the path that was written."""
+    def run(self, service: str | LocalService) -> Job:
+        """Train on the service at a URL, or on a private one, and return the job once its model is written.
+
+        `output` is then the path that was written.
+        """
         self._check_outputs()
         self.out.warn(warnings_on_copy(self.spec))
-        session = self._on_service(url) if url else self._on_this_machine()
+        session = self._on_service(service) if isinstance(service, str) else self._on_this_machine(service)
         with session as client:
             self.job = self.job or self._submit(client)
-            if url:
+            if isinstance(service, str):
                 self.out.facts([("Job", f"{client.url}/#/jobs/{self.job.id}")])
             dataset = client.dataset(self.job.spec.dataset_id)
             self.out.facts([("Data", f"{dataset.name}, {counted(dataset.rows, 'row')}")])
@@ -123,16 +128,15 @@ class Retraining:
                 raise
 
     @contextmanager
-    def _on_this_machine(self) -> Iterator[Client]:
+    def _on_this_machine(self, service: LocalService) -> Iterator[Client]:
         """Provide a client of a private service. Its folder is kept if the same command could resume the job."""
-        refuse_windows()
         from onnxfit.cli.runs import run_folder  # it locks in a way that Windows, where --url works, lacks
 
         with run_folder(self.spec, *self.inputs.identity()) as folder:
             has_earlier_run = bool(folder and (folder / "onnxfit.db").exists())
             is_kept = False
             try:
-                with Client.local(folder, progress=self.progress) as client:
+                with local_client(Client, service, folder, self.progress) as client:
                     if has_earlier_run:
                         self.job = self._earlier_job(client)
                         has_earlier_run = False  # from here on, `self.job` says whether there is anything to keep
@@ -142,6 +146,7 @@ class Retraining:
                         if self.job and folder:
                             print("Writing a checkpoint. Ctrl-C again stops at once.", file=sys.stderr)
                         raise
+                    service.close(gently=False)  # the model is written, so nothing there is worth waiting for
             except BaseException as stop:
                 is_over = isinstance(stop, JobFailed) and not _is_worth_resuming(stop.job)
                 is_kept = bool(folder and (has_earlier_run or self.job)) and not is_over

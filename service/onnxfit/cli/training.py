@@ -8,8 +8,10 @@ import typer
 from onnxfit.cli import options
 from onnxfit.cli.failures import errors_as_messages
 from onnxfit.cli.options import option
+from onnxfit.cli.services import service_for
 from onnxfit.errors import InvalidInput
 from onnxfit.logs import for_a_terminal
+from onnxfit.system.imports import lasting_imports
 
 app = typer.Typer()
 
@@ -85,14 +87,15 @@ def train(
     Exit codes: 1 the job failed, 2 bad input, 3 --require was missed or a worse model would replace a file,
     4 no service, 130 stopped by Ctrl-C.
     """
-    with errors_as_messages(as_json):
-        from onnxfit.cli import specs
-        from onnxfit.cli.inputs import Inputs, data_given, model_given, options_given
-        from onnxfit.cli.printing import Printer, print_json
-        from onnxfit.cli.retraining import Retraining
-        from onnxfit.client.files import named_for, scratch_folder
-        from onnxfit.client.specs import checked_spec
-        from onnxfit.spec import JobSpec
+    with errors_as_messages(as_json), service_for(url, "jobs") as service:
+        with lasting_imports():
+            from onnxfit.cli import specs
+            from onnxfit.cli.inputs import Inputs, data_given, model_given, options_given
+            from onnxfit.cli.printing import Printer, print_json
+            from onnxfit.cli.retraining import Retraining
+            from onnxfit.client.files import named_for, scratch_folder
+            from onnxfit.client.specs import checked_spec
+            from onnxfit.spec import JobSpec
 
         if (validation is not None) + (validation_data is not None) + no_validation > 1:
             raise InvalidInput("Give only one of --validation, --validation-data and --no-validation.")
@@ -133,7 +136,7 @@ def train(
             run = Retraining(
                 inputs, given, named_for(output, zipped=False), plot, Printer(quiet or as_json), progress=not quiet
             )
-            job = run.run(url)
+            job = run.run(service)
         if as_json:
             print_json(job.model_dump(mode="json") | {"output": str(run.output)})
 

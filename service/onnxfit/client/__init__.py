@@ -1,8 +1,4 @@
-"""The Python client. Its public names are exported by `onnxfit` itself."""
+"""The Python client. Its public names are exported by `onnxfit` itself.
 
-from onnxfit.client.client import Client
-from onnxfit.client.events import Event
-from onnxfit.client.results import Fitted, JobFailed, Plot
-from onnxfit.client.serverless import fit
-
-__all__ = ["Client", "Event", "Fitted", "JobFailed", "Plot", "fit"]
+Nothing is imported here, so that `local.py` can start a private service before the rest has loaded.
+"""

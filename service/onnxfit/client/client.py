@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 from urllib.parse import quote
 
 from onnxfit.client.connection import Answer, Connection
@@ -42,6 +42,7 @@ from onnxfit.spec import EvaluationSpec, JobSpec
 
 AnyModel: TypeAlias = "Model | ModelSource"
 AnyData: TypeAlias = "Dataset | DataSource"
+AnyClient = TypeVar("AnyClient", bound="Client")
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _TIMEOUT_SECONDS = 900.0  # the service may take ten minutes to read an upload
@@ -83,15 +84,7 @@ class Client:
 
         Its models, datasets and jobs are then deleted, unless they are kept in `data_dir`.
         """
-        service = LocalService(Path(data_dir) if data_dir else None)
-        connection = Connection("http://localhost", None, _TIMEOUT_SECONDS, 30, service.socket)
-        connection.explain_silence = service.why_it_ended
-        client = cls.__new__(cls)
-        closing = client._connect(connection, progress)
-        # A checkpoint is only worth waiting for if the data is kept, and a job may have started.
-        closing.callback(lambda: service.close(gently=bool(data_dir) and connection.has_answered))
-        client._is_local = True
-        return client
+        return local_client(cls, LocalService("jobs"), Path(data_dir) if data_dir else None, progress)
 
     def _connect(self, connection: Connection, progress: bool) -> ExitStack:
         """Set the client up. Returns the stack of callbacks that `close` runs."""
@@ -351,3 +344,16 @@ class Client:
 
     def _content(self, path: str, **query: Any) -> bytes:
         return self._connection.send("GET", path, params=query).content
+
+
+def local_client(kind: type[AnyClient], service: LocalService, data_dir: Path | None, progress: bool) -> AnyClient:
+    """Open a private service that is already starting, and return its client. Closing the client stops it."""
+    service.open(data_dir)
+    connection = Connection("http://localhost", None, _TIMEOUT_SECONDS, 30, service.socket)
+    connection.explain_silence = service.why_it_ended
+    client = kind.__new__(kind)
+    closing = client._connect(connection, progress)
+    # A checkpoint is only worth waiting for if the data is kept, and a job may have started.
+    closing.callback(lambda: service.close(gently=bool(data_dir) and connection.has_answered))
+    client._is_local = True
+    return client

@@ -1,26 +1,28 @@
 """Retraining in one call, on a private service that lasts only as long as that."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from onnxfit.client.client import Client
-from onnxfit.client.data_sources import DataSource
-from onnxfit.client.model_sources import ModelSource
-from onnxfit.client.results import Fitted
-from onnxfit.client.staging import FileSource
+from onnxfit.client.local import LocalService
+
+if TYPE_CHECKING:
+    from onnxfit.client.data_sources import DataSource
+    from onnxfit.client.model_sources import ModelSource
+    from onnxfit.client.results import Fitted
+    from onnxfit.client.staging import FileSource
 
 
 def fit(
-    model: ModelSource,
-    data: DataSource,
+    model: "ModelSource",
+    data: "DataSource",
     *,
     validation_data: "DataSource | None" = None,
     preserve_data: "DataSource | None" = None,
-    tokenizer: FileSource | None = None,
+    tokenizer: "FileSource | None" = None,
     upload_options: Mapping[str, Any] | None = None,
     progress: bool = True,
     **spec: Any,
-) -> Fitted:
+) -> "Fitted":
     """Retrain a model on this machine, with no server. The keywords are the fields of the job spec.
 
     Args:
@@ -36,13 +38,16 @@ def fit(
         InvalidInput: The model, the data or the spec was refused.
         JobFailed: Training diverged, or missed what `require` asks.
     """
-    with Client.local(progress=progress) as client:
-        return client.fit(
-            model,
-            data,
-            validation_data=validation_data,
-            preserve_data=preserve_data,
-            tokenizer=tokenizer,
-            upload_options=upload_options,
-            **spec,
-        )
+    with LocalService("jobs") as service:
+        from onnxfit.client.client import Client, local_client  # while the service starts
+
+        with local_client(Client, service, None, progress) as client:
+            return client.fit(
+                model,
+                data,
+                validation_data=validation_data,
+                preserve_data=preserve_data,
+                tokenizer=tokenizer,
+                upload_options=upload_options,
+                **spec,
+            )

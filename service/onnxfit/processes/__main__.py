@@ -16,7 +16,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from onnxfit.processes import inside
+from onnxfit.system.imports import lasting_imports
+
+with lasting_imports():
+    from onnxfit.processes import inside
 
 _DESCRIPTORS = 4
 
@@ -27,8 +30,9 @@ def serve(control: socket.socket, preloads: list[str]) -> None:
     A request is one byte with four descriptors. The first gets the child's id, and later its exit code. The others are
     the child's pipe, lifeline and output.
     """
-    for name in preloads:
-        importlib.import_module(name)  # better no child at all than one that fails its task
+    with lasting_imports():
+        for name in preloads:
+            importlib.import_module(name)  # better no child at all than one that fails its task
     # SIGCHLD writes to this pipe, so that one `select` waits for both requests and exits.
     wakeup_read, wakeup_write = os.pipe()
     os.set_blocking(wakeup_write, False)

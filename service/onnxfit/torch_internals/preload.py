@@ -1,6 +1,6 @@
-"""Imports the slow private modules that public calls, such as `torch.use_deterministic_algorithms`, load on first use.
+"""Imports torch's compiler, which takes over a second. Only some tasks need it, such as those that trace a step.
 
-The forkserver imports this once, so that no task has to wait for them.
+The forkserver of a lasting service imports this once, so that none of them has to wait for it.
 """
 
 import torch._dynamo

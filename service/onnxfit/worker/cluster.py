@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from onnxfit.errors import InvalidInput, OnnxfitError
-from onnxfit.processes import Limits, run_task
+from onnxfit.processes.child import Limits, run_task
 from onnxfit.schemas.job_protocol import ClusterSize
 from onnxfit.schemas.resources import Capacity
 from onnxfit.schemas.tasks import AskCluster

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from onnxfit.errors import InvalidInput, explain_unusable_gpus, listed
-from onnxfit.processes import Limits, run_task
+from onnxfit.processes.child import Limits, run_task
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Gpus
 from onnxfit.schemas.resources import Capacity

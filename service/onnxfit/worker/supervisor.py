@@ -23,7 +23,7 @@ from onnxfit.errors import (
     Unavailable,
     first_line,
 )
-from onnxfit.processes import Child, Limits, Returned
+from onnxfit.processes.child import Child, Limits, Returned
 from onnxfit.schemas.descriptions import Notice, Phase
 from onnxfit.schemas.job_protocol import Assignment, Report, Retrained
 from onnxfit.schemas.tasks import Replicate, Train

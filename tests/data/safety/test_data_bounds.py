@@ -11,7 +11,8 @@ import pyarrow as pa
 import pytest
 
 from onnxfit.errors import InvalidInput, TooLarge
-from onnxfit.processes import Limits, forkserver, run_task
+from onnxfit.processes import forkserver
+from onnxfit.processes.child import Limits, run_task
 from onnxfit.schemas.tasks import PreviewDataset, ReadDataset
 from tests.data.safety import data_files as files
 from tests.data.safety.data_files import gzipped, npy_claiming, tar_entry, tar_of, understated, zipped

@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from onnxfit.errors import InvalidDataset, TaskDied
-from onnxfit.processes import Limits, forkserver, run_task
+from onnxfit.processes import forkserver
+from onnxfit.processes.child import Limits, run_task
 from onnxfit.schemas.tasks import ReadDataset
 from tests.calls import Call
 from tests.data.safety import data_files as files

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxfit.processes import Child, Limits, Returned
+from onnxfit.processes.child import Child, Limits, Returned
 from onnxfit.schemas.job_protocol import Assignment
 from onnxfit.schemas.tasks import Train
 from tests import models

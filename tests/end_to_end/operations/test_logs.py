@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from onnxfit import logs
-from onnxfit.cli.process import settings_with
 from onnxfit.errors import InvalidInput
+from onnxfit.serving.process import settings_with
 from onnxfit.store.catalog import keys
 from onnxfit.store.jobs import records
 from tests import models

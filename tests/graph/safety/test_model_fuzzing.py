@@ -7,7 +7,8 @@ import pytest
 from onnx import TensorProto
 
 from onnxfit.errors import InvalidInput, InvalidModel, TaskDied
-from onnxfit.processes import Limits, forkserver, run_task
+from onnxfit.processes import forkserver
+from onnxfit.processes.child import Limits, run_task
 from onnxfit.schemas.tasks import Predict
 from onnxfit.system import model_limits
 from tests.calls import Call

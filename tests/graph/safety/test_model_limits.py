@@ -14,7 +14,8 @@ from onnxfit.graph import reference_runner
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.limits.declared import check_declared
 from onnxfit.graph.lowering import lower
-from onnxfit.processes import Limits, forkserver, run_task
+from onnxfit.processes import forkserver
+from onnxfit.processes.child import Limits, run_task
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.schemas.tasks import CheckSpec, DrawModel, ExportGraph, InspectModel, Predict
 from onnxfit.spec import JobSpec

@@ -2,20 +2,49 @@ import subprocess
 import sys
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 
 from onnxfit.errors import Conflict
 from onnxfit.store import Store
-from onnxfit.store.db import tables
+from onnxfit.store.db import migrate, tables
 from onnxfit.store.jobs import records
 from tests.service import environment
 
 
-def test_migrated_schema_is_the_declared_one(bench):
-    with bench.store.database.read() as tx:
+def schema_of(tx):
+    inspector = sa.inspect(tx)
+    columns = {
+        table: {column["name"]: column | {"type": str(column["type"])} for column in listed}
+        for table, listed in inspector.get_multi_columns().items()
+    }
+    parts = ("pk_constraint", "foreign_keys", "indexes", "unique_constraints", "check_constraints")
+    schema = [columns, *(getattr(inspector, f"get_multi_{part}")() for part in parts)]
+    if tx.dialect.name == "sqlite":
+        in_order = "SELECT name FROM sqlite_master WHERE type = 'index' ORDER BY tbl_name, rowid"
+        schema.append(tx.exec_driver_sql(in_order).all())
+    return schema
+
+
+def test_migrations_make_the_declared_schema_that_a_new_database_gets(bench):
+    with bench.store.database.write() as tx:
+        new = schema_of(tx), migrate.revision_of(tx)
+        tables.metadata.drop_all(tx)
+        tx.exec_driver_sql("DROP TABLE alembic_version")
+
+        migrate.run_migrations(tx)
+
         context = MigrationContext.configure(tx, opts={"compare_type": True, "compare_server_default": True})
         assert compare_metadata(context, tables.metadata) == []
+        assert (schema_of(tx), context.get_current_revision()) == new
+
+
+def test_files_of_the_migrations_are_named_for_their_revisions_in_order():
+    scripts = ScriptDirectory(str(migrate._IN_CHECKOUT)).walk_revisions()
+
+    assert migrate.known_revisions() == [script.revision for script in scripts]
 
 
 def test_several_processes_may_migrate_at_once(settings):

@@ -1,4 +1,7 @@
-"""Brings a database to the current schema. Any number of processes may try at once."""
+"""Brings a database to the current schema. Any number of processes may try at once.
+
+Only a database of an earlier schema needs Alembic, whose import would be a sixth of a private service's start.
+"""
 
 import sqlite3
 import time
@@ -6,17 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
 
 from onnxfit.errors import Conflict
+from onnxfit.store.db import tables
 from onnxfit.store.db.database import Database, lock
 
 _PACKAGE = Path(__file__).parents[2]
 _IN_WHEEL = _PACKAGE / "migrations"
 _IN_CHECKOUT = _PACKAGE.parents[1] / "alembic"
+# Where Alembic keeps a database's revision.
+_VERSION = sa.Table(
+    "alembic_version",
+    sa.MetaData(),
+    sa.Column("version_num", sa.String(32), nullable=False),
+    sa.PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
 
 
 def migrate(database: Database) -> None:
@@ -33,13 +40,16 @@ def migrate(database: Database) -> None:
 
 
 def known_revisions() -> list[str]:
-    """The schema revisions that this release has, newest first."""
-    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
+    """The schema revisions that this release has, newest first. Each one's number begins its file's name."""
+    scripts = (_folder() / "versions").glob("[!._]*.py")
+    return sorted((script.stem.partition("_")[0] for script in scripts), reverse=True)
 
 
 def revision_of(tx: sa.Connection) -> str | None:
     """The database's schema revision, or None if onnxfit has never opened it. One from a newer release is refused."""
-    revisions = MigrationContext.configure(tx).get_current_heads()
+    if not sa.inspect(tx).has_table(_VERSION.name):
+        return None
+    revisions: list[str] = list(tx.scalars(sa.select(_VERSION.c.version_num)))
     for revision in revisions:
         refuse_newer("The database", revision)
     return revisions[0] if revisions else None
@@ -55,16 +65,37 @@ def refuse_newer(subject: str, revision: str) -> None:
         )
 
 
+def run_migrations(tx: sa.Connection) -> None:
+    """Have Alembic run each migration that the database has not had."""
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": tx})
+    config.set_main_option("script_location", str(_folder()).replace("%", "%%"))
+    command.upgrade(config, "head")
+
+
 def _upgrade(tx: sa.Connection) -> None:
-    if revision_of(tx) != known_revisions()[0]:
-        command.upgrade(_config(connection=tx), "head")
+    revision, newest = revision_of(tx), known_revisions()[0]
+    if revision is None:
+        _create_schema(tx, newest)
+    elif revision != newest:
+        run_migrations(tx)
 
 
-def _config(**attributes: Any) -> Config:
-    config = Config(attributes=attributes)
-    folder = _IN_WHEEL if _IN_WHEEL.is_dir() else _IN_CHECKOUT
-    config.set_main_option("script_location", str(folder).replace("%", "%%"))
-    return config
+def _create_schema(tx: sa.Connection, revision: str) -> None:
+    """Make the declared tables, which a test holds equal to what the migrations make."""
+    for table in tables.metadata.sorted_tables:
+        tx.execute(sa.schema.CreateTable(table))
+        # In the migrations' order, since SQLite chooses by that between indexes that look equally good.
+        for index in sorted(table.indexes, key=lambda index: str(index.name)):
+            tx.execute(sa.schema.CreateIndex(index))
+    _VERSION.create(tx, checkfirst=True)
+    tx.execute(sa.insert(_VERSION).values(version_num=revision))
+
+
+def _folder() -> Path:
+    return _IN_WHEEL if _IN_WHEEL.is_dir() else _IN_CHECKOUT
 
 
 def _prepare_sqlite(connection: Any) -> None:

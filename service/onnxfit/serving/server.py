@@ -14,7 +14,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from onnxfit.api import create_app
 from onnxfit.api.access import HOW_TO_MAKE_A_KEY, needs_keys
 from onnxfit.api.http.deadlines import RunningRequest
-from onnxfit.cli.process import ServiceProcess
+from onnxfit.serving.process import ServiceProcess
 from onnxfit.worker import run_workers
 
 log = logging.getLogger(__name__)

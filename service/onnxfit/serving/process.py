@@ -1,29 +1,25 @@
-"""What `serve` and `worker` both set up: settings, logging, signals, the store and the forkserver."""
+"""What every process of the service sets up: settings, logging, signals and the store."""
 
 import logging
 import os
 import re
-import shutil
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from onnxfit import logs
-from onnxfit.cli.failures import Exit, stop_signals
 from onnxfit.errors import InvalidInput, OnnxfitError
-from onnxfit.processes import forkserver
 from onnxfit.settings import Settings
 from onnxfit.store import Store
+from onnxfit.system.signals import stop_signals
 
 log = logging.getLogger(__name__)
 
-_SPARES_WITH_API = 4  # to read a model and a dataset, check a spec, and train
 _SECONDS_TO_CLEAR_UP = 10  # after ONNXFIT_STOP_SECONDS: to store checkpoints, and to hand jobs back
 # The rest of such a password would be taken for the host's name, which the driver's errors quote.
 _SPLIT_PASSWORD = re.compile(r"postgres[^:]*://[^:/]*:[^@]*@[^/?]*@")
@@ -39,11 +35,10 @@ class ServiceProcess:
 
 
 @contextmanager
-def service_process(settings: Settings, *, with_api: bool) -> Iterator[ServiceProcess]:
-    """Set up logging, the store, the forkserver and the signal handlers, for the length of the block."""
+def service_process(settings: Settings) -> Iterator[ServiceProcess]:
+    """Set up logging, the store and the signal handlers, for the length of the block."""
     logs.configure(settings.log_format, settings.log_level)
-    spares = _SPARES_WITH_API if with_api else 1
-    with Store(settings) as store, forkserver("onnxfit.tasks.preload", spares=spares):
+    with Store(settings) as store:
         stop = threading.Event()
         for number in stop_signals():
             signal.signal(number, lambda *_: stop.set())
@@ -65,30 +60,7 @@ def _end_in_time(stop: threading.Event, seconds: float) -> None:
     stop.wait()
     threading.Event().wait(min(seconds, threading.TIMEOUT_MAX))
     log.error("The service has not stopped within %g s, and ends now. See ONNXFIT_STOP_SECONDS", seconds)
-    os._exit(Exit.FAILED)
-
-
-@contextmanager
-def ending_with_parent(leftovers: list[Path]) -> Iterator[None]:
-    """Stop this process if its parent dies, and then remove `leftovers`.
-
-    The parent holds the other end of the standard input. While it lives, it removes `leftovers` itself.
-    """
-    orphaned = threading.Event()
-
-    def watch() -> None:
-        while os.read(0, 1):
-            pass
-        orphaned.set()
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    try:
-        threading.Thread(target=watch, name="parent", daemon=True).start()
-        yield
-    finally:
-        if orphaned.is_set():
-            for folder in leftovers:
-                shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
 
 
 def settings_with(**options: Any) -> Settings:
