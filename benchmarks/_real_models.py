@@ -1,4 +1,4 @@
-"""Three real networks, each as an ONNX file and in torch, for `peak_memory.py` and `tests/end_to_end/real_models/`.
+"""Real networks, each as an ONNX file and in torch, for the benchmarks and `tests/end_to_end/real_models/`.
 
 Packages are imported where they are used: those of the `slow` extra may be absent, and a process whose memory is
 measured must load only what it needs.
@@ -93,12 +93,13 @@ class DistilGPT2:
     """The published weights, exported for generation: with a cache and positions among the inputs."""
 
     name, loss, output = "distilgpt2", "cross_entropy", "logits"
+    repository = "distilbert/distilgpt2"
     batch, size = 4, 64
 
     def network(self):
         from transformers import GPT2LMHeadModel
 
-        return GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2").eval()
+        return GPT2LMHeadModel.from_pretrained(self.repository).eval()
 
     def export(self, folder):
         network = self.network()
@@ -127,6 +128,12 @@ class DistilGPT2:
 
     def torch_loss(self, network, target, **inputs):
         return functional.cross_entropy(network(**inputs, use_cache=False).logits.flatten(0, 1), target.flatten())
+
+
+class GPT2(DistilGPT2):
+    """The same with twice the layers, in 500 MB."""
+
+    name, repository = "gpt2", "openai-community/gpt2"
 
 
 class _WithCache(torch.nn.Module):
