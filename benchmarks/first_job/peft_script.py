@@ -6,6 +6,7 @@ Its arguments are the pretrained model's folder, a CSV file with a column `text`
 import csv
 import json
 import sys
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -16,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 def main(pretrained, data, batch_size, max_length, rank, alpha, rate):
     tokenizer = AutoTokenizer.from_pretrained(pretrained)
     tokenizer.pad_token = tokenizer.eos_token
-    with open(data, newline="", encoding="utf-8") as file:
+    with Path(data).open(newline="", encoding="utf-8") as file:
         texts = [row["text"] for row in csv.DictReader(file)]
     rows = tokenizer(texts, truncation=True, max_length=max_length).input_ids
     batches = DataLoader([{"input_ids": ids} for ids in rows], batch_size, collate_fn=tokenizer.pad)

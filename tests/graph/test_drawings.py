@@ -2,10 +2,11 @@ import time
 from xml.etree import ElementTree
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxfit.graph.files import open_model
+from onnxfit.graph import files
 from onnxfit.schemas.tasks import DrawModel
 from tests.models import mlp, model_of, node, random, value
 
@@ -107,12 +108,14 @@ def test_unknown_operators_and_awkward_names_are_shown(draw):
     assert "\x07" not in draw(model, "text") + draw(model, "dot")
 
 
-def test_a_zipped_model_is_listed_like_a_plain_one(draw, tmp_path):
+def test_a_zipped_model_is_listed_like_a_plain_one(draw, bench, tmp_path, monkeypatch):
     plain = draw(mlp((100, 100)), "text")
-    model = open_model(tmp_path / "upload", tmp_path)
-    model.zipped = True
+    monkeypatch.setattr(files, "LARGEST_PROTO", 10_000)
+    onnx.save(mlp((100, 100)), tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    stored = bench.inspect(tmp_path / "m.onnx")
 
-    assert DrawModel(model.save(), "text", tmp_path).run().read_text() == plain
+    assert stored.zipped
+    assert DrawModel(stored.path, "text", tmp_path).run().read_text() == plain
 
 
 def test_a_transformer_of_two_thousand_nodes_is_drawn_in_seconds(draw):

@@ -174,9 +174,7 @@ async def get_model_changes(service: Service, folder: RequestFolder, id: Id) -> 
                 parent = inputs.file_of(tx, model.parent_id)
             except NotFound:
                 raise Conflict(f"The parent of {id}, {model.parent_id}, has been deleted.", "input_deleted") from None
-        return CompareModels(
-            model, service.files.paths({id: file, model.parent_id: parent}, folder), scratch_in(folder)
-        )
+        return CompareModels(model, service.files.paths({id: file, model.parent_id: parent}, folder))
 
     return await run_on_fetched(service, fetch)
 

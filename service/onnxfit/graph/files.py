@@ -1,36 +1,39 @@
 """Stored models: opening one, and writing it back with new numbers.
 
 A stored model is one ONNX file with its weights inside. Protobuf ends at 2 GB, so a larger one is a zip of
-`model.onnx` and `model.onnx.data`.
+`model.onnx` and `model.onnx.data`. Either way its large tensors are used where they lie, and it is never changed.
 """
 
+import hashlib
+import struct
 import zipfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import BinaryIO
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 
 from onnxfit.archives import is_zip
-from onnxfit.graph.hollow import hollow_tensors, place_of, read_hollow, write_filled
+from onnxfit.errors import TooLarge
+from onnxfit.graph.hollow import filled, read_hollow
 from onnxfit.graph.ir import Program
 from onnxfit.graph.limits.declared import check_declared
 from onnxfit.graph.lowering import lower
-from onnxfit.graph.protos import switch_off_training
+from onnxfit.graph.protos import external_tensors, switch_off_training
+from onnxfit.graph.spans import Piece, Span, blocks_of, point_at
 from onnxfit.graph.stored import Array, StoredTensor
 
 MODEL_NAME, DATA_NAME = "model.onnx", "model.onnx.data"
 LARGEST_PROTO = 2**31 - 2**20  # leaves room for the metadata that retraining adds
-_ALIGNMENT = 4096
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip's member; it ends with the lengths of the name and the extras
 
 
 @dataclass
 class OnnxFile:
-    """An opened model: its protobuf message, and the folder that holds its data file if it has one."""
+    """An opened model: its protobuf message, and the folder of the file that holds its large tensors."""
 
     proto: ModelProto
     folder: Path
@@ -62,110 +65,126 @@ class OnnxFile:
             entry = entries.get(key) or self.proto.metadata_props.add(key=key)
             entry.value = value
 
-    def save(self) -> Path:
-        """Write the model into its folder in the stored form, and return the path."""
-        path = self.folder / MODEL_NAME
-        path.write_bytes(self.proto.SerializeToString(deterministic=True))
-        if not self.zipped:
-            return path
-        with zipfile.ZipFile(self.folder / "model.zip", "w") as archive:
-            for name in (MODEL_NAME, DATA_NAME):
-                # A fresh ZipInfo has a fixed date, so equal models give equal bytes.
-                with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
-                    member.writelines(chunks(self.folder / name))
-        return self.folder / "model.zip"
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A stored model's file, perhaps with changes to its graph that are not written yet."""
+
+    path: Path
+    edited: bytes | None = None  # the model without its large tensors, in place of the file's own
+
+    def read(self) -> OnnxFile:
+        """Open the model exactly as it is stored, to edit it. Its large tensors point into the file.
+
+        The limits are checked again, since they may have been lowered after the upload.
+        """
+        file, data = self.path.resolve(), self._zipped_data  # onnxruntime follows no link out of a folder
+        if self.edited is not None:
+            proto = ModelProto.FromString(self.edited)
+        elif data:
+            with zipfile.ZipFile(file) as archive:
+                proto = ModelProto.FromString(archive.read(MODEL_NAME))
+            _relocate(proto, file.name, data.offset)
+        else:
+            proto = read_hollow(file)
+        check_declared(proto)
+        return OnnxFile(proto, file.parent, zipped=bool(data))
+
+    def open(self) -> OnnxFile:
+        """Open the model to compute with. Holding or copying it costs little memory.
+
+        Training mode is switched off in it, since the trainer sets the mode itself.
+        """
+        model = self._runnable()
+        if switch_off_training(model.proto):
+            model.with_training_mode = self._runnable().proto
+        return model
+
+    def with_graph(self, proto: ModelProto, scratch: Path) -> "StoredModel":
+        """Return the model with `proto`, which came from `read` and was edited, in place of its own."""
+        if self._zipped_data:  # only writing a zip tells its bytes, and so its hash
+            return StoredModel(self._write(proto, {}, scratch))
+        if sum(map(len, self._filled(proto, {}))) >= 2**31:
+            raise TooLarge("With its new head, the model would pass the 2 GB that one ONNX file can hold.")
+        return StoredModel(self.path, proto.SerializeToString())
+
+    def write_back(self, weights: Mapping[str, Array], metadata: Mapping[str, str], scratch: Path) -> Path:
+        """Write a copy of the model with new weights and extra metadata, and return its path. Nothing else changes."""
+        model = self.read()
+        changed = {}
+        for name, values in weights.items():
+            stored = model.program.stored[name]
+            if isinstance(stored, StoredTensor) and (span := stored.span):
+                changed[span] = np.ascontiguousarray(values, stored.dtype).reshape(-1).view(np.uint8).data
+            else:
+                stored.write(values)
+        model.set_metadata(metadata)
+        return self._write(model.proto, changed, scratch)
+
+    def sha256(self) -> str:
+        """Hash the model's file, as it would be if it were written."""
+        pieces: list[Piece] = [Span(self.path, 0, self.path.stat().st_size)]
+        if self.edited is not None:
+            pieces = self._filled(self.read().proto, {})
+        digest = hashlib.sha256()
+        for block in blocks_of(pieces):
+            digest.update(block)
+        return digest.hexdigest()
+
+    @cached_property
+    def _zipped_data(self) -> Span | None:
+        """Where the data file lies, if the model is a zip. Its members are never compressed."""
+        if not is_zip(self.path):
+            return None
+        with zipfile.ZipFile(self.path) as archive:
+            member = archive.getinfo(DATA_NAME)
+        header = Span(self.path, member.header_offset, _LOCAL_HEADER.size).read()
+        start = member.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
+        return Span(self.path.resolve(), start, member.file_size)
+
+    def _runnable(self) -> OnnxFile:
+        """Read the model, and leave only what onnxruntime knows in its external tensors: a place in this one file."""
+        model = self.read()
+        _relocate(model.proto, self.path.resolve().name)
+        return model
+
+    def _filled(self, proto: ModelProto, changed: Mapping[Span, memoryview]) -> list[Piece]:
+        return filled(proto, self.path.resolve().parent, changed)
+
+    def _write(self, proto: ModelProto, changed: Mapping[Span, memoryview], scratch: Path) -> Path:
+        if not (data := self._zipped_data):
+            return write_model(self._filled(proto, changed), None, scratch)
+        _relocate(proto, DATA_NAME, -data.offset)
+        return write_model([proto.SerializeToString(deterministic=True)], data.replacing(changed), scratch)
+
+
+def open_model(path: Path) -> OnnxFile:
+    """Open a stored model to compute with. Its file must stay for as long as it is used."""
+    return StoredModel(path).open()
+
+
+def write_model(model: Iterable[Piece], data: Iterable[Piece] | None, scratch: Path) -> Path:
+    """Write a model in the stored form, and return its path. With the pieces of a data file, that is a zip."""
+    folder = new_folder(scratch)
+    if data is None:
+        with (folder / MODEL_NAME).open("wb") as file:
+            file.writelines(blocks_of(model))
+        return folder / MODEL_NAME
+    with zipfile.ZipFile(folder / "model.zip", "w") as archive:
+        for name, pieces in ((MODEL_NAME, model), (DATA_NAME, data)):
+            # A fresh ZipInfo has a fixed date, so equal models give equal bytes.
+            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+                member.writelines(blocks_of(pieces))
+    return folder / "model.zip"
 
 
 def new_folder(scratch: Path) -> Path:
     return Path(mkdtemp(dir=scratch))
 
 
-def read_proto(path: Path) -> ModelProto:
-    """Parse a stored model. The limits are checked again, since they may have been lowered after the upload."""
-    if is_zip(path):
-        with zipfile.ZipFile(path) as archive:
-            proto = ModelProto.FromString(archive.read(MODEL_NAME))
-    else:
-        proto = ModelProto.FromString(path.read_bytes())
-    check_declared(proto)
-    return proto
-
-
-def open_whole(path: Path, scratch: Path) -> OnnxFile:
-    """Open a model exactly as it is stored."""
-    folder = new_folder(scratch)
-    if not is_zip(path):
-        return OnnxFile(read_proto(path), folder)
-    proto = read_proto(path)
-    with zipfile.ZipFile(path) as archive:
-        archive.extract(DATA_NAME, folder)
-    return OnnxFile(proto, folder, zipped=True)
-
-
-def open_model(path: Path, scratch: Path) -> OnnxFile:
-    """Open a model to compute with.
-
-    Its large tensors stay on disk, so opening, holding or copying it costs little memory.
-
-    Training mode is switched off in it, since the trainer sets the mode itself.
-    """
-    model = open_whole(path, scratch) if is_zip(path) else OnnxFile(_read_hollow(path), new_folder(scratch))
-    # onnxruntime takes external data only from the model's own folder, and best where it is aligned.
-    with (model.folder / DATA_NAME).open("ab") as data:
-        for tensor, place in hollow_tensors(model.proto):
-            move_out(tensor, chunks(path, *place), data)
-    content = model.proto.SerializeToString()
-    if switch_off_training(model.proto):
-        model.with_training_mode = ModelProto.FromString(content)
-    return model
-
-
-def write_back(path: Path, weights: Mapping[str, Array], metadata: Mapping[str, str], scratch: Path) -> Path:
-    """Write a copy of the stored model with new weights and extra metadata, and return its path.
-
-    Nothing else changes.
-    """
-    model = open_whole(path, scratch) if is_zip(path) else OnnxFile(_read_hollow(path), path.parent)
-    changed = {}
-    for name, values in weights.items():
-        stored = model.program.stored[name]
-        if isinstance(stored, StoredTensor) and (place := place_of(stored.proto)):
-            changed[place] = np.ascontiguousarray(values, stored.dtype).reshape(-1).view(np.uint8).data
-        else:
-            stored.write(values)
-    model.set_metadata(metadata)
-    if model.zipped:
-        written = model.save()
-        (model.folder / DATA_NAME).unlink()
-        return written
-    written = new_folder(scratch) / MODEL_NAME
-    write_filled(model.proto, path, changed, written)
-    return written
-
-
-def _read_hollow(path: Path) -> ModelProto:
-    proto = read_hollow(path)
-    check_declared(proto)
-    return proto
-
-
-def move_out(tensor: TensorProto, content: Iterable[bytes], data: BinaryIO) -> None:
-    """Append a tensor's bytes to the data file, and point the tensor at them."""
-    data.write(bytes(-data.tell() % _ALIGNMENT))
-    offset = data.tell()
-    data.writelines(content)
-    tensor.ClearField("raw_data")
-    del tensor.external_data[:]
-    tensor.data_location = TensorProto.EXTERNAL
-    for key, value in (("location", DATA_NAME), ("offset", offset), ("length", data.tell() - offset)):
-        tensor.external_data.add(key=key, value=str(value))
-
-
-def chunks(path: Path, offset: int = 0, length: int | None = None) -> Iterable[bytes]:
-    """Yield `length` bytes of a file from `offset`, or all the rest, a mebibyte at a time."""
-    left = path.stat().st_size - offset if length is None else length
-    with path.open("rb") as file:
-        file.seek(offset)
-        while left and (chunk := file.read(min(left, 2**20))):
-            left -= len(chunk)
-            yield chunk
+def _relocate(proto: ModelProto, location: str, shift: int = 0) -> None:
+    """Point all external tensors into the file `location`, at their offsets plus `shift`."""
+    for tensor in external_tensors(proto):
+        span = Span.of(tensor, Path())
+        tensor.ClearField("external_data")
+        point_at(tensor, location, span.offset + shift, span.length)

@@ -13,8 +13,11 @@ _SEED = 1
 _IR_VERSION = 10  # has every type that a node may be given, and every supported onnxruntime loads it
 
 
-def open_session(model: Path | bytes, threads: int = 1) -> onnxruntime.InferenceSession:
-    """Open a CPU session that runs the model exactly as it is written, with a fixed seed and little memory."""
+def open_session(model: bytes, threads: int = 1, folder: Path | None = None) -> onnxruntime.InferenceSession:
+    """Open a CPU session that runs the model exactly as it is written, with a fixed seed and little memory.
+
+    Its external tensors are mapped from the files in `folder`.
+    """
     # With a fixed seed, random operators give the same values on every run, and so before and after training.
     onnxruntime.set_seed(_SEED)
     options = onnxruntime.SessionOptions()
@@ -26,10 +29,11 @@ def open_session(model: Path | bytes, threads: int = 1) -> onnxruntime.Inference
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    source = model if isinstance(model, bytes) else str(model)
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     # A file's metadata may hold options for its session, such as a path to write to. They are never read.
     providers = ["CPUExecutionProvider"]
-    return onnxruntime.InferenceSession(source, options, providers, read_config_from_model=0, enable_fallback=0)
+    return onnxruntime.InferenceSession(model, options, providers, read_config_from_model=0, enable_fallback=0)
 
 
 class NodeRunner:

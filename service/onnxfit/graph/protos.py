@@ -68,6 +68,11 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
         yield from (getattr(sparse, part) for part in ("values", "indices") if sparse.HasField(part))
 
 
+def external_tensors(model: ModelProto) -> list[TensorProto]:
+    """Return the tensors whose bytes are not in the message."""
+    return [tensor for tensor in all_tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
+
+
 def all_sparse_tensors(model: ModelProto) -> Iterator[SparseTensorProto]:
     for body in all_bodies(model):
         if isinstance(body, GraphProto):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
 from onnx import ModelProto, ValueInfoProto, inliner
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
@@ -16,7 +15,8 @@ from onnxfit.graph.limits.declared import too_many_trips
 from onnxfit.graph.lowering import lower
 from onnxfit.graph.onnxruntime import open_session
 from onnxfit.graph.outputs.readings import Reading, nodes_for, reaches_inside
-from onnxfit.graph.protos import import_standard_domain, prune
+from onnxfit.graph.protos import external_tensors, import_standard_domain, prune
+from onnxfit.graph.spans import Span, bring_inside
 from onnxfit.graph.stored import Array
 from onnxfit.schemas.descriptions import Notice
 
@@ -56,13 +56,11 @@ class ReferenceRunner:
         self._defaults = dict(defaults or {})
         self.inputs = self._graph_inputs - self._defaults.keys()
         self.warning: Notice | None = None
-        path = model.folder / "judged.onnx"  # beside the data file
-        path.write_bytes(proto.SerializeToString())
         self._run: Callable[[None, dict[str, Array]], Any]
         try:
-            self._run = open_session(path, threads).run
+            self._run = open_session(proto.SerializeToString(), threads, model.folder).run
         except Exception as refusal:
-            self._run = _open_reference_evaluator(path, custom_operators, refusal).run
+            self._run = _open_reference_evaluator(proto, model.folder, custom_operators, refusal).run
             self.warning = Notice(
                 code="judged_by_reference",
                 detail=f"onnxruntime cannot load this model ({first_line(refusal)}), so onnx's reference evaluator "
@@ -97,10 +95,12 @@ def _working_copy(model: OnnxFile, readings: list[Reading]) -> ModelProto:
 
 
 def _open_reference_evaluator(
-    path: Path, custom_operators: Sequence[type[OpRun]], refusal: Exception
+    proto: ModelProto, folder: Path, custom_operators: Sequence[type[OpRun]], refusal: Exception
 ) -> ReferenceEvaluator:
     try:
-        return ReferenceEvaluator(onnx.load(path), new_ops=list(custom_operators))
+        for tensor in external_tensors(proto):
+            bring_inside(tensor, Span.of(tensor, folder).read())
+        return ReferenceEvaluator(proto, new_ops=list(custom_operators))
     except Exception as error:
         raise InvalidModel(
             f"onnxruntime cannot load the model ({first_line(refusal)}), and neither can onnx's reference evaluator "

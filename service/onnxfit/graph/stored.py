@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
+from onnxfit.graph.spans import Span, bring_inside
+
 Array = NDArray[Any]
 FLOAT_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 _FLOAT_DTYPES = tuple(helper.tensor_dtype_to_np_dtype(kind) for kind in FLOAT_TYPES)
@@ -34,7 +36,7 @@ def bits_of(kind: int) -> int:
 
 
 class StoredValue(ABC):
-    """An array that the file stores. `write` changes it in place, in the protobuf message or the data file."""
+    """An array that the file stores. `write` changes it in the protobuf message, and never on disk."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -43,6 +45,10 @@ class StoredValue(ABC):
     @abstractmethod
     def read(self) -> Array:
         """Return the values. The array may be read-only."""
+
+    def view(self) -> Array:
+        """Return the values for a brief look. Of a large tensor, only the parts that are used get read."""
+        return self.read()
 
     def write(self, values: Array) -> None:
         """Replace the values, rounding them to the stored type."""
@@ -61,32 +67,37 @@ class StoredTensor(StoredValue):
         self.dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
         self.shape = tuple(proto.dims)
 
-    def read(self) -> Array:
+    @property
+    def span(self) -> Span | None:
+        """Where its bytes lie, if they were left in the model's file."""
         if self.proto.data_location != TensorProto.EXTERNAL:
+            return None
+        assert self.folder is not None
+        return Span.of(self.proto, self.folder)
+
+    def read(self) -> Array:
+        if (span := self.span) is None:
             return numpy_helper.to_array(self.proto)
-        path, offset, length = self._place()
         if is_float(self.dtype):
-            return np.fromfile(path, self.dtype, length // self.dtype.itemsize, offset=offset).reshape(self.shape)
-        raw = np.fromfile(path, np.uint8, length, offset=offset).tobytes()  # 4-bit types are packed
-        return numpy_helper.to_array(TensorProto(data_type=self.proto.data_type, dims=self.shape, raw_data=raw))
+            count = span.length // self.dtype.itemsize
+            return np.fromfile(span.path, self.dtype, count, offset=span.offset).reshape(self.shape)
+        whole = TensorProto(data_type=self.proto.data_type, dims=self.shape, raw_data=span.read())
+        return numpy_helper.to_array(whole)  # 4-bit types are packed
+
+    def view(self) -> Array:
+        if (span := self.span) and is_float(self.dtype):
+            return np.frombuffer(span.mapped(), self.dtype).reshape(self.shape)
+        return self.read()
 
     def _write(self, values: Array) -> None:
         proto, flat = self.proto, values.reshape(-1)
         if proto.data_location == TensorProto.EXTERNAL:
-            path, offset, _ = self._place()
-            with path.open("r+b") as file:
-                file.seek(offset)
-                file.write(flat.view(np.uint8).data)
+            bring_inside(proto, flat.tobytes())
         elif proto.HasField("raw_data"):
             proto.raw_data = flat.tobytes()
         else:
             field = getattr(proto, helper.tensor_dtype_to_field(proto.data_type))
             field[:] = (flat.view(np.uint16) if is_half(self.dtype) else flat).tolist()
-
-    def _place(self) -> tuple[Path, int, int]:
-        assert self.folder is not None
-        entries = {entry.key: entry.value for entry in self.proto.external_data}
-        return self.folder / entries["location"], int(entries["offset"]), int(entries["length"])
 
 
 class StoredFloats(StoredValue):

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from onnxfit.data.lazy import Array
 from onnxfit.data.splits import Split
-from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.files import OnnxFile, StoredModel
 from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, PREPROCESS_KEY, recorded
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.outputs.readings import Reading
@@ -38,7 +37,7 @@ class Plan:
     """
 
     spec: JobSpec  # the request, with the planner's choices filled in
-    source: Path  # the stored model that the result is a copy of
+    source: StoredModel  # the stored model that the result is a copy of
     model: OnnxFile  # that model, opened
     program: Program  # the part of the model that the losses read; its outputs are the `readings`
     weights: dict[str, Weight]  # all of the model's, with an adapted matrix as its base and its factors

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.files import OnnxFile, open_model
+from onnxfit.graph.files import OnnxFile, StoredModel, open_model
 from onnxfit.graph.weights import SHARED
 from onnxfit.graph.weights.neighbours import neighbour_lookups
 from onnxfit.planning.classes import weighting
@@ -84,12 +84,12 @@ def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch:
 
 def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> _Problem:
     """Prepare the data, give the model any new head, and wire its inputs and losses to columns."""
-    source = files[request.model_id]
-    uploaded = open_model(source, scratch)
+    source = StoredModel(files[request.model_id])
+    uploaded = source.open()
     data = prepare(Preparation(request, request.dataset_id, uploaded, files, scratch))
     start = starting_model(request, source, uploaded, data, scratch)
     trainability = Trainability(start.model)
-    graphs = {loss.model_id: open_model(files[loss.model_id], scratch) for loss in request.losses if loss.model_id}
+    graphs = {loss.model_id: open_model(files[loss.model_id]) for loss in request.losses if loss.model_id}
     wiring = wire_up(request, start.losses, trainability, data, graphs)
     choices = {
         "preprocess": dict(data.preprocess),

@@ -66,6 +66,7 @@ class Assignment:
     ray_address: str | None = None  # where its replicas run, if not on this machine
     memory_bytes: int | None = None  # the limit of each replica on Ray, which the supervisor cannot watch
     resumes_cut_short: bool = False  # whether the job in `resume_from` failed or was cancelled
+    model_sha256: str | None = None  # of the model's file, if that is known without reading it
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,6 @@ class CompareModels(Task[Changes]):
     module = "onnxfit.tasks.models"
     model: Model
     files: Mapping[str, Path]  # by the ids of the model and its parent
-    scratch: Path
 
 
 @dataclass(frozen=True)

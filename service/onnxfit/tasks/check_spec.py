@@ -19,7 +19,7 @@ from onnxfit.runtime.values import CPU, on_device
 from onnxfit.schemas.job_protocol import CheckedJob
 from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
-from onnxfit.training import checkpoint, resuming
+from onnxfit.training import resuming
 from onnxfit.training.disk import require_room
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.loop import Trainer
@@ -70,7 +70,7 @@ def _try_first_rows(plan: Plan, module: OnnxModule) -> None:
 
 def _try_resuming(plan: Plan, module: OnnxModule, path: Path, was_cut_short: bool) -> None:
     """Load the checkpoint of the job in `resume_from`, which raises `InvalidSpec` if it does not fit."""
-    origin = checkpoint.origin_of(plan.source)
+    origin = plan.source.sha256()
     if plan.is_solved:
         starting_weights(plan, origin, path)
     else:

@@ -16,7 +16,7 @@ from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.values import CPU
 from onnxfit.schemas.tasks import ExportGraph
 from onnxfit.spec import Sgd
-from onnxfit.training import checkpoint, resuming
+from onnxfit.training import resuming
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.initialisation import initialise
 from onnxfit.training.loop import Trainer
@@ -37,7 +37,7 @@ def export_graph(task: ExportGraph) -> Path:
     if plan.spec.resume_from:
         trainer = Trainer(plan, Engine(plan, step))
         # The job was accepted, so if it resumes after a last step, the earlier job was cut short.
-        resuming.resume(trainer, checkpoint.origin_of(plan.source), files[plan.spec.resume_from], was_cut_short=True)
+        resuming.resume(trainer, plan.source.sha256(), files[plan.spec.resume_from], was_cut_short=True)
     else:
         initialise(plan, step.module)
     path = scratch / "graph"

@@ -27,7 +27,7 @@ from onnxfit.schemas.tasks import CompareModels, DrawModel, InspectModel, Inspec
 def inspect_model(task: InspectModel) -> ModelFile:
     """Check an uploaded model, and describe it."""
     path = accept_upload(task.file, task.external_data, task.scratch, task.most_bytes)
-    model = open_model(path, task.scratch)
+    model = open_model(path)
     check(model)
     try:
         description = Trainability(model).describe()
@@ -62,8 +62,8 @@ def compare_models(task: CompareModels) -> Changes:
     """Measure how far each weight of a retrained model has moved from its parent's."""
     model = task.model
     assert model.parent_id is not None
-    after = open_model(task.files[model.id], task.scratch).program.stored
-    before = open_model(task.files[model.parent_id], task.scratch).program.stored
+    after = open_model(task.files[model.id]).program.stored
+    before = open_model(task.files[model.parent_id]).program.stored
     weights = [weight_change(weight.name, after[weight.name], before.get(weight.name)) for weight in model.weights]
     return Changes(parent_id=model.parent_id, weights=weights)
 
@@ -71,7 +71,7 @@ def compare_models(task: CompareModels) -> Changes:
 @Predict.implementation
 def predict(task: Predict) -> Path:
     """Run a model on a JSON request, and return the path of the JSON answer."""
-    model = open_model(task.file, task.scratch)
+    model = open_model(task.file)
     inputs = inputs_of(model)
     arrays = read_inputs(task.request.read_bytes(), inputs)
     runner = reference_runner_for(model, [output.name for output in outputs_of(model)])

@@ -4,7 +4,6 @@ The tensors are the weights and the optimizer's state. Everything else is JSON i
 is saved, since random draws follow from the seed and the step.
 """
 
-import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,12 +55,6 @@ class CheckpointHeader:
         """Use the threads and matrix libraries that the earlier attempt did, so that sums round the same way."""
         torch.set_num_threads(self.threads)
         matmul_backend.adopt(self.matrix_libraries)
-
-
-def origin_of(model: Path) -> str:
-    """Hash a model's file, to identify the model that a checkpoint was trained from."""
-    with model.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def save(trainer: Trainer, origin: str, path: Path) -> None:

@@ -19,16 +19,16 @@ from onnxfit.training.optim.rules import rule_for
 def require_room(plan: Plan, scratch: Path, checkpoints_to_come: int = 2) -> None:
     """Raise `StorageFull` unless the disk has room for the job to finish.
 
-    A checkpoint is written while the one before it still exists. The result is written and opened beside the last
+    A checkpoint is written while the one before it still exists. The result is written beside the last
     checkpoint, and so is each fold's model, beside the result.
     """
-    checkpoint, model = checkpoint_bytes(plan), plan.source.stat().st_size
-    model_copies = 4 if plan.folds else 2
+    checkpoint, model = checkpoint_bytes(plan), plan.source.path.stat().st_size
+    model_copies = 2 if plan.folds else 1
     with_result = max(0, checkpoints_to_come - 1) * checkpoint + model_copies * model
     needed = max(checkpoints_to_come * checkpoint, with_result)
     if needed > shutil.disk_usage(scratch).free:
         raise StorageFull(
-            f"The job needs {math.ceil((needed + model) / 1e6):,} MB of disk for its checkpoints and its result, and "
+            f"The job needs {math.ceil(needed / 1e6):,} MB of disk for its checkpoints and its result, and "
             "less is free. Delete models, datasets or jobs, or add space. Training fewer weights (`freeze`, `lora`), "
             "or with `sgd`, needs less."
         )

@@ -244,6 +244,7 @@ class Supervisor:
             ray_address=self._settings.ray_address,
             memory_bytes=int(self._settings.job_memory) if is_memory_set else None,
             resumes_cut_short=self._recorder.read(inputs.resumes_cut_short, spec),
+            model_sha256=stored[spec.model_id].sha256,
         )
 
     def _last_intact_checkpoint(self, folder: Path) -> Path | None:

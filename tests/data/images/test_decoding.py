@@ -29,7 +29,7 @@ def decoded(tmp_path):
         dataset = ColumnDataset({"image": FileColumn("image", offsets, content, {"shape": list(stored_shape)})})
         helper.set_model_props(proto := taking(shape, kind), metadata or {})
         (tmp_path / "model").write_bytes(proto.SerializeToString())
-        model = open_model(tmp_path / "model", tmp_path)
+        model = open_model(tmp_path / "model")
         spec = JobSpec(model_id="m", dataset_id="d", preprocess={"image": {"kind": "image", **settings}})
 
         def prepared(spec):

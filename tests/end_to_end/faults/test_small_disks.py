@@ -47,11 +47,11 @@ def test_job_that_cannot_fit_is_refused_with_what_it_needs_and_a_smaller_one_is_
     service = on_a_small_disk
     ids = {"model_id": service.upload_model(model_of_about(4))["id"], "dataset_id": service.upload_dataset(DATA)["id"]}
 
-    with leaving_free(service.data_dir, 25):
+    with leaving_free(service.data_dir, 21):
         problem = refusal(service.http.post("/v1/jobs", json=ids | ADAM), 507)
         job, _ = service.train(*ids.values(), **ADAM, train=["W2"])
 
-    assert (problem["code"], "needs 29 MB" in problem["detail"]) == ("storage_full", True), problem
+    assert (problem["code"], "needs 25 MB" in problem["detail"]) == ("storage_full", True), problem
     expect(service.http.delete(f"/v1/models/{job['result']['model_id']}"), 204)
 
 
@@ -68,12 +68,12 @@ def test_job_that_has_lost_its_room_lets_others_go_first_and_goes_on_by_itself(o
         followers = [subprocess.Popen([PROGRAM, *each], env=variables, stderr=output) for each in commands]
         for each in followers:
             stack.callback(each.kill)
-        with leaving_free(service.data_dir, 25):
+        with leaving_free(service.data_dir, 21):
             expect(service.http.post(f"/v1/jobs/{first}/cancel"), 200)
             assert service.wait(small)["status"] == "succeeded"
             job = service.wait(large, lambda job: job["status"] == "queued")
             assert (job["waiting"]["code"], job["warnings"][-1]["code"]) == ("storage_full", "storage_full")
-            eventually(lambda: printed.read_text().count("Warning: The job needs 29 MB") == 2, seconds=60)
+            eventually(lambda: printed.read_text().count("Warning: The job needs 25 MB") == 2, seconds=60)
         assert [each.wait(180) for each in followers] == [0, 0]
 
     assert service.get(f"/v1/jobs/{large}")["waiting"] is None
@@ -104,7 +104,7 @@ def test_job_ends_in_the_room_that_it_asks_for(bench, tmp_path, monkeypatch, spe
         if not disk.is_mount():
             pytest.skip("a full disk is not tested: this user may not mount a tmpfs")
         monkeypatch.setattr(bench, "folder", disk)
-        with leaving_free(disk, 6), pytest.raises(StorageFull) as refused:
+        with leaving_free(disk, 2), pytest.raises(StorageFull) as refused:
             bench.attempt(Job(checked.spec, {}))
         with leaving_free(disk, int(re.search(r"needs (\d+) MB", refused.value.detail)[1]) + 0.5):
             job = bench.attempt(Job(checked.spec, {}))

@@ -13,7 +13,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.svm import LinearSVC
 
 from onnxfit.errors import TrainingFailed
-from onnxfit.graph.files import open_model, write_back
+from onnxfit.graph.files import open_model
 from onnxfit.planning.planner import make_plan
 from onnxfit.training.evaluation.output_invariants import broken_invariants
 from tests import models
@@ -80,10 +80,7 @@ def test_scikit_learns_classifiers_keep_their_structure_over_refreshes(bench, na
 
         labels, scores = outputs(model, data)
         assert job.result.after.accuracy == np.mean(labels == data["target"]) > 0.85
-        assert (
-            broken_invariants(make_plan(job.spec, bench.files, bench.scratch()), open_model(job.path, bench.scratch()))
-            == []
-        )
+        assert broken_invariants(make_plan(job.spec, bench.files, bench.scratch()), open_model(job.path)) == []
         if name in WITH_PROBABILITIES:
             np.testing.assert_allclose(scores.sum(axis=1), 1, atol=1e-5)
             assert scores.min() >= 0
@@ -115,7 +112,7 @@ def broken_by(bench, model, data, change, **spec):
     checked = bench.check(model, data, optimizer={"learning_rate": 0.1}, **spec)
     plan = make_plan(checked.spec, bench.files, bench.scratch())
     weights = {name: change(plan.model.program.stored[name].read()) for name in plan.trained_in_file}
-    return broken_invariants(plan, open_model(write_back(plan.source, weights, {}, bench.scratch()), bench.scratch()))
+    return broken_invariants(plan, open_model(plan.source.write_back(weights, {}, bench.scratch())))
 
 
 def test_a_sum_that_is_no_longer_one_is_told(bench):

@@ -6,23 +6,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from onnxfit.archives import ZIP_DAMAGE, check_unpacked_size, is_zip, open_zip
 from onnxfit.errors import InvalidModel, TooLarge, first_line, listed
 from onnxfit.graph import files
+from onnxfit.graph.checker import checkers_fault
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.hollow import SMALL_TENSOR
+from onnxfit.graph.hollow import SMALL_TENSOR, filled, is_hollow, make_internal, read_hollow
 from onnxfit.graph.limits.declared import LimitExceeded, check_declared
 from onnxfit.graph.onnxruntime import open_session
-from onnxfit.graph.protos import all_tensors
+from onnxfit.graph.protos import external_tensors
+from onnxfit.graph.spans import Piece, Span, point_at
 from onnxfit.graph.stored import bits_of
 from onnxfit.graph.upload.vetting import check_names_are_utf8, check_self_contained, check_tensor_data
 
 _MOST_COMPRESSION = 100  # weights barely compress, so a zip that unpacks further than this holds something else
 _MOST_MEMBERS = 100_000
+_ALIGNMENT = 4096  # of the tensors in a data file
 _OTHER_FORMATS = {
     b"\x89HDF": "a Keras HDF5 file",
     b"\x80\x02": "a pickle",
@@ -39,16 +41,6 @@ _CONVERTED_FORMATS = {
     "file that it was made from, and convert the result with `python -m onnxruntime.tools.convert_onnx_models_to_ort`",
     b"TFL3": "a TensorFlow Lite model, not an ONNX model. Convert it with `python -m tf2onnx.convert --tflite`",
 }
-
-
-@dataclass(frozen=True)
-class _Span:
-    """Where the bytes of an external tensor lie in an uploaded data file."""
-
-    tensor: TensorProto
-    path: Path
-    offset: int
-    length: int
 
 
 @dataclass(frozen=True)
@@ -73,39 +65,42 @@ def accept_upload(file: Path, external_data: Mapping[str, Path], scratch: Path, 
     if is_zip(file):
         file, external_data = _unzip(file, files.new_folder(scratch), allowance)
     proto = _parse(file)
-    outside = [tensor for tensor in all_tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
-    spans = _locate(outside, external_data)
+    spans = _locate([tensor for tensor in external_tensors(proto) if not is_hollow(tensor)], external_data)
     if not spans:
         return file
-    size = file.stat().st_size + sum(span.length for span in spans)
+    size = file.stat().st_size + sum(len(span) for _, span in spans)
     allowance.check(size, "With a copy of its external data for each tensor, the model")
-    zipped = size > files.LARGEST_PROTO
-    model = OnnxFile(proto, files.new_folder(scratch), zipped)
-    with (model.folder / files.DATA_NAME).open("wb") as data:
-        for span in spans:
-            content = files.chunks(span.path, span.offset, span.length)
-            if zipped and span.length > SMALL_TENSOR:
-                files.move_out(span.tensor, content, data)
-            else:
-                span.tensor.raw_data = b"".join(content)
-                span.tensor.ClearField("external_data")
-                span.tensor.data_location = TensorProto.DEFAULT
-    return model.save()
+    data = None
+    if size > files.LARGEST_PROTO:
+        data = _data_file([(tensor, span) for tensor, span in spans if len(span) > SMALL_TENSOR])
+        spans = [(tensor, span) for tensor, span in spans if len(span) <= SMALL_TENSOR]
+    make_internal(proto, spans)
+    return files.write_model(filled(proto, file.parent, {}), data, scratch)
 
 
 def check(model: OnnxFile) -> None:
     """Refuse a model that both ONNX's checker and onnxruntime find broken. The checker alone rejects working files."""
-    path = model.folder / "checked.onnx"
-    path.write_bytes(model.proto.SerializeToString())
+    fault = checkers_fault(model.proto)
+    if fault is None or "No Op registered" in str(fault):  # the description names unknown operators, all at once
+        return
     try:
-        onnx.checker.check_model(path)
-    except (onnx.checker.ValidationError, ValueError) as fault:
-        if "No Op registered" in str(fault):  # the description names unknown operators, all at once
-            return
-        try:
-            open_session(path)
-        except Exception:
-            raise InvalidModel(f"The file is not a valid ONNX model: {' '.join(str(fault).split())[:400]}") from None
+        open_session(model.proto.SerializeToString(), folder=model.folder)
+    except Exception:
+        raise InvalidModel(f"The file is not a valid ONNX model: {' '.join(str(fault).split())[:400]}") from None
+
+
+def _data_file(spans: list[tuple[TensorProto, Span]]) -> list[Piece]:
+    """Lay out one data file for these tensors, and point them into it. Returns its pieces."""
+    pieces: list[Piece] = []
+    end = 0
+    for tensor, span in spans:
+        padding = bytes(-end % _ALIGNMENT)
+        tensor.ClearField("raw_data")
+        tensor.ClearField("external_data")
+        point_at(tensor, files.DATA_NAME, end + len(padding), len(span))
+        pieces += [padding, span]
+        end += len(padding) + len(span)
+    return pieces
 
 
 def _parse(file: Path) -> ModelProto:
@@ -114,14 +109,15 @@ def _parse(file: Path) -> ModelProto:
         raise InvalidModel("The model file is empty.")
     if size >= 2**31:
         raise InvalidModel("An ONNX file cannot pass 2 GB. Save its weights as external data, and upload that too.")
-    content = file.read_bytes()
-    if advice := _CONVERTED_FORMATS.get(content[4:8]):
+    with file.open("rb") as stream:
+        beginning = stream.read(max(map(len, _OTHER_FORMATS)))
+    if advice := _CONVERTED_FORMATS.get(beginning[4:8]):
         raise InvalidModel(f"The file is {advice}.")
     for start, what in _OTHER_FORMATS.items():
-        if content.startswith(start):
+        if beginning.startswith(start):
             raise InvalidModel(f"The file is {what}, not an ONNX model.")
     try:
-        proto = ModelProto.FromString(content)
+        proto = read_hollow(file)
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise LimitExceeded(
@@ -139,7 +135,7 @@ def _parse(file: Path) -> ModelProto:
     return proto
 
 
-def _locate(tensors: list[TensorProto], uploaded: Mapping[str, Path]) -> list[_Span]:
+def _locate(tensors: list[TensorProto], uploaded: Mapping[str, Path]) -> list[tuple[TensorProto, Span]]:
     """Find each external tensor in the uploaded files. Its `location` is only matched to their names, never opened."""
     by_name = {PureWindowsPath(name).name: path for name, path in uploaded.items()} | dict(uploaded)
     spans, missing = [], {}
@@ -147,7 +143,7 @@ def _locate(tensors: list[TensorProto], uploaded: Mapping[str, Path]) -> list[_S
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = str(entries.get("location", ""))
         if path := by_name.get(location) or by_name.get(PureWindowsPath(location).name):
-            spans.append(_span(tensor, entries, path))
+            spans.append((tensor, _span(tensor, entries, path)))
         else:
             missing[location] = True
     if missing:
@@ -159,7 +155,7 @@ def _locate(tensors: list[TensorProto], uploaded: Mapping[str, Path]) -> list[_S
     return spans
 
 
-def _span(tensor: TensorProto, entries: dict[str, str], path: Path) -> _Span:
+def _span(tensor: TensorProto, entries: dict[str, str], path: Path) -> Span:
     try:
         wanted = -(-math.prod(tensor.dims) * bits_of(tensor.data_type) // 8)  # bytes, rounded up
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", wanted))
@@ -171,7 +167,7 @@ def _span(tensor: TensorProto, entries: dict[str, str], path: Path) -> _Span:
             f"The tensor {tensor.name!r} needs {wanted:,} bytes at offset {offset:,} of {entries.get('location')!r}, "
             f"which has {size:,}. The data file is cut short, or belongs to another model."
         )
-    return _Span(tensor, path, offset, length)
+    return Span(path, offset, length)
 
 
 def _unzip(file: Path, folder: Path, allowance: _Allowance) -> tuple[Path, dict[str, Path]]:

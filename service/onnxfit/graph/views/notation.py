@@ -23,7 +23,7 @@ from onnx import (
 )
 
 from onnxfit.drawing.text import shortened
-from onnxfit.graph.files import read_proto
+from onnxfit.graph.files import OnnxFile, StoredModel
 from onnxfit.graph.hollow import SMALL_TENSOR
 from onnxfit.graph.interface import dtype_name
 from onnxfit.graph.limits.declared import LimitExceeded
@@ -38,8 +38,9 @@ _LIST_TYPES = {AttributeProto.FLOATS: "float32", AttributeProto.INTS: "int64", A
 
 def read_for_display(path: Path) -> ModelProto:
     """Read a stored model for display: without the values of its large tensors, and with all inferable types."""
-    model = read_proto(path)
-    _check_implied(model)
+    opened = StoredModel(path).read()
+    _check_implied(opened)
+    model = opened.proto
     for tensor in all_tensors(model):
         if math.prod(tensor.dims) > SMALL_TENSOR:
             for name in ("raw_data", *TYPED_FIELDS):
@@ -49,12 +50,12 @@ def read_for_display(path: Path) -> ModelProto:
     return model
 
 
-def _check_implied(model: ModelProto) -> None:
+def _check_implied(model: OnnxFile) -> None:
     try:
-        lower(model)
+        lower(model.proto, model.folder)
     except LimitExceeded:
         raise
-    except Exception:  # it needs its data file, or is broken. It can still be drawn.
+    except Exception:  # it is broken, but can still be drawn
         return
 
 

@@ -173,7 +173,7 @@ def _by_arithmetic(values: Array, uses: list[Use], context: GraphContext, layers
 
 
 def _read(stored: StoredValue, most_rows: int | None = None) -> Array:
-    values = stored.read()[:most_rows]
+    values = stored.view()[:most_rows]
     return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
 
 

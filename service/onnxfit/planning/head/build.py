@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx
 from onnx import inliner
 
 from onnxfit.data.binding import bind, columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.errors import InvalidSpec, first_line, listed
-from onnxfit.graph.files import OnnxFile, open_model, open_whole
+from onnxfit.graph.checker import checkers_fault
+from onnxfit.graph.files import OnnxFile, StoredModel
 from onnxfit.graph.interface import Label, inputs_of, sequence_first_inputs
 from onnxfit.graph.outputs.class_lists import classes_of, record_classes, renew_exporters_lists
 from onnxfit.graph.reference_runner import ReferenceRunFailed
@@ -35,7 +35,7 @@ from onnxfit.transformer_names import attention_mask, without_cache_outputs
 class StartingModel:
     """The model that training starts from."""
 
-    source: Path
+    source: StoredModel
     model: OnnxFile
     head: Head | None  # with every choice made
     losses: list[Loss]  # the spec's, with the head's output named in one of them
@@ -52,7 +52,7 @@ class StartingModel:
         return [name for name in self.head_weights if name not in frozen]
 
 
-def starting_model(spec: JobSpec, source: Path, model: OnnxFile, data: Prepared, scratch: Path) -> StartingModel:
+def starting_model(spec: JobSpec, source: StoredModel, model: OnnxFile, data: Prepared, scratch: Path) -> StartingModel:
     """The uploaded model, or a copy of it with the head that the spec asks for."""
     if spec.head is None:
         return StartingModel(source, model, None, spec.losses, [])
@@ -63,13 +63,12 @@ def starting_model(spec: JobSpec, source: Path, model: OnnxFile, data: Prepared,
 
 
 def _with_head(
-    spec: JobSpec, head: Head, source: Path, model: OnnxFile, data: Prepared, scratch: Path
+    spec: JobSpec, head: Head, source: StoredModel, model: OnnxFile, data: Prepared, scratch: Path
 ) -> StartingModel:
     """Choose the head's place and classes, edit a copy of the model, and check that the copy runs."""
     if head.kind != "add" and _ends_in_a_function(model):
-        whole = open_whole(source, scratch)
-        source = OnnxFile(inliner.inline_local_functions(whole.proto), whole.folder, whole.zipped).save()
-        model = open_model(source, scratch)
+        source = source.with_graph(inliner.inline_local_functions(source.read().proto), scratch)
+        model = source.open()
     loss = _loss_of_head(spec, head, model)
     target = _target(data.roles.loss_targets[spec.losses.index(loss)], data.dataset)
     outputs = _outputs(head, loss, model)
@@ -77,15 +76,15 @@ def _with_head(
     site = choose_site(head, model, outputs, sample, target)
     classes = choose_classes(target, site.positions, _given_classes(spec, head, loss))
 
-    whole = open_whole(source, scratch)
+    whole = source.read()
     known, numbered = _known_classes(head, model, site, classes)
     output, weights = _edit(whole, model, site, known, classes, spec.seed)
     names = [str(label) for label in known or ()]
     kept = tuple(place for place, label in enumerate(classes) if str(label) in names)
     if not kept and target.holds_labels_at(site.positions):
         choose_classes(target, site.positions, None)  # with no class to stand beside, a single one is refused
-    path = whole.save()
-    edited = open_model(path, scratch)
+    source = source.with_graph(whole.proto, scratch)
+    edited = source.open()
     _check(edited, model, sample)
     if loss.output and output != loss.output and not (isinstance(site, ReplaceSite) and loss.output in site.tail.axes):
         raise InvalidSpec(f"The new head's output is {output!r}, but no loss is taken on it. Name that in `losses`.")
@@ -99,7 +98,7 @@ def _with_head(
     wired = loss.model_copy(update={"output": loss.output or output})
     losses = [wired if other is loss else other for other in spec.losses]
     new_head = NewHead(spec.losses.index(loss), replaced, weights, kept)
-    return StartingModel(path, edited, chosen, losses, weights, new_head)
+    return StartingModel(source, edited, chosen, losses, weights, new_head)
 
 
 def _known_classes(
@@ -237,20 +236,12 @@ def _check(edited: OnnxFile, model: OnnxFile, sample: HeadSample) -> None:
     graph = edited.program.graph
     try:
         sample.run(edited, [name for name in graph.outputs if set(graph.pruned([name]).inputs) <= sample.feeds.keys()])
-        fault = _checkers_fault(edited)
-        if fault and _checkers_fault(model):  # the checker rejects some files that work
-            fault = None
     except ReferenceRunFailed as failure:
-        fault = str(failure)
-    if fault:
-        raise InvalidSpec(f"The rest of the graph does not fit a new head: {fault}", "head_unsupported")
+        raise _does_not_fit(str(failure)) from None
+    fault = checkers_fault(edited.proto, with_shapes=True)
+    if fault and not checkers_fault(model.proto, with_shapes=True):
+        raise _does_not_fit(first_line(fault))
 
 
-def _checkers_fault(model: OnnxFile) -> str | None:
-    path = model.folder / "checked.onnx"  # beside the data file
-    path.write_bytes(model.proto.SerializeToString())
-    try:
-        onnx.checker.check_model(path, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as fault:
-        return first_line(fault)
-    return None
+def _does_not_fit(fault: str) -> InvalidSpec:
+    return InvalidSpec(f"The rest of the graph does not fit a new head: {fault}", "head_unsupported")

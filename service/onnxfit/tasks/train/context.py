@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from onnxfit.cpp.code_cache import CodeCache
+from onnxfit.planning.plan import Plan
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Assignment, Channel, Report
 from onnxfit.tasks.train.reporting import PhaseReporter
@@ -27,6 +28,12 @@ class Attempt:
     @property
     def code_cache(self) -> CodeCache:
         return CodeCache(self.assignment.cache_dir, self.assignment.cache_bytes)
+
+    def origin_of(self, plan: Plan) -> str:
+        """Return the hash of the model that training starts from, by which a checkpoint names it."""
+        if self.assignment.model_sha256 and not plan.spec.head:
+            return self.assignment.model_sha256
+        return plan.source.sha256()
 
     def stop_requested(self) -> bool:
         return self.channel.stop_requested()

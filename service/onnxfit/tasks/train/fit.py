@@ -40,7 +40,7 @@ class GradientFitter:
         if attempt.earlier and attempt.earlier.has_trained:
             self._earlier = attempt.earlier
         self._setup = RunSetup(plan, module, attempt.team, [], attempt.stop_requested)
-        self._origin = checkpoint.origin_of(plan.source)
+        self._origin = attempt.origin_of(plan)
         self._trainer: Trainer | None = None
         self._while_training = ExitStack()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxfit.errors import TrainingFailed, listed
 from onnxfit.graph.estimators.mirrored_rows import mirrored_weights
-from onnxfit.graph.files import OnnxFile, new_folder, open_model, write_back
+from onnxfit.graph.files import OnnxFile, new_folder, open_model
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
@@ -91,9 +91,9 @@ class ResultCheck:
         if broken := [name for name, values in weights.items() if not np.isfinite(values).all()]:
             self._disqualify(divergence(f"The weights {listed(broken)} grew past what the file's type can hold"))
             return
-        path = write_back(plan.source, weights, plan.metadata(), self._result_folder)
+        path = plan.source.write_back(weights, plan.metadata(), self._result_folder)
         self._attempt.phases.begin(Phase.CHECKING_RESULT)
-        model = open_model(path, self._result_folder)
+        model = open_model(path)
         runner = self._verified_runner(model, "the retrained model")
         if violations := broken_invariants(plan, model):
             detail = f"{violations[0]} No model is returned. Lower the rate, or `freeze` tensors that are not weights."
@@ -106,7 +106,7 @@ class ResultCheck:
     def score_fold(self, fold: int) -> None:
         """Measure a fold's weights, as a file, on the rows that it held out."""
         plan, folder = self._plan, new_folder(self._attempt.scratch)
-        model = open_model(write_back(plan.source, trained_values(plan, self._module), {}, folder), folder)
+        model = open_model(plan.source.write_back(trained_values(plan, self._module), {}, folder))
         _, held_out = plan.fold(fold)
         with stoppable(self._attempt.stop_requested):
             joined = steps_to_join(plan, self._module, held_out)
@@ -185,7 +185,7 @@ class ResultCheck:
         # Planning mends mirrored rows that have drifted apart, and those are the ones that were measured.
         program = plan.model.program
         mended = {name: program.stored[name].read() for name in mirrored_weights(program)}
-        path = write_back(plan.source, mended, plan.metadata(), self._attempt.scratch)
+        path = plan.source.write_back(mended, plan.metadata(), self._attempt.scratch)
         best_epoch = 0 if plan.validation else None
         outcome = self._outcome(self._before, self._old_rows_before, best_epoch, kept_original=True)
         return Retrained(ModelFile(path, Trainability(plan.model).describe(), plan.model.zipped), outcome)

@@ -16,7 +16,6 @@ from onnxfit.spec import Lbfgs
 from onnxfit.system.liveness import Stopped
 from onnxfit.tasks.train.context import Attempt
 from onnxfit.tasks.train.reporting import PhaseReporter, ReportTimers, curve_points
-from onnxfit.training.checkpoint import origin_of
 from onnxfit.training.early_stopping import Snapshot
 from onnxfit.training.listeners import EpochDone, StepsDone
 from onnxfit.training.solving import checkpoint
@@ -33,7 +32,7 @@ class SolverFitter:
         self.best_epoch: int | None = None  # the solver never goes back to an earlier epoch
         self._plan, self._module, self._attempt = plan, module, attempt
         self._changing = {name: module.weights[name] for name in plan.changing}
-        self._origin = origin_of(plan.source)
+        self._origin = attempt.origin_of(plan)
         self._solver: Solver | None = None
         self._folds: list[Snapshot] = []
         self._while_solving = ExitStack()
