@@ -66,7 +66,7 @@ def test_job_that_is_stopped_in_a_phase_logs_which_and_shows_none(rig, gate, end
             rig.wait(id)
 
     assert (rig.job(id).status, activity_of(rig.job(id))) == (ending, Activity())
-    assert re.search(r"Planning was cut short after \d+\.\d s\.", rig.log(id))
+    assert re.search(r"The attempt ended after \d+\.\d s of planning\.", rig.log(id))
 
 
 def test_short_phases_cause_no_write(rig, monkeypatch):

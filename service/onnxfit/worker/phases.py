@@ -12,6 +12,8 @@ from onnxfit.schemas.descriptions import Activity, Phase
 from onnxfit.schemas.job_protocol import Report
 
 SHORT_SECONDS = 0.25  # a phase that ends sooner causes no write, and gets no line in the job's log
+_TOOK = "{phase} took {seconds:,.1f} s."
+_ENDED_IN = "the attempt ended after {seconds:,.1f} s of {phase}."
 
 
 class PhaseTracker:
@@ -32,17 +34,17 @@ class PhaseTracker:
         if not report.activity:
             return
         if report.activity.phase != self._activity.phase:
-            self._end_phase("took", report.last_phase_seconds)
+            self._end_phase(_TOOK, report.last_phase_seconds)
         self._activity = report.activity
 
     def cut_short(self) -> None:
         """End the phase under way, as the attempt has stopped or failed in it."""
-        self._end_phase("was cut short after")
+        self._end_phase(_ENDED_IN)
         self._activity = Activity()
 
     def finish(self) -> list[str]:
         """End the last phase, and return the lines that are left to store."""
-        self._end_phase("took")
+        self._end_phase(_TOOK)
         self._activity = Activity()
         return self.take_lines()
 
@@ -62,12 +64,12 @@ class PhaseTracker:
         lines, self._lines, self._lines_due_at = self._lines, [], math.inf
         return lines
 
-    def _end_phase(self, how: str, seconds: float | None = None) -> None:
+    def _end_phase(self, line: str, seconds: float | None = None) -> None:
         now = time.monotonic()
         if seconds is None:
             seconds = now - self._began_at
         self._began_at = now
         if self._activity.phase and seconds >= SHORT_SECONDS:
-            self._lines.append(f"{self._activity.phase.capitalize()} {how} {seconds:,.1f} s.")
+            self._lines.append(line.format(phase=self._activity.phase, seconds=seconds).capitalize())
             # Not at once: the phases that follow may be over in a moment, and are not worth showing.
             self._lines_due_at = min(self._lines_due_at, now + SHORT_SECONDS)
