@@ -40,6 +40,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: places.get(item, len(END_TO_END)))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """One cache of compiled code for all jobs and services, or each would begin with seconds in the C++ compiler."""
+    os.environ.setdefault("ONNXFIT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "compiled"))
+
+
 @pytest.fixture(scope="session")
 def service(tmp_path_factory):
     """One `onnxfit serve` with one worker, shared by all tests. Leave no job of yours running on it."""
@@ -62,18 +68,10 @@ def bench(tmp_path, tmp_path_factory):
     return Bench(tmp_path, tmp_path_factory.getbasetemp() / "compiled")
 
 
-@pytest.fixture(params=["eager", "traced", pytest.param("compiled", marks=pytest.mark.slow)])
-def mode(request, monkeypatch):
-    """The `compile` field for each way to run a step.
-
-    `traced` runs the very graph that would be compiled, in torch's interpreter, since compiling takes many seconds.
-    `end_to_end/test_compiled_steps.py` has the real compiler take each kind of step, in a few combined jobs.
-    """
-    if request.param == "traced":
-        from onnxfit.training.compiling.compilation import Compilation, CompiledStep
-
-        monkeypatch.setattr(Compilation, "load", lambda self: CompiledStep(lambda flat: self.trace.graph(*flat)))
-    return "off" if request.param == "eager" else "on"
+@pytest.fixture(params=["off", "on"], ids=["eager", "compiled"])
+def mode(request):
+    """The `compile` field for each way to run a step."""
+    return request.param
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -28,7 +28,6 @@ class Job:
     curves: dict = field(default_factory=dict)
     step_curves: dict = field(default_factory=dict)
     progress: object = None
-    ever_compiled: bool = False  # `auto` goes back to eager steps if it finds them faster
     checkpoint: Path | None = None
     ranks: list | None = None
     result: object = None
@@ -36,7 +35,6 @@ class Job:
 
     def send(self, report):
         self.progress = report.progress or self.progress
-        self.ever_compiled |= bool(report.progress and report.progress.compiled)
         self.checkpoint = report.checkpoint or self.checkpoint
         self.spec = report.spec or self.spec
         self.ranks = report.ranks or self.ranks

@@ -3,7 +3,6 @@
 # These drive whole programs: services that are killed, a browser, replicas, the compiler. They run in this order, which
 # is from the longest file to the shortest, so that no process is left alone with a long one at the end.
 END_TO_END = (
-    "end_to_end/test_compiled_steps.py",
     "end_to_end/chaos/",
     "end_to_end/manual/",
     "end_to_end/faults/",

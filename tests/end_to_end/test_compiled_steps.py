@@ -1,7 +1,6 @@
-"""The real compiler, once for each kind of step.
+"""The compiled step on the CPU against plain torch, in jobs that each combine several kinds of step.
 
-A compilation takes some 20 seconds, so each job here combines several kinds. To find the one at fault, run the tests
-that take the fixture `mode`: with `-m slow`, they compile each kind by itself.
+To find the kind at fault, run the tests that take the fixture `mode`.
 """
 
 import numpy as np
@@ -11,8 +10,9 @@ from onnx import TensorProto, numpy_helper
 from torch.nn import functional as F
 
 from onnxfit.planning.planner import make_plan
+from onnxfit.runtime.tape.instructions import TorchCall
 from onnxfit.spec.losses import LOSS_KINDS
-from onnxfit.training.compiling.compilation import Compilation
+from onnxfit.training.execution.tapes import StepArguments
 from tests import models
 from tests.models import model_of, node, random, value
 from tests.training import plain_torch
@@ -40,15 +40,15 @@ def compiled(bench):
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """The names of onnxfit's own operators in the step that is compiled."""
-    names, load = set(), Compilation.load
+    """The names of the operators that the job's tapes leave to torch."""
+    names, record = set(), StepArguments.record
 
-    def noting_kernels(compilation):
-        targets = (str(each.target).split(".") for each in compilation.trace.graph.graph.nodes)
-        names.update(target[1] for target in targets if target[0] == "onnxfit")
-        return load(compilation)
+    def noting_kernels(arguments):
+        stages = record(arguments)
+        names.update(str(stage.operator).split(".")[1] for stage in stages if isinstance(stage, TorchCall))
+        return stages
 
-    monkeypatch.setattr(Compilation, "load", noting_kernels)
+    monkeypatch.setattr(StepArguments, "record", noting_kernels)
     return names
 
 
@@ -173,7 +173,6 @@ def test_every_loss_with_sample_weights_and_decay(bench, compiled):
 
 
 def test_a_language_model_with_sparse_tables_attention_and_padding(compiled):
-    """The short last batch of each epoch is eager, and is cut to its longest row. The compiled step is not."""
     tables, tokens, width = ["by_sgd", "by_adagrad", "by_adam"], 9, 8
     nodes = [node("Gather", [table, "input_ids"], [f"rows_{table}"]) for table in tables]
     nodes += [

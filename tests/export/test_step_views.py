@@ -40,10 +40,11 @@ def branch(operator):
     return models.model_of([node(operator, ["X"], [operator])], {}, {operator: ["N", 10]}).graph
 
 
-@pytest.mark.slow
-def test_the_optimized_step_is_the_compilers_source(bench, export):
+def test_the_optimized_step_lists_its_arguments_and_its_kernels(bench, export):
     source = export(bench.check(models.mlp(), models.regression()).spec, "step.optimized.txt").decode()
 
-    assert "cpp_fused" in source
-    assert "def call(" in source
-    assert str(bench.cache_dir) not in source
+    assert "#   a0: weight 'W0'" in source
+    assert (
+        source.count(" = product(") == 8
+    )  # for each of three layers: forward, and backward twice, but not to the input
+    assert "torch.ops" not in source

@@ -14,8 +14,6 @@ from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
 from onnxfit.tasks.train import fit, reporting
 from onnxfit.training import trunk
-from onnxfit.training.compiling.compilation import Compilation
-from onnxfit.training.compiling.tracing import NotCompilable
 from onnxfit.training.evaluation.scoring import Scorer
 from onnxfit.training.loop import Trainer
 from onnxfit.training.optim.rules import rule_for
@@ -293,17 +291,6 @@ def test_a_job_that_is_stopped_again_and_again_writes_no_checkpoint_twice(bench,
     assert job.outcome() == whole.outcome()
     saved = [report.progress.step for report in job.reports if report.checkpoint and report.progress.step]
     assert saved == sorted(set(saved))
-
-
-def test_a_compiler_that_ends_with_a_stopped_job_leaves_no_warning(bench, attempt, monkeypatch):
-    def terminated(_):
-        job.stop_after = 0  # a service manager sends SIGTERM to every process
-        raise NotCompilable("torch's compiler failed: status -15")
-
-    monkeypatch.setattr(Compilation, "load", terminated)
-    job = History(submitted(bench, searched_rate_for_sgd, compile="on"), {})
-
-    assert (attempt(job).result, job.warnings) == (None, {})
 
 
 def test_a_model_that_always_draws_numbers_is_validated_alike_after_a_skipped_batch(bench, attempt):

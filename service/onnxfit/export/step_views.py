@@ -1,18 +1,18 @@
-"""The whole training step: as traced, as the compiler left it, and as a picture."""
+"""The whole training step: as traced, as its tape, and as a picture."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
+import numpy as np
 from torch import Tensor, fx
 
-from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.drawing.dot import to_dot
 from onnxfit.drawing.picture import Box, Edge, Picture, Tone
 from onnxfit.export.refusal import NotExportable
 from onnxfit.planning.plan import Plan
-from onnxfit.training.compiling.compilation import Compilation
-from onnxfit.training.compiling.tracing import NotCompilable, Trace, trace
-from onnxfit.training.step.step import Step
+from onnxfit.runtime.tape.listing import listing
+from onnxfit.training.compiling.tracing import Trace, trace
+from onnxfit.training.execution.tapes import StepArguments
+from onnxfit.training.step.step import NotCompilable, Step
 
 
 class TracedStep:
@@ -36,21 +36,6 @@ class TracedStep:
         ]
         return "\n".join(lines) + "\n"
 
-    def compiled_source(self, cache: CodeCache, scratch: Path) -> str:
-        """The Python and C++ that the compiler writes for the step. It compiles the step if the cache lacks it."""
-        compilation = Compilation(self.trace, cache, scratch)
-        try:
-            if compilation.entry is None:
-                compilation.start()
-            while compilation.entry is None:
-                compilation.wait(1)
-        except NotCompilable as reason:
-            raise NotExportable(str(reason)) from reason
-        finally:
-            compilation.stop()
-        sources = [name for name in sorted(compilation.entry, reverse=True) if name.endswith((".py", ".cpp"))]
-        return "\n".join(f"==== {name} ====\n{compilation.entry[name].decode()}" for name in sources)
-
     def dot(self) -> str:
         """The trace as a picture, in Graphviz's language."""
         boxes = {node: self._box(node) for node in self.trace.graph.graph.nodes}
@@ -67,6 +52,23 @@ class TracedStep:
         lines = [", ".join(settings)] if settings else ()
         is_in_place = name.endswith("_")
         return Box(name, lines, Tone.BLUE if is_in_place else Tone.GREY, tooltip=node.name)
+
+
+def tape_listing(plan: Plan, step: Step) -> str:
+    """The instructions of a full batch's step on the CPU, after a list of what their arguments mean."""
+    try:
+        arguments = StepArguments(step, step.batch(np.resize(plan.train.rows, plan.length.rows_per_step)))
+        stages = arguments.record()
+    except NotCompilable as reason:
+        raise NotExportable(str(reason)) from reason
+    starting_weights = [f"the starting value of {name!r}" for name in step.anchor.weights]
+    meanings = [*_meanings(plan, step), "the losses and penalties, then what each is a mean over", *starting_weights]
+    lines = [
+        "# One training step as the CPU takes it. Each line calls a kernel in C++, or one of torch's operators.",
+        "# `t` is a temporary, `c` a constant and `a` an argument, each with its offset and its shape.",
+        *(f"#   a{position}: {meaning}" for position, meaning in enumerate(meanings)),
+    ]
+    return "\n".join([*lines, listing(stages)])
 
 
 def _meanings(plan: Plan, step: Step) -> Iterator[str]:

@@ -37,7 +37,7 @@ def _sum_over_replicas(values: Tensor, after: Tensor | None) -> Tensor:
     return total
 
 
-_SUM = define_custom_op("sum_over_replicas", _sum_over_replicas, lambda values, _: values.new_empty(values.shape))
+SUM = define_custom_op("sum_over_replicas", _sum_over_replicas, lambda values, _: values.new_empty(values.shape))
 
 
 class ReplicaSums:
@@ -51,7 +51,7 @@ class ReplicaSums:
         self._latest: Tensor | None = None
 
     def over_replicas(self, values: Tensor) -> Tensor:
-        self._latest = total = _SUM(values.detach(), self._latest)
+        self._latest = total = SUM(values.detach(), self._latest)
         return total
 
 

@@ -8,7 +8,7 @@ import torch
 from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.export.loss import loss_graph
 from onnxfit.export.refusal import NotExportable
-from onnxfit.export.step_views import TracedStep
+from onnxfit.export.step_views import TracedStep, tape_listing
 from onnxfit.export.update import penalty_graph, update_graph
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
@@ -67,9 +67,9 @@ def _content(name: str, plan: Plan, step: Step, threads: int, cache: CodeCache, 
             return update_graph(step)
     torch.set_num_threads(useful_threads(plan, step.module, threads))
     with fastest_kernels(cache, scratch):
+        if name == "step.optimized.txt":
+            return tape_listing(plan, step).encode()
         traced = TracedStep(plan, step)
-    if name == "step.optimized.txt":
-        return traced.compiled_source(cache, scratch).encode()
     if name == "step.dot":
         return traced.dot().encode()
     return traced.listing().encode()

@@ -57,11 +57,6 @@ def is_operator(target: object) -> bool:
     return isinstance(target, OpOverload)
 
 
-def schema_of(operator: Any) -> str:
-    """An operator's signature, as in `aten::relu(Tensor self) -> Tensor`. No public attribute gives it."""
-    return str(operator._schema)
-
-
 def wrap_attention_backward(context: Callable[[], AbstractContextManager[None]]) -> None:
     """From now on, run the backward kernels of CUDA's fused attention within `context()`.
 

@@ -1,12 +1,9 @@
 """Runs code that Inductor wrote in another process, which torch has no public call for.
 
-Inductor takes seconds to import, so each function imports what it needs when it is called.
+Inductor takes seconds to import, so it is imported only at the call.
 """
 
-import importlib
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from torch import Tensor
 
@@ -18,9 +15,3 @@ def load_triton_module(source: str, constants: dict[str, Tensor]) -> ModuleType:
 
     with config.patch(compile_threads=1):  # or Inductor would start a pool of workers
         return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants)
-
-
-def extern_kernel(name: str) -> Callable[..., Any]:
-    """The library function that generated code calls as `extern_kernels.<name>`."""
-    importlib.import_module("torch._inductor.lowering")  # it registers them
-    return getattr(importlib.import_module("torch._inductor.select_algorithm").extern_kernels, name)

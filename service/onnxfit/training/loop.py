@@ -13,12 +13,12 @@ from onnxfit.planning.plan import Plan
 from onnxfit.random_streams import Stream, generator
 from onnxfit.spec import EarlyStopping
 from onnxfit.system.liveness import Stopped
-from onnxfit.training.compiling.runners import seed_random_operators
 from onnxfit.training.divergence import DivergenceGuard
 from onnxfit.training.early_stopping import EarlyStopper, Snapshot
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
 from onnxfit.training.objective.tally import RunningMeans
+from onnxfit.training.step.runners import seed_random_operators
 
 # Steps are taken in runs, so that gathering rows and calling listeners cost little even beside a very fast step.
 _RUN_SECONDS = 0.05

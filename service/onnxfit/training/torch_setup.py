@@ -27,6 +27,7 @@ from onnxfit.training.objective.module import numbers_in_a_call
 # Below these sizes, one thread is quicker than several.
 _NUMBERS_WORTH_THREADS = 2**19
 _ROWS_WORTH_THREADS = 2**13
+_MOST_NUMBERS_TAPED = 2**22  # in a larger step, Python takes too small a share of the time to matter
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # options of `mallopt`, from malloc.h
 _NEVER = -1
@@ -85,14 +86,28 @@ def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
 
     Sizes decide and not timing, since the number of threads changes the rounding.
     """
-    rows = plan.train.binding.fixed_rows or 2
-    _, computed = numbers_in_a_call(plan, module, rows)
-    batch = computed * min(plan.spec.batch_size, len(plan.train.rows)) / rows
-    sparse = {name for group in plan.groups for name in group.sparse}
-    weights = sum(weight.numel() for name, weight in module.weights.items() if name not in sparse)
-    if batch + weights > _NUMBERS_WORTH_THREADS:
+    if _numbers_in_a_step(plan, module) > _NUMBERS_WORTH_THREADS:
         return available
     return 1
+
+
+def gains_from_a_tape(plan: Plan, module: OnnxModule) -> bool:
+    """Whether `compile: auto` compiles a step for the CPU. Sizes decide here too, so that a job's bytes repeat."""
+    return (
+        _dense_weights(plan, module) <= _MOST_NUMBERS_TAPED and _numbers_in_a_step(plan, module) <= _MOST_NUMBERS_TAPED
+    )
+
+
+def _numbers_in_a_step(plan: Plan, module: OnnxModule) -> float:
+    """Count the dense weights, and the results of all nodes for a batch."""
+    rows = plan.train.binding.fixed_rows or 2
+    _, computed = numbers_in_a_call(plan, module, rows)
+    return computed * min(plan.spec.batch_size, len(plan.train.rows)) / rows + _dense_weights(plan, module)
+
+
+def _dense_weights(plan: Plan, module: OnnxModule) -> int:
+    sparse = {name for group in plan.groups for name in group.sparse}
+    return sum(weight.numel() for name, weight in module.weights.items() if name not in sparse)
 
 
 def solver_threads(plan: Plan, available: int) -> int:

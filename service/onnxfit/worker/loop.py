@@ -9,6 +9,9 @@ from contextlib import suppress
 
 import sqlalchemy as sa
 
+from onnxfit.cpp.code_cache import CodeCache
+from onnxfit.cpp.tape import player_library
+from onnxfit.cpp.toolchain import BuildFailed
 from onnxfit.errors import CannotStart, first_line
 from onnxfit.settings import Settings
 from onnxfit.store import Store
@@ -36,6 +39,7 @@ def run_workers(store: Store, settings: Settings, count: int, stop: threading.Ev
     """
     with watching_cluster(settings) as cluster:
         while wait_until_healthy(store, stop):
+            _prepare_cache(store, settings)
             try:
                 hardware = find_hardware(settings, cluster)
             except CannotStart:
@@ -44,11 +48,20 @@ def run_workers(store: Store, settings: Settings, count: int, stop: threading.Ev
             return
 
 
+def _prepare_cache(store: Store, settings: Settings) -> None:
+    """Build the library that plays small steps, while the forkserver is still importing torch.
+
+    If that fails, a job that needs the library tries again, and gives the reason in its warning.
+    """
+    with suppress(OSError, BuildFailed):
+        settings.cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that jobs will run
+        with store.scratch.folder() as scratch:
+            player_library(CodeCache(settings.cache_folder, int(settings.cache_size)), scratch)
+
+
 def _run_in_threads(
     store: Store, settings: Settings, all_hardware: list[Hardware], count: int, stop: threading.Event
 ) -> None:
-    with suppress(OSError):  # jobs do without a cache
-        settings.cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that jobs will run
     loops = [WorkerLoop(store, settings, hardware, stop) for hardware in all_hardware for _ in range(count)]
     # Register all of them before any claims a job, or the first would take the others' share of the cores.
     with suppress(sa.exc.SQLAlchemyError), store.database.write() as tx:

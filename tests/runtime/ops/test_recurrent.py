@@ -8,7 +8,6 @@ from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.ops.recurrent import onednn_lstm
 from onnxfit.runtime.ops.recurrent.cells import GruCell, LstmCell, RnnCell
-from onnxfit.runtime.ops.recurrent.layers import unrolls
 from tests.runtime.ops.forms.one_node import Constant, assert_same, floats, one_node, run_onnxfit, run_onnxruntime
 from tests.runtime.ops.forms.outlines import assert_outlines_fit
 
@@ -162,22 +161,6 @@ def test_an_lstm_is_one_call_without_onednn_too(monkeypatch):
     assert traced.code.count("torch.ops.onnxfit.lstm") == 4
     torch.testing.assert_close(traced(*tensors), expected, rtol=1e-4, atol=1e-4)
     assert_outlines_fit(traced, tensors)
-
-
-@pytest.mark.parametrize("kind", GATES)
-def test_a_node_that_is_not_said_to_unroll_never_goes_step_by_step(kind, monkeypatch):
-    stepped, plain = [], 0
-    cell = {"RNN": RnnCell, "GRU": GruCell, "LSTM": LstmCell}[kind]
-    monkeypatch.setattr(cell, "step", lambda self, projected, state, weights: stepped.append(1) or state)
-    for seed in range(40):
-        inputs, node = drawn(kind, seed)
-        model, feeds = one_node(kind, inputs, **node)
-        stepped.clear()
-        run_onnxfit(model, feeds)
-        said = unrolls(lower(model).graph.nodes[0])
-        plain += not said
-        assert said == bool(stepped) or (said and isinstance(inputs[4], Constant)), node
-    assert plain
 
 
 @pytest.mark.parametrize("kind", GATES)

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
+from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.cuda import gpu
 from onnxfit.training.cuda.feeding import DeviceFeeder
 from onnxfit.training.execution import engine
@@ -17,6 +18,8 @@ class Device:
         self.gpu, self.recorder = (gpu.Gpu, gpu.GraphRecorder) if name == "cuda" else (StandInGpu, StandInRecorder)
         self._gpu_for = self.gpu
         monkeypatch.setattr(engine, "gpu_for", lambda device: self._gpu_for(device))
+        if name != "cuda":  # with no GPU to compile for, the very graph that would be compiled runs in torch
+            monkeypatch.setattr(Compilation, "load", lambda self: lambda flat: self.trace.graph(*flat))
         capture, start_upload, gathered = self.recorder.capture, self.gpu.start_upload, DeviceFeeder._from_resident
 
         def counting_capture(recorder, work):

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from onnxfit.training import loop
+from onnxfit.training.compiling.compilation import Compilation
 from onnxfit.training.cuda import updates
 from onnxfit.training.cuda.graphs import rounded_length
 from onnxfit.training.execution.compile_policy import CompilePolicy, CompileState
 from onnxfit.training.execution.engine import Engine
+from onnxfit.training.step.step import NotCompilable
 from tests import models
 from tests.training import plain_torch
 from tests.training.cuda import samples
@@ -138,7 +140,7 @@ def test_a_job_may_change_to_the_compiled_step_and_back(device, mode, monkeypatc
 
     def changing(policy, *arguments):
         if (at := next(runs)) == 2:
-            policy.wait_until_compiled(lambda: False)
+            policy.prepare(lambda: False)
         elif at == 4:
             policy.enter(CompileState.EAGER)
         return run(policy, *arguments)
@@ -185,3 +187,27 @@ def test_a_step_that_overflows_in_fp16_changes_no_weight(device, kind):
     assert device.seen["replays"] == 2
     np.testing.assert_equal(weights_of(after), weights_of(before))
     assert not np.array_equal(weights_of(before)["W0"], models.initializers(model)["W0"])
+
+
+def test_a_compiler_that_ends_with_a_stopped_job_leaves_no_warning(device, monkeypatch):
+    def terminated(_):
+        device.bench.job.stop_requested = lambda: True  # a service manager sends SIGTERM to every process
+        raise NotCompilable("torch's compiler failed: status -15")
+
+    monkeypatch.setattr(Compilation, "load", terminated)
+    job = device.train(models.mlp(), models.regression(), compile="on", **SPEC)
+
+    assert job.result is None
+    assert "not_compiled" not in job.warnings
+
+
+def test_a_compiled_step_that_cannot_be_loaded_leaves_the_job_to_the_eager_one(device, monkeypatch):
+    def load(_):
+        raise OSError("wrong strides")
+
+    monkeypatch.setattr(Compilation, "load", load)
+    eager, job = (device.train(models.mlp(), models.regression(), compile=mode, **SPEC) for mode in ("off", "on"))
+
+    assert "wrong strides" in job.warnings["not_compiled"]
+    assert not job.progress.compiled
+    np.testing.assert_equal(weights_of(job), weights_of(eager))

@@ -23,7 +23,7 @@ def test_a_step_of_triton_kernels_is_loaded_with_its_constants(tmp_path, monkeyp
     torch.save({"factor": torch.tensor(3)}, constants := io.BytesIO())
     entry = {WRAPPER: b"factor = None\ncall = lambda given: [factor * given[0]]", CONSTANTS: constants.getvalue()}
 
-    assert load(entry, CodeCache(tmp_path, 2**20), tmp_path).function([torch.tensor(2)]) == [6]
+    assert load(entry, CodeCache(tmp_path, 2**20))([torch.tensor(2)]) == [6]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What `compile: auto` decides, on a clock that only the steps and the compiler move."""
+"""What `compile: auto` decides on a GPU, by a clock that only the steps and the compiler move."""
 
 from types import SimpleNamespace
 
@@ -9,8 +9,6 @@ import torch
 from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.values import CPU
-from onnxfit.training.compiling.forecast import StepProfile
-from onnxfit.training.compiling.loading import CompiledStep
 from onnxfit.training.execution import compile_policy
 from onnxfit.training.execution.compile_policy import CompileState
 from onnxfit.training.objective.module import build_module
@@ -21,7 +19,7 @@ EAGER, TRACING, COMPILING = 1e-3, 0.2, 12.0
 
 
 class Machine:
-    """A step's speed once compiled is `truly`, though the profile says `expected`."""
+    """A step's speed once compiled is `truly`, though the forecast says `expected`."""
 
     def __init__(self, bench, monkeypatch, truly, expected):
         self.bench, self.truly, self.now, self.compiler_left = bench, truly, 0.0, None
@@ -30,7 +28,7 @@ class Machine:
         monkeypatch.setattr(compile_policy, "trace", self.trace)
         monkeypatch.setattr(compile_policy, "Compilation", self.compilation)
         monkeypatch.setattr(compile_policy.forecast, "compiling_seconds", lambda _: COMPILING)
-        monkeypatch.setattr(StepProfile, "compiled_seconds", lambda *_: expected)
+        monkeypatch.setattr(compile_policy.forecast, "compiled_seconds", lambda *_: expected)
 
     def trace(self, *_):
         self.now += TRACING
@@ -72,7 +70,7 @@ class Machine:
         self.states = [job.state]
         while done < steps:
             numbers = np.arange(done, min(done + count, steps))
-            job.run(SimpleNamespace(places=numbers, lengths=None), numbers, None)
+            job.run(SimpleNamespace(rows_of_all=plan.length.rows_per_step), numbers, None)
             if job.state is not self.states[-1]:
                 self.states.append(job.state)
             done, count = done + count, min(4 * count, 50)
@@ -128,55 +126,17 @@ def test_the_states_that_a_job_goes_through(bench, monkeypatch, steps, truly, ex
     assert machine.states == [CompileState[name] for name in ("WARMING_UP", "DECIDING", *after_deciding)]
 
 
-def test_a_recurrent_layer_that_unrolls_counts_as_slow_to_trace_and_a_gpu_compiles_none(bench):
-    def plan_with(**settings):
-        nodes = [
-            models.node("Transpose", ["X"], ["steps"], perm=[1, 0, 2]),
-            models.node("RNN", ["steps", "W", "R"], ["", "last"], hidden_size=2, **settings),
-            models.node("Squeeze", ["last", "axes"], ["output"]),
-        ]
-        stored = {"W": models.random(0, 1, 2, 3), "R": models.random(1, 1, 2, 2), "axes": np.array([0])}
-        model = models.model_of(nodes, {"X": ["N", 200, 3]}, {"output": ["N", 2]}, stored)
-        spec = bench.check(model, {"X": models.random(2, 8, 200, 3), "target": models.random(3, 8, 2)}).spec
-        return make_plan(spec, bench.files, bench.scratch())
+def test_a_recurrent_layer_is_left_to_cudnn(bench):
+    nodes = [
+        models.node("Transpose", ["X"], ["steps"], perm=[1, 0, 2]),
+        models.node("RNN", ["steps", "W", "R"], ["", "last"], hidden_size=2),
+        models.node("Squeeze", ["last", "axes"], ["output"]),
+    ]
+    stored = {"W": models.random(0, 1, 2, 3), "R": models.random(1, 1, 2, 2), "axes": np.array([0])}
+    recurrent = models.model_of(nodes, {"X": ["N", 200, 3]}, {"output": ["N", 2]}, stored)
+    data = {"X": models.random(2, 8, 200, 3), "target": models.random(3, 8, 2)}
+    specs = bench.check(recurrent, data).spec, bench.check(models.mlp(), models.regression()).spec
 
-    plain, clipped = plan_with(), plan_with(clip=1.0)
+    gains = [compile_policy.forecast.may_gain(make_plan(spec, bench.files, bench.scratch())) for spec in specs]
 
-    assert compile_policy.forecast.tracing_seconds(clipped) > 50 * compile_policy.forecast.tracing_seconds(plain)
-    assert compile_policy.forecast.may_gain(plain, CPU)
-    assert not compile_policy.forecast.may_gain(plain, torch.device("cuda"))
-
-
-@pytest.mark.parametrize("when", ["loaded", "called"])
-def test_a_compiled_step_that_fails_at_once_leaves_the_job_to_the_eager_one(bench, monkeypatch, when):
-    def load(compilation):
-        def step(flat):
-            compilation.trace.graph(*flat)  # so the weights and the optimizer's state have changed
-            raise AssertionError("wrong strides")
-
-        if when == "loaded":
-            raise OSError("wrong strides")
-        return CompiledStep(step)
-
-    monkeypatch.setattr(compile_policy.Compilation, "load", load)
-    spec = {"epochs": 2, "optimizer": {"learning_rate": 0.01}}
-    eager, job = (bench.train(models.mlp(), models.regression(), compile=mode, **spec) for mode in ("off", "on"))
-
-    assert "wrong strides" in job.warnings["not_compiled"]
-    assert not job.progress.compiled
-    np.testing.assert_equal(models.initializers(job.model), models.initializers(eager.model))
-
-
-def test_a_pause_during_the_profile_does_not_keep_a_long_job_eager(bench, monkeypatch):
-    by_the_profile, pauses = StepProfile.compiled_seconds, [1.0]
-    machine = Machine(bench, monkeypatch, truly=EAGER / 10, expected=None)
-
-    def paused_once(*arguments):
-        profile = StepProfile(*arguments)
-        profile.in_libraries = pauses.pop() if pauses else 0
-        return profile
-
-    monkeypatch.setattr(StepProfile, "compiled_seconds", by_the_profile)
-    monkeypatch.setattr(compile_policy, "StepProfile", paused_once)
-
-    assert machine.job(300_000, cores=2) < 300_000 * EAGER / 4
+    assert gains == [False, True]

@@ -229,12 +229,11 @@ def test_a_checkpoint_resumes_on_another_number_of_replicas(bench, first, then):
     plain_torch.assert_same(job, models.initializers(bench.train(model, data, **spec).model), tolerance=1e-4)
 
 
-@pytest.mark.slow
-def test_replicas_that_switch_to_compiled_code_each_in_its_own_time_keep_in_step(bench):
+def test_small_replicas_are_compiled_unasked_and_keep_in_step(bench):
     model, data = samples.normalised(16 * 50)
-    spec = SPEC | {"optimizer": SGD | {"learning_rate": 1e-4}, "epochs": 400}
+    spec = SPEC | {"optimizer": SGD | {"learning_rate": 1e-4}, "epochs": 4}
 
     alone, job = bench.train(model, data, **spec), bench.train(model, data, replicas=2, compile="auto", **spec)
 
-    assert job.ever_compiled, job.warnings
+    assert job.progress.compiled, job.warnings
     plain_torch.assert_same(job, models.initializers(alone.model), tolerance=1e-3)

@@ -28,7 +28,7 @@ _GRAPHS = {
     "penalty.onnx": (_ONNX, "The penalty on the trained weights, with its gradient."),
     "update.onnx": (_ONNX, "One optimizer update, from weights, gradients, state and rate to weights and state."),
     "step.txt": (_TEXT, "The whole training step, as traced."),
-    "step.optimized.txt": (_TEXT, "The step as the compiler left it: its kernels, and the code that calls them."),
+    "step.optimized.txt": (_TEXT, "The compiled step for the CPU: the kernels that it calls, in order."),
     "step.dot": (_DOT, "The traced step as a picture, in Graphviz's language."),
 }
 _GRAPH_RESPONSE: dict[str, Any] = {

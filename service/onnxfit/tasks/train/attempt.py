@@ -12,6 +12,7 @@ from onnxfit.planning.planner import make_plan
 from onnxfit.runtime import collectives
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.tape.player import KernelFailed
 from onnxfit.schemas.descriptions import Phase
 from onnxfit.schemas.job_protocol import Assignment, Channel, Report, Retrained
 from onnxfit.schemas.tasks import Train
@@ -22,7 +23,6 @@ from onnxfit.tasks.train.reporting import PhaseReporter
 from onnxfit.tasks.train.result import FollowerCheck, ResultCheck
 from onnxfit.tasks.train.solve import SolverFitter
 from onnxfit.training.checkpoint import CheckpointHeader
-from onnxfit.training.compiling.native import KernelFailed
 from onnxfit.training.cuda.memory import batch_does_not_fit, out_of_memory_as, weights_do_not_fit
 from onnxfit.training.cuda.precision import require_precision
 from onnxfit.training.objective.module import build_module

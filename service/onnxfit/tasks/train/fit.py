@@ -10,6 +10,7 @@ from onnxfit.errors import TrainingFailed, listed
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.weights.groups import with_groups
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import CPU
 from onnxfit.schemas.descriptions import Phase
 from onnxfit.schemas.job_protocol import Channel, Report
 from onnxfit.spec import JobSpec
@@ -21,9 +22,10 @@ from onnxfit.training.checkpoint import CheckpointHeader
 from onnxfit.training.cuda.precision import training_in
 from onnxfit.training.execution.compile_policy import CompileContext
 from onnxfit.training.execution.engine import Engine
+from onnxfit.training.execution.tapes import Tapes
 from onnxfit.training.loop import Trainer
 from onnxfit.training.replicas.additivity import probe_additivity
-from onnxfit.training.torch_setup import keeping_freed_memory
+from onnxfit.training.torch_setup import gains_from_a_tape, keeping_freed_memory
 from onnxfit.training.trials.runs import RunSetup
 from onnxfit.training.trials.search import search
 from onnxfit.training.trunk import without_trunk
@@ -54,7 +56,7 @@ class GradientFitter:
             # Taking the minimum makes all replicas agree on how their losses add up.
             powers = [self._team.least(power) for power in probe_additivity(plan, module).powers]
         plan, module = self._without_frozen_trunk(plan, module)
-        self._setup = replace(self._setup, plan=plan, module=module, powers=powers)
+        self._setup = replace(self._setup, plan=plan, module=module, powers=powers, tapes=self._tapes(plan, module))
         if plan.needs_trials:
             phases.begin(Phase.TRYING_RATES)
             # A job that is stopped during its trials continues without a rate, to save a checkpoint at step 0.
@@ -116,6 +118,14 @@ class GradientFitter:
         with self._training_mode(), closing(setup.engine()) as engine:
             setup.run(engine, partial(self._attempt.phases.show_fold, fold + 1), bool(plan.spec.back_off))
 
+    def _tapes(self, plan: Plan, module: OnnxModule) -> Tapes | None:
+        """Make the store for the job's tapes, if it is to have any."""
+        if module.options.device != CPU or plan.spec.compile == "off":
+            return None
+        if plan.spec.compile == "auto" and not gains_from_a_tape(plan, module):
+            return None
+        return Tapes(self._attempt.code_cache, self._attempt.scratch)
+
     @contextmanager
     def _training_mode(self) -> Iterator[None]:
         """Apply the job's `precision`, and tune the allocator for steps. The result check runs outside this."""
@@ -143,7 +153,7 @@ class GradientFitter:
         return plan, module
 
     def _prepare(self, trainer: Trainer) -> None:
-        """Measure the starting weights, and with `compile: on`, wait for the compiler."""
+        """Measure the starting weights, and get the compiled step ready."""
         engine = trainer.engine
         if not trainer.has_trained:
             engine.calibrate()

@@ -1,1 +1,1 @@
-"""From a step to machine code: trace it, compile it in another process, cache it, load it and replay it."""
+"""The compiled step on a GPU: trace it, have Inductor compile it in another process, cache it and load it."""

@@ -10,12 +10,12 @@ from tempfile import mkdtemp
 
 import psutil
 
-from onnxfit.cpp import toolchain
 from onnxfit.cpp.code_cache import CacheEntry, CodeCache
 from onnxfit.training.compiling import graph_pickle
-from onnxfit.training.compiling.loading import CompiledStep, load
+from onnxfit.training.compiling.loading import StepFunction, load
 from onnxfit.training.compiling.request import CompileRequest, inductor_settings
-from onnxfit.training.compiling.tracing import NotCompilable, Trace
+from onnxfit.training.compiling.tracing import Trace
+from onnxfit.training.step.step import NotCompilable
 
 
 class Compilation:
@@ -30,25 +30,20 @@ class Compilation:
         self.entry: CacheEntry | None = cache.get(trace.key)
         self.process: subprocess.Popen[bytes] | None = None
 
-    def load(self) -> CompiledStep | None:
+    def load(self) -> StepFunction | None:
         """Load the compiled step. Returns None if it has yet to be compiled."""
         if self.entry is None:
             return None
-        return load(self.entry, self.cache, self.scratch)
+        return load(self.entry, self.cache)
 
     def start(self) -> None:
-        """Start the compiler's process. Raises `NotCompilable` if this machine has no C++ compiler."""
-        try:
-            toolchain.compiler()
-        except toolchain.BuildFailed as missing:
-            raise NotCompilable(str(missing)) from missing
+        """Start the compiler's process."""
         self.folder = Path(mkdtemp(dir=self.scratch))
         trace = self.trace
         graph = graph_pickle.dumps(trace.graph)
-        request = CompileRequest(graph, trace.signatures, trace.results, trace.threads, self.cache)
+        request = CompileRequest(graph, trace.signatures, trace.results)
         (self.folder / "request.pickle").write_bytes(pickle.dumps(request))
-        # Triton's kernels stay in Inductor's folder, where the job loads them from. C++ kernels go into the entry.
-        inductor_folder = self.folder / "inductor" if request.on_cpu else self.cache.inductor_folder
+        inductor_folder = self.cache.inductor_folder  # the job loads Triton's kernels from there
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "onnxfit.training.compiling", self.folder],

@@ -19,7 +19,6 @@ from onnxfit.torch_internals.dispatch import is_operator
 # The modules that define the operators in `torch.ops.onnxfit`. The last is slow to import, so it is tried last.
 _DEFINING_MODULES = (
     "onnxfit.training.optim.row_operators",
-    "onnxfit.training.compiling.opaque_operators",
     "onnxfit.runtime.module",
 )
 

@@ -7,12 +7,10 @@ from typing import NamedTuple
 import torch
 
 from onnxfit import torch_internals
-from onnxfit.cpp.code_cache import CodeCache, key_for_code_of
+from onnxfit.cpp.code_cache import key_for_code_of
 
 WRAPPER = "step.py"  # the Python function that calls the kernels in order
 CONSTANTS = "constants.pt"  # the tensors that it expects among its globals, if any
-KERNELS = "kernels.so"  # Inductor's C++ kernels. A step for a GPU has neither this nor the next.
-NATIVE = "native.so"  # native.cpp
 
 
 class TensorSignature(NamedTuple):
@@ -31,12 +29,6 @@ class CompileRequest:
     graph: bytes  # from `graph_pickle.dumps`
     signatures: list[TensorSignature]
     results: int  # how many tensors the graph returns
-    threads: int
-    cache: CodeCache
-
-    @property
-    def on_cpu(self) -> bool:
-        return all(each.device.type == "cpu" for each in self.signatures)
 
 
 def inductor_settings(folder: Path) -> dict[str, str]:

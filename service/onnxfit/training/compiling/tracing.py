@@ -8,23 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 
-from onnxfit.errors import first_line
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.interpreter import NodeFailed
-from onnxfit.training.compiling.opaque_operators import ALIASES
 from onnxfit.training.compiling.request import TensorSignature, cache_key
-from onnxfit.training.optim.row_operators import take_rows
-from onnxfit.training.step.step import Step
-
-aten = torch.ops.aten
-_CACHED_BYTES = 2**20  # a table up to this size is taken to fit in the processor's caches
-
-
-class NotCompilable(Exception):
-    """The step has to run eagerly. The message says why."""
+from onnxfit.training.step.step import NotCompilable, Step
 
 
 @dataclass
@@ -39,7 +27,6 @@ class Trace:
     constants: list[Tensor]
     signatures: list[TensorSignature]
     tables: list[int]  # after the measures come indices and new rows for each of these places in the state
-    threads: int
     seconds: float  # that tracing took
 
     @cached_property
@@ -53,7 +40,7 @@ class Trace:
             if str(node.target).startswith("onnxfit."):
                 map_aggregate(node.meta.get("val"), results.append)
         layouts = [(tuple(result.shape), result.stride()) for result in results if isinstance(result, Tensor)]
-        return cache_key(gpus, self.threads, self.signatures, self.graph.code, layouts)
+        return cache_key(gpus, self.signatures, self.graph.code, layouts)
 
     @property
     def results(self) -> int:
@@ -63,13 +50,12 @@ class Trace:
 
 def trace(plan: Plan, step: Step) -> Trace:
     """Trace a step on a full batch. Raises `NotCompilable` if it cannot be traced."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import, and of no use to a job on the CPU
+
     start = time.perf_counter()
     flat_batch = step.batch(np.resize(plan.train.rows, plan.length.rows_per_step))
     factors = step.factors(np.ones((1, len(step.groups))))[0]
-    if not all(isinstance(each, Tensor) for each in flat_batch):
-        raise NotCompilable("the model takes text, or a type that torch lacks")
-    if step.sparse and step.team.size > 1:
-        raise NotCompilable("replicas exchange as many rows of a sparse table as each has touched")
+    step.require_compilable(flat_batch)
     state = step.state()
 
     tables: list[int] = []
@@ -83,20 +69,15 @@ def trace(plan: Plan, step: Step) -> Trace:
             results += [new.indices, new.rows]
         return tuple(results)
 
-    rewrites: dict[Any, Any] = {}
-    if step.device.type == "cpu":
-        rewrites = {aten.index_select.default: _prefetched_rows, **ALIASES}
     arguments = [*state, *flat_batch, factors]
     try:
-        graph = make_fx(whole, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
-    except NodeFailed as failure:
-        raise NotCompilable(f"{failure.node.label} needs the values in a batch, so it cannot be traced") from failure
+        graph = make_fx(whole, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
     except Exception as error:
-        raise NotCompilable(f"tracing failed: {first_line(error)}") from error
+        raise NotCompilable.because_of(error) from error
     graph.graph.eliminate_dead_code()
     constants = _lift_constants(graph)
     signatures = [TensorSignature(tuple(t.shape), t.stride(), t.dtype, t.device) for t in (*constants, *arguments)]
-    return Trace(graph, constants, signatures, tables, torch.get_num_threads(), time.perf_counter() - start)
+    return Trace(graph, constants, signatures, tables, time.perf_counter() - start)
 
 
 def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
@@ -115,16 +96,7 @@ def _lift_constants(module: fx.GraphModule) -> list[Tensor]:
     for name, value in [*vars(module).items(), *module.named_buffers(recurse=False, remove_duplicate=False)]:
         if isinstance(value, Tensor):
             delattr(module, name)
-    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
-        node.target = aten.clone.default
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
+        node.target = torch.ops.aten.clone.default
     module.recompile()
     return constants
-
-
-def _prefetched_rows(table: Tensor, dim: int, indices: Tensor) -> Any:
-    """Rewrite `index_select` on a large table as `take_rows`, which fetches all rows before any arithmetic.
-
-    That is faster where the table does not fit in the processor's caches. `NotImplemented` keeps the operator.
-    """
-    is_large = dim == 0 and indices.ndim == 1 and table.is_contiguous() and table.nbytes > _CACHED_BYTES
-    return take_rows(table, indices) if is_large else NotImplemented

@@ -11,11 +11,11 @@ from torch import Tensor
 from onnxfit.errors import first_line
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
-from onnxfit.training.compiling.runners import seed_random_operators
 from onnxfit.training.cuda.gpu import GraphRecorder, Work
 from onnxfit.training.cuda.memory import SpareMemory, is_out_of_memory
 from onnxfit.training.cuda.steps import DeviceStep
 from onnxfit.training.step.batches import Batches
+from onnxfit.training.step.runners import seed_random_operators
 from onnxfit.training.step.step import Step
 
 # The first step on a shape copies constants to the device and sets libraries up, so it says nothing about the rest.

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.values import CPU, on_device
-from onnxfit.training.compiling.loading import CompiledStep
-from onnxfit.training.compiling.runners import CallingRunner, StepRunner
+from onnxfit.training.compiling.loading import StepFunction
+from onnxfit.training.compiling.runners import CallingRunner
 from onnxfit.training.compiling.tracing import Trace
 from onnxfit.training.cuda.feeding import DeviceFeeder
 from onnxfit.training.cuda.gpu import Gpu
@@ -13,6 +13,7 @@ from onnxfit.training.cuda.graphs import GraphRunner
 from onnxfit.training.cuda.memory import SpareMemory, weights_do_not_fit
 from onnxfit.training.cuda.steps import AutogradStep, TritonStep
 from onnxfit.training.step.batches import Feeder
+from onnxfit.training.step.runners import StepRunner
 from onnxfit.training.step.step import Step
 
 
@@ -37,9 +38,9 @@ class GpuRunners:
     def why_uncaptured(self) -> str | None:
         return self._latest.why_uncaptured
 
-    def runner_for(self, step: Step, trace: Trace, compiled: CompiledStep) -> StepRunner:
+    def runner_for(self, step: Step, trace: Trace, function: StepFunction) -> StepRunner:
         """Make the runner for the compiled step, and free memory for it."""
-        device_step = TritonStep(step, CallingRunner(step, trace, compiled.function).take_step)
+        device_step = TritonStep(step, CallingRunner(step, trace, function).take_step)
         self.eager.drop_graphs()  # they hold memory, and would not survive a failed capture of this step
         if not self._has_room_for_another_step():  # a compiled step that runs out of memory cannot be taken again
             self.spare_memory.release()

@@ -1,4 +1,4 @@
-"""Decides when a job changes from its eager step to a compiled one: at once, or when that promises to save time."""
+"""Decides when a job on a GPU changes to its compiled step: at once, or when that promises to save time."""
 
 import statistics
 import time
@@ -18,19 +18,18 @@ from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.training.compiling import forecast
 from onnxfit.training.compiling.compilation import Compilation
-from onnxfit.training.compiling.forecast import PastTimings, StepProfile
-from onnxfit.training.compiling.runners import RunnerMaker, StepRunner, runner_for
-from onnxfit.training.compiling.tracing import NotCompilable, trace
+from onnxfit.training.compiling.forecast import PastTimings
+from onnxfit.training.compiling.runners import RunnerMaker
+from onnxfit.training.compiling.tracing import trace
 from onnxfit.training.step.batches import Batches
-from onnxfit.training.step.step import Step
+from onnxfit.training.step.runners import StepRunner
+from onnxfit.training.step.step import NotCompilable, Step
 
 _RISKED_SHARE = 0.07  # of the time left, that may go into a trace that comes to nothing
 _LEAST_GAIN = 3  # for a trace to be tried, as a multiple of the time that tracing takes
 _WAITS_PER_RUN = 20  # on a single core, the compiler gets this many times the time that training gets
 _RUNS_TO_COMPARE = 3  # of the compiled step, before its speed is compared with the eager one's
 _MOST_SLOWDOWN = 1.03  # a compiled step that takes longer than this, against the eager one, is dropped
-_MOST_PROFILES = 3
-_MOST_BYTES_TO_UNDO = 2**27  # of state that is copied, so that a compiled step's first run may fail
 
 
 class CompileState(Enum):
@@ -38,10 +37,10 @@ class CompileState(Enum):
 
     REQUESTED = auto()  # `compile: on`, until the job has waited for the compiler
     WARMING_UP = auto()  # `compile: auto` starts here, and stays until one eager run has been timed
-    DECIDING = auto()  # eager runs are timed and profiled, to forecast the gain
+    DECIDING = auto()  # eager runs are timed, to forecast the gain
     COMPILING = auto()  # eager runs go on beside the compiler's process
     COMPARING = auto()  # compiled runs are timed against the eager ones
-    COMPILED = auto()  # for the rest of the job, unless the very first compiled run fails
+    COMPILED = auto()  # for the rest of the job
     EAGER = auto()  # for the rest of the job
 
 
@@ -92,24 +91,25 @@ class CompilePolicy:
     """A `StepRunner` that takes each run of steps eagerly or compiled, as its `state` says."""
 
     def __init__(
-        self, plan: Plan, step: Step, eager: StepRunner, context: CompileContext, make_runner: RunnerMaker = runner_for
+        self, plan: Plan, step: Step, eager: StepRunner, context: CompileContext, make_runner: RunnerMaker
     ) -> None:
         self.plan, self.step, self.eager, self.context = plan, step, eager, context
         self._make_runner = make_runner
-        self.state = _first_state(plan, step.device)
+        self.state = _first_state(plan)
         self.why_eager: str | None = None  # set if compiling has failed
         self._compilation: Compilation | None = None
         self._compiled: StepRunner | None = None
         self._eager_timer, self._compiled_timer = _StepTimer(), _StepTimer()
         self._tracing_seconds = forecast.tracing_seconds(plan) if self.state is CompileState.WARMING_UP else 0.0
         self._expected_seconds: float | None = None  # of a compiled step
-        self._profiles = 0
 
     @property
     def is_compiled(self) -> bool:
         return self.state in (CompileState.COMPARING, CompileState.COMPILED)
 
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
+        if (batches.rows_of_all or batches.places.shape[1]) < self.plan.length.rows_per_step:
+            return self.eager.run(batches, steps, rates)  # a short last batch
         match self.state:
             case CompileState.COMPILED | CompileState.COMPARING:
                 return self._run_compiled(batches, steps, rates)
@@ -141,9 +141,9 @@ class CompilePolicy:
 
     # REQUESTED
 
-    def wait_until_compiled(self, should_stop: Callable[[], bool]) -> None:
-        """Load the compiled step from the cache, or else compile it and wait for that."""
-        if should_stop():
+    def prepare(self, should_stop: Callable[[], bool]) -> None:
+        """With `compile: on`, load the compiled step from the cache, or else compile it and wait for that."""
+        if self.state is not CompileState.REQUESTED or should_stop():
             return
         with self._eager_on_failure():
             compilation = self._trace()
@@ -191,19 +191,9 @@ class CompilePolicy:
             with self._eager_timer.timing(len(steps)):
                 return self.eager.run(batches, steps, rates)
 
-        eager_seconds = self._eager_timer.seconds
-        if self._expected_seconds is None and self.step.device.type == "cuda":
-            self._expected_seconds = forecast.seconds_on_gpu(eager_seconds, batches, padding)
         if self._expected_seconds is None:
-            with StepProfile(batches, padding) as profile:
-                measures = self.eager.run(batches, steps, rates)
-            self._profiles += 1
-            if self._profiles < _MOST_PROFILES and profile.was_disturbed(eager_seconds):
-                return measures
-            self._expected_seconds = profile.compiled_seconds(eager_seconds)
-        else:
-            measures = self.eager.run(batches, steps, rates)
-
+            self._expected_seconds = forecast.compiled_seconds(self._eager_timer.seconds, batches, padding)
+        measures = self.eager.run(batches, steps, rates)
         if self._gain(steps_done) > _LEAST_GAIN * tracing_seconds:
             self._load_or_start_compiler(steps_done)
         else:
@@ -265,42 +255,19 @@ class CompilePolicy:
     # COMPARING and COMPILED
 
     def _run_compiled(self, batches: Batches, steps: Array, rates: Array) -> Array:
-        if not self._compiled_timer.has_run and self._can_undo():
-            return self._try_first_run(batches, steps, rates)
-        measures = self._time_compiled(batches, steps, rates)
+        assert self._compiled is not None
+        with self._compiled_timer.timing(len(steps)):
+            measures = self._compiled.run(batches, steps, rates)
         if self.state is CompileState.COMPARING and self._compiled_timer.timed_runs >= _RUNS_TO_COMPARE:
             is_slower = self._compiled_timer.seconds > _MOST_SLOWDOWN * self._eager_timer.seconds
             self.enter(CompileState.EAGER if is_slower else CompileState.COMPILED)
         return measures
 
-    def _try_first_run(self, batches: Batches, steps: Array, rates: Array) -> Array:
-        """Run the compiled step. If it fails, put the weights and the optimizer's state back, and run eagerly.
-
-        If the data is at fault, the eager step fails too, and names the node.
-        """
-        tensors = self.step.state()
-        copies = [tensor.clone() for tensor in tensors]
-        with self._eager_on_failure():
-            return self._time_compiled(batches, steps, rates)
-        for tensor, copy in zip(tensors, copies, strict=True):
-            tensor.copy_(copy)
-        return self.eager.run(batches, steps, rates)
-
-    def _can_undo(self) -> bool:
-        if self.step.team.size > 1:  # the other replicas would have gone on
-            return False
-        return self.step.device.type == "cpu" and sum(each.nbytes for each in self.step.state()) <= _MOST_BYTES_TO_UNDO
-
-    def _time_compiled(self, batches: Batches, steps: Array, rates: Array) -> Array:
-        assert self._compiled is not None
-        with self._compiled_timer.timing(len(steps)):
-            return self._compiled.run(batches, steps, rates)
-
     # Several states
 
     @cached_property
     def _job_key(self) -> str:
-        return forecast.job_key(self.plan, self.step.device)
+        return forecast.job_key(self.plan)
 
     def _trace(self) -> Compilation:
         self._compilation = Compilation(trace(self.plan, self.step), self.context.cache, self.context.scratch)
@@ -330,9 +297,9 @@ class CompilePolicy:
             self.enter(CompileState.EAGER)
 
 
-def _first_state(plan: Plan, device: torch.device) -> CompileState:
+def _first_state(plan: Plan) -> CompileState:
     if plan.spec.compile == "on":
         return CompileState.REQUESTED
-    if plan.spec.compile == "auto" and forecast.may_gain(plan, device):
+    if plan.spec.compile == "auto" and forecast.may_gain(plan):
         return CompileState.WARMING_UP
     return CompileState.EAGER

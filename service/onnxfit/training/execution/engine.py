@@ -11,41 +11,43 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.values import on_device
 from onnxfit.system import liveness
-from onnxfit.training.compiling.runners import EagerRunner, RunnerMaker, StepRunner, runner_for, seed_random_operators
+from onnxfit.training.compiling.runners import CallingRunner, RunnerMaker
 from onnxfit.training.cuda.feeding import DeviceFeeder
 from onnxfit.training.cuda.gpu import gpu_for
 from onnxfit.training.cuda.runners import GpuRunners
 from onnxfit.training.cuda.unrepeatable import unrepeatable_operators
 from onnxfit.training.evaluation.scoring import ScoreSummary, evaluate_module
 from onnxfit.training.execution.compile_policy import CompileContext, CompilePolicy
+from onnxfit.training.execution.tapes import TapeRunner, Tapes
 from onnxfit.training.replicas.additivity import refuse_groups_in_turn
 from onnxfit.training.replicas.feeding import SharedFeeder
 from onnxfit.training.replicas.step import ReplicatedStep
 from onnxfit.training.step.batches import Batches, Feeder
+from onnxfit.training.step.runners import EagerRunner, StepRunner, seed_random_operators
 from onnxfit.training.step.step import Step
 
 
 class Engine:
     """Runs one job's steps, and scores its weights.
 
-    It chooses the feeder and the runners for the device. Full batches go through the `CompilePolicy`, and a short last
-    batch always runs eagerly.
+    It chooses the feeder and the runners for the device. A compiled step is a tape on the CPU, and Inductor's on a GPU.
     """
 
     def __init__(
         self,
         plan: Plan,
         step: Step,
-        context: CompileContext | None = None,
+        tapes: Tapes | None = None,
+        gpu_context: CompileContext | None = None,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
-        """With no `context`, it never compiles. Scoring raises `Stopped` once it `should_stop`."""
+        """It compiles only if it is given what its device needs. Scoring raises `Stopped` once it `should_stop`."""
         self.plan, self.step, self._should_stop = plan, step, should_stop
         self.batch_size = plan.length.rows_per_step
         self._on_gpu: GpuRunners | None = None
         self.feeder: Feeder | DeviceFeeder
         self._eager: StepRunner
-        make_runner: RunnerMaker
+        make_runner: RunnerMaker = CallingRunner
         # The GPU's runners take a step again if it runs out of memory, which a replica cannot do alone.
         if step.team.size == 1 and (gpu := gpu_for(step.device)):
             self._on_gpu = GpuRunners(plan, step, gpu)
@@ -55,19 +57,25 @@ class Engine:
         else:
             self.feeder = _feeder(plan, step)
             self._eager = EagerRunner(step, plan.train.padding)
-            make_runner = runner_for
-        self._policy: CompilePolicy | None = None
-        if context and plan.spec.compile != "off":
-            self._policy = CompilePolicy(plan, step, self._eager, context, make_runner)
+
+        self._compiling: CompilePolicy | TapeRunner | None = None
+        if not self._is_on_gpu and tapes:
+            self._compiling = TapeRunner(plan, step, self._eager, tapes)
+        elif self._is_on_gpu and gpu_context and plan.spec.compile != "off":
+            self._compiling = CompilePolicy(plan, step, self._eager, gpu_context, make_runner)
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return bool(self._on_gpu) or self.step.device.type == "cuda"
 
     @property
     def compiled(self) -> bool:
-        return bool(self._policy and self._policy.is_compiled)
+        return bool(self._compiling and self._compiling.is_compiled)
 
     @property
     def why_eager(self) -> str | None:
         """Why the step is not compiled, once compiling has been tried and has failed."""
-        return self._policy.why_eager if self._policy else None
+        return self._compiling.why_eager if self._compiling else None
 
     @property
     def why_uncaptured(self) -> str | None:
@@ -78,8 +86,7 @@ class Engine:
 
     def unrepeatable_operators(self) -> list[str]:
         """The model's operators that round differently from run to run on this device."""
-        is_on_gpu = self._on_gpu or self.step.device.type == "cuda"
-        return unrepeatable_operators(self.plan, self.step.objective) if is_on_gpu else []
+        return unrepeatable_operators(self.plan, self.step.objective) if self._is_on_gpu else []
 
     def scores(self, examples: Examples) -> dict[str, float]:
         """Compute the loss and the job's metrics, for the weights as they are."""
@@ -123,9 +130,9 @@ class Engine:
             return self.step.team.by_the_leader(names, measure)
 
     def prepare(self, should_stop: Callable[[], bool]) -> None:
-        """With `compile: on`, wait for the compiled step."""
-        if self._policy and self.plan.spec.compile == "on":
-            self._policy.wait_until_compiled(should_stop)
+        """Get the compiled step ready, if the job is to start with one."""
+        if self._compiling:
+            self._compiling.prepare(should_stop)
 
     def calibrate(self) -> None:
         """Find fp16's first loss scale."""
@@ -147,9 +154,9 @@ class Engine:
                 refuse_groups_in_turn(plan, objective)
 
     def close(self) -> None:
-        if self._policy:
-            self._policy.close()
-        self._policy = None
+        if self._compiling:
+            self._compiling.close()
+        self._compiling = None
         if self._on_gpu:
             self._on_gpu.close()
         self._on_gpu = None
@@ -162,8 +169,7 @@ class Engine:
         liveness.tick()
         if not self.step.module.training:
             self.step.objective.network.train()
-        is_full = (batches.rows_of_all or batches.places.shape[1]) == self.batch_size
-        runner: StepRunner = self._policy if self._policy and is_full else self._eager
+        runner: StepRunner = self._compiling or self._eager
         taken = batches.counted
         if taken is None:  # all of them
             return runner.run(batches, steps, rates).reshape(len(steps), 2, -1)

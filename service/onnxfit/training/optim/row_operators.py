@@ -1,4 +1,4 @@
-"""Operators on whole rows of a table. Each stays one node in a trace, which a replay runs as one native call."""
+"""Operators on whole rows of a table. Each stays one node in a trace, and has a kernel of its own on a tape."""
 
 import torch
 from torch import Tensor
@@ -11,10 +11,6 @@ def _shared_places(indices: Tensor) -> Tensor:
     return torch.searchsorted(indices.sort().values, indices)
 
 
-def _take_rows(table: Tensor, indices: Tensor) -> Tensor:
-    return table.index_select(0, indices).contiguous()
-
-
 def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     """Add up the rows that have the same place, at that place. All other places are zeros."""
     return rows.new_zeros(rows.shape).index_add_(0, places, rows)
@@ -22,8 +18,5 @@ def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
 
 shared_places = define_custom_op(
     "shared_places", _shared_places, lambda indices: indices.new_empty(indices.shape, dtype=torch.int64)
-)
-take_rows = define_custom_op(
-    "take_rows", _take_rows, lambda table, indices: table.new_empty((len(indices), *table.shape[1:]))
 )
 sum_rows = define_custom_op("sum_rows", _sum_rows, lambda rows, _: rows.new_empty(rows.shape))

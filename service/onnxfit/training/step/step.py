@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit.errors import TrainingFailed
+from onnxfit.errors import TrainingFailed, first_line
 from onnxfit.graph.stored import Array
 from onnxfit.losses.base import Count
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.sparse import SparseTable
 from onnxfit.runtime.values import is_concrete, on_device
@@ -24,6 +25,17 @@ from onnxfit.training.optim.groups import NewRows, WeightGroup
 from onnxfit.training.team import Team
 
 _MOST_HALVINGS = 50
+
+
+class NotCompilable(Exception):
+    """The step has to run eagerly. The message says why."""
+
+    @classmethod
+    def because_of(cls, error: Exception) -> "NotCompilable":
+        """Explain an error that `Step.whole` has raised while it was being traced or recorded."""
+        if isinstance(error, NodeFailed):
+            return cls(f"{error.node.label} needs the values in a batch, so it cannot be traced")
+        return cls(f"tracing failed: {first_line(error)}")
 
 
 class StepTotals(NamedTuple):
@@ -112,8 +124,15 @@ class Step:
             group.step(gradients, rate, self.updates)
         return measures
 
+    def require_compilable(self, flat_batch: Sequence[Any]) -> None:
+        """Raise `NotCompilable` if it is clear beforehand that `whole` cannot be traced."""
+        if not all(isinstance(each, Tensor) for each in flat_batch):
+            raise NotCompilable("the model takes text, or a type that torch lacks")
+        if self.sparse and self.team.size > 1:
+            raise NotCompilable("replicas exchange as many rows of a sparse table as each has touched")
+
     def whole(
-        self, state: Sequence[Tensor], flat_batch: Sequence[Tensor], factors: Tensor
+        self, state: Sequence[Tensor], flat_batch: Sequence[Tensor], factors: Tensor, rows_of_all: int | None = None
     ) -> tuple[Tensor, list[NewRows]]:
         """Take the same step as `eager`, touching nothing but the arguments, so that it can be traced.
 
@@ -123,7 +142,7 @@ class Step:
         weights = {name: next(tensors) for name in self.module.weights}
         leaves = {name: weights[name].detach().requires_grad_() for name in self.dense}
         scale = None if self.loss_scale is None else next(tensors)
-        gradients, finite, measures = self.gradients(flat_batch, weights | leaves, scale)
+        gradients, finite, measures = self.gradients(flat_batch, weights | leaves, scale, rows_of_all)
         new_rows = []
         for group in self.groups:
             group_factors = [next(next_factors) for _ in range(group.factor_count)]

@@ -14,6 +14,7 @@ from onnxfit.training import initialisation
 from onnxfit.training.cuda.memory import out_of_memory_as, weights_do_not_fit
 from onnxfit.training.execution.compile_policy import CompileContext
 from onnxfit.training.execution.engine import Engine
+from onnxfit.training.execution.tapes import Tapes
 from onnxfit.training.listeners import Listener
 from onnxfit.training.loop import Trainer
 from onnxfit.training.objective.module import with_fixed_statistics
@@ -31,6 +32,7 @@ class RunSetup:
     team: Team
     powers: Sequence[int]  # as `ReplicatedStep` takes them
     should_stop: Callable[[], bool]
+    tapes: Tapes | None = None  # if its steps are compiled for the CPU
 
     def on_rows(self, train: Examples) -> Self:
         """Return the same job on other training rows."""
@@ -58,7 +60,7 @@ class RunSetup:
         plan = replace(plan, statistics={})
         return replace(self, plan=plan, module=with_fixed_statistics(plan, self.module, statistics))
 
-    def engine(self, compile_context: CompileContext | None = None) -> Engine:
+    def engine(self, gpu_context: CompileContext | None = None) -> Engine:
         """Put the job's first weights back, and return an engine with a fresh optimizer. Close it after use."""
         plan, module = self.plan, self.module
         initialisation.start_over(plan, module)
@@ -67,7 +69,7 @@ class RunSetup:
                 step: Step = ReplicatedStep(plan, module, self.team, self.powers)
             else:
                 step = Step(plan, module)
-        return Engine(plan, step, compile_context, self.should_stop)
+        return Engine(plan, step, self.tapes, gpu_context, self.should_stop)
 
     def run(self, engine: Engine, show: Callable[[int, int], None], back_off: bool) -> None:
         """Train from the start to the end, with no validation. `show` is told the steps taken, and all steps."""

@@ -14,10 +14,10 @@ from onnxfit.planning.plan import Plan
 from onnxfit.planning.validation import held_out
 from onnxfit.planning.weights.groups import GroupPlan
 from onnxfit.targets.terms import LossTerm
-from onnxfit.training.compiling.runners import seed_random_operators
 from onnxfit.training.evaluation.scoring import ScoreSummary
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.optim.rules import rule_for
+from onnxfit.training.step.runners import seed_random_operators
 from onnxfit.training.trials.runs import RunSetup
 from onnxfit.training.trials.statistics import settle_statistics
 

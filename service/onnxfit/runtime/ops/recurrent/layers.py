@@ -28,7 +28,7 @@ from onnxfit.runtime.values import Known, Unsupported, Value, to_device, widened
 from onnxfit.torch_internals.dispatch import autocast_disabled
 
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-_LENGTHS_INPUT, _PEEPHOLES_INPUT = 4, 7  # positions among a node's inputs
+
 _GATES: dict[type[Cell], int] = {RnnCell: 1, GruCell: 3, LstmCell: 4}
 _DEFAULT_ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 
@@ -112,28 +112,6 @@ def lstm(
 
 def is_recurrent(node: Node) -> bool:
     return not node.domain and node.op_type in _DEFAULT_ACTIVATIONS
-
-
-def unrolls(node: Node) -> bool:
-    """Whether a trace of this node may hold every time step, so that compiling it would take very long."""
-    if not is_recurrent(node):
-        return False
-    settings = node.attributes
-    given = {at for at, name in enumerate(node.inputs) if name}
-    has_lengths = _LENGTHS_INPUT in given
-    count = len(_BACKWARDS.get(settings.get("direction", "forward"), ()))
-    names = [name.lower() for name in settings.get("activations", ())]
-    if node.op_type == "RNN":
-        fusable = {"tanh"} if has_lengths else {"tanh", "relu"}
-        plain = set(names[:count]) <= fusable
-    else:
-        plain = names in ([], _DEFAULT_ACTIVATIONS[node.op_type] * count)
-    if node.op_type == "GRU":
-        plain = plain and bool(settings.get("linear_before_reset"))
-    if node.op_type == "LSTM":
-        cell_state_at_lengths = has_lengths and any(node.outputs[2:])
-        plain = plain and not (settings.get("input_forget") or _PEEPHOLES_INPUT in given or cell_state_at_lengths)
-    return not plain or "clip" in settings
 
 
 def _directions(direction: str) -> tuple[bool, ...]:
