@@ -29,6 +29,8 @@ _NUMBERS_WORTH_THREADS = 2**19
 _ROWS_WORTH_THREADS = 2**13
 _MOST_NUMBERS_TAPED = 2**22  # in a larger step, Python takes too small a share of the time to matter
 
+_BYTES_WORTH_BUILDING_AHEAD = 2**24
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # options of `mallopt`, from malloc.h
 _NEVER = -1
 # Once a threshold has been set, glibc stops adapting them. These are the values that it would have reached.
@@ -79,6 +81,12 @@ def fastest_kernels(cache: CodeCache, scratch: Path) -> Iterator[None]:
     """
     with chosen_by_timing(cache.folder), native.built_on_demand(cache, scratch):
         yield
+
+
+def build_kernels_ahead(model: Path, device: torch.device) -> None:
+    """For a large model, have a spare core build a transformer's kernels while the job is planned."""
+    if device == CPU and model.stat().st_size > _BYTES_WORTH_BUILDING_AHEAD:
+        native.build_ahead("product", "attention", "gelu")
 
 
 def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:

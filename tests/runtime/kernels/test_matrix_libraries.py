@@ -20,7 +20,7 @@ ROWS, INNER, COLUMNS = 2 * 60, 200, 180
 def onednn_calls(monkeypatch):
     """oneDNN wins every timing."""
     calls, product = [], matmul_backend.onednn_product
-    monkeypatch.setattr(matmul_backend, "_faster", lambda *_: "onednn")
+    monkeypatch.setattr(matmul_backend, "_fastest", lambda *_: "onednn")
     monkeypatch.setattr(matmul_backend, "onednn_product", lambda *each: calls.append(1) or product(*each))
     return calls
 
@@ -98,7 +98,7 @@ def test_timing_works_while_tracing_and_is_done_once(tmp_path, monkeypatch):
     with matmul_backend.chosen_by_timing(tmp_path):
         traced = make_fx(lambda each: linear(*each), tracing_mode="fake")(operands())
         first = matmul_backend.choices()
-    monkeypatch.delattr(matmul_backend, "_faster")
+    monkeypatch.delattr(matmul_backend, "_fastest")
     with matmul_backend.chosen_by_timing(tmp_path):
         linear(*operands())
         assert matmul_backend.choices() == first
@@ -108,11 +108,11 @@ def test_timing_works_while_tracing_and_is_done_once(tmp_path, monkeypatch):
 
 def test_the_first_to_write_a_choice_wins(tmp_path, monkeypatch):
     def overtaken(*_):
-        monkeypatch.setattr(matmul_backend, "_faster", lambda *_: "onednn")
+        monkeypatch.setattr(matmul_backend, "_fastest", lambda *_: "onednn")
         matmul_backend.LibraryChoices(tmp_path).product_for(ROWS, INNER, COLUMNS, (False, False))
         return "blas"
 
-    monkeypatch.setattr(matmul_backend, "_faster", overtaken)
+    monkeypatch.setattr(matmul_backend, "_fastest", overtaken)
 
     assert (
         matmul_backend.LibraryChoices(tmp_path).product_for(ROWS, INNER, COLUMNS, (False, False))
@@ -138,7 +138,7 @@ def test_a_job_trains_on_onednn_and_keeps_to_it_when_resumed_elsewhere(bench, tm
     assert job.result is None
 
     bench.cache_dir, job.stop_at = tmp_path / "another", None
-    monkeypatch.setattr(matmul_backend, "_faster", lambda *_: "blas")
+    monkeypatch.setattr(matmul_backend, "_fastest", lambda *_: "blas")
     bench.attempt(job)
 
     assert 0 < 2 * calls == len(onednn_calls)

@@ -75,7 +75,7 @@ def test_a_kernel_reads_and_writes_at_any_floats_address(called):
     size = 2 * native.PANEL
     projected, numbers, weights = tensors((size,), (1 + 2 * size,), (size, size))
     states = numbers[1:].view(2, size)
-    assert native.takes(states, size)
+    assert native.takes("recurrent", states, size)
 
     native.call("rnn", 1, 1, size, False, projected, native.panels(weights), states)
 

@@ -116,7 +116,7 @@ def kernels(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
     shared = None if request.param else os.environ.get("ONNXFIT_CACHE_DIR")  # it has the usual compiler's code
     with using(request.param), native.built_on_demand(CodeCache(Path(shared or folder), 2**30), folder):
-        assert native.takes(torch.zeros(1))
+        assert native.takes("trees", torch.zeros(1))
         yield
 
 

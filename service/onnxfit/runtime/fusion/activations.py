@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from onnxfit.runtime.fusion.patterns import ConstantPattern, OneOf, Op, Pattern, add, mul
 from onnxfit.runtime.fusion.rules import FusionRule
+from onnxfit.runtime.kernels.gelu import exact_gelu
 
 _X = Pattern()
 
@@ -25,7 +26,7 @@ _FACTORED = mul(mul(_X, _TANH_SCALE), add(mul(mul(_X, _CUBE_FACTOR), _X), Consta
 _TANH = Op("Tanh", OneOf(_MULTIPLIED_OUT, _FACTORED))
 
 RULES = [
-    FusionRule("gelu", _gated(_ERF), lambda match: F.gelu(match.floats(_X))),
+    FusionRule("gelu", _gated(_ERF), lambda match: exact_gelu(match.floats(_X))),
     FusionRule("tanh gelu", _gated(_TANH), lambda match: F.gelu(match.floats(_X), approximate="tanh")),
     FusionRule("silu", mul(_X, Op("Sigmoid", _X)), lambda match: F.silu(match.floats(_X))),
 ]

@@ -1,18 +1,22 @@
 """Fuses attention: Softmax(Q K / scale + masks) V, with the scale on either side of the product, and with dropout."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from onnx import TensorProto
 from torch import Tensor
 
 from onnxfit.runtime.fusion.patterns import ConstantPattern, OneOf, Op, Pattern, add, mul
-from onnxfit.runtime.fusion.rules import FusionRule, MatchedValues, require
+from onnxfit.runtime.fusion.rules import FusedGroup, FusionRule, MatchedValues, require
+from onnxfit.runtime.kernels.attention import attend_within_rows, kernel_takes
 from onnxfit.runtime.ops.attention.common import dot_product_attention
 from onnxfit.runtime.values import is_concrete
 
 _TYPICAL_SCORE = 16.0  # a bias so large that adding this does not change it swamps a row's scores
 _MAX_SAFE_BIAS = 100.0  # while a row's largest bias is within this, the kernels' sums lose no accuracy
+_WORTH_BUILDING = 2**23  # multiplications for the scores
+_MOST_KEYS = 512  # for the kernel in C++, which does not split the keys into blocks as torch's does
 
 
 class _Scaled(OneOf):
@@ -69,8 +73,34 @@ _CAST_PROBABILITIES = OneOf(_CAST_BACK, _WIDENED, _PROBABILITIES)
 _DROPOUT = Op("Dropout", _CAST_PROBABILITIES)
 
 
-def _attention(match: MatchedValues) -> Tensor:
-    """Run a matched group on torch's attention kernel, if its shapes, types and masks allow that."""
+class Operands(NamedTuple):
+    """What a matched group computes. `bias` has as many axes as the scores."""
+
+    query: Tensor
+    key: Tensor  # transposed
+    value: Tensor
+    bias: Tensor | None
+    scale: float
+    dropout: float
+
+    def suits_the_cpu(self) -> bool:
+        """Whether the CPU's kernels can run it. They have no dropout, and no gradient for a bias.
+
+        Rows that are masked whole are left to the nodes.
+        """
+        bias = self.bias
+        if self.dropout or bias is None:
+            return not self.dropout
+        return not bias.requires_grad and is_concrete(bias) and bool(bias.amax(-1).abs().max() <= _MAX_SAFE_BIAS)
+
+
+def operand_names(group: FusedGroup) -> list[str]:
+    """The names of a group's query, key and value."""
+    return [group.names[pattern] for pattern in (_QUERY, _KEY, _VALUE)]
+
+
+def read(match: MatchedValues) -> Operands:
+    """Read a matched group's operands. Raises `DoesNotFit` unless its shapes, types and masks suit a kernel."""
     query, key, value = (match.floats(pattern) for pattern in (_QUERY, _KEY, _VALUE))
     require(query.ndim in (3, 4) and query.ndim == key.ndim == value.ndim)
     require(query.shape[:-2] == key.shape[:-2] == value.shape[:-2] and query.numel() and value.numel())
@@ -90,15 +120,30 @@ def _attention(match: MatchedValues) -> Tensor:
         require(bias.ndim <= query.ndim)
         bias = bias[(None,) * (query.ndim - bias.ndim)]
         require(all(size in (1, full) for size, full in zip(bias.shape, scores_shape, strict=True)))
-    key = key.mT if key.stride(-2) == 1 else key.mT.contiguous()
+    return Operands(query, key, value, bias, scale, dropout)
 
+
+def _attention(match: MatchedValues) -> Tensor:
+    """Run a matched group on an attention kernel."""
+    query, key, value, bias, scale, dropout = operands = read(match)
+    key = key.mT if key.stride(-2) == 1 else key.mT.contiguous()
     if not query.is_cpu:
         return attend_without_sync(query, key, value, bias, scale, dropout, zero_if_all_masked=_WITHOUT_NAN in match)
-    # The CPU's kernel has no dropout and no gradient for a bias. Rows that are masked whole are left to the nodes.
-    require(not dropout)
-    if bias is not None:
-        require(not bias.requires_grad and is_concrete(bias) and bias.amax(-1).abs().max() <= _MAX_SAFE_BIAS)
+    require(operands.suits_the_cpu())
+    if _is_for_the_kernel(query, key, value):
+        rows, _, length, _ = query.shape
+        query, key, value = (each.transpose(1, 2).flatten(end_dim=1) for each in (query, key, value))
+        attended = attend_within_rows(query, key, value, torch.full((rows,), length), bias, scale)
+        return attended.unflatten(0, (rows, length)).transpose(1, 2)
     return _attend(query, key, value, bias, scale, dropout)
+
+
+def _is_for_the_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the kernel in C++ takes the place of torch's."""
+    if query.ndim != 4 or not is_concrete(query):
+        return False
+    keys = key.shape[2]
+    return keys <= _MOST_KEYS and query.numel() * keys >= _WORTH_BUILDING and kernel_takes(query, key, value)
 
 
 def _dropout_ratio(match: MatchedValues) -> float:

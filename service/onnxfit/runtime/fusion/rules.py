@@ -61,6 +61,14 @@ class FusedGroup:
 
         Raises `DoesNotFit` if this pass's values do not allow that.
         """
+        match = self.matched(values, device, training)
+        result = self.rule.compute(match)
+        if match.least_rank:
+            require(result.ndim >= match.least_rank)
+        return result
+
+    def matched(self, values: Mapping[str, Value], device: torch.device, training: bool) -> "MatchedValues":
+        """Give the pattern's parts this pass's values. Raises `DoesNotFit` if a constant is not the number it needs."""
         for name in self._operands:
             if type(values[name]) is not Known:
                 break
@@ -70,10 +78,7 @@ class FusedGroup:
         for constant in self._numbers:
             assert constant.number is not None
             require(math.isclose(match.number(constant), constant.number, rel_tol=match.rounding(constant)))
-        result = self.rule.compute(match)
-        if match.least_rank:
-            require(result.ndim >= match.least_rank)
-        return result
+        return match
 
 
 class MatchedValues:

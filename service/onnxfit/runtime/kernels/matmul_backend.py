@@ -1,6 +1,6 @@
-"""Which library multiplies large matrices on the CPU: torch's own BLAS, or oneDNN.
+"""Which library multiplies large matrices on the CPU: torch's own BLAS, oneDNN, or the kernel in product.cpp.
 
-Neither wins everywhere, so they are timed, once for each class of shape. They round differently, so the first result is
+None wins everywhere, so they are timed, once for each class of shape. They round differently, so the first result is
 stored, and holds for every later job on the machine.
 """
 
@@ -16,16 +16,20 @@ import torch
 from torch import Tensor
 
 from onnxfit.cpp import toolchain
+from onnxfit.runtime.kernels import native
 from onnxfit.runtime.kernels.custom_ops import define_custom_op
 from onnxfit.runtime.values import untraced
 from onnxfit.torch_internals.kernels import has_onednn_linear, onednn_linear
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # left @ right + bias
 
-_MARGIN = 1.2  # how much faster oneDNN must be, so that noise does not decide
-_ROUNDS = 6
+# What each library's time is multiplied by, so that noise does not decide between equals. The kernel comes first, since
+# it plans nothing for a new number of rows, and torch's BLAS next, since it needs no way round through Python.
+_HANDICAPS = {"native": 0.9, "blas": 1.0, "onednn": 1.2}
+_ROUNDS = 4
+_WIDE = 2**17  # numbers in a matrix. The model of a smaller one gains less than it takes to build the kernel.
 _SIZE_CLASSES = ((32, 16), (192, 96))  # sizes up to the first number are timed as the second
-_LARGE_SIZE = 480  # and all others as this, which is no power of two: those collide in the processor's caches
+_LARGE_SIZE = 448  # and all others as this, which is no power of two: those collide in the processor's caches
 
 
 def blas_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
@@ -38,12 +42,30 @@ def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return onednn_linear(left.contiguous(), weight, bias)
 
 
+def _native_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    left, right = (each if 1 in each.stride() else each.contiguous() for each in (left, right))
+    bias = None if bias is None else bias.contiguous()
+    result = left.new_empty(left.shape[0], right.shape[1])
+    native.call("product", *left.shape, right.shape[1], left, *left.stride(), right, *right.stride(), bias, result)
+    return result
+
+
 def _fake_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[1])
 
 
 # An operator of our own, since torch's compiler takes oneDNN's only with a weight that never changes.
 onednn_product: Product = define_custom_op("onednn_product", _onednn_product, _fake_product)
+native_product: Product = define_custom_op("native_product", _native_product, _fake_product)
+
+
+def _product_of(library: str) -> Product:
+    return {"onednn": onednn_product, "native": native_product}.get(library, blas_product)
+
+
+def kernel_takes(matrix: Tensor) -> bool:
+    """Whether the kernel in C++ competes for a layer with this matrix. This may build it."""
+    return matrix.numel() >= _WIDE and native.takes("product", matrix)
 
 
 class LibraryChoices:
@@ -54,19 +76,25 @@ class LibraryChoices:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.chosen: dict[str, str] = {}  # "blas" or "onednn", by class of shape
+        self.chosen: dict[str, str] = {}  # a library's name, by class of shape
 
-    def product_for(self, rows: int, inner: int, columns: int, transposed: tuple[bool, bool]) -> Product:
-        """The faster function for a product of this shape.
+    def product_for(
+        self, rows: int, inner: int, columns: int, transposed: tuple[bool, bool], with_kernel: bool = False
+    ) -> Product:
+        """The fastest function for a product of this shape.
 
         `transposed` says whether the left and the right matrix lie in memory column by column.
         """
         sizes = [_timed_size(each) for each in (rows, inner, columns)]
         layout = "".join("t" if each else "n" for each in transposed)
         name = f"{'x'.join(map(str, sizes))}-{layout}-{torch.get_num_threads()}"
+        libraries = ["blas", "onednn"]
+        if with_kernel:
+            name += "-kernel"
+            libraries.append("native")
         if name not in self.chosen:
-            self.chosen[name] = self._stored_choice(name, lambda: _faster(sizes, transposed))
-        return onednn_product if self.chosen[name] == "onednn" else blas_product
+            self.chosen[name] = self._stored_choice(name, lambda: _fastest(libraries, sizes, transposed))
+        return _product_of(self.chosen[name])
 
     def _stored_choice(self, name: str, measure: Callable[[], str]) -> str:
         """Read this machine's choice for a class of shape, after measuring and storing it if there is none."""
@@ -89,7 +117,7 @@ current: LibraryChoices | None = None  # outside `chosen_by_timing`, every produ
 
 @contextmanager
 def chosen_by_timing(cache_dir: Path) -> Iterator[None]:
-    """Within this, large products go to the library that is faster on this machine."""
+    """Within this, large products go to the library that is fastest on this machine."""
     global current
     before = current
     current = LibraryChoices(cache_dir / "matrix-libraries") if has_onednn() else None
@@ -119,23 +147,22 @@ def _timed_size(size: int) -> int:
     return next((timed for most, timed in _SIZE_CLASSES if size <= most), _LARGE_SIZE)
 
 
-def _faster(sizes: list[int], transposed: tuple[bool, bool]) -> str:
-    """Time both libraries in turn, and name the faster one.
+def _fastest(libraries: list[str], sizes: list[int], transposed: tuple[bool, bool]) -> str:
+    """Time the libraries in turn, and name the fastest one.
 
     The best time of each counts, since other work on the machine only ever adds to a time.
     """
-    best = dict.fromkeys((blas_product, onednn_product), float("inf"))
+    best = dict.fromkeys(libraries, float("inf"))
     with untraced():
         left = _ones(sizes[:2], transposed[0])
         right = _ones(sizes[1:], transposed[1])
-        try:
-            for product in [*best] * _ROUNDS:
+        for library in libraries * _ROUNDS:
+            product = _product_of(library)
+            with suppress(RuntimeError):  # some builds have oneDNN's operator, but no kernel for this processor
                 start = time.perf_counter()
                 product(left, right, None)
-                best[product] = min(best[product], time.perf_counter() - start)
-        except RuntimeError:  # some builds have the operator, but no kernel for this processor
-            return "blas"
-    return "onednn" if best[onednn_product] * _MARGIN < best[blas_product] else "blas"
+                best[library] = min(best[library], time.perf_counter() - start)
+    return min(libraries, key=lambda library: best[library] * _HANDICAPS[library])
 
 
 def _ones(shape: list[int], is_transposed: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """A dense layer's product, on the library that is fastest for each of its three multiplications."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,21 +35,22 @@ def _products(x: Tensor, matrix: Tensor, bias: Tensor | None) -> tuple[Product, 
     rows, inner = x.shape
     columns = matrix.shape[1]
     transposed = not matrix.is_contiguous()
+    choose = partial(chooser.product_for, with_kernel=matmul_backend.kernel_takes(matrix))
     for_x: Product = blas_product
     for_matrix: Product = blas_product
-    forward = chooser.product_for(rows, inner, columns, (not x.is_contiguous(), transposed))
+    forward = choose(rows, inner, columns, (not x.is_contiguous(), transposed))
     if torch.is_grad_enabled() and x.requires_grad:
-        for_x = chooser.product_for(rows, columns, inner, (False, not transposed))
+        for_x = choose(rows, columns, inner, (False, not transposed))
     if torch.is_grad_enabled() and matrix.requires_grad:
         first, last = (columns, inner) if transposed else (inner, columns)
-        for_matrix = chooser.product_for(first, rows, last, (True, False))
+        for_matrix = choose(first, rows, last, (True, False))
     if forward is for_x is for_matrix is blas_product:
         return None
     return forward, for_x, for_matrix
 
 
 class _Linear(torch.autograd.Function):
-    """A dense layer whose three products may each use another library. oneDNN's has no derivative of its own."""
+    """A dense layer whose three products may each use another library. Only torch's own has a derivative."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None, forward: Product, *back: Product) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onnxfit.runtime.kernels.gelu import exact_gelu
 from onnxfit.runtime.ops.common import along, normalise_axis
 from onnxfit.runtime.ops.elementwise import register_unary
 from onnxfit.runtime.registry import operator
@@ -100,7 +101,7 @@ def mish(x: Tensor) -> Tensor:
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise Unsupported(f"the approximation {approximate!r}")
-    return F.gelu(x, approximate=approximate)
+    return exact_gelu(x) if approximate == "none" else F.gelu(x, approximate="tanh")
 
 
 @operator("GeGLU", since=29)

@@ -1,5 +1,7 @@
 // The loops of ops/recurrent/loops.py, which describes the arguments. All arrays are contiguous.
 
+#include <initializer_list>
+
 #include "vectors.h"
 
 namespace {
@@ -26,7 +28,7 @@ struct Share {
 
 template <class Loop>
 bool share_out(Size threads, Size rows, Size size, Loop loop) {
-  threads = std::min(threads, rows);
+  threads = least(threads, rows);
 #pragma omp parallel for num_threads(threads)
   for (Size part = 0; part < threads; ++part)
     loop(Share{rows * part / threads, rows * (part + 1) / threads, rows, size});

@@ -2,12 +2,14 @@
 
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
-#include <cstdlib>
-#include <memory>
+// Only C's headers: most of those of C++ take the compiler longer than the kernels do.
+#include <stddef.h>
+#include <stdint.h>
 
 using Size = intptr_t;
+
+inline Size least(Size a, Size b) { return a < b ? a : b; }
+inline Size pieces(Size count, Size piece) { return (count + piece - 1) / piece; }
 
 constexpr int kWidth = PANEL;  // columns of a panel, which is two vectors wide
 constexpr int kLanes = kWidth / 2;
@@ -19,17 +21,66 @@ using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 inline void put(float* place, Vector value) { *reinterpret_cast<Vector*>(place) = value; }
 inline Vector at(const float* place) { return *reinterpret_cast<const Vector*>(place); }
 
-// exp(x) - 1, which keeps its precision near 0. NaN stays NaN.
-inline Vector exp_less_one(Vector x) {
-  x = x < -87.f ? Vector{} - 87.f : x;
-  x = x > 87.f ? Vector{} + 87.f : x;
+template <int Start, int... Lane>
+inline Vector interleaved(Vector a, Vector b) {
+  if constexpr (sizeof...(Lane) < kLanes) {
+    constexpr int kNext = Start + sizeof...(Lane) / 2;
+    return interleaved<Start, Lane..., kNext, kNext + kLanes>(a, b);
+  } else {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Lane...);
+#else
+    return __builtin_shuffle(a, b, Integers{Lane...});
+#endif
+  }
+}
+
+// Transposes a square of `kLanes` rows. Those from row `rows` on are not read, and count as zeros.
+inline void transpose_square(const float* from, Size from_row, Size rows, float* to, Size to_row) {
+  Vector square[kLanes], mixed[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) square[i] = i < rows ? at(from + i * from_row) : Vector{};
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = interleaved<0>(square[i], square[i + kLanes / 2]);
+      mixed[2 * i + 1] = interleaved<kLanes / 2>(square[i], square[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) put(to + i * to_row, square[i]);
+}
+
+// exp(x) as `power * (1 + rest)`, for x from -87 to 87. NaN stays NaN.
+struct Exponential {
+  Vector power, rest;
+};
+
+inline Exponential exponential(Vector x) {
   constexpr float kRounder = 12582912.f;  // adding it leaves the nearest whole number in the lowest bits
   const Vector shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;  // less n times log 2, in two parts
   const Vector tail = (r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120;
   const Vector series = ((tail * r + 1.f / 24) * r + 1.f / 6) * r + 1.f / 2;
   const Vector power = Vector((Integers(shifted) - Integers(Vector{} + kRounder) + 127) << 23);
-  return power * (series * r * r + r) + (power - 1.f);
+  return {power, series * r * r + r};
+}
+
+// exp(x) - 1, which keeps its precision near 0.
+inline Vector exp_less_one(Vector x) {
+  x = x < -87.f ? Vector{} - 87.f : x;
+  x = x > 87.f ? Vector{} + 87.f : x;
+  const Exponential e = exponential(x);
+  return e.power * e.rest + (e.power - 1.f);
+}
+
+// exp(x) for x up to 0. Far below 1 it gives 0, so that products of it are not denormal numbers, which are slow.
+inline Vector exp_of_negative(Vector x) {
+  const Exponential e = exponential(x < -40.f ? Vector{} : x);
+  return x < -40.f ? Vector{} : e.power * e.rest + e.power;
 }
 
 inline Vector sigmoid(Vector x) { return 1.f / (exp_less_one(-x) + 2.f); }
@@ -83,7 +134,15 @@ inline void times_panel(const Left& a, Size rows, const float* panel, const floa
   }
 }
 
-using Space = std::unique_ptr<float[], decltype(&std::free)>;
+// Aligned memory for some floats, until the end of the scope. It is false if memory has run out.
+class Space {
+ public:
+  explicit Space(Size count) : memory_(__builtin_malloc(4 * count + 64)) {}
+  Space(const Space&) = delete;
+  ~Space() { __builtin_free(memory_); }
+  explicit operator bool() const { return memory_; }
+  float* get() const { return reinterpret_cast<float*>((reinterpret_cast<Size>(memory_) + 63) & -64); }
 
-// Null if memory has run out. `count` is a multiple of `kWidth`.
-inline Space space_for(Size count) { return {static_cast<float*>(std::aligned_alloc(64, 4 * count)), std::free}; }
+ private:
+  void* memory_;
+};

@@ -136,13 +136,13 @@ bool convolve(int threads, Size images, Images x, Filters filters, const float* 
   const Tiles tiles(images, y);
   const Size data_stride = tiles.stride(x.channels), filter_stride = (x.channels + 1) * kWidth;
   const Size product_stride = tiles.stride(kWidth), own = kPoints * (filter_stride + product_stride);
-  const Space space = space_for(kPoints * data_stride + threads * own);
+  const Space space(kPoints * data_stride + threads * own);
   if (!space) return false;
 #pragma omp parallel num_threads(threads)
   for (Size first = 0; first < tiles.count; first += tiles.block) {
     float *data = space.get(), *panel = data + kPoints * data_stride + omp_get_thread_num() * own;
     float* products = panel + kPoints * filter_stride;
-    const Size taken = std::min(tiles.block, tiles.count - first);
+    const Size taken = least(tiles.block, tiles.count - first);
     tiles.spread<kSide, kInput>(x, first, taken, data);
 #pragma omp for
     for (Size k = 0; k < y.channels; k += kWidth) {
@@ -169,13 +169,13 @@ bool weight_gradient(int threads, Size images, Images x, Images grad, float* res
   const Tiles tiles(images, grad);
   const Size data_stride = tiles.stride(x.channels), grad_stride = tiles.stride(grad.channels);
   constexpr Size kSumStride = (kWidth + 1) * kWidth;
-  const Space space = space_for(kPoints * (data_stride + grad_stride + threads * kSumStride));
+  const Space space(kPoints * (data_stride + grad_stride + threads * kSumStride));
   if (!space) return false;
 #pragma omp parallel num_threads(threads)
   for (Size first = 0; first < tiles.count; first += tiles.block) {
     float *data = space.get(), *grads = data + kPoints * data_stride;
     float* sums = grads + kPoints * (grad_stride + omp_get_thread_num() * kSumStride);
-    const Size taken = std::min(tiles.block, tiles.count - first);
+    const Size taken = least(tiles.block, tiles.count - first);
     tiles.spread<kSide, kInput>(x, first, taken, data);
     tiles.spread<kTile, kOutput>(grad, first, taken, grads);
 #pragma omp for collapse(2)

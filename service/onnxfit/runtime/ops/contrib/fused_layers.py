@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.graph.ir import MICROSOFT
+from onnxfit.runtime.kernels.gelu import exact_gelu
 from onnxfit.runtime.ops.activations import ACTIVATIONS_BY_NAME, swish
 from onnxfit.runtime.ops.linear_algebra import gemm
 from onnxfit.runtime.ops.spatial.convolution import conv
@@ -102,7 +103,7 @@ def _transposed(x: Tensor, transposed: int, rows_come_first: int) -> Tensor:
 @operator("Gelu", domain=MICROSOFT)
 @operator("BiasGelu", domain=MICROSOFT)
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.gelu(x if bias is None else x + bias)
+    return exact_gelu(x if bias is None else x + bias)
 
 
 @operator("FastGelu", domain=MICROSOFT)

@@ -14,7 +14,7 @@ _NODE = np.dtype([("feature", "i4"), ("threshold", "f4"), ("next", "i4", 3), ("l
 
 def has_kernels(ensemble: Ensemble) -> bool:
     """Whether the kernels can run this ensemble. This builds them, if that has not been done."""
-    return ensemble.sizes.max() <= 256 and native.takes(torch.zeros(1))
+    return ensemble.sizes.max() <= 256 and native.takes("trees", torch.zeros(1))
 
 
 class TreeWalker:

@@ -24,7 +24,8 @@ _WORTH_BUILDING = 2**22  # multiplications. A smaller layer should not make a jo
 
 def is_native(sequence: Tensor, weight: Tensor) -> bool:
     """Whether the loops over these steps and rows, with this hidden weight, run in C++."""
-    return sequence.shape[:2].numel() * weight.numel() >= _WORTH_BUILDING and native.takes(sequence, weight.shape[1])
+    is_large = sequence.shape[:2].numel() * weight.numel() >= _WORTH_BUILDING
+    return is_large and native.takes("recurrent", sequence, weight.shape[1])
 
 
 class RnnLoop(torch.autograd.Function):

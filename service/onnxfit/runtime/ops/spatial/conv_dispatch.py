@@ -96,7 +96,7 @@ def _winograd_tile(x: Tensor, weight: Tensor, settings: ConvOptions) -> int | No
         tiles = len(x) * math.prod(-(-length // tile) for length in lengths)
         return (tile + 2) ** 2 * (tiles * (filters + per_channel * channels) + per_filter * filters)
 
-    if cost(NATIVE_TILE, 12, 12) < direct and native.takes(x, *weight.shape[:2]):
+    if cost(NATIVE_TILE, 12, 12) < direct and native.takes("winograd", x, *weight.shape[:2]):
         return NATIVE_TILE
     if not _WINOGRAD_PAYS or torch.get_num_threads() > _MOST_WINOGRAD_THREADS:
         return None

@@ -78,7 +78,7 @@ def _backward(
 
 
 def _is_native(x: Tensor, weight: Tensor, tile: int) -> bool:
-    return tile == NATIVE_TILE and native.takes(x, *weight.shape[:2])
+    return tile == NATIVE_TILE and native.takes("winograd", x, *weight.shape[:2])
 
 
 def _as_nhwc(images: Tensor) -> Tensor:
