@@ -91,12 +91,8 @@ def wire_up(
     padding = None
     # A view's rows have lengths of their own.
     if binding.rows.keys() == probed.rows.keys() and not any(term.views for term in terms):
-        padding = needless_padding(
-            outputs[0].probe.runner,
-            [term.reading.output for term in terms],
-            replace(probed, fixed_rows=binding.fixed_rows),
-            dataset,
-        )
+        as_trained = replace(probed, fixed_rows=binding.fixed_rows)
+        padding = needless_padding(model.program, outputs[0].probe.runner, terms, as_trained, dataset)
     weights = sample_weights(roles.sample_weight, dataset, terms)
     examples = Examples(dataset, np.arange(dataset.rows), binding, terms, weights, padding)
 

@@ -12,7 +12,9 @@ from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array, is_half
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.values import Known, Value, untraced, value_of
+from onnxfit.runtime.packing.passes import PackedPass
+from onnxfit.runtime.packing.tokens import Tokens
+from onnxfit.runtime.values import Known, Value, is_concrete, to_numpy, untraced, value_of
 from onnxfit.torch_internals.dispatch import in_dispatch_mode
 
 
@@ -39,7 +41,9 @@ class BatchedModule(nn.Module):
         constants = self.constants(size or rows)
 
         def run(group: Mapping[str, Any]) -> dict[str, Tensor]:
-            return self.module(as_values(arranged(group, self.binding)) | constants, weights)
+            return self.module(
+                as_values(arranged(group, self.binding)) | constants, weights, packed=self._packed(group)
+            )
 
         if size is None:
             return run(inputs)
@@ -65,6 +69,14 @@ class BatchedModule(nn.Module):
             with untraced():
                 self._constants[rows] = {name: _as_constant(array) for name, array in arrays.items()}
         return self._constants[rows]
+
+    def _packed(self, inputs: Mapping[str, Any]) -> PackedPass | None:
+        """A pass that leaves out this batch's padding, if the module allows that and it is worth it."""
+        mask, layers = self.binding.mask, self.module.token_layers
+        if not (layers and mask and is_concrete(inputs[mask.name])):
+            return None
+        tokens = Tokens.of(mask.is_real(to_numpy(inputs[mask.name])))
+        return PackedPass(tokens, layers) if tokens else None
 
     def _for_symbolic_rows(self, rows: int) -> dict[str, Value]:
         constants: dict[str, Any] = dict(self.constants(1))

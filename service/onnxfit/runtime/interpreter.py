@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,9 +63,8 @@ class Interpreter:
         self.graph = graph
         self.used = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
         self.calls = [_NodeCall(node, self.used, options) for node in graph.nodes]
-        self.device = options.device
         self.fusions: list[FusedGroup] = []
-        self._stages: list[_Stage] = []
+        self.stages: list[Stage] = []
         for call, names in zip(self.calls, self._values_to_release([[node] for node in graph.nodes]), strict=True):
             call.releases = names
 
@@ -79,8 +78,8 @@ class Interpreter:
         groups = {node: group for group in self.fusions for node in group.nodes}
         last_nodes = [node for node in calls if node not in groups or node is groups[node].nodes[-1]]
         members = [groups[node].nodes if node in groups else [node] for node in last_nodes]
-        self._stages = [
-            _Stage(groups.get(last), [calls[node] for node in nodes], releases)
+        self.stages = [
+            Stage(groups.get(last), [calls[node] for node in nodes], releases)
             for last, nodes, releases in zip(last_nodes, members, self._values_to_release(members), strict=True)
         ]
 
@@ -89,11 +88,9 @@ class Interpreter:
         values = frame.values
         values.update(zip(self.graph.inputs, inputs, strict=True))
         if self.fusions and not frame.watch:
-            for fused, calls, releases in self._stages:
-                if not (fused and self._try_fused(fused, frame)):
-                    for call in calls:
-                        _run_node(call, frame)
-                for name in releases:
+            for stage in self.stages:
+                stage.run(frame)
+                for name in stage.releases:
                     values.pop(name, None)
         else:
             for call in self.calls:
@@ -101,17 +98,6 @@ class Interpreter:
                 for name in call.releases:
                     values.pop(name, None)
         return [values[name] for name in self.graph.outputs]
-
-    def _try_fused(self, fused: FusedGroup, frame: CallFrame) -> bool:
-        """Run a group as one kernel. Returns False if its nodes have to run one by one instead."""
-        last = fused.nodes[-1]
-        try:
-            frame.values[last.outputs[0]] = fused.compute(frame.values, self.device, frame.training)
-        except torch.OutOfMemoryError:
-            raise
-        except (DoesNotFit, Unsupported, RuntimeError):  # if the model is at fault, its nodes will say which fails
-            return False
-        return True
 
     def _values_to_release(self, stages: list[list[Node]]) -> list[list[str]]:
         """List, for each stage, the results that no later stage reads."""
@@ -126,12 +112,41 @@ class Interpreter:
         return releases
 
 
-class _Stage(NamedTuple):
+@dataclass
+class Stage:
     """One node, or a fused group of them. A group runs at the position of its last node."""
 
     fused: FusedGroup | None
     calls: list["_NodeCall"]
     releases: list[str]
+
+    @property
+    def node(self) -> Node:
+        """The last node, whose results are the stage's."""
+        return self.calls[-1].node
+
+    @cached_property
+    def reads(self) -> list[str]:
+        """The values that it takes from outside."""
+        made = {name for call in self.calls for name in call.node.outputs}
+        return list(dict.fromkeys(name for call in self.calls for name in call.node.reads if name not in made))
+
+    def run(self, frame: CallFrame) -> None:
+        """Compute the results, and put them in the frame."""
+        if not (self.fused and self._try_fused(self.fused, frame)):
+            for call in self.calls:
+                _run_node(call, frame)
+
+    def _try_fused(self, fused: FusedGroup, frame: CallFrame) -> bool:
+        """Run a group as one kernel. Returns False if its nodes have to run one by one instead."""
+        last = self.calls[-1]
+        try:
+            frame.values[last.node.outputs[0]] = fused.compute(frame.values, last.options.device, frame.training)
+        except torch.OutOfMemoryError:
+            raise
+        except (DoesNotFit, Unsupported, RuntimeError):  # if the model is at fault, its nodes will say which fails
+            return False
+        return True
 
 
 def _run_node(call: "_NodeCall", frame: CallFrame) -> None:

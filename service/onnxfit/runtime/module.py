@@ -5,8 +5,9 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from onnxfit.graph.ir import Program
+from onnxfit.graph.ir import Node, Program
 from onnxfit.runtime.interpreter import CallFrame, Interpreter, NodeHook, RunOptions
+from onnxfit.runtime.packing.passes import PackedPass
 from onnxfit.runtime.registry import may_be_random
 from onnxfit.runtime.values import Known, Value, to_device, value_of, widened
 
@@ -32,6 +33,7 @@ class OnnxModule(nn.Module):
         self.interpreter = Interpreter(program.graph, options)
         self.used_values = self.interpreter.used
         self.draws_random_numbers = any(map(may_be_random, program.graph.walk()))
+        self.token_layers: frozenset[Node] = frozenset()  # the stages that may leave out a batch's padding
         self.constants: dict[str, Value] = {}
         self.weights: dict[str, Tensor] = {}  # parameters and buffers, by ONNX name
         for name, stored in program.stored.items():
@@ -59,13 +61,16 @@ class OnnxModule(nn.Module):
         inputs: Mapping[str, Value],
         weights: Mapping[str, Tensor] | None = None,
         watch: NodeHook | None = None,
+        packed: PackedPass | None = None,
     ) -> dict[str, Tensor]:
         """Compute the outputs, by name.
 
         `weights` replace the module's own for this pass. `watch` sees each node's results, and may replace them.
+        With `packed`, the outputs are right only where they do not depend on the padding.
         """
         frame = CallFrame({**self.constants, **self.weights, **(weights or {})}, self.training, watch)
-        outputs = self.interpreter.run(frame, *(self._in_compute_precision(inputs[name]) for name in self.input_names))
+        fed = [self._in_compute_precision(inputs[name]) for name in self.input_names]
+        outputs = packed.run(self.interpreter, frame, *fed) if packed else self.interpreter.run(frame, *fed)
         device = self.options.device
         return {name: to_device(value, device) for name, value in zip(self.output_names, outputs, strict=True)}
 

@@ -76,6 +76,13 @@ class LossTerm:
         return self.classifies and len(self.row_shape or ()) == class_axes
 
     @property
+    def position_axis(self) -> int | None:
+        """The axis within `row_shape` of a sequence that has a label for each position, any of which may be ignored."""
+        if self.class_axis is None or self.soft_labels or self.reading.layout or len(self.row_shape or ()) != 2:
+            return None
+        return 1 - self.class_axis
+
+    @property
     def is_one_number(self) -> bool:
         """Whether a graph has already reduced the loss over the batch, by a sum, a mean or anything else."""
         return self.row_shape is None or (self.graph is not None and not self.graph.is_per_row)

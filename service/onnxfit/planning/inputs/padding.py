@@ -3,21 +3,30 @@
 Rows of tokens are stored at one length, but short ones can be computed shorter.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.feeds import Binding, TokenMask
+from onnxfit.data.feeds import Binding, NextTokenFeed, TokenMask
 from onnxfit.data.lazy import Array
+from onnxfit.graph.ir import Program
 from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.runtime.batches import run_reference
+from onnxfit.runtime.packing.tokens import real_lengths
+from onnxfit.targets.labels import IGNORED
+from onnxfit.targets.terms import LossTerm
 from onnxfit.transformer_names import is_mask
 
 _MULTIPLE = 8  # few different lengths let the matrix library reuse its plans
-_ROWS_TRIED = 256
+_POSITIONS_AT_ONCE = 2**18
+_ROUNDING = 1e-4  # of an output's scale
+# What a call of the model costs beside its tokens: it reads each weight once, and does some work that no size changes.
+_TOKENS_FOR_THE_WEIGHTS, _MULTIPLICATIONS_FOR_A_CALL = 24, 2**27
 
 
 @dataclass(frozen=True)
@@ -26,49 +35,123 @@ class Padding:
 
     mask: TokenMask
     mask_place: int
-    inputs: tuple[int, ...]  # the places of all inputs that have an entry for each token
+    by_token: tuple[int, ...]  # the places of all inputs and labels that have an entry for each token
+    # What a further call costs, in tokens, if a batch is scored in groups. None if its rows affect each other.
+    cost_of_a_call: float | None = None
 
     def lengths(self, flat: list[Array]) -> Array:
         """For each row of a flat batch, a length that holds all its tokens."""
         return lengths_of(self.mask.is_real(flat[self.mask_place]))
 
     def cut(self, flat: Any, length: int) -> list[Any]:
-        """Cut the inputs of a flat batch to `length` tokens."""
-        return [values[:, :length] if at in self.inputs else values for at, values in enumerate(flat)]
+        """Cut a flat batch to `length` tokens."""
+        return [values[:, :length] if at in self.by_token else values for at, values in enumerate(flat)]
 
 
-def lengths_of(is_real: Array) -> Array:
+def lengths_of(is_real: Array, multiple: int = _MULTIPLE) -> Array:
     """For each row, a round length that holds all its real tokens."""
-    width = is_real.shape[1]
-    last = width - is_real[:, ::-1].argmax(axis=1)
-    return np.minimum(-(-last // _MULTIPLE) * _MULTIPLE, width)
+    return np.minimum(-(-real_lengths(is_real) // multiple) * multiple, is_real.shape[1])
 
 
 def needless_padding(
-    runner: ReferenceRunner, outputs: list[str], binding: Binding, dataset: ColumnDataset
+    program: Program, runner: ReferenceRunner, terms: Sequence[LossTerm], binding: Binding, dataset: ColumnDataset
 ) -> Padding | None:
     """Find out whether batches may be cut, by running the model on two short rows with and without their padding.
 
-    Returns how to cut them, or None if the outputs differ or nothing would be saved.
+    Returns how to cut them, or None if what the losses read differs, or nothing would be saved.
     """
     names, mask = list(binding.rows), binding.mask
     if mask is None or binding.fixed_rows or binding.rows[mask.name] != mask.feed:
         return None
     if sum(map(is_mask, names)) > 1:  # the other may belong to a second sequence, whose rows are longer
         return None
-    rows = np.arange(min(dataset.rows, _ROWS_TRIED))
-    shortest = rows[np.argsort(lengths_of(mask.real_tokens(dataset, rows)))[:2]]
-    flat = [feed.take(dataset, shortest) for feed in binding.rows.values()]
-    by_token = tuple(at for at, values in enumerate(flat) if values.shape[1:] == mask.feed.row_shape)
-    padding = Padding(mask, names.index(mask.name), by_token)
-    length = int(padding.lengths(flat).max())
-    if length == mask.feed.row_shape[0]:
+    rows = rows_with_padding(mask, dataset)
+    if rows is None:
         return None
+    flat = [feed.take(dataset, rows) for feed in binding.rows.values()]
+    inputs = [at for at, values in enumerate(flat) if values.shape[1:] == mask.feed.row_shape]
+    is_real = mask.real_tokens(dataset, rows)
+    (width,), length = mask.feed.row_shape, int(lengths_of(is_real).max())
+
+    def outputs(picked: slice, length: int) -> list[Array]:
+        fed = [values[picked, :length] if at in inputs else values[picked] for at, values in enumerate(flat)]
+        results = run_reference(runner, binding, dict(zip(names, fed, strict=True)), len(fed[0]))
+        real = is_real[picked, :length]
+        return [on_real_tokens(results[Reading(term.reading.output).name], term, real) for term in terms]
+
     try:
-        whole = run_reference(runner, binding, dict(zip(names, flat, strict=True)), len(shortest))
-        cut = run_reference(runner, binding, dict(zip(names, padding.cut(flat, length), strict=True)), len(shortest))
+        whole, cut = outputs(slice(2), width), outputs(slice(2), length)
+        if not all(map(agree, cut, whole)):
+            return None
+        apart = zip(outputs(slice(1), length), outputs(slice(1, 2), length), strict=True)
     except ReferenceRunFailed:
         return None
-    pairs = [(whole[Reading(name).name], cut[Reading(name).name]) for name in outputs]
-    same = all(a.shape == b.shape and np.abs(a - b).max() <= 1e-4 * np.abs(a).max() for a, b in pairs)
-    return padding if same else None
+    if has_labels_on_padding(terms, mask, dataset):
+        return None
+
+    with_targets = [term for term in terms if term.target]
+    labels = [len(names) + at for at, term in enumerate(with_targets) if token_axis(term, width) is not None]
+    cost_of_a_call = None
+    if all(
+        together.ndim and agree(np.concatenate(alone), together) for alone, together in zip(apart, cut, strict=True)
+    ):
+        weights = sum(math.prod(stored.shape) for stored in program.stored.values())
+        cost_of_a_call = _TOKENS_FOR_THE_WEIGHTS + _MULTIPLICATIONS_FOR_A_CALL / (1 + weights)
+    return Padding(mask, names.index(mask.name), (*inputs, *labels), cost_of_a_call)
+
+
+def rows_with_padding(mask: TokenMask, dataset: ColumnDataset, multiple: int = _MULTIPLE) -> Array | None:
+    """Pick a very short row and a typical one, whose lengths fall short of the width when rounded up to `multiple`.
+
+    It looks at rows from all over the dataset, which may be sorted. Returns None if none of them is so short.
+    """
+    (width,) = mask.feed.row_shape
+    rows = np.linspace(0, dataset.rows - 1, min(dataset.rows, 2 + _POSITIONS_AT_ONCE // width)).astype(np.int64)
+    is_real = mask.real_tokens(dataset, rows)
+    short = np.flatnonzero(lengths_of(is_real, multiple) < width)
+    if not len(short):
+        return None
+    by_length = short[np.argsort(real_lengths(is_real[short]), kind="stable")]
+    return np.asarray(rows[by_length[[0, len(short) // 2]]])
+
+
+def token_axis(term: LossTerm, width: int) -> int | None:
+    """The axis of a loss's output that holds the positions, if it has a label for each of `width` of them."""
+    axis = term.position_axis
+    if axis is None or term.row_shape is None or term.row_shape[axis] != width:
+        return None
+    return axis + 1
+
+
+def on_real_tokens(output: Array, term: LossTerm, is_real: Array) -> Array:
+    """Drop the padding from the output of a loss that has a label for each token. Any other output stays whole."""
+    axis = term.position_axis
+    if axis is None or output.ndim != 3 or (len(output), output.shape[axis + 1]) != is_real.shape:
+        return output
+    return np.asarray(np.moveaxis(output, axis + 1, 1)[is_real])
+
+
+def has_labels_on_padding(terms: Sequence[LossTerm], mask: TokenMask, dataset: ColumnDataset) -> bool:
+    """Whether any row has a label for a padded position that is not ignored."""
+    (width,) = mask.feed.row_shape
+    step = 1 + _POSITIONS_AT_ONCE // width
+    for term in terms:
+        if token_axis(term, width) is None:
+            continue
+        assert term.target
+        if isinstance(term.target, NextTokenFeed) and term.target.mask == mask:
+            continue
+        for start in range(0, dataset.rows, step):
+            rows = np.arange(start, min(start + step, dataset.rows))
+            labels, is_real = term.target.take(dataset, rows), mask.real_tokens(dataset, rows)
+            if labels.shape != is_real.shape or (labels[~is_real] != IGNORED).any():
+                return True
+    return False
+
+
+def agree(found: Array, expected: Array) -> bool:
+    """Whether two outputs differ only by rounding. Outputs of nothing but zeros show nothing, and do not agree."""
+    if found.shape != expected.shape:
+        return False
+    with np.errstate(invalid="ignore"):
+        return bool(np.abs(found - expected).max(initial=0) < _ROUNDING * np.abs(expected).max(initial=0))

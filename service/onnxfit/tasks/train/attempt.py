@@ -26,8 +26,10 @@ from onnxfit.training.checkpoint import CheckpointHeader
 from onnxfit.training.cuda.memory import batch_does_not_fit, out_of_memory_as, weights_do_not_fit
 from onnxfit.training.cuda.precision import require_precision
 from onnxfit.training.objective.module import build_module
+from onnxfit.training.objective.token_layers import token_layers
 from onnxfit.training.team import Team
 from onnxfit.training.torch_setup import (
+    build_kernels_ahead,
     choose_device,
     fastest_kernels,
     make_repeatable,
@@ -48,6 +50,7 @@ def train(task: Train, channel: Channel) -> Retrained | None:
         phases = PhaseReporter(channel, assignment.report_seconds)
         attempt = Attempt(assignment, channel, task.scratch, Team.of(assignment.spec.replicas), earlier, phases)
         with fastest_kernels(attempt.code_cache, attempt.scratch), counting_rows(phases.show_rows):
+            build_kernels_ahead(assignment.files[assignment.spec.model_id], device)
             return _retrain(attempt, device)
     return None
 
@@ -61,6 +64,7 @@ def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
 
     with out_of_memory_as(batch_does_not_fit(plan.spec.batch_size, plan.spec.accumulation, len(plan.train.rows))):
         _set_threads(plan, module, attempt)
+        module.token_layers = token_layers(plan, module)
 
         # Check that the module computes what the file does in onnxruntime, and score the file as it was uploaded.
         check = ResultCheck(plan, module, attempt) if attempt.team.leads else FollowerCheck()

@@ -24,6 +24,7 @@ from onnxfit.schemas.descriptions import Breakdown, Scores
 from onnxfit.spec import JobSpec
 from onnxfit.system import liveness
 from onnxfit.training.evaluation.joined_batches import steps_to_join
+from onnxfit.training.evaluation.length_groups import in_length_groups
 from onnxfit.training.evaluation.metrics import ClassificationMetrics, RegressionMetrics
 from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
@@ -112,7 +113,7 @@ def by_reference(runner: ReferenceRunner, examples: Examples) -> Network:
         outputs = run_reference(runner, examples.binding, inputs, rows)
         return {name: from_numpy(np.asarray(values)) for name, values in outputs.items()}
 
-    return run
+    return in_length_groups(run, examples)
 
 
 def evaluate_module(plan: Plan, module: OnnxModule, examples: Examples) -> Measurement:

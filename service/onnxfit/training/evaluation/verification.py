@@ -15,14 +15,15 @@ from onnxfit.graph.ir import Node
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.roles import QUANTISED
 from onnxfit.graph.stored import Array, is_half
+from onnxfit.planning.inputs.padding import on_real_tokens
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.sizes import one_call
-from onnxfit.runtime.batches import as_values
+from onnxfit.runtime.batches import as_values, run_reference
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy
-from onnxfit.training.evaluation.scoring import by_module, by_reference
+from onnxfit.training.evaluation.scoring import by_module
 
 _MOST_ROWS = 16
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 2e-2  # of the output's scale
@@ -52,9 +53,7 @@ def verify(plan: Plan, module: OnnxModule, model: OnnxFile, runner: ReferenceRun
         differences = _compare_nodes(plan, module, model, adopts_reference=is_random_in_inference)
         gap = max(differences[reading.name].gap for reading in plan.readings)
     else:
-        batch = plan.train.batch(next(plan.train.in_order(_row_count(plan))))
-        outputs = by_module(module, plan.train)(batch.inputs, batch.rows)
-        gap = _largest_gap(outputs, by_reference(runner, plan.train)(batch.inputs, batch.rows))
+        gap = _gap_on_a_batch(plan, module, runner)
     if gap <= tolerance:
         return
 
@@ -92,6 +91,21 @@ def verify_loss_graphs(plan: Plan) -> None:
             raise TrainingFailed(
                 "onnxfit and onnxruntime disagree on the graph of the custom loss.", "onnxruntime_mismatch"
             )
+
+
+def _gap_on_a_batch(plan: Plan, module: OnnxModule, runner: ReferenceRunner) -> float:
+    """Compare the two on the first rows, which the module computes as it does in a step."""
+    examples, mask = plan.train, plan.train.binding.mask
+    batch = examples.batch(examples.unpadded(next(examples.in_order(_row_count(plan)))))
+    ours = {name: to_numpy(each) for name, each in by_module(module, examples)(batch.inputs, batch.rows).items()}
+    theirs = run_reference(runner, examples.binding, batch.inputs, batch.rows)
+    if mask and module.token_layers:  # it has not computed the padding
+        is_real = mask.is_real(batch.inputs[mask.name])
+        ours, theirs = (
+            {term.name: on_real_tokens(outputs[term.reading.name], term, is_real) for term in examples.terms}
+            for outputs in (ours, theirs)
+        )
+    return _largest_gap(ours, {name: np.asarray(values) for name, values in theirs.items()})
 
 
 def _tolerance(plan: Plan) -> float:

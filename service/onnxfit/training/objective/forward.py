@@ -8,6 +8,8 @@ from torch import Tensor
 
 from onnxfit.losses.base import LossFunction
 from onnxfit.planning.examples import Batch
+from onnxfit.runtime.values import widened
+from onnxfit.targets.terms import LossTerm
 
 # From a batch's inputs and its number of rows to the model's outputs: the torch module, or the file in onnxruntime.
 Network = Callable[[Mapping[str, Any], int], Mapping[str, Tensor]]
@@ -22,5 +24,16 @@ def forward(network: Network, losses: Sequence[LossFunction], batch: Batch[Any])
         if views:
             by_view = [loss.as_rows(network(view, batch.rows)[name], batch.rows) for view in views]
             target = torch.stack(by_view, dim=1)
-        compared.append((loss.as_rows(outputs[name], batch.rows), target))
+        if _is_cut(loss.term, target):
+            compared.append((widened(outputs[name]), target))
+        else:
+            compared.append((loss.as_rows(outputs[name], batch.rows), target))
     return compared
+
+
+def _is_cut(term: LossTerm, target: Tensor | None) -> bool:
+    """Whether a loss has a label for each token, in a batch that was cut. Its output needs no reshaping."""
+    axis = term.position_axis
+    if axis is None or term.row_shape is None or target is None or target.ndim != 2:
+        return False
+    return target.shape[1] < term.row_shape[axis]

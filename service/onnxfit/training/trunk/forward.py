@@ -47,6 +47,8 @@ class TrunkRunner:
             lengths = _lengths(plan.train, padding)
             full = padding.mask.feed.row_shape[0]
             self.share_of_tokens = float(np.maximum.reduceat(lengths, np.arange(0, len(rows), size)).mean() / full)
+            if module.token_layers:  # then a batch costs no more than its rows' own tokens
+                self.share_of_tokens = float(lengths.mean() / full)
             self.skips_padding = lengths.min() < full and self._ignores_padding(rows[np.argsort(lengths)[:1]])
 
     def check_rows_independent(self) -> None:

@@ -1,0 +1,192 @@
+"""A job computes no padding where that changes no loss, and all of it elsewhere. Plain torch computes it all."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from onnx import TensorProto
+
+from onnxfit.graph.reference_runner import ReferenceRunner
+from onnxfit.planning.inputs import padding
+from onnxfit.planning.planner import make_plan
+from onnxfit.runtime.fusion import dense
+from onnxfit.runtime.kernels import native
+from onnxfit.training.evaluation.length_groups import length_groups
+from onnxfit.training.objective import token_layers
+from tests import models
+from tests.runtime.fusion.expanded_forms import nodes_of
+from tests.training import plain_torch
+
+ROWS, WIDTH, WORDS, SIZE, BATCH = 40, 40, 11, 128, 16
+RANDOM = np.random.default_rng(0)
+LENGTHS = np.where(np.arange(ROWS) % 8 == 3, RANDOM.integers(25, WIDTH + 1, ROWS), RANDOM.integers(2, 9, ROWS))
+IS_REAL = np.arange(WIDTH) < LENGTHS[:, None]
+TOKENS = {"input_ids": RANDOM.integers(1, WORDS, IS_REAL.shape) * IS_REAL, "attention_mask": IS_REAL.astype(np.int64)}
+CLASSES, TAGS = np.arange(ROWS) % WORDS, RANDOM.integers(0, WORDS, IS_REAL.shape)
+SPEC = {"optimizer": {"kind": "sgd", "learning_rate": 0.1}, "epochs": 2, "batch_size": BATCH, "shuffle": False}
+
+# One layer of two heads. As in GPT-2, one Gemm on all positions of all rows makes the queries, keys and values.
+LAYER = """
+    x = Gather(table, input_ids); kept = Cast<to=1>(attention_mask); hidden = Sub(one, kept)
+    low = Mul(hidden, lowest); bias = Unsqueeze(low, middle); rows = Shape<end=2>(x)
+    flat = Reshape(x, to_flat); all = Gemm(flat, W_in, b_in); to_rows = Concat<axis=0>(rows, rest)
+    by_row = Reshape(all, to_rows); q, k, v = Split<axis=2>(by_row)
+    q4 = Reshape(q, to_heads); k4 = Reshape(k, to_heads); v4 = Reshape(v, to_heads)
+    qt = Transpose<perm=[0,2,1,3]>(q4); kt = Transpose<perm=[0,2,3,1]>(k4); vt = Transpose<perm=[0,2,1,3]>(v4)
+    raw = MatMul(qt, kt); scaled = Div(raw, eight); scores = Add(scaled, bias); shares = Softmax(scores)
+    mixed = MatMul(shares, vt); back = Transpose<perm=[0,2,1,3]>(mixed); joined = Reshape(back, to_features)
+    out = MatMul(joined, W_out); sum = Add(out, x); normal = LayerNormalization(sum, gain); y = Tanh(normal)
+"""
+MASKED_MEAN = """
+    weights = Unsqueeze(kept, last); shown = Mul(y, weights); total = ReduceSum<keepdims=0>(shown, first)
+    count = ReduceSum<keepdims=0>(weights, first); pooled = Div(total, count); logits = MatMul(pooled, head)
+"""
+ENDINGS = {
+    "masked mean": (MASKED_MEAN, lambda y, kept: (y * kept).sum(1) / kept.sum(1)),
+    "plain mean": (
+        "pooled = ReduceMean<axes=[1], keepdims=0>(y); logits = MatMul(pooled, head)",
+        lambda y, _: y.mean(1),
+    ),
+    "tags": ("logits = MatMul(y, head)", lambda y, _: y),
+}
+
+
+def transformer(ending, width="T", head_scale=0.1):
+    shapes = {"W_in": (SIZE, 3 * SIZE), "b_in": (3 * SIZE,), "W_out": (SIZE, SIZE)}
+    stored = {name: models.random(seed, *shape, scale=0.1) for seed, (name, shape) in enumerate(shapes.items())}
+    stored |= {"table": models.random(4, WORDS, SIZE), "gain": 1 + models.random(5, SIZE, scale=0.1)}
+    stored["head"] = models.random(6, SIZE, WORDS, scale=head_scale)
+    stored |= {name: np.float32(number) for name, number in {"one": 1, "eight": 8, "lowest": -1e30}.items()}
+    sizes = {"middle": [1, 2], "last": [2], "first": [1], "rest": [-1], "to_flat": [-1, SIZE]}
+    sizes |= {"to_heads": [0, 0, 2, -1], "to_features": [0, 0, -1]}
+    nodes = nodes_of(LAYER + ENDINGS[ending][0])
+    stored |= {name: np.array(each) for name, each in sizes.items() if any(name in node.input for node in nodes)}
+    inputs = [models.value(name, ["N", width], TensorProto.INT64) for name in TOKENS]
+    return models.model_of(nodes, inputs, {"logits": ["N", width, WORDS] if ending == "tags" else ["N", WORDS]}, stored)
+
+
+def logits(ending, w, batch):
+    x, kept = w["table"][batch["input_ids"]], batch["attention_mask"][..., None].double()
+    query, key, value = (x @ w["W_in"] + w["b_in"]).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+    shares = (query @ key.mT / 8 - 1e30 * (1 - kept.mT[:, None])).softmax(-1)
+    y = F.layer_norm((shares @ value).transpose(1, 2).flatten(2) @ w["W_out"] + x, [SIZE], w["gain"]).tanh()
+    return ENDINGS[ending][1](y, kept) @ w["head"]
+
+
+def assert_as_plain_torch(job, model, data, ending):
+    def loss(w, batch):
+        return F.cross_entropy(logits(ending, w, batch).flatten(end_dim=-2), batch["target"].flatten())
+
+    weights, _ = plain_torch.train(
+        model, data, loss, lambda w: torch.optim.SGD(w.values(), 0.1), epochs=2, batch_size=BATCH
+    )
+    plain_torch.assert_same(job, weights)
+    as_tensors = [{name: torch.tensor(each) for name, each in part.items()} for part in (weights, data)]
+    assert job.result.after.loss == pytest.approx(float(loss(*as_tensors)), rel=1e-4)
+
+
+@pytest.fixture
+def trained_tokens(monkeypatch):
+    """How many tokens the dense layer after attention computed in each step."""
+    counts, linear = [], dense.linear
+
+    def counting(x, matrix, *bias):
+        if matrix.shape == (SIZE, SIZE) and torch.is_grad_enabled() and x.shape[:2] != (2, WIDTH):
+            counts.append(x.numel() // SIZE)
+        return linear(x, matrix, *bias)
+
+    monkeypatch.setattr(dense, "linear", counting)
+    monkeypatch.setattr(token_layers, "FEWEST_WEIGHTS", 0)
+    return counts
+
+
+def assert_only_real_tokens(counts):
+    real = np.tile(np.add.reduceat(LENGTHS, np.arange(0, ROWS, BATCH)), 2)
+    assert ((real <= counts) & (counts < real + 12)).all()
+
+
+@pytest.mark.parametrize("width", ["T", WIDTH])
+@pytest.mark.parametrize(("ending", "target"), [("masked mean", CLASSES), ("tags", np.where(IS_REAL, TAGS, -100))])
+def test_only_real_tokens_are_computed(bench, trained_tokens, ending, target, width):
+    model, data = transformer(ending, width), TOKENS | {"target": target}
+
+    job = bench.train(model, data, **SPEC)
+
+    assert_as_plain_torch(job, model, data, ending)
+    assert_only_real_tokens(trained_tokens)
+
+
+def test_the_next_token_is_learned_from_real_tokens_with_no_kernels(bench, trained_tokens, monkeypatch):
+    monkeypatch.setattr(native, "PANEL", 0)
+    model = transformer("tags")
+    following = np.where(np.roll(IS_REAL, -1, 1) & IS_REAL, np.roll(TOKENS["input_ids"], -1, 1), -100)
+    following[:, -1] = -100
+
+    job = bench.train(model, TOKENS, losses=[{"kind": "next_token"}], **SPEC)
+
+    assert_as_plain_torch(job, model, TOKENS | {"target": following}, "tags")
+    assert_only_real_tokens(trained_tokens)
+
+
+def test_lora_trains_the_same_on_real_tokens(bench, trained_tokens, monkeypatch):
+    model, data = transformer("masked mean"), TOKENS | {"target": CLASSES}
+    spec = SPEC | {"lora": {"rank": 2, "match": ["W_out"]}}
+    packed = bench.train(model, data, **spec)
+    assert_only_real_tokens(trained_tokens)
+    monkeypatch.setattr(token_layers, "FEWEST_WEIGHTS", np.inf)
+
+    plain_torch.assert_same(packed, models.initializers(bench.train(model, data, **spec).model))
+
+
+@pytest.mark.parametrize(
+    ("ending", "target", "head_scale"),
+    [
+        ("plain mean", CLASSES, 0.1),
+        ("plain mean", CLASSES, 0),  # at the start, no output shows that the padding counts
+        ("tags", np.where(IS_REAL | (np.arange(ROWS) == 37)[:, None], TAGS, -100), 0.1),
+    ],
+    ids=["pooled", "pooled behind zeros", "labelled in one row"],
+)
+def test_padding_that_counts_is_computed(bench, trained_tokens, ending, target, head_scale):
+    model, data = transformer(ending, head_scale=head_scale), TOKENS | {"target": target}
+
+    job = bench.train(model, data, **SPEC)
+
+    assert_as_plain_torch(job, model, data, ending)
+    assert sum(trained_tokens) == 2 * ROWS * WIDTH
+
+
+def test_an_interrupted_job_gives_the_same_bytes(bench, trained_tokens):
+    model, data = transformer("masked mean"), TOKENS | {"target": CLASSES}
+    whole, job = bench.train(model, data, **SPEC), bench.train(model, data, stop_at=2, **SPEC)
+    job.stop_at = None
+
+    np.testing.assert_equal(models.initializers(bench.attempt(job).model), models.initializers(whole.model))
+
+
+def test_short_rows_are_found_at_the_end_of_sorted_data(bench):
+    is_real = np.arange(WIDTH) < np.where(np.arange(400) < 390, WIDTH, 3)[:, None]
+    data = {"input_ids": is_real * 1, "attention_mask": is_real * 1, "target": np.arange(400) % WORDS}
+    spec = bench.check(transformer("masked mean"), data, **SPEC).spec
+
+    assert make_plan(spec, bench.files, bench.scratch()).train.padding
+
+
+@pytest.mark.parametrize(("ending", "target"), [("masked mean", CLASSES), ("tags", np.where(IS_REAL, TAGS, -100))])
+def test_onnxruntime_scores_rows_in_groups_of_like_length(bench, monkeypatch, ending, target):
+    shapes, run = [], ReferenceRunner.run
+    monkeypatch.setattr(
+        ReferenceRunner, "run", lambda self, fed: shapes.append(fed["input_ids"].shape) or run(self, fed)
+    )
+    monkeypatch.setattr(padding, "_MULTIPLICATIONS_FOR_A_CALL", 0)
+    model, data = transformer(ending), TOKENS | {"target": target}
+
+    job = bench.train(model, data, **SPEC)
+
+    assert_as_plain_torch(job, model, data, ending)
+    assert (14, 8) in shapes  # the short rows of a batch
+
+
+@pytest.mark.parametrize(("cost", "groups"), [(1, [[1, 3], [2], [0]]), (20, [[1, 3, 2], [0]]), (999, [[1, 3, 2, 0]])])
+def test_a_further_group_must_save_more_than_it_costs(cost, groups):
+    assert [each.tolist() for each in length_groups(np.array([64, 8, 16, 8]), cost)] == groups
