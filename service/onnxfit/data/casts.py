@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.lazy import Array, Column, LazyColumn, RowSubset, TextColumn, blocks, row_number
+from onnxfit.data.lazy import Array, Column, LazyColumn, RowSubset, TextColumn, blocks, is_finite, row_number
 from onnxfit.errors import InvalidSpec
 
 # As JSON and pandas write a list of strings or of objects into a cell. `[0, 10]` may well be a class.
@@ -67,6 +67,8 @@ def check_cast(column: str, values: Column, dtype: np.dtype[Any], taker: str, al
         held, wanted = ("text", dtype.name) if is_text else (values.dtype.name, "text")
         raise InvalidSpec(f"Column {column!r} holds {held}, but {taker} takes {wanted}.", "type_mismatch")
     if dtype.kind == "O":
+        return
+    if values.dtype.kind == "f" and np.can_cast(values.dtype, dtype) and is_finite(values):
         return
     if values.dtype.kind == "f" and not allow_missing:
         refuse_first(column, values, np.isnan, "is a missing value", "missing_values")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 _BLOCK_BYTES = 2**24
+_CACHED_BYTES = 2**19  # what is computed from a block of this size stays in the processor's cache
 
 
 class LazyColumn(ABC):
@@ -203,9 +204,9 @@ def row_bytes(column: Column) -> int:
     return max(1, column[:1].nbytes)
 
 
-def blocks(column: Column) -> Iterator[tuple[int, Array]]:
+def blocks(column: Column, most_bytes: int = _BLOCK_BYTES) -> Iterator[tuple[int, Array]]:
     """Read a column in blocks of bounded size, each with the index of its first row."""
-    step = max(1, _BLOCK_BYTES // row_bytes(column))
+    step = max(1, most_bytes // row_bytes(column))
     for start in range(0, len(column), step):
         yield start, column[start : start + step]
 
@@ -217,8 +218,13 @@ def missing_rows(column: Column) -> Array:
     return rows_with_nan(column)
 
 
+def is_finite(column: Column) -> bool:
+    """Whether a column of floats has neither a NaN nor an infinity. It is the quickest pass over one."""
+    return all(np.isfinite(block).all() for _, block in blocks(column, _CACHED_BYTES))
+
+
 def rows_with_nan(column: Column) -> Array:
-    if column.dtype.kind != "f":
+    if column.dtype.kind != "f" or is_finite(column):
         return np.zeros(len(column), bool)
     return np.concatenate([np.isnan(block).reshape(len(block), -1).any(axis=1) for _, block in blocks(column)])
 

@@ -11,10 +11,12 @@ import numpy as np
 
 from onnxfit.archives import ZIP_DAMAGE, open_zip
 from onnxfit.data.arrays.npy import BAD_HEADER, read_header
-from onnxfit.data.arrays.writing import CHUNK_BYTES, converted, stored_dtype, write_arrays
-from onnxfit.data.columns import ColumnSource, check_column_count
+from onnxfit.data.arrays.writing import converted, stored_dtype, write_arrays
+from onnxfit.data.columns import Bytes, ColumnSource, check_column_count
 from onnxfit.data.lazy import blocks
 from onnxfit.errors import InvalidDataset, first_line
+
+_PIECE_BYTES = 2**19  # a piece stays in the processor's cache from its reading, through its checksum, to its writing
 
 
 def convert_npz(source: Path, target: Path, most_bytes: int) -> None:
@@ -39,7 +41,7 @@ def _column(archive: zipfile.ZipFile, member: zipfile.ZipInfo, scratch: Path) ->
     if member.file_size - start != math.prod(shape) * dtype.itemsize:
         raise InvalidDataset(f"The array {name!r} does not hold as many values as its shape {list(shape)} says.")
 
-    def content() -> Iterator[bytes]:
+    def content() -> Iterator[Bytes]:
         with archive.open(member) as file:
             file.read(start)
             size = member.file_size - start
@@ -52,7 +54,7 @@ def _column(archive: zipfile.ZipFile, member: zipfile.ZipInfo, scratch: Path) ->
 
 
 def _pieces(file: IO[bytes], dtype: np.dtype[Any], size: int) -> Iterator[Any]:
-    step = CHUNK_BYTES // dtype.itemsize * dtype.itemsize
+    step = max(1, _PIECE_BYTES // dtype.itemsize) * dtype.itemsize
     for start in range(0, size, step):
         if len(chunk := file.read(step)) != min(step, size - start):
             raise EOFError("an array is shorter than its header says")

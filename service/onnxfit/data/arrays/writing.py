@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from onnxfit.archives import check_unpacked_size
-from onnxfit.data.columns import MOST_AXES, ColumnSource, check_column_count, check_column_name, write_dataset
+from onnxfit.data.columns import MOST_AXES, Bytes, ColumnSource, check_column_count, check_column_name, write_dataset
 from onnxfit.data.lazy import Array, blocks
 from onnxfit.errors import InvalidDataset
 
-CHUNK_BYTES = 2**24  # of a stream, and so the most that one value may take
+_MOST_VALUE_BYTES = 2**24
 
 
 def write_mapped(target: Path, arrays: dict[str, Array], most_bytes: int) -> None:
@@ -52,21 +52,21 @@ def stored_dtype(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.
         raise InvalidDataset(f"The array {name!r} has {len(shape)} axes, and the most is {MOST_AXES}.")
     if min(shape) < 0 or 0 in shape[1:]:  # it takes no room, so it could claim any number of rows
         raise InvalidDataset(f"The array {name!r} has the shape {list(shape)}, so its rows hold no values.")
-    if dtype.itemsize > CHUNK_BYTES:
-        raise InvalidDataset(f"Each text in the array {name!r} takes more than {CHUNK_BYTES:,} bytes.")
+    if dtype.itemsize > _MOST_VALUE_BYTES:
+        raise InvalidDataset(f"Each text in the array {name!r} takes more than {_MOST_VALUE_BYTES:,} bytes.")
     if dtype.kind == "S":
         return np.dtype(f"U{dtype.itemsize}")
     return dtype.newbyteorder("=")
 
 
-def converted(name: str, pieces: Iterator[Any], stored: np.dtype[Any]) -> Iterator[bytes]:
+def converted(name: str, pieces: Iterator[Any], stored: np.dtype[Any]) -> Iterator[Bytes]:
     """Cast an array's pieces to the stored type, and yield their bytes."""
     for piece in pieces:
         if piece.dtype.kind == "S":
             piece = np.strings.decode(piece, "utf-8", "replace")
         elif piece.dtype.kind == "b":
             piece = piece.view(np.uint8)  # so that any byte becomes 0 or 1
-        content = piece.astype(stored, copy=False).tobytes()
+        content = np.ascontiguousarray(piece, stored).reshape(-1).view(np.uint8).data
         if stored.kind == "U" and np.frombuffer(content, np.uint32).max(initial=0) > sys.maxunicode:
             raise InvalidDataset(f"The array {name!r} holds text that is not valid Unicode.")
         yield content
