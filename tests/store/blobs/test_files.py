@@ -5,12 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+import sqlalchemy as sa
 
 from onnxfit.errors import Conflict, NotFound
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 from onnxfit.store.blobs.scratch import Scratch
+from onnxfit.store.blobs.storage import FileUse
 from onnxfit.store.catalog import datasets, inputs, models
+from onnxfit.store.db.tables import file_references
 from onnxfit.store.jobs import queue, records
 from tests.service import environment, eventually
 
@@ -199,3 +202,20 @@ with Scratch(pathlib.Path(sys.argv[1])).folder() as folder:
         assert folder.is_dir()
         assert not list(tmp_path.rglob("left"))
     live.close()
+
+
+def test_adding_a_file_takes_one_commit_before_its_owners(bench):
+    begun = []
+    sa.event.listen(bench.store.database.engine, "begin", lambda tx: begun.append(tx.get_execution_options()))
+
+    bench.model()
+
+    assert sum("writes" in options for options in begun) == 2
+    assert bench.do(lambda tx: tx.scalars(sa.select(file_references.c.expires_at)).all()) == [None]
+
+
+def test_large_file_that_has_just_been_added_is_not_read_again_to_fetch_it(bench, tmp_path):
+    file, blocks_read = bench.do(inputs.file_of, bench.model(bytes(2**24))), []
+
+    assert bench.store.files.fetch(file, tmp_path, FileUse(meanwhile=lambda: blocks_read.append(1)))
+    assert not blocks_read

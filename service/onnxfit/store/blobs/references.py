@@ -1,7 +1,7 @@
 """Counts the references to stored files. Equal content is stored once, and is removed with its last reference.
 
 A reference is either owned, by a model, a dataset or a job, or it is a hold: a temporary one that keeps a file while it
-is being added or backed up.
+is being added or backed up. The transaction that gives a new file its owner turns the hold into that owner's reference.
 
 A reference is made before its file is written, and a file is listed as dead before it is removed. So a crash leaves no
 file that a later `collect` misses. Content that is added again after its death gets a new location, so a removal that
@@ -13,6 +13,7 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,27 @@ _LATE_ARRIVAL_SECONDS = 15 * 60  # for so long, S3 honours a signed request
 # A released reference has no owner and has expired, so the next `collect` drops it.
 _RELEASED = {"owner": None, "name": None, "project": None, "expires_at": 0}
 _FILES = sa.select(references.c.sha256, references.c.size_bytes, references.c.location)
+
+# These are built once, since building a statement takes longer than running it.
+_OF_OWNER = references.c.owner == sa.bindparam("of_owner")
+_OF_NAME = references.c.name == sa.bindparam("of_name")
+_OF_CONTENT = references.c.sha256 == sa.bindparam("of_sha256")
+_IS_EXPIRED = references.c.expires_at < Now()
+_FIND = _FILES.where(_OF_OWNER, _OF_NAME)
+_OWNED = _FILES.add_columns(references.c.name).where(_OF_OWNER)
+_LOCATION = sa.select(references.c.location).where(_OF_CONTENT).limit(1)
+_HOLD = sa.insert(references).values(expires_at=Now() + sa.bindparam("seconds"))
+_CHANGE_ALL = sa.update(references).where(_OF_OWNER)
+_CHANGE_ONE = _CHANGE_ALL.where(_OF_NAME)
+_BYTES = sa.select(sa.func.sum(references.c.size_bytes)).where(references.c.project == sa.bindparam("project"))
+_HAS_GARBAGE = sa.select(sa.or_(sa.exists().where(_IS_EXPIRED), sa.exists().select_from(dead_files)))
+
+
+@dataclass(frozen=True)
+class HeldContent(Content):
+    """Content that is being added to the storage."""
+
+    holder: str  # the owner of its hold
 
 
 class Files:
@@ -115,7 +137,7 @@ class Files:
         content: Content | None = None,
         retrying: Callable[[Callable[[], Any]], Any] = lambda do: do(),
         keep_copy: bool = True,
-    ) -> Iterator[Content]:
+    ) -> Iterator[HeldContent]:
         """Move `file` into the storage. It stays only if a transaction within the block calls `attach`.
 
         Each step is run through `retrying`, which may run it again if it fails.
@@ -126,7 +148,7 @@ class Files:
         try:
             stored = retrying(partial(self._hold, holder, content))
             retrying(partial(self._put, file, stored, keep_copy))
-            yield content
+            yield HeldContent(content.sha256, content.size_bytes, holder)
         finally:
             if not (stored and self._drop_hold(holder, stored)):
                 self._unreleased.add(holder)
@@ -165,21 +187,17 @@ class Files:
             raise
 
     def _hold(self, holder: str, content: Content) -> StoredFile:
-        """Hold the content's location, which is new unless the content is stored already. It is safe to repeat."""
         with self._database.write() as tx:
-            lock(tx, content.sha256)
-            if held := find(tx, holder, self._process):
-                return held
-            known = tx.scalar(sa.select(references.c.location).where(references.c.sha256 == content.sha256).limit(1))
-            stored = StoredFile(content.sha256, content.size_bytes, known or f"{content.sha256}-{secrets.token_hex(4)}")
-            hold(tx, stored, holder, self._process, _HOLD_SECONDS)
-        return stored
+            return hold_content(tx, content, holder, self._process)
 
     def _drop_hold(self, holder: str, stored: StoredFile) -> bool:
-        """Drop a hold, and collect what that frees. Returns False if the database failed."""
+        """Drop a hold that no owner has taken over, and collect what is free. Returns False if the database failed."""
         try:
-            with self._database.write() as tx:
-                _drop(tx, stored.sha256, stored.location, references.c.owner == holder)
+            with self._database.read() as tx:
+                is_left = find(tx, holder, self._process)
+            if is_left:
+                with self._database.write() as tx:
+                    _drop(tx, stored.sha256, stored.location, references.c.owner == holder)
         except sa.exc.SQLAlchemyError:
             return False
         self.collect()
@@ -191,12 +209,13 @@ class Files:
                 draw_on_reserve(tx)
                 release(tx, holder)
             self._unreleased.discard(holder)
-        expired = references.c.expires_at < Now()
         with self._database.read() as tx:
-            unwanted = set(tx.execute(sa.select(references.c.sha256, references.c.location).where(expired)))
+            if not has_garbage(tx):
+                return
+            unwanted = set(tx.execute(sa.select(references.c.sha256, references.c.location).where(_IS_EXPIRED)))
         for sha256, location in unwanted:
             with self._database.write() as tx:
-                _drop(tx, sha256, location, expired)
+                _drop(tx, sha256, location, _IS_EXPIRED)
         self._remove_dead_files()
 
     def _remove_dead_files(self) -> None:
@@ -229,12 +248,32 @@ def damaged(id: str) -> Conflict:
 
 def hold(tx: sa.Connection, file: StoredFile, holder: str, process: str, seconds: float) -> None:
     """Keep a file until `holder` releases it, its process is found dead, or `seconds` have passed."""
-    tx.execute(sa.insert(references).values(**vars(file), owner=holder, name=process, expires_at=Now() + seconds))
+    tx.execute(_HOLD, vars(file) | {"owner": holder, "name": process, "seconds": seconds})
+
+
+def hold_content(tx: sa.Connection, content: Content, holder: str, process: str) -> StoredFile:
+    """Hold the content's location, which is new unless the content is stored already. It is safe to repeat."""
+    lock(tx, content.sha256)
+    if held := find(tx, holder, process):
+        return held
+    known = tx.scalar(_LOCATION, {"of_sha256": content.sha256})
+    stored = StoredFile(content.sha256, content.size_bytes, known or f"{content.sha256}-{secrets.token_hex(4)}")
+    hold(tx, stored, holder, process, _HOLD_SECONDS)
+    return stored
+
+
+def has_garbage(tx: sa.Connection) -> bool:
+    """Whether any reference has expired, or any dead file is still to be removed."""
+    return bool(tx.scalar(_HAS_GARBAGE))
 
 
 def attach(tx: sa.Connection, owner: str, name: str, content: Content) -> None:
     """Make `content`, which is being added, the owner's file of that name, in place of any earlier one."""
     release(tx, owner, name)
+    if isinstance(content, HeldContent):
+        taken_over = {"owner": owner, "name": name, "project": owning_project(tx), "expires_at": None}
+        if tx.execute(_CHANGE_ALL, {"of_owner": content.holder, **taken_over}).rowcount:
+            return
     refer(tx, owner, name, content.sha256)
 
 
@@ -255,15 +294,15 @@ def refer(tx: sa.Connection, owner: str, name: str, sha256: str, counts: bool = 
 def rename(tx: sa.Connection, owner: str, name: str, new_name: str) -> None:
     """Rename one of the owner's files. It gives up any file that had the new name."""
     release(tx, owner, new_name)
-    tx.execute(sa.update(references).filter_by(owner=owner, name=name).values(name=new_name))
+    tx.execute(_CHANGE_ONE, {"of_owner": owner, "of_name": name, "name": new_name})
 
 
 def release(tx: sa.Connection, owner: str, name: str | None = None) -> None:
     """Give up one of the owner's files, or all. The next `collect` frees them."""
-    owned = sa.update(references).filter_by(owner=owner).values(_RELEASED)
     if name:
-        owned = owned.filter_by(name=name)
-    tx.execute(owned)
+        tx.execute(_CHANGE_ONE, {"of_owner": owner, "of_name": name, **_RELEASED})
+    else:
+        tx.execute(_CHANGE_ALL, {"of_owner": owner, **_RELEASED})
 
 
 def release_holds_of(tx: sa.Connection, processes: Collection[str]) -> None:
@@ -274,13 +313,13 @@ def release_holds_of(tx: sa.Connection, processes: Collection[str]) -> None:
 
 def owned_by(tx: sa.Connection, owner: str) -> dict[str, StoredFile]:
     """All files of one model, dataset or job, by name."""
-    rows = tx.execute(_FILES.add_columns(references.c.name).where(references.c.owner == owner))
+    rows = tx.execute(_OWNED, {"of_owner": owner})
     return {name: StoredFile(*file) for *file, name in rows}
 
 
 def find(tx: sa.Connection, owner: str, name: str) -> StoredFile | None:
     """The owner's file of that name, if it has one."""
-    row = tx.execute(_FILES.filter_by(owner=owner, name=name)).first()
+    row = tx.execute(_FIND, {"of_owner": owner, "of_name": name}).first()
     return StoredFile(*row) if row else None
 
 
@@ -289,7 +328,7 @@ def bytes_of(tx: sa.Connection, project: str) -> int:
 
     Shared content counts for each owner, so the sum reveals nothing of other projects.
     """
-    return int(tx.scalar(sa.select(sa.func.sum(references.c.size_bytes)).filter_by(project=project)) or 0)
+    return int(tx.scalar(_BYTES, {"project": project}) or 0)
 
 
 def _at(sha256: str, location: str) -> sa.ColumnElement[bool]:

@@ -27,9 +27,13 @@ class Content:
     size_bytes: int
 
     @classmethod
-    def of(cls, file: Path) -> Self:
-        with file.open("rb") as stream:
-            return cls(hashlib.file_digest(stream, "sha256").hexdigest(), file.stat().st_size)
+    def of(cls, file: Path, meanwhile: Callable[[], None] = lambda: None) -> Self:
+        """Hash a file. `meanwhile` is called between blocks, and may raise."""
+        digest = hashlib.sha256()
+        for block in read_blocks(file):
+            digest.update(block)
+            meanwhile()
+        return cls(digest.hexdigest(), file.stat().st_size)
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,7 @@ class LocalStorage:
         if file.exists() or not target.exists():  # else an earlier call failed only after the move
             sync(file)
             file.replace(target)
+            self._checker.trust(target.stat(), stored)  # its hash has just been taken
         sync(target.parent)
 
     def blocks(self, file: StoredFile) -> Iterator[bytes]:

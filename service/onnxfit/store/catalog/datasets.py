@@ -11,6 +11,8 @@ from onnxfit.store.db.database import Now, owning_project
 from onnxfit.store.db.queries import page_of, row_of
 from onnxfit.store.db.tables import datasets
 
+_INSERT = sa.insert(datasets).values(created_at=Now())
+
 
 def add(
     tx: sa.Connection, id: str, name: str, description: DatasetDescription, *, uploaded: Content, converted: Content
@@ -19,17 +21,15 @@ def add(
 
     Users know it by the hash and size of what they uploaded, but only its converted columns are kept.
     """
-    tx.execute(
-        sa.insert(datasets).values(
-            id=id,
-            created_at=Now(),
-            project=owning_project(tx),
-            name=name,
-            sha256=uploaded.sha256,
-            size_bytes=uploaded.size_bytes,
-            description=description,
-        )
-    )
+    row = {
+        "id": id,
+        "project": owning_project(tx),
+        "name": name,
+        "sha256": uploaded.sha256,
+        "size_bytes": uploaded.size_bytes,
+        "description": description,
+    }
+    tx.execute(_INSERT, row)
     references.attach(tx, id, references.FILE, converted)
     return get(tx, id)
 

@@ -11,6 +11,8 @@ from onnxfit.store.db.database import Now, owning_project
 from onnxfit.store.db.queries import page_of, row_of
 from onnxfit.store.db.tables import models
 
+_INSERT = sa.insert(models).values(created_at=Now())
+
 
 def add(
     tx: sa.Connection,
@@ -23,20 +25,18 @@ def add(
     job_id: str | None = None,
 ) -> Model:
     """Record a model whose file is being added to the storage. A retrained one names its parent and its job."""
-    tx.execute(
-        sa.insert(models).values(
-            id=id,
-            created_at=Now(),
-            project=owning_project(tx),
-            name=name,
-            sha256=content.sha256,
-            size_bytes=content.size_bytes,
-            description=file.description.model_dump() | {"tokenizer_sha256": tokenizer_sha256},
-            zipped=file.zipped,
-            parent_id=parent_id,
-            job_id=job_id,
-        )
-    )
+    row = {
+        "id": id,
+        "project": owning_project(tx),
+        "name": name,
+        "sha256": content.sha256,
+        "size_bytes": content.size_bytes,
+        "description": file.description.model_dump() | {"tokenizer_sha256": tokenizer_sha256},
+        "zipped": file.zipped,
+        "parent_id": parent_id,
+        "job_id": job_id,
+    }
+    tx.execute(_INSERT, row)
     references.attach(tx, id, references.FILE, content)
     if tokenizer_sha256:
         references.refer(tx, id, references.TOKENIZER, tokenizer_sha256)

@@ -8,6 +8,10 @@ from onnxfit.store.blobs import references
 from onnxfit.store.db.database import lock, owning_project
 from onnxfit.store.db.tables import jobs
 
+_UNFINISHED_JOBS = sa.select(sa.func.count()).where(
+    jobs.c.project == sa.bindparam("project"), jobs.c.status.in_(UNFINISHED)
+)
+
 
 def take_turn(tx: sa.Connection) -> None:
     """Lock the project's quotas for this transaction, so that concurrent requests cannot pass a limit together."""
@@ -29,8 +33,7 @@ def require_storage(tx: sa.Connection, most_bytes: int, further_bytes: int) -> N
 def require_place_in_queue(tx: sa.Connection, most_jobs: int) -> None:
     """Raise `QueueFull` if the project has as many unfinished jobs as it may."""
     project = owning_project(tx)
-    unfinished = sa.select(sa.func.count()).where(jobs.c.project == project, jobs.c.status.in_(UNFINISHED))
-    if (tx.scalar(unfinished) or 0) >= most_jobs:
+    if (tx.scalar(_UNFINISHED_JOBS, {"project": project}) or 0) >= most_jobs:
         raise QueueFull(
             f"The project {project!r} may have {most_jobs:,} unfinished jobs (ONNXFIT_PROJECT_QUEUE). "
             "Wait for some to end, or cancel some."

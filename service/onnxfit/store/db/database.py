@@ -226,7 +226,8 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
             "old_sqlite",
         )
     Path(str(url.database)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    engine = sa.create_engine(url, connect_args={"timeout": _lock_timeout(url)}, **_POOL)
+    # The connection that was used last has the statements prepared and the pages cached.
+    engine = sa.create_engine(url, connect_args={"timeout": _lock_timeout(url)}, pool_use_lifo=True, **_POOL)
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:

@@ -25,6 +25,8 @@ TRAINING_LOSS = "train/loss"  # every job has it, per epoch and per step
 _FEWEST_POINTS = 512  # a chunk grows until it has these, or a slow job would make a row of every point
 _MOST_POINTS = 2**16
 _MOST_BYTES_IN_MEMORY = 2**22  # for each read
+_OF_CURVE: dict[str, sa.BindParameter[object]] = {name: sa.bindparam(name) for name in ("job_id", "per", "name")}
+_LAST_CHUNK = sa.select(chunks).filter_by(**_OF_CURVE).order_by(chunks.c.seq.desc()).limit(1)
 
 
 class _Spool:
@@ -74,7 +76,7 @@ def append(tx: sa.Connection, job_id: str, curve: CurvePoints) -> None:
     columns = [np.asarray(curve.epoch, np.int64), np.asarray(curve.step, np.int64), np.asarray(curve.value, np.float64)]
     key = {"job_id": job_id, "per": curve.per, "name": curve.name.encode(errors="replace")}
     if len(curve.step) < _FEWEST_POINTS:
-        last = tx.execute(sa.select(chunks).filter_by(**key).order_by(chunks.c.seq.desc()).limit(1)).first()
+        last = tx.execute(_LAST_CHUNK, key).first()
         if last and last.size < _FEWEST_POINTS:
             joined = [np.concatenate(pair) for pair in zip(_columns(unpack(last.points)), columns, strict=True)]
             _rewrite(tx, last.seq, joined)

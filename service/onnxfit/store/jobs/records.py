@@ -18,6 +18,7 @@ from onnxfit.store.db.tables import jobs
 from onnxfit.store.jobs import earlier_curves, logs, matching
 
 QUEUED_TOPIC = "queued"  # a job's end is announced under its id
+_INSERT = sa.insert(jobs).values(created_at=Now(), queued_at=Now())
 _END = sa.update(jobs).where(jobs.c.seq == sa.bindparam("ended_seq")).values(finished_at=Now())
 _END = _END.returning(jobs.c.finished_at)
 _IDS_AT_ONCE = 10_000  # both databases limit a statement's parameters
@@ -42,24 +43,21 @@ def submit(
     `prepared` has the hash of each file that was made from its data, by its key.
     """
     id = new_id("job")
-    tx.execute(
-        sa.insert(jobs).values(
-            id=id,
-            created_at=Now(),
-            queued_at=Now(),
-            project=owning_project(tx),
-            status="queued",
-            spec=checked.spec,
-            request=request,
-            wanted_device=matching.wanted_by(checked.spec),
-            progress=checked.progress,
-            rows_trained=0,
-            warnings=checked.warnings,
-            attempt=0,
-            crashes=0,
-            cancel_requested=False,
-        )
-    )
+    row = {
+        "id": id,
+        "project": owning_project(tx),
+        "status": "queued",
+        "spec": checked.spec,
+        "request": request,
+        "wanted_device": matching.wanted_by(checked.spec),
+        "progress": checked.progress,
+        "rows_trained": 0,
+        "warnings": checked.warnings,
+        "attempt": 0,
+        "crashes": 0,
+        "cancel_requested": False,
+    }
+    tx.execute(_INSERT, row)
     inputs.reserve(tx, id, checked.spec.references())
     for key, sha256 in (prepared or {}).items():
         references.refer(tx, id, key, sha256, counts=False)
