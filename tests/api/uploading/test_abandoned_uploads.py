@@ -1,9 +1,10 @@
 """An upload whose client hangs up while it is being read."""
 
 import http.client
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from uuid import uuid4
 
+import psutil
 import pytest
 
 from tests import models
@@ -12,14 +13,26 @@ from tests.service import as_bytes, eventually
 TABLE = b"x,y\n" + b"1,2\n" * 100_000  # more than the server takes in at once
 
 
+@contextmanager
+def suspended(process):
+    with suppress(psutil.NoSuchProcess):
+        process.suspend()
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
 def upload_and_hang_up(service, path, content, headers):
     """Returns once the service has dealt with it."""
     id, scratch = uuid4().hex, service.data_dir / "storage" / "scratch"
     service.upload_dataset(models.regression())  # so that the process which starts readers is there
     with ExitStack() as stack:
         for helper in service.process.children():
-            helper.suspend()
-            stack.callback(helper.resume)
+            stack.enter_context(suspended(helper))
+            for spare in helper.children():
+                stack.enter_context(suspended(spare))
         connection = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", service.port)))
         connection.request("POST", path, content, headers | {"X-Request-ID": id})
         eventually(lambda: any(file.stat().st_size == len(content) for file in scratch.rglob("*")))

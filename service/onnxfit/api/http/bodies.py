@@ -1,5 +1,6 @@
 """Streams a request's body to disk, hashing on the way. The framework's own parser would spool it a second time."""
 
+import asyncio
 import hashlib
 import json
 from collections.abc import AsyncIterator, Callable
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import anyio
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
@@ -117,8 +119,17 @@ def documented(fields: list[FormField], raw: dict[str, Any] | None = None) -> di
 async def _stream_body(
     request: Request, write: Callable[[bytes], object], max_bytes: int, setting: str = "ONNXFIT_MAX_UPLOAD_SIZE"
 ) -> None:
-    async for block in _blocks(request, max_bytes, setting):
-        await TRANSFERS.run(write, block)
+    """Pass the body to `write` in a thread, which works on each block while the next one arrives."""
+    writing = None
+    try:
+        async for block in _blocks(request, max_bytes, setting):
+            if writing:
+                await asyncio.shield(writing)
+            writing = asyncio.create_task(TRANSFERS.run(write, block))
+    finally:
+        if writing:
+            with anyio.CancelScope(shield=True):  # the caller goes on to close the file
+                await writing
 
 
 async def _blocks(request: Request, max_bytes: int, setting: str) -> AsyncIterator[bytes]:
@@ -126,16 +137,16 @@ async def _blocks(request: Request, max_bytes: int, setting: str) -> AsyncIterat
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     received = 0
-    block = bytearray()
+    chunks, block_ends_at = [], _WRITE_BYTES
     async for chunk in request.stream():
         received += len(chunk)
         if received > max_bytes:
             raise too_large
-        block += chunk
-        if len(block) >= _WRITE_BYTES:
-            yield bytes(block)
-            block.clear()
-    yield bytes(block)
+        chunks.append(chunk)
+        if received >= block_ends_at:
+            yield b"".join(chunks)
+            chunks, block_ends_at = [], received + _WRITE_BYTES
+    yield b"".join(chunks)
 
 
 class _PartWriter:

@@ -1,6 +1,7 @@
 """Checks a job against its model and data, and queues it. A refused one leaves nothing behind."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from starlette.concurrency import run_in_threadpool
 
 from onnxfit.api.context import Context, scratch_in
 from onnxfit.api.http.bodies import FormField, Upload
+from onnxfit.api.http.together import both
 from onnxfit.api.stored_tasks import files_named, run_on_fetched
 from onnxfit.api.uploading import intake
 from onnxfit.api.uploading.creation import Creation, Stored
@@ -47,7 +49,8 @@ async def submit(service: Context, folder: Path, upload: Upload, key: str | None
     request = await run_in_threadpool(_request_of, upload)
     spec = await run_in_threadpool(spec_from, JobSpec, request)
     uploaded = await _read_files(service, folder, upload, spec, options)
-    checked = await check(service, folder, spec, uploaded)
+    files = [path for resource in uploaded for path in resource.paths]
+    checked, _ = await both(partial(check, service, folder, spec, uploaded), partial(creation.get_ready, files))
 
     def insert(tx: sa.Connection, stored: Stored) -> Job:
         quotas.require_place_in_queue(tx, service.settings.project_queue)
@@ -56,7 +59,6 @@ async def submit(service: Context, folder: Path, upload: Upload, key: str | None
         prepared = {key: stored[path].sha256 for key, path in checked.prepared.items()}
         return records.submit(tx, checked, request, prepared)
 
-    files = [path for resource in uploaded for path in resource.paths]
     return await creation.commit(files, insert, list(checked.prepared.values()))
 
 
@@ -82,14 +84,21 @@ def _request_of(upload: Upload) -> dict[str, Any]:
 async def _read_files(
     service: Context, folder: Path, upload: Upload, spec: JobSpec, options: TableOptions
 ) -> list[NewModel | NewDataset]:
-    uploaded: list[NewModel | NewDataset] = []
-    if part := upload.optional(MODEL):
+    """Read the request's model and its dataset at the same time, as far as it has them."""
+
+    async def read_model() -> NewModel | None:
+        if not (part := upload.optional(MODEL)):
+            return None
         model = await intake.inspect_model(service, folder, spec.model_id, part.filename, part, upload)
         _refuse_untrainable(model.name, model.file.description)
-        uploaded.append(model)
-    if parts := upload.all(DATASET):
-        uploaded.append(await intake.read_dataset(service, folder, spec.dataset_id, parts, options))
-    return uploaded
+        return model
+
+    async def read_dataset() -> NewDataset | None:
+        if not (parts := upload.all(DATASET)):
+            return None
+        return await intake.read_dataset(service, folder, spec.dataset_id, parts, options)
+
+    return [resource for resource in await both(read_model, read_dataset) if resource]
 
 
 async def check(

@@ -7,10 +7,12 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
+import anyio
 import sqlalchemy as sa
 from fastapi import Depends, Request
 from pydantic import BaseModel
@@ -22,8 +24,9 @@ from onnxfit.api.http.bodies import Upload
 from onnxfit.api.http.deadlines import until_client_leaves
 from onnxfit.api.http.parameters import IdempotencyKey
 from onnxfit.api.http.thread_pools import TRANSFERS
+from onnxfit.api.http.together import both
 from onnxfit.spec.tables import TableOptions
-from onnxfit.store.blobs.storage import Content
+from onnxfit.store.blobs.storage import Content, sync
 from onnxfit.store.catalog import idempotency, quotas
 from onnxfit.store.catalog.idempotency import KeyedRequest
 
@@ -42,6 +45,7 @@ class Creation(Generic[Resource]):
     key: str | None
     name: str | None = None  # from the query, and so part of what a key stands for
     options: TableOptions | None = None  # likewise
+    _ready: Stored = field(default_factory=dict, init=False)  # the files that `get_ready` has been through
 
     async def earlier_answer(self) -> Resource | None:
         """Return the response that this `Idempotency-Key` already got, if any. `commit` checks again, for races."""
@@ -68,6 +72,26 @@ class Creation(Generic[Resource]):
         finally:
             leaving.cancel()
 
+    async def get_ready(self, files: Sequence[Path]) -> None:
+        """Hash these files and flush them to the disk, both at once. That is the slow part of storing a large one.
+
+        `commit` does it for any that are left. A route may call it earlier, beside its other work.
+        """
+        received = {part.path: part.content for part in self.upload.parts}
+        new = [file for file in files if file not in self._ready]
+
+        def hash_all() -> Stored:
+            return {file: received.get(file) or Content.of(file, anyio.from_thread.check_cancelled) for file in new}
+
+        def flush_all() -> None:
+            if not self.service.settings.bucket_url:
+                for file in new:
+                    sync(file)
+
+        if new:
+            contents, _ = await both(partial(TRANSFERS.run, hash_all), partial(TRANSFERS.run, flush_all))
+            self._ready.update(contents)
+
     async def commit(
         self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource], derived: Sequence[Path] = ()
     ) -> Resource:
@@ -75,17 +99,17 @@ class Creation(Generic[Resource]):
 
         `derived` files are stored too. The client did not send them, so they cannot take it past its quota.
         """
+        await self.get_ready([*files, *derived])
         return await TRANSFERS.run(self._commit, files, insert, derived)
 
     def _commit(
         self, files: list[Path], insert: Callable[[sa.Connection, Stored], Resource], derived: Sequence[Path]
     ) -> Resource:
         """Do the work of `commit`, in a thread."""
-        hashed = {part.path: part.content for part in self.upload.parts}
         with ExitStack() as stack:
             stored: Stored = {}
             for file in (*files, *derived):
-                stored[file] = stack.enter_context(self.service.files.adding(file, hashed.get(file)))
+                stored[file] = stack.enter_context(self.service.files.adding(file, self._ready[file]))
             tx = stack.enter_context(self.service.database.write())
             if answer := self._first_answer(tx):
                 return answer
