@@ -40,6 +40,16 @@ _AUTHENTICATED_ROUTERS = (
 )
 
 
+# The requests on a job's way.
+_FIRST_REQUESTS = (
+    ("POST", "/v1/models"),
+    ("POST", "/v1/datasets"),
+    ("POST", "/v1/jobs"),
+    ("GET", "/v1/jobs/id"),
+    ("GET", "/v1/jobs/id/model"),
+)
+
+
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         # `add_middleware` would put these inside the middleware that handles unexpected exceptions.
@@ -77,3 +87,10 @@ def create_app(store: Store, settings: Settings, stopping: threading.Event) -> F
         app.add_middleware(OnlyThisMachine)
     problems.install(app)
     return app
+
+
+def prepare_routes(app: FastAPI) -> None:
+    """Have the framework set up the routes that a job needs. It does that when a request first matches one."""
+    for method, path in _FIRST_REQUESTS:
+        for route in app.routes:
+            route.matches({"type": "http", "method": method, "path": path, "headers": []})

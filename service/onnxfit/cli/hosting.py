@@ -29,10 +29,15 @@ def serve(
         from onnxfit.serving.children import lasting_forkserver
         from onnxfit.serving.listening import open_listeners
         from onnxfit.serving.process import service_process, settings_with
+        from onnxfit.serving.rehearsals import rehearsing_jobs
 
         settings = settings_with(host=host, port=port, data_dir=data_dir, workers=workers, worker_per_gpu=per_gpu)
         listeners = open_listeners(settings)
-        with lasting_forkserver(with_api=True), service_process(settings) as process:
+        with (
+            lasting_forkserver(with_api=True) as server,
+            service_process(settings) as process,
+            rehearsing_jobs(process, server, with_api=True),
+        ):
             from onnxfit.serving.server import run_server
 
             run_server(process, listeners)
@@ -50,9 +55,14 @@ def worker(
     with running_service_code():
         from onnxfit.serving.children import lasting_forkserver
         from onnxfit.serving.process import service_process, settings_with
+        from onnxfit.serving.rehearsals import rehearsing_jobs
 
         settings = settings_with(data_dir=data_dir, device=device, worker_per_gpu=per_gpu)
-        with lasting_forkserver(with_api=False), service_process(settings) as process:
+        with (
+            lasting_forkserver(with_api=False) as server,
+            service_process(settings) as process,
+            rehearsing_jobs(process, server, with_api=False),
+        ):
             from onnxfit.worker import run_workers
 
             run_workers(process.store, settings, 1, process.stop)

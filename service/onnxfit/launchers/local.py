@@ -122,6 +122,7 @@ def _run_rank(arguments: _RankArguments) -> None:
     rank = int(os.environ["RANK"])
     assignment = arguments.assignment
     channel = inside.PipeChannel(arguments.pipes[rank])
+    channel.open()
     signal.signal(signal.SIGTERM, lambda *_: channel.request_stop())
     channel.post(os.getpid())
     set_up_process(rank, assignment.threads, arguments.model_limits)

@@ -17,11 +17,11 @@ from typing import Generic, Self
 import psutil
 
 from onnxfit.errors import CannotStart, TaskDied
-from onnxfit.processes.forkserver import fresh_process
 from onnxfit.processes.framing import Inbox
 from onnxfit.processes.inside import SHOW_STACKS, Alive, Raised, TaskOrder
 from onnxfit.processes.inside import Returned as Returned
 from onnxfit.processes.output import PrintedOutput
+from onnxfit.processes.rehearsed import process_for
 from onnxfit.processes.usage import descendants_of, processor_seconds, require_memory_within
 from onnxfit.schemas.job_protocol import Report
 from onnxfit.schemas.tasks import AnyTask, Returns, Task
@@ -80,7 +80,7 @@ class Child(Generic[Returns]):
         self._killed = False
         self._limit_error: TaskDied | None = None
         try:
-            self._process = fresh_process()
+            self._process = process_for(task)
         except CannotStart:
             log.exception("Could not start a process for %s", task.name)
             raise

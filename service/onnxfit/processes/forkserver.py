@@ -30,7 +30,7 @@ _START_SECONDS = 60  # from the fork, which comes after the forkserver's imports
 _IDLE_SECONDS = 0.25  # to wait before a refill: tasks come in bursts, and forking would compete with them
 
 
-class _Forkserver:
+class Forkserver:
     """The service's handle on the forkserver process. It starts that again if it has died."""
 
     def __init__(self, preloads: Sequence[str]) -> None:
@@ -107,22 +107,21 @@ class Process:
     `output` carries what it prints. It dies when its lifeline, a pipe that only this process holds open, closes.
     """
 
-    def __init__(self, forkserver: _Forkserver) -> None:
+    def __init__(self, forkserver: Forkserver) -> None:
         self._exit_code: int | None = None
+        self.is_closed = False
         try:
             with ExitStack() as ours:
                 self._fork(forkserver, ours)
                 self.handle = psutil.Process(self._status.recv())
-                if not self.pipe.poll(_START_SECONDS):
-                    self.handle.kill()
-                self.pipe.recv()  # `inside.Started`
+                self._wait_until_started()
                 self._connections = ours.pop_all()
         except (OSError, EOFError, psutil.Error) as error:
             forkserver.has_failed = True
             raise CannotStart("The service could not start a child process. Its log has the details.") from error
         forkserver.has_failed = False
 
-    def _fork(self, forkserver: _Forkserver, ours: ExitStack) -> None:
+    def _fork(self, forkserver: Forkserver, ours: ExitStack) -> None:
         """Make the child's pipes and have it forked. Our ends go into `ours`, and its ends are closed here."""
         with ExitStack() as theirs:
             self._status, their_status = Pipe(duplex=False)
@@ -133,6 +132,23 @@ class Process:
                 ours.enter_context(connection)
             passed = (their_status, their_pipe, their_lifeline, their_output)
             forkserver.fork([theirs.enter_context(connection) for connection in passed])
+
+    def _wait_until_started(self) -> None:
+        if not self.pipe.poll(_START_SECONDS):
+            self.handle.kill()
+        self.pipe.recv()  # `inside.Started`
+
+    def rehearse(self, rehearsal: object) -> None:
+        """Have the child run a `Rehearse` of the task that it will get, and wait until it has."""
+        try:
+            self.pipe.send(rehearsal)
+            self._wait_until_started()
+        except (OSError, EOFError, psutil.Error) as error:
+            raise CannotStart("The child process ended in its rehearsal.") from error
+
+    def has_died(self) -> bool:
+        """Whether a child that has no task yet is gone. Such a one sends nothing, so its pipe is readable only then."""
+        return self.pipe.poll()
 
     def exit_code(self) -> int | None:
         """Wait for the process to end, and return its exit code.
@@ -148,12 +164,13 @@ class Process:
         self._lifeline.close()  # this ends it, if nothing else has
         self.exit_code()
         self._connections.close()
+        self.is_closed = True
 
 
 class _SparePool:
     """Keeps children forked in advance, since forking with torch imported takes longer than many tasks."""
 
-    def __init__(self, forkserver: _Forkserver, count: int) -> None:
+    def __init__(self, forkserver: Forkserver, count: int) -> None:
         self.forkserver = forkserver
         self._count = count
         self._waiting: deque[Process] = deque()
@@ -165,7 +182,7 @@ class _SparePool:
         """Hand out a spare, or fork a child if none is left. The pool refills in the background."""
         try:
             while process := self._next():
-                if not process.pipe.poll():  # a spare sends nothing, so a readable pipe means that it has died
+                if not process.has_died():
                     return process
                 process.close()
             return Process(self.forkserver)
@@ -207,7 +224,7 @@ class _SparePool:
             return len(self._waiting) < self._count
 
 
-_spares = _SparePool(_Forkserver([]), 0)
+_spares = _SparePool(Forkserver([]), 0)
 
 
 def fresh_process() -> Process:
@@ -222,18 +239,18 @@ def require_processes() -> None:
 
 
 @contextmanager
-def forkserver(*preloads: str, spares: int = 0) -> Iterator[None]:
+def forkserver(*preloads: str, spares: int = 0) -> Iterator[Forkserver]:
     """Start importing `preloads` in the process that children are forked from. On leaving, end every child.
 
     From the first task on, `spares` children are kept ready.
     """
     global _spares
-    server = _Forkserver(preloads)
+    server = Forkserver(preloads)
     outer_pool = _spares
     server.start()
     _spares = _SparePool(server, spares)
     try:
-        yield
+        yield server
     finally:
         own_pool = _spares
         _spares = outer_pool

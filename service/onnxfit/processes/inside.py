@@ -21,7 +21,7 @@ from onnxfit import errors
 from onnxfit.errors import OnnxfitError, StorageFull, TaskDied, first_line
 from onnxfit.processes import framing
 from onnxfit.schemas.job_protocol import Report
-from onnxfit.schemas.tasks import AnyTask, ReportingTask, Returns
+from onnxfit.schemas.tasks import AnyTask, Rehearse, ReportingTask, Returns
 from onnxfit.system import cores, liveness
 from onnxfit.system.model_limits import ModelLimits, grant_limits
 
@@ -34,12 +34,15 @@ RANK_NAME = "replica"  # begins the process name of each replica
 
 @dataclass(frozen=True)
 class Started:
-    """The child's first message: it has its own process group, and takes SIGTERM as a request to stop."""
+    """The child's first message: it has its own process group, and takes SIGTERM as a request to stop.
+
+    It is sent again after a rehearsal.
+    """
 
 
 @dataclass(frozen=True)
 class TaskOrder:
-    """The parent's only message: the task to run, and the limits that the child enforces on itself."""
+    """The parent's last message: the task to run, and the limits that the child enforces on itself."""
 
     task: AnyTask[Any]
     threads: int | None
@@ -79,6 +82,9 @@ class PipeChannel:
         self._stop_requested = False
         self._outbox: queue.Queue[bytes] = queue.Queue(_MOST_MESSAGES_WAITING)
         self._has_sent_all = threading.Event()
+
+    def open(self) -> None:
+        """Begin to send what is posted, and signs of life."""
         threading.Thread(target=self._send_messages, name="outbox", daemon=True).start()
 
     def send(self, report: Report) -> None:
@@ -130,8 +136,13 @@ def main(pipe: Connection, lifeline: Connection, output: Connection) -> None:
     channel = PipeChannel(pipe)
     signal.signal(signal.SIGTERM, lambda *_: channel.request_stop())
     pipe.send(Started())
-    order: TaskOrder = pipe.recv()
+    order: Rehearse | TaskOrder
+    while isinstance(order := pipe.recv(), Rehearse):
+        cores.grant(1)  # so that no pool of threads starts, with a size that the task would be stuck with
+        order.run()
+        pipe.send(Started())
 
+    channel.open()
     _write_proc_file("comm", order.task.name)  # its name in `ps` and `top`
     _write_proc_file("oom_score_adj", "1000")  # short of memory, Linux kills this and not the service
     cores.grant(order.threads or cores.usable_threads())

@@ -224,3 +224,13 @@ class AskCluster(Task[ClusterSize]):
 
     module = "onnxfit.tasks.hardware"
     address: str
+
+
+@dataclass(frozen=True)
+class Rehearse(Task[None]):
+    """Run a task on made-up files, in the process that will later run it on a user's."""
+
+    module = "onnxfit.tasks.rehearsal"
+    task: type[Declaration[Any]]  # InspectModel, ReadDataset, CheckSpec or Train
+    scratch: Path
+    cache_dir: Path

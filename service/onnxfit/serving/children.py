@@ -5,7 +5,7 @@ A task imports for itself whatever the forkserver has not, so these choices only
 
 from contextlib import AbstractContextManager
 
-from onnxfit.processes import forkserver
+from onnxfit.processes.forkserver import Forkserver, forkserver
 
 _FOR_DATASETS = "onnxfit.tasks.datasets"
 _FOR_MOST_TASKS = "onnxfit.tasks.preload"
@@ -13,12 +13,12 @@ _FOR_TRACING = "onnxfit.torch_internals.preload"
 _SPARES_WITH_API = 4  # to read a model and a dataset, check a spec, and train
 
 
-def lasting_forkserver(*, with_api: bool) -> AbstractContextManager[None]:
+def lasting_forkserver(*, with_api: bool) -> AbstractContextManager[Forkserver]:
     """The forkserver of `serve` and `worker`. They start once for many jobs, so it imports all that any may need."""
     return forkserver(_FOR_MOST_TASKS, _FOR_TRACING, spares=_SPARES_WITH_API if with_api else 1)
 
 
-def private_forkserver(purpose: str) -> AbstractContextManager[None]:
+def private_forkserver(purpose: str) -> AbstractContextManager[Forkserver]:
     """The forkserver of a private service, whose caller waits for each import."""
     if purpose == "datasets":
         return forkserver(_FOR_DATASETS)

@@ -13,6 +13,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from onnxfit.api import create_app
 from onnxfit.api.access import HOW_TO_MAKE_A_KEY, needs_keys
+from onnxfit.api.app import prepare_routes
 from onnxfit.api.http.deadlines import RunningRequest
 from onnxfit.serving.process import ServiceProcess
 from onnxfit.worker import run_workers
@@ -48,17 +49,20 @@ class _Server(uvicorn.Server):
             access_log=False,  # the API logs its requests itself
         )
         super().__init__(config)
+        self._app = app
         self._running: set[RunningRequest] = app.state.running
         self._process = process
         self._pool = pool
         self.workers: Future[None] | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        is_private = sockets and sockets[0].family == socket.AF_UNIX
+        if not is_private:  # which has a request waiting, and may need few of them
+            prepare_routes(self._app)
         await super().startup(sockets)
         gc.freeze()  # or each full collection would go through all that was imported, while every request waits
         settings, store, stop = self._process.settings, self._process.store, self._process.stop
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        is_private = sockets and sockets[0].family == socket.AF_UNIX
         address = "a private socket" if is_private else f"http://{host}:{settings.port}"
         log.info("Listening on %s, with files in %s", address, settings.storage_place)
         if needs_keys(settings):

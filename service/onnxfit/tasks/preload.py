@@ -17,7 +17,7 @@ import numpy.ctypeslib
 import numpy.ma  # noqa: F401
 
 from onnxfit.data.tables.text_file import is_text
-from onnxfit.tasks import check_spec, datasets, evaluate, hardware, models  # noqa: F401
+from onnxfit.tasks import check_spec, datasets, evaluate, hardware, models, rehearsal  # noqa: F401
 from onnxfit.tasks.train import attempt  # noqa: F401
 
 # chardet reads its tables on first use, which would take each child longer than reading a small dataset does.

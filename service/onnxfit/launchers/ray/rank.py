@@ -62,6 +62,7 @@ class RankActor:
         self._folders = RankFolders()
         reading, writing = multiprocessing.Pipe(duplex=False)
         self._channel = _ThrottledChannel(writing)
+        self._channel.open()
         self._outgoing = self._messages_and_chunks(reading)
         gpu_ids = [str(gpu_id) for gpu_id in ray.get_gpu_ids()]
         return RankPlace(ray.get_runtime_context().get_node_id(), gpu_ids, self._folders.inputs)
