@@ -10,9 +10,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from onnxfit.system.cgroups import usable_memory
 from onnxfit.system.model_limits import ModelLimits
+from onnxfit.system.upload_limits import DEFAULT_MAX_UNPACKED_SIZE
 
 Size = Annotated[ByteSize, Field(gt=0)]
-DEFAULT_MAX_UNPACKED_SIZE = 64 * 2**30
 
 
 def _most_of_the_memory() -> ByteSize:

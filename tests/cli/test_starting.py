@@ -22,7 +22,7 @@ del os.killpg, os.getuid, os.mkfifo, signal.SIGHUP, signal.SIGKILL, signal.SIGUS
 """
 EACH_COMMAND = """
 import shlex
-from onnxfit.cli import app
+from onnxfit.cli.commands import app
 for command in sys.argv[1:]:
     print(app(shlex.split(command), standalone_mode=False), file=sys.stderr)
 """

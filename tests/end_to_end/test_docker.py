@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import pytest
 import typer
 
-from onnxfit.cli import app
+from onnxfit.cli.commands import app
 from onnxfit.schemas.resources import Capacity
 from onnxfit.settings import Settings
 from onnxfit.store import Store

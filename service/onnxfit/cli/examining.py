@@ -36,7 +36,7 @@ def evaluate(
 
     onnxruntime measures all rows. The spec may be a job's, whose training fields are then ignored.
     """
-    with errors_as_messages(as_json), service_for(url, "models") as service:
+    with errors_as_messages(as_json), service_for("evaluate", url) as service:
         with lasting_imports():
             from onnxfit.cli import specs
             from onnxfit.cli.inputs import data_given, model_given, options_given
@@ -65,7 +65,7 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, weights and problems."""
-    with errors_as_messages(as_json), service_for(url, "models") as service, ExitStack() as stack:
+    with errors_as_messages(as_json), service_for("inspect", url) as service, ExitStack() as stack:
         with lasting_imports():
             from onnxfit.cli.descriptions import describe_model
             from onnxfit.cli.inputs import model_given
@@ -94,7 +94,7 @@ def preview(
     as_json: options.AsJson = False,
 ) -> None:
     """Show how data is read: its columns, types and missing values."""
-    with errors_as_messages(as_json), service_for(url, "datasets") as service, ExitStack() as stack:
+    with errors_as_messages(as_json), service_for("preview", url) as service, ExitStack() as stack:
         with lasting_imports():
             from onnxfit.cli.descriptions import describe_dataset
             from onnxfit.cli.inputs import data_given, options_given

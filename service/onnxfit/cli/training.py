@@ -87,7 +87,7 @@ def train(
     Exit codes: 1 the job failed, 2 bad input, 3 --require was missed or a worse model would replace a file,
     4 no service, 130 stopped by Ctrl-C.
     """
-    with errors_as_messages(as_json), service_for(url, "jobs") as service:
+    with errors_as_messages(as_json), service_for("train", url) as service:
         with lasting_imports():
             from onnxfit.cli import specs
             from onnxfit.cli.inputs import Inputs, data_given, model_given, options_given

@@ -52,8 +52,7 @@ class Connection:
             base_url=address,
             headers=headers,
             timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
-            # Without a transport of its own, it would send even a loopback request to HTTP_PROXY.
-            transport=httpx.HTTPTransport(uds=socket) if socket or _is_this_machine(address.host) else None,
+            transport=_own_transport(address, socket),
         )
 
     @property
@@ -180,6 +179,14 @@ def _address(url: str) -> httpx.URL:
         if address.scheme in ("http", "https") and address.host and (address.port or 0) < 2**16:
             return address.copy_with(query=None, fragment=None)  # as copied from the dashboard
     raise InvalidInput("The service's URL must be like http://HOST:PORT or https://HOST.")
+
+
+def _own_transport(address: httpx.URL, socket: str | None) -> httpx.HTTPTransport | None:
+    """The transport to a service on this machine. With the usual ones, even its requests would go to HTTP_PROXY."""
+    if not (socket or _is_this_machine(address.host)):
+        return None
+    # Plain HTTP has no certificate to verify, and reading the authorities' takes longer than many requests.
+    return httpx.HTTPTransport(uds=socket, verify=address.scheme == "https")
 
 
 def _is_this_machine(host: str) -> bool:

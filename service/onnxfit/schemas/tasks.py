@@ -31,9 +31,9 @@ from onnxfit.schemas.job_protocol import (
     Retrained,
 )
 from onnxfit.schemas.resources import Changes, Evaluation, Model
-from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
 from onnxfit.spec import EvaluationSpec, JobSpec
 from onnxfit.spec.tables import TableOptions
+from onnxfit.system.upload_limits import DEFAULT_MAX_UNPACKED_SIZE
 
 Returns = TypeVar("Returns")
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 from onnxfit.processes.forkserver import Forkserver, forkserver
 
-_FOR_DATASETS = "onnxfit.tasks.datasets"
+_FOR_DATASETS = "onnxfit.tasks.preload_datasets"
 _FOR_MOST_TASKS = "onnxfit.tasks.preload"
 _FOR_TRACING = "onnxfit.torch_internals.preload"
 _SPARES_WITH_API = 4  # to read a model and a dataset, check a spec, and train

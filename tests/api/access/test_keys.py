@@ -4,7 +4,7 @@ import socket
 import pytest
 from typer.testing import CliRunner
 
-from onnxfit.cli import app
+from onnxfit.cli.commands import app
 from tests.service import expect, refusal
 
 

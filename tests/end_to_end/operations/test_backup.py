@@ -14,7 +14,7 @@ import pytest
 import sqlalchemy as sa
 from typer.testing import CliRunner
 
-from onnxfit.cli import app
+from onnxfit.cli.commands import app
 from onnxfit.cli.failures import Exit
 from onnxfit.errors import OnnxfitError
 from onnxfit.schemas.job_protocol import CurvePoints

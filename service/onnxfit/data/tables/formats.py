@@ -12,8 +12,8 @@ from onnxfit.data.tables.text_file import GZIP, GZIP_DAMAGE, HEAD_BYTES, as_utf8
 from onnxfit.data.tables.workbook import convert_workbook, is_workbook
 from onnxfit.errors import InvalidDataset
 from onnxfit.schemas.descriptions import Notice
-from onnxfit.settings import DEFAULT_MAX_UNPACKED_SIZE
 from onnxfit.spec.tables import TableOptions
+from onnxfit.system.upload_limits import DEFAULT_MAX_UNPACKED_SIZE
 
 _DOCUMENT = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml|<!doctype|<html|<table|%PDF|PK\x03\x04)", re.IGNORECASE)
 

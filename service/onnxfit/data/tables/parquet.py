@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from onnxfit.data.arrow_pandas import use_pandas_if_present
 from onnxfit.data.columns import MOST_AXES, check_column_count, write_dataset
 from onnxfit.data.lazy import Array
 from onnxfit.data.tables.assembly import check_names
@@ -167,6 +168,7 @@ def _values(cells: pa.Array, shape: tuple[int, ...] | None) -> Array | pa.Array:
         text = pc.replace_substring(cells.cast(pa.string()), " ", "T")
         return pc.replace_substring_regex(text, r"\.0+($|[Z+-])", r"\1")
     if pa.types.is_nested(kind) or pa.types.is_duration(kind) or isinstance(kind, pa.BaseExtensionType):
+        use_pandas_if_present()
         try:
             return pa.array([_as_text(value) for value in cells.to_pylist()], pa.string())
         except (OverflowError, ValueError, KeyError) as error:  # such as a time that Python cannot hold
