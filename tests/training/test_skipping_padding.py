@@ -11,9 +11,12 @@ from onnxfit.planning.inputs import padding
 from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.fusion import dense
 from onnxfit.runtime.kernels import native
+from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.training.evaluation.length_groups import length_groups
+from onnxfit.training.evaluation.scoring import by_reference, evaluate
 from onnxfit.training.objective import token_layers
 from tests import models
+from tests.jobs import predict
 from tests.runtime.fusion.expanded_forms import nodes_of
 from tests.training import plain_torch
 
@@ -173,18 +176,20 @@ def test_short_rows_are_found_at_the_end_of_sorted_data(bench):
 
 
 @pytest.mark.parametrize(("ending", "target"), [("masked mean", CLASSES), ("tags", np.where(IS_REAL, TAGS, -100))])
-def test_onnxruntime_scores_rows_in_groups_of_like_length(bench, monkeypatch, ending, target):
-    shapes, run = [], ReferenceRunner.run
-    monkeypatch.setattr(
-        ReferenceRunner, "run", lambda self, fed: shapes.append(fed["input_ids"].shape) or run(self, fed)
-    )
+def test_rows_are_scored_by_length_and_reported_in_their_order(bench, monkeypatch, ending, target):
     monkeypatch.setattr(padding, "_MULTIPLICATIONS_FOR_A_CALL", 0)
     model, data = transformer(ending), TOKENS | {"target": target}
+    plan = make_plan(bench.check(model, data, **SPEC).spec, bench.files, bench.scratch())
+    runner, sizes, run = reference_runner_for(plan.model, plan.readings), [], ReferenceRunner.run
+    monkeypatch.setattr(ReferenceRunner, "run", lambda self, fed: sizes.append(fed["input_ids"].size) or run(self, fed))
 
-    job = bench.train(model, data, **SPEC)
+    measured = evaluate(plan.spec, plan.reported, by_reference(runner, plan.train), plan.train)
 
-    assert_as_plain_torch(job, model, data, ending)
-    assert (14, 8) in shapes  # the short rows of a batch
+    scores = torch.tensor(predict(model, TOKENS, "logits")).movedim(-1, 1)
+    losses = F.cross_entropy(scores, torch.tensor(target), reduction="none").reshape(ROWS, -1).sum(1)
+    np.testing.assert_allclose(measured.row_losses, losses / (target >= 0).sum(), rtol=1e-4)
+    np.testing.assert_equal(measured.row_hits, (scores.argmax(1).numpy() == target).reshape(ROWS, -1).sum(1))
+    assert sum(sizes) < 1.1 * LENGTHS.clip(8).sum()
 
 
 @pytest.mark.parametrize(("cost", "groups"), [(1, [[1, 3], [2], [0]]), (20, [[1, 3, 2], [0]]), (999, [[1, 3, 2, 0]])])

@@ -18,10 +18,12 @@ from onnxfit.data.feeds import Binding, ColumnFeed, RowFeed
 from onnxfit.data.lazy import Array, LazyColumn
 from onnxfit.planning.inputs.padding import Padding
 from onnxfit.random_streams import Stream, generator
+from onnxfit.runtime.packing.tokens import real_lengths
 from onnxfit.targets.terms import LossTerm
 
 Values = TypeVar("Values")
 _TARGETS_AT_ONCE = 2**22
+_MASKS_AT_ONCE = 2**12
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,12 @@ class Examples:
         if not self.padding:
             return flat
         return self.padding.cut(flat, self.padding.lengths(flat).max())
+
+    def lengths(self) -> Array:
+        """For each row, the length up to its last real token. There must be `padding`."""
+        assert self.padding
+        blocks = np.split(self.rows, range(_MASKS_AT_ONCE, len(self.rows), _MASKS_AT_ONCE))
+        return np.concatenate([real_lengths(self.padding.mask.real_tokens(self.dataset, block)) for block in blocks])
 
     @property
     def is_lazy(self) -> bool:

@@ -36,7 +36,8 @@ class Padding:
     mask: TokenMask
     mask_place: int
     by_token: tuple[int, ...]  # the places of all inputs and labels that have an entry for each token
-    # What a further call costs, in tokens, if a batch is scored in groups. None if its rows affect each other.
+    # What a further call costs, in tokens, if rows are scored in groups and cut to their `tight_lengths`. None if that
+    # would change their results.
     cost_of_a_call: float | None = None
 
     def lengths(self, flat: list[Array]) -> Array:
@@ -51,6 +52,11 @@ class Padding:
 def lengths_of(is_real: Array, multiple: int = _MULTIPLE) -> Array:
     """For each row, a round length that holds all its real tokens."""
     return np.minimum(-(-real_lengths(is_real) // multiple) * multiple, is_real.shape[1])
+
+
+def tight_lengths(is_real: Array) -> Array:
+    """For each row, the length of its real tokens. A very short row keeps some padding, as a convolution may need."""
+    return np.minimum(real_lengths(is_real).clip(_MULTIPLE), is_real.shape[1])
 
 
 def needless_padding(
@@ -79,11 +85,19 @@ def needless_padding(
         real = is_real[picked, :length]
         return [on_real_tokens(results[Reading(term.reading.output).name], term, real) for term in terms]
 
+    def may_run_apart(together: list[Array]) -> bool:
+        # At odd lengths, so that a model that needs round ones does not pass by chance.
+        first, second = (tight_lengths(is_real) | 1).tolist()
+        try:
+            apart = zip(outputs(slice(1), first), outputs(slice(1, 2), second), together, strict=True)
+            return all(agree(np.concatenate([one, other]), both) for one, other, both in apart)
+        except (ReferenceRunFailed, ValueError):  # an output with no axis for rows cannot be joined
+            return False
+
     try:
         whole, cut = outputs(slice(2), width), outputs(slice(2), length)
         if not all(map(agree, cut, whole)):
             return None
-        apart = zip(outputs(slice(1), length), outputs(slice(1, 2), length), strict=True)
     except ReferenceRunFailed:
         return None
     if has_labels_on_padding(terms, mask, dataset):
@@ -92,9 +106,7 @@ def needless_padding(
     with_targets = [term for term in terms if term.target]
     labels = [len(names) + at for at, term in enumerate(with_targets) if token_axis(term, width) is not None]
     cost_of_a_call = None
-    if all(
-        together.ndim and agree(np.concatenate(alone), together) for alone, together in zip(apart, cut, strict=True)
-    ):
+    if may_run_apart(cut):
         weights = sum(math.prod(stored.shape) for stored in program.stored.values())
         cost_of_a_call = _TOKENS_FOR_THE_WEIGHTS + _MULTIPLICATIONS_FOR_A_CALL / (1 + weights)
     return Padding(mask, names.index(mask.name), (*inputs, *labels), cost_of_a_call)

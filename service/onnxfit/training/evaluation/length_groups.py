@@ -1,4 +1,4 @@
-"""Scores a batch of padded rows in groups of like length, so that one long row does not lengthen all the others."""
+"""Scores padded rows in groups of like length, so that one long row does not lengthen all the others."""
 
 from collections.abc import Mapping
 
@@ -8,8 +8,18 @@ from torch import Tensor
 
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.inputs.padding import token_axis
+from onnxfit.planning.inputs.padding import tight_lengths, token_axis
 from onnxfit.training.objective.forward import Network
+
+
+def order_by_length(examples: Examples) -> Array | None:
+    """The places of the rows from the shortest to the longest. None if the scores would depend on that order."""
+    if examples.padding is None or examples.padding.cost_of_a_call is None:
+        return None
+    # An uploaded loss may look at other rows, and a sum's mean over the steps depends on which rows the last one has.
+    if any(not term.is_per_row or term.graph or term.spec.reduction == "sum" for term in examples.terms):
+        return None
+    return np.argsort(examples.lengths(), kind="stable")
 
 
 def in_length_groups(network: Network, examples: Examples) -> Network:
@@ -22,12 +32,10 @@ def in_length_groups(network: Network, examples: Examples) -> Network:
 
     def run(inputs: Mapping[str, Array], rows: int) -> Mapping[str, Tensor]:
         flat = list(inputs.values())
-        lengths, width = padding.lengths(flat), flat[padding.mask_place].shape[1]
-        groups = length_groups(lengths, cost_of_a_call)
-        if len(groups) == 1:
-            return network(inputs, rows)
+        is_real = padding.mask.is_real(flat[padding.mask_place])
+        lengths, width = tight_lengths(is_real), is_real.shape[1]
         joined: dict[str, Tensor] = {}
-        for group in groups:
+        for group in length_groups(lengths, cost_of_a_call):
             length = int(lengths[group].max())
             cut = padding.cut([values[group] for values in flat], length)
             outputs = network(dict(zip(inputs, cut, strict=True)), len(group))

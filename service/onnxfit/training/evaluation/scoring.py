@@ -24,7 +24,7 @@ from onnxfit.schemas.descriptions import Breakdown, Scores
 from onnxfit.spec import JobSpec
 from onnxfit.system import liveness
 from onnxfit.training.evaluation.joined_batches import steps_to_join
-from onnxfit.training.evaluation.length_groups import in_length_groups
+from onnxfit.training.evaluation.length_groups import in_length_groups, order_by_length
 from onnxfit.training.evaluation.metrics import ClassificationMetrics, RegressionMetrics
 from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
@@ -166,7 +166,18 @@ class Scorer:
         """Score these rows as if in batches of the job's size, since a summed loss or the graph's own depends on it.
 
         `joined` steps make one batch, unless the model's outputs show that its rows affect each other.
+        Padded rows are batched by length, where that changes no score.
         """
+        order = order_by_length(examples)
+        if order is None:
+            self._add_in_order(network, examples, joined)
+            return
+        first, places = len(self._row_losses), order.argsort()
+        self._add_in_order(network, replace(examples, rows=examples.rows[order]), joined)
+        self._row_losses[first:] = [np.hstack(self._row_losses[first:])[:, places]]
+        self._row_hits[first:] = [np.concatenate(self._row_hits[first:])[places]]
+
+    def _add_in_order(self, network: Network, examples: Examples, joined: int) -> None:
         losses, size = self._losses, self._spec.batch_size
         step_rows = size * self._spec.accumulation
         if joined > 1 and not self._may_join(network, examples, joined * step_rows):

@@ -9,7 +9,6 @@ import torch
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
-from onnxfit.planning.inputs.padding import Padding, lengths_of
 from onnxfit.planning.plan import Plan
 from onnxfit.random_streams import Stream, generator
 from onnxfit.runtime.batches import BatchedModule
@@ -23,7 +22,6 @@ from onnxfit.training.trunk.cut import TrunkCut
 
 _NUMBERS_IN_A_BLOCK, _MOST_ROWS_IN_A_BLOCK = 2**20, 256  # in its widest value; a block is never smaller than a batch
 _FEWEST_ROWS_TRIED = 8
-_MASKS_AT_ONCE = 2**12
 _ROUNDING = 1e-4  # of a value's scale
 _MASKED = 1e8  # numbers beyond this stand for infinity, and say nothing of the scale
 
@@ -44,7 +42,7 @@ class TrunkRunner:
         self.share_of_tokens = 1.0  # what is left of a typical batch, once it is cut to its longest row
         self.skips_padding = False  # whether the results are the same without the padding
         if padding := plan.train.padding:
-            lengths = _lengths(plan.train, padding)
+            lengths = plan.train.lengths()
             full = padding.mask.feed.row_shape[0]
             self.share_of_tokens = float(np.maximum.reduceat(lengths, np.arange(0, len(rows), size)).mean() / full)
             if module.token_layers:  # then a batch costs no more than its rows' own tokens
@@ -69,7 +67,7 @@ class TrunkRunner:
         rows = examples.rows
         padding = examples.padding if self.skips_padding else None
         if padding:  # rows of similar lengths need little padding
-            rows = rows[np.argsort(_lengths(examples, padding), kind="stable")]
+            rows = rows[np.argsort(examples.lengths(), kind="stable")]
         for start in range(0, len(rows), self._block):
             if should_stop():
                 return False
@@ -117,13 +115,6 @@ class TrunkRunner:
             _require(results[name].shape == (*shape[:axis], batch.rows, *shape[axis:]))
             by_row[name] = np.moveaxis(results[name], axis, 0)
         return by_row
-
-
-def _lengths(examples: Examples, padding: Padding) -> Array:
-    """Return the number of real tokens in each row."""
-    rows = examples.rows
-    blocks = np.split(rows, range(_MASKS_AT_ONCE, len(rows), _MASKS_AT_ONCE))
-    return np.concatenate([lengths_of(padding.mask.real_tokens(examples.dataset, block)) for block in blocks])
 
 
 def _require(condition: bool) -> None:

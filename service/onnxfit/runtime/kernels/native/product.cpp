@@ -136,9 +136,9 @@ extern "C" bool product(Size threads, Size rows, Size inner, Size columns, const
   const Matrix a{left, left_row, left_column}, b{right, right_row, right_column};
   const Space blocks(threads * kDepth * kColumns);
   if (!blocks) return false;
-  // Threads that share out the rows each pack the whole right side, so they share out the columns if that is even.
+  // The threads share out the larger side, since each of them has to read all of the other.
   const Size strips = pieces(columns, kStrip), tiles = pieces(rows, kRows);
-  const bool by_columns = strips % threads == 0 || strips > 8 * threads;
+  const bool by_columns = columns > rows;
 #pragma omp parallel for num_threads(threads)
   for (Size part = 0; part < threads; ++part) {
     Size top = 0, bottom = rows, first = 0, last = columns;
