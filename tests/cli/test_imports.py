@@ -22,7 +22,7 @@ def note(event, arguments):
 sys.addaudithook(note)
 """
 SLOW = {"torch._dynamo", "torch._inductor", "sympy", "torchvision", "onnx2torch", "onnxscript", "scipy"}
-SLOW |= {"pandas.core", "alembic", "tokenizers", "ray"}
+SLOW |= {"pandas.core", "alembic", "onnx.reference", "tokenizers", "ray"}
 
 
 @pytest.fixture

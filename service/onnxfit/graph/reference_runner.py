@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto, ValueInfoProto, inliner
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 
 from onnxfit.errors import InvalidModel, first_line
 from onnxfit.graph.files import OnnxFile
@@ -19,6 +17,10 @@ from onnxfit.graph.protos import external_tensors, import_standard_domain, prune
 from onnxfit.graph.spans import Span, bring_inside
 from onnxfit.graph.stored import Array
 from onnxfit.schemas.descriptions import Notice
+
+if TYPE_CHECKING:
+    from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
 
 
 class ReferenceRunFailed(Exception):
@@ -39,7 +41,7 @@ class ReferenceRunner:
         model: OnnxFile,
         wanted: Sequence[Reading | str],
         threads: int = 1,
-        custom_operators: Sequence[type[OpRun]] = (),
+        custom_operators: Sequence[type["OpRun"]] = (),
         defaults: Mapping[str, Array] | None = None,
     ) -> None:
         """Load the model. `defaults` has values for the inputs that a caller may leave out."""
@@ -95,8 +97,10 @@ def _working_copy(model: OnnxFile, readings: list[Reading]) -> ModelProto:
 
 
 def _open_reference_evaluator(
-    proto: ModelProto, folder: Path, custom_operators: Sequence[type[OpRun]], refusal: Exception
-) -> ReferenceEvaluator:
+    proto: ModelProto, folder: Path, custom_operators: Sequence[type["OpRun"]], refusal: Exception
+) -> "ReferenceEvaluator":
+    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
     try:
         for tensor in external_tensors(proto):
             bring_inside(tensor, Span.of(tensor, folder).read())

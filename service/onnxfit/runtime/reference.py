@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from onnx import inliner
-from onnx.reference.op_run import OpRun
 
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import inputs_of
@@ -17,6 +16,9 @@ from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.runtime.registry import find, operators
 from onnxfit.runtime.values import CPU, from_numpy, to_numpy
+
+if TYPE_CHECKING:
+    from onnx.reference.op_run import OpRun
 
 
 def reference_runner_for(model: OnnxFile, wanted: Sequence[Reading | str]) -> ReferenceRunner:
@@ -47,12 +49,13 @@ def _training_switches_off(as_called: OnnxFile, for_inference: OnnxFile) -> dict
     return switches
 
 
-def _for_reference_evaluator(domain: str, name: str) -> type[OpRun]:
+def _for_reference_evaluator(domain: str, name: str) -> type["OpRun"]:
     """Wrap a plugin's operator for onnx's reference evaluator.
 
     No independent implementation exists, so the plugin's nodes are compared with themselves. All other nodes are still
     checked.
     """
+    from onnx.reference.op_run import OpRun  # slow to import, and seldom needed
 
     def run(self: OpRun, *inputs: Any, **_: Any) -> tuple[Any, ...]:
         proto = self.onnx_node

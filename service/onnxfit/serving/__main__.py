@@ -9,9 +9,10 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onnxfit.errors import OnnxfitError
@@ -23,6 +24,8 @@ def serve_parent(purpose: str, listener: socket.socket, leftovers: list[str]) ->
     # The forkserver's imports take the longest, so it starts before this process does its own.
     with _removing_if_orphaned(leftovers) as orphaned, private_forkserver(purpose):
         with lasting_imports():
+            if purpose == "jobs":
+                _start_building()
             from onnxfit.serving.process import service_process, settings_with
             from onnxfit.serving.server import run_server
 
@@ -34,6 +37,27 @@ def serve_parent(purpose: str, listener: socket.socket, leftovers: list[str]) ->
         settings = settings_with(data_dir=data_dir, workers=1 if purpose == "jobs" else 0)
         with service_process(settings) as process:
             run_server(process, [listener])
+
+
+def _start_building() -> None:
+    """Begin the build that the worker needs first, which takes as long as the forkserver's imports.
+
+    The worker waits for it at the cache's lock. If it fails, the worker builds for itself.
+    """
+    from onnxfit.cpp.code_cache import CodeCache
+    from onnxfit.cpp.tape import player_library
+    from onnxfit.cpp.toolchain import BuildFailed
+    from onnxfit.settings import Settings
+
+    def build(cache: CodeCache) -> None:
+        with suppress(OSError, BuildFailed):
+            player_library(cache, Path(tempfile.gettempdir()))
+
+    with suppress(ValueError):  # a bad setting is reported later
+        settings = Settings()
+        if settings.cache_dir and settings.cache_folder.is_dir():  # otherwise the worker makes the folder
+            cache = CodeCache(settings.cache_folder, int(settings.cache_size))
+            threading.Thread(target=build, args=(cache,), name="build", daemon=True).start()
 
 
 @contextmanager

@@ -9,13 +9,13 @@ from onnxfit.processes.forkserver import Forkserver, forkserver
 
 _FOR_DATASETS = "onnxfit.tasks.preload_datasets"
 _FOR_MOST_TASKS = "onnxfit.tasks.preload"
-_FOR_TRACING = "onnxfit.torch_internals.preload"
+_FOR_THE_REST = "onnxfit.tasks.preload_rare"
 _SPARES_WITH_API = 4  # to read a model and a dataset, check a spec, and train
 
 
 def lasting_forkserver(*, with_api: bool) -> AbstractContextManager[Forkserver]:
     """The forkserver of `serve` and `worker`. They start once for many jobs, so it imports all that any may need."""
-    return forkserver(_FOR_MOST_TASKS, _FOR_TRACING, spares=_SPARES_WITH_API if with_api else 1)
+    return forkserver(_FOR_MOST_TASKS, _FOR_THE_REST, spares=_SPARES_WITH_API if with_api else 1)
 
 
 def private_forkserver(purpose: str) -> AbstractContextManager[Forkserver]:
