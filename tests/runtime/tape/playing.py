@@ -1,10 +1,17 @@
 """Records a function on some numbers, and plays it on others."""
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
 from onnxfit.runtime.tape.instructions import TorchCall
-from onnxfit.runtime.tape.player import BoundTape, Tape, stages_of
+from onnxfit.runtime.tape.player import BoundTape, Ports, Tape, stages_of
+
+
+def play(tape, arguments, steps=1, before_step=None):
+    """Play a tape whose steps take no batch."""
+    bound = BoundTape(tape, arguments, Ports([], torch.zeros(1), torch.zeros(1)))
+    bound.play([], np.zeros((steps, 1)), np.zeros(steps, np.float32), before_step)
 
 
 def played(player, function, tensors, recorded_on=None):
@@ -20,7 +27,7 @@ def played(player, function, tensors, recorded_on=None):
             result.copy_(computed.detach())
 
     stages = stages_of(into_results, [*recorded_on, *results])
-    BoundTape(Tape(player, stages), [*tensors, *results]).play(1, [], torch.zeros(1))
+    play(Tape(player, stages), [*tensors, *results])
     return results, {str(stage.operator).split(".")[1] for stage in stages if isinstance(stage, TorchCall)}
 
 

@@ -8,12 +8,12 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from onnxfit.runtime.tape.instructions import FusedLoop
-from onnxfit.runtime.tape.player import BoundTape, Feed, KernelFailed, Tape, stages_of
+from onnxfit.runtime.tape.player import BoundTape, KernelFailed, Ports, Tape, stages_of
 from onnxfit.runtime.tape.recorder import NotRecordable, record
 from tests.runtime.ops.forms.examples import examples_of
 from tests.runtime.ops.forms.node_cases import is_listed
 from tests.runtime.ops.test_gradients import FORMS_NOT_TRACEABLE, NOT_TRACEABLE, kinds_except, naming
-from tests.runtime.tape.playing import assert_plays_as_torch, played, with_gradients
+from tests.runtime.tape.playing import assert_plays_as_torch, play, played, with_gradients
 
 # Each takes two squares. Some give a view, and some write into their first argument or a part of it.
 MOVES = [
@@ -124,13 +124,16 @@ def test_an_update_of_a_large_weight_is_one_pass_with_no_large_temporary(player)
 
 
 def test_each_step_gets_its_rows_and_gives_its_result(player):
-    batch, total, announced = torch.zeros(2, 3), torch.zeros(3), []
+    batch, factor, total, announced = torch.zeros(2, 3), torch.zeros(()), torch.zeros(3), []
     column, places = np.arange(40, dtype=np.float32).reshape(8, 5), np.array([[7, 0], [3, 3], [1, 6]])
-    tape = Tape(player, stages_of(lambda: total.add_(batch.sum(0)), [batch, total]))
+    arguments, factors = [batch, factor, total], np.float32([[1], [2], [5]])
+    tape = Tape(player, stages_of(lambda: total.add_(factor * batch.sum(0)), arguments))
 
-    results = BoundTape(tape, [batch, total]).play(3, [Feed(batch, column, places)], total, announced.append)
+    results = BoundTape(tape, arguments, Ports([batch], factor, total)).play(
+        [column], places, factors, announced.append
+    )
 
-    np.testing.assert_array_equal(results, column[places, :3].sum(1).cumsum(0))
+    np.testing.assert_array_equal(results, (factors * column[places, :3].sum(1)).cumsum(0))
     assert announced == [0, 1, 2]
 
 
@@ -151,19 +154,19 @@ def test_an_index_outside_its_table_is_refused(player, use, dtype, index):
     tape = Tape(player, stages_of(lambda: result.copy_(use(table, within)), [table, within, result]))
 
     with pytest.raises(KernelFailed, match=r"out of|index"):
-        BoundTape(tape, [table, torch.tensor([3, index]), result]).play(1, [], torch.zeros(1))
+        play(tape, [table, torch.tensor([3, index]), result])
 
 
 def test_an_exception_in_python_passes_through_and_the_processor_is_left_as_it_was(player):
     x = torch.ones(2)
-    tape = BoundTape(Tape(player, stages_of(lambda: x.mul_(2), [x])), [x])
+    tape = Tape(player, stages_of(lambda: x.mul_(2), [x]))
 
     def interrupt(step):
         if step == 2:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        tape.play(5, [], x, interrupt)
+        play(tape, [x], 5, interrupt)
 
     assert x.tolist() == [4, 4]
     assert np.float32(1e-38) / np.float32(16) > 0
@@ -175,8 +178,8 @@ def test_a_draw_that_nothing_reads_is_still_made(player):
         return torch.rand_like(x)
 
     x, result = torch.zeros(4), torch.zeros(4)
-    tape = BoundTape(Tape(player, stages_of(lambda: result.copy_(second_draw(x)), [x, result])), [x, result])
-    tape.play(1, [], result, torch.manual_seed)
+    tape = Tape(player, stages_of(lambda: result.copy_(second_draw(x)), [x, result]))
+    play(tape, [x, result], before_step=torch.manual_seed)
 
     torch.manual_seed(0)
     assert torch.equal(result, second_draw(x))

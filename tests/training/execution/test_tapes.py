@@ -114,7 +114,7 @@ def test_without_a_working_compiler_the_job_runs_eagerly_and_says_why(bench, tmp
 
 def test_runs_of_shuffled_steps_equal_eager_ones_and_resume_to_the_same_bytes(bench, monkeypatch):
     played, play = [], BoundTape.play
-    monkeypatch.setattr(BoundTape, "play", lambda self, *given: played.append(given[0]) or play(self, *given))
+    monkeypatch.setattr(BoundTape, "play", lambda self, *given: played.append(len(given[1])) or play(self, *given))
     model, data = models.mlp((10, 40, 1)), models.regression(1000)
     data["weight"] = (np.arange(1000) % 50 == 0).astype(np.float32)  # so that some batches are skipped
     spec = {"epochs": 6, "sample_weight": "weight", "optimizer": {"learning_rate": 0.01}}

@@ -4,46 +4,53 @@
 
 #include "functions.h"
 
-// One input, read a vector at a time. A scalar is read again and again from a vector of its copies.
+// Computes whole vectors. An input's step is 0 if it is one vector that stands for all.
 template <class T>
-struct Stream {
-  const T* place;
-  Word step = kLanes<T>;
-  Vector<T> copies;
+using Loop = void (*)(T* result, const T* const* inputs, const Word* steps, Word vectors);
 
-  INLINE Stream(const Operand& operand, const Frame& frame) : place(operand.at<T>(frame)) {
-    if (operand.step != Operand::kScalar) return;
-    copies = splat(*place);
-    place = reinterpret_cast<const T*>(&copies);
-    step = 0;
-  }
-
-  INLINE Vector<T> next() {
-    const Vector<T> vector = load(place);
-    place += step;
-    return vector;
-  }
-
-  INLINE Vector<T> last(Word count) const { return step ? load_first(place, count) : copies; }
-};
-
-// Sizes: the number of elements. `compute` takes three vectors, of which it uses the first `Inputs`.
-template <class T, int Inputs, class Compute>
-INLINE Failure each_vector(const Operand* operands, const Frame& frame, Compute compute) {
+// All that the kernels of one type share is here, which halves the time that they take to compile.
+// Sizes: the number of elements.
+template <class T, int Inputs>
+__attribute__((noinline)) Failure each_vector(const Operand* operands, const Frame& frame, Loop<T> loop) {
+  const Word count = frame.count(*sizes_after(operands, 1 + Inputs));
+  const Word vectors = count / kLanes<T>, rest = count % kLanes<T>;
   T* result = operands[0].at<T>(frame);
-  Stream<T> a(operands[1], frame), b(operands[Inputs > 1 ? 2 : 1], frame), c(operands[Inputs], frame);
-  Word left = frame.count(*sizes_after(operands, 1 + Inputs));
-  for (; left >= kLanes<T>; left -= kLanes<T>, result += kLanes<T>) store(result, compute(a.next(), b.next(), c.next()));
-  if (left) store_first(result, left, compute(a.last(left), b.last(left), c.last(left)));
+  const T* inputs[Inputs];
+  Word steps[Inputs];
+  Vector<T> spare[Inputs + 1];  // for a scalar's copies, and for the elements after the last whole vector
+  for (int i = 0; i < Inputs; ++i) {
+    inputs[i] = operands[1 + i].at<T>(frame);
+    steps[i] = kLanes<T>;
+    if (operands[1 + i].step != Operand::kScalar) continue;
+    spare[i] = splat(*inputs[i]);
+    inputs[i] = reinterpret_cast<T*>(spare + i);
+    steps[i] = 0;
+  }
+  if (vectors) loop(result, inputs, steps, vectors);
+  if (!rest) return nullptr;
+
+  for (int i = 0; i < Inputs; ++i) {
+    if (steps[i]) spare[i] = load_first(inputs[i] + vectors * kLanes<T>, rest);
+    inputs[i] = reinterpret_cast<T*>(spare + i);
+  }
+  loop(reinterpret_cast<T*>(spare + Inputs), inputs, steps, 1);
+  store_first(result + vectors * kLanes<T>, rest, spare[Inputs]);
   return nullptr;
 }
 
-#define ELEMENTWISE(name, type, inputs, expression)                                     \
-  KERNEL(name) {                                                                        \
-    using T = type;                                                                     \
-    using V = Vector<T>;                                                                \
-    return each_vector<T, inputs>(operands, frame, [](V a, V b, V c) -> V { return expression; }); \
-  }
+// The expression may use as many of `a`, `b` and `c` as there are inputs.
+#define ELEMENTWISE(name, type, count, expression)                                                      \
+  static void name##_loop(type* result, const type* const* inputs, const Word* steps, Word vectors) {   \
+    using T = type;                                                                                     \
+    constexpr int kB = count > 1, kC = count - 1;                                                       \
+    const T *at_a = inputs[0], *at_b = inputs[kB], *at_c = inputs[kC];                                  \
+    const Word step_a = steps[0], step_b = steps[kB], step_c = steps[kC];                               \
+    for (; vectors; --vectors, result += kLanes<T>, at_a += step_a, at_b += step_b, at_c += step_c) {   \
+      [[maybe_unused]] const Vector<T> a = load(at_a), b = load(at_b), c = load(at_c);                  \
+      store(result, expression);                                                                        \
+    }                                                                                                   \
+  }                                                                                                     \
+  KERNEL(name) { return each_vector<type, count>(operands, frame, name##_loop); }
 #define ON_FLOATS(name, inputs, expression)              \
   ELEMENTWISE(name##_float32, float, inputs, expression) \
   ELEMENTWISE(name##_float64, double, inputs, expression)
@@ -51,7 +58,7 @@ INLINE Failure each_vector(const Operand* operands, const Frame& frame, Compute 
   ON_FLOATS(name, inputs, expression)        \
   ELEMENTWISE(name##_int64, Index, inputs, expression)
 // A comparison gives 1 or 0 in the type of its inputs.
-#define COMPARISON(name, condition) ON_NUMBERS(name, 2, condition ? splat<T>(1) : V{})
+#define COMPARISON(name, condition) ON_NUMBERS(name, 2, condition ? splat<T>(1) : Vector<T>{})
 
 ON_NUMBERS(add, 2, a + b)
 ON_NUMBERS(subtract, 2, a - b)

@@ -67,27 +67,43 @@ KERNEL(call_python) {
 }
 
 // An argument that gets other rows of a column for each step.
-struct Feed {
+struct Column {
   char* batch;
-  const char* column;
-  Word stride, bytes;   // between the column's rows, and of the part of each that is taken
-  const Index* places;  // [steps, rows]
-  Word rows;
+  const char* rows;
+  Word stride, bytes;  // between the rows, and of the part of each that is taken
 };
 
-// Plays the tape once for each step. `result` is an argument that the tape writes, and `results` gets each step's copy.
-// If it `announces` the steps, it calls back before each, with -1 for the first, -2 for the second, and so on.
-extern "C" Failure play_steps(const Word* code, Word length, char* const* slots, bool (*call_back)(Word), Word threads,
-                              Word steps, const Feed* feeds, Word feed_count, const char* result, Word result_bytes,
-                              char* results, Word announces) {
+// An argument, and an array with its content for each step.
+struct Series {
+  char* argument;
+  Word bytes;
+  char* all;
+};
+
+// The fields are words, which `runtime/tape/player.py` fills in this order.
+struct Run {
+  const Word* code;
+  Word length;
+  char* const* slots;
+  bool (*call_back)(Word);
+  Word announces;  // whether to call back before each step, with -1 for the first, -2 for the second, and so on
+  Word threads, steps, batch_size;
+  const Index* places;  // [steps, batch_size]
+  const Column* columns;
+  Word column_count;
+  Series settings, results;
+};
+
+extern "C" Failure play_steps(const Run& run) {
   const Denormals flushed(true);
-  const Frame frame{slots, call_back, threads};
-  for (Word step = 0; step < steps; ++step) {
-    if (announces && !call_back(-1 - step)) return kPythonFailed;
-    for (const Feed* feed = feeds; feed < feeds + feed_count; ++feed)
-      gather(feed->batch, feed->column, feed->stride, feed->bytes, feed->places + step * feed->rows, feed->rows);
-    if (const Failure failure = play(code, length, frame)) return failure;
-    __builtin_memcpy(results + step * result_bytes, result, result_bytes);
+  const Frame frame{run.slots, run.call_back, run.threads};
+  for (Word step = 0; step < run.steps; ++step) {
+    if (run.announces && !run.call_back(-1 - step)) return kPythonFailed;
+    for (const Column* column = run.columns; column < run.columns + run.column_count; ++column)
+      gather(column->batch, column->rows, column->stride, column->bytes, run.places + step * run.batch_size, run.batch_size);
+    __builtin_memcpy(run.settings.argument, run.settings.all + step * run.settings.bytes, run.settings.bytes);
+    if (const Failure failure = play(run.code, run.length, frame)) return failure;
+    __builtin_memcpy(run.results.all + step * run.results.bytes, run.results.argument, run.results.bytes);
   }
   return nullptr;
 }

@@ -21,7 +21,8 @@ from onnxfit.runtime.tape.translation import translate
 StepHook = Callable[[int], None]  # takes the step's place in its run
 
 _CALL_BACK = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_ssize_t)
-_PLAY_STEPS = ctypes.CFUNCTYPE(ctypes.c_char_p, *[ctypes.c_ssize_t] * 12)
+_RUN = ctypes.c_ssize_t * 17  # the player's `Run`
+_PLAY_STEPS = ctypes.CFUNCTYPE(ctypes.c_char_p, _RUN)
 
 
 class KernelFailed(Exception):
@@ -36,12 +37,12 @@ class Player:
         self.address_of = cache(lambda kernel: _address(library[kernel]))
 
 
-class Feed(NamedTuple):
-    """Fills an argument with other rows of a column before each step. Of longer rows, it takes the start."""
+class Ports(NamedTuple):
+    """The arguments through which a tape's steps differ. All are contiguous."""
 
-    argument: Tensor
-    column: Array
-    places: Array  # [steps, rows]
+    batch: Sequence[Tensor]  # each gets other rows of its column before a step. Of longer rows, it takes the start.
+    settings: Tensor  # is overwritten before a step
+    results: Tensor  # is read after it
 
 
 def stages_of(function: Callable[[], object], arguments: Sequence[Tensor]) -> list[Stage]:
@@ -58,10 +59,12 @@ class Tape:
 
 
 class BoundTape:
-    """A tape with its arguments."""
+    """A tape with its arguments. It holds on to the columns that it last played."""
 
-    def __init__(self, tape: Tape, arguments: Sequence[Tensor]) -> None:
-        self._player, self._assembly = tape.player, tape.assembly
+    def __init__(self, tape: Tape, arguments: Sequence[Tensor], ports: Ports) -> None:
+        assert all(each.is_contiguous() for each in (*ports.batch, ports.settings, ports.results))
+        self._player, self._assembly, self._ports = tape.player, tape.assembly, ports
+        self._results = ports.results.numpy()
         self._addresses = np.zeros(len(self._assembly.slots) + 1, np.intp)
         self._tensors: dict[int, Tensor] = {}  # for each slot, one that has its memory
         for buffer, slot in self._assembly.slots.items():
@@ -74,23 +77,37 @@ class BoundTape:
         self._lasting = dict(self._tensors)
         self._views: dict[Operand, Tensor] = {}  # of memory that stays in place while it plays
         self._error: BaseException | None = None
+        code = self._assembly.code
+        self._first_words = code.ctypes.data, len(code), self._addresses.ctypes.data
+        self._columns: _Columns | None = None
 
-    def play(self, steps: int, feeds: Sequence[Feed], result: Tensor, before_step: StepHook | None = None) -> Array:
-        """Run the function `steps` times. Returns what the contiguous argument `result` held after each."""
-        feeds = [Feed(each.argument, np.ascontiguousarray(each.column), _places(each, steps)) for each in feeds]
-        feed_words = np.array([_feed_words(feed) for feed in feeds], np.intp)
-        results = torch.empty((steps, *result.shape), dtype=result.dtype)
-        code, call_back = self._assembly.code, _CALL_BACK(partial(self._called_back, before_step))
+    def play(
+        self, columns: Sequence[Array], places: Array, settings: Array, before_step: StepHook | None = None
+    ) -> Array:
+        """Take a step for each row of `places` and of `settings`. Returns each step's results.
+
+        A step's batch is those places in the columns.
+        """
+        if self._columns is None or self._columns.given is not columns:
+            self._columns = _Columns(self._ports.batch, columns)
+        places, settings = np.ascontiguousarray(places, np.int64), np.ascontiguousarray(settings)
+        steps, size = places.shape
+        self._columns.check(places)
+        assert settings.nbytes == steps * self._ports.settings.nbytes
+        results = np.empty((steps, *self._results.shape), self._results.dtype)
+        call_back = _CALL_BACK(partial(self._called_back, before_step))
+        run = _RUN(
+            *self._first_words,
+            *(_address(call_back), before_step is not None),
+            *(torch.get_num_threads(), steps, size, places.ctypes.data),
+            *(self._columns.address, len(columns)),
+            *(self._ports.settings.data_ptr(), self._ports.settings.nbytes, settings.ctypes.data),
+            *(self._ports.results.data_ptr(), self._results.nbytes, results.ctypes.data),
+        )
         # A job may have many tapes, and only the one that plays needs an arena.
         self._fill(ARENA, torch.empty(self._assembly.arena.nbytes, dtype=torch.uint8))
         try:
-            failure = self._player.play_steps(
-                *(code.ctypes.data, len(code), self._addresses.ctypes.data),
-                *(_address(call_back), torch.get_num_threads(), steps),
-                *(feed_words.ctypes.data, len(feeds)),
-                *(result.data_ptr(), result.nbytes, results.data_ptr()),
-                before_step is not None,
-            )
+            failure = self._player.play_steps(run)
         finally:
             self._tensors, self._views = dict(self._lasting), {}
         error, self._error = self._error, None
@@ -98,7 +115,7 @@ class BoundTape:
             raise error
         if failure:
             raise KernelFailed(failure.decode())
-        return results.numpy()
+        return results
 
     def _called_back(self, before_step: StepHook | None, number: int) -> bool:
         """Do Python's part of a step. An exception cannot pass through C++, so it is kept for `play` to raise."""
@@ -153,22 +170,26 @@ class BoundTape:
         self._addresses[slot] = tensor.untyped_storage().data_ptr()
 
 
-def _places(feed: Feed, steps: int) -> Array:
-    """The feed's places as the player reads them. It checks none."""
-    places = np.ascontiguousarray(feed.places, np.int64)
-    assert places.shape == (steps, len(feed.argument))
-    assert places.view(np.uint64).max() < len(feed.column)  # as unsigned, a negative place is too large
-    return places
+class _Columns:
+    """Columns as the player reads them. It checks no bounds, so that is done here."""
 
+    def __init__(self, batch: Sequence[Tensor], columns: Sequence[Array]) -> None:
+        self.given = columns
+        self._arrays = [np.ascontiguousarray(column) for column in columns]
+        self._fewest_rows = min(map(len, columns), default=1)
+        self._batch_sizes = {len(argument) for argument in batch}
+        fields = []
+        for argument, column in zip(batch, self._arrays, strict=True):
+            stride, taken = column.nbytes // len(column), argument.nbytes // len(argument)
+            assert column.itemsize == argument.itemsize
+            assert taken <= stride
+            fields.append([argument.data_ptr(), column.ctypes.data, stride, taken])
+        self._words = np.array(fields, np.intp)
+        self.address = self._words.ctypes.data
 
-def _feed_words(feed: Feed) -> list[int]:
-    """The fields of the player's `Feed`."""
-    argument, column, places = feed
-    stride, taken = column.nbytes // len(column), argument.nbytes // len(argument)
-    assert argument.is_contiguous()
-    assert column.itemsize == argument.itemsize
-    assert taken <= stride
-    return [argument.data_ptr(), column.ctypes.data, stride, taken, places.ctypes.data, len(argument)]
+    def check(self, places: Array) -> None:
+        assert self._batch_sizes <= {places.shape[1]}
+        assert places.view(np.uint64).max() < self._fewest_rows  # as unsigned, a negative place is too large
 
 
 def _address(function: Any) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from onnxfit.errors import first_line
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.tape.instructions import Stage
-from onnxfit.runtime.tape.player import BoundTape, Feed, KernelFailed, Player, Tape, stages_of
+from onnxfit.runtime.tape.player import BoundTape, KernelFailed, Player, Ports, Tape, stages_of
 from onnxfit.runtime.values import CPU
 from onnxfit.training.step.batches import Batches
 from onnxfit.training.step.runners import StepRunner, seed_random_operators
@@ -58,7 +58,7 @@ class StepArguments:
         step.require_compilable(flat_batch)
         self._step, self._rows_of_all = step, rows_of_all
         self.batch = [column.clone(memory_format=torch.contiguous_format) for column in flat_batch]
-        self.factors = step.factors(np.ones((1, len(step.groups)))).clone()
+        self.factors = step.factors(np.ones((1, len(step.groups))))[0].clone()
         self.measures = torch.zeros(2 * step.curves.width, dtype=torch.float64)
         self._state = step.state()
         self.tensors: list[Tensor] = [*self._state, *self.batch, self.factors, self.measures]
@@ -74,15 +74,10 @@ class StepArguments:
             raise NotCompilable.because_of(error) from error
 
     def _take_step(self) -> None:
-        measures, new_rows = self._step.whole(self._state, self.batch, self.factors[0], self._rows_of_all)
+        measures, new_rows = self._step.whole(self._state, self.batch, self.factors, self._rows_of_all)
         self.measures.copy_(measures)
         for rows in new_rows:
             rows.write()
-
-
-class _Playable(NamedTuple):
-    arguments: StepArguments
-    tape: BoundTape
 
 
 class TapeRunner:
@@ -90,7 +85,7 @@ class TapeRunner:
 
     def __init__(self, plan: Plan, step: Step, eager: StepRunner, tapes: Tapes) -> None:
         self._plan, self._step, self._eager, self._tapes = plan, step, eager, tapes
-        self._playables: dict[Hashable, _Playable | None] = {}
+        self._bound: dict[Hashable, BoundTape | None] = {}
         self._failure: str | None = None  # for a full batch
 
     @property
@@ -108,10 +103,10 @@ class TapeRunner:
         size, examples = self._plan.length.rows_per_step, self._plan.train
         columns = examples.take(self._step.own_rows(np.resize(examples.rows, size)))
         length = int(examples.padding.lengths(columns).max()) if examples.padding else None
-        self._playable(Batches(columns, np.arange(len(columns[0]))[None], None, None, rows_of_all=size), length)
+        self._tape_for(Batches(columns, np.arange(len(columns[0]))[None], None, None, rows_of_all=size), length)
 
     def close(self) -> None:
-        self._playables.clear()
+        self._bound.clear()
 
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
         if batches.lengths is None:
@@ -125,19 +120,16 @@ class TapeRunner:
 
     def _run_alike(self, batches: Batches, steps: Array, rates: Array, length: int | None) -> Array:
         """Take steps whose batches have one shape: the same rows, cut to the same `length`."""
-        step, playable = self._step, self._playable(batches, length)
-        if playable is None:
+        step, tape = self._step, self._tape_for(batches, length)
+        if tape is None:
             return self._eager.run(batches, steps, rates)
-        arguments = playable.arguments
-        feeds = [Feed(*pair, batches.places) for pair in zip(arguments.batch, batches.columns, strict=True)]
-        feeds.append(Feed(arguments.factors, step.factors(rates).numpy(), np.arange(len(steps))[:, None]))
 
         def seed(place: int) -> None:
             seed_random_operators(step, steps[place])
 
         before_step = seed if step.module.draws_random_numbers else None
         try:
-            measures = playable.tape.play(len(steps), feeds, arguments.measures, before_step)
+            measures = tape.play(batches.columns, batches.places, step.factors(rates).numpy(), before_step)
         except KernelFailed:
             if step.team.size == 1:  # the eager step fails too, and names the node. A replica cannot repeat one alone.
                 self._eager.run(batches, steps, rates)
@@ -145,28 +137,28 @@ class TapeRunner:
         step.count_updates(len(steps))
         return measures
 
-    def _playable(self, batches: Batches, length: int | None) -> _Playable | None:
+    def _tape_for(self, batches: Batches, length: int | None) -> BoundTape | None:
         rows = batches.places.shape[1]
         rows_of_all = batches.rows_of_all or rows
         # Trials differ in no other way that a tape can tell.
         key = rows, rows_of_all, length, bool(self._plan.statistics)
-        if key not in self._playables:
-            self._playables[key] = None
+        if key not in self._bound:
+            self._bound[key] = None
             try:
-                self._playables[key] = self._bind(key, self._first_batch(batches, length), rows_of_all)
+                self._bound[key] = self._bind(key, self._first_batch(batches, length), rows_of_all)
             except NotCompilable as reason:
                 if rows_of_all == self._plan.length.rows_per_step:
                     self._failure = str(reason)
-        return self._playables[key]
+        return self._bound[key]
 
     def _first_batch(self, batches: Batches, length: int | None) -> list[Any]:
         batch, padding = next(batches.each(CPU)), self._plan.train.padding
         return padding.cut(batch, length) if padding and length else batch
 
-    def _bind(self, key: Hashable, flat_batch: list[Any], rows_of_all: int) -> _Playable:
+    def _bind(self, key: Hashable, flat_batch: list[Any], rows_of_all: int) -> BoundTape:
         self._step.objective.network.train()
         arguments = StepArguments(self._step, flat_batch, rows_of_all)
         tape = self._tapes.get(key, arguments.record)
         if isinstance(tape, str):
             raise NotCompilable(tape)
-        return _Playable(arguments, BoundTape(tape, arguments.tensors))
+        return BoundTape(tape, arguments.tensors, Ports(arguments.batch, arguments.factors, arguments.measures))
