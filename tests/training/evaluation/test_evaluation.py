@@ -5,7 +5,7 @@ from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.values import CPU
 from onnxfit.training.evaluation.joined_batches import steps_to_join
-from onnxfit.training.evaluation.scoring import evaluate_file, evaluate_module
+from onnxfit.training.evaluation.scoring import evaluate_file, evaluate_module, steps_known_to_join
 from onnxfit.training.objective.module import build_module
 from tests import models
 from tests.jobs import predict
@@ -65,3 +65,19 @@ def test_rows_with_large_values_are_not_joined(bench):
     plan, module = planned(bench, models.mlp((10, 10_000, 1)), models.regression(1000), batch_size=100)
 
     assert steps_to_join(plan, module, plan.train) == 1
+
+
+@pytest.mark.parametrize(("mixes_rows", "weight", "joined"), [(False, 1, 20), (True, 1, 1), (True, 0, None)])
+def test_rows_are_known_to_join_only_if_the_weights_can_show_it(bench, mixes_rows, weight, joined):
+    nodes = [
+        node("ReduceMean", ["X"], ["mean"], axes=[0 if mixes_rows else 1]),
+        node("Sub", ["X", "mean"], ["centred"]),
+        node("MatMul", ["centred", "W"], ["output"]),
+    ]
+    model = models.model_of(nodes, {"X": ["N", 10]}, {"output": ["N", 1]}, {"W": models.random(0, 10, 1)})
+    plan, module = planned(bench, model, models.regression(203), batch_size=10)
+    module.weights["W"].detach().mul_(weight)
+
+    assert steps_known_to_join(plan, module) == joined
+    scores = evaluate_module(plan, module, plan.train, joined).scores
+    assert scores == pytest.approx(evaluate_module(plan, module, plan.train, 1).scores, rel=1e-5)

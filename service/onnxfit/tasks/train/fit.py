@@ -20,6 +20,7 @@ from onnxfit.tasks.train.reporting import PhaseReporter, Reporter
 from onnxfit.training import checkpoint, resuming
 from onnxfit.training.checkpoint import CheckpointHeader
 from onnxfit.training.cuda.precision import training_in
+from onnxfit.training.evaluation.scoring import steps_known_to_join
 from onnxfit.training.execution.compile_policy import CompileContext
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.execution.tapes import Tapes
@@ -57,6 +58,9 @@ class GradientFitter:
             powers = [self._team.least(power) for power in probe_additivity(plan, module).powers]
         plan, module = self._without_frozen_trunk(plan, module)
         self._setup = replace(self._setup, plan=plan, module=module, powers=powers, tapes=self._tapes(plan, module))
+        if self._setup.tapes and (plan.validation or plan.spec.back_off):
+            # Every attempt finds this out on the same weights, before it restores any, and so rounds alike.
+            self._setup = replace(self._setup, known_to_join=steps_known_to_join(plan, module))
         if plan.needs_trials:
             phases.begin(Phase.TRYING_RATES)
             # A job that is stopped during its trials continues without a rate, to save a checkpoint at step 0.

@@ -6,17 +6,17 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.training.objective.module import numbers_in_a_call
 from onnxfit.training.row_independence import known_to_depend_on_the_batch
 
-_FEWEST_STEPS = 8  # below that, finding out costs more than it saves
+_FEWEST_STEPS = 8  # below that, finding out costs more than one scoring saves
 _MOST_ROWS = 4096
 _MOST_NUMBERS = 2**22  # in all values of a pass
 
 
-def steps_to_join(plan: Plan, module: OnnxModule, examples: Examples) -> int:
+def steps_to_join(plan: Plan, module: OnnxModule, examples: Examples, fewest: int = _FEWEST_STEPS) -> int:
     """Return how many steps' rows to score in one batch. That is 1 if results may depend on the batch."""
     step_rows, fixed_rows = plan.spec.batch_size * plan.spec.accumulation, examples.binding.fixed_rows
     steps = min(len(examples.rows), _MOST_ROWS) // step_rows
     if (
-        steps < _FEWEST_STEPS
+        steps < fewest
         or examples.padding
         or plan.spec.batch_size % (fixed_rows or 1)
         or known_to_depend_on_the_batch(plan, examples)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,10 +117,32 @@ def by_reference(runner: ReferenceRunner, examples: Examples) -> Network:
     return in_length_groups(run, examples)
 
 
-def evaluate_module(plan: Plan, module: OnnxModule, examples: Examples) -> Measurement:
-    """Score the torch module on these examples."""
-    joined = steps_to_join(plan, module, examples)
-    return evaluate(plan.spec, plan.reported, by_module(module, examples), examples, module.options.device, joined)
+def evaluate_module(
+    plan: Plan, module: OnnxModule, examples: Examples, known_to_join: int | None = None
+) -> Measurement:
+    """Score the torch module on these examples. `known_to_join` is from `steps_known_to_join`."""
+    scorer = Scorer(plan.spec, plan.reported, examples, module.options.device)
+    if known_to_join:
+        scorer.add_unchecked(by_module(module, examples), examples, known_to_join)
+    else:
+        scorer.add(by_module(module, examples), examples, steps_to_join(plan, module, examples))
+    return scorer.measured()
+
+
+def steps_known_to_join(plan: Plan, module: OnnxModule) -> int | None:
+    """Find out once, for a job that scores its weights many times, how many steps' rows may make one batch.
+
+    Returns None if the present weights cannot tell, since they give every row the same output.
+    """
+    examples, step_rows = plan.train, plan.spec.batch_size * plan.spec.accumulation
+    joined = steps_to_join(plan, module, examples, fewest=2)
+    if joined == 1:
+        return None
+    scorer, network = Scorer(plan.spec, {}, examples, module.options.device), by_module(module, examples)
+    outputs = scorer.outputs(network, examples, next(examples.in_order(step_rows)))
+    if any((values == values[:1]).all() for values in outputs.values()):
+        return None
+    return joined if scorer.may_join(network, examples, joined * step_rows) else 1
 
 
 def evaluate_file(plan: Plan, module: OnnxModule, runner: ReferenceRunner, examples: Examples) -> Measurement:
@@ -161,11 +184,19 @@ class Scorer:
             elif names or loss.term.is_regression:
                 self._metrics[index] = RegressionMetrics(len(examples.rows))
 
-    @torch.no_grad()
     def add(self, network: Network, examples: Examples, joined: int = 1) -> None:
         """Score these rows as if in batches of the job's size, since a summed loss or the graph's own depends on it.
 
         `joined` steps make one batch, unless the model's outputs show that its rows affect each other.
+        """
+        step_rows = self._spec.batch_size * self._spec.accumulation
+        if joined > 1 and not self.may_join(network, examples, joined * step_rows):
+            joined = 1
+        self.add_unchecked(network, examples, joined)
+
+    def add_unchecked(self, network: Network, examples: Examples, joined: int) -> None:
+        """Do what `add` does, where it is known that `joined` steps may make one batch.
+
         Padded rows are batched by length, where that changes no score.
         """
         order = order_by_length(examples)
@@ -177,15 +208,14 @@ class Scorer:
         self._row_losses[first:] = [np.hstack(self._row_losses[first:])[:, places]]
         self._row_hits[first:] = [np.concatenate(self._row_hits[first:])[places]]
 
+    @torch.no_grad()
     def _add_in_order(self, network: Network, examples: Examples, joined: int) -> None:
         losses, size = self._losses, self._spec.batch_size
         step_rows = size * self._spec.accumulation
-        if joined > 1 and not self._may_join(network, examples, joined * step_rows):
-            joined = 1
         summed = np.array([loss.spec.reduction == "sum" for loss in losses])
         rows_done = 0
         # A step's loss is summed over all its batches, so it is the steps that a mean of sums is taken over.
-        for arrays in _in_steps(examples, step_rows, joined):
+        for arrays in _in_steps(examples, step_rows, joined, bool(summed.any())):
             sums, rows = np.zeros((2, len(losses))), len(arrays[0])
             at_once = rows if rows > step_rows else size  # joined steps make one batch
             for start in range(0, rows, at_once):
@@ -225,13 +255,15 @@ class Scorer:
         batch = examples.batch(examples.unpadded(arrays))
         return replace(batch, targets=list(map(moved, batch.targets)), weights=moved(batch.weights))
 
-    def _may_join(self, network: Network, examples: Examples, rows: int) -> bool:
+    @torch.no_grad()
+    def outputs(self, network: Network, examples: Examples, arrays: list[Array]) -> dict[str, Array]:
+        """The output of each loss for one flat batch."""
+        compared = forward(network, self._losses, self._batch(examples, arrays))
+        return {term.name: to_numpy(output) for term, (output, _) in zip(self._terms, compared, strict=True)}
+
+    def may_join(self, network: Network, examples: Examples, rows: int) -> bool:
         """Whether so many rows at once give the same outputs as they do in batches of the job's size."""
-
-        def outputs(arrays: list[Array]) -> dict[str, Array]:
-            compared = forward(network, self._losses, self._batch(examples, arrays))
-            return {term.name: to_numpy(output) for term, (output, _) in zip(self._terms, compared, strict=True)}
-
+        outputs = partial(self.outputs, network, examples)
         try:
             return rows_are_independent(outputs, next(examples.in_order(rows)), _same_outputs, self._spec.batch_size)
         except (ReferenceRunFailed, NodeFailed):
@@ -258,10 +290,10 @@ class Scorer:
         return np.array([self._row_losses[-1].sum(axis=1), counts])
 
 
-def _in_steps(examples: Examples, step_rows: int, joined: int) -> Iterator[list[Array]]:
-    """Yield the rows of up to `joined` whole steps at a time. A short last step comes alone."""
+def _in_steps(examples: Examples, step_rows: int, joined: int, only_whole: bool) -> Iterator[list[Array]]:
+    """Yield the rows of up to `joined` steps at a time. With `only_whole`, a short last step comes alone."""
     end = len(examples.rows)
-    if joined > 1:
+    if joined > 1 and only_whole:
         end -= end % step_rows
     for rows in np.split(examples.rows, [end]):
         yield from replace(examples, rows=rows).in_order(joined * step_rows)

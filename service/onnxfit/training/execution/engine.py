@@ -16,7 +16,7 @@ from onnxfit.training.cuda.feeding import DeviceFeeder
 from onnxfit.training.cuda.gpu import gpu_for
 from onnxfit.training.cuda.runners import GpuRunners
 from onnxfit.training.cuda.unrepeatable import unrepeatable_operators
-from onnxfit.training.evaluation.scoring import ScoreSummary, evaluate_module
+from onnxfit.training.evaluation.scoring import Measurement, ScoreSummary, evaluate_module
 from onnxfit.training.execution.compile_policy import CompileContext, CompilePolicy
 from onnxfit.training.execution.tapes import TapeRunner, Tapes
 from onnxfit.training.replicas.additivity import refuse_groups_in_turn
@@ -40,9 +40,11 @@ class Engine:
         tapes: Tapes | None = None,
         gpu_context: CompileContext | None = None,
         should_stop: Callable[[], bool] = lambda: False,
+        known_to_join: int | None = None,
     ) -> None:
         """It compiles only if it is given what its device needs. Scoring raises `Stopped` once it `should_stop`."""
         self.plan, self.step, self._should_stop = plan, step, should_stop
+        self._known_to_join = known_to_join
         self.batch_size = plan.length.rows_per_step
         self._on_gpu: GpuRunners | None = None
         self.feeder: Feeder | DeviceFeeder
@@ -91,14 +93,14 @@ class Engine:
     def scores(self, examples: Examples) -> dict[str, float]:
         """Compute the loss and the job's metrics, for the weights as they are."""
         plan = self.plan
-        return self._measure(["loss", *plan.reported], lambda: evaluate_module(plan, self.step.module, examples).scores)
+        return self._measure(["loss", *plan.reported], lambda: self._evaluate(plan, examples).scores)
 
     def summary(self, examples: Examples) -> ScoreSummary:
         """Score the weights as they are, without the cost of the job's metrics."""
         plan = replace(self.plan, reported={})
 
         def measure() -> dict[str, float]:
-            return evaluate_module(plan, self.step.module, examples).summary()._asdict()
+            return self._evaluate(plan, examples).summary()._asdict()
 
         seed_random_operators(self.step, 0)  # some models draw in inference too
         return ScoreSummary(**self._measure(ScoreSummary._fields, measure))
@@ -118,6 +120,9 @@ class Engine:
             return {"objective": total / len(examples.rows)}
 
         return self._measure(["objective"], measure)["objective"]
+
+    def _evaluate(self, plan: Plan, examples: Examples) -> Measurement:
+        return evaluate_module(plan, self.step.module, examples, self._known_to_join)
 
     def _measure(self, names: Sequence[str], measure: Callable[[], dict[str, float]]) -> dict[str, float]:
         """Run `measure` so that it can be stopped. Of several replicas, the first one runs it for all.

@@ -33,6 +33,7 @@ class RunSetup:
     powers: Sequence[int]  # as `ReplicatedStep` takes them
     should_stop: Callable[[], bool]
     tapes: Tapes | None = None  # if its steps are compiled for the CPU
+    known_to_join: int | None = None  # as `evaluate_module` takes it
 
     def on_rows(self, train: Examples) -> Self:
         """Return the same job on other training rows."""
@@ -69,7 +70,7 @@ class RunSetup:
                 step: Step = ReplicatedStep(plan, module, self.team, self.powers)
             else:
                 step = Step(plan, module)
-        return Engine(plan, step, self.tapes, gpu_context, self.should_stop)
+        return Engine(plan, step, self.tapes, gpu_context, self.should_stop, self.known_to_join)
 
     def run(self, engine: Engine, show: Callable[[int, int], None], back_off: bool) -> None:
         """Train from the start to the end, with no validation. `show` is told the steps taken, and all steps."""
