@@ -26,7 +26,7 @@ RUN pip wheel --no-deps --wheel-dir /wheels .
 
 
 FROM slim AS base
-# The training step is compiled when a job runs, so the compiler stays in the image.
+# The kernels are built for the processor that runs them, so the compiler stays in the image.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*

@@ -13,13 +13,12 @@ from sklearn.neural_network import MLPRegressor
 SEED = 0
 SEED_NOTE = f"The tutorial is unseeded, so its figures are one draw among many. This run has seed {SEED}."
 
-# What the two onnxcustom tutorials have in common. Their jobs are over before a compiler would be ready.
+# What the two onnxcustom tutorials have in common.
 TUTORIAL_SPEC = {
     "schedule": {"kind": "inverse_scaling"},
     "init": "normal",
     "batch_size": 10,
     "seed": SEED,
-    "compile": "off",
 }
 
 

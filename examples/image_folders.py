@@ -40,7 +40,6 @@ def main(images: Path, size: int, epochs: int, out: Path) -> None:
             preprocess={"image": {"kind": "image", "preset": "imagenet"}},
             validation={"fraction": 0.1},
             epochs=epochs,
-            compile="off",
         )
     fitted.save(out)
 

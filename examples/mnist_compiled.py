@@ -35,7 +35,7 @@ def dense_layer() -> bytes:
 def main(source: str) -> None:
     train, test = load(source)
     with service() as client:
-        print(f"Compiling the step, then training on {len(train['label']):,} images.")
+        print(f"Training on {len(train['label']):,} images.")
         job = client.wait(client.submit(dense_layer(), train, validation_data=test, **SPEC))
         step = client.graph(job, "step.txt").decode().splitlines()
 

@@ -9,7 +9,7 @@ TABLE_ROWS, ROWS_IN_USE, WIDTH = 100, 30, 8
 EPOCHS, BATCHES, BATCH_SIZE = 4, 3, 20
 RATE, FIRST_ACCUMULATOR = 0.5, 0.1
 ADAGRAD = {"kind": "adagrad", "learning_rate": RATE, "initial_accumulator_value": FIRST_ACCUMULATOR, "eps": 0}
-SPEC = {"losses": [{"kind": "mse"}], "epochs": EPOCHS, "batch_size": BATCH_SIZE, "shuffle": False, "compile": "off"}
+SPEC = {"losses": [{"kind": "mse"}], "epochs": EPOCHS, "batch_size": BATCH_SIZE, "shuffle": False}
 CASES = [  # the table's type, the indices' type, update_slots
     (np.float16, np.int64, True),
     (np.float32, np.int64, True),

@@ -24,7 +24,6 @@ SPEC = {
     "epochs": 8,
     "batch_size": 32,
     "seed": SEED,
-    "compile": "off",
 }
 CURVES = ("loss", "loss/price", "loss/kind", "penalty/l1", "penalty/l2")
 

@@ -1,6 +1,6 @@
 """Which tests `make test` leaves to `make test-end-to-end`. Each entry is the start of a test's id, after `tests/`."""
 
-# These drive whole programs: services that are killed, a browser, replicas, the compiler. They run in this order, which
+# These drive whole programs: services that are killed, a browser, replicas, Inductor. They run in this order, which
 # is from the longest file to the shortest, so that no process is left alone with a long one at the end.
 END_TO_END = (
     "end_to_end/chaos/",

@@ -43,7 +43,7 @@ class Settings(BaseSettings):
     """The size limit of the local copies of a bucket's files, in the data directory's `storage/cache/`. The least
     recently used are evicted first."""
     cache_dir: Path | None = None
-    """The folder for compiled steps and [layer kernels](layer-kernels.md). Jobs run the code in it, so let no one else
+    """The folder for [compiled code](performance.md#the-c-compiler). Jobs run the code in it, so let no one else
     write there. It can be deleted while no job runs. Default: `cache/`."""
     cache_size: Size = ByteSize(2 * 2**30)
     """The size limit of that cache. The least recently used code is evicted first."""

@@ -187,7 +187,7 @@ class ExportGraph(Task[Path]):
     graph: str  # such as "loss.onnx"
     spec: JobSpec
     files: Mapping[str, Path]  # as in an `Assignment`
-    threads: int  # a job's thread count on a worker, which is part of a compiled step's cache key
+    threads: int  # a job's thread count on a worker, which decides how its step is computed
     cache_dir: Path
     cache_bytes: int
     scratch: Path

@@ -104,8 +104,8 @@ class JobSpec(EvaluationSpec):
     """The type that matrix products and convolutions compute in. Weights and updates keep their full precision.
     `tf32` is `fp32` on a device that lacks it."""
     compile: Literal["auto", "on", "off"] = "auto"
-    """Whether the training step is compiled. `on` waits for the compiled step, `off` never uses it, and `auto` starts
-    at once and switches when it is ready."""
+    """Whether the training step is [compiled](performance.md#the-compiled-step). On the CPU, `auto` compiles a small
+    step and leaves a large one eager. On a GPU it starts eagerly, and switches if that pays."""
     replicas: Annotated[int, Field(ge=1, le=512, strict=True)] = 1
     """The number of data-parallel processes that share each batch, with a GPU each where there are enough. They take
     the same steps as a single process, except for random draws such as dropout's."""

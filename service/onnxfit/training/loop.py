@@ -24,7 +24,7 @@ from onnxfit.training.step.runners import seed_random_operators
 _RUN_SECONDS = 0.05
 _RUN_SECONDS_OF_REPLICAS = 0.5  # between two runs they wait for each other three times
 _RUN_STEPS = 2**13
-_GROWTH = 4  # the first runs are short, so that `compile: auto` can decide early
+_GROWTH = 4  # the first runs are short, since the speed is not yet known
 _NEVER_STOPPING = EarlyStopping(patience=2**53)  # tracks the best epoch, for `keep_best` alone
 
 

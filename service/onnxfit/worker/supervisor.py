@@ -147,7 +147,7 @@ class Supervisor:
             task = Replicate if assignment.spec.replicas > 1 else Train
             with Child(task(assignment, scratch), limits, hear=self._on_output) as child:
                 try:
-                    retrained = self._follow(child, must_compile=assignment.spec.compile == "on")
+                    retrained = self._follow(child)
                 except (OnnxfitError, OSError) as error:
                     self._raise_if_disk_is_at_fault(error, scratch)
                     raise
@@ -174,7 +174,7 @@ class Supervisor:
         if is_unexplained and not self._store.scratch.has_room():
             raise StorageFull(StorageFull.advice) from error
 
-    def _follow(self, child: Child[Retrained | None], must_compile: bool) -> Retrained | None:
+    def _follow(self, child: Child[Retrained | None]) -> Retrained | None:
         """Record the child's reports until it returns. Returns None if it was stopped or had to be killed."""
         kill_at = math.inf
         waited_before = self._recorder.seconds_waited
@@ -190,7 +190,7 @@ class Supervisor:
                 return message.value
             if message:
                 # If a full disk broke the compiler, wait for room: eager steps would round differently.
-                fell_back = must_compile and any(notice.code == "not_compiled" for notice in message.warnings)
+                fell_back = any(notice.code == "not_compiled" for notice in message.warnings)
                 if fell_back and not self._store.scratch.has_room():
                     raise StorageFull(StorageFull.advice)
                 self._phases.hear(message)

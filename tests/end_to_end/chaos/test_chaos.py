@@ -15,8 +15,8 @@ def test_every_job_ends_once_and_as_if_undisturbed_whatever_is_killed(bench, dat
 
 
 @pytest.mark.slow
-def test_so_does_a_compiled_one(bench, database_url):
+def test_so_does_each_kind_of_job_eager_and_compiled(bench, database_url):
     kills = EACH_KIND | {"job": 15}
-    size = trial.Size(jobs=18, workers=3, kills=kills, recipes=6, epochs=30, with_compiler=True)
+    size = trial.Size(jobs=18, workers=3, kills=kills, recipes=10, epochs=30)
 
     print(trial.run(size, bench, database_url))

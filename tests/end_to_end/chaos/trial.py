@@ -18,14 +18,13 @@ class Size:
     kills: dict  # how many of each kind: job, worker, api and everything
     recipes: int  # that the jobs take in turn; equal jobs make equal files, which the storage has to share safely
     epochs: int
-    with_compiler: bool = False
 
 
 def run(size, bench, database_url):
     """Returns a summary. The seed fixes the jobs, and the kills' order and delays, but not what a kill finds."""
     seed, started = int(os.environ.get("CHAOS_SEED") or 0), time.monotonic()
     chance = Random(seed)
-    recipes = workload.recipes(chance, size.recipes, size.epochs, size.with_compiler)
+    recipes = workload.recipes(chance, size.recipes, size.epochs)
     settings = {"lease_seconds": 3, "checkpoint_seconds": 0.1, "threads": 1, "cache_dir": bench.cache_dir}
     retries = sum(size.kills.values()) + 10  # on a loaded machine, so short a lease may also run out by itself
     with Cluster(bench.scratch(), database_url, size.workers, retries=retries, **settings) as cluster:

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from itertools import cycle
 
 from tests import models
 from tests.jobs import Job
@@ -29,14 +30,13 @@ UPLOADS = {
     "classification": (_network(3), models.classification(_ROWS)),
 }
 _WATCHED = {"validation": {"fraction": 0.2}, "early_stopping": {"patience": 15}}
-_EAGER = [
+_KINDS = [
     ("regression", {"optimizer": {"kind": "sgd", "momentum": 0.9}, "init": "glorot"}),
     ("classification", {"optimizer": _ADAM, "schedule": {"kind": "plateau", "patience": 3}, **_WATCHED}),
     ("classification", {"lora": {"match": ["first"], "rank": 2}, "head": {}}),
     ("regression", {"optimizer": {"kind": "adamw"}, "batch_size": 4, "accumulation": 2, "penalty": {"l1": 0.001}}),
     ("regression", {"optimizer": _ADAM | {"kind": "rmsprop"}, "clip_norm": 1, "freeze": ["scale", "shift"]}),
 ]
-_COMPILED = ("regression", {"compile": "on"})
 
 
 @dataclass
@@ -46,12 +46,14 @@ class Recipe:
     ending: dict | None = None  # of an undisturbed run
 
 
-def recipes(chance, count, epochs, with_compiler):
-    """Every one has dropout and shuffles its rows. Those that are compiled share one step."""
-    kinds = [*_EAGER, _COMPILED] if with_compiler else _EAGER
-    common = {"epochs": epochs, "batch_size": 8, "shuffle": True, "device": "cpu", "compile": "off"}
-    chosen = (kinds[at % len(kinds)] for at in range(count))
-    return [Recipe(upload, common | spec | {"seed": chance.randrange(2**32)}) for upload, spec in chosen]
+def recipes(chance, count, epochs):
+    """Every one has dropout and shuffles its rows. Every other one is compiled."""
+    common = {"epochs": epochs, "batch_size": 8, "shuffle": True, "device": "cpu"}
+    chosen = zip(range(count), cycle(_KINDS), cycle(["auto", "off"]))
+    return [
+        Recipe(upload, common | spec | {"compile": mode, "seed": chance.randrange(2**32)})
+        for _, (upload, spec), mode in chosen
+    ]
 
 
 def ending(job, model, curves):
@@ -71,7 +73,7 @@ def undisturbed_ending(bench, recipe):
     """In this process, so that no queue, store or checkpoint has a part in it."""
     checked = bench.check(*UPLOADS[recipe.upload], **recipe.spec)
     job = bench.attempt(_CalmJob(checked.spec, {each.code: each.detail for each in checked.warnings}))
-    assert job.progress.compiled == (recipe.spec["compile"] == "on"), job.warnings
+    assert job.progress.compiled == (recipe.spec["compile"] == "auto"), job.warnings
     shown = {name: getattr(job, name).model_dump(mode="json") for name in ("result", "spec", "progress")}
     shown["warnings"] = [{"code": code, "detail": detail} for code, detail in job.warnings.items()]
     return ending(shown | {"ranks": [{"rows": job.rows}]}, job.path.read_bytes(), job.points)

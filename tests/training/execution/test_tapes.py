@@ -105,11 +105,22 @@ def test_without_a_working_compiler_the_job_runs_eagerly_and_says_why(bench, tmp
     assert reason in job.warnings["not_compiled"]
     assert not job.progress.compiled
     plain_torch.assert_same(job, *plain_torch.train(model, data, plain_torch.mse, adam))
+    unasked = bench.train(model, data, compile="auto", **IN_ORDER)
+    assert (unasked.spec.compile, reason in unasked.warnings["not_compiled"]) == ("off", True)
 
-    # Unasked, it is worth a warning only if the job is long.
-    assert "not_compiled" not in bench.train(model, data, compile="auto", **IN_ORDER).warnings
-    long = bench.train(model, data, compile="auto", **IN_ORDER | {"epochs": 10, "batch_size": 1})
-    assert (long.spec.compile, reason in long.warnings["not_compiled"]) == ("off", True)
+
+def test_a_graph_that_reads_its_batch_is_worth_a_warning_only_in_a_long_job(bench):
+    nodes = [node("MatMul", ["X", "W"], ["scores"]), node("NonZero", ["X"], ["places"], "search")]
+    nodes += [node("Size", ["places"], ["size"]), node("CastLike", ["size", "X"], ["count"])]
+    nodes += [node("Min", ["scores", "count"], ["Y"])]
+    model = model_of(nodes, {"X": ["N", 10]}, {"Y": ["N", 1]}, {"W": random(0, 10, 1)})
+    spec = IN_ORDER | {"compile": "auto", "batch_size": 1}
+
+    short, long = (bench.train(model, models.regression(100), **spec | {"epochs": epochs}) for epochs in (1, 10))
+
+    assert (short.spec.compile, long.spec.compile) == ("off", "off")
+    assert "not_compiled" not in short.warnings
+    assert "'search' (NonZero) needs the values" in long.warnings["not_compiled"]
 
 
 def test_runs_of_shuffled_steps_equal_eager_ones_and_resume_to_the_same_bytes(bench, monkeypatch):

@@ -1,1 +1,1 @@
-"""What makes layers fast on a CPU: the choice of matrix library, kernels in C++, their compiler and their cache."""
+"""What makes layers fast on a CPU: the choice of matrix library, and kernels in C++."""

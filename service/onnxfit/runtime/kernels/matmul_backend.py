@@ -54,7 +54,7 @@ def _fake_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[1])
 
 
-# An operator of our own, since torch's compiler takes oneDNN's only with a weight that never changes.
+# An operator of our own, so that a compiled step keeps it as one call.
 onednn_product: Product = define_custom_op("onednn_product", _onednn_product, _fake_product)
 native_product: Product = define_custom_op("native_product", _native_product, _fake_product)
 

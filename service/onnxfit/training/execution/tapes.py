@@ -43,6 +43,11 @@ class Tapes:
                 self._tapes[key] = str(reason)
         return self._tapes[key]
 
+    @property
+    def can_play(self) -> bool:
+        """Whether this machine has the library that plays tapes. This may build it."""
+        return isinstance(self._player, Player)
+
     @cached_property
     def _player(self) -> Player | str:
         try:
@@ -94,7 +99,9 @@ class TapeRunner:
 
     @property
     def why_eager(self) -> str | None:
-        if self._plan.spec.compile == "auto" and self._plan.length.steps < _STEPS_WORTH_A_WARNING:
+        """The reason to warn of, if any. The user can do something about a compiler, but little about the graph."""
+        is_minor = self._plan.spec.compile == "auto" and self._plan.length.steps < _STEPS_WORTH_A_WARNING
+        if is_minor and self._tapes.can_play:
             return None
         return self._failure
 
