@@ -167,6 +167,21 @@ def test_an_interrupted_job_gives_the_same_bytes(bench, trained_tokens):
     np.testing.assert_equal(models.initializers(bench.attempt(job).model), models.initializers(whole.model))
 
 
+@pytest.mark.parametrize(("batch_norm", "is_cut"), [("update", False), ("fixed", True)])
+def test_batch_statistics_keep_their_padding(bench, batch_norm, is_cut):
+    nodes = nodes_of(
+        "x = Gather(table, input_ids); kept = Cast<to=1>(attention_mask); t = Transpose<perm=[0,2,1]>(x);"
+        "n = BatchNormalization(t, gain, shift, mean, spread); y = Transpose<perm=[0,2,1]>(n);" + MASKED_MEAN
+    )
+    stored = {name: 1 + models.random(at, 6, scale=0.1) for at, name in enumerate(("gain", "shift", "mean", "spread"))}
+    stored |= {"table": models.random(4, WORDS, 6), "head": models.random(5, 6, WORDS), "last": [2], "first": [1]}
+    inputs = [models.value(name, ["N", "T"], TensorProto.INT64) for name in TOKENS]
+    model = models.model_of(nodes, inputs, {"logits": ["N", WORDS]}, stored)
+    spec = bench.check(model, TOKENS | {"target": CLASSES}, batch_norm=batch_norm, **SPEC).spec
+
+    assert bool(make_plan(spec, bench.files, bench.scratch()).train.padding) == is_cut
+
+
 def test_short_rows_are_found_at_the_end_of_sorted_data(bench):
     is_real = np.arange(WIDTH) < np.where(np.arange(400) < 390, WIDTH, 3)[:, None]
     data = {"input_ids": is_real * 1, "attention_mask": is_real * 1, "target": np.arange(400) % WORDS}

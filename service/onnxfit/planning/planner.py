@@ -162,6 +162,8 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
     statistics = trainable.statistics
     if spec.batch_norm == "fixed":
         statistics = {}
+    if statistics:  # they count the padding, even where no output in inference depends on it
+        train = replace(train, padding=None)
     unlearned = []
     if start.new_head and not start.new_head.kept:
         unlearned = start.head_weights

@@ -77,38 +77,45 @@ def needless_padding(
     flat = [feed.take(dataset, rows) for feed in binding.rows.values()]
     inputs = [at for at, values in enumerate(flat) if values.shape[1:] == mask.feed.row_shape]
     is_real = mask.real_tokens(dataset, rows)
-    (width,), length = mask.feed.row_shape, int(lengths_of(is_real).max())
+    (width,) = mask.feed.row_shape
 
     def outputs(picked: slice, length: int) -> list[Array]:
         fed = [values[picked, :length] if at in inputs else values[picked] for at, values in enumerate(flat)]
         results = run_reference(runner, binding, dict(zip(names, fed, strict=True)), len(fed[0]))
-        real = is_real[picked, :length]
-        return [on_real_tokens(results[Reading(term.reading.output).name], term, real) for term in terms]
+        return [results[Reading(term.reading.output).name] for term in terms]
 
-    def may_run_apart(together: list[Array]) -> bool:
-        # At odd lengths, so that a model that needs round ones does not pass by chance.
-        first, second = (tight_lengths(is_real) | 1).tolist()
+    def is_the_same(picked: slice, length: int) -> bool:
+        """Whether these of the rows, cut to this length, give what they gave in the whole batch."""
         try:
-            apart = zip(outputs(slice(1), first), outputs(slice(1, 2), second), together, strict=True)
-            return all(agree(np.concatenate([one, other]), both) for one, other, both in apart)
-        except (ReferenceRunFailed, ValueError):  # an output with no axis for rows cannot be joined
+            found = outputs(picked, length)
+        except ReferenceRunFailed:
             return False
+        for term, cut, expected in zip(terms, found, whole, strict=True):
+            if expected.shape[:1] == rows.shape:
+                expected = expected[picked]
+            real = is_real[picked]
+            if not agree(on_real_tokens(cut, term, real[:, :length]), on_real_tokens(expected, term, real)):
+                return False
+        return True
 
     try:
-        whole, cut = outputs(slice(2), width), outputs(slice(2), length)
-        if not all(map(agree, cut, whole)):
-            return None
+        whole = outputs(slice(2), width)
     except ReferenceRunFailed:
+        return None
+    # The shorter row alone shows the most. Its length is odd, so that a model that needs round ones does not pass.
+    odd_length = int(tight_lengths(is_real)[0]) | 1
+    has_rows = all(output.shape[:1] == rows.shape for output in whole)
+    cost_of_a_call = None
+    if has_rows and odd_length < width and is_the_same(slice(1), odd_length):
+        weights = sum(math.prod(stored.shape) for stored in program.stored.values())
+        cost_of_a_call = _TOKENS_FOR_THE_WEIGHTS + _MULTIPLICATIONS_FOR_A_CALL / (1 + weights)
+    elif not is_the_same(slice(2), int(lengths_of(is_real).max())):
         return None
     if has_labels_on_padding(terms, mask, dataset):
         return None
 
     with_targets = [term for term in terms if term.target]
     labels = [len(names) + at for at, term in enumerate(with_targets) if token_axis(term, width) is not None]
-    cost_of_a_call = None
-    if may_run_apart(cut):
-        weights = sum(math.prod(stored.shape) for stored in program.stored.values())
-        cost_of_a_call = _TOKENS_FOR_THE_WEIGHTS + _MULTIPLICATIONS_FOR_A_CALL / (1 + weights)
     return Padding(mask, names.index(mask.name), (*inputs, *labels), cost_of_a_call)
 
 
