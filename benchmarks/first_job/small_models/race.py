@@ -18,6 +18,7 @@ from benchmarks._service import serving
 from benchmarks.first_job.comparison import Comparison
 from benchmarks.first_job.small_models.files import write_files
 from benchmarks.first_job.small_models.workloads import MNIST, TUTORIAL
+from onnxfit.client.staging import MultipartFiles, Staged
 
 _ROOT = Path(__file__).parents[3]
 
@@ -62,13 +63,12 @@ def _run_onnxfit(workload, case):
     with (
         tempfile.TemporaryDirectory(dir=case.folder) as name,
         serving(Path(name), cache_dir=Path(name, "cache")) as service,
-        case.model.open("rb") as model,
-        case.dataset.open("rb") as dataset,
     ):
         os.sync()  # or the service's commits would wait for the benchmark's own files
         service.wait_until_idle()
         started = time.perf_counter()
-        parts = {"model": model, "dataset": dataset, "spec": (None, json.dumps(workload.spec()))}
+        files = [("model", Staged(case.model.name, case.model)), ("dataset", Staged(case.dataset.name, case.dataset))]
+        parts = [*MultipartFiles(files, lambda *_: None).files, ("spec", (None, json.dumps(workload.spec())))]
         id = service.http.post("/jobs", files=parts).raise_for_status().json()["id"]
         service.succeeded(id)
         retrained = Path(name, "retrained.onnx")

@@ -14,6 +14,7 @@ from typing import IO, Any
 from onnxfit.errors import InvalidInput
 
 FileSource = str | os.PathLike[str] | bytes | IO[bytes]
+_BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,9 @@ class _Reader(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
+        """Read the next block. It may be larger than `size`, since httpx asks for little and sends whatever it gets."""
         left = self.size - self._position
-        wanted = left if size < 0 else min(size, left)
+        wanted = left if size < 0 else min(max(size, _BLOCK_BYTES), left)
         with self._path.open("rb") as file:
             if os.fstat(file.fileno()).st_size != self.size:
                 raise InvalidInput(f"The file {str(self._path)!r} changed while it was being sent.", "unreadable_file")

@@ -120,19 +120,25 @@ async def _stream_body(
     request: Request, write: Callable[[bytes], object], max_bytes: int, setting: str = "ONNXFIT_MAX_UPLOAD_SIZE"
 ) -> None:
     """Pass the body to `write` in a thread, which works on each block while the next one arrives."""
+
+    def write_all(chunks: list[bytes]) -> None:
+        for chunk in chunks:
+            write(chunk)
+
     writing = None
     try:
-        async for block in _blocks(request, max_bytes, setting):
+        async for chunks in _blocks(request, max_bytes, setting):
             if writing:
                 await asyncio.shield(writing)
-            writing = asyncio.create_task(TRANSFERS.run(write, block))
+            writing = asyncio.create_task(TRANSFERS.run(write_all, chunks))
     finally:
         if writing:
             with anyio.CancelScope(shield=True):  # the caller goes on to close the file
                 await writing
 
 
-async def _blocks(request: Request, max_bytes: int, setting: str) -> AsyncIterator[bytes]:
+async def _blocks(request: Request, max_bytes: int, setting: str) -> AsyncIterator[list[bytes]]:
+    """Yield the body in blocks that are worth a thread's turn. Each is a list of chunks, as joining would copy them."""
     too_large = TooLarge(f"The request is larger than the limit of {max_bytes:,} bytes ({setting}).")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
@@ -144,9 +150,9 @@ async def _blocks(request: Request, max_bytes: int, setting: str) -> AsyncIterat
             raise too_large
         chunks.append(chunk)
         if received >= block_ends_at:
-            yield b"".join(chunks)
+            yield chunks
             chunks, block_ends_at = [], received + _WRITE_BYTES
-    yield b"".join(chunks)
+    yield chunks
 
 
 class _PartWriter:
