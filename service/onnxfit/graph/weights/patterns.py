@@ -240,5 +240,7 @@ def _is_predictable(line: Array) -> bool:
         return False
     windows = sliding_window_view(line, min(len(line) // 3 + 1, _MOST_TERMS))
     error = np.linalg.svd(windows - windows.mean(axis=0), compute_uv=False)[-1] / np.sqrt(len(windows))
+    if error >= _FORMULA_ERROR * np.ptp(line):  # as for most learned weights, which is known without the medians
+        return False
     typical = np.median(np.abs(line - np.median(line)))  # a mean would let one huge weight dwarf the others' noise
     return bool(error < _FORMULA_ERROR * typical)
