@@ -91,6 +91,7 @@ def main():
     laps, peer, seeds = {form: [] for form in forms}, [], count()
     with tempfile.TemporaryDirectory() as name, serving(folder := Path(name), options.separate_worker) as service:
         http, files = service.http, make_files(next(seeds))
+        service.wait_until_idle()
         one_request(http, first := Stopwatch(), spec, *files)
         in_process(folder, spec, *files)
         for _ in range(options.rounds):

@@ -8,6 +8,7 @@ from onnxfit.processes import forkserver, rehearsed
 from onnxfit.processes.child import Child, Limits, run_task
 from onnxfit.schemas.job_protocol import Assignment
 from onnxfit.schemas.tasks import CheckSpec, InspectModel, ReadDataset, Train
+from onnxfit.settings import Settings
 from onnxfit.spec import JobSpec
 from tests import models
 from tests.calls import Call
@@ -20,8 +21,8 @@ TASKS = (InspectModel, ReadDataset, CheckSpec, Train)
 @pytest.fixture(scope="module")
 def ready(tmp_path_factory):
     """The rehearsed children by their tasks, as they come and go."""
-    cache = tmp_path_factory.mktemp("cache")
-    with forkserver("onnxfit.tasks.preload") as server, rehearsed.rehearsing(server, TASKS, cache):
+    settings = Settings(cache_dir=tmp_path_factory.getbasetemp() / "compiled")
+    with forkserver("onnxfit.tasks.preload") as server, rehearsed.rehearsing(server, TASKS, settings):
         yield rehearsed._pool._ready
 
 
@@ -45,9 +46,9 @@ def retrain(tmp_path, name):
         "model": run_task(InspectModel(model, {}, scratch()), AMPLE).path,
         "data": run_task(ReadDataset(data, data.name, scratch()), AMPLE).path,
     }
-    request = {"optimizer": {"learning_rate": 0.01}, "init": "normal", "epochs": 2, "compile": "off"}
+    request = {"optimizer": {"learning_rate": 0.01}, "init": "normal", "epochs": 2}
     checked = run_task(CheckSpec(JobSpec(model_id="model", dataset_id="data", **request), files, scratch()), AMPLE)
-    assignment = Assignment(checked.spec, files, None, "cpu", 2, 60, tmp_path / "cache")
+    assignment = Assignment(checked.spec, files, None, "cpu", 2, 60, tmp_path.parent / "compiled")
     return run_task(Train(assignment, scratch()), AMPLE).model.path.read_bytes()
 
 

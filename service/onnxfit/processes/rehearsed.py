@@ -16,6 +16,7 @@ from typing import Any
 from onnxfit.errors import CannotStart, first_line
 from onnxfit.processes.forkserver import Forkserver, Process, fresh_process
 from onnxfit.schemas.tasks import Declaration, Rehearse
+from onnxfit.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ TaskType = type[Declaration[Any]]
 class _RehearsedPool:
     """Holds at most one child for each of some tasks. A thread replaces those that were taken."""
 
-    def __init__(self, server: Forkserver, tasks: Sequence[TaskType], cache_dir: Path) -> None:
-        self._server, self._tasks, self._cache_dir = server, tasks, cache_dir
+    def __init__(self, server: Forkserver, tasks: Sequence[TaskType], settings: Settings) -> None:
+        self._server, self._tasks, self._settings = server, tasks, settings
         self._due = list(tasks)
         self._ready: dict[TaskType, Process] = {}
         self._at_work: list[Process] = []  # all that were handed out, rehearsed or not, and may still run
@@ -87,10 +88,11 @@ class _RehearsedPool:
         return None
 
     def _rehearse(self, task: TaskType) -> Process:
+        cache_dir, cache_bytes = self._settings.cache_folder, int(self._settings.cache_size)
         process = Process(self._server)
         try:
             with TemporaryDirectory(prefix="onnxfit-rehearsal-") as folder:
-                process.rehearse(Rehearse(task, Path(folder), self._cache_dir))
+                process.rehearse(Rehearse(task, Path(folder), cache_dir, cache_bytes))
         except BaseException:
             process.close()
             raise
@@ -108,10 +110,10 @@ def process_for(task: Declaration[Any]) -> Process:
 
 
 @contextmanager
-def rehearsing(server: Forkserver, tasks: Sequence[TaskType], cache_dir: Path) -> Iterator[None]:
+def rehearsing(server: Forkserver, tasks: Sequence[TaskType], settings: Settings) -> Iterator[None]:
     """Within this block, keep a rehearsed child for each of `tasks`. On leaving, end the forkserver."""
     global _pool
-    _pool = pool = _RehearsedPool(server, tasks, cache_dir)
+    _pool = pool = _RehearsedPool(server, tasks, settings)
     try:
         yield
     finally:

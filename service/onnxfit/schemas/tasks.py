@@ -234,3 +234,4 @@ class Rehearse(Task[None]):
     task: type[Declaration[Any]]  # InspectModel, ReadDataset, CheckSpec or Train
     scratch: Path
     cache_dir: Path
+    cache_bytes: int

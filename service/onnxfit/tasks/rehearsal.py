@@ -11,7 +11,8 @@ from onnxfit.schemas.job_protocol import Assignment, Report
 from onnxfit.schemas.tasks import CheckSpec, InspectModel, ReadDataset, Rehearse, Train
 from onnxfit.spec import JobSpec
 
-_ROWS, _WIDTH = 64, 4
+_ROWS, _WIDTH = 64, 10
+_CHECKPOINT_SECONDS = 60
 _SPEC = JobSpec.model_validate(
     {
         "model_id": "model",
@@ -20,7 +21,6 @@ _SPEC = JobSpec.model_validate(
         "epochs": 2,
         "batch_size": 4,
         "device": "cpu",  # a child that waits must not hold a GPU's memory
-        "compile": "off",
         "mismatch": "train",
     }
 )
@@ -54,7 +54,7 @@ def rehearse(order: Rehearse) -> None:
     elif order.task is CheckSpec:
         CheckSpec(_SPEC, files, scratch()).run()
     elif order.task is Train:
-        assignment = Assignment(_SPEC, files, None, "cpu", threads=1, checkpoint_seconds=60, cache_dir=order.cache_dir)
+        assignment = Assignment(_SPEC, files, None, "cpu", 1, _CHECKPOINT_SECONDS, order.cache_dir, order.cache_bytes)
         Train(assignment, scratch()).run(_Unheard())
 
 
