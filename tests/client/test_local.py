@@ -80,3 +80,16 @@ def test_local_service_that_cannot_start_says_why(tmp_path, monkeypatch):
 
     with onnxfit.Client.local() as client, pytest.raises(onnxfit.Unavailable, match="stopped: ONNXFIT_THREADS"):
         list(client.jobs())
+
+
+def test_service_ends_and_leaves_nothing_if_its_program_dies_before_opening_it(tmp_path, variables):
+    script = "from onnxfit.client.local import LocalService; kept = LocalService('datasets'); input('\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with psutil.Popen([sys.executable, "-c", script], env=variables, **pipes) as program:
+        program.stdout.readline()
+        (service,) = program.children()
+        assert left_in(tmp_path / "tmp")
+        program.kill()
+
+    eventually(lambda: is_gone(service))
+    assert list((tmp_path / "tmp").iterdir()) == []
