@@ -21,19 +21,31 @@ NO_GRADIENT = frozenset(
 
 def differentiated(program: Program, outputs: Iterable[str], opaque: Collection[Node] = ()) -> set[str]:
     """Return every value that a gradient of `outputs` may reach. No gradient passes through the `opaque` nodes."""
-    owners = {name: node for node in program.graph.walk() for body in node.subgraphs.values() for name in body.inputs}
     reached: set[str] = set()
     pending = list(outputs)
     while pending:
         name = pending.pop()
-        if not name or name in reached:
-            continue
-        reached.add(name)
-        if owner := owners.get(name):  # a loop's state comes from the node's inputs, then from the body
-            pending += [*owner.inputs, *(result for body in owner.subgraphs.values() for result in body.outputs)]
-        elif (node := program.producers.get(name)) and node not in opaque:
-            pending += _sources(node, name)
+        if name and name not in reached:
+            reached.add(name)
+            pending += _one_step_back(program, name, opaque)
     return reached
+
+
+def having_a_gradient_for(program: Program, sources: Iterable[str], opaque: Collection[Node] = ()) -> set[str]:
+    """Return the values, on the way to the program's outputs, whose gradient may reach one of `sources`."""
+    on_the_way = differentiated(program, program.graph.outputs, opaque)
+    following: dict[str, list[str]] = {}
+    for name in on_the_way:
+        for source in _one_step_back(program, name, opaque):
+            following.setdefault(source, []).append(name)
+    found: set[str] = set()
+    pending = list(on_the_way.intersection(sources))
+    while pending:
+        name = pending.pop()
+        if name not in found:
+            found.add(name)
+            pending += following.get(name, ())
+    return found
 
 
 def downstream(program: Program, sources: Iterable[str]) -> set[str]:
@@ -52,6 +64,15 @@ def downstream(program: Program, sources: Iterable[str]) -> set[str]:
 
     visit(program.graph.nodes)
     return reached
+
+
+def _one_step_back(program: Program, name: str, opaque: Collection[Node]) -> Iterable[str]:
+    """Return the values that get the gradient of this one."""
+    if owner := program.owners.get(name):  # a loop's state comes from the node's inputs, then from the body
+        return [*owner.inputs, *(result for body in owner.subgraphs.values() for result in body.outputs)]
+    if (node := program.producers.get(name)) and node not in opaque:
+        return _sources(node, name)
+    return ()
 
 
 def _sources(node: Node, output: str) -> Iterator[str]:

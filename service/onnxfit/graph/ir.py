@@ -1,10 +1,10 @@
 """The intermediate representation (IR) that onnxfit reads a model in: a `Program` of `Node`s."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
 from onnx import AttributeProto, NodeProto, helper
 
@@ -15,6 +15,7 @@ MICROSOFT = "com.microsoft"
 SHAPE_READERS = ("Shape", "Size")  # their results do not depend on the numbers in their input
 TREES = ("TreeEnsembleRegressor", "TreeEnsembleClassifier", "TreeEnsemble")
 SVMS = ("SVMRegressor", "SVMClassifier")
+Found = TypeVar("Found")
 
 # Attributes that hold weights, also with `_as_tensor` after their name. Each becomes a further input, in this order.
 WEIGHT_ATTRIBUTES = {
@@ -113,9 +114,10 @@ class Graph:
 
         The nodes that produced them stay, for any other outputs.
         """
+        cut = set(names)
         nodes = []
         for node in self.nodes:
-            outputs = ["" if name in names else name for name in node.outputs]
+            outputs = ["" if name in cut else name for name in node.outputs]
             nodes.append(node if outputs == node.outputs else replace(node, outputs=outputs))
         return Graph([*self.inputs, *names], self.outputs, nodes)
 
@@ -138,6 +140,7 @@ class Program:
 
     graph: Graph
     stored: dict[str, StoredValue]  # initializers, Constant nodes and weight attributes, of every scope
+    derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)  # see `once_per_program`
 
     def pruned(self, outputs: Iterable[str]) -> "Program":
         """Return the part of the program that computes `outputs`, with only the stored tensors that it reads."""
@@ -156,7 +159,12 @@ class Program:
 
     def is_constant(self, name: str) -> bool:
         """Whether the value depends on none of the model's inputs."""
-        return name in self.stored or not self.graph.pruned([name]).inputs
+        return not self._input_bits.get(name)
+
+    def inputs_behind(self, name: str) -> list[str]:
+        """Return the inputs that are needed to compute a value of the main graph."""
+        bits = self._input_bits.get(name, 0)
+        return [input_name for place, input_name in enumerate(self.graph.inputs) if bits >> place & 1]
 
     def number(self, name: str) -> Any:
         """Return the value of a stored tensor that has one element, or None for any other value."""
@@ -164,6 +172,11 @@ class Program:
         if not stored or math.prod(stored.shape) != 1:
             return None
         return stored.read().item()
+
+    @cached_property
+    def size(self) -> int:
+        """How many numbers it stores."""
+        return sum(math.prod(stored.shape) for stored in self.stored.values())
 
     @cached_property
     def producers(self) -> dict[str, Node]:
@@ -178,3 +191,44 @@ class Program:
             for position, name in enumerate(node.inputs):
                 consumers.setdefault(name, []).append((node, position))
         return consumers
+
+    @cached_property
+    def owners(self) -> dict[str, Node]:
+        """For each input of a subgraph, the node that has that subgraph."""
+        return {name: node for node in self.graph.walk() for body in node.subgraphs.values() for name in body.inputs}
+
+    @cached_property
+    def returned_by(self) -> dict[str, list[Node]]:
+        """For each value that a subgraph returns, the nodes that have such a subgraph."""
+        nodes: dict[str, list[Node]] = {}
+        for node in self.graph.walk():
+            for name in (name for body in node.subgraphs.values() for name in body.outputs):
+                nodes.setdefault(name, []).append(node)
+        return nodes
+
+    @cached_property
+    def _input_bits(self) -> dict[str, int]:
+        """For each value of the main graph, a bit for each input that it needs."""
+        bits = {name: 1 << place for place, name in enumerate(self.graph.inputs)}
+        for node in self.graph.nodes:
+            needed = 0
+            for name in node.reads:
+                needed |= bits.get(name, 0)
+            bits.update((name, needed) for name in node.outputs if name)
+        return bits
+
+
+def once_per_program(find: Callable[[Program], Found]) -> Callable[[Program], Found]:
+    """Decorate a search of a whole graph, so that asking for each weight or output costs no more than asking once.
+
+    Its callers share the result, and must not change it.
+    """
+
+    @wraps(find)
+    def remembered(program: Program) -> Found:
+        if find not in program.derived:
+            program.derived[find] = find(program)
+        found: Found = program.derived[find]
+        return found
+
+    return remembered

@@ -136,7 +136,7 @@ def _sliced_positions(program: Program, node: Node) -> int | None:
     if not table or not is_float(table.dtype) or len(table.shape) < 2 or len(node.inputs) < 4:
         return None
     is_added = any(user.op_type == "Add" for user, _ in program.consumers.get(node.outputs[0], ()))
-    follows_input = program.graph.pruned(node.inputs[2:3]).inputs and _stored_int(program, node.inputs[1]) == 0
+    follows_input = not program.is_constant(node.inputs[2]) and _stored_int(program, node.inputs[1]) == 0
     axis = _stored_int(program, node.inputs[3])
     if is_added and follows_input and axis is not None:
         return table.shape[axis]

@@ -43,7 +43,8 @@ def find_layers(program: Program, trained: Collection[str]) -> list[Layer]:
         if (layer := _layer_at(program, node)) and taken.isdisjoint(layer.weights):
             layers.append(layer)
             taken.update(layer.weights)
-    return [layer for layer in layers if any(name in trained for name in layer.weights)]
+    changing = set(trained)
+    return [layer for layer in layers if not changing.isdisjoint(layer.weights)]
 
 
 def first_layers(program: Program, layers: list[Layer], trained: Collection[str]) -> list[Layer]:
@@ -61,7 +62,8 @@ def first_layers(program: Program, layers: list[Layer], trained: Collection[str]
 
 def last_layers(program: Program, layers: list[Layer], trained: Collection[str]) -> list[Layer]:
     """Return the layers whose result meets no other trained weight."""
-    beside_a_weight = [name for node in program.graph.nodes if set(node.reads) & set(trained) for name in node.reads]
+    changing = set(trained)
+    beside_a_weight = [name for node in program.graph.nodes if changing.intersection(node.reads) for name in node.reads]
     earlier = program.graph.pruned([*beside_a_weight, *(layer.features for layer in layers)])
     made_earlier = {name for node in earlier.nodes for name in node.outputs}
     return [layer for layer in layers if layer.result not in made_earlier]

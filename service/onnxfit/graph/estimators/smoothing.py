@@ -16,6 +16,8 @@ _SHARPNESS = 2.0  # of a vote, for margins on which a support vector lies at 1
 
 def smoothed(program: Program) -> Program:
     """Return the program with a sigmoid in place of each isotonic calibration and each one-against-one SVM vote."""
+    if not any(node.op_type in ("ArrayFeatureExtractor", "SVMClassifier") for node in program.graph.walk()):
+        return program
     nodes = []
     for node in program.graph.nodes:
         added = AddedNodes(program, f"{node.outputs[0]}::smooth")

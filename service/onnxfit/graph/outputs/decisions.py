@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxfit.graph.interface import Label
-from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.ir import Node, Program, once_per_program
 from onnxfit.graph.outputs.activation import activation_of
 from onnxfit.graph.outputs.decomposed_activations import log_normalised, normalised, sigmoid_exponent, unguarded
 from onnxfit.graph.outputs.noise import noise_means
@@ -83,9 +83,8 @@ def labels_of(program: Program, scores: str) -> dict[str, Decision]:
     """Return the outputs that are labels of these scores, or of the same ones before or after an activation."""
     source = ranking_source(program, scores)
     labels = {}
-    for output in program.graph.outputs:
-        decision = decision_behind(program, output)
-        if decision is None or decision.is_reversed or decision.threshold:
+    for output, decision in _decided_outputs(program).items():
+        if decision.is_reversed or decision.threshold:
             continue
         if decision.node.op_type.endswith("Classifier"):  # exporters pick from its scores, or negate them
             is_same = decision.node in program.graph.pruned([scores]).nodes and not decisions_behind(program, scores)
@@ -94,6 +93,11 @@ def labels_of(program: Program, scores: str) -> dict[str, Decision]:
         if is_same:
             labels[output] = decision
     return labels
+
+
+@once_per_program
+def _decided_outputs(program: Program) -> dict[str, Decision]:
+    return {name: decision for name in program.graph.outputs if (decision := decision_behind(program, name))}
 
 
 def ranking_source(program: Program, name: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit.graph.added_nodes import AddedNodes
-from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.ir import Node, Program, once_per_program
 from onnxfit.graph.outputs.activation import activation_of
 from onnxfit.graph.roles import CARRIERS, Role, role_of
 
@@ -34,6 +34,7 @@ def without_noise(added: AddedNodes, name: str) -> str:
     return denoised.get(name, name)
 
 
+@once_per_program
 def noise_means(program: Program) -> dict[str, float]:
     """Return the values that are pure noise, each with its mean."""
     means: dict[str, float] = {}

@@ -4,6 +4,6 @@
 learned, from `patterns` in their values and from their `places` in the graph. `find` puts these together.
 """
 
-from onnxfit.graph.weights.find import SHARED, Weight, find_weights, statistics_of
+from onnxfit.graph.weights.find import SHARED, Weight, find_weights, statistics_of, survey_weights
 
-__all__ = ["SHARED", "Weight", "find_weights", "statistics_of"]
+__all__ = ["SHARED", "Weight", "find_weights", "statistics_of", "survey_weights"]

@@ -67,7 +67,7 @@ def matrix(stored: StoredValue, uses: list[Use], context: GraphContext, layers: 
         return reason
     if patterns.is_round(values):
         return "it holds round numbers, which training does not leave"
-    if values.min() >= 0 and all(context.reads_magnitudes(use) for use in uses):
+    if patterns.is_never_negative(values) and all(context.reads_magnitudes(use) for use in uses):
         return "it looks like a filter bank"
     if values.squeeze().ndim == 1 and all(_decodes(use, context, layers, ("Softmax",)) for use in uses):
         return "it looks like the bins that decode a softmax"

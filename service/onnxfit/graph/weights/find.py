@@ -1,9 +1,10 @@
 """Lists a model's weights, each with its role and with the guess whether it is a constant after all."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from onnxfit.graph.estimators.naive_bayes import category_tables, find_naive_bayes
-from onnxfit.graph.ir import SVMS, TREES, Node, Program
+from onnxfit.graph.ir import SVMS, TREES, Node, Program, once_per_program
 from onnxfit.graph.roles import QUANTISED, Role
 from onnxfit.graph.stored import StoredValue, is_float
 from onnxfit.graph.weights import constants
@@ -29,10 +30,29 @@ class Weight:
     needs_solver: bool = False
 
 
-def find_weights(program: Program) -> dict[str, Weight]:
-    """Return every tensor that could be trained, by name. Those that look like constants have `fixed_because` set."""
+def find_weights(program: Program, survey: Mapping[str, str] | None = None) -> dict[str, Weight]:
+    """Return every tensor that could be trained, by name. Those that look like constants have `fixed_because` set.
+
+    `survey` is what `survey_weights` gave for this model, if that is at hand.
+    """
+    if survey is None:
+        survey = survey_weights(program)
+    weights = dict(_candidates(program))
+    for name in survey.keys() & weights.keys():
+        weights[name] = replace(weights[name], fixed_because=survey[name])
+
+    estimators = [node for node in program.graph.walk() if node.op_type in (*TREES, *SVMS)]
+    for_the_solver = {name for node in estimators for name in node.inputs[1:]}
+    for_the_solver.update(category_tables(program), *(classifier.weights for classifier in find_naive_bayes(program)))
+    for name in for_the_solver & weights.keys():
+        weights[name] = replace(weights[name], fixed_because=None, needs_solver=True)
+    return weights
+
+
+def survey_weights(program: Program) -> dict[str, str]:
+    """Look at the numbers and the place of each candidate. Returns why, for each that is taken for a constant."""
     context = GraphContext(program)
-    weights = _candidates(program, context)
+    weights = _candidates(program)
     matrices = [weight for weight in weights.values() if weight.role is Role.MATRIX]
     others = [weight for weight in weights.values() if weight.role is not Role.MATRIX]
     bayes = find_naive_bayes(program)
@@ -58,15 +78,7 @@ def find_weights(program: Program) -> dict[str, Weight]:
         for weight in others:
             reasons[weight.name] = constants.by_place(weight.stored, weight.uses, context, layers)
     reasons |= dict.fromkeys(stored_rows(program), STORED_ROWS)
-    for name, weight in weights.items():
-        weights[name] = replace(weight, fixed_because=reasons[name] or weight.fixed_because)
-
-    estimators = [node for node in program.graph.walk() if node.op_type in (*TREES, *SVMS)]
-    for_the_solver = {name for node in estimators for name in node.inputs[1:]}
-    for_the_solver.update(category_tables(program), *(classifier.weights for classifier in bayes))
-    for name in for_the_solver & weights.keys():
-        weights[name] = replace(weights[name], fixed_because=None, needs_solver=True)
-    return weights
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def statistics_of(program: Program, node: Node) -> list[str]:
@@ -85,9 +97,10 @@ def statistics_of(program: Program, node: Node) -> list[str]:
     return names if len(layers) == 1 else []
 
 
-def _candidates(program: Program, context: GraphContext) -> dict[str, Weight]:
+@once_per_program
+def _candidates(program: Program) -> dict[str, Weight]:
     """Return every stored float tensor, except those that serve only as settings or statistics."""
-    finder = UseFinder(program)
+    finder, context = UseFinder(program), GraphContext(program)
     candidates = {}
     for name, stored in program.stored.items():
         if not (stored.writable and is_float(stored.dtype) and all(stored.shape)):

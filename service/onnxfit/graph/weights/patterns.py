@@ -1,28 +1,37 @@
 """Patterns in a tensor's values which show that it was computed or typed in. Learned values look like noise."""
 
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from onnxfit.graph.stored import Array
 
 _MASKING = 1e4  # masks add numbers at least this large; weights are far smaller
 _MOST_TYPED = 64  # numbers that someone would type in with all their digits
 _SHORTEST_LINE, _LONGEST_LINE = 8, 512
-_LINES_TRIED, _FEWEST_VALUES = 12, 5
+_LINES_TRIED, _MOST_MISSES, _FEWEST_VALUES = 12, 4, 5
 _MOST_TERMS = 12  # of a recurrence; a sine under a Hann window needs 7
 # Of a typical value. Half precision rounds by less, and the smoothest trained tables miss by over ten times as much.
 _FORMULA_ERROR = 2e-3
 
 
 def is_uniform(values: Array) -> bool:
-    return bool((values == values.flat[0]).all())
+    return _always(values, lambda part: part == values.flat[0])
+
+
+def is_never_negative(values: Array) -> bool:
+    return _always(values, lambda part: part >= 0)
 
 
 def looks_initialised(values: Array) -> bool:
     """Whether it looks freshly initialised: one number throughout, or an identity matrix or kernel."""
     if is_uniform(values):
         return True
-    if values.ndim < 2 or np.count_nonzero(values) > len(values):
+    if values.ndim < 2:
+        return False
+    if any(np.count_nonzero(part) > len(values) for part in (values.flat[: 2 * len(values)], values)):
         return False
     rows, columns, *taps = filled = np.nonzero(values)
     is_depthwise = bool(taps) and values.shape[1] == 1
@@ -42,7 +51,9 @@ def looks_learned(bias: Array) -> bool:
 
 def is_mask(values: Array) -> bool:
     """Whether it holds only zeros and hugely negative numbers, or anything that is not finite."""
-    return not np.isfinite(values).all() or bool(values.min() <= -_MASKING and len(np.unique(values)) <= 3)
+    if not np.isfinite(values).all():
+        return True
+    return bool(values.min() <= -_MASKING and len(np.unique(values)) <= 3)
 
 
 def is_round(values: Array) -> bool:
@@ -79,11 +90,13 @@ def is_sinusoid(values: Array) -> bool:
     It lies within -1 to 1, and its first rows have the sine and cosine of 0 and of 1.
     """
     table = values.squeeze()
-    if table.ndim < 2 or np.abs(table).max() > 1.001 or is_uniform(table):
+    if table.ndim < 2 or is_uniform(table):
         return False
     first, second = table.reshape(-1, table.shape[-1])[:2]
+    if not np.isin(first, (0, 1)).all():
+        return False
     has_position_one = np.isclose(second[:, None], [np.sin(1), np.cos(1)], atol=1e-3).any()
-    return bool(np.isin(first, (0, 1)).all() and has_position_one)
+    return bool(has_position_one and not np.abs(table).max() > 1.001)
 
 
 def is_falling(values: Array) -> bool:
@@ -104,7 +117,7 @@ def is_sorted(values: Array) -> bool:
 def is_filter_bank(values: Array) -> bool:
     """Whether it is never negative, and each filter covers the next band. Pruning leaves its zeros anywhere."""
     bank = values.squeeze()
-    if bank.ndim != 2 or not bank.min() >= 0:
+    if bank.ndim != 2 or not is_never_negative(bank):
         return False
     return _has_bands(bank > 0) or _has_bands(bank.T > 0)
 
@@ -118,15 +131,16 @@ def is_symmetric(values: Array) -> bool:
     if square.ndim != 2 or not 2 < len(square) == square.shape[1]:
         return False
     tolerance = 1e-6 * np.abs(square[0]).max()
-    if not np.allclose(square[0], square[:, 0], atol=tolerance) or not np.allclose(square, square.T, atol=tolerance):
-        return False
+    for size in (2, len(square)):  # the corner settles it for nearly every weight
+        if not np.allclose(square[:size, :size], square[:size, :size].T, atol=tolerance):
+            return False
     return not is_uniform(square) and bool(np.count_nonzero(square) > np.count_nonzero(square.diagonal()))
 
 
 def is_adjacency(values: Array, on_the_left: bool) -> bool:
     """Whether it holds the edges of a graph, or of several. `on_the_left` says that it mixes the data's rows."""
     values = values.squeeze()
-    if values.ndim not in (2, 3) or not 2 < values.shape[-1] == values.shape[-2] or not values.min() >= 0:
+    if values.ndim not in (2, 3) or not 2 < values.shape[-1] == values.shape[-2] or not is_never_negative(values):
         return False
     square = values.sum(axis=0) if values.ndim == 3 else values
     edges = square > 0
@@ -192,15 +206,16 @@ def _filters_of(kernel: Array) -> Array:
 
 
 def _has_short_decimals(values: Array) -> bool:
-    if values.size <= _MOST_TYPED:
-        typed = np.array([float(f"{value:.4g}") for value in values.flat], np.float32)
-        if (typed == values.astype(np.float32).ravel()).all():
-            return True
-    # The first few settle it for nearly every weight.
-    parts = (values.flat[:_MOST_TYPED], values)
-    return all(
-        (np.round(part.astype(np.float64), 2).astype(np.float32) == part.astype(np.float32)).all() for part in parts
+    if values.size <= _MOST_TYPED and all(np.float32(float(f"{each:.4g}")) == np.float32(each) for each in values.flat):
+        return True
+    return _always(
+        values, lambda part: np.round(part.astype(np.float64), 2).astype(np.float32) == part.astype(np.float32)
     )
+
+
+def _always(values: Array, holds: Callable[[Array], Array]) -> bool:
+    """Whether something holds of every number. The first few settle it for nearly every weight, and spare the rest."""
+    return all(holds(part).all() for part in (values.flat[:_MOST_TYPED], values))
 
 
 def _has_bands(filled: Array) -> bool:
@@ -218,29 +233,50 @@ def _has_bands(filled: Array) -> bool:
 
 def _lines_follow_a_formula(values: Array) -> bool:
     """Whether most of a few evenly spaced lines along the last axis follow a formula."""
-    count = values.size // values.shape[-1]
+    lines = [values[place] for place in _places_of_lines(values.shape[:-1])]
+    if _are_plainly_noise(np.array([line[:_LONGEST_LINE] for line in lines[: _MOST_MISSES + 1]], np.float64)):
+        return False
     hits = misses = 0
-    for number in np.unique(np.linspace(0, count - 1, _LINES_TRIED).astype(int)):
-        line = values[np.unravel_index(number, values.shape[:-1])]
-        line = np.trim_zeros(line)[:_LONGEST_LINE].astype(np.float64)
+    for whole in lines:
+        line = np.trim_zeros(whole)[:_LONGEST_LINE].astype(np.float64)
         if len(np.unique(line)) < _FEWEST_VALUES:
             continue  # padding, a pruned unit or copies, which show nothing
         if _is_predictable(line):
             hits += 1
         else:
             misses += 1
-        if misses > _LINES_TRIED / 3:
+        if misses > _MOST_MISSES:
             break
     return hits > 2 * misses
 
 
+@lru_cache(maxsize=256)
+def _places_of_lines(shape: tuple[int, ...]) -> list[tuple[np.intp, ...]]:
+    numbers = np.unique(np.linspace(0, math.prod(shape) - 1, _LINES_TRIED).astype(int))
+    return [np.unravel_index(number, shape) for number in numbers]
+
+
+def _are_plainly_noise(lines: Array) -> bool:
+    """Whether each of these lines is sure to count as a miss. That settles nearly every weight in a few calls."""
+    if not (np.isfinite(lines).all() and lines[:, 0].all() and lines[:, -1].all()):
+        return False
+    ordered = np.sort(lines)
+    distinct = 1 + (ordered[:, 1:] != ordered[:, :-1]).sum(axis=1)
+    spreads = ordered[:, -1] - ordered[:, 0]  # which are wider than a typical deviation
+    return bool(distinct.min() >= _FEWEST_VALUES and (_recurrence_error(lines) >= _FORMULA_ERROR * spreads).all())
+
+
 def _is_predictable(line: Array) -> bool:
-    """Whether the line obeys a short linear recurrence, which makes its windows linearly dependent."""
     if len(line) < _SHORTEST_LINE or not np.isfinite(line).all():
         return False
-    windows = sliding_window_view(line, min(len(line) // 3 + 1, _MOST_TERMS))
-    error = np.linalg.svd(windows - windows.mean(axis=0), compute_uv=False)[-1] / np.sqrt(len(windows))
-    if error >= _FORMULA_ERROR * np.ptp(line):  # as for most learned weights, which is known without the medians
-        return False
     typical = np.median(np.abs(line - np.median(line)))  # a mean would let one huge weight dwarf the others' noise
-    return bool(error < _FORMULA_ERROR * typical)
+    return bool(_recurrence_error(line) < _FORMULA_ERROR * typical)
+
+
+def _recurrence_error(lines: Array) -> Array:
+    """How far each line is from obeying a short linear recurrence, which would make its windows linearly dependent."""
+    terms = min(lines.shape[-1] // 3 + 1, _MOST_TERMS)
+    count = lines.shape[-1] - terms + 1
+    windows = lines[..., np.arange(count)[:, None] + np.arange(terms)]
+    centred = windows - windows.mean(axis=-2, keepdims=True)
+    return np.asarray(np.linalg.svd(centred, compute_uv=False)[..., -1] / np.sqrt(count))

@@ -64,8 +64,7 @@ class GraphContext:
     def front_end(self) -> set[Node]:
         """The nodes whose results all end in a magnitude or a logarithm, through signal processing alone."""
         nodes = list(self.program.graph.walk())
-        returned = {name for node in nodes for body in node.subgraphs.values() for name in body.outputs}
-        returned.update(self.program.graph.outputs)
+        returned = {*self.program.returned_by, *self.program.graph.outputs}
         front_end: set[Node] = set()
         for node in reversed(nodes):
             if node.op_type == "Log" or self._is_magnitude(node):

@@ -1,7 +1,6 @@
 """Follows a stored tensor to the nodes that compute with it."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from onnxfit.graph.ir import SHAPE_READERS, Node, Program
 from onnxfit.graph.roles import CARRIERS, Role, carries, role_of
@@ -48,16 +47,8 @@ class UseFinder:
                     passed.append(node)
                     pending += [each for each in onward if each not in seen]
                     seen.update(onward)
-            uses += [Use(node, -1, Role.UNCLEAR) for node in self._returned_by.get(value, ())]
+            uses += [Use(node, -1, Role.UNCLEAR) for node in self.program.returned_by.get(value, ())]
         return uses, passed
-
-    @cached_property
-    def _returned_by(self) -> dict[str, list[Node]]:
-        owners: dict[str, list[Node]] = {}
-        for node in self.program.graph.walk():
-            for name in (name for body in node.subgraphs.values() for name in body.outputs):
-                owners.setdefault(name, []).append(node)
-        return owners
 
     def _onward(self, node: Node, position: int) -> list[str] | None:
         """Return the values that are still this tensor after the node, or None if the node computes with it."""

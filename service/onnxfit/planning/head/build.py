@@ -212,7 +212,7 @@ def _sample(
     used = [info for info in inputs if info.name in needed]
     binding = bind(used, sources, dataset, needed, sequence_first_inputs(model.program))
     bound = {*binding.rows, *binding.constants}
-    if not (outputs := [name for name in outputs if bound.issuperset(graph.pruned([name]).inputs)]):
+    if not (outputs := [name for name in outputs if bound.issuperset(model.program.inputs_behind(name))]):
         raise InvalidSpec(
             f"Nothing feeds the model's input {listed(name for name in needed if name not in bound)}. The dataset has "
             f"{listed(dataset.columns, 30)}. In `inputs`, give each a column or a constant.",
@@ -233,9 +233,10 @@ def _sample(
 
 def _check(edited: OnnxFile, model: OnnxFile, sample: HeadSample) -> None:
     """Refuse an edited model that fails to run, or that ONNX's checker rejects although it accepts the original."""
-    graph = edited.program.graph
+    program = edited.program
+    computable = [name for name in program.graph.outputs if set(program.inputs_behind(name)) <= sample.feeds.keys()]
     try:
-        sample.run(edited, [name for name in graph.outputs if set(graph.pruned([name]).inputs) <= sample.feeds.keys()])
+        sample.run(edited, computable)
     except ReferenceRunFailed as failure:
         raise _does_not_fit(str(failure)) from None
     fault = checkers_fault(edited.proto, with_shapes=True)

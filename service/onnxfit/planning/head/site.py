@@ -67,7 +67,7 @@ def choose_site(
     wanted = list(outputs)
     for layer in layers.values():
         wanted += [layer.node.inputs[0], layer.scores, *(node.outputs[0] for node in nodes_after(program, layer))]
-    computable = [name for name in wanted if set(program.graph.pruned([name]).inputs) <= sample.feeds.keys()]
+    computable = [name for name in wanted if set(program.inputs_behind(name)) <= sample.feeds.keys()]
     values = {name: value for name, value in sample.run(model, computable).items() if isinstance(value, np.ndarray)}
     shapes = {name: value.shape for name, value in values.items()}
     floats = [name for name in outputs if name in values and is_float(values[name].dtype)]

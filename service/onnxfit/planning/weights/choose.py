@@ -46,7 +46,7 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
         matrices = lora.pick_matrices(spec.lora, trainability.weights, spec.freeze)
         matrices = [name for name in matrices if name not in start.head_weights]
     picked = select(trainability.weights, spec.train or [], spec.freeze)
-    selected = [name for name in picked if name not in (*matrices, *start.head_weights)]
+    selected = _without(picked, [*matrices, *start.head_weights])
     if any(trainability.weights[name].fixed_because == STORED_ROWS for name in picked) and not trainability.learned:
         blockers = trainability.blockers(term.reading for term in examples.terms)
         reasons = " ".join(blocker.detail for blocker in blockers)
@@ -55,7 +55,7 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
     reached, warnings = _within_reach([*selected, *matrices], trainability, examples)
-    trained = [name for name in reached if name not in matrices]
+    trained = _without(reached, matrices)
     zeros_kept, keep_zeros = zeros_to_keep(spec, trainability.weights, reached)
 
     mend_mirrored_rows(start.model, trained)
@@ -69,13 +69,23 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
     weights = trainability.weights
     adapters: list[lora.Adapter] = []
     if spec.lora:
-        matrices = [name for name in matrices if name in reached]
+        matrices = _among(matrices, reached)
         program, weights, adapters = lora.adapt(program, weights, matrices, zeros_kept, spec.lora, spec.seed)
         trained += [name for adapter in adapters for name in adapter.factors]
     if spec.precision != "fp32" and any(program.stored[name].dtype == np.float64 for name in trained):
         raise InvalidSpec(f"`precision` {spec.precision} needs a model in single or half precision, not double.")
-    zeros_kept = [name for name in zeros_kept if name in trained]  # an adapter keeps its own
+    zeros_kept = _among(zeros_kept, trained)  # an adapter keeps its own
     return Trainable(spec, program, weights, trained, adapters, statistics, zeros_kept, keep_zeros, warnings + left_out)
+
+
+def _among(names: list[str], others: list[str]) -> list[str]:
+    kept = set(others)
+    return [name for name in names if name in kept]
+
+
+def _without(names: list[str], others: list[str]) -> list[str]:
+    dropped = set(others)
+    return [name for name in names if name not in dropped]
 
 
 def _by_steps(trained: list[str], trainability: Trainability, has_adapters: bool) -> tuple[list[str], list[Notice]]:
@@ -87,7 +97,7 @@ def _by_steps(trained: list[str], trainability: Trainability, has_adapters: bool
     if len(solver_only) == len(trained) and not has_adapters:
         raise InvalidSpec(f"{cause}. Leave `optimizer` and its rate out, or give it the kind `lbfgs`.")
     detail = f"{cause}, so they stay as they are. To train them, leave out `optimizer` and other settings of steps."
-    others = [name for name in trained if name not in solver_only]
+    others = _without(trained, solver_only)
     return others, [Notice(code="weights_unreached", detail=detail)]
 
 

@@ -105,7 +105,7 @@ def _default_schedule(optimizer: Optimizer, warmup_steps: int) -> Schedule:
 def _is_only_looked_up(program: Program, name: str) -> bool:
     """Whether the graph uses a weight only to gather whole rows from it, as from an embedding table."""
     rank = len(program.stored[name].shape)
-    if any(name in body.outputs for node in program.graph.walk() for body in node.subgraphs.values()):
+    if name in program.returned_by:
         return False
     return all(
         (node.kind, position) == ("Gather", 0) and node.attributes.get("axis", 0) in (0, -rank)

@@ -1,13 +1,13 @@
 """Says which of a model's weights can train, or why none can."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
 from onnxfit.errors import listed
 from onnxfit.graph.estimators.smoothing import calibrated_scores, smoothed
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.gradient_flow import differentiated, downstream
+from onnxfit.graph.gradient_flow import differentiated, downstream, having_a_gradient_for
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.graph.ir import TREES, Node, Program
 from onnxfit.graph.outputs.decomposed_activations import with_whole_sigmoids
@@ -29,9 +29,9 @@ class Trainability:
     `learned` names the weights that are not taken for constants. `unsupported` has the nodes that the runtime lacks.
     """
 
-    def __init__(self, model: OnnxFile) -> None:
+    def __init__(self, model: OnnxFile, survey: Mapping[str, str] | None = None) -> None:
         self.model, self.program = model, model.program
-        self.weights = find_weights(self.program)
+        self.weights = find_weights(self.program, survey)
         for name in differentiated(self.program, calibrated_scores(self.program)) & self.weights.keys():
             self.weights[name] = replace(self.weights[name], needs_solver=True)  # only it sees through the table
         self.unsupported = unsupported_nodes(self.program)
@@ -40,13 +40,17 @@ class Trainability:
                 reason = f"onnxfit does not support {self.unsupported[node]}"
                 self.weights[name] = replace(self.weights[name], fixed_because=reason)
         self.learned = {name for name, weight in self.weights.items() if not weight.fixed_because}
+        self._unknown = {node for node in self.unsupported if not onnxruntime_knows(node)}
         self._stable = with_whole_sigmoids(self.program)
+        self._parts: dict[tuple[Reading, ...], Program] = {}
 
     def part(self, outputs: Iterable[Reading | str]) -> Program:
         """Cut out the part of the graph that losses on these outputs need. Its outputs are the readings."""
-        readings = list(dict.fromkeys(Reading(output) if isinstance(output, str) else output for output in outputs))
-        added = [node for reading in readings for node in nodes_for(self.program, reading) or ()]
-        return self._stable.extended(added).pruned(reading.name for reading in readings)
+        readings = tuple(dict.fromkeys(Reading(output) if isinstance(output, str) else output for output in outputs))
+        if readings not in self._parts:
+            added = [node for reading in readings for node in nodes_for(self.program, reading) or ()]
+            self._parts[readings] = self._stable.extended(added).pruned(reading.name for reading in readings)
+        return self._parts[readings]
 
     def reached(self, outputs: Iterable[Reading | str]) -> set[str]:
         """The weights that a loss on these outputs has a gradient for."""
@@ -55,19 +59,35 @@ class Trainability:
 
     def cut_off(self, outputs: Iterable[Reading | str]) -> set[str]:
         """The weights that would have a gradient, but for an operator that the runtime lacks."""
+        if not self.unsupported:
+            return set()
         part = self.part(outputs)
         possible, reached = (differentiated(part, part.graph.outputs, opaque) for opaque in ((), self.unsupported))
         return (possible - reached) & self.weights.keys()
 
     def unknown_nodes(self, output: str) -> list[Node]:
         """The nodes that this output needs and that nothing here can run."""
-        needed = self.part([output]).graph.walk()
-        return [node for node in needed if node in self.unsupported and not onnxruntime_knows(node)]
+        if not self._unknown:
+            return []
+        return [node for node in self.part([output]).graph.walk() if node in self._unknown]
 
     @cached_property
     def trainable_outputs(self) -> list[str]:
         """The outputs on which a loss could train the model."""
-        return [name for name in self.program.graph.outputs if self._is_trainable(name)]
+        outputs = self.program.graph.outputs
+        part = smoothed(self.part(outputs))
+        matrices = [name for name in self.learned if self.weights[name].role is Role.MATRIX]
+        with_weights, with_matrices = (
+            having_a_gradient_for(part, weights, self.unsupported) for weights in (self.learned, matrices)
+        )
+        trainable = []
+        for name in outputs:
+            if Reading(name).name not in with_weights or self.unknown_nodes(name):
+                continue
+            # Where the matrices are out of reach, moving the biases that are left would only look like retraining.
+            if Reading(name).name in with_matrices or not self.blockers([name]):
+                trainable.append(name)
+        return trainable
 
     def describe(self) -> ModelDescription:
         """Describe the model as the API shows it: its inputs, outputs and weights, and any problems."""
@@ -125,18 +145,11 @@ class Trainability:
                 cause = "works on quantised weights, which cannot be trained"
                 advice = "Retrain the float model, then quantise it"
                 notices.append(Notice(code="quantised", detail=f"The {_name(node)} {cause}. {advice}."))
-            elif node in self.unsupported and (not fed.isdisjoint(node.reads) or not onnxruntime_knows(node)):
+            elif node in self.unsupported and (node in self._unknown or not fed.isdisjoint(node.reads)):
                 advice = "Export the model without it, or install a converter for it"
                 detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}. {advice}."
                 notices.append(Notice(code="unsupported_operator", detail=detail))
         return notices
-
-    def _is_trainable(self, output: str) -> bool:
-        reached = self.reached([output]) & self.learned
-        if not reached or self.unknown_nodes(output):
-            return False
-        # Where the matrices are out of reach, moving the biases that are left would only look like retraining.
-        return any(self.weights[name].role is Role.MATRIX for name in reached) or not self.blockers([output])
 
     def _problems(self) -> list[Notice]:
         problems = self.blockers(self.program.graph.outputs)

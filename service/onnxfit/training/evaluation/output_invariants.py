@@ -75,7 +75,7 @@ def _candidate_invariants(plan: Plan) -> Iterator[_Invariant]:
     model, program, binding = plan.model, plan.model.program, plan.train.binding
     changed = downstream(program, [*plan.trained_in_file, *plan.changing])
     bound = {*binding.rows, *binding.constants}
-    outputs = [name for name in program.graph.outputs if bound.issuperset(program.graph.pruned([name]).inputs)]
+    outputs = [name for name in program.graph.outputs if bound.issuperset(program.inputs_behind(name))]
     for name in outputs:
         if name not in changed or decisions_behind(program, name):
             continue
