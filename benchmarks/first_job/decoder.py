@@ -66,8 +66,7 @@ def prepare(folder):
 def first_step(folder):
     """Post the job to a new service. Returns the seconds until its first step is reported, and that step's loss."""
     with TemporaryDirectory(dir=folder) as own, serving(Path(own)) as service:
-        # A worker is listed before it has loaded torch, so a job on other files shows that the service is ready.
-        service.succeeded(service.submit(service.tiny_spec()))
+        service.wait_until_idle()
         started = time.perf_counter()
         with (folder / "model.onnx").open("rb") as model:
             files = {

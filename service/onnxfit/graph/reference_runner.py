@@ -16,6 +16,7 @@ from onnxfit.graph.outputs.readings import Reading, nodes_for, reaches_inside
 from onnxfit.graph.protos import external_tensors, import_standard_domain, prune
 from onnxfit.graph.spans import Span, bring_inside
 from onnxfit.graph.stored import Array
+from onnxfit.graph.transposed_products import with_transposed_products
 from onnxfit.schemas.descriptions import Notice
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class ReferenceRunner:
         self.warning: Notice | None = None
         self._run: Callable[[None, dict[str, Array]], Any]
         try:
-            self._run = open_session(proto.SerializeToString(), threads, model.folder).run
+            self._run = open_session(with_transposed_products(proto).SerializeToString(), threads, model.folder).run
         except Exception as refusal:
             self._run = _open_reference_evaluator(proto, model.folder, custom_operators, refusal).run
             self.warning = Notice(

@@ -18,6 +18,7 @@ from onnxfit.planning.classes.absent import absence_warnings, absent_classes
 from onnxfit.planning.classes.balance import with_the_models_balance
 from onnxfit.planning.cost import Cost
 from onnxfit.planning.examples import Examples
+from onnxfit.planning.findings import Findings
 from onnxfit.planning.head.build import StartingModel, starting_model
 from onnxfit.planning.head.new_classes import NewClasses
 from onnxfit.planning.inputs.kinds.base import Preparation
@@ -33,6 +34,7 @@ from onnxfit.planning.weights.solver_choice import with_poisson_losses
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.planning.wiring import wire_up
 from onnxfit.schemas.descriptions import Notice
+from onnxfit.schemas.job_protocol import Survey
 from onnxfit.spec import EvaluationSpec, JobSpec, Lbfgs
 
 
@@ -59,10 +61,13 @@ class _Rows:
     warnings: tuple[Notice, ...]
 
 
-def make_plan(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
-    """Plan a job. Raises `InvalidSpec` for whatever does not fit. Planning the resulting spec gives the same plan."""
+def make_plan(request: JobSpec, files: Mapping[str, Path], scratch: Path, survey: Survey | None = None) -> Plan:
+    """Plan a job. Raises `InvalidSpec` for whatever does not fit. Planning the resulting spec gives the same plan.
+
+    `survey` is the one that is stored with the model, and only saves time.
+    """
     with with_old_rows(request, files, scratch) as joined:
-        problem = _define_problem(request, joined.files, scratch)
+        problem = _define_problem(request, joined.files, scratch, survey)
         trainable = choose_trainable(problem.spec, problem.start, problem.trainability, problem.examples)
         # With a rate of `auto`, onnxfit also chooses the validation and the safeguards that the spec leaves open.
         is_automatic = has_auto_rate(trainable.spec, trainable.weights, trainable.trained)
@@ -73,7 +78,7 @@ def make_plan(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> Pla
 
 def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> EvaluationPlan:
     """Plan to measure a model as a job would before training. It need not be trainable."""
-    problem = _define_problem(JobSpec(**dict(request)), files, scratch)
+    problem = _define_problem(JobSpec(**dict(request)), files, scratch, None)
     examples = weighting.with_class_weights(problem.examples)
     weighting.check_some_row_counts(examples, "training")
     metrics, reported = choose_metrics(problem.spec, examples.terms, len(examples.rows))
@@ -82,15 +87,16 @@ def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch:
     return EvaluationPlan(spec, problem.start.model, examples, reported, warnings)
 
 
-def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path) -> _Problem:
+def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, survey: Survey | None) -> _Problem:
     """Prepare the data, give the model any new head, and wire its inputs and losses to columns."""
     source = StoredModel(files[request.model_id])
     uploaded = source.open()
     data = prepare(Preparation(request, request.dataset_id, uploaded, files, scratch))
     start = starting_model(request, source, uploaded, data, scratch)
-    trainability = Trainability(start.model)
+    findings = Findings(start.model, request.dataset_id, files, scratch)
+    trainability = Trainability(start.model, findings.survey(None if start.head else survey))
     graphs = {loss.model_id: open_model(files[loss.model_id]) for loss in request.losses if loss.model_id}
-    wiring = wire_up(request, start.losses, trainability, data, graphs)
+    wiring = wire_up(request, start.losses, trainability, data, graphs, findings)
     choices = {
         "preprocess": dict(data.preprocess),
         "head": start.head,
@@ -141,7 +147,8 @@ def _validation_dataset(
     spec = problem.spec.model_copy(update={"losses": losses, "ignore": []})  # it need not have the ignored columns
     try:
         data = prepare(Preparation(spec, dataset_id, problem.start.model, files, scratch))
-        wiring = wire_up(spec, losses, problem.trainability, data, problem.loss_graphs)
+        findings = Findings(problem.start.model, dataset_id, files, scratch)
+        wiring = wire_up(spec, losses, problem.trainability, data, problem.loss_graphs, findings)
         for loss, own in zip(losses, wiring.losses, strict=True):
             if own.classes != loss.classes:
                 raise InvalidSpec(f"its labels are {listed(own.classes or ())}, unlike training's.", "unknown_class")
@@ -239,8 +246,9 @@ def _warnings(plan: Plan, files: Mapping[str, Path]) -> list[Notice]:
             f"A batch has rows for only {busy} of the {spec.replicas} replicas, which share it. Raise `batch_size`."
         )
         warnings.append(Notice(code="replicas_idle", detail=detail))
+    trained = set(plan.trained)
     shared = [name for name, weight in plan.weights.items() if weight.fixed_because == SHARED]
-    if shared := [name for name in shared if name not in plan.trained]:
+    if shared := [name for name in shared if name not in trained]:
         detail = f"These weights stay as they are: {listed(shared)}. For each, {SHARED}."
         warnings.append(Notice(code="weights_shared", detail=detail))
     if neighbour_lookups(plan.program):

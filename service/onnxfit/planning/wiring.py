@@ -18,15 +18,15 @@ from onnxfit.planning.choose_output import choose_term
 from onnxfit.planning.classes.action_masks import check_labels_are_allowed
 from onnxfit.planning.classes.weighting import sample_weights
 from onnxfit.planning.examples import Examples
+from onnxfit.planning.findings import Findings
 from onnxfit.planning.index_checks import check_indices
 from onnxfit.planning.inputs.kinds.base import Prepared
-from onnxfit.planning.inputs.padding import needless_padding
 from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
 from onnxfit.planning.mismatch.class_order import with_class_order
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.spec import Columns, JobSpec, Loss
 from onnxfit.targets.output_and_target import TokenColumns
-from onnxfit.targets.probing import ProbedOutput, probe_outputs
+from onnxfit.targets.probing import ProbedOutput
 from onnxfit.targets.terms import LossTerm
 from onnxfit.transformer_names import (
     ATTENTION_MASK,
@@ -56,7 +56,12 @@ class Wiring:
 
 
 def wire_up(
-    spec: JobSpec, given: list[Loss], trainability: Trainability, data: Prepared, loss_graphs: Mapping[str, OnnxFile]
+    spec: JobSpec,
+    given: list[Loss],
+    trainability: Trainability,
+    data: Prepared,
+    loss_graphs: Mapping[str, OnnxFile],
+    findings: Findings,
 ) -> Wiring:
     """Bind the model's inputs to columns, and each of the `given` losses to an output and a target."""
     model = trainability.model
@@ -65,12 +70,13 @@ def wire_up(
 
     # Until the outputs have been seen, any that a loss could mean must be computable.
     wanted = _inputs_by_output(losses, trainability)
-    needed = [name for name in model.program.graph.inputs if any(name in inputs for inputs in wanted.values())]
+    any_wanted = {name for inputs in wanted.values() for name in inputs}
+    needed = [name for name in model.program.graph.inputs if name in any_wanted]
     sources = roles.sources(dataset, needed)
     used = [info for info in inputs_of(model) if info.name in needed]
     with roles.suspecting_the_target():
         probed = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
-    outputs = probe_outputs(model, _computable(wanted, losses, trainability, probed, dataset), probed, dataset)
+    outputs = findings.outputs(_computable(wanted, losses, trainability, probed, dataset), probed, dataset)
 
     tokens = _tokens(probed, dataset)
     terms = []
@@ -92,7 +98,7 @@ def wire_up(
     # A view's rows have lengths of their own.
     if binding.rows.keys() == probed.rows.keys() and not any(term.views for term in terms):
         as_trained = replace(probed, fixed_rows=binding.fixed_rows)
-        padding = needless_padding(model.program, outputs[0].probe.runner, terms, as_trained, dataset)
+        padding = findings.padding(outputs[0].probe, terms, as_trained)
     weights = sample_weights(roles.sample_weight, dataset, terms)
     examples = Examples(dataset, np.arange(dataset.rows), binding, terms, weights, padding)
 

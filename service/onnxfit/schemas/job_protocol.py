@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from onnxfit.errors import explain_unusable_gpus
 from onnxfit.schemas.descriptions import (
@@ -25,6 +25,13 @@ TOKENIZER = "tokenizer"  # among a job's files, the key of its model's `tokenize
 PREPARED = "prepared-"  # the key prefix of each file that was made from the data when the job was submitted
 
 
+class Survey(BaseModel):
+    """Which of a model's tensors are taken for constants. It is stored with a large model, for its jobs."""
+
+    release: str  # that made it; another may judge otherwise
+    constants: dict[str, str]  # why, by name
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """A model as it is stored and downloaded: one ONNX file, or above 2 GB a zip of it and its data file."""
@@ -32,6 +39,7 @@ class ModelFile:
     path: Path
     description: ModelDescription
     zipped: bool
+    survey: Survey | None = None
 
 
 @dataclass(frozen=True)

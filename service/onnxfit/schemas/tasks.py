@@ -29,6 +29,7 @@ from onnxfit.schemas.job_protocol import (
     Gpus,
     ModelFile,
     Retrained,
+    Survey,
 )
 from onnxfit.schemas.resources import Changes, Evaluation, Model
 from onnxfit.spec import EvaluationSpec, JobSpec
@@ -177,6 +178,7 @@ class CheckSpec(Task[CheckedJob]):
     scratch: Path
     resumes_cut_short: bool = False  # whether the job in `resume_from` failed or was cancelled
     shares_disk: bool = True  # whether the workers use this disk; if not, its free space says nothing of the job's
+    survey: Survey | None = None  # the one that is stored with the model
 
 
 @dataclass(frozen=True)

@@ -162,17 +162,17 @@ def _reading_scores(term: LossTerm, pair: OutputAndTarget, before: Literal["log_
 
     Probabilities are read in the form `before`, if the graph shows how they were made.
     """
-    name = pair.output.name
-    sample = pair.output_sample()
     kind = term.spec.output_kind
     if kind == "auto":
         kind = defaults.output_kind(pair, term.class_axis)
-    low, high = {"probabilities": (0, 1), "log_probabilities": (-np.inf, 0)}.get(kind, (-np.inf, np.inf))
-    if kind == "values" or sample.min() < low - 1e-3 or sample.max() > high + 1e-3:
-        raise InvalidSpec(
-            f"The `output_kind` {kind!r} does not suit `{term.spec.kind}` on the output {name!r}, which holds numbers "
-            f"from {sample.min():.3g} to {sample.max():.3g}. Leave it out to have it chosen."
-        )
+    if kind != "logits":  # which may be any numbers
+        sample = pair.output_sample()
+        low, high = (0, 1) if kind == "probabilities" else (-np.inf, 0)
+        if kind == "values" or sample.min() < low - 1e-3 or sample.max() > high + 1e-3:
+            raise InvalidSpec(
+                f"The `output_kind` {kind!r} does not suit `{term.spec.kind}` on the output {pair.output.name!r}, "
+                f"which holds numbers from {sample.min():.3g} to {sample.max():.3g}. Leave it out to have it chosen."
+            )
     term = replace(term.choosing(output_kind=kind), holds=kind)
     earlier = replace(term.reading, form=before)
     if kind != "logits" and nodes_for(pair.model.program, earlier):

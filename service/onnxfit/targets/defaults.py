@@ -52,9 +52,10 @@ def class_axis(pair: OutputAndTarget, possible: list[int]) -> tuple[int, Notice 
     In order of preference, it is the axis that sums to 1, that has the last layer's channels, or that best predicts the
     labels.
     """
-    sample = pair.output_sample()
-    shares = np.exp(sample) if pair.activation == "log_softmax" else sample
-    possible = [axis for axis in possible if sums_to_one(shares, axis)] or possible
+    if len(possible) > 1:
+        sample = pair.output_sample()
+        shares = np.exp(sample) if pair.activation == "log_softmax" else sample
+        possible = [axis for axis in possible if sums_to_one(shares, axis)] or possible
     if len(possible) == 1 or (pair.tokens and pair.tokens.ids in pair.columns):  # a vocabulary comes last
         return possible[-1], None
     axis = _channel_axis(pair)
@@ -83,8 +84,7 @@ def scores_each_class_alone(pair: OutputAndTarget) -> bool:
 
     Its users threshold those at 0.5, and cross-entropy would only teach the model which is highest.
     """
-    sample = pair.output_sample()
-    return pair.activation == "sigmoid" and not any(sums_to_one(sample, axis) for axis in pair.label_axes)
+    return pair.activation == "sigmoid" and not any(sums_to_one(pair.output_sample(), axis) for axis in pair.label_axes)
 
 
 def _on_raw_numbers(loss: Loss, pair: OutputAndTarget) -> tuple[LossKind, Notice | None]:

@@ -56,7 +56,7 @@ def fit_loss_graph(graph: OnnxFile, pair: OutputAndTarget) -> tuple[LossGraph, R
         target = target.model_copy(update={"shape": [None, *pair.output.row_shape]})
     feed = bind([target], {target.name: pair.columns}, pair.dataset).rows[target.name]
     rows = np.arange(3) % pair.dataset.rows
-    outputs = np.resize(pair.output.sample, (3, *pair.output.row_shape)).astype(output.dtype)
+    outputs = np.resize(pair.output.sample(), (3, *pair.output.row_shape)).astype(output.dtype)
     example = {output.name: outputs, target.name: feed.take(pair.dataset, rows)}
     try:
         loss = np.asarray(reference_runner_for(graph.for_inference(), [result]).run(example)[result])

@@ -191,7 +191,7 @@ class OutputAndTarget:
 
     def output_sample(self) -> Array:
         """Return the output for the few rows that it was probed with."""
-        return self.output.sample.astype(np.float64).reshape(-1, *self.shape)
+        return self.output.sample().astype(self.float, copy=False).reshape(-1, *self.shape)
 
     def mismatch(self, why: str) -> InvalidSpec:
         """Build the error which says that the output and the target do not fit, and `why`."""

@@ -1,7 +1,8 @@
 """Runs the model on a few real rows, to learn what its outputs look like. Declared shapes may be missing or wrong."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import Program
 from onnxfit.graph.outputs.decisions import decisions_behind
 from onnxfit.graph.outputs.readings import Reading, RowLayout
-from onnxfit.graph.reference_runner import ReferenceRunFailed
+from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.graph.stored import is_float
 from onnxfit.runtime.batches import run_reference
 from onnxfit.runtime.reference import reference_runner_for
@@ -28,8 +29,11 @@ class Probe:
     """Computes `readings` for any rows of a dataset, with the reference runner."""
 
     def __init__(self, model: OnnxFile, readings: list[Reading], binding: Binding, dataset: ColumnDataset) -> None:
-        self.readings, self.binding, self.dataset = readings, binding, dataset
-        self.runner = reference_runner_for(model, readings)
+        self.model, self.readings, self.binding, self.dataset = model, readings, binding, dataset
+
+    @cached_property
+    def runner(self) -> ReferenceRunner:
+        return reference_runner_for(self.model, self.readings)
 
     def run(self, rows: Array, fixed_rows: int | None) -> dict[str, Any]:
         """Return the readings for these rows, by output.
@@ -49,7 +53,7 @@ class ProbedOutput:
     dtype: np.dtype[Any]
     row_shape: tuple[int, ...] | None  # None for one number that stands for the whole batch
     needs_single_rows: bool  # the graph claims to take any batch, but only one row at a time comes out right
-    sample: Array  # of a few rows
+    sample: Callable[[], Array]  # gives the output for a few rows
     axes: tuple[int | None, ...]  # for each of its axes, the one in `row_shape`; None for that of the rows
     probe: Probe
 
@@ -89,8 +93,7 @@ def rows_to_try(program: Program, rows: Array, numbers_in_a_row: int) -> Array:
 
     They are evenly spread, since data may be sorted.
     """
-    weights = sum(math.prod(each.shape) for each in program.stored.values())
-    by_work = max(_MOST_PRODUCTS // (weights + 1), _FEWEST_ROWS)
+    by_work = max(_MOST_PRODUCTS // (program.size + 1), _FEWEST_ROWS)
     by_size = max(_MOST_NUMBERS // (numbers_in_a_row + 1), 2)
     return rows[_spread(len(rows), min(len(rows), by_work, by_size, _MOST_ROWS))]
 
@@ -123,10 +126,10 @@ def _in_any_batch(probe: Probe) -> tuple[dict[str, ProbedOutput], bool]:
         pair, triple = pairs[reading.output], triples[reading.output]
         of_two, of_three = RowPlacement.in_front(pair.shape, 2), RowPlacement.in_front(triple.shape, 3)
         if pair.size == triple.size == 1:
-            outputs[reading.output] = ProbedOutput(reading, pair.dtype, None, False, triple, (), probe)
+            outputs[reading.output] = ProbedOutput(reading, pair.dtype, None, False, triple.view, (), probe)
         elif of_two and of_three and of_two.layout.row_shape == of_three.layout.row_shape:
             shape = of_two.layout.row_shape
-            outputs[reading.output] = ProbedOutput(reading, pair.dtype, shape, False, triple, of_two.axes, probe)
+            outputs[reading.output] = ProbedOutput(reading, pair.dtype, shape, False, triple.view, of_two.axes, probe)
     return outputs, bool(pairs) and len(outputs) == len(pairs)
 
 
@@ -146,9 +149,9 @@ def _in_groups(probe: Probe) -> dict[str, ProbedOutput]:
             shape = placed.layout.row_shape
             sample = rows_first(values, layout)
             moved = replace(reading, layout=layout)
-            outputs[reading.output] = ProbedOutput(moved, values.dtype, shape, is_free, sample, placed.axes, probe)
+            outputs[reading.output] = ProbedOutput(moved, values.dtype, shape, is_free, sample.view, placed.axes, probe)
         elif values[0].size == 1:
-            outputs[reading.output] = ProbedOutput(reading, values.dtype, None, is_free, values, (), probe)
+            outputs[reading.output] = ProbedOutput(reading, values.dtype, None, is_free, values.view, (), probe)
     return outputs
 
 

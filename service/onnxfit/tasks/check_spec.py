@@ -16,9 +16,10 @@ from onnxfit.planning.validation import without_folds
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, on_device
-from onnxfit.schemas.job_protocol import CheckedJob
+from onnxfit.schemas.job_protocol import CheckedJob, Survey
 from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
+from onnxfit.system.cores import usable_threads
 from onnxfit.training import resuming
 from onnxfit.training.disk import require_room
 from onnxfit.training.execution.engine import Engine
@@ -29,13 +30,17 @@ from onnxfit.training.replicas.additivity import probe_additivity
 from onnxfit.training.solving.checkpoint import starting_weights
 from onnxfit.training.step.step import Step
 
+_BYTES_WORTH_THREADS = 2**26  # of the model's file
+_MOST_THREADS = 4  # a few rows gain little from more, and jobs may be training beside the check
+
 
 @CheckSpec.implementation
 def check_spec(task: CheckSpec) -> CheckedJob:
     """Plan a job and try it on a few rows. Returns its resolved spec and its warnings."""
     files, scratch = task.files, task.scratch
-    torch.set_num_threads(1)
-    plan = _make_plan(task.spec, files, scratch)
+    is_large = files[task.spec.model_id].stat().st_size >= _BYTES_WORTH_THREADS
+    torch.set_num_threads(min(usable_threads(), _MOST_THREADS) if is_large else 1)
+    plan = _make_plan(task.spec, files, scratch, task.survey)
     if task.shares_disk:
         require_room(plan, scratch)
     spec = plan.spec
@@ -52,7 +57,7 @@ def check_spec(task: CheckSpec) -> CheckedJob:
 def _try_first_rows(plan: Plan, module: OnnxModule) -> None:
     """Compute the loss on two rows. Some forms of an operator show that they are unsupported only when they run."""
     objective = Objective(plan, module)
-    batch = on_device(next(plan.train.in_order(2)), CPU)
+    batch = on_device(plan.train.unpadded(next(plan.train.in_order(2))), CPU)
     try:
         losses = objective.values(batch)
     except NodeFailed as failure:
@@ -78,12 +83,12 @@ def _try_resuming(plan: Plan, module: OnnxModule, path: Path, was_cut_short: boo
         resuming.resume(trainer, origin, path, was_cut_short)
 
 
-def _make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path) -> Plan:
+def _make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path, survey: Survey | None) -> Plan:
     """Plan the job. With `resume_from`, it inherits those of the earlier job's choices that still hold."""
     asks_for_folds = bool(spec.split and spec.split.folds)
     if spec.resume_from:
         spec = resuming.inherit(spec, files[spec.resume_from])
-    plan_for = partial(make_plan, files=files, scratch=scratch)
+    plan_for = partial(make_plan, files=files, scratch=scratch, survey=survey)
     try:
         plan = plan_for(spec)
     except InvalidSpec as refusal:

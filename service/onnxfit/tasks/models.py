@@ -2,23 +2,26 @@
 
 from pathlib import Path
 
+from onnxfit import __version__
 from onnxfit.data.json_inputs import read_inputs
 from onnxfit.data.json_outputs import write_outputs
 from onnxfit.data.tokens import Tokenizer
 from onnxfit.drawing.dot import to_dot
 from onnxfit.drawing.svg import to_svg
 from onnxfit.errors import InvalidInput, InvalidModel, first_line
-from onnxfit.graph.files import open_model
+from onnxfit.graph.files import OnnxFile, open_model
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.graph.upload.accept import accept_upload, check
 from onnxfit.graph.views.listing import listing_of
 from onnxfit.graph.views.notation import read_for_display
 from onnxfit.graph.views.picture import picture_of
+from onnxfit.graph.weights import survey_weights
 from onnxfit.graph.weights.changes import weight_change
+from onnxfit.planning.findings import is_large
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.runtime import prediction
 from onnxfit.runtime.reference import reference_runner_for
-from onnxfit.schemas.job_protocol import ModelFile
+from onnxfit.schemas.job_protocol import ModelFile, Survey
 from onnxfit.schemas.resources import Changes
 from onnxfit.schemas.tasks import CompareModels, DrawModel, InspectModel, InspectTokenizer, Predict
 
@@ -30,10 +33,16 @@ def inspect_model(task: InspectModel) -> ModelFile:
     model = open_model(path)
     check(model)
     try:
-        description = Trainability(model).describe()
+        return describe_file(path, model)
     except (ValueError, KeyError, IndexError, TypeError) as error:  # the checker stops at an operator it does not know
         raise InvalidModel(f"The file is not a valid ONNX model: {first_line(error)}") from error
-    return ModelFile(path, description, model.zipped)
+
+
+def describe_file(path: Path, model: OnnxFile) -> ModelFile:
+    """Survey and describe a model that is about to be stored."""
+    constants = survey_weights(model.program)
+    survey = Survey(release=__version__, constants=constants) if is_large(model) else None
+    return ModelFile(path, Trainability(model, constants).describe(), model.zipped, survey)
 
 
 @InspectTokenizer.implementation

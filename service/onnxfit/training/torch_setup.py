@@ -94,6 +94,8 @@ def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
 
     Sizes decide and not timing, since the number of threads changes the rounding.
     """
+    if _dense_weights(plan, module) > _NUMBERS_WORTH_THREADS:  # so a large model need not be run
+        return available
     if _numbers_in_a_step(plan, module) > _NUMBERS_WORTH_THREADS:
         return available
     return 1

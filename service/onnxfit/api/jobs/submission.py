@@ -107,20 +107,22 @@ async def check(
     """Plan a job in a child process, which refuses a spec that does not fit. `uploaded` files are not stored yet."""
     files = {resource.id: resource.file.path for resource in uploaded}
     stored = [id for id in spec.references() if id not in files]
-    for resource in uploaded:
-        if isinstance(resource, NewModel) and resource.tokenizer:
-            files[TOKENIZER] = resource.tokenizer
+    new_model = next((resource for resource in uploaded if isinstance(resource, NewModel)), None)
+    if new_model and new_model.tokenizer:
+        files[TOKENIZER] = new_model.tokenizer
 
     def fetch() -> CheckSpec:
         with service.database.read() as tx:
             stored_files = files_named(tx, spec, stored)
             resumes_cut_short = inputs.resumes_cut_short(tx, spec)
-            if spec.model_id in stored:
-                _refuse_untrainable(spec.model_id, models.get(tx, spec.model_id))
+            if new_model:
+                survey = new_model.file.survey
+            else:
+                model, survey = models.with_survey(tx, spec.model_id)
+                _refuse_untrainable(spec.model_id, model)
         paths = files | service.files.paths(stored_files, folder)
-        return CheckSpec(
-            spec, paths, scratch_in(folder), resumes_cut_short, shares_disk=not service.settings.bucket_url
-        )
+        shares_disk = not service.settings.bucket_url
+        return CheckSpec(spec, paths, scratch_in(folder), resumes_cut_short, shares_disk, survey)
 
     return await run_on_fetched(service, fetch)
 

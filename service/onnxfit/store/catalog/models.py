@@ -1,8 +1,9 @@
 """Stored models."""
 
 import sqlalchemy as sa
+from pydantic import ValidationError
 
-from onnxfit.schemas.job_protocol import ModelFile
+from onnxfit.schemas.job_protocol import ModelFile, Survey
 from onnxfit.schemas.resources import Model, Page
 from onnxfit.store.blobs import references
 from onnxfit.store.blobs.storage import Content
@@ -25,13 +26,16 @@ def add(
     job_id: str | None = None,
 ) -> Model:
     """Record a model whose file is being added to the storage. A retrained one names its parent and its job."""
+    description = file.description.model_dump() | {"tokenizer_sha256": tokenizer_sha256}
+    if file.survey:
+        description["survey"] = file.survey.model_dump()
     row = {
         "id": id,
         "project": owning_project(tx),
         "name": name,
         "sha256": content.sha256,
         "size_bytes": content.size_bytes,
-        "description": file.description.model_dump() | {"tokenizer_sha256": tokenizer_sha256},
+        "description": description,
         "zipped": file.zipped,
         "parent_id": parent_id,
         "job_id": job_id,
@@ -45,6 +49,15 @@ def add(
 
 def get(tx: sa.Connection, id: str) -> Model:
     return _model(row_of(tx, models, id))
+
+
+def with_survey(tx: sa.Connection, id: str) -> tuple[Model, Survey | None]:
+    """Get a model and its survey. A small one has none, and another release may have stored none, or another form."""
+    row = row_of(tx, models, id)
+    try:
+        return _model(row), Survey.model_validate(row["description"].get("survey"))
+    except ValidationError:
+        return _model(row), None
 
 
 def page(tx: sa.Connection, cursor: str | None, limit: int, parent_id: str | None = None) -> Page[Model]:

@@ -66,9 +66,9 @@ def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
         _set_threads(plan, module, attempt)
         module.token_layers = token_layers(plan, module)
 
-        # Check that the module computes what the file does in onnxruntime, and score the file as it was uploaded.
+        # Check that the module computes what the file does in onnxruntime.
         check = ResultCheck(plan, module, attempt) if attempt.team.leads else FollowerCheck()
-        check.measure_upload()
+        check.check_upload()
 
         # Restore and train. Validation follows each epoch, and the best epoch's weights are kept.
         fitter = _choose_fitter(plan, module, attempt)
@@ -77,7 +77,8 @@ def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
             fitter.restore()
             fitter.train()
 
-        # Write the weights into a copy of the file. Check that against the module too, and score it.
+        # Score the file as it was uploaded. Write the weights into a copy of it, and check and score that too.
+        check.score_upload()
         check.write_result()
 
         # A small job trains on all its rows, so its score comes from further runs that each hold some out.

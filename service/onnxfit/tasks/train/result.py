@@ -3,7 +3,7 @@
 import math
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,14 @@ from onnxfit.graph.estimators.mirrored_rows import mirrored_weights
 from onnxfit.graph.files import OnnxFile, new_folder, open_model
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
+from onnxfit.planning.mismatch.sample import work_per_row
 from onnxfit.planning.plan import Plan
-from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.schemas.descriptions import Outcome, Phase, Preserved
-from onnxfit.schemas.job_protocol import ModelFile, Report, Retrained
+from onnxfit.schemas.job_protocol import Report, Retrained
 from onnxfit.system.liveness import Stopped, stoppable
+from onnxfit.tasks.models import describe_file
 from onnxfit.tasks.train.context import Attempt
 from onnxfit.training.disk import require_room
 from onnxfit.training.evaluation import requirements
@@ -30,6 +31,10 @@ from onnxfit.training.evaluation.scoring import Measurement, Scorer, by_referenc
 from onnxfit.training.evaluation.verification import verify, verify_loss_graphs
 from onnxfit.training.loop import divergence
 from onnxfit.training.objective.module import free_weights, trained_values
+
+_MOST_WORK_BEFORE_TRAINING = 2**32  # multiplications, for the check and again for the scores
+_FEWEST_ROWS_CHECKED = 2
+_FEWEST_ROWS_TO_WARN, _MOST_ROWS_TO_WARN = 32, 256
 
 
 @dataclass(frozen=True)
@@ -55,32 +60,54 @@ class ResultCheck:
         self._plan, self._module, self._attempt = plan, module, attempt
         # With a new head there is no original to go back to.
         self._may_keep_original = bool(plan.spec.keep_best) and not plan.spec.head
+        self._starts_from_upload = plan.spec.init == "keep" and not plan.spec.head
         self._fold_scorer = Scorer(plan.spec, plan.reported, plan.measured)
-        self._has_measured_upload = False
+        self._has_checked_upload = self._has_scored_upload = False
         self._result: _ScoredFile | None = None
         self._result_folder = new_folder(attempt.scratch)
         self._fault: TrainingFailed | None = None
 
-    def measure_upload(self) -> None:
-        """Check the module against the uploaded file, and score that file."""
+    def check_upload(self) -> None:
+        """Check the module against the uploaded file. If that is quick, score the file too.
+
+        For a large model this is a first look, on few rows. `write_result` compares a whole batch.
+        """
         plan = self._plan
         self._attempt.phases.begin(Phase.CHECKING_UPLOAD)
         require_room(plan, self._attempt.scratch, self._checkpoints_to_come())
+        quick_rows = int(_MOST_WORK_BEFORE_TRAINING / work_per_row(plan.model, plan.train))
         # A job that is stopped here continues, to save a checkpoint at step 0.
         with suppress(Stopped), stoppable(self._attempt.stop_requested):
             verify_loss_graphs(plan)
             what = "the model with its new head" if plan.spec.head else "the uploaded model"
-            runner = self._verified_runner(plan.model, what)
-            self._attempt.phases.begin(Phase.SCORING_UPLOAD)
-            self._before = evaluate_file(plan, self._module, runner, plan.measured)
-            self._old_rows_before = self._on_old_rows(runner)
-            self._has_measured_upload = True
-            self._warn_if_far_off()
+            first_rows = replace(plan.train, rows=plan.train.rows[: max(quick_rows, _FEWEST_ROWS_CHECKED)])
+            runner = self._verified_runner(replace(plan, train=first_rows), plan.model, what)
+            measured = plan.measured
+            if sum(len(part.rows) for part in (measured, plan.preserved) if part) <= quick_rows:
+                self._score_upload(runner)
+            elif quick_rows >= _FEWEST_ROWS_TO_WARN and self._starts_from_upload:
+                self._attempt.phases.begin(Phase.SCORING_UPLOAD)
+                sample = measured.sample(min(quick_rows, _MOST_ROWS_TO_WARN), plan.spec.seed)
+                self._warn_if_far_off(evaluate_file(plan, self._module, runner, sample))
+            self._has_checked_upload = True
+
+    def score_upload(self) -> None:
+        """Score the uploaded file, unless `check_upload` has. Training does not need its scores, so they can wait."""
+        if not self._has_checked_upload:
+            raise Stopped
+        if not self._has_scored_upload:
+            with stoppable(self._attempt.stop_requested):
+                self._score_upload(reference_runner_for(self._plan.model, self._plan.readings))
+
+    def _score_upload(self, runner: ReferenceRunner) -> None:
+        self._attempt.phases.begin(Phase.SCORING_UPLOAD)
+        self._before = evaluate_file(self._plan, self._module, runner, self._plan.measured)
+        self._old_rows_before = self._on_old_rows(runner)
+        self._has_scored_upload = True
+        self._warn_if_far_off(self._before)
 
     def write_result(self) -> None:
         """Write the trained weights into a copy of the file, check that, and score it."""
-        if not self._has_measured_upload:
-            raise Stopped
         with stoppable(self._attempt.stop_requested):
             self._write_and_score()
 
@@ -94,7 +121,7 @@ class ResultCheck:
         path = plan.source.write_back(weights, plan.metadata(), self._result_folder)
         self._attempt.phases.begin(Phase.CHECKING_RESULT)
         model = open_model(path)
-        runner = self._verified_runner(model, "the retrained model")
+        runner = self._verified_runner(plan, model, "the retrained model")
         if violations := broken_invariants(plan, model):
             detail = f"{violations[0]} No model is returned. Lower the rate, or `freeze` tensors that are not weights."
             self._disqualify(TrainingFailed(detail, "structure_broken"))
@@ -125,7 +152,7 @@ class ResultCheck:
             return self._original()
         # Epoch 0 of a job with `resume_from` is the upload only if it took over the other job's baseline.
         began_at_upload = not spec.resume_from or result.scores.scores["loss"] == self._before.scores["loss"]
-        is_the_upload = best_epoch == 0 and spec.init == "keep" and not spec.head and began_at_upload
+        is_the_upload = best_epoch == 0 and self._starts_from_upload and began_at_upload
         if is_the_upload or (self._may_keep_original and not self._wins(result, after)):
             return self._original()
 
@@ -140,7 +167,7 @@ class ResultCheck:
                 "rate, a larger `preserve.share`, or more old rows.",
             )
         outcome = self._outcome(after, result.on_old_rows, best_epoch, kept_original=False)
-        return Retrained(ModelFile(result.path, Trainability(result.model).describe(), result.model.zipped), outcome)
+        return Retrained(describe_file(result.path, result.model), outcome)
 
     def _wins(self, result: _ScoredFile, after: Measurement) -> bool:
         """Whether the retrained weights should replace the uploaded ones."""
@@ -188,7 +215,7 @@ class ResultCheck:
         path = plan.source.write_back(mended, plan.metadata(), self._attempt.scratch)
         best_epoch = 0 if plan.validation else None
         outcome = self._outcome(self._before, self._old_rows_before, best_epoch, kept_original=True)
-        return Retrained(ModelFile(path, Trainability(plan.model).describe(), plan.model.zipped), outcome)
+        return Retrained(describe_file(path, plan.model), outcome)
 
     def _outcome(
         self, after: Measurement, on_old: Measurement | None, best_epoch: int | None, kept_original: bool
@@ -230,12 +257,12 @@ class ResultCheck:
             return None
         return evaluate_file(self._plan, self._module, runner, self._plan.preserved)
 
-    def _verified_runner(self, model: OnnxFile, what: str) -> ReferenceRunner:
+    def _verified_runner(self, plan: Plan, model: OnnxFile, what: str) -> ReferenceRunner:
         """Open a file in onnxruntime, and fail the job unless the module computes the same outputs."""
-        runner = reference_runner_for(model, self._plan.readings)
+        runner = reference_runner_for(model, plan.readings)
         if runner.warning:
             self._attempt.channel.send(Report(warnings=[runner.warning]))
-        verify(self._plan, self._module, model, runner, what)
+        verify(plan, self._module, model, runner, what)
         return runner
 
     def _checkpoints_to_come(self) -> int:
@@ -247,9 +274,8 @@ class ResultCheck:
             return 0
         return 1
 
-    def _warn_if_far_off(self) -> None:
-        spec = self._plan.spec
-        if (far_off := self._before.far_off()) and spec.init == "keep" and not spec.head:
+    def _warn_if_far_off(self, before: Measurement) -> None:
+        if self._starts_from_upload and (far_off := before.far_off()):
             self._attempt.warn(
                 "inputs_may_need_scaling",
                 f"Before training, the model does far worse on {listed(far_off)} than a constant guess would. Its "
@@ -260,7 +286,10 @@ class ResultCheck:
 class FollowerCheck:
     """Takes the place of `ResultCheck` on every replica but the first, which checks and writes for all."""
 
-    def measure_upload(self) -> None:
+    def check_upload(self) -> None:
+        pass
+
+    def score_upload(self) -> None:
         pass
 
     def write_result(self) -> None:

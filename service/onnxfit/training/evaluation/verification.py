@@ -30,6 +30,7 @@ _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 2e-2  # of the output's scale
 _NODE_TOLERANCE = 1e-4  # of the scale of one node's result
 _NOISE = 1e-6
 _PERTURBATION = 3e-7  # a few units in the last place of a float32
+_NUMBERS_AT_ONCE = 2**13  # their doubles stay in the cache, and a decoder's logits would take gigabytes
 _MARGIN = 5  # between two samples of the same rounding error
 
 
@@ -127,14 +128,22 @@ def _gap(ours: Array, theirs: Array) -> float:
         return np.inf
     if theirs.dtype.kind in "OU":
         return 0.0 if np.array_equal(ours, theirs) else np.inf
-    ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-    finite = np.isfinite(theirs)
-    if not np.isfinite(ours[finite]).all() or not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
-        return np.inf
-    difference = np.abs(ours[finite] - theirs[finite]).max(initial=0)
+    difference = scale = 0.0
+    ours, theirs = ours.reshape(-1), theirs.reshape(-1)
+    for start in range(0, theirs.size, _NUMBERS_AT_ONCE):
+        found, expected = (each[start : start + _NUMBERS_AT_ONCE].astype(np.float64) for each in (ours, theirs))
+        finite = np.isfinite(expected)
+        if not finite.all():
+            if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
+                return np.inf
+            found, expected = found[finite], expected[finite]
+        if not np.isfinite(found).all():
+            return np.inf
+        difference = max(difference, np.abs(found - expected).max(initial=0))
+        scale = max(scale, np.abs(expected).max(initial=0))
     if difference <= _NOISE:
         return 0.0
-    return float(difference / max(np.abs(theirs[finite]).max(), _NOISE))
+    return float(difference / max(scale, _NOISE))
 
 
 def _row_count(plan: Plan) -> int:

@@ -1,16 +1,20 @@
 """Splits a graph into a trunk, which gives a row the same values in every step, and the rest."""
 
+import math
 from dataclasses import dataclass
 
 from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.ir import SHAPE_READERS, Graph, Node, Program
 from onnxfit.graph.roles import QUANTISED, Role, role_of
+from onnxfit.graph.weights import Weight
+from onnxfit.graph.weights.places import LOOKUPS
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.sizes import BatchLayout, ShapeFeed, ValueSizes
 from onnxfit.runtime.registry import find, is_random
 from onnxfit.runtime.values import Unsupported
 
 _PASSES_IN_A_STEP = 3  # forward, and backward for both the inputs and the weights
+_LARGE_PRODUCTS, _SMALL_MATRIX = 2**23, 2**8  # weights
 _SHAPED_BY_VALUES = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
 _SCALED_BY_BATCH = frozenset({"DynamicQuantizeLinear", *(name for name in QUANTISED if name.startswith("Dynamic"))})
 
@@ -38,9 +42,19 @@ def input_name(name: str, layout: BatchLayout) -> str:
 
 
 def has_frozen_layers(plan: Plan) -> bool:
-    """Whether some layer with weights comes before everything that changes. This looks only at the graph."""
+    """Whether some layer with weights comes before everything that changes. This looks only at the graph.
+
+    Beside large products, lookups and tiny matrices cost too little to count, such as a decoder's embeddings and the
+    frequencies of its positions.
+    """
     from_rows = downstream(plan.program, plan.train.binding.rows)
-    return bool(_after_a_layer(plan, from_rows) - _varying_values(plan, set()))
+    multiplied = [each for each in _matrices(plan) if not all(_is_lookup(use.node) for use in each.uses)]
+    if sum(math.prod(each.stored.shape) for each in multiplied) < _LARGE_PRODUCTS:
+        after_a_layer = _after_a_layer(plan, from_rows, _matrices(plan))
+    else:
+        wide = [each for each in multiplied if math.prod(each.stored.shape) > _SMALL_MATRIX]
+        after_a_layer = _after_a_layer(plan, from_rows, wide, counts_lookups=False)
+    return bool(after_a_layer - _varying_values(plan, set()))
 
 
 def find_cut(plan: Plan, sizes: ValueSizes) -> TrunkCut | None:
@@ -49,7 +63,7 @@ def find_cut(plan: Plan, sizes: ValueSizes) -> TrunkCut | None:
     from_rows = downstream(plan.program, binding.rows)
     varying = _varying_values(plan, {name for name in from_rows if not sizes.grows_with_rows(name)})
     # What comes straight from the inputs, such as an attention mask, is quick to make again, and often large.
-    storable = _after_a_layer(plan, from_rows) - varying
+    storable = _after_a_layer(plan, from_rows, _matrices(plan)) - varying
 
     # Walk back from the outputs, keeping nodes for the rest until all that they need can be stored.
     needed = set(graph.outputs)
@@ -67,7 +81,7 @@ def find_cut(plan: Plan, sizes: ValueSizes) -> TrunkCut | None:
         elif reads_a_shape and (feed := sizes.shape_feed(wanted[0])):
             shapes[wanted[0]] = feed
         else:
-            kept.insert(0, node)
+            kept.append(node)
             needed.update(node.reads)
     if not values:
         return None
@@ -81,7 +95,9 @@ def find_cut(plan: Plan, sizes: ValueSizes) -> TrunkCut | None:
     constants = [name for name in binding.constants if name in needed]
     inputs = [*(input_name(*each) for each in values.items()), *shapes, *constants]
     transposes = [_rows_to_their_axis(name, layout) for name, layout in values.items() if layout.axis]
-    rest = Program(Graph(inputs, graph.outputs, [*transposes, *kept]), plan.program.stored).pruned(graph.outputs)
+    rest = Program(Graph(inputs, graph.outputs, [*transposes, *reversed(kept)]), plan.program.stored).pruned(
+        graph.outputs
+    )
     trunk = graph.pruned([*values, *shapes])
     trunk_work, rest_work = (
         sum(sizes.work(node) for node in nodes if from_rows.intersection(node.outputs)) for nodes in (trunk.nodes, kept)
@@ -119,14 +135,23 @@ def _differs(node: Node, plan: Plan) -> bool:
     return is_random(node) or node.op_type in _SHAPED_BY_VALUES or node.op_type in _SCALED_BY_BATCH
 
 
-def _after_a_layer(plan: Plan, from_rows: set[str]) -> set[str]:
-    """Return the values that a row reaches through a product, a convolution or a lookup with a stored matrix."""
-    from_weights = downstream(plan.program, (name for name, each in plan.weights.items() if each.role is Role.MATRIX))
+def _matrices(plan: Plan) -> list[Weight]:
+    return [weight for weight in plan.weights.values() if weight.role is Role.MATRIX]
+
+
+def _is_lookup(node: Node) -> bool:
+    return node.op_type in LOOKUPS or node.op_type == "EmbedLayerNormalization"
+
+
+def _after_a_layer(plan: Plan, from_rows: set[str], matrices: list[Weight], counts_lookups: bool = True) -> set[str]:
+    """Return the values that a row reaches through a product, a convolution or a lookup with one of `matrices`."""
+    from_weights = downstream(plan.program, (each.name for each in matrices))
     reached: set[str] = set()
     for node in plan.program.graph.nodes:
         is_layer = any(
             name in from_weights and role_of(part, at) is Role.MATRIX
             for part in node.walk()
+            if counts_lookups or not _is_lookup(part)
             for at, name in enumerate(part.inputs)
         )
         if is_layer or reached.intersection(node.reads):
