@@ -26,6 +26,8 @@ NodeHook = Callable[[Node, Sequence[Value]], Mapping[str, Value]]  # sees a node
 _HOST_TYPES = frozenset({Known, type(None)})
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "softmax_precision")
 _MAX_CACHED_RESULTS = 2  # for each node. A step sees two shapes where the last of its accumulated batches is short.
+_MAX_CACHED_SIZES = 32  # results of a few numbers each, of which padded batches need one for each length
+_FEW_NUMBERS = 16
 
 
 class NodeFailed(Exception):
@@ -200,7 +202,9 @@ class _NodeCall:
         with untraced():
             computed = self._compute(frame, inputs, CPU)
         results = [Known(result) if isinstance(result, Tensor | list) else result for result in computed]
-        self.cached_results = [(inputs, results), *self.cached_results[: _MAX_CACHED_RESULTS - 1]]
+        is_small = all(map(_has_few_numbers, (*inputs, *results)))
+        most = _MAX_CACHED_SIZES if is_small else _MAX_CACHED_RESULTS
+        self.cached_results = [(inputs, results), *self.cached_results[: most - 1]]
         return results
 
     def _compute(self, frame: CallFrame, inputs: list[Value], device: torch.device) -> Sequence[Value]:
@@ -242,6 +246,11 @@ class _NodeCall:
             output = output.astype(np.float32)
         value = value_of(output)
         return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _has_few_numbers(value: Value) -> bool:
+    held = value.value if isinstance(value, Known) else value
+    return held is None or (isinstance(held, Tensor) and held.numel() <= _FEW_NUMBERS)
 
 
 def _needs_gradient(value: Value) -> bool:
