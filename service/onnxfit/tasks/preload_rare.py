@@ -3,6 +3,3 @@
 import onnx.reference  # noqa: F401
 
 import onnxfit.torch_internals.preload  # noqa: F401
-from onnxfit.data.tables.text_file import is_text
-
-is_text("café\n".encode("cp1252"))  # chardet reads its tables on first use
