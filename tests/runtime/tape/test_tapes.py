@@ -87,6 +87,20 @@ def test_a_function_that_depends_on_the_numbers_is_refused(reading):
         record(lambda: reading(x), [x])
 
 
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        lambda x: torch.view_as_complex(x).conj() * 2,
+        lambda x: torch.view_as_complex(x).conj().imag.clone(),
+        torch.inference_mode()(lambda x: x.clone().T.reshape(-1)),
+    ],
+)
+def test_work_that_a_view_hides_is_refused(hidden):
+    x = torch.ones(3, 2)
+    with pytest.raises(NotRecordable):
+        record(lambda: hidden(x), [x])
+
+
 def test_a_constant_may_be_read_but_not_changed():
     x, constant = torch.ones(3), torch.tensor([2.0])
 

@@ -59,7 +59,7 @@ class _Recorder(DispatchMode):
         if operator.overloadpacket in _RESIZING:
             raise NotRecordable(f"it calls {operator}")
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
-            return operator(*args, **kwargs)
+            return _view(operator, args, kwargs)
         self.refuse_reading(_whose_values_matter(operator, args))
 
         noted = replacing(Tensor, self._operand, (args, kwargs))
@@ -104,6 +104,9 @@ class _Recorder(DispatchMode):
 
     def _operand(self, tensor: Tensor) -> Operand:
         storage = tensor.untyped_storage()
+        # torch negates, conjugates and zeroes some tensors only by a flag, which an operand would lose.
+        if tensor.is_conj() or tensor.is_neg() or (tensor.numel() and not storage.data_ptr()):
+            raise NotRecordable("it uses a tensor whose numbers are not those in its memory")
         buffer = self._buffers.get(storage)
         if buffer is None:
             buffer = self._buffers[storage] = Buffer(storage.nbytes(), constant=tensor)
@@ -130,6 +133,15 @@ def flat_results(returned: Any) -> list[Any]:
     if not isinstance(returned, list | tuple):
         return [returned]
     return [result for part in returned for result in flat_results(part)]
+
+
+def _view(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Call an operator that needs no record, since its results lie in its first argument's memory."""
+    storage = args[0].untyped_storage()
+    returned = operator(*args, **kwargs)
+    if any(result.untyped_storage() is not storage for result in flat_results(returned)):
+        raise NotRecordable(f"{operator} has made a copy")  # in inference mode, `reshape` counts as a view
+    return returned
 
 
 def _whose_values_matter(operator: Any, args: Any) -> list[Tensor]:
