@@ -24,6 +24,7 @@ from onnxfit.targets.terms import LossTerm
 Values = TypeVar("Values")
 _TARGETS_AT_ONCE = 2**22
 _MASKS_AT_ONCE = 2**12
+_ROWS_TO_CHOOSE_FROM = 16
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,14 @@ class Examples:
         if batch.weights is not None:
             return counts & (batch.weights > 0)
         return counts
+
+    def quickest(self, count: int) -> "Examples":
+        """Keep so many of the first rows: the shortest, if their padding can be cut. They stay in order."""
+        rows = self.rows[: max(count, _ROWS_TO_CHOOSE_FROM)]
+        if not self.padding:
+            return replace(self, rows=rows[:count])
+        lengths = self.padding.lengths(self.take(rows))
+        return replace(self, rows=rows[np.sort(np.argsort(lengths, kind="stable")[:count])])
 
     def unpadded(self, flat: list[Array]) -> list[Array]:
         """Cut a flat batch to its longest row, if the model does not need the padding."""

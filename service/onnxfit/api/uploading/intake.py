@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -9,6 +10,7 @@ import sqlalchemy as sa
 from onnxfit.api.context import Context, scratch_in
 from onnxfit.api.http.bodies import FormField, Upload, UploadedPart
 from onnxfit.api.http.parameters import MAX_NAME_LENGTH
+from onnxfit.api.http.together import both
 from onnxfit.api.uploading.creation import Stored
 from onnxfit.errors import InvalidInput, TooLarge
 from onnxfit.schemas.job_protocol import DatasetFile, ModelFile
@@ -72,11 +74,12 @@ async def inspect_model(
         if data.filename in external_data:
             raise InvalidInput(f"Two external_data parts have the file name {data.filename!r}. Send each file once.")
         external_data[data.filename] = data.path
-    if tokenizer := upload.optional(TOKENIZER_PART):
-        await service.run_task(InspectTokenizer(tokenizer.path))
     most_bytes = int(service.settings.max_unpacked_size)
-    file = await service.run_task(InspectModel(part.path, external_data, scratch_in(folder), most_bytes))
-    return NewModel(id, name, file, tokenizer.path if tokenizer else None)
+    inspect = partial(service.run_task, InspectModel(part.path, external_data, scratch_in(folder), most_bytes))
+    if not (tokenizer := upload.optional(TOKENIZER_PART)):
+        return NewModel(id, name, await inspect(), None)
+    _, file = await both(partial(service.run_task, InspectTokenizer(tokenizer.path)), inspect)
+    return NewModel(id, name, file, tokenizer.path)
 
 
 async def read_dataset(

@@ -28,7 +28,7 @@ from onnxfit.training.evaluation.comparison import has_too_few_rows, is_clearly_
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.output_invariants import broken_invariants
 from onnxfit.training.evaluation.scoring import Measurement, Scorer, by_reference, evaluate_file
-from onnxfit.training.evaluation.verification import verify, verify_loss_graphs
+from onnxfit.training.evaluation.verification import MOST_ROWS_COMPARED, verify, verify_loss_graphs
 from onnxfit.training.loop import divergence
 from onnxfit.training.objective.module import free_weights, trained_values
 
@@ -80,8 +80,8 @@ class ResultCheck:
         with suppress(Stopped), stoppable(self._attempt.stop_requested):
             verify_loss_graphs(plan)
             what = "the model with its new head" if plan.spec.head else "the uploaded model"
-            first_rows = replace(plan.train, rows=plan.train.rows[: max(quick_rows, _FEWEST_ROWS_CHECKED)])
-            runner = self._verified_runner(replace(plan, train=first_rows), plan.model, what)
+            rows = plan.train.quickest(min(max(quick_rows, _FEWEST_ROWS_CHECKED), MOST_ROWS_COMPARED))
+            runner = self._verified_runner(replace(plan, train=rows), plan.model, what)
             measured = plan.measured
             if sum(len(part.rows) for part in (measured, plan.preserved) if part) <= quick_rows:
                 self._score_upload(runner)

@@ -25,7 +25,7 @@ from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy
 from onnxfit.training.evaluation.scoring import by_module
 
-_MOST_ROWS = 16
+MOST_ROWS_COMPARED = 16
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 2e-2  # of the output's scale
 _NODE_TOLERANCE = 1e-4  # of the scale of one node's result
 _NOISE = 1e-6
@@ -147,7 +147,7 @@ def _gap(ours: Array, theirs: Array) -> float:
 
 
 def _row_count(plan: Plan) -> int:
-    return min(plan.spec.batch_size, _MOST_ROWS, len(plan.train.rows))
+    return min(plan.spec.batch_size, MOST_ROWS_COMPARED, len(plan.train.rows))
 
 
 @torch.no_grad()
