@@ -92,9 +92,11 @@ def first_step_of_peft(folder):
     """Run the peer in a fresh process. Returns the seconds until it prints the first step's loss, and that loss."""
     script = Path(__file__).with_name("peft_script.py")
     command = [sys.executable, "-P", script, folder / "pretrained", folder / "text.csv", json.dumps(SETTINGS)]
-    started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as peer:
-        loss = peer.stdout.readline()
-        seconds = time.perf_counter() - started
-    assert peer.returncode == 0, "The PEFT script failed."
+    variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with (folder / "peer.log").open("w") as log:
+        started = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=variables) as peer:
+            loss = peer.stdout.readline()
+            seconds = time.perf_counter() - started
+    assert peer.returncode == 0, (folder / "peer.log").read_text()
     return seconds, float(loss)

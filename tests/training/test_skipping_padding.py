@@ -94,7 +94,8 @@ def trained_tokens(monkeypatch):
     counts, linear = [], dense.linear
 
     def counting(x, matrix, *bias):
-        if matrix.shape == (SIZE, SIZE) and torch.is_grad_enabled() and x.shape[:2] != (2, WIDTH):
+        is_the_check_at_submission = x.ndim == 3 and len(x) == 2
+        if matrix.shape == (SIZE, SIZE) and torch.is_grad_enabled() and not is_the_check_at_submission:
             counts.append(x.numel() // SIZE)
         return linear(x, matrix, *bias)
 

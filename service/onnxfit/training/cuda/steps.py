@@ -42,7 +42,8 @@ class AutogradStep:
     def __init__(self, plan: Plan, step: Step) -> None:
         self.step = step
         self._updates = [update_for(group) for group in step.groups]
-        statistics = [step.module.weights[name] for name in plan.changing if name not in plan.trained]
+        trained = set(plan.trained)
+        statistics = [step.module.weights[name] for name in plan.changing if name not in trained]
         # The tensors that a step changes before its update, and which `undo` therefore restores.
         self._changed_early = statistics if step.loss_scale is None else [*statistics, step.loss_scale]
         self._before = [each.clone() for each in self._changed_early]
