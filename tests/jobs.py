@@ -52,7 +52,7 @@ class Job:
 
 
 class Bench:
-    """A folder of uploads, and jobs on them. Jobs are eager unless told otherwise."""
+    """A folder of uploads, and jobs on them."""
 
     def __init__(self, folder, cache_dir):
         self.folder, self.files = folder, {}
@@ -86,7 +86,7 @@ class Bench:
 
     def check(self, model, data, **spec):
         ids = {"model_id": self.model_id(model), "dataset_id": self.dataset_id(data)}
-        spec = JobSpec.model_validate(ids | {"compile": "off"} | spec)
+        spec = JobSpec.model_validate(ids | spec)
         return CheckSpec(spec, self.files, self.scratch(), spec.resume_from in self._cut_short).run()
 
     def train(self, model, data, stop_at=None, **spec):

@@ -22,7 +22,7 @@ def test_a_silent_phase_ticks_as_it_goes(bench, monkeypatch, module, phase):
 
     monkeypatch.setattr(module, phase, counting)
     monkeypatch.setattr(trunk, "LEAST_WORK_SAVED", 0)
-    monkeypatch.setattr(scoring, "steps_to_join", lambda *_: 1)
+    monkeypatch.setattr(scoring, "steps_to_join", lambda *_, **__: 1)
     monkeypatch.setattr(engine, "evaluate_module", lambda *_: scoring.Measurement({"loss": 1.0}, {}, None, None))
     bench.train(
         models.mlp((10, 96, 96, 1)), models.regression(1000), train=["W2"], epochs=2, optimizer={"kind": "adam"}

@@ -27,6 +27,7 @@ IS_REAL = np.arange(WIDTH) < LENGTHS[:, None]
 TOKENS = {"input_ids": RANDOM.integers(1, WORDS, IS_REAL.shape) * IS_REAL, "attention_mask": IS_REAL.astype(np.int64)}
 CLASSES, TAGS = np.arange(ROWS) % WORDS, RANDOM.integers(0, WORDS, IS_REAL.shape)
 SPEC = {"optimizer": {"kind": "sgd", "learning_rate": 0.1}, "epochs": 2, "batch_size": BATCH, "shuffle": False}
+SPEC["compile"] = "off"  # as for a large model, since a tape has fixed shapes and cannot pack
 
 # One layer of two heads. As in GPT-2, one Gemm on all positions of all rows makes the queries, keys and values.
 LAYER = """
