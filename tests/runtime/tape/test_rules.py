@@ -148,6 +148,13 @@ def test_mixed_types_are_promoted_as_torch_does(player):
     assert not assert_plays_as_torch(player, mixed, *tensors, rtol=1e-7, atol=0)
 
 
+@pytest.mark.parametrize("count", [1, 63, 64, 200, 70_001])
+def test_pixels_and_masks_of_any_size_become_floats(player, count):
+    pixels = torch.from_numpy(np.random.default_rng(0).integers(256, size=count, dtype=np.uint8))
+
+    assert not assert_plays_as_torch(player, lambda x, y: (x / 255, y.float()), pixels, pixels > 99, rtol=1e-7, atol=0)
+
+
 def test_products_of_every_shape_and_layout_equal_torchs(player):
     random = np.random.default_rng(0)
     for _ in range(400):

@@ -14,6 +14,20 @@ void convert_row(char* to, Word to_stride, const char* from, Word from_stride, W
   for (Word i = 0; i < count; ++i) result[i * to_stride] = To(source[i * from_stride]);
 }
 
+// Pixels and masks are the large operands that change their type. The compiler vectorises a loop of a fixed length.
+using Byte = unsigned char;
+inline void bytes_to_floats(char* to, Word to_stride, const char* from, Word from_stride, Word count) {
+  constexpr Word kGroup = 64;
+  for (; to_stride == 1 && from_stride == 1 && count >= kGroup; count -= kGroup) {
+    Byte bytes[kGroup];
+    __builtin_memcpy(bytes, from, kGroup);
+    for (Word i = 0; i < kGroup; ++i) reinterpret_cast<float*>(to)[i] = bytes[i];
+    to += kGroup * sizeof(float);
+    from += kGroup;
+  }
+  convert_row<float, Byte>(to, to_stride, from, from_stride, count);
+}
+
 // Between equal types only the size matters, and whole vectors can move.
 template <class T>
 void move_row(char* to, Word to_stride, const char* from, Word from_stride, Word count) {
@@ -27,7 +41,7 @@ void move_row(char* to, Word to_stride, const char* from, Word from_stride, Word
 }
 
 // The types are numbered as in `STORED_TYPES` of runtime/tape/instructions.py.
-using Byte = unsigned char;
+constexpr Word kFloat = 0;
 constexpr Word kTypeBytes[] = {4, 8, 8, 4, 1, 1};
 template <class To>
 constexpr RowCopy kConversionsTo[] = {convert_row<To, float>, convert_row<To, double>, convert_row<To, Index>,
@@ -36,6 +50,7 @@ constexpr const RowCopy* kConversions[] = {kConversionsTo<float>, kConversionsTo
                                            kConversionsTo<int>,   kConversionsTo<Byte>,   kConversionsTo<bool>};
 
 inline RowCopy row_copy(Word to_type, Word from_type) {
+  if (to_type == kFloat && kTypeBytes[from_type] == 1) return bytes_to_floats;
   if (to_type != from_type || kTypeBytes[to_type] == 1) return kConversions[to_type][from_type];
   return kTypeBytes[to_type] == 4 ? move_row<int> : move_row<Index>;
 }

@@ -22,7 +22,9 @@ inline Matrix packed(Matrix source, Word rows, Word columns, float* space) {
   const Word width = padded(columns);
   for (Word i = 0; i < rows; ++i) {
     store(space + (i + 1) * width - kFloats, Floats{});
-    for (Word j = 0; j < columns; ++j) space[i * width + j] = source.at(i, j);
+    if (source.column == 1) __builtin_memcpy(space + i * width, &source.at(i, 0), columns * sizeof(float));
+    else
+      for (Word j = 0; j < columns; ++j) space[i * width + j] = source.at(i, j);
   }
   return {space, width, 1};
 }
@@ -70,38 +72,41 @@ inline void by_tiles(Matrix a, Matrix b, Matrix c, Word rows, Word depth, Word c
     }
 }
 
-// Two rows x Columns of c, as dot products of rows of a and rows of b. No lane is wasted, however few columns c has.
+constexpr int kDotRows = kVectorBytes == 64 ? 4 : 2;  // as many as the registers allow
+
+// Up to kDotRows x Columns of c, as dot products of rows of a and rows of b. No lane is wasted, however narrow c is.
 template <int Columns>
-void dots(const Matrix& a, const Matrix& b, const Matrix& c, Word depth) {
-  Floats sums[2][Columns] = {};
-  const auto add = [&](Word k, auto read) {
-    const Floats upper = read(a.data + k), lower = read(a.data + a.row + k);
+void dots(const Matrix& a, const Matrix& b, const Matrix& c, Word rows, Word depth) {
+  Word row[kDotRows];  // the last one stands in for any that are missing
+  for (int i = 0; i < kDotRows; ++i) row[i] = i < rows ? i : rows - 1;
+  Floats sums[kDotRows][Columns] = {};
+  const auto add = [&](Word k, auto read) __attribute__((always_inline)) {
+    Floats left[kDotRows];
+#pragma GCC unroll 4
+    for (int i = 0; i < kDotRows; ++i) left[i] = read(a.data + row[i] * a.row + k);
 #pragma GCC unroll 8
     for (int j = 0; j < Columns; ++j) {
-      const Floats right = read(b.data + j * b.row + k);
-      sums[0][j] += upper * right;
-      sums[1][j] += lower * right;
+      const Floats right = load(b.data + j * b.row + k);
+#pragma GCC unroll 4
+      for (int i = 0; i < kDotRows; ++i) sums[i][j] += left[i] * right;
     }
   };
   const Word whole = depth - depth % kFloats;
   for (Word k = 0; k < whole; k += kFloats) add(k, [](const float* place) { return load(place); });
   if (whole < depth) add(whole, [&](const float* place) { return load_first(place, depth - whole); });
-#pragma GCC unroll 8
-  for (int j = 0; j < Columns; ++j) {
-    c.at(0, j) = fold<float, Sum>(sums[0][j]);
-    c.at(1, j) = fold<float, Sum>(sums[1][j]);
-  }
+  Floats found[kDotRows][Columns];  // `sums` must not be indexed by a variable, or it would leave the registers
+  __builtin_memcpy(found, sums, sizeof sums);
+  for (int i = 0; i < kDotRows && i < rows; ++i)
+    for (int j = 0; j < Columns; ++j) c.at(i, j) = fold<float, Sum>(found[i][j]);
 }
 
 inline void by_dots(Matrix a, Matrix b, Matrix c, Word rows, Word depth, Word columns, float* space) {
-  b = b.row == 1 ? b.transposed() : packed(b.transposed(), columns, depth, space);
-  for (Word i = 0; i < rows; i += 2) {
-    Matrix left = a.from(i, 0), result = c.from(i, 0);
-    if (i + 1 == rows) left.row = result.row = 0;  // a last, single row stands for both
+  b = packed(b.transposed(), columns, depth, space);  // which also keeps each load within one cache line
+  for (Word i = 0; i < rows; i += kDotRows) {
     Word j = 0;
-    for (; j + 5 <= columns; j += 5) dots<5>(left, b.from(j, 0), result.from(0, j), depth);
-    for (; j + 2 <= columns; j += 2) dots<2>(left, b.from(j, 0), result.from(0, j), depth);
-    if (j < columns) dots<1>(left, b.from(j, 0), result.from(0, j), depth);
+    for (; j + 5 <= columns; j += 5) dots<5>(a.from(i, 0), b.from(j, 0), c.from(i, j), rows - i, depth);
+    for (; j + 2 <= columns; j += 2) dots<2>(a.from(i, 0), b.from(j, 0), c.from(i, j), rows - i, depth);
+    if (j < columns) dots<1>(a.from(i, 0), b.from(j, 0), c.from(i, j), rows - i, depth);
   }
 }
 
@@ -114,7 +119,7 @@ inline Word cost_by_tiles(Matrix b, Matrix c, Word rows, Word depth, Word column
 inline Word cost_by_dots(Matrix a, Matrix b, Word rows, Word depth, Word columns) {
   constexpr Word kFold = 12;
   if (a.column != 1) return __INTPTR_MAX__;
-  return rows * columns * (padded(depth) / kFloats + kFold) + (b.row == 1 ? 0 : 2 * depth * columns);
+  return rows * columns * (padded(depth) / kFloats + kFold) + (b.row == 1 ? padded(depth) / kFloats + kFold : 2 * depth) * columns;
 }
 
 // Operands: c, a, b, and space to pack either side in.

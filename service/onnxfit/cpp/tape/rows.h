@@ -12,8 +12,13 @@ INLINE void copy_bytes(char* to, const char* from, Word bytes) {
 
 // Copy the first `bytes` of some rows that lie `stride` bytes apart. The indices must be within the table.
 inline void gather(char* to, const char* table, Word stride, Word bytes, const Index* indices, Word count) {
+  constexpr Word kPagesAhead = 6;
   const Word ahead = bytes > 512 ? 1 : 8;
   for (Word i = 0; i < count; ++i) {
+    if (ahead == 1 && i + kPagesAhead < count) {  // finding a row's pages takes longer than fetching it
+      __builtin_prefetch(table + indices[i + kPagesAhead] * stride);
+      __builtin_prefetch(table + indices[i + kPagesAhead] * stride + bytes - 1);
+    }
     if (i + ahead < count)
       for (Word line = 0; line < bytes && line < 4096; line += 64)
         __builtin_prefetch(table + indices[i + ahead] * stride + line);

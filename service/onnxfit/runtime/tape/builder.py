@@ -63,7 +63,8 @@ class Builder:
             access = (Access.IN_ORDER, Access.IN_ORDER)
             kernel = "convert"
         moves_vectors = len(runs) == 1 and runs[0][1] <= 1 and source.dtype == target.dtype
-        require(moves_vectors or target.size <= _MOST_ELEMENTS)
+        widens_bytes = kernel == "convert" and source.dtype.itemsize == 1 and target.dtype == torch.float32
+        require(moves_vectors or widens_bytes or target.size <= _MOST_ELEMENTS)
         types = STORED_TYPES.index(target.dtype), STORED_TYPES.index(source.dtype)
         sizes = [target.size, *types, len(runs), *(word for run in runs for word in run)]
         self.instructions.append(Instruction(kernel, (target, source), access, sizes))
