@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import torch
-from onnx import numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from sklearn.datasets import make_regression
 
 from benchmarks._service import make_mlp
@@ -21,10 +21,23 @@ def write_files(workload, case):
         _draw_as_the_job_will(model)
     else:
         data = dict(zip(("X", "target"), Mnist().data(workload.recipe.rows, random).values(), strict=True))
+    if workload.takes_bytes:
+        data["X"] = np.uint8(data["X"] * 256)
+        _take_bytes(model)
     case.files.mkdir(exist_ok=True)
     onnx.save(model, case.model)
     np.savez(case.dataset, **data)
     np.savez(case.weights, **{each.name: numpy_helper.to_array(each) for each in model.graph.initializer})
+
+
+def _take_bytes(model):
+    """Have the model take pixels from 0 to 255, and scale them itself."""
+    graph = model.graph
+    graph.input[0].type.tensor_type.elem_type = TensorProto.UINT8
+    graph.node[0].input[0] = "scaled"
+    graph.node.insert(0, helper.make_node("Cast", ["X"], ["pixels"], to=TensorProto.FLOAT))
+    graph.node.insert(1, helper.make_node("Mul", ["pixels", "scale"], ["scaled"]))
+    graph.initializer.append(numpy_helper.from_array(np.array(1 / 255, np.float32), "scale"))
 
 
 def _draw_as_the_job_will(model):

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 from benchmarks._service import serving
 from benchmarks.first_job.comparison import Comparison
 from benchmarks.first_job.small_models.files import write_files
-from benchmarks.first_job.small_models.workloads import MNIST, TUTORIAL
+from benchmarks.first_job.small_models.workloads import MNIST, MNIST_AS_FLOATS, TUTORIAL
 from onnxfit.client.staging import MultipartFiles, Staged
 
 _ROOT = Path(__file__).parents[3]
@@ -43,7 +43,7 @@ _ORT = Peer("onnxruntime-training", "with_ort", _ROOT / ".venv-onnxruntime-train
 
 
 def race(folder, rounds):
-    for workload, peers in ((TUTORIAL, [_SKLEARN, _JAX, _ORT]), (MNIST, [_JAX, _ORT])):
+    for workload, peers in ((TUTORIAL, [_SKLEARN, _JAX, _ORT]), (MNIST, [_JAX, _ORT]), (MNIST_AS_FLOATS, [_JAX, _ORT])):
         case = workload.case(folder)
         write_files(workload, case)
         ours, theirs = [], {peer: [] for peer in peers}

@@ -1,6 +1,6 @@
 """The two small jobs, and how their results are measured. Needs only NumPy, so that every peer can import it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +20,7 @@ class Workload:
     recipe: Recipe
     loss_weight: float = 1.0
     power: float = 0.0  # epoch e, from 1, has the rate over e ** power
+    takes_bytes: bool = False  # if so, the model first divides them by 255
     more_spec: dict = field(default_factory=dict)
 
     @property
@@ -41,6 +42,8 @@ class Workload:
 
     def outputs(self, weights, x):
         """Run the network on NumPy's arrays or on JAX's."""
+        if self.takes_bytes:
+            x = x.astype(np.float32) * np.float32(1 / 255)
         for index, (matrix, bias) in enumerate(self.layers):
             if index:
                 x = x * (x > 0)
@@ -70,6 +73,8 @@ TUTORIAL = Workload(
         "epochs": 100,
     },
 )
-# Ten epochs are a job's default.
-MNIST = Workload("mnist", (784, 10), Recipe("MNIST 784-10, 6,000 steps", 100, 60_000, 10, "cross_entropy", _ADAM))
-WORKLOADS = {workload.name: workload for workload in (TUTORIAL, MNIST)}
+# Ten epochs are a job's default. MNIST is published as bytes, which are 47 MB; as floats it is 188 MB to upload.
+_MNIST = Recipe("MNIST 784-10, 6,000 steps", 100, 60_000, 10, "cross_entropy", _ADAM)
+MNIST = Workload("mnist", (784, 10), _MNIST, takes_bytes=True)
+MNIST_AS_FLOATS = Workload("floats", (784, 10), replace(_MNIST, title="The same, from floats"))
+WORKLOADS = {workload.name: workload for workload in (TUTORIAL, MNIST, MNIST_AS_FLOATS)}
