@@ -17,6 +17,15 @@ struct Matrix {
 
 inline Word padded(Word size) { return (size + kFloats - 1) / kFloats * kFloats; }
 
+// Load a vector that several products use. GCC would load it again for each of them, which makes loads the limit.
+INLINE Floats load_once(const float* place) {
+  Floats vector = load(place);
+#if defined(__SSE2__)
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 // A copy whose rows are contiguous, and filled up with zeros to whole vectors.
 inline Matrix packed(Matrix source, Word rows, Word columns, float* space) {
   const Word width = padded(columns);
@@ -24,6 +33,7 @@ inline Matrix packed(Matrix source, Word rows, Word columns, float* space) {
     store(space + (i + 1) * width - kFloats, Floats{});
     if (source.column == 1) __builtin_memcpy(space + i * width, &source.at(i, 0), columns * sizeof(float));
     else
+#pragma GCC unroll 4
       for (Word j = 0; j < columns; ++j) space[i * width + j] = source.at(i, j);
   }
   return {space, width, 1};
@@ -31,16 +41,17 @@ inline Matrix packed(Matrix source, Word rows, Word columns, float* space) {
 
 // Rows x Vectors of c, as sums of one number of a times a piece of a row of b. They stay in registers throughout.
 template <int Rows, int Vectors>
-void tile(const Matrix& a, const Matrix& b, const Matrix& c, Word depth, Word columns) {
+void tile(Matrix a, Matrix b, Matrix c, Word depth, Word columns) {
   constexpr int kWhole = (Vectors - 1) * kFloats;  // the columns before the last vector, which may be a partial one
   const Word last = up_to_a_vector<float>(columns - kWhole);
   Floats sums[Rows][Vectors] = {};
   for (Word k = 0; k < depth; ++k) {
     const float* piece = b.data + k * b.row;
-    const Floats right = kHasMasks ? load_first(piece + kWhole, last) : load(piece + kWhole);
+    const Floats right = kHasMasks ? load_first(piece + kWhole, last) : load_once(piece + kWhole);
+    const Floats left = Vectors > 1 ? load_once(piece) : right;
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      if (Vectors > 1) sums[i][0] += a.at(i, k) * load(piece);
+      if (Vectors > 1) sums[i][0] += a.at(i, k) * left;
       sums[i][Vectors - 1] += a.at(i, k) * right;
     }
   }
@@ -53,6 +64,7 @@ void tile(const Matrix& a, const Matrix& b, const Matrix& c, Word depth, Word co
   }
   if (c.column != 1)
     for (Word j = 0; j < kWhole + last; ++j)
+#pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) c.at(i, j) = found[i][j];
 }
 
@@ -76,7 +88,7 @@ constexpr int kDotRows = kVectorBytes == 64 ? 4 : 2;  // as many as the register
 
 // Up to kDotRows x Columns of c, as dot products of rows of a and rows of b. No lane is wasted, however narrow c is.
 template <int Columns>
-void dots(const Matrix& a, const Matrix& b, const Matrix& c, Word rows, Word depth) {
+void dots(Matrix a, Matrix b, Matrix c, Word rows, Word depth) {
   Word row[kDotRows];  // the last one stands in for any that are missing
   for (int i = 0; i < kDotRows; ++i) row[i] = i < rows ? i : rows - 1;
   Floats sums[kDotRows][Columns] = {};
@@ -86,7 +98,7 @@ void dots(const Matrix& a, const Matrix& b, const Matrix& c, Word rows, Word dep
     for (int i = 0; i < kDotRows; ++i) left[i] = read(a.data + row[i] * a.row + k);
 #pragma GCC unroll 8
     for (int j = 0; j < Columns; ++j) {
-      const Floats right = load(b.data + j * b.row + k);
+      const Floats right = load_once(b.data + j * b.row + k);
 #pragma GCC unroll 4
       for (int i = 0; i < kDotRows; ++i) sums[i][j] += left[i] * right;
     }

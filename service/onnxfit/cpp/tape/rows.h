@@ -12,15 +12,16 @@ INLINE void copy_bytes(char* to, const char* from, Word bytes) {
 
 // Copy the first `bytes` of some rows that lie `stride` bytes apart. The indices must be within the table.
 inline void gather(char* to, const char* table, Word stride, Word bytes, const Index* indices, Word count) {
-  constexpr Word kPagesAhead = 6;
-  const Word ahead = bytes > 512 ? 1 : 8;
+  // About a page's worth of rows is on its way at any time. Finding a row's page takes longer yet, and starts earlier.
+  constexpr Word kPage = 4096, kFarthest = 12;
+  const Word ahead = bytes > kPage ? 1 : bytes * kFarthest > kPage ? kPage / bytes : kFarthest;
   for (Word i = 0; i < count; ++i) {
-    if (ahead == 1 && i + kPagesAhead < count) {  // finding a row's pages takes longer than fetching it
-      __builtin_prefetch(table + indices[i + kPagesAhead] * stride);
-      __builtin_prefetch(table + indices[i + kPagesAhead] * stride + bytes - 1);
+    if (i + kFarthest < count) {
+      __builtin_prefetch(table + indices[i + kFarthest] * stride);
+      __builtin_prefetch(table + indices[i + kFarthest] * stride + bytes - 1);
     }
     if (i + ahead < count)
-      for (Word line = 0; line < bytes && line < 4096; line += 64)
+      for (Word line = 64; line < bytes && line < kPage; line += 64)
         __builtin_prefetch(table + indices[i + ahead] * stride + line);
     copy_bytes(to + i * bytes, table + indices[i] * stride, bytes);
   }
