@@ -1,5 +1,7 @@
 """Compilers and paths as other machines have them."""
 
+import fcntl
+import os
 import shutil
 from contextlib import contextmanager
 
@@ -14,6 +16,18 @@ def installed(compiler):
     if not (path := shutil.which(compiler)):
         pytest.skip(f"{compiler} is not tested: install it, with its OpenMP (clang and libomp-dev on Debian)")
     return path
+
+
+@contextmanager
+def being_built(entries_folder):
+    """Hold a cache's lock, as a process does while it builds a library."""
+    entries_folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(entries_folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -1,9 +1,13 @@
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from onnxfit.cpp import code_cache
 from onnxfit.cpp.code_cache import CodeCache
+from tests.toolchains import being_built
 
 
 def entry(seed):
@@ -66,3 +70,24 @@ def test_a_library_is_built_only_when_it_is_missing_or_damaged(tmp_path):
     assert [cache.library("a", builds.__next__) for _ in range(2)] == [b"first", b"first"]
     (cache.entries_folder / "a.zip").write_bytes(b"PK")
     assert cache.library("a", builds.__next__) == b"second"
+
+
+def test_a_library_that_two_want_is_built_once(tmp_path):
+    cache, builds = CodeCache(tmp_path, 2**20), []
+
+    def build():
+        builds.append(1)
+        time.sleep(0.2)
+        return b"code"
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda _: cache.library("key", build), range(2))) == [b"code"] * 2
+    assert builds == [1]
+
+
+def test_a_frozen_builder_holds_others_up_only_for_a_while(tmp_path, monkeypatch):
+    monkeypatch.setattr(code_cache, "_LONGEST_WAIT_SECONDS", 0.1)
+    cache = CodeCache(tmp_path, 2**20)
+
+    with being_built(cache.entries_folder):
+        assert cache.library("key", lambda: b"code") == b"code"

@@ -1,5 +1,6 @@
 import os
 import signal
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -22,7 +23,11 @@ TASKS = (InspectModel, ReadDataset, CheckSpec, Train)
 def ready(tmp_path_factory):
     """The rehearsed children by their tasks, as they come and go."""
     settings = Settings(cache_dir=tmp_path_factory.getbasetemp() / "compiled")
-    with forkserver("onnxfit.tasks.preload") as server, rehearsed.rehearsing(server, TASKS, settings):
+
+    def scratch():
+        return nullcontext(tmp_path_factory.mktemp("rehearsal"))
+
+    with forkserver("onnxfit.tasks.preload") as server, rehearsed.rehearsing(server, TASKS, settings, scratch):
         yield rehearsed._pool._ready
 
 

@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +22,7 @@ from onnxfit.cpp import toolchain
 CacheEntry = Mapping[str, bytes]  # files, by name
 
 _LIBRARY = "library.so"
+_LONGEST_WAIT_SECONDS, _PAUSE_SECONDS = 15, 0.01
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,13 @@ class CodeCache:
 
     @contextmanager
     def _turn_to_build(self) -> Iterator[None]:
-        """Wait while another process builds a library. Where the folder cannot be locked, both build."""
+        """Wait while another process builds a library. If it takes too long, or there are no locks, both build."""
         with ExitStack() as stack:
             with suppress(OSError):
                 self._make_folder()
                 folder = os.open(self.entries_folder, os.O_RDONLY)
                 stack.callback(os.close, folder)
-                fcntl.flock(folder, fcntl.LOCK_EX)
+                _lock_or_give_up(folder)
             yield
 
     def _make_folder(self) -> None:
@@ -117,6 +119,15 @@ def key_for_code_of(package: Path, parts: object) -> str:
     """
     machine = toolchain.describe_cpu(toolchain.CPU_INSTRUCTION_FIELDS)
     return hashlib.sha256(repr((_source_hash(package), machine, parts)).encode()).hexdigest()
+
+
+def _lock_or_give_up(descriptor: int) -> None:
+    give_up_at = time.monotonic() + _LONGEST_WAIT_SECONDS  # the lock's holder may be frozen
+    while time.monotonic() < give_up_at:
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(_PAUSE_SECONDS)
 
 
 def _usage_of(path: Path) -> tuple[float, int, Path]:

@@ -34,6 +34,7 @@ class ReferenceRunner:
     Training in torch is checked and measured against its results.
 
     It computes `wanted`, which are `Reading`s or any values of the main graph, and runs only the nodes that they need.
+    A product with a transposed weight becomes one node, so that onnxruntime does not copy the weight.
     If onnxruntime cannot load the model, onnx's reference evaluator runs it, and `warning` says so.
     """
 

@@ -7,14 +7,14 @@ set themselves up. Rehearsals pay for that while no task runs, so they take no t
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from onnxfit.errors import CannotStart, first_line
 from onnxfit.processes.forkserver import Forkserver, Process, fresh_process
+from onnxfit.processes.output import PrintedOutput
 from onnxfit.schemas.tasks import Declaration, Rehearse
 from onnxfit.settings import Settings
 
@@ -23,13 +23,15 @@ log = logging.getLogger(__name__)
 _QUIET_SECONDS = 0.25  # a job's tasks follow each other more closely than this
 
 TaskType = type[Declaration[Any]]
+Scratch = Callable[[], AbstractContextManager[Path]]  # gives a folder for a while
 
 
 class _RehearsedPool:
     """Holds at most one child for each of some tasks. A thread replaces those that were taken."""
 
-    def __init__(self, server: Forkserver, tasks: Sequence[TaskType], settings: Settings) -> None:
+    def __init__(self, server: Forkserver, tasks: Sequence[TaskType], settings: Settings, scratch: Scratch) -> None:
         self._server, self._tasks, self._settings = server, tasks, settings
+        self._scratch = scratch
         self._due = list(tasks)
         self._ready: dict[TaskType, Process] = {}
         self._at_work: list[Process] = []  # all that were handed out, rehearsed or not, and may still run
@@ -90,10 +92,15 @@ class _RehearsedPool:
     def _rehearse(self, task: TaskType) -> Process:
         cache_dir, cache_bytes = self._settings.cache_folder, int(self._settings.cache_size)
         process = Process(self._server)
+        # What it prints is for the service's log, and not for that of the job which gets this child.
+        printed = PrintedOutput(process.output.fileno(), lambda text: log.warning("A rehearsal printed: %s", text))
         try:
-            with TemporaryDirectory(prefix="onnxfit-rehearsal-") as folder:
-                process.rehearse(Rehearse(task, Path(folder), cache_dir, cache_bytes))
+            with self._scratch() as folder:
+                process.rehearse(Rehearse(task, folder, cache_dir, cache_bytes))
+            printed.finish()
         except BaseException:
+            if not self._is_closed:
+                printed.finish()
             process.close()
             raise
         return process
@@ -110,10 +117,10 @@ def process_for(task: Declaration[Any]) -> Process:
 
 
 @contextmanager
-def rehearsing(server: Forkserver, tasks: Sequence[TaskType], settings: Settings) -> Iterator[None]:
+def rehearsing(server: Forkserver, tasks: Sequence[TaskType], settings: Settings, scratch: Scratch) -> Iterator[None]:
     """Within this block, keep a rehearsed child for each of `tasks`. On leaving, end the forkserver."""
     global _pool
-    _pool = pool = _RehearsedPool(server, tasks, settings)
+    _pool = pool = _RehearsedPool(server, tasks, settings, scratch)
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from onnxfit.errors import OnnxfitError
@@ -40,24 +40,16 @@ def serve_parent(purpose: str, listener: socket.socket, leftovers: list[str]) ->
 
 
 def _start_building() -> None:
-    """Begin the build that the worker needs first, which takes as long as the forkserver's imports.
-
-    The worker waits for it at the cache's lock. If it fails, the worker builds for itself.
-    """
+    """Begin the worker's build of the tapes' library now, since it takes as long as the forkserver's imports."""
     from onnxfit.cpp.code_cache import CodeCache
-    from onnxfit.cpp.tape import player_library
-    from onnxfit.cpp.toolchain import BuildFailed
+    from onnxfit.cpp.tape import start_building
     from onnxfit.settings import Settings
-
-    def build(cache: CodeCache) -> None:
-        with suppress(OSError, BuildFailed):
-            player_library(cache, Path(tempfile.gettempdir()))
 
     with suppress(ValueError):  # a bad setting is reported later
         settings = Settings()
         if settings.cache_dir and settings.cache_folder.is_dir():  # otherwise the worker makes the folder
             cache = CodeCache(settings.cache_folder, int(settings.cache_size))
-            threading.Thread(target=build, args=(cache,), name="build", daemon=True).start()
+            start_building(cache, lambda: nullcontext(Path(tempfile.gettempdir())))
 
 
 @contextmanager

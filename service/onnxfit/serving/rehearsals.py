@@ -19,5 +19,5 @@ def rehearsing_jobs(process: ServiceProcess, server: Forkserver, *, with_api: bo
     if process.settings.workers or not with_api:
         tasks.append(Train)
     rehearse_a_job(process.store.database)
-    with rehearsing(server, tasks, process.settings):
+    with rehearsing(server, tasks, process.settings, process.store.scratch.folder):
         yield

@@ -32,7 +32,7 @@ class _RollBack(Exception):
 
 
 def rehearse_a_job(database: Database) -> None:
-    """Run the statements that a job needs, and leave no trace. It may fail, at no cost but time."""
+    """Run the statements that a job needs, and leave no row behind. An outage only ends it early."""
     name = new_id("rehearsal")  # of its project, its worker and its line in the queue, so that it meets no other job
     try:
         with suppress(_RollBack), database.of(name).write() as tx:

@@ -38,8 +38,8 @@ _MOST_THREADS = 4  # a few rows gain little from more, and jobs may be training 
 def check_spec(task: CheckSpec) -> CheckedJob:
     """Plan a job and try it on a few rows. Returns its resolved spec and its warnings."""
     files, scratch = task.files, task.scratch
-    is_large = files[task.spec.model_id].stat().st_size >= _BYTES_WORTH_THREADS
-    torch.set_num_threads(min(usable_threads(), _MOST_THREADS) if is_large else 1)
+    is_worth_threads = files[task.spec.model_id].stat().st_size >= _BYTES_WORTH_THREADS
+    torch.set_num_threads(min(usable_threads(), _MOST_THREADS) if is_worth_threads else 1)
     plan = _make_plan(task.spec, files, scratch, task.survey)
     if task.shares_disk:
         require_room(plan, scratch)

@@ -7,7 +7,7 @@ is saved, since random draws follow from the seed and the step.
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from onnxfit.errors import Conflict, first_line
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.kernels import matmul_backend
+from onnxfit.runtime.kernels import matmul_backend, native
 from onnxfit.training.divergence import GuardState
 from onnxfit.training.early_stopping import EarlyStoppingState
 from onnxfit.training.loop import Trainer
@@ -40,10 +40,11 @@ class CheckpointHeader:
 
     has_trained: bool
     is_finished: bool
-    # These three change how sums are rounded.
+    # These change how sums are rounded.
     cached_trunk: bool
     threads: int
     matrix_libraries: dict[str, str]
+    missing_kernels: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, path: Path) -> "CheckpointHeader":
@@ -52,9 +53,10 @@ class CheckpointHeader:
             return cls(**metadata["outline"])
 
     def restore_rounding(self) -> None:
-        """Use the threads and matrix libraries that the earlier attempt did, so that sums round the same way."""
+        """Use the threads, libraries and kernels that the earlier attempt did, so that sums round the same way."""
         torch.set_num_threads(self.threads)
         matmul_backend.adopt(self.matrix_libraries)
+        native.do_without(self.missing_kernels)
 
 
 def save(trainer: Trainer, origin: str, path: Path) -> None:
@@ -66,6 +68,7 @@ def save(trainer: Trainer, origin: str, path: Path) -> None:
         cached_trunk=trainer.plan.whole is not None,
         threads=torch.get_num_threads(),
         matrix_libraries=matmul_backend.choices(),
+        missing_kernels=native.missing(),
     )
     metadata = {
         "rates": {name: group.rate for group in step.groups for name in group.weights},

@@ -10,8 +10,7 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from onnxfit.cpp.code_cache import CodeCache
-from onnxfit.cpp.tape import player_library
-from onnxfit.cpp.toolchain import BuildFailed
+from onnxfit.cpp.tape import start_building
 from onnxfit.errors import CannotStart, first_line
 from onnxfit.settings import Settings
 from onnxfit.store import Store
@@ -49,14 +48,10 @@ def run_workers(store: Store, settings: Settings, count: int, stop: threading.Ev
 
 
 def _prepare_cache(store: Store, settings: Settings) -> None:
-    """Build the library that plays small steps, while the forkserver is still importing torch.
-
-    If that fails, a job that needs the library tries again, and gives the reason in its warning.
-    """
-    with suppress(OSError, BuildFailed):
+    """Make the cache, and start to build the library that plays small steps, while the forkserver imports torch."""
+    with suppress(OSError):  # jobs do without a cache
         settings.cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that jobs will run
-        with store.scratch.folder() as scratch:
-            player_library(CodeCache(settings.cache_folder, int(settings.cache_size)), scratch)
+        start_building(CodeCache(settings.cache_folder, int(settings.cache_size)), store.scratch.folder)
 
 
 def _run_in_threads(

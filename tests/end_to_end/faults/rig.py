@@ -19,7 +19,7 @@ from onnxfit.worker import run_workers
 from tests import models as samples
 from tests.service import ENDED, eventually, is_gone
 
-SPEC = {"epochs": 150, "batch_size": 10, "shuffle": True}
+SPEC = {"epochs": 150, "batch_size": 10, "shuffle": True, "compile": "off"}  # a tape would outrun the faults
 ENDLESS = {"epochs": 1_000_000, "optimizer": Adam(learning_rate=0.01)}  # the trials of so long a job are long too
 SETTINGS = {"checkpoint_seconds": 0.05, "threads": 1, "device": "cpu"}
 

@@ -13,6 +13,7 @@ from tests.end_to_end.faults.disks import fill, small_disk
 from tests.end_to_end.faults.postgres import Postgres
 from tests.end_to_end.faults.rig import SETTINGS, SPEC
 from tests.service import Service, as_bytes, eventually, expect, refusal
+from tests.toolchains import being_built
 
 LEASE_SECONDS = 3
 
@@ -123,10 +124,15 @@ def test_job_that_must_be_compiled_waits_for_room_rather_than_run_eagerly(servic
     service, _ = service_and_outage
     if not service.data_dir.is_mount():
         pytest.skip("a full disk is not tested: this user may not mount a tmpfs")
-    id = service.submit(sample.model, sample.data, compile="on")
-    eventually(lambda: list(service.data_dir.glob("storage/scratch/*/*/*/request.pickle")))
+    compiled = service.data_dir / "cache" / "compiled"
+    with being_built(compiled):  # which holds the job up until the disk is full
+        for entry in compiled.iterdir():
+            entry.unlink()
+        id = service.submit(sample.model, sample.data, compile="auto", optimizer={"learning_rate": 0.01})
+        service.wait(id, lambda job: job["progress"]["phase"] == "compiling")
+        fill(service.data_dir)
 
-    eventually(lambda: fill(service.data_dir) or has_warned(service.get(f"/v1/jobs/{id}")), seconds=600)
+    eventually(lambda: fill(service.data_dir) or has_warned(service.get(f"/v1/jobs/{id}")))
 
     expect(service.http.post(f"/v1/jobs/{id}/cancel"), 200)
     job = service.wait(id)

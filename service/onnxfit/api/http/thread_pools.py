@@ -18,6 +18,10 @@ class ThreadPool:
     async def run(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         return await anyio.to_thread.run_sync(function, *arguments, limiter=self.slots)
 
+    async def run_unless_cancelled(self, function: Callable[[], Result]) -> Result:
+        """Run a function that nothing need wait for if the caller is cancelled. Its thread then finishes alone."""
+        return await anyio.to_thread.run_sync(function, limiter=self.slots, abandon_on_cancel=True)
+
     async def iterate(self, pieces: Iterator[Result]) -> AsyncIterator[Result]:
         """Advance a blocking iterator in the pool. No thread is held while a client is slow to take a piece."""
         while (piece := await self.run(next, pieces, None)) is not None:

@@ -50,7 +50,7 @@ async def submit(service: Context, folder: Path, upload: Upload, key: str | None
     spec = await run_in_threadpool(spec_from, JobSpec, request)
     uploaded = await _read_files(service, folder, upload, spec, options)
     files = [path for resource in uploaded for path in resource.paths]
-    checked, _ = await both(partial(check, service, folder, spec, uploaded), partial(creation.get_ready, files))
+    checked, _ = await both(partial(check, service, folder, spec, uploaded), partial(creation.hash_and_flush, files))
 
     def insert(tx: sa.Connection, stored: Stored) -> Job:
         quotas.require_place_in_queue(tx, service.settings.project_queue)

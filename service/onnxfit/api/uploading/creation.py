@@ -45,7 +45,7 @@ class Creation(Generic[Resource]):
     key: str | None
     name: str | None = None  # from the query, and so part of what a key stands for
     options: TableOptions | None = None  # likewise
-    _ready: Stored = field(default_factory=dict, init=False)  # the files that `get_ready` has been through
+    _ready: Stored = field(default_factory=dict, init=False)  # the files that `hash_and_flush` has been through
 
     async def earlier_answer(self) -> Resource | None:
         """Return the response that this `Idempotency-Key` already got, if any. `commit` checks again, for races."""
@@ -72,7 +72,7 @@ class Creation(Generic[Resource]):
         finally:
             leaving.cancel()
 
-    async def get_ready(self, files: Sequence[Path]) -> None:
+    async def hash_and_flush(self, files: Sequence[Path]) -> None:
         """Hash these files and flush them to the disk, both at once. That is the slow part of storing a large one.
 
         `commit` does it for any that are left. A route may call it earlier, beside its other work.
@@ -89,7 +89,9 @@ class Creation(Generic[Resource]):
                     sync(file)
 
         if new:
-            contents, _ = await both(partial(TRANSFERS.run, hash_all), partial(TRANSFERS.run, flush_all))
+            contents, _ = await both(
+                partial(TRANSFERS.run, hash_all), partial(TRANSFERS.run_unless_cancelled, flush_all)
+            )
             self._ready.update(contents)
 
     async def commit(
@@ -99,7 +101,7 @@ class Creation(Generic[Resource]):
 
         `derived` files are stored too. The client did not send them, so they cannot take it past its quota.
         """
-        await self.get_ready([*files, *derived])
+        await self.hash_and_flush([*files, *derived])
         return await TRANSFERS.run(self._commit, files, insert, derived)
 
     def _commit(

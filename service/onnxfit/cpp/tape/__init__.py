@@ -1,6 +1,9 @@
 """The library that plays every tape (see `runtime/tape/`). It knows no model, so a machine builds it once."""
 
 import platform
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from onnxfit.cpp import toolchain
@@ -25,3 +28,16 @@ def player_library(cache: CodeCache, scratch: Path) -> bytes:
     flags = [*FLAGS, "-march=native"] if platform.machine() == "x86_64" else FLAGS
     key = key_for_code_of(SOURCE.parent, flags)
     return cache.library(key, lambda: toolchain.build_library([SOURCE], flags, scratch, _BUILD_SECONDS))
+
+
+def start_building(cache: CodeCache, scratch: Callable[[], AbstractContextManager[Path]]) -> None:
+    """Build the library in the background, if the cache lacks it. A job that needs it sooner waits at the cache's lock.
+
+    If the build fails, that job tries again, and gives the reason in its warning.
+    """
+
+    def build() -> None:
+        with suppress(OSError, toolchain.BuildFailed), scratch() as folder:
+            player_library(cache, folder)
+
+    threading.Thread(target=build, name="build", daemon=True).start()

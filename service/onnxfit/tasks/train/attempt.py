@@ -11,6 +11,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.planning.planner import make_plan
 from onnxfit.runtime import collectives
 from onnxfit.runtime.interpreter import NodeFailed
+from onnxfit.runtime.kernels import native
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.tape.player import KernelFailed
 from onnxfit.schemas.descriptions import Phase
@@ -76,6 +77,7 @@ def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
             fitter.choose_settings()
             fitter.restore()
             fitter.train()
+        _warn_of_lost_kernels(attempt)
 
         # Score the file as it was uploaded. Write the weights into a copy of it, and check and score that too.
         check.score_upload()
@@ -119,6 +121,17 @@ def _set_threads(plan: Plan, module: OnnxModule, attempt: Attempt) -> None:
     torch.set_num_threads(useful_threads(plan, module, attempt.assignment.threads))
     if attempt.earlier:
         attempt.earlier.restore_rounding()
+
+
+def _warn_of_lost_kernels(attempt: Attempt) -> None:
+    """Warn if this attempt has gone on without layer kernels that the one before it had."""
+    earlier = attempt.earlier
+    if earlier and earlier.has_trained and not earlier.is_finished and native.missing() != earlier.missing_kernels:
+        attempt.warn(
+            "rounds_differently",
+            "After an interruption the kernels for large layers could not be built, so the job went on without them. "
+            "Its numbers may differ from an undisturbed run's by rounding.",
+        )
 
 
 @contextmanager

@@ -176,7 +176,7 @@ class GradientFitter:
         engine.prepare(self._attempt.stop_requested)
         self._warn_of_eager_followers(engine)
         self._attempt.phases.begin(Phase.PREPARING)
-        engine.rehearse()
+        engine.try_vmap()
 
     def _warn_of_eager_followers(self, engine: Engine) -> None:
         """Warn on behalf of the first other replica that could not compile, since only the leader reports."""

@@ -88,7 +88,9 @@ class ResultCheck:
             elif quick_rows >= _FEWEST_ROWS_TO_WARN and self._starts_from_upload:
                 self._attempt.phases.begin(Phase.SCORING_UPLOAD)
                 sample = measured.sample(min(quick_rows, _MOST_ROWS_TO_WARN), plan.spec.seed)
-                self._warn_if_far_off(evaluate_file(plan, self._module, runner, sample))
+                # A sample may lack the rare rows that a constant guess gets wrong, so only all rows can warn.
+                if evaluate_file(plan, self._module, runner, sample).far_off():
+                    self._score_upload(runner)
             self._has_checked_upload = True
 
     def score_upload(self) -> None:

@@ -144,7 +144,7 @@ class Engine:
         seed_random_operators(self.step, 0)
         self.step.calibrate(self.step.batch(self.plan.train.rows[: self.batch_size]))
 
-    def rehearse(self) -> None:
+    def try_vmap(self) -> None:
         """Find out whether a fixed-batch model's groups of rows can run under `vmap`, on copies of the statistics.
 
         A pass that fails at it has drawn random numbers and changed statistics. Were it a real step, the result would

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.kernels import matmul_backend
+from onnxfit.runtime.kernels import matmul_backend, native
 from onnxfit.training import checkpoint, resuming
 from onnxfit.training.checkpoint import CheckpointHeader
 from onnxfit.training.meaning import check_meaning, meaning_of
@@ -24,6 +24,7 @@ def save(solver: Solver, plan: Plan, origin: str, path: Path) -> None:
         cached_trunk=plan.whole is not None,
         threads=torch.get_num_threads(),
         matrix_libraries=matmul_backend.choices(),
+        missing_kernels=native.missing(),
     )
     metadata = {
         "solved": _settings(plan),

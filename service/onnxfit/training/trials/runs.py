@@ -77,7 +77,7 @@ class RunSetup:
         spec = self.plan.spec.model_copy(update={"back_off": back_off})
         trainer = Trainer(replace(self.plan, spec=spec, validation=None), engine)
         engine.calibrate()
-        engine.rehearse()
+        engine.try_vmap()
         trainer.record_baseline()
         if not trainer.train([_ProgressListener(trainer, show)], self.should_stop):
             raise Stopped

@@ -56,6 +56,13 @@ class _Libraries:
                 self._loaded[source] = self._load(source)
             return self._loaded[source]
 
+    def missing(self) -> list[str]:
+        return sorted(source for source, library in self._loaded.copy().items() if library is None)
+
+    def do_without(self, source: str) -> None:
+        with self._locks[source]:
+            self._loaded[source] = None
+
     def _load(self, source: str) -> ctypes.CDLL | None:
         def build() -> bytes:
             return toolchain.build_library([_SOURCES / f"{source}.cpp"], _FLAGS, self.scratch, _BUILD_SECONDS)
@@ -91,6 +98,18 @@ def build_ahead(*sources: str) -> None:
     if libraries and PANEL:
         libraries.builders.append(threading.Thread(target=lambda: list(map(libraries.of, sources))))
         libraries.builders[-1].start()
+
+
+def missing() -> list[str]:
+    """The sources that were wanted and could not be had, for a checkpoint."""
+    return _kernels.missing() if _kernels else []
+
+
+def do_without(sources: list[str]) -> None:
+    """Go without the sources that an earlier attempt lacked, so that the job rounds as before."""
+    for source in sources:
+        if _kernels and source in _KERNELS:
+            _kernels.do_without(source)
 
 
 def runs_eagerly(x: Tensor) -> bool:
