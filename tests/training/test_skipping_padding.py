@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from onnx import TensorProto
 
 from onnxfit.graph.reference_runner import ReferenceRunner
+from onnxfit.planning import findings
 from onnxfit.planning.inputs import padding
 from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.fusion import dense
@@ -169,8 +170,9 @@ def test_an_interrupted_job_gives_the_same_bytes(bench, trained_tokens):
     np.testing.assert_equal(models.initializers(bench.attempt(job).model), models.initializers(whole.model))
 
 
-@pytest.mark.parametrize(("batch_norm", "is_cut"), [("update", False), ("fixed", True)])
-def test_batch_statistics_keep_their_padding(bench, batch_norm, is_cut):
+@pytest.mark.parametrize("batch_norm", ["update", "fixed"])
+def test_batch_statistics_keep_their_padding(bench, batch_norm):
+    """Also when they are fixed: trials may fix them, and a later attempt plans with their choice."""
     nodes = nodes_of(
         "x = Gather(table, input_ids); kept = Cast<to=1>(attention_mask); t = Transpose<perm=[0,2,1]>(x);"
         "n = BatchNormalization(t, gain, shift, mean, spread); y = Transpose<perm=[0,2,1]>(n);" + MASKED_MEAN
@@ -181,7 +183,60 @@ def test_batch_statistics_keep_their_padding(bench, batch_norm, is_cut):
     model = models.model_of(nodes, inputs, {"logits": ["N", WORDS]}, stored)
     spec = bench.check(model, TOKENS | {"target": CLASSES}, batch_norm=batch_norm, **SPEC).spec
 
-    assert bool(make_plan(spec, bench.files, bench.scratch()).train.padding) == is_cut
+    assert not make_plan(spec, bench.files, bench.scratch()).train.padding
+
+
+EMBEDDED = "x = Gather(table, input_ids); kept = Cast<to=1>(attention_mask); h = MatMul(x, W);"
+HIDDEN_DEPENDENCE = {
+    "a convolution sees the first of it": (
+        "t = Transpose<perm=[0,2,1]>(h); c = Conv<pads=[1,1]>(t, filters); y = Transpose<perm=[0,2,1]>(c);"
+        + MASKED_MEAN
+    ),
+    "a sure Softmax hides it": (
+        "pooled = ReduceMean<axes=[1], keepdims=0>(h); z = MatMul(pooled, head); sure = Add(z, bias);"
+        "logits = Softmax(sure)"
+    ),
+    "masked logits hide it": (
+        "g = ReduceMean<axes=[1]>(h); q = Mul(h, g); z = MatMul(q, vector); hidden = Sub(one, kept);"
+        "low = Mul(hidden, lowest); logits = Add(z, low)"
+    ),
+    "it belongs to another sequence": (
+        "o = Gather(table, other_ids); oh = MatMul(o, W); ok = Cast<to=1>(other_mask); ow = Unsqueeze(ok, last);"
+        "shown_too = Mul(oh, ow); other = ReduceSum(shown_too, first); y = Add(h, other);" + MASKED_MEAN
+    ),
+}
+
+
+@pytest.mark.parametrize("case", HIDDEN_DEPENDENCE)
+def test_padding_that_counts_unseen_gives_the_weights_and_scores_of_whole_rows(bench, monkeypatch, case):
+    nodes = nodes_of(EMBEDDED + HIDDEN_DEPENDENCE[case])
+    shapes = {
+        "table": (WORDS, SIZE),
+        "W": (SIZE, SIZE),
+        "head": (SIZE, WORDS),
+        "filters": (SIZE, SIZE, 3),
+        "vector": (SIZE,),
+    }
+    stored = {name: models.random(at, *shape, scale=0.1) for at, (name, shape) in enumerate(shapes.items())}
+    stored |= {"bias": np.float32(20 * np.eye(WORDS)[0]), "one": np.float32(1), "lowest": np.float32(-1e9)}
+    stored |= {"last": np.array([2]), "first": np.array([1])}
+    read = {name for node in nodes for name in node.input}
+    is_other = np.arange(WIDTH) < np.where(np.arange(ROWS) == 38, 30, 1)[:, None]
+    data = TOKENS | {"other_ids": 3 * is_other, "other_mask": 1 * is_other}
+    inputs = [models.value(name, ["N", "T"], TensorProto.INT64) for name in data if name in read]
+    output = {"logits": ["N", "T" if "vector" in read else WORDS]}
+    model = models.model_of(nodes, inputs, output, {name: each for name, each in stored.items() if name in read})
+    data = {name: each for name, each in data.items() if name in read} | {"target": CLASSES % 2}
+    spec = SPEC | {"losses": [{"kind": "cross_entropy"}], "absent_classes": "forget"}
+
+    monkeypatch.setattr(token_layers, "FEWEST_WEIGHTS", 0)
+    job = bench.train(model, data, **spec)
+    monkeypatch.setattr(token_layers, "FEWEST_WEIGHTS", np.inf)
+    monkeypatch.setattr(findings, "needless_padding", lambda *_: None)
+    whole = bench.train(model, data, **spec)
+
+    plain_torch.assert_same(job, models.initializers(whole.model), tolerance=1e-6)
+    assert job.result.before.loss == pytest.approx(whole.result.before.loss, rel=1e-6)
 
 
 def test_short_rows_are_found_at_the_end_of_sorted_data(bench):

@@ -22,6 +22,7 @@ from onnxfit.graph.stored import Array
 from onnxfit.graph.weights import survey_weights
 from onnxfit.planning.inputs.kept import kept_file
 from onnxfit.planning.inputs.padding import Padding, needless_padding
+from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.schemas.job_protocol import Survey
 from onnxfit.targets.probing import Probe, ProbedOutput, probe_outputs
 from onnxfit.targets.terms import LossTerm
@@ -130,11 +131,14 @@ class Findings:
             return None
 
         def find() -> _Cut | None:
-            padding = needless_padding(self.model.program, probe.runner, terms, binding, probe.dataset)
+            runner, readings = probe.runner, [replace(term.reading, layout=None) for term in terms]
+            if any(reading.name not in runner.names for reading in readings):  # a Softmax may hide what a loss sees
+                runner = reference_runner_for(self.model, readings)
+            padding = needless_padding(self.model.program, runner, terms, binding, probe.dataset)
             if padding is None:
                 return None
             return _Cut(padding.mask_place, padding.by_token, padding.cost_of_a_call)
 
-        losses = [(term.spec.kind, term.spec.target, term.reading.output) for term in terms]
+        losses = [(term.spec.kind, term.spec.target, term.reading.name) for term in terms]
         cut = self.recall(["padding", losses, binding.columns()], _Cut | None, find)
         return None if cut is None else Padding(binding.mask, *cut)

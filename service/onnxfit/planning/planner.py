@@ -169,7 +169,9 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
     statistics = trainable.statistics
     if spec.batch_norm == "fixed":
         statistics = {}
-    if statistics:  # they count the padding, even where no output in inference depends on it
+    # Moving statistics count the padding, even where no output in inference depends on it. Fixed ones keep it too,
+    # since trials may fix them after this, and a later attempt must train as the first one did.
+    if trainable.statistics:
         train = replace(train, padding=None)
     unlearned = []
     if start.new_head and not start.new_head.kept:

@@ -7,6 +7,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import JobSpec
+from onnxfit.torch_internals.dispatch import DispatchMode
 from onnxfit.training.cuda.precision import allow_tf32
 from onnxfit.training.cuda.usable import find_gpus
 from onnxfit.training.determinism import use_deterministic_kernels
@@ -28,6 +30,9 @@ from onnxfit.training.objective.module import numbers_in_a_call
 _NUMBERS_WORTH_THREADS = 2**19
 _ROWS_WORTH_THREADS = 2**13
 _MOST_NUMBERS_TAPED = 2**22  # in a larger step, Python takes too small a share of the time to matter
+_FEW_CALLS = 300  # in a forward pass. Such a step is recorded in about a tenth of a second.
+_STEPS_TO_REPAY_A_TAPE = 16  # a job has a tape for its short last batch, and for each of these other shapes:
+_SHAPES_OF_PADDED_ROWS = 8
 
 _BYTES_WORTH_BUILDING_AHEAD = 2**24
 
@@ -103,9 +108,24 @@ def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
 
 def gains_from_a_tape(plan: Plan, module: OnnxModule) -> bool:
     """Whether `compile: auto` compiles a step for the CPU. Sizes decide here too, so that a job's bytes repeat."""
-    return (
-        _dense_weights(plan, module) <= _MOST_NUMBERS_TAPED and _numbers_in_a_step(plan, module) <= _MOST_NUMBERS_TAPED
-    )
+    if _dense_weights(plan, module) > _MOST_NUMBERS_TAPED:
+        return False
+    with _CallCounter() as counter:
+        if _numbers_in_a_step(plan, module) > _MOST_NUMBERS_TAPED:
+            return False
+    # A loop over time may make thousands of calls, and only a job with enough steps earns their recording back.
+    shapes = _SHAPES_OF_PADDED_ROWS if plan.train.padding else 1
+    return counter.calls <= _FEW_CALLS or plan.length.steps >= _STEPS_TO_REPAY_A_TAPE * (shapes + 1)
+
+
+class _CallCounter(DispatchMode):
+    """Counts the calls of torch's operators."""
+
+    calls = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        return operator(*args, **(kwargs or {}))
 
 
 def _numbers_in_a_step(plan: Plan, module: OnnxModule) -> float:
@@ -117,7 +137,9 @@ def _numbers_in_a_step(plan: Plan, module: OnnxModule) -> float:
 
 def _dense_weights(plan: Plan, module: OnnxModule) -> int:
     sparse = {name for group in plan.groups for name in group.sparse}
-    return sum(weight.numel() for name, weight in module.weights.items() if name not in sparse)
+    statistics = {name for names in plan.statistics.values() for name in names}  # trials may yet make them constants
+    left_out = sparse | statistics
+    return sum(weight.numel() for name, weight in module.weights.items() if name not in left_out)
 
 
 def solver_threads(plan: Plan, available: int) -> int:

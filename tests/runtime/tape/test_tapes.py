@@ -101,6 +101,16 @@ def test_work_that_a_view_hides_is_refused(hidden):
         record(lambda: hidden(x), [x])
 
 
+def test_a_backward_pass_that_someone_else_wrote_is_refused():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: 2 * x)
+        backward = staticmethod(lambda _, gradient: torch.from_numpy(2 * gradient.numpy()))
+
+    x = torch.ones(3)
+    with pytest.raises(NotRecordable, match="Doubled"):
+        record(lambda: with_gradients(lambda leaf: Doubled.apply(leaf) * leaf)(x), [x])
+
+
 def test_a_constant_may_be_read_but_not_changed():
     x, constant = torch.ones(3), torch.tensor([2.0])
 

@@ -93,6 +93,21 @@ def test_auto_leaves_a_large_step_eager(bench, monkeypatch, recorded):
     assert recorded == [(10, 10)]
 
 
+@pytest.mark.parametrize(("epochs", "compile"), [(2, "off"), (16, "on")])
+def test_auto_records_a_long_loop_only_for_a_job_that_repays_it(bench, epochs, compile):
+    nodes = [
+        node("Transpose", ["X"], ["steps"], perm=[1, 0, 2]),
+        node("GRU", ["steps", "W", "R"], ["", "last"], hidden_size=2),
+    ]
+    nodes += [node("Squeeze", ["last", "first"], ["Y"])]
+    stored = {"W": random(0, 1, 6, 3), "R": random(1, 1, 6, 2), "first": [0]}
+    model = model_of(nodes, {"X": ["N", 40, 3]}, {"Y": ["N", 2]}, stored)
+
+    job = bench.train(model, {"X": random(2, 64, 40, 3), "target": random(3, 64, 2)}, **IN_ORDER | {"epochs": epochs})
+
+    assert job.spec.compile == compile
+
+
 @pytest.mark.parametrize(
     ("compiler", "reason"), [("no-such-compiler", "no C++ compiler"), ("false", "compiler failed")]
 )

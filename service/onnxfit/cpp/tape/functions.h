@@ -1,4 +1,5 @@
-// Elementary functions on vectors of floats, to a few units in the last place. Infinities and NaN behave as in libm.
+// Elementary functions on vectors of floats, to a few units in the last place, but for erf near 0.
+// Infinities and NaN behave as in libm.
 
 #pragma once
 

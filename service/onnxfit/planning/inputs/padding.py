@@ -14,10 +14,10 @@ from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, NextTokenFeed, TokenMask
 from onnxfit.data.lazy import Array
 from onnxfit.graph.ir import Program
-from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.runtime.batches import run_reference
 from onnxfit.runtime.packing.tokens import real_lengths
+from onnxfit.runtime.rounding import differ_by_rounding
 from onnxfit.targets.labels import IGNORED
 from onnxfit.targets.terms import LossTerm
 from onnxfit.transformer_names import is_mask
@@ -64,12 +64,10 @@ def needless_padding(
 ) -> Padding | None:
     """Find out whether batches may be cut, by running the model on two short rows with and without their padding.
 
-    Returns how to cut them, or None if what the losses read differs, or nothing would be saved.
+    `runner` computes what the losses read. Returns how to cut, or None if that differs, or nothing would be saved.
     """
     names, mask = list(binding.rows), binding.mask
-    if mask is None or binding.fixed_rows or binding.rows[mask.name] != mask.feed:
-        return None
-    if sum(map(is_mask, names)) > 1:  # the other may belong to a second sequence, whose rows are longer
+    if mask is None or not masks_all_tokens(binding):
         return None
     rows = rows_with_padding(mask, dataset)
     if rows is None:
@@ -79,10 +77,18 @@ def needless_padding(
     is_real = mask.real_tokens(dataset, rows)
     (width,) = mask.feed.row_shape
 
+    # The shorter row alone shows the most. Its length is odd, so that a model that needs round ones does not pass.
+    odd_length, round_length = int(tight_lengths(is_real)[0]) | 1, int(lengths_of(is_real).max())
+    # A token may see the first of the padding, as under a convolution. That shows only in a row that ends at the cut.
+    positions = _lengthened(is_real, [min(odd_length, width - 1), round_length])
+    by_row = np.arange(len(rows))[:, None]
+    is_real = is_real[by_row, positions]
+    flat = [values[by_row, positions] if at in inputs else values for at, values in enumerate(flat)]
+
     def outputs(picked: slice, length: int) -> list[Array]:
         fed = [values[picked, :length] if at in inputs else values[picked] for at, values in enumerate(flat)]
         results = run_reference(runner, binding, dict(zip(names, fed, strict=True)), len(fed[0]))
-        return [results[Reading(term.reading.output).name] for term in terms]
+        return [results[term.reading.name] for term in terms]
 
     def is_the_same(picked: slice, length: int) -> bool:
         """Whether these of the rows, cut to this length, give what they gave in the whole batch."""
@@ -102,14 +108,12 @@ def needless_padding(
         whole = outputs(slice(2), width)
     except ReferenceRunFailed:
         return None
-    # The shorter row alone shows the most. Its length is odd, so that a model that needs round ones does not pass.
-    odd_length = int(tight_lengths(is_real)[0]) | 1
     has_rows = all(output.shape[:1] == rows.shape for output in whole)
     cost_of_a_call = None
     if has_rows and odd_length < width and is_the_same(slice(1), odd_length):
         weights = sum(math.prod(stored.shape) for stored in program.stored.values())
         cost_of_a_call = _TOKENS_FOR_THE_WEIGHTS + _MULTIPLICATIONS_FOR_A_CALL / (1 + weights)
-    elif not is_the_same(slice(2), int(lengths_of(is_real).max())):
+    elif not is_the_same(slice(1, 2) if has_rows else slice(2), round_length):
         return None
     if has_labels_on_padding(terms, mask, dataset):
         return None
@@ -117,6 +121,22 @@ def needless_padding(
     with_targets = [term for term in terms if term.target]
     labels = [len(names) + at for at, term in enumerate(with_targets) if token_axis(term, width) is not None]
     return Padding(mask, names.index(mask.name), (*inputs, *labels), cost_of_a_call)
+
+
+def masks_all_tokens(binding: Binding) -> bool:
+    """Whether an input of a batch of any size masks the padding, and no other sequence has a mask of its own."""
+    mask = binding.mask
+    if mask is None or binding.fixed_rows or binding.rows.get(mask.name) != mask.feed:
+        return False
+    return sum(map(is_mask, binding.rows)) <= 1
+
+
+def _lengthened(is_real: Array, lengths: list[int]) -> Array:
+    """Positions that bring each row to one of these lengths, by repeating its real tokens. The rest stays padding."""
+    positions = np.tile(np.arange(is_real.shape[1]), (len(is_real), 1))
+    for row, real, length in zip(positions, real_lengths(is_real), lengths, strict=True):
+        row[:length] = (row[:length] - length) % real  # it ends as it did
+    return positions
 
 
 def rows_with_padding(mask: TokenMask, dataset: ColumnDataset, multiple: int = _MULTIPLE) -> Array | None:
@@ -170,7 +190,4 @@ def has_labels_on_padding(terms: Sequence[LossTerm], mask: TokenMask, dataset: C
 
 def agree(found: Array, expected: Array) -> bool:
     """Whether two outputs differ only by rounding. Outputs of nothing but zeros show nothing, and do not agree."""
-    if found.shape != expected.shape:
-        return False
-    with np.errstate(invalid="ignore"):
-        return bool(np.abs(found - expected).max(initial=0) < _ROUNDING * np.abs(expected).max(initial=0))
+    return bool(expected.any()) and differ_by_rounding(found, expected, _ROUNDING)

@@ -6,13 +6,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from onnxfit.runtime import collectives
 from onnxfit.runtime.tape.instructions import TorchCall
 from onnxfit.runtime.tape.operands import Buffer, Operand, all_of, replacing
 from onnxfit.torch_internals.dispatch import DispatchMode
-from onnxfit.torch_internals.operators import written_arguments
+from onnxfit.torch_internals.operators import is_written_in, written_arguments
 
 aten = torch.ops.aten
 # These read a tensor's numbers without calling an operator.
@@ -125,7 +126,22 @@ class _ReadGuard(TorchFunctionMode):
             self._recorder.refuse_reading(args[:1])
         elif function in _READERS_OF_LISTS:
             self._recorder.refuse_reading(all_of(Tensor, [each for each in args if not isinstance(each, Tensor)]))
+        elif function is torch.autograd.grad:  # torch suspends this guard within the call
+            _refuse_foreign_gradients(all_of(Tensor, args[:1]))
         return function(*args, **(kwargs or {}))
+
+
+def _refuse_foreign_gradients(outputs: list[Tensor]) -> None:
+    """Raise `NotRecordable` if the backward pass would run a plugin's Python code, which might read any numbers."""
+    pending, seen = [output.grad_fn for output in outputs], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+        if isinstance(node, BackwardCFunction) and not is_written_in(node, ("onnxfit.", "torch.")):
+            raise NotRecordable(f"{node.name()} is a backward pass in Python")
 
 
 def flat_results(returned: Any) -> list[Any]:

@@ -57,15 +57,13 @@ class GradientFitter:
             # Taking the minimum makes all replicas agree on how their losses add up.
             powers = [self._team.least(power) for power in probe_additivity(plan, module).powers]
         plan, module = self._without_frozen_trunk(plan, module)
-        self._setup = replace(self._setup, plan=plan, module=module, powers=powers, tapes=self._tapes(plan, module))
-        if self._setup.tapes and (plan.validation or plan.spec.back_off):
-            # Every attempt finds this out on the same weights, before it restores any, and so rounds alike.
-            self._setup = replace(self._setup, known_to_join=steps_known_to_join(plan, module))
+        self._setup = self._with_tapes(replace(self._setup, plan=plan, module=module, powers=powers))
         if plan.needs_trials:
             phases.begin(Phase.TRYING_RATES)
             # A job that is stopped during its trials continues without a rate, to save a checkpoint at step 0.
             with suppress(Stopped):
                 self._setup = search(self._setup, phases.show_trial)
+            self._setup = self._with_tapes(self._setup)  # for the length that they chose, as a later attempt will
 
     def restore(self) -> None:
         attempt, assignment, plan = self._attempt, self._attempt.assignment, self._setup.plan
@@ -122,13 +120,16 @@ class GradientFitter:
         with self._training_mode(), closing(setup.engine()) as engine:
             setup.run(engine, partial(self._attempt.phases.show_fold, fold + 1), bool(plan.spec.back_off))
 
-    def _tapes(self, plan: Plan, module: OnnxModule) -> Tapes | None:
-        """Make the store for the job's tapes, if it is to have any."""
-        if module.options.device != CPU or plan.spec.compile == "off":
-            return None
-        if plan.spec.compile == "auto" and not gains_from_a_tape(plan, module):
-            return None
-        return Tapes(self._attempt.code_cache, self._attempt.scratch)
+    def _with_tapes(self, setup: RunSetup) -> RunSetup:
+        """Decide whether the job's steps are compiled for the CPU. The module must hold the starting weights."""
+        plan, module, spec = setup.plan, setup.module, setup.plan.spec
+        is_wanted = module.options.device == CPU and spec.compile != "off"
+        if not is_wanted or (spec.compile == "auto" and not gains_from_a_tape(plan, module)):
+            return replace(setup, tapes=None, known_to_join=None)
+        if setup.tapes:
+            return setup
+        known_to_join = steps_known_to_join(plan, module) if plan.validation or spec.back_off else None
+        return replace(setup, tapes=Tapes(self._attempt.code_cache, self._attempt.scratch), known_to_join=known_to_join)
 
     @contextmanager
     def _training_mode(self) -> Iterator[None]:

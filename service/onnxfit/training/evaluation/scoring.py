@@ -20,6 +20,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule, run_reference
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.rounding import differ_by_rounding
 from onnxfit.runtime.values import CPU, from_numpy, on_device, to_numpy
 from onnxfit.schemas.descriptions import Breakdown, Scores
 from onnxfit.spec import JobSpec
@@ -301,5 +302,4 @@ def _in_steps(examples: Examples, step_rows: int, joined: int, only_whole: bool)
 
 def _same_outputs(actual: Array, expected: Array) -> bool:
     """Whether two batches' outputs differ only by rounding."""
-    with np.errstate(invalid="ignore"):
-        return actual.shape == expected.shape and np.abs(actual - expected).max() <= _ROUNDING * np.abs(expected).max()
+    return differ_by_rounding(actual, expected, _ROUNDING)

@@ -22,6 +22,7 @@ from onnxfit.runtime.batches import as_values, run_reference
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.registry import is_random_in_inference
+from onnxfit.runtime.rounding import scale_of
 from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy
 from onnxfit.training.evaluation.scoring import by_module
 
@@ -123,12 +124,13 @@ def _largest_gap(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> float:
 
 
 def _gap(ours: Array, theirs: Array) -> float:
-    """Return the largest difference, as a share of the largest value. It is infinite if they cannot be compared."""
+    """Return the largest difference, as a share of the values' scale. It is infinite if they cannot be compared."""
     if ours.shape != theirs.shape:
         return np.inf
     if theirs.dtype.kind in "OU":
         return 0.0 if np.array_equal(ours, theirs) else np.inf
-    difference = scale = 0.0
+    difference = share = 0.0
+    scale = max(scale_of(theirs), _NOISE)
     ours, theirs = ours.reshape(-1), theirs.reshape(-1)
     for start in range(0, theirs.size, _NUMBERS_AT_ONCE):
         found, expected = (each[start : start + _NUMBERS_AT_ONCE].astype(np.float64) for each in (ours, theirs))
@@ -139,11 +141,12 @@ def _gap(ours: Array, theirs: Array) -> float:
             found, expected = found[finite], expected[finite]
         if not np.isfinite(found).all():
             return np.inf
-        difference = max(difference, np.abs(found - expected).max(initial=0))
-        scale = max(scale, np.abs(expected).max(initial=0))
+        differences = np.abs(found - expected)
+        difference = max(difference, differences.max(initial=0))
+        share = max(share, (differences / np.maximum(np.abs(expected), scale)).max(initial=0))
     if difference <= _NOISE:
         return 0.0
-    return float(difference / max(scale, _NOISE))
+    return float(share)
 
 
 def _row_count(plan: Plan) -> int:

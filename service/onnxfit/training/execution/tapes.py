@@ -73,9 +73,9 @@ class StepArguments:
         """Record the step, which is not taken by that. Raises `NotCompilable`."""
         try:
             return stages_of(self._take_step, self.tensors)
-        except MemoryError:
-            raise
         except Exception as error:  # if the data is at fault, the eager step fails too, and says so
+            if isinstance(error, MemoryError) or "allocate memory" in str(error):  # it says nothing of the step
+                raise
             raise NotCompilable.because_of(error) from error
 
     def _take_step(self) -> None:
@@ -138,7 +138,8 @@ class TapeRunner:
         try:
             measures = tape.play(batches.columns, batches.places, step.factors(rates).numpy(), before_step)
         except KernelFailed:
-            if step.team.size == 1:  # the eager step fails too, and names the node. A replica cannot repeat one alone.
+            # The job has failed. Eager steps are taken only for their error, which names the node.
+            if step.team.size == 1:  # a replica cannot repeat a step alone
                 self._eager.run(batches, steps, rates)
             raise
         step.count_updates(len(steps))
@@ -147,7 +148,7 @@ class TapeRunner:
     def _tape_for(self, batches: Batches, length: int | None) -> BoundTape | None:
         rows = batches.places.shape[1]
         rows_of_all = batches.rows_of_all or rows
-        # Trials differ in no other way that a tape can tell.
+        # A job's runs also differ in their rates, lengths and rows, but a tape takes those as arguments or not at all.
         key = rows, rows_of_all, length, bool(self._plan.statistics)
         if key not in self._bound:
             self._bound[key] = None

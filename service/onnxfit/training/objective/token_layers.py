@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from onnxfit.graph.ir import Node
-from onnxfit.planning.inputs.padding import agree, has_labels_on_padding, on_real_tokens, rows_with_padding
+from onnxfit.planning.inputs.padding import (
+    agree,
+    has_labels_on_padding,
+    masks_all_tokens,
+    on_real_tokens,
+    rows_with_padding,
+)
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule, as_values
 from onnxfit.runtime.interpreter import NodeFailed
@@ -59,14 +65,14 @@ def token_layers(plan: Plan, module: OnnxModule) -> frozenset[Node]:
 def _may_pack(plan: Plan, module: OnnxModule) -> bool:
     """Whether the job is of a kind for which a trial on a few rows settles the question."""
     binding, terms = plan.train.binding, plan.train.terms
-    assert binding.mask
     weights = sum(math.prod(stored.shape) for stored in plan.program.stored.values())
     if module.options.device != CPU or weights < FEWEST_WEIGHTS or plan.is_solved:
         return False
-    if binding.rows.get(binding.mask.name) != binding.mask.feed or binding.fixed_rows or binding.row_axes:
+    if not masks_all_tokens(binding) or binding.row_axes:
         return False
-    # Batch statistics would count the padding, and the trial runs without them.
-    if plan.statistics or any(map(is_random_in_inference, plan.program.graph.walk())):
+    # Batch statistics would count the padding. Trials may yet fix them, and all attempts must compute alike.
+    nodes = list(plan.program.graph.walk())
+    if any(node.op_type == "BatchNormalization" or is_random_in_inference(node) for node in nodes):
         return False
     # A graph that computes its own loss may have labels on the padding of other rows than those tried.
     if any(term.target is None and not term.views for term in terms):
