@@ -99,6 +99,8 @@ class Bench:
         self.job, threads = job, torch.get_num_threads()
         seconds = 600 if job.stop_at is None else 0  # a report after every few steps lets it stop in time
         assignment = Assignment(job.spec, self.files | job.prepared, job.checkpoint, "auto", 1, seconds, self.cache_dir)
+        if job.stop_at is not None:
+            assignment = replace(assignment, report_seconds=0)
         assignment = replace(assignment, resumes_cut_short=job.spec.resume_from in self._cut_short)
         try:
             if job.spec.replicas == 1:

@@ -1,9 +1,7 @@
-"""Sets torch up for a job: its device, repeatable arithmetic, its kernels, its threads, and the allocator."""
+"""Sets torch up for a job: its device, repeatable arithmetic, its kernels, and its threads."""
 
-import ctypes
 import math
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,11 +33,6 @@ _STEPS_TO_REPAY_A_TAPE = 16  # a job has a tape for its short last batch, and fo
 _SHAPES_OF_PADDED_ROWS = 8
 
 _BYTES_WORTH_BUILDING_AHEAD = 2**24
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # options of `mallopt`, from malloc.h
-_NEVER = -1
-# Once a threshold has been set, glibc stops adapting them. These are the values that it would have reached.
-_USUAL_MALLOC_SETTINGS = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
 
 
 def choose_device(wanted: str, own: str) -> torch.device:
@@ -148,24 +141,3 @@ def solver_threads(plan: Plan, available: int) -> int:
     if len(plan.train.rows) > _ROWS_WORTH_THREADS or weights > _NUMBERS_WORTH_THREADS // 8:
         return available
     return 1
-
-
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """Within this block, the memory that one step frees is kept for the next.
-
-    Otherwise glibc hands large blocks back to the kernel at once, which then has to map and zero each page again in
-    every step.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0)
-    libc.mallopt(_TRIM_THRESHOLD, _NEVER)
-    try:
-        yield
-    finally:
-        for setting, value in _USUAL_MALLOC_SETTINGS.items():
-            libc.mallopt(setting, value)
-        libc.malloc_trim(0)

@@ -131,7 +131,7 @@ def test_a_choice_that_cannot_be_stored_is_not_made(tmp_path, onednn_calls):
 
 def test_a_job_trains_on_onednn_and_keeps_to_it_when_resumed_elsewhere(bench, tmp_path, monkeypatch, onednn_calls):
     model, data = models.mlp((600, 256, 1)), models.regression(100, 600)
-    spec = {"optimizer": {"kind": "sgd", "learning_rate": 1e-4}, "epochs": 3, "shuffle": False}
+    spec = {"optimizer": {"kind": "sgd", "learning_rate": 1e-4}, "epochs": 3, "shuffle": False, "compile": "off"}
     bench.cache_dir = tmp_path / "one machine"
     whole = bench.train(model, data, **spec)
     calls, job = len(onednn_calls), bench.train(model, data, stop_at=1, **spec)

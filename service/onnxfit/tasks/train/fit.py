@@ -14,6 +14,7 @@ from onnxfit.runtime.values import CPU
 from onnxfit.schemas.descriptions import Phase
 from onnxfit.schemas.job_protocol import Channel, Report
 from onnxfit.spec import JobSpec
+from onnxfit.system.allocator import keeping_freed_memory
 from onnxfit.system.liveness import Stopped
 from onnxfit.tasks.train.context import Attempt
 from onnxfit.tasks.train.reporting import PhaseReporter, Reporter
@@ -26,7 +27,7 @@ from onnxfit.training.execution.engine import Engine
 from onnxfit.training.execution.tapes import Tapes
 from onnxfit.training.loop import Trainer
 from onnxfit.training.replicas.additivity import probe_additivity
-from onnxfit.training.torch_setup import gains_from_a_tape, keeping_freed_memory
+from onnxfit.training.torch_setup import gains_from_a_tape
 from onnxfit.training.trials.runs import RunSetup
 from onnxfit.training.trials.search import search
 from onnxfit.training.trunk import without_trunk

@@ -13,6 +13,7 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.schemas.descriptions import Phase, Progress
 from onnxfit.schemas.job_protocol import CurvePoints, Report
 from onnxfit.spec import Lbfgs
+from onnxfit.system.allocator import keeping_freed_memory
 from onnxfit.system.liveness import Stopped
 from onnxfit.tasks.train.context import Attempt
 from onnxfit.tasks.train.reporting import PhaseReporter, ReportTimers, curve_points
@@ -21,7 +22,7 @@ from onnxfit.training.listeners import EpochDone, StepsDone
 from onnxfit.training.solving import checkpoint
 from onnxfit.training.solving.rows import FeatureReader
 from onnxfit.training.solving.solver import Solver
-from onnxfit.training.torch_setup import keeping_freed_memory, solver_threads
+from onnxfit.training.torch_setup import solver_threads
 from onnxfit.training.trunk import without_trunk
 
 

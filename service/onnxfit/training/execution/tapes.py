@@ -18,6 +18,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.tape.instructions import Stage
 from onnxfit.runtime.tape.player import BoundTape, KernelFailed, Player, Ports, Tape, stages_of
 from onnxfit.runtime.values import CPU
+from onnxfit.system.allocator import returning_freed_memory
 from onnxfit.training.step.batches import Batches
 from onnxfit.training.step.runners import StepRunner, seed_random_operators
 from onnxfit.training.step.step import NotCompilable, Step
@@ -72,7 +73,8 @@ class StepArguments:
     def record(self) -> list[Stage]:
         """Record the step, which is not taken by that. Raises `NotCompilable`."""
         try:
-            return stages_of(self._take_step, self.tensors)
+            with returning_freed_memory():
+                return stages_of(self._take_step, self.tensors)
         except Exception as error:  # if the data is at fault, the eager step fails too, and says so
             if isinstance(error, MemoryError) or "allocate memory" in str(error):  # it says nothing of the step
                 raise

@@ -30,7 +30,7 @@ def squared_error(output: Value, target: Value, reduction: int = _MEAN) -> Value
 
 @rule("mse_loss_backward")
 def squared_error_backward(gradient: Value, output: Value, target: Value, reduction: int) -> Value:
-    return (output - target) * (2 * _share(output, reduction)) * gradient
+    return (output - target) * (gradient * (2 * _share(output, reduction)))
 
 
 @rule("huber_loss")
