@@ -10,6 +10,7 @@ BENCHMARKS := $(sort $(filter-out benchmarks/_%,$(wildcard benchmarks/*.py)))
 # For `make bench` and `make bench-peers`, as in: make bench-peers DEVICE=cuda PEERS_FLAGS="--only mlp --rounds 5"
 DEVICE ?= cpu
 PEERS_FLAGS ?=
+FIRST_JOB_FLAGS ?=
 # For `make test-gpu-offline`: all, job, tests or bench
 STAGE ?= all
 # For `make test` and `make test-end-to-end`: one for each core, up to 4. With 0, the tests run in pytest's own process.
@@ -29,7 +30,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 test test-end-to-end: export PYTHONDONTWRITEBYTECODE :=
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo serve test test-end-to-end test-slow test-gpu gpu-wheels test-gpu-offline chaos lint docs bench bench-peers
+.PHONY: help install demo serve test test-end-to-end test-slow test-gpu gpu-wheels test-gpu-offline chaos lint docs bench bench-first-job bench-peers
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -74,10 +75,13 @@ lint: install ## Check style, types and the direction of imports
 docs: install ## Write the references in docs/ from the code
 	$(BIN)/python docs/generate.py
 
-bench: bench-peers ## Run all the benchmarks
+bench: bench-first-job bench-peers ## Run all the benchmarks
 	@for script in $(BENCHMARKS); do echo "$$script"; $(BIN)/python "$$script" || exit; done
 
-bench-peers: $(INSTALLED_BENCH)-$(DEVICE) $(ORT_TRAINING)/.installed ## Time training against torch, JAX and onnxruntime-training
+bench-first-job: $(INSTALLED_BENCH)-cpu $(ORT_TRAINING)/.installed ## Time whole jobs with an empty cache, beside their peers
+	$(BIN)/python -m benchmarks.first_job $(FIRST_JOB_FLAGS)
+
+bench-peers: $(INSTALLED_BENCH)-$(DEVICE) $(ORT_TRAINING)/.installed ## Time a step against torch, JAX and onnxruntime-training
 	$(BIN)/python -m benchmarks.peers --device $(DEVICE) $(PEERS_FLAGS)
 
 # One pip call resolves everything, so that torchvision (which onnx2torch imports) matches torch.

@@ -77,7 +77,7 @@ def _run_onnxfit(workload, case):
 
 
 def _run_peer(peer, workload, case):
-    assert peer.python.exists(), f"{peer.python} is missing. `make bench-peers` installs it."
+    assert peer.python.exists(), f"{peer.python} is missing. `make bench-first-job` installs it."
     with tempfile.TemporaryDirectory(dir=case.folder) as name:
         command = [peer.python, "-m", f"{__package__}.peer", peer.module, workload.name, case.folder, name]
         done = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True, check=False)
