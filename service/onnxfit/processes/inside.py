@@ -20,6 +20,7 @@ from uuid import uuid4
 from onnxfit import errors
 from onnxfit.errors import OnnxfitError, StorageFull, TaskDied, first_line
 from onnxfit.processes import framing
+from onnxfit.schemas.descriptions import Activity
 from onnxfit.schemas.job_protocol import Report
 from onnxfit.schemas.tasks import AnyTask, Rehearse, ReportingTask, Returns
 from onnxfit.system import cores, liveness
@@ -27,7 +28,7 @@ from onnxfit.system.model_limits import ModelLimits, grant_limits
 
 _MOST_MESSAGES_WAITING = 16  # three seconds of reports
 _LIVENESS_SECONDS = 0.25
-_MOST_SECONDS_SENDING = 0.02  # that a task waits for a report to leave, when the pipe is full
+_MOST_SECONDS_SENDING = 1  # that a task waits for a new phase to leave, when the pipe is full
 SHOW_STACKS = signal.SIGUSR1  # makes the child print its stack traces and end
 RANK_NAME = "replica"  # begins the process name of each replica
 
@@ -80,8 +81,7 @@ class PipeChannel:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._stop_requested = False
-        self._outbox: queue.Queue[bytes] = queue.Queue(_MOST_MESSAGES_WAITING)
-        self._has_sent_all = threading.Event()
+        self._outbox: queue.Queue[tuple[bytes, threading.Event]] = queue.Queue(_MOST_MESSAGES_WAITING)
 
     def open(self) -> None:
         """Begin to send what is posted, and signs of life."""
@@ -92,14 +92,16 @@ class PipeChannel:
             # The supervisor gets to the file later, when the task may have used its name again.
             unique_path = report.checkpoint.with_name(uuid4().hex)
             report = replace(report, checkpoint=report.checkpoint.rename(unique_path))
-        self._has_sent_all.clear()
-        self.post(report)
-        if report.activity:
+        sent = self.post(report)
+        if report.activity and report.activity == Activity(phase=report.activity.phase):  # and not its progress
             # The phase may be one long call that holds the interpreter's lock, and so keeps the thread from sending.
-            self._has_sent_all.wait(_MOST_SECONDS_SENDING)
+            sent.wait(_MOST_SECONDS_SENDING)
 
-    def post(self, message: object) -> None:
-        self._outbox.put(framing.packed(message))  # pickled at once, as the task may reuse its arrays
+    def post(self, message: object) -> threading.Event:
+        """Queue a message. Returns an event that is set once it has been sent."""
+        sent = threading.Event()
+        self._outbox.put((framing.packed(message), sent))  # pickled at once, as the task may reuse its arrays
+        return sent
 
     def stop_requested(self) -> bool:
         return self._stop_requested
@@ -113,15 +115,14 @@ class PipeChannel:
         try:
             while True:
                 try:
-                    payload = self._outbox.get(timeout=_LIVENESS_SECONDS)
+                    payload, sent = self._outbox.get(timeout=_LIVENESS_SECONDS)
                 except queue.Empty:
                     if ticks_sent == liveness.ticks():
                         continue
                     ticks_sent = liveness.ticks()
-                    payload = framing.packed(Alive())
+                    payload, sent = framing.packed(Alive()), threading.Event()
                 framing.send(self._pipe.fileno(), payload)
-                if self._outbox.empty():
-                    self._has_sent_all.set()
+                sent.set()
         finally:
             os.killpg(0, signal.SIGKILL)  # else the task and its supervisor would wait for each other
 

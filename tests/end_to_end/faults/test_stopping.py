@@ -81,7 +81,8 @@ def running_prediction(service):
 
 def test_sigterm_ends_every_kind_of_request_in_time(stored, tmp_path):
     model_id, job_id = stored
-    with Service(tmp_path, workers=0, stop_seconds=9, task_processes=1) as service, ExitStack() as stack:
+    settings = {"stop_seconds": 9, "task_processes": 1, "max_loop_trips": 10**16}  # so that no limit ends the loop
+    with Service(tmp_path, workers=0, **settings) as service, ExitStack() as stack:
 
         def ask(*request, **options):
             return stack.enter_context(asking(service, *request, **options))
