@@ -17,7 +17,7 @@ FLAGS = (
     "-fno-math-errno",
     "-fno-strict-aliasing",  # numbers of any type are moved as integers
     "-fno-exceptions",
-    "-fvisibility-inlines-hidden",
+    "-fvisibility=hidden",  # or two builds in one process would share their tables of functions
     "-fopenmp",
 )
 _BUILD_SECONDS = 300

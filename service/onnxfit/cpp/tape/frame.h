@@ -41,5 +41,6 @@ inline const Word* sizes_after(const Operand* operands, int count) {
   return reinterpret_cast<const Word*>(operands + count);
 }
 
-#define KERNEL(name) extern "C" Failure name(const Operand* operands, const Frame& frame)
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+#define KERNEL(name) EXPORTED Failure name(const Operand* operands, const Frame& frame)
 #define INLINE inline __attribute__((always_inline))

@@ -94,7 +94,7 @@ struct Run {
   Series settings, results;
 };
 
-extern "C" Failure play_steps(const Run& run) {
+EXPORTED Failure play_steps(const Run& run) {
   const Denormals flushed(true);
   const Frame frame{run.slots, run.call_back, run.threads};
   for (Word step = 0; step < run.steps; ++step) {
