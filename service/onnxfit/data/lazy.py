@@ -191,6 +191,13 @@ class RowSubset(LazyColumn):
         return row_bytes(self.source)
 
 
+def files_behind(column: Column) -> FileColumn | None:
+    """The stored files that a column decodes, if it decodes any. They have all rows, even if the column has fewer."""
+    if isinstance(column, RowSubset):
+        return files_behind(column.source)
+    return column.files if isinstance(column, LazyColumn) else None
+
+
 def common_shape(columns: Sequence[FileColumn]) -> list[int | None]:
     """The shape of the files of all these columns, with None where they differ."""
     by_axis = zip(*(column.facts["shape"] for column in columns), strict=True)

@@ -92,6 +92,8 @@ def _usual(term: LossTerm, rows: int) -> list[str]:
 
 
 def _fits(metric: str, term: LossTerm, rows: int) -> bool:
+    if metric in ("map50", "map"):
+        return term.spec.kind == "detection"
     if metric in ("mae", "rmse", "r2"):
         same_shape = getattr(term.target, "row_shape", None) == term.row_shape
         return term.target is not None and same_shape and not term.classifies

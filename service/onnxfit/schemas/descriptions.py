@@ -186,12 +186,18 @@ class ClassScores(BaseModel):
     """How a model does on one class."""
 
     name: str | int = Field(description="The class's label.")
-    rows: int = Field(description="How many rows belong to the class.")
+    rows: int = Field(description="How many rows belong to the class, or pixels, or objects.")
     precision: float | None = Field(description="The share of the predictions of this class that are right.")
     recall: float | None = Field(description="The share of the class's rows that are predicted as this class.")
     f1: float | None = Field(description="The harmonic mean of precision and recall.")
     auc: float | None = Field(
         default=None, description="The area under the ROC curve, for this class against the rest."
+    )
+    dice: float | None = Field(default=None, description="The Dice coefficient of the class's pixels, for a segmenter.")
+    iou: float | None = Field(default=None, description="Their intersection over union, for a segmenter.")
+    map50: float | None = Field(default=None, description="The average precision at an overlap of 0.5, for a detector.")
+    map: float | None = Field(
+        default=None, description="The mean of the average precisions at overlaps from 0.5 to 0.95, for a detector."
     )
 
 

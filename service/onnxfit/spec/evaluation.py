@@ -52,8 +52,8 @@ class EvaluationSpec(Section):
     losses: Annotated[list[Loss], Field(min_length=1)] = [Loss()]
     """The terms of the loss. A job minimises their weighted sum."""
     metrics: list[Metric] | None = None
-    """The metrics to report: `accuracy`, `top_<k>_accuracy`, `f1`, `auc`, `mae`, `rmse`, `r2` or `perplexity`. Default:
-    all that fit."""
+    """The metrics to report: `accuracy`, `top_<k>_accuracy`, `f1`, `auc`, `mae`, `rmse`, `r2`, `perplexity`,
+    `dice`, `iou`, `map50` or `map`. Default: all that fit."""
     batch_size: Count = 32
     """How many rows go through the model together."""
 

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from onnxfit.spec.base import Count, NonNegative, Section
 
-_METRICS = r"accuracy|top_[1-9]\d{0,5}_accuracy|f1|auc|mae|rmse|r2|perplexity"
+_METRICS = r"accuracy|top_[1-9]\d{0,5}_accuracy|f1|auc|mae|rmse|r2|perplexity|dice|iou|map50|map"
 Metric = Annotated[str, Field(pattern=f"^({_METRICS})$")]
 Score = Annotated[str, Field(pattern=f"^(loss|{_METRICS})(/.+)?$")]  # perhaps of one loss among several
 
