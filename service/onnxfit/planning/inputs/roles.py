@@ -10,6 +10,7 @@ import numpy as np
 from onnxfit.data.binding import Source, choose_sources, column_like, columns_of, find_column
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.dates import date_columns
+from onnxfit.data.lazy import FileColumn
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
@@ -17,6 +18,7 @@ from onnxfit.spec import Columns, JobSpec, Loss
 from onnxfit.transformer_names import is_decoder
 
 TARGET_NAMES = ("target", "label", "class", "y", "labels", "targets")  # beside a class, `y` is a coordinate
+_ANNOTATIONS = ("boxes", "mask")  # of images. An array called `mask` is more often an input.
 NO_TARGET = f"No column is called {listed(TARGET_NAMES[:4])}. Say which to predict with `target`."
 
 
@@ -88,6 +90,9 @@ def _usual_target(dataset: ColumnDataset, ignored: frozenset[str]) -> str | None
     for name in TARGET_NAMES:
         if (column := column_like(dataset, name)) and column not in ignored:
             return column
+    for name in _ANNOTATIONS:
+        if isinstance(dataset.columns.get(name), FileColumn) and name not in ignored:
+            return name
     return None
 
 
