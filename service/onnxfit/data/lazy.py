@@ -198,6 +198,12 @@ def files_behind(column: Column) -> FileColumn | None:
     return column.files if isinstance(column, LazyColumn) else None
 
 
+def is_annotation(column: Column) -> bool:
+    """Whether a column holds the boxes or the masks of images, as stored or as prepared."""
+    files = column if isinstance(column, FileColumn) else files_behind(column)
+    return files is not None and files.kind in ("boxes", "mask")
+
+
 def common_shape(columns: Sequence[FileColumn]) -> list[int | None]:
     """The shape of the files of all these columns, with None where they differ."""
     by_axis = zip(*(column.facts["shape"] for column in columns), strict=True)

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from onnxfit.data.binding import columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed, RowFeed
 from onnxfit.data.lazy import Array, LazyColumn
@@ -171,8 +172,10 @@ class Examples:
 
     def expect(self, rows: Array) -> None:
         """Announce the rows that are taken next, so that slow columns can prefetch them."""
-        for column in self._lazy:
-            column.expect(rows)
+        targets = [self.dataset.columns[name] for term in self.terms for name in columns_of(term.spec.target)]
+        for column in [*self._lazy, *targets]:
+            if isinstance(column, LazyColumn):
+                column.expect(rows)
 
     @cached_property
     def _lazy(self) -> list[LazyColumn]:

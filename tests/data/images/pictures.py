@@ -3,11 +3,19 @@
 import io
 import tarfile
 import zipfile
+from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 from onnx import TensorProto
 from PIL import Image
 
+from onnxfit.data.boxes import OBJECT, pack
+from onnxfit.data.columns import RaggedSource, write_dataset
+from onnxfit.graph.files import open_model
+from onnxfit.planning.inputs.kinds.base import Preparation
+from onnxfit.planning.inputs.prepare import prepare
+from onnxfit.spec import JobSpec
 from tests.models import model_of, node, random, value
 
 UNIT = {"image": {"kind": "image", "scale": 1 / 255}}
@@ -50,9 +58,42 @@ def tinted(rows=24):
     return files
 
 
-def taking(shape, kind=TensorProto.FLOAT):
-    """A model that has only an input to offer."""
-    return model_of([node("Identity", ["pixels"], ["y"])], [value("pixels", shape, kind)], [value("y", shape, kind)])
+def annotated(folder, image, mask=None, boxes=None):
+    """Write a stored dataset. A row of `boxes` is a list of corners, label and whether it is a crowd."""
+
+    def column(name, files, **facts):
+        return RaggedSource(name, name, np.cumsum([0, *map(len, files)]), files, facts)
+
+    sides = zip(*((each.height, each.width) for each in image), strict=True)
+    size = [each[0] if len(set(each)) == 1 else None for each in sides]
+    columns = [column("image", [saved(each) for each in image], shape=[*size, 3])]
+    if mask:
+        columns.append(column("mask", [saved(each) for each in mask], shape=size, classes=[0, 1]))
+    if boxes:
+        packed = [pack(np.array(each, OBJECT)) for each in boxes]
+        columns.append(column("boxes", packed, shape=[None, 4], classes=["a", "b"], most=max(map(len, boxes))))
+    write_dataset(path := Path(mkdtemp(dir=folder)) / "dataset", columns)
+    return path
+
+
+def prepared(folder, model, dataset, files=None, **spec):
+    """Prepare a stored dataset for a model. It checks that the filled-in `preprocess`, posted again, stays the same."""
+    (folder / "model").write_bytes(model.SerializeToString())
+
+    def with_spec(spec):
+        spec = JobSpec(model_id="m", dataset_id="d", **spec)
+        return prepare(Preparation(spec, "d", open_model(folder / "model"), {"d": dataset} | (files or {}), folder))
+
+    data = with_spec(spec)
+    filled_in = {"preprocess": data.preprocess, "inputs": data.roles.sources(data.dataset)}
+    assert with_spec(spec | filled_in).preprocess == data.preprocess
+    return data
+
+
+def taking(shape, kind=TensorProto.FLOAT, others=None):
+    """A model that has only inputs to offer. `others` has the shapes of any beside the pixels."""
+    inputs = [value("pixels", shape, kind), *(value(name, sides) for name, sides in (others or {}).items())]
+    return model_of([node("Identity", ["pixels"], ["y"])], inputs, [value("y", shape, kind)])
 
 
 def classifier(side=8, outputs=2):

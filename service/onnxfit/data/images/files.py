@@ -4,7 +4,7 @@ import io
 import re
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from onnxfit.errors import InvalidDataset, first_line
 
@@ -16,6 +16,8 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif|jp2|jxl)\Z", re.IGNORECASE)
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP", re.DOTALL)
 _GREY_MODES = ("1", "L", "LA", "F")
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
+_ORIENTATION_IN_PNG = (b"eXIf", b"exif", b"adobe.xmp")  # the chunks and the text keys that can hold one
 
 
 def has_image_suffix(name: str) -> bool:
@@ -45,6 +47,17 @@ def open_upright(content: bytes) -> Image.Image:
     if image.mode in ("CMYK", "YCbCr", "LAB"):
         return image.convert("RGB")
     return image
+
+
+def upright_size(content: bytes) -> tuple[int, int]:
+    """Return the height and the width that `open_upright` gives. Most JPEG and PNG files need no decoding for it."""
+    image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    if image.format in ("JPEG", "MPO"):
+        if image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
+            return image.width, image.height
+    elif image.format != "PNG" or any(marker in content for marker in _ORIENTATION_IN_PNG):
+        image = open_upright(content)
+    return image.height, image.width
 
 
 def checked_shape(name: str, content: bytes) -> tuple[int, int, int]:

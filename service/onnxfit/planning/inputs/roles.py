@@ -10,7 +10,7 @@ import numpy as np
 from onnxfit.data.binding import Source, choose_sources, column_like, columns_of, find_column
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.dates import date_columns
-from onnxfit.data.lazy import FileColumn
+from onnxfit.data.lazy import FileColumn, is_annotation
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
@@ -70,6 +70,7 @@ class ColumnRoles:
         if needed is None:
             needed = self.model.program.graph.inputs
         no_features = self.reserved | self.dates
+        dataset = _without_annotations(dataset, unless_in=[*self.given_inputs.values(), *earlier.values()])
         return choose_sources(inputs, needed, self.given_inputs, earlier, dataset, no_features, self.ignored)
 
     @contextmanager
@@ -84,6 +85,16 @@ class ColumnRoles:
             if not self.may_lack_a_target:
                 raise
             raise InvalidSpec(f"{NO_TARGET} {refusal.detail}", refusal.code) from None
+
+
+def _without_annotations(dataset: ColumnDataset, unless_in: list[Source]) -> ColumnDataset:
+    """Hide boxes and masks, which feed an input only on request, even if the input has their name."""
+    annotations = {name for name, column in dataset.columns.items() if is_annotation(column)}
+    if not annotations:
+        return dataset
+    asked = {column_like(dataset, str(name)) for source in unless_in for name in columns_of(source)}
+    hidden = annotations - asked
+    return ColumnDataset({name: column for name, column in dataset.columns.items() if name not in hidden})
 
 
 def _usual_target(dataset: ColumnDataset, ignored: frozenset[str]) -> str | None:

@@ -1,8 +1,10 @@
 """The kinds of column that need preparing before a model or a loss can take them. `base.py` says what one provides."""
 
+from onnxfit.planning.inputs.kinds.annotations import AnnotationKind
 from onnxfit.planning.inputs.kinds.base import ColumnKind
 from onnxfit.planning.inputs.kinds.image import ImageKind
 from onnxfit.planning.inputs.kinds.text import TextKind
 
 # In the order in which they prepare a dataset. Text binds its inputs first, and images take one that is left.
-KINDS: list[ColumnKind] = [TextKind(), ImageKind()]
+# Boxes and masks then follow the images.
+KINDS: list[ColumnKind] = [TextKind(), ImageKind(), AnnotationKind()]

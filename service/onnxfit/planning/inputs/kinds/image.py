@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from onnxfit.data.binding import columns_of
 from onnxfit.data.images.decoded import DecodedImages
 from onnxfit.data.images.transform import ImageTransform
-from onnxfit.data.lazy import Column, FileColumn, LazyColumn, blocks
+from onnxfit.data.lazy import Column, FileColumn, LazyColumn, blocks, is_annotation
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, recorded
@@ -39,7 +39,7 @@ class ImageKind(FileKind[Image]):
     def prepare(self, data: Prepared, job: Preparation) -> Prepared:
         data = super().prepare(data, job)
         for name, column in data.dataset.columns.items():
-            if isinstance(column, DecodedImages) and column.varies:
+            if isinstance(column, DecodedImages) and column.transform.moves:
                 _refuse_positions(name, math.prod(column.transform.crop), job.spec, data)
         return data
 
@@ -66,9 +66,9 @@ def _as_spec(column: str, transform: ImageTransform, settings: Image) -> Image:
 
 
 def _refuse_positions(column: str, pixels: int, spec: JobSpec, data: Prepared) -> None:
-    """Refuse flips and random crops if a target may hold positions.
+    """Refuse to move images at random if a target is an array that may hold positions.
 
-    A mask, a box or a key point would stay in place while its image moves.
+    Columns of boxes and of masks move with their images. Such an array would stay in place.
     """
     dataset = data.dataset
     targets = [columns_of(target) for target in data.roles.loss_targets]
@@ -77,11 +77,12 @@ def _refuse_positions(column: str, pixels: int, spec: JobSpec, data: Prepared) -
         fed = map(columns_of, data.roles.sources(dataset).values())
         targets += [[name for name in names if not isinstance(dataset.columns[name], DecodedImages)] for names in fed]
     for names in targets:
-        if not _are_labels_or_one_number([dataset.columns[name] for name in names], pixels):
+        fixed = [name for name in names if not is_annotation(dataset.columns[name])]
+        if not _are_labels_or_one_number([dataset.columns[name] for name in fixed], pixels):
             raise InvalidSpec(
-                f"`flip` and `random_crop` move what the images of {column!r} show, but the target {listed(names)} may "
-                "hold positions, such as a mask, a box or key points. Leave them out: they need labels, or a single "
-                "number, for each row.",
+                f"`flip`, `random_crop`, `random_scale` and `random_shift` move what the images of {column!r} show, "
+                f"but the target {listed(fixed)} may hold positions, such as key points, which would stay in place. "
+                "Leave them out, or upload boxes and masks as annotation files, which move with their images.",
                 "target_has_positions",
             )
 

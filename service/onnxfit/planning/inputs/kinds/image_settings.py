@@ -14,11 +14,15 @@ from onnxfit.spec import Image
 _USUAL_CHANNELS = (1, 3, 4)
 _IMAGENET_MEAN, _IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _IMAGENET_RESIZE, _IMAGENET_CROP = 256, 224
+_PAD_COLOUR = 114.0  # the grey that YOLO's family pads with
 _CHANNELS_BY_COUNT = {1: "grey", 2: "grey", 3: "rgb", 4: "rgba"}
 # Fields that mean something only together, so a spec that gives one inherits none of the others.
 _INHERITED = (
     ("scale", "mean", "std"),
     ("resize", "crop"),
+    ("fit",),
+    ("pad_position",),
+    ("pad_colour",),
     ("interpolation",),
     ("channels",),
     ("layout",),
@@ -42,7 +46,11 @@ def inherit(given: Image, recorded: Image | None) -> Image:
     if recorded is None or given.preset:
         return given
     if given.channels not in (None, recorded.channels):  # the recorded means are for other channels
-        recorded = recorded.model_copy(update={"scale": None, "mean": None, "std": None})
+        recorded = recorded.model_copy(update={"scale": None, "mean": None, "std": None, "pad_colour": None})
+    if given.resize and recorded.fit == "stretch":  # or one number would no longer be the shorter side
+        recorded = recorded.model_copy(update={"fit": None})
+    if given.fit and not recorded.fit:  # the whole image is to be fitted, so no margin is cropped off
+        recorded = recorded.model_copy(update={"resize": None})
     open_groups = (group for group in _INHERITED if all(getattr(given, name) is None for name in group))
     return given.model_copy(update={name: getattr(recorded, name) for group in open_groups for name in group})
 
@@ -69,9 +77,19 @@ class ImageResolver:
         if given.random_crop and (resize == crop or (are_square and (resize, resize) == crop)):
             raise self._refusal(f"`random_crop` needs a `resize` that is larger than the crop, {list(crop)}")
         scale, mean, std = self._normalisation(channels)
+        fit = None if isinstance(resize, int) else given.fit or "stretch"
+        pad_position = pad_colour = None
+        if fit == "letterbox":
+            pad_position = given.pad_position or "around"
+        if fit == "letterbox" or given.random_scale or given.random_shift:
+            colour = _PAD_COLOUR if given.pad_colour is None else given.pad_colour
+            pad_colour = self._for_channels("pad_colour", colour, CHANNEL_COUNTS[channels])
         return ImageTransform(
             resize=resize,
             crop=crop,
+            fit=fit,
+            pad_position=pad_position,
+            pad_colour=pad_colour,
             interpolation=given.interpolation or "bilinear",
             channels=channels,
             layout=taken.layout or "nchw",
@@ -81,6 +99,12 @@ class ImageResolver:
             std=std,
             flip=given.flip,
             random_crop=given.random_crop,
+            random_scale=(given.random_scale[0], given.random_scale[1]) if given.random_scale else None,
+            random_shift=given.random_shift,
+            brightness=given.brightness,
+            contrast=given.contrast,
+            saturation=given.saturation,
+            hue=given.hue,
         )
 
     def dtype(self) -> np.dtype[np.generic]:
@@ -118,13 +142,15 @@ class ImageResolver:
 
     def _resize(self, crop: tuple[int, int]) -> int | tuple[int, int]:
         asked = self.given.resize
-        if asked is None and self.given.preset:
+        if asked is None and self.given.preset and not self.given.fit:
             return round(max(crop) * _IMAGENET_RESIZE / _IMAGENET_CROP)
         if asked is None:
             return crop
         if any(side < needed for side, needed in zip(_pair(asked), crop, strict=True)):
             raise self._refusal(f"`resize` is {asked}, which is too small for a crop of {list(crop)}", "shape_mismatch")
-        return asked if isinstance(asked, int) else _pair(asked)
+        if isinstance(asked, int) and not self.given.fit:
+            return asked
+        return _pair(asked)
 
     def _channels(self, taken: ImageInput, crop: tuple[int, int]) -> str:
         count = taken.channels or _flat_channels(taken.values, crop)
