@@ -27,6 +27,7 @@ class LossFunction(ABC):
 
     couples_rows: ClassVar[bool] = False  # whether a row's loss depends on the other rows of its batch
     suits_the_solver: ClassVar[bool] = False  # whether L-BFGS is the default for a linear model with this loss
+    why_not_traceable: ClassVar[str | None] = None  # if it reads tensors' values in Python, so that no step compiles
     graph: OnnxModule | None = None  # that computes it, if any does
 
     @classmethod
@@ -46,8 +47,8 @@ class LossFunction(ABC):
     def elements(self, output: Tensor, target: Tensor | None) -> Tensor:
         """The unreduced losses, with the rows along the first axis.
 
-        For a term with `views`, `target` holds the model's outputs for them, as [rows, views, ...]. This must not read
-        a tensor's value in Python, or the step cannot be compiled.
+        For a term with `views`, `target` holds the model's outputs for them, as [rows, views, ...]. A loss that reads
+        a tensor's value in Python says so in `why_not_traceable`.
         """
 
     def elements_per_row(self) -> int:
@@ -59,6 +60,14 @@ class LossFunction(ABC):
         if self.spec.reduction == "sum":
             return rows
         return (rows if weights is None else weights.sum()) * self.elements_per_row()
+
+    def distance(self, output: Tensor, at_start: Tensor) -> Tensor:
+        """How far the output has moved from the starting model's, for `preserve.outputs`. The rows come first."""
+        return (output - at_start).square()
+
+    def drift(self, output: Tensor, at_start: Tensor) -> Tensor | None:
+        """A penalty on moving what the model knew of the absent classes, if there are any. The rows come first."""
+        return None
 
     def as_rows(self, output: Tensor, rows: int) -> Tensor:
         """The model's output with one entry for each row. Rows that only filled up a fixed batch are dropped."""

@@ -22,6 +22,7 @@ from onnxfit.planning.weights.groups import GroupPlan
 from onnxfit.planning.weights.lora import Adapter
 from onnxfit.schemas.descriptions import Notice, Progress
 from onnxfit.spec import JobSpec, Lbfgs
+from onnxfit.targets.detectors.detector import LAYOUT_KEY
 
 MOST_TRAINING_ROWS_MEASURED = 10_000
 
@@ -119,6 +120,8 @@ class Plan:
         classes = {term.reading.output: term.spec.classes for term in self.train.terms if term.spec.classes}
         entries: dict[str, Mapping[str, object]] = {INPUTS_KEY: self.train.binding.columns(), CLASSES_KEY: classes}
         entries = {key: {**recorded(self.model, key), **entry} for key, entry in entries.items() if entry}
+        for detector in filter(None, (term.detector for term in self.train.terms)):
+            entries[LAYOUT_KEY] = detector.layout.model_dump(mode="json", exclude_none=True)
         if self.spec.preprocess:
             entries[PREPROCESS_KEY] = {
                 name: settings.model_dump(mode="json") for name, settings in self.spec.preprocess.items()

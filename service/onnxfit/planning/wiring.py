@@ -17,6 +17,7 @@ from onnxfit.graph.outputs.readings import Reading
 from onnxfit.planning.choose_output import choose_term
 from onnxfit.planning.classes.action_masks import check_labels_are_allowed
 from onnxfit.planning.classes.weighting import sample_weights
+from onnxfit.planning.detection import detection_term, detector_results, is_on_boxes
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.findings import Findings
 from onnxfit.planning.index_checks import check_indices
@@ -69,18 +70,26 @@ def wire_up(
     losses = [_with_target(loss, target, spec, roles) for loss, target in zip(given, roles.loss_targets, strict=True)]
 
     # Until the outputs have been seen, any that a loss could mean must be computable.
-    wanted = _inputs_by_output(losses, trainability)
+    on_outputs = [loss for loss in losses if not is_on_boxes(loss, dataset)]
+    wanted = _inputs_by_output(on_outputs, trainability)
     any_wanted = {name for inputs in wanted.values() for name in inputs}
+    if len(on_outputs) < len(losses):
+        any_wanted.update(model.program.graph.pruned(detector_results(model, trainability.learned)).inputs)
     needed = [name for name in model.program.graph.inputs if name in any_wanted]
     sources = roles.sources(dataset, needed)
     used = [info for info in inputs_of(model) if info.name in needed]
     with roles.suspecting_the_target():
         probed = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
-    outputs = findings.outputs(_computable(wanted, losses, trainability, probed, dataset), probed, dataset)
+    outputs = []
+    if on_outputs:
+        outputs = findings.outputs(_computable(wanted, on_outputs, trainability, probed, dataset), probed, dataset)
 
     tokens = _tokens(probed, dataset)
-    terms = []
+    terms: list[LossTerm] = []
     for loss, as_given in zip(losses, given, strict=True):
+        if is_on_boxes(loss, dataset):
+            terms.append(detection_term(loss, trainability, probed, data, findings, len(terms)))
+            continue
         names_a_target = bool(as_given.target or spec.target)
         loss = _with_implied_kind(loss, names_a_target, probed, outputs, tokens)
         if loss.target is None and loss.target_type != "none":
@@ -96,7 +105,7 @@ def wire_up(
         raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
     padding = None
     # A view's rows have lengths of their own.
-    if binding.rows.keys() == probed.rows.keys() and not any(term.views for term in terms):
+    if outputs and binding.rows.keys() == probed.rows.keys() and not any(term.views for term in terms):
         as_trained = replace(probed, fixed_rows=binding.fixed_rows)
         padding = findings.padding(outputs[0].probe, terms, as_trained)
     weights = sample_weights(roles.sample_weight, dataset, terms)
@@ -161,7 +170,7 @@ def _with_target(loss: Loss, target: Columns | None, spec: JobSpec, roles: Colum
             raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
         return loss
     shares_the_target = target == roles.target or len(spec.losses) == 1
-    takes_classes = loss.target_type in (None, "classes")
+    takes_classes = loss.target_type in (None, "classes", "boxes")
     classes = loss.classes or None
     if not classes and shares_the_target and takes_classes:
         classes = spec.classes
@@ -252,5 +261,6 @@ def _refuse_unused_fields(spec: JobSpec, roles: ColumnRoles, wiring: Wiring) -> 
         raise InvalidSpec("`target` is given, but an `output` loss takes none. Bind the graph's label with `inputs`.")
     if spec.target and not any(loss.target == roles.target for loss in wiring.losses):
         raise InvalidSpec("`target` is given, but every loss has a target of its own.")
-    if spec.classes and not any(loss.classes == spec.classes for loss in wiring.losses):
+    names_a_detector = any(loss.target_type == "boxes" for loss in wiring.losses)  # which may add its background
+    if spec.classes and not names_a_detector and not any(loss.classes == spec.classes for loss in wiring.losses):
         raise InvalidSpec("`classes` is given, but no loss takes class labels from the job's `target`.")

@@ -10,7 +10,7 @@ Positive = Annotated[float, Field(gt=0, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[list[str], Field(min_length=1)]
 Columns = str | Annotated[list[str], Field(min_length=1)]
-Classes = Annotated[list[StrictInt | str], Field(min_length=2)]
+Classes = Annotated[list[StrictInt | str], Field(min_length=1)]
 
 
 class Section(BaseModel):

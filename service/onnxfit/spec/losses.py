@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from onnxfit.spec.base import Classes, Columns, Fraction, NonNegative, Positive, Section
+from onnxfit.spec.detectors import DetectorLayout
 
 OutputKind = Literal["values", "logits", "probabilities", "log_probabilities"]
-TargetType = Literal["numbers", "classes", "tokens", "none"]
+TargetType = Literal["numbers", "classes", "tokens", "boxes", "none"]
 
 
 class LossEntry(NamedTuple):
@@ -28,6 +29,7 @@ LOSS_KINDS = {
     "focal": LossEntry("classes", ("gamma",)),
     "next_token": LossEntry("tokens"),
     "cosine": LossEntry("numbers"),
+    "detection": LossEntry("boxes", ("boxes", "scores", "layout")),
     "output": LossEntry("none"),
     "onnx": LossEntry("numbers", ("model_id",)),
 }
@@ -41,6 +43,7 @@ else:
 _OPTIONS_BY_TARGET = {
     "classes": ("classes", "target_scale", "class_axis", "class_weights", "label_smoothing"),
     "tokens": ("class_axis", "class_weights", "label_smoothing"),
+    "boxes": ("classes",),
 }
 
 
@@ -81,6 +84,14 @@ class Loss(Section):
     gamma: Annotated[float, Field(ge=0, le=100)] | None = None
     """How strongly `focal` discounts the labels that the model already gets right. At 0 it is the plain
     cross-entropy, of a softmax or of sigmoids. Default: 2."""
+    boxes: Columns | None = None
+    """The output or inner tensor that holds a detector's boxes, or one for each feature map. Default: found in the
+    graph, before any NMS."""
+    scores: Columns | None = None
+    """The tensor or tensors that hold the scores of those boxes. Default: found with them."""
+    layout: DetectorLayout | None = None
+    """What the numbers in `boxes` and `scores` mean. Default: as the model was last trained, or else found by running
+    its graph."""
     model_id: str | None = None
     """The id of the uploaded graph that computes an `onnx` loss."""
 

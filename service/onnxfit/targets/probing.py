@@ -1,6 +1,7 @@
 """Runs the model on a few real rows, to learn what its outputs look like. Declared shapes may be missing or wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -74,18 +75,32 @@ class ProbedOutput:
 
 def probe_outputs(model: OnnxFile, names: list[str], binding: Binding, dataset: ColumnDataset) -> list[ProbedOutput]:
     """Probe the outputs `names`, and return those that are float tensors, or labels with float scores."""
-    try:
+    with _refusing_failures():
         readings = [_with_branches(model, name, binding, dataset) for name in names]
-        probe = Probe(model, readings, binding, dataset)
-        outputs: dict[str, ProbedOutput] = {}
-        is_complete = False
+    return probe_readings(model, readings, binding, dataset)
+
+
+def probe_readings(
+    model: OnnxFile, readings: list[Reading], binding: Binding, dataset: ColumnDataset
+) -> list[ProbedOutput]:
+    """Probe these readings, and return those that are float tensors."""
+    probe = Probe(model, readings, binding, dataset)
+    outputs: dict[str, ProbedOutput] = {}
+    is_complete = False
+    with _refusing_failures():
         if binding.fixed_rows is None:
             outputs, is_complete = _in_any_batch(probe)
         if not is_complete:
             outputs = _in_groups(probe) | outputs
+    return [outputs[reading.output] for reading in readings if reading.output in outputs]
+
+
+@contextmanager
+def _refusing_failures() -> Iterator[None]:
+    try:
+        yield
     except ReferenceRunFailed as failure:
         raise InvalidSpec(f"The model does not run on the first rows of this data: {failure}", "model_fails") from None
-    return [outputs[name] for name in names if name in outputs]
 
 
 def rows_to_try(program: Program, rows: Array, numbers_in_a_row: int) -> Array:

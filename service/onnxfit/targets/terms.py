@@ -11,6 +11,7 @@ from onnxfit.data.lazy import Array
 from onnxfit.graph.outputs.readings import Reading
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import Loss, OutputKind
+from onnxfit.targets.detectors.detector import Detector
 from onnxfit.targets.labels import IGNORED
 from onnxfit.targets.loss_graphs import LossGraph
 
@@ -47,6 +48,7 @@ class LossTerm:
     # Further passes of the model, on other columns. Each has feeds that take the place of some inputs' own.
     views: tuple[Mapping[str, RowFeed], ...] = ()
     graph: LossGraph | None = None  # of an `onnx` loss
+    detector: Detector | None = None  # of a `detection` loss
     warnings: tuple[Notice, ...] = ()
 
     @property
@@ -100,13 +102,15 @@ class LossTerm:
     @property
     def classes_to_keep(self) -> int:
         """How many classes could be absent from the data. Several yes-or-no outputs count as a class each."""
+        if self.detector:
+            return len(self.spec.classes or ())
         if self.is_multi_label and self.row_shape:
             return self.row_shape[0]
         return self.class_count or 2
 
     def has_nothing_to_learn(self, absent: tuple[int, ...]) -> bool:
         """Whether, without the `absent` classes, no two are left that the rows could tell apart."""
-        fewest = 1 if self.is_multi_label else 2
+        fewest = 1 if self.is_multi_label or self.detector else 2
         return bool(absent) and self.classes_to_keep - len(absent) < fewest
 
     def labels(self, target: Array) -> Array:

@@ -11,6 +11,7 @@ import torch
 
 from onnxfit.cpp.code_cache import CodeCache
 from onnxfit.errors import TrainingFailed, explain_unusable_gpus
+from onnxfit.losses import loss_class
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.kernels import native
 from onnxfit.runtime.kernels.matmul_backend import chosen_by_timing
@@ -101,6 +102,8 @@ def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
 
 def gains_from_a_tape(plan: Plan, module: OnnxModule) -> bool:
     """Whether `compile: auto` compiles a step for the CPU. Sizes decide here too, so that a job's bytes repeat."""
+    if any(loss_class(term).why_not_traceable for term in plan.train.terms):
+        return False
     if _dense_weights(plan, module) > _MOST_NUMBERS_TAPED:
         return False
     with _CallCounter() as counter:

@@ -23,7 +23,7 @@ def classes_of(model: OnnxFile, output: str, count: int | None = None) -> list[L
 
     `count` is their number, if known.
     """
-    return _recorded_for(model, output) or _in_graph(model.program, output, count) or _in_metadata(model)
+    return _recorded_for(model, output) or _in_graph(model.program, output, count) or exporters_classes(model)
 
 
 def _recorded_for(model: OnnxFile, output: str) -> list[Label] | None:
@@ -61,7 +61,8 @@ def _in_graph(program: Program, output: str, count: int | None) -> list[Label] |
     return None
 
 
-def _in_metadata(model: OnnxFile) -> list[Label] | None:
+def exporters_classes(model: OnnxFile) -> list[Label] | None:
+    """Return the class list that an exporter left in the metadata."""
     for key in _BY_POSITION:
         entry = _parsed(model.metadata.get(key, ""))[0]
         if isinstance(entry, dict):

@@ -8,12 +8,13 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxfit.graph.added_nodes import AddedNodes
+from onnxfit.graph.detectors.tables import Table, joined
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.outputs.activation import Activation, activation_of, logarithm, logits, unzipped
 from onnxfit.graph.outputs.decisions import Decision, decisions_behind
 from onnxfit.graph.outputs.noise import without_noise
 
-Form = Literal["values", "log_probabilities", "logits", "branch_shapes"]
+Form = Literal["values", "log_probabilities", "logits", "branch_shapes", "detections"]
 
 _PADDING_PENALTY = 100.0  # how far the score of a class that only pads a branch lies below a real one
 
@@ -52,6 +53,7 @@ class Reading:
     keeps_noise: bool = False  # the samples themselves, in place of their mean
     branches: tuple[int, ...] = ()  # how many classes each has, for a label with several branches
     layout: RowLayout | None = None  # if the rows have to be brought to the front
+    tables: tuple[tuple[Table, ...], ...] = ()  # for `detections`: the boxes, any objectness, and the classes' scores
 
     @property
     def name(self) -> str:
@@ -77,7 +79,7 @@ def is_sampled(program: Program, output: str) -> bool:
 def nodes_for(program: Program, reading: Reading) -> list[Node] | None:
     """Return the nodes that compute `reading.name`, or None if the graph does not end in a way that allows it."""
     added = AddedNodes(program, reading.name)
-    source = _source(added, reading)
+    source = joined(added, reading.tables) if reading.tables else _source(added, reading)
     value: str | None = source
     if reading.form == "logits":
         value = logits(added, source)

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from onnxfit.data import boxes
 from onnxfit.errors import listed
 from onnxfit.planning.classes.weighting import class_counts
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.new_classes import NewHead
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import JobSpec
+from onnxfit.targets.detectors.detector import Detector
 from onnxfit.targets.terms import LossTerm
 
 
@@ -20,7 +22,7 @@ def absent_classes(spec: JobSpec, train: Examples, head: NewHead | None) -> list
     by_loss: list[tuple[int, ...]] = []
     for place, term in enumerate(train.terms):
         absent = []
-        if keeps and term.spec.target_type == "classes":
+        if keeps and term.spec.target_type in ("classes", "boxes"):
             absent = _without_rows(term, train)
         if head and head.loss == place:
             absent = [position for position in absent if position in head.kept]
@@ -47,6 +49,8 @@ def absence_warnings(terms: list[LossTerm], absent: list[tuple[int, ...]], adds_
 
 
 def _without_rows(term: LossTerm, examples: Examples) -> list[int]:
+    if term.detector:
+        return _without_objects(term, term.detector, examples)
     if term.class_axis is not None and not term.soft_labels:
         return np.flatnonzero(class_counts(term, examples) == 0).tolist()
     present = np.zeros(term.classes_to_keep, bool)
@@ -57,3 +61,9 @@ def _without_rows(term: LossTerm, examples: Examples) -> list[int]:
         else:
             present |= [(targets < 1).any(), (targets > 0).any()]
     return np.flatnonzero(~present).tolist()
+
+
+def _without_objects(term: LossTerm, detector: Detector, examples: Examples) -> list[int]:
+    present = {int(label) for targets in examples.targets(term) for label in np.unique(targets[..., boxes.LABEL])}
+    first = int(detector.layout.background == "first")
+    return [place for place in range(first, first + detector.class_count) if place not in present]

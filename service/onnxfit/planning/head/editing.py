@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from onnxfit.graph.protos import all_nodes, in_order, opsets_of, reads
@@ -61,6 +62,16 @@ class GraphEditor:
         self.drop_if_unread([old])
         node.input[position] = self.store(wanted, values)
         return node.input[position]
+
+    def set_size(self, node: NodeProto, position: int, sizes: Array, axis: int, size: int) -> None:
+        """Change one of the `sizes` that a Reshape or a Resize is given. The others stay, even if they are computed."""
+        name, is_changed = node.input[position], np.arange(len(sizes)) == axis
+        is_stored = any(tensor.name == name for tensor in self.graph.initializer)
+        if is_stored or any(each.op_type == "Constant" and name in each.output for each in self.graph.node):
+            self.store_as_input(node, position, "head.shape", np.where(is_changed, size, sizes))
+            return
+        others = self.add("Mul", [name, self.store("head.other_axes", (~is_changed).astype(np.int64))])
+        node.input[position] = self.add("Add", [others, self.store("head.class_axis", is_changed * np.int64(size))])
 
     def drop_if_unread(self, values: Iterable[str]) -> None:
         """Remove these values if nothing needs them, and then what only they needed."""

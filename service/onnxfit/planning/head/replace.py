@@ -151,18 +151,12 @@ class LayerReplacement:
 
     def _fit_sizes(self, node: NodeProto, position: int, axis: int, rank: int) -> None:
         """Put the new number of classes into the sizes that a Reshape or a Resize is given."""
-        editor, name = self.editor, node.input[position]
-        is_classes = np.arange(rank) == axis
         if any(attribute.name == "axes" for attribute in node.attribute):  # a Resize of only the axes that it lists
             return
-        if self.model.program.is_constant(name):
-            sizes = self._read(name)
-            if len(sizes) and sizes[axis] > 0:
-                editor.store_as_input(node, position, "head.shape", np.where(is_classes, len(self.classes), sizes))
-            return
-        others = editor.add("Mul", [name, editor.store("head.other_axes", (~is_classes).astype(np.int64))])
-        count = editor.store("head.class_axis", is_classes.astype(np.int64) * len(self.classes))
-        node.input[position] = editor.add("Add", [others, count])
+        name = node.input[position]
+        sizes = self._read(name) if self.model.program.is_constant(name) else np.ones(rank, np.int64)
+        if len(sizes) and sizes[axis] > 0:
+            self.editor.set_size(node, position, sizes, axis, len(self.classes))
 
     def _fit_class_list_outputs(self) -> None:
         """Renew any output that is the class list itself, as scikit-learn's converter can write one."""

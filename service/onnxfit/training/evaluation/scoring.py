@@ -14,6 +14,7 @@ from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.losses import build_loss
 from onnxfit.losses.classification import ClassificationLoss
+from onnxfit.losses.detection import Detection
 from onnxfit.planning.examples import Batch, Examples
 from onnxfit.planning.metrics import ReportedMetric
 from onnxfit.planning.plan import Plan
@@ -25,6 +26,7 @@ from onnxfit.runtime.values import CPU, from_numpy, on_device, to_numpy
 from onnxfit.schemas.descriptions import Breakdown, Scores
 from onnxfit.spec import JobSpec
 from onnxfit.system import liveness
+from onnxfit.training.evaluation.average_precision import DetectionMetrics
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.length_groups import in_length_groups, order_by_length
 from onnxfit.training.evaluation.metrics import ClassificationMetrics, RegressionMetrics
@@ -32,6 +34,7 @@ from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
 from onnxfit.training.row_independence import rows_are_independent
 
+Metrics = ClassificationMetrics | DetectionMetrics | RegressionMetrics
 _ROUNDING = 1e-5  # of an output's scale
 
 
@@ -53,7 +56,7 @@ class Measurement:
     """A model's scores on some rows, with the detail that comparing two models needs."""
 
     scores: dict[str, float]  # the loss, and each reported metric
-    metrics: dict[str, ClassificationMetrics | RegressionMetrics]  # by the name of their loss
+    metrics: dict[str, Metrics]  # by the name of their loss
     row_losses: Array  # each row's part of the loss
     row_hits: Array | None  # how many of each row's labels are right, if any loss classifies
 
@@ -66,6 +69,8 @@ class Measurement:
             skills.append(metrics.skill())
             if isinstance(metrics, RegressionMetrics):
                 qualities.append(metrics.skill())
+            elif isinstance(metrics, DetectionMetrics):
+                qualities.append(metrics.score("map50"))
             else:
                 qualities.append(metrics.score("accuracy"))
         return ScoreSummary(self.scores["loss"], float(np.mean(skills)), float(np.mean(qualities)))
@@ -90,6 +95,8 @@ class Measurement:
         for metrics in reversed(self.metrics.values()):  # so that the first of each kind stays
             if isinstance(metrics, RegressionMetrics):
                 breakdown.predictions = metrics.predictions()
+            elif isinstance(metrics, DetectionMetrics):
+                breakdown.per_class, breakdown.confusion = metrics.per_class(), None
             else:
                 breakdown.per_class = metrics.per_class()
                 breakdown.confusion = None if metrics.confusion is None else metrics.confusion.tolist()
@@ -177,11 +184,13 @@ class Scorer:
         self._means = RunningMeans(len(self._losses))
         self._row_losses: list[Array] = []  # each is [losses, rows]
         self._row_hits: list[Array] = []
-        self._metrics: dict[int, ClassificationMetrics | RegressionMetrics] = {}
+        self._metrics: dict[int, Metrics] = {}
         for index, loss in enumerate(self._losses):
             names = {metric.metric for metric in reported.values() if metric.term == index} - {"loss"}
             if isinstance(loss, ClassificationLoss):
                 self._metrics[index] = ClassificationMetrics(loss, names)
+            elif isinstance(loss, Detection):
+                self._metrics[index] = DetectionMetrics(loss)
             elif names or loss.term.is_regression:
                 self._metrics[index] = RegressionMetrics(len(examples.rows))
 

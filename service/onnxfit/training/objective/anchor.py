@@ -44,6 +44,8 @@ class Anchor:
             pull = pull + self._preserve.outputs * _by_position(_distance(loss, output, at_start))
         if isinstance(loss, ClassificationLoss) and loss.present is not None and not loss.has_nothing_to_learn:
             pull = pull + _by_position(_drift(loss, loss.present, loss.logits(output) - loss.logits(at_start)))
+        if (drift := loss.drift(output, at_start)) is not None:
+            pull = pull + _by_position(drift)
         if loss.term.class_axis is None or loss.term.soft_labels or target is None:
             return loss.spec.weight * pull.mean(dim=1)
         counted = _by_position(target != IGNORED)  # padding has no output to keep
@@ -53,7 +55,7 @@ class Anchor:
 def _distance(loss: LossFunction, output: Tensor, at_start: Tensor) -> Tensor:
     """Measure how far an output has moved: the KL divergence for classes, and the squared difference otherwise."""
     if not isinstance(loss, ClassificationLoss):
-        return (output - at_start).square()
+        return loss.distance(output, at_start)
     now, then = loss.logits(output), loss.logits(at_start)
     if loss.term.uses_sigmoids:
         now, then = (torch.stack([torch.zeros_like(each), each], dim=-1) for each in (now, then))

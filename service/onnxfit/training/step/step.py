@@ -128,6 +128,9 @@ class Step:
         """Raise `NotCompilable` if it is clear beforehand that `whole` cannot be traced."""
         if not all(isinstance(each, Tensor) for each in flat_batch):
             raise NotCompilable("the model takes text, or a type that torch lacks")
+        for loss in self.objective.losses:
+            if loss.why_not_traceable:
+                raise NotCompilable(loss.why_not_traceable)
         if self.sparse and self.team.size > 1:
             raise NotCompilable("replicas exchange as many rows of a sparse table as each has touched")
 

@@ -1,0 +1,33 @@
+"""Runs Ultralytics, in an environment of its own: `peer.py START DATA_YAML SIDE EPOCHS FOLDER`.
+
+It trains START with Ultralytics' defaults on the CPU, and leaves `model.pt`, `model.onnx` and `seconds` in FOLDER.
+"""
+
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import matplotlib
+
+start, data, side, epochs, folder = sys.argv[1:]
+folder = Path(folder).resolve()
+settings = folder / "settings" / "Ultralytics"
+settings.mkdir(parents=True, exist_ok=True)
+# It would download a font, look for updates and send usage reports.
+shutil.copy(Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf", settings / "Arial.ttf")
+os.environ |= {"YOLO_CONFIG_DIR": str(settings.parent), "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+
+import torch  # noqa: E402
+import ultralytics  # noqa: E402
+
+ultralytics.settings.update(sync=False)
+model = ultralytics.YOLO(start)
+# It leaves a core free for its loaders, of which it starts none on a CPU.
+model.add_callback("on_train_start", lambda _: torch.set_num_threads(len(os.sched_getaffinity(0))))
+began = time.perf_counter()
+model.train(data=data, imgsz=int(side), epochs=int(epochs), device="cpu", plots=False, project=folder, exist_ok=True)
+shutil.copy(model.trainer.best, folder / "model.pt")
+ultralytics.YOLO(folder / "model.pt").export(format="onnx", imgsz=int(side))
+(folder / "seconds").write_text(str(time.perf_counter() - began))

@@ -1,0 +1,152 @@
+"""Gives a detector other classes. Its boxes, and the classes that it keeps, come out as before."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.detectors.decoder import OutputLayer
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import Label
+from onnxfit.graph.ir import Node
+from onnxfit.graph.reference_runner import ReferenceRunner
+from onnxfit.graph.stored import Array
+from onnxfit.planning.head.class_axes import ClassAxis, ClassFollower, cannot_follow
+from onnxfit.planning.head.editing import GraphEditor
+from onnxfit.runtime.reference import reference_runner_for
+from onnxfit.targets.detectors.classes import place_of
+from onnxfit.targets.detectors.detector import Detector
+from onnxfit.targets.detectors.probe import DecoderProbe
+
+_WITH_SIZES = ("Reshape", "Slice")  # all their inputs but the first say how to rearrange it
+
+
+def detector_classes(given: list[Label] | int | None, in_the_data: list[Label]) -> list[Label]:
+    """Settle the classes of objects for a detector's head. Any background keeps its place, and is not among them."""
+    if isinstance(given, int) and given != len(in_the_data):
+        detail = f"The head is to have {given} classes, but the data has {len(in_the_data)}: {listed(in_the_data)}."
+        raise InvalidSpec(f"{detail} List the classes in `head.classes`, or leave it out.", "unknown_class")
+    classes = given if isinstance(given, list) else in_the_data
+    if len(set(map(str, classes))) < len(classes):
+        raise InvalidSpec(f"The head's classes must all differ, but they are {listed(classes, 30)}.")
+    if not classes:
+        raise InvalidSpec("The data has no objects, so a head has no classes to learn.", "single_class")
+    return classes
+
+
+@dataclass
+class DetectorReplacement:
+    """The edit that gives each layer of scores a channel for each of the new classes."""
+
+    model: OnnxFile  # as it was; only read from
+    editor: GraphEditor
+    detector: Detector
+    probe: DecoderProbe
+    known: list[Label]  # the old classes of objects, if they have names
+    classes: list[Label]
+
+    def apply(self) -> list[str]:
+        """Edit the graph, and return the names of the new weights."""
+        layers = self._score_layers()
+        if len(self.classes) != self.detector.class_count:
+            self._fit_the_decoder(layers)
+        # The feature maps may share their layer, and must go on doing so.
+        renewed: dict[tuple[str, ...], list[str]] = {}
+        for layer, place in layers.items():
+            inputs = self._weight_inputs(layer)
+            old = tuple(self.model.program.origin(node.inputs[position]) for node, position in inputs)
+            if old not in renewed:
+                renewed[old] = self._renew(layer, place)
+            for (node, position), name in zip(inputs, renewed[old], strict=True):
+                self.editor.maker(node.outputs[0]).input[position] = name
+            self.editor.drop_if_unread(node.inputs[position] for node, position in inputs)
+        self.editor.sort()
+        return [name for names in renewed.values() for name in names]
+
+    def _score_layers(self) -> dict[OutputLayer, ClassAxis]:
+        """Trace the classes' scores back to the channels of the last layers."""
+        layout, count = self.detector.layout, self.detector.class_count
+        found = {}
+        for table in self.detector.reading.tables[-1]:
+            end = table.columns[1] - (layout.background == "last")
+            sources = self.probe.sources(table.only(end - count, end))
+            if sources is None:
+                detail = f"The scores {table.value!r} are not a last layer's own, so no head can replace them."
+                raise InvalidSpec(detail, "head_unsupported")
+            layers, positions = sources
+            for index in np.unique(layers).tolist():
+                layer = self.probe.decoder.layers[index]
+                own = positions[layers[:, 0] == index]
+                channels = own // self.probe.cells(layer) if layer.has_cells else own % self.probe.channels(layer)
+                found[layer] = self._place_in(layer, np.unique(channels, axis=0))
+        return found
+
+    def _place_in(self, layer: OutputLayer, channels: Array) -> ClassAxis:
+        """`channels` has a row for each anchor of a cell, with the channel of each class."""
+        anchors, count = channels.shape
+        period, start = self.probe.channels(layer) // anchors, int(channels[0, 0])
+        is_regular = np.array_equal(channels, start + period * np.arange(anchors)[:, None] + np.arange(count))
+        if not is_regular or layer.node.op_type == "ConvTranspose" or layer.node.attributes.get("group", 1) != 1:
+            raise cannot_follow(layer.node)
+        return ClassAxis(1 if layer.has_cells else len(self.probe.shapes[layer.result]) - 1, start, period)
+
+    def _fit_the_decoder(self, layers: dict[OutputLayer, ClassAxis]) -> None:
+        """Change the nodes and the declared shapes that depend on the number of classes."""
+        program, editor = self.model.program, self.editor
+        nodes = program.graph.nodes[min(program.graph.nodes.index(layer.node) for layer in layers) :]
+        nodes = [node for node in nodes if set(program.inputs_behind(node.outputs[0])) <= self.probe.feeds.keys()]
+        sizes = [name for node in nodes if node.op_type in _WITH_SIZES for name in node.inputs[1:] if name]
+        sizes += [node.inputs[1] for node in nodes if node.op_type == "Gather" and program.is_constant(node.inputs[1])]
+        values = self._values([*sizes, *(name for node in nodes for name in node.outputs if name)])
+        shapes = {name: each.shape for name, each in values.items()}
+        constants = {name: values[name] for name in sizes}
+        follower = ClassFollower(editor, shapes, constants, self.detector.class_count, len(self.classes))
+        follower.axes.update({layer.result: place for layer, place in layers.items()})
+        for node in program.graph.nodes:
+            follower.follow(node)
+        editor.forget_shapes({name for node in nodes for name in node.outputs})
+        for value in editor.graph.output:
+            dims = value.type.tensor_type.shape.dim
+            if value.name in follower.axes and dims and dims[follower.axes[value.name].axis].dim_value:
+                dims[follower.axes[value.name].axis].dim_value = follower.new_size(value.name)
+
+    def _values(self, names: list[str]) -> dict[str, Array]:
+        stored = self.model.program.stored
+        runner = reference_runner_for(self.model.for_inference(), [name for name in names if name not in stored])
+        computed = runner.run(self.probe.feeds)
+        values = {name: each for name, each in computed.items() if isinstance(each, np.ndarray)}
+        return values | {name: stored[name].view() for name in names if name in stored}
+
+    def _weight_inputs(self, layer: OutputLayer) -> list[tuple[Node, int]]:
+        """The node and the position among its inputs, for the matrix and for any bias."""
+        inputs = [(layer.node, 1)]
+        if any(layer.node.inputs[2:]):
+            inputs.append((layer.node, 2))
+        if layer.add:
+            inputs.append((layer.add, 1 - layer.add.inputs.index(layer.node.outputs[0])))
+        return inputs
+
+    def _renew(self, layer: OutputLayer, place: ClassAxis) -> list[str]:
+        """Store a layer's matrix and bias for the new classes, and return their names."""
+        matrix, *biases = (self._read(node.inputs[position]) for node, position in self._weight_inputs(layer))
+        by_column = not layer.has_cells and not layer.node.attributes.get("transB")
+        rows = self._new_channels(matrix.T if by_column else matrix, place)
+        names = [self.editor.store("head.weight", np.ascontiguousarray(rows.T if by_column else rows))]
+        for bias in biases:
+            channels = self._new_channels(np.resize(bias, self.probe.channels(layer)), place)
+            spatial = matrix.ndim - 2 if layer.add else 0
+            names.append(self.editor.store("head.bias", channels.reshape(-1, *[1] * spatial)))
+        return names
+
+    def _new_channels(self, old: Array, place: ClassAxis) -> Array:
+        """A new class starts as the mean of the old ones, and so already prefers objects to the background."""
+        periods = old.reshape(-1, place.period, *old.shape[1:])
+        before, classes, after = np.split(periods, [place.start, place.start + self.detector.class_count], axis=1)
+        mean = classes.mean(axis=1, dtype=np.float64).astype(old.dtype)
+        places = [place_of(label, self.known) for label in self.classes]
+        classes = np.stack([mean if kept is None else classes[:, kept] for kept in places], axis=1)
+        return np.concatenate([before, classes, after], axis=1).reshape(-1, *old.shape[1:])
+
+    def _read(self, name: str) -> Array:
+        stored = self.model.program.stored.get(name)
+        return stored.read() if stored else np.asarray(ReferenceRunner(self.model, [name]).run({})[name])
