@@ -22,9 +22,9 @@ def test_upload_bodies_are_described(schema):
         body = schema["paths"][f"/v1/{route}"]["post"]["requestBody"]
         return set(body["content"]["multipart/form-data"]["schema"]["properties"])
 
-    assert parts("models") == {"file", "external_data", "tokenizer"}
+    assert parts("models") == {"file", "external_data", "tokenizer", "config", "preprocessor_config"}
     assert parts("datasets") == {"file"}
-    assert parts("jobs") == {"model", "external_data", "tokenizer", "dataset", "spec"}
+    assert parts("jobs") == {"model", "dataset", "spec"} | parts("models") - {"file"}
 
 
 def test_every_reference_resolves(schema):

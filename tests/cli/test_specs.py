@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from onnxfit.cli import specs
@@ -96,3 +97,23 @@ def test_rows_are_held_out_unless_told_otherwise(spec, wanted, expected):
     specs.hold_rows_out(spec, wanted=wanted)
 
     assert spec["validation"] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "black", "white"),
+    [("0..1", 0, 1), ("-1..1", -1, 1), ("0..255", 0, 255), ("127/128", -127 / 128, 1), ("5,5,5/2", -2.5, 125)],
+)
+def test_pixels_option_gives_the_range_that_it_names(text, black, white):
+    entry = specs.with_pixels({}, text)["preprocess"]["*"]
+    scaled = (np.array([[0], [255]]) * entry["scale"] - entry["mean"]) / (entry["std"] or 1)
+    assert np.allclose(scaled, [[black], [white]])
+
+
+def test_pixels_option_replaces_only_the_scaling_of_the_specs_images():
+    given = {"photo": {"flip": "both", "scale": 2, "mean": 3}, "title": {"kind": "text"}}
+    photo = {"kind": "image", "flip": "both", "preset": "imagenet", "scale": None, "mean": None, "std": None}
+
+    assert specs.with_pixels({"preprocess": given}, "imagenet") == {"preprocess": given | {"photo": photo}}
+    for text in ("1..0", "unit", "1/2/3"):
+        with pytest.raises(InvalidInput, match="--pixels"):
+            specs.with_pixels({}, text)

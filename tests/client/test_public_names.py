@@ -36,7 +36,7 @@ METHODS = {
     "preview": "dataset rows",
     "submit": "model data validation_data preserve_data tokenizer upload_options spec",
     "upload_dataset": "data name upload_options",
-    "upload_model": "model name tokenizer external_data",
+    "upload_model": "model name tokenizer external_data config preprocessor_config",
     "wait": "job timeout",
 }
 

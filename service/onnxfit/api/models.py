@@ -15,7 +15,7 @@ from onnxfit.api.http.thread_pools import FETCHING
 from onnxfit.api.stored_tasks import run_on_fetched, run_on_stored
 from onnxfit.api.uploading import intake
 from onnxfit.api.uploading.creation import FOR_AN_UPLOAD, Creation
-from onnxfit.api.uploading.intake import EXTERNAL_DATA, TOKENIZER_PART
+from onnxfit.api.uploading.intake import COMPANION_PARTS, EXTERNAL_DATA
 from onnxfit.errors import Conflict, NotFound
 from onnxfit.schemas.resources import Changes, Lineage, Model, Page
 from onnxfit.schemas.tasks import CompareModels, DrawModel, Predict
@@ -26,7 +26,7 @@ from onnxfit.store.db.queries import new_id
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
 FILE = bodies.FormField("file", "The ONNX file.")
-FIELDS = [FILE, EXTERNAL_DATA, TOKENIZER_PART]
+FIELDS = [FILE, EXTERNAL_DATA, *COMPANION_PARTS]
 
 
 @router.post("", status_code=201, dependencies=FOR_AN_UPLOAD, openapi_extra=bodies.documented(FIELDS))

@@ -60,5 +60,5 @@ def files_named(tx: sa.Connection, spec: EvaluationSpec, ids: list[str]) -> dict
             field = next(field for field, text in fields if text == id)
             raise InvalidSpec(f"{field}: {error.detail}", error.code) from None
     if spec.model_id in ids:
-        files |= inputs.tokenizer_of(tx, spec.model_id)
+        files |= inputs.companions_of(tx, spec.model_id)
     return files

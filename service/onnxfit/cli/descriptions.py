@@ -12,6 +12,13 @@ from onnxfit.schemas.resources import Dataset, Job, Model
 
 _MOST_ROWS = 40
 _MOST_NAMED = 8
+_PIXEL_SCALINGS = {
+    "record": "scaled as in its last training",
+    "uint8": "taken as they are",
+    "metadata": "scaled as Ultralytics does",
+    "preprocessor_config": "scaled as its preprocessor_config.json says",
+    "config": "scaled as its config.json says",
+}
 
 
 def describe_model(out: Printer, model: Model, every_weight: bool) -> None:
@@ -21,6 +28,7 @@ def describe_model(out: Printer, model: Model, every_weight: bool) -> None:
         "Model": f"{model.name}, {size_text(model.size_bytes)}",
         "Opsets": ", ".join(f"{domain} {version}" for domain, version in model.opsets.items()),
         "Trainable": f"yes, {elements:,} numbers in {counted(len(trainable), 'weight')}" if model.trainable else "no",
+        "Pixels": model.pixel_scaling and _PIXEL_SCALINGS[model.pixel_scaling],
         "Parent": model.parent_id and f"{model.parent_id}, by {model.job_id}",
     }
     out.facts((name, fact) for name, fact in facts.items() if fact)

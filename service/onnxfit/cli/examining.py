@@ -26,6 +26,7 @@ def evaluate(
     loss: options.LossKind = None,
     batch_size: options.BatchSize = None,
     tokenizer: options.Tokenizer = None,
+    pixels: options.Pixels = None,
     upload_option: options.UploadOptions = None,
     spec: options.SpecFile = None,
     assignments: options.Assignments = None,
@@ -45,7 +46,7 @@ def evaluate(
             from onnxfit.client.files import scratch_folder
 
         fields = specs.common_fields(target, ignore, loss, drop_missing, batch_size)
-        given = specs.without_training(specs.compose(spec, fields, assignments))
+        given = specs.without_training(specs.with_pixels(specs.compose(spec, fields, assignments), pixels))
         upload_options = options_given(upload_option)
         with scratch_folder() as scratch:
             files = model_given(model, url, scratch, tokenizer), data_given(data, url, scratch)

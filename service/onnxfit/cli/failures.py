@@ -29,6 +29,7 @@ _OPTIONS = {
     "head": "--new-head",
     "freeze": "--freeze PATTERN",
     "tokenizer": "--tokenizer FILE",
+    "scale": "--pixels imagenet, 0..1, -1..1, 0..255 or MEAN/STD",
 }
 
 

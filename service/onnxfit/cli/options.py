@@ -64,4 +64,14 @@ LossKind = Annotated[
 ]
 DropMissing = Annotated[bool, typer.Option("--drop-missing", help="Leave out the rows that lack a value.")]
 BatchSize = Annotated[int | None, option("--batch-size", "N", "Rows in each batch.", default="32")]
+Pixels = Annotated[
+    str | None,
+    option(
+        "--pixels",
+        "SCALING",
+        "How the model takes its pixels: imagenet; a range, such as 0..1, -1..1 or 0..255; or MEAN/STD of pixels from "
+        "0 to 255, such as 127/128.",
+        default="as the model says",
+    ),
+]
 Tokenizer = Annotated[Path | None, option("--tokenizer", "FILE", "The model's tokenizer.json, for raw text.")]

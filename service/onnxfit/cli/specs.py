@@ -1,6 +1,7 @@
 """Puts a spec together from a file and from options."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,31 @@ def common_fields(
         "missing": "drop" if drop_missing else None,
         "batch_size": batch_size,
     }
+
+
+def with_pixels(spec: dict[str, Any], text: str | None) -> dict[str, Any]:
+    """Give the spec's columns of images, or all if it names none, the scaling that `--pixels` asks for."""
+    entries = spec.get("preprocess") or {}
+    if text is None or not isinstance(entries, dict):
+        return spec
+    named = {name: each for name, each in entries.items() if isinstance(each, dict) and each.get("kind") != "text"}
+    scaling = {"kind": "image", "scale": None, "mean": None, "std": None} | _pixel_scaling(text)
+    scaled = {name: entry | {"preset": None} | scaling for name, entry in (named or {"*": {}}).items()}
+    return spec | {"preprocess": entries | scaled}
+
+
+def _pixel_scaling(text: str) -> dict[str, Any]:
+    """Parse `--pixels` into fields of `preprocess`."""
+    if text.lower() == "imagenet":
+        return {"preset": "imagenet"}
+    with suppress(ValueError):
+        if "/" in text:
+            mean, std = ([float(number) for number in part.split(",")] for part in text.split("/"))
+            return {"scale": 1, "mean": mean, "std": std}
+        low, high = map(float, text.split(".."))
+        if low < high:
+            return {"scale": (high - low) / 255, "mean": 0 - low}
+    raise InvalidInput(f"--pixels {text!r}: write imagenet, a range such as 0..1 or -1..1, or MEAN/STD as in 127/128.")
 
 
 def hold_rows_out(spec: dict[str, Any], *, wanted: bool) -> None:

@@ -70,6 +70,7 @@ def train(
         str | None, option("--compile", "MODE", "Compile the training step: auto, on or off.", default="auto")
     ] = None,
     tokenizer: options.Tokenizer = None,
+    pixels: options.Pixels = None,
     upload_option: options.UploadOptions = None,
     spec: options.SpecFile = None,
     assignments: options.Assignments = None,
@@ -114,7 +115,7 @@ def train(
             "name": name,
             "resume_from": resume_from,
         }
-        given = specs.compose(spec, fields, assignments)
+        given = specs.with_pixels(specs.compose(spec, fields, assignments), pixels)
         if new_head and not given.get("head"):
             given["head"] = {}
         specs.hold_rows_out(given, wanted=not no_validation)

@@ -198,9 +198,12 @@ class Client:
         name: str | None = None,
         tokenizer: FileSource | None = None,
         external_data: Iterable[str | os.PathLike[str]] | None = None,
+        config: FileSource | None = None,
+        preprocessor_config: FileSource | None = None,
     ) -> Model:
-        """Upload a model, trainable or not. For a path, its data files are found in its folder unless given."""
-        return self._uploader.upload_model(model, tokenizer, name, external_data)
+        """Upload a model, trainable or not. For a path, its data files and configs are found beside it unless given."""
+        configs = {"config": config, "preprocessor_config": preprocessor_config}
+        return self._uploader.upload_model(model, tokenizer, name, external_data, configs)
 
     def upload_dataset(
         self, data: DataSource, *, name: str | None = None, upload_options: Mapping[str, Any] | None = None

@@ -42,9 +42,10 @@ class Uploader:
         tokenizer: FileSource | None,
         name: str | None = None,
         external_data: Iterable[str | os.PathLike[str]] | None = None,
+        configs: Mapping[str, FileSource | None] | None = None,
     ) -> Model:
         with scratch_folder() as folder:
-            parts = stage_model(model, folder, tokenizer, external_data).parts("file")
+            parts = stage_model(model, folder, tokenizer, external_data, configs).parts("file")
             return self._post_files(Model, "/v1/models", parts, {"name": name}, "Checking the model")
 
     def upload_dataset(self, data: Any, options: Options, name: str | None = None) -> Dataset:

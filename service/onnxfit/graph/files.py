@@ -8,7 +8,7 @@ import hashlib
 import struct
 import zipfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
@@ -18,6 +18,7 @@ from onnx import ModelProto
 
 from onnxfit.archives import is_zip
 from onnxfit.errors import TooLarge
+from onnxfit.graph.configs import Configs
 from onnxfit.graph.hollow import filled, read_hollow
 from onnxfit.graph.ir import Program
 from onnxfit.graph.limits.declared import check_declared
@@ -40,6 +41,7 @@ class OnnxFile:
     zipped: bool = False
     # The model as uploaded, which is what its users run. Set only if training mode was switched off in `proto`.
     with_training_mode: ModelProto | None = None
+    configs: Configs = field(default_factory=Configs)
 
     @cached_property
     def program(self) -> Program:
@@ -57,7 +59,7 @@ class OnnxFile:
         """
         if self.with_training_mode is None:
             return self
-        return OnnxFile(self.proto, self.folder, self.zipped)
+        return replace(self, with_training_mode=None)
 
     def set_metadata(self, values: Mapping[str, str]) -> None:
         entries = {entry.key: entry for entry in self.proto.metadata_props}
@@ -72,6 +74,7 @@ class StoredModel:
 
     path: Path
     edited: bytes | None = None  # the model without its large tensors, in place of the file's own
+    configs: Configs = field(default_factory=Configs)  # they came with the file, and are never written into it
 
     def read(self) -> OnnxFile:
         """Open the model exactly as it is stored, to edit it. Its large tensors point into the file.
@@ -88,7 +91,7 @@ class StoredModel:
         else:
             proto = read_hollow(file)
         check_declared(proto)
-        return OnnxFile(proto, file.parent, zipped=bool(data))
+        return OnnxFile(proto, file.parent, zipped=bool(data), configs=self.configs)
 
     def open(self) -> OnnxFile:
         """Open the model to compute with. Holding or copying it costs little memory.
@@ -103,10 +106,10 @@ class StoredModel:
     def with_graph(self, proto: ModelProto, scratch: Path) -> "StoredModel":
         """Return the model with `proto`, which came from `read` and was edited, in place of its own."""
         if self._zipped_data:  # only writing a zip tells its bytes, and so its hash
-            return StoredModel(self._write(proto, {}, scratch))
+            return StoredModel(self._write(proto, {}, scratch), configs=self.configs)
         if sum(map(len, self._filled(proto, {}))) >= 2**31:
             raise TooLarge("With its new head, the model would pass the 2 GB that one ONNX file can hold.")
-        return StoredModel(self.path, proto.SerializeToString())
+        return StoredModel(self.path, proto.SerializeToString(), self.configs)
 
     def write_back(self, weights: Mapping[str, Array], metadata: Mapping[str, str], scratch: Path) -> Path:
         """Write a copy of the model with new weights and extra metadata, and return its path. Nothing else changes."""

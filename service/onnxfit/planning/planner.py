@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.configs import read_configs
 from onnxfit.graph.files import OnnxFile, StoredModel, open_model
 from onnxfit.graph.weights import SHARED
 from onnxfit.graph.weights.neighbours import neighbour_lookups
@@ -89,7 +90,7 @@ def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch:
 
 def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, survey: Survey | None) -> _Problem:
     """Prepare the data, give the model any new head, and wire its inputs and losses to columns."""
-    source = StoredModel(files[request.model_id])
+    source = StoredModel(files[request.model_id], configs=read_configs(files))
     uploaded = source.open()
     data = prepare(Preparation(request, request.dataset_id, uploaded, files, scratch))
     start = starting_model(request, source, uploaded, data, scratch)

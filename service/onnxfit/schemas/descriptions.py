@@ -35,6 +35,9 @@ class WeightInfo(TensorInfo):
     reason: str | None = Field(default=None, description="Why the weight is not trainable.")
 
 
+PixelScaling = Literal["record", "uint8", "metadata", "preprocessor_config", "config"]
+
+
 class ModelDescription(BaseModel):
     """What a model's file holds, and whether it can be trained."""
 
@@ -44,6 +47,12 @@ class ModelDescription(BaseModel):
     weights: list[WeightInfo] = Field(description="The stored tensors that training may change.")
     trainable: bool = Field(description="Whether the model can be trained. If not, a job on it is refused.")
     problems: list[Notice] = Field(description="Every reason why the model, or a part of it, cannot be trained.")
+    pixel_scaling: PixelScaling | None = Field(
+        default=None,
+        description="From where a job on images knows how to scale their pixels: the `record` of the model's last "
+        "training, an input that takes raw `uint8` pixels, Ultralytics' `metadata`, or the `preprocessor_config` or "
+        "timm's `config` that came with it. If it is null, such a job needs a `scale` or a `preset` in `preprocess`.",
+    )
 
 
 class ColumnInfo(BaseModel):

@@ -21,7 +21,9 @@ from onnxfit.schemas.descriptions import (
 from onnxfit.schemas.resources import JobPlan
 from onnxfit.spec import JobSpec
 
-TOKENIZER = "tokenizer"  # among a job's files, the key of its model's `tokenizer.json`
+# The JSON files that may come with a model. Each has one name in a request, in the store and among a job's files.
+TOKENIZER, CONFIG, PREPROCESSOR_CONFIG = "tokenizer", "config", "preprocessor_config"
+COMPANIONS = (TOKENIZER, CONFIG, PREPROCESSOR_CONFIG)
 PREPARED = "prepared-"  # the key prefix of each file that was made from the data when the job was submitted
 
 
@@ -61,7 +63,7 @@ class Assignment:
     """Everything that one attempt at a job is given: the spec, the input files and the worker's resources."""
 
     spec: JobSpec
-    # The input files. The keys are the ids in `spec.references()`, `TOKENIZER`, and those that begin with `PREPARED`.
+    # The input files. The keys are the ids in `spec.references()`, `COMPANIONS`, and those that begin with `PREPARED`.
     # The file under a job's id is that job's last checkpoint.
     files: dict[str, Path]
     checkpoint: Path | None  # this job's own, from an earlier attempt

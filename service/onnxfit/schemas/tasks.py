@@ -96,6 +96,7 @@ class InspectModel(Task[ModelFile]):
     external_data: dict[str, Path]  # by the name that the model has for each file
     scratch: Path
     most_bytes: int = DEFAULT_MAX_UNPACKED_SIZE  # the limit on a zip's unpacked size
+    companions: dict[str, Path] = field(default_factory=dict)  # by the names in `COMPANIONS`
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,8 @@ class EvaluationSpec(Section):
     ignore: list[str] = []
     """Columns that are not used as inputs, such as an id."""
     preprocess: dict[str, Preprocess] = {}
-    """How each column of text or images becomes the model's inputs, by the column's name. Default: as the model was
-    last trained."""
+    """How each column of text or images becomes the model's inputs, by the column's name. `*` stands for every column
+    of images. Default: as the model was last trained, or as its makers say."""
     missing: Literal["error", "drop"] = "error"
     """What to do with rows that lack a value in a column in use: refuse them (`error`) or leave them out (`drop`)."""
     classes: Classes | None = None

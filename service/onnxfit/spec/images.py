@@ -26,6 +26,8 @@ class Image(ColumnSettings):
     """The size to resize to: the length of the shorter side, or [height, width]. Default: the size of `crop`."""
     crop: Side | Size | None = None
     """The size of the central crop that the model gets: its side, or [height, width]. Default: the model's size."""
+    crop_rounding: Literal["nearest", "down"] | None = None
+    """How the central crop's place is rounded: as in torchvision, or `down` as in transformers. Default: `nearest`."""
     fit: Literal["stretch", "letterbox"] | None = None
     """How an image gets the size of `resize`: `stretch` changes its proportions, and `letterbox` keeps them and pads
     the rest. With either, one number in `resize` is the side of a square. Default: `stretch`, for [height, width]."""
@@ -45,7 +47,8 @@ class Image(ColumnSettings):
     transparency: Literal["white", "black", "ignore"] | None = None
     """The background behind transparent pixels. `ignore` keeps the colours stored in them. Default: `white`."""
     scale: Positive | None = None
-    """The factor that pixels, from 0 to 255, are multiplied by. It is never guessed."""
+    """The factor that pixels, from 0 to 255, are multiplied by. It is never guessed. Default: the model's own, if
+    it has one."""
     mean: Offset | Annotated[list[Offset], Field(min_length=1, max_length=4)] | None = None
     """The mean to subtract after `scale`: one number, or one for each channel in the order of `channels`. Default:
     0."""

@@ -60,7 +60,8 @@ def match_classes(
 
     `given` is the spec's class list, and `own` the model's.
     """
-    if given and (len(given) != count or len(set(map(str, given))) != count):
+    # The model's own list may repeat a name, as ImageNet's does for the bird and the machine called crane.
+    if given and (len(given) != count or (len(set(map(str, given))) != count and given != own)):
         raise InvalidSpec(f"`classes` must name {count} different classes, as the model's output has that many.")
     names = given or (own if own and len(own) == count else None)
     if values.dtype.kind == "U":

@@ -9,7 +9,8 @@ from onnxfit.data.tokens import Tokenizer
 from onnxfit.drawing.dot import to_dot
 from onnxfit.drawing.svg import to_svg
 from onnxfit.errors import InvalidInput, InvalidModel, first_line
-from onnxfit.graph.files import OnnxFile, open_model
+from onnxfit.graph.configs import read_configs
+from onnxfit.graph.files import OnnxFile, StoredModel, open_model
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.graph.upload.accept import accept_upload, check
 from onnxfit.graph.views.listing import listing_of
@@ -18,6 +19,7 @@ from onnxfit.graph.views.picture import picture_of
 from onnxfit.graph.weights import survey_weights
 from onnxfit.graph.weights.changes import weight_change
 from onnxfit.planning.findings import is_large
+from onnxfit.planning.inputs.kinds.image_defaults import pixel_scaling
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.runtime import prediction
 from onnxfit.runtime.reference import reference_runner_for
@@ -29,8 +31,9 @@ from onnxfit.schemas.tasks import CompareModels, DrawModel, InspectModel, Inspec
 @InspectModel.implementation
 def inspect_model(task: InspectModel) -> ModelFile:
     """Check an uploaded model, and describe it."""
+    configs = read_configs(task.companions)
     path = accept_upload(task.file, task.external_data, task.scratch, task.most_bytes)
-    model = open_model(path)
+    model = StoredModel(path, configs=configs).open()
     check(model)
     try:
         return describe_file(path, model)
@@ -42,7 +45,9 @@ def describe_file(path: Path, model: OnnxFile) -> ModelFile:
     """Survey and describe a model that is about to be stored."""
     constants = survey_weights(model.program)
     survey = Survey(release=__version__, constants=constants) if is_large(model) else None
-    return ModelFile(path, Trainability(model, constants).describe(), model.zipped, survey)
+    description = Trainability(model, constants).describe()
+    description.pixel_scaling = pixel_scaling(model)
+    return ModelFile(path, description, model.zipped, survey)
 
 
 @InspectTokenizer.implementation

@@ -21,7 +21,7 @@ from onnxfit.schemas.resources import Result
 from onnxfit.settings import Settings
 from onnxfit.store import Store
 from onnxfit.store.blobs.storage import Content
-from onnxfit.store.catalog import models
+from onnxfit.store.catalog import inputs, models
 from onnxfit.store.db.outages import outage_of
 from onnxfit.store.db.queries import new_id
 from onnxfit.store.jobs import queue, records
@@ -113,7 +113,8 @@ class AttemptRecorder:
             queue.succeed(tx, lease, result)
             parent = models.get(tx, job.spec.model_id)
             name = parent.name.removesuffix(".onnx").removesuffix("-retrained") + "-retrained.onnx"
-            models.add(tx, result.model_id, name, retrained.model, content, parent.tokenizer_sha256, parent.id, job.id)
+            companions = {key: file.sha256 for key, file in inputs.companions_of(tx, parent.id).items()}
+            models.add(tx, result.model_id, name, retrained.model, content, companions, parent.id, job.id)
 
         with self._files.adding(retrained.model.path, retrying=self._with_retries) as content:
             self.write(finish, last_lines())

@@ -12,7 +12,8 @@ from PIL import Image
 
 from onnxfit.data.boxes import OBJECT, pack
 from onnxfit.data.columns import RaggedSource, write_dataset
-from onnxfit.graph.files import open_model
+from onnxfit.graph.configs import read_configs
+from onnxfit.graph.files import StoredModel
 from onnxfit.planning.inputs.kinds.base import Preparation
 from onnxfit.planning.inputs.prepare import prepare
 from onnxfit.spec import JobSpec
@@ -79,10 +80,12 @@ def annotated(folder, image, mask=None, boxes=None):
 def prepared(folder, model, dataset, files=None, **spec):
     """Prepare a stored dataset for a model. It checks that the filled-in `preprocess`, posted again, stays the same."""
     (folder / "model").write_bytes(model.SerializeToString())
+    files = {"d": dataset} | (files or {})
+    opened = StoredModel(folder / "model", configs=read_configs(files)).open()
 
     def with_spec(spec):
         spec = JobSpec(model_id="m", dataset_id="d", **spec)
-        return prepare(Preparation(spec, "d", open_model(folder / "model"), {"d": dataset} | (files or {}), folder))
+        return prepare(Preparation(spec, "d", opened, files, folder))
 
     data = with_spec(spec)
     filled_in = {"preprocess": data.preprocess, "inputs": data.roles.sources(data.dataset)}

@@ -38,7 +38,7 @@ class PaddedClips(LazyColumn):
 class ClipKind(FileKind):
     name, default_settings = "clip", Clip()
 
-    def as_input(self, column, files, settings, model_input, job):
+    def as_input(self, column, files, settings, model_input, data, job):
         return PaddedClips(files), settings
 
     def as_target(self, column, files, settings, job):

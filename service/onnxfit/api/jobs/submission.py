@@ -14,10 +14,10 @@ from onnxfit.api.http.together import both
 from onnxfit.api.stored_tasks import files_named, run_on_fetched
 from onnxfit.api.uploading import intake
 from onnxfit.api.uploading.creation import Creation, Stored
-from onnxfit.api.uploading.intake import EXTERNAL_DATA, TOKENIZER_PART, NewDataset, NewModel
+from onnxfit.api.uploading.intake import COMPANION_PARTS, EXTERNAL_DATA, NewDataset, NewModel
 from onnxfit.errors import InvalidInput, InvalidModel, InvalidSpec
 from onnxfit.schemas.descriptions import ModelDescription
-from onnxfit.schemas.job_protocol import TOKENIZER, CheckedJob
+from onnxfit.schemas.job_protocol import CheckedJob
 from onnxfit.schemas.resources import Job
 from onnxfit.schemas.tasks import CheckSpec
 from onnxfit.spec import JobSpec
@@ -34,7 +34,7 @@ MODEL = FormField("model", "The ONNX file, unless the spec has a `model_id`.")
 DATASET = FormField(
     "dataset", "The data file, or several in order, unless the spec has a `dataset_id`.", repeats=True, is_ordered=True
 )
-FIELDS = [SPEC, MODEL, EXTERNAL_DATA, TOKENIZER_PART, DATASET]
+FIELDS = [SPEC, MODEL, EXTERNAL_DATA, *COMPANION_PARTS, DATASET]
 
 _MOST_PROBLEMS_NAMED = 20
 
@@ -67,7 +67,7 @@ def _request_of(upload: Upload) -> dict[str, Any]:
     ids = {}
     if upload.optional(MODEL):
         ids["model_id"] = new_id("model")
-    elif strays := upload.all(EXTERNAL_DATA) or upload.all(TOKENIZER_PART):
+    elif strays := [part for field in (EXTERNAL_DATA, *COMPANION_PARTS) for part in upload.all(field)]:
         raise InvalidInput(f"The part {strays[0].field!r} needs the part 'model' beside it.")
     if upload.optional(DATASET):
         ids["dataset_id"] = new_id("data")
@@ -108,8 +108,8 @@ async def check(
     files = {resource.id: resource.file.path for resource in uploaded}
     stored = [id for id in spec.references() if id not in files]
     new_model = next((resource for resource in uploaded if isinstance(resource, NewModel)), None)
-    if new_model and new_model.tokenizer:
-        files[TOKENIZER] = new_model.tokenizer
+    if new_model:
+        files |= new_model.companions
 
     def fetch() -> CheckSpec:
         with service.database.read() as tx:

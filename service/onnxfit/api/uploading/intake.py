@@ -13,7 +13,7 @@ from onnxfit.api.http.parameters import MAX_NAME_LENGTH
 from onnxfit.api.http.together import both
 from onnxfit.api.uploading.creation import Stored
 from onnxfit.errors import InvalidInput, TooLarge
-from onnxfit.schemas.job_protocol import DatasetFile, ModelFile
+from onnxfit.schemas.job_protocol import CONFIG, PREPROCESSOR_CONFIG, TOKENIZER, DatasetFile, ModelFile
 from onnxfit.schemas.resources import Dataset, Model
 from onnxfit.schemas.tasks import InspectModel, InspectTokenizer, ReadDataset
 from onnxfit.spec.tables import TableOptions
@@ -24,9 +24,11 @@ MOST_DATA_FILES = 500  # each is open while they are joined
 EXTERNAL_DATA = FormField(
     "external_data", "The model's data files, each under the name that the model uses.", repeats=True
 )
-TOKENIZER_PART = FormField(
-    "tokenizer", "The model's `tokenizer.json`, to train it on text. Retrained models inherit it."
-)
+COMPANION_PARTS = [
+    FormField(TOKENIZER, "The model's `tokenizer.json`, to train it on text. Retrained models inherit it."),
+    FormField(CONFIG, "The model's `config.json`, for its class names, and a timm model's preprocessing."),
+    FormField(PREPROCESSOR_CONFIG, "The model's `preprocessor_config.json`, for how its images are prepared."),
+]
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,15 @@ class NewModel:
     id: str
     name: str
     file: ModelFile
-    tokenizer: Path | None
+    companions: dict[str, Path]  # by the name of their part
 
     @property
     def paths(self) -> list[Path]:
-        return [self.file.path, self.tokenizer] if self.tokenizer else [self.file.path]
+        return [self.file.path, *self.companions.values()]
 
     def insert(self, tx: sa.Connection, stored: Stored) -> Model:
-        tokenizer = stored[self.tokenizer].sha256 if self.tokenizer else None
-        return models.add(tx, self.id, self.name, self.file, stored[self.file.path], tokenizer_sha256=tokenizer)
+        companions = {name: stored[path].sha256 for name, path in self.companions.items()}
+        return models.add(tx, self.id, self.name, self.file, stored[self.file.path], companions)
 
 
 @dataclass(frozen=True)
@@ -68,18 +70,20 @@ class NewDataset:
 async def inspect_model(
     service: Context, folder: Path, id: str, name: str, part: UploadedPart, upload: Upload
 ) -> NewModel:
-    """Check and describe the ONNX file `part`. Its data files and its tokenizer are taken from `upload`."""
+    """Check and describe the ONNX file `part`. The files that go with it are taken from `upload`."""
     external_data: dict[str, Path] = {}
     for data in upload.all(EXTERNAL_DATA):
         if data.filename in external_data:
             raise InvalidInput(f"Two external_data parts have the file name {data.filename!r}. Send each file once.")
         external_data[data.filename] = data.path
     most_bytes = int(service.settings.max_unpacked_size)
-    inspect = partial(service.run_task, InspectModel(part.path, external_data, scratch_in(folder), most_bytes))
-    if not (tokenizer := upload.optional(TOKENIZER_PART)):
-        return NewModel(id, name, await inspect(), None)
-    _, file = await both(partial(service.run_task, InspectTokenizer(tokenizer.path)), inspect)
-    return NewModel(id, name, file, tokenizer.path)
+    companions = {field.name: given.path for field in COMPANION_PARTS if (given := upload.optional(field))}
+    task = InspectModel(part.path, external_data, scratch_in(folder), most_bytes, companions)
+    inspect = partial(service.run_task, task)
+    if TOKENIZER not in companions:
+        return NewModel(id, name, await inspect(), companions)
+    _, file = await both(partial(service.run_task, InspectTokenizer(companions[TOKENIZER])), inspect)
+    return NewModel(id, name, file, companions)
 
 
 async def read_dataset(

@@ -87,6 +87,7 @@ class Geometry:
 
     resize: int | Size
     crop: Size
+    crop_rounding: str
     fit: str | None
     pad_position: str | None
     flip: str | None
@@ -136,7 +137,10 @@ class Geometry:
         padding = 0
         if self.pad_position == "around":
             padding = (frame - length) // 2
-        cut = round((frame - side) / 2)
         if rng and self.random_crop:
             cut = int(rng.integers(frame - side + 1))
+        elif self.crop_rounding == "down":
+            cut = (frame - side) // 2
+        else:
+            cut = round((frame - side) / 2)
         return Span(side, padding - cut, length).in_view()

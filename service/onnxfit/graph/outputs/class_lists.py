@@ -1,4 +1,4 @@
-"""Reads the classes that a model knows from its graph or its metadata, and updates them for a new head."""
+"""Reads the classes that a model knows from its graph, its metadata or its config, and updates them for a new head."""
 
 import ast
 import json
@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import CLASSES_KEY, Label, are_labels, recorded
+from onnxfit.graph.interface import CLASSES_KEY, Label, are_labels, outputs_of, recorded
 from onnxfit.graph.ir import ML, Program
 from onnxfit.graph.outputs.decisions import decision_behind, labels_of, ranking_source
 
@@ -23,7 +23,8 @@ def classes_of(model: OnnxFile, output: str, count: int | None = None) -> list[L
 
     `count` is their number, if known.
     """
-    return _recorded_for(model, output) or _in_graph(model.program, output, count) or exporters_classes(model)
+    in_file = _recorded_for(model, output) or _in_graph(model.program, output, count) or exporters_classes(model)
+    return in_file or _in_config(model, output)
 
 
 def _recorded_for(model: OnnxFile, output: str) -> list[Label] | None:
@@ -70,6 +71,19 @@ def exporters_classes(model: OnnxFile) -> list[Label] | None:
                 entry = [entry[index] for index in sorted(entry, key=int)]
         if are_labels(entry):
             return entry
+    return None
+
+
+def _in_config(model: OnnxFile, output: str) -> list[Label] | None:
+    """Return the names in the model's `config.json`, if `output` may hold their scores and perhaps one for no class.
+
+    An export without its last layer, such as an encoder's, still has them in that file.
+    """
+    if not model.configs.model or not (names := model.configs.model.classes()):
+        return None
+    shape = next((info.shape for info in outputs_of(model) if info.name == output), None) or []
+    if "logit" in output.lower() or {len(names), len(names) + 1}.intersection(shape[1:2] + shape[-1:]):
+        return list(names)
     return None
 
 

@@ -6,7 +6,7 @@ None can be deleted while an unfinished job needs it.
 import sqlalchemy as sa
 
 from onnxfit.errors import Conflict, NotFound, listed
-from onnxfit.schemas.job_protocol import PREPARED, TOKENIZER
+from onnxfit.schemas.job_protocol import COMPANIONS, PREPARED
 from onnxfit.schemas.resources import UNFINISHED
 from onnxfit.spec import JobSpec
 from onnxfit.store.blobs import references
@@ -36,7 +36,7 @@ def file_of(tx: sa.Connection, id: str) -> StoredFile:
 
 def files_of(tx: sa.Connection, spec: JobSpec) -> dict[str, StoredFile]:
     """The stored files that a spec refers to, by the keys of `Assignment.files`."""
-    return {id: file_of(tx, id) for id in spec.references()} | tokenizer_of(tx, spec.model_id)
+    return {id: file_of(tx, id) for id in spec.references()} | companions_of(tx, spec.model_id)
 
 
 def prepared_files(tx: sa.Connection, job_id: str) -> dict[str, StoredFile]:
@@ -49,10 +49,9 @@ def resumes_cut_short(tx: sa.Connection, spec: JobSpec) -> bool:
     return spec.resume_from is not None and row_of(tx, jobs, spec.resume_from)["status"] != "succeeded"
 
 
-def tokenizer_of(tx: sa.Connection, model_id: str) -> dict[str, StoredFile]:
-    """A model's tokenizer, as an entry for a job's files. It is empty if the model has none."""
-    file = references.find(tx, model_id, references.TOKENIZER)
-    return {TOKENIZER: file} if file else {}
+def companions_of(tx: sa.Connection, model_id: str) -> dict[str, StoredFile]:
+    """The files that came with a model, such as its tokenizer, as entries for a job's files."""
+    return {name: file for name, file in references.owned_by(tx, model_id).items() if name in COMPANIONS}
 
 
 def reserve(tx: sa.Connection, job_id: str, ids: list[str]) -> None:

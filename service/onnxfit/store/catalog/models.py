@@ -1,9 +1,11 @@
 """Stored models."""
 
+from collections.abc import Mapping
+
 import sqlalchemy as sa
 from pydantic import ValidationError
 
-from onnxfit.schemas.job_protocol import ModelFile, Survey
+from onnxfit.schemas.job_protocol import TOKENIZER, ModelFile, Survey
 from onnxfit.schemas.resources import Model, Page
 from onnxfit.store.blobs import references
 from onnxfit.store.blobs.storage import Content
@@ -21,12 +23,16 @@ def add(
     name: str,
     file: ModelFile,
     content: Content,
-    tokenizer_sha256: str | None = None,
+    companions: Mapping[str, str] | None = None,
     parent_id: str | None = None,
     job_id: str | None = None,
 ) -> Model:
-    """Record a model whose file is being added to the storage. A retrained one names its parent and its job."""
-    description = file.description.model_dump() | {"tokenizer_sha256": tokenizer_sha256}
+    """Record a model whose file is being added to the storage. A retrained one names its parent and its job.
+
+    `companions` has the hash of each file that comes with it, such as its tokenizer.
+    """
+    companions = companions or {}
+    description = file.description.model_dump() | {"tokenizer_sha256": companions.get(TOKENIZER)}
     if file.survey:
         description["survey"] = file.survey.model_dump()
     row = {
@@ -42,8 +48,8 @@ def add(
     }
     tx.execute(_INSERT, row)
     references.attach(tx, id, references.FILE, content)
-    if tokenizer_sha256:
-        references.refer(tx, id, references.TOKENIZER, tokenizer_sha256)
+    for companion, sha256 in companions.items():
+        references.refer(tx, id, companion, sha256)
     return get(tx, id)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxfit.errors import TrainingFailed, listed
 from onnxfit.graph.estimators.mirrored_rows import mirrored_weights
-from onnxfit.graph.files import OnnxFile, new_folder, open_model
+from onnxfit.graph.files import OnnxFile, StoredModel, new_folder, open_model
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.mismatch.sample import work_per_row
@@ -122,7 +122,7 @@ class ResultCheck:
             return
         path = plan.source.write_back(weights, plan.metadata(), self._result_folder)
         self._attempt.phases.begin(Phase.CHECKING_RESULT)
-        model = open_model(path)
+        model = StoredModel(path, configs=plan.source.configs).open()
         runner = self._verified_runner(plan, model, "the retrained model")
         if violations := broken_invariants(plan, model):
             detail = f"{violations[0]} No model is returned. Lower the rate, or `freeze` tensors that are not weights."
@@ -217,7 +217,7 @@ class ResultCheck:
         path = plan.source.write_back(mended, plan.metadata(), self._attempt.scratch)
         best_epoch = 0 if plan.validation else None
         outcome = self._outcome(self._before, self._old_rows_before, best_epoch, kept_original=True)
-        return Retrained(describe_file(path, plan.model), outcome)
+        return Retrained(describe_file(path, StoredModel(path, configs=plan.source.configs).open()), outcome)
 
     def _outcome(
         self, after: Measurement, on_old: Measurement | None, best_epoch: int | None, kept_original: bool

@@ -72,9 +72,9 @@ class FileKind(ColumnKind, Generic[Settings]):
 
     @abstractmethod
     def as_input(
-        self, column: str, files: FileColumn, settings: Settings, model_input: TensorInfo, job: Preparation
+        self, column: str, files: FileColumn, settings: Settings, info: TensorInfo, data: Prepared, job: Preparation
     ) -> tuple[LazyColumn, Settings]:
-        """The column as the input `model_input` takes it, and the settings with every choice made."""
+        """The column as the input `info` takes it, and the settings with every choice made."""
 
     def as_target(
         self, column: str, files: FileColumn, settings: Settings, job: Preparation
@@ -91,12 +91,7 @@ class FileKind(ColumnKind, Generic[Settings]):
         asked = self._asked(data, job.spec)
         if both := data.roles.ignored.intersection(asked):
             raise InvalidSpec(f"The column {listed(both)} is in both `preprocess` and `ignore`.")
-        stored = {
-            name: column
-            for name, column in data.dataset.columns.items()
-            if isinstance(column, FileColumn) and column.kind == self.name and name not in data.roles.ignored
-        }
-        if not stored:
+        if not (stored := self._stored(data)):
             return data
 
         inputs_fed = self._inputs_fed(data, list(stored))
@@ -104,18 +99,32 @@ class FileKind(ColumnKind, Generic[Settings]):
         for name, files in stored.items():
             settings = asked.get(name, self.default_settings)
             if name in inputs_fed:
-                columns[name], preprocess[name] = self.as_input(name, files, settings, inputs_fed[name], job)
+                columns[name], preprocess[name] = self.as_input(name, files, settings, inputs_fed[name], data, job)
             elif name in data.roles.reserved:
                 columns[name], preprocess[name] = self.as_target(name, files, settings, job)
             elif name in asked:
                 raise self._unbound(name, job)
         return replace(data, dataset=ColumnDataset(columns), preprocess=preprocess)
 
+    def _stored(self, data: Prepared) -> dict[str, FileColumn]:
+        """The columns of this kind that are neither decoded yet nor ignored."""
+        return {
+            name: column
+            for name, column in data.dataset.columns.items()
+            if isinstance(column, FileColumn) and column.kind == self.name and name not in data.roles.ignored
+        }
+
     def _asked(self, data: Prepared, spec: JobSpec) -> dict[str, Settings]:
-        """The spec's entries of this kind, by column."""
+        """The spec's entries of this kind, by column. One called `*` is for all that have none of their own."""
         asked: dict[str, Settings] = {}
+        for_all: dict[str, Settings] = {}
         for key, settings in spec.preprocess.items():
             if not isinstance(settings, type(self.default_settings)):
+                continue
+            if key == "*" and key not in data.dataset.columns:
+                if not (for_all := dict.fromkeys(self._stored(data), settings)):
+                    detail = f"`preprocess` has settings for {self.name} files, but the job's dataset has none."
+                    raise InvalidSpec(f"{detail} Arrays go to the model as they are.", "type_mismatch")
                 continue
             name = find_column(data.dataset, key, "preprocess")
             column = data.dataset.columns[name]
@@ -128,7 +137,7 @@ class FileKind(ColumnKind, Generic[Settings]):
             if name in asked:
                 raise InvalidSpec(f"`preprocess` has two entries for the column {name!r}.")
             asked[name] = settings
-        return asked
+        return for_all | asked
 
     def _inputs_fed(self, data: Prepared, names: list[str]) -> dict[str, TensorInfo]:
         """The input that each of these columns feeds."""

@@ -1,22 +1,30 @@
 """Turns columns of image files into the arrays that a model takes."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 from pydantic import ValidationError
 
-from onnxfit.data.binding import columns_of
-from onnxfit.data.images.decoded import DecodedImages
+from onnxfit.data.binding import column_like, columns_of
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.images.decoded import DecodedImages, PlacedColumn
+from onnxfit.data.images.followers import RealPixels
 from onnxfit.data.images.transform import ImageTransform
 from onnxfit.data.lazy import Column, FileColumn, LazyColumn, blocks, is_annotation
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import INPUTS_KEY, recorded
+from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
+from onnxfit.planning.inputs.kinds.annotations import annotations_in
 from onnxfit.planning.inputs.kinds.base import FileKind, Preparation, Prepared, recorded_preprocess
-from onnxfit.planning.inputs.kinds.image_settings import ImageResolver, inherit
+from onnxfit.planning.inputs.kinds.image_defaults import published_for
+from onnxfit.planning.inputs.kinds.image_settings import ImageResolver, image_input, inherit
+from onnxfit.planning.inputs.kinds.image_size import fitted_settings, with_size_for_whole_images
+from onnxfit.planning.inputs.kinds.text_choice import given_source
 from onnxfit.schemas.descriptions import TensorInfo
-from onnxfit.spec import Image, JobSpec
+from onnxfit.spec import Constant, Image, JobSpec
+
+_PIXEL_MASK = "pixel_mask"  # transformers' name for it
 
 
 class ImageKind(FileKind[Image]):
@@ -26,10 +34,19 @@ class ImageKind(FileKind[Image]):
     default_settings = Image(kind="image")
 
     def as_input(
-        self, column: str, files: FileColumn, settings: Image, model_input: TensorInfo, job: Preparation
+        self, column: str, files: FileColumn, settings: Image, info: TensorInfo, data: Prepared, job: Preparation
     ) -> tuple[LazyColumn, Image]:
-        settings = inherit(settings, _recorded(job.model, model_input.name, column))
-        resolver = ImageResolver(column, settings, model_input, files.facts["shape"], _takes_bgr(job.model))
+        """The spec's settings come first, then the model's record of its last training, then its makers' settings."""
+        model, is_annotated = job.model, bool(annotations_in(data))
+        known = _recorded(model, info.name, column)
+        if known is None and (published := published_for(model)):
+            taken = image_input(info, settings.layout)
+            known = fitted_settings(published, taken, files, is_raw=info.dtype == "uint8")
+        settings = inherit(settings, known, is_annotated)
+        if is_annotated:
+            taken = image_input(info, settings.layout)
+            settings = with_size_for_whole_images(settings, taken, files, model.program)
+        resolver = ImageResolver(column, settings, info, files.facts["shape"], _takes_bgr(model), is_annotated)
         transform = resolver.transform()
         return DecodedImages(files, transform, resolver.dtype()), _as_spec(column, transform, settings)
 
@@ -37,10 +54,38 @@ class ImageKind(FileKind[Image]):
         return len(info.shape or ()) == 4
 
     def prepare(self, data: Prepared, job: Preparation) -> Prepared:
-        data = super().prepare(data, job)
+        if mask_input := self._open_pixel_mask(data, job):
+            data = self._prepare_with_pixel_mask(data, job, mask_input)
+        else:
+            data = super().prepare(data, job)
         for name, column in data.dataset.columns.items():
             if isinstance(column, DecodedImages) and column.transform.moves:
                 _refuse_positions(name, math.prod(column.transform.crop), job.spec, data)
+        return data
+
+    def _open_pixel_mask(self, data: Prepared, job: Preparation) -> TensorInfo | None:
+        """Find an input that tells real pixels from padding, unless the spec or the data has values for it."""
+        if not self._stored(data) or column_like(data.dataset, _PIXEL_MASK):
+            return None
+        if given_source(job.spec, _PIXEL_MASK) not in (None, _PIXEL_MASK):
+            return None
+        masks = (info for info in inputs_of(job.model) if info.name == _PIXEL_MASK and len(info.shape or ()) == 3)
+        return next(masks, None)
+
+    def _prepare_with_pixel_mask(self, data: Prepared, job: Preparation, mask_input: TensorInfo) -> Prepared:
+        """Prepare the images, and make the column that feeds `mask_input` from their padding."""
+        # A constant holds the column's place, so that the images go to the input that is left.
+        given = {**data.roles.given_inputs, _PIXEL_MASK: Constant(value=1)}
+        data = replace(data, roles=replace(data.roles, given_inputs=given))
+        inputs_fed = self._inputs_fed(data, list(self._stored(data)))
+        data = super().prepare(data, job)
+        for name, images in data.dataset.columns.items():
+            if isinstance(images, DecodedImages):
+                sides = zip((mask_input.shape or [])[1:], images.transform.crop, strict=True)
+                height, width = (declared if isinstance(declared, int) else side for declared, side in sides)
+                dataset = ColumnDataset(data.dataset.columns | {_PIXEL_MASK: RealPixels(images, (height, width))})
+                bound = {inputs_fed[name].name: name, **given, _PIXEL_MASK: _PIXEL_MASK}
+                return replace(data, dataset=dataset, roles=replace(data.roles, given_inputs=bound))
         return data
 
 
@@ -75,7 +120,7 @@ def _refuse_positions(column: str, pixels: int, spec: JobSpec, data: Prepared) -
     # A graph with a loss of its own takes its targets as inputs.
     if any(loss.target_type == "none" for loss in spec.losses):
         fed = map(columns_of, data.roles.sources(dataset).values())
-        targets += [[name for name in names if not isinstance(dataset.columns[name], DecodedImages)] for names in fed]
+        targets += [[name for name in names if not isinstance(dataset.columns[name], PlacedColumn)] for names in fed]
     for names in targets:
         fixed = [name for name in names if not is_annotation(dataset.columns[name])]
         if not _are_labels_or_one_number([dataset.columns[name] for name in fixed], pixels):

@@ -16,10 +16,12 @@ _IMAGENET_MEAN, _IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _IMAGENET_RESIZE, _IMAGENET_CROP = 256, 224
 _PAD_COLOUR = 114.0  # the grey that YOLO's family pads with
 _CHANNELS_BY_COUNT = {1: "grey", 2: "grey", 3: "rgb", 4: "rgba"}
+_NORMALISATION = ("scale", "mean", "std")
 # Fields that mean something only together, so a spec that gives one inherits none of the others.
 _INHERITED = (
-    ("scale", "mean", "std"),
+    _NORMALISATION,
     ("resize", "crop"),
+    ("crop_rounding",),
     ("fit",),
     ("pad_position",),
     ("pad_colour",),
@@ -41,18 +43,25 @@ class ImageInput:
     values: int | None = None  # of an input that takes each image as one flat row
 
 
-def inherit(given: Image, recorded: Image | None) -> Image:
-    """Fill in what `given` leaves open from the model's last training. Augmentation is never inherited."""
-    if recorded is None or given.preset:
+def inherit(given: Image, known: Image | None, is_annotated: bool) -> Image:
+    """Fill in what `given` leaves open from what is `known` of the model. Augmentation is never inherited.
+
+    A preset takes the place of all that is known. For images with boxes or masks, it gives only the normalisation.
+    """
+    if known is None or (given.preset and not is_annotated):
         return given
-    if given.channels not in (None, recorded.channels):  # the recorded means are for other channels
-        recorded = recorded.model_copy(update={"scale": None, "mean": None, "std": None, "pad_colour": None})
-    if given.resize and recorded.fit == "stretch":  # or one number would no longer be the shorter side
-        recorded = recorded.model_copy(update={"fit": None})
-    if given.fit and not recorded.fit:  # the whole image is to be fitted, so no margin is cropped off
-        recorded = recorded.model_copy(update={"resize": None})
+    unsuitable: list[str] = []
+    if given.preset:
+        unsuitable += _NORMALISATION
+    if given.channels and known.channels and given.channels != known.channels:
+        unsuitable += [*_NORMALISATION, "pad_colour"]
+    if given.resize and known.fit == "stretch":  # or one number would no longer be the shorter side
+        unsuitable.append("fit")
+    if given.fit and not known.fit:  # the whole image is to be fitted, so no margin is cropped off
+        unsuitable.append("resize")
+    known = known.model_copy(update=dict.fromkeys(unsuitable))
     open_groups = (group for group in _INHERITED if all(getattr(given, name) is None for name in group))
-    return given.model_copy(update={name: getattr(recorded, name) for group in open_groups for name in group})
+    return given.model_copy(update={name: getattr(known, name) for group in open_groups for name in group})
 
 
 @dataclass(frozen=True)
@@ -63,11 +72,12 @@ class ImageResolver:
     given: Image
     info: TensorInfo
     stored_shape: list[int | None]  # the images' height, width and channels, where they all agree
-    takes_bgr: bool = False  # by the model's metadata
+    takes_bgr: bool  # by the model's metadata
+    is_annotated: bool  # whether the images have boxes or masks
 
     def transform(self) -> ImageTransform:
         """Settle every step of the preprocessing. Raises `InvalidSpec` where the settings and the input disagree."""
-        given, taken = self.given, _image_input(self.info, self.given.layout)
+        given, taken = self.given, image_input(self.info, self.given.layout)
         crop = self._crop(taken)
         resize = self._resize(crop)
         channels = self._channels(taken, crop)
@@ -87,6 +97,7 @@ class ImageResolver:
         return ImageTransform(
             resize=resize,
             crop=crop,
+            crop_rounding=given.crop_rounding or "nearest",
             fit=fit,
             pad_position=pad_position,
             pad_colour=pad_colour,
@@ -118,11 +129,16 @@ class ImageResolver:
             raise self._refusal(fault, "type_mismatch")
         return np.dtype(np.uint8)
 
+    @property
+    def _crops_as_preset(self) -> bool:
+        """Whether a preset cuts its margin off. Boxes and masks in that margin would never be learned or scored."""
+        return bool(self.given.preset) and not self.is_annotated and not self.given.fit
+
     def _crop(self, taken: ImageInput) -> tuple[int, int]:
         """Choose the height and the width that the model is given."""
         given, fixed = self.given, (taken.height, taken.width)
         field = "crop"
-        if given.crop is None and isinstance(given.resize, list) and not given.preset:
+        if given.crop is None and isinstance(given.resize, list) and not self._crops_as_preset:
             field = "resize"
         if asked := getattr(given, field):
             size = _pair(asked)
@@ -130,7 +146,7 @@ class ImageResolver:
                 raise self._contradiction(f"does not take the size that `{field}` gives, {list(size)}")
             return size
         side = None
-        if given.preset:
+        if self._crops_as_preset:
             side = _IMAGENET_CROP
         elif isinstance(given.resize, int):
             side = given.resize
@@ -142,7 +158,7 @@ class ImageResolver:
 
     def _resize(self, crop: tuple[int, int]) -> int | tuple[int, int]:
         asked = self.given.resize
-        if asked is None and self.given.preset and not self.given.fit:
+        if asked is None and self._crops_as_preset:
             return round(max(crop) * _IMAGENET_RESIZE / _IMAGENET_CROP)
         if asked is None:
             return crop
@@ -201,7 +217,8 @@ class ImageResolver:
         return InvalidSpec(
             f"Column {self.column!r} holds images, and the model does not say how its input {self.info.name!r} is "
             f'scaled. For most ImageNet models, write "preprocess": {entry}. For others, replace the preset with '
-            f'"scale": {1 / 255:.8f} (pixels from 0 to 1) or "scale": 1 (from 0 to 255), and any "mean" and "std".',
+            f'"scale": {1 / 255:.8f} (pixels from 0 to 1) or "scale": 1 (from 0 to 255), and any "mean" and "std". '
+            "Or give the model with its preprocessor_config.json.",
             "preprocess_needed",
         )
 
@@ -212,7 +229,7 @@ class ImageResolver:
         return InvalidSpec(f"In `preprocess` for the column {self.column!r}: {fault}.", code)
 
 
-def _image_input(info: TensorInfo, layout: str | None) -> ImageInput:
+def image_input(info: TensorInfo, layout: str | None) -> ImageInput:
     """Read an input's shape as that of images. `layout` is the spec's, and decides only where the shape fits both."""
     if info.shape is None:
         return ImageInput(layout)
@@ -229,6 +246,8 @@ def _image_input(info: TensorInfo, layout: str | None) -> ImageInput:
         readings = [ImageInput("nchw", sizes[1], sizes[2], sizes[3]), ImageInput("nhwc", sizes[3], sizes[1], sizes[2])]
     likely = [reading for reading in readings if reading.channels in _USUAL_CHANNELS]
     likely = likely or [reading for reading in readings if reading.channels is None]
+    if layout is None and len(likely) > 1 and "channel" in str(info.shape[1]).lower():
+        layout = "nchw"  # transformers' exports leave all four axes free, but name them
     chosen = [reading for reading in likely if layout in (None, reading.layout)]
     if len(chosen) == 1:
         return chosen[0]

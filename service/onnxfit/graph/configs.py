@@ -1,0 +1,131 @@
+"""Reads the files that describe a model from beside it: transformers' and timm's `config.json`, and an image
+processor's `preprocessor_config.json`. Only the fields below are read, and all others may be anything.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from onnxfit.errors import InvalidInput, TooLarge, first_line
+from onnxfit.schemas.job_protocol import CONFIG, PREPROCESSOR_CONFIG
+from onnxfit.user_text import is_unicode
+
+MOST_CONFIG_BYTES = 2**24  # 21,843 class names, listed both ways, take 2 MiB
+_PLACEHOLDER = re.compile(r"LABEL_\d+")
+
+Length = Annotated[int, Field(ge=1, le=2**31)]
+Number = Annotated[float, Field(ge=-1e6, le=1e6)]
+Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
+Means = Number | Annotated[list[Number], Field(min_length=1)]
+Deviations = Factor | Annotated[list[Factor], Field(min_length=1)]
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Sides(_Fields):
+    """A size, in any of the ways that an image processor gives one."""
+
+    height: Length | None = None
+    width: Length | None = None
+    shortest_edge: Length | None = None
+    longest_edge: Length | None = None
+    max_height: Length | None = None
+    max_width: Length | None = None
+
+
+AnySize = Sides | Length | tuple[Length, Length]
+
+
+class ProcessorConfig(_Fields):
+    """A `preprocessor_config.json`. Old ones leave out whatever was their processor's default."""
+
+    image_processor_type: str | None = None
+    feature_extractor_type: str | None = None
+    do_resize: bool | None = None
+    size: AnySize | None = None
+    max_size: Length | None = None
+    size_divisor: Annotated[int, Field(ge=0, le=1024)] | None = None
+    resample: int | str | None = None
+    do_center_crop: bool | None = None
+    crop_size: AnySize | None = None
+    crop_pct: Factor | None = None
+    do_pad: bool | None = None
+    pad_size: AnySize | None = None
+    do_rescale: bool | None = None
+    rescale_factor: Factor | None = None
+    rescale_offset: bool | None = None
+    do_normalize: bool | None = None
+    image_mean: Means | None = None
+    image_std: Deviations | None = None
+    include_top: bool | None = None
+    do_flip_channel_order: bool | None = None
+    do_flip_channels: bool | None = None
+
+
+class TimmConfig(_Fields):
+    """The `pretrained_cfg` of a timm model."""
+
+    input_size: tuple[Length, Length, Length] | None = None
+    interpolation: str | None = None
+    crop_pct: Factor | None = None
+    crop_mode: str | None = None
+    mean: Means | None = None
+    std: Deviations | None = None
+
+
+class ModelConfig(_Fields):
+    """A `config.json`."""
+
+    model_type: str | None = None
+    id2label: dict[int, str | int] | None = None
+    label_names: list[str] | dict[int, str] | None = None  # timm's
+    pretrained_cfg: TimmConfig | None = None
+
+    def classes(self) -> list[str] | None:
+        """The class names in the order of the model's scores. Placeholders such as `LABEL_0` are no names."""
+        labels = self.id2label or self.label_names or {}
+        by_position = dict(enumerate(labels)) if isinstance(labels, list) else labels
+        if set(by_position) != set(range(len(by_position))):
+            return None
+        names = [str(by_position[position]) for position in range(len(by_position))]
+        if all(map(_PLACEHOLDER.fullmatch, names)) or not all(map(is_unicode, names)):
+            return None
+        return names
+
+
+@dataclass(frozen=True)
+class Configs:
+    """The files that came with a model. One that it lacks is None."""
+
+    model: ModelConfig | None = None
+    processor: ProcessorConfig | None = None
+
+
+Parsed = TypeVar("Parsed", bound=_Fields)
+
+
+def read_configs(files: Mapping[str, Path]) -> Configs:
+    """Read those of a model's files that are under the keys `CONFIG` and `PREPROCESSOR_CONFIG`."""
+    return Configs(_read(ModelConfig, CONFIG, files), _read(ProcessorConfig, PREPROCESSOR_CONFIG, files))
+
+
+def _read(kind: type[Parsed], part: str, files: Mapping[str, Path]) -> Parsed | None:
+    if part not in files:
+        return None
+    if files[part].stat().st_size > MOST_CONFIG_BYTES:
+        raise TooLarge(f"The model's {part}.json is larger than the limit of {MOST_CONFIG_BYTES:,} bytes.")
+    try:
+        return kind.model_validate(json.loads(files[part].read_bytes()))
+    except ValidationError as error:
+        place = error.errors()[0]["loc"]
+        fault = f"has a value for `{place[0]}` that cannot be used" if place else "is no JSON object"
+    except (ValueError, RecursionError) as error:
+        fault = f"is not valid JSON ({first_line(error)})"
+    raise InvalidInput(f"The model's {part}.json {fault}. Mend it, or give the model without it.", "invalid_config")
