@@ -1,6 +1,5 @@
 """Wires a loss on boxes to a detector. It reads values from inside the graph, so no single output is chosen for it."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,21 +8,17 @@ from onnxfit.data import boxes
 from onnxfit.data.binding import columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding
-from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.detectors.decoder import Decoder
-from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.gradient_flow import downstream
 from onnxfit.planning.findings import Findings
 from onnxfit.planning.inputs.kinds.base import Prepared
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.runtime.batches import feeds_for
-from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.schemas.descriptions import Notice
-from onnxfit.spec import Image, Loss, Preprocess
+from onnxfit.spec import Loss
 from onnxfit.targets.detectors.classes import BoxFeed, holds_boxes, matched, of_objects, with_background
-from onnxfit.targets.detectors.detector import Detector, find_detector
-from onnxfit.targets.detectors.probe import DecoderProbe
+from onnxfit.targets.detectors.detector import Detector, find_detector, input_size
+from onnxfit.targets.detectors.probe import detector_results, probe_decoder
 from onnxfit.targets.probing import probe_readings
 from onnxfit.targets.terms import LossTerm
 
@@ -35,33 +30,6 @@ def is_on_boxes(loss: Loss, dataset: ColumnDataset) -> bool:
     if loss.kind not in (None, "detection"):
         raise InvalidSpec(f"The target {loss.target!r} holds boxes, which `{loss.kind}` cannot take.", "type_mismatch")
     return True
-
-
-def detector_results(model: OnnxFile, learned: Collection[str]) -> list[str]:
-    """The results of a detector's last layers. Inputs that they do not need only serve its post-processing."""
-    if not (layers := Decoder.of(model.program, learned).layers):
-        raise InvalidSpec("The target holds boxes, but the model has no layer that could give any.", "not_a_detector")
-    return [layer.result for layer in layers]
-
-
-def probe_decoder(model: OnnxFile, learned: Collection[str], feeds: Mapping[str, Array], rows: int) -> DecoderProbe:
-    """Run a model on the inputs of one call. `learned` names its weights."""
-    needed = model.program.graph.pruned(detector_results(model, learned)).inputs
-    if unbound := [name for name in needed if name not in feeds]:
-        detail = f"Nothing feeds the model's input {listed(unbound)}. In `inputs`, give it a constant."
-        raise InvalidSpec(detail, "unbound_input")
-    try:
-        return DecoderProbe(model.program, learned, feeds, rows)
-    except NodeFailed as failure:
-        raise InvalidSpec(f"The model does not run on the first image. At {failure}.", "model_fails") from None
-
-
-def input_size(preprocess: Mapping[str, Preprocess]) -> tuple[int, int]:
-    """The height and the width of the images that the model is given."""
-    for settings in preprocess.values():
-        if isinstance(settings, Image) and isinstance(settings.crop, list):
-            return settings.crop[0], settings.crop[1]
-    raise InvalidSpec("The target holds boxes, but no column of images feeds the model.", "unbound_input")
 
 
 def detection_term(

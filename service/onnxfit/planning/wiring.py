@@ -17,7 +17,7 @@ from onnxfit.graph.outputs.readings import Reading
 from onnxfit.planning.choose_output import choose_term
 from onnxfit.planning.classes.action_masks import check_labels_are_allowed
 from onnxfit.planning.classes.weighting import sample_weights
-from onnxfit.planning.detection import detection_term, detector_results, is_on_boxes
+from onnxfit.planning.detection import detection_term, is_on_boxes
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.findings import Findings
 from onnxfit.planning.index_checks import check_indices
@@ -26,6 +26,7 @@ from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
 from onnxfit.planning.mismatch.class_order import with_class_order
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.spec import Columns, JobSpec, Loss
+from onnxfit.targets.detectors.probe import detector_results
 from onnxfit.targets.output_and_target import TokenColumns
 from onnxfit.targets.probing import ProbedOutput
 from onnxfit.targets.terms import LossTerm

@@ -13,13 +13,12 @@ from onnxfit.errors import InvalidSpec, first_line, listed
 from onnxfit.graph.checker import checkers_fault
 from onnxfit.graph.files import OnnxFile, StoredModel
 from onnxfit.graph.interface import Label, inputs_of, sequence_first_inputs
-from onnxfit.graph.outputs.class_lists import classes_of, exporters_classes, record_classes, renew_exporters_lists
+from onnxfit.graph.outputs.class_lists import classes_of, record_classes, renew_exporters_lists
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.graph.weights import Weight, find_weights
-from onnxfit.planning.detection import detector_results, input_size, probe_decoder
 from onnxfit.planning.head.add import add_head
 from onnxfit.planning.head.classes import HeadTarget, choose_classes
-from onnxfit.planning.head.detector import DetectorReplacement, detector_classes
+from onnxfit.planning.head.detector import detector_classes, with_classes
 from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.planning.head.last_layer import find_last_layer
 from onnxfit.planning.head.new_classes import NewHead
@@ -30,8 +29,9 @@ from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.planning.weight_patterns import matching
 from onnxfit.runtime.batches import feeds_for
 from onnxfit.spec import Columns, Head, JobSpec, Loss
-from onnxfit.targets.detectors.classes import classes_in, holds_boxes, place_of, with_background, without_background
-from onnxfit.targets.detectors.detector import find_detector
+from onnxfit.targets.detectors.classes import classes_in, holds_boxes, place_of, without_background
+from onnxfit.targets.detectors.detector import find_detector, input_size
+from onnxfit.targets.detectors.probe import detector_results, probe_decoder
 from onnxfit.transformer_names import attention_mask, without_cache_outputs
 
 
@@ -76,7 +76,7 @@ def _with_head(
     loss = _loss_of_head(spec, head, model)
     target = _target(data.roles.loss_targets[spec.losses.index(loss)], data.dataset)
     if holds_boxes(data.dataset, target.columns):
-        return _with_detector_head(spec, head, loss, source, model, data, target, scratch)
+        return _with_detector_head(spec, head, loss, source, model, data, scratch)
     outputs = _outputs(head, loss, model)
     sample, outputs = _sample(data.roles, model, outputs, target)
     site = choose_site(head, model, outputs, sample, target)
@@ -108,18 +108,13 @@ def _with_head(
 
 
 def _with_detector_head(
-    spec: JobSpec,
-    head: Head,
-    loss: Loss,
-    source: StoredModel,
-    model: OnnxFile,
-    data: Prepared,
-    target: HeadTarget,
-    scratch: Path,
+    spec: JobSpec, head: Head, loss: Loss, source: StoredModel, model: OnnxFile, data: Prepared, scratch: Path
 ) -> StartingModel:
     """Do the same for a detector, whose scores may come from several layers."""
     if head.kind == "add":
         raise InvalidSpec("A detector's head replaces its layers of scores, so it takes no `add` and no `pooling`.")
+    place = spec.losses.index(loss)
+    target = _target(data.roles.loss_targets[place], data.dataset)
     learned = {name for name, weight in find_weights(model.program).items() if not weight.fixed_because}
     sample, _ = _sample(data.roles, model, detector_results(model, learned), target)
     probe = probe_decoder(model, learned, sample.feeds, sample.rows)
@@ -131,23 +126,16 @@ def _with_detector_head(
     if not known and (head.numbered or (head.numbered is None and _extends_numbers(classes, detector.class_count))):
         known = list(range(detector.class_count))
 
-    whole = source.read()
-    weights = DetectorReplacement(model, GraphEditor(whole.proto), detector, probe, known, classes).apply()
-    names = with_background(classes, background)
-    record_classes(whole, [detector.reading.output], names)
-    if len(exporters_classes(model) or ()) > detector.class_count:  # it names the background too
-        renew_exporters_lists(whole, detector.class_count + 1, names)
-    else:
-        renew_exporters_lists(whole, detector.class_count, classes)
+    whole, weights, names = with_classes(source, model, detector, probe, known, classes)
     source = source.with_graph(whole.proto, scratch)
     edited = source.open()
     _check(edited, model, sample)
 
     chosen = Head(kind="replace", output=detector.reading.output, classes=classes, numbered=head.numbered)
-    wired = loss.model_copy(update={"layout": detector.layout, "classes": names})
-    losses = [wired if other is loss else other for other in spec.losses]
+    found = {"boxes": detector.boxes, "scores": detector.scores, "layout": detector.layout, "classes": names}
+    losses = [loss.model_copy(update=found) if other is loss else other for other in spec.losses]
     kept = tuple(names.index(label) for label in classes if place_of(label, known) is not None)
-    return StartingModel(source, edited, chosen, losses, weights, NewHead(spec.losses.index(loss), None, weights, kept))
+    return StartingModel(source, edited, chosen, losses, weights, NewHead(place, None, weights, kept))
 
 
 def _extends_numbers(classes: list[Label], count: int) -> bool:

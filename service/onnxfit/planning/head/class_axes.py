@@ -174,7 +174,7 @@ class ClassFollower:
 
 def cannot_follow(node: Node) -> InvalidSpec:
     return InvalidSpec(
-        f"The detector cannot get another number of classes, since {node.label} is made for the number that it has. "
-        "Export the model without its post-processing, or list as many classes as it has in `head.classes`.",
+        f"The detector cannot get more classes, since {node.label} is made for the number that it has. "
+        "Export the model without its post-processing.",
         "head_unsupported",
     )

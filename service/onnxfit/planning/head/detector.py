@@ -6,19 +6,21 @@ import numpy as np
 
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.detectors.decoder import OutputLayer
-from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.files import OnnxFile, StoredModel
 from onnxfit.graph.interface import Label
 from onnxfit.graph.ir import Node
+from onnxfit.graph.outputs.class_lists import exporters_classes, record_classes, renew_exporters_lists
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.head.class_axes import ClassAxis, ClassFollower, cannot_follow
 from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.runtime.reference import reference_runner_for
-from onnxfit.targets.detectors.classes import place_of
+from onnxfit.targets.detectors.classes import place_of, with_background
 from onnxfit.targets.detectors.detector import Detector
 from onnxfit.targets.detectors.probe import DecoderProbe
 
 _WITH_SIZES = ("Reshape", "Slice")  # all their inputs but the first say how to rearrange it
+_SWITCHED_OFF = -20.0  # on the bias of a score that no class has
 
 
 def detector_classes(given: list[Label] | int | None, in_the_data: list[Label]) -> list[Label]:
@@ -34,8 +36,39 @@ def detector_classes(given: list[Label] | int | None, in_the_data: list[Label]) 
     return classes
 
 
+def with_classes(
+    source: StoredModel,
+    model: OnnxFile,
+    detector: Detector,
+    probe: DecoderProbe,
+    known: list[Label],
+    classes: list[Label],
+) -> tuple[OnnxFile, list[str], list[Label]]:
+    """Edit a copy of `model`. Returns it, the names of its new weights, and the name of each of its scores.
+
+    Some graphs are built for their number of classes, as an NMS with a branch for each is. Those keep that number, and
+    the scores that are left over are switched off.
+    """
+    whole, spare = source.read(), 0
+    try:
+        weights = _Replacement(model, GraphEditor(whole.proto), detector, probe, known, classes).apply()
+    except InvalidSpec:
+        whole, spare = source.read(), detector.class_count - len(classes)
+        if spare <= 0:
+            raise
+        weights = _Replacement(model, GraphEditor(whole.proto), detector, probe, known, classes, spare).apply()
+    classes = [*classes, *(f"unused {number + 1}" for number in range(spare))]
+    names = with_background(classes, detector.layout.background)
+    record_classes(whole, [detector.reading.output], names)
+    if len(exporters_classes(model) or ()) > detector.class_count:  # it names the background too
+        renew_exporters_lists(whole, detector.class_count + 1, names)
+    else:
+        renew_exporters_lists(whole, detector.class_count, classes)
+    return whole, weights, names
+
+
 @dataclass
-class DetectorReplacement:
+class _Replacement:
     """The edit that gives each layer of scores a channel for each of the new classes."""
 
     model: OnnxFile  # as it was; only read from
@@ -44,11 +77,12 @@ class DetectorReplacement:
     probe: DecoderProbe
     known: list[Label]  # the old classes of objects, if they have names
     classes: list[Label]
+    spare: int = 0  # how many scores follow the classes', and are never to win
 
     def apply(self) -> list[str]:
         """Edit the graph, and return the names of the new weights."""
         layers = self._score_layers()
-        if len(self.classes) != self.detector.class_count:
+        if len(self.classes) + self.spare != self.detector.class_count:
             self._fit_the_decoder(layers)
         # The feature maps may share their layer, and must go on doing so.
         renewed: dict[tuple[str, ...], list[str]] = {}
@@ -133,18 +167,19 @@ class DetectorReplacement:
         rows = self._new_channels(matrix.T if by_column else matrix, place)
         names = [self.editor.store("head.weight", np.ascontiguousarray(rows.T if by_column else rows))]
         for bias in biases:
-            channels = self._new_channels(np.resize(bias, self.probe.channels(layer)), place)
+            channels = self._new_channels(np.resize(bias, self.probe.channels(layer)), place, _SWITCHED_OFF)
             spatial = matrix.ndim - 2 if layer.add else 0
             names.append(self.editor.store("head.bias", channels.reshape(-1, *[1] * spatial)))
         return names
 
-    def _new_channels(self, old: Array, place: ClassAxis) -> Array:
+    def _new_channels(self, old: Array, place: ClassAxis, for_spare: float = 0) -> Array:
         """A new class starts as the mean of the old ones, and so already prefers objects to the background."""
         periods = old.reshape(-1, place.period, *old.shape[1:])
         before, classes, after = np.split(periods, [place.start, place.start + self.detector.class_count], axis=1)
         mean = classes.mean(axis=1, dtype=np.float64).astype(old.dtype)
         places = [place_of(label, self.known) for label in self.classes]
-        classes = np.stack([mean if kept is None else classes[:, kept] for kept in places], axis=1)
+        new = [mean if kept is None else classes[:, kept] for kept in places]
+        classes = np.stack([*new, *[mean + for_spare] * self.spare], axis=1)
         return np.concatenate([before, classes, after], axis=1).reshape(-1, *old.shape[1:])
 
     def _read(self, name: str) -> Array:

@@ -29,8 +29,6 @@ def to_corners(layout: DetectorLayout, size: tuple[int, int]) -> Array:
 
 def with_format(layout: DetectorLayout, anchors: Array, size: tuple[int, int]) -> DetectorLayout | None:
     """Fill in the format and the units in which the anchors cover the image best. None if they do so in none."""
-    if layout.box_format and layout.units:
-        return layout
     formats = [layout.box_format] if layout.box_format else get_args(BoxFormat)
     units = [layout.units] if layout.units else ["fractions", "pixels"]
     choices: list[dict[str, Any]] = [{"box_format": each, "units": unit} for each in formats for unit in units]

@@ -1,6 +1,7 @@
 """All that a loss needs to know of a detector, and the steps that find it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.interface import Label
 from onnxfit.graph.outputs.class_lists import classes_of
 from onnxfit.graph.outputs.readings import Reading
-from onnxfit.spec import Loss
+from onnxfit.spec import Image, Loss, Preprocess
 from onnxfit.spec.detectors import DetectorLayout, Matching
 from onnxfit.targets.detectors.anchors import anchors_from
 from onnxfit.targets.detectors.box_formats import to_corners, with_format
@@ -86,6 +87,14 @@ def find_detector(model: OnnxFile, probe: DecoderProbe, loss: Loss, size: tuple[
         raise InvalidSpec("With that `layout`, the model has no score left for a class.", "shape_mismatch")
     reading = Reading(output, "detections", tables=tables)
     return Detector(reading, layout, size, anchors.tolist(), of_objects(names, count, layout.background))
+
+
+def input_size(preprocess: Mapping[str, Preprocess]) -> tuple[int, int]:
+    """The height and the width of the images that the model is given."""
+    for settings in preprocess.values():
+        if isinstance(settings, Image) and isinstance(settings.crop, list):
+            return settings.crop[0], settings.crop[1]
+    raise InvalidSpec("The target holds boxes, but no column of images feeds the model.", "unbound_input")
 
 
 def _levels(finder: LevelFinder, layout: DetectorLayout, model: OnnxFile) -> list[Level]:

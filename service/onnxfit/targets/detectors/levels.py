@@ -68,6 +68,8 @@ class LevelFinder:
         return table.value in self._outputs and bool(_BOXES.search(table.value))
 
     def _is_decoded(self, table: Table) -> bool:
+        if self._named_boxes and self._layout.box_format and self._layout.units:
+            return True
         anchors = table.take(self._probe.at_zero[table.value])
         if (anchors == anchors[0]).all():  # as the boxes of a set's queries are, but also any scores
             has_cells = any(layer.has_cells for layer in self._probe.layers_behind(table.value))

@@ -8,12 +8,14 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.detectors.decoder import Decoder, OutputLayer
 from onnxfit.graph.detectors.tables import ACTIVATIONS, Table
+from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import Graph, Node, Program
 from onnxfit.graph.stored import Array, is_float
 from onnxfit.runtime.batches import as_values
-from onnxfit.runtime.interpreter import RunOptions
+from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import to_numpy
 
@@ -133,6 +135,25 @@ class DecoderProbe:
             elif results[name].shape[:1] == (self._rows,):
                 values[name] = results[name][0]
         return values
+
+
+def detector_results(model: OnnxFile, learned: Collection[str]) -> list[str]:
+    """The results of a detector's last layers. Inputs that they do not need only serve its post-processing."""
+    if not (layers := Decoder.of(model.program, learned).layers):
+        raise InvalidSpec("The target holds boxes, but the model has no layer that could give any.", "not_a_detector")
+    return [layer.result for layer in layers]
+
+
+def probe_decoder(model: OnnxFile, learned: Collection[str], feeds: Mapping[str, Array], rows: int) -> DecoderProbe:
+    """Run a model on the inputs of one call. `learned` names its weights."""
+    needed = model.program.graph.pruned(detector_results(model, learned)).inputs
+    if unbound := [name for name in needed if name not in feeds]:
+        detail = f"Nothing feeds the model's input {listed(unbound)}. In `inputs`, give it a constant."
+        raise InvalidSpec(detail, "unbound_input")
+    try:
+        return DecoderProbe(model.program, learned, feeds, rows)
+    except NodeFailed as failure:
+        raise InvalidSpec(f"The model does not run on the first image. At {failure}.", "model_fails") from None
 
 
 def _skipped(node: Node) -> Node:
