@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 from tests import models
+from tests.data.images.pictures import classifier, tinted, zipped
 
 HOSTILE = "[bold]\x1b[2J:smile:"
 
@@ -54,3 +55,13 @@ def test_evaluate_gives_onnxruntimes_scores_and_takes_a_jobs_spec(shell):
     assert json.loads(as_json)["scores"]["accuracy"] == pytest.approx(accuracy)
     assert re.search(rf"on 120 rows\n.*\naccuracy +{accuracy:.4g}\n", out)
     assert re.search(r"class +rows +precision +recall +f1\n0 ", out)
+
+
+def test_pixels_option_gives_the_scaling_that_a_refusal_asks_for(shell):
+    (shell.folder / "colours.onnx").write_bytes(classifier().SerializeToString())
+    (shell.folder / "images.zip").write_bytes(zipped(tinted()))
+
+    assert "--pixels imagenet" in shell.run("evaluate", "colours.onnx", "images.zip", code=2)[1]
+    out, _ = shell.run("evaluate", "colours.onnx", "images.zip", "--pixels", "-1..1", "--json")
+    settings = json.loads(out)["spec"]["preprocess"]["image"]
+    assert (settings["scale"], settings["mean"]) == (2 / 255, [1, 1, 1])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import TensorProto, numpy_helper
 from PIL import Image
 
 from onnxfit.errors import InvalidSpec
@@ -61,6 +62,30 @@ def test_the_next_retraining_prepares_images_alike_but_for_augmentation_whatever
     assert job.curves["validation/accuracy"][-1] == 1
     with pytest.raises(InvalidSpec, match="is scaled"):
         bench.check(job.model, zipped(FILES), preprocess={"image": {"kind": "image", "channels": "bgr"}})
+
+
+def test_a_job_feeds_a_pixel_mask_in_training_in_validation_and_in_the_next_retraining(bench):
+    model = classifier()
+    model.graph.input.append(models.value("pixel_mask", ["N", 8, 8], TensorProto.INT64))
+    model.graph.initializer.append(numpy_helper.from_array(np.array([1]), "axis"))
+    masking = [
+        models.node("Cast", ["pixel_mask"], ["real"], to=TensorProto.FLOAT),
+        models.node("Unsqueeze", ["real", "axis"], ["plane"]),
+        models.node("Mul", ["pixels", "plane"], ["masked"]),
+    ]
+    model.graph.node[0].input[0] = "masked"
+    for place, node in enumerate(masking):
+        model.graph.node.insert(place, node)
+    entry = UNIT["image"] | {"random_scale": [0.5, 1.2], "random_shift": 0.1, "brightness": 0.1}
+    spec = QUICK | {"preprocess": {"*": entry}, "validation": {"dataset_id": bench.dataset_id(zipped(tinted(6)))}}
+
+    job = bench.train(model, zipped(FILES), **spec)
+    interrupted = bench.train(model, zipped(FILES), stop_at=1, **spec)
+    interrupted.stop_at = None
+
+    assert job.curves["validation/accuracy"][-1] == 1
+    assert bench.attempt(interrupted).path.read_bytes() == job.path.read_bytes()
+    assert bench.check(job.model, zipped(FILES)).spec.inputs == {"pixels": "image", "pixel_mask": "pixel_mask"}
 
 
 def test_labels_in_a_table_beside_the_images_keep_their_spelling(bench):

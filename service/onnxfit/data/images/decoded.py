@@ -2,7 +2,6 @@
 
 import copy
 import os
-import threading
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -44,7 +43,6 @@ class KeptPixels:
     def __init__(self) -> None:
         self._kept: dict[tuple[FileColumn, int], Resized | None] = {}  # None for a file that was decoded once
         self._room = MOST_BYTES_KEPT
-        self._lock = threading.Lock()
 
     def get(self, files: FileColumn, row: int, decode: Callable[[bytes], Resized]) -> Resized:
         key = files, row
@@ -53,13 +51,12 @@ class KeptPixels:
         decoded = decode(files[row])
         image = decoded.image
         size = image.width * image.height * (1 if image.mode == "L" else 4) + _BYTES_BESIDE_PIXELS
-        with self._lock:
-            if size <= self._room and key not in self._kept:
-                self._kept[key] = None
-            elif size <= self._room and not self._kept[key]:
-                # A copy has only the pixels, and lets go of the file's bytes.
-                self._kept[key] = decoded._replace(image=image.copy())
-                self._room -= size
+        # There is no lock, which a fork could inherit while it is held. A race only miscounts the room by an image.
+        if size <= self._room and key in self._kept:
+            self._room -= size
+            self._kept[key] = decoded._replace(image=image.copy())  # a copy lets go of the file's bytes
+        elif size <= self._room:
+            self._kept[key] = None
         return decoded
 
 
