@@ -50,6 +50,12 @@ def describe_dataset(out: Printer, dataset: Dataset, preview: Preview, every_col
     facts = [("Data", f"{dataset.name}: {size}")]
     if dataset.files:
         facts.append(("Files", some_of([f"{each.name} ({each.rows:,})" for each in dataset.files])))
+    if dataset.parts:
+        facts.append(("Parts", ", ".join(f"{name} ({rows:,})" for name, rows in dataset.parts.items())))
+    for column, classes in dataset.classes.items():
+        names = [f"{each.name} ({each.count:,})" for each in classes]
+        title = "Classes" if len(dataset.classes) == 1 else f"Classes of {column}"
+        facts.append((title, ", ".join(names) if every_column else some_of(names)))
     out.facts(facts)
     out.line()
     shown = preview.columns[: None if every_column else _MOST_ROWS]

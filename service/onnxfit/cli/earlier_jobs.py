@@ -9,12 +9,12 @@ from onnxfit.schemas.descriptions import Notice
 _ALWAYS_RESOLVED = {"inputs", "preprocess", "losses", "groups", "penalty", "seed", "shuffle"}
 _OF_ONE_RUN = ("name", "resume_from", "mismatch")
 _CHOSEN_FOR_THE_FILES = (
-    *("inputs", "preprocess", "classes", "losses", "metrics", "optimizer", "schedule", "epochs"),
+    *("part", "inputs", "preprocess", "classes", "losses", "metrics", "optimizer", "schedule", "epochs"),
     *("batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off"),
 )
 _CHOSEN_IN_SECTIONS = {
     "head": ("classes", "numbered", "kind", "output", "pooling"),
-    "validation": ("folds", "refit", "by_time"),
+    "validation": ("folds", "refit", "by_time", "part"),
 }
 
 

@@ -20,6 +20,12 @@ Everything = Annotated[bool, typer.Option("--all", help="Do not cut a long list 
 def evaluate(
     model: options.ModelArgument,
     data: options.DataArgument,
+    part: Annotated[
+        list[str] | None,
+        options.option(
+            "--part", "NAME", "The dataset's part to measure. May be repeated.", default="test, else validation"
+        ),
+    ] = None,
     target: options.Target = None,
     ignore: options.Ignore = None,
     drop_missing: options.DropMissing = False,
@@ -35,7 +41,8 @@ def evaluate(
 ) -> None:
     """Score a model on data, with no training.
 
-    onnxruntime measures all rows. The spec may be a job's, whose training fields are then ignored.
+    onnxruntime measures all rows, or the test part of a dataset that has one. The spec may be a job's, whose training
+    fields are then ignored.
     """
     with errors_as_messages(as_json), service_for("evaluate", url) as service:
         with lasting_imports():
@@ -47,6 +54,8 @@ def evaluate(
 
         fields = specs.common_fields(target, ignore, loss, drop_missing, batch_size)
         given = specs.without_training(specs.with_pixels(specs.compose(spec, fields, assignments), pixels))
+        if part:
+            given["part"] = part[0] if len(part) == 1 else part
         upload_options = options_given(upload_option)
         with scratch_folder() as scratch:
             files = model_given(model, url, scratch, tokenizer), data_given(data, url, scratch)

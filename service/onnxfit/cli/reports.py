@@ -122,6 +122,8 @@ def _report_classes(out: Printer, breakdown: Breakdown) -> None:
 
 def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
     """Yield a title and a text for each input and each loss. Only the first of a kind has its title."""
+    if spec.part:
+        yield "Part", _columns(spec.part)
     for index, (name, source) in enumerate(spec.inputs.items()):
         title = "" if index else "Inputs"
         if isinstance(source, Constant):
@@ -158,11 +160,14 @@ def _validation_text(validation: Validation | None, client: Client) -> str:
     if validation.folds:
         return f"{validation.folds} folds of the rows{in_time}; the model then has all of them"
     if not validation.dataset_id:
-        return "none"
+        return f"the dataset's {validation.part} part" if validation.part else "none"
     try:
         dataset = client.dataset(validation.dataset_id)
     except NotFound:
         return validation.dataset_id
+    if validation.part in dataset.parts:
+        rows = counted(dataset.parts[validation.part], "row")
+        return f"the {validation.part} part of {dataset.name}, {rows} ({dataset.id})"
     return f"{dataset.name}, {counted(dataset.rows, 'row')} ({dataset.id})"
 
 

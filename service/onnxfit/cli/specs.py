@@ -83,13 +83,15 @@ def hold_rows_out(spec: dict[str, Any], *, wanted: bool) -> None:
     elif spec.get("validation", "auto") == "auto":
         spec["validation"] = {}
     elif isinstance(validation := spec["validation"], dict) and validation.get("fraction") is not None:
-        for field in ("dataset_id", "folds"):  # the file's, where an option has given a fraction
+        for field in ("dataset_id", "folds", "part"):  # the file's, where an option has given a fraction
             validation.pop(field, None)
 
 
 def without_training(spec: dict[str, Any]) -> dict[str, Any]:
     """Return the checked part of a job's spec that an evaluation takes. Columns that split the rows are ignored."""
     of_training = JobSpec.model_fields.keys() - EvaluationSpec.model_fields.keys()
+    if of_training & spec.keys():  # a job's `part` is the one that it trains on
+        of_training.add("part")
     kept = checked_spec(EvaluationSpec, {field: value for field, value in spec.items() if field not in of_training})
     validation = spec.get("validation")
     if isinstance(validation, dict) and not kept.get("inputs"):

@@ -48,7 +48,7 @@ def train(
     validation_data: Annotated[
         list[str] | None, option("--validation-data", "DATA", "Validate on this instead. May be repeated.")
     ] = None,
-    no_validation: Annotated[bool, typer.Option("--no-validation", help="Train and measure on all rows.")] = False,
+    no_validation: Annotated[bool, typer.Option("--no-validation", help="Measure on the training rows.")] = False,
     preserve_data: Annotated[
         list[str] | None, option("--preserve-data", "DATA", "Old rows to replay, against forgetting. May be repeated.")
     ] = None,

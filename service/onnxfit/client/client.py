@@ -187,7 +187,7 @@ class Client:
         upload_options: Mapping[str, Any] | None = None,
         **spec: Any,
     ) -> Evaluation:
-        """Score a model on all rows, with no training. Nothing stays stored."""
+        """Score a model on all rows, or on the data's test part, with no training. Nothing stays stored."""
         spec = checked_spec(EvaluationSpec, spec)
         return self._uploader.post_spec(Evaluation, "/v1/evaluations", spec, model, data, tokenizer, upload_options)
 

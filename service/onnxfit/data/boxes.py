@@ -1,7 +1,7 @@
 """The objects in an image: as a dataset stores them, and as a loss takes them.
 
 A dataset holds them in a `FileColumn` of the kind `boxes`. Its `facts` have `classes`, the names that the objects'
-labels count through, and `most`, the largest number of objects in a row.
+labels count through, `most`, the largest number of objects in a row, and for each class its `rows` and `counts`.
 
 A loss takes an array of `[rows, most, FIELDS]`, with the fields below. Corners are then fractions of the model's input.
 """

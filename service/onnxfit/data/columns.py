@@ -1,7 +1,8 @@
 """A stored dataset: typed columns in one file, mapped into memory and never read whole.
 
 The file is a plain tar of `manifest.json` and one `.npy` for each column. For text and files that holds offsets into a
-`.bytes` member. Tar aligns its members, so they can be mapped where they lie.
+`.bytes` member. Each row's part and file name, where it has them, lie beside the columns. Tar aligns its members, so
+they can be mapped where they lie.
 """
 
 import io
@@ -17,15 +18,17 @@ import numpy as np
 from numpy.lib import format as npy
 
 from onnxfit.data.lazy import Array, Column, FileColumn, LazyColumn, RowSubset, TextColumn, missing_rows
+from onnxfit.data.parts import Part
 from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.schemas.descriptions import ColumnInfo
 from onnxfit.user_text import is_unicode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_VERSION_WITHOUT_PARTS = 1  # a reader of that format would train on the test part
 MOST_COLUMNS = 100_000
 MOST_AXES = 32  # as in some of NumPy's functions
 _LONGEST_NAME = 4096
-_MANIFEST = "manifest.json"
+_MANIFEST, _PARTS, _FILE_NAMES = "manifest.json", "parts", "file_names"
 Bytes = bytes | memoryview
 
 
@@ -49,6 +52,11 @@ class RaggedSource:
     content: Iterable[Bytes]
     facts: dict[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def of_texts(cls, name: str, texts: Iterable[str]) -> "RaggedSource":
+        cells = [text.encode(errors="replace") for text in texts]
+        return cls(name, TextColumn.kind, np.cumsum([0, *map(len, cells)]), cells)
+
 
 @dataclass(frozen=True)
 class ColumnDataset:
@@ -58,6 +66,22 @@ class ColumnDataset:
     # For a table's columns whose values do not tell their spelling, such as `007`, `yes` or `NA`: the cells as text.
     as_typed: dict[str, TextColumn] = field(default_factory=dict)
     units: dict[str, str] = field(default_factory=dict)  # by column, from a table's row of units
+    parts: Array | None = None  # each row's `Part`, if the dataset has parts of its own
+    file_names: TextColumn | None = None  # each row's image, by its path in the upload
+
+    @property
+    def part_columns(self) -> set[str]:
+        """The table's columns that the `parts` were read from."""
+        texts = {name: column for name, column in self.columns.items() if isinstance(column, TextColumn)}
+        return {name for name, column in texts.items() if "names_parts" in column.facts}
+
+    def part_of(self, row: int) -> str | None:
+        """The name of a row's part, or None if the dataset has no parts."""
+        return None if self.parts is None else Part(self.parts[row]).label
+
+    def file_name_of(self, row: int) -> str | None:
+        """The path of a row's image in the upload, or None if that was not kept."""
+        return None if self.file_names is None else self.file_names.texts(np.array([row]))[0]
 
     @property
     def rows(self) -> int:
@@ -115,28 +139,30 @@ def check_column_name(name: str) -> None:
 
 
 def write_dataset(
-    path: Path, columns: Sequence[ColumnSource | RaggedSource], units: dict[str, str] | None = None
+    path: Path,
+    columns: Sequence[ColumnSource | RaggedSource],
+    units: dict[str, str] | None = None,
+    parts: Array | None = None,
+    file_names: Iterable[str] | None = None,
 ) -> None:
-    """Write columns to a dataset file, streaming each in turn. `units` are by column name."""
+    """Write columns to a dataset file, streaming each in turn. The other arguments are as in `ColumnDataset`."""
     entries = []
     for column in columns:
         entry: dict[str, Any] = {"name": column.name}
         if isinstance(column, RaggedSource):
             entry |= {"kind": column.kind, "facts": column.facts}
         entries.append(entry)
-    manifest = json.dumps({"version": FORMAT_VERSION, "columns": entries, "units": units or {}}).encode()
+    version = _VERSION_WITHOUT_PARTS if parts is None else FORMAT_VERSION
+    manifest = json.dumps({"version": version, "columns": entries, "units": units or {}}).encode()
     with path.open("wb") as file:
         _write_member(file, _MANIFEST, len(manifest), [manifest])
         for position, column in enumerate(columns):
-            if isinstance(column, RaggedSource):
-                _write_member(file, f"{position}.bytes", int(column.offsets[-1]), column.content)
-                offsets = np.ascontiguousarray(column.offsets, np.int64)
-                column = ColumnSource(column.name, offsets.dtype, offsets.shape, [offsets.data])
-            header = io.BytesIO()
-            fields = {"descr": npy.dtype_to_descr(column.dtype), "fortran_order": False, "shape": column.shape}
-            npy.write_array_header_1_0(header, fields)
-            size = header.tell() + math.prod(column.shape) * column.dtype.itemsize
-            _write_member(file, f"{position}.npy", size, [header.getvalue()], column.content)
+            _write_column(file, str(position), column)
+        if parts is not None:
+            codes = parts.astype(np.uint8)
+            _write_column(file, _PARTS, ColumnSource(_PARTS, codes.dtype, codes.shape, [codes.data]))
+        if file_names is not None:
+            _write_column(file, _FILE_NAMES, RaggedSource.of_texts(_FILE_NAMES, file_names))
         file.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
@@ -145,6 +171,17 @@ def open_dataset(path: Path) -> ColumnDataset:
     content = np.memmap(path, np.uint8, "r")
     with tarfile.open(path, "r:") as archive, path.open("rb") as file:
         members = {member.name: member for member in archive}
+
+        def array(stem: str) -> Array:
+            file.seek(members[f"{stem}.npy"].offset_data)
+            npy.read_magic(file)
+            shape, _, dtype = npy.read_array_header_1_0(file)
+            return np.ndarray(shape, dtype, content, file.tell())
+
+        def ragged(stem: str) -> tuple[Array, Array]:
+            member = members[f"{stem}.bytes"]
+            return array(stem), np.ndarray(member.size, np.uint8, content, member.offset_data)
+
         file.seek(members[_MANIFEST].offset_data)
         manifest = json.loads(file.read(members[_MANIFEST].size))
         if manifest["version"] > FORMAT_VERSION:
@@ -156,21 +193,30 @@ def open_dataset(path: Path) -> ColumnDataset:
         columns: dict[str, Column] = {}
         as_typed: dict[str, TextColumn] = {}
         for position, entry in enumerate(manifest["columns"]):
-            file.seek(members[f"{position}.npy"].offset_data)
-            npy.read_magic(file)
-            shape, _, dtype = npy.read_array_header_1_0(file)
-            array = np.ndarray(shape, dtype, content, file.tell())
-            if not (member := members.get(f"{position}.bytes")):
-                columns[entry["name"]] = array
-                continue
-            rows = np.ndarray(member.size, np.uint8, content, member.offset_data)
-            if entry["facts"].get("as_typed"):
-                as_typed[entry["name"]] = TextColumn(array, rows, entry["facts"])
+            stem = str(position)
+            if f"{stem}.bytes" not in members:
+                columns[entry["name"]] = array(stem)
+            elif entry["facts"].get("as_typed"):
+                as_typed[entry["name"]] = TextColumn(*ragged(stem), entry["facts"])
             elif entry["kind"] == TextColumn.kind:
-                columns[entry["name"]] = TextColumn(array, rows, entry["facts"])
+                columns[entry["name"]] = TextColumn(*ragged(stem), entry["facts"])
             else:
-                columns[entry["name"]] = FileColumn(entry["kind"], array, rows, entry["facts"])
-    return ColumnDataset(columns, as_typed, manifest.get("units", {}))
+                columns[entry["name"]] = FileColumn(entry["kind"], *ragged(stem), entry["facts"])
+        parts = array(_PARTS) if f"{_PARTS}.npy" in members else None
+        file_names = TextColumn(*ragged(_FILE_NAMES), {}) if f"{_FILE_NAMES}.npy" in members else None
+    return ColumnDataset(columns, as_typed, manifest.get("units", {}), parts, file_names)
+
+
+def _write_column(file: IO[bytes], stem: str, column: ColumnSource | RaggedSource) -> None:
+    if isinstance(column, RaggedSource):
+        _write_member(file, f"{stem}.bytes", int(column.offsets[-1]), column.content)
+        offsets = np.ascontiguousarray(column.offsets, np.int64)
+        column = ColumnSource(column.name, offsets.dtype, offsets.shape, [offsets.data])
+    header = io.BytesIO()
+    fields = {"descr": npy.dtype_to_descr(column.dtype), "fortran_order": False, "shape": column.shape}
+    npy.write_array_header_1_0(header, fields)
+    size = header.tell() + math.prod(column.shape) * column.dtype.itemsize
+    _write_member(file, f"{stem}.npy", size, [header.getvalue()], column.content)
 
 
 def _write_member(file: IO[bytes], name: str, size: int, *parts: Iterable[Bytes]) -> None:

@@ -1,5 +1,6 @@
 """Converts an uploaded dataset, of one file or several, to typed columns."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,13 +13,15 @@ from onnxfit.data.arrays.npz import convert_npz
 from onnxfit.data.arrays.safetensors import convert_safetensors, is_safetensors
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.images.upload import convert_images, is_image_archive
-from onnxfit.data.joining import ConvertedFile, matched_names, write_joined
+from onnxfit.data.joining.files import ConvertedFile, matched_names, write_joined
+from onnxfit.data.parts import part_named
 from onnxfit.data.tables import convert_table, is_table
 from onnxfit.errors import InvalidDataset, InvalidInput, TooLarge
 from onnxfit.schemas.descriptions import FileInfo, Notice
 from onnxfit.spec.tables import TableOptions, UnusedOptions
 
 _MOST_OF_A_KIND = 3
+_ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tar\.gz|tgz)\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,9 @@ def convert_several(whole: Conversion, sources: list[tuple[Path, str]]) -> tuple
                 raise type(refusal)(f"In {label}: {refusal.detail}", refusal.code) from None
             size += part.target.stat().st_size
             check_unpacked_size(size, whole.most_bytes, f"With {label}, the dataset")
-            files.append(ConvertedFile(label, open_dataset(part.target)))
+            files.append(
+                ConvertedFile(label, open_dataset(part.target), part_named(_ARCHIVE_SUFFIX.sub("", name)[-100:]))
+            )
             matched_names(files[0], files[-1])
             unused -= set(options.given)
             for notice in notices:

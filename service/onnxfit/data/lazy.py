@@ -92,6 +92,7 @@ class TextColumn(Ragged):
     - `unit`: that column holds amounts, and this is their currency, or `%`.
     - `other_unit`: the index of a cell whose unit is not that of the `odd_cell`.
     - `date_order`: the upload option, for any dates in it.
+    - `names_parts`: it says which of the dataset's parts each row is in, and so is no feature.
     - `files`: for a dataset of several files, the name of each and the index of its first row.
     """
 

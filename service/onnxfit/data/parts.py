@@ -1,49 +1,52 @@
-"""Slices of a column's rows, as columns of their own: `data[-1]` is each row's last value, and `data[:-1]` the rest."""
+"""A dataset's own parts for training, validation and testing, and the names that people give them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Sequence
+from enum import IntEnum
 
 import numpy as np
 
-from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lazy import Array, LazyColumn, rows_with_nan
-from onnxfit.errors import InvalidSpec
+from onnxfit.data.lazy import Array
 
-_PART = re.compile(r"(?P<column>.+)\[(?:(?P<index>-?\d{1,9})|(?P<start>-?\d{1,9})?:(?P<stop>-?\d{1,9})?)\]")
+IN_TWO_PARTS = "{} of the training images are also in the validation or test part, and are not trained on"
 
 
-class _SlicedColumn(LazyColumn):
-    def __init__(self, source: Array, key: int | slice) -> None:
-        self.view = source[:, key]
-        self.dtype, self.shape = source.dtype, self.view.shape
+class Part(IntEnum):
+    """The part that a row belongs to. Datasets store these numbers."""
 
-    def take(self, rows: Array, axis: int = 0) -> Array:
-        return self.view[rows]  # NumPy's `take` would first copy the whole view
+    TRAIN = 0
+    VALIDATION = 1
+    TEST = 2
+    UNUSED = 3  # the dataset's lists leave the row out, or it is a training row's copy of a held-out one
 
-    def missing(self) -> Array:
-        return rows_with_nan(self)
+    @property
+    def label(self) -> str:
+        """Its name in specs and descriptions."""
+        return self.name.lower()
 
 
-def with_parts(dataset: ColumnDataset, names: Iterable[str]) -> ColumnDataset:
-    """Return the dataset with an extra column for each of `names` that is a slice, such as `data[:-1]`."""
-    columns = dict(dataset.columns)
-    for name in names:
-        match = _PART.fullmatch(name)
-        if name in columns or not match:
-            continue
-        source = columns.get(match["column"])
-        if not isinstance(source, np.ndarray):
-            continue
-        index, start, stop = (None if match[part] is None else int(match[part]) for part in ("index", "start", "stop"))
-        width = source.shape[1] if source.ndim > 1 else 0
-        key: int | slice
-        if index is None:
-            key = slice(start, stop)
-            picks_values = bool(range(width)[key])
-        else:
-            key = index
-            picks_values = -width <= index < width
-        if not picks_values:
-            raise InvalidSpec(f"{name!r} picks nothing from rows of shape {list(source.shape[1:])}.", "unknown_column")
-        columns[name] = _SlicedColumn(source, key)
-    return ColumnDataset(columns, dataset.as_typed)
+_WORDS = {
+    Part.TRAIN: "train[-_]?val|trainaug|training|train",
+    Part.VALIDATION: "validation|valid|val|dev|eval",
+    Part.TEST: "testing|test",
+}
+_ENDING = r"(?:[-_ .]?(?:set|data|list|split|dev|images?|imgs?|masks?|labels?|annot(?:ations?)?|coco|gt|\d++)){0,3}"
+_NAME = re.compile(
+    r"(?:.*?[-_ .])??(?:" + "|".join(f"(?P<{part.name}>{words})" for part, words in _WORDS.items()) + ")" + _ENDING,
+    re.IGNORECASE,
+)
+
+
+def part_named(name: str) -> Part | None:
+    """The part that the name of a folder or a file's stem stands for, such as `valid` or `instances_train2017`."""
+    match = _NAME.fullmatch(name)
+    if not match or not match.lastgroup:
+        return None
+    return Part[match.lastgroup]
+
+
+def trained_copies(parts: Array, contents: Sequence[Hashable]) -> list[int]:
+    """Find the training rows whose content is also that of a validation or test row."""
+    is_held = np.isin(parts, (Part.VALIDATION, Part.TEST))
+    held = {contents[row] for row in np.flatnonzero(is_held).tolist()}
+    return [row for row in np.flatnonzero(parts == Part.TRAIN).tolist() if contents[row] in held]

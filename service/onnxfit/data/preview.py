@@ -1,16 +1,21 @@
-"""A dataset's first rows as they were understood, and each column's range."""
+"""A dataset's first rows as they were understood, each column's range, and the sizes of its parts and classes."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from onnxfit.data import boxes
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Column, FileColumn, TextColumn, blocks
-from onnxfit.schemas.descriptions import ColumnPreview, Preview
+from onnxfit.data.parts import Part
+from onnxfit.schemas.descriptions import ClassCount, ColumnPreview, Preview
 
 _MOST_VALUES, _MOST_LETTERS, _MOST_DISTINCT = 64, 500, 100
+_MOST_CLASSES = 1000
 _MOST_CELLS = 100_000
 _TEXTS_AT_ONCE = 4096
 
@@ -25,6 +30,29 @@ def preview(dataset: ColumnDataset, rows: int) -> Preview:
     ]
     first = [{name: _cell(column, row) for name, column in shown.items()} for row in range(count)]
     return Preview(columns=columns, rows=first)
+
+
+def rows_by_part(dataset: ColumnDataset) -> dict[str, int]:
+    if dataset.parts is None:
+        return {}
+    return {Part(code).label: rows for code, rows in enumerate(np.bincount(dataset.parts).tolist()) if rows}
+
+
+def class_counts(dataset: ColumnDataset) -> dict[str, list[ClassCount]]:
+    """Count the classes of a dataset of images, for each column that has any."""
+    counted = {}
+    for name, column in dataset.columns.items():
+        if isinstance(column, FileColumn) and "counts" in column.facts:
+            figures = zip(column.facts["classes"], column.facts["rows"], column.facts["counts"], strict=True)
+        elif name == "label" and dataset.file_names is not None and column.ndim == 1 and column.dtype.kind in "iU":
+            labels = Counter(label for _, block in blocks(column) for label in block.tolist() if label != "")
+            names = sorted(labels)
+            figures = zip(map(_plain, names), map(labels.get, names), map(labels.get, names), strict=True)
+        else:
+            continue
+        shown = islice(figures, _MOST_CLASSES)
+        counted[name] = [ClassCount(name=label, rows=rows, count=count) for label, rows, count in shown]
+    return counted
 
 
 def _range(column: Column) -> dict[str, Any]:
@@ -56,6 +84,9 @@ def _cell(column: Column, row: int) -> Any:
     """One cell, as JSON can hold it. A row with too many values to read is flattened and cut short."""
     if isinstance(column, FileColumn):
         size = int(column.offsets[row + 1] - column.offsets[row])
+        if size and column.kind == boxes.KIND:
+            count = len(boxes.unpack(column[row]))
+            return f"{count:,} {'box' if count == 1 else 'boxes'}"
         return f"{column.kind} of {size:,} bytes" if size else None
     values = np.asarray(column[row])
     if values.size > _MOST_VALUES:

@@ -29,6 +29,7 @@ from onnxfit.planning.metrics import check_watched, choose_metrics
 from onnxfit.planning.old_rows import JoinedFiles, replaying, with_old_rows
 from onnxfit.planning.plan import EvaluationPlan, Plan
 from onnxfit.planning.validation import RowSplit, divide
+from onnxfit.planning.validation.own_parts import OwnParts, names_in
 from onnxfit.planning.weights.choose import Trainable, choose_trainable
 from onnxfit.planning.weights.groups import has_auto_rate, plan_groups, with_groups
 from onnxfit.planning.weights.solver_choice import with_poisson_losses
@@ -37,6 +38,7 @@ from onnxfit.planning.wiring import wire_up
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Survey
 from onnxfit.spec import EvaluationSpec, JobSpec, Lbfgs
+from onnxfit.spec.base import Parts
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Rows:
     train: Examples
     validation: Examples | None
     preserved: Examples | None
+    part: Parts | None  # of the dataset's own, which train
     split: RowSplit
     warnings: tuple[Notice, ...]
 
@@ -74,16 +77,19 @@ def make_plan(request: JobSpec, files: Mapping[str, Path], scratch: Path, survey
         is_automatic = has_auto_rate(trainable.spec, trainable.weights, trainable.trained)
         rows = _choose_rows(problem, trainable, is_automatic, joined, scratch)
         plan = _plan_training(problem, trainable, is_automatic, rows)
-        return replace(plan, warnings=[*plan.warnings, *_warnings(plan, joined.files)])
+        return replace(plan, warnings=[*plan.warnings, *_warnings(plan, files)])
 
 
 def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> EvaluationPlan:
     """Plan to measure a model as a job would before training. It need not be trainable."""
     problem = _define_problem(JobSpec(**dict(request)), files, scratch, None)
-    examples = weighting.with_class_weights(problem.examples)
+    own = OwnParts.of(problem.examples, files[request.dataset_id])
+    part = request.part or own.first_of("test", "validation")
+    examples = weighting.with_class_weights(own.only(part, "part"))
     weighting.check_some_row_counts(examples, "training")
     metrics, reported = choose_metrics(problem.spec, examples.terms, len(examples.rows))
-    spec = problem.spec.model_copy(update={"losses": [term.spec for term in examples.terms], "metrics": metrics})
+    choices = {"part": part, "losses": [term.spec for term in examples.terms], "metrics": metrics}
+    spec = problem.spec.model_copy(update=choices)
     warnings = [*problem.warnings, *(warning for term in examples.terms for warning in term.warnings)]
     return EvaluationPlan(spec, problem.start.model, examples, reported, warnings)
 
@@ -117,8 +123,11 @@ def _choose_rows(
     if isinstance(spec.optimizer, Lbfgs):
         examples = with_poisson_losses(problem.start.losses, trainable.program, examples)
     new, old = joined.apart(spec, examples)
+    own = OwnParts.of(new, joined.stored[spec.dataset_id])
+    spec = spec.model_copy(update={"part": own.to_train_on(spec.part)})
+    new = own.only(spec.part, "part")
     cost = Cost.lazily(trainable.program, new, trainable.trained)
-    split = divide(spec, new, is_automatic, lambda: cost().of_job(spec, len(new.rows)))
+    split = divide(spec, own, is_automatic, lambda: cost().of_job(spec, len(new.rows)))
 
     train = replace(new, rows=split.train)
     if is_automatic and spec.init == "keep" and not spec.head:
@@ -133,16 +142,19 @@ def _choose_rows(
     if split.held is not None:
         validation = replace(train.new, rows=split.held)
     elif spec.split and spec.split.dataset_id:
-        validation, warnings = _validation_dataset(spec.split.dataset_id, problem, train, joined.files, scratch)
+        other, warnings = _validation_dataset(spec.split.dataset_id, problem, train, joined.stored, scratch)
+        part = spec.split.part or other.first_of("validation", "test")
+        validation = other.only(part if other.names else None, "validation.part")
+        split = replace(split, validation=spec.split.model_copy(update={"part": part}))
     weighting.check_some_row_counts(train, "training")
     if validation:
         weighting.check_some_row_counts(validation, "validation")
-    return _Rows(train, validation, preserved, split, warnings)
+    return _Rows(train, validation, preserved, spec.part, split, warnings)
 
 
 def _validation_dataset(
     dataset_id: str, problem: _Problem, train: Examples, files: Mapping[str, Path], scratch: Path
-) -> tuple[Examples, tuple[Notice, ...]]:
+) -> tuple[OwnParts, tuple[Notice, ...]]:
     """The rows of `validation.dataset_id`, wired as training's are, and the warnings on them."""
     losses = [term.spec for term in train.terms]
     spec = problem.spec.model_copy(update={"losses": losses, "ignore": []})  # it need not have the ignored columns
@@ -155,13 +167,13 @@ def _validation_dataset(
                 raise InvalidSpec(f"its labels are {listed(own.classes or ())}, unlike training's.", "unknown_class")
     except InvalidSpec as refusal:
         raise InvalidSpec(f"In the validation dataset: {refusal.detail}", refusal.code) from None
-    return wiring.examples, data.warnings
+    return OwnParts.of(wiring.examples, files[dataset_id]), data.warnings
 
 
 def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, rows: _Rows) -> Plan:
     """Settle how the job trains (its length, its parameter groups and its metrics), and assemble the plan."""
     start, train = problem.start, rows.train
-    choices = {"losses": [term.spec for term in train.terms], "validation": rows.split.validation}
+    choices = {"losses": [term.spec for term in train.terms], "part": rows.part, "validation": rows.split.validation}
     spec = trainable.spec.model_copy(update=choices)
     absent = absent_classes(spec, train, start.new_head)
     spec = _with_defaults(spec, is_automatic, trainable, any(absent))
@@ -257,7 +269,8 @@ def _warnings(plan: Plan, files: Mapping[str, Path]) -> list[Notice]:
     if neighbour_lookups(plan.program):
         detail = "A part of the model is nearest neighbours, which has no weights. Its stored rows stay as they are."
         warnings.append(Notice(code="weights_unreached", detail=detail))
-    if not spec.split or files.get(spec.split.dataset_id or "") == files[spec.dataset_id]:
+    is_same_data = spec.split and files.get(spec.split.dataset_id or "") == files[spec.dataset_id]
+    if not spec.split or (is_same_data and (not spec.part or spec.split.part in names_in(spec.part))):
         detail = "The result is measured on rows that were trained on. Use `validation` to see how it does on others."
         warnings.append(Notice(code="not_validated", detail=detail))
     return [*warnings, *absence_warnings(examples.terms, plan.absent, plan.new_classes is not None)]

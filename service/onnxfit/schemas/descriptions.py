@@ -71,6 +71,14 @@ class FileInfo(BaseModel):
     rows: int = Field(description="How many rows came from this file.")
 
 
+class ClassCount(BaseModel):
+    """One of the classes in a dataset of images."""
+
+    name: str | int = Field(description="The class's label.", examples=["cat"])
+    rows: int = Field(description="How many rows have the class.")
+    count: int = Field(description="How many objects it has, in boxes; how many pixels, in masks; or else its rows.")
+
+
 class DatasetDescription(BaseModel):
     """What an uploaded dataset holds."""
 
@@ -79,6 +87,16 @@ class DatasetDescription(BaseModel):
     warnings: list[Notice] = Field(description="Warnings from reading the upload.")
     files: list[FileInfo] = Field(
         default=[], description="The files of an upload of several, in the order of their rows."
+    )
+    parts: dict[str, int] = Field(
+        default={},
+        description="The rows in each of the dataset's own parts: `train`, `validation`, `test` and `unused`. Empty "
+        "if it has none.",
+        examples=[{"train": 205, "validation": 87, "test": 72}],
+    )
+    classes: dict[str, list[ClassCount]] = Field(
+        default={},
+        description="For a dataset of images, the first 1,000 classes of its `boxes`, `mask` or `label`, by column.",
     )
 
 

@@ -105,7 +105,7 @@ class _EvaluationHead(BaseModel):
 
 
 class Evaluation(Breakdown, _EvaluationHead):
-    """A model's scores on all rows of a dataset, as measured in onnxruntime."""
+    """A model's scores on a dataset, or on one of its parts, as measured in onnxruntime."""
 
 
 class JobPlan(BaseModel):

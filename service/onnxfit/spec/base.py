@@ -1,6 +1,6 @@
 """The base classes and the field types that the sections of the spec share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
@@ -10,6 +10,8 @@ Positive = Annotated[float, Field(gt=0, le=1e30)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Patterns = Annotated[list[str], Field(min_length=1)]
 Columns = str | Annotated[list[str], Field(min_length=1)]
+PartName = Literal["train", "validation", "test", "unused"]
+Parts = PartName | Annotated[list[PartName], Field(min_length=1)]
 Classes = Annotated[list[StrictInt | str], Field(min_length=1)]
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
-from onnxfit.spec.base import Classes, Columns, Count, Section
+from onnxfit.spec.base import Classes, Columns, Count, Parts, Section
 from onnxfit.spec.images import Image
 from onnxfit.spec.losses import Loss
 from onnxfit.spec.quality import Metric
@@ -33,6 +33,9 @@ class EvaluationSpec(Section):
     """The id of an uploaded or retrained model."""
     dataset_id: str
     """The id of an uploaded dataset."""
+    part: Parts | None = None
+    """Which of the dataset's [own parts](images.md#training-validation-and-test-parts) to use, if it has any. A job
+    trains on `train` by default, and never on `test`. An evaluation measures `test`, or else `validation`."""
     inputs: dict[str, Columns | Constant] = {}
     """What feeds each input of the model. A key is an input's name or a pattern, and a value is a column, a list of
     columns or a constant. Default: columns named like the inputs; a single input takes all other columns."""

@@ -80,8 +80,9 @@ class JobSpec(EvaluationSpec):
     seed: Annotated[int, Field(ge=0, lt=2**63, strict=True)] = 0
     """The seed of every random draw."""
     validation: Validation | Literal["auto"] | None = "auto"
-    """The rows to measure on. `auto` holds rows out or uses folds if the learning rate is `auto`, and does not validate
-    if a rate is given. With null, the result is measured on training rows."""
+    """The rows to measure on. `auto` takes the dataset's own validation part, if it has one. Otherwise it holds rows
+    out or uses folds if the learning rate is `auto`, or the dataset has a test part, and does not validate if a rate
+    is given. With null, the result is measured on training rows."""
     keep_best: bool | None = None
     """Whether to return the best epoch's weights. The uploaded weights are returned instead, unless those of the best
     epoch beat them by more than chance. Default: true with a learning rate of `auto`."""

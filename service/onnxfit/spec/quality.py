@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from onnxfit.spec.base import Count, NonNegative, Section
+from onnxfit.spec.base import Count, NonNegative, PartName, Section
 
 _METRICS = r"accuracy|top_[1-9]\d{0,5}_accuracy|f1|auc|mae|rmse|r2|perplexity|dice|iou|map50|map"
 Metric = Annotated[str, Field(pattern=f"^({_METRICS})$")]
@@ -14,8 +14,8 @@ Score = Annotated[str, Field(pattern=f"^(loss|{_METRICS})(/.+)?$")]  # perhaps o
 class Validation(Section):
     """The rows that are held out of training, to measure on.
 
-    With no `fraction`, `folds` or `dataset_id`, one is chosen: by the size of the job if its learning rate is `auto`,
-    and otherwise a `fraction` of 0.2.
+    With no `fraction`, `folds`, `dataset_id` or `part`, one is chosen: the dataset's own validation part if it has one,
+    else by the size of the job if its learning rate is `auto`, and otherwise a `fraction` of 0.2.
     """
 
     fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -28,6 +28,9 @@ class Validation(Section):
     `fraction`."""
     dataset_id: str | None = None
     """The id of another dataset, with the same columns, to validate on."""
+    part: PartName | None = None
+    """Which of the dataset's own parts to validate on, or of the dataset in `dataset_id`. Default: `validation`; for
+    another dataset that lacks it, `test`."""
     every_epochs: Count = 1
     """The number of epochs between validations. The last epoch is always measured."""
     group_by: str | None = None
@@ -43,7 +46,7 @@ class Validation(Section):
     @property
     def needs_size(self) -> bool:
         """Whether the number of rows to hold out has yet to be chosen."""
-        return self.fraction is None and self.folds is None and self.dataset_id is None
+        return self.fraction is None and self.folds is None and self.dataset_id is None and self.part is None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -51,6 +54,8 @@ class Validation(Section):
             raise ValueError("give only one of fraction, folds and dataset_id")
         if sum(value is not None for value in (self.group_by, self.order_by, self.dataset_id)) > 1:
             raise ValueError("give only one of group_by, order_by and dataset_id")
+        if self.part and (self.fraction or self.folds or self.group_by or self.order_by or self.by_time):
+            raise ValueError("part cannot go with fraction, folds, group_by, order_by or by_time")
         if self.refit and self.fraction is None:
             raise ValueError("refit needs a fraction")
         if self.by_time and (self.group_by or self.dataset_id):

@@ -3,7 +3,7 @@
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.conversion import Conversion, convert, convert_several
 from onnxfit.data.dates import date_notices
-from onnxfit.data.preview import preview
+from onnxfit.data.preview import class_counts, preview, rows_by_part
 from onnxfit.schemas.descriptions import DatasetDescription, FileInfo, Preview
 from onnxfit.schemas.job_protocol import DatasetFile
 from onnxfit.schemas.tasks import PreviewDataset, ReadDataset
@@ -20,7 +20,14 @@ def read_dataset(task: ReadDataset) -> DatasetFile:
         warnings = convert(conversion)
     dataset = open_dataset(conversion.target)
     warnings += date_notices(dataset)
-    description = DatasetDescription(rows=dataset.rows, columns=dataset.describe(), warnings=warnings, files=files)
+    description = DatasetDescription(
+        rows=dataset.rows,
+        columns=dataset.describe(),
+        warnings=warnings,
+        files=files,
+        parts=rows_by_part(dataset),
+        classes=class_counts(dataset),
+    )
     return DatasetFile(conversion.target, description)
 
 

@@ -36,7 +36,8 @@ def inherit(spec: JobSpec, path: Path) -> JobSpec:
         filled["optimizer"] = spec.optimizer  # marks the default as given, so that planning does not choose `lbfgs`
     if spec.optimizer.learning_rate == "auto":
         filled["epochs"] = spec.epochs or earlier.get("epochs")
-        if spec.validation == "auto" and not spec.early_stopping:
+        # The dataset's own validation part is found again by itself, if this job's dataset has one.
+        if spec.validation == "auto" and not spec.early_stopping and not (earlier["validation"] or {}).get("part"):
             filled["validation"] = _inherited_validation(earlier["validation"])
     return spec.model_copy(update=filled)
 

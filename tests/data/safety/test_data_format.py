@@ -21,7 +21,7 @@ def make_newer(path):
     """A newer format may change all but the place of its version."""
     content = path.read_bytes().replace(b'"columns"', b'"renamed"', 1)
     path.chmod(0o600)
-    path.write_bytes(content.replace(b'"version": %d' % FORMAT_VERSION, b'"version": %d' % (FORMAT_VERSION + 1), 1))
+    path.write_bytes(content.replace(b'"version": 1', b'"version": %d' % (FORMAT_VERSION + 1), 1))
 
 
 @pytest.mark.parametrize("role", ["training", "validation"])

@@ -15,7 +15,7 @@ evaluations_router = APIRouter(prefix="/v1/evaluations", tags=["models"])
 
 @evaluations_router.post("", openapi_extra=bodies.documented_spec(EvaluationSpec))
 async def evaluate_model(request: Request, service: Service, folder: RequestFolder) -> Evaluation:
-    """Score a model on all rows of a dataset, in onnxruntime. The model need not be trainable.
+    """Score a model on a dataset, or on its test part, in onnxruntime. The model need not be trainable.
 
     The response comes when all rows are done, within `ONNXFIT_TASK_SECONDS`. Nothing is stored.
     """

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from onnxfit.archives import ENTRY_BYTES, ZIP_DAMAGE, check_unpacked_size, open_zip
-from onnxfit.data.tables.text_file import GZIP, head_of
+from onnxfit.data.tables.text_file import GZIP, decoded, head_of
 from onnxfit.errors import InvalidDataset, TooLarge, first_line
 
 _DAMAGE = (*ZIP_DAMAGE, tarfile.TarError, gzip.BadGzipFile)
@@ -64,6 +64,16 @@ class Archive:
         if len(content) != size:
             raise InvalidDataset(f"The file {path!r} is shorter than the archive says.")
         return content
+
+    def text(self, path: str, largest: int) -> str:
+        """Read a member as text, in whichever encoding it has. Refuses one of more than `largest` bytes."""
+        size = self.members[path].size
+        if size > largest:
+            raise TooLarge(f"The file {path!r} has {size:,} bytes. One of its kind may have {largest:,}.")
+        try:
+            return decoded(self.read(path))
+        except UnicodeError:
+            raise InvalidDataset(f"The file {path!r} is not valid text. Save it as UTF-8.", "bad_annotation") from None
 
     def admit(self, name: str, size: int, is_folder: bool, is_file: bool) -> str | None:
         """Check an entry before its content is read. Returns its path, or None if it is to be skipped."""

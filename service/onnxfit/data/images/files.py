@@ -11,7 +11,7 @@ from onnxfit.errors import InvalidDataset, first_line
 MOST_PIXELS = 80_000_000
 SIGNATURE_BYTES = 12
 # Pillow knows many more, some of which it hands to other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 # It includes formats that cannot be read, so that such files are refused and not silently left out.
 _SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif|jp2|jxl)\Z", re.IGNORECASE)
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP", re.DOTALL)
@@ -34,7 +34,7 @@ def has_image_signature(start: bytes) -> bool:
 
 def open_upright(content: bytes) -> Image.Image:
     """Decode an image's first frame, rotated as its EXIF data says. 16-bit grey comes as floats from 0 to 255."""
-    image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
     if image.width * image.height > MOST_PIXELS:
         raise Image.DecompressionBombError
     is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
@@ -51,7 +51,7 @@ def open_upright(content: bytes) -> Image.Image:
 
 def upright_size(content: bytes) -> tuple[int, int]:
     """Return the height and the width that `open_upright` gives. Most JPEG and PNG files need no decoding for it."""
-    image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
     if image.format in ("JPEG", "MPO"):
         if image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
             return image.width, image.height
@@ -67,7 +67,7 @@ def checked_shape(name: str, content: bytes) -> tuple[int, int, int]:
     except Image.DecompressionBombError:
         detail = f"The image {name!r} has more than {MOST_PIXELS:,} pixels. Scale it down, or leave it out."
     except UnidentifiedImageError:
-        detail = f"The image {name!r} is broken, or in none of the formats {', '.join(_FORMATS)}."
+        detail = f"The image {name!r} is broken, or in none of the formats {', '.join(FORMATS)}."
     except Exception as error:  # Pillow's decoders raise all sorts
         detail = f"The image {name!r} cannot be read: {first_line(error)}."
     else:

@@ -1,58 +1,79 @@
 """Reads labels from the folders that images lie in."""
 
-import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 
 import numpy as np
 
 from onnxfit.data.columns import ColumnSource, RaggedSource
+from onnxfit.data.images.paths import folders_of, wrapper_of
+from onnxfit.data.parts import Part
 from onnxfit.errors import InvalidDataset, listed
 
-_SPLIT = re.compile(
-    r"(.*[-_ ])?(train|training|val|valid|validation|dev|eval|test|testing)([-_ ]?(set|data|images|\d+))?",
-    re.IGNORECASE,
-)
 _WHOLE_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
-_LAYOUTS = "Give each class a folder, such as `cat/1.jpg`, or add a table with a column of file names and the targets."
+_LAYOUTS = (
+    "Give each class a folder, such as `cat/1.jpg`, or add a table with a column of file names and the targets. For "
+    "boxes or masks, put their files in the same archive."
+)
 
 
-def refuse_splits(paths: Iterable[str]) -> None:
-    """Refuse folders such as train/ and val/. They are not classes, and merged they would leak validation images."""
-    splits = defaultdict(set)
-    for folder in {posixpath.dirname(path) for path in paths}:
-        parts = folder.split("/")
-        for depth, part in enumerate(parts):
-            if _SPLIT.fullmatch(part):
-                splits[tuple(parts[:depth])].add(part)
-    for parent, names in sorted(splits.items()):
-        # Some classes are trains, such as `freight_train` and `steam_train`.
-        if len(names) > 1 and not all(name.casefold().endswith("train") for name in names):
-            raise InvalidDataset(
-                f"The folders {listed('/'.join((*parent, name)) for name in sorted(names))} look like parts for "
-                "training and validation. Upload each as a dataset of its own, and name one in the job's "
-                "`validation.dataset_id`. If they are classes, rename them.",
-                "split_folders",
-            )
+def folder_labels(paths: list[str], in_parts: dict[str, tuple[Part, int]]) -> dict[str, str]:
+    """Give each image its folder's name. `in_parts` has the images in the folders of parts, which are no classes.
 
-
-def folder_labels(paths: list[str]) -> ColumnSource | RaggedSource:
-    """Make the column `label` from each image's folder.
-
-    If all folders have whole numbers for names, the labels are numbers, so that 10 sorts after 9.
+    With parts, the images outside them get no label, nor do those of a held-out part that has no classes.
     """
-    folders = [posixpath.dirname(path) for path in paths]
-    wrapper = posixpath.commonpath(folders)
-    labels = [folder.removeprefix(wrapper).lstrip("/") for folder in folders]
-    if not any(labels):
-        raise InvalidDataset(f"All the images lie in one folder, so they have no classes. {_LAYOUTS}", "no_labels")
-    for path, label in zip(paths, labels, strict=True):
-        if not label or "/" in label:
-            where = "in a folder within a class's folder" if label else "beside the classes' folders"
-            raise InvalidDataset(f"The image {path!r} lies {where}, so its class is unclear. {_LAYOUTS}", "no_labels")
+    if not in_parts:
+        wrapper = wrapper_of(paths)
+        return _labels({path: folders_of(path, wrapper) for path in paths}, "")
+    wrapper = wrapper_of(in_parts)
+    by_place: dict[tuple[Part, str], dict[str, list[str]]] = defaultdict(dict)
+    for path, (part, depth) in in_parts.items():
+        folders = folders_of(path)
+        name = folders.pop(depth)
+        by_place[part, name][path] = folders[wrapper.count("/") :]
+    labels: dict[str, str] = {}
+    for (_, name), inside in sorted(by_place.items()):
+        distinct = {tuple(folders) for folders in inside.values()}
+        if len(distinct) > 1:
+            # A part's classes may lie in a wrapping folder of their own, as in `train/train/cat`.
+            depth = wrapper_of(f"{'/'.join(folders)}/" for folders in distinct if folders).count("/")
+            depth = min(depth, max(map(len, distinct)) - 1)
+            labels |= _labels({path: folders[depth:] for path, folders in inside.items()}, f" in {name!r}")
+        elif only := distinct.pop():
+            labels |= dict.fromkeys(inside, only[-1])
+    labels = _without_made_up_classes(labels, in_parts)
+    if not any(in_parts[path][0] == min(by_place)[0] for path in labels):
+        raise InvalidDataset(
+            f"The folders {listed(sorted(wrapper + name for _, name in by_place))} look like parts for training and "
+            f"validation, but their images have no classes. {_LAYOUTS} If these folders are classes, rename them.",
+            "split_folders",
+        )
+    return {path: labels[path] for path in paths if path in labels}
+
+
+def label_column(labels: list[str]) -> ColumnSource | RaggedSource:
+    """Make the column `label`. If all labels are whole numbers, they are stored so, and 10 sorts after 9."""
     if all(_WHOLE_NUMBER.fullmatch(label) for label in set(labels)):
         numbers = np.array([int(label) for label in labels], np.int64)
         return ColumnSource("label", numbers.dtype, numbers.shape, [numbers.data])
-    texts = [label.encode() for label in labels]
-    return RaggedSource("label", "text", np.cumsum([0, *map(len, texts)]), texts)
+    return RaggedSource.of_texts("label", labels)
+
+
+def _labels(folders: dict[str, list[str]], within: str) -> dict[str, str]:
+    """Take each image's one folder for its label. Refuses an image that has none, or several."""
+    if not any(folders.values()):
+        raise InvalidDataset(f"All the images lie in one folder, so they have no classes. {_LAYOUTS}", "no_labels")
+    for path, names in folders.items():
+        if len(names) != 1:
+            where = "in a folder within a class's folder" if names else f"beside the classes' folders{within}"
+            raise InvalidDataset(f"The image {path!r} lies {where}, so its class is unclear. {_LAYOUTS}", "no_labels")
+    return {path: names[0] for path, names in folders.items()}
+
+
+def _without_made_up_classes(labels: dict[str, str], in_parts: dict[str, tuple[Part, int]]) -> dict[str, str]:
+    """Drop the parts whose one folder is no class, such as `test/unknown` or `train/images`."""
+    classes: dict[Part, set[str]] = defaultdict(set)
+    for path, label in labels.items():
+        classes[in_parts[path][0]].add(label)
+    known = set().union(*(names for names in classes.values() if len(names) > 1))
+    return {path: label for path, label in labels.items() if label in known}

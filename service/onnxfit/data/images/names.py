@@ -1,4 +1,4 @@
-"""Matches the file names in a table to the images in its archive."""
+"""Matches the file names in a table or a list to the images in its archive."""
 
 import posixpath
 from collections import defaultdict
@@ -9,6 +9,7 @@ import numpy as np
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.images.archive import clean_path
 from onnxfit.data.images.files import has_image_suffix, without_image_suffix
+from onnxfit.data.images.paths import are_in_other_parts, in_part
 from onnxfit.data.lazy import TextColumn
 from onnxfit.errors import InvalidDataset, listed
 
@@ -30,7 +31,25 @@ class ImageIndex:
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(table_path), name))
         if beside in self._paths:
             return [beside]
-        return self._by_ending.get(name, [])
+        return in_part(self._by_ending.get(name, []), table_path)
+
+    def closest(self, name: str, list_path: str) -> list[str]:
+        """Like `matches`, for a path that may begin with folders of its author's machine.
+
+        Among several that fit, those that lie nearest to the list are taken.
+        """
+        name = clean_path(name.strip())
+        steps = name.split("/")
+        for start in range(len(steps)):
+            paths = self.matches("/".join(steps[start:]), list_path)
+            paths = [path for path in paths if not are_in_other_parts(path, name)]
+            if len(paths) == 1:
+                return paths
+            if paths:
+                nearness = [len(posixpath.commonpath([path, list_path])) for path in paths]
+                nearest = max(nearness)
+                return [path for path, near in zip(paths, nearness, strict=True) if near == nearest]
+        return []
 
 
 def name_columns(table: ColumnDataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:

@@ -2,41 +2,54 @@
 
 import posixpath
 import tempfile
-import warnings
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL.Image import DecompressionBombWarning
 
-from onnxfit.archives import check_unpacked_size, names_in_zip
-from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource, open_dataset, write_dataset
+from onnxfit.archives import names_in_zip
+from onnxfit.data.columns import ColumnSource, RaggedSource, write_dataset
+from onnxfit.data.images.annotations import Annotations, find_annotations
 from onnxfit.data.images.archive import Archive, clean_path, is_junk, is_tar, open_archive
-from onnxfit.data.images.decoded import decoding_threads
-from onnxfit.data.images.files import SIGNATURE_BYTES, checked_shape, has_image_signature, has_image_suffix
-from onnxfit.data.images.folders import folder_labels, refuse_splits
-from onnxfit.data.images.names import ImageIndex, name_columns, named_files
-from onnxfit.data.lazy import Column, TextColumn, blocks
-from onnxfit.data.tables import convert_table
-from onnxfit.data.tables.text_file import GZIP, gunzip, head_of
+from onnxfit.data.images.checked import CheckedImages
+from onnxfit.data.images.files import SIGNATURE_BYTES, has_image_signature, has_image_suffix
+from onnxfit.data.images.folders import folder_labels, label_column
+from onnxfit.data.images.own_parts import claims_of_lists, part_folders, settled_parts
+from onnxfit.data.images.paths import wrapper_of
+from onnxfit.data.images.remarks import Remarks
+from onnxfit.data.images.table import NamesTable, table_of_names
+from onnxfit.data.lazy import Array, Column, TextColumn, blocks
+from onnxfit.data.parts import IN_TWO_PARTS, Part, trained_copies
 from onnxfit.errors import InvalidDataset, listed
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson", ".json")
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}
-_FILES_AT_ONCE = 256
+_TARGETS = ("target", "label", "class", "y", "labels", "targets")
 
 
 @dataclass(frozen=True)
-class _NamesTable:
-    """A table in the archive that names its images."""
+class _Upload:
+    """An open archive, with its files sorted into images and others."""
 
-    path: str
-    dataset: ColumnDataset
-    files: dict[str, list[str | None]]  # for each column of names, each row's image
-    warnings: list[Notice]
+    archive: Archive
+    images: list[str]
+    others: list[str]
+    scratch: Path
+    remarks: Remarks
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """What one of the layouts makes of an archive."""
+
+    columns: list[ColumnSource | RaggedSource]
+    images: list[tuple[str, ...]]  # those of each row
+    checked: CheckedImages
+    parts: Array | None
+    read: set[str]  # the files other than images that were used
+    warnings: tuple[Notice, ...] = ()
 
 
 def is_image_archive(source: Path, most_bytes: int) -> bool:
@@ -57,7 +70,10 @@ def is_image_archive(source: Path, most_bytes: int) -> bool:
 
 
 def convert_images(source: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
-    """Store an archive of images as a dataset, and return the warnings. Labels come from a table or the folders."""
+    """Store an archive of images as a dataset, and return the warnings.
+
+    The targets come from files of boxes or masks, from a table, or from the folders.
+    """
     with (
         tempfile.TemporaryDirectory(dir=target.parent) as scratch,
         open_archive(source, Path(scratch), most_bytes) as archive,
@@ -68,92 +84,80 @@ def convert_images(source: Path, target: Path, options: TableOptions, most_bytes
         ]
         if not images:
             raise InvalidDataset(f"The archive holds no images. Its files are {listed(paths)}.", "unsupported_format")
-        others = sorted(set(paths).difference(images))
-        if table := _table_of_names(archive, others, images, Path(scratch), options):
-            others.remove(table.path)
-            named = {path for files in table.files.values() for path in files if path}
-            refuse_splits(named)
-            columns = _table_columns(table, archive)
-            unnamed = [path for path in images if path not in named]
-            notices = [*table.warnings, *_left_out("images_unused", f"{table.path!r} does not name", unnamed)]
-        else:
-            options.allow_only("an archive with no table of file names")
-            refuse_splits(images)
-            labels = folder_labels(images)
-            columns = [_images("image", list(images), archive), labels]
-            notices = []
-        write_dataset(target, columns)
-    return [*notices, *_left_out("files_skipped", "are not images", others)]
+        upload = _Upload(archive, images, sorted(set(paths).difference(images)), Path(scratch), Remarks())
+        rows = _read(upload, options)
+        names = [row[0] if row else "" for row in rows.images]
+        parts = _without_trained_copies(rows, upload.remarks)
+        # Without the wrapping folders, the same files make the same dataset however they were packed.
+        wrapper = wrapper_of(filter(None, names))
+        write_dataset(target, rows.columns, parts=parts, file_names=[name.removeprefix(wrapper) for name in names])
+    skipped = [path for path in upload.others if path not in rows.read]
+    upload.remarks.leave_out("files_skipped", "are not images", *skipped)
+    return [*rows.warnings, *upload.remarks.notices()]
 
 
-def _table_of_names(
-    archive: Archive, others: list[str], images: list[str], scratch: Path, options: TableOptions
-) -> _NamesTable | None:
-    """Find the one table among the `others` that names the images. Returns None if there is none."""
-    candidates = [path for path in others if path.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)]
-    if not candidates:
-        return None
-    index = ImageIndex(images)
-    chosen = None
-    for number, path in enumerate(candidates):
-        copy = scratch / "table"
-        stored = scratch / f"table-{number}"
-        copy.write_bytes(archive.read(path))
-        try:
-            if head_of(copy).startswith(GZIP):
-                gunzip(copy, scratch, archive.most_bytes).replace(copy)
-                archive.count(copy.stat().st_size)
-            notices = convert_table(copy, path, stored, options, archive.most_bytes)
-        except InvalidDataset as refusal:
-            if path.lower().endswith(".json"):  # most such files are no table at all
-                continue
-            raise InvalidDataset(f"In the archive's table {path!r}: {refusal.detail}", refusal.code) from None
-        archive.count(stored.stat().st_size)
-        dataset = open_dataset(stored)
-        if names := name_columns(dataset, path, index):
-            if chosen:
-                raise InvalidDataset(
-                    f"Both {chosen.path!r} and {path!r} name images. Keep one in the archive, and upload any images "
-                    "for validation as a dataset of their own."
-                )
-            files = {column: named_files(column, cells, path, index) for column, cells in names.items()}
-            chosen = _NamesTable(path, dataset, files, notices)
-    return chosen
+def _read(upload: _Upload, options: TableOptions) -> _Rows:
+    """Find the archive's layout, and read it."""
+    archive, images, others = upload.archive, upload.images, upload.others
+    remarks = Remarks()
+    if annotations := find_annotations(archive, images, others, remarks):
+        # Images that are classified often come with masks, such as of a lesion, and with a table of their targets.
+        with suppress(InvalidDataset):
+            table = None if annotations.objects else table_of_names(archive, others, images, upload.scratch, options)
+            if table and any(name.casefold() in _TARGETS for name in table.dataset.columns.keys() - table.files):
+                return _from_table(upload, table)
+        options.allow_only("an archive of boxes or masks")
+        upload.remarks.take(remarks)
+        return _from_annotations(upload, annotations)
+    if table := table_of_names(archive, others, images, upload.scratch, options):
+        return _from_table(upload, table)
+    options.allow_only("an archive with no table of file names")
+    return _from_folders(upload)
 
 
-def _table_columns(table: _NamesTable, archive: Archive) -> list[ColumnSource | RaggedSource]:
-    """The table's columns, with the images themselves in place of their names."""
+def _from_annotations(upload: _Upload, annotations: Annotations) -> _Rows:
+    paths, remarks = annotations.images, upload.remarks
+    claims, lists = annotations.claims, set[str]()
+    if not claims:
+        others = [path for path in upload.others if path not in annotations.read]
+        task = "main" if annotations.objects else "segmentation"
+        claims, lists = claims_of_lists(upload.archive, others, annotations.photos, remarks, task)
+    parts = settled_parts(paths, claims, part_folders(paths, needs_two=False), remarks)
+    checked = CheckedImages(upload.archive, paths)
+    columns = [checked.column("image", paths), *annotations.columns(checked, upload.scratch, remarks)]
+    return _Rows([*columns], [(path,) for path in paths], checked, parts, annotations.read | lists)
+
+
+def _from_folders(upload: _Upload) -> _Rows:
+    folders = part_folders(upload.images)
+    labels = folder_labels(upload.images, folders)
+    paths, remarks = list(labels), upload.remarks
+    remarks.leave_out("images_unused", "lie in no class's folder", *(p for p in upload.images if p not in labels))
+    claims, lists = claims_of_lists(upload.archive, upload.others, upload.images, remarks)
+    parts = settled_parts(paths, claims, folders, remarks)
+    checked = CheckedImages(upload.archive, paths)
+    columns = [checked.column("image", paths), label_column(list(labels.values()))]
+    return _Rows(columns, [(path,) for path in paths], checked, parts, lists)
+
+
+def _from_table(upload: _Upload, table: NamesTable) -> _Rows:
+    remarks = upload.remarks
+    rows = [tuple(filter(None, row)) for row in zip(*table.files.values(), strict=True)]
+    named = {path for row in rows for path in row}
+    which = f"{listed(table.paths)} {'does' if len(table.paths) == 1 else 'do'} not name"
+    remarks.leave_out("images_unused", which, *(path for path in upload.images if path not in named))
+    lists: set[str] = set()
+    if table.parts:
+        parts: Array | None = np.array(table.parts, np.uint8)
+    else:
+        claims, lists = claims_of_lists(upload.archive, upload.others, upload.images, remarks)
+        parts = settled_parts([row[0] if row else "" for row in rows], claims, part_folders(named), remarks)
+    checked = CheckedImages(upload.archive, named)
     columns: list[ColumnSource | RaggedSource] = []
     for name, column in table.dataset.columns.items():
-        if name in table.files:
-            columns.append(_images(name, table.files[name], archive))
-        else:
-            columns.append(_copied(name, column))
-    for name, text in table.dataset.as_typed.items():
-        if name not in table.files:
-            columns.append(_copied(name, text))
-    return columns
-
-
-def _images(column: str, paths: list[str | None], archive: Archive) -> RaggedSource:
-    """Make a column of image files, after checking that each can be decoded."""
-    sizes = [archive.members[path].size if path else 0 for path in paths]
-    check_unpacked_size(sum(sizes), archive.most_bytes, "With a copy of an image for each of its rows, the archive")
-    shapes = _checked_shapes(sorted(set(filter(None, paths))), archive)
-    shape = [sides[0] if len(set(sides)) == 1 else None for sides in zip(*shapes, strict=True)]
-    content = (archive.read(path) for path in paths if path)
-    return RaggedSource(column, "image", np.cumsum([0, *sizes]), content, {"shape": shape})
-
-
-def _checked_shapes(paths: list[str], archive: Archive) -> set[tuple[int, int, int]]:
-    """Decode every image, and return the distinct shapes."""
-    shapes: set[tuple[int, int, int]] = set()
-    with ThreadPoolExecutor(decoding_threads()) as pool, warnings.catch_warnings():
-        warnings.simplefilter("ignore", DecompressionBombWarning)  # such an image is refused
-        for start in range(0, len(paths), _FILES_AT_ONCE):
-            some = paths[start : start + _FILES_AT_ONCE]
-            shapes.update(pool.map(lambda path: checked_shape(path, archive.read(path)), some))
-    return shapes
+        columns.append(checked.column(name, table.files[name]) if name in table.files else _copied(name, column))
+    columns += [_copied(name, text) for name, text in table.dataset.as_typed.items() if name not in table.files]
+    return _Rows(columns, rows, checked, parts, {*table.paths, *lists}, tuple(table.warnings))
 
 
 def _copied(name: str, column: Column) -> ColumnSource | RaggedSource:
@@ -162,8 +166,13 @@ def _copied(name: str, column: Column) -> ColumnSource | RaggedSource:
     return ColumnSource(name, column.dtype, column.shape, (block.tobytes() for _, block in blocks(column)))
 
 
-def _left_out(code: str, which: str, paths: list[str]) -> list[Notice]:
-    if not paths:
-        return []
-    detail = f"Left out: {len(paths):,} of the archive's files, which {which}: {listed(paths, 5)}."
-    return [Notice(code=code, detail=detail)]
+def _without_trained_copies(rows: _Rows, remarks: Remarks) -> Array | None:
+    """Take the images out of the training part that are held out too, under whatever name."""
+    if rows.parts is None:
+        return None
+    contents = [tuple(rows.checked.digests[path] for path in row) or number for number, row in enumerate(rows.images)]
+    copies = trained_copies(rows.parts, contents)
+    remarks.add("images_in_two_parts", IN_TWO_PARTS, *(rows.images[row][0] for row in copies))
+    parts = rows.parts.copy()
+    parts[copies] = Part.UNUSED
+    return parts

@@ -35,6 +35,14 @@ def is_text(head: bytes) -> bool:
     return _encoding_of(head) is not None
 
 
+def decoded(content: bytes) -> str:
+    """Decode a whole text that is held in memory, without its byte order mark. Raises `UnicodeError`."""
+    encoding = "utf-8"
+    if not content.isascii() or b"\0" in content:
+        encoding = _encoding_of(_sample_of(content)) or encoding
+    return content.decode(encoding).removeprefix("\ufeff").removesuffix(_DOS_END_OF_FILE.decode())
+
+
 def gunzip(source: Path, folder: Path, most_bytes: int) -> Path:
     """Unpack a gzip file into `folder`, and return the new file. Refuses one that unpacks past the limit."""
     with source.open("rb") as file:
@@ -76,6 +84,14 @@ def _encoding_of(sample: bytes) -> str | None:
     """The name of the sample's codec, or None if it is binary."""
     sample = sample.removesuffix(_DOS_END_OF_FILE)
     return chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, prefer_superset=False)["encoding"]
+
+
+def _sample_of(content: bytes) -> bytes:
+    """Cut out the part of a text that shows its encoding: a little around the first byte that is not ASCII."""
+    first = _NON_ASCII.search(content)
+    if not first or b"\0" in content[:HEAD_BYTES]:
+        return content[:HEAD_BYTES]
+    return content[max(0, first.start() - HEAD_BYTES) : first.start() + HEAD_BYTES]
 
 
 def _sample(path: Path) -> bytes:

@@ -9,7 +9,7 @@ from onnxfit.data.binding import Source, columns_of, find_column
 from onnxfit.data.casts import refuse_lists
 from onnxfit.data.columns import ColumnDataset, open_dataset
 from onnxfit.data.lazy import missing_rows
-from onnxfit.data.parts import with_parts
+from onnxfit.data.slices import with_slices
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, imputed_inputs, recorded
@@ -24,7 +24,7 @@ from onnxfit.spec import JobSpec, Preprocess
 def prepare(job: Preparation) -> Prepared:
     """Open a dataset, settle what each column is for, and prepare those that are in use."""
     spec, model = job.spec, job.model
-    stored = with_parts(open_dataset(job.files[job.dataset_id]), _columns_named(spec, model))
+    stored = with_slices(open_dataset(job.files[job.dataset_id]), _columns_named(spec, model))
     roles = ColumnRoles.of(spec, model, stored, [name for kind in KINDS for name in kind.columns_to_make(model)])
     with roles.suspecting_the_target():
         as_text = [name for kind in KINDS for name in kind.text_columns(spec)]

@@ -43,7 +43,7 @@ class ColumnRoles:
         placeholders = {name: np.empty(0) for name in to_be_made if not column_like(dataset, name)}
         dataset = ColumnDataset(dataset.columns | placeholders)
 
-        ignored = frozenset(find_column(dataset, name, "ignore") for name in spec.ignore)
+        ignored = frozenset(find_column(dataset, name, "ignore") for name in spec.ignore) | dataset.part_columns
         target = _find_columns(dataset, spec.target, "target") or _usual_target(dataset, ignored)
         loss_targets = [_own_target(loss, spec, dataset) or target for loss in spec.losses]
         reserved = {column for columns in (target, *loss_targets) for column in columns_of(columns)}

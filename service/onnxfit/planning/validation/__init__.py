@@ -8,8 +8,10 @@ import numpy as np
 from onnxfit.data import splits
 from onnxfit.data.binding import find_column
 from onnxfit.data.lazy import Array
+from onnxfit.errors import InvalidSpec
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.validation.duplicates import units_of
+from onnxfit.planning.validation.own_parts import OwnParts, names_in
 from onnxfit.planning.validation.time_order import is_series, moments_of, time_column
 from onnxfit.spec import JobSpec, Lbfgs, Validation
 
@@ -33,13 +35,29 @@ class RowSplit:
     units: Array | None = None  # for each row, a number that it shares with its copies or its group
 
 
-def divide(spec: JobSpec, examples: Examples, is_automatic: bool, job_seconds: Callable[[], float]) -> RowSplit:
-    """Split the rows as the spec asks, and choose what it leaves open. `job_seconds` estimates one run on all rows."""
+def divide(spec: JobSpec, own: OwnParts, is_automatic: bool, job_seconds: Callable[[], float]) -> RowSplit:
+    """Split the rows as the spec asks, and choose what it leaves open. `job_seconds` estimates one run on all rows.
+
+    Only the rows of the spec's `part` train, and any fraction or folds come out of them.
+    """
+    examples = own.only(spec.part, "part")
     validation = spec.split
-    if spec.validation == "auto" and (is_automatic or spec.early_stopping):
+    if spec.validation == "auto" and (is_automatic or spec.early_stopping or own.first_of("validation", "test")):
         validation = Validation()
     if validation is None or validation.dataset_id:
         return RowSplit(validation, examples.rows)
+
+    has_spare_part = "validation" in own.names and "validation" not in names_in(spec.part)
+    if (
+        has_spare_part
+        and validation.needs_size
+        and not (validation.group_by or validation.order_by or validation.by_time)
+    ):
+        validation = validation.model_copy(update={"part": "validation"})
+    if validation.part:
+        if validation.part in (names_in(spec.part) or ["train"]):
+            raise InvalidSpec(f"`validation.part` is {validation.part!r}, which the job trains on.", "unknown_part")
+        return RowSplit(validation, examples.rows, own.only(validation.part, "validation.part").rows)
 
     validation = _with_time_order(validation, examples, is_automatic)
     groups = _row_groups(validation, examples)
@@ -139,9 +157,11 @@ def _divided(validation: Validation, examples: Examples, groups: Array, seed: in
         parts = [(kept, _unseen(held, kept, units)) for kept, held in parts]
     rows = examples.rows
     parts = [(rows[kept], rows[held]) for kept, held in parts]
+    by_row = np.zeros(rows[-1] + 1, units.dtype)
+    by_row[rows] = units
     if validation.folds or validation.refit:
-        return RowSplit(validation, rows, folds=parts, units=units)
-    return RowSplit(validation, *parts[0], units=units)
+        return RowSplit(validation, rows, folds=parts, units=by_row)
+    return RowSplit(validation, *parts[0], units=by_row)
 
 
 def _splits(validation: Validation, examples: Examples, groups: Array, seed: int) -> list[splits.Split]:

@@ -120,13 +120,14 @@ class _Measurement:
         spec, split = self._spec, self._spec.split
         dataset_id = split.dataset_id if split and split.dataset_id else spec.dataset_id
         rows: dict[str, Any] = {"measured_on": self._result.measured_on, "data": self._content(dataset_id)}
+        rows["part"] = split.part if split and (split.part or split.dataset_id) else spec.part
         if spec.missing == "drop":
             rows["columns_in_use"] = _input_columns(spec), [loss.target for loss in spec.losses], spec.sample_weight
         if split is None:
             if self._may_have_been_sampled(dataset_id):
                 rows["seed"] = spec.seed
             return rows
-        if split.dataset_id or (split.folds and not split.by_time):  # random folds hold out each row once
+        if split.dataset_id or split.part or (split.folds and not split.by_time):  # random folds hold out each row once
             return rows
 
         # With `refit`, the same rows are measured, by a run that never saw them.

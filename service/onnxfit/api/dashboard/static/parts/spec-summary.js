@@ -58,6 +58,7 @@ function sourceText(source) {
 function validationText(validation) {
   if (!validation) return "None";
   if (validation.dataset_id) return el("a", { href: `#/datasets/${validation.dataset_id}` }, "Another dataset");
+  if (validation.part) return `The dataset's ${validation.part} part`;
   const inTime = validation.by_time ? `, the latest by ${validation.order_by ?? "their order"}` : "";
   if (validation.folds) return `${count(validation.folds, "fold")} of the rows${inTime}; the model then has all of them`;
   const refit = validation.refit ? "; the model then has all rows" : "";

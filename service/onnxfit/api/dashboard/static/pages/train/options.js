@@ -135,7 +135,7 @@ function holdingOut(text, validation) {
   if (text && !Number(text)) return null;
   const kept = validation === "auto" ? {} : validation;
   const fraction = text ? Number(text) / 100 : undefined;
-  return { ...kept, dataset_id: undefined, folds: undefined, refit: undefined, fraction };
+  return { ...kept, dataset_id: undefined, part: undefined, folds: undefined, refit: undefined, fraction };
 }
 
 function showTargets(control, { dataset, spec: { target } }) {

@@ -5,7 +5,7 @@ const FOLLOW_FROM_THE_FILES = [
   ...FOLLOW_FROM_THE_COLUMNS,
   ...["preprocess", "head.kind", "head.output", "head.pooling"],
   ...["optimizer", "optimizer.learning_rate", "schedule", "epochs"],
-  ...["validation.folds", "validation.refit", "validation.by_time"],
+  ...["part", "validation.part", "validation.folds", "validation.refit", "validation.by_time"],
   ...["batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off"],
 ];
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -11,8 +11,9 @@ import numpy as np
 
 from onnxfit.data.binding import column_like
 from onnxfit.data.columns import ColumnDataset, write_dataset
-from onnxfit.data.joined_columns import ColumnJoiner, ColumnPiece
-from onnxfit.data.lazy import Column, Ragged, blocks
+from onnxfit.data.joining.columns import ColumnJoiner, ColumnPiece
+from onnxfit.data.lazy import Array, Column, FileColumn, Ragged, blocks
+from onnxfit.data.parts import IN_TWO_PARTS, Part, trained_copies
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.errors import InvalidDataset, listed
 from onnxfit.schemas.descriptions import Notice
@@ -26,6 +27,7 @@ class ConvertedFile:
 
     label: str  # how a message names it
     dataset: ColumnDataset
+    part: Part | None = None  # that its name gives a file of images which has no parts inside
 
 
 def write_joined(target: Path, files: Sequence[ConvertedFile], most_bytes: int) -> list[Notice]:
@@ -41,8 +43,45 @@ def write_joined(target: Path, files: Sequence[ConvertedFile], most_bytes: int) 
                 for file, names, start in zip(files, own_names, starts, strict=False)
             ]
             joiner.add(name, pieces)
-        write_dataset(target, joiner.sources)
-    return joiner.notices[:_MOST_NOTICES]
+        file_names = _file_names(files)
+        parts, on_parts = _parts(files, own_names, file_names)
+        write_dataset(target, joiner.sources, parts=parts, file_names=file_names)
+    return [*joiner.notices[:_MOST_NOTICES], *on_parts]
+
+
+def _file_names(files: Sequence[ConvertedFile]) -> list[str] | None:
+    """The name of each row's image, if all files are archives of images."""
+    names = []
+    for file in files:
+        if file.dataset.file_names is None:
+            return None
+        names += file.dataset.file_names.texts(np.arange(file.dataset.rows))
+    return names
+
+
+def _parts(
+    files: Sequence[ConvertedFile], own_names: list[dict[str, str]], file_names: list[str] | None
+) -> tuple[Array | None, list[Notice]]:
+    """Give each row its part, and the warnings. A file that says nothing of parts is for training."""
+    pieces = []
+    for file in files:
+        own = file.dataset.parts
+        pieces.append(np.full(file.dataset.rows, file.part or Part.TRAIN, np.uint8) if own is None else own)
+    parts = np.concatenate(pieces)
+    if file_names is None or (parts == parts[0]).all():
+        return None, []
+    contents: list[Hashable] = []
+    for file, names in zip(files, own_names, strict=True):
+        columns = [file.dataset.columns[name] for name in names.values()]
+        images = [column for column in columns if isinstance(column, FileColumn) and column.kind == "image"]
+        for row in range(file.dataset.rows):
+            contents.append(tuple(hashlib.sha256(column[row]).digest() for column in images))
+    copies = trained_copies(parts, contents)
+    if not copies:
+        return parts, []
+    parts[copies] = Part.UNUSED
+    detail = f"{IN_TWO_PARTS.format(f'{len(copies):,}')}: {listed((file_names[row] for row in copies), 5)}."
+    return parts, [Notice(code="images_in_two_parts", detail=detail)]
 
 
 def matched_names(first: ConvertedFile, other: ConvertedFile) -> dict[str, str]:

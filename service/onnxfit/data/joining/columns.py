@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource
-from onnxfit.data.lazy import Column, FileColumn, TextColumn, blocks, common_shape, missing_rows
+from onnxfit.data.joining.classes import joined_files
+from onnxfit.data.lazy import Column, FileColumn, TextColumn, blocks, missing_rows
 from onnxfit.data.tables.amounts import PERCENT
 from onnxfit.data.tables.cells import TEXT, TRUTH, CellReader
 from onnxfit.data.tables.store import ColumnStore
@@ -184,9 +185,7 @@ class ColumnJoiner:
         files = [piece.values for piece in pieces if isinstance(piece.values, FileColumn)]
         if len(files) < len(pieces):
             raise _differing(name, next(each for each in pieces if _form(each) != _form(first)), first)
-        offsets = np.cumsum(np.concatenate([[0], *(np.diff(each.offsets) for each in files)]))
-        content = [each.content.data for each in files]
-        self.sources.append(RaggedSource(name, files[0].kind, offsets, content, {"shape": common_shape(files)}))
+        self.sources.append(joined_files(name, files))
 
 
 def _filled(pieces: Sequence[ColumnPiece]) -> list[ColumnPiece]:
@@ -257,7 +256,7 @@ def _are_measurements(values: Column) -> bool:
 def _joined_facts(pieces: Sequence[ColumnPiece]) -> dict[str, Any]:
     facts: dict[str, Any] = {"files": [[piece.file, piece.start] for piece in pieces]}
     for key, value in chain.from_iterable(piece.facts.items() for piece in pieces):
-        if key in ("lists", "unit", "date_order"):
+        if key in ("lists", "unit", "date_order", "names_parts"):
             facts.setdefault(key, value)
     if all("quoted" in piece.facts for piece in _filled(pieces)):
         facts["quoted"] = True

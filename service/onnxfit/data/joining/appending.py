@@ -8,7 +8,8 @@ import numpy as np
 
 from onnxfit.data.binding import column_like
 from onnxfit.data.columns import ColumnDataset, ColumnSource, RaggedSource, write_dataset
-from onnxfit.data.lazy import Column, FileColumn, Ragged, RowSubset, TextColumn, blocks, common_shape
+from onnxfit.data.joining.classes import joined_files
+from onnxfit.data.lazy import Column, FileColumn, Ragged, RowSubset, TextColumn, blocks
 
 
 def write_appended(path: Path, first: ColumnDataset, second: ColumnDataset) -> frozenset[str]:
@@ -52,14 +53,14 @@ def _concatenated(
         shape = (len(first) + len(second), *first.shape[1:])
         parts = chain(blocks(first), blocks(second))
         return ColumnSource(name, dtype, shape, (np.ascontiguousarray(block, dtype).data for _, block in parts))
+    if isinstance(first, FileColumn) and isinstance(second, FileColumn):
+        return joined_files(name, [first, second])
     facts = first.facts | (facts or {})
     if isinstance(second, Ragged):
         offsets, content = second.offsets, second.content
     else:  # a filler: the first row, again and again
         offsets = np.arange(len(second) + 1) * first.offsets[1]
         content = np.tile(first.content[: first.offsets[1]], len(second))
-    if isinstance(first, FileColumn) and isinstance(second, FileColumn):
-        facts["shape"] = common_shape([first, second])
     joined = np.concatenate([first.offsets, first.offsets[-1] + offsets[1:]])
     cells = [first.content.data, content.data]
     return RaggedSource(name, first.kind, joined, cells, facts)

@@ -1,0 +1,137 @@
+"""Finds which of an archive's images are for training, for validation and for testing."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from onnxfit.data.images.archive import Archive
+from onnxfit.data.images.names import ImageIndex
+from onnxfit.data.images.paths import folders_of, stem_of, wrapper_of
+from onnxfit.data.images.remarks import Remarks
+from onnxfit.data.lazy import Array
+from onnxfit.data.parts import IN_TWO_PARTS, Part, part_named
+
+Claims = dict[str, set[Part]]  # for each image, the parts that it is said to be in
+
+_LARGEST_LIST = 2**28
+_TRAIN_AND_VALIDATION = re.compile(r"train[-_]?val", re.IGNORECASE)
+_AFTER_THE_NAME = re.compile(r"(?:[ \t,]+-?\d+){1,8}\Z")  # a class number, or Pascal VOC's 1 and -1
+
+
+def part_folders(paths: Iterable[str], needs_two: bool = True) -> dict[str, tuple[Part, int]]:
+    """For each file in a part's folder, give the part, and that folder's place in the path.
+
+    Where folders may be classes, it `needs_two` parts to tell them apart, since `train` may lie beside `bus`.
+    """
+    paths = list(paths)
+    wrapper = wrapper_of(paths)
+    by_folder: dict[str, tuple[Part, int]] = {}
+    for folder in {posixpath.dirname(path) for path in paths}:
+        for depth, name in enumerate(folders_of(f"{folder}/", wrapper), wrapper.count("/")):
+            if (part := part_named(name)) is not None:
+                by_folder[folder] = part, depth
+                break
+    parts = {part for part, _ in by_folder.values()}
+    if parts == {Part.TRAIN} or (needs_two and len(parts) < 2):
+        return {}
+    return {path: by_folder[folder] for path in paths if (folder := posixpath.dirname(path)) in by_folder}
+
+
+def listed_images(archive: Archive, path: str, index: ImageIndex) -> tuple[list[str], list[str]]:
+    """Read a list with an image on each line. Returns the images, and the lines that fit none or several."""
+    images, unknown = [], []
+    for line in archive.text(path, _LARGEST_LIST).splitlines():
+        line = line.strip()[:2048]
+        if not line or line.startswith("#"):
+            continue
+        # The name may have spaces and end in a number, so the whole line is tried first.
+        names = dict.fromkeys([line.strip('"'), _AFTER_THE_NAME.sub("", line), line.split()[0]])
+        if " /" in line or "\t" in line:  # an image and then its mask, whose name the line would be taken for
+            names = dict.fromkeys([line.split()[0], *names])
+        found = next(filter(None, (index.closest(name, path) for name in names)), [])
+        if len(found) == 1:
+            images += found
+        else:
+            unknown.append(line)
+    return images, unknown
+
+
+def claims_of_lists(
+    archive: Archive, others: Iterable[str], images: Iterable[str], remarks: Remarks, preferred: str = "main"
+) -> tuple[Claims, set[str]]:
+    """Read lists such as `train.txt`. Returns what they say, and which of the `others` they are.
+
+    An archive may hold several divisions of the same images, for other tasks or folds. The first to name an image
+    counts, beginning with those in the `preferred` folder.
+    """
+    divisions = _divisions(others, preferred)
+    if not divisions:
+        return {}, set()
+    index = ImageIndex(images)
+    claims: Claims = {}
+    lists = set()
+    for division in divisions:
+        own: Claims = defaultdict(set)
+        for path, part in division.items():
+            named, unknown = listed_images(archive, path, index)
+            if not named:
+                continue
+            lists.add(path)
+            for image in named:
+                own[image].add(part)
+            if not claims:
+                remarks.add("images_missing", f"{{}} of the lines of {path!r} name no image, or several", *unknown)
+        claims = own | claims
+    return claims, lists
+
+
+def _divisions(others: Iterable[str], preferred: str) -> list[dict[str, Part]]:
+    """Group the lists, so that a group has one folder and at most one list for each part. The plainest come first."""
+    lists = [path for path in others if path.lower().endswith(".txt")]
+    counts: dict[tuple[str, Part], int] = defaultdict(int)
+    divisions: dict[tuple[bool, bool, int, str], dict[str, Part]] = defaultdict(dict)
+    for path in sorted(lists, key=lambda path: (len(path), path)):
+        if (part := part_named(stem_of(path))) is None:
+            continue
+        folder = posixpath.dirname(path)
+        # `trainval.txt` repeats `val.txt`, so it only adds the images that no other list has.
+        is_union = bool(_TRAIN_AND_VALIDATION.search(stem_of(path)))
+        is_other_task = posixpath.basename(folder).lower() != preferred
+        divisions[is_other_task, is_union, counts[folder, part], folder][path] = part
+        counts[folder, part] += not is_union
+    return [divisions[key] for key in sorted(divisions)]
+
+
+def settled_parts(
+    paths: Sequence[str], claims: Claims, folders: dict[str, tuple[Part, int]], remarks: Remarks
+) -> Array | None:
+    """Give each row the part of its image, by the dataset's `claims` or else its `folders`.
+
+    Returns None if that leaves a single part.
+    """
+    said = []
+    for path in paths:
+        parts = set(claims.get(path, ()))
+        if path in folders and (not parts or folders[path][0] == Part.TEST):
+            parts.add(folders[path][0])
+        said.append(parts)
+    training = [parts for parts in said if Part.TRAIN in parts]
+    if training and all(len(parts) > 1 for parts in training):
+        # Small samples are often published so, with `val` pointing at the training images.
+        both = [path for path, parts in zip(paths, said, strict=True) if Part.TRAIN in parts]
+        remarks.add("parts_coincide", "All {} training images are in another part too, so they only train", *both)
+        for parts in training:
+            parts.intersection_update({Part.TRAIN})
+    codes = []
+    for path, parts in zip(paths, said, strict=True):
+        if not parts and training:
+            remarks.add("images_in_no_part", "{} of the images are in none of the parts, and are not used", path)
+            parts = {Part.UNUSED}
+        if Part.TRAIN in parts and len(parts) > 1:
+            remarks.add("images_in_two_parts", IN_TWO_PARTS, path)
+            parts = parts - {Part.TRAIN}
+        codes.append(min(parts, default=Part.TRAIN))
+    return np.array(codes, np.uint8) if len(set(codes)) > 1 else None

@@ -1,0 +1,135 @@
+"""Reads the table in an archive that names its images: a single one, or one for each part."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from onnxfit.data.columns import ColumnDataset, open_dataset
+from onnxfit.data.images.archive import Archive
+from onnxfit.data.images.names import ImageIndex, name_columns, named_files
+from onnxfit.data.images.paths import part_of_file, wrapper_of
+from onnxfit.data.joining.files import ConvertedFile, write_joined
+from onnxfit.data.lazy import TextColumn
+from onnxfit.data.parts import Part, part_named
+from onnxfit.data.tables import convert_table
+from onnxfit.data.tables.text_file import GZIP, gunzip, head_of
+from onnxfit.errors import InvalidDataset
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.spec.tables import TableOptions
+
+_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson", ".json")
+_PART_COLUMNS = ("split", "part", "partition", "set", "subset", "data set", "dataset", "usage", "phase")
+
+
+@dataclass(frozen=True)
+class NamesTable:
+    """The rows of the tables in an archive that name its images."""
+
+    paths: list[str]
+    dataset: ColumnDataset
+    files: dict[str, list[str | None]]  # for each column of names, each row's image
+    warnings: list[Notice]
+    parts: list[Part] = field(default_factory=list)  # for each row, if the tables state them
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    path: str
+    dataset: ColumnDataset
+    names: dict[str, list[str]]  # the cells of each column of names
+    warnings: list[Notice]
+
+
+def table_of_names(
+    archive: Archive, others: list[str], images: list[str], scratch: Path, options: TableOptions
+) -> NamesTable | None:
+    """Find the tables among the `others` that name the images, and join them. Returns None if there is none."""
+    paths = [path for path in others if path.lower().removesuffix(".gz").endswith(_SUFFIXES)]
+    if not paths:
+        return None
+    index = ImageIndex(images)
+    candidates = []
+    for number, path in enumerate(paths):
+        stored = scratch / f"table-{number}"
+        try:
+            warnings = _convert(archive, path, stored, options)
+        except InvalidDataset as refusal:
+            if path.lower().endswith(".json"):  # most such files are no table at all
+                continue
+            raise InvalidDataset(f"In the archive's table {path!r}: {refusal.detail}", refusal.code) from None
+        dataset = open_dataset(stored)
+        if names := name_columns(dataset, path, index):
+            candidates.append(_Candidate(path, dataset, names, warnings))
+    if not candidates:
+        return None
+    if len(candidates) == 1:
+        return _single(candidates[0], index)
+    return _joined(_by_part(candidates), index, scratch / "tables", archive.most_bytes)
+
+
+def _convert(archive: Archive, path: str, stored: Path, options: TableOptions) -> list[Notice]:
+    copy = stored.with_name("table")
+    copy.write_bytes(archive.read(path))
+    if head_of(copy).startswith(GZIP):
+        gunzip(copy, stored.parent, archive.most_bytes).replace(copy)
+        archive.count(copy.stat().st_size)
+    warnings = convert_table(copy, path, stored, options, archive.most_bytes)
+    archive.count(stored.stat().st_size)
+    return warnings
+
+
+def _single(table: _Candidate, index: ImageIndex) -> NamesTable:
+    files = {column: named_files(column, cells, table.path, index) for column, cells in table.names.items()}
+    return NamesTable([table.path], table.dataset, files, table.warnings, _column_of_parts(table.dataset))
+
+
+def _column_of_parts(dataset: ColumnDataset) -> list[Part]:
+    """Read each row's part from a column such as `split`, if the table has one, and mark that column."""
+    for name, column in dataset.columns.items():
+        if name.casefold() not in _PART_COLUMNS or not isinstance(column, TextColumn):
+            continue
+        cells = column.texts(np.arange(dataset.rows))
+        named = {cell: part for cell in set(cells) if (part := part_named(cell.strip()[:100])) is not None}
+        if len(set(named.values())) > 1:
+            column.facts["names_parts"] = True
+            return [named.get(cell, Part.UNUSED) for cell in cells]
+    return []
+
+
+def _by_part(candidates: list[_Candidate]) -> dict[Part, _Candidate]:
+    """Choose a table for each part. Others are left out, such as a test part's that has no targets."""
+    wrapper = wrapper_of(table.path for table in candidates)
+    tables: dict[Part | None, list[_Candidate]] = {}
+    for table in candidates:
+        tables.setdefault(part_of_file(table.path.removeprefix(wrapper)), []).append(table)
+    if Part.TRAIN not in tables and None in tables:  # as with `labels.csv` beside `test.csv`
+        tables[Part.TRAIN] = tables[None]
+    chosen = {}
+    for part in Part:
+        first, *more = tables.get(part) or [None]
+        if first and more:
+            raise InvalidDataset(
+                f"Both {first.path!r} and {more[0].path!r} name images. Keep one in the archive, or name them for "
+                "their parts, such as `train.csv` and `val.csv`."
+            )
+        if first:
+            chosen[part] = first
+    columns = set(next(iter(chosen.values())).dataset.columns)
+    return {part: table for part, table in chosen.items() if not set(table.dataset.columns) < columns}
+
+
+def _joined(tables: dict[Part, _Candidate], index: ImageIndex, target: Path, most_bytes: int) -> NamesTable:
+    singles = [_single(table, index) for table in tables.values()]
+    if len(singles) == 1:
+        return singles[0]
+    for single in singles:
+        if single.files.keys() != singles[0].files.keys():
+            detail = f"{single.paths[0]!r} and {singles[0].paths[0]!r} name their images in different columns."
+            raise InvalidDataset(f"{detail} Give all tables the same columns.", "files_differ")
+    warnings = [warning for single in singles for warning in single.warnings]
+    pieces = [ConvertedFile(repr(table.path), table.dataset) for table in tables.values()]
+    warnings += write_joined(target, pieces, most_bytes)
+    files = {column: [path for single in singles for path in single.files[column]] for column in singles[0].files}
+    parts = [part for part, table in tables.items() for _ in range(table.dataset.rows)]
+    return NamesTable([table.path for table in tables.values()], open_dataset(target), files, warnings, parts)
