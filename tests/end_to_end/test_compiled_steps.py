@@ -118,6 +118,12 @@ def poisson_deviance(output, target):
     return 2 * (torch.xlogy(target, target) - target * output + output.exp() - target)
 
 
+def dice(output, target):
+    found, true = (torch.stack([1 - each, each], 1) for each in (output.sigmoid(), target))
+    by_class = 1 - 2 * (found * true).sum(2) / (found + true).sum(2)
+    return (by_class * true.any(2)).sum(1) / true.any(2).sum(1)
+
+
 # For each kind: its target, the operator that ends its head, and its unreduced losses from that operator's input.
 HEADS = {
     "mse": ("numbers", "Identity", lambda output, target: (output - target).square()),
@@ -132,6 +138,7 @@ HEADS = {
         lambda *pair: F.binary_cross_entropy_with_logits(*pair, reduction="none"),
     ),
     "focal": ("labels", "Identity", focal),
+    "dice": ("bits", "Sigmoid", dice),
     "output": (None, "Softplus", lambda output, _: F.softplus(output)),
     "onnx": ("numbers", "Identity", lambda output, target: (output - target).cosh().log()),
 }

@@ -136,3 +136,10 @@ def test_training_session_example_is_told_each_loss_and_trains_only_its_subset(r
     assert min(*l1, *l2) > 0
     assert figures(output, "trunk_place") == [0]
     assert all(figures(output, name)[0] > 0 for name in ("trunk_size", "head_price", "head_kind"))
+
+
+@pytest.mark.slow
+def test_segmenter_example_finds_both_shapes(run, tmp_path):
+    output = run("segmenter.py", "--out", tmp_path)
+
+    assert all(figures(output, name)[0] > 0.9 for name in ("disc", "square", "mean"))

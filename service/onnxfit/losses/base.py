@@ -147,6 +147,8 @@ def on_values(term: LossTerm) -> LossTerm:
 
 def on_numbers(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
     """Give a term a target of numbers in the output's shape."""
+    if pair.has_mask_files:
+        raise pair.mismatch(f"masks hold classes, and `{term.spec.kind}` is for numbers. Leave the loss's `kind` out")
     if not pair.lines_up:
         raise pair.mismatch(f"`{term.spec.kind}` needs the same shape in both")
     return replace(on_values(term), target=pair.numbers)

@@ -4,14 +4,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.losses.base import implements
-from onnxfit.losses.classification import ClassificationLoss
+from onnxfit.losses.cross_entropy import CrossEntropy
 from onnxfit.targets.classification import fit_sigmoids
 from onnxfit.targets.output_and_target import OutputAndTarget
 from onnxfit.targets.terms import LossTerm
 
 
 @implements("binary_cross_entropy")
-class BinaryCrossEntropy(ClassificationLoss):
+class BinaryCrossEntropy(CrossEntropy):
+    """A segmenter's single channel is viewed as two classes, whose softmax has the same cross-entropy."""
+
     @classmethod
     def fit(cls, term: LossTerm, pair: OutputAndTarget) -> LossTerm:
         return fit_sigmoids(term, pair)

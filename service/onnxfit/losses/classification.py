@@ -1,10 +1,13 @@
 """What the losses on classes share: logits, class weights, ignored labels, and classes that the data lacks."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.losses.base import Count, LossFunction, weighted_sum
+from onnxfit.runtime.values import widened
 from onnxfit.targets.labels import IGNORED
+from onnxfit.targets.masks import PixelLayout
 from onnxfit.targets.terms import LossTerm
 
 
@@ -15,7 +18,9 @@ class ClassificationLoss(LossFunction):
 
     @classmethod
     def usual_metrics(cls, term: LossTerm) -> list[str]:
-        names = ["accuracy"]
+        names = ["dice", "iou", "accuracy"] if term.segments else ["accuracy"]
+        if term.pixels:
+            return names
         if (term.class_count or 0) > 5:
             names.append("top_5_accuracy")
         names += ["f1", "auc"]
@@ -42,16 +47,44 @@ class ClassificationLoss(LossFunction):
         """A loss for each logit. `target` has the same shape, and lies from 0 to 1."""
         raise NotImplementedError
 
+    def as_rows(self, output: Tensor, rows: int) -> Tensor:
+        if self.term.pixels:
+            output = self._pixel_logits(widened(output), self.term.pixels)
+        return super().as_rows(output, rows)
+
+    def _pixel_logits(self, output: Tensor, layout: PixelLayout) -> Tensor:
+        """Turn a segmenter's output into logits of [rows, classes, height, width], at the size of the masks."""
+        assert self.term.row_shape is not None
+        size, mask_size = (layout.height, layout.width), self.term.row_shape[1:]
+        logits = self._as_logits(output, self.term.uses_sigmoids or layout.channels == 1)
+        if layout.class_axis:
+            logits = logits.reshape(-1, *size, layout.channels).movedim(-1, 1)
+        else:
+            logits = logits.reshape(-1, layout.channels, *size)
+        if size != mask_size:  # as the callers of such models do
+            logits = F.interpolate(logits, mask_size, mode="bilinear", align_corners=False)
+        if layout.channels == 1:  # the softmax of 0 and a logit is that logit's sigmoid
+            logits = torch.cat([torch.zeros_like(logits), logits], 1)
+        return logits
+
     def logits(self, output: Tensor) -> Tensor:
-        """Scores that softmax or sigmoid turns into the output's probabilities, with any class axis last."""
-        holds, limits = self.term.holds, torch.finfo(output.dtype)
-        if self.term.uses_sigmoids and holds == "probabilities":
-            output = torch.logit(output, limits.eps)
-        elif self.term.uses_sigmoids and holds == "log_probabilities":
-            output = torch.logit(output.exp(), limits.eps)
-        elif holds == "probabilities":
-            output = output.clamp_min(limits.tiny).log()
+        """Scores that softmax or sigmoid turns into the probabilities, with any class axis last.
+
+        `output` comes from `as_rows`.
+        """
+        if not self.term.pixels:
+            output = self._as_logits(output, self.term.uses_sigmoids)
         return output if self.term.class_axis is None else output.movedim(self.term.class_axis + 1, -1)
+
+    def _as_logits(self, output: Tensor, of_sigmoids: bool) -> Tensor:
+        holds, limits = self.term.holds, torch.finfo(output.dtype)
+        if of_sigmoids and holds == "probabilities":
+            return torch.logit(output, limits.eps)
+        if of_sigmoids and holds == "log_probabilities":
+            return torch.logit(output.exp(), limits.eps)
+        if holds == "probabilities":
+            return output.clamp_min(limits.tiny).log()
+        return output
 
     def elements(self, output: Tensor, target: Tensor | None) -> Tensor:
         assert target is not None

@@ -10,8 +10,8 @@ from torch import Tensor
 from onnxfit.losses.base import implements
 from onnxfit.losses.classification import ClassificationLoss
 from onnxfit.targets.classification import fit_sigmoids, fit_softmax
-from onnxfit.targets.defaults import scores_each_class_alone
-from onnxfit.targets.output_and_target import OutputAndTarget, sums_to_one
+from onnxfit.targets.defaults import has_a_softmax
+from onnxfit.targets.output_and_target import OutputAndTarget
 from onnxfit.targets.terms import LossTerm
 
 _USUAL_GAMMA = 2.0
@@ -23,7 +23,7 @@ class FocalLoss(ClassificationLoss):
     def fit(cls, term: LossTerm, pair: OutputAndTarget) -> LossTerm:
         if term.spec.gamma is None:
             term = term.choosing(gamma=_USUAL_GAMMA)
-        if _has_a_softmax(pair):
+        if has_a_softmax(pair):
             return fit_softmax(term, pair)
         return fit_sigmoids(term, pair)
 
@@ -49,17 +49,3 @@ class FocalLoss(ClassificationLoss):
         assert self.spec.gamma is not None
         # With a gamma below 1, the power has an infinite slope at 0.
         return (1 - probability).clamp_min(torch.finfo(probability.dtype).eps) ** self.spec.gamma
-
-
-def _has_a_softmax(pair: OutputAndTarget) -> bool:
-    """Whether the classes exclude each other."""
-    if not pair.lines_up:
-        return not scores_each_class_alone(pair)
-    if not pair.shape or pair.activation == "sigmoid":
-        return False
-    if pair.activation or pair.decided_axis is not None or pair.loss.class_axis is not None:
-        return True
-    # A spec that has been filled in has made its choice, and a validation dataset's rows must not change it.
-    if pair.loss.output_kind != "auto":
-        return False
-    return any(sums_to_one(pair.target_sample(), axis) for axis in range(len(pair.shape)))

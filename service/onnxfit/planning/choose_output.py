@@ -7,16 +7,20 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.interface import outputs_of
+from onnxfit.graph.ir import Program
 from onnxfit.graph.outputs.decisions import decisions_behind, labels_of
 from onnxfit.losses import fit_loss
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.spec import Loss
 from onnxfit.targets.labels import IGNORED, distinct
+from onnxfit.targets.masks import PixelLayout, pixel_layouts
 from onnxfit.targets.output_and_target import OutputAndTarget, TokenColumns, sums_to_one
 from onnxfit.targets.probing import ProbedOutput
 from onnxfit.targets.terms import LossTerm
 
 _PREDICTION = re.compile(r"logit|prob|score|predict", re.IGNORECASE)
+_AUXILIARY = re.compile(r"aux|side|hidden|feat", re.IGNORECASE)
+_LAYERS = ("Conv", "ConvTranspose", "FusedConv", "MatMul", "Gemm")
 
 
 def choose_term(
@@ -41,6 +45,8 @@ def choose_term(
             what = f"The output {loss.output!r} is not"
         raise InvalidSpec(f"{what} a float tensor with an entry for each row, so no loss can be taken on it.")
     pairs = [OutputAndTarget(output, loss, trainability.model, dataset, tokens, graph) for output in outputs]
+    if pairs[0].has_mask_files and (main := _main_segmentation(pairs)):
+        return fit_loss(main)
     may_take_labels = loss.target_type in (None, "classes", "tokens")
     deciding = []
     if len(pairs) > 1 and may_take_labels:
@@ -52,6 +58,25 @@ def choose_term(
     if loss.output is None and best not in deciding:
         _check_no_label_is_meant(best, terms[best], trainability)
     return terms[best]
+
+
+def rank_of_a_segmenters_output(program: Program, output: str, layout: PixelLayout) -> tuple[int, ...]:
+    """Build a sort key that is highest for the output that a segmenter's callers use.
+
+    Auxiliary heads and those of deep supervision are named so, or are smaller, or branch off at an earlier layer.
+    """
+    layers = sum(node.op_type in _LAYERS for node in program.graph.pruned([output]).nodes)
+    is_label = bool(decisions_behind(program, output))
+    return not _AUXILIARY.search(output), layout.height * layout.width, layers, not is_label
+
+
+def _main_segmentation(pairs: list[OutputAndTarget]) -> OutputAndTarget | None:
+    """Pick the output to train on a column of masks, if any has scores for their pixels. Of equals, it is the first."""
+    ranks = {}
+    for pair in pairs:
+        if layouts := pixel_layouts(pair.shape, pair.given_shape):
+            ranks[pair] = rank_of_a_segmenters_output(pair.model.program, pair.output.name, layouts[0])
+    return max(ranks, key=ranks.__getitem__, default=None)
 
 
 def _best(

@@ -99,6 +99,8 @@ def _fits(metric: str, term: LossTerm, rows: int) -> bool:
         return term.target is not None and same_shape and not term.classifies
     if metric == "auc":
         return term.classifies and rows * math.prod(term.row_shape or ()) <= _MOST_SCORES_RANKED
+    if metric in ("dice", "iou"):
+        return term.classifies and not term.labels_rows
     if metric in ("accuracy", "f1"):
         return term.classifies
     return term.class_axis is not None and (

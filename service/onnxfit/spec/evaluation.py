@@ -49,7 +49,7 @@ class EvaluationSpec(Section):
     classes: Classes | None = None
     """The class labels, in the order of the model's output. Default: the model's own list."""
     target: Columns | None = None
-    """The column or columns to predict. Default: the one called target, label, y or class."""
+    """The column or columns to predict. Default: the one called target, label, y or class; else boxes or mask."""
     sample_weight: str | None = None
     """A column that holds a weight for each row. Each loss is then `sum(weight * row's loss) / sum(weight)`."""
     losses: Annotated[list[Loss], Field(min_length=1)] = [Loss()]

@@ -22,6 +22,8 @@ class Head(Section):
     numbered: bool | None = None
     """Whether a model that names no classes is taken to have the classes 0, 1, 2 and so on, which then keep their
     weights. Only for `replace`. Default: true if `classes` has all of those, and more."""
+    one_channel: bool | None = None
+    """Whether a segmenter of two classes gives a single channel, for the foreground. Default: if it has one now."""
     pooling: Pooling | None = None
     """How an added head pools the output: the `mean` of the tokens that the attention mask keeps, the `first` token,
     the `global_average` of a feature map with its channels first, or `none`. Default: by the output's layout."""
@@ -61,5 +63,5 @@ class Preserve(Section):
     share: Annotated[float, Field(ge=0, le=0.9)] = 0.5
     """The old rows' share of each epoch. With 0 they are only measured."""
     max_drop: NonNegative = 0.03
-    """The largest accepted drop in accuracy or R² on the old rows. With `keep_best`, weights that lose more do not
-    count as better."""
+    """The largest accepted drop in accuracy, Dice or R² on the old rows. With `keep_best`, weights that lose more
+    do not count as better."""

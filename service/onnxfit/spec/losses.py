@@ -27,6 +27,7 @@ LOSS_KINDS = {
     "cross_entropy": LossEntry("classes"),
     "binary_cross_entropy": LossEntry("classes"),
     "focal": LossEntry("classes", ("gamma",)),
+    "dice": LossEntry("classes", ("cross_entropy_weight",)),
     "next_token": LossEntry("tokens"),
     "cosine": LossEntry("numbers"),
     "detection": LossEntry("boxes", ("boxes", "scores", "layout")),
@@ -84,6 +85,9 @@ class Loss(Section):
     gamma: Annotated[float, Field(ge=0, le=100)] | None = None
     """How strongly `focal` discounts the labels that the model already gets right. At 0 it is the plain
     cross-entropy, of a softmax or of sigmoids. Default: 2."""
+    cross_entropy_weight: NonNegative | None = None
+    """The factor of the cross-entropy that `dice` adds to itself. Default: 1 where `dice` was chosen for a column of
+    masks, and 0 where `kind` asks for it."""
     boxes: Columns | None = None
     """The output or inner tensor that holds a detector's boxes, or one for each feature map. Default: found in the
     graph, before any NMS."""

@@ -14,6 +14,7 @@ from onnxfit.graph.outputs.readings import nodes_for
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.targets import defaults
 from onnxfit.targets.labels import IGNORED, match_classes
+from onnxfit.targets.masks import match_mask_classes, pixel_layouts
 from onnxfit.targets.ml_classifiers import check_scores_are_by_class, classes_by_score
 from onnxfit.targets.output_and_target import OutputAndTarget, sums_to_one
 from onnxfit.targets.terms import LossTerm
@@ -21,12 +22,16 @@ from onnxfit.targets.terms import LossTerm
 
 def fit_softmax(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
     """Fit a loss on a softmax. The target has labels, or a probability for each class."""
+    if pair.has_mask_files:
+        return _on_masks(term, pair)
     return _along_a_class_axis(term, pair)
 
 
 def fit_sigmoids(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
     """Fit a loss on sigmoids. The target has an answer for each score, or labels that train each against the rest."""
     term = replace(term, uses_sigmoids=True)
+    if pair.has_mask_files:
+        return _on_masks(term, pair)
     if pair.lines_up:
         return _score_by_score(term, pair)
     if not pair.label_axes:
@@ -52,14 +57,7 @@ def _along_a_class_axis(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
         axes = [axis for axis in axes if sums_to_one(pair.target_sample(), axis)]
         if not axes:
             raise pair.mismatch("a target of the output's shape must sum to 1 over the classes, in every row")
-    # The spec counts the output's axes as they are, batch included; a term leaves out those of size 1.
-    places = [place for place, size in enumerate(pair.output.row_shape or (), start=1) if size != 1]
-    if (given := term.spec.class_axis) is not None:
-        axes = [axis for axis in axes if places[axis] == given % (len(pair.output.row_shape or ()) + 1)]
-        if not axes:
-            raise pair.mismatch(f"its classes cannot lie along the `class_axis` {given}")
-    axis, warning = defaults.class_axis(pair, axes)
-    term = replace(term.choosing(warning, class_axis=places[axis]), class_axis=axis)
+    term, axis = _with_class_axis(term, pair, axes)
     if term.spec.target_type == "tokens":  # token ids are positions in the vocabulary, whichever of them occur
         match_classes(pair.columns[0], pair.values, shape[axis], None, list(range(shape[axis])))
         term = replace(term, target=ColumnFeed(tuple(pair.columns), np.dtype(np.int64), pair.target_shape))
@@ -74,6 +72,42 @@ def _along_a_class_axis(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
     if term.is_one_against_the_rest:
         return _reading_scores(term, pair, "logits")
     return _reading_scores(term, pair, "log_probabilities")
+
+
+def _with_class_axis(term: LossTerm, pair: OutputAndTarget, axes: list[int]) -> tuple[LossTerm, int]:
+    """Choose which of these axes holds the classes. Returns it too."""
+    # The spec counts the output's axes as they are, batch included; a term leaves out those of size 1.
+    places = [place for place, size in enumerate(pair.output.row_shape or (), start=1) if size != 1]
+    if (given := term.spec.class_axis) is not None:
+        axes = [axis for axis in axes if places[axis] == given % (len(pair.output.row_shape or ()) + 1)]
+        if not axes:
+            raise pair.mismatch(f"its classes cannot lie along the `class_axis` {given}")
+    axis, warning = defaults.class_axis(pair, axes)
+    return replace(term.choosing(warning, class_axis=places[axis]), class_axis=axis), axis
+
+
+def _on_masks(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
+    """Fit a segmenter's output to a column of mask files."""
+    layouts = {layout.class_axis: layout for layout in pixel_layouts(pair.shape, pair.given_shape)}
+    if not layouts:
+        raise pair.mismatch("a segmenter's output must have the masks' height and width, or a half, a third and so on")
+    if term.spec.target_scale:
+        raise pair.mismatch("mask files hold classes, so they take no `target_scale`")
+    if layout := layouts.get(None):
+        term = _reading_scores(replace(term, uses_sigmoids=False), pair, "logits")
+    else:
+        term, axis = _with_class_axis(term, pair, [axis for axis in layouts if axis is not None])
+        layout = layouts[axis]
+        term = _reading_scores(term, pair, "logits" if term.uses_sigmoids else "log_probabilities")
+
+    column, count, dtype = pair.columns[0], layout.class_count, np.dtype(np.int64)
+    own = classes_by_score(pair.model, pair.output.name, count)
+    classes = match_mask_classes(column, pair.values, count, term.spec.classes, own)
+    feed: RowFeed = ColumnFeed((column,), dtype, pair.given_shape)
+    if classes.in_column is not None:
+        feed = LabelFeed(column, classes.in_column, dtype, pair.given_shape)
+    term = term.choosing(classes=classes.names)
+    return replace(term, pixels=layout, row_shape=(count, *pair.given_shape), class_axis=0, target=feed)
 
 
 def _score_by_score(term: LossTerm, pair: OutputAndTarget) -> LossTerm:

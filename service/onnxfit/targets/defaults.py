@@ -25,6 +25,8 @@ def loss_kind(loss: Loss, pair: OutputAndTarget) -> tuple[LossKind, Notice | Non
     """Choose the loss that suits this output and target, with a warning if it is a guess."""
     if not pair.columns:
         return "output", None
+    if pair.has_mask_files:
+        return "dice", None
     if _repeats_the_tokens(pair):
         return "next_token", None
     if not pair.lines_up and scores_each_class_alone(pair):
@@ -84,7 +86,24 @@ def scores_each_class_alone(pair: OutputAndTarget) -> bool:
 
     Its users threshold those at 0.5, and cross-entropy would only teach the model which is highest.
     """
-    return pair.activation == "sigmoid" and not any(sums_to_one(pair.output_sample(), axis) for axis in pair.label_axes)
+    endings, axes = ["sigmoid"], pair.label_axes
+    if pair.has_mask_files:  # a segmenter may resize its probabilities, and need not have the masks' size
+        endings, axes = ["sigmoid", "bounded"], list(range(len(pair.shape)))
+    return pair.activation in endings and not any(sums_to_one(pair.output_sample(), axis) for axis in axes)
+
+
+def has_a_softmax(pair: OutputAndTarget) -> bool:
+    """Whether the classes exclude each other, for a loss that takes either a softmax or sigmoids."""
+    if pair.has_mask_files or not pair.lines_up:
+        return not scores_each_class_alone(pair)
+    if not pair.shape or pair.activation == "sigmoid":
+        return False
+    if pair.activation or pair.decided_axis is not None or pair.loss.class_axis is not None:
+        return True
+    # A spec that has been filled in has made its choice, and a validation dataset's rows must not change it.
+    if pair.loss.output_kind != "auto":
+        return False
+    return any(sums_to_one(pair.target_sample(), axis) for axis in range(len(pair.shape)))
 
 
 def _on_raw_numbers(loss: Loss, pair: OutputAndTarget) -> tuple[LossKind, Notice | None]:

@@ -41,7 +41,7 @@ def spreads_like_logits(pair: OutputAndTarget) -> bool:
 
 def class_axis_by_outputs(pair: OutputAndTarget, possible: list[int]) -> int | None:
     """Return the axis whose argmax matches the labels clearly more often than any other axis's, or a constant guess."""
-    if pair.is_text or pair.lines_up:
+    if pair.is_text or pair.lines_up or not pair.label_axes:
         return None
     rows, outputs = pair.tried
     labels = ColumnFeed(tuple(pair.columns), pair.float, (-1,)).take(pair.dataset, rows).reshape(-1)

@@ -17,6 +17,7 @@ from onnxfit.graph.outputs.decisions import decisions_behind
 from onnxfit.graph.outputs.readings import final_activation, is_sampled
 from onnxfit.spec import Loss
 from onnxfit.targets.labels import distinct
+from onnxfit.targets.masks import mask_classes
 from onnxfit.targets.ml_classifiers import classes_by_score
 from onnxfit.targets.probing import ProbedOutput, rows_to_try
 
@@ -76,6 +77,11 @@ class OutputAndTarget:
     @property
     def is_text(self) -> bool:
         return len(self.columns) == 1 and self.values.dtype.kind == "U"
+
+    @property
+    def has_mask_files(self) -> bool:
+        """Whether the target is a column of masks that were uploaded as files, and so are known to hold classes."""
+        return len(self.columns) == 1 and mask_classes(self.values) is not None
 
     @property
     def lines_up(self) -> bool:

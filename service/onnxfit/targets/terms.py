@@ -14,6 +14,7 @@ from onnxfit.spec import Loss, OutputKind
 from onnxfit.targets.detectors.detector import Detector
 from onnxfit.targets.labels import IGNORED
 from onnxfit.targets.loss_graphs import LossGraph
+from onnxfit.targets.masks import PixelLayout
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class LossTerm:
     couples_rows: bool = False  # a row's loss depends on the other rows of its batch
     # Further passes of the model, on other columns. Each has feeds that take the place of some inputs' own.
     views: tuple[Mapping[str, RowFeed], ...] = ()
+    # For a column of masks: how the reading holds its scores. The loss views them as logits of `row_shape`, which is
+    # then [classes, height, width] at the size of the masks.
+    pixels: PixelLayout | None = None
     graph: LossGraph | None = None  # of an `onnx` loss
     detector: Detector | None = None  # of a `detection` loss
     warnings: tuple[Notice, ...] = ()
@@ -76,6 +80,12 @@ class LossTerm:
         """Whether each row has a single label, and not one for each pixel, token or question."""
         class_axes = 0 if self.class_axis is None else 1
         return self.classifies and len(self.row_shape or ()) == class_axes
+
+    @property
+    def segments(self) -> bool:
+        """Whether each row has a label for each pixel of a picture, or for each voxel of a volume."""
+        class_axes = 0 if self.class_axis is None else 1
+        return self.classifies and len(self.row_shape or ()) - class_axes >= 2
 
     @property
     def position_axis(self) -> int | None:

@@ -233,9 +233,12 @@ def _early_stopping(plan: Plan) -> EarlyStopping | None:
         return None
     if plan.spec.early_stopping:
         return plan.spec.early_stopping
-    if plan.spec.keep_best:
-        return _NEVER_STOPPING
-    return None
+    if not plan.spec.keep_best:
+        return None
+    # Without Dice in it, a segmenter's loss may be lowest while the model finds nothing.
+    if "dice" in plan.reported and all(term.segments and term.spec.kind != "dice" for term in plan.train.terms):
+        return _NEVER_STOPPING.model_copy(update={"metric": "dice"})
+    return _NEVER_STOPPING
 
 
 def divergence(what: str) -> TrainingFailed:

@@ -53,7 +53,8 @@ def range_of(program: Program, name: str) -> ValueRange:
         if known := _by_pattern(program, node):
             return known
         is_cast = node.op_type == "Cast" and node.attributes.get("to") in FLOAT_TYPES
-        if is_cast or node.op_type in _WITHIN_FIRST_INPUT:
+        interpolates = node.op_type in ("Resize", "Upsample") and node.attributes.get("mode") != "cubic"
+        if is_cast or interpolates or node.op_type in _WITHIN_FIRST_INPUT:
             return find(node.inputs[0], depth + 1)
         if node.op_type == "Clip":
             low, high = clip_bounds(program, node)

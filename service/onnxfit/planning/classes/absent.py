@@ -4,12 +4,12 @@ import numpy as np
 
 from onnxfit.data import boxes
 from onnxfit.errors import listed
-from onnxfit.planning.classes.weighting import class_counts
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.new_classes import NewHead
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import JobSpec
 from onnxfit.targets.detectors.detector import Detector
+from onnxfit.targets.labels import IGNORED
 from onnxfit.targets.terms import LossTerm
 
 
@@ -51,15 +51,17 @@ def absence_warnings(terms: list[LossTerm], absent: list[tuple[int, ...]], adds_
 def _without_rows(term: LossTerm, examples: Examples) -> list[int]:
     if term.detector:
         return _without_objects(term, term.detector, examples)
-    if term.class_axis is not None and not term.soft_labels:
-        return np.flatnonzero(class_counts(term, examples) == 0).tolist()
     present = np.zeros(term.classes_to_keep, bool)
     for targets in examples.targets(term):
-        if term.class_axis is not None or term.is_multi_label:
+        if term.class_axis is not None and not term.soft_labels:
+            present[targets[targets != IGNORED]] = True
+        elif term.class_axis is not None or term.is_multi_label:
             by_class = np.moveaxis(targets, (term.class_axis or 0) + 1, 0)
             present |= by_class.reshape(len(present), -1).any(axis=1)
         else:
             present |= [(targets < 1).any(), (targets > 0).any()]
+        if present.all():  # the other rows may be files, which are slow to decode
+            break
     return np.flatnonzero(~present).tolist()
 
 

@@ -24,7 +24,7 @@ def check_labels_are_allowed(model: OnnxFile, examples: Examples) -> None:
     masks = [name for name in masks if "action" in name.lower() or not attention_mask([name])]
     for term in examples.terms:
         chooses = term.class_axis is not None and decisions_behind(model.program, term.reading.output)
-        if masks and chooses and not term.soft_labels:
+        if masks and chooses and not term.soft_labels and not term.pixels:
             try:
                 _check(model, examples, term, masks)
             except ReferenceRunFailed as failure:

@@ -23,6 +23,7 @@ from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.planning.head.last_layer import find_last_layer
 from onnxfit.planning.head.new_classes import NewHead
 from onnxfit.planning.head.replace import LayerReplacement
+from onnxfit.planning.head.segmenter import SegmenterHead, choose_segmenter_head
 from onnxfit.planning.head.site import AddSite, HeadSample, ReplaceSite, choose_site
 from onnxfit.planning.inputs.kinds.base import Prepared
 from onnxfit.planning.inputs.roles import ColumnRoles
@@ -79,6 +80,11 @@ def _with_head(
         return _with_detector_head(spec, head, loss, source, model, data, scratch)
     outputs = _outputs(head, loss, model)
     sample, outputs = _sample(data.roles, model, outputs, target)
+    if target.mask_classes is not None and head.kind != "add":
+        segmenter = choose_segmenter_head(head, model, outputs, sample, target, _given_classes(spec, head, loss))
+        return _with_segmenter_head(spec, segmenter, loss, source, sample, scratch)
+    if head.one_channel is not None:
+        raise InvalidSpec("`head.one_channel` is only for a segmenter whose target is a column of mask files.")
     site = choose_site(head, model, outputs, sample, target)
     classes = choose_classes(target, site.positions, _given_classes(spec, head, loss))
 
@@ -141,6 +147,21 @@ def _with_detector_head(
 def _extends_numbers(classes: list[Label], count: int) -> bool:
     """Whether the new classes are the numbers of `count` old ones, and more."""
     return set(map(str, range(count))) < set(map(str, classes))
+
+
+def _with_segmenter_head(
+    spec: JobSpec, head: SegmenterHead, loss: Loss, source: StoredModel, sample: HeadSample, scratch: Path
+) -> StartingModel:
+    """Edit a copy of a segmenter, and check that the copy runs."""
+    whole = source.read()
+    weights = head.put_into(whole, spec.seed)
+    source = source.with_graph(whole.proto, scratch)
+    edited = source.open()
+    _check(edited, head.model, sample)
+    wired = loss.model_copy(update={"output": loss.output or head.output})
+    losses = [wired if other is loss else other for other in spec.losses]
+    new_head = NewHead(spec.losses.index(loss), head.layers[0], weights, head.kept)
+    return StartingModel(source, edited, head.spec, losses, weights, new_head)
 
 
 def _known_classes(

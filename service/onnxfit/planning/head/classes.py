@@ -8,6 +8,7 @@ from onnxfit.data.columns import ColumnDataset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
 from onnxfit.targets.labels import numeric_labels, text_labels
+from onnxfit.targets.masks import mask_classes
 from onnxfit.targets.output_and_target import squeezed
 
 
@@ -22,6 +23,11 @@ class HeadTarget:
     def shape(self) -> tuple[int, ...]:
         """The shape of one row's target, without axes of size 1."""
         return squeezed(self.dataset.row_shape(self.columns))
+
+    @property
+    def mask_classes(self) -> list[Label] | None:
+        """The classes of a column of mask files. None for any other target."""
+        return mask_classes(self.dataset.columns[self.columns[0]])
 
     def holds_labels_at(self, positions: tuple[int, ...]) -> bool:
         """Tell whether the target is one column with a label for each of these positions in a row."""

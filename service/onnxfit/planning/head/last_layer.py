@@ -14,7 +14,7 @@ RESHAPING = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 _POOLING = frozenset({"GlobalAveragePool", "GlobalMaxPool", "AveragePool", "MaxPool", "ReduceMean", "ReduceMax"})
 _ENDINGS = frozenset({"Softmax", "LogSoftmax", "Sigmoid", "Log", "Normalizer", "ZipMap"})
 _PASSING = RESHAPING | _POOLING | _ENDINGS | {"Identity", "Cast", "Dropout", "Transpose", "Resize", "Upsample"}
-_LAYERS = ("Gemm", "MatMul", "Conv", "ai.onnx.ml.LinearClassifier")
+_LAYERS = ("Gemm", "MatMul", "Conv", "ConvTranspose", "ai.onnx.ml.LinearClassifier")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class LastLayer:
     @property
     def axis(self) -> int:
         """The axis of `scores` that holds the classes."""
-        return 1 if self.node.op_type == "Conv" else -1
+        return 1 if self.node.op_type in ("Conv", "ConvTranspose") else -1
 
 
 @dataclass(frozen=True)
@@ -70,31 +70,49 @@ def find_last_layer(program: Program, output: str) -> LastLayer | None:
     return None
 
 
-def follow(program: Program, layer: LastLayer, shapes: Shapes) -> HeadTail:
-    """Follow the classes from a last layer to the graph's outputs.
+def find_summed_layers(program: Program, output: str) -> list[LastLayer]:
+    """Walk back from an output to its last layer, or to several whose scores are added up, as LR-ASPP's are."""
+    if layer := find_last_layer(program, output):
+        return [layer]
+    node = program.producers.get(output)
+    while node and node.op_type in _PASSING:
+        node = program.producers.get(node.inputs[0])
+    if node is None or node.kind != "Add" or len(set(_fed(program, node))) != 2:
+        return []
+    first, second = (find_summed_layers(program, name) for name in node.inputs)
+    if not (first and second):
+        return []
+    return list(dict.fromkeys([*first, *second]))
+
+
+def follow(program: Program, layers: list[LastLayer], shapes: Shapes) -> HeadTail:
+    """Follow the classes from a last layer, or from several that are added up, to the graph's outputs.
 
     Raises `InvalidSpec` at a node that may depend on the number of classes in a way that is not known here.
     """
-    axes = {layer.scores: layer.axis % len(shapes[layer.scores])}
-    labels = set(layer.node.outputs[:-1])
+    axes = {layer.scores: layer.axis % len(shapes[layer.scores]) for layer in layers}
+    labels = {name for layer in layers for name in layer.node.outputs[:-1]}
     positions: set[str] = set()  # the values that hold the winning class's index
-    nodes = nodes_after(program, layer)
+    after = {node for layer in layers for node in nodes_after(program, layer)}
+    nodes = [node for node in program.graph.nodes if node in after]
     for node in nodes:
         first, made = node.inputs[0], node.outputs[0]
         source = _source(program, node)
         keeps = node.op_type in (*RESHAPING, "Identity", "Cast")
         if source in axes and (axis := _axis_after(node, source, axes[source], shapes)) is not None:
             axes[made] = axis
+        elif len(layers) > 1 and node.kind == "Add" and first in axes and axes[first] == axes.get(node.inputs[1]):
+            axes[made] = axes[first]
         elif (node.op_type == "ArgMax" and first in axes) or (keeps and first in positions):
             positions.add(made)
         elif (keeps and first in labels) or (is_lookup(program, node) and node.inputs[1] in positions):
             labels.add(made)
         elif not _only_completes_a_pair(program, node):
-            raise _cannot_follow(node)
-    if layer.add:
-        for consumer, _ in program.consumers[layer.node.outputs[0]]:
-            if consumer is not layer.add:
-                raise _cannot_follow(consumer)
+            raise cannot_follow(node)
+    for layer in layers:
+        for consumer, _ in program.consumers.get(layer.node.outputs[0], []):
+            if layer.add and consumer is not layer.add:
+                raise cannot_follow(consumer)
     return HeadTail(nodes, axes, labels)
 
 
@@ -109,7 +127,7 @@ def is_lookup(program: Program, node: Node) -> bool:
     return node.op_type in ("ArrayFeatureExtractor", "Gather") and node.inputs[0] in program.stored
 
 
-def _cannot_follow(node: Node) -> InvalidSpec:
+def cannot_follow(node: Node) -> InvalidSpec:
     return InvalidSpec(
         f"The last layer cannot be replaced, since {node.label} uses its scores in a way that cannot be carried over "
         'to other classes. Export the model without that step, or give "head": {"kind": "add"}.',
@@ -158,6 +176,12 @@ def _axis_after(node: Node, source: str, axis: int, shapes: Shapes) -> int | Non
         return 1 if before[1:] == (1,) and after[1:] == (2,) else None
     if node.op_type in RESHAPING and before[1:] in ((), (1,)) and before[axis:] in ((), (1,)):
         return 1  # a row's single score, whose axis may come and go
+    if node.op_type in RESHAPING and len(before) == 4 and axis == 1 == before[1]:  # a picture of a single channel
+        rows, _, height, width = before
+        if after == (rows, height, width):
+            return 1
+        if after[0] == rows and after[-1] == 1 and after[1:-1] == (height, width):
+            return 3
     if node.op_type == "Transpose":
         return list(node.attributes.get("perm", reversed(range(len(before))))).index(axis)
     fitting = [place for place, size in enumerate(after) if size == before[axis]]

@@ -52,6 +52,11 @@ class LayerReplacement:
         return weights
 
     @property
+    def _channels(self) -> int:
+        """How many scores the new layer gives."""
+        return len(self.classes)
+
+    @property
     def _labels(self) -> Array:
         if all(isinstance(label, int) for label in self.classes):
             return np.array(self.classes, np.int64)
@@ -80,11 +85,11 @@ class LayerReplacement:
         return new_rows, new_bias
 
     def _product(self) -> list[str]:
-        """Replace the matrix and the biases of a Gemm, a MatMul or a Conv."""
+        """Replace the matrix and the biases of a Gemm, a MatMul or a convolution."""
         node, add, editor = self.layer.node, self.layer.add, self.editor
         matrix = self._read(node.inputs[1])
         by_column = node.op_type != "Conv" and not node.attributes.get("transB")
-        rows = (matrix.T if by_column else matrix).astype(np.float64)
+        rows = (matrix.swapaxes(0, 1) if by_column else matrix).astype(np.float64)
         places = []  # of the biases: a node, and the position among its inputs
         if any(node.inputs[2:]):
             places.append((node, 2))
@@ -94,7 +99,7 @@ class LayerReplacement:
         new_rows, _ = self._new_rows(rows.reshape(len(rows), -1), np.zeros(len(rows)))
         new_rows = new_rows.reshape(-1, *rows.shape[1:]).astype(matrix.dtype)
         if by_column:
-            new_rows = new_rows.T
+            new_rows = new_rows.swapaxes(0, 1)
         names = [editor.store_as_input(editor.maker(node.outputs[0]), 1, "head.weight", new_rows)]
         for (owner, position), bias in zip(places, biases, strict=True):
             # Exporters may repeat a bias for each row of a fixed batch, or store one number for all classes.
@@ -156,7 +161,7 @@ class LayerReplacement:
         name = node.input[position]
         sizes = self._read(name) if self.model.program.is_constant(name) else np.ones(rank, np.int64)
         if len(sizes) and sizes[axis] > 0:
-            self.editor.set_size(node, position, sizes, axis, len(self.classes))
+            self.editor.set_size(node, position, sizes, axis, self._channels)
 
     def _fit_class_list_outputs(self) -> None:
         """Renew any output that is the class list itself, as scikit-learn's converter can write one."""
@@ -186,4 +191,4 @@ class LayerReplacement:
             if self.shapes[self.layer.scores][1:] == (1,):
                 del dims[1:]
             dim = dims[axis] if axis < len(dims) else dims.add()
-            dim.dim_value = len(self.classes)
+            dim.dim_value = self._channels

@@ -130,7 +130,7 @@ def _ambiguous(outputs: list[str]) -> InvalidSpec:
 
 
 def _replacing(model: OnnxFile, output: str, layer: LastLayer, shapes: Shapes, rows: int) -> ReplaceSite:
-    tail = follow(model.program, layer, shapes)
+    tail = follow(model.program, [layer], shapes)
     shape, axis = shapes.get(output, shapes[layer.scores]), tail.axes[output]
     others = shape[:axis] + shape[axis + 1 :]
     if others[:1] == (rows,):

@@ -1,5 +1,7 @@
 """Which of a dataset's columns a spec means as inputs, and which as targets."""
 
+import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,15 +12,16 @@ import numpy as np
 from onnxfit.data.binding import Source, choose_sources, column_like, columns_of, find_column
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.dates import date_columns
-from onnxfit.data.lazy import FileColumn, is_annotation
+from onnxfit.data.lazy import is_annotation
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
+from onnxfit.graph.interface import INPUTS_KEY, inputs_of, outputs_of, recorded
+from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Columns, JobSpec, Loss
 from onnxfit.transformer_names import is_decoder
 
 TARGET_NAMES = ("target", "label", "class", "y", "labels", "targets")  # beside a class, `y` is a coordinate
-_ANNOTATIONS = ("boxes", "mask")  # of images. An array called `mask` is more often an input.
+_BOXES = re.compile(r"box|det", re.IGNORECASE)
 NO_TARGET = f"No column is called {listed(TARGET_NAMES[:4])}. Say which to predict with `target`."
 
 
@@ -44,7 +47,7 @@ class ColumnRoles:
         dataset = ColumnDataset(dataset.columns | placeholders)
 
         ignored = frozenset(find_column(dataset, name, "ignore") for name in spec.ignore) | dataset.part_columns
-        target = _find_columns(dataset, spec.target, "target") or _usual_target(dataset, ignored)
+        target = _find_columns(dataset, spec.target, "target") or _usual_target(dataset, ignored, spec, model)
         loss_targets = [_own_target(loss, spec, dataset) or target for loss in spec.losses]
         reserved = {column for columns in (target, *loss_targets) for column in columns_of(columns)}
         sample_weight = None
@@ -97,14 +100,41 @@ def _without_annotations(dataset: ColumnDataset, unless_in: list[Source]) -> Col
     return ColumnDataset({name: column for name, column in dataset.columns.items() if name not in hidden})
 
 
-def _usual_target(dataset: ColumnDataset, ignored: frozenset[str]) -> str | None:
+def _usual_target(dataset: ColumnDataset, ignored: frozenset[str], spec: JobSpec, model: OnnxFile) -> str | None:
+    """The column that is the target unless the spec names one."""
     for name in TARGET_NAMES:
         if (column := column_like(dataset, name)) and column not in ignored:
             return column
-    for name in _ANNOTATIONS:
-        if isinstance(dataset.columns.get(name), FileColumn) and name not in ignored:
-            return name
+    usable = {name: column for name, column in dataset.columns.items() if name not in ignored}
+    has_boxes, has_masks = (name in usable and is_annotation(usable[name]) for name in ("boxes", "mask"))
+    if has_boxes and not (has_masks and _is_for_masks(spec, model)):
+        return "boxes"
+    if has_masks:
+        return "mask"
+    # An array called `mask` is often an input, or marks a text's padding.
+    is_a_picture = "mask" in usable and usable["mask"].ndim > 2
+    if is_a_picture and len(usable) > 1 and len(model.program.graph.inputs) == 1 and not spec.inputs:
+        return "mask"
     return None
+
+
+def _is_for_masks(spec: JobSpec, model: OnnxFile) -> bool:
+    """Whether a job on images that have both boxes and masks is to learn the masks."""
+    if kinds := {loss.kind for loss in spec.losses if loss.kind}:
+        return "detection" not in kinds
+    sides = [size for info in inputs_of(model) for size in (info.shape or [])[1:] if isinstance(size, int) and size > 4]
+    return all(_could_be_a_map(output, sides) for output in outputs_of(model))
+
+
+def _could_be_a_map(output: TensorInfo, sides: list[int]) -> bool:
+    """Whether an output's declared shape is a picture's, and not a list's. `sides` are the input's, if it has any."""
+    if output.shape is None or _BOXES.search(output.name):
+        return False
+    if len(output.shape) != 3:
+        return len(output.shape) == 4
+    # It may hold a label for each pixel, or scores with all pixels along one axis.
+    fixed = [size for size in output.shape[1:] if isinstance(size, int)]
+    return fixed == sides or (bool(sides) and math.prod(sides) in fixed)
 
 
 def _own_target(loss: Loss, spec: JobSpec, dataset: ColumnDataset) -> Columns | None:

@@ -124,7 +124,7 @@ def _first_finding(model: OnnxFile, examples: Examples, keeps_weights: bool) -> 
 
 def _can_be_scored(term: LossTerm) -> bool:
     """Tell whether the loss compares one label, or a few numbers, for each row."""
-    if term.is_regression or term.uses_sigmoids:
+    if term.is_regression or (term.uses_sigmoids and not term.pixels):
         return term.spec.weight > 0 and math.prod(term.row_shape or ()) <= _MOST_OUTPUTS
     return term.spec.weight > 0 and term.labels_rows
 

@@ -24,7 +24,7 @@ from onnxfit.tasks.models import describe_file
 from onnxfit.tasks.train.context import Attempt
 from onnxfit.training.disk import require_room
 from onnxfit.training.evaluation import requirements
-from onnxfit.training.evaluation.comparison import has_too_few_rows, is_clearly_better
+from onnxfit.training.evaluation.comparison import finds_less, has_too_few_rows, is_clearly_better
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.output_invariants import broken_invariants
 from onnxfit.training.evaluation.scoring import Measurement, Scorer, by_reference, evaluate_file
@@ -162,6 +162,10 @@ class ResultCheck:
         if not spec.head and after.scores["loss"] > before.scores["loss"]:
             rise = f"{before.scores['loss']:.4g} to {after.scores['loss']:.4g}"
             self._attempt.warn("got_worse", f"The loss rose from {rise}. Try a lower rate, or leave it to `auto`.")
+        elif not spec.head and finds_less(before, after):
+            self._attempt.warn(
+                "got_worse", "The loss fell, but the masks got worse. Try the loss `dice`, or more epochs."
+            )
         if self._forgets(result):
             self._attempt.warn(
                 "old_rows_got_worse",
@@ -235,11 +239,12 @@ class ResultCheck:
         if plan.preserved and self._old_rows_before and on_old:
             old_before, old_after = self._old_rows_before.finite_scores(), on_old.finite_scores()
             preserved = Preserved(rows=len(plan.preserved.rows), before=old_before, after=old_after)
+        is_no_better = after.scores["loss"] >= before.scores["loss"] or finds_less(before, after)
         return Outcome(
             before=None if plan.spec.head else before.finite_scores(),
             after=after.finite_scores(),
             measured_on=plan.measured_on,
-            improved=not kept_original and not after.scores["loss"] >= before.scores["loss"],
+            improved=not kept_original and not is_no_better,
             kept_original=kept_original,
             trained_weights=[] if kept_original else plan.trained_in_file,
             best_epoch=best_epoch,

@@ -36,6 +36,10 @@ class DetectionMetrics:
         by_class = self._average_precisions(metric)
         return float(by_class.mean()) if by_class.size else math.nan
 
+    def quality(self) -> float:
+        """Return the score that `preserve.max_drop` goes by."""
+        return self.score("map50")
+
     def skill(self) -> float:
         """Detectors have no constant guess to compare a loss with."""
         return math.nan

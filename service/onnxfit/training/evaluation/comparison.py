@@ -7,6 +7,7 @@ import numpy as np
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.training.evaluation.scoring import Measurement
+from onnxfit.training.evaluation.segmentation import SegmentationMetrics
 
 # The significance level grows with the number of units. With few rows, a wrong choice costs more, and the trials had
 # more luck to pick from.
@@ -34,6 +35,8 @@ def is_clearly_better(before: Measurement, after: Measurement, units: Array | No
         return math.isfinite(new)
     if old - new <= _ROUNDING * abs(old) or before.summary().is_exact:
         return False
+    if finds_less(before, after) or _finds_nothing(after):
+        return False
     if units is None:
         return True
     is_large = old - new > _LARGE_GAIN * abs(old)
@@ -42,6 +45,22 @@ def is_clearly_better(before: Measurement, after: Measurement, units: Array | No
         return loss_fell
     hits = after.row_hits - before.row_hits
     return _is_significant(hits, units) or (loss_fell and hits.sum() >= 0)
+
+
+def finds_less(before: Measurement, after: Measurement) -> bool:
+    """Whether a segmenter's masks got worse. Its loss may fall all the same, when it gives up on a rare class."""
+    return any(
+        isinstance(old, SegmentationMetrics) and isinstance(new, SegmentationMetrics) and new.finds_less_than(old)
+        for old, new in zip(before.metrics.values(), after.metrics.values(), strict=True)
+    )
+
+
+def _finds_nothing(measured: Measurement) -> bool:
+    """Whether the model is only a segmenter, and its masks are no better than blank ones."""
+    useless = [
+        isinstance(each, SegmentationMetrics) and not each.beats_a_constant() for each in measured.metrics.values()
+    ]
+    return bool(useless) and all(useless)
 
 
 def _is_significant(gains: Array, units: Array, is_large: bool = False) -> bool:

@@ -12,12 +12,13 @@ from onnxfit.losses.classification import ClassificationLoss
 from onnxfit.planning.metrics import top_k
 from onnxfit.schemas.descriptions import ClassScores, Predictions
 from onnxfit.targets.labels import IGNORED
+from onnxfit.targets.masks import BACKGROUND, plain_name
 
 _MOST_CLASSES_LISTED = 1000
 _MOST_CLASSES_CONFUSED = 50
 _MOST_PREDICTIONS = 200
 _FAR_OFF = 5  # times the error of a constant guess
-_LEAST_SKILL = 0.01
+LEAST_SKILL = 0.01
 
 
 class RegressionMetrics:
@@ -60,8 +61,12 @@ class RegressionMetrics:
         variance = float((square_offset - offset.square()).sum())
         return 1 - float(square.sum()) / variance if variance > 0 else math.nan
 
+    def quality(self) -> float:
+        """Return the score that `preserve.max_drop` goes by."""
+        return self.skill()
+
     def beats_a_constant(self) -> bool:
-        return not self.skill() <= _LEAST_SKILL
+        return not self.skill() <= LEAST_SKILL
 
     def is_far_off(self) -> bool:
         """Whether the error is several times that of a constant guess."""
@@ -101,19 +106,23 @@ class ClassificationMetrics:
             return np.asarray(((scores > 0) == (labels == 1)).sum(axis=1))
         if self.term.class_axis is None:
             logits = torch.stack([torch.zeros_like(logits), logits], dim=-1)
-        kept = labels.reshape(-1) != IGNORED
-        logits, labels = logits.flatten(end_dim=-2), labels.reshape(-1)[kept]
+        logits, labels = logits.flatten(end_dim=-2), labels.reshape(len(output), -1)
+        predicted = logits.max(1).indices.cpu().numpy().reshape(labels.shape)
+        kept = labels != IGNORED
         if not kept.all():
-            logits = logits[torch.from_numpy(kept)]
-        hits = np.zeros(len(kept))
-        hits[kept] = self._add_one_label(logits, labels)
-        if isinstance(class_weights := self.term.spec.class_weights, list):
-            hits[kept] *= np.array(class_weights)[labels]
-        return np.asarray(hits.reshape(len(output), -1).sum(axis=1))
+            logits = logits[torch.from_numpy(kept.reshape(-1))]
+        self._add_one_label(logits, labels[kept], predicted[kept])
+        return self._row_scores(labels, predicted)
 
-    def _add_one_label(self, logits: Tensor, labels: Array) -> Array:
-        """Add entries that have one class each. Returns whether each was predicted correctly."""
-        predicted = logits.argmax(1).cpu().numpy()
+    def _row_scores(self, labels: Array, predicted: Array) -> Array:
+        """Score each row by itself. Both arrays are [rows, positions]."""
+        hits = (labels == predicted).astype(np.float64)
+        if isinstance(class_weights := self.term.spec.class_weights, list):
+            hits *= np.array(class_weights)[labels.clip(0)]
+        return np.asarray(hits.sum(axis=1))
+
+    def _add_one_label(self, logits: Tensor, labels: Array, predicted: Array) -> None:
+        """Add entries that have one class each."""
         places = torch.as_tensor(labels, device=logits.device)[:, None]
         for row, each in zip(self.counts, (labels, predicted, labels[predicted == labels]), strict=True):
             row += np.bincount(each, minlength=len(row))
@@ -129,7 +138,6 @@ class ClassificationMetrics:
         if "auc" in self.metrics:
             scores = logits.double().log_softmax(1).cpu().numpy()
             self.ranked.append((scores, labels[:, None] == np.arange(scores.shape[1])))
-        return np.asarray(predicted == labels)
 
     def _add_many_labels(self, logits: Array, true: Array) -> None:
         predicted = logits > 0
@@ -144,6 +152,8 @@ class ClassificationMetrics:
         """Return a metric by name. `f1` and `auc` are means over the classes for which they are defined."""
         if metric == "f1":
             return _mean_where_defined(self._f1())
+        if metric in ("dice", "iou"):
+            return self._of_the_foreground(self._f1() if metric == "dice" else self._iou())
         if metric == "auc":
             return _mean_where_defined(self._auc())
         if not self.entries:
@@ -152,6 +162,17 @@ class ClassificationMetrics:
         if metric == "perplexity":
             return math.exp(min(mean, 700))  # a little more would overflow
         return float(mean)
+
+    def _of_the_foreground(self, by_class: Array) -> float:
+        """Return the foreground's score where there are two classes, and otherwise the mean over the classes."""
+        if len(by_class) > 2 or self.multi_label:
+            return _mean_where_defined(by_class)
+        _, second = self.term.spec.classes or (0, 1)
+        return float(by_class[0] if plain_name(second) == BACKGROUND else by_class[1])
+
+    def quality(self) -> float:
+        """Return the score that `preserve.max_drop` goes by."""
+        return self.score("accuracy")
 
     def skill(self) -> float:
         """Return 1 minus the cross-entropy over that of guessing the class frequencies, or NaN with a single class."""
@@ -167,7 +188,7 @@ class ClassificationMetrics:
 
         A model that is overconfident, or trained with balanced classes, may have a poor loss and still tell them apart.
         """
-        if not self.skill() <= _LEAST_SKILL:
+        if not self.skill() <= LEAST_SKILL:
             return True
         true, predicted, right = self.counts
         rows = self._rows()
@@ -213,6 +234,10 @@ class ClassificationMetrics:
     def _f1(self) -> Array:
         true, predicted, right = self.counts
         return _share(2 * right, true + predicted)
+
+    def _iou(self) -> Array:
+        true, predicted, right = self.counts
+        return _share(right, true + predicted - right)
 
     def _auc(self) -> Array:
         if not self.ranked:

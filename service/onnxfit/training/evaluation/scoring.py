@@ -30,6 +30,7 @@ from onnxfit.training.evaluation.average_precision import DetectionMetrics
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.length_groups import in_length_groups, order_by_length
 from onnxfit.training.evaluation.metrics import ClassificationMetrics, RegressionMetrics
+from onnxfit.training.evaluation.segmentation import SegmentationMetrics
 from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
 from onnxfit.training.row_independence import rows_are_independent
@@ -43,7 +44,7 @@ class ScoreSummary(NamedTuple):
 
     loss: float
     skill: float  # 1 for a perfect model, and 0 for one as good as a constant guess
-    quality: float  # the accuracy or R²
+    quality: float  # the accuracy, Dice or R²
 
     @property
     def is_exact(self) -> bool:
@@ -67,12 +68,7 @@ class Measurement:
         skills, qualities = [], []
         for metrics in self.metrics.values():
             skills.append(metrics.skill())
-            if isinstance(metrics, RegressionMetrics):
-                qualities.append(metrics.skill())
-            elif isinstance(metrics, DetectionMetrics):
-                qualities.append(metrics.score("map50"))
-            else:
-                qualities.append(metrics.score("accuracy"))
+            qualities.append(metrics.quality())
         return ScoreSummary(self.scores["loss"], float(np.mean(skills)), float(np.mean(qualities)))
 
     def no_better_than_a_constant(self) -> list[str]:
@@ -188,7 +184,8 @@ class Scorer:
         for index, loss in enumerate(self._losses):
             names = {metric.metric for metric in reported.values() if metric.term == index} - {"loss"}
             if isinstance(loss, ClassificationLoss):
-                self._metrics[index] = ClassificationMetrics(loss, names)
+                kind = SegmentationMetrics if loss.term.segments else ClassificationMetrics
+                self._metrics[index] = kind(loss, names)
             elif isinstance(loss, Detection):
                 self._metrics[index] = DetectionMetrics(loss)
             elif names or loss.term.is_regression:
