@@ -123,7 +123,7 @@ def _report_classes(out: Printer, breakdown: Breakdown) -> None:
 def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
     """Yield a title and a text for each input and each loss. Only the first of a kind has its title."""
     if spec.part:
-        yield "Part", _columns(spec.part)
+        yield "Part", spec.part if isinstance(spec.part, str) else some_of(spec.part)
     for index, (name, source) in enumerate(spec.inputs.items()):
         title = "" if index else "Inputs"
         if isinstance(source, Constant):

@@ -59,6 +59,11 @@ def _stage_one(data: Any, scratch: Path) -> Staged:
         return data
     if isinstance(data, str | os.PathLike) and str(data) and (folder := Path(data).expanduser()).is_dir():
         return _from_folder(folder, scratch)
+    if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() in (".yaml", ".yml"):
+        raise InvalidDataset(
+            f"{str(data)!r} only describes a dataset. Give the folder that holds it, with its images and labels.",
+            "unsupported_format",
+        )
     if _is_file(data):
         return stage_file(data, "data", "data", scratch)
     if isinstance(data, tuple) and len(data) == 2:
@@ -89,7 +94,7 @@ def _from_folder(folder: Path, scratch: Path) -> Staged:
     staged = new_file(f"{os.fsencode(folder.resolve().name).decode(errors='replace')}.tar", scratch)
     try:
         with tarfile.open(staged.path, "w", dereference=True) as archive:
-            archive.add(folder, "images", filter=unless_hidden)
+            archive.add(folder, ".", filter=unless_hidden)
     except OSError as error:
         raise InvalidDataset(f"The folder {str(folder)!r} cannot be packed: {error}", "unreadable_file") from None
     return staged

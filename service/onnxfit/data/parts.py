@@ -3,12 +3,15 @@
 import re
 from collections.abc import Hashable, Sequence
 from enum import IntEnum
+from functools import lru_cache
 
 import numpy as np
 
 from onnxfit.data.lazy import Array
 
-IN_TWO_PARTS = "{} of the training images are also in the validation or test part, and are not trained on"
+# Each is a warning's code, and its sentence with a place for the number of images.
+IN_TWO_PARTS = "images_in_two_parts", "{} of the training images are held out too, and so are not trained on"
+COINCIDE = "parts_coincide", "All {} training images are listed for validation or testing too, and only train"
 
 
 class Part(IntEnum):
@@ -17,7 +20,7 @@ class Part(IntEnum):
     TRAIN = 0
     VALIDATION = 1
     TEST = 2
-    UNUSED = 3  # the dataset's lists leave the row out, or it is a training row's copy of a held-out one
+    UNUSED = 3  # the dataset's lists leave the row out, or another part has its image
 
     @property
     def label(self) -> str:
@@ -37,6 +40,7 @@ _NAME = re.compile(
 )
 
 
+@lru_cache(4096)
 def part_named(name: str) -> Part | None:
     """The part that the name of a folder or a file's stem stands for, such as `valid` or `instances_train2017`."""
     match = _NAME.fullmatch(name)
@@ -45,8 +49,17 @@ def part_named(name: str) -> Part | None:
     return Part[match.lastgroup]
 
 
-def trained_copies(parts: Array, contents: Sequence[Hashable]) -> list[int]:
-    """Find the training rows whose content is also that of a validation or test row."""
-    is_held = np.isin(parts, (Part.VALIDATION, Part.TEST))
-    held = {contents[row] for row in np.flatnonzero(is_held).tolist()}
-    return [row for row in np.flatnonzero(parts == Part.TRAIN).tolist() if contents[row] in held]
+def set_copies_aside(parts: Array, contents: Sequence[Hashable]) -> tuple[list[int], tuple[str, str]]:
+    """Mark the training rows as unused whose content is also held out. Returns them, and the warning on them.
+
+    If that would leave nothing to train on, the held-out copies are marked instead.
+    """
+    held = np.flatnonzero(np.isin(parts, (Part.VALIDATION, Part.TEST))).tolist()
+    training = np.flatnonzero(parts == Part.TRAIN).tolist()
+    shared = {contents[row] for row in held}.intersection(contents[row] for row in training)
+    copies = [row for row in training if contents[row] in shared]
+    if len(copies) < len(training):
+        parts[copies] = Part.UNUSED
+        return copies, IN_TWO_PARTS
+    parts[[row for row in held if contents[row] in shared]] = Part.UNUSED
+    return copies, COINCIDE

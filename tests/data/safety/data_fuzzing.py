@@ -20,6 +20,7 @@ import pyarrow as pa
 from onnxfit.errors import OnnxfitError
 from onnxfit.schemas.tasks import PreviewDataset, ReadDataset
 from onnxfit.spec.tables import TableOptions
+from tests.data.images.annotations import published
 from tests.data.safety import data_files as files
 
 MOST_BYTES = 2**24
@@ -246,6 +247,48 @@ def images(chance):
     return _maybe_mutated(chance, files.gzipped(content), 0.3) if chance.random() < 0.3 else content
 
 
+@cache
+def _annotated():
+    whole = published.coco_json("abcd")
+    outlines = [[[1, 1, 9, 1, 9, 9]], {"size": [20, 40], "counts": [5, 5, 790]}, {"size": [20, 40], "counts": "55fh0"}]
+    for annotation, outline in zip(whole["annotations"], outlines, strict=False):
+        annotation["segmentation"] = outline
+    photos = {f"{stem}.png": photo for stem, photo in published.PHOTOS.items()}
+    masks = [published.regions(0, 1, 255), published.regions((0, 0, 0), (128, 0, 0)), published.regions(0, 255)]
+    return whole, [
+        published.voc(),
+        published.yolo() | {"labels/val/c.txt": "0 0.1 0.1 0.5 0.1 0.5 0.9"},
+        published.yolo("a/{stem}.png", "a/{stem}.txt", "train: t.txt\n") | {"t.txt": "a/a.png", "val.txt": "c 1"},
+        published.coco(),
+        published.with_masks(*masks[:2]) | {"labelmap.txt": "a:0,0,0::\nb:128,0,0::"},
+        published.with_masks(masks[0], masks[2]) | {"classes.txt": "0 a\n1 b\n2 c"},
+        published.with_masks(masks[2], kind="JPEG") | {"classes.csv": "name,r,g,b\na,0,0,0"},
+        photos | {"all.json": json.dumps(whole)},
+    ]
+
+
+def annotations(chance):
+    whole, layouts = _annotated()
+    if chance.random() < 0.25:  # valid JSON, with a value of the wrong kind anywhere in it
+        inner = whole = json.loads(json.dumps(whole))
+        while True:
+            key = chance.choice(list(inner) if isinstance(inner, dict) else range(len(inner)))
+            if not isinstance(inner[key], dict | list) or chance.random() < 0.15:
+                break
+            inner = inner[key]
+        inner[key] = _json_value(chance)
+        return files.zipped(layouts[-1] | {"all.json": json.dumps(whole)})
+    members = chance.choice(layouts)
+    members = {name: each.encode() if isinstance(each, str) else each for name, each in members.items()}
+    for name in chance.sample(sorted(name for name in members if name[-4:] != ".png" or "mask" in name), 1):
+        members[name] = mutated(chance, members[name])
+    if chance.random() < 0.3:  # a file is lost, or lies elsewhere
+        name = chance.choice(sorted(members))
+        content = members.pop(name)
+        members[chance.choice(["lost", f"val/{name}", f"masks/{name}", name.rpartition("/")[2]])] = content
+    return files.zipped(members)
+
+
 def _odd_tar_entry(chance):
     """With a right checksum."""
     if chance.random() < 0.5:
@@ -263,7 +306,7 @@ def _odd_tar_entry(chance):
     return files.tar_entry("cat/c", b"2\n0\n", tarfile.PAX_FORMAT, pax_headers=headers)
 
 
-KINDS = {make.__name__: make for make in (csv, json_records, parquet, workbook, arrays, images)}
+KINDS = {make.__name__: make for make in (csv, json_records, parquet, workbook, arrays, images, annotations)}
 
 
 def input_of(kind, seed):

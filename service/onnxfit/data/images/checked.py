@@ -15,7 +15,8 @@ from onnxfit.data.images.archive import Archive
 from onnxfit.data.images.decoded import decoding_threads
 from onnxfit.data.images.files import checked_shape
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _FILES_AT_ONCE = 64
 
 

@@ -2,6 +2,8 @@
 
 import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -11,7 +13,7 @@ from onnxfit.errors import InvalidDataset, first_line
 MOST_PIXELS = 80_000_000
 SIGNATURE_BYTES = 12
 # Pillow knows many more, some of which it hands to other programs.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 # It includes formats that cannot be read, so that such files are refused and not silently left out.
 _SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|hei[cf]|avif|jp2|jxl)\Z", re.IGNORECASE)
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP", re.DOTALL)
@@ -32,11 +34,17 @@ def has_image_signature(start: bytes) -> bool:
     return bool(_SIGNATURE.match(start))
 
 
-def open_upright(content: bytes) -> Image.Image:
-    """Decode an image's first frame, rotated as its EXIF data says. 16-bit grey comes as floats from 0 to 255."""
-    image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
+def open_within_limit(content: bytes) -> Image.Image:
+    """Open an image without decoding it, unless it has too many pixels."""
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
     if image.width * image.height > MOST_PIXELS:
         raise Image.DecompressionBombError
+    return image
+
+
+def open_upright(content: bytes) -> Image.Image:
+    """Decode an image's first frame, rotated as its EXIF data says. 16-bit grey comes as floats from 0 to 255."""
+    image = open_within_limit(content)
     is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
     if image.mode in ("I", "F") and not is_16_bit:
         raise ValueError("its pixels are signed or have 32 bits, so their range is unknown")
@@ -51,7 +59,7 @@ def open_upright(content: bytes) -> Image.Image:
 
 def upright_size(content: bytes) -> tuple[int, int]:
     """Return the height and the width that `open_upright` gives. Most JPEG and PNG files need no decoding for it."""
-    image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
+    image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
     if image.format in ("JPEG", "MPO"):
         if image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
             return image.width, image.height
@@ -62,14 +70,22 @@ def upright_size(content: bytes) -> tuple[int, int]:
 
 def checked_shape(name: str, content: bytes) -> tuple[int, int, int]:
     """Return an image's height, width and channels. It decodes the whole file, so that none fails during training."""
-    try:
+    with refusing_bad_image(name):
         image = open_upright(content)
+    return image.height, image.width, (1 if image.mode in _GREY_MODES else 3) + image.has_transparency_data
+
+
+@contextmanager
+def refusing_bad_image(name: str) -> Iterator[None]:
+    """Turn whatever goes wrong in decoding an image into a refusal that names it."""
+    try:
+        yield
     except Image.DecompressionBombError:
         detail = f"The image {name!r} has more than {MOST_PIXELS:,} pixels. Scale it down, or leave it out."
     except UnidentifiedImageError:
-        detail = f"The image {name!r} is broken, or in none of the formats {', '.join(FORMATS)}."
+        detail = f"The image {name!r} is broken, or in none of the formats {', '.join(_FORMATS)}."
     except Exception as error:  # Pillow's decoders raise all sorts
         detail = f"The image {name!r} cannot be read: {first_line(error)}."
     else:
-        return image.height, image.width, (1 if image.mode in _GREY_MODES else 3) + image.has_transparency_data
+        return
     raise InvalidDataset(detail, "bad_image")

@@ -59,12 +59,12 @@ def name_columns(table: ColumnDataset, table_path: str, index: ImageIndex) -> di
     """
     rows = np.arange(table.rows)
     texts = {name: column.texts(rows) for name, column in table.columns.items() if isinstance(column, TextColumn)}
-    suffixed = {name: cells for name, cells in texts.items() if _mostly(map(has_image_suffix, _distinct(cells)))}
+    suffixed = {name: cells for name, cells in texts.items() if mostly(map(has_image_suffix, _distinct(cells)))}
     if suffixed:
         return suffixed
     bare = {}
     for name, cells in texts.items():
-        if _mostly(bool(index.matches(cell, table_path)) for cell in _distinct(cells)):
+        if mostly(bool(index.matches(cell, table_path)) for cell in _distinct(cells)):
             bare[name] = cells
     bare = bare or _numbered(table, table_path, index)
     if len(bare) > 1:
@@ -80,7 +80,7 @@ def _numbered(table: ColumnDataset, table_path: str, index: ImageIndex) -> dict[
     for name, column in table.columns.items():
         if column.dtype.kind in "iu" and column.ndim == 1:
             cells = [str(cell) for cell in table.as_typed.get(name, column)[:].tolist()]
-            if len(set(cells)) == len(cells) and _mostly(bool(index.matches(cell, table_path)) for cell in cells):
+            if len(set(cells)) == len(cells) and mostly(bool(index.matches(cell, table_path)) for cell in cells):
                 return {name: cells}
     return {}
 
@@ -103,6 +103,6 @@ def _distinct(cells: list[str]) -> set[str]:
     return {cell.strip() for cell in cells} - {""}
 
 
-def _mostly(truths: Iterable[bool]) -> bool:
+def mostly(truths: Iterable[bool]) -> bool:
     votes = list(truths)
     return 2 * sum(votes) > len(votes)

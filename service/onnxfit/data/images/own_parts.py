@@ -12,7 +12,7 @@ from onnxfit.data.images.names import ImageIndex
 from onnxfit.data.images.paths import folders_of, stem_of, wrapper_of
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
-from onnxfit.data.parts import IN_TWO_PARTS, Part, part_named
+from onnxfit.data.parts import COINCIDE, IN_TWO_PARTS, Part, part_named
 
 Claims = dict[str, set[Part]]  # for each image, the parts that it is said to be in
 
@@ -49,8 +49,6 @@ def listed_images(archive: Archive, path: str, index: ImageIndex) -> tuple[list[
             continue
         # The name may have spaces and end in a number, so the whole line is tried first.
         names = dict.fromkeys([line.strip('"'), _AFTER_THE_NAME.sub("", line), line.split()[0]])
-        if " /" in line or "\t" in line:  # an image and then its mask, whose name the line would be taken for
-            names = dict.fromkeys([line.split()[0], *names])
         found = next(filter(None, (index.closest(name, path) for name in names)), [])
         if len(found) == 1:
             images += found
@@ -90,13 +88,15 @@ def claims_of_lists(
 
 def _divisions(others: Iterable[str], preferred: str) -> list[dict[str, Part]]:
     """Group the lists, so that a group has one folder and at most one list for each part. The plainest come first."""
-    lists = [path for path in others if path.lower().endswith(".txt")]
+    lists = {path for path in others if path.lower().endswith(".txt")}
     counts: dict[tuple[str, Part], int] = defaultdict(int)
     divisions: dict[tuple[bool, bool, int, str], dict[str, Part]] = defaultdict(dict)
     for path in sorted(lists, key=lambda path: (len(path), path)):
         if (part := part_named(stem_of(path))) is None:
             continue
-        folder = posixpath.dirname(path)
+        folder, name = posixpath.split(path)
+        if "_" in name and posixpath.join(folder, name.rpartition("_")[2]) in lists:
+            continue  # Pascal VOC has a `cat_train.txt` for each class, beside its `train.txt`
         # `trainval.txt` repeats `val.txt`, so it only adds the images that no other list has.
         is_union = bool(_TRAIN_AND_VALIDATION.search(stem_of(path)))
         is_other_task = posixpath.basename(folder).lower() != preferred
@@ -122,7 +122,7 @@ def settled_parts(
     if training and all(len(parts) > 1 for parts in training):
         # Small samples are often published so, with `val` pointing at the training images.
         both = [path for path, parts in zip(paths, said, strict=True) if Part.TRAIN in parts]
-        remarks.add("parts_coincide", "All {} training images are in another part too, so they only train", *both)
+        remarks.add(*COINCIDE, *both)
         for parts in training:
             parts.intersection_update({Part.TRAIN})
     codes = []
@@ -131,7 +131,7 @@ def settled_parts(
             remarks.add("images_in_no_part", "{} of the images are in none of the parts, and are not used", path)
             parts = {Part.UNUSED}
         if Part.TRAIN in parts and len(parts) > 1:
-            remarks.add("images_in_two_parts", IN_TWO_PARTS, path)
+            remarks.add(*IN_TWO_PARTS, path)
             parts = parts - {Part.TRAIN}
         codes.append(min(parts, default=Part.TRAIN))
     return np.array(codes, np.uint8) if len(set(codes)) > 1 else None

@@ -106,15 +106,13 @@ def _by_part(candidates: list[_Candidate]) -> dict[Part, _Candidate]:
     if Part.TRAIN not in tables and None in tables:  # as with `labels.csv` beside `test.csv`
         tables[Part.TRAIN] = tables[None]
     chosen = {}
-    for part in Part:
-        first, *more = tables.get(part) or [None]
-        if first and more:
+    for part in filter(tables.__contains__, Part):
+        chosen[part], *more = tables[part]
+        if more:
             raise InvalidDataset(
-                f"Both {first.path!r} and {more[0].path!r} name images. Keep one in the archive, or name them for "
-                "their parts, such as `train.csv` and `val.csv`."
+                f"Both {chosen[part].path!r} and {more[0].path!r} name images. Keep one in the archive, or name them "
+                "for their parts, such as `train.csv` and `val.csv`."
             )
-        if first:
-            chosen[part] = first
     columns = set(next(iter(chosen.values())).dataset.columns)
     return {part: table for part, table in chosen.items() if not set(table.dataset.columns) < columns}
 

@@ -20,7 +20,7 @@ from onnxfit.data.images.paths import wrapper_of
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.images.table import NamesTable, table_of_names
 from onnxfit.data.lazy import Array, Column, TextColumn, blocks
-from onnxfit.data.parts import IN_TWO_PARTS, Part, trained_copies
+from onnxfit.data.parts import set_copies_aside
 from onnxfit.errors import InvalidDataset, listed
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
@@ -87,10 +87,10 @@ def convert_images(source: Path, target: Path, options: TableOptions, most_bytes
         upload = _Upload(archive, images, sorted(set(paths).difference(images)), Path(scratch), Remarks())
         rows = _read(upload, options)
         names = [row[0] if row else "" for row in rows.images]
-        parts = _without_trained_copies(rows, upload.remarks)
+        _set_copies_aside(rows, upload.remarks)
         # Without the wrapping folders, the same files make the same dataset however they were packed.
         wrapper = wrapper_of(filter(None, names))
-        write_dataset(target, rows.columns, parts=parts, file_names=[name.removeprefix(wrapper) for name in names])
+        write_dataset(target, rows.columns, parts=rows.parts, file_names=[name.removeprefix(wrapper) for name in names])
     skipped = [path for path in upload.others if path not in rows.read]
     upload.remarks.leave_out("files_skipped", "are not images", *skipped)
     return [*rows.warnings, *upload.remarks.notices()]
@@ -166,13 +166,10 @@ def _copied(name: str, column: Column) -> ColumnSource | RaggedSource:
     return ColumnSource(name, column.dtype, column.shape, (block.tobytes() for _, block in blocks(column)))
 
 
-def _without_trained_copies(rows: _Rows, remarks: Remarks) -> Array | None:
+def _set_copies_aside(rows: _Rows, remarks: Remarks) -> None:
     """Take the images out of the training part that are held out too, under whatever name."""
     if rows.parts is None:
-        return None
+        return
     contents = [tuple(rows.checked.digests[path] for path in row) or number for number, row in enumerate(rows.images)]
-    copies = trained_copies(rows.parts, contents)
-    remarks.add("images_in_two_parts", IN_TWO_PARTS, *(rows.images[row][0] for row in copies))
-    parts = rows.parts.copy()
-    parts[copies] = Part.UNUSED
-    return parts
+    copies, warning = set_copies_aside(rows.parts, contents)
+    remarks.add(*warning, *(rows.images[row][0] for row in copies))

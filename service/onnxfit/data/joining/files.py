@@ -13,7 +13,7 @@ from onnxfit.data.binding import column_like
 from onnxfit.data.columns import ColumnDataset, write_dataset
 from onnxfit.data.joining.columns import ColumnJoiner, ColumnPiece
 from onnxfit.data.lazy import Array, Column, FileColumn, Ragged, blocks
-from onnxfit.data.parts import IN_TWO_PARTS, Part, trained_copies
+from onnxfit.data.parts import Part, set_copies_aside
 from onnxfit.data.tables.store import ColumnStore
 from onnxfit.errors import InvalidDataset, listed
 from onnxfit.schemas.descriptions import Notice
@@ -76,12 +76,9 @@ def _parts(
         images = [column for column in columns if isinstance(column, FileColumn) and column.kind == "image"]
         for row in range(file.dataset.rows):
             contents.append(tuple(hashlib.sha256(column[row]).digest() for column in images))
-    copies = trained_copies(parts, contents)
-    if not copies:
-        return parts, []
-    parts[copies] = Part.UNUSED
-    detail = f"{IN_TWO_PARTS.format(f'{len(copies):,}')}: {listed((file_names[row] for row in copies), 5)}."
-    return parts, [Notice(code="images_in_two_parts", detail=detail)]
+    copies, (code, sentence) = set_copies_aside(parts, contents)
+    detail = f"{sentence.format(f'{len(copies):,}')}: {listed((file_names[row] for row in copies), 5)}."
+    return parts, [Notice(code=code, detail=detail)] if copies else []
 
 
 def matched_names(first: ConvertedFile, other: ConvertedFile) -> dict[str, str]:

@@ -17,6 +17,7 @@ from onnxfit.data.images.archive import Archive
 from onnxfit.data.images.checked import CheckedImages
 from onnxfit.data.images.own_parts import Claims
 from onnxfit.data.images.remarks import Remarks
+from onnxfit.errors import InvalidDataset
 
 # Pascal VOC's masks of single objects, and labelme's previews, are named like the images and the masks of classes.
 _NEITHER_PHOTO_NOR_MASK = re.compile(r"(^|/)(SegmentationObject[^/]*|[^/]*Visualization)/", re.IGNORECASE)
@@ -56,12 +57,18 @@ class Annotations:
 def find_annotations(archive: Archive, images: list[str], others: list[str], remarks: Remarks) -> Annotations | None:
     """Find and read the archive's boxes, and find its masks. Returns None if it has neither."""
     usable = [path for path in images if not _NEITHER_PHOTO_NOR_MASK.search(path)]
-    masks = find_masks(archive, usable)
+    masks, refusal = None, None
+    try:
+        masks = find_masks(archive, usable)
+    except InvalidDataset as error:  # beside files of boxes, `annotations/` may hold pictures of them
+        refusal = error
     photos = [path for path in usable if not masks or path not in masks.all]
     objects = None
     # A dataset may be published in several formats at once. The first of these says the most.
     for reader in (read_coco, read_yolo, read_voc):
         objects = objects or reader(archive, photos, others, remarks)
+    if refusal and not objects:
+        raise refusal
     if not objects and not masks:
         return None
     annotated = {*(objects.by_image if objects else ()), *(masks.by_image if masks else ())}

@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.images.annotations.objects import ImageObjects, Name, Objects, Outline, bad_annotation, checked_names
+from onnxfit.data.images.annotations.objects import (
+    ImageObjects,
+    Name,
+    Objects,
+    Outline,
+    bad_annotation,
+    checked_names,
+    is_background,
+)
 from onnxfit.data.images.annotations.outlines import MOST_POINTS
 from onnxfit.data.images.archive import Archive
 from onnxfit.data.images.names import ImageIndex
@@ -22,7 +30,6 @@ from onnxfit.errors import InvalidDataset, TooLarge, first_line, listed
 
 _LARGEST_FILE = 2**29
 _LARGEST_NUMBER = 1e9
-_BACKGROUNDS = ("background", "_background_", "__background__")
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,6 @@ class _File:
     path: str
     images: list[tuple[str, ImageObjects]]  # each with the name that the file gives it
     classes: list[str]
-    placeholders: set[str]  # classes that are no kinds of object, unless an object has them
 
 
 def read_coco(archive: Archive, images: Sequence[str], others: Sequence[str], remarks: Remarks) -> Objects | None:
@@ -58,7 +64,7 @@ def read_coco(archive: Archive, images: Sequence[str], others: Sequence[str], re
         if part == Part.TEST and not any(own.names for _, own in file.images):
             continue  # its annotations are kept secret
         for image, own in _found(file, index, remarks):
-            if part is not None and ("trainval" not in file.path.removeprefix(wrapper) or image not in claims):
+            if part is not None:
                 claims[image].add(part)
             earlier = by_image.setdefault(image, own)
             if earlier is not own and parts[earlier.source] == part and earlier.corners != own.corners:
@@ -71,9 +77,7 @@ def read_coco(archive: Archive, images: Sequence[str], others: Sequence[str], re
         detail = f"The archive has none of the images that {files[0].path!r} names, such as {names}."
         raise InvalidDataset(detail, "unknown_image")
 
-    used = {name for file in files for _, own in file.images for name in own.names}
-    names_in_order = (name for file in files for name in file.classes if name in used or name not in file.placeholders)
-    classes: list[Name] = list(dict.fromkeys(names_in_order))
+    classes: list[Name] = list(dict.fromkeys(name for file in files for name in file.classes))
     return Objects(by_image, classes, {file.path for file in files}, dict(claims))
 
 
@@ -116,7 +120,7 @@ def _read(archive: Archive, path: str) -> _File | None:
         if id is None or not isinstance(name, str):
             raise bad_annotation(path, f"image {number} lacks its `id` or its `file_name`")
         if id in images:
-            raise bad_annotation(path, f"two images have the id {id[:60]}")
+            raise bad_annotation(path, f"two images have the id {id[:60]!r}")
         size = _numbers([image.get("width"), image.get("height")])
         images[id] = name[:2048], ImageObjects(path, (size[0], size[1]) if size and min(size) >= 1 else None)
     for number, annotation in enumerate(annotations, 1):
@@ -132,7 +136,8 @@ def _read(archive: Archive, path: str) -> _File | None:
             raise bad_annotation(path, f"{where} has no `bbox` of four numbers")
         is_crowd = annotation.get("iscrowd") in (1, "1")
         images[image_id][1].add(corners, names[category_id], is_crowd, outline)
-    return _File(path, list(images.values()), list(names.values()), placeholders)
+        placeholders.discard(category_id)
+    return _File(path, list(images.values()), [name for id, name in names.items() if id not in placeholders])
 
 
 def _records(whole: dict[str, Any], key: str, path: str) -> list[dict[str, Any]]:
@@ -143,7 +148,7 @@ def _records(whole: dict[str, Any], key: str, path: str) -> list[dict[str, Any]]
 
 
 def _categories(categories: list[dict[str, Any]], path: str) -> tuple[dict[str, str], set[str]]:
-    """Give the categories' names by id, in the order of the ids, and the names that may only be placeholders."""
+    """Give the categories' names by id, in the order of the ids, and the ids of those that may be no objects."""
     names = {}
     for number, category in enumerate(categories, 1):
         id, name = _id(category.get("id")), _id(category.get("name"))
@@ -152,8 +157,10 @@ def _categories(categories: list[dict[str, Any]], path: str) -> tuple[dict[str, 
         names[id] = name
     ids = sorted(names, key=lambda id: (len(id), id))
     # Roboflow adds a category for the project as a whole, and makes it the supercategory of all others.
-    parents = {_id(each.get("supercategory")) for each in categories if each.get("supercategory") != each["name"]}
-    placeholders = {name.strip() for name in names.values() if name in parents or name.lower() in _BACKGROUNDS}
+    parents = dict(zip(names, (_id(category.get("supercategory")) for category in categories), strict=True))
+    all_parents = set(parents.values())
+    placeholders = {id for id, name in names.items() if name in all_parents and name != parents[id]}
+    placeholders |= {id for id, name in names.items() if is_background(name)}
     return dict(zip(ids, checked_names([names[id] for id in ids], path), strict=True)), placeholders
 
 
@@ -176,14 +183,14 @@ def _numbers(values: Any) -> list[float] | None:
 
 
 def _corners(box: object, outline: Outline | None) -> list[float] | None:
-    numbers = _numbers(box)
-    if numbers and len(numbers) == 4:
-        left, top, width, height = numbers
-        return [left, top, left + width, top + height]
-    if not box and isinstance(outline, list):
+    if isinstance(outline, list) and (not box or box == [0, 0, 0, 0]):  # tools for polygons may leave it unfilled
         points = np.concatenate(outline).reshape(-1, 2)
         return [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
-    return None
+    numbers = _numbers(box)
+    if not numbers or len(numbers) != 4:
+        return None
+    left, top, width, height = numbers
+    return [left, top, left + width, top + height]
 
 
 def _outline(given: Any, path: str, where: str) -> Outline | None:

@@ -16,10 +16,9 @@ from onnxfit.data.parts import Part
 from onnxfit.errors import first_line
 
 _LARGEST_FILE = 2**18
-_MOST_BRACKETS = 256  # the parser takes time for each that is open
+_MOST_ALIASES, _MOST_LEVELS = 8, 16
 _MOST_PLACES = 1000
-_KEYS = {"train": Part.TRAIN, "val": Part.VALIDATION, "valid": Part.VALIDATION, "validation": Part.VALIDATION}
-_KEYS |= {"test": Part.TEST}
+_KEYS = {"train": Part.TRAIN, **dict.fromkeys(("val", "valid", "validation"), Part.VALIDATION), "test": Part.TEST}
 
 
 @dataclass(frozen=True)
@@ -44,18 +43,20 @@ class DataYaml:
                 inside["/".join(folders[:depth])].append(image)
         claims: Claims = defaultdict(set)
         lists = set()
+        index = ImageIndex(images)
         for part, place in dict.fromkeys(self.places):
             is_list = place.lower().endswith(".txt")
             found = self._find(place, others if is_list else list(inside))
             if found is None:
-                sentence = f"The archive lacks {{}} of the folders or lists that {self.path!r} names"
-                # Roboflow names a test folder whether or not it made one.
-                remarks.add("images_missing", sentence, *[place] * (part != Part.TEST))
+                if part != Part.TEST:  # Roboflow names a test folder whether or not it made one
+                    sentence = f"The archive lacks {{}} of the folders or lists that {self.path!r} names"
+                    remarks.add("images_missing", sentence, place)
                 continue
-            named = inside[found] if not is_list else []
-            if is_list:
+            if not is_list:
+                named = inside[found]
+            else:
                 lists.add(found)
-                named, unknown = listed_images(archive, found, ImageIndex(images))
+                named, unknown = listed_images(archive, found, index)
                 remarks.add("images_missing", f"{{}} of the lines of {found!r} name no image, or several", *unknown)
             for image in named:
                 claims[image].add(part)
@@ -94,13 +95,18 @@ def read_data_yaml(archive: Archive, others: Sequence[str]) -> DataYaml | None:
 
 
 def _parsed(text: str, path: str) -> Any:
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+    from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent
 
-    if text.count("[") + text.count("{") > _MOST_BRACKETS + text.count("]") + text.count("}"):
-        raise bad_annotation(path, "it is nested too deeply")
     try:
-        # The base loader keeps every value as text, so `no` and `007` stay names. It builds no objects, merges nothing,
-        # and an alias only refers to a value again.
+        # The base loader keeps every value as text, so `no` and `007` stay names. It builds no objects from tags.
+        aliases = depth = 0
+        for event in YAML(typ="base", pure=True).parse(text):
+            aliases += isinstance(event, AliasEvent)
+            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            if aliases > _MOST_ALIASES or depth > _MOST_LEVELS:
+                raise bad_annotation(path, f"it has over {_MOST_ALIASES} aliases, or {_MOST_LEVELS} levels of nesting")
         return YAML(typ="base", pure=True).load(text)
     except (YAMLError, RecursionError, ValueError, TypeError, AssertionError) as error:
         where = getattr(error, "problem_mark", None)

@@ -4,13 +4,13 @@ A camera stores a photo sideways, and says in its EXIF data how to turn it. Some
 not. The size that they state tells which, and where it cannot, the image is taken as upright, as people see it.
 """
 
-import io
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags
 
 from onnxfit.data.images.checked import CheckedImages
+from onnxfit.data.images.files import open_within_limit
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
 
@@ -52,7 +52,7 @@ def stored_frame(path: str, images: CheckedImages, size: Size) -> Frame | None:
     width, height = images.size_of(path)
     if size != (height, width) or width == height:
         return None
-    orientation = Image.open(io.BytesIO(images.archive.read(path))).getexif().get(ExifTags.Base.Orientation)
+    orientation = open_within_limit(images.archive.read(path)).getexif().get(ExifTags.Base.Orientation)
     if orientation not in _QUARTER_TURNS:
         return None
     return Frame(size, _QUARTER_TURNS[orientation])

@@ -1,14 +1,14 @@
 """Decides which class each value in a dataset's masks stands for, from a census of all of them."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from onnxfit.data.images.annotations.class_files import ClassFile
 from onnxfit.data.images.annotations.mask_files import GREY, Mask
-from onnxfit.data.images.annotations.objects import Name
+from onnxfit.data.images.annotations.objects import Name, is_background
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
 from onnxfit.data.masks import IGNORED, MOST_CLASSES
@@ -19,8 +19,9 @@ _WHITE_16 = 65535
 _VOC_VOID = 0xE0E0C0
 _FEW = 4  # values in one mask, which are then surely no smoothed edges
 _MANY = 32  # colours in a dataset, of which some may then be smoothed edges
-_NEAR, _JPEG_NOISE = 48, 6  # differences within a channel
-_LEVELS_APART, _LOWEST_LEVEL = 8, 32
+# Differences within a channel: of a colour that is near another, of a JPEG's noise, and within a flat area of a JPEG
+_NEAR, _NOISE, _FLAT_NOISE = 48, 24, 3
+_LEVELS_APART, _LOWEST_LEVEL = 8, 32  # grey levels that are meant to be seen, and are no class numbers
 
 
 @dataclass
@@ -78,31 +79,26 @@ def classes_of(census: Census, files: Sequence[ClassFile], remarks: Remarks) -> 
     """Decide what the values in the masks mean. `files` are the archive's lists of classes."""
     colours = sorted(census.pixels)
     levels = _grey_levels(colours)
-    listing = next((file for file in files if len(file.names) <= MOST_CLASSES), None)
-    places = _places(census) if levels is None else None
-    coloured = next((file for file in files if file.colours and len(file.names) <= MOST_CLASSES), None)
-    if coloured and not census.lossy and (set(colours) <= coloured.colours.keys() or levels is None):
+    files = [file for file in files if len(file.names) <= MOST_CLASSES + 1]
+    listing = next(iter(files), None)
+    coloured = next((file for file in files if file.colours), None)
+    if coloured and not census.lossy and (levels is None or set(colours) <= coloured.colours.keys()):
         return _by_listed_colours(census, coloured, remarks)
-    if two := _two_tones(census):
-        return _background_and_foreground(colours, two, listing)
+    if tones := _two_tones(census):
+        from_dark, from_light = (np.square(_channels(np.array(colours)) - _channels(tone)).sum(-1) for tone in tones)
+        return _two_classes(dict(zip(colours, (from_light < from_dark).astype(int).tolist(), strict=True)), listing)
     if census.lossy and len(colours) > 2:
         raise InvalidDataset(
             f"The mask {census.lossy!r} is in a lossy format, which blurs its classes into each other. Only masks of "
-            "black and one bright colour can be read from such files. Save the masks as PNG.",
+            "two contrasting colours can be read from such files. Save the masks as PNG.",
             "bad_mask",
         )
-    if places:
-        return _by_number({place: place for place in places}, census, listing, remarks, by_place=True)
+    places = _places(census)
+    if places and (levels is None or len(places) > len(colours)):
+        return replace(_by_value({place: place for place in places}, census, listing, remarks), by_place=True)
     if levels is not None:
-        return _by_number(levels, census, listing, remarks)
-    if len(colours) > _MANY:
-        edges = [colour for colour in colours if not census.flat[colour]]
-        sentence = "Colours that fill no area were taken for smoothed edges, and are ignored, in masks such as these {}"
-        remarks.add("mask_values_ignored", sentence, *(census.first_seen[colour] for colour in edges))
-        colours = sorted(set(colours).difference(edges))
-    if len(colours) > 2 and _VOC_VOID in colours:
-        colours.remove(_VOC_VOID)
-    return _in_order({colour: _colour_name(colour) for colour in colours}, census)
+        return _by_value(levels, census, listing, remarks)
+    return _by_colour(census, remarks)
 
 
 def _grey_levels(colours: list[int]) -> dict[int, int] | None:
@@ -113,12 +109,19 @@ def _grey_levels(colours: list[int]) -> dict[int, int] | None:
 
 
 def _places(census: Census) -> list[int] | None:
-    """The places in use, if all masks share a palette. A program that shrinks files gives each a palette of its own."""
+    """The places in use, if the masks share a palette whose places are class numbers.
+
+    They are none if a program made the palette: it differs from file to file, has black anywhere but first, or is a
+    general one of which the masks use a few scattered places.
+    """
     if not census.palette:
         return None
-    places = sorted({place for place, _ in census.palette})
-    # Several places may have one colour, as in a palette that was never filled in.
-    return places if len(places) == len(census.palette) else None
+    palette = dict(census.palette)
+    if len(palette) < len(census.palette) or (0 in palette.values() and palette.get(0) != 0):
+        return None
+    highest = max(palette.keys() - {IGNORED}, default=0)
+    is_scattered = highest >= max(_LOWEST_LEVEL, _LEVELS_APART * len(palette))
+    return None if is_scattered else sorted(palette)
 
 
 def _by_listed_colours(census: Census, file: ClassFile, remarks: Remarks) -> MaskClasses:
@@ -127,13 +130,30 @@ def _by_listed_colours(census: Census, file: ClassFile, remarks: Remarks) -> Mas
         colour = max(unlisted, key=census.pixels.__getitem__)
         detail = f"{file.path!r} lacks most of the masks' colours, such as {_colour_name(colour)} in"
         raise InvalidDataset(f"{detail} {census.first_seen[colour]!r}.", "bad_mask")
-    sentence = f"Colours that {file.path!r} does not list are ignored, in masks such as these {{}}"
+    sentence = f"In {{}} or more of the masks, colours that {file.path!r} does not list are ignored"
     remarks.add("mask_values_ignored", sentence, *(census.first_seen[colour] for colour in unlisted))
-    names = list(dict.fromkeys(file.names.values()))
-    return MaskClasses([*names], {colour: names.index(file.names[at]) for colour, at in file.colours.items()})
+    names = list(dict.fromkeys(file.names.values()))[:MOST_CLASSES]
+    if len(names) == 2 and 0 in file.colours and file.names[file.colours[0]] == names[1]:
+        names.reverse()  # so that black is the background
+    numbers = {name: number for number, name in enumerate(names)}
+    return MaskClasses([*names], {colour: numbers.get(file.names[at], IGNORED) for colour, at in file.colours.items()})
 
 
-def _two_tones(census: Census) -> tuple[int, int] | None:
+def _by_colour(census: Census, remarks: Remarks) -> MaskClasses:
+    colours = sorted(census.pixels)
+    if len(colours) > _MANY:
+        edges = [colour for colour in colours if not census.flat[colour]]
+        sentence = (
+            "In {} or more of the masks, colours that fill no area were taken for smoothed edges, and are ignored"
+        )
+        remarks.add("mask_values_ignored", sentence, *(census.first_seen[colour] for colour in edges))
+        colours = [colour for colour in colours if census.flat[colour]]
+    if len(colours) > 2 and _VOC_VOID in colours:
+        colours.remove(_VOC_VOID)
+    return _in_order({colour: _colour_name(colour) for colour in colours}, census)
+
+
+def _two_tones(census: Census) -> list[Array] | None:
     """Find the dark and the light colour of masks whose other values are only smoothed edges, or a JPEG's noise."""
     if min(census.pixels) < 0 or len(census.pixels) <= (2 if census.lossy else _FEW):
         return None
@@ -141,80 +161,78 @@ def _two_tones(census: Census) -> tuple[int, int] | None:
     is_far = _distance(colours, colours[0]) > 2 * _NEAR
     if not is_far.any():
         return None
-    first, second = int(colours[0]), int(colours[is_far][0])
-    is_between = np.minimum(_distance(colours, first), _distance(colours, second)) > _NEAR
-    between = pixels[is_between].sum()
-    flat = sum(census.flat[colour] for colour in colours[is_between].tolist())
-    # Among class numbers, 255 is far from all others, and nothing lies between.
-    is_smoothed = census.lossy or is_between.sum() >= 2
-    if not is_smoothed or between > 0.3 * pixels.sum() or flat > 0.1 * between:
+    dark, light = sorted((colours[0], colours[is_far][0]), key=lambda colour: _channels(colour).sum())
+    # Among class numbers, only 255 is far from 0.
+    if not census.lossy and (_distance(colours, dark) > _NEAR).sum() < 3:
         return None
-    dark, light = sorted((first, second), key=lambda colour: int(_channels(np.array(colour)).sum()))
-    return dark, light
+    apart = np.minimum(_distance(colours, dark), _distance(colours, light))
+    is_other = apart > _NOISE
+    flat = sum(census.flat[colour] for colour in colours[is_other].tolist())
+    has_a_third_class = flat > 0.1 * pixels[is_other].sum()
+    if has_a_third_class or pixels[apart > _NEAR].sum() > 0.3 * pixels.sum():
+        return None
+    return [dark, light]
 
 
-def _background_and_foreground(colours: list[int], tones: tuple[int, int], listing: ClassFile | None) -> MaskClasses:
-    from_dark, from_light = (np.square(_channels(np.array(colours)) - _channels(np.array(t))).sum(-1) for t in tones)
-    numbers = dict(zip(colours, (from_light < from_dark).astype(int).tolist(), strict=True))
-    return _two_classes(numbers, 255, listing)
-
-
-def _two_classes(numbers: dict[int, int], light: int, listing: ClassFile | None, by_place: bool = False) -> MaskClasses:
+def _two_classes(numbers: dict[int, int], listing: ClassFile | None, light: int = 255) -> MaskClasses:
+    """Background and foreground. `light` is the value that the foreground was uploaded as."""
     listed = [listing.names[number] for number in sorted(listing.names)] if listing else []
+    foreground = [name for name in listed if not is_background(name)]
+    if len(foreground) == 1:
+        return MaskClasses([next(filter(is_background, listed), "background"), *foreground], numbers)
     if len(set(listed)) == len(listed) == 2:
-        return MaskClasses([*listed], numbers, by_place)
-    if len(listed) == 1 and listed != ["background"]:
-        return MaskClasses(["background", *listed], numbers, by_place)
-    return MaskClasses([0, 1], numbers, by_place, [0, light])
+        return MaskClasses([*listed], numbers)
+    return MaskClasses([0, 1], numbers, values=[0, light])
 
 
-def _by_number(
-    values: dict[int, int], census: Census, listing: ClassFile | None, remarks: Remarks, by_place: bool = False
-) -> MaskClasses:
+def _by_value(values: dict[int, int], census: Census, listing: ClassFile | None, remarks: Remarks) -> MaskClasses:
     """Classes for grey levels or places in a palette. `values` has that number for each key of `MaskClasses`."""
-    used = set(values.values())
+    used = sorted(set(values.values()))
     white = _WHITE_16 if _WHITE_16 in used else 255
-    numbers = sorted(used - {white})
-    is_black_and_white = used <= {0, white}
-    if listing and len(listing.names) > 2 and _lists(listing, used, white):
-        count = max(listing.names.keys() - {IGNORED}) + 1
-        names: list[Name] = [listing.names.get(number, str(number)) for number in range(count)]
-        if 0 not in listing.names:
-            names[0] = "background"
-        if count <= MOST_CLASSES and len(set(names)) == count:
-            return MaskClasses(names, {key: value for key, value in values.items() if value != white}, by_place)
-    if is_black_and_white or used <= {0, 1}:
-        light = 1 if 1 in used else white
-        return _two_classes({key: int(value > 0) for key, value in values.items()}, light, listing, by_place)
-    gaps = np.diff(sorted(used))
-    are_levels = not by_place and len(used) > 2 and gaps.min() >= _LEVELS_APART and numbers[-1] >= _LOWEST_LEVEL
-    if len(used) == 2 or are_levels or numbers[-1] >= MOST_CLASSES:
-        ordered = _in_order(dict(sorted(values.items(), key=lambda item: item[1])), census, by_place)
+    as_numbers = {key: value for key, value in values.items() if value != white}
+    highest = max(as_numbers.values(), default=0)
+    names = _listed_names(listing, set(as_numbers.values()))
+    is_black_and_white = highest == 0 and white in used
+    if names and len(names) > 2 and not is_black_and_white:
+        return MaskClasses(names, as_numbers)
+    if highest == 0 or used[-1] == 1:
+        numbers = {key: int(value > 0) for key, value in values.items()}
+        return _two_classes(numbers, listing, 1 if highest else white)
+
+    are_levels = highest >= _LOWEST_LEVEL and np.diff(used).min(initial=255) >= _LEVELS_APART
+    if len(used) == 2 or are_levels or highest >= MOST_CLASSES:
+        classes = _in_order(dict(sorted(values.items(), key=lambda item: item[1])), census)
         if listing and len(set(listing.names.values())) == len(listing.names) == len(used):
-            return MaskClasses([listing.names[at] for at in sorted(listing.names)], ordered.numbers, by_place)
-        return ordered
-    count = max(numbers[-1] + 1, 2)
-    if listing and len(listing.names) == 2 == count:
-        names = [listing.names[number] for number in sorted(listing.names)]
+            return MaskClasses([listing.names[number] for number in sorted(listing.names)], classes.numbers)
+    elif names:
+        return MaskClasses(names, as_numbers)
     else:
-        names = [*range(count)]
-        if listing:
-            sentence = "The masks' class numbers are not those that a file lists, so the names of {} were not used"
-            remarks.add("class_names_unused", sentence, listing.path)
-    return MaskClasses(names, {key: value for key, value in values.items() if value != white}, by_place)
+        classes = MaskClasses([*range(highest + 1)], as_numbers)
+    if listing:
+        sentence = "The names in {} file were not used, since the masks have other classes"
+        remarks.add("class_names_unused", sentence, listing.path)
+    return classes
 
 
-def _lists(listing: ClassFile, used: set[int], white: int) -> bool:
-    """Whether a file names all the class numbers in use. It may leave the background out, if it counts from 1."""
-    return used - {0, white} <= listing.names.keys()
+def _listed_names(listing: ClassFile | None, used: set[int]) -> list[Name] | None:
+    """The names by class number, if a file has one for each number in use. It may leave the background out."""
+    if not listing:
+        return None
+    listed = {number: name for number, name in listing.names.items() if number != IGNORED}
+    if len(listed) in used and min(listed, default=1) == 0 and not any(map(is_background, listed.values())):
+        listed = {number + 1: name for number, name in listed.items()}
+    listed.setdefault(0, "background")
+    names: list[Name] = [listed.get(number, str(number)) for number in range(min(max(listed) + 1, MOST_CLASSES))]
+    is_complete = used <= listed.keys() and max(listed) < MOST_CLASSES
+    return names if is_complete and len(set(names)) == len(names) else None
 
 
-def _in_order(names: dict[int, Name] | dict[int, int], census: Census, by_place: bool = False) -> MaskClasses:
+def _in_order(names: Mapping[int, Name], census: Census) -> MaskClasses:
     """Make a class of each of these keys. Its name says what it was, so another dataset's classes can be matched."""
     if not 0 < len(names) <= MOST_CLASSES:
         raise _too_many(census)
-    classes: list[Name] = list(names.values())
-    return MaskClasses(classes, {key: number for number, key in enumerate(names)}, by_place, classes)
+    classes = list(names.values())
+    return MaskClasses(classes, {key: number for number, key in enumerate(names)}, values=classes)
 
 
 def _too_many(census: Census) -> InvalidDataset:
@@ -234,9 +252,9 @@ def _channels(colours: Array) -> Array:
     return np.stack([colours >> 16 & 255, colours >> 8 & 255, colours & 255], axis=-1)
 
 
-def _distance(colours: Array, other: Array | int) -> Array:
+def _distance(colours: Array, other: Array) -> Array:
     """The largest difference in any channel."""
-    return np.abs(_channels(colours) - _channels(np.asarray(other))).max(axis=-1)
+    return np.abs(_channels(colours) - _channels(other)).max(axis=-1)
 
 
 def _flat_pixels(colours: Array, is_lossy: bool) -> Array:
@@ -246,7 +264,7 @@ def _flat_pixels(colours: Array, is_lossy: bool) -> Array:
     for neighbours in (colours[:-2, 1:-1], colours[2:, 1:-1], colours[1:-1, :-2], colours[1:-1, 2:]):
         differs = neighbours != centre
         if is_lossy:
-            differs[differs] = _distance(neighbours[differs], centre[differs]) > _JPEG_NOISE
+            differs[differs] = _distance(neighbours[differs], centre[differs]) > _FLAT_NOISE
         is_flat &= ~differs
     return centre[is_flat]
 

@@ -11,7 +11,7 @@ from onnxfit.data.columns import RaggedSource
 from onnxfit.data.images.annotations.class_files import ClassFile
 from onnxfit.data.images.annotations.frames import stored_frame
 from onnxfit.data.images.annotations.mask_classes import Census, classes_of
-from onnxfit.data.images.annotations.mask_files import open_mask
+from onnxfit.data.images.annotations.mask_files import GREY, open_mask
 from onnxfit.data.images.annotations.objects import Name
 from onnxfit.data.images.checked import CheckedImages, in_threads, shared_shape
 from onnxfit.data.images.remarks import Remarks
@@ -32,8 +32,13 @@ def column_of_files(
     """Make the column from the mask `files`, which are by image. An image that has none gets a missing value."""
     archive = images.archive
     census = Census()
+    has_both = False  # whether any one mask has 1 and 255
     for own in in_threads(lambda file: Census.of(open_mask(archive, file), file), sorted(set(files.values()))):
         census.add(own)
+        has_both |= {GREY, 255 * GREY} <= own.pixels.keys()
+    if census.pixels.keys() == {0, GREY, 255 * GREY} and not has_both:
+        sentence = "Some masks have 0 and 1, but {} or more have 0 and 255, where 255 is ignored and is not foreground"
+        remarks.add("mask_values_ignored", sentence, census.first_seen[255 * GREY])
     classes = classes_of(census, listings, remarks)
     resized = []
 

@@ -1,16 +1,16 @@
 """Finds the masks among an archive's images, and decodes them."""
 
-import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
 from onnxfit.data.images.annotations.pairing import lies_among_images, paired, plain_stem
 from onnxfit.data.images.archive import Archive
-from onnxfit.data.images.files import FORMATS, MOST_PIXELS, checked_shape
+from onnxfit.data.images.files import open_within_limit, refusing_bad_image
+from onnxfit.data.images.names import mostly
 from onnxfit.data.images.paths import folders_of, stem_of, wrapper_of
 from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidDataset
@@ -29,9 +29,10 @@ _MASK_MARK = re.compile(rf"[-_. ]({_MARK}|[lmp])\Z|\A({_MARK})[-_. ]?", re.IGNOR
 _IMAGE_MARK = re.compile(
     r"[-_. ](image|img|sat|rgb|raw|leftimg8bit|training|test)\Z|\A(image|img)[-_. ]?", re.IGNORECASE
 )
+_PHOTO_FOLDER = re.compile(r"(.*[-_ ])?(photos?|pictures?|pics|inputs?|raw|originals?|frames?|scans?)", re.IGNORECASE)
 _FILES_TRIED = 5
 _FEW_VALUES = 32
-_MOSTLY = 0.6
+_MOST_EDGES, _LEAST_AT_THE_ENDS = 0.4, 0.8  # shares of the pixels
 
 
 @dataclass(frozen=True)
@@ -61,44 +62,56 @@ class MaskFiles:
     all: set[str]  # those that belong to no image included
 
 
+@dataclass(frozen=True)
+class _Look:
+    """What the typical one of a few images is like."""
+
+    values: float  # how many distinct ones it has
+    edges: float  # the share of its pixels that differ from the next
+    at_the_ends: float  # the share that is nearly black or nearly white, as in a mask that was saved as JPEG
+
+    @classmethod
+    def of(cls, archive: Archive, paths: Sequence[str]) -> "_Look":
+        figures = []
+        for path in paths[:: -(-len(paths) // _FILES_TRIED)]:
+            values = open_mask(archive, path).values.reshape(-1)
+            levels = values & 255
+            at_the_ends = ((levels < 32) | (levels > 223)).mean()
+            figures.append((len(np.unique(values)), np.count_nonzero(np.diff(values)) / len(values), at_the_ends))
+        return cls(*np.median(figures, axis=0))
+
+    @property
+    def is_like_masks(self) -> bool:
+        return self.values <= _FEW_VALUES or self.edges < _MOST_EDGES or self.at_the_ends > _LEAST_AT_THE_ENDS
+
+    def is_plainer_than(self, other: "_Look") -> bool:
+        return 2 * self.values < other.values or 2 * self.edges < other.edges
+
+
 def open_mask(archive: Archive, path: str) -> Mask:
     """Decode a mask, turned as its own EXIF data says."""
     content = archive.read(path)
-    try:
-        image: Image.Image = Image.open(io.BytesIO(content), formats=FORMATS)
+    with refusing_bad_image(path):
+        image = open_within_limit(content)
         is_lossy = image.format in ("JPEG", "MPO") or (image.format == "WEBP" and b"VP8L" not in content[:64])
-        if image.mode in ("I", "F"):  # scientific tools save class numbers so, although no photo may have such pixels
-            return _wide_mask(image, path)
-    except InvalidDataset:
-        raise
-    except Exception:  # Pillow's decoders raise all sorts
-        checked_shape(path, content)
-        raise
-    checked_shape(path, content)
-    image = ImageOps.exif_transpose(image)
-    if image.mode == "P":
-        channels = np.zeros(768, np.int32)
-        palette = image.getpalette() or []
-        channels[: len(palette)] = palette
-        return Mask(np.asarray(image), palette=_packed(channels.reshape(256, 3)))
-    if image.mode == "1":
-        image = image.convert("L")
-    if image.mode == "L" or image.mode.startswith("I;16"):
-        return Mask(np.asarray(image).astype(np.int32), is_lossy=is_lossy)
-    pixels = np.asarray(image.convert("RGBA"))
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "P":
+            channels = np.zeros(768, np.int32)
+            palette = image.getpalette() or []
+            channels[: len(palette)] = palette
+            return Mask(np.asarray(image), palette=_packed(channels.reshape(256, 3)))
+        if image.mode == "1":
+            image = image.convert("L")
+        pixels = np.asarray(image if len(image.getbands()) == 1 else image.convert("RGBA"))
+    if pixels.ndim == 2:
+        if pixels.dtype.kind != "u" and not ((pixels >= 0) & (pixels < 2**16) & (pixels == pixels.round())).all():
+            raise InvalidDataset(f"The mask {path!r} has values other than whole numbers from 0 to 65,535.", "bad_mask")
+        return Mask(pixels.astype(np.int32), is_lossy=is_lossy)
     colours, alpha = _packed(pixels), pixels[..., 3]
-    if alpha.min() < 255 and not colours[alpha > 0].any():  # black paint on nothing
+    if alpha.min() < alpha.max() and not colours.any():  # black paint on a clear ground
         return Mask(alpha.astype(np.int32), is_lossy=is_lossy)
-    return Mask(np.where(alpha > 0, colours, 0), is_colour=True, is_lossy=is_lossy)
-
-
-def _wide_mask(image: Image.Image, path: str) -> Mask:
-    if image.width * image.height > MOST_PIXELS:
-        raise Image.DecompressionBombError
-    values = np.asarray(ImageOps.exif_transpose(image))
-    if not ((values >= 0) & (values < 2**16) & (values == values.round())).all():
-        raise InvalidDataset(f"The mask {path!r} has values other than whole numbers from 0 to 65,535.", "bad_mask")
-    return Mask(values.astype(np.int32))
+    return Mask(np.where(alpha > alpha.max() // 2, colours, 0), is_colour=True, is_lossy=is_lossy)
 
 
 def _packed(channels: Array) -> Array:
@@ -135,33 +148,39 @@ def find_masks(archive: Archive, images: Sequence[str]) -> MaskFiles | None:
     if not masks or not photos:
         return None
     wrapper = wrapper_of(images)
-    is_plain = 2 * sum(lies_among_images(path.removeprefix(wrapper)) for path in photos) > len(photos)
-    if not _look_like_masks(archive, sorted(masks)):
-        if is_plain and 2 * len(_pairs(photos, masks)) > len(photos):
+    inner = [path.removeprefix(wrapper) for path in photos]
+    look = _Look.of(archive, sorted(masks))
+    if not look.is_like_masks:
+        if mostly(map(lies_among_images, inner)) and 2 * len(_pairs(photos, masks)) > len(photos):
             raise InvalidDataset(
                 f"{min(masks)!r} and the files beside it are named as masks, but look like photos. A mask has one "
                 "value or colour for each class.",
                 "bad_mask",
             )
         return None
-    # Drawings look like masks too. They are classes if more folders lie beside them than one of images.
+
+    # Drawings look like masks too, but then so do the images of the other classes.
     depths = {len(folders_of(path, wrapper)) for path in images}
-    may_be_classes = not is_plain and len(depths) == 1 and depths != {0}
-    if may_be_classes and _look_like_masks(archive, photos) and _has_other_classes(photos, masks):
+    may_be_classes = len(depths) == 1 and depths != {0} and not mostly(map(_lies_among_photos, inner))
+    if may_be_classes and not look.is_plainer_than(_Look.of(archive, photos)):
         return None
-    pairs = _pairs(photos, masks)
+    try:
+        pairs = _pairs(photos, masks)
+    except InvalidDataset:
+        if may_be_classes:  # whose images are numbered alike
+            return None
+        raise
     if 2 * len(pairs) >= min(len(photos), len(masks)):
         return MaskFiles(pairs, masks)
-    if is_plain:
+    if mostly(map(_lies_among_photos, inner)):
         stray = min(masks.difference(pairs.values()))
         detail = f"Most of the masks, such as {stray!r}, are named like no image. Give a mask the stem of its image."
         raise InvalidDataset(detail, "unknown_image")
     return None
 
 
-def _has_other_classes(photos: Sequence[str], masks: set[str]) -> bool:
-    innermost = [{folders_of(path)[-1] for path in paths} for paths in (photos, masks)]
-    return len(innermost[0] - innermost[1]) > len(innermost[1])
+def _lies_among_photos(path: str) -> bool:
+    return lies_among_images(path) or any(map(_PHOTO_FOLDER.fullmatch, folders_of(path)[-2:]))
 
 
 def _pairs(photos: Sequence[str], masks: set[str]) -> dict[str, str]:
@@ -185,21 +204,3 @@ def _without_image_mark(path: str) -> str:
 
 def _without_mask_mark(path: str) -> str:
     return _MASK_MARK.sub("", plain_stem(path))
-
-
-def _look_like_masks(archive: Archive, paths: Sequence[str]) -> bool:
-    """Whether most of a few of these images have few values, or are mostly flat."""
-    tried = paths[:: -(-len(paths) // _FILES_TRIED)]
-    votes = 0
-    for path in tried:
-        values = open_mask(archive, path).values
-        is_flat = 1 - np.count_nonzero(np.diff(values.reshape(-1))) / values.size > _MOSTLY
-        votes += is_flat or len(np.unique(values)) <= _FEW_VALUES or _has_two_tones(values)
-    return 2 * votes > len(tried)
-
-
-def _has_two_tones(values: Array) -> bool:
-    """Whether most pixels are nearly black or nearly white, and some of each, as in a mask that was saved as JPEG."""
-    levels = values & 255
-    dark, light = (levels < 32).mean(), (levels > 223).mean()
-    return bool(dark and light and dark + light > 0.8)

@@ -64,6 +64,10 @@ class Objects:
     claims: Claims = field(default_factory=dict)
 
 
+def is_background(name: str) -> bool:
+    return name.strip("_").casefold() == "background"
+
+
 def bad_annotation(path: str, fault: str) -> InvalidDataset:
     return InvalidDataset(f"In {path!r}: {fault}.", "bad_annotation")
 
