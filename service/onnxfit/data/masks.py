@@ -9,6 +9,9 @@ as large as its image. The column's `facts` have these entries:
 """
 
 import io
+import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -18,6 +21,23 @@ from onnxfit.data.lazy import Array
 KIND = "mask"
 IGNORED = 255
 MOST_CLASSES = 255
+GREY = 0x010101  # a grey level times this is its colour
+
+
+def colour_name(colour: int) -> str:
+    """Name the class of a colour. A grey level of over 255 has no colour, and is given below zero."""
+    return f"#{colour:06x}" if colour >= 0 else str(-colour)
+
+
+def classes_beside(facts: dict[str, Any], others: Sequence[str | int]) -> list[str | int]:
+    """A column's classes, spelt for matching with `others`. Among colours, grey levels are colours too.
+
+    Masks of black, white and red are read as colours, but those of them that lack red are read as grey.
+    """
+    classes = facts["classes"]
+    if isinstance(classes[0], str) or not all(re.fullmatch("#[0-9a-f]{6}", str(name)) for name in others):
+        return classes
+    return [colour_name(level * GREY) for level in facts.get("values", classes)]
 
 
 def pack(numbers: Array) -> bytes:

@@ -148,7 +148,7 @@ def _by_name(names: list[Label], facts: dict[str, Any], is_given: bool) -> list[
 
     Masks with no list of names have their uploaded values or colours for names.
     """
-    in_data, uploaded = facts["classes"], facts.get("values")
+    in_data, uploaded = masks.classes_beside(facts, names), facts.get("values")
     are_as_many = len(in_data) == len(names)
     if _are_text(in_data):
         numbers = places_among(names, in_data)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from onnxfit.cli.specs import without_training
 from onnxfit.data.columns import open_dataset
 from onnxfit.errors import InvalidSpec
 from onnxfit.planning.planner import make_plan
@@ -55,9 +56,10 @@ def test_with_only_a_test_part_validation_comes_out_of_train(bench, spec):
     assert parts_of(bench, plan.spec.dataset_id, {*plan.train.rows, *plan.measured.rows}) == ["train"] * 24
 
 
-def test_the_test_part_has_no_say_in_the_result_and_the_resolved_spec_repeats_it(bench):
-    first = bench.train(classifier(), in_parts(), **SPEC, **RATE)
-    other = bench.train(classifier(), in_parts(FILES[50:56] + FILES[6:36]), **SPEC, **RATE)
+@pytest.mark.parametrize("spec", [SPEC | RATE, {"preprocess": UNIT, "head": {}, "epochs": 2}])
+def test_the_test_part_has_no_say_in_the_result_and_the_resolved_spec_repeats_it(bench, spec):
+    first = bench.train(classifier(), in_parts(), **spec)
+    other = bench.train(classifier(), in_parts(FILES[50:56] + FILES[6:36]), **spec)
     again = bench.attempt(Job(first.spec, {}))
 
     assert first.result.measured_on == "validation"
@@ -125,6 +127,17 @@ def test_an_evaluation_measures_the_most_held_out_part(bench, rows, given, part,
     evaluation = Evaluate(EvaluationSpec(**ids, **SPEC, part=given), bench.files, bench.scratch()).run()
 
     assert (evaluation.spec.part, evaluation.rows) == (part, count)
+
+
+def test_the_command_line_does_not_evaluate_on_the_part_that_a_jobs_spec_trains_on():
+    assert "part" not in without_training({"part": "train", "epochs": 3})
+    assert without_training({"part": "train"})["part"] == "train"
+
+
+def test_a_job_goes_on_from_another_with_the_same_parts(bench):
+    first = bench.train(classifier(), in_parts(), **SPEC, epochs=2)
+    plan = plan_of(bench, in_parts(), resume_from=bench.job_id(first), epochs=3)
+    assert (len(plan.train.rows), plan.spec.validation.part) == (20, "validation")
 
 
 def test_a_part_that_the_dataset_lacks_is_refused(bench):

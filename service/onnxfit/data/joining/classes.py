@@ -35,6 +35,9 @@ def joined_files(name: str, columns: Sequence[FileColumn]) -> RaggedSource:
 def _with_common_classes(facts: dict[str, Any], name: str, columns: Sequence[FileColumn]) -> list[Array | None]:
     """Add the classes of all columns to `facts`. Returns each column's new class numbers, or None if they stay."""
     lists: list[list[Name]] = [column.facts["classes"] for column in columns]
+    if columns[0].kind == masks.KIND:
+        named = next((classes for classes in lists if isinstance(classes[0], str)), lists[0])
+        lists = [masks.classes_beside(column.facts, named) for column in columns]
     if len({isinstance(classes[0], str) for classes in lists}) > 1:
         named, numbered = (next(each for each in lists if isinstance(each[0], kind)) for kind in (str, int))
         raise InvalidDataset(

@@ -7,6 +7,8 @@ import pytest
 from PIL import Image, ImageDraw
 
 from onnxfit.errors import InvalidDataset
+from onnxfit.planning.planner import make_plan
+from tests import segmenters
 from tests.data.images.annotations.published import HEIGHT, PHOTOS, WIDTH, masks_in, regions, voc, with_masks
 from tests.data.images.pictures import noise, saved
 
@@ -44,6 +46,12 @@ KINDS = {
     "paint on a clear ground": (grey((9, 9, 9, 0), (*RED, 100)), (0, 1), ["#000000", "#800000"]),
     "alpha alone": (grey((0, 0, 0, 0), (0, 0, 0, 255)), (0, 1), [0, 1]),
     "palette": ([in_palette((2, 0, 255), VOC_PALETTE)], (2, 0, 255), [0, 1, 2]),
+    "sparse palette": ([in_palette((90, 0, 4), {90: RED, 4: GREEN})], (90, 0, 4), [*range(91)]),
+    "web palette": (
+        [Image.fromarray(regions((0, 0, 255), BLACK, (255, 0, 0))).convert("P")],
+        (1, 0, 2),
+        ["#000000", "#0000ff", "#ff0000"],
+    ),
     "empty palette": ([in_palette((2, 0, 1), {})], (2, 0, 1), [0, 1, 2]),
     "white first": ([in_palette((0, 1), {0: (255, 255, 255)})], (1, 0), [0, 1]),
     "colour first": ([in_palette((0, 1), {0: RED})], (1, 0), ["#000000", "#800000"]),
@@ -238,6 +246,7 @@ def test_masks_that_are_named_like_no_image_are_refused(upload):
         ((0, 3), (0, 1, 2, 255), [(0, 3), (0, 1, 2, 255)], [0, 1, 2, 3]),
         ((0, 255), (0, 128, 255), [(0, 2), (0, 1, 2)], [0, 128, 255]),
         ((0, 255), (1, 0), [(0, 1), (1, 0)], [0, 1]),
+        ((255, 0), (BLACK, RED), [(1, 0), (0, 2)], ["#000000", "#ffffff", "#800000"]),
         ((BLACK, RED), (GREEN, BLACK), [(0, 1), (2, 0)], ["#000000", "#800000", "#008000"]),
     ],
 )
@@ -246,3 +255,24 @@ def test_archives_that_lack_each_others_classes_are_joined(upload, first, second
 
     np.testing.assert_array_equal(masks_in(dataset), [regions(*each) for each in stored])
     assert dataset.columns["mask"].facts["classes"] == classes
+
+
+@pytest.mark.parametrize("role", ["validation", "preserve"])
+@pytest.mark.parametrize(
+    "values", [(0, 1, 2), (0, 128, 255), (BLACK, GREEN, RED), (BLACK, (255, 0, 0), (255, 255, 255))]
+)
+def test_another_dataset_that_lacks_a_class_gets_the_same_classes(bench, role, values):
+    images, truth = segmenters.scenes()
+    lacking = np.where(truth[6:] == 1, 0, truth[6:])
+    painted = np.array(values, np.uint8)
+    other = bench.dataset_id(segmenters.zipped(images[6:], painted[lacking]))
+    data = segmenters.zipped(images[:6], painted[truth[:6]])
+    spec = bench.check(
+        segmenters.segmenter(3), data, preprocess=segmenters.PIXELS, **{role: {"dataset_id": other}}
+    ).spec
+
+    plan = make_plan(spec, bench.files, bench.scratch())
+    examples = plan.validation if role == "validation" else plan.preserved
+    (term,) = examples.terms
+    targets = term.target.take(examples.dataset, examples.rows)
+    np.testing.assert_array_equal(targets.reshape(-1, 16, 16), lacking[examples.rows % 6])

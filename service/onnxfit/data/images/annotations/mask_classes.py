@@ -7,16 +7,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxfit.data.images.annotations.class_files import ClassFile
-from onnxfit.data.images.annotations.mask_files import GREY, Mask
+from onnxfit.data.images.annotations.mask_files import Mask
 from onnxfit.data.images.annotations.objects import Name, is_background
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
-from onnxfit.data.masks import IGNORED, MOST_CLASSES
+from onnxfit.data.masks import GREY, IGNORED, MOST_CLASSES, colour_name
 from onnxfit.errors import InvalidDataset
 
 _MOST_COLOURS = 2**18
 _WHITE_16 = 65535
 _VOC_VOID = 0xE0E0C0
+_WEB_STEP = 51
 _FEW = 4  # values in one mask, which are then surely no smoothed edges
 _MANY = 32  # colours in a dataset, of which some may then be smoothed edges
 # Differences within a channel: of a colour that is near another, of a JPEG's noise, and within a flat area of a JPEG
@@ -111,24 +112,24 @@ def _grey_levels(colours: list[int]) -> dict[int, int] | None:
 def _places(census: Census) -> list[int] | None:
     """The places in use, if the masks share a palette whose places are class numbers.
 
-    They are none if a program made the palette: it differs from file to file, has black anywhere but first, or is a
-    general one of which the masks use a few scattered places.
+    They are none if a program made the palette: it differs from file to file, has black anywhere but first, or is the
+    web's, of which the masks use a few scattered places.
     """
     if not census.palette:
         return None
     palette = dict(census.palette)
     if len(palette) < len(census.palette) or (0 in palette.values() and palette.get(0) != 0):
         return None
-    highest = max(palette.keys() - {IGNORED}, default=0)
-    is_scattered = highest >= max(_LOWEST_LEVEL, _LEVELS_APART * len(palette))
-    return None if is_scattered else sorted(palette)
+    is_scattered = max(palette.keys() - {IGNORED}, default=0) >= _LEVELS_APART * len(palette)
+    are_web_colours = not (_channels(np.array(list(palette.values()))) % _WEB_STEP).any()
+    return None if is_scattered and are_web_colours else sorted(palette)
 
 
 def _by_listed_colours(census: Census, file: ClassFile, remarks: Remarks) -> MaskClasses:
     unlisted = [colour for colour in census.pixels if colour not in file.colours and colour != _VOC_VOID]
     if 2 * sum(census.pixels[colour] for colour in unlisted) > census.pixels.total():
         colour = max(unlisted, key=census.pixels.__getitem__)
-        detail = f"{file.path!r} lacks most of the masks' colours, such as {_colour_name(colour)} in"
+        detail = f"{file.path!r} lacks most of the masks' colours, such as {colour_name(colour)} in"
         raise InvalidDataset(f"{detail} {census.first_seen[colour]!r}.", "bad_mask")
     sentence = f"In {{}} or more of the masks, colours that {file.path!r} does not list are ignored"
     remarks.add("mask_values_ignored", sentence, *(census.first_seen[colour] for colour in unlisted))
@@ -150,7 +151,7 @@ def _by_colour(census: Census, remarks: Remarks) -> MaskClasses:
         colours = [colour for colour in colours if census.flat[colour]]
     if len(colours) > 2 and _VOC_VOID in colours:
         colours.remove(_VOC_VOID)
-    return _in_order({colour: _colour_name(colour) for colour in colours}, census)
+    return _in_order({colour: colour_name(colour) for colour in colours}, census)
 
 
 def _two_tones(census: Census) -> list[Array] | None:
@@ -242,10 +243,6 @@ def _too_many(census: Census) -> InvalidDataset:
         "the masks as PNG, with no smoothing.",
         "bad_mask",
     )
-
-
-def _colour_name(colour: int) -> str:
-    return f"#{colour:06x}" if colour >= 0 else str(-colour)
 
 
 def _channels(colours: Array) -> Array:

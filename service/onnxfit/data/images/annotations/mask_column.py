@@ -11,11 +11,12 @@ from onnxfit.data.columns import RaggedSource
 from onnxfit.data.images.annotations.class_files import ClassFile
 from onnxfit.data.images.annotations.frames import stored_frame
 from onnxfit.data.images.annotations.mask_classes import Census, classes_of
-from onnxfit.data.images.annotations.mask_files import GREY, open_mask
+from onnxfit.data.images.annotations.mask_files import open_mask
 from onnxfit.data.images.annotations.objects import Name
 from onnxfit.data.images.checked import CheckedImages, in_threads, shared_shape
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
+from onnxfit.data.masks import GREY
 from onnxfit.errors import InvalidDataset
 
 _CHUNK_BYTES = 2**22

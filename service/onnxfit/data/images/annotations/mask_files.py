@@ -13,9 +13,8 @@ from onnxfit.data.images.files import open_within_limit, refusing_bad_image
 from onnxfit.data.images.names import mostly
 from onnxfit.data.images.paths import folders_of, stem_of, wrapper_of
 from onnxfit.data.lazy import Array
+from onnxfit.data.masks import GREY
 from onnxfit.errors import InvalidDataset
-
-GREY = 0x010101  # a grey level times this is its colour
 
 _WORD = r"masks?|labels?|annotations?|segmentations?|segs?|gts?|ground[-_ ]?truths?|trimaps?"
 _FOLDER = re.compile(
