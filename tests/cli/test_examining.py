@@ -65,3 +65,19 @@ def test_pixels_option_gives_the_scaling_that_a_refusal_asks_for(shell):
     out, _ = shell.run("evaluate", "colours.onnx", "images.zip", "--pixels", "-1..1", "--json")
     settings = json.loads(out)["spec"]["preprocess"]["image"]
     assert (settings["scale"], settings["mean"]) == (2 / 255, [1, 1, 1])
+
+
+def test_a_folders_parts_are_shown_and_its_test_part_is_evaluated(shell):
+    (shell.folder / "colours.onnx").write_bytes(classifier().SerializeToString())
+    for row, (name, content) in enumerate(tinted().items()):
+        (path := shell.folder / "pets" / ("train" if row < 18 else "test") / name).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_bytes(content)
+
+    assert re.search(
+        r"Parts +train \(18\), test \(6\)\nClasses +blue \(12\), red \(12\)", shell.run("preview", "pets")[0]
+    )
+    evaluate = "evaluate", "colours.onnx", "pets", "--pixels", "-1..1"
+    assert re.search(r"Part +test\n(.*\n)*on 6 rows", shell.run(*evaluate)[0])
+    assert "on 18 rows" in shell.run(*evaluate, "--part", "train")[0]
