@@ -6,7 +6,7 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 from starlette.types import ASGIApp
 
-from onnxfit.api import dashboard, datasets, models, operations
+from onnxfit.api import dashboard, datasets, galleries, models, operations
 from onnxfit.api.access import OnlyThisMachine, needs_keys
 from onnxfit.api.context import Context, authenticate, note_project
 from onnxfit.api.http import problems
@@ -32,6 +32,7 @@ _AUTHENTICATED_ROUTERS = (
     routes.router,
     graphs.router,
     logs.router,
+    galleries.router,
     checks.evaluations_router,
     checks.plans_router,
     operations.project_router,

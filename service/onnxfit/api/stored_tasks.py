@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from onnxfit.api.context import Context
 from onnxfit.api.http.thread_pools import FETCHING
-from onnxfit.errors import InvalidSpec, NotFound, OnnxfitError
+from onnxfit.errors import Conflict, InvalidSpec, NotFound, OnnxfitError
 from onnxfit.schemas.tasks import Returns, Task
 from onnxfit.spec import EvaluationSpec
 from onnxfit.spec.reading import texts_in
@@ -61,4 +61,16 @@ def files_named(tx: sa.Connection, spec: EvaluationSpec, ids: list[str]) -> dict
             raise InvalidSpec(f"{field}: {error.detail}", error.code) from None
     if spec.model_id in ids:
         files |= inputs.companions_of(tx, spec.model_id)
+    return files
+
+
+def files_of_a_job(tx: sa.Connection, job_id: str, ids: list[str], wanted: str) -> dict[str, StoredFile]:
+    """Return the stored files that a job's `wanted` things are made from. Raises `Conflict` if one has been deleted."""
+    files = {}
+    for id in ids:
+        try:
+            files[id] = inputs.file_of(tx, id)
+        except NotFound:
+            detail = f"The {wanted} of job {job_id} are made from {id}, which has been deleted."
+            raise Conflict(detail, "input_deleted") from None
     return files

@@ -28,7 +28,7 @@ def preview(dataset: ColumnDataset, rows: int) -> Preview:
         ColumnPreview(**info.model_dump(), **_range(column))
         for info, column in zip(dataset.describe(), shown.values(), strict=True)
     ]
-    first = [{name: _cell(column, row) for name, column in shown.items()} for row in range(count)]
+    first = [{name: cell(column, row) for name, column in shown.items()} for row in range(count)]
     return Preview(columns=columns, rows=first)
 
 
@@ -80,7 +80,7 @@ def _texts(column: Column) -> Iterator[list[str]]:
         yield from (np.unique(block).tolist() for _, block in blocks(column))
 
 
-def _cell(column: Column, row: int) -> Any:
+def cell(column: Column, row: int) -> Any:
     """One cell, as JSON can hold it. A row with too many values to read is flattened and cut short."""
     if isinstance(column, FileColumn):
         size = int(column.offsets[row + 1] - column.offsets[row])

@@ -20,6 +20,7 @@ from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 from pydantic.alias_generators import to_snake
 
 from onnxfit.schemas.descriptions import Preview
+from onnxfit.schemas.galleries import PageOfImages
 from onnxfit.schemas.job_protocol import (
     Assignment,
     Channel,
@@ -157,6 +158,43 @@ class PreviewDataset(Task[Preview]):
     module = "onnxfit.tasks.datasets"
     file: Path
     rows: int
+
+
+@dataclass(frozen=True)
+class ShowDataset(Task[Path]):
+    """Write a page of a dataset's images, with their boxes, masks or labels."""
+
+    module = "onnxfit.tasks.galleries.dataset"
+    file: Path
+    part: str | None
+    page: PageOfImages
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class ShowInputs(Task[Path]):
+    """Write a page of a dataset's images, as a job with this spec gives them to its model."""
+
+    module = "onnxfit.tasks.galleries.inputs"
+    spec: JobSpec
+    files: Mapping[str, Path]  # those of the model and the dataset, as in an `Assignment`
+    augmented: bool
+    part: str | None
+    page: PageOfImages
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class ShowResult(Task[Path]):
+    """Write a page of the images that a job was measured on, with what its models find in them."""
+
+    module = "onnxfit.tasks.galleries.result"
+    spec: JobSpec
+    retrained_id: str
+    files: Mapping[str, Path]  # as in an `Assignment`, and the retrained model's
+    min_score: float
+    page: PageOfImages
+    scratch: Path
 
 
 @dataclass(frozen=True)

@@ -2,4 +2,5 @@
 
 import onnx.reference  # noqa: F401
 
+import onnxfit.tasks.galleries.result
 import onnxfit.torch_internals.preload  # noqa: F401

@@ -71,7 +71,9 @@ def test_another_projects_id_is_answered_as_one_that_does_not_exist(ours, theirs
 def test_owner_is_answered_on_the_same_routes(theirs, operations):
     for method, path in operations:
         if "{id}" in path and method != "delete":
-            expected = {"tokenizer": 404, "changes": 409, "cancel": 409}.get(path.rpartition("/")[2], 200)
+            expected = {"tokenizer": 404, "changes": 409, "cancel": 409, "images": 422}.get(
+                path.rpartition("/")[2], 200
+            )
             expect(call(theirs.client, method, path, theirs.ids), expected)
 
 
@@ -134,6 +136,13 @@ def test_neither_can_a_spec_that_is_only_tried(ours, theirs, field, route):
 
     is_only_for_training = route == "evaluations" and field[0] in ("Validation", "Preserve")
     assert problem["code"] == ("invalid_spec" if is_only_for_training else "not_found")
+
+
+@pytest.mark.parametrize("field", [("JobSpec", "model_id"), ("JobSpec", "dataset_id")], ids=".".join)
+def test_neither_can_a_spec_whose_images_are_shown(ours, theirs, field):
+    spec = {"model_id": ours.ids["models"], "dataset_id": ours.ids["datasets"]} | REFERENCES[field](theirs.ids)
+
+    assert refusal(ours.client.http.post("/v1/plans/images", json=spec))["code"] == "not_found"
 
 
 def test_children_of_another_projects_model_are_not_listed(ours, theirs):

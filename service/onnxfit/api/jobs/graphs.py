@@ -12,8 +12,8 @@ from starlette.concurrency import run_in_threadpool
 from onnxfit.api.context import Context, RequestFolder, Service, scratch_in
 from onnxfit.api.http.downloads import task_download
 from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id, Limit
-from onnxfit.api.stored_tasks import run_on_fetched
-from onnxfit.errors import Conflict, NotFound, listed
+from onnxfit.api.stored_tasks import files_of_a_job, run_on_fetched
+from onnxfit.errors import NotFound, listed
 from onnxfit.schemas.resources import Page
 from onnxfit.schemas.tasks import ExportGraph
 from onnxfit.store.catalog import inputs
@@ -89,13 +89,7 @@ async def get_job_graph(service: Service, folder: RequestFolder, id: Id, name: G
 def _export_task(service: Context, job_id: str, name: str, threads: int, folder: Path) -> ExportGraph:
     with service.database.read() as tx:
         spec = records.get(tx, job_id).spec
-        for id in spec.references():
-            try:
-                inputs.file_of(tx, id)
-            except NotFound:
-                detail = f"The graphs of job {job_id} are made from {id}, which has been deleted."
-                raise Conflict(detail, "input_deleted") from None
-        stored = inputs.files_of(tx, spec)
+        stored = files_of_a_job(tx, job_id, spec.references(), "graphs") | inputs.companions_of(tx, spec.model_id)
     files = service.files.paths(stored, folder)
     settings = service.settings
     return ExportGraph(name, spec, files, threads, settings.cache_folder, int(settings.cache_size), scratch_in(folder))

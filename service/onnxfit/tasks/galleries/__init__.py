@@ -1,0 +1,1 @@
+"""The tasks that show images with their boxes, masks or labels."""
