@@ -17,7 +17,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if TYPE_CHECKING:
     from onnxfit.client.client import Client
     from onnxfit.client.events import Event
-    from onnxfit.client.results import Fitted, JobFailed, Plot
+    from onnxfit.client.results import ContactSheet, Fitted, JobFailed, Plot
     from onnxfit.client.serverless import fit
     from onnxfit.errors import (
         Conflict,
@@ -38,6 +38,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Client",
     "Conflict",
+    "ContactSheet",
     "Curve",
     "Dataset",
     "Evaluation",

@@ -19,7 +19,7 @@ def test_job_is_watched_listed_shown_downloaded_and_deleted(shell, service):
     job = service.get(f"/v1/jobs/{id}")
     before, after = (f"{job['result'][each]['loss']:.4g}" for each in ("before", "after"))
     assert all(re.search(rf"\nloss +{before} +{after}\n", each) for each in (watched, shown))
-    assert re.search(rf"\n{id} .* succeeded +{before} to {after} +\[red\]\\x1b\[2J\n", listed)
+    assert re.search(rf"\n{id} .* succeeded +loss {before} to {after} +\[red\]\\x1b\[2J\n", listed)
     assert json.loads(shell.run("show", id, "--json")[0]) == job
     assert json.loads(shell.run("list", "models", "--json")[0])["items"][0]["id"] == job["result"]["model_id"]
     assert (shell.folder / "got.onnx").read_bytes() == service.http.get(f"/v1/jobs/{id}/model").content

@@ -9,7 +9,10 @@ import pytest
 import onnxfit
 
 ERRORS = "Conflict Forbidden InvalidInput JobFailed NotFound OnnxfitError QueueFull TooLarge Unauthorized Unavailable"
-OTHERS = "JobPlan Client Curve Dataset Evaluation Event Fitted Job JobSpec Model Notice Plot Preview Result Scores fit"
+OTHERS = (
+    "JobPlan Client ContactSheet Curve Dataset Evaluation Event Fitted Job JobSpec Model Notice Plot Preview Result "
+    "Scores fit"
+)
 METHODS = {
     "cancel": "job",
     "close": "",
@@ -23,7 +26,9 @@ METHODS = {
     "events": "job",
     "fit": "model data validation_data preserve_data tokenizer upload_options spec",
     "graph": "job name",
+    "images": "data model augmented part start limit upload_options spec",
     "job": "job wait",
+    "job_images": "job min_score start limit",
     "jobs": "status",
     "lineage": "model",
     "local": "data_dir progress",
@@ -68,6 +73,7 @@ def test_client_has_exactly_these_methods_and_documents_each():
 def test_results_have_exactly_these_attributes():
     assert public(onnxfit.Fitted) == {"model", "save", "before", "after", "result", "warnings", "curves", "plot", "job"}
     assert public(onnxfit.Plot) == {"svg", "save"}
+    assert public(onnxfit.ContactSheet) == {"png", "save"}
 
 
 def test_importing_every_public_name_loads_no_heavy_library():

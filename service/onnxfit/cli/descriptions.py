@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from onnxfit.cli.printing import Printer
-from onnxfit.client.results import figure
+from onnxfit.client.results import figure, leading_first
 from onnxfit.schemas.descriptions import ColumnPreview, Phase, Preview, TensorInfo, WeightInfo
 from onnxfit.schemas.resources import Dataset, Job, Model
 
@@ -130,7 +130,7 @@ def list_any(out: Printer, items: Sequence[Job | Model | Dataset]) -> None:
 def _row(item: Job | Model | Dataset) -> dict[str, str]:
     match item:
         case Job():
-            return {"status": _status_text(item), "loss": _loss_text(item), "name": item.spec.name or ""}
+            return {"status": _status_text(item), "score": _score_text(item), "name": item.spec.name or ""}
         case Model():
             return {"kind": _model_kind(item), "size": size_text(item.size_bytes), "name": item.name}
         case Dataset():
@@ -151,10 +151,12 @@ def _status_text(job: Job) -> str:
     return f"running {job.progress.step * 100 // max(job.progress.steps, 1)}%"
 
 
-def _loss_text(job: Job) -> str:
-    if job.result:
-        return " to ".join(figure(each.loss) for each in (job.result.before, job.result.after) if each)
-    return "" if job.progress.loss is None else figure(job.progress.loss)
+def _score_text(job: Job) -> str:
+    """Give a job's leading score, or else its loss."""
+    if not (result := job.result):
+        return "" if job.progress.loss is None else f"loss {figure(job.progress.loss)}"
+    name, _ = leading_first(result.after)[0]
+    return f"{name} " + " to ".join(figure(each[name]) for each in (result.before, result.after) if each)
 
 
 def _time_text(time: datetime) -> str:

@@ -13,7 +13,7 @@ _CHOSEN_FOR_THE_FILES = (
     *("batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off"),
 )
 _CHOSEN_IN_SECTIONS = {
-    "head": ("classes", "numbered", "kind", "output", "pooling"),
+    "head": ("classes", "numbered", "kind", "output", "pooling", "one_channel"),
     "validation": ("folds", "refit", "by_time", "part"),
 }
 

@@ -1,13 +1,16 @@
 """The commands that look at a model or at data, and change nothing."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from onnxfit.cli import options
 from onnxfit.cli.failures import errors_as_messages
+from onnxfit.cli.options import option
 from onnxfit.cli.services import client_of, service_for
+from onnxfit.errors import InvalidInput
 from onnxfit.system.imports import lasting_imports
 
 app = typer.Typer()
@@ -125,3 +128,61 @@ def preview(
             print_json(dataset.model_dump(exclude=left_out) | {"preview": first_rows})
         else:
             describe_dataset(Printer(), dataset, first_rows, everything)
+
+
+@app.command()
+def images(
+    source: Annotated[
+        list[str],
+        typer.Argument(metavar="DATA...", help="A folder or archive of images, or with --url a dataset's or job's id."),
+    ],
+    output: Annotated[Path, option("--output", "FILE", "Where to write the picture, as PNG.", "-o")],
+    model: Annotated[str | None, option("--model", "MODEL", "Draw the images as this model gets them.")] = None,
+    augmented: Annotated[bool, typer.Option("--augmented", help="Apply the spec's augmentation too.")] = False,
+    part: Annotated[str | None, option("--part", "PART", "Only this part of the dataset, such as test.")] = None,
+    min_score: Annotated[float, typer.Option(min=0, max=1, help="For a job, the lowest score of a box.")] = 0.3,
+    start: Annotated[int, typer.Option(min=0, metavar="N", help="How many images to skip.")] = 0,
+    limit: Annotated[int, typer.Option(min=1, max=48, metavar="N", help="How many images to draw.")] = 12,
+    upload_option: options.UploadOptions = None,
+    spec: options.SpecFile = None,
+    assignments: options.Assignments = None,
+    url: options.OptionalUrl = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Draw images with their boxes, masks or labels.
+
+    For a job, draw its held-out images with the truth, and with what the model finds before and after.
+    """
+    with errors_as_messages(as_json), service_for("images", url) as service:
+        with lasting_imports():
+            from onnxfit.cli import specs
+            from onnxfit.cli.inputs import check_sheet_path, data_given, id_on_service, model_given, options_given
+            from onnxfit.cli.printing import Printer, print_json
+            from onnxfit.client.files import scratch_folder
+            from onnxfit.client.ids import is_id
+
+        check_sheet_path(output)
+        given = specs.compose(spec, {}, assignments)
+        if len(source) == 1 and is_id(source[0], "job"):
+            job = id_on_service(url, source[0])
+            if model or augmented or part or upload_option or given:
+                raise InvalidInput("A job's images follow its own spec. They take --min-score, --start and --limit.")
+            with client_of(service) as client:
+                sheet = client.job_images(job, min_score=min_score, start=start, limit=limit)
+        else:
+            with scratch_folder() as scratch, client_of(service) as client:
+                sheet = client.images(
+                    data_given(source, url, scratch),
+                    model=model and model_given(model, url, scratch),
+                    augmented=augmented,
+                    part=part,
+                    start=start,
+                    limit=limit,
+                    upload_options=options_given(upload_option),
+                    **given,
+                )
+        sheet.save(output)
+        if as_json:
+            print_json({"output": str(output)})
+        else:
+            Printer().line(f"Wrote {output}")

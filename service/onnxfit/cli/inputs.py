@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxfit.cli.specs import pairs
 from onnxfit.client.data_sources import stage_data
+from onnxfit.client.files import check_writable
 from onnxfit.client.ids import is_id, stored_model_id
 from onnxfit.client.model_sources import stage_model
 from onnxfit.client.specs import checked_options
@@ -46,13 +47,13 @@ class Inputs:
 
 def model_given(text: str, url: str | None, scratch: Path, tokenizer: Path | None = None) -> Given:
     if stored_model_id(text, tokenizer):
-        return _id_on_service(url, text)
+        return id_on_service(url, text)
     return stage_model(text, scratch, tokenizer)
 
 
 def data_given(texts: list[str], url: str | None, scratch: Path) -> Given:
     if len(texts) == 1 and is_id(texts[0], "data"):
-        return _id_on_service(url, texts[0])
+        return id_on_service(url, texts[0])
     return stage_data(texts, scratch)
 
 
@@ -60,7 +61,14 @@ def options_given(texts: list[str] | None) -> dict[str, Any]:
     return checked_options(dict(pairs("--upload-option", texts)))
 
 
-def _id_on_service(url: str | None, id: str) -> str:
+def check_sheet_path(path: Path) -> None:
+    """Refuse a path for a contact sheet that cannot be written. Its suffix keeps it from replacing a model or data."""
+    if path.suffix.lower() != ".png":
+        raise InvalidInput(f"The images are written as PNG, so end the name {str(path)!r} with .png.")
+    check_writable(path)
+
+
+def id_on_service(url: str | None, id: str) -> str:
     if not url:
         raise InvalidInput(f"{id} is an id, so say with --url which service has it.")
     return id

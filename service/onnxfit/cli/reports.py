@@ -6,9 +6,9 @@ from onnxfit.cli.descriptions import counted, some_of
 from onnxfit.cli.printing import Printer
 from onnxfit.client.client import Client
 from onnxfit.client.progress import follow_progress, state_of
-from onnxfit.client.results import JobFailed, figure
+from onnxfit.client.results import JobFailed, figure, leading_first
 from onnxfit.errors import NotFound
-from onnxfit.schemas.descriptions import Breakdown, Notice
+from onnxfit.schemas.descriptions import LEADING_SCORES, Breakdown, Notice
 from onnxfit.schemas.resources import Evaluation, Job
 from onnxfit.spec import Columns, Constant, EvaluationSpec, Lbfgs, Validation
 
@@ -71,15 +71,17 @@ def report_result(out: Printer, job: Job) -> None:
         return
     if before := result.before:
         titles = ["before", "after"]
-        rows = [[name, figure(before[name]), figure(value)] for name, value in result.after]
+        rows = [[name, figure(before[name]), figure(value)] for name, value in leading_first(result.after)]
     else:
         titles = ["after"]
-        rows = [[name, figure(value)] for name, value in result.after]
+        rows = [[name, figure(value)] for name, value in leading_first(result.after)]
     out.line()
     out.table([_MEASURED_ON[result.measured_on], *titles], rows, numbers_from=1)
+    if any(name in result.after for name in LEADING_SCORES):  # they are means, in which a lost class hardly shows
+        _report_classes(out, result)
     if old := result.preserved:
         out.line()
-        rows = [[name, figure(old.before[name]), figure(value)] for name, value in old.after]
+        rows = [[name, figure(old.before[name]), figure(value)] for name, value in leading_first(old.after)]
         out.table([f"on {counted(old.rows, 'old row')}", "before", "after"], rows, numbers_from=1)
     if result.kept_original:
         out.line("These are the uploaded weights, since nothing beat them.")
@@ -91,7 +93,7 @@ def report_evaluation(out: Printer, evaluation: Evaluation) -> None:
     out.facts(_measures(evaluation.spec))
     out.warn(evaluation.warnings)
     out.line()
-    scores = ([name, figure(value)] for name, value in evaluation.scores)
+    scores = ([name, figure(value)] for name, value in leading_first(evaluation.scores))
     out.table([f"on {counted(evaluation.rows, 'row')}", ""], scores, numbers_from=1)
     _report_classes(out, evaluation)
 
@@ -111,13 +113,18 @@ def after_cancel(job: Job) -> str:
 
 
 def _report_classes(out: Printer, breakdown: Breakdown) -> None:
-    if breakdown.per_class and len(breakdown.per_class) <= _MOST_CLASSES_SHOWN:
-        rows = (
-            [str(scores.name), f"{scores.rows:,}", *map(figure, (scores.precision, scores.recall, scores.f1))]
-            for scores in breakdown.per_class
-        )
-        out.line()
-        out.table(["class", "rows", "precision", "recall", "f1"], rows, numbers_from=1)
+    classes = breakdown.per_class
+    if not classes or len(classes) > _MOST_CLASSES_SHOWN:
+        return
+    known = {name for each in classes for name, value in each if value is not None}
+    unit, names = "rows", ["precision", "recall", "f1"]
+    if "map50" in known:
+        unit, names = "objects", ["map50", "map"]
+    elif "dice" in known:
+        unit, names = "pixels", ["dice", "iou", "precision", "recall"]
+    rows = ([str(each.name), f"{each.rows:,}", *(figure(getattr(each, name)) for name in names)] for each in classes)
+    out.line()
+    out.table(["class", unit, *names], rows, numbers_from=1)
 
 
 def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:

@@ -11,7 +11,7 @@ from typing import Any
 from onnxfit.cli.descriptions import counted
 from onnxfit.cli.earlier_jobs import warnings_on_copy
 from onnxfit.cli.failures import Interrupted
-from onnxfit.cli.inputs import Inputs
+from onnxfit.cli.inputs import Inputs, check_sheet_path
 from onnxfit.cli.printing import Printer
 from onnxfit.cli.reports import after_cancel, follow_job, report_result
 from onnxfit.client.client import Client, local_client
@@ -34,6 +34,7 @@ class Retraining:
     spec: dict[str, Any]
     output: Path
     plot: Path | None
+    images: Path | None
     out: Printer
     progress: bool
     job: Job | None = None
@@ -61,9 +62,10 @@ class Retraining:
             self._save_plot(client, self.job)
             self._refuse_to_replace_with_worse(self.job)
             self.output = client.download(self.job, self.output)
+            self._save_images(client, self.job)
         report_result(self.out, self.job)
         self.out.line()
-        self.out.line(f"Wrote {self.output}" + (f" and {self.plot}" if self.plot else ""))
+        self.out.line("Wrote " + " and ".join(str(path) for path in (self.output, self.plot, self.images) if path))
         return self.job
 
     def _check_outputs(self) -> None:
@@ -71,13 +73,15 @@ class Retraining:
         model, *others = self.inputs.files()
         if self.plot and self.plot.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf"):
             raise InvalidInput(f"--plot writes SVG, so end its name with .svg, not {self.plot.suffix}.")
+        if self.images:
+            check_sheet_path(self.images)
         taken = [path.resolve() for path in others if path]
-        for path in filter(None, (self.output, self.plot)):
+        for path in filter(None, (self.output, self.plot, self.images)):
             check_writable(path)
             if path.resolve() in taken:
                 raise InvalidInput(f"Writing {str(path)!r} would replace a file that this command needs. Name another.")
             taken.append(path.resolve())
-            if model:  # the output, which comes first, may replace the model, but the plot may not
+            if model:  # the output, which comes first, may replace the model, but a picture may not
                 taken.append(model.resolve())
 
     def _refuse_to_replace_with_worse(self, job: Job) -> None:
@@ -110,6 +114,14 @@ class Retraining:
                 client.plot(job).save(self.plot)
         except OnnxfitError as error:  # the job's own outcome matters more
             self.plot = None
+            self.out.warn([Notice(code=error.code, detail=error.detail)])
+
+    def _save_images(self, client: Client, job: Job) -> None:
+        try:
+            if self.images:
+                client.job_images(job).save(self.images)
+        except OnnxfitError as error:
+            self.images = None
             self.out.warn([Notice(code=error.code, detail=error.detail)])
 
     @contextmanager

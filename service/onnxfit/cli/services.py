@@ -11,7 +11,13 @@ if TYPE_CHECKING:
     from onnxfit.client.client import Client
     from onnxfit.client.local import LocalService, Purpose
 
-_PURPOSES: dict[str, "Purpose"] = {"train": "jobs", "evaluate": "models", "inspect": "models", "preview": "datasets"}
+_PURPOSES: dict[str, "Purpose"] = {
+    "train": "jobs",
+    "evaluate": "models",
+    "inspect": "models",
+    "preview": "datasets",
+    "images": "datasets",
+}
 _WITHOUT_A_PRIVATE_SERVICE = {"--url", "--help", "-h"}
 
 _started_ahead: dict[str, "LocalService"] = {}  # by command

@@ -75,6 +75,9 @@ def train(
     spec: options.SpecFile = None,
     assignments: options.Assignments = None,
     plot: Annotated[Path | None, option("--plot", "FILE", "Also write the curves, as SVG.")] = None,
+    images: Annotated[
+        Path | None, option("--images", "FILE", "Also write held-out images before and after, as PNG.")
+    ] = None,
     url: options.OptionalUrl = None,
     name: Annotated[str | None, option("--name", "NAME", "What to call the job on the service.")] = None,
     resume_from: Annotated[str | None, option("--resume-from", "JOB", "A job on the service to resume.")] = None,
@@ -134,9 +137,8 @@ def train(
                 options_given(upload_option),
                 spec,
             )
-            run = Retraining(
-                inputs, given, named_for(output, zipped=False), plot, Printer(quiet or as_json), progress=not quiet
-            )
+            out = Printer(quiet or as_json)
+            run = Retraining(inputs, given, named_for(output, zipped=False), plot, images, out, progress=not quiet)
             job = run.run(service)
         if as_json:
             print_json(job.model_dump(mode="json") | {"output": str(run.output)})

@@ -17,7 +17,7 @@ from onnxfit.client.ids import id_of, kind_of, path_of
 from onnxfit.client.local import LocalService
 from onnxfit.client.model_sources import ModelSource
 from onnxfit.client.progress import follow_progress, print_warnings, progress_bar
-from onnxfit.client.results import Fitted, JobFailed, Plot
+from onnxfit.client.results import ContactSheet, Fitted, JobFailed, Plot
 from onnxfit.client.specs import as_json, checked_spec
 from onnxfit.client.staging import FileSource
 from onnxfit.client.uploads import Uploader
@@ -292,6 +292,35 @@ class Client:
     def preview(self, dataset: Dataset | str, *, rows: int = 10) -> Preview:
         """Get a dataset's first rows as they were parsed, and each column's range."""
         return self._connection.get(Preview, f"{path_of(dataset, 'data')}/preview", rows=rows)
+
+    def images(
+        self,
+        data: AnyData,
+        *,
+        model: "AnyModel | None" = None,
+        augmented: bool = False,
+        part: str | None = None,
+        start: int = 0,
+        limit: int = 12,
+        upload_options: Mapping[str, Any] | None = None,
+        **spec: Any,
+    ) -> ContactSheet:
+        """Draw a dataset's images with their boxes or masks. With a `model`, draw them as a job would give them."""
+        if model is None and (spec or augmented):
+            raise InvalidInput("A spec and its augmentation apply to a model's input, so give the model too.")
+        spec = checked_spec(JobSpec, spec)
+        query = {"part": part, "cursor": start, "limit": limit, "format": "png"}
+        with self._uploader.stored(model, data, None, upload_options) as ids:
+            if model is None:
+                return ContactSheet(self._content(f"{path_of(ids['dataset_id'], 'data')}/images", **query))
+            query["augmented"] = augmented
+            response = self._connection.send("POST", "/v1/plans/images", params=query, content=json.dumps(spec | ids))
+        return ContactSheet(response.content)
+
+    def job_images(self, job: Job | str, *, min_score: float = 0.3, start: int = 0, limit: int = 6) -> ContactSheet:
+        """Draw a job's held-out images: the truth, and what the model finds in them before and after."""
+        query = {"min_score": min_score, "cursor": start, "limit": limit, "format": "png"}
+        return ContactSheet(self._content(f"{path_of(job, 'job')}/images", **query))
 
     def job(self, job: Job | str, *, wait: float = 0) -> Job:
         """Get a job. With `wait`, first wait up to that many seconds (60 at most) for it to end."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxfit.client.files import at_the_end_of, named_for, replacing, scratch_folder
 from onnxfit.errors import OnnxfitError
-from onnxfit.schemas.descriptions import Notice, Scores
+from onnxfit.schemas.descriptions import LEADING_SCORES, Notice, Scores
 from onnxfit.schemas.resources import Curve, Job, Result
 
 if TYPE_CHECKING:
@@ -33,6 +33,21 @@ class Plot:
 
     def _repr_svg_(self) -> str:
         return self.svg
+
+
+@dataclass(frozen=True)
+class ContactSheet:
+    """Images with their boxes, masks or labels as one picture, which a notebook shows."""
+
+    png: bytes = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as a PNG file."""
+        with replacing(Path(path).expanduser()) as file:
+            file.write(self.png)
+
+    def _repr_png_(self) -> bytes:
+        return self.png
 
 
 class Fitted:
@@ -108,8 +123,8 @@ class Fitted:
 
     def _changes(self) -> list[str]:
         if not self.before:
-            return [f"{name} {figure(value)}" for name, value in self.after]
-        return [f"{name} {figure(self.before[name])} to {figure(value)}" for name, value in self.after]
+            return [f"{name} {figure(value)}" for name, value in leading_first(self.after)]
+        return [f"{name} {figure(self.before[name])} to {figure(value)}" for name, value in leading_first(self.after)]
 
 
 def _unpickled(
@@ -132,6 +147,12 @@ class JobFailed(OnnxfitError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.job,)
+
+
+def leading_first(scores: Scores) -> list[tuple[str, float | None]]:
+    """List the scores by name, in the order to show them in."""
+    leading = {name: scores[name] for name in LEADING_SCORES if name in scores}
+    return list((leading | dict(scores)).items())
 
 
 def figure(value: float | None) -> str:

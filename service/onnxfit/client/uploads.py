@@ -96,18 +96,24 @@ class Uploader:
         options: Options,
     ) -> Answer:
         """Post a spec to a route that takes only ids. A model or data that is not stored is uploaded, then deleted."""
+        with self.stored(model, data, tokenizer, options) as ids, self._bar() as bar:
+            bar.show(BarState("Checking the job" if kind is JobPlan else "Scoring the model"))
+            response = self._connection.send("POST", path, content=json.dumps(spec | ids))
+        return self._connection.parse(kind, response)
+
+    @contextmanager
+    def stored(self, model: Any, data: Any, tokenizer: FileSource | None, options: Options) -> Iterator[dict[str, str]]:
+        """Provide the `dataset_id`, and the `model_id` of any model. What is uploaded for that is deleted again."""
         if options and stored_id(data, "data"):
             raise InvalidInput("Upload options do not apply to a dataset that is already uploaded.")
         with ExitStack() as undo:
-            model_id = stored_model_id(model, tokenizer)
-            if not model_id:
-                model_id = self.upload_model(model, tokenizer).id
-                undo.callback(self._delete_if_possible, model_id)
-            ids = {"model_id": model_id, "dataset_id": self._dataset_id(data, options, undo)}
-            with self._bar() as bar:
-                bar.show(BarState("Checking the job" if kind is JobPlan else "Scoring the model"))
-                response = self._connection.send("POST", path, content=json.dumps(spec | ids))
-            return self._connection.parse(kind, response)
+            ids = {}
+            if model_id := stored_model_id(model, tokenizer):
+                ids["model_id"] = model_id
+            elif model is not None:
+                ids["model_id"] = self.upload_model(model, tokenizer).id
+                undo.callback(self._delete_if_possible, ids["model_id"])
+            yield ids | {"dataset_id": self._dataset_id(data, options, undo)}
 
     def with_other_data(
         self, spec: dict[str, Any], validation_data: Any, preserve_data: Any, options: Options, undo: ExitStack

@@ -194,6 +194,10 @@ class Rank(BaseModel):
     rows: int = Field(description="How many rows it has trained on.")
 
 
+# Where a job has these, its other scores say little: a segmenter that finds nothing may have an accuracy of 0.98.
+LEADING_SCORES = ("map50", "map", "dice", "iou")
+
+
 class Scores(BaseModel):
     """A model's loss, and each metric under its name."""
 

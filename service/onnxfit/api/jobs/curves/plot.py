@@ -2,18 +2,20 @@
 
 from onnxfit.api.jobs.curves.thinning import at_most
 from onnxfit.drawing.plot import Panel, Series, plot_svg
+from onnxfit.schemas.descriptions import LEADING_SCORES
 from onnxfit.store.jobs.packing import Chunked
 
 _LOSS, _PARTS, _PENALTIES, _RATE = "Loss", "Each loss, unweighted", "Penalties", "Learning rate"
 # These fall by orders of magnitude. Other metrics lie near 0 to 1, and schedules are known by their linear shape.
 _ON_LOG_AXES = (_LOSS, _PARTS, _PENALTIES, "MAE", "RMSE", "Perplexity")
-_METRIC_TITLES = {"auc": "AUC", "mae": "MAE", "rmse": "RMSE", "r2": "R²"}
+_METRIC_TITLES = {"auc": "AUC", "mae": "MAE", "rmse": "RMSE", "r2": "R²", "iou": "IoU", "map50": "mAP50", "map": "mAP"}
 _MOST_POINTS = 3 * 2048  # enough for more intervals than a plot has pixels across; the plot thins what is left
 
 
 def curves_svg(title: str, curves: Chunked, per: str) -> str:
-    """Plot the curves as SVG: the losses first, then the metrics, and the learning rate last."""
-    panels: dict[str, list[Series]] = {_LOSS: [], _PARTS: [], _PENALTIES: []}
+    """Plot the curves as SVG: any leading metrics, the losses, the other metrics, and the learning rate last."""
+    leading = [_panel_of(name) for name in LEADING_SCORES]
+    panels: dict[str, list[Series]] = {title: [] for title in (*leading, _LOSS, _PARTS, _PENALTIES)}
     for name, chunks in sorted(curves.items(), key=lambda curve: (_panel_of(curve[0]) == _RATE, curve[0])):
         points = at_most(_MOST_POINTS, chunks)
         panels.setdefault(_panel_of(name), []).append(Series(name, points[per], points["value"]))
