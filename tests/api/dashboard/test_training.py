@@ -224,7 +224,7 @@ def test_several_files_make_one_dataset_and_show_how_they_were_read(page, projec
     drop(data, {"jan.csv": jan, "feb.csv": b"rate\n20%\n"})
     expect(data.get_by_role("alert")).to_contain_text("'feb.csv' lacks the column 'target'")
     drop(data, {"a.png": b"", "b.png": b""})
-    expect(data.get_by_role("alert")).to_contain_text("Put them in one zip")
+    expect(data.get_by_role("alert")).to_contain_text("Drop their folder")
     drop(page.locator("h1"), {"net.onnx": models.mlp((1, 1)), "jan.csv": jan, "feb.csv": feb})
 
     for shown in ("jan.csv (2 rows), feb.csv (2 rows)", "'12%' in 'rate' is 0.12", "row of units", "0.12 to 0.25"):

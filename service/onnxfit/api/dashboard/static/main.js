@@ -5,7 +5,7 @@ import { el } from "./core/dom.js";
 import { changeKey } from "./core/key.js";
 import { shownProject } from "./core/project.js";
 import { comparePage } from "./pages/compare.js";
-import { datasetPage } from "./pages/dataset.js";
+import { datasetPage } from "./pages/dataset/page.js";
 import { datasetsPage } from "./pages/datasets.js";
 import { jobPage } from "./pages/job/page.js";
 import { jobsPage } from "./pages/jobs.js";

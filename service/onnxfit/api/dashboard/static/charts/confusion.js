@@ -6,11 +6,11 @@ const MOST_LETTERS_ACROSS = 36;
 const [FEW_CLASSES, MANY_CLASSES] = [5, 10];
 
 /** A cell is shaded by its share of its row, so that a rare class shows as clearly as a common one. */
-export function confusionMatrix(counts, names) {
+export function confusionMatrix(counts, names, unit) {
   const rows = counts.map((row, truth) => {
     const total = row.reduce((sum, each) => sum + each, 0);
     const cells = row.map((amount, predicted) => {
-      const title = `${count(amount, "row")} of ${names[truth]} taken for ${names[predicted]}`;
+      const title = `${count(amount, unit)} of ${names[truth]} taken for ${names[predicted]}`;
       const kind = amount === 0 ? "none" : truth === predicted ? "right" : "wrong";
       return el(`td.${kind}`, { title, "--share": Math.sqrt(amount / (total || 1)) }, whole(amount));
     });

@@ -23,9 +23,9 @@ export async function find(path, signal) {
   }
 }
 
-export async function post(path, content, signal, headers) {
+export async function post(path, content, signal, { query, headers } = {}) {
   const body = content && new Blob([JSON.stringify(content)], { type: "application/json" });
-  return parsed(await request("POST", apiUrl(path), { body, headers, signal }));
+  return parsed(await request("POST", apiUrl(path, query), { body, headers, signal }));
 }
 
 /**

@@ -7,7 +7,7 @@ import { poll } from "../core/polling.js";
 import { segmented, select } from "../parts/controls.js";
 import { card, pageHead } from "../parts/frames.js";
 import { isUnfinished, jobTitle, secondsTaken, statusBadge } from "../parts/job-status.js";
-import { scoreText, scoreTitle } from "../parts/scores.js";
+import { LEADING, leadingFirst, scoreText, scoreTitle } from "../parts/scores.js";
 import { failureSlot, notice, state } from "../parts/states.js";
 import { table } from "../parts/table.js";
 import { fetchCurves } from "./job/points.js";
@@ -58,7 +58,8 @@ export async function comparePage({ query, signal }) {
     noPoints.hidden = names.length > 0;
     chart.element.hidden = !names.length;
     if (!names.length) return;
-    const usual = entrants.every(({ curves }) => curves.has("validation/loss")) ? "validation/loss" : "train/loss";
+    const allHave = (name) => entrants.every(({ curves }) => curves.has(name));
+    const usual = [...LEADING, "loss"].map((score) => `validation/${score}`).find(allHave) ?? "train/loss";
     const name = names.includes(view.curve) ? view.curve : usual;
     const onchange = ({ target }) => change({ curve: target.value });
     refresh(
@@ -142,7 +143,7 @@ function resultsTable(entrants, scores) {
     return [el("b.better", text), among];
   }
 
-  const names = [...new Set(entrants.flatMap(({ job }) => Object.keys(job.result?.after ?? {})))];
+  const names = leadingFirst(entrants.flatMap(({ job }) => Object.keys(job.result?.after ?? {})));
   return [
     whyNotCompared(scores),
     sideBySide("Results", entrants, [

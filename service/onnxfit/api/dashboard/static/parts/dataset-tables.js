@@ -1,12 +1,13 @@
-// A dataset as the service understood it. Both tables take the answer of its `preview` route.
+// A dataset as the service understood it. The tables of columns and rows take the answer of its `preview` route.
 
 import { el } from "../core/dom.js";
-import { NOTHING, count, listed, tensorType, whole } from "../core/format.js";
+import { NOTHING, count, listed, percent, tensorType, whole } from "../core/format.js";
 import { table } from "./table.js";
 
 const MOST_COLUMNS = 40;
 const MOST_FILES = 24;
 const MOST_LETTERS = 60;
+const COUNTED = { boxes: "Objects", mask: "Pixels" };
 
 /** Of a dataset that was uploaded as several files. Their order is that of the rows, and a browser chooses it. */
 export function filesLine({ files }) {
@@ -14,14 +15,33 @@ export function filesLine({ files }) {
   return files.length > 0 && el("p.muted", `In this order: ${listed(each, MOST_FILES)}`);
 }
 
+export function partsLine({ parts }) {
+  const each = Object.entries(parts).map(([name, rows]) => `${name} (${count(rows, "row")})`);
+  return each.length > 0 && el("p.muted", `Its own parts: ${listed(each)}`);
+}
+
+/** The classes of one column of a dataset of images. */
+export function classesTable(dataset, column) {
+  const { dtype } = dataset.columns.find(({ name }) => name === column);
+  const classes = dataset.classes[column];
+  const total = classes.reduce((sum, each) => sum + each.count, 0) || 1;
+  const columns = [
+    { title: "Class", style: "name", cell: ({ name }) => String(name) },
+    { title: "Images", style: "number", cell: ({ rows }) => whole(rows) },
+    dtype in COUNTED && { title: COUNTED[dtype], style: "number", cell: ({ count }) => whole(count) },
+    { title: "Share", style: "number", cell: ({ count }) => percent(count / total, 2) },
+  ];
+  return table("Classes", columns, classes);
+}
+
 /** `first` is an optional column to put before the others. */
-export function columnsTable(preview, first) {
+export function columnsTable(dataset, preview, first) {
   const lacksValues = preview.columns.some((column) => column.missing);
   const columns = [
     first,
     { title: "Column", style: "name", cell: (column) => column.name },
     { title: "Type", cell: (column) => el("code.muted", tensorType(column)) },
-    { title: "Values", cell: valuesOf },
+    { title: "Values", cell: (column) => valuesOf(column, dataset.classes[column.name]) },
     lacksValues && {
       title: "Missing",
       style: "number",
@@ -31,7 +51,8 @@ export function columnsTable(preview, first) {
   return table("Columns", columns, preview.columns);
 }
 
-function valuesOf({ distinct, min, max }) {
+function valuesOf({ distinct, min, max }, classes) {
+  distinct ??= classes?.map(({ name }) => name);
   if (distinct) return cut(listed(distinct, 4));
   return min === null ? NOTHING : `${cellText(min)} to ${cellText(max)}`;
 }

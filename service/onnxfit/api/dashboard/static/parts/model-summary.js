@@ -4,6 +4,13 @@ import { facts } from "./frames.js";
 import { notices } from "./states.js";
 
 const MOST_TENSORS = 6;
+const SCALING_SOURCES = {
+  record: "As in its last training",
+  uint8: "None, since it takes raw pixels",
+  metadata: "As its metadata says",
+  preprocessor_config: "As its preprocessor_config.json says",
+  config: "As its config.json says",
+};
 
 export const sizeOf = ({ shape }) => (shape ?? []).reduce((product, size) => product * size, 1);
 
@@ -27,6 +34,7 @@ export function modelFacts(model) {
         .join(", "),
     ],
     model.tokenizer_sha256 && ["Tokenizer", "Included, so it takes raw text"],
+    model.pixel_scaling && ["Pixel scaling", SCALING_SOURCES[model.pixel_scaling]],
   ]);
 }
 

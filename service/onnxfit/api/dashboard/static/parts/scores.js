@@ -2,15 +2,23 @@
 
 import { NOTHING, number, percent } from "../core/format.js";
 
-const TITLES = { auc: "AUC", f1: "F1", mae: "MAE", rmse: "RMSE", r2: "R²" };
+const TITLES = { auc: "AUC", f1: "F1", mae: "MAE", rmse: "RMSE", r2: "R²", iou: "IoU", map50: "mAP50", map: "mAP" };
 const ERRORS = ["loss", "mae", "rmse", "perplexity"];
-const HEADLINES = ["accuracy", "rmse", "perplexity", "loss"];
+// Where a job has these, its other scores say little: a segmenter that finds nothing may have an accuracy of 0.98.
+export const LEADING = ["map50", "map", "dice", "iou"];
+const HEADLINES = [...LEADING, "accuracy", "rmse", "perplexity", "loss"];
 
 const kindOf = (name) => name.split("/")[0];
 
 export const lowerIsBetter = (name) => ERRORS.includes(kindOf(name));
 
 export const headlineOf = (scores) => HEADLINES.find((name) => name in scores);
+
+/** The leading scores first. A name may also be a curve's, with its `prefix`. */
+export function leadingFirst(names, prefix = "") {
+  const leading = LEADING.map((name) => prefix + name).filter((name) => names.includes(name));
+  return [...new Set([...leading, ...names])];
+}
 
 export function scoreTitle(name) {
   const kind = kindOf(name);

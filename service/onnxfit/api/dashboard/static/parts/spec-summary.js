@@ -1,5 +1,6 @@
 import { el } from "../core/dom.js";
 import { count, listed, number, percent, whole } from "../core/format.js";
+import { imageSummary } from "./image-settings.js";
 
 /** The main choices in a resolved spec, as pairs for `facts`. */
 export function specFacts(spec, progress) {
@@ -11,13 +12,10 @@ export function specFacts(spec, progress) {
       "Inputs",
       Object.entries(spec.inputs).map(([name, source]) => el("div", el("code", name), " ← ", sourceText(source))),
     ],
-    ...Object.entries(spec.preprocess).map(([column, { kind, pair }]) => [
-      kind === "text" ? "Tokenised" : "Images",
-      listed(pair ? [column, pair] : column),
-    ]),
+    ...Object.entries(spec.preprocess).map(([column, settings]) => preprocessFact(column, settings)),
     spec.target !== null && ["Target", listed(spec.target)],
     spec.classes && ["Classes", listed(spec.classes)],
-    ["Loss", spec.losses.map((loss) => el("div", loss.kind.replaceAll("_", " "), " on ", el("code", loss.output)))],
+    ["Loss", spec.losses.map((loss) => el("div", lossText(loss), " on ", el("code", loss.output)))],
     head && ["New head", head.kind === "add" ? "Added on top" : "In place of the last layer"],
     lora && ["LoRA", `Rank ${lora.rank}, on ${listed(lora.match)}`],
     !trainsAll &&
@@ -31,6 +29,14 @@ export function specFacts(spec, progress) {
     spec.resume_from && ["Goes on from", el("a", { href: `#/jobs/${spec.resume_from}` }, spec.resume_from)],
   ];
 }
+
+function preprocessFact(column, settings) {
+  if (settings.kind === "image") return ["Images", imageSummary(settings)];
+  return ["Tokenised", listed(settings.pair ? [column, settings.pair] : column)];
+}
+
+const lossText = ({ kind, cross_entropy_weight }) =>
+  (cross_entropy_weight ? "cross entropy and " : "") + kind.replaceAll("_", " ");
 
 function solverFacts({ optimizer: { pull }, epochs }) {
   const strength = pull === "auto" ? "as far as held-out rows support" : `with a pull of ${number(pull)}`;
@@ -60,7 +66,8 @@ function validationText(validation) {
   if (validation.dataset_id) return el("a", { href: `#/datasets/${validation.dataset_id}` }, "Another dataset");
   if (validation.part) return `The dataset's ${validation.part} part`;
   const inTime = validation.by_time ? `, the latest by ${validation.order_by ?? "their order"}` : "";
-  if (validation.folds) return `${count(validation.folds, "fold")} of the rows${inTime}; the model then has all of them`;
+  if (validation.folds)
+    return `${count(validation.folds, "fold")} of the rows${inTime}; the model then has all of them`;
   const refit = validation.refit ? "; the model then has all rows" : "";
   return `${percent(validation.fraction)} of the rows, held out${inTime}${refit}`;
 }

@@ -4,6 +4,7 @@ import { el, refresh } from "../../core/dom.js";
 import { downloadLink, segmented } from "../../parts/controls.js";
 import { card } from "../../parts/frames.js";
 import { isUnfinished } from "../../parts/job-status.js";
+import { leadingFirst } from "../../parts/scores.js";
 import { fetchCurves } from "./points.js";
 
 const FEWEST_EPOCHS_TO_PLOT = 5;
@@ -79,7 +80,7 @@ export function curvesCard(signal, report) {
 /** By title. A score's curves on the training and the validation rows share a panel. */
 function panelsOf(curves, lossCount) {
   const panels = new Map();
-  for (const name of curves.keys()) {
+  for (const name of leadingFirst([...curves.keys()], "validation/")) {
     if (lossCount === 1 && /^\w+\/loss\//.test(name)) continue; // it would repeat the total
     const about = aboutCurve(name);
     const [label, colour] = SIDES[name.split("/")[0]] ?? ["Rate", seriesColour(2)];

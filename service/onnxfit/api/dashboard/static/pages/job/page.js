@@ -1,5 +1,5 @@
 import { find, get, post } from "../../core/api.js";
-import { el, refresh } from "../../core/dom.js";
+import { el, fill, refresh } from "../../core/dom.js";
 import { count, duration, when, whole } from "../../core/format.js";
 import { poll } from "../../core/polling.js";
 import { deleteButton, modelDownload } from "../../parts/controls.js";
@@ -8,6 +8,7 @@ import { isUnfinished, jobLink, jobTitle, secondsTaken, statusBadge } from "../.
 import { specFacts } from "../../parts/spec-summary.js";
 import { failureSlot, notice, notices } from "../../parts/states.js";
 import { curvesCard } from "./curves.js";
+import { imagesCard } from "./images.js";
 import { logCard } from "./log.js";
 import { progressCard } from "./progress.js";
 import { breakdown, scoreTiles } from "./result.js";
@@ -23,6 +24,7 @@ export async function jobPage({ id, signal }) {
   const [outage, refusal] = [failureSlot(), failureSlot()];
   const [head, summary, result, setup, spec] = [el("div"), el("div.stack"), el("div.cards"), el("div"), el("div")];
   const curves = curvesCard(signal, refusal.report);
+  const images = el("div.stack");
   const log = logCard(id, signal, refusal.report);
 
   async function show(job) {
@@ -48,6 +50,7 @@ export async function jobPage({ id, signal }) {
       notices("warning", job.warnings),
     );
     refresh(result, job.result && breakdown(job.result));
+    if (job.result && !images.hasChildNodes()) fill(images, imagesCard(job, { model, dataset, retrained }, signal));
     const linkable = { ...job.spec, resume_from: earlier?.id };
     refresh(setup, facts([...specFacts(linkable, job.progress), ...runFacts(job, retrained)]));
     refresh(spec, codeBlock("Spec", JSON.stringify(job.spec, null, 2)));
@@ -62,6 +65,7 @@ export async function jobPage({ id, signal }) {
     outage.element,
     refusal.element,
     summary,
+    images,
     curves.element,
     el("div.pair", result, details, log.element),
   );

@@ -3,10 +3,11 @@ import { predictionsPlot } from "../../charts/scatter.js";
 import { el } from "../../core/dom.js";
 import { NOTHING, count, whole } from "../../core/format.js";
 import { card } from "../../parts/frames.js";
-import { scoreText, scoreTitle, verdict } from "../../parts/scores.js";
+import { LEADING, leadingFirst, scoreText, scoreTitle, verdict } from "../../parts/scores.js";
 import { table } from "../../parts/table.js";
 
-const CLASS_SCORES = ["precision", "recall", "f1", "auc"];
+const CLASS_SCORES = [...LEADING, "precision", "recall", "f1", "auc"];
+const COUNT_TITLES = { row: "Rows", pixel: "Pixels", object: "Objects" };
 const MEASURED_ON = {
   train: "on the training rows",
   validation: "on the validation rows",
@@ -33,7 +34,8 @@ export function scoreTiles({ before, after, measured_on, best_epoch, kept_origin
 }
 
 function scores(label, before, after, note) {
-  const tiles = Object.entries(after).map(([name, value]) => {
+  const tiles = leadingFirst(Object.keys(after)).map((name) => {
+    const value = after[name];
     const change = verdict(name, before?.[name], value);
     return el(
       "div.card.tile",
@@ -54,6 +56,7 @@ export function breakdown({ confusion, per_class, predictions }) {
         confusionMatrix(
           confusion,
           per_class.map(({ name }) => String(name)),
+          unitOf(per_class),
         ),
       ]),
     per_class && card("By class", classTable(per_class)),
@@ -61,11 +64,21 @@ export function breakdown({ confusion, per_class, predictions }) {
   ];
 }
 
+const isScored = (classes, score) => classes.some((each) => typeof each[score] === "number");
+
+/** What the classes' `rows` count. */
+function unitOf(classes) {
+  if (isScored(classes, "map50")) return "object";
+  return isScored(classes, "dice") ? "pixel" : "row";
+}
+
 function classTable(classes) {
+  const repeatsDice = (score) => score === "f1" && isScored(classes, "dice");
+  const shown = CLASS_SCORES.filter((score) => isScored(classes, score) && !repeatsDice(score));
   const columns = [
     { title: "Class", style: "name", cell: ({ name }) => String(name) },
-    { title: "Rows", style: "number", cell: ({ rows }) => whole(rows) },
-    ...CLASS_SCORES.map((name) => ({
+    { title: COUNT_TITLES[unitOf(classes)], style: "number", cell: ({ rows }) => whole(rows) },
+    ...shown.map((name) => ({
       title: scoreTitle(name),
       style: "number",
       cell: (row) => row[name]?.toFixed(3) ?? NOTHING,

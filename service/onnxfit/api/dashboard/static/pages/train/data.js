@@ -2,8 +2,10 @@ import { get } from "../../core/api.js";
 import { el } from "../../core/dom.js";
 import { count, listed } from "../../core/format.js";
 import { field, select } from "../../parts/controls.js";
-import { columnsTable, filesLine, rowsTable } from "../../parts/dataset-tables.js";
+import { columnsTable, filesLine, partsLine, rowsTable } from "../../parts/dataset-tables.js";
+import { isAnnotated } from "../../parts/image-settings.js";
 import { later, notices } from "../../parts/states.js";
+import { packChosen } from "./folders.js";
 import { Source } from "./source.js";
 
 // By the names that the service's messages use. Null takes any text.
@@ -33,7 +35,8 @@ export function dataCard({ draft, ...shared }) {
     noun: "dataset",
     kind: "datasets",
     place: "data",
-    hint: "CSV, Excel, JSON, Parquet, .npz, or an archive of images. Several files make one dataset.",
+    hint: "CSV, Excel, JSON, Parquet, .npz, or a folder or an archive of images. Several files make one dataset.",
+    orElse: () => [" or ", folderButton(take)],
     footer,
     describe: (dataset) => describe(dataset, draft, shared.signal),
     onChange: (dataset) => draft.setDataset(dataset),
@@ -46,14 +49,14 @@ export function dataCard({ draft, ...shared }) {
     const name = files.length > 1 ? count(files.length, "file") : files[0].name;
     const failure = await source.upload(name, form, Object.fromEntries(new FormData(reading)));
     if (failure?.name === "AbortError") return;
-    footer.hidden = false;
+    footer.hidden = isAnnotated(draft.dataset);
     footer.open = failure?.code === "ambiguous_table" || (footer.open && Boolean(failure));
   }
 
   function take(dropped) {
     footer.hidden = true;
     const images = dropped.map(({ name }) => name).filter((name) => IMAGE.test(name));
-    if (images.length > 1) return source.refuse({ detail: `These are images: ${listed(images)}. Put them in one zip.` });
+    if (images.length > 1) return source.refuse({ detail: `These are images: ${listed(images)}. Drop their folder.` });
     files = dropped;
     reading.reset();
     send();
@@ -65,6 +68,17 @@ export function dataCard({ draft, ...shared }) {
   });
   source.show(draft.dataset);
   return { element: source.element, take };
+}
+
+// A browser's dialog picks either files or a folder.
+function folderButton(take) {
+  const onchange = ({ target }) => target.files.length && take([packChosen([...target.files])]);
+  const input = el("input", { type: "file", webkitdirectory: true, onchange });
+  return el(
+    "button.link",
+    { type: "button", "aria-label": "Choose a folder", onclick: () => input.click() },
+    "a folder",
+  );
 }
 
 const ignored = (draft) => [draft.spec.ignore ?? []].flat();
@@ -85,12 +99,13 @@ function describe(dataset, draft, signal) {
   }
   const tables = later(async () => {
     const preview = await get(`datasets/${dataset.id}/preview`, { rows: 5 }, signal);
-    const columns = columnsTable(preview, { title: "Use", style: "tight", cell: checkbox });
+    const columns = columnsTable(dataset, preview, { title: "Use", style: "tight", cell: checkbox });
     return [columns, el("details", el("summary", "First rows"), rowsTable(preview))];
   });
   return [
     el("p.muted", `${count(dataset.rows, "row")} and ${count(dataset.columns.length, "column")}`),
     filesLine(dataset),
+    partsLine(dataset),
     notices("warning", dataset.warnings),
     tables,
   ];

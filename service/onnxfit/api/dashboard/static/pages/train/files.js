@@ -1,20 +1,32 @@
 // Takes files that are dropped on the page, and tells what each is.
 
+import { packDropped } from "./folders.js";
+
 const DATA = /\.(csv|tsv|txt|xls[xb]?|ods|json|jsonl|ndjson|parquet|np[yz]|safetensors|tar|t?gz)$/i;
 const MODEL = /\.onnx$/i;
 const WEIGHTS = /\.(onnx[._]data(_\d+)?|data|bin|weights?)$/i;
 const ZIP = /\.zip$/i;
 
-export const isTokenizer = (file) => /tokenizer.*\.json$/i.test(file.name);
+// By the part that each is uploaded as. A browser adds a number to the name of a second download.
+const SETTINGS_FILES = {
+  tokenizer: /tokenizer.*\.json$/i,
+  preprocessor_config: /^preprocessor_config.*\.json$/i,
+  config: /^config( ?\(\d+\))?\.json$/i,
+};
+
+/** Which of a model's JSON files this is, if any. */
+export const settingsPart = ({ name }) => Object.keys(SETTINGS_FILES).find((part) => SETTINGS_FILES[part].test(name));
+
+const isOfAModel = (file) => MODEL.test(file.name) || WEIGHTS.test(file.name) || Boolean(settingsPart(file));
 
 /**
- * A model, its companions (external data and a tokenizer), and data. Where a name does not tell, `place` does: it is
+ * A model, its companions (external data and its JSON files), and data. Where a name does not tell, `place` does: it is
  * "model" or "data" for the card that got the files.
  */
 export function sortFiles(files, place) {
   const named = files.find(({ name }) => MODEL.test(name));
   const isData = (file) => {
-    if (MODEL.test(file.name) || isTokenizer(file)) return false;
+    if (MODEL.test(file.name) || settingsPart(file)) return false;
     if (DATA.test(file.name)) return true;
     if (named) return ZIP.test(file.name);
     return place ? place === "data" : !WEIGHTS.test(file.name);
@@ -33,14 +45,23 @@ export function acceptDrops(takeFiles, report, signal) {
     highlight(true);
   }
 
-  function drop(event) {
+  async function drop(event) {
     if (!event.dataTransfer.files.length) return;
     event.preventDefault();
     highlight(false);
-    if ([...event.dataTransfer.items].some((item) => item.webkitGetAsEntry()?.isDirectory)) {
-      return report({ detail: "A folder cannot be uploaded. Drop the files in it, or for images, a zip of it." });
+    const files = [...event.dataTransfer.files];
+    const place = event.target.closest?.("[data-place]")?.dataset.place;
+    const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
+    if (!entries.some(({ isDirectory }) => isDirectory)) return takeFiles(files, place);
+    if (place === "model") return report({ detail: "A folder cannot be a model. Drop the files in it." });
+    // Whatever comes with a folder belongs to its images, such as a data.yaml, unless it is the model's.
+    const packed = entries.filter((entry) => entry.isDirectory || !isOfAModel(entry));
+    try {
+      const archive = await packDropped(packed);
+      if (!signal.aborted) takeFiles([...files.filter(isOfAModel), archive], place);
+    } catch (error) {
+      report({ detail: `The folder cannot be read. ${error.message}` });
     }
-    takeFiles([...event.dataTransfer.files], event.target.closest?.("[data-place]")?.dataset.place);
   }
 
   addEventListener("dragover", hover, { signal });

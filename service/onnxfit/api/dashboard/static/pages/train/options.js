@@ -1,56 +1,34 @@
 // The common options as fields, and the whole spec as JSON. Each follows the other.
 
 import { el, fill } from "../../core/dom.js";
-import { listed } from "../../core/format.js";
+import { count as rowCount, listed } from "../../core/format.js";
 import { field, select } from "../../parts/controls.js";
 import { card } from "../../parts/frames.js";
+import { controlsFor, numberIn } from "./binding.js";
 
 const OPTIMIZERS = ["lbfgs", "adam", "adamw", "sgd", "rmsprop", "adagrad"];
 
 export function optionsCard(draft, datasets) {
-  const followers = [];
-
-  /** `show` puts the spec into the control, unless the user is typing there. `read` gives the fields that it sets. */
-  function bound(control, show, read) {
-    let isSource = false;
-    control.addEventListener("input", () => {
-      isSource = true;
-      read(control);
-      isSource = false;
-    });
-    followers.push(() => isSource || show(control, draft.spec));
-    return control;
-  }
-
-  const input = (attributes, valueIn, fieldsFor) =>
-    bound(
-      el("input", attributes),
-      (control, spec) => (control.value = valueIn(spec) ?? ""),
-      ({ value }) => draft.set(fieldsFor(value.trim())),
-    );
+  const { bound, valued, checkbox, follow } = controlsFor(draft);
+  const input = (attributes, valueIn, fieldsFor) => valued(el("input", attributes), valueIn, fieldsFor);
   const count = (name, placeholder) =>
     input(
       { type: "number", min: 1, placeholder },
       (spec) => spec[name],
       (text) => ({ [name]: numberIn(text) }),
     );
-  const toggle = (label, name, whenOn, isOn = Boolean) => {
-    const show = (control, spec) => (control.checked = isOn(spec[name]));
-    return el(
-      "label.check",
-      bound(el("input", { type: "checkbox" }), show, ({ checked }) =>
-        draft.set({ [name]: checked ? whenOn : undefined }),
-      ),
+  const toggle = (label, name, whenOn, isOn = Boolean) =>
+    checkbox(
       label,
+      (spec) => isOn(spec[name]),
+      (checked) => ({ [name]: checked ? whenOn : undefined }),
     );
-  };
 
   const name = input(
     { maxlength: 200 },
     (spec) => spec.name,
     (text) => ({ name: text || undefined }),
   );
-  followers.push(() => (name.placeholder = draft.defaultName()));
   const target = bound(
     el("select"),
     (control) => showTargets(control, draft),
@@ -72,6 +50,12 @@ export function optionsCard(draft, datasets) {
     heldOutPercent,
     (text) => ({ validation: holdingOut(text, draft.spec.validation) }),
   );
+  const part = bound(
+    el("select"),
+    (control) => showParts(control, draft),
+    ({ value }) => draft.set({ validation: { part: value || undefined } }),
+  );
+  const partField = field("Validate on", part);
   const oldRows = bound(
     select({}, [["", "None"], ...datasets.map(({ id, name }) => [id, name])]),
     (control, spec) => (control.value = spec.preserve?.dataset_id ?? ""),
@@ -84,11 +68,11 @@ export function optionsCard(draft, datasets) {
   );
 
   const element = card("Options", [
-    el("div.fields.wide", field("Column to predict", target), field("Name of the job", name)),
+    el("div.fields.wide", field("Column to predict", target), field("Name of the job", name), partField),
     el(
       "div.fields",
       field("Epochs", count("epochs", "auto")),
-      field("Batch size", count("batch_size", 32)),
+      field("Batch size", count("batch_size", "auto")),
       field("Rows held out, %", heldOut),
       field("Optimizer", optimizer),
       field("Learning rate", rate),
@@ -98,7 +82,7 @@ export function optionsCard(draft, datasets) {
       "div.checks",
       toggle("Leave out rows with missing values", "missing", "drop", (value) => value === "drop"),
       toggle("Stop when validation stops improving", "early_stopping", {}),
-      toggle("Give the model a new last layer for the target's classes", "head", {}),
+      toggle("Give the model the data's classes, in a new last layer", "head", {}),
     ),
     el(
       "details",
@@ -113,16 +97,11 @@ export function optionsCard(draft, datasets) {
       ),
     ),
   ]);
-  const follow = () => followers.forEach((follower) => follower());
-  draft.onChange(follow);
-  follow();
+  follow(() => {
+    name.placeholder = draft.defaultName();
+    partField.hidden = !heldOutParts(draft.dataset).length;
+  });
   return element;
-}
-
-/** Text that is no number goes to the service as it is, which says what is wrong with it. */
-function numberIn(text) {
-  if (!text) return undefined;
-  return Number.isFinite(Number(text)) ? Number(text) : text;
 }
 
 function heldOutPercent({ validation }) {
@@ -147,6 +126,21 @@ function showTargets(control, { dataset, spec: { target } }) {
     [...choices].map(([value, text]) => el("option", { value }, text)),
   );
   control.value = target ? JSON.stringify(target) : "";
+}
+
+const heldOutParts = (dataset) => ["validation", "test"].filter((part) => dataset?.parts[part]);
+
+/** Left alone, the service validates on the dataset's own validation part, if no share is held out. */
+function showParts(control, { dataset, spec: { validation } }) {
+  const parts = heldOutParts(dataset).map((part) => [
+    part,
+    `Its ${part} part (${rowCount(dataset.parts[part], "row")})`,
+  ]);
+  fill(
+    control,
+    [["", "Automatic"], ...parts].map(([value, text]) => el("option", { value }, text)),
+  );
+  control.value = validation?.part ?? "";
 }
 
 function readJson(text, draft) {

@@ -3,7 +3,7 @@
 const FOLLOW_FROM_THE_COLUMNS = ["inputs", "losses", "classes", "metrics", "head.classes", "head.numbered"];
 const FOLLOW_FROM_THE_FILES = [
   ...FOLLOW_FROM_THE_COLUMNS,
-  ...["preprocess", "head.kind", "head.output", "head.pooling"],
+  ...["preprocess", "head.kind", "head.output", "head.pooling", "head.one_channel"],
   ...["optimizer", "optimizer.learning_rate", "schedule", "epochs"],
   ...["part", "validation.part", "validation.folds", "validation.refit", "validation.by_time"],
   ...["batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off"],
@@ -22,15 +22,17 @@ export function resolvedForFiles({ groups }) {
   return paths([...FOLLOW_FROM_THE_FILES, ...ofGroups]);
 }
 
-/** What names a column that `dataset` lacks. */
+/** What names a column or a part that `dataset` lacks. */
 export function lackingIn(dataset, spec) {
   const has = (name) => dataset.columns.some((column) => column.name === name);
   // Anything but a name is a constant, or a mistake for the service to name.
   const lacks = (columns) => [columns].flat().some((name) => typeof name === "string" && !has(name));
   const columnsRead = keysOf(spec.preprocess).filter(lacks);
+  const namesAnotherPart = (path) => [valueAt(spec, path) ?? []].flat().some((part) => !dataset.parts[part]);
   return [
     ...paths(lacks(spec.target) ? ["target", "classes"] : []),
     ...paths(lacks(spec.sample_weight) ? ["sample_weight"] : []),
+    ...paths(["part", "validation.part"]).filter(namesAnotherPart),
     ...columnsRead.map((column) => ["preprocess", column]),
     ...inputsWhere(spec, (input) => lacks(spec.inputs[input])),
   ];

@@ -8,6 +8,7 @@ import { dataCard } from "./data.js";
 import { Draft } from "./draft.js";
 import { copyOf } from "./earlier.js";
 import { acceptDrops, sortFiles } from "./files.js";
+import { imagesCard } from "./images.js";
 import { keepDraft, keptDraft, startOver } from "./keeping.js";
 import { modelCard } from "./model.js";
 import { optionsCard } from "./options.js";
@@ -35,7 +36,9 @@ export async function trainPage({ query, signal }) {
   const [badDrop, failure] = [failureSlot(), failureSlot()];
   const train = el("button.button.primary.large", "Train");
   const options = optionsCard(draft, datasets.items);
-  const plan = planView(draft, signal, (mayTrain) => (train.disabled = !mayTrain));
+  const images = imagesCard(draft, signal);
+  const allow = (mayTrain) => (train.disabled = !mayTrain);
+  const plan = planView(draft, { allow, pointAtScaling: images.pointAtScaling, signal });
 
   async function onsubmit(event) {
     event.preventDefault();
@@ -62,6 +65,7 @@ export async function trainPage({ query, signal }) {
     badDrop.element,
     remarks(draft),
     el("div.pair", model.element, data.element),
+    images.element,
     el("form.pair", { onsubmit }, options, card("Plan", [plan, failure.element, train])),
   );
 }

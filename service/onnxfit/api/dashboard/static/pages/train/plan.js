@@ -3,14 +3,18 @@
 import { post } from "../../core/api.js";
 import { el, fill } from "../../core/dom.js";
 import { facts } from "../../parts/frames.js";
+import { imageColumn, isAnnotated } from "../../parts/image-settings.js";
 import { specFacts } from "../../parts/spec-summary.js";
 import { loading, notice, notices } from "../../parts/states.js";
 
 const TYPING_PAUSE_MS = 350;
+const NO_SCALING =
+  "The model does not say how its pixels are scaled, and a guess could spoil it. Choose what the code that runs it " +
+  "does, or add its `preprocessor_config.json`.";
 const USUAL_TARGET = /^(targets?|labels?|class|y)$/i;
 
 /** `allow` is told whether the job may be submitted. It may while a check is under way, as submitting checks too. */
-export function planView(draft, signal, allow) {
+export function planView(draft, { allow, pointAtScaling, signal }) {
   const element = el("div.stack.plan", { "aria-live": "polite" });
   let [version, isAsking, timer] = [0, false, null];
 
@@ -40,7 +44,7 @@ export function planView(draft, signal, allow) {
     isAsking = false;
     if (signal.aborted) return;
     if (asked !== version) update();
-    else if (answer instanceof Error) settle(refusal(answer, draft, update), false);
+    else if (answer instanceof Error) settle(refusal(answer, draft, update, pointAtScaling), false);
     else settle([facts(specFacts(answer.spec, answer.progress)), notices("warning", answer.warnings)], true);
     answer.passed?.then(() => asked === version && !signal.aborted && update());
   }
@@ -58,18 +62,25 @@ function obstacleIn({ model, dataset, fault }) {
 }
 
 function hasTarget({ spec, dataset }) {
-  return Boolean(spec.target || spec.losses) || dataset.columns.some(({ name }) => USUAL_TARGET.test(name));
+  if (spec.target || spec.losses || isAnnotated(dataset)) return true;
+  return dataset.columns.some(({ name }) => USUAL_TARGET.test(name));
 }
 
-function refusal(error, draft, retry) {
+function refusal(error, draft, retry, pointAtScaling) {
   // Until a target is picked, it counts as an input, so the refusal may be about something else.
   if (error.status === 422 && !hasTarget(draft)) {
     const answer = el("details", el("summary", "Why the job would be refused as it is"), notice("error", error));
     return [notice("info", { detail: "Pick the column to predict, under Options." }), answer];
   }
   const remedy = (text, onclick) => el("div.actions", el("button.button", { type: "button", onclick }, text));
+  if (error.code === "preprocess_needed" && imageColumn(draft.dataset)) {
+    return [notice("info", { detail: NO_SCALING }), remedy("Choose the pixel scaling", pointAtScaling)];
+  }
   return [
     notice("error", error),
+    error.code === "unknown_class" &&
+      !draft.spec.head &&
+      remedy("Give the model the data's classes", () => draft.set({ head: {} })),
     error.code === "missing_values" && remedy("Leave those rows out", () => draft.set({ missing: "drop" })),
     error.code === "data_mismatch" && remedy("Train all the same", () => draft.set({ mismatch: "train" })),
     error.code === "unknown_class" &&

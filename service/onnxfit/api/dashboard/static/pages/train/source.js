@@ -77,13 +77,13 @@ export class Source {
   }
 
   #dropZone() {
-    const { noun, hint, place, takeFiles } = this.#options;
+    const { noun, hint, place, takeFiles, orElse } = this.#options;
     const onchange = ({ target }) => takeFiles([...target.files], place);
     const input = el("input.unseen", { type: "file", multiple: true, "aria-label": `Upload a ${noun}`, onchange });
     return el(
       "label.drop",
       input,
-      el("b", `Drop a ${noun} here, or `, el("span.link", "choose files")),
+      el("b", `Drop a ${noun} here, or `, el("span.link", "choose files"), orElse?.()),
       el("span.muted", hint),
     );
   }

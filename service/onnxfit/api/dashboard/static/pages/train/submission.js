@@ -17,7 +17,8 @@ export async function submit(draft, signal) {
 
   keepKey(draft.submission ?? newKey());
   try {
-    const job = await post("jobs", draft.request(), signal, { "Idempotency-Key": draft.submission });
+    const headers = { "Idempotency-Key": draft.submission };
+    const job = await post("jobs", draft.request(), signal, { headers });
     keepKey(null);
     closeDraft();
     return job;
