@@ -24,6 +24,8 @@ _BEGUN = 0.95  # of a constant guess's loss
 _SURE = 0.03  # a cross-entropy below which a classifier only grows surer
 _RUNGS_PER_DECADE, _MOST_RUNGS_DOWN = 0.3, 1.0  # for a job that is longer than its trials
 _MUCH_LONGER, _NEARLY = 8, 0.75  # and the share of the best gain that a lower rate must then reach
+# In fewer steps a segmenter learns only how common each class is, and the highest rate does that best.
+_STEPS_TO_FIND_SHAPES, _HIGHEST_RUNG_BEFORE = 32, 1
 
 
 def search(setup: RunSetup, show: Callable[[int, int, int], None]) -> RunSetup:
@@ -42,6 +44,7 @@ class _RateSearch:
     def __init__(self, setup: RunSetup, show: Callable[[int, int, int], None]) -> None:
         plan = setup.plan
         self.setup, self.spec, self.show = setup, plan.spec, show
+        self.segments = any(term.pixels for term in plan.train.terms)
         self.count = 0  # of the trials so far
         self.budget = TrialBudget(
             plan, Cost.of(plan.program, plan.train, plan.trained, setup.module), trial_splits(plan)
@@ -97,7 +100,8 @@ class _RateSearch:
 
     def _wants_longer(self, before: float, after: float) -> bool:
         """Whether the loss fell by more than chance gives, with something left to gain; or learning is yet to begin."""
-        if after > _BEGUN * self.trials.constant_loss:
+        # A segmenter's loss levels off while its masks are still blank, and falls again when it begins to find things.
+        if self.segments or after > _BEGUN * self.trials.constant_loss:
             return True
         least = max(_WORTH_LONGER, _BY_CHANCE / sum(len(held.rows) for _, held in self.trials.parts))
         classifies = all(term.classifies for term in self.trials.parts[0][0].terms)
@@ -176,6 +180,8 @@ class _RateSearch:
 
     def _may_try(self, recipe: Recipe) -> bool:
         """Whether the recipe's loss is known already, or the budget allows its trial."""
+        if self.segments and recipe.steps < _STEPS_TO_FIND_SHAPES and recipe.rung > _HIGHEST_RUNG_BEFORE:
+            return False
         if recipe in self.losses or len(self.losses) < FEWEST_TRIALS:
             return True
         tried = sum(each.steps == recipe.steps for each in self.losses)
