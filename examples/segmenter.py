@@ -57,6 +57,8 @@ def main(out: Path) -> None:
             head={"classes": CLASSES},
             preprocess={"image": {"kind": "image", "scale": 1 / 255, "mean": 0.5, "std": 0.25, "flip": "both"}},
             validation={"fraction": 0.25},
+            batch_size=4,
+            epochs=12,
         )
     fitted.save(out / "retrained.onnx")
 

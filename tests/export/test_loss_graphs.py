@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from onnxfit.export.refusal import NotExportable
-from tests import models
+from tests import models, segmenters
 from tests.export.running import assert_close, runner
+from tests.jobs import predict
+from tests.losses.test_dice import usual_loss
 from tests.models import node, random
 from tests.training import plain_torch
 
@@ -68,6 +70,20 @@ def test_the_gradients_of_every_loss_are_torchs_at_any_batch_size(bench, export,
 
     assert_gradients(content, model, data, lambda w, b: plain(plain_torch.forward(w, b["X"]), b["target"]))
     assert {each.domain for each in onnx.load_from_string(content).graph.node} == {""}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_loss_on_masks_is_torchs(bench, export, channels):
+    model = segmenters.segmenter(channels, stride=2)
+    images, masks = segmenters.scenes(classes=max(channels, 2), ignored=True)
+    spec = bench.check(model, segmenters.zipped(images, masks), preprocess=segmenters.PIXELS).spec
+    image, mask = segmenters.as_input(images), np.where(masks == segmenters.IGNORE, -100, np.int16(masks))
+
+    found = runner(export(spec, "loss.onnx"))({"image": image, "mask": mask})
+
+    logits = F.interpolate(torch.tensor(predict(model, {"image": image})), scale_factor=2, mode="bilinear")
+    assert_close(found, {"loss": usual_loss(logits, torch.tensor(masks).long())})
 
 
 def test_targets_and_sample_weights_come_as_their_columns_hold_them(bench, export):

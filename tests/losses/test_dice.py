@@ -1,13 +1,23 @@
 """Losses on masks, against plain torch."""
 
+import io
+import json
+import zipfile
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from onnx import numpy_helper
+from PIL import Image
 
+from onnxfit.data.columns import open_dataset
 from onnxfit.errors import InvalidSpec
+from onnxfit.graph.files import open_model
+from onnxfit.planning.inputs.roles import ColumnRoles
+from onnxfit.spec import JobSpec
 from tests.jobs import predict
-from tests.models import initializers, model_of, node, random
+from tests.models import initializers, model_of, node, random, value
 from tests.segmenters import IGNORE, PIXELS, SIZE, as_input, scenes, segmenter, zipped
 
 RATE = 0.5
@@ -47,10 +57,10 @@ def usual_loss(logits, masks, class_weights=None, cross_entropy=1.0):
 def assert_one_step(job, model, images, masks, loss, stride=1):
     weights = {name: torch.tensor(initializers(model)[name], requires_grad=True) for name in ("W", "b")}
     logits = F.conv2d(torch.tensor(as_input(images)), weights["W"], weights["b"], stride, 1)
-    value = loss(F.interpolate(logits, (SIZE, SIZE), mode="bilinear"), torch.tensor(masks).long())
-    value.backward()
+    expected = loss(F.interpolate(logits, (SIZE, SIZE), mode="bilinear"), torch.tensor(masks).long())
+    expected.backward()
 
-    assert job.result.before["loss"] == pytest.approx(value.item(), rel=1e-4)
+    assert job.result.before["loss"] == pytest.approx(expected.item(), rel=1e-4)
     for name, weight in weights.items():
         wanted = (weight - RATE * weight.grad).detach()
         np.testing.assert_allclose(initializers(job.model)[name], wanted, atol=2e-5)
@@ -101,6 +111,17 @@ def test_other_losses_on_masks_skip_the_ignored_pixels_too(bench, channels, loss
     job = bench.train(model, zipped(images, masks), preprocess=PIXELS, losses=[loss], **ONE_STEP)
 
     assert_one_step(job, model, images, masks, oracle)
+
+
+def test_an_output_may_have_all_its_pixels_along_one_axis(bench):
+    model, (images, masks) = segmenter(3, channels_last=True, stride=2), scenes()
+    model.graph.node[-1].CopyFrom(node("Reshape", ["last", "flat"], ["out"]))
+    model.graph.initializer.append(numpy_helper.from_array(np.array([-1, 64, 3]), "flat"))
+    model.graph.output[0].CopyFrom(value("out", ["N", 64, 3]))
+
+    job = bench.train(model, zipped(images, masks), preprocess=PIXELS, **ONE_STEP)
+
+    assert_one_step(job, model, images, masks, usual_loss, stride=2)
 
 
 def test_a_sigmoid_for_each_class_trains_each_against_the_rest(bench):
@@ -223,3 +244,26 @@ def test_of_several_outputs_the_main_one_is_trained(bench):
     model = model_of(nodes, {"image": ["N", 3, SIZE, SIZE]}, outputs, stored)
 
     assert bench.check(model, zipped(*scenes()), preprocess=PIXELS).spec.losses[0].output == "main"
+
+
+def test_with_boxes_and_masks_the_model_decides_which_is_the_target(bench):
+    images, _ = scenes(rows=2)
+    square = {"category_id": 1, "bbox": [2, 2, 8, 8], "segmentation": [[2, 2, 10, 2, 10, 10, 2, 10]]}
+    coco = {
+        "images": [{"id": row, "file_name": f"{row}.png", "width": SIZE, "height": SIZE} for row in range(2)],
+        "annotations": [square | {"id": row, "image_id": row} for row in range(2)],
+        "categories": [{"id": 1, "name": "cell"}],
+    }
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("annotations.json", json.dumps(coco))
+        for row, image in enumerate(images):
+            Image.fromarray(image).save(file := io.BytesIO(), "PNG")
+            archive.writestr(f"{row}.png", file.getvalue())
+    dataset, spec = open_dataset(bench.read(buffer.getvalue()).path), JobSpec(model_id="model", dataset_id="data")
+    nodes, stored = [node("Reshape", ["image", "shape"], ["output0"])], {"shape": np.array([-1, 6, 128])}
+    lists = model_of(nodes, {"image": ["N", 3, SIZE, SIZE]}, {"output0": ["N", 6, 128]}, stored)
+
+    for model in (segmenter(1), segmenter(2, "ArgMax", channels_last=True)):
+        checked = bench.check(model, buffer.getvalue(), preprocess=PIXELS).spec
+        assert (checked.target, checked.inputs, checked.classes) == ("mask", {"image": "image"}, ["background", "cell"])
+    assert ColumnRoles.of(spec, open_model(bench.inspect(lists).path), dataset).target == "boxes"

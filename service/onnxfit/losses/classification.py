@@ -97,6 +97,13 @@ class ClassificationLoss(LossFunction):
         losses = self._score_by_score(logits, target)
         return losses if self.class_weights is None else losses * self._binary_weights(target)
 
+    def by_row(self, output: Tensor, target: Tensor | None, weights: Tensor | None) -> Tensor:
+        if not self.term.pixels or target is None:
+            return super().by_row(output, target, weights)
+        # One image at a time, since a loss makes several copies of its scores.
+        sums = torch.stack([self.elements(*row).sum() for row in zip(output.split(1), target.split(1), strict=True)])
+        return sums if weights is None else sums * weights.to(sums.dtype)
+
     def elements_per_row(self) -> int:
         return super().elements_per_row() // (self.term.class_count or 1)
 

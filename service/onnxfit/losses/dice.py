@@ -72,11 +72,13 @@ class DiceLoss(BinaryCrossEntropy):
         probabilities = logits.sigmoid() if self.term.uses_sigmoids else logits.softmax(1)
         if self.term.soft_labels:
             truth = target.movedim(self.term.class_axis + 1, 1).flatten(2).index_select(1, classes).to(logits.dtype)
+            found = probabilities.sum(2)
         else:
             labels = target.flatten(1).unsqueeze(1)
             truth = (labels == classes[:, None]).to(logits.dtype)
-            probabilities = probabilities * (labels != IGNORED)
-        return (probabilities * truth).sum(2), probabilities.sum(2), truth.sum(2)
+            # A product sums the pixels that are not ignored, with no copy of all the probabilities.
+            found = ((labels != IGNORED).to(logits.dtype) @ probabilities.transpose(1, 2)).squeeze(1)
+        return (probabilities * truth).sum(2), found, truth.sum(2)
 
     def _sums_of_two_classes(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Do what `_sums_by_class` does, where each logit is that of the foreground against the background."""

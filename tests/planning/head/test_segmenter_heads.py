@@ -7,6 +7,8 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torchvision.models import segmentation
+from torchvision.models._utils import IntermediateLayerGetter
 
 from onnxfit.errors import InvalidSpec
 from tests.jobs import predict
@@ -108,11 +110,7 @@ def test_a_u_net_without_a_channel_axis_gets_one(bench):
 
 
 def torchvision_model(name):
-    from torchvision.models import segmentation
-
     backbone = nn.Sequential(nn.Conv2d(3, 8, 3, 4, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, 2, 1), nn.ReLU())
-    from torchvision.models._utils import IntermediateLayerGetter
-
     if name == "lraspp":
         return segmentation.LRASPP(IntermediateLayerGetter(backbone, {"1": "low", "3": "high"}), 8, 8, 2), ["out"]
     layers, aux = IntermediateLayerGetter(backbone, {"1": "aux", "3": "out"}), segmentation.fcn.FCNHead(8, 2)
