@@ -7,20 +7,17 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.interface import outputs_of
-from onnxfit.graph.ir import Program
 from onnxfit.graph.outputs.decisions import decisions_behind, labels_of
 from onnxfit.losses import fit_loss
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.spec import Loss
 from onnxfit.targets.labels import IGNORED, distinct
-from onnxfit.targets.masks import PixelLayout, pixel_layouts
+from onnxfit.targets.masks import pixel_layouts, rank_of_a_segmenters_output
 from onnxfit.targets.output_and_target import OutputAndTarget, TokenColumns, sums_to_one
 from onnxfit.targets.probing import ProbedOutput
 from onnxfit.targets.terms import LossTerm
 
 _PREDICTION = re.compile(r"logit|prob|score|predict", re.IGNORECASE)
-_AUXILIARY = re.compile(r"aux|side|hidden|feat", re.IGNORECASE)
-_LAYERS = ("Conv", "ConvTranspose", "FusedConv", "MatMul", "Gemm")
 
 
 def choose_term(
@@ -58,16 +55,6 @@ def choose_term(
     if loss.output is None and best not in deciding:
         _check_no_label_is_meant(best, terms[best], trainability)
     return terms[best]
-
-
-def rank_of_a_segmenters_output(program: Program, output: str, layout: PixelLayout) -> tuple[int, ...]:
-    """Build a sort key that is highest for the output that a segmenter's callers use.
-
-    Auxiliary heads and those of deep supervision are named so, or are smaller, or branch off at an earlier layer.
-    """
-    layers = sum(node.op_type in _LAYERS for node in program.graph.pruned([output]).nodes)
-    is_label = bool(decisions_behind(program, output))
-    return not _AUXILIARY.search(output), layout.height * layout.width, layers, not is_label
 
 
 def _main_segmentation(pairs: list[OutputAndTarget]) -> OutputAndTarget | None:

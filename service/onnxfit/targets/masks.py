@@ -12,10 +12,14 @@ from onnxfit.data.casts import refuse_first
 from onnxfit.data.lazy import Column, files_behind
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
+from onnxfit.graph.ir import Program
+from onnxfit.graph.outputs.decisions import decisions_behind
 from onnxfit.targets.labels import ClassMapping
 
 BACKGROUND = "background"
 _STRIDES = range(1, 33)  # how many pixels of a mask one of the output may stand for, along each side
+_AUXILIARY = re.compile(r"aux|side|hidden|feat", re.IGNORECASE)
+_LAYERS = ("Conv", "ConvTranspose", "FusedConv", "MatMul", "Gemm")
 _PLACEHOLDER = re.compile(r"LABEL_\d+")  # what transformers calls a class that has no name
 
 
@@ -67,6 +71,16 @@ def _picture_size(shape: tuple[int, ...], mask_size: tuple[int, ...]) -> tuple[i
         if len(shape) == 2 and abs(shape[0] - height / stride) <= 1 and abs(shape[1] - width / stride) <= 1:
             return shape[0], shape[1]
     return None
+
+
+def rank_of_a_segmenters_output(program: Program, output: str, layout: PixelLayout) -> tuple[int, ...]:
+    """Build a sort key that is highest for the output that a segmenter's callers use.
+
+    Auxiliary heads and those of deep supervision are named so, or are smaller, or branch off at an earlier layer.
+    """
+    layers = sum(node.op_type in _LAYERS for node in program.graph.pruned([output]).nodes)
+    is_label = bool(decisions_behind(program, output))
+    return not _AUXILIARY.search(output), layout.height * layout.width, layers, not is_label
 
 
 def are_numbered(classes: Sequence[Label]) -> bool:

@@ -75,6 +75,17 @@ def test_a_model_that_finds_nothing_does_not_win_by_its_lower_loss(bench, keep_b
     assert ("got_worse" in job.warnings) != keep_best
 
 
+@pytest.mark.parametrize(("slope", "bias", "wins"), [(0, -1, True), (0.1, 0, False)])
+def test_one_image_is_evidence_only_against_a_model_that_finds_nothing(bench, slope, bias, wins):
+    validation = {"dataset_id": bench.dataset_id(zipped(*scenes(rows=1, classes=2, seed=1)))}
+    spec = BRIEFLY | {"epochs": 6, "keep_best": True, "validation": validation}
+
+    job = bench.train(by_redness(slope, bias), zipped(*scenes(classes=2)), preprocess=PIXELS, **spec)
+
+    assert job.curves["validation/loss"][-1] < job.result.before["loss"]
+    assert job.result.improved == wins
+
+
 def test_old_rows_are_preserved_by_their_dice_and_not_by_their_accuracy(bench):
     old = bench.dataset_id(zipped(*scenes(rows=40, classes=2, seed=1)))
     spec = {"train": ["b"], "optimizer": {"kind": "sgd", "learning_rate": 2}, "epochs": 8}

@@ -12,7 +12,6 @@ from onnxfit.graph.interface import Label
 from onnxfit.graph.outputs.class_lists import classes_of, record_classes, renew_exporters_lists
 from onnxfit.graph.outputs.decisions import decision_behind
 from onnxfit.graph.stored import Array
-from onnxfit.planning.choose_output import rank_of_a_segmenters_output
 from onnxfit.planning.head.classes import HeadTarget
 from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.planning.head.last_layer import (
@@ -28,7 +27,14 @@ from onnxfit.planning.head.last_layer import (
 from onnxfit.planning.head.replace import LayerReplacement
 from onnxfit.planning.head.site import HeadSample
 from onnxfit.spec import Head
-from onnxfit.targets.masks import are_numbered, own_names, padded, pixel_layouts, places_among
+from onnxfit.targets.masks import (
+    are_numbered,
+    own_names,
+    padded,
+    pixel_layouts,
+    places_among,
+    rank_of_a_segmenters_output,
+)
 from onnxfit.targets.output_and_target import squeezed
 
 _SOFTMAX_OF_ONE_AXIS = 13  # the opset since which a Softmax leaves the later axes alone

@@ -37,7 +37,8 @@ def is_clearly_better(before: Measurement, after: Measurement, units: Array | No
         return False
     if finds_less(before, after) or _finds_nothing(after):
         return False
-    if units is None:
+    # A few images are too few for a test, but with an upload that finds nothing there is nothing to lose.
+    if units is None or _has_learned_to_find(before, after):
         return True
     is_large = old - new > _LARGE_GAIN * abs(old)
     loss_fell = _is_significant(before.row_losses - after.row_losses, units, is_large)
@@ -49,18 +50,24 @@ def is_clearly_better(before: Measurement, after: Measurement, units: Array | No
 
 def finds_less(before: Measurement, after: Measurement) -> bool:
     """Whether a segmenter's masks got worse. Its loss may fall all the same, when it gives up on a rare class."""
-    return any(
-        isinstance(old, SegmentationMetrics) and isinstance(new, SegmentationMetrics) and new.finds_less_than(old)
-        for old, new in zip(before.metrics.values(), after.metrics.values(), strict=True)
-    )
+    return any(new.finds_less_than(old) for old, new in zip(_of_masks(before), _of_masks(after), strict=True))
 
 
 def _finds_nothing(measured: Measurement) -> bool:
-    """Whether the model is only a segmenter, and its masks are no better than blank ones."""
-    useless = [
-        isinstance(each, SegmentationMetrics) and not each.beats_a_constant() for each in measured.metrics.values()
-    ]
-    return bool(useless) and all(useless)
+    return _only_segments(measured) and not any(each.beats_a_constant() for each in _of_masks(measured))
+
+
+def _has_learned_to_find(before: Measurement, after: Measurement) -> bool:
+    pairs = zip(_of_masks(before), _of_masks(after), strict=True)
+    return _only_segments(after) and all(new.has_learned_to_find(old) for old, new in pairs)
+
+
+def _of_masks(measured: Measurement) -> list[SegmentationMetrics]:
+    return [each for each in measured.metrics.values() if isinstance(each, SegmentationMetrics)]
+
+
+def _only_segments(measured: Measurement) -> bool:
+    return 0 < len(_of_masks(measured)) == len(measured.metrics)
 
 
 def _is_significant(gains: Array, units: Array, is_large: bool = False) -> bool:

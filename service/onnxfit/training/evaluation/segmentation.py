@@ -11,7 +11,7 @@ from onnxfit.targets.labels import IGNORED
 from onnxfit.training.evaluation.metrics import LEAST_SKILL, ClassificationMetrics
 
 _SCORES_AT_ONCE = 2**19  # so that what is computed from them stays small, and in the processor's cache
-_CLEAR_GAIN = 0.1  # in skill
+_LITTLE_SKILL, _CLEAR_GAIN = 0.1, 0.2  # in kappa
 
 
 class SegmentationMetrics(ClassificationMetrics):
@@ -59,6 +59,10 @@ class SegmentationMetrics(ClassificationMetrics):
             return other.beats_a_constant()
         # The other model may owe its Dice to marking nearly every pixel.
         return self.quality() < other.quality() and not self.skill() > other.skill() + _CLEAR_GAIN
+
+    def has_learned_to_find(self, other: "SegmentationMetrics") -> bool:
+        """Whether this model clearly finds things, on rows in which another finds next to nothing."""
+        return other.skill() < _LITTLE_SKILL and self.skill() > max(other.skill(), 0) + _CLEAR_GAIN
 
     def per_class(self) -> list[ClassScores] | None:
         if (classes := super().per_class()) is None:
