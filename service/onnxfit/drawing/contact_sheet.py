@@ -3,6 +3,7 @@
 import posixpath
 import textwrap
 
+from anyascii import anyascii
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from onnxfit.drawing.annotations import decoded
@@ -101,8 +102,8 @@ def _draw_box(image: Image.Image, box: Box, colour: str | None, is_named: bool) 
 
 
 def _short(name: str) -> str:
-    """Fit a user's text into a part of one line."""
-    line = " ".join(name.split())
+    """Fit a user's text into a part of one line. It is transliterated, since Pillow's own font has little but ASCII."""
+    line = " ".join(anyascii(name).split())
     if len(line) <= _LETTERS_IN_A_NAME:
         return line
     return f"{line[: _LETTERS_IN_A_NAME - 3]}..."

@@ -53,7 +53,8 @@ export function optionsCard(draft, datasets) {
   const part = bound(
     el("select"),
     (control) => showParts(control, draft),
-    ({ value }) => draft.set({ validation: { part: value || undefined } }),
+    ({ value }) =>
+      draft.set({ validation: { every_epochs: draft.spec.validation?.every_epochs, part: value || undefined } }),
   );
   const partField = field("Validate on", part);
   const oldRows = bound(
