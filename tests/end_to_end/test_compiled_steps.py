@@ -9,6 +9,7 @@ import torch
 from onnx import TensorProto, numpy_helper
 from torch.nn import functional as F
 
+from onnxfit.losses import CLASSES_BY_KIND
 from onnxfit.planning.planner import make_plan
 from onnxfit.runtime.tape.instructions import TorchCall
 from onnxfit.spec.losses import LOSS_KINDS
@@ -145,7 +146,8 @@ HEADS = {
 
 
 def test_every_loss_with_sample_weights_and_decay(bench, compiled):
-    assert {*HEADS, "next_token"} == set(LOSS_KINDS), "give a new kind of loss a head"
+    traceable = {kind for kind in LOSS_KINDS if not CLASSES_BY_KIND[kind].why_not_traceable}
+    assert {*HEADS, "next_token"} == traceable, "give a new kind of loss a head"
     nodes, stored, losses = [], {}, {}
     for seed, (kind, (target, ending, _)) in enumerate(HEADS.items()):
         nodes += [node("MatMul", ["X", f"W_{kind}"], [f"raw_{kind}"]), node(ending, [f"raw_{kind}"], [f"Y_{kind}"])]

@@ -99,7 +99,7 @@ class Candidates:
         # A candidate that looks like an absent class may well be an object.
         weights = taught[self.logits.argmax(dim=1)].index_put((chosen,), torch.ones_like(wanted))
         is_the_class = F.one_hot(labels, len(taught)).float()
-        of_classes = wanted * (_binary_losses(self.logits[chosen], is_the_class, 0) @ taught)
+        of_classes = _binary_losses(self.logits[chosen], is_the_class, 0) @ taught
         return (weights * _binary_losses(self.objectness, target, focus)).index_add(0, chosen, of_classes)
 
     def moved_from(self, start: "Candidates", classes: tuple[int, ...] | None) -> Tensor:

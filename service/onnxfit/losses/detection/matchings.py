@@ -12,7 +12,7 @@ from onnxfit.losses.detection.candidates import Candidates, Objects
 from onnxfit.spec.detectors import Matching
 
 _MOST_ALIGNED, _POWER_OF_SCORE, _POWER_OF_OVERLAP = 10, 0.5, 6
-_ALIGNED_BOXES, _ALIGNED_SCORES = 2.0, 0.05
+_ALIGNED_BOXES, _ALIGNED_SCORES = 2.0, 0.1
 _LEAST_OVERLAP, _NEGATIVES_FOR_A_POSITIVE, _FEWEST_NEGATIVES = 0.4, 3, 16
 _OVERLAP_BOXES, _ANCHORS_OF_AN_OBJECT = 2.0, 10
 _SET_L1, _SET_GIOU, _SET_FOCAL, _NO_OBJECT = 5.0, 2.0, 2.0, 0.1

@@ -131,7 +131,8 @@ class _Replacement:
         nodes = [node for node in nodes if set(program.inputs_behind(node.outputs[0])) <= self.probe.feeds.keys()]
         sizes = [name for node in nodes if node.op_type in _WITH_SIZES for name in node.inputs[1:] if name]
         sizes += [node.inputs[1] for node in nodes if node.op_type == "Gather" and program.is_constant(node.inputs[1])]
-        values = self._values([*sizes, *(name for node in nodes for name in node.outputs if name)])
+        joined = [name for node in nodes if node.op_type == "Concat" for name in node.inputs]
+        values = self._values([*sizes, *joined, *(name for node in nodes for name in node.outputs if name)])
         shapes = {name: each.shape for name, each in values.items()}
         constants = {name: values[name] for name in sizes}
         follower = ClassFollower(editor, shapes, constants, self.detector.class_count, len(self.classes))

@@ -15,7 +15,6 @@ from onnxfit.targets.detectors.box_formats import with_format
 from onnxfit.targets.detectors.probe import DecoderProbe
 
 ScoreActivation = Literal["sigmoid", "softmax", "none"]
-_FEWEST_CANDIDATES = 5
 _BOXES, _OBJECTNESS = re.compile(r"box|loc|reg", re.IGNORECASE), re.compile(r"obj", re.IGNORECASE)
 SCORES = re.compile(r"score|logit|cls|class|conf|prob", re.IGNORECASE)
 
@@ -62,7 +61,12 @@ class LevelFinder:
     def _box_tables(self, usual: list[str]) -> list[Table]:
         """The first four columns of each table that could hold boxes."""
         tables = self._probe.tables(self._named_boxes or usual)
-        return [table.only(0, 4) for table in tables if table.width >= 4 and table.candidates >= _FEWEST_CANDIDATES]
+        wide = [table for table in tables if table.width >= 4 and table.candidates >= self._cells_behind(table) > 1]
+        return [table.only(0, 4) for table in wide if self._activated(table)[1] != "softmax"]
+
+    def _cells_behind(self, table: Table) -> int:
+        """How many cells or queries a table's layers have. Each has at least one candidate."""
+        return sum({self._probe.cells(layer) for layer in self._probe.layers_behind(table.value)})
 
     def _has_a_boxes_name(self, table: Table) -> bool:
         return table.value in self._outputs and bool(_BOXES.search(table.value))
@@ -71,9 +75,10 @@ class LevelFinder:
         if self._named_boxes and self._layout.box_format and self._layout.units:
             return True
         anchors = table.take(self._probe.at_zero[table.value])
-        if (anchors == anchors[0]).all():  # as the boxes of a set's queries are, but also any scores
+        # A set's queries all have one anchor, but so would any scores.
+        if 2 * len(np.unique(anchors, axis=0)) < self._cells_behind(table):
             has_cells = any(layer.has_cells for layer in self._probe.layers_behind(table.value))
-            if has_cells or table.width != 4 or self._activated(table)[1] == "softmax":
+            if has_cells or table.width != 4:
                 return False
         return with_format(self._layout, anchors, self._size) is not None
 
@@ -81,14 +86,16 @@ class LevelFinder:
         layers = self._probe.layers_behind(table.value)
         if not all(layer.has_cells for layer in layers) or table.take(self._probe.raw_at_zero[table.value]).any():
             return False
-        cells = sum({self._probe.cells(layer) for layer in layers})
-        return table.width == 4 or table.candidates % cells == 0
+        if (sources := self._probe.sources(table)) is None:  # they are scaled
+            return table.width == 4
+        cells = np.array([self._probe.cells(layer) for layer in self._probe.decoder.layers])
+        places = sources[1] % cells[sources[0]]
+        return bool((places == places[:, :1]).all())  # a box's four numbers come from one cell
 
     def _by_anchor(self, table: Table) -> Table:
         """Split the columns of a feature map that has several anchors' boxes and scores side by side."""
-        (cells, *others) = {self._probe.cells(layer) for layer in self._probe.layers_behind(table.value)}
         anchors = len(self._layout.anchor_sizes[0]) if self._layout.anchor_sizes else 1
-        if others or table.candidates != cells or table.width % anchors:
+        if table.candidates != self._cells_behind(table) or table.width % anchors:
             return table
         return replace(table, outer=table.outer * anchors, width=table.width // anchors)
 
