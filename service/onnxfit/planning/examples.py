@@ -16,7 +16,7 @@ import numpy as np
 from onnxfit.data.binding import columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed, RowFeed
-from onnxfit.data.lazy import Array, LazyColumn
+from onnxfit.data.lazy import Array, LazyColumn, is_annotation
 from onnxfit.planning.inputs.padding import Padding
 from onnxfit.random_streams import Stream, generator
 from onnxfit.runtime.packing.tokens import real_lengths
@@ -76,6 +76,12 @@ class Examples:
         if not self.replay:
             return len(self.rows)
         return round(len(self.new.rows) / (1 - self.replay.share))
+
+    @property
+    def are_annotated(self) -> bool:
+        """Whether a loss's target is the boxes or the masks of images."""
+        targets = (name for term in self.terms for name in columns_of(term.spec.target))
+        return any(is_annotation(self.dataset.columns[name]) for name in targets)
 
     def epoch_rows(self, seed: int, epoch: int) -> Array:
         """List an epoch's rows: each new row once and in order, with a fresh draw of old rows spread among them."""

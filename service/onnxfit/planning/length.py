@@ -1,12 +1,18 @@
-"""How many steps and epochs a job has."""
+"""How many steps and epochs a job has, and how many rows a step."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from onnxfit.data.feeds import ColumnFeed
+from onnxfit.planning.examples import Examples
 from onnxfit.spec import JobSpec, Lbfgs
 
-USUAL_EPOCHS = 10
+USUAL_EPOCHS, FEWEST_EPOCHS = 10, 3
 PASSES_IN_AN_EPOCH = 25  # of the solver, at most
 _LONGEST_WARMUP = 100
+_FEWEST_IMAGES, _MOST_IMAGES, _NUMBERS_IN_A_BATCH = 2, 8, 3 * 2**21
+_STEPS_ON_IMAGES, _SECONDS_ON_IMAGES = 600, 600.0
 
 
 @dataclass(frozen=True)
@@ -34,3 +40,25 @@ class Length:
     @property
     def epochs(self) -> int:
         return -(-self.steps // self.steps_per_epoch)
+
+
+def batch_size_for(spec: JobSpec, examples: Examples) -> int:
+    """Choose a smaller batch than usual for images with boxes or masks, unless the spec gives one.
+
+    Each such image has many labels, and needs much memory.
+    """
+    if "batch_size" in spec.model_fields_set or not examples.are_annotated:
+        return spec.batch_size
+    numbers = sum(math.prod(feed.row_shape) for feed in examples.binding.rows.values() if isinstance(feed, ColumnFeed))
+    return min(max(_NUMBERS_IN_A_BATCH // numbers, _FEWEST_IMAGES), _MOST_IMAGES)
+
+
+def epochs_on_annotated_images(spec: JobSpec, rows: int, step_seconds: Callable[[int], float]) -> int:
+    """Choose the length of a job on boxes or masks, where trials would cost as much as the job.
+
+    `step_seconds` estimates a step of so many rows.
+    """
+    length = Length.of(spec, rows)
+    useful = max(USUAL_EPOCHS, -(-_STEPS_ON_IMAGES // length.steps_per_epoch))
+    affordable = int(_SECONDS_ON_IMAGES / (step_seconds(length.rows_per_step) * length.steps_per_epoch))
+    return max(FEWEST_EPOCHS, min(useful, affordable))

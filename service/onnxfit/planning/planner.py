@@ -24,7 +24,7 @@ from onnxfit.planning.head.build import StartingModel, starting_model
 from onnxfit.planning.head.new_classes import NewClasses
 from onnxfit.planning.inputs.kinds.base import Preparation
 from onnxfit.planning.inputs.prepare import prepare
-from onnxfit.planning.length import USUAL_EPOCHS, Length
+from onnxfit.planning.length import USUAL_EPOCHS, Length, batch_size_for, epochs_on_annotated_images
 from onnxfit.planning.metrics import check_watched, choose_metrics
 from onnxfit.planning.old_rows import JoinedFiles, replaying, with_old_rows
 from onnxfit.planning.plan import EvaluationPlan, Plan
@@ -61,6 +61,7 @@ class _Rows:
     validation: Examples | None
     preserved: Examples | None
     part: Parts | None  # of the dataset's own, which train
+    epochs: int | None  # unless trials are to choose them
     split: RowSplit
     warnings: tuple[Notice, ...]
 
@@ -82,7 +83,7 @@ def make_plan(request: JobSpec, files: Mapping[str, Path], scratch: Path, survey
 
 def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> EvaluationPlan:
     """Plan to measure a model as a job would before training. It need not be trainable."""
-    problem = _define_problem(JobSpec(**dict(request)), files, scratch, None)
+    problem = _define_problem(_as_a_job(request), files, scratch, None)
     own = OwnParts.of(problem.examples, files[request.dataset_id])
     part = request.part or own.first_of("test", "validation")
     examples = weighting.with_class_weights(own.only(part, "part"))
@@ -92,6 +93,10 @@ def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch:
     spec = problem.spec.model_copy(update=choices)
     warnings = [*problem.warnings, *(warning for term in examples.terms for warning in term.warnings)]
     return EvaluationPlan(spec, problem.start.model, examples, reported, warnings)
+
+
+def _as_a_job(request: EvaluationSpec) -> JobSpec:
+    return JobSpec(**{field: getattr(request, field) for field in request.model_fields_set})
 
 
 def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, survey: Survey | None) -> _Problem:
@@ -111,6 +116,7 @@ def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, 
         "target": wiring.main_loss.target,
         "classes": wiring.main_loss.classes,
         "losses": wiring.losses,
+        "batch_size": batch_size_for(request, wiring.examples),
     }
     return _Problem(request.model_copy(update=choices), start, trainability, wiring.examples, graphs, data.warnings)
 
@@ -127,6 +133,8 @@ def _choose_rows(
     spec = spec.model_copy(update={"part": own.to_train_on(spec.part)})
     new = own.only(spec.part, "part")
     cost = Cost.lazily(trainable.program, new, trainable.trained)
+    if is_automatic and new.are_annotated and not (spec.epochs or spec.max_steps):
+        spec = spec.model_copy(update={"epochs": epochs_on_annotated_images(spec, len(new.rows), cost().of_step)})
     split = divide(spec, own, is_automatic, lambda: cost().of_job(spec, len(new.rows)))
 
     train = replace(new, rows=split.train)
@@ -149,7 +157,7 @@ def _choose_rows(
     weighting.check_some_row_counts(train, "training")
     if validation:
         weighting.check_some_row_counts(validation, "validation")
-    return _Rows(train, validation, preserved, spec.part, split, warnings)
+    return _Rows(train, validation, preserved, spec.part, spec.epochs, split, warnings)
 
 
 def _validation_dataset(
@@ -173,7 +181,12 @@ def _validation_dataset(
 def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, rows: _Rows) -> Plan:
     """Settle how the job trains (its length, its parameter groups and its metrics), and assemble the plan."""
     start, train = problem.start, rows.train
-    choices = {"losses": [term.spec for term in train.terms], "part": rows.part, "validation": rows.split.validation}
+    choices = {
+        "losses": [term.spec for term in train.terms],
+        "part": rows.part,
+        "validation": rows.split.validation,
+        "epochs": rows.epochs,
+    }
     spec = trainable.spec.model_copy(update=choices)
     absent = absent_classes(spec, train, start.new_head)
     spec = _with_defaults(spec, is_automatic, trainable, any(absent))

@@ -58,7 +58,8 @@ class EvaluationSpec(Section):
     """The metrics to report: `accuracy`, `top_<k>_accuracy`, `f1`, `auc`, `mae`, `rmse`, `r2`, `perplexity`,
     `dice`, `iou`, `map50` or `map`. Default: all that fit."""
     batch_size: Count = 32
-    """How many rows go through the model together."""
+    """How many rows go through the model together. For images with boxes or masks the default is 8, or fewer if they
+    are large."""
 
     @model_validator(mode="after")
     def _some_loss_counts(self) -> Self:

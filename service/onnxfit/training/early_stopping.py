@@ -42,8 +42,9 @@ class EarlyStoppingState:
 class EarlyStopper:
     """Watches the validation scores, takes a snapshot at each best one, and counts down the patience."""
 
-    def __init__(self, spec: EarlyStopping, best: Snapshot) -> None:
-        self.spec, self.best = spec, best
+    def __init__(self, spec: EarlyStopping, best: Snapshot, share_of_loss: float = 0.0) -> None:
+        """So much of the loss is taken off a metric that should rise, to decide between epochs that are level in it."""
+        self.spec, self.best, self._share_of_loss = spec, best, share_of_loss
         self.state = EarlyStoppingState()
 
     @property
@@ -53,6 +54,8 @@ class EarlyStopper:
     def observe(self, epoch: int, scores: Mapping[str, float]) -> None:
         """Record an epoch's validation scores. Epoch 0 is the starting weights, and uses up no patience."""
         state, score = self.state, scores[self.spec.metric]
+        if self._share_of_loss:
+            score -= self._share_of_loss * scores["loss"]
         if self._beats(score, state.best, 0):
             state.best, state.best_epoch = score, epoch
             self.best.take()

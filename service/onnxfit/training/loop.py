@@ -26,6 +26,8 @@ _RUN_SECONDS_OF_REPLICAS = 0.5  # between two runs they wait for each other thre
 _RUN_STEPS = 2**13
 _GROWTH = 4  # the first runs are short, since the speed is not yet known
 _NEVER_STOPPING = EarlyStopping(patience=2**53)  # tracks the best epoch, for `keep_best` alone
+# A detector's loss rises with its confidence, while its boxes still improve. Until it finds any, only the loss tells.
+_BY_MAP, _LOSS_BESIDE_MAP = _NEVER_STOPPING.model_copy(update={"metric": "map"}), 0.01
 
 
 class _StepRun(NamedTuple):
@@ -53,7 +55,7 @@ class Trainer:
         self.best = Snapshot(changing if stopping or plan.spec.back_off else {})
         self.stopper: EarlyStopper | None = None
         if stopping:
-            self.stopper = EarlyStopper(stopping, self.best)
+            self.stopper = EarlyStopper(stopping, self.best, _LOSS_BESIDE_MAP if stopping is _BY_MAP else 0.0)
         self.guard: DivergenceGuard | None = None
         if plan.spec.back_off:
             self.guard = DivergenceGuard(plan, engine, self.best, takes_snapshots=not stopping)
@@ -235,6 +237,8 @@ def _early_stopping(plan: Plan) -> EarlyStopping | None:
         return plan.spec.early_stopping
     if not plan.spec.keep_best:
         return None
+    if "map" in plan.reported and len(plan.train.terms) == 1:
+        return _BY_MAP
     # Without Dice in it, a segmenter's loss may be lowest while the model finds nothing.
     if "dice" in plan.reported and all(term.segments and term.spec.kind != "dice" for term in plan.train.terms):
         return _NEVER_STOPPING.model_copy(update={"metric": "dice"})

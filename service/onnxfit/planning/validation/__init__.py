@@ -68,7 +68,8 @@ def divide(spec: JobSpec, own: OwnParts, is_automatic: bool, job_seconds: Callab
         size = {"fraction": _FRACTION}
         if is_automatic and isinstance(spec.optimizer, Lbfgs):
             size = _size_for_the_solver(validation, len(groups), distinct)
-        elif is_automatic and spec.early_stopping:
+        # A job on boxes or masks is too long to repeat for each fold, and each image has many labels to measure.
+        elif is_automatic and (spec.early_stopping or examples.are_annotated):
             size = {"fraction": _usual_fraction(len(groups))}
         elif is_automatic:
             size = _size(validation, len(groups), distinct, job_seconds)

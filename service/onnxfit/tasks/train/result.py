@@ -164,7 +164,8 @@ class ResultCheck:
             self._attempt.warn("got_worse", f"The loss rose from {rise}. Try a lower rate, or leave it to `auto`.")
         elif not spec.head and finds_less(before, after):
             self._attempt.warn(
-                "got_worse", "The loss fell, but the masks got worse. Try the loss `dice`, or more epochs."
+                "got_worse",
+                "The loss fell, but the boxes or the masks got worse. Try more epochs, or for masks `dice`.",
             )
         if self._forgets(result):
             self._attempt.warn(

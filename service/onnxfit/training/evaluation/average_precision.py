@@ -15,7 +15,7 @@ from onnxfit.losses.detection import Detection
 from onnxfit.schemas.descriptions import ClassScores
 
 _MOST_CLASSES_LISTED = 1000
-_LEAST_MAP50 = 0.01  # of a model that finds anything
+_LEAST_MAP50, _CLEAR_MAP50 = 0.01, 0.1  # of a model that finds anything, and of one that surely does
 _CONFIDENT = 0.25  # the score from which a box counts for precision and recall
 
 
@@ -41,14 +41,22 @@ class DetectionMetrics:
         return self.score("map50")
 
     def skill(self) -> float:
-        """Detectors have no constant guess to compare a loss with."""
-        return math.nan
+        """Return `map`, which is 0 for a constant guess."""
+        return self.score("map")
 
     def beats_a_constant(self) -> bool:
         return not self.score("map50") < _LEAST_MAP50
 
     def is_far_off(self) -> bool:
         return False
+
+    def finds_less_than(self, other: "DetectionMetrics") -> bool:
+        """Whether this model's boxes are worse than another's, on the same images, whatever their losses say."""
+        return self.score("map") < other.score("map")
+
+    def has_learned_to_find(self, earlier: "DetectionMetrics") -> bool:
+        """Whether this model clearly finds objects, where the earlier one found next to none."""
+        return not earlier.beats_a_constant() and self.score("map50") > _CLEAR_MAP50
 
     def per_class(self) -> list[ClassScores] | None:
         """The scores of each class that has objects. Precision and recall are for an overlap of 0.5."""

@@ -1,11 +1,13 @@
 """Whether one model beats another on the same rows by more than the luck of which rows those are."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
+from onnxfit.training.evaluation.average_precision import DetectionMetrics
 from onnxfit.training.evaluation.scoring import Measurement
 from onnxfit.training.evaluation.segmentation import SegmentationMetrics
 
@@ -49,25 +51,26 @@ def is_clearly_better(before: Measurement, after: Measurement, units: Array | No
 
 
 def finds_less(before: Measurement, after: Measurement) -> bool:
-    """Whether a segmenter's masks got worse. Its loss may fall all the same, when it gives up on a rare class."""
-    return any(new.finds_less_than(old) for old, new in zip(_of_masks(before), _of_masks(after), strict=True))
+    """Whether the boxes or the masks got worse. The loss may still fall when a model gives up on a rare class."""
+    return any(new.finds_less_than(old) for old, new in zip(_of_finders(before), _of_finders(after), strict=True))
 
 
 def _finds_nothing(measured: Measurement) -> bool:
-    return _only_segments(measured) and not any(each.beats_a_constant() for each in _of_masks(measured))
+    return _only_finds(measured) and not any(each.beats_a_constant() for each in _of_finders(measured))
 
 
 def _has_learned_to_find(before: Measurement, after: Measurement) -> bool:
-    pairs = zip(_of_masks(before), _of_masks(after), strict=True)
-    return _only_segments(after) and all(new.has_learned_to_find(old) for old, new in pairs)
+    pairs = zip(_of_finders(before), _of_finders(after), strict=True)
+    return _only_finds(after) and all(new.has_learned_to_find(old) for old, new in pairs)
 
 
-def _of_masks(measured: Measurement) -> list[SegmentationMetrics]:
-    return [each for each in measured.metrics.values() if isinstance(each, SegmentationMetrics)]
+def _of_finders(measured: Measurement) -> list[Any]:
+    """The metrics of each loss on boxes or masks. Two of the same loss can be compared."""
+    return [each for each in measured.metrics.values() if isinstance(each, DetectionMetrics | SegmentationMetrics)]
 
 
-def _only_segments(measured: Measurement) -> bool:
-    return 0 < len(_of_masks(measured)) == len(measured.metrics)
+def _only_finds(measured: Measurement) -> bool:
+    return 0 < len(_of_finders(measured)) == len(measured.metrics)
 
 
 def _is_significant(gains: Array, units: Array, is_large: bool = False) -> bool:

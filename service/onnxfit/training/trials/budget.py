@@ -1,13 +1,13 @@
 """How much a job may spend on trials, and how long it may grow. Times are those that `Cost` estimates."""
 
 from onnxfit.planning.cost import Cost
-from onnxfit.planning.length import USUAL_EPOCHS, Length
+from onnxfit.planning.length import FEWEST_EPOCHS, USUAL_EPOCHS, Length
 from onnxfit.planning.plan import Plan
 from onnxfit.training.trials.trial import TrialSplit
 
 # Trials may take this long, plus this share of the job's own steps.
 _FREE_SECONDS, _SHARE_OF_THE_JOB = 2.5, 0.25
-_JOB_SECONDS, _FEWEST_EPOCHS, _MOST_STEPS = 60.0, 3, 4096  # of a job whose length is open
+_JOB_SECONDS, _MOST_STEPS = 60.0, 4096  # of a job whose length is open
 FEWEST_TRIALS = 8  # that the first length is sized for, and that any job may run
 _TRIALS_OF_A_LATER_LENGTH = 3
 _SHORTEST_TRIAL, _FIRST_TRIAL, _GROWTH, _LONGEST_TRIAL = 4, 32, 4, 2048  # in steps
@@ -25,7 +25,7 @@ class TrialBudget:
         if plan.spec.epochs is None:
             affordable = int(_JOB_SECONDS / (step_seconds * job_per_epoch))
             useful = max(USUAL_EPOCHS, _MOST_STEPS // job_per_epoch)
-            self.most_epochs = max(_FEWEST_EPOCHS, min(affordable, useful))
+            self.most_epochs = max(FEWEST_EPOCHS, min(affordable, useful))
         usual_steps = min(plan.length.steps, self.most_epochs * job_per_epoch)
         self._left = _FREE_SECONDS / step_seconds + _SHARE_OF_THE_JOB * usual_steps
 

@@ -7,9 +7,11 @@ they do better and the budget lasts. Not training at all is the first candidate.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from onnxfit.planning.cost import Cost
 from onnxfit.planning.length import USUAL_EPOCHS
+from onnxfit.planning.plan import Plan
 from onnxfit.training import initialisation
 from onnxfit.training.trials.budget import FEWEST_TRIALS, TrialBudget
 from onnxfit.training.trials.runs import RunSetup
@@ -24,8 +26,8 @@ _BEGUN = 0.95  # of a constant guess's loss
 _SURE = 0.03  # a cross-entropy below which a classifier only grows surer
 _RUNGS_PER_DECADE, _MOST_RUNGS_DOWN = 0.3, 1.0  # for a job that is longer than its trials
 _MUCH_LONGER, _NEARLY = 8, 0.75  # and the share of the best gain that a lower rate must then reach
-# In fewer steps a segmenter learns only how common each class is, and the highest rate does that best.
-_STEPS_TO_FIND_SHAPES, _HIGHEST_RUNG_BEFORE = 32, 1
+_KNOWS_THE_TASK = 0.1  # the skill from which a detector or a segmenter has something to lose
+_SHARE_IN_PRODUCTS = 0.25
 
 
 def search(setup: RunSetup, show: Callable[[int, int, int], None]) -> RunSetup:
@@ -44,7 +46,6 @@ class _RateSearch:
     def __init__(self, setup: RunSetup, show: Callable[[int, int, int], None]) -> None:
         plan = setup.plan
         self.setup, self.spec, self.show = setup, plan.spec, show
-        self.segments = any(term.pixels for term in plan.train.terms)
         self.count = 0  # of the trials so far
         self.budget = TrialBudget(
             plan, Cost.of(plan.program, plan.train, plan.trained, setup.module), trial_splits(plan)
@@ -58,6 +59,8 @@ class _RateSearch:
         first = Recipe(0, self.budget.first_steps, "fixed" if chooses_batch_norm else self.spec.batch_norm)
         if self.trials.has_nothing_to_learn:
             return self.trials.job_for(replace(first, rung=-math.inf), self.spec.epochs or 1)
+        if self.setup.plan.train.are_annotated:
+            return self.trials.job_for(self._for_boxes_or_masks(first), self.setup.plan.length.epochs)
         best = self._climb(self._harmless(first))
         if chooses_batch_norm:
             best = self._with_better_statistics(best)
@@ -65,6 +68,22 @@ class _RateSearch:
         if not self.spec.validation and self._loss(best) > _FITTED * self.trials.untrained_loss:
             best = self._fitting_own_rows(best)
         return self._job_like(best, wants_longer)
+
+    def _for_boxes_or_masks(self, first: Recipe) -> Recipe:
+        """Take the highest usual rate that does no harm.
+
+        Such a model finds its small and rare objects only after hundreds of steps, and only at a high rate. A trial
+        that is short enough to afford cannot show that, so the one with the lowest loss would mislead.
+        """
+        plan = self.setup.plan
+        is_new_task = not self.trials.untrained_skill >= _KNOWS_THE_TASK
+        rung = 1 if is_new_task else 0
+        if _is_a_transformer(plan):
+            rung = -1
+        choices = [first.batch_norm]
+        if self.spec.batch_norm == "auto":
+            choices = ["update"] if is_new_task else ["fixed", "update"]
+        return min((self._harmless(Recipe(rung, first.steps, each), step=1) for each in choices), key=self._loss)
 
     def _lengthened(self, latest: Recipe) -> tuple[Recipe, bool]:
         """Try longer and longer trials. Returns the best, and whether only the budget ended them."""
@@ -100,8 +119,7 @@ class _RateSearch:
 
     def _wants_longer(self, before: float, after: float) -> bool:
         """Whether the loss fell by more than chance gives, with something left to gain; or learning is yet to begin."""
-        # A segmenter's loss levels off while its masks are still blank, and falls again when it begins to find things.
-        if self.segments or after > _BEGUN * self.trials.constant_loss:
+        if after > _BEGUN * self.trials.constant_loss:
             return True
         least = max(_WORTH_LONGER, _BY_CHANCE / sum(len(held.rows) for _, held in self.trials.parts))
         classifies = all(term.classifies for term in self.trials.parts[0][0].terms)
@@ -113,12 +131,12 @@ class _RateSearch:
         """Return -1 or 1, for the neighbouring rate that had the lower loss."""
         return min((-1, 1), key=lambda way: self.losses.get(replace(recipe, rung=recipe.rung + way), math.inf))
 
-    def _harmless(self, recipe: Recipe) -> Recipe:
+    def _harmless(self, recipe: Recipe, step: int = 2) -> Recipe:
         """Lower the rate until a trial is no worse than not training. A model that nearly fits may need a tiny one."""
         for _ in range(FEWEST_TRIALS - 2):
             if self._loss(recipe) < self.trials.untrained_loss or self._is_unchanged(recipe):
                 break
-            recipe = replace(recipe, rung=recipe.rung - 2)
+            recipe = replace(recipe, rung=recipe.rung - step)
         return recipe
 
     def _climb(self, recipe: Recipe, directions: Sequence[int] = (-1, 1)) -> Recipe:
@@ -180,9 +198,15 @@ class _RateSearch:
 
     def _may_try(self, recipe: Recipe) -> bool:
         """Whether the recipe's loss is known already, or the budget allows its trial."""
-        if self.segments and recipe.steps < _STEPS_TO_FIND_SHAPES and recipe.rung > _HIGHEST_RUNG_BEFORE:
-            return False
         if recipe in self.losses or len(self.losses) < FEWEST_TRIALS:
             return True
         tried = sum(each.steps == recipe.steps for each in self.losses)
         return tried < _MOST_TRIALS_OF_A_LENGTH and self.budget.allows(recipe.steps)
+
+
+def _is_a_transformer(plan: Plan) -> bool:
+    """Whether much of what trains is in matrix products, and not in convolutions. Attention bears only low rates."""
+    weights = [plan.weights[name] for name in plan.trained]
+    sizes = [math.prod(weight.stored.shape) for weight in weights]
+    in_products = [any(use.node.op_type in ("MatMul", "Gemm") for use in weight.uses) for weight in weights]
+    return sum(compress(sizes, in_products)) > _SHARE_IN_PRODUCTS * sum(sizes)

@@ -59,6 +59,7 @@ class Trials:
                 self._old_at_start = self._on_old_rows(engine)
                 self._first_rates = {group.place: _first_rate(plan, group, engine) for group in automatic}
         self.untrained_loss = self._mean([self._score(each, self._old_at_start) for each in starts])
+        self.untrained_skill = self._mean([each.skill for each in starts])
         # The loss of the best constant prediction, worked out from the skill. It may be NaN.
         self.constant_loss = self._mean([each.loss / max(1 - each.skill, 1e-12) for each in starts])
         is_exact = all(each.is_exact for each in starts) and not self._old_rows

@@ -25,6 +25,9 @@ from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Constant, Image, JobSpec
 
 _PIXEL_MASK = "pixel_mask"  # transformers' name for it
+_AUGMENTATION = {"flip", "random_crop", "random_scale", "random_shift", "brightness", "contrast", "saturation", "hue"}
+# There are no flips and no other hues, since a class may be a side or a colour.
+_USUAL_AUGMENTATION = {"random_scale": [0.8, 1.25], "random_shift": 0.1, "brightness": 0.2, "contrast": 0.2}
 
 
 class ImageKind(FileKind[Image]):
@@ -46,6 +49,7 @@ class ImageKind(FileKind[Image]):
         if is_annotated:
             taken = image_input(info, settings.layout)
             settings = with_size_for_whole_images(settings, taken, files, model.program)
+            settings = _with_usual_augmentation(settings, data, job.spec)
         resolver = ImageResolver(column, settings, info, files.facts["shape"], _takes_bgr(model), is_annotated)
         transform = resolver.transform()
         return DecodedImages(files, transform, resolver.dtype()), _as_spec(column, transform, settings)
@@ -87,6 +91,15 @@ class ImageKind(FileKind[Image]):
                 bound = {inputs_fed[name].name: name, **given, _PIXEL_MASK: _PIXEL_MASK}
                 return replace(data, dataset=dataset, roles=replace(data.roles, given_inputs=bound))
         return data
+
+
+def _with_usual_augmentation(settings: Image, data: Prepared, spec: JobSpec) -> Image:
+    """Vary the images of a job on boxes or masks, if its rate is `auto` and its spec says nothing of augmentation."""
+    targets = {name for target in data.roles.loss_targets for name in columns_of(target)}
+    is_open = spec.optimizer.learning_rate == "auto" and _AUGMENTATION.isdisjoint(settings.model_fields_set)
+    if is_open and targets and targets <= annotations_in(data).keys():
+        return settings.model_copy(update=_USUAL_AUGMENTATION)
+    return settings
 
 
 def _takes_bgr(model: OnnxFile) -> bool:
