@@ -1,12 +1,12 @@
 """Runs Ultralytics, in an environment of its own: `peer.py START DATA_YAML SIDE EPOCHS FOLDER`.
 
-It trains START with Ultralytics' defaults on the CPU, and leaves `model.pt`, `model.onnx` and `seconds` in FOLDER.
+It trains START with Ultralytics' defaults on the CPU, and leaves `model.pt` and `model.onnx` in FOLDER.
+With 0 epochs, it only exports START.
 """
 
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 
 import matplotlib
@@ -26,8 +26,8 @@ ultralytics.settings.update(sync=False)
 model = ultralytics.YOLO(start)
 # It leaves a core free for its loaders, of which it starts none on a CPU.
 model.add_callback("on_train_start", lambda _: torch.set_num_threads(len(os.sched_getaffinity(0))))
-began = time.perf_counter()
-model.train(data=data, imgsz=int(side), epochs=int(epochs), device="cpu", plots=False, project=folder, exist_ok=True)
-shutil.copy(model.trainer.best, folder / "model.pt")
+if int(epochs):
+    model.train(data=data, imgsz=int(side), epochs=int(epochs), device="cpu", plots=False, project=folder)
+    start = model.trainer.best
+shutil.copy(start, folder / "model.pt")
 ultralytics.YOLO(folder / "model.pt").export(format="onnx", imgsz=int(side))
-(folder / "seconds").write_text(str(time.perf_counter() - began))
