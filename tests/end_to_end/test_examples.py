@@ -139,6 +139,13 @@ def test_training_session_example_is_told_each_loss_and_trains_only_its_subset(r
 
 
 @pytest.mark.slow
+def test_detector_example_finds_both_shapes(run, tmp_path):
+    output = run("detector.py", "--out", tmp_path)
+
+    assert all(figures(output, name)[0] > 0.9 for name in ("disc", "square", "mean"))
+
+
+@pytest.mark.slow
 def test_segmenter_example_finds_both_shapes(run, tmp_path):
     output = run("segmenter.py", "--out", tmp_path)
 
