@@ -13,6 +13,7 @@ END_TO_END = (
     "api/dashboard/",
     "api/test_schema_fuzzing.py",
     "cli/test_examining.py",
+    "cli/test_images.py",
     "cli/test_remote.py",
     "cli/test_several_files.py",
     "cli/test_starting.py",
