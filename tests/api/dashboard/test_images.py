@@ -157,6 +157,10 @@ def test_the_scaling_comes_from_the_models_file_or_from_typed_numbers(page, proj
     drop(page.locator("h1"), files)
     expect(plan).to_contain_text("pixels from 0 to 1")
     expect(scaling.locator(":checked")).to_have_text("The model's own")
+    expect(plan).to_contain_text("at random scaled and shifted")
+    page.get_by_role("checkbox", name="Automatic").uncheck()
+    expect(plan).not_to_contain_text("at random")
+    page.get_by_role("checkbox", name="Automatic").check()
 
     scaling.select_option("Own numbers")
     for label, text in {"Scale": "1/2", "Mean": "1, 2, 3", "Width × height": "48 x 32"}.items():

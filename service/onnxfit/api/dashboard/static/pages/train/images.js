@@ -11,6 +11,7 @@ import { controlsFor, numberIn } from "./binding.js";
 
 const TYPING_PAUSE_MS = 350;
 const SHOWN_AT_ONCE = 4;
+const AUGMENTATION_FIELDS = ["flip", ...AUGMENTATIONS.flatMap(({ fields }) => Object.keys(fields))];
 const CHANNELS = [
   ["", "Automatic"],
   ["rgb", "RGB"],
@@ -110,12 +111,21 @@ export function imagesCard(draft, signal) {
   });
   const randomCrop = augmentations[AUGMENTATIONS.findIndex(({ fields }) => fields.random_crop)];
 
+  // The service chooses only while the spec has no word on augmentation, and a null is such a word.
+  const unset = Object.fromEntries(AUGMENTATION_FIELDS.map((name) => [name, undefined]));
+  const automatic = checkbox(
+    "Automatic",
+    () => AUGMENTATION_FIELDS.every((name) => settings()[name] === undefined),
+    (checked) => changed(checked ? unset : { flip: null }),
+  );
+
   const element = card("Images", [
     el("div.fields.roomy", field("Pixel scaling", scaling), field("Fit", fit), field("Channels", channels), size),
     ownNumbers,
     el(
       "fieldset.augmentation",
       el("legend", "At random, in training"),
+      automatic,
       mirror("Mirror left to right", "horizontal", "vertical"),
       mirror("Mirror top to bottom", "vertical", "horizontal"),
       augmentations,
@@ -128,6 +138,7 @@ export function imagesCard(draft, signal) {
     element.hidden = !takesImages(draft);
     ownNumbers.hidden = chosenScaling() !== OWN_NUMBERS;
     size.hidden = !resize && !leavesSizeFree(draft.model);
+    automatic.hidden = !(isAnnotated(draft.dataset) && hasAutoRate(draft.spec));
     randomCrop.hidden = !(preset || crop || random_crop); // it needs a margin to move in
     scaling.options[0].text = draft.model?.pixel_scaling ? "The model's own" : "Choose…";
   });
@@ -140,6 +151,8 @@ export function imagesCard(draft, signal) {
 }
 
 const takesImages = ({ model, dataset }) => Boolean(model && imageColumn(dataset));
+
+const hasAutoRate = ({ optimizer }) => (optimizer?.learning_rate ?? "auto") === "auto";
 
 const leavesSizeFree = (model) =>
   Boolean(model?.inputs.some(({ shape }) => !shape || shape.slice(1).some((size) => typeof size !== "number")));
@@ -182,7 +195,8 @@ function plannedImages(draft, signal) {
   function update() {
     if (!takesImages(draft)) return;
     const { model_id, dataset_id, preprocess, inputs, ignore, target, seed } = draft.request();
-    const wanted = { model_id, dataset_id, preprocess, inputs, ignore, target, seed };
+    const optimizer = { learning_rate: hasAutoRate(draft.spec) ? "auto" : 1 }; // no other rate changes the pictures
+    const wanted = { model_id, dataset_id, preprocess, inputs, ignore, target, seed, optimizer };
     if (JSON.stringify(wanted) === JSON.stringify(request)) return;
     if (dataset_id !== request?.dataset_id) gallery.rewind();
     request = structuredClone(wanted);
