@@ -14,7 +14,7 @@ from onnxfit.data.arrays.safetensors import convert_safetensors, is_safetensors
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.images.upload import convert_images, is_image_archive
 from onnxfit.data.joining.files import ConvertedFile, matched_names, write_joined
-from onnxfit.data.parts import part_named
+from onnxfit.data.parts import parts_named
 from onnxfit.data.tables import convert_table, is_table
 from onnxfit.errors import InvalidDataset, InvalidInput, TooLarge
 from onnxfit.schemas.descriptions import FileInfo, Notice
@@ -96,6 +96,8 @@ def convert_several(whole: Conversion, sources: list[tuple[Path, str]]) -> tuple
     Each file is read by itself, and refused as soon as its columns are seen not to match the first one's.
     """
     names = [name for _, name in sources]
+    stems = {name: _ARCHIVE_SUFFIX.sub("", name)[-100:] for name in names}
+    parts = parts_named(stems.values())
     files: list[ConvertedFile] = []
     warned: dict[tuple[str, str], list[str]] = {}  # for each warning's code and detail, the files that have it
     unused = set(whole.options.given)
@@ -112,9 +114,7 @@ def convert_several(whole: Conversion, sources: list[tuple[Path, str]]) -> tuple
                 raise type(refusal)(f"In {label}: {refusal.detail}", refusal.code) from None
             size += part.target.stat().st_size
             check_unpacked_size(size, whole.most_bytes, f"With {label}, the dataset")
-            files.append(
-                ConvertedFile(label, open_dataset(part.target), part_named(_ARCHIVE_SUFFIX.sub("", name)[-100:]))
-            )
+            files.append(ConvertedFile(label, open_dataset(part.target), parts.get(stems[name])))
             matched_names(files[0], files[-1])
             unused -= set(options.given)
             for notice in notices:

@@ -40,6 +40,23 @@ def classes_beside(facts: dict[str, Any], others: Sequence[str | int]) -> list[s
     return [colour_name(level * GREY) for level in facts.get("values", classes)]
 
 
+def numbers_in(facts: dict[str, Any], other: dict[str, Any]) -> list[int] | None:
+    """Give each class of a column with no names its number in an `other` column, by the values that were uploaded.
+
+    Masks that lack some classes are read otherwise than those that have all: 0 and 255 alone look like a background
+    and a foreground. Returns None unless the other column has a meaning for every value that these masks show.
+    """
+    theirs = other.get("values") or range(len(other["classes"]))
+    numbers = {value: number for number, value in enumerate(theirs)}
+    if "values" not in other and len(theirs) > 2:  # they are class numbers
+        numbers[IGNORED] = IGNORED
+    own = facts.get("values", facts["classes"])
+    shown = {value for value, pixels in zip(own, facts["counts"], strict=True) if pixels}
+    if isinstance(facts["classes"][0], str) or not shown <= numbers.keys():
+        return None
+    return [numbers.get(value, IGNORED) for value in own]
+
+
 def pack(numbers: Array) -> bytes:
     """Store one image's class numbers."""
     Image.fromarray(numbers.astype(np.uint8)).save(file := io.BytesIO(), "PNG", compress_level=3)

@@ -1,7 +1,7 @@
 """A dataset's own parts for training, validation and testing, and the names that people give them."""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from enum import IntEnum
 from functools import lru_cache
 
@@ -38,6 +38,7 @@ _NAME = re.compile(
     r"(?:.*?[-_ .])??(?:" + "|".join(f"(?P<{part.name}>{words})" for part, words in _WORDS.items()) + ")" + _ENDING,
     re.IGNORECASE,
 )
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 @lru_cache(4096)
@@ -47,6 +48,29 @@ def part_named(name: str) -> Part | None:
     if not match or not match.lastgroup:
         return None
     return Part[match.lastgroup]
+
+
+def parts_named(names: Iterable[str]) -> dict[str, Part]:
+    """Give those of these names their part that stand for one.
+
+    A name such as `test_final` or `ISIC_Training_Input` only mentions a part. It counts if the dataset then has
+    something to train on and something to hold out, and has not without it.
+    """
+    names = set(names)
+    plain = {name: part for name in names if (part := part_named(name)) is not None}
+    if _divide(plain.values()):
+        return plain
+    mentioned = {}
+    for name in names:
+        parts = {part for word in _WORD.findall(name) if (part := part_named(word)) is not None}
+        if len(parts) == 1:
+            mentioned[name] = parts.pop()
+    mentioned |= plain
+    return mentioned if _divide(mentioned.values()) else plain
+
+
+def _divide(parts: Iterable[Part]) -> bool:
+    return set(parts) > {Part.TRAIN}
 
 
 def set_copies_aside(parts: Array, contents: Sequence[Hashable]) -> tuple[list[int], tuple[str, str]]:

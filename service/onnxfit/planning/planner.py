@@ -167,7 +167,7 @@ def _validation_dataset(
     losses = [term.spec for term in train.terms]
     spec = problem.spec.model_copy(update={"losses": losses, "ignore": []})  # it need not have the ignored columns
     try:
-        data = prepare(Preparation(spec, dataset_id, problem.start.model, files, scratch))
+        data = prepare(Preparation(spec, dataset_id, problem.start.model, files, scratch, training=train.dataset))
         findings = Findings(problem.start.model, dataset_id, files, scratch)
         wiring = wire_up(spec, losses, problem.trainability, data, problem.loss_graphs, findings)
         for loss, own in zip(losses, wiring.losses, strict=True):

@@ -139,11 +139,14 @@ def match_mask_classes(
     if given and len(given) != count:
         raise InvalidSpec(f"`classes` must name {count} classes, as the model's output has that many.")
     names = given or own_names(own, count) or own_names(padded(in_data, count), count)
+    shown = [number for number, pixels in enumerate(files.facts["counts"]) if pixels]
+    if not names and are_numbered(in_data) and shown == list(range(1, count + 1)):  # as in trimaps
+        names = [*shown]
     by_position = places_among(range(count), range(len(in_data)))
     numbers = _by_name(names or list(range(count)), files.facts, is_given=bool(given)) or by_position
 
     # A dataset may list classes that none of its masks shows, and those need no place.
-    if unknown := [number for number, pixels in enumerate(files.facts["counts"]) if pixels and number not in numbers]:
+    if unknown := [number for number in shown if number not in numbers]:
         why = (
             f"marks a class that the model lacks. It has {listed(names or range(count))}, and not "
             f'{listed(in_data[number] for number in unknown)}. Give "head": {{}} to fit it to the data\'s classes, or '
@@ -166,7 +169,7 @@ def _by_name(names: list[Label], facts: dict[str, Any], is_given: bool) -> list[
     are_as_many = len(in_data) == len(names)
     if _are_text(in_data):
         numbers = places_among(names, in_data)
-        names_the_colours = is_given and uploaded and are_as_many and set(numbers) == {None}
+        names_the_colours = is_given and uploaded == in_data and are_as_many and set(numbers) == {None}
         if names_the_colours or are_numbered(names) or not _are_text(names):
             return None
         return numbers

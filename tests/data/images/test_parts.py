@@ -6,7 +6,8 @@ import pytest
 
 from onnxfit.data.columns import FORMAT_VERSION
 from onnxfit.data.parts import part_named
-from tests.data.images.annotations.published import WANTED, scenes_in, voc, yolo
+from tests.data.images.annotations.published import PHOTOS as SCENE_PHOTOS
+from tests.data.images.annotations.published import WANTED, coco, regions, scenes_in, voc, with_masks, yolo
 from tests.data.images.pictures import noise, saved, zipped
 
 ROWS = [("train", "cat"), ("train", "dog"), ("validation", "cat"), ("validation", "dog"), ("test", "dog")]
@@ -115,3 +116,57 @@ def test_only_a_dataset_with_parts_is_kept_from_older_readers(bench):
         with tarfile.open(bench.read(zipped(files)).path) as stored:
             assert b'"version": %d' % version in stored.extractfile("manifest.json").read()
     assert FORMAT_VERSION > 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "part"),
+    [
+        ("ISIC_Training_Input/{}.png ISIC_Training_GT/{}.png", "ISIC_Test_Input/{}.png ISIC_Test_GT/{}.png", "test"),
+        ("train_frames/{}.png train_masks/{}.png", "val_frames/{}.png val_masks/{}.png", "validation"),
+        ("train/images/{}.png train/masks/{}.png", "testFinal/images/{}.png testFinal/masks/{}.png", "test"),
+        (
+            "train/train/images/{}.png train/train/gt/{}.png",
+            "train/val/images/{}.png train/val/gt/{}.png",
+            "validation",
+        ),
+    ],
+)
+def test_a_folder_that_mentions_a_held_out_part_is_not_trained_on(upload, first, second, part):
+    mask = with_masks(regions(0, 255))["masks/0.png"]
+    files = {"test/images/d.png": SCENE_PHOTOS["d"], "test/masks/d.png": mask} if "train/val" in second else {}
+    for stem, paths in zip("abc", (first, first, second), strict=True):
+        files |= dict(zip(paths.replace("{}", stem).split(), (SCENE_PHOTOS[stem], mask), strict=True))
+    dataset = upload(files)
+
+    parts = {dataset.columns["image"][row]: dataset.part_of(row) for row in range(dataset.rows)}
+    assert [parts[SCENE_PHOTOS[stem]] for stem in "abc"] == ["train", "train", part]
+
+
+def unlisted_voc():
+    return {path: content for path, content in voc().items() if not path.startswith("ImageSets")}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        coco("images/{stem}.png", "{part}_fold0.json"),
+        unlisted_voc() | {"train_files.txt": "a\nb", "val_files.txt": "c", "test_files.txt": "d"},
+        unlisted_voc() | {"images.csv": "file,split\na.png,train\nb.png,train\nc.png,val\nd.png,test\n"},
+        unlisted_voc() | {"train.csv": "file\na.png\nb.png\n", "val.csv": "file\nc.png\n", "test.csv": "file\nd.png\n"},
+    ],
+)
+def test_the_parts_of_annotated_images_come_from_any_list_or_table(upload, files):
+    assert scenes_in(upload(files)) == WANTED
+
+
+def test_archives_whose_names_mention_parts_are_those_parts(upload):
+    dataset = upload(
+        train_v2={"cat/1.png": PHOTOS[0], "dog/1.png": PHOTOS[1]},
+        test_v2={"cat/1.png": PHOTOS[2], "dog/1.png": PHOTOS[3]},
+    )
+    assert [part for part, _ in rows_in(dataset)] == ["train", "train", "test", "test"]
+
+
+def test_classes_that_mention_parts_stay_classes(upload):
+    dataset = upload({"bullet_train/1.png": PHOTOS[0], "test_tube/1.png": PHOTOS[1]})
+    assert (dataset.parts, list(dataset.columns["label"][:])) == (None, ["bullet_train", "test_tube"])

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from onnxfit.data import boxes
+from onnxfit.data import boxes, masks
 from onnxfit.data.images.decoded import DecodedImages, PlacedColumn
 from onnxfit.data.images.files import open_upright
 from onnxfit.data.images.placement import MOST_RESIZED_PIXELS, Size, Span
@@ -11,7 +11,7 @@ from onnxfit.data.images.transform import Resized
 from onnxfit.data.lazy import Array, FileColumn
 
 _LEAST_VISIBLE_SHARE = 0.2  # of a box's area
-_STORED_AS_IGNORED = 255
+_TOTALS = ("rows", "counts")
 
 
 class PlacedBoxes(PlacedColumn):
@@ -56,17 +56,31 @@ class PlacedMasks(PlacedColumn):
     def __init__(self, files: FileColumn, images: DecodedImages, ignored: int) -> None:
         super().__init__(images.transform, np.dtype(np.int16), (len(files), *images.transform.crop))
         self.files, self.images, self.ignored = files, images, ignored
+        self._numbers: list[int] | None = None  # the new class number for each stored one
+
+    def take_classes_of(self, other: FileColumn) -> None:
+        """Number the classes as another column of masks does, if the values that were uploaded tell how."""
+        facts = self.files.facts
+        if (numbers := masks.numbers_in(facts, other.facts)) is None:
+            return
+        self._numbers = numbers + [masks.IGNORED] * (256 - len(numbers))
+        count = len(other.facts["classes"])
+        totals = {key: np.bincount(numbers, facts[key], count)[:count].astype(int).tolist() for key in _TOTALS}
+        facts = other.facts | totals | {"shape": facts["shape"]}
+        self.files = FileColumn(masks.KIND, self.files.offsets, self.files.content, facts)
 
     def _make(self, row: int) -> Array:
         mask, original_size = self.images.kept.get(self.files, row, self._decode)
         placement = self._placement(row, original_size)
-        made = np.full(self.shape[1:], _STORED_AS_IGNORED, self.dtype)
+        made = np.full(self.shape[1:], masks.IGNORED, self.dtype)
         made[placement.on_input] = placement.visible(mask, Image.Resampling.NEAREST)
-        made[made == _STORED_AS_IGNORED] = self.ignored
+        made[made == masks.IGNORED] = self.ignored
         return made
 
     def _decode(self, content: bytes) -> Resized:
         mask = open_upright(content)
+        if self._numbers:
+            mask = mask.point(self._numbers)
         original_size = mask.height, mask.width
         height, width = self.transform.resized(original_size)
         # Taking the nearest pixel twice would make edges ragged, so a random scaling starts from the whole mask.

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from onnxfit.data.images.archive import Archive
-from onnxfit.data.images.names import ImageIndex
+from onnxfit.data.images.names import ImageIndex, mostly
 from onnxfit.data.images.paths import folders_of, stem_of, wrapper_of
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
-from onnxfit.data.parts import COINCIDE, IN_TWO_PARTS, Part, part_named
+from onnxfit.data.parts import COINCIDE, IN_TWO_PARTS, Part, part_named, parts_named
 
 Claims = dict[str, set[Part]]  # for each image, the parts that it is said to be in
 
@@ -21,10 +21,10 @@ _TRAIN_AND_VALIDATION = re.compile(r"train[-_]?val", re.IGNORECASE)
 _AFTER_THE_NAME = re.compile(r"(?:[ \t,]+-?\d+){1,8}\Z")  # a class number, or Pascal VOC's 1 and -1
 
 
-def part_folders(paths: Iterable[str], needs_two: bool = True) -> dict[str, tuple[Part, int]]:
+def part_folders(paths: Iterable[str]) -> dict[str, tuple[Part, int]]:
     """For each file in a part's folder, give the part, and that folder's place in the path.
 
-    Where folders may be classes, it `needs_two` parts to tell them apart, since `train` may lie beside `bus`.
+    The folders may be classes, so it takes two parts to tell them apart, since `train` may lie beside `bus`.
     """
     paths = list(paths)
     wrapper = wrapper_of(paths)
@@ -34,10 +34,34 @@ def part_folders(paths: Iterable[str], needs_two: bool = True) -> dict[str, tupl
             if (part := part_named(name)) is not None:
                 by_folder[folder] = part, depth
                 break
-    parts = {part for part, _ in by_folder.values()}
-    if parts == {Part.TRAIN} or (needs_two and len(parts) < 2):
+    if len({part for part, _ in by_folder.values()}) < 2:
         return {}
     return {path: by_folder[folder] for path in paths if (folder := posixpath.dirname(path)) in by_folder}
+
+
+def parts_by_folder(paths: Iterable[str], needs_two: bool) -> dict[str, Part]:
+    """Give the images that lie in a part's folder their part, where a table or annotations have their targets.
+
+    The folders are then no classes, so their names need only mention a part, and a part may be divided again.
+    """
+    paths = list(paths)
+    wrapper = wrapper_of(paths)
+    routes = {path: tuple(folders_of(path, wrapper)) for path in paths}
+    distinct = set(routes.values())
+    named = parts_named(name for route in distinct for name in route)
+    if not mostly(not named.keys().isdisjoint(route) for route in routes.values()):
+        named = {name: part for name, part in named.items() if part_named(name) is not None}
+    with_training = {route[:at] for route in distinct for at, name in enumerate(route) if named.get(name) == Part.TRAIN}
+    by_route = {}
+    for route in distinct:
+        found = [(at, named[name]) for at, name in enumerate(route) if name in named]
+        if found:
+            within = [part for at, part in found if route[:at] in with_training]
+            by_route[route] = max([found[0][1], *within])
+    parts = set(by_route.values())
+    if parts == {Part.TRAIN} or (needs_two and len(parts) < 2):
+        return {}
+    return {path: by_route[route] for path, route in routes.items() if route in by_route}
 
 
 def listed_images(archive: Archive, path: str, index: ImageIndex) -> tuple[list[str], list[str]]:
@@ -91,8 +115,9 @@ def _divisions(others: Iterable[str], preferred: str) -> list[dict[str, Part]]:
     lists = {path for path in others if path.lower().endswith(".txt")}
     counts: dict[tuple[str, Part], int] = defaultdict(int)
     divisions: dict[tuple[bool, bool, int, str], dict[str, Part]] = defaultdict(dict)
+    named = parts_named(map(stem_of, lists))
     for path in sorted(lists, key=lambda path: (len(path), path)):
-        if (part := part_named(stem_of(path))) is None:
+        if (part := named.get(stem_of(path))) is None:
             continue
         folder, name = posixpath.split(path)
         if "_" in name and posixpath.join(folder, name.rpartition("_")[2]) in lists:
@@ -105,9 +130,7 @@ def _divisions(others: Iterable[str], preferred: str) -> list[dict[str, Part]]:
     return [divisions[key] for key in sorted(divisions)]
 
 
-def settled_parts(
-    paths: Sequence[str], claims: Claims, folders: dict[str, tuple[Part, int]], remarks: Remarks
-) -> Array | None:
+def settled_parts(paths: Sequence[str], claims: Claims, folders: dict[str, Part], remarks: Remarks) -> Array | None:
     """Give each row the part of its image, by the dataset's `claims` or else its `folders`.
 
     Returns None if that leaves a single part.
@@ -115,8 +138,8 @@ def settled_parts(
     said = []
     for path in paths:
         parts = set(claims.get(path, ()))
-        if path in folders and (not parts or folders[path][0] == Part.TEST):
-            parts.add(folders[path][0])
+        if path in folders and (not parts or folders[path] == Part.TEST):
+            parts.add(folders[path])
         said.append(parts)
     training = [parts for parts in said if Part.TRAIN in parts]
     if training and all(len(parts) > 1 for parts in training):

@@ -2,6 +2,7 @@
 
 import posixpath
 import tempfile
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +16,12 @@ from onnxfit.data.images.archive import Archive, clean_path, is_junk, is_tar, op
 from onnxfit.data.images.checked import CheckedImages
 from onnxfit.data.images.files import SIGNATURE_BYTES, has_image_signature, has_image_suffix
 from onnxfit.data.images.folders import folder_labels, label_column
-from onnxfit.data.images.own_parts import claims_of_lists, part_folders, settled_parts
+from onnxfit.data.images.own_parts import Claims, claims_of_lists, part_folders, parts_by_folder, settled_parts
 from onnxfit.data.images.paths import wrapper_of
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.images.table import NamesTable, table_of_names
 from onnxfit.data.lazy import Array, Column, TextColumn, blocks
-from onnxfit.data.parts import set_copies_aside
+from onnxfit.data.parts import Part, set_copies_aside
 from onnxfit.errors import InvalidDataset, listed
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
@@ -101,31 +102,54 @@ def _read(upload: _Upload, options: TableOptions) -> _Rows:
     archive, images, others = upload.archive, upload.images, upload.others
     remarks = Remarks()
     if annotations := find_annotations(archive, images, others, remarks):
+        table = _table_beside(upload, annotations, options)
         # Images that are classified often come with masks, such as of a lesion, and with a table of their targets.
-        with suppress(InvalidDataset):
-            table = None if annotations.objects else table_of_names(archive, others, images, upload.scratch, options)
-            if table and any(name.casefold() in _TARGETS for name in table.dataset.columns.keys() - table.files):
-                return _from_table(upload, table)
+        columns = table.dataset.columns.keys() - table.files if table else ()
+        if table and not annotations.objects and any(name.casefold() in _TARGETS for name in columns):
+            return _from_table(upload, table)
         options.allow_only("an archive of boxes or masks")
         upload.remarks.take(remarks)
-        return _from_annotations(upload, annotations)
+        return _from_annotations(upload, annotations, table)
     if table := table_of_names(archive, others, images, upload.scratch, options):
         return _from_table(upload, table)
     options.allow_only("an archive with no table of file names")
     return _from_folders(upload)
 
 
-def _from_annotations(upload: _Upload, annotations: Annotations) -> _Rows:
+def _table_beside(upload: _Upload, annotations: Annotations, options: TableOptions) -> NamesTable | None:
+    """Find a table that may have the parts or the targets of annotated images. One that is faulty is passed over."""
+    if annotations.claims:
+        return None
+    paths = [path for path in upload.others if path not in annotations.read]
+    if annotations.objects:  # beside boxes, JSON holds other annotations
+        paths = [path for path in paths if not path.lower().endswith(".json")]
+    with suppress(InvalidDataset):
+        return table_of_names(upload.archive, paths, upload.images, upload.scratch, options)
+    return None
+
+
+def _from_annotations(upload: _Upload, annotations: Annotations, table: NamesTable | None) -> _Rows:
     paths, remarks = annotations.images, upload.remarks
     claims, lists = annotations.claims, set[str]()
     if not claims:
         others = [path for path in upload.others if path not in annotations.read]
         task = "main" if annotations.objects else "segmentation"
         claims, lists = claims_of_lists(upload.archive, others, annotations.photos, remarks, task)
-    parts = settled_parts(paths, claims, part_folders(paths, needs_two=False), remarks)
+    if not claims and table and table.parts:
+        claims, lists = _claims_of(table), set(table.paths)
+    parts = settled_parts(paths, claims, parts_by_folder(paths, needs_two=False), remarks)
     checked = CheckedImages(upload.archive, paths)
     columns = [checked.column("image", paths), *annotations.columns(checked, upload.scratch, remarks)]
     return _Rows([*columns], [(path,) for path in paths], checked, parts, annotations.read | lists)
+
+
+def _claims_of(table: NamesTable) -> Claims:
+    claims: Claims = defaultdict(set)
+    for paths in table.files.values():
+        for path, part in zip(paths, table.parts, strict=True):
+            if path and part != Part.UNUSED:
+                claims[path].add(part)
+    return claims
 
 
 def _from_folders(upload: _Upload) -> _Rows:
@@ -134,7 +158,7 @@ def _from_folders(upload: _Upload) -> _Rows:
     paths, remarks = list(labels), upload.remarks
     remarks.leave_out("images_unused", "lie in no class's folder", *(p for p in upload.images if p not in labels))
     claims, lists = claims_of_lists(upload.archive, upload.others, upload.images, remarks)
-    parts = settled_parts(paths, claims, folders, remarks)
+    parts = settled_parts(paths, claims, {path: part for path, (part, _) in folders.items()}, remarks)
     checked = CheckedImages(upload.archive, paths)
     columns = [checked.column("image", paths), label_column(list(labels.values()))]
     return _Rows(columns, [(path,) for path in paths], checked, parts, lists)
@@ -151,7 +175,8 @@ def _from_table(upload: _Upload, table: NamesTable) -> _Rows:
         parts: Array | None = np.array(table.parts, np.uint8)
     else:
         claims, lists = claims_of_lists(upload.archive, upload.others, upload.images, remarks)
-        parts = settled_parts([row[0] if row else "" for row in rows], claims, part_folders(named), remarks)
+        folders = parts_by_folder(named, needs_two=True)
+        parts = settled_parts([row[0] if row else "" for row in rows], claims, folders, remarks)
     checked = CheckedImages(upload.archive, named)
     columns: list[ColumnSource | RaggedSource] = []
     for name, column in table.dataset.columns.items():

@@ -339,3 +339,38 @@ def test_archives_with_named_and_with_numbered_classes_are_refused(upload):
 def test_how_an_archive_was_packed_does_not_change_the_dataset(bench):
     wrapped = {f"pets/{name}": content for name, content in reversed(yolo().items())}
     assert bench.read(zipped(yolo())).path.read_bytes() == bench.read(zipped(wrapped)).path.read_bytes()
+
+
+def test_datasets_whose_class_numbers_differ_are_not_merged(upload):
+    first = {f"first/{path}": content for path, content in yolo().items()}
+    second = {f"second/{path}": content for path, content in yolo().items()}
+    assert upload(first | second).rows == 2 * len(SCENES)
+    with pytest.raises(InvalidDataset, match=r"'second/data\.yaml': the classes are not those of 'first/data\.yaml'"):
+        upload(first | second | {"second/data.yaml": "names: [car, bus]"})
+
+
+def test_a_training_part_with_no_labels_at_all_is_refused(upload):
+    with pytest.raises(InvalidDataset, match=r"none of the images of `train`, such as 'images/train/a\.png'"):
+        upload({path: content for path, content in yolo().items() if not path.startswith("labels/train")})
+
+
+def test_class_names_may_begin_with_a_number(upload):
+    files = yolo() | {"classes.txt": "1 euro\n2 euro\n"}
+    del files["data.yaml"]
+    assert upload(files).columns["boxes"].facts["classes"] == ["1 euro", "2 euro"]
+
+
+def coco_with(**fields):
+    whole = coco_json("abcd")
+    whole["annotations"] = [annotation | fields for annotation in whole["annotations"]]
+    return {f"{stem}.png": photo for stem, photo in PHOTOS.items()} | {"all.json": json.dumps(whole)}
+
+
+def test_fractions_in_a_format_of_pixels_are_refused(upload):
+    with pytest.raises(InvalidDataset, match=r"'all\.json': .* seem to be fractions"):
+        upload(coco_with(bbox=[0.1, 0.2, 0.5, 0.5]))
+
+
+def test_objects_are_no_crowds_if_all_are_marked_so(upload):
+    objects = boxes.unpack(upload(coco_with(iscrowd=1)).columns["boxes"][0])
+    assert objects["is_crowd"].tolist() == [0, 0]

@@ -52,6 +52,8 @@ KINDS = {
         (1, 0, 2),
         ["#000000", "#0000ff", "#ff0000"],
     ),
+    "black for ignored": ([in_palette((1, 0, 255), {0: GREEN, 1: RED})], (1, 0, 255), [0, 1]),
+    "nearly white": (grey(0, 254, 255), (0, 1, 1), [0, 1]),
     "empty palette": ([in_palette((2, 0, 1), {})], (2, 0, 1), [0, 1, 2]),
     "white first": ([in_palette((0, 1), {0: (255, 255, 255)})], (1, 0), [0, 1]),
     "colour first": ([in_palette((0, 1), {0: RED})], (1, 0), ["#000000", "#800000"]),
@@ -215,9 +217,34 @@ def test_what_lacks_its_partner_or_has_another_size_is_named(upload):
     }
 
 
-def test_masks_that_mark_their_foreground_in_two_ways_are_named(upload):
-    upload(with_masks(regions(0, 1), regions(0, 255)))
-    assert "masks/1.png" in upload.warnings["mask_values_ignored"]
+def test_masks_that_mark_their_foreground_in_two_ways_lose_none_of_it(upload):
+    dataset = upload(with_masks(regions(0, 1), regions(0, 255)))
+
+    np.testing.assert_array_equal(masks_in(dataset), [regions(0, 1)] * 2)
+    assert "masks/1.png" in upload.warnings["masks_differ"]
+
+
+def test_the_smoothed_edges_between_grey_levels_are_ignored(upload):
+    picture = Image.fromarray(regions(0, 128, 255)).resize((120, 120), Image.NEAREST).rotate(9, Image.BILINEAR)
+
+    assert upload(with_masks(picture)).columns["mask"].facts["classes"] == [0, 128, 255]
+    assert "masks/0.png" in upload.warnings["mask_values_ignored"]
+
+
+def test_a_listed_background_is_the_first_class(upload):
+    listing = {"labelmap.txt": "apple:128,0,0::\nbackground:0,0,0::\npear:0,128,0::\n"}
+    dataset = upload(with_masks(regions(BLACK, RED, GREEN)) | listing)
+
+    assert dataset.columns["mask"].facts["classes"] == ["background", "apple", "pear"]
+    np.testing.assert_array_equal(masks_in(dataset), [regions(0, 1, 2)])
+
+
+def test_an_image_with_masks_in_two_folders_is_refused(upload):
+    image = "images/{}_training.png"
+    vessels = with_masks(regions(0, 255), image=image, mask="1st_manual/{}_manual1.png")
+    in_view = with_masks(regions(255, 0), image=image, mask="mask/{}_training_mask.png")
+    with pytest.raises(InvalidDataset, match=r"'mask/0_training_mask\.png' and '1st_manual/0_manual1\.png'"):
+        upload(vessels | in_view)
 
 
 @pytest.mark.parametrize(
@@ -276,3 +303,32 @@ def test_another_dataset_that_lacks_a_class_gets_the_same_classes(bench, role, v
     (term,) = examples.terms
     targets = term.target.take(examples.dataset, examples.rows)
     np.testing.assert_array_equal(targets.reshape(-1, 16, 16), lacking[examples.rows % 6])
+
+
+def planned_targets(bench, values, other_values, names=None):
+    """The labels that a job gives a validation mask of `other_values`, when it trains on masks of `values`."""
+    images, _ = segmenters.scenes(2)
+
+    def striped(some):
+        return [np.tile(np.array(some, np.uint8)[np.arange(16) * len(some) // 16], (16, 1))] * 2
+
+    other = bench.dataset_id(segmenters.zipped(images[::-1] // 2, striped(other_values), names))
+    data, model = segmenters.zipped(images, striped(values), names), segmenters.segmenter(3)
+    spec = bench.check(model, data, preprocess=segmenters.PIXELS, validation={"dataset_id": other}).spec
+    examples = make_plan(spec, bench.files, bench.scratch()).validation
+    labels = examples.terms[0].target.take(examples.dataset, examples.rows).reshape(-1)
+    return labels[0], labels[15]
+
+
+@pytest.mark.parametrize(
+    ("values", "other_values", "names", "labels"),
+    [
+        ((0, 128, 255), (0, 255), ["background", "cat", "dog"], (0, 2)),
+        ((0, 128, 255), (0, 128), ["background", "cat", "dog"], (0, 1)),
+        ((0, 1, 2, 255), (0, 255), None, (0, -100)),
+        ((1, 2, 3), (1, 3), None, (0, 2)),
+        ((1, 2, 3), (1, 1), None, (0, 0)),
+    ],
+)
+def test_a_value_in_a_validation_mask_means_what_it_does_in_training(bench, values, other_values, names, labels):
+    assert planned_targets(bench, values, other_values, names) == labels

@@ -62,6 +62,8 @@ def _read(archive: Archive, path: str) -> ClassFile:
         if len(set(numbers)) < len(numbers) or min(numbers) > 1:
             continue
         names = checked_names([entry["name"] for entry in entries], path)
+        if "number" in entries[0] and len(set(names)) < len(names) and min(numbers):  # as in `1 euro` and `2 euro`
+            continue
         colours = {}
         for number, entry in zip(numbers, entries, strict=True):
             if "red" in entry:

@@ -23,9 +23,9 @@ from onnxfit.data.images.annotations.outlines import MOST_POINTS
 from onnxfit.data.images.archive import Archive
 from onnxfit.data.images.names import ImageIndex
 from onnxfit.data.images.own_parts import Claims
-from onnxfit.data.images.paths import part_of_file, wrapper_of
+from onnxfit.data.images.paths import part_of_file, stem_of, wrapper_of
 from onnxfit.data.images.remarks import Remarks
-from onnxfit.data.parts import Part
+from onnxfit.data.parts import Part, parts_named
 from onnxfit.errors import InvalidDataset, TooLarge, first_line, listed
 
 _LARGEST_FILE = 2**29
@@ -53,7 +53,8 @@ def read_coco(archive: Archive, images: Sequence[str], others: Sequence[str], re
         return None
 
     wrapper = wrapper_of([*images, *(file.path for file in files)])
-    parts = {file.path: part_of_file(file.path.removeprefix(wrapper)) for file in files}
+    named = parts_named(stem_of(file.path) for file in files)
+    parts = {file.path: named.get(stem_of(file.path), part_of_file(file.path.removeprefix(wrapper))) for file in files}
     # A file of all images may lie beside the files of the parts, which come first.
     files.sort(key=lambda file: (parts[file.path] is None, parts[file.path] or 0))
     index = ImageIndex(images)
@@ -77,6 +78,10 @@ def read_coco(archive: Archive, images: Sequence[str], others: Sequence[str], re
         detail = f"The archive has none of the images that {files[0].path!r} names, such as {names}."
         raise InvalidDataset(detail, "unknown_image")
 
+    # CVAT marks whatever was painted with a brush as a crowd, and a detector learns nothing from crowds alone.
+    if all(all(own.are_crowds) for own in by_image.values()):
+        for own in by_image.values():
+            own.are_crowds = [False] * len(own.are_crowds)
     classes: list[Name] = list(dict.fromkeys(name for file in files for name in file.classes))
     return Objects(by_image, classes, {file.path for file in files}, dict(claims))
 

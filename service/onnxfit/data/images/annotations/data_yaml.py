@@ -82,15 +82,33 @@ class DataYaml:
 
 
 def read_data_yaml(archive: Archive, others: Sequence[str]) -> DataYaml | None:
-    """Read the outermost YAML file that describes a dataset, preferring one called `data`."""
+    """Read the outermost YAML file that describes a dataset, preferring one called `data`.
+
+    Refuses an archive of several datasets whose class numbers mean different things.
+    """
     paths = [path for path in others if path.lower().endswith((".yaml", ".yml"))]
-    for path in sorted(paths, key=lambda path: (stem_of(path).lower() != "data", path.count("/"), path)):
-        text = archive.text(path, _LARGEST_FILE)
-        if "names" not in text and not ("nc" in text and "train" in text):
+    paths.sort(key=lambda path: (stem_of(path).lower() != "data", path.count("/"), path))
+    first = next(filter(None, (_read(archive, path) for path in paths)), None)
+    if first is None:
+        return None
+    for path in paths:
+        folder = posixpath.dirname(path)
+        if folder == posixpath.dirname(first.path):
             continue
-        fields = _parsed(text, path)
-        if isinstance(fields, dict) and ("names" in fields or {"nc", "train"} <= fields.keys()):
-            return _described(fields, path)
+        has_labels = any(file.startswith(f"{folder}/") and "labels" in folders_of(file) for file in others)
+        if has_labels and (other := _read(archive, path)) and other.names != first.names:
+            fault = f"the classes are not those of {first.path!r}. Upload each dataset as an archive of its own"
+            raise bad_annotation(path, fault)
+    return first
+
+
+def _read(archive: Archive, path: str) -> DataYaml | None:
+    text = archive.text(path, _LARGEST_FILE)
+    if "names" not in text and not ("nc" in text and "train" in text):
+        return None
+    fields = _parsed(text, path)
+    if isinstance(fields, dict) and ("names" in fields or {"nc", "train"} <= fields.keys()):
+        return _described(fields, path)
     return None
 
 

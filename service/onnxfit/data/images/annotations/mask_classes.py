@@ -97,9 +97,12 @@ def classes_of(census: Census, files: Sequence[ClassFile], remarks: Remarks) -> 
     places = _places(census)
     if places and (levels is None or len(places) > len(colours)):
         return replace(_by_value({place: place for place in places}, census, listing, remarks), by_place=True)
-    if levels is not None:
-        return _by_value(levels, census, listing, remarks)
-    return _by_colour(census, remarks)
+    if levels is None:
+        return _by_colour(census, remarks)
+    filled = {colour: level for colour, level in levels.items() if census.flat[colour]}
+    if len(levels) > _MANY and len(levels) > _FEW * len(filled) and _are_levels(sorted(filled.values())):
+        levels = {colour: levels[colour] for colour in _without_edges(census, remarks)}
+    return _by_value(levels, census, listing, remarks)
 
 
 def _grey_levels(colours: list[int]) -> dict[int, int] | None:
@@ -118,7 +121,12 @@ def _places(census: Census) -> list[int] | None:
     if not census.palette:
         return None
     palette = dict(census.palette)
-    if len(palette) < len(census.palette) or (0 in palette.values() and palette.get(0) != 0):
+    if len(palette) < len(census.palette):
+        return None
+    black = {place for place, colour in palette.items() if colour == 0}
+    if len(palette) > 2:
+        black.discard(IGNORED)  # as in Cityscapes' palette
+    if black and 0 not in black:
         return None
     is_scattered = max(palette.keys() - {IGNORED}, default=0) >= _LEVELS_APART * len(palette)
     are_web_colours = not (_channels(np.array(list(palette.values()))) % _WEB_STEP).any()
@@ -134,7 +142,13 @@ def _by_listed_colours(census: Census, file: ClassFile, remarks: Remarks) -> Mas
     sentence = f"In {{}} or more of the masks, colours that {file.path!r} does not list are ignored"
     remarks.add("mask_values_ignored", sentence, *(census.first_seen[colour] for colour in unlisted))
     names = list(dict.fromkeys(file.names.values()))[:MOST_CLASSES]
-    if len(names) == 2 and 0 in file.colours and file.names[file.colours[0]] == names[1]:
+    names.sort(key=lambda name: not is_background(name))  # where a model with no names has it
+    if (
+        len(names) == 2
+        and not is_background(names[0])
+        and 0 in file.colours
+        and file.names[file.colours[0]] == names[1]
+    ):
         names.reverse()  # so that black is the background
     numbers = {name: number for number, name in enumerate(names)}
     return MaskClasses([*names], {colour: numbers.get(file.names[at], IGNORED) for colour, at in file.colours.items()})
@@ -143,19 +157,32 @@ def _by_listed_colours(census: Census, file: ClassFile, remarks: Remarks) -> Mas
 def _by_colour(census: Census, remarks: Remarks) -> MaskClasses:
     colours = sorted(census.pixels)
     if len(colours) > _MANY:
-        edges = [colour for colour in colours if not census.flat[colour]]
-        sentence = (
-            "In {} or more of the masks, colours that fill no area were taken for smoothed edges, and are ignored"
-        )
-        remarks.add("mask_values_ignored", sentence, *(census.first_seen[colour] for colour in edges))
-        colours = [colour for colour in colours if census.flat[colour]]
+        colours = _without_edges(census, remarks)
     if len(colours) > 2 and _VOC_VOID in colours:
         colours.remove(_VOC_VOID)
     return _in_order({colour: colour_name(colour) for colour in colours}, census)
 
 
+def _without_edges(census: Census, remarks: Remarks) -> list[int]:
+    """The colours that fill some area."""
+    colours = sorted(census.pixels)
+    sentence = "In {} or more of the masks, colours that fill no area were taken for smoothed edges, and are ignored"
+    remarks.add("mask_values_ignored", sentence, *(census.first_seen[c] for c in colours if not census.flat[c]))
+    return [colour for colour in colours if census.flat[colour]]
+
+
+def _are_levels(used: list[int]) -> bool:
+    """Whether grey values, in rising order, are meant to be seen, and so are no class numbers."""
+    highest = max((value for value in used if value not in (255, _WHITE_16)), default=0)
+    return highest >= _LOWEST_LEVEL and bool(np.diff(used).min(initial=255) >= _LEVELS_APART)
+
+
 def _two_tones(census: Census) -> list[Array] | None:
     """Find the dark and the light colour of masks whose other values are only smoothed edges, or a JPEG's noise."""
+    white = 255 * GREY
+    nearly_white = range(white - (_LEVELS_APART - 1) * GREY, white + 1, GREY)
+    if len(census.pixels) > 2 and all(colour == 0 or colour in nearly_white for colour in census.pixels):
+        return [np.array(0), np.array(white)]
     if min(census.pixels) < 0 or len(census.pixels) <= (2 if census.lossy else _FEW):
         return None
     colours, pixels = np.array(census.pixels.most_common()).T
@@ -200,11 +227,10 @@ def _by_value(values: dict[int, int], census: Census, listing: ClassFile | None,
         numbers = {key: int(value > 0) for key, value in values.items()}
         return _two_classes(numbers, listing, 1 if highest else white)
 
-    are_levels = highest >= _LOWEST_LEVEL and np.diff(used).min(initial=255) >= _LEVELS_APART
-    if len(used) == 2 or are_levels or highest >= MOST_CLASSES:
+    if len(used) == 2 or _are_levels(used) or highest >= MOST_CLASSES:
         classes = _in_order(dict(sorted(values.items(), key=lambda item: item[1])), census)
         if listing and len(set(listing.names.values())) == len(listing.names) == len(used):
-            return MaskClasses([listing.names[number] for number in sorted(listing.names)], classes.numbers)
+            return replace(classes, names=[listing.names[number] for number in sorted(listing.names)])
     elif names:
         return MaskClasses(names, as_numbers)
     else:

@@ -1,6 +1,7 @@
 """Makes the column `mask`, from a file for each image or from any other source of class numbers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,10 +38,11 @@ def column_of_files(
     for own in in_threads(lambda file: Census.of(open_mask(archive, file), file), sorted(set(files.values()))):
         census.add(own)
         has_both |= {GREY, 255 * GREY} <= own.pixels.keys()
-    if census.pixels.keys() == {0, GREY, 255 * GREY} and not has_both:
-        sentence = "Some masks have 0 and 1, but {} or more have 0 and 255, where 255 is ignored and is not foreground"
-        remarks.add("mask_values_ignored", sentence, census.first_seen[255 * GREY])
     classes = classes_of(census, listings, remarks)
+    if census.pixels.keys() == {0, GREY, 255 * GREY} and not has_both and len(classes.names) == 2:
+        sentence = "Some masks have 0 and 1, but {} or more have 0 and 255. Both 1 and 255 were taken as the foreground"
+        remarks.add("masks_differ", sentence, census.first_seen[255 * GREY])
+        classes = replace(classes, numbers={0: 0, GREY: 1, 255 * GREY: 1}, by_place=False)
     resized = []
 
     def numbers_of(path: str) -> Array | None:

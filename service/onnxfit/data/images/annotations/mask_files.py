@@ -1,5 +1,6 @@
 """Finds the masks among an archive's images, and decodes them."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from onnxfit.data.images.annotations.pairing import lies_among_images, paired, p
 from onnxfit.data.images.archive import Archive
 from onnxfit.data.images.files import open_within_limit, refusing_bad_image
 from onnxfit.data.images.names import mostly
-from onnxfit.data.images.paths import folders_of, stem_of, wrapper_of
+from onnxfit.data.images.paths import are_in_other_parts, folders_of, stem_of, wrapper_of
 from onnxfit.data.lazy import Array
 from onnxfit.data.masks import GREY
 from onnxfit.errors import InvalidDataset
@@ -194,7 +195,25 @@ def _pairs(photos: Sequence[str], masks: set[str]) -> dict[str, str]:
             image_stem,
             _without_mask_mark,
         )
+    _refuse_rivals(pairs, masks)
     return pairs
+
+
+def _refuse_rivals(pairs: dict[str, str], masks: set[str]) -> None:
+    """Refuse images that have a second mask in another folder, since nothing tells which of them is the target."""
+    taken = set(pairs.values())
+    folders = {posixpath.dirname(file) for file in taken}
+    rivals = {_bare_stem(file): file for file in sorted(masks - taken) if posixpath.dirname(file) not in folders}
+    contested = [(image, rivals[stem]) for image in pairs if (stem := _without_image_mark(image)) in rivals]
+    contested = [(image, rival) for image, rival in contested if not are_in_other_parts(image, rival)]
+    if 2 * len(contested) > len(pairs):
+        image, rival = contested[0]
+        detail = f"Each of {pairs[image]!r} and {rival!r} could be the mask of {image!r}. Keep one of their folders."
+        raise InvalidDataset(detail, "unknown_image")
+
+
+def _bare_stem(mask: str) -> str:
+    return _IMAGE_MARK.sub("", _without_mask_mark(mask))
 
 
 def _without_image_mark(path: str) -> str:

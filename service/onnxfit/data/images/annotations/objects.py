@@ -19,6 +19,7 @@ from onnxfit.user_text import is_unicode
 MOST_OBJECTS = 10_000
 MOST_CLASSES = 100_000
 _LONGEST_NAME = 256
+_FEWEST_PIXELS = 2  # that the farthest corner in a dataset lies from its image's origin
 _ROUNDING = 0.51  # pixels by which a box may pass its image's edge unremarked
 
 Name = str | int
@@ -84,6 +85,7 @@ def checked_names(names: Sequence[str], path: str) -> list[str]:
 
 def boxes_column(objects: Objects, paths: list[str], images: CheckedImages, remarks: Remarks) -> RaggedSource:
     """Make the column `boxes`. An image that `objects` does not have gets a missing value."""
+    _refuse_fractions_for_pixels(objects)
     labels = {name: label for label, name in enumerate(objects.classes)}
     rows, counts = np.zeros((2, len(labels)), np.int64)
     cells = []
@@ -115,6 +117,15 @@ def boxes_column(objects: Objects, paths: list[str], images: CheckedImages, rema
     facts = {"shape": [None, 4], "classes": objects.classes, "most": most}
     facts |= {"rows": rows.tolist(), "counts": counts.tolist()}
     return RaggedSource(boxes.KIND, boxes.KIND, np.cumsum([0, *map(len, cells)]), cells, facts)
+
+
+def _refuse_fractions_for_pixels(objects: Objects) -> None:
+    in_pixels = [own for own in objects.by_image.values() if own.corners and not own.are_fractions]
+    if in_pixels and all(np.max(own.corners) < _FEWEST_PIXELS for own in in_pixels):
+        fault = (
+            "all boxes lie in their image's first pixels, so they seem to be fractions. This format counts in pixels"
+        )
+        raise bad_annotation(in_pixels[0].source, fault)
 
 
 def _within_the_image(own: ImageObjects, path: str, images: CheckedImages, remarks: Remarks) -> Array:

@@ -48,6 +48,11 @@ def read_yolo(archive: Archive, images: Sequence[str], others: Sequence[str], re
     if described:
         claims, lists = described.claims(archive, images, others, remarks)
         read |= {described.path, *lists}
+    training = [image for image, parts in claims.items() if Part.TRAIN in parts]
+    if described and training and pairs.keys().isdisjoint(training):
+        raise bad_annotation(
+            described.path, f"none of the images of `train`, such as {training[0]!r}, has a label file"
+        )
     read |= set(pairs.values())
     label_folders = {posixpath.dirname(file) for file in pairs.values()}
     strays = [path for path in texts if path not in read and posixpath.dirname(path) in label_folders]

@@ -6,7 +6,7 @@ from onnxfit.data import boxes
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.images.decoded import DecodedImages
 from onnxfit.data.images.followers import PlacedBoxes, PlacedMasks
-from onnxfit.data.lazy import FileColumn, is_annotation
+from onnxfit.data.lazy import FileColumn, files_behind, is_annotation
 from onnxfit.errors import InvalidSpec
 from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
 from onnxfit.targets.labels import IGNORED
@@ -39,5 +39,8 @@ class AnnotationKind(ColumnKind):
             if files.kind == boxes.KIND:
                 columns[name] = PlacedBoxes(files, images)
             else:
-                columns[name] = PlacedMasks(files, images, IGNORED)
+                columns[name] = placed = PlacedMasks(files, images, IGNORED)
+                trained_on = job.training.columns.get(name) if job.training else None
+                if trained_on is not None and (theirs := files_behind(trained_on)) is not None:
+                    placed.take_classes_of(theirs)
         return replace(data, dataset=ColumnDataset(columns))

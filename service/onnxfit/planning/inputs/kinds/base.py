@@ -36,6 +36,7 @@ class Preparation:
     model: OnnxFile
     files: Mapping[str, Path]
     scratch: Path
+    training: ColumnDataset | None = None  # for a validation dataset, the job's own as it was prepared
 
 
 @dataclass(frozen=True)
