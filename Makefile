@@ -49,7 +49,7 @@ test: install ## Run the tests, in under 10 minutes on two cores
 test-end-to-end: install ## Run the tests of whole programs: faults, the browser, replicas, the compiler; they need PostgreSQL
 	$(WITH_POSTGRES) $(BIN)/pytest $(IN_PARALLEL) -m 'end_to_end and not slow and not gpu'
 
-test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they need PostgreSQL, and download two models from huggingface.co
+test-slow: $(INSTALLED_SLOW) ## Run the slow tests; they need PostgreSQL, and download a few models from huggingface.co
 	$(WITH_POSTGRES) $(BIN)/pytest -m 'slow and not gpu'
 	bash .ci/accept training auto
 

@@ -63,7 +63,9 @@ LossKind = Annotated[
     option("--loss", "KIND", "The loss, such as mse, mae or cross_entropy.", default="by the model and the target"),
 ]
 DropMissing = Annotated[bool, typer.Option("--drop-missing", help="Leave out the rows that lack a value.")]
-BatchSize = Annotated[int | None, option("--batch-size", "N", "Rows in each batch.", default="32")]
+BatchSize = Annotated[
+    int | None, option("--batch-size", "N", "Rows in each batch.", default="32, or 8 for boxes and masks")
+]
 Pixels = Annotated[
     str | None,
     option(

@@ -104,6 +104,10 @@ def test_a_detector_is_trained_by_the_fields_alone_and_shown_before_and_after(pa
     expect(scaling).to_be_focused()
     scaling.select_option("−1 to 1")
     button(page, "Give the model the data's classes").click()
+    expect(plan).to_contain_text("at random scaled and shifted")
+    page.get_by_role("checkbox", name="Automatic").uncheck()
+    expect(plan).not_to_contain_text("at random")
+    page.get_by_role("checkbox", name="Automatic").check()
     page.get_by_label("Fit").select_option("Letterbox")
     for label in ("Mirror left to right", "Mirror top to bottom", "Vary the colours"):
         page.get_by_label(label).check()
@@ -157,10 +161,7 @@ def test_the_scaling_comes_from_the_models_file_or_from_typed_numbers(page, proj
     drop(page.locator("h1"), files)
     expect(plan).to_contain_text("pixels from 0 to 1")
     expect(scaling.locator(":checked")).to_have_text("The model's own")
-    expect(plan).to_contain_text("at random scaled and shifted")
-    page.get_by_role("checkbox", name="Automatic").uncheck()
     expect(plan).not_to_contain_text("at random")
-    page.get_by_role("checkbox", name="Automatic").check()
 
     scaling.select_option("Own numbers")
     for label, text in {"Scale": "1/2", "Mean": "1, 2, 3", "Width × height": "48 x 32"}.items():

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 import numpy as np
 from pydantic import ValidationError
 
+from onnxfit.data import boxes
 from onnxfit.data.binding import column_like, columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.images.decoded import DecodedImages, PlacedColumn
@@ -94,10 +95,14 @@ class ImageKind(FileKind[Image]):
 
 
 def _with_usual_augmentation(settings: Image, data: Prepared, spec: JobSpec) -> Image:
-    """Vary the images of a job on boxes or masks, if its rate is `auto` and its spec says nothing of augmentation."""
+    """Vary the images of a job on boxes, if its rate is `auto` and its spec says nothing of augmentation.
+
+    Masks get none unasked. Resampling blurs their thin parts, which costs more than the variety gains.
+    """
     targets = {name for target in data.roles.loss_targets for name in columns_of(target)}
     is_open = spec.optimizer.learning_rate == "auto" and _AUGMENTATION.isdisjoint(settings.model_fields_set)
-    if is_open and targets and targets <= annotations_in(data).keys():
+    of_boxes = {name for name, files in annotations_in(data).items() if files.kind == boxes.KIND}
+    if is_open and targets and targets <= of_boxes:
         return settings.model_copy(update=_USUAL_AUGMENTATION)
     return settings
 

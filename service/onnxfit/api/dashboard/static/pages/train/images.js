@@ -138,7 +138,8 @@ export function imagesCard(draft, signal) {
     element.hidden = !takesImages(draft);
     ownNumbers.hidden = chosenScaling() !== OWN_NUMBERS;
     size.hidden = !resize && !leavesSizeFree(draft.model);
-    automatic.hidden = !(isAnnotated(draft.dataset) && hasAutoRate(draft.spec));
+    const hasBoxes = draft.dataset?.columns.some(({ dtype }) => dtype === "boxes");
+    automatic.hidden = !(hasBoxes && hasAutoRate(draft.spec));
     randomCrop.hidden = !(preset || crop || random_crop); // it needs a margin to move in
     scaling.options[0].text = draft.model?.pixel_scaling ? "The model's own" : "Choose…";
   });
