@@ -332,3 +332,10 @@ def planned_targets(bench, values, other_values, names=None):
 )
 def test_a_value_in_a_validation_mask_means_what_it_does_in_training(bench, values, other_values, names, labels):
     assert planned_targets(bench, values, other_values, names) == labels
+
+
+def test_thin_lines_of_several_colours_are_no_smoothed_edges(upload):
+    lanes = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
+    lanes[:, [5, 15, 25, 35]] = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)
+
+    assert masks_in(upload(with_masks(lanes)))[0][0, [0, 5, 15, 25, 35]].tolist() == [0, 3, 2, 1, 4]

@@ -193,6 +193,8 @@ def _two_tones(census: Census) -> list[Array] | None:
     # Among class numbers, only 255 is far from 0.
     if not census.lossy and (_distance(colours, dark) > _NEAR).sum() < 3:
         return None
+    if not census.lossy and not _are_blends(colours, dark, light):  # such as thin lines, which fill no area either
+        return None
     apart = np.minimum(_distance(colours, dark), _distance(colours, light))
     is_other = apart > _NOISE
     flat = sum(census.flat[colour] for colour in colours[is_other].tolist())
@@ -200,6 +202,13 @@ def _two_tones(census: Census) -> list[Array] | None:
     if has_a_third_class or pixels[apart > _NEAR].sum() > 0.3 * pixels.sum():
         return None
     return [dark, light]
+
+
+def _are_blends(colours: Array, dark: Array, light: Array) -> bool:
+    """Whether all these colours lie near the line through two others."""
+    offsets, step = _channels(colours) - _channels(dark), _channels(light) - _channels(dark)
+    along = np.outer(offsets @ step / (step @ step), step)
+    return bool(np.abs(offsets - along).max() <= 2 * _NEAR)
 
 
 def _two_classes(numbers: dict[int, int], listing: ClassFile | None, light: int = 255) -> MaskClasses:
