@@ -316,7 +316,85 @@ class QueriesWithSigmoids(Queries):
         self.of_scores.bias.data -= 4
 
 
+class RefinedQueries(Detector):
+    """As RT-DETR: the best cells become the queries, and two layers refine their boxes, whose results are stacked."""
+
+    outputs = ("first", "second")
+
+    def __init__(self, classes=3):
+        super().__init__(classes)
+        self.mixing, self.hidden = self.layers(32), nn.Linear(32, 32)
+        self.of_boxes = nn.ModuleList(nn.Linear(32, 4) for _ in range(2))
+        self.of_scores = nn.ModuleList(nn.Linear(32, classes) for _ in range(2))
+
+    def forward(self, images):
+        cells = self.maps(images, self.mixing)[0].flatten(2).transpose(1, 2)
+        centres = (cells_of(8) + 0.5) * 8 / _IN_PIXELS[:2]
+        best = (cells[..., 0] - 9 * centres[:, 0]).topk(20, dim=1).indices  # all lie on the left
+        queries = cells.gather(1, best[..., None].expand(-1, -1, 32))
+        anchors = torch.cat([centres, torch.full_like(centres, 0.6)], 1).logit()[best]
+        layers = zip((queries, self.hidden(queries)), self.of_boxes, self.of_scores, strict=True)
+        results = [(of_scores(each), (of_boxes(each) + anchors).sigmoid()) for each, of_boxes, of_scores in layers]
+        return [torch.stack(each, 1)[:, -1] for each in zip(*results, strict=True)]
+
+    def found(self, images):
+        logits, boxes = self(images)
+        return corners(boxes[..., :2], boxes[..., 2:]), logits.sigmoid()
+
+
+class Resizing(Ssd):
+    """As torchvision's: it resizes and pads the image itself, and its boxes are in pixels of the resized one."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def forward(self, images):
+        resized = nn.functional.interpolate(images, self.size, mode="bilinear")
+        boxes, scores = super().found(nn.functional.pad(resized, (0, WIDTH - self.size[1], 0, HEIGHT - self.size[0])))
+        return scores, boxes * _IN_PIXELS
+
+    def found(self, images):
+        scores, boxes = self(images)
+        return boxes / torch.tensor(self.size[::-1] * 2), scores
+
+
+class PointsInAFilledBatch(Points):
+    """As Ultralytics' export with an NMS and a free batch, which fills that up with zeros."""
+
+    def forward(self, images):
+        rows = super().forward(images)
+        return torch.cat([rows, torch.zeros(2 - rows.shape[0], 4 + self.classes, 120)])[: rows.shape[0]]
+
+
+class AnchoredWithNms(Anchored):
+    """As YOLOv7's `end2end` export."""
+
+    def forward(self, images):
+        rows = super().forward(images)
+        boxes, scores = corners(rows[..., :2], rows[..., 2:4]), rows[..., 5:] * rows[..., 4:5]
+        best, labels = scores.max(2, keepdim=True)
+        kept = _Nms.apply(boxes, best.transpose(1, 2))[:, 2]
+        return torch.cat([boxes[0][kept], labels[0][kept].float(), best[0][kept]], 1)
+
+
+class TwoStages(Ssd):
+    """As Faster R-CNN: the last layers judge the regions that an NMS has picked."""
+
+    outputs = ("proposals", "scores", "boxes")
+
+    def __init__(self, classes=3):
+        super().__init__(classes)
+        self.judging, self.refining = nn.Linear(12, classes + 1), nn.Linear(12, 4)
+
+    def forward(self, images):
+        boxes, scores = (each[0] for each in self.found(images))
+        proposals = boxes[ops.nms(boxes, scores[:, 1], 0.5)] * _IN_PIXELS
+        regions = ops.roi_align(images, [proposals], 2, sampling_ratio=2).flatten(1)
+        return proposals, self.judging(regions).softmax(1), proposals + self.refining(regions)
+
+
 FAMILIES = [
-    *(Points, PointsWithNms, Anchored, AnchoredRaw, Darknet, Yolox, Distances),
-    *(Ssd, SsdWithNms, SsdWithAnNmsForEachClass, SsdRaw, Queries, QueriesWithSigmoids),
+    *(Points, PointsWithNms, Anchored, AnchoredWithNms, AnchoredRaw, Darknet, Yolox, Distances),
+    *(Ssd, SsdWithNms, SsdWithAnNmsForEachClass, SsdRaw, Queries, QueriesWithSigmoids, RefinedQueries),
 ]

@@ -1,5 +1,7 @@
 """A detector's boxes and scores are found in its graph, and read as its callers read them."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -138,3 +140,34 @@ def test_objects_of_a_class_that_the_model_lacks_point_to_a_new_head(bench):
     model = networks.Points().exported(names="{0: 'dog', 1: 'cow', 2: 'cat'}")
     with pytest.raises(InvalidSpec, match=r"'red', which the model lacks.*\"head\": \{\}"):
         bench.check(model, as_yolo(train=SCENES), preprocess=PIXELS)
+
+
+@pytest.mark.parametrize("size", [(64, 96), (56, 84), (48, 96)])
+def test_pixels_are_those_of_the_image_that_the_graph_itself_resizes(bench, size):
+    network = networks.Resizing(size)
+    assert_read_as_by_its_callers(bench, network, network.exported())
+
+
+def test_four_sigmoids_are_not_taken_for_a_sets_boxes_where_no_name_tells(bench):
+    class Unnamed(networks.QueriesWithSigmoids):
+        outputs = ("first", "second")
+
+        def forward(self, images):
+            logits, boxes = super().forward(images)
+            return boxes, logits.sigmoid()
+
+    (loss,) = check(bench, Unnamed()).losses
+    assert (loss.boxes, loss.scores) == ("first", "second")
+
+
+@pytest.mark.parametrize("head", [None, {}])
+def test_two_stage_detector_is_refused(bench, head):
+    with pytest.raises(InvalidSpec, match="two-stage"):
+        check(bench, networks.TwoStages(), head=head)
+
+
+def test_layout_that_is_given_in_part_keeps_the_rest_of_the_recorded_one(bench):
+    network = networks.SsdRaw()
+    model = network.exported(**{"onnxfit.detector": json.dumps(network.layout)})
+    (loss,) = check(bench, network, model, losses=[{"layout": {"matching": "aligned"}}]).losses
+    assert (loss.layout.decoding, loss.layout.matching) == ("ssd", "aligned")

@@ -100,3 +100,27 @@ def test_listed_classes_may_keep_old_ones_that_the_data_lacks(bench):
     checked = bench.check(model, as_yolo(train=scenes(6)), preprocess=PIXELS, head={"classes": [*OLD, "green", "blue"]})
     assert checked.spec.classes == [*OLD, "green", "blue"]
     assert "'cat', 'dog'" in next(each.detail for each in checked.warnings if each.code == "classes_absent")
+
+
+def test_zeros_that_fill_a_batch_up_follow_the_classes(bench):
+    _, edited = with_head(bench, networks.PointsInAFilledBatch(), OLD, list(COLOURS), rows=None)
+    assert {output.shape for (output,) in run(edited, SCENES[0])} == {(1, 8, 120)}
+
+
+def test_new_class_does_not_start_from_scores_that_are_switched_off(bench):
+    _, first = with_head(bench, networks.SsdWithAnNmsForEachClass(), OLD, ["red"])
+    spec = bench.check(first, as_yolo(["red", "green"], train=SCENES), preprocess=PIXELS, head={}).spec
+    plan = make_plan(spec, bench.files, bench.scratch())
+    bias = plan.model.program.stored[plan.model.program.origin(_bias_of_scores(plan.model.proto))].read()
+    assert bias[2] == bias[1] > -1
+
+
+def _bias_of_scores(model):
+    return next(node.input[2] for node in model.graph.node if node.op_type == "Conv" and "of_scores" in node.name)
+
+
+@pytest.mark.parametrize("head", [None, {}])
+def test_background_that_the_data_only_lists_is_no_class(bench, head):
+    data = as_yolo(["_background_", "red", "green", "blue"], train=SCENES)
+    spec = bench.check(networks.Ssd().exported(), data, preprocess=PIXELS, head=head).spec
+    assert spec.classes == ["background", "red", "green", "blue"]

@@ -154,3 +154,13 @@ def test_accumulation_gives_the_steps_of_the_larger_batch(bench):
 def test_asking_to_compile_says_why_the_step_stays_eager(bench):
     job = bench.train(networks.Ssd().exported(), as_yolo(train=scenes(4)), preprocess=PIXELS, compile="on", **QUICK)
     assert "matches boxes anew" in job.warnings["not_compiled"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forking")
+def test_replicas_take_the_steps_of_one_process(bench):
+    model, data = networks.Points().exported(rows=None), as_yolo(train=scenes(13), val=scenes(5, seed=1))
+    spec = {"preprocess": PIXELS, "optimizer": {"kind": "sgd", "learning_rate": 0.01}, "epochs": 2, "head": {}}
+    alone, together = (bench.train(model, data, replicas=count, **spec) for count in (1, 2))
+    np.testing.assert_allclose(together.step_curves["train/loss"], alone.step_curves["train/loss"], rtol=1e-4)
+    assert together.result.after["map50"] == pytest.approx(alone.result.after["map50"], abs=0.001)

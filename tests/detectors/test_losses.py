@@ -144,3 +144,22 @@ def test_scores_are_those_of_pycocotools_with_crowds_and_empty_images(seed):
     assert 0.05 < expected[1] < expected[0] < 0.95
     assert (metrics.score("map50"), metrics.score("map")) == pytest.approx(expected, abs=1e-6)
     assert np.mean([each.map50 for each in metrics.per_class()]) == pytest.approx(expected[0])
+
+
+def test_perfect_boxes_score_1_in_an_image_with_hundreds_of_objects():
+    loss, _ = loss_of("aligned")
+    centres = (torch.cartesian_prod(torch.arange(20), torch.arange(20)) + 0.5) / 20
+    found = torch.cat([centres, torch.tensor([0.04, 0.04, 5, -20, -20]).expand(400, -1)], 1)
+    objects = torch.cat([ops.box_convert(found[:, :4], "cxcywh", "xyxy"), torch.zeros(400, 2)], 1)
+    metrics = DetectionMetrics(loss)
+    metrics.add(found[None], objects[None])
+    assert metrics.score("map") == pytest.approx(1)
+    assert metrics.per_class()[0].recall == 1
+
+
+def test_matching_a_few_objects_at_a_time_changes_nothing(monkeypatch):
+    loss, output = loss_of("aligned")
+    target = target_of([*OBJECTS, (0.15, 0.1, 0.45, 0.5, 1, 0)])
+    at_once = gradient(loss, output, target)
+    monkeypatch.setattr("onnxfit.losses.detection.matchings._PAIRS_AT_ONCE", 1)
+    torch.testing.assert_close(gradient(loss, output, target), at_once)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from onnxfit.graph.gradient_flow import downstream
-from onnxfit.graph.ir import SHAPE_READERS, Node, Program
+from onnxfit.graph.ir import SHAPE_READERS, Graph, Node, Program
 from onnxfit.graph.roles import CARRIERS
 
 _LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
@@ -60,6 +60,20 @@ class Decoder:
     def values(self) -> list[str]:
         """The last layers' results and all that is decoded from them, in the graph's order."""
         return [*(layer.result for layer in self.layers), *(name for node in self.nodes for name in node.outputs)]
+
+
+def has_nms(graph: Graph) -> bool:
+    return any(inner.op_type == "NonMaxSuppression" for node in graph.nodes for inner in node.walk())
+
+
+def own_resizing(program: Program) -> tuple[str, str] | None:
+    """If the graph resizes its image, the resized one, and what its first layer gets, which may be padded."""
+    layers = (node for node in program.graph.nodes if node.op_type == "Conv")
+    first = next((node.inputs[0] for node in layers if not program.is_constant(node.inputs[0])), None)
+    if first is None:
+        return None
+    resized = [node.outputs[0] for node in program.graph.pruned([first]).nodes if node.op_type == "Resize"]
+    return (resized[-1], first) if resized else None
 
 
 def _last_layers(program: Program, learned: Collection[str]) -> list[Node]:

@@ -17,6 +17,7 @@ _LEAST_OVERLAP, _NEGATIVES_FOR_A_POSITIVE, _FEWEST_NEGATIVES = 0.35, 3, 16
 _OVERLAP_BOXES, _ANCHORS_OF_AN_OBJECT = 4.0, 10
 _SET_L1, _SET_GIOU, _SET_FOCAL, _NO_OBJECT = 5.0, 2.0, 2.0, 0.1
 _TINY = 1e-20
+_PAIRS_AT_ONCE = 2**20  # of an object and a candidate, which bounds the memory
 
 
 def aligned_loss(found: Candidates, objects: Objects) -> Tensor:
@@ -25,18 +26,15 @@ def aligned_loss(found: Candidates, objects: Objects) -> Tensor:
     Their scores learn how well they fit, so that NMS keeps the best box.
     """
     with torch.no_grad():
-        overlaps = ops.box_iou(objects.corners, found.corners).nan_to_num(0).clamp(0, 1)
-        scores = found.probabilities[:, objects.labels].T
-        fit = scores**_POWER_OF_SCORE * overlaps**_POWER_OF_OVERLAP
-        distances = _distances(objects.corners, found.reader.decoder.anchors)
-        is_near = distances <= distances.amin(dim=1, keepdim=True).clamp_min(1)  # a small object may hold no anchor
-        fit = (fit + _TINY / (1 + distances)) * is_near
-        best = fit.topk(min(_MOST_ALIGNED, fit.shape[1]), dim=1).indices
-        is_match = _one_object_each(torch.zeros_like(is_near).scatter(1, best, True) & is_near, overlaps)
+        step = max(_PAIRS_AT_ONCE // len(found.corners), 1)
+        groups = zip(objects.corners.split(step), objects.labels.split(step), strict=True)
+        best, fit, overlaps = map(torch.cat, zip(*(_best_fits(found, *group) for group in groups), strict=True))
+        is_match = _one_of_its_takers(best, overlaps.masked_fill(fit <= 0, -1), len(found.corners)) & (fit > 0)
         fit = fit * is_match
-        owners, chosen = torch.nonzero(is_match, as_tuple=True)
-        shares = fit[owners, chosen] / fit.sum(dim=1)[owners]
-        wanted = fit[owners, chosen] * ((overlaps * is_match).amax(dim=1) / fit.amax(dim=1))[owners]
+        owners, ranks = torch.nonzero(is_match, as_tuple=True)
+        chosen = best[owners, ranks]
+        shares = fit[owners, ranks] / fit.sum(dim=1)[owners]
+        wanted = fit[owners, ranks] * ((overlaps * is_match).amax(dim=1) / fit.amax(dim=1))[owners]
     of_boxes = shares @ found.box_losses(chosen, objects.corners[owners])
     of_scores = found.score_losses(chosen, objects.labels[owners], wanted) @ _counted(objects, chosen)
     return _ALIGNED_BOXES * of_boxes + _ALIGNED_SCORES * of_scores
@@ -80,10 +78,41 @@ def one_to_one_loss(found: Candidates, objects: Objects) -> Tensor:
     return of_boxes + max(len(objects.labels), 1) * mean
 
 
+def _best_fits(found: Candidates, corners: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each of some objects, its best candidates, their fit and their overlap. Those outside it have a fit of 0."""
+    distances = _distances(corners, found.reader.decoder.anchors)
+    is_near = distances <= distances.amin(dim=1, keepdim=True).clamp_min(1)  # a small object may hold no anchor
+    near = torch.nonzero(is_near, as_tuple=True)
+    owners, places = near
+    own = _paired_overlaps(corners[owners], found.corners[places])
+    own_fit = found.probabilities[places, labels[owners]] ** _POWER_OF_SCORE * own**_POWER_OF_OVERLAP
+    fit = torch.zeros_like(distances).index_put_(near, own_fit + _TINY / (1 + distances[near]))
+    fit, best = fit.topk(min(_MOST_ALIGNED, fit.shape[1]), dim=1)
+    return best, fit, _paired_overlaps(corners[:, None], found.corners[best])
+
+
+def _paired_overlaps(first: Tensor, second: Tensor) -> Tensor:
+    """The IoU of each box with the one in its place. torchvision's compares each with all."""
+    shared = torch.minimum(first[..., 2:], second[..., 2:]) - torch.maximum(first[..., :2], second[..., :2])
+    intersection = shared.clamp_min(0).prod(dim=-1)
+    areas = [(each[..., 2:] - each[..., :2]).prod(dim=-1) for each in (first, second)]
+    return (intersection / (areas[0] + areas[1] - intersection)).nan_to_num(0).clamp(0, 1)
+
+
+def _one_of_its_takers(taken: Tensor, preference: Tensor, candidates: int) -> Tensor:
+    """`taken` has each object's candidates. Mark the one entry of each candidate that it prefers, or the first."""
+    order = preference.flatten().argsort(descending=True, stable=True)
+    ranks = order.argsort().reshape(taken.shape)
+    first = ranks.new_full((candidates,), len(order)).scatter_reduce(0, taken.flatten(), ranks.flatten(), "amin")
+    return ranks == first[taken]
+
+
 def _distances(objects: Tensor, anchors: Tensor) -> Tensor:
     """How far each anchor's centre is from each object's. It is 1 on the object's edge."""
-    offsets = (anchors[:, :2] + anchors[:, 2:]) - (objects[:, :2] + objects[:, 2:])[:, None]
-    return (offsets.abs() / (objects[:, 2:] - objects[:, :2])[:, None]).amax(dim=2)
+    centres, middles = ((each[:, :2] + each[:, 2:]).T for each in (anchors, objects))
+    sizes = (objects[:, 2:] - objects[:, :2]).T
+    across, down = ((centres[axis] - middles[axis, :, None]).abs() / sizes[axis, :, None] for axis in (0, 1))
+    return torch.maximum(across, down)
 
 
 def _one_object_each(is_match: Tensor, preference: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.planning.weight_patterns import matching
 from onnxfit.runtime.batches import feeds_for
 from onnxfit.spec import Columns, Head, JobSpec, Loss
-from onnxfit.targets.detectors.classes import classes_in, holds_boxes, place_of, without_background
+from onnxfit.targets.detectors.classes import classes_for_a_head, holds_boxes, place_of, without_background
 from onnxfit.targets.detectors.detector import find_detector, input_size
 from onnxfit.targets.detectors.probe import detector_results, probe_decoder
 from onnxfit.transformer_names import attention_mask, without_cache_outputs
@@ -127,7 +127,7 @@ def _with_detector_head(
     detector = find_detector(model, probe, loss, input_size(data.preprocess))
     background = detector.layout.background
     given = head.classes or without_background(loss.classes or spec.classes or [], background) or None
-    classes = detector_classes(given, classes_in(data.dataset, target.columns[0])[0])
+    classes = detector_classes(given, classes_for_a_head(data.dataset, target.columns[0]))
     known = detector.classes or []
     if not known and (head.numbered or (head.numbered is None and _extends_numbers(classes, detector.class_count))):
         known = list(range(detector.class_count))
@@ -140,7 +140,8 @@ def _with_detector_head(
     chosen = Head(kind="replace", output=detector.reading.output, classes=classes, numbered=head.numbered)
     found = {"boxes": detector.boxes, "scores": detector.scores, "layout": detector.layout, "classes": names}
     losses = [loss.model_copy(update=found) if other is loss else other for other in spec.losses]
-    kept = tuple(names.index(label) for label in classes if place_of(label, known) is not None)
+    numbered = enumerate(classes, start=int(background == "first"))
+    kept = tuple(position for position, label in numbered if place_of(label, known) is not None)
     return StartingModel(source, edited, chosen, losses, weights, NewHead(place, None, weights, kept))
 
 

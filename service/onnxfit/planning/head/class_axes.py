@@ -90,6 +90,9 @@ class ClassFollower:
         place, shape = self.axes[sources[0]], self._shapes[node.outputs[0]]
         if node.attributes["axis"] % len(shape) != place.axis:
             self.axes[node.outputs[0]] = place
+            for name in dict.fromkeys(node.inputs):
+                if name not in sources:
+                    self._fit_filler(node, name)
         elif len(sources) == 1 and place.period == self._shapes[sources[0]][place.axis]:
             offset = sum(self._shapes[name][place.axis] for name in node.inputs[: node.inputs.index(sources[0])])
             self.axes[node.outputs[0]] = ClassAxis(place.axis, offset + place.start, shape[place.axis])
@@ -97,6 +100,14 @@ class ClassFollower:
             self.axes[node.outputs[0]] = place
         else:
             raise cannot_follow(node)
+
+    def _fit_filler(self, concat: Node, filler: str) -> None:
+        """Fit the constant that a batch is filled up with."""
+        maker = next((node for node in self._editor.graph.node if filler in node.output), None)
+        made = concat.outputs[0]
+        if maker is None or maker.op_type != "ConstantOfShape" or maker.input[0] not in self._constants:
+            raise cannot_follow(concat)
+        self._editor.set_size(maker, 0, self._constants[maker.input[0]], self.axes[made].axis, self.new_size(made))
 
     def _split(self, node: Node, place: ClassAxis) -> None:
         if node.attributes.get("axis", 0) % len(self._shapes[node.inputs[0]]) != place.axis:

@@ -1,5 +1,6 @@
 """Gives a detector other classes. Its boxes, and the classes that it keeps, come out as before."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ from onnxfit.targets.detectors.detector import Detector
 from onnxfit.targets.detectors.probe import DecoderProbe
 
 _WITH_SIZES = ("Reshape", "Slice")  # all their inputs but the first say how to rearrange it
+_SPARE = re.compile(r"unused \d+")
 _SWITCHED_OFF = -20.0  # on the bias of a score that no class has
 
 
@@ -113,7 +115,17 @@ class _Replacement:
                 own = positions[layers[:, 0] == index]
                 channels = own // self.probe.cells(layer) if layer.has_cells else own % self.probe.channels(layer)
                 found[layer] = self._place_in(layer, np.unique(channels, axis=0))
-        return found
+        return found | self._earlier_layers(found)
+
+    def _earlier_layers(self, found: dict[OutputLayer, ClassAxis]) -> dict[OutputLayer, ClassAxis]:
+        """A set's graph may stack the scores of all its decoder's layers, and then take the last."""
+        boxes, *_, scores = (group[0] for group in self.detector.reading.tables)
+        if not self.probe.is_of_queries(scores):
+            return {}
+        last, place = next(iter(found.items()))
+        others = set(self.probe.layers_behind(scores.value)) - set(self.probe.layers_behind(boxes.value))
+        alike = [layer for layer in others if self.probe.shapes[layer.result] == self.probe.shapes[last.result]]
+        return {layer: place for layer in self.probe.decoder.layers if layer in alike}
 
     def _place_in(self, layer: OutputLayer, channels: Array) -> ClassAxis:
         """`channels` has a row for each anchor of a cell, with the channel of each class."""
@@ -131,6 +143,7 @@ class _Replacement:
         nodes = [node for node in nodes if set(program.inputs_behind(node.outputs[0])) <= self.probe.feeds.keys()]
         sizes = [name for node in nodes if node.op_type in _WITH_SIZES for name in node.inputs[1:] if name]
         sizes += [node.inputs[1] for node in nodes if node.op_type == "Gather" and program.is_constant(node.inputs[1])]
+        sizes += [node.inputs[0] for node in nodes if node.op_type == "ConstantOfShape"]
         joined = [name for node in nodes if node.op_type == "Concat" for name in node.inputs]
         values = self._values([*sizes, *joined, *(name for node in nodes for name in node.outputs if name)])
         shapes = {name: each.shape for name, each in values.items()}
@@ -177,7 +190,8 @@ class _Replacement:
         """A new class starts as the mean of the old ones, and so already prefers objects to the background."""
         periods = old.reshape(-1, place.period, *old.shape[1:])
         before, classes, after = np.split(periods, [place.start, place.start + self.detector.class_count], axis=1)
-        mean = classes.mean(axis=1, dtype=np.float64).astype(old.dtype)
+        in_use = [not _SPARE.fullmatch(str(label)) for label in self.known]
+        mean = (classes[:, in_use] if any(in_use) else classes).mean(axis=1, dtype=np.float64).astype(old.dtype)
         places = [place_of(label, self.known) for label in self.classes]
         new = [mean if kept is None else classes[:, kept] for kept in places]
         classes = np.stack([*new, *[mean + for_spare] * self.spare], axis=1)

@@ -14,7 +14,7 @@ from onnxfit.targets.detectors.levels import Level, ScoreActivation
 from onnxfit.targets.detectors.probe import DecoderProbe
 
 BACKGROUND = "background"
-_BACKGROUND_NAMES = (BACKGROUND, "__background__", "no object", "no_object")
+_BACKGROUND_NAMES = (BACKGROUND, "_background_", "__background__", "no object", "no_object")
 _DOMINANT = 0.7  # the mean probability that shows a score to be the background's
 
 
@@ -58,25 +58,27 @@ def has_objectness(level: Level, names: list[Label] | None, probe: DecoderProbe)
     return follows_the_box and bool(names or scores.outer > 1 or level.boxes.skipped or level.activation == "none")
 
 
-def background_of(logits: Array, activation: ScoreActivation, names: list[Label] | None, is_a_set: bool) -> Background:
+def background_of(
+    logits: Array, activation: ScoreActivation, names: list[Label] | None, usual: Background
+) -> Background:
     """Tell which score means no object, from the classes' names and from the logits of a real image."""
     count = logits.shape[1]
-    usual: Background = "last" if is_a_set else "first"
     if activation == "sigmoid" or count == 1:
         return "none"
+    # Most candidates show no object. Sigmoids then all have logits below 0, where a softmax has one that leads.
+    highest = np.median(logits.max(axis=1))
     if names and len(names) == count:
         if is_background(names[0]) or is_background(names[-1]):
             return "first" if is_background(names[0]) else "last"
-        if activation == "none" and np.median(logits.max(axis=1)) < 0:
+        if activation == "none" and highest < 0:
             return "none"
-    # Most candidates show no object. Sigmoids then all have logits below 0, where a softmax has one that leads.
-    elif activation == "none" and not names and np.quantile(logits.max(axis=1), 0.8) < -1:
+    elif activation == "none" and not names and highest < -1:
         return "none"
     powers = np.exp(logits - logits.max(axis=1, keepdims=True))
     first, *_, last = (powers / powers.sum(axis=1, keepdims=True)).mean(axis=0)
-    if max(first, last) > _DOMINANT:
+    if max(first, last) > _DOMINANT and (usual != "none" or highest > 0):
         return "first" if first > last else "last"
-    return usual
+    return "last" if usual == "none" and names and len(names) == count - 1 else usual
 
 
 def is_background(name: Label) -> bool:
@@ -89,8 +91,16 @@ def with_background(classes: list[Label], background: Background | None) -> list
 
 
 def without_background(names: list[Label], background: Background | None) -> list[Label]:
-    """The classes of objects, from a list that may name the background too."""
-    return [name for name in names if background == "none" or not is_background(name)]
+    """The classes of objects, from a list that may name the background too, in its place."""
+    if names and background == "first" and is_background(names[0]):
+        return names[1:]
+    return names[:-1] if names and background == "last" and is_background(names[-1]) else names
+
+
+def classes_for_a_head(dataset: ColumnDataset, column: str) -> list[Label]:
+    """The classes that a column of boxes lists. Some tools list a background, which no object has."""
+    classes, used = classes_in(dataset, column)
+    return [label for label in classes if label in used or not is_background(label)]
 
 
 def of_objects(names: list[Label] | None, count: int, background: Background | None) -> list[Label] | None:
@@ -119,8 +129,8 @@ def matched(
 ) -> tuple[list[Label], list[int | None]]:
     """Match the data's classes to a model's `count`. Returns the latter's names, and where each of the former lies."""
     listed_classes, used = classes_in(dataset, column)
-    if (known is None or are_numbers(known)) and len(listed_classes) == count:
-        known = listed_classes
+    if known is None or are_numbers(known):
+        known = next((own for own in (listed_classes, classes_for_a_head(dataset, column)) if len(own) == count), known)
     known = known or list(range(count))
     places = [place_of(label, known) for label in listed_classes]
     if all(isinstance(label, int) for label in listed_classes) and None in places:

@@ -9,13 +9,14 @@ import numpy as np
 from pydantic import ValidationError
 
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.detectors.decoder import has_nms
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.interface import Label
 from onnxfit.graph.outputs.class_lists import classes_of
 from onnxfit.graph.outputs.readings import Reading
 from onnxfit.spec import Image, Loss, Preprocess
-from onnxfit.spec.detectors import DetectorLayout, Matching
+from onnxfit.spec.detectors import Background, DetectorLayout, Matching
 from onnxfit.targets.detectors.anchors import anchors_from
 from onnxfit.targets.detectors.box_formats import to_corners, with_format
 from onnxfit.targets.detectors.classes import background_of, has_objectness, of_objects
@@ -23,6 +24,7 @@ from onnxfit.targets.detectors.levels import SCORES, Level, LevelFinder
 from onnxfit.targets.detectors.probe import DecoderProbe
 
 LAYOUT_KEY = "onnxfit.detector"  # in the metadata of a retrained file
+_OF_THE_BOXES = ("box_format", "units", "anchor_sizes", "strides", "anchors", "variances")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Detector:
 
     reading: Reading
     layout: DetectorLayout  # with every choice made
-    size: tuple[int, int]  # the input's height and width
+    size: tuple[int, int]  # the height and the width that its pixels refer to
     # Each candidate's centre and size, in fractions of the input. With a `decoding`, its two strides follow.
     anchors: list[list[float]]
     classes: list[Label] | None  # of objects, if the file names them
@@ -60,17 +62,18 @@ class Detector:
 
 def find_detector(model: OnnxFile, probe: DecoderProbe, loss: Loss, size: tuple[int, int]) -> Detector:
     """Find what the loss leaves open. Where the graph does not show it, `InvalidSpec` says what to give."""
-    layout = loss.layout or _recorded_layout(model)
+    layout = _given_layout(model, loss)
     levels = _levels(LevelFinder(probe, loss, layout, size), layout, model)
     output = _output_of(model, levels[0], loss)
     names = classes_of(model, output)
     layout = _with_score_layout(layout, levels, names, probe)
 
     if layout.decoding:
+        size = probe.inner_sizes[0] if probe.inner_sizes else size
         anchors = anchors_from(layout, levels, probe, size)
     else:
         at_zero = np.vstack([level.boxes.take(probe.at_zero[level.boxes.value]) for level in levels])
-        layout = with_format(layout, at_zero, size) or layout
+        layout, size = with_format(layout, levels[0].boxes, probe, size) or (layout, size)
         corners = at_zero @ to_corners(layout, size)
         anchors = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
     if layout.matching is None:
@@ -111,6 +114,12 @@ def _levels(finder: LevelFinder, layout: DetectorLayout, model: OnnxFile) -> lis
             "such as [[16, 32], [64, 128], [256, 512]] for three feature maps with two square anchors in each cell.",
             "decoding_needed",
         )
+    if not layout.decoding and has_nms(model.program.graph):
+        raise InvalidSpec(
+            "The model shows no boxes for all of its candidates. It may decode only the best ones, as torchvision's "
+            "RetinaNet and FCOS do. Export it so that it gives every candidate's box and scores, without its NMS.",
+            "not_a_detector",
+        )
     wanted = "offsets" if layout.decoding else "boxes"
     raise InvalidSpec(
         f"The target holds boxes, but the model shows no {wanted} with scores for the same candidates. Its outputs are "
@@ -142,7 +151,7 @@ def _with_score_layout(
         chosen["background"] = "none"
     elif layout.background is None:
         logits = np.vstack([each.scores.take(probe.raw_on_the_image[each.scores.value]) for each in levels])
-        chosen["background"] = background_of(logits, level.activation, names, _is_a_set(levels, probe))
+        chosen["background"] = background_of(logits, level.activation, names, _usual_background(level, probe))
     if level.activation != "none" and (level.activation == "sigmoid") != (chosen["background"] == "none"):
         detail = f"The scores {level.scores.value!r} come from a {level.activation}, which that `layout` contradicts."
         raise InvalidSpec(detail, "shape_mismatch")
@@ -150,14 +159,29 @@ def _with_score_layout(
 
 
 def _usual_matching(layout: DetectorLayout, levels: list[Level], probe: DecoderProbe, model: OnnxFile) -> Matching:
-    if _is_a_set(levels, probe) or probe.decoder.picks_without_nms or model.metadata.get("end2end") == "True":
+    needs_no_nms = probe.decoder.picks_without_nms or model.metadata.get("end2end") == "True"
+    if needs_no_nms or probe.is_of_queries(levels[0].scores):
         return "one_to_one"
     return "aligned" if layout.background == "none" else "overlap"
 
 
-def _is_a_set(levels: list[Level], probe: DecoderProbe) -> bool:
-    """Whether the candidates are queries, as DETR's are, and not the cells of feature maps."""
-    return not any(layer.has_cells for layer in probe.layers_behind(levels[0].scores.value))
+def _usual_background(level: Level, probe: DecoderProbe) -> Background:
+    """SSD's is first, and DETR's last. DETR's successors, whose queries each have their own anchor, have none."""
+    if not probe.is_of_queries(level.scores):
+        return "first"
+    anchors = level.boxes.take(probe.at_zero[level.boxes.value])
+    return "last" if level.activation == "softmax" or (anchors == anchors[0]).all() else "none"
+
+
+def _given_layout(model: OnnxFile, loss: Loss) -> DetectorLayout:
+    """The loss's layout. What it leaves open is as the model was last trained, unless the two cannot go together."""
+    given, recorded = loss.layout or DetectorLayout(), _recorded_layout(model)
+    if given.decoding:
+        recorded = recorded.model_copy(update=dict.fromkeys(_OF_THE_BOXES))
+    try:
+        return DetectorLayout(**recorded.model_dump(exclude_none=True) | given.model_dump(exclude_none=True))
+    except ValidationError:
+        return given
 
 
 def _recorded_layout(model: OnnxFile) -> DetectorLayout:

@@ -17,6 +17,7 @@ from onnxfit.targets.detectors.probe import DecoderProbe
 ScoreActivation = Literal["sigmoid", "softmax", "none"]
 _BOXES, _OBJECTNESS = re.compile(r"box|loc|reg", re.IGNORECASE), re.compile(r"obj", re.IGNORECASE)
 SCORES = re.compile(r"score|logit|cls|class|conf|prob", re.IGNORECASE)
+_LEAST_OF_A_BOX = 0.2  # for the largest of its four numbers
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class LevelFinder:
     def decoded(self) -> list[Level]:
         """The levels whose boxes the file decodes itself."""
         tables = [table for table in self._box_tables(list(self._probe.real)) if self._is_decoded(table)]
+        if tables and all(map(self._probe.is_of_queries, tables)):
+            # Each layer of a decoder may refine the boxes, so the latest are taken.
+            tables.sort(key=self._rank_in_a_set)
+            return self._levels(tables[::-1])[:1]
         # The earliest are taken among inner values, since later ones may be clipped, which stops a gradient.
         tables.sort(key=lambda table: (table.value not in self._outputs, not self._has_a_boxes_name(table)))
         tables.sort(key=lambda table: -table.candidates)
@@ -71,16 +76,21 @@ class LevelFinder:
     def _has_a_boxes_name(self, table: Table) -> bool:
         return table.value in self._outputs and bool(_BOXES.search(table.value))
 
+    def _rank_in_a_set(self, table: Table) -> tuple[bool, ...]:
+        """The sigmoids of four classes look like boxes, except that most are near 0 on a real image."""
+        is_spread = bool(np.median(table.take(self._probe.real[table.value]).max(axis=1)) > _LEAST_OF_A_BOX)
+        is_one_set = table.candidates == self._cells_behind(table)
+        return self._has_a_boxes_name(table), is_one_set, is_spread, table.value in self._outputs
+
     def _is_decoded(self, table: Table) -> bool:
         if self._named_boxes and self._layout.box_format and self._layout.units:
             return True
         anchors = table.take(self._probe.at_zero[table.value])
         # A set's queries all have one anchor, but so would any scores.
-        if 2 * len(np.unique(anchors, axis=0)) < self._cells_behind(table):
-            has_cells = any(layer.has_cells for layer in self._probe.layers_behind(table.value))
-            if has_cells or table.width != 4:
-                return False
-        return with_format(self._layout, anchors, self._size) is not None
+        are_alike = 2 * len(np.unique(anchors, axis=0)) < self._cells_behind(table)
+        if are_alike and not (self._probe.is_of_queries(table) and table.width == 4):
+            return False
+        return with_format(self._layout, table, self._probe, self._size) is not None
 
     def _are_offsets(self, table: Table) -> bool:
         layers = self._probe.layers_behind(table.value)
@@ -123,6 +133,9 @@ class LevelFinder:
         levels = [level for level in levels if level not in own]
         if not levels:
             return None
+        if self._probe.is_of_queries(boxes):
+            # Columns that lie apart would be the stacked layers of its decoder.
+            levels = [level for level in levels[::-1] if level.scores.inner == 1] or levels
 
         def rank(level: Level) -> tuple[int, ...]:
             name = level.scores.value

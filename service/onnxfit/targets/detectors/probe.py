@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.detectors.decoder import Decoder, OutputLayer
+from onnxfit.graph.detectors.decoder import Decoder, OutputLayer, has_nms, own_resizing
 from onnxfit.graph.detectors.tables import ACTIVATIONS, Table
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import Graph, Node, Program
@@ -20,6 +20,7 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import to_numpy
 
 Values = dict[str, Array]
+_MOST_CHANNELS = 4
 _OPTIONS = RunOptions(widen_halves=True, onnxruntime_helps=True)
 
 
@@ -35,7 +36,10 @@ class DecoderProbe:
         self.decoder = decoder = Decoder.of(program, learned)
         self._graph = Graph([], decoder.values, decoder.nodes)
         from_outside = [name for name in self._graph.captured() if name not in program.stored]
-        whole = self._run(program.graph.pruned(dict.fromkeys([*from_outside, *decoder.values])), feeds)
+        images = own_resizing(program) or ()
+        whole = self._run(program.graph.pruned(dict.fromkeys([*from_outside, *decoder.values, *images])), feeds)
+        # If the graph resizes its image: the height and the width after that, and after any padding.
+        self.inner_sizes = [_size_of(whole[name].shape) for name in images]
         self._outside = {name: whole[name] for name in from_outside}
         self.shapes = {name: values.shape for name, values in whole.items()}  # for the whole call
         self.real = self._of_the_first_image(whole)
@@ -76,6 +80,10 @@ class DecoderProbe:
     def layers_behind(self, value: str) -> list[OutputLayer]:
         read = self._graph.pruned([value]).captured()
         return [layer for layer in self.decoder.layers if layer.result in read]
+
+    def is_of_queries(self, table: Table) -> bool:
+        """Whether a table's candidates are a set's queries, as DETR's are, and not the cells of feature maps."""
+        return not any(layer.has_cells for layer in self.layers_behind(table.value))
 
     def sources(self, table: Table) -> tuple[Array, Array] | None:
         """For each entry of a table, the last layer that it comes from, and its position in that one's result.
@@ -141,7 +149,14 @@ def detector_results(model: OnnxFile, learned: Collection[str]) -> list[str]:
     """The results of a detector's last layers. Inputs that they do not need only serve its post-processing."""
     if not (layers := Decoder.of(model.program, learned).layers):
         raise InvalidSpec("The target holds boxes, but the model has no layer that could give any.", "not_a_detector")
-    return [layer.result for layer in layers]
+    results = [layer.result for layer in layers]
+    if has_nms(model.program.graph.pruned(results)):
+        raise InvalidSpec(
+            "The model is a two-stage detector, as Faster R-CNN is: its last layers judge the boxes that an NMS has "
+            "picked. onnxfit cannot train that on boxes.",
+            "not_a_detector",
+        )
+    return results
 
 
 def probe_decoder(model: OnnxFile, learned: Collection[str], feeds: Mapping[str, Array], rows: int) -> DecoderProbe:
@@ -154,6 +169,12 @@ def probe_decoder(model: OnnxFile, learned: Collection[str], feeds: Mapping[str,
         return DecoderProbe(model.program, learned, feeds, rows)
     except NodeFailed as failure:
         raise InvalidSpec(f"The model does not run on the first image. At {failure}.", "model_fails") from None
+
+
+def _size_of(images: tuple[int, ...]) -> tuple[int, int]:
+    """The height and the width in a shape that has its channels first or last."""
+    height, width = images[-3:-1] if images[-1] <= _MOST_CHANNELS else images[-2:]
+    return height, width
 
 
 def _skipped(node: Node) -> Node:
