@@ -8,6 +8,8 @@ import pytest
 import torch
 from torchvision import ops
 
+from onnxfit.export.refusal import NotExportable
+from onnxfit.schemas.tasks import ExportGraph
 from tests.detectors import networks
 from tests.detectors.networks import HEIGHT, WIDTH
 from tests.detectors.scenes import PIXELS, THREE, as_input, as_yolo, pycocotools_scores, run, scenes, settings
@@ -164,3 +166,10 @@ def test_replicas_take_the_steps_of_one_process(bench):
     alone, together = (bench.train(model, data, replicas=count, **spec) for count in (1, 2))
     np.testing.assert_allclose(together.step_curves["train/loss"], alone.step_curves["train/loss"], rtol=1e-4)
     assert together.result.after["map50"] == pytest.approx(alone.result.after["map50"], abs=0.001)
+
+
+@pytest.mark.parametrize("graph", ["loss.onnx", "gradient.onnx", "step.txt"])
+def test_graphs_of_the_loss_are_refused_with_the_cause(bench, graph):
+    spec = bench.check(networks.Ssd().exported(), as_yolo(train=scenes(4)), preprocess=PIXELS, **QUICK).spec
+    with pytest.raises(NotExportable, match="matches boxes anew"):
+        ExportGraph(graph, spec, bench.files, 1, bench.cache_dir, 2**30, bench.scratch()).run()

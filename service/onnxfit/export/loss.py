@@ -15,6 +15,7 @@ from onnxfit.export.refusal import NotExportable
 from onnxfit.export.text import TextNodes
 from onnxfit.export.tracer import trace
 from onnxfit.graph.stored import Array
+from onnxfit.losses import loss_class
 from onnxfit.planning.examples import Batch
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
@@ -33,6 +34,9 @@ def loss_graph(plan: Plan, module: OnnxModule, with_gradients: bool) -> bytes:
     """Export the job's loss, with or without its gradients. `module` holds the job's starting weights."""
     if any(term.views for term in plan.train.terms):
         raise NotExportable("its loss runs the model several times")
+    for term in plan.train.terms:
+        if reason := loss_class(term).why_not_traceable:
+            raise NotExportable(reason)
     refuse_oversize(sum(each.nbytes for each in module.weights.values()))
     loss = _ExportedLoss(plan, module, with_gradients)
     example = loss.inputs(2 * (plan.train.binding.fixed_rows or 1) + 3)
