@@ -146,15 +146,16 @@ def test_scores_are_those_of_pycocotools_with_crowds_and_empty_images(seed):
     assert np.mean([each.map50 for each in metrics.per_class()]) == pytest.approx(expected[0])
 
 
-def test_perfect_boxes_score_1_in_an_image_with_hundreds_of_objects():
+def test_image_with_hundreds_of_objects_scores_as_in_pycocotools():
     loss, _ = loss_of("aligned")
     centres = (torch.cartesian_prod(torch.arange(20), torch.arange(20)) + 0.5) / 20
     found = torch.cat([centres, torch.tensor([0.04, 0.04, 5, -20, -20]).expand(400, -1)], 1)
     objects = torch.cat([ops.box_convert(found[:, :4], "cxcywh", "xyxy"), torch.zeros(400, 2)], 1)
     metrics = DetectionMetrics(loss)
     metrics.add(found[None], objects[None])
-    assert metrics.score("map") == pytest.approx(1)
-    assert metrics.per_class()[0].recall == 1
+    every_box = torch.column_stack([objects[:, :5], torch.full((400,), 0.99)])
+    expected = pycocotools_scores([objects.tolist()], [every_box.tolist()], (640, 480))
+    assert (metrics.score("map50"), metrics.score("map")) == pytest.approx(expected, abs=1e-6)
 
 
 def test_matching_a_few_objects_at_a_time_changes_nothing(monkeypatch):

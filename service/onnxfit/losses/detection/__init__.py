@@ -17,8 +17,6 @@ from onnxfit.targets.terms import LossTerm
 if TYPE_CHECKING:
     from onnxfit.losses.detection.candidates import Candidates
 
-_USUAL_DETECTIONS = 300
-
 
 @implements("detection")
 class Detection(LossFunction):
@@ -68,13 +66,10 @@ class Detection(LossFunction):
         return torch.stack([now.moved_from(then, self._absent) for now, then in self._pairs(output, at_start)])
 
     @torch.no_grad()
-    def detections(self, output: Tensor, objects: int = 0) -> list[Array]:
-        """What a caller would find in each image, best first: rows of the corners, the class and the score.
-
-        There is room for so many `objects`, if those are more than callers usually keep.
-        """
-        overlap, most = self._matching.nms_overlap, max(_USUAL_DETECTIONS, objects)
-        return [found.detections(overlap, most).cpu().numpy() for found in self._reader.each_image(output)]
+    def detections(self, output: Tensor) -> list[Array]:
+        """What a caller would find in each image, best first: rows of the corners, the class and the score."""
+        overlap = self._matching.nms_overlap
+        return [found.detections(overlap).cpu().numpy() for found in self._reader.each_image(output)]
 
     def _pairs(self, output: Tensor, at_start: Tensor) -> "zip[tuple[Candidates, Candidates]]":
         return zip(self._reader.each_image(output), self._reader.each_image(at_start), strict=True)

@@ -14,7 +14,7 @@ from onnxfit.data import boxes
 from onnxfit.losses.detection.decodings import BoxDecoder
 from onnxfit.targets.detectors.detector import Detector
 
-_LEAST_SCORE, _BEFORE_NMS_FOR_EACH = 0.001, 10
+_LEAST_SCORE, _MOST_BEFORE_NMS, _MOST_DETECTIONS = 0.001, 3000, 300
 _IN_A_CROWD = 0.5  # the share of a box that lies in one
 _CANDIDATES_OF_AN_OBJECT = 10  # about so many find each, so that `moved_from` is on the scale of the loss
 
@@ -113,18 +113,18 @@ class Candidates:
         shifts = ((self.corners - start.corners) / sizes).square().sum(dim=1)
         return (divergence.sum() + chance.amax(dim=1).square() @ shifts) / _CANDIDATES_OF_AN_OBJECT
 
-    def detections(self, nms_overlap: float | None, most: int) -> Tensor:
-        """The `most` best boxes, within the image, each with its class and its score."""
+    def detections(self, nms_overlap: float | None) -> Tensor:
+        """The best boxes, within the image, each with its class and its score."""
         scores = self.probabilities.nan_to_num(0) * self.corners.isfinite().all(dim=1, keepdim=True)
         if self.reader.background is not None:
             scores[:, self.reader.background] = 0
         chosen, labels = torch.nonzero(scores > _LEAST_SCORE, as_tuple=True)
-        best = scores[chosen, labels].argsort(descending=True, stable=True)[: _BEFORE_NMS_FOR_EACH * most]
+        best = scores[chosen, labels].argsort(descending=True, stable=True)[:_MOST_BEFORE_NMS]
         chosen, labels = chosen[best], labels[best]
         found = torch.column_stack([self.corners[chosen].clamp(0, 1), labels, scores[chosen, labels]])
         if nms_overlap is not None:
             found = found[ops.batched_nms(self.corners[chosen], found[:, 5], labels, nms_overlap)]
-        return found[:most]
+        return found[:_MOST_DETECTIONS]
 
     def _log_probabilities(self) -> Tensor:
         if self.reader.background is not None:

@@ -28,9 +28,8 @@ class DetectionMetrics:
         self._found: list[Array] = []
 
     def add(self, output: Tensor, target: Tensor) -> None:
-        for image, rows in zip(output.split(1), target.cpu().numpy(), strict=True):
-            self._truths.append(objects := rows[rows[:, boxes.LABEL] != boxes.NO_OBJECT])
-            self._found += self._loss.detections(image, len(objects))
+        self._truths += [objects[objects[:, boxes.LABEL] != boxes.NO_OBJECT] for objects in target.cpu().numpy()]
+        self._found += self._loss.detections(output)
 
     def score(self, metric: str) -> float:
         """Return `map50` or `map`: the mean over the classes that have objects."""
@@ -112,10 +111,8 @@ class DetectionMetrics:
             evaluation = COCOeval(_as_coco(self._truths, "iscrowd"), _as_coco(self._found, "score"), "bbox")
             settings = evaluation.params
             settings.catIds = self._labels
-            settings.areaRng = settings.areaRng[:1]  # objects of all sizes
-            # COCO counts 100 boxes of a class in an image. With more objects, even a perfect model would miss some.
-            counts = (np.bincount(objects[:, boxes.LABEL].astype(int), minlength=1) for objects in self._truths)
-            settings.maxDets = [max(settings.maxDets[-1], *(int(each.max()) for each in counts))]
+            # Objects of all sizes, and COCO's 100 boxes of a class in an image.
+            settings.areaRng, settings.maxDets = settings.areaRng[:1], settings.maxDets[-1:]
             evaluation.evaluate()
             evaluation.accumulate()
         return evaluation
