@@ -32,6 +32,11 @@ class NamesTable:
     warnings: list[Notice]
     parts: list[Part] = field(default_factory=list)  # for each row, if the tables state them
 
+    @property
+    def has_values(self) -> bool:
+        """Whether it holds more than the names of files and their parts."""
+        return bool(self.dataset.columns.keys() - self.files.keys() - self.dataset.part_columns)
+
 
 @dataclass(frozen=True)
 class _Candidate:

@@ -4,7 +4,7 @@ import posixpath
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from onnxfit.archives import names_in_zip
 from onnxfit.data.columns import ColumnSource, RaggedSource, write_dataset
 from onnxfit.data.images.annotations import Annotations, find_annotations
+from onnxfit.data.images.annotations.mask_files import possible_masks
+from onnxfit.data.images.annotations.pairing import lies_among_images
 from onnxfit.data.images.archive import Archive, clean_path, is_junk, is_tar, open_archive
 from onnxfit.data.images.checked import CheckedImages
 from onnxfit.data.images.files import SIGNATURE_BYTES, has_image_signature, has_image_suffix
@@ -22,12 +24,11 @@ from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.images.table import NamesTable, table_of_names
 from onnxfit.data.lazy import Array, Column, TextColumn, blocks
 from onnxfit.data.parts import Part, set_copies_aside
-from onnxfit.errors import InvalidDataset, listed
+from onnxfit.errors import InvalidDataset, TooLarge, listed
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}
-_TARGETS = ("target", "label", "class", "y", "labels", "targets")
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def is_image_archive(source: Path, most_bytes: int) -> bool:
 def convert_images(source: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
     """Store an archive of images as a dataset, and return the warnings.
 
-    The targets come from files of boxes or masks, from a table, or from the folders.
+    It keeps a table's columns or else the folders' classes, and any boxes and masks beside them.
     """
     with (
         tempfile.TemporaryDirectory(dir=target.parent) as scratch,
@@ -98,49 +99,111 @@ def convert_images(source: Path, target: Path, options: TableOptions, most_bytes
 
 
 def _read(upload: _Upload, options: TableOptions) -> _Rows:
-    """Find the archive's layout, and read it."""
-    archive, images, others = upload.archive, upload.images, upload.others
-    remarks = Remarks()
-    if annotations := find_annotations(archive, images, others, remarks):
-        table = _table_beside(upload, annotations, options)
-        # Images that are classified often come with masks, such as of a lesion, and with a table of their targets.
-        columns = table.dataset.columns.keys() - table.files if table else ()
-        if table and not annotations.objects and any(name.casefold() in _TARGETS for name in columns):
-            return _from_table(upload, table)
-        options.allow_only("an archive of boxes or masks")
-        upload.remarks.take(remarks)
-        return _from_annotations(upload, annotations, table)
-    if table := table_of_names(archive, others, images, upload.scratch, options):
-        return _from_table(upload, table)
+    """Find the archive's layout, and read it. Faulty annotations are refused only if it has no other targets."""
+    trial = replace(upload, remarks=Remarks())
+    try:
+        annotations = find_annotations(upload.archive, upload.images, upload.others, trial.remarks)
+        rows = _from_annotations(trial, annotations, options) if annotations else None
+    except (InvalidDataset, TooLarge) as refusal:
+        table = _table_beside(upload, upload.others, options)
+        photos = sorted(set(upload.images) - possible_masks(upload.images))
+        if not (table and table.has_values) and not _classes_among(photos, {}):
+            raise
+        rows = _without_annotations(upload, table, options)
+        notice = Notice(code="annotations_unused", detail=f"The boxes and masks were left out. {refusal.detail}")
+        return replace(rows, warnings=(*rows.warnings, notice))
+    if rows:
+        upload.remarks.take(trial.remarks)
+        return rows
+    table = table_of_names(upload.archive, upload.others, upload.images, upload.scratch, options)
+    return _without_annotations(upload, table, options)
+
+
+def _without_annotations(upload: _Upload, table: NamesTable | None, options: TableOptions) -> _Rows:
+    if table:
+        return _from_table(upload, table, {})
     options.allow_only("an archive with no table of file names")
     return _from_folders(upload)
 
 
-def _table_beside(upload: _Upload, annotations: Annotations, options: TableOptions) -> NamesTable | None:
-    """Find a table that may have the parts or the targets of annotated images. One that is faulty is passed over."""
-    if annotations.claims:
-        return None
-    paths = [path for path in upload.others if path not in annotations.read]
-    if annotations.objects:  # beside boxes, JSON holds other annotations
-        paths = [path for path in paths if not path.lower().endswith(".json")]
+def _table_beside(upload: _Upload, paths: list[str], options: TableOptions) -> NamesTable | None:
+    """Find a table that names annotated images. One that is faulty is passed over."""
+    in_json = {path for path in paths if path.lower().endswith(".json")}
+    if len(in_json) > len(Part):  # with more than one for each part, they are annotations in another format
+        paths = [path for path in paths if path not in in_json]
     with suppress(InvalidDataset):
         return table_of_names(upload.archive, paths, upload.images, upload.scratch, options)
     return None
 
 
-def _from_annotations(upload: _Upload, annotations: Annotations, table: NamesTable | None) -> _Rows:
-    paths, remarks = annotations.images, upload.remarks
-    claims, lists = annotations.claims, set[str]()
-    if not claims:
-        others = [path for path in upload.others if path not in annotations.read]
-        task = "main" if annotations.objects else "segmentation"
-        claims, lists = claims_of_lists(upload.archive, others, annotations.photos, remarks, task)
+def _from_annotations(upload: _Upload, annotations: Annotations, options: TableOptions) -> _Rows:
+    """Make the rows from a table, from class folders or else from the annotated images, and add their annotations."""
+    others = [path for path in upload.others if path not in annotations.read]
+    table = _table_beside(upload, others, options)
+    upload = replace(upload, images=annotations.photos, others=others)
+    claims, lists = _claims_beside(upload, annotations, table)
+    # A file that is only called `train` holds nothing out, and need not annotate all that has a label.
+    dividing = claims if any(parts != {Part.TRAIN} for parts in claims.values()) else {}
+    annotated = set(annotations.images)
+    files = table.files if table and table.has_values else {}
+    column = next((name for name, paths in files.items() if not annotated.isdisjoint(paths)), None)
+    if table and column is not None:
+        rows, paths = _from_table(upload, table, dividing), [path or "" for path in files[column]]
+    else:
+        options.allow_only("an archive of boxes or masks")
+        labels = _classes_among(annotations.photos, dividing)
+        if annotated <= labels.keys():
+            paths, claims, more = list(labels), dividing, [label_column(list(labels.values()))]
+        else:
+            paths, more = annotations.images, []
+        parts = settled_parts(paths, claims, parts_by_folder(paths, needs_two=False), upload.remarks)
+        checked = CheckedImages(upload.archive, paths)
+        rows = _Rows([checked.column("image", paths), *more], [(path,) for path in paths], checked, parts, set())
+        lacking = f"are images with no {'annotations' if annotations.objects else 'mask'}"
+        upload.remarks.leave_out("labels_missing", lacking, *sorted(set(annotations.photos).difference(paths)))
+    sentence = "{} of the images have no annotations, so their boxes or masks are missing values"
+    upload.remarks.add("labels_missing", sentence, *(path for path in paths if path and path not in annotated))
+
+    taken = {each.name.casefold() for each in rows.columns}
+    for made in annotations.columns(paths, rows.checked, upload.scratch, upload.remarks):
+        name = made.name
+        while name in taken:
+            name += "_"
+        rows.columns.append(replace(made, name=name, facts=made.facts | ({"images": column} if column else {})))
+    return replace(rows, read=rows.read | annotations.read | lists)
+
+
+def _claims_beside(upload: _Upload, annotations: Annotations, table: NamesTable | None) -> tuple[Claims, set[str]]:
+    """Find the parts of annotated images. Returns them, and the lists or the tables that they come from."""
+    if annotations.claims:
+        return annotations.claims, set()
+    task = "main" if annotations.objects else "segmentation"
+    claims, lists = claims_of_lists(upload.archive, upload.others, upload.images, upload.remarks, task)
+    if annotations.objects and annotations.masks:
+        theirs, _ = claims_of_lists(upload.archive, upload.others, upload.images, Remarks(), "segmentation")
+        trained = [path for path in theirs if claims[path] == {Part.TRAIN} != theirs[path]]
+        sentence = "The lists for boxes were used. They train on {} of the images that those for segmentation hold out"
+        upload.remarks.add("parts_differ", sentence, *trained)
     if not claims and table and table.parts:
-        claims, lists = _claims_of(table), set(table.paths)
-    parts = settled_parts(paths, claims, parts_by_folder(paths, needs_two=False), remarks)
-    checked = CheckedImages(upload.archive, paths)
-    columns = [checked.column("image", paths), *annotations.columns(checked, upload.scratch, remarks)]
-    return _Rows([*columns], [(path,) for path in paths], checked, parts, annotations.read | lists)
+        return _claims_of(table), set(table.paths)
+    return claims, lists
+
+
+def _classes_among(photos: list[str], claims: Claims) -> dict[str, str]:
+    """Give annotated photos their folders' labels, or none if these folders are no classes."""
+    try:
+        labels = folder_labels(photos, part_folders(photos))
+    except InvalidDataset:
+        return {}
+    # Neither `images` beside `previews` is a class, nor a folder that only one part has, such as a city or a video.
+    if len({lies_among_images(f"{label}/") for label in set(labels.values())}) > 1:
+        return {}
+    parts = settled_parts(list(labels), claims, parts_by_folder(labels, needs_two=False), Remarks())
+    if parts is not None:
+        pairs = set(zip(labels.values(), parts.tolist(), strict=True))
+        if len(pairs) == len(set(labels.values())):
+            return {}
+    return labels
 
 
 def _claims_of(table: NamesTable) -> Claims:
@@ -164,7 +227,7 @@ def _from_folders(upload: _Upload) -> _Rows:
     return _Rows(columns, [(path,) for path in paths], checked, parts, lists)
 
 
-def _from_table(upload: _Upload, table: NamesTable) -> _Rows:
+def _from_table(upload: _Upload, table: NamesTable, claims: Claims) -> _Rows:
     remarks = upload.remarks
     rows = [tuple(filter(None, row)) for row in zip(*table.files.values(), strict=True)]
     named = {path for row in rows for path in row}
@@ -174,7 +237,8 @@ def _from_table(upload: _Upload, table: NamesTable) -> _Rows:
     if table.parts:
         parts: Array | None = np.array(table.parts, np.uint8)
     else:
-        claims, lists = claims_of_lists(upload.archive, upload.others, upload.images, remarks)
+        if not claims:
+            claims, lists = claims_of_lists(upload.archive, upload.others, upload.images, remarks)
         folders = parts_by_folder(named, needs_two=True)
         parts = settled_parts([row[0] if row else "" for row in rows], claims, folders, remarks)
     checked = CheckedImages(upload.archive, named)

@@ -12,7 +12,7 @@ import numpy as np
 from onnxfit.data.binding import Source, choose_sources, column_like, columns_of, find_column
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.dates import date_columns
-from onnxfit.data.lazy import is_annotation
+from onnxfit.data.lazy import FileColumn, is_annotation
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, outputs_of, recorded
@@ -57,6 +57,7 @@ class ColumnRoles:
         for field in ("group_by", "order_by"):
             if spec.split and (name := getattr(spec.split, field)) is not None:
                 reserved.add(find_column(dataset, name, f"validation.{field}"))
+        ignored |= _of_other_tasks(dataset, reserved, spec, model)
 
         lacks_target = any(
             not own and loss.target_type not in ("none", "tokens")
@@ -100,22 +101,59 @@ def _without_annotations(dataset: ColumnDataset, unless_in: list[Source]) -> Col
     return ColumnDataset({name: column for name, column in dataset.columns.items() if name not in hidden})
 
 
+def _annotations(dataset: ColumnDataset) -> dict[str, FileColumn]:
+    files = {name: column for name, column in dataset.columns.items() if isinstance(column, FileColumn)}
+    return {name: column for name, column in files.items() if is_annotation(column)}
+
+
+def _of_other_tasks(dataset: ColumnDataset, reserved: set[str], spec: JobSpec, model: OnnxFile) -> set[str]:
+    """The columns that a job leaves out unless it names them.
+
+    A job on boxes or masks needs only their images, and any other job needs no boxes or masks.
+    """
+    annotations = _annotations(dataset)
+    sources = [*spec.inputs.values(), *recorded(model, INPUTS_KEY).values(), *spec.preprocess]
+    named = [str(name) for source in sources for name in columns_of(source)]
+    if learnt := [annotations[name] for name in sorted(reserved & annotations.keys())]:
+        named += [learnt[0].facts.get("images", "image"), *model.program.graph.inputs]
+        others = dataset.columns.keys() - annotations.keys()
+    else:
+        others = set(annotations)
+    return others - reserved - {column_like(dataset, name) for name in named}
+
+
 def _usual_target(dataset: ColumnDataset, ignored: frozenset[str], spec: JobSpec, model: OnnxFile) -> str | None:
     """The column that is the target unless the spec names one."""
+    usable = {name: column for name, column in dataset.columns.items() if name not in ignored}
+    by_kind = {column.kind: name for name, column in _annotations(dataset).items() if name in usable}
+    has_others = len(usable) > len(by_kind) + 1
+    if by_kind and not (has_others and _is_for_classes(spec, model, "mask" in by_kind)):
+        takes_masks = "mask" in by_kind and ("boxes" not in by_kind or _is_for_masks(spec, model))
+        return by_kind["mask" if takes_masks else "boxes"]
     for name in TARGET_NAMES:
         if (column := column_like(dataset, name)) and column not in ignored:
             return column
-    usable = {name: column for name, column in dataset.columns.items() if name not in ignored}
-    has_boxes, has_masks = (name in usable and is_annotation(usable[name]) for name in ("boxes", "mask"))
-    if has_boxes and not (has_masks and _is_for_masks(spec, model)):
-        return "boxes"
-    if has_masks:
-        return "mask"
     # An array called `mask` is often an input, or marks a text's padding.
     is_a_picture = "mask" in usable and usable["mask"].ndim > 2
     if is_a_picture and len(usable) > 1 and len(model.program.graph.inputs) == 1 and not spec.inputs:
         return "mask"
     return None
+
+
+def _is_for_classes(spec: JobSpec, model: OnnxFile, has_masks: bool) -> bool:
+    """Whether a job on annotated images is to learn something of each whole image, as a classifier does."""
+    kinds = {loss.kind for loss in spec.losses if loss.kind}
+    if kinds & {"detection", "dice"}:
+        return False
+    if kinds and not has_masks:
+        return True
+    # A detector's lists are flat too, once it has chosen its boxes.
+    outputs = outputs_of(model)
+    has_corners = len(outputs) > 1 and any((output.shape or [])[-1:] == [4] for output in outputs)
+    has_nms = any(node.op_type == "NonMaxSuppression" for node in model.program.graph.nodes)
+    if has_corners or has_nms or any(_BOXES.search(output.name) for output in outputs):
+        return False
+    return any(sum(size != 1 for size in (output.shape or [])[1:]) <= 1 for output in outputs)
 
 
 def _is_for_masks(spec: JobSpec, model: OnnxFile) -> bool:

@@ -170,9 +170,10 @@ def test_a_class_may_be_called_masks(upload, name, others, make):
     assert set(dataset.columns["label"][:]) == {name, *others}
 
 
-def test_a_table_of_labels_wins_over_masks_and_any_other_table_does_not(upload):
+def test_a_table_beside_masks_gives_its_columns_unless_it_only_names_files(upload):
     files = with_masks(regions(0, 1), regions(1, 0))
-    assert list(upload(files | {"t.csv": "id,label\nimages/0.png,a\nimages/1.png,b"}).columns) == ["id", "label"]
+    table = "id,label\nimages/0.png,a\nimages/1.png,b"
+    assert list(upload(files | {"t.csv": table}).columns) == ["id", "label", "mask"]
     assert list(upload(files | {"t.csv": "id,label\nimages/0.png,masks/0.png"}).columns) == ["image", "mask"]
 
 

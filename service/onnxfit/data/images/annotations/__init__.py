@@ -42,15 +42,15 @@ class Annotations:
         """The files other than images that the annotations come from."""
         return {file.path for file in self.listings} | (self.objects.read if self.objects else set())
 
-    def columns(self, checked: CheckedImages, scratch: Path, remarks: Remarks) -> list[RaggedSource]:
-        """Make the columns `boxes` and `mask`, as far as there are any, with a row for each of the `images`."""
+    def columns(self, paths: list[str], checked: CheckedImages, scratch: Path, remarks: Remarks) -> list[RaggedSource]:
+        """Make the columns `boxes` and `mask`, as far as there are any. An image that has none gets a missing value."""
         columns: list[RaggedSource | None] = []
         if self.objects:
-            columns.append(boxes_column(self.objects, self.images, checked, remarks))
+            columns.append(boxes_column(self.objects, paths, checked, remarks))
         if self.masks:
-            columns.append(column_of_files(self.masks.by_image, self.listings, self.images, checked, scratch, remarks))
+            columns.append(column_of_files(self.masks.by_image, self.listings, paths, checked, scratch, remarks))
         elif self.objects:
-            columns.append(column_of_outlines(self.objects, self.images, checked, scratch, remarks))
+            columns.append(column_of_outlines(self.objects, paths, checked, scratch, remarks))
         return [column for column in columns if column]
 
 
@@ -72,8 +72,6 @@ def find_annotations(archive: Archive, images: list[str], others: list[str], rem
     if not objects and not masks:
         return None
     annotated = {*(objects.by_image if objects else ()), *(masks.by_image if masks else ())}
-    lacking = "annotations" if objects else "mask"
-    remarks.leave_out("labels_missing", f"are images with no {lacking}", *(p for p in photos if p not in annotated))
     listings = []
     if masks:
         strays = sorted(masks.all.difference(masks.by_image.values()))

@@ -89,7 +89,7 @@ def mask_column(
             offsets.append(file.tell())
             rows += pixels > 0
             counts += pixels
-    shape = shared_shape({images.shapes[path][:2] for path in paths})
+    shape = shared_shape({images.shapes[path][:2] for path in paths if path})
     facts = {"shape": shape, "classes": classes, "rows": rows.tolist(), "counts": counts.tolist()}
     return RaggedSource(masks.KIND, masks.KIND, np.array(offsets), _chunks(spool), facts)
 

@@ -42,8 +42,9 @@ def column_of_outlines(
         classes = [*range(len(classes))]
     numbers = {name: number for number, name in enumerate(objects.classes, 1)}
 
-    def painted(path: str) -> Array:
-        own = objects.by_image[path]
+    def painted(path: str) -> Array | None:
+        if (own := objects.by_image.get(path)) is None:
+            return None
         width, height = images.size_of(path)
         frame = own.frame(path, images, Remarks())
         mask = np.zeros((height, width), np.uint8)
