@@ -5,6 +5,7 @@ from torch import Tensor
 
 from onnxfit.runtime.ops.common import along, normalise_axis
 from onnxfit.runtime.registry import Ints, Number, operator
+from onnxfit.runtime.rows import is_mapped, on_all_rows
 from onnxfit.runtime.values import Unsupported
 
 
@@ -15,7 +16,14 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @operator("Concat", since=4)
 def concat(*parts: Tensor, axis: int) -> Tensor:
+    if _is_along_channels(parts[0], axis) and all(part.ndim == 4 for part in parts):
+        return on_all_rows(lambda *images: torch.cat(images, 1), parts, [0] * len(parts), 0)
     return torch.cat(parts, axis)
+
+
+def _is_along_channels(x: Tensor, axis: int) -> bool:
+    """Whether images are joined or split by channel. Under vmap, that would lose their channels-last order."""
+    return x.ndim == 4 and axis == 1 and is_mapped(x)
 
 
 @operator("Split", since=13)
@@ -29,6 +37,8 @@ def split_by_input(
             raise ValueError(f"cannot split {length} elements into {count} equal parts")
         part_size = -(-length // count)
         sizes = [max(0, min(part_size, length - part * part_size)) for part in range(count)]
+    if _is_along_channels(x, axis):
+        return on_all_rows(lambda images: tuple(images.split_with_sizes(sizes, 1)), [x], [0], [0] * len(sizes))
     return tuple(x.split_with_sizes(sizes, axis))
 
 

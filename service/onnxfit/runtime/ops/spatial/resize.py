@@ -11,6 +11,7 @@ from onnxfit.graph.stored import Array
 from onnxfit.runtime.ops.common import table, table_along
 from onnxfit.runtime.ops.spatial.resize_axis import Interpolation, ResizedAxis
 from onnxfit.runtime.registry import Floats, Ints, operator
+from onnxfit.runtime.rows import on_all_rows
 from onnxfit.runtime.values import Unsupported, widened
 
 _TORCH_LINEAR_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}  # by the rank of the tensor
@@ -95,7 +96,9 @@ def _sizes_and_scales(
 def _nearest(x: Tensor, plan: list[ResizedAxis], rounding: str) -> Tensor:
     sources = {axis: planned.nearest(rounding) for axis, planned in enumerate(plan) if not planned.is_kept}
     if _is_image(x, plan) and all(_torch_picks_same(picked, plan[axis]) for axis, picked in sources.items()):
-        return F.interpolate(x, [planned.resized for planned in plan[2:]], mode="nearest")
+        sizes = [planned.resized for planned in plan[2:]]
+        # vmap's own rule would lose the channels-last order.
+        return on_all_rows(lambda images: F.interpolate(images, sizes, mode="nearest"), [x], [0], 0)
     for axis, picked in sources.items():
         x = x.index_select(axis, table(picked, x))
     return x
