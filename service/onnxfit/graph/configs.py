@@ -16,7 +16,7 @@ from onnxfit.schemas.job_protocol import CONFIG, PREPROCESSOR_CONFIG
 from onnxfit.user_text import is_unicode
 
 MOST_CONFIG_BYTES = 2**24  # 21,843 class names, listed both ways, take 2 MiB
-_PLACEHOLDER = re.compile(r"LABEL_\d+")
+PLACEHOLDER_NAME = re.compile(r"LABEL_\d+")  # what transformers calls a class that has no name
 
 Length = Annotated[int, Field(ge=1, le=2**31)]
 Number = Annotated[float, Field(ge=-1e6, le=1e6)]
@@ -95,7 +95,7 @@ class ModelConfig(_Fields):
         if set(by_position) != set(range(len(by_position))):
             return None
         names = [str(by_position[position]) for position in range(len(by_position))]
-        if all(map(_PLACEHOLDER.fullmatch, names)) or not all(map(is_unicode, names)):
+        if all(map(PLACEHOLDER_NAME.fullmatch, names)) or not all(map(is_unicode, names)):
             return None
         return names
 

@@ -11,16 +11,15 @@ from onnxfit.data import masks
 from onnxfit.data.casts import refuse_first
 from onnxfit.data.lazy import Column, files_behind
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.configs import PLACEHOLDER_NAME
 from onnxfit.graph.interface import Label
 from onnxfit.graph.ir import Program
 from onnxfit.graph.outputs.decisions import decisions_behind
 from onnxfit.targets.labels import ClassMapping
 
-BACKGROUND = "background"
 _STRIDES = range(1, 33)  # how many pixels of a mask one of the output may stand for, along each side
 _AUXILIARY = re.compile(r"aux|side|hidden|feat", re.IGNORECASE)
 _LAYERS = ("Conv", "ConvTranspose", "FusedConv", "MatMul", "Gemm")
-_PLACEHOLDER = re.compile(r"LABEL_\d+")  # what transformers calls a class that has no name
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def rank_of_a_segmenters_output(program: Program, output: str, layout: PixelLayo
 
 def are_numbered(classes: Sequence[Label]) -> bool:
     """Whether classes have no names but their positions."""
-    return list(classes) == list(range(len(classes))) or all(_PLACEHOLDER.fullmatch(str(name)) for name in classes)
+    return list(classes) == list(range(len(classes))) or all(PLACEHOLDER_NAME.fullmatch(str(name)) for name in classes)
 
 
 def own_names(own: list[Label] | None, count: int) -> list[Label] | None:
@@ -93,7 +92,7 @@ def own_names(own: list[Label] | None, count: int) -> list[Label] | None:
     if not own or are_numbered(own):
         return None
     if len(own) == 1:
-        own = [BACKGROUND, *own]
+        own = [masks.BACKGROUND, *own]
     return own if len(own) == count else None
 
 

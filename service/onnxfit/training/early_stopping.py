@@ -43,7 +43,7 @@ class EarlyStopper:
     """Watches the validation scores, takes a snapshot at each best one, and counts down the patience."""
 
     def __init__(self, spec: EarlyStopping, best: Snapshot, share_of_loss: float = 0.0) -> None:
-        """So much of the loss is taken off a metric that should rise, to decide between epochs that are level in it."""
+        """`share_of_loss` times the loss is taken off a metric that should rise, to break ties between epochs."""
         self.spec, self.best, self._share_of_loss = spec, best, share_of_loss
         self.state = EarlyStoppingState()
 

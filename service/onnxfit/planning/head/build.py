@@ -4,36 +4,33 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from onnx import inliner
 
-from onnxfit.data.binding import bind, columns_of
+from onnxfit.data.binding import columns_of
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.errors import InvalidSpec, first_line, listed
-from onnxfit.graph.checker import checkers_fault
+from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile, StoredModel
-from onnxfit.graph.interface import Label, inputs_of, sequence_first_inputs
+from onnxfit.graph.interface import Label
 from onnxfit.graph.outputs.class_lists import classes_of, record_classes, renew_exporters_lists
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.graph.weights import Weight, find_weights
 from onnxfit.planning.head.add import add_head
-from onnxfit.planning.head.classes import HeadTarget, choose_classes
+from onnxfit.planning.head.classes import HeadTarget, choose_classes, numbered_classes
 from onnxfit.planning.head.detector import detector_classes, with_classes
 from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.planning.head.last_layer import find_last_layer
 from onnxfit.planning.head.new_classes import NewHead
 from onnxfit.planning.head.replace import LayerReplacement
+from onnxfit.planning.head.sample import HeadSample, check_edited, take_sample
 from onnxfit.planning.head.segmenter import SegmenterHead, choose_segmenter_head
-from onnxfit.planning.head.site import AddSite, HeadSample, ReplaceSite, choose_site
+from onnxfit.planning.head.site import AddSite, ReplaceSite, choose_site
 from onnxfit.planning.inputs.kinds.base import Prepared
-from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.planning.weight_patterns import matching
-from onnxfit.runtime.batches import feeds_for
 from onnxfit.spec import Columns, Head, JobSpec, Loss
 from onnxfit.targets.detectors.classes import classes_for_a_head, holds_boxes, place_of, without_background
 from onnxfit.targets.detectors.detector import find_detector, input_size
 from onnxfit.targets.detectors.probe import detector_results, probe_decoder
-from onnxfit.transformer_names import attention_mask, without_cache_outputs
+from onnxfit.transformer_names import without_cache_outputs
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ def _with_head(
     if holds_boxes(data.dataset, target.columns):
         return _with_detector_head(spec, head, loss, source, model, data, scratch)
     outputs = _outputs(head, loss, model)
-    sample, outputs = _sample(data.roles, model, outputs, target)
+    sample, outputs = take_sample(data.roles, model, outputs, target)
     if target.mask_classes is not None and head.kind != "add":
         segmenter = choose_segmenter_head(head, model, outputs, sample, target, _given_classes(spec, head, loss))
         return _with_segmenter_head(spec, segmenter, loss, source, sample, scratch)
@@ -95,9 +92,7 @@ def _with_head(
     kept = tuple(place for place, label in enumerate(classes) if str(label) in names)
     if not kept and target.holds_labels_at(site.positions):
         choose_classes(target, site.positions, None)  # with no class to stand beside, a single one is refused
-    source = source.with_graph(whole.proto, scratch)
-    edited = source.open()
-    _check(edited, model, sample)
+    source, edited = _stored_and_checked(whole, source, model, sample, scratch)
     if loss.output and output != loss.output and not (isinstance(site, ReplaceSite) and loss.output in site.tail.axes):
         raise InvalidSpec(f"The new head's output is {output!r}, but no loss is taken on it. Name that in `losses`.")
 
@@ -107,8 +102,7 @@ def _with_head(
     else:
         chosen = Head(kind="replace", output=site.output, pooling=None, classes=classes, numbered=numbered)
         replaced = site.layer
-    wired = loss.model_copy(update={"output": loss.output or output})
-    losses = [wired if other is loss else other for other in spec.losses]
+    losses = _losses_with(spec, loss, output=loss.output or output)
     new_head = NewHead(spec.losses.index(loss), replaced, weights, kept)
     return StartingModel(source, edited, chosen, losses, weights, new_head)
 
@@ -116,38 +110,30 @@ def _with_head(
 def _with_detector_head(
     spec: JobSpec, head: Head, loss: Loss, source: StoredModel, model: OnnxFile, data: Prepared, scratch: Path
 ) -> StartingModel:
-    """Do the same for a detector, whose scores may come from several layers."""
+    """Edit a copy of a detector, whose scores may come from several layers, and check that the copy runs."""
     if head.kind == "add":
         raise InvalidSpec("A detector's head replaces its layers of scores, so it takes no `add` and no `pooling`.")
     place = spec.losses.index(loss)
     target = _target(data.roles.loss_targets[place], data.dataset)
     learned = {name for name, weight in find_weights(model.program).items() if not weight.fixed_because}
-    sample, _ = _sample(data.roles, model, detector_results(model, learned), target)
+    sample, _ = take_sample(data.roles, model, detector_results(model, learned), target)
     probe = probe_decoder(model, learned, sample.feeds, sample.rows)
     detector = find_detector(model, probe, loss, input_size(data.preprocess))
     background = detector.layout.background
     given = head.classes or without_background(loss.classes or spec.classes or [], background) or None
     classes = detector_classes(given, classes_for_a_head(data.dataset, target.columns[0]))
-    known = detector.classes or []
-    if not known and (head.numbered or (head.numbered is None and _extends_numbers(classes, detector.class_count))):
-        known = list(range(detector.class_count))
+    known = detector.classes or numbered_classes(head, classes, detector.class_count) or []
 
     whole, weights, names = with_classes(source, model, detector, probe, known, classes)
-    source = source.with_graph(whole.proto, scratch)
-    edited = source.open()
-    _check(edited, model, sample)
+    source, edited = _stored_and_checked(whole, source, model, sample, scratch)
 
     chosen = Head(kind="replace", output=detector.reading.output, classes=classes, numbered=head.numbered)
-    found = {"boxes": detector.boxes, "scores": detector.scores, "layout": detector.layout, "classes": names}
-    losses = [loss.model_copy(update=found) if other is loss else other for other in spec.losses]
+    losses = _losses_with(
+        spec, loss, boxes=detector.boxes, scores=detector.scores, layout=detector.layout, classes=names
+    )
     numbered = enumerate(classes, start=int(background == "first"))
     kept = tuple(position for position, label in numbered if place_of(label, known) is not None)
     return StartingModel(source, edited, chosen, losses, weights, NewHead(place, None, weights, kept))
-
-
-def _extends_numbers(classes: list[Label], count: int) -> bool:
-    """Whether the new classes are the numbers of `count` old ones, and more."""
-    return set(map(str, range(count))) < set(map(str, classes))
 
 
 def _with_segmenter_head(
@@ -156,13 +142,25 @@ def _with_segmenter_head(
     """Edit a copy of a segmenter, and check that the copy runs."""
     whole = source.read()
     weights = head.put_into(whole, spec.seed)
-    source = source.with_graph(whole.proto, scratch)
-    edited = source.open()
-    _check(edited, head.model, sample)
-    wired = loss.model_copy(update={"output": loss.output or head.output})
-    losses = [wired if other is loss else other for other in spec.losses]
+    source, edited = _stored_and_checked(whole, source, head.model, sample, scratch)
+    losses = _losses_with(spec, loss, output=loss.output or head.output)
     new_head = NewHead(spec.losses.index(loss), head.layers[0], weights, head.kept)
     return StartingModel(source, edited, head.spec, losses, weights, new_head)
+
+
+def _stored_and_checked(
+    whole: OnnxFile, source: StoredModel, original: OnnxFile, sample: HeadSample, scratch: Path
+) -> tuple[StoredModel, OnnxFile]:
+    """Store the edited graph of `whole`, open it as an upload is opened, and check that it runs."""
+    source = source.with_graph(whole.proto, scratch)
+    edited = source.open()
+    check_edited(edited, original, sample)
+    return source, edited
+
+
+def _losses_with(spec: JobSpec, loss: Loss, **fields: object) -> list[Loss]:
+    """List the spec's losses, with these fields filled in for the one that trains the head."""
+    return [loss.model_copy(update=fields) if other is loss else other for other in spec.losses]
 
 
 def _known_classes(
@@ -177,9 +175,8 @@ def _known_classes(
         if len(named) != count:
             return None, False
         return named, False
-    if head.numbered or (head.numbered is None and _extends_numbers(classes, count)):
-        return list(range(count)), True
-    return None, False
+    numbers = numbered_classes(head, classes, count)
+    return numbers, numbers is not None
 
 
 def _edit(
@@ -258,51 +255,3 @@ def _given_classes(spec: JobSpec, head: Head, loss: Loss) -> list[Label] | int |
     if others and head.classes not in (None, others, len(others)):
         raise InvalidSpec("`head.classes` and `classes` differ. Give only one of them.")
     return others or head.classes
-
-
-def _sample(
-    roles: ColumnRoles, model: OnnxFile, outputs: list[str], target: HeadTarget
-) -> tuple[HeadSample, list[str]]:
-    """The first rows as the model takes them, and those of the outputs that need no other input."""
-    graph, dataset, inputs = model.program.graph, target.dataset, inputs_of(model)
-    needed = graph.pruned(outputs).inputs
-    if (mask := attention_mask(graph.inputs)) and mask not in needed:
-        needed = [*needed, mask]
-    sources = roles.sources(dataset, needed)
-    used = [info for info in inputs if info.name in needed]
-    binding = bind(used, sources, dataset, needed, sequence_first_inputs(model.program))
-    bound = {*binding.rows, *binding.constants}
-    if not (outputs := [name for name in outputs if bound.issuperset(model.program.inputs_behind(name))]):
-        raise InvalidSpec(
-            f"Nothing feeds the model's input {listed(name for name in needed if name not in bound)}. The dataset has "
-            f"{listed(dataset.columns, 30)}. In `inputs`, give each a column or a constant.",
-            "unbound_input",
-        )
-
-    def first(count: int) -> HeadSample:
-        taken = {name: feed.take(dataset, np.arange(count) % dataset.rows) for name, feed in binding.rows.items()}
-        return HeadSample(feeds_for(taken, binding, count), count, binding.mask)
-
-    sample = first(binding.fixed_rows or 2)
-    try:
-        sample.run(model, outputs)
-    except ReferenceRunFailed:  # a batch size of 1 may be baked into a Reshape
-        sample = first(binding.fixed_rows or 1)
-    return sample, outputs
-
-
-def _check(edited: OnnxFile, model: OnnxFile, sample: HeadSample) -> None:
-    """Refuse an edited model that fails to run, or that ONNX's checker rejects although it accepts the original."""
-    program = edited.program
-    computable = [name for name in program.graph.outputs if set(program.inputs_behind(name)) <= sample.feeds.keys()]
-    try:
-        sample.run(edited, computable)
-    except ReferenceRunFailed as failure:
-        raise _does_not_fit(str(failure)) from None
-    fault = checkers_fault(edited.proto, with_shapes=True)
-    if fault and not checkers_fault(model.proto, with_shapes=True):
-        raise _does_not_fit(first_line(fault))
-
-
-def _does_not_fit(fault: str) -> InvalidSpec:
-    return InvalidSpec(f"The rest of the graph does not fit a new head: {fault}", "head_unsupported")

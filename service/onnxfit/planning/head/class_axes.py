@@ -49,9 +49,8 @@ class ClassFollower:
         if node.op_type in (*_ELEMENTWISE, *_BROADCASTING):
             self.axes[made] = replace(place, axis=place.axis + len(self._shapes[made]) - rank)
         elif node.op_type == "Transpose":
-            self.axes[made] = replace(
-                place, axis=list(node.attributes.get("perm", range(rank)[::-1])).index(place.axis)
-            )
+            order = list(node.attributes.get("perm", reversed(range(rank))))
+            self.axes[made] = replace(place, axis=order.index(place.axis))
         elif node.op_type in RESHAPING:
             self._reshape(node, place)
         elif node.op_type == "Concat":

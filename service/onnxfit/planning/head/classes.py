@@ -7,6 +7,7 @@ import numpy as np
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
+from onnxfit.spec import Head
 from onnxfit.targets.labels import numeric_labels, text_labels
 from onnxfit.targets.masks import mask_classes
 from onnxfit.targets.output_and_target import squeezed
@@ -59,8 +60,8 @@ def choose_classes(target: HeadTarget, positions: tuple[int, ...], given: list[L
     if given is None:
         return in_target
     count = given if isinstance(given, int) else len(given)
-    if isinstance(given, list) and len(set(map(str, given))) < count:
-        raise InvalidSpec(f"The head's classes must all differ, but they are {listed(given, 30)}.")
+    if isinstance(given, list):
+        check_all_differ(given)
     if isinstance(given, list) and (has_labels or count == len(in_target)):
         return given
     if count == len(in_target):
@@ -72,6 +73,20 @@ def choose_classes(target: HeadTarget, positions: tuple[int, ...], given: list[L
         "classes in `head.classes`, or leave it out.",
         "unknown_class",
     )
+
+
+def check_all_differ(classes: list[Label]) -> None:
+    if len(set(map(str, classes))) < len(classes):
+        raise InvalidSpec(f"The head's classes must all differ, but they are {listed(classes, 30)}.")
+
+
+def numbered_classes(head: Head, classes: list[Label], count: int) -> list[Label] | None:
+    """Number a model's `count` unnamed classes from 0, if the spec says so or the new `classes` go on from those."""
+    numbers: list[Label] = list(range(count))
+    is_numbered = head.numbered
+    if is_numbered is None:
+        is_numbered = set(map(str, numbers)) < set(map(str, classes))
+    return numbers if is_numbered else None
 
 
 def _labels(target: HeadTarget) -> list[Label]:

@@ -9,12 +9,12 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.detectors.decoder import OutputLayer
 from onnxfit.graph.files import OnnxFile, StoredModel
 from onnxfit.graph.interface import Label
-from onnxfit.graph.ir import Node
 from onnxfit.graph.outputs.class_lists import exporters_classes, record_classes, renew_exporters_lists
-from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.head.class_axes import ClassAxis, ClassFollower, cannot_follow
+from onnxfit.planning.head.classes import check_all_differ
 from onnxfit.planning.head.editing import GraphEditor
+from onnxfit.planning.head.replace import bias_inputs, read_constant
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.targets.detectors.classes import place_of, with_background
 from onnxfit.targets.detectors.detector import Detector
@@ -31,8 +31,7 @@ def detector_classes(given: list[Label] | int | None, in_the_data: list[Label]) 
         detail = f"The head is to have {given} classes, but the data has {len(in_the_data)}: {listed(in_the_data)}."
         raise InvalidSpec(f"{detail} List the classes in `head.classes`, or leave it out.", "unknown_class")
     classes = given if isinstance(given, list) else in_the_data
-    if len(set(map(str, classes))) < len(classes):
-        raise InvalidSpec(f"The head's classes must all differ, but they are {listed(classes, 30)}.")
+    check_all_differ(classes)
     if not classes:
         raise InvalidSpec("The data has no objects, so a head has no classes to learn.", "single_class")
     return classes
@@ -89,10 +88,10 @@ class _Replacement:
         # The feature maps may share their layer, and must go on doing so.
         renewed: dict[tuple[str, ...], list[str]] = {}
         for layer, place in layers.items():
-            inputs = self._weight_inputs(layer)
+            inputs = [(layer.node, 1), *bias_inputs(layer.node, layer.add)]
             old = tuple(self.model.program.origin(node.inputs[position]) for node, position in inputs)
             if old not in renewed:
-                renewed[old] = self._renew(layer, place)
+                renewed[old] = self._renew(layer, place, [node.inputs[position] for node, position in inputs])
             for (node, position), name in zip(inputs, renewed[old], strict=True):
                 self.editor.maker(node.outputs[0]).input[position] = name
             self.editor.drop_if_unread(node.inputs[position] for node, position in inputs)
@@ -165,18 +164,9 @@ class _Replacement:
         values = {name: each for name, each in computed.items() if isinstance(each, np.ndarray)}
         return values | {name: stored[name].view() for name in names if name in stored}
 
-    def _weight_inputs(self, layer: OutputLayer) -> list[tuple[Node, int]]:
-        """The node and the position among its inputs, for the matrix and for any bias."""
-        inputs = [(layer.node, 1)]
-        if any(layer.node.inputs[2:]):
-            inputs.append((layer.node, 2))
-        if layer.add:
-            inputs.append((layer.add, 1 - layer.add.inputs.index(layer.node.outputs[0])))
-        return inputs
-
-    def _renew(self, layer: OutputLayer, place: ClassAxis) -> list[str]:
-        """Store a layer's matrix and bias for the new classes, and return their names."""
-        matrix, *biases = (self._read(node.inputs[position]) for node, position in self._weight_inputs(layer))
+    def _renew(self, layer: OutputLayer, place: ClassAxis, weights: list[str]) -> list[str]:
+        """Store a layer's `weights`, its matrix and any biases, for the new classes. Returns their new names."""
+        matrix, *biases = (read_constant(self.model, name) for name in weights)
         by_column = not layer.has_cells and not layer.node.attributes.get("transB")
         rows = self._new_channels(matrix.T if by_column else matrix, place)
         names = [self.editor.store("head.weight", np.ascontiguousarray(rows.T if by_column else rows))]
@@ -196,7 +186,3 @@ class _Replacement:
         new = [mean if kept is None else classes[:, kept] for kept in places]
         classes = np.stack([*new, *[mean + for_spare] * self.spare], axis=1)
         return np.concatenate([before, classes, after], axis=1).reshape(-1, *old.shape[1:])
-
-    def _read(self, name: str) -> Array:
-        stored = self.model.program.stored.get(name)
-        return stored.read() if stored else np.asarray(ReferenceRunner(self.model, [name]).run({})[name])

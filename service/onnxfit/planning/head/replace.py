@@ -8,6 +8,7 @@ from onnx import NodeProto, TensorProto, ValueInfoProto
 from onnxfit.graph.estimators.mirrored_rows import is_mirrored
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import Label
+from onnxfit.graph.ir import Node
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.head.editing import GraphEditor, set_attributes
@@ -15,6 +16,24 @@ from onnxfit.planning.head.last_layer import RESHAPING, HeadTail, LastLayer, Sha
 from onnxfit.random_streams import Stream, generator
 
 _SIZES_AT = {"Reshape": 1, "Resize": 3}
+
+
+def read_constant(model: OnnxFile, name: str) -> Array:
+    """Read a constant. It may have to be computed, as a tied matrix's transpose is."""
+    stored = model.program.stored.get(name)
+    if stored:
+        return stored.read()
+    return np.asarray(ReferenceRunner(model, [name]).run({})[name])
+
+
+def bias_inputs(layer: Node, add: Node | None) -> list[tuple[Node, int]]:
+    """List where a layer and any Add after it take a bias: the node, and the position among its inputs."""
+    places = []
+    if any(layer.inputs[2:]):
+        places.append((layer, 2))
+    if add:
+        places.append((add, 1 - add.inputs.index(layer.outputs[0])))
+    return places
 
 
 def fresh_rows(classes: int, width: int, seed: int) -> Array:
@@ -62,13 +81,6 @@ class LayerReplacement:
             return np.array(self.classes, np.int64)
         return np.array([str(label) for label in self.classes], object)
 
-    def _read(self, name: str) -> Array:
-        """Read a constant. It may have to be computed, as a tied matrix's transpose is."""
-        stored = self.model.program.stored.get(name)
-        if stored:
-            return stored.read()
-        return np.asarray(ReferenceRunner(self.model, [name]).run({})[name])
-
     def _new_rows(self, rows: Array, bias: Array) -> tuple[Array, Array]:
         """Make the new matrix and bias from the old ones. Both matrices have a row for each class."""
         if len(rows) == 1:  # the softmax of these halves is the sigmoid of the whole
@@ -87,15 +99,11 @@ class LayerReplacement:
     def _product(self) -> list[str]:
         """Replace the matrix and the biases of a Gemm, a MatMul or a convolution."""
         node, add, editor = self.layer.node, self.layer.add, self.editor
-        matrix = self._read(node.inputs[1])
+        matrix = read_constant(self.model, node.inputs[1])
         by_column = node.op_type != "Conv" and not node.attributes.get("transB")
         rows = (matrix.swapaxes(0, 1) if by_column else matrix).astype(np.float64)
-        places = []  # of the biases: a node, and the position among its inputs
-        if any(node.inputs[2:]):
-            places.append((node, 2))
-        if add:
-            places.append((add, 1 - add.inputs.index(node.outputs[0])))
-        biases = [self._read(owner.inputs[position]) for owner, position in places]
+        places = bias_inputs(node, add)
+        biases = [read_constant(self.model, owner.inputs[position]) for owner, position in places]
         new_rows, _ = self._new_rows(rows.reshape(len(rows), -1), np.zeros(len(rows)))
         new_rows = new_rows.reshape(-1, *rows.shape[1:]).astype(matrix.dtype)
         if by_column:
@@ -113,8 +121,8 @@ class LayerReplacement:
     def _linear_classifier(self) -> list[str]:
         """Replace the coefficients, intercepts and labels of a LinearClassifier, which are attributes."""
         node, proto = self.layer.node, self.editor.maker(self.layer.scores)
-        rows = self._read(node.inputs[1]).reshape(-1, self.shapes[node.inputs[0]][-1])
-        bias = self._read(node.inputs[2]) if node.inputs[2] else np.zeros(len(rows))
+        rows = read_constant(self.model, node.inputs[1]).reshape(-1, self.shapes[node.inputs[0]][-1])
+        bias = read_constant(self.model, node.inputs[2]) if node.inputs[2] else np.zeros(len(rows))
         mirrored = is_mirrored(self.model.program, node)
         if node.attributes.get("post_transform") == "LOGISTIC" and (mirrored or len(rows) == 1):
             rows, bias = rows[-1:], bias[-1:]
@@ -159,7 +167,7 @@ class LayerReplacement:
         if any(attribute.name == "axes" for attribute in node.attribute):  # a Resize of only the axes that it lists
             return
         name = node.input[position]
-        sizes = self._read(name) if self.model.program.is_constant(name) else np.ones(rank, np.int64)
+        sizes = read_constant(self.model, name) if self.model.program.is_constant(name) else np.ones(rank, np.int64)
         if len(sizes) and sizes[axis] > 0:
             self.editor.set_size(node, position, sizes, axis, self._channels)
 
@@ -168,7 +176,7 @@ class LayerReplacement:
         program = self.model.program
         for value in self.editor.graph.output:
             lists_classes = value.name in program.producers and program.is_constant(value.name)
-            if lists_classes and self._read(value.name).tolist() == self.known:
+            if lists_classes and read_constant(self.model, value.name).tolist() == self.known:
                 labels = self.editor.store("class_labels", self._labels)
                 self.editor.turn(self.editor.maker(value.name), "Identity", [labels])
                 self.editor.forget_shapes([value.name])

@@ -12,7 +12,7 @@ from onnxfit.graph.interface import Label
 from onnxfit.graph.outputs.class_lists import classes_of, record_classes, renew_exporters_lists
 from onnxfit.graph.outputs.decisions import decision_behind
 from onnxfit.graph.stored import Array
-from onnxfit.planning.head.classes import HeadTarget
+from onnxfit.planning.head.classes import HeadTarget, check_all_differ
 from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.planning.head.last_layer import (
     RESHAPING,
@@ -25,7 +25,7 @@ from onnxfit.planning.head.last_layer import (
     nodes_after,
 )
 from onnxfit.planning.head.replace import LayerReplacement
-from onnxfit.planning.head.site import HeadSample
+from onnxfit.planning.head.sample import HeadSample
 from onnxfit.spec import Head
 from onnxfit.targets.masks import (
     are_numbered,
@@ -96,9 +96,9 @@ def choose_segmenter_head(
         one_channel = old_channels == 1 and len(classes) == 2
     if one_channel and len(classes) > 2:
         raise InvalidSpec(f"`head.one_channel` needs two classes, but there are {len(classes)}: {listed(classes)}.")
-    known, numbered = _known_classes(
-        head, own_names(classes_of(model, output), max(old_channels, 2)), classes, old_channels
-    )
+    old_count = max(old_channels, 2)
+    named = own_names(classes_of(model, output), old_count)
+    known, numbered = _known_classes(head, named, classes, old_count)
     chosen = Head(kind="replace", output=output, classes=classes, numbered=numbered, one_channel=one_channel)
     return SegmenterHead(model, chosen, output, classes, known, layers, shapes)
 
@@ -143,19 +143,17 @@ def _classes(target: HeadTarget, given: list[Label] | int | None) -> list[Label]
     in_data = target.mask_classes or []
     if not isinstance(given, list):
         return padded(in_data, given or max(len(in_data), 2))
-    if len(set(map(str, given))) < len(given):
-        raise InvalidSpec(f"The head's classes must all differ, but they are {listed(given, 30)}.")
+    check_all_differ(given)
     return given
 
 
 def _known_classes(
-    head: Head, named: list[Label] | None, classes: list[Label], channels: int
+    head: Head, named: list[Label] | None, classes: list[Label], count: int
 ) -> tuple[list[Label] | None, bool]:
-    """Return the classes of the old layers, and whether they were only matched by their numbers."""
+    """Return the `count` classes of the old layers, and whether they were only matched by their numbers."""
     if named and not are_numbered(classes):
         places = places_among(named, classes)
         return [name if place is None else classes[place] for name, place in zip(named, places, strict=True)], False
-    count = max(channels, 2)
     numbered = head.numbered
     if numbered is None:
         numbered = count == len(classes) or (are_numbered(classes) and count < len(classes))
@@ -194,22 +192,22 @@ class _SegmenterReplacement(LayerReplacement):
                 editor.turn(proto, "Sigmoid", node.inputs)
             if not self._had_one_channel or made not in axes:
                 continue
-            rank = len(self.shapes[node.inputs[0]])
             if node.op_type == "Sigmoid":
                 self._turn_into_softmax(proto, axes[made], self._rank_with_channels(made))
             elif node.op_type in RESHAPING and self._is_squeezed(made):
                 editor.turn(proto, "Identity", node.inputs[:1])
-            elif node.op_type in RESHAPING and (axes[node.inputs[0]], axes[made], len(self.shapes[made])) == (
-                1,
-                3,
-                rank,
-            ):
+            elif node.op_type in RESHAPING and self._moves_channel_last(node.inputs[0], made):
                 # Exporters move a single channel to the end with a Reshape, which would scramble several.
                 editor.turn(proto, "Transpose", node.inputs[:1], perm=[0, 2, 3, 1])
 
     def _is_squeezed(self, name: str) -> bool:
         """Whether a value has lost the axis of its single channel. It gets that back."""
         return self.shapes[name][self.tail.axes[name]] != 1
+
+    def _moves_channel_last(self, source: str, made: str) -> bool:
+        """Whether a value is its source with the channel behind the height and the width."""
+        has_same_rank = len(self.shapes[made]) == len(self.shapes[source])
+        return has_same_rank and self.tail.axes[source] == 1 and self.tail.axes[made] == 3
 
     def _rank_with_channels(self, name: str) -> int:
         return len(self.shapes[name]) + self._is_squeezed(name)

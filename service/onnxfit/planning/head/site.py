@@ -1,8 +1,6 @@
 """Chooses where a new head goes: which output, and in place of its last layer or on top of it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,23 +13,11 @@ from onnxfit.graph.stored import Array, is_float
 from onnxfit.planning.head.add import feature_axis
 from onnxfit.planning.head.classes import HeadTarget
 from onnxfit.planning.head.last_layer import HeadTail, LastLayer, Shapes, find_last_layer, follow, nodes_after
-from onnxfit.runtime.reference import reference_runner_for
+from onnxfit.planning.head.sample import HeadSample
 from onnxfit.spec import Head, Pooling
 from onnxfit.targets.ml_classifiers import comes_from_a_classifier
 
 _ENCODER_OUTPUTS = ("last_hidden_state", "token_embeddings")
-
-
-@dataclass(frozen=True)
-class HeadSample:
-    """All inputs for one call of the graph."""
-
-    feeds: dict[str, Array]
-    rows: int
-    mask: TokenMask | None
-
-    def run(self, model: OnnxFile, names: Iterable[str]) -> dict[str, Any]:
-        return reference_runner_for(model.for_inference(), list(names)).run(self.feeds)
 
 
 @dataclass(frozen=True)

@@ -48,11 +48,8 @@ def divide(spec: JobSpec, own: OwnParts, is_automatic: bool, job_seconds: Callab
         return RowSplit(validation, examples.rows)
 
     has_spare_part = "validation" in own.names and "validation" not in names_in(spec.part)
-    if (
-        has_spare_part
-        and validation.needs_size
-        and not (validation.group_by or validation.order_by or validation.by_time)
-    ):
+    says_how_to_split = validation.group_by or validation.order_by or validation.by_time
+    if has_spare_part and validation.needs_size and not says_how_to_split:
         validation = validation.model_copy(update={"part": "validation"})
     if validation.part:
         if validation.part in (names_in(spec.part) or ["train"]):

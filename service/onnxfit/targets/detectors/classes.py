@@ -7,13 +7,13 @@ import numpy as np
 from onnxfit.data import boxes
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Array, files_behind
+from onnxfit.data.masks import BACKGROUND
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
 from onnxfit.spec.detectors import Background
 from onnxfit.targets.detectors.levels import Level, ScoreActivation
 from onnxfit.targets.detectors.probe import DecoderProbe
 
-BACKGROUND = "background"
 _BACKGROUND_NAMES = (BACKGROUND, "_background_", "__background__", "no object", "no_object")
 _DOMINANT = 0.7  # the mean probability that shows a score to be the background's
 
@@ -87,14 +87,20 @@ def is_background(name: Label) -> bool:
 
 def with_background(classes: list[Label], background: Background | None) -> list[Label]:
     """Name all of a detector's class scores, given the classes of its objects."""
-    return [BACKGROUND] * (background == "first") + classes + [BACKGROUND] * (background == "last")
+    if background == "first":
+        return [BACKGROUND, *classes]
+    if background == "last":
+        return [*classes, BACKGROUND]
+    return list(classes)
 
 
 def without_background(names: list[Label], background: Background | None) -> list[Label]:
     """The classes of objects, from a list that may name the background too, in its place."""
     if names and background == "first" and is_background(names[0]):
         return names[1:]
-    return names[:-1] if names and background == "last" and is_background(names[-1]) else names
+    if names and background == "last" and is_background(names[-1]):
+        return names[:-1]
+    return names
 
 
 def classes_for_a_head(dataset: ColumnDataset, column: str) -> list[Label]:

@@ -52,25 +52,28 @@ def is_clearly_better(before: Measurement, after: Measurement, units: Array | No
 
 def finds_less(before: Measurement, after: Measurement) -> bool:
     """Whether the boxes or the masks got worse. The loss may still fall when a model gives up on a rare class."""
-    return any(new.finds_less_than(old) for old, new in zip(_of_finders(before), _of_finders(after), strict=True))
+    pairs = zip(_box_and_mask_metrics(before), _box_and_mask_metrics(after), strict=True)
+    return any(new.finds_less_than(old) for old, new in pairs)
 
 
 def _finds_nothing(measured: Measurement) -> bool:
-    return _only_finds(measured) and not any(each.beats_a_constant() for each in _of_finders(measured))
+    if not _has_only_boxes_or_masks(measured):
+        return False
+    return not any(each.beats_a_constant() for each in _box_and_mask_metrics(measured))
 
 
 def _has_learned_to_find(before: Measurement, after: Measurement) -> bool:
-    pairs = zip(_of_finders(before), _of_finders(after), strict=True)
-    return _only_finds(after) and all(new.has_learned_to_find(old) for old, new in pairs)
+    pairs = zip(_box_and_mask_metrics(before), _box_and_mask_metrics(after), strict=True)
+    return _has_only_boxes_or_masks(after) and all(new.has_learned_to_find(old) for old, new in pairs)
 
 
-def _of_finders(measured: Measurement) -> list[Any]:
+def _box_and_mask_metrics(measured: Measurement) -> list[Any]:
     """The metrics of each loss on boxes or masks. Two of the same loss can be compared."""
     return [each for each in measured.metrics.values() if isinstance(each, DetectionMetrics | SegmentationMetrics)]
 
 
-def _only_finds(measured: Measurement) -> bool:
-    return 0 < len(_of_finders(measured)) == len(measured.metrics)
+def _has_only_boxes_or_masks(measured: Measurement) -> bool:
+    return 0 < len(_box_and_mask_metrics(measured)) == len(measured.metrics)
 
 
 def _is_significant(gains: Array, units: Array, is_large: bool = False) -> bool:

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onnxfit.data.masks import BACKGROUND
 from onnxfit.graph.stored import Array
 from onnxfit.losses.classification import ClassificationLoss
 from onnxfit.planning.metrics import top_k
 from onnxfit.schemas.descriptions import ClassScores, Predictions
 from onnxfit.targets.labels import IGNORED
-from onnxfit.targets.masks import BACKGROUND, plain_name
+from onnxfit.targets.masks import plain_name
 
 _MOST_CLASSES_LISTED = 1000
 _MOST_CLASSES_CONFUSED = 50

@@ -1,61 +1,32 @@
 """Decides which class each value in a dataset's masks stands for, from a census of all of them."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxfit.data.images.annotations.class_files import ClassFile
+from onnxfit.data.images.annotations.mask_census import (
+    FEW_VALUES,
+    Census,
+    channels_of,
+    colour_distance,
+    run_starts,
+    too_many_values,
+)
 from onnxfit.data.images.annotations.mask_files import Mask
 from onnxfit.data.images.annotations.objects import Name, is_background
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
-from onnxfit.data.masks import GREY, IGNORED, MOST_CLASSES, colour_name
+from onnxfit.data.masks import BACKGROUND, GREY, IGNORED, MOST_CLASSES, colour_name
 from onnxfit.errors import InvalidDataset
 
-_MOST_COLOURS = 2**18
 _WHITE_16 = 65535
 _VOC_VOID = 0xE0E0C0
 _WEB_STEP = 51
-_FEW = 4  # values in one mask, which are then surely no smoothed edges
 _MANY = 32  # colours in a dataset, of which some may then be smoothed edges
-# Differences within a channel: of a colour that is near another, of a JPEG's noise, and within a flat area of a JPEG
-_NEAR, _NOISE, _FLAT_NOISE = 48, 24, 3
+_NEAR, _NOISE = 48, 24  # differences in a channel: of a colour that is near another, and of a JPEG's noise
 _LEVELS_APART, _LOWEST_LEVEL = 8, 32  # grey levels that are meant to be seen, and are no class numbers
-
-
-@dataclass
-class Census:
-    """How many pixels have each colour in some masks. Colours are as `Mask.colours` gives them."""
-
-    pixels: Counter[int] = field(default_factory=Counter)
-    flat: Counter[int] = field(default_factory=Counter)  # those among neighbours of their own colour
-    first_seen: dict[int, str] = field(default_factory=dict)
-    palette: set[tuple[int, int]] | None = field(default_factory=set)  # places with their colours, if all have one
-    lossy: str | None = None  # a file in a lossy format
-
-    @classmethod
-    def of(cls, mask: Mask, path: str) -> "Census":
-        colours = mask.colours
-        pixels = _counted(colours)
-        flat = pixels
-        if mask.is_lossy or len(pixels) > _FEW:
-            flat = _counted(_flat_pixels(colours, mask.is_lossy))
-        palette = None
-        if mask.palette is not None:
-            palette = {(place, int(mask.palette[place])) for place in _counted(mask.values)}
-        return cls(pixels, flat, dict.fromkeys(pixels, path), palette, path if mask.is_lossy else None)
-
-    def add(self, other: "Census") -> None:
-        self.pixels.update(other.pixels)
-        self.flat.update(other.flat)
-        for colour, path in other.first_seen.items():
-            self.first_seen.setdefault(colour, path)
-        self.palette = None if self.palette is None or other.palette is None else self.palette | other.palette
-        self.lossy = self.lossy or other.lossy
-        if len(self.pixels) > _MOST_COLOURS:
-            raise _too_many(other)
 
 
 @dataclass(frozen=True)
@@ -70,7 +41,7 @@ class MaskClasses:
     def numbered(self, mask: Mask) -> Array:
         """Give each pixel of a mask its class number."""
         keys = (mask.values if self.by_place else mask.colours).reshape(-1)
-        starts = _run_starts(keys)
+        starts = run_starts(keys)
         distinct, runs = np.unique(keys[starts], return_inverse=True)
         numbers = np.array([self.numbers.get(key, IGNORED) for key in distinct.tolist()], np.uint8)
         return np.repeat(numbers[runs], np.diff(starts, append=len(keys))).reshape(mask.values.shape)
@@ -86,8 +57,7 @@ def classes_of(census: Census, files: Sequence[ClassFile], remarks: Remarks) -> 
     if coloured and not census.lossy and (levels is None or set(colours) <= coloured.colours.keys()):
         return _by_listed_colours(census, coloured, remarks)
     if tones := _two_tones(census):
-        from_dark, from_light = (np.square(_channels(np.array(colours)) - _channels(tone)).sum(-1) for tone in tones)
-        return _two_classes(dict(zip(colours, (from_light < from_dark).astype(int).tolist(), strict=True)), listing)
+        return _two_classes(_nearer_tones(colours, tones), listing)
     if census.lossy and len(colours) > 2:
         raise InvalidDataset(
             f"The mask {census.lossy!r} is in a lossy format, which blurs its classes into each other. Only masks of "
@@ -100,7 +70,7 @@ def classes_of(census: Census, files: Sequence[ClassFile], remarks: Remarks) -> 
     if levels is None:
         return _by_colour(census, remarks)
     filled = {colour: level for colour, level in levels.items() if census.flat[colour]}
-    if len(levels) > _MANY and len(levels) > _FEW * len(filled) and _are_levels(sorted(filled.values())):
+    if len(levels) > _MANY and len(levels) > FEW_VALUES * len(filled) and _are_levels(sorted(filled.values())):
         levels = {colour: levels[colour] for colour in _without_edges(census, remarks)}
     return _by_value(levels, census, listing, remarks)
 
@@ -129,7 +99,7 @@ def _places(census: Census) -> list[int] | None:
     if black and 0 not in black:
         return None
     is_scattered = max(palette.keys() - {IGNORED}, default=0) >= _LEVELS_APART * len(palette)
-    are_web_colours = not (_channels(np.array(list(palette.values()))) % _WEB_STEP).any()
+    are_web_colours = not (channels_of(np.array(list(palette.values()))) % _WEB_STEP).any()
     return None if is_scattered and are_web_colours else sorted(palette)
 
 
@@ -143,12 +113,8 @@ def _by_listed_colours(census: Census, file: ClassFile, remarks: Remarks) -> Mas
     remarks.add("mask_values_ignored", sentence, *(census.first_seen[colour] for colour in unlisted))
     names = list(dict.fromkeys(file.names.values()))[:MOST_CLASSES]
     names.sort(key=lambda name: not is_background(name))  # where a model with no names has it
-    if (
-        len(names) == 2
-        and not is_background(names[0])
-        and 0 in file.colours
-        and file.names[file.colours[0]] == names[1]
-    ):
+    black = file.names[file.colours[0]] if 0 in file.colours else None
+    if len(names) == 2 and not is_background(names[0]) and black == names[1]:
         names.reverse()  # so that black is the background
     numbers = {name: number for number, name in enumerate(names)}
     return MaskClasses([*names], {colour: numbers.get(file.names[at], IGNORED) for colour, at in file.colours.items()})
@@ -183,19 +149,19 @@ def _two_tones(census: Census) -> list[Array] | None:
     nearly_white = range(white - (_LEVELS_APART - 1) * GREY, white + 1, GREY)
     if len(census.pixels) > 2 and all(colour == 0 or colour in nearly_white for colour in census.pixels):
         return [np.array(0), np.array(white)]
-    if min(census.pixels) < 0 or len(census.pixels) <= (2 if census.lossy else _FEW):
+    if min(census.pixels) < 0 or len(census.pixels) <= (2 if census.lossy else FEW_VALUES):
         return None
     colours, pixels = np.array(census.pixels.most_common()).T
-    is_far = _distance(colours, colours[0]) > 2 * _NEAR
+    is_far = colour_distance(colours, colours[0]) > 2 * _NEAR
     if not is_far.any():
         return None
-    dark, light = sorted((colours[0], colours[is_far][0]), key=lambda colour: _channels(colour).sum())
+    dark, light = sorted((colours[0], colours[is_far][0]), key=lambda colour: channels_of(colour).sum())
     # Among class numbers, only 255 is far from 0.
-    if not census.lossy and (_distance(colours, dark) > _NEAR).sum() < 3:
+    if not census.lossy and (colour_distance(colours, dark) > _NEAR).sum() < 3:
         return None
     if not census.lossy and not _are_blends(colours, dark, light):  # such as thin lines, which fill no area either
         return None
-    apart = np.minimum(_distance(colours, dark), _distance(colours, light))
+    apart = np.minimum(colour_distance(colours, dark), colour_distance(colours, light))
     is_other = apart > _NOISE
     flat = sum(census.flat[colour] for colour in colours[is_other].tolist())
     has_a_third_class = flat > 0.1 * pixels[is_other].sum()
@@ -204,9 +170,17 @@ def _two_tones(census: Census) -> list[Array] | None:
     return [dark, light]
 
 
+def _nearer_tones(colours: list[int], tones: list[Array]) -> dict[int, int]:
+    """Give each colour 1 if it is nearer to the light tone than to the dark one, and otherwise 0."""
+    channels = channels_of(np.array(colours))
+    from_dark, from_light = (np.square(channels - channels_of(tone)).sum(-1) for tone in tones)
+    is_light = from_light < from_dark
+    return dict(zip(colours, is_light.astype(int).tolist(), strict=True))
+
+
 def _are_blends(colours: Array, dark: Array, light: Array) -> bool:
     """Whether all these colours lie near the line through two others."""
-    offsets, step = _channels(colours) - _channels(dark), _channels(light) - _channels(dark)
+    offsets, step = channels_of(colours) - channels_of(dark), channels_of(light) - channels_of(dark)
     along = np.outer(offsets @ step / (step @ step), step)
     return bool(np.abs(offsets - along).max() <= 2 * _NEAR)
 
@@ -216,7 +190,7 @@ def _two_classes(numbers: dict[int, int], listing: ClassFile | None, light: int 
     listed = [listing.names[number] for number in sorted(listing.names)] if listing else []
     foreground = [name for name in listed if not is_background(name)]
     if len(foreground) == 1:
-        return MaskClasses([next(filter(is_background, listed), "background"), *foreground], numbers)
+        return MaskClasses([next(filter(is_background, listed), BACKGROUND), *foreground], numbers)
     if len(set(listed)) == len(listed) == 2:
         return MaskClasses([*listed], numbers)
     return MaskClasses([0, 1], numbers, values=[0, light])
@@ -257,7 +231,7 @@ def _listed_names(listing: ClassFile | None, used: set[int]) -> list[Name] | Non
     listed = {number: name for number, name in listing.names.items() if number != IGNORED}
     if len(listed) in used and min(listed, default=1) == 0 and not any(map(is_background, listed.values())):
         listed = {number + 1: name for number, name in listed.items()}
-    listed.setdefault(0, "background")
+    listed.setdefault(0, BACKGROUND)
     names: list[Name] = [listed.get(number, str(number)) for number in range(min(max(listed) + 1, MOST_CLASSES))]
     is_complete = used <= listed.keys() and max(listed) < MOST_CLASSES
     return names if is_complete and len(set(names)) == len(names) else None
@@ -266,49 +240,6 @@ def _listed_names(listing: ClassFile | None, used: set[int]) -> list[Name] | Non
 def _in_order(names: Mapping[int, Name], census: Census) -> MaskClasses:
     """Make a class of each of these keys. Its name says what it was, so another dataset's classes can be matched."""
     if not 0 < len(names) <= MOST_CLASSES:
-        raise _too_many(census)
+        raise too_many_values(census)
     classes = list(names.values())
     return MaskClasses(classes, {key: number for number, key in enumerate(names)}, values=classes)
-
-
-def _too_many(census: Census) -> InvalidDataset:
-    path, _ = Counter(census.first_seen.values()).most_common(1)[0]
-    return InvalidDataset(
-        f"The masks, such as {path!r}, have more than {MOST_CLASSES} values or colours. Give each class one, and save "
-        "the masks as PNG, with no smoothing.",
-        "bad_mask",
-    )
-
-
-def _channels(colours: Array) -> Array:
-    return np.stack([colours >> 16 & 255, colours >> 8 & 255, colours & 255], axis=-1)
-
-
-def _distance(colours: Array, other: Array) -> Array:
-    """The largest difference in any channel."""
-    return np.abs(_channels(colours) - _channels(other)).max(axis=-1)
-
-
-def _flat_pixels(colours: Array, is_lossy: bool) -> Array:
-    """The pixels whose four neighbours have their colour."""
-    centre = colours[1:-1, 1:-1]
-    is_flat = np.ones(centre.shape, bool)
-    for neighbours in (colours[:-2, 1:-1], colours[2:, 1:-1], colours[1:-1, :-2], colours[1:-1, 2:]):
-        differs = neighbours != centre
-        if is_lossy:
-            differs[differs] = _distance(neighbours[differs], centre[differs]) > _FLAT_NOISE
-        is_flat &= ~differs
-    return centre[is_flat]
-
-
-def _run_starts(values: Array) -> Array:
-    """Where each run of equal values begins. A mask has few runs, so they are far quicker to sort than its pixels."""
-    return np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))[: len(values)]
-
-
-def _counted(values: Array) -> Counter[int]:
-    values = values.reshape(-1)
-    starts = _run_starts(values)
-    distinct, runs = np.unique(values[starts], return_inverse=True)
-    counts = np.bincount(runs, np.diff(starts, append=len(values))).astype(np.int64)
-    return Counter(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))

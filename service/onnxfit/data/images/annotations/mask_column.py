@@ -11,7 +11,8 @@ from onnxfit.data import masks
 from onnxfit.data.columns import RaggedSource
 from onnxfit.data.images.annotations.class_files import ClassFile
 from onnxfit.data.images.annotations.frames import stored_frame
-from onnxfit.data.images.annotations.mask_classes import Census, classes_of
+from onnxfit.data.images.annotations.mask_census import Census
+from onnxfit.data.images.annotations.mask_classes import classes_of
 from onnxfit.data.images.annotations.mask_files import open_mask
 from onnxfit.data.images.annotations.objects import Name
 from onnxfit.data.images.checked import CheckedImages, in_threads, shared_shape

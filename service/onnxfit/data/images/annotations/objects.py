@@ -13,6 +13,7 @@ from onnxfit.data.images.checked import CheckedImages
 from onnxfit.data.images.own_parts import Claims
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
+from onnxfit.data.masks import BACKGROUND
 from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.user_text import is_unicode
 
@@ -66,7 +67,7 @@ class Objects:
 
 
 def is_background(name: str) -> bool:
-    return name.strip("_").casefold() == "background"
+    return name.strip("_").casefold() == BACKGROUND
 
 
 def bad_annotation(path: str, fault: str) -> InvalidDataset:

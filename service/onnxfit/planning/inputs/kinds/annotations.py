@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnxfit.data import boxes
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.images.decoded import DecodedImages
-from onnxfit.data.images.followers import PlacedBoxes, PlacedMasks
+from onnxfit.data.images.placed_columns import PlacedBoxes, PlacedMasks
 from onnxfit.data.lazy import FileColumn, files_behind, is_annotation
 from onnxfit.errors import InvalidSpec
 from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared

@@ -10,7 +10,7 @@ from onnxfit.data import boxes
 from onnxfit.data.binding import column_like, columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.images.decoded import DecodedImages, PlacedColumn
-from onnxfit.data.images.followers import RealPixels
+from onnxfit.data.images.placed_columns import RealPixels
 from onnxfit.data.images.transform import ImageTransform
 from onnxfit.data.lazy import Column, FileColumn, LazyColumn, blocks, is_annotation
 from onnxfit.errors import InvalidSpec, listed
