@@ -129,9 +129,9 @@ def test_classifier_is_told_that_it_is_no_detector(bench):
 
 def test_data_is_matched_to_the_models_classes_by_name(bench):
     network = networks.Points()
-    model = network.exported(names="{0: 'blue', 1: 'Red', 2: 'cat'}")
+    model = network.exported(names="{0: 'blue', 1: 'R_ed', 2: 'cat'}")
     spec = check(bench, network, model)  # the data lists green too, but shows none
-    assert spec.losses[0].classes == ["blue", "Red", "cat"]
+    assert spec.losses[0].classes == ["blue", "R_ed", "cat"]
     examples = make_plan(spec, bench.files, bench.scratch()).train
     assert set(next(examples.targets(examples.terms[0]))[..., 4].flat) == {-1, 1}
 

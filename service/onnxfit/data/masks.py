@@ -20,7 +20,6 @@ from onnxfit.data.lazy import Array
 
 KIND = "mask"
 IGNORED = 255
-BACKGROUND = "background"  # the name of the class that is no object, also among a detector's scores
 MOST_CLASSES = 255
 GREY = 0x010101  # a grey level times this is its colour
 

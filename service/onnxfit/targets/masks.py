@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxfit.data import masks
 from onnxfit.data.casts import refuse_first
+from onnxfit.data.class_names import BACKGROUND, plain_name
 from onnxfit.data.lazy import Column, files_behind
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.configs import PLACEHOLDER_NAME
@@ -84,7 +85,7 @@ def rank_of_a_segmenters_output(program: Program, output: str, layout: PixelLayo
 
 def are_numbered(classes: Sequence[Label]) -> bool:
     """Whether classes have no names but their positions."""
-    return list(classes) == list(range(len(classes))) or all(PLACEHOLDER_NAME.fullmatch(str(name)) for name in classes)
+    return all(str(name) == str(place) or PLACEHOLDER_NAME.fullmatch(str(name)) for place, name in enumerate(classes))
 
 
 def own_names(own: list[Label] | None, count: int) -> list[Label] | None:
@@ -92,7 +93,7 @@ def own_names(own: list[Label] | None, count: int) -> list[Label] | None:
     if not own or are_numbered(own):
         return None
     if len(own) == 1:
-        own = [masks.BACKGROUND, *own]
+        own = [BACKGROUND, *own]
     return own if len(own) == count else None
 
 
@@ -104,11 +105,6 @@ def padded(classes: list[Label], count: int) -> list[Label]:
     if highest < count:  # they are positions already
         return list(range(count))
     return [*classes, *range(highest + 1, highest + count)][:count]
-
-
-def plain_name(name: Label) -> str:
-    """Spell a class so that `__background__` equals `Background`, and `potted_plant` equals `pottedplant`."""
-    return re.sub(r"[\s_-]", "", str(name)).casefold()
 
 
 def places_among(classes: Sequence[Label], others: Sequence[Label]) -> list[int | None]:

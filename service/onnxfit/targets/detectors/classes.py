@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfit.data import boxes
+from onnxfit.data.class_names import BACKGROUND, is_background, plain_name
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Array, files_behind
-from onnxfit.data.masks import BACKGROUND
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
 from onnxfit.spec.detectors import Background
 from onnxfit.targets.detectors.levels import Level, ScoreActivation
 from onnxfit.targets.detectors.probe import DecoderProbe
+from onnxfit.targets.masks import are_numbered
 
-_BACKGROUND_NAMES = (BACKGROUND, "_background_", "__background__", "no object", "no_object")
 _DOMINANT = 0.7  # the mean probability that shows a score to be the background's
 
 
@@ -81,10 +81,6 @@ def background_of(
     return "last" if usual == "none" and names and len(names) == count - 1 else usual
 
 
-def is_background(name: Label) -> bool:
-    return str(name).casefold() in _BACKGROUND_NAMES
-
-
 def with_background(classes: list[Label], background: Background | None) -> list[Label]:
     """Name all of a detector's class scores, given the classes of its objects."""
     if background == "first":
@@ -116,14 +112,9 @@ def of_objects(names: list[Label] | None, count: int, background: Background | N
     return names if names and len(names) == count else None
 
 
-def are_numbers(classes: list[Label]) -> bool:
-    """Whether a list names nothing, but only counts from 0, as Ultralytics' does for a model without names."""
-    return [str(label) for label in classes] == [str(place) for place in range(len(classes))]
-
-
 def place_of(label: Label, known: list[Label]) -> int | None:
-    """Find a class among those of a model. A name in other letter case does, if there is no exact one."""
-    for spelling in (str, lambda name: str(name).casefold()):
+    """Find a class among those of a model. Another spelling does, if there is no exact one."""
+    for spelling in (str, plain_name):
         names = list(map(spelling, known))
         if spelling(label) in names:
             return names.index(spelling(label))
@@ -135,7 +126,7 @@ def matched(
 ) -> tuple[list[Label], list[int | None]]:
     """Match the data's classes to a model's `count`. Returns the latter's names, and where each of the former lies."""
     listed_classes, used = classes_in(dataset, column)
-    if known is None or are_numbers(known):
+    if known is None or are_numbered(known):
         known = next((own for own in (listed_classes, classes_for_a_head(dataset, column)) if len(own) == count), known)
     known = known or list(range(count))
     places = [place_of(label, known) for label in listed_classes]
@@ -143,7 +134,7 @@ def matched(
         places = [int(label) if int(label) < count else None for label in listed_classes]
     unknown = [label for label, place in zip(listed_classes, places, strict=True) if place is None and label in used]
     if unknown:
-        own = f"{count} with no names" if are_numbers(known) else listed(known)
+        own = f"{count} with no names" if are_numbered(known) else listed(known)
         raise InvalidSpec(
             f"The column {column!r} has objects of the classes {listed(unknown)}, which the model lacks. It has {own}. "
             'To give it the data\'s classes, add "head": {}. To rename its own, list their new names in `classes`.',

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit.data.masks import BACKGROUND
+from onnxfit.data.class_names import is_background
 from onnxfit.graph.stored import Array
 from onnxfit.losses.classification import ClassificationLoss
 from onnxfit.planning.metrics import top_k
 from onnxfit.schemas.descriptions import ClassScores, Predictions
 from onnxfit.targets.labels import IGNORED
-from onnxfit.targets.masks import plain_name
 
 _MOST_CLASSES_LISTED = 1000
 _MOST_CLASSES_CONFUSED = 50
@@ -169,7 +168,7 @@ class ClassificationMetrics:
         if len(by_class) > 2 or self.multi_label:
             return _mean_where_defined(by_class)
         _, second = self.term.spec.classes or (0, 1)
-        return float(by_class[0] if plain_name(second) == BACKGROUND else by_class[1])
+        return float(by_class[0] if is_background(second) else by_class[1])
 
     def quality(self) -> float:
         """Return the score that `preserve.max_drop` goes by."""

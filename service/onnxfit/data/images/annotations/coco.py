@@ -10,15 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.images.annotations.objects import (
-    ImageObjects,
-    Name,
-    Objects,
-    Outline,
-    bad_annotation,
-    checked_names,
-    is_background,
-)
+from onnxfit.data.class_names import is_background
+from onnxfit.data.images.annotations.objects import ImageObjects, Name, Objects, Outline, bad_annotation, checked_names
 from onnxfit.data.images.annotations.outlines import MOST_POINTS
 from onnxfit.data.images.archive import Archive
 from onnxfit.data.images.names import ImageIndex

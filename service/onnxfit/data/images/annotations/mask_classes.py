@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxfit.data.class_names import BACKGROUND, is_background
 from onnxfit.data.images.annotations.class_files import ClassFile
 from onnxfit.data.images.annotations.mask_census import (
     FEW_VALUES,
@@ -15,10 +16,10 @@ from onnxfit.data.images.annotations.mask_census import (
     too_many_values,
 )
 from onnxfit.data.images.annotations.mask_files import Mask
-from onnxfit.data.images.annotations.objects import Name, is_background
+from onnxfit.data.images.annotations.objects import Name
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
-from onnxfit.data.masks import BACKGROUND, GREY, IGNORED, MOST_CLASSES, colour_name
+from onnxfit.data.masks import GREY, IGNORED, MOST_CLASSES, colour_name
 from onnxfit.errors import InvalidDataset
 
 _WHITE_16 = 65535

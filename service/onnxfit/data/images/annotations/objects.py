@@ -13,7 +13,6 @@ from onnxfit.data.images.checked import CheckedImages
 from onnxfit.data.images.own_parts import Claims
 from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
-from onnxfit.data.masks import BACKGROUND
 from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.user_text import is_unicode
 
@@ -64,10 +63,6 @@ class Objects:
     classes: list[Name]
     read: set[str]  # the files that they come from
     claims: Claims = field(default_factory=dict)
-
-
-def is_background(name: str) -> bool:
-    return name.strip("_").casefold() == BACKGROUND
 
 
 def bad_annotation(path: str, fault: str) -> InvalidDataset:
