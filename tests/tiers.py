@@ -18,6 +18,7 @@ END_TO_END = (
     "cli/test_several_files.py",
     "cli/test_starting.py",
     "worker/",
+    "detectors/test_jobs.py",
     "runtime/test_custom_operator.py",
     "training/compiling/test_for_a_gpu.py",
 )
@@ -26,6 +27,7 @@ END_TO_END = (
 KEPT = (
     "api/dashboard/test_training.py::test_dropped_model_and_table_come_back_as_a_better_model",
     "cli/test_train.py::test_train_says_what_it_chose_and_ends_with_before_and_after",
+    "detectors/test_jobs.py::test_reported_scores_are_pycocotools_on_the_returned_file",
     "end_to_end/formats/test_fixtures.py::test_data_directory_of_a_release_opens_whole_and_its_jobs_go_on[0.1.0",
     "end_to_end/formats/test_fixtures.py::test_this_release_has_a_fixture",
     "end_to_end/manual/test_pages.py",
