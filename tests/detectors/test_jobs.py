@@ -131,8 +131,10 @@ def test_only_a_job_that_leaves_all_to_us_is_augmented_and_its_spec_repeats_that
     spec = bench.check(model, data, **{"preprocess": PIXELS} | given).spec
     assert (spec.preprocess["image"].random_shift or None) == shift
     assert spec.epochs == (10 if "optimizer" in given else 120)  # 600 steps
+    assert "optimizer" in given or spec.validation.every_epochs == 12
     posted = spec.model_dump(mode="json", exclude={"model_id", "dataset_id"})
-    assert bench.check(model, data, **posted).spec.preprocess == spec.preprocess
+    again = bench.check(model, data, **posted).spec
+    assert (again.preprocess, again.validation) == (spec.preprocess, spec.validation)
 
 
 def test_interrupted_job_with_augmentation_ends_with_the_same_bytes(bench):

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from onnxfit.data.feeds import ColumnFeed
 from onnxfit.planning.examples import Examples
-from onnxfit.spec import JobSpec, Lbfgs
+from onnxfit.spec import JobSpec, Lbfgs, Validation
 
 USUAL_EPOCHS, FEWEST_EPOCHS = 10, 3
 PASSES_IN_AN_EPOCH = 25  # of the solver, at most
 _LONGEST_WARMUP = 100
 _FEWEST_IMAGES, _MOST_IMAGES, _NUMBERS_IN_A_BATCH = 2, 8, 3 * 2**21
 _STEPS_ON_IMAGES, _SECONDS_ON_IMAGES = 600, 600.0
+_VALIDATIONS_ON_IMAGES = 10
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,11 @@ def epochs_on_annotated_images(spec: JobSpec, rows: int, step_seconds: Callable[
     useful = max(USUAL_EPOCHS, -(-_STEPS_ON_IMAGES // length.steps_per_epoch))
     affordable = int(_SECONDS_ON_IMAGES / (step_seconds(length.rows_per_step) * length.steps_per_epoch))
     return max(FEWEST_EPOCHS, min(useful, affordable))
+
+
+def with_few_validations(spec: JobSpec, validation: Validation) -> Validation:
+    """Validate a long job on boxes or masks about ten times, unless its spec says how often or stops early."""
+    is_given = spec.split and "every_epochs" in spec.split.model_fields_set
+    if is_given or spec.early_stopping or not spec.epochs:
+        return validation
+    return validation.model_copy(update={"every_epochs": max(1, spec.epochs // _VALIDATIONS_ON_IMAGES)})

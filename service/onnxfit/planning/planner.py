@@ -24,7 +24,13 @@ from onnxfit.planning.head.build import StartingModel, starting_model
 from onnxfit.planning.head.new_classes import NewClasses
 from onnxfit.planning.inputs.kinds.base import Preparation
 from onnxfit.planning.inputs.prepare import prepare
-from onnxfit.planning.length import USUAL_EPOCHS, Length, batch_size_for, epochs_on_annotated_images
+from onnxfit.planning.length import (
+    USUAL_EPOCHS,
+    Length,
+    batch_size_for,
+    epochs_on_annotated_images,
+    with_few_validations,
+)
 from onnxfit.planning.metrics import check_watched, choose_metrics
 from onnxfit.planning.old_rows import JoinedFiles, replaying, with_old_rows
 from onnxfit.planning.plan import EvaluationPlan, Plan
@@ -154,6 +160,8 @@ def _choose_rows(
         part = spec.split.part or other.first_of("validation", "test")
         validation = other.only(part if other.names else None, "validation.part")
         split = replace(split, validation=spec.split.model_copy(update={"part": part}))
+    if is_automatic and new.are_annotated and split.validation:
+        split = replace(split, validation=with_few_validations(spec, split.validation))
     weighting.check_some_row_counts(train, "training")
     if validation:
         weighting.check_some_row_counts(validation, "validation")

@@ -12,6 +12,7 @@ _CHECKS = 20  # in a job
 _FEWEST_STEPS_BETWEEN = 32
 _SHARE_CHECKED = 1 / 8  # of the rows that are trained on between two checks
 _FEWEST_ROWS, _MOST_ROWS = 32, 1024
+_ANNOTATED_IMAGES = 8  # each has many labels, and is slow to score
 # A model that had some skill has collapsed when only this share of it is left. Any other has when its loss triples.
 _SOME_SKILL, _SKILL_LEFT = 0.1, 0.25
 _RISE = 3
@@ -46,7 +47,8 @@ class DivergenceGuard:
         self._steps = plan.length.steps
         self._every = max(_FEWEST_STEPS_BETWEEN, -(-self._steps // _CHECKS))
         rows = min(int(self._every * plan.length.rows_per_step * _SHARE_CHECKED), _MOST_ROWS)
-        self._rows = plan.train.sample(max(rows, _FEWEST_ROWS), plan.spec.seed)
+        rows = _ANNOTATED_IMAGES if plan.train.are_annotated else max(rows, _FEWEST_ROWS)
+        self._rows = plan.train.sample(rows, plan.spec.seed)
         self.state = GuardState()
 
     def record_baseline(self) -> None:

@@ -28,6 +28,7 @@ _RUNGS_PER_DECADE, _MOST_RUNGS_DOWN = 0.3, 1.0  # for a job that is longer than 
 _MUCH_LONGER, _NEARLY = 8, 0.75  # and the share of the best gain that a lower rate must then reach
 _KNOWS_THE_TASK = 0.1  # the skill from which a detector or a segmenter has something to lose
 _SHARE_IN_PRODUCTS = 0.25
+_STEPS_TO_SHOW_HARM = 8
 
 
 def search(setup: RunSetup, show: Callable[[int, int, int], None]) -> RunSetup:
@@ -80,10 +81,10 @@ class _RateSearch:
         rung = 1 if is_new_task else 0
         if _is_a_transformer(plan):
             rung = -1
-        choices = [first.batch_norm]
+        steps, choices = min(first.steps, _STEPS_TO_SHOW_HARM), [first.batch_norm]
         if self.spec.batch_norm == "auto":
             choices = ["update"] if is_new_task else ["fixed", "update"]
-        return min((self._harmless(Recipe(rung, first.steps, each), step=1) for each in choices), key=self._loss)
+        return min((self._harmless(Recipe(rung, steps, each), step=1) for each in choices), key=self._loss)
 
     def _lengthened(self, latest: Recipe) -> tuple[Recipe, bool]:
         """Try longer and longer trials. Returns the best, and whether only the budget ended them."""
