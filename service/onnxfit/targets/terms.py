@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxfit.data import boxes
 from onnxfit.data.feeds import RowFeed
 from onnxfit.data.lazy import Array
 from onnxfit.graph.outputs.readings import Reading
@@ -140,6 +141,13 @@ class LossTerm:
         if isinstance(self.spec.class_weights, list):
             kept &= np.array(self.spec.class_weights)[target.clip(0)] > 0
         return np.asarray(kept.reshape(len(kept), -1).any(axis=1))
+
+    def shows_an_object(self, target: Array) -> bool:
+        """Whether one image's target has a box, or is a mask of more than one class."""
+        if self.detector:
+            return bool((target[..., boxes.LABEL] != boxes.NO_OBJECT).any())
+        labels = target[target != IGNORED]
+        return self.segments and bool((labels != labels[:1]).any())
 
     def choosing(self, warning: Notice | None = None, **fields: Any) -> "LossTerm":
         """Return a copy with these fields of its spec filled in, and with the warning added if there is one."""

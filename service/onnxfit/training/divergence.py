@@ -46,9 +46,11 @@ class DivergenceGuard:
         self._engine, self._snapshot, self._takes_snapshots = engine, snapshot, takes_snapshots
         self._steps = plan.length.steps
         self._every = max(_FEWEST_STEPS_BETWEEN, -(-self._steps // _CHECKS))
-        rows = min(int(self._every * plan.length.rows_per_step * _SHARE_CHECKED), _MOST_ROWS)
-        rows = _ANNOTATED_IMAGES if plan.train.are_annotated else max(rows, _FEWEST_ROWS)
-        self._rows = plan.train.sample(rows, plan.spec.seed)
+        if plan.train.are_annotated:  # on empty images, a model that finds nothing would look best
+            self._rows = plan.train.sample_with_objects(_ANNOTATED_IMAGES, plan.spec.seed)
+        else:
+            rows = min(int(self._every * plan.length.rows_per_step * _SHARE_CHECKED), _MOST_ROWS)
+            self._rows = plan.train.sample(max(rows, _FEWEST_ROWS), plan.spec.seed)
         self.state = GuardState()
 
     def record_baseline(self) -> None:
