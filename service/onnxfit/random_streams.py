@@ -21,6 +21,7 @@ class Stream(IntEnum):
     TRUNK_CHECK = 7
     OLD_ROWS = 8
     SOLVER_SAMPLE = 9
+    OVERSAMPLING = 10
     AUGMENTATION = 0x696D67
 
 

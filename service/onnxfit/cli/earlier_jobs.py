@@ -10,7 +10,7 @@ _ALWAYS_RESOLVED = {"inputs", "preprocess", "losses", "groups", "penalty", "seed
 _OF_ONE_RUN = ("name", "resume_from", "mismatch")
 _CHOSEN_FOR_THE_FILES = (
     *("part", "inputs", "preprocess", "classes", "losses", "metrics", "optimizer", "schedule", "epochs"),
-    *("batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off"),
+    *("batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off", "oversample"),
 )
 _CHOSEN_IN_SECTIONS = {
     "head": ("classes", "numbered", "kind", "output", "pooling", "one_channel"),

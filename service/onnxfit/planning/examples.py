@@ -9,7 +9,6 @@ a batch works on that list, and need not know what is in it. A `Batch` has the s
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -27,7 +26,6 @@ Values = TypeVar("Values")
 _TARGETS_AT_ONCE = 2**22
 _MASKS_AT_ONCE = 2**12
 _ROWS_TO_CHOOSE_FROM = 16
-_IMAGES_TO_CHOOSE_FROM = 2048
 
 
 @dataclass(frozen=True)
@@ -203,14 +201,3 @@ class Examples:
         if len(self.rows) <= most:
             return self
         return replace(self, rows=np.sort(generator(seed, Stream.MEASURED_ROWS).choice(self.rows, most, replace=False)))
-
-    def sample_with_objects(self, most: int, seed: int) -> "Examples":
-        """Draw at most `most` annotated images that show an object, or any images if it finds no such one."""
-
-        def shows_an_object(row: int) -> bool:
-            rows = np.array([row])
-            return any(term.shows_an_object(term.target.take(self.dataset, rows)) for term in self.terms if term.target)
-
-        shuffled = generator(seed, Stream.MEASURED_ROWS).permutation(self.rows)
-        chosen = list(islice(filter(shows_an_object, shuffled[:_IMAGES_TO_CHOOSE_FROM]), most))
-        return replace(self, rows=np.sort(chosen or shuffled[:most]))

@@ -194,6 +194,7 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
         "part": rows.part,
         "validation": rows.split.validation,
         "epochs": rows.epochs,
+        "oversample": _oversamples(trainable.spec, train, is_automatic),
     }
     spec = trainable.spec.model_copy(update=choices)
     absent = absent_classes(spec, train, start.new_head)
@@ -236,6 +237,15 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
     metrics, reported = choose_metrics(spec, train.terms, len(plan.measured.rows))
     check_watched(spec, reported, plan.measured)
     return replace(plan, spec=plan.spec.model_copy(update={"metrics": metrics}), reported=reported)
+
+
+def _oversamples(spec: JobSpec, train: Examples, is_automatic: bool) -> bool | None:
+    """Settle `oversample`, which stays null in a job that has neither boxes nor masks."""
+    if train.are_annotated:
+        return is_automatic if spec.oversample is None else spec.oversample
+    if spec.oversample:
+        raise InvalidSpec("`oversample` is for images with boxes or masks. For rare classes, give `class_weights`.")
+    return None
 
 
 def _with_defaults(spec: JobSpec, is_automatic: bool, trainable: Trainable, keeps_classes: bool) -> JobSpec:

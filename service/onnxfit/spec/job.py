@@ -77,6 +77,9 @@ class JobSpec(EvaluationSpec):
     """Stop after this many updates, even within an epoch."""
     shuffle: bool = True
     """Whether each epoch visits the rows in a new order."""
+    oversample: bool | None = None
+    """With boxes or masks: whether the images that show an object are repeated in place of empty ones, until they make
+    up a third of an epoch. Default: true with a learning rate of `auto`."""
     seed: Annotated[int, Field(ge=0, lt=2**63, strict=True)] = 0
     """The seed of every random draw."""
     validation: Validation | Literal["auto"] | None = "auto"

@@ -31,7 +31,7 @@ FORMAT_VERSION = 1
 _INHERITED = {"validation", "batch_norm", "epochs", "absent_classes", "keep_zeros", "head", "init"}
 # The fields of the spec that bear on a job's scores.
 _SCORING = {"dataset_id", "losses", "sample_weight", "penalty", "preserve", "seed", "shuffle", "precision"}
-_SCORING |= {"validation", "early_stopping", "keep_best", "back_off"}
+_SCORING |= {"validation", "early_stopping", "keep_best", "back_off", "oversample"}
 
 
 @dataclass(frozen=True)

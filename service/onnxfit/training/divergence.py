@@ -7,6 +7,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.training.early_stopping import Snapshot
 from onnxfit.training.evaluation.scoring import ScoreSummary
 from onnxfit.training.execution.engine import Engine
+from onnxfit.training.rare_objects import sample_with_objects
 
 _CHECKS = 20  # in a job
 _FEWEST_STEPS_BETWEEN = 32
@@ -47,7 +48,7 @@ class DivergenceGuard:
         self._steps = plan.length.steps
         self._every = max(_FEWEST_STEPS_BETWEEN, -(-self._steps // _CHECKS))
         if plan.train.are_annotated:  # on empty images, a model that finds nothing would look best
-            self._rows = plan.train.sample_with_objects(_ANNOTATED_IMAGES, plan.spec.seed)
+            self._rows = sample_with_objects(plan.train, _ANNOTATED_IMAGES, plan.spec.seed)
         else:
             rows = min(int(self._every * plan.length.rows_per_step * _SHARE_CHECKED), _MOST_ROWS)
             self._rows = plan.train.sample(max(rows, _FEWEST_ROWS), plan.spec.seed)

@@ -18,6 +18,7 @@ from onnxfit.training.early_stopping import EarlyStopper, Snapshot
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
 from onnxfit.training.objective.tally import RunningMeans
+from onnxfit.training.rare_objects import Oversampler
 from onnxfit.training.step.runners import seed_random_operators
 
 # Steps are taken in runs, so that gathering rows and calling listeners cost little even beside a very fast step.
@@ -60,6 +61,7 @@ class Trainer:
         if plan.spec.back_off:
             self.guard = DivergenceGuard(plan, engine, self.best, takes_snapshots=not stopping)
 
+        self._oversampler = Oversampler(plan.train, plan.spec.seed)
         self._run_length = 1
         self._run_seconds = _RUN_SECONDS if self.step.team.size == 1 else _RUN_SECONDS_OF_REPLICAS
 
@@ -194,6 +196,8 @@ class Trainer:
         """Return the epoch's rows in training order. That depends only on the seed and the epoch."""
         spec = self.plan.spec
         rows = self.plan.train.epoch_rows(spec.seed, epoch)
+        if spec.oversample:
+            rows = self._oversampler.oversample(rows, epoch)
         if not spec.shuffle:
             return rows
         return generator(spec.seed, Stream.EPOCH_ORDER, epoch).permutation(rows)

@@ -6,7 +6,7 @@ const FOLLOW_FROM_THE_FILES = [
   ...["preprocess", "head.kind", "head.output", "head.pooling", "head.one_channel"],
   ...["optimizer", "optimizer.learning_rate", "schedule", "epochs"],
   ...["part", "validation.part", "validation.folds", "validation.refit", "validation.by_time"],
-  ...["batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off"],
+  ...["batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off", "oversample"],
 ];
 
 const paths = (fields) => fields.map((field) => field.split("."));
