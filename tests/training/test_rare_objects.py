@@ -50,6 +50,7 @@ def all_rows(bench, model, data, pixels):
     return make_plan(checked.spec, bench.files | checked.prepared, bench.scratch()).train
 
 
+@pytest.mark.slow
 def test_job_with_no_settings_finds_rare_scratches(bench):
     data, (images, masks) = segmenters.zipped(*scratched(400, every=16)), scratched(100, every=16, seed=1)
 
