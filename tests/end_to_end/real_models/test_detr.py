@@ -46,13 +46,15 @@ def test_detr_takes_new_classes_and_lowers_its_loss(tmp_path):
     (tmp_path / "blocks.zip").write_bytes(as_yolo(train=scenes(64), val=scenes(16, seed=1)))
     smaller = {"image": {"kind": "image", "resize": [128, 192]}}
     with onnxfit.Client.local() as client:
-        fitted = client.fit(export(tmp_path), tmp_path / "blocks.zip", head={}, preprocess=smaller, epochs=3)
+        # In plain torch too, DETR's first few dozen steps are so erratic that rounding decides where they end.
+        fitted = client.fit(export(tmp_path), tmp_path / "blocks.zip", head={}, preprocess=smaller, epochs=8)
         curves = client.curves(fitted.job.id)
     fitted.save(tmp_path / "retrained.onnx")
 
     assert fitted.job.spec.preprocess["image"].mean == [0.485, 0.456, 0.406]
-    assert curves["train/loss"].value[-1] < 0.8 * curves["train/loss"].value[0]
+    assert curves["train/loss"].value[-1] < 0.6 * curves["train/loss"].value[0]
     assert curves["validation/loss"].value[-1] < curves["validation/loss"].value[0]
+    assert max(curves["validation/map50"].value) > 0.05
     session = onnxruntime.InferenceSession(tmp_path / "retrained.onnx")
     feeds = {"pixel_values": np.zeros((1, 3, 200, 300), np.float32), "pixel_mask": np.ones((1, 64, 64), np.int64)}
     assert [output.shape for output in session.run(None, feeds)] == [(1, 100, 4), (1, 100, 4)]
