@@ -46,7 +46,7 @@ def test_detr_takes_new_classes_and_lowers_its_loss(tmp_path):
     (tmp_path / "blocks.zip").write_bytes(as_yolo(train=scenes(64), val=scenes(16, seed=1)))
     smaller = {"image": {"kind": "image", "resize": [128, 192]}}
     with onnxfit.Client.local() as client:
-        # In plain torch too, DETR's first few dozen steps are so erratic that rounding decides where they end.
+        # In plain torch too, DETR's first few dozen steps are erratic: where they end depends on the seed.
         fitted = client.fit(export(tmp_path), tmp_path / "blocks.zip", head={}, preprocess=smaller, epochs=8)
         curves = client.curves(fitted.job.id)
     fitted.save(tmp_path / "retrained.onnx")
