@@ -115,7 +115,6 @@ def test_diverged_model_gives_a_loss_that_is_not_finite_and_no_error(kind):
     assert not len(loss.detections(output * torch.nan)[0])
 
 
-@pytest.mark.slow
 def test_loss_of_a_set_is_that_of_transformers_detr():
     from transformers import DetrConfig
     from transformers.loss.loss_for_object_detection import ForObjectDetectionLoss
