@@ -130,7 +130,7 @@ def test_only_a_job_that_leaves_all_to_us_is_augmented_and_its_spec_repeats_that
     model, data = networks.Ssd().exported(), as_yolo(train=scenes(40))
     spec = bench.check(model, data, **{"preprocess": PIXELS} | given).spec
     assert (spec.preprocess["image"].random_shift or None) == shift
-    assert spec.epochs == (10 if "optimizer" in given else 120)  # 600 steps
+    assert spec.epochs == (10 if "optimizer" in given else 150)  # 600 steps, on the 32 images that train
     assert "optimizer" in given or spec.validation.every_epochs == 12
     posted = spec.model_dump(mode="json", exclude={"model_id", "dataset_id"})
     again = bench.check(model, data, **posted).spec

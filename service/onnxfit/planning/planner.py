@@ -139,9 +139,9 @@ def _choose_rows(
     spec = spec.model_copy(update={"part": own.to_train_on(spec.part)})
     new = own.only(spec.part, "part")
     cost = Cost.lazily(trainable.program, new, trainable.trained)
-    if is_automatic and new.are_annotated and not (spec.epochs or spec.max_steps):
-        spec = spec.model_copy(update={"epochs": epochs_on_annotated_images(spec, len(new.rows), cost().of_step)})
     split = divide(spec, own, is_automatic, lambda: cost().of_job(spec, len(new.rows)))
+    if is_automatic and new.are_annotated and not (spec.epochs or spec.max_steps):
+        spec = spec.model_copy(update={"epochs": epochs_on_annotated_images(spec, len(split.train), cost().of_step)})
 
     train = replace(new, rows=split.train)
     if is_automatic and spec.init == "keep" and not spec.head:
