@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx.numpy_helper import to_array
 
 from onnxfit.errors import InvalidSpec
 from onnxfit.planning.planner import make_plan
@@ -52,7 +53,8 @@ def as_built_for(network, old, new):
     ids=["fewer", "more", "one"],
 )
 @pytest.mark.parametrize("family", [each for each in FAMILIES if each is not networks.SsdWithAnNmsForEachClass])
-def test_file_gives_what_an_export_for_the_new_classes_would(bench, family, old, new, export):
+def test_file_gives_what_an_export_for_the_new_classes_would(bench, monkeypatch, family, old, new, export):
+    monkeypatch.setattr("onnxfit.planning.head.detector._SPREAD", 0)  # the twin cannot repeat the random draws
     network = family(len(old))
     _, edited = with_head(bench, network, old, new, **export)
     expected = as_built_for(network, old, new).exported(**export)
@@ -75,6 +77,17 @@ def test_free_batch_stays_free_and_declared_shapes_follow(bench, family):
     for declared, output in zip(session.get_outputs(), outputs, strict=True):
         assert len(output) == 5
         assert all(isinstance(a, str) or a == b for a, b in zip(declared.shape, output.shape, strict=True))
+
+
+def test_new_classes_start_apart_around_the_mean_of_the_old_and_a_known_one_as_it_was(bench):
+    network = networks.Distances()
+    _, edited = with_head(bench, network, OLD, ["green", "red", "blue"])
+    old = network.of_scores.weight.detach().numpy()
+    green, red, blue = next(to_array(each) for each in edited.graph.initializer if each.name == "head.weight")
+
+    np.testing.assert_array_equal(red, old[OLD.index("red")])
+    np.testing.assert_allclose((green + blue) / 2, old.mean(axis=0), atol=1e-6)
+    assert (green - blue).std() > 2 * old.std()
 
 
 def test_feature_maps_go_on_sharing_their_layer(bench):

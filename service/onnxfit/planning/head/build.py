@@ -124,7 +124,7 @@ def _with_detector_head(
     classes = detector_classes(given, classes_for_a_head(data.dataset, target.columns[0]))
     known = detector.classes or numbered_classes(head, classes, detector.class_count) or []
 
-    whole, weights, names = with_classes(source, model, detector, probe, known, classes)
+    whole, weights, names = with_classes(source, model, detector, probe, known, classes, spec.seed)
     source, edited = _stored_and_checked(whole, source, model, sample, scratch)
 
     chosen = Head(kind="replace", output=detector.reading.output, classes=classes, numbered=head.numbered)

@@ -15,6 +15,7 @@ from onnxfit.planning.head.class_axes import ClassAxis, ClassFollower, cannot_fo
 from onnxfit.planning.head.classes import check_all_differ
 from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.planning.head.replace import bias_inputs, read_constant
+from onnxfit.random_streams import Stream, generator
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.targets.detectors.classes import place_of, with_background
 from onnxfit.targets.detectors.detector import Detector
@@ -23,6 +24,7 @@ from onnxfit.targets.detectors.probe import DecoderProbe
 _WITH_SIZES = ("Reshape", "Slice")  # all their inputs but the first say how to rearrange it
 _SPARE = re.compile(r"unused \d+")
 _SWITCHED_OFF = -20.0  # on the bias of a score that no class has
+_SPREAD = 3.0  # of the new classes' weights, over the size of the old ones
 
 
 def detector_classes(given: list[Label] | int | None, in_the_data: list[Label]) -> list[Label]:
@@ -44,6 +46,7 @@ def with_classes(
     probe: DecoderProbe,
     known: list[Label],
     classes: list[Label],
+    seed: int,
 ) -> tuple[OnnxFile, list[str], list[Label]]:
     """Edit a copy of `model`. Returns it, the names of its new weights, and the name of each of its scores.
 
@@ -52,12 +55,12 @@ def with_classes(
     """
     whole, spare = source.read(), 0
     try:
-        weights = _Replacement(model, GraphEditor(whole.proto), detector, probe, known, classes).apply()
+        weights = _Replacement(model, GraphEditor(whole.proto), detector, probe, known, classes, seed).apply()
     except InvalidSpec:
         whole, spare = source.read(), detector.class_count - len(classes)
         if spare <= 0:
             raise
-        weights = _Replacement(model, GraphEditor(whole.proto), detector, probe, known, classes, spare).apply()
+        weights = _Replacement(model, GraphEditor(whole.proto), detector, probe, known, classes, seed, spare).apply()
     classes = [*classes, *(f"unused {number + 1}" for number in range(spare))]
     names = with_background(classes, detector.layout.background)
     record_classes(whole, [detector.reading.output], names)
@@ -78,6 +81,7 @@ class _Replacement:
     probe: DecoderProbe
     known: list[Label]  # the old classes of objects, if they have names
     classes: list[Label]
+    seed: int
     spare: int = 0  # how many scores follow the classes', and are never to win
 
     def apply(self) -> list[str]:
@@ -168,21 +172,31 @@ class _Replacement:
         """Store a layer's `weights`, its matrix and any biases, for the new classes. Returns their new names."""
         matrix, *biases = (read_constant(self.model, name) for name in weights)
         by_column = not layer.has_cells and not layer.node.attributes.get("transB")
-        rows = self._new_channels(matrix.T if by_column else matrix, place)
+        rows = self._new_channels(matrix.T if by_column else matrix, place, spread=_SPREAD)
         names = [self.editor.store("head.weight", np.ascontiguousarray(rows.T if by_column else rows))]
         for bias in biases:
-            channels = self._new_channels(np.resize(bias, self.probe.channels(layer)), place, _SWITCHED_OFF)
+            channels = self._new_channels(np.resize(bias, self.probe.channels(layer)), place, for_spare=_SWITCHED_OFF)
             spatial = matrix.ndim - 2 if layer.add else 0
             names.append(self.editor.store("head.bias", channels.reshape(-1, *[1] * spatial)))
         return names
 
-    def _new_channels(self, old: Array, place: ClassAxis, for_spare: float = 0) -> Array:
-        """A new class starts as the mean of the old ones, and so already prefers objects to the background."""
+    def _new_channels(self, old: Array, place: ClassAxis, spread: float = 0, for_spare: float = 0) -> Array:
+        """New classes start around the mean of the old ones, and so already prefer objects to the background."""
         periods = old.reshape(-1, place.period, *old.shape[1:])
         before, classes, after = np.split(periods, [place.start, place.start + self.detector.class_count], axis=1)
         in_use = [not _SPARE.fullmatch(str(label)) for label in self.known]
-        mean = (classes[:, in_use] if any(in_use) else classes).mean(axis=1, dtype=np.float64).astype(old.dtype)
+        used = (classes[:, in_use] if any(in_use) else classes).astype(np.float64)
+        mean, size = used.mean(axis=1), np.sqrt(np.square(used).mean())
         places = [place_of(label, self.known) for label in self.classes]
-        new = [mean if kept is None else classes[:, kept] for kept in places]
-        classes = np.stack([*new, *[mean + for_spare] * self.spare], axis=1)
+        fresh = iter(self._around(mean, spread * size, places.count(None)))
+        new = [next(fresh) if kept is None else classes[:, kept] for kept in places]
+        classes = np.stack([*new, *[mean + for_spare] * self.spare], axis=1).astype(old.dtype)
         return np.concatenate([before, classes, after], axis=1).reshape(-1, *old.shape[1:])
+
+    def _around(self, mean: Array, deviation: float, count: int) -> list[Array]:
+        """Draw the weights of `count` classes, whose mean is `mean`.
+
+        Classes that start equal send the layers below no gradient that tells them apart, for hundreds of steps.
+        """
+        draws = generator(self.seed, Stream.HEAD_WEIGHTS).normal(0, deviation, (count, *mean.shape))
+        return [mean + (draw - draws.mean(axis=0)) for draw in draws]
