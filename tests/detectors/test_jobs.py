@@ -131,10 +131,25 @@ def test_only_a_job_that_leaves_all_to_us_is_augmented_and_its_spec_repeats_that
     spec = bench.check(model, data, **{"preprocess": PIXELS} | given).spec
     assert (spec.preprocess["image"].random_shift or None) == shift
     assert spec.epochs == (10 if "optimizer" in given else 150)  # 600 steps, on the 32 images that train
-    assert "optimizer" in given or spec.validation.every_epochs == 12
+    assert "optimizer" in given or spec.validation.every_epochs == 15
     posted = spec.model_dump(mode="json", exclude={"model_id", "dataset_id"})
     again = bench.check(model, data, **posted).spec
     assert (again.preprocess, again.validation) == (spec.preprocess, spec.validation)
+
+
+@pytest.mark.parametrize(
+    ("given", "norm"),
+    [
+        ({}, 0.1),
+        ({"clip_norm": 5}, 5),
+        ({"clip_norm": None}, None),
+        ({"optimizer": {"kind": "sgd"}}, None),
+        ({"optimizer": {"learning_rate": 0.01}}, None),
+    ],
+)
+def test_gradients_are_clipped_where_the_rate_is_ours_and_their_scale_does_not_matter(bench, given, norm):
+    job = bench.train(networks.Ssd().exported(), as_yolo(train=scenes(16)), preprocess=PIXELS, epochs=1, **given)
+    assert job.spec.clip_norm == norm
 
 
 def test_interrupted_job_with_augmentation_ends_with_the_same_bytes(bench):

@@ -43,8 +43,10 @@ from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.planning.wiring import wire_up
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.job_protocol import Survey
-from onnxfit.spec import EvaluationSpec, JobSpec, Lbfgs
+from onnxfit.spec import Adam, AdamW, EvaluationSpec, JobSpec, Lbfgs
 from onnxfit.spec.base import Parts
+
+_CLIP_NORM_OF_A_DETECTOR = 0.1
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,7 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
         "validation": rows.split.validation,
         "epochs": rows.epochs,
         "oversample": _oversamples(trainable.spec, train, is_automatic),
+        "clip_norm": _clip_norm(trainable.spec, is_automatic),
     }
     spec = trainable.spec.model_copy(update=choices)
     absent = absent_classes(spec, train, start.new_head)
@@ -246,6 +249,19 @@ def _oversamples(spec: JobSpec, train: Examples, is_automatic: bool) -> bool | N
     if spec.oversample:
         raise InvalidSpec("`oversample` is for images with boxes or masks. For rare classes, give `class_weights`.")
     return None
+
+
+def _clip_norm(spec: JobSpec, is_automatic: bool) -> float | None:
+    """Clip a detector's gradients, which leap as its matching changes. One leap would slow Adam for many steps.
+
+    Adam's steps do not depend on the gradients' scale, so a limit that clips nearly all of them costs nothing.
+    """
+    optimizers = [spec.optimizer, *(group.optimizer or spec.optimizer for group in spec.groups)]
+    is_open = is_automatic and "clip_norm" not in spec.model_fields_set
+    detects = any(loss.kind == "detection" for loss in spec.losses)
+    if is_open and detects and all(isinstance(each, Adam | AdamW) for each in optimizers):
+        return _CLIP_NORM_OF_A_DETECTOR
+    return spec.clip_norm
 
 
 def _with_defaults(spec: JobSpec, is_automatic: bool, trainable: Trainable, keeps_classes: bool) -> JobSpec:

@@ -79,11 +79,14 @@ class _RateSearch:
         plan = self.setup.plan
         is_new_task = not self.trials.untrained_skill >= _KNOWS_THE_TASK
         rung = 1 if is_new_task else 0
-        if _is_a_transformer(plan):
+        is_a_transformer = _is_a_transformer(plan)
+        if is_a_transformer:
             rung = -1
         steps, choices = min(first.steps, _STEPS_TO_SHOW_HARM), [first.batch_norm]
         if self.spec.batch_norm == "auto":
             choices = ["update"] if is_new_task else ["fixed", "update"]
+        if is_a_transformer and is_new_task:  # its loss may rise for a few steps at any rate, which is no sign of harm
+            return Recipe(rung, steps, choices[0])
         return min((self._harmless(Recipe(rung, steps, each), step=1) for each in choices), key=self._loss)
 
     def _lengthened(self, latest: Recipe) -> tuple[Recipe, bool]:
