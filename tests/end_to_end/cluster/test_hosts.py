@@ -10,8 +10,14 @@ from onnxfit.store.catalog import inputs
 from onnxfit.store.jobs import records
 from tests import models as samples
 from tests.end_to_end.cluster.test_file_cache import downloads  # noqa: F401
-from tests.end_to_end.faults.rig import SETTINGS, Rig
+from tests.end_to_end.faults.rig import SETTINGS, Rig, Sample
 from tests.service import Program, Service, as_bytes, eventually, expect, refusal
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    """Long enough to save checkpoints in three attempts, on a fast machine too."""
+    return Sample(tmp_path_factory.mktemp("sample"), epochs=1000)
 
 
 @pytest.fixture
