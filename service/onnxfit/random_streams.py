@@ -22,6 +22,7 @@ class Stream(IntEnum):
     OLD_ROWS = 8
     SOLVER_SAMPLE = 9
     OVERSAMPLING = 10
+    FLOAT_COPIES = 11
     AUGMENTATION = 0x696D67
 
 

@@ -13,7 +13,6 @@ from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
 
-import numpy as np
 from onnx import ModelProto
 
 from onnxfit.archives import is_zip
@@ -24,6 +23,7 @@ from onnxfit.graph.ir import Program
 from onnxfit.graph.limits.declared import check_declared
 from onnxfit.graph.lowering import lower
 from onnxfit.graph.protos import external_tensors, switch_off_training
+from onnxfit.graph.quantised.float_form import FloatForm, float_form_of
 from onnxfit.graph.spans import Piece, Span, blocks_of, point_at
 from onnxfit.graph.stored import Array, StoredTensor
 
@@ -44,8 +44,18 @@ class OnnxFile:
     configs: Configs = field(default_factory=Configs)
 
     @cached_property
-    def program(self) -> Program:
+    def as_written(self) -> Program:
+        """The graph with the file's own operators and tensors, even if they are quantised."""
         return lower(self.proto, self.folder)
+
+    @cached_property
+    def float_form(self) -> FloatForm:
+        return float_form_of(self.as_written)
+
+    @property
+    def program(self) -> Program:
+        """The graph that is analysed and trained."""
+        return self.float_form.program
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -116,9 +126,10 @@ class StoredModel:
         model = self.read()
         changed = {}
         for name, values in weights.items():
-            stored = model.program.stored[name]
+            stored = model.as_written.stored[name]
+            values = values.reshape(stored.shape)
             if isinstance(stored, StoredTensor) and (span := stored.span):
-                changed[span] = np.ascontiguousarray(values, stored.dtype).reshape(-1).view(np.uint8).data
+                changed[span] = stored.bytes_of(values)
             else:
                 stored.write(values)
         model.set_metadata(metadata)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from onnxfit.graph.ir import SHAPE_READERS, TREES, Node, Program
-from onnxfit.graph.roles import QUANTISED
+from onnxfit.graph.roles import is_quantised
 from onnxfit.graph.stored import FLOAT_TYPES
 
 # Their results are not numbers that vary smoothly with any input.
@@ -13,8 +13,7 @@ NO_GRADIENT = frozenset(
         *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Not", "And", "Or", "Xor"),
         *("ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression", "Floor", "Ceil", "Round", "Sign"),
         *("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial"),
-        *("QuantizeLinear", "DynamicQuantizeLinear", "BitCast", *QUANTISED),
-        *("Binarizer", "OneHotEncoder", "LabelEncoder", "CategoryMapper"),
+        *("BitCast", "Binarizer", "OneHotEncoder", "LabelEncoder", "CategoryMapper"),
     }
 )
 
@@ -78,7 +77,9 @@ def _one_step_back(program: Program, name: str, opaque: Collection[Node]) -> Ite
 def _sources(node: Node, output: str) -> Iterator[str]:
     """Yield the values to which the node passes the gradient of this output."""
     position = node.outputs.index(output)
-    if node.op_type in NO_GRADIENT or (node.op_type == "Cast" and node.attributes.get("to") not in FLOAT_TYPES):
+    if node.op_type in NO_GRADIENT or is_quantised(node):
+        return
+    if node.op_type == "Cast" and node.attributes.get("to") not in FLOAT_TYPES:
         return
     is_label = node.op_type.endswith("Classifier") and position == 0
     is_index_or_mask = node.op_type in ("TopK", "MaxPool", "Dropout") and position > 0

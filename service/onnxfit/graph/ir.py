@@ -12,6 +12,7 @@ from onnxfit.graph.stored import StoredValue
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
+ROUNDING = "onnxfit.rounding"  # of the nodes that round, in the float form of a quantised model
 SHAPE_READERS = ("Shape", "Size")  # their results do not depend on the numbers in their input
 TREES = ("TreeEnsembleRegressor", "TreeEnsembleClassifier", "TreeEnsemble")
 SVMS = ("SVMRegressor", "SVMClassifier")

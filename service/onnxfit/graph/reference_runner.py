@@ -10,7 +10,6 @@ from onnxfit.errors import InvalidModel, first_line
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.limits.counted_loops import stopped_a_loop, with_counted_loops
 from onnxfit.graph.limits.declared import too_many_trips
-from onnxfit.graph.lowering import lower
 from onnxfit.graph.onnxruntime import open_session
 from onnxfit.graph.outputs.readings import Reading, nodes_for, reaches_inside
 from onnxfit.graph.protos import external_tensors, import_standard_domain, prune
@@ -48,7 +47,7 @@ class ReferenceRunner:
     ) -> None:
         """Load the model. `defaults` has values for the inputs that a caller may leave out."""
         self.names = list(dict.fromkeys(each if isinstance(each, str) else each.name for each in wanted))
-        proto = _working_copy(model, [each for each in dict.fromkeys(wanted) if isinstance(each, Reading)])
+        proto = _working_copy(model, list(dict.fromkeys(wanted)))
         declared = {value.name: value for value in model.proto.graph.output}
         del proto.graph.output[:]
         proto.graph.output.extend(declared.get(name) or ValueInfoProto(name=name) for name in self.names)
@@ -85,15 +84,17 @@ class ReferenceRunner:
         return dict(zip(self.names, results, strict=True))
 
 
-def _working_copy(model: OnnxFile, readings: list[Reading]) -> ModelProto:
-    """Copy the model, and add the nodes that compute `readings`."""
-    program = model.program
+def _working_copy(model: OnnxFile, wanted: list[Reading | str]) -> ModelProto:
+    """Copy the model, and add the nodes that compute what is `wanted` and the file lacks."""
+    readings = [each for each in wanted if isinstance(each, Reading)]
     proto = ModelProto()
     proto.CopyFrom(model.proto)
-    if proto.functions and any(reaches_inside(program, reading) for reading in readings):
+    if proto.functions and any(reaches_inside(model.program, reading) for reading in readings):
         proto = inliner.inline_local_functions(proto, convert_version=True)  # what it reads may be inside one
-        program = lower(proto, model.folder)
-    proto.graph.node.extend(node.to_proto() for reading in readings for node in nodes_for(program, reading) or ())
+        model = OnnxFile(proto, model.folder)
+    added = [node for reading in readings for node in nodes_for(model.program, reading) or ()]
+    added = model.float_form.for_the_file(added, [each for each in wanted if isinstance(each, str)])
+    proto.graph.node.extend(node.to_proto() for node in added)
     import_standard_domain(proto)
     return proto
 

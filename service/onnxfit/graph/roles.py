@@ -1,8 +1,10 @@
 """The role that a stored tensor has for the operator that takes it, such as weight matrix, bias or setting."""
 
+import re
 from enum import Enum, auto
+from functools import lru_cache
 
-from onnxfit.graph.ir import SVMS, TREES, Node
+from onnxfit.graph.ir import MICROSOFT, SVMS, TREES, Node
 
 
 class Role(Enum):
@@ -34,9 +36,8 @@ _ROLES: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("Clip", "Pow", "Pad", "Dropout", "Resize", "Upsample", "RotaryEmbedding", "RoiAlign"), (U,)),
     **dict.fromkeys(("CastLike", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"), (U,)),
     **dict.fromkeys(("STFT", "QuantizeLinear"), (U,)),
-    **dict.fromkeys(("Range", "OneHot", "NonMaxSuppression", "DequantizeLinear", "QLinearConv", "QLinearMatMul"), ()),
+    **dict.fromkeys(("Range", "OneHot", "NonMaxSuppression"), ()),
     **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "If"), ()),
-    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QGemm", "QAttention"), ()),
     "Einsum": (M,) * 8,
     "DeformConv": (U, M, U, B, U),
     "LSTM": (U, M, M, B, X, U, U, S),
@@ -57,17 +58,25 @@ CARRIERS = frozenset(
     {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
     | {"Slice", "Split", "Pad", "Neg"}
 )
-QUANTISED = frozenset(
-    {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul"}
-    | {"MatMulIntegerToFloat", "MatMulNBits", "MatMulBnb4", "QGemm", "QAttention", "DynamicQuantizeLSTM"}
-)
+# The names that ONNX and onnxruntime give to operators on quantised tensors
+_QUANTISED = re.compile(r"^Q[A-Z]|[Qq]uantize|Integer|NBits|Bnb4|FpQ4")
+
+
+def is_quantised(node: Node) -> bool:
+    """Whether the node makes or reads quantised tensors. A float form keeps only those that it cannot translate."""
+    return node.domain in ("", MICROSOFT) and _has_a_quantised_name(node.op_type)
+
+
+@lru_cache(maxsize=1024)
+def _has_a_quantised_name(op_type: str) -> bool:
+    return bool(_QUANTISED.search(op_type))
 
 
 def role_of(node: Node, position: int) -> Role:
     """Return the role of the node's input at this position."""
     roles = _ROLES.get(node.kind, _ROLES.get(node.op_type))
     if roles is None:
-        return Role.UNCLEAR
+        return Role.SETTING if is_quantised(node) else Role.UNCLEAR
     return roles[position] if position < len(roles) else Role.SETTING
 
 

@@ -89,12 +89,25 @@ class StoredTensor(StoredValue):
             return np.frombuffer(span.mapped(), self.dtype).reshape(self.shape)
         return self.read()
 
+    def bytes_of(self, values: Array) -> memoryview:
+        """Encode values as this tensor's raw data."""
+        values = np.ascontiguousarray(values, self.dtype)
+        if self._is_packed:
+            return memoryview(numpy_helper.from_array(values).raw_data)
+        return values.reshape(-1).view(np.uint8).data
+
+    @property
+    def _is_packed(self) -> bool:
+        return bits_of(self.proto.data_type) < 8
+
     def _write(self, values: Array) -> None:
         proto, flat = self.proto, values.reshape(-1)
         if proto.data_location == TensorProto.EXTERNAL:
-            bring_inside(proto, flat.tobytes())
+            bring_inside(proto, bytes(self.bytes_of(values)))
         elif proto.HasField("raw_data"):
-            proto.raw_data = flat.tobytes()
+            proto.raw_data = bytes(self.bytes_of(values))
+        elif self._is_packed:
+            proto.int32_data[:] = self.bytes_of(values).tolist()
         else:
             field = getattr(proto, helper.tensor_dtype_to_field(proto.data_type))
             field[:] = (flat.view(np.uint16) if is_half(self.dtype) else flat).tolist()

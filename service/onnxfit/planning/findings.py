@@ -18,11 +18,14 @@ from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.outputs.readings import Reading
+from onnxfit.graph.quantised.rounding import rounds_activations
 from onnxfit.graph.stored import Array
 from onnxfit.graph.weights import survey_weights
 from onnxfit.planning.inputs.kept import kept_file
 from onnxfit.planning.inputs.padding import Padding, needless_padding
+from onnxfit.runtime.batches import Runner
 from onnxfit.runtime.reference import reference_runner_for
+from onnxfit.runtime.unrounded_runner import UnroundedRunner
 from onnxfit.schemas.job_protocol import Survey
 from onnxfit.targets.probing import Probe, ProbedOutput, probe_outputs
 from onnxfit.targets.terms import LossTerm
@@ -131,8 +134,13 @@ class Findings:
             return None
 
         def find() -> _Cut | None:
-            runner, readings = probe.runner, [replace(term.reading, layout=None) for term in terms]
-            if any(reading.name not in runner.names for reading in readings):  # a Softmax may hide what a loss sees
+            readings = [replace(term.reading, layout=None) for term in terms]
+            runner: Runner
+            if rounds_activations(self.model.program):
+                runner = UnroundedRunner(self.model.program, readings)
+            elif all(reading.name in probe.runner.names for reading in readings):
+                runner = probe.runner
+            else:  # a Softmax may hide what a loss sees
                 runner = reference_runner_for(self.model, readings)
             padding = needless_padding(self.model.program, runner, terms, binding, probe.dataset)
             if padding is None:

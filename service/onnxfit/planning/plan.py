@@ -20,6 +20,7 @@ from onnxfit.planning.length import Length
 from onnxfit.planning.metrics import ReportedMetric
 from onnxfit.planning.weights.groups import GroupPlan
 from onnxfit.planning.weights.lora import Adapter
+from onnxfit.planning.weights.quantised import Rounding
 from onnxfit.schemas.descriptions import Notice, Progress
 from onnxfit.spec import JobSpec, Lbfgs
 from onnxfit.targets.detectors.detector import LAYOUT_KEY
@@ -45,6 +46,7 @@ class Plan:
     groups: list[GroupPlan]  # the weights that train, grouped by their optimizer settings
     adapters: list[Adapter]  # one for each matrix that LoRA updates
     statistics: dict[Node, list[str]]  # the BatchNormalization nodes whose mean and variance follow the data
+    rounding: Rounding  # of a quantised model
     train: Examples  # the training rows, any replayed old ones included
     validation: Examples | None  # held-out rows, or a validation dataset's; None with folds
     length: Length
@@ -71,8 +73,9 @@ class Plan:
 
     @property
     def changing(self) -> list[str]:
-        """The names of all tensors that training changes: the parameters, and the batch statistics that are updated."""
-        return list(dict.fromkeys([*self.trained, *(name for names in self.statistics.values() for name in names)]))
+        """The names of all tensors that training changes: the parameters, batch statistics and ranges."""
+        statistics = [name for names in self.statistics.values() for name in names]
+        return list(dict.fromkeys([*self.trained, *statistics, *self.rounding.range_names]))
 
     @property
     def trained_in_file(self) -> list[str]:

@@ -114,7 +114,7 @@ def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, 
     data = prepare(Preparation(request, request.dataset_id, uploaded, files, scratch))
     start = starting_model(request, source, uploaded, data, scratch)
     findings = Findings(start.model, request.dataset_id, files, scratch)
-    trainability = Trainability(start.model, findings.survey(None if start.head else survey))
+    trainability = Trainability(start.model, findings.survey(survey if start.source is source else None))
     graphs = {loss.model_id: open_model(files[loss.model_id]) for loss in request.losses if loss.model_id}
     wiring = wire_up(request, start.losses, trainability, data, graphs, findings)
     choices = {
@@ -223,6 +223,7 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
         groups=groups,
         adapters=trainable.adapters,
         statistics=statistics,
+        rounding=trainable.rounding,
         train=train,
         validation=rows.validation,
         length=length,

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.roles import Role
 from onnxfit.graph.weights import Weight
+from onnxfit.spec import Lora
 
 
 def matching(weights: Mapping[str, Weight], pattern: str, field: str) -> list[str]:
@@ -38,3 +40,20 @@ def select(weights: Mapping[str, Weight], train: list[str], freeze: list[str]) -
     for pattern in freeze:
         chosen.difference_update(matching(weights, pattern, "freeze"))
     return [name for name in weights if name in chosen]
+
+
+def pick_matrices(lora: Lora, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
+    """List the matrices that `lora.match` picks and `freeze` leaves, in the model's order."""
+    picked: set[str] = set()
+    for pattern in lora.match:
+        matches = matching(weights, pattern, "lora.match")
+        matrices = [name for name in matches if _is_matrix(weights[name])]
+        if not matrices:
+            raise InvalidSpec(f"The pattern {pattern!r} in `lora.match` matches {listed(matches)}, but no matrix.")
+        picked.update(matrices)
+    picked.difference_update(name for pattern in freeze for name in matching(weights, pattern, "freeze"))
+    return [name for name in weights if name in picked]
+
+
+def _is_matrix(weight: Weight) -> bool:
+    return weight.role is Role.MATRIX and len(weight.stored.shape) > 1 and not weight.fixed_because

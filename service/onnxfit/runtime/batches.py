@@ -1,14 +1,13 @@
 """Runs a graph on any number of rows, even if its file takes only a fixed number at a time."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from onnxfit.data.feeds import Binding
-from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array, is_half
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
@@ -16,6 +15,12 @@ from onnxfit.runtime.packing.passes import PackedPass
 from onnxfit.runtime.packing.tokens import Tokens
 from onnxfit.runtime.values import Known, Value, is_concrete, to_numpy, untraced, value_of
 from onnxfit.torch_internals.dispatch import in_dispatch_mode
+
+
+class Runner(Protocol):
+    """Runs one call of a graph on arrays, as a `ReferenceRunner` does."""
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]: ...
 
 
 class BatchedModule(nn.Module):
@@ -87,7 +92,7 @@ class BatchedModule(nn.Module):
         return constants
 
 
-def run_reference(runner: ReferenceRunner, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
+def run_reference(runner: Runner, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
     """Compute what `BatchedModule` does, but by the reference runner."""
     size = binding.fixed_rows
     if size is None:

@@ -1,13 +1,18 @@
 """An ONNX graph as a `torch.nn.Module`."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.runtime.interpreter import CallFrame, Interpreter, NodeHook, RunOptions
 from onnxfit.runtime.packing.passes import PackedPass
+from onnxfit.runtime.quantised.compact import Compact, saving_only_levels
 from onnxfit.runtime.registry import may_be_random
 from onnxfit.runtime.values import Known, Value, to_device, value_of, widened
 
@@ -16,6 +21,7 @@ class OnnxModule(nn.Module):
     """Runs an ONNX program in torch, with gradients.
 
     Each stored tensor named in `trained` becomes a parameter, and each in `buffers` a buffer. The others are constants.
+    A large quantised one that does not train is always a constant, and stays in its few bits.
 
     It starts in inference mode. In training mode, Dropout is active and BatchNormalization updates its buffers.
     """
@@ -37,6 +43,9 @@ class OnnxModule(nn.Module):
         self.constants: dict[str, Value] = {}
         self.weights: dict[str, Tensor] = {}  # parameters and buffers, by ONNX name
         for name, stored in program.stored.items():
+            if isinstance(stored, StoredQuantised) and name not in trained and Compact.suits(stored):
+                self.constants[name] = Compact(stored, options.device)
+                continue
             value = self._in_compute_precision(value_of(stored.read()))
             key = f"weight_{len(self.weights)}"  # torch forbids dots in names
             if not isinstance(value, Tensor):
@@ -50,6 +59,11 @@ class OnnxModule(nn.Module):
             else:
                 self.constants[name] = Known(value)
         self.eval()
+
+    @cached_property
+    def compact(self) -> dict[str, Compact]:
+        """The frozen weights that stay quantised."""
+        return {name: each for name, each in self.constants.items() if isinstance(each, Compact)}
 
     def fused(self) -> Self:
         """Run the layers that an exporter has expanded, such as LayerNorm and attention, as single kernels."""
@@ -70,7 +84,8 @@ class OnnxModule(nn.Module):
         """
         frame = CallFrame({**self.constants, **self.weights, **(weights or {})}, self.training, watch)
         fed = [self._in_compute_precision(inputs[name]) for name in self.input_names]
-        outputs = packed.run(self.interpreter, frame, *fed) if packed else self.interpreter.run(frame, *fed)
+        with saving_only_levels() if self.compact and torch.is_grad_enabled() else nullcontext():
+            outputs = packed.run(self.interpreter, frame, *fed) if packed else self.interpreter.run(frame, *fed)
         device = self.options.device
         return {name: to_device(value, device) for name, value in zip(self.output_names, outputs, strict=True)}
 

@@ -38,7 +38,7 @@ class Head(Section):
 
 
 class Lora(Section):
-    """LoRA: train a low-rank update for each chosen matrix, and merge it into the matrix at the end."""
+    """LoRA: train a low-rank update for each chosen matrix."""
 
     match: Patterns
     """Patterns for the weights to adapt, as in `train`. Matches that are not matrices are ignored."""
@@ -46,6 +46,9 @@ class Lora(Section):
     """The rank of each update."""
     alpha: Positive = 16.0
     """The strength of the update, which is scaled by `alpha / rank`."""
+    merge: bool = True
+    """Whether the update is merged into its matrix, which keeps the graph as it is. Otherwise it is added as nodes
+    beside the layer, where a [quantised](quantised.md#lora) matrix cannot round any of it away."""
 
 
 class Preserve(Section):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.graph.estimators.mirrored_rows import is_mirrored
+from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.roles import Role
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.plan import Plan
@@ -18,13 +19,17 @@ from onnxfit.runtime.values import from_numpy
 def start_over(plan: Plan, module: OnnxModule) -> None:
     """Put the job's first weights back. They are read again, since a copy would double the memory that they take."""
     for name in (*plan.changing, *(adapter.part("base") for adapter in plan.adapters)):
-        module.weights[name].copy_(from_numpy(plan.program.stored[name].read()))
+        stored = plan.program.stored[name]
+        if name in module.compact and isinstance(stored, StoredQuantised):
+            module.compact[name].load(stored.parts())
+        else:
+            module.weights[name].copy_(from_numpy(stored.read()))
     initialise(plan, module)
 
 
 def nonzero_places(plan: Plan, name: str) -> Tensor:
     """Return a mask of where the file's weight is not 0."""
-    return torch.from_numpy(plan.program.stored[name].read() != 0)
+    return torch.from_numpy(plan.weights[name].stored.read() != 0)
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from onnxfit.training.early_stopping import EarlyStopper, Snapshot
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.listeners import EpochDone, Listener, StepsDone
 from onnxfit.training.objective.tally import RunningMeans
+from onnxfit.training.quantised.ranges import fit_ranges
 from onnxfit.training.rare_objects import Oversampler
 from onnxfit.training.step.runners import seed_random_operators
 
@@ -160,6 +161,8 @@ class Trainer:
         """
         assert self.pending_rates is not None
         length = self.plan.length
+        if not diverged and self._is_about_to_be_scored():
+            fit_ranges(self.plan, self.step.module)
         if self.guard:
             diverged = not self.guard.recover(self.steps_done, diverged)
         if diverged or self.steps_done % length.steps_per_epoch == 0 or self.steps_done == length.steps:
@@ -176,9 +179,7 @@ class Trainer:
         """Validate if that is due, and pass the epoch's scores to early stopping and the schedulers."""
         plan = self.plan
         values = self.step.curves.named(self.epoch_means.means()) | self._rate_curves(rates)
-        every = plan.spec.split.every_epochs if plan.spec.split else 1
-        is_due = epoch % every == 0 or self.steps_done == plan.length.steps
-        if validate and plan.validation and is_due:
+        if validate and plan.validation and self._is_time_to_validate():
             seed_random_operators(self.step, self.steps_done)  # some models use random operators in inference too
             scores = self.engine.scores(plan.validation)
             values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
@@ -191,6 +192,17 @@ class Trainer:
             for group in self.step.groups:
                 group.scheduler.observe(float(values[monitored]))
         return EpochDone(epoch, self.steps_done, {name: float(value) for name, value in values.items()})
+
+    def _is_time_to_validate(self) -> bool:
+        plan = self.plan
+        every = plan.spec.split.every_epochs if plan.spec.split else 1
+        return self.steps_done % (every * plan.length.steps_per_epoch) == 0 or self.steps_done == plan.length.steps
+
+    def _is_about_to_be_scored(self) -> bool:
+        """Whether the job ends, validates or is checked by the guard after this step."""
+        is_checked = self.guard is not None and self.steps_done == self.guard.next_check(self.steps_done - 1)
+        is_validated = self.plan.validation is not None and self._is_time_to_validate()
+        return is_checked or is_validated or self.steps_done == self.plan.length.steps
 
     def _row_order(self, epoch: int) -> Array:
         """Return the epoch's rows in training order. That depends only on the seed and the epoch."""

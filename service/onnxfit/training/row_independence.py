@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from onnxfit.graph.roles import QUANTISED
+from onnxfit.graph.quantised.rounding import rounds_activations
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
@@ -19,7 +19,7 @@ def known_to_depend_on_the_batch(plan: Plan, examples: Examples) -> bool:
     if any(not term.is_per_row or term.graph for term in examples.terms):
         return True
     # Dynamic quantisation takes its scale from the whole batch.
-    return any(is_random_in_inference(node) or node.op_type in QUANTISED for node in plan.program.graph.walk())
+    return rounds_activations(plan.program) or any(map(is_random_in_inference, plan.program.graph.walk()))
 
 
 def rows_are_independent(

@@ -135,7 +135,8 @@ def _dense_weights(plan: Plan, module: OnnxModule) -> int:
     sparse = {name for group in plan.groups for name in group.sparse}
     statistics = {name for names in plan.statistics.values() for name in names}  # trials may yet make them constants
     left_out = sparse | statistics
-    return sum(weight.numel() for name, weight in module.weights.items() if name not in left_out)
+    frozen = sum(math.prod(each.shape) for each in module.compact.values())
+    return frozen + sum(weight.numel() for name, weight in module.weights.items() if name not in left_out)
 
 
 def solver_threads(plan: Plan, available: int) -> int:

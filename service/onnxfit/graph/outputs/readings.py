@@ -13,6 +13,7 @@ from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.outputs.activation import Activation, activation_of, logarithm, logits, unzipped
 from onnxfit.graph.outputs.decisions import Decision, decisions_behind
 from onnxfit.graph.outputs.noise import without_noise
+from onnxfit.graph.quantised.rounding import dequantised_output
 
 Form = Literal["values", "log_probabilities", "logits", "branch_shapes", "detections"]
 
@@ -106,7 +107,7 @@ def _source(added: AddedNodes, reading: Reading) -> str:
         name = scores[0] if len(scores) == 1 else _joined(added, scores, decisions[0].axis, reading)
         added.take_in()
         return name
-    name = unzipped(added.program, reading.output)
+    name = unzipped(added.program, dequantised_output(added.program, reading.output))
     return name if reading.keeps_noise else without_noise(added, name)
 
 

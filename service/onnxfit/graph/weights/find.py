@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from onnxfit.graph.estimators.naive_bayes import category_tables, find_naive_bayes
 from onnxfit.graph.ir import SVMS, TREES, Node, Program, once_per_program
-from onnxfit.graph.roles import QUANTISED, Role
+from onnxfit.graph.quantised.tensors import StoredQuantised
+from onnxfit.graph.roles import Role, is_quantised, role_of
 from onnxfit.graph.stored import StoredValue, is_float
 from onnxfit.graph.weights import constants
 from onnxfit.graph.weights.neighbours import STORED_ROWS, stored_rows
@@ -56,7 +57,7 @@ def survey_weights(program: Program) -> dict[str, str]:
     matrices = [weight for weight in weights.values() if weight.role is Role.MATRIX]
     others = [weight for weight in weights.values() if weight.role is not Role.MATRIX]
     bayes = find_naive_bayes(program)
-    without_matrix = [*(node for node in program.graph.walk() if node.op_type in QUANTISED), *(b.last for b in bayes)]
+    without_matrix = [*filter(is_quantised, program.graph.walk()), *_frozen_layers(program), *(b.last for b in bayes)]
 
     # The matrices come first, since the others are classified by where they lie among those that were learned.
     products = [node for node in _nodes_of(matrices) if node not in context.front_end or node.op_type in LOOKUPS]
@@ -137,6 +138,14 @@ def _classify_matrices(
     if all(by_values.values()) and not has_other_layers:
         return by_place  # some must be the model's weights, so all are hand-written initial values
     return by_place | by_values
+
+
+def _frozen_layers(program: Program) -> list[Node]:
+    """Return the nodes that take a quantised matrix which cannot be written, and so is no candidate."""
+    tensors = [name for name, each in program.stored.items() if isinstance(each, StoredQuantised) and not each.writable]
+    return [
+        node for name in tensors for node, at in program.consumers.get(name, ()) if role_of(node, at) is Role.MATRIX
+    ]
 
 
 def _nodes_of(weights: list[Weight]) -> list[Node]:

@@ -1,7 +1,7 @@
-"""Gives the model a new head. The job then goes on from the edited file, as if that had been uploaded."""
+"""Gives the model a new head, or LoRA's nodes. The job goes on from the edited file, as if that were the upload."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnx import inliner
@@ -19,14 +19,15 @@ from onnxfit.planning.head.classes import HeadTarget, choose_classes, numbered_c
 from onnxfit.planning.head.detector import detector_classes, with_classes
 from onnxfit.planning.head.editing import GraphEditor
 from onnxfit.planning.head.last_layer import find_last_layer
+from onnxfit.planning.head.lora_nodes import add_adapters
 from onnxfit.planning.head.new_classes import NewHead
 from onnxfit.planning.head.replace import LayerReplacement
 from onnxfit.planning.head.sample import HeadSample, check_edited, take_sample
 from onnxfit.planning.head.segmenter import SegmenterHead, choose_segmenter_head
 from onnxfit.planning.head.site import AddSite, ReplaceSite, choose_site
 from onnxfit.planning.inputs.kinds.base import Prepared
-from onnxfit.planning.weight_patterns import matching
-from onnxfit.spec import Columns, Head, JobSpec, Loss
+from onnxfit.planning.weight_patterns import matching, pick_matrices
+from onnxfit.spec import Columns, Head, JobSpec, Lora, Loss
 from onnxfit.targets.detectors.classes import classes_for_a_head, holds_boxes, place_of, without_background
 from onnxfit.targets.detectors.detector import find_detector, input_size
 from onnxfit.targets.detectors.probe import detector_results, probe_decoder
@@ -43,6 +44,7 @@ class StartingModel:
     losses: list[Loss]  # the spec's, with the head's output named in one of them
     head_weights: list[str]
     new_head: NewHead | None = None
+    lora_factors: list[str] = field(default_factory=list)  # of adapters that were added as nodes
 
     def head_to_train(self, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
         """List the head's weights that train.
@@ -55,13 +57,26 @@ class StartingModel:
 
 
 def starting_model(spec: JobSpec, source: StoredModel, model: OnnxFile, data: Prepared, scratch: Path) -> StartingModel:
-    """The uploaded model, or a copy of it with the head that the spec asks for."""
-    if spec.head is None:
-        return StartingModel(source, model, None, spec.losses, [])
+    """The uploaded model, or a copy of it with the head and the nodes that the spec asks for."""
+    start = StartingModel(source, model, None, spec.losses, [])
     try:
-        return _with_head(spec, spec.head, source, model, data, scratch)
+        if spec.head:
+            start = _with_head(spec, spec.head, source, model, data, scratch)
     except ReferenceRunFailed as failure:
         raise InvalidSpec(f"The model does not run on the first rows of this data: {failure}", "model_fails") from None
+    if spec.lora and not spec.lora.merge:
+        start = _with_lora_nodes(spec, spec.lora, start, scratch)
+    return start
+
+
+def _with_lora_nodes(spec: JobSpec, lora: Lora, start: StartingModel, scratch: Path) -> StartingModel:
+    weights = find_weights(start.model.program)
+    picked = pick_matrices(lora, weights, spec.freeze)
+    whole = start.source.read()
+    matrices = {name: weights[name] for name in picked if name not in start.head_weights}
+    factors = add_adapters(whole, start.model, matrices, lora, spec.seed)
+    source = start.source.with_graph(whole.proto, scratch)
+    return replace(start, source=source, model=source.open(), lora_factors=factors)
 
 
 def _with_head(

@@ -14,6 +14,7 @@ from onnxfit.graph.stored import Array
 from onnxfit.planning.head.class_axes import ClassAxis, ClassFollower, cannot_follow
 from onnxfit.planning.head.classes import check_all_differ
 from onnxfit.planning.head.editing import GraphEditor
+from onnxfit.planning.head.quantised import Place, store_layer
 from onnxfit.planning.head.replace import bias_inputs, read_constant
 from onnxfit.random_streams import Stream, generator
 from onnxfit.runtime.reference import reference_runner_for
@@ -71,6 +72,10 @@ def with_classes(
     return whole, weights, names
 
 
+def _weights_of(layer: OutputLayer) -> list[Place]:
+    return [(layer.node, 1), *bias_inputs(layer.node, layer.add)]
+
+
 @dataclass
 class _Replacement:
     """The edit that gives each layer of scores a channel for each of the new classes."""
@@ -90,17 +95,16 @@ class _Replacement:
         if len(self.classes) + self.spare != self.detector.class_count:
             self._fit_the_decoder(layers)
         # The feature maps may share their layer, and must go on doing so.
-        renewed: dict[tuple[str, ...], list[str]] = {}
-        for layer, place in layers.items():
-            inputs = [(layer.node, 1), *bias_inputs(layer.node, layer.add)]
-            old = tuple(self.model.program.origin(node.inputs[position]) for node, position in inputs)
-            if old not in renewed:
-                renewed[old] = self._renew(layer, place, [node.inputs[position] for node, position in inputs])
-            for (node, position), name in zip(inputs, renewed[old], strict=True):
-                self.editor.maker(node.outputs[0]).input[position] = name
-            self.editor.drop_if_unread(node.inputs[position] for node, position in inputs)
+        sharing: dict[tuple[str, ...], list[OutputLayer]] = {}
+        for layer in layers:
+            old = tuple(self.model.program.origin(node.inputs[position]) for node, position in _weights_of(layer))
+            sharing.setdefault(old, []).append(layer)
+        names = []
+        for first, *others in sharing.values():
+            values = self._renewed(first, layers[first])
+            names += store_layer(self.editor, self.model, list(map(_weights_of, [first, *others])), values)
         self.editor.sort()
-        return [name for names in renewed.values() for name in names]
+        return names
 
     def _score_layers(self) -> dict[OutputLayer, ClassAxis]:
         """Trace the classes' scores back to the channels of the last layers."""
@@ -168,17 +172,17 @@ class _Replacement:
         values = {name: each for name, each in computed.items() if isinstance(each, np.ndarray)}
         return values | {name: stored[name].view() for name in names if name in stored}
 
-    def _renew(self, layer: OutputLayer, place: ClassAxis, weights: list[str]) -> list[str]:
-        """Store a layer's `weights`, its matrix and any biases, for the new classes. Returns their new names."""
-        matrix, *biases = (read_constant(self.model, name) for name in weights)
+    def _renewed(self, layer: OutputLayer, place: ClassAxis) -> list[Array]:
+        """Make a layer's matrix and any biases for the new classes."""
+        matrix, *biases = (read_constant(self.model, node.inputs[position]) for node, position in _weights_of(layer))
         by_column = not layer.has_cells and not layer.node.attributes.get("transB")
         rows = self._new_channels(matrix.T if by_column else matrix, place, spread=_SPREAD)
-        names = [self.editor.store("head.weight", np.ascontiguousarray(rows.T if by_column else rows))]
+        values = [np.ascontiguousarray(rows.T if by_column else rows)]
         for bias in biases:
             channels = self._new_channels(np.resize(bias, self.probe.channels(layer)), place, for_spare=_SWITCHED_OFF)
             spatial = matrix.ndim - 2 if layer.add else 0
-            names.append(self.editor.store("head.bias", channels.reshape(-1, *[1] * spatial)))
-        return names
+            values.append(channels.reshape(-1, *[1] * spatial))
+        return values
 
     def _new_channels(self, old: Array, place: ClassAxis, spread: float = 0, for_spare: float = 0) -> Array:
         """New classes start around the mean of the old ones, and so already prefer objects to the background."""

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from onnxfit.graph.protos import all_nodes, in_order, opsets_of, reads
+from onnxfit.graph.quantised.rounding import name_in_file
 from onnxfit.graph.stored import Array
 
 
@@ -21,8 +22,9 @@ class GraphEditor:
         return opsets_of(self.proto.opset_import)[""]
 
     def maker(self, value: str) -> NodeProto:
-        """Find the node that produces a value."""
-        return next(node for node in self.graph.node if value in node.output)
+        """Find the node that produces a value, which may be one of a quantised model's float form."""
+        names = {value, name_in_file(value)}
+        return next(node for node in self.graph.node if not names.isdisjoint(node.output))
 
     def unused(self, wanted: str) -> str:
         """Make a name like `wanted` that no value and no node has."""
@@ -57,11 +59,18 @@ class GraphEditor:
 
     def store_as_input(self, node: NodeProto, position: int, wanted: str, values: Array) -> str:
         """Give the node a tensor of its own. The one that it had stays only if something else reads it."""
-        old = node.input[position]
-        node.input[position] = ""
-        self.drop_if_unread([old])
-        node.input[position] = self.store(wanted, values)
-        return node.input[position]
+        return self.store_as_inputs([(node, position)], wanted, values)
+
+    def store_as_inputs(self, places: list[tuple[NodeProto, int]], wanted: str, values: Array) -> str:
+        """Do what `store_as_input` does, with one tensor for several nodes."""
+        old = [node.input[position] for node, position in places]
+        for node, position in places:
+            node.input[position] = ""
+        self.drop_if_unread(old)
+        name = self.store(wanted, values)
+        for node, position in places:
+            node.input[position] = name
+        return name
 
     def set_size(self, node: NodeProto, position: int, sizes: Array, axis: int, size: int) -> None:
         """Change one of the `sizes` that a Reshape or a Resize is given. The others stay, even if they are computed."""
@@ -92,7 +101,7 @@ class GraphEditor:
 
     def forget_shapes(self, values: Collection[str]) -> None:
         """Remove the declared shapes of these inner values, which an edit has made stale."""
-        _remove(self.graph.value_info, values)
+        _remove(self.graph.value_info, {*values, *map(name_in_file, values)})
 
     def sort(self) -> None:
         """Put the nodes back in topological order."""

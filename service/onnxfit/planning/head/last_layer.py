@@ -63,7 +63,7 @@ def find_last_layer(program: Program, output: str) -> LastLayer | None:
                 return None
             return LastLayer(layer, add, rectified)
         pooled = pooled or node.op_type in _POOLING
-        rectified = rectified or node.op_type == "Relu"
+        rectified = rectified or node.op_type == "Relu" or _hides_a_relu(program, node)
         if not (source := _source(program, node)) or (rectified and not pooled):
             break
         name = source
@@ -133,6 +133,12 @@ def cannot_follow(node: Node) -> InvalidSpec:
         'to other classes. Export the model without that step, or give "head": {"kind": "add"}.',
         "head_unsupported",
     )
+
+
+def _hides_a_relu(program: Program, node: Node) -> bool:
+    """Whether a node rounds a layer's result to a range with no negative numbers."""
+    source = program.producers.get(node.inputs[0]) if node.attributes.get("rectifies") else None
+    return source is not None and source.op_type in ("Add", *_LAYERS)
 
 
 def _fed(program: Program, node: Node) -> list[str]:

@@ -13,6 +13,7 @@ from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.head.editing import GraphEditor, set_attributes
 from onnxfit.planning.head.last_layer import RESHAPING, HeadTail, LastLayer, Shapes, is_lookup
+from onnxfit.planning.head.quantised import store_layer
 from onnxfit.random_streams import Stream, generator
 
 _SIZES_AT = {"Reshape": 1, "Resize": 3}
@@ -98,7 +99,7 @@ class LayerReplacement:
 
     def _product(self) -> list[str]:
         """Replace the matrix and the biases of a Gemm, a MatMul or a convolution."""
-        node, add, editor = self.layer.node, self.layer.add, self.editor
+        node, add = self.layer.node, self.layer.add
         matrix = read_constant(self.model, node.inputs[1])
         by_column = node.op_type != "Conv" and not node.attributes.get("transB")
         rows = (matrix.swapaxes(0, 1) if by_column else matrix).astype(np.float64)
@@ -108,15 +109,14 @@ class LayerReplacement:
         new_rows = new_rows.reshape(-1, *rows.shape[1:]).astype(matrix.dtype)
         if by_column:
             new_rows = new_rows.swapaxes(0, 1)
-        names = [editor.store_as_input(editor.maker(node.outputs[0]), 1, "head.weight", new_rows)]
-        for (owner, position), bias in zip(places, biases, strict=True):
+        values = [new_rows]
+        for (owner, _), bias in zip(places, biases, strict=True):
             # Exporters may repeat a bias for each row of a fixed batch, or store one number for all classes.
             old = np.resize(bias.astype(np.float64), len(rows))
             new = self._new_rows(rows.reshape(len(rows), -1), old)[1].astype(bias.dtype)
             spatial = rows.ndim - 2 if owner is add else 0
-            values = new.reshape(-1, *[1] * spatial)
-            names.append(editor.store_as_input(editor.maker(owner.outputs[0]), position, "head.bias", values))
-        return names
+            values.append(new.reshape(-1, *[1] * spatial))
+        return store_layer(self.editor, self.model, [[(node, 1), *places]], values)
 
     def _linear_classifier(self) -> list[str]:
         """Replace the coefficients, intercepts and labels of a LinearClassifier, which are attributes."""

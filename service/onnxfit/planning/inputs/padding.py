@@ -14,8 +14,8 @@ from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, NextTokenFeed, TokenMask
 from onnxfit.data.lazy import Array
 from onnxfit.graph.ir import Program
-from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
-from onnxfit.runtime.batches import run_reference
+from onnxfit.graph.reference_runner import ReferenceRunFailed
+from onnxfit.runtime.batches import Runner, run_reference
 from onnxfit.runtime.packing.tokens import real_lengths
 from onnxfit.runtime.rounding import differ_by_rounding
 from onnxfit.targets.labels import IGNORED
@@ -60,7 +60,7 @@ def tight_lengths(is_real: Array) -> Array:
 
 
 def needless_padding(
-    program: Program, runner: ReferenceRunner, terms: Sequence[LossTerm], binding: Binding, dataset: ColumnDataset
+    program: Program, runner: Runner, terms: Sequence[LossTerm], binding: Binding, dataset: ColumnDataset
 ) -> Padding | None:
     """Find out whether batches may be cut, by running the model on two short rows with and without their padding.
 

@@ -1,6 +1,6 @@
 """Chooses which weights train, and makes the working copy of the graph that trains them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from onnxfit.graph.weights import Weight, statistics_of
 from onnxfit.graph.weights.neighbours import STORED_ROWS
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.build import StartingModel
-from onnxfit.planning.weight_patterns import select
+from onnxfit.planning.weight_patterns import pick_matrices, select
 from onnxfit.planning.weights import lora
+from onnxfit.planning.weights.quantised import Rounding, following_ranges, with_float_copies
 from onnxfit.planning.weights.solver_choice import with_the_solver
 from onnxfit.planning.weights.tied_copies import copied_weights, tie_copies
 from onnxfit.planning.weights.trainability import Trainability
@@ -34,6 +35,7 @@ class Trainable:
     zeros_kept: list[str]
     keep_zeros: bool | list[str]  # the same, as the spec says it
     warnings: list[Notice]
+    rounding: Rounding = field(default_factory=Rounding)
 
 
 def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainability, examples: Examples) -> Trainable:
@@ -42,16 +44,16 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
     Raises `InvalidSpec` if nothing would train, or if a weight that was picked cannot.
     """
     matrices = []
-    if spec.lora:
-        matrices = lora.pick_matrices(spec.lora, trainability.weights, spec.freeze)
+    if spec.lora and spec.lora.merge:
+        matrices = pick_matrices(spec.lora, trainability.weights, spec.freeze)
         matrices = [name for name in matrices if name not in start.head_weights]
     picked = select(trainability.weights, spec.train or [], spec.freeze)
-    selected = _without(picked, [*matrices, *start.head_weights])
+    selected = _without(picked, [*matrices, *start.head_weights, *start.lora_factors])
     if any(trainability.weights[name].fixed_because == STORED_ROWS for name in picked) and not trainability.learned:
         blockers = trainability.blockers(term.reading for term in examples.terms)
         reasons = " ".join(blocker.detail for blocker in blockers)
         raise InvalidSpec(f"The model cannot be trained. {reasons}", "nearest_neighbours")
-    selected += start.head_to_train(trainability.weights, spec.freeze)
+    selected += start.head_to_train(trainability.weights, spec.freeze) + start.lora_factors
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
     reached, warnings = _within_reach([*selected, *matrices], trainability, examples)
@@ -68,14 +70,18 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
     statistics = _statistics(program, trainability, trained)
     weights = trainability.weights
     adapters: list[lora.Adapter] = []
-    if spec.lora:
+    if spec.lora and spec.lora.merge:
         matrices = _among(matrices, reached)
         program, weights, adapters = lora.adapt(program, weights, matrices, zeros_kept, spec.lora, spec.seed)
         trained += [name for adapter in adapters for name in adapter.factors]
+    program, rules = with_float_copies(program, trained, spec)
+    trains_all = trainability.learned.intersection(program.stored).issubset(trained) and not adapters
+    rounding = Rounding(rules, following_ranges(start.model.float_form, program, trained, trains_all))
     if spec.precision != "fp32" and any(program.stored[name].dtype == np.float64 for name in trained):
         raise InvalidSpec(f"`precision` {spec.precision} needs a model in single or half precision, not double.")
     zeros_kept = _among(zeros_kept, trained)  # an adapter keeps its own
-    return Trainable(spec, program, weights, trained, adapters, statistics, zeros_kept, keep_zeros, warnings + left_out)
+    warnings += left_out
+    return Trainable(spec, program, weights, trained, adapters, statistics, zeros_kept, keep_zeros, warnings, rounding)
 
 
 def _among(names: list[str], others: list[str]) -> list[str]:

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.ir import Node, Program
-from onnxfit.graph.roles import Role
+from onnxfit.graph.ir import Graph, Node, Program
+from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.stored import Array, StoredLiteral, StoredValue
 from onnxfit.graph.weights import Weight
-from onnxfit.planning.weight_patterns import matching
+from onnxfit.planning.weights.quantised import just_before_use
 from onnxfit.random_streams import Stream, generator
 from onnxfit.spec import Lora
 
@@ -32,26 +31,13 @@ class Adapter:
     def factors(self) -> list[str]:
         return [self.part("up"), self.part("down")]
 
-    def merged(self, tensors: Mapping[str, Array]) -> Array:
-        """The trained matrix, from the module's tensors."""
-        base, up, down = (tensors[self.part(what)] for what in ("base", "up", "down"))
+    def merged(self, base: Array, tensors: Mapping[str, Array]) -> Array:
+        """Add the update to `base`. `tensors` has the module's factors."""
+        up, down = (tensors[name] for name in self.factors)
         update = ((self.scale * up) @ down).reshape(base.shape).astype(base.dtype)
         if self.keeps_zeros:
             return np.where(base == 0, base, base + update)
         return base + update
-
-
-def pick_matrices(lora: Lora, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
-    """List the matrices that `lora.match` picks and `freeze` leaves, in the model's order."""
-    picked: set[str] = set()
-    for pattern in lora.match:
-        matches = matching(weights, pattern, "lora.match")
-        matrices = [name for name in matches if _is_matrix(weights[name])]
-        if not matrices:
-            raise InvalidSpec(f"The pattern {pattern!r} in `lora.match` matches {listed(matches)}, but no matrix.")
-        picked.update(matrices)
-    picked.difference_update(name for pattern in freeze for name in matching(weights, pattern, "freeze"))
-    return [name for name in weights if name in picked]
 
 
 def adapt(
@@ -81,18 +67,51 @@ def adapt(
         weight = new_weights.pop(name)
         for part in (adapter.part("base"), *adapter.factors):
             new_weights[part] = replace(weight, name=part, stored=stored[part], aliases=[name, *weight.aliases])
-    # Each sum is made just before its first use, so that autograd can free its gradient soon after making it.
-    nodes, waiting = [], dict(adapters)
-    for node in program.graph.nodes:
-        for name in node.reads:
-            if name in waiting:
-                nodes += _sum(waiting.pop(name))
-        nodes.append(node)
-    return Program(replace(program.graph, nodes=nodes), stored), new_weights, list(adapters.values())
+    beside = {name: each for name, each in adapters.items() if _runs_beside_its_layer(program, each)}
+    sums = {name: _sum(adapter) for name, adapter in adapters.items() if name not in beside}
+    graph = just_before_use(_with_branches(program.graph, beside), sums)
+    return Program(graph, {name: stored[name] for name in graph.captured()}), new_weights, list(adapters.values())
 
 
-def _is_matrix(weight: Weight) -> bool:
-    return weight.role is Role.MATRIX and len(weight.stored.shape) > 1 and not weight.fixed_because
+def _is_plain_product(node: Node, position: int) -> bool:
+    """Whether a node multiplies rows of data by the matrix at this position."""
+    is_plain = node.attributes.get("alpha", 1) == 1 and not node.attributes.get("transA")
+    return node.kind in ("MatMul", "Gemm") and position == 1 and is_plain
+
+
+def _runs_beside_its_layer(program: Program, adapter: Adapter) -> bool:
+    """Whether the update is applied to the layer's input, so that a quantised matrix is never held as floats."""
+    stored, uses = program.stored[adapter.matrix], program.consumers[adapter.matrix]
+    is_quantised = isinstance(stored, StoredQuantised) and len(stored.shape) == 2
+    return is_quantised and not adapter.keeps_zeros and all(_is_plain_product(*use) for use in uses)
+
+
+def _with_branches(graph: Graph, adapters: Mapping[str, Adapter]) -> Graph:
+    """Turn each `x @ matrix` of these adapters into `x @ base + scale * (x @ up) @ down`."""
+    nodes = []
+    for node in graph.nodes:
+        if bodies := {name: _with_branches(body, adapters) for name, body in node.subgraphs.items()}:
+            nodes.append(replace(node, attributes=node.attributes | bodies))
+        elif node.inputs[1:] and node.inputs[1] in adapters:
+            nodes += _with_branch(node, adapters[node.inputs[1]])
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=nodes)
+
+
+def _with_branch(layer: Node, adapter: Adapter) -> list[Node]:
+    x, _, *bias = layer.inputs
+    frozen, narrow, scaled, update = (f"{layer.outputs[0]}::lora_{part}" for part in range(4))
+    kind, attributes, factors = layer.op_type, {}, adapter.factors
+    if layer.attributes.get("transB"):
+        attributes, factors = {"transB": 1}, factors[::-1]
+    return [
+        replace(layer, inputs=[x, adapter.part("base"), *bias], outputs=[frozen]),
+        Node(kind, [x, factors[0]], [narrow], 14, attributes=attributes),
+        Node("Mul", [narrow, adapter.part("scale")], [scaled], 14),
+        Node(kind, [scaled, factors[1]], [update], 14, attributes=attributes),
+        Node("Add", [frozen, update], layer.outputs, 14),
+    ]
 
 
 def _as_matrix(weight: Weight) -> tuple[int, int]:

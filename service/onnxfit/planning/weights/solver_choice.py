@@ -9,7 +9,8 @@ import numpy as np
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.estimators.layers import Layer, find_layers, first_layers, last_layers
 from onnxfit.graph.gradient_flow import downstream
-from onnxfit.graph.ir import Program
+from onnxfit.graph.ir import ROUNDING, Program
+from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.roles import Role, role_of
 from onnxfit.graph.weights import Weight
 from onnxfit.losses import loss_class
@@ -89,7 +90,7 @@ def with_the_solver(
     is_open = "optimizer" not in spec.model_fields_set
     if not (is_asked_for or is_open):
         return None
-    if obstacle := _obstacle(spec, start, weights, trained, examples):
+    if obstacle := _rounding_in_the_way(program, trained) or _obstacle(spec, start, weights, trained, examples):
         if is_asked_for:
             raise InvalidSpec(f"The optimizer `lbfgs` cannot go with {obstacle}.")
         if solver_only and all(weights[name].needs_solver for name in trained if weights[name].role is Role.MATRIX):
@@ -127,6 +128,15 @@ def _predicts_counts(program: Program, term: LossTerm, examples: Examples) -> bo
     if term.spec.kind != "mse" or last is None or last.op_type != "Exp":
         return False
     return all(targets.min() >= 0 for targets in examples.targets(term))
+
+
+def _rounding_in_the_way(program: Program, trained: list[str]) -> str | None:
+    """A line search finds nothing on a loss that moves in steps."""
+    changed = downstream(program, trained)
+    rounds_results = any(node.domain == ROUNDING and node.outputs[0] in changed for node in program.graph.walk())
+    if rounds_results or any(isinstance(program.stored.get(name), StoredQuantised) for name in trained):
+        return "quantised layers"
+    return None
 
 
 def _obstacle(

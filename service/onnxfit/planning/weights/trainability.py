@@ -13,7 +13,9 @@ from onnxfit.graph.ir import TREES, Node, Program
 from onnxfit.graph.outputs.decomposed_activations import with_whole_sigmoids
 from onnxfit.graph.outputs.readings import Reading, nodes_for
 from onnxfit.graph.protos import opsets_of
-from onnxfit.graph.roles import QUANTISED, Role
+from onnxfit.graph.quantised.obstacles import obstacles
+from onnxfit.graph.quantised.tensors import StoredQuantised
+from onnxfit.graph.roles import Role, is_quantised
 from onnxfit.graph.stored import StoredTensor
 from onnxfit.graph.weights import find_weights
 from onnxfit.graph.weights.neighbours import neighbour_lookups
@@ -105,7 +107,7 @@ class Trainability:
             weights.append(
                 WeightInfo(
                     name=name,
-                    dtype=stored.dtype.name,
+                    dtype=stored.type_name if isinstance(stored, StoredQuantised) else stored.dtype.name,
                     shape=shape,
                     trainable=reason is None,
                     aliases=weight.aliases,
@@ -129,7 +131,7 @@ class Trainability:
         needed = list(self.part(outputs).graph.walk())
         fed = downstream(self.program, self.learned)
         neighbours = neighbour_lookups(self.program)
-        notices = []
+        notices = obstacles(self.model.float_form, needed)
         for node in needed:
             if node in neighbours:
                 cause = "fetches the labels of the nearest stored rows. Such a model has no weights: it is its rows"
@@ -141,10 +143,8 @@ class Trainability:
             elif node.op_type in TREES and node.inputs[0] in fed:
                 cause = "sorts rows into the leaves of trees, so no gradient reaches what it is given"
                 notices.append(Notice(code="no_gradient", detail=f"The {_name(node)} {cause}."))
-            elif node.op_type in QUANTISED and not self.program.stored.keys().isdisjoint(node.inputs[:4]):
-                cause = "works on quantised weights, which cannot be trained"
-                advice = "Retrain the float model, then quantise it"
-                notices.append(Notice(code="quantised", detail=f"The {_name(node)} {cause}. {advice}."))
+            elif is_quantised(node):
+                continue
             elif node in self.unsupported and (node in self._unknown or not fed.isdisjoint(node.reads)):
                 advice = "Export the model without it, or install a converter for it"
                 detail = f"At the {_name(node)}, onnxfit does not support {self.unsupported[node]}. {advice}."

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.roles import Role
 from onnxfit.graph.stored import Array
 from onnxfit.graph.weights import Weight
@@ -30,7 +31,8 @@ def zeros_to_keep(
     for name in trained:
         if weights[name].role is not Role.MATRIX or weights[name].needs_solver:
             continue
-        values = weights[name].stored.read()
+        stored = weights[name].stored
+        values = stored.centred_levels() if isinstance(stored, StoredQuantised) else stored.read()
         if 0 < np.count_nonzero(values) < values.size:  # a matrix of nothing but zeros is yet to be learned
             with_zeros.append(name)
             if asked is True or _is_pruned(_as_matrix(weights[name], values)):

@@ -14,6 +14,7 @@ from onnxfit.runtime.ops import (  # noqa: F401
     quantisation,
     random,
     reductions,
+    rounding,
     sequences,
     shapes,
     signals,

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.runtime.ops.common import along, normalise_axis, normalise_indices
+from onnxfit.runtime.quantised.compact import Compact
 from onnxfit.runtime.registry import Raw, operator
 from onnxfit.runtime.sparse import SparseTable
 from onnxfit.runtime.values import Known, Unsupported, to_device, widened
@@ -15,7 +16,10 @@ _TORCH_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}  # torch's nam
 
 
 @operator("Gather")
-def gather(x: Tensor | SparseTable, indices: Raw, *, axis: int = 0) -> Tensor:
+def gather(data: Raw, indices: Raw, *, axis: int = 0, device: torch.device) -> Tensor:
+    if isinstance(data, Compact) and axis == 0:
+        return data.rows(normalise_indices(to_device(indices, device), data.shape[0]))
+    x: Tensor | SparseTable = to_device(data, device)
     if isinstance(x, SparseTable):
         return x.look_up(normalise_indices(to_device(indices, x.table.device), len(x.table)))
     axis = normalise_axis(axis, x.dim())

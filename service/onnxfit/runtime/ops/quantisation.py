@@ -1,4 +1,4 @@
-"""Linear quantisation, so that a frozen quantised part of a model traces. No gradient passes through rounding."""
+"""Linear quantisation on integers, for what is left of it in a model's float form. No gradient passes through it."""
 
 from typing import Any
 
@@ -31,9 +31,9 @@ def quantize(
     if precision not in (0, TensorProto.FLOAT):
         raise Unsupported(f"dividing with the precision {TensorProto.DataType.Name(precision)}")
     dtype = torch_dtype(output_dtype or TensorProto.UINT8) if zero is None else zero.dtype
-    levels = (x.detach().float() / _broadcastable(scale.detach().float(), x, axis, block_size)).round()
+    levels = (x.detach().float() / broadcastable(scale.detach().float(), x, axis, block_size)).round()
     if zero is not None:
-        levels = levels + _broadcastable(zero, x, axis, block_size)
+        levels = levels + broadcastable(zero, x, axis, block_size)
     return levels.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
@@ -41,12 +41,12 @@ def quantize(
 def dequantize(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
-    levels = x if zero is None else x.int() - _broadcastable(zero, x, axis, block_size)
-    values = levels * _broadcastable(widened(scale), x, axis, block_size)
+    levels = x if zero is None else x.int() - broadcastable(zero, x, axis, block_size)
+    values = levels * broadcastable(widened(scale), x, axis, block_size)
     return values.to(torch_dtype(output_dtype) if output_dtype else scale.dtype)
 
 
-def _broadcastable(setting: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+def broadcastable(setting: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """Shape a scale or zero point, for the whole tensor, each slice or each block, to broadcast against `x`."""
     if setting.numel() == 1:
         return setting.reshape(())
@@ -58,12 +58,17 @@ def _broadcastable(setting: Tensor, x: Tensor, axis: int, block_size: int) -> Te
 
 @operator("DynamicQuantizeLinear", since=11)
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x = x.detach()
+    scale, zero = dynamic_range(x.detach())
+    zero = zero.to(torch.uint8)
+    return quantize(x, scale, zero), scale, zero
+
+
+def dynamic_range(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the scale and the zero point with which 256 levels cover all of `x`, and 0."""
     lowest, highest = x.amin().clamp(max=0), x.amax().clamp(min=0)
     # In double precision, since compiled code multiplies by a constant's reciprocal, which rounds differently.
     scale = torch.where(highest == lowest, 1, ((highest - lowest).double() / 255).to(x.dtype))
-    zero = (-lowest / scale).round().clamp(0, 255).to(torch.uint8)
-    return quantize(x, scale, zero), scale, zero
+    return scale, (-lowest / scale).round().clamp(0, 255)
 
 
 @operator("MatMulInteger", since=10)
@@ -88,7 +93,7 @@ def conv_integer(
     strides: list[int] | None = None,
 ) -> Tensor:
     if weight_zero is not None:
-        weight_zero = _broadcastable(weight_zero, weight, 0, 0)
+        weight_zero = broadcastable(weight_zero, weight, 0, 0)
     window: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
     centred = _minus_zero_point(x, x_zero), _minus_zero_point(weight, weight_zero)
     return _as_int32(conv(*centred, group=group, kernel_shape=kernel_shape, **window))

@@ -4,17 +4,19 @@ A large dense layer packs its input. Layers that work token by token then run un
 attention runs within each row's own tokens. Any other node gets its inputs padded again.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from torch import Tensor
 
-from onnxfit.graph.ir import SHAPE_READERS, Node
+from onnxfit.graph.ir import ROUNDING, SHAPE_READERS, Node
 from onnxfit.runtime.fusion import attention
 from onnxfit.runtime.fusion.rules import DoesNotFit, require
 from onnxfit.runtime.interpreter import CallFrame, Interpreter, NodeFailed, Stage
 from onnxfit.runtime.kernels.attention import attend_within_rows, kernel_takes
 from onnxfit.runtime.packing.tokens import Packed, Tokens
+from onnxfit.runtime.quantised.compact import Compact
 from onnxfit.runtime.values import CPU, Known, Unsupported, Value, to_device
 
 LARGE_MATRIX = 2**14  # numbers. For a smaller layer, packing costs more than it saves.
@@ -45,7 +47,7 @@ class PackedPass:
     def run(self, interpreter: Interpreter, frame: CallFrame, *inputs: Value) -> list[Value]:
         """Compute what `Interpreter.run` does, except on the padding."""
         self._frame, graph = frame, interpreter.graph
-        self._features = {name for name, stored in frame.values.items() if not isinstance(stored, Known)}
+        self._features = {name for name, stored in frame.values.items() if type(stored) is not Known}
         frame.values.update(zip(graph.inputs, inputs, strict=True))
         for stage in interpreter.stages:
             if self._try_packed(stage):
@@ -66,7 +68,7 @@ class PackedPass:
         if self.allowed is not None and stage.node not in self.allowed:
             return False
         kind = stage.fused.rule.name if stage.fused else stage.node.op_type
-        if stage.node.domain or kind not in _RULES:
+        if stage.node.domain not in ("", ROUNDING) or kind not in _RULES:
             return False
         try:
             _RULES[kind](self, stage)
@@ -78,11 +80,12 @@ class PackedPass:
         product = stage.calls[0].node
         name, matrix_name = product.inputs[:2]
         require(matrix_name not in self._packed and not product.attributes.get("transA"))
-        matrix = self._tensor(matrix_name)
-        require(matrix.ndim == 2)
+        matrix = self._padded(matrix_name)
+        shape = matrix.shape if isinstance(matrix, Compact) else self._tensor(matrix_name).shape
+        require(len(shape) == 2)
         if name not in self._packed:
             value = self._tensor(name)
-            require(matrix.numel() >= LARGE_MATRIX and value.is_floating_point())
+            require(math.prod(shape) >= LARGE_MATRIX and value.is_floating_point())
             require(value.ndim == 2 or value.shape[:2] == (self.tokens.rows, self.tokens.width))
             self._packed[name] = Packed.of(value, int(value.ndim > 2), self.tokens)
         x = self._packed[name]

@@ -12,7 +12,7 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.detectors.decoder import Decoder, OutputLayer, has_nms, own_resizing
 from onnxfit.graph.detectors.tables import ACTIVATIONS, Table
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.ir import Graph, Node, Program
+from onnxfit.graph.ir import ROUNDING, Graph, Node, Program
 from onnxfit.graph.stored import Array, is_float
 from onnxfit.runtime.batches import as_values
 from onnxfit.runtime.interpreter import NodeFailed, RunOptions
@@ -124,7 +124,7 @@ class DecoderProbe:
         feeds = dict(self._outside)
         for layer, own in zip(self.decoder.layers, np.split(numbers, self._starts[1:-1]), strict=True):
             feeds[layer.result] = np.tile(own.astype(np.float32), self._rows).reshape(self.shapes[layer.result])
-        nodes = [_skipped(node) if raw else node for node in self.decoder.nodes]
+        nodes = [_skipped(node, raw) for node in self.decoder.nodes]
         return self._of_the_first_image(self._run(Graph(list(feeds), self.decoder.values, nodes), feeds))
 
     @torch.no_grad()
@@ -177,7 +177,8 @@ def _size_of(images: tuple[int, ...]) -> tuple[int, int]:
     return height, width
 
 
-def _skipped(node: Node) -> Node:
-    if node.op_type not in ACTIVATIONS:
+def _skipped(node: Node, raw: bool) -> Node:
+    """Leave out a quantised decoder's rounding, which would cut made-up numbers off, and if `raw`, an activation."""
+    if node.domain != ROUNDING and not (raw and node.op_type in ACTIVATIONS):
         return node
-    return Node("Identity", node.inputs, node.outputs, opset=16)
+    return Node("Identity", node.inputs[:1], node.outputs, opset=16)

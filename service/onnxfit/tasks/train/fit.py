@@ -1,7 +1,7 @@
 """Fits a job's weights by gradient steps. Every replica runs all of this."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,17 +15,19 @@ from onnxfit.schemas.descriptions import Phase
 from onnxfit.schemas.job_protocol import Channel, Report
 from onnxfit.spec import JobSpec
 from onnxfit.system.allocator import keeping_freed_memory
-from onnxfit.system.liveness import Stopped
+from onnxfit.system.liveness import Stopped, stoppable
 from onnxfit.tasks.train.context import Attempt
 from onnxfit.tasks.train.reporting import PhaseReporter, Reporter
 from onnxfit.training import checkpoint, resuming
 from onnxfit.training.checkpoint import CheckpointHeader
 from onnxfit.training.cuda.precision import training_in
-from onnxfit.training.evaluation.scoring import steps_known_to_join
+from onnxfit.training.evaluation.scoring import Measurement, steps_known_to_join
 from onnxfit.training.execution.compile_policy import CompileContext
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.execution.tapes import Tapes
 from onnxfit.training.loop import Trainer
+from onnxfit.training.quantised.merging import loss_from_merging
+from onnxfit.training.quantised.validation import evaluate_as_a_file, is_validated_as_a_file
 from onnxfit.training.replicas.additivity import probe_additivity
 from onnxfit.training.torch_setup import gains_from_a_tape
 from onnxfit.training.trials.runs import RunSetup
@@ -44,6 +46,7 @@ class GradientFitter:
         if attempt.earlier and attempt.earlier.has_trained:
             self._earlier = attempt.earlier
         self._setup = RunSetup(plan, module, attempt.team, [], attempt.stop_requested)
+        self._whole_module = module  # the setup's may come to be only the part after a frozen trunk
         self._origin = attempt.origin_of(plan)
         self._trainer: Trainer | None = None
         self._while_training = ExitStack()
@@ -70,7 +73,7 @@ class GradientFitter:
         attempt, assignment, plan = self._attempt, self._attempt.assignment, self._setup.plan
         attempt.phases.begin(Phase.PREPARING)
         compile_context = CompileContext(attempt.code_cache, attempt.scratch, assignment.threads)
-        engine = self._while_training.enter_context(closing(self._setup.engine(compile_context)))
+        engine = self._while_training.enter_context(closing(self._setup.engine(compile_context, self._validation())))
         self._trainer = Trainer(plan, engine)
         if self._earlier and assignment.checkpoint:
             attempt.phases.begin(Phase.RESTORING)
@@ -101,6 +104,8 @@ class GradientFitter:
             _follow(trainer, attempt.channel)
         if not trainer.is_finished:
             raise Stopped
+        if team.leads:
+            self._warn_of_merging()
         if trainer.stopper:
             trainer.stopper.restore_best()
             self.best_epoch = trainer.stopper.state.best_epoch
@@ -113,6 +118,27 @@ class GradientFitter:
         for fold in range(len(self._setup.plan.folds)):
             self._train_fold(fold)
             yield fold
+
+    def _validation(self) -> Callable[[], Measurement] | None:
+        """Return the means to validate a quantised model as a file. Any other is validated in torch."""
+        plan = self._setup.plan
+        whole = plan.whole or plan
+        if whole.validation is None or not is_validated_as_a_file(plan):
+            return None
+        return partial(
+            evaluate_as_a_file, self._whole_plan(), self._whole_module, whole.validation, self._attempt.scratch
+        )
+
+    def _whole_plan(self) -> Plan:
+        """Return the plan for the whole model, with the choice of statistics that trials have made."""
+        plan = self._setup.plan
+        return replace(plan.whole, statistics=plan.statistics) if plan.whole else plan
+
+    def _warn_of_merging(self) -> None:
+        """Look at the last weights, since the best ones are the upload's if merging loses everything."""
+        with stoppable(self._attempt.stop_requested):
+            if warning := loss_from_merging(self._whole_plan(), self._whole_module, self._attempt.scratch):
+                self._attempt.warn("lost_in_merging", warning)
 
     def _train_fold(self, fold: int) -> None:
         plan = self._setup.plan

@@ -12,8 +12,9 @@ from torch import Tensor
 from onnxfit.errors import TrainingFailed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import Node
+from onnxfit.graph.quantised.rounding import rounds_activations
 from onnxfit.graph.reference_runner import ReferenceRunner
-from onnxfit.graph.roles import QUANTISED
+from onnxfit.graph.roles import is_quantised
 from onnxfit.graph.stored import Array, is_half
 from onnxfit.planning.inputs.padding import on_real_tokens
 from onnxfit.planning.plan import Plan
@@ -24,6 +25,7 @@ from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.runtime.rounding import scale_of
 from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy
+from onnxfit.training.evaluation.levels import first_beyond_a_level
 from onnxfit.training.evaluation.scoring import by_module
 
 MOST_ROWS_COMPARED = 16
@@ -58,6 +60,10 @@ def verify(plan: Plan, module: OnnxModule, model: OnnxFile, runner: ReferenceRun
         gap = _gap_on_a_batch(plan, module, runner)
     if gap <= tolerance:
         return
+    if rounds_activations(plan.program):
+        if place := first_beyond_a_level(plan, module, model, tolerance):
+            raise _mismatch(what, gap, place)
+        return
 
     # Some graphs magnify rounding, as the logarithm of a spectrum does. Then each node is right on onnxruntime's
     # inputs, and the gap is no wider than rounding makes it.
@@ -75,7 +81,11 @@ def verify(plan: Plan, module: OnnxModule, model: OnnxFile, runner: ReferenceRun
         place = f"The first to differ is {(wrong or differing)[0].node.label}."
     else:
         place = "They agree on each node by itself, but not on the whole model on a batch."
-    raise TrainingFailed(
+    raise _mismatch(what, gap, place)
+
+
+def _mismatch(what: str, gap: float, place: str) -> TrainingFailed:
+    return TrainingFailed(
         f"onnxfit and onnxruntime disagree on {what}, by {gap:.2g} of the output's scale. {place} No model is "
         "returned, since it could not be trusted.",
         "onnxruntime_mismatch",
@@ -111,12 +121,19 @@ def _gap_on_a_batch(plan: Plan, module: OnnxModule, runner: ReferenceRunner) -> 
 
 
 def _tolerance(plan: Plan) -> float:
-    """Return the gap that is allowed, which is wider for a model in half precision or with quantised operators."""
+    """Return the gap that is allowed, which is wider in half precision, and where only onnxruntime rounds."""
     halves = any(is_half(stored.dtype) for stored in plan.program.stored.values())
-    rounds = any(node.op_type in QUANTISED for node in plan.program.graph.walk())
-    if halves or rounds:
+    halves = halves or any(is_half(stored.dtype) for stored in plan.model.as_written.stored.values())
+    if halves or any(map(_rounds_inside, plan.model.as_written.graph.walk())):
+        return _COARSE_TOLERANCE
+    if any(map(is_quantised, plan.program.graph.walk())):
         return _COARSE_TOLERANCE
     return _TOLERANCE
+
+
+def _rounds_inside(node: Node) -> bool:
+    """Whether onnxruntime may round values inside this operator, which its float form leaves as they are."""
+    return node.op_type == "DynamicQuantizeLSTM" or node.attributes.get("accuracy_level", 0) > 1
 
 
 def _largest_gap(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -41,10 +42,14 @@ class Engine:
         gpu_context: CompileContext | None = None,
         should_stop: Callable[[], bool] = lambda: False,
         known_to_join: int | None = None,
+        validate: Callable[[], Measurement] | None = None,
     ) -> None:
-        """It compiles only if it is given what its device needs. Scoring raises `Stopped` once it `should_stop`."""
+        """It compiles only if it is given what its device needs. Scoring raises `Stopped` once it `should_stop`.
+
+        `validate` scores the validation rows, if the module is not to.
+        """
         self.plan, self.step, self._should_stop = plan, step, should_stop
-        self._known_to_join = known_to_join
+        self._known_to_join, self._validate = known_to_join, validate
         self.batch_size = plan.length.rows_per_step
         self._on_gpu: GpuRunners | None = None
         self.feeder: Feeder | DeviceFeeder
@@ -93,7 +98,9 @@ class Engine:
     def scores(self, examples: Examples) -> dict[str, float]:
         """Compute the loss and the job's metrics, for the weights as they are."""
         plan = self.plan
-        return self._measure(["loss", *plan.reported], lambda: self._evaluate(plan, examples).scores)
+        evaluate = partial(self._evaluate, plan, examples)
+        measure = self._validate if self._validate and examples is plan.validation else evaluate
+        return self._measure(["loss", *plan.reported], lambda: measure().scores)
 
     def summary(self, examples: Examples) -> ScoreSummary:
         """Score the weights as they are, without the cost of the job's metrics."""

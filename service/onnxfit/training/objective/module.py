@@ -1,19 +1,16 @@
-"""Builds a plan's torch module, and reads the trained weights back out of it."""
+"""Builds a plan's torch module, and its variants."""
 
 from collections.abc import Collection, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit.graph.estimators.mirrored_rows import mirrored, mirrored_weights
-from onnxfit.graph.ir import Graph, Node, Program
-from onnxfit.graph.stored import Array
+from onnxfit.graph.ir import ROUNDING, Graph, Node, Program
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.sizes import one_call
 from onnxfit.runtime.interpreter import RunOptions
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy, widened
+from onnxfit.runtime.values import Known, Value, from_numpy, widened
 
 
 def build_module(plan: Plan, device: torch.device) -> OnnxModule:
@@ -41,10 +38,10 @@ def with_fixed_statistics(plan: Plan, module: OnnxModule, statistics: Collection
 
 
 def _options(plan: Plan, device: torch.device) -> RunOptions:
-    layers = {node for node in plan.program.graph.walk() if node.op_type == "BatchNormalization"}
-    return RunOptions(
-        device, widen_halves=True, onnxruntime_helps=True, inference_nodes=frozenset(layers - plan.statistics.keys())
-    )
+    nodes, following = list(plan.program.graph.walk()), set(plan.rounding.range_names)
+    fixed = {node for node in nodes if node.op_type == "BatchNormalization" and node not in plan.statistics}
+    fixed |= {node for node in nodes if node.domain == ROUNDING and following.isdisjoint(node.inputs)}
+    return RunOptions(device, widen_halves=True, onnxruntime_helps=True, inference_nodes=frozenset(fixed))
 
 
 @torch.no_grad()
@@ -59,29 +56,6 @@ def numbers_in_a_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[int, i
 
     module.eval()(inputs, watch=watch)
     return sum(each.size for each in feeds.values()), sum(sizes)
-
-
-@torch.no_grad()
-def trained_values(plan: Plan, module: OnnxModule) -> dict[str, Array]:
-    """Return the trained weights as the file will store them, with LoRA adapters merged in.
-
-    The module's weights are rounded to the same numbers, so that it can be checked against that file.
-    """
-    stored = plan.model.program.stored
-    tensors = {name: to_numpy(weight) for name, weight in module.weights.items()}
-    with np.errstate(over="ignore", invalid="ignore"):
-        arrays = {
-            name: tensors[name].astype(stored[name].dtype, copy=False) for name in plan.changing if name in stored
-        }
-        arrays |= {name: mirrored(arrays[name]) for name in mirrored_weights(plan.model.program) & arrays.keys()}
-        for name, values in arrays.items():
-            module.weights[name].copy_(from_numpy(values))
-        for adapter in plan.adapters:
-            base = module.weights[adapter.part("base")]
-            base.copy_(from_numpy(adapter.merged(tensors).astype(stored[adapter.matrix].dtype, copy=False)))
-            module.weights[adapter.part("up")].zero_()
-            arrays[adapter.matrix] = to_numpy(base).astype(stored[adapter.matrix].dtype, copy=False)
-    return arrays
 
 
 def submodule(module: OnnxModule, graph: Graph) -> OnnxModule:

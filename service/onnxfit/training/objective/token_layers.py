@@ -19,6 +19,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule, as_values
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.ops.rounding import unrounded
 from onnxfit.runtime.packing.passes import PackedPass
 from onnxfit.runtime.packing.tokens import Tokens, real_lengths
 from onnxfit.runtime.registry import is_random_in_inference
@@ -29,6 +30,7 @@ _SOME_PADDING = 8  # positions, after the longer of the rows that are tried
 
 
 @torch.no_grad()
+@unrounded()
 def token_layers(plan: Plan, module: OnnxModule) -> frozenset[Node]:
     """Return the stages that may run on packed tokens. There are none unless padding is seen to affect no loss.
 

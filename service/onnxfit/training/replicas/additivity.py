@@ -14,6 +14,7 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.ops.rounding import unrounded
 from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.runtime.values import on_device
 from onnxfit.schemas.descriptions import Notice
@@ -34,6 +35,7 @@ class Additivity:
 
 
 @torch.no_grad()
+@unrounded()
 def probe_additivity(plan: Plan, module: OnnxModule) -> Additivity:
     """Try the losses on split batches. Raises `InvalidSpec` if the replicas could not stay in step."""
     _refuse_statistics_out_of_step(plan)

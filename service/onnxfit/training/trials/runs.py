@@ -12,6 +12,7 @@ from onnxfit.runtime.module import OnnxModule
 from onnxfit.system.liveness import Stopped
 from onnxfit.training import initialisation
 from onnxfit.training.cuda.memory import out_of_memory_as, weights_do_not_fit
+from onnxfit.training.evaluation.scoring import Measurement
 from onnxfit.training.execution.compile_policy import CompileContext
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.execution.tapes import Tapes
@@ -61,7 +62,9 @@ class RunSetup:
         plan = replace(plan, statistics={})
         return replace(self, plan=plan, module=with_fixed_statistics(plan, self.module, statistics))
 
-    def engine(self, gpu_context: CompileContext | None = None) -> Engine:
+    def engine(
+        self, gpu_context: CompileContext | None = None, validate: Callable[[], Measurement] | None = None
+    ) -> Engine:
         """Put the job's first weights back, and return an engine with a fresh optimizer. Close it after use."""
         plan, module = self.plan, self.module
         initialisation.start_over(plan, module)
@@ -70,7 +73,7 @@ class RunSetup:
                 step: Step = ReplicatedStep(plan, module, self.team, self.powers)
             else:
                 step = Step(plan, module)
-        return Engine(plan, step, self.tapes, gpu_context, self.should_stop, self.known_to_join)
+        return Engine(plan, step, self.tapes, gpu_context, self.should_stop, self.known_to_join, validate)
 
     def run(self, engine: Engine, show: Callable[[int, int], None], back_off: bool) -> None:
         """Train from the start to the end, with no validation. `show` is told the steps taken, and all steps."""

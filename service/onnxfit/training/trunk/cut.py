@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.ir import SHAPE_READERS, Graph, Node, Program
-from onnxfit.graph.roles import QUANTISED, Role, role_of
+from onnxfit.graph.roles import Role, role_of
 from onnxfit.graph.weights import Weight
 from onnxfit.graph.weights.places import LOOKUPS
 from onnxfit.planning.plan import Plan
@@ -16,7 +16,6 @@ from onnxfit.runtime.values import Unsupported
 _PASSES_IN_A_STEP = 3  # forward, and backward for both the inputs and the weights
 _LARGE_PRODUCTS, _SMALL_MATRIX = 2**23, 2**8  # weights
 _SHAPED_BY_VALUES = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
-_SCALED_BY_BATCH = frozenset({"DynamicQuantizeLinear", *(name for name in QUANTISED if name.startswith("Dynamic"))})
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def _differs(node: Node, plan: Plan) -> bool:
         if ratio is None:
             return bool(node.attributes.get("ratio", 0.5))
         return bool(ratio.read().any())
-    return is_random(node) or node.op_type in _SHAPED_BY_VALUES or node.op_type in _SCALED_BY_BATCH
+    return is_random(node) or node.op_type in _SHAPED_BY_VALUES or node.op_type == "DynamicQuantizeLinear"
 
 
 def _matrices(plan: Plan) -> list[Weight]:

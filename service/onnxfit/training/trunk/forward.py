@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from onnxfit.data.columns import ColumnDataset
+from onnxfit.graph.ir import Program
+from onnxfit.graph.quantised.rounding import rounds_activations
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
@@ -14,6 +16,7 @@ from onnxfit.random_streams import Stream, generator
 from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.ops.rounding import unrounded
 from onnxfit.runtime.values import on_device, to_numpy
 from onnxfit.system import liveness
 from onnxfit.training.objective.module import submodule
@@ -49,6 +52,7 @@ class TrunkRunner:
                 self.share_of_tokens = float(lengths.mean() / full)
             self.skips_padding = lengths.min() < full and self._ignores_padding(rows[np.argsort(lengths)[:1]])
 
+    @unrounded()
     def check_rows_independent(self) -> None:
         _require(
             rows_are_independent(partial(self._run, self.train), self.train.take(self._tried), _same_but_for_rounding)
@@ -56,6 +60,8 @@ class TrunkRunner:
 
     def check_filled(self, cache: ColumnDataset) -> None:
         """Check a few cached rows against a fresh run, since the cache was filled in other batches than a step's."""
+        if rounds_activations(Program(self.cut.trunk, {})):  # then no two runs need agree
+            return
         for name, values in self._run(self.train, self.train.take(self._tried)).items():
             _require(_same_but_for_rounding(cache.columns[name][self._tried], values))
 
@@ -84,6 +90,7 @@ class TrunkRunner:
                 column[block] = values
         return True
 
+    @unrounded()
     def _ignores_padding(self, rows: Array) -> bool:
         """Whether these rows give the same results without their padding, as they do once tokens are pooled."""
         flat = self.train.take(rows)

@@ -1,0 +1,126 @@
+"""Plans the training of a quantised model: float copies of its weights, and the ranges that follow them."""
+
+import zlib
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from onnxfit.graph.gradient_flow import downstream
+from onnxfit.graph.ir import ROUNDING, Graph, Node, Program
+from onnxfit.graph.quantised.float_form import FloatForm, renamed
+from onnxfit.graph.quantised.rounding import Range
+from onnxfit.graph.quantised.tensors import StoredQuantised
+from onnxfit.graph.stored import Array, StoredLiteral, StoredValue
+from onnxfit.random_streams import Stream, generator
+from onnxfit.runtime.quantised.weights import SLACK, WeightRounding
+from onnxfit.spec import JobSpec
+
+# A range is taken for a Clip's if it ends at a whole number up to this one, to within this share.
+_HIGHEST_CLIP, _WHOLE = 20, 1e-5
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What a job changes of a model's quantisation."""
+
+    weights: dict[str, WeightRounding] = field(default_factory=dict)  # for each quantised weight that trains
+    ranges: list[Range] = field(default_factory=list)  # those that follow their activations
+
+    @property
+    def range_names(self) -> list[str]:
+        return [name for each in self.ranges for name in each.names]
+
+
+class FloatCopy(StoredValue):
+    """The floats that a quantised weight starts from. They round to the file's levels.
+
+    Each lies at a random place within its level's reach, as the lost original did. If all lay in the middle, a change
+    of less than half a level would move none of them, and a larger one would move them all at once.
+    """
+
+    writable = False
+
+    def __init__(self, stored: StoredQuantised, seed: int) -> None:
+        self.stored, self._seed = stored, seed
+        self.dtype, self.shape = stored.dtype, stored.shape
+
+    def read(self) -> Array:
+        stored, grid = self.stored, self.stored.grid
+        levels, scale, zero = stored.parts()
+        offsets: Array
+        if stored.is_rounded_by_the_graph:  # the original is at hand
+            offsets = grid.grouped(stored.source.read().astype(np.float32)) / scale + zero - grid.grouped(levels)
+            offsets = offsets.clip(-SLACK, SLACK)
+        else:
+            random = generator(self._seed, Stream.FLOAT_COPIES, zlib.crc32(stored.name.encode()))
+            offsets = random.random(grid.grouped_shape, np.float32)
+            offsets *= 2 * SLACK
+            offsets -= SLACK
+            # Where all levels are zero, the scale is made up, and noise of its size could be huge.
+            centred = grid.grouped(levels).astype(np.float32) - zero
+            offsets *= centred.any(axis=grid.shared_axes, keepdims=True)
+        offsets += grid.grouped(levels).astype(np.float32)
+        offsets -= zero
+        offsets *= scale
+        return np.asarray(grid.ungrouped(offsets))
+
+
+def with_float_copies(program: Program, trained: list[str], spec: JobSpec) -> tuple[Program, dict[str, WeightRounding]]:
+    """Train a float copy of each quantised weight, which is rounded in every pass. Returns the rules for that too.
+
+    A bias of 32 bits is not rounded until it is written, since its levels are far finer than anything after it.
+    """
+    stored, rules, nodes = dict(program.stored), {}, {}
+    for name in trained:
+        tensor = stored[name]
+        if not isinstance(tensor, StoredQuantised) or tensor.source.dtype == np.int32:
+            continue
+        rules[name] = WeightRounding.of(tensor, starts_afresh=spec.init != "keep")
+        stored[name] = FloatCopy(tensor, spec.seed)
+        settings = [f"{name}::scale", f"{name}::zero"]
+        stored.update(zip(settings, map(StoredLiteral, tensor.scale_and_zero()), strict=True))
+        attributes = {"rules": rules[name]}
+        nodes[name] = Node("RoundWeight", [name, *settings], [f"{name}::rounded"], 1, ROUNDING, attributes=attributes)
+    if not rules:
+        return program, rules
+    graph = renamed(program.graph, {name: node.outputs[0] for name, node in nodes.items()})
+    return Program(just_before_use(graph, {node.outputs[0]: [node] for node in nodes.values()}), stored), rules
+
+
+def just_before_use(graph: Graph, making: dict[str, list[Node]]) -> Graph:
+    """Insert the nodes that make each of these values before its first use, so that it is held only briefly."""
+    nodes: list[Node] = []
+    waiting = dict(making)
+    for node in graph.nodes:
+        for name in node.reads:
+            nodes += waiting.pop(name, ())
+        nodes.append(node)
+    return replace(graph, nodes=nodes)
+
+
+def following_ranges(form: FloatForm, program: Program, trained: list[str], trains_all: bool) -> list[Range]:
+    """List the ranges that follow their activations: those that training changes, or with `trains_all`, every one.
+
+    So frozen first layers keep their ranges, and give the same results as they did.
+    """
+    changed = downstream(program, trained)
+    nodes: dict[str, list[Node]] = {}
+    for node in program.graph.walk():
+        if node.kind == f"{ROUNDING}.Identity" and node.inputs[1:]:
+            nodes.setdefault(node.inputs[1], []).append(node)
+    ranges = []
+    for each in form.ranges:
+        own = nodes.get(each.names[0], [])
+        is_changed = trains_all or any(node.inputs[0] in changed for node in own)
+        is_free = each.scale.may_change and each.scale.values.size == 1
+        if own and is_changed and is_free and not _stands_for_a_clip(each, program, own):
+            ranges.append(each)
+    return ranges
+
+
+def _stands_for_a_clip(found: Range, program: Program, nodes: list[Node]) -> bool:
+    """Whether a range ends at a whole number. Quantisers drop a ReLU6 or another Clip, whose work it then does."""
+    if all(node.inputs[0] in program.graph.inputs for node in nodes):
+        return False
+    top = (found.limits[1] - float(found.zero.values.item())) * float(found.scale.values.item())
+    return 0 < round(top) <= _HIGHEST_CLIP and abs(top - round(top)) < _WHOLE * top

@@ -1,0 +1,1 @@
+"""Quantised tensors in torch: how trained ones are rounded (`weights`), and how frozen ones stay small (`compact`)."""

@@ -1,0 +1,132 @@
+"""Fits the ranges of a quantised model's activations to its present weights, on a few training rows.
+
+Each fit starts from the uploaded file's ranges, so it follows from the weights alone, and a resumed job repeats it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onnxfit.graph.ir import ROUNDING, Node
+from onnxfit.graph.quantised.rounding import Range
+from onnxfit.planning.plan import Plan
+from onnxfit.planning.sizes import one_call
+from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.values import Value
+from onnxfit.system import liveness
+
+_FEWEST_ROWS, _MOST_ROWS, _MOST_CALLS = 64, 1024, 64
+_WEIGHTS_TIMES_ROWS = 2**26  # so a small model is tried on more rows
+_WIDENING = 1.1  # the factor between the ends that are tried
+_HEADROOM = 1.1  # for the rows that were not tried
+_TOO_WIDE, _WIDE_ENOUGH = 4, 2  # times what the values need. A range is narrowed only once it wastes two bits.
+
+
+class _Fit:
+    """One range, as it is being fitted. It writes to the module's tensors, so that the rest of a pass uses it."""
+
+    def __init__(self, found: Range, module: OnnxModule) -> None:
+        self._range = found
+        self._tensors = [module.weights[name] for name in found.names]
+        self._lowest, self._highest = found.limits
+        self._scale, self._zero = (float(each.values.item()) for each in (found.scale, found.zero))
+        # A zero point in the middle or at the bottom is there by design, for a symmetric kernel or a ReLU.
+        is_by_design = self._zero in (self._lowest, (self._lowest + self._highest + 1) // 2)
+        self._moves_zero = found.zero.may_change and not is_by_design
+        self._least = self._most = 0.0
+        self._store()
+
+    def see(self, values: Tensor) -> None:
+        """Widen the range until cutting these values off costs no more than rounding them does."""
+        least, most = (float(each) for each in torch.aminmax(values))
+        if not math.isfinite(most - least):
+            return
+        self._least, self._most = min(self._least, least), max(self._most, most)
+        low, high = self._ends
+        new_low = -self._widened(-values, -low) if least < low < 0 else low
+        new_high = self._widened(values, high) if most > high > 0 else high
+        if (new_low, new_high) != (low, high):
+            self._cover(new_low, new_high)
+
+    def finish(self) -> None:
+        """Narrow a range of which the values use little, as a new head's may."""
+        low, high = self._ends
+        used = max(self._least / low if low else 0, self._most / high if high else 0)
+        if 0 < used < 1 / _TOO_WIDE:
+            self._cover(low * used * _WIDE_ENOUGH, high * used * _WIDE_ENOUGH)
+
+    @property
+    def _ends(self) -> tuple[float, float]:
+        return (self._lowest - self._zero) * self._scale, (self._highest - self._zero) * self._scale
+
+    def _widened(self, values: Tensor, end: float) -> float:
+        beyond, rounding_error, wider = values[values > end].double(), self._scale**2 / 12, end
+        while (
+            float((beyond - wider).clamp_min(0).square().sum()) / values.numel() > rounding_error * (wider / end) ** 2
+        ):
+            wider *= _WIDENING
+        return wider if wider == end else wider * _HEADROOM
+
+    def _cover(self, low: float, high: float) -> None:
+        if self._moves_zero:
+            scale = (high - low) / (self._highest - self._lowest)
+            # One level stays on each side, or the range would cut all of that side off from now on.
+            self._zero = float(np.clip(round(self._lowest - low / scale), self._lowest + 1, self._highest - 1))
+        below, above = self._lowest - self._zero, self._highest - self._zero
+        scale = max(low / below if below else 0, high / above if above else 0)
+        with np.errstate(over="ignore"):
+            in_file = float(np.asarray(scale).astype(self._range.scale.values.dtype))
+        if 0 < in_file < math.inf:
+            self._scale = in_file
+        self._store()
+
+    def _store(self) -> None:
+        for tensor, number in zip(self._tensors, (self._scale, self._zero), strict=True):
+            tensor.fill_(number)
+
+
+@torch.no_grad()
+def fit_ranges(plan: Plan, module: OnnxModule) -> None:
+    """Set the ranges that follow their activations, in the module's tensors."""
+    fits = {each.names[0]: _Fit(each, module) for each in plan.rounding.ranges if each.names[0] in module.weights}
+    if not fits:
+        return
+    watched: dict[str, list[_Fit]] = {}
+    for node in plan.program.graph.walk():
+        if node.domain == ROUNDING and node.inputs[1:] and node.inputs[1] in fits:
+            watched.setdefault(node.inputs[0], []).append(fits[node.inputs[1]])
+
+    def see(values: Mapping[str, Value]) -> None:
+        for name in watched.keys() & values.keys():
+            if isinstance(tensor := values[name], Tensor) and tensor.numel():
+                for fit in watched[name]:
+                    fit.see(tensor)
+
+    def watch(node: Node, results: Sequence[Value]) -> Mapping[str, Value]:
+        see(dict(zip(node.outputs, results, strict=False)))
+        return {}
+
+    see(module.weights)
+    was_training = module.training
+    for rows in _calls(plan):
+        liveness.tick()
+        _, inputs = one_call(replace(plan.train, rows=rows), module, plan.train.binding.fixed_rows or len(rows))
+        see({name: inputs[name] for name in module.input_names})
+        module.eval()(inputs, watch=watch)
+    module.train(was_training)
+    for fit in fits.values():
+        fit.finish()
+
+
+def _calls(plan: Plan) -> list[np.ndarray]:
+    """Pick the rows of each call of the model."""
+    size = plan.train.binding.fixed_rows or plan.spec.batch_size
+    count = min(max(_WEIGHTS_TIMES_ROWS // (1 + plan.program.size), _FEWEST_ROWS), _MOST_ROWS, _MOST_CALLS * size)
+    if plan.train.are_annotated:  # each image has many labels, and is slow to run
+        count = 2 * plan.spec.batch_size
+    rows = plan.train.sample(count, plan.spec.seed).rows
+    return np.split(rows, range(size, len(rows), size))
