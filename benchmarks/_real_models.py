@@ -104,8 +104,9 @@ class DistilGPT2:
     def export(self, folder):
         network = self.network()
         config, rows, past, new = network.config, 2, 5, 3
-        slots = [f"{layer}.{part}" for layer in range(config.n_layer) for part in ("key", "value")]
-        cache = [torch.zeros(rows, config.n_head, past, config.n_embd // config.n_head) for _ in slots]
+        slots = [f"{layer}.{part}" for layer in range(config.num_hidden_layers) for part in ("key", "value")]
+        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        cache = [torch.zeros(rows, heads, past, config.hidden_size // config.num_attention_heads) for _ in slots]
         ids, mask = (torch.ones(rows, length, dtype=torch.int64) for length in (new, past + new))
         positions = torch.arange(past, past + new).repeat(rows, 1)
         tokens = {0: "batch_size", 1: "sequence_length"}

@@ -13,6 +13,7 @@ from onnxfit.graph.limits.declared import too_many_trips
 from onnxfit.graph.onnxruntime import open_session
 from onnxfit.graph.outputs.readings import Reading, nodes_for, reaches_inside
 from onnxfit.graph.protos import external_tensors, import_standard_domain, prune
+from onnxfit.graph.quantised.exact_products import make_products_exact
 from onnxfit.graph.spans import Span, bring_inside
 from onnxfit.graph.stored import Array
 from onnxfit.graph.transposed_products import with_transposed_products
@@ -44,10 +45,16 @@ class ReferenceRunner:
         threads: int = 1,
         custom_operators: Sequence[type["OpRun"]] = (),
         defaults: Mapping[str, Array] | None = None,
+        exact_products: bool = False,
     ) -> None:
-        """Load the model. `defaults` has values for the inputs that a caller may leave out."""
+        """Load the model. `defaults` has values for the inputs that a caller may leave out.
+
+        With `exact_products`, integer products do not overflow even where this processor's would.
+        """
         self.names = list(dict.fromkeys(each if isinstance(each, str) else each.name for each in wanted))
         proto = _working_copy(model, list(dict.fromkeys(wanted)))
+        if exact_products:
+            make_products_exact(proto, model.as_written)
         declared = {value.name: value for value in model.proto.graph.output}
         del proto.graph.output[:]
         proto.graph.output.extend(declared.get(name) or ValueInfoProto(name=name) for name in self.names)

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from onnx.reference.op_run import OpRun
 
 
-def reference_runner_for(model: OnnxFile, wanted: Sequence[Reading | str]) -> ReferenceRunner:
+def reference_runner_for(
+    model: OnnxFile, wanted: Sequence[Reading | str], exact_products: bool = False
+) -> ReferenceRunner:
     """Build a reference runner that runs the file as its callers do, in training mode if it was exported so."""
     switches = {}
     if model.with_training_mode is not None:
@@ -34,7 +36,7 @@ def reference_runner_for(model: OnnxFile, wanted: Sequence[Reading | str]) -> Re
         # The reference evaluator does not look for further operators inside functions.
         model = replace(model, proto=inliner.inline_local_functions(model.proto, convert_version=True))
     custom_operators = [_for_reference_evaluator(domain, name) for domain, name in added]
-    return ReferenceRunner(model, wanted, torch.get_num_threads(), custom_operators, switches)
+    return ReferenceRunner(model, wanted, torch.get_num_threads(), custom_operators, switches, exact_products)
 
 
 def _training_switches_off(as_called: OnnxFile, for_inference: OnnxFile) -> dict[str, Array]:

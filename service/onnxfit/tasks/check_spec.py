@@ -93,6 +93,8 @@ def _make_plan(spec: JobSpec, files: Mapping[str, Path], scratch: Path, survey: 
         plan = plan_for(spec)
     except InvalidSpec as refusal:
         raise explain_refusal(refusal, spec, files, plan_for) from None
+    if (narrower := resuming.as_it_was_trained(plan, files.get(spec.resume_from or ""))) is not None:
+        plan = plan_for(spec := spec.model_copy(update={"train": narrower}))
     has_gradient_folds = spec.resume_from and plan.folds and not plan.is_solved
     if spec.resume_from and has_gradient_folds and not resuming.can_cross_validate(plan, files[spec.resume_from]):
         if asks_for_folds:

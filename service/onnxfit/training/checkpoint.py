@@ -96,6 +96,7 @@ def write(plan: Plan, origin: str, metadata: dict[str, Any], tensors: dict[str, 
     job = {
         "version": FORMAT_VERSION,
         "origin": origin,
+        "trains_quantised_layers": True,
         "optimizers": optimizer_kinds(plan),
         "meaning": meaning_of(plan),
         "choices": plan.spec.model_dump(mode="json", include=_INHERITED),

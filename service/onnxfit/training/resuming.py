@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.quantised.rounding import has_quantised_parts
 from onnxfit.planning.plan import Plan
 from onnxfit.spec import JobSpec, Validation
 from onnxfit.training import checkpoint
@@ -40,6 +41,19 @@ def inherit(spec: JobSpec, path: Path) -> JobSpec:
         if spec.validation == "auto" and not spec.early_stopping and not (earlier["validation"] or {}).get("part"):
             filled["validation"] = _inherited_validation(earlier["validation"])
     return spec.model_copy(update=filled)
+
+
+def as_it_was_trained(plan: Plan, path: Path | None) -> list[str] | None:
+    """Return the `train` that a checkpoint needs, if it is from a release in which no quantised layer trained.
+
+    Its spec then picked only the float layers after them. Returns None for any other checkpoint.
+    """
+    if path is None or not has_quantised_parts(plan.program):
+        return None
+    with checkpoint.opened(path) as (_, metadata):
+        if metadata.get("trains_quantised_layers"):
+            return None
+    return [name for name in metadata["optimizers"] if name in plan.model.program.stored]
 
 
 def _inherited_validation(recorded: dict[str, Any] | None) -> Validation | None:

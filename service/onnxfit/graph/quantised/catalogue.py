@@ -1,5 +1,7 @@
 """Collects a model's quantised tensors and its activations' ranges, each once however many nodes read it."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,8 @@ class Catalogue:
         zero = read_setting(self.program, quantiser.zero, np.zeros((), dtype or source.dtype))
         limits = level_limits(zero.values.dtype if is_float(source.dtype) else source.dtype)
         grid = quantiser.grid(self.program, source.shape)
+        if grid.block:  # a longer block means the same, and would be filled up with zeros
+            grid = replace(grid, block=min(grid.block, source.shape[grid.axes[0]]))
         return self._keep(StoredQuantised(name, source, grid, limits, scale, zero), slot)
 
     def packed(self, slot: Slot, quantiser: Quantiser, shape: tuple[int, ...], packing: Packing) -> str:
@@ -46,7 +50,11 @@ class Catalogue:
         scale = read_setting(self.program, quantiser.scale)
         zero = read_setting(self.program, quantiser.zero, np.array(2 ** (packing.bits - 1), np.uint8))
         grid, limits = quantiser.grid(self.program, shape), (0, 2**packing.bits - 1)
-        return self._keep(StoredQuantised(name, self.program.stored[name], grid, limits, scale, zero, packing), slot)
+        source = self.program.stored[name]
+        count = math.prod(grid.grouped_shape if packing.transposed else shape)
+        if source.dtype != np.uint8 or not count or 8 * math.prod(source.shape) != count * packing.bits:
+            raise UnknownForm("blocks of levels that do not fit their node's sizes")
+        return self._keep(StoredQuantised(name, source, grid, limits, scale, zero, packing), slot)
 
     def integer_bias(self, slot: Slot, of_input: Quantiser, of_matrix: Quantiser) -> str:
         """Add the bias of an integer operator, if it has one. Its scale is the product of the two others."""

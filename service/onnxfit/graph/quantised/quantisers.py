@@ -69,6 +69,8 @@ class Quantiser:
     def grid(self, program: Program, shape: tuple[int, ...]) -> Grid:
         if not shape or (self.is_per_tensor(program) and not self.block):
             return Grid(shape)
+        if self.block < 0 or (self.block and len(self.axes) != 1):
+            raise UnknownForm("blocks that have no size, or no axis")
         return Grid(shape, tuple(axis % len(shape) for axis in self.axes), self.block)
 
     def dequantising(self, program: Program, integers: str, output: str) -> Node:

@@ -73,7 +73,8 @@ class WeightRounding:
         if self.moves_scale:
             scale, zero = self._fitted(weight, scale, zero)
         levels = weight / torch.where(scale == 0, 1, scale)
-        return levels.add_(zero).round_().clamp_min_(self.lowest).clamp_max_(self.highest), scale, zero
+        levels = levels.round_().add_(zero) if self.has_whole_zero else levels.add_(zero).round_()
+        return levels.clamp_min_(self.lowest).clamp_max_(self.highest), scale, zero
 
     def _fitted(self, weight: Tensor, scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
         """Widen the grid wherever the weight would be cut off."""

@@ -28,6 +28,7 @@ from onnxfit.training.cuda.memory import batch_does_not_fit, out_of_memory_as, w
 from onnxfit.training.cuda.precision import require_precision
 from onnxfit.training.objective.module import build_module
 from onnxfit.training.objective.token_layers import token_layers
+from onnxfit.training.resuming import as_it_was_trained
 from onnxfit.training.team import Team
 from onnxfit.training.torch_setup import (
     build_kernels_ahead,
@@ -59,7 +60,7 @@ def train(task: Train, channel: Channel) -> Retrained | None:
 def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
     # Plan the job, and turn its graph into a torch module.
     attempt.phases.begin(Phase.PLANNING)
-    plan = make_plan(attempt.assignment.spec, attempt.assignment.files, attempt.scratch)
+    plan = _plan(attempt)
     attempt.phases.begin(Phase.LOADING)
     module = _build(plan, device)
 
@@ -91,6 +92,14 @@ def _retrain(attempt: Attempt, device: torch.device) -> Retrained | None:
         # Return the new file if it is better on unseen rows, and else the uploaded weights.
         attempt.phases.begin(Phase.JUDGING)
         return check.verdict(fitter.best_epoch)
+
+
+def _plan(attempt: Attempt) -> Plan:
+    spec, files = attempt.assignment.spec, attempt.assignment.files
+    plan = make_plan(spec, files, attempt.scratch)
+    if (trained := as_it_was_trained(plan, attempt.assignment.checkpoint)) is None:
+        return plan
+    return make_plan(spec.model_copy(update={"train": trained}), files, attempt.scratch)
 
 
 def _set_up_torch(assignment: Assignment, channel: Channel) -> torch.device:

@@ -29,9 +29,9 @@ from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.output_invariants import broken_invariants
 from onnxfit.training.evaluation.scoring import Measurement, Scorer, by_reference, evaluate_file
 from onnxfit.training.evaluation.verification import MOST_ROWS_COMPARED, verify, verify_loss_graphs
-from onnxfit.training.file_values import trained_values
 from onnxfit.training.loop import divergence
 from onnxfit.training.objective.module import free_weights
+from onnxfit.training.writing.values import trained_values
 
 _MOST_WORK_BEFORE_TRAINING = 2**32  # multiplications, for the check and again for the scores
 _FEWEST_ROWS_CHECKED = 2

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import ROUNDING, Node
+from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.sizes import one_call
@@ -36,7 +37,8 @@ def first_beyond_a_level(plan: Plan, module: OnnxModule, model: OnnxFile, tolera
     rounding = {node for node in graph.nodes if _rounds(node) and node.outputs[0] in defined}
     drawing = {node for node in graph.nodes if is_random_in_inference(node)}
     feeds, inputs = one_call(plan.train, module, plan.train.binding.fixed_rows or min(_ROWS, len(plan.train.rows)))
-    theirs = reference_runner_for(model, [*(node.outputs[0] for node in rounding | drawing), *plan.readings]).run(feeds)
+    wanted: list[Reading | str] = [*sorted(node.outputs[0] for node in rounding | drawing), *plan.readings]
+    theirs = reference_runner_for(model, wanted, exact_products=True).run(feeds)
     wrong: list[Node] = []
 
     def watch(node: Node, results: Sequence[Value]) -> Mapping[str, Value]:

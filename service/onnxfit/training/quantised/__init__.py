@@ -1,1 +1,1 @@
-"""What training adds for a quantised model: `ranges` that follow the activations, and `encoding` for its file."""
+"""What a job adds for a quantised model: fitted `ranges`, `validation` as a file, and a look at LoRA's `merging`."""

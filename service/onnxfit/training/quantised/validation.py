@@ -14,7 +14,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.training.evaluation.scoring import Measurement, evaluate_file
-from onnxfit.training.file_values import file_values
+from onnxfit.training.writing.values import file_values
 
 
 def is_validated_as_a_file(plan: Plan) -> bool:

@@ -8,15 +8,17 @@ import torch
 
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.graph.ir import Program
-from onnxfit.graph.quantised.rounding import rounds_activations
+from onnxfit.graph.quantised.rounding import has_quantised_parts, rounds_activations
+from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.random_streams import Stream, generator
-from onnxfit.runtime.batches import BatchedModule
+from onnxfit.runtime.batches import BatchedModule, run_reference
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.ops.rounding import unrounded
+from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.values import on_device, to_numpy
 from onnxfit.system import liveness
 from onnxfit.training.objective.module import submodule
@@ -37,7 +39,7 @@ class TrunkRunner:
     """Runs the trunk of a cut. Its methods raise `NotRowWise` if the results turn out not to be cacheable."""
 
     def __init__(self, plan: Plan, module: OnnxModule, cut: TrunkCut) -> None:
-        self.cut, self.train = cut, plan.train
+        self._plan, self.cut, self.train = plan, cut, plan.train
         self.module = submodule(module, cut.trunk)
         size, rows = plan.spec.batch_size, plan.train.rows
         self._block = max(size, min(int(_NUMBERS_IN_A_BLOCK / cut.widest), _MOST_ROWS_IN_A_BLOCK))
@@ -70,7 +72,7 @@ class TrunkRunner:
 
         The blocks follow from the plan alone, so every attempt rounds the same way.
         """
-        rows = examples.rows
+        rows, runner = examples.rows, self._runner_for(examples)
         padding = examples.padding if self.skips_padding else None
         if padding:  # rows of similar lengths need little padding
             rows = rows[np.argsort(examples.lengths(), kind="stable")]
@@ -84,11 +86,20 @@ class TrunkRunner:
             examples.expect(rows[start + self._block : start + 2 * self._block])
             if padding:
                 flat = examples.unpadded(flat)
-            for name, values in self._run(examples, flat).items():
+            for name, values in self._run(examples, flat, runner).items():
                 column = cache.columns[name]
                 assert isinstance(column, np.ndarray)
                 column[block] = values
         return True
+
+    def _runner_for(self, examples: Examples) -> ReferenceRunner | None:
+        """Have onnxruntime run a quantised trunk on the validation rows, so that their scores are those of the file."""
+        plan, names = self._plan, self.cut.trunk.outputs
+        in_file = {name for node in plan.model.proto.graph.node for name in node.output}
+        in_file |= {*plan.model.float_form.definitions, *plan.model.program.graph.inputs}
+        if examples is plan.validation and has_quantised_parts(plan.program) and in_file.issuperset(names):
+            return reference_runner_for(plan.model.for_inference(), names)
+        return None
 
     @unrounded()
     def _ignores_padding(self, rows: Array) -> bool:
@@ -101,16 +112,10 @@ class TrunkRunner:
             return False
         return all(_same_but_for_rounding(unpadded[name], values) for name, values in padded.items())
 
-    @torch.no_grad()
-    def _run(self, examples: Examples, flat: list[Array]) -> dict[str, Array]:
-        """Run the trunk on a flat batch. Returns the cut's values, with their rows first."""
-        batch, binding = examples.batch(on_device(flat, self.module.options.device)), examples.binding
-        network = BatchedModule(self.module, binding)
-        try:
-            results = {name: to_numpy(each) for name, each in network(batch.inputs, batch.rows).items()}
-        except RuntimeError:
-            _require(not network.one_by_one)  # results of different shapes cannot be stacked
-            raise
+    def _run(self, examples: Examples, flat: list[Array], runner: ReferenceRunner | None = None) -> dict[str, Array]:
+        """Run the trunk on a flat batch, in torch or by the `runner`. Returns the cut's values, rows first."""
+        batch, binding = examples.batch(flat), examples.binding
+        results = run_reference(runner, binding, batch.inputs, batch.rows) if runner else self._in_torch(examples, flat)
         for name, feed in self.cut.shapes.items():
             expected = feed.for_rows(1 if binding.fixed_rows else batch.rows)
             if binding.fixed_rows:  # each row was a call of its own
@@ -122,6 +127,16 @@ class TrunkRunner:
             _require(results[name].shape == (*shape[:axis], batch.rows, *shape[axis:]))
             by_row[name] = np.moveaxis(results[name], axis, 0)
         return by_row
+
+    @torch.no_grad()
+    def _in_torch(self, examples: Examples, flat: list[Array]) -> dict[str, Array]:
+        batch = examples.batch(on_device(flat, self.module.options.device))
+        network = BatchedModule(self.module, examples.binding)
+        try:
+            return {name: to_numpy(each) for name, each in network(batch.inputs, batch.rows).items()}
+        except RuntimeError:
+            _require(not network.one_by_one)  # results of different shapes cannot be stacked
+            raise
 
 
 def _require(condition: bool) -> None:

@@ -12,7 +12,7 @@ from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import from_numpy, to_numpy
-from onnxfit.training.quantised import encoding
+from onnxfit.training.writing.quantised import encoded, merged
 
 
 class _Values(NamedTuple):
@@ -60,8 +60,8 @@ def _read(plan: Plan, module: OnnxModule) -> _Values:
         for adapter in plan.adapters:
             matrix = stored[adapter.matrix]
             if isinstance(matrix, StoredQuantised):
-                adapted[adapter.matrix] = encoding.merged(plan, adapter, matrix, tensors)
+                adapted[adapter.matrix] = merged(plan, adapter, matrix, tensors)
             else:
-                merged = adapter.merged(tensors[adapter.part("base")], tensors)
-                floats[adapter.matrix] = merged.astype(matrix.dtype, copy=False)
-        return _Values(floats, adapted, encoding.encoded(plan, tensors, adapted))
+                updated = adapter.merged(tensors[adapter.part("base")], tensors)
+                floats[adapter.matrix] = updated.astype(matrix.dtype, copy=False)
+        return _Values(floats, adapted, encoded(plan, tensors, adapted))

@@ -61,6 +61,8 @@ def encoded(plan: Plan, tensors: Mapping[str, Array], adapted: Mapping[str, Quan
         tensor = stored[name]
         assert isinstance(tensor, StoredQuantised)
         in_file |= tensor.encoded(new)
+        if name in trained and tensor.source.dtype == np.float32:  # the graph rounds it, so it can stay exact
+            in_file[name] = tensors[name]
     return in_file
 
 
