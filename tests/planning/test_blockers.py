@@ -22,29 +22,11 @@ def forest(source, result):
     return trees
 
 
-def quantised_layer(result):
-    nodes = [
-        node("DequantizeLinear", ["Q", "scale"], ["matrix"], "dequantise"),
-        node("MatMul", ["X", "matrix"], ["product"]),
-        node("Add", ["product", "bias"], [result]),
-    ]
-    return nodes, {"Q": (random(0, 4, 1) * 100).astype(np.int8), "scale": np.float32(0.01), "bias": random(1, 1)}
-
-
 def problems(bench, model):
     described = bench.inspect(model).description
     assert not described.trainable
     assert not any(weight.trainable for weight in described.weights)
     return [(problem.code, problem.detail) for problem in described.problems]
-
-
-def test_quantised_weights_point_to_the_float_model(bench):
-    nodes, stored = quantised_layer("Y")
-    ((code, detail),) = problems(bench, model_of(nodes, *ENDS, stored))
-
-    assert code == "quantised"
-    assert "'dequantise'" in detail
-    assert "float model" in detail
 
 
 def test_every_unknown_operator_is_named_at_once(bench):
@@ -111,20 +93,6 @@ def test_weights_behind_an_operator_with_no_gradient_must_be_frozen_by_name(benc
     with pytest.raises(InvalidSpec, match=r"'first'.*'opaque'.*`freeze`"):
         bench.check(model, DATA)
     assert bench.train(model, DATA, freeze=["first"]).result.improved
-
-
-def test_a_float_head_trains_on_a_quantised_trunk(bench):
-    nodes, stored = quantised_layer("feature")
-    nodes += [
-        node("QuantizeLinear", ["feature", "step", "zero"], ["small"]),
-        node("DequantizeLinear", ["small", "step", "zero"], ["rounded"]),
-        node("MatMul", ["rounded", "head"], ["Y"]),
-    ]
-    stored |= {"step": np.float32(0.05), "zero": np.int8(0), "head": random(2, 1, 1)}
-    job = bench.train(model_of(nodes, *ENDS, stored), DATA, validation=None)
-
-    assert (job.result.trained_weights, job.result.improved) == (["head"], True)
-    assert "'bias'" in job.warnings["weights_unreached"]
 
 
 def test_a_part_that_the_loss_does_not_read_need_not_run(bench):

@@ -7,6 +7,7 @@ import numpy as np
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.estimators.mirrored_rows import mend_mirrored_rows, tie_mirrored_rows
 from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.quantised.obstacles import obstacles_in
 from onnxfit.graph.weights import Weight, statistics_of
 from onnxfit.graph.weights.neighbours import STORED_ROWS
 from onnxfit.planning.examples import Examples
@@ -43,6 +44,10 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
 
     Raises `InvalidSpec` if nothing would train, or if a weight that was picked cannot.
     """
+    readings = [term.reading for term in examples.terms]
+    obstacles = obstacles_in(start.model.float_form, trainability.part(readings).graph.walk())
+    if obstacles and not trainability.weights:
+        raise InvalidSpec(f"The model cannot be trained. {' '.join(each.detail for each in obstacles)}", "quantised")
     matrices = []
     if spec.lora and spec.lora.merge:
         matrices = pick_matrices(spec.lora, trainability.weights, spec.freeze)
@@ -50,18 +55,19 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
     picked = select(trainability.weights, spec.train or [], spec.freeze)
     selected = _without(picked, [*matrices, *start.head_weights, *start.lora_factors])
     if any(trainability.weights[name].fixed_because == STORED_ROWS for name in picked) and not trainability.learned:
-        blockers = trainability.blockers(term.reading for term in examples.terms)
-        reasons = " ".join(blocker.detail for blocker in blockers)
+        reasons = " ".join(blocker.detail for blocker in trainability.blockers(readings))
         raise InvalidSpec(f"The model cannot be trained. {reasons}", "nearest_neighbours")
     selected += start.head_to_train(trainability.weights, spec.freeze) + start.lora_factors
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
     reached, warnings = _within_reach([*selected, *matrices], trainability, examples)
+    if obstacles and not warnings:  # such layers have no weights that could have been picked
+        warnings = [Notice(code="weights_unreached", detail=" ".join(each.detail for each in obstacles))]
     trained = _without(reached, matrices)
     zeros_kept, keep_zeros = zeros_to_keep(spec, trainability.weights, reached)
 
     mend_mirrored_rows(start.model, trained)
-    program = trainability.part(term.reading for term in examples.terms)
+    program = trainability.part(readings)
     if solved := with_the_solver(spec, start, program, trainability.weights, trained, examples):
         return Trainable(solved, program, trainability.weights, trained, [], {}, zeros_kept, keep_zeros, warnings)
     trained, left_out = _by_steps(trained, trainability, has_adapters=bool(matrices))
@@ -74,7 +80,7 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
         matrices = _among(matrices, reached)
         program, weights, adapters = lora.adapt(program, weights, matrices, zeros_kept, spec.lora, spec.seed)
         trained += [name for adapter in adapters for name in adapter.factors]
-    program, rules = with_float_copies(program, trained, spec)
+    program, rules = with_float_copies(program, trained, spec.seed)
     trains_all = trainability.learned.intersection(program.stored).issubset(trained) and not adapters
     rounding = Rounding(rules, following_ranges(start.model.float_form, program, trained, trains_all))
     if spec.precision != "fp32" and any(program.stored[name].dtype == np.float64 for name in trained):

@@ -13,7 +13,6 @@ from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.stored import Array, StoredLiteral, StoredValue
 from onnxfit.random_streams import Stream, generator
 from onnxfit.runtime.quantised.weights import SLACK, WeightRounding
-from onnxfit.spec import JobSpec
 
 # A range is taken for a Clip's if it ends at a whole number up to this one, to within this share.
 _HIGHEST_CLIP, _WHOLE = 20, 1e-5
@@ -65,7 +64,7 @@ class FloatCopy(StoredValue):
         return np.asarray(grid.ungrouped(offsets))
 
 
-def with_float_copies(program: Program, trained: list[str], spec: JobSpec) -> tuple[Program, dict[str, WeightRounding]]:
+def with_float_copies(program: Program, trained: list[str], seed: int) -> tuple[Program, dict[str, WeightRounding]]:
     """Train a float copy of each quantised weight, which is rounded in every pass. Returns the rules for that too.
 
     A bias of 32 bits is not rounded until it is written, since its levels are far finer than anything after it.
@@ -75,8 +74,8 @@ def with_float_copies(program: Program, trained: list[str], spec: JobSpec) -> tu
         tensor = stored[name]
         if not isinstance(tensor, StoredQuantised) or tensor.source.dtype == np.int32:
             continue
-        rules[name] = WeightRounding.of(tensor, starts_afresh=spec.init != "keep")
-        stored[name] = FloatCopy(tensor, spec.seed)
+        rules[name] = WeightRounding.of(tensor)
+        stored[name] = FloatCopy(tensor, seed)
         settings = [f"{name}::scale", f"{name}::zero"]
         stored.update(zip(settings, map(StoredLiteral, tensor.scale_and_zero()), strict=True))
         attributes = {"rules": rules[name]}

@@ -13,7 +13,7 @@ from onnxfit.graph.ir import TREES, Node, Program
 from onnxfit.graph.outputs.decomposed_activations import with_whole_sigmoids
 from onnxfit.graph.outputs.readings import Reading, nodes_for
 from onnxfit.graph.protos import opsets_of
-from onnxfit.graph.quantised.obstacles import obstacles
+from onnxfit.graph.quantised.obstacles import obstacles_in
 from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.roles import Role, is_quantised
 from onnxfit.graph.stored import StoredTensor
@@ -131,7 +131,7 @@ class Trainability:
         needed = list(self.part(outputs).graph.walk())
         fed = downstream(self.program, self.learned)
         neighbours = neighbour_lookups(self.program)
-        notices = obstacles(self.model.float_form, needed)
+        notices = obstacles_in(self.model.float_form, needed)
         for node in needed:
             if node in neighbours:
                 cause = "fetches the labels of the nearest stored rows. Such a model has no weights: it is its rows"

@@ -32,10 +32,10 @@ class WeightRounding:
     moves_scale: bool
     moves_zero: bool
     has_whole_zero: bool
-    shrinks: bool  # the file's grid says nothing of the weight's size, so the scale may fall below it too
+    shrinks: bool  # the file has only zeros, whose scale is made up, so it may fall too
 
     @classmethod
-    def of(cls, stored: StoredQuantised, starts_afresh: bool = False) -> Self:
+    def of(cls, stored: StoredQuantised) -> Self:
         """Keep to what the file does: its type, any narrower use of it, and its symmetry."""
         levels, _, zero = stored.parts()
         lowest, highest = stored.limits
@@ -53,7 +53,7 @@ class WeightRounding:
             moves_scale=stored.scale.may_change,
             moves_zero=stored.zero.may_change and not stored.is_symmetric,
             has_whole_zero=not is_float(stored.zero.values.dtype),
-            shrinks=starts_afresh or (used[0] == used[1] and bool((zero == used[0]).all())),
+            shrinks=used[0] == used[1] and bool((zero == used[0]).all()),
         )
 
     def rounded(self, weight: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
