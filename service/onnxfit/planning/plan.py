@@ -20,7 +20,8 @@ from onnxfit.planning.length import Length
 from onnxfit.planning.metrics import ReportedMetric
 from onnxfit.planning.weights.groups import GroupPlan
 from onnxfit.planning.weights.lora import Adapter
-from onnxfit.planning.weights.quantised import Rounding
+from onnxfit.planning.weights.ranges import FollowingRanges
+from onnxfit.runtime.quantised.weights import WeightRounding
 from onnxfit.schemas.descriptions import Notice, Progress
 from onnxfit.spec import JobSpec, Lbfgs
 from onnxfit.targets.detectors.detector import LAYOUT_KEY
@@ -46,7 +47,8 @@ class Plan:
     groups: list[GroupPlan]  # the weights that train, grouped by their optimizer settings
     adapters: list[Adapter]  # one for each matrix that LoRA updates
     statistics: dict[Node, list[str]]  # the BatchNormalization nodes whose mean and variance follow the data
-    rounding: Rounding  # of a quantised model
+    rounding: dict[str, WeightRounding]  # for each quantised weight that trains
+    following: FollowingRanges  # of a quantised model's activations
     train: Examples  # the training rows, any replayed old ones included
     validation: Examples | None  # held-out rows, or a validation dataset's; None with folds
     length: Length
@@ -75,7 +77,7 @@ class Plan:
     def changing(self) -> list[str]:
         """The names of all tensors that training changes: the parameters, batch statistics and ranges."""
         statistics = [name for names in self.statistics.values() for name in names]
-        return list(dict.fromkeys([*self.trained, *statistics, *self.rounding.range_names]))
+        return list(dict.fromkeys([*self.trained, *statistics, *self.following.names]))
 
     @property
     def trained_in_file(self) -> list[str]:

@@ -23,7 +23,7 @@ import onnx
 import torch
 
 from onnxfit.errors import listed
-from onnxfit.graph.ir import Node
+from onnxfit.graph.ir import ROUNDING, Node
 from onnxfit.runtime.values import Unsupported, Value, to_device, to_number, to_python
 
 Reader = Callable[[Value, torch.device], Any]  # turns an input into the form that an operator takes
@@ -101,8 +101,9 @@ def operator(
 
 
 def operators() -> list[Operator]:
-    """List every registered version of every operator, by domain, name and opset."""
-    return [versions[since] for _, versions in sorted(_OPERATORS.items()) for since in sorted(versions)]
+    """List every registered version of every operator that a file may have, by domain, name and opset."""
+    entries = [versions for (domain, _), versions in sorted(_OPERATORS.items()) if domain != ROUNDING]
+    return [versions[since] for versions in entries for since in sorted(versions)]
 
 
 def find(node: Node) -> Operator:

@@ -86,7 +86,7 @@ def test_the_check_allows_for_rounding_and_still_catches_a_wrong_operator(bench,
 
     monkeypatch.setitem(registry._OPERATORS, ("", "Tanh"), {})
     registry.operator("Tanh")(lambda x: torch.tanh(1.05 * x))
-    with pytest.raises(TrainingFailed, match="more than a level.*'tanh0'") as failure:
+    with pytest.raises(TrainingFailed, match=r"more than a level.*'tanh0'") as failure:
         bench.train(model, rows_for(model, 64), **spec)
     assert failure.value.code == "onnxruntime_mismatch"
 
@@ -137,7 +137,7 @@ def test_layers_in_a_branch_train(bench):
         made = {name for each in body for name in each.output}
         nodes = [onnx.NodeProto.FromString(each.SerializeToString()) for each in body]
         for each in nodes:
-            each.name = side + each.name
+            each.name = ""
             for names in (each.input, each.output):
                 names[:] = [side + name if name in made else name for name in names]
         return helper.make_graph(nodes, side, [], [value(side + "Y", ["N", CLASSES])])
@@ -163,6 +163,35 @@ def test_a_label_that_is_picked_from_levels_trains(bench, quantise):
 
     unseen = rows_for(model, seed=1, spread=3)
     assert (predict(job.model, unseen) == unseen["target"]).mean() > 0.72
+
+
+@pytest.mark.parametrize("quantise", [static, integer_operators])
+@pytest.mark.parametrize("ending", ["Softmax", "Sigmoid"])
+def test_probabilities_that_grow_sure_stay_within_1_and_need_not_sum_to_it(bench, quantise, ending):
+    nodes = [node("MatMul", ["X", "W"], ["scores"]), node(ending, ["scores"], ["Y"])]
+    model = quantise(model_of(nodes, {"X": ["N", 40]}, {"Y": ["N", 2]}, {"W": random(0, 40, 2, scale=0.05)}))
+    rows = rows_for(model, 512)
+    rows["target"] = (rows["X"][:, 0] > 0).astype(np.int64)
+    job = bench.train(model, rows, optimizer={"learning_rate": 0.3})
+
+    assert 0.99 < predict(job.model, rows).max() < 1 + 1e-6
+    assert job.result.after.accuracy > 0.95
+
+
+def test_statistics_between_quantised_layers_follow_the_data(bench):
+    floats = dense()
+    statistics = {
+        "gain": 1 + random(0, 48),
+        "shift": random(1, 48),
+        "mean": random(2, 48),
+        "var": 1 + random(3, 48) ** 2,
+    }
+    floats.graph.node[2].CopyFrom(node("BatchNormalization", ["sum", *statistics], ["hidden"]))
+    floats.graph.initializer.extend(onnx.numpy_helper.from_array(each, name) for name, each in statistics.items())
+    model = dynamic(floats)
+    job = bench.train(model, rows_for(model, 768, spread=5), **QUICK)
+
+    assert initializers(job.model)["var"].mean() > 10 * statistics["var"].mean()
 
 
 def test_a_checkpoint_from_before_quantised_layers_trained_goes_on_with_its_float_head(bench):

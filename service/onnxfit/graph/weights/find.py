@@ -83,10 +83,12 @@ def survey_weights(program: Program) -> dict[str, str]:
 
 
 def statistics_of(program: Program, node: Node) -> list[str]:
-    """Return the stored mean and variance of a BatchNormalization node, or nothing if they are computed or shared."""
+    """Return a BatchNormalization's stored mean and variance, or nothing if they are computed, shared or quantised."""
     names = [program.origin(name) for name in node.inputs[3:5]]
     finder = UseFinder(program)
     if not all(name in program.stored and program.stored[name].writable for name in names):
+        return []
+    if any(isinstance(program.stored[name], StoredQuantised) for name in names):
         return []
     layers: set[tuple[str, ...]] = set()
     for position, name in enumerate(names, start=3):

@@ -14,11 +14,13 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.build import StartingModel
 from onnxfit.planning.weight_patterns import pick_matrices, select
 from onnxfit.planning.weights import lora
-from onnxfit.planning.weights.quantised import Rounding, following_ranges, with_float_copies
+from onnxfit.planning.weights.quantised import with_float_copies
+from onnxfit.planning.weights.ranges import FollowingRanges, following_ranges
 from onnxfit.planning.weights.solver_choice import with_the_solver
 from onnxfit.planning.weights.tied_copies import copied_weights, tie_copies
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.planning.weights.zeros import zeros_to_keep
+from onnxfit.runtime.quantised.weights import WeightRounding
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import JobSpec
 
@@ -36,7 +38,8 @@ class Trainable:
     zeros_kept: list[str]
     keep_zeros: bool | list[str]  # the same, as the spec says it
     warnings: list[Notice]
-    rounding: Rounding = field(default_factory=Rounding)
+    rounding: dict[str, WeightRounding] = field(default_factory=dict)
+    following: FollowingRanges = field(default_factory=FollowingRanges)
 
 
 def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainability, examples: Examples) -> Trainable:
@@ -80,14 +83,19 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
         matrices = _among(matrices, reached)
         program, weights, adapters = lora.adapt(program, weights, matrices, zeros_kept, spec.lora, spec.seed)
         trained += [name for adapter in adapters for name in adapter.factors]
-    program, rules = with_float_copies(program, trained, spec.seed)
+    program, rounding = with_float_copies(program, trained, spec.seed)
     trains_all = trainability.learned.intersection(program.stored).issubset(trained) and not adapters
-    rounding = Rounding(rules, following_ranges(start.model.float_form, program, trained, trains_all))
+    form = start.model.float_form
+    following = following_ranges(form, program, [*trained, *matrices], trains_all)
+    program = Program(program.graph, program.stored | {name: form.program.stored[name] for name in following.names})
+    statistics = {program.producers[node.outputs[0]]: names for node, names in statistics.items()}  # as rewritten
     if spec.precision != "fp32" and any(program.stored[name].dtype == np.float64 for name in trained):
         raise InvalidSpec(f"`precision` {spec.precision} needs a model in single or half precision, not double.")
     zeros_kept = _among(zeros_kept, trained)  # an adapter keeps its own
     warnings += left_out
-    return Trainable(spec, program, weights, trained, adapters, statistics, zeros_kept, keep_zeros, warnings, rounding)
+    return Trainable(
+        spec, program, weights, trained, adapters, statistics, zeros_kept, keep_zeros, warnings, rounding, following
+    )
 
 
 def _among(names: list[str], others: list[str]) -> list[str]:

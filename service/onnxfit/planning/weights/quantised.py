@@ -1,33 +1,16 @@
-"""Plans the training of a quantised model: float copies of its weights, and the ranges that follow them."""
+"""Gives each quantised weight that trains a float copy, which the working copy of the graph rounds."""
 
 import zlib
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
-from onnxfit.graph.gradient_flow import downstream
 from onnxfit.graph.ir import ROUNDING, Graph, Node, Program
-from onnxfit.graph.quantised.float_form import FloatForm, renamed
-from onnxfit.graph.quantised.rounding import Range
+from onnxfit.graph.quantised.float_form import renamed
 from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.stored import Array, StoredLiteral, StoredValue
 from onnxfit.random_streams import Stream, generator
 from onnxfit.runtime.quantised.weights import SLACK, WeightRounding
-
-# A range is taken for a Clip's if it ends at a whole number up to this one, to within this share.
-_HIGHEST_CLIP, _WHOLE = 20, 1e-5
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """What a job changes of a model's quantisation."""
-
-    weights: dict[str, WeightRounding] = field(default_factory=dict)  # for each quantised weight that trains
-    ranges: list[Range] = field(default_factory=list)  # those that follow their activations
-
-    @property
-    def range_names(self) -> list[str]:
-        return [name for each in self.ranges for name in each.names]
 
 
 class FloatCopy(StoredValue):
@@ -95,31 +78,3 @@ def just_before_use(graph: Graph, making: dict[str, list[Node]]) -> Graph:
             nodes += waiting.pop(name, ())
         nodes.append(node)
     return replace(graph, nodes=nodes)
-
-
-def following_ranges(form: FloatForm, program: Program, trained: list[str], trains_all: bool) -> list[Range]:
-    """List the ranges that follow their activations: those that training changes, or with `trains_all`, every one.
-
-    So frozen first layers keep their ranges, and give the same results as they did.
-    """
-    changed = downstream(program, trained)
-    nodes: dict[str, list[Node]] = {}
-    for node in program.graph.walk():
-        if node.kind == f"{ROUNDING}.Identity" and node.inputs[1:]:
-            nodes.setdefault(node.inputs[1], []).append(node)
-    ranges = []
-    for each in form.ranges:
-        own = nodes.get(each.names[0], [])
-        is_changed = trains_all or any(node.inputs[0] in changed for node in own)
-        is_free = each.scale.may_change and each.scale.values.size == 1
-        if own and is_changed and is_free and not _stands_for_a_clip(each, program, own):
-            ranges.append(each)
-    return ranges
-
-
-def _stands_for_a_clip(found: Range, program: Program, nodes: list[Node]) -> bool:
-    """Whether a range ends at a whole number. Quantisers drop a ReLU6 or another Clip, whose work it then does."""
-    if all(node.inputs[0] in program.graph.inputs for node in nodes):
-        return False
-    top = (found.limits[1] - float(found.zero.values.item())) * float(found.scale.values.item())
-    return 0 < round(top) <= _HIGHEST_CLIP and abs(top - round(top)) < _WHOLE * top

@@ -13,6 +13,7 @@ import numpy as np
 from onnxfit.errors import InvalidModel
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.gradient_flow import downstream
+from onnxfit.graph.ir import ROUNDING, Program
 from onnxfit.graph.outputs.decisions import Decision, decisions_behind, labels_of
 from onnxfit.graph.outputs.ranges import range_of
 from onnxfit.graph.outputs.readings import Reading, final_activation, is_sampled
@@ -81,18 +82,28 @@ def _candidate_invariants(plan: Plan) -> Iterator[_Invariant]:
             continue
         scores = Reading(name, keeps_noise=True)
         labels = {label: each for label, each in labels_of(program, name).items() if label in outputs}
-        are_probabilities = range_of(program, name).is_unit
+        is_exact = not _is_rounded(program, name)  # levels that sum to 1 do so by chance
+        are_probabilities = is_exact and range_of(program, name).is_unit
         if are_probabilities:
             yield _Invariant([scores], partial(_leaves_its_range, scores))
         maker = program.producers.get(program.origin(name, _KEEPING_CLASSES))
         is_a_part = maker is not None and maker.op_type in ("Slice", "Gather", "Split")
-        if (are_probabilities or labels) and not is_a_part:
+        if (are_probabilities or labels) and is_exact and not is_a_part:
             for axis in (-1, 1):
                 yield _Invariant([scores], partial(_misses_its_sum, scores, axis), partial(_is_unsure, scores))
         for label, decision in labels.items():
             is_a_vote = len(decision.node.attributes.get("vectors_per_class", ())) > 2  # of an SVM's pairs of classes
             if decision.axis is not None and not is_a_vote and not is_sampled(program, label):
                 yield _Invariant([scores, label], _LabelCheck(model, scores, label, decision).violation)
+
+
+def _is_rounded(program: Program, name: str) -> bool:
+    """Whether a quantised model rounds this value after its last layer or activation."""
+    while (node := program.producers.get(name)) and node.op_type in _KEEPING_CLASSES:
+        if node.domain == ROUNDING:
+            return True
+        name = node.inputs[0]
+    return False
 
 
 def _run_on_sample(plan: Plan, model: OnnxFile, wanted: list[Reading | str]) -> list[CallOutputs] | None:

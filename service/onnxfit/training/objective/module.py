@@ -38,7 +38,7 @@ def with_fixed_statistics(plan: Plan, module: OnnxModule, statistics: Collection
 
 
 def _options(plan: Plan, device: torch.device) -> RunOptions:
-    nodes, following = list(plan.program.graph.walk()), set(plan.rounding.range_names)
+    nodes, following = list(plan.program.graph.walk()), set(plan.following.names)
     fixed = {node for node in nodes if node.op_type == "BatchNormalization" and node not in plan.statistics}
     fixed |= {node for node in nodes if node.domain == ROUNDING and following.isdisjoint(node.inputs)}
     return RunOptions(device, widen_halves=True, onnxruntime_helps=True, inference_nodes=frozenset(fixed))

@@ -4,15 +4,18 @@ Each fit starts from the uploaded file's ranges, so it follows from the weights 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from onnxfit.graph.ir import ROUNDING, Node
+from onnxfit.graph.ir import Node
+from onnxfit.graph.outputs.ranges import range_of
 from onnxfit.graph.quantised.rounding import Range
+from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.sizes import one_call
 from onnxfit.runtime.module import OnnxModule
@@ -29,8 +32,9 @@ _TOO_WIDE, _WIDE_ENOUGH = 4, 2  # times what the values need. A range is narrowe
 class _Fit:
     """One range, as it is being fitted. It writes to the module's tensors, so that the rest of a pass uses it."""
 
-    def __init__(self, found: Range, module: OnnxModule) -> None:
-        self._range = found
+    def __init__(self, found: Range, module: OnnxModule, ceiling: float) -> None:
+        """`ceiling` is the most that its values can ever be, such as 1 for probabilities."""
+        self._range, self._ceiling = found, ceiling
         self._tensors = [module.weights[name] for name in found.names]
         self._lowest, self._highest = found.limits
         self._scale, self._zero = (float(each.values.item()) for each in (found.scale, found.zero))
@@ -48,7 +52,7 @@ class _Fit:
         self._least, self._most = min(self._least, least), max(self._most, most)
         low, high = self._ends
         new_low = -self._widened(-values, -low) if least < low < 0 else low
-        new_high = self._widened(values, high) if most > high > 0 else high
+        new_high = min(self._widened(values, high), max(self._ceiling, most)) if most > high > 0 else high
         if (new_low, new_high) != (low, high):
             self._cover(new_low, new_high)
 
@@ -89,40 +93,55 @@ class _Fit:
             tensor.fill_(number)
 
 
+class _Watch:
+    """Shows each value of a pass to the ranges that round it, before they do. It keeps those that are `wanted`."""
+
+    def __init__(self, plan: Plan, module: OnnxModule, wanted: Collection[str]) -> None:
+        self.fits: list[_Fit] = []
+        self.kept: dict[str, Value] = {}
+        self._wanted, self._by_value = wanted, defaultdict(list)
+        whole = plan.model.program
+        for each in plan.following.ranges:
+            values = [node.inputs[0] for node, _ in whole.consumers[each.names[0]]]
+            self.fits.append(_Fit(each, module, max(range_of(whole, name).high for name in values)))
+            for name in values:
+                self._by_value[name].append(self.fits[-1])
+
+    def __call__(self, node: Node, results: Sequence[Value]) -> Mapping[str, Value]:
+        self.see(dict(zip(node.outputs, results, strict=False)))
+        return {}
+
+    def see(self, values: Mapping[str, Value]) -> None:
+        for name, value in values.items():
+            if name in self._wanted:
+                self.kept[name] = value
+            if isinstance(value, Tensor) and value.numel():
+                for fit in self._by_value.get(name, ()):
+                    fit.see(value)
+
+
 @torch.no_grad()
 def fit_ranges(plan: Plan, module: OnnxModule) -> None:
     """Set the ranges that follow their activations, in the module's tensors."""
-    fits = {each.names[0]: _Fit(each, module) for each in plan.rounding.ranges if each.names[0] in module.weights}
-    if not fits:
+    if not plan.following.ranges:
         return
-    watched: dict[str, list[_Fit]] = {}
-    for node in plan.program.graph.walk():
-        if node.domain == ROUNDING and node.inputs[1:] and node.inputs[1] in fits:
-            watched.setdefault(node.inputs[0], []).append(fits[node.inputs[1]])
-
-    def see(values: Mapping[str, Value]) -> None:
-        for name in watched.keys() & values.keys():
-            if isinstance(tensor := values[name], Tensor) and tensor.numel():
-                for fit in watched[name]:
-                    fit.see(tensor)
-
-    def watch(node: Node, results: Sequence[Value]) -> Mapping[str, Value]:
-        see(dict(zip(node.outputs, results, strict=False)))
-        return {}
-
-    see(module.weights)
+    tail = OnnxModule(plan.following.tail, options=module.options) if plan.following.tail else None
+    watch = _Watch(plan, module, set(tail.input_names if tail else ()))
+    watch.see(module.weights)
     was_training = module.training
     for rows in _calls(plan):
         liveness.tick()
         _, inputs = one_call(replace(plan.train, rows=rows), module, plan.train.binding.fixed_rows or len(rows))
-        see({name: inputs[name] for name in module.input_names})
+        watch.see(inputs)
         module.eval()(inputs, watch=watch)
+        if tail:
+            tail(watch.kept, module.weights, watch)
     module.train(was_training)
-    for fit in fits.values():
+    for fit in watch.fits:
         fit.finish()
 
 
-def _calls(plan: Plan) -> list[np.ndarray]:
+def _calls(plan: Plan) -> list[Array]:
     """Pick the rows of each call of the model."""
     size = plan.train.binding.fixed_rows or plan.spec.batch_size
     count = min(max(_WEIGHTS_TIMES_ROWS // (1 + plan.program.size), _FEWEST_ROWS), _MOST_ROWS, _MOST_CALLS * size)

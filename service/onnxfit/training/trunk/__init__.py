@@ -53,6 +53,7 @@ def _may_cache(plan: Plan) -> bool:
         and len(plan.train.rows) >= _FEWEST_ROWS
         and not any(isinstance(each, LazyColumn) and each.varies for each in plan.train.dataset.columns.values())
         and not any(term.views for term in plan.train.terms)
+        and plan.following.tail is None  # it needs the whole model
         and has_frozen_layers(plan)
     )
 

@@ -37,18 +37,18 @@ def encoded(plan: Plan, tensors: Mapping[str, Array], adapted: Mapping[str, Quan
     parts = dict(adapted)
     for name in plan.trained:
         if isinstance(tensor := stored.get(name), StoredQuantised):
-            if rules := plan.rounding.weights.get(name):
+            if rules := plan.rounding.get(name):
                 parts[name] = rules.quantised(tensors[name], *tensor.scale_and_zero())
             else:
                 parts[name] = _bias(tensor, tensors[name])
 
     in_file: dict[str, Array] = {}
-    for each in plan.rounding.ranges:
+    for each in plan.following.ranges:
         in_file |= each.encoded(*(tensors[name] for name in each.names))
     changing = []
     for tie in plan.model.float_form.biases:
         growth = 1.0
-        if tie.input and tie.input in plan.rounding.ranges:
+        if tie.input and tie.input in plan.following.ranges:
             growth = float(tensors[tie.input.names[0]]) / float(tie.input.scale.values.item())
         if growth != 1 or tie.bias.name in trained or tie.matrix.name in parts:
             changing.append((tie, growth, tensors[tie.bias.name] if tie.bias.name in trained else tie.bias.read()))

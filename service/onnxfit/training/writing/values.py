@@ -50,7 +50,7 @@ def trained_values(plan: Plan, module: OnnxModule) -> dict[str, Array]:
 def _read(plan: Plan, module: OnnxModule) -> _Values:
     stored = plan.model.program.stored
     tensors = {name: to_numpy(weight) for name, weight in module.weights.items()}
-    ranges = set(plan.rounding.range_names)
+    ranges = set(plan.following.names)
     floats, adapted = {}, {}
     with np.errstate(over="ignore", invalid="ignore"):
         for name in plan.changing:
