@@ -17,7 +17,7 @@ export function specFacts(spec, progress) {
     spec.classes && ["Classes", listed(spec.classes)],
     ["Loss", spec.losses.map((loss) => el("div", lossText(loss), " on ", el("code", loss.output)))],
     head && ["New head", head.kind === "add" ? "Added on top" : "In place of the last layer"],
-    lora && ["LoRA", `Rank ${lora.rank}, on ${listed(lora.match)}`],
+    lora && ["LoRA", `Rank ${lora.rank}, on ${listed(lora.match)}${lora.merge === false ? ", as added nodes" : ""}`],
     !trainsAll &&
       spec.train.length > 0 && [
         "Trains",
