@@ -143,6 +143,7 @@ def predict(model, data, output=None):
     """One output of `model`, by onnxruntime alone."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 products overflow on some processors
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     feeds = {each.name: np.asarray(data[each.name]) for each in session.get_inputs()}
     feeds = {name: each.astype(object) if each.dtype.kind == "U" else each for name, each in feeds.items()}

@@ -6,11 +6,13 @@ import torch.nn.functional as F
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from onnxfit.export.refusal import NotExportable
+from onnxfit.runtime.quantised import compact
 from tests import models, segmenters
 from tests.export.running import assert_close, runner
 from tests.jobs import predict
 from tests.losses.test_dice import usual_loss
 from tests.models import node, random
+from tests.quantised import quantised, rows_for
 from tests.training import plain_torch
 
 SGD = {"kind": "sgd", "learning_rate": 0.05}
@@ -182,3 +184,17 @@ def test_a_mask_for_two_classes_comes_as_its_column_holds_it_with_time_first(ben
         return F.cross_entropy((batch["X"] @ weights["W"]).movedim(2, 1), (batch["target"] > 0).long())
 
     assert_gradients(export(bench.check(model, data).spec, "gradient.onnx"), model, data, loss)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["pairs, unsigned", "dynamic", "4 bits"])
+@pytest.mark.parametrize("lora", [None, {"match": ["W0*"]}], ids=["all weights", "lora"])
+def test_a_quantised_model_has_its_loss_and_straight_through_gradients(bench, export, monkeypatch, form, lora):
+    monkeypatch.setattr(compact, "FEWEST_NUMBERS", 1)
+    model = quantised(form)
+    data = rows_for(model, 32, seed=9)
+    found = runner(export(bench.check(model, data, optimizer=SGD, lora=lora).spec, "gradient.onnx"))(data)
+
+    expected = F.cross_entropy(torch.from_numpy(predict(model, data)), torch.from_numpy(data["target"]))
+    assert found["loss"] == pytest.approx(expected.item(), rel=2e-3)
+    assert any(values.any() for name, values in found.items() if name.startswith("W0"))

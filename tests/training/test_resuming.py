@@ -22,6 +22,7 @@ from tests import models
 from tests.data.images import pictures
 from tests.jobs import Job
 from tests.models import node, random, value
+from tests.quantised import quantised, rows_for
 
 ROWS = 14  # so that batches of 4 end with a short one
 SHORT = {"epochs": 2, "batch_size": 4}
@@ -180,6 +181,15 @@ def groups_of_rows_that_run_one_by_one(bench):
     return normalised(*following, rows=2, usual=np.float32(1.8)), DATA, ADAM
 
 
+def quantised_layers_and_their_ranges(bench):
+    model = quantised("operators of 7 bits")
+    return (
+        model,
+        rows_for(model, ROWS + 4, spread=3),
+        ADAM | {"validation": {"fraction": 0.25}, "absent_classes": "forget"},
+    )
+
+
 CASES = [
     searched_rate_for_sgd,
     searched_rates_in_half_precision,
@@ -190,6 +200,7 @@ CASES = [
     from_the_middle_of_another_job,
     varied_images,
     groups_of_rows_that_run_one_by_one,
+    quantised_layers_and_their_ranges,
 ]
 
 

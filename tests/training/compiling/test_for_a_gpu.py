@@ -16,6 +16,7 @@ from onnxfit.training.objective.module import build_module
 from onnxfit.training.step.step import Step
 from tests import models
 from tests.models import model_of, node, random
+from tests.quantised import quantised, rows_for
 from tests.toolchains import ODD
 from tests.training.cuda import samples
 from tests.training.cuda.dry_run import plan_for, upload
@@ -53,6 +54,11 @@ def attention():
     return samples.attending(tokens=16)
 
 
+def quantised_layers():
+    model = quantised("pairs, unsigned")
+    return model, rows_for(model)
+
+
 def efficient_attention(query, key, value, bias, dropout, causal, scale):
     """The kernel that torch takes on a GPU. With no driver to ask, it would take plain products."""
     kernel = torch.ops.aten._scaled_dot_product_efficient_attention
@@ -88,6 +94,7 @@ def made_up_gpu(tmp_path, monkeypatch):
         slow("embedding, sgd", samples.looked_up, SGD),
         slow("embedding, adam", samples.looked_up, ADAM),
         slow("embedding, sparse adam", samples.looked_up, {"optimizer": {"kind": "adam", "sparse": True}}),
+        slow("quantised", quantised_layers, ADAM),
         slow("dropout and batch statistics", samples.noisy, ADAM),
     ],
 )

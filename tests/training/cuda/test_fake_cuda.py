@@ -8,8 +8,10 @@ from onnx import TensorProto
 
 from onnxfit.runtime.interpreter import NodeFailed, RunOptions
 from onnxfit.runtime.module import OnnxModule
+from onnxfit.runtime.quantised import compact
 from onnxfit.runtime.values import Known
 from tests import models
+from tests.quantised import quantised, rows_for
 from tests.runtime.ops.forms.node_cases import as_value, node_cases
 from tests.training.cuda import samples
 from tests.training.cuda.dry_run import VARIANTS, dry_run, plan_for, upload
@@ -37,6 +39,15 @@ def test_a_step_with_a_table_could_be_captured(bench, variant):
 @pytest.mark.parametrize("sample", [samples.noisy, samples.looping])
 def test_steps_with_dropout_statistics_and_loops_could_be_captured(bench, sample):
     assert waits_of(bench, *sample()) == []
+
+
+@pytest.mark.parametrize("form", ["pairs", "dynamic table", "4 bits with zero points"])
+@pytest.mark.parametrize("spec", [{}, {"lora": {"match": ["[VW]*"]}}], ids=["all weights", "lora"])
+def test_a_quantised_step_could_be_captured(bench, monkeypatch, form, spec):
+    monkeypatch.setattr(compact, "FEWEST_NUMBERS", 1)
+    model = quantised(form)
+
+    assert waits_of(bench, model, rows_for(model), **spec) == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])

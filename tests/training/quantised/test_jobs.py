@@ -26,7 +26,7 @@ def loss_of(model, rows):
     return functional.cross_entropy(torch.from_numpy(predict(model, rows)), torch.from_numpy(rows["target"])).item()
 
 
-@pytest.mark.parametrize("form", ["operators", "dynamic", "4 bits with zero points"])
+@pytest.mark.parametrize("form", ["operators of 7 bits", "dynamic convolutions", "4 bits with zero points"])
 def test_scores_and_the_best_epoch_are_onnxruntimes_on_the_file(bench, form):
     model = quantised(form)
     held = rows_for(model, 64, seed=1)

@@ -15,7 +15,8 @@ QUICK = {"optimizer": {"learning_rate": 0.003}, "schedule": {"kind": "cosine"}, 
 
 
 def detector(network, quantise, **options):
-    return quantise(network.exported(), rows={"images": as_input(TRAIN[0][:1]).numpy()}, **options)
+    """In 7 bits, whose scores are the same on every processor."""
+    return quantise(network.exported(), rows={"images": as_input(TRAIN[0][:1]).numpy()}, reduce_range=True, **options)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def dynamic_range(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return the scale and the zero point with which 256 levels cover all of `x`, and 0."""
-    lowest, highest = x.amin().clamp(max=0), x.amax().clamp(min=0)
+    lowest, highest = x.min().clamp(max=0), x.max().clamp(min=0)
     # In double precision, since compiled code multiplies by a constant's reciprocal, which rounds differently.
     scale = torch.where(highest == lowest, 1, ((highest - lowest).double() / 255).to(x.dtype))
     return scale, (-lowest / scale).round().clamp(0, 255)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from onnxfit.graph.quantised.grids import Grid, Quantised
 from onnxfit.graph.quantised.tensors import StoredQuantised
+from onnxfit.runtime.kernels.custom_ops import is_exporting
 from onnxfit.runtime.values import CPU, Known, from_numpy, is_concrete
 
 FEWEST_NUMBERS = 2**14  # a smaller tensor is simply held as floats
@@ -78,7 +79,9 @@ class Compact(Known):
 
     def _dequantised(self, held: Tensor, scale: Tensor, zero: Tensor, grid: Grid) -> Tensor:
         if self._is_paired:
-            held = torch.cat([held & (_NIBBLE - 1), held >> 4], dim=-1)
+            # Dividing is twenty times slower, but torch's exporter gets the type of a shift wrong.
+            high = (held / _NIBBLE).floor().to(held.dtype) if is_exporting() else held >> 4
+            held = torch.cat([held & (_NIBBLE - 1), high], dim=-1)
         if grid.padding:
             filler = list(held.shape)
             filler[grid.axes[0]] = grid.padding
