@@ -50,7 +50,7 @@ class OnnxFile:
 
     @cached_property
     def float_form(self) -> FloatForm:
-        return float_form_of(self.as_written)
+        return float_form_of(self.as_written, self.proto.graph)
 
     @property
     def program(self) -> Program:

@@ -75,9 +75,11 @@ class Plan:
 
     @property
     def changing(self) -> list[str]:
-        """The names of all tensors that training changes: the parameters, batch statistics and ranges."""
+        """All tensors that training changes: the parameters, batch statistics, and ranges with the biases on them."""
         statistics = [name for names in self.statistics.values() for name in names]
-        return list(dict.fromkeys([*self.trained, *statistics, *self.following.names]))
+        ties = self.model.float_form.ties_to(set(self.trained_in_file), self.following.ranges)
+        biases = [tie.bias.name for tie in ties if tie.bias.name in self.program.stored]
+        return list(dict.fromkeys([*self.trained, *statistics, *self.following.names, *biases]))
 
     @property
     def trained_in_file(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Picks the weights to train, by a spec's patterns."""
 
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
@@ -7,6 +8,8 @@ from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.roles import Role
 from onnxfit.graph.weights import Weight
 from onnxfit.spec import Lora
+
+_FACTOR = re.compile(r"\.lora_(down|up)(_\d+)?$")  # an earlier job added it as a node
 
 
 def matching(weights: Mapping[str, Weight], pattern: str, field: str) -> list[str]:
@@ -50,7 +53,7 @@ def pick_matrices(lora: Lora, weights: Mapping[str, Weight], freeze: list[str]) 
         matrices = [name for name in matches if _is_matrix(weights[name])]
         if not matrices:
             raise InvalidSpec(f"The pattern {pattern!r} in `lora.match` matches {listed(matches)}, but no matrix.")
-        picked.update(matrices)
+        picked.update([name for name in matrices if not _FACTOR.search(name)] or matrices)
     picked.difference_update(name for pattern in freeze for name in matching(weights, pattern, "freeze"))
     return [name for name in weights if name in picked]
 

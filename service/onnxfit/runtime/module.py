@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.quantised.grids import Grid, Quantised
 from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.runtime.interpreter import CallFrame, Interpreter, NodeHook, RunOptions
 from onnxfit.runtime.packing.passes import PackedPass
 from onnxfit.runtime.quantised.compact import Compact, saving_only_levels
 from onnxfit.runtime.registry import may_be_random
-from onnxfit.runtime.values import Known, Value, to_device, value_of, widened
+from onnxfit.runtime.values import Known, Value, from_numpy, to_device, value_of, widened
 
 
 class OnnxModule(nn.Module):
@@ -64,6 +65,13 @@ class OnnxModule(nn.Module):
     def compact(self) -> dict[str, Compact]:
         """The frozen weights that stay quantised."""
         return {name: each for name, each in self.constants.items() if isinstance(each, Compact)}
+
+    def load_quantised(self, name: str, grid: Grid, parts: Quantised) -> None:
+        """Replace the numbers of a frozen quantised weight, in whichever form it is held."""
+        if name in self.compact:
+            self.compact[name].load(parts)
+        else:
+            self.weights[name].copy_(from_numpy(grid.dequantised(parts)))
 
     def fused(self) -> Self:
         """Run the layers that an exporter has expanded, such as LayerNorm and attention, as single kernels."""

@@ -21,7 +21,7 @@ def start_over(plan: Plan, module: OnnxModule) -> None:
     for name in (*plan.changing, *(adapter.part("base") for adapter in plan.adapters)):
         stored = plan.program.stored[name]
         if name in module.compact and isinstance(stored, StoredQuantised):
-            module.compact[name].load(stored.parts())
+            module.load_quantised(name, stored.grid, stored.parts())
         else:
             module.weights[name].copy_(from_numpy(stored.read()))
     initialise(plan, module)

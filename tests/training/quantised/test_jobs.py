@@ -13,8 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from onnxfit.errors import TrainingFailed
+from onnxfit.planning.planner import make_plan
 from onnxfit.runtime import registry
+from onnxfit.runtime.values import CPU
 from onnxfit.training import trunk
+from onnxfit.training.evaluation.levels import first_beyond_a_level
+from onnxfit.training.objective.module import build_module
 from tests.jobs import predict, without_numbers
 from tests.models import initializers, model_of, node, random, value
 from tests.quantised import CLASSES, convolutional, dense, dynamic, integer_operators, quantised, rows_for, static
@@ -192,6 +196,20 @@ def test_statistics_between_quantised_layers_follow_the_data(bench):
     job = bench.train(model, rows_for(model, 768, spread=5), **QUICK)
 
     assert initializers(job.model)["var"].mean() > 10 * statistics["var"].mean()
+
+
+def test_a_deep_model_inside_a_function_passes_the_check(bench):
+    model = integer_operators(deep())
+    stored = [each.name for each in model.graph.initializer]
+    model.functions.append(
+        helper.make_function("own", "Net", ["X", *stored], ["Y"], model.graph.node, model.opset_import)
+    )
+    del model.graph.node[:], model.graph.value_info[:]
+    model.graph.node.append(node("Net", ["X", *stored], ["Y"], "net", domain="own"))
+    model.opset_import.add(domain="own", version=1)
+    plan = make_plan(bench.check(model, rows_for(model, 64)).spec, bench.files, bench.scratch())
+
+    assert first_beyond_a_level(plan, build_module(plan, CPU), plan.model, 1e-3) is None
 
 
 def test_a_checkpoint_from_before_quantised_layers_trained_goes_on_with_its_float_head(bench):

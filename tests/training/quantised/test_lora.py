@@ -117,3 +117,19 @@ def test_lora_cannot_be_nodes_beside_a_layer_that_gives_integers(bench):
     model = quantised("operators of 7 bits")
     with pytest.raises(InvalidSpec, match="its result is in integers"):
         bench.check(model, rows_for(model), lora=LORA | {"merge": False})
+
+
+def test_lora_as_nodes_follows_the_rules_of_merged_lora(bench):
+    model, lora = quantised("4 bits"), {"match": ["W0*"], "merge": False}
+    groups = [{"match": ["W0_Q4"], "optimizer": {"learning_rate": 0.02}}]
+    job = bench.train(model, rows_for(model), lora=lora, train=["*"], groups=groups, **SETTINGS)
+    assert "W0_Q4" not in job.result.trained_weights
+    assert {"W0_Q4.lora_up", "W1_Q4"} <= set(job.result.trained_weights)
+
+    again = bench.train(job.model, rows_for(model), lora=lora, **SETTINGS)
+    assert again.result.trained_weights == ["W0_Q4.lora_down_2", "W0_Q4.lora_up_2"]
+
+    ruinous = {"optimizer": {"learning_rate": 50.0}, "keep_best": True, "validation": {"fraction": 0.3}}
+    kept = bench.train(model, rows_for(model), lora=lora, **ruinous)
+    assert kept.result.kept_original
+    assert without_numbers(kept.model) == without_numbers(model)

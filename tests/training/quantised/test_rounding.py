@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from onnx import TensorProto, numpy_helper
+from onnxruntime.quantization import QuantType
 from torch.nn import functional
 
 from onnxfit.planning.weights.quantised import FloatCopy
 from tests.jobs import predict
 from tests.models import initializers, model_of, node, random, value
-from tests.quantised import CLASSES, dense, dynamic, integer_operators, quantised, rows_for, static
+from tests.quantised import CLASSES, dense, dynamic, in_blocks, integer_operators, quantised, rows_for, static
 
 QUICK = {"optimizer": {"learning_rate": 0.01}, "epochs": 4, "batch_size": 64}
 
@@ -228,3 +229,43 @@ def test_integer_inputs_and_outputs_keep_their_meaning(bench):
     new, unseen = initializers(job.model), as_levels(rows_for(dense(), seed=1))
     assert all(new[name] == old[name] for name in ("X_scale", "X_zero_point", "Y_scale", "Y_zero_point"))
     assert (predict(job.model, unseen).argmax(axis=1) == unseen["target"]).mean() > 0.8
+
+
+@pytest.mark.parametrize("train", [["*"], ["b*"], ["W0*"]])
+def test_coarse_biases_before_a_float_output_pass_the_check(bench, train):
+    narrow = {"weight_type": QuantType.QInt4, "activation_type": QuantType.QInt4}
+    model = static(dense(opset=21), extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm"]}, **narrow)
+    data = {"X": rows_for(model, spread=2)["X"], "target": random(0, 256, CLASSES)}
+
+    assert bench.train(model, data, train=train, **QUICK).result.improved
+
+
+@pytest.mark.parametrize("scale", [2**-6, 2**-7])
+def test_floats_that_the_graph_rounds_are_written_as_they_were_cut_off(bench, scale):
+    nodes = [*pair("W", "matrix", "W"), node("MatMul", ["X", "matrix"], ["Y"])]
+    stored = {"W": random(0, 40, 3).clip(-0.99, 0.99), "W_scale": np.float32(scale), "W_zero": np.int8(0)}
+    model, data = model_of(nodes, {"X": ["N", 40]}, {"Y": ["N", 3]}, stored), regression(10)
+    job = bench.train(model, data, optimizer={"learning_rate": 0.1})
+
+    assert np.abs(initializers(job.model)["W"]).max() == pytest.approx(127 * scale, rel=0.005)
+
+
+def test_a_block_of_zeros_trains(bench):
+    floats = dense()
+    (matrix,) = (each for each in floats.graph.initializer if each.name == "W0")
+    matrix.CopyFrom(numpy_helper.from_array(initializers(floats)["W0"] * (np.arange(40) >= 16)[:, None], "W0"))
+    model = in_blocks(floats, is_symmetric=True)
+    job = bench.train(model, rows_for(model, 768), keep_zeros=False, **QUICK)
+
+    unseen = rows_for(model, seed=1)
+    assert (predict(job.model, unseen).argmax(axis=1) == unseen["target"]).mean() > 0.75
+
+
+def test_a_coarse_grid_on_which_most_weights_round_to_zero_is_not_pruned(bench):
+    floats = dense(opset=21)
+    (matrix,) = (each for each in floats.graph.initializer if each.name == "W1")
+    matrix.CopyFrom(numpy_helper.from_array(np.float32(np.random.default_rng(0).laplace(0, 0.1, (48, 48))), "W1"))
+    model = static(floats, weight_type=QuantType.QInt4)
+
+    assert (initializers(model)["W1_quantized"] == 0).mean() > 0.4
+    assert bench.check(model, rows_for(model)).spec.keep_zeros is False

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from onnx import GraphProto
+
 from onnxfit.graph.added_nodes import AddedNodes
 from onnxfit.graph.ir import Graph, Node, Program
 from onnxfit.graph.quantised.grids import UnknownForm
@@ -31,6 +33,12 @@ class FloatForm:
     definitions: Mapping[str, list[Node]] = field(default_factory=dict)
     refusals: Mapping[str, str] = field(default_factory=dict)  # why a node still reads integers, by its first result
 
+    def ties_to(self, weights: Collection[str], ranges: Collection[Range]) -> list[TiedBias]:
+        """Return the biases that have to be rounded again when these weights and ranges change."""
+        return [
+            tie for tie in self.biases if tie.bias.name in weights or tie.matrix.name in weights or tie.input in ranges
+        ]
+
     def for_the_file(self, nodes: list[Node], wanted: Collection[str] = ()) -> list[Node]:
         """Complete nodes that read this form's values, so that they can be added to the file's graph.
 
@@ -45,8 +53,11 @@ class FloatForm:
         return [*defining, *constants.nodes, *renamed(Graph([], [], nodes), floats).nodes]
 
 
-def float_form_of(program: Program) -> FloatForm:
-    """Translate every quantised node that has a float form. The others stay, with the integers that they read."""
+def float_form_of(program: Program, main: GraphProto) -> FloatForm:
+    """Translate every quantised node that has a float form. The others stay, with the integers that they read.
+
+    `main` is the file's main graph. Only its values can be shown to onnxruntime, and not those inside functions.
+    """
     if not any(map(is_quantised, program.graph.walk())):
         return FloatForm(program)
     operands = Operands(program)
@@ -67,8 +78,14 @@ def float_form_of(program: Program) -> FloatForm:
     stored |= {names[name]: tensors[name] for name in names}
     final = _with_what_it_reads(renamed(graph, names), stored)
 
-    in_main_graph = {name for node in graph.nodes for name in node.outputs}
-    definitions = {name: nodes for name, nodes in operands.definitions.items() if name in in_main_graph}
+    in_main = {"", *(each.name for each in (*main.input, *main.initializer))}
+    in_main.update(name for node in main.node for name in node.output)
+    made = {name for node in graph.nodes for name in node.outputs}
+    definitions = {
+        name: nodes
+        for name, nodes in operands.definitions.items()
+        if name in made and in_main.issuperset(nodes[0].inputs)
+    }
     return FloatForm(final, ranges, biases, definitions, operands.refusals)
 
 

@@ -145,11 +145,9 @@ class Operands:
         integers, found = like.outputs[0], self.catalogue.range(quantiser, dtype)
         rounded = self.catalogue.unused(real_name(integers))
         self.nodes.append(_to_range(like, value, rounded, quantiser, found))
-        self._sources[integers], self._reals[integers], self.range_of[rounded] = (
-            _Source(quantiser, found),
-            rounded,
-            found,
-        )
+        self._sources[integers] = _Source(quantiser, found)
+        self._reals[integers] = rounded
+        self.range_of[rounded] = found
         self.definitions[rounded] = [quantiser.dequantising(self.program, integers, rounded)]
         return found
 

@@ -187,7 +187,7 @@ def _qembed_layer_normalization(operands: Operands, node: Node) -> None:
 
 
 def _dynamic_quantize_lstm(operands: Operands, node: Node) -> None:
-    """The rounding of the state, at each step in time, is left out. It is as small as that of the input."""
+    """Translate it to an LSTM on rounded input. onnxruntime also rounds the state at each step, which is left out."""
     matrices = []
     for position, scale in ((1, 8), (2, 10)):
         stored = operands.program.stored.get(operands.program.origin(node.inputs[scale]))

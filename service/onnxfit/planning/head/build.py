@@ -44,7 +44,9 @@ class StartingModel:
     losses: list[Loss]  # the spec's, with the head's output named in one of them
     head_weights: list[str]
     new_head: NewHead | None = None
-    lora_factors: list[str] = field(default_factory=list)  # of adapters that were added as nodes
+    lora_factors: dict[str, str] = field(
+        default_factory=dict
+    )  # of adapters that were added as nodes, with their matrix
 
     def head_to_train(self, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
         """List the head's weights that train.

@@ -17,11 +17,16 @@ from onnxfit.random_streams import Stream, generator
 from onnxfit.spec import Lora
 
 
-def add_adapters(whole: OnnxFile, model: OnnxFile, matrices: Mapping[str, Weight], lora: Lora, seed: int) -> list[str]:
-    """Edit `whole`, a copy of `model`, so that each layer adds `scale * (x @ down) @ up`. Returns those factors."""
+def add_adapters(
+    whole: OnnxFile, model: OnnxFile, matrices: Mapping[str, Weight], lora: Lora, seed: int
+) -> dict[str, str]:
+    """Edit `whole`, a copy of `model`, so that each layer adds `scale * (x @ down) @ up`.
+
+    Returns, for each factor, its matrix.
+    """
     editor, random = GraphEditor(whole.proto), generator(seed, Stream.LORA_WEIGHTS)
     makers = {name: node for node in whole.proto.graph.node for name in node.output}
-    factors: list[str] = []
+    factors: dict[str, str] = {}
     for name, weight in matrices.items():
         stored = weight.stored
         dtype = stored.scale.values.dtype if isinstance(stored, StoredQuantised) else stored.dtype
@@ -29,11 +34,14 @@ def add_adapters(whole: OnnxFile, model: OnnxFile, matrices: Mapping[str, Weight
             _require_a_dense_layer(name, weight, layer, makers)
             inputs, outputs = stored.shape[::-1] if layer.attributes.get("transB") else stored.shape
             down = random.uniform(-1, 1, (inputs, lora.rank)) / math.sqrt(inputs)
-            factors.append(editor.store(f"{name}.lora_down", down.astype(dtype)))
-            factors.append(editor.store(f"{name}.lora_up", np.zeros((lora.rank, outputs), dtype)))
+            own = [
+                editor.store(f"{name}.lora_down", down.astype(dtype)),
+                editor.store(f"{name}.lora_up", np.zeros((lora.rank, outputs), dtype)),
+            ]
+            factors |= dict.fromkeys(own, name)
             scale = editor.store(f"{name}.lora_scale", np.array(lora.alpha / lora.rank, dtype))
             maker = makers[_result_of(layer)]
-            _add_branch(editor, maker, _float_input(editor, model, layer, maker), factors[-2:], scale)
+            _add_branch(editor, maker, _float_input(editor, model, layer, maker), own, scale)
     editor.sort()
     return factors
 

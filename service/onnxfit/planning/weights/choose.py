@@ -56,11 +56,11 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
         matrices = pick_matrices(spec.lora, trainability.weights, spec.freeze)
         matrices = [name for name in matrices if name not in start.head_weights]
     picked = select(trainability.weights, spec.train or [], spec.freeze)
-    selected = _without(picked, [*matrices, *start.head_weights, *start.lora_factors])
+    selected = _without(picked, [*matrices, *start.head_weights, *start.lora_factors, *start.lora_factors.values()])
     if any(trainability.weights[name].fixed_because == STORED_ROWS for name in picked) and not trainability.learned:
         reasons = " ".join(blocker.detail for blocker in trainability.blockers(readings))
         raise InvalidSpec(f"The model cannot be trained. {reasons}", "nearest_neighbours")
-    selected += start.head_to_train(trainability.weights, spec.freeze) + start.lora_factors
+    selected += start.head_to_train(trainability.weights, spec.freeze) + list(start.lora_factors)
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
     reached, warnings = _within_reach([*selected, *matrices], trainability, examples)
@@ -77,7 +77,7 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
     copied = copied_weights((trainability.weights[name] for name in trained), examples.binding.fixed_rows)
     program = tie_mirrored_rows(tie_copies(program, copied), trained)
     statistics = _statistics(program, trainability, trained)
-    weights = trainability.weights
+    weights = lora.with_their_matrices_names(trainability.weights, start.lora_factors)
     adapters: list[lora.Adapter] = []
     if spec.lora and spec.lora.merge:
         matrices = _among(matrices, reached)

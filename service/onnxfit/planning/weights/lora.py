@@ -73,6 +73,14 @@ def adapt(
     return Program(graph, {name: stored[name] for name in graph.captured()}), new_weights, list(adapters.values())
 
 
+def with_their_matrices_names(weights: Mapping[str, Weight], factors: Mapping[str, str]) -> dict[str, Weight]:
+    """Let patterns find factors that were added as nodes by their matrix's names, as they do for any others."""
+    named = dict(weights)
+    for name, matrix in factors.items():
+        named[name] = replace(weights[name], aliases=[matrix, *weights[matrix].aliases])
+    return named
+
+
 def _is_plain_product(node: Node, position: int) -> bool:
     """Whether a node multiplies rows of data by the matrix at this position."""
     is_plain = node.attributes.get("alpha", 1) == 1 and not node.attributes.get("transA")
@@ -101,7 +109,9 @@ def _with_branches(graph: Graph, adapters: Mapping[str, Adapter]) -> Graph:
 
 def _with_branch(layer: Node, adapter: Adapter) -> list[Node]:
     x, _, *bias = layer.inputs
-    frozen, narrow, scaled, update = (f"{layer.outputs[0]}::lora_{part}" for part in range(4))
+    frozen, narrow, scaled, update = (
+        f"{layer.outputs[0]}::lora_{part}" for part in ("frozen", "narrow", "scaled", "update")
+    )
     kind, attributes, factors = layer.op_type, {}, adapter.factors
     if layer.attributes.get("transB"):
         attributes, factors = {"transB": 1}, factors[::-1]

@@ -50,7 +50,7 @@ class FloatCopy(StoredValue):
 def with_float_copies(program: Program, trained: list[str], seed: int) -> tuple[Program, dict[str, WeightRounding]]:
     """Train a float copy of each quantised weight, which is rounded in every pass. Returns the rules for that too.
 
-    A bias of 32 bits is not rounded until it is written, since its levels are far finer than anything after it.
+    A bias of 32 bits is not rounded until it is written. Its levels are finer than the rounding of its layer's input.
     """
     stored, rules, nodes = dict(program.stored), {}, {}
     for name in trained:

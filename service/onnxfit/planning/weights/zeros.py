@@ -35,7 +35,8 @@ def zeros_to_keep(
         values = stored.centred_levels() if isinstance(stored, StoredQuantised) else stored.read()
         if 0 < np.count_nonzero(values) < values.size:  # a matrix of nothing but zeros is yet to be learned
             with_zeros.append(name)
-            if asked is True or _is_pruned(_as_matrix(weights[name], values)):
+            is_rounded_away = isinstance(stored, StoredQuantised) and _rounding_explains_zeros(values)
+            if asked is True or (not is_rounded_away and _is_pruned(_as_matrix(weights[name], values))):
                 pruned.append(name)
     if asked is True or (pruned and pruned == with_zeros):
         return pruned, True
@@ -59,6 +60,13 @@ def _as_matrix(weight: Weight, values: Array) -> Array:
     if values.ndim < 2:
         return np.atleast_2d(values)
     return values.reshape(len(values), -1)
+
+
+def _rounding_explains_zeros(levels: Array) -> bool:
+    """Tell whether the levels 2 and 1 lead one to expect so many zeros. On a coarse grid most weights round to 0."""
+    zeros, ones, twos = (np.count_nonzero(np.abs(levels) == level) for level in (0, 1, 2))
+    expected = ones / 2 * max(1, ones / max(twos, 1))
+    return zeros < _OVER_OTHER_VALUES * expected
 
 
 def _is_pruned(matrix: Array) -> bool:

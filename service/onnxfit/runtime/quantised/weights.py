@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onnxfit.graph.quantised.grids import Grid, Quantised
+from onnxfit.graph.quantised.grids import Grid, Quantised, are_powers_of_two
 from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.stored import Array, is_float
 from onnxfit.runtime.values import from_numpy, to_numpy
 
 SLACK = 0.49  # of a level. So far beyond its outermost level, a weight still rounds to it.
 _LEAST_FACTOR = 1e-4  # on the file's scale, for a grid that may shrink
+_LEAST_SCALE = 2**-20  # for a block of zeros, which a quantiser may give the scale 0
 _NARROW_SIGNED, _NARROW_UNSIGNED = (-64, 64), (0, 127)  # onnxruntime's `reduce_range`, for processors that overflow
 
 
@@ -41,7 +42,7 @@ class WeightRounding:
         lowest, highest = stored.limits
         used = int(levels.min()), int(levels.max())
         narrow = _NARROW_SIGNED if lowest else _NARROW_UNSIGNED
-        if highest - lowest == 255 and narrow[0] <= used[0] and used[1] <= narrow[1] and _reaches(used, narrow):
+        if highest - lowest == 255 and _fills(used, narrow) and not are_powers_of_two(stored.scale.values):
             lowest, highest = narrow
         elif stored.is_symmetric and lowest == -128 and used[0] > lowest:  # some kernels take no -128
             lowest += 1
@@ -80,7 +81,8 @@ class WeightRounding:
         """Widen the grid wherever the weight would be cut off."""
         axes = self.grid.shared_axes
         ends = (weight.amin(axes, keepdim=True), weight.amax(axes, keepdim=True)) if axes else (weight, weight)
-        first, second = (end / torch.where(scale == 0, 1, scale) for end in ends)
+        scale = torch.where(scale == 0, _LEAST_SCALE, scale)
+        first, second = (end / scale for end in ends)
         least, most = torch.minimum(first, second), torch.maximum(first, second)  # a scale may be negative
         below, above = self.lowest - zero, self.highest - zero
         if self.moves_zero:
@@ -109,6 +111,8 @@ class WeightRounding:
         return weight.reshape(grid.grouped_shape)
 
 
-def _reaches(used: tuple[int, int], limits: tuple[int, int]) -> bool:
-    """Whether levels that lie within these limits were fitted to them, and are not just small."""
+def _fills(used: tuple[int, int], limits: tuple[int, int]) -> bool:
+    """Whether the lowest and the highest level in use were fitted to these limits, and are not just small."""
+    if used[0] < limits[0] or used[1] > limits[1]:
+        return False
     return used[1] >= limits[1] - 1 or bool(limits[0] and used[0] <= limits[0] + 1)

@@ -220,7 +220,8 @@ class ResultCheck:
         # Planning mends mirrored rows that have drifted apart, and those are the ones that were measured.
         program = plan.model.program
         mended = {name: program.stored[name].read() for name in mirrored_weights(program)}
-        path = plan.source.write_back(mended, plan.metadata(), self._attempt.scratch)
+        upload = StoredModel(self._attempt.assignment.files[plan.spec.model_id])  # without any nodes that LoRA added
+        path = upload.write_back(mended, plan.metadata(), self._attempt.scratch)
         best_epoch = 0 if plan.validation else None
         outcome = self._outcome(self._before, self._old_rows_before, best_epoch, kept_original=True)
         return Retrained(describe_file(path, StoredModel(path, configs=plan.source.configs).open()), outcome)

@@ -13,6 +13,7 @@ from onnxfit.errors import TrainingFailed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import Node
 from onnxfit.graph.quantised.rounding import rounds_activations
+from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.roles import is_quantised
 from onnxfit.graph.stored import Array, is_half
@@ -122,18 +123,14 @@ def _gap_on_a_batch(plan: Plan, module: OnnxModule, runner: ReferenceRunner) -> 
 
 def _tolerance(plan: Plan) -> float:
     """Return the gap that is allowed, which is wider in half precision, and where only onnxruntime rounds."""
-    halves = any(is_half(stored.dtype) for stored in plan.program.stored.values())
-    halves = halves or any(is_half(stored.dtype) for stored in plan.model.as_written.stored.values())
-    if halves or any(map(_rounds_inside, plan.model.as_written.graph.walk())):
-        return _COARSE_TOLERANCE
-    if any(map(is_quantised, plan.program.graph.walk())):
+    form = plan.model.float_form
+    tensors = [each for each in form.program.stored.values() if isinstance(each, StoredQuantised)]
+    scales = [*(each.scale.values for each in tensors), *(each.scale.values for each in form.ranges)]
+    types = [*(stored.dtype for stored in plan.program.stored.values()), *(each.dtype for each in scales)]
+    rounds_its_state = any(node.op_type == "DynamicQuantizeLSTM" for node in plan.model.as_written.graph.walk())
+    if any(map(is_half, types)) or rounds_its_state or any(map(is_quantised, plan.program.graph.walk())):
         return _COARSE_TOLERANCE
     return _TOLERANCE
-
-
-def _rounds_inside(node: Node) -> bool:
-    """Whether onnxruntime may round values inside this operator, which its float form leaves as they are."""
-    return node.op_type == "DynamicQuantizeLSTM" or node.attributes.get("accuracy_level", 0) > 1
 
 
 def _largest_gap(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> float:

@@ -9,83 +9,107 @@ from onnxfit.graph.quantised.ownership import TiedBias
 from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
-from onnxfit.planning.weights.lora import Adapter
 from onnxfit.planning.weights.quantised import FloatCopy
 from onnxfit.runtime.quantised.weights import WeightRounding
 
 _LARGEST_BIAS = 2**30  # in levels. A kernel adds its sums to it, in 32 bits.
 
 
-def merged(plan: Plan, adapter: Adapter, base: StoredQuantised, tensors: Mapping[str, Array]) -> Quantised:
-    """Add a LoRA update to a quantised matrix.
+class QuantisedValues:
+    """The quantised tensors that a job has changed. `parts` has each by its name."""
 
-    An update is mostly far smaller than a level, so rounding to the nearest one would drop it. Added to a float copy,
-    it moves each weight to the next level with a chance in proportion to its size, which keeps it on average.
-    """
-    start = FloatCopy(base, plan.spec.seed).read()
-    if adapter.keeps_zeros:
-        start = start * (base.centred_levels() != 0)
-    return WeightRounding.of(base).quantised(adapter.merged(start, tensors), *base.scale_and_zero())
+    def __init__(self, plan: Plan, tensors: Mapping[str, Array]) -> None:
+        """`tensors` are the module's."""
+        self._plan, self._tensors = plan, tensors
+        stored = plan.model.program.stored
+        self._stored = {name: each for name, each in stored.items() if isinstance(each, StoredQuantised)}
+        self.parts = self._trained_weights() | self._adapted_matrices()
+        self._follow_with_biases()
 
+    def in_file(self) -> dict[str, Array]:
+        """Return the file's tensors, by name."""
+        encoded: dict[str, Array] = {}
+        for each in self._plan.following.ranges:
+            encoded |= each.encoded(*(self._tensors[name] for name in each.names))
+        for name, parts in self.parts.items():
+            encoded |= self._stored[name].encoded(parts)
+            if name in self._plan.rounding and self._stored[name].source.dtype == np.float32:
+                encoded[name] = self._unrounded(name)
+        return encoded
 
-def encoded(plan: Plan, tensors: Mapping[str, Array], adapted: Mapping[str, Quantised]) -> dict[str, Array]:
-    """Return the file's quantised tensors that have changed, by name.
+    def biases(self) -> dict[str, Array]:
+        """Return the integer biases, as the floats that they have been rounded to."""
+        integers = [name for name in self.parts if self._stored[name].source.dtype == np.int32]
+        return {name: self._stored[name].grid.dequantised(self.parts[name]) for name in integers}
 
-    `tensors` are the module's, and `adapted` has the matrices into which an update was merged.
-    """
-    stored, trained = plan.model.program.stored, set(plan.trained)
-    parts = dict(adapted)
-    for name in plan.trained:
-        if isinstance(tensor := stored.get(name), StoredQuantised):
-            if rules := plan.rounding.get(name):
-                parts[name] = rules.quantised(tensors[name], *tensor.scale_and_zero())
+    def _trained_weights(self) -> dict[str, Quantised]:
+        parts = {}
+        for name in (name for name in self._plan.trained if name in self._stored):
+            stored, values = self._stored[name], self._tensors[name]
+            if rules := self._plan.rounding.get(name):
+                parts[name] = rules.quantised(values, *stored.scale_and_zero())
             else:
-                parts[name] = _bias(tensor, tensors[name])
+                parts[name] = _bias(stored, values, stored.scale_and_zero()[0])
+        return parts
 
-    in_file: dict[str, Array] = {}
-    for each in plan.following.ranges:
-        in_file |= each.encoded(*(tensors[name] for name in each.names))
-    changing = []
-    for tie in plan.model.float_form.biases:
-        growth = 1.0
-        if tie.input and tie.input in plan.following.ranges:
-            growth = float(tensors[tie.input.names[0]]) / float(tie.input.scale.values.item())
-        if growth != 1 or tie.bias.name in trained or tie.matrix.name in parts:
-            changing.append((tie, growth, tensors[tie.bias.name] if tie.bias.name in trained else tie.bias.read()))
-    for tie, growth, values in changing:
-        if tie.matrix.name in parts and tie.matrix.scale.may_change:
-            parts[tie.matrix.name] = _with_room_for(tie, values, growth * _growth_of_matrix(tie, parts), parts)
-    for tie, growth, values in changing:
-        parts[tie.bias.name] = _bias(tie.bias, values, growth * _growth_of_matrix(tie, parts))
-    for name, new in parts.items():
-        tensor = stored[name]
-        assert isinstance(tensor, StoredQuantised)
-        in_file |= tensor.encoded(new)
-        if name in trained and tensor.source.dtype == np.float32:  # the graph rounds it, so it can stay exact
-            in_file[name] = tensors[name]
-    return in_file
+    def _adapted_matrices(self) -> dict[str, Quantised]:
+        """Merge each LoRA update into its matrix.
+
+        An update is mostly far smaller than a level, so rounding to the nearest one would drop it. Added to a float
+        copy, it moves each weight to the next level with a chance in proportion to its size, which keeps it on average.
+        """
+        parts = {}
+        for adapter in (adapter for adapter in self._plan.adapters if adapter.matrix in self._stored):
+            base = self._stored[adapter.matrix]
+            start = FloatCopy(base, self._plan.spec.seed).read()
+            if adapter.keeps_zeros:
+                start *= base.centred_levels() != 0
+            merged = adapter.merged(start, self._tensors)
+            parts[adapter.matrix] = WeightRounding.of(base).quantised(merged, *base.scale_and_zero())
+        return parts
+
+    def _follow_with_biases(self) -> None:
+        """Round each tied bias again, if it trained or if a scale that it depends on may have changed."""
+        plan = self._plan
+        ties = plan.model.float_form.ties_to(self.parts, plan.following.ranges)
+        # Layers may share a matrix, so all of them have their say on its scales first.
+        for tie in ties:
+            if tie.matrix.name in self.parts and tie.matrix.scale.may_change:
+                self._make_room_for(tie)
+        for tie in ties:
+            self.parts[tie.bias.name] = _bias(tie.bias, self._real_values(tie.bias), self._scale_for(tie))
+
+    def _real_values(self, bias: StoredQuantised) -> Array:
+        return self._tensors[bias.name] if bias.name in self._plan.trained else bias.read()
+
+    def _scale_for(self, tie: TiedBias) -> Array:
+        """Return a bias's new scale, which grows as those of its layer's input and matrix have."""
+        scale, _ = tie.bias.scale_and_zero()
+        if tie.input and tie.input in self._plan.following.ranges:
+            scale = scale * (float(self._tensors[tie.input.names[0]]) / float(tie.input.scale.values.item()))
+        if matrix := self.parts.get(tie.matrix.name):
+            scale = scale * tie.bias.grid.spread(matrix.scale / tie.matrix.scale_and_zero()[0])
+        return scale
+
+    def _make_room_for(self, tie: TiedBias) -> None:
+        """Raise a matrix's scales wherever its bias would overflow, as it may in a channel with hardly any weights."""
+        grid, (levels, scale, zero) = tie.matrix.grid, self.parts[tie.matrix.name]
+        needed = np.abs(self._real_values(tie.bias)) / (self._scale_for(tie) * _LARGEST_BIAS)
+        factor = grid.spread(needed.max(axis=tie.bias.grid.shared_axes).clip(1))
+        if (factor != 1).any():
+            levels = grid.ungrouped(np.rint((grid.grouped(levels) - zero) / factor + zero))
+            self.parts[tie.matrix.name] = Quantised(levels, scale * factor, zero)
+
+    def _unrounded(self, name: str) -> Array:
+        """Return the floats of a weight that the graph rounds. They stay exact, unless the job has cut them off."""
+        grid, parts = self._stored[name].grid, self.parts[name]
+        exact, rounded = grid.grouped(self._tensors[name]), grid.grouped(grid.dequantised(parts))
+        is_near = np.abs(exact - rounded) < np.abs(parts.scale) / 2
+        return np.asarray(grid.ungrouped(np.where(is_near, exact, rounded)))
 
 
-def _growth_of_matrix(tie: TiedBias, parts: Mapping[str, Quantised]) -> Array:
-    """Return the factor by which the matrix's scales have changed, in the shape of the bias's."""
-    old, _ = tie.matrix.scale_and_zero()
-    new = parts[tie.matrix.name].scale if tie.matrix.name in parts else old
-    return tie.bias.grid.spread(new / old)
-
-
-def _with_room_for(tie: TiedBias, values: Array, growth: Array, parts: Mapping[str, Quantised]) -> Quantised:
-    """Raise a matrix's scales wherever its bias would overflow. That happens in channels with hardly any weights."""
-    grid, (levels, scale, zero) = tie.matrix.grid, parts[tie.matrix.name]
-    needed = np.abs(values) / (tie.bias.scale_and_zero()[0] * growth * _LARGEST_BIAS)
-    factor = grid.spread(needed.max(axis=tie.bias.grid.shared_axes).clip(1))
-    if (factor == 1).all():
-        return parts[tie.matrix.name]
-    return Quantised(grid.ungrouped(np.rint((grid.grouped(levels) - zero) / factor + zero)), scale * factor, zero)
-
-
-def _bias(bias: StoredQuantised, values: Array, growth: Array | float = 1.0) -> Quantised:
-    """Round a bias of 32 bits, whose scale has grown by this factor."""
-    scale, zero = bias.scale_and_zero()
-    scale = (scale * growth).astype(bias.scale.values.dtype).astype(np.float32)
-    levels = np.rint(values.astype(np.float64) / scale + zero).clip(*bias.limits)
-    return Quantised(levels, scale, zero)
+def _bias(bias: StoredQuantised, values: Array, scale: Array) -> Quantised:
+    """Round a bias of 32 bits."""
+    _, zero = bias.scale_and_zero()
+    scale = scale.astype(bias.scale.values.dtype).astype(np.float32)
+    return Quantised(np.rint(values.astype(np.float64) / scale + zero).clip(*bias.limits), scale, zero)

@@ -1,67 +1,63 @@
 """Reads the trained weights out of a module, as its file will store them."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 
 from onnxfit.graph.estimators.mirrored_rows import mirrored, mirrored_weights
-from onnxfit.graph.quantised.grids import Quantised
 from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.stored import Array
 from onnxfit.planning.plan import Plan
+from onnxfit.planning.weights.lora import Adapter
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import from_numpy, to_numpy
-from onnxfit.training.writing.quantised import encoded, merged
+from onnxfit.training.writing.quantised import QuantisedValues
 
 
-class _Values(NamedTuple):
-    floats: dict[str, Array]  # the file's float tensors, in its types
-    adapted: dict[str, Quantised]  # the quantised matrices into which a LoRA update was merged
-    quantised: dict[str, Array]  # the file's levels, scales and zero points
-
-
+@np.errstate(over="ignore", invalid="ignore")
 def file_values(plan: Plan, module: OnnxModule) -> dict[str, Array]:
     """Return the file's tensors that training has changed, with LoRA adapters merged in. The module stays as it is."""
-    values = _read(plan, module)
-    return values.floats | values.quantised
+    tensors = {name: to_numpy(weight) for name, weight in module.weights.items()}
+    merged = {adapter.matrix: matrix for adapter, matrix in _merged_floats(plan, tensors)}
+    return _floats(plan, tensors) | merged | QuantisedValues(plan, tensors).in_file()
 
 
 @torch.no_grad()
+@np.errstate(over="ignore", invalid="ignore")
 def trained_values(plan: Plan, module: OnnxModule) -> dict[str, Array]:
     """Do what `file_values` does, and give the module the same numbers, so that it can be checked against the file."""
-    values = _read(plan, module)
-    for name in values.floats.keys() & module.weights.keys():
-        module.weights[name].copy_(from_numpy(values.floats[name]))
-    for adapter in plan.adapters:
-        base, stored = adapter.part("base"), plan.model.program.stored[adapter.matrix]
-        if base in module.compact:
-            module.compact[base].load(values.adapted[adapter.matrix])
-        elif isinstance(stored, StoredQuantised):
-            module.weights[base].copy_(from_numpy(stored.grid.dequantised(values.adapted[adapter.matrix])))
-        else:
-            module.weights[base].copy_(from_numpy(values.floats[adapter.matrix]))
-            # The file's matrix then takes no memory beside the module's.
-            values.floats[adapter.matrix] = to_numpy(module.weights[base]).astype(stored.dtype, copy=False)
-        module.weights[adapter.part("up")].zero_()
-    return values.floats | values.quantised
-
-
-def _read(plan: Plan, module: OnnxModule) -> _Values:
     stored = plan.model.program.stored
     tensors = {name: to_numpy(weight) for name, weight in module.weights.items()}
-    ranges = set(plan.following.names)
-    floats, adapted = {}, {}
-    with np.errstate(over="ignore", invalid="ignore"):
-        for name in plan.changing:
-            if name in stored and name not in ranges and not isinstance(stored[name], StoredQuantised):
-                floats[name] = tensors[name].astype(stored[name].dtype, copy=False)
-        floats |= {name: mirrored(floats[name]) for name in mirrored_weights(plan.model.program) & floats.keys()}
-        for adapter in plan.adapters:
-            matrix = stored[adapter.matrix]
-            if isinstance(matrix, StoredQuantised):
-                adapted[adapter.matrix] = merged(plan, adapter, matrix, tensors)
-            else:
-                updated = adapter.merged(tensors[adapter.part("base")], tensors)
-                floats[adapter.matrix] = updated.astype(matrix.dtype, copy=False)
-        return _Values(floats, adapted, encoded(plan, tensors, adapted))
+    floats, quantised = _floats(plan, tensors), QuantisedValues(plan, tensors)
+    encoded = quantised.in_file()
+    for name, values in (floats | quantised.biases()).items():
+        if name in module.weights:
+            module.weights[name].copy_(from_numpy(values))
+    for adapter, matrix in _merged_floats(plan, tensors):
+        base = module.weights[adapter.part("base")]
+        base.copy_(from_numpy(matrix))
+        floats[adapter.matrix] = to_numpy(base).astype(matrix.dtype, copy=False)  # which takes no further memory
+    for adapter in plan.adapters:
+        if isinstance(tensor := stored[adapter.matrix], StoredQuantised):
+            module.load_quantised(adapter.part("base"), tensor.grid, quantised.parts[adapter.matrix])
+        module.weights[adapter.part("up")].zero_()
+    return floats | encoded
+
+
+def _floats(plan: Plan, tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the file's float tensors that have changed, in its types."""
+    stored, ranges = plan.model.program.stored, set(plan.following.names)
+    floats = {}
+    for name in plan.changing:
+        if name in stored and name not in ranges and not isinstance(stored[name], StoredQuantised):
+            floats[name] = tensors[name].astype(stored[name].dtype, copy=False)
+    return floats | {name: mirrored(floats[name]) for name in mirrored_weights(plan.model.program) & floats.keys()}
+
+
+def _merged_floats(plan: Plan, tensors: Mapping[str, Array]) -> Iterator[tuple[Adapter, Array]]:
+    """Yield each float matrix with its LoRA update added, one at a time."""
+    for adapter in plan.adapters:
+        stored = plan.model.program.stored[adapter.matrix]
+        if not isinstance(stored, StoredQuantised):
+            yield adapter, adapter.merged(tensors[adapter.part("base")], tensors).astype(stored.dtype, copy=False)
