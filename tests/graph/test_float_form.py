@@ -17,7 +17,7 @@ from onnxfit.runtime.interpreter import RunOptions
 from onnxfit.runtime.module import OnnxModule
 from tests.jobs import predict
 from tests.models import initializers, model_of, node, random, value
-from tests.quantised import FORMS, MICROSOFT, dense, dynamic, in_blocks, integer_operators, quantised, rows_for
+from tests.quantised import FORMS, MICROSOFT, dense, dynamic, in_blocks, integer_operators, quantised, rows_for, static
 
 X = {"X": ["N", 40]}
 
@@ -190,6 +190,41 @@ def test_layers_after_an_integer_step_with_no_float_form_train_and_those_before_
     old, new = initializers(model), initializers(job.model)
     assert all(np.array_equal(old[name], new[name]) for name in ("W0_quantized", "X_scale", second.input[1]))
     assert job.result.improved
+
+
+def test_a_scale_that_is_not_finite_is_named(bench):
+    model = static(dense())
+    (scale,) = (each for each in model.graph.initializer if each.name == "wide_scale")
+    scale.CopyFrom(numpy_helper.from_array(np.float32(np.inf), scale.name))
+
+    with pytest.raises(InvalidSpec, match="a scale that is not finite"):
+        bench.check(model, rows_for(model))
+
+
+def test_constants_are_told_from_weights_by_their_levels(bench):
+    angles = np.arange(64)[:, None] / 100 ** (np.arange(20) / 20)
+    stored = {
+        "waves": np.float32(np.hstack([np.sin(angles), np.cos(angles)])),
+        "positions": random(0, 64, 40, scale=0.02),
+        "gain": 1 + random(1, 40, scale=0.03),
+        "window": np.float32(np.hanning(64)[:, None] + 0.1),
+        **{name: random(seed, 40, 40) for seed, name in enumerate(("W", "V"))},
+    }
+    steps = [
+        ("MatMul", "W"),
+        ("Add", "waves"),
+        ("Add", "positions"),
+        ("Mul", "gain"),
+        ("Mul", "window"),
+        ("MatMul", "V"),
+    ]
+    names = ["X", *(f"after_{name}" for _, name in steps[:-1]), "Y"]
+    nodes = [node(kind, [names[at], name], [names[at + 1]]) for at, (kind, name) in enumerate(steps)]
+    model = static(model_of(nodes, {"X": ["N", 64, 40]}, {"Y": ["N", 64, 40]}, stored), {"X": random(2, 4, 64, 40)})
+
+    weights = bench.inspect(model).description.weights
+    assert {each.name for each in weights if not each.trainable} == {"waves_quantized", "window_quantized"}
+    assert len(weights) == 6
 
 
 def damaged(model, chance):

@@ -32,8 +32,8 @@ class AddedNodes:
 
     def repeat(self, node: Node, inputs: list[str], result: int = 0) -> str:
         """Add a copy of `node` with other inputs. `result` is the index of the output whose name is returned."""
-        if node.domain == ROUNDING:  # its range is for the value that it had
-            return inputs[0]
+        if node.domain == ROUNDING:  # its range is for the value that it had, so the copy does not round
+            node, inputs = Node("Identity", [], node.outputs, 16), inputs[:1]
         outputs = [f"{self.prefix}.{len(self.nodes)}.{position}" for position in range(len(node.outputs))]
         self.nodes.append(replace(node, name="", inputs=inputs, outputs=outputs))
         return outputs[result]

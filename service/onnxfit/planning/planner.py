@@ -38,6 +38,7 @@ from onnxfit.planning.validation import RowSplit, divide
 from onnxfit.planning.validation.own_parts import OwnParts, names_in
 from onnxfit.planning.weights.choose import Trainable, choose_trainable
 from onnxfit.planning.weights.groups import has_auto_rate, plan_groups, with_groups
+from onnxfit.planning.weights.ranges import targets_out_of_range
 from onnxfit.planning.weights.solver_choice import with_poisson_losses
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.planning.wiring import wire_up
@@ -291,6 +292,7 @@ def _warnings(plan: Plan, files: Mapping[str, Path]) -> list[Notice]:
     """Collect the warnings that follow from the finished plan."""
     spec, examples = plan.spec, plan.train
     warnings = [*(warning for term in examples.terms for warning in term.warnings), *weighting.imbalance(examples)]
+    warnings += targets_out_of_range(plan.model.float_form, plan.following, examples)
     size = examples.binding.fixed_rows or 1
     whole_batch = any(term.row_shape is None for term in examples.terms)
     if (whole_batch or plan.statistics) and (spec.batch_size % size or len(examples.rows) % size):

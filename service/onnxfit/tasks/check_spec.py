@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from onnxfit.errors import InvalidSpec, first_line
+from onnxfit.graph.quantised.obstacles import obstacles_in
 from onnxfit.planning.inputs.kept import files_to_keep
 from onnxfit.planning.mismatch import check_data_belongs, explain_refusal
 from onnxfit.planning.mismatch.splits import stranded_splits
@@ -66,6 +67,8 @@ def _try_first_rows(plan: Plan, module: OnnxModule) -> None:
         detail = f"The loss cannot be computed from what the model gives on this data: {first_line(error)}"
         raise InvalidSpec(detail, "model_fails") from error
     if plan.spec.init == "keep" and any(loss.isnan() for loss in losses):
+        if obstacles := obstacles_in(plan.model.float_form, plan.program.graph.walk()):
+            raise InvalidSpec(" ".join(["The loss is NaN.", *(each.detail for each in obstacles)]), "quantised")
         raise InvalidSpec(
             "The loss is NaN on the first rows of this data, before any training. Check the model's weights, its "
             "inputs and the job's `precision`.",

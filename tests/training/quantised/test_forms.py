@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from tests.jobs import predict, without_numbers
-from tests.models import initializers
-from tests.quantised import FORMS, quantised, rows_for
+from tests.models import initializers, mlp, node
+from tests.quantised import FORMS, dynamic, integer_operators, quantised, rows_for, static
 
 SETTINGS = {"optimizer": {"learning_rate": 0.01}, "epochs": 12, "batch_size": 64}
 
@@ -55,3 +55,30 @@ def test_a_new_head_is_quantised_as_the_old_one_was(bench, form):
     assert {each.data_type for each in job.model.graph.initializer} == {
         each.data_type for each in model.graph.initializer
     }
+
+
+@pytest.mark.parametrize("quantise", [static, integer_operators, dynamic])
+def test_a_last_layer_that_is_rounded_before_its_bias_is_replaced(bench, quantise):
+    """Keras and scikit-learn write a MatMul and an Add."""
+    model = quantise(mlp((40, 48, 4), "Softmax"))
+    rows, unseen = rows_for(model, 768), rows_for(model, seed=1)
+    for part in (rows, unseen):
+        part["target"] = part["target"].clip(max=2)
+    job = bench.train(model, rows, head={}, **SETTINGS)
+
+    assert job.spec.head.kind == "replace"
+    assert accuracy(job.model, unseen) > 0.72
+
+
+def test_a_new_head_takes_the_place_of_zero_points_that_the_graph_fills_in(bench):
+    """As torch exports a bias."""
+    model = quantised("pairs, unsigned")
+    (bias,) = (each for each in model.graph.node if each.input[0] == "b2_quantized")
+    bias.input[2] = "filled"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([4]), "four"))
+    zero = onnx.numpy_helper.from_array(np.zeros(1, np.int32))
+    model.graph.node.insert(0, node("ConstantOfShape", ["four"], ["filled"], value=zero))
+    rows = rows_for(model, 768)
+    rows["target"] = rows["target"].clip(max=2)
+
+    assert accuracy(bench.train(model, rows, head={}, **SETTINGS).model, rows) > 0.72

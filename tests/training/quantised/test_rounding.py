@@ -269,3 +269,50 @@ def test_a_coarse_grid_on_which_most_weights_round_to_zero_is_not_pruned(bench):
 
     assert (initializers(model)["W1_quantized"] == 0).mean() > 0.4
     assert bench.check(model, rows_for(model)).spec.keep_zeros is False
+
+
+def test_ranges_that_share_a_stored_scale_widen_together(bench):
+    nodes = [node("MatMul", ["X", "W"], ["product"]), *pair("product", "rounded", "P")]
+    nodes += [node("Add", ["rounded", "b"], ["sum"]), *pair("sum", "Y", "Y")]
+    for each in nodes:
+        each.input[:] = ["Y_scale" if name == "P_scale" else name for name in each.input]
+    stored = {
+        "W": random(0, 40, 3),
+        "b": random(1, 3),
+        "Y_scale": np.float32(0.05),
+        "P_zero": np.int8(5),
+        "Y_zero": np.int8(-9),
+    }
+    job = bench.train(model_of(nodes, {"X": ["N", 40]}, {"Y": ["N", 3]}, stored), regression(20))
+
+    assert job.result.after.r2 > 0.99
+
+
+@pytest.mark.parametrize(
+    ("output", "words"), [((0.05, -128), "0 to inf"), ((2**-4, 0), "-8 to 7.938"), ((0.05, 0), None)]
+)
+def test_targets_that_a_fixed_end_of_the_range_shuts_out_are_named(bench, output, words):
+    warnings = {each.code: each.detail for each in bench.check(layer(output=output), regression(5)).warnings}
+
+    assert words in warnings["targets_out_of_range"] if words else "targets_out_of_range" not in warnings
+
+
+def test_a_clip_between_a_pair_narrows_its_levels(bench):
+    """torch writes 7-bit activations so, and Brevitas any width."""
+    nodes = [*pair("W", "matrix", "W"), node("MatMul", ["X", "matrix"], ["product"]), *pair("product", "Y", "Y")]
+    for place, name, bounds in ((4, "Y", ["", "most"]), (1, "matrix", ["low", "high"])):
+        nodes[place].input[0] = f"{name}_clipped"
+        nodes.insert(place, node("Clip", [f"{name}_levels", *bounds], [f"{name}_clipped"]))
+    stored = {
+        "W": random(0, 40, 3),
+        "W_scale": np.float32(0.03),
+        "W_zero": np.int8(0),
+        "low": np.int8(-31),
+        "high": np.int8(31),
+    }
+    stored |= {"Y_scale": np.float32(0.1), "Y_zero": np.uint8(60), "most": np.uint8(127)}
+    job = bench.train(model_of(nodes, {"X": ["N", 40]}, {"Y": ["N", 3]}, stored), regression(10))
+
+    new = initializers(job.model)
+    assert np.abs(new["W"] / new["W_scale"]).max() == pytest.approx(31, abs=0.5)
+    assert job.result.after.r2 > 0.99

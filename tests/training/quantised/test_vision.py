@@ -21,7 +21,12 @@ def detector(network, quantise, **options):
 
 @pytest.mark.parametrize(
     ("family", "quantise", "kinds"),
-    [(networks.SsdRaw, static, None), (networks.Yolox, integer_operators, ["Conv"]), (networks.Ssd, static, ["Conv"])],
+    [
+        (networks.SsdRaw, static, None),
+        (networks.Yolox, integer_operators, ["Conv"]),
+        (networks.Ssd, static, None),
+        (networks.Ssd, integer_operators, None),
+    ],
 )
 def test_a_detector_learns_its_objects(bench, family, quantise, kinds):
     network = family()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit.graph.ir import Program
-from onnxfit.graph.quantised.grids import Grid, UnknownForm, level_limits
+from onnxfit.graph.quantised.grids import Grid, Limits, UnknownForm, level_limits
 from onnxfit.graph.quantised.quantisers import Quantiser, Setting, Slot, read_setting
 from onnxfit.graph.quantised.rounding import Range, real_name
 from onnxfit.graph.quantised.tensors import Packing, StoredQuantised
@@ -32,13 +32,15 @@ class Catalogue:
         self._taken.add(wanted)
         return wanted
 
-    def plain(self, slot: Slot, quantiser: Quantiser, dtype: np.dtype[Any] | None = None) -> str:
-        """Add a tensor with a level in each element, or one of floats that the graph rounds to `dtype`."""
+    def plain(
+        self, slot: Slot, quantiser: Quantiser, dtype: np.dtype[Any] | None = None, clip: Limits | None = None
+    ) -> str:
+        """Add a tensor with a level in each element, or one of floats that the graph rounds to `dtype` and clips."""
         name = self._stored_name(slot, "levels")
         source = self.program.stored[name]
         scale = read_setting(self.program, quantiser.scale)
         zero = read_setting(self.program, quantiser.zero, np.zeros((), dtype or source.dtype))
-        limits = level_limits(zero.values.dtype if is_float(source.dtype) else source.dtype)
+        limits = level_limits(zero.values.dtype if is_float(source.dtype) else source.dtype, clip)
         grid = quantiser.grid(self.program, source.shape)
         if grid.block:  # a longer block means the same, and would be filled up with zeros
             grid = replace(grid, block=min(grid.block, source.shape[grid.axes[0]]))
@@ -70,17 +72,17 @@ class Catalogue:
         tensor.implied_by = [*first.copies, *second.copies]
         return self._keep(tensor, slot)
 
-    def range(self, quantiser: Quantiser, dtype: np.dtype[Any]) -> Range:
-        """Return a quantiser's range. Activations that share the stored scale share their range."""
+    def range(self, quantiser: Quantiser, dtype: np.dtype[Any], clip: Limits | None) -> Range:
+        """Return a quantiser's range. Activations share one if they have the same stored scale and zero point."""
         scale = read_setting(self.program, quantiser.scale)
         zero = read_setting(self.program, quantiser.zero, np.zeros((), dtype))
-        limits = level_limits(zero.values.dtype)
+        limits = level_limits(zero.values.dtype, clip)
         key = scale.copies[0] if scale.copies else quantiser.scale.value
         alike = self._ranges_by_scale.setdefault(key, [])
         for earlier in alike:
             if earlier.limits == limits and _absorbs(earlier, scale, zero):
                 return earlier
-        alike.append(Range((self.unused(f"{key}::scale"), self.unused(f"{key}::zero")), scale, zero, limits))
+        alike.append(Range((self.unused(f"{key}::scale"), self.unused(f"{key}::zero")), scale, zero, limits, alike))
         self.ranges.append(alike[-1])
         return alike[-1]
 
@@ -109,7 +111,9 @@ class Catalogue:
         versions = self._versions.setdefault(tensor.name, [])
         for name in versions:
             earlier = self.tensors[name]
-            if earlier.grid == tensor.grid and _absorbs(earlier, tensor.scale, tensor.zero):
+            if (earlier.grid, earlier.limits) == (tensor.grid, tensor.limits) and _absorbs(
+                earlier, tensor.scale, tensor.zero
+            ):
                 earlier.slots.append(slot)
                 earlier.implied_by += tensor.implied_by
                 return name

@@ -9,6 +9,8 @@ from onnx import helper
 
 from onnxfit.graph.stored import Array, bits_of
 
+Limits = tuple[int, int]  # the lowest and the highest level
+
 
 class UnknownForm(Exception):
     """A node is quantised in a way that has no float form. The text completes "onnxfit cannot train ..."."""
@@ -83,14 +85,17 @@ class Grid:
         return np.asarray(self.ungrouped(values))
 
 
-def level_limits(dtype: np.dtype[Any]) -> tuple[int, int]:
-    """Return the lowest and the highest level of an integer type."""
+def level_limits(dtype: np.dtype[Any], clip: Limits | None = None) -> Limits:
+    """Return the limits of an integer type, within those of any Clip that follows."""
     if not dtype.name.startswith(("int", "uint")):
         raise UnknownForm(f"tensors that are quantised to {dtype.name}, and not to integers")
     count = 2 ** bits_of(helper.np_dtype_to_tensor_dtype(dtype))
-    if dtype.name.startswith("u"):
-        return 0, count - 1
-    return -count // 2, count // 2 - 1
+    lowest, highest = (0, count - 1) if dtype.name.startswith("u") else (-count // 2, count // 2 - 1)
+    if clip:
+        lowest, highest = max(lowest, clip[0]), min(highest, clip[1])
+    if lowest >= highest:
+        raise UnknownForm("values that are clipped to a single level")
+    return lowest, highest
 
 
 def are_powers_of_two(scale: Array) -> bool:

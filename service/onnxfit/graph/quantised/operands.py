@@ -12,7 +12,7 @@ from onnx import helper
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.quantised.catalogue import Catalogue
 from onnxfit.graph.quantised.grids import UnknownForm
-from onnxfit.graph.quantised.quantisers import COPYING, Quantiser, Slot, constant
+from onnxfit.graph.quantised.quantisers import COPYING, Quantiser, Slot, clip_after, constant
 from onnxfit.graph.quantised.rounding import Range, real_name, rounding_node, unrounded_name
 from onnxfit.graph.roles import is_quantised
 from onnxfit.graph.stored import is_float
@@ -103,18 +103,21 @@ class Operands:
 
     def quantise(self, node: Node, quantiser: Quantiser, dtype: np.dtype[Any]) -> None:
         """Round the input of a QuantizeLinear. Its levels have the zero point's type, or else `dtype`."""
+        clip, limits = clip_after(self.program, node.outputs[0]) or (node, None)
+        integers = clip.outputs[0]
         readers = self.program.consumers[node.inputs[0]]
         if node.inputs[0] in self.program.stored and all(each.op_type == node.op_type for each, _ in readers):
-            self._rounded_floats[node.outputs[0]] = self.catalogue.plain(Slot(node, 0), quantiser, dtype)
+            self._rounded_floats[integers] = self.catalogue.plain(Slot(node, 0), quantiser, dtype, limits)
         else:
-            self._round_result(node, node.inputs[0], quantiser, dtype)
+            self._round(node, node.inputs[0], integers, quantiser, self.catalogue.range(quantiser, dtype, limits))
 
     def add_quantised(self, like: Node, kind: str, inputs: list[str], result: Quantiser, **attributes: Any) -> Node:
         """Add the float form of an operator that gives integers, and round its result."""
         integers = like.outputs[0]
         unrounded = self.catalogue.unused(unrounded_name(integers))
         node = self.add(like, kind, inputs, [unrounded], **attributes)
-        made = self._round_result(like, unrounded, result, self._type_of(like.inputs[0]) or np.dtype(np.uint8))
+        made = self.catalogue.range(result, self._type_of(like.inputs[0]) or np.dtype(np.uint8), None)
+        self._round(like, unrounded, integers, result, made)
         # onnxruntime never has the result before rounding, so the nearest thing stands in for it.
         self.definitions[unrounded] = [result.dequantising(self.program, integers, unrounded)]
         again = self.add(like, "QuantizeLinear", [self._reals[integers], result.scale.value], [integers])
@@ -140,16 +143,14 @@ class Operands:
         self.definitions[rounded].insert(0, replace(node, name=""))
         return rounded
 
-    def _round_result(self, like: Node, value: str, quantiser: Quantiser, dtype: np.dtype[Any]) -> Range:
-        """Round a float value, where the node `like` makes its result of it."""
-        integers, found = like.outputs[0], self.catalogue.range(quantiser, dtype)
+    def _round(self, like: Node, value: str, integers: str, quantiser: Quantiser, found: Range) -> None:
+        """Round a float value to a range, where the node `like` turns it into `integers`."""
         rounded = self.catalogue.unused(real_name(integers))
         self.nodes.append(_to_range(like, value, rounded, quantiser, found))
         self._sources[integers] = _Source(quantiser, found)
         self._reals[integers] = rounded
         self.range_of[rounded] = found
         self.definitions[rounded] = [quantiser.dequantising(self.program, integers, rounded)]
-        return found
 
     def _reads_as_made(self, source: _Source, quantiser: Quantiser) -> bool:
         """Whether a node reads integers with the scale and the zero point that they were made with."""

@@ -32,7 +32,10 @@ def settle(program: Program, ranges: list[Range], range_of: Mapping[str, Range])
     """Clear `writable` and `may_change` wherever they do not hold in this float form. Returns the tied biases."""
     tensors = {name: each for name, each in program.stored.items() if isinstance(each, StoredQuantised)}
     owners: list[Range | StoredQuantised] = [*tensors.values(), *ranges]
-    claims = Counter(name for owner in owners for name in {*owner.scale.copies, *owner.zero.copies})
+    claims = Counter(name for owner in owners for name in owner.zero.copies)
+    claims.update(name for tensor in tensors.values() for name in tensor.scale.copies)
+    for sharing in {id(each.sharing): each.sharing for each in ranges}.values():
+        claims.update({name for each in sharing for name in each.scale.copies})
     claims.update(tensor.name for tensor in tensors.values())
     pinned = {name for name, count in claims.items() if count > 1} | _read_directly(program)
 

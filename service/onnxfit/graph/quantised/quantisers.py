@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper
 
 from onnxfit.graph.ir import Node, Program
-from onnxfit.graph.quantised.grids import Grid, UnknownForm
+from onnxfit.graph.quantised.grids import Grid, Limits, UnknownForm
 from onnxfit.graph.stored import Array
 
 COPYING = ("Identity", "Cast")
@@ -92,9 +92,27 @@ def read_setting(program: Program, slot: Slot, default: Array | None = None) -> 
     values = constant(program, slot.value)
     if values is None or not values.size:
         raise UnknownForm("tensors whose scales or zero points the graph computes")
+    if not np.isfinite(values.astype(np.float32)).all():
+        raise UnknownForm("through a scale that is not finite, which quantisers give to values behind a mask of -inf")
     as_it_is = program.stored.get(program.origin(slot.value))
     behind = program.origin(slot.value, COPYING)
     return Setting(values, [slot], [behind] if behind in program.stored else [], bool(as_it_is and as_it_is.writable))
+
+
+def clip_after(program: Program, integers: str) -> tuple[Node, Limits] | None:
+    """Find a Clip that all use of these levels goes through, as exporters write fewer bits than a type has."""
+    while len(readers := program.consumers.get(integers, [])) == 1 and integers not in program.graph.outputs:
+        node, position = readers[0]
+        if position or node.op_type not in (*COPYING, "Clip"):
+            break
+        if node.op_type == "Clip":
+            low = constant(program, Slot(node, 1).value) if Slot(node, 1).value else np.array(-(2**31))
+            high = constant(program, Slot(node, 2).value) if Slot(node, 2).value else np.array(2**31)
+            if low is None or high is None or node.attributes or "f" in (low.dtype.kind, high.dtype.kind):
+                break
+            return node, (int(low.item()), int(high.item()))
+        integers = node.outputs[0]
+    return None
 
 
 def constant(program: Program, name: str) -> Array | None:

@@ -1,6 +1,6 @@
 """The nodes that round in a model's float form, and the ranges that they round to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,6 +25,13 @@ class Range:
     scale: Setting
     zero: Setting
     limits: tuple[int, int]  # the lowest and the highest level
+    sharing: list["Range"] = field(repr=False)  # all with the same stored scale, itself too. They widen together.
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The least and the most that it holds in the file, if it has a single scale."""
+        scale, zero = float(self.scale.values.item()), float(self.zero.values.item())
+        return (self.limits[0] - zero) * scale, (self.limits[1] - zero) * scale
 
     @property
     def rectifies(self) -> bool:

@@ -7,6 +7,7 @@ In doubt a tensor is frozen: a frozen weight costs little, and a trained constan
 
 import numpy as np
 
+from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.roles import CARRIERS, Role
 from onnxfit.graph.stored import Array, StoredValue
 from onnxfit.graph.weights import patterns
@@ -47,13 +48,13 @@ def matrix(stored: StoredValue, uses: list[Use], context: GraphContext, layers: 
     operators = {use.node.op_type for use in uses}
     if not operators <= _PRODUCTS | _CONVOLUTIONS | LOOKUPS:
         return None  # such as a recurrent layer, which no one uses to apply a constant
-    values = _read(stored, _MOST_ROWS)
+    values, level = _read(stored, _MOST_ROWS), _level_of(stored)
     if patterns.is_falling(values) and all(context.feeds(use.node, _WAVES) for use in uses):
         return "it looks like the frequencies of a position encoding"
-    if patterns.follows_a_formula(values):
+    if patterns.follows_a_formula(values, level):
         return "its numbers follow a formula, as those of filters, windows and bins do"
     if operators <= LOOKUPS:
-        return _table(values, uses, context)
+        return _table(values, level, uses, context)
     if patterns.is_filter_bank(values):
         return "it looks like a filter bank"
 
@@ -76,30 +77,32 @@ def matrix(stored: StoredValue, uses: list[Use], context: GraphContext, layers: 
 
 def operand(stored: StoredValue, uses: list[Use], context: GraphContext, layers: LayerOrder) -> str | None:
     """Classify a tensor that is not a matrix. `layers` has only the layers that were learned."""
-    values = _read(stored)
+    values, level = _read(stored), _level_of(stored)
     # The intercept of a model of prices may be as far below 0 as a mask is.
     is_an_intercept = (
         values.all() and np.isfinite(values).all() and all(_is_a_bias(use, context, layers) for use in uses)
     )
     if patterns.is_mask(values) and not is_an_intercept:
         return "it looks like a mask"
-    if all(_is_group_norm_filler(use, context) for use in uses) and np.isin(values, (0, 1)).all():
+    if all(_is_group_norm_filler(use, context) for use in uses) and patterns.has_only_0_and_1(values, level):
         return "it is the fixed part of a group normalisation"
-    if patterns.is_sinusoid(values):
+    if patterns.is_sinusoid(values, level):
         return "it looks like a table of sines and cosines"
     if any(use.role in (Role.BIAS, Role.SCALE) for use in uses):
         return None
     if any(_is_the_bias_of_a_layer(use, context, layers) for use in uses):
         is_table = values.squeeze().ndim > 1
-        is_regular = patterns.is_round(values) or patterns.is_grid(values) or patterns.follows_a_formula(values)
+        is_regular = (
+            patterns.is_round(values) or patterns.is_grid(values, level) or patterns.follows_a_formula(values, level)
+        )
         return "it looks like a mask or a grid" if is_table and is_regular else None
-    return _by_values(values, uses, context) or _by_arithmetic(values, uses, context, layers)
+    return _by_values(values, level, uses, context) or _by_arithmetic(values, uses, context, layers)
 
 
-def _table(values: Array, uses: list[Use], context: GraphContext) -> str | None:
+def _table(values: Array, level: float, uses: list[Use], context: GraphContext) -> str | None:
     if patterns.is_uniform(values):
         return None
-    if patterns.is_mask(values) or patterns.is_sinusoid(values) or patterns.is_round(values):
+    if patterns.is_mask(values) or patterns.is_sinusoid(values, level) or patterns.is_round(values):
         return "it looks like a fixed table"
     if patterns.is_sorted(values):
         return "it looks like a table of bins"
@@ -138,13 +141,13 @@ def _factor(values: Array, uses: list[Use], context: GraphContext, layers: Layer
     return None
 
 
-def _by_values(values: Array, uses: list[Use], context: GraphContext) -> str | None:
+def _by_values(values: Array, level: float, uses: list[Use], context: GraphContext) -> str | None:
     # A learned bias on attention is a few numbers, repeated along the diagonals.
     biases_attention = values.squeeze().ndim > 1 and all(context.feeds(use.node, ("Softmax",)) for use in uses)
-    is_grid = not values.any() if biases_attention else patterns.is_grid(values)
+    is_grid = not values.any() if biases_attention else patterns.is_grid(values, level)
     if patterns.is_round(values) or is_grid:
         return "it looks like a mask or a grid"
-    if not biases_attention and patterns.follows_a_formula(values):
+    if not biases_attention and patterns.follows_a_formula(values, level):
         return "its numbers follow a formula, as those of filters, windows and bins do"
     if patterns.is_adjacency(values, on_the_left=False):
         return "it looks like an adjacency matrix"
@@ -175,6 +178,11 @@ def _by_arithmetic(values: Array, uses: list[Use], context: GraphContext, layers
 def _read(stored: StoredValue, most_rows: int | None = None) -> Array:
     values = stored.view()[:most_rows]
     return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
+
+
+def _level_of(stored: StoredValue) -> float:
+    """Return the widest distance between two levels of a quantised tensor, and 0 for any other."""
+    return float(np.abs(stored.scale.values.astype(np.float32)).max()) if isinstance(stored, StoredQuantised) else 0.0
 
 
 def _decodes(use: Use, context: GraphContext, layers: LayerOrder, operators: tuple[str, ...]) -> bool:
@@ -233,5 +241,5 @@ def _is_variance(use: Use, context: GraphContext) -> bool:
 def _is_group_norm_filler(use: Use, context: GraphContext) -> bool:
     if use.node.op_type != "InstanceNormalization":
         return False
-    producer = context.program.producers.get(use.node.inputs[0])
+    producer = context.program.producers.get(context.program.origin(use.node.inputs[0]))
     return producer is not None and producer.op_type == "Reshape"

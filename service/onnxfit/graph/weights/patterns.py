@@ -1,4 +1,7 @@
-"""Patterns in a tensor's values which show that it was computed or typed in. Learned values look like noise."""
+"""Patterns in a tensor's values which show that it was computed or typed in. Learned values look like noise.
+
+For a quantised tensor, `level` is the distance between two of the numbers that it can hold.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,6 +18,8 @@ _LINES_TRIED, _MOST_MISSES, _FEWEST_VALUES = 12, 4, 5
 _MOST_TERMS = 12  # of a recurrence; a sine under a Hann window needs 7
 # Of a typical value. Half precision rounds by less, and the smoothest trained tables miss by over ten times as much.
 _FORMULA_ERROR = 2e-3
+# Rounding to levels misses by 0.29 of one. That is allowed for where a typical value is this many levels.
+_ROUNDING_ERROR, _FINE = 0.33, 16
 
 
 def is_uniform(values: Array) -> bool:
@@ -23,6 +28,10 @@ def is_uniform(values: Array) -> bool:
 
 def is_never_negative(values: Array) -> bool:
     return _always(values, lambda part: part >= 0)
+
+
+def has_only_0_and_1(values: Array, level: float = 0.0) -> bool:
+    return _always(values, lambda part: np.minimum(np.abs(part), np.abs(part - 1)) <= level)
 
 
 def looks_initialised(values: Array) -> bool:
@@ -61,7 +70,7 @@ def is_round(values: Array) -> bool:
     return _has_short_decimals(values) and not is_uniform(values)
 
 
-def is_grid(values: Array) -> bool:
+def is_grid(values: Array, level: float = 0.0) -> bool:
     """Whether it repeats a few numbers. Zeros do not count, since a pruned weight repeats those."""
     if values.ndim > 1 and len(values) > 1 and (values == values[0]).all():  # a copy for each row of a fixed batch
         values = values[0]
@@ -69,22 +78,25 @@ def is_grid(values: Array) -> bool:
     filled = values[values != 0]
     if is_uniform(values) or (not is_table and filled.size < _SHORTEST_LINE):
         return False
-    distinct = len(np.unique(filled))
+    numbers = np.unique(filled)
+    distinct = len(numbers)
+    if distinct > 2 and np.median(np.diff(numbers)) < 1.5 * level:  # noise fills neighbouring levels
+        return False
     if (filled.astype(np.float32).view(np.uint32) & 0xFF).any():  # half precision leaves these bits 0
         return distinct <= filled.size / 2
     # Weights that were once in half precision repeat their numbers too, and most of all gains that are near 1.
     return is_table and distinct <= min(filled.size / 4, 16)
 
 
-def follows_a_formula(values: Array) -> bool:
+def follows_a_formula(values: Array, level: float = 0.0) -> bool:
     """Whether, along some axis, each number follows from those before it, as in ramps, waves, windows and filters."""
     for axis, length in enumerate(values.shape):
-        if length >= _SHORTEST_LINE and _lines_follow_a_formula(np.moveaxis(values, axis, -1)):
+        if length >= _SHORTEST_LINE and _lines_follow_a_formula(np.moveaxis(values, axis, -1), level):
             return True
     return False
 
 
-def is_sinusoid(values: Array) -> bool:
+def is_sinusoid(values: Array, level: float = 0.0) -> bool:
     """Whether it is a sinusoidal position encoding.
 
     It lies within -1 to 1, and its first rows have the sine and cosine of 0 and of 1.
@@ -93,10 +105,10 @@ def is_sinusoid(values: Array) -> bool:
     if table.ndim < 2 or is_uniform(table):
         return False
     first, second = table.reshape(-1, table.shape[-1])[:2]
-    if not np.isin(first, (0, 1)).all():
+    if not has_only_0_and_1(first, level):
         return False
-    has_position_one = np.isclose(second[:, None], [np.sin(1), np.cos(1)], atol=1e-3).any()
-    return bool(has_position_one and not np.abs(table).max() > 1.001)
+    has_position_one = np.isclose(second[:, None], [np.sin(1), np.cos(1)], atol=1e-3 + level).any()
+    return bool(has_position_one and not np.abs(table).max() > 1.001 + level)
 
 
 def is_falling(values: Array) -> bool:
@@ -231,17 +243,17 @@ def _has_bands(filled: Array) -> bool:
     return bool(rises and (starts[1:] <= ends[:-1]).all())
 
 
-def _lines_follow_a_formula(values: Array) -> bool:
+def _lines_follow_a_formula(values: Array, level: float) -> bool:
     """Whether most of a few evenly spaced lines along the last axis follow a formula."""
     lines = [values[place] for place in _places_of_lines(values.shape[:-1])]
-    if _are_plainly_noise(np.array([line[:_LONGEST_LINE] for line in lines[: _MOST_MISSES + 1]], np.float64)):
+    if _are_plainly_noise(np.array([line[:_LONGEST_LINE] for line in lines[: _MOST_MISSES + 1]], np.float64), level):
         return False
     hits = misses = 0
     for whole in lines:
         line = np.trim_zeros(whole)[:_LONGEST_LINE].astype(np.float64)
         if len(np.unique(line)) < _FEWEST_VALUES:
             continue  # padding, a pruned unit or copies, which show nothing
-        if _is_predictable(line):
+        if _is_predictable(line, level):
             hits += 1
         else:
             misses += 1
@@ -256,21 +268,23 @@ def _places_of_lines(shape: tuple[int, ...]) -> list[tuple[np.intp, ...]]:
     return [np.unravel_index(number, shape) for number in numbers]
 
 
-def _are_plainly_noise(lines: Array) -> bool:
+def _are_plainly_noise(lines: Array, level: float) -> bool:
     """Whether each of these lines is sure to count as a miss. That settles nearly every weight in a few calls."""
     if not (np.isfinite(lines).all() and lines[:, 0].all() and lines[:, -1].all()):
         return False
     ordered = np.sort(lines)
     distinct = 1 + (ordered[:, 1:] != ordered[:, :-1]).sum(axis=1)
     spreads = ordered[:, -1] - ordered[:, 0]  # which are wider than a typical deviation
-    return bool(distinct.min() >= _FEWEST_VALUES and (_recurrence_error(lines) >= _FORMULA_ERROR * spreads).all())
+    allowed = np.maximum(_FORMULA_ERROR * spreads, _ROUNDING_ERROR * level)
+    return bool(distinct.min() >= _FEWEST_VALUES and (_recurrence_error(lines) >= allowed).all())
 
 
-def _is_predictable(line: Array) -> bool:
+def _is_predictable(line: Array, level: float) -> bool:
     if len(line) < _SHORTEST_LINE or not np.isfinite(line).all():
         return False
     typical = np.median(np.abs(line - np.median(line)))  # a mean would let one huge weight dwarf the others' noise
-    return bool(_recurrence_error(line) < _FORMULA_ERROR * typical)
+    rounding = _ROUNDING_ERROR * level if typical > _FINE * level else 0
+    return bool(_recurrence_error(line) < max(_FORMULA_ERROR * typical, rounding))
 
 
 def _recurrence_error(lines: Array) -> Array:

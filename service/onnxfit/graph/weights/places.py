@@ -91,9 +91,20 @@ class GraphContext:
         return not self.biases(use.node) or self.feeds(use.node, ("Cos",))
 
     def consumers(self, node: Node) -> list[Node]:
-        """Return the nodes that read the numbers of this node's results, and not only their shape."""
-        readers = [consumer for name in node.outputs if name for consumer, _ in self.program.consumers.get(name, ())]
-        return [consumer for consumer in readers if consumer.op_type not in SHAPE_READERS]
+        """Return the nodes that read the numbers of this node's results, and not only their shape.
+
+        It looks past an Identity, and so past a quantised model's rounding, unless that makes an output.
+        """
+        readers, pending = [], [name for name in node.outputs if name]
+        while pending:
+            for reader, _ in self.program.consumers.get(pending.pop(), ()):
+                result = reader.outputs[0]
+                is_returned = result in self.program.graph.outputs or result in self.program.returned_by
+                if reader.op_type == "Identity" and not is_returned:
+                    pending.append(result)
+                elif reader.op_type not in SHAPE_READERS:
+                    readers.append(reader)
+        return readers
 
     def feeds(self, node: Node, operators: Collection[str], depth: int = 4) -> bool:
         """Whether its result reaches one of the operators with no layer in between."""

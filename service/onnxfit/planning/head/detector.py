@@ -72,10 +72,6 @@ def with_classes(
     return whole, weights, names
 
 
-def _weights_of(layer: OutputLayer) -> list[Place]:
-    return [(layer.node, 1), *bias_inputs(layer.node, layer.add)]
-
-
 @dataclass
 class _Replacement:
     """The edit that gives each layer of scores a channel for each of the new classes."""
@@ -97,14 +93,17 @@ class _Replacement:
         # The feature maps may share their layer, and must go on doing so.
         sharing: dict[tuple[str, ...], list[OutputLayer]] = {}
         for layer in layers:
-            old = tuple(self.model.program.origin(node.inputs[position]) for node, position in _weights_of(layer))
+            old = tuple(self.model.program.origin(node.inputs[position]) for node, position in self._weights_of(layer))
             sharing.setdefault(old, []).append(layer)
         names = []
         for first, *others in sharing.values():
             values = self._renewed(first, layers[first])
-            names += store_layer(self.editor, self.model, list(map(_weights_of, [first, *others])), values)
+            names += store_layer(self.editor, self.model, list(map(self._weights_of, [first, *others])), values)
         self.editor.sort()
         return names
+
+    def _weights_of(self, layer: OutputLayer) -> list[Place]:
+        return [(layer.node, 1), *bias_inputs(self.model.program, layer.node, layer.add)]
 
     def _score_layers(self) -> dict[OutputLayer, ClassAxis]:
         """Trace the classes' scores back to the channels of the last layers."""
@@ -174,7 +173,9 @@ class _Replacement:
 
     def _renewed(self, layer: OutputLayer, place: ClassAxis) -> list[Array]:
         """Make a layer's matrix and any biases for the new classes."""
-        matrix, *biases = (read_constant(self.model, node.inputs[position]) for node, position in _weights_of(layer))
+        matrix, *biases = (
+            read_constant(self.model, node.inputs[position]) for node, position in self._weights_of(layer)
+        )
         by_column = not layer.has_cells and not layer.node.attributes.get("transB")
         rows = self._new_channels(matrix.T if by_column else matrix, place, spread=_SPREAD)
         values = [np.ascontiguousarray(rows.T if by_column else rows)]

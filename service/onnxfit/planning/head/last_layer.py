@@ -29,6 +29,13 @@ class LastLayer:
     def scores(self) -> str:
         return (self.add or self.node).outputs[-1]
 
+    def products(self, program: Program) -> list[str]:
+        """List the values from the layer's own result up to the Add of its bias. There are none without that."""
+        names = _fed(program, self.add) if self.add else []
+        while names and names[-1] != self.node.outputs[0]:
+            names.append(program.producers[names[-1]].inputs[0])
+        return names
+
     @property
     def axis(self) -> int:
         """The axis of `scores` that holds the classes."""
@@ -53,7 +60,7 @@ def find_last_layer(program: Program, output: str) -> LastLayer | None:
         add = None
         if node.kind == "Add" and len(fed) == 1:  # a bias
             add = node
-            layer = program.producers.get(fed[0])
+            layer = program.producers.get(program.origin(fed[0]))  # a quantised model rounds in between
         if layer and layer.kind in _LAYERS and _fed(program, layer) == layer.inputs[:1]:
             plain = layer.attributes.get("group", 1) == 1 and name == (add or layer).outputs[-1]
             matrix = program.stored.get(layer.inputs[1])
@@ -110,9 +117,10 @@ def follow(program: Program, layers: list[LastLayer], shapes: Shapes) -> HeadTai
         elif not _only_completes_a_pair(program, node):
             raise cannot_follow(node)
     for layer in layers:
-        for consumer, _ in program.consumers.get(layer.node.outputs[0], []):
-            if layer.add and consumer is not layer.add:
-                raise cannot_follow(consumer)
+        for name in layer.products(program):
+            for consumer, _ in program.consumers.get(name, []):
+                if consumer is not layer.add and consumer.outputs[0] not in layer.products(program):
+                    raise cannot_follow(consumer)
     return HeadTail(nodes, axes, labels)
 
 

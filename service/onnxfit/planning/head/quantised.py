@@ -93,8 +93,9 @@ def _store_parts(editor: GraphEditor, stored: StoredQuantised, wanted: str, grid
     """Put new levels, scales and zero points wherever the file took the old ones."""
     levels, scale, zero = stored.in_file_types(parts, grid)
     for setting, values, suffix in ((stored.scale, scale, "_scale"), (stored.zero, zero, "_zero_point")):
+        like = setting if setting.copies else stored.scale  # torch's exporter fills zero points in, to that shape
         if setting.slots:
-            _store_at(editor, setting.slots, wanted + suffix, _shaped_like(setting, values, stored, grid))
+            _store_at(editor, setting.slots, wanted + suffix, _shaped_like(like, values, stored, grid))
     for slot in stored.slots:
         proto = editor.maker(slot.node.outputs[0])
         if slot.node.op_type == "MatMulNBits":

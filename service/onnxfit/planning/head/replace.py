@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto, ValueInfoProto
 from onnxfit.graph.estimators.mirrored_rows import is_mirrored
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import Label
-from onnxfit.graph.ir import Node
+from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.head.editing import GraphEditor, set_attributes
@@ -27,13 +27,13 @@ def read_constant(model: OnnxFile, name: str) -> Array:
     return np.asarray(ReferenceRunner(model, [name]).run({})[name])
 
 
-def bias_inputs(layer: Node, add: Node | None) -> list[tuple[Node, int]]:
+def bias_inputs(program: Program, layer: Node, add: Node | None) -> list[tuple[Node, int]]:
     """List where a layer and any Add after it take a bias: the node, and the position among its inputs."""
     places = []
     if any(layer.inputs[2:]):
         places.append((layer, 2))
     if add:
-        places.append((add, 1 - add.inputs.index(layer.outputs[0])))
+        places.append((add, int(program.is_constant(add.inputs[1]))))
     return places
 
 
@@ -64,7 +64,7 @@ class LayerReplacement:
         self._fit_class_list_outputs()
         weights = self._linear_classifier() if self.layer.node.domain else self._product()
         changed = {name for node in (self.layer.node, *self.tail.nodes) for name in node.outputs} | {self.layer.scores}
-        self.editor.forget_shapes(changed)
+        self.editor.forget_shapes({*changed, *self.layer.products(self.model.program)})
         for value in self.editor.graph.output:
             if value.name in changed:
                 self._declare(value)
@@ -103,7 +103,7 @@ class LayerReplacement:
         matrix = read_constant(self.model, node.inputs[1])
         by_column = node.op_type != "Conv" and not node.attributes.get("transB")
         rows = (matrix.swapaxes(0, 1) if by_column else matrix).astype(np.float64)
-        places = bias_inputs(node, add)
+        places = bias_inputs(self.model.program, node, add)
         biases = [read_constant(self.model, owner.inputs[position]) for owner, position in places]
         new_rows, _ = self._new_rows(rows.reshape(len(rows), -1), np.zeros(len(rows)))
         new_rows = new_rows.reshape(-1, *rows.shape[1:]).astype(matrix.dtype)

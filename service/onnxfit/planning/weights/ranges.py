@@ -1,14 +1,21 @@
 """Chooses which of a quantised model's ranges follow their activations, as the weights change."""
 
+import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from onnxfit.graph.gradient_flow import downstream
-from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.ir import ROUNDING, Node, Program
 from onnxfit.graph.quantised.float_form import FloatForm
-from onnxfit.graph.quantised.rounding import Range
+from onnxfit.graph.quantised.rounding import Range, dequantised_output
+from onnxfit.graph.roles import CARRIERS
+from onnxfit.planning.examples import Examples
+from onnxfit.schemas.descriptions import Notice
 
 # A range is taken for a Clip's if it ends at a whole number up to this one, to within this share.
 _HIGHEST_CLIP, _WHOLE = 20, 1e-5
+_SHARE_TO_WARN = 0.01
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,10 @@ def following_ranges(form: FloatForm, part: Program, trained: list[str], trains_
     changed, at_hand = downstream(whole, trained), {*part.producers, *part.graph.inputs}
     ranges, further = [], []
     for each in form.ranges:
-        nodes = [node for node, _ in whole.consumers[each.names[0]]]
+        nodes = [node for other in each.sharing for node, _ in whole.consumers.get(other.names[0], ())]
         beyond = [node.outputs[0] for node in nodes if node.outputs[0] not in at_hand]
         is_changed = any(node.inputs[0] in changed for node in nodes) or (trains_all and not beyond)
-        is_free = each.scale.may_change and each.scale.values.size == 1 and not _stands_for_a_clip(each, whole, nodes)
+        is_free = all(_is_free(other, whole, nodes) for other in each.sharing)
         if is_changed and is_free and all(_can_be_run(whole, name, at_hand) for name in beyond):
             ranges.append(each)
             further += beyond
@@ -56,9 +63,39 @@ def _can_be_run(whole: Program, name: str, at_hand: set[str]) -> bool:
     return bool(inputs) and at_hand.issuperset(inputs)
 
 
-def _stands_for_a_clip(found: Range, program: Program, nodes: list[Node]) -> bool:
-    """Whether a range ends at a whole number. Quantisers drop a ReLU6 or another Clip, whose work it then does."""
-    if all(node.inputs[0] in program.graph.inputs for node in nodes):
+def _is_free(found: Range, program: Program, nodes: list[Node]) -> bool:
+    """Whether a range may change. One that ends at a whole number does the work of a Clip that was dropped."""
+    if not found.scale.may_change or found.scale.values.size > 1 or not found.scale.values.item() > 0:
         return False
-    top = (found.limits[1] - float(found.zero.values.item())) * float(found.scale.values.item())
-    return 0 < round(top) <= _HIGHEST_CLIP and abs(top - round(top)) < _WHOLE * top
+    _, top = found.ends
+    stands_for_a_clip = 0 < round(top) <= _HIGHEST_CLIP and abs(top - round(top)) < _WHOLE * top
+    return not stands_for_a_clip or all(node.inputs[0] in program.graph.inputs for node in nodes)
+
+
+def targets_out_of_range(form: FloatForm, following: FollowingRanges, examples: Examples) -> list[Notice]:
+    """Warn of a regression whose targets lie beyond an end of its output's range that has to stay."""
+    notices = []
+    for term in (term for term in examples.terms if term.is_regression and term.target):
+        found = _range_of_output(form, term.reading.output)
+        if found is None or found.scale.values.size > 1:
+            continue
+        low, high = found.ends
+        if found in following.ranges:
+            low, high = 0 if found.rectifies else -math.inf, math.inf
+        slack = float(found.scale.values.item())
+        beyond = [(each < low - slack) | (each > high + slack) for each in examples.targets(term)]
+        if (share := sum(map(np.sum, beyond)) / sum(map(np.size, beyond))) > _SHARE_TO_WARN:
+            detail = (
+                f"The quantised output {term.reading.output!r} can only hold {low:.4g} to {high:.4g}, and {share:.0%} "
+                "of the targets lie outside that. Shift or scale the targets to fit."
+            )
+            notices.append(Notice(code="targets_out_of_range", detail=detail))
+    return notices
+
+
+def _range_of_output(form: FloatForm, output: str) -> Range | None:
+    program = form.program
+    node = program.producers.get(dequantised_output(program, output))
+    while node and node.domain != ROUNDING and node.op_type in CARRIERS:
+        node = program.producers.get(node.inputs[0])
+    return next((each for each in form.ranges if node and each.names[0] in node.inputs), None)

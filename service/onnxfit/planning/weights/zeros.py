@@ -64,7 +64,7 @@ def _as_matrix(weight: Weight, values: Array) -> Array:
 
 def _rounding_explains_zeros(levels: Array) -> bool:
     """Tell whether the levels 2 and 1 lead one to expect so many zeros. On a coarse grid most weights round to 0."""
-    zeros, ones, twos = (np.count_nonzero(np.abs(levels) == level) for level in (0, 1, 2))
+    zeros, ones, twos = (int(np.count_nonzero(np.abs(levels) == level)) for level in (0, 1, 2))
     expected = ones / 2 * max(1, ones / max(twos, 1))
     return zeros < _OVER_OTHER_VALUES * expected
 

@@ -40,7 +40,8 @@ class _Fit:
         self._scale, self._zero = (float(each.values.item()) for each in (found.scale, found.zero))
         # A zero point in the middle or at the bottom is there by design, for a symmetric kernel or a ReLU.
         is_by_design = self._zero in (self._lowest, (self._lowest + self._highest + 1) // 2)
-        self._moves_zero = found.zero.may_change and not is_by_design
+        self._moves_zero = found.zero.may_change and not is_by_design and len(found.sharing) == 1
+        self.sharing = [self]  # the fits of all ranges with the same stored scale
         self._least = self._most = 0.0
         self._store()
 
@@ -60,7 +61,7 @@ class _Fit:
         """Narrow a range of which the values use little, as a new head's may."""
         low, high = self._ends
         used = max(self._least / low if low else 0, self._most / high if high else 0)
-        if 0 < used < 1 / _TOO_WIDE:
+        if 0 < used < 1 / _TOO_WIDE and len(self.sharing) == 1:
             self._cover(low * used * _WIDE_ENOUGH, high * used * _WIDE_ENOUGH)
 
     @property
@@ -85,8 +86,10 @@ class _Fit:
         with np.errstate(over="ignore"):
             in_file = float(np.asarray(scale).astype(self._range.scale.values.dtype))
         if 0 < in_file < math.inf:
-            self._scale = in_file
-        self._store()
+            for fit in self.sharing:
+                fit._scale = in_file
+        for fit in self.sharing:
+            fit._store()
 
     def _store(self) -> None:
         for tensor, number in zip(self._tensors, (self._scale, self._zero), strict=True):
@@ -106,6 +109,9 @@ class _Watch:
             self.fits.append(_Fit(each, module, max(range_of(whole, name).high for name in values)))
             for name in values:
                 self._by_value[name].append(self.fits[-1])
+        fits = dict(zip(plan.following.ranges, self.fits, strict=True))
+        for each, fit in fits.items():
+            fit.sharing = [fits[other] for other in each.sharing if other in fits]
 
     def __call__(self, node: Node, results: Sequence[Value]) -> Mapping[str, Value]:
         self.see(dict(zip(node.outputs, results, strict=False)))
