@@ -9,16 +9,19 @@ import numpy as np
 
 from benchmarks.quantised import models
 
-LORA = {"match": ["node_linear*"]}
+LORA, LAST_LAYER = {"match": ["node_linear*"]}, ["node_linear_210*"]  # which the float file ties to its table
 TOKENS, ROWS, HELD_OUT = 64, 240, 32
 
 
 def decoder(text, folder):
     """`text` is any file of text. Each job has a process of its own, whose peak is measured."""
     _in_a_process("prepare", text, folder)
-    peaks = {way: _in_a_process(way, text, folder) for way in ("float", "merged", "nodes")}
-    print("Peak memory: " + ", ".join(f"{way} {peak:.0f} MiB" for way, peak in peaks.items()))
-    return max(peaks["merged"], peaks["nodes"]) < peaks["float"]
+    peaks = {
+        way: _in_a_process(way, text, folder)
+        for way in ("float, merged", "float, nodes", "4 bits, merged", "4 bits, nodes")
+    }
+    print("Peak memory: " + "; ".join(f"{way} {peak:.0f} MiB" for way, peak in peaks.items()))
+    return all(peaks[f"4 bits, {lora}"] < peaks[f"float, {lora}"] for lora in ("merged", "nodes"))
 
 
 def _in_a_process(part, text, folder):
@@ -43,13 +46,14 @@ def _job(way, text, folder):
     rows = np.reshape(ids[: (ROWS + HELD_OUT) * (TOKENS + 1)], (-1, TOKENS + 1))
     data = {"input_ids": rows[:, :-1], "attention_mask": np.ones_like(rows[:, 1:]), "target": rows[:, 1:]}
     spec = {
-        "lora": LORA | {"merge": way != "nodes"},
+        "lora": LORA | {"merge": way.endswith("merged")},
+        "freeze": LAST_LAYER,
         "losses": [{"kind": "cross_entropy", "output": "logits"}],
         "absent_classes": "forget",
         "optimizer": {"learning_rate": 1e-3},
         "validation": {"fraction": HELD_OUT / len(rows)},
     }
-    model = models.decoder(folder)[way != "float"]
+    model = models.decoder(folder)[way.startswith("4 bits")]
     result = run_job(model, data, folder, threads=2, epochs=1, batch_size=4, **spec).result
     print(f"{way}: the loss on unseen text went from {result.before.loss:.3f} to {result.after.loss:.3f}", flush=True)
     if not result.improved:

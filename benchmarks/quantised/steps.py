@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks._harness import run_job
 from benchmarks._real_models import MiniLM
 from benchmarks.quantised import models
-from benchmarks.quantised.decoder import LORA
+from benchmarks.quantised.decoder import LAST_LAYER, LORA
 
 ALLOWED_RATIO = 1.5
 
@@ -20,7 +20,14 @@ def cases(folder):
     yield "MiniLM, int8", models.minilm(folder), MiniLM().data(16 * 16, 64), {"batch_size": 16, "losses": losses}
     text = random.integers(0, 40000, (8 * 4, 65))
     data = {"input_ids": text[:, :-1], "attention_mask": np.ones_like(text[:, 1:]), "target": text[:, 1:]}
-    settings = {"batch_size": 4, "lora": LORA, "losses": [{"output": "logits"}], "absent_classes": "forget"}
+    lora = LORA | {"merge": False}  # so that both files do the same sums. Merged, the float one is slower.
+    settings = {
+        "batch_size": 4,
+        "lora": lora,
+        "freeze": LAST_LAYER,
+        "losses": [{"output": "logits"}],
+        "absent_classes": "forget",
+    }
     yield "SmolLM2, 4 bits, LoRA", models.decoder(folder), data, settings
 
 
