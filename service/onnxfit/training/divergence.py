@@ -63,6 +63,10 @@ class DivergenceGuard:
         """Return the step of the first check after this one."""
         return min(self._steps, (steps_done // self._every + 1) * self._every)
 
+    def checks_at(self, steps_done: int) -> bool:
+        """Whether a check follows this step."""
+        return steps_done == self.next_check(steps_done - 1)
+
     def recover(self, steps_done: int, diverged: bool) -> bool:
         """Run a check if one is due, and back off if needed. Returns False if the loss has diverged once too often.
 
@@ -71,7 +75,7 @@ class DivergenceGuard:
         if not self.state.is_noted:
             self.record_baseline()
         if not diverged:
-            is_due = steps_done != self.state.checked_at and steps_done == self.next_check(steps_done - 1)
+            is_due = steps_done != self.state.checked_at and self.checks_at(steps_done)
             if not is_due or self._passes_check(steps_done):
                 return True
         if self.state.back_offs == _MOST_BACK_OFFS:

@@ -88,7 +88,7 @@ class Trainer:
         self.best.take()
         if self.stopper and self.plan.validation:
             seed_random_operators(self.step, self.steps_done)
-            self.stopper.observe(self.epoch, self.engine.scores(self.plan.validation))
+            self.stopper.observe(self.epoch, self.engine.validation_scores())
         if self.guard:
             self.guard.record_baseline()
 
@@ -181,7 +181,7 @@ class Trainer:
         values = self.step.curves.named(self.epoch_means.means()) | self._rate_curves(rates)
         if validate and plan.validation and self._is_time_to_validate():
             seed_random_operators(self.step, self.steps_done)  # some models use random operators in inference too
-            scores = self.engine.scores(plan.validation)
+            scores = self.engine.validation_scores()
             values |= {f"validation/{name}": np.array(score) for name, score in scores.items()}
             if self.stopper:
                 self.stopper.observe(epoch, scores)
@@ -200,7 +200,7 @@ class Trainer:
 
     def _is_about_to_be_scored(self) -> bool:
         """Whether the job ends, validates or is checked by the guard after this step."""
-        is_checked = self.guard is not None and self.steps_done == self.guard.next_check(self.steps_done - 1)
+        is_checked = self.guard is not None and self.guard.checks_at(self.steps_done)
         is_validated = self.plan.validation is not None and self._is_time_to_validate()
         return is_checked or is_validated or self.steps_done == self.plan.length.steps
 

@@ -80,7 +80,7 @@ def is_grid(values: Array, level: float = 0.0) -> bool:
         return False
     numbers = np.unique(filled)
     distinct = len(numbers)
-    if distinct > 2 and np.median(np.diff(numbers)) < 1.5 * level:  # noise fills neighbouring levels
+    if level and distinct > 2 and np.median(np.diff(numbers)) < 1.5 * level:  # noise fills neighbouring levels
         return False
     if (filled.astype(np.float32).view(np.uint32) & 0xFF).any():  # half precision leaves these bits 0
         return distinct <= filled.size / 2

@@ -117,9 +117,10 @@ def follow(program: Program, layers: list[LastLayer], shapes: Shapes) -> HeadTai
         elif not _only_completes_a_pair(program, node):
             raise cannot_follow(node)
     for layer in layers:
-        for name in layer.products(program):
+        products = layer.products(program)
+        for name in products:
             for consumer, _ in program.consumers.get(name, []):
-                if consumer is not layer.add and consumer.outputs[0] not in layer.products(program):
+                if consumer is not layer.add and consumer.outputs[0] not in products:
                     raise cannot_follow(consumer)
     return HeadTail(nodes, axes, labels)
 

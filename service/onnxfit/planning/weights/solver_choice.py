@@ -131,7 +131,7 @@ def _predicts_counts(program: Program, term: LossTerm, examples: Examples) -> bo
 
 
 def _rounding_in_the_way(program: Program, trained: list[str]) -> str | None:
-    """A line search finds nothing on a loss that moves in steps."""
+    """Name rounding as an obstacle, if the loss would move in steps, on which a line search finds nothing."""
     changed = downstream(program, trained)
     rounds_results = any(node.domain == ROUNDING and node.outputs[0] in changed for node in program.graph.walk())
     if rounds_results or any(isinstance(program.stored.get(name), StoredQuantised) for name in trained):

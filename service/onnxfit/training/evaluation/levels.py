@@ -25,6 +25,8 @@ from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.runtime.rounding import scale_of
 from onnxfit.runtime.values import Value, from_numpy, to_numpy
 
+ONLY_THE_WHOLE_DIFFERS = "They agree on each node by itself, but not on the whole model on a batch."
+
 _ROWS = 4
 _DYNAMIC_LEVELS = 255
 _MARGIN = 3  # between two samples of the same rounding noise
@@ -60,7 +62,7 @@ def first_beyond_a_level(plan: Plan, module: OnnxModule, model: OnnxFile, tolera
     with unrounded():
         fused, plain = module(inputs), module(inputs, watch=lambda *_: {})
     if not drawing and any(_differs(fused[name], to_numpy(plain[name]), tolerance) for name in fused):
-        return "They agree on each node by itself, but not on the whole model on a batch."
+        return ONLY_THE_WHOLE_DIFFERS
 
     # Values inside a subgraph or a function cannot be compared, so there all of the rounding's noise is allowed.
     is_hidden = any(_rounds(node) and node not in rounding for node in graph.walk())

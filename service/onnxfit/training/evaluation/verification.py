@@ -26,7 +26,7 @@ from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.runtime.rounding import scale_of
 from onnxfit.runtime.values import Known, Value, from_numpy, to_numpy
-from onnxfit.training.evaluation.levels import first_beyond_a_level
+from onnxfit.training.evaluation.levels import ONLY_THE_WHOLE_DIFFERS, first_beyond_a_level
 from onnxfit.training.evaluation.scoring import by_module
 
 MOST_ROWS_COMPARED = 16
@@ -78,11 +78,9 @@ def verify(plan: Plan, module: OnnxModule, model: OnnxFile, runner: ReferenceRun
         rounding_gap = _gap_from_rounding(plan, module, runner, nodes_agree=not differing)
         if gap <= _MARGIN * rounding_gap:
             return
-    if differing:
-        place = f"The first to differ is {(wrong or differing)[0].node.label}."
-    else:
-        place = "They agree on each node by itself, but not on the whole model on a batch."
-    raise _mismatch(what, gap, place)
+    if not differing:
+        raise _mismatch(what, gap, ONLY_THE_WHOLE_DIFFERS)
+    raise _mismatch(what, gap, f"The first to differ is {(wrong or differing)[0].node.label}.")
 
 
 def _mismatch(what: str, gap: float, place: str) -> TrainingFailed:

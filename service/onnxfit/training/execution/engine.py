@@ -95,11 +95,11 @@ class Engine:
         """The model's operators that round differently from run to run on this device."""
         return unrepeatable_operators(self.plan, self.step.objective) if self._is_on_gpu else []
 
-    def scores(self, examples: Examples) -> dict[str, float]:
-        """Compute the loss and the job's metrics, for the weights as they are."""
+    def validation_scores(self) -> dict[str, float]:
+        """Compute the loss and the job's metrics on the validation rows, for the weights as they are."""
         plan = self.plan
-        evaluate = partial(self._evaluate, plan, examples)
-        measure = self._validate if self._validate and examples is plan.validation else evaluate
+        assert plan.validation is not None
+        measure = self._validate or partial(self._evaluate, plan, plan.validation)
         return self._measure(["loss", *plan.reported], lambda: measure().scores)
 
     def summary(self, examples: Examples) -> ScoreSummary:
