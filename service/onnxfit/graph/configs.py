@@ -1,35 +1,31 @@
-"""Reads the files that describe a model from beside it: transformers' and timm's `config.json`, and an image
-processor's `preprocessor_config.json`. Only the fields below are read, and all others may be anything.
+"""Reads the files that describe a model from beside it: transformers' and timm's `config.json`, an image processor's
+`preprocessor_config.json`, and those of `text_config.py`. Only the fields below are read.
 """
 
-import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
-from onnxfit.errors import InvalidInput, TooLarge, first_line
-from onnxfit.schemas.job_protocol import CONFIG, PREPROCESSOR_CONFIG
+from onnxfit.graph.config_files import Fields, Length, read_json
+from onnxfit.graph.text_config import TextConfig, read_text_config
+from onnxfit.schemas.companions import CONFIG, PREPROCESSOR_CONFIG
 from onnxfit.user_text import is_unicode
 
-MOST_CONFIG_BYTES = 2**24  # 21,843 class names, listed both ways, take 2 MiB
+__all__ = ["Configs", "TextConfig", "read_configs"]
+
 PLACEHOLDER_NAME = re.compile(r"LABEL_\d+")  # what transformers calls a class that has no name
 
-Length = Annotated[int, Field(ge=1, le=2**31)]
 Number = Annotated[float, Field(ge=-1e6, le=1e6)]
 Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
 Means = Number | Annotated[list[Number], Field(min_length=1)]
 Deviations = Factor | Annotated[list[Factor], Field(min_length=1)]
 
 
-class _Fields(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-
-class Sides(_Fields):
+class Sides(Fields):
     """A size, in any of the ways that an image processor gives one."""
 
     height: Length | None = None
@@ -43,7 +39,7 @@ class Sides(_Fields):
 AnySize = Sides | Length | tuple[Length, Length]
 
 
-class ProcessorConfig(_Fields):
+class ProcessorConfig(Fields):
     """A `preprocessor_config.json`. Old ones leave out whatever was their processor's default."""
 
     image_processor_type: str | None = None
@@ -69,7 +65,7 @@ class ProcessorConfig(_Fields):
     do_flip_channels: bool | None = None
 
 
-class TimmConfig(_Fields):
+class TimmConfig(Fields):
     """The `pretrained_cfg` of a timm model."""
 
     input_size: tuple[Length, Length, Length] | None = None
@@ -80,7 +76,7 @@ class TimmConfig(_Fields):
     std: Deviations | None = None
 
 
-class ModelConfig(_Fields):
+class ModelConfig(Fields):
     """A `config.json`."""
 
     model_type: str | None = None
@@ -106,26 +102,10 @@ class Configs:
 
     model: ModelConfig | None = None
     processor: ProcessorConfig | None = None
-
-
-Parsed = TypeVar("Parsed", bound=_Fields)
+    text: TextConfig = field(default_factory=TextConfig)
 
 
 def read_configs(files: Mapping[str, Path]) -> Configs:
-    """Read those of a model's files that are under the keys `CONFIG` and `PREPROCESSOR_CONFIG`."""
-    return Configs(_read(ModelConfig, CONFIG, files), _read(ProcessorConfig, PREPROCESSOR_CONFIG, files))
-
-
-def _read(kind: type[Parsed], part: str, files: Mapping[str, Path]) -> Parsed | None:
-    if part not in files:
-        return None
-    if files[part].stat().st_size > MOST_CONFIG_BYTES:
-        raise TooLarge(f"The model's {part}.json is larger than the limit of {MOST_CONFIG_BYTES:,} bytes.")
-    try:
-        return kind.model_validate(json.loads(files[part].read_bytes()))
-    except ValidationError as error:
-        place = error.errors()[0]["loc"]
-        fault = f"has a value for `{place[0]}` that cannot be used" if place else "is no JSON object"
-    except (ValueError, RecursionError) as error:
-        fault = f"is not valid JSON ({first_line(error)})"
-    raise InvalidInput(f"The model's {part}.json {fault}. Mend it, or give the model without it.", "invalid_config")
+    """Read those of a model's files that are under the names in `COMPANIONS`, all but its tokenizer."""
+    model = read_json(ModelConfig, CONFIG, files)
+    return Configs(model, read_json(ProcessorConfig, PREPROCESSOR_CONFIG, files), read_text_config(files))

@@ -21,9 +21,6 @@ from onnxfit.schemas.descriptions import (
 from onnxfit.schemas.resources import JobPlan
 from onnxfit.spec import JobSpec
 
-# The JSON files that may come with a model. Each has one name in a request, in the store and among a job's files.
-TOKENIZER, CONFIG, PREPROCESSOR_CONFIG = "tokenizer", "config", "preprocessor_config"
-COMPANIONS = (TOKENIZER, CONFIG, PREPROCESSOR_CONFIG)
 PREPARED = "prepared-"  # the key prefix of each file that was made from the data when the job was submitted
 
 

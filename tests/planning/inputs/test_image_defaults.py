@@ -260,7 +260,7 @@ def test_a_config_may_have_a_byte_order_mark_but_not_any_size(tmp_path, monkeypa
     files = files_of(tmp_path, config='{"id2label": {"0": "é"}}'.encode("utf-8-sig"))
     assert configs.read_configs(files).model.classes() == ["é"]
 
-    monkeypatch.setattr(configs, "MOST_CONFIG_BYTES", 10)
+    monkeypatch.setattr("onnxfit.graph.config_files.MOST_CONFIG_BYTES", 10)
     with pytest.raises(TooLarge, match=r"config\.json"):
         configs.read_configs(files)
 

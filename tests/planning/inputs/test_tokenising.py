@@ -11,7 +11,7 @@ from onnxfit.data import tokens
 from onnxfit.data.tokens import Tokenizer
 from onnxfit.errors import InvalidInput, InvalidSpec
 from onnxfit.planning.planner import make_plan
-from onnxfit.schemas.job_protocol import TOKENIZER
+from onnxfit.schemas.companions import TOKENIZER
 from onnxfit.schemas.tasks import InspectTokenizer
 from onnxfit.spec import JobSpec
 from tests.jobs import Job, predict

@@ -13,7 +13,8 @@ from onnxfit.api.http.parameters import MAX_NAME_LENGTH
 from onnxfit.api.http.together import both
 from onnxfit.api.uploading.creation import Stored
 from onnxfit.errors import InvalidInput, TooLarge
-from onnxfit.schemas.job_protocol import CONFIG, PREPROCESSOR_CONFIG, TOKENIZER, DatasetFile, ModelFile
+from onnxfit.schemas.companions import COMPANIONS, TOKENIZER
+from onnxfit.schemas.job_protocol import DatasetFile, ModelFile
 from onnxfit.schemas.resources import Dataset, Model
 from onnxfit.schemas.tasks import InspectModel, InspectTokenizer, ReadDataset
 from onnxfit.spec.tables import TableOptions
@@ -24,11 +25,7 @@ MOST_DATA_FILES = 500  # each is open while they are joined
 EXTERNAL_DATA = FormField(
     "external_data", "The model's data files, each under the name that the model uses.", repeats=True
 )
-COMPANION_PARTS = [
-    FormField(TOKENIZER, "The model's `tokenizer.json`, to train it on text. Retrained models inherit it."),
-    FormField(CONFIG, "The model's `config.json`, for its class names, and a timm model's preprocessing."),
-    FormField(PREPROCESSOR_CONFIG, "The model's `preprocessor_config.json`, for how its images are prepared."),
-]
+COMPANION_PARTS = [FormField(part, f"The model's `{file.path}`, {file.purpose}.") for part, file in COMPANIONS.items()]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ None can be deleted while an unfinished job needs it.
 import sqlalchemy as sa
 
 from onnxfit.errors import Conflict, NotFound, listed
-from onnxfit.schemas.job_protocol import COMPANIONS, PREPARED
+from onnxfit.schemas.companions import COMPANIONS
+from onnxfit.schemas.job_protocol import PREPARED
 from onnxfit.schemas.resources import UNFINISHED
 from onnxfit.spec import JobSpec
 from onnxfit.store.blobs import references

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import sqlalchemy as sa
 from pydantic import ValidationError
 
-from onnxfit.schemas.job_protocol import TOKENIZER, ModelFile, Survey
+from onnxfit.schemas.companions import TOKENIZER
+from onnxfit.schemas.job_protocol import ModelFile, Survey
 from onnxfit.schemas.resources import Model, Page
 from onnxfit.store.blobs import references
 from onnxfit.store.blobs.storage import Content

@@ -15,8 +15,8 @@ from onnxfit.graph.tokens import TokenInputs, longest_sequence, table_rows, toke
 from onnxfit.planning.inputs.kept import kept_file
 from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
 from onnxfit.planning.inputs.kinds.text_choice import default_text, given_source, given_text
+from onnxfit.schemas.companions import TOKENIZER
 from onnxfit.schemas.descriptions import Notice
-from onnxfit.schemas.job_protocol import TOKENIZER
 from onnxfit.spec import JobSpec, Text
 from onnxfit.transformer_names import ATTENTION_MASK, is_decoder
 
