@@ -69,7 +69,7 @@ def test_a_loss_on_two_views_trains_and_is_measured_as_in_torch(bench, mode, con
     assert job.result.after.loss == pytest.approx(torch.stack(losses).mean().item(), rel=1e-4)
 
 
-def test_replicas_are_warned_that_each_sees_only_its_own_negatives(bench, contrastive):
+def test_replicas_need_no_warning_since_they_share_their_negatives(bench, contrastive):
     checked = bench.check(models.mlp((10, 6, 4)), pairs(64), replicas=2, **contrastive)
 
-    assert "replicas_differ" in [each.code for each in checked.warnings]
+    assert "replicas_differ" not in [each.code for each in checked.warnings]

@@ -50,6 +50,8 @@ class GraphRunner:
         self._captured: dict[int | None, _CapturedStep] = {}  # by the length of padded text, or None
         self._warm_ups: Counter[int | None] = Counter()
         spare_memory.holders.append(self._release_memory)
+        if step.why_not_recordable:
+            self._stop_capturing(step.why_not_recordable)
 
     def run(self, batches: Batches, steps: Array, rates: Array) -> Array:
         factors = self.device_step.factors(rates).unbind()

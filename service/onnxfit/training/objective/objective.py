@@ -17,6 +17,8 @@ from onnxfit.training.objective.forward import Network, forward
 
 _LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
+Compared = tuple[Tensor, Tensor | None]  # the output and the target of one loss
+
 
 class Objective:
     """Computes a job's losses on a batch.
@@ -51,13 +53,37 @@ class Objective:
     ) -> list[Tensor]:
         """Do what `values` does, for a batch that is already laid out. `weights` replace the module's own."""
         counts = counts or self._counts(batch, batch.rows)
-        at_start = []
-        if self.anchor:
-            at_start = self._outputs_at_start(batch, weights, self.anchor)
-        compared = forward(self._with_weights(weights), self.losses, batch)
+        at_start = self.outputs_at_start(batch, weights)
+        return self.values_from(batch, self.compared(batch, weights), at_start, counts, {})
+
+    def compared(self, batch: Batch[Any], weights: Mapping[str, Any] | None) -> list[Compared]:
+        """Run the model on the batch. Returns what each loss compares."""
+        return forward(self._with_weights(weights), self.losses, batch)
+
+    def outputs_at_start(self, batch: Batch[Any], weights: Mapping[str, Any] | None) -> list[Tensor]:
+        """Run the starting model on the batch, in inference mode. There are no outputs unless the anchor holds them."""
+        if not self.anchor:
+            return []
+        was_training = self.network.training
+        self.network.eval()
+        try:
+            with torch.no_grad():
+                return [output for output, _ in self.compared(batch, {**(weights or {}), **self.anchor.weights})]
+        finally:
+            self.network.train(was_training)
+
+    def values_from(
+        self,
+        batch: Batch[Any],
+        compared: list[Compared],
+        at_start: list[Tensor],
+        counts: list[Count],
+        known: Mapping[int, Tensor],
+    ) -> list[Tensor]:
+        """Compute each loss from the results of the passes. Those that are `known`, by index, are taken as they are."""
         values = [
-            loss.value(output, target, batch.weights, count)
-            for loss, (output, target), count in zip(self.losses, compared, counts, strict=False)
+            known[index] if index in known else loss.value(*compared[index], batch.weights, counts[index])
+            for index, loss in enumerate(self.losses)
         ]
         if self.anchor:
             outputs = [output for output, _ in compared]
@@ -93,17 +119,6 @@ class Objective:
                 return self.network(inputs, rows, weights)
 
         return run
-
-    @torch.no_grad()
-    def _outputs_at_start(self, batch: Batch[Any], weights: Mapping[str, Any] | None, anchor: Anchor) -> list[Tensor]:
-        """Run the starting model on the batch, in inference mode."""
-        was_training = self.network.training
-        self.network.eval()
-        try:
-            starting_model = self._with_weights({**(weights or {}), **anchor.weights})
-            return [output for output, _ in forward(starting_model, self.losses, batch)]
-        finally:
-            self.network.train(was_training)
 
 
 def total(parts: list[Tensor]) -> Tensor:

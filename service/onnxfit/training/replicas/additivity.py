@@ -1,6 +1,7 @@
 """Finds out whether a batch's loss is the sum of the losses on each replica's share, as replicas assume.
 
-A loss that the graph computes for the whole batch may be a mean or a sum. Only trying it out tells which.
+A loss that the graph computes for the whole batch may be a mean or a sum. Only trying it out tells which. A loss that
+`couples_rows` is exempt, since the step gives it the rows of all replicas.
 """
 
 import math
@@ -62,7 +63,7 @@ def probe_additivity(plan: Plan, module: OnnxModule) -> Additivity:
     powers = [power or 0 for power in measured]
     unlike = []
     for index, term in enumerate(terms):
-        if not all(probe.adds_up(index, powers[index]) for probe in probes):
+        if not term.couples_rows and not all(probe.adds_up(index, powers[index]) for probe in probes):
             unlike.append(term.name)
     if is_random or not unlike:
         return Additivity(powers, [])
@@ -100,7 +101,8 @@ def _powers(plan: Plan, probes: list[_Probe]) -> list[int | None]:
     """
 
     def power(index: int) -> int | None:
-        if not plan.train.terms[index].is_one_number:
+        term = plan.train.terms[index]
+        if term.couples_rows or not term.is_one_number:
             return 0
         sizes = np.abs([(probe.first[index], probe.copies[index]) for probe in probes]).reshape(-1, 2)
         one, copies = sizes[np.isfinite(sizes).all(axis=1)].sum(axis=0)

@@ -10,12 +10,13 @@ from torch import Tensor
 from onnxfit.graph.stored import Array
 from onnxfit.losses.base import Count
 from onnxfit.planning.plan import Plan
-from onnxfit.runtime.collectives import ReplicaSums, SharedBatch, sharing_batch
+from onnxfit.runtime.collectives import ReplicaSums, SharedBatch
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.training.objective.objective import sum_over_batches, total
 from onnxfit.training.optim.gradients import GradientAccumulator, LossScale
 from onnxfit.training.replicas.reduction import gather_rows, sum_dense
-from onnxfit.training.replicas.shares import BatchPart, ReplicaShare
+from onnxfit.training.replicas.shares import ReplicaShare
+from onnxfit.training.step.pieces import Piece
 from onnxfit.training.step.step import Step, StepTotals
 from onnxfit.training.team import Team
 
@@ -50,15 +51,12 @@ class ReplicatedStep(Step):
     ) -> StepTotals:
         share = self.share_of(rows_of_all or self._full_size)
         sums, own = ReplicaSums(), GradientAccumulator()
-        batches = _split_batches(flat_batch, share)
-        counts = self._counts(batches, share, sums)
+        pieces = _pieces(flat_batch, share, sums)
+        counts = self._counts(pieces, share, sums)
 
         by_batch: list[list[Tensor]] = []
-        for part, batch in batches:
-            tables = self._tables(weights)
-            with sharing_batch(SharedBatch(sums, part.rows_of_all, part.is_stand_in)):
-                values = self.objective.values(batch, {**weights, **tables}, counts)
-            losses = [_as_share(value, power, part) for value, power in zip(values, self._powers, strict=True)]
+        for piece, values, tables in self._losses(pieces, share.rows_of_all, weights, counts):
+            losses = [_as_share(value, power, piece) for value, power in zip(values, self._powers, strict=True)]
             own_penalties = [penalty / self.team.size for penalty in penalties]  # every replica adds its part
             self._backward(own, losses, own_penalties, weights, tables, scale)
             by_batch.append(losses)
@@ -69,38 +67,38 @@ class ReplicatedStep(Step):
         gather_rows(own, {name: weights[name] for name in self.sparse}, self.team)
         return StepTotals(own.gradients(), values, counts, share.rows_of_all)
 
-    def _counts(
-        self, batches: list[tuple[BatchPart, list[Any]]], share: ReplicaShare, sums: ReplicaSums
-    ) -> list[Count]:
+    def _counts(self, pieces: list[Piece], share: ReplicaShare, sums: ReplicaSums) -> list[Count]:
         """Return each loss's count over all replicas.
 
         Counts that are plain numbers follow from the step's size, and need no exchange.
         """
-        counts = self.objective.counts(batches[0][1], share.rows_of_all)
+        counts = self.objective.counts(pieces[0].flat_batch, share.rows_of_all)
         if weighed := [index for index, count in enumerate(counts) if isinstance(count, Tensor)]:
             own = []
-            for part, batch in batches:
-                of_batch = self.objective.counts(batch)
+            for piece in pieces:
+                of_batch = self.objective.counts(piece.flat_batch)
                 stacked = torch.stack([self._as_measure(of_batch[index]) for index in weighed])
-                own.append(stacked * int(not part.is_stand_in))
+                own.append(stacked * int(not piece.is_stand_in))
             for index, count in zip(weighed, sums.over_replicas(total(own)).unbind(), strict=True):
                 counts[index] = count
         return counts
 
 
-def _split_batches(flat_batch: Sequence[Any], share: ReplicaShare) -> list[tuple[BatchPart, list[Any]]]:
+def _pieces(flat_batch: Sequence[Any], share: ReplicaShare, sums: ReplicaSums) -> list[Piece]:
     """Split a replica's rows of a step into its part of each batch."""
-    batches, start = [], 0
+    pieces, start = [], 0
     for part in share.parts:
         stop = start + part.stop - part.start
-        batches.append((part, [column[start:stop] for column in flat_batch]))
+        shared = SharedBatch(sums, part.rows_of_all, part.is_stand_in)
+        pieces.append(Piece([column[start:stop] for column in flat_batch], part.start, shared))
         start = stop
-    return batches
+    return pieces
 
 
-def _as_share(value: Tensor, power: int, part: BatchPart) -> Tensor:
+def _as_share(value: Tensor, power: int, piece: Piece) -> Tensor:
     """Scale a loss on this replica's rows, so that the replicas' values add up to the batch's."""
-    if part.is_stand_in:
+    assert piece.shared
+    if piece.is_stand_in:
         return value * 0
-    factor = (part.rows_of_all / (part.stop - part.start)) ** power
+    factor = (piece.shared.rows_of_all / piece.rows) ** power
     return value if factor == 1 else value * factor

@@ -1,7 +1,7 @@
 """One training step: gradients, then the update. It runs eagerly, or as one function to trace and compile."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ from onnxfit.training.objective.objective import Objective, sum_over_batches, to
 from onnxfit.training.objective.tally import CurveLayout
 from onnxfit.training.optim.gradients import GradientAccumulator, Gradients, LossScale, clip, mask, numbers
 from onnxfit.training.optim.groups import NewRows, WeightGroup
+from onnxfit.training.step.coupling import Coupling
+from onnxfit.training.step.pieces import Piece, PieceLosses, in_batches
 from onnxfit.training.team import Team
 
 _MOST_HALVINGS = 50
@@ -59,6 +61,9 @@ class Step:
         self.device = module.options.device
         self.anchor = Anchor(plan, module)
         self.objective = Objective(plan, module, self.anchor)
+        self._coupling: Coupling | None = None
+        if any(term.couples_rows for term in plan.train.terms):
+            self._coupling = Coupling(plan, self.objective)
         self.groups = [WeightGroup(group, module.weights, plan.length.steps) for group in plan.groups]
         self.sparse = [name for group in plan.groups for name in group.sparse]  # tables with row-wise gradients
         self.dense = [name for name in plan.trained if name not in self.sparse]
@@ -124,6 +129,11 @@ class Step:
             group.step(gradients, rate, self.updates)
         return measures
 
+    @property
+    def why_not_recordable(self) -> str | None:
+        """Why no record of this step's calls on tensors could repeat it, if that is so."""
+        return self._coupling.why_not_recordable if self._coupling else None
+
     def require_compilable(self, flat_batch: Sequence[Any]) -> None:
         """Raise `NotCompilable` if it is clear beforehand that `whole` cannot be traced."""
         if not all(isinstance(each, Tensor) for each in flat_batch):
@@ -131,6 +141,8 @@ class Step:
         for loss in self.objective.losses:
             if loss.why_not_traceable:
                 raise NotCompilable(loss.why_not_traceable)
+        if self.why_not_recordable:
+            raise NotCompilable(self.why_not_recordable)
         if self.sparse and self.team.size > 1:
             raise NotCompilable("replicas exchange as many rows of a sparse table as each has touched")
 
@@ -227,20 +239,28 @@ class Step:
         rows_of_all: int | None,
     ) -> StepTotals:
         """Add up the gradients of a step's batches, of which there are several with `accumulation`."""
-        rows, size = len(flat_batch[0]), self.spec.batch_size
+        rows, pieces = len(flat_batch[0]), in_batches(flat_batch, self.spec.batch_size)
         counts = self.objective.counts(flat_batch)  # of the whole step, so that the batches' losses add up to its mean
         accumulator = GradientAccumulator()
         by_batch = []
-        for start in range(0, rows, size):
-            batch = flat_batch
-            if rows > size:
-                batch = [column[start : start + size] for column in flat_batch]
-            tables = self._tables(weights)
-            losses = self.objective.values(batch, {**weights, **tables}, counts)
+        for _, losses, tables in self._losses(pieces, rows, weights, counts):
             self._backward(accumulator, losses, penalties, weights, tables, scale)
             by_batch.append(losses)
             penalties = []  # they count once in a step
         return StepTotals(accumulator.gradients(), sum_over_batches(by_batch), counts, rows)
+
+    def _losses(
+        self, pieces: list[Piece], rows: int, weights: Mapping[str, Tensor], counts: list[Count]
+    ) -> Iterator[PieceLosses]:
+        """Run the forward passes of a step of so many `rows`, one piece at a time, and yield each piece's losses."""
+        if self._coupling and (len(pieces) > 1 or self.team.size > 1):
+            yield from self._coupling.losses(pieces, rows, weights, counts, lambda: self._tables(weights))
+            return
+        for piece in pieces:
+            tables = self._tables(weights)
+            with piece.running():
+                losses = self.objective.values(piece.flat_batch, {**weights, **tables}, counts)
+            yield PieceLosses(piece, losses, tables)
 
     def _tables(self, weights: Mapping[str, Tensor]) -> dict[str, SparseTable]:
         return {name: SparseTable(weights[name]) for name in self.sparse}
