@@ -1,0 +1,1 @@
+"""Text jobs with no settings, beside the usual tools for them."""
