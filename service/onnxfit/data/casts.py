@@ -1,17 +1,13 @@
 """Checks that a column's values survive the cast to the type that a model takes."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from onnxfit.data.lazy import Array, Column, LazyColumn, RowSubset, TextColumn, blocks, is_finite, row_number
+from onnxfit.data.lists import first_cells, holds_lists
 from onnxfit.errors import InvalidSpec
-
-# As JSON and pandas write a list of strings or of objects into a cell. `[0, 10]` may well be a class.
-_LIST_OF_WORDS = re.compile(r"""\[\s*["'{].*["'}]\s*\]""", re.DOTALL)
-_CELLS_TRIED = 100
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -31,15 +27,13 @@ def refuse_first(column: str, values: Column, is_bad: Callable[[Array], Array], 
 
 def refuse_lists(column: str, values: Column) -> None:
     """Refuse a column of tags, messages or other lists. As text, each combination would be a class or a sentence."""
-    if not isinstance(values, TextColumn) or "quoted" in values.facts:
-        return
-    cells = values.texts(np.flatnonzero(~values.missing())[:_CELLS_TRIED])
-    filled = [cell for cell in cells if cell != "[]"]
-    if "lists" in values.facts or (filled and all(map(_LIST_OF_WORDS.fullmatch, filled))):
-        example = next((f", such as {cell[:80]}" for cell in filled if cell.startswith("[")), "")
+    if isinstance(values, TextColumn) and holds_lists(values):
+        filled = [cell for cell in first_cells(values) if cell.startswith("[") and cell != "[]"]
+        example = f", such as {filled[0][:80]}" if filled else ""
         raise InvalidSpec(
-            f"Column {column!r} holds lists{example}. A job takes only lists of numbers that all have one shape. Give "
-            "tags as a column of 0 or 1 for each, and words or messages joined into one text, or `ignore` the column.",
+            f"Column {column!r} holds lists{example}. A job takes lists of numbers that all have one shape, a "
+            "decoder's `messages`, and a tagger's `words` beside its `tags`. Give a row's several classes as a column "
+            "of 0 or 1 for each, and other lists joined into one text, or `ignore` the column.",
             "list_column",
         )
 

@@ -1,86 +1,20 @@
-"""Runs a `tokenizer.json` over columns of text. The tokens lie on disk without padding, and get it as they are read."""
+"""Runs a `tokenizer.json` over text."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, TypeVar
 
-import numpy as np
-
-from onnxfit.data.columns import ColumnSource, open_dataset, write_dataset
-from onnxfit.data.lazy import Array, Column, LazyColumn, TextColumn, missing_rows, row_bytes
+from onnxfit.data.lazy import Column
+from onnxfit.data.lists import texts_in
+from onnxfit.data.token_rows import TokenRow
 from onnxfit.errors import InvalidInput, InvalidSpec, first_line, missing_extra
 
-_MOST_CHUNK_ROWS, _CHUNK_BYTES = 2048, 2**24
+Row = TypeVar("Row")
+Encode = Callable[[list[Any]], list[Any]]
+_MOST_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 2**22
 # A tokenizer with no pad token, such as GPT-2's, is by custom padded with its end token.
 _PAD_TOKENS = ("[PAD]", "<pad>", "<PAD>", "<|pad|>", "<|endoftext|>", "</s>")
-
-
-@dataclass(frozen=True)
-class TokenSequences:
-    """Tokenised text, without padding.
-
-    Row i has the tokens `ids[offsets[i] : offsets[i + 1]]`, and their `types` likewise.
-    """
-
-    offsets: Array
-    ids: Array
-    types: Array
-    cut_rows: int
-    longest_uncut: int
-    tokenless: Array  # for each row, whether it has text but no token
-
-    @property
-    def lengths(self) -> Array:
-        return np.diff(self.offsets)
-
-    def write(self, path: Path) -> None:
-        """Store them in the container of datasets, with an array for each field."""
-        arrays = {name: np.atleast_1d(value) for name, value in vars(self).items()}
-        write_dataset(
-            path, [ColumnSource(name, array.dtype, array.shape, [array.data]) for name, array in arrays.items()]
-        )
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        """Map a file that `write` has made."""
-        arrays: dict[str, Any] = open_dataset(path).columns
-        for count in ("cut_rows", "longest_uncut"):
-            arrays[count] = int(arrays[count][0])
-        return cls(**arrays)
-
-
-class TokenColumn(LazyColumn):
-    """A column with one of `values` for each token, padded to `width`. With no `values`, it is the attention mask."""
-
-    def __init__(
-        self,
-        sequences: TokenSequences,
-        values: Array | None,
-        pad: int,
-        width: int,
-        dtype: np.dtype[Any],
-        pads_left: bool = False,
-    ) -> None:
-        self.sequences, self.values, self.pad, self.pads_left = sequences, values, pad, pads_left
-        self.dtype, self.shape = dtype, (len(sequences.offsets) - 1, width)
-
-    def take(self, rows: Array, axis: int = 0) -> Array:
-        starts = self.sequences.offsets[:-1][rows, None]
-        ends = self.sequences.offsets[1:][rows, None]
-        width = self.shape[1]
-        firsts = ends - width if self.pads_left else starts
-        places = firsts + np.arange(width)
-        real = (starts <= places) & (places < ends)
-        taken = np.full(real.shape, self.pad, self.dtype)
-        taken[real] = 1 if self.values is None else self.values[places[real]]
-        return taken
-
-    def missing(self) -> Array:
-        if self.values is self.sequences.ids:
-            return self.sequences.tokenless
-        return super().missing()
 
 
 class Tokenizer:
@@ -118,40 +52,53 @@ class Tokenizer:
         """The shortest length that holds the special tokens, and one token of each text."""
         return self._library.num_special_tokens_to_add(pair) + 1 + pair
 
-    def encode(self, columns: Sequence[Column], max_length: int | None, path: Path) -> None:
-        """Tokenise one column of text, or a pair, into a file for `TokenSequences.read`."""
-        with TemporaryDirectory(dir=path.parent) as folder:
-            self._encode_all(columns, max_length, Path(folder)).write(path)
+    def knows(self, token: str) -> bool:
+        return self._library.token_to_id(token) is not None
 
-    def _encode_all(self, columns: Sequence[Column], max_length: int | None, folder: Path) -> TokenSequences:
-        offsets = np.zeros(len(columns[0]) + 1, np.int64)
-        cut_rows = longest = done = 0
-        with (folder / "ids").open("wb") as ids, (folder / "types").open("wb") as types:
-            for texts in _chunks(columns):
-                encodings = self._encode(texts, None)
-                longest = max(longest, *map(len, encodings))
-                # Only the uncut encoding shows for certain that a row is too long.
-                if long := [row for row, each in enumerate(encodings) if max_length and len(each) > max_length]:
-                    cut_rows += len(long)
-                    for row, cut in zip(long, self._encode([texts[row] for row in long], max_length), strict=True):
-                        encodings[row] = cut
-                ids.write(np.array([id for each in encodings for id in each.ids], np.uint32).data)
-                types.write(np.array([kind for each in encodings for kind in each.type_ids], np.uint32).data)
-                offsets[done + 1 : done + 1 + len(texts)] = offsets[done] + np.cumsum([len(each) for each in encodings])
-                done += len(texts)
-        if not offsets[-1]:
-            raise InvalidSpec("The tokenizer finds no token in any row of the text.", "missing_values")
-        tokenless = (np.diff(offsets) == 0) & ~missing_rows(columns[0])
-        all_ids, all_types = (np.memmap(folder / name, np.uint32, "r") for name in ("ids", "types"))
-        return TokenSequences(offsets, all_ids, all_types, cut_rows, longest, tokenless)
+    def token_of(self, id: int) -> str | None:
+        return self._library.id_to_token(id) if 0 <= id < self._library.get_vocab_size() else None
 
-    def _encode(self, texts: list[Any], max_length: int | None) -> list[Any]:
+    def text_of(self, ids: list[int]) -> str:
+        """Decode tokens, the special ones included."""
+        return self._library.decode(ids, skip_special_tokens=False)
+
+    def special_tokens(self) -> list[str]:
+        return [token.content for token in self._library.get_added_tokens_decoder().values() if token.special]
+
+    def rows_of(self, columns: Sequence[Column], max_length: int | None) -> Iterator[list[TokenRow]]:
+        """Tokenise one column of text, or a pair, in chunks of rows."""
+        for chunk in in_chunks(zip(*map(texts_in, columns), strict=True), lambda texts: sum(map(len, texts))):
+            texts = [row if len(row) > 1 else row[0] for row in chunk]
+            encoded = self._cut_to(max_length, texts, self._library.encode_batch_fast)
+            yield [TokenRow(encoding.ids, encoding.type_ids, uncut) for encoding, uncut in encoded]
+
+    def of_words(self, sentences: list[list[str]], max_length: int | None) -> list[tuple[Any, int]]:
+        """Encode lists of words. Each encoding knows its tokens' words, and comes with its length before cutting."""
+        # Such a tokenizer has the space before a word in the word's first token.
+        if "ByteLevel" in str(self._library.pre_tokenizer):
+            sentences = [[f" {word}" for word in words] for words in sentences]
+        return self._cut_to(max_length, sentences, partial(self._library.encode_batch, is_pretokenized=True))
+
+    def with_offsets(self, texts: list[str], adds_special_tokens: bool) -> list[Any]:
+        """Encode whole texts. Each encoding knows the characters that its tokens came from."""
+        return self._encode(None, texts, partial(self._library.encode_batch, add_special_tokens=adds_special_tokens))
+
+    def _cut_to(self, max_length: int | None, texts: list[Any], encode: Encode) -> list[tuple[Any, int]]:
+        """Return each encoding with the length that it had. Only the uncut one shows for certain that it is long."""
+        encodings = self._encode(None, texts, encode)
+        lengths = [len(encoding) for encoding in encodings]
+        if long := [row for row, length in enumerate(lengths) if max_length and length > max_length]:
+            for row, cut in zip(long, self._encode(max_length, [texts[row] for row in long], encode), strict=True):
+                encodings[row] = cut
+        return list(zip(encodings, lengths, strict=True))
+
+    def _encode(self, max_length: int | None, texts: list[Any], encode: Encode) -> list[Any]:
         if max_length:
             self._library.enable_truncation(max_length, direction=self._cut_side)
         else:
             self._library.no_truncation()
         try:
-            return self._library.encode_batch_fast(texts)
+            return encode(texts)
         except BaseException as error:
             _reraise_interrupts(error)
             raise InvalidSpec(
@@ -169,20 +116,15 @@ def _reraise_interrupts(error: BaseException) -> None:
         raise error
 
 
-def _chunks(columns: Sequence[Column]) -> Iterator[list[str] | list[tuple[str, ...]]]:
-    """Yield the rows' texts in chunks of bounded size. A row of two columns is a pair."""
-    count = len(columns[0])
-    step = min(_MOST_CHUNK_ROWS, 1 + _CHUNK_BYTES // sum(map(row_bytes, columns)))
-    for start in range(0, count, step):
-        rows = np.arange(start, min(start + step, count))
-        texts = [_texts(column, rows) for column in columns]
-        if len(texts) == 1:
-            yield texts[0]
-        else:
-            yield list(zip(*texts, strict=True))
-
-
-def _texts(column: Column, rows: Array) -> list[str]:
-    if isinstance(column, TextColumn):
-        return column.texts(rows)
-    return column[rows].ravel().tolist()
+def in_chunks(rows: Iterable[Row], characters: Callable[[Row], int]) -> Iterator[list[Row]]:
+    """Group rows into chunks of bounded size, each of which the library tokenises in one call."""
+    chunk: list[Row] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += characters(row)
+        if len(chunk) == _MOST_CHUNK_ROWS or size >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

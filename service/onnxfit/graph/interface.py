@@ -12,7 +12,7 @@ from onnxfit.graph.roles import Role, role_of
 from onnxfit.schemas.descriptions import TensorInfo
 
 INPUTS_KEY, CLASSES_KEY = "onnxfit.inputs", "onnxfit.classes"  # metadata of a retrained file
-PREPROCESS_KEY = "onnxfit.preprocess"
+PREPROCESS_KEY, POOLING_KEY = "onnxfit.preprocess", "onnxfit.pooling"
 _KEEPING_LEADING_AXES = frozenset(
     {"Identity", "Cast", "Gather", "MatMul", "Add", "Sub", "Mul", "Div", "Relu", "Tanh", "Sigmoid", "Clip", "Dropout"}
     | {"LayerNormalization", "Slice", "Split"}
@@ -23,7 +23,23 @@ Label = str | int
 
 def inputs_of(model: OnnxFile) -> list[TensorInfo]:
     """Describe the model's inputs. Initializers, which old files list as inputs too, are left out."""
-    return [_info(value) for value in model.proto.graph.input if value.name in model.program.graph.inputs]
+    inputs = [_info(value) for value in model.proto.graph.input if value.name in model.program.graph.inputs]
+    head_sizes = _head_sizes(model)
+    for info in inputs:
+        if info.name in head_sizes and info.shape and not isinstance(info.shape[-1], int):
+            info.shape[-1] = head_sizes[info.name]
+    return inputs
+
+
+def _head_sizes(model: OnnxFile) -> dict[str, int]:
+    """Find the last axis of each cache of grouped-query attention, which onnxruntime-genai's builder leaves open."""
+    layers = {node.outputs[0]: node for node in model.program.graph.nodes if node.op_type == "GroupQueryAttention"}
+    sizes: dict[str, int] = {}
+    for value in model.proto.graph.value_info if layers else ():
+        layer, axes = layers.get(value.name), value.type.tensor_type.shape.dim
+        if layer and axes and axes[-1].dim_value and (heads := layer.attributes.get("num_heads")):
+            sizes |= dict.fromkeys(layer.inputs[3:5], axes[-1].dim_value // heads)
+    return sizes
 
 
 def outputs_of(model: OnnxFile) -> list[TensorInfo]:

@@ -1,4 +1,4 @@
-"""A language model's inputs: which take a tokenizer's output, how many tokens it knows, and how long a row may be."""
+"""A language model's interface: which inputs take tokens, how many it knows and takes, and what its outputs hold."""
 
 import re
 from collections.abc import Iterator
@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import inputs_of, sequence_first_inputs
+from onnxfit.graph.interface import inputs_of, outputs_of, sequence_first_inputs
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.roles import CARRIERS
 from onnxfit.graph.stored import is_float
 from onnxfit.schemas.descriptions import TensorInfo
-from onnxfit.transformer_names import POSITION_IDS, attention_mask
+from onnxfit.transformer_names import POSITION_IDS, attention_mask, is_decoder, without_cache_outputs
 
 # TensorFlow's exporter may add a signature's name before, and ":0" after.
 _IDS = re.compile(r"(serving_default_)?(input_(word_|token_)?ids|token_ids|(input_)?tokens)(:0)?", re.IGNORECASE)
 _TYPES = re.compile(r"(serving_default_)?((token_|input_)?type_ids|segment_ids|token_types)(:0)?", re.IGNORECASE)
+_EMBEDDINGS = re.compile(r"embed|hidden|pool|sentence|vector|encod|dense_vec", re.IGNORECASE)
+_SCORES = re.compile(r"logit|prob|score|predict|label|class", re.IGNORECASE)
 _INTEGER = re.compile(r"u?int(8|16|32|64)")
 
 _REARRANGING = CARRIERS - {"CastLike", "Split", "Pad", "Neg"}
@@ -53,6 +55,54 @@ def token_inputs(model: OnnxFile) -> TokenInputs | None:
     if not named and length == 1:
         return None
     return TokenInputs(ids, mask, types, bool(named), length)
+
+
+def predicts_tokens(model: OnnxFile) -> bool:
+    """Whether an output has a score for each token of the vocabulary, at each position."""
+    inputs = token_inputs(model)
+    vocabulary = table_rows(model.program, inputs.ids.name) if inputs else None
+    for info in _main_outputs(model):
+        size = info.shape[-1] if info.shape else None
+        if isinstance(size, int) and vocabulary:
+            if size == vocabulary and len(info.shape or ()) == 3:
+                return True
+        elif is_decoder(model.program.graph.inputs) and not _EMBEDDINGS.search(info.name):
+            return True
+    return False
+
+
+def gives_one_score(model: OnnxFile) -> bool:
+    """Whether the model gives a single number for a row, as a reranker does."""
+    return all(info.shape and info.shape[1:] in ([], [1]) for info in _main_outputs(model))
+
+
+def gives_embeddings(model: OnnxFile, expected: bool = False) -> bool:
+    """Whether the model is an encoder with no head. If that is `expected`, any vector with a neutral name will do."""
+    outputs = _main_outputs(model)
+    if gives_one_score(model) or predicts_tokens(model) or any(_SCORES.search(info.name) for info in outputs):
+        return False
+    return expected or any(_EMBEDDINGS.search(info.name) for info in outputs)
+
+
+def embedding_output(model: OnnxFile) -> str:
+    """Choose the output that an encoder's callers compare: its vector for a text, or else those for the tokens.
+
+    BERT's pooler, which ends in a Tanh, was trained for another task, so it comes last.
+    """
+
+    def rank(info: TensorInfo) -> tuple[bool, ...]:
+        last = model.program.producers.get(model.program.origin(info.name))
+        is_pooled = len(info.shape or ()) == 2
+        is_a_pooler = "pooler" in info.name or (is_pooled and last is not None and last.op_type == "Tanh")
+        is_named = bool(_EMBEDDINGS.search(info.name))
+        return "float" in info.dtype, not is_a_pooler, is_named, is_pooled, "last" in info.name
+
+    return max(_main_outputs(model), key=rank).name
+
+
+def _main_outputs(model: OnnxFile) -> list[TensorInfo]:
+    names = without_cache_outputs(model.program.graph.outputs)
+    return [info for info in outputs_of(model) if info.name in names]
 
 
 def table_rows(program: Program, input_name: str) -> int | None:

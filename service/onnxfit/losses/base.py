@@ -47,7 +47,7 @@ class LossFunction(ABC):
     def elements(self, output: Tensor, target: Tensor | None) -> Tensor:
         """The unreduced losses, with the rows along the first axis.
 
-        For a term with `views`, `target` holds the model's outputs for them, as [rows, views, ...]. A loss that reads
+        For a term with `views`, `output` is [rows, 1 + views, ...], with the main pass first. A loss that reads
         a tensor's value in Python says so in `why_not_traceable`.
         """
 

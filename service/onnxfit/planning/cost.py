@@ -34,7 +34,8 @@ class Cost:
         """Estimate the cost from the sizes of the values in a pass over a few rows."""
         sizes = ValueSizes(program, examples, module)
         weights = sum(math.prod(program.stored[name].shape) for name in trained)
-        multiplications = _PASSES_IN_A_STEP * sum(map(sizes.work, program.graph.nodes))
+        texts = 1 + sum(len(term.views) for term in examples.terms)
+        multiplications = _PASSES_IN_A_STEP * texts * sum(map(sizes.work, program.graph.nodes))
         return cls(_STEP + _NODE * sizes.calls + _WEIGHT * weights, _MULTIPLICATION * multiplications)
 
     @classmethod

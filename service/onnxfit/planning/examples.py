@@ -114,6 +114,17 @@ class Examples:
     def _view_feeds(self) -> list[RowFeed]:
         return [feed for term in self.terms for view in term.views for feed in view.values()]
 
+    def with_padding(self, padding: Padding | None) -> "Examples":
+        """Let batches be cut as `padding` says of the model's inputs. Each view's inputs are cut along with them."""
+        if padding is None:
+            return self
+        places = self.batch([[place] for place in range(len(self.feeds))])
+        by_token, masks = list(padding.by_token), []
+        for view in (view for views in places.views for view in views):
+            by_token += [view[name][0] for name, (place,) in places.inputs.items() if place in padding.by_token]
+            masks += view[padding.mask.name]
+        return replace(self, padding=replace(padding, by_token=tuple(by_token), masks_of_views=tuple(masks)))
+
     def take(self, rows: Array) -> list[Array]:
         """Read these rows of the dataset as a flat batch, with one array for each of the `feeds`."""
         return [feed.take(self.dataset, rows) for feed in self.feeds]

@@ -73,6 +73,11 @@ def top_k(metric: str) -> int | None:
     return int(k) if k.isdecimal() and metric == f"top_{int(k)}_accuracy" else None
 
 
+def is_of_a_ranking(metric: str) -> bool:
+    """Whether a metric is about the order of rows, and so cannot be added up batch by batch."""
+    return metric in ("mrr", "spearman") or metric.startswith(("recall_at_", "ndcg_at_"))
+
+
 def _watched(spec: JobSpec) -> list[str]:
     """List the metrics that decide something: those of `require` and `early_stopping`."""
     return [rule.metric for rule in (*spec.require, spec.early_stopping) if rule]
@@ -88,10 +93,21 @@ def _has_constant_target(term: LossTerm, examples: Examples) -> bool:
 
 
 def _usual(term: LossTerm, rows: int) -> list[str]:
-    return [name for name in loss_class(term).usual_metrics(term) if _fits(name, term, rows)]
+    names = loss_class(term).usual_metrics(term)
+    if term.tags_entities:
+        names = ["entity_f1", *names]
+    if term.queries and term.queries.are_shared:
+        names = ["ndcg_at_10", "mrr", "recall_at_1", *names]
+    return [name for name in names if _fits(name, term, rows)]
 
 
 def _fits(metric: str, term: LossTerm, rows: int) -> bool:
+    if metric == "spearman":
+        return term.spec.kind == "cosent"
+    if is_of_a_ranking(metric):
+        return term.spec.kind == "contrastive" or term.queries is not None
+    if metric == "entity_f1":
+        return term.tags_entities
     if metric in ("map50", "map"):
         return term.spec.kind == "detection"
     if metric in ("mae", "rmse", "r2"):

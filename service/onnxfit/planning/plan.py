@@ -10,7 +10,7 @@ import numpy as np
 from onnxfit.data.lazy import Array
 from onnxfit.data.splits import Split
 from onnxfit.graph.files import OnnxFile, StoredModel
-from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, PREPROCESS_KEY, recorded
+from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, POOLING_KEY, PREPROCESS_KEY, recorded
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.weights import Weight
@@ -126,6 +126,7 @@ class Plan:
         """What the retrained file records, for inference and for the next retraining."""
         classes = {term.reading.output: term.spec.classes for term in self.train.terms if term.spec.classes}
         entries: dict[str, Mapping[str, object]] = {INPUTS_KEY: self.train.binding.columns(), CLASSES_KEY: classes}
+        entries[POOLING_KEY] = {each.output: [each.pool.kind] for each in self.readings if each.pool}
         entries = {key: {**recorded(self.model, key), **entry} for key, entry in entries.items() if entry}
         for detector in filter(None, (term.detector for term in self.train.terms)):
             entries[LAYOUT_KEY] = detector.layout.model_dump(mode="json", exclude_none=True)

@@ -22,12 +22,13 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.findings import Findings
 from onnxfit.planning.head.build import StartingModel, starting_model
 from onnxfit.planning.head.new_classes import NewClasses
+from onnxfit.planning.head.other_outputs import spoiled_outputs
 from onnxfit.planning.inputs.kinds.base import Preparation
 from onnxfit.planning.inputs.prepare import prepare
 from onnxfit.planning.length import (
     USUAL_EPOCHS,
     Length,
-    batch_size_for,
+    batches_for,
     epochs_on_annotated_images,
     with_few_validations,
 )
@@ -87,7 +88,8 @@ def make_plan(request: JobSpec, files: Mapping[str, Path], scratch: Path, survey
         is_automatic = has_auto_rate(trainable.spec, trainable.weights, trainable.trained)
         rows = _choose_rows(problem, trainable, is_automatic, joined, scratch)
         plan = _plan_training(problem, trainable, is_automatic, rows)
-        return replace(plan, warnings=[*plan.warnings, *_warnings(plan, files)])
+        spoiled = spoiled_outputs(plan.spec, problem.start, plan.trained_in_file)
+        return replace(plan, warnings=[*plan.warnings, *spoiled, *_warnings(plan, files)])
 
 
 def plan_evaluation(request: EvaluationSpec, files: Mapping[str, Path], scratch: Path) -> EvaluationPlan:
@@ -113,6 +115,7 @@ def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, 
     source = StoredModel(files[request.model_id], configs=read_configs(files))
     uploaded = source.open()
     data = prepare(Preparation(request, request.dataset_id, uploaded, files, scratch))
+    request = data.spec
     start = starting_model(request, source, uploaded, data, scratch)
     findings = Findings(start.model, request.dataset_id, files, scratch)
     trainability = Trainability(start.model, findings.survey(survey if start.source is source else None))
@@ -125,7 +128,7 @@ def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, 
         "target": wiring.main_loss.target,
         "classes": wiring.main_loss.classes,
         "losses": wiring.losses,
-        "batch_size": batch_size_for(request, wiring.examples),
+        **batches_for(request, wiring.examples, trainability.weights.values()),
     }
     return _Problem(request.model_copy(update=choices), start, trainability, wiring.examples, graphs, data.warnings)
 
@@ -180,7 +183,7 @@ def _validation_dataset(
     try:
         data = prepare(Preparation(spec, dataset_id, problem.start.model, files, scratch, training=train.dataset))
         findings = Findings(problem.start.model, dataset_id, files, scratch)
-        wiring = wire_up(spec, losses, problem.trainability, data, problem.loss_graphs, findings)
+        wiring = wire_up(data.spec, losses, problem.trainability, data, problem.loss_graphs, findings)
         for loss, own in zip(losses, wiring.losses, strict=True):
             if own.classes != loss.classes:
                 raise InvalidSpec(f"its labels are {listed(own.classes or ())}, unlike training's.", "unknown_class")

@@ -14,6 +14,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import imputed_inputs, inputs_of, sequence_first_inputs
 from onnxfit.graph.outputs.decisions import decisions_behind, labels_of
 from onnxfit.graph.outputs.readings import Reading
+from onnxfit.planning.causality import check_is_causal
 from onnxfit.planning.choose_output import choose_term
 from onnxfit.planning.classes.action_masks import check_labels_are_allowed
 from onnxfit.planning.classes.weighting import sample_weights
@@ -24,8 +25,9 @@ from onnxfit.planning.index_checks import check_indices
 from onnxfit.planning.inputs.kinds.base import Prepared
 from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
 from onnxfit.planning.mismatch.class_order import with_class_order
+from onnxfit.planning.queries import with_queries
 from onnxfit.planning.weights.trainability import Trainability
-from onnxfit.spec import Columns, JobSpec, Loss
+from onnxfit.spec import Chat, Columns, JobSpec, Loss
 from onnxfit.targets.detectors.probe import detector_results
 from onnxfit.targets.output_and_target import TokenColumns
 from onnxfit.targets.probing import ProbedOutput
@@ -93,24 +95,26 @@ def wire_up(
             continue
         names_a_target = bool(as_given.target or spec.target)
         loss = _with_implied_kind(loss, names_a_target, probed, outputs, tokens)
-        if loss.target is None and loss.target_type != "none":
+        if loss.target is None and loss.target_type not in ("none", "texts"):
             raise InvalidSpec(f"{NO_TARGET} The dataset has {listed(dataset.columns, 30)}.", "unknown_column")
         terms.append(choose_term(loss, outputs, trainability, dataset, tokens, loss_graphs.get(loss.model_id or "")))
-    terms = _named_apart(terms, given)
+    terms = [with_queries(term, data.preprocess, dataset) for term in _named_apart(terms, given)]
+    if any(isinstance(entry, Chat) for entry in data.preprocess.values()):
+        check_is_causal(next(output for output in outputs if output.name == terms[0].reading.output))
 
     read = trainability.part(term.reading for term in terms).graph.inputs
     binding = probed.only(read)
+    terms = [term.with_views_of(read) for term in terms]
     if any(term.needs_single_rows for term in terms):
         binding = replace(binding, fixed_rows=1)
     if not binding.rows:
         raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
     padding = None
-    # A view's rows have lengths of their own.
-    if outputs and binding.rows.keys() == probed.rows.keys() and not any(term.views for term in terms):
+    if outputs and binding.rows.keys() == probed.rows.keys():
         as_trained = replace(probed, fixed_rows=binding.fixed_rows)
         padding = findings.padding(outputs[0].probe, terms, as_trained)
     weights = sample_weights(roles.sample_weight, dataset, terms)
-    examples = Examples(dataset, np.arange(dataset.rows), binding, terms, weights, padding)
+    examples = Examples(dataset, np.arange(dataset.rows), binding, terms, weights).with_padding(padding)
 
     check_indices(trainability, examples)
     check_labels_are_allowed(model, examples)
@@ -169,6 +173,8 @@ def _with_target(loss: Loss, target: Columns | None, spec: JobSpec, roles: Colum
     if loss.target_type == "none":
         if loss.target is not None:
             raise InvalidSpec("An `output` loss takes no `target`. Bind the graph's label input with `inputs`.")
+        return loss
+    if loss.target_type == "texts":
         return loss
     shares_the_target = target == roles.target or len(spec.losses) == 1
     takes_classes = loss.target_type in (None, "classes", "boxes")

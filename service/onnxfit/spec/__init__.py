@@ -9,12 +9,13 @@ from onnxfit.spec.losses import Loss, LossKind, OutputKind
 from onnxfit.spec.optimizers import Adagrad, Adam, AdamW, Group, Lbfgs, Optimizer, Penalty, RmsProp, Sgd
 from onnxfit.spec.quality import EarlyStopping, Requirement, Validation
 from onnxfit.spec.schedules import Plateau, Schedule
-from onnxfit.spec.text import Text
+from onnxfit.spec.text import Chat, Text, Tokenised, Words
 
 __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Chat",
     "Classes",
     "Columns",
     "Constant",
@@ -40,5 +41,7 @@ __all__ = [
     "Schedule",
     "Sgd",
     "Text",
+    "Tokenised",
     "Validation",
+    "Words",
 ]

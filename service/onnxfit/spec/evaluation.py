@@ -8,9 +8,9 @@ from onnxfit.spec.base import Classes, Columns, Count, Parts, Section
 from onnxfit.spec.images import Image
 from onnxfit.spec.losses import Loss
 from onnxfit.spec.quality import Metric
-from onnxfit.spec.text import Text
+from onnxfit.spec.text import Chat, Text, Words
 
-Preprocess = Annotated[Text | Image, Field(discriminator="kind")]
+Preprocess = Annotated[Text | Chat | Words | Image, Field(discriminator="kind")]
 
 
 class Constant(Section):
@@ -56,10 +56,11 @@ class EvaluationSpec(Section):
     """The terms of the loss. A job minimises their weighted sum."""
     metrics: list[Metric] | None = None
     """The metrics to report: `accuracy`, `top_<k>_accuracy`, `f1`, `auc`, `mae`, `rmse`, `r2`, `perplexity`,
-    `dice`, `iou`, `map50` or `map`. Default: all that fit."""
+    `dice`, `iou`, `map50`, `map`, `entity_f1`, `recall_at_<k>`, `mrr`, `ndcg_at_<k>` or `spearman`.
+    Default: all that fit."""
     batch_size: Count = 32
     """How many rows go through the model together. For images with boxes or masks the default is 8, or fewer if they
-    are large."""
+    are large. For a large decoder's texts it is 8, or fewer if they are long."""
 
     @model_validator(mode="after")
     def _some_loss_counts(self) -> Self:

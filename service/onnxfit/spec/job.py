@@ -46,7 +46,8 @@ class JobSpec(EvaluationSpec):
     clip_value: Positive | None = None
     """The largest absolute value of a gradient's elements. They are clamped to it before `clip_norm`."""
     accumulation: Count = 1
-    """How many batches make one update. The result is that of a batch that many times as large, in less memory."""
+    """How many batches make one update. The result is that of a batch that many times as large, in less memory.
+    Where a large decoder's `batch_size` is left out too, the default makes an update of 8 rows."""
     train: list[str] | None = None
     """The weights to train, as shell-style patterns over their names and aliases. A pattern that matches nothing is an
     error. Default: all, or with `lora`, none."""

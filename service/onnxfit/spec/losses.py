@@ -9,14 +9,14 @@ from onnxfit.spec.base import Classes, Columns, Fraction, NonNegative, Positive,
 from onnxfit.spec.detectors import DetectorLayout
 
 OutputKind = Literal["values", "logits", "probabilities", "log_probabilities"]
-TargetType = Literal["numbers", "classes", "tokens", "boxes", "none"]
+TargetType = Literal["numbers", "classes", "tokens", "boxes", "texts", "none"]
 
 
 class LossEntry(NamedTuple):
     """What must be known of a kind of loss without loading torch. The rest is in `losses/<kind>.py`."""
 
     target: TargetType
-    options: tuple[str, ...] = ()  # the fields of `Loss` that only this kind takes
+    options: tuple[str, ...] = ()  # the fields of `Loss` that other kinds may not take
 
 
 LOSS_KINDS = {
@@ -30,6 +30,8 @@ LOSS_KINDS = {
     "dice": LossEntry("classes", ("cross_entropy_weight",)),
     "next_token": LossEntry("tokens"),
     "cosine": LossEntry("numbers"),
+    "contrastive": LossEntry("texts", ("anchor", "positive", "negative", "pooling", "temperature")),
+    "cosent": LossEntry("numbers", ("anchor", "positive", "pooling", "temperature")),
     "detection": LossEntry("boxes", ("boxes", "scores", "layout")),
     "output": LossEntry("none"),
     "onnx": LossEntry("numbers", ("model_id",)),
@@ -88,6 +90,18 @@ class Loss(Section):
     cross_entropy_weight: NonNegative | None = None
     """The factor of the cross-entropy that `dice` adds to itself. Default: 1 where `dice` was chosen for a column of
     masks, and 0 where `kind` asks for it."""
+    anchor: str | None = None
+    """For `contrastive` and `cosent`: the column of queries, or of each pair's first text. Default: by its name, or
+    else the first column of text."""
+    positive: str | None = None
+    """The column with the text that belongs to each anchor, or with each pair's second text."""
+    negative: Columns | None = None
+    """For `contrastive`: a column of texts that do not belong to the anchor, or several such columns."""
+    pooling: Literal["mean", "first", "last", "max", "none"] | None = None
+    """How the vectors of a text's tokens become one. Default: `none` if the graph pools, else as the model was last
+    trained or as its config says, else `mean`."""
+    temperature: Annotated[float, Field(ge=1e-4, le=1e4)] | None = None
+    """What the cosines are divided by. Default: 0.05."""
     boxes: Columns | None = None
     """The output or inner tensor that holds a detector's boxes, or one for each feature map. Default: found in the
     graph, before any NMS."""
@@ -103,7 +117,9 @@ class Loss(Section):
     def _fields_suit_the_kind(self) -> Self:
         if self.kind is None:
             implied = [kind for kind, entry in LOSS_KINDS.items() if self._given(entry.options)]
-            self.kind = implied[0] if implied else None
+            # With these options alone, the data tells which of the two is meant.
+            if implied and (implied != ["contrastive", "cosent"] or self.negative):
+                self.kind = implied[0]
         if self.kind == "onnx" and self.model_id is None:
             raise ValueError("an onnx loss needs the model_id of its graph")
         if self.kind and (field := self.foreign_field()):
@@ -114,6 +130,17 @@ class Loss(Section):
     def target_type(self) -> TargetType | None:
         """What the target holds, once the kind is known."""
         return LOSS_KINDS[self.kind].target if self.kind else None
+
+    @property
+    def compares_texts(self) -> bool:
+        """Whether it is a loss on the embeddings of several texts, even if its kind is still open."""
+        return self.kind in ("contrastive", "cosent") or bool(self._given(LOSS_KINDS["contrastive"].options))
+
+    @property
+    def texts(self) -> list[str]:
+        """The columns that such a loss names: the anchor, the positive, and any negatives."""
+        negatives = [self.negative] if isinstance(self.negative, str) else self.negative or []
+        return [name for name in (self.anchor, self.positive, *negatives) if name is not None]
 
     def keeps_noise(self) -> bool:
         """Whether the loss of a sampled output is computed on its random draws, and not on their mean."""

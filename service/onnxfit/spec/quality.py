@@ -6,7 +6,10 @@ from pydantic import Field, model_validator
 
 from onnxfit.spec.base import Count, NonNegative, PartName, Section
 
-_METRICS = r"accuracy|top_[1-9]\d{0,5}_accuracy|f1|auc|mae|rmse|r2|perplexity|dice|iou|map50|map"
+_METRICS = (
+    r"accuracy|top_[1-9]\d{0,5}_accuracy|f1|auc|mae|rmse|r2|perplexity|dice|iou|map50|map"
+    r"|entity_f1|(?:recall|ndcg)_at_[1-9]\d{0,5}|mrr|spearman"
+)
 Metric = Annotated[str, Field(pattern=f"^({_METRICS})$")]
 Score = Annotated[str, Field(pattern=f"^(loss|{_METRICS})(/.+)?$")]  # perhaps of one loss among several
 
@@ -34,7 +37,8 @@ class Validation(Section):
     every_epochs: Count = 1
     """The number of epochs between validations. The last epoch is always measured."""
     group_by: str | None = None
-    """A column that groups the rows. Rows that share its value stay on one side of the split."""
+    """A column that groups the rows. Rows that share its value stay on one side of the split. Default: a reranker's
+    queries."""
     order_by: str | None = None
     """A column of numbers or dates that orders the rows. The latest rows are held out."""
     by_time: bool | None = None

@@ -1,8 +1,9 @@
 """One term of what a job minimises: a loss, with the output and the target that it compares."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,16 @@ from onnxfit.targets.detectors.detector import Detector
 from onnxfit.targets.labels import IGNORED
 from onnxfit.targets.loss_graphs import LossGraph
 from onnxfit.targets.masks import PixelLayout
+
+_ENTITY_TAG = re.compile(r"[BI](-|$)")
+
+
+class Queries(NamedTuple):
+    """The queries of a reranker, whose rows are ranked among those with the same one."""
+
+    column: str
+    numbers: Array  # for each row of the dataset
+    are_shared: bool  # whether most rows have a rival, so that this is a job of ranking
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,7 @@ class LossTerm:
     pixels: PixelLayout | None = None
     graph: LossGraph | None = None  # of an `onnx` loss
     detector: Detector | None = None  # of a `detection` loss
+    queries: Queries | None = field(default=None, compare=False)  # for one score on a pair of texts
     warnings: tuple[Notice, ...] = ()
 
     @property
@@ -94,6 +106,12 @@ class LossTerm:
         if self.class_axis is None or self.soft_labels or self.reading.layout or len(self.row_shape or ()) != 2:
             return None
         return 1 - self.class_axis
+
+    @property
+    def tags_entities(self) -> bool:
+        """Whether each token has a label, and the classes are tags such as `B-PER`."""
+        names = map(str, self.spec.classes or ())
+        return self.position_axis is not None and any(_ENTITY_TAG.match(name) for name in names)
 
     @property
     def is_one_number(self) -> bool:
@@ -148,6 +166,11 @@ class LossTerm:
             return bool((target[..., boxes.LABEL] != boxes.NO_OBJECT).any())
         labels = target[target != IGNORED]
         return self.segments and bool((labels != labels[:1]).any())
+
+    def with_views_of(self, inputs: Collection[str]) -> "LossTerm":
+        """Return a copy whose views feed only these inputs."""
+        views = tuple({name: feed for name, feed in view.items() if name in inputs} for view in self.views)
+        return replace(self, views=views)
 
     def choosing(self, warning: Notice | None = None, **fields: Any) -> "LossTerm":
         """Return a copy with these fields of its spec filled in, and with the warning added if there is one."""

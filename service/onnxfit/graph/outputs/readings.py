@@ -13,6 +13,7 @@ from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.outputs.activation import Activation, activation_of, logarithm, logits, unzipped
 from onnxfit.graph.outputs.decisions import Decision, decisions_behind
 from onnxfit.graph.outputs.noise import without_noise
+from onnxfit.graph.outputs.pooling import Pool, pooled
 from onnxfit.graph.quantised.rounding import dequantised_output
 
 Form = Literal["values", "log_probabilities", "logits", "branch_shapes", "detections"]
@@ -55,11 +56,13 @@ class Reading:
     branches: tuple[int, ...] = ()  # how many classes each has, for a label with several branches
     layout: RowLayout | None = None  # if the rows have to be brought to the front
     tables: tuple[tuple[Table, ...], ...] = ()  # for `detections`: the boxes, any objectness, and the classes' scores
+    pool: Pool | None = None  # if the vectors of a row's tokens are to become one
 
     @property
     def name(self) -> str:
         """The name of the value that `nodes_for` computes, such as `probs::log_probabilities`."""
-        return f"{self.output}::{'sampled_' * self.keeps_noise}{self.form}"
+        pooling = f"{self.pool.kind}_of_" if self.pool else ""
+        return f"{self.output}::{pooling}{'sampled_' * self.keeps_noise}{self.form}"
 
 
 def final_activation(program: Program, output: str) -> Activation | None:
@@ -88,6 +91,8 @@ def nodes_for(program: Program, reading: Reading) -> list[Node] | None:
         value = logarithm(added, source)
     if value is None:
         return None
+    if reading.pool:
+        value = pooled(added, value, reading.pool)
     if layout := reading.layout:
         blocks = added.add("Reshape", value, added.constant(np.array(layout.blocks)))
         rows_first = added.add("Transpose", blocks, perm=[1, 0, 2])

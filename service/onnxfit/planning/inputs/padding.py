@@ -39,10 +39,12 @@ class Padding:
     # What a further call costs, in tokens, if rows are scored in groups and cut to their `tight_lengths`. None if that
     # would change their results.
     cost_of_a_call: float | None = None
+    masks_of_views: tuple[int, ...] = ()  # their places
 
     def lengths(self, flat: list[Array]) -> Array:
-        """For each row of a flat batch, a length that holds all its tokens."""
-        return lengths_of(self.mask.is_real(flat[self.mask_place]))
+        """For each row of a flat batch, a length that holds all its tokens, in each view."""
+        by_mask = [lengths_of(self.mask.is_real(flat[place])) for place in (self.mask_place, *self.masks_of_views)]
+        return np.asarray(np.max(by_mask, axis=0))
 
     def cut(self, flat: Any, length: int) -> list[Any]:
         """Cut a flat batch to `length` tokens."""

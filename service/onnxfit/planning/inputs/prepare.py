@@ -23,13 +23,16 @@ from onnxfit.spec import JobSpec, Preprocess
 
 def prepare(job: Preparation) -> Prepared:
     """Open a dataset, settle what each column is for, and prepare those that are in use."""
-    spec, model = job.spec, job.model
-    stored = with_slices(open_dataset(job.files[job.dataset_id]), _columns_named(spec, model))
+    model = job.model
+    stored = with_slices(open_dataset(job.files[job.dataset_id]), _columns_named(job.spec, model))
+    for kind in KINDS:
+        job = replace(job, spec=kind.recognise(job, stored))
+    spec = job.spec
     roles = ColumnRoles.of(spec, model, stored, [name for kind in KINDS for name in kind.columns_to_make(model)])
     with roles.suspecting_the_target():
         as_text = [name for kind in KINDS for name in kind.text_columns(spec)]
         stored, warnings = settle_spelling(stored, roles, spec, as_text)
-        data = Prepared(stored, roles, {}, warnings)
+        data = Prepared(spec, stored, roles, {}, warnings)
         for kind in KINDS:
             data = kind.prepare(data, job)
         for name in sorted(roles.reserved):  # one that was to be made may not have been

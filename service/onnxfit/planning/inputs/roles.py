@@ -60,7 +60,7 @@ class ColumnRoles:
         ignored |= _of_other_tasks(dataset, reserved, spec, model)
 
         lacks_target = any(
-            not own and loss.target_type not in ("none", "tokens")
+            not own and loss.target_type not in ("none", "tokens", "texts")
             for loss, own in zip(spec.losses, loss_targets, strict=True)
         )
         may_lack = lacks_target and not spec.inputs and not is_decoder(model.program.graph.inputs)

@@ -21,7 +21,7 @@ from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.graph.outputs.class_lists import classes_of
 from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.schemas.descriptions import Notice
-from onnxfit.spec import JobSpec, Loss
+from onnxfit.spec import JobSpec, Loss, Words
 
 _MOST_NAMED = 10
 
@@ -42,6 +42,8 @@ def settle_spelling(
             _check_numbered_categories(dataset.columns[name], name, known, warnings)
     for loss, target in zip(spec.losses, roles.loss_targets, strict=True):
         if not isinstance(target, str) or target not in dataset.columns or loss.target_type == "tokens":
+            continue
+        if any(isinstance(entry, Words) for entry in spec.preprocess.values()):  # it has lists of labels
             continue
         if (labels := _labels(dataset, target, loss, spec, model, warnings)) is not None:
             settled[target] = labels

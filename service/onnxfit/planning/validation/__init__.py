@@ -57,6 +57,13 @@ def divide(spec: JobSpec, own: OwnParts, is_automatic: bool, job_seconds: Callab
         return RowSplit(validation, examples.rows, own.only(validation.part, "validation.part").rows)
 
     validation = _with_time_order(validation, examples, is_automatic)
+    validation = _with_whole_queries(validation, examples)
+    couples_rows = any(term.couples_rows for term in examples.terms)
+    if couples_rows and (validation.folds or validation.refit):
+        raise InvalidSpec(
+            "This loss compares all measured rows with each other, so one model must score them. Give `validation` a "
+            "plain `fraction` or a dataset, with no `folds` or `refit`."
+        )
     groups = _row_groups(validation, examples)
     distinct = int(np.count_nonzero(np.bincount(groups)))
     if validation.needs_size and is_automatic and distinct < 2:
@@ -66,7 +73,7 @@ def divide(spec: JobSpec, own: OwnParts, is_automatic: bool, job_seconds: Callab
         if is_automatic and isinstance(spec.optimizer, Lbfgs):
             size = _size_for_the_solver(validation, len(groups), distinct)
         # A job on boxes or masks is too long to repeat for each fold, and each image has many labels to measure.
-        elif is_automatic and (spec.early_stopping or examples.are_annotated):
+        elif is_automatic and (spec.early_stopping or examples.are_annotated or couples_rows):
             size = {"fraction": _usual_fraction(len(groups))}
         elif is_automatic:
             size = _size(validation, len(groups), distinct, job_seconds)
@@ -97,6 +104,16 @@ def _with_time_order(validation: Validation, examples: Examples, is_automatic: b
     column = time_column(examples)
     by_time = bool(validation.by_time or column or is_series(examples))
     return validation.model_copy(update={"by_time": by_time, "order_by": column})
+
+
+def _with_whole_queries(validation: Validation, examples: Examples) -> Validation:
+    """Keep the passages of a reranker's query on one side, unless the spec says how to split or there are few."""
+    queries = next((term.queries for term in examples.terms if term.queries and term.queries.are_shared), None)
+    if queries is None or validation.group_by or validation.by_time or validation.duplicates == "apart":
+        return validation
+    if len(np.unique(queries.numbers[examples.rows])) < _GROUPS_TO_TEST:
+        return validation
+    return validation.model_copy(update={"group_by": queries.column})
 
 
 def _row_groups(validation: Validation, examples: Examples) -> Array:

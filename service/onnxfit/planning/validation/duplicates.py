@@ -1,11 +1,11 @@
 """Finds rows that are copies of each other. A copy on each side of a split would reward memorising."""
 
 import math
-import zlib
 
 import numpy as np
 
-from onnxfit.data.lazy import Array, Column, LazyColumn, RowSubset, blocks
+from onnxfit.data.hashing import mixed, row_hashes
+from onnxfit.data.lazy import Array
 from onnxfit.planning.examples import Examples
 
 _ROWS_SAMPLED, _WIDEST_SAMPLED = 2000, 1024
@@ -17,34 +17,11 @@ def units_of(examples: Examples) -> Array:
     """Give each row a number that only its copies share. Copies have the same inputs, whatever their targets."""
     hashes = np.zeros(examples.dataset.rows, np.uint64)
     for name in dict.fromkeys(name for names in examples.binding.columns().values() for name in names):
-        hashes = _mixed(hashes + _hashes(examples.dataset.columns[name]))
+        hashes = mixed(hashes + row_hashes(examples.dataset.columns[name]))
     distinct, units = np.unique(hashes[examples.rows], return_inverse=True)
     if len(distinct) < len(units) and _repeat_by_chance(examples, hashes, len(distinct)):
         return np.arange(len(units))
     return units
-
-
-def _hashes(column: Column) -> Array:
-    if isinstance(column, RowSubset):
-        return _hashes(column.source)[column.rows]
-    if isinstance(column, LazyColumn) and column.files is not None:
-        column = column.files  # decoding them all would take an epoch's time
-    return np.concatenate([_hashes_of_block(block) for _, block in blocks(column)])
-
-
-def _hashes_of_block(block: Array) -> Array:
-    if block.dtype.kind in "OU":
-        texts = (row if isinstance(row, bytes) else repr(row).encode() for row in block.tolist())
-        return np.array([zlib.crc32(text) << 32 | zlib.adler32(text) for text in texts], np.uint64)
-    words = np.ascontiguousarray(block).reshape(len(block), -1).view(f"u{min(block.dtype.itemsize, 4)}")
-    return np.einsum("ij,j", words, _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64)))  # `@` would copy them
-
-
-def _mixed(numbers: Array) -> Array:
-    """Mix the bits of hashes, so that each affects all the others. The products wrap around."""
-    for _ in range(2):
-        numbers = (numbers ^ (numbers >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
-    return numbers
 
 
 def _repeat_by_chance(examples: Examples, hashes: Array, distinct: int) -> bool:

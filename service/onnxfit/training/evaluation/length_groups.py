@@ -17,7 +17,7 @@ def order_by_length(examples: Examples) -> Array | None:
     if examples.padding is None or examples.padding.cost_of_a_call is None:
         return None
     # An uploaded loss may look at other rows, and a sum's mean over the steps depends on which rows the last one has.
-    if any(not term.is_per_row or term.graph or term.spec.reduction == "sum" for term in examples.terms):
+    if any(term.is_one_number or term.graph or term.spec.reduction == "sum" for term in examples.terms):
         return None
     return np.argsort(examples.lengths(), kind="stable")
 

@@ -16,7 +16,7 @@ from onnxfit.losses import build_loss
 from onnxfit.losses.classification import ClassificationLoss
 from onnxfit.losses.detection import Detection
 from onnxfit.planning.examples import Batch, Examples
-from onnxfit.planning.metrics import ReportedMetric
+from onnxfit.planning.metrics import ReportedMetric, is_of_a_ranking
 from onnxfit.planning.plan import Plan
 from onnxfit.runtime.batches import BatchedModule, run_reference
 from onnxfit.runtime.interpreter import NodeFailed
@@ -27,9 +27,12 @@ from onnxfit.schemas.descriptions import Breakdown, Scores
 from onnxfit.spec import JobSpec
 from onnxfit.system import liveness
 from onnxfit.training.evaluation.average_precision import DetectionMetrics
+from onnxfit.training.evaluation.entities import EntityMetrics
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.length_groups import in_length_groups, order_by_length
 from onnxfit.training.evaluation.metrics import ClassificationMetrics, RegressionMetrics
+from onnxfit.training.evaluation.pooled_rows import PooledRows
+from onnxfit.training.evaluation.ranking import RankingMetrics
 from onnxfit.training.evaluation.segmentation import SegmentationMetrics
 from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
@@ -44,7 +47,7 @@ class ScoreSummary(NamedTuple):
 
     loss: float
     skill: float  # 1 for a perfect model, and 0 for one as good as a constant guess
-    quality: float  # the accuracy, Dice or R²
+    quality: float  # the accuracy, Dice, R² or the like
 
     @property
     def is_exact(self) -> bool:
@@ -59,17 +62,15 @@ class Measurement:
     scores: dict[str, float]  # the loss, and each reported metric
     metrics: dict[str, Metrics]  # by the name of their loss
     row_losses: Array  # each row's part of the loss
-    row_hits: Array | None  # how many of each row's labels are right, if any loss classifies
+    row_hits: Array | None  # how many of each row's labels are right, if any loss classifies; or its ranking's score
+    rankings: list[RankingMetrics]
 
     def summary(self) -> ScoreSummary:
         """Average the skill and the quality over the losses that have them."""
-        if not self.metrics:
-            return ScoreSummary(self.scores["loss"], math.nan, math.nan)
-        skills, qualities = [], []
-        for metrics in self.metrics.values():
-            skills.append(metrics.skill())
-            qualities.append(metrics.quality())
-        return ScoreSummary(self.scores["loss"], float(np.mean(skills)), float(np.mean(qualities)))
+        skills = [metrics.skill() for metrics in self.metrics.values()]
+        qualities = [metrics.quality() for metrics in self.rankings or self.metrics.values()]
+        skill, quality = (float(np.mean(each)) if each else math.nan for each in (skills, qualities))
+        return ScoreSummary(self.scores["loss"], skill, quality)
 
     def no_better_than_a_constant(self) -> list[str]:
         """The losses on which always giving the same answer would do as well."""
@@ -181,11 +182,16 @@ class Scorer:
         self._row_losses: list[Array] = []  # each is [losses, rows]
         self._row_hits: list[Array] = []
         self._metrics: dict[int, Metrics] = {}
+        self._pooled: dict[int, PooledRows] = {}  # for the losses whose rows are scored together
         for index, loss in enumerate(self._losses):
             names = {metric.metric for metric in reported.values() if metric.term == index} - {"loss"}
+            term, of_rankings = loss.term, set(filter(is_of_a_ranking, names))
+            if term.couples_rows or of_rankings or (term.queries and term.queries.are_shared):
+                self._pooled[index] = PooledRows(loss)
+            names -= of_rankings
             if isinstance(loss, ClassificationLoss):
-                kind = SegmentationMetrics if loss.term.segments else ClassificationMetrics
-                self._metrics[index] = kind(loss, names)
+                kind = EntityMetrics if term.tags_entities else ClassificationMetrics
+                self._metrics[index] = (SegmentationMetrics if term.segments else kind)(loss, names)
             elif isinstance(loss, Detection):
                 self._metrics[index] = DetectionMetrics(loss)
             elif names or loss.term.is_regression:
@@ -208,12 +214,19 @@ class Scorer:
         """
         order = order_by_length(examples)
         if order is None:
-            self._add_in_order(network, examples, joined)
-            return
+            order = np.arange(len(examples.rows))
         first, places = len(self._row_losses), order.argsort()
         self._add_in_order(network, replace(examples, rows=examples.rows[order]), joined)
-        self._row_losses[first:] = [np.hstack(self._row_losses[first:])[:, places]]
-        self._row_hits[first:] = [np.concatenate(self._row_hits[first:])[places]]
+        row_losses = np.hstack(self._row_losses[first:])[:, places]
+        row_hits = np.concatenate(self._row_hits[first:])[places]
+        for index, pooled in self._pooled.items():
+            losses, credit = pooled.score(examples, places)
+            if losses is not None:
+                row_losses[index] = losses
+                self._means.sums[0, index] += losses.sum()
+            if credit is not None:  # a ranking says more than whether each score lies on the right side of 0
+                row_hits = credit
+        self._row_losses[first:], self._row_hits[first:] = [row_losses], [row_hits]
 
     @torch.no_grad()
     def _add_in_order(self, network: Network, examples: Examples, joined: int) -> None:
@@ -242,16 +255,19 @@ class Scorer:
         for name, reported in self._reported.items():
             if reported.metric == "loss":
                 scores[name] = float(means[reported.term])
+            elif is_of_a_ranking(reported.metric):
+                scores[name] = self._pooled[reported.term].metrics.score(reported.metric)
             else:
                 scores[name] = metrics[reported.term].score(reported.metric)
         shares = np.array([term.spec.weight for term in self._terms]) / self._means.sums[1].clip(1e-30)
         with np.errstate(invalid="ignore"):
             row_losses = shares @ np.hstack(self._row_losses)
         row_hits = None
-        if any(term.classifies for term in self._terms):
+        rankings = [pooled.metrics for pooled in self._pooled.values() if pooled.ranks]
+        if rankings or any(term.classifies for term in self._terms):
             row_hits = np.concatenate(self._row_hits)
         by_name = {self._terms[index].name: of_loss for index, of_loss in metrics.items()}
-        return Measurement(scores, by_name, row_losses, row_hits)
+        return Measurement(scores, by_name, row_losses, row_hits, rankings)
 
     def _batch(self, examples: Examples, arrays: list[Array]) -> Batch[Any]:
         """Lay out a batch, with its targets and weights on the device. The inputs stay arrays, for the network."""
@@ -284,7 +300,12 @@ class Scorer:
         hits = np.zeros(batch.rows)
         for index, (loss, (output, target)) in enumerate(zip(self._losses, compared, strict=True)):
             metrics = self._metrics.get(index)
-            row_losses.append(loss.by_row(output, target, batch.weights).double().cpu().numpy())
+            if index in self._pooled:
+                self._pooled[index].keep(output, target, batch.weights)
+            if loss.couples_rows:  # its loss waits for all rows
+                row_losses.append(np.zeros(batch.rows))
+            else:
+                row_losses.append(loss.by_row(output, target, batch.weights).double().cpu().numpy())
             counts.append(float(loss.count(target, batch.weights, batch.rows)))
             if isinstance(metrics, ClassificationMetrics) and target is not None:
                 hits += metrics.add(output, target)

@@ -22,9 +22,9 @@ def forward(network: Network, losses: Sequence[LossFunction], batch: Batch[Any])
     for loss, target, views in zip(losses, batch.targets, batch.views, strict=True):
         name = loss.term.reading.name
         if views:
-            by_view = [loss.as_rows(network(view, batch.rows)[name], batch.rows) for view in views]
-            target = torch.stack(by_view, dim=1)
-        if _is_cut(loss.term, target):
+            passes = [outputs, *(network(view, batch.rows) for view in views)]
+            compared.append((torch.stack([loss.as_rows(each[name], batch.rows) for each in passes], dim=1), target))
+        elif _is_cut(loss.term, target):
             compared.append((widened(outputs[name]), target))
         else:
             compared.append((loss.as_rows(outputs[name], batch.rows), target))

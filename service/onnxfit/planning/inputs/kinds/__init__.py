@@ -3,8 +3,11 @@
 from onnxfit.planning.inputs.kinds.annotations import AnnotationKind
 from onnxfit.planning.inputs.kinds.base import ColumnKind
 from onnxfit.planning.inputs.kinds.image import ImageKind
-from onnxfit.planning.inputs.kinds.text import TextKind
+from onnxfit.planning.inputs.kinds.text.chat import ChatKind
+from onnxfit.planning.inputs.kinds.text.compared import ComparedTextsKind
+from onnxfit.planning.inputs.kinds.text.plain import TextKind
+from onnxfit.planning.inputs.kinds.text.words import WordsKind
 
 # In the order in which they prepare a dataset. Text binds its inputs first, and images take one that is left.
 # Boxes and masks then follow the images.
-KINDS: list[ColumnKind] = [TextKind(), ImageKind(), AnnotationKind()]
+KINDS: list[ColumnKind] = [ChatKind(), WordsKind(), ComparedTextsKind(), TextKind(), ImageKind(), AnnotationKind()]

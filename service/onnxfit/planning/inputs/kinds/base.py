@@ -43,6 +43,7 @@ class Preparation:
 class Prepared:
     """A dataset on its way to a model. Each kind takes one, and gives the next."""
 
+    spec: JobSpec  # with what the kinds have recognised filled in
     dataset: ColumnDataset
     roles: ColumnRoles
     preprocess: Mapping[str, Preprocess]  # what was done to each column, with every choice made
@@ -51,6 +52,10 @@ class Prepared:
 
 class ColumnKind(ABC):
     """A kind of column, such as text or images, that must be turned into arrays before a model can take it."""
+
+    def recognise(self, job: Preparation, dataset: ColumnDataset) -> JobSpec:
+        """Return the job's spec with what its columns of this kind imply, such as the target or the loss."""
+        return job.spec
 
     def columns_to_make(self, model: OnnxFile) -> list[str]:
         """The new columns that `prepare` may add for this model, so that a spec can name them."""

@@ -21,7 +21,7 @@ from onnxfit.planning.inputs.kinds.base import FileKind, Preparation, Prepared, 
 from onnxfit.planning.inputs.kinds.image_defaults import published_for
 from onnxfit.planning.inputs.kinds.image_settings import ImageResolver, image_input, inherit
 from onnxfit.planning.inputs.kinds.image_size import fitted_settings, with_size_for_whole_images
-from onnxfit.planning.inputs.kinds.text_choice import given_source
+from onnxfit.planning.inputs.kinds.text.choice import given_source
 from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Constant, Image, JobSpec
 

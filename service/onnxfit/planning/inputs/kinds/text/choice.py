@@ -45,7 +45,7 @@ def default_text(
     if any(info.dtype == "str" for info in inputs_of(model)):
         return None
     free = _free_columns(spec, data)
-    texts = [name for name, values in free.columns.items() if _is_prose(values)]
+    texts = [name for name, values in free.columns.items() if is_prose(values)]
     if not texts or _has_tokens(dataset, free, model, inputs, has_tokenizer):
         return None
     if column is not None:
@@ -99,21 +99,23 @@ def _checked(data: Prepared, column: str, entry: Text) -> TextChoice:
     dataset = data.dataset
     names = [find_column(dataset, name, "preprocess") for name in entry.columns_read(column)]
     for name in names:
-        if not _is_text(dataset.columns[name]):
-            raise InvalidSpec(
-                f"`preprocess` tokenises the column {name!r}, which does not hold one text for each row.",
-                "type_mismatch",
-            )
+        require_text(name, dataset.columns[name])
         if name in data.roles.ignored:
             raise InvalidSpec(f"The column {name!r} is to be tokenised, but is also in `ignore`.")
     return names[0], entry.model_copy(update={"pair": names[1] if names[1:] else None})
+
+
+def require_text(name: str, column: Column) -> None:
+    if not _is_text(column):
+        detail = f"`preprocess` tokenises the column {name!r}, which does not hold one text for each row."
+        raise InvalidSpec(detail, "type_mismatch")
 
 
 def _is_text(column: Column) -> bool:
     return column.dtype.kind == "U" and column.size == len(column)
 
 
-def _is_prose(column: Column) -> bool:
+def is_prose(column: Column) -> bool:
     """Text, and not numbers with a stray word among them."""
     return _is_text(column) and not (isinstance(column, TextColumn) and column.facts.get("odd_cell") is not None)
 

@@ -1,0 +1,160 @@
+"""Texts that an encoder embeds one by one, for a loss that compares their embeddings."""
+
+import re
+
+import numpy as np
+
+from onnxfit.data.binding import column_like, columns_of, find_column
+from onnxfit.data.casts import refuse_lists
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.hashing import row_hashes
+from onnxfit.data.lazy import Column
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.tokens import embedding_output, gives_embeddings
+from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
+from onnxfit.planning.inputs.kinds.text.choice import require_text
+from onnxfit.planning.inputs.kinds.text.names import ANCHOR, POSITIVE, TextTable, is_open
+from onnxfit.planning.inputs.kinds.text.tokenising import Tokenising
+from onnxfit.schemas.descriptions import Notice
+from onnxfit.spec import JobSpec, Loss, Text, Tokenised
+from onnxfit.targets.embeddings import TEXT_NUMBERS, view_column
+from onnxfit.targets.labels import distinct
+
+_CLASSES = re.compile(r"labels?|class", re.IGNORECASE)
+_MOST_UNNAMED = 3
+
+
+class ComparedTextsKind(ColumnKind):
+    """The anchor's tokens feed the model's inputs. Each other text gets columns of its own, for a further pass."""
+
+    def recognise(self, job: Preparation, dataset: ColumnDataset) -> JobSpec:
+        spec = job.spec
+        asked = [loss for loss in spec.losses if loss.compares_texts]
+        if len(asked) > 1:
+            raise InvalidSpec("A job takes only one loss that compares texts.")
+        # The entries of such texts only give their `max_length`.
+        others = {name: entry for name, entry in spec.preprocess.items() if not isinstance(entry, Text) or entry.pair}
+        table = TextTable(spec.model_copy(update={"preprocess": others}), dataset)
+        if not asked and not _is_usual(job, dataset, table):
+            return spec
+        loss = (asked or spec.losses)[0]
+        filled = _with_texts(loss, table, dataset)
+        target = None if filled.kind == "contrastive" and len(spec.losses) > 1 else loss.target or _scores(table)
+        kind = loss.kind or ("cosent" if target else "contrastive")
+        if kind == "contrastive" and target and not job.training:
+            raise InvalidSpec(
+                f"`contrastive` takes every pair for a match, but {target!r} seems to score them. To learn the scores, "
+                "leave out the loss's `kind`. Otherwise leave that column out with `ignore`."
+            )
+        if kind == "cosent" and filled.negative:
+            raise InvalidSpec(f"A score is for two texts, but {listed(columns_of(filled.negative))} hold more.")
+        if not loss.kind and not table.named_target:
+            _refuse_classes(target, table)
+        output = loss.output or embedding_output(job.model)
+        filled = filled.model_copy(
+            update={"kind": kind, "output": output, "target": target if kind == "cosent" else None}
+        )
+        return spec.model_copy(update={"losses": [filled if each is loss else each for each in spec.losses]})
+
+    def text_columns(self, spec: JobSpec) -> list[str]:
+        return [name for loss in spec.losses for name in loss.texts]
+
+    def prepare(self, data: Prepared, job: Preparation) -> Prepared:
+        dataset, texts = data.dataset, self.text_columns(job.spec)
+        if not texts:
+            return data
+        asked = _asked_lengths(job.spec, dataset, texts)
+        tokenising = Tokenising(texts[0], job)
+        entries, sequences = {}, {}
+        for name in texts:
+            require_text(name, dataset.columns[name])
+            refuse_lists(name, dataset.columns[name])
+            entries[name] = Text(kind="text", max_length=tokenising.max_length(asked.get(name)))
+            sequences[name] = tokenising.of_texts(dataset, [name], entries[name].max_length)
+
+        width = tokenising.width(*sequences.values())
+        made: dict[str, Column] = {}
+        hashes = []
+        warnings: list[Notice] = []
+        for name in texts:
+            columns = tokenising.columns(sequences[name], width)
+            made |= {fed if name == texts[0] else view_column(fed, name): values for fed, values in columns.items()}
+            hashes.append(row_hashes(columns[tokenising.inputs.ids.name]))
+            warnings += tokenising.warnings(sequences[name], width, [name])
+        made[TEXT_NUMBERS] = np.unique(np.stack(hashes, 1), return_inverse=True)[1].reshape(-1, len(texts))
+        return tokenising.bound(data, made, entries, _one_for_each_code(warnings))
+
+
+def _is_usual(job: Preparation, dataset: ColumnDataset, table: TextTable) -> bool:
+    """Whether a spec that names no loss has an encoder and texts to compare."""
+    spec, texts = job.spec, table.texts_in_order()
+    entries = [name for name, entry in spec.preprocess.items() if isinstance(entry, Text) and not entry.pair]
+    if len(entries) > 1:
+        job = Preparation(spec.model_copy(update={"preprocess": {}}), job.dataset_id, job.model, job.files, job.scratch)
+    if spec.head or spec.classes or len(spec.losses) > 1 or spec.losses[0].kind or len(texts) < 2:
+        return False
+    are_named = bool(ANCHOR.fullmatch(texts[0]) and POSITIVE.fullmatch(texts[1]))
+    scores = [table.free.columns.get(table.first_of(name) or "") for name in columns_of(_scores(table))]
+    if scores and (len(scores) > 1 or scores[0] is None or scores[0].ndim > 1 or scores[0].dtype.kind not in "biuf"):
+        return False
+    has_room = are_named or len(texts) <= (2 if scores else _MOST_UNNAMED)
+    return has_room and is_open(job, dataset) and gives_embeddings(job.model, expected=are_named)
+
+
+def _scores(table: TextTable) -> str | list[str] | None:
+    return table.target or table.scores()
+
+
+def _with_texts(loss: Loss, table: TextTable, dataset: ColumnDataset) -> Loss:
+    """Fill in the loss's columns. Negatives are only looked for if the spec names none of its texts."""
+    named = [find_column(dataset, name, "losses") for name in loss.texts]
+    if len(set(named)) < len(named):
+        raise InvalidSpec(f"The loss compares {listed(named)}, which must be different columns.")
+    spelt = dict(zip(loss.texts, named, strict=True))
+    rest = [name for name in table.texts_in_order() if name not in named]
+    if len(rest) < [loss.anchor, loss.positive].count(None):
+        raise InvalidSpec(
+            f"The loss compares two columns of text, but the dataset has {listed([*named, *rest])}. Name them in its "
+            "`anchor` and `positive`.",
+            "unknown_column",
+        )
+    anchor = spelt[loss.anchor] if loss.anchor else rest.pop(0)
+    positive = spelt[loss.positive] if loss.positive else rest.pop(0)
+    negatives = [spelt[name] for name in columns_of(loss.negative)] if named else rest
+    negative = negatives[0] if len(negatives) == 1 else negatives or None
+    return loss.model_copy(update={"anchor": anchor, "positive": positive, "negative": negative})
+
+
+def _refuse_classes(target: str | list[str] | None, table: TextTable) -> None:
+    """Refuse to guess that numbered classes are scores. In data on entailment, the closest pairs have the label 0."""
+    if not isinstance(target, str) or not _CLASSES.fullmatch(target):
+        return
+    values = distinct(table.free.columns[target], 3)
+    if len(values) == 3 and not (values % 1).any():
+        raise InvalidSpec(
+            f"The column {target!r} may hold three classes, or scores. If more alike texts have higher numbers, give "
+            f'"target": "{target}". To classify the pairs, give "head": {{}} and join them in `preprocess`.',
+            "ambiguous_text",
+        )
+
+
+def _asked_lengths(spec: JobSpec, dataset: ColumnDataset, texts: list[str]) -> dict[str, int | None]:
+    lengths = {}
+    for name, entry in spec.preprocess.items():
+        if not isinstance(entry, Tokenised):
+            continue
+        column = column_like(dataset, name)
+        if column not in texts or not isinstance(entry, Text) or entry.pair:
+            raise InvalidSpec(
+                f"The loss embeds {listed(texts)} one by one, so `preprocess` cannot tokenise {name!r} so."
+            )
+        lengths[column] = entry.max_length
+    return lengths
+
+
+def _one_for_each_code(warnings: list[Notice]) -> list[Notice]:
+    """A job keeps one warning of each code, so those on several columns are joined."""
+    details: dict[str, dict[str, None]] = {}
+    for warning in warnings:
+        details.setdefault(warning.code, {})[warning.detail] = None
+    return [Notice(code=code, detail=" ".join(parts)) for code, parts in details.items()]

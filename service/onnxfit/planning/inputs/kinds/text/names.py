@@ -1,0 +1,92 @@
+"""What the columns of a table of text are for, by their usual names, where the spec does not say."""
+
+import re
+from typing import TypeVar
+
+from onnxfit.data.binding import column_like, columns_of
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.dates import date_columns
+from onnxfit.data.lists import holds_lists
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.tokens import token_inputs
+from onnxfit.planning.inputs.kinds.base import Preparation, recorded_preprocess
+from onnxfit.planning.inputs.kinds.text.choice import given_source, is_prose
+from onnxfit.planning.inputs.roles import TARGET_NAMES
+from onnxfit.spec import Chat, Columns, JobSpec, Text, Tokenised, Words
+
+ANCHOR = re.compile(r"anchor|query|question|premise|(sentence|sent|text|question)[ _]?[1a]", re.IGNORECASE)
+POSITIVE = re.compile(
+    r"pos(itive)?([ _]\w+)?|answer|passage|document|doc|context|hypothesis|(sentence|sent|text|question)[ _]?[2b]",
+    re.IGNORECASE,
+)
+NEGATIVE = re.compile(r"(hard[ _])?neg(ative)?([ _]\w+|\d+)?", re.IGNORECASE)
+_SCORES = ("score", "similarity", "similarity_score", "relevance", "relevant", "is_duplicate")
+_ID = re.compile(r"(.*[ _.-]|[qp]|doc|uu|gu)?id[sx]?", re.IGNORECASE)
+
+Entry = TypeVar("Entry", Text, Chat, Words)
+
+
+def is_open(job: Preparation, dataset: ColumnDataset) -> bool:
+    """Whether the model takes tokens, and neither the spec nor a column of tokens says where they come from."""
+    spec, inputs = job.spec, token_inputs(job.model)
+    if inputs is None or any(isinstance(entry, Tokenised) for entry in spec.preprocess.values()):
+        return False
+    has_tokens = (name := column_like(dataset, inputs.ids.name)) and dataset.columns[name].dtype.kind in "iuf"
+    return not has_tokens and given_source(spec, inputs.ids.name) is None
+
+
+def only_entry(spec: JobSpec, kind: type[Entry]) -> tuple[str, Entry] | None:
+    """The spec's entry of this kind with its column, if it has one. It must be the only one that makes tokens."""
+    tokenised = {name: entry for name, entry in spec.preprocess.items() if isinstance(entry, Tokenised)}
+    found = next(((name, entry) for name, entry in tokenised.items() if isinstance(entry, kind)), None)
+    if found and len(tokenised) > 1:
+        raise InvalidSpec(f"`preprocess` tokenises {listed(tokenised)}, but only one sequence can be made.")
+    return found
+
+
+class TextTable:
+    """The columns of a dataset that a spec has given no other use."""
+
+    def __init__(self, spec: JobSpec, dataset: ColumnDataset) -> None:
+        used = [*spec.ignore, *spec.preprocess, spec.sample_weight, spec.split.order_by if spec.split else None]
+        used += [name for source in spec.inputs.values() for name in columns_of(source)]
+        taken = {column_like(dataset, name) for name in used if name} | dataset.part_columns | {*date_columns(dataset)}
+        self.free = ColumnDataset({name: values for name, values in dataset.columns.items() if name not in taken})
+        self.named_target: Columns | None = spec.target or spec.losses[0].target
+        self.target: Columns | None = self.named_target or self.first_of(*TARGET_NAMES)
+        self._group = column_like(dataset, spec.split.group_by) if spec.split and spec.split.group_by else None
+
+    def first_of(self, *names: str) -> str | None:
+        """The first of these columns that is there, as the dataset spells it."""
+        return next(filter(None, (column_like(self.free, name) for name in names)), None)
+
+    def scores(self) -> str | None:
+        """The column that says how well two texts go together, if one has a usual name for that."""
+        return self.first_of(*_SCORES)
+
+    def lists(self) -> list[str]:
+        """The columns that hold lists of words or of objects."""
+        return [name for name, values in self.free.columns.items() if holds_lists(values)]
+
+    def texts(self) -> list[str]:
+        """The columns of plain text, other than the target and ids."""
+        targets = {column_like(self.free, name) for name in columns_of(self.target)}
+        plain = [name for name, values in self.free.columns.items() if is_prose(values) and not holds_lists(values)]
+        plain = [name for name in plain if name != self._group or ANCHOR.fullmatch(name)]
+        return [name for name in plain if name not in targets and not _ID.fullmatch(name)]
+
+    def texts_in_order(self) -> list[str]:
+        """The anchor or query, its positive or passage, and any negatives. Without usual names, the file's order."""
+        texts = self.texts()
+        anchors, positives, negatives = ([*filter(name.fullmatch, texts)] for name in (ANCHOR, POSITIVE, NEGATIVE))
+        if len(anchors) == len(positives) == 1:
+            return [*anchors, *positives, *negatives]
+        return sorted(texts, key=lambda name: (name not in anchors, name in negatives))
+
+    def earlier(self, model: OnnxFile, kind: type[Entry]) -> tuple[str, Entry] | None:
+        """The entry of this kind that the model was last trained with, if the dataset has its columns."""
+        for column, entry in recorded_preprocess(model).items():
+            if isinstance(entry, kind) and all(self.first_of(name) for name in entry.columns_read(column)):
+                return column, entry
+        return None
