@@ -6,6 +6,7 @@ from collections.abc import Iterable
 INPUT_IDS = "input_ids"
 POSITION_IDS = "position_ids"
 ATTENTION_MASK = "attention_mask"
+USE_CACHE_BRANCH = "use_cache_branch"  # of a merged decoder: false for a prompt, and true for the tokens after it
 
 # TensorFlow's exporter may add a signature's name before, and ":0" after.
 _OTHER_ATTENTION_MASKS = ("mask", "input_mask", "input_mask:0", "serving_default_input_mask:0")
@@ -27,6 +28,15 @@ def is_mask(name: str) -> bool:
 def is_cache_input(name: str) -> bool:
     """Whether an input takes a decoder's keys or values of earlier tokens, in a layout known to start empty."""
     return bool(_CACHE_INPUT.match(name))
+
+
+def cache_outputs(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:
+    """For each input that takes a cache, the output that renews it. Empty unless every one of them has its output."""
+    renewed = {re.sub(r"^present(_key_values)?", "", name): name for name in outputs if name.startswith("present")}
+    endings = {name: re.sub(r"^past(_key_values)?", "", name) for name in inputs if is_cache_input(name)}
+    if not renewed.keys() >= set(endings.values()):
+        return {}
+    return {name: renewed[ending] for name, ending in endings.items()}
 
 
 def is_decoder(inputs: Iterable[str]) -> bool:

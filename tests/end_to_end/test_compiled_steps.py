@@ -313,9 +313,9 @@ def test_recurrent_layers_and_lora(bench, compiled, kernels):
         merged = torch.tensor(head) + alpha / rank * weights["up"] @ weights["down"]
         return F.mse_loss(last @ merged, batch["target"])
 
-    # Only the random start of `down` is taken from onnxfit.
-    down = make_plan(job.spec, bench.files, bench.scratch()).program.stored["head::lora_down"].read()
-    start = model_of([], {}, {}, stored | {"up": np.zeros((size, rank)), "down": down})
+    # Only the random start of `up` is taken from onnxfit.
+    up = make_plan(job.spec, bench.files, bench.scratch()).program.stored["head::lora_up"].read()
+    start = model_of([], {}, {}, stored | {"up": up, "down": np.zeros((rank, head.shape[1]))})
     wanted, curve = plain_torch.train(start, data, loss, sgd)
     wanted["head"] = head + alpha / rank * wanted.pop("up") @ wanted.pop("down")
     plain_torch.assert_same(job, wanted, curve)

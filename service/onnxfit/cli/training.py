@@ -41,6 +41,7 @@ def train(
     only: Annotated[Patterns, option("--train", "PATTERN", "Train only these weights. May be repeated.")] = None,
     freeze: Annotated[Patterns, option("--freeze", "PATTERN", "Leave these weights alone. May be repeated.")] = None,
     new_head: Annotated[bool, typer.Option("--new-head", help="Give the model a last layer for new classes.")] = False,
+    lora: Annotated[bool, typer.Option("--lora", help="Train a low-rank update of each linear layer.")] = False,
     validation: Annotated[
         float | None,
         option("--validation", "FRACTION", "The share of rows to hold out.", default="auto, or 0.2 with a rate"),
@@ -121,6 +122,8 @@ def train(
         given = specs.with_pixels(specs.compose(spec, fields, assignments), pixels)
         if new_head and not given.get("head"):
             given["head"] = {}
+        if lora and not given.get("lora"):
+            given["lora"] = {}
         specs.hold_rows_out(given, wanted=not no_validation)
         given = checked_spec(JobSpec, given, validates_elsewhere=validation_data is not None)
         if given.get("resume_from") and not url:

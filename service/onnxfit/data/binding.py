@@ -14,7 +14,7 @@ from onnxfit.data.token_mask import find_token_mask
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Constant
-from onnxfit.transformer_names import INPUT_IDS, POSITION_IDS, is_cache_input
+from onnxfit.transformer_names import INPUT_IDS, POSITION_IDS, USE_CACHE_BRANCH, is_cache_input
 
 Source = str | list[str] | Constant
 Shape = Sequence[int | str | None]
@@ -112,8 +112,8 @@ def bind(
 ) -> Binding:
     """Build a feed for each input from its source, and check that the columns fit the input's shape and type.
 
-    Inputs with no source are left out, except for a decoder's cache and positions. `imputed` inputs may take NaN.
-    `sequence_first` inputs have their rows along axis 1.
+    Inputs with no source are left out, except for a decoder's cache, its switch and its positions. `imputed` inputs
+    may take NaN. `sequence_first` inputs have their rows along axis 1.
     """
     fed: dict[str, ColumnFeed] = {}
     axes: dict[str, int | None] = {}
@@ -149,13 +149,15 @@ def bind(
             constants[info.name] = _constant_feed(info, source, batch_names)
         elif source is None and is_cache_input(info.name) and (empty := _empty_cache(info, batch_names)):
             constants[info.name] = empty
+        elif source is None and info.name == USE_CACHE_BRANCH and info.dtype == "bool":
+            constants[info.name] = _constant_feed(info, Constant(value=False), batch_names)
         elif source is None and info.name == POSITION_IDS and tokens:
             rows[info.name] = PositionFeed(tokens, known_mask, numpy_dtype(info.dtype))
     return Binding(rows, constants, axes, min(fixed, default=None), mask)
 
 
 def _is_automatic(name: str) -> bool:
-    return name == POSITION_IDS or is_cache_input(name)
+    return name in (POSITION_IDS, USE_CACHE_BRANCH) or is_cache_input(name)
 
 
 def columns_of(source: Source | None) -> list[str]:

@@ -22,6 +22,7 @@ from onnxfit.graph.hollow import filled, read_hollow
 from onnxfit.graph.ir import Program
 from onnxfit.graph.limits.declared import check_declared
 from onnxfit.graph.lowering import lower
+from onnxfit.graph.merged_decoders import keep_prompt_branch
 from onnxfit.graph.protos import external_tensors, switch_off_training
 from onnxfit.graph.quantised.float_form import FloatForm, float_form_of
 from onnxfit.graph.spans import Piece, Span, blocks_of, point_at
@@ -42,6 +43,8 @@ class OnnxFile:
     # The model as uploaded, which is what its users run. Set only if training mode was switched off in `proto`.
     with_training_mode: ModelProto | None = None
     configs: Configs = field(default_factory=Configs)
+    # A merged decoder as uploaded. `proto` then has only its branch for a prompt, which ignores the cache.
+    with_both_branches: ModelProto | None = None
 
     @cached_property
     def as_written(self) -> Program:
@@ -70,6 +73,12 @@ class OnnxFile:
         if self.with_training_mode is None:
             return self
         return replace(self, with_training_mode=None)
+
+    def with_its_cache(self) -> "OnnxFile":
+        """Return the model as it is run to generate text, which for a merged decoder takes both branches."""
+        if self.with_both_branches is None:
+            return self
+        return OnnxFile(self.with_both_branches, self.folder, self.zipped, configs=self.configs)
 
     def set_metadata(self, values: Mapping[str, str]) -> None:
         entries = {entry.key: entry for entry in self.proto.metadata_props}
@@ -106,11 +115,15 @@ class StoredModel:
     def open(self) -> OnnxFile:
         """Open the model to compute with. Holding or copying it costs little memory.
 
-        Training mode is switched off in it, since the trainer sets the mode itself.
+        Training mode is switched off in it, since the trainer sets the mode itself. Of a merged decoder it has one
+        branch, so that its layers are found, fused and packed like any other model's.
         """
         model = self._runnable()
+        if keep_prompt_branch(model.proto):
+            model.with_both_branches = self._runnable().proto
         if switch_off_training(model.proto):
             model.with_training_mode = self._runnable().proto
+            keep_prompt_branch(model.with_training_mode)
         return model
 
     def with_graph(self, proto: ModelProto, scratch: Path) -> "StoredModel":

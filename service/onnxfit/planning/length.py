@@ -1,12 +1,16 @@
 """How many steps and epochs a job has, and how many rows a step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from onnxfit.data.feeds import ColumnFeed
+from onnxfit.graph.roles import Role
+from onnxfit.graph.weights import Weight
+from onnxfit.graph.weights.places import LOOKUPS
 from onnxfit.planning.examples import Examples
 from onnxfit.spec import JobSpec, Lbfgs, Validation
+from onnxfit.targets.terms import LossTerm
 
 USUAL_EPOCHS, FEWEST_EPOCHS = 10, 3
 PASSES_IN_AN_EPOCH = 25  # of the solver, at most
@@ -14,6 +18,7 @@ _LONGEST_WARMUP = 100
 _FEWEST_IMAGES, _MOST_IMAGES, _NUMBERS_IN_A_BATCH = 2, 8, 3 * 2**21
 _STEPS_ON_IMAGES, _SECONDS_ON_IMAGES = 600, 600.0
 _VALIDATIONS_ON_IMAGES = 10
+_LARGE_DECODER, _TEXTS_IN_A_STEP, _NUMBERS_KEPT = 2**24, 8, 2**29
 
 
 @dataclass(frozen=True)
@@ -43,13 +48,40 @@ class Length:
         return -(-self.steps // self.steps_per_epoch)
 
 
-def batch_size_for(spec: JobSpec, examples: Examples) -> int:
-    """Choose a smaller batch than usual for images with boxes or masks, unless the spec gives one.
+def batches_for(spec: JobSpec, examples: Examples, weights: Iterable[Weight]) -> dict[str, int]:
+    """Choose `batch_size` and `accumulation`, unless the spec gives a size.
 
-    Each such image has many labels, and needs much memory.
+    Images with boxes or masks and a large decoder's texts have many labels each, and need much memory.
     """
-    if "batch_size" in spec.model_fields_set or not examples.are_annotated:
-        return spec.batch_size
+    if "batch_size" in spec.model_fields_set:
+        return {}
+    if examples.are_annotated:
+        return {"batch_size": _images_in_a_batch(examples)}
+    texts = [term for term in examples.terms if term.spec.kind == "next_token"]
+    matrices = [weight for weight in weights if weight.role is Role.MATRIX]
+    if not texts or sum(math.prod(matrix.stored.shape) for matrix in matrices) < _LARGE_DECODER:
+        return {}
+    size = _texts_in_a_batch(texts[0], matrices, spec.replicas)
+    if "accumulation" in spec.model_fields_set:
+        return {"batch_size": size}
+    return {"batch_size": size, "accumulation": max(1, _TEXTS_IN_A_STEP // size)}
+
+
+def _texts_in_a_batch(term: LossTerm, matrices: list[Weight], replicas: int) -> int:
+    """Halve a step's rows until a batch of the longest row would fit in the memory that is set aside for it.
+
+    For each token, the backward pass keeps about the input and the result of every layer, and the scores thrice.
+    """
+    length, vocabulary = term.row_shape or (1, 1)
+    layers = [matrix for matrix in matrices if not any(use.node.op_type in LOOKUPS for use in matrix.uses)]
+    numbers_in_a_row = length * (3 * vocabulary + sum(sum(layer.stored.shape) for layer in layers))
+    size = _TEXTS_IN_A_STEP
+    while size > 1 and size * numbers_in_a_row > _NUMBERS_KEPT * replicas:
+        size //= 2
+    return max(size, replicas)
+
+
+def _images_in_a_batch(examples: Examples) -> int:
     numbers = sum(math.prod(feed.row_shape) for feed in examples.binding.rows.values() if isinstance(feed, ColumnFeed))
     return min(max(_NUMBERS_IN_A_BATCH // numbers, _FEWEST_IMAGES), _MOST_IMAGES)
 

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.ir import Program
 from onnxfit.graph.roles import Role
 from onnxfit.graph.weights import Weight
+from onnxfit.graph.weights.linear_layers import linear_layers
 from onnxfit.spec import Lora
 
 _FACTOR = re.compile(r"\.lora_(down|up)(_\d+)?$")  # an earlier job added it as a node
@@ -45,10 +47,10 @@ def select(weights: Mapping[str, Weight], train: list[str], freeze: list[str]) -
     return [name for name in weights if name in chosen]
 
 
-def pick_matrices(lora: Lora, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
-    """List the matrices that `lora.match` picks and `freeze` leaves, in the model's order."""
-    picked: set[str] = set()
-    for pattern in lora.match:
+def pick_matrices(lora: Lora, program: Program, weights: Mapping[str, Weight], freeze: list[str]) -> list[str]:
+    """List the matrices that `lora` picks and `freeze` leaves, in the model's order."""
+    picked = set() if lora.match else set(_every_linear_layer(program, weights))
+    for pattern in lora.match or ():
         matches = matching(weights, pattern, "lora.match")
         matrices = [name for name in matches if _is_matrix(weights[name])]
         if not matrices:
@@ -56,6 +58,14 @@ def pick_matrices(lora: Lora, weights: Mapping[str, Weight], freeze: list[str]) 
         picked.update([name for name in matrices if not _FACTOR.search(name)] or matrices)
     picked.difference_update(name for pattern in freeze for name in matching(weights, pattern, "freeze"))
     return [name for name in weights if name in picked]
+
+
+def _every_linear_layer(program: Program, weights: Mapping[str, Weight]) -> list[str]:
+    matrices = {name: weight for name, weight in weights.items() if _is_matrix(weight) and not _FACTOR.search(name)}
+    if layers := linear_layers(program, matrices):
+        return layers
+    advice = f"To adapt any of {listed(matrices)}, name them in `lora.match`." if matrices else "Leave `lora` out."
+    raise InvalidSpec(f"The model has no linear layer for LoRA. {advice}", "pattern_matches_nothing")
 
 
 def _is_matrix(weight: Weight) -> bool:

@@ -40,8 +40,9 @@ class Head(Section):
 class Lora(Section):
     """LoRA: train a low-rank update for each chosen matrix."""
 
-    match: Patterns
-    """Patterns for the weights to adapt, as in `train`. Matches that are not matrices are ignored."""
+    match: Patterns | None = None
+    """Patterns for the weights to adapt, as in `train`. Matches that are not matrices are ignored. Default: every
+    linear layer, except a new head and a last layer that scores a vocabulary."""
     rank: Annotated[int, Field(ge=1, le=4096, strict=True)] = 8
     """The rank of each update."""
     alpha: Positive = 16.0

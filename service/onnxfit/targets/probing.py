@@ -1,5 +1,6 @@
 """Runs the model on a few real rows, to learn what its outputs look like. Declared shapes may be missing or wrong."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -132,19 +133,24 @@ def _in_any_batch(probe: Probe) -> tuple[dict[str, ProbedOutput], bool]:
 
     Returns the outputs that grow along their first axis or are one number, and whether that is all of them.
     """
+
+    def on_first_rows(count: int) -> dict[str, Array]:
+        return _floats(probe.run(np.arange(count) % probe.dataset.rows, None))
+
     try:
-        pairs, triples = (_floats(probe.run(np.arange(count) % probe.dataset.rows, None)) for count in (2, 3))
+        pairs = {name: values.shape for name, values in on_first_rows(2).items()}  # a decoder's scores are large
+        triples = on_first_rows(3)
     except ReferenceRunFailed:
         return {}, False
     outputs = {}
     for reading in (each for each in probe.readings if each.output in pairs):
         pair, triple = pairs[reading.output], triples[reading.output]
-        of_two, of_three = RowPlacement.in_front(pair.shape, 2), RowPlacement.in_front(triple.shape, 3)
-        if pair.size == triple.size == 1:
-            outputs[reading.output] = ProbedOutput(reading, pair.dtype, None, False, triple.view, (), probe)
+        of_two, of_three = RowPlacement.in_front(pair, 2), RowPlacement.in_front(triple.shape, 3)
+        if math.prod(pair) == triple.size == 1:
+            outputs[reading.output] = ProbedOutput(reading, triple.dtype, None, False, triple.view, (), probe)
         elif of_two and of_three and of_two.layout.row_shape == of_three.layout.row_shape:
-            shape = of_two.layout.row_shape
-            outputs[reading.output] = ProbedOutput(reading, pair.dtype, shape, False, triple.view, of_two.axes, probe)
+            shape, axes = of_two.layout.row_shape, of_two.axes
+            outputs[reading.output] = ProbedOutput(reading, triple.dtype, shape, False, triple.view, axes, probe)
     return outputs, bool(pairs) and len(outputs) == len(pairs)
 
 

@@ -58,7 +58,8 @@ def check_spec(task: CheckSpec) -> CheckedJob:
 def _try_first_rows(plan: Plan, module: OnnxModule) -> None:
     """Compute the loss on two rows. Some forms of an operator show that they are unsupported only when they run."""
     objective = Objective(plan, module)
-    batch = on_device(plan.train.unpadded(next(plan.train.quickest(2).in_order(2))), CPU)
+    rows = min(2, plan.spec.batch_size)
+    batch = on_device(plan.train.unpadded(next(plan.train.quickest(rows).in_order(rows))), CPU)
     try:
         losses = objective.values(batch)
     except NodeFailed as failure:

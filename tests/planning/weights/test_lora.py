@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from onnxfit.errors import InvalidSpec
 from onnxfit.planning.planner import make_plan
 from tests import models
 from tests.jobs import without_numbers
@@ -41,12 +42,13 @@ def network(dtype=np.float32):
 
 
 def plain_lora(bench, job, data, rates=None, epochs=3):
-    """Only the random start, of `down` and of a head, is taken from onnxfit."""
+    """Only the random start, of the factors that meet the inputs and of a head, is taken from onnxfit."""
     stored = make_plan(job.spec, bench.files, bench.scratch()).program.stored
     start = {name: torch.tensor(each.read()).double() for name, each in stored.items()}
     bases = {name: start[f"{name}::lora_base"] for name in MATRICES}
     ups = {name: torch.zeros(len(bases[name]), RANK).double() for name in MATRICES}
     downs = {name: start[f"{name}::lora_down"] for name in MATRICES}
+    ups["columns"], downs["columns"] = start["columns::lora_up"], torch.zeros(RANK, 5).double()  # it is `x @ matrix`
     last = "head.weight" if job.spec.head else "last"
     trained = {name: [ups[name], downs[name]] for name in MATRICES} | ({last: [start[last]]} if job.spec.head else {})
     optimizer = torch.optim.SGD(
@@ -121,3 +123,27 @@ def test_a_recurrent_layer_gets_a_low_rank_update_too(bench):
 def test_an_automatic_rate_lowers_the_loss(bench, extra):
     job = bench.train(*network(), lora=SPEC["lora"], validation=None, **extra)
     assert job.result.after.loss < 0.9 * job.result.before.loss
+
+
+def test_with_no_patterns_it_takes_the_linear_layers_and_no_convolution_or_new_head(bench):
+    model, data = network()
+    assert bench.train(model, data, **SPEC | {"lora": {}}).result.trained_weights == ["rows", "columns", "last"]
+
+    job = bench.train(model, data | {"target": data["target"] % 2}, head={}, freeze=["rows"], **SPEC | {"lora": {}})
+    assert set(job.result.trained_weights) == {"columns", "head.weight"}
+
+
+def test_with_no_patterns_a_model_of_convolutions_is_told_to_name_them(bench):
+    ends = {"X": ["N", 2, 4, 4]}, {"Y": ["N", 4, 2, 2]}
+    model = models.model_of([node("Conv", ["X", "kernel"], ["Y"])], *ends, {"kernel": random(0, 4, 2, 3, 3)})
+    with pytest.raises(InvalidSpec, match=r"no linear layer.*'kernel'.*`lora.match`"):
+        bench.check(model, {"X": random(1, 8, 2, 4, 4), "target": random(2, 8, 4, 2, 2)}, lora={})
+
+
+def test_a_large_matrix_ends_the_same_with_its_update_beside_the_layer(bench, mode, monkeypatch):
+    monkeypatch.setattr("onnxfit.planning.weights.lora._LARGE_MATRIX", 1)
+    model, data = network()
+    job = bench.train(model, data, compile=mode, **SPEC)
+
+    assert "columns" not in make_plan(job.spec, bench.files, bench.scratch()).program.producers
+    assert_same(job, plain_lora(bench, job, data))

@@ -73,7 +73,7 @@ def starting_model(spec: JobSpec, source: StoredModel, model: OnnxFile, data: Pr
 
 def _with_lora_nodes(spec: JobSpec, lora: Lora, start: StartingModel, scratch: Path) -> StartingModel:
     weights = find_weights(start.model.program)
-    picked = pick_matrices(lora, weights, spec.freeze)
+    picked = pick_matrices(lora, start.model.program, weights, spec.freeze)
     whole = start.source.read()
     matrices = {name: weights[name] for name in picked if name not in start.head_weights}
     factors = add_adapters(whole, start.model, matrices, lora, spec.seed)

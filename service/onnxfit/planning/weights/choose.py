@@ -6,7 +6,10 @@ import numpy as np
 
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.estimators.mirrored_rows import mend_mirrored_rows, tie_mirrored_rows
+from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.merged_decoders import shared_with_the_cache_branch
+from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.quantised.obstacles import obstacles_in
 from onnxfit.graph.weights import Weight, statistics_of
 from onnxfit.graph.weights.neighbours import STORED_ROWS
@@ -53,7 +56,7 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
         raise InvalidSpec(f"The model cannot be trained. {' '.join(each.detail for each in obstacles)}", "quantised")
     matrices = []
     if spec.lora and spec.lora.merge:
-        matrices = pick_matrices(spec.lora, trainability.weights, spec.freeze)
+        matrices = pick_matrices(spec.lora, trainability.program, trainability.weights, spec.freeze)
         matrices = [name for name in matrices if name not in start.head_weights]
     picked = select(trainability.weights, spec.train or [], spec.freeze)
     selected = _without(picked, [*matrices, *start.head_weights, *start.lora_factors, *start.lora_factors.values()])
@@ -64,8 +67,11 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
     if not selected and not matrices:
         raise InvalidSpec("`train` picks no weight that `freeze` leaves free, so nothing would be trained.")
     reached, warnings = _within_reach([*selected, *matrices], trainability, examples)
+    if spec.lora and not spec.train:
+        obstacles = obstacles_in(start.model.float_form, _inner_layers(trainability.part(readings), readings))
     if obstacles and not warnings:  # such layers have no weights that could have been picked
         warnings = [Notice(code="weights_unreached", detail=" ".join(each.detail for each in obstacles))]
+    _require_in_both_branches(start.model, reached)
     trained = _without(reached, matrices)
     zeros_kept, keep_zeros = zeros_to_keep(spec, trainability.weights, reached)
 
@@ -106,6 +112,25 @@ def _among(names: list[str], others: list[str]) -> list[str]:
 def _without(names: list[str], others: list[str]) -> list[str]:
     dropped = set(others)
     return [name for name in names if name not in dropped]
+
+
+def _inner_layers(program: Program, readings: list[Reading]) -> list[Node]:
+    """List the nodes without the lookups and the last layer, which LoRA is not expected to train."""
+    last = {program.producers.get(program.origin(reading.name)) for reading in readings}
+    return [node for node in program.graph.walk() if node not in last and not node.op_type.startswith("Gather")]
+
+
+def _require_in_both_branches(model: OnnxFile, names: list[str]) -> None:
+    """Refuse to train a weight of a merged decoder that would change its first token, and not those after it."""
+    if model.with_both_branches is None:
+        return
+    shared = shared_with_the_cache_branch(model.with_both_branches)
+    if apart := [name for name in names if name not in shared]:
+        raise InvalidSpec(
+            f"The two branches of this merged decoder do not share the weights {listed(apart)}, so the one that uses "
+            "the cache would keep its old ones. `freeze` them, or train the decoder as it was before it was merged.",
+            "branches_not_shared",
+        )
 
 
 def _by_steps(trained: list[str], trainability: Trainability, has_adapters: bool) -> tuple[list[str], list[Notice]]:

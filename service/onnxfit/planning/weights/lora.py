@@ -10,9 +10,12 @@ from onnxfit.graph.ir import Graph, Node, Program
 from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.graph.stored import Array, StoredLiteral, StoredValue
 from onnxfit.graph.weights import Weight
+from onnxfit.graph.weights.linear_layers import has_a_row_for_each_input
 from onnxfit.planning.weights.quantised import just_before_use
 from onnxfit.random_streams import Stream, generator
 from onnxfit.spec import Lora
+
+_LARGE_MATRIX = 2**16  # numbers
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def adapt(
 ) -> tuple[Program, dict[str, Weight], list[Adapter]]:
     """Give each matrix an adapter. Returns the new program, its weights, and the adapters.
 
-    The factors are weights with their matrix's names as aliases. `up` starts at 0, so the model starts unchanged.
+    The factors are weights with their matrix's names as aliases.
     """
     stored: dict[str, StoredValue] = dict(program.stored)
     new_weights = dict(weights)
@@ -54,10 +57,10 @@ def adapt(
     for name, adapter in adapters.items():
         base = stored[adapter.part("base")] = stored.pop(name)
         dtype = np.promote_types(base.dtype, np.float32)
-        rows, columns = _as_matrix(weights[name])
+        up, down = _first_factors(program, weights[name], lora.rank, random)
         values = {
-            "up": np.zeros((rows, lora.rank), dtype),
-            "down": (random.uniform(-1, 1, (lora.rank, columns)) / math.sqrt(columns)).astype(dtype),
+            "up": up.astype(dtype),
+            "down": down.astype(dtype),
             "scale": np.array(adapter.scale, dtype),
             "shape": np.array(base.shape),
         }
@@ -88,10 +91,14 @@ def _is_plain_product(node: Node, position: int) -> bool:
 
 
 def _runs_beside_its_layer(program: Program, adapter: Adapter) -> bool:
-    """Whether the update is applied to the layer's input, so that a quantised matrix is never held as floats."""
+    """Whether the update is applied to the layer's input, and not added to its matrix.
+
+    A step then holds no second copy of a large matrix and no gradient for it, and a quantised one not even as floats.
+    """
     stored, uses = program.stored[adapter.matrix], program.consumers[adapter.matrix]
-    is_quantised = isinstance(stored, StoredQuantised) and len(stored.shape) == 2
-    return is_quantised and not adapter.keeps_zeros and all(_is_plain_product(*use) for use in uses)
+    if len(stored.shape) != 2 or adapter.keeps_zeros or not all(_is_plain_product(*use) for use in uses):
+        return False
+    return isinstance(stored, StoredQuantised) or math.prod(stored.shape) >= _LARGE_MATRIX
 
 
 def _with_branches(graph: Graph, adapters: Mapping[str, Adapter]) -> Graph:
@@ -122,6 +129,17 @@ def _with_branch(layer: Node, adapter: Adapter) -> list[Node]:
         Node(kind, [scaled, factors[1]], [update], 14, attributes=attributes),
         Node("Add", [frozen, update], layer.outputs, 14),
     ]
+
+
+def _first_factors(program: Program, weight: Weight, rank: int, random: np.random.Generator) -> tuple[Array, Array]:
+    """Draw the factor that meets the layer's input. The other starts at 0, so the model starts unchanged.
+
+    That is PEFT's start. The reverse takes far larger first steps, so a rate would depend on how a matrix is stored.
+    """
+    rows, columns = _as_matrix(weight)
+    if has_a_row_for_each_input(program, weight):
+        return random.uniform(-1, 1, (rows, rank)) / math.sqrt(rows), np.zeros((rank, columns))
+    return np.zeros((rows, rank)), random.uniform(-1, 1, (rank, columns)) / math.sqrt(columns)
 
 
 def _as_matrix(weight: Weight) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Runs the model on a batch, and computes the job's losses."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.training.objective.anchor import Anchor
 from onnxfit.training.objective.forward import Network, forward
+from onnxfit.training.objective.labelled_tokens import LabelledTokens
 
 _LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -36,6 +38,7 @@ class Objective:
             build_loss(term, self.device, absent) for term, absent in zip(plan.train.terms, plan.absent, strict=True)
         ]
         self.low_precision = _LOW_PRECISION.get(plan.spec.precision)
+        self._labelled = None if self.anchor else LabelledTokens.of(plan, module)
 
     def counts(self, flat_batch: Sequence[Any], rows: int | None = None) -> list[Count]:
         """Return the denominator of each loss's mean. If all rows weigh the same, `rows` may give another size."""
@@ -46,6 +49,10 @@ class Objective:
         self, flat_batch: Sequence[Any], weights: Mapping[str, Any] | None = None, counts: list[Count] | None = None
     ) -> list[Tensor]:
         """Compute each loss, unweighted. With the `counts` of a larger batch, it is these rows' share of that loss."""
+        if self._labelled and self._labelled.suits(flat_batch):
+            (count,) = counts or self.counts(flat_batch)
+            with self._in_precision():
+                return [self._labelled.value(self.losses[0], flat_batch, weights, count)]
         return self.values_of(self.examples.batch(flat_batch), weights, counts)
 
     def values_of(
@@ -113,12 +120,15 @@ class Objective:
         """Return the model as a function that uses these weights, in the job's precision."""
 
         def run(inputs: Mapping[str, Any], rows: int) -> Mapping[str, Tensor]:
-            if self.low_precision is None:
-                return self.network(inputs, rows, weights)
-            with torch.autocast(self.device.type, self.low_precision, cache_enabled=False):
+            with self._in_precision():
                 return self.network(inputs, rows, weights)
 
         return run
+
+    def _in_precision(self) -> AbstractContextManager[Any]:
+        if self.low_precision is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.low_precision, cache_enabled=False)
 
 
 def total(parts: list[Tensor]) -> Tensor:

@@ -51,7 +51,9 @@ def has_frozen_layers(plan: Plan) -> bool:
     if sum(math.prod(each.stored.shape) for each in multiplied) < _LARGE_PRODUCTS:
         after_a_layer = _after_a_layer(plan, from_rows, _matrices(plan))
     else:
+        adapted = {adapter.part("base") for adapter in plan.adapters}  # their layers train
         wide = [each for each in multiplied if math.prod(each.stored.shape) > _SMALL_MATRIX]
+        wide = [each for each in wide if each.name not in adapted]
         after_a_layer = _after_a_layer(plan, from_rows, wide, counts_lookups=False)
     return bool(after_a_layer - _varying_values(plan, set()))
 

@@ -5,6 +5,7 @@ import { imageSummary } from "./image-settings.js";
 /** The main choices in a resolved spec, as pairs for `facts`. */
 export function specFacts(spec, progress) {
   const { head, lora } = spec;
+  const adapted = lora?.match ? listed(lora.match) : "every linear layer";
   const oldRows = spec.preserve?.dataset_id;
   const trainsAll = spec.train.join() === "*" && !spec.freeze.length;
   return [
@@ -17,7 +18,7 @@ export function specFacts(spec, progress) {
     spec.classes && ["Classes", listed(spec.classes)],
     ["Loss", spec.losses.map((loss) => el("div", lossText(loss), " on ", el("code", loss.output)))],
     head && ["New head", head.kind === "add" ? "Added on top" : "In place of the last layer"],
-    lora && ["LoRA", `Rank ${lora.rank}, on ${listed(lora.match)}${lora.merge === false ? ", as added nodes" : ""}`],
+    lora && ["LoRA", `Rank ${lora.rank}, on ${adapted}${lora.merge === false ? ", as added nodes" : ""}`],
     !trainsAll &&
       spec.train.length > 0 && [
         "Trains",
