@@ -83,6 +83,9 @@ def report_result(out: Printer, job: Job) -> None:
         out.line()
         rows = [[name, figure(old.before[name]), figure(value)] for name, value in leading_first(old.after)]
         out.table([f"on {counted(old.rows, 'old row')}", "before", "after"], rows, numbers_from=1)
+    for answer in result.answers or ():
+        out.line()
+        out.facts((title.capitalize(), " ".join(text.split())) for title, text in answer)
     if result.kept_original:
         out.line("These are the uploaded weights, since nothing beat them.")
     elif result.best_epoch and result.best_epoch < job.progress.epochs:

@@ -258,6 +258,15 @@ class Breakdown(BaseModel):
     )
 
 
+class Answer(BaseModel):
+    """A prompt, with a decoder's answers to it. They take the likeliest token at each step. `…` marks a cut."""
+
+    prompt: str = Field(description="The text before the row's last answer, as the model gets it.")
+    reference: str = Field(description="The answer in the data.")
+    before: str = Field(description="The uploaded model's answer.")
+    after: str = Field(description="The returned model's answer.")
+
+
 class Preserved(BaseModel):
     """The scores on old rows, from `preserve.dataset_id`, that the job did not train on."""
 
@@ -287,6 +296,9 @@ class _OutcomeHead(BaseModel):
     )
     preserved: Preserved | None = Field(
         default=None, description="The scores on old rows, for a job with `preserve.dataset_id`."
+    )
+    answers: list[Answer] | None = Field(
+        default=None, description="For a job on chats, the answers to a few of the measured rows' prompts."
     )
 
 

@@ -202,3 +202,14 @@ def test_every_page_keeps_names_as_text_and_fits_a_phone_in_the_dark(page, proje
         assert page.evaluate("() => document.documentElement.scrollWidth") <= 360, address
     ground = page.evaluate("() => getComputedStyle(document.body).backgroundColor")
     assert max(map(int, re.findall(r"\d+", ground))) < 64
+
+
+def test_job_page_shows_a_decoders_answers_as_text(page, project):
+    job, _ = project.train(models.mlp(), models.regression(), **QUICK | HELD_OUT)
+    answer = {"prompt": "<|user|>\nWhere is my card?", "reference": "card arrival", "before": MARKUP, "after": "card…"}
+    job["result"]["answers"] = [answer]
+    page.route(f"**/v1/jobs/{job['id']}", lambda route: route.fulfill(json=job))
+    visit(page, f"/jobs/{job['id']}")
+
+    expect(card(page, "Answers").get_by_role("cell")).to_have_text(list(answer.values()))
+    expect(card(page, "Answers")).to_contain_text("did not train on")

@@ -21,6 +21,7 @@ from onnxfit.schemas.descriptions import Outcome, Phase, Preserved
 from onnxfit.schemas.job_protocol import Report, Retrained
 from onnxfit.system.liveness import Stopped, stoppable
 from onnxfit.tasks.models import describe_file
+from onnxfit.tasks.train.answers import sample_answers
 from onnxfit.tasks.train.context import Attempt
 from onnxfit.training.disk import require_room
 from onnxfit.training.evaluation import requirements
@@ -175,6 +176,7 @@ class ResultCheck:
                 "rate, a larger `preserve.share`, or more old rows.",
             )
         outcome = self._outcome(after, result.on_old_rows, best_epoch, kept_original=False)
+        outcome.answers = sample_answers(plan, result.model, self._attempt.assignment.files)
         return Retrained(describe_file(result.path, result.model), outcome)
 
     def _wins(self, result: _ScoredFile, after: Measurement) -> bool:
@@ -202,7 +204,7 @@ class ResultCheck:
         if plan.measured_on == "train":
             return None
         rows = plan.measured.rows
-        if all(term.is_per_row for term in plan.train.terms):
+        if not any(term.is_one_number for term in plan.train.terms):
             if plan.units is None:
                 return rows
             return plan.units[rows]
@@ -224,6 +226,7 @@ class ResultCheck:
         path = upload.write_back(mended, plan.metadata(), self._attempt.scratch)
         best_epoch = 0 if plan.validation else None
         outcome = self._outcome(self._before, self._old_rows_before, best_epoch, kept_original=True)
+        outcome.answers = sample_answers(plan, None, self._attempt.assignment.files)
         return Retrained(describe_file(path, StoredModel(path, configs=plan.source.configs).open()), outcome)
 
     def _outcome(

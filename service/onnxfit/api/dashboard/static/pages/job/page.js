@@ -7,6 +7,7 @@ import { card, codeBlock, facts, linkTo, pageHead } from "../../parts/frames.js"
 import { isUnfinished, jobLink, jobTitle, secondsTaken, statusBadge } from "../../parts/job-status.js";
 import { specFacts } from "../../parts/spec-summary.js";
 import { failureSlot, notice, notices } from "../../parts/states.js";
+import { answersCard } from "./answers.js";
 import { curvesCard } from "./curves.js";
 import { imagesCard } from "./images.js";
 import { logCard } from "./log.js";
@@ -48,6 +49,7 @@ export async function jobPage({ id, signal }) {
       job.error && notice("error", job.error),
       job.result && scoreTiles(job.result),
       notices("warning", job.warnings),
+      job.result && answersCard(job.result),
     );
     refresh(result, job.result && breakdown(job.result));
     if (job.result && !images.hasChildNodes()) fill(images, imagesCard(job, { model, dataset, retrained }, signal));
