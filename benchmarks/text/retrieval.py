@@ -54,9 +54,10 @@ def accuracy(encode, groups):
 
     from benchmarks.text.scoring import batches
 
-    texts = [text for group in groups for text in group]
+    texts = sorted({text for group in groups for text in group}, key=len)  # so that batches need little padding
     sums = np.concatenate([np.einsum("rtf,rt->rf", encode(each), each["attention_mask"]) for each in batches(texts)])
-    vectors = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+    vector_of = dict(zip(texts, sums / np.linalg.norm(sums, axis=1, keepdims=True), strict=True))
+    vectors = np.stack([vector_of[text] for group in groups for text in group])
     intents = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     is_known = np.concatenate([np.arange(len(group)) < _KNOWN_OF_EACH for group in groups])
     nearest = (vectors[~is_known] @ vectors[is_known].T).argmax(axis=1)
