@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from onnxfit.client.ids import stored_id
+from onnxfit.client.records import are_records, records_of_columns, records_of_frame, stage_records
 from onnxfit.client.staging import FileSource, Staged, is_file_source, new_file, stage_file
 from onnxfit.errors import InvalidDataset, first_line
 
@@ -30,20 +31,22 @@ class DataFrame(Protocol):
 
 Features: TypeAlias = "DataFrame | Mapping[str, ArrayLike] | NDArray[Any]"
 OneSource: TypeAlias = "FileSource | Features | tuple[Features | ArrayLike, ArrayLike]"
-DataSource: TypeAlias = "OneSource | Sequence[OneSource]"
+DataSource: TypeAlias = "OneSource | Sequence[OneSource] | Sequence[Mapping[str, Any]]"
 
 
 def stage_data(data: Any, scratch: Path) -> Staged:
     """Write data to files in `scratch`, unless it is in files already.
 
-    A list is several sources, whose rows follow each other. So is a tuple of files, which cannot be a pair of features
-    and target.
+    A list is several sources, whose rows follow each other, unless it holds records. So is a tuple of files, which
+    cannot be a pair of features and target.
     """
     is_several = isinstance(data, list) or (isinstance(data, tuple) and all(map(_is_file, data)))
     if not is_several:
         return _stage_one(data, scratch)
     if not data:
         raise InvalidDataset("The list of data files is empty.")
+    if are_records(data):
+        return stage_records(data, scratch)
     for source in data:
         if id := stored_id(source, "data"):
             raise InvalidDataset(f"{id} is stored already, so it cannot be one of several files. Give its file.")
@@ -69,9 +72,14 @@ def _stage_one(data: Any, scratch: Path) -> Staged:
     if isinstance(data, tuple) and len(data) == 2:
         return _from_pair(*data, scratch)
     if _is_frame(data):
-        return _from_table(_table_of(data), scratch)
+        records = records_of_frame(data) if _is_pandas(data) else None
+        return _from_table(_table_of(data), scratch) if records is None else stage_records(records, scratch)
+    if hasattr(type(data), "features") and hasattr(type(data), "with_format"):  # a dataset of Hugging Face's
+        table = data.with_format("arrow")[:]
+        return _from_table(table.replace_schema_metadata(data.features.arrow_schema.metadata), scratch)
     if isinstance(data, Mapping):
-        return _from_arrays(data, scratch)
+        rows = records_of_columns(data)
+        return _from_arrays(data, scratch) if rows is None else stage_records(rows, scratch)
     if hasattr(data, "__array__"):
         array = _array_of("data", data)
         columns = {name: array[name] for name in array.dtype.names} if array.dtype.names else {"data": array}
@@ -85,6 +93,10 @@ def _is_file(data: object) -> bool:
 
 def _is_frame(data: object) -> bool:
     return hasattr(type(data), "columns")
+
+
+def _is_pandas(frame: object) -> bool:
+    return hasattr(type(frame), "iloc")
 
 
 def _from_folder(folder: Path, scratch: Path) -> Staged:
@@ -118,8 +130,8 @@ def _table_of(frame: Any) -> "pa.Table":
     import pyarrow as pa
 
     try:
-        is_pandas = hasattr(type(frame), "iloc")  # its index would become a column, and so a feature
-        return pa.Table.from_pandas(frame, preserve_index=False) if is_pandas else pa.table(frame)
+        # An index would become a column, and so a feature.
+        return pa.Table.from_pandas(frame, preserve_index=False) if _is_pandas(frame) else pa.table(frame)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise InvalidDataset(f"The data frame cannot be read: {'; '.join(map(str, error.args))[:400]}") from None
 

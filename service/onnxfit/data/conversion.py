@@ -84,7 +84,7 @@ def convert(upload: Conversion) -> list[Notice]:
     if not (converter := _converter(upload.source, upload.options, upload.most_bytes)):
         raise InvalidDataset(
             f"The dataset {upload.name!r} is in no format that onnxfit reads. Send a table (CSV, TSV, Parquet, Excel "
-            "or JSON), arrays (such as .npz), or an archive of images.",
+            "or JSON), CoNLL, arrays (such as .npz), or an archive of images.",
             "unsupported_format",
         )
     return converter(upload)

@@ -41,6 +41,8 @@ class TableOptions(Section):
     """The spellings of a missing value, with commas between them. An empty cell is always missing."""
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     """The order of day, month and year in dates such as 03/02/26."""
+    conll: bool | None = None
+    """Whether the file is CoNLL: a word with its tags on each line, and an empty line after each sentence."""
 
     @field_validator("delimiter")
     @classmethod

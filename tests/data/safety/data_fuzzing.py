@@ -60,6 +60,8 @@ CELLS = [
         "2021",
         "{",
         "[1,",
+        "['a']",
+        "[{}]",
         "a.png",
         "../b.png",
     ),
@@ -73,6 +75,7 @@ OPTIONS = {
     "header": [True, False],
     "skip_rows": [0, 1, 3, 10**9],
     "max_rows": [1, 2, 2**53],
+    "conll": [True, False],
     "missing_values": ["", "1,x", "yes", "1.5"],
 }
 
@@ -150,6 +153,18 @@ def json_records(chance):
         )
         text = f'{{"x": 1, "y": {opening * depth}1{closing * depth}}}\n' * 2
     return _maybe_mutated(chance, text.encode(), 0.3)
+
+
+def conll(chance):
+    width, gap = chance.choice([2, 2, 3, 4, 10]), chance.choice(["\t", " "])
+    is_numbered = width == 10 or chance.random() < 0.1
+    lines = chance.choice([[], ["-DOCSTART- -X- O", ""], ["# sent_id = 1"]])
+    for _ in range(chance.randint(1, 4)):
+        for number, tag in enumerate(["O", *chance.choices(["O", "B-x", "I-x"], k=chance.randint(1, 6))], 1):
+            first = chance.choice([str(number)] * 20 + ["1-2", "²"]) if is_numbered else chance.choice(CELLS)
+            lines.append(gap.join([first, *chance.choices(["_", "a", chance.choice(CELLS)], k=width - 2), tag]))
+        lines.append(chance.choice(["", "", gap]))
+    return _maybe_mutated(chance, "\n".join(lines).encode())
 
 
 def parquet(chance):
@@ -306,7 +321,7 @@ def _odd_tar_entry(chance):
     return files.tar_entry("cat/c", b"2\n0\n", tarfile.PAX_FORMAT, pax_headers=headers)
 
 
-KINDS = {make.__name__: make for make in (csv, json_records, parquet, workbook, arrays, images, annotations)}
+KINDS = {make.__name__: make for make in (csv, json_records, conll, parquet, workbook, arrays, images, annotations)}
 
 
 def input_of(kind, seed):

@@ -1,5 +1,6 @@
 """Gives a column that comes in several files the one type that it would have had in a single file."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -91,6 +92,8 @@ class ColumnJoiner:
 
     def add(self, name: str, pieces: Sequence[ColumnPiece]) -> None:
         """Join the pieces of one column. Refuses pieces that hold different kinds of values."""
+        if any("lists" in piece.facts for piece in pieces):
+            pieces = [_as_lists(piece) for piece in pieces]
         filled = _filled(pieces)
         for piece in filled:
             if _form(piece) != _form(filled[0]):
@@ -203,6 +206,17 @@ def _form(piece: ColumnPiece) -> tuple[object, ...]:
 def _differing(name: str, piece: ColumnPiece, other: ColumnPiece) -> InvalidDataset:
     detail = f"Column {name!r} holds {piece.kind} in {piece.file}, but {other.kind} in {other.file}."
     return InvalidDataset(f"{detail} Give it the same kind of value in all files.", "files_differ")
+
+
+def _as_lists(piece: ColumnPiece) -> ColumnPiece:
+    """Write rows of numbers as lists in JSON. A file has such rows if its lists happen to be equally long."""
+    if piece.is_text or piece.values.ndim != 2 or isinstance(piece.values, FileColumn):
+        return piece
+    cells = [
+        "" if np.isnan(row).all() else json.dumps(row.tolist()) for _, block in blocks(piece.values) for row in block
+    ]
+    content = np.frombuffer("".join(cells).encode(), np.uint8)
+    return replace(piece, values=TextColumn(np.cumsum([0, *map(len, cells)]), content, {"lists": True}))
 
 
 def _as_numbers(piece: ColumnPiece, among_truths: bool) -> ColumnPiece:

@@ -17,6 +17,7 @@ import pyarrow as pa
 from onnxfit.data.columns import check_column_count, check_column_name, write_dataset
 from onnxfit.data.lazy import Array
 from onnxfit.data.tables.cells import AS_TYPED, EITHER_MARK, TEXT, TRUTH, CellCounts, CellReader
+from onnxfit.data.tables.list_cells import as_json_lists, begins_a_list_of_words
 from onnxfit.data.tables.reporting import ColumnReporter, mark_of_amounts
 from onnxfit.data.tables.spellings import MARKS, are_truth_values
 from onnxfit.data.tables.store import ColumnStore
@@ -26,7 +27,9 @@ from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
 Block = list[pa.Array | Array]  # some rows of each column: strings to be read, or finished values
+_LISTS = "lists"  # a reading that is only tried once a column is known to be text
 _INDEX_NAME = re.compile(r"|Unnamed: 0(\.\d+)?")
+_AS_WRITTEN = ("prompt", "completion")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?", re.IGNORECASE)
 
 
@@ -51,6 +54,7 @@ class _PendingColumn:
     position: int
     name: str
     facts: dict[str, Any]
+    reader: CellReader
     counts: CellCounts = field(default_factory=CellCounts)
     stored_as: set[str] = field(default_factory=set)
     reading: str = EITHER_MARK
@@ -67,10 +71,10 @@ class _PendingColumn:
     def is_an_index(self) -> bool:
         return bool(_INDEX_NAME.fullmatch(self.name)) and self.stored_as == {EITHER_MARK} and not self.counts.units
 
-    def loses_its_spelling(self, is_typed: bool) -> bool:
+    def loses_its_spelling(self) -> bool:
         """Whether its text must be kept beside its values, to match a model's categories or classes."""
         if self.reading == TEXT:
-            return self.counts.has_named_gaps and not is_typed
+            return self.counts.has_named_gaps and not self.reader.is_typed
         is_a_word = self.reading == TRUTH or "quoted" in self.facts
         return is_a_word or self.counts.has_codes or self.counts.has_named_gaps
 
@@ -81,23 +85,27 @@ def write_cells(table: CellTable, target: Path, options: TableOptions, most_byte
     is_typed = table.facts is not None
     reader = CellReader(options.decimal, options.missing_values, is_typed)
     columns = [
-        _PendingColumn(position, " ".join(name.split()), dict(table.facts[position]) if table.facts else {})
+        _PendingColumn(position, " ".join(name.split()), dict(table.facts[position]) if table.facts else {}, reader)
         for position, name in enumerate(table.names)
     ]
+    if not is_typed:
+        _keep_completions_as_written(columns, options)
     with ColumnStore(target.parent, most_bytes) as store:
-        notices = _read_once(table, columns, reader, store)
+        notices = _read_once(table, columns, store)
         notices += _choose_readings(table, columns, reader.marks)
         columns = [column for column in columns if column.name or column.counts.filled]
         if table.has_header:
             notices += _drop_index(columns)
         notices += _name_columns(columns, table.has_header)
+        if not is_typed:
+            _read_lists(table, columns, store)
         stale = [column for column in columns if column.is_stale]
         for column in stale:
             store.forget(column.position)
-        respelled = [column for column in columns if column.loses_its_spelling(is_typed)]
+        respelled = [column for column in columns if column.loses_its_spelling()]
         # A column's text is stored under the complement of its position, which no other column has.
         text_copies = {~column.position: replace(column, reading=AS_TYPED) for column in respelled}
-        _read_again(table, {column.position: column for column in stale} | text_copies, reader, store)
+        _read_again(table, {column.position: column for column in stale} | text_copies, store)
         reporter = ColumnReporter(reader, options.date_order)
         for column in columns:
             column.facts |= reporter.facts_of(column.name, column.counts, column.reading)
@@ -121,16 +129,25 @@ def check_names(names: Sequence[str]) -> None:
         raise InvalidDataset(f"The table has more than one column called {listed(repeated)}. Give each its own name.")
 
 
-def _read_once(table: CellTable, columns: list[_PendingColumn], reader: CellReader, store: ColumnStore) -> list[Notice]:
+def _keep_completions_as_written(columns: list[_PendingColumn], options: TableOptions) -> None:
+    """Read prompts and completions as a format with types would: a space before an answer is part of its token."""
+    pair = [column for column in columns if column.name.lower() in _AS_WRITTEN]
+    if len(pair) == 2:
+        for column in pair:
+            column.reader = CellReader(options.decimal, options.missing_values, is_typed=True)
+            column.facts["quoted"] = True
+
+
+def _read_once(table: CellTable, columns: list[_PendingColumn], store: ColumnStore) -> list[Notice]:
     """Store each block by its own likeliest reading, and count what each column holds."""
 
-    def scan_column(cells: Array | pa.Array) -> tuple[CellCounts, str, Array | pa.Array]:
+    def scan_column(column: _PendingColumn, cells: Array | pa.Array) -> tuple[CellCounts, str, Array | pa.Array]:
         if isinstance(cells, np.ndarray):  # already numbers
             return CellCounts(len(cells), len(cells)), EITHER_MARK, cells
-        return reader.scan(cells)
+        return column.reader.scan(cells)
 
     def scan_block(block: Block) -> tuple[Block, list[tuple[CellCounts, str, Array | pa.Array]]]:
-        return block, [scan_column(cells) for cells in block]
+        return block, [scan_column(column, cells) for column, cells in zip(columns, block, strict=True)]
 
     last = None
     for block, scanned in map_ahead(scan_block, (block for block in table.blocks() if block and len(block[0]))):
@@ -171,6 +188,8 @@ def _choose_readings(table: CellTable, columns: list[_PendingColumn], allowed: t
             column.reading = next(iter(proven))
         elif not proven and table.points_are_usual and "." in doubt[1]:
             column.reading = "."
+        elif column.name.lower() in _AS_WRITTEN:
+            column.reading = TEXT
         else:
             raise InvalidDataset(
                 f"{table.place(doubt[0]).capitalize()}, column {column.name or column.position + 1!r}: {doubt[1]!r} "
@@ -207,14 +226,32 @@ def _name_columns(columns: list[_PendingColumn], has_header: bool) -> list[Notic
     return [Notice(code="unnamed_columns", detail=f"The header has no name for what is now {listed(given)}.")]
 
 
-def _read_again(table: CellTable, columns: dict[int, _PendingColumn], reader: CellReader, store: ColumnStore) -> None:
+def _read_lists(table: CellTable, columns: list[_PendingColumn], store: ColumnStore) -> None:
+    """Store the columns whose cells all spell lists as JSON. Lists of numbers count only beside lists of words."""
+    firsts = {column.position: column.counts.misfits.get(".", (0, ""))[1] for column in columns}
+    if not any(map(begins_a_list_of_words, firsts.values())):
+        return
+    for column in columns:
+        if not firsts[column.position].startswith("["):
+            continue
+        store.forget(column.position)
+        for block in table.blocks():
+            if (lists := as_json_lists(block[column.position])) is None:
+                column.stored_as.add(_LISTS)  # which makes it stale, so that it is read again as text
+                break
+            store.add(column.position, lists)
+        else:
+            column.facts, column.stored_as = {"lists": True}, {TEXT}
+
+
+def _read_again(table: CellTable, columns: dict[int, _PendingColumn], store: ColumnStore) -> None:
     """Read some columns a second time, by their chosen readings. The keys are their positions in the store."""
     if not columns:
         return
 
     def read(block: Block) -> Block:
         return [
-            reader.read(block[column.position], column.reading, bool(column.counts.units))
+            column.reader.read(block[column.position], column.reading, bool(column.counts.units))
             for column in columns.values()
         ]
 

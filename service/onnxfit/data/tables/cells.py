@@ -90,7 +90,7 @@ class CellReader:
     """
 
     def __init__(self, decimal: str | None = None, missing_values: str | None = None, is_typed: bool = False) -> None:
-        self._is_typed = is_typed
+        self.is_typed = is_typed
         self._guesses_gaps = missing_values is None
         self.marks = (decimal,) if decimal else MARKS
         among_words = among_numbers = ["", *(each.strip() for each in (missing_values or "").split(","))]
@@ -135,7 +135,7 @@ class CellReader:
             return counts, reading, _numbers(numbers, marks[0])
         if counts.words <= spellings.TRUTH_WORDS:
             return counts, TRUTH, _truth_values(filled)
-        if self._is_typed:
+        if self.is_typed:
             return counts, TEXT, self.read(cells, TEXT)
         if filled.null_count:
             return counts, TEXT, _with_nulls(trimmed, self._gaps_in_text)
@@ -143,7 +143,7 @@ class CellReader:
 
     def read(self, cells: pa.Array, reading: str, has_units: bool = False) -> Array | pa.Array:
         """Parse a block by a reading that was chosen for the whole column."""
-        if self._is_typed and reading in (TEXT, AS_TYPED):
+        if self.is_typed and reading in (TEXT, AS_TYPED):
             return _with_nulls(cells, self._certain_gaps)
         trimmed = pc.utf8_trim_whitespace(cells)
         if reading == TEXT:

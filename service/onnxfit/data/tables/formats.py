@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from onnxfit.data.tables.conll import convert_conll, is_conll
 from onnxfit.data.tables.delimited import convert_delimited
 from onnxfit.data.tables.json_records import convert_json, is_json
 from onnxfit.data.tables.parquet import PARQUET, convert_parquet
@@ -54,6 +55,8 @@ def convert_table(
         text, notices = as_utf8(source, Path(temporary), options.encoding)
         if is_json(text):
             return notices + convert_json(text, target, options, most_bytes)
+        if is_conll(text, name, options):
+            return notices + convert_conll(text, target, options, most_bytes)
         return notices + convert_delimited(text, target, options, most_bytes)
 
 

@@ -24,6 +24,7 @@ from onnxfit.user_text import without_repeats
 
 Record = dict[str, Any]
 _CHUNK_CHARACTERS = 2**20
+_HEAD_CHARACTERS = 4096
 _BLOCK_VALUES = 2**18
 _BLOCK_BYTES = 2**24
 _LONGEST_VALUE = 2**27  # in characters
@@ -37,7 +38,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 def is_json(path: Path) -> bool:
     """Whether a UTF-8 file begins like JSON, and not like a delimited table."""
     with path.open(encoding="utf-8-sig") as file:
-        head = file.read(4096)
+        head = file.read(_HEAD_CHARACTERS)
     return any(start.match(head) for start in (_OBJECTS_OR_ROWS, _LIST_ON_A_LINE, _BELOW_A_COMMENT))
 
 
@@ -86,9 +87,11 @@ def _facts(types: set[type]) -> dict[str, bool]:
 def _records(path: Path) -> Iterator[Record]:
     """Read each row as a flat dict. A row that is a list gets the keys column_1 and so on."""
     with path.open(encoding="utf-8-sig") as file:
+        is_an_array = bool(_ARRAY.match(file.read(_HEAD_CHARACTERS)))
+        file.seek(0)
         values = _values(file)
         first = list(islice(values, 2))
-        if len(first) == 1 and isinstance(first[0], dict):
+        if len(first) == 1 and isinstance(first[0], dict) and not is_an_array and not _is_a_text_record(first[0]):
             first = _unwrapped(first[0])
         for number, value in enumerate(chain(first, values), 1):
             if isinstance(value, list):
@@ -98,6 +101,17 @@ def _records(path: Path) -> Iterator[Record]:
                 raise InvalidDataset(f"Record {number} is {json.dumps(value)[:60]}, but a row must be a JSON object.")
             if value:
                 yield dict(_flattened(value))
+
+
+def _is_a_text_record(only: Record) -> bool:
+    """Whether a file's only object is one chat or one tagged sentence, whose lists are neither rows nor columns."""
+    for name, value in only.items():
+        match name, value:
+            case "messages" | "conversations" | "prompt" | "completion", [{"role": _} | {"from": _, "value": _}, *_]:
+                return True
+            case "words" | "tokens", [str(), *_]:
+                return True
+    return False
 
 
 def _unwrapped(only: Record) -> list[Any]:
@@ -169,10 +183,12 @@ def _values(file: IO[str]) -> Iterator[Any]:
 def _scan_records(records: Iterator[Record]) -> tuple[dict[str, tuple[int, ...]], dict[str, set[type]], int]:
     """Find each column's row shape, the types of each column's values, and the number of rows.
 
-    A column has a shape if all its rows are lists of numbers of that one shape. Otherwise its shape is `()`.
+    A column has a shape if all its rows are lists of numbers of that one shape. Otherwise its shape is `()`. Lists of
+    nothing but strings such as "12" are words, unless some have decimals.
     """
     seen_shapes: dict[str, set[tuple[int, ...]]] = {}
     types: defaultdict[str, set[type]] = defaultdict(set)
+    of_numbers = set()  # the columns whose lists are known not to be words
     rows = 0
     for record in records:
         rows += 1
@@ -184,16 +200,22 @@ def _scan_records(records: Iterator[Record]) -> tuple[dict[str, tuple[int, ...]]
             if len(shapes) < 2:
                 numbers = _as_numbers(value) if isinstance(value, list) else None
                 shapes.add(() if numbers is None else numbers.shape)
+                if numbers is not None and name not in of_numbers and not _may_be_words(value):
+                    of_numbers.add(name)
         check_column_count(len(seen_shapes))
     # A null in place of an object is a gap in that object's columns, and no column itself.
     parents = {name.rpartition(".")[0] for name in seen_shapes}
     columns = {}
     for name, shapes in seen_shapes.items():
-        if len(shapes) == 1:
+        if len(shapes) == 1 and name in of_numbers:
             columns[name] = next(iter(shapes))
         elif shapes or name not in parents:
             columns[name] = ()
     return columns, types, rows
+
+
+def _may_be_words(value: list[Any]) -> bool:
+    return all(isinstance(cell, str) and "." not in cell for cell in value)
 
 
 def _as_numbers(value: list[Any]) -> Array | None:

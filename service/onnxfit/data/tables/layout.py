@@ -188,6 +188,8 @@ def _is_header(rows: list[Row], notices: list[Notice]) -> bool:
         return False
     if any(head in cells or _is_like(head, cells) for head, cells in columns):
         return False
+    if len(columns) > 1 and all(_is_above_prose(head, cells) for head, cells in columns):
+        return True
     return any(_stands_out(head, cells) for head, cells in columns) or _assume_header(line, notices)
 
 
@@ -201,6 +203,11 @@ def _stands_out(head: str, cells: list[str]) -> bool:
     """Whether a first cell looks like a name: it stands above repeated classes, or has no digits above digits."""
     are_classes = 2 * len(set(cells)) <= len(cells)
     return bool(cells) and (are_classes or (not _DIGITS.search(head) and all(map(_DIGITS.search, cells))))
+
+
+def _is_above_prose(head: str, cells: list[str]) -> bool:
+    """Whether a first cell is one word, where nearly all below it have several."""
+    return head.isidentifier() and len(cells) > 2 and sum(" " in cell for cell in cells) > 0.9 * len(cells)
 
 
 def _assume_header(line: int, notices: list[Notice]) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from onnxfit.data.columns import MOST_AXES, check_column_count, write_dataset
 from onnxfit.data.lazy import Array
 from onnxfit.data.tables.assembly import check_names
 from onnxfit.data.tables.cells import TEXT, CellCounts, CellReader
+from onnxfit.data.tables.parquet_lists import LISTS, are_classes, class_names, holds_words, named_classes, plain_value
 from onnxfit.data.tables.parquet_size import checked_batch_rows
 from onnxfit.data.tables.reporting import ColumnReporter, mark_of_amounts
 from onnxfit.data.tables.store import ColumnStore
@@ -25,7 +26,6 @@ from onnxfit.spec.tables import TableOptions
 
 PARQUET = b"PAR1"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def convert_parquet(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
@@ -64,13 +64,18 @@ def _convert(
             raise pa.ArrowInvalid(f"it holds {rows:,} rows, but says {file.metadata.num_rows:,}")
 
     shapes = _shapes(
-        [field.name for field in fields if isinstance(field.type, _LISTS) and field.name in names], batches()
+        [field.name for field in fields if isinstance(field.type, LISTS) and field.name in names], batches()
     )
+    classes = _classes_to_name(file.schema_arrow, shapes, batches)
     reader = CellReader()
     counts = {name: CellCounts() for name in names}
     for batch in batches():
         for position, name in enumerate(names):
-            values = _values(batch[name].combine_chunks(), shapes.get(name))
+            cells = batch[name].combine_chunks()
+            if name in classes:
+                values = _as_texts(named_classes(cells, classes[name]))
+            else:
+                values = _values(cells, shapes.get(name))
             if isinstance(values, pa.Array):
                 counts[name].extend(reader.scan(values)[0])
             store.add(position, values)
@@ -134,7 +139,7 @@ def _shapes(names: list[str], batches: Iterator[pa.Table]) -> dict[str, tuple[in
 def _shape(lists: pa.Array) -> tuple[int, ...] | None:
     """The shape that all these lists share, or None if they are ragged or not numbers."""
     shape = []
-    while isinstance(lists.type, _LISTS):
+    while isinstance(lists.type, LISTS):
         lengths = pc.list_value_length(lists).unique().to_pylist()
         if len(lengths) != 1 or not lengths[0]:
             return None
@@ -143,6 +148,19 @@ def _shape(lists: pa.Array) -> tuple[int, ...] | None:
     if not _is_number(lists.type) or len(shape) >= MOST_AXES:
         return None
     return tuple(shape)
+
+
+def _classes_to_name(
+    schema: pa.Schema, shapes: dict[str, tuple[int, ...]], batches: Callable[[], Iterator[pa.Table]]
+) -> dict[str, list[str]]:
+    """Find the lists of classes that become names. Those that make an array stay one, unless they tag words."""
+    has_words = any(holds_words(field.type) for field in schema)
+    return {
+        name: names
+        for name, names in class_names(schema).items()
+        if (has_words or name not in shapes)
+        and all(are_classes(batch[name].combine_chunks(), len(names)) for batch in batches())
+    }
 
 
 def _values(cells: pa.Array, shape: tuple[int, ...] | None) -> Array | pa.Array:
@@ -170,8 +188,8 @@ def _values(cells: pa.Array, shape: tuple[int, ...] | None) -> Array | pa.Array:
     if pa.types.is_nested(kind) or pa.types.is_duration(kind) or isinstance(kind, pa.BaseExtensionType):
         use_pandas_if_present()
         try:
-            return pa.array([_as_text(value) for value in cells.to_pylist()], pa.string())
-        except (OverflowError, ValueError, KeyError) as error:  # such as a time that Python cannot hold
+            return _as_texts(plain_value(value, kind) for value in cells.to_pylist())
+        except (OverflowError, ValueError, KeyError, RecursionError) as error:  # such as a time that Python cannot hold
             raise InvalidDataset(
                 f"A value of the type {str(kind)[:200]} cannot be read: {first_line(error)}."
             ) from None
@@ -183,6 +201,10 @@ def _numbers(cells: pa.Array) -> Array:
     if cells.null_count and not pa.types.is_floating(cells.type):
         cells = cells.cast(pa.float64(), safe=False)
     return cells.to_numpy(zero_copy_only=False)
+
+
+def _as_texts(values: Iterable[object]) -> pa.Array:
+    return pa.array([_as_text(value) for value in values], pa.string())
 
 
 def _as_text(value: object) -> str:

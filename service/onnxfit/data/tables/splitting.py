@@ -54,7 +54,8 @@ class Dialect:
         if delimiter == BLANKS:
             text = first.replace("\t", " ").strip()
         while len(cells) <= MOST_COLUMNS:
-            if spaces := _SPACES.match(text, at):
+            # Spaces before a quote are padding. Those before other text are part of the cell, as they are for Arrow.
+            if (spaces := _SPACES.match(text, at)) and (delimiter == BLANKS or text.startswith('"', spaces.end())):
                 at = spaces.end()
             quoted = None
             if text.startswith('"', at):

@@ -65,7 +65,7 @@ class ColumnStore:
             column.values.append(self._write(content[offsets[0] : offsets[-1]]))
 
     def forget(self, position: int) -> None:
-        del self._columns[position]
+        self._columns.pop(position, None)
 
     def source(self, position: int, name: str, facts: dict[str, Any]) -> ColumnSource | RaggedSource:
         """Return a finished column, for `write_dataset`. `facts` are kept only for a column of text."""
