@@ -22,7 +22,11 @@ def test_upload_bodies_are_described(schema):
         body = schema["paths"][f"/v1/{route}"]["post"]["requestBody"]
         return set(body["content"]["multipart/form-data"]["schema"]["properties"])
 
-    assert parts("models") == {"file", "external_data", "tokenizer", "config", "preprocessor_config"}
+    assert parts("models") == {
+        *("file", "external_data", "tokenizer", "config", "preprocessor_config", "tokenizer_config", "chat_template"),
+        *("tool_template", "special_tokens_map", "generation_config", "genai_config", "pooling_config", "modules"),
+        "sentence_bert_config",
+    }
     assert parts("datasets") == {"file"}
     assert parts("jobs") == {"model", "dataset", "spec"} | parts("models") - {"file"}
 

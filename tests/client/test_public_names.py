@@ -41,7 +41,7 @@ METHODS = {
     "preview": "dataset rows",
     "submit": "model data validation_data preserve_data tokenizer upload_options spec",
     "upload_dataset": "data name upload_options",
-    "upload_model": "model name tokenizer external_data config preprocessor_config",
+    "upload_model": "model name tokenizer external_data config preprocessor_config parts",
     "wait": "job timeout",
 }
 

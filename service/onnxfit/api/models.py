@@ -5,11 +5,19 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi import Path as PathParameter
 from pydantic import BaseModel, ConfigDict, Field
 
 from onnxfit.api.context import Context, DownloadFolder, RequestFolder, Service, scratch_in
 from onnxfit.api.http import bodies
-from onnxfit.api.http.downloads import INERT, MODEL_RESPONSES, TOKENIZER_RESPONSES, FileDownload, task_download
+from onnxfit.api.http.downloads import (
+    COMPANION_RESPONSES,
+    INERT,
+    MODEL_RESPONSES,
+    TOKENIZER_RESPONSES,
+    FileDownload,
+    task_download,
+)
 from onnxfit.api.http.parameters import DEFAULT_LIMIT, Cursor, Id, IdempotencyKey, Limit, Name
 from onnxfit.api.http.thread_pools import FETCHING
 from onnxfit.api.stored_tasks import run_on_fetched, run_on_stored
@@ -17,16 +25,17 @@ from onnxfit.api.uploading import intake
 from onnxfit.api.uploading.creation import FOR_AN_UPLOAD, Creation
 from onnxfit.api.uploading.intake import COMPANION_PARTS, EXTERNAL_DATA
 from onnxfit.errors import Conflict, NotFound
+from onnxfit.schemas.companions import COMPANIONS, TOKENIZER
 from onnxfit.schemas.resources import Changes, Lineage, Model, Page
 from onnxfit.schemas.tasks import CompareModels, DrawModel, Predict
-from onnxfit.store.blobs import references
 from onnxfit.store.catalog import inputs, lineage, models
 from onnxfit.store.db.queries import new_id
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
-FILE = bodies.FormField("file", "The ONNX file.")
+FILE = bodies.FormField("file", "The ONNX file, or a zip of its folder.")
 FIELDS = [FILE, EXTERNAL_DATA, *COMPANION_PARTS]
+Part = Annotated[str, PathParameter(description=f"The name of its part in an upload: {', '.join(COMPANIONS)}.")]
 
 
 @router.post("", status_code=201, dependencies=FOR_AN_UPLOAD, openapi_extra=bodies.documented(FIELDS))
@@ -87,7 +96,13 @@ async def download_model(service: Service, folder: DownloadFolder, id: Id) -> Re
 @router.get("/{id}/tokenizer", response_class=Response, responses=TOKENIZER_RESPONSES)
 async def download_tokenizer(service: Service, folder: DownloadFolder, id: Id) -> Response:
     """Download the `tokenizer.json` that a model was uploaded with, or has inherited. 404 if it has none."""
-    return await FETCHING.run(_tokenizer_download, service, id, folder)
+    return await FETCHING.run(_companion_download, service, id, TOKENIZER, folder)
+
+
+@router.get("/{id}/companions/{part}", response_class=Response, responses=COMPANION_RESPONSES)
+async def download_companion(service: Service, folder: DownloadFolder, id: Id, part: Part) -> Response:
+    """Download a file that a model was uploaded with, or has inherited. 404 if it has none for this part."""
+    return await FETCHING.run(_companion_download, service, id, part, folder)
 
 
 def model_download(service: Context, id: str, folder: Path) -> Response:
@@ -105,16 +120,22 @@ def model_download(service: Context, id: str, folder: Path) -> Response:
     )
 
 
-def _tokenizer_download(service: Context, id: str, folder: Path) -> Response:
+def _companion_download(service: Context, id: str, part: str, folder: Path) -> Response:
     with service.database.read() as tx:
         models.get(tx, id)
-        file = references.find(tx, id, references.TOKENIZER)
+        file = inputs.companions_of(tx, id).get(part)
+    if part not in COMPANIONS:
+        raise NotFound(f"A model has no part {part[:100]!r}. Its parts are {', '.join(COMPANIONS)}.")
     if file is None:
-        raise NotFound(f"The model {id} has no tokenizer. One is uploaded with a model, as the part 'tokenizer'.")
+        raise NotFound(f"The model {id} has no {part}. One is uploaded with a model, as the part {part!r}.")
     path = service.files.checked_path(file, id, folder)
-    headers = INERT | {"ETag": f'"{file.sha256}"'}
+    name = Path(COMPANIONS[part].path).name
     return FileDownload(
-        path, media_type="application/json", filename="tokenizer.json", headers=headers, stat_result=path.stat()
+        path,
+        media_type="application/json" if name.endswith(".json") else "text/plain",
+        filename=name,
+        headers=INERT | {"ETag": f'"{file.sha256}"'},
+        stat_result=path.stat(),
     )
 
 

@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from onnxfit.cli.printing import Printer
 from onnxfit.client.results import figure, leading_first
+from onnxfit.schemas.companions import COMPANIONS
 from onnxfit.schemas.descriptions import ColumnPreview, Phase, Preview, TensorInfo, WeightInfo
 from onnxfit.schemas.resources import Dataset, Job, Model
 
@@ -29,6 +30,7 @@ def describe_model(out: Printer, model: Model, every_weight: bool) -> None:
         "Opsets": ", ".join(f"{domain} {version}" for domain, version in model.opsets.items()),
         "Trainable": f"yes, {elements:,} numbers in {counted(len(trainable), 'weight')}" if model.trainable else "no",
         "Pixels": model.pixel_scaling and _PIXEL_SCALINGS[model.pixel_scaling],
+        "With": companions_text(model.companions),
         "Parent": model.parent_id and f"{model.parent_id}, by {model.job_id}",
     }
     out.facts((name, fact) for name, fact in facts.items() if fact)
@@ -64,6 +66,11 @@ def describe_dataset(out: Printer, dataset: Dataset, preview: Preview, every_col
     if more := len(preview.columns) - len(shown):
         out.line(f"and {more:,} more, which --all shows")
     out.warn(dataset.warnings)
+
+
+def companions_text(parts: Collection[str]) -> str:
+    """Name the files that come with a model."""
+    return ", ".join(companion.path for part, companion in COMPANIONS.items() if part in parts)
 
 
 def counted(count: int, noun: str) -> str:

@@ -32,13 +32,15 @@ OptionalUrl = Annotated[
     ),
 ]
 
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or with --url a model's id.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, a model's folder, or with --url a model's id.")
+]
 DataArgument = Annotated[
     list[str],
     typer.Argument(
         metavar="DATA...",
-        help="A table (CSV, Excel, Parquet, JSON), arrays (.npz), a folder or archive of images, or with --url an id. "
-        "Several files are one dataset, with their rows in this order.",
+        help="A table (CSV, Excel, Parquet, JSON, CoNLL), arrays (.npz), a folder or archive of images, or with --url "
+        "an id. Several files are one dataset, with their rows in this order.",
     ),
 ]
 Output = Annotated[str, option("--output", "FILE", "Where to write the model.", "-o")]
@@ -76,4 +78,12 @@ Pixels = Annotated[
         default="as the model says",
     ),
 ]
-Tokenizer = Annotated[Path | None, option("--tokenizer", "FILE", "The model's tokenizer.json, for raw text.")]
+Tokenizer = Annotated[
+    Path | None,
+    option(
+        "--tokenizer",
+        "FILE",
+        "The model's tokenizer.json, or a folder with that and its configs, for raw text.",
+        default="the one beside the model",
+    ),
+]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxfit.cli.descriptions import counted
+from onnxfit.cli.descriptions import companions_text, counted
 from onnxfit.cli.earlier_jobs import warnings_on_copy
 from onnxfit.cli.failures import Interrupted
 from onnxfit.cli.inputs import Inputs, check_sheet_path
@@ -24,6 +24,7 @@ from onnxfit.schemas.resources import Job
 
 # A job may get past these errors with other ONNXFIT_* settings, which are not part of the command.
 _WORTH_RESUMING = ("timed_out", "out_of_memory", "crashed", "hung", "replica_lost", "worker_lost", "worker_failed")
+_WITH_PAST = "decoder_with_past_model.onnx"
 
 
 @dataclass
@@ -51,6 +52,7 @@ class Retraining:
             self.job = self.job or self._submit(client)
             if isinstance(service, str):
                 self.out.facts([("Job", f"{client.url}/#/jobs/{self.job.id}")])
+            self._say_what_was_found()
             dataset = client.dataset(self.job.spec.dataset_id)
             self.out.facts([("Data", f"{dataset.name}, {counted(dataset.rows, 'row')}")])
             self.out.warn(dataset.warnings)
@@ -67,6 +69,20 @@ class Retraining:
         self.out.line()
         self.out.line("Wrote " + " and ".join(str(path) for path in (self.output, self.plot, self.images) if path))
         return self.job
+
+    def _say_what_was_found(self) -> None:
+        """Name the model's file and those that were picked up with it, since a folder may hold several."""
+        model = self.inputs.model
+        if isinstance(model, str):
+            return
+        if companions := companions_text([part for part, _ in model.companions]):
+            self.out.facts([("Model", f"{model.path}, with {companions}")])
+        if model.name == "decoder_model.onnx" and model.path.with_name(_WITH_PAST).exists():
+            detail = (
+                f"{_WITH_PAST} has its own copy of the weights, which is not retrained. To generate with a cache, "
+                "train decoder_model_merged.onnx or a model.onnx with a cache instead."
+            )
+            self.out.warn([Notice(code="second_decoder", detail=detail)])
 
     def _check_outputs(self) -> None:
         """Refuse outputs that cannot be written, or would replace an input. Only the model may be replaced."""

@@ -200,9 +200,10 @@ class Client:
         external_data: Iterable[str | os.PathLike[str]] | None = None,
         config: FileSource | None = None,
         preprocessor_config: FileSource | None = None,
+        **parts: FileSource | None,
     ) -> Model:
-        """Upload a model, trainable or not. For a path, its data files and configs are found beside it unless given."""
-        configs = {"config": config, "preprocessor_config": preprocessor_config}
+        """Upload a model or its folder. Its other files, such as `tokenizer_config`, are found there unless given."""
+        configs = {"config": config, "preprocessor_config": preprocessor_config, **parts}
         return self._uploader.upload_model(model, tokenizer, name, external_data, configs)
 
     def upload_dataset(

@@ -1,6 +1,5 @@
 """Turns a model, however it is held, into the files to upload."""
 
-import json
 import mmap
 import os
 from collections.abc import Iterable, Mapping
@@ -8,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from onnxfit.client.model_folders import companions_beside, is_file_of, local_path, model_in
 from onnxfit.client.staging import FileSource, Staged, is_file_source, new_file, stage_file
-from onnxfit.errors import InvalidModel
+from onnxfit.errors import InvalidInput, InvalidModel, listed
+from onnxfit.schemas.companions import COMPANIONS
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
 ModelSource: TypeAlias = "FileSource | ModelProto"
 
 _LARGEST_PROTO = 2**31 - 1
-_LARGEST_CONFIG = 2**24
-_READ_FROM_CONFIG = ("model_type", "id2label", "label_names", "pretrained_cfg")
 
 
 def stage_model(
@@ -28,57 +27,29 @@ def stage_model(
     external_data: Iterable[str | os.PathLike[str]] | None = None,
     configs: Mapping[str, FileSource | None] | None = None,
 ) -> Staged:
-    """Stage a model with the files that go with it.
+    """Stage a model, or the one in a folder, with the files that go with it.
 
-    Its data files are `external_data` if given, else those that it names. `configs` are by their part's name, and for
-    a model that is given as a path, any that is left out is looked for beside it.
+    Its data files are `external_data` if given, else those that it names. `configs` are by their part's name. For a
+    model that is given as a path, any that is left out is looked for beside it, and so is its tokenizer.
     """
     if isinstance(model, Staged):
         return model
+    if unknown := [part for part in configs or {} if part not in COMPANIONS]:
+        raise InvalidInput(f"A model has no part {listed(unknown)}. Its parts are {', '.join(COMPANIONS)}.")
+    path, folder = local_path(model), None
+    if path and os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
+        folder = path
+        model = path = model_in(folder)
     staged = stage_file(model, "model", "model.onnx", scratch) if is_file_source(model) else _from_proto(model, scratch)
     if external_data is not None:
-        data_files = [stage_file(path, "data file", "", scratch) for path in external_data]
+        data_files = [stage_file(each, "data file", "", scratch) for each in external_data]
     else:
         data_files = [Staged(name, _beside(staged.path, name)) for name in _data_file_names(staged.path)]
     companions = [("external_data", file) for file in data_files]
-    if tokenizer is not None:
-        companions.append(("tokenizer", stage_file(tokenizer, "tokenizer", "tokenizer.json", scratch)))
-    found = _configs_beside(Path(model).expanduser()) if isinstance(model, str | os.PathLike) else {}
-    for part, source in (found | {part: given for part, given in (configs or {}).items() if given is not None}).items():
-        companions.append((part, stage_file(source, part, f"{part}.json", scratch)))
+    given = {part: source for part, source in (configs or {}).items() if source is not None}
+    for part, source in (companions_beside(path, folder, tokenizer) | given).items():
+        companions.append((part, stage_file(source, part, Path(COMPANIONS[part].path).name, scratch)))
     return replace(staged, companions=tuple(companions))
-
-
-def _configs_beside(model: Path) -> dict[str, FileSource]:
-    """Find the `preprocessor_config.json` and the `config.json` of a model, by their part's name."""
-    found: dict[str, FileSource] = {}
-    if processor := _config_path(model, "preprocessor_config.json"):
-        found["preprocessor_config"] = processor
-    config_path = _config_path(model, "config.json")
-    if not config_path or config_path.stat().st_size > _LARGEST_CONFIG:
-        return found
-    # Any program may have a file of this name, with secrets in it. So only the fields that are read leave the machine.
-    try:
-        config = json.loads(config_path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return found
-    if isinstance(config, dict) and (fields := {key: config[key] for key in _READ_FROM_CONFIG if config.get(key)}):
-        found["config"] = json.dumps(fields).encode()
-    return found
-
-
-def _config_path(model: Path, name: str) -> Path | None:
-    """Look in the model's folder, and then above it if that is called `onnx`, as in a model hub's repositories."""
-    folder = model.parent.resolve()
-    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
-    return next((each / name for each in folders if _is_file_of(model, each / name, each)), None)
-
-
-def _is_file_of(model: Path, path: Path, folder: Path) -> bool:
-    """Whether `path` is a file that no link leads away from `folder`."""
-    real = Path(os.path.realpath(path))
-    # A model hub's cache links all files into one other folder.
-    return real.is_file() and (real.is_relative_to(folder.resolve()) or real.parent == model.resolve().parent)
 
 
 def _from_proto(model: object, scratch: Path) -> Staged:
@@ -137,7 +108,7 @@ def _beside(model: Path, name: str) -> Path:
     if "\0" in name:  # no path can hold it
         candidates = []
     for path in candidates:
-        if _is_file_of(model, path, model.parent):
+        if is_file_of(model, path, model.parent):
             return path
     raise InvalidModel(
         f"The model keeps weights in the file {name[:200]!r}. Put that in the model's folder, not as a link to "

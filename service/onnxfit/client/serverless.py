@@ -26,11 +26,11 @@ def fit(
     """Retrain a model on this machine, with no server. The keywords are the fields of the job spec.
 
     Args:
-        model: A path, bytes, an `onnx.ModelProto` or an earlier result. It is left as it is.
-        data: A path, a data frame, a dict of arrays, a tuple `(features, target)`, or a list of these.
+        model: A file or its folder, bytes, an `onnx.ModelProto` or an earlier result. It is left as it is.
+        data: A path, a data frame, records, a dict of arrays, a tuple `(features, target)`, or a list of these.
         validation_data: Data to validate on, instead of rows that are held out of `data`.
         preserve_data: Old rows that the model should stay good on.
-        tokenizer: The model's `tokenizer.json`, to train on raw text.
+        tokenizer: The model's `tokenizer.json`, or a folder with that and its configs, if they are not beside it.
         upload_options: How to read a table's file, such as `{"sheet": "2026"}`.
         progress: Whether to show a progress bar.
 

@@ -35,3 +35,7 @@ COMPANIONS = {
     SENTENCE_BERT_CONFIG: Companion("sentence_bert_config.json", "for its longest text in sentence-transformers"),
     MODULES: Companion("modules.json", "for the layers that sentence-transformers runs after the pooling"),
 }
+# These mean nothing without a tokenizer, so they are only looked for in a folder that has one.
+TEXT_PARTS = COMPANIONS.keys() - {CONFIG, PREPROCESSOR_CONFIG}
+# What transformers saves when it saves a tokenizer.
+TOKENIZER_PARTS = {TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CHAT_TEMPLATE, TOOL_TEMPLATE}

@@ -39,6 +39,7 @@ class ModelFile:
     description: ModelDescription
     zipped: bool
     survey: Survey | None = None
+    companions: dict[str, Path] = field(default_factory=dict)  # those that were in an uploaded zip, by their part
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,11 @@ class _ModelHead(BaseModel):
     tokenizer_sha256: str | None = Field(
         None, description="The SHA-256 of the model's `tokenizer.json`, if it has one."
     )
+    companions: dict[str, str] = Field(
+        {},
+        description="The SHA-256 of each file that came with the model, such as its `tokenizer_config`, by the name of "
+        "its part. It is empty for a model that an earlier release stored.",
+    )
 
 
 class Model(ModelDescription, _ModelHead):

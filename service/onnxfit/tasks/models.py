@@ -1,5 +1,6 @@
 """The tasks on a model alone: check it, draw it, compare it with its parent, and run it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from onnxfit import __version__
@@ -13,6 +14,7 @@ from onnxfit.graph.configs import read_configs
 from onnxfit.graph.files import OnnxFile, StoredModel, open_model
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.graph.upload.accept import accept_upload, check
+from onnxfit.graph.upload.zips import unzip_companions
 from onnxfit.graph.views.listing import listing_of
 from onnxfit.graph.views.notation import read_for_display
 from onnxfit.graph.views.picture import picture_of
@@ -31,12 +33,13 @@ from onnxfit.schemas.tasks import CompareModels, DrawModel, InspectModel, Inspec
 @InspectModel.implementation
 def inspect_model(task: InspectModel) -> ModelFile:
     """Check an uploaded model, and describe it."""
-    configs = read_configs(task.companions)
+    unzipped = unzip_companions(task.file, task.companions, task.scratch, task.most_bytes)
+    configs = read_configs(task.companions | unzipped)
     path = accept_upload(task.file, task.external_data, task.scratch, task.most_bytes)
     model = StoredModel(path, configs=configs).open()
-    check(model)
+    check(model.with_its_cache())
     try:
-        return describe_file(path, model)
+        return replace(describe_file(path, model), companions=unzipped)
     except (ValueError, KeyError, IndexError, TypeError) as error:  # the checker stops at an operator it does not know
         raise InvalidModel(f"The file is not a valid ONNX model: {first_line(error)}") from error
 
@@ -85,7 +88,7 @@ def compare_models(task: CompareModels) -> Changes:
 @Predict.implementation
 def predict(task: Predict) -> Path:
     """Run a model on a JSON request, and return the path of the JSON answer."""
-    model = open_model(task.file)
+    model = open_model(task.file).with_its_cache()
     inputs = inputs_of(model)
     arrays = read_inputs(task.request.read_bytes(), inputs)
     runner = reference_runner_for(model, [output.name for output in outputs_of(model)])

@@ -15,6 +15,24 @@ _DROP = """(target, files) => {
     for (const [name, bytes] of files) dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
     target.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
 }"""
+# A script cannot make a folder's entry, but the browser's own file system gives real ones.
+_DROP_FOLDER = """async (target, files) => {
+    const {root} = await new Promise((resolve, reject) => webkitRequestFileSystem(TEMPORARY, 1e7, resolve, reject));
+    for (const [path, bytes] of files) {
+        const steps = path.split("/");
+        let folder = root;
+        for (const step of steps.slice(0, -1))
+            folder = await new Promise((done) => folder.getDirectory(step, {create: true}, done));
+        const file = await new Promise((done) => folder.getFile(steps.at(-1), {create: true}, done));
+        const writer = await new Promise((done) => file.createWriter(done));
+        await new Promise((done) => { writer.onwriteend = done; writer.write(new Blob([new Uint8Array(bytes)])); });
+    }
+    const entries = await new Promise((done) => root.createReader().readEntries(done));
+    const asFile = (entry) => (entry.isFile ? new Promise((done) => entry.file(done)) : entry);
+    const listed = await Promise.all(entries.map(asFile));
+    const dataTransfer = {files: listed, items: entries.map((entry) => ({webkitGetAsEntry: () => entry}))};
+    target.dispatchEvent(Object.assign(new Event("drop", {bubbles: true}), {dataTransfer}));
+}"""
 
 
 def new_key(service, project):
@@ -44,6 +62,11 @@ def link(page, name):
 
 def drop(target, files):
     target.evaluate(_DROP, [[name, list(as_bytes(content))] for name, content in files.items()])
+
+
+def drop_folder(target, files):
+    """`files` are by their paths, which begin with their folder's name."""
+    target.evaluate(_DROP_FOLDER, [[path, list(content)] for path, content in files.items()])
 
 
 def enter_key(page, secret):

@@ -10,7 +10,7 @@ import numpy as np
 from playwright.sync_api import expect
 
 from tests.api.blocks import SCALED, scene_of, segmenter, with_boxes, with_masks
-from tests.api.dashboard.browsing import button, card, drafted, drop, edit_json, opened_job, rows_of, visit
+from tests.api.dashboard.browsing import button, card, drafted, drop, drop_folder, edit_json, opened_job, rows_of, visit
 from tests.data.images.pictures import noise, saved, zipped
 from tests.detectors import networks
 from tests.detectors.networks import HEIGHT, WIDTH
@@ -22,23 +22,6 @@ _BOXES_IN_PIXELS = """(picture, [width, height]) => {
     const across = (x) => (x - frame.left) / frame.width * width, down = (y) => (y - frame.top) / frame.height * height;
     const places = [...picture.querySelectorAll(".box")].map((box) => box.getBoundingClientRect());
     return places.map(({left, top, right, bottom}) => [across(left), down(top), across(right), down(bottom)]);
-}"""
-
-# A script cannot make a folder's entry, but the browser's own file system gives real ones.
-_DROP_FOLDER = """async (target, files) => {
-    const {root} = await new Promise((resolve, reject) => webkitRequestFileSystem(TEMPORARY, 1e7, resolve, reject));
-    for (const [path, bytes] of files) {
-        const steps = path.split("/");
-        let folder = root;
-        for (const step of steps.slice(0, -1))
-            folder = await new Promise((done) => folder.getDirectory(step, {create: true}, done));
-        const file = await new Promise((done) => folder.getFile(steps.at(-1), {create: true}, done));
-        const writer = await new Promise((done) => file.createWriter(done));
-        await new Promise((done) => { writer.onwriteend = done; writer.write(new Blob([new Uint8Array(bytes)])); });
-    }
-    const entries = await new Promise((done) => root.createReader().readEntries(done));
-    const dataTransfer = {files: entries, items: entries.map((entry) => ({webkitGetAsEntry: () => entry}))};
-    target.dispatchEvent(Object.assign(new Event("drop", {bubbles: true}), {dataTransfer}));
 }"""
 
 
@@ -188,7 +171,7 @@ def test_a_folder_may_be_chosen_or_dropped(page, project, tmp_path):
         button(page, "Choose a folder").click()
     opened.value.set_files(tmp_path / "blocks")
     button(page, "Change the dataset").click()
-    page.locator("h1").evaluate(_DROP_FOLDER, [[f"blocks/{name}", list(content)] for name, content in files.items()])
+    drop_folder(page.locator("h1"), {f"blocks/{name}": content for name, content in files.items()})
     expect(card(page, "Data")).to_contain_text("train (24 rows), validation (5 rows)")
 
     dropped, chosen = project.get("/v1/datasets")["items"]

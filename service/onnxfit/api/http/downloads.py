@@ -23,6 +23,12 @@ MODEL_RESPONSES: dict[int | str, dict[str, Any]] = {
 TOKENIZER_RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {"description": "The `tokenizer.json`.", "content": {"application/json": {"schema": {"type": "object"}}}}
 }
+COMPANION_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "The file as it was uploaded: JSON, or the text of a chat template.",
+        "content": {"application/json": {"schema": {}}, "text/plain": {"schema": {"type": "string"}}},
+    }
+}
 
 
 def task_download(path: Path, media_type: str) -> StreamingResponse:

@@ -77,10 +77,13 @@ async def inspect_model(
     companions = {field.name: given.path for field in COMPANION_PARTS if (given := upload.optional(field))}
     task = InspectModel(part.path, external_data, scratch_in(folder), most_bytes, companions)
     inspect = partial(service.run_task, task)
-    if TOKENIZER not in companions:
-        return NewModel(id, name, await inspect(), companions)
-    _, file = await both(partial(service.run_task, InspectTokenizer(companions[TOKENIZER])), inspect)
-    return NewModel(id, name, file, companions)
+    if TOKENIZER in companions:
+        _, file = await both(partial(service.run_task, InspectTokenizer(companions[TOKENIZER])), inspect)
+    else:
+        file = await inspect()
+    if TOKENIZER in file.companions:
+        await service.run_task(InspectTokenizer(file.companions[TOKENIZER]))
+    return NewModel(id, name, file, companions | file.companions)
 
 
 async def read_dataset(

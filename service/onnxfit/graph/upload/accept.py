@@ -1,16 +1,14 @@
 """Checks an uploaded model, and brings it into the stored form. It never reads a file that was not uploaded."""
 
 import math
-import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from onnxfit.archives import ZIP_DAMAGE, check_unpacked_size, is_zip, open_zip
-from onnxfit.errors import InvalidModel, TooLarge, first_line, listed
+from onnxfit.archives import is_zip
+from onnxfit.errors import InvalidModel, listed
 from onnxfit.graph import files
 from onnxfit.graph.checker import checkers_fault
 from onnxfit.graph.files import OnnxFile
@@ -21,9 +19,8 @@ from onnxfit.graph.protos import external_tensors
 from onnxfit.graph.spans import Piece, Span, point_at
 from onnxfit.graph.stored import bits_of
 from onnxfit.graph.upload.vetting import check_names_are_utf8, check_self_contained, check_tensor_data
+from onnxfit.graph.upload.zips import Allowance, unzip_model
 
-_MOST_COMPRESSION = 100  # weights barely compress, so a zip that unpacks further than this holds something else
-_MOST_MEMBERS = 100_000
 _ALIGNMENT = 4096  # of the tensors in a data file
 _OTHER_FORMATS = {
     b"\x89HDF": "a Keras HDF5 file",
@@ -43,27 +40,14 @@ _CONVERTED_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class _Allowance:
-    """Limits how far an upload may grow when it is unpacked."""
-
-    uploaded_bytes: int
-    most_bytes: int
-
-    def check(self, size: int, what: str) -> None:
-        check_unpacked_size(size, self.most_bytes, what)
-        if size > max(_MOST_COMPRESSION * self.uploaded_bytes, 2**26):
-            raise TooLarge(f"{what} unpacks to more than {_MOST_COMPRESSION} times its size. Upload it unpacked.")
-
-
 def accept_upload(file: Path, external_data: Mapping[str, Path], scratch: Path, most_bytes: int) -> Path:
     """Check an upload, and return the path of the model in stored form.
 
     That is `file` itself, if it holds all its weights.
     """
-    allowance = _Allowance(sum(path.stat().st_size for path in (file, *external_data.values())), most_bytes)
+    allowance = Allowance(sum(path.stat().st_size for path in (file, *external_data.values())), most_bytes)
     if is_zip(file):
-        file, external_data = _unzip(file, files.new_folder(scratch), allowance)
+        file, external_data = unzip_model(file, scratch, allowance)
     proto = _parse(file)
     spans = _locate([tensor for tensor in external_tensors(proto) if not is_hollow(tensor)], external_data)
     if not spans:
@@ -168,27 +152,3 @@ def _span(tensor: TensorProto, entries: dict[str, str], path: Path) -> Span:
             f"which has {size:,}. The data file is cut short, or belongs to another model."
         )
     return Span(path, offset, length)
-
-
-def _unzip(file: Path, folder: Path, allowance: _Allowance) -> tuple[Path, dict[str, Path]]:
-    """Unpack a zip, and return the path of its one model and those of the other members by name."""
-    try:
-        with open_zip(file, allowance.most_bytes, "The zip") as archive:
-            members = [member for member in archive.infolist() if not member.filename.endswith("/")]
-            members = [member for member in members if "__MACOSX" not in member.filename]
-            models = [member.filename for member in members if member.filename.lower().endswith(".onnx")]
-            if len(models) != 1:
-                raise InvalidModel(
-                    f"The file is a zip with {len(models)} ONNX models in it, not one. Export a PyTorch or Keras "
-                    "checkpoint to ONNX first."
-                )
-            if len(members) > _MOST_MEMBERS:
-                raise TooLarge(f"The zip holds more than {_MOST_MEMBERS:,} files. Save the weights in one data file.")
-            allowance.check(sum(member.file_size for member in members), "The zip")
-            paths = {member.filename: folder / str(position) for position, member in enumerate(members)}
-            for name, path in paths.items():
-                with archive.open(name) as source, path.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-    except (*ZIP_DAMAGE, ValueError, OverflowError) as error:
-        raise InvalidModel(f"The file is a zip that cannot be read: {first_line(error)}") from None
-    return paths.pop(models[0]), paths

@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 FILE = "file"
 CHECKPOINT = "checkpoint"
 EARLIER_CHECKPOINT = "earlier checkpoint"
-TOKENIZER = "tokenizer"
 _HOLD_SECONDS = 24 * 3600  # matters only if the holder dies, and no process on its machine notices
 _MOST_BYTES_HASHED_FOR_A_REQUEST = 2**28
 _LATE_ARRIVAL_SECONDS = 15 * 60  # for so long, S3 honours a signed request

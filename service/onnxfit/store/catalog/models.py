@@ -33,7 +33,8 @@ def add(
     `companions` has the hash of each file that comes with it, such as its tokenizer.
     """
     companions = companions or {}
-    description = file.description.model_dump() | {"tokenizer_sha256": companions.get(TOKENIZER)}
+    description = file.description.model_dump()
+    description |= {"tokenizer_sha256": companions.get(TOKENIZER), "companions": dict(companions)}
     if file.survey:
         description["survey"] = file.survey.model_dump()
     row = {

@@ -10,12 +10,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from onnxfit.errors import NotFound
+from onnxfit.schemas.companions import TOKENIZER_PARTS
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.schemas.resources import Comparison, Contest, Job, ScoreComparison
 from onnxfit.spec import JobSpec, Loss
 from onnxfit.spec.losses import LOSS_KINDS
 from onnxfit.store.blobs import references
-from onnxfit.store.catalog import datasets
+from onnxfit.store.catalog import datasets, inputs
 from onnxfit.store.jobs import records
 
 _LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity")
@@ -149,8 +150,9 @@ class _Measurement:
     def _target(self, loss: Loss) -> dict[str, Any]:
         target: dict[str, Any] = {"columns": loss.target, "scale": loss.target_scale, "classes": _class_names(loss)}
         if loss.target_type == "tokens":  # the labels are the tokens themselves
-            tokenizer = references.find(self._tx, self._spec.model_id, references.TOKENIZER)
-            target["tokens"] = self._spec.preprocess, tokenizer and tokenizer.sha256
+            files = inputs.companions_of(self._tx, self._spec.model_id)
+            tokenizer = {part: file.sha256 for part, file in files.items() if part in TOKENIZER_PARTS}
+            target["tokens"] = self._spec.preprocess, tokenizer
         return target
 
     def _formula(self, loss: Loss) -> dict[str, Any]:

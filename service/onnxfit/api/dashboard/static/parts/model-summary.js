@@ -20,6 +20,7 @@ export const modelProblems = (model) => notices(model.trainable ? "warning" : "e
 
 export function modelFacts(model) {
   const trainable = model.weights.filter((weight) => weight.trainable);
+  const configs = Object.keys(model.companions).filter((part) => part !== "tokenizer");
   return facts([
     ["Inputs", tensors(model.inputs)],
     ["Outputs", tensors(model.outputs)],
@@ -34,6 +35,7 @@ export function modelFacts(model) {
         .join(", "),
     ],
     model.tokenizer_sha256 && ["Tokenizer", "Included, so it takes raw text"],
+    configs.length > 0 && ["Configs", configs.join(", ")],
     model.pixel_scaling && ["Pixel scaling", SCALING_SOURCES[model.pixel_scaling]],
   ]);
 }

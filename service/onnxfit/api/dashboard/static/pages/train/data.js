@@ -5,7 +5,7 @@ import { field, select } from "../../parts/controls.js";
 import { columnsTable, filesLine, partsLine, rowsTable } from "../../parts/dataset-tables.js";
 import { isAnnotated } from "../../parts/image-settings.js";
 import { later, notices } from "../../parts/states.js";
-import { packChosen } from "./folders.js";
+import { folderButton, tar } from "./folders.js";
 import { Source } from "./source.js";
 
 // By the names that the service's messages use. Null takes any text.
@@ -15,6 +15,7 @@ const TABLE_OPTIONS = {
   header: ["true", "false"],
   units_row: ["true", "false"],
   quotes: ["true", "false"],
+  conll: ["true", "false"],
   date_order: ["dmy", "mdy", "ymd"],
   sheet: null,
   encoding: null,
@@ -35,8 +36,8 @@ export function dataCard({ draft, ...shared }) {
     noun: "dataset",
     kind: "datasets",
     place: "data",
-    hint: "CSV, Excel, JSON, Parquet, .npz, or a folder or an archive of images. Several files make one dataset.",
-    orElse: () => [" or ", folderButton(take)],
+    hint: "CSV, Excel, JSON, Parquet, CoNLL, .npz, or a folder or an archive of images. Several files make one dataset.",
+    orElse: () => [" or ", folderButton("Choose a folder", ({ name, members }) => take([tar(name, members)]))],
     footer,
     describe: (dataset) => describe(dataset, draft, shared.signal),
     onChange: (dataset) => draft.setDataset(dataset),
@@ -68,17 +69,6 @@ export function dataCard({ draft, ...shared }) {
   });
   source.show(draft.dataset);
   return { element: source.element, take };
-}
-
-// A browser's dialog picks either files or a folder.
-function folderButton(take) {
-  const onchange = ({ target }) => target.files.length && take([packChosen([...target.files])]);
-  const input = el("input", { type: "file", webkitdirectory: true, onchange });
-  return el(
-    "button.link",
-    { type: "button", "aria-label": "Choose a folder", onclick: () => input.click() },
-    "a folder",
-  );
 }
 
 const ignored = (draft) => [draft.spec.ignore ?? []].flat();

@@ -1,27 +1,31 @@
 // Takes files that are dropped on the page, and tells what each is.
 
-import { packDropped } from "./folders.js";
+import { droppedFolder, tar } from "./folders.js";
+import { COMPANIONS, isModelFolder, modelIn } from "./model-folders.js";
 
-const DATA = /\.(csv|tsv|txt|xls[xb]?|ods|json|jsonl|ndjson|parquet|np[yz]|safetensors|tar|t?gz)$/i;
+const DATA = /\.(csv|tsv|txt|conll\w*|iob2?|bio|xls[xb]?|ods|json|jsonl|ndjson|parquet|np[yz]|safetensors|tar|t?gz)$/i;
 const MODEL = /\.onnx$/i;
 const WEIGHTS = /\.(onnx[._]data(_\d+)?|data|bin|weights?)$/i;
 const ZIP = /\.zip$/i;
-
-// By the part that each is uploaded as. A browser adds a number to the name of a second download.
-const SETTINGS_FILES = {
-  tokenizer: /tokenizer.*\.json$/i,
-  preprocessor_config: /^preprocessor_config.*\.json$/i,
-  config: /^config( ?\(\d+\))?\.json$/i,
+const RENAMED = {
+  tokenizer_config: /tokenizer_config.*\.json$/,
+  tokenizer: /tokenizer.*\.json$/,
+  preprocessor_config: /^preprocessor_config.*\.json$/,
+  chat_template: /\.jinja2?$/,
 };
 
-/** Which of a model's JSON files this is, if any. */
-export const settingsPart = ({ name }) => Object.keys(SETTINGS_FILES).find((part) => SETTINGS_FILES[part].test(name));
+/** The part that a loose file is uploaded as, if it describes a model. A second download has a number in its name. */
+function settingsPart({ name }) {
+  const plain = name.toLowerCase().replace(/ ?\(\d+\)(?=\.\w+$)/, "");
+  const exact = Object.keys(COMPANIONS).find((part) => COMPANIONS[part].split("/").at(-1) === plain);
+  return exact ?? Object.keys(RENAMED).find((part) => RENAMED[part].test(plain));
+}
 
 const isOfAModel = (file) => MODEL.test(file.name) || WEIGHTS.test(file.name) || Boolean(settingsPart(file));
 
 /**
- * A model, its companions (external data and its JSON files), and data. Where a name does not tell, `place` does: it is
- * "model" or "data" for the card that got the files.
+ * A model, its companions (external data and its configs) as [part, file], and data. Where a name does not tell,
+ * `place` does: it is "model" or "data" for the card that got the files.
  */
 export function sortFiles(files, place) {
   const named = files.find(({ name }) => MODEL.test(name));
@@ -33,10 +37,30 @@ export function sortFiles(files, place) {
   };
   const others = files.filter((file) => !isData(file));
   const model = named ?? others.find(({ name }) => ZIP.test(name));
-  return { model, companions: others.filter((file) => file !== model), data: files.filter(isData) };
+  const companions = others.filter((file) => file !== model).map(withPart);
+  return { model, companions, data: files.filter(isData) };
 }
 
-export function acceptDrops(takeFiles, report, signal) {
+const withPart = (file) => [settingsPart(file) ?? "external_data", file];
+
+/** The same for folders, each as its name and its [path, file], and the loose files that came with them. */
+export async function sortFolders(folders, loose, place) {
+  const own = place === "model" ? folders[0] : place !== "data" && folders.find(({ members }) => isModelFolder(members));
+  const ofImages = folders.filter((folder) => folder !== own);
+  // Whatever comes with a folder of images belongs to it, such as a data.yaml, unless it is the model's.
+  const packed = ofImages.length ? loose.filter((file) => !isOfAModel(file)) : [];
+  const unpacked = loose.filter((file) => !packed.includes(file));
+  const sorted = sortFiles(unpacked, own ? "data" : place);
+  if (ofImages.length) {
+    const members = [...ofImages.flatMap(({ members }) => members), ...packed.map((file) => [file.name, file])];
+    sorted.data.push(tar(ofImages[0].name, members));
+  }
+  if (!own) return sorted;
+  const { model, companions } = await modelIn(own.members);
+  return { model, companions: [...companions, ...sorted.companions], data: sorted.data };
+}
+
+export function acceptDrops(take, report, signal) {
   const highlight = (isOn) => document.body.classList.toggle("dragging", isOn);
 
   function hover(event) {
@@ -52,13 +76,12 @@ export function acceptDrops(takeFiles, report, signal) {
     const files = [...event.dataTransfer.files];
     const place = event.target.closest?.("[data-place]")?.dataset.place;
     const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
-    if (!entries.some(({ isDirectory }) => isDirectory)) return takeFiles(files, place);
-    if (place === "model") return report({ detail: "A folder cannot be a model. Drop the files in it." });
-    // Whatever comes with a folder belongs to its images, such as a data.yaml, unless it is the model's.
-    const packed = entries.filter((entry) => entry.isDirectory || !isOfAModel(entry));
+    if (!entries.some(({ isDirectory }) => isDirectory)) return take(sortFiles(files, place));
+    const loose = files.filter(({ name }) => !entries.some((entry) => entry.isDirectory && entry.name === name));
     try {
-      const archive = await packDropped(packed);
-      if (!signal.aborted) takeFiles([...files.filter(isOfAModel), archive], place);
+      const folders = await Promise.all(entries.filter(({ isDirectory }) => isDirectory).map(droppedFolder));
+      const sorted = await sortFolders(folders, loose, place);
+      if (!signal.aborted) take(sorted);
     } catch (error) {
       report({ detail: `The folder cannot be read. ${error.message}` });
     }

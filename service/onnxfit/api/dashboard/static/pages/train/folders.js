@@ -1,24 +1,23 @@
-// Packs folders as a tar file. It only refers to their files, so the browser reads each as it is uploaded.
+// Lists folders, and packs them as a tar file. That only refers to their files, so the browser reads each as it is sent.
+
+import { el } from "../../core/dom.js";
 
 const BLOCK = 512;
 const utf8 = (text) => new TextEncoder().encode(text);
 const isHidden = (name) => name.startsWith("."); // .git alone may outweigh the images
 
-/** One archive of dropped entries, of which at least one is a folder. */
-export async function packDropped(entries) {
-  const { name } = entries.find(({ isDirectory }) => isDirectory);
-  const members = await Promise.all(entries.map((entry) => membersOf(entry, entry.name)));
-  return tar(name, members.flat());
-}
+/** A dropped folder's name, and its members as [path, file]. */
+export const droppedFolder = async (entry) => ({ name: entry.name, members: await membersOf(entry, entry.name) });
 
-/** One archive of the files that a browser lists for a chosen folder. */
-export function packChosen(files) {
-  const members = files.map((file) => [file.webkitRelativePath, file]);
-  const [name] = members[0][0].split("/");
-  return tar(
-    name,
-    members.filter(([path]) => !path.split("/").slice(1).some(isHidden)),
-  );
+/** A button that gives `take` the same of a chosen folder. A browser's dialog picks either files or a folder. */
+export function folderButton(label, take) {
+  function onchange({ target }) {
+    const listed = [...target.files].map((file) => [file.webkitRelativePath, file]);
+    const members = listed.filter(([path]) => !path.split("/").slice(1).some(isHidden));
+    if (listed.length) take({ name: listed[0][0].split("/")[0], members });
+  }
+  const input = el("input", { type: "file", webkitdirectory: true, onchange });
+  return el("button.link", { type: "button", "aria-label": label, onclick: () => input.click() }, "a folder");
 }
 
 /** Each file at or under an entry, as [path, file]. */
@@ -33,8 +32,8 @@ async function membersOf(entry, path) {
   }
 }
 
-// The members are sorted, and have no times, so the same folder gives the same bytes.
-function tar(name, members) {
+/** One archive of [path, file]. They are sorted, and have no times, so the same folder gives the same bytes. */
+export function tar(name, members) {
   const sorted = members.toSorted(([first], [second]) => (first < second ? -1 : 1));
   const parts = sorted.flatMap(([path, file]) => {
     const longName = utf8(`${path}\0`); // in an entry of GNU's type L, as a header has room for only 100 bytes

@@ -1,6 +1,7 @@
 import { listed } from "../../core/format.js";
 import { modelFacts, modelProblems } from "../../parts/model-summary.js";
-import { settingsPart } from "./files.js";
+import { folderButton } from "./folders.js";
+import { modelIn } from "./model-folders.js";
 import { Source } from "./source.js";
 
 export function modelCard({ draft, ...shared }) {
@@ -19,7 +20,8 @@ export function modelCard({ draft, ...shared }) {
     noun: "model",
     kind: "models",
     place: "model",
-    hint: "An .onnx file, with any external data, tokenizer.json, config.json and preprocessor_config.json",
+    hint: "An .onnx file, with any external data, tokenizer.json and configs. Or its whole folder from Hugging Face.",
+    orElse: () => [" or ", folderButton("Choose a model's folder", takeFolder)],
     describe: (model) => [modelFacts(model), modelProblems(model)],
     onChange: (model) => draft.setModel(model),
     onPick: forget,
@@ -28,13 +30,22 @@ export function modelCard({ draft, ...shared }) {
   function take(dropped) {
     if (dropped.model && file) forget();
     file = dropped.model ?? file;
-    for (const companion of dropped.companions) companions.set(settingsPart(companion) ?? companion.name, companion);
-    const names = [...companions.values()].map(({ name }) => name);
+    for (const [part, each] of dropped.companions)
+      companions.set(part === "external_data" ? each.name : part, [part, each]);
+    const names = [...companions.values()].map(([, { name }]) => name);
     if (!file) return source.refuse({ detail: `Add the .onnx file that goes with ${listed(names)}.` });
     const form = new FormData();
     form.append("file", file);
-    for (const companion of companions.values()) form.append(settingsPart(companion) ?? "external_data", companion);
+    for (const [part, each] of companions.values()) form.append(part, each);
     source.upload(file.name, form, {});
+  }
+
+  async function takeFolder({ members }) {
+    try {
+      take(await modelIn(members));
+    } catch (error) {
+      source.refuse({ detail: `The folder cannot be read. ${error.message}` });
+    }
   }
 
   source.show(draft.model);

@@ -24,9 +24,10 @@ export async function trainPage({ query, signal }) {
     get("datasets", { limit: MOST_OFFERED }, signal),
   ]);
 
-  function takeFiles(files, place) {
+  const takeFiles = (files, place) => take(sortFiles(files, place));
+
+  function take(sorted) {
     badDrop.report(null);
-    const sorted = sortFiles(files, place);
     if (sorted.model || sorted.companions.length) model.take(sorted);
     if (sorted.data.length) data.take(sorted.data);
   }
@@ -55,7 +56,7 @@ export async function trainPage({ query, signal }) {
 
   draft.onChange(() => failure.report(null));
   draft.onChange(() => signal.aborted || keepDraft(draft));
-  acceptDrops(takeFiles, badDrop.report, signal);
+  acceptDrops(take, badDrop.report, signal);
   return el(
     "div.page",
     pageHead("Train a model", {
