@@ -150,3 +150,24 @@ def test_segmenter_example_finds_both_shapes(run, tmp_path):
     output = run("segmenter.py", "--out", tmp_path)
 
     assert all(figures(output, name)[0] > 0.9 for name in ("disc", "square", "mean"))
+
+
+@pytest.mark.slow
+def test_retrieval_example_learns_the_products_names(run, tmp_path):
+    before, after = figures(run("retrieval.py", "--out", tmp_path), "recall_at_1")
+
+    assert before < 0.6
+    assert after > 0.9
+
+
+@pytest.mark.slow
+def test_tagger_example_tags_names_that_it_never_saw(run, tmp_path):
+    output = run("tagger.py", "--out", tmp_path)
+
+    assert figures(output, "Entity F1 on the held-out sentences")[0] > 0.9
+    assert "Maria/B-PER Kowalski/I-PER flew/O to/O Helsinki/B-LOC" in output
+
+
+@pytest.mark.slow
+def test_reranker_example_puts_the_answer_first(run, tmp_path):
+    assert figures(run("reranker.py", "--out", tmp_path), "recall_at_1")[0] > 0.9
