@@ -8,12 +8,19 @@ from onnxfit.client.client import Client
 from onnxfit.client.progress import follow_progress, state_of
 from onnxfit.client.results import JobFailed, figure, leading_first
 from onnxfit.errors import NotFound
-from onnxfit.schemas.descriptions import LEADING_SCORES, Breakdown, Notice
+from onnxfit.schemas.descriptions import Breakdown, Notice
 from onnxfit.schemas.resources import Evaluation, Job
 from onnxfit.spec import Columns, Constant, EvaluationSpec, Lbfgs, Validation
 
 _MOST_CLASSES_SHOWN = 30
+_MEANS_OVER_CLASSES = ("map50", "map", "dice", "iou")  # in which a lost class hardly shows
 _POLL_SECONDS = 0.3
+_POOLINGS = {
+    "mean": "the mean of a text's tokens",
+    "first": "a text's first token",
+    "last": "a text's last token",
+    "max": "the maximum of a text's tokens",
+}
 _MEASURED_ON = {
     "validation": "on the validation rows",
     "cross_validation": "cross-validated",
@@ -77,7 +84,7 @@ def report_result(out: Printer, job: Job) -> None:
         rows = [[name, figure(value)] for name, value in leading_first(result.after)]
     out.line()
     out.table([_MEASURED_ON[result.measured_on], *titles], rows, numbers_from=1)
-    if any(name in result.after for name in LEADING_SCORES):  # they are means, in which a lost class hardly shows
+    if any(name in result.after for name in _MEANS_OVER_CLASSES):
         _report_classes(out, result)
     if old := result.preserved:
         out.line()
@@ -140,13 +147,19 @@ def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
             yield title, f"{name} is always {source.value}"
         else:
             yield title, f"{name} from {_columns(source)}"
+    last_kind = None
     for column, settings in spec.preprocess.items():
-        yield settings.kind.capitalize(), f"from the column {column}"
+        columns = settings.columns_read(column)
+        title = "" if settings.kind == last_kind else settings.kind.capitalize()
+        yield title, f"from the column{'s' * (len(columns) > 1)} {' and '.join(columns)}"
+        last_kind = settings.kind
     job_classes = spec.classes if len(spec.losses) == 1 else None
     for index, loss in enumerate(spec.losses):
         text = f"{loss.kind} of the output {loss.output}"
         if target := loss.target or spec.target:
             text += f" against {_columns(target)}"
+        if loss.pooling in _POOLINGS:
+            text += f", with {_POOLINGS[loss.pooling]}"
         yield "" if index else "Loss", text
         if classes := loss.classes or job_classes:
             yield "Classes", some_of(classes)
@@ -155,6 +168,8 @@ def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
 def _choices(job: Job, client: Client) -> Iterator[tuple[str, str]]:
     """Yield what was chosen when the job was submitted."""
     yield from _measures(job.spec)
+    if lora := job.spec.lora:
+        yield "LoRA", f"rank {lora.rank}, on {some_of(lora.match) if lora.match else 'every linear layer'}"
     yield "Validation", _validation_text(job.spec.split, client)
     if job.spec.resume_from:
         yield "Resumes", f"{job.spec.resume_from}, from its checkpoint, whose epochs count too"
@@ -163,12 +178,14 @@ def _choices(job: Job, client: Client) -> Iterator[tuple[str, str]]:
 def _validation_text(validation: Validation | None, client: Client) -> str:
     if not validation:
         return "none"
-    in_time = f", the latest by {validation.order_by or 'their order'}" if validation.by_time else ""
+    which = f", the latest by {validation.order_by or 'their order'}" if validation.by_time else ""
+    if validation.group_by:
+        which = f", whole groups by {validation.group_by}{which}"
     if validation.fraction:
         refit = "; the model then has all rows" if validation.refit else ""
-        return f"{validation.fraction * 100:g}% of the rows, held out{in_time}{refit}"
+        return f"{validation.fraction * 100:g}% of the rows, held out{which}{refit}"
     if validation.folds:
-        return f"{validation.folds} folds of the rows{in_time}; the model then has all of them"
+        return f"{validation.folds} folds of the rows{which}; the model then has all of them"
     if not validation.dataset_id:
         return f"the dataset's {validation.part} part" if validation.part else "none"
     try:

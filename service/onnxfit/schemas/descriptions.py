@@ -195,7 +195,7 @@ class Rank(BaseModel):
 
 
 # Where a job has these, its other scores say little: a segmenter that finds nothing may have an accuracy of 0.98.
-LEADING_SCORES = ("map50", "map", "dice", "iou")
+LEADING_SCORES = ("map50", "map", "dice", "iou", "entity_f1", "ndcg_at_10", "mrr", "spearman")
 
 
 class Scores(BaseModel):

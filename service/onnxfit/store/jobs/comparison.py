@@ -153,6 +153,8 @@ class _Measurement:
             files = inputs.companions_of(self._tx, self._spec.model_id)
             tokenizer = {part: file.sha256 for part, file in files.items() if part in TOKENIZER_PARTS}
             target["tokens"] = self._spec.preprocess, tokenizer
+        if loss.texts:  # the others are what is to be found for each anchor
+            target["texts"] = loss.texts
         return target
 
     def _formula(self, loss: Loss) -> dict[str, Any]:
@@ -180,7 +182,7 @@ class _Measurement:
 
 
 def _input_columns(spec: JobSpec) -> set[str]:
-    columns = set(spec.preprocess)
+    columns = {name for column, settings in spec.preprocess.items() for name in settings.columns_read(column)}
     for source in spec.inputs.values():
         if isinstance(source, str):
             columns.add(source)

@@ -9,6 +9,7 @@ _LOSS, _PARTS, _PENALTIES, _RATE = "Loss", "Each loss, unweighted", "Penalties",
 # These fall by orders of magnitude. Other metrics lie near 0 to 1, and schedules are known by their linear shape.
 _ON_LOG_AXES = (_LOSS, _PARTS, _PENALTIES, "MAE", "RMSE", "Perplexity")
 _METRIC_TITLES = {"auc": "AUC", "mae": "MAE", "rmse": "RMSE", "r2": "R²", "iou": "IoU", "map50": "mAP50", "map": "mAP"}
+_METRIC_TITLES |= {"entity_f1": "Entity F1", "mrr": "MRR", "ndcg_at_10": "nDCG at 10"}
 _MOST_POINTS = 3 * 2048  # enough for more intervals than a plot has pixels across; the plot thins what is left
 
 

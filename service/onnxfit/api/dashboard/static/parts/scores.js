@@ -2,10 +2,13 @@
 
 import { NOTHING, number, percent } from "../core/format.js";
 
-const TITLES = { auc: "AUC", f1: "F1", mae: "MAE", rmse: "RMSE", r2: "R²", iou: "IoU", map50: "mAP50", map: "mAP" };
+const TITLES = {
+  ...{ auc: "AUC", f1: "F1", mae: "MAE", rmse: "RMSE", r2: "R²", iou: "IoU", map50: "mAP50", map: "mAP" },
+  ...{ entity_f1: "Entity F1", mrr: "MRR", ndcg: "nDCG", recall: "Recall" },
+};
 const ERRORS = ["loss", "mae", "rmse", "perplexity"];
 // Where a job has these, its other scores say little: a segmenter that finds nothing may have an accuracy of 0.98.
-export const LEADING = ["map50", "map", "dice", "iou"];
+export const LEADING = ["map50", "map", "dice", "iou", "entity_f1", "ndcg_at_10", "mrr", "spearman"];
 const HEADLINES = [...LEADING, "accuracy", "rmse", "perplexity", "loss"];
 
 const kindOf = (name) => name.split("/")[0];
@@ -22,7 +25,9 @@ export function leadingFirst(names, prefix = "") {
 
 export function scoreTitle(name) {
   const kind = kindOf(name);
-  const title = TITLES[kind] ?? kind[0].toUpperCase() + kind.slice(1).replaceAll("_", " ");
+  const [metric, cutOff] = kind.split("_at_");
+  const plain = TITLES[metric] ?? metric[0].toUpperCase() + metric.slice(1).replaceAll("_", " ");
+  const title = cutOff ? `${plain}@${cutOff}` : plain;
   return kind === name ? title : `${title} of ${name.slice(kind.length + 1)}`;
 }
 

@@ -2,10 +2,19 @@ import { el } from "../core/dom.js";
 import { count, listed, number, percent, whole } from "../core/format.js";
 import { imageSummary } from "./image-settings.js";
 
+const POOLINGS = {
+  mean: "The mean of a text's tokens",
+  first: "A text's first token",
+  last: "A text's last token",
+  max: "The maximum of a text's tokens",
+  none: "The graph's own",
+};
+
 /** The main choices in a resolved spec, as pairs for `facts`. */
 export function specFacts(spec, progress) {
   const { head, lora } = spec;
   const adapted = lora?.match ? listed(lora.match) : "every linear layer";
+  const compared = spec.losses.flatMap(({ anchor, positive, negative }) => [anchor, positive, negative].flat());
   const oldRows = spec.preserve?.dataset_id;
   const trainsAll = spec.train.join() === "*" && !spec.freeze.length;
   return [
@@ -13,7 +22,10 @@ export function specFacts(spec, progress) {
       "Inputs",
       Object.entries(spec.inputs).map(([name, source]) => el("div", el("code", name), " ← ", sourceText(source))),
     ],
-    ...Object.entries(spec.preprocess).map(([column, settings]) => preprocessFact(column, settings)),
+    ...Object.entries(spec.preprocess)
+      .filter(([column]) => !compared.includes(column))
+      .map(([column, settings]) => preprocessFact(column, settings)),
+    ...spec.losses.filter(({ anchor }) => anchor).flatMap(comparisonFacts),
     spec.target !== null && ["Target", listed(spec.target)],
     spec.classes && ["Classes", listed(spec.classes)],
     ["Loss", spec.losses.map((loss) => el("div", lossText(loss), " on ", el("code", loss.output)))],
@@ -33,7 +45,21 @@ export function specFacts(spec, progress) {
 
 function preprocessFact(column, settings) {
   if (settings.kind === "image") return ["Images", imageSummary(settings)];
+  if (settings.kind === "words") return ["Words", `${column}, with each tag on its word's first token`];
+  if (settings.kind === "chat") return ["Chats", chatText(column, settings)];
   return ["Tokenised", listed(settings.pair ? [column, settings.pair] : column)];
+}
+
+function chatText(column, { completion, tools, max_length }) {
+  const length = max_length ? `, up to ${count(max_length, "token")}` : "";
+  return `${listed([column, completion, tools].filter(Boolean))}${length}. The loss counts only the answers.`;
+}
+
+function comparisonFacts({ anchor, positive, negative, pooling }) {
+  return [
+    ["Compares", `${anchor} with ${positive}` + (negative ? `, against ${listed(negative)}` : "")],
+    ["Pooling", POOLINGS[pooling]],
+  ];
 }
 
 const lossText = ({ kind, cross_entropy_weight }) =>
@@ -67,8 +93,9 @@ function validationText(validation) {
   if (validation.dataset_id) return el("a", { href: `#/datasets/${validation.dataset_id}` }, "Another dataset");
   if (validation.part) return `The dataset's ${validation.part} part`;
   const inTime = validation.by_time ? `, the latest by ${validation.order_by ?? "their order"}` : "";
+  const which = (validation.group_by ? `, whole groups by ${validation.group_by}` : "") + inTime;
   if (validation.folds)
-    return `${count(validation.folds, "fold")} of the rows${inTime}; the model then has all of them`;
+    return `${count(validation.folds, "fold")} of the rows${which}; the model then has all of them`;
   const refit = validation.refit ? "; the model then has all rows" : "";
-  return `${percent(validation.fraction)} of the rows, held out${inTime}${refit}`;
+  return `${percent(validation.fraction)} of the rows, held out${which}${refit}`;
 }

@@ -84,6 +84,7 @@ export function optionsCard(draft, datasets) {
       toggle("Leave out rows with missing values", "missing", "drop", (value) => value === "drop"),
       toggle("Stop when validation stops improving", "early_stopping", {}),
       toggle("Give the model the data's classes, in a new last layer", "head", {}),
+      toggle("Train small adapters in place of the weights (LoRA)", "lora", {}),
     ),
     el(
       "details",

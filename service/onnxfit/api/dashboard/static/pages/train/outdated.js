@@ -27,7 +27,8 @@ export function lackingIn(dataset, spec) {
   const has = (name) => dataset.columns.some((column) => column.name === name);
   // Anything but a name is a constant, or a mistake for the service to name.
   const lacks = (columns) => [columns].flat().some((name) => typeof name === "string" && !has(name));
-  const columnsRead = keysOf(spec.preprocess).filter(lacks);
+  const alsoRead = (column) => ["pair", "completion", "tools", "tags"].map((field) => spec.preprocess[column]?.[field]);
+  const columnsRead = keysOf(spec.preprocess).filter((column) => lacks([column, ...alsoRead(column)]));
   const namesAnotherPart = (path) => [valueAt(spec, path) ?? []].flat().some((part) => !dataset.parts[part]);
   return [
     ...paths(lacks(spec.target) ? ["target", "classes"] : []),

@@ -68,7 +68,8 @@ function hasTarget({ spec, dataset }) {
 
 function refusal(error, draft, retry, pointAtScaling) {
   // Until a target is picked, it counts as an input, so the refusal may be about something else.
-  if (error.status === 422 && !hasTarget(draft)) {
+  // A job on text may need no target, so its refusal is always shown.
+  if (error.status === 422 && !hasTarget(draft) && !draft.model.tokenizer_sha256) {
     const answer = el("details", el("summary", "Why the job would be refused as it is"), notice("error", error));
     return [notice("info", { detail: "Pick the column to predict, under Options." }), answer];
   }
@@ -78,7 +79,7 @@ function refusal(error, draft, retry, pointAtScaling) {
   }
   return [
     notice("error", error),
-    error.code === "unknown_class" &&
+    (error.code === "unknown_class" || error.detail?.includes('"head": {}')) &&
       !draft.spec.head &&
       remedy("Give the model the data's classes", () => draft.set({ head: {} })),
     error.code === "missing_values" && remedy("Leave those rows out", () => draft.set({ missing: "drop" })),
