@@ -74,7 +74,7 @@ def sentences(seed, count):
 
 def test_the_reported_f1_is_that_of_the_returned_file(bench):
     rows = list(sentences(0, 60))
-    job = bench.train(encoder(), jsonl(rows), head={}, batch_size=8, **RATE)
+    job = bench.train(encoder(), jsonl(rows), head={}, **RATE | {"epochs": 6})
 
     right = total = 0
     for row in rows:

@@ -35,6 +35,7 @@ from onnxfit.planning.length import (
 from onnxfit.planning.metrics import check_watched, choose_metrics
 from onnxfit.planning.old_rows import JoinedFiles, replaying, with_old_rows
 from onnxfit.planning.plan import EvaluationPlan, Plan
+from onnxfit.planning.pretrained import epochs_to_fine_tune, is_fine_tuned, with_a_group_for_the_head, with_safe_rate
 from onnxfit.planning.validation import RowSplit, divide
 from onnxfit.planning.validation.own_parts import OwnParts, names_in
 from onnxfit.planning.weights.choose import Trainable, choose_trainable
@@ -204,10 +205,19 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
         "clip_norm": _clip_norm(trainable.spec, is_automatic),
     }
     spec = trainable.spec.model_copy(update=choices)
+    goes_by_rule = is_automatic and is_fine_tuned(trainable, start)
+    if goes_by_rule:
+        spec = with_a_group_for_the_head(spec, trainable.trained, start)
+    goes_by_rule = goes_by_rule and not spec.resume_from  # which goes on as the earlier job did
+    if goes_by_rule and not (spec.epochs or spec.max_steps):
+        spec = spec.model_copy(update={"epochs": epochs_to_fine_tune(spec, train)})
+    has_trials = is_automatic and not (goes_by_rule or spec.resume_from)
     absent = absent_classes(spec, train, start.new_head)
-    spec = _with_defaults(spec, is_automatic, trainable, any(absent))
+    spec = _with_defaults(spec, is_automatic, has_trials, trainable, any(absent))
     length = Length.of(spec, train.rows_per_epoch)
     groups = plan_groups(spec, trainable.weights, trainable.trained, trainable.program, length.warmup_steps)
+    if goes_by_rule:
+        groups = [with_safe_rate(group, trainable) for group in groups]
     statistics = trainable.statistics
     if spec.batch_norm == "fixed":
         statistics = {}
@@ -270,12 +280,13 @@ def _clip_norm(spec: JobSpec, is_automatic: bool) -> float | None:
     return spec.clip_norm
 
 
-def _with_defaults(spec: JobSpec, is_automatic: bool, trainable: Trainable, keeps_classes: bool) -> JobSpec:
+def _with_defaults(
+    spec: JobSpec, is_automatic: bool, has_trials: bool, trainable: Trainable, keeps_classes: bool
+) -> JobSpec:
     """Fill in the defaults that depend on whether the rate is `auto`.
 
     Trial runs choose what is still open after this.
     """
-    has_trials = is_automatic and not spec.resume_from
     filled: dict[str, object] = {"keep_zeros": trainable.keep_zeros}
     for field in ("keep_best", "back_off"):
         if getattr(spec, field) is None:

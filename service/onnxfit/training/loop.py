@@ -28,8 +28,10 @@ _RUN_SECONDS_OF_REPLICAS = 0.5  # between two runs they wait for each other thre
 _RUN_STEPS = 2**13
 _GROWTH = 4  # the first runs are short, since the speed is not yet known
 _NEVER_STOPPING = EarlyStopping(patience=2**53)  # tracks the best epoch, for `keep_best` alone
-# A detector's loss rises with its confidence, while its boxes still improve. Until it finds any, only the loss tells.
-_BY_MAP, _LOSS_BESIDE_MAP = _NEVER_STOPPING.model_copy(update={"metric": "map"}), 0.01
+# A detector's or a tagger's loss rises with its confidence, while its finds still improve. Until it finds anything,
+# only the loss tells.
+_BY_MAP, _BY_ENTITIES = (_NEVER_STOPPING.model_copy(update={"metric": name}) for name in ("map", "entity_f1"))
+_LOSS_BESIDE_FINDS = 0.01
 
 
 class _StepRun(NamedTuple):
@@ -57,7 +59,8 @@ class Trainer:
         self.best = Snapshot(changing if stopping or plan.spec.back_off else {})
         self.stopper: EarlyStopper | None = None
         if stopping:
-            self.stopper = EarlyStopper(stopping, self.best, _LOSS_BESIDE_MAP if stopping is _BY_MAP else 0.0)
+            share_of_loss = _LOSS_BESIDE_FINDS if stopping is _BY_MAP or stopping is _BY_ENTITIES else 0.0
+            self.stopper = EarlyStopper(stopping, self.best, share_of_loss)
         self.guard: DivergenceGuard | None = None
         if plan.spec.back_off:
             self.guard = DivergenceGuard(plan, engine, self.best, takes_snapshots=not stopping)
@@ -255,6 +258,8 @@ def _early_stopping(plan: Plan) -> EarlyStopping | None:
         return None
     if "map" in plan.reported and len(plan.train.terms) == 1:
         return _BY_MAP
+    if "entity_f1" in plan.reported and len(plan.train.terms) == 1:
+        return _BY_ENTITIES
     # Without Dice in it, a segmenter's loss may be lowest while the model finds nothing.
     if "dice" in plan.reported and all(term.segments and term.spec.kind != "dice" for term in plan.train.terms):
         return _NEVER_STOPPING.model_copy(update={"metric": "dice"})

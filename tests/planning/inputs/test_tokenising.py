@@ -132,8 +132,8 @@ def test_rows_are_cut_to_what_the_table_of_positions_allows(bench, positions, mo
 
 
 def test_text_is_tokenised_once_and_not_again_by_an_attempt(bench, monkeypatch):
-    encode, calls = Tokenizer.encode, []
-    monkeypatch.setattr(Tokenizer, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
+    encode, calls = Tokenizer.rows_of, []
+    monkeypatch.setattr(Tokenizer, "rows_of", lambda *arguments: calls.append(1) or encode(*arguments))
     other = {name: column[::-1][:-1] for name, column in PAIRS.items()}
     spec = {"head": {}, "validation": {"dataset_id": bench.dataset_id(other)}, **text("reply"), **QUICK}
 

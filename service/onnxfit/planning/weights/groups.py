@@ -1,7 +1,7 @@
 """Sorts the trained weights into groups, and fills in each group's optimizer, schedule and penalty."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.ir import Program
@@ -21,6 +21,10 @@ class GroupPlan:
     optimizer: Optimizer
     schedule: Schedule
     penalty: Penalty
+
+    def at_rate(self, rate: float) -> "GroupPlan":
+        """Return the group with this learning rate, rounded to two digits."""
+        return replace(self, optimizer=self.optimizer.model_copy(update={"learning_rate": float(f"{rate:.2g}")}))
 
 
 def plan_groups(

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxfit.errors import InvalidSpec, TrainingFailed
-from onnxfit.graph.roles import Role
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.validation import held_out
 from onnxfit.planning.weights.groups import GroupPlan
+from onnxfit.planning.weights.rates import usual_adam_rate
 from onnxfit.targets.terms import LossTerm
 from onnxfit.training.evaluation.scoring import ScoreSummary
 from onnxfit.training.execution.engine import Engine
@@ -95,11 +95,10 @@ class Trials:
             return self._score(_summary(engine, held), self._on_old_rows(engine))
 
     def _with_rate(self, group: GroupPlan, rung: float) -> GroupPlan:
-        """Replace a rate of `auto` by the one at this rung, rounded to two digits."""
+        """Replace a rate of `auto` by the one at this rung."""
         if group.optimizer.learning_rate != "auto":
             return group
-        rate = float(f"{self._first_rates[group.place] * RUNG**rung:.2g}")
-        return replace(group, optimizer=group.optimizer.model_copy(update={"learning_rate": rate}))
+        return group.at_rate(self._first_rates[group.place] * RUNG**rung)
 
     def _on_old_rows(self, engine: Engine) -> ScoreSummary | None:
         return engine.summary(self._old_rows) if self._old_rows else None
@@ -161,13 +160,5 @@ def _first_rate(plan: Plan, group: GroupPlan, engine: Engine) -> float:
         rows = engine.plan.train.sample(engine.batch_size, plan.spec.seed).rows
         return engine.step.gradient_size(engine.step.batch(rows), group.weights)
 
-    adam_rate = 0.15 / _width(plan, group.weights)  # wide layers add up many small changes, so they need smaller ones
+    adam_rate = usual_adam_rate([plan.weights[name] for name in group.weights])
     return adam_rate * rule_for(group.optimizer).relative_rate(gradient_size)
-
-
-def _width(plan: Plan, names: list[str]) -> float:
-    """The side of a typical matrix among these weights. Tables do not count, as they are read a row at a time."""
-    matrices = [plan.weights[name] for name in names if plan.weights[name].role is Role.MATRIX]
-    layers = [each for each in matrices if any(use.node.op_type != "Gather" for use in each.uses)]
-    sizes = np.array([math.prod(each.stored.shape) for each in layers] or [100], np.float64)
-    return math.sqrt(np.average(sizes, weights=sizes))

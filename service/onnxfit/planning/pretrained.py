@@ -1,0 +1,67 @@
+"""Chooses the rate and the length for a pretrained language model by rule, where trials would mislead.
+
+Over a few steps, the lowest loss comes from a rate that wipes out what the model knew, since it is quickest to learn
+how common each label is. The right rate lies in a narrow range that the model's width tells.
+"""
+
+import math
+
+from onnxfit.graph.ir import Program
+from onnxfit.planning.examples import Examples
+from onnxfit.planning.head.build import StartingModel
+from onnxfit.planning.length import FEWEST_EPOCHS, Length
+from onnxfit.planning.weights.choose import Trainable
+from onnxfit.planning.weights.groups import GroupPlan
+from onnxfit.planning.weights.rates import usual_adam_rate
+from onnxfit.spec import Adam, AdamW, Group, JobSpec, Tokenised
+
+_FEWEST_WEIGHTS = 2**22  # a smaller model's trials are long enough to judge a rate
+_SHARE_OF_THE_USUAL_RATE = 0.3
+_STEPS_FOR_A_NEW_HEAD, _MOST_EPOCHS = 400, 20
+_STEPS_ENOUGH = 6000
+
+
+def is_fine_tuned(trainable: Trainable, start: StartingModel) -> bool:
+    """Whether Adam trains the layers of a large model with attention, on text and from the weights that it has."""
+    spec, program = trainable.spec, start.model.program
+    optimizers = [spec.optimizer, *(group.optimizer or spec.optimizer for group in spec.groups)]
+    return (
+        any(isinstance(entry, Tokenised) for entry in spec.preprocess.values())
+        and spec.init == "keep"
+        and all(isinstance(each, Adam | AdamW) for each in optimizers)
+        and not set(trainable.trained) <= set(start.head_weights)
+        and program.size >= _FEWEST_WEIGHTS
+        and _has_attention(program)
+    )
+
+
+def with_a_group_for_the_head(spec: JobSpec, trained: list[str], start: StartingModel) -> JobSpec:
+    """A new head has everything to learn, and is narrow. In a group of its own it gets a higher rate."""
+    head = [name for name in start.head_weights if name in trained]
+    if spec.groups or not head:
+        return spec
+    return spec.model_copy(update={"groups": [Group(match=head)]})
+
+
+def epochs_to_fine_tune(spec: JobSpec, train: Examples) -> int:
+    """Three epochs, as is usual. Few rows need more to teach a new head, and very many need fewer."""
+    per_epoch = Length.of(spec, train.rows_per_epoch).steps_per_epoch
+    epochs = min(FEWEST_EPOCHS, math.ceil(_STEPS_ENOUGH / per_epoch))
+    if spec.head:
+        return max(epochs, min(math.ceil(_STEPS_FOR_A_NEW_HEAD / per_epoch), _MOST_EPOCHS))
+    return epochs
+
+
+def with_safe_rate(group: GroupPlan, trainable: Trainable) -> GroupPlan:
+    """Fill in a group's rate, if it is `auto`."""
+    if group.optimizer.learning_rate != "auto":
+        return group
+    return group.at_rate(
+        _SHARE_OF_THE_USUAL_RATE * usual_adam_rate([trainable.weights[name] for name in group.weights])
+    )
+
+
+def _has_attention(program: Program) -> bool:
+    """Look for fused attention, or for more softmaxes than the one that may end a classifier."""
+    operators = [node.op_type for node in program.graph.walk()]
+    return operators.count("Softmax") > 1 or any("Attention" in name for name in operators)
