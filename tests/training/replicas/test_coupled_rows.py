@@ -1,9 +1,11 @@
 """A loss whose rows affect each other sees the rows of all replicas."""
 
+import numpy as np
 import pytest
 
-from tests import jobs
-from tests.training import coupled
+from tests import jobs, models
+from tests.text import tiny
+from tests.training import coupled, plain_torch
 from tests.training.coupled import SPEC
 
 pytestmark = pytest.mark.usefixtures("forking")
@@ -42,3 +44,20 @@ def test_each_replica_repeats_its_own_dropout(bench):
     job = bench.train(case.model, case.data, replicas=2, accumulation=4, **SPEC | case.spec)
 
     case.assert_trained(job, rows_per_step=20)
+
+
+@pytest.mark.parametrize("names", [("anchor", "positive", "negative"), ("sentence1", "sentence2", "score")])
+def test_replicas_of_an_encoder_take_the_steps_of_one_process_with_one_batch(bench, names):
+    """Texts repeat, also across replicas, and each replica cuts its texts to a length of its own."""
+    random = np.random.default_rng(0)
+    pool = [tiny.sentence(random, 20) for _ in range(40)]
+    rows = [{name: random.random() if name == "score" else random.choice(pool) for name in names} for _ in range(33)]
+    tiny.give(bench, tokenizer=tiny.tokenizer().to_str())
+    spec = {"optimizer": {"kind": "sgd", "learning_rate": 0.01}, "epochs": 2}
+
+    alone = bench.train(tiny.encoder(), tiny.jsonl(rows), batch_size=12, **spec)
+    job = bench.train(tiny.encoder(), tiny.jsonl(rows), replicas=3, batch_size=4, accumulation=3, **spec)
+
+    plain_torch.assert_same(job, models.initializers(alone.model))
+    assert job.step_curves["train/loss"] == pytest.approx(alone.step_curves["train/loss"], rel=1e-4)
+    assert "replicas_differ" not in job.warnings
