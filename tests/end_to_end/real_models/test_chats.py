@@ -137,7 +137,8 @@ def test_the_retrained_file_generates_in_onnxruntime_genai(bench, export, tmp_pa
         generator.generate_next_token()
     ids = generator.get_sequence(0).tolist()
     said = tokenizer.decode(ids[len(prompt) :]).strip()
-    assert said and answer.after.startswith(said)
+    assert said
+    assert answer.after.startswith(said)
 
     cache = {each.name: np.zeros((1, 2, 0, 16), np.float32) for each in job.model.graph.input}
     at_once = predict(job.model, cache | {"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, "logits")[0]

@@ -51,11 +51,11 @@ def has_frozen_layers(plan: Plan) -> bool:
     if sum(math.prod(each.stored.shape) for each in multiplied) < _LARGE_PRODUCTS:
         after_a_layer = _after_a_layer(plan, from_rows, _matrices(plan))
     else:
-        adapted = {adapter.part("base") for adapter in plan.adapters}  # their layers train
         wide = [each for each in multiplied if math.prod(each.stored.shape) > _SMALL_MATRIX]
-        wide = [each for each in wide if each.name not in adapted]
         after_a_layer = _after_a_layer(plan, from_rows, wide, counts_lookups=False)
-    return bool(after_a_layer - _varying_values(plan, set()))
+    # A product beside which LoRA's update runs is only half of a layer that trains.
+    adapted = [node for each in plan.adapters for node, _ in plan.program.consumers.get(each.part("base"), ())]
+    return bool(after_a_layer.difference(_varying_values(plan, set()), *(node.outputs for node in adapted)))
 
 
 def find_cut(plan: Plan, sizes: ValueSizes) -> TrunkCut | None:
