@@ -24,7 +24,7 @@ class InBatchNegatives(LossFunction):
         return replace(on_values(term), views=({name: replace(feed, columns=tuple(pair.columns))},))
 
     def elements(self, output, target):
-        return F.cross_entropy(output @ target[:, 0].T, torch.arange(output.shape[0]), reduction="none")
+        return F.cross_entropy(output[:, 0] @ output[:, 1].T, torch.arange(output.shape[0]), reduction="none")
 
     def elements_per_row(self):
         return 1
@@ -62,11 +62,10 @@ def test_a_loss_on_two_views_trains_and_is_measured_as_in_torch(bench, mode, con
 
     wanted, _ = plain_torch.train(model, data, in_batch_loss, sgd, batch_size=8)
     plain_torch.assert_same(job, wanted)
-    # Small batches are measured many at a time, which would give each row more negatives.
+    # All measured rows are each other's negatives, so that the score does not depend on the batch size.
     weights = {name: torch.tensor(each) for name, each in wanted.items()}
-    batches = zip(*(torch.tensor(each).double().split(8) for each in data.values()), strict=True)
-    losses = [in_batch_loss(weights, dict(zip(data, batch, strict=True))) for batch in batches]
-    assert job.result.after.loss == pytest.approx(torch.stack(losses).mean().item(), rel=1e-4)
+    all_rows = {name: torch.tensor(each).double() for name, each in data.items()}
+    assert job.result.after.loss == pytest.approx(in_batch_loss(weights, all_rows).item(), rel=1e-4)
 
 
 def test_replicas_need_no_warning_since_they_share_their_negatives(bench, contrastive):

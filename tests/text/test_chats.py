@@ -171,7 +171,11 @@ def test_chats_with_no_answer_are_named(bench):
         ({"messages": [{"content": "w1"}]}, "bad_messages", "row 2: message 1 has no `role`"),
         ({"messages": ["w1"]}, "bad_messages", "row 2: message 1 is not an object"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "bad_messages", "not text"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "chat_template_fails", "cannot write `tool_calls`"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            "chat_template_fails",
+            "or the `tool_calls` of message 1",
+        ),
         ({"messages": "w1 w2"}, "type_mismatch", "row 2: 'w1 w2' is not a list"),
         ({"messages": None, "other": 1}, "missing_values", "'messages', row 2"),
     ],

@@ -53,3 +53,13 @@ def test_pairs_that_share_no_query_get_no_ranking(bench):
     rows = [row | {"label": at % 2} for at, row in enumerate(judged([0], queries=30))]
 
     assert "mrr" not in plan_of(bench, scorer(1), jsonl(rows), **RATE).reported
+
+
+def test_an_encoder_that_was_tuned_on_pairs_becomes_a_reranker_of_both_texts(bench):
+    rows = judged([0, 1, 0])
+    tuned = bench.train(tiny.encoder(), jsonl(rows), ignore=["label"], **RATE).model
+
+    plan = plan_of(bench, tuned, jsonl(rows), head={}, **RATE)
+
+    assert plan.spec.preprocess["query"].pair == "passage"
+    assert "mrr" in plan.reported

@@ -41,7 +41,7 @@ class ChatTemplate:
     """A Jinja template, with the settings and the functions that transformers gives it."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source, self._special_tokens = source, dict(special_tokens)
+        self._special_tokens = dict(special_tokens)
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         sandbox.filters["tojson"] = _to_json
         sandbox.globals = {name: sandbox.globals[name] for name in ("range", "dict", "namespace")}

@@ -67,5 +67,5 @@ class Preserve(Section):
     share: Annotated[float, Field(ge=0, le=0.9)] = 0.5
     """The old rows' share of each epoch. With 0 they are only measured."""
     max_drop: NonNegative = 0.03
-    """The largest accepted drop in accuracy, Dice, mAP50 or R² on the old rows. With `keep_best`, weights that lose
-    more do not count as better."""
+    """The largest accepted drop in accuracy, Dice, mAP50, R² or the like on the old rows. With `keep_best`, weights
+    that lose more do not count as better."""

@@ -4,6 +4,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 
 import onnx
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from tests.end_to_end.manual.pages import PAGES, ROOT, blocks, name_of
 from tests.planning.inputs import tiny
 from tests.service import PROGRAM, Service, environment
+from tests.text import tiny as text
 
 SLOW_PAGES = ("cli", "graphs", "onnxruntime-training", "python")
 STRICT_SHELL = 'set -euo pipefail\ncurl() { command curl --silent --show-error --noproxy "*" --fail "$@"; }\n'
@@ -30,7 +32,24 @@ def samples(tmp_path_factory):
     tiny.tokenizer().save(str(folder / "tokenizer.json"))
     reviews = "".join(f"{text},{label}\n" for text, label in zip(*tiny.reviews().values(), strict=True))
     (folder / "reviews.csv").write_text(f"text,label\n{reviews}", encoding="utf-8")
+    write_text_jobs(folder)
     return folder
+
+
+def write_text_jobs(folder):
+    models = {"encoder": text.encoder(), "decoder": text.decoder(), "reranker": text.scorer(1)}
+    for name, model in models.items():
+        (folder / name).mkdir()
+        onnx.save(model, folder / name / "model.onnx")
+        text.tokenizer().save(str(folder / name / "tokenizer.json"))
+    (folder / "decoder/chat_template.jinja").write_text(text.TEMPLATE)
+    pairs = list(pairwise(text.WORDS))
+    chats = [[{"role": "user", "content": one}, {"role": "assistant", "content": other}] for one, other in pairs]
+    (folder / "chats.jsonl").write_bytes(text.jsonl({"messages": chat} for chat in chats))
+    (folder / "pairs.csv").write_text("query,passage\n" + "".join(f"{one},{other}\n" for one, other in pairs))
+    judged = "".join(f"{one},{other},1\n{one},no,0\n" for one, other in pairs)
+    (folder / "judged.csv").write_text(f"query,passage,label\n{judged}")
+    (folder / "train.conll").write_text("".join(f"{one} B-PER\n{other} O\nno O\n\n" for one, other in pairs))
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Texts that an encoder embeds one by one, for a loss that compares their embeddings."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from onnxfit.data.hashing import row_hashes
 from onnxfit.data.lazy import Column
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.tokens import embedding_output, gives_embeddings
-from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
+from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared, recorded_preprocess
 from onnxfit.planning.inputs.kinds.text.choice import require_text
-from onnxfit.planning.inputs.kinds.text.names import ANCHOR, POSITIVE, TextTable, is_open
+from onnxfit.planning.inputs.kinds.text.names import TextTable, are_a_named_pair, is_open
 from onnxfit.planning.inputs.kinds.text.tokenising import Tokenising
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import JobSpec, Loss, Text, Tokenised
@@ -32,28 +33,16 @@ class ComparedTextsKind(ColumnKind):
         asked = [loss for loss in spec.losses if loss.compares_texts]
         if len(asked) > 1:
             raise InvalidSpec("A job takes only one loss that compares texts.")
-        # The entries of such texts only give their `max_length`.
+        # Several entries of plain text can only be for such texts, and give no more than their `max_length`.
         others = {name: entry for name, entry in spec.preprocess.items() if not isinstance(entry, Text) or entry.pair}
-        table = TextTable(spec.model_copy(update={"preprocess": others}), dataset)
+        if asked or len(spec.preprocess) - len(others) > 1:
+            job = replace(job, spec=spec.model_copy(update={"preprocess": others}))
+        table = TextTable(job.spec, dataset)
         if not asked and not _is_usual(job, dataset, table):
             return spec
         loss = (asked or spec.losses)[0]
-        filled = _with_texts(loss, table, dataset)
-        target = None if filled.kind == "contrastive" and len(spec.losses) > 1 else loss.target or _scores(table)
-        kind = loss.kind or ("cosent" if target else "contrastive")
-        if kind == "contrastive" and target and not job.training:
-            raise InvalidSpec(
-                f"`contrastive` takes every pair for a match, but {target!r} seems to score them. To learn the scores, "
-                "leave out the loss's `kind`. Otherwise leave that column out with `ignore`."
-            )
-        if kind == "cosent" and filled.negative:
-            raise InvalidSpec(f"A score is for two texts, but {listed(columns_of(filled.negative))} hold more.")
-        if not loss.kind and not table.named_target:
-            _refuse_classes(target, table)
-        output = loss.output or embedding_output(job.model)
-        filled = filled.model_copy(
-            update={"kind": kind, "output": output, "target": target if kind == "cosent" else None}
-        )
+        filled = _with_kind(_with_texts(loss, table, dataset), table, job)
+        filled = filled.model_copy(update={"output": loss.output or embedding_output(job.model)})
         return spec.model_copy(update={"losses": [filled if each is loss else each for each in spec.losses]})
 
     def text_columns(self, spec: JobSpec) -> list[str]:
@@ -63,7 +52,9 @@ class ComparedTextsKind(ColumnKind):
         dataset, texts = data.dataset, self.text_columns(job.spec)
         if not texts:
             return data
-        asked = _asked_lengths(job.spec, dataset, texts)
+        earlier = recorded_preprocess(job.model)
+        asked = {name: entry.max_length for name, entry in earlier.items() if isinstance(entry, Text)}
+        asked |= _asked_lengths(job.spec, dataset, texts)
         tokenising = Tokenising(texts[0], job)
         entries, sequences = {}, {}
         for name in texts:
@@ -86,23 +77,36 @@ class ComparedTextsKind(ColumnKind):
 
 
 def _is_usual(job: Preparation, dataset: ColumnDataset, table: TextTable) -> bool:
-    """Whether a spec that names no loss has an encoder and texts to compare."""
-    spec, texts = job.spec, table.texts_in_order()
-    entries = [name for name, entry in spec.preprocess.items() if isinstance(entry, Text) and not entry.pair]
-    if len(entries) > 1:
-        job = Preparation(spec.model_copy(update={"preprocess": {}}), job.dataset_id, job.model, job.files, job.scratch)
-    if spec.head or spec.classes or len(spec.losses) > 1 or spec.losses[0].kind or len(texts) < 2:
+    """Whether a spec that names no loss has an encoder, texts to compare, and either no target or one of scores."""
+    spec = job.spec
+    if spec.head or spec.classes or len(spec.losses) > 1 or spec.losses[0].kind or not is_open(job, dataset):
         return False
-    are_named = bool(ANCHOR.fullmatch(texts[0]) and POSITIVE.fullmatch(texts[1]))
-    scores = [table.free.columns.get(table.first_of(name) or "") for name in columns_of(_scores(table))]
-    if scores and (len(scores) > 1 or scores[0] is None or scores[0].ndim > 1 or scores[0].dtype.kind not in "biuf"):
+    texts, target = table.texts_in_order(), table.target_or_scores()
+    if len(texts) < 2 or (target and not table.holds_one_number(target)):
         return False
-    has_room = are_named or len(texts) <= (2 if scores else _MOST_UNNAMED)
-    return has_room and is_open(job, dataset) and gives_embeddings(job.model, expected=are_named)
+    are_named = are_a_named_pair(texts)
+    has_room = are_named or len(texts) <= (2 if target else _MOST_UNNAMED)
+    return has_room and gives_embeddings(job.model, expected=are_named)
 
 
-def _scores(table: TextTable) -> str | list[str] | None:
-    return table.target or table.scores()
+def _with_kind(loss: Loss, table: TextTable, job: Preparation) -> Loss:
+    """Pairs with scores train `cosent`, and all others `contrastive`."""
+    target = loss.target or table.target_or_scores()
+    if loss.kind == "contrastive":
+        if target and len(job.spec.losses) == 1 and not job.training:
+            raise InvalidSpec(
+                f"`contrastive` takes every pair for a match, but {target!r} seems to score them. To learn the scores, "
+                "leave out the loss's `kind`. Otherwise leave that column out with `ignore`."
+            )
+        return loss
+    if not (target or loss.kind):
+        return loss.model_copy(update={"kind": "contrastive"})
+    if loss.negative:
+        detail = f"The scores in {target!r} are for two texts, but {listed(columns_of(loss.negative))} hold more."
+        raise InvalidSpec(f"{detail} Leave out one or the other with `ignore`.", "ambiguous_text")
+    if not loss.kind and not table.named_target:
+        _refuse_classes(target, table)
+    return loss.model_copy(update={"kind": "cosent", "target": target})
 
 
 def _with_texts(loss: Loss, table: TextTable, dataset: ColumnDataset) -> Loss:

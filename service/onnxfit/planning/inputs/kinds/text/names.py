@@ -15,12 +15,12 @@ from onnxfit.planning.inputs.kinds.text.choice import given_source, is_prose
 from onnxfit.planning.inputs.roles import TARGET_NAMES
 from onnxfit.spec import Chat, Columns, JobSpec, Text, Tokenised, Words
 
-ANCHOR = re.compile(r"anchor|query|question|premise|(sentence|sent|text|question)[ _]?[1a]", re.IGNORECASE)
-POSITIVE = re.compile(
+_ANCHOR = re.compile(r"anchor|query|question|premise|(sentence|sent|text|question)[ _]?[1a]", re.IGNORECASE)
+_POSITIVE = re.compile(
     r"pos(itive)?([ _]\w+)?|answer|passage|document|doc|context|hypothesis|(sentence|sent|text|question)[ _]?[2b]",
     re.IGNORECASE,
 )
-NEGATIVE = re.compile(r"(hard[ _])?neg(ative)?([ _]\w+|\d+)?", re.IGNORECASE)
+_NEGATIVE = re.compile(r"(hard[ _])?neg(ative)?([ _]\w+|\d+)?", re.IGNORECASE)
 _SCORES = ("score", "similarity", "similarity_score", "relevance", "relevant", "is_duplicate")
 _ID = re.compile(r"(.*[ _.-]|[qp]|doc|uu|gu)?id[sx]?", re.IGNORECASE)
 
@@ -34,6 +34,11 @@ def is_open(job: Preparation, dataset: ColumnDataset) -> bool:
         return False
     has_tokens = (name := column_like(dataset, inputs.ids.name)) and dataset.columns[name].dtype.kind in "iuf"
     return not has_tokens and given_source(spec, inputs.ids.name) is None
+
+
+def are_a_named_pair(texts: list[str]) -> bool:
+    """Whether the first two of these columns are called like a query and its passage."""
+    return bool(_ANCHOR.fullmatch(texts[0]) and _POSITIVE.fullmatch(texts[1]))
 
 
 def only_entry(spec: JobSpec, kind: type[Entry]) -> tuple[str, Entry] | None:
@@ -61,9 +66,16 @@ class TextTable:
         """The first of these columns that is there, as the dataset spells it."""
         return next(filter(None, (column_like(self.free, name) for name in names)), None)
 
-    def scores(self) -> str | None:
-        """The column that says how well two texts go together, if one has a usual name for that."""
-        return self.first_of(*_SCORES)
+    def target_or_scores(self) -> Columns | None:
+        """The target, or else a column that is called as if it said how well two texts go together."""
+        return self.target or self.first_of(*_SCORES)
+
+    def holds_one_number(self, columns: Columns) -> bool:
+        """Whether these columns together have a single number for each row."""
+        name = self.first_of(*columns_of(columns))
+        if name is None or len(columns_of(columns)) > 1:
+            return False
+        return self.free.columns[name].ndim == 1 and self.free.columns[name].dtype.kind in "biuf"
 
     def lists(self) -> list[str]:
         """The columns that hold lists of words or of objects."""
@@ -73,20 +85,21 @@ class TextTable:
         """The columns of plain text, other than the target and ids."""
         targets = {column_like(self.free, name) for name in columns_of(self.target)}
         plain = [name for name, values in self.free.columns.items() if is_prose(values) and not holds_lists(values)]
-        plain = [name for name in plain if name != self._group or ANCHOR.fullmatch(name)]
+        plain = [name for name in plain if name != self._group or _ANCHOR.fullmatch(name)]
         return [name for name in plain if name not in targets and not _ID.fullmatch(name)]
 
     def texts_in_order(self) -> list[str]:
         """The anchor or query, its positive or passage, and any negatives. Without usual names, the file's order."""
         texts = self.texts()
-        anchors, positives, negatives = ([*filter(name.fullmatch, texts)] for name in (ANCHOR, POSITIVE, NEGATIVE))
+        anchors, positives, negatives = ([*filter(name.fullmatch, texts)] for name in (_ANCHOR, _POSITIVE, _NEGATIVE))
         if len(anchors) == len(positives) == 1:
             return [*anchors, *positives, *negatives]
         return sorted(texts, key=lambda name: (name not in anchors, name in negatives))
 
     def earlier(self, model: OnnxFile, kind: type[Entry]) -> tuple[str, Entry] | None:
         """The entry of this kind that the model was last trained with, if the dataset has its columns."""
-        for column, entry in recorded_preprocess(model).items():
-            if isinstance(entry, kind) and all(self.first_of(name) for name in entry.columns_read(column)):
-                return column, entry
-        return None
+        entries = [(column, entry) for column, entry in recorded_preprocess(model).items() if isinstance(entry, kind)]
+        if len(entries) != 1:  # several are those of texts that were compared
+            return None
+        column, entry = entries[0]
+        return (column, entry) if all(self.first_of(name) for name in entry.columns_read(column)) else None

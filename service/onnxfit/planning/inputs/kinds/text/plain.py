@@ -6,7 +6,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.tokens import gives_one_score, token_inputs
 from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
 from onnxfit.planning.inputs.kinds.text.choice import default_text, given_text
-from onnxfit.planning.inputs.kinds.text.names import TextTable, is_open
+from onnxfit.planning.inputs.kinds.text.names import TextTable, are_a_named_pair, is_open
 from onnxfit.planning.inputs.kinds.text.tokenising import Tokenising
 from onnxfit.schemas.companions import TOKENIZER
 from onnxfit.spec import JobSpec, Text, Tokenised
@@ -16,17 +16,18 @@ class TextKind(ColumnKind):
     """Text becomes a new column for each of the model's token inputs, called like that input."""
 
     def recognise(self, job: Preparation, dataset: ColumnDataset) -> JobSpec:
-        """A reranker has one score for a query and a passage, so it gets two texts as a pair."""
+        """Join two texts with a target, if their names say so, or the model gives one score as a reranker does."""
         spec = job.spec
-        if not is_open(job, dataset) or spec.head or not gives_one_score(job.model):
+        if not is_open(job, dataset) or len(spec.losses) > 1 or spec.losses[0].compares_texts:
             return spec
         table = TextTable(spec, dataset)
-        target = table.target or table.scores()
-        if table.earlier(job.model, Text):  # it goes on as it was last trained
-            return spec.model_copy(update={"target": target})
-        texts = table.texts_in_order()
+        texts, target = table.texts_in_order(), table.target_or_scores()
         if len(texts) != 2 or target is None:
             return spec
+        if not (are_a_named_pair(texts) or (gives_one_score(job.model) and not spec.head)):
+            return spec
+        if table.earlier(job.model, Text):  # it goes on as it was last trained
+            return spec.model_copy(update={"target": target})
         entry = Text(kind="text", pair=texts[1])
         return spec.model_copy(update={"preprocess": {**spec.preprocess, texts[0]: entry}, "target": target})
 
