@@ -41,7 +41,7 @@ def operations(schema):
 
 
 def call(client, method, path, ids):
-    url = path.format(id=ids[path.split("/")[2]], name="loss.onnx") if "{" in path else path
+    url = path.format(id=ids[path.split("/")[2]], name="loss.onnx", part="tokenizer") if "{" in path else path
     body = {"inputs": {"X": [[0.0] * 10]}} if path.endswith("predict") else None
     return client.http.request(method, url, json=body)
 
@@ -71,7 +71,7 @@ def test_another_projects_id_is_answered_as_one_that_does_not_exist(ours, theirs
 def test_owner_is_answered_on_the_same_routes(theirs, operations):
     for method, path in operations:
         if "{id}" in path and method != "delete":
-            expected = {"tokenizer": 404, "changes": 409, "cancel": 409, "images": 422}.get(
+            expected = {"tokenizer": 404, "{part}": 404, "changes": 409, "cancel": 409, "images": 422}.get(
                 path.rpartition("/")[2], 200
             )
             expect(call(theirs.client, method, path, theirs.ids), expected)
