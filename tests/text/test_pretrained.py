@@ -33,8 +33,9 @@ def test_it_needs_no_trials_and_its_head_has_a_rate_of_its_own(bench):
 
     layers, head = plan.groups
     assert not plan.needs_trials
-    assert layers.optimizer.learning_rate == pytest.approx(0.045 / tiny.WIDTH, rel=0.03)
-    assert head.optimizer.learning_rate == pytest.approx(0.045 / np.sqrt(3 * tiny.WIDTH), rel=0.03)
+    haste = np.sqrt(400 / plan.length.steps)
+    assert layers.optimizer.learning_rate == pytest.approx(haste * 0.045 / tiny.WIDTH, rel=0.03)
+    assert head.optimizer.learning_rate == pytest.approx(haste * 0.045 / np.sqrt(3 * tiny.WIDTH), rel=0.03)
     assert (plan.spec.epochs, plan.spec.keep_best, layers.schedule.kind) == (20, True, "cosine")
 
 

@@ -1,6 +1,5 @@
 """Reads columns whose cells are lists, such as words, tags or messages."""
 
-import ast
 import json
 import re
 from collections.abc import Iterator
@@ -57,19 +56,7 @@ def place_of(values: Column, row: int) -> str:
 
 
 def _parsed(cell: str) -> object:
-    """Read JSON, or a list as Python prints it, which is how pandas saves one in a CSV file."""
     try:
         return json.loads(cell)
     except (ValueError, RecursionError):
-        pass
-    try:
-        tree = ast.parse(cell, mode="eval")
-        return None if _lacks_commas(tree, cell) else ast.literal_eval(tree)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
-
-
-def _lacks_commas(tree: ast.Expression, cell: str) -> bool:
-    """Whether this is how NumPy prints an array of words, which Python would read as one long word."""
-    is_one_item = isinstance(tree.body, ast.List) and len(tree.body.elts) == 1
-    return is_one_item and re.match(r"""\[('[^']*'|"[^"]*")\s+['"]""", cell) is not None

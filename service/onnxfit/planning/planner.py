@@ -217,7 +217,7 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
     length = Length.of(spec, train.rows_per_epoch)
     groups = plan_groups(spec, trainable.weights, trainable.trained, trainable.program, length.warmup_steps)
     if goes_by_rule:
-        groups = [with_safe_rate(group, trainable) for group in groups]
+        groups = [with_safe_rate(group, trainable, length) for group in groups]
     statistics = trainable.statistics
     if spec.batch_norm == "fixed":
         statistics = {}

@@ -18,6 +18,7 @@ from onnxfit.spec import Adam, AdamW, Group, JobSpec, Tokenised
 _FEWEST_WEIGHTS = 2**22  # a smaller model's trials are long enough to judge a rate
 _SHARE_OF_THE_USUAL_RATE = 0.3
 _STEPS_FOR_A_NEW_HEAD, _MOST_EPOCHS = 400, 20
+_MOST_HASTE = 2.5
 _STEPS_ENOUGH = 6000
 
 
@@ -52,13 +53,18 @@ def epochs_to_fine_tune(spec: JobSpec, train: Examples) -> int:
     return epochs
 
 
-def with_safe_rate(group: GroupPlan, trainable: Trainable) -> GroupPlan:
-    """Fill in a group's rate, if it is `auto`."""
+def with_safe_rate(group: GroupPlan, trainable: Trainable, length: Length) -> GroupPlan:
+    """Fill in a group's rate, if it is `auto`.
+
+    A new head must be learned even in a short job. Weights wander as the root of the steps, so a rate that is higher
+    by that root takes them no further.
+    """
     if group.optimizer.learning_rate != "auto":
         return group
-    return group.at_rate(
-        _SHARE_OF_THE_USUAL_RATE * usual_adam_rate([trainable.weights[name] for name in group.weights])
-    )
+    share = _SHARE_OF_THE_USUAL_RATE
+    if trainable.spec.head and length.steps < _STEPS_FOR_A_NEW_HEAD:
+        share *= min(math.sqrt(_STEPS_FOR_A_NEW_HEAD / length.steps), _MOST_HASTE)
+    return group.at_rate(share * usual_adam_rate([trainable.weights[name] for name in group.weights]))
 
 
 def _has_attention(program: Program) -> bool:

@@ -91,7 +91,7 @@ def _classes(job: Preparation, dataset: ColumnDataset, tags: str) -> list[Label]
         return own
     if not spec.head and not spec.losses[0].output and gives_embeddings(model):
         raise InvalidSpec(
-            'The model is an encoder, with no scores for tags. Give it a new head: `--new-head`, or "head": {}.',
+            'The model is an encoder, with no scores for tags. Give it a new head, with "head": {}.',
             "shape_mismatch",
         )
     names: set[str] = set()
