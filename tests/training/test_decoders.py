@@ -9,6 +9,7 @@ from onnx import numpy_helper
 from torch.nn import functional
 
 from onnxfit.errors import InvalidSpec
+from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.schemas.tasks import Predict
 from onnxfit.training.objective.labelled_tokens import LabelledTokens
 from tests.decoders import (
@@ -140,3 +141,18 @@ def test_long_rows_of_a_large_decoder_go_through_it_a_few_at_a_time(bench, monke
 
 def test_a_small_decoder_keeps_the_usual_batch(bench):
     assert bench.check(decoder(), padded_rows()).spec.batch_size == 32
+
+
+@pytest.mark.parametrize("form", ["no cache", "merged"])
+def test_one_long_row_costs_the_submission_a_single_pass_of_that_length(bench, monkeypatch, form):
+    start = weights() | {"places": np.resize(weights()["places"], (400, WIDTH))}
+    data = {name: np.pad(values, ((0, 0), (0, 381))) for name, values in padded_rows().items()}
+    data["labels"][:, 19:], data["attention_mask"][5] = -100, 1
+    shapes, run = [], ReferenceRunner.run
+    monkeypatch.setattr(
+        ReferenceRunner, "run", lambda self, feeds: shapes.append(feeds["input_ids"].shape) or run(self, feeds)
+    )
+    bench.check(decoder(form, start), data, **SPEC)
+
+    assert [shape for shape in shapes if shape[1] > 200] == [(1, 400)]
+    assert_as_plain_torch(bench.train(decoder(form, start), data, **SPEC), start, data)

@@ -20,6 +20,7 @@ from onnxfit.spec import JobSpec
 # Seconds for each step, for each node that runs, for each weight that is updated, and for each multiplication.
 _STEP, _NODE, _WEIGHT, _MULTIPLICATION = 2.5e-4, 4e-5, 2e-9, 5e-11
 _PASSES_IN_A_STEP = 3  # forward, and backward for both the inputs and the weights
+_TOKENS_TRIED = 64
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,12 @@ class Cost:
     @classmethod
     def of(cls, program: Program, examples: Examples, trained: Iterable[str], module: OnnxModule) -> Self:
         """Estimate the cost from the sizes of the values in a pass over a few rows."""
-        sizes = ValueSizes(program, examples, module)
+        width = examples.padding.mask.feed.row_shape[0] if examples.padding else 1
+        tokens = min(width, _TOKENS_TRIED)  # the work on a longer row is about in proportion
+        sizes = ValueSizes(program, examples, module, tokens)
         weights = sum(math.prod(program.stored[name].shape) for name in trained)
         texts = 1 + sum(len(term.views) for term in examples.terms)
-        multiplications = _PASSES_IN_A_STEP * texts * sum(map(sizes.work, program.graph.nodes))
+        multiplications = _PASSES_IN_A_STEP * texts * sum(map(sizes.work, program.graph.nodes)) * width / tokens
         return cls(_STEP + _NODE * sizes.calls + _WEIGHT * weights, _MULTIPLICATION * multiplications)
 
     @classmethod

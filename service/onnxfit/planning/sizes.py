@@ -44,9 +44,17 @@ class ShapeFeed(ConstantFeed):
         return np.asarray(self.value + count * self.per_row)
 
 
-def one_call(examples: Examples, module: OnnxModule, rows: int) -> tuple[dict[str, Array], dict[str, Value]]:
-    """Make all inputs for one call of the graph on the first rows: as arrays for onnxruntime, and for the module."""
-    feeds = feeds_for(examples.batch(examples.take(np.resize(examples.rows, rows))).inputs, examples.binding, rows)
+def one_call(
+    examples: Examples, module: OnnxModule, rows: int, tokens: int | None = None
+) -> tuple[dict[str, Array], dict[str, Value]]:
+    """Make all inputs for one call of the graph on the first rows: as arrays for onnxruntime, and for the module.
+
+    Rows whose padding may be cut are cut to so many `tokens`, if that is given.
+    """
+    flat = examples.take(np.resize(examples.rows, rows))
+    if tokens and examples.padding:
+        flat = examples.padding.cut(flat, tokens)
+    feeds = feeds_for(examples.batch(flat).inputs, examples.binding, rows)
     return feeds, as_values(dict(zip(feeds, on_device(list(feeds.values()), module.options.device), strict=True)))
 
 
@@ -54,14 +62,14 @@ class _Pass:
     """One forward pass on some rows, which records the shape and the size of every value."""
 
     @torch.no_grad()
-    def __init__(self, program: Program, examples: Examples, module: OnnxModule, rows: int) -> None:
+    def __init__(self, program: Program, examples: Examples, module: OnnxModule, rows: int, tokens: int | None) -> None:
         self.rows = rows
         self.shapes = {name: tuple(stored.shape) for name, stored in program.stored.items()}
         self.types: dict[str, torch.dtype] = {}  # of the tensors among the values
         self.numbers: dict[str, int] = {}  # of tensors and sequences, over all turns of a loop
         self.shapes_read: dict[str, Array] = {}
         self.calls = 0  # of nodes that compute a tensor, over all turns of a loop
-        inputs = one_call(examples, module, rows)[1]
+        inputs = one_call(examples, module, rows, tokens)[1]
         for name, value in inputs.items():
             self._note(name, widened(value) if isinstance(value, Tensor) else value)
         module.eval()(inputs, watch=self._watch)
@@ -88,13 +96,13 @@ class _Pass:
 class ValueSizes:
     """The sizes of a graph's values. It compares passes over two and three rows to see which axis is the batch."""
 
-    def __init__(self, program: Program, examples: Examples, module: OnnxModule) -> None:
+    def __init__(self, program: Program, examples: Examples, module: OnnxModule, tokens: int | None = None) -> None:
         fixed_rows = examples.binding.fixed_rows
         self._one_at_a_time = fixed_rows == 1
-        self._few = _Pass(program, examples, module, fixed_rows or 2)
+        self._few = _Pass(program, examples, module, fixed_rows or 2, tokens)
         self._more = self._few
         if not fixed_rows:
-            self._more = _Pass(program, examples, module, 3)
+            self._more = _Pass(program, examples, module, 3, tokens)
 
     @property
     def calls(self) -> int:

@@ -25,6 +25,7 @@ from onnxfit.targets.row_layouts import RowPlacement, find_rows, rows_first
 
 _MOST_ROWS, _FEWEST_ROWS = 256, 32
 _MOST_NUMBERS, _MOST_PRODUCTS = 2**22, 2**30
+_LONG_ROW, _FEW_TOKENS = 64, 16
 
 
 class Probe:
@@ -37,12 +38,14 @@ class Probe:
     def runner(self) -> ReferenceRunner:
         return reference_runner_for(self.model, self.readings)
 
-    def run(self, rows: Array, fixed_rows: int | None) -> dict[str, Any]:
-        """Return the readings for these rows, by output.
+    def run(self, rows: Array, fixed_rows: int | None, tokens: int | None = None) -> dict[str, Any]:
+        """Return the readings for these rows, or for their first `tokens`, by output.
 
         With `fixed_rows`, the model runs on groups of that size, and each result has a first axis for the groups.
         """
         inputs = {name: feed.take(self.dataset, rows) for name, feed in self.binding.rows.items()}
+        if tokens:
+            inputs = {name: values[:, :tokens] for name, values in inputs.items()}
         results = run_reference(self.runner, replace(self.binding, fixed_rows=fixed_rows), inputs, len(rows))
         return {reading.output: results[reading.name] for reading in self.readings}
 
@@ -89,7 +92,9 @@ def probe_readings(
     outputs: dict[str, ProbedOutput] = {}
     is_complete = False
     with _refusing_failures():
-        if binding.fixed_rows is None:
+        if outputs := _in_short_rows(probe):
+            is_complete = True
+        elif binding.fixed_rows is None:
             outputs, is_complete = _in_any_batch(probe)
         if not is_complete:
             outputs = _in_groups(probe) | outputs
@@ -128,14 +133,36 @@ def _with_branches(model: OnnxFile, name: str, binding: Binding, dataset: Column
     return Reading(name, branches=tuple(shapes[:, decisions[0].axis].tolist()))
 
 
-def _in_any_batch(probe: Probe) -> tuple[dict[str, ProbedOutput], bool]:
-    """Probe with batches of 2 and 3 rows.
+def _in_short_rows(probe: Probe) -> dict[str, ProbedOutput]:
+    """Probe long rows of tokens cheaply: batches of their first few tokens, and then a single whole row.
+
+    Returns nothing unless the model takes any length, and every output plainly has its rows first.
+    """
+    binding, mask = probe.binding, probe.binding.mask
+    if mask is None or binding.fixed_rows or binding.row_axes or math.prod(mask.feed.row_shape) < _LONG_ROW:
+        return {}
+    if any(feed.take(probe.dataset, np.arange(1)).shape[1:] != mask.feed.row_shape for feed in binding.rows.values()):
+        return {}
+    short, is_complete = _in_any_batch(probe, _FEW_TOKENS)
+    if not is_complete or any(output.axes[:1] != (None,) for output in short.values()):
+        return {}
+    whole = probe.run(np.arange(1), None)
+    if any(whole[name].shape[:1] != (1,) or whole[name].ndim != len(each.axes) for name, each in short.items()):
+        return {}
+    return {
+        name: replace(output, row_shape=whole[name].shape[1:], sample=whole[name].view, probe=probe)
+        for name, output in short.items()
+    }
+
+
+def _in_any_batch(probe: Probe, tokens: int | None = None) -> tuple[dict[str, ProbedOutput], bool]:
+    """Probe with batches of 2 and 3 rows, which are cut to so many `tokens` if that is given.
 
     Returns the outputs that grow along their first axis or are one number, and whether that is all of them.
     """
 
     def on_first_rows(count: int) -> dict[str, Array]:
-        return _floats(probe.run(np.arange(count) % probe.dataset.rows, None))
+        return _floats(probe.run(np.arange(count) % probe.dataset.rows, None, tokens))
 
     try:
         pairs = {name: values.shape for name, values in on_first_rows(2).items()}  # a decoder's scores are large

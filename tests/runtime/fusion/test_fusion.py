@@ -158,3 +158,25 @@ def test_under_vmap_and_autocast(text):
     with torch.autocast("cpu", torch.bfloat16):
         low = found.fused({"x": groups[0]})["y"]
     torch.testing.assert_close(low.float(), wanted[0], rtol=0.1, atol=0.3)
+
+
+GATED = "share = Sigmoid(x); bent = Mul(x, share); y = Mul(G, bent)"
+ADAPTED = """
+    product = MatMul(x, W); narrow = MatMul(x, A); scaled = Mul(narrow, half); update = MatMul(scaled, B)
+    y = Add(product, update)
+"""
+
+
+@pytest.mark.parametrize(("gate", "is_one_kernel"), [((2, 6, 6), True), ((6,), False)])
+def test_gated_silu(monkeypatch, gate, is_one_kernel):
+    monkeypatch.setattr("onnxfit.runtime.kernels.gated_silu._LARGE", 1)
+    assert ("_GatedSilu" in form(GATED, {"G": floats(*gate, seed=1)}, trained=["G"]).check()) == is_one_kernel
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "is_added_in_place"),
+    [(ADAPTED, 6, True), (ADAPTED, 1, False), (ADAPTED.replace("(x, A)", "(other, A)"), 6, False)],
+)
+def test_dense_layer_with_a_low_rank_update(text, columns, is_added_in_place):
+    factors = {"A": floats(6, 2, seed=2), "B": floats(2, columns, seed=3)}
+    assert ("AddBackward" not in form(text, factors, trained=factors).check()) == is_added_in_place

@@ -24,6 +24,7 @@ from onnxfit.transformer_names import is_mask
 
 _MULTIPLE = 8  # few different lengths let the matrix library reuse its plans
 _POSITIONS_AT_ONCE = 2**18
+_PADDING_TRIED = 128
 _ROUNDING = 1e-4  # of an output's scale
 # What a call of the model costs beside its tokens: it reads each weight once, and does some work that no size changes.
 _TOKENS_FOR_THE_WEIGHTS, _MULTIPLICATIONS_FOR_A_CALL = 24, 2**27
@@ -102,12 +103,13 @@ def needless_padding(
             if expected.shape[:1] == rows.shape:
                 expected = expected[picked]
             real = is_real[picked]
-            if not agree(on_real_tokens(cut, term, real[:, :length]), on_real_tokens(expected, term, real)):
+            if not agree(on_real_tokens(cut, term, real[:, :length]), on_real_tokens(expected, term, real[:, :padded])):
                 return False
         return True
 
+    padded = min(width, round_length + _PADDING_TRIED)  # one very long row must not make these two as costly
     try:
-        whole = outputs(slice(2), width)
+        whole = outputs(slice(2), padded)
     except ReferenceRunFailed:
         return None
     has_rows = all(output.shape[:1] == rows.shape for output in whole)

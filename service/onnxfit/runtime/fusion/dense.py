@@ -1,13 +1,16 @@
-"""Fuses a matrix product with the bias that is added to it."""
+"""Fuses a matrix product with the bias, or the low-rank update, that is added to it."""
 
 from torch import Tensor
 
-from onnxfit.runtime.fusion.patterns import OneOf, Op, Pattern, add
-from onnxfit.runtime.fusion.rules import FusionRule, MatchedValues
+from onnxfit.runtime.fusion.patterns import ConstantPattern, OneOf, Op, Pattern, add, mul
+from onnxfit.runtime.fusion.rules import FusionRule, MatchedValues, require
+from onnxfit.runtime.kernels import native
 from onnxfit.runtime.kernels.products import linear
 
 _X, _MATRIX, _BIAS = Pattern(), Pattern(), Pattern()
 _PRODUCT = Op("MatMul", _X, _MATRIX)
+_NARROWING, _WIDENING, _SCALE = Pattern(), Pattern(), ConstantPattern()
+_UPDATE = Op("MatMul", mul(Op("MatMul", _X, _NARROWING), _SCALE), _WIDENING)
 
 
 def _dense(match: MatchedValues) -> Tensor:
@@ -22,4 +25,19 @@ def _dense(match: MatchedValues) -> Tensor:
     return product if bias is None else product + bias
 
 
-RULES = [FusionRule("dense", OneOf(add(_PRODUCT, _BIAS), _PRODUCT), _dense)]
+def _adapted(match: MatchedValues) -> Tensor:
+    """Add the update in place. Its own tensors would leave two holes in the heap for each layer, as wide as that."""
+    x = match.floats(_X)
+    matrix, narrowing, widening = (match.tensor(each) for each in (_MATRIX, _NARROWING, _WIDENING))
+    require(x.ndim >= 2 and matrix.ndim == narrowing.ndim == widening.ndim == 2)
+    require(matrix.shape[1] == widening.shape[1])
+    rows = x.flatten(end_dim=-2)
+    product, narrow = linear(rows, matrix), linear(rows, narrowing) * match.number(_SCALE)
+    total = product.addmm_(narrow, widening) if native.runs_eagerly(x) else product + narrow @ widening
+    return total.unflatten(0, x.shape[:-1])
+
+
+RULES = [
+    FusionRule("adapted dense", add(_PRODUCT, _UPDATE), _adapted),
+    FusionRule("dense", OneOf(add(_PRODUCT, _BIAS), _PRODUCT), _dense),
+]

@@ -5,12 +5,12 @@ attention runs within each row's own tokens. Any other node gets its inputs padd
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
-from onnxfit.graph.ir import ROUNDING, SHAPE_READERS, Node
+from onnxfit.graph.ir import MICROSOFT, ROUNDING, SHAPE_READERS, Node
 from onnxfit.runtime.fusion import attention
 from onnxfit.runtime.fusion.rules import DoesNotFit, require
 from onnxfit.runtime.interpreter import CallFrame, Interpreter, NodeFailed, Stage
@@ -23,7 +23,8 @@ LARGE_MATRIX = 2**14  # numbers. For a smaller layer, packing costs more than it
 
 # Fusion rules and operators whose result for a token depends on that token alone, if its features are on the last axis.
 _TOKEN_WISE = (
-    *("gelu", "tanh gelu", "silu", "layer norm", "rms norm", "LayerNormalization", "RMSNormalization"),
+    *("gelu", "tanh gelu", "silu", "gated silu", "layer norm", "rms norm"),
+    *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"),
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Erf", "Cast", "Identity"),
     *("Relu", "LeakyRelu", "Elu", "Gelu", "Sigmoid", "Swish", "Mish", "Softplus", "Tanh"),
 )
@@ -68,7 +69,7 @@ class PackedPass:
         if self.allowed is not None and stage.node not in self.allowed:
             return False
         kind = stage.fused.rule.name if stage.fused else stage.node.op_type
-        if stage.node.domain not in ("", ROUNDING) or kind not in _RULES:
+        if stage.node.domain not in ("", ROUNDING, MICROSOFT) or kind not in _RULES:
             return False
         try:
             _RULES[kind](self, stage)
@@ -77,21 +78,24 @@ class PackedPass:
         return True
 
     def _dense(self, stage: Stage) -> None:
-        product = stage.calls[0].node
-        name, matrix_name = product.inputs[:2]
-        require(matrix_name not in self._packed and not product.attributes.get("transA"))
-        matrix = self._padded(matrix_name)
-        shape = matrix.shape if isinstance(matrix, Compact) else self._tensor(matrix_name).shape
-        require(len(shape) == 2)
+        products = [call.node for call in stage.calls if call.node.op_type in ("MatMul", "Gemm")]
+        name, matrices = products[0].inputs[0], [product.inputs[1] for product in products]
+        require(self._packed.keys().isdisjoint(matrices) and not products[0].attributes.get("transA"))
+        shapes = list(map(self._shape_of_matrix, matrices))
+        require(all(len(shape) == 2 for shape in shapes))
         if name not in self._packed:
             value = self._tensor(name)
-            require(math.prod(shape) >= LARGE_MATRIX and value.is_floating_point())
+            require(max(map(math.prod, shapes)) >= LARGE_MATRIX and value.is_floating_point())
             require(value.ndim == 2 or value.shape[:2] == (self.tokens.rows, self.tokens.width))
             self._packed[name] = Packed.of(value, int(value.ndim > 2), self.tokens)
         x = self._packed[name]
         require(x.axis < x.tensor.ndim - 1)
-        operands = {other: self._lined_up(other, x) for other in stage.reads if other != matrix_name}
-        self._keep(x, self._compute(stage, operands | {matrix_name: self._frame.values[matrix_name]}))
+        operands = {other: self._lined_up(other, x) for other in stage.reads if other not in matrices}
+        self._keep(x, self._compute(stage, operands | {matrix: self._frame.values[matrix] for matrix in matrices}))
+
+    def _shape_of_matrix(self, name: str) -> Sequence[int]:
+        matrix = self._padded(name)
+        return matrix.shape if isinstance(matrix, Compact) else self._tensor(name).shape
 
     def _token_wise(self, stage: Stage) -> None:
         x = self._packed_input(stage.reads)
@@ -193,6 +197,7 @@ class PackedPass:
 
 _RULES: dict[str, Callable[[PackedPass, Stage], None]] = {
     "dense": PackedPass._dense,
+    "adapted dense": PackedPass._dense,
     "Gemm": PackedPass._dense,
     "attention": PackedPass._attention,
     "Split": PackedPass._split,
