@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.service import PROGRAM, environment
-from tests.text.jobs import write_job
+from tests.text.folders import write_job
 
 
 @pytest.mark.parametrize(

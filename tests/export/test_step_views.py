@@ -4,6 +4,7 @@ import pytest
 from onnxfit.export.refusal import NotExportable
 from tests import models
 from tests.models import node
+from tests.text import tiny
 
 
 def test_names_from_the_model_stay_text(bench, export):
@@ -48,3 +49,13 @@ def test_the_optimized_step_lists_its_arguments_and_its_kernels(bench, export):
         source.count(" = product(") == 8
     )  # for each of three layers: forward, and backward twice, but not to the input
     assert "torch.ops" not in source
+
+
+@pytest.mark.parametrize("name", ["step.txt", "step.optimized.txt"])
+def test_a_step_on_pairs_lists_the_inputs_of_both_texts(bench, export, name):
+    tiny.give(bench, tokenizer=tiny.tokenizer().to_str())
+    pairs = tiny.jsonl({"query": word, "passage": f"{word} w0"} for word in tiny.WORDS)
+
+    listing = export(bench.check(tiny.encoder(), pairs).spec, name).decode()
+
+    assert "input 'input_ids' of view 1" in listing

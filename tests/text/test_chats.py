@@ -80,10 +80,39 @@ def test_messages_that_pandas_saved_as_csv_are_the_same(bench):
     assert shown(plan_of(bench, decoder(), table, **RATE)) == [CHAT] * 2
 
 
-def test_a_target_of_text_is_the_answer_to_the_other_text(bench):
-    plan = plan_of(bench, decoder(), jsonl([{"q": "w1 ", "a": "w2"}] * 2), target="a", **RATE)
+@pytest.mark.parametrize(
+    ("table", "spec"),
+    [
+        (b"q,a\nw1,yes\nw1,yes\n", {"target": "a"}),
+        (b"id,question,answer\nx,w1,yes\ny,w1,yes\n", {}),
+        (jsonl([{"prompt": turns("w1"), "completion": "yes"}] * 2), {}),
+    ],
+)
+def test_a_question_and_its_answer_are_two_turns(bench, table, spec):
+    assert shown(plan_of(bench, decoder(), table, **spec, **RATE)) == ["<user> w1 <assistant> *yes *</s>"] * 2
 
-    assert shown(plan) == ["w1 *w2 *</s>"] * 2
+
+@pytest.mark.parametrize(("answer", "token"), [(7, "7"), (2.5, "2.5"), ("2026-01-31", "2026-01-31"), (["a"], '["a"]')])
+def test_an_answer_that_looks_like_something_else_is_text(bench, answer, token):
+    give(bench, tokenizer=tiny.tokenizer(brackets=False).to_str().replace('"w9"', json.dumps(token)))
+
+    plan = plan_of(bench, decoder(), jsonl([{"prompt": "w1 ", "completion": answer, "tools": None}] * 2), **RATE)
+
+    assert shown(plan) == ["w1 *w9 *</s>"] * 2
+
+
+def test_completions_that_run_into_their_prompts_are_warned_of(bench):
+    checked = bench.check(decoder(), jsonl([{"prompt": "w1", "completion": "w2"}] * 2), **RATE)
+
+    assert "no_separator" in [each.code for each in checked.warnings]
+
+
+def test_a_prompt_with_several_answers_stays_on_one_side(bench):
+    rows = [{"prompt": word, "completion": answer} for word in tiny.WORDS for answer in (" yes", " no", " w1")]
+
+    plan = plan_of(bench, decoder(), jsonl(rows), validation={"fraction": 0.25})
+
+    assert {at // 3 for at in plan.train.rows}.isdisjoint(plan.validation.rows // 3)
 
 
 TEMPLATES = {

@@ -168,10 +168,44 @@ def test_pairs_that_teach_nothing_give_the_model_back(bench, names):
         (("negative", "answer", "question"), ["question", "answer", "negative"]),
         (("query_id", "title", "query", "passage"), ["query", "passage"]),
         (("id", "english", "german"), ["english", "german"]),
+        (("docId", "query", "url", "text"), ["query", "text"]),
+        (("text", "query", "negatives"), ["query", "text", "negatives"]),
     ],
 )
 def test_columns_are_known_by_their_names_or_else_their_order(bench, names, texts):
     assert plan_of(bench, encoder(), jsonl(table(*names)), **SGD).spec.losses[0].texts == texts
+
+
+def test_a_few_held_out_pairs_prove_nothing(bench):
+    job = bench.train(encoder(), jsonl(translations(25)))
+
+    assert job.result.kept_original
+
+
+def test_categories_are_no_texts_and_a_guess_by_order_is_warned_of(bench):
+    checked = bench.check(encoder(), jsonl({"source": "web"} | row for row in table("title", "body")))
+
+    assert checked.spec.losses[0].texts == ["title", "body"]
+    assert "texts_guessed" in [each.code for each in checked.warnings]
+
+
+def test_a_pair_is_held_out_with_its_mirror_image_and_its_anchors_other_pairs(bench):
+    rows = []
+    for one, other in zip(tiny.WORDS[:12], tiny.WORDS[12:], strict=True):
+        rows += [{"a": one, "b": other}, {"a": other, "b": one}, {"a": one, "b": f"{other} w0"}]
+
+    plan = plan_of(bench, encoder(), jsonl(rows), validation={"fraction": 0.25})
+
+    assert {at // 3 for at in plan.train.rows}.isdisjoint(plan.validation.rows // 3)
+
+
+def test_a_classifier_does_not_inherit_the_length_of_an_encoders_queries(bench):
+    short = {"query": {"kind": "text", "max_length": 4}}
+    tuned = bench.train(encoder(), jsonl(table("query", "passage")), preprocess=short, **SGD).model
+
+    plan = plan_of(bench, tuned, jsonl(row | {"label": at % 2} for at, row in enumerate(table("text"))), head={}, **SGD)
+
+    assert plan.spec.preprocess["text"].max_length is None
 
 
 def test_each_text_may_have_its_own_length_and_a_validation_dataset_follows(bench):
@@ -192,6 +226,12 @@ def test_each_text_may_have_its_own_length_and_a_validation_dataset_follows(benc
         (encoder(), table("a", "b", "score"), {"losses": [{"kind": "contrastive"}]}, "seems to score them"),
         (encoder(), [row | {"label": at % 3} for at, row in enumerate(table("a", "b"))], {}, "three classes"),
         (encoder(), [row | {"label": 1} for row in table("a", "b")], {}, "the same score"),
+        (encoder(), [row | {"label": at % 4 - 1} for at, row in enumerate(table("a", "b"))], {}, "three classes"),
+        (encoder(), [row | {"same": at % 2} for at, row in enumerate(table("a", "b"))], {}, "which pairs match"),
+        (encoder(), [row | {"gold_label": "neutral"} for row in table("a", "b")], {}, "which pairs match"),
+        (encoder(), [row | {"topic": "cards"} for row in table("text")], {}, "all hold text"),
+        (encoder(), table("question", "context", "answer"), {}, "all hold text"),
+        (encoder(), [row | {"neg": ["w1", "w2"]} for row in table("query", "pos")], {}, "'neg' holds lists"),
         (encoder(), table("a", "b"), {"validation": {"folds": 2}}, "no `folds`"),
         (encoder(), [*table("a", "b"), {"a": "w1"}], {}, "'b', row 25: a value is missing"),
     ],

@@ -28,6 +28,14 @@ def holds_lists(values: Column) -> bool:
     return "lists" in values.facts or (bool(filled) and all(map(_LIST_OF_WORDS.fullmatch, filled)))
 
 
+def holds_messages(values: Column) -> bool:
+    """Whether a column holds lists of objects with a role, and not, say, answers that are lists in JSON."""
+    if not isinstance(values, TextColumn) or not holds_lists(values):
+        return False
+    items = (item for cell in map(_parsed, first_cells(values)) if isinstance(cell, list) for item in cell)
+    return any(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items)
+
+
 def lists_in(column: str, values: Column) -> Iterator[list[Any]]:
     """Yield each row's list. A missing cell gives an empty one."""
     if not isinstance(values, TextColumn):

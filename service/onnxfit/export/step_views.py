@@ -82,6 +82,8 @@ def _meanings(plan: Plan, step: Step) -> Iterator[str]:
     yield from (f"target of {term.name!r}" for term in plan.train.terms if term.target)
     if plan.train.weights:
         yield "sample weights"
+    for term in plan.train.terms:
+        yield from (f"input {name!r} of view {at}" for at, view in enumerate(term.views, 1) for name in view)
     yield "factors from the rates and the step number"
 
 

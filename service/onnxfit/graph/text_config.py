@@ -41,7 +41,6 @@ class TextConfig:
     # "mean", "first", "last", "max", or sentence-transformers' word for another mode. Several are joined by "+".
     pooling: str | None = None
     has_dense: bool = False  # whether sentence-transformers runs a Dense module after the pooling
-    add_prefix_space: bool | None = None
 
 
 class _Open(Fields):
@@ -65,7 +64,6 @@ class _NamedTemplate(Fields):
 class _TokenizerConfig(_Open):
     chat_template: Template | list[_NamedTemplate] | dict[str, Template] | None = None
     model_max_length: Annotated[float, Field(allow_inf_nan=True)] | None = None
-    add_prefix_space: bool | None = None
     added_tokens_decoder: Any = None
 
     def templates(self) -> dict[str, str]:
@@ -136,7 +134,6 @@ def read_text_config(files: Mapping[str, Path]) -> TextConfig:
         max_length=own_length or (tokenizer.longest() if tokenizer else None),
         pooling=pooling.mode() if pooling else None,
         has_dense=modules.has_dense_after_pooling() if modules else False,
-        add_prefix_space=tokenizer.add_prefix_space if tokenizer else None,
     )
 
 

@@ -84,10 +84,11 @@ def gives_embeddings(model: OnnxFile, expected: bool = False) -> bool:
     return expected or any(_EMBEDDINGS.search(info.name) for info in outputs)
 
 
-def embedding_output(model: OnnxFile) -> str:
+def embedding_output(model: OnnxFile, to_be_pooled: bool) -> str:
     """Choose the output that an encoder's callers compare: its vector for a text, or else those for the tokens.
 
-    BERT's pooler, which ends in a Tanh, was trained for another task, so it comes last.
+    BERT's pooler, which ends in a Tanh, was trained for another task, so it comes last. If the output is
+    `to_be_pooled`, the tokens' vectors come first.
     """
 
     def rank(info: TensorInfo) -> tuple[bool, ...]:
@@ -95,7 +96,7 @@ def embedding_output(model: OnnxFile) -> str:
         is_pooled = len(info.shape or ()) == 2
         is_a_pooler = "pooler" in info.name or (is_pooled and last is not None and last.op_type == "Tanh")
         is_named = bool(_EMBEDDINGS.search(info.name))
-        return "float" in info.dtype, not is_a_pooler, is_named, is_pooled, "last" in info.name
+        return "float" in info.dtype, not is_a_pooler, is_named, is_pooled != to_be_pooled, "last" in info.name
 
     return max(_main_outputs(model), key=rank).name
 

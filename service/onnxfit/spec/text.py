@@ -31,7 +31,11 @@ class Chat(ColumnSettings):
     kind: Literal["chat"]
     """Marks the column as chats or prompts."""
     completion: str | None = None
-    """The column with the answer to each prompt. Both hold text, or both hold messages."""
+    """The column with the answer to each prompt. Each of the two holds text or messages."""
+    as_messages: bool | None = None
+    """Whether a prompt and its completion go through the chat template, as two turns. Otherwise they are joined as they
+    are. Default: true for messages, and for text if the model has a template, unless the answers' column is called
+    `completion`."""
     tools: str | None = None
     """A column with the tools that each chat may call, for the chat template."""
     max_length: MaxLength | None = None

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.api.dashboard.browsing import button, card, drafted, drop, edit_json, opened_job, visit
-from tests.text.jobs import write_job
+from tests.text.folders import write_job
 
 # For each job, a part of its plan and the title of its first score.
 SHOWN = {

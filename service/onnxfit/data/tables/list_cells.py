@@ -43,6 +43,6 @@ def _python_literal(cell: str) -> object:
     with warnings.catch_warnings(action="ignore"):
         value = ast.literal_eval(cell)
     # NumPy writes ['a' 'b'], which Python would join into one word.
-    if repr(value) != cell:
+    if repr(value).replace(" ", "") != cell.replace(" ", ""):
         raise ValueError("Python would write it in another way")
     return value

@@ -25,6 +25,7 @@ def prepare(job: Preparation) -> Prepared:
     """Open a dataset, settle what each column is for, and prepare those that are in use."""
     model = job.model
     stored = with_slices(open_dataset(job.files[job.dataset_id]), _columns_named(job.spec, model))
+    job = replace(job, request=job.spec)
     for kind in KINDS:
         job = replace(job, spec=kind.recognise(job, stored))
     spec = job.spec

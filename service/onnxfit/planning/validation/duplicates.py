@@ -7,14 +7,23 @@ import numpy as np
 from onnxfit.data.hashing import mixed, row_hashes
 from onnxfit.data.lazy import Array
 from onnxfit.planning.examples import Examples
+from onnxfit.planning.inputs.kinds.base import UNITS
 
 _ROWS_SAMPLED, _WIDEST_SAMPLED = 2000, 1024
 _TWINS_BY_CHANCE = 0.5  # that a row may be expected to have, before equal rows are taken for coincidence
+_FEWEST_UNITS = 10  # of a kind's own. So few prompts or anchors will be met again, and could not be split.
 _LONGEST_NAME = 24  # characters, on average. Longer texts are no categories.
 
 
 def units_of(examples: Examples) -> Array:
-    """Give each row a number that only its copies share. Copies have the same inputs, whatever their targets."""
+    """Give each row a number that only its copies share. Copies have the same inputs, whatever their targets.
+
+    A column kind may know better, as when the inputs have the answers in them.
+    """
+    if UNITS in examples.dataset.columns:
+        asked, units = np.unique(examples.dataset.columns[UNITS][examples.rows], return_inverse=True)
+        if len(asked) >= _FEWEST_UNITS:
+            return units
     hashes = np.zeros(examples.dataset.rows, np.uint64)
     for name in dict.fromkeys(name for names in examples.binding.columns().values() for name in names):
         hashes = mixed(hashes + row_hashes(examples.dataset.columns[name]))

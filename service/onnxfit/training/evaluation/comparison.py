@@ -17,13 +17,15 @@ _LEAST_ALPHA, _MOST_ALPHA, _ALPHA_PER_UNIT = 0.01, 0.05, 1e-4
 # A large gain often comes from a few rows, which makes a t-test slow to believe it.
 _LARGE_GAIN, _UNITS_FOR_A_LARGE_GAIN, _ALPHA_OF_A_LARGE_GAIN = 0.2, 64, 0.1
 _ROUNDING = 1e-6  # of the loss
-# The solver can move a model all the way to a few rows, and fewer than these may all agree by chance, at 1%.
-_FEWEST_ROWS_TO_SOLVE_ON = 7
+# Fewer rows than these may all agree by chance, at 1%. That matters to the solver, which can move a model all the way
+# to a few rows, and to a loss that compares rows, which makes them gain alike.
+_FEWEST_ROWS = 7
 
 
 def has_too_few_rows(plan: Plan) -> bool:
     """Whether a job is measured on so few rows that no gain counts as evidence."""
-    return plan.is_solved and len(plan.measured.rows) < _FEWEST_ROWS_TO_SOLVE_ON
+    needs_more = plan.is_solved or any(term.couples_rows for term in plan.train.terms)
+    return needs_more and len(plan.measured.rows) < _FEWEST_ROWS
 
 
 def is_clearly_better(before: Measurement, after: Measurement, units: Array | None) -> bool:

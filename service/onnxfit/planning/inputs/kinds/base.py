@@ -25,6 +25,7 @@ from onnxfit.schemas.descriptions import Notice, TensorInfo
 from onnxfit.spec import JobSpec, Preprocess
 
 Settings = TypeVar("Settings", bound=Preprocess)
+UNITS = "rows::units"  # a column that a kind may make. Rows with the same number in it are one piece of evidence.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Preparation:
     files: Mapping[str, Path]
     scratch: Path
     training: ColumnDataset | None = None  # for a validation dataset, the job's own as it was prepared
+    request: JobSpec | None = None  # the spec before the kinds recognised their columns
 
 
 @dataclass(frozen=True)

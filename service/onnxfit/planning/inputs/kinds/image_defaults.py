@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 
 from onnxfit.data.images.placement import Size
 from onnxfit.data.images.transform import OPENCV_LINEAR
-from onnxfit.graph.configs import AnySize, Length, ProcessorConfig, Sides, TimmConfig
+from onnxfit.graph.config_files import Length
+from onnxfit.graph.configs import AnySize, ProcessorConfig, Sides, TimmConfig
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.planning.inputs.kinds.base import recorded_preprocess

@@ -1,34 +1,31 @@
 """Chats, and prompts with their completions. Only the answers get labels."""
 
+import zlib
 from collections.abc import Iterator
-from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from onnxfit.data.binding import column_like, columns_of, find_column
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lists import holds_lists, lists_in, place_of, texts_in
-from onnxfit.data.messages import BadMessage, messages_of
+from onnxfit.data.lazy import Array, TextColumn
+from onnxfit.data.lists import first_cells, holds_messages, place_of
 from onnxfit.data.token_rows import TokenRow, TokenSequences
 from onnxfit.data.tokens import Tokenizer, in_chunks
-from onnxfit.errors import InvalidSpec, listed
+from onnxfit.errors import InvalidSpec
 from onnxfit.graph.configs import TextConfig
 from onnxfit.graph.tokens import predicts_tokens
-from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
-from onnxfit.planning.inputs.kinds.text.choice import require_text
+from onnxfit.planning.inputs.kinds.base import UNITS, ColumnKind, Preparation, Prepared
 from onnxfit.planning.inputs.kinds.text.names import TextTable, is_open, only_entry
 from onnxfit.planning.inputs.kinds.text.tokenising import Tokenising
 from onnxfit.schemas.descriptions import Notice
-from onnxfit.spec import Chat, JobSpec
+from onnxfit.spec import Chat, JobSpec, Text
 from onnxfit.targets.labels import IGNORED
 
-if TYPE_CHECKING:
-    from onnxfit.data.answers import Transcriber
-
 USUAL_LENGTH = 1024  # as TRL's. A model's own limit may be a hundred times that.
-_END_TOKENS = ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "[EOS]")
-Transcript = tuple[str, list[tuple[int, int]]]  # the text, and the characters at which each answer starts and ends
+_MESSAGES = ("messages", "conversations", "conversation")
+_ANSWERS = ("completion", "answer", "response", "output", "reply")
 
 
 class ChatKind(ColumnKind):
@@ -42,6 +39,8 @@ class ChatKind(ColumnKind):
         if not found:
             return spec
         column, entry = found
+        if not entry.completion and (column_like(dataset, column) or "").lower() == "prompt":
+            entry = entry.model_copy(update={"completion": TextTable(spec, dataset).first_of(*_ANSWERS)})
         answers = find_column(dataset, entry.completion or column, "preprocess")
         named = [*columns_of(spec.target), *(name for loss in spec.losses for name in columns_of(loss.target))]
         has_other_target = any(column_like(dataset, name) != answers for name in named)
@@ -54,59 +53,67 @@ class ChatKind(ColumnKind):
     def prepare(self, data: Prepared, job: Preparation) -> Prepared:
         if not (found := only_entry(job.spec, Chat)):
             return data
-        dataset, entry = data.dataset, found[1]
-        texts = [find_column(dataset, name, "preprocess") for name in entry.columns_read(found[0])]
-        tools = column_like(dataset, entry.tools) if entry.tools else None
-        if entry.tools and not job.training:  # a validation dataset may do without
-            tools = find_column(dataset, entry.tools, "preprocess")
-        tokenising = Tokenising(texts[0], job)
-        max_length = tokenising.max_length(entry.max_length, usual=USUAL_LENGTH)
-        assert max_length
+        dataset, config = data.dataset, job.model.configs.text
+        column = find_column(dataset, found[0], "preprocess")
+        tokenising = Tokenising(column, job)
+        entry = _settled(column, found[1], dataset, job)
+        entry = entry.model_copy(update={"max_length": tokenising.max_length(entry.max_length, usual=USUAL_LENGTH)})
 
-        def rows() -> Iterator[list[TokenRow]]:
-            return _token_rows(dataset, texts, tools, tokenising.tokenizer, job.model.configs.text, max_length)
-
-        sequences = tokenising.sequences(["chat", texts, tools, max_length], rows)
-        width = tokenising.width(sequences)
-        made = {**tokenising.columns(sequences, width), texts[-1]: tokenising.labels(sequences, width)}
-        completion = texts[1] if entry.completion else None
-        entries = {texts[0]: Chat(kind="chat", completion=completion, tools=tools, max_length=max_length)}
-        return tokenising.bound(data, made, entries, _warnings(sequences, texts[-1], dataset, max_length))
+        key: list[object] = ["chat", column, entry.model_dump()]
+        sequences = tokenising.sequences(key, lambda: _token_rows(dataset, column, entry, tokenising.tokenizer, config))
+        width, answers = tokenising.width(sequences), entry.completion or column
+        made = {**tokenising.columns(sequences, width), answers: tokenising.labels(sequences, width)}
+        warnings = [*_lost_answers(sequences, answers, dataset, entry), *_missing_spaces(column, entry, dataset)]
+        return tokenising.bound(data, {**made, UNITS: _prompts(sequences)}, {column: entry}, warnings)
 
 
 def _usual_entry(job: Preparation, table: TextTable) -> tuple[str, Chat] | None:
-    """Find chats by their columns' names, or by a `target` that holds the answers to the only other text."""
-    lists, tools = table.lists(), table.first_of("tools")
-    prompt, completion = table.first_of("prompt"), table.first_of("completion")
-    messages = table.first_of("messages", "conversations", "conversation")
-    if table.named_target:
-        target, others = table.first_of(*columns_of(table.named_target)), table.texts()
-        if target is None or (target != completion and table.free.columns[target].dtype.kind != "U"):
-            return None
-        if target != messages:
-            prompt, completion, messages = prompt or (others[0] if len(others) == 1 else None), target, None
-    elif earlier := table.earlier(job.model, Chat):
-        return earlier[0], earlier[1].model_copy(update={"tools": tools})
-    if messages in lists:
+    """Find a column of chats, or one of answers and one of their prompts."""
+    tools = table.first_of("tools") if table.first_of("tools") in table.filled() else None
+    if not table.named_target and (earlier := table.earlier(job.model, Chat)):
+        return earlier[0], earlier[1].model_copy(update={"tools": tools, "as_messages": None})
+    if not table.named_target and table.earlier(job.model, Text):  # it goes on learning that text
+        return None
+    messages, target = table.first_of(*_MESSAGES), table.first_of(*columns_of(table.named_target))
+    if messages in table.lists() and (target == messages or not table.named_target):
         return messages, Chat(kind="chat", tools=tools)
-    if prompt and completion and prompt != completion:
-        return prompt, Chat(kind="chat", completion=completion, tools=tools if prompt in lists else None)
-    return None
+    answers = target if table.named_target else table.first_of(*_ANSWERS)
+    if answers is None or table.free.columns[answers].ndim > 1:
+        return None
+    prompts = [name for name in table.texts() if name != answers]
+    if (prompt := table.first_of("prompt")) and prompt != answers:
+        prompts = [prompt]
+    if len(prompts) != 1:
+        return None
+    return prompts[0], Chat(kind="chat", completion=answers, tools=tools if prompts[0] in table.lists() else None)
+
+
+def _settled(column: str, entry: Chat, dataset: ColumnDataset, job: Preparation) -> Chat:
+    """Spell an entry's columns as the dataset does, and choose whether the chat template writes its rows."""
+    completion = entry.completion and find_column(dataset, entry.completion, "preprocess")
+    tools = entry.tools and column_like(dataset, entry.tools)
+    if entry.tools and not job.training:  # a validation dataset may do without
+        tools = find_column(dataset, entry.tools, "preprocess")
+    has_messages = not completion or any(holds_messages(dataset.columns[name]) for name in (column, completion))
+    if has_messages and entry.as_messages is False:
+        raise InvalidSpec(f"`as_messages` is false, so {column!r} needs a `completion`, and both must hold plain text.")
+    # A `completion` goes on from its prompt as it is written. A question and its answer are two turns.
+    are_turns = bool(job.model.configs.text.chat_template) and (completion or "").lower() != "completion"
+    as_messages = has_messages or (are_turns if entry.as_messages is None else entry.as_messages)
+    return entry.model_copy(update={"completion": completion, "tools": tools, "as_messages": as_messages})
 
 
 def _token_rows(
-    dataset: ColumnDataset, texts: list[str], tools: str | None, tokenizer: Tokenizer, config: TextConfig, most: int
+    dataset: ColumnDataset, column: str, entry: Chat, tokenizer: Tokenizer, config: TextConfig
 ) -> Iterator[list[TokenRow]]:
     """Tokenise each chat as a whole, and label the tokens that overlap an answer."""
-    are_messages = len(texts) == 1 or all(holds_lists(dataset.columns[name]) for name in texts)
-    if are_messages:
-        transcripts = _of_messages(dataset, texts, tools, tokenizer, config)
-    else:  # a completion may well be a list in JSON, as text
-        transcripts = _of_prompts(dataset, texts, _end_token(tokenizer, config))
-    for chunk in in_chunks(transcripts, lambda transcript: len(transcript[0])):
+    from onnxfit.planning.inputs.kinds.text.transcripts import transcripts  # Jinja comes with the `text` extra
+
+    assert entry.max_length
+    for chunk in in_chunks(transcripts(dataset, column, entry, tokenizer, config), lambda each: len(each.text)):
         # A template writes the special tokens itself.
-        encodings = tokenizer.with_offsets([text for text, _ in chunk], adds_special_tokens=not are_messages)
-        yield [_labelled(encoding, answers, most) for encoding, (_, answers) in zip(encodings, chunk, strict=True)]
+        encodings = tokenizer.with_offsets([each.text for each in chunk], adds_special_tokens=not entry.as_messages)
+        yield [_labelled(tokens, each.answers, entry.max_length) for tokens, each in zip(encodings, chunk, strict=True)]
 
 
 def _labelled(encoding: Any, answers: list[tuple[int, int]], most: int) -> TokenRow:
@@ -122,71 +129,37 @@ def _labelled(encoding: Any, answers: list[tuple[int, int]], most: int) -> Token
     return TokenRow(ids[:most], encoding.type_ids[:most], len(ids), labels[:most], lost)
 
 
-def _of_prompts(dataset: ColumnDataset, texts: list[str], end_token: str) -> Iterator[Transcript]:
-    for name in texts:
-        values = dataset.columns[name]
-        require_text(name, values)
-        if holds_lists(values) and (name == texts[0] or "lists" in getattr(values, "facts", ())):
-            raise InvalidSpec(f"Of {listed(texts)}, only {name!r} holds lists. Both must be text, or both messages.")
-    for prompt, completion in zip(*(texts_in(dataset.columns[name]) for name in texts), strict=True):
-        text = prompt + completion.removesuffix(end_token) + end_token
-        yield text, [(len(prompt), len(text))]
+def _prompts(sequences: TokenSequences) -> Array:
+    """Hash each row's tokens before its last answer. Rows that only differ in that answer ask the same."""
+    hashes = np.zeros(len(sequences.lengths), np.uint32)
+    for row, (start, end) in enumerate(pairwise(sequences.offsets)):
+        is_read = sequences.labels[start:end] == IGNORED
+        last_answer = np.flatnonzero(is_read[:-1] & ~is_read[1:])[-1:]
+        hashes[row] = zlib.crc32(sequences.ids[start : start + 1 + last_answer[0] if len(last_answer) else end].data)
+    return hashes
 
 
-def _end_token(tokenizer: Tokenizer, config: TextConfig) -> str:
-    configured = [config.special_tokens.get("eos_token"), *map(tokenizer.token_of, config.eos_token_ids)]
-    if token := next((each for each in (*configured, *_END_TOKENS) if each and tokenizer.knows(each)), None):
-        return token
-    raise InvalidSpec(
-        "The model's end token is not known, and without one it would never learn to stop. Upload the model with its "
-        "tokenizer_config.json, whose `eos_token` must be a token of the tokenizer.",
-        "no_end_token",
-    )
-
-
-def _of_messages(
-    dataset: ColumnDataset, texts: list[str], tools: str | None, tokenizer: Tokenizer, config: TextConfig
-) -> Iterator[Transcript]:
-    from onnxfit.data.chat_template import TemplateFailed  # Jinja comes with the `text` extra
-
-    plain = _transcriber(config.chat_template, tokenizer, config)
-    for_tools = _transcriber(config.tool_template, tokenizer, config) if config.tool_template else plain
-    offered = lists_in(tools, dataset.columns[tools]) if tools else repeat([])
-    chats = zip(*(lists_in(name, dataset.columns[name]) for name in texts), strict=True)
-    for row, (parts, row_tools) in enumerate(zip(chats, offered, strict=False)):
-        where = f"Column {texts[-1]!r}, {place_of(dataset.columns[texts[-1]], row)}"
-        try:
-            messages = messages_of([message for part in parts for message in part])
-            if not all(parts):
-                yield "", []
-                continue
-            transcriber = for_tools if row_tools else plain
-            yield transcriber.transcript(messages, row_tools or None, first=len(messages) - len(parts[-1]))
-        except BadMessage as fault:
-            raise InvalidSpec(f"{where}: {fault}.", "bad_messages") from None
-        except TemplateFailed as failure:
-            raise InvalidSpec(f"{where}: the chat template fails: {failure}", "chat_template_fails") from None
-
-
-def _transcriber(source: str | None, tokenizer: Tokenizer, config: TextConfig) -> "Transcriber":
-    from onnxfit.data.answers import Transcriber
-    from onnxfit.data.chat_template import ChatTemplate, TemplateFailed
-
-    if not source:
-        raise InvalidSpec(
-            "The data has messages, but the model has no chat template. Give the model's folder, or upload it with "
-            "its tokenizer_config.json or chat_template.jinja. A base model trains on `prompt` and `completion`.",
-            "no_chat_template",
+def _missing_spaces(column: str, entry: Chat, dataset: ColumnDataset) -> Iterator[Notice]:
+    """Warn if each completion runs into its prompt's last word, as it does once a file's cells have been trimmed."""
+    prompts, completions = (dataset.columns[name] for name in (column, entry.completion or column))
+    if entry.as_messages or not (isinstance(prompts, TextColumn) and isinstance(completions, TextColumn)):
+        return
+    joins = [
+        prompt[-1] + completion[0]
+        for prompt, completion in zip(*map(first_cells, (prompts, completions)), strict=False)
+    ]
+    if all(join.isascii() and not any(map(str.isspace, join)) for join in joins):
+        detail = (
+            f"No space lies between {column!r} and {entry.completion!r}, so they run together. If the model's callers "
+            "leave one, end each prompt with it, in JSON Lines or in columns called `prompt` and `completion`."
         )
-    try:
-        return Transcriber(ChatTemplate(source, config.special_tokens), tokenizer.special_tokens())
-    except TemplateFailed as failure:
-        raise InvalidSpec(f"The model's chat template cannot be compiled: {failure}", "chat_template_fails") from None
+        yield Notice(code="no_separator", detail=detail)
 
 
-def _warnings(sequences: TokenSequences, column: str, dataset: ColumnDataset, max_length: int) -> list[Notice]:
+def _lost_answers(sequences: TokenSequences, column: str, dataset: ColumnDataset, entry: Chat) -> list[Notice]:
     """Name the rows whose answers were cut, and those that have none. Refuses the job if no answer is left."""
     values, is_cut = dataset.columns[column], sequences.lost_labels > 0
+    max_length = entry.max_length
     is_unlabelled = sequences.count_in_rows(sequences.labels != IGNORED) == 0
     advice = (
         f"The longest row has {sequences.longest_uncut} tokens. If the model takes more, raise `max_length` in "

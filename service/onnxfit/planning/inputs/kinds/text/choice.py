@@ -36,6 +36,8 @@ def default_text(
     """
     dataset = data.dataset
     earlier = {name: entry for name, entry in recorded_preprocess(model).items() if isinstance(entry, Text)}
+    if len(earlier) > 1:  # those of texts that were compared
+        earlier = {}
     column, entry = next(iter(earlier.items()), (None, Text(kind="text")))
     if (source := given_source(spec, inputs.ids.name)) is not None:
         named = [find_column(dataset, name, "inputs") for name in columns_of(source)]
@@ -60,7 +62,8 @@ def default_text(
     if len(texts) > 1 and has_tokenizer:
         raise InvalidSpec(
             f"The columns {listed(texts)} all hold text. Say which to tokenise, as in {_example(texts[0])}, or for a "
-            f"pair, {_example(*texts[:2])}. If one holds the labels, name it in `target`.",
+            f"pair, {_example(*texts[:2])}. If one holds the labels or the answers, name it in `target`. For an "
+            "encoder to compare texts, call them `anchor`, `positive` and `negative`.",
             "ambiguous_text",
         )
     return texts[0], entry

@@ -6,7 +6,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.tokens import gives_one_score, token_inputs
 from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
 from onnxfit.planning.inputs.kinds.text.choice import default_text, given_text
-from onnxfit.planning.inputs.kinds.text.names import TextTable, are_a_named_pair, is_open
+from onnxfit.planning.inputs.kinds.text.names import TextTable, are_a_named_pair, guessed_texts, is_open
 from onnxfit.planning.inputs.kinds.text.tokenising import Tokenising
 from onnxfit.schemas.companions import TOKENIZER
 from onnxfit.spec import JobSpec, Text, Tokenised
@@ -59,4 +59,7 @@ class TextKind(ColumnKind):
         width = tokenising.width(sequences)
         entries = {column: entry.model_copy(update={"max_length": max_length})}
         made = tokenising.columns(sequences, width)
-        return tokenising.bound(data, made, entries, tokenising.warnings(sequences, width, texts))
+        warnings = [*tokenising.warnings(sequences, width, texts)]
+        if entry.pair and column in spec.preprocess:
+            warnings += guessed_texts(job, texts, "the two halves of a pair")
+        return tokenising.bound(data, made, entries, warnings)

@@ -7,7 +7,8 @@ import numpy as np
 
 from onnxfit.data.binding import column_like, columns_of, find_column
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lists import lists_in, place_of
+from onnxfit.data.lazy import Column, TextColumn
+from onnxfit.data.lists import first_cells, lists_in, place_of
 from onnxfit.data.token_rows import TokenRow, TokenSequences
 from onnxfit.data.tokens import Tokenizer, in_chunks
 from onnxfit.errors import InvalidSpec, listed
@@ -54,8 +55,10 @@ class WordsKind(ColumnKind):
         tokenising = Tokenising(words, job)
         max_length = tokenising.max_length(found[1].max_length)
 
+        advice = "List all tags in `classes`" if job.spec.head else 'For other tags, give "head": {}'
+
         def rows() -> Iterator[list[TokenRow]]:
-            return _token_rows(_sentences(dataset, words, tags, classes), tokenising.tokenizer, max_length)
+            return _token_rows(_sentences(dataset, words, tags, classes, advice), tokenising.tokenizer, max_length)
 
         sequences = tokenising.sequences(["words", words, tags, classes, max_length], rows)
         width = tokenising.width(sequences)
@@ -70,14 +73,20 @@ def _usual_entry(job: Preparation, table: TextTable) -> tuple[str, Words] | None
         return earlier
     lists = table.lists()
     tags = table.first_of(*(columns_of(table.named_target)[:1] or _TAGS))
-    # Lists of numbers that all have one length are stored as an array, and a CSV file does not mark them at all.
-    if tags is None or (table.free.columns[tags].ndim != 2 and not str(table.free.columns[tags][0]).startswith("[")):
+    if tags is None or not _may_hold_lists(table.free.columns[tags]):
         return None
     others = [name for name in lists if name != tags]
     words = table.first_of(*_WORDS) or (others[0] if len(others) == 1 else None)
     if words not in others or any(isinstance(each, dict) for each in next(lists_in(words, table.free.columns[words]))):
         return None
     return words, Words(kind="words", tags=tags)
+
+
+def _may_hold_lists(values: Column) -> bool:
+    """Lists of numbers that all have one length are stored as an array, and a CSV file may not mark them at all."""
+    if isinstance(values, TextColumn):
+        return all(cell.startswith("[") for cell in first_cells(values)[:1])
+    return values.ndim == 2
 
 
 def _classes(job: Preparation, dataset: ColumnDataset, tags: str) -> list[Label] | None:
@@ -111,7 +120,7 @@ def _classes(job: Preparation, dataset: ColumnDataset, tags: str) -> list[Label]
 
 
 def _sentences(
-    dataset: ColumnDataset, words: str, tags: str, classes: list[Label] | None
+    dataset: ColumnDataset, words: str, tags: str, classes: list[Label] | None, advice: str
 ) -> Iterator[tuple[list[str], list[int]]]:
     """Yield each row's words, and the position of each one's tag among the classes."""
     positions = {str(name): at for at, name in enumerate(classes or ())}
@@ -126,7 +135,7 @@ def _sentences(
             raise InvalidSpec(f"{where}: there are {len(row_tags)} tags for {len(row_words)} words.", "shape_mismatch")
         labels = [_label(tag, positions, are_named) for tag in row_tags]
         if None in labels:
-            known = f'the classes {listed(classes)}. For other tags, give "head": {{}}' if classes else "the numbers"
+            known = f"the classes {listed(classes)}. {advice}" if classes else "the numbers"
             raise InvalidSpec(
                 f"{where}: the tag {row_tags[labels.index(None)]!r} is not among {known}.", "unknown_class"
             )
