@@ -245,6 +245,8 @@ class Step:
         by_batch = []
         for _, losses, tables in self._losses(pieces, rows, weights, counts):
             self._backward(accumulator, losses, penalties, weights, tables, scale)
+            # A used graph's small nodes lie all over the heap, and would keep the next batch from reusing its memory.
+            losses[:] = [loss.detach() for loss in losses]
             by_batch.append(losses)
             penalties = []  # they count once in a step
         return StepTotals(accumulator.gradients(), sum_over_batches(by_batch), counts, rows)
