@@ -33,10 +33,21 @@ def test_it_needs_no_trials_and_its_head_has_a_rate_of_its_own(bench):
 
     layers, head = plan.groups
     assert not plan.needs_trials
-    haste = np.sqrt(400 / plan.length.steps)
-    assert layers.optimizer.learning_rate == pytest.approx(haste * 0.045 / tiny.WIDTH, rel=0.03)
-    assert head.optimizer.learning_rate == pytest.approx(haste * 0.045 / np.sqrt(3 * tiny.WIDTH), rel=0.03)
-    assert (plan.spec.epochs, plan.spec.keep_best, layers.schedule.kind) == (20, True, "cosine")
+    assert layers.optimizer.learning_rate == pytest.approx(0.045 / tiny.WIDTH, rel=0.03)
+    assert head.optimizer.learning_rate == 0.01
+    assert (plan.spec.batch_size, plan.spec.epochs, plan.spec.keep_best, layers.schedule.kind) == (
+        8,
+        10,
+        True,
+        "cosine",
+    )
+
+
+def test_a_new_heads_short_job_gets_a_higher_rate(bench):
+    usual, short = (plan_of(bench, transformer(), DATA, epochs=epochs, **HELD) for epochs in (12, 3))
+
+    ratio = short.spec.optimizer.learning_rate / usual.spec.optimizer.learning_rate
+    assert ratio == pytest.approx(np.sqrt(400 / 120), rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ LossKind = Annotated[
 ]
 DropMissing = Annotated[bool, typer.Option("--drop-missing", help="Leave out the rows that lack a value.")]
 BatchSize = Annotated[
-    int | None, option("--batch-size", "N", "Rows in each batch.", default="32, or 8 for boxes and masks")
+    int | None, option("--batch-size", "N", "Rows in each batch.", default="32, or fewer if the job needs it")
 ]
 Pixels = Annotated[
     str | None,

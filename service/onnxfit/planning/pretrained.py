@@ -9,7 +9,7 @@ import math
 from onnxfit.graph.ir import Program
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.build import StartingModel
-from onnxfit.planning.length import FEWEST_EPOCHS, Length
+from onnxfit.planning.length import FEWEST_EPOCHS, USUAL_EPOCHS, Length
 from onnxfit.planning.weights.choose import Trainable
 from onnxfit.planning.weights.groups import GroupPlan
 from onnxfit.planning.weights.rates import usual_adam_rate
@@ -17,8 +17,9 @@ from onnxfit.spec import Adam, AdamW, Group, JobSpec, Tokenised
 
 _FEWEST_WEIGHTS = 2**22  # a smaller model's trials are long enough to judge a rate
 _SHARE_OF_THE_USUAL_RATE = 0.3
-_STEPS_FOR_A_NEW_HEAD, _MOST_EPOCHS = 400, 20
+_STEPS_FOR_A_HEAD, _MOST_EPOCHS = 400, 20
 _MOST_HASTE = 2.5
+_FEWEST_ROWS, _FEWEST_FEATURES = 8, 100
 _STEPS_ENOUGH = 6000
 
 
@@ -36,12 +37,17 @@ def is_fine_tuned(trainable: Trainable, start: StartingModel) -> bool:
     )
 
 
-def with_a_group_for_the_head(spec: JobSpec, trained: list[str], start: StartingModel) -> JobSpec:
-    """A new head has everything to learn, and is narrow. In a group of its own it gets a higher rate."""
+def suited_to_the_head(spec: JobSpec, trained: list[str], start: StartingModel, train: Examples) -> JobSpec:
+    """A new head has everything to learn. It gets a group for its own rate, and from few rows, smaller batches."""
     head = [name for name in start.head_weights if name in trained]
-    if spec.groups or not head:
+    if head and not spec.groups:
+        spec = spec.model_copy(update={"groups": [Group(match=head)]})
+    if not head or {"batch_size", "accumulation"} & spec.model_fields_set:
         return spec
-    return spec.model_copy(update={"groups": [Group(match=head)]})
+    size = spec.batch_size
+    while size > max(_FEWEST_ROWS, spec.replicas) and USUAL_EPOCHS * train.rows_per_epoch < _STEPS_FOR_A_HEAD * size:
+        size //= 2
+    return spec.model_copy(update={"batch_size": size})
 
 
 def epochs_to_fine_tune(spec: JobSpec, train: Examples) -> int:
@@ -49,22 +55,25 @@ def epochs_to_fine_tune(spec: JobSpec, train: Examples) -> int:
     per_epoch = Length.of(spec, train.rows_per_epoch).steps_per_epoch
     epochs = min(FEWEST_EPOCHS, math.ceil(_STEPS_ENOUGH / per_epoch))
     if spec.head:
-        return max(epochs, min(math.ceil(_STEPS_FOR_A_NEW_HEAD / per_epoch), _MOST_EPOCHS))
+        return max(epochs, min(math.ceil(_STEPS_FOR_A_HEAD / per_epoch), _MOST_EPOCHS))
     return epochs
 
 
-def with_safe_rate(group: GroupPlan, trainable: Trainable, length: Length) -> GroupPlan:
-    """Fill in a group's rate, if it is `auto`.
-
-    A new head must be learned even in a short job. Weights wander as the root of the steps, so a rate that is higher
-    by that root takes them no further.
-    """
+def with_safe_rate(group: GroupPlan, trainable: Trainable, start: StartingModel, length: Length) -> GroupPlan:
+    """Fill in a group's rate, if it is `auto`."""
     if group.optimizer.learning_rate != "auto":
         return group
+    weights = [trainable.weights[name] for name in group.weights]
+    if start.head and isinstance(start.head.classes, list) and set(group.weights) <= set(start.head_weights):
+        # It can forget nothing. At this rate a step moves a score by about the size of one feature.
+        features = max(math.prod(weight.stored.shape) for weight in weights) / len(start.head.classes)
+        return group.at_rate(1 / max(features, _FEWEST_FEATURES))
     share = _SHARE_OF_THE_USUAL_RATE
-    if trainable.spec.head and length.steps < _STEPS_FOR_A_NEW_HEAD:
-        share *= min(math.sqrt(_STEPS_FOR_A_NEW_HEAD / length.steps), _MOST_HASTE)
-    return group.at_rate(share * usual_adam_rate([trainable.weights[name] for name in group.weights]))
+    # A head must be learned even in a short job. Weights wander as the root of the steps, so a rate that is higher by
+    # that root takes them no further.
+    if start.head and length.steps < _STEPS_FOR_A_HEAD:
+        share *= min(math.sqrt(_STEPS_FOR_A_HEAD / length.steps), _MOST_HASTE)
+    return group.at_rate(share * usual_adam_rate(weights))
 
 
 def _has_attention(program: Program) -> bool:

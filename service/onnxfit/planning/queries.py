@@ -19,4 +19,7 @@ def with_queries(term: LossTerm, preprocess: Mapping[str, Preprocess], dataset: 
         return term
     _, numbers, counts = np.unique(row_hashes(dataset.columns[column]), return_inverse=True, return_counts=True)
     rows_with_rivals = counts[counts > 1].sum()
-    return replace(term, queries=Queries(column, numbers, bool(2 * rows_with_rivals >= len(numbers))))
+    queries = Queries(column, numbers, bool(2 * rows_with_rivals >= len(numbers)))
+    # Only the order of a reranker's scores counts, so it is no guess to take them for logits.
+    warnings = tuple(each for each in term.warnings if each.code != "loss_guessed" or not queries.are_shared)
+    return replace(term, queries=queries, warnings=warnings)

@@ -157,8 +157,10 @@ class ResultCheck:
         # Epoch 0 of a job with `resume_from` is the upload only if it took over the other job's baseline.
         began_at_upload = not spec.resume_from or result.scores.scores["loss"] == self._before.scores["loss"]
         is_the_upload = best_epoch == 0 and self._starts_from_upload and began_at_upload
-        if is_the_upload or (self._may_keep_original and not self._wins(result, after)):
+        if is_the_upload:
             return self._original()
+        if self._may_keep_original and not self._wins(result, after):
+            return self._original(after)
 
         before = self._before
         if not spec.head and after.scores["loss"] > before.scores["loss"]:
@@ -211,10 +213,14 @@ class ResultCheck:
         parts = [held for _, held in plan.folds] or [rows]  # such a loss is known only for whole batches
         return np.concatenate([held[np.arange(len(held)) // plan.spec.batch_size] for held in parts])
 
-    def _original(self) -> Retrained:
+    def _original(self, rejected: Measurement | None = None) -> Retrained:
         """Return the uploaded weights as the job's result, with a warning that says why."""
         plan = self._plan
         cause = "Nothing beat the uploaded weights."
+        if rejected:
+            old, new = self._before.scores["loss"], rejected.scores["loss"]
+            cause += f" Training took the loss from {old:.4g} to {new:.4g}"
+            cause += f", but {len(plan.measured.rows):,} measured rows did not show a clear gain." if new < old else "."
         if self._fault:
             cause = self._fault.detail.partition(". ")[0] + "."  # its first sentence
         self._attempt.warn("kept_original", f"{cause} The model comes back with the weights that it had.")
