@@ -1,7 +1,7 @@
 """SmolLM2-135M-Instruct learns to name the intents of Banking77's questions with LoRA, beside TRL's SFTTrainer.
 
 `python -m benchmarks.text chat FOLDER`, which holds `banking77-train.csv` and `banking77-test.csv`. The score is the
-loss on the answers to test questions. The peer gets onnxfit's rows, rank, epochs and batch, and its own guide's rate.
+loss on the answers to test questions. The peer gets onnxfit's rows, rank, epochs, batch and rate.
 """
 
 import argparse
@@ -27,10 +27,10 @@ _ROOT = Path(__file__).parents[2]
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the data's files")
-    parser.add_argument("--rows", type=int, default=200, help="train and validate on a sample of so many")
+    parser.add_argument("--rows", type=int, default=100, help="train and validate on a sample of so many")
     parser.add_argument("--repeat", type=int, default=1, help="ask each question so many times over, for long rows")
     parser.add_argument("--export", type=Path, help="a folder with model.onnx; by default, onnxruntime-genai makes one")
-    parser.add_argument("--peer-rate", type=float, default=2e-4, help="by default, that of TRL's guide to PEFT")
+    parser.add_argument("--peer-rate", type=float, default=4.8e-4, help="by default, the one that onnxfit takes")
     parser.add_argument("--folder", type=Path, default=Path("out/text/chat"), help="keeps the data and the models")
     options, flags = parser.parse_known_args()  # any others are for `onnxfit train`
     folder = options.folder.resolve()

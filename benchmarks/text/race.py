@@ -32,7 +32,7 @@ def options_of(description, name, rows, peer_rate):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder with the data's files")
     parser.add_argument("--rows", type=int, default=rows, help="train and validate on a sample of so many")
-    parser.add_argument("--peer-rate", type=float, default=peer_rate, help="by default, that of its documented recipe")
+    parser.add_argument("--peer-rate", type=float, default=peer_rate, help="by default, one that suits MiniLM")
     parser.add_argument("--folder", type=Path, default=Path("out/text", name), help="keeps the data and the models")
     options = parser.parse_args()
     options.folder = options.folder.resolve()

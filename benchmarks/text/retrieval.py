@@ -14,7 +14,7 @@ _KNOWN_OF_EACH = 3
 
 
 def main():
-    options = options_of(__doc__, "retrieval", rows=2000, peer_rate=2e-5)
+    options = options_of(__doc__, "retrieval", rows=2000, peer_rate=6.8e-5)
     pairs = random.Random(0).sample(paired(by_intent(options.data / "banking77-train.csv")), options.rows)
     data = options.folder / "pairs.csv"
     with data.open("w", newline="", encoding="utf-8") as file:

@@ -12,7 +12,7 @@ from benchmarks.text.race import options_of, race, report
 
 
 def main():
-    options = options_of(__doc__, "tagging", rows=None, peer_rate=2e-5)
+    options = options_of(__doc__, "tagging", rows=None, peer_rate=1e-4)
     data = options.data.resolve() / "wnut17-train.conll"
     rows = sentences(data)
     if options.rows:

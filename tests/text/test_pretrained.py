@@ -33,6 +33,8 @@ def test_it_needs_no_trials_and_its_head_has_a_rate_of_its_own(bench):
 
     layers, head = plan.groups
     assert not plan.needs_trials
+    assert plan.spec.clip_norm == 1
+    assert plan_of(bench, transformer(), DATA, clip_norm=None, **HELD).spec.clip_norm is None
     assert layers.optimizer.learning_rate == pytest.approx(0.045 / tiny.WIDTH, rel=0.03)
     assert head.optimizer.learning_rate == 0.01
     assert (plan.spec.batch_size, plan.spec.epochs, plan.spec.keep_best, layers.schedule.kind) == (

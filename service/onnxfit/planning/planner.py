@@ -35,7 +35,13 @@ from onnxfit.planning.length import (
 from onnxfit.planning.metrics import check_watched, choose_metrics
 from onnxfit.planning.old_rows import JoinedFiles, replaying, with_old_rows
 from onnxfit.planning.plan import EvaluationPlan, Plan
-from onnxfit.planning.pretrained import epochs_to_fine_tune, is_fine_tuned, suited_to_the_head, with_safe_rate
+from onnxfit.planning.pretrained import (
+    epochs_to_fine_tune,
+    is_fine_tuned,
+    suited_to_the_head,
+    with_clipping,
+    with_safe_rate,
+)
 from onnxfit.planning.validation import RowSplit, divide
 from onnxfit.planning.validation.own_parts import OwnParts, names_in
 from onnxfit.planning.weights.choose import Trainable, choose_trainable
@@ -207,7 +213,7 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
     spec = trainable.spec.model_copy(update=choices)
     goes_by_rule = is_automatic and is_fine_tuned(trainable, start)
     if goes_by_rule:
-        spec = suited_to_the_head(spec, trainable.trained, start, train)
+        spec = suited_to_the_head(with_clipping(spec, trainable), trainable.trained, start, train)
     goes_by_rule = goes_by_rule and not spec.resume_from  # which goes on as the earlier job did
     if goes_by_rule and not (spec.epochs or spec.max_steps):
         spec = spec.model_copy(update={"epochs": epochs_to_fine_tune(spec, train)})

@@ -20,6 +20,7 @@ _SHARE_OF_THE_USUAL_RATE = 0.3
 _STEPS_FOR_A_HEAD, _MOST_EPOCHS = 400, 20
 _MOST_HASTE = 2.5
 _FEWEST_ROWS, _FEWEST_FEATURES = 8, 100
+_CLIP_NORM = 1.0
 _STEPS_ENOUGH = 6000
 
 
@@ -35,6 +36,13 @@ def is_fine_tuned(trainable: Trainable, start: StartingModel) -> bool:
         and program.size >= _FEWEST_WEIGHTS
         and _has_attention(program)
     )
+
+
+def with_clipping(spec: JobSpec, trainable: Trainable) -> JobSpec:
+    """Clip the gradients as the usual trainers do. One batch's leap would slow Adam for many steps."""
+    if "clip_norm" in trainable.spec.model_fields_set:
+        return spec
+    return spec.model_copy(update={"clip_norm": _CLIP_NORM})
 
 
 def suited_to_the_head(spec: JobSpec, trained: list[str], start: StartingModel, train: Examples) -> JobSpec:

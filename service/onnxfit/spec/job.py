@@ -42,7 +42,7 @@ class JobSpec(EvaluationSpec):
     """Groups of weights with an optimizer, a schedule or a penalty of their own."""
     clip_norm: Positive | None = None
     """The largest norm of all gradients together. Larger gradients are scaled down to it. Default: 0.1 for a detector
-    that Adam or AdamW trains at a rate of `auto`, and otherwise none."""
+    that Adam or AdamW trains at a rate of `auto`, 1 for a pretrained language model, and otherwise none."""
     clip_value: Positive | None = None
     """The largest absolute value of a gradient's elements. They are clamped to it before `clip_norm`."""
     accumulation: Count = 1

@@ -28,10 +28,9 @@ _RUN_SECONDS_OF_REPLICAS = 0.5  # between two runs they wait for each other thre
 _RUN_STEPS = 2**13
 _GROWTH = 4  # the first runs are short, since the speed is not yet known
 _NEVER_STOPPING = EarlyStopping(patience=2**53)  # tracks the best epoch, for `keep_best` alone
-# A detector's or a tagger's loss rises with its confidence, while its finds still improve. Until it finds anything,
+# A model's loss rises with its confidence, while its finds and its rankings still improve. Until it finds anything,
 # only the loss tells.
-_BY_MAP, _BY_ENTITIES = (_NEVER_STOPPING.model_copy(update={"metric": name}) for name in ("map", "entity_f1"))
-_LOSS_BESIDE_FINDS = 0.01
+_OF_FINDS, _LOSS_BESIDE_FINDS = ("map", "entity_f1", "ndcg_at_10", "spearman"), 0.01
 
 
 class _StepRun(NamedTuple):
@@ -59,7 +58,8 @@ class Trainer:
         self.best = Snapshot(changing if stopping or plan.spec.back_off else {})
         self.stopper: EarlyStopper | None = None
         if stopping:
-            share_of_loss = _LOSS_BESIDE_FINDS if stopping is _BY_MAP or stopping is _BY_ENTITIES else 0.0
+            is_of_finds = stopping.metric in _OF_FINDS and not plan.spec.early_stopping
+            share_of_loss = _LOSS_BESIDE_FINDS if is_of_finds else 0.0
             self.stopper = EarlyStopper(stopping, self.best, share_of_loss)
         self.guard: DivergenceGuard | None = None
         if plan.spec.back_off:
@@ -256,10 +256,9 @@ def _early_stopping(plan: Plan) -> EarlyStopping | None:
         return plan.spec.early_stopping
     if not plan.spec.keep_best:
         return None
-    if "map" in plan.reported and len(plan.train.terms) == 1:
-        return _BY_MAP
-    if "entity_f1" in plan.reported and len(plan.train.terms) == 1:
-        return _BY_ENTITIES
+    of_finds = [metric for metric in _OF_FINDS if metric in plan.reported]
+    if of_finds and len(plan.train.terms) == 1:
+        return _NEVER_STOPPING.model_copy(update={"metric": of_finds[0]})
     # Without Dice in it, a segmenter's loss may be lowest while the model finds nothing.
     if "dice" in plan.reported and all(term.segments and term.spec.kind != "dice" for term in plan.train.terms):
         return _NEVER_STOPPING.model_copy(update={"metric": "dice"})

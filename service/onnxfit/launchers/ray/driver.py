@@ -190,7 +190,8 @@ def _cause_of_death(error: Exception) -> str:
     """Say in a sentence what Ray's error says after pages of ids."""
     if isinstance(error, ray.exceptions.OutOfMemoryError):
         return "was killed by Ray, as its node ran short of memory."
-    if "node has died" in str(error) or "node was terminated" in str(error):
+    is_answer_lost = isinstance(error, ray.exceptions.ObjectLostError)  # it lay in that node's memory
+    if is_answer_lost or "node has died" in str(error) or "node was terminated" in str(error):
         return "was lost together with its node."
     if isinstance(error, ray.exceptions.RayActorError) and not error.actor_init_failed:
         return "died or became unreachable. A replica that is killed has often run its machine out of memory."
