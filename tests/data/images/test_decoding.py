@@ -33,7 +33,7 @@ def decoded(tmp_path):
         spec = JobSpec(model_id="m", dataset_id="d", preprocess={"image": {"kind": "image", **settings}})
 
         def prepared(spec):
-            data = Prepared(dataset, ColumnRoles.of(spec, model, dataset), {})
+            data = Prepared(spec, dataset, ColumnRoles.of(spec, model, dataset), {})
             return ImageKind().prepare(data, Preparation(spec, "d", model, {}, tmp_path))
 
         first = prepared(spec)

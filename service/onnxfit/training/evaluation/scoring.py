@@ -1,7 +1,7 @@
 """Scores a model on examples: the torch module while it trains, and a file in onnxruntime."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -63,7 +63,7 @@ class Measurement:
     metrics: dict[str, Metrics]  # by the name of their loss
     row_losses: Array  # each row's part of the loss
     row_hits: Array | None  # how many of each row's labels are right, if any loss classifies; or its ranking's score
-    rankings: list[RankingMetrics]
+    rankings: Sequence[RankingMetrics] = ()
 
     def summary(self) -> ScoreSummary:
         """Average the skill and the quality over the losses that have them."""
