@@ -16,10 +16,13 @@ from onnxfit.spec.losses import LOSS_KINDS
 from onnxfit.training.execution.tapes import StepArguments
 from tests import models
 from tests.models import model_of, node, random, value
+from tests.text import test_retrieval as retrieval
+from tests.text import tiny
 from tests.training import plain_torch
 from tests.training.cuda.samples import noisy
 
 IN_ORDER = {"optimizer": {"kind": "sgd", "learning_rate": 0.05}, "epochs": 3, "shuffle": False}
+ON_TEXTS = {"contrastive": ("query", "passage"), "cosent": ("sentence1", "sentence2", "score")}
 
 
 def sgd(weights):
@@ -147,7 +150,7 @@ HEADS = {
 
 def test_every_loss_with_sample_weights_and_decay(bench, compiled):
     traceable = {kind for kind in LOSS_KINDS if not CLASSES_BY_KIND[kind].why_not_traceable}
-    assert {*HEADS, "next_token"} == traceable, "give a new kind of loss a head"
+    assert {*HEADS, "next_token", *ON_TEXTS} == traceable, "give a new kind of loss a head"
     nodes, stored, losses = [], {}, {}
     for seed, (kind, (target, ending, _)) in enumerate(HEADS.items()):
         nodes += [node("MatMul", ["X", f"W_{kind}"], [f"raw_{kind}"]), node(ending, [f"raw_{kind}"], [f"Y_{kind}"])]
@@ -179,6 +182,27 @@ def test_every_loss_with_sample_weights_and_decay(bench, compiled):
 
     wanted, _ = plain_torch.train(model, data, loss, sgd, after_step=lambda w: 0.96 * w - 1e-3 * w.sign())
     plain_torch.assert_same(job, wanted)
+
+
+@pytest.mark.parametrize("kind", ON_TEXTS)
+def test_a_loss_on_texts_with_sample_weights(bench, compiled, kind):
+    tiny.give(bench, tokenizer=tiny.tokenizer().to_str())
+    model, rows = tiny.encoder(), retrieval.table(*ON_TEXTS[kind], rows=12)
+    counts = torch.arange(12) % 3
+    data = tiny.jsonl(row | {"w": int(count)} for row, count in zip(rows, counts, strict=True))
+
+    job = compiled(model, data, sample_weight="w", epochs=1)
+
+    weights = tiny.torch_weights(model)
+    if kind == "cosent":
+        loss = retrieval.cosent_loss(weights, [rows[at] for at in torch.arange(12).repeat_interleave(counts)])
+    else:
+        anchors, positives = (retrieval.embedded(weights, rows, name) for name in ON_TEXTS[kind])
+        loss = (counts * F.cross_entropy(20 * anchors @ positives.T, torch.arange(12), reduction="none")).sum() / 12
+    loss.backward()
+    sgd(weights).step()
+    for name, weight in weights.items():
+        np.testing.assert_allclose(models.initializers(job.model)[name], weight.detach(), atol=1e-4)
 
 
 def test_a_language_model_with_sparse_tables_attention_and_padding(compiled):

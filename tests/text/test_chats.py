@@ -101,6 +101,13 @@ def test_an_answer_that_looks_like_something_else_is_text(bench, answer, token):
     assert shown(plan) == ["w1 *w9 *</s>"] * 2
 
 
+def test_a_second_text_that_few_prompts_have_is_not_dropped(bench):
+    rows = [{"instruction": word, "input": "w1 w2" if word == "w5" else "", "output": "yes"} for word in tiny.WORDS]
+
+    with pytest.raises(InvalidSpec, match="'instruction', 'input'"):
+        bench.check(decoder(), jsonl(rows))
+
+
 def test_completions_that_run_into_their_prompts_are_warned_of(bench):
     checked = bench.check(decoder(), jsonl([{"prompt": "w1", "completion": "w2"}] * 2), **RATE)
 

@@ -146,6 +146,9 @@ class TextTable:
 def _holds_categories(values: Column) -> bool:
     """Whether a column's texts are short, and each comes many times."""
     sample = values[np.unique(np.linspace(0, len(values) - 1, _ROWS_TRIED).astype(np.int64))].ravel()
+    sample = sample[sample != ""]  # a text that few rows have is no category
+    if not len(sample):
+        return True
     is_short = np.strings.str_len(sample).mean() <= _CATEGORY_LENGTH
     return bool(is_short and _ROWS_OF_A_CATEGORY * len(np.unique(sample)) <= len(sample))
 
