@@ -11,8 +11,7 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.build import StartingModel
 from onnxfit.planning.length import FEWEST_EPOCHS, USUAL_EPOCHS, Length
 from onnxfit.planning.weights.choose import Trainable
-from onnxfit.planning.weights.groups import GroupPlan
-from onnxfit.planning.weights.rates import usual_adam_rate
+from onnxfit.planning.weights.groups import GroupPlan, usual_adam_rate
 from onnxfit.spec import Adam, AdamW, Group, JobSpec, Tokenised
 
 _FEWEST_WEIGHTS = 2**22  # a smaller model's trials are long enough to judge a rate

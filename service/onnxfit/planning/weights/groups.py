@@ -1,14 +1,20 @@
 """Sorts the trained weights into groups, and fills in each group's optimizer, schedule and penalty."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.ir import Program
+from onnxfit.graph.roles import Role
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.weight_patterns import matching
 from onnxfit.spec import JobSpec, Optimizer, Penalty, Schedule
 from onnxfit.spec.schedules import Annealing, Steady
+
+_RATE_TIMES_WIDTH = 0.15
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,15 @@ def has_auto_rate(spec: JobSpec, weights: Mapping[str, Weight], trained: list[st
     """Whether any trained weight's rate is left to onnxfit."""
     sections = [spec if place is None else spec.groups[place] for place in _members(spec, weights, trained)]
     return any((own.optimizer or spec.optimizer).learning_rate == "auto" for own in sections)
+
+
+def usual_adam_rate(weights: Sequence[Weight]) -> float:
+    """Guess Adam's rate for these weights. Wide layers add up many small changes, so they need smaller ones."""
+    matrices = [weight for weight in weights if weight.role is Role.MATRIX]
+    # Tables do not count, as they are read a row at a time.
+    layers = [each for each in matrices if any(use.node.op_type != "Gather" for use in each.uses)]
+    sizes = np.array([math.prod(each.stored.shape) for each in layers] or [100], np.float64)
+    return _RATE_TIMES_WIDTH / math.sqrt(np.average(sizes, weights=sizes))
 
 
 def with_groups(spec: JobSpec, groups: list[GroupPlan]) -> JobSpec:

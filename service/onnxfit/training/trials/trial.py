@@ -11,8 +11,7 @@ from onnxfit.errors import InvalidSpec, TrainingFailed
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.validation import held_out
-from onnxfit.planning.weights.groups import GroupPlan
-from onnxfit.planning.weights.rates import usual_adam_rate
+from onnxfit.planning.weights.groups import GroupPlan, usual_adam_rate
 from onnxfit.targets.terms import LossTerm
 from onnxfit.training.evaluation.scoring import ScoreSummary
 from onnxfit.training.execution.engine import Engine

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxfit.data.binding import column_like, columns_of, find_column
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lazy import Array, TextColumn
+from onnxfit.data.lazy import Array, TextColumn, missing_rows
 from onnxfit.data.lists import first_cells, holds_messages, place_of
 from onnxfit.data.token_rows import TokenRow, TokenSequences
 from onnxfit.data.tokens import Tokenizer, in_chunks
@@ -69,7 +69,9 @@ class ChatKind(ColumnKind):
 
 def _usual_entry(job: Preparation, table: TextTable) -> tuple[str, Chat] | None:
     """Find a column of chats, or one of answers and one of their prompts."""
-    tools = table.first_of("tools") if table.first_of("tools") in table.filled() else None
+    tools = table.first_of("tools")
+    if tools and missing_rows(table.free.columns[tools]).all():
+        tools = None
     if not table.named_target and (earlier := table.earlier(job.model, Chat)):
         return earlier[0], earlier[1].model_copy(update={"tools": tools, "as_messages": None})
     if not table.named_target and table.earlier(job.model, Text):  # it goes on learning that text

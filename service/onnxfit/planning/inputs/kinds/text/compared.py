@@ -35,8 +35,10 @@ class ComparedTextsKind(ColumnKind):
         # An entry of plain text gives no more than such a text's `max_length`.
         others = {name: entry for name, entry in spec.preprocess.items() if not isinstance(entry, Text) or entry.pair}
         job = replace(job, spec=spec.model_copy(update={"preprocess": others}))
+        if not asked and not is_open(job, dataset):
+            return spec
         table = TextTable(job.spec, dataset)
-        if not asked and not _is_usual(job, dataset, table):
+        if not asked and not _is_usual(job, table):
             return spec
         loss = (asked or spec.losses)[0]
         filled = _with_kind(_with_texts(loss, table, dataset), table, job)
@@ -82,10 +84,10 @@ class ComparedTextsKind(ColumnKind):
         return tokenising.bound(data, made, entries, _one_for_each_code(warnings))
 
 
-def _is_usual(job: Preparation, dataset: ColumnDataset, table: TextTable) -> bool:
+def _is_usual(job: Preparation, table: TextTable) -> bool:
     """Whether a spec that names no loss has an encoder, texts to compare, and either no target or one of scores."""
     spec = job.spec
-    if spec.head or spec.classes or len(spec.losses) > 1 or spec.losses[0].kind or not is_open(job, dataset):
+    if spec.head or spec.classes or len(spec.losses) > 1 or spec.losses[0].kind:
         return False
     texts, target = table.texts_in_order(), table.target_or_scores()
     if len(texts) < 2 or (target and not table.holds_one_number(target)):

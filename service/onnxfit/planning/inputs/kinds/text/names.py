@@ -8,7 +8,7 @@ import numpy as np
 from onnxfit.data.binding import column_like, columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.dates import date_columns
-from onnxfit.data.lazy import Column, TextColumn, missing_rows
+from onnxfit.data.lazy import Column, TextColumn
 from onnxfit.data.lists import holds_lists
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
@@ -89,10 +89,6 @@ class TextTable:
         """The columns that hold lists of words or of objects."""
         return [name for name, values in self.free.columns.items() if holds_lists(values)]
 
-    def filled(self) -> list[str]:
-        """The columns that have a value in some row."""
-        return [name for name, values in self.free.columns.items() if not missing_rows(values).all()]
-
     def texts(self) -> list[str]:
         """The columns of text, other than the target. Ids, dates and categories count only under a text's name."""
         return [name for name in self._others() if self._is_text(name)]
@@ -115,7 +111,7 @@ class TextTable:
 
     def judgements(self) -> list[str]:
         """The other columns that may say whether a row's texts go together."""
-        others = [name for name in self._others() if name not in self.texts() and not _ID.fullmatch(name)]
+        others = [name for name in self._others() if not self._is_text(name) and not _ID.fullmatch(name)]
         are_numbers = {name for name in others if self.holds_one_number(name) and name not in self._dates}
         return [name for name in others if name in are_numbers or _JUDGEMENT.search(name)]
 
