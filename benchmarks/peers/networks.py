@@ -80,6 +80,30 @@ class MiniLM(Network):
         return _real_models.MiniLM().export(folder)
 
 
+class Bert(MiniLM):
+    """MiniLM's shapes with random weights, from torch's exporter, for a machine that can download nothing."""
+
+    def __init__(self):
+        from transformers import BertConfig, BertModel
+
+        Network.__init__(self)
+        config = BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
+        self.encoder = BertModel(config, add_pooling_layer=False)
+        for weight in self.parameters():  # an exporter merges or drops the ones and zeros of fresh layers
+            weight.data += 0.02 * torch.randn_like(weight)
+
+    def forward(self, input_ids, attention_mask, token_type_ids):
+        return super().forward(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
+
+    def export(self, folder):
+        inputs = {name: torch.from_numpy(column) for name, column in self.data(2, None).items() if name != "target"}
+        free = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+        options = {"input_names": list(inputs), "output_names": ["output"], "external_data": False, "verbose": False}
+        path = folder / "model.onnx"
+        torch.onnx.export(self, tuple(inputs.values()), path, dynamic_shapes=(free,) * len(inputs), **options)
+        return path
+
+
 class ResNet(Network):
     """Exporters fold BatchNorm into the convolutions. So does this module, to train the same weights as the file."""
 
@@ -150,6 +174,7 @@ _NETWORKS = {
     "mlp": Mlp,
     "mnist": Mnist,
     "minilm": MiniLM,
+    "bert": Bert,
     "resnet": ResNet,
     "resnet-bf16": ResNet,
     "sparse": Table,

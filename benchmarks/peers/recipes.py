@@ -14,6 +14,7 @@ RECIPES = {
     "mlp": Recipe("MLP 10-10-10-1, batch 10, Nesterov", 10, 1000, 10, "mse", _NESTEROV),
     "mnist": Recipe("MNIST 784-10, batch 100, Adam", 100, 60_000, 2, "cross_entropy", _ADAM),
     "minilm": Recipe("MiniLM, 16 x 64 tokens, AdamW", 16, 32, 3, "mse", _ADAMW),
+    "bert": Recipe("A BERT of MiniLM's size with random weights, 16 x 64 tokens, AdamW", 16, 32, 3, "mse", _ADAMW),
     "resnet": _RESNET,
     "resnet-bf16": replace(_RESNET, title=f"{_RESNET.title}, bf16", precision="bf16", tolerance=5e-2),
     "sparse": Recipe("A table of 1,000,000 x 64, batch 256, Adagrad", 256, 102_400, 2, "mse", _ADAGRAD),
