@@ -10,6 +10,7 @@ from onnxfit.spec.optimizers import Adagrad, Adam, AdamW, Group, Lbfgs, Optimize
 from onnxfit.spec.quality import EarlyStopping, Requirement, Validation
 from onnxfit.spec.schedules import Plateau, Schedule
 from onnxfit.spec.text import Chat, Text, Tokenised, Words
+from onnxfit.spec.windows import Window
 
 __all__ = [
     "Adagrad",
@@ -43,5 +44,6 @@ __all__ = [
     "Text",
     "Tokenised",
     "Validation",
+    "Window",
     "Words",
 ]

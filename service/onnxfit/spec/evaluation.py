@@ -9,6 +9,7 @@ from onnxfit.spec.images import Image
 from onnxfit.spec.losses import Loss
 from onnxfit.spec.quality import Metric
 from onnxfit.spec.text import Chat, Text, Words
+from onnxfit.spec.windows import Window
 
 Preprocess = Annotated[Text | Chat | Words | Image, Field(discriminator="kind")]
 
@@ -39,6 +40,15 @@ class EvaluationSpec(Section):
     inputs: dict[str, Columns | Constant] = {}
     """What feeds each input of the model. A key is an input's name or a pattern, and a value is a column, a list of
     columns or a constant. Default: columns named like the inputs; a single input takes all other columns."""
+    window: Window | None = None
+    """Cuts a long table into the windows that a forecaster takes. Default: as the model was last trained."""
+    state: dict[str, str] | None = None
+    """For a [streaming model](streaming.md): the output that feeds each state input, such as `{"h": "hn"}`. Each row
+    is then a whole sequence, which starts from zeros. Give `{}` for a model with no state whose first axis is time.
+    Default: the pairs whose names and shapes leave no doubt, if the rows are sequences."""
+    unroll: Count | None = None
+    """With `state`: the most steps that gradients flow back through. The state itself is carried along the whole
+    row. Default: 256."""
     ignore: list[str] = []
     """Columns that are not used as inputs, such as an id."""
     preprocess: dict[str, Preprocess] = {}
