@@ -13,6 +13,7 @@ from onnxfit.schemas.descriptions import TensorInfo
 
 INPUTS_KEY, CLASSES_KEY = "onnxfit.inputs", "onnxfit.classes"  # metadata of a retrained file
 PREPROCESS_KEY, POOLING_KEY = "onnxfit.preprocess", "onnxfit.pooling"
+BLANK_KEY = "onnxfit.blank"
 _KEEPING_LEADING_AXES = frozenset(
     {"Identity", "Cast", "Gather", "MatMul", "Add", "Sub", "Mul", "Div", "Relu", "Tanh", "Sigmoid", "Clip", "Dropout"}
     | {"LayerNormalization", "Slice", "Split"}

@@ -177,7 +177,7 @@ def _with_target(loss: Loss, target: Columns | None, spec: JobSpec, roles: Colum
     if loss.target_type == "texts":
         return loss
     shares_the_target = target == roles.target or len(spec.losses) == 1
-    takes_classes = loss.target_type in (None, "classes", "boxes")
+    takes_classes = loss.target_type in (None, "classes", "boxes", "transcripts")
     classes = loss.classes or None
     if not classes and shares_the_target and takes_classes:
         classes = spec.classes
@@ -268,6 +268,7 @@ def _refuse_unused_fields(spec: JobSpec, roles: ColumnRoles, wiring: Wiring) -> 
         raise InvalidSpec("`target` is given, but an `output` loss takes none. Bind the graph's label with `inputs`.")
     if spec.target and not any(loss.target == roles.target for loss in wiring.losses):
         raise InvalidSpec("`target` is given, but every loss has a target of its own.")
-    names_a_detector = any(loss.target_type == "boxes" for loss in wiring.losses)  # which may add its background
-    if spec.classes and not names_a_detector and not any(loss.classes == spec.classes for loss in wiring.losses):
+    # A detector may add its background, and `ctc` its blank.
+    may_add_a_class = any(loss.target_type in ("boxes", "transcripts") for loss in wiring.losses)
+    if spec.classes and not may_add_a_class and not any(loss.classes == spec.classes for loss in wiring.losses):
         raise InvalidSpec("`classes` is given, but no loss takes class labels from the job's `target`.")

@@ -55,6 +55,7 @@ class Reading:
     keeps_noise: bool = False  # the samples themselves, in place of their mean
     branches: tuple[int, ...] = ()  # how many classes each has, for a label with several branches
     layout: RowLayout | None = None  # if the rows have to be brought to the front
+    has_time_first: bool = False  # it is [frames, rows, classes] at any batch size, and the first two axes are to swap
     tables: tuple[tuple[Table, ...], ...] = ()  # for `detections`: the boxes, any objectness, and the classes' scores
     pool: Pool | None = None  # if the vectors of a row's tokens are to become one
 
@@ -62,7 +63,7 @@ class Reading:
     def name(self) -> str:
         """The name of the value that `nodes_for` computes, such as `probs::log_probabilities`."""
         pooling = f"{self.pool.kind}_of_" if self.pool else ""
-        return f"{self.output}::{pooling}{'sampled_' * self.keeps_noise}{self.form}"
+        return f"{self.output}::{pooling}{'sampled_' * self.keeps_noise}{self.form}{'_by_row' * self.has_time_first}"
 
 
 def final_activation(program: Program, output: str) -> Activation | None:
@@ -93,6 +94,8 @@ def nodes_for(program: Program, reading: Reading) -> list[Node] | None:
         return None
     if reading.pool:
         value = pooled(added, value, reading.pool)
+    if reading.has_time_first:
+        value = added.add("Transpose", value, perm=[1, 0, 2])
     if layout := reading.layout:
         blocks = added.add("Reshape", value, added.constant(np.array(layout.blocks)))
         rows_first = added.add("Transpose", blocks, perm=[1, 0, 2])
