@@ -1,6 +1,7 @@
 """Runs the user's file outside torch: in onnxruntime, or in onnx's reference evaluator where that cannot load it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from onnxfit.graph.onnxruntime import open_session
 from onnxfit.graph.outputs.readings import Reading, nodes_for, reaches_inside
 from onnxfit.graph.protos import external_tensors, import_standard_domain, prune
 from onnxfit.graph.quantised.exact_products import make_products_exact
+from onnxfit.graph.quantised.rounding import rounds_by_batch
 from onnxfit.graph.spans import Span, bring_inside
 from onnxfit.graph.stored import Array
 from onnxfit.graph.transposed_products import with_transposed_products
@@ -51,6 +53,17 @@ class ReferenceRunner:
 
         With `exact_products`, integer products do not overflow even where this processor's would.
         """
+        self.rounds_by_batch = rounds_by_batch(model.as_written)
+        self._reopen = partial(
+            ReferenceRunner,
+            model,
+            threads=threads,
+            custom_operators=custom_operators,
+            defaults=defaults,
+            exact_products=exact_products,
+        )
+        self._wanted = list(wanted)
+        self._with_more: dict[tuple[str, ...], ReferenceRunner] = {}
         self.names = list(dict.fromkeys(each if isinstance(each, str) else each.name for each in wanted))
         proto = _working_copy(model, list(dict.fromkeys(wanted)))
         if exact_products:
@@ -76,6 +89,16 @@ class ReferenceRunner:
                 detail=f"onnxruntime cannot load this model ({first_line(refusal)}), so onnx's reference evaluator "
                 "checked and measured it instead.",
             )
+
+    def carrying(self, state: Mapping[str, str]) -> tuple["ReferenceRunner", dict[str, str]]:
+        """Return a runner that also gives the new value of each state input that it reads, and those pairs."""
+        needed = {name: output for name, output in state.items() if name in self.inputs}
+        lacking = tuple(output for output in needed.values() if output not in self.names)
+        if not lacking:
+            return self, needed
+        if lacking not in self._with_more:
+            self._with_more[lacking] = self._reopen([*self._wanted, *lacking])
+        return self._with_more[lacking].carrying(state)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
         """Return the wanted values by name. Feeds that they do not depend on are ignored."""

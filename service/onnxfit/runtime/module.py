@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from onnxfit.graph.ir import Node, Program
+from onnxfit.graph.ir import Graph, Node, Program
 from onnxfit.graph.quantised.grids import Grid, Quantised
 from onnxfit.graph.quantised.tensors import StoredQuantised
 from onnxfit.runtime.interpreter import CallFrame, Interpreter, NodeHook, RunOptions
@@ -77,6 +77,14 @@ class OnnxModule(nn.Module):
         """Run the layers that an exporter has expanded, such as LayerNorm and attention, as single kernels."""
         self.interpreter.fuse(self.constants)
         return self
+
+    def part(self, graph: Graph) -> "OnnxModule":
+        """Return a module for a part of this one's graph, which shares its tensors."""
+        part = OnnxModule(Program(graph, {}), options=self.options)
+        read = set(graph.captured())
+        part.constants = {name: each for name, each in self.constants.items() if name in read}
+        part.weights = {name: each for name, each in self.weights.items() if name in read}
+        return part.fused()
 
     def forward(
         self,

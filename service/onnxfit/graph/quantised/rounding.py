@@ -82,5 +82,11 @@ def rounds_activations(program: Program) -> bool:
     return any(node.domain == ROUNDING or is_quantised(node) for node in program.graph.walk())
 
 
+@once_per_program
+def rounds_by_batch(as_written: Program) -> bool:
+    """Whether a file takes a scale from all rows of a batch together, as dynamic quantisation does."""
+    return any(node.op_type.startswith("DynamicQuantize") for node in as_written.graph.walk())
+
+
 def has_quantised_parts(program: Program) -> bool:
     return rounds_activations(program) or any(isinstance(each, StoredQuantised) for each in program.stored.values())
