@@ -1,8 +1,10 @@
 """Says which of a model's weights can train, or why none can."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 from onnxfit.errors import listed
 from onnxfit.graph.estimators.smoothing import calibrated_scores, smoothed
@@ -15,6 +17,7 @@ from onnxfit.graph.outputs.readings import Reading, nodes_for
 from onnxfit.graph.protos import opsets_of
 from onnxfit.graph.quantised.obstacles import obstacles_in
 from onnxfit.graph.quantised.tensors import StoredQuantised
+from onnxfit.graph.recurrence import state_behind, with_branches_taken
 from onnxfit.graph.roles import Role, is_quantised
 from onnxfit.graph.stored import StoredTensor
 from onnxfit.graph.weights import find_weights
@@ -45,13 +48,23 @@ class Trainability:
         self._unknown = {node for node in self.unsupported if not onnxruntime_knows(node)}
         self._stable = with_whole_sigmoids(self.program)
         self._parts: dict[tuple[Reading, ...], Program] = {}
+        self._state: Mapping[str, str] = {}
+
+    def streaming(self, state: Mapping[str, str], conditions: Mapping[str, bool]) -> Self:
+        """Return a copy whose parts also give the new `state`, and have only the branches that `conditions` take."""
+        streaming = copy(self)
+        streaming._stable, streaming._state, streaming._parts = with_branches_taken(self._stable, conditions), state, {}
+        return streaming
 
     def part(self, outputs: Iterable[Reading | str]) -> Program:
-        """Cut out the part of the graph that losses on these outputs need. Its outputs are the readings."""
+        """Cut out the part of the graph that losses on these outputs need. It gives the readings, and any state."""
         readings = tuple(dict.fromkeys(Reading(output) if isinstance(output, str) else output for output in outputs))
         if readings not in self._parts:
             added = [node for reading in readings for node in nodes_for(self.program, reading) or ()]
-            self._parts[readings] = self._stable.extended(added).pruned(reading.name for reading in readings)
+            program, names = self._stable.extended(added), [reading.name for reading in readings]
+            if self._state:
+                names += state_behind(program.graph, names, self._state).values()
+            self._parts[readings] = program.pruned(names)
         return self._parts[readings]
 
     def reached(self, outputs: Iterable[Reading | str]) -> set[str]:
