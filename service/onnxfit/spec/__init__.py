@@ -1,5 +1,6 @@
 """The job spec: one definition for the API, the command line and the trainer."""
 
+from onnxfit.spec.audio import Audio
 from onnxfit.spec.base import Classes, Columns
 from onnxfit.spec.evaluation import Constant, EvaluationSpec, Preprocess
 from onnxfit.spec.fine_tuning import Head, Lora, Pooling, Preserve
@@ -16,6 +17,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Audio",
     "Chat",
     "Classes",
     "Columns",

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
+from onnxfit.spec.audio import Audio
 from onnxfit.spec.base import Classes, Columns, Count, Parts, Section
 from onnxfit.spec.images import Image
 from onnxfit.spec.losses import Loss
@@ -11,7 +12,7 @@ from onnxfit.spec.quality import Metric
 from onnxfit.spec.text import Chat, Text, Words
 from onnxfit.spec.windows import Window
 
-Preprocess = Annotated[Text | Chat | Words | Image, Field(discriminator="kind")]
+Preprocess = Annotated[Text | Chat | Words | Image | Audio, Field(discriminator="kind")]
 
 
 class Constant(Section):
