@@ -55,7 +55,7 @@ def choose_sources(
     with the input's name. A single input that is still open takes all remaining columns. `targets`, which include row
     weights and the like, feed an input only by its name.
     """
-    sources = _expand_patterns([each.name for each in inputs], given)
+    sources = expand_patterns([each.name for each in inputs], given)
     for name, source in sources.items():
         if not isinstance(source, Constant):
             sources[name] = _one_or_list([find_column(dataset, each, "inputs") for each in columns_of(source)])
@@ -122,7 +122,7 @@ def bind(
         if info.name in sources and not _FEEDABLE.fullmatch(info.dtype):
             raise InvalidSpec(f"The input {info.name!r} has the type {info.dtype}, which no column can feed.")
         if columns := columns_of(sources.get(info.name)):
-            declared_axis = 1 if info.name in sequence_first else _named_batch_axis(info.shape or [])
+            declared_axis = 1 if info.name in sequence_first else named_batch_axis(info.shape or [])
             fed[info.name], axis = _column_feed(info, columns, dataset, info.name in imputed, declared_axis)
             if axis != 0:
                 axes[info.name] = axis
@@ -169,7 +169,7 @@ def columns_of(source: Source | None) -> list[str]:
     return []
 
 
-def _expand_patterns(names: list[str], given: Mapping[str, Source]) -> dict[str, Source]:
+def expand_patterns(names: list[str], given: Mapping[str, Source]) -> dict[str, Source]:
     """Give each input its source. An exact name wins over a pattern such as `past.*`, and an earlier pattern over a
     later.
     """
@@ -206,7 +206,8 @@ def _column_feed(
     return ColumnFeed(tuple(columns), dtype, row_shape), axis
 
 
-def _named_batch_axis(declared: Shape) -> int | None:
+def named_batch_axis(declared: Shape) -> int | None:
+    """The axis that a shape calls its batch, if any."""
     return next((axis for axis, size in enumerate(declared) if _BATCH_NAME.fullmatch(str(size))), None)
 
 
@@ -216,7 +217,7 @@ def _fit(row: tuple[int, ...], declared: Shape, row_axis: int | None) -> tuple[t
     `row_axis` is the batch axis, if the model shows it. The axis returned is None for an input that takes a single row.
     """
     axis = row_axis or 0
-    if declared and (shape := _reshaped(row, [*declared[:axis], *declared[axis + 1 :]])) is not None:
+    if declared and (shape := reshaped(row, [*declared[:axis], *declared[axis + 1 :]])) is not None:
         return shape, axis
     if not all(isinstance(size, int) for size in declared):
         return None
@@ -234,7 +235,7 @@ def _agrees(row: Sequence[int], declared: Shape) -> bool:
     return all(size == wanted or not isinstance(wanted, int) for size, wanted in zip(row, declared, strict=True))
 
 
-def _reshaped(row: tuple[int, ...], declared: Shape) -> tuple[int, ...] | None:
+def reshaped(row: tuple[int, ...], declared: Shape) -> tuple[int, ...] | None:
     """The shape that makes a row fit `declared`, or None if there is no safe one.
 
     Axes of size 1 may come and go, and a row may be flattened or unflattened. Anything else could mix up axes.

@@ -16,6 +16,7 @@ from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.weights import Weight
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.new_classes import NewClasses
+from onnxfit.planning.inputs.windows.recorded import WINDOW_KEY, record_of
 from onnxfit.planning.length import Length
 from onnxfit.planning.metrics import ReportedMetric
 from onnxfit.planning.weights.groups import GroupPlan
@@ -126,10 +127,14 @@ class Plan:
         """What the retrained file records, for inference and for the next retraining."""
         classes = {term.reading.output: term.spec.classes for term in self.train.terms if term.spec.classes}
         entries: dict[str, Mapping[str, object]] = {INPUTS_KEY: self.train.binding.columns(), CLASSES_KEY: classes}
+        if self.spec.window:  # its columns would mean something else to a job without windows
+            del entries[INPUTS_KEY]
         entries[POOLING_KEY] = {each.output: [each.pool.kind] for each in self.readings if each.pool}
         entries = {key: {**recorded(self.model, key), **entry} for key, entry in entries.items() if entry}
         for detector in filter(None, (term.detector for term in self.train.terms)):
             entries[LAYOUT_KEY] = detector.layout.model_dump(mode="json", exclude_none=True)
+        if self.spec.window:
+            entries[WINDOW_KEY] = record_of(self.spec)
         if self.spec.preprocess:
             entries[PREPROCESS_KEY] = {
                 name: settings.model_dump(mode="json") for name, settings in self.spec.preprocess.items()

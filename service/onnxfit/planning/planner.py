@@ -20,6 +20,7 @@ from onnxfit.planning.classes.balance import with_the_models_balance
 from onnxfit.planning.cost import Cost
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.findings import Findings
+from onnxfit.planning.forecasters import on_windows, suggesting_a_window
 from onnxfit.planning.head.build import StartingModel, starting_model
 from onnxfit.planning.head.new_classes import NewClasses
 from onnxfit.planning.head.other_outputs import spoiled_outputs
@@ -121,13 +122,15 @@ def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, 
     """Prepare the data, give the model any new head, and wire its inputs and losses to columns."""
     source = StoredModel(files[request.model_id], configs=read_configs(files))
     uploaded = source.open()
-    data = prepare(Preparation(request, request.dataset_id, uploaded, files, scratch))
+    with suggesting_a_window(request, uploaded, files[request.dataset_id]):
+        data = prepare(Preparation(request, request.dataset_id, uploaded, files, scratch))
     request = data.spec
     start = starting_model(request, source, uploaded, data, scratch)
     findings = Findings(start.model, request.dataset_id, files, scratch)
     trainability = Trainability(start.model, findings.survey(survey if start.source is source else None))
     graphs = {loss.model_id: open_model(files[loss.model_id]) for loss in request.losses if loss.model_id}
-    wiring = wire_up(request, start.losses, trainability, data, graphs, findings)
+    with suggesting_a_window(request, uploaded, files[request.dataset_id]):
+        wiring = on_windows(wire_up(request, start.losses, trainability, data, graphs, findings), request)
     choices = {
         "preprocess": dict(data.preprocess),
         "head": start.head,
@@ -191,6 +194,7 @@ def _validation_dataset(
         data = prepare(Preparation(spec, dataset_id, problem.start.model, files, scratch, training=train.dataset))
         findings = Findings(problem.start.model, dataset_id, files, scratch)
         wiring = wire_up(data.spec, losses, problem.trainability, data, problem.loss_graphs, findings)
+        wiring = on_windows(wiring, data.spec)
         for loss, own in zip(losses, wiring.losses, strict=True):
             if own.classes != loss.classes:
                 raise InvalidSpec(f"its labels are {listed(own.classes or ())}, unlike training's.", "unknown_class")

@@ -10,7 +10,7 @@ from onnxfit.data.dates.timeline import NoDates, Timeline, read_timeline
 from onnxfit.data.lazy import Array, Column, RowSubset, TextColumn
 from onnxfit.schemas.descriptions import Notice
 
-__all__ = ["NoDates", "date_columns", "date_notices", "holds_numbered_days", "moments"]
+__all__ = ["NoDates", "date_columns", "date_notices", "holds_numbered_days", "moments", "seconds"]
 
 _ROWS_TRIED = 50
 _ROWS_SAMPLED = 2000
@@ -43,6 +43,11 @@ def moments(column: Column, rows: Array | None = None) -> Array:
         with suppress(NoDates):
             return _timeline(column, rows).seconds
     return values
+
+
+def seconds(column: Column, rows: Array) -> Array:
+    """Read these rows' dates as seconds since 1970. Raises `NoDates` if they are none."""
+    return _timeline(column, rows).seconds
 
 
 def date_notices(dataset: ColumnDataset) -> list[Notice]:

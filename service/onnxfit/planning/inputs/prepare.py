@@ -8,16 +8,16 @@ import numpy as np
 from onnxfit.data.binding import Source, columns_of, find_column
 from onnxfit.data.casts import refuse_lists
 from onnxfit.data.columns import ColumnDataset, open_dataset
-from onnxfit.data.lazy import missing_rows
 from onnxfit.data.slices import with_slices
-from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, imputed_inputs, recorded
 from onnxfit.planning.inputs.kinds import KINDS
 from onnxfit.planning.inputs.kinds.base import Preparation, Prepared
+from onnxfit.planning.inputs.missing import rows_to_drop
 from onnxfit.planning.inputs.roles import ColumnRoles
 from onnxfit.planning.inputs.spelling import settle_spelling
-from onnxfit.schemas.descriptions import Notice
+from onnxfit.planning.inputs.windows import prepare_windows
+from onnxfit.planning.inputs.windows.recorded import with_recorded_window
 from onnxfit.spec import JobSpec, Preprocess
 
 
@@ -25,7 +25,9 @@ def prepare(job: Preparation) -> Prepared:
     """Open a dataset, settle what each column is for, and prepare those that are in use."""
     model = job.model
     stored = with_slices(open_dataset(job.files[job.dataset_id]), _columns_named(job.spec, model))
-    job = replace(job, request=job.spec)
+    job = replace(job, spec=with_recorded_window(job.spec, model, stored), request=job.spec)
+    if job.spec.window:
+        return prepare_windows(job, stored)
     for kind in KINDS:
         job = replace(job, spec=kind.recognise(job, stored))
     spec = job.spec
@@ -69,34 +71,12 @@ def _without_gaps(
     prepared: Prepared, stored: ColumnDataset, sources: Mapping[str, Source], job: Preparation
 ) -> Prepared:
     """Refuse or drop the rows that lack a value in a column in use. `stored` is the dataset before preprocessing."""
-    spec, dataset = job.spec, prepared.dataset
+    dataset = prepared.dataset
     imputed = imputed_inputs(job.model.program)
     in_use = {column for name, source in sources.items() if name not in imputed for column in columns_of(source)}
     in_use.update(prepared.roles.reserved, columns_preprocessed(prepared.preprocess))
-    lacking = np.zeros(dataset.rows, bool)
-    counts = {}
-    for name, column in (dataset.columns | stored.columns).items():
-        if name not in in_use:
-            continue
-        gaps = missing_rows(column)
-        if not gaps.any():
-            continue
-        lacking |= gaps
-        counts[name] = int(gaps.sum())
-        if spec.missing == "error":
-            others = f", as in {counts[name]} rows in all" if counts[name] > 1 else ""
-            raise InvalidSpec(
-                f"Column {name!r}, row {gaps.argmax() + 1}: a value is missing{others}. "
-                'Fill them in, or leave those rows out with "missing": "drop".',
-                "missing_values",
-            )
-    if not counts:
+    columns = {name: column for name, column in (dataset.columns | stored.columns).items() if name in in_use}
+    lacking, warnings = rows_to_drop(columns, job)
+    if not warnings:
         return prepared
-    where = ", ".join(f"{count} in {name!r}" for name, count in list(counts.items())[:10])
-    if lacking.all():
-        raise InvalidSpec(f"Every row lacks a value ({where}), so none is left.", "missing_values")
-    which = " of the validation dataset" if job.dataset_id != spec.dataset_id else ""
-    dropped = Notice(
-        code="rows_dropped", detail=f"{lacking.sum()} of {dataset.rows} rows{which} lack a value: {where}."
-    )
-    return replace(prepared, dataset=dataset.only(np.flatnonzero(~lacking)), warnings=(*prepared.warnings, dropped))
+    return replace(prepared, dataset=dataset.only(np.flatnonzero(~lacking)), warnings=(*prepared.warnings, *warnings))

@@ -89,6 +89,8 @@ def _datasets(spec: JobSpec) -> Iterator[tuple[str, str]]:
 def _findings(plan: Plan, files: Mapping[str, Path]) -> Iterator[str]:
     """Yield a description of each mismatch, lazily, since only the first is reported."""
     spec = plan.spec
+    if spec.window:  # the checks and their repairs take each number of a row for a column of its own
+        return
     parts = [plan.train.new]
     if plan.validation and plan.validation.dataset is plan.train.dataset:
         parts = [replace(plan.train.new, rows=np.union1d(plan.train.new.rows, plan.validation.rows))]

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxfit.data import splits
-from onnxfit.data.binding import find_column
+from onnxfit.data.binding import columns_of, find_column
 from onnxfit.data.lazy import Array
+from onnxfit.data.windows.columns import Windows, windows_in
 from onnxfit.errors import InvalidSpec
 from onnxfit.planning.examples import Examples
+from onnxfit.planning.validation import windows as in_time
 from onnxfit.planning.validation.duplicates import units_of
 from onnxfit.planning.validation.own_parts import OwnParts, names_in
 from onnxfit.planning.validation.time_order import is_series, moments_of, time_column
@@ -56,6 +58,8 @@ def divide(spec: JobSpec, own: OwnParts, is_automatic: bool, job_seconds: Callab
             raise InvalidSpec(f"`validation.part` is {validation.part!r}, which the job trains on.", "unknown_part")
         return RowSplit(validation, examples.rows, own.only(validation.part, "validation.part").rows)
 
+    if windows := windows_in(examples.dataset):
+        return _divide_windows(spec, validation, examples, windows, is_automatic, job_seconds)
     validation = _with_time_order(validation, examples, is_automatic)
     validation = _with_whole_queries(validation, examples)
     couples_rows = any(term.couples_rows for term in examples.terms)
@@ -68,16 +72,7 @@ def divide(spec: JobSpec, own: OwnParts, is_automatic: bool, job_seconds: Callab
     distinct = int(np.count_nonzero(np.bincount(groups)))
     if validation.needs_size and is_automatic and distinct < 2:
         return RowSplit(None, examples.rows)
-    if validation.needs_size:
-        size = {"fraction": _FRACTION}
-        if is_automatic and isinstance(spec.optimizer, Lbfgs):
-            size = _size_for_the_solver(validation, len(groups), distinct)
-        # A job on boxes or masks is too long to repeat for each fold, and each image has many labels to measure.
-        elif is_automatic and (spec.early_stopping or examples.are_annotated or couples_rows):
-            size = {"fraction": _usual_fraction(len(groups))}
-        elif is_automatic:
-            size = _size(validation, len(groups), distinct, job_seconds)
-        validation = validation.model_copy(update=size)
+    validation = _with_size(spec, validation, examples, distinct, is_automatic, job_seconds)
     return _divided(validation, examples, groups, spec.seed)
 
 
@@ -88,8 +83,85 @@ def without_folds(validation: Validation) -> Validation:
 
 def held_out(examples: Examples, seed: int) -> tuple[Examples, Examples]:
     """Split the examples into rows to train on and rows to measure on, in the usual proportion."""
-    kept, held = splits.hold_out(units_of(examples), _usual_fraction(len(examples.rows)), seed, _classes(examples))
+    fraction = _usual_fraction(len(examples.rows))
+    if windows := windows_in(examples.dataset):
+        kept, held = _some(in_time.latest_of_each_series(windows, examples.rows, fraction), windows)[0]
+    else:
+        kept, held = splits.hold_out(units_of(examples), fraction, seed, _classes(examples))
     return replace(examples, rows=examples.rows[kept]), replace(examples, rows=examples.rows[held])
+
+
+def _with_size(
+    spec: JobSpec,
+    validation: Validation,
+    examples: Examples,
+    distinct: int,
+    is_automatic: bool,
+    job_seconds: Callable[[], float],
+) -> Validation:
+    """Choose folds or a fraction where the spec gives neither. `distinct` counts the groups of rows."""
+    if not validation.needs_size:
+        return validation
+    rows, size = len(examples.rows), {"fraction": _FRACTION}
+    couples_rows = any(term.couples_rows for term in examples.terms)
+    if is_automatic and isinstance(spec.optimizer, Lbfgs):
+        size = _size_for_the_solver(validation, rows, distinct)
+    # A job on boxes or masks is too long to repeat for each fold, and each image has many labels to measure.
+    elif is_automatic and (spec.early_stopping or examples.are_annotated or couples_rows):
+        size = {"fraction": _usual_fraction(rows)}
+    elif is_automatic:
+        size = _size(validation, rows, distinct, job_seconds)
+    return validation.model_copy(update=size)
+
+
+def _divide_windows(
+    spec: JobSpec,
+    validation: Validation,
+    examples: Examples,
+    windows: Windows,
+    is_automatic: bool,
+    job_seconds: Callable[[], float],
+) -> RowSplit:
+    """Hold out the latest windows of each series, or whole groups of them, with no target on both sides."""
+    assert spec.window
+    rows, may_go_without = examples.rows, is_automatic and validation.needs_size
+    is_in_another_order = validation.order_by and validation.order_by not in columns_of(spec.window.order_by)
+    if is_in_another_order or (validation.by_time is False and not validation.group_by):
+        raise InvalidSpec(
+            "Windows overlap, so the latest of each series are held out, by `window.order_by`. Leave `order_by` and "
+            "`by_time` out of `validation`. Its `group_by` holds out whole series."
+        )
+    validation = validation.model_copy(update={"by_time": not validation.group_by, "order_by": None})
+    if validation.group_by:
+        groups = _row_groups(validation, examples)
+        validation = _with_size(spec, validation, examples, int(groups.max()) + 1, is_automatic, job_seconds)
+        parts = [
+            in_time.sharing_no_target(windows, rows, each) for each in _splits(validation, examples, groups, spec.seed)
+        ]
+    else:
+        validation = _with_size(spec, validation, examples, len(rows), is_automatic, job_seconds)
+        if validation.folds:
+            parts = in_time.folds_in_time(windows, rows, validation.folds)
+        else:
+            parts = in_time.latest_of_each_series(windows, rows, validation.fraction or _FRACTION)
+    if may_go_without and not parts:
+        return RowSplit(None, rows)
+    if len(rows) < len(windows):
+        parts = [(rows[kept], rows[held]) for kept, held in parts]
+    parts = _some(parts, windows)
+    if validation.folds or validation.refit:
+        return RowSplit(validation, rows, folds=parts)
+    return RowSplit(validation, *parts[0])
+
+
+def _some(parts: list[splits.Split], windows: Windows) -> list[splits.Split]:
+    if not parts:
+        raise InvalidSpec(
+            f"The table has {len(windows):,} windows, too few to hold some out and train on others that share no "
+            "target with them. Add rows, or give `validation` a smaller `fraction`, a dataset or null.",
+            "too_few_steps",
+        )
+    return parts
 
 
 def _with_time_order(validation: Validation, examples: Examples, is_automatic: bool) -> Validation:

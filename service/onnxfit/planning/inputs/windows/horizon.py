@@ -1,0 +1,80 @@
+"""Finds how many steps a forecaster predicts, from the shape of its output."""
+
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.feeds import Binding
+from onnxfit.data.lazy import Column
+from onnxfit.errors import InvalidSpec
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import inputs_of, outputs_of
+from onnxfit.graph.outputs.readings import final_activation
+from onnxfit.planning.inputs.windows.axes import batch_axis
+from onnxfit.schemas.descriptions import TensorInfo
+from onnxfit.spec import JobSpec
+from onnxfit.targets.labels import distinct
+from onnxfit.targets.output_and_target import squeezed
+from onnxfit.targets.probing import probe_outputs
+
+_MOST_CLASSES = 100
+
+
+def forecast_output(spec: JobSpec, model: OnnxFile) -> TensorInfo:
+    """The output that the first loss names, or else the first of floats that is no state."""
+    outputs = outputs_of(model)
+    if named := spec.losses[0].output:
+        return next((each for each in outputs if each.name == named), TensorInfo(name=named, dtype="", shape=None))
+    states = (spec.state or {}).values()
+    return min(outputs, key=lambda each: ("float" not in each.dtype, each.name in states))
+
+
+def declared_shape(output: TensorInfo, model: OnnxFile) -> tuple[int, ...] | None:
+    """One row's shape of an output, without its axes of size 1, if the file states it."""
+    first = inputs_of(model)[0]
+    if output.shape is None or not first.shape:
+        return None
+    sizes = [size for size in output.shape if isinstance(size, int)]
+    open_axes, batch = len(output.shape) - len(sizes), first.shape[min(batch_axis(first, model), len(first.shape) - 1)]
+    if isinstance(batch, int) and not open_axes:
+        if batch in sizes:
+            sizes.remove(batch)
+        return squeezed(tuple(sizes))
+    return squeezed(tuple(sizes)) if open_axes == 1 and not isinstance(batch, int) else None
+
+
+def observed_shape(output: TensorInfo, model: OnnxFile, binding: Binding, windows: ColumnDataset) -> tuple[int, ...]:
+    """Run the model on a few windows, to see a shape that the file leaves open."""
+    is_fed = {*binding.rows, *binding.constants}.issuperset(model.program.graph.pruned([output.name]).inputs)
+    probed = probe_outputs(model, [output.name], binding, windows) if is_fed and output.dtype else []
+    if not probed or probed[0].row_shape is None:
+        raise InvalidSpec(
+            f"The output {output.name!r} does not show how many steps the model predicts. Give `window.horizon`.",
+            "shape_mismatch",
+        )
+    return squeezed(probed[0].row_shape)
+
+
+def horizon_of(
+    shape: tuple[int, ...], output: TensorInfo, targets: list[Column], spec: JobSpec, model: OnnxFile
+) -> int:
+    """The steps in an output whose rows have this shape. One that fits no horizon is refused later, by its loss."""
+    if shape and len(targets) == 1 and _are_classes(targets[0], shape[-1], output, spec, model):
+        return shape[0] if len(shape) > 1 else 1
+    match shape:
+        case [size]:
+            return max(size // len(targets), 1)
+        case [first, second] if first == len(targets):
+            return int(second)
+        case [first, *_]:
+            return int(first)
+    return 1
+
+
+def _are_classes(target: Column, width: int, output: TensorInfo, spec: JobSpec, model: OnnxFile) -> bool:
+    """Whether an output's last axis holds the target's classes, and not its steps."""
+    loss = spec.losses[0]
+    if loss.kind:
+        return loss.target_type == "classes" and loss.kind != "binary_cross_entropy"
+    if target.dtype.kind == "U" or spec.classes or spec.head:
+        return True
+    if final_activation(model.program, output.name) in ("softmax", "log_softmax"):
+        return True
+    return 2 < width <= _MOST_CLASSES and distinct(target, width).tolist() == list(range(width))

@@ -1,0 +1,50 @@
+"""What a retrained forecaster's file records about its windows, for its users and for the next job."""
+
+from pydantic import BaseModel, ValidationError
+
+from onnxfit.data.binding import column_like, columns_of
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.graph.files import OnnxFile
+from onnxfit.spec import Columns, Constant, JobSpec, Window
+
+WINDOW_KEY = "onnxfit.window"
+
+
+class _Record(BaseModel):
+    window: Window
+    inputs: dict[str, Columns | Constant]
+    target: Columns | None
+
+
+def record_of(spec: JobSpec) -> dict[str, object]:
+    """The entry of the metadata for a job with windows."""
+    assert spec.window
+    return _Record(window=spec.window, inputs=spec.inputs, target=spec.target).model_dump(mode="json")
+
+
+def with_recorded_window(spec: JobSpec, model: OnnxFile, table: ColumnDataset) -> JobSpec:
+    """Fill in what the spec leaves open as the model was last trained, if the table has the columns for that."""
+    try:
+        record = _Record.model_validate_json(model.metadata.get(WINDOW_KEY, ""))
+    except ValidationError:
+        return spec
+
+    def are_present(columns: Columns | Constant | None) -> bool:
+        found = [column_like(table, name) for name in columns_of(columns)]
+        return all(name is not None and table.columns[name].ndim == 1 for name in found)
+
+    target = spec.target or record.target
+    is_the_same_job = are_present(target) and columns_of(target) == columns_of(record.target)
+    if not spec.window and not (is_the_same_job and all(map(are_present, record.inputs.values())) and not spec.inputs):
+        return spec
+    earlier = record.window
+    filled: dict[str, object] = {"length": earlier.length, "horizon": earlier.horizon, "future": earlier.future}
+    if not spec.window:
+        filled["max_gap"] = earlier.max_gap
+        filled |= {field: each for field in ("order_by", "series") if are_present(each := getattr(earlier, field))}
+    window = spec.window or Window()
+    open_fields = {field: value for field, value in filled.items() if not spec.window or getattr(window, field) is None}
+    choices: dict[str, object] = {"window": window.model_copy(update=open_fields)}
+    if is_the_same_job:
+        choices |= {"target": target, "inputs": spec.inputs or record.inputs}
+    return spec.model_copy(update=choices)
