@@ -21,7 +21,6 @@ from onnxfit.system import liveness
 from onnxfit.system.liveness import Stopped
 from onnxfit.training.disk import mapped_array
 from onnxfit.training.evaluation.joined_batches import steps_to_join
-from onnxfit.training.objective.module import submodule
 from onnxfit.training.solving.parts import LayerPart
 
 _MOST_NUMBERS_REUSED = 2**23
@@ -108,7 +107,7 @@ class FeatureReader:
     def read(self, examples: Examples, parts: Sequence[LayerPart]) -> FeatureRows:
         """Compute these layers' features for all of `examples`. Raises `Stopped` if it is asked to stop."""
         graph = self.plan.program.graph.pruned(dict.fromkeys(part.layer.features for part in parts))
-        trunk = BatchedModule(submodule(self.module, graph), examples.binding)
+        trunk = BatchedModule(self.module.part(graph), examples.binding)
         stored: list[Array | None] = []
         start = 0
         for arrays in examples.in_order(self.rows_at_once(examples)):
