@@ -112,8 +112,8 @@ def test_a_part_that_is_given_goes_before_the_folders(client, tmp_path):
     assert model.companions["tokenizer_config"] == hashlib.sha256(b"{}").hexdigest()
     with pytest.raises(InvalidInput, match=r"tokenizer_config\.json has a value for `chat_template`"):
         client.upload_model(folder, tokenizer_config=b'{"chat_template": 1}')
-    with pytest.raises(InvalidInput, match="no part 'vocabulary'"):
-        client.upload_model(folder, vocabulary=b"{}")
+    with pytest.raises(InvalidInput, match="no part 'merges'"):
+        client.upload_model(folder, merges=b"{}")
 
 
 def test_a_zip_of_the_folder_is_taken_with_the_right_weights(service, client, tmp_path):

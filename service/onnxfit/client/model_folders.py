@@ -2,16 +2,18 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from onnxfit.client.staging import FileSource
 from onnxfit.errors import InvalidInput
-from onnxfit.schemas.companions import COMPANIONS, CONFIG, TEXT_PARTS, TOKENIZER, TOKENIZER_PARTS
+from onnxfit.schemas.companions import COMPANIONS, CONFIG, TEXT_PARTS, TOKENIZER, TOKENIZER_PARTS, VOCABULARY
 from onnxfit.schemas.model_folders import ONNX_FOLDER, is_onnx, main_model
+from onnxfit.schemas.vocabularies import MOST_VOCABULARY_BYTES, is_an_alphabet, vocabulary_names
 
 _DEEPEST = 4  # folders below the given one; a hub's cache has `snapshots/<commit>/onnx/`
 _LARGEST_CONFIG = 2**24
-_READ_FROM_CONFIG = ("model_type", "id2label", "label_names", "pretrained_cfg", "eos_token_id")
+_READ_FROM_CONFIG = ("model_type", "id2label", "label_names", "pretrained_cfg", "eos_token_id", "pad_token_id")
 
 
 def local_path(source: object) -> Path | None:
@@ -73,8 +75,22 @@ def _folders_of(model: Path, top: Path | None) -> list[Path]:
 
 
 def _companions_in(folder: Path, owner: Path) -> dict[str, Path]:
-    paths = {part: folder / companion.path for part, companion in COMPANIONS.items()}
-    return {part: path for part, path in paths.items() if is_file_of(owner, path, folder)}
+    paths = {part: folder / companion.path for part, companion in COMPANIONS.items() if part != VOCABULARY}
+    found = {part: path for part, path in paths.items() if is_file_of(owner, path, folder)}
+    if vocabulary := _vocabulary_in(folder, owner, beside_a_tokenizer=TOKENIZER in found):
+        found[VOCABULARY] = vocabulary
+    return found
+
+
+def _vocabulary_in(folder: Path, owner: Path, beside_a_tokenizer: bool) -> Path | None:
+    """Find the file that lists a recogniser's alphabet, which has no one name."""
+    with suppress(OSError):
+        for name in vocabulary_names(path.name for path in folder.iterdir()):
+            path = folder / name
+            is_readable = is_file_of(owner, path, folder) and path.stat().st_size <= MOST_VOCABULARY_BYTES
+            if is_readable and is_an_alphabet(path.read_bytes(), beside_a_tokenizer):
+                return path
+    return None
 
 
 def _fields_that_are_read(config: Path) -> bytes | None:

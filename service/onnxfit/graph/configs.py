@@ -1,18 +1,21 @@
 """Reads the files that describe a model from beside it: transformers' and timm's `config.json`, an image processor's
-`preprocessor_config.json`, and those of `text_config.py`. Only the fields below are read.
+`preprocessor_config.json`, a vocabulary, and those of `text_config.py`. Only the fields below are read.
 """
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from onnxfit.graph.config_files import Fields, Length, read_json
+from onnxfit.errors import InvalidInput
+from onnxfit.graph.config_files import Fields, Length, read_json, read_text
 from onnxfit.graph.text_config import TextConfig, read_text_config
-from onnxfit.schemas.companions import CONFIG, PREPROCESSOR_CONFIG
+from onnxfit.schemas.companions import CONFIG, PREPROCESSOR_CONFIG, VOCABULARY
+from onnxfit.schemas.vocabularies import Vocabulary, parse_vocabulary
 from onnxfit.user_text import is_unicode
 
 __all__ = ["Configs", "TextConfig", "read_configs"]
@@ -83,6 +86,7 @@ class ModelConfig(Fields):
     id2label: dict[int, str | int] | None = None
     label_names: list[str] | dict[int, str] | None = None  # timm's
     pretrained_cfg: TimmConfig | None = None
+    pad_token_id: Any = None  # files mark a missing token in many ways
 
     def classes(self) -> list[str] | None:
         """The class names in the order of the model's scores. Placeholders such as `LABEL_0` are no names."""
@@ -103,9 +107,22 @@ class Configs:
     model: ModelConfig | None = None
     processor: ProcessorConfig | None = None
     text: TextConfig = field(default_factory=TextConfig)
+    vocabulary_file: Path | None = None
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        """The symbols of the vocabulary file. Only a recogniser needs them, so no other model pays or is refused."""
+        if self.vocabulary_file is None:
+            return None
+        try:
+            return parse_vocabulary(read_text(VOCABULARY, {VOCABULARY: self.vocabulary_file}) or "")
+        except ValueError as fault:
+            detail = f"The model's vocabulary file {fault}. Mend it, or list the alphabet in `classes`."
+            raise InvalidInput(detail, "invalid_config") from None
 
 
 def read_configs(files: Mapping[str, Path]) -> Configs:
     """Read those of a model's files that are under the names in `COMPANIONS`, all but its tokenizer."""
     model = read_json(ModelConfig, CONFIG, files)
-    return Configs(model, read_json(ProcessorConfig, PREPROCESSOR_CONFIG, files), read_text_config(files))
+    processor = read_json(ProcessorConfig, PREPROCESSOR_CONFIG, files)
+    return Configs(model, processor, read_text_config(files), files.get(VOCABULARY))

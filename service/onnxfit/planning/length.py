@@ -18,6 +18,7 @@ _LONGEST_WARMUP = 100
 _FEWEST_IMAGES, _MOST_IMAGES, _NUMBERS_IN_A_BATCH = 2, 8, 3 * 2**21
 _STEPS_ON_IMAGES, _SECONDS_ON_IMAGES = 600, 600.0
 _VALIDATIONS_ON_IMAGES = 10
+_LARGE_RECOGNISER = 2**22
 _LARGE_DECODER, _TEXTS_IN_A_STEP, _NUMBERS_KEPT = 2**24, 8, 2**29
 
 
@@ -51,15 +52,18 @@ class Length:
 def batches_for(spec: JobSpec, examples: Examples, weights: Iterable[Weight]) -> dict[str, int]:
     """Choose `batch_size` and `accumulation`, unless the spec gives a size.
 
-    Images with boxes or masks and a large decoder's texts have many labels each, and need much memory.
+    Images with boxes or masks, and a large decoder's or recogniser's texts, have many labels and need much memory.
     """
     if "batch_size" in spec.model_fields_set:
         return {}
     if examples.are_annotated:
         return {"batch_size": _images_in_a_batch(examples)}
-    texts = [term for term in examples.terms if term.spec.kind == "next_token"]
     matrices = [weight for weight in weights if weight.role is Role.MATRIX]
-    if not texts or sum(math.prod(matrix.stored.shape) for matrix in matrices) < _LARGE_DECODER:
+    size = sum(math.prod(matrix.stored.shape) for matrix in matrices)
+    if size >= _LARGE_RECOGNISER and any(term.spec.kind == "ctc" for term in examples.terms):
+        return {"batch_size": max(_TEXTS_IN_A_STEP, spec.replicas)}
+    texts = [term for term in examples.terms if term.spec.kind == "next_token"]
+    if not texts or size < _LARGE_DECODER:
         return {}
     size = _texts_in_a_batch(texts[0], matrices, spec.replicas)
     if "accumulation" in spec.model_fields_set:

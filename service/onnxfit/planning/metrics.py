@@ -12,7 +12,7 @@ from onnxfit.spec import JobSpec
 from onnxfit.targets.terms import LossTerm
 
 _MOST_SCORES_RANKED = 2**25  # AUC sorts them all, so they must fit in memory
-_LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity")
+_LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity", "cer", "wer")
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,8 @@ def _fits(metric: str, term: LossTerm, rows: int) -> bool:
         return term.spec.kind == "cosent"
     if is_of_a_ranking(metric):
         return term.spec.kind == "contrastive" or term.queries is not None
+    if metric in ("cer", "wer"):
+        return term.spec.kind == "ctc"
     if metric == "entity_f1":
         return term.tags_entities
     if metric in ("map50", "map"):

@@ -1,4 +1,4 @@
-"""Chooses the rate and the length for a pretrained language model by rule, where trials would mislead.
+"""Chooses the rate and the length for a pretrained language model or recogniser by rule, where trials would mislead.
 
 Over a few steps, the lowest loss comes from a rate that wipes out what the model knew, since it is quickest to learn
 how common each label is. The right rate lies in a narrow range that the model's width tells.
@@ -24,11 +24,11 @@ _STEPS_ENOUGH = 6000
 
 
 def is_fine_tuned(trainable: Trainable, start: StartingModel) -> bool:
-    """Whether Adam trains the layers of a large model with attention, on text and from the weights that it has."""
+    """Whether Adam trains the layers of a large model with attention, as it was uploaded, on text or to read text."""
     spec, program = trainable.spec, start.model.program
     optimizers = [spec.optimizer, *(group.optimizer or spec.optimizer for group in spec.groups)]
     return (
-        any(isinstance(entry, Tokenised) for entry in spec.preprocess.values())
+        (any(isinstance(entry, Tokenised) for entry in spec.preprocess.values()) or _reads(spec))
         and spec.init == "keep"
         and all(isinstance(each, Adam | AdamW) for each in optimizers)
         and not set(trainable.trained) <= set(start.head_weights)
@@ -81,6 +81,10 @@ def with_safe_rate(group: GroupPlan, trainable: Trainable, start: StartingModel,
     if start.head and length.steps < _STEPS_FOR_A_HEAD:
         share *= min(math.sqrt(_STEPS_FOR_A_HEAD / length.steps), _MOST_HASTE)
     return group.at_rate(share * usual_adam_rate(weights))
+
+
+def _reads(spec: JobSpec) -> bool:
+    return any(loss.kind == "ctc" for loss in spec.losses)
 
 
 def _has_attention(program: Program) -> bool:

@@ -14,6 +14,7 @@ GENAI_CONFIG = "genai_config"
 POOLING_CONFIG = "pooling_config"
 SENTENCE_BERT_CONFIG = "sentence_bert_config"
 MODULES = "modules"
+VOCABULARY = "vocabulary"
 
 
 class Companion(NamedTuple):
@@ -34,8 +35,9 @@ COMPANIONS = {
     POOLING_CONFIG: Companion("1_Pooling/config.json", "for how sentence-transformers pools its tokens"),
     SENTENCE_BERT_CONFIG: Companion("sentence_bert_config.json", "for its longest text in sentence-transformers"),
     MODULES: Companion("modules.json", "for the layers that sentence-transformers runs after the pooling"),
+    VOCABULARY: Companion("vocab.json", "or a `tokens.txt` or a dictionary of characters, for a recogniser's alphabet"),
 }
 # These mean nothing without a tokenizer, so they are only looked for in a folder that has one.
-TEXT_PARTS = COMPANIONS.keys() - {CONFIG, PREPROCESSOR_CONFIG}
+TEXT_PARTS = COMPANIONS.keys() - {CONFIG, PREPROCESSOR_CONFIG, VOCABULARY}
 # What transformers saves when it saves a tokenizer.
 TOKENIZER_PARTS = {TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CHAT_TEMPLATE, TOOL_TEMPLATE}

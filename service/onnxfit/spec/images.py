@@ -28,22 +28,28 @@ class Image(ColumnSettings):
     """The size of the central crop that the model gets: its side, or [height, width]. Default: the model's size."""
     crop_rounding: Literal["nearest", "down"] | None = None
     """How the central crop's place is rounded: as in torchvision, or `down` as in transformers. Default: `nearest`."""
-    fit: Literal["stretch", "letterbox"] | None = None
+    fit: Literal["stretch", "letterbox", "line"] | None = None
     """How an image gets the size of `resize`: `stretch` changes its proportions, and `letterbox` keeps them and pads
-    the rest. With either, one number in `resize` is the side of a square. Default: `stretch`, for [height, width]."""
+    the rest. With either, one number in `resize` is the side of a square. `line` is for [lines of text](ctc.md): it
+    scales to the height, pads on the right, and narrows only a line that is too wide. Default: `stretch`, for [height,
+    width]; `line` for the loss `ctc`."""
+    min_width: Side | None = None
+    """For `line` on an input of any width: the width that callers pad a shorter line to. Default: 320 for PaddleOCR's
+    models, and otherwise none."""
     pad_position: Literal["around", "bottom_right"] | None = None
     """Where a letterbox's padding goes. Default: `around`, which centres the image."""
     pad_colour: Level | Annotated[list[Level], Field(min_length=1, max_length=4)] | None = None
     """The colour of any padding, from 0 to 255: one number, or one for each channel in the order of `channels`.
-    Default: 114."""
+    Default: 114, or for `line` the images' own background."""
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "opencv_linear"] | None = None
     """The filter for `resize`: one of Pillow's, or OpenCV's INTER_LINEAR, which does not antialias. Default:
     `bilinear`."""
     channels: Literal["rgb", "bgr", "grey", "rgba"] | None = None
     """The colour channels, and their order. Default: `grey`, `rgb` or `rgba`, by the model's number of channels; `bgr`
     if its metadata says `Bgr8`."""
-    layout: Literal["nchw", "nhwc"] | None = None
-    """Whether the channels come first or last. Needed only where the model's shape does not show it."""
+    layout: Literal["nchw", "nhwc", "nwhc"] | None = None
+    """Whether the channels come first or last. `nwhc` also puts the width before the height. Needed only where the
+    model's shape does not show it."""
     transparency: Literal["white", "black", "ignore"] | None = None
     """The background behind transparent pixels. `ignore` keeps the colours stored in them. Default: `white`."""
     scale: Positive | None = None

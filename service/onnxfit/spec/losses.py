@@ -9,7 +9,7 @@ from onnxfit.spec.base import Classes, Columns, Fraction, NonNegative, Positive,
 from onnxfit.spec.detectors import DetectorLayout
 
 OutputKind = Literal["values", "logits", "probabilities", "log_probabilities"]
-TargetType = Literal["numbers", "classes", "tokens", "boxes", "texts", "none"]
+TargetType = Literal["numbers", "classes", "tokens", "boxes", "texts", "transcripts", "none"]
 
 
 class LossEntry(NamedTuple):
@@ -33,6 +33,7 @@ LOSS_KINDS = {
     "contrastive": LossEntry("texts", ("anchor", "positive", "negative", "pooling", "temperature")),
     "cosent": LossEntry("numbers", ("anchor", "positive", "pooling", "temperature")),
     "detection": LossEntry("boxes", ("boxes", "scores", "layout")),
+    "ctc": LossEntry("transcripts", ("blank", "ignore_characters")),
     "output": LossEntry("none"),
     "onnx": LossEntry("numbers", ("model_id",)),
 }
@@ -47,6 +48,7 @@ _OPTIONS_BY_TARGET = {
     "classes": ("classes", "target_scale", "class_axis", "class_weights", "label_smoothing"),
     "tokens": ("class_axis", "class_weights", "label_smoothing"),
     "boxes": ("classes",),
+    "transcripts": ("classes", "class_axis"),
 }
 
 
@@ -68,14 +70,16 @@ class Loss(Section):
     weight: NonNegative = 1.0
     """This term's factor in the sum of the losses."""
     reduction: Literal["mean", "sum"] = "mean"
-    """How the loss is reduced over all elements of a batch; for `cross_entropy`, over its labels."""
+    """How the loss is reduced over all elements of a batch; for `cross_entropy`, over its labels. The mean of `ctc`
+    first divides each row's loss by the length of its text."""
     output_kind: Literal["auto"] | OutputKind = "auto"
     """What the output holds. `auto` recognises a Softmax, LogSoftmax or Sigmoid that ends the graph."""
     keep_noise: bool | None = None
     """Whether the loss of a sampled output is computed on its random draws, instead of on their mean. Default: only for
     the kind `output`."""
     classes: Classes | None = None
-    """The class labels, in the order of the output. Default: the job's `classes`, for the job's `target`."""
+    """The class labels, in the order of the output; for `ctc`, its alphabet. Default: the job's `classes`, for the
+    job's `target`."""
     class_axis: Annotated[int, Field(ge=-16, le=16)] | None = None
     """The output's axis that holds the classes. Default: the one that the target lacks."""
     class_weights: Literal["balanced"] | list[NonNegative] | dict[str, NonNegative] | None = None
@@ -110,6 +114,11 @@ class Loss(Section):
     layout: DetectorLayout | None = None
     """What the numbers in `boxes` and `scores` mean. Default: as the model was last trained, or else found by running
     its graph."""
+    blank: Annotated[int, Field(ge=-(2**31), le=2**31, strict=True)] | None = None
+    """For `ctc`: the index of the blank among the classes, or -1 for the last. Default: as the alphabet or the model
+    [shows](ctc.md#the-blank), and otherwise 0."""
+    ignore_characters: Annotated[str, Field(min_length=1, max_length=10_000)] | None = None
+    """For `ctc`: characters to leave out of the texts, such as the punctuation `",.?!"`."""
     model_id: str | None = None
     """The id of the uploaded graph that computes an `onnx` loss."""
 

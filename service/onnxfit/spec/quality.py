@@ -8,7 +8,7 @@ from onnxfit.spec.base import Count, NonNegative, PartName, Section
 
 _METRICS = (
     r"accuracy|top_[1-9]\d{0,5}_accuracy|f1|auc|mae|rmse|r2|perplexity|dice|iou|map50|map"
-    r"|entity_f1|(?:recall|ndcg)_at_[1-9]\d{0,5}|mrr|spearman"
+    r"|entity_f1|(?:recall|ndcg)_at_[1-9]\d{0,5}|mrr|spearman|cer|wer"
 )
 Metric = Annotated[str, Field(pattern=f"^({_METRICS})$")]
 Score = Annotated[str, Field(pattern=f"^(loss|{_METRICS})(/.+)?$")]  # perhaps of one loss among several

@@ -57,7 +57,7 @@ def _along_a_class_axis(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
         axes = [axis for axis in axes if sums_to_one(pair.target_sample(), axis)]
         if not axes:
             raise pair.mismatch("a target of the output's shape must sum to 1 over the classes, in every row")
-    term, axis = _with_class_axis(term, pair, axes)
+    term, axis = with_class_axis(term, pair, axes)
     if term.spec.target_type == "tokens":  # token ids are positions in the vocabulary, whichever of them occur
         match_classes(pair.columns[0], pair.values, shape[axis], None, list(range(shape[axis])))
         term = replace(term, target=ColumnFeed(tuple(pair.columns), np.dtype(np.int64), pair.target_shape))
@@ -70,11 +70,11 @@ def _along_a_class_axis(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
     elif term.spec.classes and len(term.spec.classes) != shape[axis]:
         raise InvalidSpec(f"`classes` must name {shape[axis]} classes, as the model's output has that many.")
     if term.is_one_against_the_rest:
-        return _reading_scores(term, pair, "logits")
-    return _reading_scores(term, pair, "log_probabilities")
+        return reading_scores(term, pair, "logits")
+    return reading_scores(term, pair, "log_probabilities")
 
 
-def _with_class_axis(term: LossTerm, pair: OutputAndTarget, axes: list[int]) -> tuple[LossTerm, int]:
+def with_class_axis(term: LossTerm, pair: OutputAndTarget, axes: list[int]) -> tuple[LossTerm, int]:
     """Choose which of these axes holds the classes. Returns it too."""
     # The spec counts the output's axes as they are, batch included; a term leaves out those of size 1.
     places = [place for place, size in enumerate(pair.output.row_shape or (), start=1) if size != 1]
@@ -94,11 +94,11 @@ def _on_masks(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
     if term.spec.target_scale:
         raise pair.mismatch("mask files hold classes, so they take no `target_scale`")
     if layout := layouts.get(None):
-        term = _reading_scores(replace(term, uses_sigmoids=False), pair, "logits")
+        term = reading_scores(replace(term, uses_sigmoids=False), pair, "logits")
     else:
-        term, axis = _with_class_axis(term, pair, [axis for axis in layouts if axis is not None])
+        term, axis = with_class_axis(term, pair, [axis for axis in layouts if axis is not None])
         layout = layouts[axis]
-        term = _reading_scores(term, pair, "logits" if term.uses_sigmoids else "log_probabilities")
+        term = reading_scores(term, pair, "logits" if term.uses_sigmoids else "log_probabilities")
 
     column, count, dtype = pair.columns[0], layout.class_count, np.dtype(np.int64)
     own = classes_by_score(pair.model, pair.output.name, count)
@@ -125,7 +125,7 @@ def _score_by_score(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
         term = _with_labels(term, pair, 2, pair.float, pair.shape)
     else:
         term = _with_probabilities(term, pair)
-    return _reading_scores(term, pair, "logits")
+    return reading_scores(term, pair, "logits")
 
 
 def _gives_one_probability(term: LossTerm, pair: OutputAndTarget) -> bool:
@@ -191,7 +191,7 @@ def _with_labels(
     return replace(term.choosing(warning, classes=classes.names), target=feed)
 
 
-def _reading_scores(term: LossTerm, pair: OutputAndTarget, before: Literal["log_probabilities", "logits"]) -> LossTerm:
+def reading_scores(term: LossTerm, pair: OutputAndTarget, before: Literal["log_probabilities", "logits"]) -> LossTerm:
     """Settle whether the output holds logits or probabilities, and what the term reads of it.
 
     Probabilities are read in the form `before`, if the graph shows how they were made.

@@ -54,6 +54,7 @@ class LossTerm:
     holds: OutputKind = "values"  # what the reading gives
     target: RowFeed | None = None
     class_axis: int | None = None  # within `row_shape`
+    frame_axis: int | None = None  # within `row_shape`, for `ctc`. The other axis has the classes.
     soft_labels: bool = False  # the target has a probability for each class
     uses_sigmoids: bool = False  # each class has a probability of its own, and not a share of a softmax
     is_regression: bool = False  # the output is meant to equal the target

@@ -43,7 +43,7 @@ class EarlyStopper:
     """Watches the validation scores, takes a snapshot at each best one, and counts down the patience."""
 
     def __init__(self, spec: EarlyStopping, best: Snapshot, share_of_loss: float = 0.0) -> None:
-        """`share_of_loss` times the loss is taken off a metric that should rise, to break ties between epochs."""
+        """`share_of_loss` times the loss counts against the metric, to break ties between epochs."""
         self.spec, self.best, self._share_of_loss = spec, best, share_of_loss
         self.state = EarlyStoppingState()
 
@@ -55,7 +55,7 @@ class EarlyStopper:
         """Record an epoch's validation scores. Epoch 0 is the starting weights, and uses up no patience."""
         state, score = self.state, scores[self.spec.metric]
         if self._share_of_loss:
-            score -= self._share_of_loss * scores["loss"]
+            score -= gain(self.spec.metric, 0, self._share_of_loss * scores["loss"])
         if self._beats(score, state.best, 0):
             state.best, state.best_epoch = score, epoch
             self.best.take()

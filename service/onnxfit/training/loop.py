@@ -28,9 +28,9 @@ _RUN_SECONDS_OF_REPLICAS = 0.5  # between two runs they wait for each other thre
 _RUN_STEPS = 2**13
 _GROWTH = 4  # the first runs are short, since the speed is not yet known
 _NEVER_STOPPING = EarlyStopping(patience=2**53)  # tracks the best epoch, for `keep_best` alone
-# A model's loss rises with its confidence, while its finds and its rankings still improve. Until it finds anything,
-# only the loss tells.
-_OF_FINDS, _LOSS_BESIDE_FINDS = ("map", "entity_f1", "ndcg_at_10", "spearman"), 0.01
+# A model's loss rises with its confidence, while its finds, rankings and texts still improve. Until it finds
+# anything, only the loss tells.
+_OF_FINDS, _LOSS_BESIDE_FINDS = ("map", "entity_f1", "ndcg_at_10", "spearman", "cer"), 0.01
 
 
 class _StepRun(NamedTuple):

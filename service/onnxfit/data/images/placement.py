@@ -105,6 +105,8 @@ class Geometry:
         height, width = size
         if isinstance(self.resize, int):
             return self.resize * height // min(size), self.resize * width // min(size)
+        if self.fit == "line":  # rounded up, as in PaddleOCR
+            return self.resize[0], min(-(-self.resize[0] * width // height), self.resize[1])
         if self.fit != "letterbox":
             return self.resize
         factor = min(self.resize[0] / height, self.resize[1] / width)

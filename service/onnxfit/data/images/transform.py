@@ -14,6 +14,7 @@ from onnxfit.data.lazy import Array
 CHANNEL_COUNTS = {"grey": 1, "rgb": 3, "bgr": 3, "rgba": 4}
 OPENCV_LINEAR = "opencv_linear"
 _MODES = {"grey": "L", "rgb": "RGB", "bgr": "RGB", "rgba": "RGBA"}
+_AXES = {"nchw": (0, 1, 2), "nhwc": (1, 2, 0), "nwhc": (2, 1, 0)}  # of [channels, height, width]
 _LUMA = np.array([0.299, 0.587, 0.114])  # the shares of red, green and blue in grey
 
 
@@ -28,6 +29,7 @@ class Resized(NamedTuple):
 class ImageTransform(Geometry):
     """How to resize, crop, pad, augment and normalise an image. It is the spec's `Image`, with every choice made."""
 
+    min_width: int | None
     interpolation: str
     pad_colour: tuple[float, ...] | None  # None if nothing is ever padded
     channels: str
@@ -47,8 +49,9 @@ class ImageTransform(Geometry):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        count = CHANNEL_COUNTS[self.channels]
-        return (count, *self.crop) if self.layout == "nchw" else (*self.crop, count)
+        sizes = CHANNEL_COUNTS[self.channels], *self.crop
+        first, second, third = (sizes[axis] for axis in _AXES[self.layout])
+        return first, second, third
 
     def decode(self, content: bytes) -> Resized:
         """Decode an image file, in the model's channels and at the size that `resize` gives."""
@@ -83,7 +86,7 @@ class ImageTransform(Geometry):
             canvas /= np.array(self.std, dtype)[:, None, None]
         else:
             canvas = canvas.round().astype(dtype)
-        return canvas if self.layout == "nchw" else canvas.transpose(1, 2, 0)
+        return canvas.transpose(_AXES[self.layout])
 
     @property
     def _recolours(self) -> bool:
@@ -129,6 +132,14 @@ class ImageTransform(Geometry):
         mixed += np.float32(brightness * (1 - contrast) * mean_grey)
         mixed.clip(0, 255, out=colours)
         return planes
+
+
+def in_grey(content: bytes) -> Array:
+    """Decode an image file to greys from 0 to 255, on white where it is transparent."""
+    image = open_upright(content)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("L"))
 
 
 def _hue_rotation(turns: float) -> Array:

@@ -10,8 +10,9 @@ from pathlib import Path, PurePosixPath
 from onnxfit.archives import ZIP_DAMAGE, check_unpacked_size, is_zip, open_zip
 from onnxfit.errors import InvalidModel, TooLarge, first_line
 from onnxfit.graph.files import new_folder
-from onnxfit.schemas.companions import COMPANIONS, TEXT_PARTS, TOKENIZER
+from onnxfit.schemas.companions import COMPANIONS, TEXT_PARTS, TOKENIZER, VOCABULARY
 from onnxfit.schemas.model_folders import is_onnx, main_model
+from onnxfit.schemas.vocabularies import MOST_VOCABULARY_BYTES, is_an_alphabet, vocabulary_names
 
 _MOST_COMPRESSION = 100  # weights barely compress, so a zip that unpacks further than this holds something else
 _MOST_MEMBERS = 100_000
@@ -49,12 +50,28 @@ def unzip_companions(file: Path, given: Collection[str], scratch: Path, most_byt
         found = {}
         for part, companion in COMPANIONS.items():
             places = (folder / companion.path for folder in PurePosixPath(model).parents)
-            if part not in given and (place := next((each for each in places if each in by_place), None)):
+            if part not in (*given, VOCABULARY) and (
+                place := next((each for each in places if each in by_place), None)
+            ):
                 found[part] = by_place[place]
         if TOKENIZER not in {*found, *given}:
             found = {part: name for part, name in found.items() if part not in TEXT_PARTS}
+        if VOCABULARY not in given and (name := _vocabulary(archive, by_place, model, TOKENIZER in found)):
+            found[VOCABULARY] = name
         paths = _extract(archive, list(found.values()), scratch)
     return {part: paths[name] for part, name in found.items()}
+
+
+def _vocabulary(
+    archive: zipfile.ZipFile, by_place: dict[PurePosixPath, str], model: str, beside_a_tokenizer: bool
+) -> str | None:
+    """Find the member that lists a recogniser's alphabet, nearest to the model."""
+    for folder in PurePosixPath(model).parents:
+        for name in vocabulary_names(place.name for place in by_place if place.parent == folder):
+            member = archive.getinfo(by_place[folder / name])
+            if member.file_size <= MOST_VOCABULARY_BYTES and is_an_alphabet(archive.read(member), beside_a_tokenizer):
+                return member.filename
+    return None
 
 
 @contextmanager

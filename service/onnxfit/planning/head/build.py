@@ -1,5 +1,6 @@
 """Gives the model a new head, or LoRA's nodes. The job goes on from the edited file, as if that were the upload."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,11 +11,12 @@ from onnxfit.data.binding import columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile, StoredModel
-from onnxfit.graph.interface import Label
+from onnxfit.graph.interface import BLANK_KEY, Label
 from onnxfit.graph.outputs.class_lists import classes_of, record_classes, renew_exporters_lists
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.graph.weights import Weight, find_weights
 from onnxfit.planning.head.add import add_head
+from onnxfit.planning.head.alphabet import choose_alphabet, renew_characters
 from onnxfit.planning.head.classes import HeadTarget, choose_classes, numbered_classes
 from onnxfit.planning.head.detector import detector_classes, with_classes
 from onnxfit.planning.head.editing import GraphEditor
@@ -94,6 +96,9 @@ def _with_head(
         return _with_detector_head(spec, head, loss, source, model, data, scratch)
     outputs = _outputs(head, loss, model)
     sample, outputs = take_sample(data.roles, model, outputs, target)
+    if loss.kind == "ctc":
+        site = choose_site(_for_frames(head, model, outputs), model, outputs, sample, target)
+        return _with_alphabet_head(spec, head, loss, source, model, site, sample, target, scratch)
     if target.mask_classes is not None and head.kind != "add":
         segmenter = choose_segmenter_head(head, model, outputs, sample, target, _given_classes(spec, head, loss))
         return _with_segmenter_head(spec, segmenter, loss, source, sample, scratch)
@@ -151,6 +156,48 @@ def _with_detector_head(
     numbered = enumerate(classes, start=int(background == "first"))
     kept = tuple(position for position, label in numbered if place_of(label, known) is not None)
     return StartingModel(source, edited, chosen, losses, weights, NewHead(place, None, weights, kept))
+
+
+def _for_frames(head: Head, model: OnnxFile, outputs: list[str]) -> Head:
+    """Settle a recogniser's head: it replaces a last layer if there is one, and never pools the frames."""
+    if head.kind == "add" or not (head.kind or any(find_last_layer(model.program, name) for name in outputs)):
+        return head.model_copy(update={"kind": "add", "pooling": "none"})
+    return head.model_copy(update={"kind": "replace"})
+
+
+def _with_alphabet_head(
+    spec: JobSpec,
+    head: Head,
+    loss: Loss,
+    source: StoredModel,
+    model: OnnxFile,
+    site: ReplaceSite | AddSite,
+    sample: HeadSample,
+    target: HeadTarget,
+    scratch: Path,
+) -> StartingModel:
+    """Edit a copy of a recogniser for another alphabet, and check that the copy runs."""
+    layer, old_count = None, None
+    if isinstance(site, ReplaceSite):
+        layer, old_count = site.layer, site.shapes[site.layer.scores][site.layer.axis]
+    texts = target.dataset.columns[target.columns[0]]
+    alphabet = choose_alphabet(model, old_count, _given_classes(spec, head, loss), loss, texts)
+
+    whole = source.read()
+    output, weights = _edit(whole, model, site, alphabet.known, alphabet.classes, spec.seed)
+    whole.set_metadata({BLANK_KEY: json.dumps({output: [alphabet.blank]})})
+    renew_characters(whole, alphabet)
+    source, edited = _stored_and_checked(whole, source, model, sample, scratch)
+
+    chosen = Head(kind="replace", output=site.output, classes=alphabet.classes)
+    if layer is None:
+        chosen = Head(kind="add", output=site.output, classes=alphabet.classes, pooling="none")
+    losses = _losses_with(spec, loss, output=loss.output or output, classes=alphabet.classes, blank=alphabet.blank)
+    known = set(alphabet.known or ())
+    kept = tuple(place for place, symbol in enumerate(alphabet.classes) if symbol in known)
+    return StartingModel(
+        source, edited, chosen, losses, weights, NewHead(spec.losses.index(loss), layer, weights, kept)
+    )
 
 
 def _with_segmenter_head(

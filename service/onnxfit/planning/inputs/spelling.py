@@ -14,6 +14,7 @@ from onnxfit.data.categories import DistinctValues, text_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Categories, Column, TextColumn
 from onnxfit.data.tables.spellings import TRUTH_WORDS
+from onnxfit.data.transcripts import as_transcripts
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.estimators.vocabulary import Vocabulary, has_encoders, vocabularies
 from onnxfit.graph.files import OnnxFile
@@ -42,6 +43,9 @@ def settle_spelling(
             _check_numbered_categories(dataset.columns[name], name, known, warnings)
     for loss, target in zip(spec.losses, roles.loss_targets, strict=True):
         if not isinstance(target, str) or target not in dataset.columns or loss.target_type == "tokens":
+            continue
+        if loss.target_type == "transcripts":
+            settled[target] = as_transcripts(dataset, target)
             continue
         if any(isinstance(entry, Words) for entry in spec.preprocess.values()):  # it has lists of labels
             continue

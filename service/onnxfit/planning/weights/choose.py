@@ -14,9 +14,11 @@ from onnxfit.graph.quantised.obstacles import obstacles_in
 from onnxfit.graph.weights import Weight, statistics_of
 from onnxfit.graph.weights.neighbours import STORED_ROWS
 from onnxfit.planning.examples import Examples
+from onnxfit.planning.findings import is_large
 from onnxfit.planning.head.build import StartingModel
 from onnxfit.planning.weight_patterns import pick_matrices, select
 from onnxfit.planning.weights import lora
+from onnxfit.planning.weights.feature_encoder import feature_encoder
 from onnxfit.planning.weights.quantised import with_float_copies
 from onnxfit.planning.weights.ranges import FollowingRanges, following_ranges
 from onnxfit.planning.weights.solver_choice import with_the_solver
@@ -50,6 +52,7 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
 
     Raises `InvalidSpec` if nothing would train, or if a weight that was picked cannot.
     """
+    spec = _with_frozen_feature_encoder(spec, start, trainability, examples)
     readings = [term.reading for term in examples.terms]
     obstacles = obstacles_in(start.model.float_form, trainability.part(readings).graph.walk())
     if obstacles and not trainability.weights:
@@ -102,6 +105,18 @@ def choose_trainable(spec: JobSpec, start: StartingModel, trainability: Trainabi
     return Trainable(
         spec, program, weights, trained, adapters, statistics, zeros_kept, keep_zeros, warnings, rounding, following
     )
+
+
+def _with_frozen_feature_encoder(
+    spec: JobSpec, start: StartingModel, trainability: Trainability, examples: Examples
+) -> JobSpec:
+    """Freeze the convolutions of a large pretrained speech model, unless the spec says what trains, or at what rate."""
+    is_open = spec.train == ["*"] and not spec.groups and "freeze" not in spec.model_fields_set
+    is_automatic = spec.optimizer.learning_rate == "auto" and spec.init == "keep"
+    reads = any(term.spec.kind == "ctc" for term in examples.terms)
+    if not (is_open and is_automatic and reads and is_large(start.model)):
+        return spec
+    return spec.model_copy(update={"freeze": feature_encoder(trainability.program, trainability.weights)})
 
 
 def _among(names: list[str], others: list[str]) -> list[str]:

@@ -19,7 +19,7 @@ from onnxfit.store.blobs import references
 from onnxfit.store.catalog import datasets, inputs
 from onnxfit.store.jobs import records
 
-_LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity")
+_LOWER_IS_BETTER = ("loss", "mae", "rmse", "perplexity", "cer", "wer")
 _MOST_TRAINING_ROWS_MEASURED = 10_000  # with more, a job measures a sample that depends on its seed
 _LOSS_OPTIONS = {"kind", "weight", "reduction", "label_smoothing", "keep_noise"}
 _DIFFERENCES = {

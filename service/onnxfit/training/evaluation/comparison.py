@@ -10,6 +10,7 @@ from onnxfit.planning.plan import Plan
 from onnxfit.training.evaluation.average_precision import DetectionMetrics
 from onnxfit.training.evaluation.scoring import Measurement
 from onnxfit.training.evaluation.segmentation import SegmentationMetrics
+from onnxfit.training.evaluation.transcripts import TranscriptMetrics
 
 # The significance level grows with the number of units. With few rows, a wrong choice costs more, and the trials had
 # more luck to pick from.
@@ -53,9 +54,14 @@ def is_clearly_better(before: Measurement, after: Measurement, units: Array | No
 
 
 def finds_less(before: Measurement, after: Measurement) -> bool:
-    """Whether the boxes or the masks got worse. The loss may still fall when a model gives up on a rare class."""
-    pairs = zip(_box_and_mask_metrics(before), _box_and_mask_metrics(after), strict=True)
+    """Whether the boxes, masks or texts got worse. The loss may still fall when a model gives up on a rare class."""
+    pairs = zip(_metrics_of_finds(before), _metrics_of_finds(after), strict=True)
     return any(new.finds_less_than(old) for old, new in pairs)
+
+
+def _metrics_of_finds(measured: Measurement) -> list[Any]:
+    of_texts = [each for each in measured.metrics.values() if isinstance(each, TranscriptMetrics)]
+    return [*_box_and_mask_metrics(measured), *of_texts]
 
 
 def _finds_nothing(measured: Measurement) -> bool:

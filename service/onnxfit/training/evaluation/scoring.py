@@ -14,6 +14,7 @@ from onnxfit.graph.reference_runner import ReferenceRunFailed, ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.losses import build_loss
 from onnxfit.losses.classification import ClassificationLoss
+from onnxfit.losses.ctc import Ctc
 from onnxfit.losses.detection import Detection
 from onnxfit.planning.examples import Batch, Examples
 from onnxfit.planning.metrics import ReportedMetric, is_of_a_ranking
@@ -34,11 +35,12 @@ from onnxfit.training.evaluation.metrics import ClassificationMetrics, Regressio
 from onnxfit.training.evaluation.pooled_rows import PooledRows
 from onnxfit.training.evaluation.ranking import RankingMetrics
 from onnxfit.training.evaluation.segmentation import SegmentationMetrics
+from onnxfit.training.evaluation.transcripts import TranscriptMetrics
 from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
 from onnxfit.training.row_independence import rows_are_independent
 
-Metrics = ClassificationMetrics | DetectionMetrics | RegressionMetrics
+Metrics = ClassificationMetrics | DetectionMetrics | RegressionMetrics | TranscriptMetrics
 _ROUNDING = 1e-5  # of an output's scale
 
 
@@ -62,7 +64,7 @@ class Measurement:
     scores: dict[str, float]  # the loss, and each reported metric
     metrics: dict[str, Metrics]  # by the name of their loss
     row_losses: Array  # each row's part of the loss
-    row_hits: Array | None  # how many of each row's labels are right, if any loss classifies; or its ranking's score
+    row_hits: Array | None  # how many of each row's labels or characters are right, or its ranking's score
     rankings: Sequence[RankingMetrics] = ()
 
     def summary(self) -> ScoreSummary:
@@ -94,7 +96,7 @@ class Measurement:
                 breakdown.predictions = metrics.predictions()
             elif isinstance(metrics, DetectionMetrics):
                 breakdown.per_class, breakdown.confusion = metrics.per_class(), None
-            else:
+            elif isinstance(metrics, ClassificationMetrics):
                 breakdown.per_class = metrics.per_class()
                 breakdown.confusion = None if metrics.confusion is None else metrics.confusion.tolist()
         return breakdown
@@ -194,6 +196,8 @@ class Scorer:
                 self._metrics[index] = (SegmentationMetrics if term.segments else kind)(loss, names)
             elif isinstance(loss, Detection):
                 self._metrics[index] = DetectionMetrics(loss)
+            elif isinstance(loss, Ctc):
+                self._metrics[index] = TranscriptMetrics(loss)
             elif names or loss.term.is_regression:
                 self._metrics[index] = RegressionMetrics(len(examples.rows))
 
@@ -264,7 +268,7 @@ class Scorer:
             row_losses = shares @ np.hstack(self._row_losses)
         row_hits = None
         rankings = [pooled.metrics for pooled in self._pooled.values() if pooled.ranks]
-        if rankings or any(term.classifies for term in self._terms):
+        if rankings or any(term.classifies or term.frame_axis is not None for term in self._terms):
             row_hits = np.concatenate(self._row_hits)
         by_name = {self._terms[index].name: of_loss for index, of_loss in metrics.items()}
         return Measurement(scores, by_name, row_losses, row_hits, rankings)
@@ -307,7 +311,7 @@ class Scorer:
             else:
                 row_losses.append(loss.by_row(output, target, batch.weights).double().cpu().numpy())
             counts.append(float(loss.count(target, batch.weights, batch.rows)))
-            if isinstance(metrics, ClassificationMetrics) and target is not None:
+            if isinstance(metrics, ClassificationMetrics | TranscriptMetrics) and target is not None:
                 hits += metrics.add(output, target)
             elif metrics and target is not None:
                 metrics.add(output, target)

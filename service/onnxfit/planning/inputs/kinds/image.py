@@ -10,6 +10,7 @@ from onnxfit.data import boxes
 from onnxfit.data.binding import column_like, columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.images.decoded import DecodedImages, PlacedColumn
+from onnxfit.data.images.lines import DecodedLines
 from onnxfit.data.images.placed_columns import RealPixels
 from onnxfit.data.images.transform import ImageTransform
 from onnxfit.data.lazy import Column, FileColumn, LazyColumn, blocks, is_annotation
@@ -19,6 +20,7 @@ from onnxfit.graph.interface import INPUTS_KEY, inputs_of, recorded
 from onnxfit.planning.inputs.kinds.annotations import annotations_in
 from onnxfit.planning.inputs.kinds.base import FileKind, Preparation, Prepared, recorded_preprocess
 from onnxfit.planning.inputs.kinds.image_defaults import published_for
+from onnxfit.planning.inputs.kinds.image_lines import settings_for_lines
 from onnxfit.planning.inputs.kinds.image_settings import ImageResolver, image_input, inherit
 from onnxfit.planning.inputs.kinds.image_size import fitted_settings, with_size_for_whole_images
 from onnxfit.planning.inputs.kinds.text.choice import given_source
@@ -46,14 +48,20 @@ class ImageKind(FileKind[Image]):
         if known is None and (published := published_for(model)):
             taken = image_input(info, settings.layout)
             known = fitted_settings(published, taken, files, is_raw=info.dtype == "uint8")
-        settings = inherit(settings, known, is_annotated)
+        are_lines = any(loss.kind == "ctc" for loss in job.spec.losses) and not is_annotated
+        if are_lines:
+            settings = settings_for_lines(column, settings, known, info, files)
+        else:
+            settings = inherit(settings, known, is_annotated)
         if is_annotated:
             taken = image_input(info, settings.layout)
             settings = with_size_for_whole_images(settings, taken, files, model.program)
             settings = _with_usual_augmentation(settings, data, job.spec)
         resolver = ImageResolver(column, settings, info, files.facts["shape"], _takes_bgr(model), is_annotated)
         transform = resolver.transform()
-        return DecodedImages(files, transform, resolver.dtype()), _as_spec(column, transform, settings)
+        has_own_widths = are_lines and transform.fit == "line" and not image_input(info, transform.layout).width
+        decoded = DecodedLines if has_own_widths else DecodedImages
+        return decoded(files, transform, resolver.dtype()), _as_spec(column, transform, settings)
 
     def could_take(self, info: TensorInfo) -> bool:
         return len(info.shape or ()) == 4
@@ -134,7 +142,8 @@ def _refuse_positions(column: str, pixels: int, spec: JobSpec, data: Prepared) -
     Columns of boxes and of masks move with their images. Such an array would stay in place.
     """
     dataset = data.dataset
-    targets = [columns_of(target) for target in data.roles.loss_targets]
+    by_loss = zip(spec.losses, data.roles.loss_targets, strict=True)
+    targets = [columns_of(target) for loss, target in by_loss if loss.kind != "ctc"]
     # A graph with a loss of its own takes its targets as inputs.
     if any(loss.target_type == "none" for loss in spec.losses):
         fed = map(columns_of, data.roles.sources(dataset).values())

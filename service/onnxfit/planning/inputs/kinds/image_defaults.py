@@ -28,6 +28,7 @@ _USUAL_CROP_SHARE = 224 / 256
 _CONVNEXT_STRETCHES_FROM = 384
 _YOLOS_PATCH = 16
 _YOLO_SIDE = 640
+_PADDLE_LINE = 48, 320
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Published:
 def published_for(model: OnnxFile) -> Published | None:
     """Find how the model's makers prepare images. The file itself comes first, as those beside it may be another's."""
     config, processor = model.configs.model, model.configs.processor
-    published = _from_yolo_metadata(model)
+    published = _from_yolo_metadata(model) or _for_paddleocr(model)
     if processor and not published:
         published = _from_processor(processor, config.model_type if config else None)
     if config and config.pretrained_cfg and not published:
@@ -99,6 +100,20 @@ def _from_yolo_metadata(model: OnnxFile) -> Published | None:
     maker = metadata.get("head") or metadata.get("description", "").partition(" model")[0]
     fit = "stretch" if "detr" in maker.lower() else "letterbox"
     return published.sized(size, size, fit=fit, interpolation=OPENCV_LINEAR)
+
+
+def _for_paddleocr(model: OnnxFile) -> Published | None:
+    """Recognise a text recogniser of PaddleOCR: by RapidOCR's metadata, or by a dictionary beside Paddle's export."""
+    is_paddles = "paddle" in model.proto.producer_name.lower() or [info.name for info in inputs_of(model)] == ["x"]
+    reads_lines = any(len(info.shape or ()) == 3 for info in outputs_of(model))
+    if not reads_lines or not ("character" in model.metadata or (is_paddles and model.configs.vocabulary_file)):
+        return None
+    if not all((info.shape or [])[1:2] == [3] for info in inputs_of(model)):
+        return None
+    # It pads with zeros after it has normalised.
+    fields = {"scale": 1 / 255, "mean": 0.5, "std": 0.5, "pad_colour": 127.5, "channels": "bgr"}
+    fields |= {"fit": "line", "min_width": _PADDLE_LINE[1], "interpolation": OPENCV_LINEAR}
+    return Published("metadata", fields).sized(_PADDLE_LINE, _PADDLE_LINE)
 
 
 def _from_timm(config: TimmConfig) -> Published:

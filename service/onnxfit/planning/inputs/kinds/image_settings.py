@@ -23,6 +23,7 @@ _INHERITED = (
     ("resize", "crop"),
     ("crop_rounding",),
     ("fit",),
+    ("min_width",),
     ("pad_position",),
     ("pad_colour",),
     ("interpolation",),
@@ -91,7 +92,7 @@ class ImageResolver:
         pad_position = pad_colour = None
         if fit == "letterbox":
             pad_position = given.pad_position or "around"
-        if fit == "letterbox" or given.random_scale or given.random_shift:
+        if fit in ("letterbox", "line") or given.random_scale or given.random_shift:
             colour = _PAD_COLOUR if given.pad_colour is None else given.pad_colour
             pad_colour = self._for_channels("pad_colour", colour, CHANNEL_COUNTS[channels])
         return ImageTransform(
@@ -101,6 +102,7 @@ class ImageResolver:
             fit=fit,
             pad_position=pad_position,
             pad_colour=pad_colour,
+            min_width=given.min_width if fit == "line" else None,
             interpolation=given.interpolation or "bilinear",
             channels=channels,
             layout=taken.layout or "nchw",
@@ -239,11 +241,13 @@ def image_input(info: TensorInfo, layout: str | None) -> ImageInput:
     if len(sizes) == 3:
         lacks_batch = None not in sizes and (sizes[0] in (3, 4) or sizes[2] in _USUAL_CHANNELS)
         if not lacks_batch:
-            return ImageInput(layout, 1, sizes[1], sizes[2])
+            return ImageInput(layout, 1, *sizes[:0:-1] if layout == "nwhc" else sizes[1:])
         sizes = [1, *sizes]
     readings = []
     if len(sizes) == 4:
         readings = [ImageInput("nchw", sizes[1], sizes[2], sizes[3]), ImageInput("nhwc", sizes[3], sizes[1], sizes[2])]
+    if len(sizes) == 4 and layout == "nwhc":
+        readings = [ImageInput(layout, sizes[3], sizes[2], sizes[1])]
     likely = [reading for reading in readings if reading.channels in _USUAL_CHANNELS]
     likely = likely or [reading for reading in readings if reading.channels is None]
     if layout is None and len(likely) > 1 and "channel" in str(info.shape[1]).lower():

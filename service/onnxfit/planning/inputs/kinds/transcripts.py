@@ -1,0 +1,106 @@
+"""Recognises a job of reading speech or lines of text: texts as the target of a model with frames and an alphabet."""
+
+from onnxfit.data.binding import column_like
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.lazy import Column, FileColumn, TextColumn, blocks
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import inputs_of, outputs_of
+from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
+from onnxfit.planning.inputs.roles import TARGET_NAMES
+from onnxfit.spec import JobSpec, Loss
+from onnxfit.targets.transcripts.listings import Listing, listing_for, own_listing
+
+_TRANSCRIPT_NAMES = ("text", "transcript", "transcription", "sentence", "words", "word")
+
+
+class TranscriptKind(ColumnKind):
+    """It only fills in the loss and its target. The loss spells the texts, once it knows its output's classes."""
+
+    def recognise(self, job: Preparation, dataset: ColumnDataset) -> JobSpec:
+        spec, model = job.spec, job.model
+        losses = []
+        for loss in spec.losses:
+            if loss.kind == "ctc" or (loss.kind is None and _may_have_frames(model, loss.output)):
+                loss = _recognised(loss, spec, model, dataset)
+            losses.append(loss)
+        return spec if losses == spec.losses else spec.model_copy(update={"losses": losses})
+
+    def prepare(self, data: Prepared, job: Preparation) -> Prepared:
+        return data
+
+
+def _recognised(loss: Loss, spec: JobSpec, model: OnnxFile, dataset: ColumnDataset) -> Loss:
+    """Return the loss as `ctc` with its target, if that is what it is."""
+    named = loss.target or spec.target or _usual_target(spec, dataset)
+    if isinstance(named, list) and len(named) == 1:
+        (named,) = named
+    target = column_like(dataset, named) if isinstance(named, str) else None
+    if target is None:
+        return loss
+    recognised = loss.model_copy(update={"kind": "ctc", "target": loss.target or (None if spec.target else target)})
+    if loss.kind == "ctc":
+        return recognised
+    if recognised.foreign_field() or dataset.columns[target].dtype.kind == "O":
+        return loss
+    if spec.head and (spec.head.kind == "add" or not own_listing(model)):  # such a head is a classifier's
+        return loss
+    return (
+        recognised
+        if _spells(model, None if spec.head else loss.classes or spec.classes, dataset.columns[target])
+        else loss
+    )
+
+
+def _may_have_frames(model: OnnxFile, output: str | None) -> bool:
+    """Whether the model takes a signal, and has an output with two axes beside the rows, or of no stated shape."""
+    if not any("float" in info.dtype or info.dtype == "uint8" for info in inputs_of(model)):
+        return False
+    shapes = [info.shape for info in outputs_of(model) if output in (None, info.name)] or [None]
+    return any(shape is None or (len(shape) > 2 and sum(size != 1 for size in shape) in (2, 3)) for shape in shapes)
+
+
+def _usual_target(spec: JobSpec, dataset: ColumnDataset) -> str | None:
+    """Find the texts by their column's name, or as the only text beside files."""
+    ignored = {column_like(dataset, name) for name in spec.ignore} | dataset.part_columns
+    # Beside a column of texts, `label` is rather a class or a speaker.
+    for name in ("target", *_TRANSCRIPT_NAMES, *TARGET_NAMES):
+        if (column := column_like(dataset, name)) and column not in ignored:
+            return column
+    usable = {name: column for name, column in dataset.columns.items() if name not in ignored}
+    others = [name for name, column in usable.items() if not isinstance(column, FileColumn)]
+    if len(others) > 1:
+        others = [name for name in others if isinstance(usable[name], TextColumn)]
+    return others[0] if len(others) == 1 and len(usable) > 1 else None
+
+
+def _spells(model: OnnxFile, classes: list[str | int] | None, values: Column) -> bool:
+    """Whether the model's classes are an alphabet, and the target holds what is spelt with it."""
+    listing = listing_for(model, classes)
+    if listing is None or not _could_be_classes(listing, model):
+        return False
+    if values.size > len(values):  # with a label for each frame, it is a classifier's target
+        frames = {size for info in outputs_of(model) for size in (info.shape or [])[1:]}
+        is_a_list = values.ndim == 2 and values.dtype.kind in "iuU" and values.shape[1] not in frames
+        return is_a_list and own_listing(model) is not None
+    return own_listing(model) is not None or _is_an_alphabet_for(listing, values)
+
+
+def _could_be_classes(listing: Listing, model: OnnxFile) -> bool:
+    """Whether an output may have a class for each symbol. An encoder's folder may hold its decoder's vocabulary."""
+    for info in outputs_of(model):
+        sizes = [size for size in info.shape or () if isinstance(size, int) and size > 1]
+        if not sizes or (len(info.shape or ()) > 2 and any(map(listing.fits, sizes))):
+            return True
+    return False
+
+
+def _is_an_alphabet_for(listing: Listing, values: Column) -> bool:
+    """Whether a list of classes has a blank, or is of characters, of which some row has several."""
+    if listing.named_blank is not None and listing.symbols[listing.named_blank] != "blank":
+        return True
+    names = set(map(str, listing.symbols))
+    if 2 * sum(len(name) == 1 for name in names) <= len(names) or values.dtype.kind == "f":
+        return False
+    if values.dtype.kind != "U" and not names & set("0123456789"):
+        return False
+    return any(not names.issuperset(map(str, block.ravel().tolist())) for _, block in blocks(values))

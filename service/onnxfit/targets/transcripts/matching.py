@@ -1,0 +1,127 @@
+"""Fits a `ctc` loss to an output: which axis has the frames, what the classes spell, and which is the blank."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from onnxfit.data.lazy import Array
+from onnxfit.errors import InvalidSpec
+from onnxfit.graph.reference_runner import ReferenceRunFailed
+from onnxfit.runtime.rounding import differ_by_rounding
+from onnxfit.targets import defaults
+from onnxfit.targets.classification import reading_scores, with_class_axis
+from onnxfit.targets.output_and_target import OutputAndTarget
+from onnxfit.targets.terms import LossTerm
+from onnxfit.targets.transcripts import labels
+from onnxfit.targets.transcripts.alphabet import Alphabet
+from onnxfit.targets.transcripts.frames import real_frames
+from onnxfit.targets.transcripts.listings import Listing, listing_for
+
+_ROWS_TO_GUESS_BY = 4096
+_ROUNDING = 1e-3  # of an output's scale
+
+
+def fit_transcripts(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
+    """Give a term each row's labels and real frames as its target, and fill in its alphabet and its blank."""
+    if len(pair.shape) != 2:
+        raise pair.mismatch("`ctc` needs an output with an axis of frames and one of classes")
+    if len(pair.columns) != 1 or len(pair.target_shape) > 1 or pair.values.dtype.kind == "O":
+        raise pair.mismatch("`ctc` needs one column, with a text or a list of labels in each row")
+    column, values = pair.columns[0], pair.values
+    listing = listing_for(pair.model, term.spec.classes, pair.output.name)
+    if listing is None and values.dtype.kind == "U":
+        raise InvalidSpec(
+            f"The column {column!r} holds text, but nothing names the alphabet of the output {pair.output.name!r}. "
+            "List it in `classes`, in the output's order and with the blank, or give the model with its vocabulary "
+            "file: vocab.json, tokens.txt, or a dictionary with one character in each line.",
+            "alphabet_needed",
+        )
+    term, class_axis = with_class_axis(term, pair, _possible_class_axes(term, pair, listing))
+    term = reading_scores(term, pair, "log_probabilities")
+    term = _with_alphabet(term, pair, listing, class_axis)
+    assert term.spec.blank is not None
+
+    if labels.holds_label_numbers(values, has_alphabet=listing is not None):
+        transcripts = labels.numbered(column, values, pair.shape[class_axis], term.spec.blank)
+    else:
+        transcripts = labels.spell(column, values, alphabet_of(term, pair.shape[class_axis]))
+    frames = real_frames(pair, 1 - class_axis)
+    labels.check_texts_fit(column, values, transcripts, frames)
+    # It has no class axis in the sense of a classifier's, whose target has a label for each position.
+    term = replace(
+        term, class_axis=None, frame_axis=1 - class_axis, target=labels.TranscriptFeed.of(transcripts, frames)
+    )
+    if _has_time_first(pair):
+        return replace(term, reading=replace(term.reading, has_time_first=True), needs_single_rows=False)
+    return term
+
+
+def alphabet_of(term: LossTerm, count: int) -> Alphabet:
+    """The alphabet of a fitted term with so many classes. Where nothing names them, each label is a unit."""
+    spec = term.spec
+    assert spec.blank is not None
+    return Alphabet(spec.classes or [f"#{label}" for label in range(count)], spec.blank, spec.ignore_characters or "")
+
+
+def _possible_class_axes(term: LossTerm, pair: OutputAndTarget, listing: Listing | None) -> list[int]:
+    """The axes whose size suits the alphabet. If neither does, the refusal is to speak of the likelier one."""
+    if listing is None or term.spec.class_axis is not None:
+        return [0, 1]
+    return [axis for axis in (0, 1) if listing.fits(pair.shape[axis])] or [defaults.class_axis(pair, [0, 1])[0]]
+
+
+def _with_alphabet(term: LossTerm, pair: OutputAndTarget, listing: Listing | None, class_axis: int) -> LossTerm:
+    count, blank = pair.shape[class_axis], term.spec.blank
+    if blank is not None:
+        if not -count <= blank < count:
+            raise InvalidSpec(f"`blank` is {blank}, but the output {pair.output.name!r} has {count} classes.")
+        blank %= count
+    guess = partial(_likely_blank, pair, class_axis, listing)
+    if listing is None:
+        return term.choosing(blank=guess(False) if blank is None else blank)
+    classes, blank = listing.fitted(count, blank, guess)
+    return term.choosing(classes=classes, blank=blank)
+
+
+def _likely_blank(pair: OutputAndTarget, class_axis: int, listing: Listing | None, is_unlisted: bool) -> int:
+    """Choose between the first class, as in torch, and the last, as in Keras.
+
+    No text has the blank, and a trained model gives it for most frames.
+    """
+    last = pair.shape[class_axis] - 1
+    sample = pair.values[np.linspace(0, len(pair.values) - 1, min(len(pair.values), _ROWS_TO_GUESS_BY)).astype(int)]
+    if labels.holds_label_numbers(pair.values, has_alphabet=listing is not None):
+        lists = np.nan_to_num(sample.reshape(len(sample), -1), nan=-1)
+        is_in_a_text = [bool((lists[labels.before_the_padding(lists, each)] == each).any()) for each in (0, last)]
+        return last if is_in_a_text == [True, False] else 0
+    assert listing is not None
+    if not is_unlisted:
+        text = " ".join(map(str, sample.ravel().tolist())).casefold()
+        is_in_a_text = [str(listing.symbols[each]).casefold() in text for each in (0, last)]
+        if any(is_in_a_text):
+            return last if is_in_a_text == [True, False] else 0
+    shares = _shares_of_frames(pair, class_axis)
+    if max(shares[0], shares[last]) > 0.5:
+        return last if shares[last] > 0.5 else 0
+    return last if pair.model.proto.producer_name in ("tf2onnx", "keras2onnx") else 0
+
+
+def _shares_of_frames(pair: OutputAndTarget, class_axis: int) -> Array:
+    """For each class, the share of some rows' frames in which it scores highest."""
+    best = pair.output_sample().argmax(class_axis + 1)
+    return np.bincount(best.ravel(), minlength=pair.shape[class_axis]) / best.size
+
+
+def _has_time_first(pair: OutputAndTarget) -> bool:
+    """Whether an output that was probed a row at a time is [frames, rows, classes] for a whole batch."""
+    output, rows = pair.output, np.arange(2) % pair.dataset.rows
+    if not output.needs_single_rows or output.row_shape != (pair.shape[0], 1, pair.shape[1]):
+        return False
+    try:
+        together = output.probe.run(rows, None)[output.name]
+    except ReferenceRunFailed:
+        return False
+    if together.shape != (pair.shape[0], 2, pair.shape[1]):
+        return False
+    return differ_by_rounding(together.swapaxes(0, 1), output.on_rows(rows).reshape(2, *pair.shape), _ROUNDING)

@@ -1,0 +1,71 @@
+"""The character and word error rates of a recogniser, from the best class of each frame."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from onnxfit.graph.stored import Array
+from onnxfit.losses.ctc import Ctc
+from onnxfit.targets.labels import IGNORED
+from onnxfit.targets.transcripts.matching import alphabet_of
+from onnxfit.training.evaluation.metrics import LEAST_SKILL
+
+_RATES = ("cer", "wer")
+
+
+class TranscriptMetrics:
+    """Accumulates edits and lengths, so that a rate is that of all texts together, and not a mean of theirs."""
+
+    def __init__(self, loss: Ctc) -> None:
+        self._loss = loss
+        self._alphabet = alphabet_of(loss.term, loss.class_count)
+        self._edits, self._lengths = dict.fromkeys(_RATES, 0), dict.fromkeys(_RATES, 0)
+
+    def add(self, output: Tensor, target: Tensor) -> Array:
+        """Add a batch. Returns how many of each row's characters are right, less those that were inserted."""
+        from rapidfuzz.distance import Levenshtein
+
+        paths = self._loss.by_frame(output).argmax(2).cpu().numpy()
+        hits = []
+        for path, row in zip(paths, target.cpu().numpy(), strict=True):
+            frames, true = row[0], row[1:][row[1:] != IGNORED].tolist()
+            read = _collapsed(path[:frames], self._loss.blank)
+            for rate, split in zip(_RATES, (self._alphabet.characters, self._alphabet.words), strict=True):
+                wanted = split(true)
+                edits = Levenshtein.distance(wanted, split(read))
+                self._edits[rate] += edits
+                self._lengths[rate] += len(wanted)
+                if rate == "cer":
+                    hits.append(len(wanted) - edits)
+        return np.array(hits, np.float64)
+
+    def score(self, metric: str) -> float:
+        """Return `cer` or `wer`, which is NaN if all texts are empty."""
+        return self._edits[metric] / self._lengths[metric] if self._lengths[metric] else math.nan
+
+    def quality(self) -> float:
+        """Return the score that `preserve.max_drop` goes by."""
+        return 1 - self.score("cer")
+
+    def skill(self) -> float:
+        """Return NaN. No constant guess has a loss to compare with, and a model without errors can still gain."""
+        return math.nan
+
+    def beats_a_constant(self) -> bool:
+        """Whether it does better than reading nothing at all."""
+        return not self.quality() <= LEAST_SKILL
+
+    def finds_less_than(self, earlier: "TranscriptMetrics") -> bool:
+        """Whether it made clearly more errors in the same texts: more by a standard deviation of such a count."""
+        before = earlier._edits["cer"]
+        return self._edits["cer"] > before + math.sqrt(before)
+
+    def is_far_off(self) -> bool:
+        return False
+
+
+def _collapsed(path: Array, blank: int) -> list[int]:
+    """Decode each frame's best class: repeats merge, and then the blanks go."""
+    is_new = np.diff(path, prepend=blank) != 0
+    return list(path[is_new & (path != blank)].tolist())
