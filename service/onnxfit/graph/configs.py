@@ -16,6 +16,7 @@ from onnxfit.graph.config_files import Fields, Length, read_json, read_text
 from onnxfit.graph.text_config import TextConfig, read_text_config
 from onnxfit.schemas.companions import CONFIG, PREPROCESSOR_CONFIG, VOCABULARY
 from onnxfit.schemas.vocabularies import Vocabulary, parse_vocabulary
+from onnxfit.spec.audio import HIGHEST_RATE, LOWEST_RATE
 from onnxfit.user_text import is_unicode
 
 __all__ = ["Configs", "TextConfig", "read_configs"]
@@ -66,6 +67,8 @@ class ProcessorConfig(Fields):
     include_top: bool | None = None
     do_flip_channel_order: bool | None = None
     do_flip_channels: bool | None = None
+    sampling_rate: Annotated[int, Field(ge=LOWEST_RATE, le=HIGHEST_RATE)] | None = None
+    feature_size: Length | None = None  # of audio: 1 for a waveform, or else a spectrogram's bands
 
 
 class TimmConfig(Fields):
