@@ -25,7 +25,7 @@ def test_upload_bodies_are_described(schema):
     assert parts("models") == {
         *("file", "external_data", "tokenizer", "config", "preprocessor_config", "tokenizer_config", "chat_template"),
         *("tool_template", "special_tokens_map", "generation_config", "genai_config", "pooling_config", "modules"),
-        "sentence_bert_config",
+        *("sentence_bert_config", "vocabulary"),
     }
     assert parts("datasets") == {"file"}
     assert parts("jobs") == {"model", "dataset", "spec"} | parts("models") - {"file"}

@@ -35,6 +35,7 @@ def evaluate(
     loss: options.LossKind = None,
     batch_size: options.BatchSize = None,
     tokenizer: options.Tokenizer = None,
+    vocabulary: options.Vocabulary = None,
     pixels: options.Pixels = None,
     upload_option: options.UploadOptions = None,
     spec: options.SpecFile = None,
@@ -61,7 +62,7 @@ def evaluate(
             given["part"] = part[0] if len(part) == 1 else part
         upload_options = options_given(upload_option)
         with scratch_folder() as scratch:
-            files = model_given(model, url, scratch, tokenizer), data_given(data, url, scratch)
+            files = model_given(model, url, scratch, tokenizer, vocabulary), data_given(data, url, scratch)
             with client_of(service) as client:
                 evaluation = client.evaluate(*files, upload_options=upload_options, **given)
         if as_json:

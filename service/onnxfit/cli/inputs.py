@@ -12,6 +12,7 @@ from onnxfit.client.model_sources import stage_model
 from onnxfit.client.specs import checked_options
 from onnxfit.client.staging import Staged
 from onnxfit.errors import InvalidInput
+from onnxfit.schemas.companions import VOCABULARY
 
 Given = Staged | str  # a file, or an id
 
@@ -45,10 +46,14 @@ class Inputs:
         return [self.options, *(given.digest() if isinstance(given, Staged) else given for given in inputs)]
 
 
-def model_given(text: str, url: str | None, scratch: Path, tokenizer: Path | None = None) -> Given:
+def model_given(
+    text: str, url: str | None, scratch: Path, tokenizer: Path | None = None, vocabulary: Path | None = None
+) -> Given:
     if stored_model_id(text, tokenizer):
+        if vocabulary:
+            raise InvalidInput("A vocabulary is uploaded with its model, so it cannot go with a model's id.")
         return id_on_service(url, text)
-    return stage_model(text, scratch, tokenizer)
+    return stage_model(text, scratch, tokenizer, configs={VOCABULARY: vocabulary})
 
 
 def data_given(texts: list[str], url: str | None, scratch: Path) -> Given:

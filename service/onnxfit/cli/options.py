@@ -87,3 +87,12 @@ Tokenizer = Annotated[
         default="the one beside the model",
     ),
 ]
+Vocabulary = Annotated[
+    Path | None,
+    option(
+        "--vocabulary",
+        "FILE",
+        "A recogniser's alphabet: vocab.json, tokens.txt, or a dictionary with a character in each line.",
+        default="the one beside the model",
+    ),
+]

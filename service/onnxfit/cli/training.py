@@ -71,6 +71,7 @@ def train(
         str | None, option("--compile", "MODE", "Compile the training step: auto, on or off.", default="auto")
     ] = None,
     tokenizer: options.Tokenizer = None,
+    vocabulary: options.Vocabulary = None,
     pixels: options.Pixels = None,
     upload_option: options.UploadOptions = None,
     spec: options.SpecFile = None,
@@ -133,7 +134,7 @@ def train(
 
         with scratch_folder() as scratch:
             inputs = Inputs(
-                model_given(model, url, scratch, tokenizer),
+                model_given(model, url, scratch, tokenizer, vocabulary),
                 data_given(data, url, scratch),
                 None if validation_data is None else data_given(validation_data, url, scratch),
                 None if preserve_data is None else data_given(preserve_data, url, scratch),

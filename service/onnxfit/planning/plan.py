@@ -10,7 +10,7 @@ import numpy as np
 from onnxfit.data.lazy import Array
 from onnxfit.data.splits import Split
 from onnxfit.graph.files import OnnxFile, StoredModel
-from onnxfit.graph.interface import CLASSES_KEY, INPUTS_KEY, POOLING_KEY, PREPROCESS_KEY, recorded
+from onnxfit.graph.interface import BLANK_KEY, CLASSES_KEY, INPUTS_KEY, POOLING_KEY, PREPROCESS_KEY, recorded
 from onnxfit.graph.ir import Node, Program
 from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.weights import Weight
@@ -130,6 +130,8 @@ class Plan:
         if self.spec.window:  # its columns would mean something else to a job without windows
             del entries[INPUTS_KEY]
         entries[POOLING_KEY] = {each.output: [each.pool.kind] for each in self.readings if each.pool}
+        specs = {term.reading.output: term.spec for term in self.train.terms}
+        entries[BLANK_KEY] = {output: [loss.blank] for output, loss in specs.items() if loss.blank is not None}
         entries = {key: {**recorded(self.model, key), **entry} for key, entry in entries.items() if entry}
         for detector in filter(None, (term.detector for term in self.train.terms)):
             entries[LAYOUT_KEY] = detector.layout.model_dump(mode="json", exclude_none=True)

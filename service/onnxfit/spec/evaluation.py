@@ -67,7 +67,7 @@ class EvaluationSpec(Section):
     """The terms of the loss. A job minimises their weighted sum."""
     metrics: list[Metric] | None = None
     """The metrics to report: `accuracy`, `top_<k>_accuracy`, `f1`, `auc`, `mae`, `rmse`, `r2`, `perplexity`,
-    `dice`, `iou`, `map50`, `map`, `entity_f1`, `recall_at_<k>`, `mrr`, `ndcg_at_<k>` or `spearman`.
+    `dice`, `iou`, `map50`, `map`, `entity_f1`, `recall_at_<k>`, `mrr`, `ndcg_at_<k>`, `spearman`, `cer` or `wer`.
     Default: all that fit."""
     batch_size: Count = 32
     """How many rows go through the model together. For images with boxes or masks the default is 8, or fewer if they

@@ -4,11 +4,11 @@ import { NOTHING, number, percent } from "../core/format.js";
 
 const TITLES = {
   ...{ auc: "AUC", f1: "F1", mae: "MAE", rmse: "RMSE", r2: "R²", iou: "IoU", map50: "mAP50", map: "mAP" },
-  ...{ entity_f1: "Entity F1", mrr: "MRR", ndcg: "nDCG", recall: "Recall" },
+  ...{ entity_f1: "Entity F1", mrr: "MRR", ndcg: "nDCG", recall: "Recall", cer: "CER", wer: "WER" },
 };
-const ERRORS = ["loss", "mae", "rmse", "perplexity"];
+const ERRORS = ["loss", "mae", "rmse", "perplexity", "cer", "wer"];
 // Where a job has these, its other scores say little: a segmenter that finds nothing may have an accuracy of 0.98.
-export const LEADING = ["map50", "map", "dice", "iou", "entity_f1", "ndcg_at_10", "mrr", "spearman"];
+export const LEADING = ["map50", "map", "dice", "iou", "entity_f1", "ndcg_at_10", "mrr", "spearman", "cer", "wer"];
 const HEADLINES = [...LEADING, "accuracy", "rmse", "perplexity", "loss"];
 
 const kindOf = (name) => name.split("/")[0];

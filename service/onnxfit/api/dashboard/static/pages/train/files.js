@@ -11,6 +11,7 @@ const RENAMED = {
   tokenizer_config: /tokenizer_config.*\.json$/,
   tokenizer: /tokenizer.*\.json$/,
   preprocessor_config: /^preprocessor_config.*\.json$/,
+  vocabulary: /^tokens\.txt$|^ppocr.*\.txt$|(^|_)dict\.txt$/,
   chat_template: /\.jinja2?$/,
 };
 

@@ -20,8 +20,9 @@ export const COMPANIONS = {
   pooling_config: "1_Pooling/config.json",
   sentence_bert_config: "sentence_bert_config.json",
   modules: "modules.json",
+  vocabulary: "vocab.json",
 };
-const WITHOUT_A_TOKENIZER = ["config", "preprocessor_config"];
+const WITHOUT_A_TOKENIZER = ["config", "preprocessor_config", "vocabulary"];
 
 const isOnnx = (path) => /\.onnx$/i.test(path);
 const folderOf = (path) => path.slice(0, path.lastIndexOf("/") + 1);
