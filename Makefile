@@ -28,6 +28,8 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and without bytecode each would compile its imports anew.
 test test-end-to-end: export PYTHONDONTWRITEBYTECODE :=
+# Many tests are of the CPU's own code, which a job with `device: auto` would pass by on a machine with a GPU.
+test test-end-to-end test-slow chaos: export CUDA_VISIBLE_DEVICES :=
 
 .DEFAULT_GOAL := help
 .PHONY: help install demo serve test test-end-to-end test-slow test-gpu gpu-wheels test-gpu-offline chaos lint docs bench bench-first-job bench-peers

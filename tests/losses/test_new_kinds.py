@@ -24,7 +24,8 @@ class InBatchNegatives(LossFunction):
         return replace(on_values(term), views=({name: replace(feed, columns=tuple(pair.columns))},))
 
     def elements(self, output, target):
-        return F.cross_entropy(output[:, 0] @ output[:, 1].T, torch.arange(output.shape[0]), reduction="none")
+        places = torch.arange(output.shape[0], device=output.device)
+        return F.cross_entropy(output[:, 0] @ output[:, 1].T, places, reduction="none")
 
     def elements_per_row(self):
         return 1

@@ -31,7 +31,7 @@ SPEC = {
 
 def ranking_losses(anchors, positives, topics):
     """Each anchor must pick its own positive. Other rows of its topic are no negatives."""
-    places = torch.arange(len(anchors))
+    places = torch.arange(len(anchors), device=anchors.device)
     is_left_out = (topics[:, None] == topics) & (places[:, None] != places)
     return F.cross_entropy((anchors @ positives.T).masked_fill(is_left_out, -1e4), places, reduction="none")
 

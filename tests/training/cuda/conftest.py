@@ -16,9 +16,9 @@ class Device:
     def __init__(self, bench, monkeypatch, name):
         self.bench, self.monkeypatch, self.name, self.seen = bench, monkeypatch, name, Counter()
         self.gpu, self.recorder = (gpu.Gpu, gpu.GraphRecorder) if name == "cuda" else (StandInGpu, StandInRecorder)
-        self._gpu_for = self.gpu
-        monkeypatch.setattr(engine, "gpu_for", lambda device: self._gpu_for(device))
-        if name != "cuda":  # with no GPU to compile for, the very graph that would be compiled runs in torch
+        if name != "cuda":
+            monkeypatch.setattr(engine, "gpu_for", StandInGpu)
+            # With no GPU to compile for, the very graph that would be compiled runs in torch.
             monkeypatch.setattr(Compilation, "load", lambda self: lambda flat: self.trace.graph(*flat))
         capture, start_upload, gathered = self.recorder.capture, self.gpu.start_upload, DeviceFeeder._from_resident
 
@@ -44,11 +44,9 @@ class Device:
         return self.bench.train(model, data, device=self.name, **spec)
 
     def train_on_cpu(self, model, data, **spec):
-        self._gpu_for = lambda _: None
-        try:
+        with self.monkeypatch.context() as patch:
+            patch.setattr(engine, "gpu_for", gpu.gpu_for)
             return self.bench.train(model, data, device="cpu", **spec)
-        finally:
-            self._gpu_for = self.gpu
 
 
 @pytest.fixture
