@@ -66,7 +66,7 @@ def report_much(channel, done):
 def pools():
     import pyarrow
 
-    from onnxfit.data.images.decoded import decoding_threads
+    from onnxfit.data.media.prefetching import decoding_threads
 
     return pyarrow.cpu_count(), decoding_threads(), os.environ["RAYON_NUM_THREADS"], os.environ["OPENBLAS_NUM_THREADS"]
 

@@ -8,14 +8,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from onnxfit.archives import check_unpacked_size, is_zip
+from onnxfit.data.archive_upload import convert_media, is_media_archive
 from onnxfit.data.arrays.npy import convert_npy, is_npy
 from onnxfit.data.arrays.npz import convert_npz
 from onnxfit.data.arrays.safetensors import convert_safetensors, is_safetensors
+from onnxfit.data.audio.files import AUDIO
 from onnxfit.data.columns import open_dataset
-from onnxfit.data.images.upload import convert_images, is_image_archive
 from onnxfit.data.joining.files import ConvertedFile, matched_names, write_joined
 from onnxfit.data.parts import parts_named
 from onnxfit.data.tables import convert_table, is_table
+from onnxfit.data.tables.text_file import head_of
 from onnxfit.errors import InvalidDataset, InvalidInput, TooLarge
 from onnxfit.schemas.descriptions import FileInfo, Notice
 from onnxfit.spec.tables import TableOptions, UnusedOptions
@@ -40,8 +42,8 @@ def _table(upload: Conversion) -> list[Notice]:
     return convert_table(upload.source, upload.name, upload.target, upload.options, upload.most_bytes)
 
 
-def _images(upload: Conversion) -> list[Notice]:
-    return convert_images(upload.source, upload.target, upload.options, upload.most_bytes)
+def _media(upload: Conversion) -> list[Notice]:
+    return convert_media(upload.source, upload.target, upload.options, upload.most_bytes)
 
 
 def _npz(upload: Conversion) -> list[Notice]:
@@ -64,8 +66,8 @@ def _safetensors(upload: Conversion) -> list[Notice]:
 
 def _converter(file: Path, options: TableOptions, most_bytes: int) -> Callable[[Conversion], list[Notice]] | None:
     """Choose a file's converter by its content. Any text passes for a table, so formats with a signature go first."""
-    if is_image_archive(file, most_bytes):
-        return _images
+    if is_media_archive(file, most_bytes):
+        return _media
     if is_npy(file):
         return _npy
     if is_safetensors(file):
@@ -81,10 +83,13 @@ def convert(upload: Conversion) -> list[Notice]:
     """Store one file as a dataset, and return the warnings."""
     if not upload.source.stat().st_size:
         raise InvalidDataset(f"The dataset {upload.name!r} is empty.")
+    if AUDIO.signature.match(head_of(upload.source)):
+        detail = f"The dataset {upload.name!r} is one audio file, which has no targets. Send a folder or an archive."
+        raise InvalidDataset(f"{detail} {AUDIO.layouts}", "no_labels")
     if not (converter := _converter(upload.source, upload.options, upload.most_bytes)):
         raise InvalidDataset(
             f"The dataset {upload.name!r} is in no format that onnxfit reads. Send a table (CSV, TSV, Parquet, Excel "
-            "or JSON), CoNLL, arrays (such as .npz), or an archive of images.",
+            "or JSON), CoNLL, arrays (such as .npz), or an archive of images or of audio.",
             "unsupported_format",
         )
     return converter(upload)

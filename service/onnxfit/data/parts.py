@@ -9,10 +9,6 @@ import numpy as np
 
 from onnxfit.data.lazy import Array
 
-# Each is a warning's code, and its sentence with a place for the number of images.
-IN_TWO_PARTS = "images_in_two_parts", "{} of the training images are held out too, and so are not trained on"
-COINCIDE = "parts_coincide", "All {} training images are listed for validation or testing too, and only train"
-
 
 class Part(IntEnum):
     """The part that a row belongs to. Datasets store these numbers."""
@@ -20,7 +16,7 @@ class Part(IntEnum):
     TRAIN = 0
     VALIDATION = 1
     TEST = 2
-    UNUSED = 3  # the dataset's lists leave the row out, or another part has its image
+    UNUSED = 3  # the dataset's lists leave the row out, or another part has its file
 
     @property
     def label(self) -> str:
@@ -73,10 +69,20 @@ def _divide(parts: Iterable[Part]) -> bool:
     return set(parts) > {Part.TRAIN}
 
 
-def set_copies_aside(parts: Array, contents: Sequence[Hashable]) -> tuple[list[int], tuple[str, str]]:
+def in_two_parts(files: str) -> tuple[str, str]:
+    """A warning's code, and its sentence with a place for the number of `files`, which are images or clips."""
+    return f"{files}_in_two_parts", f"{{}} of the training {files} are held out too, and so are not trained on"
+
+
+def coincide(files: str) -> tuple[str, str]:
+    """Like `in_two_parts`, for when it holds of all training rows."""
+    return "parts_coincide", f"All {{}} training {files} are listed for validation or testing too, and only train"
+
+
+def set_copies_aside(parts: Array, contents: Sequence[Hashable], files: str) -> tuple[list[int], tuple[str, str]]:
     """Mark the training rows as unused whose content is also held out. Returns them, and the warning on them.
 
-    If that would leave nothing to train on, the held-out copies are marked instead.
+    If that would leave nothing to train on, the held-out copies are marked instead. `files` is what they are called.
     """
     held = np.flatnonzero(np.isin(parts, (Part.VALIDATION, Part.TEST))).tolist()
     training = np.flatnonzero(parts == Part.TRAIN).tolist()
@@ -84,6 +90,6 @@ def set_copies_aside(parts: Array, contents: Sequence[Hashable]) -> tuple[list[i
     copies = [row for row in training if contents[row] in shared]
     if len(copies) < len(training):
         parts[copies] = Part.UNUSED
-        return copies, IN_TWO_PARTS
+        return copies, in_two_parts(files)
     parts[[row for row in held if contents[row] in shared]] = Part.UNUSED
-    return copies, COINCIDE
+    return copies, coincide(files)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data import boxes
+from onnxfit.data.audio import spans
+from onnxfit.data.audio.files import AUDIO, ClipFormat
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Column, FileColumn, TextColumn, blocks
 from onnxfit.data.parts import Part
@@ -39,11 +41,13 @@ def rows_by_part(dataset: ColumnDataset) -> dict[str, int]:
 
 
 def class_counts(dataset: ColumnDataset) -> dict[str, list[ClassCount]]:
-    """Count the classes of a dataset of images, for each column that has any."""
+    """Count the classes of a dataset of images or audio, for each column that has any."""
     counted = {}
     for name, column in dataset.columns.items():
         if isinstance(column, FileColumn) and "counts" in column.facts:
             figures = zip(column.facts["classes"], column.facts["rows"], column.facts["counts"], strict=True)
+        elif isinstance(column, FileColumn) and column.kind == spans.KIND:
+            figures = zip(*spans.census(column), strict=True)
         elif name == "label" and dataset.file_names is not None and column.ndim == 1 and column.dtype.kind in "iU":
             labels = Counter(label for _, block in blocks(column) for label in block.tolist() if label != "")
             names = sorted(labels)
@@ -87,6 +91,10 @@ def cell(column: Column, row: int) -> Any:
         if size and column.kind == boxes.KIND:
             count = len(boxes.unpack(column[row]))
             return f"{count:,} {'box' if count == 1 else 'boxes'}"
+        if size and column.kind == spans.KIND:
+            return _plain(spans.in_words(spans.unpack(column[row])))
+        if size and column.kind == AUDIO.kind:
+            return str(ClipFormat.of(column, row))
         return f"{column.kind} of {size:,} bytes" if size else None
     values = np.asarray(column[row])
     if values.size > _MOST_VALUES:

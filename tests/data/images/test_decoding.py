@@ -166,7 +166,7 @@ def test_training_sees_every_flip_and_crop_and_evaluation_only_the_centre(decode
 def test_a_rows_variation_follows_from_seed_epoch_and_index_whatever_was_expected(decoded, monkeypatch):
     column = decoded([noise(row) for row in range(20)], NCHW, scale=1, resize=16, flip="horizontal", random_crop=True)
     plain, ahead, rows = column.varied(3, 1)[:], column.varied(3, 1), np.array([7, 2, 7, 19, 0])
-    monkeypatch.setattr("onnxfit.data.images.decoded.MOST_BYTES_AHEAD", 3 * column.row_bytes)
+    monkeypatch.setattr("onnxfit.data.media.prefetching.MOST_BYTES_AHEAD", 3 * column.row_bytes)
     for expected in (rows, np.arange(20), rows[:0]):
         ahead.expect(expected)
         assert len(ahead._ahead) <= 3

@@ -1,11 +1,7 @@
-"""Columns that decode files on demand. They prefetch the rows that they expect, and keep some between epochs."""
+"""Columns that decode images on demand, and keep some between epochs."""
 
 import copy
-import os
-from abc import abstractmethod
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,23 +10,11 @@ from onnxfit.data.images.files import upright_size
 from onnxfit.data.images.placement import Placement, Size
 from onnxfit.data.images.transform import ImageTransform, Resized
 from onnxfit.data.lazy import Array, FileColumn, LazyColumn
+from onnxfit.data.media.prefetching import PrefetchedColumn
 from onnxfit.random_streams import row_generator
-from onnxfit.system.cores import usable_threads
 
-_MOST_THREADS = 4
-MOST_BYTES_AHEAD = 2**28
 MOST_BYTES_KEPT = 2**29
 _BYTES_BESIDE_PIXELS = 1024  # what Python and Pillow need to hold one image
-
-
-def decoding_threads() -> int:
-    return min(_MOST_THREADS, usable_threads())
-
-
-@cache
-def _pool(process_id: int) -> ThreadPoolExecutor:
-    """The decoding threads of this process. Threads do not survive a fork, so each process has its own."""
-    return ThreadPoolExecutor(decoding_threads(), "decode")
 
 
 class KeptPixels:
@@ -60,50 +44,16 @@ class KeptPixels:
         return decoded
 
 
-class PlacedColumn(LazyColumn):
+class PlacedColumn(PrefetchedColumn):
     """A column whose rows follow their image's place on the model's input: the images, their boxes or their masks.
 
-    `variation` is the seed and the epoch of random augmentation, if there is any. A row's values depend neither on the
-    thread that makes it nor on the rows that are taken with it.
+    `variation` is the seed and the epoch of random augmentation, if there is any.
     """
 
-    is_checked = True
-
     def __init__(self, transform: ImageTransform, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
-        self.transform, self.dtype, self.shape = transform, dtype, shape
+        super().__init__(dtype, shape)
+        self.transform = transform
         self.variation: tuple[int, int] | None = None
-        self._ahead: dict[tuple[int, int], Future[Array]] = {}  # by process and row
-
-    @abstractmethod
-    def _make(self, row: int) -> Array:
-        """Make one row. Several threads may call it at once."""
-
-    def take(self, rows: Array, axis: int = 0) -> Array:
-        taken = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        process = os.getpid()
-        # From the back, so that this thread decodes what the pool has not come to, instead of waiting.
-        for place, row in reversed(list(enumerate(rows.tolist()))):
-            started = self._ahead.pop((process, row), None)
-            if started and not started.cancel():
-                taken[place] = started.result()
-            else:
-                taken[place] = self._make(row)
-        return taken
-
-    def expect(self, rows: Array) -> None:
-        earlier = self._ahead
-        process = os.getpid()
-        wanted = dict.fromkeys(rows[: max(1, MOST_BYTES_AHEAD // self.row_bytes)].tolist())
-        self._ahead = {}
-        for row in wanted:
-            started = earlier.pop((process, row), None)
-            self._ahead[process, row] = started or _pool(process).submit(self._make, row)
-        for (owner, _), unwanted in earlier.items():
-            if owner == process:
-                unwanted.cancel()
-
-    def missing(self) -> Array:
-        return super().missing() if self.files is None else self.files.missing()
 
     @property
     def varies(self) -> bool:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from onnxfit.data.media.medium import Medium
 from onnxfit.errors import InvalidDataset, first_line
 
 MOST_PIXELS = 80_000_000
-SIGNATURE_BYTES = 12
 # Pillow knows many more, some of which it hands to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 # It includes formats that cannot be read, so that such files are refused and not silently left out.
@@ -20,18 +20,11 @@ _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF....
 _GREY_MODES = ("1", "L", "LA", "F")
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 _ORIENTATION_IN_PNG = (b"eXIf", b"exif", b"adobe.xmp")  # the chunks and the text keys that can hold one
-
-
-def has_image_suffix(name: str) -> bool:
-    return bool(_SUFFIX.search(name))
-
-
-def without_image_suffix(name: str) -> str:
-    return _SUFFIX.sub("", name)
-
-
-def has_image_signature(start: bytes) -> bool:
-    return bool(_SIGNATURE.match(start))
+_LAYOUTS = (
+    "Give each class a folder, such as `cat/1.jpg`, or add a table with a column of file names and the targets. For "
+    "boxes or masks, put their files in the same archive."
+)
+IMAGES = Medium("image", "image", _SUFFIX, _SIGNATURE, _LAYOUTS)
 
 
 def open_within_limit(content: bytes) -> Image.Image:

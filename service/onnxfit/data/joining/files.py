@@ -27,7 +27,7 @@ class ConvertedFile:
 
     label: str  # how a message names it
     dataset: ColumnDataset
-    part: Part | None = None  # that its name gives a file of images which has no parts inside
+    part: Part | None = None  # that its name gives an archive which has no parts inside
 
 
 def write_joined(target: Path, files: Sequence[ConvertedFile], most_bytes: int) -> list[Notice]:
@@ -50,7 +50,7 @@ def write_joined(target: Path, files: Sequence[ConvertedFile], most_bytes: int) 
 
 
 def _file_names(files: Sequence[ConvertedFile]) -> list[str] | None:
-    """The name of each row's image, if all files are archives of images."""
+    """The name of each row's file, if all uploads are archives of images or audio."""
     names = []
     for file in files:
         if file.dataset.file_names is None:
@@ -71,12 +71,15 @@ def _parts(
     if file_names is None or (parts == parts[0]).all():
         return None, []
     contents: list[Hashable] = []
+    called = "images"
     for file, names in zip(files, own_names, strict=True):
         columns = [file.dataset.columns[name] for name in names.values()]
-        images = [column for column in columns if isinstance(column, FileColumn) and column.kind == "image"]
+        media = [each for each in columns if isinstance(each, FileColumn) and each.kind in ("image", "audio")]
+        if any(column.kind == "audio" for column in media):
+            called = "clips"
         for row in range(file.dataset.rows):
-            contents.append(tuple(hashlib.sha256(column[row]).digest() for column in images))
-    copies, (code, sentence) = set_copies_aside(parts, contents)
+            contents.append(tuple(hashlib.sha256(column[row]).digest() for column in media))
+    copies, (code, sentence) = set_copies_aside(parts, contents, called)
     detail = f"{sentence.format(f'{len(copies):,}')}: {listed((file_names[row] for row in copies), 5)}."
     return parts, [Notice(code=code, detail=detail)] if copies else []
 

@@ -13,10 +13,10 @@ from onnxfit.data.images.annotations.objects import Objects, boxes_column
 from onnxfit.data.images.annotations.outlines import column_of_outlines
 from onnxfit.data.images.annotations.voc import read_voc
 from onnxfit.data.images.annotations.yolo import read_yolo
-from onnxfit.data.images.archive import Archive
 from onnxfit.data.images.checked import CheckedImages
-from onnxfit.data.images.own_parts import Claims
-from onnxfit.data.images.remarks import Remarks
+from onnxfit.data.media.archive import Archive
+from onnxfit.data.media.own_parts import Claims
+from onnxfit.data.media.remarks import Remarks
 from onnxfit.errors import InvalidDataset
 
 # Pascal VOC's masks of single objects, and labelme's previews, are named like the images and the masks of classes.

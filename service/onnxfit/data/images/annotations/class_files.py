@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from onnxfit.data.images.annotations.objects import checked_names
-from onnxfit.data.images.archive import Archive
+from onnxfit.data.media.archive import Archive
 
 _LARGEST_FILE = 2**22
 _FILE_NAME = re.compile(

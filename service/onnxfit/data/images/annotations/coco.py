@@ -13,11 +13,12 @@ import numpy as np
 from onnxfit.data.class_names import is_background
 from onnxfit.data.images.annotations.objects import ImageObjects, Name, Objects, Outline, bad_annotation, checked_names
 from onnxfit.data.images.annotations.outlines import MOST_POINTS
-from onnxfit.data.images.archive import Archive
-from onnxfit.data.images.names import ImageIndex
-from onnxfit.data.images.own_parts import Claims
-from onnxfit.data.images.paths import part_of_file, stem_of, wrapper_of
-from onnxfit.data.images.remarks import Remarks
+from onnxfit.data.images.files import IMAGES
+from onnxfit.data.media.archive import Archive
+from onnxfit.data.media.names import FileIndex
+from onnxfit.data.media.own_parts import Claims
+from onnxfit.data.media.paths import part_of_file, stem_of, wrapper_of
+from onnxfit.data.media.remarks import Remarks
 from onnxfit.data.parts import Part, parts_named
 from onnxfit.errors import InvalidDataset, TooLarge, first_line, listed
 
@@ -50,7 +51,7 @@ def read_coco(archive: Archive, images: Sequence[str], others: Sequence[str], re
     parts = {file.path: named.get(stem_of(file.path), part_of_file(file.path.removeprefix(wrapper))) for file in files}
     # A file of all images may lie beside the files of the parts, which come first.
     files.sort(key=lambda file: (parts[file.path] is None, parts[file.path] or 0))
-    index = ImageIndex(images)
+    index = FileIndex(images, IMAGES)
     by_image: dict[str, ImageObjects] = {}
     claims: Claims = defaultdict(set)
     for file in files:
@@ -79,7 +80,7 @@ def read_coco(archive: Archive, images: Sequence[str], others: Sequence[str], re
     return Objects(by_image, classes, {file.path for file in files}, dict(claims))
 
 
-def _found(file: _File, index: ImageIndex, remarks: Remarks) -> list[tuple[str, ImageObjects]]:
+def _found(file: _File, index: FileIndex, remarks: Remarks) -> list[tuple[str, ImageObjects]]:
     """Look up the images that a file names."""
     found = []
     for name, own in file.images:

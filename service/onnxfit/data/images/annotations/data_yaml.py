@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxfit.data.images.annotations.objects import MOST_CLASSES, bad_annotation, checked_names
-from onnxfit.data.images.archive import Archive, clean_path
-from onnxfit.data.images.names import ImageIndex
-from onnxfit.data.images.own_parts import Claims, listed_images
-from onnxfit.data.images.paths import folders_of, nearest_part, stem_of
-from onnxfit.data.images.remarks import Remarks
+from onnxfit.data.images.files import IMAGES
+from onnxfit.data.media.archive import Archive, clean_path
+from onnxfit.data.media.names import FileIndex
+from onnxfit.data.media.own_parts import Claims, listed_files
+from onnxfit.data.media.paths import folders_of, nearest_part, stem_of
+from onnxfit.data.media.remarks import Remarks
 from onnxfit.data.parts import Part
 from onnxfit.errors import first_line
 
@@ -43,7 +44,7 @@ class DataYaml:
                 inside["/".join(folders[:depth])].append(image)
         claims: Claims = defaultdict(set)
         lists = set()
-        index = ImageIndex(images)
+        index = FileIndex(images, IMAGES)
         for part, place in dict.fromkeys(self.places):
             is_list = place.lower().endswith(".txt")
             found = self._find(place, others if is_list else list(inside))
@@ -56,7 +57,7 @@ class DataYaml:
                 named = inside[found]
             else:
                 lists.add(found)
-                named, unknown = listed_images(archive, found, index)
+                named, unknown = listed_files(archive, found, index)
                 remarks.add("images_missing", f"{{}} of the lines of {found!r} name no image, or several", *unknown)
             for image in named:
                 claims[image].add(part)

@@ -11,8 +11,8 @@ from PIL import ExifTags
 
 from onnxfit.data.images.checked import CheckedImages
 from onnxfit.data.images.files import open_within_limit
-from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
+from onnxfit.data.media.remarks import Remarks
 
 Size = tuple[float, float]  # width and height
 # The EXIF orientations that swap the axes, each with whether x and y are then mirrored

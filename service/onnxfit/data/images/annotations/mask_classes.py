@@ -17,9 +17,9 @@ from onnxfit.data.images.annotations.mask_census import (
 )
 from onnxfit.data.images.annotations.mask_files import Mask
 from onnxfit.data.images.annotations.objects import Name
-from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
 from onnxfit.data.masks import GREY, IGNORED, MOST_CLASSES, colour_name
+from onnxfit.data.media.remarks import Remarks
 from onnxfit.errors import InvalidDataset
 
 _WHITE_16 = 65535

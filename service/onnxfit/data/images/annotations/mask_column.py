@@ -15,10 +15,11 @@ from onnxfit.data.images.annotations.mask_census import Census
 from onnxfit.data.images.annotations.mask_classes import classes_of
 from onnxfit.data.images.annotations.mask_files import open_mask
 from onnxfit.data.images.annotations.objects import Name
-from onnxfit.data.images.checked import CheckedImages, in_threads, shared_shape
-from onnxfit.data.images.remarks import Remarks
+from onnxfit.data.images.checked import CheckedImages
 from onnxfit.data.lazy import Array
 from onnxfit.data.masks import GREY
+from onnxfit.data.media.checked import in_threads, shared_shape
+from onnxfit.data.media.remarks import Remarks
 from onnxfit.errors import InvalidDataset
 
 _CHUNK_BYTES = 2**22

@@ -9,12 +9,12 @@ import numpy as np
 from PIL import ImageOps
 
 from onnxfit.data.images.annotations.pairing import lies_among_images, paired, plain_stem
-from onnxfit.data.images.archive import Archive
 from onnxfit.data.images.files import open_within_limit, refusing_bad_image
-from onnxfit.data.images.names import mostly
-from onnxfit.data.images.paths import are_in_other_parts, folders_of, stem_of, wrapper_of
 from onnxfit.data.lazy import Array
 from onnxfit.data.masks import GREY
+from onnxfit.data.media.archive import Archive
+from onnxfit.data.media.names import mostly
+from onnxfit.data.media.paths import are_in_other_parts, folders_of, stem_of, wrapper_of
 from onnxfit.errors import InvalidDataset
 
 _WORD = r"masks?|labels?|annotations?|segmentations?|segs?|gts?|ground[-_ ]?truths?|trimaps?"

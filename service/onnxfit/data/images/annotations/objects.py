@@ -10,9 +10,9 @@ from onnxfit.data import boxes
 from onnxfit.data.columns import RaggedSource
 from onnxfit.data.images.annotations.frames import Frame, Size, frame_of
 from onnxfit.data.images.checked import CheckedImages
-from onnxfit.data.images.own_parts import Claims
-from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
+from onnxfit.data.media.own_parts import Claims
+from onnxfit.data.media.remarks import Remarks
 from onnxfit.errors import InvalidDataset, TooLarge
 from onnxfit.user_text import is_unicode
 

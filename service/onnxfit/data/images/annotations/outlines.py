@@ -13,8 +13,8 @@ from onnxfit.data.images.annotations.mask_column import mask_column, resized_to
 from onnxfit.data.images.annotations.objects import Name, Objects, bad_annotation
 from onnxfit.data.images.checked import CheckedImages
 from onnxfit.data.images.files import MOST_PIXELS
-from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
+from onnxfit.data.media.remarks import Remarks
 from onnxfit.errors import TooLarge
 
 MOST_POINTS = 100_000

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
-from onnxfit.data.images.files import without_image_suffix
-from onnxfit.data.images.paths import are_in_other_parts, folders_of, nearest_part, stem_of, wrapper_of
+from onnxfit.data.images.files import IMAGES
+from onnxfit.data.media.paths import are_in_other_parts, folders_of, nearest_part, stem_of, wrapper_of
 from onnxfit.errors import InvalidDataset, listed
 
 _IMAGE_FOLDER = re.compile(r"(.*[-_ ])?(jpeg|png)?(images?|imgs?)([-_ ].*)?", re.IGNORECASE)
@@ -13,7 +13,7 @@ _IMAGE_FOLDER = re.compile(r"(.*[-_ ])?(jpeg|png)?(images?|imgs?)([-_ ].*)?", re
 
 def plain_stem(path: str) -> str:
     """A file's name without its suffix, and without that of its image, as in `1.jpg.xml`."""
-    return without_image_suffix(stem_of(path))
+    return IMAGES.without_suffix(stem_of(path))
 
 
 def lies_among_images(path: str) -> bool:

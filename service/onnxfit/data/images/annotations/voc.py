@@ -9,9 +9,10 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from onnxfit.data.images.annotations.objects import ImageObjects, Name, Objects, bad_annotation, checked_names
 from onnxfit.data.images.annotations.pairing import paired
-from onnxfit.data.images.archive import Archive
-from onnxfit.data.images.names import ImageIndex
-from onnxfit.data.images.remarks import Remarks
+from onnxfit.data.images.files import IMAGES
+from onnxfit.data.media.archive import Archive
+from onnxfit.data.media.names import FileIndex
+from onnxfit.data.media.remarks import Remarks
 from onnxfit.errors import first_line
 
 _LARGEST_FILE = 2**24
@@ -31,7 +32,7 @@ def read_voc(archive: Archive, images: Sequence[str], others: Sequence[str], rem
     by_image = {image: _objects(_parsed(archive, file), file) for image, file in pairs.items()}
 
     # A file that was renamed may still name its image.
-    index = ImageIndex(image for image in images if image not in pairs)
+    index = FileIndex((image for image in images if image not in pairs), IMAGES)
     strays = []
     for file in sorted(set(files).difference(pairs.values())):
         if not _ROOT.search(archive.read(file, _HEAD_BYTES).replace(b"\0", b"")):

@@ -11,11 +11,11 @@ from onnxfit.data.images.annotations.data_yaml import DataYaml, read_data_yaml
 from onnxfit.data.images.annotations.objects import MOST_CLASSES, ImageObjects, Name, Objects, bad_annotation
 from onnxfit.data.images.annotations.outlines import MOST_POINTS
 from onnxfit.data.images.annotations.pairing import paired, plain_stem
-from onnxfit.data.images.archive import Archive
-from onnxfit.data.images.own_parts import Claims
-from onnxfit.data.images.paths import stem_of
-from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
+from onnxfit.data.media.archive import Archive
+from onnxfit.data.media.own_parts import Claims
+from onnxfit.data.media.paths import stem_of
+from onnxfit.data.media.remarks import Remarks
 from onnxfit.data.parts import Part
 from onnxfit.errors import InvalidDataset, TooLarge
 

@@ -1,4 +1,4 @@
-"""Matches the file names in a table or a list to the images in its archive."""
+"""Matches the file names in a table or a list to the files in its archive."""
 
 import posixpath
 from collections import defaultdict
@@ -7,23 +7,24 @@ from collections.abc import Iterable
 import numpy as np
 
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.images.archive import clean_path
-from onnxfit.data.images.files import has_image_suffix, without_image_suffix
-from onnxfit.data.images.paths import are_in_other_parts, in_part
 from onnxfit.data.lazy import TextColumn
+from onnxfit.data.media.archive import clean_path
+from onnxfit.data.media.medium import Medium
+from onnxfit.data.media.paths import are_in_other_parts, in_part
 from onnxfit.errors import InvalidDataset, listed
 
 
-class ImageIndex:
-    """Finds an image by its path from the table's folder, or by any ending of its path, with or without the suffix."""
+class FileIndex:
+    """Finds a file by its path from the table's folder, or by any ending of its path, with or without the suffix."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, paths: Iterable[str], medium: Medium) -> None:
+        self.medium = medium
         self._paths = set(paths)
         self._by_ending: defaultdict[str, list[str]] = defaultdict(list)
         for path in sorted(self._paths):
             parts = path.split("/")
             for ending in ("/".join(parts[start:]) for start in range(len(parts))):
-                for key in {ending, without_image_suffix(ending)}:
+                for key in {ending, medium.without_suffix(ending)}:
                     self._by_ending[key].append(path)
 
     def matches(self, name: str, table_path: str) -> list[str]:
@@ -52,14 +53,15 @@ class ImageIndex:
         return []
 
 
-def name_columns(table: ColumnDataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:
-    """Find the columns that mostly hold names of images, and return their cells.
+def name_columns(table: ColumnDataset, table_path: str, index: FileIndex) -> dict[str, list[str]]:
+    """Find the columns that mostly hold names of the files, and return their cells.
 
     Names may lack their suffix, if no column has suffixes.
     """
     rows = np.arange(table.rows)
     texts = {name: column.texts(rows) for name, column in table.columns.items() if isinstance(column, TextColumn)}
-    suffixed = {name: cells for name, cells in texts.items() if mostly(map(has_image_suffix, _distinct(cells)))}
+    has_suffix = index.medium.has_suffix
+    suffixed = {name: cells for name, cells in texts.items() if mostly(map(has_suffix, _distinct(cells)))}
     if suffixed:
         return suffixed
     bare = {}
@@ -69,14 +71,14 @@ def name_columns(table: ColumnDataset, table_path: str, index: ImageIndex) -> di
     bare = bare or _numbered(table, table_path, index)
     if len(bare) > 1:
         raise InvalidDataset(
-            f"In {table_path!r}, any of the columns {listed(bare)} could name the images. Add the files' suffix to the "
-            "one that does."
+            f"In {table_path!r}, any of the columns {listed(bare)} could name the {index.medium.plural}. Add the "
+            "files' suffix to the one that does."
         )
     return bare
 
 
-def _numbered(table: ColumnDataset, table_path: str, index: ImageIndex) -> dict[str, list[str]]:
-    """Find the first column of distinct whole numbers that name images. Numbers that repeat are labels."""
+def _numbered(table: ColumnDataset, table_path: str, index: FileIndex) -> dict[str, list[str]]:
+    """Find the first column of distinct whole numbers that name files. Numbers that repeat are labels."""
     for name, column in table.columns.items():
         if column.dtype.kind in "iu" and column.ndim == 1:
             cells = [str(cell) for cell in table.as_typed.get(name, column)[:].tolist()]
@@ -85,16 +87,17 @@ def _numbered(table: ColumnDataset, table_path: str, index: ImageIndex) -> dict[
     return {}
 
 
-def named_files(column: str, cells: list[str], table_path: str, index: ImageIndex) -> list[str | None]:
-    """Look up each row's image. A row whose cell is empty gets None."""
+def named_files(column: str, cells: list[str], table_path: str, index: FileIndex) -> list[str | None]:
+    """Look up each row's file. A row whose cell is empty gets None."""
     files: list[str | None] = []
     for row, cell in enumerate(cells, 1):
         paths = index.matches(cell, table_path)
         if cell.strip() and len(paths) != 1:
-            fault = "is no image in the archive"
+            fault = f"is no {index.medium.noun} in the archive"
             if paths:
                 fault = f"could be any of {listed(paths)}. Give its folder too"
-            raise InvalidDataset(f"{table_path!r}, column {column!r}, row {row}: {cell!r} {fault}.", "unknown_image")
+            detail = f"{table_path!r}, column {column!r}, row {row}: {cell!r} {fault}."
+            raise InvalidDataset(detail, f"unknown_{index.medium.noun}")
         files.append(paths[0] if paths else None)
     return files
 

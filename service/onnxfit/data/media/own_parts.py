@@ -1,4 +1,4 @@
-"""Finds which of an archive's images are for training, for validation and for testing."""
+"""Finds which of an archive's files are for training, for validation and for testing."""
 
 import posixpath
 import re
@@ -7,14 +7,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from onnxfit.data.images.archive import Archive
-from onnxfit.data.images.names import ImageIndex, mostly
-from onnxfit.data.images.paths import folders_of, stem_of, wrapper_of
-from onnxfit.data.images.remarks import Remarks
 from onnxfit.data.lazy import Array
-from onnxfit.data.parts import COINCIDE, IN_TWO_PARTS, Part, part_named, parts_named
+from onnxfit.data.media.archive import Archive
+from onnxfit.data.media.medium import Medium
+from onnxfit.data.media.names import FileIndex, mostly
+from onnxfit.data.media.paths import folders_of, stem_of, wrapper_of
+from onnxfit.data.media.remarks import Remarks
+from onnxfit.data.parts import Part, coincide, in_two_parts, part_named, parts_named
 
-Claims = dict[str, set[Part]]  # for each image, the parts that it is said to be in
+Claims = dict[str, set[Part]]  # for each file, the parts that it is said to be in
 
 _LARGEST_LIST = 2**28
 _TRAIN_AND_VALIDATION = re.compile(r"train[-_]?val", re.IGNORECASE)
@@ -40,7 +41,7 @@ def part_folders(paths: Iterable[str]) -> dict[str, tuple[Part, int]]:
 
 
 def parts_by_folder(paths: Iterable[str], needs_two: bool) -> dict[str, Part]:
-    """Give the images that lie in a part's folder their part, where a table or annotations have their targets.
+    """Give the files that lie in a part's folder their part, where a table or annotations have their targets.
 
     The folders are then no classes, so their names need only mention a part, and a part may be divided again.
     """
@@ -64,9 +65,9 @@ def parts_by_folder(paths: Iterable[str], needs_two: bool) -> dict[str, Part]:
     return {path: by_route[route] for path, route in routes.items() if route in by_route}
 
 
-def listed_images(archive: Archive, path: str, index: ImageIndex) -> tuple[list[str], list[str]]:
-    """Read a list with an image on each line. Returns the images, and the lines that fit none or several."""
-    images, unknown = [], []
+def listed_files(archive: Archive, path: str, index: FileIndex) -> tuple[list[str], list[str]]:
+    """Read a list with a file on each line. Returns the files, and the lines that fit none or several."""
+    files, unknown = [], []
     for line in archive.text(path, _LARGEST_LIST).splitlines():
         line = line.strip()[:2048]
         if not line or line.startswith("#"):
@@ -75,37 +76,43 @@ def listed_images(archive: Archive, path: str, index: ImageIndex) -> tuple[list[
         names = dict.fromkeys([line.strip('"'), _AFTER_THE_NAME.sub("", line), line.split()[0]])
         found = next(filter(None, (index.closest(name, path) for name in names)), [])
         if len(found) == 1:
-            images += found
+            files += found
         else:
             unknown.append(line)
-    return images, unknown
+    return files, unknown
 
 
 def claims_of_lists(
-    archive: Archive, others: Iterable[str], images: Iterable[str], remarks: Remarks, preferred: str = "main"
+    archive: Archive,
+    others: Iterable[str],
+    files: Iterable[str],
+    medium: Medium,
+    remarks: Remarks,
+    preferred: str = "main",
 ) -> tuple[Claims, set[str]]:
     """Read lists such as `train.txt`. Returns what they say, and which of the `others` they are.
 
-    An archive may hold several divisions of the same images, for other tasks or folds. The first to name an image
+    An archive may hold several divisions of the same files, for other tasks or folds. The first to name a file
     counts, beginning with those in the `preferred` folder.
     """
     divisions = _divisions(others, preferred)
     if not divisions:
         return {}, set()
-    index = ImageIndex(images)
+    index = FileIndex(files, medium)
     claims: Claims = {}
     lists = set()
     for division in divisions:
         own: Claims = defaultdict(set)
         for path, part in division.items():
-            named, unknown = listed_images(archive, path, index)
+            named, unknown = listed_files(archive, path, index)
             if not named:
                 continue
             lists.add(path)
-            for image in named:
-                own[image].add(part)
+            for file in named:
+                own[file].add(part)
             if not claims:
-                remarks.add("images_missing", f"{{}} of the lines of {path!r} name no image, or several", *unknown)
+                sentence = f"{{}} of the lines of {path!r} name no {medium.noun}, or several"
+                remarks.add(f"{medium.plural}_missing", sentence, *unknown)
         claims = own | claims
     return claims, lists
 
@@ -122,7 +129,7 @@ def _divisions(others: Iterable[str], preferred: str) -> list[dict[str, Part]]:
         folder, name = posixpath.split(path)
         if "_" in name and posixpath.join(folder, name.rpartition("_")[2]) in lists:
             continue  # Pascal VOC has a `cat_train.txt` for each class, beside its `train.txt`
-        # `trainval.txt` repeats `val.txt`, so it only adds the images that no other list has.
+        # `trainval.txt` repeats `val.txt`, so it only adds the files that no other list has.
         is_union = bool(_TRAIN_AND_VALIDATION.search(stem_of(path)))
         is_other_task = posixpath.basename(folder).lower() != preferred
         divisions[is_other_task, is_union, counts[folder, part], folder][path] = part
@@ -130,8 +137,10 @@ def _divisions(others: Iterable[str], preferred: str) -> list[dict[str, Part]]:
     return [divisions[key] for key in sorted(divisions)]
 
 
-def settled_parts(paths: Sequence[str], claims: Claims, folders: dict[str, Part], remarks: Remarks) -> Array | None:
-    """Give each row the part of its image, by the dataset's `claims` or else its `folders`.
+def settled_parts(
+    paths: Sequence[str], claims: Claims, folders: dict[str, Part], medium: Medium, remarks: Remarks
+) -> Array | None:
+    """Give each row the part of its file, by the dataset's `claims` or else its `folders`.
 
     Returns None if that leaves a single part.
     """
@@ -143,18 +152,19 @@ def settled_parts(paths: Sequence[str], claims: Claims, folders: dict[str, Part]
         said.append(parts)
     training = [parts for parts in said if Part.TRAIN in parts]
     if training and all(len(parts) > 1 for parts in training):
-        # Small samples are often published so, with `val` pointing at the training images.
+        # Small samples are often published so, with `val` pointing at the training files.
         both = [path for path, parts in zip(paths, said, strict=True) if Part.TRAIN in parts]
-        remarks.add(*COINCIDE, *both)
+        remarks.add(*coincide(medium.plural), *both)
         for parts in training:
             parts.intersection_update({Part.TRAIN})
     codes = []
     for path, parts in zip(paths, said, strict=True):
         if not parts and training:
-            remarks.add("images_in_no_part", "{} of the images are in none of the parts, and are not used", path)
+            sentence = f"{{}} of the {medium.plural} are in none of the parts, and are not used"
+            remarks.add(f"{medium.plural}_in_no_part", sentence, path)
             parts = {Part.UNUSED}
         if Part.TRAIN in parts and len(parts) > 1:
-            remarks.add(*IN_TWO_PARTS, path)
+            remarks.add(*in_two_parts(medium.plural), path)
             parts = parts - {Part.TRAIN}
         codes.append(min(parts, default=Part.TRAIN))
     return np.array(codes, np.uint8) if len(set(codes)) > 1 else None

@@ -1,16 +1,19 @@
-"""Reads the table in an archive that names its images: a single one, or one for each part."""
+"""Reads the table in an archive that names its files: a single one, or one for each part."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from onnxfit.data.columns import ColumnDataset, open_dataset
-from onnxfit.data.images.archive import Archive
-from onnxfit.data.images.names import ImageIndex, name_columns, named_files
-from onnxfit.data.images.paths import part_of_file, wrapper_of
 from onnxfit.data.joining.files import ConvertedFile, write_joined
 from onnxfit.data.lazy import TextColumn
+from onnxfit.data.media.archive import Archive
+from onnxfit.data.media.medium import Medium
+from onnxfit.data.media.names import FileIndex, name_columns, named_files
+from onnxfit.data.media.own_parts import Claims
+from onnxfit.data.media.paths import part_of_file, wrapper_of
 from onnxfit.data.parts import Part, part_named
 from onnxfit.data.tables import convert_table
 from onnxfit.data.tables.text_file import GZIP, gunzip, head_of
@@ -24,11 +27,11 @@ _PART_COLUMNS = ("split", "part", "partition", "set", "subset", "data set", "dat
 
 @dataclass(frozen=True)
 class NamesTable:
-    """The rows of the tables in an archive that name its images."""
+    """The rows of the tables in an archive that name its files."""
 
     paths: list[str]
     dataset: ColumnDataset
-    files: dict[str, list[str | None]]  # for each column of names, each row's image
+    files: dict[str, list[str | None]]  # for each column of names, each row's file
     warnings: list[Notice]
     parts: list[Part] = field(default_factory=list)  # for each row, if the tables state them
 
@@ -36,6 +39,16 @@ class NamesTable:
     def has_values(self) -> bool:
         """Whether it holds more than the names of files and their parts."""
         return bool(self.dataset.columns.keys() - self.files.keys() - self.dataset.part_columns)
+
+    @property
+    def claims(self) -> Claims:
+        """The parts that it puts each file in."""
+        claims: Claims = defaultdict(set)
+        for paths in self.files.values():
+            for path, part in zip(paths, self.parts, strict=False):
+                if path and part != Part.UNUSED:
+                    claims[path].add(part)
+        return claims
 
 
 @dataclass(frozen=True)
@@ -47,13 +60,13 @@ class _Candidate:
 
 
 def table_of_names(
-    archive: Archive, others: list[str], images: list[str], scratch: Path, options: TableOptions
+    archive: Archive, others: list[str], files: list[str], medium: Medium, scratch: Path, options: TableOptions
 ) -> NamesTable | None:
-    """Find the tables among the `others` that name the images, and join them. Returns None if there is none."""
+    """Find the tables among the `others` that name the files, and join them. Returns None if there is none."""
     paths = [path for path in others if path.lower().removesuffix(".gz").endswith(_SUFFIXES)]
     if not paths:
         return None
-    index = ImageIndex(images)
+    index = FileIndex(files, medium)
     candidates = []
     for number, path in enumerate(paths):
         stored = scratch / f"table-{number}"
@@ -70,7 +83,7 @@ def table_of_names(
         return None
     if len(candidates) == 1:
         return _single(candidates[0], index)
-    return _joined(_by_part(candidates), index, scratch / "tables", archive.most_bytes)
+    return _joined(_by_part(candidates, medium), index, scratch / "tables", archive.most_bytes)
 
 
 def _convert(archive: Archive, path: str, stored: Path, options: TableOptions) -> list[Notice]:
@@ -84,7 +97,7 @@ def _convert(archive: Archive, path: str, stored: Path, options: TableOptions) -
     return warnings
 
 
-def _single(table: _Candidate, index: ImageIndex) -> NamesTable:
+def _single(table: _Candidate, index: FileIndex) -> NamesTable:
     files = {column: named_files(column, cells, table.path, index) for column, cells in table.names.items()}
     return NamesTable([table.path], table.dataset, files, table.warnings, _column_of_parts(table.dataset))
 
@@ -102,7 +115,7 @@ def _column_of_parts(dataset: ColumnDataset) -> list[Part]:
     return []
 
 
-def _by_part(candidates: list[_Candidate]) -> dict[Part, _Candidate]:
+def _by_part(candidates: list[_Candidate], medium: Medium) -> dict[Part, _Candidate]:
     """Choose a table for each part. Others are left out, such as a test part's that has no targets."""
     wrapper = wrapper_of(table.path for table in candidates)
     tables: dict[Part | None, list[_Candidate]] = {}
@@ -115,21 +128,21 @@ def _by_part(candidates: list[_Candidate]) -> dict[Part, _Candidate]:
         chosen[part], *more = tables[part]
         if more:
             raise InvalidDataset(
-                f"Both {chosen[part].path!r} and {more[0].path!r} name images. Keep one in the archive, or name them "
-                "for their parts, such as `train.csv` and `val.csv`."
+                f"Both {chosen[part].path!r} and {more[0].path!r} name {medium.plural}. Keep one in the archive, or "
+                "name them for their parts, such as `train.csv` and `val.csv`."
             )
     columns = set(next(iter(chosen.values())).dataset.columns)
     return {part: table for part, table in chosen.items() if not set(table.dataset.columns) < columns}
 
 
-def _joined(tables: dict[Part, _Candidate], index: ImageIndex, target: Path, most_bytes: int) -> NamesTable:
+def _joined(tables: dict[Part, _Candidate], index: FileIndex, target: Path, most_bytes: int) -> NamesTable:
     singles = [_single(table, index) for table in tables.values()]
     if len(singles) == 1:
         return singles[0]
     for single in singles:
         if single.files.keys() != singles[0].files.keys():
-            detail = f"{single.paths[0]!r} and {singles[0].paths[0]!r} name their images in different columns."
-            raise InvalidDataset(f"{detail} Give all tables the same columns.", "files_differ")
+            detail = f"{single.paths[0]!r} and {singles[0].paths[0]!r} name their {index.medium.plural}"
+            raise InvalidDataset(f"{detail} in different columns. Give all tables the same columns.", "files_differ")
     warnings = [warning for single in singles for warning in single.warnings]
     pieces = [ConvertedFile(repr(table.path), table.dataset) for table in tables.values()]
     warnings += write_joined(target, pieces, most_bytes)
