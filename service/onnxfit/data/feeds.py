@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Array
+from onnxfit.data.streams import Steps, Stream
 
 
 class RowFeed(Protocol):
@@ -143,6 +144,12 @@ class Binding:
     row_axes: Mapping[str, int | None]
     fixed_rows: int | None  # how many rows the graph takes at a time, if it cannot take any number
     mask: TokenMask | None = None  # among the inputs that were bound, even if `only` has left it out since
+    stream: Stream | None = None  # if a row takes several calls, with a state carried from each to the next
+
+    @property
+    def calls_for_a_row(self) -> int:
+        """How often the graph has to be called for the longest row."""
+        return self.stream.count if isinstance(self.stream, Steps) else 1
 
     def only(self, names: list[str]) -> "Binding":
         """The binding of just these inputs."""

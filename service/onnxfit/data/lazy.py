@@ -21,6 +21,7 @@ class LazyColumn(ABC):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     is_checked = False  # it was made for the input that it feeds, so its values need no scan
+    has_no_row_axis = False  # that input takes one such row at a time, with no axis for rows
     files: "FileColumn | None" = None  # the files that it decodes, which are far quicker to read undecoded
 
     @abstractmethod
@@ -167,6 +168,7 @@ class RowSubset(LazyColumn):
         self.source, self.rows = source, rows
         self.dtype, self.shape = source.dtype, (len(rows), *source.shape[1:])
         self.is_checked = isinstance(source, LazyColumn) and source.is_checked
+        self.has_no_row_axis = isinstance(source, LazyColumn) and source.has_no_row_axis
 
     def take(self, rows: Array, axis: int = 0) -> Array:
         return self.source.take(self.rows[rows], axis=0)

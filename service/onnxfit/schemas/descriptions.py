@@ -241,6 +241,18 @@ class Predictions(BaseModel):
     )
 
 
+class Forecast(BaseModel):
+    """The latest measured steps of one series, with forecasts that each begin where the one before ends."""
+
+    series: str | None = Field(description="The series' name, if the table has several.")
+    target: str = Field(description="The column that is predicted.")
+    times: list[str] = Field(
+        description="Each step's time, as the table writes it.", examples=[["1/1/11 0", "1/1/11 1"]]
+    )
+    true: list[float | None] = Field(description="The target's values.", examples=[[16.0, 40.0]])
+    predicted: list[float | None] = Field(description="The forecasts for them.", examples=[[18.2, 35.9]])
+
+
 class Breakdown(BaseModel):
     """Where a model is right and wrong. Each field describes the first loss that it applies to."""
 
@@ -255,6 +267,12 @@ class Breakdown(BaseModel):
     )
     predictions: Predictions | None = Field(
         default=None, description="A sample of targets and predictions, for a regression."
+    )
+    last_value: Scores | None = Field(
+        default=None, description="With `window`: the scores of repeating each target's last value, on the same rows."
+    )
+    forecasts: list[Forecast] | None = Field(
+        default=None, description="With `window`: forecasts beside the truth, for up to 4 series or targets."
     )
 
 
