@@ -26,8 +26,8 @@ def spans_in_files(upload: Upload) -> tuple[dict[str, list[Span]], set[str]]:
             for clip, span in _rttm(upload, path, index):
                 spans[clip].append(span)
             read.add(path)
-        elif (clip := _clip_labelled_by(path, index)) and (own := _label_track(upload, path)) is not None:
-            spans[clip] += own
+        elif (labelled := _clip_labelled_by(path, index)) and (own := _label_track(upload, path)) is not None:
+            spans[labelled] += own
             read.add(path)
     if not any(spans.values()):
         return {}, set()

@@ -1,6 +1,7 @@
 """The kinds of column that need preparing before a model or a loss can take them. `base.py` says what one provides."""
 
 from onnxfit.planning.inputs.kinds.annotations import AnnotationKind
+from onnxfit.planning.inputs.kinds.audio import AudioKind
 from onnxfit.planning.inputs.kinds.base import ColumnKind
 from onnxfit.planning.inputs.kinds.image import ImageKind
 from onnxfit.planning.inputs.kinds.text.chat import ChatKind
@@ -8,6 +9,14 @@ from onnxfit.planning.inputs.kinds.text.compared import ComparedTextsKind
 from onnxfit.planning.inputs.kinds.text.plain import TextKind
 from onnxfit.planning.inputs.kinds.text.words import WordsKind
 
-# In the order in which they prepare a dataset. Text binds its inputs first, and images take one that is left.
-# Boxes and masks then follow the images.
-KINDS: list[ColumnKind] = [ChatKind(), WordsKind(), ComparedTextsKind(), TextKind(), ImageKind(), AnnotationKind()]
+# In the order in which they prepare a dataset. Audio and text bind their inputs first, and images take one that is
+# left. Boxes and masks then follow the images.
+KINDS: list[ColumnKind] = [
+    AudioKind(),
+    ChatKind(),
+    WordsKind(),
+    ComparedTextsKind(),
+    TextKind(),
+    ImageKind(),
+    AnnotationKind(),
+]

@@ -1,0 +1,223 @@
+"""Turns columns of audio files into the samples that a model takes, and feeds the inputs that go with them."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from onnxfit.data.audio import spans
+from onnxfit.data.audio.decoded import DecodedAudio, RealSamples, SampleCounts
+from onnxfit.data.audio.files import AUDIO, formats_in
+from onnxfit.data.audio.pairs import CLEAN_WORDS
+from onnxfit.data.binding import Source, column_like, columns_of
+from onnxfit.data.casts import numpy_dtype
+from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.lazy import Column, FileColumn, LazyColumn
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.interface import INPUTS_KEY, inputs_of, outputs_of, recorded
+from onnxfit.planning.inputs.kinds.audio_settings import (
+    RATE_NAME,
+    AudioInput,
+    as_transform,
+    audio_input,
+    fitted,
+    required_rate,
+    with_what_the_model_states,
+)
+from onnxfit.planning.inputs.kinds.base import FileKind, Preparation, Prepared
+from onnxfit.planning.inputs.kinds.text.choice import given_source
+from onnxfit.planning.inputs.roles import TARGET_NAMES
+from onnxfit.schemas.descriptions import Notice, TensorInfo
+from onnxfit.spec import Audio, Constant, JobSpec
+from onnxfit.spec.audio import HIGHEST_RATE, LOWEST_RATE, MOST_SAMPLES
+from onnxfit.transformer_names import is_mask
+
+_OF_SAMPLES = re.compile(r"audio|wav|signal|speech|pcm|sample|noisy|mix|^x$|^input(_values)?$", re.IGNORECASE)
+_OF_LENGTHS = re.compile(r"(.*[-_.])?(len|length|num_samples)s?", re.IGNORECASE)
+_TYPES = ("float32", "float64", "float16", "int16")
+_NOTABLE_CUT = 0.1  # of all the audio
+
+
+class AudioKind(FileKind[Audio]):
+    """Audio files are decoded, mixed and resampled for the input that they feed, a batch at a time.
+
+    As targets, they and their spans are lined up with the model's output later, in `planning/clips/targets.py`.
+    """
+
+    name = AUDIO.kind
+    default_settings = Audio(kind="audio")
+
+    def recognise(self, job: Preparation, dataset: ColumnDataset) -> JobSpec:
+        """Let an entry called `audio` stand for all columns of clips, and find a target of spans or of clean clips."""
+        spec, clips = job.spec, _files_of(dataset, self.name)
+        if not clips:
+            return spec
+        if isinstance(spec.preprocess.get(self.name), Audio) and not column_like(dataset, self.name):
+            entries = {"*" if name == self.name else name: entry for name, entry in spec.preprocess.items()}
+            spec = spec.model_copy(update={"preprocess": entries})
+        is_open = not spec.target and all(not loss.target and loss.kind != "ctc" for loss in spec.losses)
+        if is_open and (target := _implied_target(spec, job.model, dataset, clips)):
+            return spec.model_copy(update={"target": target})
+        return spec
+
+    def prepare(self, data: Prepared, job: Preparation) -> Prepared:
+        stored = self._stored(data)
+        inputs_fed = self._inputs_fed(data, list(stored))
+        data = super().prepare(data, job)
+        if not inputs_fed:
+            return data
+        decoded = {name: each for name, each in data.dataset.columns.items() if isinstance(each, DecodedAudio)}
+        fed = [decoded[name] for name in inputs_fed]
+        _give_one_length(fed)
+        bound: dict[str, Source] = {info.name: name for name, info in inputs_fed.items()}
+        made, beside = _inputs_beside(fed[0], data, job)
+        roles = replace(data.roles, given_inputs={**data.roles.given_inputs, **bound, **beside})
+        warnings = [warning for name in inputs_fed for warning in _cut_warning(name, decoded[name])]
+        dataset = ColumnDataset(data.dataset.columns | made)
+        return replace(data, dataset=dataset, roles=roles, warnings=(*data.warnings, *warnings))
+
+    def as_input(
+        self, column: str, files: FileColumn, settings: Audio, info: TensorInfo, data: Prepared, job: Preparation
+    ) -> tuple[LazyColumn, Audio]:
+        if info.dtype not in _TYPES:
+            detail = f"Audio gives floats or 16-bit integers, but the input {info.name!r} takes {info.dtype}."
+            raise InvalidSpec(detail, "type_mismatch")
+        settings = self._stated(settings, column, info, job)
+        taken = audio_input(info, job.model, is_framed=bool(settings.frame_length or settings.frame_step))
+        rate = required_rate(column, files, settings)
+        settings = fitted(settings, taken, info)
+        audio = _decoded(column, files, settings, rate, taken, info.dtype)
+        audio.has_no_row_axis = len(info.shape or ()) == len(audio.shape) - 1
+        return audio, settings
+
+    def as_target(self, column: str, files: FileColumn, settings: Audio, job: Preparation) -> tuple[LazyColumn, Audio]:
+        """A target has the rate of the model's audio input, unless it has one of its own."""
+        if not settings.rate:
+            given = [entry.rate for entry in job.spec.preprocess.values() if isinstance(entry, Audio) and entry.rate]
+            info = _likeliest(inputs_of(job.model)) or inputs_of(job.model)[0]
+            of_input = Audio(kind="audio", rate=given[0] if given else None)
+            settings = settings.model_copy(update={"rate": self._stated(of_input, column, info, job).rate})
+        # Its length and its frames follow the model's output.
+        settings = Audio(kind="audio", rate=settings.rate, normalize=bool(settings.normalize))
+        rate = required_rate(column, files, settings)
+        return _decoded(column, files, settings, rate, AudioInput(None), "float32"), settings
+
+    def _stated(self, settings: Audio, column: str, info: TensorInfo, job: Preparation) -> Audio:
+        """Add what the spec's `inputs` and the model itself say."""
+        constants = (given_source(job.spec, each.name) for each in inputs_of(job.model) if _is_for_the_rate(each))
+        for value in (each.value for each in constants if isinstance(each, Constant)):
+            if settings.rate is None and isinstance(value, int) and LOWEST_RATE <= value <= HIGHEST_RATE:
+                settings = settings.model_copy(update={"rate": value})
+        return with_what_the_model_states(settings, job.model, info.name, column)
+
+    def _inputs_fed(self, data: Prepared, names: list[str]) -> dict[str, TensorInfo]:
+        """Clips feed an input alone, so a table's other columns need not be ignored."""
+        model, given = data.roles.model, data.roles.given_inputs
+        earlier = recorded(model, INPUTS_KEY)
+        inputs_fed, open_inputs = {}, []
+        for info in inputs_of(model):
+            source = given_source(data.spec, info.name) or given.get(info.name)
+            wanted = columns_of(source) if source else [*map(str, earlier.get(info.name, ())), info.name]
+            named = [name for each in wanted if (name := column_like(data.dataset, each)) in names]
+            if named and (source or named[0] not in data.roles.reserved):
+                inputs_fed[str(named[0])] = info
+            elif not source and info.dtype in _TYPES and not _goes_beside(info):
+                open_inputs.append(info)
+        left = [name for name in names if name not in inputs_fed and name not in data.roles.reserved]
+        if inputs_fed or not left or not (likeliest := _likeliest(open_inputs)):
+            return inputs_fed
+        if len(left) > 1:
+            raise InvalidSpec(
+                f"The columns {listed(left)} hold audio. Say which to predict with `target`, which feeds the model "
+                "with `inputs`, or which to leave out with `ignore`.",
+                "unbound_input",
+            )
+        return {left[0]: likeliest}
+
+
+def _files_of(dataset: ColumnDataset, kind: str) -> list[str]:
+    return [name for name, each in dataset.columns.items() if isinstance(each, FileColumn) and each.kind == kind]
+
+
+def _implied_target(spec: JobSpec, model: OnnxFile, dataset: ColumnDataset, clips: list[str]) -> str | None:
+    """Find the column of spans or of clean clips, unless the model is to learn a label of each whole clip."""
+    has_labels = any(column_like(dataset, name) for name in TARGET_NAMES)
+    is_framed = any(isinstance(each, Audio) and each.frame_step for each in spec.preprocess.values())
+    if has_labels and not is_framed and all(map(_is_one_vector, outputs_of(model))):
+        return None
+    clean = [name for name in clips if set(re.findall("[a-z]+", name.lower())).intersection(CLEAN_WORDS)]
+    found = _files_of(dataset, spans.KIND) or (clean if len(clips) > 1 else [])
+    found = [name for name in found if name not in spec.ignore]
+    return found[0] if len(found) == 1 else None
+
+
+def _is_one_vector(output: TensorInfo) -> bool:
+    """Whether an output's declared shape is that of a whole clip's scores."""
+    sizes = [size for size in (output.shape or [None, None])[1:] if size != 1]
+    return len(output.shape or ()) == 2 and all(isinstance(size, int) for size in sizes)
+
+
+def _likeliest(inputs: list[TensorInfo]) -> TensorInfo | None:
+    """The input that is for samples by its name, or else the first."""
+    return max(inputs, key=lambda info: bool(_OF_SAMPLES.search(info.name)), default=None)
+
+
+def _decoded(column: str, files: FileColumn, settings: Audio, rate: int, taken: AudioInput, dtype: str) -> DecodedAudio:
+    audio = DecodedAudio(files, as_transform(settings, rate, taken), numpy_dtype(dtype))
+    if audio.size // len(audio) > MOST_SAMPLES:
+        raise InvalidSpec(
+            f"At {rate} Hz, the longest row of {column!r} would have more than {MOST_SAMPLES:,} samples. Upload "
+            "shorter clips, or give a `length` to cut them to.",
+            "shape_mismatch",
+        )
+    return audio
+
+
+def _give_one_length(columns: list[DecodedAudio]) -> None:
+    """Pad the clips that share a row to the longest of them, where their inputs leave the length open."""
+    free = [column for column in columns if not column.transform.length]
+    for column in free:
+        column.feed_as(np.max([each.lengths for each in free], axis=0))
+
+
+def _is_for_the_rate(info: TensorInfo) -> bool:
+    return bool(RATE_NAME.fullmatch(info.name))
+
+
+def _goes_beside(info: TensorInfo) -> bool:
+    return _is_for_the_rate(info) or is_mask(info.name) or bool(_OF_LENGTHS.fullmatch(info.name))
+
+
+def _inputs_beside(
+    audio: DecodedAudio, data: Prepared, job: Preparation
+) -> tuple[dict[str, Column], dict[str, Source]]:
+    """Feed the inputs for the rate, the mask and the lengths. Returns the new columns, and each input's source."""
+    columns: dict[str, Column] = {}
+    sources: dict[str, Source] = {}
+    rate = audio.transform.rate
+    for info in filter(_goes_beside, inputs_of(job.model)):
+        given = given_source(job.spec, info.name)
+        if _is_for_the_rate(info):
+            if isinstance(given, Constant) and given.value not in (rate, [rate]):
+                raise InvalidSpec(f"`inputs` gives {info.name!r} the value {given.value}, but the `rate` is {rate}.")
+            sources[info.name] = given or Constant(value=rate)
+        elif given in (None, info.name) and not audio.transform.frame_length:
+            kind = RealSamples if is_mask(info.name) else SampleCounts
+            columns[info.name], sources[info.name] = kind(audio, numpy_dtype(info.dtype)), info.name
+    return columns, sources
+
+
+def _cut_warning(column: str, audio: DecodedAudio) -> list[Notice]:
+    transform = audio.transform
+    samples, _, rates = formats_in(audio.files).T
+    whole = replace(transform, length=None).samples_of(samples, rates)
+    lost = 1 - audio.samples.sum() / whole.sum()
+    if not transform.length or lost < _NOTABLE_CUT:
+        return []
+    detail = (
+        f"{(whole > audio.samples).sum():,} clips of {column!r} are cut to their first "
+        f"{transform.length / transform.rate:g} s, which leaves out {lost:.0%} of the audio. If the model takes a "
+        "clip frame by frame, give `frame_length` and `frame_step` in `preprocess`."
+    )
+    return [Notice(code="clips_cut", detail=detail)]
