@@ -25,7 +25,10 @@ def state_behind(graph: Graph, outputs: Iterable[str], state: Mapping[str, str])
 
 
 def with_branches_taken(program: Program, conditions: Mapping[str, bool]) -> Program:
-    """Put its branch in the place of each If of the main graph whose condition is among `conditions`."""
+    """Put its branch in the place of each If of the main graph whose condition is among `conditions`.
+
+    The inputs all stay, since the file itself still needs them.
+    """
     nodes = []
     for node in program.graph.nodes:
         if node.op_type != "If" or node.inputs[0] not in conditions:
@@ -35,7 +38,8 @@ def with_branches_taken(program: Program, conditions: Mapping[str, bool]) -> Pro
         nodes += branch.nodes
         for inner, outer in zip(branch.outputs, node.outputs, strict=True):
             nodes.append(Node("Identity", [inner], [outer], opset=16))
-    return Program(replace(program.graph, nodes=nodes), program.stored)
+    taken = Program(replace(program.graph, nodes=nodes), program.stored).pruned(program.graph.outputs)
+    return Program(replace(taken.graph, inputs=program.graph.inputs), taken.stored)
 
 
 @dataclass(frozen=True)
