@@ -8,6 +8,7 @@ from onnxfit.planning.inputs.kinds.text.chat import ChatKind
 from onnxfit.planning.inputs.kinds.text.compared import ComparedTextsKind
 from onnxfit.planning.inputs.kinds.text.plain import TextKind
 from onnxfit.planning.inputs.kinds.text.words import WordsKind
+from onnxfit.planning.inputs.kinds.transcripts import TranscriptKind
 
 # In the order in which they prepare a dataset. Audio and text bind their inputs first, and images take one that is
 # left. Boxes and masks then follow the images.

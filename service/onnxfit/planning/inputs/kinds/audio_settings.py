@@ -42,7 +42,8 @@ def audio_input(info: TensorInfo, model: OnnxFile, is_framed: bool) -> AudioInpu
     # Of two long axes, a free first one may be for the frames, or for any number of channels.
     if len(long) == 2 and not isinstance(sizes[long[0]], int) and (is_framed or not isinstance(sizes[long[1]], int)):
         del long[0]
-    if len(long) != 1 or _OF_FEATURES.search(info.name):
+    bands = model.configs.processor.feature_size if model.configs.processor else None
+    if len(long) != 1 or (bands or 1) > 1 or _OF_FEATURES.search(info.name):
         raise InvalidSpec(
             f"The input {info.name!r}, of the shape {info.shape}, seems to take a spectrogram or other features, and "
             "not a waveform. Audio files give only samples. Compute the features as the model's makers do and upload "
@@ -68,7 +69,8 @@ def with_what_the_model_states(settings: Audio, model: OnnxFile, input_name: str
     known = next((entry for entry in candidates if isinstance(entry, Audio)), None)
     if known is None:
         processor = model.configs.processor
-        known = Audio(kind="audio", rate=_rate_in_metadata(model))
+        rate = processor.sampling_rate if processor else None
+        known = Audio(kind="audio", rate=rate or _rate_in_metadata(model))
         known.normalize = bool(processor and processor.do_normalize)
     inherited = known.model_dump()
     # Numbers of samples belong to their rate, and a frame's step to its length.
