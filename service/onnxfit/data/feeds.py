@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from onnxfit.data.clips import Clips
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Array
 from onnxfit.data.streams import Steps, Stream
@@ -145,6 +146,7 @@ class Binding:
     fixed_rows: int | None  # how many rows the graph takes at a time, if it cannot take any number
     mask: TokenMask | None = None  # among the inputs that were bound, even if `only` has left it out since
     stream: Stream | None = None  # if a row takes several calls, with a state carried from each to the next
+    clips: Clips | None = None  # if the rows are clips of different lengths, which `rows` then has too
 
     @property
     def calls_for_a_row(self) -> int:

@@ -102,7 +102,7 @@ def useful_threads(plan: Plan, module: OnnxModule, available: int) -> int:
 
 def gains_from_a_tape(plan: Plan, module: OnnxModule) -> bool:
     """Whether `compile: auto` compiles a step for the CPU. Sizes decide here too, so that a job's bytes repeat."""
-    if any(loss_class(term).why_not_traceable for term in plan.train.terms):
+    if plan.train.binding.clips or any(loss_class(term).why_not_traceable for term in plan.train.terms):
         return False
     if _dense_weights(plan, module) > _MOST_NUMBERS_TAPED:
         return False
