@@ -49,11 +49,12 @@ class Trainability:
         self._stable = with_whole_sigmoids(self.program)
         self._parts: dict[tuple[Reading, ...], Program] = {}
         self._state: Mapping[str, str] = {}
+        self._conditions: Mapping[str, bool] = {}
 
     def streaming(self, state: Mapping[str, str], conditions: Mapping[str, bool]) -> Self:
         """Return a copy whose parts also give the new `state`, and have only the branches that `conditions` take."""
         streaming = copy(self)
-        streaming._stable, streaming._state, streaming._parts = with_branches_taken(self._stable, conditions), state, {}
+        streaming._state, streaming._conditions, streaming._parts = state, conditions, {}
         return streaming
 
     def part(self, outputs: Iterable[Reading | str]) -> Program:
@@ -64,7 +65,8 @@ class Trainability:
             program, names = self._stable.extended(added), [reading.name for reading in readings]
             if self._state:
                 names += state_behind(program.graph, names, self._state).values()
-            self._parts[readings] = program.pruned(names)
+            part = program.pruned(names)
+            self._parts[readings] = with_branches_taken(part, self._conditions) if self._conditions else part
         return self._parts[readings]
 
     def reached(self, outputs: Iterable[Reading | str]) -> set[str]:

@@ -35,6 +35,7 @@ from onnxfit.training.evaluation.metrics import ClassificationMetrics, Regressio
 from onnxfit.training.evaluation.pooled_rows import PooledRows
 from onnxfit.training.evaluation.ranking import RankingMetrics
 from onnxfit.training.evaluation.segmentation import SegmentationMetrics
+from onnxfit.training.evaluation.single_rows import row_by_row
 from onnxfit.training.evaluation.transcripts import TranscriptMetrics
 from onnxfit.training.objective.forward import Network, forward
 from onnxfit.training.objective.tally import CurveLayout, RunningMeans
@@ -121,6 +122,8 @@ def by_reference(runner: ReferenceRunner, examples: Examples) -> Network:
         outputs = run_reference(runner, examples.binding, inputs, rows)
         return {name: from_numpy(np.asarray(values)) for name, values in outputs.items()}
 
+    if runner.rounds_by_batch:
+        return row_by_row(run, examples)
     return in_length_groups(run, examples)
 
 
