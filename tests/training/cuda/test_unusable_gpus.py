@@ -162,6 +162,7 @@ def test_the_command_line_on_a_stub_of_an_old_driver(tmp_path):
     (tmp_path / "data.npz").write_bytes(as_bytes(models.regression()))
     (tmp_path / "two.json").write_text('{"replicas": 2}')
     variables = environment() | {"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+    variables.pop("CUDA_VISIBLE_DEVICES", None)
 
     def train(*options):
         command = [PROGRAM, "train", "model.onnx", "data.npz", "--epochs", "1", "--lr", "0.01", *options]
