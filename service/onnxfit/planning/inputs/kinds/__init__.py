@@ -13,6 +13,7 @@ from onnxfit.planning.inputs.kinds.transcripts import TranscriptKind
 # In the order in which they prepare a dataset. Audio and text bind their inputs first, and images take one that is
 # left. Boxes and masks then follow the images.
 KINDS: list[ColumnKind] = [
+    TranscriptKind(),
     AudioKind(),
     ChatKind(),
     WordsKind(),
