@@ -68,6 +68,12 @@ def bench(tmp_path, tmp_path_factory):
     return Bench(tmp_path, tmp_path_factory.getbasetemp() / "compiled")
 
 
+@pytest.fixture
+def unnoticed_mixing(monkeypatch):
+    """Planning lets rows that affect each other pass, as it does where only other weights or rows would show it."""
+    monkeypatch.setattr("onnxfit.planning.findings.outputs_that_mix_rows", lambda outputs: [])
+
+
 @pytest.fixture(params=["off", "on"], ids=["eager", "compiled"])
 def mode(request):
     """The `compile` field for each way to run a step."""

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from onnxfit.data.feeds import ConstantFeed
+from onnxfit.data.streams import Steps
 from onnxfit.graph.ir import SHAPE_READERS, Node, Program
+from onnxfit.graph.recurrence import Recurrence
 from onnxfit.graph.roles import Role, role_of
 from onnxfit.graph.stored import Array
 from onnxfit.planning.examples import Examples
@@ -99,6 +101,11 @@ class ValueSizes:
     def __init__(self, program: Program, examples: Examples, module: OnnxModule, tokens: int | None = None) -> None:
         fixed_rows = examples.binding.fixed_rows
         self._one_at_a_time = fixed_rows == 1
+        self._steps = examples.binding.calls_for_a_row
+        self._repeated = 0  # nodes that run again for each further step
+        if isinstance(stream := examples.binding.stream, Steps):
+            state = {name: output for name, output in stream.state.items() if output in program.graph.outputs}
+            self._repeated = len(Recurrence.of(program.graph, state, examples.binding.rows).loop.nodes)
         self._few = _Pass(program, examples, module, fixed_rows or 2, tokens)
         self._more = self._few
         if not fixed_rows:
@@ -107,7 +114,7 @@ class ValueSizes:
     @property
     def calls(self) -> int:
         """How many nodes compute a tensor in one pass."""
-        return self._few.calls
+        return self._few.calls + self._repeated * (self._steps - 1)
 
     def grows_with_rows(self, name: str) -> bool:
         """Tell whether a value's size is proportional to the rows. A sum over the batch or a table of pairs is not."""
@@ -137,7 +144,7 @@ class ValueSizes:
 
     def numbers(self, name: str) -> float:
         """Count a value's elements for one row."""
-        return self._few.numbers.get(name, 0) / self._few.rows
+        return self._steps * self._few.numbers.get(name, 0) / self._few.rows
 
     def work(self, node: Node) -> float:
         """Estimate a node's multiplications for one row, its subgraphs' included."""

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxfit.data.binding import Source, bind, column_like, columns_of
+from onnxfit.data.binding import Source, column_like, columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed
 from onnxfit.data.token_mask import token_mask
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import imputed_inputs, inputs_of, sequence_first_inputs
 from onnxfit.graph.outputs.decisions import decisions_behind, labels_of
 from onnxfit.graph.outputs.readings import Reading
 from onnxfit.planning.causality import check_is_causal
@@ -26,7 +25,12 @@ from onnxfit.planning.inputs.kinds.base import Prepared
 from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
 from onnxfit.planning.mismatch.class_order import with_class_order
 from onnxfit.planning.queries import with_queries
+from onnxfit.planning.row_mixing import refusal_of_mixed_rows
+from onnxfit.planning.state_pairs import pairs_to_suggest
+from onnxfit.planning.streaming.binding import bind_model
+from onnxfit.planning.unrolling import for_training
 from onnxfit.planning.weights.trainability import Trainability
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import Chat, Columns, JobSpec, Loss
 from onnxfit.targets.detectors.probe import detector_results
 from onnxfit.targets.output_and_target import TokenColumns
@@ -48,6 +52,10 @@ class Wiring:
 
     examples: Examples  # all of the dataset's rows
     inputs: dict[str, Source]  # what feeds each input that the losses need
+    trainability: Trainability  # whose parts carry any state
+    state: dict[str, str] | None = None  # if the rows are sequences
+    unroll: int | None = None
+    warnings: tuple[Notice, ...] = ()
 
     @property
     def losses(self) -> list[Loss]:
@@ -79,10 +87,11 @@ def wire_up(
     if len(on_outputs) < len(losses):
         any_wanted.update(model.program.graph.pruned(detector_results(model, trainability.learned)).inputs)
     needed = [name for name in model.program.graph.inputs if name in any_wanted]
-    sources = roles.sources(dataset, needed)
-    used = [info for info in inputs_of(model) if info.name in needed]
     with roles.suspecting_the_target():
-        probed = bind(used, sources, dataset, imputed_inputs(model.program), sequence_first_inputs(model.program))
+        bound = bind_model(spec, roles, dataset, needed, list(wanted), model)
+    probed = bound.binding
+    if bound.has_sequences:
+        wanted = _without_the_state(wanted, on_outputs, bound.state or {})
     outputs = []
     if on_outputs:
         outputs = findings.outputs(_computable(wanted, on_outputs, trainability, probed, dataset), probed, dataset)
@@ -102,6 +111,12 @@ def wire_up(
     if any(isinstance(entry, Chat) for entry in data.preprocess.values()):
         check_is_causal(next(output for output in outputs if output.name == terms[0].reading.output))
 
+    if not any(term.needs_single_rows for term in terms):
+        _refuse_mixed_rows(terms, outputs, probed, findings)
+    is_trained_on = findings.dataset_id == spec.dataset_id
+    if is_trained_on:
+        probed, trainability = for_training(bound, spec.unroll, terms, trainability, dataset)
+
     read = trainability.part(term.reading for term in terms).graph.inputs
     binding = probed.only(read)
     terms = [term.with_views_of(read) for term in terms]
@@ -118,10 +133,28 @@ def wire_up(
 
     check_indices(trainability, examples)
     check_labels_are_allowed(model, examples)
-    inputs = {name: source for name, source in sources.items() if name in read}
-    wiring = Wiring(with_class_order(model, examples), inputs)
+    inputs = {name: source for name, source in bound.sources.items() if name in read}
+    unroll = probed.stream.unroll if probed.stream else spec.unroll
+    wiring = Wiring(with_class_order(model, examples), inputs, trainability, bound.state, unroll, bound.warnings)
     _refuse_unused_fields(spec, roles, wiring)
     return wiring
+
+
+def _without_the_state(
+    wanted: dict[str, list[str]], losses: list[Loss], state: Mapping[str, str]
+) -> dict[str, list[str]]:
+    """Leave out the outputs that are only the new state, unless a loss names them or there are no others."""
+    unmeant = set(state.values()) - {loss.output for loss in losses}
+    return {name: inputs for name, inputs in wanted.items() if name not in unmeant} or wanted
+
+
+def _refuse_mixed_rows(
+    terms: list[LossTerm], outputs: list[ProbedOutput], binding: Binding, findings: Findings
+) -> None:
+    """Refuse predictions that depend on the other rows of the batch. A graph's own loss may compare rows."""
+    predicted = {term.reading.output for term in terms if term.spec.target_type != "none"}
+    if mixing := findings.mixing_rows([output for output in outputs if output.name in predicted], binding):
+        raise refusal_of_mixed_rows(mixing, pairs_to_suggest(findings.model, binding.constants))
 
 
 def _inputs_by_output(losses: list[Loss], trainability: Trainability) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """Runs a graph on any number of rows, even if its file takes only a fixed number at a time."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,11 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from onnxfit.data.feeds import Binding
+from onnxfit.data.streams import Segments, Steps
+from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array, is_half
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.packing.passes import PackedPass
 from onnxfit.runtime.packing.tokens import Tokens
+from onnxfit.runtime.reference_steps import first_step, run_steps
+from onnxfit.runtime.stepping import SteppedModule, in_segments
 from onnxfit.runtime.values import Known, Value, is_concrete, to_numpy, untraced, value_of
 from onnxfit.torch_internals.dispatch import in_dispatch_mode
 
@@ -37,6 +42,9 @@ class BatchedModule(nn.Module):
         self.module, self.binding = module, binding
         self.one_by_one: str | None = None  # why the groups cannot run side by side
         self._constants: dict[int, dict[str, Value]] = {}
+        self._stepped = None
+        if isinstance(binding.stream, Steps):
+            self._stepped = SteppedModule(module, binding.stream, list(binding.rows))
         self.eval()
 
     def forward(
@@ -46,9 +54,12 @@ class BatchedModule(nn.Module):
         constants = self.constants(size or rows)
 
         def run(group: Mapping[str, Any]) -> dict[str, Tensor]:
-            return self.module(
-                as_values(arranged(group, self.binding)) | constants, weights, packed=self._packed(group)
-            )
+            values = as_values(arranged(group, self.binding)) | constants
+            if self._stepped:
+                return self._stepped(values, weights, may_map=not self.one_by_one)
+            if segments := self._segments():
+                return in_segments(partial(self.module, weights=weights), segments, values)
+            return self.module(values, weights, packed=self._packed(group))
 
         if size is None:
             return run(inputs)
@@ -75,6 +86,13 @@ class BatchedModule(nn.Module):
                 self._constants[rows] = {name: _as_constant(array) for name, array in arrays.items()}
         return self._constants[rows]
 
+    def _segments(self) -> Segments | None:
+        """How to cut a row where gradients are to stop. A pass that has none takes it whole."""
+        stream = self.binding.stream
+        if isinstance(stream, Segments) and torch.is_grad_enabled():
+            return stream
+        return None
+
     def _packed(self, inputs: Mapping[str, Any]) -> PackedPass | None:
         """A pass that leaves out this batch's padding, if the module allows that and it is worth it."""
         mask, layers = self.binding.mask, self.module.token_layers
@@ -95,6 +113,9 @@ class BatchedModule(nn.Module):
 def run_reference(runner: Runner, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
     """Compute what `BatchedModule` does, but by the reference runner."""
     size = binding.fixed_rows
+    if isinstance(binding.stream, Steps):
+        assert isinstance(runner, ReferenceRunner)
+        return run_steps(runner, binding, inputs, rows)
     if size is None:
         return runner.run(feeds_for(inputs, binding, rows))
     groups = {name: _grouped(values, size) for name, values in inputs.items()}
@@ -106,9 +127,12 @@ def run_reference(runner: Runner, binding: Binding, inputs: Mapping[str, Array],
 
 
 def feeds_for(group: Mapping[str, Array], binding: Binding, rows: int) -> dict[str, Array]:
-    """All inputs of the graph for one call: the group's own, and the constant ones."""
+    """All inputs of the graph for the group's first or only call: its own, and the constant ones."""
     constants = {name: feed.for_rows(rows) for name, feed in binding.constants.items()}
-    return {name: np.asarray(values, order="C") for name, values in arranged(group, binding).items()} | constants
+    own = arranged(group, binding)
+    if isinstance(binding.stream, Steps):
+        own = first_step(own, binding.stream)
+    return {name: np.asarray(values, order="C") for name, values in own.items()} | constants
 
 
 def arranged(group: Mapping[str, Any], binding: Binding) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding
 from onnxfit.data.lazy import Array
+from onnxfit.data.streams import Steps
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.ir import Program
@@ -133,17 +134,24 @@ def _with_branches(model: OnnxFile, name: str, binding: Binding, dataset: Column
     return Reading(name, branches=tuple(shapes[:, decisions[0].axis].tolist()))
 
 
+def few_tokens(probe: Probe) -> int | None:
+    """How many tokens long rows may be cut to, for a cheap run. None unless each input has an entry for each token."""
+    binding, mask = probe.binding, probe.binding.mask
+    if mask is None or binding.fixed_rows or binding.row_axes or math.prod(mask.feed.row_shape) < _LONG_ROW:
+        return None
+    if any(feed.take(probe.dataset, np.arange(1)).shape[1:] != mask.feed.row_shape for feed in binding.rows.values()):
+        return None
+    return _FEW_TOKENS
+
+
 def _in_short_rows(probe: Probe) -> dict[str, ProbedOutput]:
     """Probe long rows of tokens cheaply: batches of their first few tokens, and then a single whole row.
 
     Returns nothing unless the model takes any length, and every output plainly has its rows first.
     """
-    binding, mask = probe.binding, probe.binding.mask
-    if mask is None or binding.fixed_rows or binding.row_axes or math.prod(mask.feed.row_shape) < _LONG_ROW:
+    if not (tokens := few_tokens(probe)):
         return {}
-    if any(feed.take(probe.dataset, np.arange(1)).shape[1:] != mask.feed.row_shape for feed in binding.rows.values()):
-        return {}
-    short, is_complete = _in_any_batch(probe, _FEW_TOKENS)
+    short, is_complete = _in_any_batch(probe, tokens)
     if not is_complete or any(output.axes[:1] != (None,) for output in short.values()):
         return {}
     whole = probe.run(np.arange(1), None)
@@ -192,7 +200,12 @@ def _in_groups(probe: Probe) -> dict[str, ProbedOutput]:
     outputs = {}
     for reading in (each for each in probe.readings if each.output in groups):
         values = groups[reading.output]
-        if placed := find_rows(values, size, inputs_have_rows_first=not probe.binding.row_axes):
+        if isinstance(probe.binding.stream, Steps) and values.size:  # the graph's own axes follow that of the steps
+            axes = tuple(range(1, values.ndim - 1))
+            outputs[reading.output] = ProbedOutput(
+                reading, values.dtype, values.shape[1:], False, values.view, axes, probe
+            )
+        elif placed := find_rows(values, size, inputs_have_rows_first=not probe.binding.row_axes):
             layout: RowLayout | None = placed.layout if placed.layout.outer > 1 else None
             shape = placed.layout.row_shape
             sample = rows_first(values, layout)

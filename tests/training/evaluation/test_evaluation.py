@@ -46,7 +46,7 @@ def test_joined_steps_give_the_loss_of_the_jobs_own_steps(bench, reduction):
         assert (scores["loss"], scores["rmse"]) == pytest.approx((expected, squares.mean() ** 0.5), rel=1e-5)
 
 
-def test_model_whose_rows_affect_each_other_is_measured_in_the_jobs_batches(bench):
+def test_model_whose_rows_affect_each_other_is_measured_in_the_jobs_batches(bench, unnoticed_mixing):
     nodes = [
         node("ReduceMean", ["X"], ["mean"], axes=[0]),
         node("Sub", ["X", "mean"], ["centred"]),
@@ -68,7 +68,7 @@ def test_rows_with_large_values_are_not_joined(bench):
 
 
 @pytest.mark.parametrize(("mixes_rows", "weight", "joined"), [(False, 1, 20), (True, 1, 1), (True, 0, None)])
-def test_rows_are_known_to_join_only_if_the_weights_can_show_it(bench, mixes_rows, weight, joined):
+def test_rows_are_known_to_join_only_if_the_weights_can_show_it(bench, unnoticed_mixing, mixes_rows, weight, joined):
     nodes = [
         node("ReduceMean", ["X"], ["mean"], axes=[0 if mixes_rows else 1]),
         node("Sub", ["X", "mean"], ["centred"]),

@@ -175,7 +175,7 @@ CUTS = {
 
 
 @pytest.mark.parametrize("case", CUTS)
-def test_only_what_is_a_rows_own_is_cached(bench, trained, monkeypatch, case):
+def test_only_what_is_a_rows_own_is_cached(bench, trained, monkeypatch, unnoticed_mixing, case):
     nodes, stored, middle, expected = CUTS[case]
     model, names = network(*nodes, **stored), ["head", *({"gain"} & set(stored))]
     job = bench.train(model, DATA, **SGD, train=names)

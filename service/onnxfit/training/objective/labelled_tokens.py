@@ -17,7 +17,6 @@ from onnxfit.runtime.batches import BatchedModule
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import CPU, is_concrete, to_numpy, widened
 from onnxfit.targets.labels import IGNORED
-from onnxfit.training.objective.module import submodule
 
 _MANY_CLASSES = 2**12
 # What may follow the last product: a change of type, a bias, a scale, or a cap.
@@ -68,9 +67,9 @@ class LabelledTokens:
 
     @cached_property
     def _parts(self) -> tuple[BatchedModule, OnnxModule]:
-        body = submodule(self._module, self._graph.pruned([self._features]))
+        body = self._module.part(self._graph.pruned([self._features]))
         body.token_layers = self._module.token_layers
-        last_layer = submodule(self._module, self._graph.cut_at([self._features]).pruned(self._graph.outputs))
+        last_layer = self._module.part(self._graph.cut_at([self._features]).pruned(self._graph.outputs))
         return BatchedModule(body, self._examples.binding), last_layer
 
 

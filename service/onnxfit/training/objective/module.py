@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from onnxfit.graph.ir import ROUNDING, Graph, Node, Program
+from onnxfit.graph.ir import ROUNDING, Node, Program
 from onnxfit.planning.plan import Plan
 from onnxfit.planning.sizes import one_call
 from onnxfit.runtime.interpreter import RunOptions
@@ -55,13 +55,5 @@ def numbers_in_a_call(plan: Plan, module: OnnxModule, rows: int) -> tuple[int, i
         return {}
 
     module.eval()(inputs, watch=watch)
-    return sum(each.size for each in feeds.values()), sum(sizes)
-
-
-def submodule(module: OnnxModule, graph: Graph) -> OnnxModule:
-    """Return a module for a part of this one's graph, which shares its tensors."""
-    part = OnnxModule(Program(graph, {}), options=module.options)
-    read = set(graph.captured())
-    part.constants = {name: each for name, each in module.constants.items() if name in read}
-    part.weights = {name: each for name, each in module.weights.items() if name in read}
-    return part.fused()
+    calls = plan.train.binding.calls_for_a_row
+    return calls * sum(each.size for each in feeds.values()), calls * sum(sizes)

@@ -15,7 +15,6 @@ from onnxfit.planning.plan import Plan
 from onnxfit.planning.sizes import ValueSizes
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
-from onnxfit.training.objective.module import submodule
 from onnxfit.training.trunk.cache import allocate, reading_from
 from onnxfit.training.trunk.cut import TrunkCut, find_cut, has_frozen_layers
 from onnxfit.training.trunk.forward import NotRowWise, TrunkRunner
@@ -41,7 +40,7 @@ def without_trunk(
         return plan, module
     if rest is None:
         return plan, module
-    return rest, submodule(module, rest.program.graph)
+    return rest, module.part(rest.program.graph)
 
 
 def _may_cache(plan: Plan) -> bool:
@@ -49,6 +48,7 @@ def _may_cache(plan: Plan) -> bool:
     return (
         plan.spec.precision == "fp32"  # otherwise steps and validation round the trunk differently
         and plan.train.binding.fixed_rows in (None, 1)
+        and plan.train.binding.stream is None  # the cache has one call's values for each row
         and plan.length.steps >= plan.length.steps_per_epoch
         and len(plan.train.rows) >= _FEWEST_ROWS
         and not any(isinstance(each, LazyColumn) and each.varies for each in plan.train.dataset.columns.values())

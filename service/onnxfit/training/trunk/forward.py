@@ -21,7 +21,6 @@ from onnxfit.runtime.ops.rounding import unrounded
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.values import on_device, to_numpy
 from onnxfit.system import liveness
-from onnxfit.training.objective.module import submodule
 from onnxfit.training.row_independence import rows_are_independent
 from onnxfit.training.trunk.cut import TrunkCut
 
@@ -40,7 +39,7 @@ class TrunkRunner:
 
     def __init__(self, plan: Plan, module: OnnxModule, cut: TrunkCut) -> None:
         self._plan, self.cut, self.train = plan, cut, plan.train
-        self.module = submodule(module, cut.trunk)
+        self.module = module.part(cut.trunk)
         size, rows = plan.spec.batch_size, plan.train.rows
         self._block = max(size, min(int(_NUMBERS_IN_A_BLOCK / cut.widest), _MOST_ROWS_IN_A_BLOCK))
         self._tried = generator(plan.spec.seed, Stream.TRUNK_CHECK).permutation(rows)[: max(size, _FEWEST_ROWS_TRIED)]

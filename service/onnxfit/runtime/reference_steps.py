@@ -1,0 +1,89 @@
+"""Runs a streaming model along rows in onnxruntime, one call for each step, as its callers do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxfit.data.feeds import Binding
+from onnxfit.data.streams import Steps
+from onnxfit.graph.reference_runner import ReferenceRunner
+from onnxfit.graph.stored import Array
+from onnxfit.runtime.stepping import shaped_like
+from onnxfit.system import liveness
+
+
+def run_steps(runner: ReferenceRunner, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Array]:
+    """Compute the runner's values for each row, in the form that `Steps` describes."""
+    steps = binding.stream
+    assert isinstance(steps, Steps)
+    wanted = runner.names
+    runner, state = runner.carrying(steps.state)
+    one_by_one = [_of_one_row(inputs, binding, row) for row in range(rows)]
+    by_row = None
+    if steps.batch_axes and rows > 1 and not runner.rounds_by_batch:
+        by_row = _side_by_side(runner, steps, state, wanted, one_by_one)
+    if by_row is None:
+        alone = [_along(runner, steps, state, wanted, feeds) for feeds in one_by_one]
+        by_row = {name: np.stack([each[name] for each in alone]) for name in wanted}
+    return {name: _for_the_rows(values, steps) for name, values in by_row.items()}
+
+
+def first_step(feeds: Mapping[str, Any], steps: Steps) -> dict[str, Any]:
+    """Cut the feeds for one row down to those for its first call."""
+    return {name: values[0, ...] if name in steps.stepped else values for name, values in feeds.items()}
+
+
+def _of_one_row(inputs: Mapping[str, Array], binding: Binding, row: int) -> dict[str, Array]:
+    constants = {name: feed.for_rows(1) for name, feed in binding.constants.items()}
+    return constants | {name: values[row, ...] for name, values in inputs.items()}
+
+
+def _along(
+    runner: ReferenceRunner, steps: Steps, state: Mapping[str, str], wanted: list[str], feeds: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Make a call for each step, and stack the results."""
+    stepped = {name: feeds[name] for name in steps.stepped if name in feeds}
+    current = dict(feeds)
+    kept: dict[str, list[Any]] = {name: [] for name in wanted}
+    for step in range(min(map(len, stepped.values()), default=steps.count)):
+        liveness.tick()
+        current |= {name: np.asarray(values[step], order="C") for name, values in stepped.items()}
+        results = runner.run(current)
+        current |= {name: shaped_like(results[output], current[name]) for name, output in state.items()}
+        for name, earlier in kept.items():
+            earlier.append(results[name])
+    return {name: np.stack(values) for name, values in kept.items()}
+
+
+def _side_by_side(
+    runner: ReferenceRunner, steps: Steps, state: Mapping[str, str], wanted: list[str], rows: list[dict[str, Array]]
+) -> dict[str, Array] | None:
+    """Take each step of all rows in one call. Returns None if a result has no axis for the rows."""
+    assert steps.batch_axes
+    feeds = dict(rows[0])
+    for name, axis in steps.batch_axes.items():
+        if name in feeds:
+            feeds[name] = np.concatenate([row[name] for row in rows], axis + (name in steps.stepped))
+    of_one, of_all = (runner.run(first_step(each, steps)) for each in (rows[0], feeds))
+    axes = {name: _axis_of_the_rows(np.shape(of_one[name]), np.shape(of_all[name]), len(rows)) for name in wanted}
+    if None in axes.values():
+        return None
+    results = _along(runner, steps, state, wanted, feeds)
+    return {name: np.stack(np.split(results[name], len(rows), 1 + (axis or 0))) for name, axis in axes.items()}
+
+
+def _axis_of_the_rows(of_one: tuple[int, ...], of_all: tuple[int, ...], rows: int) -> int | None:
+    for axis, size in enumerate(of_one):
+        if size == 1 and of_all == (*of_one[:axis], rows, *of_one[axis + 1 :]):
+            return axis
+    return None
+
+
+def _for_the_rows(by_step: Array, steps: Steps) -> Array:
+    """Keep the last step of each row, or join its chunks, if the stream says so."""
+    if steps.keeps_only_the_last:
+        return by_step[:, -1:]
+    if steps.chunk and (axis := steps.chunk.axis_in(by_step.shape[2:])) is not None:
+        return np.concatenate(list(by_step.swapaxes(0, 1)), 1 + axis)[:, None]
+    return by_step
