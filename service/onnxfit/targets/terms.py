@@ -58,6 +58,8 @@ class LossTerm:
     soft_labels: bool = False  # the target has a probability for each class
     uses_sigmoids: bool = False  # each class has a probability of its own, and not a share of a softmax
     is_regression: bool = False  # the output is meant to equal the target
+    on_frames: bool = False  # the target has entries for each step of time, and these are no classes
+    skips_nan: bool = False  # the target has NaN for its padding, which counts in no loss or metric
     couples_rows: bool = False  # a row's loss depends on the other rows of its batch
     # Further passes of the model, on other columns. Each has feeds that take the place of some inputs' own.
     views: tuple[Mapping[str, RowFeed], ...] = ()
@@ -127,7 +129,7 @@ class LossTerm:
     @property
     def is_multi_label(self) -> bool:
         """Whether a classifier answers several yes-or-no questions for each row."""
-        return self.class_axis is None and len(self.row_shape or ()) == 1
+        return self.class_axis is None and len(self.row_shape or ()) == 1 and not self.on_frames
 
     @property
     def classes_to_keep(self) -> int:
@@ -145,6 +147,8 @@ class LossTerm:
 
     def labels(self, target: Array) -> Array:
         """Return the class that each entry of a classifier's target stands for."""
+        if self.skips_nan:
+            return np.where(np.isnan(target), IGNORED, target >= 0.5)
         if self.class_axis is None:
             return (target >= 0.5).astype(np.int64)
         return target.argmax(self.class_axis + 1) if self.soft_labels else target
