@@ -29,6 +29,7 @@ from onnxfit.spec import JobSpec
 from onnxfit.system import liveness
 from onnxfit.training.evaluation.average_precision import DetectionMetrics
 from onnxfit.training.evaluation.entities import EntityMetrics
+from onnxfit.training.evaluation.frame_metrics import FrameRegressionMetrics
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.length_groups import in_length_groups, order_by_length
 from onnxfit.training.evaluation.metrics import ClassificationMetrics, RegressionMetrics
@@ -202,7 +203,8 @@ class Scorer:
             elif isinstance(loss, Ctc):
                 self._metrics[index] = TranscriptMetrics(loss)
             elif names or loss.term.is_regression:
-                self._metrics[index] = RegressionMetrics(len(examples.rows))
+                of_errors = FrameRegressionMetrics if term.on_frames else RegressionMetrics
+                self._metrics[index] = of_errors(len(examples.rows))
 
     def add(self, network: Network, examples: Examples, joined: int = 1) -> None:
         """Score these rows as if in batches of the job's size, since a summed loss or the graph's own depends on it.
