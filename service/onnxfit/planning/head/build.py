@@ -95,7 +95,7 @@ def _with_head(
     if holds_boxes(data.dataset, target.columns):
         return _with_detector_head(spec, head, loss, source, model, data, scratch)
     outputs = _outputs(head, loss, model)
-    sample, outputs = take_sample(data.roles, model, outputs, target)
+    sample, outputs = take_sample(data, model, outputs, target)
     if loss.kind == "ctc":
         site = choose_site(_for_frames(head, model, outputs), model, outputs, sample, target)
         return _with_alphabet_head(spec, head, loss, source, model, site, sample, target, scratch)
@@ -138,7 +138,7 @@ def _with_detector_head(
     place = spec.losses.index(loss)
     target = _target(data.roles.loss_targets[place], data.dataset)
     learned = {name for name, weight in find_weights(model.program).items() if not weight.fixed_because}
-    sample, _ = take_sample(data.roles, model, detector_results(model, learned), target)
+    sample, _ = take_sample(data, model, detector_results(model, learned), target)
     probe = probe_decoder(model, learned, sample.feeds, sample.rows)
     detector = find_detector(model, probe, loss, input_size(data.preprocess))
     background = detector.layout.background

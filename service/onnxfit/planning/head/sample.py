@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxfit.data.binding import bind
 from onnxfit.data.feeds import TokenMask
 from onnxfit.errors import InvalidSpec, first_line, listed
 from onnxfit.graph.checker import checkers_fault
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import inputs_of, sequence_first_inputs
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.graph.stored import Array
 from onnxfit.planning.head.classes import HeadTarget
-from onnxfit.planning.inputs.roles import ColumnRoles
+from onnxfit.planning.inputs.kinds.base import Prepared
+from onnxfit.planning.streaming.binding import bind_model
 from onnxfit.runtime.batches import feeds_for
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.transformer_names import attention_mask
@@ -34,16 +33,14 @@ class HeadSample:
 
 
 def take_sample(
-    roles: ColumnRoles, model: OnnxFile, outputs: list[str], target: HeadTarget
+    data: Prepared, model: OnnxFile, outputs: list[str], target: HeadTarget
 ) -> tuple[HeadSample, list[str]]:
     """Take the first rows as the model's inputs. Also returns those of the outputs that need no other input."""
-    graph, dataset, inputs = model.program.graph, target.dataset, inputs_of(model)
+    graph, dataset = model.program.graph, target.dataset
     needed = graph.pruned(outputs).inputs
     if (mask := attention_mask(graph.inputs)) and mask not in needed:
         needed = [*needed, mask]
-    sources = roles.sources(dataset, needed)
-    used = [info for info in inputs if info.name in needed]
-    binding = bind(used, sources, dataset, needed, sequence_first_inputs(model.program))
+    binding = bind_model(data.spec, data.roles, dataset, needed, outputs, model).binding
     bound = {*binding.rows, *binding.constants}
     if not (outputs := [name for name in outputs if bound.issuperset(model.program.inputs_behind(name))]):
         raise InvalidSpec(

@@ -149,6 +149,8 @@ def _obstacle(
         return "a `batch_norm` of update"
     if spec.init != "keep" and any(weights[name].needs_solver for name in trained):
         return "an `init` other than keep"
+    if examples.binding.stream:
+        return "a `state` that is carried from call to call"
     if examples.varies:
         return "flips or crops that change from epoch to epoch"
     if not all(term.is_per_row and not term.views and not term.reading.keeps_noise for term in examples.terms):
