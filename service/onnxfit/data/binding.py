@@ -10,6 +10,7 @@ import numpy as np
 from onnxfit.data.casts import check_cast, numpy_dtype
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed, ConstantFeed, PositionFeed, RowFeed
+from onnxfit.data.lazy import LazyColumn
 from onnxfit.data.token_mask import find_token_mask
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.schemas.descriptions import TensorInfo
@@ -190,7 +191,10 @@ def _column_feed(
     """Build the feed for one input. Returns it with the input's batch axis, or None if the input has none."""
     given = dataset.row_shape(columns)
     fitted: tuple[tuple[int, ...], int | None] | None = given, 0
-    if info.shape is not None:
+    first = dataset.columns[columns[0]]
+    if isinstance(first, LazyColumn) and first.has_no_row_axis:
+        fitted = given, None
+    elif info.shape is not None:
         fitted = _fit(given, info.shape, row_axis)
     if fitted is None:
         what = f"column {columns[0]!r} has" if len(columns) == 1 else f"columns {listed(columns, 30)} together have"
