@@ -223,7 +223,9 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
         spec = spec.model_copy(update={"epochs": epochs_to_fine_tune(spec, train)})
     has_trials = is_automatic and not (goes_by_rule or spec.resume_from)
     absent = absent_classes(spec, train, start.new_head)
-    spec = _with_defaults(spec, is_automatic, has_trials, trainable, any(absent))
+    # Statistics of some classes would misjudge the others, and a clip that runs alone has only its own.
+    fixes_statistics = any(absent) or train.binding.clips is not None
+    spec = _with_defaults(spec, is_automatic, has_trials, trainable, fixes_statistics)
     length = Length.of(spec, train.rows_per_epoch)
     groups = plan_groups(spec, trainable.weights, trainable.trained, trainable.program, length.warmup_steps)
     if goes_by_rule:
@@ -291,7 +293,7 @@ def _clip_norm(spec: JobSpec, is_automatic: bool) -> float | None:
 
 
 def _with_defaults(
-    spec: JobSpec, is_automatic: bool, has_trials: bool, trainable: Trainable, keeps_classes: bool
+    spec: JobSpec, is_automatic: bool, has_trials: bool, trainable: Trainable, fixes_statistics: bool
 ) -> JobSpec:
     """Fill in the defaults that depend on whether the rate is `auto`.
 
@@ -303,7 +305,7 @@ def _with_defaults(
             filled[field] = is_automatic
     if spec.epochs is None and not (has_trials and spec.validation and not spec.max_steps):
         filled["epochs"] = USUAL_EPOCHS
-    if spec.batch_norm == "auto" and keeps_classes:  # statistics of some classes would misjudge the others
+    if spec.batch_norm == "auto" and fixes_statistics:
         filled["batch_norm"] = "fixed"
     elif spec.batch_norm == "auto" and not (has_trials and trainable.statistics and spec.init == "keep"):
         filled["batch_norm"] = "update"
