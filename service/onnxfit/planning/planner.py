@@ -135,12 +135,15 @@ def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, 
         "preprocess": dict(data.preprocess),
         "head": start.head,
         "inputs": wiring.inputs,
+        "state": wiring.state,
+        "unroll": wiring.unroll,
         "target": wiring.main_loss.target,
         "classes": wiring.main_loss.classes,
         "losses": wiring.losses,
         **batches_for(request, wiring.examples, trainability.weights.values()),
     }
-    return _Problem(request.model_copy(update=choices), start, trainability, wiring.examples, graphs, data.warnings)
+    warnings = (*data.warnings, *wiring.warnings)
+    return _Problem(request.model_copy(update=choices), start, wiring.trainability, wiring.examples, graphs, warnings)
 
 
 def _choose_rows(

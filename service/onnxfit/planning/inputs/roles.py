@@ -16,6 +16,7 @@ from onnxfit.data.lazy import FileColumn, is_annotation
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, outputs_of, recorded
+from onnxfit.planning.state_pairs import zeros_for_the_state
 from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Columns, JobSpec, Loss
 from onnxfit.transformer_names import is_decoder
@@ -64,9 +65,8 @@ class ColumnRoles:
             for loss, own in zip(spec.losses, loss_targets, strict=True)
         )
         may_lack = lacks_target and not spec.inputs and not is_decoder(model.program.graph.inputs)
-        return cls(
-            target, loss_targets, sample_weight, frozenset(reserved), ignored, dates, spec.inputs, model, may_lack
-        )
+        given = zeros_for_the_state(spec, model, dataset) | spec.inputs
+        return cls(target, loss_targets, sample_weight, frozenset(reserved), ignored, dates, given, model, may_lack)
 
     def sources(self, dataset: ColumnDataset, needed: list[str] | None = None) -> dict[str, Source]:
         """What feeds each of the `needed` inputs, by default all. The columns that are left over feed the last one."""
