@@ -15,7 +15,8 @@ from onnxfit.graph.interface import inputs_of
 from onnxfit.graph.outputs.readings import Reading
 from onnxfit.graph.quantised.rounding import rounds_activations
 from onnxfit.graph.reference_runner import ReferenceRunFailed
-from onnxfit.planning.streaming.binding import USUAL_UNROLL, BoundModel
+from onnxfit.planning.streaming.binding import USUAL_UNROLL
+from onnxfit.planning.streaming.trial import BoundModel
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.runtime.batches import feeds_for
 from onnxfit.runtime.reference import reference_runner_for

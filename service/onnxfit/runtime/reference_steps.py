@@ -82,8 +82,9 @@ def _axis_of_the_rows(of_one: tuple[int, ...], of_all: tuple[int, ...], rows: in
 
 def _for_the_rows(by_step: Array, steps: Steps) -> Array:
     """Keep the last step of each row, or join its chunks, if the stream says so."""
+    axis = steps.chunk.axis_in(by_step.shape[2:]) if steps.chunk else None
     if steps.keeps_only_the_last:
-        return by_step[:, -1:]
-    if steps.chunk and (axis := steps.chunk.axis_in(by_step.shape[2:])) is not None:
-        return np.concatenate(list(by_step.swapaxes(0, 1)), 1 + axis)[:, None]
-    return by_step
+        return by_step[:, -1:] if axis is None else by_step[:, -1:].take([-1], 2 + axis)
+    if axis is None:
+        return by_step
+    return np.concatenate(list(by_step.swapaxes(0, 1)), 1 + axis)[:, None]

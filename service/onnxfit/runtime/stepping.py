@@ -78,11 +78,13 @@ class SteppedModule:
         return {name: torch.stack(values) for name, values in kept.items()}
 
     def _for_the_row(self, by_step: Tensor) -> Tensor:
+        """Keep the last step, or join the chunks, if the stream says so."""
+        axis = self._steps.chunk.axis_in(by_step.shape[1:]) if self._steps.chunk else None
         if self._steps.keeps_only_the_last:
-            return by_step[-1:]
-        if self._steps.chunk and (axis := self._steps.chunk.axis_in(by_step.shape[1:])) is not None:
-            return by_step.movedim(0, axis).flatten(axis, axis + 1).unsqueeze(0)
-        return by_step
+            return by_step[-1:] if axis is None else by_step[-1:].narrow(1 + axis, -1, 1)
+        if axis is None:
+            return by_step
+        return by_step.movedim(0, axis).flatten(axis, axis + 1).unsqueeze(0)
 
 
 def in_segments(call: Call, segments: Segments, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
