@@ -152,7 +152,9 @@ def _refuse_mixed_rows(
     terms: list[LossTerm], outputs: list[ProbedOutput], binding: Binding, findings: Findings
 ) -> None:
     """Refuse predictions that depend on the other rows of the batch. A graph's own loss may compare rows."""
-    predicted = {term.reading.output for term in terms if term.spec.target_type != "none"}
+    # An output is only taken to have its frames first once its rows have been seen to be independent.
+    unchecked = [term for term in terms if not term.reading.has_time_first]
+    predicted = {term.reading.output for term in unchecked if term.spec.target_type != "none"}
     if mixing := findings.mixing_rows([output for output in outputs if output.name in predicted], binding):
         raise refusal_of_mixed_rows(mixing, pairs_to_suggest(findings.model, binding.constants))
 
