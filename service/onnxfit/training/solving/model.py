@@ -106,8 +106,7 @@ class SolverModel:
     def read(self, examples: Examples) -> FeatureRows:
         """Read the features of other rows than the training rows, centred as those are."""
         rows = self._reader.read(examples, self._first)
-        for part, features in zip(self._first, rows.features, strict=True):
-            part.centre(features)
+        rows.centre()
         return rows
 
     def tensors(self, coordinates: Tensor) -> RunTensors:
@@ -187,6 +186,6 @@ class SolverModel:
 
     @staticmethod
     def _standardise(parts: list[LayerPart], rows: FeatureRows) -> None:
-        for part, features in zip(parts, rows.features, strict=True):
+        for part, features in zip(parts, rows.to_take_units_from(), strict=True):
             part.standardise(features)
-            part.centre(features)
+        rows.centre()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onnxfit.data.lazy import Column
 from onnxfit.graph.ir import Program
 from onnxfit.graph.outputs.activation import activation_of, unzipped
 from onnxfit.graph.outputs.decomposed_activations import normalised
@@ -72,12 +73,12 @@ class SolverProblem:
         self._spreads: list[float] = []
         self.unit = 0.0  # what the summed losses are divided by
         for loss, targets in zip(self._losses, rows.targets, strict=True):
-            target = None if targets is None else from_numpy(targets)
+            target = from_numpy(targets) if isinstance(targets, np.ndarray) else None  # a regression counts rows
             if loss.spec.reduction == "sum":
                 self._per_row.append(min(self._spec.batch_size, len(rows)))
             else:
                 self._per_row.append(len(rows) / (float(loss.count(target, weights, len(rows))) or 1))
-            spread, of_a_guess = _constant_guess(loss, target, weights)
+            spread, of_a_guess = _constant_guess(loss, targets, weights)
             self._spreads.append(spread)
             if of_a_guess:
                 self.unit += loss.spec.weight * (2 * of_a_guess * self._per_row[-1])
@@ -233,12 +234,12 @@ def _smooth_size(weight: Tensor, old: Tensor) -> Tensor:
     return (weight.square() + kink**2).sqrt() - kink
 
 
-def _constant_guess(loss: LossFunction, target: Tensor | None, weights: Tensor | None) -> tuple[float, float]:
+def _constant_guess(loss: LossFunction, targets: Column | None, weights: Tensor | None) -> tuple[float, float]:
     """Return a regression target's spread, and a row's loss under the target's mean. Other losses give 1 and 0."""
-    if target is None or not loss.term.is_regression:
+    if targets is None or not loss.term.is_regression:
         return 1.0, 0.0
-    every = -(-len(target) // _ROWS_FOR_THE_SCALE)
-    target = target[::every].double()
+    every = -(-len(targets) // _ROWS_FOR_THE_SCALE)
+    target = from_numpy(np.array(targets[::every], np.float64))
     if weights is not None:
         weights = weights[::every]
     mean = target.mean(0).expand_as(target)

@@ -142,7 +142,8 @@ def trial_splits(plan: Plan) -> list[TrialSplit]:
     except InvalidSpec:  # the rows are all alike
         return [(plan.train, new)]
     scored = np.concatenate([seen.sample(len(unseen.rows), plan.spec.seed).rows, unseen.rows])
-    return [(replace(plan.train, rows=np.setdiff1d(plan.train.rows, unseen.rows)), replace(new, rows=scored))]
+    old = plan.train.rows[len(new.rows) :]
+    return [(replace(plan.train, rows=np.concatenate([seen.rows, old])), replace(new, rows=scored))]
 
 
 def _with_short_warmup(group: GroupPlan, steps: int) -> GroupPlan:
