@@ -34,6 +34,10 @@ def evaluate(
     drop_missing: options.DropMissing = False,
     loss: options.LossKind = None,
     batch_size: options.BatchSize = None,
+    order_by: options.OrderBy = None,
+    series: options.Series = None,
+    length: options.Length = None,
+    horizon: options.Horizon = None,
     tokenizer: options.Tokenizer = None,
     vocabulary: options.Vocabulary = None,
     pixels: options.Pixels = None,
@@ -57,6 +61,7 @@ def evaluate(
             from onnxfit.client.files import scratch_folder
 
         fields = specs.common_fields(target, ignore, loss, drop_missing, batch_size)
+        fields |= specs.window_fields(order_by, series, length, horizon)
         given = specs.without_training(specs.with_pixels(specs.compose(spec, fields, assignments), pixels))
         if part:
             given["part"] = part[0] if len(part) == 1 else part

@@ -60,6 +60,15 @@ Target = Annotated[
 Ignore = Annotated[
     list[str] | None, option("--ignore", "COLUMN", "A column to leave out of the inputs. May be repeated.")
 ]
+OrderBy = Annotated[
+    list[str] | None,
+    option("--order-by", "COLUMN", "Cut a long table into windows, in this column's order. May be repeated."),
+]
+Series = Annotated[
+    list[str] | None, option("--series", "COLUMN", "The column that names each row's series. May be repeated.")
+]
+Length = Annotated[int | None, option("--length", "N", "The past steps in a window.", default="by the model")]
+Horizon = Annotated[int | None, option("--horizon", "N", "The steps to predict.", default="by the model")]
 LossKind = Annotated[
     str | None,
     option("--loss", "KIND", "The loss, such as mse, mae or cross_entropy.", default="by the model and the target"),

@@ -8,9 +8,9 @@ from onnxfit.client.client import Client
 from onnxfit.client.progress import follow_progress, state_of
 from onnxfit.client.results import JobFailed, figure, leading_first
 from onnxfit.errors import NotFound
-from onnxfit.schemas.descriptions import Breakdown, Notice
+from onnxfit.schemas.descriptions import Breakdown, Notice, Scores
 from onnxfit.schemas.resources import Evaluation, Job
-from onnxfit.spec import Columns, Constant, EvaluationSpec, Lbfgs, Validation
+from onnxfit.spec import Columns, Constant, EvaluationSpec, JobSpec, Lbfgs, Window
 
 _MOST_CLASSES_SHOWN = 30
 _MEANS_OVER_CLASSES = ("map50", "map", "dice", "iou")  # in which a lost class hardly shows
@@ -76,20 +76,14 @@ def describe_job(out: Printer, client: Client, job: Job) -> None:
 def report_result(out: Printer, job: Job) -> None:
     if not (result := job.result):
         return
-    if before := result.before:
-        titles = ["before", "after"]
-        rows = [[name, figure(before[name]), figure(value)] for name, value in leading_first(result.after)]
-    else:
-        titles = ["after"]
-        rows = [[name, figure(value)] for name, value in leading_first(result.after)]
     out.line()
-    out.table([_MEASURED_ON[result.measured_on], *titles], rows, numbers_from=1)
+    compared = {"before": result.before, "after": result.after, "last value": result.last_value}
+    _report_scores(out, _MEASURED_ON[result.measured_on], result.after, compared)
     if any(name in result.after for name in _MEANS_OVER_CLASSES):
         _report_classes(out, result)
     if old := result.preserved:
         out.line()
-        rows = [[name, figure(old.before[name]), figure(value)] for name, value in leading_first(old.after)]
-        out.table([f"on {counted(old.rows, 'old row')}", "before", "after"], rows, numbers_from=1)
+        _report_scores(out, f"on {counted(old.rows, 'old row')}", old.after, {"before": old.before, "after": old.after})
     for answer in result.answers or ():
         out.line()
         out.facts((title.capitalize(), " ".join(text.split())) for title, text in answer)
@@ -103,8 +97,9 @@ def report_evaluation(out: Printer, evaluation: Evaluation) -> None:
     out.facts(_measures(evaluation.spec))
     out.warn(evaluation.warnings)
     out.line()
-    scores = ([name, figure(value)] for name, value in leading_first(evaluation.scores))
-    out.table([f"on {counted(evaluation.rows, 'row')}", ""], scores, numbers_from=1)
+    rows = counted(evaluation.rows, "window" if evaluation.spec.window else "row")
+    compared = {"model" if evaluation.last_value else "": evaluation.scores, "last value": evaluation.last_value}
+    _report_scores(out, f"on {rows}", evaluation.scores, compared)
     _report_classes(out, evaluation)
 
 
@@ -120,6 +115,13 @@ def after_cancel(job: Job) -> str:
         return f"Job {job.id} was cancelled before its first checkpoint."
     state = "was cancelled" if job.status == "cancelled" else "is stopping"
     return f"The job {state}. To go on from its checkpoint, train with --resume-from {job.id}"
+
+
+def _report_scores(out: Printer, title: str, main: Scores, compared: dict[str, Scores | None]) -> None:
+    """Print a row for each of the `main` scores, with a column for each of the `compared` that is known."""
+    columns = {heading: scores for heading, scores in compared.items() if scores}
+    rows = [[name, *(figure(scores[name]) for scores in columns.values())] for name, _ in leading_first(main)]
+    out.table([title, *columns], rows, numbers_from=1)
 
 
 def _report_classes(out: Printer, breakdown: Breakdown) -> None:
@@ -141,12 +143,15 @@ def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
     """Yield a title and a text for each input and each loss. Only the first of a kind has its title."""
     if spec.part:
         yield "Part", spec.part if isinstance(spec.part, str) else some_of(spec.part)
+    if spec.window:
+        yield "Windows", _window_text(spec.window)
     for index, (name, source) in enumerate(spec.inputs.items()):
         title = "" if index else "Inputs"
         if isinstance(source, Constant):
             yield title, f"{name} is always {source.value}"
         else:
-            yield title, f"{name} from {_columns(source)}"
+            is_future = spec.window and name in (spec.window.future or ())
+            yield title, f"{name} from {_columns(source)}{', known ahead' if is_future else ''}"
     last_kind = None
     for column, settings in spec.preprocess.items():
         columns = settings.columns_read(column)
@@ -165,20 +170,30 @@ def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
             yield "Classes", some_of(classes)
 
 
+def _window_text(window: Window) -> str:
+    text = f"{counted(window.length or 0, 'step')} to predict the next {window.horizon:,}, "
+    text += f"by {_columns(window.order_by)}" if window.order_by else "in the rows' order"
+    if window.series:
+        text += f", for each {_columns(window.series)}"
+    return text
+
+
 def _choices(job: Job, client: Client) -> Iterator[tuple[str, str]]:
     """Yield what was chosen when the job was submitted."""
     yield from _measures(job.spec)
     if lora := job.spec.lora:
         yield "LoRA", f"rank {lora.rank}, on {some_of(lora.match) if lora.match else 'every linear layer'}"
-    yield "Validation", _validation_text(job.spec.split, client)
+    yield "Validation", _validation_text(job.spec, client)
     if job.spec.resume_from:
         yield "Resumes", f"{job.spec.resume_from}, from its checkpoint, whose epochs count too"
 
 
-def _validation_text(validation: Validation | None, client: Client) -> str:
-    if not validation:
+def _validation_text(spec: JobSpec, client: Client) -> str:
+    if not (validation := spec.split):
         return "none"
     which = f", the latest by {validation.order_by or 'their order'}" if validation.by_time else ""
+    if validation.by_time and spec.window:
+        which = ", the latest of each series" if spec.window.series else ", the latest"
     if validation.group_by:
         which = f", whole groups by {validation.group_by}{which}"
     if validation.fraction:

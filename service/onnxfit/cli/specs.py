@@ -43,12 +43,28 @@ def common_fields(
 ) -> dict[str, Any]:
     """Map the options that `train` and `evaluate` share to fields of the spec."""
     return {
-        "target": target[0] if target and len(target) == 1 else target,
+        "target": _one_or_list(target),
         "ignore": ignore,
         "losses.0.kind": loss,
         "missing": "drop" if drop_missing else None,
         "batch_size": batch_size,
     }
+
+
+def window_fields(
+    order_by: list[str] | None, series: list[str] | None, length: int | None, horizon: int | None
+) -> dict[str, Any]:
+    """Map the options that cut a long table into windows to fields of the spec."""
+    return {
+        "window.order_by": _one_or_list(order_by),
+        "window.series": _one_or_list(series),
+        "window.length": length,
+        "window.horizon": horizon,
+    }
+
+
+def _one_or_list(columns: list[str] | None) -> str | list[str] | None:
+    return columns[0] if columns and len(columns) == 1 else columns
 
 
 def with_pixels(spec: dict[str, Any], text: str | None) -> dict[str, Any]:

@@ -70,6 +70,10 @@ def train(
     compile: Annotated[
         str | None, option("--compile", "MODE", "Compile the training step: auto, on or off.", default="auto")
     ] = None,
+    order_by: options.OrderBy = None,
+    series: options.Series = None,
+    length: options.Length = None,
+    horizon: options.Horizon = None,
     tokenizer: options.Tokenizer = None,
     vocabulary: options.Vocabulary = None,
     pixels: options.Pixels = None,
@@ -120,6 +124,7 @@ def train(
             "name": name,
             "resume_from": resume_from,
         }
+        fields |= specs.window_fields(order_by, series, length, horizon)
         given = specs.with_pixels(specs.compose(spec, fields, assignments), pixels)
         if new_head and not given.get("head"):
             given["head"] = {}

@@ -40,7 +40,7 @@ def _step_by_step(term: LossTerm, horizon: int, features_first: bool) -> LossTer
     has_targets_first = squeezed(term.row_shape or ()) == (targets, horizon) and (features_first or targets != horizon)
     if term.target is None or 1 in (targets, horizon) or has_targets_first:
         return term
-    return replace(term, target=StepByStepFeed(term.target, targets))
+    return replace(term, target=StepByStepFeed(term.target, targets, term.row_shape))
 
 
 @contextmanager

@@ -90,6 +90,7 @@ class StepByStepFeed:
 
     source: RowFeed
     targets: int
+    row_shape: tuple[int, ...] | None
 
     def take(self, dataset: ColumnDataset, rows: Array) -> Array:
         values = self.source.take(dataset, rows)

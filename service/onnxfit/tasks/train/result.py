@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxfit.data.windows.columns import windows_in
 from onnxfit.errors import TrainingFailed, listed
 from onnxfit.graph.estimators.mirrored_rows import mirrored_weights
 from onnxfit.graph.files import OnnxFile, StoredModel, new_folder, open_model
@@ -15,9 +16,10 @@ from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array
 from onnxfit.planning.mismatch.sample import work_per_row
 from onnxfit.planning.plan import Plan
+from onnxfit.planning.validation.windows import units_of_evidence
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.reference import reference_runner_for
-from onnxfit.schemas.descriptions import Outcome, Phase, Preserved
+from onnxfit.schemas.descriptions import Forecast, Outcome, Phase, Preserved
 from onnxfit.schemas.job_protocol import Report, Retrained
 from onnxfit.system.liveness import Stopped, stoppable
 from onnxfit.tasks.models import describe_file
@@ -26,6 +28,7 @@ from onnxfit.tasks.train.context import Attempt
 from onnxfit.training.disk import require_room
 from onnxfit.training.evaluation import requirements
 from onnxfit.training.evaluation.comparison import finds_less, has_too_few_rows, is_clearly_better
+from onnxfit.training.evaluation.forecasts import behind_the_last_value, last_value_scores, sample_forecasts
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.output_invariants import broken_invariants
 from onnxfit.training.evaluation.scoring import Measurement, Scorer, by_reference, evaluate_file
@@ -47,6 +50,7 @@ class _ScoredFile:
     model: OnnxFile
     scores: Measurement  # with folds, on rows that it was trained on
     on_old_rows: Measurement | None
+    forecasts: list[Forecast] | None
 
 
 class ResultCheck:
@@ -57,6 +61,7 @@ class ResultCheck:
 
     _before: Measurement  # the uploaded file's scores
     _old_rows_before: Measurement | None
+    _forecasts_before: list[Forecast] | None
 
     def __init__(self, plan: Plan, module: OnnxModule, attempt: Attempt) -> None:
         self._plan, self._module, self._attempt = plan, module, attempt
@@ -67,6 +72,7 @@ class ResultCheck:
         self._has_checked_upload = self._has_scored_upload = False
         self._result: _ScoredFile | None = None
         self._result_folder = new_folder(attempt.scratch)
+        self._forecasts_of_a_fold: list[Forecast] | None = None
         self._fault: TrainingFailed | None = None
 
     def check_upload(self) -> None:
@@ -107,6 +113,7 @@ class ResultCheck:
         self._attempt.phases.begin(Phase.SCORING_UPLOAD)
         self._before = evaluate_file(self._plan, self._module, runner, self._plan.measured)
         self._old_rows_before = self._on_old_rows(runner)
+        self._forecasts_before = self._forecasts(runner)
         self._has_scored_upload = True
         self._warn_if_far_off(self._before)
 
@@ -132,7 +139,7 @@ class ResultCheck:
             return
         self._attempt.phases.begin(Phase.SCORING_RESULT)
         scores = evaluate_file(plan, module, runner, plan.measured)
-        self._result = _ScoredFile(path, model, scores, self._on_old_rows(runner))
+        self._result = _ScoredFile(path, model, scores, self._on_old_rows(runner), self._forecasts(runner))
 
     def score_fold(self, fold: int) -> None:
         """Measure a fold's weights, as a file, on the rows that it held out."""
@@ -141,7 +148,10 @@ class ResultCheck:
         _, held_out = plan.fold(fold)
         with stoppable(self._attempt.stop_requested):
             joined = steps_to_join(plan, self._module, held_out)
-            self._fold_scorer.add(by_reference(reference_runner_for(model, plan.readings), held_out), held_out, joined)
+            runner = reference_runner_for(model, plan.readings)
+            self._fold_scorer.add(by_reference(runner, held_out), held_out, joined)
+            if fold == 0:  # the returned model has seen these rows, and would look better on them than it is
+                self._forecasts_of_a_fold = self._forecasts(runner)
         shutil.rmtree(folder)
 
     def verdict(self, best_epoch: int | None) -> Retrained:
@@ -178,6 +188,7 @@ class ResultCheck:
                 "rate, a larger `preserve.share`, or more old rows.",
             )
         outcome = self._outcome(after, result.on_old_rows, best_epoch, kept_original=False)
+        outcome.forecasts = self._forecasts_of_a_fold or result.forecasts
         outcome.answers = sample_answers(plan, result.model, self._attempt.assignment.files)
         return Retrained(describe_file(result.path, result.model), outcome)
 
@@ -206,6 +217,8 @@ class ResultCheck:
         if plan.measured_on == "train":
             return None
         rows = plan.measured.rows
+        if windows := windows_in(plan.measured.dataset):
+            return units_of_evidence(windows, rows)
         if not any(term.is_one_number for term in plan.train.terms):
             if plan.units is None:
                 return rows
@@ -232,6 +245,7 @@ class ResultCheck:
         path = upload.write_back(mended, plan.metadata(), self._attempt.scratch)
         best_epoch = 0 if plan.validation else None
         outcome = self._outcome(self._before, self._old_rows_before, best_epoch, kept_original=True)
+        outcome.forecasts = self._forecasts_before
         outcome.answers = sample_answers(plan, None, self._attempt.assignment.files)
         return Retrained(describe_file(path, StoredModel(path, configs=plan.source.configs).open()), outcome)
 
@@ -246,6 +260,10 @@ class ResultCheck:
                 f"On {listed(useless)}, the model does no better than always giving the same answer. Check the target "
                 "and the inputs' order and units, or add rows.",
             )
+        breakdown = after.breakdown()
+        breakdown.last_value = last_value_scores(plan.spec, plan.reported, plan.measured)
+        for notice in behind_the_last_value(after, breakdown.last_value):
+            self._attempt.warn(notice.code, notice.detail)
         requirements.check(plan.spec.require, before.scores, after.scores, kept_original)
         preserved = None
         if plan.preserved and self._old_rows_before and on_old:
@@ -261,7 +279,7 @@ class ResultCheck:
             trained_weights=[] if kept_original else plan.trained_in_file,
             best_epoch=best_epoch,
             preserved=preserved,
-            **dict(after.breakdown()),
+            **dict(breakdown),
         )
 
     def _disqualify(self, fault: TrainingFailed) -> None:
@@ -275,6 +293,14 @@ class ResultCheck:
         if not self._plan.preserved:
             return None
         return evaluate_file(self._plan, self._module, runner, self._plan.preserved)
+
+    def _forecasts(self, runner: ReferenceRunner) -> list[Forecast] | None:
+        """A file's forecasts of the latest measured windows, if the job has windows."""
+        plan = self._plan
+        if not plan.spec.window:
+            return None
+        latest = plan.fold(0)[1] if plan.folds else plan.validation or plan.train
+        return sample_forecasts(plan.spec, by_reference(runner, latest), latest)
 
     def _verified_runner(self, plan: Plan, model: OnnxFile, what: str) -> ReferenceRunner:
         """Open a file in onnxruntime, and fail the job unless the module computes the same outputs."""

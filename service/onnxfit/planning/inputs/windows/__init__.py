@@ -26,9 +26,10 @@ from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
 from onnxfit.planning.inputs.spelling import settle_spelling
 from onnxfit.planning.inputs.windows.features import Features
 from onnxfit.planning.inputs.windows.horizon import declared_shape, forecast_output, horizon_of, observed_shape
-from onnxfit.planning.inputs.windows.layouts import Layout, LayoutChooser
+from onnxfit.planning.inputs.windows.layouts import STATE, Layout, LayoutChooser
 from onnxfit.planning.inputs.windows.notices import no_windows, on_gaps, on_guesses
 from onnxfit.planning.inputs.windows.ordering import sort_table, with_ordering
+from onnxfit.planning.state_pairs import ZEROS, state_pairs
 from onnxfit.schemas.descriptions import Notice, TensorInfo
 from onnxfit.spec import Constant, JobSpec, Window
 
@@ -49,14 +50,16 @@ def prepare_windows(job: Preparation, table: ColumnDataset) -> Prepared:
 
     output = forecast_output(spec, model)
     predicted = [table.columns[name] for name in columns_of(roles.loss_targets[0])]
-    if not window.horizon and (shape := declared_shape(output, model)) is not None:
+    if predicted and (shape := declared_shape(output, model)) is not None:
         window = window.model_copy(update={"horizon": horizon_of(shape, output, predicted, spec, model)})
-    given = _given_inputs(roles, table)
+    state = [name for name in state_pairs(spec, model, table) if spec.state or STATE.search(name)]
+    given = _given_inputs(spec, roles, table, state)
     constants = {name: source for name, source in given.items() if isinstance(source, Constant)}
-    fed = [info for info in inputs_of(model) if info.name not in constants and info.name not in (spec.state or {})]
+    fed = [info for info in inputs_of(model) if info.name not in constants]
     if not fed:
         raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
-    layouts = LayoutChooser(model, features, given, window).choose(fed)
+    needed = model.program.graph.pruned([output.name]).inputs
+    layouts = LayoutChooser(model, features, given, window, bool(state)).choose(fed, needed)
 
     runs, dropped = _without_missing(job, table, runs, layouts, roles, window)
     if not window.horizon:
@@ -117,11 +120,12 @@ def _usable(window: Window, roles: ColumnRoles, table: ColumnDataset) -> list[st
     return [name for name in table.columns if name not in others]
 
 
-def _given_inputs(roles: ColumnRoles, table: ColumnDataset) -> dict[str, Source]:
-    """The spec's `inputs` by each input's own name, with the columns spelt as in the table."""
+def _given_inputs(spec: JobSpec, roles: ColumnRoles, table: ColumnDataset, state: list[str]) -> dict[str, Source]:
+    """The spec's `inputs` by each input's own name, with the columns spelt as in the table, and the plain constants."""
     names = roles.model.program.graph.inputs
     given: dict[str, Source] = {name: Constant(value=1) for name in names if _OBSERVED.search(name)}
-    for name, source in expand_patterns(names, roles.given_inputs).items():
+    given |= dict.fromkeys(state, ZEROS)
+    for name, source in expand_patterns(names, spec.inputs).items():
         columns = [find_column(table, column, "inputs") for column in columns_of(source)]
         if both := roles.ignored.intersection(columns):
             raise InvalidSpec(f"The column {listed(both)} is in both `inputs` and `ignore`.")

@@ -41,8 +41,8 @@ class Features:
     def beside_the_target(self, taken: set[str]) -> Iterator[list[str]]:
         """The sets for a further input, which never have a target in them."""
         others = _without(self.usable, set(self.targets))
-        for columns in (_without(others, taken), others):
-            yield from self._with_fewer(_without(columns, self._static))
+        for columns in (_without(others, self._static), others):
+            yield from self._with_fewer(_without(columns, taken))
             yield from self._with_fewer(columns)
 
     def static(self) -> Iterator[list[str]]:
@@ -52,7 +52,7 @@ class Features:
     def _with_fewer(self, columns: list[str]) -> Iterator[list[str]]:
         """Yield the columns, and then without those that a model is often not given: text, row numbers and times."""
         yield columns
-        numbers = [name for name in columns if self.table.columns[name].dtype.kind != "U" or name in self.targets]
+        numbers = [name for name in columns if self.table.columns[name].dtype.kind != "U"]
         yield numbers
         yield _without(numbers, self._counters)
         yield _without(numbers, set(self.parts_of_the_time))

@@ -1,5 +1,7 @@
 """Finds how many steps a forecaster predicts, from the shape of its output."""
 
+import math
+
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding
 from onnxfit.data.lazy import Column
@@ -55,26 +57,37 @@ def observed_shape(output: TensorInfo, model: OnnxFile, binding: Binding, window
 def horizon_of(
     shape: tuple[int, ...], output: TensorInfo, targets: list[Column], spec: JobSpec, model: OnnxFile
 ) -> int:
-    """The steps in an output whose rows have this shape. One that fits no horizon is refused later, by its loss."""
-    if shape and len(targets) == 1 and _are_classes(targets[0], shape[-1], output, spec, model):
-        return shape[0] if len(shape) > 1 else 1
-    match shape:
-        case [size]:
-            return max(size // len(targets), 1)
-        case [first, second] if first == len(targets):
-            return int(second)
-        case [first, *_]:
-            return int(first)
-    return 1
+    """The steps in an output whose rows have this shape. Refuses targets or a `window.horizon` that it cannot hold."""
+    assert spec.window
+    given, loss = spec.window.horizon, spec.losses[0]
+    has_classes = bool(shape) and len(targets) == 1 and _are_classes(targets[0], shape[-1], output, spec, model)
+    if has_classes:
+        return given or math.prod(shape[:-1])
+    if loss.kind == "onnx":  # it may take any output, such as several quantiles for each step
+        return given or math.prod(shape[:1])
+    horizon, rest = divmod(math.prod(shape), len(targets))
+    if rest or (len(shape) > 1 and len(targets) not in shape):
+        raise InvalidSpec(
+            f"The output {output.name!r} has rows of shape {list(shape)}, which are no steps of {len(targets)} "
+            f"target{'s' * (len(targets) > 1)}. In `target`, list all columns that the model predicts, in its order.",
+            "shape_mismatch",
+        )
+    if given not in (None, horizon):
+        detail = f"`window.horizon` is {given:,}, but the model's output {output.name!r} has {horizon:,} steps."
+        raise InvalidSpec(detail, "shape_mismatch")
+    return horizon
 
 
 def _are_classes(target: Column, width: int, output: TensorInfo, spec: JobSpec, model: OnnxFile) -> bool:
     """Whether an output's last axis holds the target's classes, and not its steps."""
     loss = spec.losses[0]
-    if loss.kind:
-        return loss.target_type == "classes" and loss.kind != "binary_cross_entropy"
+    if loss.kind not in (None, "focal"):
+        return loss.kind == "cross_entropy"
     if target.dtype.kind == "U" or spec.classes or spec.head:
         return True
     if final_activation(model.program, output.name) in ("softmax", "log_softmax"):
         return True
-    return 2 < width <= _MOST_CLASSES and distinct(target, width).tolist() == list(range(width))
+    labels = distinct(target, width).tolist() if width <= _MOST_CLASSES else []
+    if spec.window and spec.window.horizon:
+        return spec.window.horizon != width and 0 < len(labels) <= width
+    return width > 2 and labels == list(range(width))

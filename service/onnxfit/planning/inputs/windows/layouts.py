@@ -18,7 +18,7 @@ from onnxfit.spec import Window
 _PAST = re.compile(r"past|hist|context|enc|lag", re.IGNORECASE)
 _FUTURE = re.compile(r"futu?r|(?<!un)known|ahead|horizon|(^|_)dec(oder)?($|_)", re.IGNORECASE)
 _STATIC = re.compile(r"static|(^|_)stat($|_)|meta", re.IGNORECASE)
-_STATE = re.compile(r"(^|_)([hc]_?(0|in)?|hidden|cell|state)($|_|\d)", re.IGNORECASE)
+STATE = re.compile(r"(^|_)([hc]_?(0|in)?|hidden|cell|state)($|_|\d)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,10 @@ class LayoutChooser:
     features: Features
     given: Mapping[str, Source]
     window: Window  # with the horizon, if the model declares it
+    has_state: bool
 
-    def choose(self, inputs: list[TensorInfo]) -> dict[str, Layout]:
-        """Lay out each of these inputs that some columns fit. The main one, which must fit, comes first."""
+    def choose(self, inputs: list[TensorInfo], needed: list[str]) -> dict[str, Layout]:
+        """Lay out each of these inputs that some columns fit, the main one first. Those that are `needed` must fit."""
         if unknown := set(self.window.future or ()).difference(info.name for info in inputs):
             raise InvalidSpec(
                 f"`window.future` names {listed(sorted(unknown))}, which no column feeds.", "unknown_input"
@@ -64,6 +65,12 @@ class LayoutChooser:
             taken = {column for layout in layouts.values() for column in layout.columns}
             if layout := self._further(info, first.steps, taken):
                 layouts[info.name] = layout
+            elif info.name in needed:
+                raise InvalidSpec(
+                    f"Nothing feeds the model's input {info.name!r}, of the shape {info.shape}. In `inputs`, give it "
+                    f'some of {listed(self.features.table.columns, 30)}, or a constant such as {{"value": 0}}.',
+                    "unbound_input",
+                )
         for name, layout in layouts.items():
             if layout.is_future and (leaked := [each for each in layout.columns if each in self.features.targets]):
                 raise InvalidSpec(
@@ -75,7 +82,7 @@ class LayoutChooser:
 
     def _unlikeness_to_the_main(self, info: TensorInfo) -> tuple[bool, ...]:
         """A sort key that puts the input first which takes the target's past."""
-        has_another_role = self._is_called_future(info) or any(each.search(info.name) for each in (_STATIC, _STATE))
+        has_another_role = self._is_called_future(info) or any(each.search(info.name) for each in (_STATIC, STATE))
         takes_the_target = not set(self._named(info)).isdisjoint(self.features.targets)
         return has_another_role, not takes_the_target, len(info.shape or "any") < 3, not _PAST.search(info.name)
 
@@ -89,7 +96,11 @@ class LayoutChooser:
         fitting = list(self._fitting(info, sets, length))
         # Sizes that merely divide are no evidence: 24 numbers are 24 steps of the target, and not 12 of two columns.
         plain = [each for each in fitting if each.columns in (named, self.features.targets) or not _is_packed(each)]
-        fitting = [each for each in fitting if each.steps == length] or plain
+        one_step = [each for each in fitting if each.steps == 1]
+        fitting = [each for each in fitting if each.steps == length]
+        if not fitting and self.has_state and length and one_step:  # the model is called for each step in turn
+            return Layout(one_step[0].columns, Axes([None, None], 0, 1), length)
+        fitting = fitting or plain
         if not fitting:
             raise self._misfit(info, sets[0], bool(not length and any(self._fitting(info, sets, 1))))
         return replace(fitting[0], is_future=info.name in (self.window.future or ()))
@@ -113,7 +124,7 @@ class LayoutChooser:
         return replace(layout, is_future=is_future)
 
     def _unasked(self, info: TensorInfo, is_future: bool, taken: set[str]) -> list[list[str]]:
-        if _STATE.search(info.name):
+        if STATE.search(info.name):
             return []
         sets = list(self.features.beside_the_target(taken))
         if is_future:

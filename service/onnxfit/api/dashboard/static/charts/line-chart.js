@@ -33,14 +33,14 @@ export class LineChart {
     });
   }
 
-  /** `series` are {label, colour, x, y}. A log axis is used only if all values are above 0. */
-  show({ series, unit, log = false, fromZero = false, format = number }) {
+  /** `series` are {label, colour, x, y}. A log axis is used only if all values are above 0. `names` label each x. */
+  show({ series, unit, names, log = false, fromZero = false, format = number }) {
     const isLog = log && series.every(({ y }) => y.every((value) => value === null || value > 0));
     const [xs, ...values] = uPlot.join(series.map(({ x, y }) => [x, y]));
     // uPlot's own log scale reaches only so far, and a loss that diverges goes further.
     const data = [xs, ...(isLog ? values.map((ys) => ys.map((value) => value && Math.log10(value))) : values)];
     const layout = JSON.stringify([series.map(({ label }) => label), unit, isLog]);
-    this.#view = { series, unit, isLog, fromZero, format };
+    this.#view = { series, unit, names, isLog, fromZero, format };
     this.#values = values;
     this.element.dataset.scale = isLog ? "log" : "linear";
     if (layout !== this.#layout) {
@@ -67,7 +67,8 @@ export class LineChart {
   }
 
   #options() {
-    const { series, isLog } = this.#view;
+    const { series, names, isLog } = this.#view;
+    const tickWidth = names ? 40 + 14 * names[0].length : 100;
     const axis = {
       font: FONT,
       stroke: themed("--muted"),
@@ -76,8 +77,8 @@ export class LineChart {
     };
     const xAxis = {
       size: 26,
-      splits: (plot, _, low, high) => linearTicks(low, high, Math.max(2.5, plot.width / 100), 1),
-      values: (_, ticks) => ticks.map(whole),
+      splits: (plot, _, low, high) => linearTicks(low, high, Math.max(2.5, plot.width / tickWidth), 1),
+      values: (_, ticks) => ticks.map((tick) => (names ? (names[tick] ?? "") : whole(tick))),
     };
     const yAxis = {
       size: (_, labels) => 14 + 7 * Math.max(4, ...(labels ?? []).map((label) => label.length)),
@@ -137,7 +138,8 @@ export class LineChart {
       const value = this.#values[index].findLast((each, place) => place <= at && each !== undefined);
       readout.textContent = value === null ? "not finite" : this.#view.format(value);
     });
-    this.#legend.lastChild.textContent = at < 0 ? "" : `${this.#view.unit} ${whole(xs[at])}`;
+    const { unit, names } = this.#view;
+    this.#legend.lastChild.textContent = at < 0 ? "" : (names?.[xs[at]] ?? `${unit} ${whole(xs[at])}`);
   }
 
   #moveCursor(event) {

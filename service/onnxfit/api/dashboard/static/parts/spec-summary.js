@@ -18,6 +18,7 @@ export function specFacts(spec, progress) {
   const oldRows = spec.preserve?.dataset_id;
   const trainsAll = spec.train.join() === "*" && !spec.freeze.length;
   return [
+    spec.window && ["Windows", windowText(spec.window)],
     [
       "Inputs",
       Object.entries(spec.inputs).map(([name, source]) => el("div", el("code", name), " ← ", sourceText(source))),
@@ -37,10 +38,16 @@ export function specFacts(spec, progress) {
         listed(spec.train) + (spec.freeze.length ? `, but not ${listed(spec.freeze)}` : ""),
       ],
     ...(spec.optimizer.kind === "lbfgs" ? solverFacts(spec) : stepFacts(spec, progress)),
-    ["Validation", validationText(spec.validation)],
+    ["Validation", validationText(spec)],
     oldRows && ["Stays good on", el("a", { href: `#/datasets/${oldRows}` }, "Old rows")],
     spec.resume_from && ["Goes on from", el("a", { href: `#/jobs/${spec.resume_from}` }, spec.resume_from)],
   ];
+}
+
+function windowText({ order_by, series, length, horizon }) {
+  const order = order_by ? `by ${listed(order_by)}` : "in the rows' order";
+  const each = series ? `, for each ${listed(series)}` : "";
+  return `${count(length, "step")} to predict the next ${whole(horizon)}, ${order}${each}`;
 }
 
 function preprocessFact(column, settings) {
@@ -88,11 +95,12 @@ function sourceText(source) {
   return source.value === undefined ? listed(source) : `the constant ${JSON.stringify(source.value).slice(0, 60)}`;
 }
 
-function validationText(validation) {
+function validationText({ validation, window }) {
   if (!validation) return "None";
   if (validation.dataset_id) return el("a", { href: `#/datasets/${validation.dataset_id}` }, "Another dataset");
   if (validation.part) return `The dataset's ${validation.part} part`;
-  const inTime = validation.by_time ? `, the latest by ${validation.order_by ?? "their order"}` : "";
+  const order = window ? "of each series" : `by ${validation.order_by ?? "their order"}`;
+  const inTime = validation.by_time ? `, the latest ${order}` : "";
   const which = (validation.group_by ? `, whole groups by ${validation.group_by}` : "") + inTime;
   if (validation.folds)
     return `${count(validation.folds, "fold")} of the rows${which}; the model then has all of them`;

@@ -9,6 +9,7 @@ import { specFacts } from "../../parts/spec-summary.js";
 import { failureSlot, notice, notices } from "../../parts/states.js";
 import { answersCard } from "./answers.js";
 import { curvesCard } from "./curves.js";
+import { forecastsCard } from "./forecasts.js";
 import { imagesCard } from "./images.js";
 import { logCard } from "./log.js";
 import { progressCard } from "./progress.js";
@@ -25,7 +26,7 @@ export async function jobPage({ id, signal }) {
   const [outage, refusal] = [failureSlot(), failureSlot()];
   const [head, summary, result, setup, spec] = [el("div"), el("div.stack"), el("div.cards"), el("div"), el("div")];
   const curves = curvesCard(signal, refusal.report);
-  const images = el("div.stack");
+  const samples = el("div.stack");
   const log = logCard(id, signal, refusal.report);
 
   async function show(job) {
@@ -52,7 +53,8 @@ export async function jobPage({ id, signal }) {
       job.result && answersCard(job.result),
     );
     refresh(result, job.result && breakdown(job.result));
-    if (job.result && !images.hasChildNodes()) fill(images, imagesCard(job, { model, dataset, retrained }, signal));
+    if (job.result && !samples.hasChildNodes())
+      fill(samples, imagesCard(job, { model, dataset, retrained }, signal), forecastsCard(job, signal));
     const linkable = { ...job.spec, resume_from: earlier?.id };
     refresh(setup, facts([...specFacts(linkable, job.progress), ...runFacts(job, retrained)]));
     refresh(spec, codeBlock("Spec", JSON.stringify(job.spec, null, 2)));
@@ -67,7 +69,7 @@ export async function jobPage({ id, signal }) {
     outage.element,
     refusal.element,
     summary,
-    images,
+    samples,
     curves.element,
     el("div.pair", result, details, log.element),
   );

@@ -14,7 +14,7 @@ const MEASURED_ON = {
   cross_validation: "by cross-validation, each row by weights that never saw it",
 };
 
-export function scoreTiles({ before, after, measured_on, best_epoch, kept_original, preserved }) {
+export function scoreTiles({ before, after, measured_on, best_epoch, kept_original, preserved, last_value }) {
   const note = [
     `Measured by onnxruntime ${MEASURED_ON[measured_on]}.`,
     !before && " The head is new, so there is no score from before.",
@@ -22,7 +22,7 @@ export function scoreTiles({ before, after, measured_on, best_epoch, kept_origin
     !kept_original && best_epoch !== null && ` The weights are those of epoch ${whole(best_epoch)}, the best.`,
   ];
   return [
-    scores("Before and after", before, after, note),
+    scores("Before and after", before, after, note, last_value),
     preserved &&
       scores(
         "On the old rows",
@@ -33,7 +33,7 @@ export function scoreTiles({ before, after, measured_on, best_epoch, kept_origin
   ];
 }
 
-function scores(label, before, after, note) {
+function scores(label, before, after, note, lastValue) {
   const tiles = leadingFirst(Object.keys(after)).map((name) => {
     const value = after[name];
     const change = verdict(name, before?.[name], value);
@@ -43,6 +43,7 @@ function scores(label, before, after, note) {
       el("dd", el("b", scoreText(name, value))),
       before &&
         el("dd.muted", `was ${scoreText(name, before[name])}`, change && el("span.badge", { class: change }, change)),
+      lastValue && el("dd.muted", `${scoreText(name, lastValue[name])} by repeating the last value`),
     );
   });
   return el("section.scores", { "aria-label": label }, el("dl.tiles", tiles), el("p.muted", note));

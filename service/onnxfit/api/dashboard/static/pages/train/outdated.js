@@ -4,6 +4,7 @@ const FOLLOW_FROM_THE_COLUMNS = ["inputs", "losses", "classes", "metrics", "head
 const FOLLOW_FROM_THE_FILES = [
   ...FOLLOW_FROM_THE_COLUMNS,
   ...["preprocess", "head.kind", "head.output", "head.pooling", "head.one_channel"],
+  ...["window.length", "window.horizon", "window.future"],
   ...["optimizer", "optimizer.learning_rate", "schedule", "epochs"],
   ...["part", "validation.part", "validation.folds", "validation.refit", "validation.by_time"],
   ...["batch_norm", "keep_zeros", "absent_classes", "keep_best", "back_off", "oversample"],
@@ -33,6 +34,7 @@ export function lackingIn(dataset, spec) {
   return [
     ...paths(lacks(spec.target) ? ["target", "classes"] : []),
     ...paths(lacks(spec.sample_weight) ? ["sample_weight"] : []),
+    ...paths(["window.order_by", "window.series"]).filter((path) => lacks(valueAt(spec, path))),
     ...paths(["part", "validation.part"]).filter(namesAnotherPart),
     ...columnsRead.map((column) => ["preprocess", column]),
     ...inputsWhere(spec, (input) => lacks(spec.inputs[input])),
@@ -41,7 +43,7 @@ export function lackingIn(dataset, spec) {
 
 /** What contradicts a new `target` or `ignore`. */
 export function clashingWith({ target, ignore }, spec) {
-  const noInputs = [target ?? [], ignore ?? []].flat();
+  const noInputs = [spec.window ? [] : (target ?? []), ignore ?? []].flat(); // a window holds the target's past
   const isFedOne = (input) => [spec.inputs[input]].flat().some((column) => noInputs.includes(column));
   return [...inputsWhere(spec, isFedOne), ...paths(target && spec.target ? ["classes"] : [])];
 }

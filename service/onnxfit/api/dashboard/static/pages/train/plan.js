@@ -11,6 +11,7 @@ const TYPING_PAUSE_MS = 350;
 const NO_SCALING =
   "The model does not say how its pixels are scaled, and a guess could spoil it. Choose what the code that runs it " +
   "does, or add its `preprocessor_config.json`.";
+const WINDOW_TO_GIVE = /ive "window": (\{(?:[^"}]|"(?:[^"\\]|\\.)*")*\})/;
 const USUAL_TARGET = /^(targets?|labels?|class|y)$/i;
 
 /** `allow` is told whether the job may be submitted. It may while a check is under way, as submitting checks too. */
@@ -77,8 +78,10 @@ function refusal(error, draft, retry, pointAtScaling) {
   if (error.code === "preprocess_needed" && imageColumn(draft.dataset)) {
     return [notice("info", { detail: NO_SCALING }), remedy("Choose the pixel scaling", pointAtScaling)];
   }
+  const window = WINDOW_TO_GIVE.exec(error.detail)?.[1];
   return [
     notice("error", error),
+    window && remedy("Cut the table into windows", () => draft.set({ window: JSON.parse(window) })),
     (error.code === "unknown_class" || error.detail?.includes('"head": {}')) &&
       !draft.spec.head &&
       remedy("Give the model the data's classes", () => draft.set({ head: {} })),
