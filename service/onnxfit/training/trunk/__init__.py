@@ -20,6 +20,7 @@ from onnxfit.training.trunk.cut import TrunkCut, find_cut, has_frozen_layers
 from onnxfit.training.trunk.forward import NotRowWise, TrunkRunner
 
 MOST_BYTES = 2**34
+_MOST_BYTES_OF_WINDOWS = 2**27  # which overlap, so that their results may be many times the size of their table
 LEAST_WORK_SAVED = 2e9  # multiplications; a smaller job would lose more by the checks
 _MOST_WORK_LEFT = 0.8  # of the work without a cache
 _FEWEST_ROWS = 4  # to tell whether rows affect each other
@@ -70,7 +71,8 @@ def _plan_for_rest(plan: Plan, module: OnnxModule, scratch: Path, should_stop: C
 
     parts = [plan.train, *filter(None, [plan.validation, plan.preserved])]
     datasets = {id(part.dataset): part.dataset for part in parts}
-    if cut.row_bytes * sum(dataset.rows for dataset in datasets.values()) > MOST_BYTES:
+    most_bytes = _MOST_BYTES_OF_WINDOWS if plan.spec.window else MOST_BYTES
+    if cut.row_bytes * sum(dataset.rows for dataset in datasets.values()) > most_bytes:
         return None
     caches: dict[int, ColumnDataset] = {}
     for key, dataset in datasets.items():
