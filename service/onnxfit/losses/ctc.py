@@ -49,8 +49,11 @@ class Ctc(LossFunction):
         return scores.log_softmax(-1)
 
     def elements(self, output: Tensor, target: Tensor | None) -> Tensor:
-        """Compute each row's loss on the host, since the gradient of CUDA's kernel is not deterministic."""
         assert target is not None
+        return self.losses_of_texts(output, target, per_label=self.spec.reduction == "mean")
+
+    def losses_of_texts(self, output: Tensor, target: Tensor, per_label: bool) -> Tensor:
+        """Compute each row's loss on the host, since the gradient of CUDA's kernel is not deterministic."""
         target = target.cpu()
         frames, labels = target[:, 0], target[:, 1:]
         lengths = (labels != IGNORED).sum(1)
@@ -66,7 +69,7 @@ class Ctc(LossFunction):
         is_real = torch.arange(scores.shape[1]) < frames[:, None]
         surplus = (scores.exp().sum(2) * is_real).sum(1)
         losses = losses - (surplus - surplus.detach())
-        if self.spec.reduction == "mean":
+        if per_label:
             losses = losses / lengths.clamp_min(1)
         return losses.to(output.device)
 

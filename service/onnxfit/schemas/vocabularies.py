@@ -63,7 +63,7 @@ def is_an_alphabet(content: bytes, beside_a_tokenizer: bool) -> bool:
         vocabulary = parse_vocabulary(text)
     except ValueError:
         return False
-    if "\n" not in text.strip() and not vocabulary.is_numbered:
+    if len(text.split()) == 1 and not vocabulary.is_numbered:  # one word, which was split into its characters
         return False
     if any(len(symbol or "") > _LONGEST_SYMBOL for symbol in vocabulary.symbols):
         return False

@@ -21,10 +21,17 @@ class TranscriptMetrics:
         self._loss = loss
         self._alphabet = alphabet_of(loss.term, loss.class_count)
         self._edits, self._lengths = dict.fromkeys(_RATES, 0), dict.fromkeys(_RATES, 0)
+        self._label_counts = np.zeros(loss.class_count, np.int64)
+        self._rows, self._loss_per_label = 0, 0.0  # summed over the rows
 
     def add(self, output: Tensor, target: Tensor) -> Array:
         """Add a batch. Returns how many of each row's characters are right, less those that were inserted."""
         from rapidfuzz.distance import Levenshtein
+
+        labels = target[:, 1:].cpu().numpy()
+        self._label_counts += np.bincount(labels[labels != IGNORED], minlength=len(self._label_counts))
+        self._loss_per_label += float(self._loss.losses_of_texts(output, target, per_label=True).sum())
+        self._rows += len(labels)
 
         paths = self._loss.by_frame(output).argmax(2).cpu().numpy()
         hits = []
@@ -49,8 +56,10 @@ class TranscriptMetrics:
         return 1 - self.score("cer")
 
     def skill(self) -> float:
-        """Return NaN. No constant guess has a loss to compare with, and a model without errors can still gain."""
-        return math.nan
+        """Return 1 minus the loss for a label over that of guessing the labels' frequencies, or NaN with one label."""
+        shares = self._label_counts[self._label_counts > 0] / max(1, self._label_counts.sum())
+        entropy = -float(shares @ np.log(shares))
+        return 1 - self._loss_per_label / self._rows / entropy if entropy > 0 else math.nan
 
     def beats_a_constant(self) -> bool:
         """Whether it does better than reading nothing at all."""

@@ -29,6 +29,8 @@ _MUCH_LONGER, _NEARLY = 8, 0.75  # and the share of the best gain that a lower r
 _KNOWS_THE_TASK = 0.1  # the skill from which a detector or a segmenter has something to lose
 _SHARE_IN_PRODUCTS = 0.25
 _STEPS_TO_SHOW_HARM = 8
+_READS = 0.05  # of a constant guess's loss
+_RUNG_TO_READ, _STEPS_TO_READ, _SECONDS_TO_READ = 0.5, 1500, 600.0
 
 
 def search(setup: RunSetup, show: Callable[[int, int, int], None]) -> RunSetup:
@@ -48,9 +50,8 @@ class _RateSearch:
         plan = setup.plan
         self.setup, self.spec, self.show = setup, plan.spec, show
         self.count = 0  # of the trials so far
-        self.budget = TrialBudget(
-            plan, Cost.of(plan.program, plan.train, plan.trained, setup.module), trial_splits(plan)
-        )
+        self.cost = Cost.of(plan.program, plan.train, plan.trained, setup.module)
+        self.budget = TrialBudget(plan, self.cost, trial_splits(plan))
         self.trials = Trials(setup, self.budget.parts, self.budget.judged_rows, self._show)
         self.losses: dict[Recipe, float] = {}
 
@@ -66,6 +67,8 @@ class _RateSearch:
         if chooses_batch_norm:
             best = self._with_better_statistics(best)
         best, wants_longer = self._lengthened(best)
+        if self._is_learning_to_read(best):
+            return self._for_learning_to_read(best)
         if not self.spec.validation and self._loss(best) > _FITTED * self.trials.untrained_loss:
             best = self._fitting_own_rows(best)
         return self._job_like(best, wants_longer)
@@ -88,6 +91,27 @@ class _RateSearch:
         if is_a_transformer and is_new_task:  # its loss may rise for a few steps at any rate, which is no sign of harm
             return Recipe(rung, steps, choices[0])
         return min((self._harmless(Recipe(rung, steps, each), step=1) for each in choices), key=self._loss)
+
+    def _is_learning_to_read(self, best: Recipe) -> bool:
+        """Whether a recogniser starts out no better than a guess, and the best trial has left it much to learn."""
+        reads = any(term.spec.kind == "ctc" for term in self.setup.plan.train.terms)
+        return reads and self.trials.untrained_skill <= 0 and self._loss(best) > _READS * self.trials.constant_loss
+
+    def _for_learning_to_read(self, best: Recipe) -> RunSetup:
+        """Give the job enough steps, and the usual rate unless a trial has begun to read.
+
+        A new recogniser gives only blanks for hundreds of steps. Until then all rates look alike, even one so high that
+        it would never get further.
+        """
+        plan = self.setup.plan
+        if self._loss(best) > _BEGUN * self.trials.constant_loss:
+            batch_norm = "update" if self.spec.batch_norm == "auto" else self.spec.batch_norm
+            best = Recipe(0 if _is_a_transformer(plan) else _RUNG_TO_READ, best.steps, batch_norm)
+        else:
+            best = replace(best, rung=self._rung_for(best, _STEPS_TO_READ / best.steps))
+        steps = min(_STEPS_TO_READ, _SECONDS_TO_READ / self.cost.of_step(plan.length.rows_per_step))
+        epochs = max(math.ceil(steps / plan.length.steps_per_epoch), min(self.budget.most_epochs, USUAL_EPOCHS))
+        return self.trials.job_for(best, self.spec.epochs or epochs)
 
     def _lengthened(self, latest: Recipe) -> tuple[Recipe, bool]:
         """Try longer and longer trials. Returns the best, and whether only the budget ended them."""
