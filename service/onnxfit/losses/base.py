@@ -27,6 +27,7 @@ class LossFunction(ABC):
 
     couples_rows: ClassVar[bool] = False  # whether a row's loss depends on the other rows of its batch
     suits_the_solver: ClassVar[bool] = False  # whether L-BFGS is the default for a linear model with this loss
+    can_skip_nan: ClassVar[bool] = False  # whether its `elements` are 0 where a term that `skips_nan` has NaN
     why_not_traceable: ClassVar[str | None] = None  # if it reads tensors' values in Python, so that no step compiles
     graph: OnnxModule | None = None  # that computes it, if any does
 
@@ -59,6 +60,8 @@ class LossFunction(ABC):
         """What a mean divides by: the elements or labels, each as much as it weighs. It needs no forward pass."""
         if self.spec.reduction == "sum":
             return rows
+        if self.term.skips_nan and target is not None:
+            return weighted_sum((~target.isnan()).double(), weights)
         return (rows if weights is None else weights.sum()) * self.elements_per_row()
 
     def distance(self, output: Tensor, at_start: Tensor) -> Tensor:
@@ -97,6 +100,13 @@ class LossFunction(ABC):
             count = torch.where(count > 0, count, 1).to(total.dtype)
         return total / count
 
+    def _where_real(self, losses: Callable[[Tensor, Tensor], Tensor], output: Tensor, target: Tensor) -> Tensor:
+        """Compute a loss for each number of the target. That of any padding is 0."""
+        if not self.term.skips_nan:
+            return losses(output, target)
+        # A NaN must not enter the loss at all, or its gradient would be NaN too.
+        return losses(output, target.nan_to_num()).masked_fill(target.isnan(), 0)
+
     def shared_out(self, loss: Tensor, rows: int) -> Tensor:
         """A whole batch's loss, as equal parts for its rows."""
         part = loss.sum() / rows if self.spec.reduction == "sum" else loss.mean()
@@ -107,6 +117,7 @@ class RegressionLoss(LossFunction):
     """A loss that compares each number of the output with one of the target."""
 
     suits_the_solver = True
+    can_skip_nan = True
 
     @classmethod
     def fit(cls, term: LossTerm, pair: OutputAndTarget) -> LossTerm:
@@ -118,7 +129,7 @@ class RegressionLoss(LossFunction):
 
     def elements(self, output: Tensor, target: Tensor | None) -> Tensor:
         assert target is not None
-        return self.errors(output, target.to(output.dtype))
+        return self._where_real(self.errors, output, target.to(output.dtype))
 
     @abstractmethod
     def errors(self, output: Tensor, target: Tensor) -> Tensor:

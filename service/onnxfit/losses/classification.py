@@ -15,6 +15,7 @@ class ClassificationLoss(LossFunction):
     """A subclass gives `softmax_losses`, `sigmoid_losses` or both, as its `fit` may choose either."""
 
     suits_the_solver = True
+    can_skip_nan = True
 
     @classmethod
     def usual_metrics(cls, term: LossTerm) -> list[str]:
@@ -24,7 +25,7 @@ class ClassificationLoss(LossFunction):
         if (term.class_count or 0) > 5:
             names.append("top_5_accuracy")
         names += ["f1", "auc"]
-        if len(term.row_shape or ()) == 2:  # a label for each position of a sequence
+        if len(term.row_shape or ()) == 2 and not term.on_frames:  # a label for each position of a sequence
             names.append("perplexity")
         return names
 
@@ -94,7 +95,7 @@ class ClassificationLoss(LossFunction):
         if self.term.is_one_against_the_rest:
             return self._one_against_the_rest(logits, target)
         target = target.to(output.dtype)
-        losses = self._score_by_score(logits, target)
+        losses = self._where_real(self._score_by_score, logits, target)
         return losses if self.class_weights is None else losses * self._binary_weights(target)
 
     def by_row(self, output: Tensor, target: Tensor | None, weights: Tensor | None) -> Tensor:
@@ -160,4 +161,5 @@ class ClassificationLoss(LossFunction):
     def _binary_weights(self, target: Tensor) -> Tensor:
         assert self.class_weights is not None
         negative, positive = self.class_weights.to(target.dtype)
-        return negative + (positive - negative) * target
+        weights = negative + (positive - negative) * target
+        return weights.nan_to_num() if self.term.skips_nan else weights

@@ -21,6 +21,7 @@ _TINY = 1e-12  # keeps 0 / 0 from being NaN
 @implements("dice")
 class DiceLoss(BinaryCrossEntropy):
     suits_the_solver = False
+    can_skip_nan = False
 
     @classmethod
     def fit(cls, term: LossTerm, pair: OutputAndTarget) -> LossTerm:

@@ -20,6 +20,7 @@ import pyarrow as pa
 from onnxfit.errors import OnnxfitError
 from onnxfit.schemas.tasks import PreviewDataset, ReadDataset
 from onnxfit.spec.tables import TableOptions
+from tests.audio import sounds
 from tests.data.images.annotations import published
 from tests.data.safety import data_files as files
 
@@ -304,6 +305,37 @@ def annotations(chance):
     return files.zipped(members)
 
 
+@cache
+def _clips():
+    stereo = np.stack([sounds.tone(300, 800), sounds.tone(500, 800)], axis=1)
+    kinds = [("WAV", "PCM_16"), ("WAV", "FLOAT"), ("WAV", "IMA_ADPCM"), ("FLAC", None), ("MP3", None), ("AIFF", None)]
+    kinds += [("OGG", "VORBIS"), ("OGG", "OPUS"), ("RF64", "PCM_24"), ("W64", None), ("CAF", None), ("NIST", None)]
+    return [sounds.saved(stereo, 8000, *each) for each in kinds]
+
+
+def audio(chance):
+    clip = chance.choice(_clips())
+    header = chance.choice([48, 128, len(clip)])  # damage there goes deepest
+    return files.zipped({"low/a.wav": mutated(chance, clip[:header]) + clip[header:], "high/b.wav": _clips()[0]})
+
+
+def spans(chance):
+    cell, other = chance.choice(CELLS), _json_value(chance)
+    name, text = chance.choice(
+        [
+            ("s.csv", f"file,start,end,label,who\na.wav,0,0.05,{cell},1\nb.wav,0.01,0.02,x,{chance.choice(CELLS)}\n"),
+            ("s.csv", f"file,start_ms,duration\na.wav,0,{cell}\na.wav,1,0.02\n"),
+            ("s.csv", 'file,spans\na.wav,"[(0, 0.05)]"\nb.wav,[]\n'),
+            ("s.jsonl", json.dumps({"file": "a.wav", "spans": [{"start": 0, "end": 0.1, "label": other}]})),
+            ("s.jsonl", json.dumps({"file": "a.wav", "spans": [[0, 0.1], chance.choice([other, [0, other]])]})),
+            ("a.txt", f"0.0\t0.05\t{cell}\n\\\t1\t2\n0,06\t0,07\n"),
+            ("s.rttm", f"SPEAKER a 1 0.0 0.05 <NA> <NA> {cell} <NA> <NA>\n"),
+        ]
+    )
+    content = _maybe_mutated(chance, text.encode(errors="replace"))
+    return files.zipped({"a.wav": _clips()[0], "b.wav": _clips()[1], name: content})
+
+
 def _odd_tar_entry(chance):
     """With a right checksum."""
     if chance.random() < 0.5:
@@ -321,7 +353,8 @@ def _odd_tar_entry(chance):
     return files.tar_entry("cat/c", b"2\n0\n", tarfile.PAX_FORMAT, pax_headers=headers)
 
 
-KINDS = {make.__name__: make for make in (csv, json_records, conll, parquet, workbook, arrays, images, annotations)}
+_MAKERS = (csv, json_records, conll, parquet, workbook, arrays, images, annotations, audio, spans)
+KINDS = {make.__name__: make for make in _MAKERS}
 
 
 def input_of(kind, seed):

@@ -1,0 +1,127 @@
+"""Turns spans of time into a label for each frame of an output, and matches their labels to its classes."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from onnxfit.data.audio import spans
+from onnxfit.data.audio.frame_targets import SpanLabels
+from onnxfit.data.class_names import BACKGROUND, is_background, plain_name
+from onnxfit.data.lazy import Column, blocks
+from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.interface import Label
+from onnxfit.graph.outputs.readings import final_activation
+from onnxfit.spec import Loss
+from onnxfit.targets.frames import ClipProbe, Frames
+from onnxfit.targets.labels import IGNORED
+from onnxfit.targets.ml_classifiers import classes_by_score
+from onnxfit.targets.output_and_target import squeezed
+from onnxfit.targets.probing import ProbedOutput
+
+_NOTHING = ("", "silence", "sil", "nonspeech", "nospeech", "none", "negative", "0", "false")
+_POSITION = re.compile(r"[0-9]{1,6}")
+_INTEGERS, _FLOATS = np.dtype(np.int64), np.dtype(np.float32)
+
+
+def frames_for_labels(output: ProbedOutput, clip_probe: ClipProbe) -> Frames | None:
+    """The frames of an output that has one score, or one for each class, in each. None for any other output."""
+    shape = output.row_shape or ()
+    if not 1 <= len(squeezed(shape)) <= 2:
+        return None
+    if frames := clip_probe.frames(output):
+        return frames
+    if clip_probe.clips.input_axes and clip_probe.lengths_differ:  # it would have grown
+        return None
+    # With a fixed length nothing shows which axis is time, but there are seldom more classes than frames.
+    count = clip_probe.audio.width if clip_probe.audio.transform.frame_length else max(shape)
+    return clip_probe.even_frames(shape.index(count), count) if count in shape else None
+
+
+def span_labels(loss: Loss, stored: Column, output: ProbedOutput, frames: Frames) -> tuple[SpanLabels, Loss]:
+    """Make the target for this output. Returns it with the loss, whose kind and classes are filled in."""
+    shape = output.row_shape or ()
+    times = frames.first + frames.step * np.arange(shape[frames.axis])
+    labels = sorted({span.label for _, block in blocks(stored) for cell in block for span in spans.unpack(cell)})
+    others = [axis for axis, size in enumerate(shape) if axis != frames.axis and size > 1]
+
+    def made(column: SpanLabels, kind: str, **choices: Any) -> tuple[SpanLabels, Loss]:
+        return column, loss.model_copy(update={"kind": loss.kind or kind, "output": output.name, **choices})
+
+    if not others:
+        marks = {label: None if _marks_nothing(label, loss.classes) else 1 for label in labels}
+        return made(SpanLabels(stored, times, frames.counts, marks, 0, _FLOATS, filler=0), "binary_cross_entropy")
+
+    model, (class_axis,) = output.probe.model, others
+    count = shape[class_axis]
+    activation = final_activation(model.program, output.name)
+    names = loss.classes or classes_by_score(model, output.name, count)
+    has_sigmoids = activation == "sigmoid" or loss.kind == "binary_cross_entropy"
+    if names is None or len(names) != count:
+        names = _classes_of_labels(labels, count, has_sigmoids, loss)
+    places = _places(labels, names, count, str(loss.target))
+    background = _background(names)
+    # With no class for the time between spans, that is told by all scores being low.
+    if has_sigmoids or (background is None and not activation and loss.kind is None):
+        axis = (int(class_axis > frames.axis), count)
+        column = SpanLabels(stored, times, frames.counts, places, 0, _FLOATS, filler=0, class_axis=axis)
+        return made(column, "binary_cross_entropy", classes=names)
+    outside = IGNORED if background is None else background
+    column = SpanLabels(stored, times, frames.counts, places, outside, _INTEGERS, filler=IGNORED)
+    return made(column, "cross_entropy", classes=names, class_axis=1 + class_axis)
+
+
+def _marks_nothing(label: str, classes: list[Label] | None = None) -> bool:
+    """Whether a span with this label says that nothing is there. One with no label says the opposite."""
+    if classes and label == str(classes[0]):
+        return True
+    return bool(label) and (is_background(label) or plain_name(label) in _NOTHING)
+
+
+def _classes_of_labels(labels: list[str], count: int, has_sigmoids: bool, loss: Loss) -> list[Label] | None:
+    """Name the classes by the labels in sorted order, after one for the time between spans if there is room."""
+    if loss.classes:
+        raise InvalidSpec(f"`classes` must name {count} classes, as the model's output has that many.")
+    if all(_POSITION.fullmatch(label) and int(label) < count for label in labels):
+        return None
+    events = [label for label in labels if not _marks_nothing(label)]
+    if events == [""] and count == 2:
+        return None
+    if len(events) == count and "" not in events:
+        return list(events)
+    if len(events) == count - 1 and "" not in events and not has_sigmoids:
+        return [BACKGROUND, *events]
+    raise InvalidSpec(
+        f"The spans in {loss.target!r} have {len(events)} labels ({listed(events)}), but the model's output has "
+        f"{count} classes and does not name them. List all {count} in `classes`, in the output's order, with "
+        f"{BACKGROUND!r} for any that stands for the time between spans.",
+        "unknown_class",
+    )
+
+
+def _places(labels: list[str], names: list[Label] | None, count: int, column: str) -> dict[str, int | None]:
+    """Give each label its position among the output's classes, or None if it stands for the time between spans."""
+    positions = {str(name): place for place, name in enumerate(names or range(count))}
+    events = [place for name, place in positions.items() if not _marks_nothing(name)]
+    places: dict[str, int | None] = {}
+    for label in labels:
+        if label in positions:
+            places[label] = positions[label]
+        elif _marks_nothing(label):
+            places[label] = None
+        elif not label and len(events) == 1:
+            places[label] = events[0]
+        else:
+            raise InvalidSpec(
+                f"A span in {column!r} has the label {label!r}, which is not among the model's classes, "
+                f"{listed(positions)}. `classes` can name them anew.",
+                "unknown_class",
+            )
+    return places
+
+
+def _background(names: list[Label] | None) -> int | None:
+    """The position of the class for the time between spans, if there is one."""
+    if names is None:
+        return 0
+    return next((place for place, name in enumerate(names) if _marks_nothing(str(name))), None)

@@ -1,0 +1,1 @@
+from tests.data.images.conftest import upload  # noqa: F401
