@@ -15,10 +15,12 @@ from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.runtime.batches import run_reference
+from onnxfit.runtime.rounding import differ_by_rounding
 from onnxfit.targets.frame_counts import Count, Growth, counts_by_search, next_growth
 from onnxfit.targets.probing import Probe, ProbedOutput
 
 _CHECKS = 3
+_ROUNDING = 1e-5  # of an output's scale
 Shapes = dict[str, tuple[int, ...]]  # of one row, by output
 _SEEN: WeakKeyDictionary[Probe, dict[int, Shapes | str]] = WeakKeyDictionary()  # by length: the shapes, or a failure
 
@@ -63,7 +65,7 @@ class ClipProbe:
 
     @cached_property
     def lengths(self) -> Array:
-        """How many steps the model gets of each row. A clip that is too short for it is padded to the least it takes."""
+        """How many steps the model gets of each row. A clip that is too short is padded to the least it takes."""
         shortest, width = int(self._own_lengths.min()), self.audio.width
         if not self.clips.input_axes:
             return np.full_like(self._own_lengths, width)
@@ -116,6 +118,11 @@ class ClipProbe:
         step = samples_in_a_frame / transform.rate
         return Frames(axis, counts, step / 2, step)
 
+    def ignores_padding(self, output: ProbedOutput) -> bool:
+        """Whether the shortest clip's frames are the same alone as with padding after it."""
+        alone, padded = (self._run(length)[output.name] for length in (int(self.lengths.min()), self.audio.width))
+        return differ_by_rounding(padded[tuple(map(slice, alone.shape))], alone, _ROUNDING)
+
     def _growth(self, count: Count, shortest: int) -> Growth | None:
         """Find two lengths in a row at which the frames grow. Short clips are the cheapest to try."""
         try:
@@ -152,18 +159,21 @@ class ClipProbe:
         return shapes
 
     def _attempt(self, length: int) -> Shapes | str:
-        probe, seen = self.probe, _SEEN.setdefault(self.probe, {})
+        seen = _SEEN.setdefault(self.probe, {})
         if length not in seen:
-            # The shortest clip is one that any mask or count of samples fits.
-            row = self._own_lengths.argmin(keepdims=True)
-            inputs = {name: feed.take(probe.dataset, row) for name, feed in probe.binding.rows.items()}
-            binding = replace(probe.binding, fixed_rows=probe.binding.fixed_rows or 1)
             try:
-                results = run_reference(probe.runner, binding, self.clips.cut(inputs, length), 1)
-                seen[length] = {each.output: np.shape(results[each.name])[1:] for each in probe.readings}
+                seen[length] = {name: np.shape(values)[1:] for name, values in self._run(length).items()}
             except ReferenceRunFailed as failure:
                 seen[length] = str(failure)
         return seen[length]
+
+    def _run(self, length: int) -> dict[str, Array]:
+        """Run the model on the shortest clip, cut or padded to this length. Any mask or count of samples fits that."""
+        probe, row = self.probe, self._own_lengths.argmin(keepdims=True)
+        inputs = {name: feed.take(probe.dataset, row) for name, feed in probe.binding.rows.items()}
+        binding = replace(probe.binding, fixed_rows=probe.binding.fixed_rows or 1)
+        results = run_reference(probe.runner, binding, self.clips.cut(inputs, length), 1)
+        return {reading.output: results[reading.name] for reading in probe.readings}
 
 
 def real_frames(output: ProbedOutput) -> Array | None:

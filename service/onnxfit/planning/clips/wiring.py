@@ -10,6 +10,7 @@ from onnxfit.data.audio.frame_targets import FrameTargets
 from onnxfit.data.clips import LENGTHS, LengthFeed
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Column, FileColumn
+from onnxfit.data.streams import Steps
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.losses import loss_class
 from onnxfit.planning.clips.span_labels import frames_for_labels, span_labels
@@ -69,7 +70,7 @@ def _lined_up(loss: Loss, column: Column, outputs: list[ProbedOutput]) -> tuple[
 def without_padding(examples: Examples, outputs: list[ProbedOutput], has_state: bool) -> Examples:
     """Keep the padding of clips out of the model, the losses and the scores.
 
-    `has_state` says that the model goes along a row with a state, and so never looks ahead.
+    `has_state` says that the model goes along a row with a state.
     """
     examples = _with_padding_marked(examples)
     clip_probe = ClipProbe.of(outputs[0].probe) if outputs else None
@@ -81,11 +82,15 @@ def without_padding(examples: Examples, outputs: list[ProbedOutput], has_state: 
         _check_rows_can_run_apart(examples)
         clip_probe.check_lengths()
         frames = {}
+        # A graph that takes one frame in each call cannot look ahead. One that takes them all has to show that.
+        is_stepped = isinstance(binding.stream, Steps)
+        ignores_padding = is_stepped or (has_state and bool(clip_probe.audio.transform.frame_length))
         for term in examples.terms:
             output = next(each for each in outputs if each.name == term.reading.output)
             if output.row_shape and (own := clip_probe.frames(output)):
                 frames[term.reading.name] = (own.axis - len(output.row_shape), output.row_shape[own.axis])
-        ignores_padding = has_state and all(term.reading.name in frames for term in examples.terms)
+            ignores_padding = ignores_padding and term.reading.name in frames
+            ignores_padding = ignores_padding and (is_stepped or clip_probe.ignores_padding(output))
         clips = replace(clip_probe.clips, frames=frames, ignores_padding=ignores_padding)
         binding = replace(binding, rows={**binding.rows, LENGTHS: LengthFeed(clip_probe.lengths)}, clips=clips)
     return replace(examples, binding=binding, padding=None)

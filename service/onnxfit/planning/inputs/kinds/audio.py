@@ -22,12 +22,14 @@ from onnxfit.planning.inputs.kinds.audio_settings import (
     as_transform,
     audio_input,
     fitted,
+    frames_needed,
     required_rate,
     with_what_the_model_states,
 )
-from onnxfit.planning.inputs.kinds.base import FileKind, Preparation, Prepared
+from onnxfit.planning.inputs.kinds.base import FileKind, Preparation, Prepared, recorded_preprocess
 from onnxfit.planning.inputs.kinds.text.choice import given_source
 from onnxfit.planning.inputs.roles import TARGET_NAMES
+from onnxfit.planning.state_pairs import state_pairs
 from onnxfit.schemas.descriptions import Notice, TensorInfo
 from onnxfit.spec import Audio, Constant, JobSpec
 from onnxfit.spec.audio import HIGHEST_RATE, LOWEST_RATE, MOST_SAMPLES
@@ -56,8 +58,12 @@ class AudioKind(FileKind[Audio]):
         if isinstance(spec.preprocess.get(self.name), Audio) and not column_like(dataset, self.name):
             entries = {"*" if name == self.name else name: entry for name, entry in spec.preprocess.items()}
             spec = spec.model_copy(update={"preprocess": entries})
+        entries = [*spec.preprocess.values(), *recorded_preprocess(job.model).values()]
+        is_framed = any(isinstance(each, Audio) and (each.frame_length or each.frame_step) for each in entries)
+        if is_framed and spec.state is None and not state_pairs(spec, job.model, dataset):
+            spec = spec.model_copy(update={"state": {}})  # a row is a sequence all the same
         is_open = not spec.target and all(not loss.target and loss.kind != "ctc" for loss in spec.losses)
-        if is_open and (target := _implied_target(spec, job.model, dataset, clips)):
+        if is_open and (target := _implied_target(spec, job.model, dataset, is_framed)):
             return spec.model_copy(update={"target": target})
         return spec
 
@@ -87,8 +93,10 @@ class AudioKind(FileKind[Audio]):
         taken = audio_input(info, job.model, is_framed=bool(settings.frame_length or settings.frame_step))
         rate = required_rate(column, files, settings)
         settings = fitted(settings, taken, info)
+        if taken.samples and not settings.frame_length and state_pairs(job.spec, job.model, data.dataset):
+            raise frames_needed(column, rate, taken.samples)
         audio = _decoded(column, files, settings, rate, taken, info.dtype)
-        audio.has_no_row_axis = len(info.shape or ()) == len(audio.shape) - 1
+        audio.has_no_row_axis = not settings.frame_length and len(info.shape or ()) == len(audio.shape) - 1
         return audio, settings
 
     def as_target(self, column: str, files: FileColumn, settings: Audio, job: Preparation) -> tuple[LazyColumn, Audio]:
@@ -140,10 +148,10 @@ def _files_of(dataset: ColumnDataset, kind: str) -> list[str]:
     return [name for name, each in dataset.columns.items() if isinstance(each, FileColumn) and each.kind == kind]
 
 
-def _implied_target(spec: JobSpec, model: OnnxFile, dataset: ColumnDataset, clips: list[str]) -> str | None:
+def _implied_target(spec: JobSpec, model: OnnxFile, dataset: ColumnDataset, is_framed: bool) -> str | None:
     """Find the column of spans or of clean clips, unless the model is to learn a label of each whole clip."""
     has_labels = any(column_like(dataset, name) for name in TARGET_NAMES)
-    is_framed = any(isinstance(each, Audio) and each.frame_step for each in spec.preprocess.values())
+    clips = _files_of(dataset, AUDIO.kind)
     if has_labels and not is_framed and all(map(_is_one_vector, outputs_of(model))):
         return None
     clean = [name for name in clips if set(re.findall("[a-z]+", name.lower())).intersection(CLEAN_WORDS)]

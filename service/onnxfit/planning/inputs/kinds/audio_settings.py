@@ -122,6 +122,17 @@ def fitted(settings: Audio, taken: AudioInput, info: TensorInfo) -> Audio:
     return settings.model_copy(update={"frame_length": size, "frame_step": step})
 
 
+def frames_needed(column: str, rate: int, samples: int) -> InvalidSpec:
+    """Word the refusal of a streaming model whose step is not stated. No file tells how its frames overlap."""
+    entry = {column: {"kind": "audio", "rate": rate, "frame_length": samples, "frame_step": samples}}
+    return InvalidSpec(
+        f"The model has a state, and takes {samples} samples at a time. Give the `frame_step` from each frame to the "
+        f'next, as in "preprocess": {json.dumps(entry, ensure_ascii=False)}. It is less if a frame begins with the end '
+        "of the one before: Silero's detector takes 576 samples for each 512.",
+        "frames_needed",
+    )
+
+
 def as_transform(settings: Audio, rate: int, taken: AudioInput) -> AudioTransform:
     return AudioTransform(
         rate,
