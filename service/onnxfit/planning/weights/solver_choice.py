@@ -149,6 +149,8 @@ def _obstacle(
         return "a `batch_norm` of update"
     if spec.init != "keep" and any(weights[name].needs_solver for name in trained):
         return "an `init` other than keep"
+    if examples.binding.clips or any(term.skips_nan for term in examples.terms):
+        return "clips of different lengths"
     if examples.binding.stream:
         return "a `state` that is carried from call to call"
     if examples.varies:
