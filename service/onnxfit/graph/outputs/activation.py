@@ -34,9 +34,11 @@ def activation_of(program: Program, name: str) -> Activation | None:
 
     `bounded` is any other ending that gives numbers from 0 to 1.
     """
-    node = program.producers.get(name)
+    source = name
+    node = program.producers.get(source)
     while node and (_passes_on(node) or node.op_type in ("QuantizeLinear", "DequantizeLinear")):
-        node = program.producers.get(node.inputs[0])
+        source = node.inputs[0]
+        node = program.producers.get(source)
     if node is None:
         return None
     last = node.outputs[0]
@@ -46,6 +48,10 @@ def activation_of(program: Program, name: str) -> Activation | None:
     if node.op_type == "Clip":  # of anything but probabilities, it only limits a regression
         inner = activation_of(program, node.inputs[0])
         return "bounded" if inner in ("softmax", "sigmoid") else None
+    if node.op_type == "If":  # onnxruntime gives no value from inside a branch, so its logits are out of reach
+        place = node.outputs.index(source)
+        endings = {activation_of(program, branch.outputs[place]) for branch in node.subgraphs.values()}
+        return "bounded" if endings <= {"sigmoid", "bounded"} else None
     if log_normalised(program, last):
         return "log_softmax"
     if node.op_type == "Log":
