@@ -18,6 +18,7 @@ from onnxfit.graph.stored import Array
 from onnxfit.losses import loss_class
 from onnxfit.planning.examples import Batch
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime import clips
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import Unsupported, from_numpy, on_device, to_numpy
 from onnxfit.training.objective.objective import Objective
@@ -34,6 +35,8 @@ def loss_graph(plan: Plan, module: OnnxModule, with_gradients: bool) -> bytes:
     """Export the job's loss, with or without its gradients. `module` holds the job's starting weights."""
     if any(term.views for term in plan.train.terms):
         raise NotExportable("its loss runs the model several times")
+    if plan.train.binding.clips:
+        raise NotExportable(clips.WHY_NOT_RECORDABLE)
     for term in plan.train.terms:
         if reason := loss_class(term).why_not_traceable:
             raise NotExportable(reason)

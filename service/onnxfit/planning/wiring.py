@@ -17,6 +17,7 @@ from onnxfit.planning.causality import check_is_causal
 from onnxfit.planning.choose_output import choose_term
 from onnxfit.planning.classes.action_masks import check_labels_are_allowed
 from onnxfit.planning.classes.weighting import sample_weights
+from onnxfit.planning.clips.wiring import with_frame_targets, without_padding
 from onnxfit.planning.detection import detection_term, is_on_boxes
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.findings import Findings
@@ -95,6 +96,7 @@ def wire_up(
     outputs = []
     if on_outputs:
         outputs = findings.outputs(_computable(wanted, on_outputs, trainability, probed, dataset), probed, dataset)
+    dataset, losses = with_frame_targets(dataset, losses, outputs)
 
     tokens = _tokens(probed, dataset)
     terms: list[LossTerm] = []
@@ -130,6 +132,7 @@ def wire_up(
         padding = findings.padding(outputs[0].probe, terms, as_trained)
     weights = sample_weights(roles.sample_weight, dataset, terms)
     examples = Examples(dataset, np.arange(dataset.rows), binding, terms, weights).with_padding(padding)
+    examples = without_padding(examples, outputs, has_state=bool(bound.state))
 
     check_indices(trainability, examples)
     check_labels_are_allowed(model, examples)

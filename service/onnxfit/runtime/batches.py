@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onnxfit.data.clips import LENGTHS
 from onnxfit.data.feeds import Binding
 from onnxfit.data.streams import Segments, Steps
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array, is_half
+from onnxfit.runtime.clips import at_own_lengths
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.packing.passes import PackedPass
@@ -50,6 +52,8 @@ class BatchedModule(nn.Module):
     def forward(
         self, inputs: Mapping[str, Tensor | Array], rows: int, weights: Mapping[str, Any] | None = None
     ) -> dict[str, Tensor]:
+        if self.binding.clips and LENGTHS in inputs:
+            return at_own_lengths(partial(self.forward, weights=weights), self.binding.clips, inputs)
         size = self.binding.fixed_rows
         constants = self.constants(size or rows)
 
@@ -112,6 +116,8 @@ class BatchedModule(nn.Module):
 
 def run_reference(runner: Runner, binding: Binding, inputs: Mapping[str, Array], rows: int) -> dict[str, Any]:
     """Compute what `BatchedModule` does, but by the reference runner."""
+    if binding.clips and LENGTHS in inputs:
+        return at_own_lengths(partial(run_reference, runner, binding), binding.clips, inputs)
     size = binding.fixed_rows
     if isinstance(binding.stream, Steps):
         assert isinstance(runner, ReferenceRunner)
@@ -137,7 +143,7 @@ def feeds_for(group: Mapping[str, Array], binding: Binding, rows: int) -> dict[s
 
 def arranged(group: Mapping[str, Any], binding: Binding) -> dict[str, Any]:
     """Move each input's rows to the axis where the graph has them."""
-    inputs = dict(group)
+    inputs = {name: values for name, values in group.items() if name != LENGTHS}
     for name, axis in binding.row_axes.items():
         if name not in group:
             continue

@@ -12,6 +12,7 @@ from onnxfit.errors import TrainingFailed, first_line
 from onnxfit.graph.stored import Array
 from onnxfit.losses.base import Count
 from onnxfit.planning.plan import Plan
+from onnxfit.runtime import clips
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.sparse import SparseTable
@@ -132,6 +133,8 @@ class Step:
     @property
     def why_not_recordable(self) -> str | None:
         """Why no record of this step's calls on tensors could repeat it, if that is so."""
+        if self.objective.examples.binding.clips:
+            return clips.WHY_NOT_RECORDABLE
         return self._coupling.why_not_recordable if self._coupling else None
 
     def require_compilable(self, flat_batch: Sequence[Any]) -> None:

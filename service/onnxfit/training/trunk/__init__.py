@@ -50,6 +50,7 @@ def _may_cache(plan: Plan) -> bool:
         plan.spec.precision == "fp32"  # otherwise steps and validation round the trunk differently
         and plan.train.binding.fixed_rows in (None, 1)
         and plan.train.binding.stream is None  # the cache has one call's values for each row
+        and plan.train.binding.clips is None  # of one shape
         and plan.length.steps >= plan.length.steps_per_epoch
         and len(plan.train.rows) >= _FEWEST_ROWS
         and not any(isinstance(each, LazyColumn) and each.varies for each in plan.train.dataset.columns.values())
