@@ -1,8 +1,8 @@
-"""Silero VAD learns to find spoken digits in noise, from WAV files and spans, and is scored on a speaker it never heard.
+"""Silero VAD learns to find spoken digits in noise, from WAV files and spans, and is scored on another speaker.
 
 Each recording has a few digits of one speaker, with pauses, coloured noise and hum. The job gets no settings but the
-rate and the frames. This script scores both files itself, by streaming each recording through onnxruntime. Times are the
-process's CPU time, on one thread.
+rate and the frames. This script scores both files itself, by streaming each recording through onnxruntime. Times are
+the process's CPU time, on one thread.
 """
 
 import argparse

@@ -53,22 +53,35 @@ def for_training(
     return binding, trainability.streaming(carried, _settled_conditions(model, binding, bound.state))
 
 
+def never_looks_ahead(bound: BoundModel, terms: Sequence[LossTerm], model: OnnxFile, dataset: ColumnDataset) -> bool:
+    """Whether the state is all that a step knows of the others, so that padding at a row's end changes nothing."""
+    if not bound.state or bound.binding.stream:
+        return bool(bound.state)
+    try:
+        _in_segments(model, [term.reading for term in terms], bound.binding, dataset, bound.state, None)
+    except _CannotBeCut:
+        return False
+    return True
+
+
 def _in_segments(
     model: OnnxFile,
     readings: Sequence[Reading],
     binding: Binding,
     dataset: ColumnDataset,
     state: Mapping[str, str],
-    unroll: int,
+    unroll: int | None,
 ) -> Binding:
     """Have training cut rows into segments of `unroll` steps, for a graph that takes any number of steps at once.
 
-    The binding stays as it is if no row is longer. Raises `_CannotBeCut` if cutting a row changes its results.
+    None stands for half of a row. The binding stays as it is if no row is longer. Raises `_CannotBeCut` if cutting
+    a row changes its results.
     """
     count = binding.fixed_rows or 1
     inputs = {name: feed.take(dataset, np.arange(count) % dataset.rows) for name, feed in binding.rows.items()}
     feeds = feeds_for(inputs, binding, count)
     input_axes, length = _axes_of_time(model, {name: feeds[name] for name in inputs if name not in state})
+    unroll = unroll or (length + 1) // 2
     if length <= unroll:
         return binding
     runner, state = reference_runner_for(model.for_inference(), readings).carrying(state)

@@ -29,7 +29,8 @@ from onnxfit.planning.queries import with_queries
 from onnxfit.planning.row_mixing import refusal_of_mixed_rows
 from onnxfit.planning.state_pairs import pairs_to_suggest
 from onnxfit.planning.streaming.binding import bind_model
-from onnxfit.planning.unrolling import for_training
+from onnxfit.planning.streaming.lengths import with_own_lengths, with_targets_by_step
+from onnxfit.planning.unrolling import for_training, never_looks_ahead
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import Chat, Columns, JobSpec, Loss
@@ -132,7 +133,10 @@ def wire_up(
         padding = findings.padding(outputs[0].probe, terms, as_trained)
     weights = sample_weights(roles.sample_weight, dataset, terms)
     examples = Examples(dataset, np.arange(dataset.rows), binding, terms, weights).with_padding(padding)
-    examples = without_padding(examples, outputs, has_state=bool(bound.state))
+    is_causal = never_looks_ahead(bound, terms, model, dataset)
+    examples = without_padding(examples, outputs, has_state=is_causal)
+    if bound.has_sequences:
+        examples = with_own_lengths(with_targets_by_step(examples), outputs, is_causal)
 
     check_indices(trainability, examples)
     check_labels_are_allowed(model, examples)

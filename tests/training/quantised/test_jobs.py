@@ -27,7 +27,11 @@ QUICK = {"optimizer": {"learning_rate": 0.01}, "epochs": 4, "batch_size": 64}
 
 
 def loss_of(model, rows):
-    return functional.cross_entropy(torch.from_numpy(predict(model, rows)), torch.from_numpy(rows["target"])).item()
+    """Each row runs alone, since dynamic quantisation would take one scale for a batch."""
+    by_row = {name: values for name, values in rows.items() if values.ndim}
+    alone = (rows | {name: by_row[name][at : at + 1] for name in by_row} for at in range(len(rows["target"])))
+    scores = np.concatenate([predict(model, row) for row in alone])
+    return functional.cross_entropy(torch.from_numpy(scores), torch.from_numpy(rows["target"])).item()
 
 
 @pytest.mark.parametrize("form", ["operators of 7 bits", "dynamic convolutions", "4 bits with zero points"])

@@ -75,14 +75,15 @@ class TrunkRunner:
         padding = examples.padding if self.skips_padding else None
         if padding:  # rows of similar lengths need little padding
             rows = rows[np.argsort(examples.lengths(), kind="stable")]
-        for start in range(0, len(rows), self._block):
+        size = 1 if runner and runner.rounds_by_batch else self._block  # as the file is scored
+        for start in range(0, len(rows), size):
             if should_stop():
                 return False
             liveness.tick()
             liveness.count_rows(start, len(rows))
-            block = rows[start : start + self._block]
+            block = rows[start : start + size]
             flat = examples.take(block)
-            examples.expect(rows[start + self._block : start + 2 * self._block])
+            examples.expect(rows[start + size : start + 2 * size])
             if padding:
                 flat = examples.unpadded(flat)
             for name, values in self._run(examples, flat, runner).items():
