@@ -6,6 +6,8 @@ import numpy as np
 import soundfile
 from onnx import TensorProto
 
+from onnxfit.schemas.tasks import Evaluate
+from onnxfit.spec import EvaluationSpec
 from tests.models import model_of, node, random, value
 
 RATE = 8000
@@ -34,6 +36,16 @@ def hums(rows=12, shortest=200, longest=600):
 
 def as_files(clips):
     return {name: saved(samples) for name, samples in clips.items()}
+
+
+def scores(bench, model, data, **spec):
+    ids = {"model_id": bench.model_id(model), "dataset_id": bench.dataset_id(data)}
+    request = EvaluationSpec.model_validate(ids | {"preprocess": AT_ITS_RATE} | spec)
+    return Evaluate(request, bench.files, bench.scratch()).run().scores
+
+
+def train(bench, model, data, **spec):
+    return bench.train(model, data, **{"preprocess": AT_ITS_RATE} | spec)
 
 
 def _features(shape):

@@ -72,11 +72,13 @@ class FileInfo(BaseModel):
 
 
 class ClassCount(BaseModel):
-    """One of the classes in a dataset of images."""
+    """One of the classes in a dataset of images or audio."""
 
     name: str | int = Field(description="The class's label.", examples=["cat"])
     rows: int = Field(description="How many rows have the class.")
-    count: int = Field(description="How many objects it has, in boxes; how many pixels, in masks; or else its rows.")
+    count: int = Field(
+        description="How many objects it has, in boxes; how many pixels, in masks; how many spans; or else its rows."
+    )
 
 
 class DatasetDescription(BaseModel):
@@ -96,7 +98,8 @@ class DatasetDescription(BaseModel):
     )
     classes: dict[str, list[ClassCount]] = Field(
         default={},
-        description="For a dataset of images, the first 1,000 classes of its `boxes`, `mask` or `label`, by column.",
+        description="For a dataset of images or audio, the first 1,000 classes of its `boxes`, `mask`, `spans` or "
+        "`label`, by column.",
     )
 
 

@@ -21,6 +21,9 @@ class Audio(ColumnSettings):
     length: Samples | None = None
     """How many samples each clip has, at that rate. A clip is cut, or padded with zeros, at its end. Default: the
     model's length if it has a fixed one, and otherwise each clip's own."""
+    multiple: Annotated[int, Field(ge=1, le=2**20, strict=True)] | None = None
+    """Without a `length`, each clip is padded with zeros to a multiple of this. Default: the least that the model runs
+    on, which is 1 unless it is built like a U-Net."""
     normalize: bool | None = None
     """Whether each clip is scaled to a mean of 0 and a variance of 1, as wav2vec 2.0 expects. Default: the model's
     `do_normalize`, or else false."""

@@ -71,7 +71,8 @@ class ClipProbe:
             return np.full_like(self._own_lengths, width)
         if shortest == width or self._runs_on(shortest):
             return self._own_lengths
-        return np.asarray(self._own_lengths.clip(bisect_left(range(width), True, shortest, key=self._runs_on)))
+        least = bisect_left(range(width), True, shortest, key=self._runs_on)
+        return np.asarray(self._own_lengths.clip(least))
 
     @property
     def lengths_differ(self) -> bool:
@@ -169,7 +170,7 @@ class ClipProbe:
 
     def _run(self, length: int) -> dict[str, Array]:
         """Run the model on the shortest clip, cut or padded to this length. Any mask or count of samples fits that."""
-        probe, row = self.probe, self._own_lengths.argmin(keepdims=True)
+        probe, row = self.probe, np.array([self._own_lengths.argmin()])
         inputs = {name: feed.take(probe.dataset, row) for name, feed in probe.binding.rows.items()}
         binding = replace(probe.binding, fixed_rows=probe.binding.fixed_rows or 1)
         results = run_reference(probe.runner, binding, self.clips.cut(inputs, length), 1)

@@ -20,6 +20,7 @@ class AudioTransform:
     length: int | None = None
     normalize: bool = False
     frame_length: int | None = None
+    has_channel_axis: bool = False  # even for a single channel
     frame_step: int = 1  # without frames, a step along a row is one sample
 
     def samples_of(self, samples: Array, rates: Array) -> Array:
@@ -35,7 +36,7 @@ class AudioTransform:
         """The shape of a row of so many steps."""
         samples = self.frame_length or steps
         piece: tuple[int, ...] = (samples,)
-        if self.channels > 1:
+        if self.channels > 1 or self.has_channel_axis:
             piece = (samples, self.channels) if self.channels_last else (self.channels, samples)
         return (steps, *piece) if self.frame_length else piece
 
@@ -60,7 +61,7 @@ class AudioTransform:
         """Give a waveform the form of `shape_of`, for its own number of steps."""
         if self.frame_length:
             waveform = in_frames(waveform, self.frame_length, self.frame_step)
-        if self.channels == 1:
+        if self.channels == 1 and not self.has_channel_axis:
             return waveform[..., 0]
         return waveform if self.channels_last else waveform.swapaxes(-1, -2)
 

@@ -1,14 +1,16 @@
 """Turns spans of time into a label for each frame of an output, and matches their labels to its classes."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from onnxfit.data.audio import spans
+from onnxfit.data.audio.decoded import source_of
 from onnxfit.data.audio.frame_targets import SpanLabels
 from onnxfit.data.class_names import BACKGROUND, is_background, plain_name
-from onnxfit.data.lazy import Column, blocks
+from onnxfit.data.lazy import Column, FileColumn, blocks
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
 from onnxfit.graph.outputs.readings import final_activation
@@ -19,9 +21,24 @@ from onnxfit.targets.ml_classifiers import classes_by_score
 from onnxfit.targets.output_and_target import squeezed
 from onnxfit.targets.probing import ProbedOutput
 
-_NOTHING = ("", "silence", "sil", "nonspeech", "nospeech", "none", "negative", "0", "false")
+_NOTHING = ("silence", "sil", "nonspeech", "nospeech", "none", "negative", "0", "false")
+_UNLABELLED = "span"
 _POSITION = re.compile(r"[0-9]{1,6}")
 _INTEGERS, _FLOATS = np.dtype(np.int64), np.dtype(np.float32)
+
+
+def holds_spans(column: Column) -> bool:
+    source = source_of(column).column
+    return isinstance(source, FileColumn) and source.kind == spans.KIND
+
+
+def span_classes(stored: Column) -> list[Label]:
+    """The classes that a new head needs for these spans. The first is for the time between them."""
+    return [BACKGROUND, *(label or _UNLABELLED for label in _labels_in(stored) if not _marks_nothing(label))]
+
+
+def _labels_in(stored: Column) -> list[str]:
+    return sorted({span.label for _, block in blocks(stored) for cell in block for span in spans.unpack(cell)})
 
 
 def frames_for_labels(output: ProbedOutput, clip_probe: ClipProbe) -> Frames | None:
@@ -30,7 +47,10 @@ def frames_for_labels(output: ProbedOutput, clip_probe: ClipProbe) -> Frames | N
     if not 1 <= len(squeezed(shape)) <= 2:
         return None
     if frames := clip_probe.frames(output):
-        return frames
+        # A clip may have been padded for the model's sake, and whole frames of that do not count.
+        seconds = clip_probe.samples / clip_probe.audio.transform.rate
+        begun = np.ceil(np.round((seconds - frames.first) / frames.step + 0.5, 6)).astype(np.int64)
+        return replace(frames, counts=np.minimum(frames.counts, begun.clip(1)))
     if clip_probe.clips.input_axes and clip_probe.lengths_differ:  # it would have grown
         return None
     # With a fixed length nothing shows which axis is time, but there are seldom more classes than frames.
@@ -42,7 +62,7 @@ def span_labels(loss: Loss, stored: Column, output: ProbedOutput, frames: Frames
     """Make the target for this output. Returns it with the loss, whose kind and classes are filled in."""
     shape = output.row_shape or ()
     times = frames.first + frames.step * np.arange(shape[frames.axis])
-    labels = sorted({span.label for _, block in blocks(stored) for cell in block for span in spans.unpack(cell)})
+    labels = _labels_in(stored)
     others = [axis for axis, size in enumerate(shape) if axis != frames.axis and size > 1]
 
     def made(column: SpanLabels, kind: str, **choices: Any) -> tuple[SpanLabels, Loss]:
@@ -75,7 +95,7 @@ def _marks_nothing(label: str, classes: list[Label] | None = None) -> bool:
     """Whether a span with this label says that nothing is there. One with no label says the opposite."""
     if classes and label == str(classes[0]):
         return True
-    return bool(label) and (is_background(label) or plain_name(label) in _NOTHING)
+    return is_background(label) or plain_name(label) in _NOTHING
 
 
 def _classes_of_labels(labels: list[str], count: int, has_sigmoids: bool, loss: Loss) -> list[Label] | None:

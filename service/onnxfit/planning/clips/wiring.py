@@ -4,16 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfit.data.audio import spans
 from onnxfit.data.audio.decoded import DecodedAudio, source_of
 from onnxfit.data.audio.frame_targets import FrameTargets
 from onnxfit.data.clips import LENGTHS, LengthFeed
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lazy import Column, FileColumn
+from onnxfit.data.lazy import Column
 from onnxfit.data.streams import Steps
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.losses import loss_class
-from onnxfit.planning.clips.span_labels import frames_for_labels, span_labels
+from onnxfit.planning.clips.span_labels import frames_for_labels, holds_spans, span_labels
 from onnxfit.planning.clips.target_samples import target_samples
 from onnxfit.planning.examples import Examples
 from onnxfit.spec import Loss
@@ -40,8 +39,7 @@ def with_frame_targets(
 
 
 def _has_times(column: Column) -> bool:
-    source = source_of(column).column
-    return isinstance(source, DecodedAudio) or (isinstance(source, FileColumn) and source.kind == spans.KIND)
+    return holds_spans(column) or isinstance(source_of(column).column, DecodedAudio)
 
 
 def _lined_up(loss: Loss, column: Column, outputs: list[ProbedOutput]) -> tuple[FrameTargets, Loss]:

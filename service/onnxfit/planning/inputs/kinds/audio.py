@@ -12,10 +12,11 @@ from onnxfit.data.audio.pairs import CLEAN_WORDS
 from onnxfit.data.binding import Source, column_like, columns_of
 from onnxfit.data.casts import numpy_dtype
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lazy import Column, FileColumn, LazyColumn
+from onnxfit.data.lazy import Array, Column, FileColumn, LazyColumn
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import INPUTS_KEY, inputs_of, outputs_of, recorded
+from onnxfit.planning.inputs.kinds.audio_lengths import length_multiple
 from onnxfit.planning.inputs.kinds.audio_settings import (
     RATE_NAME,
     AudioInput,
@@ -58,8 +59,8 @@ class AudioKind(FileKind[Audio]):
         if isinstance(spec.preprocess.get(self.name), Audio) and not column_like(dataset, self.name):
             entries = {"*" if name == self.name else name: entry for name, entry in spec.preprocess.items()}
             spec = spec.model_copy(update={"preprocess": entries})
-        entries = [*spec.preprocess.values(), *recorded_preprocess(job.model).values()]
-        is_framed = any(isinstance(each, Audio) and (each.frame_length or each.frame_step) for each in entries)
+        stated = [*spec.preprocess.values(), *recorded_preprocess(job.model).values()]
+        is_framed = any(isinstance(each, Audio) and (each.frame_length or each.frame_step) for each in stated)
         if is_framed and spec.state is None and not state_pairs(spec, job.model, dataset):
             spec = spec.model_copy(update={"state": {}})  # a row is a sequence all the same
         is_open = not spec.target and all(not loss.target and loss.kind != "ctc" for loss in spec.losses)
@@ -74,14 +75,14 @@ class AudioKind(FileKind[Audio]):
         if not inputs_fed:
             return data
         decoded = {name: each for name, each in data.dataset.columns.items() if isinstance(each, DecodedAudio)}
-        fed = [decoded[name] for name in inputs_fed]
-        _give_one_length(fed)
-        bound: dict[str, Source] = {info.name: name for name, info in inputs_fed.items()}
-        made, beside = _inputs_beside(fed[0], data, job)
-        roles = replace(data.roles, given_inputs={**data.roles.given_inputs, **bound, **beside})
-        warnings = [warning for name in inputs_fed for warning in _cut_warning(name, decoded[name])]
-        dataset = ColumnDataset(data.dataset.columns | made)
-        return replace(data, dataset=dataset, roles=roles, warnings=(*data.warnings, *warnings))
+        fed = {name: decoded[name] for name in inputs_fed}
+        bound = {info.name: name for name, info in inputs_fed.items()}
+        roles = replace(data.roles, given_inputs={**data.roles.given_inputs, **bound})
+        warnings = [warning for name, audio in fed.items() for warning in _cut_warning(name, audio)]
+        data = replace(data, roles=roles, warnings=(*data.warnings, *warnings))
+        if free := {name: audio for name, audio in fed.items() if not audio.transform.length}:
+            data = _with_common_lengths(free, data, job)
+        return _with_inputs_beside(next(iter(fed.values())), data, job)
 
     def as_input(
         self, column: str, files: FileColumn, settings: Audio, info: TensorInfo, data: Prepared, job: Preparation
@@ -182,11 +183,28 @@ def _decoded(column: str, files: FileColumn, settings: Audio, rate: int, taken: 
     return audio
 
 
-def _give_one_length(columns: list[DecodedAudio]) -> None:
-    """Pad the clips that share a row to the longest of them, where their inputs leave the length open."""
-    free = [column for column in columns if not column.transform.length]
-    for column in free:
-        column.feed_as(np.max([each.lengths for each in free], axis=0))
+def _with_common_lengths(columns: dict[str, DecodedAudio], data: Prepared, job: Preparation) -> Prepared:
+    """Pad the clips that share a row to the longest of them, and on to a length that the model takes."""
+    name, first = next(iter(columns.items()))
+    lengths = np.max([audio.lengths for audio in columns.values()], axis=0)
+
+    def fed_as(lengths: Array) -> Prepared:
+        for audio in columns.values():
+            audio.feed_as(lengths)
+        return _with_inputs_beside(first, data, job)
+
+    settings = data.preprocess[name]
+    assert isinstance(settings, Audio)
+    if settings.frame_length:
+        return fed_as(lengths)
+    multiple = settings.multiple
+    if state_pairs(job.spec, job.model, data.dataset):  # it cannot be tried before its state is bound
+        multiple = multiple or 1
+    if multiple is None:
+        row = int(lengths.argsort()[len(lengths) // 2])
+        multiple = length_multiple(job.model, lambda each: fed_as(np.full_like(lengths, each)), row, int(lengths[row]))
+    filled = {column: data.preprocess[column].model_copy(update={"multiple": multiple}) for column in columns}
+    return replace(fed_as(lengths + -lengths % multiple), preprocess={**data.preprocess, **filled})
 
 
 def _is_for_the_rate(info: TensorInfo) -> bool:
@@ -197,10 +215,8 @@ def _goes_beside(info: TensorInfo) -> bool:
     return _is_for_the_rate(info) or is_mask(info.name) or bool(_OF_LENGTHS.fullmatch(info.name))
 
 
-def _inputs_beside(
-    audio: DecodedAudio, data: Prepared, job: Preparation
-) -> tuple[dict[str, Column], dict[str, Source]]:
-    """Feed the inputs for the rate, the mask and the lengths. Returns the new columns, and each input's source."""
+def _with_inputs_beside(audio: DecodedAudio, data: Prepared, job: Preparation) -> Prepared:
+    """Feed the inputs for the rate, the mask and the lengths."""
     columns: dict[str, Column] = {}
     sources: dict[str, Source] = {}
     rate = audio.transform.rate
@@ -213,7 +229,8 @@ def _inputs_beside(
         elif given in (None, info.name) and not audio.transform.frame_length:
             kind = RealSamples if is_mask(info.name) else SampleCounts
             columns[info.name], sources[info.name] = kind(audio, numpy_dtype(info.dtype)), info.name
-    return columns, sources
+    roles = replace(data.roles, given_inputs={**data.roles.given_inputs, **sources})
+    return replace(data, dataset=ColumnDataset(data.dataset.columns | columns), roles=roles)
 
 
 def _cut_warning(column: str, audio: DecodedAudio) -> list[Notice]:

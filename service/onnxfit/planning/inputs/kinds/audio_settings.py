@@ -30,6 +30,7 @@ class AudioInput:
     samples: int | None  # if it fixes them
     channels: int = 1
     channels_last: bool = False
+    has_free_channels: bool = False  # it takes any number of channels, and so gets one
 
 
 def audio_input(info: TensorInfo, model: OnnxFile, is_framed: bool) -> AudioInput:
@@ -52,8 +53,11 @@ def audio_input(info: TensorInfo, model: OnnxFile, is_framed: bool) -> AudioInpu
         )
     samples = sizes[long[0]]
     fixed = [(size, axis) for axis, size in enumerate(sizes) if axis != long[0] and isinstance(size, int)]
-    channels, axis = max(fixed, default=(1, 0))
-    return AudioInput(samples if isinstance(samples, int) else None, channels, axis > long[0])
+    free = [(1, axis) for axis, size in enumerate(sizes) if axis != long[0] and not isinstance(size, int)]
+    channels, axis = max(fixed + free, default=(1, 0))
+    return AudioInput(
+        samples if isinstance(samples, int) else None, channels, axis > long[0], bool(free) and not is_framed
+    )
 
 
 def _is_for_channels(size: int | str | None) -> bool:
@@ -141,5 +145,6 @@ def as_transform(settings: Audio, rate: int, taken: AudioInput) -> AudioTransfor
         settings.length,
         bool(settings.normalize),
         settings.frame_length,
+        taken.has_free_channels,
         settings.frame_step or 1,
     )
