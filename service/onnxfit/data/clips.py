@@ -29,6 +29,7 @@ class Clips:
     # By reading: its axis of frames, counted from the end, and the frames of the longest row.
     frames: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     ignores_padding: bool = False  # what follows a frame cannot change it, so rows of all lengths may share a call
+    trains_together: bool = False  # in training they share one all the same, as lines of text do
 
     def cut(self, inputs: Mapping[str, Any], length: int) -> dict[str, Any]:
         """Cut a batch's inputs, which are arrays or tensors, to this length. `LENGTHS` is left out."""
