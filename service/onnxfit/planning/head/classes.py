@@ -7,6 +7,7 @@ import numpy as np
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.interface import Label
+from onnxfit.planning.clips.span_labels import holds_spans, span_classes
 from onnxfit.spec import Head
 from onnxfit.targets.labels import numeric_labels, text_labels
 from onnxfit.targets.masks import mask_classes
@@ -32,6 +33,8 @@ class HeadTarget:
 
     def holds_labels_at(self, positions: tuple[int, ...]) -> bool:
         """Tell whether the target is one column with a label for each of these positions in a row."""
+        if holds_spans(self.dataset.columns[self.columns[0]]):  # they become a label for each frame
+            return len(squeezed(positions)) == 1
         return len(self.columns) == 1 and self.shape == squeezed(positions)
 
     def fits(self, positions: tuple[int, ...]) -> bool:
@@ -94,7 +97,9 @@ def _labels(target: HeadTarget) -> list[Label]:
     column = target.columns[0]
     values = target.dataset.columns[column]
     labels: list[Label]
-    if values.dtype.kind == "U":
+    if holds_spans(values):
+        labels = span_classes(values)
+    elif values.dtype.kind == "U":
         labels = list(text_labels(column, values))
         if set(labels) == set(map(str, range(len(labels)))):
             labels.sort(key=int)
