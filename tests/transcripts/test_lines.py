@@ -57,7 +57,7 @@ def test_paddleocrs_models_need_no_settings(bench):
     model.metadata_props.add(key="character", value="a\nb\nc")
     lines = ["ab", "c a", "abc " * 11 + "b"]
 
-    found = evaluate(bench, model, tiny.pictures(lines, "path,caption"))
+    found = evaluate(bench, model, tiny.pictures(lines, "path,writer,transcription"))
 
     normalised = [tiny.picture(line) / np.float32(127.5) - 1 for line in lines]
     padded = [np.pad(pixels, [(0, 0), (0, max(0, 320 - pixels.shape[1]))]) for pixels in normalised]

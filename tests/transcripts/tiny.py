@@ -5,6 +5,7 @@ import zipfile
 from itertools import groupby
 
 import numpy as np
+import soundfile
 import torch
 from PIL import Image
 from torch.nn import functional as F
@@ -14,6 +15,8 @@ from onnxfit.spec import EvaluationSpec
 from tests.models import model_of, node, random
 
 CLASSES = ["<blank>", "a", "b", "c", " "]
+VOCABULARY = {"<pad>": 0, "A": 1, "B": 2, "C": 3, "|": 4}
+RATE, SOUND = 8000, 160  # the samples of a character
 FRAMES, FEATURES = 14, 6
 ORDERS = {"rows_first": [0, 1, 2], "time_first": [1, 0, 2], "classes_first": [0, 2, 1]}
 
@@ -75,13 +78,15 @@ def picture(line):
     return pixels
 
 
-def pictures(lines, header="file,text", scale=1):
+def pictures(lines, header="file,writer,text", scale=1):
     """A zip with an image of each line, and a table of their texts."""
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for row, line in enumerate(lines):
             with archive.open(f"lines/{row}.png", "w") as file:
                 Image.fromarray(picture(line).repeat(scale, 0).repeat(scale, 1)).save(file, "png")
-        archive.writestr("lines.csv", "\n".join([header, *(f"{row}.png,{line}" for row, line in enumerate(lines))]))
+        archive.writestr(
+            "lines.csv", "\n".join([header, *(f"{row}.png,someone,{line}" for row, line in enumerate(lines))])
+        )
     return buffer.getvalue()
 
 
@@ -96,3 +101,20 @@ def line_reader(width="W", channels=1, keras=False):
     stored = {"W": random(0, 5, channels, 8, 2), "b": random(1, 5), "height": [2]}
     shape = ["N", width, 8, channels] if keras else ["N", channels, 8, width]
     return model_of(nodes, {"image": shape}, {"scores": ["N", "T", 5]}, stored)
+
+
+def tones(line):
+    """A tone for each character, and as long a silence after it."""
+    time = np.arange(SOUND) / RATE
+    sounds = [np.pad(0.5 * np.sin(2 * np.pi * 500 * label * time), (0, SOUND)) for label in labels_of([line])[0]]
+    return np.concatenate(sounds).astype(np.float32)
+
+
+def recordings(lines, written=None):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for row, line in enumerate(lines):
+            soundfile.write(clip := io.BytesIO(), tones(line), RATE, "FLOAT", format="WAV")
+            archive.writestr(f"{row}.wav", clip.getvalue())
+        rows = [f"{row}.wav,someone,{text}" for row, text in enumerate(written or lines)]
+        archive.writestr("metadata.csv", "\n".join(["file_name,speaker,sentence", *rows]))
+    return buffer.getvalue()

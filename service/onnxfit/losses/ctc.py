@@ -61,8 +61,8 @@ class Ctc(LossFunction):
         # Of an alphabet of thousands, only the blank and the batch's own symbols need to be moved.
         labels = torch.where(labels == IGNORED, self.blank, labels)
         used, places = F.pad(labels, (1, 0), value=self.blank).unique(return_inverse=True)
-        scores = self.log_probabilities(output)[:, : int(frames.max())].index_select(2, used.to(output.device))
-        scores = scores.cpu().clamp_min(_LEAST_LOG_PROBABILITY)
+        scores = self.log_probabilities(output.narrow(self._frame_axis + 1, 0, int(frames.max())))
+        scores = scores.index_select(2, used.to(output.device)).cpu().clamp_min(_LEAST_LOG_PROBABILITY)
         losses = F.ctc_loss(scores.transpose(0, 1), places[:, 1:], frames, lengths, int(places[0, 0]), "none")
 
         # torch adds each probability to its gradient, which cancels only in a softmax over the very same classes.

@@ -19,11 +19,6 @@ class DecodedLines(DecodedImages):
         widths = np.array([transform.resized((height, width))[1] for height, width in sizes_of(self.files).tolist()])
         return widths.clip(transform.min_width or 1, transform.crop[1])
 
-    @property
-    def length_axis(self) -> int:
-        """The axis of a row that has the width."""
-        return self.transform.layout.index("w") - 1
-
 
 def sizes_of(files: FileColumn) -> Array:
     """The height and the width of each upright image. A missing one counts as a single pixel."""

@@ -1,12 +1,12 @@
 """Reads the table in an archive that names its files: a single one, or one for each part."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from onnxfit.data.columns import ColumnDataset, open_dataset
+from onnxfit.data.columns import ColumnDataset, RaggedSource, open_dataset, write_dataset
 from onnxfit.data.joining.files import ConvertedFile, write_joined
 from onnxfit.data.lazy import TextColumn
 from onnxfit.data.media.archive import Archive
@@ -14,6 +14,7 @@ from onnxfit.data.media.medium import Medium
 from onnxfit.data.media.names import FileIndex, name_columns, named_files
 from onnxfit.data.media.own_parts import Claims
 from onnxfit.data.media.paths import part_of_file, wrapper_of
+from onnxfit.data.media.transcript_files import find_transcripts
 from onnxfit.data.parts import Part, part_named
 from onnxfit.data.tables import convert_table
 from onnxfit.data.tables.text_file import GZIP, gunzip, head_of
@@ -84,6 +85,23 @@ def table_of_names(
     if len(candidates) == 1:
         return _single(candidates[0], index)
     return _joined(_by_part(candidates, medium), index, scratch / "tables", archive.most_bytes)
+
+
+def table_of_transcripts(
+    archive: Archive, others: list[str], files: list[str], medium: Medium, scratch: Path, has_class_folders: bool
+) -> NamesTable | None:
+    """Make a table of the transcripts in an archive's text files, with the columns of the medium and `text`."""
+    found = find_transcripts(archive, others, files, FileIndex(files, medium), has_class_folders)
+    if not found:
+        return None
+    paths, texts, sources, parts = map(list, zip(*found, strict=True))
+    columns = [RaggedSource.of_texts(medium.kind, paths), RaggedSource.of_texts("text", texts)]
+    write_dataset(scratch / "transcripts", [columns[0], replace(columns[1], facts={"quoted": True})])
+    stated = [Part.TRAIN if part is None else part for part in parts]
+    if len(set(stated)) == 1:
+        stated = []
+    dataset = open_dataset(scratch / "transcripts")
+    return NamesTable(list(dict.fromkeys(sources)), dataset, {medium.kind: paths}, [], stated)
 
 
 def _convert(archive: Archive, path: str, stored: Path, options: TableOptions) -> list[Notice]:

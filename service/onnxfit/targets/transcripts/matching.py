@@ -11,6 +11,7 @@ from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.runtime.rounding import differ_by_rounding
 from onnxfit.targets import defaults
 from onnxfit.targets.classification import reading_scores, with_class_axis
+from onnxfit.targets.frames import ClipProbe
 from onnxfit.targets.output_and_target import OutputAndTarget
 from onnxfit.targets.terms import LossTerm
 from onnxfit.targets.transcripts import labels
@@ -117,6 +118,8 @@ def _has_time_first(pair: OutputAndTarget) -> bool:
     """Whether an output that was probed a row at a time is [frames, rows, classes] for a whole batch."""
     output, rows = pair.output, np.arange(2) % pair.dataset.rows
     if not output.needs_single_rows or output.row_shape != (pair.shape[0], 1, pair.shape[1]):
+        return False
+    if (clips := ClipProbe.of(output.probe)) and clips.lengths_differ:  # they run one by one anyway
         return False
     try:
         together = output.probe.run(rows, None)[output.name]

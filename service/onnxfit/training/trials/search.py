@@ -31,6 +31,7 @@ _SHARE_IN_PRODUCTS = 0.25
 _STEPS_TO_SHOW_HARM = 8
 _READS = 0.05  # of a constant guess's loss
 _RUNG_TO_READ, _STEPS_TO_READ, _SECONDS_TO_READ = 0.5, 1500, 600.0
+_MOST_EPOCHS_TO_READ = 300
 
 
 def search(setup: RunSetup, show: Callable[[int, int, int], None]) -> RunSetup:
@@ -110,7 +111,8 @@ class _RateSearch:
         else:
             best = replace(best, rung=self._rung_for(best, _STEPS_TO_READ / best.steps))
         steps = min(_STEPS_TO_READ, _SECONDS_TO_READ / self.cost.of_step(plan.length.rows_per_step))
-        epochs = max(math.ceil(steps / plan.length.steps_per_epoch), min(self.budget.most_epochs, USUAL_EPOCHS))
+        epochs = min(math.ceil(steps / plan.length.steps_per_epoch), _MOST_EPOCHS_TO_READ)
+        epochs = max(epochs, min(self.budget.most_epochs, USUAL_EPOCHS))
         return self.trials.job_for(best, self.spec.epochs or epochs)
 
     def _lengthened(self, latest: Recipe) -> tuple[Recipe, bool]:

@@ -23,10 +23,19 @@ class TranscriptKind(ColumnKind):
             if loss.kind == "ctc" or (loss.kind is None and _may_have_frames(model, loss.output)):
                 loss = _recognised(loss, spec, model, dataset)
             losses.append(loss)
-        return spec if losses == spec.losses else spec.model_copy(update={"losses": losses})
+        if not any(loss.kind == "ctc" for loss in losses):
+            return spec
+        return spec.model_copy(update={"losses": losses, "inputs": spec.inputs or _only_the_images(model, dataset)})
 
     def prepare(self, data: Prepared, job: Preparation) -> Prepared:
         return data
+
+
+def _only_the_images(model: OnnxFile, dataset: ColumnDataset) -> dict[str, str]:
+    """Bind a single input to a table's one column of images. Its other columns, such as the writer, are no features."""
+    files = {name: column for name, column in dataset.columns.items() if isinstance(column, FileColumn)}
+    images, inputs = [name for name, column in files.items() if column.kind == "image"], inputs_of(model)
+    return {inputs[0].name: images[0]} if len(images) == len(inputs) == 1 else {}
 
 
 def _recognised(loss: Loss, spec: JobSpec, model: OnnxFile, dataset: ColumnDataset) -> Loss:
