@@ -1,11 +1,16 @@
 """Long tables are sorted by their times as people write them, and split only where steps are absent."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
 
+from onnxfit.data import dates
 from onnxfit.data.columns import open_dataset
+from onnxfit.data.lazy import missing_rows
 from onnxfit.data.windows.runs import RepeatedTime, find_runs, without_rows
+from onnxfit.errors import InvalidSpec
 
 HOURS = pd.date_range("2023-12-20", periods=2000, freq="h")
 DAYS = pd.date_range("2019-11-01", periods=800)
@@ -33,6 +38,8 @@ CALENDARS = {
     "hours of business days": {"t": HOURS[HOURS.day_of_week < 5]},
     "weeks": {"year": WEEKS.year, "week": WEEKS.week},
     "months": {"m": MONTHS.strftime("%b-%y")},
+    "firsts of months": {"m": MONTHS.strftime("%d/%m/%Y")},
+    "firsts of months in America": {"m": MONTHS.strftime("%-m/%-d/%y")},
     "ends of months": {"m": MONTHS + pd.offsets.MonthEnd()},
     "months as numbers": {"m": MONTHS.strftime("%Y%m")},
     "months as fractions": {"m": (MONTHS.year + (MONTHS.month - 1) / 12).to_numpy().round(3)},
@@ -122,3 +129,72 @@ def test_runs_are_those_that_pandas_finds(bench, seed):
     kept = table[~is_left_out].sort_values(["town", "shop", "t"])
     numbers = (kept.groupby(["town", "shop"]).t.diff() != 1).cumsum()
     assert listed(runs, table.index) == [part.index.tolist() for _, part in kept.groupby(numbers)]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y-%m-%d %H:%M:%S",
+        "%d.%m.%Y %H:%M",
+        "%-m/%-d/%y %-I:%M %p",
+        "%a %b %d %H:%M:%S %Y",
+        "%Y%m%dT%H%M",
+        "%d/%m/%y",
+        "%Y%m%d",
+    ],
+)
+def test_a_long_column_of_dates_is_read_in_blocks_alike(bench, monkeypatch, form):
+    cells = HOURS[:900].strftime(form)
+    table = pd.DataFrame({"t": cells, "value": 1.5}).sample(frac=1, random_state=0)
+    column = open_dataset(bench.read(table.to_csv(index=False).encode()).path).columns["t"]
+    monkeypatch.setattr(dates.long_columns, "BLOCK_ROWS", 64)
+
+    seconds = dates.seconds(column, np.arange(len(table)))
+
+    wanted = HOURS[table.index] if "%M" in form else HOURS[table.index].floor("D")
+    np.testing.assert_array_equal(seconds, (wanted - pd.Timestamp(0)).total_seconds())
+
+
+ODD_CELLS = [
+    "",
+    " ",
+    "0",
+    "-1",
+    "13",
+    "53",
+    "366",
+    "2024",
+    "202413",
+    "1e300",
+    "-inf",
+    "nan",
+    "Jan",
+    "Q5",
+    "24:00",
+    "7:61",
+]
+ODD_CELLS += [
+    "2024-03-31 02:30",
+    "9999-12-31 23:00",
+    "0001-01-01",
+    "1/2/03",
+    "31.12.2024 1:00 CET",
+    "x" * 300,
+    "\u00e9",
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_cells_give_runs_or_a_refusal(bench, seed):
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(list(CALENDARS.values())[seed % len(CALENDARS)])[:40].astype(str)
+    for _ in range(random.integers(1, 4)):
+        table.iat[random.integers(len(table)), random.integers(table.shape[1])] = random.choice(ODD_CELLS)
+    order_by = random.permutation(table.columns).tolist()
+    dataset = open_dataset(bench.read(table.assign(value=1.5).to_csv(index=False).encode()).path)
+    unplaced = np.any([missing_rows(dataset.columns[name]) for name in order_by], axis=0)
+
+    with suppress(InvalidSpec, RepeatedTime):
+        runs = find_runs(dataset, order_by, [], unplaced, 0)
+        assert sorted(runs.order) == np.flatnonzero(~unplaced).tolist()
+        assert runs.lengths.sum() == len(runs.order)

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from onnxfit.data.columns import ColumnDataset
+from onnxfit.data.dates import long_columns
 from onnxfit.data.dates.timeline import NoDates, Timeline, read_timeline
 from onnxfit.data.lazy import Array, Column, RowSubset, TextColumn
 from onnxfit.schemas.descriptions import Notice
@@ -37,7 +38,7 @@ def moments(column: Column, rows: Array | None = None) -> Array:
     if rows is None:
         rows = np.arange(len(column))
     if column.dtype.kind == "U":
-        return _timeline(column, rows).seconds
+        return seconds(column, rows)
     values = column[rows].reshape(-1)
     if _ends_with_a_year(values):
         with suppress(NoDates):
@@ -47,7 +48,15 @@ def moments(column: Column, rows: Array | None = None) -> Array:
 
 def seconds(column: Column, rows: Array) -> Array:
     """Read these rows' dates as seconds since 1970. Raises `NoDates` if they are none."""
-    return _timeline(column, rows).seconds
+    if isinstance(column, RowSubset):
+        return seconds(column.source, column.rows[rows])
+    if len(rows) <= long_columns.BLOCK_ROWS:
+        return _timeline(column, rows).seconds
+    if isinstance(column, TextColumn):
+        return long_columns.seconds_in_blocks(column, rows)
+    _, firsts, inverse = np.unique(column[rows], return_index=True, return_inverse=True)
+    in_order = np.sort(firsts)
+    return _timeline(column, rows[in_order]).seconds[np.searchsorted(in_order, firsts)][inverse.reshape(-1)]
 
 
 def date_notices(dataset: ColumnDataset) -> list[Notice]:

@@ -63,7 +63,7 @@ def read_timeline(cells: pa.Array, files: Array | None = None, order: str | None
         raise NoDates("is empty")
     filled = cells.take(rows)
     seconds = np.full(len(cells), -np.inf)
-    if (plain := _iso_seconds(filled)) is not None:
+    if (plain := iso_seconds(filled)) is not None:
         seconds[rows] = plain
         return Timeline(seconds)
 
@@ -88,7 +88,7 @@ def read_timeline(cells: pa.Array, files: Array | None = None, order: str | None
     return Timeline(seconds, DateGuess(filled[row].as_py(), date.fromordinal(int(chosen[row]))), is_certain=False)
 
 
-def _iso_seconds(cells: pa.Array) -> Array | None:
+def iso_seconds(cells: pa.Array) -> Array | None:
     """The fast path, for dates in ISO 8601. Returns None for any others."""
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         with suppress(pa.ArrowInvalid):
@@ -166,12 +166,23 @@ def _fitting(readings: Readings, rows: Array) -> list[str]:
     return [order for order, days in readings.items() if not np.isnan(days[rows]).any()]
 
 
-def _unlikeliness(days: Array, order: str, form: str) -> tuple[bool, bool, float]:
+def _unlikeliness(days: Array, order: str, form: str) -> tuple[bool, bool, bool, float]:
     """A sort key for orders. The likeliest has the rows sorted, or else has their days closest together."""
     is_unheard_of = order == NO_YEAR or (order == MDY and form == ".")
     steps = np.diff(days)
     is_sorted = (steps >= 0).all() or (steps <= 0).all()
-    return is_unheard_of, not is_sorted, (np.ptp(days) + 1) * (_FAR_CLOSER if order == YMD else 1)
+    return (
+        is_unheard_of,
+        not is_sorted,
+        _are_all_in_january(days),
+        (np.ptp(days) + 1) * (_FAR_CLOSER if order == YMD else 1),
+    )
+
+
+def _are_all_in_january(days: Array) -> bool:
+    """Whether the days are in the Januaries of several years, as the firsts of months are if they are read wrongly."""
+    months = (days - _EPOCH).astype("datetime64[D]").astype("datetime64[M]").astype(np.int64)
+    return bool(np.ptp(months) > 0 and not (months % 12).any())
 
 
 def _misfit(cells: pa.Array, readings: Readings, rows: Array, given: str | None) -> NoDates:

@@ -1,12 +1,15 @@
 """Sorts a long table by series and time, and splits it into runs: rows that follow each other with no gap."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from onnxfit.data.categories import DistinctValues, text_of
+from onnxfit.data.categories import text_of
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lazy import Array
+from onnxfit.data.lazy import Array, Column, TextColumn
 from onnxfit.data.windows.steps import Steps, in_each_zone
 from onnxfit.data.windows.times import Times, read_times
 
@@ -30,6 +33,17 @@ class Runs:
     series: Array  # for each run, the number of its series, which never falls
     gaps: Array  # the places after which steps are absent
     are_regular: bool = True  # whether the rows come at even steps
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as file:
+            for field in fields(self):
+                np.save(file, getattr(self, field.name))
+
+    @classmethod
+    def load(cls, path: Path) -> "Runs":
+        with path.open("rb") as file:
+            order, starts, lengths, series, gaps, are_regular = (np.load(file) for _ in fields(cls))
+        return cls(order, starts, lengths, series, gaps, bool(are_regular))
 
 
 def find_runs(table: ColumnDataset, order_by: list[str], series: list[str], unplaced: Array, most_absent: int) -> Runs:
@@ -75,13 +89,19 @@ def _series_numbers(table: ColumnDataset, names: list[str]) -> Array:
     """Number each row's series in the order of their names, so that the order of the rows has no say."""
     numbers = np.zeros(table.rows, np.int32)
     for place, name in enumerate(names):
-        cells = DistinctValues.of(table.as_typed.get(name, table.columns[name]))
-        keys = [cell.strip() if isinstance(cell, str) else cell for cell in cells.values]
-        ranks = np.unique(np.array(keys, object), return_inverse=True)[1].astype(np.int32)[cells.codes]
-        if place:
-            ranks = np.unique(numbers * np.int64(len(keys)) + ranks, return_inverse=True)[1].astype(np.int32)
-        numbers = ranks
+        ranks = _ranks(table.as_typed.get(name, table.columns[name]))
+        numbers = _ranks(numbers * (np.int64(ranks.max()) + 1) + ranks) if place else ranks
     return numbers
+
+
+def _ranks(column: Column) -> Array:
+    """Give each row its value's position among the distinct ones. Arrow finds those in far less memory than NumPy."""
+    cells = column.in_arrow() if isinstance(column, TextColumn) else pa.array(column[:].reshape(-1))
+    encoded = cells.dictionary_encode()
+    values = encoded.dictionary
+    if column.dtype.kind == "U":
+        values = pc.utf8_trim_whitespace(values)
+    return np.asarray(pc.rank(values, tiebreaker="dense").to_numpy().astype(np.int32)[encoded.indices.to_numpy()])
 
 
 def _in_order(rows: Array, series: Array, times: Times) -> tuple[Array, Array, Steps]:

@@ -16,6 +16,7 @@ from onnxfit.errors import InvalidSpec
 
 DAY, HOUR = 86_400, 3600
 _SECONDS_BY_NAME = {"h|hr|hours?|hour.?of.?day|stunde": HOUR, "min|minutes?": 60, "sec|seconds?": 1}
+_LARGEST_PART = 10**9
 _YEARS = (1000, 2999)
 
 
@@ -101,7 +102,10 @@ def _weeks(years: Array, weeks: Array) -> Array:
 def _part(name: str, column: Column, rows: Array) -> _Part:
     """Read a part of a date: numbers as they are, a time of day as seconds, a month or a quarter as its number."""
     if column.dtype.kind != "U":
-        return _Part(column[rows].astype(np.float64), _seconds_by_name(name))
+        numbers = column[rows].astype(np.float64)
+        if np.abs(numbers).max() > _LARGEST_PART:
+            raise InvalidSpec(f"The column {name!r} holds numbers too large for a part of a time in `window.order_by`.")
+        return _Part(numbers, _seconds_by_name(name))
     cells = DistinctValues.of(column)
     numbers = np.array([_number_of_a_part(text) for text in cells.values], np.float64)[cells.codes[rows]]
     if np.isnan(numbers).any():

@@ -23,6 +23,7 @@ _GROUPS_TO_TEST = 8  # fewer could hardly show any gain to be clear, and a singl
 # Folds cost a run each, so the more rows there are to hold out, the cheaper a job must be to get them.
 _SECONDS_FOR_FOLDS = ((200, 120.0), (2000, 10.0))
 _SECONDS_FOR_FOLDS_IN_TIME = 120.0  # without folds, the latest rows would never be learned
+_MOST_ROWS_IN_FOLDS = 2**21  # even a short job would spend long on scoring them
 _MOST_ROWS_IN_SOLVED_FOLDS = 10_000
 
 
@@ -210,7 +211,7 @@ def _copies(validation: Validation, examples: Examples) -> Array:
 def _size(validation: Validation, rows: int, distinct: int, job_seconds: Callable[[], float]) -> dict[str, float]:
     """Choose folds where rows are scarce and the runs are affordable, and otherwise a fraction to hold out."""
     if validation.by_time:
-        folds, affordable = _FOLDS_IN_TIME, _SECONDS_FOR_FOLDS_IN_TIME
+        folds, affordable = _FOLDS_IN_TIME, _SECONDS_FOR_FOLDS_IN_TIME if rows <= _MOST_ROWS_IN_FOLDS else 0
     else:
         folds = min(_FOLDS, distinct)
         affordable = next((seconds for most, seconds in _SECONDS_FOR_FOLDS if distinct <= most), 0)

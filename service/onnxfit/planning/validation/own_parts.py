@@ -9,7 +9,6 @@ import numpy as np
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.lazy import Array, RowSubset
 from onnxfit.data.parts import Part
-from onnxfit.data.windows.columns import windows_in
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.examples import Examples
 from onnxfit.spec.base import PartName, Parts
@@ -29,11 +28,6 @@ class OwnParts:
         if parts is None:
             return cls(examples, None)
         rows = examples.rows
-        if windows := windows_in(examples.dataset):  # a window is in the part that all its targets are in
-            changes = np.r_[0, np.cumsum(np.diff(parts[windows.runs.order]) != 0)]
-            origins = windows.origins(rows)
-            is_in_one = changes[origins] == changes[origins + windows.horizon - 1]
-            return cls(examples, np.where(is_in_one, parts[windows.runs.order[origins]], Part.UNUSED))
         column = next(iter(examples.dataset.columns.values()))
         if isinstance(column, RowSubset):  # rows with missing values were dropped
             rows = column.rows[rows]

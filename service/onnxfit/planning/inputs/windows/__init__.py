@@ -42,7 +42,7 @@ def prepare_windows(job: Preparation, table: ColumnDataset) -> Prepared:
     spec, model = job.spec, job.model
     assert spec.window
     _refuse_what_has_no_steps(spec, table)
-    window, runs = sort_table(with_ordering(spec.window, table), table)
+    window, runs = sort_table(with_ordering(spec.window, table), table, job)
     spec, roles = _with_target(spec.model_copy(update={"window": window}), model, table)
     table, warnings = settle_spelling(table, roles, spec, [])
     targets = list(dict.fromkeys(name for each in roles.loss_targets for name in columns_of(each)))
@@ -83,8 +83,8 @@ def prepare_windows(job: Preparation, table: ColumnDataset) -> Prepared:
 
 
 def _refuse_what_has_no_steps(spec: JobSpec, table: ColumnDataset) -> None:
-    if spec.preprocess:
-        raise InvalidSpec("`window` takes a table of numbers, so it cannot go with `preprocess`.")
+    if spec.preprocess or table.parts is not None:
+        raise InvalidSpec("`window` takes a table of numbers, so it cannot go with `preprocess`, images or audio.")
     if spec.preserve and spec.preserve.dataset_id:
         raise InvalidSpec("`window` cannot go with `preserve.dataset_id`. Put the old rows into the same table.")
     ignored = {find_column(table, name, "ignore") for name in spec.ignore}

@@ -8,15 +8,18 @@ from onnxfit.data.binding import column_like, columns_of, find_column
 from onnxfit.data.categories import DistinctValues
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.dates import date_columns, holds_numbered_days
-from onnxfit.data.lazy import Array, missing_rows
+from onnxfit.data.lazy import missing_rows
 from onnxfit.data.windows.runs import RepeatedTime, Runs, cells_of, find_runs
 from onnxfit.data.windows.times import is_time_of_day
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.planning.inputs.kept import kept_file
+from onnxfit.planning.inputs.kinds.base import Preparation
 from onnxfit.spec import Columns, Window
 
 _PARTS_OF_A_DATE = (("year", "month", "day"), ("year", "month"), ("year", "quarter"), ("year", "week"))
 _COUNTERS = ("time", "timestamp", "time_idx", "t", "ds", "step", "period", "cycle", "day", "year")
 _MOST_COLUMNS_TRIED = 30
+_ROWS_WORTH_KEEPING = 2**16
 
 
 def with_ordering(window: Window, table: ColumnDataset) -> Window:
@@ -29,10 +32,10 @@ def with_ordering(window: Window, table: ColumnDataset) -> Window:
     return window.model_copy(update={"order_by": _one_or_list(order_by), "series": _one_or_list(series)})
 
 
-def sort_table(window: Window, table: ColumnDataset) -> tuple[Window, Runs]:
+def sort_table(window: Window, table: ColumnDataset, job: Preparation) -> tuple[Window, Runs]:
     """Sort a table into runs. If its dates repeat, `order_by` gains the columns that plainly hold the time of day."""
     try:
-        return _sorted_with_times_of_day(window, table)
+        return _sorted_with_times_of_day(window, table, job)
     except RepeatedTime as repeated:
         raise _explained(repeated, window, table) from None
 
@@ -68,13 +71,16 @@ def _time_columns(table: ColumnDataset) -> list[str]:
     return []
 
 
-def _sorted_with_times_of_day(window: Window, table: ColumnDataset) -> tuple[Window, Runs]:
+def _sorted_with_times_of_day(
+    window: Window, table: ColumnDataset, job: Preparation | None = None
+) -> tuple[Window, Runs]:
+    """Sort a table. With a `job`, the order of a long one is kept for its attempts."""
     order_by, series = columns_of(window.order_by), columns_of(window.series)
-    unplaced = _unplaced(table, [*order_by, *series])
-    if unplaced.all():
-        raise InvalidSpec(f"Every row lacks a value in {listed([*order_by, *series])}.", "missing_values")
     try:
-        return window, find_runs(table, order_by, series, unplaced, window.max_gap)
+        if job is None or table.rows < _ROWS_WORTH_KEEPING:
+            return window, _runs(window, table)
+        key = ["runs", job.dataset_id, order_by, series, window.max_gap]
+        return window, Runs.load(kept_file(key, job.files, job.scratch, lambda path: _runs(window, table).save(path)))
     except RepeatedTime:
         others = {
             name: each for name, each in table.columns.items() if name not in order_by + series and each.ndim == 1
@@ -82,14 +88,17 @@ def _sorted_with_times_of_day(window: Window, table: ColumnDataset) -> tuple[Win
         finer = next((name for name, column in others.items() if is_time_of_day(name, column)), None)
         if finer is None:
             raise
-    return _sorted_with_times_of_day(window.model_copy(update={"order_by": [*order_by, finer]}), table)
+    return _sorted_with_times_of_day(window.model_copy(update={"order_by": [*order_by, finer]}), table, job)
 
 
-def _unplaced(table: ColumnDataset, names: list[str]) -> Array:
-    lacking = np.zeros(table.rows, bool)
-    for name in names:
-        lacking |= missing_rows(table.columns[name])
-    return lacking
+def _runs(window: Window, table: ColumnDataset) -> Runs:
+    order_by, series = columns_of(window.order_by), columns_of(window.series)
+    unplaced = np.zeros(table.rows, bool)
+    for name in (*order_by, *series):
+        unplaced |= missing_rows(table.columns[name])
+    if unplaced.all():
+        raise InvalidSpec(f"Every row lacks a value in {listed([*order_by, *series])}.", "missing_values")
+    return find_runs(table, order_by, series, unplaced, window.max_gap)
 
 
 def _explained(repeated: RepeatedTime, window: Window, table: ColumnDataset) -> InvalidSpec:
