@@ -171,3 +171,10 @@ def test_tagger_example_tags_names_that_it_never_saw(run, tmp_path):
 @pytest.mark.slow
 def test_reranker_example_puts_the_answer_first(run, tmp_path):
     assert figures(run("reranker.py", "--out", tmp_path), "recall_at_1")[0] > 0.9
+
+
+@pytest.mark.slow
+def test_forecaster_example_beats_the_last_value(run, tmp_path):
+    output = run("forecaster.py", "--out", tmp_path)
+
+    assert figures(output, "after")[0] < 0.5 * figures(output, "repeating the last value")[0]

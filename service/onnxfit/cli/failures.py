@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
@@ -30,7 +31,13 @@ _OPTIONS = {
     "freeze": "--freeze PATTERN",
     "tokenizer": "--tokenizer FILE",
     "scale": "--pixels imagenet, 0..1, -1..1, 0..255 or MEAN/STD",
+    "window.order_by": "--order-by COLUMN",
+    "window.series": "--series COLUMN",
+    "window.length": "--length N",
+    "window.horizon": "--horizon N",
+    "window.max_gap": "--set window.max_gap=N",
 }
+_WINDOW_TO_GIVE = re.compile(r'[gG]ive "window": (?=\{)')
 
 
 class Exit(IntEnum):
@@ -105,6 +112,9 @@ def _print_for_a_script(code: str, detail: str, shown: dict[str, Any] | None = N
 
 def _options_for(detail: str) -> str:
     """Return a hint with the command-line options for the spec fields that an error's message names."""
+    if found := _WINDOW_TO_GIVE.search(detail):  # which is then all that is needed
+        with suppress(ValueError, TypeError):  # a table's own text may look like it
+            return f" (Here: {_window_options(json.JSONDecoder().raw_decode(detail, found.end())[0])}.)"
     options = []
     for field, option in _OPTIONS.items():
         is_named = f"`{field}`" in detail or field in detail.split('"')
@@ -114,6 +124,15 @@ def _options_for(detail: str) -> str:
     if re.search("upload option|Upload the table with", detail):
         options.append("--upload-option NAME=VALUE")
     return f" (Here: {', '.join(options)}.)" if options else ""
+
+
+def _window_options(window: dict[str, Any]) -> str:
+    words = []
+    for field, option in (("order_by", "--order-by"), ("series", "--series")):
+        columns = window.get(field, [])
+        for column in [columns] if isinstance(columns, str) else columns:
+            words += [option, column]
+    return for_a_terminal(shlex.join(words or ["--set", "window={}"]))
 
 
 def _exit_for(error: OnnxfitError) -> Exit:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxfit.data.binding import columns_of
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.planning.plan import Plan
 
@@ -14,8 +15,11 @@ def meaning_of(plan: Plan) -> dict[str, Any]:
     train = (plan.whole or plan).train
     # A dataset is recognised by its size and its first row, which is far cheaper than hashing all of it.
     first_rows = [array.tolist() if array.dtype == object else array.tobytes() for array in train.take(np.arange(1))]
+    columns = train.binding.columns()
+    if plan.spec.window:  # its inputs' columns are made from the table's
+        columns = {name: columns_of(plan.spec.inputs.get(name)) for name in columns}
     return {
-        "columns": train.binding.columns(),
+        "columns": columns,
         "classes": {term.reading.output: term.spec.classes for term in train.terms},
         "lora": {adapter.matrix: adapter.scale for adapter in plan.adapters},
         "dataset": hashlib.sha256(repr((train.dataset.rows, first_rows)).encode()).hexdigest(),

@@ -78,7 +78,7 @@ export class LineChart {
     const xAxis = {
       size: 26,
       splits: (plot, _, low, high) => linearTicks(low, high, Math.max(2.5, plot.width / tickWidth), 1),
-      values: (_, ticks) => ticks.map((tick) => (names ? (names[tick] ?? "") : whole(tick))),
+      values: (_, ticks) => ticks.map((tick) => (names ? nameAt(names, tick) : whole(tick))),
     };
     const yAxis = {
       size: (_, labels) => 14 + 7 * Math.max(4, ...(labels ?? []).map((label) => label.length)),
@@ -151,6 +151,9 @@ export class LineChart {
     if (next in xs) this.#plot.setCursor({ left: this.#plot.valToPos(xs[next], "x"), top: 0 });
   }
 }
+
+/** The first and the last are left out, since half of a long name would lie outside the chart. */
+const nameAt = (names, x) => (x > 0 && x < 0.95 * names.length ? names[x] : "");
 
 /** In a narrow range, the usual number of digits would make the labels alike. */
 function tickLabels(ticks, format) {
