@@ -15,6 +15,7 @@ from onnxfit.planning.inputs.kinds import KINDS
 from onnxfit.planning.inputs.kinds.base import Preparation, Prepared
 from onnxfit.planning.inputs.missing import rows_to_drop
 from onnxfit.planning.inputs.roles import ColumnRoles
+from onnxfit.planning.inputs.sequences import with_sequences
 from onnxfit.planning.inputs.spelling import settle_spelling
 from onnxfit.planning.inputs.windows import prepare_windows
 from onnxfit.planning.inputs.windows.recorded import with_recorded_window
@@ -34,7 +35,7 @@ def prepare(job: Preparation) -> Prepared:
     roles = ColumnRoles.of(spec, model, stored, [name for kind in KINDS for name in kind.columns_to_make(model)])
     with roles.suspecting_the_target():
         as_text = [name for kind in KINDS for name in kind.text_columns(spec)]
-        stored, warnings = settle_spelling(stored, roles, spec, as_text)
+        stored, warnings = settle_spelling(with_sequences(stored, roles, spec), roles, spec, as_text)
         data = Prepared(spec, stored, roles, {}, warnings)
         for kind in KINDS:
             data = kind.prepare(data, job)
