@@ -117,3 +117,12 @@ def test_pixels_option_replaces_only_the_scaling_of_the_specs_images():
     for text in ("1..0", "unit", "1/2/3"):
         with pytest.raises(InvalidInput, match="--pixels"):
             specs.with_pixels({}, text)
+
+
+def test_options_for_audio_go_to_the_specs_own_entries_or_else_to_all_columns():
+    entries = {"noisy": {"kind": "audio", "rate": 8000, "normalize": True}, "text": {"kind": "text"}}
+    changed = entries | {"noisy": {"kind": "audio", "rate": 16000, "normalize": True}}
+
+    assert specs.with_audio({"preprocess": entries}, rate=16000, frame_step=None) == {"preprocess": changed}
+    assert specs.with_audio({}, frame_step=512) == {"preprocess": {"*": {"kind": "audio", "frame_step": 512}}}
+    assert specs.with_audio({}, rate=None) == {}

@@ -41,6 +41,8 @@ def evaluate(
     tokenizer: options.Tokenizer = None,
     vocabulary: options.Vocabulary = None,
     pixels: options.Pixels = None,
+    sample_rate: options.SampleRate = None,
+    frame_step: options.FrameStep = None,
     upload_option: options.UploadOptions = None,
     spec: options.SpecFile = None,
     assignments: options.Assignments = None,
@@ -62,7 +64,8 @@ def evaluate(
 
         fields = specs.common_fields(target, ignore, loss, drop_missing, batch_size)
         fields |= specs.window_fields(order_by, series, length, horizon)
-        given = specs.without_training(specs.with_pixels(specs.compose(spec, fields, assignments), pixels))
+        given = specs.with_pixels(specs.compose(spec, fields, assignments), pixels)
+        given = specs.without_training(specs.with_audio(given, rate=sample_rate, frame_step=frame_step))
         if part:
             given["part"] = part[0] if len(part) == 1 else part
         upload_options = options_given(upload_option)

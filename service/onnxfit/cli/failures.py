@@ -30,6 +30,8 @@ _OPTIONS = {
     "head": "--new-head",
     "freeze": "--freeze PATTERN",
     "tokenizer": "--tokenizer FILE",
+    "rate": "--sample-rate HZ",
+    "frame_step": "--frame-step N",
     "scale": "--pixels imagenet, 0..1, -1..1, 0..255 or MEAN/STD",
     "window.order_by": "--order-by COLUMN",
     "window.series": "--series COLUMN",

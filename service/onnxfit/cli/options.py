@@ -39,8 +39,8 @@ DataArgument = Annotated[
     list[str],
     typer.Argument(
         metavar="DATA...",
-        help="A table (CSV, Excel, Parquet, JSON, CoNLL), arrays (.npz), a folder or archive of images, or with --url "
-        "an id. Several files are one dataset, with their rows in this order.",
+        help="A table (CSV, Excel, Parquet, JSON, CoNLL), arrays (.npz), a folder or archive of images or audio, or "
+        "with --url an id. Several files are one dataset, with their rows in this order.",
     ),
 ]
 Output = Annotated[str, option("--output", "FILE", "Where to write the model.", "-o")]
@@ -86,6 +86,13 @@ Pixels = Annotated[
         "0 to 255, such as 127/128.",
         default="as the model says",
     ),
+]
+SampleRate = Annotated[
+    int | None,
+    option("--sample-rate", "HZ", "The rate of the audio that the model takes.", default="as the model says"),
+]
+FrameStep = Annotated[
+    int | None, option("--frame-step", "N", "Cut each clip into a streaming model's frames, one for each N samples.")
 ]
 Tokenizer = Annotated[
     Path | None,

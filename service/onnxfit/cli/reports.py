@@ -156,7 +156,12 @@ def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
     for column, settings in spec.preprocess.items():
         columns = settings.columns_read(column)
         title = "" if settings.kind == last_kind else settings.kind.capitalize()
-        yield title, f"from the column{'s' * (len(columns) > 1)} {' and '.join(columns)}"
+        text = f"from the column{'s' * (len(columns) > 1)} {' and '.join(columns)}"
+        if settings.kind == "audio":
+            text += f", at {settings.rate:,} Hz"
+            if settings.frame_length:
+                text += f", in frames of {settings.frame_length:,} samples for each {settings.frame_step:,}"
+        yield title, text
         last_kind = settings.kind
     job_classes = spec.classes if len(spec.losses) == 1 else None
     for index, loss in enumerate(spec.losses):

@@ -78,6 +78,17 @@ def with_pixels(spec: dict[str, Any], text: str | None) -> dict[str, Any]:
     return spec | {"preprocess": entries | scaled}
 
 
+def with_audio(spec: dict[str, Any], **fields: int | None) -> dict[str, Any]:
+    """Give the spec's columns of audio, or all if it names none, those of these fields that are set."""
+    entries = spec.get("preprocess") or {}
+    given = {field: value for field, value in fields.items() if value is not None}
+    if not given or not isinstance(entries, dict):
+        return spec
+    named = {name: each for name, each in entries.items() if isinstance(each, dict) and each.get("kind") == "audio"}
+    changed = {name: entry | given for name, entry in (named or {"*": {"kind": "audio"}}).items()}
+    return spec | {"preprocess": entries | changed}
+
+
 def _pixel_scaling(text: str) -> dict[str, Any]:
     """Parse `--pixels` into fields of `preprocess`."""
     if text.lower() == "imagenet":

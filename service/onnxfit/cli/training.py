@@ -77,6 +77,8 @@ def train(
     tokenizer: options.Tokenizer = None,
     vocabulary: options.Vocabulary = None,
     pixels: options.Pixels = None,
+    sample_rate: options.SampleRate = None,
+    frame_step: options.FrameStep = None,
     upload_option: options.UploadOptions = None,
     spec: options.SpecFile = None,
     assignments: options.Assignments = None,
@@ -126,6 +128,7 @@ def train(
         }
         fields |= specs.window_fields(order_by, series, length, horizon)
         given = specs.with_pixels(specs.compose(spec, fields, assignments), pixels)
+        given = specs.with_audio(given, rate=sample_rate, frame_step=frame_step)
         if new_head and not given.get("head"):
             given["head"] = {}
         if lora and not given.get("lora"):

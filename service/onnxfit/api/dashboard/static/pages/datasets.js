@@ -16,6 +16,6 @@ export async function datasetsPage({ query, signal }) {
   const page = await fetchPage("datasets", query, signal);
   const content = page.items.length
     ? table("Datasets", COLUMNS, page.items)
-    : emptyList("No datasets yet", "The tables, arrays and images that you upload appear here.");
+    : emptyList("No datasets yet", "The tables, arrays, images and audio that you upload appear here.");
   return el("div.page", pageHead("Datasets", {}), el("div.card", content), pager("datasets", query, page));
 }

@@ -7,7 +7,7 @@ import { table } from "./table.js";
 const MOST_COLUMNS = 40;
 const MOST_FILES = 24;
 const MOST_LETTERS = 60;
-const COUNTED = { boxes: "Objects", mask: "Pixels" };
+const COUNTED = { boxes: "Objects", mask: "Pixels", spans: "Spans" };
 
 /** Of a dataset that was uploaded as several files. Their order is that of the rows, and a browser chooses it. */
 export function filesLine({ files }) {
@@ -20,14 +20,16 @@ export function partsLine({ parts }) {
   return each.length > 0 && el("p.muted", `Its own parts: ${listed(each)}`);
 }
 
-/** The classes of one column of a dataset of images. */
+export const hasAudio = (dataset) => dataset.columns.some(({ dtype }) => dtype === "audio");
+
+/** The classes of one column of a dataset of images or audio. */
 export function classesTable(dataset, column) {
   const { dtype } = dataset.columns.find(({ name }) => name === column);
   const classes = dataset.classes[column];
   const total = classes.reduce((sum, each) => sum + each.count, 0) || 1;
   const columns = [
     { title: "Class", style: "name", cell: ({ name }) => String(name) },
-    { title: "Images", style: "number", cell: ({ rows }) => whole(rows) },
+    { title: hasAudio(dataset) ? "Clips" : "Images", style: "number", cell: ({ rows }) => whole(rows) },
     dtype in COUNTED && { title: COUNTED[dtype], style: "number", cell: ({ count }) => whole(count) },
     { title: "Share", style: "number", cell: ({ count }) => percent(count / total, 2) },
   ];

@@ -50,8 +50,19 @@ function windowText({ order_by, series, length, horizon }) {
   return `${count(length, "step")} to predict the next ${whole(horizon)}, ${order}${each}`;
 }
 
+function audioText(column, { rate, length, normalize, frame_length, frame_step }) {
+  const parts = [
+    `${column}, at ${whole(rate)} Hz`,
+    length && `cut or padded to ${count(length, "sample")}`,
+    normalize && "normalised",
+    frame_length && `in frames of ${count(frame_length, "sample")} for each ${whole(frame_step)}`,
+  ];
+  return parts.filter(Boolean).join(", ");
+}
+
 function preprocessFact(column, settings) {
   if (settings.kind === "image") return ["Images", imageSummary(settings)];
+  if (settings.kind === "audio") return ["Audio", audioText(column, settings)];
   if (settings.kind === "words") return ["Words", `${column}, with each tag on its word's first token`];
   if (settings.kind === "chat") return ["Chats", chatText(column, settings)];
   return ["Tokenised", listed(settings.pair ? [column, settings.pair] : column)];

@@ -36,7 +36,7 @@ export function dataCard({ draft, ...shared }) {
     noun: "dataset",
     kind: "datasets",
     place: "data",
-    hint: "CSV, Excel, JSON, Parquet, CoNLL, .npz, or a folder or an archive of images. Several files make one dataset.",
+    hint: "CSV, Excel, JSON, Parquet, CoNLL, .npz, or a folder or an archive of images or audio. Several files make one dataset.",
     orElse: () => [" or ", folderButton("Choose a folder", ({ name, members }) => take([tar(name, members)]))],
     footer,
     describe: (dataset) => describe(dataset, draft, shared.signal),

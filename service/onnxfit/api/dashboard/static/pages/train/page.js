@@ -4,6 +4,7 @@ import { find, get } from "../../core/api.js";
 import { el, refresh } from "../../core/dom.js";
 import { card, pageHead } from "../../parts/frames.js";
 import { failureSlot, notice } from "../../parts/states.js";
+import { audioCard } from "./audio.js";
 import { dataCard } from "./data.js";
 import { Draft } from "./draft.js";
 import { copyOf } from "./earlier.js";
@@ -67,6 +68,7 @@ export async function trainPage({ query, signal }) {
     remarks(draft),
     el("div.pair", model.element, data.element),
     images.element,
+    audioCard(draft),
     el("form.pair", { onsubmit }, options, card("Plan", [plan, failure.element, train])),
   );
 }
