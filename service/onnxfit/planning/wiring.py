@@ -24,6 +24,7 @@ from onnxfit.planning.findings import Findings
 from onnxfit.planning.index_checks import check_indices
 from onnxfit.planning.inputs.kinds.base import Prepared
 from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
+from onnxfit.planning.lines import at_own_widths
 from onnxfit.planning.mismatch.class_order import with_class_order
 from onnxfit.planning.queries import with_queries
 from onnxfit.planning.row_mixing import refusal_of_mixed_rows
@@ -137,6 +138,7 @@ def wire_up(
     examples = without_padding(examples, outputs, has_state=is_causal)
     if bound.has_sequences:
         examples = with_own_lengths(with_targets_by_step(examples), outputs, is_causal)
+    examples = at_own_widths(examples, outputs)
 
     check_indices(trainability, examples)
     check_labels_are_allowed(model, examples)

@@ -1,6 +1,7 @@
 """Runs a graph on any number of rows, even if its file takes only a fixed number at a time."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -52,8 +53,10 @@ class BatchedModule(nn.Module):
     def forward(
         self, inputs: Mapping[str, Tensor | Array], rows: int, weights: Mapping[str, Any] | None = None
     ) -> dict[str, Tensor]:
-        if self.binding.clips and LENGTHS in inputs:
-            return at_own_lengths(partial(self.forward, weights=weights), self.binding.clips, inputs)
+        if (clips := self.binding.clips) and LENGTHS in inputs:
+            if self.training and clips.trains_together:
+                clips = replace(clips, ignores_padding=True)
+            return at_own_lengths(partial(self.forward, weights=weights), clips, inputs)
         size = self.binding.fixed_rows
         constants = self.constants(size or rows)
 
