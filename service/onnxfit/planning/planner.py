@@ -227,7 +227,8 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
     has_trials = is_automatic and not (goes_by_rule or spec.resume_from)
     absent = absent_classes(spec, train, start.new_head)
     # Statistics of some classes would misjudge the others, and a clip that runs alone has only its own.
-    fixes_statistics = any(absent) or train.binding.clips is not None
+    clips = train.binding.clips
+    fixes_statistics = any(absent) or (clips is not None and not clips.trains_together)
     spec = _with_defaults(spec, is_automatic, has_trials, trainable, fixes_statistics)
     length = Length.of(spec, train.rows_per_epoch)
     groups = plan_groups(spec, trainable.weights, trainable.trained, trainable.program, length.warmup_steps)
