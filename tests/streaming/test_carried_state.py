@@ -176,23 +176,40 @@ def test_a_state_that_has_a_column_is_an_input_like_any_other(bench):
 
 def test_single_steps_get_no_state_unasked_and_a_warning_if_asked(bench):
     model, data = networks.cell("batch"), {name: values[:, 0] for name, values in sequences().items()}
-    with pytest.raises(InvalidSpec, match="Nothing feeds the model's input 'h'"):
+    with pytest.raises(InvalidSpec, match='seems to be its state.*"state": {"h": "hn"}'):
         bench.check(model, data)
 
     assert "single_steps" in {each.code for each in bench.check(model, data, state={"h": "hn"}).warnings}
 
 
 @pytest.mark.parametrize(
-    ("fields", "steps", "message"),
+    ("fields", "message"),
     [
-        ({"state": {"hn": "h"}}, 9, "names the input 'hn', but the model's inputs are 'x'"),
-        ({"state": {"h": "new"}}, 9, "names the output 'new'"),
-        ({"state": {"h": "y"}}, 9, r"'y' \(float32, \['batch', 3, 2\]\) cannot feed the input 'h'"),
-        ({"state": {}}, 9, "Nothing feeds the model's input 'h'.*add it to `state`"),
-        ({"state": {"h": "hn"}}, 10, r"a whole number of those.*rows of shape \[10, 4\]"),
-        ({"optimizer": {"kind": "lbfgs"}}, 9, "`state`"),
+        ({"state": {"hn": "h"}}, "names the input 'hn', but the model's inputs are 'x'"),
+        ({"state": {"h": "new"}}, "names the output 'new'"),
+        ({"state": {"h": "y"}}, r"'y' \(float32, \['batch', 3, 2\]\) cannot feed the input 'h'"),
+        ({"state": {}}, "Nothing feeds the model's input 'h'.*add it to `state`"),
+        ({"optimizer": {"kind": "lbfgs"}}, "`state`"),
     ],
 )
-def test_what_does_not_fit_is_refused_with_its_cause(bench, fields, steps, message):
+def test_what_does_not_fit_is_refused_with_its_cause(bench, fields, message):
     with pytest.raises(InvalidSpec, match=message):
-        bench.check(networks.batch_first(CHUNK), sequences(steps=steps), **fields)
+        bench.check(networks.batch_first(CHUNK), sequences(), **fields)
+
+
+def test_frames_of_another_width_are_refused(bench):
+    data = sequences() | {"x": random(0, 12, 9, 5)}
+
+    with pytest.raises(InvalidSpec, match=r"a whole number of those.*rows of shape \[9, 5\]"):
+        bench.check(networks.batch_first(CHUNK), data, state={"h": "hn"})
+
+
+def test_a_fixed_batch_is_not_taken_for_a_chunk_of_frames(bench):
+    with pytest.raises(InvalidSpec, match="a fixed batch of 3 sequences"):
+        bench.check(networks.cell(3), sequences())
+
+
+def test_a_rows_last_chunk_may_be_short(bench):
+    data = sequences(steps=10)
+
+    assert_equals_plain_training(bench.train(networks.batch_first(CHUNK), data, **SPEC), data)

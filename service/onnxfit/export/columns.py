@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from onnxfit.data.feeds import ColumnFeed, LabelFeed, NextTokenFeed, ProbabilityFeed, RowFeed
+from onnxfit.data.sequences import MarkedPaddingFeed
 from onnxfit.export.refusal import NotExportable
 from onnxfit.planning.examples import Examples
 from onnxfit.runtime.values import from_numpy, untraced
@@ -17,6 +18,8 @@ def input_feeds(examples: Examples) -> dict[str, RowFeed]:
     """The graph's inputs by name: the model's own, then the stored columns of targets and sample weights."""
     feeds = dict(examples.binding.rows)
     for loss_feed in _loss_feeds(examples):
+        if isinstance(loss_feed, MarkedPaddingFeed):
+            raise NotExportable("the rows of its target differ in length")
         for name in _columns_of(loss_feed):
             column = examples.dataset.columns[name]
             dtype = np.dtype(object) if column.dtype.kind == "U" else column.dtype.newbyteorder("=")

@@ -1,5 +1,6 @@
 """Wires a spec's inputs and losses to one dataset."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -28,7 +29,7 @@ from onnxfit.planning.lines import at_own_widths
 from onnxfit.planning.mismatch.class_order import with_class_order
 from onnxfit.planning.queries import with_queries
 from onnxfit.planning.row_mixing import refusal_of_mixed_rows
-from onnxfit.planning.state_pairs import pairs_to_suggest
+from onnxfit.planning.state_pairs import pairs_by_name, pairs_to_suggest
 from onnxfit.planning.streaming.binding import bind_model
 from onnxfit.planning.streaming.lengths import with_own_lengths, with_targets_by_step
 from onnxfit.planning.unrolling import for_training, never_looks_ahead
@@ -278,6 +279,14 @@ def _computable(
         blocking += labels  # or a state, which needs no mask, would be trained in a policy's place
     if blocking:
         fewest = min((lacks[name] for name in blocking), key=len)
+        state = {name: output for name, output in pairs_by_name(trainability.model).items() if name in fewest}
+        if state and state.keys() == set(fewest):
+            raise InvalidSpec(
+                f"Nothing feeds the model's input {listed(fewest)}, which seems to be its state. To carry that along "
+                f'each row, give "state": {json.dumps(state)} and a whole sequence in each row. Or give each a column '
+                'in `inputs`, or a constant such as {"value": 0}.',
+                "unbound_input",
+            )
         raise InvalidSpec(
             f"Nothing feeds the model's input {listed(fewest)}. The dataset "
             f"has {listed(dataset.columns, 30)}. In `inputs`, give each a column, or a constant such as "

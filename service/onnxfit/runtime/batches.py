@@ -140,7 +140,7 @@ def feeds_for(group: Mapping[str, Array], binding: Binding, rows: int) -> dict[s
     constants = {name: feed.for_rows(rows) for name, feed in binding.constants.items()}
     own = arranged(group, binding)
     if isinstance(binding.stream, Steps):
-        own = first_step(own, binding.stream)
+        own = first_step(own | binding.stream.by_step(own), binding.stream)
     return {name: np.asarray(values, order="C") for name, values in own.items()} | constants
 
 

@@ -19,24 +19,21 @@ def run_steps(runner: ReferenceRunner, binding: Binding, inputs: Mapping[str, Ar
     assert isinstance(steps, Steps)
     wanted = runner.names
     runner, state = runner.carrying(steps.state)
-    one_by_one = [_of_one_row(inputs, binding, row) for row in range(rows)]
+    constants = {name: feed.for_rows(1) for name, feed in binding.constants.items()}
+    whole = [{name: values[row, ...] for name, values in inputs.items()} for row in range(rows)]
+    one_by_one = [constants | row | steps.by_step(row) for row in whole]
     by_row = None
     if steps.batch_axes and rows > 1 and not runner.rounds_by_batch:
         by_row = _side_by_side(runner, steps, state, wanted, one_by_one)
     if by_row is None:
         alone = [_along(runner, steps, state, wanted, feeds) for feeds in one_by_one]
         by_row = {name: np.stack([each[name] for each in alone]) for name in wanted}
-    return {name: _for_the_rows(values, steps) for name, values in by_row.items()}
+    return {name: np.stack(list(map(steps.result_of, whole, values))) for name, values in by_row.items()}
 
 
-def first_step(feeds: Mapping[str, Any], steps: Steps) -> dict[str, Any]:
-    """Cut the feeds for one row down to those for its first call."""
-    return {name: values[0, ...] if name in steps.stepped else values for name, values in feeds.items()}
-
-
-def _of_one_row(inputs: Mapping[str, Array], binding: Binding, row: int) -> dict[str, Array]:
-    constants = {name: feed.for_rows(1) for name, feed in binding.constants.items()}
-    return constants | {name: values[row, ...] for name, values in inputs.items()}
+def first_step(feeds: Mapping[str, Array], steps: Steps) -> dict[str, Array]:
+    """Cut feeds that have an axis for the steps down to those for the first call."""
+    return {name: np.array(values[0]) if name in steps.stepped else values for name, values in feeds.items()}
 
 
 def _along(
@@ -78,13 +75,3 @@ def _axis_of_the_rows(of_one: tuple[int, ...], of_all: tuple[int, ...], rows: in
         if size == 1 and of_all == (*of_one[:axis], rows, *of_one[axis + 1 :]):
             return axis
     return None
-
-
-def _for_the_rows(by_step: Array, steps: Steps) -> Array:
-    """Keep the last step of each row, or join its chunks, if the stream says so."""
-    axis = steps.chunk.axis_in(by_step.shape[2:]) if steps.chunk else None
-    if steps.keeps_only_the_last:
-        return by_step[:, -1:] if axis is None else by_step[:, -1:].take([-1], 2 + axis)
-    if axis is None:
-        return by_step
-    return np.concatenate(list(by_step.swapaxes(0, 1)), 1 + axis)[:, None]

@@ -34,7 +34,7 @@ class SteppedModule:
         self, inputs: Mapping[str, Any], weights: Mapping[str, Any] | None, may_map: bool
     ) -> dict[str, Tensor]:
         """Compute the results for one row. Unless it `may_map`, the whole graph goes step by step."""
-        stepped = {name: inputs[name] for name in self._steps.stepped if name in inputs}
+        stepped = self._steps.by_step(inputs)
         others = {name: value for name, value in inputs.items() if name not in stepped}
         weights = {**self._module.weights, **(weights or {})}
 
@@ -54,7 +54,7 @@ class SteppedModule:
             results = self._step_by_step(
                 call_of(self._module), self._module.input_names, self._results, stepped, others
             )
-        return {name: self._for_the_row(values) for name, values in results.items()}
+        return {name: self._steps.result_of(inputs, values) for name, values in results.items()}
 
     def _step_by_step(
         self,
@@ -76,15 +76,6 @@ class SteppedModule:
                 earlier.append(values[name])
             state = {name: shaped_like(values[output], state[name]) for name, output in self._state.items()}
         return {name: torch.stack(values) for name, values in kept.items()}
-
-    def _for_the_row(self, by_step: Tensor) -> Tensor:
-        """Keep the last step, or join the chunks, if the stream says so."""
-        axis = self._steps.chunk.axis_in(by_step.shape[1:]) if self._steps.chunk else None
-        if self._steps.keeps_only_the_last:
-            return by_step[-1:] if axis is None else by_step[-1:].narrow(1 + axis, -1, 1)
-        if axis is None:
-            return by_step
-        return by_step.movedim(0, axis).flatten(axis, axis + 1).unsqueeze(0)
 
 
 def in_segments(call: Call, segments: Segments, inputs: Mapping[str, Any]) -> dict[str, Tensor]:

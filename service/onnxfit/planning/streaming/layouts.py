@@ -1,28 +1,13 @@
 """The ways in which a row that is a whole sequence could be laid out for a graph's inputs. Shapes alone decide here."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from onnxfit.data.binding import Shape, named_batch_axis, reshaped
-from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import ColumnFeed
-from onnxfit.data.lazy import Array
 from onnxfit.data.streams import Chunk
-
-
-@dataclass(frozen=True)
-class ChunkFeed(ColumnFeed):
-    """Feeds a row that came in one piece, cut along its axis of time. `row_shape` is that of the piece."""
-
-    chunk: Chunk
-
-    def take(self, dataset: ColumnDataset, rows: Array) -> Array:
-        whole, axis = super().take(dataset, rows), 1 + self.chunk.axis
-        by_chunk = whole.reshape(*whole.shape[:axis], -1, self.chunk.size, *whole.shape[axis + 1 :])
-        return np.ascontiguousarray(np.moveaxis(by_chunk, axis, 1))
 
 
 class Layout(NamedTuple):
@@ -55,17 +40,21 @@ def by_step(feed: ColumnFeed, declared: Shape | None) -> Layout | None:
 
 
 def by_chunk(feed: ColumnFeed, declared: Shape | None) -> Layout | None:
-    """Fit a row that is a whole number of times too long on one axis."""
+    """Fit a row that is too long on one axis. The columns of a table are features, and never time."""
+    if len(feed.columns) > 1:
+        return None
     for shape, batch_axis in _for_one_row(declared, feed.row_shape):
         # An axis of 1 is a chunk of a single step, unless another axis fits.
         for axis in sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, -axis)):
             size = shape[axis]
             fitted = reshaped(feed.row_shape, [*shape[:axis], None, *shape[axis + 1 :]])
-            if isinstance(size, int) and axis != batch_axis and fitted and fitted[axis] % size == 0:
-                chunk = Chunk(size, axis, len(shape))
-                return Layout(
-                    ChunkFeed(feed.columns, feed.dtype, fitted, chunk), batch_axis, fitted[axis] // size, chunk
-                )
+            if not isinstance(size, int) or axis == batch_axis or not fitted:
+                continue
+            # Only a row of frames is known to have time first. In any other, a misfit is more likely a mistake.
+            has_frames = math.prod(fitted[:axis]) == 1 and math.prod(fitted[axis + 1 :]) > 1
+            if has_frames or fitted[axis] % size == 0:
+                steps = math.ceil(fitted[axis] / size)
+                return Layout(replace(feed, row_shape=fitted), batch_axis, steps, Chunk(size, axis, len(shape)))
     return None
 
 
@@ -87,7 +76,7 @@ def layouts_to_try(
     for split in (by_chunk, by_step) if is_folded else (by_step, by_chunk):
         parts = {name: split(feed, declared[name]) for name, feed in feeds.items()}
         # The rows of the largest input say how many steps there are. One that has no entry for each stays whole.
-        largest = parts[max(feeds, key=lambda name: (bool(parts[name]), np.prod(feeds[name].row_shape)))]
+        largest = parts[max(feeds, key=lambda name: (bool(parts[name]), math.prod(feeds[name].row_shape)))]
         if largest:
             yield from _if_complete(
                 {name: part if part and part.steps == largest.steps else whole[name] for name, part in parts.items()}

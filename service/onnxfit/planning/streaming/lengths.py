@@ -51,8 +51,7 @@ def with_own_lengths(examples: Examples, outputs: list[ProbedOutput], is_causal:
 
     width = dataset.row_shape(columns[:1])[0]
     if isinstance(steps := binding.stream, Steps):
-        lengths = -(-lengths // (width // steps.count))
-        clips = Clips(dict.fromkeys(steps.stepped, 0))
+        clips = Clips({name: chunk.axis if chunk else 0 for name, chunk in steps.stepped.items()})
     else:
         first = examples.batch(examples.take(examples.rows[:1])).inputs
         clips = Clips({name: first[name].shape[1:].index(width) for name in padded})

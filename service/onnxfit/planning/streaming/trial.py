@@ -4,8 +4,6 @@ Shapes leave that open: `[?, 576]` is a batch of frames in one file, and a row o
 fits is tried in onnxruntime, and the first that keeps the state's shape is taken.
 """
 
-import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,6 +25,7 @@ from onnxfit.planning.row_mixing import outputs_that_mix_rows
 from onnxfit.planning.state_pairs import ZEROS
 from onnxfit.planning.streaming.last_step import are_for_whole_rows, ends_with
 from onnxfit.planning.streaming.layouts import Layout, layouts_to_try
+from onnxfit.planning.streaming.states import first_state, is_a_batch, may_follow
 from onnxfit.runtime.batches import feeds_for, run_reference
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.rounding import differ_by_rounding
@@ -34,7 +33,6 @@ from onnxfit.schemas.descriptions import Notice, TensorInfo
 from onnxfit.spec import Constant
 from onnxfit.targets.probing import probe_outputs
 
-_OF_TIME = re.compile(r"past|seq|len|time|cache|^t$", re.IGNORECASE)  # in the name of a free axis
 _STEPS_TRIED, _ROUNDING = 4, 1e-3
 _FAILS = "The model does not run along the first row of this data:"
 
@@ -158,8 +156,8 @@ class LayoutTrial:
             return binding
         axes = {name: layout.batch_axis for name, layout in layouts.items() if layout.batch_axis is not None}
         axes |= {name: feed.shape.index(None) for name, feed in self._constants.items() if None in feed.shape}
-        first = next(iter(stepped.values()))
-        steps = Steps(self.state, self.unroll, tuple(stepped), first.steps or 1, first.chunk)
+        count = next(iter(stepped.values())).steps or 1
+        steps = Steps(self.state, self.unroll, {name: layout.chunk for name, layout in stepped.items()}, count)
         if axes.keys() >= {*rows, *self.state}:
             steps = replace(steps, batch_axes=axes)
         return replace(binding, stream=steps)
@@ -175,8 +173,15 @@ class LayoutTrial:
             return str(failure)
         for name, output in state.items():
             old, new = feeds[name], results[output]
-            if not _may_follow(new.shape, old.shape):
+            if not may_follow(new.shape, old.shape):
                 return f"the state {name!r} has the shape {list(old.shape)}, and {output!r} has {list(new.shape)}."
+        if isinstance(binding.stream, Steps):
+            for name, chunk in binding.stream.stepped.items():
+                if chunk and is_a_batch(self._runner, self.state, feeds, name, chunk):
+                    return (
+                        f"its input {name!r} takes a fixed batch of {chunk.size} sequences, step by step. Export it "
+                        "with a batch of 1, or of any size."
+                    )
         return None
 
     def _at_the_last_step(self, binding: Binding) -> Binding | None:
@@ -216,7 +221,7 @@ class LayoutTrial:
             return binding
         alone = replace(binding, stream=replace(steps, batch_axes=None))
         inputs = self._take(binding, np.linspace(0, self.dataset.rows - 1, 3).astype(np.int64))
-        inputs |= {name: inputs[name][:, :_STEPS_TRIED] for name in steps.stepped}
+        inputs |= {name: inputs[name][:, :_STEPS_TRIED] for name, chunk in steps.stepped.items() if not chunk}
         try:
             found, expected = (run_reference(self._runner, each, inputs, 3) for each in (binding, alone))
         except ReferenceRunFailed:
@@ -271,7 +276,7 @@ class LayoutTrial:
     @cached_property
     def _zeros(self) -> dict[str, ConstantFeed]:
         starts = [info for info in self.inputs if info.name in self.state and self.sources.get(info.name) == ZEROS]
-        return {info.name: _first_state(info) for info in starts}
+        return {info.name: first_state(info) for info in starts}
 
     @cached_property
     def _constants(self) -> dict[str, ConstantFeed]:
@@ -298,28 +303,3 @@ class LayoutTrial:
     @cached_property
     def _runner(self) -> ReferenceRunner:
         return reference_runner_for(self.model.for_inference(), [Reading(name) for name in self._predictions])
-
-
-def _may_follow(new: tuple[int, ...], old: tuple[int, ...]) -> bool:
-    """Whether a new state has the old one's size. Only an axis that starts empty may grow."""
-    if 0 not in old:
-        return math.prod(new) == math.prod(old)
-    return len(new) == len(old) and all(before in (0, after) for before, after in zip(old, new, strict=True))
-
-
-def _first_state(info: TensorInfo) -> ConstantFeed:
-    """Make the zeros that a row starts from. Of the free axes one is the batch, and any other is an empty history."""
-    if info.shape is None:
-        raise InvalidSpec(
-            f"The model declares no shape for the state {info.name!r}. Give its first value in `inputs`, as nested "
-            'lists such as {"value": [[0, 0, 0]]}.',
-            "shape_mismatch",
-        )
-    free = [axis for axis, size in enumerate(info.shape) if not isinstance(size, int)]
-    batch_axis = named_batch_axis(info.shape)
-    if batch_axis is None:
-        batch_axis = next((axis for axis in free if not _OF_TIME.search(str(info.shape[axis] or ""))), None)
-    shape: list[int | None] = [size if isinstance(size, int) else 0 for size in info.shape]
-    if batch_axis is not None:
-        shape[batch_axis] = None
-    return ConstantFeed(np.zeros((), numpy_dtype(info.dtype)), tuple(shape))

@@ -105,7 +105,7 @@ class Feeder:
 
     def _stored(self, feed: RowFeed) -> Array | None:
         """Return the dataset's own column, if the step can take it with no conversion."""
-        if not isinstance(feed, ColumnFeed) or len(feed.columns) > 1:
+        if type(feed) is not ColumnFeed or len(feed.columns) > 1:  # a subclass changes the values
             return None
         column = self.examples.dataset.columns[feed.columns[0]]
         if not (isinstance(column, np.ndarray) and column.dtype == feed.dtype and column.flags.c_contiguous):
