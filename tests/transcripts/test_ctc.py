@@ -9,9 +9,12 @@ import pytest
 import torch
 
 from onnxfit.errors import InvalidSpec, TrainingFailed
+from onnxfit.losses import build_loss
 from onnxfit.planning.planner import make_plan
+from onnxfit.training import trunk
 from tests import models
 from tests.jobs import predict, without_numbers
+from tests.models import node
 from tests.text.tiny import give, jsonl, plan_of
 from tests.training import plain_torch
 from tests.transcripts import tiny
@@ -24,6 +27,10 @@ LOSS = float(tiny.ctc(LOGITS, tiny.labels_of(LINES)))
 SGD = {"optimizer": {"kind": "sgd", "learning_rate": 0.2}, "epochs": 3, "shuffle": False, "batch_size": 16}
 
 
+def sgd(weights):
+    return torch.optim.SGD(weights.values(), 0.2)
+
+
 def by_torch(model, reduction="mean", classes=CLASSES):
     labels = tiny.labels_of(LINES, classes)
 
@@ -31,7 +38,7 @@ def by_torch(model, reduction="mean", classes=CLASSES):
         return tiny.ctc(batch["X"] @ weights["W"], [labels[row] for row in batch["row"]], reduction=reduction)
 
     data = {"X": DATA["X"], "row": np.arange(len(LINES))}
-    return plain_torch.train(model, data, loss, lambda w: torch.optim.SGD(w.values(), 0.2), batch_size=16)
+    return plain_torch.train(model, data, loss, sgd, batch_size=16)
 
 
 @pytest.mark.parametrize("order", tiny.ORDERS)
@@ -102,8 +109,6 @@ def test_on_cuda_it_is_deterministic_and_equals_torch(bench):
 
 @pytest.mark.gpu
 def test_on_cuda_its_gradient_passes_torchs_strict_mode(bench):
-    from onnxfit.losses import build_loss
-
     plan = plan_of(bench, tiny.recogniser(), DATA, classes=CLASSES)
     loss = build_loss(plan.train.terms[0], torch.device("cuda"))
     target = torch.tensor(plan.train.take(np.arange(len(LINES)))[1], device="cuda")
@@ -289,6 +294,21 @@ def test_a_validation_dataset_has_texts_of_its_own(bench):
     assert job.result.after.loss == pytest.approx(float(tiny.ctc(predict(job.model, other), tiny.labels_of(lines))))
 
 
+def test_a_classifier_of_no_stated_shape_with_a_blank_among_its_classes_is_still_one(bench):
+    model, data = models.mlp((10, 3)), models.classification()
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    classes = ["<pad>", "a", "b"]
+
+    spec = bench.check(model, data | {"target": np.array(classes)[data["target"]]}, classes=classes).spec
+
+    assert spec.losses[0].kind == "cross_entropy"
+
+
+def test_texts_with_no_alphabet_and_no_settings_are_asked_for_one(bench):
+    with pytest.raises(InvalidSpec, match="vocabulary file, or list its whole alphabet"):
+        bench.check(tiny.recogniser(), DATA)
+
+
 def test_a_label_for_each_frame_is_still_classified(bench):
     give(bench, vocabulary=dict(zip(CLASSES, range(5), strict=True)))
     data = {"X": DATA["X"], "target": DATA["X"][..., :5].argmax(-1)}
@@ -312,7 +332,7 @@ def test_a_new_head_adds_the_characters_that_the_alphabet_lacks(bench):
 
 
 def test_an_encoder_gets_a_head_with_the_texts_own_alphabet(bench):
-    nodes = [models.node("MatMul", ["X", "W"], ["raw"]), models.node("Tanh", ["raw"], ["hidden"])]
+    nodes = [node("MatMul", ["X", "W"], ["raw"]), node("Tanh", ["raw"], ["hidden"])]
     model = models.model_of(
         nodes, {"X": ["N", 14, 6]}, {"hidden": ["N", 14, 8]}, {"W": models.random(0, 6, 8, scale=1)}
     )
@@ -321,3 +341,71 @@ def test_an_encoder_gets_a_head_with_the_texts_own_alphabet(bench):
 
     assert job.spec.classes == ["<blank>", " ", "a", "b", "c"]
     assert jiwer.cer(LINES, [tiny.read(row, job.spec.classes) for row in predict(job.model, DATA, "logits")]) < 0.02
+
+
+def test_a_cached_trunk_trains_as_in_torch(bench, monkeypatch):
+    monkeypatch.setattr(trunk, "_pays", lambda *_: True)
+    nodes = [node("MatMul", ["X", "first"], ["raw"]), node("Tanh", ["raw"], ["h"]), node("MatMul", ["h", "W"], ["Y"])]
+    first, labels = models.random(1, 6, 6), tiny.labels_of(LINES)
+    model = models.model_of(
+        nodes, {"X": ["N", 14, 6]}, {"Y": ["N", 14, 5]}, {"first": first, "W": models.random(2, 6, 5)}
+    )
+    cached, reading_from = [], trunk.reading_from
+    monkeypatch.setattr(trunk, "reading_from", lambda *given: cached.append(given) or reading_from(*given))
+
+    job = bench.train(model, DATA, classes=CLASSES, freeze=["first"], **SGD)
+
+    def loss(weights, batch):
+        return tiny.ctc(batch["h"] @ weights["W"], [labels[row] for row in batch["row"]])
+
+    data = {"h": np.tanh(DATA["X"] @ first), "row": np.arange(len(LINES))}
+    assert cached
+    plain_torch.assert_same(job, *plain_torch.train(model, data, loss, sgd, batch_size=16))
+
+
+def test_the_pull_on_the_outputs_is_each_frames_divergence(bench):
+    model, labels = tiny.recogniser("classes_first"), tiny.labels_of(LINES)
+    start = torch.tensor(models.initializers(model)["W"]).double()
+
+    job = bench.train(model, DATA, classes=CLASSES, preserve={"outputs": 2.0}, **SGD)
+
+    def loss(weights, batch):
+        now, before = (torch.distributions.Categorical(logits=batch["X"] @ each) for each in (weights["W"], start))
+        pull = torch.distributions.kl_divergence(before, now).mean()
+        return tiny.ctc(now.logits, [labels[row] for row in batch["row"]]) + 2 * pull
+
+    data = {"X": DATA["X"], "row": np.arange(len(LINES))}
+    plain_torch.assert_same(job, plain_torch.train(model, data, loss, sgd, batch_size=16)[0])
+
+
+def test_bf16_stays_near_torch(bench):
+    job = bench.train(tiny.recogniser(), DATA, classes=CLASSES, precision="bf16", **SGD)
+
+    plain_torch.assert_same(job, by_torch(tiny.recogniser())[0], tolerance=0.02)
+
+
+def test_a_streaming_model_spells_along_each_row(bench):
+    nodes = [
+        node("MatMul", ["X", "W"], ["new"]),
+        node("Mul", ["h", "half"], ["old"]),
+        node("Add", ["new", "old"], ["hn"]),
+    ]
+    nodes.append(node("Identity", ["hn"], ["scores"]))
+    stored = {"W": models.random(0, 6, 5), "half": np.float32(0.5)}
+    model = models.model_of(nodes, {"X": [1, 6], "h": [1, 5]}, {"scores": [1, 5], "hn": [1, 5]}, stored)
+
+    found = evaluate(bench, model, DATA, classes=CLASSES, state={"h": "hn"})
+
+    decay = np.tril(0.5 ** np.subtract.outer(np.arange(14.0), np.arange(14)))
+    wanted = tiny.ctc(decay @ DATA["X"] @ stored["W"], tiny.labels_of(LINES))
+    assert found.scores.loss == pytest.approx(float(wanted), rel=1e-5)
+
+
+def test_a_recogniser_that_cannot_read_yet_gets_a_long_job(bench):
+    """Its features say nothing, so no trial gets past the blanks."""
+    data = DATA | {"X": models.random(5, 40, 14, 6)}
+
+    job = bench.train(tiny.recogniser(), data, classes=CLASSES, validation={"fraction": 0.2}, stop_at=1)
+
+    assert job.spec.epochs == 300
+    assert job.spec.optimizer.learning_rate == pytest.approx(0.15 / 30**0.5, rel=0.05)

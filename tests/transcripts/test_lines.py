@@ -6,11 +6,15 @@ import zipfile
 import jiwer
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch.nn import functional as F
 
 from onnxfit.errors import InvalidSpec
 from onnxfit.planning.planner import make_plan
 from tests.jobs import predict
+from tests.models import node, value
+from tests.training import plain_torch
 from tests.transcripts import tiny
 from tests.transcripts.tiny import CLASSES, evaluate
 
@@ -66,7 +70,8 @@ def test_paddleocrs_models_need_no_settings(bench):
 
 
 def test_it_learns_to_read_wider_lines_than_it_saw(bench):
-    job = bench.train(tiny.line_reader(), tiny.pictures(tiny.texts(100)), epochs=25, **scaled())
+    adam = {"optimizer": {"learning_rate": 0.2}, "epochs": 30, "batch_size": 16}
+    job = bench.train(tiny.line_reader(), tiny.pictures(tiny.texts(32)), **adam, **scaled())
 
     wider = [f"{line} {line}" for line in tiny.texts(20, seed=1)]
     assert jiwer.cer(wider, [tiny.read(alone(job.model, line)[0]) for line in wider]) < 0.02
@@ -106,3 +111,42 @@ def test_a_text_that_is_too_long_for_its_own_line_is_named(bench):
 
     with pytest.raises(InvalidSpec, match=r"row 2: 'abcab' is too long. It needs 5 frames, but the model gives 4"):
         bench.check(tiny.line_reader(), buffer.getvalue(), **scaled())
+
+
+def with_a_mean_over_the_width(order):
+    """A reader whose scores any padding would change."""
+    model = tiny.line_reader()
+    del model.graph.node[-1]
+    model.graph.node.extend(
+        [
+            node("ReduceMean", ["columns"], ["mean"], axes=[2]),
+            node("Sub", ["columns", "mean"], ["centred"]),
+            node("Transpose", ["centred"], ["scores"], perm=order),
+        ]
+    )
+    model.graph.output[0].CopyFrom(value("scores", [["N", 5, "T"][axis] for axis in order]))
+    return model
+
+
+@pytest.mark.parametrize("order", [[0, 2, 1], [2, 0, 1], [0, 1, 2]])
+def test_lines_are_scored_alone_and_train_padded_to_the_widest_of_their_batch(bench, order):
+    model, lines = with_a_mean_over_the_width(order), ["a", "bc", "c", "ab c", "b", "aa"]
+    sgd = {"optimizer": {"kind": "sgd", "learning_rate": 0.1}, "epochs": 3, "batch_size": 2, "shuffle": False}
+
+    job = bench.train(model, tiny.pictures(lines), **scaled(), **sgd)
+
+    def loss(weights, batch):
+        texts = [lines[row] for row in batch["row"]]
+        widest = 8 * max(map(len, texts))
+        pixels = [np.pad(tiny.picture(text), [(0, 0), (0, widest - 8 * len(text))], "edge") for text in texts]
+        columns = F.conv2d(torch.tensor(np.stack(pixels) / 255)[:, None], weights["W"], weights["b"], (1, 2))[:, :, 0]
+        scores = (columns - columns.mean(2, keepdim=True)).mT
+        return tiny.ctc(scores, tiny.labels_of(texts), frames=[4 * len(text) for text in texts])
+
+    wanted, curve = plain_torch.train(
+        model, {"row": np.arange(6)}, loss, lambda w: torch.optim.SGD(w.values(), 0.1), batch_size=2
+    )
+    plain_torch.assert_same(job, wanted, curve)
+    to_rows_first = np.argsort(order)[[0, 2, 1]]
+    scores = [alone(job.model, line).transpose(to_rows_first) for line in lines]
+    assert job.result.after.loss == pytest.approx(mean_loss(scores, lines), rel=1e-4)

@@ -50,6 +50,11 @@ def _along_a_class_axis(term: LossTerm, pair: OutputAndTarget) -> LossTerm:
     axes = pair.label_axes
     if soft:
         axes = [axis for axis in range(len(shape)) if pair.decided_axis in (None, axis)]
+    if not axes and pair.is_text and len(shape) == 2 and not pair.target_shape:
+        raise pair.mismatch(
+            "a label for each row needs one score for each class. If the output's frames are to spell the texts, give "
+            "the model with its vocabulary file, or list its whole alphabet in `classes`"
+        )
     if not axes or (len(pair.columns) > 1 and not soft and not branches):
         raise pair.mismatch("the target must have the output's shape, or for labels, that shape less one axis")
     if soft:

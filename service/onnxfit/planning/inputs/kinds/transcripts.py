@@ -1,6 +1,7 @@
 """Recognises a job of reading speech or lines of text: texts as the target of a model with frames and an alphabet."""
 
 from onnxfit.data.binding import column_like
+from onnxfit.data.categories import text_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Column, FileColumn, TextColumn, blocks
 from onnxfit.graph.files import OnnxFile
@@ -10,6 +11,7 @@ from onnxfit.planning.inputs.roles import TARGET_NAMES
 from onnxfit.spec import JobSpec, Loss
 from onnxfit.targets.transcripts.listings import Listing, listing_for, own_listing
 
+Shape = list[int | str | None]
 _TRANSCRIPT_NAMES = ("text", "transcript", "transcription", "sentence", "words", "word")
 
 
@@ -20,7 +22,7 @@ class TranscriptKind(ColumnKind):
         spec, model = job.spec, job.model
         losses = []
         for loss in spec.losses:
-            if loss.kind == "ctc" or (loss.kind is None and _may_have_frames(model, loss.output)):
+            if loss.kind == "ctc" or (loss.kind is None and _outputs_with_frames(spec, model, loss.output)):
                 loss = _recognised(loss, spec, model, dataset)
             losses.append(loss)
         if not any(loss.kind == "ctc" for loss in losses):
@@ -53,19 +55,24 @@ def _recognised(loss: Loss, spec: JobSpec, model: OnnxFile, dataset: ColumnDatas
         return loss
     if spec.head and (spec.head.kind == "add" or not own_listing(model)):  # such a head is a classifier's
         return loss
-    return (
-        recognised
-        if _spells(model, None if spec.head else loss.classes or spec.classes, dataset.columns[target])
-        else loss
-    )
+    listing = listing_for(model, None if spec.head else loss.classes or spec.classes)
+    shapes = _outputs_with_frames(spec, model, loss.output)
+    if listing is None or not any(_could_be_classes(listing, shape) for shape in shapes):
+        return loss
+    return recognised if _spells(model, listing, dataset.columns[target]) else loss
 
 
-def _may_have_frames(model: OnnxFile, output: str | None) -> bool:
-    """Whether the model takes a signal, and has an output with two axes beside the rows, or of no stated shape."""
+def _outputs_with_frames(spec: JobSpec, model: OnnxFile, output: str | None) -> list[Shape]:
+    """The declared shapes of the outputs that may have frames, in a model that takes a signal.
+
+    A streaming model's frames are its calls. An inner tensor has no declared shape.
+    """
     if not any("float" in info.dtype or info.dtype == "uint8" for info in inputs_of(model)):
-        return False
-    shapes = [info.shape for info in outputs_of(model) if output in (None, info.name)] or [None]
-    return any(shape is None or (len(shape) > 2 and sum(size != 1 for size in shape) in (2, 3)) for shape in shapes)
+        return []
+    shapes = [info.shape or [] for info in outputs_of(model) if output in (None, info.name)] or [[]]
+    if spec.state is not None:
+        return shapes
+    return [shape for shape in shapes if not shape or (len(shape) > 2 and len(shape) - shape.count(1) in (2, 3))]
 
 
 def _usual_target(spec: JobSpec, dataset: ColumnDataset) -> str | None:
@@ -82,11 +89,8 @@ def _usual_target(spec: JobSpec, dataset: ColumnDataset) -> str | None:
     return others[0] if len(others) == 1 and len(usable) > 1 else None
 
 
-def _spells(model: OnnxFile, classes: list[str | int] | None, values: Column) -> bool:
+def _spells(model: OnnxFile, listing: Listing, values: Column) -> bool:
     """Whether the model's classes are an alphabet, and the target holds what is spelt with it."""
-    listing = listing_for(model, classes)
-    if listing is None or not _could_be_classes(listing, model):
-        return False
     if values.size > len(values):  # with a label for each frame, it is a classifier's target
         frames = {size for info in outputs_of(model) for size in (info.shape or [])[1:]}
         is_a_list = values.ndim == 2 and values.dtype.kind in "iuU" and values.shape[1] not in frames
@@ -94,22 +98,19 @@ def _spells(model: OnnxFile, classes: list[str | int] | None, values: Column) ->
     return own_listing(model) is not None or _is_an_alphabet_for(listing, values)
 
 
-def _could_be_classes(listing: Listing, model: OnnxFile) -> bool:
+def _could_be_classes(listing: Listing, shape: Shape) -> bool:
     """Whether an output may have a class for each symbol. An encoder's folder may hold its decoder's vocabulary."""
-    for info in outputs_of(model):
-        sizes = [size for size in info.shape or () if isinstance(size, int) and size > 1]
-        if not sizes or (len(info.shape or ()) > 2 and any(map(listing.fits, sizes))):
-            return True
-    return False
+    sizes = [size for size in shape if isinstance(size, int) and size > 1]
+    return not sizes or any(map(listing.fits, sizes))
 
 
 def _is_an_alphabet_for(listing: Listing, values: Column) -> bool:
-    """Whether a list of classes has a blank, or is of characters, of which some row has several."""
-    if listing.named_blank is not None and listing.symbols[listing.named_blank] != "blank":
-        return True
+    """Whether a list of classes has a blank or is of characters, and some row has more than one class's name."""
     names = set(map(str, listing.symbols))
-    if 2 * sum(len(name) == 1 for name in names) <= len(names) or values.dtype.kind == "f":
+    if listing.named_blank is None and 2 * sum(len(name) == 1 for name in names) <= len(names):
         return False
-    if values.dtype.kind != "U" and not names & set("0123456789"):
-        return False
-    return any(not names.issuperset(map(str, block.ravel().tolist())) for _, block in blocks(values))
+    if values.dtype.kind != "U":  # numbers that could be positions among the classes are taken for those
+        if not any(name.isdigit() for name in names):
+            return False
+        names.update(map(str, range(len(listing.symbols))))
+    return any(not names.issuperset(map(text_of, block.ravel().tolist())) for _, block in blocks(values))
