@@ -96,6 +96,7 @@ def _with_head(
         return _with_detector_head(spec, head, loss, source, model, data, scratch)
     outputs = _outputs(head, loss, model)
     sample, outputs = take_sample(data, model, outputs, target)
+    target = replace(target, steps=sample.steps)
     if loss.kind == "ctc":
         site = choose_site(_for_frames(head, model, outputs), model, outputs, sample, target)
         return _with_alphabet_head(spec, head, loss, source, model, site, sample, target, scratch)

@@ -20,6 +20,7 @@ class HeadTarget:
 
     dataset: ColumnDataset
     columns: list[str]
+    steps: int = 1  # of a streaming model, each of which has all the positions of a call
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -34,7 +35,9 @@ class HeadTarget:
     def holds_labels_at(self, positions: tuple[int, ...]) -> bool:
         """Tell whether the target is one column with a label for each of these positions in a row."""
         if holds_spans(self.dataset.columns[self.columns[0]]):  # they become a label for each frame
-            return len(squeezed(positions)) == 1
+            return len(squeezed((self.steps, *positions))) == 1
+        if self.steps > 1:  # the calls' frames may be joined, and the last chunk cut short
+            return len(self.columns) == 1 and len(self.shape) in (1, len(squeezed((self.steps, *positions))))
         return len(self.columns) == 1 and self.shape == squeezed(positions)
 
     def fits(self, positions: tuple[int, ...]) -> bool:

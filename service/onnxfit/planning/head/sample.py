@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxfit.data.feeds import TokenMask
+from onnxfit.data.streams import Steps
 from onnxfit.errors import InvalidSpec, first_line, listed
 from onnxfit.graph.checker import checkers_fault
 from onnxfit.graph.files import OnnxFile
@@ -27,6 +28,7 @@ class HeadSample:
     feeds: dict[str, Array]
     rows: int
     mask: TokenMask | None
+    steps: int = 1  # how many such calls give results for a row, if the model streams
 
     def run(self, model: OnnxFile, names: Iterable[str]) -> dict[str, Any]:
         return reference_runner_for(model.for_inference(), list(names)).run(self.feeds)
@@ -49,9 +51,12 @@ def take_sample(
             "unbound_input",
         )
 
+    stream = binding.stream
+    steps = stream.count if isinstance(stream, Steps) and not stream.keeps_only_the_last else 1
+
     def first(count: int) -> HeadSample:
         taken = {name: feed.take(dataset, np.arange(count) % dataset.rows) for name, feed in binding.rows.items()}
-        return HeadSample(feeds_for(taken, binding, count), count, binding.mask)
+        return HeadSample(feeds_for(taken, binding, count), count, binding.mask, steps)
 
     sample = first(binding.fixed_rows or 2)
     try:
