@@ -7,13 +7,14 @@ from pathlib import Path
 
 from onnxfit.data.binding import columns_of
 from onnxfit.data.columns import open_dataset
+from onnxfit.data.feeds import ColumnFeed
 from onnxfit.data.windows.columns import StepByStepFeed, WindowColumn, windows_in
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import inputs_of
-from onnxfit.planning.inputs.windows.ordering import as_a_field, likely_window
+from onnxfit.planning.inputs.windows.ordering import as_a_field, likely_window, with_ordering
 from onnxfit.planning.wiring import Wiring
-from onnxfit.spec import JobSpec
+from onnxfit.spec import JobSpec, Window
 from onnxfit.targets.output_and_target import squeezed
 from onnxfit.targets.terms import LossTerm
 
@@ -41,6 +42,18 @@ def _step_by_step(term: LossTerm, horizon: int, features_first: bool) -> LossTer
     if term.target is None or 1 in (targets, horizon) or has_targets_first:
         return term
     return replace(term, target=StepByStepFeed(term.target, targets, term.row_shape))
+
+
+def refuse_single_steps(wiring: Wiring, spec: JobSpec, model: OnnxFile) -> None:
+    """Refuse a table with times whose every row would pass for a whole sequence, of one step."""
+    if spec.window or spec.state is not None:
+        return
+    for info in inputs_of(model):
+        feed, shape = wiring.examples.binding.rows.get(info.name), info.shape or []
+        has_open_steps = len(shape) == 3 and sum(not isinstance(size, int) for size in shape) == 2
+        takes_one_number = isinstance(feed, ColumnFeed) and feed.row_shape == (1, 1)
+        if has_open_steps and takes_one_number and with_ordering(Window(), wiring.examples.dataset).order_by:
+            raise InvalidSpec(f"The input {info.name!r} would get sequences of a single step.", "shape_mismatch")
 
 
 @contextmanager

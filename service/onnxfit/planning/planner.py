@@ -20,7 +20,7 @@ from onnxfit.planning.classes.balance import with_the_models_balance
 from onnxfit.planning.cost import Cost
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.findings import Findings
-from onnxfit.planning.forecasters import on_windows, suggesting_a_window
+from onnxfit.planning.forecasters import on_windows, refuse_single_steps, suggesting_a_window
 from onnxfit.planning.head.build import StartingModel, starting_model
 from onnxfit.planning.head.new_classes import NewClasses
 from onnxfit.planning.head.other_outputs import spoiled_outputs
@@ -131,6 +131,7 @@ def _define_problem(request: JobSpec, files: Mapping[str, Path], scratch: Path, 
     graphs = {loss.model_id: open_model(files[loss.model_id]) for loss in request.losses if loss.model_id}
     with suggesting_a_window(request, uploaded, files[request.dataset_id]):
         wiring = on_windows(wire_up(request, start.losses, trainability, data, graphs, findings), request)
+        refuse_single_steps(wiring, request, start.model)
     choices = {
         "preprocess": dict(data.preprocess),
         "head": start.head,

@@ -6,7 +6,7 @@ import pytest
 
 from onnxfit.errors import InvalidSpec
 from tests.models import model_of, node, random
-from tests.series import BY_SHOP, by_hand, csv, linear, lstm, planned, sales
+from tests.series import BY_SHOP, by_hand, csv, evaluated, linear, lstm, planned, sales
 
 TABLE = sales()
 ALL = ["price", "sales", "size"]
@@ -164,6 +164,12 @@ def test_dates_and_their_hours_are_found_and_a_row_number_is_left_out(bench):
     [
         (lstm(6, 3, 2), TABLE, {"window": None}, 'give "window": {"order_by": "day", "series": "shop"}'),
         (linear({"x": [24]}, [2]), TABLE, {"window": None}, 'give "window": {"order_by": "day", "series": "shop"}'),
+        (
+            lstm("T", 1, 1),
+            TABLE[:60][["day", "price", "sales"]],
+            {"window": None},
+            'give "window": {"order_by": "day"}',
+        ),
         (lstm(6, 1, 2), TABLE[["sales"]], {"window": None}, 'give "window": {}'),
         (lstm(6, 3, 2), TABLE, {"window": {"order_by": "day"}}, 'Give "window": {"order_by": "day", "series": "shop"}'),
         (lstm(6, 3, 2), pd.concat([TABLE, TABLE[70:71]]), {}, "same time in the series 'b', '11/01/2025' in 'day'"),
@@ -185,3 +191,25 @@ def test_dates_and_their_hours_are_found_and_a_row_number_is_left_out(bench):
 def test_refusals_name_the_cause_and_the_field(bench, model, table, spec, message):
     with pytest.raises(InvalidSpec, match=message):
         planned(bench, model, table, **SPEC | spec)
+
+
+@pytest.mark.parametrize("state", [None, {"h": "h_out"}])
+def test_a_model_of_single_steps_carries_its_state_along_each_window(bench, state):
+    nodes = [node("MatMul", ["x", "W"], ["new"]), node("Add", ["new", "h"], ["sum"]), node("Tanh", ["sum"], ["h_out"])]
+    nodes.append(node("MatMul", ["h_out", "V"], ["y"]))
+    weights = {"W": random(0, 3, 5), "V": random(1, 5, 2)}
+    model = model_of(nodes, {"x": ["N", 3], "h": ["N", 5]}, {"y": ["N", 2], "h_out": ["N", 5]}, weights)
+
+    evaluation = evaluated(bench, model, TABLE, target="sales", window=BY_SHOP | {"length": 6}, state=state)
+
+    windows, hidden = by_hand(TABLE, ALL, 8), 0
+    for step in range(6):
+        hidden = np.tanh(windows[:, step] @ weights["W"] + hidden)
+    assert evaluation.scores.loss == pytest.approx(np.mean((hidden @ weights["V"] - windows[:, 6:, 1]) ** 2), rel=1e-4)
+
+
+@pytest.mark.parametrize("horizon", [1, 3])
+def test_a_target_that_was_scaled_from_0_to_1_is_no_probability(bench, horizon):
+    scaled = TABLE.assign(sales=(TABLE.sales - TABLE.sales.min()) / np.ptp(TABLE.sales))
+
+    assert planned(bench, lstm(6, 3, horizon), scaled, **SPEC).spec.losses[0].kind == "mse"
