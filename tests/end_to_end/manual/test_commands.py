@@ -13,6 +13,7 @@ from tests.end_to_end.manual.pages import PAGES, ROOT, blocks, name_of
 from tests.planning.inputs import tiny
 from tests.service import PROGRAM, Service, environment
 from tests.text import tiny as text
+from tests.transcripts.samples import write_recognisers
 
 SLOW_PAGES = ("cli", "graphs", "onnxruntime-training", "python")
 STRICT_SHELL = 'set -euo pipefail\ncurl() { command curl --silent --show-error --noproxy "*" --fail "$@"; }\n'
@@ -24,6 +25,7 @@ def samples(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "examples")
         runpy.run_path(f"{ROOT}/examples/demo.py")["write_model_and_data"](folder)
+        runpy.run_path(f"{ROOT}/examples/forecaster.py")["write_model_and_data"](folder)
     sys.modules.pop("_service")  # benchmarks/ has one too
     rows = (folder / "data.csv").read_text().splitlines(keepends=True)
     (folder / "data.csv").write_text("".join(rows[:801]))
@@ -33,6 +35,7 @@ def samples(tmp_path_factory):
     reviews = "".join(f"{text},{label}\n" for text, label in zip(*tiny.reviews().values(), strict=True))
     (folder / "reviews.csv").write_text(f"text,label\n{reviews}", encoding="utf-8")
     write_text_jobs(folder)
+    write_recognisers(folder)
     return folder
 
 
