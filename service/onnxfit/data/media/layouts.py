@@ -18,7 +18,7 @@ from onnxfit.data.media.medium import Medium
 from onnxfit.data.media.own_parts import Claims, claims_of_lists, part_folders, parts_by_folder, settled_parts
 from onnxfit.data.media.paths import wrapper_of
 from onnxfit.data.media.remarks import Remarks
-from onnxfit.data.media.table import NamesTable, table_of_names
+from onnxfit.data.media.table import NamesTable, table_of_names, table_of_transcripts
 from onnxfit.data.parts import set_copies_aside
 from onnxfit.errors import InvalidDataset, listed
 from onnxfit.schemas.descriptions import Notice
@@ -102,11 +102,22 @@ def write_rows(target: Path, rows: Rows, upload: Upload) -> list[Notice]:
 
 
 def from_table_or_folders(upload: Upload, table: NamesTable | None, options: TableOptions) -> Rows:
-    """Keep a table's columns, or else the folders' classes."""
+    """Keep a table's columns, or else the transcripts in text files, or else the folders' classes."""
     if table:
         return from_table(upload, table, {})
     options.allow_only("an archive with no table of file names")
-    return _from_folders(upload)
+    has_classes = _has_class_folders(upload)
+    table = table_of_transcripts(
+        upload.archive, upload.others, upload.files, upload.medium, upload.scratch, has_classes
+    )
+    return from_table(upload, table, {}) if table else _from_folders(upload)
+
+
+def _has_class_folders(upload: Upload) -> bool:
+    try:
+        return bool(folder_labels(upload.files, part_folders(upload.files), upload.medium))
+    except InvalidDataset:
+        return False
 
 
 def _from_folders(upload: Upload) -> Rows:
