@@ -30,6 +30,7 @@ class Clips:
     frames: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     ignores_padding: bool = False  # what follows a frame cannot change it, so rows of all lengths may share a call
     trains_together: bool = False  # in training they share one all the same, as lines of text do
+    training_lengths: tuple[int, ...] = ()  # if there are any, training pads each row to the next of these
 
     def cut(self, inputs: Mapping[str, Any], length: int) -> dict[str, Any]:
         """Cut a batch's inputs, which are arrays or tensors, to this length. `LENGTHS` is left out."""

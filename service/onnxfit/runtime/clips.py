@@ -5,6 +5,7 @@ clip's end. So only clips of one length share a call, and no padding is computed
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,16 @@ def at_own_lengths(run: Run, clips: Clips, inputs: Mapping[str, Any]) -> dict[st
         name: _picked(_joined([result[name] for result in results], clips.frames.get(name)), places)
         for name in results[0]
     }
+
+
+def as_trained(clips: Clips, inputs: Mapping[str, Any]) -> tuple[Clips, Mapping[str, Any]]:
+    """Let more rows share a call, where training may pad them. Returns the arguments for `at_own_lengths`."""
+    if clips.trains_together:
+        return replace(clips, ignores_padding=True), inputs
+    if not clips.training_lengths:
+        return clips, inputs
+    allowed = np.array(clips.training_lengths)
+    return clips, {**inputs, LENGTHS: allowed[allowed.searchsorted(to_numpy(inputs[LENGTHS]))]}
 
 
 def _picked(values: Any, rows: Array) -> Any:

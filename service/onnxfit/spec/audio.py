@@ -24,6 +24,9 @@ class Audio(ColumnSettings):
     multiple: Annotated[int, Field(ge=1, le=2**20, strict=True)] | None = None
     """Without a `length`, each clip is padded with zeros to a multiple of this. Default: the least that the model runs
     on, which is 1 unless it is built like a U-Net."""
+    padding: Annotated[float, Field(ge=0, le=100)] | None = None
+    """In training only, how much of its own length a clip may get as padding, so that clips of like lengths share a
+    call. Default: 0.3 for spans or audio as the target of a job whose rate is `auto`, and otherwise 0."""
     normalize: bool | None = None
     """Whether each clip is scaled to a mean of 0 and a variance of 1, as wav2vec 2.0 expects. Default: the model's
     `do_normalize`, or else false."""

@@ -21,6 +21,7 @@ class AudioTransform:
     normalize: bool = False
     frame_length: int | None = None
     has_channel_axis: bool = False  # even for a single channel
+    padding: float = 0  # it is added to a batch, and only in training
     frame_step: int = 1  # without frames, a step along a row is one sample
 
     def samples_of(self, samples: Array, rates: Array) -> Array:

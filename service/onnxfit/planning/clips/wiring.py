@@ -8,7 +8,7 @@ from onnxfit.data.audio.decoded import DecodedAudio, source_of
 from onnxfit.data.audio.frame_targets import FrameTargets
 from onnxfit.data.clips import LENGTHS, LengthFeed
 from onnxfit.data.columns import ColumnDataset
-from onnxfit.data.lazy import Column
+from onnxfit.data.lazy import Array, Column
 from onnxfit.data.streams import Steps
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.losses import loss_class
@@ -89,9 +89,22 @@ def without_padding(examples: Examples, outputs: list[ProbedOutput], has_state: 
                 frames[term.reading.name] = (own.axis - len(output.row_shape), output.row_shape[own.axis])
             ignores_padding = ignores_padding and term.reading.name in frames
             ignores_padding = ignores_padding and (is_stepped or clip_probe.ignores_padding(output))
-        clips = replace(clip_probe.clips, frames=frames, ignores_padding=ignores_padding)
+        shared = _training_lengths(clip_probe.lengths, clip_probe.audio.transform.padding)
+        clips = replace(clip_probe.clips, frames=frames, ignores_padding=ignores_padding, training_lengths=shared)
         binding = replace(binding, rows={**binding.rows, LENGTHS: LengthFeed(clip_probe.lengths)}, clips=clips)
     return replace(examples, binding=binding, padding=None)
+
+
+def _training_lengths(lengths: Array, padding: float) -> tuple[int, ...]:
+    """Pick so few of the clips' lengths that each clip reaches one with this share of padding.
+
+    They do not depend on the batches, so neither does what the model gets of a clip.
+    """
+    picked: list[int] = []
+    for length in np.unique(lengths)[::-1].tolist() if padding else ():
+        if not picked or length * (1 + padding) < picked[-1]:
+            picked.append(length)
+    return tuple(reversed(picked))
 
 
 def _with_padding_marked(examples: Examples) -> Examples:

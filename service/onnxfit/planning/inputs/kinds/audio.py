@@ -39,6 +39,7 @@ from onnxfit.transformer_names import is_mask
 _OF_SAMPLES = re.compile(r"audio|wav|signal|speech|pcm|sample|noisy|mix|^x$|^input(_values)?$", re.IGNORECASE)
 _OF_LENGTHS = re.compile(r"(.*[-_.])?(len|length|num_samples)s?", re.IGNORECASE)
 _TYPES = ("float32", "float64", "float16", "int16")
+_USUAL_PADDING = 0.3
 _NOTABLE_CUT = 0.1  # of all the audio
 
 
@@ -96,6 +97,8 @@ class AudioKind(FileKind[Audio]):
         settings = fitted(settings, taken, info)
         if taken.samples and not settings.frame_length and state_pairs(job.spec, job.model, data.dataset):
             raise frames_needed(column, rate, taken.samples)
+        if settings.padding is None and not (settings.length or settings.frame_length):
+            settings = settings.model_copy(update={"padding": _usual_padding(data, job.spec)})
         audio = _decoded(column, files, settings, rate, taken, info.dtype)
         audio.has_no_row_axis = not settings.frame_length and len(info.shape or ()) == len(audio.shape) - 1
         return audio, settings
@@ -205,6 +208,16 @@ def _with_common_lengths(columns: dict[str, DecodedAudio], data: Prepared, job: 
         multiple = length_multiple(job.model, lambda each: fed_as(np.full_like(lengths, each)), row, int(lengths[row]))
     filled = {column: data.preprocess[column].model_copy(update={"multiple": multiple}) for column in columns}
     return replace(fed_as(lengths + -lengths % multiple), preprocess={**data.preprocess, **filled})
+
+
+def _usual_padding(data: Prepared, spec: JobSpec) -> float:
+    """Let an automatic job pad its clips if its targets are for each frame, since that changes only the last frames.
+
+    A recurrent layer takes about as long for many clips as for one. A score for a whole clip would count the padding.
+    """
+    targets = [data.dataset.columns.get(name) for target in data.roles.loss_targets for name in columns_of(target)]
+    are_by_frame = all(isinstance(each, FileColumn) and each.kind in (AUDIO.kind, spans.KIND) for each in targets)
+    return _USUAL_PADDING if targets and are_by_frame and spec.optimizer.learning_rate == "auto" else 0
 
 
 def _is_for_the_rate(info: TensorInfo) -> bool:

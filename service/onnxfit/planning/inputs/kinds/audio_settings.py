@@ -76,7 +76,7 @@ def with_what_the_model_states(settings: Audio, model: OnnxFile, input_name: str
         rate = processor.sampling_rate if processor else None
         known = Audio(kind="audio", rate=rate or _rate_in_metadata(model))
         known.normalize = bool(processor and processor.do_normalize)
-    inherited = known.model_dump()
+    inherited = known.model_dump(exclude={"padding"})
     # Numbers of samples belong to their rate, and a frame's step to its length.
     if settings.rate not in (None, known.rate):
         inherited["length"] = None
@@ -146,5 +146,6 @@ def as_transform(settings: Audio, rate: int, taken: AudioInput) -> AudioTransfor
         bool(settings.normalize),
         settings.frame_length,
         taken.has_free_channels,
+        settings.padding or 0,
         settings.frame_step or 1,
     )
