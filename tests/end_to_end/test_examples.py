@@ -178,3 +178,15 @@ def test_forecaster_example_beats_the_last_value(run, tmp_path):
     output = run("forecaster.py", "--out", tmp_path)
 
     assert figures(output, "after")[0] < 0.5 * figures(output, "repeating the last value")[0]
+
+
+@pytest.mark.slow
+def test_clip_classifier_example_tells_the_three_pitches_apart(run, tmp_path):
+    assert figures(run("clip_classifier.py", "--out", tmp_path), "held-out accuracy")[0] > 0.9
+
+
+@pytest.mark.slow
+def test_denoiser_example_cleans_a_new_clip(run, tmp_path):
+    output = run("denoiser.py", "--out", tmp_path)
+
+    assert figures(output, "denoised")[0] > figures(output, "noisy")[0] + 5
