@@ -45,6 +45,7 @@ def features_first(values):
         (linear({"past": [12]}, [2]), {"inputs": {"past": ["size", "sales"]}}, ["size", "sales"], 6, steps_first),
         (linear({"past": [6, 2]}, [2]), {}, ["price", "sales"], 6, steps_first),
         (linear({"past": [6, 2]}, [2]), {"ignore": ["price"]}, ["sales", "size"], 6, steps_first),
+        (linear({"past": [6, 2]}, [2]), {"ignore": ["sales"]}, ["price", "size"], 6, steps_first),
         (linear({"price": [6, 3]}, [2]), {}, ALL, 6, steps_first),
         (lstm(3, 3, 2), {}, ALL, 3, steps_first),
         (lstm(6, 3, 2, time_first=True), {}, ALL, 6, steps_first),

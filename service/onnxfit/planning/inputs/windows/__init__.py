@@ -42,11 +42,13 @@ def prepare_windows(job: Preparation, table: ColumnDataset) -> Prepared:
     spec, model = job.spec, job.model
     assert spec.window
     _refuse_what_has_no_steps(spec, table)
-    window, runs = sort_table(with_ordering(spec.window, table), table, job)
+    window, runs = sort_table(with_ordering(spec.window, table, [*spec.ignore, *columns_of(spec.target)]), table, job)
     spec, roles = _with_target(spec.model_copy(update={"window": window}), model, table)
     table, warnings = settle_spelling(table, roles, spec, [])
     targets = list(dict.fromkeys(name for each in roles.loss_targets for name in columns_of(each)))
-    features = Features(table, runs, _usable(window, roles, table), targets, columns_of(window.order_by)[1:])
+    features = Features(
+        table, runs, _usable(window, roles, table), targets, roles.ignored, columns_of(window.order_by)[1:]
+    )
 
     output = forecast_output(spec, model)
     predicted = [table.columns[name] for name in columns_of(roles.loss_targets[0])]
@@ -116,7 +118,7 @@ def _usable(window: Window, roles: ColumnRoles, table: ColumnDataset) -> list[st
     """The columns that may feed the model unasked. Those of the target are among them."""
     targets = {name for each in roles.loss_targets for name in columns_of(each)}
     placing = {*columns_of(window.order_by)[:1], *columns_of(window.series)}
-    others = (placing | roles.reserved | roles.dates | roles.ignored) - targets
+    others = ((placing | roles.reserved | roles.dates) - targets) | roles.ignored
     return [name for name in table.columns if name not in others]
 
 

@@ -24,16 +24,18 @@ class Features:
     runs: Runs
     usable: list[str]  # all but dates, the series, the first of `order_by`, and those that the spec puts aside
     targets: list[str]
+    ignored: frozenset[str]
     parts_of_the_time: list[str]  # the rest of `order_by`, such as the hour
 
     def named_like(self, input_name: str) -> str | None:
         """The column that an input is called after, as `past_sales` is after `sales`."""
-        return column_like(self.table, input_name) or column_like(self.table, _ROLE_IN_A_NAME.sub("", input_name))
+        name = column_like(self.table, input_name) or column_like(self.table, _ROLE_IN_A_NAME.sub("", input_name))
+        return None if name in self.ignored else name
 
     def of_the_past(self, taken: set[str]) -> Iterator[list[str]]:
         """The sets for a model's main input, the likeliest first. Its other inputs have `taken` some columns."""
         yield from self._with_fewer(self.usable)
-        yield self.targets
+        yield _without(self.targets, set(self.ignored))
         yield from self._with_fewer(_without(self.usable, taken.difference(self.targets)))
         yield from self._with_fewer(_without(self.usable, self._static))
         yield from self._with_fewer(_without(self.usable, set(self.targets)))

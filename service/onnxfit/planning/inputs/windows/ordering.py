@@ -1,6 +1,7 @@
 """Settles which columns order a long table and name its series, and explains a table that they do not suit."""
 
 import json
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -22,13 +23,15 @@ _MOST_COLUMNS_TRIED = 30
 _ROWS_WORTH_KEEPING = 2**16
 
 
-def with_ordering(window: Window, table: ColumnDataset) -> Window:
-    """Spell `order_by` and `series` as the table does, and find the former where the spec leaves it open."""
+def with_ordering(window: Window, table: ColumnDataset, put_aside: Iterable[str] = ()) -> Window:
+    """Spell `order_by` and `series` as the table does. Find an open `order_by` in the columns not `put_aside`."""
     order_by = [find_column(table, name, "window.order_by") for name in columns_of(window.order_by)]
     series = [find_column(table, name, "window.series") for name in columns_of(window.series)]
     if both := [name for name in order_by if name in series]:
         raise InvalidSpec(f"The column {listed(both)} is in both `window.order_by` and `window.series`.")
-    order_by = order_by or [name for name in _time_columns(table) if name not in series]
+    taken = {*series, *(column_like(table, name) for name in put_aside)}
+    others = {name: column for name, column in table.columns.items() if name not in taken}
+    order_by = order_by or _time_columns(ColumnDataset(others))
     return window.model_copy(update={"order_by": _one_or_list(order_by), "series": _one_or_list(series)})
 
 
