@@ -213,6 +213,15 @@ def test_a_last_blank_is_given_or_found(bench):
         assert (scores["loss"], scores["cer"]) == (pytest.approx(wanted, rel=1e-5), 0), spec
 
 
+@pytest.mark.parametrize("blank", [0, 4])
+def test_an_unlisted_blank_is_found_by_what_the_model_reads_even_if_it_is_rare(bench, blank):
+    data = tiny.spoken(["abc ab", "cab ba", "b ac a", "ca bca"] * 3)
+    data["X"][:, 1:12:2] = data["X"][:, 0:12:2]  # each symbol lasts until the next
+    model = tiny.recogniser(matrix=np.roll(4 * np.eye(6, 5), -bool(blank), axis=1))
+
+    assert bench.check(model, data, classes=CLASSES[1:]).spec.losses[0].blank == blank
+
+
 def test_an_empty_text_is_all_blanks(bench):
     lines = ["", *LINES[1:]]
 

@@ -5,6 +5,10 @@ import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
+
+from onnxfit.data.lazy import Array
+
 _WORD_START = "\u2581"  # SentencePiece's mark
 _SPACES = (" ", "<space>", "[space]", "<sp>", _WORD_START)
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
@@ -101,3 +105,9 @@ class Alphabet:
         if form == " ":
             return self._space is not None
         return form in self.labels or (not self._has_units and all(each in self.labels for each in form))
+
+
+def collapsed(path: Array, blank: int) -> list[int]:
+    """Decode each frame's best class: repeats merge, and then the blanks go."""
+    is_new = np.diff(path, prepend=blank) != 0
+    return list(path[is_new & (path != blank)].tolist())

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.runtime.rounding import differ_by_rounding
@@ -16,10 +15,10 @@ from onnxfit.targets.output_and_target import OutputAndTarget
 from onnxfit.targets.terms import LossTerm
 from onnxfit.targets.transcripts import labels
 from onnxfit.targets.transcripts.alphabet import Alphabet
+from onnxfit.targets.transcripts.blanks import likely_blank
 from onnxfit.targets.transcripts.frames import real_frames
 from onnxfit.targets.transcripts.listings import Listing, listing_for
 
-_ROWS_TO_GUESS_BY = 4096
 _ROUNDING = 1e-3  # of an output's scale
 
 
@@ -78,40 +77,11 @@ def _with_alphabet(term: LossTerm, pair: OutputAndTarget, listing: Listing | Non
         if not -count <= blank < count:
             raise InvalidSpec(f"`blank` is {blank}, but the output {pair.output.name!r} has {count} classes.")
         blank %= count
-    guess = partial(_likely_blank, pair, class_axis, listing)
+    guess = partial(likely_blank, pair, class_axis, listing)
     if listing is None:
         return term.choosing(blank=guess(False) if blank is None else blank)
     classes, blank = listing.fitted(count, blank, guess)
     return term.choosing(classes=classes, blank=blank)
-
-
-def _likely_blank(pair: OutputAndTarget, class_axis: int, listing: Listing | None, is_unlisted: bool) -> int:
-    """Choose between the first class, as in torch, and the last, as in Keras.
-
-    No text has the blank, and a trained model gives it for most frames.
-    """
-    last = pair.shape[class_axis] - 1
-    sample = pair.values[np.linspace(0, len(pair.values) - 1, min(len(pair.values), _ROWS_TO_GUESS_BY)).astype(int)]
-    if labels.holds_label_numbers(pair.values, has_alphabet=listing is not None):
-        lists = np.nan_to_num(sample.reshape(len(sample), -1), nan=-1)
-        is_in_a_text = [bool((lists[labels.before_the_padding(lists, each)] == each).any()) for each in (0, last)]
-        return last if is_in_a_text == [True, False] else 0
-    assert listing is not None
-    if not is_unlisted:
-        text = " ".join(map(str, sample.ravel().tolist())).casefold()
-        is_in_a_text = [str(listing.symbols[each]).casefold() in text for each in (0, last)]
-        if any(is_in_a_text):
-            return last if is_in_a_text == [True, False] else 0
-    shares = _shares_of_frames(pair, class_axis)
-    if max(shares[0], shares[last]) > 0.5:
-        return last if shares[last] > 0.5 else 0
-    return last if pair.model.proto.producer_name in ("tf2onnx", "keras2onnx") else 0
-
-
-def _shares_of_frames(pair: OutputAndTarget, class_axis: int) -> Array:
-    """For each class, the share of some rows' frames in which it scores highest."""
-    best = pair.output_sample().argmax(class_axis + 1)
-    return np.bincount(best.ravel(), minlength=pair.shape[class_axis]) / best.size
 
 
 def _has_time_first(pair: OutputAndTarget) -> bool:

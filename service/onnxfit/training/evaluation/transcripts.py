@@ -8,6 +8,7 @@ from torch import Tensor
 from onnxfit.graph.stored import Array
 from onnxfit.losses.ctc import Ctc
 from onnxfit.targets.labels import IGNORED
+from onnxfit.targets.transcripts.alphabet import collapsed
 from onnxfit.targets.transcripts.matching import alphabet_of
 from onnxfit.training.evaluation.metrics import LEAST_SKILL
 
@@ -37,7 +38,7 @@ class TranscriptMetrics:
         hits = []
         for path, row in zip(paths, target.cpu().numpy(), strict=True):
             frames, true = row[0], row[1:][row[1:] != IGNORED].tolist()
-            read = _collapsed(path[:frames], self._loss.blank)
+            read = collapsed(path[:frames], self._loss.blank)
             for rate, split in zip(_RATES, (self._alphabet.characters, self._alphabet.words), strict=True):
                 wanted = split(true)
                 edits = Levenshtein.distance(wanted, split(read))
@@ -72,9 +73,3 @@ class TranscriptMetrics:
 
     def is_far_off(self) -> bool:
         return False
-
-
-def _collapsed(path: Array, blank: int) -> list[int]:
-    """Decode each frame's best class: repeats merge, and then the blanks go."""
-    is_new = np.diff(path, prepend=blank) != 0
-    return list(path[is_new & (path != blank)].tolist())
