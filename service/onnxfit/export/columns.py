@@ -9,6 +9,7 @@ from torch import Tensor
 
 from onnxfit.data.feeds import ColumnFeed, LabelFeed, NextTokenFeed, ProbabilityFeed, RowFeed
 from onnxfit.data.sequences import MarkedPaddingFeed
+from onnxfit.data.windows.columns import StepByStepFeed
 from onnxfit.export.refusal import NotExportable
 from onnxfit.planning.examples import Examples
 from onnxfit.runtime.values import from_numpy, untraced
@@ -42,6 +43,9 @@ def take_in_torch(feed: RowFeed, columns: Mapping[str, Tensor]) -> Tensor:
             padding = ~feed.mask.is_real(take_in_torch(feed.mask.feed, columns))
             following = following.masked_fill(padding[:, :-1] | padding[:, 1:], feed.ignored)
         return F.pad(following, (0, 1), value=feed.ignored)
+    if isinstance(feed, StepByStepFeed):
+        by_target = take_in_torch(feed.source, columns)
+        return by_target.reshape(by_target.shape[0], feed.targets, -1).transpose(1, 2).reshape(by_target.shape)
     assert isinstance(feed, LabelFeed | ColumnFeed)
     with untraced():
         dtype = from_numpy(np.empty(0, feed.dtype)).dtype
@@ -74,6 +78,8 @@ def _columns_of(feed: RowFeed) -> Iterator[str]:
         yield from _columns_of(feed.tokens)
         if feed.mask:
             yield from feed.mask.feed.columns
+    elif isinstance(feed, StepByStepFeed):
+        yield from _columns_of(feed.source)
     elif isinstance(feed, LabelFeed):
         yield feed.column
     else:

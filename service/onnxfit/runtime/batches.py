@@ -1,7 +1,6 @@
 """Runs a graph on any number of rows, even if its file takes only a fixed number at a time."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,7 +13,7 @@ from onnxfit.data.feeds import Binding
 from onnxfit.data.streams import Segments, Steps
 from onnxfit.graph.reference_runner import ReferenceRunner
 from onnxfit.graph.stored import Array, is_half
-from onnxfit.runtime.clips import at_own_lengths
+from onnxfit.runtime.clips import as_trained, at_own_lengths
 from onnxfit.runtime.interpreter import NodeFailed
 from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.packing.passes import PackedPass
@@ -54,8 +53,8 @@ class BatchedModule(nn.Module):
         self, inputs: Mapping[str, Tensor | Array], rows: int, weights: Mapping[str, Any] | None = None
     ) -> dict[str, Tensor]:
         if (clips := self.binding.clips) and LENGTHS in inputs:
-            if self.training and clips.trains_together:
-                clips = replace(clips, ignores_padding=True)
+            if self.training:
+                clips, inputs = as_trained(clips, inputs)
             return at_own_lengths(partial(self.forward, weights=weights), clips, inputs)
         size = self.binding.fixed_rows
         constants = self.constants(size or rows)
