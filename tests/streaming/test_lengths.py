@@ -71,6 +71,19 @@ def test_numbers_for_each_step(bench, form, saved):
 
 
 @pytest.mark.parametrize("form", ["time first", "cell"])
+def test_only_a_far_longer_row_keeps_the_step_from_being_compiled(bench, form):
+    data = uneven()
+    assert bench.train(FORMS[form](), json_lines(data), **SPEC, compile="on").progress.compiled
+
+    for rows in data.values():
+        rows[1] = np.concatenate([rows[1]] * 9)
+    job = bench.train(FORMS[form](), json_lines(data), **SPEC)
+
+    assert not job.progress.compiled
+    assert_equals_each_row_alone(job, data["x"], data["target"], functional.mse_loss)
+
+
+@pytest.mark.parametrize("form", ["time first", "cell"])
 def test_names_of_classes_for_each_step(bench, form):
     data = uneven()
     labels = [row.argmax(-1) for row in data["target"]]

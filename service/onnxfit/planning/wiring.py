@@ -31,7 +31,7 @@ from onnxfit.planning.queries import with_queries
 from onnxfit.planning.row_mixing import refusal_of_mixed_rows
 from onnxfit.planning.state_pairs import pairs_by_name, pairs_to_suggest
 from onnxfit.planning.streaming.binding import bind_model
-from onnxfit.planning.streaming.lengths import with_own_lengths, with_targets_by_step
+from onnxfit.planning.streaming.lengths import at_full_length, with_own_lengths, with_targets_by_step
 from onnxfit.planning.unrolling import for_training, never_looks_ahead
 from onnxfit.planning.weights.trainability import Trainability
 from onnxfit.schemas.descriptions import Notice
@@ -139,6 +139,7 @@ def wire_up(
     examples = without_padding(examples, outputs, has_state=is_causal)
     if bound.has_sequences:
         examples = with_own_lengths(with_targets_by_step(examples), outputs, is_causal)
+        examples = at_full_length(examples, model.program)
     examples = at_own_widths(examples, outputs)
 
     check_indices(trainability, examples)

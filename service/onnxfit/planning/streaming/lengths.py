@@ -11,6 +11,7 @@ from onnxfit.data.lazy import Array, row_number
 from onnxfit.data.sequences import MarkedPaddingFeed, lengths_in
 from onnxfit.data.streams import Steps
 from onnxfit.errors import InvalidSpec, listed
+from onnxfit.graph.ir import Program
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.losses import loss_class
 from onnxfit.planning.examples import Examples
@@ -19,6 +20,8 @@ from onnxfit.targets.labels import IGNORED
 from onnxfit.targets.output_and_target import squeezed
 from onnxfit.targets.probing import ProbedOutput
 from onnxfit.targets.terms import LossTerm
+
+_LONG_IN_A_BATCH, _MOST_WASTE = 0.95, 1.5
 
 
 def with_targets_by_step(examples: Examples) -> Examples:
@@ -59,6 +62,23 @@ def with_own_lengths(examples: Examples, outputs: list[ProbedOutput], is_causal:
     clips = replace(clips, frames=frames, ignores_padding=is_causal and len(frames) == len(terms))
     binding = replace(binding, rows={**binding.rows, LENGTHS: LengthFeed(lengths)}, clips=clips, mask=None)
     return replace(examples, binding=binding, terms=terms, padding=None)
+
+
+def at_full_length(examples: Examples, program: Program) -> Examples:
+    """Run rows with their padding where that changes no result, and a batch's longest row is near the longest of all.
+
+    Every step then has one shape, and can be compiled. That saves a small model far more than the cut would.
+    """
+    binding = examples.binding
+    if not (binding.clips and binding.clips.ignores_padding):
+        return examples
+    if any(node.op_type == "BatchNormalization" for node in program.graph.walk()):  # it would count the padding
+        return examples
+    lengths = binding.rows[LENGTHS].take(examples.dataset, examples.rows)
+    if lengths.max() > _MOST_WASTE * np.quantile(lengths, _LONG_IN_A_BATCH):
+        return examples
+    rows = {name: feed for name, feed in binding.rows.items() if name != LENGTHS}
+    return replace(examples, binding=replace(binding, rows=rows, clips=None))
 
 
 def _lengths(dataset: ColumnDataset, names: list[str]) -> Array | None:
