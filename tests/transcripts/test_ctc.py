@@ -219,7 +219,16 @@ def test_an_unlisted_blank_is_found_by_what_the_model_reads_even_if_it_is_rare(b
     data["X"][:, 1:12:2] = data["X"][:, 0:12:2]  # each symbol lasts until the next
     model = tiny.recogniser(matrix=np.roll(4 * np.eye(6, 5), -bool(blank), axis=1))
 
-    assert bench.check(model, data, classes=CLASSES[1:]).spec.losses[0].blank == blank
+    checked = bench.check(model, data, classes=CLASSES[1:])
+
+    assert (checked.spec.losses[0].blank, checked.warnings) == (blank, [])
+
+
+def test_an_unlisted_blank_that_nothing_shows_is_class_0_with_a_warning(bench):
+    checked = bench.check(tiny.recogniser(matrix=np.eye(6, 5)[:, [4, 3, 0, 1, 2]]), DATA, classes=CLASSES[1:])
+
+    assert checked.spec.losses[0].blank == 0
+    assert [notice.code for notice in checked.warnings] == ["blank_guessed"]
 
 
 def test_an_empty_text_is_all_blanks(bench):

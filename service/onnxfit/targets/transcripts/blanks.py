@@ -13,8 +13,8 @@ _CLEAR_LEAD = 0.15  # in the share of the symbols that are read right
 _FEWEST_SYMBOLS = 20
 
 
-def likely_blank(pair: OutputAndTarget, class_axis: int, listing: Listing | None, is_unlisted: bool) -> int:
-    """Choose the blank. `is_unlisted` says that the listing leaves it out, so that it shifts the symbols after it.
+def likely_blank(pair: OutputAndTarget, class_axis: int, listing: Listing | None, is_unlisted: bool) -> int | None:
+    """Find the blank, or return None if nothing shows it. `is_unlisted` says that the listing leaves it out.
 
     No text has the blank. A trained model reads the texts only with the right one, and often gives it for most frames.
     """
@@ -41,7 +41,7 @@ def likely_blank(pair: OutputAndTarget, class_axis: int, listing: Listing | None
     for blank in (0, last):
         if np.mean(paths == blank) > 0.5:
             return blank
-    return last if pair.model.proto.producer_name in ("tf2onnx", "keras2onnx") else 0
+    return last if pair.model.proto.producer_name in ("tf2onnx", "keras2onnx") else None
 
 
 def _share_read_right(alphabet: Alphabet, paths: Array, texts: Array) -> float:

@@ -1,13 +1,13 @@
 """Fits a `ctc` loss to an output: which axis has the frames, what the classes spell, and which is the blank."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.runtime.rounding import differ_by_rounding
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.targets import defaults
 from onnxfit.targets.classification import reading_scores, with_class_axis
 from onnxfit.targets.frames import ClipProbe
@@ -19,6 +19,10 @@ from onnxfit.targets.transcripts.blanks import likely_blank
 from onnxfit.targets.transcripts.frames import real_frames
 from onnxfit.targets.transcripts.listings import Listing, listing_for
 
+_BLANK_GUESSED = (
+    "The alphabet leaves out the blank, and the model reads too little of this data to show where it is. It was taken "
+    'for class 0. If callers take the last class, give "losses": [{"blank": -1}].'
+)
 _ROUNDING = 1e-3  # of an output's scale
 
 
@@ -77,11 +81,19 @@ def _with_alphabet(term: LossTerm, pair: OutputAndTarget, listing: Listing | Non
         if not -count <= blank < count:
             raise InvalidSpec(f"`blank` is {blank}, but the output {pair.output.name!r} has {count} classes.")
         blank %= count
-    guess = partial(likely_blank, pair, class_axis, listing)
+    warning = None
+
+    def guess(is_unlisted: bool) -> int:
+        nonlocal warning
+        likely = likely_blank(pair, class_axis, listing, is_unlisted)
+        if likely is None and is_unlisted:
+            warning = Notice(code="blank_guessed", detail=_BLANK_GUESSED)
+        return likely or 0
+
     if listing is None:
         return term.choosing(blank=guess(False) if blank is None else blank)
     classes, blank = listing.fitted(count, blank, guess)
-    return term.choosing(classes=classes, blank=blank)
+    return term.choosing(warning, classes=classes, blank=blank)
 
 
 def _has_time_first(pair: OutputAndTarget) -> bool:
