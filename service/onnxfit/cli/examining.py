@@ -43,6 +43,8 @@ def evaluate(
     pixels: options.Pixels = None,
     sample_rate: options.SampleRate = None,
     frame_step: options.FrameStep = None,
+    frame_length: options.FrameLength = None,
+    state: options.State = None,
     upload_option: options.UploadOptions = None,
     spec: options.SpecFile = None,
     assignments: options.Assignments = None,
@@ -64,8 +66,11 @@ def evaluate(
 
         fields = specs.common_fields(target, ignore, loss, drop_missing, batch_size)
         fields |= specs.window_fields(order_by, series, length, horizon)
+        fields["state"] = specs.state_given(state)
         given = specs.with_pixels(specs.compose(spec, fields, assignments), pixels)
-        given = specs.without_training(specs.with_audio(given, rate=sample_rate, frame_step=frame_step))
+        given = specs.without_training(
+            specs.with_audio(given, rate=sample_rate, frame_step=frame_step, frame_length=frame_length)
+        )
         if part:
             given["part"] = part[0] if len(part) == 1 else part
         upload_options = options_given(upload_option)

@@ -94,6 +94,19 @@ SampleRate = Annotated[
 FrameStep = Annotated[
     int | None, option("--frame-step", "N", "Cut each clip into a streaming model's frames, one for each N samples.")
 ]
+FrameLength = Annotated[
+    int | None,
+    option("--frame-length", "N", "The samples in each of those frames.", default="by the model, or else the step"),
+]
+State = Annotated[
+    list[str] | None,
+    option(
+        "--state",
+        "INPUT=OUTPUT",
+        "A streaming model's state, as in h=hn, or none for a model that only has time first. May be repeated.",
+        default="by their names",
+    ),
+]
 Tokenizer = Annotated[
     Path | None,
     option(

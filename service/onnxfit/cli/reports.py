@@ -145,7 +145,10 @@ def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
         yield "Part", spec.part if isinstance(spec.part, str) else some_of(spec.part)
     if spec.window:
         yield "Windows", _window_text(spec.window)
-    for index, (name, source) in enumerate(spec.inputs.items()):
+    if spec.state is not None:
+        yield "State", _state_text(spec.state)
+    given = {name: source for name, source in spec.inputs.items() if name not in (spec.state or ())}
+    for index, (name, source) in enumerate(given.items()):
         title = "" if index else "Inputs"
         if isinstance(source, Constant):
             yield title, f"{name} is always {source.value}"
@@ -173,6 +176,12 @@ def _measures(spec: EvaluationSpec) -> Iterator[tuple[str, str]]:
         yield "" if index else "Loss", text
         if classes := loss.classes or job_classes:
             yield "Classes", some_of(classes)
+
+
+def _state_text(state: dict[str, str]) -> str:
+    if not state:
+        return "none: each row is a sequence that runs alone"
+    return f"carried along each row, {some_of([f'from {output} to {name}' for name, output in state.items()])}"
 
 
 def _window_text(window: Window) -> str:

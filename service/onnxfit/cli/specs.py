@@ -63,6 +63,13 @@ def window_fields(
     }
 
 
+def state_given(texts: list[str] | None) -> dict[str, str] | None:
+    """Parse `--state` into the spec's field."""
+    if not texts:
+        return None
+    return {} if texts == ["none"] else dict(pairs("--state", texts))
+
+
 def _one_or_list(columns: list[str] | None) -> str | list[str] | None:
     return columns[0] if columns and len(columns) == 1 else columns
 

@@ -79,6 +79,11 @@ def train(
     pixels: options.Pixels = None,
     sample_rate: options.SampleRate = None,
     frame_step: options.FrameStep = None,
+    frame_length: options.FrameLength = None,
+    state: options.State = None,
+    unroll: Annotated[
+        int | None, option("--unroll", "N", "The most steps that gradients flow back through a state.", default="256")
+    ] = None,
     upload_option: options.UploadOptions = None,
     spec: options.SpecFile = None,
     assignments: options.Assignments = None,
@@ -127,8 +132,9 @@ def train(
             "resume_from": resume_from,
         }
         fields |= specs.window_fields(order_by, series, length, horizon)
+        fields |= {"state": specs.state_given(state), "unroll": unroll}
         given = specs.with_pixels(specs.compose(spec, fields, assignments), pixels)
-        given = specs.with_audio(given, rate=sample_rate, frame_step=frame_step)
+        given = specs.with_audio(given, rate=sample_rate, frame_step=frame_step, frame_length=frame_length)
         if new_head and not given.get("head"):
             given["head"] = {}
         if lora and not given.get("lora"):
