@@ -31,7 +31,7 @@ _SHARE_IN_PRODUCTS = 0.25
 _STEPS_TO_SHOW_HARM = 8
 _READS = 0.05  # of a constant guess's loss
 _RUNG_TO_READ, _STEPS_TO_READ, _SECONDS_TO_READ = 0.5, 1500, 600.0
-_MOST_EPOCHS_TO_READ = 300
+_STEPS_TO_READ_BETTER, _MOST_EPOCHS_TO_READ = 400, 300
 
 
 def search(setup: RunSetup, show: Callable[[int, int, int], None]) -> RunSetup:
@@ -104,13 +104,14 @@ class _RateSearch:
         A new recogniser gives only blanks for hundreds of steps. Until then all rates look alike, even one so high that
         it would never get further.
         """
-        plan = self.setup.plan
+        plan, wanted = self.setup.plan, _STEPS_TO_READ
         if self._loss(best) > _BEGUN * self.trials.constant_loss:
             batch_norm = "update" if self.spec.batch_norm == "auto" else self.spec.batch_norm
             best = Recipe(0 if _is_a_transformer(plan) else _RUNG_TO_READ, best.steps, batch_norm)
         else:
-            best = replace(best, rung=self._rung_for(best, _STEPS_TO_READ / best.steps))
-        steps = min(_STEPS_TO_READ, _SECONDS_TO_READ / self.cost.of_step(plan.length.rows_per_step))
+            wanted = min(max(_MUCH_LONGER * best.steps, _STEPS_TO_READ_BETTER), wanted)
+            best = replace(best, rung=self._rung_for(best, wanted / best.steps))
+        steps = min(wanted, _SECONDS_TO_READ / self.cost.of_step(plan.length.rows_per_step))
         epochs = min(math.ceil(steps / plan.length.steps_per_epoch), _MOST_EPOCHS_TO_READ)
         epochs = max(epochs, min(self.budget.most_epochs, USUAL_EPOCHS))
         return self.trials.job_for(best, self.spec.epochs or epochs)
