@@ -15,6 +15,7 @@ from torch import Tensor
 
 from onnxfit.data.clips import LENGTHS, Clips
 from onnxfit.data.lazy import Array
+from onnxfit.runtime.module import OnnxModule
 from onnxfit.runtime.values import to_numpy
 
 Run = Callable[[Mapping[str, Any], int], dict[str, Any]]  # from inputs and their number of rows to outputs
@@ -39,14 +40,33 @@ def at_own_lengths(run: Run, clips: Clips, inputs: Mapping[str, Any]) -> dict[st
     }
 
 
-def as_trained(clips: Clips, inputs: Mapping[str, Any]) -> tuple[Clips, Mapping[str, Any]]:
+def as_trained(clips: Clips, inputs: Mapping[str, Any], module: Any = None) -> tuple[Clips, Mapping[str, Any]]:
     """Let more rows share a call, where training may pad them. Returns the arguments for `at_own_lengths`."""
     if clips.trains_together:
         return replace(clips, ignores_padding=True), inputs
+    if module and _moves_statistics(module):
+        return replace(clips, ignores_padding=True), _looped(clips, inputs)
     if not clips.training_lengths:
         return clips, inputs
     allowed = np.array(clips.training_lengths)
     return clips, {**inputs, LENGTHS: allowed[allowed.searchsorted(to_numpy(inputs[LENGTHS]))]}
+
+
+def _moves_statistics(module: OnnxModule) -> bool:
+    nodes = (node for node in module.interpreter.graph.walk() if node.op_type == "BatchNormalization")
+    return any(node not in module.options.inference_nodes for node in nodes)
+
+
+def _looped(clips: Clips, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Repeat each clip up to the batch's longest. BatchNorm needs all rows in one call, and would count any zeros."""
+    looped, lengths = dict(inputs), inputs[LENGTHS]
+    places = torch.arange(int(lengths.max()), device=lengths.device) % lengths[:, None]
+    for name, axis in clips.input_axes.items():
+        if name in inputs:
+            by_step = inputs[name].movedim(1 + axis, 1)
+            rows = torch.arange(len(places), device=places.device)[:, None]
+            looped[name] = by_step[rows, places].movedim(1, 1 + axis)
+    return looped
 
 
 def _picked(values: Any, rows: Array) -> Any:
