@@ -225,6 +225,8 @@ def _run_direction(
     """
     fuse = fuse and not is_exporting() and not any(map(is_mapped, weights))
     fuse = fuse and (custom_ops_allowed() or any(map(is_mapped, (x, *state))))  # `_fused` then leaves the vmap
+    if fuse and is_mapped(x) and len(x) == 1:  # a streaming model's single step is quicker as plain arithmetic
+        fuse = False
     if lengths is None:
         if fuse:
             return _fused(cell, x, state, weights)
