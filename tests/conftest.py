@@ -71,7 +71,9 @@ def bench(tmp_path, tmp_path_factory):
 @pytest.fixture
 def unnoticed_mixing(monkeypatch):
     """Planning lets rows that affect each other pass, as it does where only other weights or rows would show it."""
-    monkeypatch.setattr("onnxfit.planning.findings.outputs_that_mix_rows", lambda outputs: [])
+    from onnxfit.planning import findings, row_mixing  # they import torch
+
+    monkeypatch.setattr(findings, "outputs_that_mix_rows", lambda outputs: row_mixing.Mixing())
 
 
 @pytest.fixture(params=["off", "on"], ids=["eager", "compiled"])

@@ -6,10 +6,11 @@ import re
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import helper
 
 from onnxfit.errors import InvalidSpec
 from tests import quantised
-from tests.models import model_of, node, random
+from tests.models import model_of, node, random, value
 from tests.streaming import networks
 from tests.streaming.networks import evaluation, sequences
 
@@ -133,6 +134,21 @@ def test_rows_that_start_alike_do_not_hide_it(bench):
     data["x"][:50] = 0
     with pytest.raises(InvalidSpec, match="affect each other"):
         evaluation(bench, mixing("mean"), data)
+
+
+def test_a_branch_that_the_batch_picks_gets_a_warning_and_the_same_field(bench):
+    branches = {
+        f"{side}_branch": helper.make_graph([node(operator, ["a"], [side])], side, [], [value(side, ["N", 4])])
+        for side, operator in (("then", "Tanh"), ("else", "Relu"))
+    }
+    nodes = [node("MatMul", ["x", "encoder"], ["a"]), node("ReduceMax", ["x"], ["top"], keepdims=0)]
+    nodes += [node("Greater", ["top", "limit"], ["is_loud"]), node("If", ["is_loud"], ["b"], **branches)]
+    stored = {"encoder": STORED["encoder"], "head": STORED["head"], "limit": np.float32(2)}
+    model = model_of([*nodes, node("MatMul", ["b", "head"], ["y"])], {"x": ["N", 4]}, {"y": ["N", 2]}, stored)
+
+    assert [each.code for each in evaluation(bench, model, frames()).warnings] == ["branch_by_batch"]
+    alone = evaluation(bench, model, frames(), state={})
+    assert (alone.scores.loss, alone.warnings) == (pytest.approx(loss_row_by_row(model, frames()), rel=1e-4), [])
 
 
 def test_a_dynamically_quantised_models_score_does_not_depend_on_the_batch_size(bench):

@@ -210,7 +210,7 @@ def submitted(bench, case, **changes):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_kill_after_any_report_changes_nothing(bench, attempt, unnoticed_mixing, mode, case):
+def test_a_kill_after_any_report_changes_nothing(bench, attempt, mode, case):
     spec = submitted(bench, case, compile=mode)
     whole = attempt(History(spec, {}))
     moments = list(range(1, len(whole.reports) + 1))

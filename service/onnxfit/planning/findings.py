@@ -23,7 +23,7 @@ from onnxfit.graph.stored import Array
 from onnxfit.graph.weights import survey_weights
 from onnxfit.planning.inputs.kept import kept_file
 from onnxfit.planning.inputs.padding import Padding, needless_padding
-from onnxfit.planning.row_mixing import outputs_that_mix_rows
+from onnxfit.planning.row_mixing import Mixing, outputs_that_mix_rows
 from onnxfit.runtime.batches import Runner
 from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.unrounded_runner import UnroundedRunner
@@ -129,10 +129,10 @@ class Findings:
             for place, form in enumerate(forms)
         ]
 
-    def mixing_rows(self, outputs: Sequence[ProbedOutput], binding: Binding) -> list[str]:
+    def mixing_rows(self, outputs: Sequence[ProbedOutput], binding: Binding) -> Mixing:
         """Return what `outputs_that_mix_rows` does."""
         question: list[object] = ["mixing", [output.name for output in outputs], binding.columns()]
-        return self.recall(question, list[str], partial(outputs_that_mix_rows, outputs))
+        return self.recall(question, Mixing, partial(outputs_that_mix_rows, outputs))
 
     def padding(self, probe: Probe, terms: Sequence[LossTerm], binding: Binding) -> Padding | None:
         """Return what `needless_padding` does."""

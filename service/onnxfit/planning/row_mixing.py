@@ -7,12 +7,16 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from onnxfit.data.feeds import Binding
 from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.outputs.readings import nodes_for
+from onnxfit.graph.files import OnnxFile
+from onnxfit.graph.gradient_flow import downstream
+from onnxfit.graph.outputs.readings import Reading, nodes_for
 from onnxfit.graph.quantised.rounding import rounds_by_batch
 from onnxfit.graph.reference_runner import ReferenceRunFailed
 from onnxfit.graph.stored import is_half
@@ -21,6 +25,7 @@ from onnxfit.runtime.reference import reference_runner_for
 from onnxfit.runtime.registry import is_random_in_inference
 from onnxfit.runtime.rounding import differ_by_rounding
 from onnxfit.runtime.unrounded_runner import UnroundedRunner
+from onnxfit.schemas.descriptions import Notice
 from onnxfit.targets.probing import Probe, ProbedOutput, few_tokens
 from onnxfit.targets.row_layouts import rows_first
 
@@ -29,27 +34,47 @@ _SAME_PLACE, _OTHER_PLACE, _COARSE = 1e-4, 1e-2, 5e-2
 _MANY_ROWS, _FEW_ROWS = 8, 3
 _MANY_WEIGHTS, _MANY_NUMBERS = 2**22, 2**14  # in a model, and in a row
 _LOUDER = 8
+_BRANCHES = "::branches"  # among the results, it tells which branch each If took
 
 Results = dict[str, Array]
 Run = Callable[[Mapping[str, Array]], Results]  # from a batch's inputs to each output, as [rows, numbers]
 
 
-def outputs_that_mix_rows(outputs: Sequence[ProbedOutput]) -> list[str]:
-    """Name those of a probe's outputs in which a row's result changes with the other rows of its batch."""
+class Mixing(NamedTuple):
+    """The outputs in which a row's result changes with the other rows of its batch."""
+
+    directly: tuple[str, ...] = ()
+    by_a_branch: tuple[str, ...] = ()  # only where an If looks at the whole batch, and takes its other branch
+
+    @property
+    def warnings(self) -> tuple[Notice, ...]:
+        if not self.by_a_branch:
+            return ()
+        detail = (
+            f"The model picks a branch for {listed(self.by_a_branch)} from the values of a whole batch, so its scores "
+            'depend on `batch_size`. To run each row alone, give "state": {}.'
+        )
+        return (Notice(code="branch_by_batch", detail=detail),)
+
+
+def outputs_that_mix_rows(outputs: Sequence[ProbedOutput]) -> Mixing:
+    """Run a probe's model on the same rows in several batches, and compare these outputs."""
     outputs = [output for output in outputs if output.row_shape is not None and not _is_random(output)]
     if not outputs or outputs[0].probe.binding.fixed_rows == 1 or not outputs[0].probe.binding.rows:
-        return []
-    mixing = set()
+        return Mixing()
+    directly: set[str] = set()
+    by_a_branch: set[str] = set()
     with suppress(ReferenceRunFailed):  # scoring will say which rows the model fails on
         for found, expected, share in _comparisons(outputs[0].probe, _results_by_row(outputs)):
+            mixing = directly if np.array_equal(found[_BRANCHES], expected[_BRANCHES]) else by_a_branch
             for output in outputs:
                 allowed = max(share, _COARSE) if is_half(output.dtype) else share
                 if not differ_by_rounding(found[output.name], expected[output.name], allowed):
                     mixing.add(output.name)
-    return [output.name for output in outputs if output.name in mixing]
+    return Mixing(tuple(sorted(directly)), tuple(sorted(by_a_branch)))
 
 
-def refusal_of_mixed_rows(outputs: list[str], state: Mapping[str, str]) -> InvalidSpec:
+def refusal_of_mixed_rows(outputs: Sequence[str], state: Mapping[str, str]) -> InvalidSpec:
     """Word the error, with the `state` that lets the model train."""
     start = ", which starts from a state of zeros" if state else ", which runs alone"
     return InvalidSpec(
@@ -108,11 +133,12 @@ def _results_by_row(outputs: Sequence[ProbedOutput]) -> Run:
     probe = outputs[0].probe
     tokens = few_tokens(probe)
     model, readings = probe.model, [replace(output.reading, layout=None) for output in outputs]
+    conditions = _conditions_on_the_data(model, readings, probe.binding)
     runner: Runner
     if rounds_by_batch(model.as_written):  # that is no reason to refuse it, as such a file is scored row by row
-        runner = UnroundedRunner(model.program, readings)
-    elif model.with_training_mode is not None:
-        runner = reference_runner_for(model.for_inference(), readings)
+        runner = UnroundedRunner(model.program, [*readings, *conditions])
+    elif conditions or model.with_training_mode is not None:
+        runner = reference_runner_for(model.for_inference(), [*readings, *conditions])
     else:
         runner = probe.runner
 
@@ -121,10 +147,23 @@ def _results_by_row(outputs: Sequence[ProbedOutput]) -> Run:
             inputs = {name: values[:, :tokens] for name, values in inputs.items()}
         rows = len(next(iter(inputs.values())))
         results = run_reference(runner, probe.binding, inputs, rows)
-        by_row = {output.name: rows_first(results[output.reading.name], output.reading.layout) for output in outputs}
-        return {name: np.nan_to_num(values.astype(np.float32)).reshape(rows, -1) for name, values in by_row.items()}
+        by_row = {_BRANCHES: np.tile([np.all(results[name]) for name in conditions], (rows, 1))}
+        for output in outputs:
+            values = rows_first(results[output.reading.name], output.reading.layout)
+            by_row[output.name] = np.nan_to_num(values.astype(np.float32)).reshape(rows, -1)
+        return by_row
 
     return run
+
+
+def _conditions_on_the_data(model: OnnxFile, readings: list[Reading], binding: Binding) -> list[str]:
+    """Name the conditions of the main graph's Ifs that the readings need, and that the rows' values decide."""
+    nodes = model.program.graph.pruned(reading.output for reading in readings).nodes
+    conditions = [node.inputs[0] for node in nodes if node.op_type == "If"]
+    if not conditions:
+        return []
+    in_the_file = {name for node in model.proto.graph.node for name in node.output}
+    return sorted(downstream(model.program, binding.rows).intersection(conditions, in_the_file))
 
 
 def _take(probe: Probe, rows: Array) -> dict[str, Array]:

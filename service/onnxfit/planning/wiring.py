@@ -116,8 +116,9 @@ def wire_up(
     if any(isinstance(entry, Chat) for entry in data.preprocess.values()):
         check_is_causal(next(output for output in outputs if output.name == terms[0].reading.output))
 
+    warnings = bound.warnings
     if not any(term.needs_single_rows for term in terms):
-        _refuse_mixed_rows(terms, outputs, probed, findings)
+        warnings += _check_rows_are_apart(terms, outputs, probed, findings)
     is_trained_on = findings.dataset_id == spec.dataset_id
     if is_trained_on:
         probed, trainability = for_training(bound, spec.unroll, terms, trainability, dataset)
@@ -146,7 +147,7 @@ def wire_up(
     check_labels_are_allowed(model, examples)
     inputs = {name: source for name, source in bound.sources.items() if name in read}
     unroll = probed.stream.unroll if probed.stream else spec.unroll
-    wiring = Wiring(with_class_order(model, examples), inputs, trainability, bound.state, unroll, bound.warnings)
+    wiring = Wiring(with_class_order(model, examples), inputs, trainability, bound.state, unroll, warnings)
     _refuse_unused_fields(spec, roles, wiring)
     return wiring
 
@@ -159,15 +160,17 @@ def _without_the_state(
     return {name: inputs for name, inputs in wanted.items() if name not in unmeant} or wanted
 
 
-def _refuse_mixed_rows(
+def _check_rows_are_apart(
     terms: list[LossTerm], outputs: list[ProbedOutput], binding: Binding, findings: Findings
-) -> None:
+) -> tuple[Notice, ...]:
     """Refuse predictions that depend on the other rows of the batch. A graph's own loss may compare rows."""
     # An output is only taken to have its frames first once its rows have been seen to be independent.
     unchecked = [term for term in terms if not term.reading.has_time_first]
     predicted = {term.reading.output for term in unchecked if term.spec.target_type != "none"}
-    if mixing := findings.mixing_rows([output for output in outputs if output.name in predicted], binding):
-        raise refusal_of_mixed_rows(mixing, pairs_to_suggest(findings.model, binding.constants))
+    mixing = findings.mixing_rows([output for output in outputs if output.name in predicted], binding)
+    if mixing.directly:
+        raise refusal_of_mixed_rows(mixing.directly, pairs_to_suggest(findings.model, binding.constants))
+    return mixing.warnings
 
 
 def _inputs_by_output(losses: list[Loss], trainability: Trainability) -> dict[str, list[str]]:

@@ -19,10 +19,11 @@ from onnxfit.runtime.values import to_numpy
 class UnroundedRunner:
     """Takes the place of a `ReferenceRunner`. It runs in torch, since onnxruntime has only the file, which rounds."""
 
-    def __init__(self, program: Program, readings: Sequence[Reading]) -> None:
-        readings = list(dict.fromkeys(readings))
+    def __init__(self, program: Program, wanted: Sequence[Reading | str]) -> None:
+        readings = [each for each in dict.fromkeys(wanted) if isinstance(each, Reading)]
+        names = [*(reading.name for reading in readings), *(each for each in wanted if isinstance(each, str))]
         added = [node for reading in readings for node in nodes_for(program, reading) or ()]
-        part = program.extended(added).pruned(reading.name for reading in readings)
+        part = program.extended(added).pruned(names)
         self._module = OnnxModule(part, options=RunOptions(widen_halves=True, onnxruntime_helps=True))
 
     @torch.no_grad()

@@ -212,7 +212,7 @@ class LayoutTrial:
     def _mixes_rows(self, binding: Binding) -> bool:
         outputs = probe_outputs(self.model, self._predictions, binding, self.dataset)
         are_apart = any(output.needs_single_rows or output.row_shape is None for output in outputs)
-        return are_apart or bool(outputs_that_mix_rows(outputs))
+        return are_apart or any(outputs_that_mix_rows(outputs))
 
     def _side_by_side(self, binding: Binding) -> Binding:
         """Let one call take a step of many rows only if that gives what each row does alone."""
