@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Self
 
+from onnxfit.data.clips import LENGTHS, LengthFeed
 from onnxfit.graph.ir import Program
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.length import Length
@@ -39,6 +40,8 @@ class Cost:
         weights = sum(math.prod(program.stored[name].shape) for name in trained)
         texts = 1 + sum(len(term.views) for term in examples.terms)
         multiplications = _PASSES_IN_A_STEP * texts * sum(map(sizes.work, program.graph.nodes)) * width / tokens
+        if isinstance(clips := examples.binding.rows.get(LENGTHS), LengthFeed):  # the sizes are those of the longest
+            multiplications *= float(clips.lengths[examples.rows].mean() / clips.lengths.max())
         return cls(_STEP + _NODE * sizes.calls + _WEIGHT * weights, _MULTIPLICATION * multiplications)
 
     @classmethod

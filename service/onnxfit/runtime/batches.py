@@ -54,7 +54,7 @@ class BatchedModule(nn.Module):
     ) -> dict[str, Tensor]:
         if (clips := self.binding.clips) and LENGTHS in inputs:
             if self.training:
-                clips, inputs = as_trained(clips, inputs)
+                clips, inputs = as_trained(clips, inputs, self.module)
             return at_own_lengths(partial(self.forward, weights=weights), clips, inputs)
         size = self.binding.fixed_rows
         constants = self.constants(size or rows)
