@@ -80,18 +80,22 @@ def listen(model: Path, samples: np.ndarray) -> np.ndarray:
     return np.array(heard)
 
 
-def main(out: Path) -> None:
+def write_model_and_data(folder: Path) -> None:
     random = np.random.default_rng(0)
-    write_folder(out / "recordings", random)
-    (out / "model.onnx").write_bytes(detector(random).SerializeToString())
+    write_folder(folder / "recordings", random)
+    (folder / "vad.onnx").write_bytes(detector(random).SerializeToString())
+
+
+def main(out: Path) -> None:
+    write_model_and_data(out)
 
     print(f"Training on {RECORDINGS} recordings with their spans.")
     with service() as client:
         frames = {"kind": "audio", "rate": RATE, "frame_step": FRAME}
-        fitted = client.fit(out / "model.onnx", out / "recordings", preprocess={"audio": frames})
+        fitted = client.fit(out / "vad.onnx", out / "recordings", preprocess={"audio": frames})
     fitted.save(out / "voice_detector.onnx")
 
-    samples, spans = recording(random)
+    samples, spans = recording(np.random.default_rng(1))
     heard = listen(out / "voice_detector.onnx", samples)
     middles = (np.arange(len(heard)) + 0.5) * FRAME / RATE
     truth = np.any([(start <= middles) & (middles < end) for start, end in spans], axis=0)

@@ -176,7 +176,7 @@ def test_a_state_that_has_a_column_is_an_input_like_any_other(bench):
 
 def test_single_steps_get_no_state_unasked_and_a_warning_if_asked(bench):
     model, data = networks.cell("batch"), {name: values[:, 0] for name, values in sequences().items()}
-    with pytest.raises(InvalidSpec, match='seems to be its state.*"state": {"h": "hn"}'):
+    with pytest.raises(InvalidSpec, match=r'seems to be its state.*"state": {"h": "hn"}'):
         bench.check(model, data)
 
     assert "single_steps" in {each.code for each in bench.check(model, data, state={"h": "hn"}).warnings}
