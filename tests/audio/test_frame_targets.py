@@ -253,3 +253,29 @@ def test_only_an_automatic_job_pads_its_clips_unasked(bench):
     for rate, padding in {"auto": 0.3, 0.01: 0}.items():
         spec = {"preprocess": AT_ITS_RATE, "optimizer": {"learning_rate": rate}}
         assert bench.check(denoiser(), zipped(as_files(PAIRS)), **spec).spec.preprocess["noisy"].padding == padding
+
+
+def test_a_streaming_denoiser_is_scored_on_the_samples_that_its_frames_make(bench):
+    nodes = [node("Gemm", ["x", "W", "h"], ["sum"]), node("Tanh", ["sum"], ["hn"]), node("MatMul", ["hn", "V"], ["y"])]
+    stored = {"W": random(0, 16, 8), "V": random(1, 8, 16)}
+    model = model_of(nodes, {"x": [1, 16], "h": [1, 8]}, {"y": [1, 16], "hn": [1, 8]}, stored)
+    wanted = []
+    for name, samples in NOISY.items():
+        state, outputs = np.zeros(8), []
+        for frame in np.pad(samples, (0, -len(samples) % 16)).reshape(-1, 16):
+            state = np.tanh(frame @ stored["W"] + state)
+            outputs.append(state @ stored["V"])
+        wanted.append(np.hstack(outputs)[: len(samples)] - CLEAN[name])
+    preprocess = {"audio": AT_ITS_RATE["audio"] | {"frame_step": 16}}
+
+    found = scores(bench, model, zipped(as_files(PAIRS)), preprocess=preprocess)
+
+    assert found["loss"] == pytest.approx(np.mean(np.hstack(wanted) ** 2), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_two_replicas_end_where_one_does(bench, forking):
+    spec = {"optimizer": {"kind": "sgd", "learning_rate": 0.01}, "epochs": 2, "batch_size": 4, "validation": None}
+    one, two = (train(bench, denoiser(), zipped(as_files(PAIRS)), replicas=count, **spec) for count in (1, 2))
+
+    assert two.result.after.loss == pytest.approx(one.result.after.loss, rel=1e-5)

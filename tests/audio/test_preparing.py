@@ -117,3 +117,10 @@ def test_a_model_that_wants_a_spectrogram_is_refused(prepared, model):
 def test_sizes_that_the_input_cannot_take_are_refused(prepared, settings):
     with pytest.raises(InvalidSpec, match="is 900, but the input 'audio'"):
         prepared(taking(["N", 800]), rate=8000, **settings)
+
+
+def test_an_input_that_would_get_a_glimpse_of_each_clip_is_refused_unless_that_is_meant(prepared):
+    with pytest.raises(InvalidSpec, match="only the first 5 ms of each clip"):
+        prepared(taking(["N", 40]), rate=8000)
+
+    assert len(prepared(taking(["N", 40]), rate=8000, length=40)) == 40

@@ -24,6 +24,7 @@ from onnxfit.planning.inputs.kinds.audio_settings import (
     audio_input,
     fitted,
     frames_needed,
+    refuse_a_glimpse,
     required_rate,
     with_what_the_model_states,
 )
@@ -94,9 +95,12 @@ class AudioKind(FileKind[Audio]):
         settings = self._stated(settings, column, info, job)
         taken = audio_input(info, job.model, is_framed=bool(settings.frame_length or settings.frame_step))
         rate = required_rate(column, files, settings)
+        has_a_length = bool(settings.length)
         settings = fitted(settings, taken, info)
         if taken.samples and not settings.frame_length and state_pairs(job.spec, job.model, data.dataset):
             raise frames_needed(column, rate, taken.samples)
+        if settings.length and not has_a_length:
+            refuse_a_glimpse(info, settings.length / rate, files)
         if settings.padding is None and not (settings.length or settings.frame_length):
             settings = settings.model_copy(update={"padding": _usual_padding(data, job.spec)})
         audio = _decoded(column, files, settings, rate, taken, info.dtype)

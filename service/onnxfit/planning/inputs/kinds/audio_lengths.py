@@ -8,11 +8,11 @@ from onnxfit.data.binding import bind
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import inputs_of, sequence_first_inputs
 from onnxfit.graph.reference_runner import ReferenceRunFailed
-from onnxfit.planning.findings import is_large
 from onnxfit.planning.inputs.kinds.base import Prepared
 from onnxfit.runtime.batches import run_reference
 from onnxfit.runtime.reference import reference_runner_for
 
+_MANY_WEIGHTS = 2**22
 _UPSAMPLING = ("ConvTranspose", "Resize", "Upsample")
 # Products of the strides that layers usually have.
 _STRIDES = (2**twos * 3**threes * 5**fives for twos in range(14) for threes in range(3) for fives in range(3))
@@ -26,7 +26,7 @@ def length_multiple(model: OnnxFile, at_length: Callable[[int], Prepared], row: 
     Returns 1 if none is found, so that the job is refused with the model's own error.
     """
     graph = model.program.graph
-    if is_large(model) and not any(node.op_type in _UPSAMPLING for node in graph.walk()):
+    if model.program.size > _MANY_WEIGHTS and not any(node.op_type in _UPSAMPLING for node in graph.walk()):
         return 1  # loading it once more would take seconds
     data = at_length(length)
     sources = data.roles.sources(data.dataset)

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnxfit.data.audio.files import formats_in
 from onnxfit.data.audio.transform import AudioTransform
 from onnxfit.data.lazy import FileColumn
@@ -21,6 +23,7 @@ _OF_FEATURES = re.compile(r"mel|spec|fbank|mfcc|stft|feat|freq", re.IGNORECASE)
 _OF_CHANNELS = re.compile(r"c|ch|.*chan.*", re.IGNORECASE)
 _OF_A_BATCH = re.compile(r"[nb]|.*batch.*", re.IGNORECASE)
 _MOST_CHANNELS = 8
+_SHORTEST_CLIP, _MOST_CUT = 0.1, 4  # in seconds, and the times that a clip may be as long as such an input
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,18 @@ def frames_needed(column: str, rate: int, samples: int) -> InvalidSpec:
         "of the one before: Silero's detector takes 576 samples for each 512.",
         "frames_needed",
     )
+
+
+def refuse_a_glimpse(info: TensorInfo, seconds: float, files: FileColumn) -> None:
+    """Refuse an input that holds so little of a clip that it must be for one frame, or for features."""
+    samples, _, rates = formats_in(files).T
+    if seconds < _SHORTEST_CLIP and np.median(samples / rates) > _MOST_CUT * seconds:
+        raise InvalidSpec(
+            f"The input {info.name!r}, of the shape {info.shape}, would get only the first {1000 * seconds:.3g} ms of "
+            "each clip. If it takes a clip frame by frame, give `frame_step` in `preprocess`. If it takes features, "
+            "such as MFCCs, upload those as arrays. If that start is all that it needs, give its `length`.",
+            "shape_mismatch",
+        )
 
 
 def as_transform(settings: Audio, rate: int, taken: AudioInput) -> AudioTransform:
