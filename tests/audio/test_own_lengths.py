@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from onnxfit.targets.frame_counts import counts_by_search
 from tests.audio.sounds import AT_ITS_RATE, as_files, classifier, hums, scores, train
@@ -138,3 +138,24 @@ def test_frames_that_follow_no_rule_are_counted_with_few_runs():
 
     assert counts_by_search(count, lengths).tolist() == np.log2(lengths).astype(int).tolist()
     assert len(runs) < 100
+
+
+def with_batch_norm():
+    model = classifier()
+    stored = {"scale": np.ones(4, "f"), "shift": np.zeros(4, "f"), "average": np.zeros(4, "f"), "var": np.ones(4, "f")}
+    model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in stored.items())
+    model.graph.node[1].output[0] = "raw"
+    model.graph.node.insert(2, node("BatchNormalization", ["raw", *stored], ["bands"], momentum=0.5))
+    return model
+
+
+def test_moving_statistics_are_those_of_looped_clips_and_a_given_rate_keeps_them_fixed(bench):
+    start, longest = initializers(with_batch_norm()), max(map(len, CLIPS.values()))
+    looped = torch.tensor(np.stack([np.resize(samples, longest) for samples in CLIPS.values()]))[:, None]
+    bands = F.conv1d(looped, torch.tensor(start["bank"]), torch.tensor(start["bias"]), stride=20)
+    spec = {"optimizer": {"learning_rate": 1e-9}, "epochs": 1, "validation": None}
+
+    moved = train(bench, with_batch_norm(), DATA, batch_norm="update", **spec)
+
+    np.testing.assert_allclose(initializers(moved.model)["var"], (1 + bands.var((0, 2))) / 2, rtol=1e-3)
+    assert train(bench, with_batch_norm(), DATA, **spec).spec.batch_norm == "fixed"

@@ -227,9 +227,11 @@ def _plan_training(problem: _Problem, trainable: Trainable, is_automatic: bool, 
         spec = spec.model_copy(update={"epochs": epochs_to_fine_tune(spec, train)})
     has_trials = is_automatic and not (goes_by_rule or spec.resume_from)
     absent = absent_classes(spec, train, start.new_head)
-    # Statistics of some classes would misjudge the others, and a clip that runs alone has only its own.
+    # Statistics of some classes would misjudge the others. Clips are looped for the sake of moving ones, which is
+    # done unasked only if trials show a gain, or the statistics start afresh.
     clips = train.binding.clips
-    fixes_statistics = any(absent) or (clips is not None and not clips.trains_together)
+    keeps_clips_apart = clips is not None and not clips.trains_together and not has_trials and spec.init == "keep"
+    fixes_statistics = any(absent) or keeps_clips_apart
     spec = _with_defaults(spec, is_automatic, has_trials, trainable, fixes_statistics)
     length = Length.of(spec, train.rows_per_epoch)
     groups = plan_groups(spec, trainable.weights, trainable.trained, trainable.program, length.warmup_steps)

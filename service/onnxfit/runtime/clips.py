@@ -40,11 +40,11 @@ def at_own_lengths(run: Run, clips: Clips, inputs: Mapping[str, Any]) -> dict[st
     }
 
 
-def as_trained(clips: Clips, inputs: Mapping[str, Any], module: Any = None) -> tuple[Clips, Mapping[str, Any]]:
+def as_trained(clips: Clips, inputs: Mapping[str, Any], module: OnnxModule) -> tuple[Clips, Mapping[str, Any]]:
     """Let more rows share a call, where training may pad them. Returns the arguments for `at_own_lengths`."""
     if clips.trains_together:
         return replace(clips, ignores_padding=True), inputs
-    if module and _moves_statistics(module):
+    if _moves_statistics(module):
         return replace(clips, ignores_padding=True), _looped(clips, inputs)
     if not clips.training_lengths:
         return clips, inputs
