@@ -92,3 +92,9 @@ def source_of(column: Column) -> Source:
         inner = source_of(column.source)
         return Source(inner.column, inner.rows[column.rows])
     return Source(column, np.arange(len(column)))
+
+
+def is_framed(column: Column) -> bool:
+    """Whether a column's rows are the frames of clips."""
+    audio = source_of(column).column
+    return isinstance(audio, DecodedAudio) and bool(audio.transform.frame_length)
