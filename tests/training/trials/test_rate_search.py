@@ -8,6 +8,7 @@ import pytest
 from onnxfit.training.execution.engine import Engine
 from onnxfit.training.step.batches import Feeder
 from onnxfit.training.trials import budget
+from onnxfit.training.trials.trial import Trials
 from tests import models
 from tests.jobs import Job, predict
 from tests.models import node
@@ -93,3 +94,22 @@ def test_the_reported_spec_has_no_auto_left_and_repeats_the_run(bench, spec):
 
     assert "auto" not in str(reported)
     assert bench.train(model, data, **reported).model == job.model
+
+
+def test_longer_trials_look_below_a_rate_whose_upper_neighbour_did_worse(bench, monkeypatch):
+    """The losses are by rung, for each length in turn. The second length favours a high rate by luck."""
+    by_length = [{-1: 0.9, 0: 0.6, 1: 0.2, 2: 0.12, 3: 0.15}, {2: 0.08, 3: 0.07, 4: 0.05, 5: 0.2}]
+    of_longer_trials, lengths, tried = {1: 0.006, 2: 0.001, 3: 0.002, 4: 0.006, 5: 0.1}, [], []
+
+    def loss(trials, recipe):
+        if recipe.steps not in lengths:
+            lengths.append(recipe.steps)
+        at = lengths.index(recipe.steps)
+        tried.append((at, recipe.rung))
+        return trials.untrained_loss * (by_length[at] if at < 2 else of_longer_trials).get(recipe.rung, 1)
+
+    monkeypatch.setattr(Trials, "loss", loss)
+    bench.train(models.mlp(), models.regression(960))
+
+    assert [rung for at, rung in tried if at == 1] == [2, 3, 4, 5]
+    assert [rung for at, rung in tried if at == 2][:3] == [4, 3, 2]

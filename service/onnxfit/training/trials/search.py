@@ -126,7 +126,9 @@ class _RateSearch:
             if self._loss(longer) > self._loss(latest):  # it has begun to learn the noise
                 direction = -1
             latest = self._climb(longer, [direction])
-            if latest == longer:
+            # A longer trial hardly bears a rate that was too high for a shorter one.
+            has_met_the_limit = direction > 0 and replace(latest, rung=latest.rung + 1) in self.losses
+            if latest == longer or has_met_the_limit:
                 direction = -direction
             wants_longer = self._wants_longer(self._loss(best), self._loss(latest))
             if has_length or self._loss(latest) < self._loss(best) - _UNCHANGED * abs(self._loss(best)):
