@@ -26,10 +26,10 @@ def recording(random: np.random.Generator) -> tuple[np.ndarray, Spans]:
     return np.float32(voice + random.normal(0, random.uniform(0.03, 0.12), len(voice))), spans
 
 
-def write_folder(folder: Path, random: np.random.Generator) -> None:
+def write_folder(folder: Path, count: int, random: np.random.Generator) -> None:
     """Each WAV file has its spans beside it, as Audacity saves labels."""
     folder.mkdir(parents=True, exist_ok=True)
-    for number in range(RECORDINGS):
+    for number in range(count):
         samples, spans = recording(random)
         soundfile.write(folder / f"{number}.wav", samples, RATE)
         (folder / f"{number}.txt").write_text("".join(f"{start}\t{end}\tspeech\n" for start, end in spans))
@@ -80,9 +80,9 @@ def listen(model: Path, samples: np.ndarray) -> np.ndarray:
     return np.array(heard)
 
 
-def write_model_and_data(folder: Path) -> None:
+def write_model_and_data(folder: Path, recordings: int = RECORDINGS) -> None:
     random = np.random.default_rng(0)
-    write_folder(folder / "recordings", random)
+    write_folder(folder / "recordings", recordings, random)
     (folder / "vad.onnx").write_bytes(detector(random).SerializeToString())
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from onnxfit.errors import InvalidSpec
-from tests.models import initializers, random
+from tests.models import initializers, node, random
 from tests.streaming import networks
 from tests.streaming.networks import CHUNK, WEIGHTS, evaluation, in_torch, sequences
 
@@ -213,3 +213,22 @@ def test_a_rows_last_chunk_may_be_short(bench):
     data = sequences(steps=10)
 
     assert_equals_plain_training(bench.train(networks.batch_first(CHUNK), data, **SPEC), data)
+
+
+def test_a_sigmoid_in_each_branch_of_an_if_gives_probabilities(bench):
+    model, data = networks.cell_under_an_if(), sequences()
+    for branch in model.graph.node[1].attribute:
+        branch.g.node.append(node("Sigmoid", [branch.g.output[0].name], [f"{branch.name}.chance"]))
+        branch.g.output[0].name = f"{branch.name}.chance"
+    data["target"] = np.float32(data["target"] > 0)
+
+    assert bench.check(model, data, **RATE).spec.losses[0].kind == "binary_cross_entropy"
+
+
+def test_a_new_head_takes_a_label_for_each_step(bench):
+    data = sequences(rows=60)
+    data["target"] = np.array(["a", "b", "c"])[data["x"][..., :3].argmax(-1)]
+    job = bench.train(networks.cell("batch"), data, head={}, optimizer={"learning_rate": 0.05}, epochs=30)
+
+    assert job.spec.head.classes == ["a", "b", "c"]
+    assert job.result.after.accuracy > 0.8

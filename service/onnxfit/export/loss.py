@@ -8,6 +8,7 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor
 
+from onnxfit.data.streams import Segments
 from onnxfit.export.assembly import Case, checked, declared, refuse_clashes, refuse_oversize
 from onnxfit.export.columns import input_feeds, take_in_torch
 from onnxfit.export.exporter import to_onnx
@@ -37,6 +38,10 @@ def loss_graph(plan: Plan, module: OnnxModule, with_gradients: bool) -> bytes:
         raise NotExportable("its loss runs the model several times")
     if plan.train.binding.clips:
         raise NotExportable(clips.WHY_NOT_RECORDABLE)
+    if isinstance(plan.train.binding.stream, Segments):
+        if with_gradients:
+            raise NotExportable("its gradients stop within a row. Give an `unroll` as long as the rows")
+        plan = replace(plan, train=replace(plan.train, binding=replace(plan.train.binding, stream=None)))
     for term in plan.train.terms:
         if reason := loss_class(term).why_not_traceable:
             raise NotExportable(reason)
