@@ -104,12 +104,12 @@ def test_the_frames_that_pad_a_clip_to_a_fixed_length_do_not_count(bench):
     assert scores(bench, model, DATA)["loss"] == pytest.approx(float(wanted), rel=1e-5)
 
 
-def streaming(has_state):
+def streaming(has_state, rows="N"):
     """It takes a frame of 24 samples for each 16."""
     nodes = [node("MatMul", ["frame", "W"], ["bands"]), node("Abs", ["bands"], ["energy"])]
     nodes.append(node("Mean", ["energy", "h"], ["hn"]) if has_state else node("Identity", ["energy"], ["hn"]))
     nodes.append(node("Gemm", ["hn", "V", "b"], ["logits"]))
-    inputs, outputs = {"frame": ["N", 24]}, {"logits": ["N", 1]}
+    inputs, outputs = {"frame": [rows, 24]}, {"logits": [rows, 1]}
     if has_state:
         inputs["h"] = outputs["hn"] = ["N", 4]
     return model_of(nodes, inputs, outputs, {"W": random(0, 24, 4), "V": random(1, 4, 1), "b": random(2, 1)})
@@ -130,11 +130,11 @@ def streamed_loss(model):
     return float(F.binary_cross_entropy_with_logits(torch.tensor(logits), torch.tensor(labels)))
 
 
-@pytest.mark.parametrize("has_state", [True, False])
-def test_a_streaming_model_gets_frames_that_end_with_their_step(bench, has_state):
+@pytest.mark.parametrize(("has_state", "rows"), [(True, "N"), (False, "N"), (False, 1)])
+def test_a_streaming_model_gets_frames_that_end_with_their_step(bench, has_state, rows):
     preprocess = {"audio": AT_ITS_RATE["audio"] | {"frame_step": 16}}
     spec = {"optimizer": {"learning_rate": 0.03}, "epochs": 2, "batch_size": 4, "validation": None}
-    job = train(bench, streaming(has_state), DATA, preprocess=preprocess, **spec)
+    job = train(bench, streaming(has_state, rows), DATA, preprocess=preprocess, **spec)
 
     assert job.result.before.loss == pytest.approx(streamed_loss(streaming(has_state)), rel=1e-5)
     assert job.result.after.loss == pytest.approx(streamed_loss(job.model), rel=1e-5)

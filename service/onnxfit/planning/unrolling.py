@@ -36,7 +36,7 @@ def for_training(
     """Have gradients stop after `unroll` steps, and the graph that trains give the new state where that is needed."""
     binding, model = bound.binding, trainability.model
     if not bound.state:
-        if unroll:
+        if unroll and not binding.stream:
             raise InvalidSpec("`unroll` is for a state that is carried along each row. Name its pairs in `state`.")
         return binding, trainability
     if binding.stream is None:

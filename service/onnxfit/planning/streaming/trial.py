@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from onnxfit.data.audio.decoded import is_framed
 from onnxfit.data.binding import Source, bind, columns_of, named_batch_axis
 from onnxfit.data.casts import check_cast, numpy_dtype
 from onnxfit.data.columns import ColumnDataset
@@ -132,7 +133,9 @@ class LayoutTrial:
 
     def _candidates(self) -> list[tuple[Binding, bool]]:
         """List the bindings that the shapes allow, the likeliest first, and whether a row has several steps in each."""
-        others = [(binding, True) for binding in self._for_each_layout if self.state or not binding.stream]
+        # Without a state, rows that merely divide into calls are no sequences, unless they were cut into frames.
+        may_step = bool(self.state) or any(map(is_framed, self.dataset.columns.values()))
+        others = [(binding, True) for binding in self._for_each_layout if may_step or not binding.stream]
         usual = self._usual
         if usual is None:
             return others
