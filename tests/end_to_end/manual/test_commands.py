@@ -28,6 +28,7 @@ def samples(tmp_path_factory):
         runpy.run_path(f"{ROOT}/examples/forecaster.py")["write_model_and_data"](folder)
         for example in ("clip_classifier", "denoiser"):
             runpy.run_path(f"{ROOT}/examples/{example}.py")["write_model_and_data"](folder, clips=18)
+        runpy.run_path(f"{ROOT}/examples/voice_detector.py")["write_model_and_data"](folder, recordings=12)
     sys.modules.pop("_service")  # benchmarks/ has one too
     rows = (folder / "data.csv").read_text().splitlines(keepends=True)
     (folder / "data.csv").write_text("".join(rows[:801]))
