@@ -190,3 +190,8 @@ def test_denoiser_example_cleans_a_new_clip(run, tmp_path):
     output = run("denoiser.py", "--out", tmp_path)
 
     assert figures(output, "denoised")[0] > figures(output, "noisy")[0] + 5
+
+
+@pytest.mark.slow
+def test_voice_detector_example_hears_the_voice_in_a_new_recording(run, tmp_path):
+    assert figures(run("voice_detector.py", "--out", tmp_path), "Share of frames right")[0] > 0.9
