@@ -78,7 +78,7 @@ def main(out: Path) -> None:
     write_lines(out / "lines", 800)
     with service() as client:
         pixels = {"kind": "image", "scale": 1 / 127.5, "mean": 1}
-        fitted = client.fit(out / "crnn", out / "lines", preprocess={"*": pixels})
+        fitted = client.fit(out / "crnn", out / "lines", preprocess={"*": pixels}, validation={"fraction": 0.2})
     fitted.save(out / "reader.onnx")
 
     print(f"cer on the held-out lines  {fitted.before['cer']:.3f} before, {fitted.after['cer']:.3f} after")
