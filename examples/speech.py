@@ -57,8 +57,8 @@ def main(clips: Path, out: Path) -> None:
         fitted = client.fit(out / "wav2vec2", clips)
     fitted.save(out / "retrained.onnx")
 
-    for rate in ("cer", "wer"):
-        print(f"{rate} on the held-out clips  {fitted.before[rate]:.3f} before, {fitted.after[rate]:.3f} after")
+    for score in ("loss", "cer", "wer"):
+        print(f"{score} on the held-out clips  {fitted.before[score]:.3f} before, {fitted.after[score]:.3f} after")
     clip = min(clips.rglob("*.wav"))
     print(f"{clip.relative_to(clips)} says: {transcribe(out / 'retrained.onnx', clip)}")
 

@@ -22,20 +22,21 @@ def output_of(service, example, *arguments):
     return done.stdout
 
 
-def error_rates(output):
-    return map(float, re.search(r"^cer .* (\S+) before, (\S+) after", output, re.MULTILINE).groups())
+def scores(output, name):
+    return map(float, re.search(rf"^{name} .* (\S+) before, (\S+) after", output, re.MULTILINE).groups())
 
 
 def test_a_new_crnn_learns_to_read_lines_longer_than_it_saw(service, tmp_path):
     output = output_of(service, "text_lines.py", "--out", tmp_path)
 
-    before, after = error_rates(output)
+    before, after = scores(output, "cer")
     assert before > 0.8
     assert after < 0.15
     assert "2031-08-26 is read as 2031-08-26" in output
 
 
-def test_wav2vec2_learns_words_for_tones(service, tmp_path):
+def test_wav2vec2_is_exported_retrained_and_run(service, tmp_path):
+    """Tones are no speech, and a few steps lower only the loss. `benchmarks/wav2vec2` has the error rates."""
     for word, line in {"one": "aa", "two": "cc"}.items():
         (tmp_path / "clips" / word).mkdir(parents=True)
         for take in range(40):
@@ -44,6 +45,6 @@ def test_wav2vec2_learns_words_for_tones(service, tmp_path):
 
     output = output_of(service, "speech.py", tmp_path / "clips", "--out", tmp_path)
 
-    before, after = error_rates(output)
-    assert after < before
+    before, after = scores(output, "loss")
+    assert after < 0.8 * before
     assert "one/0.wav says: " in output
