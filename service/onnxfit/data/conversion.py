@@ -13,6 +13,7 @@ from onnxfit.data.arrays.npy import convert_npy, is_npy
 from onnxfit.data.arrays.npz import convert_npz
 from onnxfit.data.arrays.safetensors import convert_safetensors, is_safetensors
 from onnxfit.data.audio.files import AUDIO
+from onnxfit.data.audio.in_parquet import convert_parquet_of_clips, is_parquet_of_clips
 from onnxfit.data.columns import open_dataset
 from onnxfit.data.joining.files import ConvertedFile, matched_names, write_joined
 from onnxfit.data.parts import parts_named
@@ -46,6 +47,10 @@ def _media(upload: Conversion) -> list[Notice]:
     return convert_media(upload.source, upload.target, upload.options, upload.most_bytes)
 
 
+def _parquet_of_clips(upload: Conversion) -> list[Notice]:
+    return convert_parquet_of_clips(upload.source, upload.target, upload.options, upload.most_bytes)
+
+
 def _npz(upload: Conversion) -> list[Notice]:
     upload.options.allow_only("an .npz file")
     convert_npz(upload.source, upload.target, upload.most_bytes)
@@ -72,6 +77,8 @@ def _converter(file: Path, options: TableOptions, most_bytes: int) -> Callable[[
         return _npy
     if is_safetensors(file):
         return _safetensors
+    if is_parquet_of_clips(file, most_bytes):
+        return _parquet_of_clips
     if is_table(file, options, most_bytes):
         return _table
     if is_zip(file):

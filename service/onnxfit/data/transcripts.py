@@ -10,6 +10,7 @@ from onnxfit.data.lazy import Categories, Column, TextColumn
 from onnxfit.data.lists import first_cells, holds_lists, lists_in
 from onnxfit.errors import InvalidSpec
 
+TRANSCRIPT_NAMES = ("text", "transcript", "transcription", "sentence", "words", "word")  # of such a column
 _MOST_LABELS = 2**28  # of all rows, padded to the longest
 _PADDING = -1
 

@@ -33,6 +33,7 @@ def names(dataset):
         ("OGG", "OPUS", 5e-2),
         ("MP3", None, 5e-2),
         ("AIFF", "PCM_16", 1e-4),
+        ("AU", "PCM_16", 1e-4),
     ],
 )
 def test_each_format_and_depth_decodes_to_the_samples_that_were_saved(upload, kind, subtype, error):
@@ -136,3 +137,27 @@ def test_silence_that_decodes_to_too_much_is_refused(read, monkeypatch):
 def test_clips_with_no_targets_are_told_the_layouts(read, content):
     with pytest.raises(InvalidDataset, match=r"Give each class a folder, such as `yes/1\.wav`"):
         read(content)
+
+
+@pytest.mark.parametrize("folder", ["/home/ann/sounds/", "C:\\Users\\Ann\\"])
+def test_a_table_may_have_the_paths_of_its_authors_machine(upload, folder):
+    files = {"set/low/1.wav": LOW, "set/high/1.wav": HIGH, "set/high/2.wav": THIRD}
+
+    assert names(upload(files | {"t.csv": f"path,y\n{folder}low/1.wav,0\n{folder}high/1.wav,1"})) == [
+        "low/1.wav",
+        "high/1.wav",
+    ]
+    with pytest.raises(InvalidDataset, match="is no clip in the archive"):
+        upload(files | {"t.csv": f"path,y\n{folder}low/2.wav,0"})
+
+
+def test_common_voices_tables_give_the_parts_whatever_others_lie_beside_them(upload):
+    def table(*clips):
+        return "client_id\tpath\tsentence\n" + "".join(f"ann\t{clip}.mp3\tYes.\n" for clip in clips)
+
+    tables = {"train": "a", "dev": "b", "test": "c", "validated": "abc", "invalidated": "d", "other": ""}
+    files = {f"en/clips/{name}.mp3": clip for name, clip in zip("abcd", (LOW, HIGH, THIRD, FOURTH), strict=True)}
+    dataset = upload(files | {f"en/{name}.tsv": table(*clips) for name, clips in tables.items()})
+
+    assert names(dataset) == ["a.mp3", "b.mp3", "c.mp3"]
+    assert dataset.parts.tolist() == [Part.TRAIN, Part.VALIDATION, Part.TEST]

@@ -115,3 +115,24 @@ def test_times_within_the_recordings_that_whole_clips_were_cut_from_are_plain_co
 def test_a_faulty_span_is_refused_with_its_place(upload, files, cause):
     with pytest.raises(InvalidDataset, match=cause):
         upload(CLIPS | files)
+
+
+@pytest.mark.parametrize("name", ["class_name", "animal"])
+def test_labels_under_another_name_are_not_lost(upload, name):
+    table = f"file,id,start,end,{name},room\na,s1,0.25,0.5,dog,x\na,s2,0.75,1,cat,x\nb,s3,0,0.125,dog,y"
+
+    assert spans_of(upload(CLIPS | {"s.csv": table})) == WANTED
+    assert "'id'" in upload.warnings["columns_left_out"]
+
+
+@pytest.mark.parametrize("cells", ["en,de", "2024-01-05 10:00,2024-01-05 10:01"])
+def test_columns_that_are_only_named_like_times_stay_as_they_are(upload, cells):
+    table = "file,from,to,label\n" + "".join(f"{name}.wav,{cells},x\n" for name in "abc")
+
+    assert list(upload(CLIPS | {"s.csv": table}).columns) == ["audio", "from", "to", "label"]
+
+
+def test_spoken_numbers_are_a_transcript_and_no_span(upload):
+    dataset = upload(CLIPS | {"wav/a.txt": "0 1 7", "wav/b.txt": "0 1", "wav/c.txt": "4"})
+
+    assert dataset.columns["text"].texts(np.arange(3)) == ["0 1 7", "0 1", "4"]

@@ -1,6 +1,7 @@
 """Makes damaged datasets from seeds, and reads them. `run` is a task, so that a crash or a hang is a finding too."""
 
 import datetime
+import io
 import json
 import random
 import re
@@ -16,6 +17,7 @@ from functools import cache
 import numpy as np
 import psutil
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from onnxfit.errors import OnnxfitError
 from onnxfit.schemas.tasks import PreviewDataset, ReadDataset
@@ -310,13 +312,20 @@ def _clips():
     stereo = np.stack([sounds.tone(300, 800), sounds.tone(500, 800)], axis=1)
     kinds = [("WAV", "PCM_16"), ("WAV", "FLOAT"), ("WAV", "IMA_ADPCM"), ("FLAC", None), ("MP3", None), ("AIFF", None)]
     kinds += [("OGG", "VORBIS"), ("OGG", "OPUS"), ("RF64", "PCM_24"), ("W64", None), ("CAF", None), ("NIST", None)]
+    kinds += [("AU", None)]
     return [sounds.saved(stereo, 8000, *each) for each in kinds]
 
 
 def audio(chance):
     clip = chance.choice(_clips())
     header = chance.choice([48, 128, len(clip)])  # damage there goes deepest
-    return files.zipped({"low/a.wav": mutated(chance, clip[:header]) + clip[header:], "high/b.wav": _clips()[0]})
+    clip = mutated(chance, clip[:header]) + clip[header:]
+    layout = chance.choice(["folders", "folders", "segments", "parquet"])
+    if layout == "parquet":
+        pq.write_table(pa.table({"audio": [{"bytes": clip, "path": "a.wav"}], "y": [1]}), buffer := io.BytesIO())
+        return _maybe_mutated(chance, buffer.getvalue())
+    table = {"t.csv": "file,start,end,text\na,0,0.05,x\na,0.04,0.1,y\n"} if layout == "segments" else {}
+    return files.zipped({"low/a.wav": clip, "high/b.wav": _clips()[0]} | table)
 
 
 def spans(chance):
@@ -325,6 +334,7 @@ def spans(chance):
         [
             ("s.csv", f"file,start,end,label,who\na.wav,0,0.05,{cell},1\nb.wav,0.01,0.02,x,{chance.choice(CELLS)}\n"),
             ("s.csv", f"file,start_ms,duration\na.wav,0,{cell}\na.wav,1,0.02\n"),
+            ("s.csv", f"file,offset,duration\na.wav,{cell},0.05\na.wav,0,{chance.choice(CELLS)}\n"),
             ("s.csv", 'file,spans\na.wav,"[(0, 0.05)]"\nb.wav,[]\n'),
             ("s.jsonl", json.dumps({"file": "a.wav", "spans": [{"start": 0, "end": 0.1, "label": other}]})),
             ("s.jsonl", json.dumps({"file": "a.wav", "spans": [[0, 0.1], chance.choice([other, [0, other]])]})),

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from onnxfit.errors import InvalidDataset
 from onnxfit.spec.audio import HIGHEST_RATE, LOWEST_RATE, MOST_SAMPLES
 
 # It includes formats that cannot be read, so that such files are refused and not silently left out.
-_SUFFIX = re.compile(r"\.(wave?|flac|og[ga]|opus|mp3|aif[fc]?|w64|rf64|caf|sph|m4a|aac|wma|amr)\Z", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.(wave?|flac|og[ga]|opus|mp3|aif[fc]?|w64|rf64|caf|sph|au|m4a|aac|wma|amr)\Z", re.IGNORECASE)
 _SIGNATURE = re.compile(rb"(RIF[FX]|RF64)....WAVE|fLaC[\0\x80]|OggS\0|ID3[\2-\4]\0|FORM....AIF[FC]", re.DOTALL)
 _LAYOUTS = (
     "Give each class a folder, such as `yes/1.wav`, or add a table with a column of file names and the targets. For "
@@ -23,7 +23,7 @@ _LAYOUTS = (
 AUDIO = Medium("audio", "clip", _SUFFIX, _SIGNATURE, _LAYOUTS)
 
 # libsndfile knows many more, which are seldom used and so less tested.
-_FORMATS = ("WAV", "WAVEX", "RF64", "W64", "FLAC", "OGG", "MP3", "AIFF", "CAF", "NIST")
+_FORMATS = ("WAV", "WAVEX", "RF64", "W64", "FLAC", "OGG", "MP3", "AIFF", "CAF", "NIST", "AU")
 _PREFIX_BYTES = 12
 _SAMPLES_AT_ONCE = 2**20
 _LOUDEST = 64  # a file of floats may pass 1 a little. One that passes this holds whole numbers of an unknown depth.
@@ -67,8 +67,6 @@ def formats_in(files: FileColumn, rows: Array | None = None) -> Array:
 def checked_format(name: str, content: bytes) -> ClipFormat:
     """Return a clip's format. It decodes the whole file, so that none fails during training."""
     with _refusing_bad_clip(name), _opened(content) as sound:
-        if not LOWEST_RATE <= sound.samplerate <= HIGHEST_RATE:
-            raise ValueError(f"its rate is {sound.samplerate:,} Hz, and not from {LOWEST_RATE} to {HIGHEST_RATE:,}")
         samples = 0
         # A header may claim any length, so what counts is what decodes.
         for block in _blocks(sound):
@@ -88,6 +86,40 @@ def decoded(stored: bytes) -> Array:
         return np.concatenate(list(_blocks(sound)))
 
 
+class Recording:
+    """An open audio file, of which only the stretches that are cut out are decoded."""
+
+    def __init__(self, name: str, sound: Any) -> None:
+        self._name, self._sound = name, sound
+        self.rate: int = sound.samplerate
+        self.seconds: float = sound.frames / sound.samplerate
+
+    def cut(self, start: float, end: float) -> bytes:
+        """Make a file of the samples between two times. It is AU, since a WAV file of floats has the time of day."""
+        import soundfile
+
+        sound, buffer = self._sound, io.BytesIO()
+        first, last = (min(round(time * self.rate), sound.frames) for time in (start, end))
+        with _refusing_bad_clip(self._name):
+            if (last - first) * sound.channels > MOST_SAMPLES:
+                raise ValueError(f"a segment of it has more than {MOST_SAMPLES:,} samples")
+            # An MP3 frame leans on those before it, so decoding starts a little early.
+            lead = min(first, self.rate) if sound.format == "MP3" else 0
+            sound.seek(first - lead)
+            dtype, subtype = ("int16", "PCM_16") if sound.subtype == "PCM_16" else ("float32", "FLOAT")
+            soundfile.write(buffer, sound.read(lead + last - first, dtype)[lead:], self.rate, subtype, format="AU")
+        return buffer.getvalue()
+
+
+@contextmanager
+def open_recording(name: str, content: bytes) -> Iterator[Recording]:
+    """Open a file to cut segments out of it, or refuse it by its name."""
+    with ExitStack() as stack:
+        with _refusing_bad_clip(name):
+            sound = stack.enter_context(_opened(content))
+        yield Recording(name, sound)
+
+
 @contextmanager
 def _opened(content: bytes) -> Iterator[Any]:
     import soundfile  # which only audio waits for
@@ -95,6 +127,8 @@ def _opened(content: bytes) -> Iterator[Any]:
     with soundfile.SoundFile(_Content(content)) as sound:
         if sound.format not in _FORMATS:
             raise ValueError(f"its format is {sound.format}")
+        if not LOWEST_RATE <= sound.samplerate <= HIGHEST_RATE:
+            raise ValueError(f"its rate is {sound.samplerate:,} Hz, and not from {LOWEST_RATE} to {HIGHEST_RATE:,}")
         yield sound
 
 

@@ -12,7 +12,10 @@ _UNIT = r"(?:time)?(?:(?P<milliseconds>ms|msec|millis|milliseconds)|(?P<samples>
 _START = re.compile(rf"(?:t|time|segment|speech|event)?(?:start|begin|onset|from){_UNIT}")
 _END = re.compile(rf"(?:t|time|segment|speech|event)?(?:end|stop|offset|to){_UNIT}")
 _DURATION = re.compile(rf"(?:duration|dur){_UNIT}")
-_LABELS = ("label", "labels", "class", "eventlabel", "event", "target", "category", "tag", "annotation")
+_LABELS = (
+    *("label", "labels", "class", "eventlabel", "event", "target", "category", "tag", "annotation", "classname"),
+    *("labelname", "eventname", "eventtype", "eventclass", "soundevent", "species", "classid", "labelid"),
+)
 _LONGEST_LABEL = 200
 
 
@@ -42,6 +45,21 @@ class SpanFields:
         if _DURATION.fullmatch(_plain(self.end)):
             end += start
         return checked_span(start, end, values[self.label] if self.label else "")
+
+    def segment(self, values: Mapping[str, Any], rate: int) -> Span | None:
+        """Like `span`, but a row with only a duration starts at 0, as in NeMo's manifests."""
+        if math.isnan(_number(values[self.start])) and not math.isnan(_number(values[self.end])):
+            values = {**values, self.start: 0}
+        return self.span(values, rate)
+
+
+def is_a_time(value: Any) -> bool:
+    """Whether a cell holds a time within a clip, or nothing."""
+    try:
+        _number(value)
+    except ValueError:
+        return False
+    return True
 
 
 def checked_span(start: Any, end: Any, label: Any = "") -> Span:

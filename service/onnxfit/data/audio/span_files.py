@@ -13,6 +13,7 @@ from onnxfit.errors import InvalidDataset
 
 _LARGEST_FILE = 2**26
 _LABEL_FILE = re.compile(r"(.*?)(?:[-_. ]labels?)?\.(?:txt|lab)", re.IGNORECASE)
+_WHOLE_NUMBERS = re.compile(r"[\d ]+")
 _TWO_TIMES = re.compile(r"\d[\d.,]*\s+\d[\d.,]*(\s|$)")
 
 
@@ -49,7 +50,7 @@ def _lines(upload: Upload, path: str) -> list[tuple[int, str]]:
 def _label_track(upload: Upload, path: str) -> list[Span] | None:
     """Read lines of a start, an end and perhaps a label. Returns None for other text, such as a transcript."""
     lines = _lines(upload, path)
-    if lines and not _TWO_TIMES.match(lines[0][1][:200]):
+    if lines and (not _TWO_TIMES.match(lines[0][1][:200]) or _are_spoken_numbers(lines)):
         return None
     spans = []
     for number, line in lines:
@@ -59,6 +60,11 @@ def _label_track(upload: Upload, path: str) -> list[Span] | None:
         except ValueError as error:
             raise _fault(path, number, error) from None
     return spans
+
+
+def _are_spoken_numbers(lines: list[tuple[int, str]]) -> bool:
+    """Whether a file is a transcript such as `4 0 7`. Labels' times have tabs or fractions."""
+    return len(lines) == 1 and bool(_WHOLE_NUMBERS.fullmatch(lines[0][1][:200]))
 
 
 def _rttm(upload: Upload, path: str, index: FileIndex) -> Iterator[tuple[str, Span]]:

@@ -11,6 +11,8 @@ from onnxfit.data.columns import RaggedSource
 from onnxfit.data.lazy import FileColumn
 
 KIND = "spans"
+LEEWAY = 0.1  # seconds by which a time may lie after its clip's end, since times are rounded
+UNITS_OF_TIMES = "Times are in seconds, unless they have names such as `start_ms` or `start_sample`."
 _MOST_SHOWN = 5
 
 

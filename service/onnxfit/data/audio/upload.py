@@ -8,8 +8,9 @@ from onnxfit.data.audio import spans
 from onnxfit.data.audio.checked import CheckedClips
 from onnxfit.data.audio.files import AUDIO
 from onnxfit.data.audio.pairs import CLEAN, NOISY, paired_clips
+from onnxfit.data.audio.segments import from_segments, segment_fields
 from onnxfit.data.audio.span_files import spans_in_files
-from onnxfit.data.audio.span_tables import SpanTable, span_table
+from onnxfit.data.audio.span_tables import SpanTable, cells_of, span_table
 from onnxfit.data.columns import ColumnSource, RaggedSource
 from onnxfit.data.lazy import TextColumn
 from onnxfit.data.media.layouts import Rows, Upload, from_table, from_table_or_folders
@@ -20,14 +21,15 @@ from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
 SpansByClip = dict[str, list[spans.Span]]
-_LEEWAY = 0.1  # seconds by which a span may start after its clip's end, since times are rounded
 
 
 def rows_of_clips(upload: Upload, options: TableOptions) -> Rows:
     """Find the archive's layout, and read it."""
     in_files, label_files = spans_in_files(upload)
     table = upload.table(options, [path for path in upload.others if path not in label_files])
-    if table and (in_table := span_table(table)):
+    if table and (fields := segment_fields(table)):
+        rows = from_segments(upload, table, fields)
+    elif table and (in_table := span_table(table)):
         rows = _from_span_table(upload, in_table)
     elif in_files:
         rows = from_table(upload, table, {}) if table else _of_all_clips(upload, list(in_files), {})
@@ -38,10 +40,10 @@ def rows_of_clips(upload: Upload, options: TableOptions) -> Rows:
         rows = from_table_or_folders(upload, table, options)
     if not table:
         options.allow_only("an archive with no table of file names")
-    return _with_the_usual_name(rows)
+    return with_the_usual_name(rows)
 
 
-def _with_the_usual_name(rows: Rows) -> Rows:
+def with_the_usual_name(rows: Rows) -> Rows:
     """Call a table's only column of clips `audio`, unless another has that name."""
     of_clips = [each for each in rows.columns if isinstance(each, RaggedSource) and each.kind == AUDIO.kind]
     if len(of_clips) > 1 or any(each.name == AUDIO.kind for each in rows.columns):
@@ -79,8 +81,11 @@ def _from_span_table(upload: Upload, found: SpanTable) -> Rows:
         notice = Notice(code="annotations_unused", detail=f"The times were not taken for spans. {refusal.detail}")
         return replace(rows, warnings=(*rows.warnings, notice))
     left_out = {*table.files, found.column_of_lists, *(column.name for column in rows.columns)}
-    kept = [_by_clip(name, found, rows) for name in table.dataset.columns if name not in left_out]
-    columns = [*rows.columns, *filter(None, kept)]
+    kept = {name: _by_clip(name, found, rows) for name in table.dataset.columns if name not in left_out}
+    lost = [name for name, column in kept.items() if column is None and name not in found.columns]
+    sentence = "Left out: {} of the table's columns, which differ between a clip's spans. Call their labels `label`"
+    upload.remarks.add("columns_left_out", sentence, *lost)
+    columns = [*rows.columns, *filter(None, kept.values())]
     return replace(rows, columns=columns, read={*rows.read, *table.paths}, warnings=tuple(table.warnings))
 
 
@@ -106,10 +111,10 @@ def _with_spans(upload: Upload, rows: Rows, by_clip: SpansByClip) -> Rows:
     paths = [row[0] if row else "" for row in rows.files]
     for path in filter(by_clip.get, paths):
         last, seconds = max(by_clip[path]), rows.checked.formats[path].seconds
-        if last.start > seconds + _LEEWAY or last.end > 100 * (seconds + 1):
+        if last.start > seconds + spans.LEEWAY or last.end > 100 * (seconds + 1):
             raise InvalidDataset(
-                f"The clip {path!r} lasts {seconds:g} s, but has a span from {last.start:g} to {last.end:g} s. Times "
-                "are in seconds, unless they have names such as `start_ms` or `start_sample`.",
+                f"The clip {path!r} lasts {seconds:g} s, but has a span from {last.start:g} to {last.end:g} s. "
+                + spans.UNITS_OF_TIMES,
                 "bad_annotation",
             )
     sentence = "{} of the clips are not annotated, and count as having no spans"
@@ -126,7 +131,7 @@ def _by_clip(name: str, found: SpanTable, rows: Rows) -> ColumnSource | RaggedSo
     if column.ndim > 1:
         return None
     is_text = isinstance(column, TextColumn)
-    cells = column.texts(np.arange(len(column))) if isinstance(column, TextColumn) else column[:].tolist()
+    cells = cells_of(column)
     values = dict(zip(found.clips, cells, strict=True))
     if any(str(values[clip]) != str(cell) for clip, cell in zip(found.clips, cells, strict=True)):
         return None

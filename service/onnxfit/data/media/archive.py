@@ -97,6 +97,14 @@ class Archive:
             raise InvalidDataset(f"The archive holds two files called {path!r}.")
         return path
 
+    def add(self, path: str, content: bytes, scratch: Path) -> None:
+        """Add a member that was made of others, or taken out of another file. It is kept in the folder `scratch`."""
+        self.count(max(len(content), ENTRY_BYTES))
+        spool = scratch / "added"
+        with spool.open("ab") as file:
+            self.members[path] = ArchiveMember(path, len(content), partial(_open_at, spool, file.tell()))
+            file.write(content)
+
     def count(self, size: int) -> None:
         """Count unpacked bytes against the limit, which the whole archive shares."""
         self._unpacked += size

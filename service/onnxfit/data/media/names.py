@@ -1,6 +1,7 @@
 """Matches the file names in a table or a list to the files in its archive."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,8 +11,10 @@ from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import TextColumn
 from onnxfit.data.media.archive import clean_path
 from onnxfit.data.media.medium import Medium
-from onnxfit.data.media.paths import are_in_other_parts, in_part
+from onnxfit.data.media.paths import are_in_other_parts, in_part, wrapper_of
 from onnxfit.errors import InvalidDataset, listed
+
+_ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]")
 
 
 class FileIndex:
@@ -20,6 +23,7 @@ class FileIndex:
     def __init__(self, paths: Iterable[str], medium: Medium) -> None:
         self.medium = medium
         self._paths = set(paths)
+        self._wrapper = wrapper_of(self._paths)
         self._by_ending: defaultdict[str, list[str]] = defaultdict(list)
         for path in sorted(self._paths):
             parts = path.split("/")
@@ -28,11 +32,22 @@ class FileIndex:
                     self._by_ending[key].append(path)
 
     def matches(self, name: str, table_path: str) -> list[str]:
+        is_absolute = _ABSOLUTE.match(name.strip())
         name = clean_path(name.strip())
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(table_path), name))
         if beside in self._paths:
             return [beside]
+        if is_absolute and name not in self._by_ending:
+            return self._at_the_end_of(name)
         return in_part(self._by_ending.get(name, []), table_path)
+
+    def _at_the_end_of(self, name: str) -> list[str]:
+        """Find the file of a path on its author's machine. It must end with all folders that tell the files apart."""
+        steps = name.split("/")
+        for start in range(len(steps)):
+            if (path := self._wrapper + "/".join(steps[start:])) in self._paths:
+                return [path]
+        return []
 
     def closest(self, name: str, list_path: str) -> list[str]:
         """Like `matches`, for a path that may begin with folders of its author's machine.

@@ -23,6 +23,7 @@ from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec.tables import TableOptions
 
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods", ".jsonl", ".ndjson", ".json")
+_LONGEST_HEADER = 4096
 _PART_COLUMNS = ("split", "part", "partition", "set", "subset", "data set", "dataset", "usage", "phase")
 
 
@@ -68,7 +69,7 @@ def table_of_names(
     if not paths:
         return None
     index = FileIndex(files, medium)
-    candidates = []
+    candidates, empty = [], []
     for number, path in enumerate(paths):
         stored = scratch / f"table-{number}"
         try:
@@ -76,11 +77,17 @@ def table_of_names(
         except InvalidDataset as refusal:
             if path.lower().endswith(".json"):  # most such files are no table at all
                 continue
-            raise InvalidDataset(f"In the archive's table {path!r}: {refusal.detail}", refusal.code) from None
+            fault = InvalidDataset(f"In the archive's table {path!r}: {refusal.detail}", refusal.code)
+            if part_of_file(path) is not None or not _has_no_rows(archive, path):
+                raise fault from None
+            empty.append(fault)  # it may lie beside the real ones, as Common Voice's `other.tsv` does
+            continue
         dataset = open_dataset(stored)
         if names := name_columns(dataset, path, index):
             candidates.append(_Candidate(path, dataset, names, warnings))
     if not candidates:
+        if empty:
+            raise empty[0]
         return None
     if len(candidates) == 1:
         return _single(candidates[0], index)
@@ -104,6 +111,11 @@ def table_of_transcripts(
     return NamesTable(list(dict.fromkeys(sources)), dataset, {medium.kind: paths}, [], stated)
 
 
+def _has_no_rows(archive: Archive, path: str) -> bool:
+    is_short_text = path.lower().endswith((".csv", ".tsv")) and archive.members[path].size <= _LONGEST_HEADER
+    return is_short_text and len(archive.read(path).strip().splitlines()) <= 1
+
+
 def _convert(archive: Archive, path: str, stored: Path, options: TableOptions) -> list[Notice]:
     copy = stored.with_name("table")
     copy.write_bytes(archive.read(path))
@@ -117,10 +129,10 @@ def _convert(archive: Archive, path: str, stored: Path, options: TableOptions) -
 
 def _single(table: _Candidate, index: FileIndex) -> NamesTable:
     files = {column: named_files(column, cells, table.path, index) for column, cells in table.names.items()}
-    return NamesTable([table.path], table.dataset, files, table.warnings, _column_of_parts(table.dataset))
+    return NamesTable([table.path], table.dataset, files, table.warnings, column_of_parts(table.dataset))
 
 
-def _column_of_parts(dataset: ColumnDataset) -> list[Part]:
+def column_of_parts(dataset: ColumnDataset) -> list[Part]:
     """Read each row's part from a column such as `split`, if the table has one, and mark that column."""
     for name, column in dataset.columns.items():
         if name.casefold() not in _PART_COLUMNS or not isinstance(column, TextColumn):

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,16 +29,52 @@ PARQUET = b"PAR1"
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
-def convert_parquet(path: Path, target: Path, options: TableOptions, most_bytes: int) -> list[Notice]:
-    """Store a Parquet file as a dataset, and return the warnings."""
+class EmbeddedFile(NamedTuple):
+    """A cell that holds a file's bytes. Both fields may be empty."""
+
+    content: bytes
+    path: str
+
+
+def convert_parquet(
+    path: Path, target: Path, options: TableOptions, most_bytes: int, blanked: Collection[str] = ()
+) -> list[Notice]:
+    """Store a Parquet file as a dataset, and return the warnings. The `blanked` columns keep only their places."""
     options.allow_only("Parquet", "date_order")
+    with _opened(path) as file, ColumnStore(target.parent, most_bytes) as store:
+        return _convert(file, store, target, checked_batch_rows(path, file, most_bytes), options.date_order, blanked)
+
+
+def embedded_files(path: Path, most_bytes: int) -> Iterator[dict[str, EmbeddedFile]]:
+    """Yield each row's files by column: plain bytes, or Hugging Face's structs of `bytes` and `path`."""
+    with _opened(path) as file:
+        names = [field.name for field in file.schema_arrow if _holds_files(field.type)]
+        if not names:
+            return
+        for batch in file.iter_batches(checked_batch_rows(path, file, most_bytes), columns=names):
+            batch.validate(full=True)
+            for row in batch.to_pylist():
+                yield {name: _embedded_file(cell) for name, cell in row.items()}
+
+
+def _holds_files(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return sorted(field.name for field in kind) == ["bytes", "path"] and _holds_bytes(kind["bytes"].type)
+    return _holds_bytes(kind)
+
+
+def _embedded_file(cell: dict[str, Any] | bytes | None) -> EmbeddedFile:
+    if isinstance(cell, dict):
+        return EmbeddedFile(cell["bytes"] or b"", str(cell["path"] or ""))
+    return EmbeddedFile(cell or b"", "")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with (
-            pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file,
-            ColumnStore(target.parent, most_bytes) as store,
-        ):
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
             check_column_count(file.metadata.num_columns)
-            return _convert(file, store, target, checked_batch_rows(path, file, most_bytes), options.date_order)
+            yield file
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, MemoryError) or getattr(error, "errno", None):
             raise  # the machine's fault, not the file's
@@ -45,11 +82,16 @@ def convert_parquet(path: Path, target: Path, options: TableOptions, most_bytes:
 
 
 def _convert(
-    file: pq.ParquetFile, store: ColumnStore, target: Path, batch_rows: int, date_order: str | None
+    file: pq.ParquetFile,
+    store: ColumnStore,
+    target: Path,
+    batch_rows: int,
+    date_order: str | None,
+    blanked: Collection[str],
 ) -> list[Notice]:
     if not file.metadata.num_rows:
         raise InvalidDataset("The table has no rows of data.")
-    fields = _flat(pa.Table.from_batches([], file.schema_arrow)).schema
+    fields = _flat(pa.Table.from_batches([], file.schema_arrow), blanked).schema
     left_out = [field.name for field in fields if _holds_bytes(field.type)]
     names = [name for name in fields.names if name not in left_out and not _PANDAS_INDEX.fullmatch(name)]
     check_names([name.strip() for name in names])
@@ -59,7 +101,7 @@ def _convert(
         for batch in file.iter_batches(batch_rows):
             batch.validate(full=True)  # text that is not UTF-8, above all
             rows += len(batch)
-            yield _flat(pa.Table.from_batches([batch]))
+            yield _flat(pa.Table.from_batches([batch]), blanked)
         if rows != file.metadata.num_rows:
             raise pa.ArrowInvalid(f"it holds {rows:,} rows, but says {file.metadata.num_rows:,}")
 
@@ -109,8 +151,11 @@ def _convert(
     return notices
 
 
-def _flat(table: pa.Table) -> pa.Table:
-    """Replace each struct column with a column for each of its fields."""
+def _flat(table: pa.Table, blanked: Collection[str]) -> pa.Table:
+    """Replace the `blanked` columns with zeros, and any other struct column with a column for each of its fields."""
+    for position, name in enumerate(table.column_names):
+        if name in blanked:
+            table = table.set_column(position, name, pa.array(np.zeros(len(table), np.int8)))
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
     return table

@@ -54,13 +54,15 @@ def _lined_up(loss: Loss, column: Column, outputs: list[ProbedOutput]) -> tuple[
             return span_labels(loss, column, output, frames)
     shapes = ", ".join(f"{output.name!r} has rows of shape {list(output.row_shape or ())}" for output in outputs[:5])
     needed = "spans, so it needs an output with scores for each frame"
+    advice = " To score each span as a clip, give the table an `offset` and a `duration` instead of its start and end."
     if isinstance(source, DecodedAudio):
         needed = (
             f"audio, so it needs an output with a sample for each of its own, at a `rate` of {source.transform.rate}"
         )
+        advice = ""
     raise InvalidSpec(
         f"The target {loss.target!r} holds {needed}. But {shapes or 'the model has none'}. If the model takes a clip "
-        "frame by frame, give `frame_length` and `frame_step` in `preprocess`.",
+        f"frame by frame, give `frame_length` and `frame_step` in `preprocess`.{advice}",
         "shape_mismatch",
     )
 

@@ -4,6 +4,7 @@ from onnxfit.data.binding import column_like
 from onnxfit.data.categories import text_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.lazy import Column, FileColumn, TextColumn, blocks
+from onnxfit.data.transcripts import TRANSCRIPT_NAMES
 from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
@@ -12,7 +13,6 @@ from onnxfit.spec import JobSpec, Loss
 from onnxfit.targets.transcripts.listings import Listing, listing_for, own_listing
 
 Shape = list[int | str | None]
-_TRANSCRIPT_NAMES = ("text", "transcript", "transcription", "sentence", "words", "word")
 
 
 class TranscriptKind(ColumnKind):
@@ -79,7 +79,7 @@ def _usual_target(spec: JobSpec, dataset: ColumnDataset) -> str | None:
     """Find the texts by their column's name, or as the only text beside files."""
     ignored = {column_like(dataset, name) for name in spec.ignore} | dataset.part_columns
     # Beside a column of texts, `label` is rather a class or a speaker.
-    for name in ("target", *_TRANSCRIPT_NAMES, *TARGET_NAMES):
+    for name in ("target", *TRANSCRIPT_NAMES, *TARGET_NAMES):
         if (column := column_like(dataset, name)) and column not in ignored:
             return column
     usable = {name: column for name, column in dataset.columns.items() if name not in ignored}
