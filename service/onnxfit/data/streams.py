@@ -1,8 +1,12 @@
 """How a streaming model goes along a row: in several calls, each of which hands its state to the next."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
+
+Join = Callable[[list[Any], int], Any]  # `np.concatenate`, or `torch.cat` for tensors
 
 
 class Chunk(NamedTuple):
@@ -12,11 +16,12 @@ class Chunk(NamedTuple):
     axis: int
     rank: int
 
-    def split(self, row: Any) -> Any:
+    def split(self, row: Any, join: Join) -> Any:
         """Cut a row, as an array or a tensor, into `[steps, *shape in a call]`. Its last frame fills the last chunk."""
         length = row.shape[self.axis]
         if lacking := -length % self.size:
-            row = row[(*[slice(None)] * self.axis, [*range(length), *[length - 1] * lacking])]
+            last = row[(*[slice(None)] * self.axis, slice(-1, None))]
+            row = join([row, *[last] * lacking], self.axis)
         by_chunk = row.reshape(*row.shape[: self.axis], -1, self.size, *row.shape[self.axis + 1 :])
         for axis in range(self.axis, 0, -1):
             by_chunk = by_chunk.swapaxes(axis, axis - 1)
@@ -49,10 +54,10 @@ class Steps:
     batch_axes: Mapping[str, int] | None = None  # by input, if one call can take a step of many rows
     keeps_only_the_last: bool = False  # for a target that stands for a whole row
 
-    def by_step(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    def by_step(self, row: Mapping[str, Any], join: Join = np.concatenate) -> dict[str, Any]:
         """Give one row's stepped inputs, which are arrays or tensors, a first axis for the steps."""
         stepped = {name: chunk for name, chunk in self.stepped.items() if name in row}
-        return {name: chunk.split(row[name]) if chunk else row[name] for name, chunk in stepped.items()}
+        return {name: chunk.split(row[name], join) if chunk else row[name] for name, chunk in stepped.items()}
 
     def result_of(self, row: Mapping[str, Any], by_step: Any) -> Any:
         """Make a row's result from those of its steps. If the row came in one piece, they are joined again."""

@@ -178,5 +178,7 @@ def _grouped(values: Any, size: int) -> Any:
     if not isinstance(rows, int) and size > 1:  # a symbol, during an export
         values = values.index_select(0, torch.arange(groups * size) % torch.full((), rows, dtype=torch.int64))
     elif isinstance(rows, int) and rows % size:
-        values = values[[at % rows for at in range(groups * size)]]
+        repeats, rest = divmod(groups * size, rows)
+        parts = [*[values] * repeats, values[:rest]]  # a list of indices would be copied to a GPU in each step
+        values = torch.cat(parts) if isinstance(values, Tensor) else np.concatenate(parts)
     return values.reshape(groups, size, *values.shape[1:])

@@ -34,7 +34,7 @@ class SteppedModule:
         self, inputs: Mapping[str, Any], weights: Mapping[str, Any] | None, may_map: bool
     ) -> dict[str, Tensor]:
         """Compute the results for one row. Unless it `may_map`, the whole graph goes step by step."""
-        stepped = self._steps.by_step(inputs)
+        stepped = self._steps.by_step(inputs, torch.cat)
         others = {name: value for name, value in inputs.items() if name not in stepped}
         weights = {**self._module.weights, **(weights or {})}
 
