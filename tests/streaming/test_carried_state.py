@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from onnxfit.errors import InvalidSpec
-from tests.models import initializers, node, random
+from tests.models import initializers, model_of, node, random
 from tests.streaming import networks
 from tests.streaming.networks import CHUNK, WEIGHTS, evaluation, in_torch, sequences
 
@@ -232,3 +232,22 @@ def test_a_new_head_takes_a_label_for_each_step(bench):
 
     assert job.spec.head.classes == ["a", "b", "c"]
     assert job.result.after.accuracy > 0.8
+
+
+def test_a_spec_that_feeds_the_state_itself_may_train_on_the_new_state(bench):
+    data = sequences()
+    data["target"] = np.tanh(data["x"][:, -1, :1].repeat(networks.WIDTH, 1))
+
+    checked = bench.check(networks.batch_first(batch=1), data, inputs={"h": {"value": 0}})
+
+    assert (checked.spec.losses[0].output, checked.spec.state, checked.spec.unroll) == ("hn", None, None)
+
+
+def test_an_input_that_lacks_its_column_is_no_state_if_its_output_is_the_only_result(bench):
+    nodes = [node("MatMul", ["image_in", "W"], ["mixed"]), node("Mul", ["mixed", "mask"], ["image_out"])]
+    shape = ["N", 9, 4]
+    model = model_of(nodes, {"image_in": shape, "mask": shape}, {"image_out": shape}, {"W": random(0, 4, 4)})
+    data = {name: random(at, 12, 9, 4) for at, name in enumerate(["x", "mask", "target"])}
+
+    with pytest.raises(InvalidSpec, match="Nothing feeds the model's input 'image_in'"):
+        bench.check(model, data)

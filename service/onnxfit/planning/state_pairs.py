@@ -41,9 +41,10 @@ def state_pairs(spec: JobSpec, model: OnnxFile, dataset: ColumnDataset) -> dict[
         return {}
     pairs = {name: output for name, output in pairs.items() if not has_a_column(name)}
     others = [info.name for info in inputs_of(model) if info.name not in pairs and info.shape not in ([], [1])]
-    if others:
-        return pairs
+    has_a_result = any(info.name not in pairs.values() for info in outputs_of(model))
     for_data = next((name for name in pairs if not _is_named_like_a_state(name)), None)
+    if others and (has_a_result or not for_data):
+        return pairs
     return {name: output for name, output in pairs.items() if for_data and name != for_data}
 
 

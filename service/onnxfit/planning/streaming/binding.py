@@ -34,10 +34,13 @@ def bind_model(
         trial = LayoutTrial(model, inputs, sources, dataset, state, outputs, targets, spec.unroll or USUAL_UNROLL)
         if spec.state is not None:
             return trial.for_sequences()
-        if trial.fits_as_sequences and (bound := trial.for_sequences()).has_sequences:
-            return bound
-        # With single steps, zeros for the state would be a guess.
         guessed = zeros_for_the_state(spec, model, dataset)
+        if trial.fits_as_sequences and (bound := trial.for_sequences()).has_sequences:
+            # Where the spec feeds the state itself and that will do, the state is an input and an output like any.
+            if guessed or spec.unroll or not trial.is_as_usual(bound.binding):
+                return bound
+            return BoundModel(bound.binding, bound.sources)
+        # With single steps, zeros for the state would be a guess.
         sources = {name: source for name, source in sources.items() if name not in guessed}
     else:
         sources = roles.sources(dataset, needed)

@@ -15,7 +15,7 @@ from onnxfit.data.binding import Source, bind, columns_of, named_batch_axis
 from onnxfit.data.casts import check_cast, numpy_dtype
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed, ConstantFeed
-from onnxfit.data.lazy import Array
+from onnxfit.data.lazy import Array, LazyColumn
 from onnxfit.data.streams import Steps
 from onnxfit.errors import InvalidSpec, listed
 from onnxfit.graph.files import OnnxFile
@@ -130,6 +130,11 @@ class LayoutTrial:
             f"With `state`, a row is what the model takes in one call, or a whole number of those. But {shapes}.",
             "shape_mismatch",
         )
+
+    def is_as_usual(self, binding: Binding) -> bool:
+        """Whether a binding takes stored arrays as they are, with nothing that only sequences need."""
+        columns = (self.dataset.columns[name] for feed in self._feeds.values() for name in feed.columns)
+        return binding is self._usual and not any(isinstance(column, LazyColumn) for column in columns)
 
     def _candidates(self) -> list[tuple[Binding, bool]]:
         """List the bindings that the shapes allow, the likeliest first, and whether a row has several steps in each."""
