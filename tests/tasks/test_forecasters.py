@@ -81,7 +81,14 @@ def test_the_file_records_its_window_for_the_next_job(bench):
 
     record = json.loads({each.key: each.value for each in job.model.metadata_props}["onnxfit.window"])
     assert record["inputs"] == {"past": ["price", "sales"], "future": "price"}
-    assert record["window"] == BY_SHOP | {"length": 6, "horizon": 2, "stride": 1, "max_gap": 0, "future": ["future"]}
+    unused = {"newest_first": None, "by_column": None}
+    assert record["window"] == BY_SHOP | unused | {
+        "length": 6,
+        "horizon": 2,
+        "stride": 1,
+        "max_gap": 0,
+        "future": ["future"],
+    }
     assert make_plan(job.spec, bench.files, bench.scratch()).spec == job.spec
     again = evaluated(bench, job.model, TABLE[TABLE.columns[::-1]].assign(other=1))
     assert (again.spec.window, again.spec.inputs) == (job.spec.window, job.spec.inputs)

@@ -41,6 +41,8 @@ _OPTIONS = {
     "window.length": "--length N",
     "window.horizon": "--horizon N",
     "window.max_gap": "--set window.max_gap=N",
+    "newest_first": "--set window.newest_first=true",
+    "by_column": "--set window.by_column=true",
 }
 _WINDOW_TO_GIVE = re.compile(r'[gG]ive "window": (?=\{)')
 

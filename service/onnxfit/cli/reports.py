@@ -189,6 +189,8 @@ def _window_text(window: Window) -> str:
     text += f"by {_columns(window.order_by)}" if window.order_by else "in the rows' order"
     if window.series:
         text += f", for each {_columns(window.series)}"
+    if window.newest_first:
+        text += ", the newest first"
     return text
 
 

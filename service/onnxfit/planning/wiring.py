@@ -25,6 +25,7 @@ from onnxfit.planning.findings import Findings
 from onnxfit.planning.index_checks import check_indices
 from onnxfit.planning.inputs.kinds.base import Prepared
 from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
+from onnxfit.planning.inputs.windows.each_step import at_the_last_steps
 from onnxfit.planning.lines import at_own_widths
 from onnxfit.planning.mismatch.class_order import with_class_order
 from onnxfit.planning.queries import with_queries
@@ -99,6 +100,8 @@ def wire_up(
     outputs = []
     if on_outputs:
         outputs = findings.outputs(_computable(wanted, on_outputs, trainability, probed, dataset), probed, dataset)
+    if spec.window:
+        outputs = [at_the_last_steps(output, len(columns_of(roles.loss_targets[0]))) for output in outputs]
     dataset, losses = with_frame_targets(dataset, losses, outputs)
 
     tokens = _tokens(probed, dataset)

@@ -27,3 +27,7 @@ class Window(Section):
     future: list[str] | None = None
     """The model's inputs that take columns which are known ahead, up to the horizon's end. Default: those whose name
     or shape shows it."""
+    newest_first: bool | None = None
+    """Whether a flat input starts with the latest step, as columns `lag_1`, `lag_2`, … do. Default: with the oldest."""
+    by_column: bool | None = None
+    """Whether a flat input has all steps of one column before those of the next. Default: one step after another."""

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from onnxfit.errors import InvalidSpec
+from tests.jobs import predict
 from tests.models import model_of, node, random
 from tests.series import BY_SHOP, by_hand, csv, evaluated, linear, lstm, planned, sales
 
@@ -79,23 +80,94 @@ def test_a_model_that_forecasts_every_column_needs_no_target(bench):
     np.testing.assert_array_equal(batch_of(plan).targets[0], by_hand(TABLE, ALL, 10)[:, 6:])
 
 
+def test_a_model_that_forecasts_every_column_takes_them_in_the_order_of_the_targets(bench):
+    plan = planned(bench, linear({"past": [6, 3]}, [4, 3]), TABLE, window=BY_SHOP, target=ALL[::-1])
+
+    np.testing.assert_array_equal(batch_of(plan).inputs["past"], by_hand(TABLE, ALL[::-1], 10)[:, :6])
+
+
+def with_each_steps_output(length, width, batch="N", state=False):
+    nodes = [
+        node("Transpose", ["past"], ["steps"], perm=[1, 0, 2]),
+        node("RNN", ["steps", "W", "R", "", "", "h" * state], ["all", "hn"], hidden_size=5),
+        node("Squeeze", ["all", "one"], ["states"]),
+        node("Transpose", ["states"], ["hidden"], perm=[1, 0, 2]),
+        node("MatMul", ["hidden", "out"], ["y"]),
+    ]
+    stored = {"W": random(0, 1, 5, 3), "R": random(1, 1, 5, 5), "out": random(2, 5, width), "one": [1]}
+    inputs = {"past": [batch, length, 3]} | ({"h": [1, batch, 5]} if state else {})
+    outputs = {"y": [batch, length, width]} | ({"hn": [1, batch, 5]} if state else {})
+    return model_of(nodes, inputs, outputs, stored)
+
+
+@pytest.mark.parametrize(
+    ("length", "width", "more", "given", "horizon"),
+    [
+        (6, 1, {}, None, 1),
+        ("T", 1, {}, None, 1),
+        ("T", 1, {"state": True}, None, 1),
+        (6, 1, {"state": True}, None, 1),
+        (6, 1, {"batch": 1}, 2, 2),
+        ("T", 1, {"state": True}, 2, 2),
+        (6, 1, {}, 6, 6),
+        (6, 4, {}, None, 4),
+        ("T", 4, {"state": True}, None, 4),
+    ],
+)
+def test_an_output_for_each_step_has_its_forecast_at_the_end(bench, length, width, more, given, horizon):
+    model = with_each_steps_output(length, width, **more)
+    spec = {"target": "sales", "window": BY_SHOP | {"length": 6, "horizon": given}}
+    windows = by_hand(TABLE, ALL, 6 + horizon)
+
+    def error(model):
+        start = np.zeros((1, 1, 5), np.float32)
+        forecasts = [predict(model, {"past": each[None, :6], "h": start}).ravel()[-horizon:] for each in windows]
+        return np.mean((forecasts - windows[:, 6:, 1]) ** 2)
+
+    job = bench.train(model, csv(TABLE), optimizer={"kind": "adam", "learning_rate": 0.02}, epochs=2, **spec)
+
+    assert job.spec.window.horizon == horizon
+    assert job.result.after.loss == pytest.approx(error(job.model), rel=1e-4)
+    assert job.result.after.loss < job.result.before.loss
+
+
+@pytest.mark.parametrize(("digits", "step"), [("%Y%m%d%H", "h"), ("%Y%m%d%H%M", "15min"), ("%Y%m%d%H%M%S", "20s")])
+def test_times_written_as_one_number_have_only_their_real_gaps(bench, digits, step):
+    times = pd.date_range("2024-12-31 23:00", periods=100, freq=step).strftime(digits).astype("int64")
+    table = pd.DataFrame({"time": times, "y": random(0, 100)}).drop(30)
+
+    plan = planned(bench, linear({"past": [6]}, [1]), table, window={"order_by": "time"})
+
+    assert len(plan.examples.rows) == (30 - 6) + (69 - 6)
+
+
 def test_a_stride_starts_anew_in_each_series(bench):
     plan = planned(bench, linear({"past": [6, 3]}, [2]), TABLE, target="sales", window=BY_SHOP | {"stride": 5})
 
     np.testing.assert_array_equal(batch_of(plan).inputs["past"], by_hand(TABLE, ALL, 8, stride=5)[:, :6])
 
 
-@pytest.mark.parametrize("names", [("x_hist", "x_future", "x_static"), ("x1", "x2", "x3")])
-def test_further_inputs_take_the_known_future_and_static_columns(bench, names):
+@pytest.mark.parametrize(
+    ("names", "inputs"), [(("x_hist", "x_future", "x_static"), {}), (("x1", "x2", "x3"), {"x2": "price"})]
+)
+def test_further_inputs_take_the_known_future_and_static_columns(bench, names, inputs):
     model = linear(dict(zip(names, ([6, 2], [3, 1], [1]), strict=True)), [3])
 
-    plan = planned(bench, model, TABLE, **SPEC)
+    plan = planned(bench, model, TABLE, inputs=inputs, **SPEC)
 
     windows = by_hand(TABLE, ALL, 9)
     wanted = windows[:, :6, :2], windows[:, 6:, :1], windows[:, 5, 2:]
     np.testing.assert_equal(batch_of(plan).inputs, dict(zip(names, wanted, strict=True)))
     assert plan.spec.window.future == [names[1]]
-    assert "known_ahead" in [each.code for each in plan.warnings]
+    assert ("known_ahead" in [each.code for each in plan.warnings]) == (not inputs)
+
+
+@pytest.mark.parametrize("name", ["x2", "decoder_input"])
+def test_a_column_that_merely_fits_is_not_taken_for_known_ahead(bench, name):
+    table = TABLE.assign(price=TABLE.sales * 2)
+
+    with pytest.raises(InvalidSpec, match=f'If that is known ahead, give "inputs": {{"{name}": ."price".}}'):
+        planned(bench, linear({"x": [6, 3], name: [3, 1]}, [3]), table, **SPEC)
 
 
 def test_an_input_over_the_past_and_the_horizon_ends_with_the_horizon(bench):
@@ -118,6 +190,20 @@ def test_an_input_over_the_past_and_the_horizon_ends_with_the_horizon(bench):
 def test_the_future_of_the_target_is_never_an_input(bench, name, more):
     with pytest.raises(InvalidSpec, match="'sales' is what the model is to predict"):
         planned(bench, linear({"past": [6, 3], name: [3, 1]}, [3]), TABLE, **SPEC | more)
+
+
+@pytest.mark.parametrize(("shift", "inputs"), [(-1, {"past": [6, 3]}), (2, {"past": [6, 3], "future": [3, 1]})])
+def test_a_shifted_copy_of_the_target_does_not_give_it_away(bench, shift, inputs):
+    table = TABLE.assign(price=TABLE.groupby("shop").sales.shift(shift)).dropna()
+
+    with pytest.raises(InvalidSpec, match="'price' repeats the target 'sales' from another step"):
+        planned(bench, linear(inputs, [3]), table, **SPEC)
+
+
+def test_a_lag_of_the_target_is_a_column_of_the_past_like_any(bench):
+    table = TABLE.assign(price=TABLE.groupby("shop").sales.shift(1)).dropna()
+
+    assert planned(bench, linear({"past": [6, 3]}, [3]), table, **SPEC).spec.inputs == {"past": ALL}
 
 
 def test_an_input_as_long_as_the_horizon_takes_the_past_of_a_target(bench):
@@ -177,7 +263,7 @@ def test_dates_and_their_hours_are_found_and_a_row_number_is_left_out(bench):
         (lstm(6, 3, 2), TABLE, {"window": {"order_by": "shop"}}, "`window.order_by` needs numbers, or dates"),
         (lstm(6, 3, 2), TABLE, {"window": {"order_by": "week"}}, "`window.order_by` names the column 'week'"),
         (lstm(6, 3, 2), TABLE, {"window": BY_SHOP | {"length": 7}}, "`window.length` is 7, but .* takes 6 steps"),
-        (lstm(6, 3, 2), TABLE, {"window": BY_SHOP | {"horizon": 3}}, "`window.horizon` is 3, but .* has 2 steps"),
+        (lstm(6, 3, 2), TABLE, {"window": BY_SHOP | {"horizon": 3}}, "`window.horizon` is 3 steps, but .* has 2"),
         (linear({"x": [6, 3]}, [4, 3]), TABLE, {}, "In `target`, list all columns that the model predicts"),
         (lstm(6, 3, 2), TABLE, {"window": BY_SHOP | {"future": ["x"]}}, "`window.future` names 'x'"),
         (lstm("T", 3, 2), TABLE, {}, "Say how many with `window.length`"),

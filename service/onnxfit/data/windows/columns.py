@@ -79,6 +79,11 @@ class WindowColumn(LazyColumn):
             values = values.astype(self.dtype, copy=False)
         return values.reshape(len(rows), *self.row_shape)
 
+    def in_order(self, newest_first: bool, by_column: bool) -> "WindowColumn":
+        """The same flat column, with its numbers in this order."""
+        offsets = np.sort(self.offsets)
+        return replace(self, offsets=offsets[::-1] if newest_first else offsets, features_first=by_column)
+
     def repeating_the_last_value(self) -> "WindowColumn":
         """The same column, with the last step of the past in the place of each step."""
         return replace(self, offsets=np.full_like(self.offsets, -1))

@@ -18,6 +18,8 @@ DAY, HOUR = 86_400, 3600
 _SECONDS_BY_NAME = {"h|hr|hours?|hour.?of.?day|stunde": HOUR, "min|minutes?": 60, "sec|seconds?": 1}
 _LARGEST_PART = 10**9
 _YEARS = (1000, 2999)
+_CLOCK = ((HOUR, 24), (60, 59), (1, 59))  # for each part, its seconds and its largest number
+_UNITS_IN_A_STAMP = (_CLOCK[:1], _CLOCK[:2], _CLOCK)
 
 
 @dataclass(frozen=True)
@@ -72,23 +74,47 @@ def _seconds(name: str, column: Column, rows: Array) -> Array:
 def _from_numbers(column: Column, rows: Array, finer: list[_Part]) -> tuple[Times, list[_Part]]:
     """Read a first column of numbers. A year takes up the parts of a date after it, and the others are returned."""
     values = dates.moments(column, rows).astype(np.float64, copy=False)
+    if (seconds := _from_stamps(values)) is not None:
+        return Times(seconds, are_dates=True), finer
     if _are_whole_within(values, 190_001, 209_953) and _are_whole_within(values % 100, 1, 53) and np.ptp(values) > 53:
         values, finer = values // 100, [_Part(values % 100), *finer]  # as in 202612, a month or a week
     if not finer or not _are_whole_within(values, *_YEARS):
         return Times(values, are_dates=False), finer
 
-    years = (values - 1970).astype("datetime64[Y]")
     second = finer[0].values.astype(np.int64)
     if len(finer) > 1 and _are_whole_within(finer[0].values, 1, 12) and _are_whole_within(finer[1].values, 1, 31):
-        months = years.astype("datetime64[M]") + (second - 1)
-        days, used = months.astype("datetime64[D]") + (finer[1].values.astype(np.int64) - 1), 2
+        days, used = _days(values, second, finer[1].values), 2
     elif second.max() in (365, 366):
-        days, used = years.astype("datetime64[D]") + (second - 1), 1
+        days, used = _days(values, np.ones_like(second), second), 1
     elif second.min() >= 1 and second.max() in (52, 53):
         return Times(_weeks(values, second), are_dates=False), finer[1:]
     else:
         return Times(values, are_dates=False), finer
     return Times(days.astype(np.float64) * DAY, are_dates=True), finer[used:]
+
+
+def _from_stamps(values: Array) -> Array | None:
+    """Read numbers such as 2026013113, 202601311345 or 20260131134500 as seconds. None unless all are such times."""
+    for units in _UNITS_IN_A_STAMP:
+        scale = 100 ** len(units)
+        if not _are_whole_within(values, 1900_01_01 * scale, 2100_01_01 * scale):
+            continue
+        rest, seconds, is_a_time = values.astype(np.int64), np.zeros(len(values)), True
+        for unit, limit in reversed(units):
+            rest, part = np.divmod(rest, 100)
+            seconds += part * unit
+            is_a_time &= bool(part.max() <= limit)
+        years, months, days = rest // 10_000, rest // 100 % 100, rest % 100
+        if is_a_time and _are_whole_within(months, 1, 12) and _are_whole_within(days, 1, 31):
+            return np.asarray(_days(years, months, days).astype(np.float64) * DAY + seconds)
+    return None
+
+
+def _days(years: Array, months: Array, days: Array) -> Array:
+    first_months = (years.astype(np.int64) - 1970).astype("datetime64[Y]").astype("datetime64[M]")
+    return np.asarray(
+        (first_months + (months.astype(np.int64) - 1)).astype("datetime64[D]") + (days.astype(np.int64) - 1)
+    )
 
 
 def _weeks(years: Array, weeks: Array) -> Array:

@@ -34,6 +34,13 @@ class RowLayout(NamedTuple):
         return self.outer, self.rows, math.prod(self.row_shape) // self.outer
 
 
+class LastSteps(NamedTuple):
+    """The end of a tensor's axis of time."""
+
+    axis: int
+    steps: int
+
+
 @dataclass(frozen=True)
 class Reading:
     """Says which value a loss takes from a model's output, and in which form.
@@ -58,12 +65,13 @@ class Reading:
     has_time_first: bool = False  # it is [frames, rows, classes] at any batch size, and the first two axes are to swap
     tables: tuple[tuple[Table, ...], ...] = ()  # for `detections`: the boxes, any objectness, and the classes' scores
     pool: Pool | None = None  # if the vectors of a row's tokens are to become one
+    last: LastSteps | None = None  # if a forecaster has an output for each step of the past
 
     @property
     def name(self) -> str:
         """The name of the value that `nodes_for` computes, such as `probs::log_probabilities`."""
-        pooling = f"{self.pool.kind}_of_" if self.pool else ""
-        return f"{self.output}::{pooling}{'sampled_' * self.keeps_noise}{self.form}{'_by_row' * self.has_time_first}"
+        part = f"{self.pool.kind}_of_" if self.pool else "last_" * bool(self.last)
+        return f"{self.output}::{part}{'sampled_' * self.keeps_noise}{self.form}{'_by_row' * self.has_time_first}"
 
 
 def final_activation(program: Program, output: str) -> Activation | None:
@@ -92,6 +100,9 @@ def nodes_for(program: Program, reading: Reading) -> list[Node] | None:
         value = logarithm(added, source)
     if value is None:
         return None
+    if last := reading.last:
+        bounds = (-last.steps, np.iinfo(np.int64).max, last.axis)
+        value = added.add("Slice", value, *(added.constant(np.array([each])) for each in bounds))
     if reading.pool:
         value = pooled(added, value, reading.pool)
     if reading.has_time_first:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxfit.data.columns import open_dataset
+from onnxfit.data.windows.columns import windows_in
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
 from onnxfit.planning.examples import Examples
@@ -24,6 +25,7 @@ from onnxfit.planning.mismatch.scalers import stored_statistics
 from onnxfit.planning.mismatch.scaling import scaled_twice, scaler_left_outside
 from onnxfit.planning.mismatch.targets import transformed_target
 from onnxfit.planning.mismatch.totals import find_totals
+from onnxfit.planning.mismatch.windows import order_in_a_window
 from onnxfit.planning.plan import Plan
 from onnxfit.schemas.descriptions import Notice
 from onnxfit.spec import JobSpec
@@ -89,8 +91,6 @@ def _datasets(spec: JobSpec) -> Iterator[tuple[str, str]]:
 def _findings(plan: Plan, files: Mapping[str, Path]) -> Iterator[str]:
     """Yield a description of each mismatch, lazily, since only the first is reported."""
     spec = plan.spec
-    if spec.window:  # the checks and their repairs take each number of a row for a column of its own
-        return
     parts = [plan.train.new]
     if plan.validation and plan.validation.dataset is plan.train.dataset:
         parts = [replace(plan.train.new, rows=np.union1d(plan.train.new.rows, plan.validation.rows))]
@@ -98,7 +98,7 @@ def _findings(plan: Plan, files: Mapping[str, Path]) -> Iterator[str]:
         parts.append(plan.validation)
     for examples, (prefix, dataset_id) in zip(parts, _datasets(spec), strict=False):
         totals = find_totals(open_dataset(files[dataset_id]))
-        if totals and totals.is_in(examples):
+        if totals and not spec.window and totals.is_in(examples):
             yield prefix + totals.detail
         # Wrong data overflows, and a constant column has no spread to divide by. Each check takes NaN for no evidence.
         with np.errstate(all="ignore"):
@@ -136,6 +136,8 @@ def _examine(sample: Sample) -> str | None:
     evidence = None
     if sample.scorer and sample.truth.var(axis=0).any():
         evidence = Evidence(sample)
+    if windows_in(sample.examples.dataset):  # the checks of single columns would take each step for one
+        return order_in_a_window(evidence) if evidence else None
     stored = stored_statistics(sample)
     for by_statistics in (id_for_a_feature, order_by_statistics, scaled_twice):
         if detail := by_statistics(sample, stored, evidence):

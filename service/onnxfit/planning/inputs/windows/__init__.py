@@ -25,8 +25,9 @@ from onnxfit.planning.inputs.missing import rows_to_drop
 from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
 from onnxfit.planning.inputs.spelling import settle_spelling
 from onnxfit.planning.inputs.windows.features import Features
-from onnxfit.planning.inputs.windows.horizon import declared_shape, forecast_output, horizon_of, observed_shape
+from onnxfit.planning.inputs.windows.horizon import declared_shape, forecast_output, horizon_of, observed_horizon
 from onnxfit.planning.inputs.windows.layouts import STATE, Layout, LayoutChooser
+from onnxfit.planning.inputs.windows.leaks import refuse_shifted_targets, refuse_targets_ahead
 from onnxfit.planning.inputs.windows.notices import no_windows, on_gaps, on_guesses
 from onnxfit.planning.inputs.windows.ordering import sort_table, with_ordering
 from onnxfit.planning.state_pairs import ZEROS, state_pairs
@@ -52,8 +53,6 @@ def prepare_windows(job: Preparation, table: ColumnDataset) -> Prepared:
 
     output = forecast_output(spec, model)
     predicted = [table.columns[name] for name in columns_of(roles.loss_targets[0])]
-    if predicted and (shape := declared_shape(output, model)) is not None:
-        window = window.model_copy(update={"horizon": horizon_of(shape, output, predicted, spec, model)})
     state = [name for name in state_pairs(spec, model, table) if spec.state or STATE.search(name)]
     given = _given_inputs(spec, roles, table, state)
     constants = {name: source for name, source in given.items() if isinstance(source, Constant)}
@@ -61,24 +60,33 @@ def prepare_windows(job: Preparation, table: ColumnDataset) -> Prepared:
     if not fed:
         raise InvalidSpec("No column feeds the model. Bind at least one of its inputs to a column with `inputs`.")
     needed = model.program.graph.pruned([output.name]).inputs
+    shape = declared_shape(output, model) if predicted else None
+    if shape is not None and len(fed) > 1:  # the horizon shows which of them are known ahead
+        window = window.model_copy(update={"horizon": horizon_of(shape, output, predicted, spec, model)})
     layouts = LayoutChooser(model, features, given, window, bool(state)).choose(fed, needed)
+    refuse_targets_ahead(layouts, targets)
+    sources = {name: _INPUT + name for name in layouts} | constants
 
     runs, dropped = _without_missing(job, table, runs, layouts, roles, window)
-    if not window.horizon:
+    horizon = window.horizon
+    if (shape is None and not horizon) or (predicted and _may_have_an_output_for_each_step(layouts, shape)):
         ahead = max([1, *(layout.steps for layout in layouts.values() if layout.is_future)])
-        trial = _input_columns(_windows(table, runs, layouts, window, ahead), layouts, fed)
-        sources = {name: _INPUT + name for name in layouts} | constants
+        trial = _input_columns(_windows(table, runs, layouts, window, ahead), layouts, fed, window)
         binding = bind(inputs_of(model), sources, trial, (), sequence_first_inputs(model.program))
-        shape = observed_shape(output, model, binding, trial)
-        window = window.model_copy(update={"horizon": horizon_of(shape, output, predicted, spec, model)})
+        horizon = observed_horizon(output, predicted, spec, model, binding, trial)
+    elif shape is not None:
+        horizon = horizon_of(shape, output, predicted, spec, model)
+    window = window.model_copy(update={"horizon": horizon})
     windows = _windows(table, runs, layouts, window, window.horizon or 1)
-    dataset = ColumnDataset(_input_columns(windows, layouts, fed).columns | _other_columns(windows, roles, targets))
+    refuse_shifted_targets({name: each for name, each in layouts.items() if name not in given}, targets, windows)
+    for_inputs = _input_columns(windows, layouts, fed, window)
+    dataset = ColumnDataset(for_inputs.columns | _other_columns(windows, roles, targets))
 
     future = [name for name, layout in layouts.items() if layout.is_future]
     window = window.model_copy(update={"length": windows.length, "future": future})
     inputs: dict[str, Source] = {name: _as_a_source(layout.columns) for name, layout in layouts.items()}
     warnings = (*warnings, *dropped, *on_gaps(windows, window), *on_guesses(layouts, given, features))
-    roles = replace(roles, given_inputs={name: _INPUT + name for name in layouts} | constants)
+    roles = replace(roles, given_inputs=sources)
     return Prepared(
         spec.model_copy(update={"window": window, "inputs": inputs | constants}), dataset, roles, {}, warnings
     )
@@ -135,6 +143,13 @@ def _given_inputs(spec: JobSpec, roles: ColumnRoles, table: ColumnDataset, state
     return given
 
 
+def _may_have_an_output_for_each_step(layouts: Mapping[str, Layout], declared: tuple[int, ...] | None) -> bool:
+    main = next(iter(layouts.values()))
+    if main.is_stepped or any(layout.is_future for layout in layouts.values()):
+        return False
+    return declared is None or main.steps in declared
+
+
 def _without_missing(
     job: Preparation,
     table: ColumnDataset,
@@ -175,14 +190,17 @@ def _windows(table: ColumnDataset, runs: Runs, layouts: Mapping[str, Layout], wi
     return windows
 
 
-def _input_columns(windows: Windows, layouts: Mapping[str, Layout], inputs: list[TensorInfo]) -> ColumnDataset:
+def _input_columns(
+    windows: Windows, layouts: Mapping[str, Layout], inputs: list[TensorInfo], window: Window
+) -> ColumnDataset:
     columns: dict[str, Column] = {}
     for info in inputs:
         if layout := layouts.get(info.name):
             offsets, dtype = layout.offsets(windows.horizon), numpy_dtype(info.dtype)
-            columns[_INPUT + info.name] = WindowColumn(
-                windows, layout.columns, offsets, layout.row_shape, dtype, layout.axes.features_first
-            )
+            column = WindowColumn(windows, layout.columns, offsets, layout.row_shape, dtype, layout.axes.features_first)
+            if layout.axes.is_flat and not layout.is_future:
+                column = column.in_order(bool(window.newest_first), bool(window.by_column))
+            columns[_INPUT + info.name] = column
     return ColumnDataset(columns)
 
 

@@ -23,6 +23,11 @@ class Axes:
     features: int | None  # the same axis as `time`, if it holds each step's features in turn
 
     @property
+    def is_flat(self) -> bool:
+        """Whether one axis holds the steps and their features, as that of a model on lagged columns does."""
+        return self.time is not None and self.time == self.features
+
+    @property
     def features_first(self) -> bool:
         return self.time is not None and self.features is not None and self.features < self.time
 
@@ -32,7 +37,7 @@ class Axes:
         Returns None if they do not fit, or if the size is open and nothing settles it.
         """
         steps = 1 if self.time is None else self.shape[self.time]
-        if self.time is not None and self.time == self.features and isinstance(steps, int):
+        if self.is_flat and isinstance(steps, int):
             return None if steps % features else steps // features
         width = 1 if self.features is None else self.shape[self.features]
         if isinstance(width, int) and width != features:

@@ -18,7 +18,7 @@ _ROLE_IN_A_NAME = re.compile(r"^(past|future|static|known|x)_|_(past|future|hist
 
 @dataclass(frozen=True)
 class Features:
-    """The columns that may feed a model unasked. Every list keeps the table's order."""
+    """The columns that may feed a model unasked. The lists keep the table's order, but for the targets'."""
 
     table: ColumnDataset
     runs: Runs
@@ -34,10 +34,12 @@ class Features:
 
     def of_the_past(self, taken: set[str]) -> Iterator[list[str]]:
         """The sets for a model's main input, the likeliest first. Its other inputs have `taken` some columns."""
-        yield from self._with_fewer(self.usable)
+        for columns in self._with_fewer(self.usable):
+            # A model that predicts all of its columns takes them in the same order.
+            yield self.targets if set(columns) == set(self.targets) else columns
         yield _without(self.targets, set(self.ignored))
-        yield from self._with_fewer(_without(self.usable, taken.difference(self.targets)))
         yield from self._with_fewer(_without(self.usable, self._static))
+        yield from self._with_fewer(_without(self.usable, taken.difference(self.targets)))
         yield from self._with_fewer(_without(self.usable, set(self.targets)))
 
     def beside_the_target(self, taken: set[str]) -> Iterator[list[str]]:

@@ -10,6 +10,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.graph.interface import inputs_of, outputs_of
 from onnxfit.graph.outputs.readings import final_activation
 from onnxfit.planning.inputs.windows.axes import batch_axis
+from onnxfit.planning.inputs.windows.each_step import axis_of_the_past, shape_of_a_step
 from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import JobSpec
 from onnxfit.targets.labels import distinct
@@ -42,16 +43,26 @@ def declared_shape(output: TensorInfo, model: OnnxFile) -> tuple[int, ...] | Non
     return squeezed(tuple(sizes)) if open_axes == 1 and not isinstance(batch, int) else None
 
 
-def observed_shape(output: TensorInfo, model: OnnxFile, binding: Binding, windows: ColumnDataset) -> tuple[int, ...]:
-    """Run the model on a few windows, to see a shape that the file leaves open."""
+def observed_horizon(
+    output: TensorInfo, targets: list[Column], spec: JobSpec, model: OnnxFile, binding: Binding, windows: ColumnDataset
+) -> int:
+    """Run the model on a few windows, to see what the file leaves open of its horizon."""
+    assert spec.window
     is_fed = {*binding.rows, *binding.constants}.issuperset(model.program.graph.pruned([output.name]).inputs)
     probed = probe_outputs(model, [output.name], binding, windows) if is_fed and output.dtype else []
     if not probed or probed[0].row_shape is None:
+        if spec.window.horizon:
+            return spec.window.horizon
         raise InvalidSpec(
             f"The output {output.name!r} does not show how many steps the model predicts. Give `window.horizon`.",
             "shape_mismatch",
         )
-    return squeezed(probed[0].row_shape)
+    shape, axis = squeezed(probed[0].row_shape), axis_of_the_past(probed[0])
+    if axis is not None:
+        shape, given = shape_of_a_step(probed[0], axis), spec.window.horizon
+        if given and math.prod(shape) == len(targets) and given <= probed[0].row_shape[axis]:
+            return given
+    return horizon_of(shape, output, targets, spec, model)
 
 
 def horizon_of(
@@ -73,7 +84,7 @@ def horizon_of(
             "shape_mismatch",
         )
     if given not in (None, horizon):
-        detail = f"`window.horizon` is {given:,}, but the model's output {output.name!r} has {horizon:,} steps."
+        detail = f"`window.horizon` is {given:,} steps, but the model's output {output.name!r} has {horizon:,}."
         raise InvalidSpec(detail, "shape_mismatch")
     return horizon
 

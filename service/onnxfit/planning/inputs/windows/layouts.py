@@ -1,5 +1,6 @@
 """Settles which columns and which steps each of a forecaster's inputs takes."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,8 @@ from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Window
 
 _PAST = re.compile(r"past|hist|context|enc|lag", re.IGNORECASE)
-_FUTURE = re.compile(r"futu?r|(?<!un)known|ahead|horizon|(^|_)dec(oder)?($|_)", re.IGNORECASE)
+_KNOWN_AHEAD = re.compile(r"futu?r|(?<!un)known|ahead", re.IGNORECASE)
+_FUTURE = re.compile(rf"{_KNOWN_AHEAD.pattern}|horizon|(^|_)dec(oder)?($|_)", re.IGNORECASE)
 _STATIC = re.compile(r"static|(^|_)stat($|_)|meta", re.IGNORECASE)
 STATE = re.compile(r"(^|_)([hc]_?(0|in)?|hidden|cell|state)($|_|\d)", re.IGNORECASE)
 
@@ -29,6 +31,7 @@ class Layout:
     axes: Axes
     steps: int
     is_future: bool = False  # whether its steps end with the horizon, and not with the past
+    is_stepped: bool = False  # whether the model is called for each step in turn
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -71,13 +74,6 @@ class LayoutChooser:
                     f'some of {listed(self.features.table.columns, 30)}, or a constant such as {{"value": 0}}.',
                     "unbound_input",
                 )
-        for name, layout in layouts.items():
-            if layout.is_future and (leaked := [each for each in layout.columns if each in self.features.targets]):
-                raise InvalidSpec(
-                    f"The input {name!r} takes steps of the horizon, where {listed(leaked)} is what the model is to "
-                    "predict. In `inputs`, give it columns that are known ahead, or a constant. If it takes the past, "
-                    "leave it out of `window.future`."
-                )
         return layouts
 
     def _unlikeness_to_the_main(self, info: TensorInfo) -> tuple[bool, ...]:
@@ -98,8 +94,8 @@ class LayoutChooser:
         plain = [each for each in fitting if each.columns in (named, self.features.targets) or not _is_packed(each)]
         one_step = [each for each in fitting if each.steps == 1]
         fitting = [each for each in fitting if each.steps == length]
-        if not fitting and self.has_state and length and one_step:  # the model is called for each step in turn
-            return Layout(one_step[0].columns, Axes([None, None], 0, 1), length)
+        if not fitting and self.has_state and length and one_step:
+            return Layout(one_step[0].columns, Axes([None, None], 0, 1), length, is_stepped=True)
         fitting = fitting or plain
         if not fitting:
             raise self._misfit(info, sets[0], bool(not length and any(self._fitting(info, sets, 1))))
@@ -121,6 +117,14 @@ class LayoutChooser:
         if self.window.future is None and horizon and not _PAST.search(info.name):
             has_the_horizon = layout.steps in (horizon, length + horizon) and layout.steps not in (1, length)
             is_future |= has_the_horizon and set(layout.columns).isdisjoint(self.features.targets)
+        # Columns that merely fit may be measured with the target, and would then give it away.
+        if is_future and not (named or self.window.future or _KNOWN_AHEAD.search(info.name)):
+            raise InvalidSpec(
+                f"The input {info.name!r} seems to take the steps that are predicted, and {listed(layout.columns)} "
+                f'would fit it. If that is known ahead, give "inputs": {_as_json(info.name, layout.columns)}. '
+                'Otherwise give it other columns, or a constant such as {"value": 0}.',
+                "unbound_input",
+            )
         return replace(layout, is_future=is_future)
 
     def _unasked(self, info: TensorInfo, is_future: bool, taken: set[str]) -> list[list[str]]:
@@ -163,6 +167,10 @@ class LayoutChooser:
         )
 
 
+def _as_json(name: str, columns: list[str]) -> str:
+    return json.dumps({name: columns}, ensure_ascii=False)
+
+
 def _is_packed(layout: Layout) -> bool:
     """Whether one axis holds several steps of several columns."""
-    return layout.axes.time == layout.axes.features and layout.steps > 1 and len(layout.columns) > 1
+    return layout.axes.is_flat and layout.steps > 1 and len(layout.columns) > 1

@@ -8,6 +8,7 @@ from onnxfit.graph.files import OnnxFile
 from onnxfit.spec import Columns, Constant, JobSpec, Window
 
 WINDOW_KEY = "onnxfit.window"
+_OF_THE_MODEL = ("length", "horizon", "future", "newest_first", "by_column")  # the fields that hold for any table
 
 
 class _Record(BaseModel):
@@ -38,13 +39,13 @@ def with_recorded_window(spec: JobSpec, model: OnnxFile, table: ColumnDataset) -
     if not spec.window and not (is_the_same_job and all(map(are_present, record.inputs.values())) and not spec.inputs):
         return spec
     earlier = record.window
-    filled: dict[str, object] = {"length": earlier.length, "horizon": earlier.horizon, "future": earlier.future}
-    if not spec.window:
-        filled["max_gap"] = earlier.max_gap
-        filled |= {field: each for field in ("order_by", "series") if are_present(each := getattr(earlier, field))}
-    window = spec.window or Window()
-    open_fields = {field: value for field, value in filled.items() if not spec.window or getattr(window, field) is None}
-    choices: dict[str, object] = {"window": window.model_copy(update=open_fields)}
+    if spec.window:
+        fields = [field for field in _OF_THE_MODEL if getattr(spec.window, field) is None]
+    else:
+        placing = [field for field in ("order_by", "series") if are_present(getattr(earlier, field))]
+        fields = [*_OF_THE_MODEL, *placing, "max_gap"]
+    window = (spec.window or Window()).model_copy(update={field: getattr(earlier, field) for field in fields})
+    choices: dict[str, object] = {"window": window}
     if is_the_same_job:
         choices |= {"target": target, "inputs": spec.inputs or record.inputs}
     return spec.model_copy(update=choices)
