@@ -37,12 +37,12 @@ def state_pairs(spec: JobSpec, model: OnnxFile, dataset: ColumnDataset) -> dict[
         return any(column_like(dataset, str(column)) for column in (name, *earlier.get(name, ())))
 
     # Data may come and go under such names too, as with `audio_in` and `audio_out`.
-    if any(has_a_column(name) and _is_named_like_a_state(name) for name in pairs):
+    if any(has_a_column(name) and is_named_like_a_state(name) for name in pairs):
         return {}
     pairs = {name: output for name, output in pairs.items() if not has_a_column(name)}
     others = [info.name for info in inputs_of(model) if info.name not in pairs and info.shape not in ([], [1])]
     has_a_result = any(info.name not in pairs.values() for info in outputs_of(model))
-    for_data = next((name for name in pairs if not _is_named_like_a_state(name)), None)
+    for_data = next((name for name in pairs if not is_named_like_a_state(name)), None)
     if others and (has_a_result or not for_data):
         return pairs
     return {name: output for name, output in pairs.items() if for_data and name != for_data}
@@ -133,7 +133,8 @@ def _by_stem(names: list[str], markers: frozenset[str], ending: str) -> dict[str
     return {stem: name for stem, name in zip(stems, names, strict=True) if stem and stems.count(stem) == 1}
 
 
-def _is_named_like_a_state(name: str) -> bool:
+def is_named_like_a_state(name: str) -> bool:
+    """Whether an input is called as states are, such as `h0`, `hidden` or `cache_in`."""
     return bool(_OF_A_STATE.match(_stem(name, _OF_THE_OLD, "") or ""))
 
 

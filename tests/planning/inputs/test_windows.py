@@ -280,14 +280,16 @@ def test_refusals_name_the_cause_and_the_field(bench, model, table, spec, messag
         planned(bench, model, table, **SPEC | spec)
 
 
-@pytest.mark.parametrize("state", [None, {"h": "h_out"}])
-def test_a_model_of_single_steps_carries_its_state_along_each_window(bench, state):
-    nodes = [node("MatMul", ["x", "W"], ["new"]), node("Add", ["new", "h"], ["sum"]), node("Tanh", ["sum"], ["h_out"])]
+@pytest.mark.parametrize(("name", "state"), [("h", None), ("h", {"h": "h_out"}), ("h_in", None)])
+def test_a_model_of_single_steps_carries_its_state_along_each_window(bench, name, state):
+    nodes = [node("MatMul", ["x", "W"], ["new"]), node("Add", ["new", name], ["sum"]), node("Tanh", ["sum"], ["h_out"])]
     nodes.append(node("MatMul", ["h_out", "V"], ["y"]))
     weights = {"W": random(0, 3, 5), "V": random(1, 5, 2)}
-    model = model_of(nodes, {"x": ["N", 3], "h": ["N", 5]}, {"y": ["N", 2], "h_out": ["N", 5]}, weights)
+    model = model_of(nodes, {"x": ["N", 3], name: ["N", 5]}, {"y": ["N", 2], "h_out": ["N", 5]}, weights)
 
-    evaluation = evaluated(bench, model, TABLE, target="sales", window=BY_SHOP | {"length": 6}, state=state)
+    table = TABLE.rename(columns={"price": "h"})  # as a stock's daily high may be called
+
+    evaluation = evaluated(bench, model, table, target="sales", window=BY_SHOP | {"length": 6}, state=state)
 
     windows, hidden = by_hand(TABLE, ALL, 8), 0
     for step in range(6):

@@ -26,11 +26,11 @@ from onnxfit.planning.inputs.roles import NO_TARGET, ColumnRoles
 from onnxfit.planning.inputs.spelling import settle_spelling
 from onnxfit.planning.inputs.windows.features import Features
 from onnxfit.planning.inputs.windows.horizon import declared_shape, forecast_output, horizon_of, observed_horizon
-from onnxfit.planning.inputs.windows.layouts import STATE, Layout, LayoutChooser
+from onnxfit.planning.inputs.windows.layouts import Layout, LayoutChooser
 from onnxfit.planning.inputs.windows.leaks import refuse_shifted_targets, refuse_targets_ahead
 from onnxfit.planning.inputs.windows.notices import no_windows, on_gaps, on_guesses
 from onnxfit.planning.inputs.windows.ordering import sort_table, with_ordering
-from onnxfit.planning.state_pairs import ZEROS, state_pairs
+from onnxfit.planning.state_pairs import ZEROS, is_named_like_a_state, state_pairs
 from onnxfit.schemas.descriptions import Notice, TensorInfo
 from onnxfit.spec import Constant, JobSpec, Window
 
@@ -53,7 +53,7 @@ def prepare_windows(job: Preparation, table: ColumnDataset) -> Prepared:
 
     output = forecast_output(spec, model)
     predicted = [table.columns[name] for name in columns_of(roles.loss_targets[0])]
-    state = [name for name in state_pairs(spec, model, table) if spec.state or STATE.search(name)]
+    state = _state_inputs(spec, model)
     given = _given_inputs(spec, roles, table, state)
     constants = {name: source for name, source in given.items() if isinstance(source, Constant)}
     fed = [info for info in inputs_of(model) if info.name not in constants]
@@ -128,6 +128,12 @@ def _usable(window: Window, roles: ColumnRoles, table: ColumnDataset) -> list[st
     placing = {*columns_of(window.order_by)[:1], *columns_of(window.series)}
     others = ((placing | roles.reserved | roles.dates) - targets) | roles.ignored
     return [name for name in table.columns if name not in others]
+
+
+def _state_inputs(spec: JobSpec, model: OnnxFile) -> list[str]:
+    """The inputs that start from zeros. A column of a long table is no state, even if it is called `h` or `c`."""
+    pairs = state_pairs(spec, model, ColumnDataset({}))
+    return [name for name in pairs if spec.state or is_named_like_a_state(name)]
 
 
 def _given_inputs(spec: JobSpec, roles: ColumnRoles, table: ColumnDataset, state: list[str]) -> dict[str, Source]:

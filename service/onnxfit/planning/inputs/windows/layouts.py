@@ -20,7 +20,7 @@ _PAST = re.compile(r"past|hist|context|enc|lag", re.IGNORECASE)
 _KNOWN_AHEAD = re.compile(r"futu?r|(?<!un)known|ahead", re.IGNORECASE)
 _FUTURE = re.compile(rf"{_KNOWN_AHEAD.pattern}|horizon|(^|_)dec(oder)?($|_)", re.IGNORECASE)
 _STATIC = re.compile(r"static|(^|_)stat($|_)|meta", re.IGNORECASE)
-STATE = re.compile(r"(^|_)([hc]_?(0|in)?|hidden|cell|state)($|_|\d)", re.IGNORECASE)
+_STATE = re.compile(r"(^|_)([hc]_?(0|in)?|hidden|cell|state)($|_|\d)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class LayoutChooser:
 
     def _unlikeness_to_the_main(self, info: TensorInfo) -> tuple[bool, ...]:
         """A sort key that puts the input first which takes the target's past."""
-        has_another_role = self._is_called_future(info) or any(each.search(info.name) for each in (_STATIC, STATE))
+        has_another_role = self._is_called_future(info) or any(each.search(info.name) for each in (_STATIC, _STATE))
         takes_the_target = not set(self._named(info)).isdisjoint(self.features.targets)
         return has_another_role, not takes_the_target, len(info.shape or "any") < 3, not _PAST.search(info.name)
 
@@ -128,7 +128,7 @@ class LayoutChooser:
         return replace(layout, is_future=is_future)
 
     def _unasked(self, info: TensorInfo, is_future: bool, taken: set[str]) -> list[list[str]]:
-        if STATE.search(info.name):
+        if _STATE.search(info.name):
             return []
         sets = list(self.features.beside_the_target(taken))
         if is_future:
