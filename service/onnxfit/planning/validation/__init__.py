@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxfit.data import splits
-from onnxfit.data.binding import columns_of, find_column
+from onnxfit.data.binding import column_like, columns_of, find_column
 from onnxfit.data.lazy import Array
 from onnxfit.data.windows.columns import Windows, windows_in
 from onnxfit.errors import InvalidSpec
@@ -14,7 +14,7 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.validation import windows as in_time
 from onnxfit.planning.validation.duplicates import units_of
 from onnxfit.planning.validation.own_parts import OwnParts, names_in
-from onnxfit.planning.validation.time_order import is_series, moments_of, time_column
+from onnxfit.planning.validation.time_order import is_series, moments_of, takes_clips, time_column
 from onnxfit.spec import JobSpec, Lbfgs, Validation
 
 _FRACTION, _LEAST_FRACTION, _ROWS_ENOUGH = 0.2, 0.02, 2000
@@ -61,6 +61,7 @@ def divide(spec: JobSpec, own: OwnParts, is_automatic: bool, job_seconds: Callab
 
     if windows := windows_in(examples.dataset):
         return _divide_windows(spec, validation, examples, windows, is_automatic, job_seconds)
+    validation = _with_published_folds(validation, examples)
     validation = _with_time_order(validation, examples, is_automatic)
     validation = _with_whole_queries(validation, examples)
     couples_rows = any(term.couples_rows for term in examples.terms)
@@ -177,6 +178,18 @@ def _with_time_order(validation: Validation, examples: Examples, is_automatic: b
     column = time_column(examples)
     by_time = bool(validation.by_time or column or is_series(examples))
     return validation.model_copy(update={"by_time": by_time, "order_by": column})
+
+
+def _with_published_folds(validation: Validation, examples: Examples) -> Validation:
+    """Hold out whole folds of a table of clips. Their makers keep the cuts of one recording in one fold."""
+    says_how = validation.group_by or validation.order_by or validation.by_time or validation.duplicates == "apart"
+    name = column_like(examples.dataset, "fold")
+    if says_how or not validation.needs_size or name is None or not takes_clips(examples):
+        return validation
+    folds = examples.dataset.columns[name][examples.rows]
+    if folds.dtype.kind not in "iu" or len(np.unique(folds)) < _FOLDS:
+        return validation
+    return validation.model_copy(update={"group_by": name})
 
 
 def _with_whole_queries(validation: Validation, examples: Examples) -> Validation:
