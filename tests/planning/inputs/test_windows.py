@@ -291,10 +291,18 @@ def test_a_model_of_single_steps_carries_its_state_along_each_window(bench, name
 
     evaluation = evaluated(bench, model, table, target="sales", window=BY_SHOP | {"length": 6}, state=state)
 
+    with pytest.raises(InvalidSpec, match=r"Say how many with `window\.length`"):
+        planned(bench, model, table, state=state, **SPEC)
+
     windows, hidden = by_hand(TABLE, ALL, 8), 0
     for step in range(6):
         hidden = np.tanh(windows[:, step] @ weights["W"] + hidden)
     assert evaluation.scores.loss == pytest.approx(np.mean((hidden @ weights["V"] - windows[:, 6:, 1]) ** 2), rel=1e-4)
+
+
+def test_the_rows_of_a_long_table_do_not_pass_for_a_streaming_models_sequences(bench):
+    with pytest.raises(InvalidSpec, match=r'give "window": \{"order_by": "day"\}'):
+        planned(bench, with_each_steps_output("T", 1, state=True), TABLE[:60].assign(shop=1.5), target="sales")
 
 
 @pytest.mark.parametrize("horizon", [1, 3])

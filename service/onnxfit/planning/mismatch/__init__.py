@@ -97,8 +97,8 @@ def _findings(plan: Plan, files: Mapping[str, Path]) -> Iterator[str]:
     elif plan.validation:
         parts.append(plan.validation)
     for examples, (prefix, dataset_id) in zip(parts, _datasets(spec), strict=False):
-        totals = find_totals(open_dataset(files[dataset_id]))
-        if totals and not spec.window and totals.is_in(examples):
+        totals = None if spec.window else find_totals(open_dataset(files[dataset_id]))
+        if totals and totals.is_in(examples):
             yield prefix + totals.detail
         # Wrong data overflows, and a constant column has no spread to divide by. Each check takes NaN for no evidence.
         with np.errstate(all="ignore"):

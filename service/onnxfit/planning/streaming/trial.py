@@ -140,7 +140,11 @@ class LayoutTrial:
         """List the bindings that the shapes allow, the likeliest first, and whether a row has several steps in each."""
         # Without a state, rows that merely divide into calls are no sequences, unless they were cut into frames.
         may_step = bool(self.state) or any(map(is_framed, self.dataset.columns.values()))
-        others = [(binding, True) for binding in self._for_each_layout if may_step or not binding.stream]
+        others = [
+            (binding, bool(binding.stream) or self._has_an_axis_of_time(binding))
+            for binding in self._for_each_layout
+            if may_step or not binding.stream
+        ]
         usual = self._usual
         if usual is None:
             return others

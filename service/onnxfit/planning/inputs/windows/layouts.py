@@ -97,6 +97,8 @@ class LayoutChooser:
         if not fitting and self.has_state and length and one_step:
             return Layout(one_step[0].columns, Axes([None, None], 0, 1), length, is_stepped=True)
         fitting = fitting or plain
+        if self.has_state and not length and fitting and fitting[0].steps == 1:
+            raise self._misfit(info, sets[0], is_open=True)
         if not fitting:
             raise self._misfit(info, sets[0], bool(not length and any(self._fitting(info, sets, 1))))
         return replace(fitting[0], is_future=info.name in (self.window.future or ()))

@@ -44,10 +44,11 @@ export function specFacts(spec, progress) {
   ];
 }
 
-function windowText({ order_by, series, length, horizon }) {
+function windowText({ order_by, series, length, horizon, newest_first }) {
   const order = order_by ? `by ${listed(order_by)}` : "in the rows' order";
   const each = series ? `, for each ${listed(series)}` : "";
-  return `${count(length, "step")} to predict the next ${whole(horizon)}, ${order}${each}`;
+  const reversed = newest_first ? ", the newest first" : "";
+  return `${count(length, "step")} to predict the next ${whole(horizon)}, ${order}${each}${reversed}`;
 }
 
 function audioText(column, { rate, length, normalize, frame_length, frame_step }) {
