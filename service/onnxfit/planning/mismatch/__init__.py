@@ -93,7 +93,9 @@ def _findings(plan: Plan, files: Mapping[str, Path]) -> Iterator[str]:
     spec = plan.spec
     parts = [plan.train.new]
     if plan.validation and plan.validation.dataset is plan.train.dataset:
-        parts = [replace(plan.train.new, rows=np.union1d(plan.train.new.rows, plan.validation.rows))]
+        is_used = np.zeros(plan.train.dataset.rows, bool)  # `np.union1d` takes many seconds on millions of rows
+        is_used[plan.train.new.rows] = is_used[plan.validation.rows] = True
+        parts = [replace(plan.train.new, rows=np.flatnonzero(is_used))]
     elif plan.validation:
         parts.append(plan.validation)
     for examples, (prefix, dataset_id) in zip(parts, _datasets(spec), strict=False):
