@@ -61,6 +61,20 @@ def lstm(length, features, horizon, hidden=8, time_first=False):
     return model_of(nodes[time_first:], {"past": shape}, {"y": ["N", horizon]}, stored)
 
 
+def with_each_steps_output(length, width, batch="N", state=False):
+    nodes = [
+        node("Transpose", ["past"], ["steps"], perm=[1, 0, 2]),
+        node("RNN", ["steps", "W", "R", "", "", "h" * state], ["all", "hn"], hidden_size=5),
+        node("Squeeze", ["all", "one"], ["states"]),
+        node("Transpose", ["states"], ["hidden"], perm=[1, 0, 2]),
+        node("MatMul", ["hidden", "out"], ["y"]),
+    ]
+    stored = {"W": random(0, 1, 5, 3), "R": random(1, 1, 5, 5), "out": random(2, 5, width), "one": [1]}
+    inputs = {"past": [batch, length, 3]} | ({"h": [1, batch, 5]} if state else {})
+    outputs = {"y": [batch, length, width]} | ({"hn": [1, batch, 5]} if state else {})
+    return model_of(nodes, inputs, outputs, stored)
+
+
 def _ids(bench, model, table):
     data = csv(table) if isinstance(table, pd.DataFrame) else table
     return {"model_id": bench.model_id(model), "dataset_id": bench.dataset_id(data)}

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from skl2onnx import to_onnx
+from sklearn.ensemble import GradientBoostingRegressor
 
 from onnxfit.errors import InvalidSpec
 from tests.jobs import predict
@@ -51,3 +53,13 @@ def test_a_model_in_our_order_or_an_untrained_one_is_taken(bench, model):
     checked = bench.check(model, csv(TABLE), target="sales", window=BY_SHOP)
 
     assert "data_mismatch" not in [each.code for each in checked.warnings]
+
+
+def test_trees_show_their_order_although_the_series_has_grown(bench):
+    lags = past(["sales"])[:, ::-1, 0]
+    model = to_onnx(GradientBoostingRegressor(n_estimators=30, random_state=0).fit(lags, TRUTH.ravel()), lags[:1])
+    grown = csv(TABLE.assign(sales=TABLE.sales * 1.3 + 0.7))
+
+    with pytest.raises(InvalidSpec, match='"newest_first": true'):
+        bench.check(model, grown, target="sales", window=BY_SHOP)
+    assert bench.check(model, grown, target="sales", window=BY_SHOP | {"newest_first": True}).spec.window.length == 5

@@ -7,7 +7,7 @@ import pytest
 from onnxfit.errors import InvalidSpec
 from tests.jobs import predict
 from tests.models import model_of, node, random
-from tests.series import BY_SHOP, by_hand, csv, evaluated, linear, lstm, planned, sales
+from tests.series import BY_SHOP, by_hand, csv, evaluated, linear, lstm, planned, sales, with_each_steps_output
 
 TABLE = sales()
 ALL = ["price", "sales", "size"]
@@ -84,20 +84,6 @@ def test_a_model_that_forecasts_every_column_takes_them_in_the_order_of_the_targ
     plan = planned(bench, linear({"past": [6, 3]}, [4, 3]), TABLE, window=BY_SHOP, target=ALL[::-1])
 
     np.testing.assert_array_equal(batch_of(plan).inputs["past"], by_hand(TABLE, ALL[::-1], 10)[:, :6])
-
-
-def with_each_steps_output(length, width, batch="N", state=False):
-    nodes = [
-        node("Transpose", ["past"], ["steps"], perm=[1, 0, 2]),
-        node("RNN", ["steps", "W", "R", "", "", "h" * state], ["all", "hn"], hidden_size=5),
-        node("Squeeze", ["all", "one"], ["states"]),
-        node("Transpose", ["states"], ["hidden"], perm=[1, 0, 2]),
-        node("MatMul", ["hidden", "out"], ["y"]),
-    ]
-    stored = {"W": random(0, 1, 5, 3), "R": random(1, 1, 5, 5), "out": random(2, 5, width), "one": [1]}
-    inputs = {"past": [batch, length, 3]} | ({"h": [1, batch, 5]} if state else {})
-    outputs = {"y": [batch, length, width]} | ({"hn": [1, batch, 5]} if state else {})
-    return model_of(nodes, inputs, outputs, stored)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from itertools import permutations, product
 
 import numpy as np
 
+from onnxfit.data.lazy import Array
 from onnxfit.data.windows.columns import WindowColumn
 from onnxfit.planning.mismatch.evidence import LEAST_SKILL, Evidence, skills
 from onnxfit.planning.mismatch.sample import MOST_SEARCH_WORK, Sample, work_per_row
@@ -16,6 +17,7 @@ _MOST_SHUFFLED = 4  # columns, of which every order is tried
 # order is known by coming close to a refit. These are shares of the squared error.
 _OF_THE_GIVEN, _OF_THE_GAP, _OF_THE_REFIT = 0.8, 0.2, 4
 _OF_THE_REFITS_SKILL = 0.9
+_ALWAYS_FITTED = ("TreeEnsemble", "Linear", "SVM", "Scaler")  # no library exports these untrained
 
 
 def order_in_a_window(evidence: Evidence) -> str | None:
@@ -27,9 +29,10 @@ def order_in_a_window(evidence: Evidence) -> str | None:
     orders = list(_other_orders(sample))
     if not orders or len(orders) * sample.rows * work_per_row(sample.model, sample.examples) > MOST_SEARCH_WORK:
         return None
-    found = [_skill_with(evidence, name, column) for name, column in orders]
-    skill, (name, column) = max(found), orders[int(np.argmax(found))]
-    if not _is_repaired(evidence, given, skill):
+    found = np.stack([_scores_with(sample, name, column) for name, column in orders])
+    best = int(evidence.skill(found).argmax())
+    skill, (name, column) = float(evidence.skill(found[best])), orders[best]
+    if not (_is_repaired(evidence, given, skill) or _follows_far_better(evidence, found[best])):
         return None
     return (
         f"The input {name!r} gets a window's numbers in another order than in the model's training. In the order "
@@ -47,6 +50,15 @@ def _is_repaired(evidence: Evidence, given: float, skill: float) -> bool:
     is_small = error < min(_OF_THE_GIVEN * given_error, _OF_THE_REFIT * refit_error)
     is_skilled = skill >= max(LEAST_SKILL, _OF_THE_REFITS_SKILL * evidence.refit_skill)
     return is_skilled and closes_the_gap and is_small
+
+
+def _follows_far_better(evidence: Evidence, scores: Array) -> bool:
+    """Judge a model that must have been fitted, whatever drift has done to the level of its outputs."""
+    sample = evidence.sample
+    if not any(node.op_type.startswith(_ALWAYS_FITTED) for node in sample.model.program.graph.walk()):
+        return False
+    given, repaired = (float(evidence.correlation(each).clip(0)) ** 2 for each in (sample.scores, scores))
+    return evidence.is_real(repaired) and 1 - repaired < (1 - given) / 2
 
 
 def _windowed(sample: Sample) -> dict[str, WindowColumn]:
@@ -76,13 +88,11 @@ def _column_orders(names: list[str]) -> list[list[str]]:
     return orders
 
 
-def _skill_with(evidence: Evidence, name: str, column: WindowColumn) -> float:
-    """Measure the model with this column in the input `name`."""
-    sample = evidence.sample
+def _scores_with(sample: Sample, name: str, column: WindowColumn) -> Array:
+    """Run the model with this column in the input `name`."""
     columns = _windowed(sample) | {name: column}
     features = np.hstack([each.take(sample.row_numbers).reshape(sample.rows, -1) for each in columns.values()])
-    (scores,) = sample.scores_for(features[None])
-    return float(evidence.skill(scores))
+    return np.asarray(sample.scores_for(features[None])[0])
 
 
 def _fix(sample: Sample, name: str, column: WindowColumn) -> str:
