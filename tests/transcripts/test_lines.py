@@ -150,3 +150,8 @@ def test_lines_are_scored_alone_and_train_padded_to_the_widest_of_their_batch(be
     to_rows_first = np.argsort(order)[[0, 2, 1]]
     scores = [alone(job.model, line).transpose(to_rows_first) for line in lines]
     assert job.result.after.loss == pytest.approx(mean_loss(scores, lines), rel=1e-4)
+
+
+def test_a_recogniser_that_comes_with_no_alphabet_is_asked_for_it(bench):
+    with pytest.raises(InvalidSpec, match="nothing names the alphabet"):
+        bench.check(tiny.line_reader(), tiny.pictures(LINES), preprocess=scaled()["preprocess"])

@@ -14,7 +14,9 @@ from onnxfit.errors import InvalidInput
 from onnxfit.graph.upload.zips import unzip_companions
 from onnxfit.schemas.vocabularies import MOST_SYMBOLS, is_an_alphabet, parse_vocabulary
 from onnxfit.targets.transcripts.alphabet import Alphabet
+from tests import decoders
 from tests.jobs import predict
+from tests.text import tiny as language
 from tests.text.tiny import give
 from tests.transcripts import tiny
 
@@ -145,3 +147,13 @@ def test_only_an_alphabet_is_picked_up_from_a_folder_or_a_zip(tmp_path, files, f
     zipped = unzip_companions(tmp_path / "model.zip", [], tmp_path, 2**20).get("vocabulary")
 
     assert [path and path.read_text() for path in (beside, zipped)] == [files.get(found)] * 2
+
+
+def test_a_language_model_of_characters_is_no_recogniser(bench):
+    """Its folder has a vocabulary too, and its cache is of floats, as a signal is."""
+    model = decoders.decoder(stored=decoders.weights(len(language.VOCABULARY)))
+    characters = {chr(0x4E00 + number): number for number in range(len(language.VOCABULARY))}
+    give(bench, tokenizer=language.tokenizer().to_str(), vocabulary=characters)
+    lines = [{"text": language.sentence(np.random.default_rng(row))} for row in range(20)]
+
+    assert bench.check(model, language.jsonl(lines)).spec.losses[0].kind == "next_token"

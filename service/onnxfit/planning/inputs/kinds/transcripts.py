@@ -11,6 +11,7 @@ from onnxfit.planning.inputs.kinds.base import ColumnKind, Preparation, Prepared
 from onnxfit.planning.inputs.roles import TARGET_NAMES
 from onnxfit.spec import JobSpec, Loss
 from onnxfit.targets.transcripts.listings import Listing, listing_for, own_listing
+from onnxfit.transformer_names import INPUT_IDS
 
 Shape = list[int | str | None]
 
@@ -57,7 +58,9 @@ def _recognised(loss: Loss, spec: JobSpec, model: OnnxFile, dataset: ColumnDatas
         return loss
     listing = listing_for(model, None if spec.head else loss.classes or spec.classes)
     shapes = _outputs_with_frames(spec, model, loss.output)
-    if listing is None or not any(_could_be_classes(listing, shape) for shape in shapes):
+    if listing is None:  # the loss will ask for one
+        return recognised if _lacks_only_its_alphabet(spec, dataset, target, shapes) else loss
+    if not any(_could_be_classes(listing, shape) for shape in shapes):
         return loss
     return recognised if _spells(model, listing, dataset.columns[target]) else loss
 
@@ -67,7 +70,9 @@ def _outputs_with_frames(spec: JobSpec, model: OnnxFile, output: str | None) -> 
 
     A streaming model's frames are its calls. An inner tensor has no declared shape.
     """
-    if not any("float" in info.dtype or info.dtype == "uint8" for info in inputs_of(model)):
+    inputs = inputs_of(model)
+    takes_tokens = any(INPUT_IDS in info.name for info in inputs)  # its mask or its cache may be of floats
+    if takes_tokens or not any("float" in info.dtype or info.dtype in ("uint8", "int16") for info in inputs):
         return []
     shapes = [info.shape or [] for info in outputs_of(model) if output in (None, info.name)] or [[]]
     if spec.state is not None:
@@ -87,6 +92,14 @@ def _usual_target(spec: JobSpec, dataset: ColumnDataset) -> str | None:
     if len(others) > 1:
         others = [name for name in others if isinstance(usable[name], TextColumn)]
     return others[0] if len(others) == 1 and len(usable) > 1 else None
+
+
+def _lacks_only_its_alphabet(spec: JobSpec, dataset: ColumnDataset, target: str, shapes: list[Shape]) -> bool:
+    """Whether a model with frames is given images or clips with transcripts, and nothing else that it could learn."""
+    files = [column for column in dataset.columns.values() if isinstance(column, FileColumn)]
+    has_other_target = spec.target or spec.head or any(column_like(dataset, name) for name in TARGET_NAMES)
+    has_frames = any(len(shape) == 3 for shape in shapes)
+    return len(files) == 1 and target.casefold() in TRANSCRIPT_NAMES and has_frames and not has_other_target
 
 
 def _spells(model: OnnxFile, listing: Listing, values: Column) -> bool:
