@@ -33,6 +33,7 @@ class Frames:
     counts: Array  # for each row of the dataset, how many stand for its clip and not for padding
     first: float  # when the middle of the first frame is, in seconds
     step: float  # the seconds from one frame to the next
+    calls: int | None = None  # if a row takes several, and `axis` has the frames of each
 
 
 class ClipProbe:

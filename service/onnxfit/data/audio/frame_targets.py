@@ -50,10 +50,10 @@ class SpanLabels(FrameTargets):
         filler: float,
         class_axis: tuple[int, int] | None = None,
     ) -> None:
-        """`times` are the frames' middles, and `counts` each row's real frames. `classes` are by label, with None for
-        one that marks nothing. `class_axis` is that axis and its size.
+        """`times` are the frames' middles, in the target's shape, and `counts` each row's real frames. `classes` are by
+        label, with None for one that marks nothing. `class_axis` is that axis and its size.
         """
-        shape = [len(times)]
+        shape = list(times.shape)
         if class_axis:
             shape.insert(*class_axis)
         super().__init__(dtype, (len(stored), *shape), filler)
@@ -62,14 +62,14 @@ class SpanLabels(FrameTargets):
 
     @property
     def is_padded(self) -> bool:
-        return bool((self._counts < len(self._times)).any())
+        return bool((self._counts < self._times.size).any())
 
     def _make(self, row: int) -> Array:
-        labels = np.full(self.shape[1:], self._background, self.dtype)
-        by_frame = labels.T if self._class_axis and self._class_axis[0] == 0 else labels
+        axis, count = self._class_axis or (-1, 1)
+        by_frame = np.full((self._times.size, count), self._background, self.dtype)
         # They are in the order of their starts, so a span that lies within another is not lost.
         for span in sorted(spans.unpack(self._stored[row]), key=lambda span: (span.start, -span.end)):
-            first, end = self._times.searchsorted([span.start, span.end])
+            first, end = self._times.ravel().searchsorted([span.start, span.end])
             if (place := self._classes[span.label]) is None:
                 continue
             if self._class_axis:
@@ -77,7 +77,7 @@ class SpanLabels(FrameTargets):
             else:
                 by_frame[first:end] = place
         by_frame[self._counts[row] :] = self.filler
-        return labels
+        return np.moveaxis(by_frame.reshape(*self._times.shape, count), -1, axis).reshape(self.shape[1:])
 
 
 class TargetSamples(FrameTargets):

@@ -12,7 +12,7 @@ from onnxfit.data.audio.frame_targets import SpanLabels
 from onnxfit.data.class_names import BACKGROUND, is_background, plain_name
 from onnxfit.data.lazy import Column, FileColumn, blocks
 from onnxfit.errors import InvalidSpec, listed
-from onnxfit.graph.interface import Label
+from onnxfit.graph.interface import Label, outputs_of
 from onnxfit.graph.outputs.readings import final_activation
 from onnxfit.spec import Loss
 from onnxfit.targets.frames import ClipProbe, Frames
@@ -22,6 +22,8 @@ from onnxfit.targets.output_and_target import squeezed
 from onnxfit.targets.probing import ProbedOutput
 
 _NOTHING = ("silence", "sil", "nonspeech", "nospeech", "none", "negative", "0", "false")
+_FEWEST_FRAMES = 8
+_SHORTEST_PIECE = 0.1  # in seconds
 _UNLABELLED = "span"
 _POSITION = re.compile(r"[0-9]{1,6}")
 _INTEGERS, _FLOATS = np.dtype(np.int64), np.dtype(np.float32)
@@ -41,29 +43,58 @@ def _labels_in(stored: Column) -> list[str]:
     return sorted({span.label for _, block in blocks(stored) for cell in block for span in spans.unpack(cell)})
 
 
-def frames_for_labels(output: ProbedOutput, clip_probe: ClipProbe) -> Frames | None:
+def frames_for_labels(loss: Loss, stored: Column, output: ProbedOutput, clip_probe: ClipProbe) -> Frames | None:
     """The frames of an output that has one score, or one for each class, in each. None for any other output."""
-    shape = output.row_shape or ()
+    shape, audio = output.row_shape or (), clip_probe.audio
+    transform = audio.transform
+    # The frames of calls that overlap could not be put in a row, and a short call gives a single one.
+    is_in_pieces = transform.frame_length == transform.frame_step >= _SHORTEST_PIECE * transform.rate
+    if is_in_pieces and shape[:1] == (audio.width,) and _has_frames(shape[1:], loss, stored, output):
+        axis = shape.index(max(shape[1:]), 1)
+        return replace(clip_probe.even_frames(axis, audio.width * shape[axis]), calls=audio.width)
     if not 1 <= len(squeezed(shape)) <= 2:
         return None
     if frames := clip_probe.frames(output):
         # A clip may have been padded for the model's sake, and whole frames of that do not count.
-        seconds = clip_probe.samples / clip_probe.audio.transform.rate
+        seconds = clip_probe.samples / transform.rate
         begun = np.ceil(np.round((seconds - frames.first) / frames.step + 0.5, 6)).astype(np.int64)
         return replace(frames, counts=np.minimum(frames.counts, begun.clip(1)))
     if clip_probe.clips.input_axes and clip_probe.lengths_differ:  # it would have grown
         return None
-    # With a fixed length nothing shows which axis is time, but there are seldom more classes than frames.
-    count = clip_probe.audio.width if clip_probe.audio.transform.frame_length else max(shape)
-    return clip_probe.even_frames(shape.index(count), count) if count in shape else None
+    if transform.frame_length:
+        return clip_probe.even_frames(shape.index(audio.width), audio.width) if audio.width in shape else None
+    if _has_frames(shape, loss, stored, output):
+        return clip_probe.even_frames(shape.index(max(shape)), max(shape))
+    return None
+
+
+def _has_frames(shape: tuple[int, ...], loss: Loss, stored: Column, output: ProbedOutput) -> bool:
+    """Whether what one call of a fixed length gives has an axis of time, and not only one of classes.
+
+    Nothing shows which of two axes that is, but there are seldom more classes than frames.
+    """
+    sizes = squeezed(shape)
+    if len(sizes) != 1:
+        return len(sizes) == 2
+    model, (size,) = output.probe.model, sizes
+    events = [label for label in _labels_in(stored) if not _marks_nothing(label)]
+    is_named = len(loss.classes or classes_by_score(model, output.name, size) or ()) == size
+    if is_named or final_activation(model.program, output.name) not in (None, "sigmoid"):
+        return False
+    declared = next((info.shape for info in outputs_of(model) if info.name == output.name), None)
+    has_one_class = len(events) <= 1 or len(declared or ()) > 2
+    return has_one_class and size > max(_FEWEST_FRAMES, len(events) + 1)
 
 
 def span_labels(loss: Loss, stored: Column, output: ProbedOutput, frames: Frames) -> tuple[SpanLabels, Loss]:
     """Make the target for this output. Returns it with the loss, whose kind and classes are filled in."""
     shape = output.row_shape or ()
-    times = frames.first + frames.step * np.arange(shape[frames.axis])
+    times = frames.first + frames.step * np.arange((frames.calls or 1) * shape[frames.axis])
     labels = _labels_in(stored)
-    others = [axis for axis, size in enumerate(shape) if axis != frames.axis and size > 1]
+    of_time = (frames.axis, 0) if frames.calls else (frames.axis,)
+    others = [axis for axis, size in enumerate(shape) if axis not in of_time and size > 1]
+    if frames.calls:
+        times = times.reshape(frames.calls, -1)
 
     def made(column: SpanLabels, kind: str, **choices: Any) -> tuple[SpanLabels, Loss]:
         return column, loss.model_copy(update={"kind": loss.kind or kind, "output": output.name, **choices})
@@ -83,7 +114,7 @@ def span_labels(loss: Loss, stored: Column, output: ProbedOutput, frames: Frames
     background = _background(names)
     # With no class for the time between spans, that is told by all scores being low.
     if has_sigmoids or (background is None and not activation and loss.kind is None):
-        axis = (int(class_axis > frames.axis), count)
+        axis = (times.ndim - int(class_axis < frames.axis), count)
         column = SpanLabels(stored, times, frames.counts, places, 0, _FLOATS, filler=0, class_axis=axis)
         return made(column, "binary_cross_entropy", classes=names)
     outside = IGNORED if background is None else background

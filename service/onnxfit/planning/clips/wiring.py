@@ -50,7 +50,7 @@ def _lined_up(loss: Loss, column: Column, outputs: list[ProbedOutput]) -> tuple[
         if isinstance(source, DecodedAudio):
             if samples := target_samples(column, output, clip_probe):
                 return samples, loss.model_copy(update={"kind": loss.kind or "mse", "output": output.name})
-        elif clip_probe and (frames := frames_for_labels(output, clip_probe)):
+        elif clip_probe and (frames := frames_for_labels(loss, column, output, clip_probe)):
             return span_labels(loss, column, output, frames)
     shapes = ", ".join(f"{output.name!r} has rows of shape {list(output.row_shape or ())}" for output in outputs[:5])
     needed = "spans, so it needs an output with scores for each frame"

@@ -24,6 +24,7 @@ from onnxfit.planning.inputs.kinds.audio_settings import (
     audio_input,
     fitted,
     frames_needed,
+    piece_length,
     refuse_a_glimpse,
     required_rate,
     with_what_the_model_states,
@@ -47,7 +48,7 @@ _NOTABLE_CUT = 0.1  # of all the audio
 class AudioKind(FileKind[Audio]):
     """Audio files are decoded, mixed and resampled for the input that they feed, a batch at a time.
 
-    As targets, they and their spans are lined up with the model's output later, in `planning/clips/targets.py`.
+    As targets, they and their spans are lined up with the model's output later, in `planning/clips/`.
     """
 
     name = AUDIO.kind
@@ -67,8 +68,30 @@ class AudioKind(FileKind[Audio]):
             spec = spec.model_copy(update={"state": {}})  # a row is a sequence all the same
         is_open = not spec.target and all(not loss.target and loss.kind != "ctc" for loss in spec.losses)
         if is_open and (target := _implied_target(spec, job.model, dataset, is_framed)):
-            return spec.model_copy(update={"target": target})
-        return spec
+            spec = spec.model_copy(update={"target": target})
+        return spec if is_framed else self._in_pieces(replace(job, spec=spec), dataset)
+
+    def _in_pieces(self, job: Preparation, dataset: ColumnDataset) -> JobSpec:
+        """Take long clips through a model of a fixed length piece by piece, if every moment of them has a target."""
+        spec, inputs = job.spec, inputs_of(job.model)
+        named = [name for loss in spec.losses for name in columns_of(loss.target or spec.target)]
+        targets = {column_like(dataset, name) for name in named}
+        clips = _files_of(dataset, self.name)
+        fed = [name for name in clips if name not in targets and name not in spec.ignore]
+        have_times = bool(targets) and targets <= {*clips, *_files_of(dataset, spans.KIND)}
+        if not have_times or len(fed) != 1 or len(inputs) != 1 or spec.state is not None:
+            return spec
+        (column,), (info,) = fed, inputs
+        given = spec.preprocess.get(column) or spec.preprocess.get("*") or self.default_settings
+        if not isinstance(given, Audio) or given.length:
+            return spec
+        files, rate = dataset.columns[column], self._stated(given, column, info, job).rate
+        assert isinstance(files, FileColumn)
+        step = rate and piece_length(info, job.model, files, rate, gives_samples=bool(targets.intersection(clips)))
+        if not step:
+            return spec
+        preprocess = {**spec.preprocess, column: given.model_copy(update={"frame_step": step})}
+        return spec.model_copy(update={"preprocess": preprocess, "state": {}})
 
     def prepare(self, data: Prepared, job: Preparation) -> Prepared:
         stored = self._stored(data)

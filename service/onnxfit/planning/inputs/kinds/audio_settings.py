@@ -12,7 +12,7 @@ from onnxfit.data.audio.transform import AudioTransform
 from onnxfit.data.lazy import FileColumn
 from onnxfit.errors import InvalidSpec
 from onnxfit.graph.files import OnnxFile
-from onnxfit.graph.interface import INPUTS_KEY, recorded
+from onnxfit.graph.interface import INPUTS_KEY, outputs_of, recorded
 from onnxfit.planning.inputs.kinds.base import recorded_preprocess
 from onnxfit.schemas.descriptions import TensorInfo
 from onnxfit.spec import Audio
@@ -23,6 +23,7 @@ _OF_FEATURES = re.compile(r"mel|spec|fbank|mfcc|stft|feat|freq", re.IGNORECASE)
 _OF_CHANNELS = re.compile(r"c|ch|.*chan.*", re.IGNORECASE)
 _OF_A_BATCH = re.compile(r"[nb]|.*batch.*", re.IGNORECASE)
 _MOST_CHANNELS = 8
+_WORTH_PIECES = 0.01  # of all the audio
 _SHORTEST_CLIP, _MOST_CUT = 0.1, 4  # in seconds, and the times that a clip may be as long as such an input
 
 
@@ -150,6 +151,21 @@ def refuse_a_glimpse(info: TensorInfo, seconds: float, files: FileColumn) -> Non
             "such as MFCCs, upload those as arrays. If that start is all that it needs, give its `length`.",
             "shape_mismatch",
         )
+
+
+def piece_length(info: TensorInfo, model: OnnxFile, files: FileColumn, rate: int, gives_samples: bool) -> int | None:
+    """The samples that an input takes at a time, if it is fixed and cutting the clips to it would lose much of them."""
+    fixed = audio_input(info, model, is_framed=False).samples
+    if not fixed or fixed < _SHORTEST_CLIP * rate:  # such short frames often overlap, which only the user knows
+        return None
+    rows = (info.shape or [])[0]
+    has_a_fixed_batch = isinstance(rows, int) and rows not in (1, fixed)
+    leaves_gaps = gives_samples and not any(fixed in (output.shape or ()) for output in outputs_of(model))
+    if has_a_fixed_batch or leaves_gaps:
+        return None
+    samples, _, rates = formats_in(files).T
+    seconds = samples / rates
+    return fixed if (seconds - fixed / rate).clip(0).sum() > _WORTH_PIECES * seconds.sum() else None
 
 
 def as_transform(settings: Audio, rate: int, taken: AudioInput) -> AudioTransform:

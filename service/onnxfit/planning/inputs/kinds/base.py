@@ -132,7 +132,8 @@ class FileKind(ColumnKind, Generic[Settings]):
             if key == "*" and key not in data.dataset.columns:
                 if not (for_all := dict.fromkeys(self._stored(data), settings)):
                     detail = f"`preprocess` has settings for {self.name} files, but the job's dataset has none."
-                    raise InvalidSpec(f"{detail} Arrays go to the model as they are.", "type_mismatch")
+                    advice = "A table of file names must be uploaded in one folder or archive with its files."
+                    raise InvalidSpec(f"{detail} Arrays go to the model as they are. {advice}", "type_mismatch")
                 continue
             name = find_column(data.dataset, key, "preprocess")
             column = data.dataset.columns[name]
