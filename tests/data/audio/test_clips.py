@@ -161,3 +161,9 @@ def test_common_voices_tables_give_the_parts_whatever_others_lie_beside_them(upl
 
     assert names(dataset) == ["a.mp3", "b.mp3", "c.mp3"]
     assert dataset.parts.tolist() == [Part.TRAIN, Part.VALIDATION, Part.TEST]
+
+
+def test_a_pair_whose_lengths_differ_is_named(upload):
+    upload({"noisy/a.wav": LOW, "clean/a.wav": HIGH, "noisy/b.wav": saved(tone(300, 4000)), "clean/b.wav": THIRD})
+
+    assert upload.warnings["pairs_differ"].endswith("the same sound: 'noisy/b.wav'.")

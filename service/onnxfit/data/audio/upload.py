@@ -59,6 +59,10 @@ def _from_pairs(upload: Upload, pairs: dict[str, str]) -> Rows:
     claims, lists = replace(upload, files=noisy).claims_of_lists()
     parts = settled_parts(noisy, claims, parts_by_folder(noisy, needs_two=True), AUDIO, upload.remarks)
     checked = CheckedClips(upload.archive, [*noisy, *clean])
+    seconds = {path: found.seconds for path, found in checked.formats.items()}
+    uneven = [path for path in noisy if abs(seconds[path] - seconds[pairs[path]]) > spans.LEEWAY]
+    sentence = "{} of the noisy clips differ in length from their clean ones, and may not be the same sound"
+    upload.remarks.add("pairs_differ", sentence, *uneven)
     return Rows(
         [checked.column(NOISY, noisy), checked.column(CLEAN, clean)], list(pairs.items()), checked, parts, lists
     )
