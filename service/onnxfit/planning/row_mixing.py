@@ -62,6 +62,9 @@ def outputs_that_mix_rows(outputs: Sequence[ProbedOutput]) -> Mixing:
     outputs = [output for output in outputs if output.row_shape is not None and not _is_random(output)]
     if not outputs or outputs[0].probe.binding.fixed_rows == 1 or not outputs[0].probe.binding.rows:
         return Mixing()
+    # Rounding that the float form keeps cannot be switched off, and would pass for mixing. Scores are row by row.
+    if rounds_by_batch(outputs[0].probe.model.program):
+        return Mixing()
     directly: set[str] = set()
     by_a_branch: set[str] = set()
     with suppress(ReferenceRunFailed):  # scoring will say which rows the model fails on
