@@ -159,3 +159,11 @@ def test_moving_statistics_are_those_of_looped_clips_and_a_given_rate_keeps_them
 
     np.testing.assert_allclose(initializers(moved.model)["var"], (1 + bands.var((0, 2))) / 2, rtol=1e-3)
     assert train(bench, with_batch_norm(), DATA, **spec).spec.batch_norm == "fixed"
+
+
+def test_a_few_clips_get_enough_steps_where_trials_end_too_soon_to_tell(bench, monkeypatch):
+    monkeypatch.setattr("onnxfit.training.trials.budget._FREE_SECONDS", 0.01)
+    monkeypatch.setattr("onnxfit.training.trials.search._RateSearch._wants_longer", lambda *_: True)
+    job = train(bench, classifier(("N", 400)), zipped(as_files(hums())), batch_size=4, validation={"fraction": 0.33})
+
+    assert job.progress.step >= 200

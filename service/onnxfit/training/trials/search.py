@@ -12,6 +12,7 @@ from itertools import compress
 from onnxfit.planning.cost import Cost
 from onnxfit.planning.length import USUAL_EPOCHS
 from onnxfit.planning.plan import Plan
+from onnxfit.planning.validation.time_order import takes_clips
 from onnxfit.training import initialisation
 from onnxfit.training.trials.budget import FEWEST_TRIALS, TrialBudget
 from onnxfit.training.trials.runs import RunSetup
@@ -29,6 +30,7 @@ _MUCH_LONGER, _NEARLY = 8, 0.75  # and the share of the best gain that a lower r
 _KNOWS_THE_TASK = 0.1  # the skill from which a detector or a segmenter has something to lose
 _SHARE_IN_PRODUCTS = 0.25
 _STEPS_TO_SHOW_HARM = 8
+_STEPS_ON_CLIPS = 200
 _READS = 0.05  # of a constant guess's loss
 _RUNG_TO_READ, _STEPS_TO_READ, _SECONDS_TO_READ = 0.5, 1500, 600.0
 _STEPS_TO_READ_BETTER, _MOST_EPOCHS_TO_READ = 400, 300
@@ -201,9 +203,18 @@ class _RateSearch:
         if self.spec.epochs is not None:
             epochs = self.spec.epochs
         elif wants_longer:
-            epochs = min(self.budget.most_epochs, max(2 * epochs, USUAL_EPOCHS))
+            epochs = min(self.budget.most_epochs, max(2 * epochs, self._usual_epochs()))
         steps = min(epochs * self.budget.steps_per_epoch, self.budget.longest)
         return self.trials.job_for(replace(best, rung=self._rung_for(best, steps / best.steps)), epochs)
+
+    def _usual_epochs(self) -> int:
+        """The length of a job that its trials could not exhaust.
+
+        A clip is a costly row, so there are few of them, and the usual epochs may be only a few dozen steps.
+        """
+        if not takes_clips(self.setup.plan.train):
+            return USUAL_EPOCHS
+        return max(USUAL_EPOCHS, math.ceil(_STEPS_ON_CLIPS / self.budget.steps_per_epoch))
 
     def _rung_for(self, best: Recipe, times_as_long: float) -> float:
         """Lower the rate for a job that is longer than its trial: it has more chances to diverge, and more time."""
