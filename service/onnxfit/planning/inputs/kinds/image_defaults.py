@@ -104,7 +104,8 @@ def _from_yolo_metadata(model: OnnxFile) -> Published | None:
 
 def _for_paddleocr(model: OnnxFile) -> Published | None:
     """Recognise a text recogniser of PaddleOCR: by RapidOCR's metadata, or by a dictionary beside Paddle's export."""
-    is_paddles = "paddle" in model.proto.producer_name.lower() or [info.name for info in inputs_of(model)] == ["x"]
+    producer = str(model.proto.producer_name)  # it is bytes if it is not UTF-8
+    is_paddles = "paddle" in producer.lower() or [info.name for info in inputs_of(model)] == ["x"]
     reads_lines = any(len(info.shape or ()) == 3 for info in outputs_of(model))
     if not reads_lines or not ("character" in model.metadata or (is_paddles and model.configs.vocabulary_file)):
         return None
