@@ -167,3 +167,17 @@ def test_a_pair_whose_lengths_differ_is_named(upload):
     upload({"noisy/a.wav": LOW, "clean/a.wav": HIGH, "noisy/b.wav": saved(tone(300, 4000)), "clean/b.wav": THIRD})
 
     assert upload.warnings["pairs_differ"].endswith("the same sound: 'noisy/b.wav'.")
+
+
+def test_clips_in_class_folders_keep_their_classes_beside_their_transcripts(upload):
+    files = {f"{mood}/{take}.wav": LOW for mood in ("calm", "glad") for take in range(3)}
+    dataset = upload(files | {path.replace(".wav", ".txt"): f"text {row}" for row, path in enumerate(files)})
+
+    assert preview(dataset, 4).rows[3] == {"audio": "0.05 s, 8,000 Hz, mono", "text": "text 3", "label": "glad"}
+
+
+def test_images_in_class_folders_keep_their_classes_beside_a_list_of_captions(upload):
+    files = {f"{kind}/{take}.png": picture(noise()) for kind in ("cat", "dog") for take in range(3)}
+    captions = "".join(f"{path}\tcaption {row}\n" for row, path in enumerate(files))
+
+    assert list(upload(files | {"captions.txt": captions}).columns) == ["image", "label"]

@@ -4,7 +4,7 @@ import posixpath
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -106,18 +106,24 @@ def from_table_or_folders(upload: Upload, table: NamesTable | None, options: Tab
     if table:
         return from_table(upload, table, {})
     options.allow_only("an archive with no table of file names")
-    has_classes = _has_class_folders(upload)
+    labels = _labels_if_any(upload)
     table = table_of_transcripts(
-        upload.archive, upload.others, upload.files, upload.medium, upload.scratch, has_classes
+        upload.archive, upload.others, upload.files, upload.medium, upload.scratch, bool(labels)
     )
-    return from_table(upload, table, {}) if table else _from_folders(upload)
+    if not table:
+        return _from_folders(upload)
+    rows = from_table(upload, table, {})
+    # Clips may have both, as those of emotions do. Beside images, the column that is no target would be fed.
+    if upload.medium.kind == "audio" and all(path in labels for (path,) in rows.files):
+        return replace(rows, columns=[*rows.columns, label_column([labels[path] for (path,) in rows.files])])
+    return rows
 
 
-def _has_class_folders(upload: Upload) -> bool:
+def _labels_if_any(upload: Upload) -> dict[str, str]:
     try:
-        return bool(folder_labels(upload.files, part_folders(upload.files), upload.medium))
+        return folder_labels(upload.files, part_folders(upload.files), upload.medium)
     except InvalidDataset:
-        return False
+        return {}
 
 
 def _from_folders(upload: Upload) -> Rows:

@@ -13,6 +13,7 @@ from onnxfit.errors import InvalidDataset, TooLarge, listed
 
 _LARGEST_LIST, _LARGEST_TEXT = 2**27, 2**20
 _BESIDE = [".gt.txt", ".normalized.txt", ".txt", ".lab"]
+_OF_A_RECOGNISER = re.compile(r"gt|label|rec|train|val|test|annot|transcr|lines|words", re.IGNORECASE)  # a list's name
 _LINES_TRIED = 20
 # With a tab, as PaddleOCR's; with a bar, as LJ Speech's; in quotes, as ICDAR's; and with a space, as LibriSpeech's.
 _FORMS = [r"([^\t]+)\t(.*)", r"([^|]+)\|(?:.*\|)?(.*)", r'([^,]+), "(.*)"', r"([^,\s]+),(.*)", r"(\S+) +(.*)"]
@@ -31,11 +32,13 @@ def find_transcripts(
     """Read the texts of the archive's files. There are none unless it has one of the two layouts.
 
     Folders that could be classes give way only to texts that say more than they do. A classifier's images may come with
-    captions or lists of their own, so for images those texts must also be in a form that only recognisers use.
+    captions or lists of their own, so for images those texts must also have a recogniser's form and name.
     """
     if not has_class_folders:
         return _in_files(archive, others, files, index, _BESIDE, _FORMS)
-    forms = 1 if index.medium.kind == "image" else None
+    forms = None
+    if index.medium.kind == "image":
+        forms, others = 1, [path for path in others if _OF_A_RECOGNISER.search(posixpath.basename(path))]
     try:
         found = _in_files(archive, others, files, index, _BESIDE[:forms], _FORMS[:forms])
     except (InvalidDataset, TooLarge):
