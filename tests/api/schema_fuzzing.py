@@ -37,6 +37,10 @@ def _where_supported(draw, strategy):
         return draw(strategy)
     except UnsupportedSchema:
         hypothesis.reject()
+    except ValueError as error:
+        if "Unsupported type: 'Binary'" not in str(error):  # its validator cannot take the bytes that it has drawn
+            raise
+        hypothesis.reject()
 
 
 def each_example(strategy, count, seed, act):

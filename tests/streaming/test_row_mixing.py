@@ -160,3 +160,14 @@ def test_a_dynamically_quantised_models_score_does_not_depend_on_the_batch_size(
     for size in (1, 7, 200):
         found = evaluation(bench, model, data, batch_size=size)
         assert found.scores.loss == pytest.approx(loss_row_by_row(model, data), rel=1e-5)
+
+
+def test_an_output_that_keeps_only_a_batchs_first_rows_is_refused(bench):
+    nodes = [node("MatMul", ["X", "W"], ["all"]), node("Slice", ["all", "start", "end"], ["Y"])]
+    stored = {"W": random(0, 4, 3), "start": np.int64([0]), "end": np.int64([5])}
+    model = model_of(nodes, {"X": ["N", 4]}, {"Y": ["N", 3]}, stored)
+
+    with pytest.raises(InvalidSpec) as refusal:
+        bench.check(model, {"X": random(1, 40, 4), "target": random(2, 40, 3)}, **SPEC)
+
+    assert refusal.value.code == "rows_affect_each_other"

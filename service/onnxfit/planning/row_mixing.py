@@ -153,6 +153,8 @@ def _results_by_row(outputs: Sequence[ProbedOutput]) -> Run:
         by_row = {_BRANCHES: np.tile([np.all(results[name]) for name in conditions], (rows, 1))}
         for output in outputs:
             values = rows_first(results[output.reading.name], output.reading.layout)
+            if values.size % rows:  # such as a slice of a batch's first rows
+                raise refusal_of_mixed_rows([output.name], {})
             by_row[output.name] = np.nan_to_num(values.astype(np.float32)).reshape(rows, -1)
         return by_row
 
