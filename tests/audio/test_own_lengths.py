@@ -167,3 +167,11 @@ def test_a_few_clips_get_enough_steps_where_trials_end_too_soon_to_tell(bench, m
     job = train(bench, classifier(("N", 400)), zipped(as_files(hums())), batch_size=4, validation={"fraction": 0.33})
 
     assert job.progress.step >= 200
+
+
+def test_a_last_layer_on_padded_clips_takes_gradient_steps_unless_the_solver_is_asked_for(bench):
+    spec = {"preprocess": AT_ITS_RATE, "train": ["W", "b"]}
+    model = classifier(("N", 2000))
+
+    assert bench.check(model, DATA, **spec).spec.optimizer.kind == "adam"
+    assert bench.check(model, DATA, optimizer={"kind": "lbfgs"}, **spec).spec.optimizer.kind == "lbfgs"

@@ -37,7 +37,7 @@ def test_a_capture_that_cuda_refuses_leaves_the_device_and_its_generator_usable(
     assert "capture failed" in job.warnings["not_captured"]
 
 
-def test_constants_that_follow_from_the_batch_size_outlive_a_short_batch(cuda):
+def test_constants_that_follow_from_the_batch_size_outlive_a_short_batch(cuda, unnoticed_mixing):
     nodes = [
         node("Shape", ["X"], ["rows"], end=1),
         node("Cast", ["rows"], ["divisor"], to=1),

@@ -50,6 +50,8 @@ def activation_of(program: Program, name: str) -> Activation | None:
         return "bounded" if inner in ("softmax", "sigmoid") else None
     if node.op_type == "If":  # onnxruntime gives no value from inside a branch, so its logits are out of reach
         place = node.outputs.index(source)
+        if any(place >= len(branch.outputs) for branch in node.subgraphs.values()):  # a damaged file
+            return None
         endings = {activation_of(program, branch.outputs[place]) for branch in node.subgraphs.values()}
         return "bounded" if endings <= {"sigmoid", "bounded"} else None
     if log_normalised(program, last):

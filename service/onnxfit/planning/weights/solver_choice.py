@@ -18,6 +18,7 @@ from onnxfit.planning.classes.absent import absent_classes
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.build import StartingModel
 from onnxfit.planning.sizes import ValueSizes
+from onnxfit.planning.validation.time_order import takes_clips
 from onnxfit.planning.weights.scales import has_uneven_scales
 from onnxfit.planning.weights.tied_copies import copied_weights
 from onnxfit.runtime.interpreter import NodeFailed, RunOptions
@@ -97,7 +98,10 @@ def with_the_solver(
             raise InvalidSpec(f"The weights {listed(solver_only)} are solved for, which cannot go with {obstacle}.")
         return None
     # Once chosen, the solver is named in the stored spec, so a job's attempts do not run `_suits` again.
-    if not (is_asked_for or solver_only or _suits(program, weights, trained, examples)):
+    # The solver scales each feature by its spread. The late frames of padded clips have next to none, so it would
+    # give them huge weights, and be far off on the next long clip.
+    is_a_choice = not (is_asked_for or solver_only)
+    if is_a_choice and (takes_clips(examples) or not _suits(program, weights, trained, examples)):
         return None
     for layer in find_layers(program, trained):
         if layer.others and not set(layer.weights).issubset(trained):
