@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from onnxfit.data.audio.decoded import DecodedAudio, source_of
 from onnxfit.data.binding import columns_of
 from onnxfit.data.columns import ColumnDataset
 from onnxfit.data.feeds import Binding, ColumnFeed, RowFeed
@@ -76,6 +77,12 @@ class Examples:
         if not self.replay:
             return len(self.rows)
         return round(len(self.new.rows) / (1 - self.replay.share))
+
+    @property
+    def are_clips(self) -> bool:
+        """Whether the model is fed audio files."""
+        fed = (self.dataset.columns[name] for names in self.binding.columns().values() for name in names)
+        return any(isinstance(source_of(column).column, DecodedAudio) for column in fed)
 
     @property
     def are_annotated(self) -> bool:

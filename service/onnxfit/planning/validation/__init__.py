@@ -14,7 +14,7 @@ from onnxfit.planning.examples import Examples
 from onnxfit.planning.validation import windows as in_time
 from onnxfit.planning.validation.duplicates import units_of
 from onnxfit.planning.validation.own_parts import OwnParts, names_in
-from onnxfit.planning.validation.time_order import is_series, moments_of, takes_clips, time_column
+from onnxfit.planning.validation.time_order import is_series, moments_of, time_column
 from onnxfit.spec import JobSpec, Lbfgs, Validation
 
 _FRACTION, _LEAST_FRACTION, _ROWS_ENOUGH = 0.2, 0.02, 2000
@@ -184,7 +184,7 @@ def _with_published_folds(validation: Validation, examples: Examples) -> Validat
     """Hold out whole folds of a table of clips. Their makers keep the cuts of one recording in one fold."""
     says_how = validation.group_by or validation.order_by or validation.by_time or validation.duplicates == "apart"
     name = column_like(examples.dataset, "fold")
-    if says_how or not validation.needs_size or name is None or not takes_clips(examples):
+    if says_how or not validation.needs_size or name is None or not examples.are_clips:
         return validation
     folds = examples.dataset.columns[name][examples.rows]
     if folds.dtype.kind not in "iu" or len(np.unique(folds)) < _FOLDS:

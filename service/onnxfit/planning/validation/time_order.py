@@ -6,7 +6,6 @@ from itertools import pairwise
 import numpy as np
 
 from onnxfit.data import dates, splits
-from onnxfit.data.audio.decoded import DecodedAudio, source_of
 from onnxfit.data.binding import columns_of
 from onnxfit.data.lazy import Array
 from onnxfit.errors import InvalidSpec
@@ -56,7 +55,7 @@ def is_series(examples: Examples) -> bool:
     feeds = list(examples.binding.rows.values())
     if examples.is_lazy and any(feed.take(examples.dataset, examples.rows[:1]).ndim > 3 for feed in feeds):
         return False  # images, which lie in the order of their folders
-    if takes_clips(examples):  # so do they, and their samples recur by chance
+    if examples.are_clips:  # so do they, and their samples recur by chance
         return False
     width = sum(feed.take(examples.dataset, examples.rows[:1]).size for feed in feeds)
     rows = examples.rows[: min(_ROWS_TRIED, max(_FEWEST_ROWS, _NUMBERS_TRIED // max(width, 1)))]
@@ -69,12 +68,6 @@ def is_series(examples: Examples) -> bool:
     if len(inputs) < _FEWEST_ROWS:
         return False
     return _overlap(inputs) or (_is_smooth(inputs) and not _is_sorted_by_target(examples))
-
-
-def takes_clips(examples: Examples) -> bool:
-    """Whether the model is fed audio files."""
-    fed = (examples.dataset.columns[name] for names in examples.binding.columns().values() for name in names)
-    return any(isinstance(source_of(column).column, DecodedAudio) for column in fed)
 
 
 def _usable_moments(name: str, examples: Examples) -> Array | None:

@@ -11,7 +11,7 @@ _FEWEST_LAYERS = 3
 
 def feature_encoder(program: Program, weights: Mapping[str, Weight]) -> list[str]:
     """List the weights up to the last convolution before any matrix product, if they begin on a single waveform."""
-    products = [node for node in program.graph.nodes if node.op_type in ("MatMul", "Gemm") or "MatMul" in node.op_type]
+    products = [node for node in program.graph.nodes if node.op_type == "Gemm" or "MatMul" in node.op_type]
     later = downstream(program, [name for node in products for name in node.outputs])
     layers = [node for node in program.graph.nodes if node.op_type == "Conv" and node.outputs[0] not in later]
     first = program.stored.get(program.origin(layers[0].inputs[1])) if layers else None

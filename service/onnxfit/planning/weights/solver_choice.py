@@ -18,7 +18,6 @@ from onnxfit.planning.classes.absent import absent_classes
 from onnxfit.planning.examples import Examples
 from onnxfit.planning.head.build import StartingModel
 from onnxfit.planning.sizes import ValueSizes
-from onnxfit.planning.validation.time_order import takes_clips
 from onnxfit.planning.weights.scales import has_uneven_scales
 from onnxfit.planning.weights.tied_copies import copied_weights
 from onnxfit.runtime.interpreter import NodeFailed, RunOptions
@@ -101,7 +100,7 @@ def with_the_solver(
     # The solver scales each feature by its spread. The late frames of padded clips have next to none, so it would
     # give them huge weights, and be far off on the next long clip.
     is_a_choice = not (is_asked_for or solver_only)
-    if is_a_choice and (takes_clips(examples) or not _suits(program, weights, trained, examples)):
+    if is_a_choice and (examples.are_clips or not _suits(program, weights, trained, examples)):
         return None
     for layer in find_layers(program, trained):
         if layer.others and not set(layer.weights).issubset(trained):

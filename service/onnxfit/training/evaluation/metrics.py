@@ -267,3 +267,26 @@ def _area_under_curve(scores: Array, positive: Array) -> float:
     negatives = np.sort(scores[~positive])
     below = sum(np.searchsorted(negatives, scores[positive], side).sum() for side in ("left", "right"))
     return float(below / (2 * len(negatives) * positive.sum()))
+
+
+class FrameRegressionMetrics(RegressionMetrics):
+    """The errors of an output whose numbers follow each other in time, as a denoiser's samples do.
+
+    All of a target's numbers count as values of one quantity, and NaN marks the padding.
+    """
+
+    def __init__(self, all_rows: int) -> None:
+        super().__init__(1)
+        self._by_row = RegressionMetrics(all_rows)  # for its sample of predictions
+
+    def add(self, output: Tensor, target: Tensor) -> None:
+        output, target = output.reshape(len(output), -1), target.reshape(len(target), -1)
+        is_real = ~target.isnan()
+        super().add(output[is_real], target[is_real])
+        # One real number of each row, from a place that does not depend on its batch.
+        ranks = is_real.cumsum(1)
+        middles = torch.searchsorted(ranks, (ranks[:, -1:] + 1) // 2)
+        self._by_row.add(output.gather(1, middles), target.gather(1, middles))
+
+    def predictions(self) -> Predictions:
+        return self._by_row.predictions()

@@ -29,10 +29,9 @@ from onnxfit.spec import JobSpec
 from onnxfit.system import liveness
 from onnxfit.training.evaluation.average_precision import DetectionMetrics
 from onnxfit.training.evaluation.entities import EntityMetrics
-from onnxfit.training.evaluation.frame_metrics import FrameRegressionMetrics
 from onnxfit.training.evaluation.joined_batches import steps_to_join
 from onnxfit.training.evaluation.length_groups import in_length_groups, order_by_length
-from onnxfit.training.evaluation.metrics import ClassificationMetrics, RegressionMetrics
+from onnxfit.training.evaluation.metrics import ClassificationMetrics, FrameRegressionMetrics, RegressionMetrics
 from onnxfit.training.evaluation.pooled_rows import PooledRows
 from onnxfit.training.evaluation.ranking import RankingMetrics
 from onnxfit.training.evaluation.segmentation import SegmentationMetrics

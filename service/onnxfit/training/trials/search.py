@@ -12,7 +12,6 @@ from itertools import compress
 from onnxfit.planning.cost import Cost
 from onnxfit.planning.length import USUAL_EPOCHS
 from onnxfit.planning.plan import Plan
-from onnxfit.planning.validation.time_order import takes_clips
 from onnxfit.training import initialisation
 from onnxfit.training.trials.budget import FEWEST_TRIALS, TrialBudget
 from onnxfit.training.trials.runs import RunSetup
@@ -212,7 +211,7 @@ class _RateSearch:
 
         A clip is a costly row, so there are few of them, and the usual epochs may be only a few dozen steps.
         """
-        if not takes_clips(self.setup.plan.train):
+        if not self.setup.plan.train.are_clips:
             return USUAL_EPOCHS
         return max(USUAL_EPOCHS, math.ceil(_STEPS_ON_CLIPS / self.budget.steps_per_epoch))
 
